@@ -1,0 +1,87 @@
+"""Error codes, which never change meaning, and the exceptions that carry them."""
+
+import difflib
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import ClassVar
+
+Path = tuple[str | int, ...]
+
+
+class ErrorCode(StrEnum):
+    NO_VALID_HOST = "no_valid_host"
+    INVALID_REQUEST = "invalid_request"
+    CONFLICT = "conflict"
+    SHARD_UNAVAILABLE = "shard_unavailable"
+    OVERLOADED = "overloaded"
+    DEADLINE_EXCEEDED = "deadline_exceeded"
+    PLUGIN_FAILED = "plugin_failed"
+    UNREACHABLE = "unreachable"
+    INTERNAL_ERROR = "internal_error"
+
+
+class SchedulerError(Exception):
+    """A failure whose text is fit to show to an operator."""
+
+    code: ClassVar[ErrorCode] = ErrorCode.INTERNAL_ERROR
+
+
+class InvalidInput(SchedulerError):
+    """Bad input or configuration. Nothing was changed.
+
+    `path` leads from the top of the input to the value at fault, so that a file reader can name its line.
+    """
+
+    code = ErrorCode.INVALID_REQUEST
+
+    def __init__(self, cause: str, path: Path = ()) -> None:
+        super().__init__(cause, path)
+        self.cause = cause
+        self.path = path
+
+    def __str__(self) -> str:
+        where = "".join(f"[{step}]" if isinstance(step, int) else f".{_shorten(step)}" for step in self.path)
+        return f"{where.removeprefix('.')}: {self.cause}" if where else self.cause
+
+    def within(self, *outer: str | int) -> "InvalidInput":
+        """The same fault, as seen from further out in the input."""
+        return InvalidInput(self.cause, outer + self.path)
+
+
+class Conflict(SchedulerError):
+    """The change contradicts what the ledger holds. Nothing was changed."""
+
+    code = ErrorCode.CONFLICT
+
+
+class Unreachable(SchedulerError):
+    """The broker, the database or the router did not answer."""
+
+    code = ErrorCode.UNREACHABLE
+
+
+class PluginFailed(SchedulerError):
+    """A filter, weigher or matcher raised or returned nonsense."""
+
+    code = ErrorCode.PLUGIN_FAILED
+
+    @classmethod
+    def blaming(cls, plugin: str, error: Exception) -> "PluginFailed":
+        return cls(f"the plugin {plugin} failed: {type(error).__name__}: {error}")
+
+
+def quoted(value: object) -> str:
+    """A user's value as a message may show it: short, and with control characters escaped."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message that offers the known name nearest to `word`, or nothing if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word[:255].casefold(), by_folded, n=1)
+    return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
+
+
+def _shorten(key: str) -> str:
+    return key if key.isprintable() and 0 < len(key) <= 80 else quoted(key)

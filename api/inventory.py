@@ -1,0 +1,57 @@
+"""Hosts and aggregates, as operators and agents report them."""
+
+from typing import Any, Final
+
+from shardsched.api.request import Record
+
+DEFAULT_SHARD: Final = "default"
+SHARD_KEY: Final = "shard"
+ZONE_KEY: Final = "availability_zone"
+OVERRIDE_PREFIX: Final = "conf:"
+
+
+class Resource(Record, frozen=True):
+    """What a host has of one resource class, in Placement's terms."""
+
+    total: int
+    reserved: int = 0
+    allocation_ratio: float = 1.0
+    min_unit: int = 1
+    max_unit: int | None = None
+    step_size: int = 1
+
+    @property
+    def capacity(self) -> int:
+        # Rounded first because 100 x 1.15 is 114.99999999999999 in binary.
+        return int(round((self.total - self.reserved) * self.allocation_ratio, 6))
+
+    @property
+    def largest(self) -> int:
+        """The most that one instance may take."""
+        return self.total if self.max_unit is None else self.max_unit
+
+    def allows(self, amount: int) -> bool:
+        """Whether one instance may take this amount, however empty the host is."""
+        return self.min_unit <= amount <= self.largest and amount % self.step_size == 0
+
+
+class Host(Record, frozen=True):
+    """`enabled=None` leaves the host as it was, and a new host enabled. `attributes` is any JSON, for filters."""
+
+    name: str
+    resources: dict[str, Resource]
+    traits: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    attributes: dict[str, Any] = {}
+    enabled: bool | None = None
+
+
+class Aggregate(Record, frozen=True):
+    name: str
+    hosts: tuple[str, ...] = ()
+    metadata: dict[str, str] = {}
+
+
+class Inventory(Record, frozen=True):
+    hosts: tuple[Host, ...] = ()
+    aggregates: tuple[Aggregate, ...] = ()

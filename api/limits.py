@@ -1,0 +1,21 @@
+"""The sizes beyond which input is refused."""
+
+from typing import Final
+
+INSTANCES_PER_REQUEST: Final = 10_000
+REQUESTS_PER_CALL: Final = 1_000
+NAME_LENGTH: Final = 255
+HOSTS: Final = 200_000
+FILE_BYTES: Final = 256 * 1024 * 1024
+NESTING: Final = 32
+PAGE_ROWS: Final = 10_000
+
+# The engine counts in float64, which is exact for whole numbers well past this.
+AMOUNT: Final = 10**15
+
+# Each claim stores its request, so a request's text is written once per instance.
+REQUEST_BYTES: Final = 1024 * 1024
+STORED_BYTES_PER_REQUEST: Final = 64 * 1024 * 1024
+
+# A shard's name is part of its queues' names, which AMQP holds to 255 bytes.
+SHARD_NAME_LENGTH: Final = 64

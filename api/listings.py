@@ -1,0 +1,56 @@
+"""What the scheduler answers when it is asked about the fleet, or told of a change to it."""
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+Row = TypeVar("Row")
+
+
+class HostRow(msgspec.Struct, frozen=True):
+    name: str
+    shard: str
+    enabled: bool
+    instances: int
+    capacity: dict[str, int]
+    used: dict[str, int]
+    traits: tuple[str, ...]
+    labels: dict[str, str]
+    aggregates: tuple[str, ...]
+
+
+class Allocation(msgspec.Struct, frozen=True):
+    instance: str
+    host: str
+    shard: str
+    resources: dict[str, int]
+    request: str
+    project: str | None
+    group: str | None
+
+
+class Page(msgspec.Struct, Generic[Row], frozen=True):
+    """Rows in name order. Pass `marker` back for the next page; it is None on the last."""
+
+    items: tuple[Row, ...]
+    marker: str | None
+
+
+class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+    released: tuple[str, ...]
+    unknown: tuple[str, ...]
+
+
+class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+    """`hosts` and `aggregates` count what was listed, and `changed` those of them that were new or different."""
+
+    hosts: int
+    aggregates: int
+    changed: int
+    warnings: tuple[str, ...]
+
+
+class Removed(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+    hosts: tuple[str, ...]
+    aggregates: tuple[str, ...]
+    unknown: tuple[str, ...]
