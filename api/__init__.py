@@ -1,1 +1,1 @@
-""""""
+"""Requests, hosts and decisions, their validation, and the client."""

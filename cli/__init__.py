@@ -1,1 +1,1 @@
-""""""
+"""Commands, and the wiring of the parts."""

@@ -1,1 +1,1 @@
-""""""
+"""Options, parsed once into frozen settings."""

@@ -1,1 +1,1 @@
-""""""
+"""The scheduling API: routes, dispatch and failover."""

@@ -1,1 +1,1 @@
-""""""
+"""The worker: keeps its shard's table fresh, decides and commits."""
