@@ -1,0 +1,75 @@
+"""Servers and settings for every test. A test that stops or kills a server starts one of its own."""
+
+import hypothesis
+import pytest
+
+from harness.servers import MariaDB, NotInstalled, PostgreSQL, RabbitMQ
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--no-skips"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[-1]} (--no-skips makes this a failure)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector.config)
+
+
+def _installed(server_class):
+    try:
+        return server_class()
+    except NotInstalled as missing:
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    with _installed(RabbitMQ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with _installed(MariaDB) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with _installed(PostgreSQL) as server:
+        yield server
+
+
+@pytest.fixture
+def transport_url(rabbitmq):
+    """The oslo.messaging URL of an unused virtual host."""
+    return rabbitmq.new_vhost()
+
+
+@pytest.fixture(params=["sqlite", "mariadb", "postgresql"])
+def database_url(request, tmp_path_factory):
+    """The SQLAlchemy URL of an empty database, of each kind in turn."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path_factory.mktemp('sqlite') / 'test.db'}"
+    return request.getfixturevalue(request.param).new_database()
