@@ -1,0 +1,119 @@
+"""What passes between the ledger and the engine: the state of a shard one way, and plans the other."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from shardsched.api.decision import Placement
+from shardsched.api.inventory import Aggregate, Resource
+from shardsched.api.request import Group, Request
+
+Metadata = Mapping[str, frozenset[str]]
+
+
+class Node(msgspec.Struct, frozen=True):
+    """What is known of a node, apart from its use. Most hosts are one node; group rules and aggregates go by host.
+
+    `metadata` has, for each key, the values that the host's aggregates give it. `version` changes with any fact.
+    An `id` is never reused, and its `host` never changes.
+    """
+
+    id: int
+    host: str
+    resources: Mapping[str, Resource]
+    version: int = 0
+    name: str = ""
+    uuid: str = ""
+    cell: str = ""
+    enabled: bool = True
+    traits: frozenset[str] = frozenset()
+    labels: Mapping[str, str] = {}
+    attributes: Mapping[str, Any] = {}
+    aggregates: tuple[str, ...] = ()
+    metadata: Metadata = {}
+
+
+class Usage(msgspec.Struct, omit_defaults=True):
+    """What a node holds.
+
+    `excused` is the use above capacity that is not the scheduler's doing: the node shrank, or instances were adopted.
+    """
+
+    used: dict[str, int] = {}
+    instances: int = 0
+    excused: dict[str, int] = {}
+
+    def add(self, resources: Mapping[str, int], count: int = 1) -> None:
+        self.instances += count
+        for name, amount in resources.items():
+            if total := self.used.get(name, 0) + amount * count:
+                self.used[name] = total
+            else:
+                self.used.pop(name, None)
+
+    def excess(self, stock: Mapping[str, Resource]) -> dict[str, int]:
+        """The use of each class that is above its capacity."""
+        return {name: used for name, used in self.used.items() if name not in stock or used > stock[name].capacity}
+
+
+class Delta(msgspec.Struct, frozen=True):
+    """How a shard has changed. Each of `nodes` has its use in `usage`.
+
+    `aggregates` are those that define the shard, without their hosts, or None if they are as they were.
+    """
+
+    nodes: tuple[Node, ...] = ()
+    usage: Mapping[int, Usage] = {}
+    removed: tuple[int, ...] = ()
+    aggregates: tuple[Aggregate, ...] | None = None
+
+
+class Members(msgspec.Struct):
+    """Where a group's instances are, in every shard, and the rule that they were placed under."""
+
+    by_host: dict[str, int] = {}
+    shard_of: dict[str, str] = {}
+    rule: str | None = None
+
+    def admit(self, group: Group, host: str) -> bool:
+        """Whether the group's hard rules allow one more member on the host."""
+        here = self.by_host.get(host, 0)
+        if group.policy == "affinity" and self.by_host and not here:
+            return False
+        return group.host_limit is None or here < group.host_limit
+
+    def add(self, group: Group, host: str, count: int = 1) -> None:
+        if total := self.by_host.get(host, 0) + count:
+            self.by_host[host] = total
+        else:
+            del self.by_host[host]
+        self.rule = (self.rule or group.rule) if self.by_host else None
+
+    def disagreement(self, group: Group) -> str | None:
+        """Why a request may not join under the rule that it states, if it may not."""
+        if self.rule in (None, group.rule):
+            return None
+        return f"the group {group.name!r} has members under {self.rule}, but the request says {group.rule}"
+
+
+class Pick(msgspec.Struct, frozen=True):
+    """A node for one instance, and the most instances that the shard's filters let it hold."""
+
+    node: Node
+    instance_limit: float
+    alternates: tuple[Node, ...] = ()
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """A pick for each of a request's instances, in order. It is a proposal until the ledger accepts it."""
+
+    request: Request
+    picks: tuple[Pick, ...]
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple(
+            Placement(instance, pick.node.host, tuple(node.host for node in pick.alternates))
+            for instance, pick in zip(self.request.instances, self.picks, strict=True)
+        )

@@ -1,0 +1,59 @@
+"""The array types, and the bounded store of columns that are derived from facts."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+Vector = NDArray[np.float64]
+
+Value = TypeVar("Value")
+Element = TypeVar("Element", bound=np.generic)
+
+
+def read_only(column: NDArray[Element]) -> NDArray[Element]:
+    """A view that follows the column, but through which a plugin cannot change it."""
+    view = column.view()
+    view.flags.writeable = False
+    return view
+
+
+class Recent(Generic[Value]):
+    """Remembers the values most recently asked for. Keys come from requests, so their number needs a bound."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values: OrderedDict[Hashable, Value] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        if key in self._values:
+            self._values.move_to_end(key)
+            return self._values[key]
+        value = self._values[key] = make()
+        if len(self._values) > self._size:
+            self._values.popitem(last=False)
+        return value
+
+    def items(self) -> Iterable[tuple[Hashable, Value]]:
+        return tuple(self._values.items())
+
+    def forget(self, key: Hashable) -> None:
+        del self._values[key]
+
+    def clear(self) -> None:
+        self._values.clear()
+
+
+class Column:
+    """One value per node, with the function that reads it, so that a change recomputes only its own rows."""
+
+    def __init__(self, read: Callable[[Any], Any], values: NDArray[Any]) -> None:
+        self.read = read
+        self.replace(values)
+
+    def replace(self, values: NDArray[Any]) -> None:
+        self.values = values
+        self.view = read_only(values)

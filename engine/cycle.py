@@ -1,0 +1,173 @@
+"""The scheduling cycle: filter, weigh and pick, once for each instance of a request."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardsched.api import plugins
+from shardsched.api.decision import Candidate, Refused, ShardTrial
+from shardsched.api.errors import Conflict, PluginFailed
+from shardsched.api.fleet import Node, Pick, Plan
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request
+from shardsched.engine.columns import Recent
+from shardsched.engine.filters.fit import RoomTogether
+from shardsched.engine.filters.groups import NotGivenUp
+from shardsched.engine.plugins import Filter, Weigher
+from shardsched.engine.ranking import best_rows, dice_for, ranked
+from shardsched.engine.scoring import Scorer
+from shardsched.engine.screening import Funnel, Screen, steps_for
+from shardsched.engine.table import HostTable
+
+_SHAPES_KEPT = 256
+_HOSTS_EXPLAINED = 5
+
+
+class _Shape(NamedTuple):
+    screen: Screen
+    scorer: Scorer
+
+
+class _Miss(NamedTuple):
+    """The instance at `position` found no host, after those before it had taken `picked`."""
+
+    position: int
+    funnel: Funnel
+    picked: Sequence[Pick]
+
+
+class Engine:
+    """Decides requests for one shard. A plan stays counted in the table, so later ones see it, until it is withdrawn."""
+
+    def __init__(self, shard: str, hosts: HostTable, rules: Rules) -> None:
+        self._shard = shard
+        self._hosts = hosts
+        self._rules = rules
+        self._filters: list[Filter] = [_build(plugins.FILTERS, name, rules) for name in rules.filters]
+        self._weighers: list[Weigher] = [_build(plugins.WEIGHERS, name, rules) for name in rules.weighers]
+        self._shapes: Recent[_Shape] = Recent(_SHAPES_KEPT)
+        self._facts_version = hosts.facts_version
+
+    def decide(self, request: Request, attempt: int = 0) -> Plan | Refused:
+        """Raises Conflict if the request contradicts its group, and PluginFailed. Only a plan changes the table."""
+        outcome = self._search(request, attempt)
+        if isinstance(outcome, Plan):
+            return outcome
+        steps = outcome.funnel.steps
+        narrowing = [after for before, after in pairwise(steps) if after.left < before.left]
+        return Refused(shard=self._shard, message=self._describe(request, outcome), funnel=(steps[0], *narrowing))
+
+    def withdraw(self, plan: Plan) -> None:
+        self._give_back(plan.request, plan.picks)
+
+    def explain(self, request: Request) -> ShardTrial:
+        outcome = self._search(request, 0)
+        if isinstance(outcome, _Miss):
+            return ShardTrial(self._shard, False, self._describe(request, outcome), outcome.funnel.steps)
+        self.withdraw(outcome)
+        screen, scorer = self._shape_of(request)
+        extra = self._first_steps(request, screen)
+        fits = screen.passing(request, extra)
+        scores = scorer.scores(request, fits)
+        tied = len(best_rows(scores))
+        rows = list(islice(ranked(scores, dice_for(request, self._rules.random_seed, 0)), _HOSTS_EXPLAINED))
+        best = tuple(
+            Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares)
+            for row, shares in zip(rows, scorer.shares(request, fits, rows), strict=True)
+        )
+        funnel = screen.funnel(request, extra).steps
+        message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
+        return ShardTrial(self._shard, True, message, funnel, best, tied)
+
+    def _search(self, request: Request, attempt: int) -> Plan | _Miss:
+        if request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
+            raise Conflict(disagreement)
+        shape = self._shape_of(request)
+        dice = dice_for(request, self._rules.random_seed, attempt)
+        first_steps = self._first_steps(request, shape.screen)
+        outcome = self._pick_all(request, shape, first_steps, dice)
+        # Under affinity the first pick binds the rest. If a plugin then stops them, another host may still do.
+        given_up: set[str] = set()
+        while first_steps and isinstance(outcome, _Miss) and outcome.picked:
+            given_up.add(outcome.picked[0].node.host)
+            retry = self._pick_all(request, shape, [*first_steps, NotGivenUp(self._rules, given_up)], dice)
+            if isinstance(retry, _Miss) and not retry.picked:
+                break
+            outcome = retry
+        return outcome
+
+    def _first_steps(self, request: Request, screen: Screen) -> list[Filter]:
+        together = len(request.instances) > 1 and request.group and request.group.policy == "affinity"
+        return [RoomTogether(self._rules, screen.instance_limits)] if together else []
+
+    def _pick_all(
+        self, request: Request, shape: _Shape, first_steps: Sequence[Filter], dice: random.Random
+    ) -> Plan | _Miss:
+        picks: list[Pick] = []
+        plan = None
+        try:
+            for position in range(len(request.instances)):
+                extra = () if position else first_steps
+                order = self._order(request, shape, extra, dice)
+                shortlist = list(islice(order, self._rules.host_subset_size))
+                if not shortlist:
+                    return _Miss(position, shape.screen.funnel(request, extra), picks)
+                row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
+                limit = min((float(limits[row]) for limits in shape.screen.instance_limits), default=math.inf)
+                picks.append(Pick(self._hosts.nodes[row], limit))
+                self._hosts.add(picks[-1].node, request)
+            plan = Plan(request, self._with_alternates(picks, chain(shortlist, order)))
+            return plan
+        finally:
+            if plan is None:
+                self._give_back(request, picks)
+
+    def _order(self, request: Request, shape: _Shape, extra: Sequence[Filter], dice: random.Random) -> Iterator[int]:
+        fits = shape.screen.passing(request, extra)
+        return ranked(shape.scorer.scores(request, fits), dice) if np.count_nonzero(fits) else iter(())
+
+    def _with_alternates(self, picks: Sequence[Pick], runners_up: Iterator[int]) -> tuple[Pick, ...]:
+        """Give each pick the last instance's runners-up that are in its cell, and on no host that the request got."""
+        taken = {pick.node.host for pick in picks}
+        by_cell: dict[str, list[Node]] = {pick.node.cell: [] for pick in picks}
+        wanted = self._rules.alternates * len(by_cell)
+        while wanted and (row := next(runners_up, None)) is not None:
+            node = self._hosts.nodes[row]
+            found = by_cell.get(node.cell)
+            if found is not None and len(found) < self._rules.alternates and node.host not in taken:
+                found.append(node)
+                wanted -= 1
+        return tuple(Pick(pick.node, pick.instance_limit, tuple(by_cell[pick.node.cell])) for pick in picks)
+
+    def _give_back(self, request: Request, picks: Sequence[Pick]) -> None:
+        for pick in picks:
+            self._hosts.add(pick.node, request, -1)
+
+    def _shape_of(self, request: Request) -> _Shape:
+        if self._facts_version != self._hosts.facts_version:
+            self._facts_version = self._hosts.facts_version
+            self._shapes.clear()
+
+        def prepare() -> _Shape:
+            screen = Screen(self._hosts, request, steps_for(request, self._rules, self._filters))
+            return _Shape(screen, Scorer(self._hosts, request, self._weighers))
+
+        # The funnel follows the order in which the request lists its resources.
+        return self._shapes.get((request.shape, *request.resources), prepare)
+
+    def _describe(self, request: Request, miss: _Miss) -> str:
+        which = request.instances[miss.position]
+        if len(request.instances) > 1:
+            which += f" (instance {miss.position + 1} of {len(request.instances)})"
+        return f"no host in shard {self._shard} for {which}: {miss.funnel.reason}"
+
+
+def _build(kind: str, name: str, rules: Rules) -> Any:
+    try:
+        return plugins.installed(kind).classes[name](rules)
+    except Exception as error:
+        raise PluginFailed.blaming(name, error) from error

@@ -1,0 +1,45 @@
+from shardsched.api.errors import quoted
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask
+from shardsched.engine.metadata import listed
+from shardsched.engine.plugins import Filter
+from shardsched.engine.spec_operators import satisfies
+from shardsched.engine.table import HostTable
+
+_SCOPE = "aggregate_instance_extra_specs:"
+
+
+class AggregateInstanceExtraSpecsFilter(Filter):
+    """Each extra spec that has no scope, or this filter's, is met by a value on the host's aggregates."""
+
+    reads_use = False
+
+    def applies(self, request: Request) -> bool:
+        return bool(_specs(request))
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        first, *others = (_meeting(hosts, key, spec) for key, spec in _specs(request))
+        for mask in others:
+            first = first & mask
+        return first
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        for key, spec in _specs(request):
+            if not (left & _meeting(hosts, key, spec)).any():
+                return f"none has aggregate metadata {quoted(key)} that meets {quoted(spec)}"
+        return "none has aggregate metadata that meets all of the flavor's extra specs"
+
+
+def _specs(request: Request) -> list[tuple[str, str]]:
+    return [
+        (key.removeprefix(_SCOPE), spec)
+        for key, spec in request.flavor.extra_specs.items()
+        if ":" not in key or key.startswith(_SCOPE)
+    ]
+
+
+def _meeting(hosts: HostTable, key: str, spec: str) -> Mask:
+    return hosts.where_metadata(
+        (AggregateInstanceExtraSpecsFilter, key, spec),
+        lambda metadata: any(satisfies(value, spec) for value in listed(metadata, key)),
+    )

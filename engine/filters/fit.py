@@ -1,0 +1,100 @@
+"""Whether an instance's resources fit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardsched.api.errors import suggestion
+from shardsched.api.fleet import Node
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+
+
+class _ResourceFilter(Filter):
+    def __init__(self, rules: Rules, resource_class: str, amount: int) -> None:
+        super().__init__(rules)
+        self.resource_class = resource_class
+        self.amount = amount
+
+    @property
+    def name(self) -> str:
+        return self.resource_class
+
+
+class UnitAllowed(_ResourceFilter):
+    """The node has the class, and lets one instance take that much of it."""
+
+    reads_use = False
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        allowed = (self._bound(hosts, "min_unit") <= self.amount) & (self.amount <= self._bound(hosts, "largest"))
+        steps = self._bound(hosts, "step_size")
+        stepped = steps > 1
+        if stepped.any():
+            allowed[stepped] &= self.amount % steps[stepped] == 0
+        return allowed
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        largest = int(self._bound(hosts, "largest")[left].max())
+        if not largest:
+            known = {name for node in hosts.nodes for name in node.resources}
+            hint = "" if self.resource_class in known else suggestion(self.resource_class, known)
+            return f"none has any {self.name}{hint}"
+        if largest < self.amount:
+            return f"none lets one instance take {self.amount} {self.name}; the most is {largest}"
+        return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each"
+
+    def _bound(self, hosts: HostTable, field: str) -> Vector:
+        resource_class = self.resource_class
+
+        def read(node: Node) -> float:
+            return getattr(node.resources.get(resource_class), field, 0)
+
+        return hosts.column((UnitAllowed, resource_class, field), read)
+
+
+class EnoughFree(_ResourceFilter):
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.free(self.resource_class) >= self.amount
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        most = max(0, int(hosts.free(self.resource_class)[left].max()))
+        return f"none has {self.amount} {self.name} free; the most is {most}"
+
+
+class NotOverfull(Filter):
+    name = "overfull"
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.within_capacity
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each already holds more of some resource than it has"
+
+
+class RoomTogether(Filter):
+    """For the first instance of an affinity request: a host is no use unless the others can follow."""
+
+    name = "group"
+
+    def __init__(self, rules: Rules, instance_limits: Sequence[Vector]) -> None:
+        super().__init__(rules)
+        self._instance_limits = instance_limits
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return self._room(hosts, request) >= len(request.instances)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        most = int(self._room(hosts, request)[left].max())
+        return f"affinity needs all {len(request.instances)} instances on one host, and the most that fit is {most}"
+
+    def _room(self, hosts: HostTable, request: Request) -> Vector:
+        bounds = [hosts.free(name) // amount for name, amount in request.resources.items() if amount]
+        bounds += [limit - hosts.instances for limit in self._instance_limits]
+        room = hosts.sum_by_host(np.maximum(np.min(bounds, axis=0), 0))
+        if request.group and request.group.host_limit:
+            room = np.minimum(room, request.group.host_limit - hosts.members(request))
+        return room

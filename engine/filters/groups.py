@@ -1,0 +1,61 @@
+"""A group's hard rules."""
+
+from collections.abc import Set
+
+import numpy as np
+
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+
+
+class ServerGroupAffinityFilter(Filter):
+    """The host holds a member of the affinity group, unless the group has none yet."""
+
+    name = "group"
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None and request.group.policy == "affinity"
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.members(request) > 0 if hosts.group(request).by_host else np.ones(len(hosts), bool)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if hosts.members(request).any():
+            return "affinity needs the group's host, which an earlier step removed"
+        shards = ", ".join(sorted(set(hosts.group(request).shard_of.values())))
+        return f"affinity needs the group's host, and the group is elsewhere, in shard {shards}"
+
+
+class ServerGroupAntiAffinityFilter(Filter):
+    """The host holds fewer members of the group than `max_per_host`, which anti-affinity sets to 1 by default."""
+
+    name = "group"
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None and request.group.host_limit is not None
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.members(request) < _limit(request)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return f"each already holds as many of the group's members as it may, which is {_limit(request)}"
+
+
+class NotGivenUp(Filter):
+    """Leaves out the hosts on which an affinity request was begun and could not be finished."""
+
+    name = "group"
+
+    def __init__(self, rules: Rules, given_up: Set[str]) -> None:
+        super().__init__(rules)
+        self._given_up = given_up
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return ~hosts.named(self._given_up)
+
+
+def _limit(request: Request) -> int:
+    return (request.group and request.group.host_limit) or 0

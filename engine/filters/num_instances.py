@@ -1,0 +1,33 @@
+"""A cap on the instances that a host holds."""
+
+from shardsched.api.plugins import Option
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.metadata import smallest_number
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+
+_LIMIT = Option("max_instances_per_host", int, 50, "The most instances that the NumInstances filters allow a host.", 1)
+
+
+class NumInstancesFilter(Filter):
+    """The host holds fewer than `max_instances_per_host`."""
+
+    options = (_LIMIT,)
+
+    def instance_limit(self, hosts: HostTable) -> Vector:
+        limit = self.settings[_LIMIT.name]
+        return hosts.by_metadata((NumInstancesFilter, limit), lambda _: limit)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.instances < self.instance_limit(hosts)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return f"each already holds its {_LIMIT.name}"
+
+
+class AggregateNumInstancesFilter(NumInstancesFilter):
+    """The same, but a `max_instances_per_host` key on the host's aggregates wins."""
+
+    def instance_limit(self, hosts: HostTable) -> Vector:
+        return smallest_number(hosts, _LIMIT.name, self.settings[_LIMIT.name], int)

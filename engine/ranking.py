@@ -1,0 +1,46 @@
+"""From scores to an order of hosts, with ties broken at random."""
+
+import hashlib
+import math
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardsched.api.request import Request
+from shardsched.engine.columns import Vector
+
+# Sums that are equal on paper can differ in their last bits.
+_TIE = 1e-12
+
+
+def dice_for(request: Request, seed: int | None, attempt: int) -> random.Random:
+    """With a seed, a request always rolls the same, whatever came before it. A retry rolls differently."""
+    if seed is None:
+        return _UNSEEDED
+    key = f"{seed} {attempt} {request.instances[0]}".encode()
+    return random.Random(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()))
+
+
+def best_rows(scores: Vector) -> np.typing.NDArray[np.intp]:
+    """The rows that share the best score. There are none if nothing fits."""
+    best = float(scores[scores.argmax()])
+    if best == -math.inf:
+        return np.zeros(0, np.intp)
+    return (scores >= best - _TIE * max(1.0, abs(best))).nonzero()[0]
+
+
+def ranked(scores: Vector, dice: random.Random) -> Iterator[int]:
+    """The rows that fit, best first. Only as many are sorted as are taken. Overwrites `scores`."""
+    while remaining := len(tied := best_rows(scores)):
+        while remaining:
+            index = dice.randrange(remaining)
+            row = int(tied[index])
+            remaining -= 1
+            tied[index] = tied[remaining]
+            scores[row] = -math.inf
+            yield row
+
+
+# It asks the operating system, so forked workers do not all roll the same and race for the same hosts.
+_UNSEEDED = random.SystemRandom()

@@ -1,0 +1,98 @@
+"""Running the weighers for one shape of request, with Nova's normalisation."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsched.api.decision import Share
+from shardsched.api.errors import PluginFailed
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins import Weigher
+from shardsched.engine.table import HostTable
+
+
+class _Scale(NamedTuple):
+    """A weigher's raw values, and the two that normalise to 0 and 1."""
+
+    raw: Vector
+    low: float
+    high: float
+
+
+class Scorer:
+    """The weighers that can change the order for a shape, each with its multiplier."""
+
+    def __init__(self, hosts: HostTable, request: Request, weighers: Sequence[Weigher]) -> None:
+        self._hosts = hosts
+        self._active: list[tuple[Weigher, float | Vector]] = []
+        for weigher in weighers:
+            try:
+                multiplier = _simplest(weigher.multiplier(hosts), len(hosts)) if weigher.applies(request) else 0.0
+            except Exception as error:
+                raise PluginFailed.blaming(weigher.name, error) from error
+            if not isinstance(multiplier, float) or multiplier:
+                self._active.append((weigher, multiplier))
+
+    def scores(self, request: Request, fits: Mask) -> Vector:
+        """Each node's score, and minus infinity where it does not fit. At least one must fit."""
+        total = np.where(fits, 0.0, -np.inf)
+        for weigher, multiplier in self._active:
+            raw, low, high = self._scale(weigher, request, fits)
+            if high > low:
+                part = np.maximum(raw, low)
+                if low:
+                    part -= low
+                part *= multiplier / (high - low)
+                total += part
+        return total
+
+    def shares(self, request: Request, fits: Mask, rows: Sequence[int]) -> list[tuple[Share, ...]]:
+        """The parts of each given row's score."""
+        scales = [self._scale(weigher, request, fits) for weigher, _ in self._active]
+
+        def share(row: int, weigher: Weigher, multiplier: float | Vector, scale: _Scale) -> Share:
+            factor = multiplier if isinstance(multiplier, float) else float(multiplier[row])
+            raw, low, high = float(scale.raw[row]), scale.low, scale.high
+            # Adding 0.0 turns -0.0 into 0.0.
+            return Share(weigher.name, raw, factor, factor * max(raw - low, 0) / (high - low) + 0.0 if high > low else 0.0)
+
+        return [
+            tuple(share(row, *active, scale) for active, scale in zip(self._active, scales, strict=True))
+            for row in rows
+        ]
+
+    def _scale(self, weigher: Weigher, request: Request, fits: Mask) -> _Scale:
+        try:
+            raw = np.asarray(weigher.weigh(self._hosts, request), np.float64)
+            if raw.shape != fits.shape:
+                raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
+            high = _extreme(raw, fits, int(raw.argmax()), 1)
+            low = _extreme(raw, fits, int(raw.argmin()), -1) if weigher.floor is None else weigher.floor
+        except Exception as error:
+            raise PluginFailed.blaming(weigher.name, error) from error
+        return _Scale(raw, low, high)
+
+
+def _extreme(raw: Vector, fits: Mask, overall: int, sign: int) -> float:
+    """The largest (or with sign -1, smallest) value that fits. It is usually the overall one, which is quicker to find."""
+    value = float(raw[overall])
+    if not math.isfinite(value):
+        raise ValueError(f"weigh() must give finite numbers, not {value}")
+    if fits[overall]:
+        return value
+    fitting = raw[fits]
+    return float(fitting.max() if sign > 0 else fitting.min())
+
+
+def _simplest(multiplier: float | Vector, length: int) -> float | Vector:
+    """One number, where every node has the same."""
+    column = np.broadcast_to(np.asarray(multiplier, np.float64), length)
+    if not length:
+        return 0.0
+    low, high = float(column.min()), float(column.max())
+    if not math.isfinite(high - low):
+        raise ValueError("the multiplier must be finite")
+    return low if low == high else column

@@ -1,0 +1,109 @@
+"""Running the filters for one shape of request."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsched.api.decision import FunnelStep
+from shardsched.api.errors import PluginFailed
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.filters.enabled import ComputeFilter
+from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
+from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
+from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+
+_ALWAYS_FIRST = (NamedHost, ComputeFilter, Excluded, Zone, Traits)
+# After the zone and the traits, but before the fit: if the group's host is full, the refusal should say so.
+_ALWAYS_AFFINITY = (ServerGroupAffinityFilter,)
+_ALWAYS_LAST = (NotOverfull, ServerGroupAntiAffinityFilter)
+
+
+class Funnel(NamedTuple):
+    """`reason` says why the last step left no host, and is empty if some are left."""
+
+    steps: tuple[FunnelStep, ...]
+    reason: str
+
+
+def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter]) -> list[Filter]:
+    """What the request states, with the shard's chosen filters: first where it may go at all, then where it fits."""
+    optional = [step for step in chosen if type(step) not in (*_ALWAYS_FIRST, *_ALWAYS_AFFINITY, *_ALWAYS_LAST)]
+    return [
+        *(kind(rules) for kind in _ALWAYS_FIRST),
+        *(step for step in optional if not step.reads_use),
+        *(kind(rules) for kind in _ALWAYS_AFFINITY),
+        *(
+            kind(rules, resource_class, amount)
+            for resource_class, amount in request.resources.items()
+            if amount
+            for kind in (UnitAllowed, EnoughFree)
+        ),
+        *(kind(rules) for kind in _ALWAYS_LAST),
+        *(step for step in optional if step.reads_use),
+    ]
+
+
+class Screen:
+    """The filters that apply to a shape. What depends only on facts is worked out once, here."""
+
+    def __init__(self, hosts: HostTable, request: Request, steps: Sequence[Filter]) -> None:
+        self._hosts = hosts
+        self._steps: list[Filter] = []
+        self.instance_limits: list[Vector] = []
+        for step in steps:
+            try:
+                if step.applies(request):
+                    self._steps.append(step)
+                    if (limit := step.instance_limit(hosts)) is not None:
+                        self.instance_limits.append(np.broadcast_to(limit, len(hosts)))
+            except Exception as error:
+                raise PluginFailed.blaming(step.name, error) from error
+        self._changing = [step for step in self._steps if step.reads_use]
+        self._eligible = np.ones(len(hosts), bool)
+        for step in self._steps:
+            if not step.reads_use:
+                self._eligible &= self._run(step, request)
+
+    def passing(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
+        fits = self._eligible.copy()
+        for step in (*self._changing, *extra):
+            fits &= self._run(step, request)
+        return fits
+
+    def funnel(self, request: Request, extra: Sequence[Filter] = ()) -> Funnel:
+        """How many nodes each step leaves, up to the one that leaves none."""
+        left = np.ones(len(self._hosts), bool)
+        counts = [FunnelStep("shard", len(left))]
+        if not len(left):
+            return Funnel(tuple(counts), "it has no hosts")
+        for step in (*self._steps, *extra):
+            after = left & self._run(step, request)
+            if len(counts) > 1 and counts[-1].step == step.name:
+                counts.pop()
+            counts.append(FunnelStep(step.name, int(np.count_nonzero(after))))
+            if not counts[-1].left:
+                return Funnel(tuple(counts), self._blame(step, request, left))
+            left = after
+        return Funnel(tuple(counts), "")
+
+    def _run(self, step: Filter, request: Request) -> Mask:
+        try:
+            mask = np.asarray(step.passes(self._hosts, request))
+            if mask.shape != (len(self._hosts),) or (mask.size and mask.dtype != np.bool_):
+                raise TypeError(f"passes() must give {len(self._hosts)} booleans, not {mask.shape} of {mask.dtype}")
+        except Exception as error:
+            raise PluginFailed.blaming(step.name, error) from error
+        return mask.astype(np.bool_, copy=False)
+
+    def _blame(self, step: Filter, request: Request, left: Mask) -> str:
+        count = np.count_nonzero(left)
+        try:
+            reason = step.reason(self._hosts, request, left)
+        except Exception as error:
+            raise PluginFailed.blaming(step.name, error) from error
+        return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"

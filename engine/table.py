@@ -1,0 +1,235 @@
+"""A shard's hosts as columns: a row per node."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardsched.api.fleet import Delta, Members, Metadata, Node, Usage
+from shardsched.api.inventory import Resource
+from shardsched.api.request import Request
+from shardsched.engine.columns import Column, Mask, Recent, Vector, read_only
+
+_COLUMNS_KEPT = 128
+_RESOURCE_CLASSES_KEPT = 64
+
+Ceiling = Callable[[Resource], float]
+
+
+def capacity(resource: Resource) -> float:
+    return resource.capacity
+
+
+class HostTable:
+    """Plugins read it through the methods down to `members`. The arrays that they get are read-only.
+
+    A column is built when it is first asked for and then kept up to date, so a `key` must cover everything
+    that its function depends on, other than the node.
+    """
+
+    def __init__(self) -> None:
+        self.facts_version = 0
+        self._nodes: list[Node] = []
+        self._usage: list[Usage] = []
+        self._row_of_id: dict[int, int] = {}
+        self._rows_of_host: dict[str, list[int]] = {}
+        self._facts: Recent[Column] = Recent(_COLUMNS_KEPT)
+        self._from_metadata: Recent[NDArray[Any]] = Recent(_COLUMNS_KEPT)
+        self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
+        self._remaining: dict[str, dict[Ceiling, Column]] = {}
+        self._instances = Column(lambda row: self._usage[row].instances, np.zeros(0))
+        self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
+        self._groups: dict[str, Members] = {}
+        self._member_counts: Recent[Vector] = Recent(_COLUMNS_KEPT)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self._nodes
+
+    @property
+    def instances(self) -> Vector:
+        """How many instances each node holds."""
+        return self._instances.view
+
+    @property
+    def within_capacity(self) -> Mask:
+        """False for a node that holds more of something than it has."""
+        return self._within_capacity.view
+
+    def column(self, key: Hashable, read: Callable[[Node], float]) -> Vector:
+        """A number for each node."""
+        return self._fact_column(key, read, np.float64)
+
+    def where(self, key: Hashable, test: Callable[[Node], bool]) -> Mask:
+        """The nodes that pass a test of their facts."""
+        return self._fact_column(key, test, np.bool_)
+
+    def by_metadata(self, key: Hashable, read: Callable[[Metadata], float]) -> Vector:
+        """A number for each node from its aggregates' metadata, read once for all nodes that share it."""
+        return self._metadata_column(key, read, np.float64)
+
+    def where_metadata(self, key: Hashable, test: Callable[[Metadata], bool]) -> Mask:
+        """The nodes whose aggregates' metadata passes a test."""
+        return self._metadata_column(key, test, np.bool_)
+
+    def distinct_metadata(self) -> list[Metadata]:
+        """Each different metadata that some node has."""
+        codes = np.unique(self._node_codes())
+        known = list(self._metadata_codes)
+        return [dict(known[code]) for code in codes.tolist()]
+
+    def sum_by_host(self, values: Vector) -> Vector:
+        """For each node, the sum of the values of all its host's nodes."""
+        if len(self._rows_of_host) == len(self):
+            return values
+        sums = values.copy()
+        for rows in self._rows_of_host.values():
+            if len(rows) > 1:
+                sums[rows] = values[rows].sum()
+        return sums
+
+    def named(self, hosts: Iterable[str]) -> Mask:
+        """The nodes of the given hosts."""
+        mask = np.zeros(len(self), bool)
+        mask[[row for host in hosts for row in self._rows_of_host.get(host, ())]] = True
+        return mask
+
+    def free(self, resource_class: str, ceiling: Ceiling = capacity) -> Vector:
+        """Capacity less use. Another `ceiling`, which must be a module-level function, stands in for capacity."""
+        if resource_class not in self._remaining and len(self._remaining) == _RESOURCE_CLASSES_KEPT:
+            self._remaining.popitem()
+        columns = self._remaining.setdefault(resource_class, {})
+        if ceiling not in columns:
+
+            def read(row: int) -> float:
+                resource = self._nodes[row].resources.get(resource_class)
+                return (ceiling(resource) if resource else 0) - self._usage[row].used.get(resource_class, 0)
+
+            columns[ceiling] = Column(read, np.fromiter(map(read, range(len(self))), np.float64, len(self)))
+        return columns[ceiling].view
+
+    def members(self, request: Request) -> Vector:
+        """How many members of the request's group each node's host holds."""
+        return read_only(self._counts_of(request))
+
+    def group(self, request: Request) -> Members:
+        """Where the request's group is, in every shard."""
+        return self._groups.setdefault(request.group_key or "", Members())
+
+    def set_groups(self, groups: Mapping[str, Members]) -> None:
+        """Replace what is known of groups. They span shards, so they are read anew for each batch of requests."""
+        self._groups = dict(groups)
+        self._member_counts.clear()
+
+    def add(self, node: Node, request: Request, count: int = 1) -> None:
+        """Count an instance of the request as being on the node. A negative count takes it back."""
+        row = self._row_of_id[node.id]
+        self._usage[row].add(request.resources, count)
+        self._instances.values[row] += count
+        for resource_class, amount in request.resources.items():
+            for column in self._remaining.get(resource_class, {}).values():
+                column.values[row] -= amount * count
+        if request.group:
+            self._counts_of(request)[self._rows_of_host[node.host]] += count
+            self.group(request).add(request.group, node.host, count)
+
+    def apply(self, delta: Delta) -> None:
+        if delta.removed or delta.nodes:
+            self._remove(delta.removed)
+            self._put(delta.nodes)
+            self.facts_version += 1
+            self._from_metadata.clear()
+            self._member_counts.clear()
+        renewed = {node.id for node in delta.nodes}
+        columns = self._use_columns()
+        for node_id, usage in delta.usage.items():
+            row = self._row_of_id.get(node_id)
+            if row is not None and (node_id in renewed or usage != self._usage[row]):
+                self._usage[row] = usage
+                for column in columns:
+                    column.values[row] = column.read(row)
+
+    def _is_within_capacity(self, row: int) -> bool:
+        return not self._usage[row].excess(self._nodes[row].resources)
+
+    def _use_columns(self) -> list[Column]:
+        remaining = (column for columns in self._remaining.values() for column in columns.values())
+        return [self._instances, self._within_capacity, *remaining]
+
+    def _all_columns(self) -> list[Column]:
+        return self._use_columns() + [column for _, column in self._facts.items()]
+
+    def _fact_column(self, key: Hashable, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
+        def build() -> Column:
+            return Column(read, np.fromiter(map(read, self._nodes), dtype, len(self)))
+
+        return self._facts.get((dtype, key), build).view
+
+    def _metadata_column(self, key: Hashable, read: Callable[[Metadata], Any], dtype: type[np.generic]) -> NDArray[Any]:
+        def build() -> NDArray[Any]:
+            codes = self._node_codes()
+            values = np.array([read(dict(metadata)) for metadata in self._metadata_codes], dtype)
+            return read_only(values.take(codes))
+
+        return self._from_metadata.get((dtype, key), build)
+
+    def _node_codes(self) -> NDArray[np.intp]:
+        return self._fact_column("metadata code", self._code_of, np.intp)
+
+    def _code_of(self, node: Node) -> int:
+        return self._metadata_codes.setdefault(frozenset(node.metadata.items()), len(self._metadata_codes))
+
+    def _counts_of(self, request: Request) -> Vector:
+        def build() -> Vector:
+            counts = np.zeros(len(self))
+            for host, count in self.group(request).by_host.items():
+                for row in self._rows_of_host.get(host, ()):
+                    counts[row] = count
+            return counts
+
+        return self._member_counts.get(request.group_key, build)
+
+    def _remove(self, node_ids: Iterable[int]) -> None:
+        gone = {self._row_of_id[node_id] for node_id in node_ids if node_id in self._row_of_id}
+        if not gone:
+            return
+        kept = [row for row in range(len(self)) if row not in gone]
+        self._nodes = [self._nodes[row] for row in kept]
+        self._usage = [self._usage[row] for row in kept]
+        for column in self._all_columns():
+            column.replace(column.values[kept])
+        self._row_of_id, self._rows_of_host = {}, {}
+        for row, node in enumerate(self._nodes):
+            self._index(node, row)
+
+    def _put(self, nodes: Sequence[Node]) -> None:
+        before = len(self)
+        for node in nodes:
+            if (row := self._row_of_id.get(node.id)) is None:
+                self._index(node, len(self))
+                self._nodes.append(node)
+                self._usage.append(Usage())
+            else:
+                self._nodes[row] = node
+        if len(self) > before:
+            for column in self._all_columns():
+                column.replace(np.pad(column.values, (0, len(self) - before)))
+        if len(self._metadata_codes) > 2 * len(self):
+            # Most codes are for metadata that no host has any more.
+            self._metadata_codes.clear()
+            self._facts.clear()
+        rows = [self._row_of_id[node.id] for node in nodes]
+        for key, column in self._facts.items():
+            try:
+                column.values[rows] = [column.read(node) for node in nodes]
+            except Exception:
+                # The function is a plugin's. It will raise again when it is next asked, and be blamed by name.
+                self._facts.forget(key)
+
+    def _index(self, node: Node, row: int) -> None:
+        self._row_of_id[node.id] = row
+        self._rows_of_host.setdefault(node.host, []).append(row)

@@ -1,0 +1,1 @@
+"""The weighers, under the names that Nova gives them."""

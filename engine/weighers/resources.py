@@ -1,0 +1,50 @@
+"""Weighers of what a host has free. A positive multiplier spreads instances, and a negative one stacks them."""
+
+from shardsched.api.inventory import Resource
+from shardsched.api.plugins import Option
+from shardsched.api.request import Request
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins import Weigher
+from shardsched.engine.table import HostTable
+
+
+class RAMWeigher(Weigher):
+    """Free MEMORY_MB, without overcommit."""
+
+    multiplier_option = "ram_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much free memory counts. Below 0, instances stack."),)
+    floor = 0.0
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        return hosts.free("MEMORY_MB", _physical)
+
+
+class CPUWeigher(Weigher):
+    """Free VCPU, with overcommit."""
+
+    multiplier_option = "cpu_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much free VCPU counts. Below 0, instances stack."),)
+    floor = 0.0
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        return hosts.free("VCPU", _overcommitted)
+
+
+class DiskWeigher(Weigher):
+    """Free DISK_GB, without overcommit."""
+
+    multiplier_option = "disk_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much free disk counts. Below 0, instances stack."),)
+    floor = 0.0
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        return hosts.free("DISK_GB", _physical)
+
+
+def _physical(resource: Resource) -> float:
+    return resource.total - resource.reserved
+
+
+def _overcommitted(resource: Resource) -> float:
+    # Not `capacity`: Nova's weigher counts reserved CPUs as used, after the ratio.
+    return resource.total * resource.allocation_ratio - resource.reserved
