@@ -1,0 +1,106 @@
+"""Read the configuration into frozen settings. Each call starts afresh, so a reload is another call."""
+
+import functools
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from oslo_config import cfg
+
+from shardsched.api.errors import InvalidInput
+from shardsched.conf import libraries, options, sources, urls, values
+from shardsched.conf.problems import Place, Problem
+from shardsched.conf.routes import build_routes
+from shardsched.conf.schema import SHARD_PREFIX
+from shardsched.conf.sections import Section, merge
+from shardsched.conf.settings import DatabaseSettings, RouterSettings, RuleSettings, Setting, Settings
+
+__all__ = ["Loaded", "Problem", "check", "load"]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`files` are those that were read, the weakest first."""
+
+    settings: Settings
+    files: tuple[str, ...]
+    warnings: tuple[Problem, ...]
+    _values: Mapping[str, Mapping[str, Any]] = field(repr=False)
+
+    @functools.cached_property
+    def oslo(self) -> cfg.ConfigOpts:
+        """A private ConfigOpts for oslo.messaging and oslo.log. The first use imports both."""
+        return libraries.build_config_opts(self._values)
+
+
+def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Loaded:
+    """Raises InvalidInput, whose text has a line for each mistake."""
+    loaded, problems = check(config_files, config_dirs)
+    if loaded is None:
+        raise InvalidInput("\n".join(str(problem) for problem in problems if problem.is_error))
+    return loaded
+
+
+def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> tuple[Loaded | None, list[Problem]]:
+    """The configuration, or None if it has an error, and every error and warning in the order of the files."""
+    problems: list[Problem] = []
+    machine = socket.gethostname()
+    files = sources.find_files(config_files, config_dirs, problems)
+    blocks = [block for file in files for block in sources.read_file(file, problems)]
+    sections = merge([*blocks, *sources.read_environment()], machine, problems)
+    general = _with_defaults(sections.get("DEFAULT", Section()), options.GENERAL)
+    router = _with_defaults(sections.get("router", Section()), options.ROUTER)
+    settings = Settings(
+        host=general["host"] or machine,
+        transport_url=general["transport_url"],
+        database=_database(sections.get("database", Section()), problems),
+        router=RouterSettings(**router | {"routes": build_routes(sections, problems)}),
+        rules=_rules(sections, problems),
+    )
+    order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
+    problems = sorted(dict.fromkeys(problems), key=lambda found: (order.get(found.file, -1), found.line or 0))
+    if any(problem.is_error for problem in problems):
+        return None, problems
+    for_oslo = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
+    return Loaded(settings, tuple(files), tuple(problems), for_oslo), problems
+
+
+def _with_defaults(section: Section, opts: Mapping[str, cfg.Opt]) -> dict[str, Any]:
+    return {name: values.default(opt) for name, opt in opts.items()} | section.values
+
+
+def _database(section: Section, problems: list[Problem]) -> DatabaseSettings:
+    for name, place in section.places.items():
+        if name not in options.DATABASE:
+            problems.append(place.warning(f"[database] {name} has no effect on shardsched; remove it"))
+    chosen = _with_defaults(section, options.DATABASE)
+    return DatabaseSettings(
+        url=urls.with_parameters(chosen["connection"] or urls.default_database_url(), chosen["connection_parameters"]),
+        max_pool_size=chosen["max_pool_size"],
+        max_overflow=chosen["max_overflow"],
+        connection_recycle_time=chosen["connection_recycle_time"],
+    )
+
+
+def _rules(sections: Mapping[str, Section], problems: list[Problem]) -> RuleSettings:
+    base: dict[str, Setting] = {}
+    for name, opts in (("filter_scheduler", options.filter_scheduler()), ("scheduler", options.SCHEDULER)):
+        section = sections.get(name, Section())
+        for key, opt in opts.items():
+            if key not in section.places:
+                try:
+                    base[key] = Setting(values.default(opt), "default")
+                except ValueError as fault:
+                    problems.append(Place().error(f"[{name}] {key}: {fault}"))
+        base |= _settings_in(name, section)
+    shards = {
+        name.removeprefix(SHARD_PREFIX): _settings_in(name, section)
+        for name, section in sections.items()
+        if name.startswith(SHARD_PREFIX)
+    }
+    return RuleSettings(base, shards)
+
+
+def _settings_in(name: str, section: Section) -> dict[str, Setting]:
+    return {key: Setting(value, f"[{name}] in {section.places[key]}") for key, value in section.values.items()}

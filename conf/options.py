@@ -1,0 +1,207 @@
+"""Every option that shardsched reads. The sample file is generated from these lists."""
+
+import copy
+import re
+from collections.abc import Iterable
+from typing import Any, Final
+
+from oslo_config import cfg, types
+from oslo_db.options import database_opts
+
+from shardsched.api.plugins import Option
+from shardsched.conf import plugin_catalog, urls
+from shardsched.conf.problems import shown
+from shardsched.conf.settings import RouterSettings
+from shardsched.conf.values import CheckedOpt
+
+DEFAULT_EXCHANGE: Final = "nova"
+
+# Queues are named `TOPIC.SHARD` and `TOPIC.router@HOST`, and AMQP allows 255 bytes.
+_QUEUE_NAME_PART = re.compile(r"[\w.:-]{1,100}", re.ASCII)
+
+
+def _queue_name_part(name: str) -> str:
+    if not _QUEUE_NAME_PART.fullmatch(name):
+        raise ValueError(f"expected 1 to 100 letters, digits and . - _ :, got {shown(name)}")
+    return name
+
+
+def _by_name(opts: Iterable[cfg.Opt]) -> dict[str, cfg.Opt]:
+    return {opt.dest: opt for opt in opts}
+
+
+OSLO_DB: Final = _by_name(database_opts)
+
+
+def _from_oslo_db(name: str, kind: types.ConfigType[Any], help: str) -> cfg.Opt:
+    """oslo.db's option, with the range that it leaves unchecked and with what it means here."""
+    opt = copy.copy(OSLO_DB[name])
+    opt.type, opt.help = kind, help
+    return opt
+
+
+GENERAL: Final = _by_name(
+    [
+        CheckedOpt(
+            "transport_url",
+            types.String(),
+            urls.check_transport_url,
+            secret=True,
+            help="The message broker, as rabbit://USER:PASSWORD@HOST:5672/. "
+            "Unset, the router and the workers run inside the command's own process.",
+        ),
+        CheckedOpt(
+            "control_exchange",
+            types.String(),
+            _queue_name_part,
+            default=DEFAULT_EXCHANGE,
+            help="The exchange that carries the scheduler's topics. Callers must use the same one.",
+        ),
+        CheckedOpt(
+            "host",
+            types.String(),
+            _queue_name_part,
+            sample_default="<this machine's name>",
+            help="The name under which the router and the workers on this machine announce themselves.",
+        ),
+    ]
+)
+
+DATABASE: Final = _by_name(
+    [
+        CheckedOpt(
+            "connection",
+            types.String(),
+            urls.check_database_url,
+            secret=True,
+            help="The ledger's SQLAlchemy URL, such as mysql+pymysql://USER:PASSWORD@HOST/shardsched or "
+            "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. Unset, it is an SQLite file in the user's data folder.",
+        ),
+        _from_oslo_db("connection_parameters", types.String(), "Added to the URL's query, as a=1&b=2."),
+        _from_oslo_db(
+            "max_pool_size", types.Integer(min=0), "Connections that a process keeps open; 0 for any number."
+        ),
+        _from_oslo_db("max_overflow", types.Integer(min=-1), "Further connections under load; -1 for any number."),
+        _from_oslo_db(
+            "connection_recycle_time", types.Integer(min=-1), "Seconds before a connection is replaced; -1 for never."
+        ),
+    ]
+)
+
+ROUTER: Final = _by_name(
+    [
+        CheckedOpt(
+            "topic",
+            types.String(),
+            _queue_name_part,
+            default=RouterSettings.topic,
+            help="The topic that callers send to. A shard's workers listen on TOPIC.SHARD.",
+        ),
+        cfg.FloatOpt(
+            "timeout",
+            default=RouterSettings.timeout,
+            min=0.001,
+            max=86_400,
+            help="Seconds until a request's deadline, after which it claims nothing.",
+        ),
+        cfg.ListOpt(
+            "routes",
+            default=[],
+            help="The [route:NAME] sections to try, in order. A request that matches none goes to the default shard. "
+            "Each section has `shard`, optionally `fallback`, and what to match: flavor, project, zone, image, "
+            "traits, resources, extra_specs, image_properties or hints.",
+        ),
+        cfg.IntOpt(
+            "max_calls_per_shard",
+            default=RouterSettings.max_calls_per_shard,
+            min=1,
+            help="Calls that one router lets wait for one shard. Further ones get `overloaded`.",
+        ),
+        cfg.IntOpt(
+            "max_requests_per_shard",
+            default=RouterSettings.max_requests_per_shard,
+            min=1,
+            help="Requests that one router lets wait for one shard. Further ones get `overloaded`.",
+        ),
+    ]
+)
+
+SCHEDULER: Final = _by_name(
+    [
+        cfg.IntOpt(
+            "max_attempts",
+            default=3,
+            min=1,
+            help="Hosts named for each instance: the chosen one and its alternates. A shard can override it.",
+        )
+    ]
+)
+
+_CORE_RULES: Final = _by_name(
+    [
+        CheckedOpt(
+            "enabled_filters",
+            types.List(),
+            plugin_catalog.filter_names,
+            default=[
+                "ComputeFilter",
+                "ComputeCapabilitiesFilter",
+                "ImagePropertiesFilter",
+                "ServerGroupAntiAffinityFilter",
+                "ServerGroupAffinityFilter",
+            ],
+            help="The filters that a host must pass, in order. What a request states is enforced whatever is listed. "
+            "A [shard:NAME] section can override this and every other option of this section.",
+        ),
+        CheckedOpt(
+            "weight_classes",
+            types.List(),
+            plugin_catalog.weigher_names,
+            default=["nova.scheduler.weights.all_weighers"],
+            help="The weighers that rank the hosts. all_weighers means the built-in ones that Nova has too.",
+        ),
+        cfg.IntOpt("host_subset_size", default=1, min=1, help="Choose at random among this many of the best hosts."),
+        cfg.IntOpt("random_seed", min=0, help="Makes the random choices repeatable. Unset, they differ in each run."),
+        cfg.BoolOpt(
+            "shuffle_best_same_weighed_hosts",
+            default=False,
+            help="Accepted for Nova's sake. Ties always break at random.",
+        ),
+    ]
+)
+
+
+def filter_scheduler() -> dict[str, cfg.Opt]:
+    """The core's options, then those of the installed filters and weighers."""
+    return _CORE_RULES | {name: _as_opt(option) for name, option in sorted(plugin_catalog.catalog().options.items())}
+
+
+def per_shard() -> dict[str, cfg.Opt]:
+    """What `[shard:NAME]` and `conf:` metadata can set."""
+    return filter_scheduler() | SCHEDULER
+
+
+def by_section() -> dict[str, dict[str, cfg.Opt]]:
+    return {
+        "DEFAULT": GENERAL,
+        "database": DATABASE,
+        "router": ROUTER,
+        "scheduler": SCHEDULER,
+        "filter_scheduler": filter_scheduler(),
+    }
+
+
+def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    """The entry point for oslo-config-generator."""
+    return [(section, copy.deepcopy(list(opts.values()))) for section, opts in by_section().items()]
+
+
+def _as_opt(option: Option) -> cfg.Opt:
+    details: dict[str, Any] = {"default": option.default, "help": option.help}
+    if option.kind in (int, float):
+        details["min"] = option.minimum
+    elif option.kind is list and option.default is not None:
+        details["default"] = list(option.default)
+    kinds = {bool: cfg.BoolOpt, int: cfg.IntOpt, float: cfg.FloatOpt, str: cfg.StrOpt, list: cfg.ListOpt}
+    opt: cfg.Opt = kinds[option.kind](option.name, **details)
+    return opt

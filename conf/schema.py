@@ -1,0 +1,102 @@
+"""Which sections and options exist, and what to tell someone who wrote another."""
+
+from collections.abc import Iterator, Mapping
+from typing import Final
+
+from oslo_config import cfg, types
+
+from shardsched.api import plugins
+from shardsched.api.errors import InvalidInput, suggestion
+from shardsched.api.validation import check_shard_name
+from shardsched.conf import libraries, options
+from shardsched.conf.problems import shown, without_password
+from shardsched.conf.values import CheckedOpt
+
+SHARD_PREFIX: Final = "shard:"
+ROUTE_PREFIX: Final = "route:"
+
+
+class Unknown(Exception):
+    """A section or option that is not ours. Whether that is a mistake depends on who else reads the source."""
+
+
+class Schema:
+    def __init__(self) -> None:
+        self._fixed = options.by_section()
+        self._prefixed = {SHARD_PREFIX: options.per_shard(), ROUTE_PREFIX: _route_options()}
+
+    def section(self, header: str) -> str:
+        """The section's name as it is looked up. Raises Unknown, or ValueError for a bad shard name."""
+        if header == "DEFAULT":
+            return header
+        kind, colon, name = (part.strip() for part in header.partition(":"))
+        section = f"{kind}{colon}{name}".lower()
+        if name and section.startswith(SHARD_PREFIX):
+            shard_names((name,))
+        elif not (name and section.startswith(ROUTE_PREFIX)):
+            if section not in self._fixed and section not in libraries.messaging_options():
+                raise Unknown(f"unknown section {shown(header)}{self._section_hint(header)}")
+        return section
+
+    def option(self, section: str, key: str) -> cfg.Opt:
+        """Raises Unknown. The option's `dest` differs from `key` if that is an old name for it."""
+        for opts in self._option_tables(section):
+            if key in opts:
+                return opts[key]
+        for opts in self._option_tables(section):
+            for opt in opts.values():
+                if any(old.name == key for old in opt.deprecated_opts):
+                    return opt
+        if section.startswith(ROUTE_PREFIX) and (why := plugins.installed(plugins.MATCHERS).broken.get(key)):
+            raise Unknown(f"the matcher {key} failed to load ({' '.join(why.split())}); mend or remove it")
+        raise Unknown(f"unknown option {shown(key)} in {bracketed(section)}{self._option_hint(section, key)}")
+
+    def _option_tables(self, section: str) -> Iterator[Mapping[str, cfg.Opt]]:
+        """Ours first, so that a file which sets only ours never imports the libraries."""
+        kind, colon, _ = section.partition(":")
+        if colon:
+            yield self._prefixed.get(kind + colon, {})
+            return
+        yield self._fixed.get(section, {})
+        if section == "database":
+            yield options.OSLO_DB
+        if section == "DEFAULT":
+            yield libraries.log_options()
+        yield libraries.messaging_options().get(section, {})
+
+    def _section_hint(self, header: str) -> str:
+        plain = [*self._fixed, *libraries.messaging_options()]
+        name = header.replace(":", " ").replace(".", " ").replace("_", " ").replace("-", " ").partition(" ")[2]
+        named = [prefix + (header[-len(name) :] if name else "NAME") for prefix in self._prefixed]
+        hint = suggestion(header, plain + named)
+        return without_password(hint) or f"; the sections are {', '.join(self._fixed)}, shard:NAME and route:NAME"
+
+    def _option_hint(self, section: str, key: str) -> str:
+        here = [name for opts in self._option_tables(section) for name in opts]
+        if key.lower() not in here:
+            for other in (*self._fixed, *libraries.messaging_options(), f"{ROUTE_PREFIX}NAME"):
+                if any(key in opts for opts in self._option_tables(other)):
+                    return f"; move it to [{other}]"
+        listing = f"; the options are {', '.join(here)}" if len(here) < 15 else "; remove it"
+        return suggestion(key, here) or listing
+
+
+def bracketed(section: str) -> str:
+    return f"[{shown(section)[1:-1]}]"
+
+
+def shard_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        try:
+            check_shard_name(without_password(name))
+        except InvalidInput as fault:
+            mend = suggestion(name, [name.lower()]) if name.isalnum() and name != name.lower() else ""
+            raise ValueError(fault.cause + mend) from None
+    return tuple(dict.fromkeys(names))
+
+
+def _route_options() -> dict[str, cfg.Opt]:
+    matchers = sorted(plugins.installed(plugins.MATCHERS).classes)
+    return {name: cfg.ListOpt(name) for name in matchers} | {
+        name: CheckedOpt(name, types.List(), shard_names) for name in ("shard", "fallback")
+    }
