@@ -22,7 +22,7 @@ def log_options() -> dict[str, cfg.Opt]:
 
 @functools.cache
 def messaging_options() -> dict[str, dict[str, cfg.Opt]]:
-    from oslo_messaging import opts
+    from oslo_messaging import opts  # type: ignore[import-untyped, unused-ignore]
 
     return {section or "DEFAULT": {opt.dest: opt for opt in listed} for section, listed in opts.list_opts()}
 

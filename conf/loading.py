@@ -51,11 +51,12 @@ def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> 
     sections = merge([*blocks, *sources.read_environment()], machine, problems)
     general = _with_defaults(sections.get("DEFAULT", Section()), options.GENERAL)
     router = _with_defaults(sections.get("router", Section()), options.ROUTER)
+    router["routes"] = build_routes(sections, problems)
     settings = Settings(
         host=general["host"] or machine,
         transport_url=general["transport_url"],
         database=_database(sections.get("database", Section()), problems),
-        router=RouterSettings(**router | {"routes": build_routes(sections, problems)}),
+        router=RouterSettings(**router),
         rules=_rules(sections, problems),
     )
     order: dict[str | None, int] = {file: index for index, file in enumerate(files)}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Final
 
 from oslo_config import cfg, types
-from oslo_db.options import database_opts
+from oslo_db.options import database_opts  # type: ignore[import-untyped, unused-ignore]
 
 from shardsched.api.plugins import Option
 from shardsched.conf import plugin_catalog, urls
@@ -33,10 +33,10 @@ def _by_name(opts: Iterable[cfg.Opt]) -> dict[str, cfg.Opt]:
 OSLO_DB: Final = _by_name(database_opts)
 
 
-def _from_oslo_db(name: str, kind: types.ConfigType[Any], help: str) -> cfg.Opt:
+def _from_oslo_db(name: str, kind: types.ConfigType[Any], meaning: str) -> cfg.Opt:
     """oslo.db's option, with the range that it leaves unchecked and with what it means here."""
     opt = copy.copy(OSLO_DB[name])
-    opt.type, opt.help = kind, help
+    opt.type, opt.help = kind, meaning
     return opt
 
 
@@ -75,7 +75,8 @@ DATABASE: Final = _by_name(
             urls.check_database_url,
             secret=True,
             help="The ledger's SQLAlchemy URL, such as mysql+pymysql://USER:PASSWORD@HOST/shardsched or "
-            "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. Unset, it is an SQLite file in the user's data folder.",
+            "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. "
+            "Unset, it is an SQLite file in the user's data folder.",
         ),
         _from_oslo_db("connection_parameters", types.String(), "Added to the URL's query, as a=1&b=2."),
         _from_oslo_db(

@@ -54,9 +54,8 @@ def catalog() -> Catalog:
     broken = {kind: dict(plugins.installed(kind).broken) for kind in classes}
     options: dict[str, Option] = {}
     # Ours declare first, so that installing a plugin cannot change what an option means.
-    for _, kind, name in sorted(
-        (not _is_ours(cls), kind, name) for kind in classes for name, cls in classes[kind].items()
-    ):
+    ours_first = sorted((not _is_ours(cls), kind, name) for kind in classes for name, cls in classes[kind].items())
+    for _, kind, name in ours_first:
         try:
             options |= _declared_options(classes[kind][name], options)
         except ValueError as fault:

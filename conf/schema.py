@@ -1,5 +1,7 @@
 """Which sections and options exist, and what to tell someone who wrote another."""
 
+import difflib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Final
 
@@ -33,10 +35,12 @@ class Schema:
         section = f"{kind}{colon}{name}".lower()
         if name and section.startswith(SHARD_PREFIX):
             shard_names((name,))
-        elif not (name and section.startswith(ROUTE_PREFIX)):
-            if section not in self._fixed and section not in libraries.messaging_options():
-                raise Unknown(f"unknown section {shown(header)}{self._section_hint(header)}")
-        return section
+            return section
+        if name and section.startswith(ROUTE_PREFIX):
+            return section
+        if section in self._fixed or section in libraries.messaging_options():
+            return section
+        raise Unknown(f"unknown section {shown(header)}{self._section_hint(without_password(header))}")
 
     def option(self, section: str, key: str) -> cfg.Opt:
         """Raises Unknown. The option's `dest` differs from `key` if that is an old name for it."""
@@ -66,10 +70,11 @@ class Schema:
 
     def _section_hint(self, header: str) -> str:
         plain = [*self._fixed, *libraries.messaging_options()]
-        name = header.replace(":", " ").replace(".", " ").replace("_", " ").replace("-", " ").partition(" ")[2]
-        named = [prefix + (header[-len(name) :] if name else "NAME") for prefix in self._prefixed]
-        hint = suggestion(header, plain + named)
-        return without_password(hint) or f"; the sections are {', '.join(self._fixed)}, shard:NAME and route:NAME"
+        kind, name = [*re.split(r"[\s:._-]+", header, maxsplit=1), ""][:2]
+        # Only the part before the name is compared, or a long name would make every prefix look near.
+        prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", self._prefixed, n=1)
+        hint = suggestion(header, plain + [prefix + (name or "NAME") for prefix in prefixes])
+        return hint or f"; the sections are {', '.join(self._fixed)}, shard:NAME and route:NAME"
 
     def _option_hint(self, section: str, key: str) -> str:
         here = [name for opts in self._option_tables(section) for name in opts]
@@ -90,7 +95,7 @@ def shard_names(names: tuple[str, ...]) -> tuple[str, ...]:
         try:
             check_shard_name(without_password(name))
         except InvalidInput as fault:
-            mend = suggestion(name, [name.lower()]) if name.isalnum() and name != name.lower() else ""
+            mend = suggestion(name, [name.lower()]) if re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) else ""
             raise ValueError(fault.cause + mend) from None
     return tuple(dict.fromkeys(names))
 

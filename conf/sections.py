@@ -9,7 +9,7 @@ from oslo_config import cfg
 
 from shardsched.conf import values
 from shardsched.conf.ini import Block, Entry
-from shardsched.conf.problems import Place, Problem
+from shardsched.conf.problems import Place, Problem, without_password
 from shardsched.conf.schema import Schema, Unknown, bracketed
 
 _REFERENCE = re.compile(r"\\\$|\$\$|\$([a-z_]\w*)|\$\{([a-z_][\w.]*)\}", re.ASCII | re.IGNORECASE)
@@ -20,7 +20,7 @@ _DEEPEST_REFERENCE = 4
 class Section:
     """`places` has every option that was written, and `values` those of them that are valid."""
 
-    place: Place = Place()
+    place: Place = field(default_factory=Place)
     values: dict[str, Any] = field(default_factory=dict, repr=False)
     places: dict[str, Place] = field(default_factory=dict)
 
@@ -110,7 +110,7 @@ class _References:
                 return "$"
             if depth == _DEEPEST_REFERENCE:
                 raise ValueError("its $ references go round in a circle or too deep; write the value out")
-            home, opt = self._find(section, name, secret)
+            home, opt = self._find(section, name, private=secret or without_password(text) != text)
             if opt.secret and not secret:
                 raise ValueError(f"${name} may hold a password, so it cannot be used here")
             fallback = "" if opt.default is None else str(opt.default)
@@ -118,12 +118,12 @@ class _References:
 
         return _REFERENCE.sub(replacement, text)
 
-    def _find(self, section: str, name: str, secret: bool) -> tuple[str, cfg.Opt]:
+    def _find(self, section: str, name: str, *, private: bool) -> tuple[str, cfg.Opt]:
         named_section, _, key = name.rpartition(".")
         for home in [named_section] if named_section else [section, "DEFAULT"]:
             try:
                 return home, self._schema.option(home, key)
             except Unknown:
                 continue
-        what = "a $ in the value" if secret else f"${name[:80]}"
+        what = "a $ in the value" if private else f"${name[:80]}"
         raise ValueError(f"{what} is read as the name of an option, and there is none; write $$ for a dollar sign")

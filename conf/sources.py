@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Final
 
 from oslo_config import cfg
@@ -22,15 +23,15 @@ def find_files(config_files: Sequence[str], config_dirs: Sequence[str], problems
     files = [] if config_files else cfg.find_config_files(PROJECT, PROJECT)[:1]
     for folder in [] if config_dirs else cfg.find_config_dirs(PROJECT, PROJECT)[:1]:
         files += _files_in(folder, problems, may_be_empty=True)
-    files += [os.path.expanduser(file) for file in config_files]
+    files += [_expanded(file) for file in config_files]
     for folder in config_dirs:
-        files += _files_in(os.path.expanduser(folder), problems)
+        files += _files_in(_expanded(folder), problems)
     return files
 
 
 def read_file(file: str, problems: list[Problem]) -> list[ini.Block]:
     try:
-        with open(file, "rb") as stream:
+        with Path(file).open("rb") as stream:
             data = stream.read(limits.FILE_BYTES + 1)
     except IsADirectoryError:
         cause = "this is a folder; pass it with --config-dir"
@@ -55,9 +56,13 @@ def read_environment() -> Iterator[ini.Block]:
             yield ini.Block(header, place, [ini.Entry(variable[2].lower(), text.strip(), place)])
 
 
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
 def _files_in(folder: str, problems: list[Problem], *, may_be_empty: bool = False) -> list[str]:
     try:
-        names = sorted(name for name in os.listdir(folder) if name.endswith(".conf") and not name.startswith("."))
+        paths = [path for path in Path(folder).iterdir() if path.suffix == ".conf" and not path.name.startswith(".")]
     except NotADirectoryError:
         cause = "this is a file; pass it with --config-file"
     except FileNotFoundError:
@@ -65,16 +70,15 @@ def _files_in(folder: str, problems: list[Problem], *, may_be_empty: bool = Fals
     except OSError as error:
         cause = f"cannot read this folder: {error.strerror}"
     else:
-        if not names and not may_be_empty:
+        if not paths and not may_be_empty:
             problems.append(Place(folder).warning("this folder has no *.conf file, so it sets nothing"))
-        return [os.path.join(folder, name) for name in names]
+        return sorted(map(str, paths))
     problems.append(Place(folder).error(cause))
     return []
 
 
 def _similar_path(path: str) -> str:
-    folder, name = os.path.split(path.rstrip(os.sep))
     try:
-        return suggestion(name, os.listdir(folder or os.curdir))
+        return suggestion(Path(path).name, (other.name for other in Path(path).parent.iterdir()))
     except OSError:
         return ""

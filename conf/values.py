@@ -11,6 +11,7 @@ from shardsched.conf.problems import shown
 
 # NumPy's widest integer. Multipliers this small also cannot add up to infinity.
 _LARGEST: Final = 2**63 - 1
+_URL_WITH_PASSWORD = re.compile(r"://[^/:\s]*:\S{1,1000}@")
 _LIST_SEPARATOR = re.compile(r"[,\n]")
 
 
@@ -48,6 +49,9 @@ def default(opt: cfg.Opt) -> Any:
 
 
 def split_list(text: str) -> tuple[str, ...]:
+    if _URL_WITH_PASSWORD.search(text):
+        # Once it is split at a comma, the rest of the password could not be told from a name, and would be quoted.
+        raise ValueError("expected a list, got a URL with a password; is it on the wrong line?")
     items = tuple(item for part in _LIST_SEPARATOR.split(text) if (item := part.strip()))
     for item in items:
         # Either would be taken for part of a name, which would then silently match nothing.

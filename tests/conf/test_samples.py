@@ -1,0 +1,45 @@
+"""The files in etc/, and the reference page."""
+
+import re
+import socket
+from pathlib import Path
+
+from oslo_config import generator
+
+from shardsched.api import plugins
+from shardsched.conf import loading, options
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "etc/shardsched.conf.sample"
+
+
+def test_the_sample_is_current_on_any_machine(home, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "another-machine")
+    generator.main(["--config-file", str(ROOT / "etc/generator.conf"), "--output-file", "fresh"])
+    mend = "the sample is stale; run: oslo-config-generator --config-file etc/generator.conf"
+    assert SAMPLE.read_text() == (home / "fresh").read_text(), mend
+
+
+def test_the_samples_values_are_the_defaults(load):
+    def values(loaded):
+        settings = loaded.settings
+        return settings.database, settings.router, {name: s.value for name, s in settings.rules.base.items()}
+
+    uncommented, count = re.subn(r"^#(\w+ =(?! <))", r"\1", SAMPLE.read_text(), flags=re.MULTILINE)
+    assert count > 15
+    assert values(load(uncommented)) == values(load(""))
+
+
+def test_the_example_has_rules_for_each_shard_that_it_routes_to():
+    loaded = loading.load([str(ROOT / "etc/shardsched.conf")], [str(ROOT / "etc/shardsched.conf.d")])
+    routed = {shard for route in loaded.settings.router.routes for shard in route.shards}
+    assert routed == set(loaded.settings.rules.shards) == {"ssd", "hdd", "gpu", "bare-metal"}
+    assert loaded.warnings == ()
+
+
+def test_the_reference_names_every_option_and_plugin():
+    page = (ROOT / "docs/configuration.md").read_text()
+    names = [opt.dest for _, opts in options.list_opts() for opt in opts]
+    for kind in (plugins.FILTERS, plugins.WEIGHERS, plugins.MATCHERS):
+        names += plugins.installed(kind).classes
+    assert [name for name in names if f"`{name}`" not in page] == []
