@@ -1,0 +1,63 @@
+"""Check the types (mypy) and the import directions (import-linter) of every source folder.
+
+Neither tool can follow setup.cfg's mapping of `db/` to `shardsched.db`, so both run on a temporary copy that is laid
+out as the installed package is. Their settings are in pyproject.toml.
+"""
+
+import argparse
+import configparser
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SETTINGS = ROOT / "pyproject.toml"
+NOT_SOURCE = {"bench", "tests", "tools"}
+CHECKS: dict[str, list[str | Path]] = {
+    "types": ["mypy", "--config-file", SETTINGS, "--cache-dir", ROOT / ".mypy_cache", "shardsched", "tools"],
+    "imports": ["lint-imports", SETTINGS, "--no-cache", "--no-logo"],
+}
+
+
+def source_folders() -> list[str]:
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg", encoding="utf-8")
+    folders = [line.partition("=")[2].strip() for line in setup["options"]["package_dir"].strip().splitlines()]
+    packages = {marker.parent.name for marker in ROOT.glob("*/__init__.py")}
+    if forgotten := sorted(packages - NOT_SOURCE - set(folders)):
+        sys.exit(f"Not under package_dir in setup.cfg, so neither installed nor checked: {', '.join(forgotten)}")
+    return folders
+
+
+def lay_out(stage: Path) -> None:
+    caches = shutil.ignore_patterns("__pycache__")
+    for folder in source_folders():
+        shutil.copytree(ROOT / folder, stage / "shardsched" / folder, ignore=caches)
+    shutil.copytree(ROOT / "tools", stage / "tools", ignore=caches)
+    # A regular package wins over an installed shardsched, which a namespace package would be merged with.
+    (stage / "shardsched" / "__init__.py").touch()
+
+
+def passes(check: str, stage: Path) -> bool:
+    program, *arguments = CHECKS[check]
+    command = [Path(sys.executable).parent / program, *arguments]
+    done = subprocess.run(command, cwd=stage, stdout=subprocess.PIPE, text=True, check=False)
+    print(re.sub(r"^shardsched/", "", done.stdout, flags=re.MULTILINE), end="", flush=True)
+    return done.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", nargs="?", choices=CHECKS, help="run only this check")
+    chosen = parser.parse_args().check
+    with tempfile.TemporaryDirectory() as stage:
+        lay_out(Path(stage))
+        results = [passes(check, Path(stage)) for check in ([chosen] if chosen else CHECKS)]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

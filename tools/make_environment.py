@@ -1,0 +1,81 @@
+"""Make or update a virtual environment, then become a program in it. The slow path of environment.sh."""
+
+import fcntl
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO
+
+
+class SetupFailed(Exception):
+    pass
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def run_step(command: list[str], lock: IO[str], failure: str) -> None:
+    # Stdin and stdout belong to the program. The step shares the lock, which it must keep if we are killed.
+    step = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=[lock.fileno()], check=False)
+    if step.returncode != 0:
+        raise SetupFailed(failure)
+
+
+def create(venv: Path, lock: IO[str]) -> None:
+    if not all(map(importlib.util.find_spec, ["venv", "ensurepip"])):
+        package = f"python{sys.version_info.major}.{sys.version_info.minor}-venv"
+        raise SetupFailed(
+            f"this Python has no working venv module. On Debian or Ubuntu: sudo apt-get install {package}"
+        )
+    run_step([sys.executable, "-I", "-m", "venv", "--clear", str(venv)], lock, "venv failed, as shown above.")
+
+
+def prepare(root: Path, venv: Path, requirement: str, program: str) -> None:
+    stamp, python = venv / "stamp", venv / "bin" / "python"
+    origin = os.fsencode(f"{requirement}\n{root}\n")
+    with Path(f"{venv}.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another process to finish setting up {venv} ...")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+
+        wanted = origin + (root / "setup.cfg").read_bytes()
+        intact = all(path.exists() for path in (stamp, python, venv / "bin" / program))
+        installed = stamp.read_bytes() if intact else b""
+        if installed == wanted:
+            return
+
+        # Until the stamp is back, the environment counts as broken, and the next run starts it afresh.
+        stamp.unlink(missing_ok=True)
+        if installed.startswith(origin):
+            say(f"setup.cfg has changed; updating {venv} ...")
+        else:
+            say(f"Installing {program} in {venv}; this happens once ...")
+            create(venv, lock)
+        pip = [str(python), "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-input"]
+        run_step([*pip, requirement], lock, "pip failed, as shown above. Mend that and run this again.")
+        stamp.write_bytes(wanted)
+
+
+def main() -> int:
+    root, venv, requirement, program, *arguments = sys.argv[1:]
+    # As an exception, the signal also ends the step that is running.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        prepare(Path(root), Path(venv), requirement, program)
+        executable = str(Path(venv, "bin", program))
+        os.execv(executable, [executable, *arguments])
+    except (SetupFailed, OSError) as error:
+        say(f"Cannot set up {venv}: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())
