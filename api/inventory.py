@@ -55,3 +55,10 @@ class Aggregate(Record, frozen=True):
 class Inventory(Record, frozen=True):
     hosts: tuple[Host, ...] = ()
     aggregates: tuple[Aggregate, ...] = ()
+
+
+class Membership(Record, frozen=True):
+    """What one host says of its own shard and aggregates. None leaves that as it is."""
+
+    shard: str | None = None
+    aggregates: tuple[str, ...] | None = None

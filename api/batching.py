@@ -1,0 +1,19 @@
+"""Cutting a list of requests into batches that one transaction can take."""
+
+from collections.abc import Iterable
+
+from shardsched.api import limits
+from shardsched.api.request import Request
+
+
+def leading_batch(requests: Iterable[Request]) -> int:
+    """How many of the first requests go together: within the limits, and with no instance twice. At least one does."""
+    instances: set[str] = set()
+    count = 0
+    for request in requests:
+        full = count == limits.REQUESTS_PER_CALL or len(instances) + len(request.instances) > limits.INSTANCES_PER_REQUEST
+        if count and (full or not instances.isdisjoint(request.instances)):
+            break
+        instances.update(request.instances)
+        count += 1
+    return count

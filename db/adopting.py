@@ -1,0 +1,41 @@
+"""The transaction that records instances which are already running, whatever the rules say."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from shardsched.api.decision import Decision, Failed, Placed, Placement
+from shardsched.api.errors import ErrorCode, quoted
+from shardsched.api.request import Request
+from shardsched.db import changes, claim_rows, groups, node_locks
+from shardsched.db.schema import nodes
+
+
+def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
+    """No two requests may share an instance. Raises AlreadyAnswered if it raced with another claim of one."""
+    groups.lock(connection, groups.keys_of(requests))
+    named = sa.select(nodes.c.host, nodes.c.id).where(nodes.c.host.in_({request.host for request in requests}))
+    node_of = {host: node_id for host, node_id in connection.execute(named).all()}
+    locked = node_locks.lock(connection, node_of.values())
+    decisions: list[Decision] = []
+    rows: list[dict[str, Any]] = []
+    for request, earlier in zip(requests, claim_rows.recall(connection, requests), strict=True):
+        node_id = node_of.get(request.host, 0)
+        if earlier:
+            decisions.append(earlier)
+        elif node := locked.get(node_id):
+            node.usage.add(request.resources, len(request.instances))
+            node.usage.excused = node.usage.excess(node.resources)
+            rows += claim_rows.rows_for(request, [(node_id, ())] * len(request.instances), excused=True)
+            placements = tuple(Placement(instance, request.host or "", ()) for instance in request.instances)
+            decisions.append(Placed(node.shard, placements))
+        else:
+            decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))
+    if rows:
+        changed = {row["node_id"]: locked[row["node_id"]] for row in rows}
+        node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
+        claim_rows.insert(connection, rows)
+        shards = changes.by_shard((node_id, node.shard) for node_id, node in changed.items())
+        changes.announce(connection, changes.Kind.USAGE, shards)
+    return decisions

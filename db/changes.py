@@ -1,0 +1,55 @@
+"""The log of which nodes changed, from which workers refresh.
+
+One counter for all would serialise every commit, and auto-increment ids become visible out of order. So the log is
+many streams: one for each worker, and one more for each shard. A stream's head is a row that its writer holds until
+it commits, so its entries appear in order and without gaps, and a reader needs only a cursor for each stream.
+"""
+
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Final
+
+import sqlalchemy as sa
+
+from shardsched.db.dialects import plus_one, upsert
+from shardsched.db.documents import encode
+from shardsched.db.schema import changes, shards, workers
+
+SHARD_STREAM: Final = ""
+
+_HEADS = sa.union_all(
+    sa.select(workers.c.name, workers.c.seq).where(workers.c.shard == sa.bindparam("shard")),
+    sa.select(sa.literal_column("''"), shards.c.seq).where(shards.c.name == sa.bindparam("shard")),
+)
+_APPEND = changes.insert()
+
+
+class Kind(StrEnum):
+    USAGE = "usage"
+    FACTS = "facts"
+    EVERYTHING = "everything"
+
+
+def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
+    return {stream: seq for stream, seq in connection.execute(_HEADS, {"shard": shard}).all()}
+
+
+def append(connection: sa.Connection, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:
+    """Add the entry for a head that this transaction has just advanced to `seq`."""
+    row = {"shard": shard, "stream": stream, "seq": seq, "kind": kind.value, "node_ids": encode(list(node_ids))}
+    connection.execute(_APPEND, row)
+
+
+def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Iterable[int]]) -> None:
+    """Log a change on the shards' own streams. Do it last, as it holds their heads until the commit."""
+    for shard in sorted(by_shard):
+        upsert(connection, shards, [{"name": shard, "seq": 1}], {"seq": plus_one(shards.c.seq)})
+        seq = connection.execute(sa.select(shards.c.seq).where(shards.c.name == shard)).scalar_one()
+        append(connection, shard, SHARD_STREAM, seq, kind, by_shard[shard])
+
+
+def by_shard(shard_of: Iterable[tuple[int, str]]) -> dict[str, set[int]]:
+    grouped: dict[str, set[int]] = {}
+    for node_id, shard in shard_of:
+        grouped.setdefault(shard, set()).add(node_id)
+    return grouped

@@ -1,0 +1,119 @@
+"""The claim transaction, which judges workers' plans."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.api.fleet import Members, Pick, Plan, Usage
+from shardsched.api.request import Request
+from shardsched.db import changes, claim_rows, groups, node_locks
+from shardsched.db.dialects import Now
+from shardsched.db.leases import Lease
+from shardsched.db.node_locks import LockedNode
+from shardsched.db.schema import workers
+
+_ADVANCE = (
+    workers.update()
+    .where(
+        workers.c.shard == sa.bindparam("in_shard"),
+        workers.c.name == sa.bindparam("stream"),
+        workers.c.owner == sa.bindparam("held_by"),
+        workers.c.epoch == sa.bindparam("sent_under"),
+        workers.c.seq == sa.bindparam("head"),
+        Now() < sa.bindparam("deadline", type_=sa.Double),
+    )
+    .values(seq=workers.c.seq + 1)
+)
+
+
+class Authority(NamedTuple):
+    """What a worker claims under: its lease, the epoch and the deadline of its work, and the head of its stream."""
+
+    lease: Lease
+    epoch: int
+    deadline: float
+    head: int
+
+
+class Verdict(NamedTuple):
+    """Whether each plan was committed, and the use that the nodes involved now have."""
+
+    accepted: list[bool]
+    usage: dict[int, Usage]
+
+
+class AuthorityLapsed(Exception):
+    """The deadline has passed, or the lease was revoked, or the worker has missed a commit of its own."""
+
+
+def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authority) -> Verdict:
+    """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none."""
+    keys = groups.keys_of(plan.request for plan in plans)
+    groups.lock(connection, keys)
+    members = groups.members(connection, keys)
+    nodes = node_locks.lock(connection, (pick.node.id for plan in plans for pick in plan.picks))
+    accepted: list[bool] = []
+    rows: list[dict[str, Any]] = []
+    for plan in plans:
+        group = members.get(plan.request.group_key or "")
+        accepted.append(_take(plan, authority.lease.shard, nodes, group))
+        if accepted[-1]:
+            places = [(pick.node.id, [node.host for node in pick.alternates]) for pick in plan.picks]
+            rows += claim_rows.rows_for(plan.request, places, excused=_is_split(plan.request, group))
+    if rows:
+        changed = {row["node_id"] for row in rows}
+        node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
+        claim_rows.insert(connection, rows)
+        _advance(connection, authority)
+        lease = authority.lease
+        changes.append(connection, lease.shard, lease.name, authority.head + 1, changes.Kind.USAGE, changed)
+    return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
+
+
+def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Members | None) -> bool:
+    """Count the plan against the locked nodes and its group, if all of it fits."""
+    request = plan.request
+    if group and request.group and group.disagreement(request.group):
+        return False
+
+    def count(pick: Pick, times: int) -> None:
+        nodes[pick.node.id].usage.add(request.resources, times)
+        if group and request.group:
+            group.add(request.group, pick.node.host, times)
+
+    for position, pick in enumerate(plan.picks):
+        allowed = not (group and request.group) or group.admit(request.group, pick.node.host)
+        if not (allowed and _fits(request, pick, shard, nodes.get(pick.node.id))):
+            for earlier in plan.picks[:position]:
+                count(earlier, -1)
+            return False
+        count(pick, 1)
+    return True
+
+
+def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> bool:
+    # The version vouches for what the worker's filters read. Use is checked as it is, so a busy node loses no race.
+    if node is None or not node.enabled or node.shard != shard or node.version != pick.node.version:
+        return False
+    if node.usage.instances >= pick.instance_limit or node.usage.excess(node.resources):
+        return False
+    for name, amount in request.resources.items():
+        resource = node.resources.get(name)
+        if amount and not (
+            resource and resource.allows(amount) and node.usage.used.get(name, 0) + amount <= resource.capacity
+        ):
+            return False
+    return True
+
+
+def _is_split(request: Request, group: Members | None) -> bool:
+    return bool(group and request.group and request.group.policy == "affinity" and len(group.by_host) > 1)
+
+
+def _advance(connection: sa.Connection, authority: Authority) -> None:
+    """Done last, so that the deadline is checked at the commit, and a revocation seldom has to wait."""
+    lease = authority.lease
+    values = {"in_shard": lease.shard, "stream": lease.name, "held_by": lease.owner, "sent_under": authority.epoch}
+    if not connection.execute(_ADVANCE, values | {"head": authority.head, "deadline": authority.deadline}).rowcount:
+        raise AuthorityLapsed

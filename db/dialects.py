@@ -1,0 +1,141 @@
+"""What differs between SQLite, MariaDB or MySQL, and PostgreSQL."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any, Final
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.compiler import compiles
+
+CONNECT_SECONDS: Final = 5
+LOCK_WAIT_SECONDS: Final = 10
+
+_DEFAULT_DRIVERS = {"mysql": "pymysql", "postgresql": "psycopg", "sqlite": "pysqlite"}
+_ALIASES = {"mariadb": "mysql", "postgres": "postgresql"}
+
+# MySQL: record changed since it was read, lock wait timeout, and deadlock, which is also Galera's conflict.
+_MYSQL_CONTENTION = {1020, 1205, 1213}
+# Too many connections, a Galera node that is not ready, shutting down, killed; and the client's own 2000s.
+_MYSQL_OUTAGE = {1040, 1047, 1053, 1180, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
+_POSTGRESQL_CONTENTION = {"40001", "40P01", "55P03"}
+_POSTGRESQL_OUTAGE = ("08", "25P03", "53300", "57P")
+
+
+class Now(sa.sql.expression.FunctionElement[float]):
+    """The database's clock, in seconds since the epoch."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400)"
+
+
+@compiles(Now, "mysql")
+def _mysql_now(*_: Any, **__: Any) -> str:
+    return "(UNIX_TIMESTAMP(NOW(6)) + 0e0)"
+
+
+@compiles(Now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', clock_timestamp())"
+
+
+def plus_one(column: sa.Column[int]) -> sa.ColumnElement[int]:
+    return column + sa.literal_column("1", sa.Integer)
+
+
+def with_driver(url: sa.URL) -> sa.URL:
+    """Name the driver, since SQLAlchemy's defaults vary by version. Raises ValueError for a database that we lack."""
+    backend, _, driver = url.drivername.partition("+")
+    backend = _ALIASES.get(backend, backend)
+    if backend not in _DEFAULT_DRIVERS:
+        raise ValueError(f"{backend} is not one of sqlite, mysql and postgresql")
+    url = url.set(drivername=f"{backend}+{driver or _DEFAULT_DRIVERS[backend]}")
+    # OpenStack's URLs often say charset=utf8, which in MySQL cannot carry every character.
+    return url.update_query_dict({"charset": "utf8mb4"}) if backend == "mysql" else url
+
+
+def connect_arguments(url: sa.URL) -> dict[str, Any]:
+    wanted: dict[str, Any] = {
+        "sqlite": {"timeout": LOCK_WAIT_SECONDS, "check_same_thread": False},
+        "mysql": {"connect_timeout": CONNECT_SECONDS},
+        "postgresql": {"connect_timeout": CONNECT_SECONDS, "client_encoding": "utf8"},
+    }[url.get_backend_name()]
+    return {name: value for name, value in wanted.items() if name not in url.query}
+
+
+def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
+    """Set up a new driver connection. The server ends a transaction on it that sits idle for `idle_seconds`."""
+    cursor = connection.cursor()
+    if backend == "sqlite":
+        connection.isolation_level = None
+        cursor.execute("PRAGMA journal_mode = WAL")
+        cursor.execute("PRAGMA synchronous = FULL")
+        cursor.execute("PRAGMA foreign_keys = ON")
+    elif backend == "postgresql":
+        cursor.execute(f"SET idle_in_transaction_session_timeout = '{idle_seconds}s'")
+        cursor.execute(f"SET lock_timeout = '{LOCK_WAIT_SECONDS}s'")
+        connection.commit()
+    else:
+        wanted = {
+            "time_zone": "'+00:00'",
+            "sql_mode": "'TRADITIONAL'",
+            "default_storage_engine": "InnoDB",
+            "innodb_lock_wait_timeout": LOCK_WAIT_SECONDS,
+            "idle_transaction_timeout": idle_seconds,
+            # A long IN list must stay an index range, or a locking read would lock other shards' rows.
+            "in_predicate_conversion_threshold": 0,
+            # On Galera, see all that other servers have committed before each statement.
+            "wsrep_sync_wait": 7,
+        }
+        cursor.execute("SHOW VARIABLES WHERE Variable_name IN %s", (tuple(wanted),))
+        known = [name for name, _ in cursor.fetchall()]
+        cursor.execute("SET SESSION " + ", ".join(f"{name} = {wanted[name]}" for name in known))
+    cursor.close()
+
+
+def is_contention(backend: str, error: DBAPIError) -> bool:
+    """The transaction lost to another one, and may simply be run again."""
+    if backend == "sqlite":
+        return str(getattr(error.orig, "sqlite_errorname", "")).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+    return _code(error) in (_MYSQL_CONTENTION if backend == "mysql" else _POSTGRESQL_CONTENTION)
+
+
+def is_outage(backend: str, error: DBAPIError) -> bool:
+    """The server is away or has dropped us, as opposed to objecting to what we sent."""
+    if error.connection_invalidated:
+        return True
+    if backend == "mysql":
+        return _code(error) in _MYSQL_OUTAGE
+    if backend == "postgresql" and isinstance(error, sa.exc.OperationalError | sa.exc.InternalError):
+        return _code(error) is None or str(_code(error)).startswith(_POSTGRESQL_OUTAGE)
+    return False
+
+
+def _code(error: DBAPIError) -> object:
+    original: Any = error.orig
+    for attribute in ("sqlstate", "pgcode"):
+        if type(original).__module__.startswith("psycopg") and hasattr(original, attribute):
+            return getattr(original, attribute)
+    return original.args[0] if original.args else None
+
+
+def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], update: Mapping[str, Any]) -> None:
+    """Insert the rows in order, and apply `update` to each that exists instead.
+
+    `update` must have no bound parameters, which PyMySQL cannot place when it merges the rows into one statement.
+    """
+    # Looked up here so that a process loads only its own dialect.
+    insert = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+    if connection.dialect.name == "mysql":
+        connection.execute(insert.on_duplicate_key_update(dict(update)), rows)
+    else:
+        connection.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=update), rows)
+
+
+def read_clock(connection: sa.Connection) -> float:
+    return connection.execute(sa.select(Now())).scalar_one()

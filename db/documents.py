@@ -1,0 +1,48 @@
+"""The JSON that is stored in text columns."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from shardsched.api.fleet import Usage
+from shardsched.api.inventory import Resource
+from shardsched.api.request import Request
+
+
+class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
+    traits: frozenset[str] = frozenset()
+    labels: dict[str, str] = {}
+    attributes: dict[str, Any] = {}
+
+
+_encoder = msgspec.json.Encoder(order="deterministic")
+_resources = msgspec.json.Decoder(dict[str, Resource])
+_facts = msgspec.json.Decoder(Facts)
+_requests = msgspec.json.Decoder(Request)
+
+decode_usage = msgspec.json.Decoder(Usage).decode
+decode_ids = msgspec.json.Decoder(list[int]).decode
+decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
+
+
+def encode(value: object) -> str:
+    """Equal values give equal text."""
+    return _encoder.encode(value).decode()
+
+
+# A fleet has few kinds of host and of request, so these are shared, which saves both time and memory.
+@functools.lru_cache(maxsize=1024)
+def decode_resources(text: str) -> Mapping[str, Resource]:
+    return _resources.decode(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def decode_facts(text: str) -> Facts:
+    return _facts.decode(text)
+
+
+@functools.lru_cache(maxsize=64)
+def decode_shape(text: str) -> Request:
+    return _requests.decode(text)

@@ -1,0 +1,41 @@
+"""Groups, which span shards. Their members are simply the claims that carry their key."""
+
+from collections.abc import Collection, Iterable
+
+import sqlalchemy as sa
+
+from shardsched.api.fleet import Members
+from shardsched.api.request import Request
+from shardsched.db.dialects import plus_one, upsert
+from shardsched.db.schema import claims, nodes, scopes
+
+_PARTS = (claims.c.group_key, claims.c.excused, claims.c.group_rule, nodes.c.host, nodes.c.shard)
+_MEMBERS = (
+    sa.select(*_PARTS, sa.func.count())
+    .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+    .where(claims.c.group_key.in_(sa.bindparam("keys", expanding=True)))
+    .group_by(*_PARTS)
+    .order_by(claims.c.excused, claims.c.group_rule)
+)
+
+
+def keys_of(requests: Iterable[Request]) -> set[str]:
+    return {key for request in requests if (key := request.group_key)}
+
+
+def members(connection: sa.Connection, keys: Collection[str]) -> dict[str, Members]:
+    """Where each group is. If adopted members state another rule than scheduled ones, the latter's holds."""
+    groups = {key: Members() for key in keys}
+    if keys:
+        for key, _, rule, host, shard, count in connection.execute(_MEMBERS, {"keys": list(keys)}).all():
+            group = groups[key]
+            group.by_host[host] = group.by_host.get(host, 0) + count
+            group.shard_of[host] = shard
+            group.rule = group.rule or rule
+    return groups
+
+
+def lock(connection: sa.Connection, keys: Collection[str]) -> None:
+    """Keep other transactions from adding to the groups. The rows are changed, not just locked, for Galera's sake."""
+    if keys:
+        upsert(connection, scopes, [{"key": key, "turns": 0} for key in sorted(keys)], {"turns": plus_one(scopes.c.turns)})

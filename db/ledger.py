@@ -1,0 +1,127 @@
+"""The ledger as the rest of the product sees it. Each method is a transaction or a read, and is safe to repeat."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from shardsched.api import limits
+from shardsched.api.batching import leading_batch
+from shardsched.api.decision import Decision, Failed, Placed
+from shardsched.api.fleet import Members, Plan
+from shardsched.api.inventory import Aggregate, Inventory, Membership
+from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
+from shardsched.api.request import Request
+from shardsched.db import (
+    adopting,
+    aggregates,
+    audit,
+    claim_rows,
+    claiming,
+    groups,
+    housekeeping,
+    inventory,
+    listings,
+    releasing,
+)
+from shardsched.db.connection import Database, chunks
+from shardsched.db.dialects import read_clock
+from shardsched.db.leases import Leases
+from shardsched.db.view import ShardView
+
+
+class Ledger:
+    """Every method raises Unreachable when the database is away. Names and inventories must have been validated."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.leases = Leases(database)
+
+    def now(self) -> float:
+        return self._database.read(read_clock)
+
+    def view(self, shard: str) -> ShardView:
+        return ShardView(self._database, shard)
+
+    def members(self, requests: Sequence[Request]) -> dict[str, Members]:
+        """Where the requests' groups are, by `Request.group_key`."""
+        keys = groups.keys_of(requests)
+        return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
+
+    def claim(self, plans: Sequence[Plan], authority: claiming.Authority) -> claiming.Verdict:
+        """The plans' requests must be one batch, as `leading_batch` cuts them."""
+        return self._database.write(lambda connection: claiming.commit(connection, plans, authority))
+
+    def recall(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
+        """For each request: its earlier placement, its conflict, or None if it is to be decided."""
+        return self._database.read(lambda connection: claim_rows.recall(connection, requests)) if requests else []
+
+    def adopt(self, requests: Sequence[Request]) -> list[Decision]:
+        decisions: list[Decision] = []
+        while remaining := requests[len(decisions) :]:
+            try:
+                batch = remaining[: leading_batch(remaining)]
+                decisions += self._database.write(functools.partial(adopting.adopt, requests=batch))
+            except claim_rows.AlreadyAnswered:
+                continue
+        return decisions
+
+    def release(self, instances: Sequence[str]) -> Released:
+        freed: set[str] = set()
+        for some in chunks(instances, limits.INSTANCES_PER_REQUEST):
+            freed |= self._database.write(functools.partial(releasing.release, instances=some))
+        return Released(
+            tuple(name for name in instances if name in freed), tuple(name for name in instances if name not in freed)
+        )
+
+    def report(self, listed: Inventory, memberships: Mapping[str, Membership] | None = None) -> Reported:
+        """Add or replace the hosts and aggregates, all or none. Check `conf:` metadata first, with `check_overrides`.
+
+        `memberships` is for a format such as CSV, which lists no aggregates, and where each listed host speaks for
+        itself. Its `aggregates` become exactly those named, which are made if need be, but it stays in its shard
+        unless one of them names another. A `shard` takes it out of the aggregates of other shards and, if need be,
+        into one named after that shard. No other host and no metadata is touched.
+        """
+        return self._database.write_long(lambda connection: inventory.report(connection, listed, memberships or {}))
+
+    def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
+        """Raises InvalidInput for an unknown host, and then changes none."""
+        self._database.write_long(lambda connection: inventory.set_enabled(connection, hosts, enabled))
+
+    def remove(self, hosts: Sequence[str], aggregate_names: Sequence[str] = ()) -> Removed:
+        """Raises Conflict if a host holds instances, and then removes nothing. An unknown name is only reported."""
+        return self._database.write_long(lambda connection: inventory.remove(connection, hosts, aggregate_names))
+
+    def tidy(self, shard: str) -> None:
+        housekeeping.tidy(self._database, shard)
+
+    def dump(self) -> Inventory:
+        return self._database.snapshot(listings.dump)
+
+    def hosts(self, marker: str | None = None, limit: int = limits.PAGE_ROWS) -> Page[HostRow]:
+        return self._database.snapshot(lambda connection: listings.hosts(connection, marker, limit))
+
+    def allocations(self, marker: str | None = None, limit: int = limits.PAGE_ROWS) -> Page[Allocation]:
+        return self._database.read(lambda connection: listings.allocations(connection, marker, limit))
+
+    def instances_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
+        """For each id that is a placed instance's name, or else a placed request's id, its instances."""
+        return self._database.read(lambda connection: listings.instances_of(connection, ids))
+
+    def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]:
+        return self._database.read(lambda connection: listings.shards_of_hosts(connection, hosts)) if hosts else {}
+
+    def shard_names(self) -> set[str]:
+        return self._database.read(listings.shard_names)
+
+    def shard_aggregates(self) -> tuple[Aggregate, ...]:
+        """The aggregates that name a shard, with their metadata but not their hosts."""
+        return self._database.snapshot(aggregates.defining)
+
+    def summaries(self, also: Sequence[str] = ()) -> list[listings.ShardSummary]:
+        """A row for each shard that has hosts, aggregates or workers, for the default, and for those in `also`."""
+        workers = Counter(worker.shard for worker in self.leases.roster().workers)
+        return self._database.snapshot(lambda connection: listings.summaries(connection, workers, also))
+
+    def books(self) -> audit.Books:
+        """Everything, as it was at one moment, for `shardsched.shards.audit`."""
+        return self._database.snapshot(audit.read)

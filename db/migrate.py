@@ -1,0 +1,118 @@
+"""Creating, upgrading and checking the schema."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.api.errors import InvalidInput, Unreachable
+from shardsched.db import schema
+from shardsched.db.connection import Database
+
+_LOCK_NUMBER = 0x7368617264
+_FOREIGN_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resource_providers": "Placement's"}
+
+
+class Synced(NamedTuple):
+    """`before` is None if the database had no schema."""
+
+    database: str
+    before: str | None
+    after: str
+
+
+def sync(url: str) -> Synced:
+    """Bring the database to this version's schema."""
+    database = Database(url)
+    try:
+        return _sync(database)
+    finally:
+        database.close()
+
+
+def require_current(database: Database) -> None:
+    """Refuse to work on any other schema than this version's. An SQLite file is brought up to it instead."""
+    if database.backend == "sqlite":
+        _make_folder(database)
+    found = database.read(_revision)
+    if found == schema.REVISION:
+        return
+    if database.backend == "sqlite":
+        _sync(database)
+    else:
+        _refuse_newer(database, found)
+        has = f"has schema {found}, and this version needs {schema.REVISION}" if found else "has no schema yet"
+        raise InvalidInput(f"the database {database.where} {has}; run `shardsched db sync`")
+
+
+def _sync(database: Database) -> Synced:
+    # alembic takes longer to import than most commands take to run.
+    from alembic import command
+    from alembic.config import Config
+
+    def upgrade(connection: sa.Connection) -> Synced:
+        _lock(connection)
+        try:
+            before = _revision(connection)
+            _refuse_newer(database, before)
+            if before is None:
+                _refuse_foreign(database, set(sa.inspect(connection).get_table_names()))
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", "shardsched.db:migrations")
+            command.upgrade(config, "head")
+            connection.commit()
+        finally:
+            if database.backend == "mysql" and not connection.invalidated:
+                connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
+        return Synced(database.where, before, schema.REVISION)
+
+    if database.backend == "sqlite":
+        _make_folder(database)
+    return database.write_long(upgrade)
+
+
+def _lock(connection: sa.Connection) -> None:
+    """Two syncs at once take turns. On SQLite the transaction sees to that."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
+    elif connection.dialect.name == "mysql" and not _is_galera(connection):
+        connection.execute(sa.select(sa.func.get_lock(schema.VERSION_TABLE, 600)))
+
+
+def _is_galera(connection: sa.Connection) -> bool:
+    """Galera has no named locks."""
+    row = connection.exec_driver_sql("SHOW VARIABLES LIKE 'wsrep_on'").first()
+    return row is not None and row[1] == "ON"
+
+
+def _revision(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(schema.VERSION_TABLE):
+        return None
+    return connection.scalar(sa.select(sa.column("version_num", sa.String)).select_from(sa.table(schema.VERSION_TABLE)))
+
+
+def _refuse_newer(database: Database, found: str | None) -> None:
+    # Revisions are numbered in order.
+    if found is not None and found > schema.REVISION:
+        raise InvalidInput(
+            f"the database {database.where} has schema {found}, from a later version of shardsched; "
+            f"this one knows up to {schema.REVISION}"
+        )
+
+
+def _refuse_foreign(database: Database, tables: set[str]) -> None:
+    for table, whose in _FOREIGN_TABLES.items():
+        if table in tables:
+            raise InvalidInput(f"the database {database.where} is {whose}; give shardsched a database of its own")
+    if clashing := sorted(tables.intersection(schema.metadata.tables)):
+        raise InvalidInput(
+            f"the database {database.where} already has tables named {', '.join(clashing)}, but no schema of ours; "
+            "give shardsched an empty database"
+        )
+
+
+def _make_folder(database: Database) -> None:
+    try:
+        Path(database.where).parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Unreachable(f"cannot make the folder of the database {database.where}: {error.strerror}") from None

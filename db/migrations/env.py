@@ -1,0 +1,9 @@
+"""Run by alembic, on the connection that `shardsched.db.migrate` hands it."""
+
+from alembic import context
+
+from shardsched.db import schema
+
+context.configure(connection=context.config.attributes["connection"], version_table=schema.VERSION_TABLE)
+with context.begin_transaction():
+    context.run_migrations()

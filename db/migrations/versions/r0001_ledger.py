@@ -1,0 +1,106 @@
+"""The first schema."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+from shardsched.db.types import Document, Id, Name
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    fleet = _table("fleet", ["id"], _column("id", sa.Integer, autoincrement=False), _column("version", sa.BigInteger))
+    op.bulk_insert(fleet, [{"id": 1, "version": 0}])
+    _table(
+        "nodes",
+        ["id"],
+        _column("id", Id),
+        _column("uuid", Name(36)),
+        _column("host", Name(255)),
+        _column("name", Name(255)),
+        _column("cell", Name(255)),
+        _column("shard", Name(64), index=True),
+        _column("enabled", sa.Boolean),
+        _column("version", sa.BigInteger),
+        _column("resources", Document),
+        _column("facts", Document),
+        _column("usage", Document),
+        sa.UniqueConstraint("uuid", name="uq_nodes_uuid"),
+        sa.UniqueConstraint("host", "name", name="uq_nodes_host_name"),
+        sqlite_autoincrement=True,
+    )
+    _table(
+        "aggregates",
+        ["id"],
+        _column("id", Id),
+        _column("name", Name(255)),
+        sa.UniqueConstraint("name", name="uq_aggregates_name"),
+    )
+    _table(
+        "aggregate_hosts",
+        ["aggregate_id", "host"],
+        _column("aggregate_id", Id),
+        _column("host", Name(255), index=True),
+        sa.ForeignKeyConstraint(["aggregate_id"], ["aggregates.id"], name="fk_aggregate_hosts_aggregate_id"),
+    )
+    _table(
+        "aggregate_metadata",
+        ["aggregate_id", "key"],
+        _column("aggregate_id", Id),
+        _column("key", Name(255), index=True),
+        _column("value", Document),
+        sa.ForeignKeyConstraint(["aggregate_id"], ["aggregates.id"], name="fk_aggregate_metadata_aggregate_id"),
+    )
+    _table(
+        "claims",
+        ["instance"],
+        _column("instance", Name(255)),
+        _column("node_id", Id, index=True),
+        _column("request_id", Name(255)),
+        _column("fingerprint", Name(32)),
+        _column("request", Document),
+        _column("group_key", Name(32), nullable=True, index=True),
+        _column("group_rule", Name(64), nullable=True),
+        _column("alternates", Document),
+        _column("excused", sa.Boolean),
+    )
+    _table(
+        "releases",
+        ["request_id", "instance"],
+        _column("request_id", Name(255)),
+        _column("instance", Name(255)),
+        _column("released_at", sa.Double, index=True),
+    )
+    _table("scopes", ["key"], _column("key", Name(32)), _column("turns", sa.BigInteger))
+    _table(
+        "workers",
+        ["shard", "name"],
+        _column("shard", Name(64)),
+        _column("name", Name(255)),
+        _column("owner", Name(32)),
+        _column("epoch", sa.BigInteger),
+        _column("addressable", sa.Boolean),
+        _column("expires_at", sa.Double),
+        _column("seq", sa.BigInteger),
+    )
+    _table("shards", ["name"], _column("name", Name(64)), _column("seq", sa.BigInteger))
+    _table(
+        "changes",
+        ["shard", "stream", "seq"],
+        _column("shard", Name(64)),
+        _column("stream", Name(255)),
+        _column("seq", sa.BigInteger, autoincrement=False),
+        _column("kind", Name(16)),
+        _column("node_ids", Document),
+    )
+
+
+def _table(name: str, key: list[str], *parts: Any, **options: Any) -> sa.Table:
+    return op.create_table(name, *parts, sa.PrimaryKeyConstraint(*key, name=f"pk_{name}"), **options)
+
+
+def _column(name: str, kind: Any, *, nullable: bool = False, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=nullable, **options)

@@ -1,0 +1,134 @@
+"""The tables. Times are seconds since the epoch, by the database's clock."""
+
+import sqlalchemy as sa
+
+from shardsched.db.types import Document, Id, Name
+
+REVISION = "0001"
+VERSION_TABLE = "shardsched_version"
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+# One row, which every change to the inventory takes first. No claim takes it.
+fleet = sa.Table(
+    "fleet",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("version", sa.BigInteger, nullable=False),
+)
+
+# `shard` is the stored result of `aggregates.shard_of`. It is on this row because a claim must conflict with a
+# change of membership, and on Galera only two writes of one row conflict.
+# `version` is the fleet's version when anything but `usage` last changed.
+nodes = sa.Table(
+    "nodes",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("uuid", Name(36), nullable=False, unique=True),
+    sa.Column("host", Name(), nullable=False),
+    sa.Column("name", Name(), nullable=False),
+    sa.Column("cell", Name(), nullable=False),
+    sa.Column("shard", Name(64), nullable=False, index=True),
+    sa.Column("enabled", sa.Boolean, nullable=False),
+    sa.Column("version", sa.BigInteger, nullable=False),
+    sa.Column("resources", Document, nullable=False),
+    sa.Column("facts", Document, nullable=False),
+    sa.Column("usage", Document, nullable=False),
+    sa.UniqueConstraint("host", "name"),
+    sqlite_autoincrement=True,
+)
+
+aggregates = sa.Table(
+    "aggregates",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("name", Name(), nullable=False, unique=True),
+)
+
+aggregate_hosts = sa.Table(
+    "aggregate_hosts",
+    metadata,
+    sa.Column("aggregate_id", Id, sa.ForeignKey("aggregates.id"), primary_key=True),
+    sa.Column("host", Name(), primary_key=True, index=True),
+)
+
+aggregate_metadata = sa.Table(
+    "aggregate_metadata",
+    metadata,
+    sa.Column("aggregate_id", Id, sa.ForeignKey("aggregates.id"), primary_key=True),
+    sa.Column("key", Name(), primary_key=True, index=True),
+    sa.Column("value", Document, nullable=False),
+)
+
+# The primary key is what stops an instance from being placed twice.
+# `request` is the request's shape. `excused` marks an instance that was adopted, or that joined an affinity group
+# which adoption had already split: what it breaks is not the scheduler's fault.
+claims = sa.Table(
+    "claims",
+    metadata,
+    sa.Column("instance", Name(), primary_key=True),
+    sa.Column("node_id", Id, nullable=False, index=True),
+    sa.Column("request_id", Name(), nullable=False),
+    sa.Column("fingerprint", Name(32), nullable=False),
+    sa.Column("request", Document, nullable=False),
+    sa.Column("group_key", Name(32), index=True),
+    sa.Column("group_rule", Name(64)),
+    sa.Column("alternates", Document, nullable=False),
+    sa.Column("excused", sa.Boolean, nullable=False),
+)
+
+# What was lately released, so that a late copy of its request cannot bring it back.
+releases = sa.Table(
+    "releases",
+    metadata,
+    sa.Column("request_id", Name(), primary_key=True),
+    sa.Column("instance", Name(), primary_key=True),
+    sa.Column("released_at", sa.Double, nullable=False, index=True),
+)
+
+# Rows to lock, one for each rule that spans nodes, such as a group's. They hold no state and can be deleted.
+scopes = sa.Table(
+    "scopes",
+    metadata,
+    sa.Column("key", Name(32), primary_key=True),
+    sa.Column("turns", sa.BigInteger, nullable=False),
+)
+
+# A worker's lease, and the head of its stream in `changes`.
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("shard", Name(64), primary_key=True),
+    sa.Column("name", Name(), primary_key=True),
+    sa.Column("owner", Name(32), nullable=False),
+    sa.Column("epoch", sa.BigInteger, nullable=False),
+    sa.Column("addressable", sa.Boolean, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    sa.Column("seq", sa.BigInteger, nullable=False),
+)
+
+# The head of a shard's stream of changes that no worker made: releases, adoptions and the inventory's.
+shards = sa.Table(
+    "shards",
+    metadata,
+    sa.Column("name", Name(64), primary_key=True),
+    sa.Column("seq", sa.BigInteger, nullable=False),
+)
+
+# A row per transaction and shard, listing the nodes that it changed.
+changes = sa.Table(
+    "changes",
+    metadata,
+    sa.Column("shard", Name(64), primary_key=True),
+    sa.Column("stream", Name(), primary_key=True),
+    sa.Column("seq", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("kind", Name(16), nullable=False),
+    sa.Column("node_ids", Document, nullable=False),
+)

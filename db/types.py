@@ -1,0 +1,40 @@
+"""Column types under which text compares byte for byte on every database."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+
+from shardsched.api import limits
+
+Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+class Name(sa.String):
+    def __init__(self, length: int = limits.NAME_LENGTH) -> None:
+        super().__init__(length)
+
+
+class Document(sa.Text):
+    """Text of any length."""
+
+
+def _exact(compiler: Any) -> str:
+    # The plain utf8mb4_bin would ignore trailing spaces.
+    collation = "utf8mb4_nopad_bin" if compiler.dialect.is_mariadb else "utf8mb4_0900_bin"
+    return f"CHARACTER SET utf8mb4 COLLATE {collation}"
+
+
+@compiles(Name, "mysql")
+def _mysql_name(kind: Name, compiler: Any, **_: Any) -> str:
+    return f"VARCHAR({kind.length}) {_exact(compiler)}"
+
+
+@compiles(Document, "mysql")
+def _mysql_document(_kind: Document, compiler: Any, **_: Any) -> str:
+    return f"LONGTEXT {_exact(compiler)}"
+
+
+@compiles(Name, "postgresql")
+def _postgresql_name(kind: Name, _compiler: Any, **_: Any) -> str:
+    return f'VARCHAR({kind.length}) COLLATE "C"'
