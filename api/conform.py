@@ -147,6 +147,8 @@ def _number(raw: object, wanted: str, path: Path) -> Decimal:
         return Decimal(raw)
     if isinstance(raw, int | float) and not isinstance(raw, bool) and Decimal(raw).is_finite():
         return Decimal(raw)
+    if isinstance(raw, str) and _NUMBER.fullmatch(raw):
+        raise InvalidInput(f"expected {wanted}, got the text {quoted(raw)}; remove the quotes", path)
     raise _mismatch(wanted, raw, path)
 
 

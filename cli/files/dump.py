@@ -1,0 +1,62 @@
+"""An inventory as YAML or JSON, in the form that is shortest to read and loads back the same."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import msgspec
+import yaml
+
+from shardsched.api.inventory import Inventory
+
+_Emitter: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+# Text that no YAML reader takes for a number, a date, a truth value or nothing.
+_PLAINLY_TEXT = re.compile(r"(?!(?:y|n|yes|no|on|off|true|false|null)$)[a-z_][\w./-]*", re.IGNORECASE | re.ASCII)
+_MOST_ITEMS_ON_A_LINE = 8
+
+
+def to_builtins(inventory: Inventory) -> dict[str, Any]:
+    hosts = msgspec.to_builtins(inventory.hosts)
+    for host in hosts:
+        stock = host["resources"].items()
+        host["resources"] = {name: has["total"] if len(has) == 1 else has for name, has in stock}
+    return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)}
+
+
+def to_yaml(inventory: Inventory) -> str:
+    stream = itertools.chain(
+        [yaml.StreamStartEvent(), yaml.DocumentStartEvent()],
+        _events(to_builtins(inventory), 0),
+        [yaml.DocumentEndEvent(), yaml.StreamEndEvent()],
+    )
+    text: str = yaml.emit(stream, Dumper=_Emitter, allow_unicode=True, width=120)
+    return text
+
+
+def _events(value: Any, depth: int) -> Iterator[yaml.Event]:
+    if isinstance(value, dict):
+        yield yaml.MappingStartEvent(None, None, True, flow_style=_fits_a_line(value.values(), depth))
+        for key, child in value.items():
+            yield _scalar(key)
+            yield from _events(child, depth + 1)
+        yield yaml.MappingEndEvent()
+    elif isinstance(value, list | tuple):
+        yield yaml.SequenceStartEvent(None, None, True, flow_style=_fits_a_line(value, depth))
+        for child in value:
+            yield from _events(child, depth + 1)
+        yield yaml.SequenceEndEvent()
+    else:
+        yield _scalar(value)
+
+
+def _fits_a_line(children: Collection[Any], depth: int) -> bool:
+    is_flat = not any(isinstance(child, dict | list | tuple) for child in children)
+    return depth > 2 and is_flat and len(children) <= _MOST_ITEMS_ON_A_LINE
+
+
+def _scalar(value: object) -> yaml.ScalarEvent:
+    if isinstance(value, str):
+        return yaml.ScalarEvent(None, None, (True, True), value, style=None if _PLAINLY_TEXT.fullmatch(value) else '"')
+    return yaml.ScalarEvent(None, None, (True, True), "null" if value is None else str(value).lower())
