@@ -90,6 +90,12 @@ class PostgreSQL(Server):
             connection.execute(f'CREATE DATABASE "{name}"')
         return f"postgresql+psycopg://postgres@{LOOPBACK}:{self.port}/{name}"
 
+    def close(self):
+        if self._process is not None:
+            self._process.stop(signal.SIGQUIT)  # As quick as killing it, and it frees its shared memory.
+            self._process = None
+        super().close()
+
     def _connect(self):
         return psycopg.connect(host=LOOPBACK, port=self.port, user="postgres", dbname="postgres", autocommit=True)
 

@@ -1,0 +1,37 @@
+"""Real Nova and Placement. These tests need them installed: `tools/test -e nova`."""
+
+import pytest
+
+from stack.cloud import Cloud
+from stack.schedulers import stock_scheduler
+from stack.seeded import SeededFleet
+
+# Each takes a deployment and gives a `stack.schedulers.Scheduler`, not yet started.
+SCHEDULERS = {"stock": stock_scheduler}
+
+
+@pytest.fixture(scope="session")
+def cloud(rabbitmq, mariadb, tmp_path_factory):
+    """A running cloud with no scheduler. It is slow to start and so is shared: leave it as you found it."""
+    with Cloud(tmp_path_factory.mktemp("cloud"), rabbitmq, mariadb) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def fleet(rabbitmq, mariadb, tmp_path_factory):
+    """Nova's databases and Placement, for the test to `seed`."""
+    with SeededFleet(tmp_path_factory.mktemp("fleet"), rabbitmq, mariadb) as running:
+        yield running
+
+
+@pytest.fixture(params=SCHEDULERS)
+def make_scheduler(request):
+    return SCHEDULERS[request.param]
+
+
+@pytest.fixture
+def scheduler(cloud, make_scheduler):
+    """The scheduler under test, for the cloud. The test starts it, so that it can first set the scene."""
+    under_test = make_scheduler(cloud)
+    yield under_test
+    under_test.stop()

@@ -1,0 +1,106 @@
+"""A whole cloud but for its scheduler: nova-api, a super-conductor, and two cells of fake computes."""
+
+import dataclasses
+import json
+import sysconfig
+from pathlib import Path
+
+from harness.servers import free_port
+from stack.clients import Compute
+from stack.deployment import Deployment, launcher, write_conf
+from stack.fleet import Host, uuid_of
+from stack.schedulers import consumers
+from stack.stubs import Stubs
+
+# A move stays in its cell, so cell1 has room for two shards with two hosts each.
+HOSTS = (
+    Host("ssd1", traits=("STORAGE_DISK_SSD",)),
+    Host("ssd2", traits=("STORAGE_DISK_SSD",)),
+    Host("hdd1"),
+    Host("hdd2"),
+    Host("gpu1", "cell2", children={"card0": {"VGPU": 4}}),
+    Host("rack1", "cell2", nodes=("rack1-a", "rack1-b", "rack1-c")),
+)
+
+
+class Cloud(Deployment):
+    """`compute` is the client of its API. Each cell has a conductor and a virtual host of its own."""
+
+    def __init__(self, *arguments, hosts=HOSTS, **options):
+        super().__init__(*arguments, **options)
+        self.hosts = {host.name: host for host in hosts}
+        self._stubs = Stubs()
+        self.cleanup.callback(self._stubs.close)
+        self._api_port = free_port()
+        self.compute = Compute(f"http://127.0.0.1:{self._api_port}/v2.1", self.new_image())
+
+    def new_image(self, **fields):
+        """Register an image with these fields and properties, and return its id."""
+        return self._stubs.add_image(**fields)["id"]
+
+    def start_compute(self, name):
+        """Bring back a compute that `kill(name)` ended. Its fake hypervisor has forgotten its guests."""
+        self._spawn_compute(self.hosts[name])
+        self._await_compute(self.hosts[name])
+
+    def _shared_settings(self):
+        settings = super()._shared_settings()
+        return settings | {
+            "glance": {"endpoint_override": self._stubs.url},
+            "neutron": self._service_at(self._stubs.url),
+            "vnc": {"enabled": False},
+            "wsgi": {"api_paste_config": self.folder / "api-paste.ini"},
+            "quota": {"driver": "nova.quota.NoopQuotaDriver"},
+            # A compute's casts cannot reach the scheduler from another virtual host.
+            "filter_scheduler": {"track_instance_changes": False},
+        }
+
+    def _start(self):
+        super()._start()
+        self._spawn_api()
+        self._spawn_conductor("super-conductor", self.nova_conf)
+        for cell, url in self.cell_transport_urls.items():
+            own = {"DEFAULT": {"transport_url": url}, "database": {"connection": self.databases[cell]}}
+            self._spawn_conductor(cell, self.nova_conf, write_conf(self.folder / f"{cell}.conf", own))
+        # A compute that finds no conductor waits ten seconds before it asks again.
+        for name, url in {"super-conductor": self.transport_url, **self.cell_transport_urls}.items():
+            self.processes[name].wait_until(lambda url=url: consumers(url, "conductor"))
+        for host in self.hosts.values():
+            self._spawn_compute(host)
+        for host in self.hosts.values():
+            self._await_compute(host)
+        self.manage("cell_v2", "discover_hosts")
+        self.processes["nova-api"].wait_until(self.compute.answers)
+
+    def _spawn_api(self):
+        # Nova has no mode without Keystone. With the token check gone, it believes the client's identity headers.
+        pipelines = Path(sysconfig.get_path("data"), "etc/nova/api-paste.ini").read_text()
+        (self.folder / "api-paste.ini").write_text(pipelines.replace(" osprofiler authtoken ", " "))
+        command = self._gunicorn(self._api_port, "--threads=16", "stack.api_wsgi:application()")
+        self.spawn("nova-api", command, OS_NOVA_CONFIG_DIR=str(self.folder))
+
+    def _spawn_conductor(self, name, *files):
+        self.spawn(name, launcher("nova-conductor", *(f"--config-file={file}" for file in files)))
+
+    def _spawn_compute(self, host):
+        state = self.folder / host.name
+        state.mkdir(exist_ok=True)
+        (state / "host.json").write_text(json.dumps(dataclasses.asdict(host)))
+        (state / "compute_id").write_text(uuid_of(host.nodes[0]))
+        own = {
+            "host": host.name,
+            "state_path": state,
+            "transport_url": self.cell_transport_urls[host.cell],
+            "compute_driver": "stack.Driver",
+            "sync_power_state_interval": -1,
+            "reserved_host_memory_mb": 0,
+            "initial_cpu_allocation_ratio": 1.0,
+        }
+        settings = {"DEFAULT": own, "oslo_concurrency": {"lock_path": state}}
+        conf = write_conf(state / "nova.conf", self._shared_settings(), settings)
+        self.spawn(host.name, launcher("nova-compute", "--config-file", conf))
+
+    def _await_compute(self, host):
+        # A compute listens only after it has reported its nodes to Placement.
+        url = self.cell_transport_urls[host.cell]
+        self.processes[host.name].wait_until(lambda: consumers(url, f"compute.{host.name}"))

@@ -1,0 +1,39 @@
+"""Nova's fake hypervisor, with the nodes and providers of the `Host` that is saved in the compute's state folder."""
+
+import json
+from pathlib import Path
+
+import nova.conf
+from nova.virt import fake
+
+from stack.fleet import Host, inventory_of, uuid_of
+
+
+class Driver(fake.FakeDriver):
+    def __init__(self, virtapi):
+        self._described = Host(**json.loads(Path(nova.conf.CONF.state_path, "host.json").read_text()))
+        self._inventory = inventory_of(self._described.resources)
+        self.vcpus, self.memory_mb, self.local_gb = (
+            self._inventory[name]["total"] for name in ("VCPU", "MEMORY_MB", "DISK_GB")
+        )
+        super().__init__(virtapi)
+
+    def get_available_nodes(self, refresh=False):
+        return list(self._described.nodes)
+
+    def get_nodenames_by_uuid(self, refresh=False):
+        return {uuid_of(node): node for node in self._described.nodes}
+
+    def get_available_resource(self, nodename):
+        # The fake's own figure for the least free disk is 0, which would silence DiskWeigher.
+        return super().get_available_resource(nodename) | {"uuid": uuid_of(nodename), "disk_available_least": None}
+
+    def update_provider_tree(self, provider_tree, nodename, allocations=None):
+        provider_tree.update_inventory(nodename, self._inventory)
+        provider_tree.add_traits(nodename, *self._described.traits)
+        for suffix, resources in self._described.children.items():
+            child = f"{nodename}_{suffix}"
+            if not provider_tree.exists(child):
+                provider_tree.new_child(child, nodename, uuid=uuid_of(child))
+            provider_tree.update_inventory(child, inventory_of(resources))
+            provider_tree.add_traits(child, "OWNER_NOVA")

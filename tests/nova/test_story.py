@@ -1,0 +1,183 @@
+"""A cloud's servers go through their whole lives, and Placement holds exactly what it should after each step."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from stack.clients import eventually
+from stack.schedulers import stock_scheduler
+
+SMALL = {"VCPU": 1, "MEMORY_MB": 512, "DISK_GB": 1}
+LARGE = {"VCPU": 2, "MEMORY_MB": 1024, "DISK_GB": 2}
+SSD_HOSTS = {"ssd1", "ssd2"}
+
+
+class Story:
+    """Keeps its own account of the whole cloud's allocations, so that a stray one fails the step that made it."""
+
+    def __init__(self, cloud):
+        self.cloud = cloud
+        self.nova = cloud.compute
+        self.expected = {}
+        on_ssd = {"trait:STORAGE_DISK_SSD": "required"}
+        self.small = self.nova.new_flavor()
+        self.ssd_small = self.nova.new_flavor(extra_specs=on_ssd)
+        self.ssd_large = self.nova.new_flavor(vcpus=2, ram=1024, disk=2, extra_specs=on_ssd)
+        self.gpu = self.nova.new_flavor(extra_specs={"resources:VGPU": "1"})
+
+    def check(self, changes):
+        self.expected = {consumer: held for consumer, held in (self.expected | changes).items() if held}
+        # A compute gives back an allocation just after it has reported the server's new state.
+        eventually(self.cloud.placement.all_allocations, lambda found: found == self.expected, timeout=10)
+
+    def check_active(self, *servers, size=SMALL, also=None):
+        assert [(server.status, server.fault) for server in servers] == [("ACTIVE", None)] * len(servers)
+        self.check({server.id: {server.node: size} for server in servers} | (also or {}))
+
+    def check_refused(self, *servers):
+        for server in servers:
+            assert server.status == "ERROR"
+            assert eventually(lambda server=server: self.nova.show(server.id).fault).startswith("No valid host")
+        self.check({})
+
+    def check_moving(self, before, after, old_size, new_size):
+        """Until a move is confirmed, its migration holds the source. Returns that consumer."""
+        assert after.status == "VERIFY_RESIZE"
+        assert after.host != before.host
+        migration = self.nova.migrations(after)[-1]["uuid"]
+        self.check({migration: {before.node: old_size}, after.id: {after.node: new_size}})
+        return migration
+
+    def delete(self, *servers):
+        self.nova.delete(*servers)
+        self.check({server.id: None for server in servers})
+
+
+@pytest.fixture
+def story(cloud):
+    yield Story(cloud)
+    cloud.compute.delete(*cloud.compute.servers())
+    for aggregate in cloud.compute.get("/os-aggregates")["aggregates"]:
+        cloud.compute.delete_aggregate(aggregate["id"])
+
+
+def make_shards(nova):
+    stacking = {"shard": "ssd", "conf:ram_weight_multiplier": "-1.0", "conf:cpu_weight_multiplier": "-1.0"}
+    nova.new_aggregate("ssd", SSD_HOSTS, stacking)
+    nova.new_aggregate("gpu", ["gpu1"], {"shard": "gpu"})
+
+
+def cut_over_under_load(story, old, new):
+    """Swap schedulers while boots keep coming, with at least one boot wholly on either side of the swap."""
+    booted, done = [], Event()
+
+    def keep_booting():
+        while not done.wait(0.2) and len(booted) < 100:
+            booted.append(story.nova.boot(story.small))
+
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(keep_booting)
+        try:
+            eventually(lambda: booted or load.done())
+            new.start()
+            old.stop()
+            so_far = len(booted)
+            eventually(lambda: len(booted) >= so_far + 2 or load.done())
+        finally:
+            done.set()
+        load.result()
+    story.check_active(*booted)
+    story.delete(*booted)
+
+
+def boots(story):
+    nova = story.nova
+    story.check_active(*nova.boot_many(story.small, 3))
+
+    with_gpu = nova.boot(story.gpu)
+    assert with_gpu.host == "gpu1"
+    story.check_active(with_gpu, also={with_gpu.id: {"gpu1": SMALL, "gpu1_card0": {"VGPU": 1}}})
+    # Three of these four would fit, and none may be kept.
+    story.check_refused(*nova.boot_many(story.gpu, 4))
+
+    on_a_node = nova.boot(story.small, host="rack1", hypervisor_hostname="rack1-b")
+    assert (on_a_node.host, on_a_node.node) == ("rack1", "rack1-b")
+    story.check_active(on_a_node)
+
+
+def groups(story):
+    nova = story.nova
+    apart = {"group": nova.new_group("anti-affinity")}
+    members = nova.boot_many(story.ssd_small, 2, hints=apart)
+    assert {member.host for member in members} == SSD_HOSTS
+    story.check_active(*members)
+    story.check_refused(nova.boot(story.ssd_small, hints=apart))
+
+    together = {"group": nova.new_group("affinity")}
+    members = [*nova.boot_many(story.small, 2, hints=together), nova.boot(story.small, hints=together)]
+    assert len({member.host for member in members}) == 1
+    story.check_active(*members)
+
+
+def moves(story, server):
+    nova = story.nova
+    resized = nova.resize(server, story.ssd_large)
+    migration = story.check_moving(server, resized, SMALL, LARGE)
+    story.check_active(nova.confirm(resized), size=LARGE, also={migration: None})
+
+    migrated = nova.migrate(resized)
+    migration = story.check_moving(resized, migrated, LARGE, LARGE)
+    reverted = nova.revert(migrated)
+    assert reverted.host == resized.host
+    story.check_active(reverted, size=LARGE, also={migration: None})
+
+    moved = nova.live_migrate(reverted)
+    assert {moved.host, reverted.host} == SSD_HOSTS
+    story.check_active(moved, size=LARGE)
+    return moved
+
+
+def rebuild_and_shelve(story, server):
+    nova = story.nova
+    image = story.cloud.new_image(name="newer")
+    rebuilt = nova.rebuild(server, image)
+    assert (rebuilt.host, rebuilt.image) == (server.host, image)
+    story.check_active(rebuilt, size=LARGE)
+
+    assert nova.shelve(rebuilt).status == "SHELVED_OFFLOADED"
+    story.check({server.id: None})
+    unshelved = nova.unshelve(rebuilt)
+    assert unshelved.host in SSD_HOSTS
+    story.check_active(unshelved, size=LARGE)
+    return unshelved
+
+
+def evacuate(story, server):
+    nova = story.nova
+    story.cloud.kill(server.host)
+    nova.update_service(server.host, forced_down=True)
+    evacuated = nova.evacuate(server)
+    assert {evacuated.host, server.host} == SSD_HOSTS
+    # The dead host's share stays until that host is back and has cleaned up.
+    story.check_active(evacuated, also={server.id: {server.node: LARGE, evacuated.node: LARGE}})
+    story.cloud.start_compute(server.host)
+    nova.update_service(server.host, forced_down=False)
+    story.check_active(evacuated, size=LARGE)
+
+
+@pytest.mark.timeout(400)
+def test_the_lives_of_servers(story, scheduler):
+    with stock_scheduler(story.cloud) as stock:
+        old_timer = story.nova.boot(story.ssd_small)
+        story.check_active(old_timer)
+        make_shards(story.nova)
+        cut_over_under_load(story, stock, scheduler)
+
+        boots(story)
+        groups(story)
+        evacuate(story, rebuild_and_shelve(story, moves(story, old_timer)))
+
+        cut_over_under_load(story, scheduler, stock)
+    story.delete(*story.nova.servers())
+    assert story.expected == {}
