@@ -60,7 +60,7 @@ class Candidate(msgspec.Struct, frozen=True):
     shares: tuple[Share, ...]
 
 
-class ShardTrial(msgspec.Struct, frozen=True):
+class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     """What one shard would do with a request.
 
     `funnel` has every step that applies, and `best` the best hosts, for the first instance. If some instance

@@ -60,6 +60,12 @@ class Unreachable(SchedulerError):
     code = ErrorCode.UNREACHABLE
 
 
+class Overloaded(SchedulerError):
+    """A shard already has as much work in hand as it may."""
+
+    code = ErrorCode.OVERLOADED
+
+
 class PluginFailed(SchedulerError):
     """A filter, weigher or matcher raised or returned nonsense."""
 

@@ -9,6 +9,7 @@ HOSTS: Final = 200_000
 FILE_BYTES: Final = 256 * 1024 * 1024
 NESTING: Final = 32
 PAGE_ROWS: Final = 10_000
+NAMES_PER_CALL: Final = 200_000
 
 # The engine counts in float64, which is exact for whole numbers well past this.
 AMOUNT: Final = 10**15

@@ -30,7 +30,7 @@ class Holding(NamedTuple):
 
     node_id: int
     request: Request
-    count: int
+    instances: int
     excused: bool
     example: str
 
@@ -74,7 +74,7 @@ def check(books: Books) -> Iterator[Finding]:
         if holding.node_id not in node_of:
             yield Finding("fault", "orphan", holding.example, f"{holding.example} is on a host that no longer exists")
             continue
-        recounted[holding.node_id].add(holding.request.resources, holding.count)
+        recounted[holding.node_id].add(holding.request.resources, holding.instances)
         if key := holding.request.group_key:
             groups.setdefault(key, []).append(holding)
     for state in books.shards.values():
@@ -111,7 +111,9 @@ def _check_node(node: Node, stored: Usage, actual: Usage) -> Iterator[Finding]:
 
 
 def _in_words(usage: Usage) -> str:
-    return ", ".join(f"{amount} {name}" for name, amount in [("instances", usage.instances), *sorted(usage.used.items())])
+    return ", ".join(
+        f"{amount} {name}" for name, amount in [("instances", usage.instances), *sorted(usage.used.items())]
+    )
 
 
 def _check_group(members: list[Holding], node_of: Mapping[int, Node]) -> Iterator[Finding]:
@@ -127,7 +129,7 @@ def _check_group(members: list[Holding], node_of: Mapping[int, Node]) -> Iterato
 def _group_breaches(members: list[Holding], node_of: Mapping[int, Node]) -> list[str]:
     by_host: Counter[str] = Counter()
     for member in members:
-        by_host[node_of[member.node_id].host] += member.count
+        by_host[node_of[member.node_id].host] += member.instances
     stated = {group.rule: group for member in members if (group := member.request.group)}
     breaches = [f"has members under {' and under '.join(sorted(stated))}"] if len(stated) > 1 else []
     for group in stated.values():

@@ -38,4 +38,6 @@ def members(connection: sa.Connection, keys: Collection[str]) -> dict[str, Membe
 def lock(connection: sa.Connection, keys: Collection[str]) -> None:
     """Keep other transactions from adding to the groups. The rows are changed, not just locked, for Galera's sake."""
     if keys:
-        upsert(connection, scopes, [{"key": key, "turns": 0} for key in sorted(keys)], {"turns": plus_one(scopes.c.turns)})
+        upsert(
+            connection, scopes, [{"key": key, "turns": 0} for key in sorted(keys)], {"turns": plus_one(scopes.c.turns)}
+        )

@@ -113,7 +113,10 @@ def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
     check_count(total, limits.HOSTS, "hosts in the fleet", ("hosts",))
     blank = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(Usage())}
     for some in chunks(hosts):
-        rows = [{"uuid": str(uuid.uuid4()), "host": host.name, "name": host.name, **blank, **_columns(host)} for host in some]
+        rows = [
+            {"uuid": str(uuid.uuid4()), "host": host.name, "name": host.name, **blank, **_columns(host)}
+            for host in some
+        ]
         connection.execute(nodes.insert(), rows)
 
 

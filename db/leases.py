@@ -43,19 +43,21 @@ class Leases:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def acquire(self, shard: str, host: str, *, addressable: bool) -> Lease:
-        """Take the host's first name that no live worker has. Names are reused, as each has a lasting broker queue."""
+    def acquire(self, shard: str, host: str) -> Lease:
+        """Take the host's first name that no live worker has. Names are reused, as each has a lasting broker queue.
+
+        Routers do not see the lease until it is renewed as addressable.
+        """
         owner = secrets.token_hex(16)
-        prefix = "worker" if addressable else "command"
 
         def take(connection: sa.Connection) -> Lease | None:
             listed = sa.select(workers.c.name, workers.c.expires_at > Now()).where(workers.c.shard == shard)
             alive = {name: is_alive for name, is_alive in connection.execute(listed).all()}
-            names = (f"{prefix}-{number}@{host[:100]}" for number in itertools.count(1))
+            names = (f"worker-{number}@{host[:100]}" for number in itertools.count(1))
             lease = Lease(shard, next(name for name in names if not alive.get(name)), owner)
-            held = {"owner": owner, "expires_at": Now() + LEASE_SECONDS}
+            held = {"owner": owner, "addressable": False, "expires_at": Now() + LEASE_SECONDS}
             if lease.name not in alive:
-                row = {"shard": shard, "name": lease.name, "epoch": 0, "seq": 0, "addressable": addressable}
+                row = {"shard": shard, "name": lease.name, "epoch": 0, "seq": 0}
                 connection.execute(workers.insert().values(row | held))
                 return lease
             lapsed = workers.update().where(_named(shard, lease.name), workers.c.expires_at <= Now())
@@ -68,13 +70,13 @@ class Leases:
             except IntegrityError:
                 continue
 
-    def renew(self, lease: Lease) -> bool:
+    def renew(self, lease: Lease, *, addressable: bool) -> bool:
         """False if the lease lapsed and another worker took its name."""
-        return self._set_expiry(lease, Now() + LEASE_SECONDS)
+        return self._set_expiry(lease, Now() + LEASE_SECONDS, addressable)
 
     def surrender(self, lease: Lease) -> None:
-        """Ask for no more work. What was already sent can still be claimed."""
-        self._set_expiry(lease, Now() - 1.0)
+        """Free the name for the next worker."""
+        self._set_expiry(lease, Now() - 1.0, False)
 
     def revoke(self, worker: LiveWorker) -> None:
         """When this returns, whatever was sent to the worker under that epoch is either committed or never will be."""
@@ -84,7 +86,9 @@ class Leases:
     def current(self, lease: Lease) -> LiveWorker:
         """The lease as a router addresses it."""
         epoch = sa.select(workers.c.epoch).where(_named(lease.shard, lease.name))
-        return LiveWorker(lease.shard, lease.name, self._database.read(lambda connection: connection.scalar(epoch)) or 0)
+        return LiveWorker(
+            lease.shard, lease.name, self._database.read(lambda connection: connection.scalar(epoch)) or 0
+        )
 
     def roster(self) -> Roster:
         def read(connection: sa.Connection) -> Roster:
@@ -92,9 +96,10 @@ class Leases:
 
         return self._database.read(read)
 
-    def _set_expiry(self, lease: Lease, expires_at: sa.ColumnElement[float]) -> bool:
+    def _set_expiry(self, lease: Lease, expires_at: sa.ColumnElement[float], addressable: bool) -> bool:
         held = workers.update().where(_named(lease.shard, lease.name), workers.c.owner == lease.owner)
-        return self._database.write(lambda connection: connection.execute(held.values(expires_at=expires_at)).rowcount) > 0
+        update = held.values(expires_at=expires_at, addressable=addressable)
+        return self._database.write(lambda connection: connection.execute(update).rowcount) > 0
 
 
 def _named(shard: str, name: str) -> sa.ColumnElement[bool]:

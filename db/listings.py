@@ -74,7 +74,9 @@ def dump(connection: sa.Connection) -> Inventory:
     listed = []
     for node in connection.execute(sa.select(nodes).order_by(nodes.c.host)).all():
         facts, resources = decode_facts(node.facts), dict(decode_resources(node.resources))
-        listed.append(Host(node.host, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, node.enabled))
+        listed.append(
+            Host(node.host, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, node.enabled)
+        )
     return Inventory(tuple(listed), tuple(aggregates.read(connection).values()))
 
 
@@ -84,7 +86,9 @@ def shard_names(connection: sa.Connection) -> set[str]:
 
 
 def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[str]) -> list[ShardSummary]:
-    found = {shard: ShardSummary(shard, workers=workers[shard]) for shard in {*shard_names(connection), *workers, *also}}
+    found = {
+        shard: ShardSummary(shard, workers=workers[shard]) for shard in {*shard_names(connection), *workers, *also}
+    }
     alike = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
     for shard, resources, usage_text, count in connection.execute(sa.select(*alike, sa.func.count()).group_by(*alike)):
         summary, usage = found.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)

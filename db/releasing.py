@@ -29,7 +29,9 @@ def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
     changed = {claim.node_id: nodes[claim.node_id] for claim in freed}
     for node in changed.values():
         excess = node.usage.excess(node.resources) if node.usage.excused else {}
-        node.usage.excused = {name: min(most, excess[name]) for name, most in node.usage.excused.items() if name in excess}
+        node.usage.excused = {
+            name: min(most, excess[name]) for name, most in node.usage.excused.items() if name in excess
+        }
     node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
     connection.execute(_DELETE, {"instances": [claim.instance for claim in freed]})
     now = read_clock(connection)

@@ -83,6 +83,12 @@ class Engine:
         message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
         return ShardTrial(self._shard, True, message, funnel, best, tied)
 
+    def objections(self, request: Request, node: Node) -> list[str]:
+        """The rules that an instance of the request breaks by being on the node, capacity and groups aside."""
+        screen, row = self._shape_of(request).screen, self._hosts.row_of(node)
+        too_many = self._hosts.instances[row] > screen.instance_limit(row)
+        return screen.objections(request, row) + (["max_instances_per_host"] if too_many else [])
+
     def _search(self, request: Request, attempt: int) -> Plan | _Miss:
         if request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
             raise Conflict(disagreement)
@@ -117,8 +123,7 @@ class Engine:
                 if not shortlist:
                     return _Miss(position, shape.screen.funnel(request, extra), picks)
                 row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
-                limit = min((float(limits[row]) for limits in shape.screen.instance_limits), default=math.inf)
-                picks.append(Pick(self._hosts.nodes[row], limit))
+                picks.append(Pick(self._hosts.nodes[row], shape.screen.instance_limit(row)))
                 self._hosts.add(picks[-1].node, request)
             plan = Plan(request, self._with_alternates(picks, chain(shortlist, order)))
             return plan

@@ -57,7 +57,9 @@ class Scorer:
             factor = multiplier if isinstance(multiplier, float) else float(multiplier[row])
             raw, low, high = float(scale.raw[row]), scale.low, scale.high
             # Adding 0.0 turns -0.0 into 0.0.
-            return Share(weigher.name, raw, factor, factor * max(raw - low, 0) / (high - low) + 0.0 if high > low else 0.0)
+            return Share(
+                weigher.name, raw, factor, factor * max(raw - low, 0) / (high - low) + 0.0 if high > low else 0.0
+            )
 
         return [
             tuple(share(row, *active, scale) for active, scale in zip(self._active, scales, strict=True))

@@ -1,5 +1,6 @@
 """Running the filters for one shape of request."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -90,6 +91,16 @@ class Screen:
                 return Funnel(tuple(counts), self._blame(step, request, left))
             left = after
         return Funnel(tuple(counts), "")
+
+    def objections(self, request: Request, row: int) -> list[str]:
+        """The steps that bar a node on its facts alone. Being disabled only bars new instances, so it is not one."""
+        if self._eligible[row]:
+            return []
+        fixed = (step for step in self._steps if not step.reads_use and not isinstance(step, ComputeFilter))
+        return [step.name for step in fixed if not self._run(step, request)[row]]
+
+    def instance_limit(self, row: int) -> float:
+        return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
     def _run(self, step: Filter, request: Request) -> Mask:
         try:

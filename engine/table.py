@@ -120,6 +120,9 @@ class HostTable:
         """Where the request's group is, in every shard."""
         return self._groups.setdefault(request.group_key or "", Members())
 
+    def row_of(self, node: Node) -> int:
+        return self._row_of_id[node.id]
+
     def set_groups(self, groups: Mapping[str, Members]) -> None:
         """Replace what is known of groups. They span shards, so they are read anew for each batch of requests."""
         self._groups = dict(groups)
@@ -127,7 +130,7 @@ class HostTable:
 
     def add(self, node: Node, request: Request, count: int = 1) -> None:
         """Count an instance of the request as being on the node. A negative count takes it back."""
-        row = self._row_of_id[node.id]
+        row = self.row_of(node)
         self._usage[row].add(request.resources, count)
         self._instances.values[row] += count
         for resource_class, amount in request.resources.items():

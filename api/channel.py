@@ -1,0 +1,79 @@
+"""Calls and servers over oslo.messaging, with its failures put in our terms."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import oslo_messaging
+from oslo_config import cfg
+from oslo_messaging.rpc.server import RPCServer
+
+from shardsched.api import rpc
+from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable
+
+# The library's default is to try to send for ever, and its timeout only starts once a send has succeeded.
+SEND_RETRIES = 2
+
+
+class BrokerChannel:
+    """A client's way to the routers."""
+
+    def __init__(self, transport: Any, topic: str, exchange: str | None, timeout: float) -> None:
+        self._owns_transport = isinstance(transport, str)
+        if isinstance(transport, str):
+            conf = cfg.ConfigOpts()
+            conf([], default_config_files=[], default_config_dirs=[])
+            transport, exchange = open_transport(conf, transport), exchange or rpc.EXCHANGE
+        self._transport, self._topic = transport, topic
+        target = oslo_messaging.Target(exchange=exchange, topic=topic, namespace=rpc.NAMESPACE, version=rpc.VERSION)
+        options = oslo_messaging.TransportOptions(at_least_once=True)
+        self._client = oslo_messaging.get_rpc_client(
+            transport, target, timeout=timeout, retry=SEND_RETRIES, transport_options=options
+        )
+
+    def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
+        client = self._client if timeout is None else self._client.prepare(timeout=timeout)
+        with translated(f"router on the topic {self._topic}"):
+            return client.call({}, method, **arguments)
+
+    def close(self) -> None:
+        if self._owns_transport:
+            self._transport.cleanup()
+
+
+def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
+    try:
+        return oslo_messaging.get_rpc_transport(conf, url=url)
+    except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure):
+        # The library's messages may quote the password.
+        raise InvalidInput("transport_url is not a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
+
+
+@contextmanager
+def translated(callee: str) -> Iterator[None]:
+    try:
+        yield
+    except oslo_messaging.MessagingTimeout:
+        raise Unreachable(f"no {callee} answered in time") from None
+    except oslo_messaging.MessageUndeliverable:
+        raise Unreachable(f"no {callee} is listening; start one, or check control_exchange") from None
+    except oslo_messaging.RemoteError as error:
+        raise SchedulerError(f"the {callee} failed: {error.exc_type}: {error.value}") from None
+    except (oslo_messaging.MessagingException, OSError) as error:
+        raise Unreachable(f"cannot reach the broker: {error}") from None
+
+
+class _Server(RPCServer):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # The library's own pool starts a thread for every call until it is full, and each idle thread polls.
+        self._executor_cls = ThreadPoolExecutor
+
+
+def listen(transport: Any, topic: str, server: str, endpoints: list[object], threads: int) -> Any:
+    """Start serving. Waits for as long as the broker is away."""
+    target = oslo_messaging.Target(topic=topic, server=server)
+    running = oslo_messaging.get_rpc_server(transport, target, endpoints, server_cls=_Server)
+    running.start(override_pool_size=threads)
+    return running

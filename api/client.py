@@ -1,0 +1,122 @@
+"""The typed client."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+
+import msgspec
+
+from shardsched.api import limits, rpc
+from shardsched.api.decision import Decision, Explanation, Failed
+from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
+from shardsched.api.inventory import Inventory
+from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
+from shardsched.api.request import Request
+
+if TYPE_CHECKING:
+    from oslo_messaging import Transport
+
+T = TypeVar("T")
+RequestLike = Request | Mapping[str, Any]
+
+_RAISED = {kind.code: kind for kind in (InvalidInput, Conflict, Unreachable)}
+
+
+class Channel(Protocol):
+    def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class Client:
+    """Calls a router. It is safe to share between threads, but not across a fork.
+
+    A method that answers with decisions returns a failure as a `Failed` decision. The others raise a
+    SchedulerError. All raise Unreachable when no answer comes; the call may then have taken effect, and is
+    safe to repeat.
+    """
+
+    def __init__(
+        self, transport: "str | Transport", *, topic: str = rpc.TOPIC, exchange: str | None = None, timeout: float = 60
+    ) -> None:
+        """`transport` is a URL such as `rabbit://guest:guest@127.0.0.1/`, or an oslo.messaging transport.
+
+        `exchange` defaults to `nova` with a URL, and otherwise to the transport's `control_exchange`.
+        """
+        from shardsched.api.channel import BrokerChannel
+
+        self._channel: Channel = BrokerChannel(transport, topic, exchange, timeout)
+
+    @classmethod
+    def over(cls, channel: Channel) -> Self:
+        """Not public. A client of a router that is reached some other way than through a broker."""
+        client = cls.__new__(cls)
+        client._channel = channel
+        return client
+
+    def schedule(self, request: RequestLike) -> Decision:
+        return self._decide("schedule", Decision, request=msgspec.to_builtins(request))
+
+    def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
+        """A decision each, as if they were asked one by one in order. Any number may be given."""
+        return self._in_calls("schedule_many", requests)
+
+    def explain(self, request: RequestLike) -> Explanation | Failed:
+        return self._decide("explain", Explanation | Failed, request=msgspec.to_builtins(request))
+
+    def adopt(self, requests: Sequence[RequestLike]) -> list[Decision]:
+        """Record instances on the `host` where they already run."""
+        return self._in_calls("adopt", requests)
+
+    def release(self, instances: Sequence[str]) -> Released:
+        return self._ask("release", Released, instances=instances)
+
+    def report(self, inventory: Inventory | Mapping[str, Any]) -> Reported:
+        return self._ask("report", Reported, inventory=msgspec.to_builtins(inventory))
+
+    def remove(self, hosts: Sequence[str] = (), aggregates: Sequence[str] = ()) -> Removed:
+        return self._ask("remove", Removed, hosts=hosts, aggregates=aggregates)
+
+    def hosts(self) -> Iterator[HostRow]:
+        """Every host in name order, fetched a page at a time."""
+        return self._pages("hosts", Page[HostRow])
+
+    def allocations(self) -> Iterator[Allocation]:
+        """Every instance in name order, fetched a page at a time."""
+        return self._pages("allocations", Page[Allocation])
+
+    def ping(self, timeout: float = 10) -> None:
+        """Raise Unreachable unless a router answers in time."""
+        self._channel.call("ping", {}, timeout)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _decide(self, method: str, kind: Any, **arguments: Any) -> Any:
+        return msgspec.convert(self._channel.call(method, arguments), kind)
+
+    def _ask(self, method: str, kind: type[T], **arguments: Any) -> T:
+        answer = self._channel.call(method, arguments)
+        if isinstance(answer, dict) and answer.get("status") == "error":
+            raise _RAISED.get(ErrorCode(answer["error"]), SchedulerError)(answer["message"])
+        return msgspec.convert(answer, kind)
+
+    def _in_calls(self, method: str, requests: Sequence[RequestLike]) -> list[Decision]:
+        decisions: list[Decision] = []
+        for start in range(0, len(requests), limits.REQUESTS_PER_CALL):
+            some = [msgspec.to_builtins(request) for request in requests[start : start + limits.REQUESTS_PER_CALL]]
+            decisions += self._ask(method, list[Decision], requests=some)
+        return decisions
+
+    def _pages(self, method: str, kind: type[Page[T]]) -> Iterator[T]:
+        page = self._ask(method, kind)
+        yield from page.items
+        while page.marker is not None:
+            page = self._ask(method, kind, marker=page.marker)
+            yield from page.items

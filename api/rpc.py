@@ -1,0 +1,45 @@
+"""The names and versions of both RPC hops, and the messages of the inner one."""
+
+from typing import Final
+
+import msgspec
+
+from shardsched.api.decision import Decision, Failed, ShardTrial
+from shardsched.api.request import Request
+
+TOPIC: Final = "scheduler"
+EXCHANGE: Final = "nova"
+NAMESPACE: Final = "shardsched"
+VERSION: Final = "1.0"
+
+WORKER_NAMESPACE: Final = "shardsched.worker"
+WORKER_VERSION: Final = "1.0"
+
+
+def shard_topic(topic: str, shard: str) -> str:
+    return f"{topic}.{shard}"
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """Requests for one worker, to claim under this `epoch` of its lease and before `deadline` on the database's clock.
+
+    No instance is in two of them.
+    """
+
+    requests: tuple[Request, ...]
+    epoch: int
+    deadline: float
+
+
+# None hands a request back undecided, for the router to send again.
+Answers = list[Decision | None]
+
+# The inner hop carries JSON text, as msgspec reads and writes it many times faster than oslo.messaging would.
+decode_batch = msgspec.json.Decoder(Batch).decode
+decode_answers = msgspec.json.Decoder(Answers).decode
+decode_request = msgspec.json.Decoder(Request).decode
+decode_trial = msgspec.json.Decoder(ShardTrial | Failed).decode
+
+
+def encode(message: object) -> str:
+    return msgspec.json.encode(message).decode()

@@ -1,0 +1,64 @@
+"""What a router knows of live workers, and of the database's clock."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Collection, Sequence
+
+from shardsched.api.errors import SchedulerError
+from shardsched.db.leases import LEASE_SECONDS, LiveWorker
+from shardsched.router.workers import Workers
+
+LOG = logging.getLogger(__name__)
+
+_SUSPECT_SECONDS = 10.0
+
+
+class Directory:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._by_shard: dict[str, list[LiveWorker]] = {}
+        self._suspect_until: dict[tuple[str, str], float] = {}
+        self._clock_offset = 0.0
+        self._reading = threading.Lock()
+        self._read_began = self._trouble_at = -math.inf
+        self.trouble: str | None = None
+
+    def reread(self, needed: Collection[str] = ()) -> None:
+        """Callers that arrive together share one read, begun after they arrived."""
+        arrived = time.monotonic()
+        with self._reading:
+            if self._read_began > arrived and (self.trouble or all(map(self.live, needed))):
+                return
+            self._read_began = time.monotonic()
+            try:
+                roster = self._workers.roster(needed)
+            except SchedulerError as error:
+                if not self.trouble:
+                    LOG.warning("Cannot read which workers are alive: %s", error)
+                self.trouble, self._trouble_at = str(error), time.monotonic()
+                return
+            # Taken after the read, so that a deadline errs on the early side.
+            self._clock_offset = roster.now - time.monotonic()
+            by_shard: dict[str, list[LiveWorker]] = {}
+            for worker in roster.workers:
+                by_shard.setdefault(worker.shard, []).append(worker)
+            self._by_shard, self.trouble = by_shard, None
+
+    @property
+    def is_sure(self) -> bool:
+        """False during an outage of the database and just after it, when good workers' leases have lapsed."""
+        return not self.trouble and time.monotonic() - self._trouble_at > LEASE_SECONDS
+
+    def live(self, shard: str) -> Sequence[LiveWorker]:
+        """The shard's workers, without those that lately failed to answer, unless there are no others."""
+        workers = self._by_shard.get(shard, ())
+        now = time.monotonic()
+        return [worker for worker in workers if self._suspect_until.get(worker[:2], -math.inf) < now] or workers
+
+    def suspect(self, worker: LiveWorker) -> None:
+        self._suspect_until[worker[:2]] = time.monotonic() + _SUSPECT_SECONDS
+
+    def database_time(self, monotonic: float) -> float:
+        return monotonic + self._clock_offset

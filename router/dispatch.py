@@ -1,0 +1,79 @@
+"""A queue for each shard, so that one shard's trouble is no other's."""
+
+import logging
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from shardsched.api.decision import Failed, ShardTrial
+from shardsched.api.errors import ErrorCode, Overloaded, Unreachable
+from shardsched.api.request import Request
+from shardsched.conf.settings import RouterSettings
+from shardsched.db.leases import Leases
+from shardsched.router.directory import Directory
+from shardsched.router.parcel import Parcel
+from shardsched.router.shard_queue import ShardQueue
+from shardsched.router.workers import Workers
+
+LOG = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.4
+# Threads are started as needed, one for each worker that has a call from this router.
+_MOST_FLIGHTS = 4096
+
+
+class Dispatcher:
+    def __init__(self, settings: RouterSettings, workers: Workers, leases: Leases) -> None:
+        self._settings, self._workers, self._leases = settings, workers, leases
+        self._directory = Directory(workers)
+        self._directory.reread()
+        self._flights = ThreadPoolExecutor(_MOST_FLIGHTS, "flight")
+        self._queues: dict[str, ShardQueue] = {}
+        self._stopping = threading.Event()
+        self._poller = threading.Thread(target=self._poll, daemon=True)
+        self._poller.start()
+
+    def submit(self, parcel: Parcel) -> None:
+        self._queue(parcel.shard).submit(parcel)
+
+    def explain(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:
+        try:
+            with self._queue(shard).admitted():
+                return self._ask_any(shard, request, deadline)
+        except Overloaded as error:
+            return Failed.of(error, shard)
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._poller.join()
+        self._flights.shutdown()
+
+    def _queue(self, shard: str) -> ShardQueue:
+        return self._queues.get(shard) or self._queues.setdefault(
+            shard, ShardQueue(shard, self._settings, self._workers, self._directory, self._leases, self._flights.submit)
+        )
+
+    def _ask_any(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:
+        while (left := deadline - time.monotonic()) > 0:
+            if not self._directory.live(shard):
+                self._directory.reread([shard])
+            if not (live := self._directory.live(shard)):
+                message = self._directory.trouble or f"the shard {shard} has no live worker"
+                return Failed(ErrorCode.SHARD_UNAVAILABLE, message, shard)
+            worker = random.choice(live)
+            try:
+                return self._workers.explain(worker, request, left)
+            except Unreachable:
+                self._directory.suspect(worker)
+                time.sleep(_POLL_SECONDS)
+        return Failed(ErrorCode.DEADLINE_EXCEEDED, f"no worker of the shard {shard} answered in time", shard)
+
+    def _poll(self) -> None:
+        while not self._stopping.wait(_POLL_SECONDS):
+            try:
+                self._directory.reread()
+                for queue in list(self._queues.values()):
+                    queue.advance()
+            except Exception:
+                LOG.exception("The router's periodic task failed")

@@ -1,0 +1,146 @@
+"""The RPC methods: plain JSON in and out, with every failure as data."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from shardsched.api import limits, rpc
+from shardsched.api.conform import conform
+from shardsched.api.decision import Decision, Failed
+from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
+from shardsched.api.request import Request
+from shardsched.api.validation import check_count, check_name, parse_inventory, parse_names, parse_request
+from shardsched.conf.rules import check_overrides
+from shardsched.db.ledger import Ledger
+from shardsched.router.router import Router
+
+LOG = logging.getLogger(__name__)
+
+_DEFAULT_PAGE_ROWS = 1000
+
+
+def _method(handler: Callable[..., object]) -> Callable[..., Any]:
+    """Give a handler oslo.messaging's calling convention. The context is dropped, since it may hold a token."""
+    parameters = list(inspect.signature(handler).parameters.values())[1:]
+    known = [parameter.name for parameter in parameters]
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+
+    @functools.wraps(handler)
+    def method(endpoint: "Endpoint", _context: object, /, **arguments: object) -> Any:
+        try:
+            for name in arguments.keys() - known:
+                raise InvalidInput(f"{handler.__name__} has no argument {quoted(name)}{suggestion(name, known)}")
+            for name in required - arguments.keys():
+                raise InvalidInput(f"{handler.__name__} needs the argument {name!r}")
+            answer = handler(endpoint, **arguments)
+        except SchedulerError as error:
+            answer = Failed.of(error)
+        except Exception as error:
+            LOG.exception("%s failed", handler.__name__)
+            answer = Failed(ErrorCode.INTERNAL_ERROR, f"the router failed with {type(error).__name__}; see its log")
+        return msgspec.to_builtins(answer)
+
+    return method
+
+
+class Endpoint:
+    def __init__(self, router: Router, ledger: Ledger) -> None:
+        self._router = router
+        self._ledger = ledger
+
+    @_method
+    def schedule(self, request: object) -> object:
+        return self._router.schedule([parse_request(request)])[0]
+
+    @_method
+    def schedule_many(self, requests: object) -> object:
+        return _a_decision_each(requests, parse_request, self._router.schedule)
+
+    @_method
+    def explain(self, request: object) -> object:
+        return self._router.explain(parse_request(request))
+
+    @_method
+    def adopt(self, requests: object) -> object:
+        return _a_decision_each(requests, _parse_running, self._ledger.adopt)
+
+    @_method
+    def release(self, instances: object) -> object:
+        return self._ledger.release(parse_names(instances, "instances", limits.NAMES_PER_CALL))
+
+    @_method
+    def report(self, inventory: object) -> object:
+        listed = parse_inventory(inventory)
+        check_overrides(listed)
+        reported = self._ledger.report(listed)
+        for warning in reported.warnings:
+            LOG.warning("%s", warning)
+        return reported
+
+    @_method
+    def remove(self, hosts: object = None, aggregates: object = None) -> object:
+        return self._ledger.remove(
+            parse_names(() if hosts is None else hosts, "hosts", limits.NAMES_PER_CALL),
+            parse_names(() if aggregates is None else aggregates, "aggregates", limits.NAMES_PER_CALL),
+        )
+
+    @_method
+    def hosts(self, marker: object = None, limit: object = None) -> object:
+        return self._ledger.hosts(*_parse_page(marker, limit))
+
+    @_method
+    def allocations(self, marker: object = None, limit: object = None) -> object:
+        return self._ledger.allocations(*_parse_page(marker, limit))
+
+    @_method
+    def ping(self) -> object:
+        return {"status": "ok", "version": rpc.VERSION}
+
+
+class _PageWanted(msgspec.Struct):
+    marker: str | None = None
+    limit: int | None = None
+
+
+def _parse_page(marker: object, limit: object) -> tuple[str | None, int]:
+    page = conform({"marker": marker, "limit": limit}, _PageWanted)
+    if page.marker:
+        check_name(page.marker, ("marker",))
+    rows = _DEFAULT_PAGE_ROWS if page.limit is None else page.limit
+    if rows < 1:
+        raise InvalidInput("a page needs at least one row", ("limit",))
+    check_count(rows, limits.PAGE_ROWS, "rows a page", ("limit",))
+    return page.marker, rows
+
+
+def _parse_running(raw: object) -> Request:
+    request = parse_request(raw)
+    if request.host is None:
+        raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
+    return request
+
+
+def _a_decision_each(
+    raw: object, parse: Callable[[object], Request], decide: Callable[[Sequence[Request]], list[Decision]]
+) -> list[Decision]:
+    """A bad request fails alone. A failure of the whole call is every request's answer."""
+    if not isinstance(raw, list | tuple):
+        raise InvalidInput("expected a list of requests", ("requests",))
+
+    def attempt(item: object) -> Request | Failed:
+        try:
+            return parse(item)
+        except InvalidInput as error:
+            return Failed.of(error)
+
+    try:
+        check_count(len(raw), limits.REQUESTS_PER_CALL, "requests a call", ("requests",))
+        parsed = [attempt(item) for item in raw]
+        decisions = iter(decide([item for item in parsed if isinstance(item, Request)]))
+    except SchedulerError as error:
+        return [Failed.of(error)] * len(raw)
+    return [item if isinstance(item, Failed) else next(decisions) for item in parsed]

@@ -1,0 +1,28 @@
+"""The unit of work between a caller's thread and a shard's queue."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from shardsched.api.decision import Decision, Failed
+from shardsched.api.request import Request
+
+
+@dataclass(eq=False)
+class Parcel:
+    """One call's requests for one shard, which are decided in order. `deadline` is on the monotonic clock.
+
+    When `done` is called, each request has an answer, or else `failure` says why some have none.
+    `timed_out` records that a worker was sent them and never answered.
+    """
+
+    shard: str
+    requests: Sequence[Request]
+    deadline: float
+    done: Callable[["Parcel"], None]
+    answers: dict[int, Decision] = field(default_factory=dict)
+    failure: Failed | None = None
+    timed_out: bool = False
+    last_trouble: str | None = None
+
+    def unanswered(self) -> list[int]:
+        return [index for index in range(len(self.requests)) if index not in self.answers]

@@ -1,0 +1,86 @@
+"""Scheduling as callers see it: route each request, and see it through to a decision."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from shardsched.api.batching import leading_batch
+from shardsched.api.decision import Decision, Explanation, Failed, Placed, ShardTrial
+from shardsched.api.errors import ErrorCode, SchedulerError
+from shardsched.api.request import Request
+from shardsched.conf.settings import RouterSettings
+from shardsched.db.ledger import Ledger
+from shardsched.router.dispatch import Dispatcher
+from shardsched.router.journey import Trip, travel
+from shardsched.router.routing import Routing
+from shardsched.router.workers import Workers
+
+LOG = logging.getLogger(__name__)
+
+
+class Router:
+    """It keeps nothing between calls that another router would need."""
+
+    def __init__(self, settings: RouterSettings, ledger: Ledger, workers: Workers) -> None:
+        self._timeout = settings.timeout
+        self._ledger = ledger
+        self._routing = Routing(settings.routes, ledger)
+        self._dispatcher = Dispatcher(settings, workers, ledger.leases)
+
+    def schedule(self, requests: Sequence[Request]) -> list[Decision]:
+        deadline = time.monotonic() + self._timeout
+        trips = [
+            Trip(request, (), itinerary) if isinstance(itinerary, Failed) else Trip(request, itinerary.shards)
+            for request, itinerary in zip(requests, self._routing.itineraries(requests), strict=True)
+        ]
+        travel(trips, self._dispatcher.submit, deadline)
+        self._settle([trip for trip in trips if trip.undecided])
+        return [trip.decision for trip in trips if trip.decision]
+
+    def explain(self, request: Request) -> Explanation | Failed:
+        deadline = time.monotonic() + self._timeout
+        [itinerary] = self._routing.itineraries([request])
+        if isinstance(itinerary, Failed):
+            return itinerary
+        heard: list[ShardTrial] = []
+        unheard: list[Failed] = []
+        for shard in itinerary.shards:
+            trial = self._dispatcher.explain(shard, request, deadline)
+            if isinstance(trial, ShardTrial):
+                heard.append(trial)
+                if trial.fits:
+                    break
+            elif trial.error is ErrorCode.SHARD_UNAVAILABLE:
+                unheard.append(trial)
+            else:
+                return trial
+        if not heard:
+            return unheard[0]
+        main = heard[-1] if heard[-1].fits else heard[0]
+        others = [trial for trial in heard if trial is not main]
+        others += [ShardTrial(failure.shard or "", False, failure.message) for failure in unheard]
+        others.sort(key=lambda trial: itinerary.shards.index(trial.shard))
+        message = main.message + self._earlier_answer(request)
+        return Explanation(*itinerary, main.shard, main.fits, message, main.funnel, main.best, main.tied, tuple(others))
+
+    def close(self) -> None:
+        self._dispatcher.close()
+
+    def _earlier_answer(self, request: Request) -> str:
+        [earlier] = self._ledger.recall([request])
+        if isinstance(earlier, Placed):
+            return f". But it is already placed, so scheduling it would answer {earlier.placements[0].host} again"
+        return f". But scheduling it would be a conflict: {earlier.message}" if earlier else ""
+
+    def _settle(self, trips: list[Trip]) -> None:
+        """A request that no worker answered may be placed all the same, by an earlier copy or just before a crash."""
+        while trips:
+            count = leading_batch(trip.request for trip in trips)
+            batch, trips = trips[:count], trips[count:]
+            try:
+                answers = self._ledger.recall([trip.request for trip in batch])
+            except SchedulerError as error:
+                LOG.warning("Cannot look up %d unanswered requests: %s", len(batch) + len(trips), error)
+                return
+            for trip, earlier in zip(batch, answers, strict=True):
+                trip.decision = earlier or trip.decision

@@ -1,0 +1,72 @@
+"""A router on the broker."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import oslo_messaging
+
+from shardsched.api import rpc
+from shardsched.api.channel import listen, translated
+from shardsched.api.decision import Failed, ShardTrial
+from shardsched.api.request import Request
+from shardsched.conf.settings import Settings
+from shardsched.db.leases import Leases, LiveWorker, Roster
+from shardsched.db.ledger import Ledger
+from shardsched.router.endpoint import Endpoint
+from shardsched.router.router import Router
+
+LOG = logging.getLogger(__name__)
+
+# A call holds a thread until it is answered. Each shard's calls are bounded, so no shard can take them all.
+_THREADS = 8192
+# A worker that is busy with a call says so twice in this time. One that is silent for longer loses the work.
+_SILENCE_SECONDS = 4
+
+
+class BrokerWorkers:
+    def __init__(self, transport: Any, topic: str, leases: Leases) -> None:
+        self._topic, self._leases = topic, leases
+        target = oslo_messaging.Target(namespace=rpc.WORKER_NAMESPACE, version=rpc.WORKER_VERSION)
+        self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
+
+    def roster(self, needed: Collection[str]) -> Roster:
+        return self._leases.roster()
+
+    def schedule(self, worker: LiveWorker, batch: rpc.Batch, timeout: float) -> rpc.Answers:
+        return rpc.decode_answers(self._call(worker, timeout, "schedule", batch=rpc.encode(batch)))
+
+    def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
+        trial: ShardTrial | Failed = rpc.decode_trial(
+            self._call(worker, timeout, "explain", request=rpc.encode(request))
+        )
+        return trial
+
+    def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: str) -> Any:
+        topic = rpc.shard_topic(self._topic, worker.shard)
+        silence = _SILENCE_SECONDS if timeout > _SILENCE_SECONDS else None
+        client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=silence)
+        with translated("worker"):
+            return client.call({}, method, **arguments)
+
+
+class _NamespacedEndpoint(Endpoint):
+    target = oslo_messaging.Target(namespace=rpc.NAMESPACE, version=rpc.VERSION)
+
+
+class RouterService:
+    """Serves from when it is made until `stop`."""
+
+    def __init__(self, transport: Any, ledger: Ledger, settings: Settings) -> None:
+        topic = settings.router.topic
+        self._router = Router(settings.router, ledger, BrokerWorkers(transport, topic, ledger.leases))
+        # The library also listens on TOPIC.SERVER, so the name has a character that no shard's can.
+        name = f"router@{settings.host}"
+        self._server = listen(transport, topic, name, [_NamespacedEndpoint(self._router, ledger)], _THREADS)
+        LOG.info("Serving the topic %s as %s", topic, name)
+
+    def stop(self) -> None:
+        """Finish the calls in hand."""
+        self._server.stop()
+        self._server.wait()
+        self._router.close()

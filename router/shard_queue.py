@@ -1,0 +1,176 @@
+"""One shard's waiting work, and its flights to workers.
+
+Each worker has at most one call from this router. Whatever waits meanwhile goes together in the next.
+"""
+
+import logging
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from shardsched.api.batching import leading_batch
+from shardsched.api.decision import Failed
+from shardsched.api.errors import ErrorCode, Overloaded, SchedulerError, Unreachable
+from shardsched.api.rpc import Batch
+from shardsched.conf.settings import RouterSettings
+from shardsched.db.leases import Leases, LiveWorker
+from shardsched.router.directory import Directory
+from shardsched.router.parcel import Parcel
+from shardsched.router.workers import Workers
+
+LOG = logging.getLogger(__name__)
+
+# Time for an answer that was committed just before the deadline to arrive.
+_REPLY_SECONDS = 0.5
+_RETRY_SECONDS = 0.05
+
+
+class ShardQueue:
+    def __init__(
+        self,
+        shard: str,
+        settings: RouterSettings,
+        workers: Workers,
+        directory: Directory,
+        leases: Leases,
+        spawn: Callable[..., object],
+    ) -> None:
+        self._shard, self._settings = shard, settings
+        self._workers, self._directory, self._leases, self._spawn = workers, directory, leases, spawn
+        self._lock = threading.Lock()
+        self._waiting: deque[Parcel] = deque()
+        self._busy: set[str] = set()
+        self._last_used = ""
+        self._calls = self._requests = 0
+
+    def submit(self, parcel: Parcel) -> None:
+        try:
+            self._admit(len(parcel.requests))
+        except Overloaded as error:
+            parcel.failure = Failed.of(error, self._shard)
+            parcel.done(parcel)
+            return
+        with self._lock:
+            self._waiting.append(parcel)
+        self.advance()
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """Count a call that does not go through the queue against the shard's bounds. Raises Overloaded."""
+        self._admit(1)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls, self._requests = self._calls - 1, self._requests - 1
+
+    def advance(self) -> None:
+        """Send what can be sent, and fail what never can."""
+        if not self._waiting:
+            return
+        orphans: list[Parcel] = []
+        if not self._directory.live(self._shard):
+            with self._lock:
+                orphans = list(self._waiting)
+            self._directory.reread([self._shard])
+        with self._lock:
+            self._expire()
+            live = self._directory.live(self._shard)
+            if not live and self._directory.is_sure:
+                self._fail(orphans, ErrorCode.SHARD_UNAVAILABLE, f"the shard {self._shard} has no live worker")
+            while self._waiting and (idle := [worker for worker in live if worker.name not in self._busy]):
+                # The worker that was used last has the freshest table.
+                worker = next((each for each in idle if each.name == self._last_used), None) or random.choice(idle)
+                self._busy.add(worker.name)
+                self._last_used = worker.name
+                self._spawn(self._fly, worker, self._take_batch())
+
+    def _admit(self, requests: int) -> None:
+        most_calls, most_requests = self._settings.max_calls_per_shard, self._settings.max_requests_per_shard
+        with self._lock:
+            if self._calls >= most_calls or (self._calls and self._requests + requests > most_requests):
+                raise Overloaded(
+                    f"the shard {self._shard} has {self._calls} calls with {self._requests} requests in hand, "
+                    f"and takes at most {most_calls} and {most_requests}; try again later"
+                )
+            self._calls, self._requests = self._calls + 1, self._requests + requests
+
+    def _take_batch(self) -> list[Parcel]:
+        room = leading_batch(request for parcel in self._waiting for request in parcel.requests)
+        parcels = [self._waiting.popleft()]
+        room -= len(parcels[0].requests)
+        while self._waiting and (room := room - len(self._waiting[0].requests)) >= 0:
+            parcels.append(self._waiting.popleft())
+        return parcels
+
+    def _fly(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
+        try:
+            self._send(worker, parcels)
+        except Exception as error:
+            LOG.exception("The worker %s of shard %s failed", worker.name, self._shard)
+            self._fence(worker, parcels)
+            for parcel in parcels:
+                message = f"a worker of the shard {self._shard} failed: {error}".splitlines()[0]
+                parcel.failure = Failed(ErrorCode.INTERNAL_ERROR, message, self._shard)
+        with self._lock:
+            self._busy.remove(worker.name)
+            for parcel in reversed(parcels):
+                if parcel.failure or len(parcel.answers) == len(parcel.requests):
+                    self._finish(parcel)
+                else:
+                    self._waiting.appendleft(parcel)
+        self.advance()
+
+    def _send(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
+        slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
+        deadline = min(parcel.deadline for parcel in parcels)
+        requests = tuple(parcel.requests[index] for parcel, index in slots)
+        batch = Batch(requests, worker.epoch, self._directory.database_time(deadline))
+        try:
+            answers = self._workers.schedule(worker, batch, max(0, deadline - time.monotonic()) + _REPLY_SECONDS)
+        except Unreachable as error:
+            LOG.warning("Recalling %d requests from %s of shard %s: %s", len(slots), worker.name, self._shard, error)
+            self._directory.suspect(worker)
+            for parcel in parcels:
+                parcel.timed_out, parcel.last_trouble = True, str(error)
+            self._fence(worker, parcels)
+            return
+        for (parcel, index), answer in zip(slots, answers, strict=True):
+            if answer is not None:
+                parcel.answers[index] = answer
+        if any(answer is None for answer in answers):
+            self._fence(worker, parcels)
+
+    def _fence(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
+        """Make sure that the worker cannot still claim what it was sent, before anyone else is asked."""
+        while time.monotonic() < max(parcel.deadline for parcel in parcels) + _REPLY_SECONDS * 2:
+            time.sleep(_RETRY_SECONDS)
+            try:
+                self._leases.revoke(worker)
+                break
+            except SchedulerError as error:
+                for parcel in parcels:
+                    parcel.last_trouble = str(error)
+                time.sleep(_RETRY_SECONDS * 4)
+        self._directory.reread()
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for parcel in [parcel for parcel in self._waiting if parcel.deadline <= now]:
+            cause = parcel.last_trouble or self._directory.trouble
+            message = f"the shard {self._shard} did not decide it within {self._settings.timeout:g} s"
+            self._fail([parcel], ErrorCode.DEADLINE_EXCEEDED, f"{message}: {cause}" if cause else message)
+
+    def _fail(self, parcels: list[Parcel], code: ErrorCode, message: str) -> None:
+        for parcel in parcels:
+            if parcel in self._waiting:
+                self._waiting.remove(parcel)
+                parcel.failure = Failed(code, message, self._shard)
+                self._finish(parcel)
+
+    def _finish(self, parcel: Parcel) -> None:
+        self._calls, self._requests = self._calls - 1, self._requests - len(parcel.requests)
+        parcel.done(parcel)

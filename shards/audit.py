@@ -1,0 +1,56 @@
+"""The audit: the ledger's own recount, and each shard's rules held against what it holds."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from shardsched.api.fleet import Delta
+from shardsched.conf.rules import resolve
+from shardsched.conf.settings import RuleSettings
+from shardsched.db.audit import Finding, Holding, ShardState, check
+from shardsched.db.ledger import Ledger
+from shardsched.engine.cycle import Engine
+from shardsched.engine.table import HostTable
+
+
+class AuditReport(msgspec.Struct, frozen=True):
+    """`hosts` and `instances` count what was checked. Faults come before notices."""
+
+    hosts: int
+    instances: int
+    findings: tuple[Finding, ...]
+
+    @property
+    def faults(self) -> int:
+        return sum(finding.level == "fault" for finding in self.findings)
+
+
+def audit(ledger: Ledger, settings: RuleSettings) -> AuditReport:
+    books = ledger.books()
+    findings = list(check(books))
+    for shard, state in books.shards.items():
+        findings += _broken_rules(shard, state, books.holdings, settings)
+    return AuditReport(
+        hosts=len({node.host for state in books.shards.values() for node in state.nodes}),
+        instances=sum(holding.instances for holding in books.holdings),
+        findings=tuple(sorted(findings, key=lambda finding: (finding.level, finding.check, finding.subject))),
+    )
+
+
+def _broken_rules(
+    shard: str, state: ShardState, holdings: Sequence[Holding], settings: RuleSettings
+) -> Iterator[Finding]:
+    """These are notices: hosts, aggregates and rules may all change after an instance is placed."""
+    hosts = HostTable()
+    hosts.apply(Delta(state.nodes, state.usage))
+    engine = Engine(shard, hosts, resolve(settings, shard, state.aggregates).rules)
+    node_of = {node.id: node for node in state.nodes}
+    here = (holding for holding in holdings if holding.node_id in node_of)
+    # Like shapes side by side, so that the engine prepares each once.
+    for holding in sorted(here, key=lambda holding: id(holding.request)):
+        node = node_of[holding.node_id]
+        if broken := engine.objections(holding.request, node):
+            who = holding.example + (f" and {holding.instances - 1} like it" if holding.instances > 1 else "")
+            yield Finding(
+                "notice", "rules", holding.example, f"{who} on {node.host} would not pass {', '.join(broken)}"
+            )

@@ -1,0 +1,42 @@
+"""Workers inside the router's own process, for when there is no broker."""
+
+import threading
+from collections.abc import Collection
+
+from shardsched.api.decision import Failed, ShardTrial
+from shardsched.api.request import Request
+from shardsched.api.rpc import Answers, Batch
+from shardsched.conf.settings import Settings
+from shardsched.db.leases import LiveWorker, Roster
+from shardsched.db.ledger import Ledger
+from shardsched.shards.upkeep import Upkeep
+from shardsched.shards.worker import Worker
+
+
+class LocalWorkers:
+    """One worker for each shard, started when the router first needs it. Other routers never see them."""
+
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self._ledger, self._settings = ledger, settings
+        self._running: dict[str, tuple[Worker, Upkeep]] = {}
+        self._starting = threading.Lock()
+
+    def roster(self, needed: Collection[str]) -> Roster:
+        with self._starting:
+            for shard in set(needed).difference(self._running):
+                worker = Worker(shard, self._ledger, self._settings)
+                self._running[shard] = worker, Upkeep(worker, self._ledger, self._settings, lambda: None)
+                # A command seldom lives until the first periodic tidy.
+                self._running[shard][1].tidy()
+            leases = [worker.lease for worker, _ in self._running.values()]
+        return Roster(tuple(map(self._ledger.leases.current, leases)), self._ledger.now())
+
+    def schedule(self, worker: LiveWorker, batch: Batch, timeout: float) -> Answers:
+        return self._running[worker.shard][0].schedule(batch)
+
+    def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
+        return self._running[worker.shard][0].explain(request)
+
+    def close(self) -> None:
+        for _, upkeep in self._running.values():
+            upkeep.stop()

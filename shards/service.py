@@ -1,0 +1,70 @@
+"""A worker on the broker."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+import oslo_messaging
+
+from shardsched.api import rpc
+from shardsched.api.channel import listen
+from shardsched.conf.settings import Settings
+from shardsched.db.ledger import Ledger
+from shardsched.shards.upkeep import Upkeep
+from shardsched.shards.worker import Worker
+
+LOG = logging.getLogger(__name__)
+
+# Each router has one call at a time with a worker. Waiting calls need a thread only to send their heartbeats.
+_THREADS = 64
+# Long enough for every router to have reread who is alive.
+_DRAIN_SECONDS = 0.8
+
+
+class WorkerEndpoint:
+    target = oslo_messaging.Target(namespace=rpc.WORKER_NAMESPACE, version=rpc.WORKER_VERSION)
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def schedule(self, _context: object, batch: str) -> str:
+        return rpc.encode(self._worker.schedule(rpc.decode_batch(batch)))
+
+    def explain(self, _context: object, request: str) -> str:
+        return rpc.encode(self._worker.explain(rpc.decode_request(request)))
+
+
+class WorkerService:
+    """Serves from when it is made until `stop`."""
+
+    def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
+        self._transport = transport
+        self._topic = rpc.shard_topic(settings.router.topic, shard)
+        self._worker = Worker(shard, ledger, settings)
+        self._server: Any = None
+        self._binding = threading.Lock()
+        self._upkeep = Upkeep(self._worker, ledger, settings, self._listen)
+        self._listen()
+        self._upkeep.advertise(True)
+        LOG.info("Serving the shard %s as %s", shard, self._worker.lease.name)
+
+    def stop(self) -> None:
+        """Finish the work in hand, and whatever routers send before they notice."""
+        self._upkeep.advertise(False)
+        time.sleep(_DRAIN_SECONDS)
+        with self._binding:
+            self._stop_listening()
+        self._upkeep.stop()
+
+    def _listen(self) -> None:
+        with self._binding:
+            self._stop_listening()
+            endpoints: list[object] = [WorkerEndpoint(self._worker)]
+            self._server = listen(self._transport, self._topic, self._worker.lease.name, endpoints, _THREADS)
+
+    def _stop_listening(self) -> None:
+        if self._server is not None:
+            self._server.stop()
+            self._server.wait()
+            self._server = None

@@ -1,0 +1,76 @@
+"""What a worker does by the clock: renew its lease, keep its table fresh, and tidy the ledger."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from shardsched.api.errors import SchedulerError
+from shardsched.conf.settings import Settings
+from shardsched.db.leases import LEASE_SECONDS
+from shardsched.db.ledger import Ledger
+from shardsched.shards.worker import Worker
+
+LOG = logging.getLogger(__name__)
+
+_RENEW_SECONDS = LEASE_SECONDS / 4
+_CATCH_UP_SECONDS = 1.0
+_TIDY_SECONDS = 20.0
+
+
+class Upkeep:
+    """`renamed` is called when the worker has had to take a new name, because it was away and another took its own."""
+
+    def __init__(self, worker: Worker, ledger: Ledger, settings: Settings, renamed: Callable[[], None]) -> None:
+        self._worker, self._ledger, self._settings, self._renamed = worker, ledger, settings, renamed
+        self._addressable = False
+        self._renewing = threading.Lock()
+        self._stopping = threading.Event()
+        # A thread each, so that a long refresh or tidy cannot let the lease lapse.
+        self._threads = [
+            threading.Thread(target=self._repeat, args=chore, daemon=True)
+            for chore in (
+                (self._renew, _RENEW_SECONDS),
+                (worker.catch_up, _CATCH_UP_SECONDS),
+                (self.tidy, _TIDY_SECONDS),
+            )
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def advertise(self, addressable: bool) -> None:
+        """Tell routers to send work, or to stop."""
+        self._addressable = addressable
+        _attempt(self._renew)
+
+    def tidy(self) -> None:
+        self._ledger.tidy(self._worker.shard)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+        _attempt(lambda: self._ledger.leases.surrender(self._worker.lease))
+
+    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+        while not self._stopping.wait(seconds):
+            _attempt(chore)
+
+    def _renew(self) -> None:
+        worker, leases = self._worker, self._ledger.leases
+        with self._renewing:
+            # Stuck past every deadline, as in a plugin that never returns, it should be sent nothing more.
+            stuck = worker.busy_seconds > self._settings.router.timeout
+            if not leases.renew(worker.lease, addressable=self._addressable and not stuck):
+                lost = worker.lease.name
+                worker.lease = leases.acquire(worker.shard, self._settings.host)
+                LOG.warning("Another worker took the name %s; going on as %s", lost, worker.lease.name)
+                self._renamed()
+
+
+def _attempt(chore: Callable[[], None]) -> None:
+    try:
+        chore()
+    except SchedulerError as error:
+        LOG.warning("%s", error)
+    except Exception:
+        LOG.exception("A worker's periodic task failed")
