@@ -1,8 +1,11 @@
 """Servers and settings for every test. A test that stops or kills a server starts one of its own."""
 
+import contextlib
+
 import hypothesis
 import pytest
 
+from harness.deployments import Deployment
 from harness.servers import MariaDB, NotInstalled, PostgreSQL, RabbitMQ
 
 hypothesis.settings.register_profile(
@@ -17,6 +20,11 @@ hypothesis.settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_itemcollected(item):
+    if "database_url" in item.fixturenames:
+        item.add_marker("database")
 
 
 def _fail_if_skipped(report, config):
@@ -73,3 +81,21 @@ def database_url(request, tmp_path_factory):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path_factory.mktemp('sqlite') / 'test.db'}"
     return request.getfixturevalue(request.param).new_database()
+
+
+@pytest.fixture
+def deploy(tmp_path_factory):
+    """Makes a Deployment, by default on SQLite with no broker, and checks at the end that its audit has no fault."""
+    with contextlib.ExitStack() as stack:
+        made = []
+
+        def make(database_url=None, transport_url=None, config="", *, audited=True):
+            folder = tmp_path_factory.mktemp("deployment")
+            database_url = database_url or f"sqlite:///{folder / 'ledger.db'}"
+            deployment = stack.enter_context(Deployment(folder, database_url, transport_url, config))
+            if audited:
+                made.append(deployment)
+            return deployment
+
+        yield make
+        assert [found for deployment in made for found in deployment.findings() if found.level == "fault"] == []

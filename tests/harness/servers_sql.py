@@ -39,7 +39,7 @@ class MariaDB(Server):
                 "--innodb-flush-log-at-trx-commit=2",
                 "--innodb-flush-method=nosync",
                 "--innodb-doublewrite=0",
-                "--innodb-log-file-size=32M",
+                "--innodb-buffer-pool-size=512M",
                 "--debug-no-sync",
             ]
         return options

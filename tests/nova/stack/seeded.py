@@ -3,6 +3,7 @@
 import collections
 import datetime
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 from nova.objects.service import SERVICE_VERSION
 
@@ -35,11 +36,15 @@ class SeededFleet(Deployment):
             rows.add_host(host)
         for aggregate in aggregates:
             rows.add_aggregate(aggregate)
-        for database, tables in _TABLES.items():
-            with self.connect(database) as connection:
-                connection.exec_driver_sql("SET foreign_key_checks = 0")
-                for table in tables:
-                    _replace(connection, table, rows.tables[database, table])
+        with ThreadPoolExecutor() as pool:
+            for filling in [pool.submit(self._fill, database, rows) for database in _TABLES]:
+                filling.result()
+
+    def _fill(self, database, rows):
+        with self.connect(database) as connection:
+            connection.exec_driver_sql("SET foreign_key_checks = 0")
+            for table in _TABLES[database]:
+                _replace(connection, table, rows.tables[database, table])
 
     def _shared_settings(self):
         settings = super()._shared_settings()
