@@ -1,1 +1,33 @@
-"""Requests, hosts and decisions, their validation, and the client."""
+"""The public API for callers. What `__all__` lists here is kept in every later version; the submodules are not."""
+
+from shardsched.api.client import Client
+from shardsched.api.decision import Decision, Explanation, Failed, Placed, Placement, Refused
+from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
+from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
+from shardsched.api.plugins import Option
+from shardsched.api.request import Flavor, Group, Image, Request, Traits
+
+__all__ = [
+    "Aggregate",
+    "Client",
+    "Conflict",
+    "Decision",
+    "ErrorCode",
+    "Explanation",
+    "Failed",
+    "Flavor",
+    "Group",
+    "Host",
+    "Image",
+    "InvalidInput",
+    "Inventory",
+    "Option",
+    "Placed",
+    "Placement",
+    "Refused",
+    "Request",
+    "Resource",
+    "SchedulerError",
+    "Traits",
+    "Unreachable",
+]

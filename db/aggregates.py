@@ -99,7 +99,4 @@ def delete(connection: sa.Connection, names: Sequence[str]) -> None:
 
 
 def _ids(connection: sa.Connection, names: Sequence[str]) -> dict[str, int]:
-    return {
-        name: key
-        for name, key in rows_among(connection, sa.select(aggregates.c.name, aggregates.c.id), aggregates.c.name, names)
-    }
+    return dict(rows_among(connection, sa.select(aggregates.c.name, aggregates.c.id), aggregates.c.name, names))

@@ -31,7 +31,7 @@ class Kind(StrEnum):
 
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
-    return {stream: seq for stream, seq in connection.execute(_HEADS, {"shard": shard}).all()}
+    return dict(connection.execute(_HEADS, {"shard": shard}).all())
 
 
 def append(connection: sa.Connection, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:

@@ -77,7 +77,7 @@ class Database:
             hide_parameters=True,
             # `_run` ends every transaction itself, so a rollback on return would be a wasted round trip.
             pool_reset_on_return=None,
-            skip_autocommit_rollback=True,
+            skip_autocommit_rollback=isolation == "AUTOCOMMIT",
             **self._pool,
         )
 
@@ -99,7 +99,7 @@ class Database:
                     connected = True
                     result = work(connection)
                     if commit:
-                        connection.commit()
+                        _commit(connection)
                     return result
             except IntegrityError:
                 raise
@@ -115,6 +115,15 @@ class Database:
                     raise SchedulerError(f"the database {self.where} failed: {_cause(error)}") from error
                 elif not connected or (reconnects := reconnects - 1) < 0:
                     raise Unreachable(f"cannot reach the database {self.where}: {_cause(error)}") from None
+
+
+def _commit(connection: sa.Connection) -> None:
+    try:
+        connection.commit()
+    except DBAPIError:
+        # SQLAlchemy does not roll back after a failed commit, so the transaction might live on in the pool.
+        connection.invalidate()
+        raise
 
 
 def chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:

@@ -52,7 +52,7 @@ class Leases:
 
         def take(connection: sa.Connection) -> Lease | None:
             listed = sa.select(workers.c.name, workers.c.expires_at > Now()).where(workers.c.shard == shard)
-            alive = {name: is_alive for name, is_alive in connection.execute(listed).all()}
+            alive = dict(connection.execute(listed).all())
             names = (f"worker-{number}@{host[:100]}" for number in itertools.count(1))
             lease = Lease(shard, next(name for name in names if not alive.get(name)), owner)
             held = {"owner": owner, "addressable": False, "expires_at": Now() + LEASE_SECONDS}

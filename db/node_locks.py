@@ -42,13 +42,13 @@ def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Locked
 
 
 def save_usage(connection: sa.Connection, usage: Mapping[int, Usage]) -> None:
-    """Write many locked nodes in one statement. It is put together by hand, as compiling it costs more than running it."""
+    """Write many locked nodes in one statement, built by hand because compiling it would cost more than running it."""
     marker = "?" if connection.dialect.paramstyle == "qmark" else "%s"
     column = "`usage`" if connection.dialect.name == "mysql" else "usage"
     for ids in chunks(sorted(usage), _ROWS_PER_UPDATE):
         branches = " ".join(f"WHEN {node_id:d} THEN {marker}" for node_id in ids)
         listed = ", ".join(f"{node_id:d}" for node_id in ids)
         connection.exec_driver_sql(
-            f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({listed})",  # noqa: S608
+            f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({listed})",
             tuple(encode(usage[node_id]) for node_id in ids),
         )

@@ -41,7 +41,7 @@ class _Miss(NamedTuple):
 
 
 class Engine:
-    """Decides requests for one shard. A plan stays counted in the table, so later ones see it, until it is withdrawn."""
+    """Decides requests for one shard. A plan counts in the table, so later ones see it, until it is withdrawn."""
 
     def __init__(self, shard: str, hosts: HostTable, rules: Rules) -> None:
         self._shard = shard

@@ -27,7 +27,7 @@ class Plugin:
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True
-    """False promises that `passes` reads only the nodes' facts, and not `id` or `instances`. Its answer is then kept."""
+    """False promises that `passes` reads only the nodes' facts, and not `id` or `instances`, so it can be cached."""
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         """True for each node that may take one more instance."""

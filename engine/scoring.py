@@ -79,7 +79,7 @@ class Scorer:
 
 
 def _extreme(raw: Vector, fits: Mask, overall: int, sign: int) -> float:
-    """The largest (or with sign -1, smallest) value that fits. It is usually the overall one, which is quicker to find."""
+    """The largest (or with sign -1, smallest) value that fits. Usually it is the overall one, found quickly."""
     value = float(raw[overall])
     if not math.isfinite(value):
         raise ValueError(f"weigh() must give finite numbers, not {value}")

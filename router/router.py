@@ -27,8 +27,9 @@ class Router:
         self._routing = Routing(settings.routes, ledger)
         self._dispatcher = Dispatcher(settings, workers, ledger.leases)
 
-    def schedule(self, requests: Sequence[Request]) -> list[Decision]:
-        deadline = time.monotonic() + self._timeout
+    def schedule(self, requests: Sequence[Request], deadline: float | None = None) -> list[Decision]:
+        """`deadline` is on the monotonic clock, and by default `[router] timeout` from now."""
+        deadline = deadline or time.monotonic() + self._timeout
         trips = [
             Trip(request, (), itinerary) if isinstance(itinerary, Failed) else Trip(request, itinerary.shards)
             for request, itinerary in zip(requests, self._routing.itineraries(requests), strict=True)

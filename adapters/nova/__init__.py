@@ -1,0 +1,1 @@
+"""Standing in for nova-scheduler. Nothing here imports `nova`."""

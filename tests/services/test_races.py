@@ -1,0 +1,77 @@
+"""Many callers and several worker processes, on each database."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from harness.deployments import host, request, shard
+from shardsched.api import ErrorCode, Placed, Refused
+
+CALLERS = 32
+CONFIG = """
+[router]
+routes = any
+[route:any]
+shard = left, right
+[shard:left]
+ram_weight_multiplier = -1
+cpu_weight_multiplier = -1
+"""
+
+
+def race(cloud, requests):
+    with ThreadPoolExecutor(CALLERS) as callers:
+        return list(callers.map(cloud.client.schedule, requests))
+
+
+def test_racing_workers_fill_a_fleet_exactly(deploy, database_url, transport_url):
+    cloud = deploy(database_url, transport_url, CONFIG)
+    cloud.start_all(routers=2, left=2, right=2)
+    check_races(cloud)
+
+
+def check_races(cloud):
+    names = [f"h{number}" for number in range(20)]
+    aggregates = [shard("left", names[:10]), shard("right", names[10:])]
+    cloud.client.report({"hosts": [host(name, vcpu=16) for name in names], "aggregates": aggregates})
+    shuffle = random.Random(1).shuffle
+
+    # Each group asks for more than its rule allows, and the fleet has room for all that the rules do allow.
+    groups = {
+        "apart": ({"policy": "anti-affinity"}, 30, 20),
+        "pairs": ({"policy": "anti-affinity", "max_per_host": 2}, 50, 40),
+        "together": ({"policy": "affinity", "max_per_host": 6}, 12, 6),
+    }
+    grouped = [
+        request(f"{name}-{number}", group={"name": name} | rule)
+        for name, (rule, asked, _) in groups.items()
+        for number in range(asked)
+    ]
+    shuffle(grouped)
+    decisions = race(cloud, grouped)
+    where = cloud.placed()
+    on_hosts = {name: Counter(at for each, at in where.items() if each.startswith(name)) for name in groups}
+    assert on_hosts["apart"] == dict.fromkeys(names, 1)
+    assert on_hosts["pairs"] == dict.fromkeys(names, 2)
+    assert list(on_hosts["together"].values()) == [6]
+
+    # Then twice the room that is left, with every request sent twice at once.
+    singles = [request(f"single-{number}") for number in range(2 * (20 * 16 - len(where)))]
+    filling = [copy for single in singles for copy in (single, single)]
+    decisions += race(cloud, filling)
+
+    assert {type(decision) for decision in decisions} == {Placed, Refused}
+    assert {decision.error for decision in decisions if isinstance(decision, Refused)} == {ErrorCode.NO_VALID_HOST}
+    where = cloud.placed()
+    assert Counter(where.values()) == dict.fromkeys(names, 16)
+    for asked, decision in zip(grouped + filling, decisions, strict=True):
+        answered = decision.placements[0].host if isinstance(decision, Placed) else None
+        assert answered == where.get(asked["instances"][0])
+    assert cloud.findings() == ()
+
+    # With exactly as many instances as there is room for, a single refusal would be a false one.
+    cloud.client.release(list(where))
+    exact = race(cloud, [request(f"a-{number}", f"b-{number}") for number in range(60)])
+    exact += race(cloud, [request(f"c-{number}") for number in range(20 * 16 - 120)])
+    assert [decision for decision in exact if not isinstance(decision, Placed)] == []
+    assert Counter(cloud.placed().values()) == dict.fromkeys(names, 16)
