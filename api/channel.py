@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import oslo_messaging
+from amqp.exceptions import AMQPError
+from kombu.exceptions import KombuError
 from oslo_config import cfg
 from oslo_messaging.rpc.server import RPCServer
 
@@ -26,6 +28,7 @@ class BrokerChannel:
             conf([], default_config_files=[], default_config_dirs=[])
             transport, exchange = open_transport(conf, transport), exchange or rpc.EXCHANGE
         self._transport, self._topic = transport, topic
+        self._has_connected = False
         target = oslo_messaging.Target(exchange=exchange, topic=topic, namespace=rpc.NAMESPACE, version=rpc.VERSION)
         options = oslo_messaging.TransportOptions(at_least_once=True)
         self._client = oslo_messaging.get_rpc_client(
@@ -35,6 +38,10 @@ class BrokerChannel:
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
         client = self._client if timeout is None else self._client.prepare(timeout=timeout)
         with translated(f"router on the topic {self._topic}"):
+            if not self._has_connected:
+                # A first call opens its reply queue's connection, which ignores `retry`. A cast has no reply.
+                client.cast({}, "ping")
+                self._has_connected = True
             return client.call({}, method, **arguments)
 
     def close(self) -> None:
@@ -60,7 +67,7 @@ def translated(callee: str) -> Iterator[None]:
         raise Unreachable(f"no {callee} is listening; start one, or check control_exchange") from None
     except oslo_messaging.RemoteError as error:
         raise SchedulerError(f"the {callee} failed: {error.exc_type}: {error.value}") from None
-    except (oslo_messaging.MessagingException, OSError) as error:
+    except (oslo_messaging.MessagingException, KombuError, AMQPError, OSError) as error:
         raise Unreachable(f"cannot reach the broker: {error}") from None
 
 
