@@ -18,6 +18,7 @@ from shardsched.cli.files.source import Source
 # A spreadsheet that expects another separator would start a cell here, in the middle of ours.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_EMPTY_FLEET = {Column("name"), Column("shard")}
 _NAMES_IN_A_WARNING = 5
 
 
@@ -37,9 +38,6 @@ def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
     writer.writerows([row.get(column, "") for column in columns] for row in rows)
     _check_loads_back(text.getvalue(), inventory)
     return text.getvalue(), _left_out(inventory)
-
-
-_EMPTY_FLEET = {Column("name"), Column("shard")}
 
 
 def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:

@@ -7,7 +7,7 @@ from typing import Any
 from shardsched.api import limits
 from shardsched.api.conform import Bare, conform
 from shardsched.api.errors import InvalidInput, Path, quoted, suggestion
-from shardsched.api.inventory import DEFAULT_SHARD
+from shardsched.api.inventory import DEFAULT_SHARD, Membership
 from shardsched.api.validation import check_name, check_shard_name
 from shardsched.cli.files import csv_cells
 from shardsched.cli.files.csv_columns import FIELDS, Column, doubt, read_heading
@@ -15,16 +15,9 @@ from shardsched.cli.files.csv_table import Row, Table, first_row
 from shardsched.cli.files.json_documents import read_json
 from shardsched.cli.files.source import Source
 
+_SHARD = Column("shard")
+_AGGREGATES = Column("aggregates")
 _TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Membership:
-    """Where one row puts its host. None stands for a column that the file does not have."""
-
-    host: str
-    shard: str | None
-    aggregates: tuple[str, ...] | None
 
 
 @dataclass
@@ -33,13 +26,13 @@ class Sheet:
 
     source: Source
     hosts: list[dict[str, Any]] = field(default_factory=list)
-    memberships: list[Membership] = field(default_factory=list)
+    memberships: dict[str, Membership] = field(default_factory=dict)
     lines: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def locate(self, fault: InvalidInput) -> InvalidInput:
         match fault.path:
-            case ("hosts" | "memberships", int(index), *inner) if index < len(self.lines):
+            case ("hosts", int(index), *inner) if index < len(self.lines):
                 return self.source.fault(self.lines[index], f"{_column_at(tuple(inner))}{fault.cause}")
         return InvalidInput(f"{self.source.name}: {fault}")
 
@@ -123,13 +116,9 @@ def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) 
     shard = host.pop("shard", DEFAULT_SHARD if _SHARD in columns else None)
     aggregates = host.pop("aggregates", () if _AGGREGATES in columns else None)
     if shard is not None or aggregates is not None:
-        sheet.memberships.append(Membership(host["name"], shard, aggregates))
+        sheet.memberships[host["name"]] = Membership(shard, aggregates)
     sheet.hosts.append(host)
     sheet.lines.append(row.line)
-
-
-_SHARD = Column("shard")
-_AGGREGATES = Column("aggregates")
 
 
 def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:

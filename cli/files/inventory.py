@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardsched.api.errors import InvalidInput
-from shardsched.api.inventory import Inventory
+from shardsched.api.inventory import Inventory, Membership
 from shardsched.api.validation import parse_inventory
-from shardsched.cli.files.csv_inventory import Membership, missing_header, read_sheet
+from shardsched.cli.files.csv_inventory import missing_header, read_sheet
 from shardsched.cli.files.csv_table import find_table
 from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_documents
 from shardsched.cli.files.source import Source, read_source
@@ -26,7 +26,7 @@ class InventoryFile:
 
     inventory: Inventory
     locate: Callable[[InvalidInput], InvalidInput]
-    memberships: tuple[Membership, ...] = ()
+    memberships: dict[str, Membership] | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -43,7 +43,7 @@ def parse_source(source: Source) -> InventoryFile:
     if table := find_table(source, "name"):
         sheet = read_sheet(source, table)
         inventory = _parse({"hosts": sheet.hosts}, False, sheet.locate)
-        return InventoryFile(inventory, sheet.locate, tuple(sheet.memberships), tuple(sheet.warnings))
+        return InventoryFile(inventory, sheet.locate, sheet.memberships, tuple(sheet.warnings))
     if not is_csv and _OPENS_WITH_KEY.match(source.text):
         return _from_document(source)
     raise missing_header(source)

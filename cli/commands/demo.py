@@ -1,0 +1,86 @@
+"""`demo`."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sqlalchemy import URL
+
+from shardsched.api.decision import Decision, Failed, Refused
+from shardsched.api.errors import SchedulerError
+from shardsched.api.request import Request
+from shardsched.cli.commands import demo_data
+from shardsched.cli.messages import Exit
+from shardsched.cli.output import Screen, Styled, print_json
+from shardsched.cli.paging import all_rows
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.decisions import DecisionTable
+from shardsched.cli.views.explanation import draw_explanation
+from shardsched.cli.views.fleet import draw_hosts
+from shardsched.cli.wiring import open_ledger, open_scheduler
+from shardsched.conf import loading
+from shardsched.conf.settings import DatabaseSettings
+
+
+def demo(args: Namespace) -> int:
+    requests = demo_data.requests()
+    with Progress("Scheduling"), tempfile.TemporaryDirectory(prefix="shardsched-demo-") as folder:
+        loaded = _own_configuration(Path(folder))
+        with open_ledger(loaded.settings) as ledger:
+            ledger.report(demo_data.fleet())
+            with open_scheduler(loaded) as client:
+                decisions = client.schedule_many(requests)
+                refused = _refused(requests, decisions)
+                explanations = [client.explain(request) for request in refused]
+            hosts = list(all_rows(ledger.hosts))
+    if args.format == "json":
+        print_json(decisions)
+        return Exit.DONE
+    screen = Screen()
+    screen.line(Styled(f"1. A fleet of {len(hosts)} hosts in three shards, each with rules of its own", "bold cyan"))
+    screen.table(["SHARD", "GETS", "AND"], demo_data.RULES)
+    _heading(screen, f"2. {len(requests)} requests; the web servers ask to be kept apart")
+    DecisionTable(screen).add(requests, decisions)
+    _heading(screen, "3. What the hosts now hold")
+    draw_hosts(screen, hosts)
+    for request, explanation in zip(refused, explanations, strict=True):
+        _heading(screen, f"4. Why {request.instances[0]} was refused")
+        draw_explanation(screen, request, explanation)
+    screen.line()
+    screen.line("The temporary database is gone. For a fleet of your own, see `shardsched inventory load --help`.")
+    return Exit.DONE
+
+
+def _refused(requests: Sequence[Request], decisions: Sequence[Decision]) -> list[Request]:
+    for decision in decisions:
+        if isinstance(decision, Failed):
+            raise SchedulerError(f"the demo failed with {decision.error}: {decision.message}")
+    return [request for request, decision in zip(requests, decisions, strict=True) if isinstance(decision, Refused)]
+
+
+def _heading(screen: Screen, text: str) -> None:
+    screen.line()
+    screen.line(Styled(text, "bold cyan"))
+
+
+def _own_configuration(folder: Path) -> loading.Loaded:
+    """Naming both a file and a folder keeps the user's default ones out."""
+    (folder / "demo.conf").write_text(demo_data.CONFIGURATION)
+    with _without_oslo_variables():
+        loaded = loading.load([os.devnull], [str(folder)])
+    database = DatabaseSettings(URL.create("sqlite", database=str(folder / "demo.sqlite")).render_as_string())
+    return dataclasses.replace(loaded, settings=dataclasses.replace(loaded.settings, database=database))
+
+
+@contextlib.contextmanager
+def _without_oslo_variables() -> Iterator[None]:
+    """They override every file, and could send the demo's requests to a real broker."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OS_")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

@@ -1,0 +1,35 @@
+"""`explain`."""
+
+from argparse import Namespace
+
+from shardsched.api.decision import Failed
+from shardsched.cli.configuration import configured
+from shardsched.cli.files.requests import read_requests
+from shardsched.cli.messages import Exit, exit_for
+from shardsched.cli.output import Screen, print_json
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.explanation import draw_explanation
+from shardsched.cli.wiring import open_scheduler
+
+
+def explain(args: Namespace) -> int:
+    loaded = configured(args)
+    requests = read_requests(args.file)
+    screen = Screen()
+    status = Exit.DONE
+    with Progress("Explaining", len(requests)) as progress, open_scheduler(loaded) as client:
+        for index, request in enumerate(requests):
+            answer = client.explain(request)
+            progress.advance(1)
+            with progress.aside():
+                if args.format == "json":
+                    print_json([answer])
+                else:
+                    if index:
+                        screen.line()
+                    draw_explanation(screen, request, answer)
+            if isinstance(answer, Failed):
+                status = max(status, exit_for(answer.error))
+            elif not answer.fits:
+                status = max(status, Exit.REFUSED)
+    return status

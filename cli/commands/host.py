@@ -1,0 +1,63 @@
+"""`host list`, `host enable`, `host disable` and `host remove`."""
+
+from argparse import Namespace
+
+from shardsched.api import limits
+from shardsched.api.errors import InvalidInput, quoted, suggestion
+from shardsched.api.validation import parse_names
+from shardsched.cli import messages
+from shardsched.cli.configuration import configured
+from shardsched.cli.messages import Exit
+from shardsched.cli.output import Screen, count, print_json
+from shardsched.cli.paging import all_rows
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.fleet import draw_hosts
+from shardsched.cli.wiring import open_ledger
+
+
+def list_hosts(args: Namespace) -> int:
+    settings = configured(args).settings
+    with Progress("Reading hosts"), open_ledger(settings) as ledger:
+        if args.shard is not None and args.shard not in (known := ledger.shard_names()):
+            hint = suggestion(args.shard, known) or f"; the shards are {', '.join(sorted(known))}"
+            raise InvalidInput(f"no shard is named {quoted(args.shard)}{hint}")
+        hosts = [host for host in all_rows(ledger.hosts) if args.shard in (None, host.shard)]
+    if args.format == "json":
+        print_json(hosts)
+    elif hosts:
+        draw_hosts(Screen(), hosts)
+    else:
+        messages.note("No hosts. Add some with `shardsched inventory load FILE`.")
+    return Exit.DONE
+
+
+def enable(args: Namespace) -> int:
+    return _set_enabled(args, enabled=True)
+
+
+def disable(args: Namespace) -> int:
+    return _set_enabled(args, enabled=False)
+
+
+def remove(args: Namespace) -> int:
+    names = parse_names(args.names, "NAME", limits.HOSTS)
+    with open_ledger(configured(args).settings) as ledger:
+        result = ledger.remove(names)
+    for name in result.unknown:
+        messages.warn(f"no host is named {quoted(name)}")
+    if args.format == "json":
+        print_json([result])
+    else:
+        Screen().line(f"Removed {count(len(result.hosts), 'host')}.")
+    return Exit.DONE
+
+
+def _set_enabled(args: Namespace, *, enabled: bool) -> int:
+    names = parse_names(args.names, "NAME", limits.HOSTS)
+    with open_ledger(configured(args).settings) as ledger:
+        ledger.set_enabled(names, enabled)
+    if args.format == "json":
+        print_json({"name": name, "enabled": enabled} for name in names)
+    else:
+        Screen().line(f"{'Enabled' if enabled else 'Disabled'} {count(len(names), 'host')}.")
+    return Exit.DONE

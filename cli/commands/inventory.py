@@ -1,0 +1,57 @@
+"""`inventory load` and `inventory dump`."""
+
+from argparse import Namespace
+
+from shardsched.api.errors import InvalidInput
+from shardsched.cli import messages
+from shardsched.cli.configuration import configured
+from shardsched.cli.files.csv_dump import to_csv
+from shardsched.cli.files.dump import to_builtins, to_yaml
+from shardsched.cli.files.inventory import read_inventory
+from shardsched.cli.messages import Exit
+from shardsched.cli.output import Screen, count, json_line, print_bytes, print_json
+from shardsched.cli.progress import Progress
+from shardsched.cli.wiring import open_ledger
+from shardsched.conf.rules import check_overrides
+
+
+def load(args: Namespace) -> int:
+    settings = configured(args).settings
+    with Progress.reading(args.file):
+        file = read_inventory(args.file)
+    try:
+        check_overrides(file.inventory)
+    except InvalidInput as fault:
+        raise file.locate(fault) from None
+    with Progress(f"Loading {count(len(file.inventory.hosts), 'host')}"), open_ledger(settings) as ledger:
+        try:
+            result = ledger.report(file.inventory, file.memberships)
+        except InvalidInput as fault:
+            raise file.locate(fault) from None
+    for warning in (*file.warnings, *result.warnings):
+        messages.warn(warning)
+    if args.format == "json":
+        print_json([result])
+    else:
+        listed = f"{count(result.hosts, 'host')} and {count(result.aggregates, 'aggregate')}"
+        Screen().line(f"Loaded {listed}; {f'{result.changed:,} new or changed' if result.changed else 'no change'}.")
+    return Exit.DONE
+
+
+def dump(args: Namespace) -> int:
+    warnings: list[str] = []
+    settings = configured(args).settings
+    with Progress("Dumping"), open_ledger(settings) as ledger:
+        inventory = ledger.dump()
+        if args.format == "json":
+            data = json_line(to_builtins(inventory))
+        elif args.format == "yaml":
+            data = to_yaml(inventory).encode()
+        else:
+            text, warnings = to_csv(inventory)
+            # Without the mark, Excel reads UTF-8 as a legacy code page.
+            data = text.encode("utf-8" if text.isascii() else "utf-8-sig")
+    print_bytes([data])
+    for warning in warnings:
+        messages.warn(warning)
+    return Exit.DONE

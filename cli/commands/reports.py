@@ -1,0 +1,63 @@
+"""`allocations`, `status` and `audit`."""
+
+from argparse import Namespace
+
+import msgspec
+
+from shardsched.cli import messages
+from shardsched.cli.configuration import configured, configured_shards
+from shardsched.cli.messages import Exit
+from shardsched.cli.output import Screen, Styled, count, print_json
+from shardsched.cli.paging import all_rows
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.fleet import draw_allocations, draw_shards
+from shardsched.cli.wiring import open_ledger
+
+
+def allocations(args: Namespace) -> int:
+    settings = configured(args).settings
+    with Progress("Reading allocations"), open_ledger(settings) as ledger:
+        rows = list(all_rows(ledger.allocations))
+    if args.format == "json":
+        print_json(rows)
+    elif rows:
+        draw_allocations(Screen(), rows)
+    else:
+        messages.note("No instances are placed.")
+    return Exit.DONE
+
+
+def status(args: Namespace) -> int:
+    settings = configured(args).settings
+    with Progress("Reading shards"), open_ledger(settings) as ledger:
+        shards = ledger.summaries(sorted(configured_shards(settings)))
+    if args.format == "json":
+        print_json(shards)
+        return Exit.DONE
+    draw_shards(Screen(), shards, needs_workers=settings.transport_url is not None)
+    if settings.transport_url is None:
+        messages.note("No broker is configured, so workers run inside each command.")
+    elif idle := [shard.shard for shard in shards if shard.hosts and not shard.workers]:
+        messages.warn(f"no worker serves {', '.join(idle)}; run `shardsched worker --shard NAME` or `shardsched serve`")
+    return Exit.DONE
+
+
+def audit(args: Namespace) -> int:
+    # It loads the engine, which the other reports do without.
+    from shardsched.shards import audit as auditing
+
+    settings = configured(args).settings
+    with Progress("Auditing"), open_ledger(settings) as ledger:
+        report = auditing.audit(ledger, settings.rules)
+    notices = len(report.findings) - report.faults
+    if args.format == "json":
+        print_json([{"faults": report.faults, "notices": notices} | msgspec.structs.asdict(report)])
+    else:
+        screen = Screen()
+        if report.findings:
+            colours = {"fault": "red", "notice": "yellow"}
+            rows = ((Styled(each.level, colours[each.level]), each.check, each.message) for each in report.findings)
+            screen.table(["LEVEL", "CHECK", "FINDING"], rows)
+        checked = f"{count(report.instances, 'instance')} on {count(report.hosts, 'host')}"
+        screen.line(f"Audited {checked}: {count(report.faults, 'fault')}, {count(notices, 'notice')}.")
+    return Exit.REFUSED if report.faults else Exit.DONE

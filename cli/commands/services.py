@@ -1,0 +1,26 @@
+"""`router`, `worker` and `serve`."""
+
+import functools
+from argparse import Namespace
+from collections.abc import Callable
+
+from shardsched.api.validation import check_shard_name
+from shardsched.cli import services
+from shardsched.conf import loading
+
+
+def router(args: Namespace) -> int:
+    return services.run_router(_loader(args))
+
+
+def worker(args: Namespace) -> int:
+    check_shard_name(args.shard)
+    return services.run_workers(_loader(args), args.shard, args.workers)
+
+
+def serve(args: Namespace) -> int:
+    return services.serve(_loader(args), args.workers)
+
+
+def _loader(args: Namespace) -> Callable[[], loading.Loaded]:
+    return functools.partial(loading.load, args.config_files, args.config_dirs)

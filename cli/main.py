@@ -1,0 +1,61 @@
+"""The `shardsched` command."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from shardsched.cli import messages
+from shardsched.cli.messages import Exit
+from shardsched.cli.parser import parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the locale cannot encode is spelt out, not a crash.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _run(argv)
+        sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        messages.error("interrupted", interrupt)
+        return Exit.INTERRUPTED
+    except BrokenPipeError as closed:
+        _discard_output()
+        if hasattr(closed, "__notes__"):
+            messages.error("the output was closed", closed)
+        return Exit.PIPE_CLOSED
+    except OSError as failure:
+        _discard_output()
+        messages.error(failure, failure)
+        return Exit.REFUSED
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        args = parse(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    if args.run is None:
+        args.parser.print_help(sys.stderr)
+        return Exit.BAD_INPUT
+
+    from shardsched.api.errors import SchedulerError
+
+    module, _, function = args.run.partition(":")
+    command = getattr(importlib.import_module(f"shardsched.cli.commands.{module}"), function)
+    try:
+        return int(command(args))
+    except SchedulerError as failure:
+        messages.error(failure, failure)
+        return messages.exit_for(failure.code)
+
+
+def _discard_output() -> None:
+    """Python flushes stdout again as it exits, and would report the same failure."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,220 @@
+"""The command line's grammar and help. Nothing heavy is imported here, so that `--help` is instant."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from shardsched.cli.messages import printable
+
+_DESCRIPTION = """\
+Picks hosts for instances. A router sends each request to a shard, a worker of that
+shard picks the hosts, and one shared database judges every claim."""
+
+_GET_STARTED = """\
+get started (with no configuration, everything runs in this process, on SQLite):
+  shardsched demo
+  printf 'name,VCPU,MEMORY_MB\\nhost-1,16,65536\\n' | shardsched inventory load -
+  echo '{"instances": ["web-1"], "resources": {"VCPU": 2}}' | shardsched schedule -
+  shardsched allocations
+  shardsched release web-1
+
+as a service (set transport_url and [database] connection in a configuration file):
+  shardsched --config-file shardsched.conf config check
+  shardsched --config-file shardsched.conf db sync
+  shardsched --config-file shardsched.conf serve
+
+exit status:
+  0  all done
+  1  something was refused or in conflict, or the audit found a fault
+  2  bad input or configuration; nothing changed
+  3  a service is unreachable
+
+`shardsched COMMAND --help` tells more."""
+
+_INVENTORY = """\
+YAML (or the same as JSON):
+  hosts:
+    - name: ssd-01
+      resources:
+        VCPU: {total: 64, reserved: 4, allocation_ratio: 4.0}
+        MEMORY_MB: 262144
+      traits: [HW_CPU_X86_AVX2]
+      labels: {rack: r1}
+  aggregates:
+    - {name: fast, hosts: [ssd-01], metadata: {shard: ssd, availability_zone: az1}}
+
+CSV:
+  name,VCPU,MEMORY_MB,shard,aggregates,traits,label:rack
+  ssd-01,64,262144,ssd,az1;fast,HW_CPU_X86_AVX2,r1
+
+The hosts and aggregates that the file lists are added or replaced, all or none.
+A CSV row changes only its own host's memberships. Allocations are never touched."""
+
+_REQUESTS = """\
+a request (only `instances` and `resources`, which is per instance, are required):
+  {"instances": ["web-1", "web-2"], "resources": {"VCPU": 2, "MEMORY_MB": 4096},
+   "flavor": {"name": "ssd.small"}, "project": "shop", "zone": "az1",
+   "traits": {"required": ["HW_CPU_X86_AVX2"], "forbidden": []},
+   "group": {"name": "web", "policy": "anti-affinity"}}"""
+
+_ADOPTED = """\
+a request names the host where its instances run:
+  {"instances": ["web-1"], "resources": {"VCPU": 2}, "host": "ssd-01"}"""
+
+_REQUEST_FILE = "requests as JSON Lines, JSON or YAML; - for standard input"
+_INVALID_CHOICE = re.compile(r"invalid choice: '(.*)' \(choose from (.*)\)")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+    def error(self, message: str) -> NoReturn:
+        if choice := _INVALID_CHOICE.search(message):
+            message = message.replace(choice[0], f"unknown: {choice[1]!r}", 1)
+            known = choice[2].replace("'", "").split(", ")
+            message += _nearest(choice[1], known) or f"; choose from {', '.join(known)}"
+        self.exit(2, f"error: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+    def option_names(self) -> list[str]:
+        return [name for action in self._actions for name in action.option_strings]
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"shardsched {version('shardsched')}")
+        parser.exit()
+
+
+class _Family:
+    """A parser's subcommands."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self._choices = parser.add_subparsers(title="commands", metavar="COMMAND")
+        parser.set_defaults(run=None, parser=parser)
+
+    def family(self, name: str, summary: str) -> "_Family":
+        return _Family(self._add(name, summary, None))
+
+    def command(
+        self, name: str, run: str, summary: str, epilog: str | None = None, formats: Sequence[str] = ("table", "json")
+    ) -> argparse.ArgumentParser:
+        """`run` is `module:function` under `commands`."""
+        parser = self._add(name, summary, epilog)
+        parser.set_defaults(run=run, parser=parser)
+        if formats:
+            explanation = "json prints one object a line (default: %(default)s)"
+            parser.add_argument("--format", "-f", choices=formats, default=formats[0], help=explanation)
+        _add_configuration(parser, "later_")
+        return parser
+
+    def _add(self, name: str, summary: str, epilog: str | None) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        parser: argparse.ArgumentParser = self._choices.add_parser(
+            name, help=summary, description=description, epilog=epilog
+        )
+        return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """`run` is None when no command was given. `parser` is the parser of the innermost one."""
+    root = _build()
+    args, unknown = root.parse_known_args(argv)
+    if unknown:
+        hint = _nearest(unknown[0].partition("=")[0], args.parser.option_names()) if unknown[0][:1] == "-" else ""
+        args.parser.error(f"unexpected argument {unknown[0]!r}{hint}")
+    # A subcommand's values would replace those given before it, so they are gathered apart.
+    args.config_files += getattr(args, "later_config_files", [])
+    args.config_dirs += getattr(args, "later_config_dirs", [])
+    return args
+
+
+def _build() -> _Parser:
+    root = _Parser(prog="shardsched", description=_DESCRIPTION, epilog=_GET_STARTED)
+    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    _add_configuration(root, "")
+    commands = _Family(root)
+    commands.command("demo", "demo:demo", "schedule a mix on a sample fleet, in a temporary database")
+    _add_fleet(commands)
+    _add_placement(commands)
+    _add_reports(commands)
+    _add_services(commands)
+    return root
+
+
+def _add_configuration(parser: argparse.ArgumentParser, prefix: str) -> None:
+    for option, metavar, summary in (
+        ("file", "FILE", "a configuration file; repeatable, and the later wins"),
+        ("dir", "DIR", "a folder of *.conf files, read after the files; repeatable"),
+    ):
+        dest = f"{prefix}config_{option}s"
+        parser.add_argument(f"--config-{option}", dest=dest, action="append", default=[], metavar=metavar, help=summary)
+
+
+def _add_fleet(commands: _Family) -> None:
+    inventory = commands.family("inventory", "load or dump hosts and aggregates")
+    load = inventory.command("load", "inventory:load", "add or replace hosts and aggregates", _INVENTORY)
+    load.add_argument("file", metavar="FILE", help="YAML, JSON or CSV; - for standard input")
+    inventory.command(
+        "dump", "inventory:dump", "print the fleet in a form that loads back", None, ("yaml", "json", "csv")
+    )
+
+    host = commands.family("host", "list, enable, disable or remove hosts")
+    listing = host.command("list", "host:list_hosts", "show a row per host, with its shard and use")
+    listing.add_argument("--shard", metavar="NAME", help="only this shard's hosts")
+    for name, summary in (
+        ("enable", "let hosts take new instances"),
+        ("disable", "keep new instances off hosts; those that they hold stay"),
+        ("remove", "remove hosts that hold no instances"),
+    ):
+        host.command(name, f"host:{name}", summary).add_argument("names", metavar="NAME", nargs="+", help="a host")
+
+
+def _add_placement(commands: _Family) -> None:
+    for name, run, summary, epilog in (
+        ("schedule", "placement:schedule", "place a file's requests, in order", _REQUESTS),
+        ("explain", "explain:explain", "show how requests would be decided; claims nothing", _REQUESTS),
+        ("adopt", "placement:adopt", "record instances that are already running", _ADOPTED),
+    ):
+        commands.command(name, run, summary, epilog).add_argument("file", metavar="FILE", help=_REQUEST_FILE)
+    release = commands.command("release", "placement:release", "free instances; an unknown one is no error")
+    release.add_argument(
+        "ids", metavar="ID", nargs="+", help="an instance's name, or a request's id for all of its instances"
+    )
+
+
+def _add_reports(commands: _Family) -> None:
+    commands.command("allocations", "reports:allocations", "show a row per instance, with its host")
+    commands.command("status", "reports:status", "show a row per shard: hosts, workers, capacity and use")
+    commands.command("audit", "reports:audit", "recompute usage and rules, and report any broken promise")
+
+
+def _add_services(commands: _Family) -> None:
+    config = commands.family("config", "check the configuration")
+    config.command("check", "config:check", "show every mistake, and each shard's settings with their sources")
+    database = commands.family("db", "create or upgrade the database's schema")
+    database.command("sync", "database:sync", "create or upgrade the schema")
+
+    serve = commands.command("serve", "services:serve", "run a router and every shard's workers", formats=())
+    commands.command("router", "services:router", "run a router", formats=())
+    worker = commands.command("worker", "services:worker", "run one shard's workers", formats=())
+    worker.add_argument("--shard", metavar="NAME", required=True, help="the shard to serve")
+    serve.add_argument("--workers", metavar="N", type=_positive, default=1, help="workers a shard (default: 1)")
+    worker.add_argument(
+        "--workers", metavar="N", type=_positive, help="keep N worker processes running (default: be the one worker)"
+    )
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _nearest(word: str, known: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

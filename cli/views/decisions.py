@@ -1,0 +1,50 @@
+"""Decisions as a table that grows while they arrive."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from shardsched.api.decision import Decision, Placed, Refused
+from shardsched.api.request import Request
+from shardsched.cli.output import Cell, Screen, Styled, count
+
+_HEADINGS = ("INSTANCE", "STATUS", "SHARD", "HOST", "DETAIL")
+
+
+class DecisionTable:
+    """`done` is the word for a request that succeeded."""
+
+    def __init__(self, screen: Screen, done: str = "placed") -> None:
+        self._screen = screen
+        self._done = done
+        self._tally: Counter[str] = Counter()
+
+    def add(self, requests: Sequence[Request], decisions: Sequence[Decision]) -> None:
+        is_first = not self._tally
+        rows = [row for pair in zip(requests, decisions, strict=True) for row in self._rows(*pair)]
+        if is_first:
+            self._screen.table(_HEADINGS, rows)
+        else:
+            self._screen.more_rows(rows)
+
+    def summary(self) -> str:
+        outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in self._tally.items())
+        return f"{count(self._tally.total(), 'request')}: {outcomes or 'nothing to do'}."
+
+    def _rows(self, request: Request, decision: Decision) -> Iterator[Sequence[Cell]]:
+        if isinstance(decision, Placed):
+            self._tally[self._done] += 1
+            for each in decision.placements:
+                alternates = f"alternates: {', '.join(each.alternates)}" if each.alternates else ""
+                yield each.instance, Styled(self._done, "green"), decision.shard, each.host, Styled(alternates, "dim")
+        elif isinstance(decision, Refused):
+            self._tally["refused"] += 1
+            yield instances_of(request), Styled("refused", "yellow"), decision.shard, "-", decision.message
+        else:
+            self._tally["failed"] += 1
+            status = Styled(decision.error.value, "red")
+            yield instances_of(request), status, decision.shard or "-", "-", decision.message
+
+
+def instances_of(request: Request) -> str:
+    first, others = request.instances[0], len(request.instances) - 1
+    return f"{first} and {others:,} more" if others else first

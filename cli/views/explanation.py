@@ -1,0 +1,64 @@
+"""An explanation: the route, then each shard's funnel and best hosts."""
+
+from collections.abc import Sequence
+
+from shardsched.api.decision import Candidate, Explanation, Failed, FunnelStep, ShardTrial
+from shardsched.api.request import Request
+from shardsched.cli.output import Cell, Heading, Screen, Styled
+from shardsched.cli.views.amounts import amounts
+from shardsched.cli.views.decisions import instances_of
+
+
+def draw_explanation(screen: Screen, request: Request, answer: Explanation | Failed) -> None:
+    screen.line(Styled("Request  ", "bold"), f"{instances_of(request)}: {amounts(request.resources)}")
+    if isinstance(answer, Failed):
+        screen.line(Styled("Result   ", "bold"), Styled(answer.error.value, "red"), f": {answer.message}")
+        return
+    screen.line(Styled("Route    ", "bold"), answer.route_reason)
+    screen.line(Styled("Shards   ", "bold"), ", then ".join(answer.shards))
+    order = {shard: index for index, shard in enumerate(answer.shards)}
+    trials: list[Explanation | ShardTrial] = [answer, *answer.others]
+    for trial in sorted(trials, key=lambda trial: order.get(trial.shard, len(order))):
+        screen.line()
+        _draw_trial(screen, trial)
+
+
+def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
+    verdict = Styled("can take it", "green") if trial.fits else Styled("cannot take it", "yellow")
+    screen.line(Styled(f"Shard {trial.shard}: ", "bold"), verdict)
+    screen.line(f"  {trial.message}")
+    if trial.funnel:
+        screen.line()
+        _draw_funnel(screen, trial.funnel)
+    if trial.best:
+        screen.line()
+        _draw_best(screen, trial.best)
+        if trial.tied > 1:
+            screen.line(Styled(f"  {trial.tied:,} hosts have the best score; one is picked at random.", "dim"))
+
+
+def _draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
+    rows: list[list[Cell]] = []
+    most = before = funnel[0].left
+    for step in funnel:
+        removed = f"-{before - step.left:,}" if step.left < before else ""
+        bar = Styled(screen.bar(step.left / most), "cyan") if step.left else Styled("none left", "red")
+        rows.append([step.step, removed, step.left, bar])
+        before = step.left
+    screen.table(["STEP", Heading("REMOVED", "right"), Heading("HOSTS LEFT", "right"), ""], rows, indent=2)
+
+
+def _draw_best(screen: Screen, best: Sequence[Candidate]) -> None:
+    multipliers: dict[str, set[float]] = {}
+    for candidate in best:
+        for share in candidate.shares:
+            multipliers.setdefault(share.weigher, set()).add(share.multiplier)
+    # An aggregate can give its hosts a multiplier of their own, and then the heading can name none.
+    titles = [f"{weigher} x{min(seen):g}" if len(seen) == 1 else weigher for weigher, seen in multipliers.items()]
+    rows = []
+    for candidate in best:
+        shares = {share.weigher: f"{share.share:z.3f} ({share.raw:z,.10g})" for share in candidate.shares}
+        rows.append([candidate.host, f"{candidate.score:z.3f}", *(shares.get(name, "") for name in multipliers)])
+    screen.table(["BEST HOSTS", *(Heading(title, "right") for title in ("SCORE", *titles))], rows, indent=2)
+    if multipliers:
+        screen.line(Styled("  Each weigher's share of the score, with the value that it weighed in brackets.", "dim"))

@@ -1,0 +1,120 @@
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from shardsched.db.schema import claims
+
+pytestmark = pytest.mark.usefixtures("fleet")
+
+ON_SMALL = [{"instances": ["a"], "resources": {"VCPU": 4}, "host": "small"}]
+
+
+def hosts(run, field):
+    return {row["name"]: row[field] for row in run("host list --format json").rows}
+
+
+def aggregates(run):
+    return {each.pop("name"): each for each in run("inventory dump --format json").rows[0]["aggregates"]}
+
+
+@pytest.mark.parametrize("form", ["yaml", "json"])
+def test_a_dump_makes_the_same_fleet_in_another_database(run, form):
+    run("host disable small")
+    dumped = run(f"inventory dump --format {form}").out
+    Path("other.conf").write_text("[database]\nconnection = sqlite:///other.db\n")
+    assert run("--config-file other.conf inventory load", file=dumped).status == 0
+    assert run("--config-file other.conf host list -f json").rows == run("host list -f json").rows
+    assert run(f"inventory dump --config-file other.conf --format {form}").out == dumped
+
+
+def test_a_csv_dump_says_what_it_leaves_out_and_loading_it_changes_nothing(run):
+    dumped = run("inventory dump --format csv")
+    assert "CSV cannot hold the metadata of these aggregates: 'fast'" in dumped.err
+    assert run("inventory load -f json", file=dumped.out).rows[0]["changed"] == 0
+
+
+def test_a_csv_row_speaks_only_for_its_own_host(run):
+    run("inventory load", file="name,VCPU,shard,aggregates\nssd-2,8,ssd,fast\ngpu-1,8,gpu,\n")
+    run("inventory load", file="name;VCPU;shard\ngpu-2;8;gpu\n")
+    assert aggregates(run) == {
+        "fast": {"hosts": ["ssd-1", "ssd-2"], "metadata": {"shard": "ssd", "availability_zone": "az1"}},
+        "gpu": {"hosts": ["gpu-1", "gpu-2"], "metadata": {"shard": "gpu"}},
+    }
+    moved = run("inventory load", file="name,VCPU,shard\nssd-2,8,gpu\ngpu-1,8,\n")
+    assert "availability_zone" in moved.err
+    run("inventory load", file="name,VCPU\ngpu-2,16\n")
+    shards = hosts(run, "shard")
+    assert [shards[name] for name in ("ssd-1", "ssd-2", "gpu-1", "gpu-2")] == ["ssd", "gpu", "default", "gpu"]
+
+
+NEW_HOST = "hosts: [{name: new, resources: {VCPU: 1}}]\naggregates:\n- name: x\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "cause"),
+    [
+        (NEW_HOST + "  hosts:\n  - new\n  - smal\n", 6, "did you mean 'small'"),
+        (NEW_HOST + "  metadata:\n    shard: x\n    conf:ram_weight_multiplier: lots\n", 6, "'lots'"),
+        ("name,VCPU,shard,aggregates\nnew,1,,\nnewer,1,gpu,fast\n", 3, "in the shard ssd"),
+    ],
+)
+def test_a_fault_that_only_the_ledger_can_see_has_its_line_and_changes_nothing(run, file, line, cause):
+    before = run("inventory dump").out
+    ran = run("inventory load", file=file)
+    assert (ran.status, ran.out) == (2, "")
+    assert f"input, line {line}: " in ran.err
+    assert cause in ran.err
+    assert run("inventory dump").out == before
+
+
+def test_maintenance(run):
+    run("schedule", file=ON_SMALL)
+    assert run("host disable small large").status == 0
+    assert run("host enable large").status == 0
+    assert run("host disable large ssd1").status == 2
+    assert hosts(run, "enabled") == {"small": False, "large": True, "ssd-1": True}
+    assert run("host remove small large").status == 1
+    assert run("host remove large gone -f json").rows[0]["unknown"] == ["gone"]
+    assert hosts(run, "instances") == {"small": 1, "ssd-1": 0}
+
+
+def test_host_list_shows_use_and_can_keep_to_a_shard(run):
+    run("schedule", file=ON_SMALL)
+    assert run("host list").out.splitlines()[2].split()[:6] == ["small", "default", "enabled", "1", "4/4", "100%"]
+    assert [row["name"] for row in run("host list --shard ssd -f json").rows] == ["ssd-1"]
+    assert "did you mean 'ssd'" in run("host list --shard sssd").err
+
+
+def test_names_are_shown_whole_and_as_text(run):
+    name = "[bold red]:smile:" + "x" * 200 + "\u202e"
+    run("inventory load", file=[{"hosts": [{"name": name, "resources": {"VCPU": 1}}]}])
+    assert name[:-1] + "\\u202e " in run("host list").out
+    assert name in hosts(run, "shard")
+
+
+def test_status_has_a_row_per_shard_and_is_no_failure_without_workers(run):
+    run("schedule", file=ON_SMALL)
+    ran = run("status --format json")
+    assert [
+        (row["shard"], row["hosts"], row["workers"], row["capacity"]["VCPU"], row["used"]["VCPU"]) for row in ran.rows
+    ] == [
+        ("default", 2, 0, 20, 4),
+        ("ssd", 1, 0, 8, 0),
+    ]
+    table = run("status")
+    assert (ran.status, table.status) == (0, 0)
+    assert "4/20  20%" in table.out
+
+
+def test_audit_passes_a_shrunken_host_and_fails_a_damaged_ledger(run):
+    run("schedule", file=ON_SMALL)
+    run("inventory load", file="name,VCPU\nsmall,2\n")
+    noticed = run("audit")
+    assert noticed.status == 0
+    assert "notice" in noticed.out.splitlines()[1]
+    with closing(sqlite3.connect("data/shardsched/shardsched.sqlite")) as database, database:
+        database.execute(f"DELETE FROM {claims.name}")
+    failed = run("audit --format json")
+    assert (failed.status, failed.rows[0]["faults"]) == (1, 1)
