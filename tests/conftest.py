@@ -5,7 +5,6 @@ import contextlib
 import hypothesis
 import pytest
 
-from harness.deployments import Deployment
 from harness.servers import MariaDB, NotInstalled, PostgreSQL, RabbitMQ
 
 hypothesis.settings.register_profile(
@@ -86,6 +85,9 @@ def database_url(request, tmp_path_factory):
 @pytest.fixture
 def deploy(tmp_path_factory):
     """Makes a Deployment, by default on SQLite with no broker, and checks at the end that its audit has no fault."""
+    # Late, because oslo.messaging loads eventlet if it is installed, and the Nova tests must rule that out first.
+    from harness.deployments import Deployment
+
     with contextlib.ExitStack() as stack:
         made = []
 
