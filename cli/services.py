@@ -16,12 +16,12 @@ from oslo_log import log
 
 from shardsched.api.channel import open_transport
 from shardsched.api.errors import InvalidInput
+from shardsched.cli import nova_wiring
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.router.service import RouterService
 from shardsched.shards.service import WorkerService
 
 LOG = logging.getLogger(__name__)
@@ -36,7 +36,13 @@ Load = Callable[[], Loaded]
 
 
 def run_router(load: Load) -> int:
-    return _run_here(_prepare(load), RouterService)
+    loaded = _prepare(load)
+    nova_wiring.check_before_routing(loaded)
+    return _run_here(loaded, nova_wiring.start_router)
+
+
+def run_service(load: Load, start: Start) -> int:
+    return _run_here(_prepare(load), start)
 
 
 def run_workers(load: Load, shard: str, count: int | None) -> int:
@@ -54,6 +60,7 @@ def run_workers(load: Load, shard: str, count: int | None) -> int:
 
 def serve(load: Load, workers_per_shard: int) -> int:
     loaded = _prepare(load)
+    nova_wiring.check_before_routing(loaded)
     shards = _shards(loaded.settings)
     manager = _manager(loaded)
     # The router's calls in hand need the workers, so those stop after it.
@@ -61,7 +68,9 @@ def serve(load: Load, workers_per_shard: int) -> int:
     for shard in sorted(shards):
         start = functools.partial(WorkerService, shard)
         manager.add(_Child, workers_per_shard, (shard, loaded, start), {"stop_after": router_stopped})
-    manager.add(_Child, 1, ("router", loaded, RouterService), {"stopped": router_stopped})
+    for name, companion in nova_wiring.companions(loaded.settings).items():
+        manager.add(_Child, 1, (name, loaded, companion), {"stop_after": router_stopped})
+    manager.add(_Child, 1, ("router", loaded, nova_wiring.start_router), {"stopped": router_stopped})
     manager.run()
     return 0
 
@@ -81,7 +90,7 @@ def _prepare(load: Load) -> Loaded:
 
 def _shards(settings: Settings) -> set[str]:
     with open_ledger(settings) as ledger:
-        return ledger.shard_names() | configured_shards(settings)
+        return ledger.shard_names() | configured_shards(settings) | nova_wiring.declared_shards(settings)
 
 
 @contextmanager

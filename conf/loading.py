@@ -1,6 +1,7 @@
 """Read the configuration into frozen settings. Each call starts afresh, so a reload is another call."""
 
 import functools
+import itertools
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from typing import Any
 from oslo_config import cfg
 
 from shardsched.api.errors import InvalidInput
-from shardsched.conf import libraries, options, sources, urls, values
+from shardsched.conf import libraries, nova_files, nova_mode, options, sources, values
+from shardsched.conf.databases import database_settings
+from shardsched.conf.ini import Block
 from shardsched.conf.problems import Place, Problem
 from shardsched.conf.routes import build_routes
 from shardsched.conf.schema import SHARD_PREFIX
@@ -47,41 +50,58 @@ def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> 
     problems: list[Problem] = []
     machine = socket.gethostname()
     files = sources.find_files(config_files, config_dirs, problems)
-    blocks = [block for file in files for block in sources.read_file(file, problems)]
-    sections = merge([*blocks, *sources.read_environment()], machine, problems)
+    blocks, novas = _read(files, problems)
+    sections = merge(blocks, machine, problems, novas)
+    if novas is None:
+        nova_mode.check_outside_nova_mode(sections, problems)
+    ledger = "database" if novas is None else "shardsched_database"
     general = _with_defaults(sections.get("DEFAULT", Section()), options.GENERAL)
     router = _with_defaults(sections.get("router", Section()), options.ROUTER)
     router["routes"] = build_routes(sections, problems)
     settings = Settings(
         host=general["host"] or machine,
         transport_url=general["transport_url"],
-        database=_database(sections.get("database", Section()), problems),
+        database=_ledger(ledger, sections.get(ledger, Section()), problems),
         router=RouterSettings(**router),
         rules=_rules(sections, problems),
+        nova=None if novas is None else nova_mode.build_nova(sections, problems),
     )
     order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
     problems = sorted(dict.fromkeys(problems), key=lambda found: (order.get(found.file, -1), found.line or 0))
     if any(problem.is_error for problem in problems):
         return None, problems
     for_oslo = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
+    if settings.nova:
+        # It names queues after the program and needs Nova's lock folder. Callers cannot tell whether we use it.
+        for_oslo.get("oslo_messaging_rabbit", {}).pop("use_queue_manager", None)
     return Loaded(settings, tuple(files), tuple(problems), for_oslo), problems
+
+
+def _read(files: Sequence[str], problems: list[Problem]) -> tuple[list[Block], set[str] | None]:
+    """Every source's blocks and, in Nova mode, which files are Nova's."""
+    faults: dict[str, list[Problem]] = {file: [] for file in files}
+    by_file = {file: sources.read_file(file, faults[file]) for file in files}
+    environment = list(sources.read_environment())
+    novas = None
+    if nova_files.is_nova_mode(itertools.chain(*by_file.values(), environment)):
+        novas = nova_files.novas_among(by_file)
+        for file in novas:
+            if (as_nova_reads_it := nova_files.reread(file)) is not None:
+                by_file[file], faults[file] = as_nova_reads_it, []
+    problems += itertools.chain(*faults.values())
+    blocks = [*(block for file in files for block in by_file[file]), *environment]
+    return blocks, novas if nova_files.is_nova_mode(blocks) else None
 
 
 def _with_defaults(section: Section, opts: Mapping[str, cfg.Opt]) -> dict[str, Any]:
     return {name: values.default(opt) for name, opt in opts.items()} | section.values
 
 
-def _database(section: Section, problems: list[Problem]) -> DatabaseSettings:
-    for name, place in section.places.items():
-        if name not in options.DATABASE:
-            problems.append(place.warning(f"[database] {name} has no effect on shardsched; remove it"))
-    chosen = _with_defaults(section, options.DATABASE)
-    return DatabaseSettings(
-        url=urls.with_parameters(chosen["connection"] or urls.default_database_url(), chosen["connection_parameters"]),
-        max_pool_size=chosen["max_pool_size"],
-        max_overflow=chosen["max_overflow"],
-        connection_recycle_time=chosen["connection_recycle_time"],
-    )
+def _ledger(name: str, section: Section, problems: list[Problem]) -> DatabaseSettings:
+    for key, place in section.places.items():
+        if key not in options.DATABASE:
+            problems.append(place.warning(f"[{name}] {key} has no effect on shardsched; remove it"))
+    return database_settings(section)
 
 
 def _rules(sections: Mapping[str, Section], problems: list[Problem]) -> RuleSettings:
@@ -94,7 +114,8 @@ def _rules(sections: Mapping[str, Section], problems: list[Problem]) -> RuleSett
                     base[key] = Setting(values.default(opt), "default")
                 except ValueError as fault:
                     problems.append(Place().error(f"[{name}] {key}: {fault}"))
-        base |= _settings_in(name, section)
+        base |= {key: setting for key, setting in _settings_in(name, section).items() if key in opts}
+    base |= _settings_in("metrics", sections.get("metrics", Section()))
     shards = {
         name.removeprefix(SHARD_PREFIX): _settings_in(name, section)
         for name, section in sections.items()

@@ -89,6 +89,18 @@ DATABASE: Final = _by_name(
     ]
 )
 
+
+def _connection(meaning: str) -> dict[str, cfg.Opt]:
+    return _by_name([CheckedOpt("connection", types.String(), urls.check_database_url, secret=True, help=meaning)])
+
+
+# Each also takes the other options of [database].
+NOVA_DATABASES: Final = {
+    "api_database": _connection("Nova's API database. Setting it, as nova.conf does, turns Nova mode on."),
+    "placement_database": _connection("In Nova mode, Placement's database. It is only read."),
+    "shardsched_database": _connection("In Nova mode, the ledger's database, since [database] is then Nova's cell0."),
+}
+
 ROUTER: Final = _by_name(
     [
         CheckedOpt(
@@ -123,6 +135,12 @@ ROUTER: Final = _by_name(
             default=RouterSettings.max_requests_per_shard,
             min=1,
             help="Requests that one router lets wait for one shard. Further ones get `overloaded`.",
+        ),
+        cfg.BoolOpt(
+            "nova_protocol",
+            default=RouterSettings.nova_protocol,
+            help="Outside Nova mode, answer nova-scheduler's methods too, from shardsched's own ledger. "
+            "Nothing is claimed in Placement, so this is for trials, never for a real cloud.",
         ),
     ]
 )
@@ -189,6 +207,7 @@ def by_section() -> dict[str, dict[str, cfg.Opt]]:
         "router": ROUTER,
         "scheduler": SCHEDULER,
         "filter_scheduler": filter_scheduler(),
+        **NOVA_DATABASES,
     }
 
 

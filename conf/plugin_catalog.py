@@ -96,6 +96,8 @@ def _why_unusable(name: str, usable: Mapping[str, Installed], kind: str, noun: s
         return f"separate the names in {shown(name)} with commas"
     known = sorted(usable[kind].classes) + ([ALL_WEIGHERS] if kind == WEIGHERS else [])
     hint = suggestion(name.rpartition(".")[2], known) or f"; those installed are {', '.join(known)}"
+    if "." in name.strip("."):
+        hint = f" (an out-of-tree class for Nova must be ported to a {kind} plugin){hint}"
     return f"no {noun} named {shown(name)} is installed{hint}"
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Final
 
 from oslo_config import cfg, types
@@ -10,7 +10,7 @@ from oslo_config import cfg, types
 from shardsched.api import plugins
 from shardsched.api.errors import InvalidInput, suggestion
 from shardsched.api.validation import check_shard_name
-from shardsched.conf import libraries, options
+from shardsched.conf import libraries, nova_files, nova_options, options
 from shardsched.conf.problems import shown, without_password
 from shardsched.conf.values import CheckedOpt
 
@@ -23,8 +23,11 @@ class Unknown(Exception):
 
 
 class Schema:
-    def __init__(self) -> None:
+    def __init__(self, *, nova_mode: bool = False, auth_sections: Collection[str] = ()) -> None:
+        """`auth_sections` are those that an `auth_section` option points keystoneauth to."""
         self._fixed = options.by_section()
+        self._novas = _nova_sections(self._fixed["filter_scheduler"]) if nova_mode else {}
+        self._keystoneauth = {*nova_options.SERVICE_SECTIONS, *auth_sections} if nova_mode else set()
         self._prefixed = {SHARD_PREFIX: options.per_shard(), ROUTE_PREFIX: _route_options()}
 
     def section(self, header: str) -> str:
@@ -38,7 +41,7 @@ class Schema:
             return section
         if name and section.startswith(ROUTE_PREFIX):
             return section
-        if section in self._fixed or section in libraries.messaging_options():
+        if section in {*self._fixed, *self._novas, *self._keystoneauth} or section in libraries.messaging_options():
             return section
         raise Unknown(f"unknown section {shown(header)}{self._section_hint(without_password(header))}")
 
@@ -47,6 +50,8 @@ class Schema:
         for opts in self._option_tables(section):
             if key in opts:
                 return opts[key]
+        if section in self._keystoneauth and re.fullmatch(r"\w[\w-]*", key):
+            return cfg.StrOpt(key, secret=True)
         for opts in self._option_tables(section):
             for opt in opts.values():
                 if any(old.name == key for old in opt.deprecated_opts):
@@ -62,7 +67,9 @@ class Schema:
             yield self._prefixed.get(kind + colon, {})
             return
         yield self._fixed.get(section, {})
-        if section == "database":
+        yield self._novas.get(section, {})
+        if section == "database" or section in options.NOVA_DATABASES:
+            yield options.DATABASE
             yield options.OSLO_DB
         if section == "DEFAULT":
             yield libraries.log_options()
@@ -86,6 +93,13 @@ class Schema:
         return suggestion(key, here) or listing
 
 
+def resembles_ours(header: str) -> bool:
+    """Whether an unknown section in Nova's file is more likely a slip than another service's."""
+    kind, colon, _ = header.lower().partition(":")
+    ours = ("shard", "route") if colon else (*nova_files.OWN_SECTIONS, "filter_scheduler")
+    return bool(difflib.get_close_matches(kind[:80], ours, cutoff=0.85))
+
+
 def bracketed(section: str) -> str:
     return f"[{shown(section)[1:-1]}]"
 
@@ -98,6 +112,12 @@ def shard_names(names: tuple[str, ...]) -> tuple[str, ...]:
             mend = suggestion(name, [name.lower()]) if re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) else ""
             raise ValueError(fault.cause + mend) from None
     return tuple(dict.fromkeys(names))
+
+
+def _nova_sections(rules: Mapping[str, cfg.Opt]) -> dict[str, dict[str, cfg.Opt]]:
+    prefix = nova_options.METRICS_PREFIX
+    metrics = {name.removeprefix(prefix): opt for name, opt in rules.items() if name.startswith(prefix)}
+    return nova_options.BY_SECTION | {"metrics": metrics}
 
 
 def _route_options() -> dict[str, cfg.Opt]:

@@ -1,7 +1,7 @@
 """Merge what the sources say into one checked value for each option."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +9,14 @@ from oslo_config import cfg
 
 from shardsched.conf import values
 from shardsched.conf.ini import Block, Entry
+from shardsched.conf.nova_files import is_own_section
+from shardsched.conf.nova_options import SCHEDULING_SECTIONS, SERVICE_SECTIONS
 from shardsched.conf.problems import Place, Problem, without_password
-from shardsched.conf.schema import Schema, Unknown, bracketed
+from shardsched.conf.schema import Schema, Unknown, bracketed, resembles_ours
 
 _REFERENCE = re.compile(r"\\\$|\$\$|\$([a-z_]\w*)|\$\{([a-z_][\w.]*)\}", re.ASCII | re.IGNORECASE)
 _DEEPEST_REFERENCE = 4
+_SECRET_NAME = re.compile("password|secret|token|key|connection|url")
 
 
 @dataclass
@@ -30,44 +33,64 @@ class _Written:
     section: str
     opt: cfg.Opt
     entry: Entry
+    is_novas: bool
 
 
-def merge(blocks: Iterable[Block], machine: str, problems: list[Problem]) -> dict[str, Section]:
-    """The later wins, but a value that loses is checked too. `machine` is what `$host` means while it is unset."""
-    schema = Schema()
+def merge(
+    blocks: Sequence[Block], machine: str, problems: list[Problem], nova_files: Collection[str] | None = None
+) -> dict[str, Section]:
+    """The later wins, but a value that loses is checked too. `machine` is what `$host` means while it is unset.
+
+    `nova_files` is given in Nova mode. What those files hold for Nova's other services is left alone.
+    """
+    schema = Schema(nova_mode=nova_files is not None, auth_sections=_auth_sections(blocks))
     sections: dict[str, Section] = {}
     written: list[_Written] = []
     for block in blocks:
+        is_novas = nova_files is not None and (block.place.file in nova_files or block.place.in_environment)
+        is_novas = is_novas and not is_own_section(block.header)
         try:
             name = schema.section(block.header)
         except Unknown as unknown:
             # Other OpenStack programs keep their variables in the same environment.
-            if not block.place.in_environment:
+            if not block.place.in_environment and (not is_novas or resembles_ours(block.header)):
                 problems.append(block.place.error(str(unknown)))
         except ValueError as fault:
             problems.append(block.place.error(str(fault)))
         else:
             sections.setdefault(name, Section(block.place))
-            written += _recognise(schema, name, block.entries, problems)
-    _check_repeats(written, problems)
-    references = _References(schema, written, machine)
+            written += _recognise(schema, name, block.entries, problems, is_novas=is_novas)
+    _check_repeats([item for item in written if not item.is_novas], problems)
+    references = _References(schema, written, machine, () if nova_files is None else blocks)
+    # Nova never reads a value that a later one replaces, so our file can set aside what we could not honour.
+    last = {(item.section, item.opt.dest): item for item in written}
     for item in written:
-        _store(item, references, sections[item.section], problems)
+        winner = last[item.section, item.opt.dest]
+        if not item.is_novas or winner is item or (item.opt.multi and winner.is_novas):
+            _store(item, references, sections[item.section], problems)
     return sections
 
 
-def _recognise(schema: Schema, section: str, entries: list[Entry], problems: list[Problem]) -> list[_Written]:
+def _auth_sections(blocks: Sequence[Block]) -> set[str]:
+    services = [block for block in blocks if block.header.lower() in SERVICE_SECTIONS]
+    return {entry.text.lower() for block in services for entry in block.entries if entry.key == "auth_section"}
+
+
+def _recognise(
+    schema: Schema, section: str, entries: list[Entry], problems: list[Problem], *, is_novas: bool
+) -> list[_Written]:
     known = []
     for entry in entries:
         try:
             opt = schema.option(section, entry.key)
         except Unknown as unknown:
-            report = entry.place.warning if entry.place.in_environment else entry.place.error
-            problems.append(report(str(unknown)))
+            if not is_novas or section in SCHEDULING_SECTIONS:
+                report = entry.place.warning if entry.place.in_environment or is_novas else entry.place.error
+                problems.append(report(str(unknown)))
             continue
-        if opt.dest != entry.key.replace("-", "_"):
+        if not is_novas and any(old.name == entry.key != opt.dest for old in opt.deprecated_opts):
             problems.append(entry.place.warning(f"{entry.key} is an old name; write {opt.dest}"))
-        known.append(_Written(section, opt, entry))
+        known.append(_Written(section, opt, entry, is_novas))
     return known
 
 
@@ -91,7 +114,7 @@ def _store(item: _Written, references: "_References", section: Section, problems
     except ValueError as fault:
         problems.append(place.error(f"{where}: {fault}"))
         return
-    if value is None and item.opt.secret:
+    if value is None and item.opt.secret and not item.is_novas:
         # Most likely a template that was not filled in, and the default is quite another database or broker.
         problems.append(place.warning(f"{where} is empty, so it counts as unset; give a value or remove it"))
     section.values[name] = (*section.values.get(name, ()), value) if item.opt.multi else value
@@ -100,9 +123,16 @@ def _store(item: _Written, references: "_References", section: Section, problems
 class _References:
     """oslo's `$option` and `${section.option}`, with `$$` or `\\$` for a dollar sign."""
 
-    def __init__(self, schema: Schema, written: list[_Written], machine: str) -> None:
+    def __init__(self, schema: Schema, written: list[_Written], machine: str, foreign: Sequence[Block]) -> None:
+        """Any option of the `foreign` blocks can be referred to, such as Nova's `$my_ip`."""
         self._schema = schema
-        self._texts = {("DEFAULT", "host"): machine} | {(w.section, w.opt.dest): w.entry.text for w in written}
+        self._foreign = {
+            (block.header if block.header == "DEFAULT" else block.header.lower(), entry.key): entry.text
+            for block in foreign
+            for entry in block.entries
+        }
+        ours = {(item.section, item.opt.dest): item.entry.text for item in written}
+        self._texts = {("DEFAULT", "host"): machine} | self._foreign | ours
 
     def expand(self, section: str, text: str, secret: bool, depth: int = 0) -> str:
         def replacement(reference: re.Match[str]) -> str:
@@ -122,8 +152,13 @@ class _References:
         named_section, _, key = name.rpartition(".")
         for home in [named_section] if named_section else [section, "DEFAULT"]:
             try:
-                return home, self._schema.option(home, key)
+                opt = self._schema.option(home, key)
             except Unknown:
-                continue
+                if (home, key) in self._foreign:
+                    return home, cfg.StrOpt(key, secret=bool(_SECRET_NAME.search(key)))
+            else:
+                # keystoneauth's sections take any name, so there only what is written exists.
+                if home not in SERVICE_SECTIONS or (home, key) in self._texts:
+                    return home, opt
         what = "a $ in the value" if private else f"${name[:80]}"
         raise ValueError(f"{what} is read as the name of an option, and there is none; write $$ for a dollar sign")

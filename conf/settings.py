@@ -32,6 +32,7 @@ class RouterSettings:
     routes: tuple[Route, ...] = ()
     max_calls_per_shard: int = 128
     max_requests_per_shard: int = 16_000
+    nova_protocol: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,49 @@ class RuleSettings:
 
 
 @dataclass(frozen=True)
+class NovaRequestSettings:
+    """The options of nova.conf that decide what a RequestSpec asks for, under Nova's names and with its defaults."""
+
+    default_availability_zone: str = "nova"
+    max_placement_results: int = 1000
+    limit_tenants_to_placement_aggregate: bool = False
+    placement_aggregate_required_for_tenants: bool = False
+    query_placement_for_image_type_support: bool = False
+    query_placement_for_routed_network_aggregates: bool = False
+    enable_isolated_aggregate_filtering: bool = False
+    image_metadata_prefilter: bool = False
+    pci_in_placement: bool = False
+    disable_fallback_pcpu_query: bool = False
+
+
+@dataclass(frozen=True)
+class NovaSettings:
+    """The cloud that shardsched serves. `cell0_database` is Nova's `[database]`, on which cells' URL templates draw.
+
+    `placement` and `neutron` are those sections' keystoneauth options, as text.
+    """
+
+    api_database: DatabaseSettings
+    cell0_database: DatabaseSettings
+    placement_database: DatabaseSettings
+    placement: Mapping[str, str] = field(default_factory=dict, repr=False)
+    neutron: Mapping[str, str] = field(default_factory=dict, repr=False)
+    requests: NovaRequestSettings = NovaRequestSettings()
+    service_down_time: int = 60
+    report_interval: int = 10
+    discover_hosts_in_cells_interval: int = -1
+
+
+@dataclass(frozen=True)
 class Settings:
-    """`transport_url` is None when the router and the workers run inside the command's own process."""
+    """`transport_url` is None when the router and the workers run inside the command's own process.
+
+    `database` is always the ledger. `nova` is set in Nova mode.
+    """
 
     host: str
     transport_url: str | None = field(repr=False)
     database: DatabaseSettings
     router: RouterSettings
     rules: RuleSettings
+    nova: NovaSettings | None = None

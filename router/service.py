@@ -1,8 +1,8 @@
 """A router on the broker."""
 
 import logging
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
 
 import oslo_messaging
 
@@ -54,19 +54,34 @@ class _NamespacedEndpoint(Endpoint):
     target = oslo_messaging.Target(namespace=rpc.NAMESPACE, version=rpc.VERSION)
 
 
-class RouterService:
-    """Serves from when it is made until `stop`."""
+class Front(Protocol):
+    """Another system's methods, served on the same topic."""
 
-    def __init__(self, transport: Any, ledger: Ledger, settings: Settings) -> None:
+    @property
+    def endpoints(self) -> list[object]: ...
+
+    def close(self) -> None:
+        """Called once the last call is answered."""
+
+
+class RouterService:
+    """Serves from when it is made until `stop`. Nothing is taken from the queue until `open_front` has returned."""
+
+    def __init__(
+        self, transport: Any, ledger: Ledger, settings: Settings, open_front: Callable[[Router], Front]
+    ) -> None:
         topic = settings.router.topic
         self._router = Router(settings.router, ledger, BrokerWorkers(transport, topic, ledger.leases))
         # The library also listens on TOPIC.SERVER, so the name has a character that no shard's can.
         name = f"router@{settings.host}"
-        self._server = listen(transport, topic, name, [_NamespacedEndpoint(self._router, ledger)], _THREADS)
+        self._front = open_front(self._router)
+        endpoints = [_NamespacedEndpoint(self._router, ledger), *self._front.endpoints]
+        self._server = listen(transport, topic, name, endpoints, _THREADS)
         LOG.info("Serving the topic %s as %s", topic, name)
 
     def stop(self) -> None:
         """Finish the calls in hand."""
         self._server.stop()
         self._server.wait()
+        self._front.close()
         self._router.close()
