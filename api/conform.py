@@ -7,6 +7,7 @@ rejects is walked here, along msgspec's own description of the type.
 import functools
 import math
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -60,7 +61,7 @@ def plain_json(raw: object, path: Path) -> Any:
     raise _mismatch("a JSON value", raw, path)
 
 
-_describe = functools.cache(inspect.type_info)
+_describe: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
 
 def _fit(raw: object, kind: inspect.Type, path: Path) -> object:
@@ -68,23 +69,13 @@ def _fit(raw: object, kind: inspect.Type, path: Path) -> object:
         case inspect.StrType():
             return _text(raw, path)
         case inspect.IntType():
-            number = _number(raw, "a whole number", path)
-            if number != int(number):
-                raise _mismatch("a whole number", raw, path)
-            return int(number)
+            return _whole_number(raw, path)
         case inspect.FloatType():
             return float(_number(raw, "a number", path))
         case inspect.BoolType():
-            truth = _TRUTH.get(raw.lower()) if isinstance(raw, Bare) else raw
-            if not isinstance(truth, bool):
-                raise _mismatch("true or false", raw, path)
-            return truth
+            return _truth(raw, path)
         case inspect.LiteralType(values=values):
-            if raw not in values:
-                choices = [str(value) for value in values]
-                hint = suggestion(raw, choices) if isinstance(raw, str) else ""
-                raise InvalidInput(f"{_name(raw)} is not one of {', '.join(choices)}{hint}", path)
-            return str(raw)
+            return _choice(raw, [str(value) for value in values], path)
         case inspect.UnionType(types=types):
             return _fit_union(raw, types, path)
         case inspect.VarTupleType(item_type=item):
@@ -140,6 +131,27 @@ def _text(raw: object, path: Path) -> str:
     except UnicodeEncodeError:
         raise InvalidInput(f"{quoted(raw)} is not valid Unicode", path) from None
     return str(raw)
+
+
+def _truth(raw: object, path: Path) -> bool:
+    truth = _TRUTH.get(raw.lower()) if isinstance(raw, Bare) else raw
+    if not isinstance(truth, bool):
+        raise _mismatch("true or false", raw, path)
+    return truth
+
+
+def _choice(raw: object, choices: list[str], path: Path) -> str:
+    if raw not in choices:
+        hint = suggestion(raw, choices) if isinstance(raw, str) else ""
+        raise InvalidInput(f"{_name(raw)} is not one of {', '.join(choices)}{hint}", path)
+    return str(raw)
+
+
+def _whole_number(raw: object, path: Path) -> int:
+    number = _number(raw, "a whole number", path)
+    if number != int(number):
+        raise _mismatch("a whole number", raw, path)
+    return int(number)
 
 
 def _number(raw: object, wanted: str, path: Path) -> Decimal:

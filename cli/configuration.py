@@ -4,11 +4,13 @@ from argparse import Namespace
 
 from shardsched.api.inventory import DEFAULT_SHARD
 from shardsched.cli import messages
+from shardsched.cli.brief_logs import log_briefly
 from shardsched.conf import loading
 from shardsched.conf.settings import Settings
 
 
 def configured(args: Namespace) -> loading.Loaded:
+    log_briefly()
     loaded = loading.load(args.config_files, args.config_dirs)
     for warning in loaded.warnings:
         messages.warn(warning)

@@ -1,7 +1,9 @@
 """An inventory from CSV: a row per host."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from shardsched.api import limits
@@ -41,17 +43,11 @@ def read_sheet(source: Source, table: Table) -> Sheet:
     sheet = Sheet(source)
     columns = _read_header(sheet, table.header)
     _check_title(source, table)
-    header = [cell.lower() for cell in table.header.cells]
-    name_at = columns.index(Column("name"))
-    for row in table.rows:
-        if row.cells[0].startswith("#") and (name_at == 0 or len(row.cells) == 1):
-            continue
-        # Files joined with `cat` repeat their header.
-        if row.cells[-1].lower() == header[-1] and [cell.lower() for cell in row.cells] == header:
-            continue
+    rows = list(islice(_host_rows(table, name_is_first=columns[0] == Column("name")), limits.HOSTS + 1))
+    if len(rows) > limits.HOSTS:
+        raise source.fault(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
+    for row in rows:
         try:
-            if len(sheet.hosts) == limits.HOSTS:
-                raise InvalidInput(f"this row is over the limit of {limits.HOSTS:,} hosts")
             _add_row(sheet, table.header, columns, row)
         except InvalidInput as fault:
             raise source.fault(row.line, fault) from None
@@ -66,6 +62,16 @@ def missing_header(source: Source) -> InvalidInput:
     near = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
     hint = f"; rename {quoted(near)} to 'name'" if near and near != "name" else ""
     return source.fault(row.line, f"expected a header with `name` and a column per resource class, such as VCPU{hint}")
+
+
+def _host_rows(table: Table, *, name_is_first: bool) -> Iterator[Row]:
+    header = [cell.lower() for cell in table.header.cells]
+    for row in table.rows:
+        is_comment = row.cells[0].startswith("#") and (name_is_first or len(row.cells) == 1)
+        # Files joined with `cat` repeat their header.
+        is_header = row.cells[-1].lower() == header[-1] and [cell.lower() for cell in row.cells] == header
+        if not (is_comment or is_header):
+            yield row
 
 
 def _read_header(sheet: Sheet, header: Row) -> list[Column | None]:

@@ -73,7 +73,7 @@ def test_an_unreachable_broker_is_status_3(run, closed_port):
     done = subprocess.run([*COMMAND, "--config-file", "a.conf", "release", "a"], capture_output=True, check=False)
     assert done.returncode == 3
     assert done.stderr.splitlines()[-1].startswith(b"error: cannot reach the broker")
-    assert b"Traceback" not in done.stderr
+    assert all(line.startswith((b"error: ", b"warning: ")) for line in done.stderr.splitlines())
     assert b"hunter2" not in done.stderr
 
 
