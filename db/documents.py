@@ -19,6 +19,7 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
 
 _encoder = msgspec.json.Encoder(order="deterministic")
 _resources = msgspec.json.Decoder(dict[str, Resource])
+_amounts = msgspec.json.Decoder(dict[str, int])
 _facts = msgspec.json.Decoder(Facts)
 _requests = msgspec.json.Decoder(Request)
 
@@ -41,6 +42,11 @@ def decode_resources(text: str) -> Mapping[str, Resource]:
 @functools.lru_cache(maxsize=1024)
 def decode_facts(text: str) -> Facts:
     return _facts.decode(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def decode_amounts(text: str) -> Mapping[str, int]:
+    return _amounts.decode(text)
 
 
 @functools.lru_cache(maxsize=64)

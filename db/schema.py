@@ -50,6 +50,7 @@ aggregates = sa.Table(
     metadata,
     sa.Column("id", Id, primary_key=True),
     sa.Column("name", Name(), nullable=False, unique=True),
+    sa.Column("uuid", Name(36)),
 )
 
 aggregate_hosts = sa.Table(
@@ -67,14 +68,19 @@ aggregate_metadata = sa.Table(
     sa.Column("value", Document, nullable=False),
 )
 
-# The primary key is what stops an instance from being placed twice.
+# The primary key is what stops an instance from being placed twice: a plain request always takes the same `slot`.
+# A hold's slot is named after its request, and a mirrored claim's after its node. See `claim_edits.State`.
+# `charge` is what the claim takes of its node, if not what its request asks for. A hold that is not confirmed by
+# `expires_at` lapses. Only a mirror pass numbered above `after_pass` may change one that is confirmed.
 # `request` is the request's shape. `excused` marks an instance that was adopted, or that joined an affinity group
 # which adoption had already split: what it breaks is not the scheduler's fault.
 claims = sa.Table(
     "claims",
     metadata,
     sa.Column("instance", Name(), primary_key=True),
-    sa.Column("node_id", Id, nullable=False, index=True),
+    sa.Column("slot", Name(40), primary_key=True, server_default=""),
+    sa.Column("state", Name(8), nullable=False, server_default="placed"),
+    sa.Column("node_id", Id, nullable=False),
     sa.Column("request_id", Name(), nullable=False),
     sa.Column("fingerprint", Name(32), nullable=False),
     sa.Column("request", Document, nullable=False),
@@ -82,6 +88,28 @@ claims = sa.Table(
     sa.Column("group_rule", Name(64)),
     sa.Column("alternates", Document, nullable=False),
     sa.Column("excused", sa.Boolean, nullable=False),
+    sa.Column("alternate_ids", Document),
+    sa.Column("charge", Document),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("after_pass", sa.BigInteger),
+    sa.Index("ix_claims_state_node_id", "state", "node_id"),
+)
+
+# One row: the lease of the sync that mirrors another system's fleet, and the numbers of its passes.
+# `fresh_at` is when the last finished pass began. No claim takes this row.
+mirror = sa.Table(
+    "mirror",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("owner", Name(32), nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    sa.Column("turns", sa.BigInteger, nullable=False),
+    sa.Column("wanted", sa.BigInteger, nullable=False),
+    sa.Column("begun", sa.BigInteger, nullable=False),
+    sa.Column("finished", sa.BigInteger, nullable=False),
+    sa.Column("fresh_at", sa.Double, nullable=False),
+    sa.Column("findings", Document, nullable=False),
+    sa.Column("trouble", Document),
 )
 
 # What was lately released, so that a late copy of its request cannot bring it back.

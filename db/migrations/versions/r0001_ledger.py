@@ -37,6 +37,7 @@ def upgrade() -> None:
         ["id"],
         _column("id", Id),
         _column("name", Name(255)),
+        _column("uuid", Name(36), nullable=True),
         sa.UniqueConstraint("name", name="uq_aggregates_name"),
     )
     _table(
@@ -56,9 +57,11 @@ def upgrade() -> None:
     )
     _table(
         "claims",
-        ["instance"],
+        ["instance", "slot"],
         _column("instance", Name(255)),
-        _column("node_id", Id, index=True),
+        _column("slot", Name(40), server_default=""),
+        _column("state", Name(8), server_default="placed"),
+        _column("node_id", Id),
         _column("request_id", Name(255)),
         _column("fingerprint", Name(32)),
         _column("request", Document),
@@ -66,7 +69,26 @@ def upgrade() -> None:
         _column("group_rule", Name(64), nullable=True),
         _column("alternates", Document),
         _column("excused", sa.Boolean),
+        _column("alternate_ids", Document, nullable=True),
+        _column("charge", Document, nullable=True),
+        _column("expires_at", sa.Double, nullable=True),
+        _column("after_pass", sa.BigInteger, nullable=True),
+        sa.Index("ix_claims_state_node_id", "state", "node_id"),
     )
+    counters = ("turns", "wanted", "begun", "finished")
+    mirror = _table(
+        "mirror",
+        ["id"],
+        _column("id", sa.Integer, autoincrement=False),
+        _column("owner", Name(32)),
+        _column("expires_at", sa.Double),
+        *(_column(name, sa.BigInteger) for name in counters),
+        _column("fresh_at", sa.Double),
+        _column("findings", Document),
+        _column("trouble", Document, nullable=True),
+    )
+    zeros = dict.fromkeys((*counters, "expires_at", "fresh_at"), 0)
+    op.bulk_insert(mirror, [{"id": 1, "owner": "", "findings": "{}", **zeros}])
     _table(
         "releases",
         ["request_id", "instance"],

@@ -1,0 +1,123 @@
+"""Changing claims that exist, so that their nodes' use follows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from typing import Final, NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.db import changes, node_locks
+from shardsched.db.connection import chunks
+from shardsched.db.documents import decode_amounts, decode_shape, encode
+from shardsched.db.node_locks import LockedNode
+from shardsched.db.schema import claims
+
+# The slot of the claim that a plain request makes, of which an instance can therefore have only one.
+MAIN_SLOT: Final = ""
+
+
+class State(StrEnum):
+    HELD = "held"  # Room that is kept while something else has its say.
+    PLACED = "placed"
+    TARGET = "target"  # Where the instance is going.
+    LEFT = "left"  # Room that is still taken where the instance no longer is.
+
+
+class Claim(NamedTuple):
+    """A row of `claims`."""
+
+    instance: str
+    slot: str
+    node_id: int
+    state: str
+    request: str
+    request_id: str = ""
+    fingerprint: str = ""
+    group_key: str | None = None
+    group_rule: str | None = None
+    alternates: str = "[]"
+    alternate_ids: str | None = None
+    excused: bool = False
+    charge: str | None = None
+    expires_at: float | None = None
+    after_pass: int | None = None
+
+    @property
+    def resources(self) -> Mapping[str, int] | None:
+        return charged(self.request, self.charge)
+
+
+def charged(request: str, charge: str | None) -> Mapping[str, int] | None:
+    """What a claim takes of its node. None if it takes nothing, not even a place in the count of instances."""
+    return decode_shape(request).resources if charge is None else decode_amounts(charge) or None
+
+
+_NAMED = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
+_NODES = sa.select(claims.c.node_id).where(_NAMED)
+_CLAIMS = sa.select(*(claims.c[name] for name in Claim._fields)).where(_NAMED)
+_DELETE = claims.delete().where(_NAMED, claims.c.slot == sa.bindparam("in_slot"))
+_INSERT = claims.insert()
+
+
+def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
+    """In one statement, so that a commit in between cannot show half of a change."""
+    return list(map(Claim._make, connection.execute(_CLAIMS, {"instances": instances}).all()))
+
+
+def lock(
+    connection: sa.Connection, instances: Sequence[str], also: Iterable[int] = ()
+) -> tuple[dict[int, LockedNode], list[Claim]]:
+    """The instances' claims, with their nodes and the nodes in `also` locked."""
+    nodes = node_locks.lock(connection, [*connection.scalars(_NODES, {"instances": instances}), *also])
+    # Read now that the locks keep these claims still. One on another node was made after this call began.
+    return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes] if nodes else []
+
+
+def replace(
+    connection: sa.Connection,
+    nodes: Mapping[int, LockedNode],
+    before: Iterable[Claim],
+    after: Iterable[Claim],
+    *,
+    excusing: bool = False,
+) -> set[int]:
+    """Turn some locked claims into others, and say which nodes' use changed, for `announce`.
+
+    With `excusing`, whatever then exceeds a node's capacity is not the scheduler's doing.
+    """
+    old, new = set(before), set(after)
+    going, coming = old - new, new - old
+    was = {claim.node_id: encode(nodes[claim.node_id].usage) for claim in going | coming}
+    for some, count in ((going, -1), (coming, 1)):
+        for claim in some:
+            if (resources := claim.resources) is not None:
+                nodes[claim.node_id].usage.add(resources, count)
+    for node_id in was:
+        usage = nodes[node_id].usage
+        excess = usage.excess(nodes[node_id].resources) if excusing or usage.excused else {}
+        still = {name: min(most, excess[name]) for name, most in usage.excused.items() if name in excess}
+        usage.excused = excess if excusing else still
+    changed = {node_id for node_id, text in was.items() if encode(nodes[node_id].usage) != text}
+    node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
+    _delete(connection, going)
+    if coming:
+        connection.execute(_INSERT, [claim._asdict() for claim in sorted(coming, key=lambda claim: claim[:2])])
+    return changed
+
+
+def announce(connection: sa.Connection, nodes: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
+    shards = changes.by_shard((node_id, nodes[node_id].shard) for node_id in changed)
+    changes.announce(connection, changes.Kind.USAGE, shards)
+
+
+def _delete(connection: sa.Connection, going: Iterable[Claim]) -> None:
+    by_slot: dict[str, list[str]] = {}
+    for claim in going:
+        by_slot.setdefault(claim.slot, []).append(claim.instance)
+    if main := by_slot.pop(MAIN_SLOT, None):
+        connection.execute(_DELETE, {"instances": main, "in_slot": MAIN_SLOT})
+    keys = sorted((instance, slot) for slot, instances in by_slot.items() for instance in instances)
+    for some in chunks(keys, 200):
+        # The first condition is for the index, which not every database uses for a list of pairs.
+        pairs = sa.tuple_(claims.c.instance, claims.c.slot).in_(some)
+        connection.execute(claims.delete().where(claims.c.instance.in_({key[0] for key in some}), pairs))
