@@ -5,12 +5,16 @@ import msgspec
 from shardsched.api.errors import ErrorCode, SchedulerError
 
 
-class Placement(msgspec.Struct, frozen=True):
-    """`alternates` are the next best hosts. They are not claimed."""
+class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`alternates` are the next best hosts. They are not claimed.
+
+    `nodes` is for adapters, and otherwise empty: the uuid of the chosen node, then that of each alternate.
+    """
 
     instance: str
     host: str
     alternates: tuple[str, ...]
+    nodes: tuple[str, ...] = ()
 
 
 class FunnelStep(msgspec.Struct, frozen=True):

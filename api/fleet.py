@@ -1,7 +1,7 @@
 """What passes between the ledger and the engine: the state of a shard one way, and plans the other."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -10,6 +10,10 @@ from shardsched.api.inventory import Aggregate, Resource
 from shardsched.api.request import Group, Request
 
 Metadata = Mapping[str, frozenset[str]]
+
+# Two of a mirrored node's `attributes`: the uuids of its provider's aggregates, and whether its cell is disabled.
+MEMBER_OF: Final = "member_of"
+CELL_DISABLED: Final = "cell_disabled"
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -38,11 +42,13 @@ class Usage(msgspec.Struct, omit_defaults=True):
     """What a node holds.
 
     `excused` is the use above capacity that is not the scheduler's doing: the node shrank, or instances were adopted.
+    `gauges` are the figures that a mirrored node reports and that change with its use, such as `free_ram_mb`.
     """
 
     used: dict[str, int] = {}
     instances: int = 0
     excused: dict[str, int] = {}
+    gauges: dict[str, float] = {}
 
     def add(self, resources: Mapping[str, int], count: int = 1) -> None:
         self.instances += count
@@ -83,6 +89,15 @@ class Members(msgspec.Struct):
             return False
         return group.host_limit is None or here < group.host_limit
 
+    def admit_request(self, request: Request, host: str) -> bool:
+        """The same for an instance of the request, whose terms may waive the rules."""
+        group, terms = request.group, request.terms
+        if group is None:
+            return True
+        if terms and (terms.forced or host in (terms.group_hosts if group.policy == "affinity" else terms.own_hosts)):
+            return True
+        return self.admit(group, host)
+
     def add(self, group: Group, host: str, count: int = 1) -> None:
         if total := self.by_host.get(host, 0) + count:
             self.by_host[host] = total
@@ -114,6 +129,11 @@ class Plan(msgspec.Struct, frozen=True):
     @property
     def placements(self) -> tuple[Placement, ...]:
         return tuple(
-            Placement(instance, pick.node.host, tuple(node.host for node in pick.alternates))
+            Placement(
+                instance,
+                pick.node.host,
+                tuple(node.host for node in pick.alternates),
+                tuple(node.uuid for node in (pick.node, *pick.alternates)) if self.request.terms else (),
+            )
             for instance, pick in zip(self.request.instances, self.picks, strict=True)
         )

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from shardsched.api.terms import Terms
+
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
 
 
@@ -58,21 +60,33 @@ class Request(Record, frozen=True):
     host: str | None = None
     exclude: tuple[str, ...] = ()
     group: Group | None = None
+    terms: Terms | None = None
 
     @property
     def shape(self) -> bytes:
-        """The request without its id and instances, as canonical JSON."""
-        return _canonical(msgspec.structs.replace(self, id="", instances=()))
+        """The request without its id and instances, as canonical JSON. It leaves out what is one call's own."""
+        terms = self.terms and msgspec.structs.replace(self.terms, digest="", offers=None)
+        return _canonical(msgspec.structs.replace(self, id="", instances=(), terms=terms))
 
     @property
     def fingerprint(self) -> str:
         """Equal for two requests exactly when one repeats the other."""
-        return _digest(self.shape + _canonical(sorted(self.instances)))
+        content = _canonical((self.id, self.terms.digest)) if self.terms else self.shape
+        return _digest(content + _canonical(sorted(self.instances)))
 
     @property
     def group_key(self) -> str | None:
         """Names the group in every shard. Two projects' groups of one name are different groups."""
-        return _digest(_canonical((self.project, self.group.name))) if self.group else None
+        if self.group is None:
+            return None
+        return (
+            foreign_group_key(self.group.name) if self.terms else _digest(_canonical((self.project, self.group.name)))
+        )
+
+
+def foreign_group_key(uuid: str) -> str:
+    """The `group_key` of a request with terms. Its group is named by a uuid, which needs no project."""
+    return _digest(_canonical(uuid))
 
 
 _canonical = msgspec.json.Encoder(order="deterministic").encode

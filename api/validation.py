@@ -32,6 +32,8 @@ _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 def parse_request(raw: object, *, bare: bool = False) -> Request:
     """Check one request, and give it an id if it has none."""
     request = conform(raw, Request, bare=bare)
+    if request.terms is not None:
+        raise InvalidInput("unknown field 'terms'", ("terms",))
     if not request.id:
         request = msgspec.structs.replace(request, id=f"req-{secrets.token_hex(16)}")
     _check_instances(request.instances)

@@ -1,0 +1,201 @@
+"""From a RequestSpec to a request for the router, and from the nodes that it gets back to allocations."""
+
+import dataclasses
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from shardsched.adapters.nova.candidates import AllocationRequest, Candidates
+from shardsched.adapters.nova.objects import RequestGroup, RequestSpec
+from shardsched.adapters.nova.prefilters import Scene, apply_prefilters
+from shardsched.adapters.nova.spec_cloud import Cloud, NamedNode, Networks, Refusal, Switches, Unsupported
+from shardsched.adapters.nova.spec_demand import Demand, demand_of
+from shardsched.adapters.nova.spec_extensions import extended
+from shardsched.api import limits
+from shardsched.api.errors import quoted
+from shardsched.api.request import Flavor, Group, Image, Policy, Request, Traits
+from shardsched.api.terms import Terms
+
+_CHECK_HINT = "_nova_check_type"
+_INSTANCE_HINTS = ("same_host", "different_host")
+_canonical = msgspec.json.Encoder(order="deterministic").encode
+
+
+@dataclass(frozen=True)
+class Translation:
+    """If there is a `query`, GET /allocation_candidates?QUERY and pass the body to `offered` before scheduling."""
+
+    request: Request
+    spec: RequestSpec
+    query: str | None = None
+    candidates: Candidates | None = None
+
+    @property
+    def terms(self) -> Terms:
+        return cast(Terms, self.request.terms)
+
+    def offered(self, body: Mapping[str, Any]) -> "Translation":
+        candidates = Candidates(body)
+        request = self._with(offers=candidates.offers(len(self.request.instances)))
+        return dataclasses.replace(self, request=request, candidates=candidates)
+
+    def without(self, nodes: Iterable[str]) -> "Translation":
+        """For another try, after Placement refused the claim on the nodes with these uuids."""
+        return dataclasses.replace(self, request=self._with(lost_nodes=tuple(sorted({*self.terms.lost_nodes, *nodes}))))
+
+    def allocations(self, nodes: Sequence[str]) -> Sequence[AllocationRequest | None]:
+        """The allocation request, with its mappings, of an instance on each of these nodes. A rebuild has none.
+
+        Pass the chosen nodes' uuids together and in order, and each alternate's by itself.
+        """
+        if self.terms.rebuild:
+            return [None] * len(nodes)
+        if self.candidates:
+            return self.candidates.allocations(nodes)
+        resources = self.request.resources
+        return [{"allocations": {node: {"resources": dict(resources)}}, "mappings": {"": [node]}} for node in nodes]
+
+    def _with(self, **changes: Any) -> Request:
+        return replace(self.request, terms=replace(self.terms, **changes))
+
+
+def translate(
+    spec: RequestSpec,
+    instance_uuids: Sequence[str] | None,
+    *,
+    request_id: str,
+    cloud: Cloud,
+    switches: Switches,
+    networks: Networks | None = None,
+) -> Translation:
+    """Raises Refusal, or its subclass Unsupported. It reads `cloud`, so translate anew once the mirror is fresher."""
+    rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
+    overview = cloud.overview()
+    demand = demand_of(spec)
+    if rebuild:
+        demand = Demand(RequestGroup(resources=demand.resources))
+    else:
+        _refuse_unsupported(spec, demand)
+        apply_prefilters(demand, Scene(spec, overview, switches, networks))
+    if not (resources := demand.resources) and not rebuild:
+        raise Refusal("the flavor asks for no resources")
+
+    # The mirror has only each node's own inventory. Placement judges whatever another provider might supply.
+    others = {*overview.off_root_classes, *(name for group in demand.suffixed.values() for name in group.resources)}
+    plain = rebuild or (not demand.suffixed and others.isdisjoint(resources))
+    required, forbidden = demand.root_required, demand.root_forbidden
+    if plain:
+        required, forbidden = required | demand.main.required_traits, forbidden | demand.main.forbidden_traits
+
+    named = _named_nodes(spec, cloud)
+    destination = spec.requested_destination
+    cell = destination.cell.uuid if destination.cell else None
+    terms = Terms(
+        claim="hold" if instance_uuids and not rebuild else "none",
+        digest=hashlib.blake2b(_canonical(spec), digest_size=16).hexdigest(),
+        forced=bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT),
+        rebuild=rebuild,
+        cell=None if destination.allow_cross_cell_move else cell,
+        preferred_cell=cell if destination.allow_cross_cell_move else None,
+        nodes=tuple(node.name for node in named) if destination.node or spec.force_nodes else (),
+        within=tuple(demand.within),
+        offers=None if plain else {},
+        other_resources={name: amount for name, amount in resources.items() if name in others},
+        other_traits=() if plain else tuple(sorted(demand.group_traits)),
+        image_id=spec.image.id,
+    )
+    request = Request(
+        instances=_instances(spec, instance_uuids),
+        resources={name: amount for name, amount in resources.items() if name not in others},
+        id=request_id,
+        flavor=Flavor(spec.flavor.name, spec.flavor.extra_specs),
+        image=Image(spec.image.name or None, {key: str(value) for key, value in spec.image.properties.items()}),
+        project=spec.project_id,
+        zone=spec.availability_zone or None,
+        traits=Traits(tuple(sorted(required)), tuple(sorted(forbidden))),
+        hints={key: values[0] if len(values) == 1 else values for key, values in spec.scheduler_hints.items()},
+        host=named[0].host if named else None,
+        exclude=spec.ignore_hosts,
+        group=_group(spec),
+        terms=terms,
+    )
+    query = None if plain else demand.query(in_tree=named[0].uuid if len(named) == 1 else None)
+    return Translation(extended(_with_whereabouts(request, terms, spec, cloud)), spec, query)
+
+
+def _refuse_unsupported(spec: RequestSpec, demand: Demand) -> None:
+    policy = spec.flavor.extra_specs.get("hw:cpu_policy") or spec.image.properties.get("hw_cpu_policy")
+    if spec.numa_topology or policy in ("dedicated", "mixed") or "PCPU" in demand.resources:
+        need = "a NUMA topology, pinned CPUs or huge pages"
+        raise Unsupported(f"the request has {need}, and NUMATopologyFilter cannot fit those yet")
+    if spec.pci_requests.requests:
+        raise Unsupported("the request has PCI devices or SR-IOV ports, and PciPassthroughFilter cannot fit those yet")
+
+
+def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...]:
+    count = len(uuids) if uuids else spec.num_instances
+    if not 1 <= count <= limits.INSTANCES_PER_REQUEST:
+        raise Refusal(f"a request takes 1 to {limits.INSTANCES_PER_REQUEST:,} instances, not {count:,}")
+    if not uuids:
+        first = spec.instance_uuid or "instance"
+        return (first, *(f"{first}+{number}" for number in range(1, count)))
+    if not isinstance(uuids, list | tuple) or not all(isinstance(uuid, str) for uuid in uuids) or len({*uuids}) < count:
+        raise Refusal("instance_uuids must be a list of different uuids")
+    return tuple(uuids)
+
+
+def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
+    """The nodes, all of one host, that a requested or forced destination allows. None if there is no such thing."""
+    host = spec.requested_destination.host or next(iter(spec.force_hosts), None)
+    node = spec.requested_destination.node or next(iter(spec.force_nodes), None)
+    if not host and not node:
+        return []
+    forced_hosts = {name.lower() for name in spec.force_hosts}
+    found = [
+        each
+        for each in cloud.nodes_named(host, node)
+        if (not forced_hosts or each.host.lower() in forced_hosts)
+        and (not spec.force_nodes or each.name in spec.force_nodes)
+    ]
+    if not found:
+        raise Refusal(f"No such host - host: {host} node: {node} ")
+    return [each for each in found if each.host == found[0].host]
+
+
+def _group(spec: RequestSpec) -> Group | None:
+    group = spec.instance_group
+    if group is None or not (policy := group.policy or next(iter(group.policies), None)):
+        return None
+    if policy not in get_args(Policy):
+        raise Unsupported(f"the server group's policy {quoted(policy)} is not known")
+    # Version 4.0 may leave the uuid out.
+    name = group.uuid or next(iter(spec.scheduler_hints.get("group", ())), None) or spec.instance_uuid
+    most = group.rules.get("max_server_per_host") if policy == "anti-affinity" else None
+    return Group(name, cast(Policy, policy), most)
+
+
+def _with_whereabouts(request: Request, terms: Terms, spec: RequestSpec, cloud: Cloud) -> Request:
+    """Say where the instances are that the group and the hints name."""
+    group = spec.instance_group if request.group else None
+    hinted = {hint: spec.scheduler_hints[hint] for hint in _INSTANCE_HINTS if spec.scheduler_hints.get(hint)}
+    if not group and not hinted:
+        return request
+    members = {*group.members} if group else set()
+    hosts = cloud.hosts_of({request.instances[0], *members, *(uuid for uuids in hinted.values() for uuid in uuids)})
+
+    def hosts_of(uuids: Iterable[str]) -> list[str]:
+        return sorted(hosts[uuid] for uuid in uuids if uuid in hosts)
+
+    affinity = group and request.group and request.group.policy == "affinity"
+    terms = replace(
+        terms,
+        group_hosts=dict(Counter(group.hosts if group and affinity else hosts_of(members))),
+        own_hosts=tuple(hosts_of(request.instances[:1])) if len(request.instances) == 1 else (),
+        hinted_hosts={hint: tuple(hosts_of(uuids)) for hint, uuids in hinted.items()},
+    )
+    return replace(request, terms=terms)

@@ -1,0 +1,28 @@
+"""Image properties as Glance has them, which is how old conductors send them and how instances keep them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_PREFIXES = ("hw_", "img_", "os_")
+_OLD_NAMES = {
+    "architecture": "hw_architecture",
+    "auto_disk_config": "hw_auto_disk_config",
+    "hypervisor_type": "img_hv_type",
+    "hypervisor_version_requires": "img_hv_requested_version",
+    "ipxe_boot": "hw_ipxe_boot",
+    "owner_id": "img_owner_id",
+    "vm_mode": "hw_vm_mode",
+    "vmware_disktype": "hw_disk_type",
+    "vmware_image_version": "img_version",
+    "vmware_ostype": "os_distro",
+}
+
+
+def current_names(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """The properties that Nova knows, under the names that it gives them today."""
+    known = {new: properties[old] for old, new in _OLD_NAMES.items() if old in properties}
+    known |= {key: value for key, value in properties.items() if key.startswith(_PREFIXES)}
+    traits = [key[6:] for key, value in properties.items() if key.startswith("trait:") and value == "required"]
+    if traits := traits or properties.get("traits_required", []):
+        known["traits_required"] = traits
+    return known
