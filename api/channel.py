@@ -77,10 +77,75 @@ class _Server(RPCServer):
         # The library's own pool starts a thread for every call until it is full, and each idle thread polls.
         self._executor_cls = ThreadPoolExecutor
 
+    def stop(self, *arguments: Any, **options: Any) -> None:
+        """Hand back at once the calls that the broker has sent but that were not yet read.
 
-def listen(transport: Any, topic: str, server: str, endpoints: list[object], threads: int) -> Any:
-    """Start serving. Waits for as long as the broker is away."""
+        The library leaves them unread while it finishes its work, and as it closes it acknowledges and drops them.
+        """
+        super().stop(*arguments, **options)
+        if connection := _connection_of(self.listener):
+            for consumer in connection._consumers:
+                consumer.callback = lambda _message: None
+            connection.close()
+
+    def _process_incoming(self, incoming: Any) -> None:
+        # The library starts a call's heartbeat before it looks for the method, and stops it only if it finds one.
+        if not self._serves(incoming[0].message):
+            incoming[0].client_timeout = None
+        super()._process_incoming(incoming)
+
+    def _serves(self, message: Mapping[str, Any]) -> bool:
+        dispatcher, method = self.dispatcher, message.get("method")
+        try:
+            return any(
+                dispatcher._is_namespace(endpoint.target, message.get("namespace"))
+                and dispatcher._is_compatible(endpoint.target, message.get("version", "1.0"))
+                and hasattr(endpoint, str(method))
+                and dispatcher.access_policy.is_allowed(endpoint, method)
+                for endpoint in dispatcher.endpoints
+            )
+        except (AttributeError, ValueError, IndexError):
+            return False
+
+
+class _PreferredServer(_Server):
+    def _create_listener(self) -> Any:
+        listener = super()._create_listener()
+        for consumer in getattr(_connection_of(listener), "_consumers", ()):
+            if consumer.queue_name == self._target.topic:
+                _raise_priority(consumer)
+        return listener
+
+
+def _connection_of(listener: Any) -> Any:
+    """None unless the driver is RabbitMQ's."""
+    return getattr(getattr(listener, "_poll_style_listener", None), "conn", None)
+
+
+def _raise_priority(consumer: Any) -> None:
+    declare = consumer.declare
+
+    def mark() -> None:
+        consumer.queue.consumer_arguments = (consumer.queue.consumer_arguments or {}) | {"x-priority": 1}
+
+    def declare_and_mark(connection: Any) -> None:
+        declare(connection)
+        mark()
+
+    mark()
+    consumer.declare = declare_and_mark
+
+
+def listen(
+    transport: Any, topic: str, server: str, endpoints: list[object], threads: int, *, preferred: bool = False
+) -> Any:
+    """Start serving. Waits for as long as the broker is away.
+
+    The broker gives the topic's other consumers nothing while a `preferred` one listens.
+    """
     target = oslo_messaging.Target(topic=topic, server=server)
-    running = oslo_messaging.get_rpc_server(transport, target, endpoints, server_cls=_Server)
+    running = oslo_messaging.get_rpc_server(
+        transport, target, endpoints, server_cls=_PreferredServer if preferred else _Server
+    )
     running.start(override_pool_size=threads)
     return running

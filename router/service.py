@@ -76,7 +76,8 @@ class RouterService:
         name = f"router@{settings.host}"
         self._front = open_front(self._router)
         endpoints = [_NamespacedEndpoint(self._router, ledger), *self._front.endpoints]
-        self._server = listen(transport, topic, name, endpoints, _THREADS)
+        # nova-scheduler drops calls that reach it as it stops. Once we are up none do, so stopping it fails no boot.
+        self._server = listen(transport, topic, name, endpoints, _THREADS, preferred=settings.nova is not None)
         LOG.info("Serving the topic %s as %s", topic, name)
 
     def stop(self) -> None:
