@@ -77,16 +77,11 @@ class _Server(RPCServer):
         # The library's own pool starts a thread for every call until it is full, and each idle thread polls.
         self._executor_cls = ThreadPoolExecutor
 
-    def stop(self, *arguments: Any, **options: Any) -> None:
-        """Hand back at once the calls that the broker has sent but that were not yet read.
-
-        The library leaves them unread while it finishes its work, and as it closes it acknowledges and drops them.
-        """
-        super().stop(*arguments, **options)
-        if connection := _connection_of(self.listener):
-            for consumer in connection._consumers:
-                consumer.callback = lambda _message: None
-            connection.close()
+    def _create_listener(self) -> Any:
+        listener = super()._create_listener()
+        if connection := _connection_of(listener):
+            _hand_back_on_stop(listener, connection)
+        return listener
 
     def _process_incoming(self, incoming: Any) -> None:
         # The library starts a call's heartbeat before it looks for the method, and stops it only if it finds one.
@@ -120,6 +115,22 @@ class _PreferredServer(_Server):
 def _connection_of(listener: Any) -> Any:
     """None unless the driver is RabbitMQ's."""
     return getattr(getattr(listener, "_poll_style_listener", None), "conn", None)
+
+
+def _hand_back_on_stop(listener: Any, connection: Any) -> None:
+    """Return to the broker at once the calls that it has sent but that were not yet read.
+
+    The library leaves them unread while it finishes its work, and as it closes it acknowledges and drops them.
+    """
+    stop = listener.stop
+
+    def stop_and_close() -> None:
+        stop()
+        for consumer in connection._consumers:
+            consumer.callback = lambda _message: None
+        connection.close()
+
+    listener.stop = stop_and_close
 
 
 def _raise_priority(consumer: Any) -> None:
