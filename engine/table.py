@@ -133,6 +133,8 @@ class HostTable:
         row = self.row_of(node)
         self._usage[row].add(request.resources, count)
         self._instances.values[row] += count
+        if count < 0:
+            self._within_capacity.values[row] = self._is_within_capacity(row)
         for resource_class, amount in request.resources.items():
             for column in self._remaining.get(resource_class, {}).values():
                 column.values[row] -= amount * count

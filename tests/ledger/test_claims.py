@@ -1,0 +1,188 @@
+"""The claim transaction, given plans that were made on state which has since changed."""
+
+import threading
+
+import pytest
+import sqlalchemy as sa
+
+from harness.deployments import host, hosts_of, request, shard
+from shardsched.api import ErrorCode, Failed
+from shardsched.api.fleet import Pick, Plan
+from shardsched.api.validation import parse_request
+from shardsched.db import claim_rows, node_locks, schema
+from shardsched.db.claim_rows import AlreadyAnswered
+from shardsched.db.claiming import Authority, AuthorityLapsed
+from shardsched.db.connection import Database
+
+
+class StaleWorker:
+    """Claims whatever it is told to, on the hosts as they were when it was made."""
+
+    def __init__(self, cloud):
+        self.ledger = cloud.ledger
+        self.nodes = {node.host: node for node in cloud.ledger.view("default").refresh().nodes}
+        self.lease = cloud.ledger.leases.acquire("default", "stale")
+        self.head = 0
+
+    def plan(self, asked, *hosts, limit=100):
+        return Plan(parse_request(asked), tuple(Pick(self.nodes[name], limit) for name in hosts))
+
+    def claim(self, *plans, seconds=30):
+        accepted = self.ledger.claim(plans, Authority(self.lease, 0, self.ledger.now() + seconds, self.head)).accepted
+        self.head += any(accepted)
+        return accepted
+
+
+@pytest.fixture
+def cloud(deploy, database_url):
+    cloud = deploy(database_url)
+    cloud.client.report({"hosts": [host("a", vcpu=4), host("b", vcpu=4)]})
+    return cloud
+
+
+def test_a_claim_is_judged_by_real_fit_and_one_loser_does_not_undo_the_rest(cloud):
+    worker = StaleWorker(cloud)
+    cloud.client.schedule(request("rival", vcpu=3, host="a"))
+    both, fits, too_late = request("i", "j", vcpu=2), request("k"), request("l")
+    accepted = worker.claim(worker.plan(both, "b", "a"), worker.plan(fits, "a"), worker.plan(too_late, "a"))
+    assert accepted == [False, True, False]
+    assert cloud.placed() == {"rival": "a", "k": "a"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda client: client.report({"hosts": [host("a", vcpu=4, enabled=False)]}),
+        lambda client: client.report({"hosts": [host("a", vcpu=4, traits=["NEW"])]}),
+        lambda client: client.report({"aggregates": [shard("other", "a")]}),
+        lambda client: client.report({"aggregates": [{"name": "t", "hosts": ["a"], "metadata": {"k": "v"}}]}),
+        lambda client: client.remove(["a"]),
+    ],
+    ids=["disabled", "traits", "shard", "metadata", "removed"],
+)
+def test_a_claim_loses_if_its_host_has_changed(cloud, change):
+    worker = StaleWorker(cloud)
+    change(cloud.client)
+    assert worker.claim(worker.plan(request("i"), "a"), worker.plan(request("j"), "b")) == [False, True]
+
+
+def test_a_claim_rechecks_groups_and_the_cap_on_instances(cloud):
+    worker = StaleWorker(cloud)
+    apart, together = {"name": "x", "policy": "anti-affinity"}, {"name": "y", "policy": "affinity"}
+    cloud.client.schedule_many([request("p", host="a", group=apart), request("q", host="a", group=together)])
+    assert worker.claim(
+        worker.plan(request("i", group=apart), "a"),
+        worker.plan(request("j", group=together), "b"),
+        worker.plan(request("k", group=apart | {"policy": "soft-affinity"}), "a"),
+        worker.plan(request("l"), "a", limit=2),
+        worker.plan(request("m", group=apart, project="another"), "a"),
+    ) == [False, False, False, False, True]
+
+
+def test_nothing_is_claimed_past_the_deadline_or_after_a_revocation(cloud):
+    worker = StaleWorker(cloud)
+    with pytest.raises(AuthorityLapsed):
+        worker.claim(worker.plan(request("i"), "a"), seconds=-0.01)
+    cloud.ledger.leases.revoke(cloud.ledger.leases.current(worker.lease))
+    with pytest.raises(AuthorityLapsed):
+        worker.claim(worker.plan(request("i"), "a"))
+    assert cloud.placed() == {}
+
+
+def test_an_instance_is_never_claimed_twice_nor_brought_back_by_a_late_copy(cloud):
+    worker, asked = StaleWorker(cloud), request("i", id="r", exclude=["b"])
+    cloud.client.schedule(asked)
+    with pytest.raises(AlreadyAnswered):
+        worker.claim(worker.plan(asked, "b"))
+    cloud.client.release(["i"])
+    with pytest.raises(AlreadyAnswered):
+        worker.claim(worker.plan(asked, "b"))
+    assert cloud.placed() == {}
+
+
+def is_conflict(decision):
+    return isinstance(decision, Failed) and decision.error is ErrorCode.CONFLICT
+
+
+def test_repeats_conflicts_and_late_copies(cloud):
+    client, asked = cloud.client, request("i", "j", vcpu=4, id="first")
+    placed = client.schedule(asked)
+    assert client.schedule(asked) == client.schedule(asked | {"id": "second"}) == placed
+    assert hosts_of(client.schedule(asked | {"instances": ["j", "i"]})) == hosts_of(placed)[::-1]
+    assert is_conflict(client.schedule(asked | {"resources": {"VCPU": 1}}))
+    assert is_conflict(client.schedule(request("i", "new", vcpu=4)))
+
+    refused = request("k", vcpu=4, id="third")
+    assert client.schedule(refused).error is ErrorCode.NO_VALID_HOST
+    assert client.release(["i", "never-heard-of"]).unknown == ("never-heard-of",)
+    assert is_conflict(client.schedule(asked | {"id": "fourth"}))
+    assert hosts_of(client.schedule(refused)) == hosts_of(placed)[:1]
+
+    client.release(["j", "k"])
+    assert "late copy" in client.schedule(asked).message
+    assert hosts_of(client.schedule(asked | {"id": "fifth"}))
+
+
+def test_a_request_id_is_free_again_after_ten_minutes(cloud):
+    asked = request("i", id="r")
+    cloud.client.schedule(asked)
+    cloud.client.release(["i"])
+    aged = schema.releases.update().values(released_at=schema.releases.c.released_at - claim_rows.LATE_COPY_SECONDS)
+    database = Database(cloud.database_url)
+    cloud.callback(database.close)
+    database.write(lambda connection: connection.execute(aged))
+    assert hosts_of(cloud.client.schedule(asked))
+    cloud.client.release(["i"])
+    assert is_conflict(cloud.client.schedule(asked))
+    database.write(lambda connection: connection.execute(aged))
+    cloud.ledger.tidy("default")
+    assert database.read(lambda connection: connection.execute(sa.select(schema.releases)).all()) == []
+
+
+def test_a_repeat_in_a_batch_does_not_take_the_room_of_those_after_it(cloud):
+    first = request("i", vcpu=2, host="a")
+    cloud.client.schedule(first)
+    decisions = cloud.client.schedule_many([first, request("j", vcpu=2, host="a"), first, request("j")])
+    assert [hosts_of(decision) for decision in decisions[:3]] == [["a"]] * 3
+    assert is_conflict(decisions[3])
+
+
+def test_a_group_keeps_one_rule_while_it_has_members(cloud):
+    cloud.client.schedule(request("i", group={"name": "g", "policy": "anti-affinity"}))
+    other = request("j", group={"name": "g", "policy": "affinity"})
+    assert "has members under anti-affinity" in cloud.client.schedule(other).message
+    cloud.client.release(["i"])
+    assert hosts_of(cloud.client.schedule(other))
+
+
+def test_the_largest_request_is_placed_repeated_and_released(cloud):
+    cloud.client.report({"hosts": [host(f"h{number}", vcpu=40) for number in range(300)]})
+    asked = request(*(f"i{number}" for number in range(10_000)))
+    placed = cloud.client.schedule(asked)
+    assert len(hosts_of(placed)) == 10_000
+    assert cloud.client.schedule(asked) == placed
+    assert len(cloud.client.release(asked["instances"]).released) == 10_000
+
+
+@pytest.mark.parametrize("server", ["mariadb", "postgresql"])
+def test_a_frozen_transaction_loses_its_locks_and_holds_up_no_other_host(deploy, request, server):
+    cloud = deploy(request.getfixturevalue(server).new_database())
+    cloud.client.report({"hosts": [host("a"), host("b")]})
+    node_id, locked, thawed = StaleWorker(cloud).nodes["a"].id, threading.Event(), threading.Event()
+    database = Database(cloud.database_url)
+    cloud.callback(database.close)
+
+    def freeze(connection):
+        node_locks.lock(connection, [node_id])
+        locked.set()
+        thawed.wait()
+
+    frozen = threading.Thread(target=database.write, args=(freeze,))
+    frozen.start()
+    try:
+        locked.wait()
+        for name in "ba":
+            assert hosts_of(cloud.client.schedule({"instances": [name], "resources": {"VCPU": 1}, "host": name}))
+    finally:
+        thawed.set()
+        frozen.join()

@@ -1,0 +1,81 @@
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from harness.deployments import host, hosts_of, request
+from shardsched.api import InvalidInput, Unreachable
+from shardsched.db import schema
+from shardsched.db.connection import Database
+from shardsched.db.migrate import require_current, sync
+
+
+def run_sql(url, statement):
+    with closing(Database(url)) as database:
+        database.write(lambda connection: connection.exec_driver_sql(statement))
+
+
+def test_the_migrations_build_what_the_models_describe(database_url):
+    assert sync(database_url)[1:] == (None, schema.REVISION)
+    assert sync(database_url)[1:] == (schema.REVISION, schema.REVISION)
+
+    def compare(connection):
+        context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
+        keys = {name: sa.inspect(connection).get_pk_constraint(name) for name in schema.metadata.tables}
+        return compare_metadata(context, schema.metadata), {
+            name: key["constrained_columns"] for name, key in keys.items()
+        }
+
+    with closing(Database(database_url)) as database:
+        differences, keys = database.snapshot(compare)
+    assert differences == []
+    assert keys == {name: table.primary_key.columns.keys() for name, table in schema.metadata.tables.items()}
+
+
+def test_a_schema_from_a_later_version_is_left_alone(database_url):
+    sync(database_url)
+    run_sql(database_url, f"UPDATE {schema.VERSION_TABLE} SET version_num = '9999'")
+    with pytest.raises(InvalidInput, match="later version"):
+        sync(database_url)
+    with closing(Database(database_url)) as database, pytest.raises(InvalidInput, match="later version"):
+        require_current(database)
+
+
+@pytest.mark.parametrize(("table", "cause"), [("compute_nodes", "is Nova's"), ("nodes", "already has tables named")])
+def test_sync_refuses_a_database_that_is_not_ours(database_url, table, cause):
+    run_sql(database_url, f"CREATE TABLE {table} (id INTEGER)")
+    with pytest.raises(InvalidInput, match=cause):
+        sync(database_url)
+
+
+def test_a_server_without_the_schema_says_what_to_run(mariadb):
+    with closing(Database(mariadb.new_database())) as database, pytest.raises(InvalidInput, match="db sync"):
+        require_current(database)
+
+
+def test_a_refused_login_does_not_show_the_password(mariadb):
+    with pytest.raises(Unreachable, match="Access denied") as raised:
+        sync(mariadb.new_database().replace("root@", "nobody:hunter2@"))
+    assert "hunter2" not in str(raised.value)
+
+
+def test_names_compare_byte_for_byte(deploy, database_url):
+    names = ["a", "A", "a ", "á", "a\u0301", "ß", "ss", "😀", "😁", "%s'; --\\", "😀" * 255]
+    cloud = deploy(database_url)
+    cloud.client.report({"hosts": [host(name) for name in names]})
+    for name in names:
+        group = {"name": name, "policy": "affinity"}
+        assert hosts_of(cloud.client.schedule(request(name, id=name, host=name, group=group))) == [name]
+    assert [row.name for row in cloud.client.hosts()] == sorted(names, key=str.encode)
+    assert cloud.client.release(["a", "😀" * 255]).released == ("a", "😀" * 255)
+    assert cloud.placed() == {name: name for name in names[1:-1]}
+
+
+def test_the_other_postgresql_driver_works_too(deploy, postgresql):
+    client = deploy(postgresql.new_database().replace("+psycopg", "+psycopg2")).client
+    client.report({"hosts": [host("a")]})
+    asked = request("i", group={"name": "g", "policy": "affinity"})
+    assert client.schedule(asked) == client.schedule(asked)
+    assert client.release(["i"]).released == ("i",)
