@@ -1,0 +1,72 @@
+"""What the benchmarks share: private servers with their default durability, a deployment on them, and timing."""
+
+import contextlib
+import os
+import platform
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+warnings.simplefilter("ignore", DeprecationWarning)
+
+import oslo_messaging
+from oslo_config import cfg
+
+from harness.deployments import Deployment
+from harness.servers import MariaDB, RabbitMQ
+
+CALLERS = 32
+
+
+@contextlib.contextmanager
+def deployment(config="", database=MariaDB):
+    """Yields a Deployment, whose `broker` and `database` are its servers."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RabbitMQ(durable=True) as broker,
+        database(durable=True) as server,
+        Deployment(Path(folder), server.new_database(), broker.url, config) as cloud,
+    ):
+        cloud.broker, cloud.database = broker, server
+        yield cloud
+
+
+def bare_transport(url):
+    conf = cfg.ConfigOpts()
+    conf([], default_config_files=[])
+    return oslo_messaging.get_rpc_transport(conf, url=url)
+
+
+def bare_client(url, topic="scheduler", namespace="shardsched"):
+    """A client made of oslo.messaging alone."""
+    target = oslo_messaging.Target(exchange="nova", topic=topic, namespace=namespace, version="1.0")
+    return oslo_messaging.get_rpc_client(bare_transport(url), target)
+
+
+def seconds(call, argument):
+    started = time.perf_counter()
+    call(argument)
+    return time.perf_counter() - started
+
+
+def median_ms(call, arguments):
+    return 1000 * statistics.median(seconds(call, argument) for argument in arguments)
+
+
+def calls_a_second(call, arguments, callers=CALLERS):
+    with ThreadPoolExecutor(callers) as pool:
+        return len(arguments) / seconds(lambda _: list(pool.map(call, arguments)), None)
+
+
+def peak_megabytes(process):
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
+
+
+def describe_machine():
+    return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"

@@ -1,0 +1,134 @@
+"""Rates and latency on RabbitMQ and MariaDB, each beside a no-op oslo.messaging call in the same round."""
+
+import argparse
+import itertools
+import random
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import rig
+
+from shardsched.api.validation import parse_request
+from shardsched.conf.rules import resolve
+from shardsched.engine.cycle import Engine
+from shardsched.engine.table import HostTable
+
+FLAVORS = [(1, 2048, 20), (2, 4096, 40), (4, 8192, 80), (8, 16384, 160)]
+_numbers = itertools.count()
+_dice = random.Random(0)
+
+
+def fleet(size):
+    sizes = [(64, 262144, 4000), (96, 393216, 6000), (128, 524288, 8000)]
+    for number in range(size):
+        vcpu, memory, disk = _dice.choice(sizes)
+        resources = {"VCPU": {"total": vcpu, "allocation_ratio": 4.0}, "MEMORY_MB": memory, "DISK_GB": disk}
+        yield {"name": f"host-{number:06}", "resources": resources, "labels": {"rack": f"r{number // 40}"}}
+
+
+def new_request(instances=1):
+    vcpu, memory, disk = _dice.choice(FLAVORS)
+    return {
+        "instances": [f"vm-{_dice.getrandbits(64):016x}-{next(_numbers)}" for _ in range(instances)],
+        "resources": {"VCPU": vcpu, "MEMORY_MB": memory, "DISK_GB": disk},
+        "flavor": {"name": f"m{vcpu}"},
+    }
+
+
+def requests(count):
+    return [new_request() for _ in range(count)]
+
+
+def measure_round(scheduler, baseline):
+    def nothing(request):
+        baseline.call({}, "nothing", request=request)
+
+    def schedule(request):
+        require_placed([scheduler.call({}, "schedule", request=request)])
+
+    def schedule_many(some):
+        require_placed(scheduler.call({}, "schedule_many", requests=some))
+
+    return {
+        "noop_ms": rig.median_ms(nothing, requests(200)),
+        "one_ms": rig.median_ms(schedule, requests(200)),
+        "noop_rate": rig.calls_a_second(nothing, requests(1500)),
+        "rate": rig.calls_a_second(schedule, requests(1500)),
+        "bulk_rate": 1000 * rig.calls_a_second(schedule_many, [requests(1000) for _ in range(8)], callers=2),
+        "large_ms": rig.median_ms(schedule, [new_request(1000) for _ in range(2)]),
+    }
+
+
+def require_placed(decisions):
+    for decision in decisions:
+        if decision["status"] != "placed":
+            sys.exit(f"not placed: {decision}")
+
+
+def engine_microseconds(cloud):
+    """One decision with its alternates, under the default rules, on the fleet as the rounds left it."""
+    hosts = HostTable()
+    hosts.apply(cloud.ledger.view("default").refresh())
+    engine = Engine("default", hosts, resolve(cloud.loaded.settings.rules, "default", ()).rules)
+    return 1000 * rig.median_ms(engine.decide, [parse_request(request) for request in requests(3000)])
+
+
+def numpy_microseconds(size):
+    """The least that such a decision can cost: three comparisons, three normalised sums and an argmax."""
+    free = np.random.default_rng(0).uniform(0, 100, (3, size))
+
+    def decide(_):
+        fits = (free[0] >= 2) & (free[1] >= 4) & (free[2] >= 1)
+        scores = sum(column / (column * fits).max() for column in free)
+        free[:, np.where(fits, scores, -1).argmax()] -= 1
+
+    return 1000 * rig.median_ms(decide, range(3000))
+
+
+def report(rounds, engine, numpy, megabytes):
+    def row(work, unit, key, baseline, target, meets):
+        ratios = [each[key] / each[baseline] for each in rounds]
+        ratio = statistics.median(ratios)
+        measured, base = (statistics.median(each[name] for each in rounds) for name in (key, baseline))
+        print(
+            f"{work:36} {measured:8.1f} {unit:3} no-op {base:6.1f}  {ratio:6.2f} x "
+            f"({min(ratios):.2f} to {max(ratios):.2f})  target {target}: {'met' if meets(ratio) else 'MISSED'}"
+        )
+
+    row("schedule, 32 callers", "/s", "rate", "noop_rate", "at least 0.5", lambda ratio: ratio >= 0.5)
+    row("schedule, one caller, median", "ms", "one_ms", "noop_ms", "at most 4", lambda ratio: ratio <= 4)
+    row("schedule_many, placements", "/s", "bulk_rate", "noop_rate", "at least 4", lambda ratio: ratio >= 4)
+    row("one request for 1,000 instances", "ms", "large_ms", "noop_ms", "at most 100", lambda ratio: ratio <= 100)
+    print(f"{'one decision in the engine':36} {engine:8.1f} us  bare NumPy {numpy:.1f}, target at most 500")
+    print(f"{'worker, peak resident memory':36} {megabytes:8.1f} MB  target under 200")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, default=10_000)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    with rig.deployment() as cloud:
+        url = cloud.transport_url
+        _, worker, *_ = cloud.start_all(default=args.workers)
+        cloud.client.report({"hosts": list(fleet(args.hosts))})
+        noop = [sys.executable, Path(__file__).with_name("noop_server.py"), url]
+        with subprocess.Popen(noop, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            server.stdout.readline()
+            clients = rig.bare_client(url), rig.bare_client(url, "noop", None)
+            started = time.monotonic()
+            _warm_up, *rounds = (measure_round(*clients) for _ in range(args.rounds + 1))
+        print(f"{args.hosts:,} hosts, {args.workers} worker(s), {rig.describe_machine()}")
+        print(f"Medians of {args.rounds} rounds, after one to warm up ({time.monotonic() - started:.0f} s in all)")
+        report(rounds, engine_microseconds(cloud), numpy_microseconds(args.hosts), rig.peak_megabytes(worker))
+        if findings := cloud.findings():
+            sys.exit(f"the audit found {findings[0]}")
+
+
+if __name__ == "__main__":
+    main()
