@@ -28,6 +28,9 @@ class Recent(Generic[Value]):
         self._size = size
         self._values: OrderedDict[Hashable, Value] = OrderedDict()
 
+    def __len__(self) -> int:
+        return len(self._values)
+
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key in self._values:
             self._values.move_to_end(key)
@@ -39,6 +42,9 @@ class Recent(Generic[Value]):
 
     def items(self) -> Iterable[tuple[Hashable, Value]]:
         return tuple(self._values.items())
+
+    def values(self) -> Iterable[Value]:
+        return self._values.values()
 
     def forget(self, key: Hashable) -> None:
         del self._values[key]

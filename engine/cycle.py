@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from shardsched.api.request import Request
 from shardsched.engine.columns import Recent
 from shardsched.engine.filters.fit import RoomTogether
 from shardsched.engine.filters.groups import NotGivenUp
+from shardsched.engine.filters.terms import Offered
 from shardsched.engine.plugins import Filter, Weigher
 from shardsched.engine.ranking import best_rows, dice_for, ranked
 from shardsched.engine.scoring import Scorer
@@ -70,7 +72,7 @@ class Engine:
             return ShardTrial(self._shard, False, self._describe(request, outcome), outcome.funnel.steps)
         self.withdraw(outcome)
         screen, scorer = self._shape_of(request)
-        extra = self._first_steps(request, screen)
+        extra = self._own_steps(request) + self._first_steps(request, screen)
         fits = screen.passing(request, extra)
         scores = scorer.scores(request, fits)
         tied = len(best_rows(scores))
@@ -90,7 +92,9 @@ class Engine:
         return screen.objections(request, row) + (["max_instances_per_host"] if too_many else [])
 
     def _search(self, request: Request, attempt: int) -> Plan | _Miss:
-        if request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
+        if request.group and request.terms:
+            self._hosts.include_members(request, request.terms.group_hosts)
+        elif request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
             raise Conflict(disagreement)
         shape = self._shape_of(request)
         dice = dice_for(request, self._rules.random_seed, attempt)
@@ -106,7 +110,14 @@ class Engine:
             outcome = retry
         return outcome
 
+    def _own_steps(self, request: Request) -> list[Filter]:
+        """The steps that read what is no part of the request's shape."""
+        offers = request.terms.offers if request.terms else None
+        return [] if offers is None else [Offered(self._rules, self._hosts, offers)]
+
     def _first_steps(self, request: Request, screen: Screen) -> list[Filter]:
+        if request.terms and (request.terms.forced or request.terms.rebuild):
+            return []
         together = len(request.instances) > 1 and request.group and request.group.policy == "affinity"
         return [RoomTogether(self._rules, screen.instance_limits)] if together else []
 
@@ -115,17 +126,18 @@ class Engine:
     ) -> Plan | _Miss:
         picks: list[Pick] = []
         plan = None
+        own_steps = self._own_steps(request)
         try:
             for position in range(len(request.instances)):
-                extra = () if position else first_steps
+                extra = own_steps if position else [*own_steps, *first_steps]
                 order = self._order(request, shape, extra, dice)
                 shortlist = list(islice(order, self._rules.host_subset_size))
                 if not shortlist:
                     return _Miss(position, shape.screen.funnel(request, extra), picks)
                 row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
-                picks.append(Pick(self._hosts.nodes[row], shape.screen.instance_limit(row)))
+                picks.append(Pick(self._hosts.nodes[row], shape.screen.claim_limit(row)))
                 self._hosts.add(picks[-1].node, request)
-            plan = Plan(request, self._with_alternates(picks, chain(shortlist, order)))
+            plan = Plan(request, self._with_alternates(request, picks, chain(shortlist, order)))
             return plan
         finally:
             if plan is None:
@@ -135,15 +147,17 @@ class Engine:
         fits = shape.screen.passing(request, extra)
         return ranked(shape.scorer.scores(request, fits), dice) if np.count_nonzero(fits) else iter(())
 
-    def _with_alternates(self, picks: Sequence[Pick], runners_up: Iterator[int]) -> tuple[Pick, ...]:
+    def _with_alternates(self, request: Request, picks: Sequence[Pick], runners_up: Iterator[int]) -> tuple[Pick, ...]:
         """Give each pick the last instance's runners-up that are in its cell, and on no host that the request got."""
-        taken = {pick.node.host for pick in picks}
+        # One host may stand for all of a cloud's bare metal, so its other nodes will do unless a group objects.
+        place = attrgetter("id" if request.terms and not request.group else "host")
+        taken = {place(pick.node) for pick in picks}
         by_cell: dict[str, list[Node]] = {pick.node.cell: [] for pick in picks}
         wanted = self._rules.alternates * len(by_cell)
         while wanted and (row := next(runners_up, None)) is not None:
             node = self._hosts.nodes[row]
             found = by_cell.get(node.cell)
-            if found is not None and len(found) < self._rules.alternates and node.host not in taken:
+            if found is not None and len(found) < self._rules.alternates and place(node) not in taken:
                 found.append(node)
                 wanted -= 1
         return tuple(Pick(pick.node, pick.instance_limit, tuple(by_cell[pick.node.cell])) for pick in picks)

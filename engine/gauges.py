@@ -26,10 +26,27 @@ def is_gauge(name: str) -> bool:
     return name in _MOVED_BY or name in _OTHERS or name.startswith(_TALLIES)
 
 
-def counted(used: Mapping[str, int], instances: int) -> dict[str, float]:
+def counted(used: Mapping[str, int], consumers: int) -> dict[str, float]:
     """The gauges that say how much of a node's use its other gauges cover."""
-    amounts = {**used, _INSTANCES: instances}
+    amounts = {**used, _INSTANCES: consumers}
     return {_COUNTED + part: amounts[part] for part, _ in _MOVED_BY.values() if amounts.get(part)}
+
+
+def moves_with_claims(name: str) -> bool:
+    return name in _MOVED_BY
+
+
+def reported_free(usage: Usage, resource_class: str) -> float | None:
+    """What the node says that it has free, in the class's own unit."""
+    for name, (part, step) in _MOVED_BY.items():
+        if part == resource_class and step < 0 and (value := reading(usage, name)) is not None:
+            return value / -step
+    return None
+
+
+def instances(usage: Usage) -> float:
+    reported = reading(usage, "num_instances") if usage.gauges else None
+    return usage.instances if reported is None else reported
 
 
 def reading(usage: Usage, name: str) -> float | None:

@@ -29,6 +29,14 @@ class Filter(Plugin):
     reads_use: ClassVar[bool] = True
     """False promises that `passes` reads only the nodes' facts, and not `id` or `instances`, so it can be cached."""
 
+    binds_forced: ClassVar[bool] = False
+    binds_rebuild: ClassVar[bool] = False
+    """Whether it applies when Nova forces a host, and when Nova rebuilds an instance where it is."""
+
+    def reads_use_for(self, request: Request) -> bool:
+        """For a filter that reads use only for some requests."""
+        return self.reads_use
+
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         """True for each node that may take one more instance."""
         raise NotImplementedError

@@ -15,10 +15,12 @@ from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
 from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
+from shardsched.engine.filters.terms import InAggregates, InCell, NamedNodes, NotLost
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
 
-_ALWAYS_FIRST = (NamedHost, ComputeFilter, Excluded, Zone, Traits)
+_ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, ComputeFilter, Excluded, NotLost, Zone)
+_ALWAYS_AFTER_AGGREGATES = (Traits,)
 # After the zone and the traits, but before the fit: if the group's host is full, the refusal should say so.
 _ALWAYS_AFFINITY = (ServerGroupAffinityFilter,)
 _ALWAYS_LAST = (NotOverfull, ServerGroupAntiAffinityFilter)
@@ -34,8 +36,11 @@ class Funnel(NamedTuple):
 def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter]) -> list[Filter]:
     """What the request states, with the shard's chosen filters: first where it may go at all, then where it fits."""
     optional = [step for step in chosen if type(step) not in (*_ALWAYS_FIRST, *_ALWAYS_AFFINITY, *_ALWAYS_LAST)]
-    return [
+    terms = request.terms
+    steps = [
         *(kind(rules) for kind in _ALWAYS_FIRST),
+        *(InAggregates(rules, within) for within in (terms.within if terms else ())),
+        *(kind(rules) for kind in _ALWAYS_AFTER_AGGREGATES),
         *(step for step in optional if not step.reads_use),
         *(kind(rules) for kind in _ALWAYS_AFFINITY),
         *(
@@ -47,6 +52,9 @@ def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter]) -> list[
         *(kind(rules) for kind in _ALWAYS_LAST),
         *(step for step in optional if step.reads_use),
     ]
+    if terms and terms.rebuild:
+        return [step for step in steps if step.binds_rebuild]
+    return [step for step in steps if step.binds_forced] if terms and terms.forced else steps
 
 
 class Screen:
@@ -55,20 +63,21 @@ class Screen:
     def __init__(self, hosts: HostTable, request: Request, steps: Sequence[Filter]) -> None:
         self._hosts = hosts
         self._steps: list[Filter] = []
+        self._changing: list[Filter] = []
+        self._fixed: list[Filter] = []
         self.instance_limits: list[Vector] = []
         for step in steps:
             try:
                 if step.applies(request):
                     self._steps.append(step)
+                    (self._changing if step.reads_use_for(request) else self._fixed).append(step)
                     if (limit := step.instance_limit(hosts)) is not None:
                         self.instance_limits.append(np.broadcast_to(limit, len(hosts)))
             except Exception as error:
                 raise PluginFailed.blaming(step.name, error) from error
-        self._changing = [step for step in self._steps if step.reads_use]
         self._eligible = np.ones(len(hosts), bool)
-        for step in self._steps:
-            if not step.reads_use:
-                self._eligible &= self._run(step, request)
+        for step in self._fixed:
+            self._eligible &= self._run(step, request)
 
     def passing(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
         fits = self._eligible.copy()
@@ -96,11 +105,15 @@ class Screen:
         """The steps that bar a node on its facts alone. Being disabled only bars new instances, so it is not one."""
         if self._eligible[row]:
             return []
-        fixed = (step for step in self._steps if not step.reads_use and not isinstance(step, ComputeFilter))
+        fixed = (step for step in self._fixed if not isinstance(step, ComputeFilter))
         return [step.name for step in fixed if not self._run(step, request)[row]]
 
     def instance_limit(self, row: int) -> float:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
+
+    def claim_limit(self, row: int) -> float:
+        """The instance limit as the ledger can check it, which counts claims."""
+        return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _run(self, step: Filter, request: Request) -> Mask:
         try:

@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from shardsched.api.fleet import Delta, Members, Metadata, Node, Usage
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
+from shardsched.engine import gauges
 from shardsched.engine.columns import Column, Mask, Recent, Vector, read_only
 
 _COLUMNS_KEPT = 128
 _RESOURCE_CLASSES_KEPT = 64
+# Every pick rereads one row of each of these.
+_STATE_COLUMNS_KEPT = 16
 
 Ceiling = Callable[[Resource], float]
 
@@ -37,8 +40,11 @@ class HostTable:
         self._facts: Recent[Column] = Recent(_COLUMNS_KEPT)
         self._from_metadata: Recent[NDArray[Any]] = Recent(_COLUMNS_KEPT)
         self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
-        self._remaining: dict[str, dict[Ceiling, Column]] = {}
-        self._instances = Column(lambda row: self._usage[row].instances, np.zeros(0))
+        self._remaining: dict[str, dict[tuple[Ceiling, bool], Column]] = {}
+        self._states: Recent[Column] = Recent(_STATE_COLUMNS_KEPT)
+        self._gauges: Recent[Column] = Recent(_COLUMNS_KEPT)
+        self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
+        self._instances = Column(lambda row: gauges.instances(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
         self._groups: dict[str, Members] = {}
         self._member_counts: Recent[Vector] = Recent(_COLUMNS_KEPT)
@@ -76,6 +82,22 @@ class HostTable:
         """The nodes whose aggregates' metadata passes a test."""
         return self._metadata_column(key, test, np.bool_)
 
+    def by_state(self, key: Hashable, read: Callable[[Node, Usage], float]) -> Vector:
+        """A number for each node from its facts and its use. `read` must not raise."""
+        return self._states.get(
+            key, lambda: self._use_column(lambda row: read(self._nodes[row], self._usage[row]))
+        ).view
+
+    def gauge(self, name: str, missing: float = 0.0) -> Vector:
+        """A figure that mirrored nodes report, such as `failed_builds`."""
+
+        def read(row: int) -> float:
+            value = gauges.reading(self._usage[row], name)
+            return missing if value is None else value
+
+        columns = self._states if gauges.moves_with_claims(name) else self._gauges
+        return columns.get((HostTable, name, repr(missing)), lambda: self._use_column(read)).view
+
     def distinct_metadata(self) -> list[Metadata]:
         """Each different metadata that some node has."""
         codes = np.unique(self._node_codes())
@@ -98,19 +120,40 @@ class HostTable:
         mask[[row for host in hosts for row in self._rows_of_host.get(host, ())]] = True
         return mask
 
-    def free(self, resource_class: str, ceiling: Ceiling = capacity) -> Vector:
-        """Capacity less use. Another `ceiling`, which must be a module-level function, stands in for capacity."""
+    def rows_by(self, key_of: Callable[[Node], str]) -> Mapping[str, list[int]]:
+        """The rows of the nodes with each key. `key_of` must be a module-level function."""
+        if key_of not in self._indexes:
+            index: dict[str, list[int]] = {}
+            for row, node in enumerate(self._nodes):
+                index.setdefault(key_of(node), []).append(row)
+            self._indexes[key_of] = index
+        return self._indexes[key_of]
+
+    def keyed(self, key_of: Callable[[Node], str], keys: Iterable[str]) -> Mask:
+        """The nodes that have one of the keys."""
+        index, mask = self.rows_by(key_of), np.zeros(len(self), bool)
+        mask[[row for key in keys for row in index.get(key, ())]] = True
+        return mask
+
+    def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
+        """Capacity less use. Another `ceiling`, which must be a module-level function, stands in for capacity.
+
+        With `reported`, a mirrored node's own figure wins.
+        """
         if resource_class not in self._remaining and len(self._remaining) == _RESOURCE_CLASSES_KEPT:
             self._remaining.popitem()
         columns = self._remaining.setdefault(resource_class, {})
-        if ceiling not in columns:
+        if (column := columns.get((ceiling, reported))) is None:
 
             def read(row: int) -> float:
+                usage = self._usage[row]
+                if reported and usage.gauges and (own := gauges.reported_free(usage, resource_class)) is not None:
+                    return own
                 resource = self._nodes[row].resources.get(resource_class)
-                return (ceiling(resource) if resource else 0) - self._usage[row].used.get(resource_class, 0)
+                return (ceiling(resource) if resource else 0) - usage.used.get(resource_class, 0)
 
-            columns[ceiling] = Column(read, np.fromiter(map(read, range(len(self))), np.float64, len(self)))
-        return columns[ceiling].view
+            column = columns[ceiling, reported] = self._use_column(read)
+        return column.view
 
     def members(self, request: Request) -> Vector:
         """How many members of the request's group each node's host holds."""
@@ -122,6 +165,19 @@ class HostTable:
 
     def row_of(self, node: Node) -> int:
         return self._row_of_id[node.id]
+
+    def unclaimed_instances(self, row: int) -> float:
+        """How many more instances a mirrored node reports than the ledger has claims for."""
+        usage = self._usage[row]
+        return gauges.instances(usage) - usage.instances
+
+    def include_members(self, request: Request, at_least: Mapping[str, int]) -> None:
+        """Add to the request's group the members that the request knows of and the ledger does not."""
+        by_host = self.group(request).by_host
+        for host, count in at_least.items():
+            if count > by_host.get(host, 0):
+                self._counts_of(request)[self._rows_of_host.get(host, [])] = count
+                by_host[host] = count
 
     def set_groups(self, groups: Mapping[str, Members]) -> None:
         """Replace what is known of groups. They span shards, so they are read anew for each batch of requests."""
@@ -138,6 +194,9 @@ class HostTable:
         for resource_class, amount in request.resources.items():
             for column in self._remaining.get(resource_class, {}).values():
                 column.values[row] -= amount * count
+        if self._states:
+            for column in self._states.values():
+                column.values[row] = column.read(row)
         if request.group:
             self._counts_of(request)[self._rows_of_host[node.host]] += count
             self.group(request).add(request.group, node.host, count)
@@ -148,6 +207,7 @@ class HostTable:
             self._put(delta.nodes)
             self.facts_version += 1
             self._from_metadata.clear()
+            self._indexes.clear()
             self._member_counts.clear()
         renewed = {node.id for node in delta.nodes}
         columns = self._use_columns()
@@ -161,12 +221,16 @@ class HostTable:
     def _is_within_capacity(self, row: int) -> bool:
         return not self._usage[row].excess(self._nodes[row].resources)
 
+    def _use_column(self, read: Callable[[int], float]) -> Column:
+        return Column(read, np.fromiter(map(read, range(len(self))), np.float64, len(self)))
+
     def _use_columns(self) -> list[Column]:
         remaining = (column for columns in self._remaining.values() for column in columns.values())
-        return [self._instances, self._within_capacity, *remaining]
+        read_lately = (*self._states.values(), *self._gauges.values())
+        return [self._instances, self._within_capacity, *remaining, *read_lately]
 
     def _all_columns(self) -> list[Column]:
-        return self._use_columns() + [column for _, column in self._facts.items()]
+        return self._use_columns() + list(self._facts.values())
 
     def _fact_column(self, key: Hashable, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
         def build() -> Column:

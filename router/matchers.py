@@ -78,12 +78,13 @@ class ImageMatcher(GlobMatcher):
 
 class TraitsMatcher(GlobMatcher):
     def read(self, request: Request) -> Iterable[str | None]:
-        return request.traits.required
+        return request.traits.required + (request.terms.other_traits if request.terms else ())
 
 
 class ResourcesMatcher(GlobMatcher):
     def read(self, request: Request) -> Iterable[str | None]:
-        return (name for name, amount in request.resources.items() if amount)
+        resources = request.resources | request.terms.other_resources if request.terms else request.resources
+        return (name for name, amount in resources.items() if amount)
 
 
 class ExtraSpecsMatcher(PairMatcher):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from shardsched.api.decision import Decision, Failed, Placed, Refused, ShardTrial
+from shardsched.api.decision import Decision, Failed, Placed, ShardTrial
 from shardsched.api.errors import Conflict, PluginFailed, SchedulerError, Unreachable
 from shardsched.api.fleet import Delta, Plan
 from shardsched.api.request import Request
@@ -116,14 +116,18 @@ class Worker:
             if decision := answer or refusal:
                 answers[index] = decision
 
-    def _decide(self, request: Request, attempt: int) -> Plan | Refused | Failed:
+    def _decide(self, request: Request, attempt: int) -> Plan | Decision:
         try:
-            return self._state.engine.decide(request, attempt)
+            outcome = self._state.engine.decide(request, attempt)
         except Conflict as error:
             return Failed.of(error, self.shard)
         except PluginFailed as error:
             LOG.exception("Request %r: %s", request.id, error)
             return Failed.of(error, self.shard)
+        if isinstance(outcome, Plan) and request.terms and request.terms.claim == "none":
+            self._state.engine.withdraw(outcome)
+            return Placed(self.shard, outcome.placements)
+        return outcome
 
     def _commit(self, plans: dict[int, Plan], batch: Batch) -> set[int]:
         """Say which plans the ledger accepted. Whatever happens, the others no longer count in the table."""

@@ -1,1 +1,1 @@
-"""The filters. Those in `stated`, `fit`, `enabled` and `groups` always apply; a shard chooses among the rest."""
+"""The filters. Those in `stated`, `terms`, `fit`, `enabled` and `groups` always apply; a shard chooses the rest."""

@@ -1,13 +1,13 @@
-from collections.abc import Mapping, Sequence
-
-from shardsched.api.fleet import Node
+from shardsched.api.fleet import Node, Usage
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask
+from shardsched.engine.host_facts import changes_with_use, fact_at
 from shardsched.engine.plugins import Filter
 from shardsched.engine.spec_operators import satisfies
 from shardsched.engine.table import HostTable
 
 _SCOPE = "capabilities:"
+_ADDRESS_BITS = "hw:maxphysaddr_bits"
 
 
 class ComputeCapabilitiesFilter(Filter):
@@ -21,26 +21,34 @@ class ComputeCapabilitiesFilter(Filter):
     def applies(self, request: Request) -> bool:
         return bool(_specs(request))
 
+    def reads_use_for(self, request: Request) -> bool:
+        return request.terms is not None and any(changes_with_use(_path(key)) for key, _ in _specs(request))
+
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         specs = _specs(request)
-        return hosts.where((ComputeCapabilitiesFilter, specs), lambda node: all(_meets(node, *spec) for spec in specs))
+
+        def meets_all(node: Node, usage: Usage | None = None) -> bool:
+            return all(_meets(node, usage, *spec) for spec in specs)
+
+        key = (ComputeCapabilitiesFilter, specs)
+        return hosts.by_state(key, meets_all) > 0 if self.reads_use_for(request) else hosts.where(key, meets_all)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"none has capabilities that meet the extra specs {', '.join(key for key, _ in _specs(request))}"
 
 
 def _specs(request: Request) -> tuple[tuple[str, str], ...]:
-    specs = request.flavor.extra_specs.items()
-    return tuple((key, spec) for key, spec in specs if ":" not in key or key.startswith(_SCOPE))
+    written = request.flavor.extra_specs
+    specs = {key: spec for key, spec in written.items() if ":" not in key or key.startswith(_SCOPE)}
+    if _ADDRESS_BITS in written:
+        specs[f"{_SCOPE}cpu_info:maxphysaddr:bits"] = f">= {written[_ADDRESS_BITS]}"
+    return tuple(specs.items())
 
 
-def _meets(node: Node, key: str, spec: str) -> bool:
-    value = _follow(node, key.removeprefix(_SCOPE).split(":"))
+def _path(key: str) -> list[str]:
+    return key.removeprefix(_SCOPE).split(":")
+
+
+def _meets(node: Node, usage: Usage | None, key: str, spec: str) -> bool:
+    value = fact_at(node, _path(key), usage)
     return not key.startswith(_SCOPE) if value is None else satisfies(str(value), spec)
-
-
-def _follow(node: Node, path: Sequence[str]) -> object:
-    value = node.attributes.get(path[0], node.labels.get(path[0]))
-    for step in path[1:]:
-        value = value.get(step) if isinstance(value, Mapping) else None
-    return value

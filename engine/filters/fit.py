@@ -14,6 +14,8 @@ from shardsched.engine.table import HostTable
 
 
 class _ResourceFilter(Filter):
+    binds_forced = True
+
     def __init__(self, rules: Rules, resource_class: str, amount: int) -> None:
         super().__init__(rules)
         self.resource_class = resource_class
@@ -68,6 +70,9 @@ class EnoughFree(_ResourceFilter):
 class NotOverfull(Filter):
     name = "overfull"
 
+    def applies(self, request: Request) -> bool:
+        return request.terms is None
+
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.within_capacity
 
@@ -94,7 +99,7 @@ class RoomTogether(Filter):
     def _room(self, hosts: HostTable, request: Request) -> Vector:
         bounds = [hosts.free(name) // amount for name, amount in request.resources.items() if amount]
         bounds += [limit - hosts.instances for limit in self._instance_limits]
-        room = hosts.sum_by_host(np.maximum(np.min(bounds, axis=0), 0))
+        room = hosts.sum_by_host(np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0))
         if request.group and request.group.host_limit:
             room = np.minimum(room, request.group.host_limit - hosts.members(request))
         return room

@@ -38,7 +38,8 @@ class ServerGroupAntiAffinityFilter(Filter):
         return request.group is not None and request.group.host_limit is not None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.members(request) < _limit(request)
+        below = hosts.members(request) < _limit(request)
+        return below | hosts.named(request.terms.own_hosts) if request.terms and request.terms.own_hosts else below
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"each already holds as many of the group's members as it may, which is {_limit(request)}"

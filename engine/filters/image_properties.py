@@ -1,39 +1,91 @@
+import functools
+
+from oslo_utils import versionutils
+
 from shardsched.api.fleet import Node
+from shardsched.api.plugins import Option
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask
+from shardsched.engine.host_facts import fact_at
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
 
-_PROPERTIES = ("hw_architecture", "img_hv_type", "hw_vm_mode")
+_DEFAULT_ARCHITECTURE = Option(
+    "image_properties_default_architecture", str, None, "The architecture of an image that states none."
+)
+# For each property, the other names of its values.
+_PROPERTIES = {
+    "hw_architecture": dict.fromkeys(("i386", "i486", "i586", "x86_32", "x86_32p"), "i686") | {"amd64": "x86_64"},
+    "img_hv_type": {"xapi": "xen"},
+    "hw_vm_mode": {"pv": "xen", "hv": "hvm", "baremetal": "hvm"},
+}
 
 
 class ImagePropertiesFilter(Filter):
     """One of the host's `supported_instances` covers the image's architecture, hypervisor type and VM mode.
 
-    That attribute is a list of such triples. A host that does not report it takes any image.
+    That attribute is a list of such triples. A host that does not report it takes any image. An image that states
+    one of the three may also ask for a hypervisor version and a width of addresses, of hosts that report them.
     """
 
+    options = (_DEFAULT_ARCHITECTURE,)
     reads_use = False
+    binds_rebuild = True
 
     def applies(self, request: Request) -> bool:
-        return bool(_wanted(request))
+        return bool(self._wanted(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        wanted = _wanted(request)
-
-        def supports(node: Node) -> bool:
-            triples = node.attributes.get("supported_instances")
-            if not isinstance(triples, list):
-                return True
-            return any(
-                isinstance(triple, list) and wanted <= {str(word).lower() for word in triple} for triple in triples
-            )
-
-        return hosts.where((ImagePropertiesFilter, wanted), supports)
+        wanted = self._wanted(request)
+        versions, bits = map(request.image.properties.get, ("img_hv_requested_version", "hw_maxphysaddr_bits"))
+        mask = hosts.where((ImagePropertiesFilter, wanted), functools.partial(_supports, wanted))
+        if versions:
+            is_met = functools.cache(functools.partial(_version_meets, versions))
+            mask = mask & hosts.where((_version_meets, versions), lambda node: is_met(_version(node)))
+        if bits and bits.isdecimal():
+            widths = hosts.column(_address_bits, _address_bits)
+            mask = mask & ((widths == 0) | (widths >= float(bits)))
+        return mask
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"none supports an image for {', '.join(sorted(_wanted(request)))}"
+        more = [
+            name for name in ("img_hv_requested_version", "hw_maxphysaddr_bits") if name in request.image.properties
+        ]
+        wanted = ", ".join(sorted({min(names) for names in self._wanted(request)}))
+        return f"none supports an image for {wanted}{''.join(f', with its {name}' for name in more)}"
+
+    def _wanted(self, request: Request) -> frozenset[frozenset[str]]:
+        """For each property that the image states, the words that a host may use for its value."""
+        stated = {"hw_architecture": self.settings.get(_DEFAULT_ARCHITECTURE.name)} | request.image.properties
+        return frozenset(
+            frozenset((value.lower(), aliases.get(value.lower(), value.lower())))
+            for name, aliases in _PROPERTIES.items()
+            if (value := stated.get(name))
+        )
 
 
-def _wanted(request: Request) -> frozenset[str]:
-    return frozenset(value.lower() for name in _PROPERTIES if (value := request.image.properties.get(name)))
+def _supports(wanted: frozenset[frozenset[str]], node: Node) -> bool:
+    triples = node.attributes.get("supported_instances")
+    if not isinstance(triples, list):
+        return True
+    offered = ({str(word).lower() for word in triple} for triple in triples if isinstance(triple, list))
+    return any(all(names & words for names in wanted) for words in offered)
+
+
+def _version(node: Node) -> int:
+    version = node.attributes.get("hypervisor_version")
+    return version if isinstance(version, int) else 0
+
+
+def _version_meets(predicate: str, version: int) -> bool:
+    if version <= 0:
+        return True
+    try:
+        return bool(versionutils.VersionPredicate(predicate).satisfied_by(versionutils.convert_version_to_str(version)))
+    except ValueError:
+        return False
+
+
+def _address_bits(node: Node) -> float:
+    bits = fact_at(node, ("cpu_info", "maxphysaddr", "bits"))
+    return bits if isinstance(bits, int) else 0

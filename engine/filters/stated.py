@@ -1,6 +1,7 @@
 """Where a request says that it must, or must not, go."""
 
 from shardsched.api.errors import quoted, suggestion
+from shardsched.api.fleet import Node
 from shardsched.api.inventory import ZONE_KEY
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask
@@ -11,6 +12,7 @@ from shardsched.engine.table import HostTable
 class NamedHost(Filter):
     name = "host"
     reads_use = False
+    binds_forced = binds_rebuild = True
 
     def applies(self, request: Request) -> bool:
         return request.host is not None
@@ -19,17 +21,21 @@ class NamedHost(Filter):
         return hosts.named([request.host or ""])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"none is named {quoted(request.host)}"
+        # Another system's users may not be meant to know its hosts' names.
+        return "none is the requested host" if request.terms else f"none is named {quoted(request.host)}"
 
 
 class Excluded(Filter):
     name = "exclude"
     reads_use = False
+    binds_forced = binds_rebuild = True
 
     def applies(self, request: Request) -> bool:
         return bool(request.exclude)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
+        if request.terms:
+            return ~hosts.keyed(_host_in_lower_case, map(str.lower, request.exclude))
         return ~hosts.named(request.exclude)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
@@ -41,7 +47,7 @@ class Zone(Filter):
     reads_use = False
 
     def applies(self, request: Request) -> bool:
-        return request.zone is not None
+        return request.zone is not None and request.terms is None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.where_metadata((Zone, request.zone), lambda metadata: request.zone in metadata.get(ZONE_KEY, ()))
@@ -55,6 +61,7 @@ class Zone(Filter):
 class Traits(Filter):
     name = "traits"
     reads_use = False
+    binds_forced = True
 
     def applies(self, request: Request) -> bool:
         return bool(request.traits.required or request.traits.forbidden)
@@ -74,3 +81,7 @@ class Traits(Filter):
             if not any((trait in traits) == present for traits in remaining):
                 return f"none has the trait {trait}" if present else f"all have the forbidden trait {trait}"
         return "none has all the required traits and none of the forbidden ones"
+
+
+def _host_in_lower_case(node: Node) -> str:
+    return node.host.lower()

@@ -16,7 +16,7 @@ class RAMWeigher(Weigher):
     floor = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.free("MEMORY_MB", _physical)
+        return hosts.free("MEMORY_MB", _physical, reported=True)
 
 
 class CPUWeigher(Weigher):
@@ -27,7 +27,7 @@ class CPUWeigher(Weigher):
     floor = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.free("VCPU", _overcommitted)
+        return hosts.free("VCPU", _overcommitted, reported=True)
 
 
 class DiskWeigher(Weigher):
@@ -38,7 +38,7 @@ class DiskWeigher(Weigher):
     floor = 0.0
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.free("DISK_GB", _physical)
+        return hosts.free("DISK_GB", _physical, reported=True)
 
 
 def _physical(resource: Resource) -> float:

@@ -1,0 +1,84 @@
+"""Scheduler hints that put an instance near others, or away from them."""
+
+import ipaddress
+
+import numpy as np
+
+from shardsched.api.fleet import Node
+from shardsched.api.request import Request
+from shardsched.engine import Filter, HostTable, Mask
+from shardsched.engine.filters.terms import terms_of
+
+_Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+class SameHostFilter(Filter):
+    """The host has one of the instances in the hint `same_host`."""
+
+    reads_use = False
+
+    def applies(self, request: Request) -> bool:
+        return "same_host" in terms_of(request).hinted_hosts
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.named(terms_of(request).hinted_hosts["same_host"])
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "none has an instance that the hint same_host names"
+
+
+class DifferentHostFilter(Filter):
+    """The host has none of the instances in the hint `different_host`."""
+
+    reads_use = False
+
+    def applies(self, request: Request) -> bool:
+        return "different_host" in terms_of(request).hinted_hosts
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return ~hosts.named(terms_of(request).hinted_hosts["different_host"])
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each has an instance that the hint different_host names"
+
+
+class SimpleCIDRAffinityFilter(Filter):
+    """The host's address is in the network of the hints `build_near_host_ip` and `cidr`."""
+
+    reads_use = False
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.hints.get("build_near_host_ip"))
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        if (network := _network(request)) is None:
+            return np.zeros(len(hosts), bool)
+        if network.version == 4:
+            addresses = hosts.column(_ipv4_number, _ipv4_number)
+            return (int(network.network_address) <= addresses) & (addresses <= int(network.broadcast_address))
+        # An IPv6 address is too wide for a column of numbers.
+        return hosts.where((type(self), network), lambda node: (own := _address(node)) is not None and own in network)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if (network := _network(request)) is None:
+            return "the hints build_near_host_ip and cidr do not make a network"
+        return f"none has an address in {network}"
+
+
+def _network(request: Request) -> _Network | None:
+    try:
+        return ipaddress.ip_network(f"{request.hints['build_near_host_ip']}{request.hints.get('cidr', '/24')}", False)
+    except ValueError:
+        return None
+
+
+def _address(node: Node) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(str(node.attributes.get("host_ip")))
+    except ValueError:
+        return None
+
+
+def _ipv4_number(node: Node) -> float:
+    address = _address(node)
+    return int(address) if address and address.version == 4 else -1

@@ -1,0 +1,88 @@
+"""The hint `query`: a prefix expression over a host's state, such as `[">=", "$free_ram_mb", 1024]`."""
+
+import functools
+import json
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardsched.api import limits
+from shardsched.api.errors import quoted
+from shardsched.api.fleet import Node, Usage
+from shardsched.api.request import Request
+from shardsched.engine import Filter, HostTable, Mask
+from shardsched.engine.host_facts import fact_at
+
+_Term = Callable[[Node, Usage], Any]
+
+
+def _first_against_rest(compare: Callable[[Any, Any], Any]) -> Callable[[list[Any]], bool]:
+    return lambda values: len(values) > 1 and all(compare(values[0], other) for other in values[1:])
+
+
+_OPERATORS: dict[str, Callable[[list[Any]], Any]] = {
+    "=": _first_against_rest(operator.eq),
+    "<": _first_against_rest(operator.lt),
+    ">": _first_against_rest(operator.gt),
+    "<=": _first_against_rest(operator.le),
+    ">=": _first_against_rest(operator.ge),
+    "in": lambda values: len(values) > 1 and values[0] in values[1:],
+    # Nova's `not` gives a list. At the top any true item will do, and further in a list is true unless it is empty.
+    "not": lambda values: [not value for value in values],
+    "or": any,
+    "and": all,
+}
+
+
+class JsonFilter(Filter):
+    """The query is true of the host. A value that the host lacks is left out of its operator's arguments."""
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.hints.get("query"))
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        query = _parse(request.hints["query"])
+        if isinstance(query, str):
+            return np.zeros(len(hosts), bool)
+
+        def holds(node: Node, usage: Usage) -> bool:
+            try:
+                result = query(node, usage)
+            except TypeError:
+                return False
+            return any(result) if isinstance(result, list) else bool(result)
+
+        return hosts.by_state((JsonFilter, request.hints["query"]), holds) > 0
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        query = _parse(request.hints["query"])
+        return f"the hint query is malformed: {query}" if isinstance(query, str) else "none meets the hint query"
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str | tuple[str, ...]) -> _Term | str:
+    """The query as a function, or what is wrong with it."""
+    if not isinstance(text, str):
+        return "give it once"
+    try:
+        query = json.loads(text) or []
+        return _compile(query, 0) if isinstance(query, list) else "it must be a JSON list"
+    except (ValueError, RecursionError) as fault:
+        return str(fault)
+
+
+def _compile(term: Any, depth: int) -> _Term:
+    if depth > limits.NESTING:
+        raise ValueError(f"more than {limits.NESTING} levels of nesting")
+    if isinstance(term, str) and term.startswith("$"):
+        path = term[1:].split(".")
+        return lambda node, usage: fact_at(node, path, usage)
+    if not term or not isinstance(term, list):
+        constant = True if term == [] else None if term == "" else term
+        return lambda node, usage: constant
+    if not isinstance(term[0], str) or term[0] not in _OPERATORS:
+        raise ValueError(f"{quoted(term[0])} is not one of {' '.join(_OPERATORS)}")
+    apply, arguments = _OPERATORS[term[0]], [_compile(argument, depth + 1) for argument in term[1:]]
+    return lambda node, usage: apply([value for each in arguments if (value := each(node, usage)) is not None])

@@ -1,0 +1,30 @@
+import math
+
+import numpy as np
+
+from shardsched.adapters.nova.node_facts import METRIC
+from shardsched.adapters.nova.weighers.metrics import WEIGHT_SETTING
+from shardsched.adapters.nova.weighers.ratios import parse_ratios
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request
+from shardsched.engine import Filter, HostTable, Mask
+
+
+class MetricsFilter(Filter):
+    """The host reports every metric that MetricsWeigher weighs."""
+
+    options = (WEIGHT_SETTING,)
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._names = [name for name, _ in parse_ratios(self.settings[WEIGHT_SETTING.name])]
+
+    def applies(self, request: Request) -> bool:
+        return request.terms is not None and bool(self._names)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        mask: Mask = np.isfinite([hosts.gauge(METRIC + name, math.nan) for name in self._names]).all(axis=0)
+        return mask
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return f"none reports all of the metrics {', '.join(self._names)}"

@@ -1,0 +1,1 @@
+"""The weighers that read what only Nova reports or asks. They skip native requests."""

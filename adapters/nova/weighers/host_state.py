@@ -1,0 +1,63 @@
+"""Weighers of one figure that a compute reports."""
+
+import numpy as np
+
+from shardsched.adapters.nova.node_facts import FREE_PCI_DEVICES
+from shardsched.api.fleet import Node
+from shardsched.api.plugins import Option
+from shardsched.api.request import Request
+from shardsched.engine import HostTable, Vector, Weigher
+
+_MOST_DEVICES = 100
+
+
+class NovaWeigher(Weigher):
+    def applies(self, request: Request) -> bool:
+        return request.terms is not None
+
+
+class IoOpsWeigher(NovaWeigher):
+    """The builds, moves and snapshots that the host has under way."""
+
+    multiplier_option = "io_ops_weight_multiplier"
+    options = (Option(multiplier_option, float, -1.0, "How much a host's I/O operations count. Below 0 avoids them."),)
+    floor = 0.0
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        return hosts.gauge("num_io_ops")
+
+
+class BuildFailureWeigher(NovaWeigher):
+    """The builds that have failed on the host since its last good one. They count against it."""
+
+    multiplier_option = "build_failure_weight_multiplier"
+    options = (Option(multiplier_option, float, 1_000_000.0, "How much recent failed builds count against a host."),)
+
+    def multiplier(self, hosts: HostTable) -> float | Vector:
+        return -super().multiplier(hosts)
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        return hosts.gauge("failed_builds")
+
+
+class HypervisorVersionWeigher(NovaWeigher):
+    multiplier_option = "hypervisor_version_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much a newer hypervisor counts."),)
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        return hosts.column(HypervisorVersionWeigher, _hypervisor_version)
+
+
+class PCIWeigher(NovaWeigher):
+    """Prefers the hosts with the fewest free PCI devices, which leaves the others to those who need them."""
+
+    multiplier_option = "pci_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How strongly instances avoid hosts with free PCI devices.", 0),)
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        return np.maximum(_MOST_DEVICES - hosts.gauge(FREE_PCI_DEVICES), 1)
+
+
+def _hypervisor_version(node: Node) -> float:
+    version = node.attributes.get("hypervisor_version")
+    return version if isinstance(version, int) else 0

@@ -1,0 +1,35 @@
+import numpy as np
+
+from shardsched.adapters.nova.node_facts import image_gauge
+from shardsched.adapters.nova.weighers.ratios import parse_ratios
+from shardsched.api.plugins import Option, Rules
+from shardsched.api.request import Request
+from shardsched.engine import HostTable, Vector, Weigher
+
+_MULTIPLIER = Option(
+    "image_props_weight_multiplier", float, 0.0, "Above 0 gathers like images, below 0 spreads them, and 0 is off."
+)
+_SETTING = Option(
+    "image_props_weight_setting", list, (), "How much each image property counts, as os_distro=2. Empty, each counts 1."
+)
+
+
+class ImagePropertiesWeigher(Weigher):
+    """How often the image's properties occur among the host's instances. An aggregate cannot turn it on."""
+
+    multiplier_option = _MULTIPLIER.name
+    options = (_MULTIPLIER, _SETTING)
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._ratios = dict(parse_ratios(self.settings[_SETTING.name]))
+
+    def applies(self, request: Request) -> bool:
+        return request.terms is not None and bool(self.settings[_MULTIPLIER.name] and request.image.properties)
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        total = np.zeros(len(hosts))
+        for key, value in request.image.properties.items():
+            if ratio := self._ratios.get(key, 0.0) if self._ratios else 1.0:
+                total += ratio * hosts.gauge(image_gauge(key, value))
+        return total

@@ -1,0 +1,45 @@
+import math
+
+import numpy as np
+
+from shardsched.adapters.nova.node_facts import METRIC
+from shardsched.adapters.nova.weighers.ratios import parse_ratios
+from shardsched.api.plugins import Option, Rules
+from shardsched.api.request import Request
+from shardsched.engine import HostTable, Vector, Weigher
+
+WEIGHT_SETTING = Option("metrics_weight_setting", list, (), "The metrics to weigh and their ratios, as cpu.percent=-1.")
+_REQUIRED = Option("metrics_required", bool, True, "Whether a missing metric matters even where its ratio is 0.")
+_UNAVAILABLE = Option("metrics_weight_of_unavailable", float, -10_000.0, "The value of a host that lacks a metric.")
+
+
+class MetricsWeigher(Weigher):
+    """The sum of the host's metrics, each times its ratio.
+
+    Where Nova fails the whole request for one host that lacks a required metric, this only ranks that host as such.
+    """
+
+    multiplier_option = "metrics_weight_multiplier"
+    options = (
+        Option(multiplier_option, float, 1.0, "How much the metrics count."),
+        WEIGHT_SETTING,
+        _REQUIRED,
+        _UNAVAILABLE,
+    )
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._ratios = parse_ratios(self.settings[WEIGHT_SETTING.name])
+
+    def applies(self, request: Request) -> bool:
+        return request.terms is not None and bool(self._ratios)
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        total, unavailable = np.zeros(len(hosts)), np.zeros(len(hosts), bool)
+        multiplier = self.multiplier(hosts)
+        for name, ratio in self._ratios:
+            values = hosts.gauge(METRIC + name, math.nan)
+            missing = np.isnan(values)
+            total += np.where(missing, 0, values * ratio)
+            unavailable |= missing if self.settings[_REQUIRED.name] else missing & (ratio * multiplier != 0)
+        return np.where(unavailable, self.settings[_UNAVAILABLE.name], total)
