@@ -1,24 +1,22 @@
-"""Running routers and workers as long-lived processes."""
+"""What `router`, `worker` and `serve` run."""
 
 import functools
 import logging
-import multiprocessing
 import os
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from multiprocessing.synchronize import Event
-from typing import Any, Protocol
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 
-import cotyledon
 from oslo_log import log
 
-from shardsched.api.channel import open_transport
-from shardsched.api.errors import InvalidInput
-from shardsched.cli import nova_wiring
+from shardsched.api.errors import InvalidInput, Unreachable
+from shardsched.cli import nova_wiring, process
 from shardsched.cli.configuration import configured_shards
-from shardsched.cli.wiring import open_ledger
+from shardsched.cli.process import Load, Signals, Start, patiently
+from shardsched.cli.supervisor import Supervisor
+from shardsched.cli.wiring import database_for, open_ledger
+from shardsched.conf.libraries import set_default
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
@@ -26,56 +24,50 @@ from shardsched.shards.service import WorkerService
 
 LOG = logging.getLogger(__name__)
 
-
-class Service(Protocol):
-    def stop(self) -> None: ...
-
-
-Start = Callable[[Any, Ledger, Settings], Service]
-Load = Callable[[], Loaded]
+_ROUTER = "router"
+_NEW_WORKERS_SECONDS = 30
+# The broker sends a process no more than this before it acknowledges, so a frozen one swallows only a few calls.
+_PREFETCH = 8
 
 
 def run_router(load: Load) -> int:
     loaded = _prepare(load)
-    nova_wiring.check_before_routing(loaded)
-    return _run_here(loaded, nova_wiring.start_router)
+    patiently(lambda: nova_wiring.check_before_routing(loaded))
+    return process.run(loaded, loaded.settings, load, nova_wiring.start_router)
 
 
 def run_service(load: Load, start: Start) -> int:
-    return _run_here(_prepare(load), start)
+    loaded = _prepare(load)
+    return process.run(loaded, loaded.settings, load, start)
 
 
 def run_workers(load: Load, shard: str, count: int | None) -> int:
     """With a count, this process only looks after that many children."""
-    loaded, start = _prepare(load), functools.partial(WorkerService, shard)
-    if shard not in _shards(loaded.settings):
+    loaded = _prepare(load)
+    if shard not in patiently(lambda: _known_shards(loaded.settings)):
         LOG.warning("No aggregate, route or section names the shard %s", shard)
     if count is None:
-        return _run_here(loaded, start)
-    manager = _manager(loaded)
-    manager.add(_Child, count, (shard, loaded, start))
-    manager.run()
-    return 0
+        return process.run(loaded, loaded.settings, load, functools.partial(WorkerService, shard))
+    return _Family(loaded, load, count, lambda _ledger, _settings: {shard}).run({})
 
 
 def serve(load: Load, workers_per_shard: int) -> int:
     loaded = _prepare(load)
-    nova_wiring.check_before_routing(loaded)
-    shards = _shards(loaded.settings)
-    manager = _manager(loaded)
-    # The router's calls in hand need the workers, so those stop after it.
-    router_stopped = multiprocessing.get_context("fork").Event()
-    for shard in sorted(shards):
-        start = functools.partial(WorkerService, shard)
-        manager.add(_Child, workers_per_shard, (shard, loaded, start), {"stop_after": router_stopped})
-    for name, companion in nova_wiring.companions(loaded.settings).items():
-        manager.add(_Child, 1, (name, loaded, companion), {"stop_after": router_stopped})
-    manager.add(_Child, 1, ("router", loaded, nova_wiring.start_router), {"stopped": router_stopped})
-    manager.run()
-    return 0
+    patiently(lambda: nova_wiring.check_before_routing(loaded))
+    at_start = patiently(lambda: _known_shards(loaded.settings))
+
+    def shards(ledger: Ledger, settings: Settings) -> set[str]:
+        found = at_start | configured_shards(settings)
+        with suppress(Unreachable):
+            found |= ledger.shard_names()
+        return found
+
+    others = {**nova_wiring.companions(loaded.settings), _ROUTER: nova_wiring.start_router}
+    return _Family(loaded, load, workers_per_shard, shards).run(others)
 
 
 def _prepare(load: Load) -> Loaded:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     loaded = load()
     if loaded.settings.transport_url is None:
         raise InvalidInput(
@@ -83,76 +75,68 @@ def _prepare(load: Load) -> Loaded:
             "Without one, each command runs the router and the workers itself"
         )
     log.setup(loaded.oslo, "shardsched")
+    set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH)
     for warning in loaded.warnings:
         LOG.warning("%s", warning)
     return loaded
 
 
-def _shards(settings: Settings) -> set[str]:
+def _known_shards(settings: Settings) -> set[str]:
     with open_ledger(settings) as ledger:
         return ledger.shard_names() | configured_shards(settings) | nova_wiring.declared_shards(settings)
 
 
-@contextmanager
-def _running(loaded: Loaded, start: Start) -> Iterator[None]:
-    with open_ledger(loaded.settings) as ledger:
-        transport = open_transport(loaded.oslo)
-        service = start(transport, ledger, loaded.settings)
-        yield
-        service.stop()
-        transport.cleanup()
+class _Family:
+    """A parent of workers for each shard that `shards` names as time goes on, and of some other services."""
 
+    def __init__(self, loaded: Loaded, load: Load, count: int, shards: Callable[[Ledger, Settings], set[str]]) -> None:
+        self._loaded, self._settings, self._load = loaded, loaded.settings, load
+        self._count, self._shards = count, shards
+        self._database = database_for(loaded.settings)
+        self._ledger = Ledger(self._database)
+        self._supervisor = Supervisor(before_fork=self._database.close)
+        self._served: set[str] = set()
 
-def _run_here(loaded: Loaded, start: Start) -> int:
-    stopping = threading.Event()
-    with _running(loaded, start):
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: stopping.set())
-        stopping.wait()
-    return 0
+    def run(self, others: Mapping[str, Start]) -> int:
+        signals = Signals()
+        for name, start in others.items():
+            self._keep(name, start)
+        with closing(self._database):
+            try:
+                self._grow()
+                while (caught := signals.next()) in (None, signal.SIGHUP):
+                    if caught:
+                        self._reload()
+                    self._grow()
+            finally:
+                # The router's calls in hand need everything else.
+                for names in ([_ROUTER], self._supervisor.names):
+                    self._supervisor.stop(names, self._settings.router.timeout + 15)
+        return 0
 
+    def _keep(self, name: str, start: Start) -> None:
+        parent = os.getpid()
+        self._supervisor.keep(name, lambda: process.run(self._loaded, self._settings, self._load, start, parent))
 
-def _manager(loaded: Loaded) -> cotyledon.ServiceManager:
-    manager = cotyledon.ServiceManager(
-        graceful_shutdown_timeout=int(loaded.settings.router.timeout) + 10,
-        mp_context=multiprocessing.get_context("fork"),
-    )
-    # cotyledon takes Ctrl-C as an order to die at once.
-    signal.signal(signal.SIGINT, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-    return manager
+    def _grow(self) -> set[str]:
+        new = self._shards(self._ledger, self._settings) - self._served
+        self._served |= new
+        for shard in sorted(new):
+            for number in range(1, self._count + 1):
+                self._keep(f"worker {number} of {shard}", functools.partial(WorkerService, shard))
+        self._supervisor.revive()
+        return new
 
+    def _reload(self) -> None:
+        if fresh := process.reloaded(self._load, self._settings):
+            self._settings = fresh
+            # A new route must not lead to a shard whose workers are still starting.
+            self._await_workers(self._grow())
+            self._supervisor.send(signal.SIGHUP, self._supervisor.names)
 
-class _Child(cotyledon.Service):
-    """Connections do not survive a fork, so each child opens its own."""
-
-    def __init__(
-        self,
-        worker_id: Any,
-        name: str,
-        loaded: Loaded,
-        start: Start,
-        stop_after: Event | None = None,
-        stopped: Event | None = None,
-    ) -> None:
-        super().__init__(worker_id)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        self.name = name
-        self._loaded, self._start, self._stop_after, self._stopped = loaded, start, stop_after, stopped
-        self._serving, self._stopping, self._done = threading.Event(), threading.Event(), threading.Event()
-
-    def run(self) -> None:
-        try:
-            with _running(self._loaded, self._start):
-                self._serving.set()
-                self._stopping.wait()
-        finally:
-            self._done.set()
-
-    def terminate(self) -> None:
-        if self._serving.is_set():
-            if self._stop_after:
-                self._stop_after.wait(self._loaded.settings.router.timeout)
-            self._stopping.set()
-            self._done.wait()
-        if self._stopped:
-            self._stopped.set()
+    def _await_workers(self, shards: Iterable[str]) -> None:
+        give_up_at, awaited = time.monotonic() + _NEW_WORKERS_SECONDS, set(shards)
+        while awaited and time.monotonic() < give_up_at:
+            time.sleep(0.1)
+            with suppress(Unreachable):
+                awaited -= {worker.shard for worker in self._ledger.leases.roster().workers}

@@ -12,16 +12,19 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
 
 
-@contextmanager
-def open_ledger(settings: Settings) -> Iterator[Ledger]:
+def database_for(settings: Settings) -> Database:
     wanted = settings.database
-    database = Database(
+    return Database(
         wanted.url,
         pool_size=wanted.max_pool_size,
         max_overflow=wanted.max_overflow,
         recycle_seconds=wanted.connection_recycle_time,
     )
-    with closing(database):
+
+
+@contextmanager
+def open_ledger(settings: Settings) -> Iterator[Ledger]:
+    with closing(database_for(settings)) as database:
         require_current(database)
         yield Ledger(database)
 

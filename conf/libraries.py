@@ -44,6 +44,12 @@ def build_config_opts(values: Mapping[str, Mapping[str, Any]]) -> cfg.ConfigOpts
     return conf
 
 
+def set_default(conf: cfg.ConfigOpts, section: str, name: str, value: object) -> None:
+    """Change one of oslo.messaging's defaults. What the operator set still wins."""
+    conf.register_opt(messaging_options()[section][name], section)
+    conf.set_default(name, value, section)
+
+
 def _literal(value: Any) -> Any:
     """oslo.config substitutes even in overrides, and these values have been through that once."""
     if isinstance(value, tuple):
