@@ -3,11 +3,13 @@
 from shardsched.api.client import Client
 from shardsched.api.decision import Decision, Explanation, Failed, Placed, Placement, Refused
 from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
+from shardsched.api.history import Account
 from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
 from shardsched.api.plugins import Option
 from shardsched.api.request import Flavor, Group, Image, Request, Traits
 
 __all__ = [
+    "Account",
     "Aggregate",
     "Client",
     "Conflict",

@@ -9,6 +9,7 @@ import msgspec
 from shardsched.api import limits, rpc
 from shardsched.api.decision import Decision, Explanation, Failed
 from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
+from shardsched.api.history import Account
 from shardsched.api.inventory import Inventory
 from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
 from shardsched.api.request import Request
@@ -63,6 +64,10 @@ class Client:
 
     def explain(self, request: RequestLike) -> Explanation | Failed:
         return self._decide("explain", Explanation | Failed, request=msgspec.to_builtins(request))
+
+    def why(self, id: str) -> list[Account]:  # noqa: A002
+        """How the latest requests with that id, or for that instance, were decided, oldest first."""
+        return self._ask("why", list[Account], id=id)
 
     def adopt(self, requests: Sequence[RequestLike]) -> list[Decision]:
         """Record instances on the `host` where they already run."""

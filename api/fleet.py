@@ -6,6 +6,7 @@ from typing import Any, Final
 import msgspec
 
 from shardsched.api.decision import Placement
+from shardsched.api.history import Grounds
 from shardsched.api.inventory import Aggregate, Resource
 from shardsched.api.request import Group, Request
 
@@ -125,6 +126,7 @@ class Plan(msgspec.Struct, frozen=True):
 
     request: Request
     picks: tuple[Pick, ...]
+    grounds: tuple[Grounds, ...] = ()
 
     @property
     def placements(self) -> tuple[Placement, ...]:

@@ -1,6 +1,6 @@
 """The names and versions of both RPC hops, and the messages of the inner one."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 
@@ -23,20 +23,38 @@ def shard_topic(topic: str, shard: str) -> str:
 class Batch(msgspec.Struct, frozen=True):
     """Requests for one worker, to claim under this `epoch` of its lease and before `deadline` on the database's clock.
 
-    No instance is in two of them.
+    No instance is in two of them. `noted` asks for the grounds of each placement, for the history.
     """
 
     requests: tuple[Request, ...]
     epoch: int
     deadline: float
+    noted: bool = False
 
 
-# None hands a request back undecided, for the router to send again.
-Answers = list[Decision | None]
+class Answers(msgspec.Struct, frozen=True):
+    """For each request of a batch: its decision, or None to hand it back for the router to send again.
+
+    `notes` has an encoded `history.Note` for each, if the batch asked for them.
+    """
+
+    decisions: list[Decision | None]
+    notes: list[bytes] = []
+
+
+class Family(NamedTuple):
+    """One of a worker's metrics. Each sample is a name, its labels and a value."""
+
+    name: str
+    meaning: str
+    kind: str
+    samples: list[tuple[str, dict[str, str], float]]
+
 
 # The inner hop carries JSON text, as msgspec reads and writes it many times faster than oslo.messaging would.
 decode_batch = msgspec.json.Decoder(Batch).decode
 decode_answers = msgspec.json.Decoder(Answers).decode
+decode_families = msgspec.json.Decoder(list[Family]).decode
 decode_request = msgspec.json.Decoder(Request).decode
 decode_trial = msgspec.json.Decoder(ShardTrial | Failed).decode
 

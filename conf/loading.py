@@ -64,6 +64,7 @@ def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> 
         database=_ledger(ledger, sections.get(ledger, Section()), problems),
         router=RouterSettings(**router),
         rules=_rules(sections, problems),
+        status_listen=sections.get("status", Section()).values.get("listen"),
         nova=None if novas is None else nova_mode.build_nova(sections, problems),
     )
     order: dict[str | None, int] = {file: index for index, file in enumerate(files)}

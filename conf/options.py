@@ -26,6 +26,13 @@ def _queue_name_part(name: str) -> str:
     return name
 
 
+def _address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]{1,253})):(\d{1,5})", text, re.ASCII)
+    if not found or int(found[3]) > 65_535:
+        raise ValueError(f"expected HOST:PORT, such as 127.0.0.1:9464 or [::1]:9464, got {shown(text)}")
+    return found[1] or found[2], int(found[3])
+
+
 def _by_name(opts: Iterable[cfg.Opt]) -> dict[str, cfg.Opt]:
     return {opt.dest: opt for opt in opts}
 
@@ -136,12 +143,31 @@ ROUTER: Final = _by_name(
             min=1,
             help="Requests that one router lets wait for one shard. Further ones get `overloaded`.",
         ),
+        cfg.IntOpt(
+            "history_size",
+            default=RouterSettings.history_size,
+            min=0,
+            help="For how many instances the latest decisions are kept, for `shardsched why` and the status page. "
+            "0 records none.",
+        ),
         cfg.BoolOpt(
             "nova_protocol",
             default=RouterSettings.nova_protocol,
             help="Outside Nova mode, answer nova-scheduler's methods too, from shardsched's own ledger. "
             "Nothing is claimed in Placement, so this is for trials, never for a real cloud.",
         ),
+    ]
+)
+
+STATUS: Final = _by_name(
+    [
+        CheckedOpt(
+            "listen",
+            types.String(),
+            _address,
+            help="HOST:PORT on which a router serves its status page, /metrics and /healthz, read-only and with no "
+            "authentication. Unset, nothing listens. A change needs a restart.",
+        )
     ]
 )
 
@@ -205,6 +231,7 @@ def by_section() -> dict[str, dict[str, cfg.Opt]]:
         "DEFAULT": GENERAL,
         "database": DATABASE,
         "router": ROUTER,
+        "status": STATUS,
         "scheduler": SCHEDULER,
         "filter_scheduler": filter_scheduler(),
         **NOVA_DATABASES,

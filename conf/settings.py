@@ -33,6 +33,7 @@ class RouterSettings:
     max_calls_per_shard: int = 128
     max_requests_per_shard: int = 16_000
     nova_protocol: bool = False
+    history_size: int = 100_000
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class NovaSettings:
 class Settings:
     """`transport_url` is None when the router and the workers run inside the command's own process.
 
-    `database` is always the ledger. `nova` is set in Nova mode.
+    `database` is always the ledger. `nova` is set in Nova mode. `status_listen` is a host and a port.
     """
 
     host: str
@@ -98,3 +99,4 @@ class Settings:
     router: RouterSettings
     rules: RuleSettings
     nova: NovaSettings | None = None
+    status_listen: tuple[str, int] | None = None

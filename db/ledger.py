@@ -25,7 +25,9 @@ from shardsched.db import (
 )
 from shardsched.db.connection import Database, chunks
 from shardsched.db.dialects import read_clock
+from shardsched.db.history import History
 from shardsched.db.leases import Leases
+from shardsched.db.processes import Processes
 from shardsched.db.view import ShardView
 
 
@@ -35,6 +37,8 @@ class Ledger:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.leases = Leases(database)
+        self.history = History(database)
+        self.processes = Processes(database)
 
     def now(self) -> float:
         return self._database.read(read_clock)
@@ -116,6 +120,10 @@ class Ledger:
     def shard_aggregates(self) -> tuple[Aggregate, ...]:
         """The aggregates that name a shard, with their metadata but not their hosts."""
         return self._database.snapshot(aggregates.defining)
+
+    def hosts_in_several_shards(self) -> dict[str, str]:
+        """A warning for each such host."""
+        return self._database.read(aggregates.in_several_shards)
 
     def summaries(self, also: Sequence[str] = ()) -> list[listings.ShardSummary]:
         """A row for each shard that has hosts, aggregates or workers, for the default, and for those in `also`."""

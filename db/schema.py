@@ -160,3 +160,22 @@ changes = sa.Table(
     sa.Column("kind", Name(16), nullable=False),
     sa.Column("node_ids", Document, nullable=False),
 )
+
+# A row for each lot of decisions that a router wrote. See `db.history`.
+history = sa.Table(
+    "history",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("instances", sa.Integer, nullable=False),
+    sa.Column("refusals", sa.Integer, nullable=False),
+    sa.Column("checksums", Document, nullable=False),
+    sa.Column("entries", Document, nullable=False),
+)
+
+processes = sa.Table(
+    "processes",
+    metadata,
+    sa.Column("id", Name(32), primary_key=True),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    sa.Column("profile", Document, nullable=False),
+)

@@ -13,6 +13,7 @@ from shardsched.api import plugins
 from shardsched.api.decision import Candidate, Refused, ShardTrial
 from shardsched.api.errors import Conflict, PluginFailed
 from shardsched.api.fleet import Node, Pick, Plan
+from shardsched.api.history import Grounds
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine.columns import Recent
@@ -21,12 +22,14 @@ from shardsched.engine.filters.groups import NotGivenUp
 from shardsched.engine.filters.terms import Offered
 from shardsched.engine.plugins import Filter, Weigher
 from shardsched.engine.ranking import best_rows, dice_for, ranked
-from shardsched.engine.scoring import Scorer
+from shardsched.engine.scoring import Scorer, Workings
 from shardsched.engine.screening import Funnel, Screen, steps_for
+from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
 _SHAPES_KEPT = 256
 _HOSTS_EXPLAINED = 5
+_RUNNERS_UP = 2
 
 
 class _Shape(NamedTuple):
@@ -45,7 +48,9 @@ class _Miss(NamedTuple):
 class Engine:
     """Decides requests for one shard. A plan counts in the table, so later ones see it, until it is withdrawn."""
 
-    def __init__(self, shard: str, hosts: HostTable, rules: Rules) -> None:
+    def __init__(self, shard: str, hosts: HostTable, rules: Rules, watch: Stopwatch | None = None) -> None:
+        self.notes_grounds = False
+        self._watch = watch
         self._shard = shard
         self._hosts = hosts
         self._rules = rules
@@ -125,27 +130,47 @@ class Engine:
         self, request: Request, shape: _Shape, first_steps: Sequence[Filter], dice: random.Random
     ) -> Plan | _Miss:
         picks: list[Pick] = []
+        grounds: list[Grounds] = []
         plan = None
         own_steps = self._own_steps(request)
         try:
             for position in range(len(request.instances)):
                 extra = own_steps if position else [*own_steps, *first_steps]
-                order = self._order(request, shape, extra, dice)
+                workings = Workings() if self.notes_grounds else None
+                order = self._order(request, shape, extra, dice, workings)
                 shortlist = list(islice(order, self._rules.host_subset_size))
                 if not shortlist:
                     return _Miss(position, shape.screen.funnel(request, extra), picks)
                 row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 picks.append(Pick(self._hosts.nodes[row], shape.screen.claim_limit(row)))
+                if workings:
+                    grounds.append((len(self._hosts), workings.passed, workings.shares(row), []))
                 self._hosts.add(picks[-1].node, request)
-            plan = Plan(request, self._with_alternates(request, picks, chain(shortlist, order)))
+            chosen = self._with_alternates(request, picks, chain(shortlist, order))
+            if workings:
+                grounds[-1][3].extend(self._runners_up(row, order, workings.drawn))
+            plan = Plan(request, chosen, tuple(grounds))
             return plan
         finally:
             if plan is None:
                 self._give_back(request, picks)
 
-    def _order(self, request: Request, shape: _Shape, extra: Sequence[Filter], dice: random.Random) -> Iterator[int]:
+    def _order(
+        self, request: Request, shape: _Shape, extra: Sequence[Filter], dice: random.Random, workings: Workings | None
+    ) -> Iterator[int]:
         fits = shape.screen.passing(request, extra)
-        return ranked(shape.scorer.scores(request, fits), dice) if np.count_nonzero(fits) else iter(())
+        if not (passed := int(np.count_nonzero(fits))):
+            return iter(())
+        if workings:
+            workings.passed = passed
+        return ranked(shape.scorer.scores(request, fits, workings), dice, workings.drawn if workings else None)
+
+    def _runners_up(self, chosen: int, order: Iterator[int], drawn: dict[int, float]) -> list[tuple[str, float]]:
+        """Finding alternates has usually drawn enough of the order already."""
+        while len(drawn) <= _RUNNERS_UP and next(order, None) is not None:
+            pass
+        del drawn[chosen]
+        return [(self._hosts.nodes[row].host, drawn[row]) for row in islice(drawn, _RUNNERS_UP)]
 
     def _with_alternates(self, request: Request, picks: Sequence[Pick], runners_up: Iterator[int]) -> tuple[Pick, ...]:
         """Give each pick the last instance's runners-up that are in its cell, and on no host that the request got."""
@@ -172,8 +197,8 @@ class Engine:
             self._shapes.clear()
 
         def prepare() -> _Shape:
-            screen = Screen(self._hosts, request, steps_for(request, self._rules, self._filters))
-            return _Shape(screen, Scorer(self._hosts, request, self._weighers))
+            screen = Screen(self._hosts, request, steps_for(request, self._rules, self._filters), self._watch)
+            return _Shape(screen, Scorer(self._hosts, request, self._weighers, self._watch))
 
         # The funnel follows the order in which the request lists its resources.
         return self._shapes.get((request.shape, *request.resources), prepare)

@@ -30,14 +30,16 @@ def best_rows(scores: Vector) -> np.typing.NDArray[np.intp]:
     return (scores >= best - _TIE * max(1.0, abs(best))).nonzero()[0]
 
 
-def ranked(scores: Vector, dice: random.Random) -> Iterator[int]:
-    """The rows that fit, best first. Only as many are sorted as are taken. Overwrites `scores`."""
+def ranked(scores: Vector, dice: random.Random, drawn: dict[int, float] | None = None) -> Iterator[int]:
+    """The rows that fit, best first. Only as many are sorted as are taken. Moves their `scores` into `drawn`."""
     while remaining := len(tied := best_rows(scores)):
         while remaining:
             index = dice.randrange(remaining)
             row = int(tied[index])
             remaining -= 1
             tied[index] = tied[remaining]
+            if drawn is not None:
+                drawn[row] = scores.item(row)
             scores[row] = -math.inf
             yield row
 

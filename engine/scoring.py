@@ -11,6 +11,7 @@ from shardsched.api.errors import PluginFailed
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.plugins import Weigher
+from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
 
@@ -22,11 +23,33 @@ class _Scale(NamedTuple):
     high: float
 
 
+class Workings:
+    """What went into one ranking. `raw` columns may be the table's own, so read it before the table changes."""
+
+    __slots__ = ("drawn", "parts", "passed")
+
+    def __init__(self) -> None:
+        self.passed = 0
+        self.parts: list[tuple[str, float | Vector, _Scale]] = []
+        self.drawn: dict[int, float] = {}
+
+    def shares(self, row: int) -> list[tuple[str, float, float, float]]:
+        """The fields of a Share for each weigher."""
+        found = []
+        for name, multiplier, (column, low, high) in self.parts:
+            factor, raw = multiplier if isinstance(multiplier, float) else multiplier.item(row), column.item(row)
+            # Adding 0.0 turns -0.0 into 0.0.
+            found.append((name, raw, factor, factor * (raw - low) / (high - low) + 0.0 if high > low < raw else 0.0))
+        return found
+
+
 class Scorer:
     """The weighers that can change the order for a shape, each with its multiplier."""
 
-    def __init__(self, hosts: HostTable, request: Request, weighers: Sequence[Weigher]) -> None:
-        self._hosts = hosts
+    def __init__(
+        self, hosts: HostTable, request: Request, weighers: Sequence[Weigher], watch: Stopwatch | None = None
+    ) -> None:
+        self._hosts, self._watch = hosts, watch
         self._active: list[tuple[Weigher, float | Vector]] = []
         for weigher in weighers:
             try:
@@ -36,11 +59,13 @@ class Scorer:
             if not isinstance(multiplier, float) or multiplier:
                 self._active.append((weigher, multiplier))
 
-    def scores(self, request: Request, fits: Mask) -> Vector:
+    def scores(self, request: Request, fits: Mask, workings: Workings | None = None) -> Vector:
         """Each node's score, and minus infinity where it does not fit. At least one must fit."""
         total = np.where(fits, 0.0, -np.inf)
         for weigher, multiplier in self._active:
-            raw, low, high = self._scale(weigher, request, fits)
+            raw, low, high = scale = self._scale(weigher, request, fits)
+            if workings:
+                workings.parts.append((weigher.name, multiplier, scale))
             if high > low:
                 part = np.maximum(raw, low)
                 if low:
@@ -51,24 +76,16 @@ class Scorer:
 
     def shares(self, request: Request, fits: Mask, rows: Sequence[int]) -> list[tuple[Share, ...]]:
         """The parts of each given row's score."""
-        scales = [self._scale(weigher, request, fits) for weigher, _ in self._active]
-
-        def share(row: int, weigher: Weigher, multiplier: float | Vector, scale: _Scale) -> Share:
-            factor = multiplier if isinstance(multiplier, float) else float(multiplier[row])
-            raw, low, high = float(scale.raw[row]), scale.low, scale.high
-            # Adding 0.0 turns -0.0 into 0.0.
-            return Share(
-                weigher.name, raw, factor, factor * max(raw - low, 0) / (high - low) + 0.0 if high > low else 0.0
-            )
-
-        return [
-            tuple(share(row, *active, scale) for active, scale in zip(self._active, scales, strict=True))
-            for row in rows
-        ]
+        workings = Workings()
+        self.scores(request, fits, workings)
+        return [tuple(Share(*share) for share in workings.shares(row)) for row in rows]
 
     def _scale(self, weigher: Weigher, request: Request, fits: Mask) -> _Scale:
         try:
-            raw = np.asarray(weigher.weigh(self._hosts, request), np.float64)
+            if self._watch and self._watch.running:
+                raw = np.asarray(self._watch.time(weigher, weigher.weigh, self._hosts, request), np.float64)
+            else:
+                raw = np.asarray(weigher.weigh(self._hosts, request), np.float64)
             if raw.shape != fits.shape:
                 raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
             high = _extreme(raw, fits, int(raw.argmax()), 1)

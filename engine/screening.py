@@ -17,6 +17,7 @@ from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGr
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
 from shardsched.engine.filters.terms import InAggregates, InCell, NamedNodes, NotLost
 from shardsched.engine.plugins import Filter
+from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
 _ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, ComputeFilter, Excluded, NotLost, Zone)
@@ -60,8 +61,10 @@ def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter]) -> list[
 class Screen:
     """The filters that apply to a shape. What depends only on facts is worked out once, here."""
 
-    def __init__(self, hosts: HostTable, request: Request, steps: Sequence[Filter]) -> None:
-        self._hosts = hosts
+    def __init__(
+        self, hosts: HostTable, request: Request, steps: Sequence[Filter], watch: Stopwatch | None = None
+    ) -> None:
+        self._hosts, self._watch = hosts, watch
         self._steps: list[Filter] = []
         self._changing: list[Filter] = []
         self._fixed: list[Filter] = []
@@ -117,7 +120,10 @@ class Screen:
 
     def _run(self, step: Filter, request: Request) -> Mask:
         try:
-            mask = np.asarray(step.passes(self._hosts, request))
+            if self._watch and self._watch.running:
+                mask = np.asarray(self._watch.time(step, step.passes, self._hosts, request))
+            else:
+                mask = np.asarray(step.passes(self._hosts, request))
             if mask.shape != (len(self._hosts),) or (mask.size and mask.dtype != np.bool_):
                 raise TypeError(f"passes() must give {len(self._hosts)} booleans, not {mask.shape} of {mask.dtype}")
         except Exception as error:

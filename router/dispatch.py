@@ -13,7 +13,7 @@ from shardsched.conf.settings import RouterSettings
 from shardsched.db.leases import Leases
 from shardsched.router.directory import Directory
 from shardsched.router.parcel import Parcel
-from shardsched.router.shard_queue import ShardQueue
+from shardsched.router.shard_queue import Load, ShardQueue
 from shardsched.router.workers import Workers
 
 LOG = logging.getLogger(__name__)
@@ -43,6 +43,9 @@ class Dispatcher:
                 return self._ask_any(shard, request, deadline)
         except Overloaded as error:
             return Failed.of(error, shard)
+
+    def loads(self) -> dict[str, Load]:
+        return {shard: queue.load() for shard, queue in list(self._queues.items())}
 
     def close(self) -> None:
         self._stopping.set()

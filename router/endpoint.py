@@ -54,15 +54,21 @@ class Endpoint:
 
     @_method
     def schedule(self, request: object) -> object:
-        return self._router.schedule([parse_request(request)])[0]
+        return self._router.schedule([self._parse_counted(request)])[0]
 
     @_method
     def schedule_many(self, requests: object) -> object:
-        return _a_decision_each(requests, parse_request, self._router.schedule)
+        return _a_decision_each(requests, self._parse_counted, self._router.schedule)
 
     @_method
     def explain(self, request: object) -> object:
         return self._router.explain(parse_request(request))
+
+    @_method
+    def why(self, id: object) -> object:  # noqa: A002
+        name = conform({"id": id}, _Named).id
+        check_name(name, ("id",))
+        return self._router.why(name)
 
     @_method
     def adopt(self, requests: object) -> object:
@@ -99,6 +105,17 @@ class Endpoint:
     @_method
     def ping(self) -> object:
         return {"status": "ok", "version": rpc.VERSION}
+
+    def _parse_counted(self, raw: object) -> Request:
+        try:
+            return parse_request(raw)
+        except InvalidInput:
+            self._router.metrics.malformed()
+            raise
+
+
+class _Named(msgspec.Struct):
+    id: str
 
 
 class _PageWanted(msgspec.Struct):

@@ -15,6 +15,7 @@ from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Decision, Failed, Refused
 from shardsched.api.errors import ErrorCode
 from shardsched.api.request import Request
+from shardsched.db.history import Stop
 from shardsched.router.parcel import Parcel
 
 # The queues answer for every parcel by its deadline, unless the broker or the database has them hanging.
@@ -33,6 +34,7 @@ class Trip:
     decision: Decision | None = None
     setbacks: list[Refused | Failed] = field(default_factory=list)
     undecided: bool = False
+    stops: list[Stop] = field(default_factory=list)
 
 
 def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: float) -> None:
@@ -51,7 +53,7 @@ def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: fl
                 trip.decision = Failed(ErrorCode.DEADLINE_EXCEEDED, message, trip.shards[0])
             return
         for index, trip in enumerate(away.pop(parcel.shard)):
-            _arrive(trip, parcel, parcel.answers.get(index))
+            _arrive(trip, parcel, index)
 
 
 def _ready(unfinished: Sequence[Trip], away: dict[str, list[Trip]]) -> dict[str, list[Trip]]:
@@ -74,8 +76,10 @@ def _ready(unfinished: Sequence[Trip], away: dict[str, list[Trip]]) -> dict[str,
     return ready
 
 
-def _arrive(trip: Trip, parcel: Parcel, answer: Decision | None) -> None:
+def _arrive(trip: Trip, parcel: Parcel, index: int) -> None:
+    answer = parcel.answers.get(index)
     setback = answer if isinstance(answer, Refused) else parcel.failure if answer is None else None
+    trip.stops.append(Stop(parcel.shard, *parcel.story(index), answer if isinstance(answer, Failed) else setback))
     if setback is None:
         trip.decision = answer
         return

@@ -13,6 +13,7 @@ class Parcel:
 
     When `done` is called, each request has an answer, or else `failure` says why some have none.
     `timed_out` records that a worker was sent them and never answered.
+    The fields from `worker` on are for the history: `notes` has who answered each request, and that worker's note.
     """
 
     shard: str
@@ -23,6 +24,13 @@ class Parcel:
     failure: Failed | None = None
     timed_out: bool = False
     last_trouble: str | None = None
+    worker: str | None = None
+    flights: int = 0
+    notes: dict[int, tuple[str | None, int, bytes]] = field(default_factory=dict)
+
+    def story(self, index: int) -> tuple[str | None, int, bytes]:
+        """The last worker that was sent the request, how often it was taken back from one, and the note on it."""
+        return self.notes.get(index) or (self.worker, self.flights, b"")
 
     def unanswered(self) -> list[int]:
         return [index for index in range(len(self.requests)) if index not in self.answers]

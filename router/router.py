@@ -1,5 +1,6 @@
 """Scheduling as callers see it: route each request, and see it through to a decision."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -7,11 +8,14 @@ from collections.abc import Sequence
 from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Decision, Explanation, Failed, Placed, ShardTrial
 from shardsched.api.errors import ErrorCode, SchedulerError
+from shardsched.api.history import Account, ids_of
 from shardsched.api.request import Request
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
 from shardsched.router.dispatch import Dispatcher
+from shardsched.router.history import Recorder
 from shardsched.router.journey import Trip, travel
+from shardsched.router.metrics import RouterMetrics
 from shardsched.router.routing import Routing
 from shardsched.router.workers import Workers
 
@@ -22,24 +26,36 @@ class Router:
     """It keeps nothing between calls that another router would need."""
 
     def __init__(self, settings: RouterSettings, ledger: Ledger, workers: Workers) -> None:
-        self._timeout = settings.timeout
+        self.settings = settings
         self._ledger = ledger
         self._routing = Routing(settings.routes, ledger)
         self._dispatcher = Dispatcher(settings, workers, ledger.leases)
+        self.metrics = RouterMetrics(self._dispatcher.loads)
+        self._recorder = Recorder(ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc)
 
     def schedule(self, requests: Sequence[Request], deadline: float | None = None) -> list[Decision]:
         """`deadline` is on the monotonic clock, and by default `[router] timeout` from now."""
-        deadline = deadline or time.monotonic() + self._timeout
+        started = time.monotonic()
+        deadline = deadline or started + self.settings.timeout
+        itineraries = self._routing.itineraries(requests)
         trips = [
             Trip(request, (), itinerary) if isinstance(itinerary, Failed) else Trip(request, itinerary.shards)
-            for request, itinerary in zip(requests, self._routing.itineraries(requests), strict=True)
+            for request, itinerary in zip(requests, itineraries, strict=True)
         ]
         travel(trips, self._dispatcher.submit, deadline)
         self._settle([trip for trip in trips if trip.undecided])
+        seconds = time.monotonic() - started
+        self.metrics.answered(trips, seconds)
+        self._recorder.record(trips, itineraries, seconds)
         return [trip.decision for trip in trips if trip.decision]
 
+    def why(self, name: str) -> list[Account]:
+        with contextlib.suppress(SchedulerError):
+            self._recorder.flush()
+        return self._ledger.history.why(name)
+
     def explain(self, request: Request) -> Explanation | Failed:
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.settings.timeout
         [itinerary] = self._routing.itineraries([request])
         if isinstance(itinerary, Failed):
             return itinerary
@@ -66,6 +82,7 @@ class Router:
 
     def close(self) -> None:
         self._dispatcher.close()
+        self._recorder.close()
 
     def _earlier_answer(self, request: Request) -> str:
         [earlier] = self._ledger.recall([request])
@@ -81,7 +98,7 @@ class Router:
             try:
                 answers = self._ledger.recall([trip.request for trip in batch])
             except SchedulerError as error:
-                LOG.warning("Cannot look up %d unanswered requests: %s", len(batch) + len(trips), error)
+                LOG.warning("Cannot look up requests %s: %s", ids_of(trip.request for trip in batch + trips), error)
                 return
             for trip, earlier in zip(batch, answers, strict=True):
                 trip.decision = earlier or trip.decision

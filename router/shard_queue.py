@@ -10,10 +10,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Failed
 from shardsched.api.errors import ErrorCode, Overloaded, SchedulerError, Unreachable
+from shardsched.api.history import ids_of
 from shardsched.api.rpc import Batch
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.leases import Leases, LiveWorker
@@ -26,6 +28,14 @@ LOG = logging.getLogger(__name__)
 # Time for an answer that was committed just before the deadline to arrive.
 _REPLY_SECONDS = 0.5
 _RETRY_SECONDS = 0.05
+
+
+class Load(NamedTuple):
+    """Requests that wait, requests that are with workers, and the calls that brought them."""
+
+    waiting: int
+    in_hand: int
+    calls: int
 
 
 class ShardQueue:
@@ -56,6 +66,11 @@ class ShardQueue:
         with self._lock:
             self._waiting.append(parcel)
         self.advance()
+
+    def load(self) -> Load:
+        with self._lock:
+            waiting = sum(len(parcel.requests) for parcel in self._waiting)
+            return Load(waiting, self._requests - waiting, self._calls)
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -110,7 +125,8 @@ class ShardQueue:
         try:
             self._send(worker, parcels)
         except Exception as error:
-            LOG.exception("The worker %s of shard %s failed", worker.name, self._shard)
+            ids = ids_of(request for parcel in parcels for request in parcel.requests)
+            LOG.exception("The worker %s of shard %s failed on requests %s", worker.name, self._shard, ids)
             self._fence(worker, parcels)
             for parcel in parcels:
                 message = f"a worker of the shard {self._shard} failed: {error}".splitlines()[0]
@@ -128,20 +144,25 @@ class ShardQueue:
         slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
         deadline = min(parcel.deadline for parcel in parcels)
         requests = tuple(parcel.requests[index] for parcel, index in slots)
-        batch = Batch(requests, worker.epoch, self._directory.database_time(deadline))
+        batch = Batch(requests, worker.epoch, self._directory.database_time(deadline), self._settings.history_size > 0)
+        for parcel in parcels:
+            parcel.worker, parcel.flights = worker.name, parcel.flights + 1
         try:
             answers = self._workers.schedule(worker, batch, max(0, deadline - time.monotonic()) + _REPLY_SECONDS)
         except Unreachable as error:
-            LOG.warning("Recalling %d requests from %s of shard %s: %s", len(slots), worker.name, self._shard, error)
+            LOG.warning(
+                "Recalling requests %s from %s of shard %s: %s", ids_of(requests), worker.name, self._shard, error
+            )
             self._directory.suspect(worker)
             for parcel in parcels:
                 parcel.timed_out, parcel.last_trouble = True, str(error)
             self._fence(worker, parcels)
             return
-        for (parcel, index), answer in zip(slots, answers, strict=True):
+        notes = answers.notes or [b""] * len(slots)
+        for (parcel, index), answer, note in zip(slots, answers.decisions, notes, strict=True):
             if answer is not None:
-                parcel.answers[index] = answer
-        if any(answer is None for answer in answers):
+                parcel.answers[index], parcel.notes[index] = answer, (worker.name, parcel.flights - 1, note)
+        if any(answer is None for answer in answers.decisions):
             self._fence(worker, parcels)
 
     def _fence(self, worker: LiveWorker, parcels: list[Parcel]) -> None:

@@ -9,8 +9,10 @@ import oslo_messaging
 
 from shardsched.api import rpc
 from shardsched.api.channel import listen
+from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
+from shardsched.db.processes import Presence, Profile
 from shardsched.shards.upkeep import Upkeep
 from shardsched.shards.worker import Worker
 
@@ -34,12 +36,15 @@ class WorkerEndpoint:
     def explain(self, _context: object, request: str) -> str:
         return rpc.encode(self._worker.explain(rpc.decode_request(request)))
 
+    def metrics(self, _context: object) -> str:
+        return rpc.encode(self._worker.metrics())
+
 
 class WorkerService:
     """Serves from when it is made until `stop`."""
 
     def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
-        self._transport = transport
+        self._transport, self._settings = transport, settings
         self._topic = rpc.shard_topic(settings.router.topic, shard)
         self._worker = Worker(shard, ledger, settings)
         self._server: Any = None
@@ -47,6 +52,7 @@ class WorkerService:
         self._upkeep = Upkeep(self._worker, ledger, settings, self._listen)
         self._listen()
         self._upkeep.advertise(True)
+        self._presence = Presence(ledger.processes, self._profile)
         LOG.info("Serving the shard %s as %s", shard, self._worker.lease.name)
 
     def stop(self) -> None:
@@ -56,6 +62,14 @@ class WorkerService:
         with self._binding:
             self._stop_listening()
         self._upkeep.stop()
+        self._presence.close()
+
+    def _profile(self) -> Profile:
+        """Only this shard's rules, since each shard may have a file of its own."""
+        settings, shard = self._settings, self._worker.shard
+        own = {**settings.rules.base, **settings.rules.shards.get(shard, {})}
+        texts = summaries.of_rules(own) | {"topic": settings.router.topic}
+        return Profile("worker", settings.host, texts, summaries.sources(own), shard)
 
     def _listen(self) -> None:
         with self._binding:

@@ -4,18 +4,21 @@ import logging
 import random
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from shardsched.api.decision import Decision, Failed, Placed, ShardTrial
 from shardsched.api.errors import Conflict, PluginFailed, SchedulerError, Unreachable
 from shardsched.api.fleet import Delta, Plan
+from shardsched.api.history import Grounds, encode_note, ids_of
 from shardsched.api.request import Request
-from shardsched.api.rpc import Answers, Batch
+from shardsched.api.rpc import Answers, Batch, Family
 from shardsched.conf.settings import Settings
 from shardsched.db.claim_rows import AlreadyAnswered
 from shardsched.db.claiming import Authority, AuthorityLapsed
 from shardsched.db.ledger import Ledger
+from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
@@ -23,6 +26,26 @@ LOG = logging.getLogger(__name__)
 # After this many rounds in a row that answer nothing, the rest go back to the router, which minds their deadlines.
 _FRUITLESS_ROUNDS = 20
 _BACKOFF_SECONDS = 0.002
+# For the metrics: what became of an attempt that did not end in a claim of its own.
+_RESULTS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
+
+
+class _Progress:
+    """How far a batch has come, by each request's index in it."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.answers: dict[int, Decision] = {}
+        self.attempts: Counter[int] = Counter()
+        self.grounds: dict[int, tuple[Grounds, ...]] = {}
+
+    def pending(self) -> dict[int, Request]:
+        return {index: request for index, request in enumerate(self.batch.requests) if index not in self.answers}
+
+    def result(self) -> Answers:
+        indexes = range(len(self.batch.requests))
+        notes = [encode_note((self.attempts[at], self.grounds.get(at, ()))) for at in indexes if self.batch.noted]
+        return Answers([self.answers.get(index) for index in indexes], notes)
 
 
 class Worker:
@@ -31,7 +54,8 @@ class Worker:
     def __init__(self, shard: str, ledger: Ledger, settings: Settings) -> None:
         self.shard = shard
         self._ledger = ledger
-        self._state = ShardState(shard, ledger.view(shard), settings.rules)
+        self._metrics = WorkerMetrics()
+        self._state = ShardState(shard, ledger.view(shard), settings.rules, self._metrics.stopwatch)
         self._turn = threading.Lock()
         self._busy_since: float | None = None
         self._state.refresh()
@@ -44,15 +68,26 @@ class Worker:
         return 0.0 if since is None else time.monotonic() - since
 
     def schedule(self, batch: Batch) -> Answers:
-        answers: dict[int, Decision] = {}
+        progress = _Progress(batch)
         with self._working():
             try:
-                self._decide_all(batch, answers)
+                self._decide_all(progress)
             except AuthorityLapsed:
-                LOG.info("Handing back work that was recalled or is past its deadline")
+                LOG.info(
+                    "Handing back requests %s: recalled or past their deadline", ids_of(progress.pending().values())
+                )
             except Unreachable as error:
-                LOG.warning("Handing work back: %s", error)
-        return [answers.get(index) for index in range(len(batch.requests))]
+                LOG.warning("Handing back requests %s: %s", ids_of(progress.pending().values()), error)
+        if LOG.isEnabledFor(logging.DEBUG):
+            for index, answer in progress.answers.items():
+                LOG.debug("Request %r, in attempt %d: %r", batch.requests[index].id, progress.attempts[index], answer)
+        return progress.result()
+
+    def metrics(self) -> list[Family]:
+        """Takes no turn, so that it answers while the worker is busy or stuck."""
+        self._metrics.table_nodes.set(len(self._state.hosts))
+        self._metrics.table_age.set(time.monotonic() - self._state.refreshed_at)
+        return self._metrics.families()
 
     def explain(self, request: Request) -> ShardTrial | Failed:
         with self._working():
@@ -82,20 +117,26 @@ class Worker:
         self._state.refresh()
         self._state.hosts.set_groups(self._ledger.members(requests))
 
-    def _decide_all(self, batch: Batch, answers: dict[int, Decision]) -> None:
-        pending = dict(enumerate(batch.requests))
+    def _decide_all(self, progress: _Progress) -> None:
+        pending = progress.pending()
         attempt = fruitless = 0
         while pending and fruitless < _FRUITLESS_ROUNDS:
             if fruitless:
                 time.sleep(random.uniform(0, _BACKOFF_SECONDS * fruitless))
-            before = len(answers)
-            self._round(pending, batch, attempt, answers)
-            pending = {index: request for index, request in pending.items() if index not in answers}
-            attempt, fruitless = attempt + 1, 0 if len(answers) > before else fruitless + 1
+            progress.attempts.update(pending.keys())
+            started, results = time.monotonic(), Counter[str]()
+            try:
+                self._round(pending, progress, attempt, results)
+            finally:
+                results["handed_back"] = len(pending) - results.total()
+                self._metrics.attempted(results, time.monotonic() - started)
+            before, pending = len(pending), progress.pending()
+            attempt, fruitless = attempt + 1, 0 if len(pending) < before else fruitless + 1
 
-    def _round(self, pending: dict[int, Request], batch: Batch, attempt: int, answers: dict[int, Decision]) -> None:
+    def _round(self, pending: dict[int, Request], progress: _Progress, attempt: int, results: Counter[str]) -> None:
+        batch, answers = progress.batch, progress.answers
         self._prepare(list(pending.values()))
-        outcomes = {index: self._decide(request, attempt) for index, request in pending.items()}
+        outcomes = {index: self._decide(index, progress, attempt) for index in pending}
         try:
             committed = self._commit({index: plan for index, plan in outcomes.items() if isinstance(plan, Plan)}, batch)
             unsure: dict[int, Decision | None] = {}
@@ -107,25 +148,33 @@ class Worker:
                 # A refusal that counted on a plan which then lost may not be true.
                 unsure[index] = None if any_lost else outcome
             elif index in committed:
-                answers[index] = Placed(self.shard, outcome.placements)
+                answers[index], progress.grounds[index] = Placed(self.shard, outcome.placements), outcome.grounds
             else:
                 any_lost = True
+                results["lost_race"] += index not in unsure
+        results["placed"] = len(committed)
         # A repeat gets its first answer even if it would not fit a second time.
         earlier = self._ledger.recall([pending[index] for index in unsure])
         for (index, refusal), answer in zip(unsure.items(), earlier, strict=True):
             if decision := answer or refusal:
                 answers[index] = decision
+            results["repeated" if isinstance(answer, Placed) else _RESULTS[type(decision)]] += 1
 
-    def _decide(self, request: Request, attempt: int) -> Plan | Decision:
+    def _decide(self, index: int, progress: _Progress, attempt: int) -> Plan | Decision:
+        request = progress.batch.requests[index]
+        self._metrics.deciding()
         try:
-            outcome = self._state.engine.decide(request, attempt)
+            engine = self._state.engine
+            engine.notes_grounds = progress.batch.noted
+            outcome = engine.decide(request, attempt)
         except Conflict as error:
             return Failed.of(error, self.shard)
         except PluginFailed as error:
             LOG.exception("Request %r: %s", request.id, error)
             return Failed.of(error, self.shard)
         if isinstance(outcome, Plan) and request.terms and request.terms.claim == "none":
-            self._state.engine.withdraw(outcome)
+            engine.withdraw(outcome)
+            progress.grounds[index] = outcome.grounds
             return Placed(self.shard, outcome.placements)
         return outcome
 

@@ -118,6 +118,16 @@ def upgrade() -> None:
         _column("kind", Name(16)),
         _column("node_ids", Document),
     )
+    _table(
+        "history",
+        ["id"],
+        _column("id", Id),
+        _column("instances", sa.Integer),
+        _column("refusals", sa.Integer),
+        _column("checksums", Document),
+        _column("entries", Document),
+    )
+    _table("processes", ["id"], _column("id", Name(32)), _column("expires_at", sa.Double), _column("profile", Document))
 
 
 def _table(name: str, key: list[str], *parts: Any, **options: Any) -> sa.Table:

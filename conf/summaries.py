@@ -1,0 +1,56 @@
+"""Settings as text that is safe to store and show, and is equal exactly when the settings are."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Mapping
+
+from shardsched.conf.problems import without_password
+from shardsched.conf.settings import Route, RouterSettings, Setting
+
+# A plugin's option may hold a credential, and nothing but its name says so.
+_SECRET_NAME = re.compile(r"password|passwd|secret|token|credential|(^|_)key$")
+# These size one process to its machine, so routers may differ in them.
+_OWN_AFFAIR = ("max_calls_per_shard", "max_requests_per_shard")
+
+
+def of_router(router: RouterSettings) -> dict[str, str]:
+    plain = (field.name for field in dataclasses.fields(router) if field.name not in ("routes", *_OWN_AFFAIR))
+    return (
+        {name: as_text(name, getattr(router, name)) for name in plain}
+        | {"routes": ", ".join(route.name for route in router.routes)}
+        | {f"route:{route.name}": _route_text(route) for route in router.routes}
+    )
+
+
+def of_rules(settings: Mapping[str, Setting]) -> dict[str, str]:
+    return {name: as_text(name, setting.value) for name, setting in settings.items()}
+
+
+def sources(settings: Mapping[str, Setting]) -> dict[str, str]:
+    """Where each option that is not at its default was set."""
+    return {name: setting.source for name, setting in settings.items() if setting.source != "default"}
+
+
+def matches(route: Route) -> str:
+    return "; ".join(f"{key} = {', '.join(values)}" for key, values in sorted(route.match.items())) or "every request"
+
+
+def digest(settings: Mapping[str, str]) -> str:
+    return _short_hash(repr(sorted(settings.items())))
+
+
+def as_text(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = ", ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
+    is_secret = text and (_SECRET_NAME.search(name) or without_password(text) != text)
+    return f"(hidden {_short_hash(text)[:4]})" if is_secret else text
+
+
+def _route_text(route: Route) -> str:
+    return f"{matches(route)} -> {', '.join(route.shards)}; then {', '.join(route.fallback) or 'none'}"
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=4).hexdigest()

@@ -1,0 +1,71 @@
+"""What one worker counts. A router fetches it at each scrape, and adds the labels `shard` and `worker`."""
+
+import itertools
+import time
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from shardsched.api.rpc import Family
+from shardsched.engine.plugins import Filter, Plugin
+from shardsched.engine.stopwatch import Stopwatch
+
+_RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "handed_back")
+_ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_PLUGIN_BUCKETS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1, 1)
+# A prime, so that the sample does not fall in step with a caller's pattern.
+_DECISIONS_PER_SAMPLE = 61
+
+
+class WorkerMetrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._attempts = Counter(
+            "shardsched_attempts", "Times that a worker decided a request, by result.", ["result"], registry=registry
+        )
+        for result in _RESULTS:
+            self._attempts.labels(result)
+        self._lost_races = Counter(
+            "shardsched_lost_races", "Claims turned down because the ledger had changed meanwhile.", registry=registry
+        )
+        self._attempt_seconds = Histogram(
+            "shardsched_attempt_duration_seconds",
+            "From reading the ledger to the commit. Requests that are decided together each count the whole time.",
+            buckets=_ATTEMPT_BUCKETS,
+            registry=registry,
+        )
+        self._plugin_seconds = Histogram(
+            "shardsched_plugin_duration_seconds",
+            "One run of a filter or weigher over all hosts, in a sample of the decisions.",
+            ["plugin", "kind"],
+            buckets=_PLUGIN_BUCKETS,
+            registry=registry,
+        )
+        self.table_nodes = Gauge("shardsched_table_nodes", "Nodes in the worker's table.", registry=registry)
+        self.table_age = Gauge(
+            "shardsched_table_age_seconds", "Time since the worker's table was last refreshed.", registry=registry
+        )
+        self.stopwatch = Stopwatch(time.perf_counter, self._timed)
+        self._decisions = itertools.count()
+
+    def deciding(self) -> None:
+        self.stopwatch.running = next(self._decisions) % _DECISIONS_PER_SAMPLE == 0
+
+    def attempted(self, results: Mapping[str, int], seconds: float) -> None:
+        observe = self._attempt_seconds.observe
+        for result, count in results.items():
+            self._attempts.labels(result).inc(count)
+            for _ in range(count):
+                observe(seconds)
+        self._lost_races.inc(results.get("lost_race", 0))
+
+    def families(self) -> list[Family]:
+        return [
+            Family(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
+            for family in self._registry.collect()
+        ]
+
+    def _timed(self, plugin: Plugin, seconds: float) -> None:
+        # By class, as some steps take their names from the request, and a caller could make any number of those.
+        kind = "filter" if isinstance(plugin, Filter) else "weigher"
+        self._plugin_seconds.labels(type(plugin).__name__, kind).observe(seconds)
