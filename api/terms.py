@@ -56,6 +56,9 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     own_hosts: tuple[str, ...] = ()
     """Where the instance is now. Anti-affinity does not keep it from there."""
 
+    present_host: str | None = None
+    """For a move that keeps its flavor, the host that it leaves. That host's shard is tried before the route's."""
+
     hinted_hosts: dict[str, tuple[str, ...]] = {}
     """For each hint that names instances, the hosts that they are on."""
 

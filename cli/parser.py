@@ -177,14 +177,27 @@ def _add_fleet(commands: _Family) -> None:
 def _add_placement(commands: _Family) -> None:
     for name, run, summary, epilog in (
         ("schedule", "placement:schedule", "place a file's requests, in order", _REQUESTS),
-        ("explain", "explain:explain", "show how requests would be decided; claims nothing", _REQUESTS),
         ("adopt", "placement:adopt", "record instances that are already running", _ADOPTED),
     ):
         commands.command(name, run, summary, epilog).add_argument("file", metavar="FILE", help=_REQUEST_FILE)
+    _add_explain(commands)
     release = commands.command("release", "placement:release", "free instances; an unknown one is no error")
     release.add_argument(
         "ids", metavar="ID", nargs="+", help="an instance's name, or a request's id for all of its instances"
     )
+
+
+def _add_explain(commands: _Family) -> None:
+    summary = "show how requests would be decided; claims nothing"
+    explain = commands.command("explain", "explain:explain", summary, _REQUESTS)
+    subject = explain.add_mutually_exclusive_group(required=True)
+    subject.add_argument("file", metavar="FILE", nargs="?", help=_REQUEST_FILE)
+    subject.add_argument(
+        "--instance", metavar="ID", help="a Nova server's uuid or name: its evacuation, or its boot if it has no host"
+    )
+    subject.add_argument("--flavor", metavar="NAME", help="a Nova flavor's name or id: a boot with it")
+    explain.add_argument("--project", metavar="ID", help="with --flavor, the project that boots")
+    explain.add_argument("--zone", metavar="NAME", help="with --flavor, the availability zone")
 
 
 def _add_reports(commands: _Family) -> None:
@@ -198,6 +211,10 @@ def _add_services(commands: _Family) -> None:
     config.command("check", "config:check", "show every mistake, and each shard's settings with their sources")
     database = commands.family("db", "create or upgrade the database's schema")
     database.command("sync", "database:sync", "create or upgrade the schema")
+
+    nova = commands.family("nova", "check a Nova cloud before the switch, or mirror it")
+    nova.command("check", "nova:check", "replay the cloud's stored requests, and list the servers that have a problem")
+    nova.command("sync", "nova:sync", "keep the mirror of Nova's databases; `serve` does this too", formats=())
 
     serve = commands.command("serve", "services:serve", "run a router and every shard's workers", formats=())
     commands.command("router", "services:router", "run a router", formats=())

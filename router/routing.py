@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardsched.api import plugins
@@ -57,9 +57,10 @@ class Routing:
         self._ledger = ledger
 
     def itineraries(self, requests: Sequence[Request]) -> list[Itinerary | Failed]:
-        """The ledger is read only for a named host, or for affinity where there is a choice of shards."""
+        """The ledger is read only for a named host, for a move, or for affinity where there is a choice of shards."""
         matched = [self._match(request) for request in requests]
-        host_shards = self._ledger.shards_of_hosts(list({request.host for request in requests if request.host}))
+        hosts = {host for request in requests for host in (request.host, _present_host(request)) if host}
+        host_shards = self._ledger.shards_of_hosts(list(hosts))
         groups = self._ledger.members(
             [
                 request
@@ -86,13 +87,27 @@ class Routing:
             seen[rule] += 1
             return rule.itinerary(first_turn[rule] + block)
 
-        return list(map(plan, requests, matched))
+        planned = map(plan, requests, matched)
+        return [_home_first(each, request, host_shards) for each, request in zip(planned, requests, strict=True)]
 
     def _match(self, request: Request) -> _Rule | Failed | None:
         try:
             return next((rule for rule in self._rules if rule.matches(request)), None)
         except PluginFailed as error:
             return Failed.of(error)
+
+
+def _present_host(request: Request) -> str | None:
+    return request.terms.present_host if request.terms and not request.host else None
+
+
+def _home_first(planned: Itinerary | Failed, request: Request, host_shards: Mapping[str, str]) -> Itinerary | Failed:
+    """An instance may be older than the routes, and a move should not change its kind of host unless it must."""
+    home = host_shards.get(_present_host(request) or "")
+    if home is None or isinstance(planned, Failed) or planned.shards[0] == home:
+        return planned
+    shards = tuple(dict.fromkeys((home, *planned.shards)))
+    return Itinerary(planned.route, f"{planned.reason}, and it moves from the shard {home}", shards)
 
 
 def _draws_together(request: Request) -> bool:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from shardsched.api.decision import Failed
+from shardsched.api.errors import InvalidInput
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.requests import read_requests
 from shardsched.cli.messages import Exit, exit_for
@@ -13,6 +14,12 @@ from shardsched.cli.wiring import open_scheduler
 
 
 def explain(args: Namespace) -> int:
+    if args.flavor is None and (args.project or args.zone):
+        raise InvalidInput("--project and --zone go only with --flavor")
+    if args.file is None:
+        from shardsched.cli.commands import nova
+
+        return nova.explain(args)
     loaded = configured(args)
     requests = read_requests(args.file)
     screen = Screen()
