@@ -26,7 +26,7 @@ def database_for(settings: Settings) -> Database:
 def open_ledger(settings: Settings) -> Iterator[Ledger]:
     with closing(database_for(settings)) as database:
         require_current(database)
-        yield Ledger(database)
+        yield Ledger(database, mirrored=settings.nova is not None)
 
 
 @contextmanager

@@ -61,6 +61,16 @@ def defining(connection: sa.Connection, shard: str | None = None) -> tuple[Aggre
     return tuple(read(connection, names, with_hosts=False).values())
 
 
+def uuids(connection: sa.Connection) -> dict[str, str | None]:
+    """By name. Only a mirrored aggregate has one."""
+    return dict(connection.execute(sa.select(aggregates.c.name, aggregates.c.uuid)).all())
+
+
+def metadata_by_uuid(connection: sa.Connection) -> dict[str, dict[str, str]]:
+    uuid_of = uuids(connection)
+    return {uuid_of[name] or name: found.metadata for name, found in read(connection, with_hosts=False).items()}
+
+
 def of_hosts(connection: sa.Connection, hosts: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """The names of each host's aggregates, in order. A host in none is left out."""
     query = sa.select(aggregate_hosts.c.host, aggregates.c.name).join(aggregates)

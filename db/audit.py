@@ -11,6 +11,7 @@ from shardsched.api.fleet import Node, Usage
 from shardsched.api.inventory import Aggregate
 from shardsched.api.request import Request
 from shardsched.db import aggregates
+from shardsched.db.claim_edits import charged
 from shardsched.db.documents import decode_shape
 from shardsched.db.schema import claims, nodes
 from shardsched.db.view import read_shard
@@ -26,13 +27,19 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class Holding(NamedTuple):
-    """The instances of one shape on one node. `example` is the first of their names."""
+    """The instances of one shape on one node. `example` is the first of their names.
+
+    `resources` is what each takes, or None if something else counts for it. `group_key` is None for a second claim
+    of one instance on the node.
+    """
 
     node_id: int
     request: Request
     instances: int
     excused: bool
     example: str
+    resources: Mapping[str, int] | None
+    group_key: str | None
 
 
 class ShardState(NamedTuple):
@@ -74,8 +81,9 @@ def check(books: Books) -> Iterator[Finding]:
         if holding.node_id not in node_of:
             yield Finding("fault", "orphan", holding.example, f"{holding.example} is on a host that no longer exists")
             continue
-        recounted[holding.node_id].add(holding.request.resources, holding.instances)
-        if key := holding.request.group_key:
+        if holding.resources is not None:
+            recounted[holding.node_id].add(holding.resources, holding.instances)
+        if key := holding.group_key:
             groups.setdefault(key, []).append(holding)
     for state in books.shards.values():
         for node in state.nodes:
@@ -86,14 +94,22 @@ def check(books: Books) -> Iterator[Finding]:
 
 def _holdings(connection: sa.Connection) -> list[Holding]:
     query = sa.select(claims.c.node_id, claims.c.request, claims.c.excused, claims.c.instance)
+    query = query.add_columns(claims.c.charge, claims.c.group_key).order_by(claims.c.instance)
     shapes: dict[str, Request] = {}
-    found: dict[tuple[int, int, bool], Holding] = {}
+    found: dict[tuple[object, ...], Holding] = {}
+    members: set[tuple[str, int]] = set()
     with connection.execute(query.execution_options(yield_per=10_000)) as rows:
-        for node_id, text, excused, instance in rows:
+        for node_id, text, excused, instance, charge, group_key in rows:
             request = shapes.get(text) or shapes.setdefault(text, decode_shape(text))
-            key = (node_id, id(request), excused)
-            _, _, count, _, example = found.get(key) or (None, None, 0, None, instance)
-            found[key] = Holding(node_id, request, count + 1, excused, min(example, instance))
+            group = None if (instance, node_id) in members else group_key
+            if group:
+                members.add((instance, node_id))
+            key = (node_id, id(request), excused, charge, group)
+            if like := found.get(key):
+                found[key] = like._replace(instances=like.instances + 1)
+            else:
+                resources = request.resources if charge is None else charged(text, charge)
+                found[key] = Holding(node_id, request, 1, excused, instance, resources, group)
     return list(found.values())
 
 

@@ -14,6 +14,7 @@ from shardsched.db.schema import claims
 
 # The slot of the claim that a plain request makes, of which an instance can therefore have only one.
 MAIN_SLOT: Final = ""
+NO_CHARGE: Final = "{}"
 
 
 class State(StrEnum):

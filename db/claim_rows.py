@@ -1,6 +1,6 @@
 """Writing claims, and finding what was answered before."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import sqlalchemy as sa
@@ -8,19 +8,27 @@ from sqlalchemy.exc import IntegrityError
 
 from shardsched.api.decision import Failed, Placed, Placement
 from shardsched.api.errors import ErrorCode, quoted
+from shardsched.api.fleet import Plan
 from shardsched.api.request import Request
+from shardsched.db.claim_edits import MAIN_SLOT, State
+from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now
-from shardsched.db.documents import decode_names, encode
+from shardsched.db.documents import decode_ids, decode_names, encode
 from shardsched.db.schema import claims, nodes, releases
 
 LATE_COPY_SECONDS: Final = 600
+# How long after its request's deadline a hold may still be confirmed: a claim sent just in time can be slow to land.
+HOLD_GRACE_SECONDS: Final = 30
 
 _INSERT = claims.insert()
 _HELD = (
     sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates)
-    .add_columns(nodes.c.host, nodes.c.shard)
+    .add_columns(claims.c.slot, claims.c.alternate_ids, nodes.c.host, nodes.c.shard, nodes.c.uuid)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
+)
+_SETTLED = sa.select(claims.c.fingerprint).where(
+    claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != State.HELD.value
 )
 _RELEASED = sa.select(releases.c.request_id, releases.c.instance).where(
     releases.c.request_id.in_(sa.bindparam("ids", expanding=True)), releases.c.released_at > Now() - LATE_COPY_SECONDS
@@ -47,6 +55,22 @@ def rows_for(
         yield {"instance": instance, "node_id": node_id, "alternates": encode(alternates), **shared}
 
 
+def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
+    """The slot is the request's own, so a second copy of it collides and any other request for the instance does not."""
+    places = [(pick.node.id, [node.host for node in pick.alternates]) for pick in plan.picks]
+    for pick, row in zip(plan.picks, rows_for(plan.request, places, excused=excused), strict=True):
+        held = {"slot": row["fingerprint"], "state": State.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
+        yield row | held | {"alternate_ids": encode([node.id for node in pick.alternates])}
+
+
+def insert_holds(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
+    insert(connection, rows)
+    # A hold that has been settled has another slot. The insert waited for any such change, so that none is missed.
+    settled = connection.execute(_SETTLED, {"instances": [row["instance"] for row in rows]}).all()
+    if settled and not {row["fingerprint"] for row in rows}.isdisjoint(fingerprint for (fingerprint,) in settled):
+        raise AlreadyAnswered
+
+
 def insert(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
     """Repeats are rare, so they are not looked for first: the primary key finds them."""
     try:
@@ -63,9 +87,19 @@ def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Place
     """For each request: its earlier placement, its conflict, or None if it is to be decided."""
     # One statement, or a commit in between would show a request as half placed.
     instances = list({instance for request in requests for instance in request.instances})
-    held = {row.instance: row for row in connection.execute(_HELD, {"instances": instances}).all()}
+    rows = connection.execute(_HELD, {"instances": instances}).all()
     released = _released(connection, [request.id for request in requests])
-    return [_earlier_answer(request, held, released) for request in requests]
+    main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
+    # Under terms, a different request for an instance that is placed is a move, so only a request's own claims count.
+    own: dict[str, dict[str, sa.Row[Any]]] = {}
+    for row in rows:
+        own.setdefault(row.fingerprint, {})[row.instance] = row
+    alternate_ids = {each for row in rows if row.alternate_ids for each in decode_ids(row.alternate_ids)}
+    uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, list(alternate_ids)))
+    return [
+        _earlier_answer(request, own.get(request.fingerprint, {}) if request.terms else main, released, uuids)
+        for request in requests
+    ]
 
 
 def _released(connection: sa.Connection, request_ids: list[str]) -> set[tuple[str, str]]:
@@ -73,7 +107,7 @@ def _released(connection: sa.Connection, request_ids: list[str]) -> set[tuple[st
 
 
 def _earlier_answer(
-    request: Request, held: dict[str, sa.Row[Any]], released: set[tuple[str, str]]
+    request: Request, held: dict[str, sa.Row[Any]], released: set[tuple[str, str]], uuids: Mapping[int, str]
 ) -> Placed | Failed | None:
     for instance in request.instances:
         if (request.id, instance) in released:
@@ -94,8 +128,16 @@ def _earlier_answer(
     if len(found) < len(request.instances):
         gone = next(instance for instance in request.instances if instance not in held)
         return _conflict(f"this request was placed, and {quoted(gone)} has since been released; ask for it by itself")
-    placements = tuple(Placement(claim.instance, claim.host, decode_names(claim.alternates)) for claim in found)
-    return Placed(found[0].shard, placements)
+    return Placed(found[0].shard, tuple(_placement(claim, uuids) for claim in found))
+
+
+def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
+    hosts = decode_names(claim.alternates)
+    if claim.alternate_ids is None:
+        return Placement(claim.instance, claim.host, hosts)
+    others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
+    still = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
+    return Placement(claim.instance, claim.host, tuple(still.values()), (claim.uuid, *still))
 
 
 def _conflict(message: str) -> Failed:

@@ -55,16 +55,23 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
     nodes = node_locks.lock(connection, (pick.node.id for plan in plans for pick in plan.picks))
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
+    holds: list[dict[str, Any]] = []
     for plan in plans:
         group = members.get(plan.request.group_key or "")
         accepted.append(_take(plan, authority.lease.shard, nodes, group))
-        if accepted[-1]:
+        if accepted[-1] and (terms := plan.request.terms):
+            excused = terms.forced or bool(terms.own_hosts) or _is_split(plan.request, group)
+            holds += claim_rows.hold_rows(plan, authority.deadline, excused=excused)
+        elif accepted[-1]:
             places = [(pick.node.id, [node.host for node in pick.alternates]) for pick in plan.picks]
             rows += claim_rows.rows_for(plan.request, places, excused=_is_split(plan.request, group))
-    if rows:
-        changed = {row["node_id"] for row in rows}
+    if rows or holds:
+        changed = {row["node_id"] for row in rows + holds}
         node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
-        claim_rows.insert(connection, rows)
+        if rows:
+            claim_rows.insert(connection, rows)
+        if holds:
+            claim_rows.insert_holds(connection, holds)
         _advance(connection, authority)
         lease = authority.lease
         changes.append(connection, lease.shard, lease.name, authority.head + 1, changes.Kind.USAGE, changed)
@@ -83,7 +90,7 @@ def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Member
             group.add(request.group, pick.node.host, times)
 
     for position, pick in enumerate(plan.picks):
-        allowed = not (group and request.group) or group.admit(request.group, pick.node.host)
+        allowed = group is None or group.admit_request(request, pick.node.host)
         if not (allowed and _fits(request, pick, shard, nodes.get(pick.node.id))):
             for earlier in plan.picks[:position]:
                 count(earlier, -1)
@@ -94,9 +101,12 @@ def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Member
 
 def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> bool:
     # The version vouches for what the worker's filters read. Use is checked as it is, so a busy node loses no race.
-    if node is None or not node.enabled or node.shard != shard or node.version != pick.node.version:
+    if node is None or node.shard != shard or node.version != pick.node.version:
         return False
-    if node.usage.instances >= pick.instance_limit or node.usage.excess(node.resources):
+    terms = request.terms
+    if not (node.enabled or (terms and terms.forced)):
+        return False
+    if node.usage.instances >= pick.instance_limit or (not terms and node.usage.excess(node.resources)):
         return False
     for name, amount in request.resources.items():
         resource = node.resources.get(name)

@@ -131,7 +131,9 @@ def chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def rows_among(connection: sa.Connection, query: Any, column: sa.Column[Any], among: Sequence[Any] | None) -> list[Any]:
+def rows_among(
+    connection: sa.Connection, query: Any, column: sa.ColumnElement[Any], among: Sequence[Any] | None
+) -> list[Any]:
     """The query's rows whose `column` is one of any number of values, or all its rows if `among` is None."""
     queries = [query] if among is None else (query.where(column.in_(values)) for values in chunks(among))
     return [row for part in queries for row in connection.execute(part).all()]

@@ -9,13 +9,14 @@ from shardsched.api.request import Request
 from shardsched.db.dialects import plus_one, upsert
 from shardsched.db.schema import claims, nodes, scopes
 
-_PARTS = (claims.c.group_key, claims.c.excused, claims.c.group_rule, nodes.c.host, nodes.c.shard)
+_PARTS = (claims.c.group_key, nodes.c.host, nodes.c.shard)
+_RULES = (sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule))), sa.func.min(claims.c.group_rule))
+# An instance can have a hold and a mirrored claim on one host.
 _MEMBERS = (
-    sa.select(*_PARTS, sa.func.count())
+    sa.select(*_PARTS, sa.func.count(claims.c.instance.distinct()), *_RULES)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .where(claims.c.group_key.in_(sa.bindparam("keys", expanding=True)))
     .group_by(*_PARTS)
-    .order_by(claims.c.excused, claims.c.group_rule)
 )
 
 
@@ -27,11 +28,12 @@ def members(connection: sa.Connection, keys: Collection[str]) -> dict[str, Membe
     """Where each group is. If adopted members state another rule than scheduled ones, the latter's holds."""
     groups = {key: Members() for key in keys}
     if keys:
-        for key, _, rule, host, shard, count in connection.execute(_MEMBERS, {"keys": list(keys)}).all():
+        rows = connection.execute(_MEMBERS, {"keys": list(keys)}).all()
+        for key, host, shard, count, scheduled, stated in sorted(rows, key=lambda row: (not row[4], row[5] or "")):
             group = groups[key]
             group.by_host[host] = group.by_host.get(host, 0) + count
             group.shard_of[host] = shard
-            group.rule = group.rule or rule
+            group.rule = group.rule or scheduled or stated
     return groups
 
 

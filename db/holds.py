@@ -81,6 +81,18 @@ class Holds:
 
         return self._database.read(read)
 
+    def nodes_named(self, host: str | None, name: str | None) -> list[NodeRef]:
+        """The nodes with this host, this name, or both. A host that none has exactly is looked for in any case."""
+        query = _REFS.order_by(nodes.c.id) if name is None else _REFS.where(nodes.c.name == name)
+
+        def read(connection: sa.Connection) -> Sequence[Any]:
+            if host is None:
+                return connection.execute(query).all()
+            loosely = query.where(sa.func.lower(nodes.c.host) == host.lower())
+            return connection.execute(query.where(nodes.c.host == host)).all() or connection.execute(loosely).all()
+
+        return list(map(NodeRef._make, self._database.read(read)))
+
     def _confirm(
         self, connection: sa.Connection, requests: Sequence[Request], taken: Mapping[str, Amounts]
     ) -> list[bool]:

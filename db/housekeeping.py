@@ -4,7 +4,8 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from shardsched.db import changes
+from shardsched.db import changes, holds
+from shardsched.db.claim_edits import State
 from shardsched.db.claim_rows import LATE_COPY_SECONDS
 from shardsched.db.connection import Database
 from shardsched.db.dialects import read_clock
@@ -30,6 +31,13 @@ def tidy(database: Database, shard: str) -> None:
     if keys := database.read(lambda connection: connection.scalars(empty).all()):
         _delete(database, scopes, scopes.c.key.in_(keys))
     database.write(lambda connection: _forget_dead_workers(connection, shard, now))
+
+
+def expire_holds(database: Database) -> None:
+    now = database.read(read_clock)
+    lapsed = sa.select(claims.c.instance).where(claims.c.state == State.HELD.value, claims.c.expires_at < now)
+    if instances := database.read(lambda connection: connection.scalars(lapsed.limit(_ROWS_AT_ONCE)).all()):
+        database.write(lambda connection: holds.expire(connection, instances, now))
 
 
 def _delete(database: Database, table: sa.Table, *conditions: Any) -> None:

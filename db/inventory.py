@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from shardsched.api import limits
@@ -23,7 +24,7 @@ _NAMES_SUGGESTED_FROM = 20_000
 
 
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
-    version = _take_turn(connection)
+    version = take_turn(connection)
     wanted = [Aggregate(each.name, tuple(sorted(set(each.hosts))), each.metadata) for each in inventory.aggregates]
     warnings: list[str] = []
     if memberships:
@@ -32,25 +33,32 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     new, edits = _host_changes(connection, inventory.hosts)
     _insert(connection, new)
     _require_members(connection, inventory)
+    touched, shards, differing = put_aggregates(connection, wanted)
+    touched |= {host.name for host in new} | set(edits)
+    _publish(connection, version, touched, edits, shards)
+    warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
+    if len(warnings) > _WARNINGS_KEPT:
+        warnings[_WARNINGS_KEPT:] = [f"and {len(warnings) - _WARNINGS_KEPT:,} more warnings"]
+    return Reported(len(inventory.hosts), len(wanted), len(new) + len(edits) + differing, tuple(warnings))
+
+
+def put_aggregates(connection: sa.Connection, wanted: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
+    """Add or replace aggregates. Gives the hosts and the shards to `publish`, and how many aggregates differed."""
     present = aggregates.read(connection, [aggregate.name for aggregate in wanted])
     differing = [aggregate for aggregate in wanted if aggregate != present.get(aggregate.name)]
     aggregates.write(connection, differing, present)
-    touched = {host.name for host in new} | set(edits)
+    touched: set[str] = set()
     shards: set[str] = set()
     for after in differing:
         before = present.get(after.name, Aggregate(after.name))
         same_metadata = before.metadata == after.metadata
         touched |= set(before.hosts) ^ set(after.hosts) if same_metadata else {*before.hosts, *after.hosts}
         shards |= _shards_named([before, after])
-    _publish(connection, version, touched, edits, shards)
-    warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
-    if len(warnings) > _WARNINGS_KEPT:
-        warnings[_WARNINGS_KEPT:] = [f"and {len(warnings) - _WARNINGS_KEPT:,} more warnings"]
-    return Reported(len(inventory.hosts), len(wanted), len(new) + len(edits) + len(differing), tuple(warnings))
+    return touched, shards, len(differing)
 
 
 def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) -> None:
-    version = _take_turn(connection)
+    version = take_turn(connection)
     rows = rows_among(connection, sa.select(nodes.c.host, nodes.c.enabled), nodes.c.host, hosts)
     known = {row.host for row in rows}
     for host in hosts:
@@ -61,7 +69,7 @@ def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) 
 
 
 def remove(connection: sa.Connection, hosts: Sequence[str], aggregate_names: Sequence[str]) -> Removed:
-    version = _take_turn(connection)
+    version = take_turn(connection)
     going = aggregates.read(connection, aggregate_names)
     host_of = _nodes_of(connection, hosts)
     members = {host for aggregate in going.values() for host in aggregate.hosts}
@@ -82,7 +90,7 @@ def remove(connection: sa.Connection, hosts: Sequence[str], aggregate_names: Seq
     return Removed(tuple(name for name in hosts if name in known), tuple(going), tuple(unknown))
 
 
-def _take_turn(connection: sa.Connection) -> int:
+def take_turn(connection: sa.Connection) -> int:
     connection.execute(fleet.update().values(version=fleet.c.version + 1))
     version: int = connection.execute(sa.select(fleet.c.version)).scalar_one()
     return version
@@ -151,10 +159,20 @@ def _publish(
     shards: Iterable[str],
     gone: Sequence[tuple[int, str]] = (),
 ) -> None:
-    """Give the hosts their edits, shards and version, and tell each shard that has or had one, and `shards` too."""
-    host_of = _nodes_of(connection, list(hosts))
-    locked = node_locks.lock(connection, host_of)
-    edited = {node_id: edits[host] for node_id, host in host_of.items() if host in edits}
+    by_node = {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, list(hosts)).items()}
+    publish(connection, version, by_node, shards, gone)
+
+
+def publish(
+    connection: sa.Connection,
+    version: int,
+    edits: Mapping[int, Mapping[str, Any]],
+    shards: Iterable[str],
+    gone: Sequence[tuple[int, str]] = (),
+) -> None:
+    """Give the nodes their edits, shards and version, and tell each shard that has or had one, and `shards` too."""
+    locked = node_locks.lock(connection, edits)
+    edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}
     if edited:
         update = nodes.update().where(nodes.c.id == sa.bindparam("node_id"))
         connection.execute(update, [{"node_id": node_id, **columns} for node_id, columns in edited.items()])
@@ -162,7 +180,7 @@ def _publish(
     for node_id, columns in edited.items():
         usage = locked[node_id].usage
         if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != usage.excused:
-            excusing[node_id] = Usage(usage.used, usage.instances, excess)
+            excusing[node_id] = msgspec.structs.replace(usage, excused=excess)
     node_locks.save_usage(connection, excusing)
     for ids in chunks(sorted(locked)):
         restamp = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from shardsched.api import limits
 from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Decision, Failed, Placed
+from shardsched.api.errors import InvalidInput
 from shardsched.api.fleet import Members, Plan
 from shardsched.api.inventory import Aggregate, Inventory, Membership
 from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
@@ -26,17 +27,42 @@ from shardsched.db import (
 from shardsched.db.connection import Database, chunks
 from shardsched.db.dialects import read_clock
 from shardsched.db.history import History
+from shardsched.db.holds import Holds
 from shardsched.db.leases import Leases
+from shardsched.db.mirror_state import MirrorState
 from shardsched.db.processes import Processes
 from shardsched.db.view import ShardView
 
 
-class Ledger:
-    """Every method raises Unreachable when the database is away. Names and inventories must have been validated."""
+_THROUGH_NOVA = {
+    "schedule": ("schedule", "server create"),
+    "adopt": ("adopt", "server create"),
+    "release": ("release", "server delete"),
+    "report": ("report (inventory load)", "aggregate set"),
+    "enable": ("host enable", "compute service set --enable"),
+    "disable": ("host disable", "compute service set --disable"),
+    "remove": ("remove (host remove)", "compute service delete"),
+}
 
-    def __init__(self, database: Database) -> None:
+
+class Ledger:
+    """Every method raises Unreachable when the database is away. Names and inventories must have been validated.
+
+    A ledger that is `mirrored` is a copy of Nova's fleet, which only the sync and holds may change.
+    """
+
+    def __init__(self, database: Database, *, mirrored: bool = False) -> None:
         self._database = database
+        self.mirrored = mirrored
         self.leases = Leases(database)
+        self.holds = Holds(database, mirrored=mirrored)
+        self.mirror = MirrorState(database)
+
+    def require_own(self, action: str) -> None:
+        """Raises InvalidInput in a mirror. `action` is a key of `_THROUGH_NOVA`."""
+        if self.mirrored:
+            name, instead = _THROUGH_NOVA[action]
+            raise InvalidInput(f"{name} is refused in Nova mode, where the fleet is Nova's; use `openstack {instead}`")
         self.history = History(database)
         self.processes = Processes(database)
 
@@ -60,6 +86,7 @@ class Ledger:
         return self._database.read(lambda connection: claim_rows.recall(connection, requests)) if requests else []
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
+        self.require_own("adopt")
         decisions: list[Decision] = []
         while remaining := requests[len(decisions) :]:
             try:
@@ -70,6 +97,7 @@ class Ledger:
         return decisions
 
     def release(self, instances: Sequence[str]) -> Released:
+        self.require_own("release")
         freed: set[str] = set()
         for some in chunks(instances, limits.INSTANCES_PER_REQUEST):
             freed |= self._database.write(functools.partial(releasing.release, instances=some))
@@ -85,18 +113,23 @@ class Ledger:
         unless one of them names another. A `shard` takes it out of the aggregates of other shards and, if need be,
         into one named after that shard. No other host and no metadata is touched.
         """
+        self.require_own("report")
         return self._database.write_long(lambda connection: inventory.report(connection, listed, memberships or {}))
 
     def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
         """Raises InvalidInput for an unknown host, and then changes none."""
+        self.require_own("enable" if enabled else "disable")
         self._database.write_long(lambda connection: inventory.set_enabled(connection, hosts, enabled))
 
     def remove(self, hosts: Sequence[str], aggregate_names: Sequence[str] = ()) -> Removed:
         """Raises Conflict if a host holds instances, and then removes nothing. An unknown name is only reported."""
+        self.require_own("remove")
         return self._database.write_long(lambda connection: inventory.remove(connection, hosts, aggregate_names))
 
     def tidy(self, shard: str) -> None:
         housekeeping.tidy(self._database, shard)
+        if not self.mirrored:
+            housekeeping.expire_holds(self._database)
 
     def dump(self) -> Inventory:
         return self._database.snapshot(listings.dump)
@@ -113,6 +146,14 @@ class Ledger:
 
     def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]:
         return self._database.read(lambda connection: listings.shards_of_hosts(connection, hosts)) if hosts else {}
+
+    def hosts_of(self, instances: Sequence[str]) -> dict[str, str]:
+        """Where each instance is placed, or else has a confirmed hold."""
+        return self._database.read(lambda connection: listings.hosts_of(connection, instances)) if instances else {}
+
+    def aggregate_metadata(self) -> dict[str, dict[str, str]]:
+        """By each aggregate's uuid, or by its name if it has none."""
+        return self._database.snapshot(aggregates.metadata_by_uuid)
 
     def shard_names(self) -> set[str]:
         return self._database.read(listings.shard_names)

@@ -1,16 +1,19 @@
 """Reading the ledger for operators and for orchestrators that reconcile."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Host, Inventory
+from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
 from shardsched.api.listings import Allocation, HostRow, Page
 from shardsched.db import aggregates
+from shardsched.db.claim_edits import NO_CHARGE, State, charged
 from shardsched.db.connection import rows_among
-from shardsched.db.documents import decode_facts, decode_resources, decode_shape, decode_usage
+from shardsched.db.documents import Facts, decode_facts, decode_resources, decode_shape, decode_usage
 from shardsched.db.schema import claims, nodes
 
 
@@ -27,57 +30,124 @@ class ShardSummary(msgspec.Struct):
 
 
 def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[HostRow]:
+    """A host with several nodes has the sum of their resources, and the traits of any."""
     names = connection.scalars(
         sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or "")).order_by(nodes.c.host).limit(limit + 1)
     ).all()
     shown = names[:limit]
     names_of = aggregates.of_hosts(connection, shown)
-    rows = {}
-    for node in rows_among(connection, sa.select(nodes), nodes.c.host, shown):
-        facts, usage = decode_facts(node.facts), decode_usage(node.usage)
-        capacity = {name: resource.capacity for name, resource in decode_resources(node.resources).items()}
-        rows[node.host] = HostRow(
-            name=node.host,
-            shard=node.shard,
-            enabled=node.enabled,
-            instances=usage.instances,
-            capacity=capacity,
-            used=dict.fromkeys(capacity, 0) | usage.used,
+    nodes_of = _by_host(rows_among(connection, sa.select(nodes).order_by(nodes.c.name), nodes.c.host, shown))
+
+    def row(name: str) -> HostRow:
+        its = nodes_of[name]
+        capacity: Counter[str] = Counter()
+        used: Counter[str] = Counter()
+        instances = 0
+        for node in its:
+            capacity.update({kind: resource.capacity for kind, resource in decode_resources(node.resources).items()})
+            usage = decode_usage(node.usage)
+            used.update(usage.used)
+            instances += usage.instances
+        facts = _facts_of(its)
+        return HostRow(
+            name=name,
+            shard=its[0].shard,
+            enabled=any(node.enabled for node in its),
+            instances=instances,
+            capacity=dict(capacity),
+            used=dict.fromkeys(capacity, 0) | dict(used),
             traits=tuple(sorted(facts.traits)),
             labels=facts.labels,
-            aggregates=names_of.get(node.host, ()),
+            aggregates=names_of.get(name, ()),
         )
-    return Page(tuple(rows[name] for name in shown), shown[-1] if len(names) > limit else None)
+
+    return Page(tuple(map(row, shown)), shown[-1] if len(names) > limit else None)
 
 
 def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Page[Allocation]:
-    page = (
-        sa.select(claims.c.instance, claims.c.node_id, claims.c.request_id, claims.c.request)
-        .where(claims.c.instance > (marker or ""))
-        .order_by(claims.c.instance)
-        .limit(limit + 1)
-        .subquery()
+    """An instance that is moving can have a row for each end, and then has both on one page."""
+    after = (claims.c.instance > (marker or "")) & claims.c.charge.is_distinct_from(NO_CHARGE)
+    columns = (
+        claims.c.instance,
+        claims.c.slot,
+        claims.c.node_id,
+        claims.c.request_id,
+        claims.c.request,
+        claims.c.charge,
     )
-    query = sa.select(page, nodes.c.host, nodes.c.shard).join_from(page, nodes, page.c.node_id == nodes.c.id)
-    rows = connection.execute(query.order_by(page.c.instance)).all()
+
+    def read(query: sa.Select[Any]) -> list[Any]:
+        page = query.subquery()
+        located = sa.select(page, nodes.c.host, nodes.c.shard).join_from(page, nodes, page.c.node_id == nodes.c.id)
+        return list(connection.execute(located.order_by(page.c.instance, page.c.slot)).all())
+
+    rows = read(sa.select(*columns).where(after).order_by(claims.c.instance, claims.c.slot).limit(limit + 1))
+    more = len(rows) > limit
+    if more and (last := rows[limit - 1].instance) == rows[limit].instance:
+        whole = read(sa.select(*columns).where(after, claims.c.instance == last))
+        rows = [row for row in rows if row.instance != last] + whole
+    else:
+        rows = rows[:limit]
     items = []
-    for row in rows[:limit]:
-        request = decode_shape(row.request)
+    for row in rows:
+        request, resources = decode_shape(row.request), dict(charged(row.request, row.charge) or {})
         group = request.group.name if request.group else None
-        items.append(
-            Allocation(row.instance, row.host, row.shard, request.resources, row.request_id, request.project, group)
-        )
-    return Page(tuple(items), items[-1].instance if len(rows) > limit else None)
+        items.append(Allocation(row.instance, row.host, row.shard, resources, row.request_id, request.project, group))
+    return Page(tuple(items), items[-1].instance if more and items else None)
 
 
 def dump(connection: sa.Connection) -> Inventory:
+    """An inventory has no nodes, so a host with several is written as their sum, and takes what any one would."""
     listed = []
-    for node in connection.execute(sa.select(nodes).order_by(nodes.c.host)).all():
-        facts, resources = decode_facts(node.facts), dict(decode_resources(node.resources))
-        listed.append(
-            Host(node.host, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, node.enabled)
-        )
-    return Inventory(tuple(listed), tuple(aggregates.read(connection).values()))
+    for name, its in _by_host(connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()).items():
+        parts: dict[str, list[Resource]] = {}
+        for node in its:
+            for kind, resource in decode_resources(node.resources).items():
+                parts.setdefault(kind, []).append(resource)
+        resources, facts = {kind: _sum(each) for kind, each in parts.items()}, _facts_of(its)
+        enabled = any(node.enabled for node in its)
+        listed.append(Host(name, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, enabled))
+    # Nova lets an aggregate keep a host that has no node, which no inventory may.
+    known = {host.name for host in listed}
+    grouped = [
+        Aggregate(each.name, tuple(host for host in each.hosts if host in known), each.metadata)
+        for each in aggregates.read(connection).values()
+    ]
+    return Inventory(tuple(listed), tuple(grouped))
+
+
+def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
+    grouped: dict[str, list[Any]] = {}
+    for node in rows:
+        grouped.setdefault(node.host, []).append(node)
+    return grouped
+
+
+def _facts_of(its: Sequence[Any]) -> Facts:
+    """The traits of any of a host's nodes, and the labels and attributes on which all agree."""
+    first, *others = (decode_facts(node.facts) for node in its)
+    if not others:
+        return first
+    return Facts(
+        first.traits.union(*(other.traits for other in others)),
+        {key: value for key, value in first.labels.items() if all(other.labels.get(key) == value for other in others)},
+        {key: value for key, value in first.attributes.items() if all(o.attributes.get(key) == value for o in others)},
+    )
+
+
+def _sum(parts: Sequence[Resource]) -> Resource:
+    if len(parts) == 1:
+        return parts[0]
+    total, reserved = sum(part.total for part in parts), sum(part.reserved for part in parts)
+    capacity = sum(part.capacity for part in parts)
+    return Resource(
+        total,
+        reserved,
+        capacity / (total - reserved) if capacity else 1.0,
+        min(part.min_unit for part in parts),
+        max(part.largest for part in parts),
+        math.gcd(*(part.step_size for part in parts)),
+    )
 
 
 def shard_names(connection: sa.Connection) -> set[str]:
@@ -109,11 +179,21 @@ def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str
     return dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.shard), nodes.c.host, names))
 
 
+def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, str]:
+    query = (
+        sa.select(claims.c.instance, nodes.c.host, claims.c.state)
+        .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+        .where(claims.c.state.in_([State.PLACED.value, State.HELD.value]), claims.c.expires_at.is_(None))
+    )
+    rows = rows_among(connection, query, claims.c.instance, instances)
+    return {row.instance: row.host for row in sorted(rows, key=lambda row: row.state == State.PLACED)}
+
+
 def instances_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:
     named = rows_among(connection, sa.select(claims.c.instance), claims.c.instance, ids)
     found = {instance: [instance] for (instance,) in named}
     # No index serves this: it would slow every claim for the sake of a rare command.
-    by_request = sa.select(claims.c.request_id, claims.c.instance).order_by(claims.c.instance)
+    by_request = sa.select(claims.c.request_id, claims.c.instance).distinct().order_by(claims.c.instance)
     others = [name for name in ids if name not in found]
     for request_id, instance in rows_among(connection, by_request, claims.c.request_id, others):
         found.setdefault(request_id, []).append(instance)

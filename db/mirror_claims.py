@@ -6,18 +6,16 @@ here that others write too, so a pass may change one only if it began after the 
 
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from shardsched.api.request import Group, Request
 from shardsched.db import claim_edits
-from shardsched.db.claim_edits import Claim, State
+from shardsched.db.claim_edits import NO_CHARGE, Claim, State
 from shardsched.db.documents import encode
 from shardsched.db.mirror_state import Pass
 from shardsched.db.schema import claims
-
-_NOTHING: Final = "{}"
 
 
 class Membership(NamedTuple):
@@ -58,7 +56,7 @@ def reconcile(
         elif seen.home == hold.node_id and not seen.resizing:
             origins[hold.node_id] = hold
         else:
-            wanted.add(hold._replace(charge=_NOTHING, expires_at=None, after_pass=hold.after_pass or 0))
+            wanted.add(hold._replace(charge=NO_CHARGE, expires_at=None, after_pass=hold.after_pass or 0))
     wanted.update(claim for node_id, claim in mirrored.items() if node_id in unseen)
     for node_id in {*seen.allocations, *(() if seen.home is None else (seen.home,))}:
         if node_id in unseen:
@@ -67,7 +65,7 @@ def reconcile(
         known = mirrored.get(node_id)
         if node_id in pending and claim.resources and not (known and known.resources == claim.resources):
             # This is the allocation that the hold stands for, and the hold still counts. Both must not.
-            claim = claim._replace(charge=_NOTHING)
+            claim = claim._replace(charge=NO_CHARGE)
         wanted.add(claim)
     return wanted
 
@@ -136,9 +134,9 @@ def _mirrored(instance: str, node_id: int, seen: Sighting, origin: Claim | None)
         _shape(tuple(sorted(resources.items())), seen.project, membership.group if membership else None),
         group_key=membership.key if membership else None,
         excused=True,
-        charge=None if resources else _NOTHING,
+        charge=None if resources else NO_CHARGE,
     )
-    if origin is None or not resources:
+    if origin is None or node_id not in seen.allocations:
         return claim
     # Kept so that a repeat of the request that put it here is still known for one.
     return claim._replace(

@@ -17,7 +17,7 @@ from shardsched.api.errors import Unreachable
 from shardsched.db.connection import Database
 from shardsched.db.dialects import Now, plus_one
 from shardsched.db.documents import encode
-from shardsched.db.schema import mirror
+from shardsched.db.schema import fleet, mirror
 
 T = TypeVar("T")
 
@@ -26,11 +26,12 @@ _POLL_SECONDS: Final = 0.02
 
 
 class Findings(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a pass has to report. `dead_cells` says why, by uuid, and `disabled_cells` are uuids."""
+    """What a pass has to say of the fleet as a whole. `dead_cells` has the cause, by the cell's uuid."""
 
     dead_cells: dict[str, str] = {}
-    disabled_cells: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    off_root_classes: tuple[str, ...] = ()
+    oldest_compute_version: int = 0
 
 
 class MirrorStatus(NamedTuple):
@@ -39,12 +40,19 @@ class MirrorStatus(NamedTuple):
     active: bool
     age: float | None
     trouble: str | None
-    dead_cells: dict[str, str]
-    disabled_cells: tuple[str, ...]
-    warnings: tuple[str, ...]
+    findings: Findings
+    fleet_version: int
     begun: int
     finished: int
     wanted: int
+
+    @property
+    def dead_cells(self) -> dict[str, str]:
+        return self.findings.dead_cells
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.findings.warnings
 
     @property
     def staleness(self) -> str:
@@ -80,8 +88,15 @@ class MirrorState:
         row = self._database.read(lambda connection: connection.execute(_STATUS).one())
         found = msgspec.json.decode(row.findings, type=Findings)
         age = row.now - row.fresh_at if row.finished else None
-        reported = (found.dead_cells, found.disabled_cells, found.warnings)
-        return MirrorStatus(row.expires_at > row.now, age, row.trouble, *reported, row.begun, row.finished, row.wanted)
+        passes = (row.begun, row.finished, row.wanted)
+        return MirrorStatus(row.expires_at > row.now, age, row.trouble, found, row.fleet_version, *passes)
+
+    def recent(self, seconds: float) -> MirrorStatus:
+        """A status read at most that long ago, by any thread, and no older than the last that `await_pass` gave."""
+        with self._polling:
+            if self._polled is None or time.monotonic() - self._polled[0] >= seconds:
+                self._polled = time.monotonic(), self.status()
+            return self._polled[1]
 
     def ask(self) -> int:
         """Have a pass begin soon, and give the number that it will have at least."""
@@ -95,7 +110,7 @@ class MirrorState:
     def await_pass(self, deadline: float) -> MirrorStatus:
         """Wait for a pass begun after this call. `deadline` is on the monotonic clock. Raises StaleMirror."""
         number = self.ask()
-        while (status := self._shared_status()).finished < number:
+        while (status := self.recent(_POLL_SECONDS)).finished < number:
             if time.monotonic() + _POLL_SECONDS >= deadline:
                 raise StaleMirror(status.staleness)
             time.sleep(_POLL_SECONDS)
@@ -124,6 +139,9 @@ class MirrorState:
 
         return self._database.write(take_number)
 
+    def read(self, work: Callable[[sa.Connection], T]) -> T:
+        return self._database.read(work)
+
     def write(self, during: Pass, work: Callable[[sa.Connection], T]) -> T:
         """A transaction that commits only if no other sync has taken over, however long this one was frozen."""
 
@@ -142,15 +160,8 @@ class MirrorState:
     def fail(self, owner: str, trouble: str) -> None:
         self._database.write(lambda connection: _as_owner(connection, owner, trouble=trouble))
 
-    def _shared_status(self) -> MirrorStatus:
-        """However many threads wait, the database is asked once a round."""
-        with self._polling:
-            if self._polled is None or time.monotonic() - self._polled[0] >= _POLL_SECONDS:
-                self._polled = time.monotonic(), self.status()
-            return self._polled[1]
 
-
-_STATUS = sa.select(mirror, Now().label("now"))
+_STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
 
 
 def passes_begun(connection: sa.Connection) -> int:
