@@ -56,7 +56,7 @@ def rows_for(
 
 
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
-    """The slot is the request's own, so a second copy of it collides and any other request for the instance does not."""
+    """The slot is the request's own, so a copy of it collides and another request for the instance does not."""
     places = [(pick.node.id, [node.host for node in pick.alternates]) for pick in plan.picks]
     for pick, row in zip(plan.picks, rows_for(plan.request, places, excused=excused), strict=True):
         held = {"slot": row["fingerprint"], "state": State.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}

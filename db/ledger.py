@@ -33,7 +33,6 @@ from shardsched.db.mirror_state import MirrorState
 from shardsched.db.processes import Processes
 from shardsched.db.view import ShardView
 
-
 _THROUGH_NOVA = {
     "schedule": ("schedule", "server create"),
     "adopt": ("adopt", "server create"),
@@ -55,6 +54,8 @@ class Ledger:
         self._database = database
         self.mirrored = mirrored
         self.leases = Leases(database)
+        self.history = History(database)
+        self.processes = Processes(database)
         self.holds = Holds(database, mirrored=mirrored)
         self.mirror = MirrorState(database)
 
@@ -63,8 +64,6 @@ class Ledger:
         if self.mirrored:
             name, instead = _THROUGH_NOVA[action]
             raise InvalidInput(f"{name} is refused in Nova mode, where the fleet is Nova's; use `openstack {instead}`")
-        self.history = History(database)
-        self.processes = Processes(database)
 
     def now(self) -> float:
         return self._database.read(read_clock)

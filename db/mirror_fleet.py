@@ -67,7 +67,7 @@ def put_aggregates(
         named = schema.aggregates.update().where(schema.aggregates.c.name == aggregate.name)
         connection.execute(named.values(uuid=uuids[aggregate.name]))
     node_ids = [node_id for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, list(touched))]
-    inventory.publish(connection, version, dict.fromkeys(node_ids, {}), shards)
+    inventory.publish(connection, version, {node_id: {} for node_id in node_ids}, shards)
 
 
 def put_nodes(
