@@ -66,6 +66,15 @@ class Overloaded(SchedulerError):
     code = ErrorCode.OVERLOADED
 
 
+class Abandoned(SchedulerError):
+    """This copy of a call must have no effect, because its caller has given up on it."""
+
+    code = ErrorCode.DEADLINE_EXCEEDED
+
+    def __str__(self) -> str:
+        return "the caller gave up on this copy of the call, and cancelled it"
+
+
 class PluginFailed(SchedulerError):
     """A filter, weigher or matcher raised or returned nonsense."""
 

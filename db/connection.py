@@ -4,6 +4,7 @@ The engines are SQLAlchemy's own rather than oslo.db's, which ping before every 
 level, and on SQLite neither pool nor take the write lock at BEGIN.
 """
 
+import copy
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,7 @@ class Database:
     def __init__(self, url: str, *, pool_size: int = 5, max_overflow: int = 50, recycle_seconds: int = 3600) -> None:
         self.url = _parse(url)
         self.backend = self.url.get_backend_name()
+        self._last_step: Work[None] = lambda _connection: None
         self._pool = {"pool_size": pool_size, "max_overflow": max_overflow, "pool_recycle": recycle_seconds}
         try:
             self._reads = self._engine("AUTOCOMMIT", IDLE_SECONDS, None)
@@ -64,6 +66,12 @@ class Database:
     def write_long(self, work: Work[T]) -> T:
         """The same, for a transaction that computes at length between its statements."""
         return self._run(self._long_writes, work, commit=True)
+
+    def checked_by(self, check: Work[None]) -> "Database":
+        """The same connections, with `check` as the last step of every transaction that writes."""
+        checked = copy.copy(self)
+        checked._last_step = check
+        return checked
 
     def close(self) -> None:
         for engine in (self._reads, self._writes, self._long_writes, self._snapshots):
@@ -99,6 +107,7 @@ class Database:
                     connected = True
                     result = work(connection)
                     if commit:
+                        self._last_step(connection)
                         _commit(connection)
                     return result
             except IntegrityError:

@@ -4,7 +4,7 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from shardsched.db import changes, holds
+from shardsched.db import cancellation, changes, holds
 from shardsched.db.claim_edits import State
 from shardsched.db.claim_rows import LATE_COPY_SECONDS
 from shardsched.db.connection import Database
@@ -30,6 +30,7 @@ def tidy(database: Database, shard: str) -> None:
     empty = sa.select(scopes.c.key).where(~sa.exists().where(claims.c.group_key == scopes.c.key)).limit(_ROWS_AT_ONCE)
     if keys := database.read(lambda connection: connection.scalars(empty).all()):
         _delete(database, scopes, scopes.c.key.in_(keys))
+    cancellation.forget_old(database, now)
     database.write(lambda connection: _forget_dead_workers(connection, shard, now))
 
 

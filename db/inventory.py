@@ -13,7 +13,7 @@ from shardsched.api.fleet import Usage
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.api.listings import Removed, Reported
 from shardsched.api.validation import check_count
-from shardsched.db import aggregates, changes, node_locks
+from shardsched.db import aggregates, changes, node_locks, reports
 from shardsched.db.connection import chunks, rows_among
 from shardsched.db.documents import Facts, decode_resources, encode
 from shardsched.db.memberships import regroup
@@ -33,6 +33,7 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     new, edits = _host_changes(connection, inventory.hosts)
     _insert(connection, new)
     _require_members(connection, inventory)
+    reports.note(connection, [host.name for host in inventory.hosts])
     touched, shards, differing = put_aggregates(connection, wanted)
     touched |= {host.name for host in new} | set(edits)
     _publish(connection, version, touched, edits, shards)
@@ -79,6 +80,7 @@ def remove(connection: sa.Connection, hosts: Sequence[str], aggregate_names: Seq
             held = "1 instance; release it" if count == 1 else f"{count} instances; release them"
             raise Conflict(f"the host {quoted(host)} holds {held} first, or disable the host")
     aggregates.delete(connection, list(going))
+    reports.forget(connection, hosts)
     for names in chunks(hosts):
         connection.execute(aggregate_hosts.delete().where(aggregate_hosts.c.host.in_(names)))
     for ids in chunks(list(host_of)):

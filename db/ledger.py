@@ -1,5 +1,6 @@
 """The ledger as the rest of the product sees it. Each method is a transaction or a read, and is safe to repeat."""
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from shardsched.db import (
     adopting,
     aggregates,
     audit,
+    cancellation,
     claim_rows,
     claiming,
     groups,
@@ -64,6 +66,20 @@ class Ledger:
         if self.mirrored:
             name, instead = _THROUGH_NOVA[action]
             raise InvalidInput(f"{name} is refused in Nova mode, where the fleet is Nova's; use `openstack {instead}`")
+
+    def on_behalf_of(self, call: str | None) -> "Ledger":
+        """A ledger whose changes raise Abandoned if that copy of a call has been cancelled."""
+        if call is None:
+            return self
+        ledger = copy.copy(self)
+        ledger._database = self._database.checked_by(functools.partial(cancellation.require_wanted, token=call))
+        return ledger
+
+    def cancel(self, calls: Sequence[str]) -> None:
+        cancellation.cancel(self._database, calls)
+
+    def cancelled(self) -> frozenset[str]:
+        return self._database.read(cancellation.cancelled)
 
     def now(self) -> float:
         return self._database.read(read_clock)

@@ -112,6 +112,20 @@ mirror = sa.Table(
     sa.Column("trouble", Document),
 )
 
+host_reports = sa.Table(
+    "host_reports",
+    metadata,
+    sa.Column("host", Name(), primary_key=True),
+    sa.Column("reported_at", sa.Double, nullable=False, index=True),
+)
+
+cancelled_calls = sa.Table(
+    "cancelled_calls",
+    metadata,
+    sa.Column("token", Name(64), primary_key=True),
+    sa.Column("cancelled_at", sa.Double, nullable=False),
+)
+
 # What was lately released, so that a late copy of its request cannot bring it back.
 releases = sa.Table(
     "releases",

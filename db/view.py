@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from shardsched.api.fleet import Delta, Metadata, Node, Usage
 from shardsched.api.inventory import Aggregate
-from shardsched.db import aggregates, changes
+from shardsched.db import aggregates, changes, reports
 from shardsched.db.changes import Kind
 from shardsched.db.connection import Database, chunks, rows_among
 from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_usage
@@ -38,6 +38,10 @@ class ShardView:
         self._node_ids.difference_update(delta.removed)
         self._node_ids.update(node.id for node in delta.nodes)
         return delta
+
+    def silent(self, seconds: float) -> frozenset[int]:
+        """The nodes whose hosts have not reported for that long."""
+        return self._database.read(lambda connection: reports.silent(connection, self._shard, seconds))
 
     def head_of(self, stream: str) -> int:
         return (self._cursors or {}).get(stream, 0)

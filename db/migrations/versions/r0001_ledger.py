@@ -96,6 +96,8 @@ def upgrade() -> None:
         _column("instance", Name(255)),
         _column("released_at", sa.Double, index=True),
     )
+    _table("host_reports", ["host"], _column("host", Name(255)), _column("reported_at", sa.Double, index=True))
+    _table("cancelled_calls", ["token"], _column("token", Name(64)), _column("cancelled_at", sa.Double))
     _table("scopes", ["key"], _column("key", Name(32)), _column("turns", sa.BigInteger))
     _table(
         "workers",
