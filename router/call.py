@@ -1,0 +1,45 @@
+"""One copy of a caller's call: its token, its deadline, and its patience."""
+
+import time
+from collections.abc import Callable
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+
+from shardsched.api import rpc
+from shardsched.api.errors import InvalidInput, Unreachable
+
+T = TypeVar("T")
+
+_PAUSE_SECONDS = 0.25
+_Token = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
+
+
+class Tokens(msgspec.Struct, rename={"call": rpc.CALL_KEY, "abandoned": rpc.ABANDONED_KEY}):
+    call: _Token | None = None
+    abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=rpc.MOST_ABANDONED)] = ()
+
+
+def parse_tokens(context: object) -> Tokens:
+    try:
+        return msgspec.convert(context, Tokens)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidInput(f"the call's context is wrong: {error}") from None
+
+
+class Call(NamedTuple):
+    """`deadline` is on the monotonic clock."""
+
+    token: str | None
+    deadline: float
+    patient: bool
+
+    def persist(self, attempt: Callable[[], T]) -> T:
+        """Try again for as long as the database is away and the caller can wait."""
+        while True:
+            try:
+                return attempt()
+            except Unreachable:
+                if not self.patient or time.monotonic() + _PAUSE_SECONDS > self.deadline:
+                    raise
+                time.sleep(_PAUSE_SECONDS)
