@@ -1,4 +1,4 @@
-"""Calls and servers over oslo.messaging, with its failures put in our terms."""
+"""Transports and servers of oslo.messaging, with its failures put in our terms."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,42 +11,10 @@ from kombu.exceptions import KombuError
 from oslo_config import cfg
 from oslo_messaging.rpc.server import RPCServer
 
-from shardsched.api import rpc
 from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable
 
 # The library's default is to try to send for ever, and its timeout only starts once a send has succeeded.
 SEND_RETRIES = 2
-
-
-class BrokerChannel:
-    """A client's way to the routers."""
-
-    def __init__(self, transport: Any, topic: str, exchange: str | None, timeout: float) -> None:
-        self._owns_transport = isinstance(transport, str)
-        if isinstance(transport, str):
-            conf = cfg.ConfigOpts()
-            conf([], default_config_files=[], default_config_dirs=[])
-            transport, exchange = open_transport(conf, transport), exchange or rpc.EXCHANGE
-        self._transport, self._topic = transport, topic
-        self._has_connected = False
-        target = oslo_messaging.Target(exchange=exchange, topic=topic, namespace=rpc.NAMESPACE, version=rpc.VERSION)
-        options = oslo_messaging.TransportOptions(at_least_once=True)
-        self._client = oslo_messaging.get_rpc_client(
-            transport, target, timeout=timeout, retry=SEND_RETRIES, transport_options=options
-        )
-
-    def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
-        client = self._client if timeout is None else self._client.prepare(timeout=timeout)
-        with translated(f"router on the topic {self._topic}"):
-            if not self._has_connected:
-                # A first call opens its reply queue's connection, which ignores `retry`. A cast has no reply.
-                client.cast({}, "ping")
-                self._has_connected = True
-            return client.call({}, method, **arguments)
-
-    def close(self) -> None:
-        if self._owns_transport:
-            self._transport.cleanup()
 
 
 def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:

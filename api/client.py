@@ -33,8 +33,8 @@ class Client:
     """Calls a router. It is safe to share between threads, but not across a fork.
 
     A method that answers with decisions returns a failure as a `Failed` decision. The others raise a
-    SchedulerError. All raise Unreachable when no answer comes; the call may then have taken effect, and is
-    safe to repeat.
+    SchedulerError. A call is sent again if its router dies or the broker restarts. It raises Unreachable when no
+    answer has come within `timeout`; it may then have taken effect, and is safe to repeat.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Client:
 
         `exchange` defaults to `nova` with a URL, and otherwise to the transport's `control_exchange`.
         """
-        from shardsched.api.channel import BrokerChannel
+        from shardsched.api.calling import BrokerChannel
 
         self._channel: Channel = BrokerChannel(transport, topic, exchange, timeout)
 

@@ -12,6 +12,15 @@ EXCHANGE: Final = "nova"
 NAMESPACE: Final = "shardsched"
 VERSION: Final = "1.0"
 
+# A server that is busy with a call says so twice in this time. If it is silent for longer, the call goes elsewhere.
+SILENCE_SECONDS: Final = 4
+
+# In a call's context: a token for this copy of the call, and the tokens of earlier copies that went unanswered.
+CALL_KEY: Final = "shardsched_call"
+ABANDONED_KEY: Final = "shardsched_abandoned"
+MOST_ABANDONED: Final = 1000
+READING_METHODS: Final = frozenset({"allocations", "explain", "hosts", "ping", "why"})
+
 WORKER_NAMESPACE: Final = "shardsched.worker"
 WORKER_VERSION: Final = "1.0"
 

@@ -8,6 +8,7 @@ _NEEDS_RESTART = {
     "host": "[DEFAULT] host",
     "transport_url": "[DEFAULT] transport_url",
     "database": "The ledger's database",
+    "status_listen": "[status] listen",
     "nova": "What nova.conf says beyond filters and weighers",
 }
 

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from shardsched.api.errors import SchedulerError
 from shardsched.db.leases import LEASE_SECONDS, LiveWorker
@@ -16,8 +16,10 @@ _SUSPECT_SECONDS = 10.0
 
 
 class Directory:
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(self, workers: Workers, read_cancelled: Callable[[], frozenset[str]]) -> None:
+        self._workers, self._read_cancelled = workers, read_cancelled
+        self._known: tuple[LiveWorker, ...] | None = None
+        self.cancelled: frozenset[str] = frozenset()
         self._by_shard: dict[str, list[LiveWorker]] = {}
         self._suspect_until: dict[tuple[str, str], float] = {}
         self._clock_offset = 0.0
@@ -34,13 +36,18 @@ class Directory:
             self._read_began = time.monotonic()
             try:
                 roster = self._workers.roster(needed)
+                # Taken after the read, so that a deadline errs on the early side.
+                self._clock_offset = roster.now - time.monotonic()
+                # A cancellation changes every epoch, so no work is sent under a new one until it is known.
+                if roster.workers != self._known:
+                    self.cancelled, self._known = self._read_cancelled(), roster.workers
             except SchedulerError as error:
                 if not self.trouble:
                     LOG.warning("Cannot read which workers are alive: %s", error)
                 self.trouble, self._trouble_at = str(error), time.monotonic()
                 return
-            # Taken after the read, so that a deadline errs on the early side.
-            self._clock_offset = roster.now - time.monotonic()
+            if time.monotonic() - self._read_began > LEASE_SECONDS / 2:
+                self._trouble_at = time.monotonic()
             by_shard: dict[str, list[LiveWorker]] = {}
             for worker in roster.workers:
                 by_shard.setdefault(worker.shard, []).append(worker)
@@ -48,7 +55,7 @@ class Directory:
 
     @property
     def is_sure(self) -> bool:
-        """False during an outage of the database and just after it, when good workers' leases have lapsed."""
+        """False during an outage or a stall of the database and just after it, when good workers' leases have lapsed."""
         return not self.trouble and time.monotonic() - self._trouble_at > LEASE_SECONDS
 
     def live(self, shard: str) -> Sequence[LiveWorker]:

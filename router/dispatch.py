@@ -10,7 +10,7 @@ from shardsched.api.decision import Failed, ShardTrial
 from shardsched.api.errors import ErrorCode, Overloaded, Unreachable
 from shardsched.api.request import Request
 from shardsched.conf.settings import RouterSettings
-from shardsched.db.leases import Leases
+from shardsched.db.ledger import Ledger
 from shardsched.router.directory import Directory
 from shardsched.router.parcel import Parcel
 from shardsched.router.shard_queue import Load, ShardQueue
@@ -24,15 +24,21 @@ _MOST_FLIGHTS = 4096
 
 
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, workers: Workers, leases: Leases) -> None:
-        self._settings, self._workers, self._leases = settings, workers, leases
-        self._directory = Directory(workers)
+    def __init__(self, settings: RouterSettings, workers: Workers, ledger: Ledger) -> None:
+        self._settings, self._workers, self._leases = settings, workers, ledger.leases
+        self._directory = Directory(workers, ledger.cancelled)
         self._directory.reread()
         self._flights = ThreadPoolExecutor(_MOST_FLIGHTS, "flight")
         self._queues: dict[str, ShardQueue] = {}
         self._stopping = threading.Event()
         self._poller = threading.Thread(target=self._poll, daemon=True)
         self._poller.start()
+
+    def reconfigure(self, settings: RouterSettings) -> None:
+        self._settings = settings
+
+    def reread(self) -> None:
+        self._directory.reread()
 
     def submit(self, parcel: Parcel) -> None:
         self._queue(parcel.shard).submit(parcel)
@@ -54,7 +60,10 @@ class Dispatcher:
 
     def _queue(self, shard: str) -> ShardQueue:
         return self._queues.get(shard) or self._queues.setdefault(
-            shard, ShardQueue(shard, self._settings, self._workers, self._directory, self._leases, self._flights.submit)
+            shard,
+            ShardQueue(
+                shard, lambda: self._settings, self._workers, self._directory, self._leases, self._flights.submit
+            ),
         )
 
     def _ask_any(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:

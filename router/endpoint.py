@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from shardsched.api.request import Request
 from shardsched.api.validation import check_count, check_name, parse_inventory, parse_names, parse_request
 from shardsched.conf.rules import check_overrides
 from shardsched.db.ledger import Ledger
+from shardsched.router.call import Call, parse_tokens
 from shardsched.router.router import Router
 
 LOG = logging.getLogger(__name__)
@@ -24,19 +26,23 @@ _DEFAULT_PAGE_ROWS = 1000
 
 
 def _method(handler: Callable[..., object]) -> Callable[..., Any]:
-    """Give a handler oslo.messaging's calling convention. The context is dropped, since it may hold a token."""
-    parameters = list(inspect.signature(handler).parameters.values())[1:]
+    """Give a handler oslo.messaging's calling convention. It sees no context, which may hold secrets."""
+    parameters = list(inspect.signature(handler).parameters.values())[2:]
     known = [parameter.name for parameter in parameters]
     required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
     @functools.wraps(handler)
-    def method(endpoint: "Endpoint", _context: object, /, **arguments: object) -> Any:
+    def method(endpoint: "Endpoint", context: object, /, **arguments: object) -> Any:
         try:
             for name in arguments.keys() - known:
                 raise InvalidInput(f"{handler.__name__} has no argument {quoted(name)}{suggestion(name, known)}")
             for name in required - arguments.keys():
                 raise InvalidInput(f"{handler.__name__} needs the argument {name!r}")
-            answer = handler(endpoint, **arguments)
+            tokens = parse_tokens(context)
+            call = Call(tokens.call, time.monotonic() + endpoint._router.settings.timeout, endpoint._patient)
+            if tokens.abandoned:
+                call.persist(lambda: endpoint._router.cancel(tokens.abandoned))
+            answer = call.persist(lambda: handler(endpoint, call, **arguments))
         except SchedulerError as error:
             answer = Failed.of(error)
         except Exception as error:
@@ -48,62 +54,66 @@ def _method(handler: Callable[..., object]) -> Callable[..., Any]:
 
 
 class Endpoint:
-    def __init__(self, router: Router, ledger: Ledger) -> None:
+    """A `patient` one waits for a database that is away, until the call's deadline."""
+
+    def __init__(self, router: Router, ledger: Ledger, *, patient: bool = False) -> None:
+        self._patient = patient
         self._router = router
         self._ledger = ledger
 
     @_method
-    def schedule(self, request: object) -> object:
-        return self._router.schedule([self._parse_counted(request)])[0]
+    def schedule(self, call: Call, request: object) -> object:
+        return self._router.schedule([self._parse_counted(request)], call.deadline, call.token)[0]
 
     @_method
-    def schedule_many(self, requests: object) -> object:
-        return _a_decision_each(requests, self._parse_counted, self._router.schedule)
+    def schedule_many(self, call: Call, requests: object) -> object:
+        decide = functools.partial(self._router.schedule, deadline=call.deadline, call=call.token)
+        return _a_decision_each(call, requests, self._parse_counted, decide)
 
     @_method
-    def explain(self, request: object) -> object:
+    def explain(self, call: Call, request: object) -> object:
         return self._router.explain(parse_request(request))
 
     @_method
-    def why(self, id: object) -> object:  # noqa: A002
+    def why(self, call: Call, id: object) -> object:  # noqa: A002
         name = conform({"id": id}, _Named).id
         check_name(name, ("id",))
         return self._router.why(name)
 
     @_method
-    def adopt(self, requests: object) -> object:
-        return _a_decision_each(requests, _parse_running, self._ledger.adopt)
+    def adopt(self, call: Call, requests: object) -> object:
+        return _a_decision_each(call, requests, _parse_running, self._ledger.on_behalf_of(call.token).adopt)
 
     @_method
-    def release(self, instances: object) -> object:
-        return self._ledger.release(parse_names(instances, "instances", limits.NAMES_PER_CALL))
+    def release(self, call: Call, instances: object) -> object:
+        return self._ledger.on_behalf_of(call.token).release(parse_names(instances, "instances", limits.NAMES_PER_CALL))
 
     @_method
-    def report(self, inventory: object) -> object:
+    def report(self, call: Call, inventory: object) -> object:
         listed = parse_inventory(inventory)
         check_overrides(listed)
-        reported = self._ledger.report(listed)
+        reported = self._ledger.on_behalf_of(call.token).report(listed)
         for warning in reported.warnings:
             LOG.warning("%s", warning)
         return reported
 
     @_method
-    def remove(self, hosts: object = None, aggregates: object = None) -> object:
-        return self._ledger.remove(
+    def remove(self, call: Call, hosts: object = None, aggregates: object = None) -> object:
+        return self._ledger.on_behalf_of(call.token).remove(
             parse_names(() if hosts is None else hosts, "hosts", limits.NAMES_PER_CALL),
             parse_names(() if aggregates is None else aggregates, "aggregates", limits.NAMES_PER_CALL),
         )
 
     @_method
-    def hosts(self, marker: object = None, limit: object = None) -> object:
+    def hosts(self, call: Call, marker: object = None, limit: object = None) -> object:
         return self._ledger.hosts(*_parse_page(marker, limit))
 
     @_method
-    def allocations(self, marker: object = None, limit: object = None) -> object:
+    def allocations(self, call: Call, marker: object = None, limit: object = None) -> object:
         return self._ledger.allocations(*_parse_page(marker, limit))
 
     @_method
-    def ping(self) -> object:
+    def ping(self, call: Call) -> object:
         return {"status": "ok", "version": rpc.VERSION}
 
     def _parse_counted(self, raw: object) -> Request:
@@ -142,7 +152,7 @@ def _parse_running(raw: object) -> Request:
 
 
 def _a_decision_each(
-    raw: object, parse: Callable[[object], Request], decide: Callable[[Sequence[Request]], list[Decision]]
+    call: Call, raw: object, parse: Callable[[object], Request], decide: Callable[[Sequence[Request]], list[Decision]]
 ) -> list[Decision]:
     """A bad request fails alone. A failure of the whole call is every request's answer."""
     if not isinstance(raw, list | tuple):
@@ -157,7 +167,7 @@ def _a_decision_each(
     try:
         check_count(len(raw), limits.REQUESTS_PER_CALL, "requests a call", ("requests",))
         parsed = [attempt(item) for item in raw]
-        decisions = iter(decide([item for item in parsed if isinstance(item, Request)]))
+        decisions = iter(call.persist(lambda: decide([item for item in parsed if isinstance(item, Request)])))
     except SchedulerError as error:
         return [Failed.of(error)] * len(raw)
     return [item if isinstance(item, Failed) else next(decisions) for item in parsed]

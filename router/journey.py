@@ -37,14 +37,14 @@ class Trip:
     stops: list[Stop] = field(default_factory=list)
 
 
-def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: float) -> None:
+def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: float, call: str | None) -> None:
     """Give every trip its decision."""
     arrivals: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
     away: dict[str, list[Trip]] = {}
     while unfinished := [trip for trip in trips if trip.decision is None]:
         for shard, ready in _ready(unfinished, away).items():
             away[shard] = ready[: leading_batch(trip.request for trip in ready)]
-            submit(Parcel(shard, [trip.request for trip in away[shard]], deadline, arrivals.put))
+            submit(Parcel(shard, [trip.request for trip in away[shard]], deadline, arrivals.put, call))
         try:
             parcel = arrivals.get(timeout=max(0, deadline + _OVERRUN_SECONDS - time.monotonic()))
         except queue.Empty:

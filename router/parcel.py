@@ -12,6 +12,7 @@ class Parcel:
     """One call's requests for one shard, which are decided in order. `deadline` is on the monotonic clock.
 
     When `done` is called, each request has an answer, or else `failure` says why some have none.
+    `call` is the token by which the caller can cancel it.
     `timed_out` records that a worker was sent them and never answered.
     The fields from `worker` on are for the history: `notes` has who answered each request, and that worker's note.
     """
@@ -20,6 +21,7 @@ class Parcel:
     requests: Sequence[Request]
     deadline: float
     done: Callable[["Parcel"], None]
+    call: str | None = None
     answers: dict[int, Decision] = field(default_factory=dict)
     failure: Failed | None = None
     timed_out: bool = False

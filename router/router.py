@@ -29,12 +29,24 @@ class Router:
         self.settings = settings
         self._ledger = ledger
         self._routing = Routing(settings.routes, ledger)
-        self._dispatcher = Dispatcher(settings, workers, ledger.leases)
+        self._dispatcher = Dispatcher(settings, workers, ledger)
         self.metrics = RouterMetrics(self._dispatcher.loads)
         self._recorder = Recorder(ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc)
 
-    def schedule(self, requests: Sequence[Request], deadline: float | None = None) -> list[Decision]:
-        """`deadline` is on the monotonic clock, and by default `[router] timeout` from now."""
+    def reconfigure(self, settings: RouterSettings) -> None:
+        """Calls in hand keep the itineraries and deadlines that they have."""
+        self._routing, self.settings = Routing(settings.routes, self._ledger), settings
+        self._dispatcher.reconfigure(settings)
+
+    def cancel(self, calls: Sequence[str]) -> None:
+        """Make sure that these copies of calls, wherever they are stuck, have no later effect."""
+        self._ledger.cancel(calls)
+        self._dispatcher.reread()
+
+    def schedule(
+        self, requests: Sequence[Request], deadline: float | None = None, call: str | None = None
+    ) -> list[Decision]:
+        """`deadline` is on the monotonic clock, by default `[router] timeout` from now. `call` is for `cancel`."""
         started = time.monotonic()
         deadline = deadline or started + self.settings.timeout
         itineraries = self._routing.itineraries(requests)
@@ -42,7 +54,7 @@ class Router:
             Trip(request, (), itinerary) if isinstance(itinerary, Failed) else Trip(request, itinerary.shards)
             for request, itinerary in zip(requests, itineraries, strict=True)
         ]
-        travel(trips, self._dispatcher.submit, deadline)
+        travel(trips, self._dispatcher.submit, deadline, call)
         self._settle([trip for trip in trips if trip.undecided])
         seconds = time.monotonic() - started
         self.metrics.answered(trips, seconds)

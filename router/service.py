@@ -20,8 +20,6 @@ LOG = logging.getLogger(__name__)
 
 # A call holds a thread until it is answered. Each shard's calls are bounded, so no shard can take them all.
 _THREADS = 8192
-# A worker that is busy with a call says so twice in this time. One that is silent for longer loses the work.
-_SILENCE_SECONDS = 4
 
 
 class BrokerWorkers:
@@ -44,7 +42,7 @@ class BrokerWorkers:
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: str) -> Any:
         topic = rpc.shard_topic(self._topic, worker.shard)
-        silence = _SILENCE_SECONDS if timeout > _SILENCE_SECONDS else None
+        silence = rpc.SILENCE_SECONDS if timeout > rpc.SILENCE_SECONDS else None
         client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=silence)
         with translated("worker"):
             return client.call({}, method, **arguments)
@@ -75,10 +73,13 @@ class RouterService:
         # The library also listens on TOPIC.SERVER, so the name has a character that no shard's can.
         name = f"router@{settings.host}"
         self._front = open_front(self._router)
-        endpoints = [_NamespacedEndpoint(self._router, ledger), *self._front.endpoints]
+        endpoints = [_NamespacedEndpoint(self._router, ledger, patient=True), *self._front.endpoints]
         # nova-scheduler drops calls that reach it as it stops. Once we are up none do, so stopping it fails no boot.
         self._server = listen(transport, topic, name, endpoints, _THREADS, preferred=settings.nova is not None)
         LOG.info("Serving the topic %s as %s", topic, name)
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._router.reconfigure(settings.router)
 
     def stop(self) -> None:
         """Finish the calls in hand."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Failed
-from shardsched.api.errors import ErrorCode, Overloaded, SchedulerError, Unreachable
+from shardsched.api.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.api.history import ids_of
 from shardsched.api.rpc import Batch
 from shardsched.conf.settings import RouterSettings
@@ -42,7 +42,7 @@ class ShardQueue:
     def __init__(
         self,
         shard: str,
-        settings: RouterSettings,
+        settings: Callable[[], RouterSettings],
         workers: Workers,
         directory: Directory,
         leases: Leases,
@@ -94,6 +94,10 @@ class ShardQueue:
         with self._lock:
             self._expire()
             live = self._directory.live(self._shard)
+            # Only now, so that the cancellations are no older than the epochs that the work will be sent under.
+            if cancelled := self._directory.cancelled:
+                unwanted = [parcel for parcel in self._waiting if parcel.call in cancelled]
+                self._fail(unwanted, Abandoned.code, str(Abandoned()))
             if not live and self._directory.is_sure:
                 self._fail(orphans, ErrorCode.SHARD_UNAVAILABLE, f"the shard {self._shard} has no live worker")
             while self._waiting and (idle := [worker for worker in live if worker.name not in self._busy]):
@@ -104,7 +108,8 @@ class ShardQueue:
                 self._spawn(self._fly, worker, self._take_batch())
 
     def _admit(self, requests: int) -> None:
-        most_calls, most_requests = self._settings.max_calls_per_shard, self._settings.max_requests_per_shard
+        settings = self._settings()
+        most_calls, most_requests = settings.max_calls_per_shard, settings.max_requests_per_shard
         with self._lock:
             if self._calls >= most_calls or (self._calls and self._requests + requests > most_requests):
                 raise Overloaded(
@@ -182,7 +187,7 @@ class ShardQueue:
         now = time.monotonic()
         for parcel in [parcel for parcel in self._waiting if parcel.deadline <= now]:
             cause = parcel.last_trouble or self._directory.trouble
-            message = f"the shard {self._shard} did not decide it within {self._settings.timeout:g} s"
+            message = f"the shard {self._shard} did not decide it within {self._settings().timeout:g} s"
             self._fail([parcel], ErrorCode.DEADLINE_EXCEEDED, f"{message}: {cause}" if cause else message)
 
     def _fail(self, parcels: list[Parcel], code: ErrorCode, message: str) -> None:

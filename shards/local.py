@@ -25,7 +25,7 @@ class LocalWorkers:
         with self._starting:
             for shard in set(needed).difference(self._running):
                 worker = Worker(shard, self._ledger, self._settings)
-                self._running[shard] = worker, Upkeep(worker, self._ledger, self._settings, lambda: None)
+                self._running[shard] = worker, Upkeep(worker, self._ledger, lambda: None)
                 # A command seldom lives until the first periodic tidy.
                 self._running[shard][1].tidy()
             leases = [worker.lease for worker, _ in self._running.values()]

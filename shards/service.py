@@ -44,16 +44,19 @@ class WorkerService:
     """Serves from when it is made until `stop`."""
 
     def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
-        self._transport, self._settings = transport, settings
+        self._transport = transport
         self._topic = rpc.shard_topic(settings.router.topic, shard)
         self._worker = Worker(shard, ledger, settings)
         self._server: Any = None
         self._binding = threading.Lock()
-        self._upkeep = Upkeep(self._worker, ledger, settings, self._listen)
+        self._upkeep = Upkeep(self._worker, ledger, self._listen)
         self._listen()
         self._upkeep.advertise(True)
         self._presence = Presence(ledger.processes, self._profile)
         LOG.info("Serving the shard %s as %s", shard, self._worker.lease.name)
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._worker.reconfigure(settings)
 
     def stop(self) -> None:
         """Finish the work in hand, and whatever routers send before they notice."""
@@ -66,7 +69,7 @@ class WorkerService:
 
     def _profile(self) -> Profile:
         """Only this shard's rules, since each shard may have a file of its own."""
-        settings, shard = self._settings, self._worker.shard
+        settings, shard = self._worker.settings, self._worker.shard
         own = {**settings.rules.base, **settings.rules.shards.get(shard, {})}
         texts = summaries.of_rules(own) | {"topic": settings.router.topic}
         return Profile("worker", settings.host, texts, summaries.sources(own), shard)

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 
 from shardsched.api.errors import SchedulerError
-from shardsched.conf.settings import Settings
 from shardsched.db.leases import LEASE_SECONDS
 from shardsched.db.ledger import Ledger
 from shardsched.shards.worker import Worker
@@ -20,8 +19,8 @@ _TIDY_SECONDS = 20.0
 class Upkeep:
     """`renamed` is called when the worker has had to take a new name, because it was away and another took its own."""
 
-    def __init__(self, worker: Worker, ledger: Ledger, settings: Settings, renamed: Callable[[], None]) -> None:
-        self._worker, self._ledger, self._settings, self._renamed = worker, ledger, settings, renamed
+    def __init__(self, worker: Worker, ledger: Ledger, renamed: Callable[[], None]) -> None:
+        self._worker, self._ledger, self._renamed = worker, ledger, renamed
         self._addressable = False
         self._renewing = threading.Lock()
         self._stopping = threading.Event()
@@ -59,10 +58,10 @@ class Upkeep:
         worker, leases = self._worker, self._ledger.leases
         with self._renewing:
             # Stuck past every deadline, as in a plugin that never returns, it should be sent nothing more.
-            stuck = worker.busy_seconds > self._settings.router.timeout
+            stuck = worker.busy_seconds > worker.settings.router.timeout
             if not leases.renew(worker.lease, addressable=self._addressable and not stuck):
                 lost = worker.lease.name
-                worker.lease = leases.acquire(worker.shard, self._settings.host)
+                worker.lease = leases.acquire(worker.shard, worker.settings.host)
                 LOG.warning("Another worker took the name %s; going on as %s", lost, worker.lease.name)
                 self._renamed()
 

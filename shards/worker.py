@@ -52,7 +52,7 @@ class Worker:
     """Handles one batch at a time, from whichever thread brings it."""
 
     def __init__(self, shard: str, ledger: Ledger, settings: Settings) -> None:
-        self.shard = shard
+        self.shard, self.settings = shard, settings
         self._ledger = ledger
         self._metrics = WorkerMetrics()
         self._state = ShardState(shard, ledger.view(shard), settings.rules, self._metrics.stopwatch)
@@ -66,6 +66,10 @@ class Worker:
         """How long the work in hand has taken so far."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.settings = settings
+        self._state.reconfigure(settings.rules)
 
     def schedule(self, batch: Batch) -> Answers:
         progress = _Progress(batch)
