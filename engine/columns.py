@@ -47,7 +47,7 @@ class Recent(Generic[Value]):
         return self._values.values()
 
     def forget(self, key: Hashable) -> None:
-        del self._values[key]
+        self._values.pop(key, None)
 
     def clear(self) -> None:
         self._values.clear()
