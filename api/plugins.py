@@ -37,6 +37,7 @@ class Rules:
     alternates: int = 2
     host_subset_size: int = 1
     random_seed: int | None = None
+    max_report_age: int = 0
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,13 @@ _CORE_RULES: Final = _by_name(
             default=["nova.scheduler.weights.all_weighers"],
             help="The weighers that rank the hosts. all_weighers means the built-in ones that Nova has too.",
         ),
+        cfg.IntOpt(
+            "max_report_age",
+            default=0,
+            min=0,
+            help="A host that no report or inventory load has listed for this many seconds takes nothing new. "
+            "0 means that hosts need not report.",
+        ),
         cfg.IntOpt("host_subset_size", default=1, min=1, help="Choose at random among this many of the best hosts."),
         cfg.IntOpt("random_seed", min=0, help="Makes the random choices repeatable. Unset, they differ in each run."),
         cfg.BoolOpt(

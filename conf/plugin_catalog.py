@@ -35,6 +35,7 @@ _CORE_OPTIONS: Final = (
     "enabled_filters",
     "weight_classes",
     "host_subset_size",
+    "max_report_age",
     "random_seed",
     "shuffle_best_same_weighed_hosts",
     "max_attempts",

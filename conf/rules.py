@@ -35,6 +35,7 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate]) ->
         alternates=chosen.pop("max_attempts") - 1,
         host_subset_size=chosen.pop("host_subset_size"),
         random_seed=chosen.pop("random_seed"),
+        max_report_age=chosen.pop("max_report_age"),
         options=chosen,
     )
     return ShardRules(resolved, settings, tuple(warnings))

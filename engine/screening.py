@@ -14,13 +14,14 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
 from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
+from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
 from shardsched.engine.filters.terms import InAggregates, InCell, NamedNodes, NotLost
 from shardsched.engine.plugins import Filter
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
-_ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, ComputeFilter, Excluded, NotLost, Zone)
+_ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, ComputeFilter, NotSilent, Excluded, NotLost, Zone)
 _ALWAYS_AFTER_AGGREGATES = (Traits,)
 # After the zone and the traits, but before the fit: if the group's host is full, the refusal should say so.
 _ALWAYS_AFFINITY = (ServerGroupAffinityFilter,)

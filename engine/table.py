@@ -46,6 +46,7 @@ class HostTable:
         self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
         self._instances = Column(lambda row: gauges.instances(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
+        self._silent: frozenset[int] = frozenset()
         self._groups: dict[str, Members] = {}
         self._member_counts: Recent[Vector] = Recent(_COLUMNS_KEPT)
 
@@ -178,6 +179,16 @@ class HostTable:
             if count > by_host.get(host, 0):
                 self._counts_of(request)[self._rows_of_host.get(host, [])] = count
                 by_host[host] = count
+
+    def heard_from(self) -> Mask:
+        """False for the nodes that were last said to be silent."""
+        silent = self._silent
+        return self.where(("silent", silent), lambda node: node.id not in silent)
+
+    def set_silent(self, node_ids: frozenset[int]) -> None:
+        if node_ids != self._silent:
+            self._facts.forget((np.bool_, ("silent", self._silent)))
+            self._silent = node_ids
 
     def set_groups(self, groups: Mapping[str, Members]) -> None:
         """Replace what is known of groups. They span shards, so they are read anew for each batch of requests."""

@@ -41,6 +41,8 @@ class ShardState:
             for warning in resolved.warnings:
                 LOG.warning("%s", warning)
             self._resolved_from, self._rules, self._engine = sources, resolved.rules, None
+        if seconds := self._rules.max_report_age:
+            self.hosts.set_silent(self.view.silent(seconds))
 
     @property
     def engine(self) -> Engine:
