@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from shardsched.api.decision import Decision, Failed, Placed, ShardTrial
+from shardsched.api.decision import Decision, Failed, Placed, Refused, ShardTrial
 from shardsched.api.errors import Conflict, PluginFailed, SchedulerError, Unreachable
 from shardsched.api.fleet import Delta, Plan
 from shardsched.api.history import Grounds, encode_note, ids_of
