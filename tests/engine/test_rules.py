@@ -6,6 +6,7 @@ import pytest
 
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import ErrorCode, Refused
+from shardsched.db.schema import host_reports
 from shardsched.engine.spec_operators import satisfies
 
 
@@ -135,3 +136,16 @@ def test_host_subset_size_picks_among_the_best_few(deploy):
     client.report({"hosts": [host("best", vcpu=9000), host("next", vcpu=6000), host("worst", vcpu=3000)]})
     decisions = client.schedule_many([request(f"i{number}") for number in range(40)])
     assert {at for decision in decisions for at in hosts_of(decision)} == {"best", "next"}
+
+
+def test_a_host_that_stops_reporting_takes_nothing_until_it_reports_again(deploy, database_url):
+    cloud = deploy(database_url, config="[filter_scheduler]\nmax_report_age = 600\n")
+    cloud.client.report({"hosts": [host("quiet", vcpu=64), host("talking")]})
+    assert hosts_of(cloud.client.schedule(request("i"))) == ["quiet"]
+    cloud.run_sql(host_reports.update().values(reported_at=host_reports.c.reported_at - 601))
+    assert funnel(cloud.client.schedule(request("j"))) == [("shard", 2), ("silent", 0)]
+    cloud.client.report({"hosts": [host("talking")]})
+    assert hosts_of(cloud.client.schedule(request("j"))) == ["talking"]
+    assert cloud.client.report({"hosts": [host("quiet", vcpu=64)]}).changed == 0
+    assert hosts_of(cloud.client.schedule(request("k"))) == ["quiet"]
+    assert cloud.placed()["i"] == "quiet"

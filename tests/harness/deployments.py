@@ -9,7 +9,7 @@ import time
 
 from shardsched.api import Client
 from shardsched.api.errors import Unreachable
-from shardsched.cli.wiring import open_ledger, open_scheduler
+from shardsched.cli.wiring import database_for, open_ledger, open_scheduler
 from shardsched.conf.loading import load
 from shardsched.db.migrate import sync
 from shardsched.shards.audit import audit
@@ -106,6 +106,11 @@ class Deployment(contextlib.ExitStack):
 
     def live_workers(self, shard):
         return [worker for worker in self.ledger.leases.roster().workers if worker.shard == shard]
+
+    def run_sql(self, statement):
+        """Change the ledger behind the scheduler's back."""
+        with contextlib.closing(database_for(self.loaded.settings)) as database:
+            database.write(lambda connection: connection.execute(statement))
 
     def findings(self):
         return audit(self.ledger, self.loaded.settings.rules).findings

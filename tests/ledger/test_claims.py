@@ -130,11 +130,11 @@ def test_a_request_id_is_free_again_after_ten_minutes(cloud):
     aged = schema.releases.update().values(released_at=schema.releases.c.released_at - claim_rows.LATE_COPY_SECONDS)
     database = Database(cloud.database_url)
     cloud.callback(database.close)
-    database.write(lambda connection: connection.execute(aged))
+    cloud.run_sql(aged)
     assert hosts_of(cloud.client.schedule(asked))
     cloud.client.release(["i"])
     assert is_conflict(cloud.client.schedule(asked))
-    database.write(lambda connection: connection.execute(aged))
+    cloud.run_sql(aged)
     cloud.ledger.tidy("default")
     assert database.read(lambda connection: connection.execute(sa.select(schema.releases)).all()) == []
 

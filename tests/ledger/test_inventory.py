@@ -8,7 +8,6 @@ import pytest
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import Conflict, InvalidInput
 from shardsched.db import housekeeping, schema
-from shardsched.db.connection import Database
 
 
 @pytest.fixture
@@ -22,12 +21,6 @@ def shards(cloud):
 
 def findings(cloud):
     return {(finding.level, finding.check) for finding in cloud.findings()}
-
-
-def run(cloud, statement):
-    database = Database(cloud.database_url)
-    database.write(lambda connection: connection.execute(statement))
-    database.close()
 
 
 def test_aggregates_decide_the_shard(cloud):
@@ -104,8 +97,8 @@ def test_the_audit_finds_what_was_broken_behind_the_ledgers_back(deploy, databas
     cloud.client.report({"hosts": [host("a", vcpu=2), host("b", vcpu=2)]})
     cloud.client.schedule(request("i", "j", vcpu=2, group={"name": "g", "policy": "anti-affinity"}))
     assert findings(cloud) == set()
-    run(cloud, schema.claims.update().values(node_id=1))
-    run(cloud, schema.nodes.update().values(shard="wrong"))
+    cloud.run_sql(schema.claims.update().values(node_id=1))
+    cloud.run_sql(schema.nodes.update().values(shard="wrong"))
     assert findings(cloud) == {("fault", check) for check in ("usage", "capacity", "group", "shard")}
 
 
@@ -178,6 +171,6 @@ def test_a_view_recovers_when_a_long_dead_worker_is_forgotten(deploy, cloud):
     follower.refresh()
     with deploy(cloud.database_url, audited=False) as brief:
         brief.client.schedule(request("i"))
-    run(cloud, schema.workers.update().values(expires_at=0))
+    cloud.run_sql(schema.workers.update().values(expires_at=0))
     cloud.ledger.tidy("default")
     assert [usage.instances for usage in follower.refresh()[1].values()] == [1]
