@@ -60,7 +60,10 @@ class MariaDB(Server):
             "--character-set-server=utf8mb4",
             "--collation-server=utf8mb4_general_ci",
         ]
-        return Process(command, self.folder / "log", cwd=self.folder)
+        return Process(command, self.folder / "log", cwd=self.folder, env=self._environment())
+
+    def _environment(self):
+        return os.environ
 
     def _answers(self):
         try:
