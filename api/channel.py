@@ -39,7 +39,7 @@ def translated(callee: str) -> Iterator[None]:
         raise Unreachable(f"cannot reach the broker: {error}") from None
 
 
-class _Server(RPCServer):
+class _Server(RPCServer):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         # The library's own pool starts a thread for every call until it is full, and each idle thread polls.

@@ -56,14 +56,16 @@ class Client:
         return client
 
     def schedule(self, request: RequestLike) -> Decision:
-        return self._decide("schedule", Decision, request=msgspec.to_builtins(request))
+        decision: Decision = self._decide("schedule", Decision, request)
+        return decision
 
     def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
         """A decision each, as if they were asked one by one in order. Any number may be given."""
         return self._in_calls("schedule_many", requests)
 
     def explain(self, request: RequestLike) -> Explanation | Failed:
-        return self._decide("explain", Explanation | Failed, request=msgspec.to_builtins(request))
+        explanation: Explanation | Failed = self._decide("explain", Explanation | Failed, request)
+        return explanation
 
     def why(self, id: str) -> list[Account]:  # noqa: A002
         """How the latest requests with that id, or for that instance, were decided, oldest first."""
@@ -103,8 +105,8 @@ class Client:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _decide(self, method: str, kind: Any, **arguments: Any) -> Any:
-        return msgspec.convert(self._channel.call(method, arguments), kind)
+    def _decide(self, method: str, kind: Any, request: RequestLike) -> Any:
+        return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request)}), kind)
 
     def _ask(self, method: str, kind: type[T], **arguments: Any) -> T:
         answer = self._channel.call(method, arguments)

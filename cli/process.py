@@ -93,7 +93,8 @@ def run(loaded: Loaded, settings: Settings, load: Load, start: Start, parent: in
         if parent not in (None, os.getppid()):
             break
         wants_reload = wants_reload or caught is not None
-        if starting.done() and (service := starting.result()) and wants_reload:
+        service = starting.result() if starting.done() else None
+        if service is not None and wants_reload:
             wants_reload = False
             if isinstance(service, Reloadable) and (fresh := reloaded(load, settings)):
                 service.reconfigure(settings := fresh)

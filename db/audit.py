@@ -134,7 +134,7 @@ def _in_words(usage: Usage) -> str:
 
 def _check_group(members: list[Holding], node_of: Mapping[int, Node]) -> Iterator[Finding]:
     request = members[0].request
-    name = "/".join(filter(None, (request.project, request.group and request.group.name)))
+    name = "/".join(filter(None, (request.project, request.group.name if request.group else None)))
     if faults := _group_breaches([member for member in members if not member.excused], node_of):
         yield from (Finding("fault", "group", name, f"the group {name} {breach}") for breach in faults)
     else:

@@ -60,11 +60,12 @@ def with_driver(url: sa.URL) -> sa.URL:
 
 
 def connect_arguments(url: sa.URL) -> dict[str, Any]:
-    wanted: dict[str, Any] = {
+    by_backend: dict[str, dict[str, Any]] = {
         "sqlite": {"timeout": LOCK_WAIT_SECONDS, "check_same_thread": False},
         "mysql": {"connect_timeout": CONNECT_SECONDS},
         "postgresql": {"connect_timeout": CONNECT_SECONDS, "client_encoding": "utf8"},
-    }[url.get_backend_name()]
+    }
+    wanted = by_backend[url.get_backend_name()]
     return {name: value for name, value in wanted.items() if name not in url.query}
 
 

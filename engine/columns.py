@@ -1,7 +1,7 @@
 """The array types, and the bounded store of columns that are derived from facts."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
 Vector = NDArray[np.float64]
+# Anything hashable. mypy does not count a class as Hashable, and a plugin's own class makes a good key.
+Key = object
 
 Value = TypeVar("Value")
 Element = TypeVar("Element", bound=np.generic)
@@ -26,12 +28,12 @@ class Recent(Generic[Value]):
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._values: OrderedDict[Hashable, Value] = OrderedDict()
+        self._values: OrderedDict[Key, Value] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._values)
 
-    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def get(self, key: Key, make: Callable[[], Value]) -> Value:
         if key in self._values:
             self._values.move_to_end(key)
             return self._values[key]
@@ -40,13 +42,13 @@ class Recent(Generic[Value]):
             self._values.popitem(last=False)
         return value
 
-    def items(self) -> Iterable[tuple[Hashable, Value]]:
+    def items(self) -> Iterable[tuple[Key, Value]]:
         return tuple(self._values.items())
 
     def values(self) -> Iterable[Value]:
         return self._values.values()
 
-    def forget(self, key: Hashable) -> None:
+    def forget(self, key: Key) -> None:
         self._values.pop(key, None)
 
     def clear(self) -> None:

@@ -1,6 +1,6 @@
 """A shard's hosts as columns: a row per node."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from shardsched.api.fleet import Delta, Members, Metadata, Node, Usage
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.engine import gauges
-from shardsched.engine.columns import Column, Mask, Recent, Vector, read_only
+from shardsched.engine.columns import Column, Key, Mask, Recent, Vector, read_only
 
 _COLUMNS_KEPT = 128
 _RESOURCE_CLASSES_KEPT = 64
@@ -67,23 +67,23 @@ class HostTable:
         """False for a node that holds more of something than it has."""
         return self._within_capacity.view
 
-    def column(self, key: Hashable, read: Callable[[Node], float]) -> Vector:
+    def column(self, key: Key, read: Callable[[Node], float]) -> Vector:
         """A number for each node."""
         return self._fact_column(key, read, np.float64)
 
-    def where(self, key: Hashable, test: Callable[[Node], bool]) -> Mask:
+    def where(self, key: Key, test: Callable[[Node], bool]) -> Mask:
         """The nodes that pass a test of their facts."""
         return self._fact_column(key, test, np.bool_)
 
-    def by_metadata(self, key: Hashable, read: Callable[[Metadata], float]) -> Vector:
+    def by_metadata(self, key: Key, read: Callable[[Metadata], float]) -> Vector:
         """A number for each node from its aggregates' metadata, read once for all nodes that share it."""
         return self._metadata_column(key, read, np.float64)
 
-    def where_metadata(self, key: Hashable, test: Callable[[Metadata], bool]) -> Mask:
+    def where_metadata(self, key: Key, test: Callable[[Metadata], bool]) -> Mask:
         """The nodes whose aggregates' metadata passes a test."""
         return self._metadata_column(key, test, np.bool_)
 
-    def by_state(self, key: Hashable, read: Callable[[Node, Usage], float]) -> Vector:
+    def by_state(self, key: Key, read: Callable[[Node, Usage], float]) -> Vector:
         """A number for each node from its facts and its use. `read` must not raise."""
         return self._states.get(
             key, lambda: self._use_column(lambda row: read(self._nodes[row], self._usage[row]))
@@ -243,13 +243,13 @@ class HostTable:
     def _all_columns(self) -> list[Column]:
         return self._use_columns() + list(self._facts.values())
 
-    def _fact_column(self, key: Hashable, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
+    def _fact_column(self, key: Key, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
         def build() -> Column:
             return Column(read, np.fromiter(map(read, self._nodes), dtype, len(self)))
 
         return self._facts.get((dtype, key), build).view
 
-    def _metadata_column(self, key: Hashable, read: Callable[[Metadata], Any], dtype: type[np.generic]) -> NDArray[Any]:
+    def _metadata_column(self, key: Key, read: Callable[[Metadata], Any], dtype: type[np.generic]) -> NDArray[Any]:
         def build() -> NDArray[Any]:
             codes = self._node_codes()
             values = np.array([read(dict(metadata)) for metadata in self._metadata_codes], dtype)

@@ -149,7 +149,9 @@ class ShardQueue:
         slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
         deadline = min(parcel.deadline for parcel in parcels)
         requests = tuple(parcel.requests[index] for parcel, index in slots)
-        batch = Batch(requests, worker.epoch, self._directory.database_time(deadline), self._settings.history_size > 0)
+        batch = Batch(
+            requests, worker.epoch, self._directory.database_time(deadline), self._settings().history_size > 0
+        )
         for parcel in parcels:
             parcel.worker, parcel.flights = worker.name, parcel.flights + 1
         try:
