@@ -1,6 +1,6 @@
 import functools
 
-from oslo_utils import versionutils
+from packaging.specifiers import SpecifierSet
 
 from shardsched.api.fleet import Node
 from shardsched.api.plugins import Option
@@ -81,7 +81,8 @@ def _version_meets(predicate: str, version: int) -> bool:
     if version <= 0:
         return True
     try:
-        return bool(versionutils.VersionPredicate(predicate).satisfied_by(versionutils.convert_version_to_str(version)))
+        # Each part of a version takes three digits of the number: 8002000 is 8.2.0.
+        return SpecifierSet(predicate).contains(f"{version:,}".replace(",", "."))
     except ValueError:
         return False
 

@@ -56,7 +56,7 @@ class InCell(Filter):
 class NotLost(Filter):
     name = "claim"
     reads_use = False
-    binds_forced = True
+    binds_forced = binds_rebuild = True
 
     def applies(self, request: Request) -> bool:
         return bool(terms_of(request).lost_nodes)
