@@ -35,6 +35,9 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     cell: str | None = None
     """The only cell that will do, even if it is disabled."""
 
+    dead_cells: tuple[str, ...] = ()
+    """The cells of which nothing current is known."""
+
     preferred_cell: str | None = None
     nodes: tuple[str, ...] = ()
     """The names of the only nodes that will do."""

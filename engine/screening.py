@@ -16,12 +16,12 @@ from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
 from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
 from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
-from shardsched.engine.filters.terms import InAggregates, InCell, NamedNodes, NotLost
+from shardsched.engine.filters.terms import CellAnswers, InAggregates, InCell, NamedNodes, NotLost
 from shardsched.engine.plugins import Filter
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
-_ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, ComputeFilter, NotSilent, Excluded, NotLost, Zone)
+_ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, CellAnswers, ComputeFilter, NotSilent, Excluded, NotLost, Zone)
 _ALWAYS_AFTER_AGGREGATES = (Traits,)
 # After the zone and the traits, but before the fit: if the group's host is full, the refusal should say so.
 _ALWAYS_AFFINITY = (ServerGroupAffinityFilter,)

@@ -101,6 +101,7 @@ def translate(
         forced=bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT),
         rebuild=rebuild,
         cell=None if destination.allow_cross_cell_move else cell,
+        dead_cells=overview.dead_cells,
         preferred_cell=cell if destination.allow_cross_cell_move else None,
         nodes=tuple(node.name for node in named) if destination.node or spec.force_nodes else (),
         within=tuple(demand.within),

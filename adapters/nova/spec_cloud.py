@@ -37,6 +37,7 @@ class Overview:
     aggregates: tuple[CloudAggregate, ...] = ()
     off_root_classes: frozenset[str] = frozenset()
     oldest_compute_version: int = 0
+    dead_cells: tuple[str, ...] = ()
 
 
 class Cloud(Protocol):

@@ -53,6 +53,22 @@ class InCell(Filter):
         return "none is in the instance's cell" if terms_of(request).cell else "each is in a disabled cell"
 
 
+class CellAnswers(Filter):
+    name = "cell database"
+    reads_use = False
+    binds_forced = binds_rebuild = True
+
+    def applies(self, request: Request) -> bool:
+        return bool(terms_of(request).dead_cells)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        dead = terms_of(request).dead_cells
+        return hosts.where((CellAnswers, dead), lambda node: node.cell not in dead)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each is in a cell whose database does not answer, so its state is unknown"
+
+
 class NotLost(Filter):
     name = "claim"
     reads_use = False
