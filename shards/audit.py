@@ -29,10 +29,11 @@ def audit(ledger: Ledger, settings: RuleSettings) -> AuditReport:
     books = ledger.books()
     findings = list(check(books))
     for shard, state in books.shards.items():
-        findings += _broken_rules(shard, state, books.holdings, settings)
+        # A mirror does not know what its instances asked for.
+        findings += () if ledger.mirrored else _broken_rules(shard, state, books.holdings, settings)
     return AuditReport(
         hosts=len({node.host for state in books.shards.values() for node in state.nodes}),
-        instances=sum(holding.instances for holding in books.holdings),
+        instances=sum(holding.instances for holding in books.holdings if holding.resources is not None),
         findings=tuple(sorted(findings, key=lambda finding: (finding.level, finding.check, finding.subject))),
     )
 
