@@ -17,9 +17,9 @@ def explain(args: Namespace) -> int:
     if args.flavor is None and (args.project or args.zone):
         raise InvalidInput("--project and --zone go only with --flavor")
     if args.file is None:
-        from shardsched.cli.commands import nova
+        from shardsched.cli.commands.nova import explain as explain_in_nova
 
-        return nova.explain(args)
+        return explain_in_nova(args)
     loaded = configured(args)
     requests = read_requests(args.file)
     screen = Screen()

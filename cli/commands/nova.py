@@ -1,0 +1,103 @@
+"""`nova check`, `nova sync`, and `explain` for a Nova server or flavor."""
+
+import functools
+from argparse import Namespace
+from collections import Counter
+
+from msgspec.structs import replace
+
+from shardsched.adapters.nova.objects import RequestSpec
+from shardsched.adapters.nova.replay import Finding
+from shardsched.adapters.nova.spec_cloud import Refusal
+from shardsched.adapters.nova.stored import Stored
+from shardsched.api.decision import Explanation, Failed
+from shardsched.api.errors import ErrorCode, InvalidInput, Unreachable, quoted
+from shardsched.cli import messages, nova_wiring, services
+from shardsched.cli.configuration import configured
+from shardsched.cli.messages import Exit, exit_for
+from shardsched.cli.output import Cell, Screen, Styled, count, print_json
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.explanation import draw_explanation
+from shardsched.conf import loading
+
+_PROBLEMS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuated", "routes_away": "routed away"}
+
+
+def sync(args: Namespace) -> int:
+    load = functools.partial(loading.load, args.config_files, args.config_dirs)
+    nova_wiring.require_nova(load().settings, "`nova sync`")
+    return services.run_service(load, nova_wiring.SyncProcess)
+
+
+def check(args: Namespace) -> int:
+    settings = configured(args).settings
+    findings: list[Finding] = []
+    with nova_wiring.open_replay(settings, nova_wiring.require_nova(settings, "`nova check`")) as replay:
+        replay.translator.check_placement()
+        servers, troubles = replay.stored.servers()
+        with Progress("Replaying", len(servers)) as progress:
+            for found in replay.findings(servers):
+                findings += found
+                progress.advance(1)
+    if args.format == "json":
+        print_json(findings)
+    else:
+        _draw(findings, len(servers))
+    for trouble in troubles:
+        messages.error(f"its servers were not checked: {trouble}")
+    return Exit.UNREACHABLE if troubles else Exit.REFUSED if findings else Exit.DONE
+
+
+def explain(args: Namespace) -> int:
+    settings = configured(args).settings
+    nova = nova_wiring.require_nova(settings, "--flavor" if args.instance is None else "--instance")
+    try:
+        with Progress("Explaining"), nova_wiring.open_replay(settings, nova) as replay:
+            request = replay.translation(_subject(args, replay.stored)).request
+            answer = replay.explain(request)
+    except Refusal as refusal:
+        if args.format == "json":
+            print_json([Failed(ErrorCode.NO_VALID_HOST, str(refusal))])
+        else:
+            Screen().line(Styled("Result   ", "bold"), Styled(ErrorCode.NO_VALID_HOST.value, "red"), f": {refusal}")
+        return Exit.REFUSED
+    if args.format == "json":
+        print_json([answer])
+    else:
+        draw_explanation(Screen(), request, answer)
+    return _status_of(answer)
+
+
+def _status_of(answer: Explanation | Failed) -> Exit:
+    if isinstance(answer, Failed):
+        return exit_for(answer.error)
+    return Exit.DONE if answer.fits else Exit.REFUSED
+
+
+def _subject(args: Namespace, stored: Stored) -> RequestSpec:
+    if args.instance is None:
+        return replace(stored.boot_of(args.flavor), project_id=args.project, availability_zone=args.zone)
+    servers, troubles = stored.servers(named=args.instance)
+    if servers[1:]:
+        uuids = ", ".join(server.uuid for server in servers[:5])
+        raise InvalidInput(f"{len(servers)} servers are named {quoted(args.instance)}; give a uuid, such as {uuids}")
+    if not servers:
+        raise Unreachable(troubles[0]) if troubles else InvalidInput(f"Nova has no server {quoted(args.instance)}")
+    [(_, spec)] = stored.specs(servers)
+    if isinstance(spec, Refusal):
+        raise spec
+    return spec
+
+
+def _draw(findings: list[Finding], servers: int) -> None:
+    screen = Screen()
+    rows: list[list[Cell]] = [
+        [found.instance, found.name, found.host or "-", Styled(_PROBLEMS[found.problem], "yellow"), found.detail]
+        for found in findings
+    ]
+    if rows:
+        screen.table(["INSTANCE", "NAME", "HOST", "PROBLEM", "DETAIL"], rows)
+        screen.line()
+    totals = Counter[str](found.problem for found in findings)
+    summary = ", ".join(f"{totals[problem]:,} {words}" for problem, words in _PROBLEMS.items())
+    screen.line(f"Replayed {count(servers, 'server')}: {summary}.")
