@@ -5,7 +5,7 @@ import contextlib
 import hypothesis
 import pytest
 
-from harness.servers import MariaDB, NotInstalled, PostgreSQL, RabbitMQ
+from harness.servers import Galera, MariaDB, NotInstalled, PostgreSQL, RabbitMQ
 
 hypothesis.settings.register_profile(
     "repeatable",
@@ -66,6 +66,12 @@ def mariadb():
 def postgresql():
     with _installed(PostgreSQL) as server:
         yield server
+
+
+@pytest.fixture
+def galera():
+    with _installed(Galera) as cluster:
+        yield cluster
 
 
 @pytest.fixture

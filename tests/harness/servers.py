@@ -5,7 +5,8 @@ with MariaDB() as server:
 """
 
 from harness.servers_base import NotInstalled, Process, ServerFailed, free_port
+from harness.servers_galera import Galera
 from harness.servers_rabbitmq import RabbitMQ
 from harness.servers_sql import MariaDB, PostgreSQL
 
-__all__ = ["MariaDB", "NotInstalled", "PostgreSQL", "Process", "RabbitMQ", "ServerFailed", "free_port"]
+__all__ = ["Galera", "MariaDB", "NotInstalled", "PostgreSQL", "Process", "RabbitMQ", "ServerFailed", "free_port"]

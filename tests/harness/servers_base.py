@@ -196,6 +196,7 @@ class Server:
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False, **options)
         if done.returncode != 0:
             raise ServerFailed(f"{command[0]} exited with status {done.returncode}:\n{done.stdout}{done.stderr}")
+        return done.stdout
 
     def _initialise(self):
         raise NotImplementedError

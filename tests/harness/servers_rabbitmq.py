@@ -42,6 +42,10 @@ class RabbitMQ(Server):
             self._unused_vhosts = vhosts
         return self.url + self._unused_vhosts.pop(0)
 
+    def control(self, *arguments):
+        """Run rabbitmqctl, and return what it prints."""
+        return self._run([self._control, "--silent", *arguments], env=self._environment())
+
     def stop(self):
         super().stop()
         self._end_port_mapper()

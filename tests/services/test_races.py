@@ -1,4 +1,4 @@
-"""Many callers and several worker processes, on each database."""
+"""Many callers and several worker processes, on each database, on a Galera cluster and over quorum queues."""
 
 import random
 from collections import Counter
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from harness.deployments import host, request, shard
 from shardsched.api import ErrorCode, Placed, Refused
+from shardsched.cli.wiring import open_scheduler
 
 CALLERS = 32
 CONFIG = """
@@ -16,6 +17,14 @@ shard = left, right
 [shard:left]
 ram_weight_multiplier = -1
 cpu_weight_multiplier = -1
+"""
+QUORUM_QUEUES = """
+[oslo_messaging_rabbit]
+rabbit_quorum_queue = true
+rabbit_transient_quorum_queue = true
+rabbit_stream_fanout = true
+rabbit_qos_prefetch_count = 1
+amqp_durable_queues = true
 """
 
 
@@ -28,6 +37,27 @@ def test_racing_workers_fill_a_fleet_exactly(deploy, database_url, transport_url
     cloud = deploy(database_url, transport_url, CONFIG)
     cloud.start_all(routers=2, left=2, right=2)
     check_races(cloud)
+
+
+def test_workers_race_through_different_servers_of_a_galera_cluster(galera, deploy, transport_url):
+    urls = galera.new_database()
+    cloud = deploy(urls[0], transport_url, CONFIG)
+    services = [(("worker", "--shard", name), url) for name in ("left", "right") for url in urls]
+    services += [(("router",), url) for url in urls[1:]]
+    for process in [cloud.start(*command, env={"OS_DATABASE__CONNECTION": url}) for command, url in services]:
+        cloud.wait_for_log(process, "Serving the ")
+    check_races(cloud)
+    # Otherwise the servers never raced, and nothing was shown.
+    assert sum(galera.counts("wsrep_local_cert_failures") + galera.counts("wsrep_local_bf_aborts")) > 0
+
+
+def test_workers_race_over_quorum_queues(deploy, mariadb, rabbitmq, transport_url):
+    cloud = deploy(mariadb.new_database(), transport_url, CONFIG + QUORUM_QUEUES)
+    cloud.start_all(routers=2, left=2, right=2)
+    cloud.client = cloud.enter_context(open_scheduler(cloud.loaded))
+    check_races(cloud)
+    kinds = rabbitmq.control("list_queues", "--vhost", transport_url.rpartition("/")[2], "type")
+    assert set(kinds.split()) == {"quorum", "stream"}
 
 
 def check_races(cloud):
