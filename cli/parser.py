@@ -202,7 +202,11 @@ def _add_explain(commands: _Family) -> None:
 
 def _add_reports(commands: _Family) -> None:
     commands.command("allocations", "reports:allocations", "show a row per instance, with its host")
-    commands.command("status", "reports:status", "show a row per shard: hosts, workers, capacity and use")
+    commands.command(
+        "status", "reports:status", "show a row per shard: hosts, workers, capacity and use; and any mistakes"
+    )
+    why = commands.command("why", "why:why", "show how a past request was routed, and why it was placed or refused")
+    why.add_argument("id", metavar="ID", help="an instance's name or a request's id")
     commands.command("audit", "reports:audit", "recompute usage and rules, and report any broken promise")
 
 

@@ -20,6 +20,7 @@ from shardsched.conf.libraries import set_default
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
+from shardsched.router.status.listener import check_address
 from shardsched.shards.service import WorkerService
 
 LOG = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ def run_workers(load: Load, shard: str, count: int | None) -> int:
 def serve(load: Load, workers_per_shard: int) -> int:
     loaded = _prepare(load)
     patiently(lambda: nova_wiring.check_before_routing(loaded))
+    if loaded.settings.status_listen:
+        check_address(loaded.settings.status_listen)
     at_start = patiently(lambda: _known_shards(loaded.settings))
 
     def shards(ledger: Ledger, settings: Settings) -> set[str]:

@@ -46,11 +46,17 @@ def _method(handler: Callable[..., object]) -> Callable[..., Any]:
         except SchedulerError as error:
             answer = Failed.of(error)
         except Exception as error:
-            LOG.exception("%s failed", handler.__name__)
+            LOG.exception("%s failed; request ids: %s", handler.__name__, _ids_in(arguments) or "none given")
             answer = Failed(ErrorCode.INTERNAL_ERROR, f"the router failed with {type(error).__name__}; see its log")
         return msgspec.to_builtins(answer)
 
     return method
+
+
+def _ids_in(arguments: dict[str, object]) -> str:
+    requests = arguments.get("requests", [arguments.get("request")])
+    listed = requests if isinstance(requests, list) else []
+    return ", ".join(repr(each["id"]) for each in listed if isinstance(each, dict) and "id" in each)
 
 
 class Endpoint:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import oslo_messaging
@@ -14,6 +15,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.leases import Leases, LiveWorker, Roster
 from shardsched.db.ledger import Ledger
 from shardsched.router.endpoint import Endpoint
+from shardsched.router.monitoring import Monitoring
 from shardsched.router.router import Router
 
 LOG = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class BrokerWorkers:
         self._topic, self._leases = topic, leases
         target = oslo_messaging.Target(namespace=rpc.WORKER_NAMESPACE, version=rpc.WORKER_VERSION)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
+        self._routers = self._client.prepare(topic=topic, namespace=rpc.NAMESPACE, version=rpc.VERSION)
 
     def roster(self, needed: Collection[str]) -> Roster:
         return self._leases.roster()
@@ -39,6 +42,14 @@ class BrokerWorkers:
             self._call(worker, timeout, "explain", request=rpc.encode(request))
         )
         return trial
+
+    def metrics(self, worker: LiveWorker, timeout: float) -> list[rpc.Family]:
+        return rpc.decode_families(self._call(worker, timeout, "metrics"))
+
+    def probe(self) -> None:
+        """Raises Unreachable unless the broker takes a message. No other process has to answer."""
+        with translated("broker"):
+            self._routers.cast({}, "ping")
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: str) -> Any:
         topic = rpc.shard_topic(self._topic, worker.shard)
@@ -69,21 +80,31 @@ class RouterService:
         self, transport: Any, ledger: Ledger, settings: Settings, open_front: Callable[[Router], Front]
     ) -> None:
         topic = settings.router.topic
-        self._router = Router(settings.router, ledger, BrokerWorkers(transport, topic, ledger.leases))
+        self._settings, workers = settings, BrokerWorkers(transport, topic, ledger.leases)
+        self._router = Router(settings.router, ledger, workers)
         # The library also listens on TOPIC.SERVER, so the name has a character that no shard's can.
         name = f"router@{settings.host}"
-        self._front = open_front(self._router)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._router.close)
+            self._monitoring = Monitoring(ledger, workers, self._router.metrics, lambda: self._settings)
+            on_failure.callback(self._monitoring.close)
+            self._front = open_front(self._router)
+            on_failure.pop_all()
         endpoints = [_NamespacedEndpoint(self._router, ledger, patient=True), *self._front.endpoints]
         # nova-scheduler drops calls that reach it as it stops. Once we are up none do, so stopping it fails no boot.
         self._server = listen(transport, topic, name, endpoints, _THREADS, preferred=settings.nova is not None)
+        self._monitoring.set_serving(True)
         LOG.info("Serving the topic %s as %s", topic, name)
 
     def reconfigure(self, settings: Settings) -> None:
         self._router.reconfigure(settings.router)
+        self._settings = settings
 
     def stop(self) -> None:
         """Finish the calls in hand."""
+        self._monitoring.set_serving(False)
         self._server.stop()
         self._server.wait()
         self._front.close()
+        self._monitoring.close()
         self._router.close()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardsched.api.errors import SchedulerError
-from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.messages import Exit
@@ -19,14 +19,15 @@ from shardsched.conf.settings import Setting, Settings
 from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
+from shardsched.router import mistakes
 
 
 class _Stored(NamedTuple):
-    """`aggregates` is None when the database could not be read, and then `state` says why."""
+    """`survey` is None when the database could not be read, and then `state` says why."""
 
     where: str
     state: str
-    aggregates: tuple[Aggregate, ...] | None
+    survey: mistakes.Survey | None
 
 
 def check(args: Namespace) -> int:
@@ -38,17 +39,18 @@ def check(args: Namespace) -> int:
     with Progress("Reading the database"):
         stored = _read_database(settings)
     shards = configured_shards(settings)
-    if stored.aggregates is not None:
-        in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in stored.aggregates}
-        problems += [
-            _warning(f"no aggregate names the shard {name}, so it has no hosts") for name in sorted(shards - in_fleet)
-        ]
+    aggregates = stored.survey.aggregates if stored.survey else ()
+    if stored.survey:
+        found = mistakes.find(stored.survey, settings)
+        in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
+        unused = shards - in_fleet - {mistake.subject for mistake in found if mistake.kind == "empty_shard"}
+        problems += [_warning(f"no aggregate names the shard {name}, so it has no hosts") for name in sorted(unused)]
+        problems += [_warning(mistake.message) for mistake in found]
         shards |= in_fleet
-    resolved = {shard: resolve(settings.rules, shard, stored.aggregates or ()) for shard in sorted(shards)}
-    problems += [_warning(warning) for rules in resolved.values() for warning in rules.warnings]
+    resolved = {shard: resolve(settings.rules, shard, aggregates) for shard in sorted(shards)}
     if args.format == "json":
         print_json({"shard": shard, "settings": rules.settings} for shard, rules in resolved.items())
-        if stored.aggregates is None:
+        if stored.survey is None:
             messages.warn(stored.state)
     else:
         _draw(loaded, stored, resolved)
@@ -64,7 +66,7 @@ def _read_database(settings: Settings) -> _Stored:
             return _Stored(database.where, "the database is not created yet, so there is no conf: metadata", None)
         if database.backend != "sqlite":
             require_current(database)
-        return _Stored(database.where, "", Ledger(database).shard_aggregates())
+        return _Stored(database.where, "", mistakes.Survey.of(Ledger(database), settings))
     except SchedulerError as failure:
         return _Stored(database.where, f"conf: metadata is not shown: {failure}", None)
     finally:

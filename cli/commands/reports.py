@@ -5,13 +5,14 @@ from argparse import Namespace
 import msgspec
 
 from shardsched.cli import messages
-from shardsched.cli.configuration import configured, configured_shards
+from shardsched.cli.configuration import configured
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, Styled, count, print_json
 from shardsched.cli.paging import all_rows
 from shardsched.cli.progress import Progress
-from shardsched.cli.views.fleet import draw_allocations, draw_shards
+from shardsched.cli.views.fleet import draw_allocations, draw_routers, draw_shards
 from shardsched.cli.wiring import open_ledger
+from shardsched.router import mistakes
 
 
 def allocations(args: Namespace) -> int:
@@ -30,16 +31,29 @@ def allocations(args: Namespace) -> int:
 def status(args: Namespace) -> int:
     settings = configured(args).settings
     with Progress("Reading shards"), open_ledger(settings) as ledger:
-        shards = ledger.summaries(sorted(configured_shards(settings)))
+        survey = mistakes.Survey.of(ledger, settings)
     if args.format == "json":
-        print_json(shards)
-        return Exit.DONE
-    draw_shards(Screen(), shards, needs_workers=settings.transport_url is not None)
-    if settings.transport_url is None:
-        messages.note("No broker is configured, so workers run inside each command.")
-    elif idle := [shard.shard for shard in shards if shard.hosts and not shard.workers]:
-        messages.warn(f"no worker serves {', '.join(idle)}; run `shardsched worker --shard NAME` or `shardsched serve`")
+        print_json(msgspec.structs.asdict(shard) | {"routers": len(survey.routers)} for shard in survey.shards)
+    else:
+        _draw_status(survey, has_broker=settings.transport_url is not None)
+    for mistake in mistakes.find(survey, settings, as_running=True):
+        messages.warn(mistake.message)
     return Exit.DONE
+
+
+def _draw_status(survey: mistakes.Survey, *, has_broker: bool) -> None:
+    screen = Screen()
+    draw_shards(screen, survey.shards, needs_workers=has_broker)
+    if survey.routers:
+        screen.line()
+        draw_routers(screen, survey.routers)
+    if not has_broker:
+        messages.note("No broker is configured, so workers run inside each command.")
+        return
+    if not survey.routers:
+        messages.warn("no router is running; run `shardsched router` or `shardsched serve`")
+    if idle := [shard.shard for shard in survey.shards if shard.hosts and not shard.workers]:
+        messages.warn(f"no worker serves {', '.join(idle)}; run `shardsched worker --shard NAME` or `shardsched serve`")
 
 
 def audit(args: Namespace) -> int:

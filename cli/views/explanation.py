@@ -29,15 +29,15 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
     screen.line(f"  {trial.message}")
     if trial.funnel:
         screen.line()
-        _draw_funnel(screen, trial.funnel)
+        draw_funnel(screen, trial.funnel)
     if trial.best:
         screen.line()
-        _draw_best(screen, trial.best)
+        draw_best(screen, trial.best)
         if trial.tied > 1:
             screen.line(Styled(f"  {trial.tied:,} hosts have the best score; one is picked at random.", "dim"))
 
 
-def _draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
+def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
     rows: list[list[Cell]] = []
     most = before = funnel[0].left
     for step in funnel:
@@ -48,7 +48,7 @@ def _draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
     screen.table(["STEP", Heading("REMOVED", "right"), Heading("HOSTS LEFT", "right"), ""], rows, indent=2)
 
 
-def _draw_best(screen: Screen, best: Sequence[Candidate]) -> None:
+def draw_best(screen: Screen, best: Sequence[Candidate]) -> None:
     multipliers: dict[str, set[float]] = {}
     for candidate in best:
         for share in candidate.shares:

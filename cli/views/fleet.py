@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from shardsched.api.listings import Allocation, HostRow
 from shardsched.cli.output import Cell, Heading, Screen, Styled
 from shardsched.cli.views.amounts import UsageColumns, amounts
+from shardsched.conf.summaries import digest
 from shardsched.db.listings import ShardSummary
+from shardsched.db.processes import Profile
 
 _DISABLED = Styled("disabled", "yellow")
 
@@ -34,6 +36,12 @@ def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers
         rows.append([shard.shard, *counts, *usage.cells(shard.used, shard.capacity)])
     counted = (Heading(title, "right") for title in ("HOSTS", "DISABLED", "WORKERS", "INSTANCES"))
     screen.table(["SHARD", *counted, *usage.headings], rows)
+
+
+def draw_routers(screen: Screen, routers: Sequence[Profile]) -> None:
+    screen.table(
+        ["ROUTER", "VERSION", "SETTINGS"], ([each.name, each.version, digest(each.settings)] for each in routers)
+    )
 
 
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:

@@ -1,0 +1,1 @@
+"""The read-only listener: health, metrics and the status page."""

@@ -1,0 +1,102 @@
+"""The status page. It has no script and fetches nothing, and its policy tells the browser to allow neither."""
+
+import base64
+import datetime
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Iterable
+from importlib import resources
+from typing import NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from shardsched.conf import summaries
+from shardsched.conf.rules import resolve
+from shardsched.conf.settings import RuleSettings, Settings
+from shardsched.db.listings import ShardSummary
+from shardsched.router import mistakes
+from shardsched.router.mistakes import Survey
+from shardsched.router.status.observer import Observer
+
+_USUAL = ("VCPU", "MEMORY_MB", "DISK_GB")
+_FILES = resources.files(__package__)
+_STYLE = _FILES.joinpath("page.css").read_text("utf-8")
+_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+
+POLICY = (
+    f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+class _Option(NamedTuple):
+    name: str
+    value: str
+    source: str
+
+
+def render(observer: Observer) -> bytes:
+    health, settings = observer.health(), observer.settings()
+    survey = None if health.database else observer.survey()
+    shards = survey.shards if survey else []
+    text = _TEMPLATE.render(
+        style=Markup(_STYLE),
+        now=time.time(),
+        settings=settings,
+        troubles=health.troubles + ["the ledger could not be read in time"] * (not survey and not health.database),
+        survey=survey,
+        shards=shards,
+        columns=_columns(shards),
+        options={each.shard: _options(survey, each.shard, settings) for each in shards if survey},
+        mistakes=mistakes.find(survey, settings) if survey else [],
+        refusals=observer.refusals() if survey else None,
+    )
+    return text.encode(errors="replace")
+
+
+def _columns(shards: Iterable[ShardSummary]) -> list[str]:
+    """The resource classes that get a column. The others share one."""
+    seen = Counter(name for shard in shards for name in shard.capacity)
+    return [name for name in _USUAL if name in seen] or [name for name, _ in seen.most_common(len(_USUAL))]
+
+
+def _options(survey: Survey, shard: str, settings: Settings) -> list[_Option]:
+    """As a running worker has them, since the shard may have a file that this router has never seen."""
+    if workers := survey.workers(shard):
+        texts, sources = workers[0].settings, workers[0].sources
+    else:
+        own = {**settings.rules.base, **settings.rules.shards.get(shard, {})}
+        texts, sources = summaries.of_rules(own), summaries.sources(own)
+    with_metadata = resolve(RuleSettings(settings.rules.base, {}), shard, survey.aggregates).settings
+    metadata = {name: each for name, each in with_metadata.items() if each is not settings.rules.base.get(name)}
+    texts, sources = texts | summaries.of_rules(metadata), sources | summaries.sources(metadata)
+    names = sorted(texts.keys() - {"topic"}, key=lambda name: (name not in sources, name))
+    return [_Option(name, texts[name], sources.get(name, "")) for name in names]
+
+
+def _short(amount: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
+        if amount >= size:
+            return f"{amount / size:.1f}{suffix}"
+    return f"{amount:,}"
+
+
+def _visible(value: object) -> object:
+    """Spell out characters that would hide in a name or turn the text around it."""
+    if type(value) is str and not value.isprintable():
+        return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in value)
+    return value
+
+
+_ENVIRONMENT = jinja2.Environment(
+    autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
+)
+_ENVIRONMENT.filters |= {
+    "number": "{:,}".format,
+    "short": _short,
+    "utc": lambda moment: f"{datetime.datetime.fromtimestamp(moment, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC",
+    "matches": summaries.matches,
+    "digest": summaries.digest,
+}
+_TEMPLATE = _ENVIRONMENT.from_string(_FILES.joinpath("page.html").read_text("utf-8"))
