@@ -69,10 +69,12 @@ class Endpoint:
 
     @_method
     def schedule(self, call: Call, request: object) -> object:
+        self._ledger.require_own("schedule")
         return self._router.schedule([self._parse_counted(request)], call.deadline, call.token)[0]
 
     @_method
     def schedule_many(self, call: Call, requests: object) -> object:
+        self._ledger.require_own("schedule")
         decide = functools.partial(self._router.schedule, deadline=call.deadline, call=call.token)
         return _a_decision_each(call, requests, self._parse_counted, decide)
 
