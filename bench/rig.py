@@ -24,13 +24,13 @@ CALLERS = 32
 
 
 @contextlib.contextmanager
-def deployment(config="", database=MariaDB):
+def deployment(config="", database=MariaDB, kind=Deployment):
     """Yields a Deployment, whose `broker` and `database` are its servers."""
     with (
         tempfile.TemporaryDirectory() as folder,
         RabbitMQ(durable=True) as broker,
         database(durable=True) as server,
-        Deployment(Path(folder), server.new_database(), broker.url, config) as cloud,
+        kind(Path(folder), server.new_database(), broker.url, config) as cloud,
     ):
         cloud.broker, cloud.database = broker, server
         yield cloud

@@ -4,6 +4,8 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from harness.deployments import host, request, shard
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.cli.wiring import open_scheduler
@@ -39,6 +41,7 @@ def test_racing_workers_fill_a_fleet_exactly(deploy, database_url, transport_url
     check_races(cloud)
 
 
+@pytest.mark.timeout(400)
 def test_workers_race_through_different_servers_of_a_galera_cluster(galera, deploy, transport_url):
     urls = galera.new_database()
     cloud = deploy(urls[0], transport_url, CONFIG)
@@ -51,6 +54,7 @@ def test_workers_race_through_different_servers_of_a_galera_cluster(galera, depl
     assert sum(galera.counts("wsrep_local_cert_failures") + galera.counts("wsrep_local_bf_aborts")) > 0
 
 
+@pytest.mark.timeout(400)
 def test_workers_race_over_quorum_queues(deploy, mariadb, rabbitmq, transport_url):
     cloud = deploy(mariadb.new_database(), transport_url, CONFIG + QUORUM_QUEUES)
     cloud.start_all(routers=2, left=2, right=2)
