@@ -70,7 +70,8 @@ class ShardView:
         return heads, Delta(found, usage, tuple(removed), aggregates.defining(connection, self._shard))
 
     def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[Kind, set[int]]:
-        if self._cursors is None:
+        # A stream that has vanished took its changes with it: the database was restored from a backup.
+        if self._cursors is None or self._cursors.keys() - heads.keys():
             return {Kind.EVERYTHING: set()}
         changed: dict[Kind, set[int]] = {}
         for stream, head in heads.items():
