@@ -40,6 +40,10 @@ def check(args: Namespace) -> int:
         stored = _read_database(settings)
     shards = configured_shards(settings)
     aggregates = stored.survey.aggregates if stored.survey else ()
+    if settings.nova:
+        from shardsched.adapters.nova.setup_check import problems_of
+
+        problems += problems_of(settings.nova)
     if stored.survey:
         found = mistakes.find(stored.survey, settings)
         in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
@@ -55,7 +59,7 @@ def check(args: Namespace) -> int:
     else:
         _draw(loaded, stored, resolved)
     _report(args, problems)
-    return Exit.DONE
+    return Exit.BAD_INPUT if any(problem.is_error for problem in problems) else Exit.DONE
 
 
 def _read_database(settings: Settings) -> _Stored:
@@ -66,7 +70,10 @@ def _read_database(settings: Settings) -> _Stored:
             return _Stored(database.where, "the database is not created yet, so there is no conf: metadata", None)
         if database.backend != "sqlite":
             require_current(database)
-        return _Stored(database.where, "", mistakes.Survey.of(Ledger(database), settings))
+        ledger = Ledger(database, mirrored=settings.nova is not None)
+        if ledger.mirrored and ledger.mirror.status().age is None:
+            return _Stored(database.where, "the mirror is empty until `nova check` or `serve` has run", None)
+        return _Stored(database.where, "", mistakes.Survey.of(ledger, settings))
     except SchedulerError as failure:
         return _Stored(database.where, f"conf: metadata is not shown: {failure}", None)
     finally:
