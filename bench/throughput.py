@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import rig
 
 from shardsched.api.validation import parse_request
@@ -63,6 +65,39 @@ def measure_round(scheduler, baseline):
     }
 
 
+def compare_history(cloud, rounds):
+    """The bulk rate with the history on and off in turn, on the same processes. Each round swaps which goes first."""
+    router, client = cloud.processes[0], rig.bare_client(cloud.transport_url)
+    busy = [psutil.Process(process.pid) for process in cloud.processes]
+
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in busy)
+
+    def measure(setting):
+        reloads = router.log.read_text().count("Reloaded")
+        cloud.configure(f"[router]\n{setting}")
+        router.send_signal(signal.SIGHUP)
+        while router.log.read_text().count("Reloaded") == reloads:
+            time.sleep(0.05)
+        calls, before = [requests(1000) for _ in range(6)], cpu_seconds()
+        rate = rig.calls_a_second(
+            lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2
+        )
+        # The last of the history is written after the last answer.
+        time.sleep(0.5)
+        return 1000 * rate, 1000 * (cpu_seconds() - before) / len(calls)
+
+    settings = ["", "history_size = 0"]
+    _warm_up, *pairs = ({each: measure(each) for each in settings[:: (-1) ** turn]} for turn in range(rounds + 1))
+    for index, what in enumerate(("placements a second", "CPU of router and workers, us a placement")):
+        on, off = ([pair[setting][index] for pair in pairs] for setting in settings)
+        ratios = [one / other for one, other in zip(on, off, strict=True)]
+        print(
+            f"{what}: history on {statistics.median(on):,.0f}, off {statistics.median(off):,.0f}; "
+            f"{statistics.median(ratios):.3f} x ({min(ratios):.2f} to {max(ratios):.2f} in {rounds} rounds)"
+        )
+
+
 def require_placed(decisions):
     for decision in decisions:
         if decision["status"] != "placed":
@@ -112,11 +147,16 @@ def main():
     parser.add_argument("--hosts", type=int, default=10_000)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--history", action="store_true", help="only compare the bulk rate with and without history")
     args = parser.parse_args()
     with rig.deployment() as cloud:
         url = cloud.transport_url
         _, worker, *_ = cloud.start_all(default=args.workers)
         cloud.client.report({"hosts": list(fleet(args.hosts))})
+        if args.history:
+            print(f"{args.hosts:,} hosts, {args.workers} worker(s), {rig.describe_machine()}")
+            compare_history(cloud, args.rounds)
+            return
         noop = [sys.executable, Path(__file__).with_name("noop_server.py"), url]
         with subprocess.Popen(noop, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
             server.stdout.readline()

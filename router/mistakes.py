@@ -56,7 +56,10 @@ class Survey(NamedTuple):
         )
         named = {*settings.rules.shards, *(shard for shards in routed for shard in shards)}
         shards, aggregates = ledger.summaries(sorted(named)), ledger.shard_aggregates()
-        return cls(shards, aggregates, ledger.hosts_in_several_shards(), processes, ledger.mirror.status().warnings)
+        doubled = ledger.hosts_in_several_shards()
+        told = set(doubled.values())
+        unmirrored = [warning for warning in ledger.mirror.status().warnings if warning not in told]
+        return cls(shards, aggregates, doubled, processes, unmirrored)
 
     @property
     def routers(self) -> list[Profile]:

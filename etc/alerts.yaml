@@ -1,0 +1,109 @@
+# Prometheus alert rules. docs/monitoring.md says what each means and what to do.
+# Every router exports the workers' and the ledger's series, so those are reduced with max, never summed.
+groups:
+  - name: shardsched
+    rules:
+      - alert: ShardschedNoRouter
+        expr: absent(shardsched_database_up)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No shardsched router can be scraped.
+
+      - alert: ShardschedDatabaseUnreachable
+        expr: shardsched_database_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The router {{ $labels.instance }} cannot read the ledger.
+
+      - alert: ShardschedBrokerUnreachable
+        expr: shardsched_broker_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The router {{ $labels.instance }} cannot reach the broker.
+
+      - alert: ShardschedShardHasNoWorker
+        expr: max by (shard) (shardsched_workers) == 0 and max by (shard) (shardsched_hosts) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker serves the shard {{ $labels.shard }}.
+
+      - alert: ShardschedRequestsFailing
+        expr: |
+          sum by (shard) (rate(shardsched_requests_total{result=~"shard_unavailable|deadline_exceeded|plugin_failed|unreachable|internal_error"}[5m]))
+            > 0.01 * sum by (shard) (rate(shardsched_requests_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 1% of the requests for the shard {{ $labels.shard }} end in an error.
+
+      - alert: ShardschedWorkerSilent
+        expr: max by (shard, worker) (shardsched_worker_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} of the shard {{ $labels.shard }} holds a lease but does not answer."
+
+      - alert: ShardschedTableStale
+        expr: min by (shard, worker) (shardsched_table_age_seconds) > 30
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} of the shard {{ $labels.shard }} has stopped refreshing its hosts."
+
+      - alert: ShardschedOverloaded
+        expr: sum by (shard) (rate(shardsched_requests_total{result="overloaded"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The shard {{ $labels.shard }} keeps turning requests away as overloaded.
+
+      - alert: ShardschedSlow
+        expr: histogram_quantile(0.99, sum by (shard, le) (rate(shardsched_request_duration_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of the requests for the shard {{ $labels.shard }} take more than 5 s.
+
+      - alert: ShardschedManyLostRaces
+        expr: |
+          sum by (shard) (max by (shard, worker) (rate(shardsched_lost_races_total[10m])))
+            > 0.25 * sum by (shard) (max by (shard, worker, result) (rate(shardsched_attempts_total[10m])))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over a quarter of the attempts in the shard {{ $labels.shard }} lose a race.
+
+      - alert: ShardschedManyRefusals
+        expr: |
+          sum by (shard) (rate(shardsched_requests_total{result="no_valid_host"}[15m]))
+            > 0.1 * sum by (shard) (rate(shardsched_requests_total[15m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 10% of the requests for the shard {{ $labels.shard }} find no host.
+
+      - alert: ShardschedShardNearlyFull
+        expr: |
+          max by (shard, resource) (shardsched_resource_used)
+            > 0.9 * max by (shard, resource) (shardsched_resource_capacity)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The shard {{ $labels.shard }} has under 10% of its {{ $labels.resource }} left.
+
+      - alert: ShardschedShardingMistake
+        expr: max by (kind, subject) (shardsched_sharding_mistakes) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }}: {{ $labels.subject }}. `shardsched status` tells more."
+
+      - alert: ShardschedHistoryIncomplete
+        expr: increase(shardsched_history_dropped_total[15m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: The router {{ $labels.instance }} could not record some decisions.

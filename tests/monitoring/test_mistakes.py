@@ -1,0 +1,117 @@
+import msgspec
+import pytest
+
+from harness.deployments import host, shard
+from shardsched.api import Aggregate, Inventory
+from shardsched.cli.main import main
+from shardsched.conf import summaries
+from shardsched.db.mirror_state import Findings
+from shardsched.db.processes import Profile
+from shardsched.router import mistakes
+
+ROUTE = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ssd\n"
+
+
+@pytest.fixture
+def cloud(deploy):
+    cloud = deploy(config=ROUTE)
+    cloud.client.report({"hosts": [host("a"), host("s"), host("t")], "aggregates": [shard("ssd", ["s", "t"])]})
+    return cloud
+
+
+def found(cloud, **options):
+    settings = cloud.loaded.settings
+    listed = mistakes.find(mistakes.Survey.of(cloud.ledger, settings), settings, **options)
+    return [(mistake.kind, mistake.subject) for mistake in listed]
+
+
+def assert_commands_say(cloud, capsys, text):
+    for command in (["status"], ["status", "--format", "json"], ["config", "check"]):
+        assert main(cloud.command(*command)[4:]) == 0
+        assert "".join(capsys.readouterr()).count(text) == 1
+
+
+def announce(cloud, *profiles):
+    for number, profile in enumerate(profiles):
+        cloud.ledger.processes.renew(str(number), profile)
+
+
+def test_a_sound_deployment_has_none(cloud):
+    assert found(cloud) == []
+
+
+@pytest.mark.parametrize(
+    ("config", "expected", "text"),
+    [
+        ("", [("unreached_shard", "ssd")], "no route reaches the shard ssd"),
+        (ROUTE + "fallback = sdd\n", [("empty_shard", "sdd")], "sdd, which has no hosts; did you mean 'ssd'?"),
+        (ROUTE.replace("flavor = ssd.*\n", ""), [("unreached_shard", "default")], "reaches the shard default"),
+    ],
+)
+def test_routes_that_miss(cloud, capsys, config, expected, text):
+    cloud.configure(config)
+    assert found(cloud) == expected
+    assert_commands_say(cloud, capsys, text)
+
+
+def test_a_host_in_two_shards(cloud, capsys):
+    cloud.client.report({"aggregates": [shard("gpu", ["t"])]})
+    assert found(cloud) == [("host_in_several_shards", "t")]
+    assert_commands_say(cloud, capsys, "the host t is in the shards gpu and ssd")
+
+
+def test_a_great_many_such_hosts_are_counted(cloud, capsys):
+    names = [f"h{number}" for number in range(25)]
+    cloud.client.report({"hosts": list(map(host, names)), "aggregates": [shard("x", names), shard("y", names)]})
+    assert_commands_say(cloud, capsys, "15 more hosts are in several shards")
+
+
+def test_metadata_that_disagrees(cloud, capsys):
+    option = "conf:ram_weight_multiplier"
+    aggregates = [shard("ssd", [], **{option: value}) | {"name": f"with{value}"} for value in "12"]
+    cloud.client.report({"aggregates": aggregates})
+    assert found(cloud) == [("bad_conf_metadata", "ssd")]
+    assert_commands_say(cloud, capsys, f"'with1' and aggregate 'with2' disagree on {option}")
+
+
+def test_a_bad_shard_name_that_came_in_unchecked(cloud, capsys):
+    cloud.ledger.report(Inventory(aggregates=(Aggregate("rack", ("a",), {"shard": "Big Ones"}),)))
+    assert found(cloud) == [("bad_shard_name", "rack")]
+    assert_commands_say(cloud, capsys, "'Big Ones' is no shard name")
+
+
+def test_what_the_mirror_left_out(cloud, capsys):
+    mirror = cloud.ledger.mirror
+    mirror.finish(mirror.begin(mirror.acquire()), Findings(warnings=("'SSD' is no shard name",)))
+    assert found(cloud) == [("bad_in_nova", "nova")]
+    assert_commands_say(cloud, capsys, "'SSD' is no shard name")
+
+
+def test_only_peers_must_agree_on_settings_but_all_on_the_version(cloud, capsys):
+    def worker(name, machine, size):
+        return Profile("worker", machine, {"host_subset_size": size, "topic": "t"}, shard=name, pid=1)
+
+    sound = worker("ssd", "m1", "1"), worker("default", "m2", "5")
+    announce(cloud, *sound)
+    assert found(cloud) == []
+    announce(cloud, *sound, worker("ssd", "m3", "2"))
+    assert found(cloud) == [("settings_differ", "ssd")]
+    assert_commands_say(cloud, capsys, "host_subset_size is 1 on m1 (pid 1), but 2 on m3 (pid 1)")
+    announce(cloud, *sound, msgspec.structs.replace(worker("ssd", "m3", "1"), version="9.9"))
+    assert found(cloud) == [("versions_differ", "processes")]
+    assert_commands_say(cloud, capsys, "9.9 on m3 (pid 1)")
+    announce(cloud, *sound, Profile("router", "m4", {"topic": "other"}))
+    assert found(cloud) == [("settings_differ", "processes")]
+
+
+def test_status_on_a_machine_with_no_routes_goes_by_the_running_routers(cloud):
+    announce(cloud, Profile("router", "m", {}, routes=mistakes.destinations(cloud.loaded.settings.router.routes)))
+    cloud.configure("")
+    assert found(cloud, as_running=True) == []
+
+
+@pytest.mark.parametrize(("name", "value"), [("api_token", "{}"), ("endpoint", "https://me:{}@inventory/")])
+def test_a_plugins_credential_is_compared_but_not_shown(name, value):
+    one, other = (summaries.as_text(name, value.format(secret)) for secret in ("hunter2", "hunter3"))
+    assert one != other
+    assert "hunter" not in one

@@ -1,0 +1,101 @@
+"""What the history and the metrics say when things go wrong between a real router and a real worker."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from harness.deployments import host, hosts_of, request, wait_until
+from shardsched.api import Unreachable
+from shardsched.api.validation import parse_request
+from shardsched.router.router import Router
+from shardsched.shards.local import LocalWorkers
+
+
+@pytest.fixture
+def parts(deploy):
+    cloud = deploy()
+    cloud.client.report({"hosts": [host("large", 8), host("small", 4)]})
+    ledger, settings = cloud.ledger, cloud.loaded.settings
+    with (
+        closing(LocalWorkers(ledger, settings)) as workers,
+        closing(Router(settings.router, ledger, workers)) as router,
+    ):
+        yield SimpleNamespace(client=cloud.client, ledger=ledger, workers=workers, router=router)
+
+
+def before_next_call(owner, method, mishap):
+    def interrupted(*arguments):
+        delattr(owner, method)
+        mishap()
+        return getattr(owner, method)(*arguments)
+
+    setattr(owner, method, interrupted)
+
+
+def schedule(parts, name):
+    return parts.router.schedule([parse_request(request(name, id=f"req-{name}"))])[0]
+
+
+def totals(families):
+    return {
+        (sample[0].removeprefix("shardsched_"), sample[1].get("result")): sample[2]
+        for family in families
+        for sample in family.samples
+    }
+
+
+def away():
+    raise Unreachable("it is away")
+
+
+def test_a_lost_race_is_a_second_attempt(parts):
+    ledgers = type(parts.ledger)
+    claim, rivals = ledgers.claim, [request("rival", vcpu=8, host="large")]
+
+    def claim_after_a_rival(*arguments):
+        if rivals:
+            parts.client.adopt([rivals.pop()])
+        return claim(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledgers, "claim", claim_after_a_rival)
+        assert hosts_of(schedule(parts, "x")) == ["small"]
+    [account] = parts.router.why("x")
+    assert (account.visits[0].attempts, account.choices[0].host, account.choices[0].passed) == (2, "small", 1)
+    counted = totals(parts.workers._running["default"][0].metrics())
+    assert counted["lost_races_total", None] == counted["attempts_total", "lost_race"] == 1
+    assert counted["attempts_total", "placed"] == 1
+
+
+def test_work_that_is_taken_back_is_counted_and_logged_by_id(parts, caplog):
+    before_next_call(parts.workers, "schedule", away)
+    assert hosts_of(schedule(parts, "x"))
+    assert parts.router.why("x")[0].visits[0].resends == 1
+    assert totals(parts.router.metrics.collect())["resends_total", None] == 1
+    assert ["req-x" in each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING] == [True]
+
+
+def test_work_shows_as_in_hand_or_waiting(parts):
+    def load():
+        counted = totals(parts.router.metrics.collect())
+        return [counted.get((name, None)) for name in ("requests_in_hand", "requests_waiting", "calls_in_hand")]
+
+    go_on = threading.Event()
+    before_next_call(parts.workers, "schedule", lambda: go_on.wait(60))
+    with ThreadPoolExecutor() as callers:
+        for count, name in enumerate("xyz"):
+            callers.submit(schedule, parts, name)
+            wait_until(lambda: load() == [1, count, count + 1], "the load to show")  # noqa: B023
+        go_on.set()
+    assert load() == [0, 0, 0]
+
+
+def test_the_history_waits_out_an_outage_of_the_database(parts, caplog):
+    before_next_call(parts.ledger.history, "append", away)
+    assert hosts_of(schedule(parts, "x"))
+    assert len(wait_until(lambda: parts.ledger.history.why("x"), "the history to be written")) == 1
+    assert "Cannot write the history" in caplog.text
