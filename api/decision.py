@@ -77,6 +77,7 @@ class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     funnel: tuple[FunnelStep, ...] = ()
     best: tuple[Candidate, ...] = ()
     tied: int = 0
+    profile: str | None = None
 
 
 class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explained"):
@@ -97,3 +98,4 @@ class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explaine
     best: tuple[Candidate, ...]
     tied: int
     others: tuple[ShardTrial, ...]
+    profile: str | None = None

@@ -11,6 +11,8 @@ from stevedore import ExtensionManager
 FILTERS: Final = "shardsched.filters"
 WEIGHERS: Final = "shardsched.weighers"
 MATCHERS: Final = "shardsched.matchers"
+PLUGINS: Final = "shardsched.plugins"
+DRIVERS: Final = "shardsched.drivers"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Rules:
     host_subset_size: int = 1
     random_seed: int | None = None
     max_report_age: int = 0
+    plugins: tuple[str, ...] = ()
+    driver: str | None = None
+    profile: str | None = None
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class Request(Record, frozen=True):
     host: str | None = None
     exclude: tuple[str, ...] = ()
     group: Group | None = None
+    profile: str | None = None
     terms: Terms | None = None
 
     @property
@@ -71,6 +72,9 @@ class Request(Record, frozen=True):
     @property
     def fingerprint(self) -> str:
         """Equal for two requests exactly when one repeats the other."""
+        if self.profile is not None:
+            # It says how to choose, not what is asked for, and a route may give a repeat another.
+            return msgspec.structs.replace(self, profile=None).fingerprint
         content = _canonical((self.id, self.terms.digest)) if self.terms else self.shape
         return _digest(content + _canonical(sorted(self.instances)))
 

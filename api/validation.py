@@ -43,6 +43,7 @@ def parse_request(raw: object, *, bare: bool = False) -> Request:
         (("project",), request.project),
         (("zone",), request.zone),
         (("host",), request.host),
+        (("profile",), request.profile),
         (("flavor", "name"), request.flavor.name),
         (("image", "name"), request.image.name),
     ):

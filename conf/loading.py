@@ -14,8 +14,9 @@ from shardsched.conf import libraries, nova_files, nova_mode, options, sources, 
 from shardsched.conf.databases import database_settings
 from shardsched.conf.ini import Block
 from shardsched.conf.problems import Place, Problem
+from shardsched.conf.profiles import no_such_profile
 from shardsched.conf.routes import build_routes
-from shardsched.conf.schema import SHARD_PREFIX
+from shardsched.conf.schema import PROFILE_PREFIX, SHARD_PREFIX, bracketed
 from shardsched.conf.sections import Section, merge
 from shardsched.conf.settings import DatabaseSettings, RouterSettings, RuleSettings, Setting, Settings
 
@@ -117,12 +118,19 @@ def _rules(sections: Mapping[str, Section], problems: list[Problem]) -> RuleSett
                     problems.append(Place().error(f"[{name}] {key}: {fault}"))
         base |= {key: setting for key, setting in _settings_in(name, section).items() if key in opts}
     base |= _settings_in("metrics", sections.get("metrics", Section()))
-    shards = {
-        name.removeprefix(SHARD_PREFIX): _settings_in(name, section)
-        for name, section in sections.items()
-        if name.startswith(SHARD_PREFIX)
-    }
-    return RuleSettings(base, shards)
+    shards, profiles = (
+        {
+            name.removeprefix(prefix): _settings_in(name, each)
+            for name, each in sections.items()
+            if name.startswith(prefix)
+        }
+        for prefix in (SHARD_PREFIX, PROFILE_PREFIX)
+    )
+    for name, section in sections.items():
+        chosen = section.values.get("profile") if name == "filter_scheduler" or ":" in name else None
+        if chosen and chosen not in profiles:
+            problems.append(section.places["profile"].error(f"{bracketed(name)}: {no_such_profile(chosen, profiles)}"))
+    return RuleSettings(base, shards, profiles)
 
 
 def _settings_in(name: str, section: Section) -> dict[str, Setting]:

@@ -11,6 +11,7 @@ from oslo_db.options import database_opts  # type: ignore[import-untyped, unused
 from shardsched.api.plugins import Option
 from shardsched.conf import plugin_catalog, urls
 from shardsched.conf.problems import shown
+from shardsched.conf.profiles import profile_name
 from shardsched.conf.settings import RouterSettings
 from shardsched.conf.values import CheckedOpt
 
@@ -128,8 +129,8 @@ ROUTER: Final = _by_name(
             "routes",
             default=[],
             help="The [route:NAME] sections to try, in order. A request that matches none goes to the default shard. "
-            "Each section has `shard`, optionally `fallback`, and what to match: flavor, project, zone, image, "
-            "traits, resources, extra_specs, image_properties or hints.",
+            "Each section has `shard`, optionally `fallback` and `profile`, and what to match: flavor, project, "
+            "zone, image, traits, resources, extra_specs, image_properties or hints.",
         ),
         cfg.IntOpt(
             "max_calls_per_shard",
@@ -205,6 +206,26 @@ _CORE_RULES: Final = _by_name(
             default=["nova.scheduler.weights.all_weighers"],
             help="The weighers that rank the hosts. all_weighers means the built-in ones that Nova has too.",
         ),
+        CheckedOpt(
+            "plugins",
+            types.List(),
+            plugin_catalog.plugin_names,
+            default=[],
+            help="Plugins for the other steps of scheduling, such as permits, binds and observers, in order.",
+        ),
+        CheckedOpt(
+            "driver",
+            types.String(),
+            plugin_catalog.driver_name,
+            help="Another scheduler, which picks among the hosts that pass the filters. Unset, the weighers do.",
+        ),
+        CheckedOpt(
+            "profile",
+            types.String(),
+            profile_name,
+            help="The [profile:NAME] section for requests that get none from themselves or their route. "
+            "It can set the other options of this section, and wins over the shard's.",
+        ),
         cfg.IntOpt(
             "max_report_age",
             default=0,
@@ -231,6 +252,11 @@ def filter_scheduler() -> dict[str, cfg.Opt]:
 def per_shard() -> dict[str, cfg.Opt]:
     """What `[shard:NAME]` and `conf:` metadata can set."""
     return filter_scheduler() | SCHEDULER
+
+
+def per_profile() -> dict[str, cfg.Opt]:
+    """Which hosts count as silent is the same for all of a shard's profiles."""
+    return {name: opt for name, opt in per_shard().items() if name not in ("profile", "max_report_age")}
 
 
 def by_section() -> dict[str, dict[str, cfg.Opt]]:

@@ -1,4 +1,4 @@
-"""The filters and weighers that settings may name, and the options that they declare."""
+"""The plugins that settings may name, and the options that they declare."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from shardsched.api import plugins
 from shardsched.api.errors import suggestion
-from shardsched.api.plugins import FILTERS, WEIGHERS, Installed, Option
+from shardsched.api.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, Installed, Option
 from shardsched.conf.problems import shown
 
 ALL_WEIGHERS: Final = "all_weighers"
@@ -31,9 +31,10 @@ _NOVA_WEIGHERS: Final = (
 _RETIRED_FILTERS: Final = ("AvailabilityZoneFilter", "CoreFilter", "DiskFilter", "RamFilter", "RetryFilter")
 _NOVA_PATH = re.compile(r"^nova\.scheduler\.(filters|weights)\.(\w+\.)?")
 _OPTION_NAME = re.compile(r"[a-z][a-z0-9_]*")
+_LISTED_IN: Final = {FILTERS: "enabled_filters", WEIGHERS: "weight_classes", PLUGINS: "plugins", DRIVERS: "driver"}
 _CORE_OPTIONS: Final = (
-    "enabled_filters",
-    "weight_classes",
+    *_LISTED_IN.values(),
+    "profile",
     "host_subset_size",
     "max_report_age",
     "random_seed",
@@ -51,7 +52,7 @@ class Catalog:
 
 
 def catalog() -> Catalog:
-    classes = {kind: dict(plugins.installed(kind).classes) for kind in (FILTERS, WEIGHERS)}
+    classes = {kind: dict(plugins.installed(kind).classes) for kind in _LISTED_IN}
     broken = {kind: dict(plugins.installed(kind).broken) for kind in classes}
     options: dict[str, Option] = {}
     # Ours declare first, so that installing a plugin cannot change what an option means.
@@ -78,6 +79,14 @@ def weigher_names(written: Iterable[str]) -> tuple[str, ...]:
     return _entry_point_names(names, WEIGHERS, "weigher")
 
 
+def plugin_names(written: Iterable[str]) -> tuple[str, ...]:
+    return _entry_point_names(list(written), PLUGINS, "plugin")
+
+
+def driver_name(written: str) -> str:
+    return _entry_point_names([written], DRIVERS, "driver")[0]
+
+
 def _entry_point_names(names: list[str], kind: str, noun: str) -> tuple[str, ...]:
     usable = catalog().usable
     unique = tuple(dict.fromkeys(names))
@@ -91,12 +100,12 @@ def _why_unusable(name: str, usable: Mapping[str, Installed], kind: str, noun: s
         return f"the {noun} {name} failed to load ({' '.join(usable[kind].broken[name].split())}); mend or remove it"
     if kind == FILTERS and name in _RETIRED_FILTERS:
         return f"{name} is not needed, because resources and zones are always enforced; remove it"
-    if any(name in others.classes for others in usable.values()):
-        return f"{name} is no {noun}; move it to {'weight_classes' if kind == FILTERS else 'enabled_filters'}"
+    if other := next((other for other in usable if name in usable[other].classes), None):
+        return f"{name} is no {noun}; move it to {_LISTED_IN[other]}"
     if " " in name:
         return f"separate the names in {shown(name)} with commas"
     known = sorted(usable[kind].classes) + ([ALL_WEIGHERS] if kind == WEIGHERS else [])
-    hint = suggestion(name.rpartition(".")[2], known) or f"; those installed are {', '.join(known)}"
+    hint = suggestion(name.rpartition(".")[2], known) or f"; those installed are {', '.join(known) or 'none'}"
     if "." in name.strip("."):
         hint = f" (an out-of-tree class for Nova must be ported to a {kind} plugin){hint}"
     return f"no {noun} named {shown(name)} is installed{hint}"

@@ -10,6 +10,7 @@ from shardsched.conf.sections import Section
 from shardsched.conf.settings import Route
 
 _DESTINATIONS = ("shard", "fallback")
+_NOT_MATCHERS = (*_DESTINATIONS, "profile")
 
 
 def build_routes(sections: Mapping[str, Section], problems: list[Problem]) -> tuple[Route, ...]:
@@ -33,7 +34,7 @@ def build_routes(sections: Mapping[str, Section], problems: list[Problem]) -> tu
         message = f"{bracketed(ROUTE_PREFIX + name)} is not used; add its name to [router] routes"
         problems.append(defined[name].place.warning(message))
     for route in routes[:-1]:
-        if set(defined[route.name].places) <= set(_DESTINATIONS):
+        if set(defined[route.name].places) <= set(_NOT_MATCHERS):
             message = "matches every request, so the routes after it are never tried; list it last"
             problems.append(defined[route.name].place.warning(f"{bracketed(ROUTE_PREFIX + route.name)} {message}"))
     return tuple(routes)
@@ -46,11 +47,11 @@ def _build_route(name: str, section: Section, problems: list[Problem]) -> Route:
         problems.append(section.places.get("shard", section.place).error(f"{where} names no shard; add shard = NAME"))
     if both := sorted(set(shards) & set(fallback)):
         problems.append(section.places["fallback"].error(f"{where} fallback: {both[0]} is in shard too; keep one"))
-    match = {key: listed for key, listed in section.values.items() if key not in _DESTINATIONS}
+    match = {key: listed for key, listed in section.values.items() if key not in _NOT_MATCHERS}
     for key, listed in match.items():
         if fault := _matcher_fault(key, listed):
             problems.append(section.places[key].error(f"{where} {key}: {' '.join(without_password(fault).split())}"))
-    return Route(name, match, shards, fallback)
+    return Route(name, match, shards, fallback, section.values.get("profile"))
 
 
 def _matcher_fault(name: str, listed: tuple[str, ...]) -> str | None:

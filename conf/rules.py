@@ -1,4 +1,4 @@
-"""One shard's filters and weighers: `[filter_scheduler]`, then `[shard:NAME]`, then `conf:` metadata."""
+"""One shard's rules: `[filter_scheduler]`, then `[shard:NAME]`, then `conf:` metadata, then a profile."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from shardsched.api.errors import InvalidInput, quoted, suggestion
 from shardsched.api.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
 from shardsched.api.plugins import Rules
 from shardsched.conf import options, values
+from shardsched.conf.profiles import no_such_profile
 from shardsched.conf.settings import RuleSettings, Setting
 
 
@@ -22,11 +23,22 @@ class ShardRules:
     warnings: tuple[str, ...]
 
 
-def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate]) -> ShardRules:
-    """Never raises: a bad `conf:` value is skipped with a warning. Other shards' aggregates are ignored."""
+def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], profile: str | None = None) -> ShardRules:
+    """A bad `conf:` value is skipped with a warning. Other shards' aggregates are ignored.
+
+    `profile` stands in for the shard's own. Only if there is none of that name is anything raised: InvalidInput.
+    """
     own = [aggregate for aggregate in aggregates if aggregate.metadata.get(SHARD_KEY) == shard]
     overrides, warnings = _overrides(sorted(own, key=lambda aggregate: aggregate.name))
+    if (named := overrides.get("profile")) and named.value and named.value not in rules.profiles:
+        warnings.append(f"'conf:profile' on {named.source} is ignored: {no_such_profile(named.value, rules.profiles)}")
+        del overrides["profile"]
     settings = {**rules.base, **rules.shards.get(shard, {}), **overrides}
+    if profile is not None:
+        if profile.lower() not in rules.profiles:
+            raise InvalidInput(no_such_profile(profile, rules.profiles), ("profile",))
+        settings["profile"] = Setting(profile.lower(), "the request or its route")
+    settings |= rules.profiles.get(settings["profile"].value, {})
     chosen = {name: setting.value for name, setting in settings.items()}
     del chosen["shuffle_best_same_weighed_hosts"]
     resolved = Rules(
@@ -36,6 +48,9 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate]) ->
         host_subset_size=chosen.pop("host_subset_size"),
         random_seed=chosen.pop("random_seed"),
         max_report_age=chosen.pop("max_report_age"),
+        plugins=chosen.pop("plugins"),
+        driver=chosen.pop("driver"),
+        profile=chosen.pop("profile"),
         options=chosen,
     )
     return ShardRules(resolved, settings, tuple(warnings))

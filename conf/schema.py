@@ -12,10 +12,12 @@ from shardsched.api.errors import InvalidInput, suggestion
 from shardsched.api.validation import check_shard_name
 from shardsched.conf import libraries, nova_files, nova_options, options
 from shardsched.conf.problems import shown, without_password
+from shardsched.conf.profiles import profile_name
 from shardsched.conf.values import CheckedOpt
 
 SHARD_PREFIX: Final = "shard:"
 ROUTE_PREFIX: Final = "route:"
+PROFILE_PREFIX: Final = "profile:"
 
 
 class Unknown(Exception):
@@ -28,7 +30,11 @@ class Schema:
         self._fixed = options.by_section()
         self._novas = _nova_sections(self._fixed["filter_scheduler"]) if nova_mode else {}
         self._keystoneauth = {*nova_options.SERVICE_SECTIONS, *auth_sections} if nova_mode else set()
-        self._prefixed = {SHARD_PREFIX: options.per_shard(), ROUTE_PREFIX: _route_options()}
+        self._prefixed = {
+            SHARD_PREFIX: options.per_shard(),
+            ROUTE_PREFIX: _route_options(),
+            PROFILE_PREFIX: options.per_profile(),
+        }
 
     def section(self, header: str) -> str:
         """The section's name as it is looked up. Raises Unknown, or ValueError for a bad shard name."""
@@ -39,6 +45,8 @@ class Schema:
         if name and section.startswith(SHARD_PREFIX):
             shard_names((name,))
             return section
+        if name and section.startswith(PROFILE_PREFIX):
+            return PROFILE_PREFIX + profile_name(name)
         if name and section.startswith(ROUTE_PREFIX):
             return section
         if section in {*self._fixed, *self._novas, *self._keystoneauth} or section in libraries.messaging_options():
@@ -81,7 +89,7 @@ class Schema:
         # Only the part before the name is compared, or a long name would make every prefix look near.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", self._prefixed, n=1)
         hint = suggestion(header, plain + [prefix + (name or "NAME") for prefix in prefixes])
-        return hint or f"; the sections are {', '.join(self._fixed)}, shard:NAME and route:NAME"
+        return hint or f"; the sections are {', '.join(self._fixed)}, shard:NAME, route:NAME and profile:NAME"
 
     def _option_hint(self, section: str, key: str) -> str:
         here = [name for opts in self._option_tables(section) for name in opts]
@@ -96,7 +104,7 @@ class Schema:
 def resembles_ours(header: str) -> bool:
     """Whether an unknown section in Nova's file is more likely a slip than another service's."""
     kind, colon, _ = header.lower().partition(":")
-    ours = ("shard", "route") if colon else (*nova_files.OWN_SECTIONS, "filter_scheduler")
+    ours = ("shard", "route", "profile") if colon else (*nova_files.OWN_SECTIONS, "filter_scheduler")
     return bool(difflib.get_close_matches(kind[:80], ours, cutoff=0.85))
 
 
@@ -122,6 +130,8 @@ def _nova_sections(rules: Mapping[str, cfg.Opt]) -> dict[str, dict[str, cfg.Opt]
 
 def _route_options() -> dict[str, cfg.Opt]:
     matchers = sorted(plugins.installed(plugins.MATCHERS).classes)
-    return {name: cfg.ListOpt(name) for name in matchers} | {
-        name: CheckedOpt(name, types.List(), shard_names) for name in ("shard", "fallback")
-    }
+    return (
+        {name: cfg.ListOpt(name) for name in matchers}
+        | {name: CheckedOpt(name, types.List(), shard_names) for name in ("shard", "fallback")}
+        | {"profile": CheckedOpt("profile", types.String(), profile_name)}
+    )

@@ -23,6 +23,7 @@ class Route:
     match: Mapping[str, tuple[str, ...]]
     shards: tuple[str, ...]
     fallback: tuple[str, ...] = ()
+    profile: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,11 @@ class Setting:
 
 @dataclass(frozen=True)
 class RuleSettings:
-    """`base` has every filter and weigher option, and `shards` what each `[shard:NAME]` overrides."""
+    """`base` has every filter and weigher option, and `shards` and `profiles` what their sections override."""
 
     base: Mapping[str, Setting]
     shards: Mapping[str, Mapping[str, Setting]]
+    profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

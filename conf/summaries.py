@@ -49,7 +49,8 @@ def as_text(name: str, value: object) -> str:
 
 
 def _route_text(route: Route) -> str:
-    return f"{matches(route)} -> {', '.join(route.shards)}; then {', '.join(route.fallback) or 'none'}"
+    profile = f"; profile {route.profile}" if route.profile else ""
+    return f"{matches(route)} -> {', '.join(route.shards)}; then {', '.join(route.fallback) or 'none'}{profile}"
 
 
 def _short_hash(text: str) -> str:

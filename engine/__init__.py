@@ -4,7 +4,52 @@ What `__all__` lists is the public API for plugins, and is kept in every later v
 """
 
 from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.plugins import Filter, Weigher
+from shardsched.engine.per_host import HostFilter, HostView, HostWeigher
+from shardsched.engine.plugins import Filter, Plugin, Weigher
+from shardsched.engine.points import (
+    Advice,
+    Advisor,
+    Bind,
+    Binding,
+    Driver,
+    Normalise,
+    Observer,
+    Permit,
+    PostFilter,
+    PreBind,
+    PreFilter,
+    PreScore,
+    QueueOrder,
+    Reject,
+    Reserve,
+    Wait,
+)
 from shardsched.engine.table import HostTable
 
-__all__ = ["Filter", "HostTable", "Mask", "Vector", "Weigher"]
+__all__ = [
+    "Advice",
+    "Advisor",
+    "Bind",
+    "Binding",
+    "Driver",
+    "Filter",
+    "HostFilter",
+    "HostTable",
+    "HostView",
+    "HostWeigher",
+    "Mask",
+    "Normalise",
+    "Observer",
+    "Permit",
+    "Plugin",
+    "PostFilter",
+    "PreBind",
+    "PreFilter",
+    "PreScore",
+    "QueueOrder",
+    "Reject",
+    "Reserve",
+    "Vector",
+    "Wait",
+    "Weigher",
+]

@@ -5,22 +5,26 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
-from shardsched.api import plugins
 from shardsched.api.decision import Candidate, Refused, ShardTrial
-from shardsched.api.errors import Conflict, PluginFailed
+from shardsched.api.errors import Conflict
 from shardsched.api.fleet import Node, Pick, Plan
 from shardsched.api.history import Grounds
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
-from shardsched.engine.columns import Recent
+from shardsched.engine.advising import Advised, Counsel, require_asked
+from shardsched.engine.columns import Mask, Recent, read_only
+from shardsched.engine.driving import Proposals
 from shardsched.engine.filters.fit import RoomTogether
 from shardsched.engine.filters.groups import NotGivenUp
 from shardsched.engine.filters.terms import Offered
-from shardsched.engine.plugins import Filter, Weigher
+from shardsched.engine.lineup import Lineup, applying, name_of, run
+from shardsched.engine.plugins import Filter
+from shardsched.engine.pre_filtering import pre_filtered
 from shardsched.engine.ranking import best_rows, dice_for, ranked
 from shardsched.engine.scoring import Scorer, Workings
 from shardsched.engine.screening import Funnel, Screen, steps_for
@@ -35,6 +39,16 @@ _RUNNERS_UP = 2
 class _Shape(NamedTuple):
     screen: Screen
     scorer: Scorer
+
+
+class _Added(NamedTuple):
+    """What plugins have said about one request: the pre-filters' steps, and the advisors', which come last."""
+
+    steps: Sequence[Filter] = ()
+    advised: Sequence[Advised] = ()
+
+
+_NOTHING_ADDED = _Added()
 
 
 class _Miss(NamedTuple):
@@ -54,41 +68,50 @@ class Engine:
         self._shard = shard
         self._hosts = hosts
         self._rules = rules
-        self._filters: list[Filter] = [_build(plugins.FILTERS, name, rules) for name in rules.filters]
-        self._weighers: list[Weigher] = [_build(plugins.WEIGHERS, name, rules) for name in rules.weighers]
+        self.profile = rules.profile
+        self.lineup = Lineup(rules)
+        self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
+        self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
         self._shapes: Recent[_Shape] = Recent(_SHAPES_KEPT)
         self._facts_version = hosts.facts_version
 
-    def decide(self, request: Request, attempt: int = 0) -> Plan | Refused:
-        """Raises Conflict if the request contradicts its group, and PluginFailed. Only a plan changes the table."""
-        outcome = self._search(request, attempt)
+    def decide(self, request: Request, attempt: int = 0, counsel: Counsel | None = None) -> Plan | Refused:
+        """Only a plan changes the table. `counsel` is what advisors have said so far.
+
+        Raises Conflict if the request contradicts its group, Unasked, and PluginFailed.
+        """
+        outcome = self._search(request, attempt, self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED)
         if isinstance(outcome, Plan):
             return outcome
-        steps = outcome.funnel.steps
-        narrowing = [after for before, after in pairwise(steps) if after.left < before.left]
-        return Refused(shard=self._shard, message=self._describe(request, outcome), funnel=(steps[0], *narrowing))
+        return self._refusal(request, outcome)
 
     def withdraw(self, plan: Plan) -> None:
         self._give_back(plan.request, plan.picks)
 
-    def explain(self, request: Request) -> ShardTrial:
-        outcome = self._search(request, 0)
+    def explain(self, request: Request, counsel: Counsel | None = None) -> ShardTrial:
+        added = self._added(request, counsel)
+        outcome = self._search(request, 0, added)
         if isinstance(outcome, _Miss):
-            return ShardTrial(self._shard, False, self._describe(request, outcome), outcome.funnel.steps)
+            message = self._refusal(request, outcome).message
+            return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.profile)
         self.withdraw(outcome)
         screen, scorer = self._shape_of(request)
-        extra = self._own_steps(request) + self._first_steps(request, screen)
+        extra = [*added.steps, *self._own_steps(request), *self._first_steps(request, screen), *added.advised]
+        funnel = screen.funnel(request, extra).steps
+        message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
+        if driver := self.lineup.driver:
+            message += f", and the driver {name_of(driver)} proposes {outcome.picks[0].node.host}"
+            return ShardTrial(self._shard, True, message, funnel, profile=self.profile)
         fits = screen.passing(request, extra)
-        scores = scorer.scores(request, fits)
+        self._pre_score(request, fits)
+        scores = scorer.scores(request, fits, None, added.advised)
         tied = len(best_rows(scores))
         rows = list(islice(ranked(scores, dice_for(request, self._rules.random_seed, 0)), _HOSTS_EXPLAINED))
         best = tuple(
             Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares)
-            for row, shares in zip(rows, scorer.shares(request, fits, rows), strict=True)
+            for row, shares in zip(rows, scorer.shares(request, fits, rows, added.advised), strict=True)
         )
-        funnel = screen.funnel(request, extra).steps
-        message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
-        return ShardTrial(self._shard, True, message, funnel, best, tied)
+        return ShardTrial(self._shard, True, message, funnel, best, tied, self.profile)
 
     def objections(self, request: Request, node: Node) -> list[str]:
         """The rules that an instance of the request breaks by being on the node, capacity and groups aside."""
@@ -96,7 +119,24 @@ class Engine:
         too_many = self._hosts.instances[row] > screen.instance_limit(row)
         return screen.objections(request, row) + (["max_instances_per_host"] if too_many else [])
 
-    def _search(self, request: Request, attempt: int) -> Plan | _Miss:
+    def _added(self, request: Request, counsel: Counsel | None) -> _Added:
+        if request.terms and (request.terms.forced or request.terms.rebuild):
+            return _NOTHING_ADDED
+        return _Added(
+            list(pre_filtered(self.lineup.pre_filters, self._hosts, request)),
+            [Advised(advisor, counsel or {}, self._hosts) for advisor in applying(self.lineup.advisors, request)],
+        )
+
+    def _refusal(self, request: Request, miss: _Miss) -> Refused:
+        steps = miss.funnel.steps
+        narrowing = [after for before, after in pairwise(steps) if after.left < before.left]
+        refusal = Refused(shard=self._shard, message=self._describe(request, miss), funnel=(steps[0], *narrowing))
+        for plugin in applying(self.lineup.post_filters, request):
+            if remark := run(plugin, plugin.post_filter, self._hosts, request, refusal, gives=str | None):
+                refusal = msgspec.structs.replace(refusal, message=f"{refusal.message}. {name_of(plugin)}: {remark}")
+        return refusal
+
+    def _search(self, request: Request, attempt: int, added: _Added) -> Plan | _Miss:
         if request.group and request.terms:
             self._hosts.include_members(request, request.terms.group_hosts)
         elif request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
@@ -104,12 +144,12 @@ class Engine:
         shape = self._shape_of(request)
         dice = dice_for(request, self._rules.random_seed, attempt)
         first_steps = self._first_steps(request, shape.screen)
-        outcome = self._pick_all(request, shape, first_steps, dice)
+        outcome = self._pick_all(request, shape, first_steps, added, dice)
         # Under affinity the first pick binds the rest. If a plugin then stops them, another host may still do.
         given_up: set[str] = set()
         while first_steps and isinstance(outcome, _Miss) and outcome.picked:
             given_up.add(outcome.picked[0].node.host)
-            retry = self._pick_all(request, shape, [*first_steps, NotGivenUp(self._rules, given_up)], dice)
+            retry = self._pick_all(request, shape, [*first_steps, NotGivenUp(self._rules, given_up)], added, dice)
             if isinstance(retry, _Miss) and not retry.picked:
                 break
             outcome = retry
@@ -127,20 +167,23 @@ class Engine:
         return [RoomTogether(self._rules, screen.instance_limits)] if together else []
 
     def _pick_all(
-        self, request: Request, shape: _Shape, first_steps: Sequence[Filter], dice: random.Random
+        self, request: Request, shape: _Shape, first_steps: Sequence[Filter], added: _Added, dice: random.Random
     ) -> Plan | _Miss:
         picks: list[Pick] = []
         grounds: list[Grounds] = []
         plan = None
-        own_steps = self._own_steps(request)
+        own_steps = [*added.steps, *self._own_steps(request)]
+        proposals = self.lineup.driver and Proposals(self.lineup.driver, self._hosts, request)
         try:
             for position in range(len(request.instances)):
                 extra = own_steps if position else [*own_steps, *first_steps]
                 workings = Workings() if self.notes_grounds else None
-                order = self._order(request, shape, extra, dice, workings)
+                order = self._order(request, shape, extra, added.advised, proposals, dice, workings)
                 shortlist = list(islice(order, self._rules.host_subset_size))
                 if not shortlist:
-                    return _Miss(position, shape.screen.funnel(request, extra), picks)
+                    return _Miss(
+                        position, self._dead_end(request, shape.screen, extra, added.advised, proposals), picks
+                    )
                 row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 picks.append(Pick(self._hosts.nodes[row], shape.screen.claim_limit(row)))
                 if workings:
@@ -156,20 +199,53 @@ class Engine:
                 self._give_back(request, picks)
 
     def _order(
-        self, request: Request, shape: _Shape, extra: Sequence[Filter], dice: random.Random, workings: Workings | None
+        self,
+        request: Request,
+        shape: _Shape,
+        extra: Sequence[Filter],
+        advised: Sequence[Advised],
+        proposals: Proposals | None,
+        dice: random.Random,
+        workings: Workings | None,
     ) -> Iterator[int]:
+        if advised:
+            extra = [*extra, *advised]
         fits = shape.screen.passing(request, extra)
         if not (passed := int(np.count_nonzero(fits))):
             return iter(())
         if workings:
             workings.passed = passed
-        return ranked(shape.scorer.scores(request, fits, workings), dice, workings.drawn if workings else None)
+        if proposals:
+
+            def objection(named: Mask) -> str:
+                return shape.screen.objection(request, extra, named)
+
+            return iter(proposals.rows(fits, objection))
+        if self.lineup.pre_scores:
+            self._pre_score(request, fits)
+        return ranked(shape.scorer.scores(request, fits, workings, advised), dice, workings.drawn if workings else None)
+
+    def _pre_score(self, request: Request, fits: Mask) -> None:
+        for plugin in applying(self.lineup.pre_scores, request):
+            run(plugin, plugin.pre_score, self._hosts, request, read_only(fits))
+
+    def _dead_end(
+        self,
+        request: Request,
+        screen: Screen,
+        extra: Sequence[Filter],
+        advised: Sequence[Advised],
+        proposals: Proposals | None,
+    ) -> Funnel:
+        if advised:
+            require_asked(advised, self._hosts, request, screen.passing(request, extra))
+        return screen.funnel(request, [*extra, *advised, *([proposals.declining()] if proposals else [])])
 
     def _runners_up(self, chosen: int, order: Iterator[int], drawn: dict[int, float]) -> list[tuple[str, float]]:
         """Finding alternates has usually drawn enough of the order already."""
         while len(drawn) <= _RUNNERS_UP and next(order, None) is not None:
             pass
-        del drawn[chosen]
+        drawn.pop(chosen, None)
         return [(self._hosts.nodes[row].host, drawn[row]) for row in islice(drawn, _RUNNERS_UP)]
 
     def _with_alternates(self, request: Request, picks: Sequence[Pick], runners_up: Iterator[int]) -> tuple[Pick, ...]:
@@ -208,10 +284,3 @@ class Engine:
         if len(request.instances) > 1:
             which += f" (instance {miss.position + 1} of {len(request.instances)})"
         return f"no host in shard {self._shard} for {which}: {miss.funnel.reason}"
-
-
-def _build(kind: str, name: str, rules: Rules) -> Any:
-    try:
-        return plugins.installed(kind).classes[name](rules)
-    except Exception as error:
-        raise PluginFailed.blaming(name, error) from error

@@ -1,4 +1,4 @@
-"""The two kinds of plugin: a filter says which hosts may take an instance, and a weigher which are best."""
+"""The base classes of plugins. A filter says which hosts may take an instance, and a weigher which are best."""
 
 from typing import ClassVar
 

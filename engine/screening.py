@@ -105,6 +105,13 @@ class Screen:
             left = after
         return Funnel(tuple(counts), "")
 
+    def objection(self, request: Request, extra: Sequence[Filter], nodes: Mask) -> str:
+        """The step that leaves none of the nodes."""
+        for step in (*self._steps, *extra):
+            if not (nodes := nodes & self._run(step, request)).any():
+                return step.name
+        return "the filters"
+
     def objections(self, request: Request, row: int) -> list[str]:
         """The steps that bar a node on its facts alone. Being disabled only bars new instances, so it is not one."""
         if self._eligible[row]:

@@ -1,0 +1,84 @@
+"""One profile's plugins, built once and sorted by the points that they take part in."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from shardsched.api import plugins
+from shardsched.api.decision import FunnelStep, Refused
+from shardsched.api.errors import PluginFailed
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request
+from shardsched.engine import points
+from shardsched.engine.plugins import Filter, Weigher
+
+T = TypeVar("T")
+
+
+class Lineup:
+    """A class that is listed more than once is built once, so its points can share state. Raises PluginFailed."""
+
+    def __init__(self, rules: Rules) -> None:
+        built: dict[object, Any] = {}
+
+        def build(kind: str, name: str) -> Any:
+            try:
+                cls = plugins.installed(kind).classes[name]
+                if cls not in built:
+                    built[cls] = cls(rules)
+            except Exception as error:
+                raise PluginFailed.blaming(name, error) from error
+            return built[cls]
+
+        def having(point: type[Any]) -> list[Any]:
+            return [plugin for plugin in built.values() if isinstance(plugin, point)]
+
+        self.filters: list[Filter] = [build(plugins.FILTERS, name) for name in rules.filters]
+        self.weighers: list[Weigher] = [build(plugins.WEIGHERS, name) for name in rules.weighers if not rules.driver]
+        others = [build(plugins.PLUGINS, name) for name in rules.plugins]
+        self.filters += [each for each in others if isinstance(each, Filter) and each not in self.filters]
+        self.weighers += [each for each in others if isinstance(each, Weigher) and each not in self.weighers]
+        self.driver: points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
+        self.queue_orders: list[points.QueueOrder] = having(points.QueueOrder)
+        self.pre_filters: list[points.PreFilter] = having(points.PreFilter)
+        self.post_filters: list[points.PostFilter] = having(points.PostFilter)
+        self.pre_scores: list[points.PreScore] = having(points.PreScore)
+        self.advisors: list[points.Advisor] = having(points.Advisor)
+        self.reserves: list[points.Reserve] = having(points.Reserve)
+        self.permits: list[points.Permit] = having(points.Permit)
+        self.pre_binds: list[points.PreBind] = having(points.PreBind)
+        self.binds: list[points.Bind] = having(points.Bind)
+        self.observers: list[points.Observer] = having(points.Observer)
+        self.follows_picks = bool(self.reserves or self.permits or self.pre_binds or self.binds)
+        for name, plugin in zip(rules.plugins, others, strict=True):
+            if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
+                raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
+
+
+def name_of(plugin: object) -> str:
+    return getattr(plugin, "name", type(plugin).__name__)
+
+
+def run(plugin: object, method: Callable[..., T], *arguments: object, gives: Any = object) -> T:
+    """Call a plugin's method. If it raises, or its result is not of the type `gives`, it is blamed by name."""
+    try:
+        result = method(*arguments)
+        if not isinstance(result, gives):
+            raise TypeError(f"{method.__name__}() cannot return {type(result).__name__}")
+    except Exception as error:
+        raise PluginFailed.blaming(name_of(plugin), error) from error
+    return result
+
+
+def applying(candidates: Iterable[T], request: Request) -> list[T]:
+    return [
+        each for each in candidates if not (applies := getattr(each, "applies", None)) or run(each, applies, request)
+    ]
+
+
+def rejection(shard: str, plugin: object, request: Request, reason: str) -> Refused:
+    """A refusal by a step that comes after the hosts were picked."""
+    name = name_of(plugin)
+    message = f"{name} turned down the hosts that shard {shard} picked for {request.instances[0]}: {reason}"
+    return Refused(
+        shard=shard, message=message, funnel=(FunnelStep("picked", len(request.instances)), FunnelStep(name, 0))
+    )
