@@ -44,9 +44,11 @@ class BrokerChannel:
             with translated(self._callee):
                 self._client.cast({}, "ping")
             self._has_connected = True
+        copies: list[str] = []
         while True:
             try:
-                return self._send(method, arguments, give_up_at - time.monotonic())
+                copies.append(secrets.token_hex(16))
+                return self._send(method, arguments, give_up_at - time.monotonic(), copies)
             except Unreachable:
                 if time.monotonic() + 2 * _PAUSE_SECONDS > give_up_at:
                     raise
@@ -56,10 +58,12 @@ class BrokerChannel:
         if self._owns_transport:
             self._transport.cleanup()
 
-    def _send(self, method: str, arguments: Mapping[str, Any], seconds: float) -> Any:
-        token = secrets.token_hex(16)
+    def _send(self, method: str, arguments: Mapping[str, Any], seconds: float, copies: list[str]) -> Any:
+        *earlier, token = copies
+        # Even if another call has had it cancelled, the last copy's token tells the router that this one is resent.
+        own = [] if method in rpc.READING_METHODS else earlier[-1:]
         with self._lock:
-            abandoned = list(self._unanswered)[: rpc.MOST_ABANDONED]
+            abandoned = list(dict.fromkeys([*own, *self._unanswered]))[: rpc.MOST_ABANDONED]
         silence = rpc.SILENCE_SECONDS if seconds > rpc.SILENCE_SECONDS else None
         client = self._client.prepare(timeout=max(seconds, _PAUSE_SECONDS), call_monitor_timeout=silence)
         try:

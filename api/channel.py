@@ -15,14 +15,19 @@ from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable
 
 # The library's default is to try to send for ever, and its timeout only starts once a send has succeeded.
 SEND_RETRIES = 2
+# The library's pause between tries grows to 30 s, so a service could stay deaf that long after the broker is back.
+_RECONNECT_SECONDS = 2
 
 
 def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
     try:
-        return oslo_messaging.get_rpc_transport(conf, url=url)
+        transport = oslo_messaging.get_rpc_transport(conf, url=url)
     except (oslo_messaging.InvalidTransportURL, oslo_messaging.DriverLoadFailure):
         # The library's messages may quote the password.
         raise InvalidInput("transport_url is not a broker's URL, such as rabbit://USER:PASSWORD@HOST:5672/") from None
+    if "oslo_messaging_rabbit" in conf and "rabbit_interval_max" in conf.oslo_messaging_rabbit:
+        conf.set_default("rabbit_interval_max", _RECONNECT_SECONDS, "oslo_messaging_rabbit")
+    return transport
 
 
 @contextmanager

@@ -28,11 +28,12 @@ def parse_tokens(context: object) -> Tokens:
 
 
 class Call(NamedTuple):
-    """`deadline` is on the monotonic clock."""
+    """`deadline` is on the monotonic clock. `resent` means that an earlier copy may have taken effect."""
 
     token: str | None
     deadline: float
     patient: bool
+    resent: bool = False
 
     def persist(self, attempt: Callable[[], T]) -> T:
         """Try again for as long as the database is away and the caller can wait."""

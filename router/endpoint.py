@@ -39,7 +39,8 @@ def _method(handler: Callable[..., object]) -> Callable[..., Any]:
             for name in required - arguments.keys():
                 raise InvalidInput(f"{handler.__name__} needs the argument {name!r}")
             tokens = parse_tokens(context)
-            call = Call(tokens.call, time.monotonic() + endpoint._router.settings.timeout, endpoint._patient)
+            deadline = time.monotonic() + endpoint._router.settings.timeout
+            call = Call(tokens.call, deadline, endpoint._patient, resent=bool(tokens.abandoned))
             if tokens.abandoned:
                 call.persist(lambda: endpoint._router.cancel(tokens.abandoned))
             answer = call.persist(lambda: handler(endpoint, call, **arguments))
@@ -70,12 +71,12 @@ class Endpoint:
     @_method
     def schedule(self, call: Call, request: object) -> object:
         self._ledger.require_own("schedule")
-        return self._router.schedule([self._parse_counted(request)], call.deadline, call.token)[0]
+        return self._router.schedule([self._parse_counted(request)], call.deadline, call.token, resent=call.resent)[0]
 
     @_method
     def schedule_many(self, call: Call, requests: object) -> object:
         self._ledger.require_own("schedule")
-        decide = functools.partial(self._router.schedule, deadline=call.deadline, call=call.token)
+        decide = functools.partial(self._router.schedule, deadline=call.deadline, call=call.token, resent=call.resent)
         return _a_decision_each(call, requests, self._parse_counted, decide)
 
     @_method

@@ -44,9 +44,17 @@ class Router:
         self._dispatcher.reread()
 
     def schedule(
-        self, requests: Sequence[Request], deadline: float | None = None, call: str | None = None
+        self,
+        requests: Sequence[Request],
+        deadline: float | None = None,
+        call: str | None = None,
+        *,
+        resent: bool = False,
     ) -> list[Decision]:
-        """`deadline` is on the monotonic clock, by default `[router] timeout` from now. `call` is for `cancel`."""
+        """`deadline` is on the monotonic clock, by default `[router] timeout` from now. `call` is for `cancel`.
+
+        A flood is turned away without a look at the ledger, but not a `resent` call, whose first copy may be placed.
+        """
         started = time.monotonic()
         deadline = deadline or started + self.settings.timeout
         itineraries = self._routing.itineraries(requests)
@@ -55,7 +63,7 @@ class Router:
             for request, itinerary in zip(requests, itineraries, strict=True)
         ]
         travel(trips, self._dispatcher.submit, deadline, call)
-        self._settle([trip for trip in trips if trip.undecided])
+        self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
         seconds = time.monotonic() - started
         self.metrics.answered(trips, seconds)
         self._recorder.record(trips, itineraries, seconds)
@@ -111,6 +119,10 @@ class Router:
                 answers = self._ledger.recall([trip.request for trip in batch])
             except SchedulerError as error:
                 LOG.warning("Cannot look up requests %s: %s", ids_of(trip.request for trip in batch + trips), error)
+                # Any other error would tell the caller that nothing is claimed.
+                for trip in batch + trips:
+                    if getattr(trip.decision, "error", None) in (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED):
+                        trip.decision = Failed(error.code, f"{error}; repeat the request to learn its fate")
                 return
             for trip, earlier in zip(batch, answers, strict=True):
                 trip.decision = earlier or trip.decision

@@ -3,11 +3,12 @@
 import pytest
 
 from stack.cloud import Cloud
+from stack.ours import Shardsched
 from stack.schedulers import stock_scheduler
 from stack.seeded import SeededFleet
 
 # Each takes a deployment and gives a `stack.schedulers.Scheduler`, not yet started.
-SCHEDULERS = {"stock": stock_scheduler}
+SCHEDULERS = {"stock": stock_scheduler, "shardsched": Shardsched}
 
 
 @pytest.fixture(scope="session")
@@ -27,11 +28,3 @@ def fleet(rabbitmq, mariadb, tmp_path_factory):
 @pytest.fixture(params=SCHEDULERS)
 def make_scheduler(request):
     return SCHEDULERS[request.param]
-
-
-@pytest.fixture
-def scheduler(cloud, make_scheduler):
-    """The scheduler under test, for the cloud. The test starts it, so that it can first set the scene."""
-    under_test = make_scheduler(cloud)
-    yield under_test
-    under_test.stop()

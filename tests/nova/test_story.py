@@ -5,12 +5,23 @@ from threading import Event
 
 import pytest
 
-from stack.clients import eventually
-from stack.schedulers import stock_scheduler
+from stack.clients import TOKEN, eventually
+from stack.fleet import PROJECT, uuid_of
+from stack.ours import Shardsched, trial_router
+from stack.schedulers import consumers, stock_scheduler
 
 SMALL = {"VCPU": 1, "MEMORY_MB": 512, "DISK_GB": 1}
 LARGE = {"VCPU": 2, "MEMORY_MB": 1024, "DISK_GB": 2}
 SSD_HOSTS = {"ssd1", "ssd2"}
+DEFAULT_HOSTS = {"hdd1", "hdd2", "rack1"}
+SETTINGS = {
+    # A name apart from nova-scheduler's, so that the row in `services` can only be ours.
+    "DEFAULT": {"host": "ours", "debug": True},
+    "scheduler": {"discover_hosts_in_cells_interval": 1},
+    "router": {"routes": "gpu, ssd", "timeout": 300},
+    "route:gpu": {"resources": "VGPU", "shard": "gpu"},
+    "route:ssd": {"traits": "STORAGE_DISK_SSD", "shard": "ssd"},
+}
 
 
 class Story:
@@ -63,9 +74,49 @@ def story(cloud):
 
 
 def make_shards(nova):
-    stacking = {"shard": "ssd", "conf:ram_weight_multiplier": "-1.0", "conf:cpu_weight_multiplier": "-1.0"}
+    stacking = {"shard": "ssd", "conf:weight_classes": "RAMWeigher", "conf:ram_weight_multiplier": "-1.0"}
     nova.new_aggregate("ssd", SSD_HOSTS, stacking)
     nova.new_aggregate("gpu", ["gpu1"], {"shard": "gpu"})
+
+
+def check_before_the_switch(story, ours, old_timer, stray):
+    """Stock is still the scheduler. `stray` is a plain server that it put on what has become an SSD shard's host."""
+    nova, cloud = story.nova, story.cloud
+    lone = nova.boot(story.gpu, name="lone")
+    story.check_active(lone, also={lone.id: {"gpu1": SMALL, "gpu1_card0": {"VGPU": 1}}})
+    listening = consumers(cloud.transport_url, "scheduler")
+    assert ours.run("config", "check").returncode == 0
+    found = {(row["instance"], row["problem"]): row for row in ours.rows("nova", "check", status=1)}
+    assert found.keys() == {(stray.id, "routes_away"), (lone.id, "cannot_evacuate")}
+    assert found[stray.id, "routes_away"]["detail"] == "it is in the shard ssd, and its route leads to default"
+
+    [moving] = ours.rows("explain", "--instance", old_timer.id)
+    assert (moving["shard"], [best["host"] for best in moving["best"]]) == ("ssd", [*SSD_HOSTS - {old_timer.host}])
+    [booting] = ours.rows("explain", "--flavor", story.gpu, "--project", PROJECT)
+    assert (booting["route"], booting["best"][0]["host"]) == ("gpu", "gpu1")
+
+    assert consumers(cloud.transport_url, "scheduler") == listening
+    assert "ours" not in nova.services("nova-scheduler")
+    story.delete(lone)
+
+
+def a_trial_stays_off_the_queue(cloud):
+    # With another exchange it would still share the queue.
+    done = trial_router(cloud, cloud.folder, control_exchange="trial")
+    assert done.returncode == 2
+    assert "a nova-scheduler" in done.stderr
+
+
+def side_jobs(cloud):
+    eventually(lambda: cloud.compute.services("nova-scheduler").get("ours", {}).get("state") == "up")
+
+    def cell_of_gpu1():
+        query = "SELECT name FROM host_mappings JOIN cell_mappings AS c ON c.id = cell_id WHERE host = 'gpu1'"
+        with cloud.connect("api") as api:
+            return api.exec_driver_sql(query).scalar()
+
+    cloud.manage("cell_v2", "delete_host", "--cell_uuid", uuid_of("cell2"), "--host", "gpu1")
+    assert eventually(cell_of_gpu1) == "cell2"
 
 
 def cut_over_under_load(story, old, new):
@@ -93,7 +144,14 @@ def cut_over_under_load(story, old, new):
 
 def boots(story):
     nova = story.nova
-    story.check_active(*nova.boot_many(story.small, 3))
+    # The default shard spreads, and the SSD shard stacks.
+    spread = nova.boot_many(story.small, 3)
+    assert len({server.node for server in spread}) == 3
+    assert {server.host for server in spread} <= DEFAULT_HOSTS
+    story.check_active(*spread)
+    stacked = nova.boot_many(story.ssd_small, 3)
+    assert {server.host for server in stacked} == {"ssd1"}
+    story.check_active(*stacked)
 
     with_gpu = nova.boot(story.gpu)
     assert with_gpu.host == "gpu1"
@@ -113,6 +171,12 @@ def groups(story):
     assert {member.host for member in members} == SSD_HOSTS
     story.check_active(*members)
     story.check_refused(nova.boot(story.ssd_small, hints=apart))
+
+    apart = {"group": nova.new_group("anti-affinity")}
+    with ThreadPoolExecutor() as pool:
+        members = list(pool.map(lambda _: nova.boot(story.small, hints=apart), DEFAULT_HOSTS))
+    assert {member.host for member in members} == DEFAULT_HOSTS
+    story.check_active(*members)
 
     together = {"group": nova.new_group("affinity")}
     members = [*nova.boot_many(story.small, 2, hints=together), nova.boot(story.small, hints=together)]
@@ -136,6 +200,19 @@ def moves(story, server):
     assert {moved.host, reverted.host} == SSD_HOSTS
     story.check_active(moved, size=LARGE)
     return moved
+
+
+def a_stray_keeps_its_shard_until_it_is_resized(story, stray):
+    nova = story.nova
+    migrated = nova.migrate(stray)
+    assert migrated.host == "ssd2"
+    migration = story.check_moving(stray, migrated, SMALL, SMALL)
+    story.check_active(nova.confirm(migrated), also={migration: None})
+
+    resized = nova.resize(migrated, nova.new_flavor(vcpus=2, ram=1024, disk=2))
+    assert resized.host in {"hdd1", "hdd2"}
+    migration = story.check_moving(migrated, resized, SMALL, LARGE)
+    story.check_active(nova.confirm(resized), size=LARGE, also={migration: None})
 
 
 def rebuild_and_shelve(story, server):
@@ -166,18 +243,36 @@ def evacuate(story, server):
     story.check_active(evacuated, size=LARGE)
 
 
-@pytest.mark.timeout(400)
-def test_the_lives_of_servers(story, scheduler):
-    with stock_scheduler(story.cloud) as stock:
-        old_timer = story.nova.boot(story.ssd_small)
-        story.check_active(old_timer)
-        make_shards(story.nova)
-        cut_over_under_load(story, stock, scheduler)
+@pytest.fixture
+def ours(cloud):
+    scheduler = Shardsched(cloud, settings=SETTINGS)
+    yield scheduler
+    scheduler.stop()
 
+
+@pytest.mark.timeout(1200)
+def test_the_lives_of_servers(story, ours):
+    cloud, nova = story.cloud, story.nova
+    # As most clouds have it, and as it drops the calls that reach it while it stops.
+    with stock_scheduler(cloud, settings={"oslo_messaging_rabbit": {"use_queue_manager": False}}) as stock:
+        old_timer, stray = nova.boot(story.ssd_small, host="ssd1"), nova.boot(story.small, host="ssd1")
+        story.check_active(old_timer, stray)
+        make_shards(nova)
+        a_trial_stays_off_the_queue(cloud)
+        check_before_the_switch(story, ours, old_timer, stray)
+        cut_over_under_load(story, stock, ours)
+
+        assert consumers(cloud.transport_url, "scheduler") == 1
+        side_jobs(cloud)
         boots(story)
         groups(story)
+        a_stray_keeps_its_shard_until_it_is_resized(story, stray)
         evacuate(story, rebuild_and_shelve(story, moves(story, old_timer)))
+        assert ours.run("audit").returncode == 0
 
-        cut_over_under_load(story, scheduler, stock)
-    story.delete(*story.nova.servers())
+        cut_over_under_load(story, ours, stock)
+    story.delete(*nova.servers())
     assert story.expected == {}
+    kept = ours.log.read_text() + ours.ledger_text()
+    assert [secret for secret in (TOKEN, *cloud.cell_transport_urls.values()) if secret in kept] == []
+    assert "Traceback" not in kept

@@ -23,8 +23,7 @@ class MetricsFilter(Filter):
         return request.terms is not None and bool(self._names)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        mask: Mask = np.isfinite([hosts.gauge(METRIC + name, math.nan) for name in self._names]).all(axis=0)
-        return mask
+        return np.isfinite(sum((hosts.gauge(METRIC + name, math.nan) for name in self._names), np.zeros(len(hosts))))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"none reports all of the metrics {', '.join(self._names)}"

@@ -1,0 +1,151 @@
+"""nova-scheduler and shardsched on the same fleet in one run, with Nova's own client and real claims in Placement.
+
+It needs Nova and Placement installed beside shardsched, as in tox's `nova` environment.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from rig import describe_machine
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "nova"))
+
+from harness.servers import MariaDB, RabbitMQ
+from stack.fleet import like_hosts
+from stack.ours import Shardsched
+from stack.rpc import SchedulerClient, request_spec
+from stack.schedulers import stock_scheduler
+from stack.seeded import SeededFleet
+
+# By the number of hosts: how many times stock's requests a second, and how many times lower a median latency.
+TARGETS = {1000: (30, 15), 10_000: (100, 50)}
+PROCESSES = 2
+# Enough to keep each busy. With more, stock's calls at 10,000 hosts wait until they time out.
+STOCK_CALLERS, OUR_CALLERS = 4, 64
+FEWEST_TIMED_ALONE, MOST_TIMED_ALONE = 5, 200
+
+
+class Figures(NamedTuple):
+    median_ms: float
+    per_second: float
+    requests: int
+
+
+class Caller:
+    def __init__(self, client):
+        self._client = client
+        self.booked = {}
+
+    def boot(self, spec=None):
+        """Returns the seconds that the call took. A refusal ends the benchmark."""
+        spec = spec or request_spec()
+        started = time.perf_counter()
+        [[chosen, *_]] = self._client.select(spec)
+        took = time.perf_counter() - started
+        self.booked[spec.instance_uuid] = chosen.compute_node_uuid
+        return took
+
+
+def median_ms(caller, seconds):
+    until, timings = time.monotonic() + seconds, []
+    while len(timings) < FEWEST_TIMED_ALONE or (time.monotonic() < until and len(timings) < MOST_TIMED_ALONE):
+        timings.append(caller.boot())
+    return 1000 * statistics.median(timings)
+
+
+def per_second(caller, callers, seconds, most):
+    """Callers stop asking after `seconds` or `most` requests. Each one's rate counts up to its last answer."""
+    specs = [request_spec() for _ in range(most)]
+    turns, started = itertools.count(), time.monotonic()
+
+    def keep_booting(_):
+        answered = 0
+        while time.monotonic() < started + seconds and (turn := next(turns)) < most:
+            caller.boot(specs[turn])
+            answered += 1
+        return answered / (time.monotonic() - started)
+
+    with ThreadPoolExecutor(callers) as pool:
+        return sum(pool.map(keep_booting, range(callers)))
+
+
+def settle_up(fleet, booked):
+    """Check that Placement holds each request on the host that was answered, then free them all for the next run."""
+    held = (
+        "SELECT DISTINCT consumer_id, p.uuid FROM allocations JOIN resource_providers p ON p.id = resource_provider_id"
+    )
+    with fleet.connect("placement") as placement:
+        claims = placement.exec_driver_sql(f"{held} WHERE consumer_id IN %s", (list(booked),)).all()
+        if sorted(map(tuple, claims)) != sorted(booked.items()):
+            sys.exit("Placement's allocations are not the answers that were given")
+        placement.exec_driver_sql("DELETE FROM allocations WHERE consumer_id IN %s", (list(booked),))
+        placement.exec_driver_sql("DELETE FROM consumers WHERE uuid IN %s", (list(booked),))
+
+
+def measure(fleet, client, hosts, callers, seconds):
+    caller = Caller(client)
+    # Each process's first request fills its caches.
+    with ThreadPoolExecutor(PROCESSES) as pool:
+        list(pool.map(lambda _: caller.boot(), range(PROCESSES)))
+    latency = median_ms(caller, seconds / 2)
+    # The emptiest hosts have room for 32 and the fullest for 16, so nothing is refused.
+    rate = per_second(caller, callers, seconds, most=min(4000, 10 * len(hosts)))
+    settle_up(fleet, caller.booked)
+    return Figures(latency, rate, len(caller.booked))
+
+
+def compare(fleet, count, seconds):
+    hosts = like_hosts(count)
+    fleet.seed(hosts)
+    with SchedulerClient(fleet) as client:
+        with stock_scheduler(fleet, workers=PROCESSES):
+            # As computes do. Otherwise stock would query each host's instances for every request.
+            client.announce(hosts)
+            stock = measure(fleet, client, hosts, STOCK_CALLERS, seconds)
+        with Shardsched(fleet):
+            ours = measure(fleet, client, hosts, OUR_CALLERS, seconds)
+    return stock, ours
+
+
+def report(count, stock, ours):
+    print(f"\n{count:,} hosts{'stock':>{30 - len(f'{count:,} hosts')}}{'shardsched':>12}{'ratio':>9}  target")
+    rows = (
+        ("requests a second", stock.per_second, ours.per_second, ours.per_second / stock.per_second),
+        ("median latency, ms", stock.median_ms, ours.median_ms, stock.median_ms / ours.median_ms),
+    )
+    for (name, theirs, own, ratio), target in zip(rows, TARGETS.get(count, (None, None)), strict=True):
+        verdict = "-" if target is None else f"{target}x: {'met' if ratio >= target else 'MISSED'}"
+        print(f"{name:<20}{theirs:>10.2f}{own:>12.2f}{ratio:>8.1f}x  {verdict}")
+    print(f"{'claims verified':<20}{stock.requests:>10}{ours.requests:>12}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--hosts", type=int, nargs="+", default=list(TARGETS), help="fleet sizes (default: %(default)s)"
+    )
+    parser.add_argument("--seconds", type=float, default=15, help="of load on each scheduler (default: %(default)s)")
+    args = parser.parse_args()
+    print(f"{describe_machine()}, load {os.getloadavg()[0]:.1f}")
+    print(f"{PROCESSES} processes each of nova-scheduler and Placement; one router and one worker of shardsched")
+    print(f"Latency with one caller; rate with {STOCK_CALLERS} callers for stock and {OUR_CALLERS} for shardsched")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RabbitMQ(durable=True) as broker,
+        MariaDB(durable=True) as database,
+        SeededFleet(folder, broker, database, placement_workers=PROCESSES) as fleet,
+    ):
+        for count in args.hosts:
+            report(count, *compare(fleet, count, args.seconds))
+
+
+if __name__ == "__main__":
+    main()

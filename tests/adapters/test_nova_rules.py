@@ -1,0 +1,217 @@
+"""What the comparison with Nova cannot show: refusals, several instances, holds, and what is kept out."""
+
+import json
+
+import msgspec
+import pytest
+from shardsched.adapters.nova import node_facts
+from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
+from shardsched.adapters.nova.spec import translate
+from shardsched.adapters.nova.spec_cloud import NamedNode, Overview, Refusal, Switches, Unsupported
+from shardsched.api.decision import Refused
+from shardsched.api.errors import InvalidInput
+from shardsched.api.fleet import Delta, Node, Usage
+from shardsched.api.inventory import Resource
+from shardsched.api.request import Request
+from shardsched.api.validation import parse_request
+from shardsched.conf import loading, rules
+from shardsched.engine.cycle import Engine
+from shardsched.engine.table import HostTable
+
+ROW = dict.fromkeys(node_facts.COLUMNS) | {
+    "vcpus": 8,
+    "memory_mb": 8192,
+    "free_ram_mb": 8192,
+    "cpu_allocation_ratio": 1,
+}
+STOCK = {"VCPU": Resource(8), "MEMORY_MB": Resource(8192)}
+
+
+def wrapped(**fields):
+    return {"nova_object.name": "Object", "nova_object.data": fields}
+
+
+def spec(extra_specs=None, **fields):
+    return read_spec(wrapped(flavor=wrapped(vcpus=1, memory_mb=1024, extra_specs=extra_specs), **fields))
+
+
+class Cloud:
+    """Nodes named HOST or HOST/NODE, each with the columns in which it differs."""
+
+    def __init__(self, folder, rows, config="", residents=None):
+        (folder / "rules.conf").write_text(f"[filter_scheduler]\n{config}")
+        settings = loading.load([str(folder / "rules.conf")], [str(folder)]).settings
+        self.residents, self.hosts = residents or {}, HostTable()
+        nodes, usage = [], {}
+        for number, (name, columns) in enumerate(rows.items()):
+            row, host = ROW | columns, name.partition("/")[0]
+            facts = node_facts.attributes(row, member_of=())
+            nodes.append(Node(number, host, STOCK, name=name, uuid=name, attributes=facts))
+            usage[number] = Usage(gauges=node_facts.gauges(row, allocated={}, consumers=0))
+        self.hosts.apply(Delta(tuple(nodes), usage))
+        self.engine = Engine("default", self.hosts, rules.resolve(settings.rules, "default", ()).rules)
+
+    def overview(self):
+        return Overview(off_root_classes=frozenset({"VGPU"}))
+
+    def nodes_named(self, host, node):
+        return [NamedNode(each.host, each.name, each.uuid) for each in self.hosts.nodes if each.host == host]
+
+    def hosts_of(self, instances):
+        return {instance: host for instance, host in self.residents.items() if instance in instances}
+
+    def translate(self, asked, count=1, request_id="req", **switches):
+        uuids = [f"vm{number}" for number in range(count)]
+        return translate(asked, uuids, request_id=request_id, cloud=self, switches=Switches(**switches))
+
+    def place(self, translation):
+        outcome = self.engine.decide(translation.request)
+        return outcome if isinstance(outcome, Refused) else [pick.node.name for pick in outcome.picks]
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    return lambda *arguments, **more: Cloud(tmp_path, *arguments, **more)
+
+
+@pytest.mark.parametrize(
+    ("asked", "named"),
+    [
+        (spec(numa_topology=wrapped(cells=[wrapped(id=0)])), "NUMATopologyFilter"),
+        (spec({"hw:cpu_policy": "dedicated"}), "NUMATopologyFilter"),
+        (spec({"resources:PCPU": "2"}, force_hosts=["a"]), "NUMATopologyFilter"),
+        (spec(pci_requests=wrapped(requests=[wrapped(count=1)])), "PciPassthroughFilter"),
+        (spec({"shardsched:spread": "rack"}), "shardsched:spread"),
+        (spec(scheduler_hints={"shardsched:near": ["a"]}), "shardsched:near"),
+        (spec(instance_group=wrapped(policy="sociable")), "sociable"),
+        (spec(requested_networks=wrapped(objects=[wrapped(network_id="net")])), "Neutron"),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(cloud, asked, named):
+    with pytest.raises(Unsupported, match=named):
+        cloud({"a": {}}).translate(asked, query_placement_for_routed_network_aggregates=True)
+
+
+def test_a_numa_guest_can_be_rebuilt_on_its_full_host(cloud):
+    full = cloud({"a": {}, "b": {}})
+    assert full.place(full.translate(spec(force_hosts=["a"]), 8)) == ["a"] * 8
+    hints = {"_nova_check_type": ["rebuild"]}
+    rebuild = full.translate(spec(numa_topology=wrapped(cells=[{}]), force_hosts=["a"], scheduler_hints=hints))
+    assert (full.place(rebuild), rebuild.terms.claim, rebuild.allocations(["a"])) == (["a"], "none", [None])
+
+
+@pytest.mark.parametrize("raw", [None, [], wrapped(), wrapped(flavor=wrapped(vcpus="many", memory_mb=1))])
+def test_a_malformed_spec_is_a_refusal(raw):
+    with pytest.raises(Refusal):
+        read_spec(raw)
+    with pytest.raises(Refusal):
+        read_legacy_spec(raw, raw)
+
+
+def test_a_flavor_and_an_image_that_disagree_are_refused(cloud):
+    asked = spec({"hw:tpm_version": "2.0"}, image=wrapped(properties=wrapped(hw_tpm_version="1.2")))
+    with pytest.raises(Refusal, match="hw:tpm_version"):
+        cloud({"a": {}}).translate(asked)
+
+
+def test_the_old_dicts_carry_a_group_and_devices(cloud):
+    old = {"instance_type": {"vcpus": 1, "memory_mb": 1}, "instance_properties": {"uuid": "vm"}, "num_instances": 2}
+    group = {"group_updated": True, "group_policies": ["affinity"], "group_hosts": ["b"], "group_members": []}
+    two = cloud({"a": {}, "b": {}})
+    translation = two.translate(read_legacy_spec(old, group), 0)
+    assert (two.place(translation), translation.terms.claim) == (["b", "b"], "none")
+    old["instance_properties"]["pci_requests"] = '[{"count": 1}]'
+    with pytest.raises(Unsupported):
+        two.translate(read_legacy_spec(old, {}))
+
+
+def test_a_cells_passwords_are_not_kept(cloud):
+    cell = wrapped(uuid="cell1", transport_url="rabbit://u:hunter2@h/", database_connection="mysql://u:hunter2@h/c")
+    translation = cloud({"a": {}}).translate(spec(requested_destination=wrapped(cell=cell)))
+    assert translation.terms.cell == "cell1"
+    assert "hunter2" not in repr(translation)
+
+
+def test_terms_reach_a_worker_but_no_caller_can_set_them(cloud):
+    request = cloud({"a": {}}).translate(spec(force_hosts=["a"])).request
+    sent = msgspec.json.encode(request)
+    assert msgspec.json.decode(sent, type=Request) == request
+    for terms in (json.loads(sent)["terms"], {}, 7):
+        with pytest.raises(InvalidInput, match="unknown field 'terms'"):
+            parse_request({"instances": ["vm"], "resources": {"VCPU": 1}, "terms": terms})
+
+
+def test_a_repeat_is_the_same_id_and_spec_whatever_was_looked_up(cloud):
+    one, asked = cloud({"a": {}}), spec(scheduler_hints={"same_host": ["friend"]})
+    first = one.translate(asked).request.fingerprint
+    one.residents["friend"] = "a"
+    assert one.translate(asked).without(["a"]).request.fingerprint == first
+    assert one.translate(asked, request_id="other").request.fingerprint != first
+    assert one.translate(spec()).request.fingerprint != first
+
+
+def test_each_instance_sees_those_before_it_although_the_compute_has_not(cloud):
+    three = cloud({"a": {}, "b": {}, "c": {"free_ram_mb": 1024}}, "weight_classes = RAMWeigher")
+    assert sorted(three.place(three.translate(spec(), 6))) == ["a"] * 3 + ["b"] * 3
+    busy = cloud({"a": {"stats": '{"io_workload": "6"}'}}, "enabled_filters = IoOpsFilter")
+    assert busy.place(busy.translate(spec(), 3)).funnel[-1].step == "IoOpsFilter"
+    assert busy.place(busy.translate(spec(), 2)) == ["a", "a"]
+
+
+def test_the_instance_limit_goes_by_what_the_compute_reports(cloud):
+    nearly = cloud({"a": {"stats": '{"num_instances": "49"}'}}, "enabled_filters = NumInstancesFilter")
+    assert nearly.engine.decide(nearly.translate(spec()).request).picks[0].instance_limit == 1
+    assert nearly.place(nearly.translate(spec())).funnel[-1].step == "NumInstancesFilter"
+
+
+def test_members_that_only_the_request_knows_of_count_with_its_own_picks(cloud):
+    two = cloud({"a": {}, "b": {}}, residents={"old": "a"})
+    group = wrapped(uuid="g", policy="anti-affinity", members=["old"], _rules={"max_server_per_host": "2"})
+    assert isinstance(two.place(two.translate(spec(instance_group=group), 4)), Refused)
+    assert sorted(two.place(two.translate(spec(instance_group=group), 3))) == ["a", "b", "b"]
+
+
+def test_a_hosts_other_nodes_are_alternates(cloud):
+    ironic = cloud({f"ironic/{number}": {} for number in range(4)})
+    [placement] = ironic.engine.decide(ironic.translate(spec()).request).placements
+    assert (placement.alternates, len(set(placement.nodes))) == (("ironic", "ironic"), 3)
+
+
+def test_instances_get_different_devices_and_no_more_than_there_are(cloud):
+    def provider(parent, resources):
+        stock = {name: {"capacity": amount, "used": 0} for name, amount in resources.items()}
+        return {"parent_provider_uuid": parent, "traits": [], "resources": stock}
+
+    shares = {"a": {"resources": {"VCPU": 1}}}
+    body = {
+        "provider_summaries": {"a": provider(None, {"VCPU": 8}), **{gpu: provider("a", {"VGPU": 1}) for gpu in "xy"}},
+        "allocation_requests": [{"allocations": shares | {gpu: {"resources": {"VGPU": 1}}}} for gpu in "xy"],
+    }
+    two, asked = cloud({"a": {}, "b": {}}), spec({"resources:VGPU": "1"})
+    assert two.place(two.translate(asked)).funnel[-1].step == "providers", "nothing is offered until Placement is asked"
+    assert two.place(two.translate(asked, 3).offered(body)).funnel[-1].step == "providers"
+    pair = two.translate(asked, 2).offered(body)
+    assert pair.allocations(two.place(pair)) == body["allocation_requests"]
+
+
+@pytest.mark.parametrize("query", ["{", '["xor", 1]', '"text"', "[" * 5000, '["not",' * 40 + "1" + "]" * 40])
+def test_a_malformed_query_is_named_and_passes_no_host(cloud, query):
+    one = cloud({"a": {}}, "enabled_filters = JsonFilter")
+    assert "malformed" in one.place(one.translate(spec(scheduler_hints={"query": [query]}))).message
+
+
+def test_a_boot_changes_a_nodes_gauges_and_not_its_facts():
+    stats = {"num_instances": "1", "io_workload": "1", "num_proj_p": "1", "num_vm_building": "1"}
+    after = ROW | {"stats": json.dumps(stats), "free_ram_mb": 1, "vcpus_used": 1, "local_gb_used": 1, "free_disk_gb": 1}
+    assert node_facts.attributes(after, member_of=()) == node_facts.attributes(ROW, member_of=())
+    assert node_facts.gauges(after, allocated={}, consumers=0)["num_io_ops"] == 1
+
+
+def test_novas_weighers_stay_out_of_a_native_explanation(cloud):
+    two = cloud({"a": {}, "b": {}})
+
+    def weighers(request):
+        return {share.weigher for share in two.engine.explain(request).best[0].shares}
+
+    assert weighers(Request(("vm",), {"VCPU": 1})) == {"RAMWeigher", "CPUWeigher", "DiskWeigher"}
+    assert "BuildFailureWeigher" in weighers(two.translate(spec()).request)

@@ -1,0 +1,40 @@
+"""Following a table by the sum of its rows' hashes."""
+
+import random
+
+import pytest
+import sqlalchemy as sa
+
+from shardsched.adapters.nova.mirror.tracking import Copy
+
+THINGS = sa.Table(
+    "things",
+    sa.MetaData(),
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("near", sa.String(8)),
+    sa.Column("far", sa.String(8)),
+    sa.Column("deleted", sa.Integer),
+)
+
+
+@pytest.mark.parametrize("server", ["mariadb", "postgresql"])
+def test_a_copy_follows_any_edits_and_fetches_only_what_changed(server, request):
+    engine = sa.create_engine(request.getfixturevalue(server).new_database(), poolclass=sa.NullPool)
+    THINGS.create(engine)
+    copy = Copy(THINGS.c.id, [THINGS.c.near, THINGS.c.far], THINGS.c.deleted == 0)
+    generator, live = random.Random(1), {}
+    # Some ids share a bucket, and they come in no order.
+    ids = [base + 2039 * step for base in range(1, 6) for step in range(4)]
+    with engine.connect() as connection:
+        for _ in range(150):
+            before = dict(live)
+            for key in generator.sample(ids, generator.randint(0, 4)):
+                connection.execute(THINGS.delete().where(THINGS.c.id == key))
+                live.pop(key, None)
+                if generator.random() < 0.8:
+                    pair, deleted = generator.choice([("x", None), (None, "x"), ("x", "y")]), generator.random() < 0.2
+                    connection.execute(THINGS.insert().values((key, *pair, int(deleted))))
+                    live |= {} if deleted else {key: pair}
+            _, fetched = copy.update(copy.changes(connection))
+            assert {key: (row.near, row.far) for key, row in copy.rows.items()} == live
+            assert {row.id for row in fetched} == {key for key in live if live[key] != before.get(key)}

@@ -1,0 +1,64 @@
+"""Holds in a ledger of our own, where confirming one places its instance."""
+
+import contextlib
+
+import pytest
+import sqlalchemy as sa
+
+from harness.deployments import host, hosts_of, request
+from shardsched.api import ErrorCode, Refused
+from shardsched.api.request import Request
+from shardsched.api.terms import Terms
+from shardsched.router.router import Router
+from shardsched.shards.local import LocalWorkers
+
+
+@pytest.fixture
+def cloud(deploy, database_url):
+    cloud = deploy(database_url)
+    cloud.client.report({"hosts": [host("a", vcpu=2), host("b", vcpu=2)]})
+    settings = cloud.loaded.settings
+    workers = cloud.enter_context(contextlib.closing(LocalWorkers(cloud.ledger, settings)))
+    router = cloud.enter_context(contextlib.closing(Router(settings.router, cloud.ledger, workers)))
+    cloud.hold = lambda asked: router.schedule([asked])[0]
+    return cloud
+
+
+def held(name, *instances, on, vcpu=2):
+    return Request(instances, {"VCPU": vcpu}, name, host=on, terms=Terms())
+
+
+def used(cloud):
+    return {row.name: row.used["VCPU"] for row in cloud.ledger.hosts().items}
+
+
+def test_a_move_takes_both_hosts_until_it_is_confirmed(cloud):
+    cloud.client.schedule(request("vm", vcpu=2, host="a"))
+    move = held("move", "vm", on="b")
+    assert hosts_of(cloud.hold(move)) == hosts_of(cloud.hold(move)) == ["b"]
+    assert (used(cloud), cloud.ledger.hosts_of(["vm"])) == ({"a": 2, "b": 2}, {"vm": "a"})
+    assert isinstance(cloud.client.schedule(request("other")), Refused)
+    assert cloud.ledger.holds.confirm([move]) == cloud.ledger.holds.confirm([move]) == [True]
+    assert (used(cloud), cloud.placed()) == ({"a": 0, "b": 2}, {"vm": "b"})
+    assert hosts_of(cloud.hold(move)) == ["b"]
+    assert cloud.client.schedule(request("vm")).error is ErrorCode.CONFLICT
+    cloud.ledger.holds.drop([move])
+    assert used(cloud) == {"a": 0, "b": 2}
+
+
+def test_a_release_frees_holds_too_and_they_cannot_be_confirmed_after_it(cloud):
+    cloud.client.schedule(request("vm", host="a"))
+    cloud.hold(move := held("move", "vm", on="b"))
+    cloud.client.release(["vm"])
+    assert cloud.ledger.holds.confirm([move]) == [False]
+    assert cloud.hold(move).error is ErrorCode.CONFLICT
+    assert used(cloud) == {"a": 0, "b": 0}
+
+
+def test_a_hold_that_nobody_confirms_expires(cloud):
+    cloud.hold(held("forgotten", "x", "y", on="a", vcpu=1))
+    cloud.hold(held("current", "z", on="b"))
+    with sa.create_engine(cloud.database_url, poolclass=sa.NullPool).begin() as connection:
+        connection.execute(sa.text("UPDATE claims SET expires_at = 1 WHERE request_id = 'forgotten'"))
+    cloud.ledger.tidy("default")
+    assert used(cloud) == {"a": 0, "b": 2}

@@ -1,0 +1,268 @@
+"""Random settings, and random RequestSpecs built with Nova's own objects."""
+
+import json
+import uuid
+
+from nova import objects
+from oslo_serialization import jsonutils
+
+from differential.fleets import DISTROS, FLAVORS, MULTIPLIERS, PROJECTS, SEGMENTS, ZONES
+from differential.neutron import ADDRESSED_PORT, BARE_PORT, FLAT_NETWORK, ROUTED_NETWORK
+from stack.fleet import CELLS, uuid_of
+from stack.rpc import request_spec, server_group
+
+_ALWAYS = ("ComputeFilter", "ServerGroupAffinityFilter", "ServerGroupAntiAffinityFilter")
+# Each other filter's chance of being enabled. Those that remove hosts from every request are rarer.
+_FILTERS = {
+    **dict.fromkeys(("ComputeCapabilitiesFilter", "ImagePropertiesFilter", "JsonFilter"), 0.9),
+    **dict.fromkeys(("SameHostFilter", "DifferentHostFilter", "SimpleCIDRAffinityFilter"), 0.9),
+    **dict.fromkeys(("AggregateImagePropertiesIsolation", "AggregateInstanceExtraSpecsFilter"), 0.6),
+    **dict.fromkeys(("AllHostsFilter", "NUMATopologyFilter", "PciPassthroughFilter"), 0.5),
+    **dict.fromkeys(("AggregateMultiTenancyIsolation", "AggregateTypeAffinityFilter", "IsolatedHostsFilter"), 0.25),
+    **dict.fromkeys(("IoOpsFilter", "AggregateIoOpsFilter", "MetricsFilter"), 0.25),
+    **dict.fromkeys(("NumInstancesFilter", "AggregateNumInstancesFilter"), 0.25),
+}
+_SWITCHES = {
+    "limit_tenants_to_placement_aggregate": 0.25,
+    "placement_aggregate_required_for_tenants": 0.3,
+    "query_placement_for_image_type_support": 0.4,
+    "enable_isolated_aggregate_filtering": 0.3,
+    "image_metadata_prefilter": 0.5,
+    "query_placement_for_routed_network_aggregates": 0.5,
+}
+_IMAGES = [uuid_of(f"image{number}") for number in range(6)]
+_METAL = {f"resources:{name}": "0" for name in ("VCPU", "MEMORY_MB", "DISK_GB")} | {"resources:CUSTOM_METAL": "1"}
+_VULKAN = "HW_GPU_API_VULKAN"
+
+# Each row has a chance, and then the extra specs of which one set is taken.
+_EXTRA_SPECS = [
+    (0.12, [{"trait:CUSTOM_GOLD": "required"}, {"trait:CUSTOM_GOLD": "forbidden"}, {"trait:CUSTOM_GOLD": "maybe"}]),
+    (0.05, [{"trait:HW_CPU_X86_AVX2": "required", "trait:CUSTOM_GOLD": "required"}]),
+    (0.06, [{"resources:CUSTOM_LICENCE": amount} for amount in ("1", "4", "0", "some")] + [{"resources:FOO": "1"}]),
+    (0.05, [{"resources:VCPU": "12"}, {"resources:DISK_GB": "0"}, {"resources:MEMORY_MB": "20000"}]),
+    (
+        0.10,
+        [
+            {"resources:VGPU": "1"},
+            {"resources:VGPU": "2"},
+            {"resources:VGPU": "1", f"trait:{_VULKAN}": "required"},
+            {"resources_gpu:VGPU": "1", f"trait_gpu:{_VULKAN}": "forbidden"},
+            {"resources1:VGPU": "1", "resources2:VGPU": "1", "group_policy": "isolate"},
+            {"resources1:VGPU": "1", "resources2:VGPU": "1", "group_policy": "none"},
+            {"resources1:VGPU": "1", "resources2:VGPU": "1"},
+            {"resources1:VCPU": "2"},
+        ],
+    ),
+    (0.04, [{"accel:device_profile": "fpga"}]),
+    (0.05, [{"hw:virtio_packed_ring": "true"}] * 3 + [{"hw:virtio_packed_ring": "no"}]),
+    (0.04, [{"hw:ephemeral_encryption": "True"} | more for more in ({}, {"hw:ephemeral_encryption_format": "luks"})]),
+    (0.05, [{"hw:sound_model": "virtio"}] * 3 + [{"hw:sound_model": "ac97"}]),
+    (
+        0.05,
+        [
+            {"hw:tpm_version": "2.0"} | more
+            for more in ({}, {"hw:tpm_model": "tpm-crb"}, {"hw:tpm_secret_security": "host"})
+        ],
+    ),
+    (
+        0.05,
+        [{"os:secure_boot": "required"}, {"hw:maxphysaddr_mode": "emulate"}, {"hw:pci_numa_affinity_policy": "socket"}],
+    ),
+    (
+        0.14,
+        [
+            {"capabilities:cpu_info:vendor": "Intel"},
+            {"capabilities:cpu_info:features": "<all-in> aes avx"},
+            {"capabilities:cpu_info:topology:cores": "= 8"},
+            {"capabilities:hypervisor_version": ">= 8000000"},
+            {"capabilities:free_ram_mb": ">= 20000"},
+            {"capabilities:free_disk_mb": "<= 400000"},
+            {"capabilities:stats:io_workload": "<or> 0 <or> 2"},
+            {f"capabilities:num_proj_{PROJECTS[0]}": "<= 3"},
+            {"capabilities:rack": "s!= r1"},
+            {"capabilities:boot_mode": "uefi"},
+            {"hw:maxphysaddr_bits": "42"},
+            {"num_instances": "<= 3"},
+            {"rack": "r2"},
+        ],
+    ),
+    (
+        0.08,
+        [
+            {"disk": "ssd"},
+            *({f"aggregate_instance_extra_specs:{k}": v} for k, v in (("speed", ">= 5"), ("disk", "<in> d"))),
+        ],
+    ),
+]
+_IMAGE_PROPERTIES = [
+    (0.6, [{"os_distro": distro} for distro in DISTROS]),
+    (0.15, [{"hw_boot_menu": "true"}, {"hw_boot_menu": "false"}]),
+    (0.12, [{"hw_disk_bus": "scsi"}, {"hw_vif_model": "e1000"}, {"hw_disk_bus": "scsi", "hw_vif_model": "rtl8139"}]),
+    (0.04, [{"trait:HW_CPU_X86_AVX2": "required"}]),
+    (0.04, [{"hw_firmware_type": "uefi", name: "true"} for name in ("hw_firmware_stateless", "hw_mem_encryption")]),
+    (
+        0.14,
+        [
+            {"hw_architecture": "x86_64"},
+            {"architecture": "amd64", "hypervisor_type": "kvm"},
+            {"img_hv_type": "qemu"},
+            {"hw_vm_mode": "hvm", "img_hv_requested_version": ">=8.0"},
+            {"img_hv_requested_version": ">=9.0"},
+        ],
+    ),
+]
+_QUERIES = [
+    [">=", "$free_ram_mb", 16000],
+    ["and", ["<", "$num_io_ops", 3], [">", "$vcpus_total", 8]],
+    ["or", ["=", "$stats.rack", "r1"], ["in", "$host", "host4", "host5", "host6"]],
+    ["not", ["<=", "$free_disk_mb", 300000]],
+    ["and", ["not", ["=", "$num_instances", 2]], ["=", "$service.disabled", False], [">", "$vcpus_used", 2]],
+    ["=", "$nothing", 1, 1],
+]
+
+
+def settings(dice, hosts):
+    """As {section: {option: value}}."""
+    filters = [*_ALWAYS, *(name for name, chance in _FILTERS.items() if dice.random() < chance)]
+    multipliers = {
+        f"{stem}_weight_multiplier": dice.choice(
+            [0.0, 0.5, 2.0, 4.0, *([] if "aff" in stem or stem == "pci" else [-2.0])]
+        )
+        for stem in MULTIPLIERS
+        if dice.random() < 0.6
+    }
+    # Stock's weigher makes two queries a host, so it is on seldom, and then strongly.
+    multipliers["image_props_weight_multiplier"] = dice.choice([8.0, -8.0, *[0.0] * 10])
+    rules = {
+        "enabled_filters": filters,
+        "max_io_ops_per_host": dice.choice([3, 5]),
+        "max_instances_per_host": dice.choice([5, 6]),
+        "isolated_hosts": [host.name for host in dice.sample(hosts, 7)],
+        "isolated_images": _IMAGES[: dice.choice([0, 1, 2])],
+        "restrict_isolated_hosts_to_isolated_images": dice.random() < 0.7,
+        "image_props_weight_setting": dice.choice([[], ["os_distro=2", "hw_boot_menu=-1"]]),
+    }
+    if dice.random() < 0.1:
+        rules["image_properties_default_architecture"] = "x86_64"
+    if dice.random() < 0.1:
+        rules["aggregate_image_properties_isolation_namespace"] = "os"
+        rules["aggregate_image_properties_isolation_separator"] = "_"
+    metrics = {
+        "weight_multiplier": multipliers.pop("metrics_weight_multiplier", 1.0),
+        "weight_setting": dice.choice([[], ["cpu.percent=-1.0"], ["cpu.percent=1", "cpu.frequency=2.5", "garbled"]]),
+        # Stock fails a request outright if a host that passed lacks a required metric.
+        "required": "MetricsFilter" in filters,
+        "weight_of_unavailable": dice.choice([-10000.0, -20.0]),
+    }
+    switches = {name: dice.random() < chance for name, chance in _SWITCHES.items()}
+    return {"filter_scheduler": rules | multipliers, "metrics": metrics, "scheduler": switches}
+
+
+def call(dice, hosts):
+    """The arguments of select_destinations, as they cross the wire."""
+    spec = request_spec(
+        vcpus=dice.choice([1, 2, 4, 8]),
+        ram=dice.choice([512, 2048, 8192]),
+        disk=dice.choice([0, 20, 25, 150]),
+        flavor=dice.choice(FLAVORS),
+        extra_specs=_METAL if dice.random() < 0.04 else _draw(dice, _EXTRA_SPECS),
+        image_properties=(properties := _draw(dice, _IMAGE_PROPERTIES)),
+        instance_uuid=str(uuid.UUID(int=dice.getrandbits(128))),
+        project_id=dice.choice(PROJECTS),
+        availability_zone=dice.choice([*ZONES, "nova", *[None] * 12]),
+        is_bfv=dice.random() < 0.15,
+        scheduler_hints={},
+    )
+    spec.flavor.ephemeral_gb, spec.flavor.swap = dice.choice([(0, 0), (0, 0), (10, 0), (0, 1500)])
+    spec.image.id, spec.image.disk_format = dice.choice(_IMAGES), dice.choice(["raw", "qcow2", "qcow2"])
+    residents = [(instance.uuid, host) for host in hosts for instance in host.instances]
+    _add_hints(dice, spec, residents)
+    if dice.random() < 0.35:
+        _add_group(dice, spec, residents)
+    if dice.random() < 0.05:
+        return _wire(_as_legacy(spec, properties))
+    _add_destination(dice, spec, hosts)
+    _add_ports(dice, spec)
+    return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [spec.instance_uuid]})
+
+
+def _draw(dice, table):
+    return {key: value for chance, rows in table if dice.random() < chance for key, value in dice.choice(rows).items()}
+
+
+def _add_hints(dice, spec, residents):
+    for hint, count in (("same_host", 10), ("different_host", 6)):
+        if dice.random() < 0.06:
+            spec.scheduler_hints[hint] = [instance for instance, _ in dice.sample(residents, dice.choice([1, count]))]
+    if dice.random() < 0.06:
+        spec.scheduler_hints |= {"build_near_host_ip": ["127.0.1.9"]} | dice.choice([{}, {"cidr": ["/28"]}])
+    if dice.random() < 0.08:
+        spec.scheduler_hints["query"] = [json.dumps(dice.choice(_QUERIES))]
+
+
+def _add_group(dice, spec, residents):
+    policy = dice.choice(["affinity", "anti-affinity", *["soft-affinity", "soft-anti-affinity"] * 2])
+    members = dice.sample(residents, dice.choice([0, 1, 4, 8] if policy == "affinity" else [8, 25]))
+    if members and dice.random() < 0.3:
+        spec.instance_uuid = members[0][0]  # A move.
+    rules = {"max_server_per_host": 2} if policy == "anti-affinity" and dice.random() < 0.3 else {}
+    uuids, hosts = [spec.instance_uuid, *(each for each, _ in members)], sorted({host.name for _, host in members})
+    spec.instance_group = server_group(policy, members=uuids, hosts=hosts, **rules)
+
+
+def _add_destination(dice, spec, hosts):
+    host = hosts[-1] if "resources:CUSTOM_METAL" in spec.flavor.extra_specs else dice.choice(hosts[:-1])
+    node = dice.choice(host.nodes)
+
+    def cell(name):
+        return objects.CellMapping(uuid=uuid_of(name))
+
+    match dice.choice(["move", "cross-cell", "cross-cell", "forced", "requested", "rebuild", *["boot"] * 12]):
+        case "move" | "cross-cell" as kind:
+            spec.ignore_hosts = [each.name.lower() for each in dice.sample(hosts, 3)]
+            spec.requested_destination = objects.Destination(
+                cell=cell(dice.choice(CELLS)), allow_cross_cell_move=kind == "cross-cell"
+            )
+        case "forced":
+            ways = [([host.name], None), ([host.name], [node]), (None, [node]), (["nowhere"], None)]
+            spec.force_hosts, spec.force_nodes = dice.choice(ways)
+        case "requested":
+            spec.requested_destination = objects.Destination(host=host.name, node=dice.choice([node, None]))
+        case "rebuild":
+            spec.force_hosts, spec.force_nodes = [host.name], [node]
+            spec.requested_destination = objects.Destination(cell=cell(host.cell))
+            spec.scheduler_hints["_nova_check_type"] = ["rebuild"]
+        case _ if dice.random() < 0.04:
+            either = ",".join(map(uuid_of, SEGMENTS))
+            spec.requested_destination = objects.Destination(aggregates=[either], forbidden_aggregates={uuid_of("hdd")})
+
+
+def _add_ports(dice, spec):
+    if dice.random() < 0.12:
+        ways = [{"network_id": ROUTED_NETWORK}, {"network_id": FLAT_NETWORK}]
+        ways += [{"port_id": ADDRESSED_PORT}, {"port_id": BARE_PORT}]
+        spec.requested_networks = objects.NetworkRequestList(objects=[objects.NetworkRequest(**dice.choice(ways))])
+    if dice.random() < 0.04:
+        traits = set(dice.choice([[], [_VULKAN]]))
+        spec.requested_resources = [
+            objects.RequestGroup(requester_id=f"port{number}", resources={"VGPU": 1}, required_traits=traits)
+            for number in range(dice.choice([1, 2]))
+        ]
+        if len(spec.requested_resources) == 2 and dice.random() < 0.5:
+            spec.request_level_params = objects.RequestLevelParams(same_subtree=[["port0", "port1"]])
+
+
+def _as_legacy(spec, image_properties):
+    sizes = ("name", "vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs")
+    owner = {name: getattr(spec, name) for name in ("project_id", "user_id", "availability_zone")}
+    request = {
+        "image": {"id": spec.image.id, "disk_format": spec.image.disk_format, "properties": image_properties},
+        "instance_properties": {"uuid": spec.instance_uuid, **owner},
+        "instance_type": {name: getattr(spec.flavor, name) for name in sizes},
+    }
+    # Stock cannot read a group from the dicts: its affinity filter wants a field that they do not fill.
+    return {"request_spec": request, "filter_properties": {"scheduler_hints": spec.scheduler_hints}}
+
+
+def _wire(arguments):
+    return json.loads(jsonutils.dumps(arguments))

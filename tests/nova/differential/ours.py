@@ -1,0 +1,97 @@
+"""shardsched's side: the real configuration, mirror, translation and engine, stopped short of the claim."""
+
+import dataclasses
+import tempfile
+from typing import NamedTuple
+
+import requests
+from shardsched.adapters.nova.mirror.lookups import LedgerCloud
+from shardsched.adapters.nova.mirror.sync import Sync
+from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
+from shardsched.adapters.nova.spec import translate
+from shardsched.adapters.nova.spec_cloud import Networks, Refusal, Switches
+from shardsched.api.fleet import Plan
+from shardsched.conf import loading, rules
+from shardsched.db import migrate
+from shardsched.db.connection import Database
+from shardsched.db.ledger import Ledger
+from shardsched.engine.cycle import Engine
+from shardsched.engine.table import HostTable
+
+from stack.deployment import write_conf
+
+
+class Outcome(NamedTuple):
+    """`ranking` has every node that passes, the chosen one first."""
+
+    ranking: list
+    best_score: float | None
+    why: str
+
+
+class Ours:
+    """A context manager, with a mirror of the fleet as it is now."""
+
+    def __init__(self, fleet, neutron_url):
+        self._fleet = fleet
+        self._url = f"sqlite:///{tempfile.mkdtemp(dir=fleet.folder)}/ledger.sqlite"
+        migrate.sync(self._url)
+        self._database = Database(self._url)
+        self._ledger = Ledger(self._database, mirrored=True)
+        self._networks = Networks(lambda path: _get(neutron_url + path), fleet.placement.get)
+        sync = Sync(self._ledger, self._load({"filter_scheduler": {"image_props_weight_multiplier": 1}}))
+        try:
+            assert not sync.run_pass().dead_cells
+        finally:
+            sync.close()
+        self._hosts = HostTable()
+        self._hosts.apply(self._ledger.view("default").refresh())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._database.close()
+
+    def judge(self, written, calls):
+        settings = self._load(written)
+        engine = Engine("default", self._hosts, rules.resolve(settings.rules, "default", ()).rules)
+        switches = Switches(*(getattr(settings.nova.requests, field.name) for field in dataclasses.fields(Switches)))
+        return [self._judge(engine, switches, call) for call in calls]
+
+    def _judge(self, engine, switches, call):
+        spec = read_spec(call["spec_obj"]) if "spec_obj" in call else read_legacy_spec(**call)
+        context = {"cloud": LedgerCloud(self._ledger), "switches": switches, "networks": self._networks}
+        try:
+            translation = translate(spec, call.get("instance_uuids"), request_id="req", **context)
+        except Refusal as refusal:
+            return Outcome([], None, str(refusal))
+        if translation.query:
+            translation = translation.offered(self._fleet.placement.get(f"/allocation_candidates?{translation.query}"))
+        self._hosts.set_groups(self._ledger.members([translation.request]))
+        trial = engine.explain(translation.request)
+        # Turning each choice down in turn draws out every node that passes.
+        nodes = []
+        while isinstance(plan := engine.decide(translation.request), Plan):
+            engine.withdraw(plan)
+            nodes.append(plan.picks[0].node)
+            translation = translation.without([nodes[-1].uuid])
+        return Outcome([node.name for node in nodes], trial.best[0].score if trial.fits else None, trial.message)
+
+    def _load(self, written):
+        as_text = {
+            section: {name: ",".join(value) if isinstance(value, list) else value for name, value in options.items()}
+            for section, options in written.items()
+        }
+        databases = {
+            "placement_database": {"connection": self._fleet.databases["placement"]},
+            "shardsched_database": {"connection": self._url},
+        }
+        own = write_conf(self._fleet.folder / "differential.conf", databases, as_text)
+        return loading.load([str(self._fleet.nova_conf), str(own)]).settings
+
+
+def _get(url):
+    with requests.Session() as session:
+        session.trust_env = False  # No proxy.
+        return session.get(url, timeout=30).json()

@@ -1,0 +1,149 @@
+"""Nova's own scheduler, stopped short of the claim. It runs by itself, since Nova's configuration is global.
+
+Each line in has settings and calls. Each line out has, for each call, the score of every node that passed, and the
+pre-filters, filters and weighers that made a difference.
+"""
+
+import stack  # noqa: F401  # isort: skip
+
+import json
+import logging
+import sys
+
+import nova.conf
+import oslo_messaging
+from nova import config, context, exception, objects
+from nova.scheduler import manager, request_filter, utils
+
+from stack.clients import TOKEN
+from stack.fleet import PROJECT, USER
+
+CONF = nova.conf.CONF
+
+
+class Weighed(Exception):  # noqa: N818
+    """Carries the outcome out past the code that would claim."""
+
+
+class Scheduler(manager.SchedulerManager):
+    def _select_destinations(self, ctxt, spec, _uuids, allocation_requests, summaries, *_):
+        hosts = list(self._get_all_host_states(ctxt.elevated(), spec, summaries))
+        if allocation_requests is not None:
+            hosts = [host for host in hosts if allocation_requests[host.uuid]]
+        passed = list(self.host_manager.get_filtered_hosts(hosts, spec, 0) or ())
+        scores = {each.obj.nodename: each.weight for each in self.host_manager.get_weighed_hosts(passed, spec)}
+        raise Weighed(scores, self._telling_filters(hosts, passed, spec) + self._telling_weighers(passed, scores, spec))
+
+    def _telling_filters(self, hosts, passed, spec):
+        """Those without which another host would have passed."""
+        host_manager, telling = self.host_manager, []
+        enabled, removed = host_manager.enabled_filters, [host for host in hosts if host not in passed]
+        try:
+            for one in enabled:
+                if type(one).__name__ in self.uncovered:
+                    host_manager.enabled_filters = [other for other in enabled if other is not one]
+                    telling += (
+                        [type(one).__name__] if list(host_manager.get_filtered_hosts(removed, spec) or ()) else []
+                    )
+        finally:
+            host_manager.enabled_filters = enabled
+        return telling
+
+    def _telling_weighers(self, passed, scores, spec):
+        """Those without which none of the winners would have won."""
+        telling = []
+        for weigher in self.host_manager.weighers:
+            if len(passed) > 1 and type(weigher).__name__ in self.uncovered:
+                shares = self.host_manager.weight_handler.get_weighed_objects([weigher], passed, spec)
+                without = {each.obj.nodename: scores[each.obj.nodename] - each.weight for each in shares}
+                telling += [] if _winners(scores) & _winners(without) else [type(weigher).__name__]
+        return telling
+
+    def telling_prefilters(self, ctxt, read_spec):
+        """Those without which Placement would have offered more nodes."""
+
+        def demand(left_out):
+            spec = read_spec()
+            for prefilter in request_filter.ALL_REQUEST_FILTERS:
+                if prefilter is not left_out:
+                    prefilter(ctxt, spec)
+            return utils.resources_from_request_spec(ctxt, spec, self.host_manager)
+
+        def offered(resources):
+            candidates = self.placement_client.get_allocation_candidates(ctxt, resources)[0] or ()
+            return {provider for candidate in candidates for provider in candidate["allocations"]}
+
+        spec, acting = read_spec(), []
+        if utils.request_is_rebuild(spec):
+            return []
+        try:
+            for prefilter in request_filter.ALL_REQUEST_FILTERS:
+                if prefilter.__name__ in self.uncovered and prefilter(ctxt, spec):
+                    before, spec = _constraints(spec), read_spec()
+                    acting += [prefilter] if before != _constraints(spec) else []
+            with_all = offered(demand(None)) if acting else None
+            return [prefilter.__name__ for prefilter in acting if offered(demand(prefilter)) > with_all]
+        except (exception.RequestFilterFailed, exception.NoValidHost):
+            return []
+
+
+def _constraints(spec):
+    destination = spec.requested_destination or objects.Destination()
+    return spec.root_required, spec.root_forbidden, destination.aggregates, destination.forbidden_aggregates
+
+
+def _winners(scores):
+    return {node for node, score in scores.items() if score >= max(scores.values()) - 1e-7}
+
+
+def _judge(scheduler, call):
+    ctxt = context.RequestContext(USER, PROJECT, is_admin=False, roles=["member"], auth_token=TOKEN)
+
+    def read_spec():
+        if "spec_obj" not in call:
+            spec = objects.RequestSpec.from_primitives(ctxt, call["request_spec"], call["filter_properties"])
+            spec.is_bfv = False  # The dicts cannot say, and one pre-filter raises if it is unset.
+            return spec
+        spec = objects.RequestSpec.obj_from_primitive(call["spec_obj"], ctxt)
+        if (destination := spec.requested_destination) and "cell" in destination:
+            destination.cell = scheduler.host_manager.cells[destination.cell.uuid]
+        return spec
+
+    try:
+        scheduler.select_destinations(ctxt, spec_obj=read_spec())
+    except oslo_messaging.ExpectedException:  # NoValidHost, as the RPC server is handed it.
+        scores, telling = {}, []
+    except Weighed as outcome:
+        scores, telling = outcome.args
+    return {"scores": scores, "telling": telling + scheduler.telling_prefilters(ctxt, read_spec)}
+
+
+def _start(settings, instances):
+    for section, options in settings.items():
+        for name, value in options.items():
+            CONF.set_override(name, value, section)
+    scheduler = Scheduler()
+    for host, uuids in instances.items():
+        # What a compute's casts would have told it, which saves a query for each host and request.
+        known = {uuid: objects.Instance(uuid=uuid, image_ref=None) for uuid in uuids}
+        scheduler.host_manager._instance_info[host] = {"instances": known, "updated": True}
+    return scheduler
+
+
+def main():
+    logging.disable(logging.WARNING)
+    objects.register_all()
+    config.parse_args(["stock"], default_config_files=sys.argv[1:])
+    CONF.set_override("track_instance_changes", False, "filter_scheduler")
+    for line in sys.stdin:
+        batch = json.loads(line)
+        scheduler = _start(batch["settings"], batch["instances"])
+        scheduler.uncovered = batch["uncovered"]
+        print(json.dumps([_judge(scheduler, call) for call in batch["calls"]]), flush=True)
+        for section, options in batch["settings"].items():
+            for name in options:
+                CONF.clear_override(name, section)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""One active sync, and waiting for it."""
+
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.deployments import COMMAND, wait_until
+from shardsched.adapters.nova.mirror.service import SyncService
+from shardsched.api import Refused
+from shardsched.db.mirror_state import Deposed, StaleMirror
+from stack.fleet import Host, Instance, uuid_of
+from stack.mirrored import new_uuid, small
+
+VM = uuid_of("vm")
+
+
+def full_host():
+    return [Host("a", resources=small(), instances=[Instance(VM, {"VCPU": 4})])]
+
+
+def soon(seconds=30):
+    return time.monotonic() + seconds
+
+
+def start_sync(mirror, log):
+    options = [part for file in mirror.files for part in ("--config-file", file)]
+    with log.open("w") as output:
+        process = subprocess.Popen([*COMMAND, *options, "nova", "sync"], stdout=output, stderr=output)
+    mirror.callback(process.wait)
+    mirror.callback(process.kill)
+    return process
+
+
+def test_a_sync_that_wakes_deposed_writes_nothing(mirror_of):
+    mirror = mirror_of(full_host())
+    standby = mirror.new_sync()
+    assert not standby.take_over()
+
+    def take_over():
+        mirror.in_ledger("UPDATE mirror SET expires_at = 0")
+        mirror.allocate(VM, {"a": {"VCPU": 2}})
+        standby.run_pass()
+
+    mirror.allocate(VM, {"a": {"VCPU": 3}})
+    with pytest.raises(Deposed):
+        mirror.run_pass(after_reading=take_over)
+    with pytest.raises(Deposed):
+        mirror.run_pass()
+    assert mirror.used() == {"a": 2}
+    # Back in office, it must not trust what it remembers of the ledger.
+    mirror.sql("cell1", "UPDATE services SET disabled = 1")
+    standby.run_pass()
+    standby.step_down()
+    mirror.sql("cell1", "UPDATE services SET disabled = 0")
+    mirror.run_pass()
+    assert (mirror.used(), mirror.hosts()["a"].enabled) == ({"a": 2}, True)
+
+
+def test_a_pass_that_fails_half_way_loses_nothing(mirror_of):
+    mirror = mirror_of(full_host())
+    mirror.delete(VM)
+    with pytest.raises(ZeroDivisionError):
+        mirror.run_pass(after_reading=lambda: 1 / 0)
+    mirror.run_pass()
+    assert mirror.used() == {}
+
+
+def test_a_pass_that_had_begun_does_not_end_the_wait(mirror_of):
+    mirror = mirror_of(full_host())
+    state, waits = mirror.ledger.mirror, []
+    with ThreadPoolExecutor() as pool:
+
+        def begin_waiting():
+            waits.append(pool.submit(state.await_pass, soon()))
+            wait_until(lambda: state.status().wanted, "the wish for a pass")
+
+        mirror.run_pass(after_reading=begin_waiting)
+        with pytest.raises(TimeoutError):
+            waits[0].result(0.2)
+        mirror.run_pass()
+        assert waits[0].result().finished == 3
+
+
+def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):
+    mirror = mirror_of(full_host())
+    mirror.sync.step_down()
+    mirror.delete(VM)
+    request = mirror.request(new_uuid())
+    assert isinstance(mirror.schedule(request), Refused)
+    with pytest.raises(StaleMirror, match=r"is stale, \d+ s old: no `shardsched nova sync` is running"):
+        mirror.ledger.mirror.await_pass(soon(0.1))
+    assert mirror.hosts()["a"].enabled
+    mirror.callback(SyncService(mirror.ledger, mirror.settings).stop)
+    mirror.ledger.mirror.await_pass(soon())
+    assert mirror.hold(request) == "a"
+
+
+def test_a_stale_mirror_names_the_database_that_is_away(quick_mirror_of):
+    mirror = quick_mirror_of(full_host())
+    mirror.sync.step_down()
+    state = mirror.ledger.mirror
+    mirror.callback(SyncService(mirror.ledger, mirror.settings).stop)
+    state.await_pass(soon())
+    mirror.sql("placement", "RENAME TABLE allocations TO away")
+    try:
+        wait_until(lambda: state.status().trouble, "the failure")
+        with pytest.raises(StaleMirror, match=r"is stale.*\[placement_database\]"):
+            state.await_pass(soon(0.1))
+        assert mirror.hosts()["a"].enabled
+    finally:
+        mirror.sql("placement", "RENAME TABLE away TO allocations")
+    assert state.await_pass(soon()).trouble is None
+
+
+def test_a_standby_takes_over_from_a_frozen_process_within_ten_seconds(mirror_on, mariadb, tmp_path):
+    mirror = mirror_on(mariadb.new_database(), full_host(), filled=False)
+    state, log = mirror.ledger.mirror, tmp_path / "sync.log"
+    active = start_sync(mirror, log)
+    state.await_pass(soon(60))
+    mirror.callback(SyncService(mirror.ledger, mirror.settings).stop)
+    active.send_signal(signal.SIGSTOP)
+    mirror.delete(VM)
+    state.await_pass(soon(10))
+    active.send_signal(signal.SIGCONT)
+    wait_until(lambda: "Another sync has taken over" in log.read_text(), "the first to notice")
+    assert mirror.used() == {}
+
+
+def test_the_command_ends_with_a_message_at_an_unknown_schema(quick_mirror_of, tmp_path):
+    mirror = quick_mirror_of(full_host(), filled=False)
+    mirror.sql("cell1", "UPDATE alembic_version SET version_num = CONCAT('new', version_num)")
+    try:
+        assert start_sync(mirror, log := tmp_path / "sync.log").wait(60) == 2
+    finally:
+        mirror.sql("cell1", "UPDATE alembic_version SET version_num = SUBSTRING(version_num, 4)")
+    assert "schema revision 'new" in log.read_text()
+    assert "Traceback" not in log.read_text()

@@ -1,0 +1,156 @@
+"""A mirror of a seeded fleet, whose passes the test runs, and the writes that Nova's own services would make."""
+
+import contextlib
+import time
+import uuid
+
+import sqlalchemy as sa
+
+from shardsched.adapters.nova.mirror.lookups import LedgerCloud
+from shardsched.adapters.nova.mirror.sync import Sync
+from shardsched.api.request import Group, Request
+from shardsched.api.terms import Terms
+from shardsched.cli.wiring import open_ledger
+from shardsched.conf.loading import load
+from shardsched.db.migrate import sync
+from shardsched.router.router import Router
+from shardsched.shards.audit import audit
+from shardsched.shards.local import LocalWorkers
+from stack.deployment import write_conf
+from stack.fleet import PROJECT, USER, uuid_of
+
+
+def small(vcpu=4):
+    return {"VCPU": vcpu, "MEMORY_MB": 8192}
+
+
+def new_uuid():
+    return str(uuid.uuid4())
+
+
+class Mirrored(contextlib.ExitStack):
+    def __init__(self, fleet, folder, ledger_url, settings=None):
+        super().__init__()
+        self.fleet = fleet
+        ours = {
+            "shardsched_database": {"connection": ledger_url},
+            "placement_database": {"connection": fleet.databases["placement"]},
+        }
+        self.files = [str(fleet.nova_conf), str(write_conf(folder / "shardsched.conf", ours, settings or {}))]
+        self.settings = load(self.files).settings
+        sync(ledger_url)
+        self.ledger = self.enter_context(open_ledger(self.settings))
+        self.cloud = LedgerCloud(self.ledger)
+        self.sync = self.new_sync()
+        workers = self.enter_context(contextlib.closing(LocalWorkers(self.ledger, self.settings)))
+        self.router = self.enter_context(contextlib.closing(Router(self.settings.router, self.ledger, workers)))
+
+    def new_sync(self):
+        return self.enter_context(contextlib.closing(Sync(self.ledger, self.settings)))
+
+    def run_pass(self, after_reading=None):
+        """`after_reading` happens when the pass has read the cloud, and has yet to write."""
+        cloud = self.sync._cloud
+        with contextlib.ExitStack() as stack:
+            if after_reading:
+                refresh = cloud.refresh
+                cloud.refresh = lambda **options: (refresh(**options), after_reading())
+                stack.callback(delattr, cloud, "refresh")
+            return self.sync.run_pass()
+
+    def request(self, *instances, vcpu=1, host=None, group=None, **terms):
+        terms = Terms(dead_cells=tuple(self.ledger.mirror.status().dead_cells), **terms)
+        return Request(instances, {"VCPU": vcpu}, f"req-{new_uuid()}", host=host, group=group, terms=terms)
+
+    def schedule(self, request):
+        return self.router.schedule([request], time.monotonic() + 30)[0]
+
+    def hold(self, request):
+        """The host of the first instance."""
+        decision = self.schedule(request)
+        assert hasattr(decision, "placements"), decision
+        return decision.placements[0].host
+
+    def book(self, request):
+        """Hold, claim and confirm, as a router does."""
+        host = self.hold(request)
+        self.allocate(request.instances[0], {host: request.resources})
+        assert self.ledger.holds.confirm([request]) == [True]
+        return host
+
+    def hosts(self):
+        return {row.name: row for row in self.ledger.hosts().items}
+
+    def used(self):
+        return {name: row.used["VCPU"] for name, row in self.hosts().items() if row.used.get("VCPU")}
+
+    def nodes(self, shard="default"):
+        return {node.name: node for node in self.ledger.view(shard).refresh().nodes}
+
+    def gauges(self, name):
+        delta = self.ledger.view("default").refresh()
+        return next(delta.usage[node.id].gauges for node in delta.nodes if node.name == name)
+
+    def members(self, group):
+        request = self.request("anyone", group=group)
+        return self.ledger.members([request])[request.group_key].by_host
+
+    def states(self, instance):
+        """(host, state) for each of its claims."""
+        query = "SELECT host, state FROM claims JOIN nodes ON nodes.id = node_id WHERE instance = :instance"
+        return sorted(map(tuple, self.in_ledger(query, instance=instance)))
+
+    def in_ledger(self, statement, **values):
+        with sa.create_engine(self.settings.database.url, poolclass=sa.NullPool).begin() as connection:
+            result = connection.execute(sa.text(statement), values)
+            return result.all() if result.returns_rows else None
+
+    def expire_holds(self):
+        self.in_ledger("UPDATE claims SET expires_at = 1 WHERE expires_at IS NOT NULL")
+
+    def faults(self):
+        return [found for found in audit(self.ledger, self.settings.rules).findings if found.level == "fault"]
+
+    def sql(self, database, statement, **values):
+        with self.fleet.connect(database) as connection:
+            return connection.execute(sa.text(statement), values).lastrowid
+
+    def allocate(self, consumer, by_provider, **others):
+        """Set the allocations of one consumer, and atomically of `others`, through Placement's API."""
+        body = {}
+        for each, shares in {consumer: by_provider, **others}.items():
+            body[each] = {
+                "allocations": {uuid_of(name): {"resources": amounts} for name, amounts in shares.items()},
+                "consumer_generation": self.fleet.placement.get(f"/allocations/{each}").get("consumer_generation"),
+                "consumer_type": "INSTANCE",
+                "project_id": PROJECT,
+                "user_id": USER,
+            }
+        self.fleet.placement.call("POST", "/allocations", body)
+
+    def run(self, instance, host, task=None, cell="cell1"):
+        """The instance's row, as its compute leaves it."""
+        self.sql(
+            cell,
+            "INSERT INTO instances (uuid, host, node, task_state, project_id, deleted) "
+            "VALUES (:uuid, :host, :host, :task, :project, 0) "
+            "ON DUPLICATE KEY UPDATE host = :host, node = :host, task_state = :task",
+            uuid=instance,
+            host=host,
+            task=task,
+            project=PROJECT,
+        )
+
+    def delete(self, instance, cell="cell1"):
+        self.sql(cell, "UPDATE instances SET deleted = id WHERE uuid = :uuid", uuid=instance)
+        self.fleet.placement.release(instance)
+
+    def group(self, policy, *members):
+        name = new_uuid()
+        key = self.sql("api", "INSERT INTO instance_groups (uuid, project_id) VALUES (:uuid, 'other')", uuid=name)
+        self.sql("api", "INSERT INTO instance_group_policy (group_id, policy) VALUES (:g, :p)", g=key, p=policy)
+        for member in members:
+            self.sql(
+                "api", "INSERT INTO instance_group_member (group_id, instance_uuid) VALUES (:g, :i)", g=key, i=member
+            )
+        return Group(name, policy)

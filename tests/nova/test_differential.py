@@ -1,0 +1,103 @@
+"""On generated cases, the hosts that pass and the best score are those of Nova's own code and real Placement.
+
+CI runs a sample. For the whole: DIFFERENTIAL_CASES=2000 tools/test -e nova -- tests/nova/test_differential.py -s
+"""
+
+import contextlib
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from nova.scheduler import filters, request_filter, weights
+
+from differential import cases, fleets, neutron
+from differential.ours import Ours
+from stack.deployment import environment, write_conf
+
+CASES = int(os.environ.get("DIFFERENTIAL_CASES", "200"))
+CASES_A_FLEET = min(200, CASES // 4)
+CASES_A_CONFIGURATION = 5
+# Each rule must tell in 20 of 2,000 cases. Counting costs more of Placement's time than the case, so it stops there.
+ENOUGH = max(1, CASES // 100)
+
+# The first removes no host by design. Only requests that shardsched refuses by name would make the others act.
+CANNOT_TELL = {"AllHostsFilter", "NUMATopologyFilter", "PciPassthroughFilter", "remote_managed_ports_filter"}
+RULES = {
+    rule.__name__ for rule in (*request_filter.ALL_REQUEST_FILTERS, *filters.all_filters(), *weights.all_weighers())
+} - CANNOT_TELL
+
+
+@pytest.fixture
+def neutron_url():
+    with neutron.serving() as url:
+        yield url
+
+
+@pytest.fixture
+def stock(fleet, neutron_url):
+    service = {"auth_type": "admin_token", "token": "admin", "endpoint": neutron_url, "endpoint_override": neutron_url}
+    log = fleet.folder / "differential-stock.log"
+    conf = write_conf(fleet.folder / "differential-stock.conf", {"neutron": service})
+    command = [sys.executable, "-P", "-m", "differential.stock", fleet.nova_conf, conf]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with log.open("w") as errors, subprocess.Popen(command, env=environment(), stderr=errors, **pipes) as process:
+
+        def judge(**batch):
+            with contextlib.suppress(BrokenPipeError):
+                print(json.dumps(batch), file=process.stdin, flush=True)
+            answer = process.stdout.readline()
+            assert answer, log.read_text()[-4000:]
+            return json.loads(answer)
+
+        try:
+            yield judge
+        finally:
+            process.kill()
+            with fleet.connect("api") as connection:
+                connection.exec_driver_sql("UPDATE cell_mappings SET disabled = 0")
+
+
+def disagreement(theirs, ours):
+    scores = theirs["scores"]
+    if set(ours.ranking) != scores.keys():
+        return f"only stock passes {sorted(scores.keys() - set(ours.ranking))}, only we {set(ours.ranking) - scores.keys()}"
+    # Stock does not weigh a lone host.
+    if len(scores) > 1:
+        best = pytest.approx(max(scores.values()), abs=1e-6, rel=0)
+        if ours.best_score != best or scores[ours.ranking[0]] != best:
+            return f"we score {ours.best_score} and choose {ours.ranking[0]}, and stock scores {scores}"
+    return None
+
+
+@pytest.mark.timeout(100 + CASES)
+def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
+    told, passing, faults = Counter(), [], []
+    report = fleet.folder / "differences.json"
+    for number in range(CASES // CASES_A_FLEET):
+        dice = random.Random(number)
+        hosts = fleets.seed(fleet, dice, number)
+        instances = {host.name: [instance.uuid for instance in host.instances] for host in hosts}
+        with Ours(fleet, neutron_url) as ours:
+            for _ in range(CASES_A_FLEET // CASES_A_CONFIGURATION):
+                settings = cases.settings(dice, hosts)
+                calls = [cases.call(dice, hosts) for _ in range(CASES_A_CONFIGURATION)]
+                uncovered = [rule for rule in RULES if told[rule] < ENOUGH]
+                verdicts = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)
+                for call, theirs, outcome in zip(calls, verdicts, ours.judge(settings, calls), strict=True):
+                    told.update(theirs["telling"])
+                    passing.append(len(theirs["scores"]))
+                    if fault := disagreement(theirs, outcome):
+                        faults.append({"fault": fault, "why": outcome.why, "fleet": number, **settings, **call})
+                        report.write_text(json.dumps(faults))
+        print(f"{len(passing)} cases, {len(faults)} differ; seldom told: { {r: told[r] for r in RULES if told[r] < ENOUGH} }", flush=True)
+
+    choices = sum(count > 1 for count in passing)
+    print(f"{len(passing)} cases: {passing.count(0)} refused, {choices} with a choice, {len(faults)} differ. {told}")
+    assert [fault["fault"] for fault in faults] == [], f"the cases are in {report}"
+    assert len(passing) == CASES
+    assert choices > CASES / 2
+    assert {rule: told[rule] for rule in RULES if told[rule] < ENOUGH} == {}
