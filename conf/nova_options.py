@@ -1,7 +1,7 @@
 """Nova's own options that bear on scheduling, with Nova's names and defaults. They are read only in Nova mode."""
 
 from dataclasses import fields
-from typing import Final
+from typing import Any, Final
 
 from oslo_config import cfg, types
 
@@ -32,7 +32,7 @@ def _in_tree(path: str) -> str:
 
 def _request_opts(*names: str) -> list[cfg.Opt]:
     defaults = {field.name: field.default for field in fields(NovaRequestSettings)}
-    kinds = {bool: types.Boolean(), int: types.Integer(min=1), str: types.String()}
+    kinds: dict[type, Any] = {bool: types.Boolean(), int: types.Integer(min=1), str: types.String()}
     return [cfg.Opt(name, kinds[type(defaults[name])], default=defaults[name]) for name in names]
 
 

@@ -93,8 +93,9 @@ def check(books: Books) -> Iterator[Finding]:
 
 
 def _holdings(connection: sa.Connection) -> list[Holding]:
-    query = sa.select(claims.c.node_id, claims.c.request, claims.c.excused, claims.c.instance)
-    query = query.add_columns(claims.c.charge, claims.c.group_key).order_by(claims.c.instance)
+    claim = claims.c
+    columns = sa.select(claim.node_id, claim.request, claim.excused, claim.instance, claim.charge, claim.group_key)
+    query = columns.order_by(claim.instance)
     shapes: dict[str, Request] = {}
     found: dict[tuple[object, ...], Holding] = {}
     members: set[tuple[str, int]] = set()

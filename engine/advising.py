@@ -46,7 +46,7 @@ class Question(NamedTuple):
         """Touches no table, so any thread may. Raises PluginFailed."""
         name = name_of(self.advisor)
         advice = run(self.advisor, self.advisor.advise, self.request, self.nodes, gives=Advice)
-        if not all(isinstance(score, int | float) and math.isfinite(score) for score in advice.scores.values()):
+        if not all(_is_finite(score) for score in advice.scores.values()):
             raise PluginFailed.blaming(name, ValueError("advise() must give finite scores"))
         heard = counsel.setdefault(name, Heard())
         heard.passed.update(node.host for node in self.nodes if node.host not in advice.rejected)
@@ -79,7 +79,7 @@ class Advised(Filter, Weigher):
         return self._passed
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        counts = Counter(self._heard.rejected.get(hosts.nodes[row].host, "") for row in left.nonzero()[0])
+        counts = Counter(self._heard.rejected.get(hosts.nodes[row].host, "") for row in left.nonzero()[0].tolist())
         return "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(_REASONS_SHOWN))
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
@@ -89,8 +89,12 @@ class Advised(Filter, Weigher):
         return raw
 
     def require_asked(self, hosts: HostTable, request: Request, left: Mask) -> None:
-        if nodes := {(node := hosts.nodes[row]).host: node for row in (left & self._unasked).nonzero()[0]}:
+        if nodes := {(node := hosts.nodes[row]).host: node for row in (left & self._unasked).nonzero()[0].tolist()}:
             raise Unasked(Question(self._advisor, request, tuple(nodes.values())))
+
+
+def _is_finite(score: object) -> bool:
+    return isinstance(score, int | float) and math.isfinite(score)
 
 
 def require_asked(advised: Sequence[Advised], hosts: HostTable, request: Request, left: Mask) -> None:

@@ -173,7 +173,7 @@ class Engine:
         grounds: list[Grounds] = []
         plan = None
         own_steps = [*added.steps, *self._own_steps(request)]
-        proposals = self.lineup.driver and Proposals(self.lineup.driver, self._hosts, request)
+        proposals = Proposals(self.lineup.driver, self._hosts, request) if self.lineup.driver else None
         try:
             for position in range(len(request.instances)):
                 extra = own_steps if position else [*own_steps, *first_steps]

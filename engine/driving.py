@@ -34,8 +34,11 @@ class Proposals:
 
     def propose(self) -> str | None:
         if self._names is None:
-            self._names = iter(self._driver.propose(self._hosts, self._request, lambda: self._fits.copy()))
+            self._names = iter(self._driver.propose(self._hosts, self._request, self._allowed))
         return next(self._names, None)
+
+    def _allowed(self) -> Mask:
+        return self._fits.copy()
 
     def declining(self) -> Ruled:
         return Ruled(self._driver, np.zeros(len(self._hosts), bool), "the driver proposed none of them")

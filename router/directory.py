@@ -55,7 +55,7 @@ class Directory:
 
     @property
     def is_sure(self) -> bool:
-        """False during an outage or a stall of the database and just after it, when good workers' leases have lapsed."""
+        """False during and just after an outage or stall of the database, when good workers' leases have lapsed."""
         return not self.trouble and time.monotonic() - self._trouble_at > LEASE_SECONDS
 
     def live(self, shard: str) -> Sequence[LiveWorker]:

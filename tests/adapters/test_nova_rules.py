@@ -4,6 +4,7 @@ import json
 
 import msgspec
 import pytest
+
 from shardsched.adapters.nova import node_facts
 from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
 from shardsched.adapters.nova.spec import translate

@@ -40,8 +40,9 @@ class Site:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
             command = [
                 browser,
-                *"--headless --disable-gpu --disable-quic --no-first-run --disable-sync --hide-scrollbars".split(),
-                *"--disable-background-networking --disable-component-update --enable-logging=stderr".split(),
+                *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+                "--hide-scrollbars",
+                *["--disable-background-networking", "--disable-component-update", "--enable-logging=stderr"],
                 "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
                 "--no-proxy-server",
                 f"--user-data-dir={profile}",

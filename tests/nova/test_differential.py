@@ -12,10 +12,10 @@ import sys
 from collections import Counter
 
 import pytest
-from nova.scheduler import filters, request_filter, weights
-
 from differential import cases, fleets, neutron
 from differential.ours import Ours
+from nova.scheduler import filters, request_filter, weights
+
 from stack.deployment import environment, write_conf
 
 CASES = int(os.environ.get("DIFFERENTIAL_CASES", "200"))
@@ -64,7 +64,8 @@ def stock(fleet, neutron_url):
 def disagreement(theirs, ours):
     scores = theirs["scores"]
     if set(ours.ranking) != scores.keys():
-        return f"only stock passes {sorted(scores.keys() - set(ours.ranking))}, only we {set(ours.ranking) - scores.keys()}"
+        ranked = set(ours.ranking)
+        return f"only stock passes {sorted(scores.keys() - ranked)}, only we {sorted(ranked - scores.keys())}"
     # Stock does not weigh a lone host.
     if len(scores) > 1:
         best = pytest.approx(max(scores.values()), abs=1e-6, rel=0)
@@ -93,7 +94,8 @@ def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
                     if fault := disagreement(theirs, outcome):
                         faults.append({"fault": fault, "why": outcome.why, "fleet": number, **settings, **call})
                         report.write_text(json.dumps(faults))
-        print(f"{len(passing)} cases, {len(faults)} differ; seldom told: { {r: told[r] for r in RULES if told[r] < ENOUGH} }", flush=True)
+        seldom = {rule: told[rule] for rule in RULES if told[rule] < ENOUGH}
+        print(f"{len(passing)} cases, {len(faults)} differ; seldom told: {seldom}", flush=True)
 
     choices = sum(count > 1 for count in passing)
     print(f"{len(passing)} cases: {passing.count(0)} refused, {choices} with a choice, {len(faults)} differ. {told}")

@@ -71,7 +71,7 @@ def test_with_nova_protocol_the_ledger_places_moves_and_refuses(deploy, transpor
 
 def test_at_the_deadline_a_failure_arrives_as_no_valid_host(deploy, transport_url, conductor):
     deploy(transport_url=transport_url, config="[router]\nnova_protocol = true\ntimeout = 2\n").start_all()
-    with pytest.raises(oslo_messaging.RemoteError, match="No valid host was found. The shard default ") as caught:
+    with pytest.raises(oslo_messaging.RemoteError, match=r"No valid host was found\. The shard default ") as caught:
         select(conductor, spec(), str(uuid.uuid4()))
     assert caught.value.exc_type == "NoValidHost"
 

@@ -59,7 +59,9 @@ def test_calls_beyond_the_bound_are_turned_away_while_the_rest_wait(stage):
 def test_requests_beyond_the_bound_are_turned_away_in_that_shard_alone(stage):
     stage.reload(CONFIG + "max_requests_per_shard = 10\n")
     first, _ = stage.hold(to("sick", "bulk"))
-    decisions = stage.client.schedule_many([to(name, f"bulk-{name}-{n}") for name in ("sick", "well") for n in range(10)])
+    decisions = stage.client.schedule_many(
+        [to(name, f"bulk-{name}-{n}") for name in ("sick", "well") for n in range(10)]
+    )
     assert (outcomes(decisions[:10]), outcomes(decisions[10:])) == ({ErrorCode.OVERLOADED: 10}, {"placed": 10})
     stage.open_gates()
     assert isinstance(first.result(), Placed)

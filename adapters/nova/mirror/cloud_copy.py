@@ -127,8 +127,10 @@ class CloudCopy:
         return Sighting(allocations, membership=membership)
 
     def close(self) -> None:
-        for each in (self._api_source, self._placement_source, *self._cells.values()):
-            each.close()
+        self._api_source.close()
+        self._placement_source.close()
+        for cell in self._cells.values():
+            cell.close()
 
     def _nodes(self, uuid: str) -> Iterator[tuple[CellWatch, CellCopy, Any]]:
         for watch, cell in self._living:

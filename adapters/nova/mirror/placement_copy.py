@@ -69,8 +69,8 @@ class PlacementCopy:
         # An allocation is never updated, only deleted and made anew, and these witnesses are all in one index.
         witnesses = [share.resource_provider_id, share.used]
         self._allocations = Tracker(share.id, list(share)[1:], witnesses=witnesses)
-        pair = sa.type_coerce(_links.c.aggregate_id * sa.literal_column(str(2**32)), sa.BigInteger)
-        pair += _links.c.resource_provider_id
+        high = sa.type_coerce(_links.c.aggregate_id * sa.literal_column(str(2**32)), sa.BigInteger)
+        pair = high + _links.c.resource_provider_id
         self._links = Copy(pair, list(_links.c), witnesses=[])
         self._classes = Copy(_classes.c.id, [_classes.c.name])
         self._aggregates = Copy(_aggregates.c.id, [_aggregates.c.uuid])

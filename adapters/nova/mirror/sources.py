@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Final, NamedTuple, TypeVar
 from urllib.parse import urlparse
 
 import sqlalchemy as sa
@@ -34,7 +34,7 @@ CELL: Final = Schema(
 PLACEMENT: Final = Schema("Placement's database", "resource_providers", ("422ece571366", "a082b8bb98d0"))
 
 _CELL0 = "00000000-0000-0000-0000-000000000000"
-_REVISION = sa.select(sa.column("version_num")).select_from(sa.table("alembic_version"))
+_REVISION = sa.select(sa.column("version_num", sa.String)).select_from(sa.table("alembic_version"))
 
 
 class UnknownSchema(InvalidInput):
@@ -94,7 +94,7 @@ class Source:
     def close(self) -> None:
         self._database.close()
 
-    def _run(self, how: Callable[[Any], T], work: Callable[[sa.Connection], T]) -> T:
+    def _run(self, how: Callable[[Callable[[sa.Connection], T]], T], work: Callable[[sa.Connection], T]) -> T:
         try:
             return how(work)
         except UnknownSchema:

@@ -44,7 +44,7 @@ class Tracker:
     def changes(self, connection: sa.Connection, values: Mapping[str, Any] | None = None) -> Changes:
         """What differs from what was last accepted. The connection must be in a snapshot."""
 
-        def fetch(query: sa.Select[Any]) -> Sequence[Any]:
+        def fetch(query: "sa.Select[*tuple[Any, ...]]") -> Sequence[Any]:
             return connection.execute(query.where(*self._where), values).all()
 
         key, hashed = self._key, _hash(connection.dialect.name, self._witnesses)

@@ -5,6 +5,7 @@ import tempfile
 from typing import NamedTuple
 
 import requests
+
 from shardsched.adapters.nova.mirror.lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import Sync
 from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
@@ -17,7 +18,6 @@ from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.engine.cycle import Engine
 from shardsched.engine.table import HostTable
-
 from stack.deployment import write_conf
 
 

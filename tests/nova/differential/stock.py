@@ -21,7 +21,7 @@ from stack.fleet import PROJECT, USER
 CONF = nova.conf.CONF
 
 
-class Weighed(Exception):  # noqa: N818
+class Weighed(Exception):
     """Carries the outcome out past the code that would claim."""
 
 

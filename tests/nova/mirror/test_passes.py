@@ -228,7 +228,8 @@ def test_a_cell_that_is_silent_from_the_start_does_not_hold_up_the_first_pass(qu
     mirror = quick_mirror_of(two_cells(), filled=False)
     monkeypatch.setattr(cell_watch, "ANSWER_SECONDS", 1.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        with cell2_at(mirror, f"mysql+pymysql://nova:{PASSWORD}@127.0.0.1:{silent.getsockname()[1]}/cell2"):
+        port = silent.getsockname()[1]
+        with cell2_at(mirror, f"mysql+pymysql://nova:{PASSWORD}@127.0.0.1:{port}/cell2"):
             assert (list(mirror.run_pass().dead_cells), mirror.used()) == ([uuid_of("cell2")], {"a": 1})
 
 
