@@ -10,6 +10,7 @@ Path = tuple[str | int, ...]
 
 class ErrorCode(StrEnum):
     NO_VALID_HOST = "no_valid_host"
+    OVER_QUOTA = "over_quota"
     INVALID_REQUEST = "invalid_request"
     CONFLICT = "conflict"
     SHARD_UNAVAILABLE = "shard_unavailable"

@@ -5,6 +5,7 @@ from typing import Final, NamedTuple
 import msgspec
 
 from shardsched.api.decision import Decision, Failed, ShardTrial
+from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
 
 TOPIC: Final = "scheduler"
@@ -33,12 +34,14 @@ class Batch(msgspec.Struct, frozen=True):
     """Requests for one worker, to claim under this `epoch` of its lease and before `deadline` on the database's clock.
 
     No instance is in two of them. `noted` asks for the grounds of each placement, for the history.
+    `quotas` are those of the requests' projects. They are the router's, so they hold whatever a shard's file says.
     """
 
     requests: tuple[Request, ...]
     epoch: int
     deadline: float
     noted: bool = False
+    quotas: Quotas = {}
 
 
 class Answers(msgspec.Struct, frozen=True):

@@ -15,6 +15,7 @@ from shardsched.conf.databases import database_settings
 from shardsched.conf.ini import Block
 from shardsched.conf.problems import Place, Problem
 from shardsched.conf.profiles import no_such_profile
+from shardsched.conf.quotas import QUOTA_PREFIX
 from shardsched.conf.routes import build_routes
 from shardsched.conf.schema import PROFILE_PREFIX, SHARD_PREFIX, bracketed
 from shardsched.conf.sections import Section, merge
@@ -59,6 +60,7 @@ def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> 
     general = _with_defaults(sections.get("DEFAULT", Section()), options.GENERAL)
     router = _with_defaults(sections.get("router", Section()), options.ROUTER)
     router["routes"] = build_routes(sections, problems)
+    router["quotas"] = _quotas(sections, problems, in_nova_mode=novas is not None)
     settings = Settings(
         host=general["host"] or machine,
         transport_url=general["transport_url"],
@@ -104,6 +106,21 @@ def _ledger(name: str, section: Section, problems: list[Problem]) -> DatabaseSet
         if key not in options.DATABASE:
             problems.append(place.warning(f"[{name}] {key} has no effect on shardsched; remove it"))
     return database_settings(section)
+
+
+def _quotas(sections: Mapping[str, Section], problems: list[Problem], *, in_nova_mode: bool) -> dict[str, Any]:
+    quotas = {}
+    for name, section in sections.items():
+        if not name.startswith(QUOTA_PREFIX):
+            continue
+        if in_nova_mode:
+            cause = "is refused in Nova mode, where Nova keeps the quotas; use `openstack quota set`"
+            problems.append(section.place.error(f"{bracketed(name)} {cause}"))
+        elif "limits" not in section.places:
+            problems.append(section.place.error(f"{bracketed(name)} has no limits; add some, as in limits = VCPU:100"))
+        elif limits := section.values.get("limits"):
+            quotas[name.removeprefix(QUOTA_PREFIX)] = limits
+    return quotas
 
 
 def _rules(sections: Mapping[str, Section], problems: list[Problem]) -> RuleSettings:

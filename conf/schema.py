@@ -13,6 +13,7 @@ from shardsched.api.validation import check_shard_name
 from shardsched.conf import libraries, nova_files, nova_options, options
 from shardsched.conf.problems import shown, without_password
 from shardsched.conf.profiles import profile_name
+from shardsched.conf.quotas import QUOTA_OPTIONS, QUOTA_PREFIX, project_name
 from shardsched.conf.values import CheckedOpt
 
 SHARD_PREFIX: Final = "shard:"
@@ -34,6 +35,7 @@ class Schema:
             SHARD_PREFIX: options.per_shard(),
             ROUTE_PREFIX: _route_options(),
             PROFILE_PREFIX: options.per_profile(),
+            QUOTA_PREFIX: QUOTA_OPTIONS,
         }
 
     def section(self, header: str) -> str:
@@ -47,6 +49,8 @@ class Schema:
             return section
         if name and section.startswith(PROFILE_PREFIX):
             return PROFILE_PREFIX + profile_name(name)
+        if name and section.startswith(QUOTA_PREFIX):
+            return QUOTA_PREFIX + project_name(name)
         if name and section.startswith(ROUTE_PREFIX):
             return section
         if section in {*self._fixed, *self._novas, *self._keystoneauth} or section in libraries.messaging_options():
@@ -89,7 +93,8 @@ class Schema:
         # Only the part before the name is compared, or a long name would make every prefix look near.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", self._prefixed, n=1)
         hint = suggestion(header, plain + [prefix + (name or "NAME") for prefix in prefixes])
-        return hint or f"; the sections are {', '.join(self._fixed)}, shard:NAME, route:NAME and profile:NAME"
+        named = "shard:NAME, route:NAME, profile:NAME and quota:PROJECT"
+        return hint or f"; the sections are {', '.join(self._fixed)}, {named}"
 
     def _option_hint(self, section: str, key: str) -> str:
         here = [name for opts in self._option_tables(section) for name in opts]

@@ -35,6 +35,7 @@ class RouterSettings:
     max_requests_per_shard: int = 16_000
     nova_protocol: bool = False
     history_size: int = 100_000
+    quotas: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

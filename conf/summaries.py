@@ -15,11 +15,13 @@ _OWN_AFFAIR = ("max_calls_per_shard", "max_requests_per_shard")
 
 
 def of_router(router: RouterSettings) -> dict[str, str]:
-    plain = (field.name for field in dataclasses.fields(router) if field.name not in ("routes", *_OWN_AFFAIR))
+    apart = ("routes", "quotas", *_OWN_AFFAIR)
+    plain = (field.name for field in dataclasses.fields(router) if field.name not in apart)
     return (
         {name: as_text(name, getattr(router, name)) for name in plain}
         | {"routes": ", ".join(route.name for route in router.routes)}
         | {f"route:{route.name}": _route_text(route) for route in router.routes}
+        | {"quotas": _quotas_text(router.quotas)}
     )
 
 
@@ -51,6 +53,12 @@ def as_text(name: str, value: object) -> str:
 def _route_text(route: Route) -> str:
     profile = f"; profile {route.profile}" if route.profile else ""
     return f"{matches(route)} -> {', '.join(route.shards)}; then {', '.join(route.fallback) or 'none'}{profile}"
+
+
+def _quotas_text(quotas: Mapping[str, Mapping[str, int]]) -> str:
+    """There may be thousands."""
+    ordered = sorted((project, sorted(limits.items())) for project, limits in quotas.items())
+    return f"{len(quotas)} with the digest {_short_hash(repr(ordered))}" if quotas else "none"
 
 
 def _short_hash(text: str) -> str:

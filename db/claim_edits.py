@@ -42,6 +42,7 @@ class Claim(NamedTuple):
     charge: str | None = None
     expires_at: float | None = None
     after_pass: int | None = None
+    tally: str | None = None
 
     @property
     def resources(self) -> Mapping[str, int] | None:

@@ -10,6 +10,7 @@ from shardsched.api.decision import Failed, Placed, Placement
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.fleet import Plan
 from shardsched.api.request import Request
+from shardsched.db import quotas
 from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now
@@ -50,6 +51,7 @@ def rows_for(
         "group_key": request.group_key,
         "group_rule": request.group.rule if request.group else None,
         "excused": excused,
+        "tally": None if request.terms else quotas.tally(request.project, request.resources),
     }
     for instance, (node_id, alternates) in zip(request.instances, places, strict=True):
         yield {"instance": instance, "node_id": node_id, "alternates": encode(alternates), **shared}

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.api.fleet import Members, Pick, Plan, Usage
+from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
-from shardsched.db import changes, claim_rows, groups, node_locks
+from shardsched.db import changes, claim_rows, groups, node_locks, quotas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
 from shardsched.db.node_locks import LockedNode
@@ -28,12 +29,13 @@ _ADVANCE = (
 
 
 class Authority(NamedTuple):
-    """What a worker claims under: its lease, the epoch and the deadline of its work, and the head of its stream."""
+    """What a worker claims under: its lease, its work's epoch and deadline, the head of its stream, and quotas."""
 
     lease: Lease
     epoch: int
     deadline: float
     head: int
+    quotas: Quotas = {}
 
 
 class Verdict(NamedTuple):
@@ -52,13 +54,16 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
     keys = groups.keys_of(plan.request for plan in plans)
     groups.lock(connection, keys)
     members = groups.members(connection, keys)
+    budget = quotas.lock(connection, authority.quotas, [plan.request for plan in plans])
     nodes = node_locks.lock(connection, (pick.node.id for plan in plans for pick in plan.picks))
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
     holds: list[dict[str, Any]] = []
     for plan in plans:
         group = members.get(plan.request.group_key or "")
-        accepted.append(_take(plan, authority.lease.shard, nodes, group))
+        accepted.append(not budget.objection([plan.request]) and _take(plan, authority.lease.shard, nodes, group))
+        if accepted[-1]:
+            budget.spend([plan.request])
         if accepted[-1] and (terms := plan.request.terms):
             excused = terms.forced or bool(terms.own_hosts) or _is_split(plan.request, group)
             holds += claim_rows.hold_rows(plan, authority.deadline, excused=excused)

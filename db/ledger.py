@@ -12,6 +12,7 @@ from shardsched.api.errors import InvalidInput
 from shardsched.api.fleet import Members, Plan
 from shardsched.api.inventory import Aggregate, Inventory, Membership
 from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
+from shardsched.api.quotas import Budget, Quotas
 from shardsched.api.request import Request
 from shardsched.db import (
     adopting,
@@ -24,6 +25,7 @@ from shardsched.db import (
     housekeeping,
     inventory,
     listings,
+    quotas,
     releasing,
 )
 from shardsched.db.connection import Database, chunks
@@ -91,6 +93,10 @@ class Ledger:
         """Where the requests' groups are, by `Request.group_key`."""
         keys = groups.keys_of(requests)
         return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
+
+    def budget(self, limits: Quotas) -> Budget:
+        """What those projects hold, in every shard."""
+        return self._database.read(lambda connection: quotas.read(connection, limits)) if limits else Budget({}, {})
 
     def claim(self, plans: Sequence[Plan], authority: claiming.Authority) -> claiming.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""

@@ -73,7 +73,7 @@ aggregate_metadata = sa.Table(
 # `charge` is what the claim takes of its node, if not what its request asks for. A hold that is not confirmed by
 # `expires_at` lapses. Only a mirror pass numbered above `after_pass` may change one that is confirmed.
 # `request` is the request's shape. `excused` marks an instance that was adopted, or that joined an affinity group
-# which adoption had already split: what it breaks is not the scheduler's fault.
+# which adoption had already split: what it breaks is not the scheduler's fault. For `tally`, see `db.quotas`.
 claims = sa.Table(
     "claims",
     metadata,
@@ -92,6 +92,7 @@ claims = sa.Table(
     sa.Column("charge", Document),
     sa.Column("expires_at", sa.Double),
     sa.Column("after_pass", sa.BigInteger),
+    sa.Column("tally", Name(32), index=True),
     sa.Index("ix_claims_state_node_id", "state", "node_id"),
 )
 

@@ -1,7 +1,8 @@
 """One call's requests on their way through their shards.
 
 They get the answers that they would get if asked one by one, in order. So a request waits for an earlier one that
-may yet come to its shard, or that shares an instance or an affinity group with it. All others travel at once.
+may yet come to its shard, or that shares an instance, an affinity group or the last of a quota with it. All others
+travel at once.
 """
 
 import queue
@@ -27,6 +28,7 @@ class Trip:
     """`shards` are those still to try, and `setbacks` what the earlier ones said.
 
     `undecided` marks a decision that is the router's own failure, reached without a worker's look at the ledger.
+    `short_of_quota` marks a request whose project's quota will not cover all that the call asks for.
     """
 
     request: Request
@@ -35,6 +37,7 @@ class Trip:
     setbacks: list[Refused | Failed] = field(default_factory=list)
     undecided: bool = False
     stops: list[Stop] = field(default_factory=list)
+    short_of_quota: bool = False
 
 
 def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: float, call: str | None) -> None:
@@ -60,13 +63,18 @@ def _ready(unfinished: Sequence[Trip], away: dict[str, list[Trip]]) -> dict[str,
     ready: dict[str, list[Trip]] = {}
     closed = set(away)
     instances: set[str] = set()
-    # For each affinity group, where its earlier requests may yet go.
+    # For each affinity group and each quota, where its earlier requests may yet go.
     group_shards: dict[str | None, set[str]] = {}
+    quota_shards: dict[str | None, set[str]] = {}
     for trip in unfinished:
         request, shard = trip.request, trip.shards[0]
         is_clear = shard not in closed and instances.isdisjoint(request.instances)
         if request.group and request.group.policy == "affinity":
             earlier = group_shards.setdefault(request.group_key, set())
+            is_clear = is_clear and earlier <= {shard}
+            earlier.update(trip.shards)
+        if trip.short_of_quota:
+            earlier = quota_shards.setdefault(request.project, set())
             is_clear = is_clear and earlier <= {shard}
             earlier.update(trip.shards)
         if is_clear:
@@ -85,7 +93,9 @@ def _arrive(trip: Trip, parcel: Parcel, index: int) -> None:
         return
     trip.setbacks.append(setback)
     has_no_worker = setback.error is ErrorCode.SHARD_UNAVAILABLE and not parcel.timed_out
-    if trip.shards[1:] and (answer or has_no_worker):
+    if setback.error is ErrorCode.OVER_QUOTA:
+        trip.decision = setback
+    elif trip.shards[1:] and (answer or has_no_worker):
         trip.shards = trip.shards[1:]
     else:
         trip.decision = summed_up(trip.setbacks)

@@ -9,6 +9,7 @@ from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Decision, Explanation, Failed, Placed, ShardTrial
 from shardsched.api.errors import ErrorCode, SchedulerError
 from shardsched.api.history import Account, ids_of
+from shardsched.api.quotas import binding, over_quota
 from shardsched.api.request import Request
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
@@ -62,6 +63,7 @@ class Router:
             Trip(request, (), itinerary) if isinstance(itinerary, Failed) else Trip(request, itinerary.shards)
             for request, itinerary in zip(requests, itineraries, strict=True)
         ]
+        self._mark_short_of_quota(trips)
         travel(trips, self._dispatcher.submit, deadline, call)
         self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
         seconds = time.monotonic() - started
@@ -97,12 +99,28 @@ class Router:
         others = [trial for trial in heard if trial is not main]
         others += [ShardTrial(failure.shard or "", False, failure.message) for failure in unheard]
         others.sort(key=lambda trial: itinerary.shards.index(trial.shard))
+        main = self._within_quota(request, main)
         message = main.message + self._earlier_answer(request)
         return Explanation(*itinerary, main.shard, main.fits, message, main.funnel, main.best, main.tied, tuple(others))
 
     def close(self) -> None:
         self._dispatcher.close()
         self._recorder.close()
+
+    def _mark_short_of_quota(self, trips: Sequence[Trip]) -> None:
+        if trips[1:] and (limits := binding(self.settings.quotas, (trip.request for trip in trips))):
+            budget = self._ledger.budget(limits)
+            for project in limits:
+                own = [trip for trip in trips if trip.request.project == project]
+                if budget.objection(trip.request for trip in own):
+                    for trip in own:
+                        trip.short_of_quota = True
+
+    def _within_quota(self, request: Request, trial: ShardTrial) -> ShardTrial:
+        if not (objection := self._ledger.budget(binding(self.settings.quotas, [request])).objection([request])):
+            return trial
+        refusal = over_quota(trial.shard, trial.funnel[0].left if trial.funnel else 0, objection)
+        return ShardTrial(trial.shard, False, refusal.message, refusal.funnel, profile=trial.profile)
 
     def _earlier_answer(self, request: Request) -> str:
         [earlier] = self._ledger.recall([request])

@@ -16,6 +16,7 @@ from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Failed
 from shardsched.api.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.api.history import ids_of
+from shardsched.api.quotas import binding
 from shardsched.api.rpc import Batch
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.leases import Leases, LiveWorker
@@ -149,9 +150,8 @@ class ShardQueue:
         slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
         deadline = min(parcel.deadline for parcel in parcels)
         requests = tuple(parcel.requests[index] for parcel, index in slots)
-        batch = Batch(
-            requests, worker.epoch, self._directory.database_time(deadline), self._settings().history_size > 0
-        )
+        settings, due = self._settings(), self._directory.database_time(deadline)
+        batch = Batch(requests, worker.epoch, due, settings.history_size > 0, binding(settings.quotas, requests))
         for parcel in parcels:
             parcel.worker, parcel.flights = worker.name, parcel.flights + 1
         try:

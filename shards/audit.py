@@ -1,10 +1,12 @@
 """The audit: the ledger's own recount, and each shard's rules held against what it holds."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from shardsched.api.fleet import Delta
+from shardsched.api.quotas import Quotas
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.audit import Finding, Holding, ShardState, check
@@ -25,9 +27,9 @@ class AuditReport(msgspec.Struct, frozen=True):
         return sum(finding.level == "fault" for finding in self.findings)
 
 
-def audit(ledger: Ledger, settings: RuleSettings) -> AuditReport:
+def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) -> AuditReport:
     books = ledger.books()
-    findings = list(check(books))
+    findings = [*check(books), *_over_quota(books.holdings, quotas or {})]
     for shard, state in books.shards.items():
         # A mirror does not know what its instances asked for.
         findings += () if ledger.mirrored else _broken_rules(shard, state, books.holdings, settings)
@@ -36,6 +38,20 @@ def audit(ledger: Ledger, settings: RuleSettings) -> AuditReport:
         instances=sum(holding.instances for holding in books.holdings if holding.resources is not None),
         findings=tuple(sorted(findings, key=lambda finding: (finding.level, finding.check, finding.subject))),
     )
+
+
+def _over_quota(holdings: Sequence[Holding], quotas: Quotas) -> Iterator[Finding]:
+    """These are notices: a quota can be lowered below what is placed, and adoption ignores it."""
+    held: dict[str | None, Counter[str]] = {project: Counter() for project in quotas}
+    for holding in holdings:
+        if holding.request.project in held and not holding.request.terms:
+            amounts = {name: amount * holding.instances for name, amount in holding.request.resources.items()}
+            held[holding.request.project].update(amounts)
+    for project, limits in quotas.items():
+        for name, limit in limits.items():
+            if (used := held[project][name]) > limit:
+                message = f"the project {project} holds {used} {name}, and its quota is {limit}"
+                yield Finding("notice", "quota", project, message)
 
 
 def _broken_rules(

@@ -12,6 +12,7 @@ from shardsched.api.decision import Decision, Failed, Placed, Refused, ShardTria
 from shardsched.api.errors import Conflict, PluginFailed, SchedulerError, Unreachable
 from shardsched.api.fleet import Delta, Plan
 from shardsched.api.history import Grounds, encode_note, ids_of
+from shardsched.api.quotas import Budget, over_quota
 from shardsched.api.request import Request
 from shardsched.api.rpc import Answers, Batch, Family
 from shardsched.conf.settings import Settings
@@ -140,7 +141,8 @@ class Worker:
     def _round(self, pending: dict[int, Request], progress: _Progress, attempt: int, results: Counter[str]) -> None:
         batch, answers = progress.batch, progress.answers
         self._prepare(list(pending.values()))
-        outcomes = {index: self._decide(index, progress, attempt) for index in pending}
+        budget = self._ledger.budget(batch.quotas)
+        outcomes = {index: self._decide(index, progress, attempt, budget) for index in pending}
         try:
             committed = self._commit({index: plan for index, plan in outcomes.items() if isinstance(plan, Plan)}, batch)
             unsure: dict[int, Decision | None] = {}
@@ -164,8 +166,10 @@ class Worker:
                 answers[index] = decision
             results["repeated" if isinstance(answer, Placed) else _RESULTS[type(decision)]] += 1
 
-    def _decide(self, index: int, progress: _Progress, attempt: int) -> Plan | Decision:
+    def _decide(self, index: int, progress: _Progress, attempt: int, budget: Budget) -> Plan | Decision:
         request = progress.batch.requests[index]
+        if objection := budget.objection([request]):
+            return over_quota(self.shard, len(self._state.hosts), objection)
         self._metrics.deciding()
         try:
             engine = self._state.engine
@@ -180,6 +184,8 @@ class Worker:
             engine.withdraw(outcome)
             progress.grounds[index] = outcome.grounds
             return Placed(self.shard, outcome.placements)
+        if isinstance(outcome, Plan):
+            budget.spend([request])
         return outcome
 
     def _commit(self, plans: dict[int, Plan], batch: Batch) -> set[int]:
@@ -189,7 +195,7 @@ class Worker:
         state, lease = self._state, self.lease
         committed: set[int] = set()
         try:
-            authority = Authority(lease, batch.epoch, batch.deadline, state.view.head_of(lease.name))
+            authority = Authority(lease, batch.epoch, batch.deadline, state.view.head_of(lease.name), batch.quotas)
             verdict = self._ledger.claim(list(plans.values()), authority)
             committed = {index for index, accepted in zip(plans, verdict.accepted, strict=True) if accepted}
         finally:

@@ -113,7 +113,8 @@ class Deployment(contextlib.ExitStack):
             database.write(lambda connection: connection.execute(statement))
 
     def findings(self):
-        return audit(self.ledger, self.loaded.settings.rules).findings
+        settings = self.loaded.settings
+        return audit(self.ledger, settings.rules, settings.router.quotas).findings
 
     def placed(self):
         """Each instance's host, by the ledger."""

@@ -73,6 +73,7 @@ def upgrade() -> None:
         _column("charge", Document, nullable=True),
         _column("expires_at", sa.Double, nullable=True),
         _column("after_pass", sa.BigInteger, nullable=True),
+        _column("tally", Name(32), nullable=True, index=True),
         sa.Index("ix_claims_state_node_id", "state", "node_id"),
     )
     counters = ("turns", "wanted", "begun", "finished")

@@ -1,0 +1,61 @@
+"""Quotas: the most that a project may hold, in all shards together."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from shardsched.api.decision import FunnelStep, Refused
+from shardsched.api.errors import ErrorCode, quoted
+from shardsched.api.request import Request
+
+# By project, then by resource class.
+Quotas = Mapping[str, Mapping[str, int]]
+
+
+def binding(quotas: Quotas, requests: Iterable[Request]) -> Quotas:
+    """Those of the quotas that limit any of the requests."""
+    if not quotas:
+        return {}
+    return {project: quotas[project] for request in requests if (project := _payer(request)) in quotas}
+
+
+class Budget:
+    """Some projects' limits, and what each holds."""
+
+    def __init__(self, limits: Quotas, used: Mapping[str, Counter[str]]) -> None:
+        self.limits, self.used = limits, used
+
+    def objection(self, requests: Iterable[Request]) -> str | None:
+        """Why the requests may not all be placed, if they may not."""
+        if not self.limits:
+            return None
+        for project, wanted in self._wanted(requests).items():
+            for name, limit in self.limits[project].items():
+                if wanted[name] and (used := self.used[project][name]) + wanted[name] > limit:
+                    return (
+                        f"the project {quoted(project)} holds {used} {name} of its quota of {limit}, "
+                        f"and this needs {wanted[name]} more"
+                    )
+        return None
+
+    def spend(self, requests: Iterable[Request]) -> None:
+        if self.limits:
+            for project, wanted in self._wanted(requests).items():
+                self.used[project].update(wanted)
+
+    def _wanted(self, requests: Iterable[Request]) -> dict[str, Counter[str]]:
+        wanted: dict[str, Counter[str]] = {}
+        for request in requests:
+            if (project := _payer(request)) in self.limits:
+                amounts = {name: amount * len(request.instances) for name, amount in request.resources.items()}
+                wanted.setdefault(project, Counter()).update(amounts)
+        return wanted
+
+
+def over_quota(shard: str, hosts: int, objection: str) -> Refused:
+    funnel = FunnelStep("shard", hosts), FunnelStep("quota", 0)
+    return Refused(shard=shard, error=ErrorCode.OVER_QUOTA, message=objection, funnel=funnel)
+
+
+def _payer(request: Request) -> str:
+    """No project is named ''. A request with terms comes from a system that has quotas of its own."""
+    return "" if request.terms else request.project or ""
