@@ -46,6 +46,10 @@ class Failed(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="status"
         return cls(error.code, str(error), shard)
 
 
+class Underway(Failed, frozen=True):
+    """The request's claims are provisional, so its fate is not known yet. A caller sees a plain Failed."""
+
+
 Decision = Placed | Refused | Failed
 
 

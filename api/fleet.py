@@ -1,7 +1,7 @@
 """What passes between the ledger and the engine: the state of a shard one way, and plans the other."""
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
@@ -121,12 +121,21 @@ class Pick(msgspec.Struct, frozen=True):
     alternates: tuple[Node, ...] = ()
 
 
+class Holder(NamedTuple):
+    """One try of a request whose claims are provisional. `deadline` is on the database's clock."""
+
+    token: str
+    instances: tuple[str, ...]
+    deadline: float
+
+
 class Plan(msgspec.Struct, frozen=True):
     """A pick for each of a request's instances, in order. It is a proposal until the ledger accepts it."""
 
     request: Request
     picks: tuple[Pick, ...]
     grounds: tuple[Grounds, ...] = ()
+    holder: Holder | None = None
 
     @property
     def placements(self) -> tuple[Placement, ...]:

@@ -35,6 +35,7 @@ class Batch(msgspec.Struct, frozen=True):
 
     No instance is in two of them. `noted` asks for the grounds of each placement, for the history.
     `quotas` are those of the requests' projects. They are the router's, so they hold whatever a shard's file says.
+    `deadlines` has each request's own, if they differ. Without `may_wait`, one that must wait for a plugin fails.
     """
 
     requests: tuple[Request, ...]
@@ -42,16 +43,20 @@ class Batch(msgspec.Struct, frozen=True):
     deadline: float
     noted: bool = False
     quotas: Quotas = {}
+    deadlines: tuple[float, ...] = ()
+    may_wait: bool = True
 
 
 class Answers(msgspec.Struct, frozen=True):
     """For each request of a batch: its decision, or None to hand it back for the router to send again.
 
-    `notes` has an encoded `history.Note` for each, if the batch asked for them.
+    `notes` has an encoded `history.Note` for each, if the batch asked for them. `later` has, by index, a ticket for
+    each request that the worker is still busy with. Its method `collect` answers for tickets in the same form.
     """
 
     decisions: list[Decision | None]
     notes: list[bytes] = []
+    later: dict[int, str] = {}
 
 
 class Family(NamedTuple):

@@ -43,6 +43,7 @@ class Claim(NamedTuple):
     expires_at: float | None = None
     after_pass: int | None = None
     tally: str | None = None
+    holder: str | None = None
 
     @property
     def resources(self) -> Mapping[str, int] | None:

@@ -6,7 +6,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
-from shardsched.api.decision import Failed, Placed, Placement
+from shardsched.api.decision import Failed, Placed, Placement, Underway
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.fleet import Plan
 from shardsched.api.request import Request
@@ -15,7 +15,7 @@ from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now
 from shardsched.db.documents import decode_ids, decode_names, encode
-from shardsched.db.schema import claims, nodes, releases
+from shardsched.db.schema import claims, holders, nodes, releases
 
 LATE_COPY_SECONDS: Final = 600
 # How long after its request's deadline a hold may still be confirmed: a claim sent just in time can be slow to land.
@@ -25,7 +25,9 @@ _INSERT = claims.insert()
 _HELD = (
     sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates)
     .add_columns(claims.c.slot, claims.c.alternate_ids, nodes.c.host, nodes.c.shard, nodes.c.uuid)
+    .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("lapsed"))
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+    .outerjoin(holders, claims.c.holder == holders.c.token)
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
 )
 _SETTLED = sa.select(claims.c.fingerprint).where(
@@ -122,9 +124,13 @@ def _earlier_answer(
         return None
     fingerprint = request.fingerprint
     for claim in found:
+        # What has lapsed is about to go, and is no ground for a conflict.
+        if claim.token and (claim.lapsed or claim.fingerprint == fingerprint):
+            message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its fate"
+            return Underway(ErrorCode.UNREACHABLE, message, claim.shard)
         if claim.fingerprint != fingerprint:
             return _conflict(
-                f"{quoted(claim.instance)} is already on {quoted(claim.host)}, "
+                f"{quoted(claim.instance)} is already {'held ' if claim.token else ''}on {quoted(claim.host)}, "
                 f"by the different request {quoted(claim.request_id)}; release it first"
             )
     if len(found) < len(request.instances):

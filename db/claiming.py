@@ -1,5 +1,6 @@
 """The claim transaction, which judges workers' plans."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import sqlalchemy as sa
 from shardsched.api.fleet import Members, Pick, Plan, Usage
 from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
-from shardsched.db import changes, claim_rows, groups, node_locks, quotas
+from shardsched.db import changes, claim_rows, groups, node_locks, provisional, quotas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
 from shardsched.db.node_locks import LockedNode
@@ -77,6 +78,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
             claim_rows.insert(connection, rows)
         if holds:
             claim_rows.insert_holds(connection, holds)
+        provisional.mark(connection, list(itertools.compress(plans, accepted)))
         _advance(connection, authority)
         lease = authority.lease
         changes.append(connection, lease.shard, lease.name, authority.head + 1, changes.Kind.USAGE, changed)

@@ -35,6 +35,7 @@ from shardsched.db.holds import Holds
 from shardsched.db.leases import Leases
 from shardsched.db.mirror_state import MirrorState
 from shardsched.db.processes import Processes
+from shardsched.db.provisional import Provisional
 from shardsched.db.view import ShardView
 
 _THROUGH_NOVA = {
@@ -61,6 +62,7 @@ class Ledger:
         self.history = History(database)
         self.processes = Processes(database)
         self.holds = Holds(database, mirrored=mirrored)
+        self.provisional = Provisional(database)
         self.mirror = MirrorState(database)
 
     def require_own(self, action: str) -> None:
@@ -103,7 +105,7 @@ class Ledger:
         return self._database.write(lambda connection: claiming.commit(connection, plans, authority))
 
     def recall(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
-        """For each request: its earlier placement, its conflict, or None if it is to be decided."""
+        """For each request: its earlier placement, its conflict, Underway, or None if it is to be decided."""
         return self._database.read(lambda connection: claim_rows.recall(connection, requests)) if requests else []
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
@@ -149,6 +151,7 @@ class Ledger:
 
     def tidy(self, shard: str) -> None:
         housekeeping.tidy(self._database, shard)
+        self.provisional.expire()
         if not self.mirrored:
             housekeeping.expire_holds(self._database)
 

@@ -14,7 +14,7 @@ from shardsched.db import aggregates
 from shardsched.db.claim_edits import NO_CHARGE, State, charged
 from shardsched.db.connection import rows_among
 from shardsched.db.documents import Facts, decode_facts, decode_resources, decode_shape, decode_usage
-from shardsched.db.schema import claims, nodes
+from shardsched.db.schema import claims, holders, nodes
 
 
 class ShardSummary(msgspec.Struct):
@@ -65,8 +65,12 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
 
 
 def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Page[Allocation]:
-    """An instance that is moving can have a row for each end, and then has both on one page."""
+    """An instance that is moving can have a row for each end, and then has both on one page.
+
+    A provisional claim has none, since its request may yet be refused.
+    """
     after = (claims.c.instance > (marker or "")) & claims.c.charge.is_distinct_from(NO_CHARGE)
+    after &= ~sa.exists().where(holders.c.token == claims.c.holder)
     columns = (
         claims.c.instance,
         claims.c.slot,

@@ -93,7 +93,17 @@ claims = sa.Table(
     sa.Column("expires_at", sa.Double),
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("tally", Name(32), index=True),
+    sa.Column("holder", Name(32)),
     sa.Index("ix_claims_state_node_id", "state", "node_id"),
+)
+
+# A row for each request whose claims are still provisional. See `provisional`.
+holders = sa.Table(
+    "holders",
+    metadata,
+    sa.Column("token", Name(32), primary_key=True),
+    sa.Column("instances", Document, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
 )
 
 # One row: the lease of the sync that mirrors another system's fleet, and the numbers of its passes.

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from numbers import Real
 
 import numpy as np
 
@@ -37,13 +37,15 @@ class Heard:
 Counsel = dict[str, Heard]
 
 
-class Question(NamedTuple):
+@dataclass(frozen=True)
+class Question:
     advisor: Advisor
     request: Request
     nodes: tuple[Node, ...]
 
-    def ask(self, counsel: Counsel) -> None:
-        """Touches no table, so any thread may. Raises PluginFailed."""
+    def ask(self, counsel: Counsel | None) -> Counsel:
+        """Adds the answer to the counsel. It touches no table, so any thread may. Raises PluginFailed."""
+        counsel = counsel or {}
         name = name_of(self.advisor)
         advice = run(self.advisor, self.advisor.advise, self.request, self.nodes, gives=Advice)
         if not all(_is_finite(score) for score in advice.scores.values()):
@@ -52,6 +54,7 @@ class Question(NamedTuple):
         heard.passed.update(node.host for node in self.nodes if node.host not in advice.rejected)
         heard.rejected.update(advice.rejected)
         heard.scores.update(advice.scores)
+        return counsel
 
 
 class Unasked(Exception):
@@ -94,7 +97,7 @@ class Advised(Filter, Weigher):
 
 
 def _is_finite(score: object) -> bool:
-    return isinstance(score, int | float) and math.isfinite(score)
+    return isinstance(score, Real) and math.isfinite(score)
 
 
 def require_asked(advised: Sequence[Advised], hosts: HostTable, request: Request, left: Mask) -> None:

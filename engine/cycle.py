@@ -67,8 +67,7 @@ class Engine:
         self._watch = watch
         self._shard = shard
         self._hosts = hosts
-        self._rules = rules
-        self.profile = rules.profile
+        self.rules = rules
         self.lineup = Lineup(rules)
         self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
         self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
@@ -93,7 +92,7 @@ class Engine:
         outcome = self._search(request, 0, added)
         if isinstance(outcome, _Miss):
             message = self._refusal(request, outcome).message
-            return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.profile)
+            return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
         self.withdraw(outcome)
         screen, scorer = self._shape_of(request)
         extra = [*added.steps, *self._own_steps(request), *self._first_steps(request, screen), *added.advised]
@@ -101,17 +100,17 @@ class Engine:
         message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
         if driver := self.lineup.driver:
             message += f", and the driver {name_of(driver)} proposes {outcome.picks[0].node.host}"
-            return ShardTrial(self._shard, True, message, funnel, profile=self.profile)
+            return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
         fits = screen.passing(request, extra)
         self._pre_score(request, fits)
         scores = scorer.scores(request, fits, None, added.advised)
         tied = len(best_rows(scores))
-        rows = list(islice(ranked(scores, dice_for(request, self._rules.random_seed, 0)), _HOSTS_EXPLAINED))
+        rows = list(islice(ranked(scores, dice_for(request, self.rules.random_seed, 0)), _HOSTS_EXPLAINED))
         best = tuple(
             Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares)
             for row, shares in zip(rows, scorer.shares(request, fits, rows, added.advised), strict=True)
         )
-        return ShardTrial(self._shard, True, message, funnel, best, tied, self.profile)
+        return ShardTrial(self._shard, True, message, funnel, best, tied, self.rules.profile)
 
     def objections(self, request: Request, node: Node) -> list[str]:
         """The rules that an instance of the request breaks by being on the node, capacity and groups aside."""
@@ -142,14 +141,14 @@ class Engine:
         elif request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
             raise Conflict(disagreement)
         shape = self._shape_of(request)
-        dice = dice_for(request, self._rules.random_seed, attempt)
+        dice = dice_for(request, self.rules.random_seed, attempt)
         first_steps = self._first_steps(request, shape.screen)
         outcome = self._pick_all(request, shape, first_steps, added, dice)
         # Under affinity the first pick binds the rest. If a plugin then stops them, another host may still do.
         given_up: set[str] = set()
         while first_steps and isinstance(outcome, _Miss) and outcome.picked:
             given_up.add(outcome.picked[0].node.host)
-            retry = self._pick_all(request, shape, [*first_steps, NotGivenUp(self._rules, given_up)], added, dice)
+            retry = self._pick_all(request, shape, [*first_steps, NotGivenUp(self.rules, given_up)], added, dice)
             if isinstance(retry, _Miss) and not retry.picked:
                 break
             outcome = retry
@@ -158,13 +157,13 @@ class Engine:
     def _own_steps(self, request: Request) -> list[Filter]:
         """The steps that read what is no part of the request's shape."""
         offers = request.terms.offers if request.terms else None
-        return [] if offers is None else [Offered(self._rules, self._hosts, offers)]
+        return [] if offers is None else [Offered(self.rules, self._hosts, offers)]
 
     def _first_steps(self, request: Request, screen: Screen) -> list[Filter]:
         if request.terms and (request.terms.forced or request.terms.rebuild):
             return []
         together = len(request.instances) > 1 and request.group and request.group.policy == "affinity"
-        return [RoomTogether(self._rules, screen.instance_limits)] if together else []
+        return [RoomTogether(self.rules, screen.instance_limits)] if together else []
 
     def _pick_all(
         self, request: Request, shape: _Shape, first_steps: Sequence[Filter], added: _Added, dice: random.Random
@@ -179,7 +178,7 @@ class Engine:
                 extra = own_steps if position else [*own_steps, *first_steps]
                 workings = Workings() if self.notes_grounds else None
                 order = self._order(request, shape, extra, added.advised, proposals, dice, workings)
-                shortlist = list(islice(order, self._rules.host_subset_size))
+                shortlist = list(islice(order, self.rules.host_subset_size))
                 if not shortlist:
                     return _Miss(
                         position, self._dead_end(request, shape.screen, extra, added.advised, proposals), picks
@@ -254,11 +253,11 @@ class Engine:
         place = attrgetter("id" if request.terms and not request.group else "host")
         taken = {place(pick.node) for pick in picks}
         by_cell: dict[str, list[Node]] = {pick.node.cell: [] for pick in picks}
-        wanted = self._rules.alternates * len(by_cell)
+        wanted = self.rules.alternates * len(by_cell)
         while wanted and (row := next(runners_up, None)) is not None:
             node = self._hosts.nodes[row]
             found = by_cell.get(node.cell)
-            if found is not None and len(found) < self._rules.alternates and place(node) not in taken:
+            if found is not None and len(found) < self.rules.alternates and place(node) not in taken:
                 found.append(node)
                 wanted -= 1
         return tuple(Pick(pick.node, pick.instance_limit, tuple(by_cell[pick.node.cell])) for pick in picks)
@@ -273,7 +272,7 @@ class Engine:
             self._shapes.clear()
 
         def prepare() -> _Shape:
-            screen = Screen(self._hosts, request, steps_for(request, self._rules, self._filters), self._watch)
+            screen = Screen(self._hosts, request, steps_for(request, self.rules, self._filters), self._watch)
             return _Shape(screen, Scorer(self._hosts, request, self._weighers, self._watch))
 
         # The funnel follows the order in which the request lists its resources.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from shardsched.api import plugins
-from shardsched.api.decision import FunnelStep, Refused
 from shardsched.api.errors import PluginFailed
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
@@ -38,6 +37,7 @@ class Lineup:
         self.filters += [each for each in others if isinstance(each, Filter) and each not in self.filters]
         self.weighers += [each for each in others if isinstance(each, Weigher) and each not in self.weighers]
         self.driver: points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
+        self.everyone: list[object] = list(built.values())
         self.queue_orders: list[points.QueueOrder] = having(points.QueueOrder)
         self.pre_filters: list[points.PreFilter] = having(points.PreFilter)
         self.post_filters: list[points.PostFilter] = having(points.PostFilter)
@@ -49,9 +49,26 @@ class Lineup:
         self.binds: list[points.Bind] = having(points.Bind)
         self.observers: list[points.Observer] = having(points.Observer)
         self.follows_picks = bool(self.reserves or self.permits or self.pre_binds or self.binds)
+        # Such plugins act outside the table, so they are spared a repeat of a request that is placed.
+        self.reaches_out = self.follows_picks or bool(self.advisors)
         for name, plugin in zip(rules.plugins, others, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
                 raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
+            if not isinstance(plugin, (Filter, Weigher, *points.OF_PLUGINS)):
+                raise PluginFailed(f"the plugin {name} has no method of an extension point, such as bind()")
+        if rules.driver and not hasattr(self.driver, "propose"):
+            raise PluginFailed(f"the driver {rules.driver} has no method propose()")
+
+    def in_order(self, waiting: Iterable[T], request_of: Callable[[T], Request]) -> list[T]:
+        """The first queue order counts most, and ties stay as they were. Raises PluginFailed."""
+        ordered = list(waiting)
+        for plugin in reversed(self.queue_orders):
+            try:
+                keys = [plugin.queue_key(request_of(each)) for each in ordered]
+                ordered = [ordered[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
+            except Exception as error:
+                raise PluginFailed.blaming(name_of(plugin), error) from error
+        return ordered
 
 
 def name_of(plugin: object) -> str:
@@ -73,12 +90,3 @@ def applying(candidates: Iterable[T], request: Request) -> list[T]:
     return [
         each for each in candidates if not (applies := getattr(each, "applies", None)) or run(each, applies, request)
     ]
-
-
-def rejection(shard: str, plugin: object, request: Request, reason: str) -> Refused:
-    """A refusal by a step that comes after the hosts were picked."""
-    name = name_of(plugin)
-    message = f"{name} turned down the hosts that shard {shard} picked for {request.instances[0]}: {reason}"
-    return Refused(
-        shard=shard, message=message, funnel=(FunnelStep("picked", len(request.instances)), FunnelStep(name, 0))
-    )

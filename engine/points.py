@@ -29,6 +29,10 @@ class Wait:
     seconds: float
     reason: str = "it was not permitted"
 
+    def __post_init__(self) -> None:
+        if not self.seconds >= 0:
+            raise ValueError(f"a wait must be 0 seconds or more, not {self.seconds}")
+
 
 @dataclass(frozen=True, eq=False)
 class Binding:
@@ -122,3 +126,7 @@ class Bind(Protocol):
 class Observer(Protocol):
     def observe(self, request: Request, decision: Decision) -> None:
         """Is told of each answer afterwards, on copies. Collectors in the plugin's `metrics` appear in /metrics."""
+
+
+# Those that a plugin listed in `plugins` can take part in.
+OF_PLUGINS = (QueueOrder, PreFilter, PostFilter, PreScore, Reserve, Advisor, Permit, PreBind, Bind, Observer)

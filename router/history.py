@@ -49,7 +49,7 @@ class Recorder:
                 request.project,
                 now,
                 seconds,
-                itinerary if isinstance(itinerary, Itinerary) else (None, "it could not be routed", ()),
+                itinerary[:3] if isinstance(itinerary, Itinerary) else (None, "it could not be routed", ()),
                 trip.stops,
                 trip.decision,
             )

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 
 from shardsched.api.decision import Decision, Failed
 from shardsched.api.request import Request
+from shardsched.db.leases import LiveWorker
 
 
 @dataclass(eq=False)
 class Parcel:
     """One call's requests for one shard, which are decided in order. `deadline` is on the monotonic clock.
 
-    When `done` is called, each request has an answer, or else `failure` says why some have none.
+    When `done` is called, each request has an answer or a ticket, or else `failure` says why some have neither.
+    `later` has the tickets, each with the worker that kept the request. A parcel that is submitted with tickets, all of
+    one worker, fetches their answers. It is done once it has any, and a request that the worker gave up has nothing.
     `call` is the token by which the caller can cancel it.
     `timed_out` records that a worker was sent them and never answered.
     The fields from `worker` on are for the history: `notes` has who answered each request, and that worker's note.
@@ -23,6 +26,7 @@ class Parcel:
     done: Callable[["Parcel"], None]
     call: str | None = None
     answers: dict[int, Decision] = field(default_factory=dict)
+    later: dict[int, tuple[LiveWorker, str]] = field(default_factory=dict)
     failure: Failed | None = None
     timed_out: bool = False
     last_trouble: str | None = None
@@ -35,4 +39,4 @@ class Parcel:
         return self.notes.get(index) or (self.worker, self.flights, b"")
 
     def unanswered(self) -> list[int]:
-        return [index for index in range(len(self.requests)) if index not in self.answers]
+        return [index for index in range(len(self.requests)) if index not in self.answers and index not in self.later]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from shardsched.api.batching import leading_batch
-from shardsched.api.decision import Decision, Explanation, Failed, Placed, ShardTrial
+from shardsched.api.decision import Decision, Explanation, Failed, Placed, ShardTrial, Underway
 from shardsched.api.errors import ErrorCode, SchedulerError
 from shardsched.api.history import Account, ids_of
 from shardsched.api.quotas import binding, over_quota
@@ -60,7 +60,9 @@ class Router:
         deadline = deadline or started + self.settings.timeout
         itineraries = self._routing.itineraries(requests)
         trips = [
-            Trip(request, (), itinerary) if isinstance(itinerary, Failed) else Trip(request, itinerary.shards)
+            Trip(request, (), itinerary)
+            if isinstance(itinerary, Failed)
+            else Trip(itinerary.applied_to(request), itinerary.shards)
             for request, itinerary in zip(requests, itineraries, strict=True)
         ]
         self._mark_short_of_quota(trips)
@@ -84,7 +86,7 @@ class Router:
         heard: list[ShardTrial] = []
         unheard: list[Failed] = []
         for shard in itinerary.shards:
-            trial = self._dispatcher.explain(shard, request, deadline)
+            trial = self._dispatcher.explain(shard, itinerary.applied_to(request), deadline)
             if isinstance(trial, ShardTrial):
                 heard.append(trial)
                 if trial.fits:
@@ -101,7 +103,8 @@ class Router:
         others.sort(key=lambda trial: itinerary.shards.index(trial.shard))
         main = self._within_quota(request, main)
         message = main.message + self._earlier_answer(request)
-        return Explanation(*itinerary, main.shard, main.fits, message, main.funnel, main.best, main.tied, tuple(others))
+        verdict = main.shard, main.fits, message, main.funnel, main.best, main.tied
+        return Explanation(itinerary.route, itinerary.reason, itinerary.shards, *verdict, tuple(others), main.profile)
 
     def close(self) -> None:
         self._dispatcher.close()
@@ -126,6 +129,8 @@ class Router:
         [earlier] = self._ledger.recall([request])
         if isinstance(earlier, Placed):
             return f". But it is already placed, so scheduling it would answer {earlier.placements[0].host} again"
+        if isinstance(earlier, Underway):
+            return ". But room is already held for it, so scheduling it would wait for that outcome"
         return f". But scheduling it would be a conflict: {earlier.message}" if earlier else ""
 
     def _settle(self, trips: list[Trip]) -> None:
@@ -143,4 +148,9 @@ class Router:
                         trip.decision = Failed(error.code, f"{error}; repeat the request to learn its fate")
                 return
             for trip, earlier in zip(batch, answers, strict=True):
-                trip.decision = earlier or trip.decision
+                if isinstance(earlier, Underway) and isinstance(failure := trip.decision, Failed):
+                    # As above, but the cause is kept.
+                    code = failure.error if failure.error is ErrorCode.DEADLINE_EXCEEDED else earlier.error
+                    trip.decision = Failed(code, f"{failure.message}; {earlier.message}", failure.shard)
+                else:
+                    trip.decision = earlier or trip.decision

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from shardsched.api import plugins
 from shardsched.api.decision import Failed
 from shardsched.api.errors import PluginFailed, quoted
@@ -18,9 +20,17 @@ from shardsched.router.matchers import Matcher
 
 
 class Itinerary(NamedTuple):
+    """`profile` is the route's, for a request that names none."""
+
     route: str | None
     reason: str
     shards: tuple[str, ...]
+    profile: str | None = None
+
+    def applied_to(self, request: Request) -> Request:
+        if self.profile is None or request.profile is not None:
+            return request
+        return msgspec.structs.replace(request, profile=self.profile)
 
 
 _UNROUTED = Itinerary(None, "no route matches", (DEFAULT_SHARD,))
@@ -48,7 +58,7 @@ class _Rule:
         equals = self.route.shards
         first = turn % len(equals)
         shards = dict.fromkeys((*equals[first:], *equals[:first], *self.route.fallback))
-        return Itinerary(self.route.name, self._reason, tuple(shards))
+        return Itinerary(self.route.name, self._reason, tuple(shards), self.route.profile)
 
 
 class Routing:
@@ -76,7 +86,7 @@ class Routing:
 
         def plan(request: Request, rule: _Rule | Failed | None) -> Itinerary | Failed:
             if request.host in host_shards:
-                return Itinerary(None, f"it names the host {quoted(request.host)}", (host_shards[request.host],))
+                return _to_host(request.host, host_shards[request.host], rule)
             if not isinstance(rule, _Rule):
                 return rule or _UNROUTED
             if _draws_together(request):
@@ -97,6 +107,13 @@ class Routing:
             return Failed.of(error)
 
 
+def _to_host(host: str, shard: str, rule: _Rule | Failed | None) -> Itinerary:
+    """Naming a host does not shed the profile of a route that leads to the same shard."""
+    leads_there = isinstance(rule, _Rule) and shard in (*rule.route.shards, *rule.route.fallback)
+    profile = rule.route.profile if isinstance(rule, _Rule) and leads_there else None
+    return Itinerary(None, f"it names the host {quoted(host)}", (shard,), profile)
+
+
 def _present_host(request: Request) -> str | None:
     return request.terms.present_host if request.terms and not request.host else None
 
@@ -107,7 +124,7 @@ def _home_first(planned: Itinerary | Failed, request: Request, host_shards: Mapp
     if home is None or isinstance(planned, Failed) or planned.shards[0] == home:
         return planned
     shards = tuple(dict.fromkeys((home, *planned.shards)))
-    return Itinerary(planned.route, f"{planned.reason}, and it moves from the shard {home}", shards)
+    return planned._replace(reason=f"{planned.reason}, and it moves from the shard {home}", shards=shards)
 
 
 def _draws_together(request: Request) -> bool:
@@ -124,4 +141,4 @@ def _toward(group: Members, request: Request, rule: _Rule, itinerary: Itinerary)
     shards = sorted(itinerary.shards, key=lambda shard: -held[shard] if shard in allowed else 0)
     if not held[shards[0]]:
         return itinerary
-    return Itinerary(itinerary.route, f"{itinerary.reason}, and its group is in {shards[0]}", tuple(shards))
+    return itinerary._replace(reason=f"{itinerary.reason}, and its group is in {shards[0]}", shards=tuple(shards))

@@ -1,7 +1,7 @@
 """A router on the broker."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -37,6 +37,10 @@ class BrokerWorkers:
     def schedule(self, worker: LiveWorker, batch: rpc.Batch, timeout: float) -> rpc.Answers:
         return rpc.decode_answers(self._call(worker, timeout, "schedule", batch=rpc.encode(batch)))
 
+    def collect(self, worker: LiveWorker, tickets: Sequence[str], timeout: float) -> rpc.Answers:
+        # The worker stops waiting first, so that silence still means that it is gone.
+        return rpc.decode_answers(self._call(worker, timeout + 1, "collect", tickets=list(tickets), seconds=timeout))
+
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         trial: ShardTrial | Failed = rpc.decode_trial(
             self._call(worker, timeout, "explain", request=rpc.encode(request))
@@ -51,7 +55,7 @@ class BrokerWorkers:
         with translated("broker"):
             self._routers.cast({}, "ping")
 
-    def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: str) -> Any:
+    def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: object) -> Any:
         topic = rpc.shard_topic(self._topic, worker.shard)
         silence = rpc.SILENCE_SECONDS if timeout > rpc.SILENCE_SECONDS else None
         client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=silence)

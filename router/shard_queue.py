@@ -1,6 +1,7 @@
 """One shard's waiting work, and its flights to workers.
 
 Each worker has at most one call from this router. Whatever waits meanwhile goes together in the next.
+A request that a worker keeps, to wait for a plugin, leaves the queue: a call of its own fetches the answer.
 """
 
 import logging
@@ -8,7 +9,7 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from shardsched.api.decision import Failed
 from shardsched.api.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.api.history import ids_of
 from shardsched.api.quotas import binding
-from shardsched.api.rpc import Batch
+from shardsched.api.rpc import Answers, Batch
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.leases import Leases, LiveWorker
 from shardsched.router.directory import Directory
@@ -29,6 +30,9 @@ LOG = logging.getLogger(__name__)
 # Time for an answer that was committed just before the deadline to arrive.
 _REPLY_SECONDS = 0.5
 _RETRY_SECONDS = 0.05
+
+# One of a parcel's requests, by its index there.
+_Slot = tuple[Parcel, int]
 
 
 class Load(NamedTuple):
@@ -56,8 +60,13 @@ class ShardQueue:
         self._busy: set[str] = set()
         self._last_used = ""
         self._calls = self._requests = 0
+        self._fetching: set[Parcel] = set()
 
     def submit(self, parcel: Parcel) -> None:
+        if parcel.later:
+            self._fetching.add(parcel)
+            self._spawn(self._fetch, parcel)
+            return
         try:
             self._admit(len(parcel.requests))
         except Overloaded as error:
@@ -128,49 +137,74 @@ class ShardQueue:
         return parcels
 
     def _fly(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
-        try:
-            self._send(worker, parcels)
-        except Exception as error:
-            ids = ids_of(request for parcel in parcels for request in parcel.requests)
-            LOG.exception("The worker %s of shard %s failed on requests %s", worker.name, self._shard, ids)
-            self._fence(worker, parcels)
-            for parcel in parcels:
-                message = f"a worker of the shard {self._shard} failed: {error}".splitlines()[0]
-                parcel.failure = Failed(ErrorCode.INTERNAL_ERROR, message, self._shard)
+        slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
+        for parcel in parcels:
+            parcel.worker, parcel.flights = worker.name, parcel.flights + 1
+        self._ask(worker, parcels, slots, lambda: self._send(worker, parcels, slots))
         with self._lock:
             self._busy.remove(worker.name)
             for parcel in reversed(parcels):
-                if parcel.failure or len(parcel.answers) == len(parcel.requests):
+                if parcel.failure or len(parcel.answers) + len(parcel.later) == len(parcel.requests):
                     self._finish(parcel)
                 else:
                     self._waiting.appendleft(parcel)
         self.advance()
 
-    def _send(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
-        slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
+    def _send(self, worker: LiveWorker, parcels: list[Parcel], slots: Sequence[_Slot]) -> Answers:
+        settings, database_time = self._settings(), self._directory.database_time
         deadline = min(parcel.deadline for parcel in parcels)
         requests = tuple(parcel.requests[index] for parcel, index in slots)
-        settings, due = self._settings(), self._directory.database_time(deadline)
-        batch = Batch(requests, worker.epoch, due, settings.history_size > 0, binding(settings.quotas, requests))
-        for parcel in parcels:
-            parcel.worker, parcel.flights = worker.name, parcel.flights + 1
+        batch = Batch(
+            requests,
+            worker.epoch,
+            database_time(deadline),
+            noted=settings.history_size > 0,
+            quotas=binding(settings.quotas, requests),
+            deadlines=tuple(database_time(parcel.deadline) for parcel, _ in slots) if parcels[1:] else (),
+            may_wait=len(self._fetching) < settings.max_calls_per_shard,
+        )
+        return self._workers.schedule(worker, batch, max(0, deadline - time.monotonic()) + _REPLY_SECONDS)
+
+    def _fetch(self, parcel: Parcel) -> None:
+        kept, parcel.later = parcel.later, {}
+        worker, tickets = kept[0][0], [ticket for _, ticket in kept.values()]
+        seconds = max(0, parcel.deadline + _REPLY_SECONDS - time.monotonic())
+        slots = [(parcel, index) for index in kept]
+        self._ask(worker, [parcel], slots, lambda: self._workers.collect(worker, tickets, seconds))
+        give_up_at = parcel.deadline + (_REPLY_SECONDS if parcel.later else 0)
+        if len(parcel.answers) < len(kept) and time.monotonic() >= give_up_at:
+            message = f"the plugins of the shard {self._shard} did not finish within {self._settings().timeout:g} s"
+            message = self._too_late(parcel) if parcel.timed_out else message
+            parcel.later, parcel.failure = {}, Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
+        self._fetching.remove(parcel)
+        parcel.done(parcel)
+
+    def _ask(
+        self, worker: LiveWorker, parcels: list[Parcel], slots: Sequence[_Slot], call: Callable[[], Answers]
+    ) -> None:
+        """Note what the worker says of each slot. Whatever it neither answers nor keeps, it can no longer claim."""
         try:
-            answers = self._workers.schedule(worker, batch, max(0, deadline - time.monotonic()) + _REPLY_SECONDS)
+            answers = call()
+            notes = answers.notes or [b""] * len(slots)
+            for (parcel, index), answer, note in zip(slots, answers.decisions, notes, strict=True):
+                if answer is not None:
+                    parcel.answers[index], parcel.notes[index] = answer, (worker.name, parcel.flights - 1, note)
+            for position, ticket in answers.later.items():
+                parcel, index = slots[position]
+                parcel.later[index], parcel.notes[index] = (worker, ticket), (worker.name, parcel.flights - 1, b"")
+            if sum(answer is None for answer in answers.decisions) == len(answers.later):
+                return
         except Unreachable as error:
-            LOG.warning(
-                "Recalling requests %s from %s of shard %s: %s", ids_of(requests), worker.name, self._shard, error
-            )
+            LOG.warning("Recalling requests %s from %s of shard %s: %s", _ids(slots), worker.name, self._shard, error)
             self._directory.suspect(worker)
             for parcel in parcels:
                 parcel.timed_out, parcel.last_trouble = True, str(error)
-            self._fence(worker, parcels)
-            return
-        notes = answers.notes or [b""] * len(slots)
-        for (parcel, index), answer, note in zip(slots, answers.decisions, notes, strict=True):
-            if answer is not None:
-                parcel.answers[index], parcel.notes[index] = answer, (worker.name, parcel.flights - 1, note)
-        if any(answer is None for answer in answers.decisions):
-            self._fence(worker, parcels)
+        except Exception as error:
+            LOG.exception("The worker %s of shard %s failed on requests %s", worker.name, self._shard, _ids(slots))
+            for parcel in parcels:
+                message = f"a worker of the shard {self._shard} failed: {error}".splitlines()[0]
+                parcel.failure = Failed(ErrorCode.INTERNAL_ERROR, message, self._shard)
+        self._fence(worker, parcels)
 
     def _fence(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
         """Make sure that the worker cannot still claim what it was sent, before anyone else is asked."""
@@ -188,9 +222,12 @@ class ShardQueue:
     def _expire(self) -> None:
         now = time.monotonic()
         for parcel in [parcel for parcel in self._waiting if parcel.deadline <= now]:
-            cause = parcel.last_trouble or self._directory.trouble
-            message = f"the shard {self._shard} did not decide it within {self._settings().timeout:g} s"
-            self._fail([parcel], ErrorCode.DEADLINE_EXCEEDED, f"{message}: {cause}" if cause else message)
+            self._fail([parcel], ErrorCode.DEADLINE_EXCEEDED, self._too_late(parcel))
+
+    def _too_late(self, parcel: Parcel) -> str:
+        cause = parcel.last_trouble or self._directory.trouble
+        message = f"the shard {self._shard} did not decide it within {self._settings().timeout:g} s"
+        return f"{message}: {cause}" if cause else message
 
     def _fail(self, parcels: list[Parcel], code: ErrorCode, message: str) -> None:
         for parcel in parcels:
@@ -202,3 +239,7 @@ class ShardQueue:
     def _finish(self, parcel: Parcel) -> None:
         self._calls, self._requests = self._calls - 1, self._requests - len(parcel.requests)
         parcel.done(parcel)
+
+
+def _ids(slots: Sequence[_Slot]) -> str:
+    return ids_of(parcel.requests[index] for parcel, index in slots)

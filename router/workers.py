@@ -1,6 +1,6 @@
 """How a router reaches workers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from shardsched.api.decision import Failed, ShardTrial
@@ -16,5 +16,8 @@ class Workers(Protocol):
         """Who is alive. `needed` are shards that have work waiting."""
 
     def schedule(self, worker: LiveWorker, batch: Batch, timeout: float) -> Answers: ...
+
+    def collect(self, worker: LiveWorker, tickets: Sequence[str], timeout: float) -> Answers:
+        """Returns when the worker has done with one of the requests that it kept, or after the timeout."""
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...

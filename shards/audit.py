@@ -1,5 +1,6 @@
 """The audit: the ledger's own recount, and each shard's rules held against what it holds."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -60,13 +61,19 @@ def _broken_rules(
     """These are notices: hosts, aggregates and rules may all change after an instance is placed."""
     hosts = HostTable()
     hosts.apply(Delta(state.nodes, state.usage))
-    engine = Engine(shard, hosts, resolve(settings, shard, state.aggregates).rules)
+
+    @functools.cache
+    def engine(profile: str | None) -> Engine:
+        """A profile that these files lack gives way to the shard's own."""
+        known = profile if (profile or "").lower() in settings.profiles else None
+        return Engine(shard, hosts, resolve(settings, shard, state.aggregates, known).rules)
+
     node_of = {node.id: node for node in state.nodes}
     here = (holding for holding in holdings if holding.node_id in node_of)
     # Like shapes side by side, so that the engine prepares each once.
     for holding in sorted(here, key=lambda holding: id(holding.request)):
         node = node_of[holding.node_id]
-        if broken := engine.objections(holding.request, node):
+        if broken := engine(holding.request.profile).objections(holding.request, node):
             who = holding.example + (f" and {holding.instances - 1} like it" if holding.instances > 1 else "")
             yield Finding(
                 "notice", "rules", holding.example, f"{who} on {node.host} would not pass {', '.join(broken)}"

@@ -1,7 +1,7 @@
 """Workers inside the router's own process, for when there is no broker."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from shardsched.api.decision import Failed, ShardTrial
 from shardsched.api.request import Request
@@ -33,6 +33,9 @@ class LocalWorkers:
 
     def schedule(self, worker: LiveWorker, batch: Batch, timeout: float) -> Answers:
         return self._running[worker.shard][0].schedule(batch)
+
+    def collect(self, worker: LiveWorker, tickets: Sequence[str], timeout: float) -> Answers:
+        return self._running[worker.shard][0].siding.collect(tickets, timeout)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         return self._running[worker.shard][0].explain(request)

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from shardsched.api.rpc import Family
+from shardsched.engine.lineup import Lineup
 from shardsched.engine.plugins import Filter, Plugin
 from shardsched.engine.stopwatch import Stopwatch
+from shardsched.shards import plugin_metrics
 
-_RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "handed_back")
+_RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
 _ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PLUGIN_BUCKETS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1, 1)
 # A prime, so that the sample does not fall in step with a caller's pattern.
@@ -45,6 +47,15 @@ class WorkerMetrics:
         self.table_age = Gauge(
             "shardsched_table_age_seconds", "Time since the worker's table was last refreshed.", registry=registry
         )
+        self.deferred = Gauge(
+            "shardsched_requests_deferred", "Requests that wait for an advisor, a permit or a bind.", registry=registry
+        )
+        self._unobserved = Counter(
+            "shardsched_observations_missed",
+            "Answers that an observer failed on, or was too far behind to be told of.",
+            ["plugin", "cause"],
+            registry=registry,
+        )
         self.stopwatch = Stopwatch(time.perf_counter, self._timed)
         self._decisions = itertools.count()
 
@@ -59,8 +70,12 @@ class WorkerMetrics:
                 observe(seconds)
         self._lost_races.inc(results.get("lost_race", 0))
 
-    def families(self) -> list[Family]:
-        return [
+    def unobserved(self, plugin: str, cause: str) -> None:
+        self._unobserved.labels(plugin, cause).inc()
+
+    def families(self, lineups: Mapping[str | None, Lineup]) -> list[Family]:
+        """Ours, and those of the plugins of each profile."""
+        return plugin_metrics.gather(lineups) + [
             Family(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
             for family in self._registry.collect()
         ]

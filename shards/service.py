@@ -18,8 +18,9 @@ from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
 
-# Each router has one call at a time with a worker. Waiting calls need a thread only to send their heartbeats.
-_THREADS = 64
+# Each router has one batch at a time with a worker, and a call for each caller that waits on the siding.
+# Threads are started as needed.
+_THREADS = 8192
 # Long enough for every router to have reread who is alive.
 _DRAIN_SECONDS = 0.8
 
@@ -32,6 +33,9 @@ class WorkerEndpoint:
 
     def schedule(self, _context: object, batch: str) -> str:
         return rpc.encode(self._worker.schedule(rpc.decode_batch(batch)))
+
+    def collect(self, _context: object, tickets: list[str], seconds: float) -> str:
+        return rpc.encode(self._worker.siding.collect(tickets, seconds))
 
     def explain(self, _context: object, request: str) -> str:
         return rpc.encode(self._worker.explain(rpc.decode_request(request)))
@@ -62,6 +66,9 @@ class WorkerService:
         """Finish the work in hand, and whatever routers send before they notice."""
         self._upkeep.advertise(False)
         time.sleep(_DRAIN_SECONDS)
+        give_up_at = time.monotonic() + self._worker.settings.router.timeout
+        while len(self._worker.siding) and time.monotonic() < give_up_at:
+            time.sleep(_DRAIN_SECONDS)
         with self._binding:
             self._stop_listening()
         self._upkeep.stop()

@@ -1,13 +1,17 @@
-"""A shard as one worker knows it: the host table, and an engine under the shard's present rules."""
+"""A shard as one worker knows it: the host table, and an engine for each profile that is in use."""
 
+import contextlib
 import logging
 import time
 
+from shardsched.api.errors import InvalidInput, PluginFailed
 from shardsched.api.inventory import Aggregate
+from shardsched.api.plugins import Rules
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.view import ShardView
 from shardsched.engine.cycle import Engine
+from shardsched.engine.lineup import Lineup
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
@@ -23,8 +27,9 @@ class ShardState:
         self._settings = settings
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
-        self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] | None = None
-        self._engine: Engine | None = None
+        self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
+        # By `Rules.profile`.
+        self._engines: dict[str | None, Engine] = {}
 
     def reconfigure(self, settings: RuleSettings) -> None:
         self._settings = settings
@@ -40,13 +45,39 @@ class ShardState:
             resolved = resolve(sources[0], self._shard, sources[1])
             for warning in resolved.warnings:
                 LOG.warning("%s", warning)
-            self._resolved_from, self._rules, self._engine = sources, resolved.rules, None
+            self._resolved_from, self._rules = sources, resolved.rules
+            # Plugins may keep state, so they are built anew only if their own rules have changed.
+            self._engines = {name: engine for name, engine in self._engines.items() if self._is_current(engine)}
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent(self.view.silent(seconds))
 
-    @property
-    def engine(self) -> Engine:
-        """Raises PluginFailed if one of the shard's plugins cannot be built."""
-        if self._engine is None:
-            self._engine = Engine(self._shard, self.hosts, self._rules, self._watch)
-        return self._engine
+    def engine(self, profile: str | None = None) -> Engine:
+        """By default the shard's own. Raises InvalidInput for an unknown profile, and PluginFailed."""
+        name = self._rules.profile if profile is None else profile.lower()
+        if (engine := self._engines.get(name)) is None:
+            engine = self._engines[name] = Engine(self._shard, self.hosts, self._rules_of(profile), self._watch)
+        return engine
+
+    def lineup(self, profile: str | None = None) -> Lineup | None:
+        """None where `engine` raises."""
+        with contextlib.suppress(InvalidInput, PluginFailed):
+            return self.engine(profile).lineup
+        return None
+
+    def built(self, profile: str | None) -> Lineup | None:
+        """Unlike `lineup` it builds nothing, so any thread may call it."""
+        engine = self._engines.get(self._rules.profile if profile is None else profile.lower())
+        return engine.lineup if engine else None
+
+    def all_built(self) -> dict[str | None, Lineup]:
+        return {name: engine.lineup for name, engine in self._engines.copy().items()}
+
+    def _rules_of(self, profile: str | None) -> Rules:
+        settings, aggregates = self._resolved_from
+        return resolve(settings, self._shard, aggregates, profile).rules
+
+    def _is_current(self, engine: Engine) -> bool:
+        try:
+            return engine.rules == self._rules_of(engine.rules.profile)
+        except InvalidInput:
+            return False

@@ -1,4 +1,4 @@
-"""What a worker does by the clock: renew its lease, keep its table fresh, and tidy the ledger."""
+"""What a worker does by the clock: renew its lease and its holds, keep its table fresh, and tidy the ledger."""
 
 import logging
 import threading
@@ -7,12 +7,14 @@ from collections.abc import Callable
 from shardsched.api.errors import SchedulerError
 from shardsched.db.leases import LEASE_SECONDS
 from shardsched.db.ledger import Ledger
+from shardsched.db.provisional import HOLD_SECONDS
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
 
 _RENEW_SECONDS = LEASE_SECONDS / 4
 _CATCH_UP_SECONDS = 1.0
+_HOLDS_SECONDS = HOLD_SECONDS / 5
 _TIDY_SECONDS = 20.0
 
 
@@ -30,6 +32,7 @@ class Upkeep:
             for chore in (
                 (self._renew, _RENEW_SECONDS),
                 (worker.catch_up, _CATCH_UP_SECONDS),
+                (self._mind_holds, _HOLDS_SECONDS),
                 (self.tidy, _TIDY_SECONDS),
             )
         ]
@@ -49,10 +52,15 @@ class Upkeep:
         for thread in self._threads:
             thread.join()
         _attempt(lambda: self._ledger.leases.surrender(self._worker.lease))
+        self._worker.close()
 
     def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
         while not self._stopping.wait(seconds):
             _attempt(chore)
+
+    def _mind_holds(self) -> None:
+        self._worker.siding.renew()
+        self._ledger.provisional.expire()
 
     def _renew(self) -> None:
         worker, leases = self._worker, self._ledger.leases

@@ -1,25 +1,35 @@
-"""A worker: refresh, decide, commit, and again for whatever lost a race."""
+"""A worker: refresh, decide, commit, and again for whatever lost a race. What must wait goes to the siding."""
 
 import logging
 import random
+import secrets
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from shardsched.api.decision import Decision, Failed, Placed, Refused, ShardTrial
-from shardsched.api.errors import Conflict, PluginFailed, SchedulerError, Unreachable
-from shardsched.api.fleet import Delta, Plan
-from shardsched.api.history import Grounds, encode_note, ids_of
-from shardsched.api.quotas import Budget, over_quota
+import msgspec
+
+from shardsched.api.batching import leading_batch
+from shardsched.api.decision import Decision, Failed, Placed, Refused, ShardTrial, Underway
+from shardsched.api.errors import Conflict, InvalidInput, Overloaded, PluginFailed, SchedulerError, Unreachable
+from shardsched.api.fleet import Delta, Holder, Plan
+from shardsched.api.history import ids_of
+from shardsched.api.quotas import Budget, Quotas, over_quota
 from shardsched.api.request import Request
 from shardsched.api.rpc import Answers, Batch, Family
 from shardsched.conf.settings import Settings
 from shardsched.db.claim_rows import AlreadyAnswered
 from shardsched.db.claiming import Authority, AuthorityLapsed
 from shardsched.db.ledger import Ledger
+from shardsched.engine.advising import Counsel, Question, Unasked
+from shardsched.engine.cycle import Engine
+from shardsched.shards.job import Job, answers_of, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
+from shardsched.shards.observing import Observing
+from shardsched.shards.reservation import Reservation
+from shardsched.shards.siding import Siding
 from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
@@ -29,24 +39,6 @@ _FRUITLESS_ROUNDS = 20
 _BACKOFF_SECONDS = 0.002
 # For the metrics: what became of an attempt that did not end in a claim of its own.
 _RESULTS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
-
-
-class _Progress:
-    """How far a batch has come, by each request's index in it."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.answers: dict[int, Decision] = {}
-        self.attempts: Counter[int] = Counter()
-        self.grounds: dict[int, tuple[Grounds, ...]] = {}
-
-    def pending(self) -> dict[int, Request]:
-        return {index: request for index, request in enumerate(self.batch.requests) if index not in self.answers}
-
-    def result(self) -> Answers:
-        indexes = range(len(self.batch.requests))
-        notes = [encode_note((self.attempts[at], self.grounds.get(at, ()))) for at in indexes if self.batch.noted]
-        return Answers([self.answers.get(index) for index in indexes], notes)
 
 
 class Worker:
@@ -61,6 +53,8 @@ class Worker:
         self._busy_since: float | None = None
         self._state.refresh()
         self.lease = ledger.leases.acquire(shard, settings.host)
+        self.siding = Siding(self, ledger)
+        self._observing = Observing(self._metrics.unobserved)
 
     @property
     def busy_seconds(self) -> float:
@@ -73,40 +67,68 @@ class Worker:
         self._state.reconfigure(settings.rules)
 
     def schedule(self, batch: Batch) -> Answers:
-        progress = _Progress(batch)
+        may_wait = batch.may_wait and self.siding.has_room
+        deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
+        jobs = [
+            Job(request, batch, deadline, may_wait) for request, deadline in zip(batch.requests, deadlines, strict=True)
+        ]
+        self._work_on(jobs)
+        self.ended(jobs)
+        return answers_of(jobs, self.siding.take(jobs))
+
+    def resume(self, jobs: Sequence[Job]) -> None:
+        """Decide again what comes back from the siding, which may be of many batches."""
+        for epoch in {job.batch.epoch for job in jobs}:
+            left = [job for job in jobs if job.batch.epoch == epoch]
+            while left:
+                count = leading_batch(job.request for job in left)
+                self._work_on(left[:count])
+                left = left[count:]
+
+    def unreserve(self, jobs: Sequence[Job]) -> None:
         with self._working():
-            try:
-                self._decide_all(progress)
-            except AuthorityLapsed:
-                LOG.info(
-                    "Handing back requests %s: recalled or past their deadline", ids_of(progress.pending().values())
-                )
-            except Unreachable as error:
-                LOG.warning("Handing back requests %s: %s", ids_of(progress.pending().values()), error)
-        if LOG.isEnabledFor(logging.DEBUG):
-            for index, answer in progress.answers.items():
-                LOG.debug("Request %r, in attempt %d: %r", batch.requests[index].id, progress.attempts[index], answer)
-        return progress.result()
+            for job in jobs:
+                job.unreserve()
+
+    def ended(self, jobs: Sequence[Job]) -> None:
+        """Tell of those that have an answer."""
+        logged = LOG.isEnabledFor(logging.DEBUG)
+        if not logged and not any(lineup.observers for lineup in self._state.all_built().values()):
+            return
+        for job in jobs:
+            if job.answer:
+                LOG.debug("Request %r, in attempt %d: %r", job.request.id, job.attempts, job.answer)
+                if (lineup := self._state.built(job.request.profile)) and lineup.observers:
+                    self._observing.tell(lineup.observers, job.request, job.answer)
 
     def metrics(self) -> list[Family]:
         """Takes no turn, so that it answers while the worker is busy or stuck."""
         self._metrics.table_nodes.set(len(self._state.hosts))
         self._metrics.table_age.set(time.monotonic() - self._state.refreshed_at)
-        return self._metrics.families()
+        self._metrics.deferred.set(len(self.siding))
+        return self._metrics.families(self._state.all_built())
 
     def explain(self, request: Request) -> ShardTrial | Failed:
-        with self._working():
-            try:
-                self._prepare([request])
-                return self._state.engine.explain(request)
-            except SchedulerError as error:
-                return Failed.of(error, self.shard)
+        counsel: Counsel | None = None
+        try:
+            while True:
+                try:
+                    with self._working():
+                        self._prepare([request])
+                        return self._state.engine(request.profile).explain(request, counsel)
+                except Unasked as unasked:
+                    counsel = unasked.question.ask(counsel)
+        except SchedulerError as error:
+            return Failed.of(error, self.shard)
 
     def catch_up(self) -> None:
         """Refresh if idle, so that the next request does not pay for all that happened meanwhile."""
         if not self._turn.locked():
             with self._working():
                 self._state.refresh()
+
+    def close(self) -> None:
+        self._observing.close()
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -122,86 +144,164 @@ class Worker:
         self._state.refresh()
         self._state.hosts.set_groups(self._ledger.members(requests))
 
-    def _decide_all(self, progress: _Progress) -> None:
-        pending = progress.pending()
+    def _work_on(self, jobs: list[Job]) -> None:
+        """The jobs must be one batch, under one epoch."""
+        with self._working():
+            try:
+                self._decide_all(jobs)
+            except AuthorityLapsed:
+                LOG.info("Handing back requests %s: recalled or past their deadline", _ids(_pending(jobs)))
+            except Unreachable as error:
+                LOG.warning("Handing back requests %s: %s", _ids(_pending(jobs)), error)
+            except Exception:
+                # The siding will not get them, so whatever they hold lapses.
+                for job in jobs:
+                    job.detour = None
+                raise
+            finally:
+                for job in _pending(jobs):
+                    job.unreserve()
+
+    def _decide_all(self, pending: list[Job]) -> None:
         attempt = fruitless = 0
         while pending and fruitless < _FRUITLESS_ROUNDS:
             if fruitless:
                 time.sleep(random.uniform(0, _BACKOFF_SECONDS * fruitless))
-            progress.attempts.update(pending.keys())
             started, results = time.monotonic(), Counter[str]()
             try:
-                self._round(pending, progress, attempt, results)
+                self._round(pending, attempt, results)
             finally:
                 results["handed_back"] = len(pending) - results.total()
                 self._metrics.attempted(results, time.monotonic() - started)
-            before, pending = len(pending), progress.pending()
+            before, pending = len(pending), _pending(pending)
             attempt, fruitless = attempt + 1, 0 if len(pending) < before else fruitless + 1
 
-    def _round(self, pending: dict[int, Request], progress: _Progress, attempt: int, results: Counter[str]) -> None:
-        batch, answers = progress.batch, progress.answers
-        self._prepare(list(pending.values()))
-        budget = self._ledger.budget(batch.quotas)
-        outcomes = {index: self._decide(index, progress, attempt, budget) for index in pending}
+    def _round(self, pending: list[Job], attempt: int, results: Counter[str]) -> None:
+        for job in pending:
+            job.attempts += 1
+        self._prepare([job.request for job in pending])
+        budget = self._ledger.budget(quotas := quotas_of(pending))
+        outcomes = {job: self._decide(job, attempt, budget) for job in self._to_decide(pending, results)}
         try:
-            committed = self._commit({index: plan for index, plan in outcomes.items() if isinstance(plan, Plan)}, batch)
-            unsure: dict[int, Decision | None] = {}
+            committed = self._commit({job: plan for job, plan in outcomes.items() if isinstance(plan, Plan)}, quotas)
+            unsure: dict[Job, Decision | Question | None] = {}
         except AlreadyAnswered:
-            committed, unsure = set(), dict.fromkeys(pending)
+            committed, unsure = set(), dict.fromkeys(outcomes)
         any_lost = False
-        for index, outcome in outcomes.items():
+        for job, outcome in outcomes.items():
             if not isinstance(outcome, Plan):
                 # A refusal that counted on a plan which then lost may not be true.
-                unsure[index] = None if any_lost else outcome
-            elif index in committed:
-                answers[index], progress.grounds[index] = Placed(self.shard, outcome.placements), outcome.grounds
-            else:
+                unsure[job] = None if any_lost and isinstance(outcome, Refused | Placed | Failed) else outcome
+            elif job not in committed:
                 any_lost = True
-                results["lost_race"] += index not in unsure
-        results["placed"] = len(committed)
+                results["lost_race"] += job not in unsure
+            elif outcome.holder:
+                job.detour, job.grounds = job.reservation, outcome.grounds
+                results["deferred"] += 1
+            else:
+                job.answer, job.grounds = Placed(self.shard, outcome.placements), outcome.grounds
+                results["placed"] += 1
         # A repeat gets its first answer even if it would not fit a second time.
-        earlier = self._ledger.recall([pending[index] for index in unsure])
-        for (index, refusal), answer in zip(unsure.items(), earlier, strict=True):
-            if decision := answer or refusal:
-                answers[index] = decision
-            results["repeated" if isinstance(answer, Placed) else _RESULTS[type(decision)]] += 1
+        earlier = self._ledger.recall([job.request for job in unsure])
+        for (job, own), answer in zip(unsure.items(), earlier, strict=True):
+            results[_conclude(job, answer, own)] += 1
 
-    def _decide(self, index: int, progress: _Progress, attempt: int, budget: Budget) -> Plan | Decision:
-        request = progress.batch.requests[index]
+    def _to_decide(self, pending: list[Job], results: Counter[str]) -> list[Job]:
+        """The jobs in their order, less the repeats that would otherwise reach plugins with effects of their own."""
+        lineups = {profile: self._state.lineup(profile) for profile in {job.request.profile for job in pending}}
+        if wary := {profile for profile, lineup in lineups.items() if lineup and lineup.reaches_out}:
+            asked = [job for job in pending if job.request.profile in wary]
+            for job, answer in zip(asked, self._ledger.recall([job.request for job in asked]), strict=True):
+                if answer:
+                    results[_conclude(job, answer, None)] += 1
+            pending = _pending(pending)
+        if (own := self._state.lineup()) and own.queue_orders:
+            try:
+                return own.in_order(pending, lambda job: job.request)
+            except PluginFailed as error:
+                LOG.exception("Deciding requests %s in the order of their arrival: %s", _ids(pending), error)
+        return pending
+
+    def _decide(self, job: Job, attempt: int, budget: Budget) -> Plan | Decision | Question:
+        request = job.request
         if objection := budget.objection([request]):
             return over_quota(self.shard, len(self._state.hosts), objection)
         self._metrics.deciding()
         try:
-            engine = self._state.engine
-            engine.notes_grounds = progress.batch.noted
-            outcome = engine.decide(request, attempt)
-        except Conflict as error:
+            engine = self._state.engine(request.profile)
+            engine.notes_grounds = job.batch.noted
+            outcome = engine.decide(request, attempt, job.counsel)
+            if isinstance(outcome, Plan) and request.terms and request.terms.claim == "none":
+                engine.withdraw(outcome)
+                job.grounds = outcome.grounds
+                return Placed(self.shard, outcome.placements)
+            if engine.lineup.follows_picks and isinstance(outcome, Plan):
+                outcome = self._reserve(job, engine, outcome)
+        except Unasked as unasked:
+            return unasked.question if job.may_wait else Failed.of(self._no_room(), self.shard)
+        except (Conflict, InvalidInput, Overloaded) as error:
             return Failed.of(error, self.shard)
         except PluginFailed as error:
             LOG.exception("Request %r: %s", request.id, error)
             return Failed.of(error, self.shard)
-        if isinstance(outcome, Plan) and request.terms and request.terms.claim == "none":
-            engine.withdraw(outcome)
-            progress.grounds[index] = outcome.grounds
-            return Placed(self.shard, outcome.placements)
         if isinstance(outcome, Plan):
             budget.spend([request])
         return outcome
 
-    def _commit(self, plans: dict[int, Plan], batch: Batch) -> set[int]:
+    def _reserve(self, job: Job, engine: Engine, plan: Plan) -> Plan | Refused:
+        """Unless it gives a plan, the one that it was given is withdrawn."""
+        outcome: Plan | Refused | None = None
+        try:
+            job.reservation = reservation = Reservation(self.shard, engine.lineup, plan)
+            if reservation.is_slow:
+                if not job.may_wait:
+                    raise self._no_room()
+                holder = Holder(secrets.token_hex(16), job.request.instances, job.deadline)
+                reservation.plan = msgspec.structs.replace(plan, holder=holder)
+            outcome = reservation.reserve() or reservation.plan
+            return outcome
+        finally:
+            if not isinstance(outcome, Plan):
+                engine.withdraw(plan)
+                job.unreserve()
+
+    def _no_room(self) -> Overloaded:
+        return Overloaded(f"the shard {self.shard} has too many requests that wait for plugins; try again later")
+
+    def _commit(self, plans: dict[Job, Plan], quotas: Quotas) -> set[Job]:
         """Say which plans the ledger accepted. Whatever happens, the others no longer count in the table."""
         if not plans:
             return set()
         state, lease = self._state, self.lease
-        committed: set[int] = set()
+        committed: set[Job] = set()
         try:
-            authority = Authority(lease, batch.epoch, batch.deadline, state.view.head_of(lease.name), batch.quotas)
+            epoch, deadline = next(iter(plans)).batch.epoch, min(job.deadline for job in plans)
+            authority = Authority(lease, epoch, deadline, state.view.head_of(lease.name), quotas)
             verdict = self._ledger.claim(list(plans.values()), authority)
-            committed = {index for index, accepted in zip(plans, verdict.accepted, strict=True) if accepted}
+            committed = {job for job, accepted in zip(plans, verdict.accepted, strict=True) if accepted}
         finally:
-            for index in plans.keys() - committed:
-                state.engine.withdraw(plans[index])
+            for job in plans.keys() - committed:
+                state.engine(job.request.profile).withdraw(plans[job])
+                job.unreserve()
         state.hosts.apply(Delta(usage=verdict.usage))
         if committed:
             state.view.skip_own(lease.name)
         return committed
+
+
+def _pending(jobs: Sequence[Job]) -> list[Job]:
+    return [job for job in jobs if job.answer is None and job.detour is None]
+
+
+def _ids(jobs: Sequence[Job]) -> str:
+    return ids_of(job.request for job in jobs)
+
+
+def _conclude(job: Job, earlier: Placed | Failed | None, own: Decision | Question | None) -> str:
+    """Give a job that claimed nothing the ledger's answer, or else its own outcome, and name that for the metrics."""
+    outcome = earlier or own
+    if isinstance(outcome, Question) or (isinstance(outcome, Underway) and job.may_wait):
+        job.detour = outcome
+        return "deferred"
+    job.answer = outcome
+    return "repeated" if isinstance(earlier, Placed) else _RESULTS.get(type(outcome), "error")

@@ -10,10 +10,10 @@ from shardsched.adapters.nova.objects import RequestSpec
 from shardsched.adapters.nova.selections import Choice, Choices
 from shardsched.adapters.nova.spec import Translation
 from shardsched.adapters.nova.spec_cloud import Refusal, Unsupported
-from shardsched.adapters.nova.together import Together
 from shardsched.api.decision import Decision, Failed, Placed, Refused
 from shardsched.api.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.api.request import Request
+from shardsched.api.together import Together
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.holds import Held, Holds
 

@@ -12,11 +12,11 @@ from shardsched.adapters.nova.mirror.cells import FORCED_DOWN, Cells
 from shardsched.adapters.nova.placement import Claim, NoRoom, Shares
 from shardsched.adapters.nova.selections import Choice
 from shardsched.adapters.nova.spec import Translation
-from shardsched.adapters.nova.together import Together
 from shardsched.adapters.nova.translator import Translator
 from shardsched.api.errors import SchedulerError
 from shardsched.api.inventory import ZONE_KEY
 from shardsched.api.request import Request
+from shardsched.api.together import Together
 from shardsched.db.holds import Amounts, Held
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror_state import StaleMirror

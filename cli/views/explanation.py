@@ -25,7 +25,8 @@ def draw_explanation(screen: Screen, request: Request, answer: Explanation | Fai
 
 def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
     verdict = Styled("can take it", "green") if trial.fits else Styled("cannot take it", "yellow")
-    screen.line(Styled(f"Shard {trial.shard}: ", "bold"), verdict)
+    profile = f", profile {trial.profile}" if trial.profile else ""
+    screen.line(Styled(f"Shard {trial.shard}{profile}: ", "bold"), verdict)
     screen.line(f"  {trial.message}")
     if trial.funnel:
         screen.line()

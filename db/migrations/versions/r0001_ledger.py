@@ -74,7 +74,15 @@ def upgrade() -> None:
         _column("expires_at", sa.Double, nullable=True),
         _column("after_pass", sa.BigInteger, nullable=True),
         _column("tally", Name(32), nullable=True, index=True),
+        _column("holder", Name(32), nullable=True),
         sa.Index("ix_claims_state_node_id", "state", "node_id"),
+    )
+    _table(
+        "holders",
+        ["token"],
+        _column("token", Name(32)),
+        _column("instances", Document),
+        _column("expires_at", sa.Double),
     )
     counters = ("turns", "wanted", "begun", "finished")
     mirror = _table(

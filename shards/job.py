@@ -1,0 +1,52 @@
+"""One request on a worker, and the reasons for which its answer can come later."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardsched.api.decision import Decision, Underway
+from shardsched.api.history import Grounds, encode_note
+from shardsched.api.quotas import Quotas
+from shardsched.api.request import Request
+from shardsched.api.rpc import Answers, Batch
+from shardsched.engine.advising import Counsel, Question
+from shardsched.shards.reservation import Reservation
+
+# An advisor must be asked; or the room is held, and permits and binds must run; or another copy is at that stage.
+Detour = Question | Reservation | Underway
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """It may claim under the epoch of the `batch` that brought it, and before `deadline` on the database's clock.
+
+    One that the worker has done with, and that has neither an answer nor a detour, is handed back to the router.
+    """
+
+    request: Request
+    batch: Batch
+    deadline: float
+    may_wait: bool
+    attempts: int = 0
+    grounds: tuple[Grounds, ...] = ()
+    counsel: Counsel | None = None
+    reservation: Reservation | None = None
+    detour: Detour | None = None
+    answer: Decision | None = None
+
+    def unreserve(self) -> None:
+        if self.reservation:
+            self.reservation.undo()
+            self.reservation = None
+
+
+def quotas_of(jobs: Sequence[Job]) -> Quotas:
+    batches = {id(job.batch): job.batch for job in jobs}.values()
+    return {project: limits for batch in batches for project, limits in batch.quotas.items()}
+
+
+def answers_of(jobs: Sequence[Job | None], later: dict[int, str]) -> Answers:
+    """None stands for a job that the worker does not know. Those in `later` may be changing, and are not read."""
+    ended = [None if index in later else job for index, job in enumerate(jobs)] if later else jobs
+    noted = any(job and job.batch.noted for job in jobs)
+    notes = [encode_note((job.attempts, job.grounds)) if job else b"" for job in ended] if noted else []
+    return Answers([job.answer if job else None for job in ended], notes, later)
