@@ -6,7 +6,8 @@ from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerEr
 from shardsched.api.history import Account
 from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
 from shardsched.api.plugins import Option
-from shardsched.api.request import Flavor, Group, Image, Request, Traits
+from shardsched.api.request import DisruptionBudget, Flavor, Gang, Group, Image, Request, Traits
+from shardsched.api.tickets import Ticket, TicketStatus
 
 __all__ = [
     "Account",
@@ -14,10 +15,12 @@ __all__ = [
     "Client",
     "Conflict",
     "Decision",
+    "DisruptionBudget",
     "ErrorCode",
     "Explanation",
     "Failed",
     "Flavor",
+    "Gang",
     "Group",
     "Host",
     "Image",
@@ -30,6 +33,8 @@ __all__ = [
     "Request",
     "Resource",
     "SchedulerError",
+    "Ticket",
+    "TicketStatus",
     "Traits",
     "Unreachable",
 ]

@@ -44,12 +44,22 @@ class Usage(msgspec.Struct, omit_defaults=True):
 
     `excused` is the use above capacity that is not the scheduler's doing: the node shrank, or instances were adopted.
     `gauges` are the figures that a mirrored node reports and that change with its use, such as `free_ram_mb`.
+    `held` is the room that is kept for queued requests. It is not in `used`, and the two may exceed capacity.
     """
 
     used: dict[str, int] = {}
     instances: int = 0
     excused: dict[str, int] = {}
     gauges: dict[str, float] = {}
+    held: dict[str, int] = {}
+
+    def unavailable(self, resource_class: str) -> int:
+        """What no other request can have."""
+        return self.used.get(resource_class, 0) + self.held.get(resource_class, 0)
+
+    def hold(self, amounts: Mapping[str, int], count: int = 1) -> None:
+        totals = {name: self.held.get(name, 0) + amounts.get(name, 0) * count for name in (*self.held, *amounts)}
+        self.held = {name: total for name, total in totals.items() if total}
 
     def add(self, resources: Mapping[str, int], count: int = 1) -> None:
         self.instances += count

@@ -4,6 +4,8 @@ from typing import Final
 
 INSTANCES_PER_REQUEST: Final = 10_000
 REQUESTS_PER_CALL: Final = 1_000
+GANG_MEMBERS: Final = 1_000
+PRIORITY: Final = 2**31 - 1
 NAME_LENGTH: Final = 255
 HOSTS: Final = 200_000
 FILE_BYTES: Final = 256 * 1024 * 1024

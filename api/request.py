@@ -45,6 +45,21 @@ class Group(Record, frozen=True):
         return f"{self.policy} with max_per_host {self.host_limit}" if self.host_limit else self.policy
 
 
+class Gang(Record, frozen=True):
+    """`size` requests of one project, placed together or not at all."""
+
+    name: str
+    size: int
+
+
+class DisruptionBudget(Record, frozen=True):
+    """Limits how many of a project's instances with a budget of this name may be preempted or moved."""
+
+    name: str
+    max_unavailable: int | None = None
+    min_available: int = 0
+
+
 class Request(Record, frozen=True):
     """Instances of one shape, placed together or not at all. `resources` is per instance."""
 
@@ -61,6 +76,9 @@ class Request(Record, frozen=True):
     exclude: tuple[str, ...] = ()
     group: Group | None = None
     profile: str | None = None
+    priority: int = 0
+    gang: Gang | None = None
+    disruption_budget: DisruptionBudget | None = None
     terms: Terms | None = None
 
     @property
@@ -86,6 +104,15 @@ class Request(Record, frozen=True):
         return (
             foreign_group_key(self.group.name) if self.terms else _digest(_canonical((self.project, self.group.name)))
         )
+
+    @property
+    def gang_key(self) -> str | None:
+        return _digest(_canonical(("gang", self.project, self.gang.name))) if self.gang else None
+
+    @property
+    def budget_key(self) -> str | None:
+        budget = self.disruption_budget
+        return _digest(_canonical(("budget", self.project, budget.name))) if budget else None
 
 
 def foreign_group_key(uuid: str) -> str:

@@ -56,6 +56,7 @@ def parse_request(raw: object, *, bare: bool = False) -> Request:
         raise InvalidInput(f"{quoted(min(both))} is both required and forbidden", ("traits",))
     if request.group:
         _check_group(request.group)
+    _check_standing(request)
     _check_free_form(request)
     return request
 
@@ -141,6 +142,23 @@ def _check_group(group: Group) -> None:
     check_name(group.name, ("group", "name"))
     if group.max_per_host is not None:
         _check_range(group.max_per_host, 1, ("group", "max_per_host"))
+
+
+def _check_standing(request: Request) -> None:
+    if abs(request.priority) > limits.PRIORITY:
+        cause = f"expected a whole number from {-limits.PRIORITY:,} to {limits.PRIORITY:,}"
+        raise InvalidInput(f"{cause}, got {quoted(request.priority)}", ("priority",))
+    if gang := request.gang:
+        check_name(gang.name, ("gang", "name"))
+        if not 1 <= gang.size <= limits.GANG_MEMBERS:
+            cause = f"expected from 1 to {limits.GANG_MEMBERS:,} requests, got {quoted(gang.size)}"
+            raise InvalidInput(cause, ("gang", "size"))
+    if budget := request.disruption_budget:
+        check_name(budget.name, ("disruption_budget", "name"))
+        _check_range(budget.min_available, 0, ("disruption_budget", "min_available"))
+        _check_range(budget.max_unavailable or 0, 0, ("disruption_budget", "max_unavailable"))
+        if budget.max_unavailable is None and not budget.min_available:
+            raise InvalidInput("it limits nothing; give max_unavailable or min_available", ("disruption_budget",))
 
 
 def _check_free_form(request: Request) -> None:

@@ -44,6 +44,9 @@ class Claim(NamedTuple):
     after_pass: int | None = None
     tally: str | None = None
     holder: str | None = None
+    priority: int = 0
+    gang_key: str | None = None
+    budget_key: str | None = None
 
     @property
     def resources(self) -> Mapping[str, int] | None:

@@ -53,6 +53,9 @@ def rows_for(
         "group_key": request.group_key,
         "group_rule": request.group.rule if request.group else None,
         "excused": excused,
+        "priority": request.priority,
+        "gang_key": request.gang_key,
+        "budget_key": request.budget_key,
         "tally": None if request.terms else quotas.tally(request.project, request.resources),
     }
     for instance, (node_id, alternates) in zip(request.instances, places, strict=True):

@@ -118,7 +118,7 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
     for name, amount in request.resources.items():
         resource = node.resources.get(name)
         if amount and not (
-            resource and resource.allows(amount) and node.usage.used.get(name, 0) + amount <= resource.capacity
+            resource and resource.allows(amount) and node.usage.unavailable(name) + amount <= resource.capacity
         ):
             return False
     return True

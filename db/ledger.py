@@ -3,17 +3,19 @@
 import copy
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from shardsched.api import limits
 from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Decision, Failed, Placed
+from shardsched.api.disruption import Standing
 from shardsched.api.errors import InvalidInput
 from shardsched.api.fleet import Members, Plan
 from shardsched.api.inventory import Aggregate, Inventory, Membership
 from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
 from shardsched.api.quotas import Budget, Quotas
 from shardsched.api.request import Request
+from shardsched.api.tickets import Waiter
 from shardsched.db import (
     adopting,
     aggregates,
@@ -36,6 +38,7 @@ from shardsched.db.leases import Leases
 from shardsched.db.mirror_state import MirrorState
 from shardsched.db.processes import Processes
 from shardsched.db.provisional import Provisional
+from shardsched.db.queue import disruptions, tickets
 from shardsched.db.view import ShardView
 
 _THROUGH_NOVA = {
@@ -103,6 +106,14 @@ class Ledger:
     def claim(self, plans: Sequence[Plan], authority: claiming.Authority) -> claiming.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
         return self._database.write(lambda connection: claiming.commit(connection, plans, authority))
+
+    def standings(self, keys: Collection[str] | None = None) -> dict[str, Standing]:
+        """How these disruption budgets stand, or all of them, by `Request.budget_key`."""
+        return self._database.snapshot(lambda connection: disruptions.standings(connection, keys))
+
+    def waiting(self) -> list[Waiter]:
+        """The queued requests, oldest first, with each gang as one, even if it is incomplete."""
+        return self._database.read(tickets.waiters)
 
     def recall(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
         """For each request: its earlier placement, its conflict, Underway, or None if it is to be decided."""

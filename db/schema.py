@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from shardsched.db.types import Document, Id, Name
+from shardsched.db.types import Document, Id, Name, sparse_index
 
 REVISION = "0001"
 VERSION_TABLE = "shardsched_version"
@@ -94,6 +94,11 @@ claims = sa.Table(
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("tally", Name(32), index=True),
     sa.Column("holder", Name(32)),
+    sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("gang_key", Name(32)),
+    sa.Column("budget_key", Name(32)),
+    sparse_index("claims", "gang_key"),
+    sparse_index("claims", "budget_key"),
     sa.Index("ix_claims_state_node_id", "state", "node_id"),
 )
 
@@ -203,4 +208,76 @@ processes = sa.Table(
     sa.Column("id", Name(32), primary_key=True),
     sa.Column("expires_at", sa.Double, nullable=False),
     sa.Column("profile", Document, nullable=False),
+)
+
+# One row. Whoever adds or withdraws tickets takes it first and stamps them with its `version`, so versions appear in
+# order. `issued` is the last ticket's number, and `runner` holds the lease to run the queue. No claim takes this row.
+queue_head = sa.Table(
+    "queue_head",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("version", sa.BigInteger, nullable=False),
+    sa.Column("issued", sa.BigInteger, nullable=False),
+    sa.Column("runner", Name(32), nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+# A row for each submitted request. `decision` is its latest, and `due_at` is when its incomplete gang times out.
+tickets = sa.Table(
+    "tickets",
+    metadata,
+    sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("version", sa.BigInteger, nullable=False, index=True),
+    sa.Column("status", Name(16), nullable=False),
+    sa.Column("request_id", Name(), nullable=False, index=True),
+    sa.Column("request", Document, nullable=False),
+    sa.Column("gang_key", Name(32)),
+    sa.Column("submitted_at", sa.Double, nullable=False),
+    sa.Column("due_at", sa.Double),
+    sa.Column("finished_at", sa.Double),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    sa.Column("decision", Document),
+    sa.Index("ix_tickets_status_number", "status", "number"),
+    *(sparse_index("tickets", name) for name in ("gang_key", "due_at", "finished_at")),
+)
+
+# The latest ticket of each instance.
+ticket_instances = sa.Table(
+    "ticket_instances",
+    metadata,
+    sa.Column("instance", Name(), primary_key=True),
+    sa.Column("ticket", sa.BigInteger, nullable=False, index=True),
+)
+
+# Room that is kept for a ticket which preempts, or else has waited long. A node's `usage` has the sum, as `held`.
+reservations = sa.Table(
+    "reservations",
+    metadata,
+    sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("node_id", Id, primary_key=True, autoincrement=False),
+    sa.Column("amounts", Document, nullable=False),
+    sa.Column("preempts", sa.Boolean, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+# A ticket's victims. `request_id` is the victim's, and `members` is how many its disruption budget had at the time.
+evictions = sa.Table(
+    "evictions",
+    metadata,
+    sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("instance", Name(), primary_key=True, index=True),
+    sa.Column("request_id", Name(), nullable=False),
+    sa.Column("victim", Document, nullable=False),
+    sa.Column("budget_key", Name(32)),
+    sa.Column("members", sa.Integer, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+# Notifications that are still to be sent: a row for each transaction that caused some.
+notices = sa.Table(
+    "notices",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("events", Document, nullable=False),
+    sqlite_autoincrement=True,
 )

@@ -19,6 +19,12 @@ class Document(sa.Text):
     """Text of any length."""
 
 
+def sparse_index(table: str, column: str) -> sa.Index:
+    """An index that rows without a value do not pay for, except on MySQL, which has no such thing."""
+    has_value = sa.text(f"{column} IS NOT NULL")
+    return sa.Index(f"ix_{table}_{column}", column, sqlite_where=has_value, postgresql_where=has_value)
+
+
 def _exact(compiler: Any) -> str:
     # The plain utf8mb4_bin would ignore trailing spaces.
     collation = "utf8mb4_nopad_bin" if compiler.dialect.is_mariadb else "utf8mb4_0900_bin"

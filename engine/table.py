@@ -67,6 +67,14 @@ class HostTable:
         """False for a node that holds more of something than it has."""
         return self._within_capacity.view
 
+    @property
+    def holding(self) -> Mask:
+        """True for a node that keeps room for queued requests."""
+        flags = self._gauges.get(
+            (HostTable, "holding"), lambda: self._use_column(lambda row: bool(self._usage[row].held))
+        )
+        return flags.view > 0
+
     def column(self, key: Key, read: Callable[[Node], float]) -> Vector:
         """A number for each node."""
         return self._fact_column(key, read, np.float64)
@@ -137,7 +145,7 @@ class HostTable:
         return mask
 
     def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
-        """Capacity less use. Another `ceiling`, which must be a module-level function, stands in for capacity.
+        """Capacity less use and held room. Another `ceiling`, a module-level function, stands in for capacity.
 
         With `reported`, a mirrored node's own figure wins.
         """
@@ -151,7 +159,7 @@ class HostTable:
                 if reported and usage.gauges and (own := gauges.reported_free(usage, resource_class)) is not None:
                     return own
                 resource = self._nodes[row].resources.get(resource_class)
-                return (ceiling(resource) if resource else 0) - usage.used.get(resource_class, 0)
+                return (ceiling(resource) if resource else 0) - usage.unavailable(resource_class)
 
             column = columns[ceiling, reported] = self._use_column(read)
         return column.view
@@ -166,6 +174,14 @@ class HostTable:
 
     def row_of(self, node: Node) -> int:
         return self._row_of_id[node.id]
+
+    def node_with(self, node_id: int) -> Node | None:
+        row = self._row_of_id.get(node_id)
+        return None if row is None else self._nodes[row]
+
+    def held(self, row: int) -> Mapping[str, int]:
+        """The room that a node keeps for queued requests."""
+        return self._usage[row].held
 
     def unclaimed_instances(self, row: int) -> float:
         """How many more instances a mirrored node reports than the ledger has claims for."""
@@ -211,6 +227,13 @@ class HostTable:
         if request.group:
             self._counts_of(request)[self._rows_of_host[node.host]] += count
             self.group(request).add(request.group, node.host, count)
+
+    def hold(self, node: Node, amounts: Mapping[str, int], count: int = 1) -> None:
+        """Keep room on the node from every request. A negative count frees it."""
+        row = self.row_of(node)
+        self._usage[row].hold(amounts, count)
+        for column in self._use_columns():
+            column.values[row] = column.read(row)
 
     def apply(self, delta: Delta) -> None:
         if delta.removed or delta.nodes:

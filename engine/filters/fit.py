@@ -64,7 +64,9 @@ class EnoughFree(_ResourceFilter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         most = max(0, int(hosts.free(self.resource_class)[left].max()))
-        return f"none has {self.amount} {self.name} free; the most is {most}"
+        held = sum(hosts.held(row).get(self.resource_class, 0) for row in np.flatnonzero(left & hosts.holding).tolist())
+        aside = f", since {held} are held for queued requests" if held else ""
+        return f"none has {self.amount} {self.name} free; the most is {most}{aside}"
 
 
 class NotOverfull(Filter):

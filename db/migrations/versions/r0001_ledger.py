@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from shardsched.db.types import Document, Id, Name
+from shardsched.db.types import Document, Id, Name, sparse_index
 
 revision = "0001"
 down_revision = None
@@ -75,6 +75,11 @@ def upgrade() -> None:
         _column("after_pass", sa.BigInteger, nullable=True),
         _column("tally", Name(32), nullable=True, index=True),
         _column("holder", Name(32), nullable=True),
+        _column("priority", sa.Integer, server_default="0"),
+        _column("gang_key", Name(32), nullable=True),
+        _column("budget_key", Name(32), nullable=True),
+        sparse_index("claims", "gang_key"),
+        sparse_index("claims", "budget_key"),
         sa.Index("ix_claims_state_node_id", "state", "node_id"),
     )
     _table(
@@ -139,6 +144,61 @@ def upgrade() -> None:
         _column("entries", Document),
     )
     _table("processes", ["id"], _column("id", Name(32)), _column("expires_at", sa.Double), _column("profile", Document))
+    _queue()
+
+
+def _queue() -> None:
+    head = _table(
+        "queue_head",
+        ["id"],
+        _column("id", sa.Integer, autoincrement=False),
+        _column("version", sa.BigInteger),
+        _column("issued", sa.BigInteger),
+        _column("runner", Name(32)),
+        _column("expires_at", sa.Double),
+    )
+    op.bulk_insert(head, [{"id": 1, "version": 0, "issued": 0, "runner": "", "expires_at": 0}])
+    _table(
+        "tickets",
+        ["number"],
+        _column("number", sa.BigInteger, autoincrement=False),
+        _column("version", sa.BigInteger, index=True),
+        _column("status", Name(16)),
+        _column("request_id", Name(255), index=True),
+        _column("request", Document),
+        _column("gang_key", Name(32), nullable=True),
+        _column("submitted_at", sa.Double),
+        _column("due_at", sa.Double, nullable=True),
+        _column("finished_at", sa.Double, nullable=True),
+        _column("attempts", sa.Integer),
+        _column("decision", Document, nullable=True),
+        sa.Index("ix_tickets_status_number", "status", "number"),
+        *(sparse_index("tickets", name) for name in ("gang_key", "due_at", "finished_at")),
+    )
+    _table(
+        "ticket_instances", ["instance"], _column("instance", Name(255)), _column("ticket", sa.BigInteger, index=True)
+    )
+    _table(
+        "reservations",
+        ["ticket", "node_id"],
+        _column("ticket", sa.BigInteger, autoincrement=False),
+        _column("node_id", Id, autoincrement=False),
+        _column("amounts", Document),
+        _column("preempts", sa.Boolean),
+        _column("expires_at", sa.Double),
+    )
+    _table(
+        "evictions",
+        ["ticket", "instance"],
+        _column("ticket", sa.BigInteger, autoincrement=False),
+        _column("instance", Name(255), index=True),
+        _column("request_id", Name(255)),
+        _column("victim", Document),
+        _column("budget_key", Name(32), nullable=True),
+        _column("members", sa.Integer),
+        _column("expires_at", sa.Double),
+    )
+    _table("notices", ["id"], _column("id", Id), _column("events", Document), sqlite_autoincrement=True)
 
 
 def _table(name: str, key: list[str], *parts: Any, **options: Any) -> sa.Table:

@@ -1,0 +1,1 @@
+"""The durable queue. A transaction takes the head, then tickets, and then what a claim takes."""

@@ -1,0 +1,65 @@
+"""How disruption budgets stand, and which instances have been asked to go."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Final, NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.api.disruption import Standing
+from shardsched.api.request import DisruptionBudget
+from shardsched.db.claim_edits import MAIN_SLOT, State
+from shardsched.db.connection import rows_among
+from shardsched.db.dialects import Now
+from shardsched.db.documents import decode_shape
+from shardsched.db.schema import claims, evictions
+
+# For this long after its hold ended, a victim that went counts as missing from its budget, unless it is replaced.
+REMEMBERED_SECONDS: Final = 3600
+# For this long, a victim that did not go is not chosen again.
+SPARED_SECONDS: Final = 600
+
+IS_STILL_PLACED: Final = sa.exists().where(
+    claims.c.instance == evictions.c.instance,
+    claims.c.slot == MAIN_SLOT,
+    claims.c.request_id == evictions.c.request_id,
+)
+
+
+class Notified(NamedTuple):
+    """Instances that are still placed: those whose time to go is running, and those that let it pass."""
+
+    leaving: frozenset[str]
+    spared: frozenset[str]
+
+
+def notified(connection: sa.Connection) -> Notified:
+    query = sa.select(evictions.c.instance, evictions.c.expires_at > Now())
+    rows = connection.execute(query.where(evictions.c.expires_at > Now() - SPARED_SECONDS, IS_STILL_PLACED)).all()
+    leaving = frozenset(instance for instance, is_running in rows if is_running)
+    return Notified(leaving, frozenset(instance for instance, _ in rows) - leaving)
+
+
+def standings(connection: sa.Connection, keys: Collection[str] | None) -> dict[str, Standing]:
+    among = None if keys is None else list(keys)
+    query = sa.select(claims.c.budget_key, claims.c.instance, claims.c.state, claims.c.request)
+    rows = rows_among(connection, query.where(claims.c.budget_key.is_not(None)), claims.c.budget_key, among)
+    if not rows:
+        return {}
+    leaving = notified(connection).leaving | {row.instance for row in rows if row.state == State.TARGET}
+    placed = [row for row in rows if row.state == State.PLACED]
+    members = Counter(row.budget_key for row in placed)
+    going = Counter(row.budget_key for row in placed if row.instance in leaving)
+    stated: dict[str, set[DisruptionBudget]] = {}
+    for key, text in {(row.budget_key, row.request) for row in placed}:
+        if budget := decode_shape(text).disruption_budget:
+            stated.setdefault(key, set()).add(budget)
+    before = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
+    before = before.where(evictions.c.expires_at > Now() - REMEMBERED_SECONDS, ~IS_STILL_PLACED)
+    missing = {
+        key: min(gone, max(0, most - members[key]))
+        for key, most, gone in connection.execute(before.group_by(evictions.c.budget_key))
+    }
+    return {
+        key: Standing(frozenset(rules), members[key], going[key], missing.get(key, 0)) for key, rules in stated.items()
+    }

@@ -1,0 +1,138 @@
+"""Reading tickets."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from shardsched.api.decision import Decision, Placed, Refused
+from shardsched.api.request import Request
+from shardsched.api.tickets import Ticket, TicketStatus, Victim, Waiter
+from shardsched.db.connection import rows_among
+from shardsched.db.dialects import read_clock
+from shardsched.db.queue.disruptions import IS_STILL_PLACED
+from shardsched.db.schema import evictions, nodes, reservations, ticket_instances, tickets
+
+OPEN: Final = (TicketStatus.GATHERING.value, TicketStatus.WAITING.value)
+IS_OPEN: Final = tickets.c.status.in_(OPEN)
+
+_decode_request = msgspec.json.Decoder(Request).decode
+_decode_decision = msgspec.json.Decoder(Decision).decode
+_decode_victim = msgspec.json.Decoder(Victim).decode
+_HELD = sa.select(reservations.c.ticket, nodes.c.host, reservations.c.expires_at).join_from(
+    reservations, nodes, reservations.c.node_id == nodes.c.id
+)
+_VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).order_by(evictions.c.instance)
+
+
+class Stub(NamedTuple):
+    """A row of `tickets`, decoded."""
+
+    number: int
+    status: TicketStatus
+    request: Request
+    submitted_at: float
+    due_at: float | None = None
+    finished_at: float | None = None
+    attempts: int = 0
+    decision: Decision | None = None
+
+    def ticket(self, now: float, **details: Any) -> Ticket:
+        request, decision = self.request, self.decision
+        told: dict[str, Any] = {}
+        if isinstance(decision, Placed):
+            told = {"shard": decision.shard, "placements": decision.placements}
+        elif decision:
+            funnel = decision.funnel if isinstance(decision, Refused) else ()
+            told = {"shard": decision.shard, "error": decision.error, "message": decision.message, "funnel": funnel}
+        return Ticket(
+            status=self.status,
+            id=request.id,
+            instances=request.instances,
+            resources=request.resources,
+            project=request.project,
+            priority=request.priority,
+            gang=request.gang,
+            submitted_at=self.submitted_at,
+            waited=max(0.0, (self.finished_at or now) - self.submitted_at),
+            attempts=self.attempts,
+            **told | details,
+        )
+
+
+def read(connection: sa.Connection, *conditions: Any, limit: int | None = None) -> list[Stub]:
+    """In one statement, and oldest first."""
+    return _stubs(connection.execute(sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit)))
+
+
+def among(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any], *conditions: Any) -> list[Stub]:
+    rows = rows_among(connection, sa.select(tickets).where(*conditions), column, list(values))
+    return _stubs(sorted(rows, key=lambda row: row.number))
+
+
+def of_instances(connection: sa.Connection, instances: Sequence[str]) -> dict[str, Stub]:
+    """The latest ticket of each instance that has one."""
+    numbers = dict(rows_among(connection, sa.select(ticket_instances), ticket_instances.c.instance, instances))
+    found = {stub.number: stub for stub in among(connection, tickets.c.number, set(numbers.values()))}
+    return {instance: found[number] for instance, number in numbers.items() if number in found}
+
+
+def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, Stub]:
+    """For each name, the latest ticket of the request with that id, or else of that instance."""
+    by_id = {stub.request.id: stub for stub in among(connection, tickets.c.request_id, names)}
+    return of_instances(connection, [name for name in names if name not in by_id]) | by_id
+
+
+def waiters(connection: sa.Connection) -> list[Waiter]:
+    return [waiter_of(members) for members in by_gang(read(connection, IS_OPEN))]
+
+
+def by_gang(stubs: Iterable[Stub]) -> list[list[Stub]]:
+    """Open tickets as they wait: the members of a gang together, and each other one alone."""
+    together: dict[object, list[Stub]] = {}
+    for stub in stubs:
+        together.setdefault(stub.request.gang_key or stub.number, []).append(stub)
+    return list(together.values())
+
+
+def waiter_of(members: Sequence[Stub]) -> Waiter:
+    requests = tuple(stub.request for stub in members)
+    return Waiter(members[0].number, max(request.priority for request in requests), requests[0].project, requests)
+
+
+def described(connection: sa.Connection, stubs: Sequence[Stub]) -> list[Ticket]:
+    """With their held room, their victims, and how far their gangs have come."""
+    if not stubs:
+        return []
+    now, numbers = read_clock(connection), [stub.number for stub in stubs]
+    details: dict[int, dict[str, Any]] = {number: {} for number in numbers}
+    for number, host, until in sorted(rows_among(connection, _HELD, reservations.c.ticket, numbers)):
+        details[number] |= {"held": (*details[number].get("held", ()), host), "held_until": until}
+    victims: dict[int, list[Victim]] = {}
+    for number, text, is_placed in rows_among(connection, _VICTIMS, evictions.c.ticket, numbers):
+        victims.setdefault(number, []).append(msgspec.structs.replace(_decode_victim(text), released=not is_placed))
+    gathering = [stub for stub in stubs if stub.status is TicketStatus.GATHERING]
+    counts = sa.select(tickets.c.gang_key, sa.func.count()).where(IS_OPEN).group_by(tickets.c.gang_key)
+    arrived = dict(rows_among(connection, counts, tickets.c.gang_key, list({s.request.gang_key for s in gathering})))
+    for stub in gathering:
+        size, left = stub.request.gang and stub.request.gang.size, max(0.0, (stub.due_at or now) - now)
+        message = f"its gang has {arrived.get(stub.request.gang_key)} of {size} members, and times out in {left:.0f} s"
+        details[stub.number]["message"] = message
+    return [stub.ticket(now, victims=tuple(victims.get(stub.number, ())), **details[stub.number]) for stub in stubs]
+
+
+def _stubs(rows: Iterable[Any]) -> list[Stub]:
+    return [
+        Stub(
+            row.number,
+            TicketStatus(row.status),
+            _decode_request(row.request),
+            row.submitted_at,
+            row.due_at,
+            row.finished_at,
+            row.attempts,
+            row.decision and _decode_decision(row.decision),
+        )
+        for row in rows
+    ]
