@@ -6,11 +6,23 @@ from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerEr
 from shardsched.api.history import Account
 from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
 from shardsched.api.plugins import Option
-from shardsched.api.request import DisruptionBudget, Flavor, Gang, Group, Image, Request, Traits
+from shardsched.api.request import (
+    Affinity,
+    DisruptionBudget,
+    Flavor,
+    Gang,
+    Group,
+    Image,
+    Preference,
+    Request,
+    Spread,
+    Traits,
+)
 from shardsched.api.tickets import Ticket, TicketStatus
 
 __all__ = [
     "Account",
+    "Affinity",
     "Aggregate",
     "Client",
     "Conflict",
@@ -29,10 +41,12 @@ __all__ = [
     "Option",
     "Placed",
     "Placement",
+    "Preference",
     "Refused",
     "Request",
     "Resource",
     "SchedulerError",
+    "Spread",
     "Ticket",
     "TicketStatus",
     "Traits",

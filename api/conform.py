@@ -22,7 +22,7 @@ T = TypeVar("T")
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # Adapters set these. To whoever writes input they do not exist.
-_INTERNAL_FIELDS = ("terms",)
+_INTERNAL_FIELDS = ("terms", "own_resources")
 
 
 class Bare(str):
@@ -104,8 +104,8 @@ def _fit_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> obje
     others = [kind for kind in kinds if not isinstance(kind, inspect.NoneType)]
     if raw is None and len(others) < len(kinds):
         return None
-    is_list = isinstance(raw, list | tuple)
-    alike = (kind for kind in others if isinstance(kind, inspect.VarTupleType) == is_list)
+    form = isinstance(raw, list | tuple), isinstance(raw, dict)
+    alike = (it for it in others if (isinstance(it, inspect.VarTupleType), isinstance(it, inspect.DictType)) == form)
     return _fit(raw, next(alike, others[0]), path)
 
 

@@ -1,6 +1,6 @@
 """What passes between the ledger and the engine: the state of a shard one way, and plans the other."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -21,7 +21,7 @@ class Node(msgspec.Struct, frozen=True):
     """What is known of a node, apart from its use. Most hosts are one node; group rules and aggregates go by host.
 
     `metadata` has, for each key, the values that the host's aggregates give it. `version` changes with any fact.
-    An `id` is never reused, and its `host` never changes.
+    An `id` is never reused, and its `host` never changes. `taints` include those that its conditions stand for.
     """
 
     id: int
@@ -37,6 +37,7 @@ class Node(msgspec.Struct, frozen=True):
     attributes: Mapping[str, Any] = {}
     aggregates: tuple[str, ...] = ()
     metadata: Metadata = {}
+    taints: tuple[str, ...] = ()
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
@@ -96,7 +97,7 @@ class Members(msgspec.Struct):
     def admit(self, group: Group, host: str) -> bool:
         """Whether the group's hard rules allow one more member on the host."""
         here = self.by_host.get(host, 0)
-        if group.policy == "affinity" and self.by_host and not here:
+        if group.binds_host and self.by_host and not here:
             return False
         return group.host_limit is None or here < group.host_limit
 
@@ -105,7 +106,7 @@ class Members(msgspec.Struct):
         group, terms = request.group, request.terms
         if group is None:
             return True
-        if terms and (terms.forced or host in (terms.group_hosts if group.policy == "affinity" else terms.own_hosts)):
+        if terms and (terms.forced or host in (terms.group_hosts if group.binds_host else terms.own_hosts)):
             return True
         return self.admit(group, host)
 
@@ -140,12 +141,16 @@ class Holder(NamedTuple):
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """A pick for each of a request's instances, in order. It is a proposal until the ledger accepts it."""
+    """A pick for each of a request's instances, in order. It is a proposal until the ledger accepts it.
+
+    `compared` has, by label, the domains that the request's hard spread evens out.
+    """
 
     request: Request
     picks: tuple[Pick, ...]
     grounds: tuple[Grounds, ...] = ()
     holder: Holder | None = None
+    compared: Mapping[str, Collection[str]] = {}
 
     @property
     def placements(self) -> tuple[Placement, ...]:

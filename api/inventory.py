@@ -44,6 +44,8 @@ class Host(Record, frozen=True):
     labels: dict[str, str] = {}
     attributes: dict[str, Any] = {}
     enabled: bool | None = None
+    taints: tuple[str, ...] = ()
+    conditions: tuple[str, ...] = ()
 
 
 class Aggregate(Record, frozen=True):

@@ -17,6 +17,8 @@ class HostRow(msgspec.Struct, frozen=True):
     traits: tuple[str, ...]
     labels: dict[str, str]
     aggregates: tuple[str, ...]
+    taints: tuple[str, ...] = ()
+    conditions: tuple[str, ...] = ()
 
 
 class Allocation(msgspec.Struct, frozen=True):

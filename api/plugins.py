@@ -1,7 +1,7 @@
 """How plugins are found, and how they declare and receive their settings."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from typing import Any, Final
@@ -19,7 +19,8 @@ DRIVERS: Final = "shardsched.drivers"
 class Option:
     """A setting of a filter or weigher, set in `[filter_scheduler]`, `[shard:NAME]` or `conf:` metadata.
 
-    `kind` is bool, int, float, str, or list for a comma-separated list of text.
+    `kind` is bool, int, float, str, or list for a comma-separated list of text. `check` is given a value, and
+    raises ValueError to refuse it.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Option:
     default: Any
     help: str
     minimum: float | None = None
+    check: Callable[[Any], object] | None = None
 
 
 @dataclass(frozen=True)

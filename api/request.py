@@ -1,13 +1,17 @@
 """What an orchestrator asks for."""
 
 import hashlib
-from typing import Literal
+from typing import Final, Literal
 
 import msgspec
 
+from shardsched.api.selectors import Written
 from shardsched.api.terms import Terms
 
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
+
+# As the label that a rule is `over`, it stands for the host's name.
+HOST: Final = "host"
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -31,8 +35,19 @@ class Traits(Record, frozen=True):
 
 class Group(Record, frozen=True):
     name: str
-    policy: Policy
+    policy: Policy | None = None
     max_per_host: int | None = None
+    over: str = HOST
+
+    @property
+    def binds_domain(self) -> bool:
+        """Whether it has a hard policy over a label, such as a rack."""
+        return self.over != HOST and self.policy in ("affinity", "anti-affinity")
+
+    @property
+    def binds_host(self) -> bool:
+        """Whether all members must be on one host."""
+        return self.policy == "affinity" and self.over == HOST
 
     @property
     def host_limit(self) -> int | None:
@@ -42,7 +57,33 @@ class Group(Record, frozen=True):
     @property
     def rule(self) -> str:
         """The policy in words. All members of a group share one."""
-        return f"{self.policy} with max_per_host {self.host_limit}" if self.host_limit else self.policy
+        policy = (self.policy or "no policy") + ("" if self.over == HOST else f" over {self.over}")
+        return f"{policy} with max_per_host {self.host_limit}" if self.host_limit else policy
+
+
+class Preference(Record, frozen=True):
+    """Hosts whose labels match are preferred, by a `weight` from 1 to 100."""
+
+    selector: Written
+    weight: int = 1
+
+
+class Affinity(Record, frozen=True):
+    """About the project's instances whose labels match, in the same domain. A `weight` makes it a preference."""
+
+    selector: Written
+    over: str = HOST
+    weight: int | None = None
+
+
+class Spread(Record, frozen=True):
+    """Keeps the request's group, or with a `selector` the project's matching instances, even over domains."""
+
+    over: str
+    max_skew: int = 1
+    soft: bool = False
+    selector: Written | None = None
+    min_domains: int = 1
 
 
 class Gang(Record, frozen=True):
@@ -79,7 +120,29 @@ class Request(Record, frozen=True):
     priority: int = 0
     gang: Gang | None = None
     disruption_budget: DisruptionBudget | None = None
+    labels: dict[str, str] = {}
+    host_selector: Written | tuple[Written, ...] | None = None
+    host_preferences: tuple[Preference, ...] = ()
+    tolerations: tuple[str, ...] = ()
+    affinity: tuple[Affinity, ...] = ()
+    anti_affinity: tuple[Affinity, ...] = ()
+    spread: tuple[Spread, ...] = ()
+    runtime_class: str | None = None
+    own_resources: dict[str, int] | None = None
+    """Internal: what was asked for, once `resources` includes the overhead of the runtime class."""
+
     terms: Terms | None = None
+
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether it can see, or be seen by, other instances, beyond a group's rules over hosts."""
+        return bool(
+            self.labels
+            or self.affinity
+            or self.anti_affinity
+            or self.spread
+            or (self.group and self.group.over != HOST)
+        )
 
     @property
     def shape(self) -> bytes:
@@ -93,6 +156,9 @@ class Request(Record, frozen=True):
         if self.profile is not None:
             # It says how to choose, not what is asked for, and a route may give a repeat another.
             return msgspec.structs.replace(self, profile=None).fingerprint
+        if self.own_resources is not None:
+            # The overhead may have been configured anew since the first copy.
+            return msgspec.structs.replace(self, resources=self.own_resources, own_resources=None).fingerprint
         content = _canonical((self.id, self.terms.digest)) if self.terms else self.shape
         return _digest(content + _canonical(sorted(self.instances)))
 

@@ -10,12 +10,14 @@ import msgspec
 
 from shardsched.api import limits
 from shardsched.api.conform import conform, plain_json
+from shardsched.api.constraint_checks import check_constraints, check_taints
 from shardsched.api.errors import InvalidInput, Path, quoted
 from shardsched.api.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host, Inventory, Resource
+from shardsched.api.names import check_count as check_count  # noqa: PLC0414
+from shardsched.api.names import check_name as check_name  # noqa: PLC0414
 from shardsched.api.request import Group, Request
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 # Under Nova these steer placement. Here they would be mere labels, which would mislead whoever wrote them.
 _NOVA_HINTS = {
@@ -34,6 +36,8 @@ def parse_request(raw: object, *, bare: bool = False) -> Request:
     request = conform(raw, Request, bare=bare)
     if request.terms is not None:
         raise InvalidInput("unknown field 'terms'", ("terms",))
+    if request.own_resources is not None:
+        raise InvalidInput("unknown field 'own_resources'", ("own_resources",))
     if not request.id:
         request = msgspec.structs.replace(request, id=f"req-{secrets.token_hex(16)}")
     _check_instances(request.instances)
@@ -57,6 +61,7 @@ def parse_request(raw: object, *, bare: bool = False) -> Request:
     if request.group:
         _check_group(request.group)
     _check_standing(request)
+    check_constraints(request)
     _check_free_form(request)
     return request
 
@@ -82,19 +87,6 @@ def parse_names(raw: object, argument: str, most: int) -> tuple[str, ...]:
     check_count(len(names), most, "names a call", (argument,))
     _check_names(names, (argument,))
     return tuple(dict.fromkeys(names))
-
-
-def check_count(count: int, most: int, what: str, path: Path) -> None:
-    if count > most:
-        raise InvalidInput(f"{count:,} is over the limit of {most:,} {what}", path)
-
-
-def check_name(name: str, path: Path) -> None:
-    if not name or name.isspace():
-        raise InvalidInput("a name cannot be empty", path)
-    check_count(len(name), limits.NAME_LENGTH, "characters a name", path)
-    if _UNPRINTABLE.search(name):
-        raise InvalidInput(f"the name {quoted(name)} has a control character or is not valid Unicode", path)
 
 
 def check_shard_name(name: str, path: Path = ()) -> None:
@@ -208,6 +200,8 @@ def _check_host(host: Host, path: Path) -> None:
         _check_resource(resource, (*path, "resources", name))
     _check_names(host.traits, (*path, "traits"))
     _check_text_map(host.labels, (*path, "labels"))
+    if host.taints or host.conditions:
+        check_taints(host, path)
     plain_json(host.attributes, (*path, "attributes"))
 
 

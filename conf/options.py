@@ -284,4 +284,11 @@ def _as_opt(option: Option) -> cfg.Opt:
         details["default"] = list(option.default)
     kinds = {bool: cfg.BoolOpt, int: cfg.IntOpt, float: cfg.FloatOpt, str: cfg.StrOpt, list: cfg.ListOpt}
     opt: cfg.Opt = kinds[option.kind](option.name, **details)
-    return opt
+    if (check := option.check) is None:
+        return opt
+
+    def checked(value: object) -> object:
+        check(value)
+        return value
+
+    return CheckedOpt(option.name, opt.type, checked, default=opt.default, help=option.help)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shardsched.api.decision import Decision, Failed, Placed, Placement
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.request import Request
-from shardsched.db import changes, claim_rows, groups, node_locks
+from shardsched.db import changes, claim_rows, groups, kinds, node_locks
 from shardsched.db.connection import rows_among
 from shardsched.db.schema import nodes
 
@@ -16,6 +16,7 @@ from shardsched.db.schema import nodes
 def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
     """No two requests may share an instance. Raises AlreadyAnswered if it raced with another claim of one."""
     groups.lock(connection, groups.keys_of(requests))
+    kinds.enter(connection, requests, None)
     hosts = list({request.host for request in requests})
     node_of = dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.id), nodes.c.host, hosts))
     locked = node_locks.lock(connection, node_of.values())

@@ -150,7 +150,7 @@ def _group_breaches(members: list[Holding], node_of: Mapping[int, Node]) -> list
     stated = {group.rule: group for member in members if (group := member.request.group)}
     breaches = [f"has members under {' and under '.join(sorted(stated))}"] if len(stated) > 1 else []
     for group in stated.values():
-        if group.policy == "affinity" and len(by_host) > 1:
+        if group.binds_host and len(by_host) > 1:
             breaches.append(f"has affinity, but is on {len(by_host)} hosts")
         breaches += [
             f"allows {group.host_limit} on a host, but has {count} on {host}"

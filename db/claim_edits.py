@@ -47,6 +47,8 @@ class Claim(NamedTuple):
     priority: int = 0
     gang_key: str | None = None
     budget_key: str | None = None
+    kind: str | None = None
+    node_version: int | None = None
 
     @property
     def resources(self) -> Mapping[str, int] | None:

@@ -10,7 +10,7 @@ from shardsched.api.decision import Failed, Placed, Placement, Underway
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.fleet import Plan
 from shardsched.api.request import Request
-from shardsched.db import quotas
+from shardsched.db import kinds, quotas
 from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now
@@ -52,6 +52,8 @@ def rows_for(
         "request": request.shape.decode(),
         "group_key": request.group_key,
         "group_rule": request.group.rule if request.group else None,
+        "kind": kinds.key_of(request),
+        "node_version": None,
         "excused": excused,
         "priority": request.priority,
         "gang_key": request.gang_key,
@@ -62,10 +64,16 @@ def rows_for(
         yield {"instance": instance, "node_id": node_id, "alternates": encode(alternates), **shared}
 
 
-def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
-    """The slot is the request's own, so a copy of it collides and another request for the instance does not."""
+def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
     places = [(pick.node.id, [node.host for node in pick.alternates]) for pick in plan.picks]
     for pick, row in zip(plan.picks, rows_for(plan.request, places, excused=excused), strict=True):
+        row["node_version"] = pick.node.version
+        yield row
+
+
+def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
+    """The slot is the request's own, so a copy of it collides and another request for the instance does not."""
+    for pick, row in zip(plan.picks, plan_rows(plan, excused=excused), strict=True):
         held = {"slot": row["fingerprint"], "state": State.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
         yield row | held | {"alternate_ids": encode([node.id for node in pick.alternates])}
 

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from shardsched.api import constraints
+from shardsched.api.census import Census
 from shardsched.api.fleet import Members, Pick, Plan, Usage
 from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
-from shardsched.db import changes, claim_rows, groups, node_locks, provisional, quotas
+from shardsched.db import census, changes, claim_rows, groups, kinds, node_locks, provisional, quotas
+from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
 from shardsched.db.node_locks import LockedNode
@@ -50,27 +53,29 @@ class AuthorityLapsed(Exception):
     """The deadline has passed, or the lease was revoked, or the worker has missed a commit of its own."""
 
 
-def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authority) -> Verdict:
+def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authority, atlas: Atlas) -> Verdict:
     """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none."""
     keys = groups.keys_of(plan.request for plan in plans)
     groups.lock(connection, keys)
-    members = groups.members(connection, keys)
-    budget = quotas.lock(connection, authority.quotas, [plan.request for plan in plans])
+    requests, shard = [plan.request for plan in plans], authority.lease.shard
+    kinds.enter(connection, requests, shard)
+    budget = quotas.lock(connection, authority.quotas, requests)
+    members = census.members(connection, requests, atlas)
+    neighbours = census.read(connection, requests, members, atlas)
     nodes = node_locks.lock(connection, (pick.node.id for plan in plans for pick in plan.picks))
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
     holds: list[dict[str, Any]] = []
     for plan in plans:
         group = members.get(plan.request.group_key or "")
-        accepted.append(not budget.objection([plan.request]) and _take(plan, authority.lease.shard, nodes, group))
+        accepted.append(not budget.objection([plan.request]) and _take(plan, shard, nodes, group, neighbours))
         if accepted[-1]:
             budget.spend([plan.request])
         if accepted[-1] and (terms := plan.request.terms):
-            excused = terms.forced or bool(terms.own_hosts) or _is_split(plan.request, group)
+            excused = terms.forced or bool(terms.own_hosts) or _is_split(plan.request, group, neighbours)
             holds += claim_rows.hold_rows(plan, authority.deadline, excused=excused)
         elif accepted[-1]:
-            places = [(pick.node.id, [node.host for node in pick.alternates]) for pick in plan.picks]
-            rows += claim_rows.rows_for(plan.request, places, excused=_is_split(plan.request, group))
+            rows += claim_rows.plan_rows(plan, excused=_is_split(plan.request, group, neighbours))
     if rows or holds:
         changed = {row["node_id"] for row in rows + holds}
         node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
@@ -85,19 +90,22 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
     return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
 
-def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Members | None) -> bool:
+def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Members | None, neighbours: Census) -> bool:
     """Count the plan against the locked nodes and its group, if all of it fits."""
     request = plan.request
-    if group and request.group and group.disagreement(request.group):
+    if group and request.group and not request.terms and group.disagreement(request.group):
         return False
 
     def count(pick: Pick, times: int) -> None:
         nodes[pick.node.id].usage.add(request.resources, times)
         if group and request.group:
             group.add(request.group, pick.node.host, times)
+        if group or request.labels or request.anti_affinity:
+            neighbours.add(request, pick.node.host, pick.node.labels, times)
 
     for position, pick in enumerate(plan.picks):
         allowed = group is None or group.admit_request(request, pick.node.host)
+        allowed = allowed and constraints.allow(plan, pick.node, group, neighbours)
         if not (allowed and _fits(request, pick, shard, nodes.get(pick.node.id))):
             for earlier in plan.picks[:position]:
                 count(earlier, -1)
@@ -124,8 +132,10 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
     return True
 
 
-def _is_split(request: Request, group: Members | None) -> bool:
-    return bool(group and request.group and request.group.policy == "affinity" and len(group.by_host) > 1)
+def _is_split(request: Request, group: Members | None, neighbours: Census) -> bool:
+    if not (group and request.group and request.group.policy == "affinity"):
+        return False
+    return len(neighbours.members(request.group_key, group.by_host, request.group.over).counts) > 1
 
 
 def _advance(connection: sa.Connection, authority: Authority) -> None:

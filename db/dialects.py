@@ -90,6 +90,8 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
             "idle_transaction_timeout": idle_seconds,
             # A long IN list must stay an index range, or a locking read would lock other shards' rows.
             "in_predicate_conversion_threshold": 0,
+            # A census lists many nodes in one value, which would otherwise be cut short in silence.
+            "group_concat_max_len": 2**30,
             # On Galera, see all that other servers have committed before each statement.
             "wsrep_sync_wait": 7,
         }

@@ -15,6 +15,8 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
     traits: frozenset[str] = frozenset()
     labels: dict[str, str] = {}
     attributes: dict[str, Any] = {}
+    taints: tuple[str, ...] = ()
+    conditions: tuple[str, ...] = ()
 
 
 _encoder = msgspec.json.Encoder(order="deterministic")

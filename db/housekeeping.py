@@ -4,13 +4,13 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from shardsched.db import cancellation, changes, holds
+from shardsched.db import cancellation, changes, holds, kinds
 from shardsched.db.claim_edits import State
 from shardsched.db.claim_rows import LATE_COPY_SECONDS
 from shardsched.db.connection import Database
 from shardsched.db.dialects import read_clock
 from shardsched.db.schema import changes as log
-from shardsched.db.schema import claims, releases, scopes, workers
+from shardsched.db.schema import claims, kind_tags, releases, scopes, workers
 
 # A worker that falls further behind than this reloads its shard.
 ENTRIES_KEPT: Final = 2000
@@ -27,7 +27,10 @@ def tidy(database: Database, shard: str) -> None:
     cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_ROWS_AT_ONCE)
     cut = database.read(lambda connection: connection.scalar(cut_at.limit(1)))
     _delete(database, releases, expired if cut is None else releases.c.released_at <= cut)
-    empty = sa.select(scopes.c.key).where(~sa.exists().where(claims.c.group_key == scopes.c.key)).limit(_ROWS_AT_ONCE)
+    kinds.forget_unused(database)
+    no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
+    no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
+    empty = sa.select(scopes.c.key).where(no_member, no_label).limit(_ROWS_AT_ONCE)
     if keys := database.read(lambda connection: connection.scalars(empty).all()):
         _delete(database, scopes, scopes.c.key.in_(keys))
     cancellation.forget_old(database, now)

@@ -99,7 +99,8 @@ def take_turn(connection: sa.Connection) -> int:
 
 
 def _columns(host: Host) -> dict[str, Any]:
-    facts = Facts(frozenset(host.traits), host.labels, host.attributes)
+    marks = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
+    facts = Facts(frozenset(host.traits), host.labels, host.attributes, *marks)
     return {"resources": encode(host.resources), "facts": encode(facts), "enabled": host.enabled is not False}
 
 

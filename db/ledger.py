@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from shardsched.api import limits
 from shardsched.api.batching import leading_batch
+from shardsched.api.census import Census
 from shardsched.api.decision import Decision, Failed, Placed
 from shardsched.api.disruption import Standing
 from shardsched.api.errors import InvalidInput
@@ -21,15 +22,16 @@ from shardsched.db import (
     aggregates,
     audit,
     cancellation,
+    census,
     claim_rows,
     claiming,
-    groups,
     housekeeping,
     inventory,
     listings,
     quotas,
     releasing,
 )
+from shardsched.db.atlas import Atlas
 from shardsched.db.connection import Database, chunks
 from shardsched.db.dialects import read_clock
 from shardsched.db.history import History
@@ -60,6 +62,7 @@ class Ledger:
 
     def __init__(self, database: Database, *, mirrored: bool = False) -> None:
         self._database = database
+        self._atlas = Atlas()
         self.mirrored = mirrored
         self.leases = Leases(database)
         self.history = History(database)
@@ -96,8 +99,15 @@ class Ledger:
 
     def members(self, requests: Sequence[Request]) -> dict[str, Members]:
         """Where the requests' groups are, by `Request.group_key`."""
-        keys = groups.keys_of(requests)
-        return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
+        if not any(request.group for request in requests):
+            return {}
+        return self._database.read(lambda connection: census.members(connection, requests, self._atlas))
+
+    def census(self, requests: Sequence[Request], members: Mapping[str, Members]) -> Census:
+        """The instances that the requests' rules speak of, and those whose rules speak of them."""
+        if not any(request.has_neighbours for request in requests):
+            return Census()
+        return self._database.read(lambda connection: census.read(connection, requests, members, self._atlas))
 
     def budget(self, limits: Quotas) -> Budget:
         """What those projects hold, in every shard."""
@@ -105,7 +115,7 @@ class Ledger:
 
     def claim(self, plans: Sequence[Plan], authority: claiming.Authority) -> claiming.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
-        return self._database.write(lambda connection: claiming.commit(connection, plans, authority))
+        return self._database.write(lambda connection: claiming.commit(connection, plans, authority, self._atlas))
 
     def standings(self, keys: Collection[str] | None = None) -> dict[str, Standing]:
         """How these disruption budgets stand, or all of them, by `Request.budget_key`."""

@@ -59,6 +59,8 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
             traits=tuple(sorted(facts.traits)),
             labels=facts.labels,
             aggregates=names_of.get(name, ()),
+            taints=facts.taints,
+            conditions=facts.conditions,
         )
 
     return Page(tuple(map(row, shown)), shown[-1] if len(names) > limit else None)
@@ -110,7 +112,8 @@ def dump(connection: sa.Connection) -> Inventory:
                 parts.setdefault(kind, []).append(resource)
         resources, facts = {kind: _sum(each) for kind, each in parts.items()}, _facts_of(its)
         enabled = any(node.enabled for node in its)
-        listed.append(Host(name, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, enabled))
+        traits, marks = tuple(sorted(facts.traits)), (facts.taints, facts.conditions)
+        listed.append(Host(name, resources, traits, facts.labels, facts.attributes, enabled, *marks))
     # Nova lets an aggregate keep a host that has no node, which no inventory may.
     known = {host.name for host in listed}
     grouped = [
@@ -136,6 +139,8 @@ def _facts_of(its: Sequence[Any]) -> Facts:
         first.traits.union(*(other.traits for other in others)),
         {key: value for key, value in first.labels.items() if all(other.labels.get(key) == value for other in others)},
         {key: value for key, value in first.attributes.items() if all(o.attributes.get(key) == value for o in others)},
+        first.taints,
+        first.conditions,
     )
 
 

@@ -74,6 +74,7 @@ aggregate_metadata = sa.Table(
 # `expires_at` lapses. Only a mirror pass numbered above `after_pass` may change one that is confirmed.
 # `request` is the request's shape. `excused` marks an instance that was adopted, or that joined an affinity group
 # which adoption had already split: what it breaks is not the scheduler's fault. For `tally`, see `db.quotas`.
+# `kind` is a key of `kinds`. `node_version` tells the audit whether the node's facts have changed since.
 claims = sa.Table(
     "claims",
     metadata,
@@ -84,8 +85,10 @@ claims = sa.Table(
     sa.Column("request_id", Name(), nullable=False),
     sa.Column("fingerprint", Name(32), nullable=False),
     sa.Column("request", Document, nullable=False),
-    sa.Column("group_key", Name(32), index=True),
-    sa.Column("group_rule", Name(64)),
+    sa.Column("group_key", Name(32)),
+    sa.Column("group_rule", Name(340)),
+    sa.Column("kind", Name(32)),
+    sa.Column("node_version", sa.BigInteger),
     sa.Column("alternates", Document, nullable=False),
     sa.Column("excused", sa.Boolean, nullable=False),
     sa.Column("alternate_ids", Document),
@@ -100,6 +103,24 @@ claims = sa.Table(
     sparse_index("claims", "gang_key"),
     sparse_index("claims", "budget_key"),
     sa.Index("ix_claims_state_node_id", "state", "node_id"),
+    # These two hold all that a census reads.
+    sa.Index("ix_claims_group", "group_key", "group_rule", "excused", "node_id"),
+    sa.Index("ix_claims_kind", "kind", "node_id"),
+)
+
+# What rules can tell of some claims' instances, and the tags by which a selector finds it. See `db.kinds`.
+kinds = sa.Table(
+    "kinds",
+    metadata,
+    sa.Column("key", Name(32), primary_key=True),
+    sa.Column("description", Document, nullable=False),
+)
+
+kind_tags = sa.Table(
+    "kind_tags",
+    metadata,
+    sa.Column("tag", Name(32), primary_key=True),
+    sa.Column("kind", Name(32), primary_key=True, index=True),
 )
 
 # A row for each request whose claims are still provisional. See `provisional`.
@@ -152,11 +173,13 @@ releases = sa.Table(
 )
 
 # Rows to lock, one for each rule that spans nodes, such as a group's. They hold no state and can be deleted.
+# `parent` is set on a shard's own row of a label's scope. See `db.label_scopes`.
 scopes = sa.Table(
     "scopes",
     metadata,
     sa.Column("key", Name(32), primary_key=True),
     sa.Column("turns", sa.BigInteger, nullable=False),
+    sa.Column("parent", Name(32), index=True),
 )
 
 # A worker's lease, and the head of its stream in `changes`.

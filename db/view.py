@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from shardsched.api.fleet import Delta, Metadata, Node, Usage
 from shardsched.api.inventory import Aggregate
+from shardsched.api.taints import in_force
 from shardsched.db import aggregates, changes, reports
 from shardsched.db.changes import Kind
 from shardsched.db.connection import Database, chunks, rows_among
@@ -113,6 +114,7 @@ def read_shard(
             attributes=facts.attributes,
             aggregates=names,
             metadata=metadata[names],
+            taints=in_force(facts.taints, facts.conditions),
         )
 
     return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}

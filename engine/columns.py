@@ -42,6 +42,9 @@ class Recent(Generic[Value]):
             self._values.popitem(last=False)
         return value
 
+    def peek(self, key: Key) -> Value | None:
+        return self._values.get(key)
+
     def items(self) -> Iterable[tuple[Key, Value]]:
         return tuple(self._values.items())
 

@@ -19,9 +19,9 @@ from shardsched.api.request import Request
 from shardsched.engine.advising import Advised, Counsel, require_asked
 from shardsched.engine.columns import Mask, Recent, read_only
 from shardsched.engine.driving import Proposals
-from shardsched.engine.filters.fit import RoomTogether
-from shardsched.engine.filters.groups import NotGivenUp
+from shardsched.engine.filters.spread import compared_by
 from shardsched.engine.filters.terms import Offered
+from shardsched.engine.filters.together import NotGivenUp, first_steps_for
 from shardsched.engine.lineup import Lineup, applying, name_of, run
 from shardsched.engine.plugins import Filter
 from shardsched.engine.pre_filtering import pre_filtered
@@ -145,9 +145,9 @@ class Engine:
         first_steps = self._first_steps(request, shape.screen)
         outcome = self._pick_all(request, shape, first_steps, added, dice)
         # Under affinity the first pick binds the rest. If a plugin then stops them, another host may still do.
-        given_up: set[str] = set()
+        given_up: list[Node] = []
         while first_steps and isinstance(outcome, _Miss) and outcome.picked:
-            given_up.add(outcome.picked[0].node.host)
+            given_up.append(outcome.picked[0].node)
             retry = self._pick_all(request, shape, [*first_steps, NotGivenUp(self.rules, given_up)], added, dice)
             if isinstance(retry, _Miss) and not retry.picked:
                 break
@@ -162,8 +162,9 @@ class Engine:
     def _first_steps(self, request: Request, screen: Screen) -> list[Filter]:
         if request.terms and (request.terms.forced or request.terms.rebuild):
             return []
-        together = len(request.instances) > 1 and request.group and request.group.policy == "affinity"
-        return [RoomTogether(self.rules, screen.instance_limits)] if together else []
+        if len(request.instances) == 1:
+            return []
+        return first_steps_for(self._hosts, request, self.rules, screen.instance_limits)
 
     def _pick_all(
         self, request: Request, shape: _Shape, first_steps: Sequence[Filter], added: _Added, dice: random.Random
@@ -191,7 +192,8 @@ class Engine:
             chosen = self._with_alternates(request, picks, chain(shortlist, order))
             if workings:
                 grounds[-1][3].extend(self._runners_up(row, order, workings.drawn))
-            plan = Plan(request, chosen, tuple(grounds))
+            compared = compared_by(self._hosts, request) if request.spread else {}
+            plan = Plan(request, chosen, tuple(grounds), compared=compared)
             return plan
         finally:
             if plan is None:
@@ -272,7 +274,8 @@ class Engine:
             self._shapes.clear()
 
         def prepare() -> _Shape:
-            screen = Screen(self._hosts, request, steps_for(request, self.rules, self._filters), self._watch)
+            steps = steps_for(request, self.rules, self._filters, self._hosts)
+            screen = Screen(self._hosts, request, steps, self._watch)
             return _Shape(screen, Scorer(self._hosts, request, self._weighers, self._watch))
 
         # The funnel follows the order in which the request lists its resources.

@@ -14,6 +14,8 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
 from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
+from shardsched.engine.filters.labels import label_steps
+from shardsched.engine.filters.neighbours import neighbour_steps
 from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
 from shardsched.engine.filters.terms import CellAnswers, InAggregates, InCell, NamedNodes, NotLost
@@ -35,16 +37,19 @@ class Funnel(NamedTuple):
     reason: str
 
 
-def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter]) -> list[Filter]:
+def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter], hosts: HostTable) -> list[Filter]:
     """What the request states, with the shard's chosen filters: first where it may go at all, then where it fits."""
     optional = [step for step in chosen if type(step) not in (*_ALWAYS_FIRST, *_ALWAYS_AFFINITY, *_ALWAYS_LAST)]
     terms = request.terms
+    drawing, barring = neighbour_steps(request, rules) if request.has_neighbours else ((), ())
     steps = [
         *(kind(rules) for kind in _ALWAYS_FIRST),
         *(InAggregates(rules, within) for within in (terms.within if terms else ())),
         *(kind(rules) for kind in _ALWAYS_AFTER_AGGREGATES),
+        *label_steps(request, rules, hosts),
         *(step for step in optional if not step.reads_use),
         *(kind(rules) for kind in _ALWAYS_AFFINITY),
+        *drawing,
         *(
             kind(rules, resource_class, amount)
             for resource_class, amount in request.resources.items()
@@ -52,6 +57,7 @@ def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter]) -> list[
             for kind in (UnitAllowed, EnoughFree)
         ),
         *(kind(rules) for kind in _ALWAYS_LAST),
+        *barring,
         *(step for step in optional if step.reads_use),
     ]
     if terms and terms.rebuild:

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardsched.api.census import Census
 from shardsched.api.fleet import Delta, Members, Metadata, Node, Usage
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.engine import gauges
 from shardsched.engine.columns import Column, Key, Mask, Recent, Vector, read_only
+from shardsched.engine.topology import Topology
 
 _COLUMNS_KEPT = 128
 _RESOURCE_CLASSES_KEPT = 64
@@ -49,6 +51,7 @@ class HostTable:
         self._silent: frozenset[int] = frozenset()
         self._groups: dict[str, Members] = {}
         self._member_counts: Recent[Vector] = Recent(_COLUMNS_KEPT)
+        self.topology = Topology(lambda key, read: self._fact_column(key, read, np.intp))
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -195,6 +198,7 @@ class HostTable:
             if count > by_host.get(host, 0):
                 self._counts_of(request)[self._rows_of_host.get(host, [])] = count
                 by_host[host] = count
+                self.topology.census.forget_members(request.group_key)
 
     def heard_from(self) -> Mask:
         """False for the nodes that were last said to be silent."""
@@ -210,6 +214,11 @@ class HostTable:
         """Replace what is known of groups. They span shards, so they are read anew for each batch of requests."""
         self._groups = dict(groups)
         self._member_counts.clear()
+        self.topology.census.forget_members()
+
+    def set_census(self, census: Census) -> None:
+        """The same for labelled instances, and for the domains that groups are in."""
+        self.topology.replace(census)
 
     def add(self, node: Node, request: Request, count: int = 1) -> None:
         """Count an instance of the request as being on the node. A negative count takes it back."""
@@ -225,8 +234,11 @@ class HostTable:
             for column in self._states.values():
                 column.values[row] = column.read(row)
         if request.group:
-            self._counts_of(request)[self._rows_of_host[node.host]] += count
+            if self._member_counts and (counts := self._member_counts.peek(request.group_key)) is not None:
+                counts[self._rows_of_host[node.host]] += count
             self.group(request).add(request.group, node.host, count)
+        if request.group or request.labels or request.anti_affinity:
+            self.topology.census.add(request, node.host, node.labels, count)
 
     def hold(self, node: Node, amounts: Mapping[str, int], count: int = 1) -> None:
         """Keep room on the node from every request. A negative count frees it."""
@@ -243,6 +255,7 @@ class HostTable:
             self._from_metadata.clear()
             self._indexes.clear()
             self._member_counts.clear()
+            self.topology.renew(delta.nodes)
         renewed = {node.id for node in delta.nodes}
         columns = self._use_columns()
         for node_id, usage in delta.usage.items():

@@ -142,7 +142,9 @@ class Worker:
     def _prepare(self, requests: Sequence[Request]) -> None:
         """Read the ledger after the requests arrived, which is what makes a refusal true."""
         self._state.refresh()
-        self._state.hosts.set_groups(self._ledger.members(requests))
+        members = self._ledger.members(requests)
+        self._state.hosts.set_groups(members)
+        self._state.hosts.set_census(self._ledger.census(requests, members))
 
     def _work_on(self, jobs: list[Job]) -> None:
         """The jobs must be one batch, under one epoch."""

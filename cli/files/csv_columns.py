@@ -8,7 +8,7 @@ from shardsched.api.errors import InvalidInput, quoted, suggestion
 from shardsched.api.inventory import Resource
 from shardsched.cli.files.csv_cells import unguard
 
-FIELDS = ("name", "shard", "aggregates", "enabled", "traits", "attributes")
+FIELDS = ("name", "shard", "aggregates", "enabled", "traits", "taints", "conditions", "attributes")
 RESOURCE_FIELDS = Resource.__struct_fields__
 
 _STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPGA", "PCI_DEVICE", "SRIOV_NET_VF")

@@ -58,6 +58,9 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
         for field, amount in msgspec.to_builtins(resource).items():
             row[Column("resource", name, field)] = csv_cells.write_number(amount)
     row |= {Column("label", key): csv_cells.guard(value) for key, value in host.labels.items()}
+    for kind, listed in (("taints", host.taints), ("conditions", host.conditions)):
+        if listed:
+            row[Column(kind)] = csv_cells.write_list(listed)
     if host.attributes:
         row[Column("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
     for column, cell in row.items():

@@ -135,8 +135,8 @@ def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
             host["name"] = csv_cells.unguard(cell)
         case "label":
             host["labels"][column.key] = csv_cells.unguard(cell)
-        case "traits":
-            host["traits"] = csv_cells.read_traits(cell)
+        case "traits" | "taints" | "conditions":
+            host[column.kind] = csv_cells.read_traits(cell)
         case "enabled":
             host["enabled"] = conform(Bare(cell), bool, bare=True)
         case "shard":

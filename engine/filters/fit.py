@@ -82,6 +82,14 @@ class NotOverfull(Filter):
         return "each already holds more of some resource than it has"
 
 
+def room_for(hosts: HostTable, request: Request, instance_limits: Sequence[Vector]) -> Vector:
+    """How many of the request's instances each node has room for."""
+    bounds = [hosts.free(name) // amount for name, amount in request.resources.items() if amount]
+    bounds += [limit - hosts.instances for limit in instance_limits]
+    room: Vector = np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0)
+    return room
+
+
 class RoomTogether(Filter):
     """For the first instance of an affinity request: a host is no use unless the others can follow."""
 
@@ -99,9 +107,7 @@ class RoomTogether(Filter):
         return f"affinity needs all {len(request.instances)} instances on one host, and the most that fit is {most}"
 
     def _room(self, hosts: HostTable, request: Request) -> Vector:
-        bounds = [hosts.free(name) // amount for name, amount in request.resources.items() if amount]
-        bounds += [limit - hosts.instances for limit in self._instance_limits]
-        room = hosts.sum_by_host(np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0))
+        room = hosts.sum_by_host(room_for(hosts, request, self._instance_limits))
         if request.group and request.group.host_limit:
             room = np.minimum(room, request.group.host_limit - hosts.members(request))
         return room

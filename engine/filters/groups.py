@@ -1,10 +1,7 @@
 """A group's hard rules."""
 
-from collections.abc import Set
-
 import numpy as np
 
-from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins import Filter
@@ -17,7 +14,7 @@ class ServerGroupAffinityFilter(Filter):
     name = "group"
 
     def applies(self, request: Request) -> bool:
-        return request.group is not None and request.group.policy == "affinity"
+        return request.group is not None and request.group.binds_host
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.members(request) > 0 if hosts.group(request).by_host else np.ones(len(hosts), bool)
@@ -43,19 +40,6 @@ class ServerGroupAntiAffinityFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return f"each already holds as many of the group's members as it may, which is {_limit(request)}"
-
-
-class NotGivenUp(Filter):
-    """Leaves out the hosts on which an affinity request was begun and could not be finished."""
-
-    name = "group"
-
-    def __init__(self, rules: Rules, given_up: Set[str]) -> None:
-        super().__init__(rules)
-        self._given_up = given_up
-
-    def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return ~hosts.named(self._given_up)
 
 
 def _limit(request: Request) -> int:

@@ -1,10 +1,12 @@
 """A group's soft policies."""
 
+from shardsched.api.domain_rules import fellows
 from shardsched.api.plugins import Option
-from shardsched.api.request import Request
+from shardsched.api.request import HOST, Request
 from shardsched.engine.columns import Vector
 from shardsched.engine.plugins import Weigher
 from shardsched.engine.table import HostTable
+from shardsched.engine.topology import NOWHERE
 
 
 class ServerGroupSoftAffinityWeigher(Weigher):
@@ -17,7 +19,7 @@ class ServerGroupSoftAffinityWeigher(Weigher):
         return request.group is not None and request.group.policy == "soft-affinity"
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.members(request)
+        return _members(hosts, request, 1)
 
 
 class ServerGroupSoftAntiAffinityWeigher(Weigher):
@@ -30,4 +32,14 @@ class ServerGroupSoftAntiAffinityWeigher(Weigher):
         return request.group is not None and request.group.policy == "soft-anti-affinity"
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return 0 - hosts.members(request)
+        return _members(hosts, request, -1)
+
+
+def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
+    """A host without the label that the group is over comes last."""
+    if request.group is None or request.group.over == HOST:
+        return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
+    topology, over = hosts.topology, request.group.over
+    counts = 0 + sign * topology.counts(fellows(topology.census, request, hosts.group(request).by_host, over))
+    counts[NOWHERE] = counts.min() - 1
+    return counts.take(topology.codes(over))

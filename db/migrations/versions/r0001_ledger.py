@@ -65,8 +65,10 @@ def upgrade() -> None:
         _column("request_id", Name(255)),
         _column("fingerprint", Name(32)),
         _column("request", Document),
-        _column("group_key", Name(32), nullable=True, index=True),
-        _column("group_rule", Name(64), nullable=True),
+        _column("group_key", Name(32), nullable=True),
+        _column("group_rule", Name(340), nullable=True),
+        _column("kind", Name(32), nullable=True),
+        _column("node_version", sa.BigInteger, nullable=True),
         _column("alternates", Document),
         _column("excused", sa.Boolean),
         _column("alternate_ids", Document, nullable=True),
@@ -81,6 +83,8 @@ def upgrade() -> None:
         sparse_index("claims", "gang_key"),
         sparse_index("claims", "budget_key"),
         sa.Index("ix_claims_state_node_id", "state", "node_id"),
+        sa.Index("ix_claims_group", "group_key", "group_rule", "excused", "node_id"),
+        sa.Index("ix_claims_kind", "kind", "node_id"),
     )
     _table(
         "holders",
@@ -89,6 +93,8 @@ def upgrade() -> None:
         _column("instances", Document),
         _column("expires_at", sa.Double),
     )
+    _table("kinds", ["key"], _column("key", Name(32)), _column("description", Document))
+    _table("kind_tags", ["tag", "kind"], _column("tag", Name(32)), _column("kind", Name(32), index=True))
     counters = ("turns", "wanted", "begun", "finished")
     mirror = _table(
         "mirror",
@@ -112,7 +118,8 @@ def upgrade() -> None:
     )
     _table("host_reports", ["host"], _column("host", Name(255)), _column("reported_at", sa.Double, index=True))
     _table("cancelled_calls", ["token"], _column("token", Name(64)), _column("cancelled_at", sa.Double))
-    _table("scopes", ["key"], _column("key", Name(32)), _column("turns", sa.BigInteger))
+    parent = _column("parent", Name(32), nullable=True, index=True)
+    _table("scopes", ["key"], _column("key", Name(32)), _column("turns", sa.BigInteger), parent)
     _table(
         "workers",
         ["shard", "name"],

@@ -1,0 +1,123 @@
+"""A request's rules about other instances, as the engine and the claim both read them from a census."""
+
+from collections.abc import Collection, Iterable, Mapping
+from itertools import repeat
+from typing import NamedTuple
+
+from shardsched.api.census import Census, Kind, Question, Tally, answers, domain_of, kind_of, question_of, required
+from shardsched.api.fleet import Node
+from shardsched.api.request import Request, Spread
+
+
+class Company(NamedTuple):
+    """Some instances, by domain. `own` has the domains in which the tally counts the very instance that is moving."""
+
+    over: str
+    tally: Tally
+    own: tuple[str, ...] = ()
+    question: Question | None = None
+
+    def count(self, domain: str | None) -> int:
+        return 0 if domain is None else max(0, self.tally.counts.get(domain, 0) - self.own.count(domain))
+
+    def fewest(self, domains: Collection[str]) -> int:
+        counts = map(self.count, domains) if self.own else map(self.tally.counts.get, domains, repeat(0))
+        return min(counts, default=0)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(map(self.count, self.tally.counts))
+
+    def includes(self, request: Request) -> bool:
+        """Whether the request's instances would count in it."""
+        return self.question is None or self.question.selector.matches(request.labels)
+
+    def may_begin(self, request: Request) -> bool:
+        """The first of a set that keeps together may go to any domain, or there could never be one."""
+        return self.is_empty and self.includes(request)
+
+
+def has_hard_rules(request: Request) -> bool:
+    """Whether other instances' places may bar a host, beyond a group's rules over hosts. Any label may be shunned."""
+    return bool(
+        request.labels
+        or any(rule.weight is None for rule in (*request.affinity, *request.anti_affinity))
+        or any(not rule.soft for rule in request.spread)
+        or (request.group and request.group.binds_domain)
+    )
+
+
+def fellows(census: Census, request: Request, by_host: Mapping[str, int], over: str) -> Company:
+    """The other members of the request's group, which is on `by_host`."""
+    own = [host for host in request.terms.own_hosts if host in by_host] if request.terms else ()
+    return Company(over, census.members(request.group_key, by_host, over), _domains(census, own, over))
+
+
+def matching(census: Census, request: Request, question: Question) -> Company:
+    own = [host for kind, host in _present(census, request) if answers(kind, question)]
+    return Company(question.over, census.matching(question), _domains(census, own, question.over), question)
+
+
+def shunning(census: Census, request: Request) -> list[Company]:
+    """The instances whose required anti-affinity the request's labels match."""
+    kind, found = kind_of(request), []
+    for question, tally in census.shunning(kind) if kind else ():
+        own = [host for was, host in _present(census, request) if question in was.shuns]
+        found.append(Company(question.over, tally, _domains(census, own, question.over), question))
+    return found
+
+
+def spreading(census: Census, request: Request, by_host: Mapping[str, int], rule: Spread) -> Company:
+    if rule.selector is None:
+        return fellows(census, request, by_host, rule.over)
+    return matching(census, request, question_of(request, rule))
+
+
+def most_allowed(request: Request, rule: Spread, company: Company, fewest: int, domains: int) -> int:
+    """The most that a domain may hold and still take an instance, given the fewest in any of the `domains`."""
+    return (fewest if domains >= rule.min_domains else 0) + rule.max_skew - company.includes(request)
+
+
+def admits(
+    census: Census, request: Request, node: Node, by_host: Mapping[str, int], compared: Mapping[str, Collection[str]]
+) -> bool:
+    """Whether one more instance may go on the node.
+
+    `by_host` is where the request's group is, and `compared` has, by label, the domains that a hard spread evens out.
+    """
+
+    def joins(company: Company) -> bool:
+        domain = domain_of(node.host, node.labels, company.over)
+        return domain is not None and (company.count(domain) > 0 or company.may_begin(request))
+
+    def avoids(company: Company) -> bool:
+        return not company.count(domain_of(node.host, node.labels, company.over))
+
+    def keeps_even(rule: Spread) -> bool:
+        if (domain := domain_of(node.host, node.labels, rule.over)) is None:
+            return False
+        company = spreading(census, request, by_host, rule)
+        if (here := company.count(domain)) < rule.max_skew:
+            return True
+        domains = compared.get(rule.over, ())
+        return here <= most_allowed(request, rule, company, company.fewest(domains), len(domains))
+
+    if (group := request.group) and group.binds_domain:
+        suits = joins if group.policy == "affinity" else avoids
+        is_labelled = group.over in node.labels
+        if not (is_labelled and suits(fellows(census, request, by_host, group.over))):
+            return False
+    return (
+        all(joins(matching(census, request, question)) for question in required(request, request.affinity))
+        and all(avoids(matching(census, request, question)) for question in required(request, request.anti_affinity))
+        and all(map(avoids, shunning(census, request)))
+        and all(rule.soft or keeps_even(rule) for rule in request.spread)
+    )
+
+
+def _present(census: Census, request: Request) -> Iterable[tuple[Kind, str]]:
+    return (each for name in request.instances for each in census.present.get(name, ())) if census.present else ()
+
+
+def _domains(census: Census, hosts: Collection[str], over: str) -> tuple[str, ...]:
+    return tuple(domain for host in hosts if (domain := census.domain(host, over)) is not None) if hosts else ()

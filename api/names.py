@@ -1,0 +1,21 @@
+"""The checks that every kind of input shares."""
+
+import re
+
+from shardsched.api import limits
+from shardsched.api.errors import InvalidInput, Path, quoted
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def check_count(count: int, most: int, what: str, path: Path) -> None:
+    if count > most:
+        raise InvalidInput(f"{count:,} is over the limit of {most:,} {what}", path)
+
+
+def check_name(name: str, path: Path) -> None:
+    if not name or name.isspace():
+        raise InvalidInput("a name cannot be empty", path)
+    check_count(len(name), limits.NAME_LENGTH, "characters a name", path)
+    if _UNPRINTABLE.search(name):
+        raise InvalidInput(f"the name {quoted(name)} has a control character or is not valid Unicode", path)

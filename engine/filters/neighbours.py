@@ -1,0 +1,129 @@
+"""Required affinity and anti-affinity, to instances by their labels or to a group's members, over any host label."""
+
+import functools
+
+import numpy as np
+
+from shardsched.api import domain_rules
+from shardsched.api.census import required
+from shardsched.api.domain_rules import Company
+from shardsched.api.errors import quoted
+from shardsched.api.plugins import Rules
+from shardsched.api.request import HOST, Request
+from shardsched.engine.columns import Mask
+from shardsched.engine.filters.labels import lacking_label
+from shardsched.engine.filters.spread import EvenEnough
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+from shardsched.engine.topology import NOWHERE
+
+
+def neighbour_steps(request: Request, rules: Rules) -> tuple[list[Filter], list[Filter]]:
+    """Those that draw, to go before the fit so that a refusal says when the company's hosts are full, and the rest."""
+    policy = request.group.policy if request.group and request.group.binds_domain else None
+    drawing: list[Filter] = [WithGroup(rules)] if policy == "affinity" else []
+    barring: list[Filter] = [ApartFromGroup(rules)] if policy == "anti-affinity" else []
+    if any(rule.weight is None for rule in request.affinity):
+        drawing.append(WithMatching(rules))
+    if any(rule.weight is None for rule in request.anti_affinity):
+        barring.append(ApartFromMatching(rules))
+    if request.labels:
+        barring.append(NotShunned(rules))
+    if any(not rule.soft for rule in request.spread):
+        barring.append(EvenEnough(rules))
+    return drawing, barring
+
+
+def fellows(hosts: HostTable, request: Request) -> list[Company]:
+    over = request.group.over if request.group else HOST
+    return [domain_rules.fellows(hosts.topology.census, request, hosts.group(request).by_host, over)]
+
+
+def companions(hosts: HostTable, request: Request) -> list[Company]:
+    return [domain_rules.matching(hosts.topology.census, request, each) for each in required(request, request.affinity)]
+
+
+class _CompanyFilter(Filter):
+    needs_label = True
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        masks = [self._suiting(hosts, request, company) for company in self._companies(hosts, request)]
+        return functools.reduce(np.logical_and, masks) if masks else np.ones(len(hosts), bool)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        for company in self._companies(hosts, request):
+            if self.needs_label and not hosts.topology.codes(company.over)[left].any():
+                return lacking_label(hosts, company.over)
+            if not (left := left & self._suiting(hosts, request, company)).any():
+                break
+        who = f"an instance that matches {quoted(str(company.question.selector))}" if company.question else "a member"
+        return self._objection(hosts, company, who, "" if company.over == HOST else f"is in a {company.over} that ")
+
+    def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
+        suits = self._suits(request, company, hosts.topology.counts(company) > 0)
+        suits[NOWHERE] = not self.needs_label
+        return suits.take(hosts.topology.codes(company.over))
+
+    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+        raise NotImplementedError
+
+    def _suits(self, request: Request, company: Company, occupied: Mask) -> Mask:
+        """By domain."""
+        return ~occupied
+
+    def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
+        return f"each {within}holds {who}"
+
+
+class _Joining(_CompanyFilter):
+    def _suits(self, request: Request, company: Company, occupied: Mask) -> Mask:
+        return np.ones_like(occupied) if company.may_begin(request) else occupied
+
+    def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
+        if company.is_empty:
+            return f"none {within}holds {who}; the project has no such instance in any {company.over}"
+        elsewhere = "" if hosts.topology.counts(company).any() else "; those that do are in other shards"
+        return f"none {within}holds {who}{elsewhere}"
+
+
+class WithGroup(_Joining):
+    name = "group"
+
+    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+        return fellows(hosts, request)
+
+
+class WithMatching(_Joining):
+    name = "affinity"
+
+    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+        return companions(hosts, request)
+
+
+class ApartFromGroup(_CompanyFilter):
+    name = "group"
+
+    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+        return fellows(hosts, request)
+
+
+class ApartFromMatching(_CompanyFilter):
+    name = "anti_affinity"
+    needs_label = False
+
+    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+        questions = required(request, request.anti_affinity)
+        return [domain_rules.matching(hosts.topology.census, request, question) for question in questions]
+
+
+class NotShunned(_CompanyFilter):
+    """A placed instance's anti-affinity bars later instances too."""
+
+    name = "others' anti_affinity"
+    needs_label = False
+
+    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+        return domain_rules.shunning(hosts.topology.census, request)
+
+    def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
+        return f"each {within}holds an instance that must be kept apart from {who}"

@@ -1,0 +1,89 @@
+"""Keeping instances even over domains."""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsched.api import domain_rules, selectors
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request, Spread
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.filters.enabled import ComputeFilter
+from shardsched.engine.filters.labels import lacking_label, selected
+from shardsched.engine.filters.stated import Traits, Zone
+from shardsched.engine.filters.terms import InAggregates, InCell
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+from shardsched.engine.topology import NOWHERE, Codes
+
+_NO_RULES = Rules((), (), {})
+
+
+class Compared(NamedTuple):
+    codes: Codes
+    names: tuple[str, ...]
+
+
+def compared(hosts: HostTable, request: Request, over: str) -> Compared:
+    """The domains that have an enabled host of the kind that the request asks for, however full or tainted.
+
+    `host` and `exclude` narrow nothing, or naming a host would waive the rule.
+    """
+    any_of, terms = selectors.alternatives(request.host_selector), request.terms
+    needed = tuple(rule.over for rule in request.spread if not rule.soft)
+
+    def find() -> Compared:
+        steps: list[Filter] = [kind(_NO_RULES) for kind in (ComputeFilter, InCell, Zone, Traits)]
+        steps += [InAggregates(_NO_RULES, within) for within in (terms.within if terms else ())]
+        masks = [step.passes(hosts, request) for step in steps if step.applies(request)]
+        masks += [selected(hosts, any_of), *(hosts.topology.codes(label) != NOWHERE for label in (over, *needed))]
+        codes = np.unique(hosts.topology.codes(over)[np.logical_and.reduce(masks)])
+        return Compared(codes, hosts.topology.names(over, codes))
+
+    key = (compared, over, needed, any_of, request.zone, request.traits, terms and (terms.cell, terms.within))
+    return hosts.topology.from_facts(key, find)
+
+
+def compared_by(hosts: HostTable, request: Request) -> dict[str, Collection[str]]:
+    return {rule.over: compared(hosts, request, rule.over).names for rule in request.spread if not rule.soft}
+
+
+def excess(hosts: HostTable, request: Request, rule: Spread) -> Vector:
+    """By domain, how far above the rule's skew one more instance would take it. At or below 0, the rule holds."""
+    company = domain_rules.spreading(hosts.topology.census, request, hosts.group(request).by_host, rule)
+    counts, codes = hosts.topology.counts(company), compared(hosts, request, rule.over).codes
+    fewest = int(counts.take(codes).min()) if len(codes) else 0
+    return counts - domain_rules.most_allowed(request, rule, company, fewest, len(codes))
+
+
+class EvenEnough(Filter):
+    name = "spread"
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        masks = (self._within(hosts, request, rule) for rule in request.spread if not rule.soft)
+        return functools.reduce(np.logical_and, masks)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        for rule in (rule for rule in request.spread if not rule.soft):
+            if not hosts.topology.codes(rule.over)[left].any():
+                return lacking_label(hosts, rule.over)
+            if not (left := left & self._within(hosts, request, rule)).any():
+                break
+        names = compared(hosts, request, rule.over).names
+        if len(names) < rule.min_domains:
+            return f"with {len(names)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
+        company = domain_rules.spreading(hosts.topology.census, request, hosts.group(request).by_host, rule)
+        emptiest = min(names, key=company.count)
+        # Another system's users may not be meant to know its hosts' names.
+        which = "" if request.terms else f", {emptiest},"
+        return (
+            f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest{which} "
+            f"which holds {company.count(emptiest)} and cannot take it"
+        )
+
+    def _within(self, hosts: HostTable, request: Request, rule: Spread) -> Mask:
+        allowed = excess(hosts, request, rule) <= 0
+        allowed[NOWHERE] = False
+        return allowed.take(hosts.topology.codes(rule.over))

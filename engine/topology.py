@@ -1,0 +1,104 @@
+"""A census as columns. Each domain of a label has a code, so a rule is judged once for a domain and not for a node."""
+
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any, Final, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardsched.api.census import Census, Tally, domain_of
+from shardsched.api.domain_rules import Company
+from shardsched.api.fleet import Node
+from shardsched.engine.columns import Key, Recent, Vector
+
+T = TypeVar("T")
+Codes = NDArray[np.intp]
+
+# The code of the nodes that lack the label. Its count is always 0.
+NOWHERE: Final = 0
+
+_LABELS_KEPT = 32
+_VALUES_KEPT = 256
+
+
+class _Domains:
+    """A label's domains, numbered as they are met."""
+
+    def __init__(self, over: str) -> None:
+        self.over = over
+        self.code_of: dict[str | None, int] = {None: NOWHERE}
+
+    def read(self, node: Node) -> int:
+        return self.code_of.setdefault(domain_of(node.host, node.labels, self.over), len(self.code_of))
+
+
+class _Counted:
+    """A tally by code, as of its first `seen` changes."""
+
+    def __init__(self, tally: Tally, domains: _Domains) -> None:
+        self.seen = len(tally.changed)
+        self.values = np.zeros(len(domains.code_of))
+        # Domains that only other shards have fall on NOWHERE.
+        self.values[list(map(domains.code_of.get, tally.counts, repeat(NOWHERE)))] = list(tally.counts.values())
+        self.values[NOWHERE] = 0
+
+
+class Topology:
+    def __init__(self, column: Callable[[Key, Callable[[Node], int]], Codes]) -> None:
+        self.census = Census()
+        self._column = column
+        self._domains: Recent[_Domains] = Recent(_LABELS_KEPT)
+        self._counted: Recent[_Counted] = Recent(_VALUES_KEPT)
+        self._derived: Recent[Any] = Recent(_VALUES_KEPT)
+
+    def codes(self, over: str) -> Codes:
+        """The code of each node's domain."""
+        domains = self._of(over)
+        return self._column(domains, domains.read)
+
+    def names(self, over: str, codes: Codes) -> tuple[str, ...]:
+        known = list(self._of(over).code_of)
+        return tuple(name for code in codes.tolist() if (name := known[code]) is not None)
+
+    def counts(self, company: Company) -> Vector:
+        """By code. Do not change it."""
+        tally, domains = company.tally, self._of(company.over)
+
+        def count() -> _Counted:
+            self.codes(company.over)
+            return _Counted(tally, domains)
+
+        counted = self._counted.get((tally, domains), count)
+        for domain in tally.changed[counted.seen :]:
+            if code := domains.code_of.get(domain):
+                counted.values[code] = tally.counts.get(domain, 0)
+        counted.seen = len(tally.changed)
+        if not company.own:
+            return counted.values
+        values = counted.values.copy()
+        for domain in company.own:
+            if code := domains.code_of.get(domain):
+                values[code] = company.count(domain)
+        return values
+
+    def from_facts(self, key: Key, derive: Callable[[], T]) -> T:
+        """Any value that depends only on the key and the nodes' facts."""
+        value: T = self._derived.get(key, derive)
+        return value
+
+    def replace(self, census: Census) -> None:
+        self.census = census
+        self._counted.clear()
+
+    def renew(self, nodes: Sequence[Node]) -> None:
+        """These nodes are new or have changed, and others may have gone."""
+        self.census.relabel({node.host: node.labels for node in nodes})
+        self._counted.clear()
+        self._derived.clear()
+
+    def _of(self, over: str) -> _Domains:
+        if self._domains.peek(over) is None:
+            # Making room forgets another label's codes.
+            self._derived.clear()
+        return self._domains.get(over, lambda: _Domains(over))

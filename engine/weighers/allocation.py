@@ -1,0 +1,160 @@
+"""Weighers of how full a host would be with the instance on it, each from 0 to 100."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from shardsched.api.errors import quoted
+from shardsched.api.fleet import Node
+from shardsched.api.plugins import Option, Rules
+from shardsched.api.request import Request
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins import Weigher
+from shardsched.engine.table import HostTable
+
+_ALWAYS_WEIGHED = ("VCPU", "MEMORY_MB", "DISK_GB")
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _weights(items: Sequence[str]) -> dict[str, float]:
+    weights = {}
+    for item in items:
+        name, colon, text = (part.strip() for part in item.partition(":"))
+        weight = _number(text) if colon else 1.0
+        if len(name.split()) != 1 or name in weights or not 0 < weight <= 100:
+            raise ValueError(f"expected CLASS or CLASS:WEIGHT, once each and with a weight to 100, got {quoted(item)}")
+        weights[name] = weight
+    if not weights:
+        raise ValueError("list at least one resource class, such as VCPU")
+    return weights
+
+
+def _points(items: Sequence[str]) -> list[tuple[float, float]]:
+    points = []
+    for item in items:
+        percent, score = map(_number, item.partition(":")[::2])
+        if not (0 <= percent <= 100 and 0 <= score <= 10):
+            raise ValueError(f"expected PERCENT:SCORE, from 0:0 to 100:10, got {quoted(item)}")
+        points.append((percent, score))
+    if not points or any(before[0] >= after[0] for before, after in pairwise(points)):
+        raise ValueError("list the points in order of rising percent, as in 0:0, 100:10")
+    return points
+
+
+_RESOURCES = Option(
+    "allocation_resources",
+    list,
+    ("VCPU", "MEMORY_MB"),
+    "What the least allocated, most allocated and utilization curve weighers average, as CLASS or CLASS:WEIGHT.",
+    check=_weights,
+)
+_BALANCED = Option(
+    "balanced_allocation_resources", list, ("VCPU", "MEMORY_MB"), "The classes to keep equally full.", check=_weights
+)
+_CURVE = Option(
+    "utilization_curve",
+    list,
+    ("0:0", "100:10"),
+    "PERCENT:SCORE points, with scores from 0 to 10. Straight lines join them, and the ends are flat.",
+    check=_points,
+)
+
+
+class _FullnessWeigher(Weigher):
+    floor = 0.0
+    _classes_option = _RESOURCES
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._weights = _weights(self.settings[self._classes_option.name])
+
+    def applies(self, request: Request) -> bool:
+        return bool(self._classes(request))
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        classes = self._classes(request)
+        capacity = np.array([_capacity(hosts, name) for name in classes])
+        left = np.array([hosts.free(name) - request.resources.get(name, 0) for name in classes])
+        fullness = np.minimum(1 - left / np.maximum(capacity, 1), 1)
+        # A class that a host lacks is left out of its average.
+        shares = np.array([[self._weights[name]] for name in classes]) * (capacity > 0)
+        total = shares.sum(axis=0)
+        return self._score(fullness, shares / np.where(total > 0, total, 1))
+
+    def _score(self, fullness: Vector, shares: Vector) -> Vector:
+        """Both have a row for each class and a column for each node."""
+        raise NotImplementedError
+
+    def _classes(self, request: Request) -> list[str]:
+        """An idle GPU should neither draw nor repel an instance that has no use for it."""
+        return [name for name in self._weights if name in _ALWAYS_WEIGHED or request.resources.get(name)]
+
+
+class LeastAllocatedWeigher(_FullnessWeigher):
+    """Prefers the host that would have the largest share of its capacity free."""
+
+    multiplier_option = "least_allocated_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much LeastAllocatedWeigher counts."), _RESOURCES)
+
+    def _score(self, fullness: Vector, shares: Vector) -> Vector:
+        return 100 * _mean(1 - fullness, shares)
+
+
+class MostAllocatedWeigher(_FullnessWeigher):
+    """Prefers the host that would be fullest."""
+
+    multiplier_option = "most_allocated_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much MostAllocatedWeigher counts."), _RESOURCES)
+
+    def _score(self, fullness: Vector, shares: Vector) -> Vector:
+        return 100 * _mean(fullness, shares)
+
+
+class UtilizationCurveWeigher(_FullnessWeigher):
+    """Reads each class's score off `utilization_curve`."""
+
+    multiplier_option = "utilization_curve_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much UtilizationCurveWeigher counts."), _RESOURCES, _CURVE)
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._percents, self._scores = np.array(_points(self.settings[_CURVE.name])).T
+
+    def _score(self, fullness: Vector, shares: Vector) -> Vector:
+        return 10 * _mean(np.asarray(np.interp(100 * fullness, self._percents, self._scores)), shares)
+
+
+class BalancedAllocationWeigher(_FullnessWeigher):
+    """Prefers the host whose classes would be most equally full."""
+
+    multiplier_option = "balanced_allocation_weight_multiplier"
+    options = (Option(multiplier_option, float, 1.0, "How much BalancedAllocationWeigher counts."), _BALANCED)
+    _classes_option = _BALANCED
+
+    def applies(self, request: Request) -> bool:
+        # Instances that change no host's balance would all go to the same one.
+        return any(request.resources.get(name) for name in self._weights)
+
+    def _score(self, fullness: Vector, shares: Vector) -> Vector:
+        deviation: Vector = np.sqrt(_mean((fullness - _mean(fullness, shares)) ** 2, shares))
+        return 100 * (1 - deviation)
+
+
+def _mean(values: Vector, shares: Vector) -> Vector:
+    mean: Vector = (values * shares).sum(axis=0)
+    return mean
+
+
+def _capacity(hosts: HostTable, name: str) -> Vector:
+    def read(node: Node) -> float:
+        return node.resources[name].capacity if name in node.resources else 0
+
+    return hosts.column((_capacity, name), read)
