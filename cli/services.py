@@ -29,6 +29,8 @@ _ROUTER = "router"
 _NEW_WORKERS_SECONDS = 30
 # The broker sends a process no more than this before it acknowledges, so a frozen one swallows only a few calls.
 _PREFETCH = 8
+# How long a reply waits for its caller's queue to come back. It keeps a thread meanwhile, and holds up a stop.
+_GONE_CALLER_SECONDS = 15
 
 
 def run_router(load: Load) -> int:
@@ -79,6 +81,9 @@ def _prepare(load: Load) -> Loaded:
         )
     log.setup(loaded.oslo, "shardsched")
     set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH)
+    if loaded.settings.nova is None:
+        # Nova never asks again, so its replies keep the library's full minute.
+        set_default(loaded.oslo, "oslo_messaging_rabbit", "kombu_missing_consumer_retry_timeout", _GONE_CALLER_SECONDS)
     for warning in loaded.warnings:
         LOG.warning("%s", warning)
     return loaded

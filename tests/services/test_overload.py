@@ -118,7 +118,7 @@ def test_a_plugin_that_raises_fails_its_own_request_and_not_its_batch(stage, plu
 
 
 def test_a_caller_that_has_gone_delays_nobody(stage):
-    """The library tries each reply to a missing queue for 60 s, and the router has 30 connections to reply on."""
+    """The library keeps trying each reply to a missing queue, and the router has 30 connections to reply on."""
     first, _ = stage.hold(to("sick", "gone"))
     leaving, names = bare_client(stage, 3), {f"gone-{number}" for number in range(60)}
     for call in [stage.background(leaving.call, {}, "schedule", request=to("sick", name)) for name in names]:

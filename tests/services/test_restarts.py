@@ -5,19 +5,24 @@ import pytest
 from harness.deployments import host, hosts_of, request
 from harness.stage import ROOMY, SteadyLoad
 
+NO_BROKER, NO_DATABASE = "Connection failed", "Waiting: cannot reach the database"
+
 
 @pytest.mark.timeout(400)
-def test_services_start_before_their_servers_and_ride_out_restarts(deploy, own_broker, own_postgresql):
+def test_services_start_before_their_servers_and_ride_out_restarts(own_broker, own_postgresql, deploy):
     cloud = deploy(own_postgresql.new_database(), own_broker.new_vhost())
     own_broker.kill()
     own_postgresql.stop()
     router, worker = cloud.start("router"), cloud.start("worker", "--shard", "default")
-    for process in (router, worker):
-        cloud.wait_for_log(process, "Waiting: cannot reach the database")
+    # A router looks for the broker first, and a worker for the database. Each is made to wait for both.
+    cloud.wait_for_log(router, NO_BROKER)
+    cloud.wait_for_log(worker, NO_DATABASE)
     own_postgresql.start()
-    for process in (router, worker):
-        cloud.wait_for_log(process, "ECONNREFUSED")
+    cloud.wait_for_log(worker, NO_BROKER)
+    own_postgresql.stop()
     own_broker.start()
+    cloud.wait_for_log(router, NO_DATABASE)
+    own_postgresql.start()
     for process in (router, worker):
         cloud.wait_for_log(process, "Serving the ")
     cloud.client.report({"hosts": [host("h1", vcpu=ROOMY)]})
