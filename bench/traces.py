@@ -25,7 +25,6 @@ shard = large
 fallback = small
 [route:small]
 shard = small
-fallback = large
 [shard:large]
 ram_weight_multiplier = -1
 cpu_weight_multiplier = -1
