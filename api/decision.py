@@ -5,16 +5,31 @@ import msgspec
 from shardsched.api.errors import ErrorCode, SchedulerError
 
 
+class DeviceShare(msgspec.Struct, frozen=True):
+    """`milli` thousandths of one device, which is on that NUMA `node`."""
+
+    id: str
+    model: str
+    node: int
+    milli: int
+
+
 class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
     """`alternates` are the next best hosts. They are not claimed.
 
     `nodes` is for adapters, and otherwise empty: the uuid of the chosen node, then that of each alternate.
+    The fields from `cpusets` on are for a request with pools, a memory policy or devices.
     """
 
     instance: str
     host: str
     alternates: tuple[str, ...]
     nodes: tuple[str, ...] = ()
+    cpusets: dict[str, str] = {}
+    cpu_shares: dict[str, int] = {}
+    memory_nodes: str = ""
+    huge_pages: dict[str, int] = {}
+    devices: tuple[DeviceShare, ...] = ()
 
 
 class FunnelStep(msgspec.Struct, frozen=True):

@@ -5,10 +5,12 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
+from shardsched.api.assignment import NOTHING, Assignment, Taken, public_fields
 from shardsched.api.decision import Placement
 from shardsched.api.history import Grounds
 from shardsched.api.inventory import Aggregate, Resource
 from shardsched.api.request import Group, Request
+from shardsched.api.topology import PoolSizes, Topology
 
 Metadata = Mapping[str, frozenset[str]]
 
@@ -38,6 +40,7 @@ class Node(msgspec.Struct, frozen=True):
     aggregates: tuple[str, ...] = ()
     metadata: Metadata = {}
     taints: tuple[str, ...] = ()
+    topology: Topology | None = None
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
@@ -46,6 +49,7 @@ class Usage(msgspec.Struct, omit_defaults=True):
     `excused` is the use above capacity that is not the scheduler's doing: the node shrank, or instances were adopted.
     `gauges` are the figures that a mirrored node reports and that change with its use, such as `free_ram_mb`.
     `held` is the room that is kept for queued requests. It is not in `used`, and the two may exceed capacity.
+    `taken` is the sum of its claims' assignments, and `outgrown` is to that what `excused` is to `used`.
     """
 
     used: dict[str, int] = {}
@@ -53,6 +57,8 @@ class Usage(msgspec.Struct, omit_defaults=True):
     excused: dict[str, int] = {}
     gauges: dict[str, float] = {}
     held: dict[str, int] = {}
+    taken: Taken = NOTHING
+    outgrown: bool = False
 
     def unavailable(self, resource_class: str) -> int:
         """What no other request can have."""
@@ -69,6 +75,13 @@ class Usage(msgspec.Struct, omit_defaults=True):
                 self.used[name] = total
             else:
                 self.used.pop(name, None)
+
+    def assign(self, assignment: Assignment | None, count: int = 1) -> None:
+        """Count a claim's exact CPUs, pages and devices, which `add` does not."""
+        if assignment:
+            taken = self.taken.plus(assignment, count)
+            # Only the very default is left out of the stored text.
+            self.taken = NOTHING if taken == NOTHING else taken
 
     def excess(self, stock: Mapping[str, Resource]) -> dict[str, int]:
         """The use of each class that is above its capacity."""
@@ -125,11 +138,16 @@ class Members(msgspec.Struct):
 
 
 class Pick(msgspec.Struct, frozen=True):
-    """A node for one instance, and the most instances that the shard's filters let it hold."""
+    """A node for one instance, and the most instances that the shard's filters let it hold.
+
+    `assignment` is its exact share of the node, chosen under the shard's `pool_sizes`.
+    """
 
     node: Node
     instance_limit: float
     alternates: tuple[Node, ...] = ()
+    assignment: Assignment | None = None
+    pool_sizes: PoolSizes | None = None
 
 
 class Holder(NamedTuple):
@@ -160,6 +178,7 @@ class Plan(msgspec.Struct, frozen=True):
                 pick.node.host,
                 tuple(node.host for node in pick.alternates),
                 tuple(node.uuid for node in (pick.node, *pick.alternates)) if self.request.terms else (),
+                **public_fields(pick.assignment),
             )
             for instance, pick in zip(self.request.instances, self.picks, strict=True)
         )

@@ -24,3 +24,11 @@ STORED_BYTES_PER_REQUEST: Final = 64 * 1024 * 1024
 
 # A shard's name is part of its queues' names, which AMQP holds to 255 bytes.
 SHARD_NAME_LENGTH: Final = 64
+
+# Of one host. Linux can be built for no more CPUs than this.
+CPUS: Final = 8192
+NUMA_NODES: Final = 64
+DEVICES: Final = 4096
+# Of one instance.
+CPU_POOLS: Final = 16
+DEVICE_ENTRIES: Final = 16

@@ -29,7 +29,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
         elif node := locked.get(node_id):
             node.usage.add(request.resources, len(request.instances))
             node.usage.excused = node.usage.excess(node.resources)
-            rows += claim_rows.rows_for(request, [(node_id, ())] * len(request.instances), excused=True)
+            rows += claim_rows.rows_for(request, [(node_id, (), None)] * len(request.instances), excused=True)
             placements = tuple(Placement(instance, request.host or "", ()) for instance in request.instances)
             decisions.append(Placed(node.shard, placements))
         else:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from shardsched.db import changes, node_locks
 from shardsched.db.connection import chunks
-from shardsched.db.documents import decode_amounts, decode_shape, encode
+from shardsched.db.documents import decode_amounts, decode_assignment, decode_shape, encode
 from shardsched.db.node_locks import LockedNode
 from shardsched.db.schema import claims
 
@@ -49,6 +49,7 @@ class Claim(NamedTuple):
     budget_key: str | None = None
     kind: str | None = None
     node_version: int | None = None
+    assignment: str | None = None
 
     @property
     def resources(self) -> Mapping[str, int] | None:
@@ -100,6 +101,7 @@ def replace(
         for claim in some:
             if (resources := claim.resources) is not None:
                 nodes[claim.node_id].usage.add(resources, count)
+            nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), count)
     for node_id in was:
         usage = nodes[node_id].usage
         excess = usage.excess(nodes[node_id].resources) if excusing or usage.excused else {}

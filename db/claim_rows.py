@@ -6,6 +6,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
+from shardsched.api.assignment import Assignment, public_fields
 from shardsched.api.decision import Failed, Placed, Placement, Underway
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.fleet import Plan
@@ -14,7 +15,7 @@ from shardsched.db import kinds, quotas
 from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now
-from shardsched.db.documents import decode_ids, decode_names, encode
+from shardsched.db.documents import decode_assignment, decode_ids, decode_names, encode, encode_optional
 from shardsched.db.schema import claims, holders, nodes, releases
 
 LATE_COPY_SECONDS: Final = 600
@@ -24,8 +25,8 @@ HOLD_GRACE_SECONDS: Final = 30
 _INSERT = claims.insert()
 _HELD = (
     sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates)
-    .add_columns(claims.c.slot, claims.c.alternate_ids, nodes.c.host, nodes.c.shard, nodes.c.uuid)
     .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("lapsed"))
+    .add_columns(claims.c.slot, claims.c.alternate_ids, claims.c.assignment, nodes.c.host, nodes.c.shard, nodes.c.uuid)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .outerjoin(holders, claims.c.holder == holders.c.token)
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
@@ -42,10 +43,12 @@ class AlreadyAnswered(Exception):
     """Some request is a repeat or a conflict, so the transaction must be undone. `recall` tells which."""
 
 
-def rows_for(
-    request: Request, places: Sequence[tuple[int, Sequence[str]]], *, excused: bool
-) -> Iterator[dict[str, Any]]:
-    """A row per instance, from its node's id and its alternates."""
+# A node's id, the alternates, and the exact share of the node.
+Place = tuple[int, Sequence[str], Assignment | None]
+
+
+def rows_for(request: Request, places: Sequence[Place], *, excused: bool) -> Iterator[dict[str, Any]]:
+    """A row per instance."""
     shared = {
         "request_id": request.id,
         "fingerprint": request.fingerprint,
@@ -60,12 +63,13 @@ def rows_for(
         "budget_key": request.budget_key,
         "tally": None if request.terms else quotas.tally(request.project, request.resources),
     }
-    for instance, (node_id, alternates) in zip(request.instances, places, strict=True):
-        yield {"instance": instance, "node_id": node_id, "alternates": encode(alternates), **shared}
+    for instance, (node_id, alternates, assignment) in zip(request.instances, places, strict=True):
+        place = {"node_id": node_id, "alternates": encode(alternates), "assignment": encode_optional(assignment)}
+        yield {"instance": instance, **place, **shared}
 
 
 def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
-    places = [(pick.node.id, [node.host for node in pick.alternates]) for pick in plan.picks]
+    places = [(pick.node.id, [node.host for node in pick.alternates], pick.assignment) for pick in plan.picks]
     for pick, row in zip(plan.picks, rows_for(plan.request, places, excused=excused), strict=True):
         row["node_version"] = pick.node.version
         yield row
@@ -152,11 +156,12 @@ def _earlier_answer(
 
 def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
     hosts = decode_names(claim.alternates)
+    exact = public_fields(decode_assignment(claim.assignment))
     if claim.alternate_ids is None:
-        return Placement(claim.instance, claim.host, hosts)
+        return Placement(claim.instance, claim.host, hosts, **exact)
     others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
     still = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
-    return Placement(claim.instance, claim.host, tuple(still.values()), (claim.uuid, *still))
+    return Placement(claim.instance, claim.host, tuple(still.values()), (claim.uuid, *still), **exact)
 
 
 def _conflict(message: str) -> Failed:

@@ -98,6 +98,7 @@ def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Member
 
     def count(pick: Pick, times: int) -> None:
         nodes[pick.node.id].usage.add(request.resources, times)
+        nodes[pick.node.id].usage.assign(pick.assignment, times)
         if group and request.group:
             group.add(request.group, pick.node.host, times)
         if group or request.labels or request.anti_affinity:

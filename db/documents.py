@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from shardsched.api.assignment import Assignment
 from shardsched.api.fleet import Usage
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
+from shardsched.api.topology import Topology
 
 
 class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,6 +26,8 @@ _resources = msgspec.json.Decoder(dict[str, Resource])
 _amounts = msgspec.json.Decoder(dict[str, int])
 _facts = msgspec.json.Decoder(Facts)
 _requests = msgspec.json.Decoder(Request)
+_assignments = msgspec.json.Decoder(Assignment)
+_topologies = msgspec.json.Decoder(Topology)
 
 decode_usage = msgspec.json.Decoder(Usage).decode
 decode_ids = msgspec.json.Decoder(list[int]).decode
@@ -35,6 +39,14 @@ def encode(value: object) -> str:
     return _encoder.encode(value).decode()
 
 
+def encode_optional(value: object) -> str | None:
+    return None if value is None else encode(value)
+
+
+def decode_assignment(text: str | None) -> Assignment | None:
+    return None if text is None else _assignments.decode(text)
+
+
 # A fleet has few kinds of host and of request, so these are shared, which saves both time and memory.
 @functools.lru_cache(maxsize=1024)
 def decode_resources(text: str) -> Mapping[str, Resource]:
@@ -44,6 +56,11 @@ def decode_resources(text: str) -> Mapping[str, Resource]:
 @functools.lru_cache(maxsize=1024)
 def decode_facts(text: str) -> Facts:
     return _facts.decode(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def decode_topology(text: str | None) -> Topology | None:
+    return None if text is None else _topologies.decode(text)
 
 
 @functools.lru_cache(maxsize=1024)

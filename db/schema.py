@@ -41,6 +41,7 @@ nodes = sa.Table(
     sa.Column("resources", Document, nullable=False),
     sa.Column("facts", Document, nullable=False),
     sa.Column("usage", Document, nullable=False),
+    sa.Column("topology", Document),
     sa.UniqueConstraint("host", "name"),
     sqlite_autoincrement=True,
 )
@@ -72,6 +73,7 @@ aggregate_metadata = sa.Table(
 # A hold's slot is named after its request, and a mirrored claim's after its node. See `claim_edits.State`.
 # `charge` is what the claim takes of its node, if not what its request asks for. A hold that is not confirmed by
 # `expires_at` lapses. Only a mirror pass numbered above `after_pass` may change one that is confirmed.
+# `assignment` is its exact CPUs, pages and devices, which count whatever its `charge`.
 # `request` is the request's shape. `excused` marks an instance that was adopted, or that joined an affinity group
 # which adoption had already split: what it breaks is not the scheduler's fault. For `tally`, see `db.quotas`.
 # `kind` is a key of `kinds`. `node_version` tells the audit whether the node's facts have changed since.
@@ -93,6 +95,7 @@ claims = sa.Table(
     sa.Column("excused", sa.Boolean, nullable=False),
     sa.Column("alternate_ids", Document),
     sa.Column("charge", Document),
+    sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("tally", Name(32), index=True),

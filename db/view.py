@@ -10,7 +10,7 @@ from shardsched.api.taints import in_force
 from shardsched.db import aggregates, changes, reports
 from shardsched.db.changes import Kind
 from shardsched.db.connection import Database, chunks, rows_among
-from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_usage
+from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_topology, decode_usage
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import nodes
 
@@ -115,6 +115,7 @@ def read_shard(
             aggregates=names,
             metadata=metadata[names],
             taints=in_force(facts.taints, facts.conditions),
+            topology=decode_topology(row.topology),
         )
 
     return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}

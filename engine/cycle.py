@@ -188,7 +188,7 @@ class Engine:
                 picks.append(Pick(self._hosts.nodes[row], shape.screen.claim_limit(row)))
                 if workings:
                     grounds.append((len(self._hosts), workings.passed, workings.shares(row), []))
-                self._hosts.add(picks[-1].node, request)
+                self._hosts.add(picks[-1].node, request, 1, picks[-1].assignment)
             chosen = self._with_alternates(request, picks, chain(shortlist, order))
             if workings:
                 grounds[-1][3].extend(self._runners_up(row, order, workings.drawn))
@@ -262,11 +262,11 @@ class Engine:
             if found is not None and len(found) < self.rules.alternates and place(node) not in taken:
                 found.append(node)
                 wanted -= 1
-        return tuple(Pick(pick.node, pick.instance_limit, tuple(by_cell[pick.node.cell])) for pick in picks)
+        return tuple(msgspec.structs.replace(pick, alternates=tuple(by_cell[pick.node.cell])) for pick in picks)
 
     def _give_back(self, request: Request, picks: Sequence[Pick]) -> None:
         for pick in picks:
-            self._hosts.add(pick.node, request, -1)
+            self._hosts.add(pick.node, request, -1, pick.assignment)
 
     def _shape_of(self, request: Request) -> _Shape:
         if self._facts_version != self._hosts.facts_version:

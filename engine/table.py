@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardsched.api.assignment import Assignment
 from shardsched.api.census import Census
 from shardsched.api.fleet import Delta, Members, Metadata, Node, Usage
 from shardsched.api.inventory import Resource
@@ -220,10 +221,12 @@ class HostTable:
         """The same for labelled instances, and for the domains that groups are in."""
         self.topology.replace(census)
 
-    def add(self, node: Node, request: Request, count: int = 1) -> None:
+    def add(self, node: Node, request: Request, count: int = 1, assignment: Assignment | None = None) -> None:
         """Count an instance of the request as being on the node. A negative count takes it back."""
         row = self.row_of(node)
         self._usage[row].add(request.resources, count)
+        if assignment:
+            self._usage[row].assign(assignment, count)
         self._instances.values[row] += count
         if count < 0:
             self._within_capacity.values[row] = self._is_within_capacity(row)
