@@ -4,6 +4,7 @@ from shardsched.api.client import Client
 from shardsched.api.decision import Decision, Explanation, Failed, Placed, Placement, Refused
 from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
 from shardsched.api.history import Account
+from shardsched.api.images import KnownImage, Layer
 from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
 from shardsched.api.plugins import Option
 from shardsched.api.request import (
@@ -38,6 +39,8 @@ __all__ = [
     "Image",
     "InvalidInput",
     "Inventory",
+    "KnownImage",
+    "Layer",
     "Option",
     "Placed",
     "Placement",

@@ -18,7 +18,8 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
     """`alternates` are the next best hosts. They are not claimed.
 
     `nodes` is for adapters, and otherwise empty: the uuid of the chosen node, then that of each alternate.
-    The fields from `cpusets` on are for a request with pools, a memory policy or devices.
+    The fields from `cpusets` to `devices` are for a request with pools, a memory policy or devices.
+    `needed_images` and `startup_seconds` are None unless the request has a known image.
     """
 
     instance: str
@@ -30,6 +31,8 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
     memory_nodes: str = ""
     huge_pages: dict[str, int] = {}
     devices: tuple[DeviceShare, ...] = ()
+    needed_images: tuple[str, ...] | None = None
+    startup_seconds: float | None = None
 
 
 class FunnelStep(msgspec.Struct, frozen=True):

@@ -8,6 +8,7 @@ import msgspec
 from shardsched.api.assignment import NOTHING, Assignment, Taken, public_fields
 from shardsched.api.decision import Placement
 from shardsched.api.history import Grounds
+from shardsched.api.images import Held, KnownImage, Start
 from shardsched.api.inventory import Aggregate, Resource
 from shardsched.api.request import Group, Request
 from shardsched.api.topology import PoolSizes, Topology
@@ -41,6 +42,8 @@ class Node(msgspec.Struct, frozen=True):
     metadata: Metadata = {}
     taints: tuple[str, ...] = ()
     topology: Topology | None = None
+    architecture: str = ""
+    bandwidth_mbps: float = 0.0
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
@@ -92,12 +95,15 @@ class Delta(msgspec.Struct, frozen=True):
     """How a shard has changed. Each of `nodes` has its use in `usage`.
 
     `aggregates` are those that define the shard, without their hosts, or None if they are as they were.
+    So it is with `images`, which are all the known ones. `held` has the images of each node where they may differ.
     """
 
     nodes: tuple[Node, ...] = ()
     usage: Mapping[int, Usage] = {}
     removed: tuple[int, ...] = ()
     aggregates: tuple[Aggregate, ...] | None = None
+    images: tuple[KnownImage, ...] | None = None
+    held: Mapping[int, Held] = {}
 
 
 class Members(msgspec.Struct):
@@ -148,6 +154,7 @@ class Pick(msgspec.Struct, frozen=True):
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None
     pool_sizes: PoolSizes | None = None
+    start: Start | None = None
 
 
 class Holder(NamedTuple):
@@ -179,6 +186,8 @@ class Plan(msgspec.Struct, frozen=True):
                 tuple(node.host for node in pick.alternates),
                 tuple(node.uuid for node in (pick.node, *pick.alternates)) if self.request.terms else (),
                 **public_fields(pick.assignment),
+                needed_images=pick.start.needed if pick.start else None,
+                startup_seconds=pick.start.seconds if pick.start else None,
             )
             for instance, pick in zip(self.request.instances, self.picks, strict=True)
         )

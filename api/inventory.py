@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+from shardsched.api.images import KnownImage
 from shardsched.api.request import Record
 
 DEFAULT_SHARD: Final = "default"
@@ -36,7 +37,10 @@ class Resource(Record, frozen=True):
 
 
 class Host(Record, frozen=True):
-    """`enabled=None` leaves the host as it was, and a new host enabled. `attributes` is any JSON, for filters."""
+    """`enabled=None` leaves the host as it was, and a new host enabled. `attributes` is any JSON, for filters.
+
+    `images=None` leaves those that it has. `bandwidth_mbps` is to the registry.
+    """
 
     name: str
     resources: dict[str, Resource]
@@ -46,6 +50,9 @@ class Host(Record, frozen=True):
     enabled: bool | None = None
     taints: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
+    architecture: str | None = None
+    bandwidth_mbps: float | None = None
+    images: tuple[str, ...] | None = None
 
 
 class Aggregate(Record, frozen=True):
@@ -57,6 +64,7 @@ class Aggregate(Record, frozen=True):
 class Inventory(Record, frozen=True):
     hosts: tuple[Host, ...] = ()
     aggregates: tuple[Aggregate, ...] = ()
+    images: tuple[KnownImage, ...] = ()
 
 
 class Membership(Record, frozen=True):

@@ -44,12 +44,13 @@ class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
 
 
 class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
-    """`hosts` and `aggregates` count what was listed, and `changed` those of them that were new or different."""
+    """`hosts`, `aggregates` and `images` count what was listed, and `changed` those that were new or different."""
 
     hosts: int
     aggregates: int
     changed: int
     warnings: tuple[str, ...]
+    images: int = 0
 
 
 class Removed(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):

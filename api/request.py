@@ -109,6 +109,7 @@ class Request(Record, frozen=True):
     id: str = ""
     flavor: Flavor = Flavor()
     image: Image = Image()
+    images: tuple[str, ...] = ()
     project: str | None = None
     zone: str | None = None
     traits: Traits = Traits()

@@ -66,3 +66,4 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     """For each hint that names instances, the hosts that they are on."""
 
     image_id: str | None = None
+    image_bytes: int = 0

@@ -12,6 +12,7 @@ from shardsched.api import limits
 from shardsched.api.conform import conform, plain_json
 from shardsched.api.constraint_checks import check_constraints, check_taints
 from shardsched.api.errors import InvalidInput, Path, quoted
+from shardsched.api.image_validation import with_full_names
 from shardsched.api.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host, Inventory, Resource
 from shardsched.api.names import check_count as check_count  # noqa: PLC0414
 from shardsched.api.names import check_name as check_name  # noqa: PLC0414
@@ -54,6 +55,8 @@ def parse_request(raw: object, *, bare: bool = False) -> Request:
         if name is not None:
             check_name(name, path)
     _check_names(request.exclude, ("exclude",))
+    check_count(len(request.images), limits.IMAGES_PER_REQUEST, "images a request", ("images",))
+    _check_names(request.images, ("images",))
     _check_names(request.traits.required, ("traits", "required"))
     _check_names(request.traits.forbidden, ("traits", "forbidden"))
     if both := set(request.traits.required).intersection(request.traits.forbidden):
@@ -75,7 +78,7 @@ def parse_inventory(raw: object, *, bare: bool = False) -> Inventory:
         _check_host(host, ("hosts", index))
     for index, aggregate in enumerate(inventory.aggregates):
         _check_aggregate(aggregate, ("aggregates", index))
-    return inventory
+    return with_full_names(inventory)
 
 
 def parse_names(raw: object, argument: str, most: int) -> tuple[str, ...]:

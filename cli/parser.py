@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from shardsched.cli.messages import printable
+from shardsched.cli.parser_planning import add_planning
 
 _DESCRIPTION = """\
 Picks hosts for instances. A router sends each request to a shard, a worker of that
@@ -142,6 +143,7 @@ def _build() -> _Parser:
     _add_fleet(commands)
     _add_placement(commands)
     _add_reports(commands)
+    add_planning(commands)
     _add_services(commands)
     return root
 

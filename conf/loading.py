@@ -10,7 +10,7 @@ from typing import Any
 from oslo_config import cfg
 
 from shardsched.api.errors import InvalidInput
-from shardsched.conf import libraries, nova_files, nova_mode, options, sources, values
+from shardsched.conf import libraries, nova_files, nova_mode, options, plugin_catalog, sources, values
 from shardsched.conf.databases import database_settings
 from shardsched.conf.ini import Block
 from shardsched.conf.problems import Place, Problem
@@ -66,7 +66,7 @@ def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> 
         transport_url=general["transport_url"],
         database=_ledger(ledger, sections.get(ledger, Section()), problems),
         router=RouterSettings(**router),
-        rules=_rules(sections, problems),
+        rules=_rules(sections, problems, under_nova=novas is not None),
         status_listen=sections.get("status", Section()).values.get("listen"),
         nova=None if novas is None else nova_mode.build_nova(sections, problems),
     )
@@ -123,7 +123,7 @@ def _quotas(sections: Mapping[str, Section], problems: list[Problem], *, in_nova
     return quotas
 
 
-def _rules(sections: Mapping[str, Section], problems: list[Problem]) -> RuleSettings:
+def _rules(sections: Mapping[str, Section], problems: list[Problem], *, under_nova: bool) -> RuleSettings:
     base: dict[str, Setting] = {}
     for name, opts in (("filter_scheduler", options.filter_scheduler()), ("scheduler", options.SCHEDULER)):
         section = sections.get(name, Section())
@@ -134,6 +134,8 @@ def _rules(sections: Mapping[str, Section], problems: list[Problem]) -> RuleSett
                 except ValueError as fault:
                     problems.append(Place().error(f"[{name}] {key}: {fault}"))
         base |= {key: setting for key, setting in _settings_in(name, section).items() if key in opts}
+    if under_nova and (weighers := base.get("weight_classes")) and weighers.source == "default":
+        base["weight_classes"] = Setting(tuple(filter(plugin_catalog.is_novas_weigher, weighers.value)), "default")
     base |= _settings_in("metrics", sections.get("metrics", Section()))
     shards, profiles = (
         {

@@ -203,8 +203,9 @@ _CORE_RULES: Final = _by_name(
             "weight_classes",
             types.List(),
             plugin_catalog.weigher_names,
-            default=["nova.scheduler.weights.all_weighers"],
-            help="The weighers that rank the hosts. all_weighers means the built-in ones that Nova has too.",
+            default=["nova.scheduler.weights.all_weighers", "StartupTimeWeigher"],
+            help="The weighers that rank the hosts. all_weighers means the built-in ones that Nova has too, "
+            "and in Nova mode it alone is the default.",
         ),
         CheckedOpt(
             "plugins",

@@ -79,6 +79,10 @@ def weigher_names(written: Iterable[str]) -> tuple[str, ...]:
     return _entry_point_names(names, WEIGHERS, "weigher")
 
 
+def is_novas_weigher(name: str) -> bool:
+    return name in _NOVA_WEIGHERS
+
+
 def plugin_names(written: Iterable[str]) -> tuple[str, ...]:
     return _entry_point_names(list(written), PLUGINS, "plugin")
 

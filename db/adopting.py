@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shardsched.api.decision import Decision, Failed, Placed, Placement
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.request import Request
-from shardsched.db import changes, claim_rows, groups, kinds, node_locks
+from shardsched.db import changes, claim_rows, groups, images, kinds, node_locks
 from shardsched.db.connection import rows_among
 from shardsched.db.schema import nodes
 
@@ -22,6 +22,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
     locked = node_locks.lock(connection, node_of.values())
     decisions: list[Decision] = []
     rows: list[dict[str, Any]] = []
+    running: list[tuple[int, Request]] = []
     for request, earlier in zip(requests, claim_rows.recall(connection, requests), strict=True):
         node_id = node_of.get(request.host, 0)
         if earlier:
@@ -30,6 +31,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             node.usage.add(request.resources, len(request.instances))
             node.usage.excused = node.usage.excess(node.resources)
             rows += claim_rows.rows_for(request, [(node_id, (), None)] * len(request.instances), excused=True)
+            running.append((node_id, request))
             placements = tuple(Placement(instance, request.host or "", ()) for instance in request.instances)
             decisions.append(Placed(node.shard, placements))
         else:
@@ -40,4 +42,5 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
         claim_rows.insert(connection, rows)
         shards = changes.by_shard((node_id, node.shard) for node_id, node in changed.items())
         changes.announce(connection, changes.Kind.USAGE, shards)
+        images.announce(connection, locked, images.note_running(connection, running))
     return decisions

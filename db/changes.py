@@ -27,6 +27,7 @@ _APPEND = changes.insert()
 class Kind(StrEnum):
     USAGE = "usage"
     FACTS = "facts"
+    IMAGES = "images"
     EVERYTHING = "everything"
 
 

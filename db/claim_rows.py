@@ -15,7 +15,7 @@ from shardsched.db import kinds, quotas
 from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now
-from shardsched.db.documents import decode_assignment, decode_ids, decode_names, encode, encode_optional
+from shardsched.db.documents import decode_assignment, decode_ids, decode_names, decode_start, encode, encode_optional
 from shardsched.db.schema import claims, holders, nodes, releases
 
 LATE_COPY_SECONDS: Final = 600
@@ -24,7 +24,7 @@ HOLD_GRACE_SECONDS: Final = 30
 
 _INSERT = claims.insert()
 _HELD = (
-    sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates)
+    sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates, claims.c.start)
     .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("lapsed"))
     .add_columns(claims.c.slot, claims.c.alternate_ids, claims.c.assignment, nodes.c.host, nodes.c.shard, nodes.c.uuid)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
@@ -157,6 +157,9 @@ def _earlier_answer(
 def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
     hosts = decode_names(claim.alternates)
     exact = public_fields(decode_assignment(claim.assignment))
+    if claim.start:
+        start = decode_start(claim.start)
+        exact = exact | {"needed_images": start.needed, "startup_seconds": start.seconds}
     if claim.alternate_ids is None:
         return Placement(claim.instance, claim.host, hosts, **exact)
     others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)

@@ -11,7 +11,7 @@ from shardsched.api.census import Census
 from shardsched.api.fleet import Members, Pick, Plan, Usage
 from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
-from shardsched.db import census, changes, claim_rows, groups, kinds, node_locks, provisional, quotas
+from shardsched.db import census, changes, claim_rows, groups, images, kinds, node_locks, provisional, quotas
 from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
@@ -79,6 +79,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
     if rows or holds:
         changed = {row["node_id"] for row in rows + holds}
         node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
+        pulling = images.note_starts(connection, itertools.compress(plans, accepted), rows)
         if rows:
             claim_rows.insert(connection, rows)
         if holds:
@@ -87,6 +88,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
         _advance(connection, authority)
         lease = authority.lease
         changes.append(connection, lease.shard, lease.name, authority.head + 1, changes.Kind.USAGE, changed)
+        images.announce(connection, nodes, pulling)
     return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
 

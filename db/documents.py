@@ -8,6 +8,7 @@ import msgspec
 
 from shardsched.api.assignment import Assignment
 from shardsched.api.fleet import Usage
+from shardsched.api.images import Start
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.api.topology import Topology
@@ -19,6 +20,8 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
     attributes: dict[str, Any] = {}
     taints: tuple[str, ...] = ()
     conditions: tuple[str, ...] = ()
+    architecture: str = ""
+    bandwidth_mbps: float = 0.0
 
 
 _encoder = msgspec.json.Encoder(order="deterministic")
@@ -30,6 +33,7 @@ _assignments = msgspec.json.Decoder(Assignment)
 _topologies = msgspec.json.Decoder(Topology)
 
 decode_usage = msgspec.json.Decoder(Usage).decode
+decode_start = msgspec.json.Decoder(Start).decode
 decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 

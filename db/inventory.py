@@ -13,7 +13,7 @@ from shardsched.api.fleet import Usage
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.api.listings import Removed, Reported
 from shardsched.api.validation import check_count
-from shardsched.db import aggregates, changes, node_locks, reports
+from shardsched.db import aggregates, changes, images, node_locks, reports
 from shardsched.db.connection import chunks, rows_among
 from shardsched.db.documents import Facts, decode_resources, encode
 from shardsched.db.memberships import regroup
@@ -36,11 +36,14 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     reports.note(connection, [host.name for host in inventory.hosts])
     touched, shards, differing = put_aggregates(connection, wanted)
     touched |= {host.name for host in new} | set(edits)
-    _publish(connection, version, touched, edits, shards)
+    new_images, told = images.put_known(connection, inventory.images, version)
+    restocked = images.put_reported(connection, inventory.hosts, touched)
+    _publish(connection, version, touched, edits, shards | told, restocked=restocked)
     warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
     if len(warnings) > _WARNINGS_KEPT:
         warnings[_WARNINGS_KEPT:] = [f"and {len(warnings) - _WARNINGS_KEPT:,} more warnings"]
-    return Reported(len(inventory.hosts), len(wanted), len(new) + len(edits) + differing, tuple(warnings))
+    changed = len({*(host.name for host in new), *edits, *restocked.values()}) + differing + new_images
+    return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), len(inventory.images))
 
 
 def put_aggregates(connection: sa.Connection, wanted: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
@@ -81,6 +84,7 @@ def remove(connection: sa.Connection, hosts: Sequence[str], aggregate_names: Seq
             raise Conflict(f"the host {quoted(host)} holds {held} first, or disable the host")
     aggregates.delete(connection, list(going))
     reports.forget(connection, hosts)
+    images.forget(connection, list(host_of))
     for names in chunks(hosts):
         connection.execute(aggregate_hosts.delete().where(aggregate_hosts.c.host.in_(names)))
     for ids in chunks(list(host_of)):
@@ -100,7 +104,8 @@ def take_turn(connection: sa.Connection) -> int:
 
 def _columns(host: Host) -> dict[str, Any]:
     marks = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
-    facts = Facts(frozenset(host.traits), host.labels, host.attributes, *marks)
+    for_images = host.architecture or "", host.bandwidth_mbps or 0.0
+    facts = Facts(frozenset(host.traits), host.labels, host.attributes, *marks, *for_images)
     return {"resources": encode(host.resources), "facts": encode(facts), "enabled": host.enabled is not False}
 
 
@@ -161,9 +166,10 @@ def _publish(
     edits: Mapping[str, Mapping[str, Any]],
     shards: Iterable[str],
     gone: Sequence[tuple[int, str]] = (),
+    restocked: Collection[int] = (),
 ) -> None:
     by_node = {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, list(hosts)).items()}
-    publish(connection, version, by_node, shards, gone)
+    publish(connection, version, by_node, shards, gone, restocked)
 
 
 def publish(
@@ -172,8 +178,12 @@ def publish(
     edits: Mapping[int, Mapping[str, Any]],
     shards: Iterable[str],
     gone: Sequence[tuple[int, str]] = (),
+    restocked: Collection[int] = (),
 ) -> None:
-    """Give the nodes their edits, shards and version, and tell each shard that has or had one, and `shards` too."""
+    """Give the nodes their edits, shards and version, and tell each shard that has or had one, and `shards` too.
+
+    The nodes in `restocked` have other images than before.
+    """
     locked = node_locks.lock(connection, edits)
     edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}
     if edited:
@@ -192,4 +202,9 @@ def publish(
     before = [(node_id, node.shard) for node_id, node in locked.items() if node.version]
     after = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(locked))
     affected = {shard: set[int]() for shard in shards} | changes.by_shard([*before, *after, *gone])
-    changes.announce(connection, changes.Kind.FACTS, affected)
+    homes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(restocked))
+    with_images = changes.by_shard(homes)
+    # Shard by shard, because streams must be taken in one order.
+    for shard in sorted({*affected, *with_images}):
+        for kind, by_shard in ((changes.Kind.FACTS, affected), (changes.Kind.IMAGES, with_images)):
+            changes.announce(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

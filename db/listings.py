@@ -10,11 +10,11 @@ import sqlalchemy as sa
 
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
 from shardsched.api.listings import Allocation, HostRow, Page
-from shardsched.db import aggregates
+from shardsched.db import aggregates, images
 from shardsched.db.claim_edits import NO_CHARGE, State, charged
 from shardsched.db.connection import rows_among
 from shardsched.db.documents import Facts, decode_facts, decode_resources, decode_shape, decode_usage
-from shardsched.db.schema import claims, holders, nodes
+from shardsched.db.schema import claims, holders, node_images, nodes
 
 
 class ShardSummary(msgspec.Struct):
@@ -105,6 +105,7 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
 def dump(connection: sa.Connection) -> Inventory:
     """An inventory has no nodes, so a host with several is written as their sum, and takes what any one would."""
     listed = []
+    held = images.held(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
     for name, its in _by_host(connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()).items():
         parts: dict[str, list[Resource]] = {}
         for node in its:
@@ -112,15 +113,25 @@ def dump(connection: sa.Connection) -> Inventory:
                 parts.setdefault(kind, []).append(resource)
         resources, facts = {kind: _sum(each) for kind, each in parts.items()}, _facts_of(its)
         enabled = any(node.enabled for node in its)
-        traits, marks = tuple(sorted(facts.traits)), (facts.taints, facts.conditions)
-        listed.append(Host(name, resources, traits, facts.labels, facts.attributes, enabled, *marks))
+        listed.append(
+            Host(
+                *(name, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, enabled),
+                taints=facts.taints,
+                conditions=facts.conditions,
+                architecture=facts.architecture or None,
+                bandwidth_mbps=facts.bandwidth_mbps or None,
+                images=tuple(sorted(held.get(its[0].id, ()))) or None,
+            )
+        )
     # Nova lets an aggregate keep a host that has no node, which no inventory may.
     known = {host.name for host in listed}
     grouped = [
         Aggregate(each.name, tuple(host for host in each.hosts if host in known), each.metadata)
         for each in aggregates.read(connection).values()
     ]
-    return Inventory(tuple(listed), tuple(grouped))
+    return Inventory(
+        tuple(listed), tuple(grouped), images=tuple(each for each in images.known_since(connection)[1] if each.builds)
+    )
 
 
 def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:

@@ -98,6 +98,7 @@ claims = sa.Table(
     sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
     sa.Column("after_pass", sa.BigInteger),
+    sa.Column("start", Document),
     sa.Column("tally", Name(32), index=True),
     sa.Column("holder", Name(32)),
     sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
@@ -150,6 +151,22 @@ mirror = sa.Table(
     sa.Column("fresh_at", sa.Double, nullable=False),
     sa.Column("findings", Document, nullable=False),
     sa.Column("trouble", Document),
+)
+
+# `version` is the fleet's version when the image last changed. A row is never deleted, so readers need only a cursor.
+images = sa.Table(
+    "images",
+    metadata,
+    sa.Column("name", Name(), primary_key=True),
+    sa.Column("version", sa.BigInteger, nullable=False, index=True),
+    sa.Column("image", Document, nullable=False),
+)
+
+node_images = sa.Table(
+    "node_images",
+    metadata,
+    sa.Column("node_id", Id, primary_key=True, autoincrement=False),
+    sa.Column("held", Document, nullable=False),
 )
 
 host_reports = sa.Table(

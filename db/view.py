@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import sqlalchemy as sa
 
 from shardsched.api.fleet import Delta, Metadata, Node, Usage
+from shardsched.api.images import KnownImage
 from shardsched.api.inventory import Aggregate
 from shardsched.api.taints import in_force
-from shardsched.db import aggregates, changes, reports
+from shardsched.db import aggregates, changes, images, reports
 from shardsched.db.changes import Kind
 from shardsched.db.connection import Database, chunks, rows_among
 from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_topology, decode_usage
@@ -28,13 +29,17 @@ class ShardView:
         self._shard = shard
         self._cursors: dict[str, int] | None = None
         self._node_ids: set[int] = set()
+        self._images: dict[str, KnownImage] = {}
+        self._images_version = 0
 
     def refresh(self) -> Delta:
         """What has changed since the last call, up to at least the moment of this one. The first gives everything."""
         heads, delta = self._database.read(self._read_usage)
         if delta is None:
             # A node's version must belong to the aggregates that are read with it, or a claim would vouch for others.
-            heads, delta = self._database.snapshot(self._read_facts)
+            heads, delta, self._images_version = self._database.snapshot(self._read_facts)
+        if delta.images is not None:
+            self._images = {image.name: image for image in delta.images}
         self._cursors = heads
         self._node_ids.difference_update(delta.removed)
         self._node_ids.update(node.id for node in delta.nodes)
@@ -58,9 +63,10 @@ class ShardView:
         changed = self._changed(connection, heads)
         if Kind.FACTS in changed or Kind.EVERYTHING in changed:
             return heads, None
-        return heads, Delta(usage=_usage(connection, changed.get(Kind.USAGE, ())))
+        held = images.held(connection, changed[Kind.IMAGES]) if Kind.IMAGES in changed else {}
+        return heads, Delta(usage=_usage(connection, changed.get(Kind.USAGE, ())), held=held)
 
-    def _read_facts(self, connection: sa.Connection) -> tuple[dict[str, int], Delta]:
+    def _read_facts(self, connection: sa.Connection) -> tuple[dict[str, int], Delta, int]:
         heads = changes.heads(connection, self._shard)
         changed = self._changed(connection, heads)
         renewed = None if Kind.EVERYTHING in changed else changed.get(Kind.FACTS, set())
@@ -68,7 +74,13 @@ class ShardView:
         removed = (self._node_ids if renewed is None else renewed).difference(usage)
         if renewed is not None:
             usage |= _usage(connection, changed.get(Kind.USAGE, set()) - renewed)
-        return heads, Delta(found, usage, tuple(removed), aggregates.defining(connection, self._shard))
+        version, newer = images.known_since(connection, 0 if renewed is None else self._images_version)
+        known = None
+        if newer or renewed is None:
+            known = tuple((({} if renewed is None else self._images) | {each.name: each for each in newer}).values())
+        held = images.held(connection, {*(node.id for node in found), *changed.get(Kind.IMAGES, ())})
+        defining = aggregates.defining(connection, self._shard)
+        return heads, Delta(found, usage, tuple(removed), defining, images=known, held=held), version
 
     def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[Kind, set[int]]:
         # A stream that has vanished took its changes with it: the database was restored from a backup.
@@ -116,6 +128,8 @@ def read_shard(
             metadata=metadata[names],
             taints=in_force(facts.taints, facts.conditions),
             topology=decode_topology(row.topology),
+            architecture=facts.architecture,
+            bandwidth_mbps=facts.bandwidth_mbps,
         )
 
     return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}

@@ -28,6 +28,7 @@ from shardsched.engine.pre_filtering import pre_filtered
 from shardsched.engine.ranking import best_rows, dice_for, ranked
 from shardsched.engine.scoring import Scorer, Workings
 from shardsched.engine.screening import Funnel, Screen, steps_for
+from shardsched.engine.startup import Estimator
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
@@ -39,6 +40,7 @@ _RUNNERS_UP = 2
 class _Shape(NamedTuple):
     screen: Screen
     scorer: Scorer
+    images: tuple[str, ...]
 
 
 class _Added(NamedTuple):
@@ -71,6 +73,7 @@ class Engine:
         self.lineup = Lineup(rules)
         self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
         self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
+        self._estimator = Estimator(rules.options)
         self._shapes: Recent[_Shape] = Recent(_SHAPES_KEPT)
         self._facts_version = hosts.facts_version
 
@@ -94,7 +97,7 @@ class Engine:
             message = self._refusal(request, outcome).message
             return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
         self.withdraw(outcome)
-        screen, scorer = self._shape_of(request)
+        screen, scorer = self._shape_of(request)[:2]
         extra = [*added.steps, *self._own_steps(request), *self._first_steps(request, screen), *added.advised]
         funnel = screen.funnel(request, extra).steps
         message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
@@ -185,10 +188,13 @@ class Engine:
                         position, self._dead_end(request, shape.screen, extra, added.advised, proposals), picks
                     )
                 row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
-                picks.append(Pick(self._hosts.nodes[row], shape.screen.claim_limit(row)))
+                start = self._estimator.start(self._hosts, shape.images, row) if shape.images else None
+                picks.append(Pick(self._hosts.nodes[row], shape.screen.claim_limit(row), start=start))
                 if workings:
                     grounds.append((len(self._hosts), workings.passed, workings.shares(row), []))
                 self._hosts.add(picks[-1].node, request, 1, picks[-1].assignment)
+                if start:
+                    self._hosts.images.begin(picks[-1].node, start)
             chosen = self._with_alternates(request, picks, chain(shortlist, order))
             if workings:
                 grounds[-1][3].extend(self._runners_up(row, order, workings.drawn))
@@ -267,6 +273,8 @@ class Engine:
     def _give_back(self, request: Request, picks: Sequence[Pick]) -> None:
         for pick in picks:
             self._hosts.add(pick.node, request, -1, pick.assignment)
+            if pick.start:
+                self._hosts.images.undo(pick.node, pick.start)
 
     def _shape_of(self, request: Request) -> _Shape:
         if self._facts_version != self._hosts.facts_version:
@@ -276,7 +284,8 @@ class Engine:
         def prepare() -> _Shape:
             steps = steps_for(request, self.rules, self._filters, self._hosts)
             screen = Screen(self._hosts, request, steps, self._watch)
-            return _Shape(screen, Scorer(self._hosts, request, self._weighers, self._watch))
+            scorer = Scorer(self._hosts, request, self._weighers, self._watch)
+            return _Shape(screen, scorer, self._hosts.images.known(request))
 
         # The funnel follows the order in which the request lists its resources.
         return self._shapes.get((request.shape, *request.resources), prepare)

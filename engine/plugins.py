@@ -24,6 +24,10 @@ class Plugin:
         """False skips the plugin for every request that differs from this one only in `id` and `instances`."""
         return True
 
+    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+        """The same, for a filter or weigher that must look at the table's facts to tell."""
+        return self.applies(request)
+
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True

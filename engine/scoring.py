@@ -58,7 +58,8 @@ class Scorer:
         self._active: list[tuple[Weigher, float | Vector]] = []
         for weigher in weighers:
             try:
-                multiplier = _simplest(weigher.multiplier(hosts), len(hosts)) if weigher.applies(request) else 0.0
+                applies = weigher.applies_in(hosts, request)
+                multiplier = _simplest(weigher.multiplier(hosts), len(hosts)) if applies else 0.0
             except Exception as error:
                 raise PluginFailed.blaming(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:

@@ -11,6 +11,7 @@ from shardsched.api.errors import PluginFailed
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.filters.architecture import Architecture
 from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
 from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
@@ -24,7 +25,7 @@ from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
 _ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, CellAnswers, ComputeFilter, NotSilent, Excluded, NotLost, Zone)
-_ALWAYS_AFTER_AGGREGATES = (Traits,)
+_ALWAYS_AFTER_AGGREGATES = (Traits, Architecture)
 # After the zone and the traits, but before the fit: if the group's host is full, the refusal should say so.
 _ALWAYS_AFFINITY = (ServerGroupAffinityFilter,)
 _ALWAYS_LAST = (NotOverfull, ServerGroupAntiAffinityFilter)
@@ -78,7 +79,7 @@ class Screen:
         self.instance_limits: list[Vector] = []
         for step in steps:
             try:
-                if step.applies(request):
+                if step.applies_in(hosts, request):
                     self._steps.append(step)
                     (self._changing if step.reads_use_for(request) else self._fixed).append(step)
                     if (limit := step.instance_limit(hosts)) is not None:

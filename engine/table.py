@@ -13,6 +13,7 @@ from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.engine import gauges
 from shardsched.engine.columns import Column, Key, Mask, Recent, Vector, read_only
+from shardsched.engine.images import ImageTable
 from shardsched.engine.topology import Topology
 
 _COLUMNS_KEPT = 128
@@ -36,6 +37,7 @@ class HostTable:
 
     def __init__(self) -> None:
         self.facts_version = 0
+        self.images = ImageTable()
         self._nodes: list[Node] = []
         self._usage: list[Usage] = []
         self._row_of_id: dict[int, int] = {}
@@ -251,7 +253,7 @@ class HostTable:
             column.values[row] = column.read(row)
 
     def apply(self, delta: Delta) -> None:
-        if delta.removed or delta.nodes:
+        if delta.removed or delta.nodes or delta.images is not None:
             self._remove(delta.removed)
             self._put(delta.nodes)
             self.facts_version += 1
@@ -259,6 +261,7 @@ class HostTable:
             self._indexes.clear()
             self._member_counts.clear()
             self.topology.renew(delta.nodes)
+        self.images.apply(delta, self._nodes, self._row_of_id)
         renewed = {node.id for node in delta.nodes}
         columns = self._use_columns()
         for node_id, usage in delta.usage.items():

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from shardsched.api.errors import quoted
+from shardsched.api.images import images_of
 from shardsched.api.request import Request
 
 
@@ -73,7 +74,7 @@ class ZoneMatcher(GlobMatcher):
 
 class ImageMatcher(GlobMatcher):
     def read(self, request: Request) -> Iterable[str | None]:
-        return (request.image.name,)
+        return (request.image.name, *request.images, *images_of(request))
 
 
 class TraitsMatcher(GlobMatcher):

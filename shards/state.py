@@ -37,6 +37,7 @@ class ShardState:
     def refresh(self) -> None:
         delta = self.view.refresh()
         self.hosts.apply(delta)
+        self.hosts.images.now = time.time()
         self.refreshed_at = time.monotonic()
         if delta.aggregates is not None:
             self._aggregates = delta.aggregates

@@ -25,6 +25,7 @@ class Image(msgspec.Struct, frozen=True):
     id: str | None = None
     name: str | None = None
     disk_format: str | None = None
+    size: int | None = None
     properties: dict[str, Any] = {}
 
 

@@ -109,6 +109,7 @@ def translate(
         other_resources={name: amount for name, amount in resources.items() if name in others},
         other_traits=() if plain else tuple(sorted(demand.group_traits)),
         image_id=spec.image.id,
+        image_bytes=max(spec.image.size or 0, 0) if spec.image.id else 0,
     )
     request = Request(
         instances=_instances(spec, instance_uuids),

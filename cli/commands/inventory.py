@@ -34,6 +34,8 @@ def load(args: Namespace) -> int:
         print_json([result])
     else:
         listed = f"{count(result.hosts, 'host')} and {count(result.aggregates, 'aggregate')}"
+        if result.images:
+            listed = f"{count(result.images, 'image')}, {listed}"
         Screen().line(f"Loaded {listed}; {f'{result.changed:,} new or changed' if result.changed else 'no change'}.")
     return Exit.DONE
 

@@ -8,7 +8,10 @@ from shardsched.api.errors import InvalidInput, quoted, suggestion
 from shardsched.api.inventory import Resource
 from shardsched.cli.files.csv_cells import unguard
 
-FIELDS = ("name", "shard", "aggregates", "enabled", "traits", "taints", "conditions", "attributes")
+FIELDS = (
+    *("name", "shard", "aggregates", "enabled", "traits", "taints", "conditions", "attributes"),
+    *("architecture", "bandwidth_mbps", "images"),
+)
 RESOURCE_FIELDS = Resource.__struct_fields__
 
 _STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPGA", "PCI_DEVICE", "SRIOV_NET_VF")
@@ -27,8 +30,8 @@ class Column:
 
 def read_heading(heading: str) -> Column:
     heading = unguard(heading)
-    if heading.lower() in FIELDS:
-        return Column(heading.lower())
+    if (plain := _GAP.sub("_", heading.lower())) in FIELDS:
+        return Column(plain)
     prefix, colon, rest = (part.strip() for part in heading.partition(":"))
     if colon and prefix.lower() == "label":
         # Keys are case-sensitive, but `LABEL:RACK` is a whole header in another case.

@@ -58,9 +58,13 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
         for field, amount in msgspec.to_builtins(resource).items():
             row[Column("resource", name, field)] = csv_cells.write_number(amount)
     row |= {Column("label", key): csv_cells.guard(value) for key, value in host.labels.items()}
-    for kind, listed in (("taints", host.taints), ("conditions", host.conditions)):
+    for kind, listed in (("taints", host.taints), ("conditions", host.conditions), ("images", host.images)):
         if listed:
             row[Column(kind)] = csv_cells.write_list(listed)
+    if host.architecture:
+        row[Column("architecture")] = csv_cells.guard(host.architecture)
+    if host.bandwidth_mbps:
+        row[Column("bandwidth_mbps")] = csv_cells.write_number(host.bandwidth_mbps)
     if host.attributes:
         row[Column("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
     for column, cell in row.items():
@@ -89,7 +93,8 @@ def _check_loads_back(text: str, inventory: Inventory) -> None:
         hosts = parse_source(Source("dump.csv", text)).inventory.hosts
     except InvalidInput as fault:
         raise _cannot_hold(f"this fleet ({fault})") from None
-    for host, loaded in zip(inventory.hosts, hosts, strict=True):
+    for host, read in zip(inventory.hosts, hosts, strict=True):
+        loaded = msgspec.structs.replace(read, images=read.images or None)
         if host != loaded:
             field = next(name for name in host.__struct_fields__ if getattr(host, name) != getattr(loaded, name))
             raise _cannot_hold(f"the {field} of the host {quoted(host.name)}, {quoted(getattr(host, field))}")
@@ -102,6 +107,7 @@ def _left_out(inventory: Inventory) -> list[str]:
             each.name for each in inventory.aggregates if each.metadata not in ({}, {SHARD_KEY: each.name})
         ],
         "these aggregates, which have no hosts": [each.name for each in inventory.aggregates if not each.hosts],
+        "the sizes of these images": [image.name for image in inventory.images],
     }
     return [
         f"CSV cannot hold {what}: {_some(names)}; for a full copy use --format yaml"

@@ -119,6 +119,8 @@ def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) 
             raise InvalidInput(f"column {quoted(header.cells[index])}: {fault.cause}") from None
     if "name" not in host:
         raise InvalidInput("the row has no name")
+    if Column("images") in columns:
+        host.setdefault("images", ())
     shard = host.pop("shard", DEFAULT_SHARD if _SHARD in columns else None)
     aggregates = host.pop("aggregates", () if _AGGREGATES in columns else None)
     if shard is not None or aggregates is not None:
@@ -131,11 +133,13 @@ def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
     match column.kind:
         case "resource":
             host["resources"].setdefault(column.key, {})[column.field] = _read_amount(column, cell)
-        case "name":
-            host["name"] = csv_cells.unguard(cell)
+        case "name" | "architecture":
+            host[column.kind] = csv_cells.unguard(cell)
+        case "bandwidth_mbps":
+            host[column.kind] = csv_cells.read_number(cell)
         case "label":
             host["labels"][column.key] = csv_cells.unguard(cell)
-        case "traits" | "taints" | "conditions":
+        case "traits" | "taints" | "conditions" | "images":
             host[column.kind] = csv_cells.read_traits(cell)
         case "enabled":
             host["enabled"] = conform(Bare(cell), bool, bare=True)

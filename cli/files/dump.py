@@ -22,7 +22,8 @@ def to_builtins(inventory: Inventory) -> dict[str, Any]:
     for host in hosts:
         stock = host["resources"].items()
         host["resources"] = {name: has["total"] if len(has) == 1 else has for name, has in stock}
-    return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)}
+    images = {"images": msgspec.to_builtins(inventory.images)} if inventory.images else {}
+    return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)} | images
 
 
 def to_yaml(inventory: Inventory) -> str:

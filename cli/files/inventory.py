@@ -13,7 +13,9 @@ from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_do
 from shardsched.cli.files.source import Source, read_source
 
 _CSV_SUFFIXES = (".csv", ".tsv")
-_OPENS_AS_DOCUMENT = re.compile(r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates)["']?\s*:)""")
+_OPENS_AS_DOCUMENT = re.compile(
+    r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images)["']?\s*:)"""
+)
 _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardsched.api.decision import Decision, Placed, Refused
+from shardsched.api.decision import Decision, Placed, Placement, Refused
 from shardsched.api.request import Request
 from shardsched.cli.output import Cell, Screen, Styled, count
 
@@ -35,7 +35,8 @@ class DecisionTable:
             self._tally[self._done] += 1
             for each in decision.placements:
                 alternates = f"alternates: {', '.join(each.alternates)}" if each.alternates else ""
-                yield each.instance, Styled(self._done, "green"), decision.shard, each.host, Styled(alternates, "dim")
+                detail = Styled("; ".join(filter(None, (_start(each), alternates))), "dim")
+                yield each.instance, Styled(self._done, "green"), decision.shard, each.host, detail
         elif isinstance(decision, Refused):
             self._tally["refused"] += 1
             yield instances_of(request), Styled("refused", "yellow"), decision.shard, "-", decision.message
@@ -43,6 +44,13 @@ class DecisionTable:
             self._tally["failed"] += 1
             status = Styled(decision.error.value, "red")
             yield instances_of(request), status, decision.shard or "-", "-", decision.message
+
+
+def _start(placement: Placement) -> str:
+    if placement.startup_seconds is None:
+        return ""
+    pulls = f", pulls {', '.join(placement.needed_images)}" if placement.needed_images else ""
+    return f"starts in {placement.startup_seconds:,.1f} s{pulls}"
 
 
 def instances_of(request: Request) -> str:

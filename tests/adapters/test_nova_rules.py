@@ -17,6 +17,7 @@ from shardsched.api.request import Request
 from shardsched.api.validation import parse_request
 from shardsched.conf import loading, rules
 from shardsched.engine.cycle import Engine
+from shardsched.engine.images import IN_USE
 from shardsched.engine.table import HostTable
 
 ROW = dict.fromkeys(node_facts.COLUMNS) | {
@@ -216,3 +217,10 @@ def test_novas_weighers_stay_out_of_a_native_explanation(cloud):
 
     assert weighers(Request(("vm",), {"VCPU": 1})) == {"RAMWeigher", "CPUWeigher", "DiskWeigher"}
     assert "BuildFailureWeigher" in weighers(two.translate(spec()).request)
+
+
+@pytest.mark.parametrize("weigher", ["StartupTimeWeigher", "ImageLocalityWeigher"])
+def test_the_images_of_a_hosts_instances_count_as_present(cloud, weigher):
+    three = cloud({"a": {}, "b": {}, "c": {}}, f"weight_classes = {weigher}")
+    three.hosts.apply(Delta(usage={1: Usage(gauges={f"{IN_USE}debian": 1})}))
+    assert three.place(three.translate(spec(image=wrapped(id="debian", size=10**9)), count=4)) == ["b"] * 4

@@ -120,7 +120,7 @@ def test_installing_plugins_changes_nothing_until_they_are_named(install, rules_
     after = rules_of("").rules
     assert (after.weighers, after.options) == (before.weighers, before.options | {"racks": ("r1",), "strict": False})
     named = rules_of("[shard:ssd]\nweight_classes = all_weighers, Rack\nracks = a, b", aggregate("a", strict="yes"))
-    assert named.rules.weighers == (*before.weighers, "Rack")
+    assert named.rules.weighers == (*(name for name in before.weighers if name != "StartupTimeWeigher"), "Rack")
     assert (named.rules.options["racks"], named.rules.options["strict"]) == (("a", "b"), True)
     assert "Lost failed to load (AttributeError" in problems("[shard:a]\nweight_classes = Lost")[0].message
     assert "already declared differently" in problems("[shard:a]\nweight_classes = AClash")[0].message

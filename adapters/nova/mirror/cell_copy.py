@@ -20,7 +20,7 @@ _RESIZING: Final = ("resize_prep", "resize_migrating", "resize_migrated", "resiz
 services = table("services", "id host binary disabled forced_down last_seen_up created_at version deleted")
 IS_COMPUTE: Final = (services.c.binary == "nova-compute") & (services.c.deleted == 0)
 _nodes = table("compute_nodes", " ".join(("id", "deleted", *node_facts.COLUMNS)))
-_instances = table("instances", "id uuid host node project_id task_state hidden deleted")
+_instances = table("instances", "id uuid host node project_id image_ref task_state hidden deleted")
 _metadata = table("instance_system_metadata", "id instance_uuid key value deleted")
 
 
@@ -37,6 +37,7 @@ class Reading(NamedTuple):
     nodes: Changes
     instances: Changes
     images: Changes
+    image_ids: Changes
 
 
 class CellCopy:
@@ -61,6 +62,8 @@ class CellCopy:
         entry = _metadata.c
         of_image = entry["key"].startswith("image_", autoescape=True)
         self._images = Copy(entry.id, [entry.instance_uuid, entry["key"], entry.value], entry.deleted == 0, of_image)
+        self._image_ids = Copy(instance.id, [instance.uuid, instance.image_ref], instance.deleted == 0, visible)
+        self.image_ids: dict[str, str] = {}
         self.services: dict[str, Any] = {}
         self.nodes: dict[str, Any] = {}
         self.instances: dict[str, Any] = {}
@@ -80,6 +83,7 @@ class CellCopy:
                 self._nodes.changes(connection),
                 self._instances.changes(connection),
                 self._images.changes(connection) if with_images else Changes(),
+                self._image_ids.changes(connection) if with_images else Changes(),
             )
 
         return self.source.snapshot(read)
@@ -100,7 +104,7 @@ class CellCopy:
         before, after = self._instances.update(reading.instances)
         _reindex(self.instances, self.instances_on, before, after)
         touched.instances.update(row.uuid for row in (*before, *after))
-        hosts = {row.host for row in (*before, *after)} if self.images else set()
+        hosts = {row.host for row in (*before, *after)} if self.images or self.image_ids else set()
         before, after = self._images.update(reading.images)
         for row in before:
             self.images[row.instance_uuid].pop(row.key, None)
@@ -109,6 +113,11 @@ class CellCopy:
         for row in after:
             self.images.setdefault(row.instance_uuid, {})[row.key] = row.value
         hosts.update(found.host for row in (*before, *after) if (found := self.instances.get(row.instance_uuid)))
+        before, after = self._image_ids.update(reading.image_ids)
+        for row in before:
+            self.image_ids.pop(row.uuid, None)
+        self.image_ids.update((row.uuid, row.image_ref) for row in after if row.image_ref)
+        hosts.update(found.host for row in (*before, *after) if (found := self.instances.get(row.uuid)))
         touched.recounted.update(uuid for host in hosts for uuid in self.nodes_of.get(host, ()))
 
 

@@ -16,6 +16,7 @@ from shardsched.conf.settings import NovaSettings
 from shardsched.db.documents import Facts, encode
 from shardsched.db.mirror_claims import Sighting
 from shardsched.db.mirror_fleet import NodeRecord, StoredNode
+from shardsched.engine.images import IN_USE
 
 _SHARES_VIA_AGGREGATE: Final = "MISC_SHARES_VIA_AGGREGATE"
 
@@ -110,6 +111,9 @@ class CloudCopy:
             gauges = node_facts.gauges(row._asdict(), allocated=allocated, consumers=consumers)
             if cell.images:
                 gauges |= node_facts.image_gauges(cell.images.get(it, {}) for it in cell.instances_on.get(row.host, ()))
+            if cell.image_ids:
+                in_use = filter(None, map(cell.image_ids.get, cell.instances_on.get(row.host, ())))
+                gauges |= {IN_USE + image_id: 1.0 for image_id in in_use}
             return gauges
         return None
 

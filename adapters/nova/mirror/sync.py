@@ -23,6 +23,8 @@ _NODES_AT_ONCE: Final = 500
 _INSTANCES_AT_ONCE: Final = 1000
 _WARNINGS_KEPT: Final = 100
 _IMAGE_WEIGHT: Final = "image_props_weight_multiplier"
+_WEIGHERS: Final = "weight_classes"
+_IMAGE_WEIGHERS: Final = frozenset(("StartupTimeWeigher", "ImageLocalityWeigher"))
 
 
 class Sync:
@@ -33,8 +35,10 @@ class Sync:
             raise InvalidInput("`nova sync` needs Nova mode: set [api_database] connection, or give it nova.conf")
         self._state = ledger.mirror
         self._cloud = CloudCopy(settings.nova)
-        layers = (settings.rules.base, *settings.rules.shards.values())
-        self._weighs_images = any(layer[_IMAGE_WEIGHT].value for layer in layers if _IMAGE_WEIGHT in layer)
+        layers = (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values())
+        self._weighs_images = any(layer[_IMAGE_WEIGHT].value for layer in layers if _IMAGE_WEIGHT in layer) or any(
+            _IMAGE_WEIGHERS.intersection(layer[_WEIGHERS].value) for layer in layers if _WEIGHERS in layer
+        )
         self.owner: str | None = None
         self._stored: StoredFleet | None = None
         self._aggregate_warnings: list[str] = []
@@ -120,6 +124,8 @@ class Sync:
         stored.aggregate_uuids.update(uuids)
         self._aggregate_warnings = [*warnings, *self._state.read(aggregates.in_several_shards).values()]
         self._weighs_images |= any(OVERRIDE_PREFIX + _IMAGE_WEIGHT in each.metadata for each in wanted.values())
+        listed = " ".join(each.metadata.get(OVERRIDE_PREFIX + _WEIGHERS, "") for each in wanted.values())
+        self._weighs_images |= any(name in listed for name in _IMAGE_WEIGHERS)
 
     def _write_nodes(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> None:
         dead = self._cloud.dead_cells

@@ -77,6 +77,7 @@ def upgrade() -> None:
         _column("assignment", Document, nullable=True),
         _column("expires_at", sa.Double, nullable=True),
         _column("after_pass", sa.BigInteger, nullable=True),
+        _column("start", Document, nullable=True),
         _column("tally", Name(32), nullable=True, index=True),
         _column("holder", Name(32), nullable=True),
         _column("priority", sa.Integer, server_default="0"),
@@ -118,6 +119,14 @@ def upgrade() -> None:
         _column("instance", Name(255)),
         _column("released_at", sa.Double, index=True),
     )
+    _table(
+        "images",
+        ["name"],
+        _column("name", Name(255)),
+        _column("version", sa.BigInteger, index=True),
+        _column("image", Document),
+    )
+    _table("node_images", ["node_id"], _column("node_id", Id, autoincrement=False), _column("held", Document))
     _table("host_reports", ["host"], _column("host", Name(255)), _column("reported_at", sa.Double, index=True))
     _table("cancelled_calls", ["token"], _column("token", Name(64)), _column("cancelled_at", sa.Double))
     parent = _column("parent", Name(32), nullable=True, index=True)

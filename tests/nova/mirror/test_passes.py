@@ -172,6 +172,14 @@ def test_images_are_counted_when_a_weigher_wants_them(quick_mirror_of):
     assert "image:os_type=linux" not in mirror.gauges("a")
 
 
+def test_the_images_in_use_follow_a_rebuild(quick_mirror_of):
+    mirror = quick_mirror_of(two_cells(), settings={"filter_scheduler": {"weight_classes": "StartupTimeWeigher"}})
+    for image in ("first", "second"):
+        mirror.sql("cell1", "UPDATE instances SET image_ref = :image", image=image)
+        mirror.run_pass()
+        assert [name for name in mirror.gauges("a") if name.startswith("image in use")] == [f"image in use:{image}"]
+
+
 def test_the_cells_tell_at_once_of_a_host_that_the_mirror_thinks_usable(quick_mirror_of):
     mirror = quick_mirror_of([*two_cells(), Host("c"), Host("d")])
     mirror.sql("cell1", "UPDATE services SET disabled = 1 WHERE host = 'a'")
