@@ -12,13 +12,15 @@ from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerEr
 from shardsched.api.history import Account
 from shardsched.api.inventory import Inventory
 from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
-from shardsched.api.request import Request
+from shardsched.api.orders import new_id
+from shardsched.api.request import Flavor, Request
 
 if TYPE_CHECKING:
     from oslo_messaging import Transport
 
 T = TypeVar("T")
 RequestLike = Request | Mapping[str, Any]
+FlavorLike = Flavor | Mapping[str, Any]
 
 _RAISED = {kind.code: kind for kind in (InvalidInput, Conflict, Unreachable)}
 
@@ -78,6 +80,42 @@ class Client:
     def release(self, instances: Sequence[str]) -> Released:
         return self._ask("release", Released, instances=instances)
 
+    def resize(
+        self,
+        instance: str,
+        resources: Mapping[str, int],
+        *,
+        flavor: FlavorLike | None = None,
+        id: str | None = None,  # noqa: A002
+    ) -> Decision:
+        """Set the amounts of these classes, where the instance is. Calls with one `id` are repeats."""
+        return self._change("resize", id, instance=instance, resources=resources, flavor=flavor)
+
+    def move(
+        self,
+        instance: str,
+        *,
+        host: str | None = None,
+        resources: Mapping[str, int] | None = None,
+        flavor: FlavorLike | None = None,
+        lease: int | None = None,
+        id: str | None = None,  # noqa: A002
+    ) -> Decision:
+        """Hold a destination, which the answer names, until `confirm` or `revert`, or for `lease` seconds."""
+        return self._change("move", id, instance=instance, host=host, resources=resources, flavor=flavor, lease=lease)
+
+    def reschedule(self, instance: str, *, id: str | None = None) -> Decision:  # noqa: A002
+        """Swap the claim of an instance whose build failed to an alternate, or else to a new host."""
+        return self._change("reschedule", id, instance=instance)
+
+    def confirm(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
+        """Make moves and leases final. A decision each, which says where the instance now is."""
+        return self._ask("confirm", list[Decision], instances=instances, id=id or new_id("confirm"))
+
+    def revert(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
+        """Give up moves. A decision each, which says where the instance stays."""
+        return self._ask("revert", list[Decision], instances=instances, id=id or new_id("revert"))
+
     def report(self, inventory: Inventory | Mapping[str, Any]) -> Reported:
         return self._ask("report", Reported, inventory=msgspec.to_builtins(inventory))
 
@@ -107,6 +145,12 @@ class Client:
 
     def _decide(self, method: str, kind: Any, request: RequestLike) -> Any:
         return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request)}), kind)
+
+    def _change(self, method: str, operation: str | None, **arguments: Any) -> Decision:
+        # The id is made here, so that a copy which is sent again is known for a repeat.
+        answer = self._channel.call(method, msgspec.to_builtins(arguments) | {"id": operation or new_id(method)})
+        decision: Decision = msgspec.convert(answer, Decision)
+        return decision
 
     def _ask(self, method: str, kind: type[T], **arguments: Any) -> T:
         answer = self._channel.call(method, arguments)

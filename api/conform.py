@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-# Adapters set these. To whoever writes input they do not exist.
-_INTERNAL_FIELDS = ("terms", "own_resources")
+# Adapters and the router set these. To whoever writes input they do not exist.
+_INTERNAL_FIELDS = ("terms", "own_resources", "change")
 
 
 class Bare(str):

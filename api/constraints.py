@@ -17,8 +17,10 @@ def barring_taints(request: Request, node: Node) -> tuple[str, ...]:
 def allow(plan: Plan, node: Node, group: Members | None, census: Census) -> bool:
     """Whether one more of the plan's instances may go on the node, whose version vouches for its labels and taints."""
     request = plan.request
-    if request.terms and request.terms.forced:
+    if (request.terms and request.terms.forced) or (request.change and request.change.shrinks):
         return True
+    if group and group.is_moving and domain_rules.is_in_transit(census, request, group):
+        return False
     if (request.host_selector and not selects(request, node)) or (node.taints and barring_taints(request, node)):
         return False
     by_host = group.by_host if group else {}

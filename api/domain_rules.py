@@ -5,7 +5,7 @@ from itertools import repeat
 from typing import NamedTuple
 
 from shardsched.api.census import Census, Kind, Question, Tally, answers, domain_of, kind_of, question_of, required
-from shardsched.api.fleet import Node
+from shardsched.api.fleet import Members, Node
 from shardsched.api.request import Request, Spread
 
 
@@ -51,6 +51,13 @@ def fellows(census: Census, request: Request, by_host: Mapping[str, int], over: 
     """The other members of the request's group, which is on `by_host`."""
     own = [host for host in request.terms.own_hosts if host in by_host] if request.terms else ()
     return Company(over, census.members(request.group_key, by_host, over), _domains(census, own, over))
+
+
+def is_in_transit(census: Census, request: Request, members: Members) -> bool:
+    """Whether a move holds room for the request's affinity group in a second domain. Either may be the wrong one."""
+    if not (members.is_moving and request.group and request.group.policy == "affinity"):
+        return False
+    return len(census.members(request.group_key, members.by_host, request.group.over).counts) > 1
 
 
 def matching(census: Census, request: Request, question: Question) -> Company:

@@ -107,16 +107,25 @@ class Delta(msgspec.Struct, frozen=True):
 
 
 class Members(msgspec.Struct):
-    """Where a group's instances are, in every shard, and the rule that they were placed under."""
+    """Where a group's instances are, in every shard, and the rule that they were placed under.
+
+    `is_moving` says that one of them has a move that is neither confirmed nor reverted.
+    """
 
     by_host: dict[str, int] = {}
     shard_of: dict[str, str] = {}
     rule: str | None = None
+    is_moving: bool = False
+
+    @property
+    def is_in_transit(self) -> bool:
+        """An affinity group then takes no member, since either end of the move may turn out to be the wrong host."""
+        return self.is_moving and len(self.by_host) > 1
 
     def admit(self, group: Group, host: str) -> bool:
         """Whether the group's hard rules allow one more member on the host."""
         here = self.by_host.get(host, 0)
-        if group.binds_host and self.by_host and not here:
+        if group.binds_host and self.by_host and (not here or self.is_in_transit):
             return False
         return group.host_limit is None or here < group.host_limit
 

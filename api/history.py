@@ -50,6 +50,7 @@ class Account(msgspec.Struct, frozen=True):
 
     `shards` are those that the route allowed, in order, and `visits` those that were tried.
     A placement has no `choices` if the request was a repeat, and got its earlier hosts.
+    `operation` is the command, such as `schedule` or `move`, or `lapse` for a lease or a move that ran out.
     """
 
     request: str
@@ -65,6 +66,7 @@ class Account(msgspec.Struct, frozen=True):
     visits: tuple[Visit, ...]
     decision: Decision
     choices: tuple[Choice, ...]
+    operation: str = "schedule"
 
 
 # What follows is made for every request, so it is plain tuples, and becomes the types above only when asked for.

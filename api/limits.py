@@ -22,6 +22,7 @@ AMOUNT: Final = 10**15
 # Each claim stores its request, so a request's text is written once per instance.
 REQUEST_BYTES: Final = 1024 * 1024
 STORED_BYTES_PER_REQUEST: Final = 64 * 1024 * 1024
+LEASE_SECONDS: Final = 30 * 86_400
 
 # A shard's name is part of its queues' names, which AMQP holds to 255 bytes.
 SHARD_NAME_LENGTH: Final = 64

@@ -22,6 +22,8 @@ class HostRow(msgspec.Struct, frozen=True):
 
 
 class Allocation(msgspec.Struct, frozen=True):
+    """`state` is `placed`, `leased`, or `target` for where the instance is moving to. It lapses at `expires_at`."""
+
     instance: str
     host: str
     shard: str
@@ -29,6 +31,8 @@ class Allocation(msgspec.Struct, frozen=True):
     request: str
     project: str | None
     group: str | None
+    state: str = "placed"
+    expires_at: float | None = None
 
 
 class Page(msgspec.Struct, Generic[Row], frozen=True):

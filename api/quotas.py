@@ -24,6 +24,14 @@ class Budget:
     def __init__(self, limits: Quotas, used: Mapping[str, Counter[str]]) -> None:
         self.limits, self.used = limits, used
 
+    def rows(self) -> list[tuple[str, str, int, int]]:
+        """For each limit: its project, its class, what is held, and the limit."""
+        return [
+            (project, name, self.used[project][name], limit)
+            for project in sorted(self.limits)
+            for name, limit in self.limits[project].items()
+        ]
+
     def objection(self, requests: Iterable[Request]) -> str | None:
         """Why the requests may not all be placed, if they may not."""
         if not self.limits:
@@ -46,7 +54,8 @@ class Budget:
         wanted: dict[str, Counter[str]] = {}
         for request in requests:
             if (project := _payer(request)) in self.limits:
-                amounts = {name: amount * len(request.instances) for name, amount in request.resources.items()}
+                each = request.change.growth if request.change else request.resources
+                amounts = {name: amount * len(request.instances) for name, amount in each.items()}
                 wanted.setdefault(project, Counter()).update(amounts)
         return wanted
 

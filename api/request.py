@@ -5,6 +5,7 @@ from typing import Final, Literal
 
 import msgspec
 
+from shardsched.api.change import Change
 from shardsched.api.selectors import Written
 from shardsched.api.terms import Terms
 
@@ -133,6 +134,8 @@ class Request(Record, frozen=True):
     """Internal: what was asked for, once `resources` includes the overhead of the runtime class."""
 
     terms: Terms | None = None
+    lease: int | None = None
+    change: Change | None = None
 
     @property
     def has_neighbours(self) -> bool:
@@ -149,7 +152,7 @@ class Request(Record, frozen=True):
     def shape(self) -> bytes:
         """The request without its id and instances, as canonical JSON. It leaves out what is one call's own."""
         terms = self.terms and msgspec.structs.replace(self.terms, digest="", offers=None)
-        return _canonical(msgspec.structs.replace(self, id="", instances=(), terms=terms))
+        return _canonical(msgspec.structs.replace(self, id="", instances=(), terms=terms, change=None))
 
     @property
     def fingerprint(self) -> str:

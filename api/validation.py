@@ -39,6 +39,9 @@ def parse_request(raw: object, *, bare: bool = False) -> Request:
         raise InvalidInput("unknown field 'terms'", ("terms",))
     if request.own_resources is not None:
         raise InvalidInput("unknown field 'own_resources'", ("own_resources",))
+    if request.change is not None:
+        raise InvalidInput("unknown field 'change'", ("change",))
+    check_lease(request.lease)
     if not request.id:
         request = msgspec.structs.replace(request, id=f"req-{secrets.token_hex(16)}")
     _check_instances(request.instances)
@@ -92,6 +95,16 @@ def parse_names(raw: object, argument: str, most: int) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def check_amount(name: str, amount: int) -> None:
+    check_name(name, ("resources", name))
+    _check_range(amount, 0, ("resources", name))
+
+
+def check_lease(seconds: int | None) -> None:
+    if seconds is not None and not 1 <= seconds <= limits.LEASE_SECONDS:
+        raise InvalidInput(f"expected from 1 to {limits.LEASE_SECONDS:,} seconds, got {quoted(seconds)}", ("lease",))
+
+
 def check_shard_name(name: str, path: Path = ()) -> None:
     if not _SHARD_NAME.fullmatch(name):
         raise InvalidInput(f"{quoted(name)} is no shard name: use lower-case letters, digits, - and _", path)
@@ -127,8 +140,7 @@ def _check_range(amount: int, least: int, path: Path) -> None:
 
 def _check_amounts(resources: Mapping[str, int]) -> None:
     for name, amount in resources.items():
-        check_name(name, ("resources", name))
-        _check_range(amount, 0, ("resources", name))
+        check_amount(name, amount)
     if not any(resources.values()):
         raise InvalidInput("ask for more than 0 of at least one resource, such as VCPU", ("resources",))
 

@@ -142,6 +142,7 @@ def _build() -> _Parser:
     commands.command("demo", "demo:demo", "schedule a mix on a sample fleet, in a temporary database")
     _add_fleet(commands)
     _add_placement(commands)
+    _add_changes(commands)
     _add_reports(commands)
     add_planning(commands)
     _add_services(commands)
@@ -200,6 +201,34 @@ def _add_explain(commands: _Family) -> None:
     subject.add_argument("--flavor", metavar="NAME", help="a Nova flavor's name or id: a boot with it")
     explain.add_argument("--project", metavar="ID", help="with --flavor, the project that boots")
     explain.add_argument("--zone", metavar="NAME", help="with --flavor, the availability zone")
+
+
+def _add_changes(commands: _Family) -> None:
+    resize, move, reschedule, confirm, revert = (
+        commands.command(name, f"changes:{name}", summary)
+        for name, summary in (
+            ("resize", "change an instance's size where it is"),
+            ("move", "hold a destination for an instance, until confirm or revert"),
+            ("reschedule", "swap the claim of an instance whose build failed to another host"),
+            ("confirm", "make moves and leases final"),
+            ("revert", "give up moves; the instances stay where they are"),
+        )
+    )
+    for one in (resize, move, reschedule):
+        one.add_argument("name", metavar="ID", help="an instance's name, or the id of a request for one instance")
+    for many in (confirm, revert):
+        many.add_argument("names", metavar="ID", nargs="+", help="an instance's name, or a request's id for all of its")
+    for sized in (resize, move):
+        listed: dict[str, Any] = {"action": "append", "default": []}
+        sized.add_argument("--set", metavar="CLASS=AMOUNT", help="a new amount, 0 for none; repeatable", **listed)
+        sized.add_argument("--flavor", metavar="NAME", help="a new flavor, which replaces the old one's extra specs")
+        sized.add_argument("--spec", metavar="KEY=VALUE", help="an extra spec of the new flavor; repeatable", **listed)
+    move.add_argument("--host", metavar="NAME", help="the only destination that will do")
+    move.add_argument(
+        "--lease", metavar="SECONDS", type=_positive, help="revert the move unless it is confirmed by then"
+    )
+    for each in (resize, move, reschedule, confirm, revert):
+        each.add_argument("--id", metavar="NAME", help="names this change, so that running it again does nothing more")
 
 
 def _add_reports(commands: _Family) -> None:

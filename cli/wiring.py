@@ -26,7 +26,11 @@ def database_for(settings: Settings) -> Database:
 def open_ledger(settings: Settings) -> Iterator[Ledger]:
     with closing(database_for(settings)) as database:
         require_current(database)
-        yield Ledger(database, mirrored=settings.nova is not None)
+        ledger = Ledger(database, mirrored=settings.nova is not None)
+        if settings.transport_url is None:
+            # No worker has been running to do it.
+            ledger.lapse(noted=settings.router.history_size > 0)
+        yield ledger
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -11,10 +11,13 @@ from shardsched.api.fleet import Node, Usage
 from shardsched.api.inventory import Aggregate
 from shardsched.api.request import Request
 from shardsched.db import aggregates
-from shardsched.db.claim_edits import charged
-from shardsched.db.documents import decode_shape
+from shardsched.db.claim_edits import MAIN_SLOT, TARGET_SLOT, charged
+from shardsched.db.dialects import read_clock
+from shardsched.db.documents import decode_note, decode_shape
 from shardsched.db.schema import claims, nodes
 from shardsched.db.view import read_shard
+
+_LONG_MOVE_SECONDS: Final = 3600
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -30,7 +33,7 @@ class Holding(NamedTuple):
     """The instances of one shape on one node. `example` is the first of their names.
 
     `resources` is what each takes, or None if something else counts for it. `group_key` is None for a second claim
-    of one instance on the node.
+    of one instance on the node. `growth` is set for the target of a move: it is what that adds to the instance's size.
     """
 
     node_id: int
@@ -40,6 +43,7 @@ class Holding(NamedTuple):
     example: str
     resources: Mapping[str, int] | None
     group_key: str | None
+    growth: Mapping[str, int] | None = None
 
 
 class ShardState(NamedTuple):
@@ -69,7 +73,7 @@ def read(connection: sa.Connection) -> Books:
     for host, stored, actual in connection.execute(misfiled).all():
         message = f"the host {host} is served by the shard {stored}, but its aggregates put it in {actual}"
         membership.append(Finding("fault", "shard", host, message))
-    return Books(shards, _holdings(connection), membership)
+    return Books(shards, _holdings(connection), membership + list(_check_moves(connection)))
 
 
 def check(books: Books) -> Iterator[Finding]:
@@ -92,25 +96,38 @@ def check(books: Books) -> Iterator[Finding]:
         yield from _check_group(members, node_of)
 
 
+def _check_moves(connection: sa.Connection) -> Iterator[Finding]:
+    main, now = claims.alias(), read_clock(connection)
+    has_source = sa.exists().where(main.c.instance == claims.c.instance, main.c.slot == MAIN_SLOT)
+    targets = sa.select(claims.c.instance, claims.c.note, has_source).where(claims.c.slot == TARGET_SLOT)
+    for instance, note, is_placed in connection.execute(targets).all():
+        if not is_placed:
+            yield Finding("fault", "move", instance, f"{instance} holds a destination, but is placed nowhere")
+        elif (seconds := now - decode_note(note).began_at) > _LONG_MOVE_SECONDS:
+            message = f"{instance} has been moving for {seconds / 60:,.0f} minutes; confirm or revert it"
+            yield Finding("notice", "move", instance, message)
+
+
 def _holdings(connection: sa.Connection) -> list[Holding]:
     claim = claims.c
     columns = sa.select(claim.node_id, claim.request, claim.excused, claim.instance, claim.charge, claim.group_key)
-    query = columns.order_by(claim.instance)
+    query = columns.add_columns(sa.case((claim.slot == TARGET_SLOT, claim.note))).order_by(claim.instance, claim.slot)
     shapes: dict[str, Request] = {}
     found: dict[tuple[object, ...], Holding] = {}
     members: set[tuple[str, int]] = set()
     with connection.execute(query.execution_options(yield_per=10_000)) as rows:
-        for node_id, text, excused, instance, charge, group_key in rows:
+        for node_id, text, excused, instance, charge, group_key, move in rows:
             request = shapes.get(text) or shapes.setdefault(text, decode_shape(text))
             group = None if (instance, node_id) in members else group_key
             if group:
                 members.add((instance, node_id))
-            key = (node_id, id(request), excused, charge, group)
+            key = (node_id, id(request), excused, charge, group, move)
             if like := found.get(key):
                 found[key] = like._replace(instances=like.instances + 1)
             else:
                 resources = request.resources if charge is None else charged(text, charge)
-                found[key] = Holding(node_id, request, 1, excused, instance, resources, group)
+                growth = decode_note(move).growth if move else None
+                found[key] = Holding(node_id, request, 1, excused, instance, resources, group, growth)
     return list(found.values())
 
 
@@ -149,8 +166,10 @@ def _group_breaches(members: list[Holding], node_of: Mapping[int, Node]) -> list
         by_host[node_of[member.node_id].host] += member.instances
     stated = {group.rule: group for member in members if (group := member.request.group)}
     breaches = [f"has members under {' and under '.join(sorted(stated))}"] if len(stated) > 1 else []
+    # A group's only member takes the group with it when it moves.
+    is_alone = len({member.example for member in members}) == 1 and all(member.instances == 1 for member in members)
     for group in stated.values():
-        if group.binds_host and len(by_host) > 1:
+        if group.binds_host and len(by_host) > 1 and not is_alone:
             breaches.append(f"has affinity, but is on {len(by_host)} hosts")
         breaches += [
             f"allows {group.host_limit} on a host, but has {count} on {host}"

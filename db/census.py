@@ -29,6 +29,8 @@ _PRESENT = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
 
 def members(connection: sa.Connection, requests: Sequence[Request], atlas: Atlas) -> dict[str, Members]:
     """What `groups.members` gives, but quicker for the large groups that are spread over domains."""
+    if changing := groups.changing(requests):
+        return groups.members(connection, groups.keys_of(requests), without=changing)
     large = groups.keys_of(request for request in requests if _counts_by_domain(request) and not request.terms)
     found = _plain_groups(connection, large, atlas) if large else {}
     return found | groups.members(connection, groups.keys_of(requests) - found.keys())
@@ -42,7 +44,11 @@ def read(
         return census
     relevant = _relevant_kinds(connection, concerned)
     listed = {key: _ids(text) for key, text in rows_among(connection, _OF_KINDS, claims.c.kind, list(relevant))}
-    moving = [name for request in concerned if request.terms for name in request.instances] if listed else []
+    moving = (
+        [name for request in concerned if request.terms or request.change for name in request.instances]
+        if listed
+        else []
+    )
     present = rows_among(connection, _PRESENT, claims.c.instance, moving)
     counted = groups.keys_of(filter(_counts_by_domain, concerned))
     hosts = [groups_of[key].by_host for key in counted] + [it.terms.group_hosts for it in concerned if it.terms]

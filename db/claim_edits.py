@@ -14,12 +14,15 @@ from shardsched.db.schema import claims
 
 # The slot of the claim that a plain request makes, of which an instance can therefore have only one.
 MAIN_SLOT: Final = ""
+# The slot of the destination that `move` holds.
+TARGET_SLOT: Final = "target"
 NO_CHARGE: Final = "{}"
 
 
 class State(StrEnum):
     HELD = "held"  # Room that is kept while something else has its say.
     PLACED = "placed"
+    LEASED = "leased"  # Placed, but only until `expires_at` unless it is confirmed.
     TARGET = "target"  # Where the instance is going.
     LEFT = "left"  # Room that is still taken where the instance no longer is.
 
@@ -42,7 +45,9 @@ class Claim(NamedTuple):
     charge: str | None = None
     expires_at: float | None = None
     after_pass: int | None = None
+    start: str | None = None
     tally: str | None = None
+    note: str | None = None
     holder: str | None = None
     priority: int = 0
     gang_key: str | None = None
@@ -64,6 +69,7 @@ def charged(request: str, charge: str | None) -> Mapping[str, int] | None:
 _NAMED = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
 _NODES = sa.select(claims.c.node_id).where(_NAMED)
 _CLAIMS = sa.select(*(claims.c[name] for name in Claim._fields)).where(_NAMED)
+_CLAIMS_LOCKED = _CLAIMS.with_for_update().with_hint(claims, "FORCE INDEX (PRIMARY)", "mysql")
 _DELETE = claims.delete().where(_NAMED, claims.c.slot == sa.bindparam("in_slot"))
 _INSERT = claims.insert()
 
@@ -71,6 +77,26 @@ _INSERT = claims.insert()
 def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
     """In one statement, so that a commit in between cannot show half of a change."""
     return list(map(Claim._make, connection.execute(_CLAIMS, {"instances": instances}).all()))
+
+
+def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
+    """For after their nodes are locked. On Galera that is not enough: a move does not write the node that it leaves."""
+    query = _CLAIMS_LOCKED if connection.dialect.name == "mysql" else _CLAIMS
+    return list(map(Claim._make, connection.execute(query, {"instances": instances}).all()))
+
+
+def lock_whole(connection: sa.Connection, instances: Sequence[str]) -> tuple[dict[int, LockedNode], list[Claim]]:
+    """As `lock`, but it follows an instance that was moved while this call waited, so that no claim is left behind."""
+    nodes: dict[int, LockedNode] = {}
+    tried: set[int] = set()
+    found: list[Claim] = []
+    wanted = set(connection.scalars(_NODES, {"instances": instances}))
+    while wanted:
+        nodes |= node_locks.lock(connection, wanted)
+        tried |= wanted
+        found = read_for_update(connection, instances)
+        wanted = {claim.node_id for claim in found} - tried
+    return nodes, [claim for claim in found if claim.node_id in nodes]
 
 
 def lock(
@@ -97,11 +123,8 @@ def replace(
     old, new = set(before), set(after)
     going, coming = old - new, new - old
     was = {claim.node_id: encode(nodes[claim.node_id].usage) for claim in going | coming}
-    for some, count in ((going, -1), (coming, 1)):
-        for claim in some:
-            if (resources := claim.resources) is not None:
-                nodes[claim.node_id].usage.add(resources, count)
-            nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), count)
+    count(nodes, going, -1)
+    count(nodes, coming, 1)
     for node_id in was:
         usage = nodes[node_id].usage
         excess = usage.excess(nodes[node_id].resources) if excusing or usage.excused else {}
@@ -113,6 +136,14 @@ def replace(
     if coming:
         connection.execute(_INSERT, [claim._asdict() for claim in sorted(coming, key=lambda claim: claim[:2])])
     return changed
+
+
+def count(nodes: Mapping[int, LockedNode], some: Iterable[Claim], times: int) -> None:
+    """Add claims to their nodes' use, or take them off it. Nothing is written."""
+    for claim in some:
+        if (resources := claim.resources) is not None:
+            nodes[claim.node_id].usage.add(resources, times)
+        nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), times)
 
 
 def announce(connection: sa.Connection, nodes: Mapping[int, LockedNode], changed: Iterable[int]) -> None:

@@ -6,16 +6,16 @@ from typing import Any, Final
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
-from shardsched.api.assignment import Assignment, public_fields
+from shardsched.api.assignment import Assignment
 from shardsched.api.decision import Failed, Placed, Placement, Underway
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.fleet import Plan
 from shardsched.api.request import Request
-from shardsched.db import kinds, quotas
+from shardsched.db import changing, kinds, quotas
 from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
-from shardsched.db.dialects import Now
-from shardsched.db.documents import decode_assignment, decode_ids, decode_names, decode_start, encode, encode_optional
+from shardsched.db.dialects import Now, read_clock
+from shardsched.db.documents import decode_ids, decode_names, encode, encode_optional, placement_fields
 from shardsched.db.schema import claims, holders, nodes, releases
 
 LATE_COPY_SECONDS: Final = 600
@@ -63,6 +63,8 @@ def rows_for(request: Request, places: Sequence[Place], *, excused: bool) -> Ite
         "budget_key": request.budget_key,
         "tally": None if request.terms else quotas.tally(request.project, request.resources),
     }
+    if request.lease:
+        shared["lease"] = request.lease
     for instance, (node_id, alternates, assignment) in zip(request.instances, places, strict=True):
         place = {"node_id": node_id, "alternates": encode(alternates), "assignment": encode_optional(assignment)}
         yield {"instance": instance, **place, **shared}
@@ -92,6 +94,9 @@ def insert_holds(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
 
 def insert(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
     """Repeats are rare, so they are not looked for first: the primary key finds them."""
+    if any("lease" in row for row in rows):
+        now = read_clock(connection)
+        rows = [_with_expiry(row, now) for row in rows]
     try:
         connection.execute(_INSERT, sorted(rows, key=lambda row: row["instance"]))
     except IntegrityError:
@@ -100,6 +105,13 @@ def insert(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
     released = _released(connection, list({row["request_id"] for row in rows}))
     if released and any((row["request_id"], row["instance"]) in released for row in rows):
         raise AlreadyAnswered
+
+
+def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
+    """A lease runs from its claim. Rows that are inserted together need the same columns."""
+    dated = {"state": State.PLACED.value, "expires_at": None, **row}
+    seconds = dated.pop("lease", None)
+    return dated | {"state": State.LEASED.value, "expires_at": now + seconds} if seconds else dated
 
 
 def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
@@ -116,7 +128,9 @@ def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Place
     alternate_ids = {each for row in rows if row.alternate_ids for each in decode_ids(row.alternate_ids)}
     uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, list(alternate_ids)))
     return [
-        _earlier_answer(request, own.get(request.fingerprint, {}) if request.terms else main, released, uuids)
+        changing.recall(connection, request, request.change)
+        if request.change
+        else _earlier_answer(request, own.get(request.fingerprint, {}) if request.terms else main, released, uuids)
         for request in requests
     ]
 
@@ -156,10 +170,7 @@ def _earlier_answer(
 
 def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
     hosts = decode_names(claim.alternates)
-    exact = public_fields(decode_assignment(claim.assignment))
-    if claim.start:
-        start = decode_start(claim.start)
-        exact = exact | {"needed_images": start.needed, "startup_seconds": start.seconds}
+    exact = placement_fields(claim.assignment, claim.start)
     if claim.alternate_ids is None:
         return Placement(claim.instance, claim.host, hosts, **exact)
     others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)

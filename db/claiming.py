@@ -1,7 +1,7 @@
 """The claim transaction, which judges workers' plans."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -11,7 +11,7 @@ from shardsched.api.census import Census
 from shardsched.api.fleet import Members, Pick, Plan, Usage
 from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
-from shardsched.db import census, changes, claim_rows, groups, images, kinds, node_locks, provisional, quotas
+from shardsched.db import census, changes, changing, claim_rows, groups, images, kinds, node_locks, provisional, quotas
 from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
@@ -62,7 +62,11 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
     budget = quotas.lock(connection, authority.quotas, requests)
     members = census.members(connection, requests, atlas)
     neighbours = census.read(connection, requests, members, atlas)
-    nodes = node_locks.lock(connection, (pick.node.id for plan in plans for pick in plan.picks))
+    picked = (pick.node.id for plan in plans for pick in plan.picks)
+    nodes = node_locks.lock(connection, [*picked, *changing.sources(plans)])
+    rewrite = changing.Rewrite.of(connection, plans, nodes)
+    if rewrite and not rewrite.main:
+        raise claim_rows.AlreadyAnswered
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
     holds: list[dict[str, Any]] = []
@@ -76,6 +80,14 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
             holds += claim_rows.hold_rows(plan, authority.deadline, excused=excused)
         elif accepted[-1]:
             rows += claim_rows.plan_rows(plan, excused=_is_split(plan.request, group, neighbours))
+    if rewrite:
+        if rows:
+            pulling = images.note_starts(connection, plans, rows)
+            touched = rewrite.write(rows[0], shard, plans[0].holder)
+            provisional.mark(connection, plans)
+            _log(connection, authority, touched)
+            images.announce(connection, nodes, pulling)
+        return Verdict(accepted, rewrite.usage)
     if rows or holds:
         changed = {row["node_id"] for row in rows + holds}
         node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
@@ -85,9 +97,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
         if holds:
             claim_rows.insert_holds(connection, holds)
         provisional.mark(connection, list(itertools.compress(plans, accepted)))
-        _advance(connection, authority)
-        lease = authority.lease
-        changes.append(connection, lease.shard, lease.name, authority.head + 1, changes.Kind.USAGE, changed)
+        _log(connection, authority, changed)
         images.announce(connection, nodes, pulling)
     return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
@@ -121,6 +131,8 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
     # The version vouches for what the worker's filters read. Use is checked as it is, so a busy node loses no race.
     if node is None or node.shard != shard or node.version != pick.node.version:
         return False
+    if request.change and request.change.shrinks:
+        return True
     terms = request.terms
     if not (node.enabled or (terms and terms.forced)):
         return False
@@ -128,6 +140,8 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
         return False
     for name, amount in request.resources.items():
         resource = node.resources.get(name)
+        if request.change and request.change.has_enough(name):
+            continue
         if amount and not (
             resource and resource.allows(amount) and node.usage.unavailable(name) + amount <= resource.capacity
         ):
@@ -139,6 +153,12 @@ def _is_split(request: Request, group: Members | None, neighbours: Census) -> bo
     if not (group and request.group and request.group.policy == "affinity"):
         return False
     return len(neighbours.members(request.group_key, group.by_host, request.group.over).counts) > 1
+
+
+def _log(connection: sa.Connection, authority: Authority, changed: Iterable[int]) -> None:
+    _advance(connection, authority)
+    lease = authority.lease
+    changes.append(connection, lease.shard, lease.name, authority.head + 1, changes.Kind.USAGE, changed)
 
 
 def _advance(connection: sa.Connection, authority: Authority) -> None:

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from shardsched.api.assignment import Assignment
+from shardsched.api.assignment import Assignment, public_fields
 from shardsched.api.fleet import Usage
 from shardsched.api.images import Start
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.api.topology import Topology
+
+Outcome = Literal["confirmed", "reverted", "lapsed"]
 
 
 class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,9 +26,30 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
     bandwidth_mbps: float = 0.0
 
 
+class Note(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What changes have left on a claim.
+
+    A main claim has the ids of its last `operation` and its last `move`, that move's `outcome` once it has one, and the
+    hosts on which its build failed. A move's target has the rest: the `digest` of its order, the `growth` that its
+    project's quota counts, and the `charge` that it will have once it is confirmed. While plugins decide on a change of
+    any kind, a target keeps its room, and `deferred` has the claims that the instance will have if they allow it.
+    """
+
+    operation: str = ""
+    move: str = ""
+    outcome: Outcome | None = None
+    failed_hosts: tuple[str, ...] = ()
+    digest: str = ""
+    began_at: float = 0.0
+    growth: dict[str, int] = {}
+    charge: str | None = None
+    deferred: str | None = None
+
+
 _encoder = msgspec.json.Encoder(order="deterministic")
 _resources = msgspec.json.Decoder(dict[str, Resource])
 _amounts = msgspec.json.Decoder(dict[str, int])
+_notes = msgspec.json.Decoder(Note)
 _facts = msgspec.json.Decoder(Facts)
 _requests = msgspec.json.Decoder(Request)
 _assignments = msgspec.json.Decoder(Assignment)
@@ -49,6 +72,19 @@ def encode_optional(value: object) -> str | None:
 
 def decode_assignment(text: str | None) -> Assignment | None:
     return None if text is None else _assignments.decode(text)
+
+
+def placement_fields(assignment: str | None, start: str | None) -> dict[str, Any]:
+    """What a Placement says beyond its hosts, from those two columns of its claim."""
+    exact = public_fields(decode_assignment(assignment))
+    if not start:
+        return exact
+    estimate = decode_start(start)
+    return exact | {"needed_images": estimate.needed, "startup_seconds": estimate.seconds}
+
+
+def decode_note(text: str | None) -> Note:
+    return _notes.decode(text) if text else Note()
 
 
 # A fleet has few kinds of host and of request, so these are shared, which saves both time and memory.

@@ -50,6 +50,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     itinerary: tuple[str | None, str, tuple[str, ...]]
     stops: list[Stop]
     decision: Decision
+    operation: str = "schedule"
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -140,7 +141,9 @@ def _account(entry: Entry) -> Account:
         )
     asked = entry.request, entry.instances, entry.resources, entry.flavor, entry.project
     visits = tuple(map(_visit, entry.stops))
-    return Account(*asked, entry.time, entry.seconds, *entry.itinerary, visits, entry.decision, choices)
+    return Account(
+        *asked, entry.time, entry.seconds, *entry.itinerary, visits, entry.decision, choices, entry.operation
+    )
 
 
 def _visit(stop: Stop) -> Visit:

@@ -10,7 +10,8 @@ from shardsched.db.claim_rows import LATE_COPY_SECONDS
 from shardsched.db.connection import Database
 from shardsched.db.dialects import read_clock
 from shardsched.db.schema import changes as log
-from shardsched.db.schema import claims, kind_tags, releases, scopes, workers
+from shardsched.db.schema import claims, kind_tags, operations, releases, scopes, workers
+from shardsched.db.standing import REMEMBERED_SECONDS
 
 # A worker that falls further behind than this reloads its shard.
 ENTRIES_KEPT: Final = 2000
@@ -27,6 +28,7 @@ def tidy(database: Database, shard: str) -> None:
     cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_ROWS_AT_ONCE)
     cut = database.read(lambda connection: connection.scalar(cut_at.limit(1)))
     _delete(database, releases, expired if cut is None else releases.c.released_at <= cut)
+    _delete(database, operations, operations.c.done_at < now - REMEMBERED_SECONDS)
     kinds.forget_unused(database)
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from shardsched.api import limits
 from shardsched.api.batching import leading_batch
 from shardsched.api.census import Census
+from shardsched.api.change import Ending
 from shardsched.api.decision import Decision, Failed, Placed
 from shardsched.api.disruption import Standing
 from shardsched.api.errors import InvalidInput
@@ -30,11 +31,13 @@ from shardsched.db import (
     listings,
     quotas,
     releasing,
+    settling,
+    standing,
 )
 from shardsched.db.atlas import Atlas
 from shardsched.db.connection import Database, chunks
 from shardsched.db.dialects import read_clock
-from shardsched.db.history import History
+from shardsched.db.history import Entry, History
 from shardsched.db.holds import Holds
 from shardsched.db.leases import Leases
 from shardsched.db.mirror_state import MirrorState
@@ -47,6 +50,11 @@ _THROUGH_NOVA = {
     "schedule": ("schedule", "server create"),
     "adopt": ("adopt", "server create"),
     "release": ("release", "server delete"),
+    "resize": ("resize", "server resize"),
+    "move": ("move", "server migrate"),
+    "reschedule": ("reschedule", "server evacuate"),
+    "confirm": ("confirm", "server migration confirm"),
+    "revert": ("revert", "server migration revert"),
     "report": ("report (inventory load)", "aggregate set"),
     "enable": ("host enable", "compute service set --enable"),
     "disable": ("host disable", "compute service set --disable"),
@@ -148,6 +156,30 @@ class Ledger:
         return Released(
             tuple(name for name in instances if name in freed), tuple(name for name in instances if name not in freed)
         )
+
+    def standing(self, instance: str, operation: str) -> standing.Standing:
+        return self._database.snapshot(lambda connection: standing.read(connection, instance, operation))
+
+    def settle(self, ending: Ending, operation: str, instances: Sequence[str]) -> list[Entry]:
+        """Confirm or revert each of the instances, which must be distinct. Each entry has one's decision."""
+        self.require_own(ending)
+        settle = functools.partial(settling.settle, ending=ending, operation=operation)
+        parts = (self._database.write(functools.partial(settle, instances=some)) for some in chunks(instances, 1000))
+        return [entry for part in parts for entry in part]
+
+    def lapse(self, *, noted: bool) -> int:
+        """End the leases and moves that have run out, and count them. If `noted`, `why` will tell of them."""
+        count = 0
+        while not self.mirrored and (due := self._database.read(settling.due)):
+            if not (entries := self._database.write(functools.partial(settling.lapse, instances=due))):
+                break
+            count += len(entries)
+            if noted:
+                self.history.append(entries)
+        return count
+
+    def unconfirmed(self) -> list[settling.Unconfirmed]:
+        return self._database.read(settling.unconfirmed)
 
     def report(self, listed: Inventory, memberships: Mapping[str, Membership] | None = None) -> Reported:
         """Add or replace the hosts and aggregates, all or none. Check `conf:` metadata first, with `check_overrides`.

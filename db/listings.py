@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
 from shardsched.api.listings import Allocation, HostRow, Page
 from shardsched.db import aggregates, images
-from shardsched.db.claim_edits import NO_CHARGE, State, charged
+from shardsched.db.claim_edits import NO_CHARGE, TARGET_SLOT, State, charged
 from shardsched.db.connection import rows_among
 from shardsched.db.documents import Facts, decode_facts, decode_resources, decode_shape, decode_usage
 from shardsched.db.schema import claims, holders, node_images, nodes
@@ -71,7 +71,8 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
 
     A provisional claim has none, since its request may yet be refused.
     """
-    after = (claims.c.instance > (marker or "")) & claims.c.charge.is_distinct_from(NO_CHARGE)
+    after = claims.c.instance > (marker or "")
+    after &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
     after &= ~sa.exists().where(holders.c.token == claims.c.holder)
     columns = (
         claims.c.instance,
@@ -80,6 +81,8 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         claims.c.request_id,
         claims.c.request,
         claims.c.charge,
+        claims.c.state,
+        claims.c.expires_at,
     )
 
     def read(query: sa.Select[Any]) -> list[Any]:
@@ -98,7 +101,8 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
     for row in rows:
         request, resources = decode_shape(row.request), dict(charged(row.request, row.charge) or {})
         group = request.group.name if request.group else None
-        items.append(Allocation(row.instance, row.host, row.shard, resources, row.request_id, request.project, group))
+        owner = row.request_id, request.project, group
+        items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, row.state, row.expires_at))
     return Page(tuple(items), items[-1].instance if more and items else None)
 
 

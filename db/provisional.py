@@ -12,7 +12,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.api.fleet import Holder, Plan
-from shardsched.db import claim_edits
+from shardsched.db import changing, claim_edits
 from shardsched.db.connection import Database, chunks, rows_among
 from shardsched.db.dialects import Now, read_clock
 from shardsched.db.documents import decode_names, encode
@@ -31,7 +31,10 @@ _LIVE = sa.select(holders.c.token).where(holders.c.expires_at > Now())
 
 
 def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
-    """In the transaction that inserted the plans' claims: make those provisional that have a holder."""
+    """In the transaction that inserted the plans' claims: make those provisional that have a holder.
+
+    A change has marked its own, since the claim that the instance had must stay final.
+    """
     if not (held := [(plan.request, plan.holder) for plan in plans if plan.holder]):
         return
     now = read_clock(connection)
@@ -39,9 +42,11 @@ def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
     for request, holder in held:
         rows.append({"token": holder.token, "instances": encode(holder.instances), "expires_at": _expiry(holder, now)})
         shared = {"of_request": request.fingerprint, "token": holder.token}
-        marks += [{"of_instance": instance, **shared} for instance in holder.instances]
+        if not request.change:
+            marks += [{"of_instance": instance, **shared} for instance in holder.instances]
     connection.execute(holders.insert(), rows)
-    connection.execute(_MARK, marks)
+    if marks:
+        connection.execute(_MARK, marks)
 
 
 class Provisional:
@@ -110,6 +115,7 @@ def _confirm(connection: sa.Connection, held: Sequence[Holder]) -> list[bool]:
     whole = _whole(connection, held)
     good = _live(connection, undecided) & whole
     _delete(connection, good)
+    changing.finish(connection, [holder for holder in held if holder.token in good])
     _drop(connection, {token: instances for token, instances in undecided.items() if token not in good})
     # Claims that outlive their holder's row were confirmed, by an earlier try whose commit went unanswered.
     return [holder.token in (good if holder.token in undecided else whole) for holder in held]

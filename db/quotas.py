@@ -16,7 +16,8 @@ import sqlalchemy as sa
 from shardsched.api.quotas import Budget, Quotas, binding
 from shardsched.api.request import Request
 from shardsched.db import groups
-from shardsched.db.documents import decode_shape
+from shardsched.db.claim_edits import TARGET_SLOT
+from shardsched.db.documents import decode_note, decode_shape
 from shardsched.db.schema import claims
 
 _DIGITS: Final = 16
@@ -28,7 +29,7 @@ _SIZES = (
     .subquery()
 )
 # One statement, so that a change which rewrites a claim meanwhile is counted once.
-_HELD = sa.select(_SIZES.c.tally, _SIZES.c.times, claims.c.request).join_from(
+_HELD = sa.select(_SIZES.c.tally, _SIZES.c.times, claims.c.slot, claims.c.request, claims.c.note).join_from(
     _SIZES, claims, (claims.c.instance == _SIZES.c.example) & (claims.c.tally == _SIZES.c.tally)
 )
 
@@ -57,7 +58,8 @@ def _held(connection: sa.Connection, project: str) -> Counter[str]:
     span = {"first": _digest(project) + "0" * _DIGITS, "last": _digest(project) + "f" * _DIGITS}
     held: Counter[str] = Counter()
     for size in {row.tally: row for row in connection.execute(_HELD, span).all()}.values():
-        held.update({name: amount * size.times for name, amount in decode_shape(size.request).resources.items()})
+        each = decode_note(size.note).growth if size.slot == TARGET_SLOT else decode_shape(size.request).resources
+        held.update({name: amount * size.times for name, amount in each.items()})
     return held
 
 

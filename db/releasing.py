@@ -11,7 +11,7 @@ from shardsched.db.schema import releases
 
 def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
     """Free every claim of the instances, and say which had any."""
-    nodes, freed = claim_edits.lock(connection, instances)
+    nodes, freed = claim_edits.lock_whole(connection, instances)
     if not freed:
         return set()
     changed = claim_edits.replace(connection, nodes, freed, ())

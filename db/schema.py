@@ -77,6 +77,7 @@ aggregate_metadata = sa.Table(
 # `request` is the request's shape. `excused` marks an instance that was adopted, or that joined an affinity group
 # which adoption had already split: what it breaks is not the scheduler's fault. For `tally`, see `db.quotas`.
 # `kind` is a key of `kinds`. `node_version` tells the audit whether the node's facts have changed since.
+# `note` is a `documents.Note`, once the instance has been changed.
 claims = sa.Table(
     "claims",
     metadata,
@@ -99,7 +100,9 @@ claims = sa.Table(
     sa.Column("expires_at", sa.Double),
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("start", Document),
-    sa.Column("tally", Name(32), index=True),
+    sa.Column("tally", Name(32)),
+    sparse_index("claims", "tally"),
+    sa.Column("note", Document),
     sa.Column("holder", Name(32)),
     sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
     sa.Column("gang_key", Name(32)),
@@ -190,6 +193,16 @@ releases = sa.Table(
     sa.Column("request_id", Name(), primary_key=True),
     sa.Column("instance", Name(), primary_key=True),
     sa.Column("released_at", sa.Double, nullable=False, index=True),
+)
+
+# The resizes, moves and the like that were lately made, so that a late copy of one is not made again.
+operations = sa.Table(
+    "operations",
+    metadata,
+    sa.Column("instance", Name(), primary_key=True),
+    sa.Column("id", Name(), primary_key=True),
+    sa.Column("digest", Name(32), nullable=False),
+    sa.Column("done_at", sa.Double, nullable=False, index=True),
 )
 
 # Rows to lock, one for each rule that spans nodes, such as a group's. They hold no state and can be deleted.

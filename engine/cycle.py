@@ -17,6 +17,7 @@ from shardsched.api.history import Grounds
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine.advising import Advised, Counsel, require_asked
+from shardsched.engine.changing import alternates_first, purpose, set_aside
 from shardsched.engine.columns import Mask, Recent, read_only
 from shardsched.engine.driving import Proposals
 from shardsched.engine.filters.spread import compared_by
@@ -82,6 +83,12 @@ class Engine:
 
         Raises Conflict if the request contradicts its group, Unasked, and PluginFailed.
         """
+        if request.change:
+            with set_aside(self._hosts, request.change):
+                return self._decide(request, attempt, counsel)
+        return self._decide(request, attempt, counsel)
+
+    def _decide(self, request: Request, attempt: int, counsel: Counsel | None) -> Plan | Refused:
         outcome = self._search(request, attempt, self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED)
         if isinstance(outcome, Plan):
             return outcome
@@ -123,6 +130,8 @@ class Engine:
 
     def _added(self, request: Request, counsel: Counsel | None) -> _Added:
         if request.terms and (request.terms.forced or request.terms.rebuild):
+            return _NOTHING_ADDED
+        if request.change and request.change.shrinks:
             return _NOTHING_ADDED
         return _Added(
             list(pre_filtered(self.lineup.pre_filters, self._hosts, request)),
@@ -230,7 +239,10 @@ class Engine:
             return iter(proposals.rows(fits, objection))
         if self.lineup.pre_scores:
             self._pre_score(request, fits)
-        return ranked(shape.scorer.scores(request, fits, workings, advised), dice, workings.drawn if workings else None)
+        order = ranked(
+            shape.scorer.scores(request, fits, workings, advised), dice, workings.drawn if workings else None
+        )
+        return alternates_first(self._hosts, request.change, fits, order) if request.change else order
 
     def _pre_score(self, request: Request, fits: Mask) -> None:
         for plugin in applying(self.lineup.pre_scores, request):
@@ -287,10 +299,14 @@ class Engine:
             scorer = Scorer(self._hosts, request, self._weighers, self._watch)
             return _Shape(screen, scorer, self._hosts.images.known(request))
 
+        change = request.change
+        waived = (change.shrinks, *change.growth) if change and change.stays else None
         # The funnel follows the order in which the request lists its resources.
-        return self._shapes.get((request.shape, *request.resources), prepare)
+        return self._shapes.get((request.shape, waived, *request.resources), prepare)
 
     def _describe(self, request: Request, miss: _Miss) -> str:
+        if request.change:
+            return f"{purpose(request, request.change, self._shard)}: {miss.funnel.reason}"
         which = request.instances[miss.position]
         if len(request.instances) > 1:
             which += f" (instance {miss.position + 1} of {len(request.instances)})"

@@ -37,6 +37,9 @@ class Filter(Plugin):
     binds_rebuild: ClassVar[bool] = False
     """Whether it applies when Nova forces a host, and when Nova rebuilds an instance where it is."""
 
+    binds_shrink: ClassVar[bool] = False
+    """Whether it applies to a resize in place that asks for nothing more."""
+
     def reads_use_for(self, request: Request) -> bool:
         """For a filter that reads use only for some requests."""
         return self.reads_use

@@ -56,11 +56,14 @@ def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter], hosts: H
             for resource_class, amount in request.resources.items()
             if amount
             for kind in (UnitAllowed, EnoughFree)
+            if not (kind is EnoughFree and request.change and request.change.has_enough(resource_class))
         ),
         *(kind(rules) for kind in _ALWAYS_LAST),
         *barring,
         *(step for step in optional if step.reads_use),
     ]
+    if request.change and request.change.shrinks:
+        return [step for step in steps if step.binds_shrink]
     if terms and terms.rebuild:
         return [step for step in steps if step.binds_rebuild]
     return [step for step in steps if step.binds_forced] if terms and terms.forced else steps

@@ -1,5 +1,6 @@
 """A shard's hosts as columns: a row per node."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -251,6 +252,14 @@ class HostTable:
         self._usage[row].hold(amounts, count)
         for column in self._use_columns():
             column.values[row] = column.read(row)
+
+    def shift(self, node_id: int, resources: Mapping[str, int], assignment: Assignment | None, count: int) -> None:
+        """Change a node's use and nothing else, if the node is in this shard."""
+        if (row := self._row_of_id.get(node_id)) is not None:
+            usage = copy.deepcopy(self._usage[row])
+            usage.add(resources, count)
+            usage.assign(assignment, count)
+            self.apply(Delta(usage={node_id: usage}))
 
     def apply(self, delta: Delta) -> None:
         if delta.removed or delta.nodes or delta.images is not None:

@@ -10,13 +10,16 @@ from typing import Any
 import msgspec
 
 from shardsched.api import limits, rpc
+from shardsched.api.change import Ending, Kind
 from shardsched.api.conform import conform
 from shardsched.api.decision import Decision, Failed
 from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
+from shardsched.api.orders import parse_id, parse_order
 from shardsched.api.request import Request
 from shardsched.api.validation import check_count, check_name, parse_inventory, parse_names, parse_request
 from shardsched.conf.rules import check_overrides
 from shardsched.db.ledger import Ledger
+from shardsched.router import changes
 from shardsched.router.call import Call, parse_tokens
 from shardsched.router.router import Router
 
@@ -98,6 +101,43 @@ class Endpoint:
         return self._ledger.on_behalf_of(call.token).release(parse_names(instances, "instances", limits.NAMES_PER_CALL))
 
     @_method
+    def resize(
+        self,
+        call: Call,
+        instance: object,
+        resources: object,
+        flavor: object = None,
+        id: object = None,  # noqa: A002
+    ) -> object:
+        return self._change(call, "resize", instance=instance, resources=resources, flavor=flavor, id=id)
+
+    @_method
+    def move(
+        self,
+        call: Call,
+        instance: object,
+        host: object = None,
+        resources: object = None,
+        flavor: object = None,
+        lease: object = None,
+        id: object = None,  # noqa: A002
+    ) -> object:
+        size = {"resources": resources, "flavor": flavor}
+        return self._change(call, "move", instance=instance, host=host, lease=lease, id=id, **size)
+
+    @_method
+    def reschedule(self, call: Call, instance: object, id: object = None) -> object:  # noqa: A002
+        return self._change(call, "reschedule", instance=instance, id=id)
+
+    @_method
+    def confirm(self, call: Call, instances: object, id: object = None) -> object:  # noqa: A002
+        return self._settle(call, "confirm", instances, id)
+
+    @_method
+    def revert(self, call: Call, instances: object, id: object = None) -> object:  # noqa: A002
+        return self._settle(call, "revert", instances, id)
+
+    @_method
     def report(self, call: Call, inventory: object) -> object:
         listed = parse_inventory(inventory)
         check_overrides(listed)
@@ -124,6 +164,18 @@ class Endpoint:
     @_method
     def ping(self, call: Call) -> object:
         return {"status": "ok", "version": rpc.VERSION}
+
+    def _change(self, call: Call, kind: Kind, **arguments: object) -> Decision:
+        order = parse_order(kind, arguments)
+        # Here, so that every attempt has the same id.
+        return call.persist(lambda: changes.change(self._router, self._ledger, order, call))
+
+    def _settle(self, call: Call, ending: Ending, instances: object, named: object) -> list[Decision]:
+        names, operation = parse_names(instances, "instances", limits.NAMES_PER_CALL), parse_id(named, ending)
+        decisions = call.persist(lambda: changes.settle(self._router, self._ledger, ending, operation, names, call))
+        # A name that is listed twice still has a decision in each place.
+        by_name = dict(zip(names, decisions, strict=True))
+        return [by_name[name] for name in conform(instances, tuple[str, ...])]
 
     def _parse_counted(self, raw: object) -> Request:
         try:
@@ -157,6 +209,8 @@ def _parse_running(raw: object) -> Request:
     request = parse_request(raw)
     if request.host is None:
         raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
+    if request.lease is not None:
+        raise InvalidInput("an instance that is already running takes no lease", ("lease",))
     return request
 
 

@@ -52,10 +52,16 @@ class Recorder:
                 itinerary[:3] if isinstance(itinerary, Itinerary) else (None, "it could not be routed", ()),
                 trip.stops,
                 trip.decision,
+                request.change.kind if request.change else "schedule",
             )
             for trip, itinerary in zip(trips, itineraries, strict=True)
             if trip.decision
         ]
+        self.keep(entries)
+
+    def keep(self, entries: Sequence[Entry]) -> None:
+        if not self._size():
+            return
         with self._lock:
             if self._instances_waiting >= _MOST_WAITING:
                 self._dropped(len(entries))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from shardsched.api.decision import Placed
+from shardsched.api.change import OPERATIONS
+from shardsched.api.decision import Decision, Placed
 from shardsched.api.errors import ErrorCode
 from shardsched.router.journey import Trip
 from shardsched.router.shard_queue import Load
@@ -41,6 +42,12 @@ class RouterMetrics:
         self._resends = Counter(
             "shardsched_resends", "Requests taken back from a worker undecided.", ["shard"], registry=registry
         )
+        self._changes = Counter(
+            "shardsched_changes", "Resizes, moves and the like, by result.", ["operation", "result"], registry=registry
+        )
+        for operation in OPERATIONS:
+            for result in _RESULTS:
+                self._changes.labels(operation, result)
         self.history_dropped = Counter(
             "shardsched_history_dropped", "Requests that could not be written to the history.", registry=registry
         )
@@ -71,6 +78,10 @@ class RouterMetrics:
                     self._resends.labels(stop.shard).inc(stop.resends)
                 if stop is not trip.stops[-1]:
                     self._fallbacks.labels(stop.shard).inc()
+
+    def changed(self, operation: str, decisions: Sequence[Decision]) -> None:
+        for decision in decisions:
+            self._changes.labels(operation, "placed" if isinstance(decision, Placed) else decision.error.value).inc()
 
     def malformed(self) -> None:
         self._requests.labels("", ErrorCode.INVALID_REQUEST.value).inc()

@@ -7,12 +7,14 @@ import msgspec
 
 from shardsched.api.errors import InvalidInput, quoted, suggestion
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.api.quotas import Budget
 from shardsched.api.validation import check_shard_name
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Route, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.listings import ShardSummary
 from shardsched.db.processes import Profile
+from shardsched.db.settling import Unconfirmed
 
 KINDS: Final = (
     "unreached_shard",
@@ -46,6 +48,8 @@ class Survey(NamedTuple):
     doubled: Mapping[str, str]
     processes: list[Profile]
     unmirrored: Sequence[str]
+    budget: Budget
+    unconfirmed: Sequence[Unconfirmed]
 
     @classmethod
     def of(cls, ledger: Ledger, settings: Settings) -> "Survey":
@@ -59,7 +63,8 @@ class Survey(NamedTuple):
         doubled = ledger.hosts_in_several_shards()
         told = set(doubled.values())
         unmirrored = [warning for warning in ledger.mirror.status().warnings if warning not in told]
-        return cls(shards, aggregates, doubled, processes, unmirrored)
+        budget = ledger.budget(settings.router.quotas)
+        return cls(shards, aggregates, doubled, processes, unmirrored, budget, ledger.unconfirmed())
 
     @property
     def routers(self) -> list[Profile]:

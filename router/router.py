@@ -32,7 +32,7 @@ class Router:
         self._routing = Routing(settings.routes, ledger)
         self._dispatcher = Dispatcher(settings, workers, ledger)
         self.metrics = RouterMetrics(self._dispatcher.loads)
-        self._recorder = Recorder(ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc)
+        self.recorder = Recorder(ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc)
 
     def reconfigure(self, settings: RouterSettings) -> None:
         """Calls in hand keep the itineraries and deadlines that they have."""
@@ -70,12 +70,12 @@ class Router:
         self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
         seconds = time.monotonic() - started
         self.metrics.answered(trips, seconds)
-        self._recorder.record(trips, itineraries, seconds)
+        self.recorder.record(trips, itineraries, seconds)
         return [trip.decision for trip in trips if trip.decision]
 
     def why(self, name: str) -> list[Account]:
         with contextlib.suppress(SchedulerError):
-            self._recorder.flush()
+            self.recorder.flush()
         return self._ledger.history.why(name)
 
     def explain(self, request: Request) -> Explanation | Failed:
@@ -108,7 +108,7 @@ class Router:
 
     def close(self) -> None:
         self._dispatcher.close()
-        self._recorder.close()
+        self.recorder.close()
 
     def _mark_short_of_quota(self, trips: Sequence[Trip]) -> None:
         if trips[1:] and (limits := binding(self.settings.quotas, (trip.request for trip in trips))):

@@ -115,6 +115,8 @@ def _to_host(host: str, shard: str, rule: _Rule | Failed | None) -> Itinerary:
 
 
 def _present_host(request: Request) -> str | None:
+    if request.change and not request.host:
+        return None if request.change.is_resized else request.change.host
     return request.terms.present_host if request.terms and not request.host else None
 
 

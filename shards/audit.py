@@ -36,7 +36,7 @@ def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) 
         findings += () if ledger.mirrored else _broken_rules(shard, state, books.holdings, settings)
     return AuditReport(
         hosts=len({node.host for state in books.shards.values() for node in state.nodes}),
-        instances=sum(holding.instances for holding in books.holdings if holding.resources is not None),
+        instances=sum(each.instances for each in books.holdings if each.resources is not None and each.growth is None),
         findings=tuple(sorted(findings, key=lambda finding: (finding.level, finding.check, finding.subject))),
     )
 
@@ -46,7 +46,8 @@ def _over_quota(holdings: Sequence[Holding], quotas: Quotas) -> Iterator[Finding
     held: dict[str | None, Counter[str]] = {project: Counter() for project in quotas}
     for holding in holdings:
         if holding.request.project in held and not holding.request.terms:
-            amounts = {name: amount * holding.instances for name, amount in holding.request.resources.items()}
+            each = holding.request.resources if holding.growth is None else holding.growth
+            amounts = {name: amount * holding.instances for name, amount in each.items()}
             held[holding.request.project].update(amounts)
     for project, limits in quotas.items():
         for name, limit in limits.items():

@@ -43,6 +43,7 @@ class WorkerMetrics:
             buckets=_PLUGIN_BUCKETS,
             registry=registry,
         )
+        self.lapsed = Counter("shardsched_lapsed", "Leases and moves that ran out unconfirmed.", registry=registry)
         self.table_nodes = Gauge("shardsched_table_nodes", "Nodes in the worker's table.", registry=registry)
         self.table_age = Gauge(
             "shardsched_table_age_seconds", "Time since the worker's table was last refreshed.", registry=registry

@@ -15,6 +15,7 @@ LOG = logging.getLogger(__name__)
 _RENEW_SECONDS = LEASE_SECONDS / 4
 _CATCH_UP_SECONDS = 1.0
 _HOLDS_SECONDS = HOLD_SECONDS / 5
+_LAPSE_SECONDS = 1.0
 _TIDY_SECONDS = 20.0
 
 
@@ -33,6 +34,7 @@ class Upkeep:
                 (self._renew, _RENEW_SECONDS),
                 (worker.catch_up, _CATCH_UP_SECONDS),
                 (self._mind_holds, _HOLDS_SECONDS),
+                (self._lapse, _LAPSE_SECONDS),
                 (self.tidy, _TIDY_SECONDS),
             )
         ]
@@ -61,6 +63,9 @@ class Upkeep:
     def _mind_holds(self) -> None:
         self._worker.siding.renew()
         self._ledger.provisional.expire()
+
+    def _lapse(self) -> None:
+        self._worker.count_lapsed(self._ledger.lapse(noted=self._worker.settings.router.history_size > 0))
 
     def _renew(self) -> None:
         worker, leases = self._worker, self._ledger.leases

@@ -108,6 +108,9 @@ class Worker:
         self._metrics.deferred.set(len(self.siding))
         return self._metrics.families(self._state.all_built())
 
+    def count_lapsed(self, claims: int) -> None:
+        self._metrics.lapsed.inc(claims)
+
     def explain(self, request: Request) -> ShardTrial | Failed:
         counsel: Counsel | None = None
         try:

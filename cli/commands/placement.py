@@ -77,6 +77,8 @@ def _release(client: Client, names: Sequence[str]) -> Released:
 def _require_host(request: Request) -> None:
     if request.host is None:
         raise InvalidInput("the field 'host' is missing; it says where the instances already run")
+    if request.lease is not None:
+        raise InvalidInput("an instance that is already running takes no lease", ("lease",))
 
 
 def _decide(args: Namespace, method: _Method, doing: str, done: str, check: Callable[[Request], None] | None) -> int:

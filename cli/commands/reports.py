@@ -10,7 +10,7 @@ from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, Styled, count, print_json
 from shardsched.cli.paging import all_rows
 from shardsched.cli.progress import Progress
-from shardsched.cli.views.fleet import draw_allocations, draw_routers, draw_shards
+from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
 from shardsched.cli.wiring import open_ledger
 from shardsched.router import mistakes
 
@@ -44,6 +44,11 @@ def status(args: Namespace) -> int:
 def _draw_status(survey: mistakes.Survey, *, has_broker: bool) -> None:
     screen = Screen()
     draw_shards(screen, survey.shards, needs_workers=has_broker)
+    for each in survey.unconfirmed:
+        screen.line(f"Not yet confirmed in {each.shard}: {count(each.leases, 'lease')}, {count(each.moves, 'move')}.")
+    if survey.budget.limits:
+        screen.line()
+        draw_quotas(screen, survey.budget)
     if survey.routers:
         screen.line()
         draw_routers(screen, survey.routers)

@@ -1,8 +1,10 @@
 """Tables of hosts, shards and allocations."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from shardsched.api.listings import Allocation, HostRow
+from shardsched.api.quotas import Budget
 from shardsched.cli.output import Cell, Heading, Screen, Styled
 from shardsched.cli.views.amounts import UsageColumns, amounts
 from shardsched.conf.summaries import digest
@@ -45,8 +47,22 @@ def draw_routers(screen: Screen, routers: Sequence[Profile]) -> None:
 
 
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:
+    has_states = any(each.state != "placed" for each in allocations)
     rows = (
         [each.instance, each.host, each.shard, each.project or "-", each.group or "-", amounts(each.resources)]
+        + ([_state(each)] if has_states else [])
         for each in allocations
     )
-    screen.table(["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"], rows)
+    screen.table(["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"] + ["STATE"] * has_states, rows)
+
+
+def draw_quotas(screen: Screen, budget: Budget) -> None:
+    usage = UsageColumns(budget.limits.values())
+    rows = ([name, *usage.cells(budget.used[name], limits)] for name, limits in sorted(budget.limits.items()))
+    screen.table(["QUOTA", *usage.headings], rows)
+
+
+def _state(allocation: Allocation) -> str:
+    if allocation.expires_at is None:
+        return allocation.state
+    return f"{allocation.state} until {datetime.fromtimestamp(allocation.expires_at, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -9,6 +9,13 @@ from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.explanation import draw_best, draw_funnel
 
 _CHOICES_SHOWN = 5
+_DONE = {
+    "resize": "resized",
+    "move": "moving",
+    "reschedule": "rescheduled",
+    "confirm": "confirmed",
+    "revert": "reverted",
+}
 
 
 def draw_account(screen: Screen, account: Account, asked: str) -> None:
@@ -17,12 +24,15 @@ def draw_account(screen: Screen, account: Account, asked: str) -> None:
     instances = account.instances[0] + (f" and {others:,} more" if others else "")
     when = datetime.datetime.fromtimestamp(account.time, datetime.UTC)
     route = f"{account.route}: {account.route_reason}" if account.route else account.route_reason
-    result = Styled("placed", "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
-    screen.line(Styled("Request  ", "bold"), f"{account.request}, for {instances}: {amounts(account.resources)}")
+    done = _DONE.get(account.operation, "placed")
+    result = Styled(done, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
+    title = "Request" if account.operation == "schedule" else account.operation.capitalize()
+    screen.line(Styled(f"{title:8} ", "bold"), f"{account.request}, for {instances}: {amounts(account.resources)}")
     screen.line(
         Styled("Result   ", "bold"), result, f" at {when:%Y-%m-%d %H:%M:%S} UTC, in {1000 * account.seconds:,.1f} ms"
     )
-    screen.line(Styled("Route    ", "bold"), route)
+    if account.operation not in ("confirm", "revert", "lapse"):
+        screen.line(Styled("Route    ", "bold"), route)
     if account.shards:
         screen.line(Styled("Shards   ", "bold"), ", then ".join(account.shards))
     for visit in account.visits:
@@ -53,6 +63,8 @@ def _draw_placement(screen: Screen, account: Account, decision: Placed, asked: s
     for placement in placements[:_CHOICES_SHOWN]:
         if choice := choices.get(placement.instance):
             _draw_choice(screen, choice)
+        elif account.operation != "schedule":
+            screen.line(f"  {placement.instance} is on {placement.host}.")
         else:
             screen.line(f"  {placement.instance} was on {placement.host} already, by an earlier copy of the request.")
     if hidden := len(placements[_CHOICES_SHOWN:]):

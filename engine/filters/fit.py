@@ -30,6 +30,7 @@ class UnitAllowed(_ResourceFilter):
     """The node has the class, and lets one instance take that much of it."""
 
     reads_use = False
+    binds_shrink = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         allowed = (self._bound(hosts, "min_unit") <= self.amount) & (self.amount <= self._bound(hosts, "largest"))

@@ -7,6 +7,8 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
 
+IN_TRANSIT = "the group is moving, and takes no member until that move is confirmed or reverted"
+
 
 class ServerGroupAffinityFilter(Filter):
     """The host holds a member of the affinity group, unless the group has none yet."""
@@ -17,9 +19,13 @@ class ServerGroupAffinityFilter(Filter):
         return request.group is not None and request.group.binds_host
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
+        if hosts.group(request).is_in_transit:
+            return np.zeros(len(hosts), bool)
         return hosts.members(request) > 0 if hosts.group(request).by_host else np.ones(len(hosts), bool)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if hosts.group(request).is_in_transit:
+            return IN_TRANSIT
         if hosts.members(request).any():
             return "affinity needs the group's host, which an earlier step removed"
         shards = ", ".join(sorted(set(hosts.group(request).shard_of.values())))

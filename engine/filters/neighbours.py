@@ -11,6 +11,7 @@ from shardsched.api.errors import quoted
 from shardsched.api.plugins import Rules
 from shardsched.api.request import HOST, Request
 from shardsched.engine.columns import Mask
+from shardsched.engine.filters.groups import IN_TRANSIT
 from shardsched.engine.filters.labels import lacking_label
 from shardsched.engine.filters.spread import EvenEnough
 from shardsched.engine.plugins import Filter
@@ -88,6 +89,16 @@ class _Joining(_CompanyFilter):
 
 class WithGroup(_Joining):
     name = "group"
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        if domain_rules.is_in_transit(hosts.topology.census, request, hosts.group(request)):
+            return np.zeros(len(hosts), bool)
+        return super().passes(hosts, request)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if domain_rules.is_in_transit(hosts.topology.census, request, hosts.group(request)):
+            return IN_TRANSIT
+        return super().reason(hosts, request, left)
 
     def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
         return fellows(hosts, request)

@@ -12,7 +12,7 @@ from shardsched.engine.table import HostTable
 class NamedHost(Filter):
     name = "host"
     reads_use = False
-    binds_forced = binds_rebuild = True
+    binds_forced = binds_rebuild = binds_shrink = True
 
     def applies(self, request: Request) -> bool:
         return request.host is not None
@@ -39,6 +39,8 @@ class Excluded(Filter):
         return ~hosts.named(request.exclude)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if request.change and request.change.host in request.exclude:
+            return "the instance is there now, or its build failed there, or its request excludes them"
         return "the request excludes them all"
 
 

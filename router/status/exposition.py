@@ -64,6 +64,7 @@ def _of_ledger(survey: Survey, settings: Settings) -> Iterator[Metric]:
             for resource in sorted(each.capacity, key=lambda it: (it.startswith("CUSTOM_"), it))[:_CLASSES_PER_SHARD]
         )
         yield _gauge(f"resource_{name}", meaning, ["shard", "resource"], amounts)
+    yield from _of_claims(survey)
     running = Counter((process.role, process.version) for process in survey.processes)
     yield _gauge("processes", "Routers and workers that are running.", ["role", "version"], running.items())
     found = mistakes.find(survey, settings)
@@ -73,6 +74,20 @@ def _of_ledger(survey: Survey, settings: Settings) -> Iterator[Metric]:
         for subject in [mistake.subject for mistake in found if mistake.kind == kind][:_MISTAKES_PER_KIND]
     )
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], named.items())
+
+
+def _of_claims(survey: Survey) -> Iterator[Metric]:
+    pending = {each.shard: each for each in survey.unconfirmed}
+    for name, meaning, field in (
+        ("leases", "Instances whose lease is not yet confirmed.", "leases"),
+        ("moves", "Moves to the shard that are neither confirmed nor reverted.", "moves"),
+        ("oldest_move_seconds", "For how long the oldest of those moves has lasted.", "oldest_move_seconds"),
+    ):
+        values = (([each.shard], getattr(pending.get(each.shard), field, 0)) for each in survey.shards)
+        yield _gauge(name, meaning, ["shard"], values)
+    labels, quotas = ["project", "resource"], survey.budget.rows()
+    yield _gauge("quota_used", "What a project holds of a limited class.", labels, ((r[:2], r[2]) for r in quotas))
+    yield _gauge("quota_limit", "The most that a project may hold.", labels, ((r[:2], r[3]) for r in quotas))
 
 
 def _of_workers(answers: Mapping[LiveWorker, list[Family] | None]) -> Iterator[Metric]:

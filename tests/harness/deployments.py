@@ -123,7 +123,7 @@ class Deployment(contextlib.ExitStack):
         while page.marker:
             page = self.ledger.allocations(page.marker)
             found += page.items
-        return {allocation.instance: allocation.host for allocation in found}
+        return {allocation.instance: allocation.host for allocation in found if allocation.state != "target"}
 
     def _end_processes(self):
         for process in self.processes:

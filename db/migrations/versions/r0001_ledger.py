@@ -78,7 +78,9 @@ def upgrade() -> None:
         _column("expires_at", sa.Double, nullable=True),
         _column("after_pass", sa.BigInteger, nullable=True),
         _column("start", Document, nullable=True),
-        _column("tally", Name(32), nullable=True, index=True),
+        _column("tally", Name(32), nullable=True),
+        sparse_index("claims", "tally"),
+        _column("note", Document, nullable=True),
         _column("holder", Name(32), nullable=True),
         _column("priority", sa.Integer, server_default="0"),
         _column("gang_key", Name(32), nullable=True),
@@ -127,6 +129,14 @@ def upgrade() -> None:
         _column("image", Document),
     )
     _table("node_images", ["node_id"], _column("node_id", Id, autoincrement=False), _column("held", Document))
+    _table(
+        "operations",
+        ["instance", "id"],
+        _column("instance", Name(255)),
+        _column("id", Name(255)),
+        _column("digest", Name(32)),
+        _column("done_at", sa.Double, index=True),
+    )
     _table("host_reports", ["host"], _column("host", Name(255)), _column("reported_at", sa.Double, index=True))
     _table("cancelled_calls", ["token"], _column("token", Name(64)), _column("cancelled_at", sa.Double))
     parent = _column("parent", Name(32), nullable=True, index=True)

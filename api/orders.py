@@ -1,0 +1,78 @@
+"""The arguments of `resize`, `move` and `reschedule`, checked."""
+
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from shardsched.api.change import Kind, growth
+from shardsched.api.conform import conform, plain_json
+from shardsched.api.errors import InvalidInput
+from shardsched.api.names import check_name
+from shardsched.api.request import Flavor, Record, Request
+from shardsched.api.validation import check_amount, check_lease, parse_request
+
+
+class Order(Record, frozen=True):
+    """`resources` has the classes that change, with 0 for one that goes."""
+
+    kind: Kind
+    instance: str
+    id: str = ""
+    resources: dict[str, int] = {}
+    flavor: Flavor | None = None
+    host: str | None = None
+    lease: int | None = None
+
+    @property
+    def digest(self) -> str:
+        """Equal for two orders that differ only in their ids."""
+        text = msgspec.json.encode(replace(self, id=""), order="deterministic")
+        return hashlib.blake2b(text, digest_size=16).hexdigest()
+
+    def applied_to(self, request: Request) -> Request:
+        """The request in its new size. Raises InvalidInput if `schedule` would not take that."""
+        own = request.own_resources or request.resources
+        resources = {
+            name: amount for name, amount in (own | self.resources).items() if amount or name not in self.resources
+        }
+        asked = replace(request, id=self.id, instances=(self.instance,), resources=resources, own_resources=None)
+        sized = parse_request(msgspec.to_builtins(replace(asked, flavor=self.flavor or request.flavor)))
+        if request.own_resources is None:
+            return sized
+        # It keeps the overhead that it was given, whatever its runtime class has become.
+        total = Counter(resources)
+        total.update(growth(own, request.resources))
+        return replace(sized, resources=dict(total), own_resources=resources)
+
+
+def parse_order(kind: Kind, arguments: Mapping[str, object]) -> Order:
+    """An argument that is None counts as left out."""
+    order = conform({"kind": kind} | {name: value for name, value in arguments.items() if value is not None}, Order)
+    check_name(order.instance, ("instance",))
+    if order.host is not None:
+        check_name(order.host, ("host",))
+    for name, amount in order.resources.items():
+        check_amount(name, amount)
+    plain_json(msgspec.to_builtins(order.flavor), ("flavor",))
+    check_lease(order.lease)
+    if kind == "resize" and not (order.resources or order.flavor):
+        raise InvalidInput("name at least one class and its new amount", ("resources",))
+    return replace(order, id=parse_id(order.id, kind))
+
+
+def parse_id(raw: object, operation: str) -> str:
+    """The id by which a repeat of an operation is known. One is made up if need be."""
+    if raw is None or raw == "":
+        return new_id(operation)
+    if not isinstance(raw, str):
+        raise InvalidInput("expected text", ("id",))
+    check_name(raw, ("id",))
+    return raw
+
+
+def new_id(operation: str) -> str:
+    return f"{operation}-{secrets.token_hex(16)}"
