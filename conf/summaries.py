@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from shardsched.conf.problems import without_password
-from shardsched.conf.settings import Route, RouterSettings, Setting
+from shardsched.conf.settings import Route, RouterSettings, RuleSettings, Setting
 
 # A plugin's option may hold a credential, and nothing but its name says so.
 _SECRET_NAME = re.compile(r"password|passwd|secret|token|credential|(^|_)key$")
@@ -29,6 +29,15 @@ def of_rules(settings: Mapping[str, Setting]) -> dict[str, str]:
     return {name: as_text(name, setting.value) for name, setting in settings.items()}
 
 
+def of_shard(rules: RuleSettings, shard: str) -> dict[str, Setting]:
+    """What the files set for a shard. Each profile is one more entry, `profile:NAME`."""
+    found = {**rules.base, **rules.shards.get(shard, {})}
+    for name, settings in rules.profiles.items():
+        text = "; ".join(f"{option} = {value}" for option, value in sorted(of_rules(settings).items()))
+        found[f"profile:{name}"] = Setting(text, f"[profile:{name}]")
+    return found
+
+
 def sources(settings: Mapping[str, Setting]) -> dict[str, str]:
     """Where each option that is not at its default was set."""
     return {name: setting.source for name, setting in settings.items() if setting.source != "default"}
@@ -46,7 +55,7 @@ def as_text(name: str, value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     text = ", ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
-    is_secret = text and (_SECRET_NAME.search(name) or without_password(text) != text)
+    is_secret = text and ((":" not in name and _SECRET_NAME.search(name)) or without_password(text) != text)
     return f"(hidden {_short_hash(text)[:4]})" if is_secret else text
 
 

@@ -77,7 +77,7 @@ class WorkerService:
     def _profile(self) -> Profile:
         """Only this shard's rules, since each shard may have a file of its own."""
         settings, shard = self._worker.settings, self._worker.shard
-        own = {**settings.rules.base, **settings.rules.shards.get(shard, {})}
+        own = summaries.of_shard(settings.rules, shard)
         texts = summaries.of_rules(own) | {"topic": settings.router.topic}
         return Profile("worker", settings.host, texts, summaries.sources(own), shard)
 

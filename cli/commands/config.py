@@ -1,12 +1,12 @@
 """`config check`."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsched.api.errors import SchedulerError
-from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY
+from shardsched.api.errors import PluginFailed, SchedulerError
+from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.messages import Exit
@@ -15,10 +15,11 @@ from shardsched.cli.progress import Progress
 from shardsched.conf import loading
 from shardsched.conf.problems import Problem
 from shardsched.conf.rules import ShardRules, resolve
-from shardsched.conf.settings import Setting, Settings
+from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
+from shardsched.engine.lineup import Lineup
 from shardsched.router import mistakes
 
 
@@ -52,14 +53,31 @@ def check(args: Namespace) -> int:
         problems += [_warning(mistake.message) for mistake in found]
         shards |= in_fleet
     resolved = {shard: resolve(settings.rules, shard, aggregates) for shard in sorted(shards)}
+    problems += _unbuildable(settings.rules, list(resolved), aggregates)
     if args.format == "json":
         print_json({"shard": shard, "settings": rules.settings} for shard, rules in resolved.items())
+        print_json({"profile": name, "settings": own} for name, own in settings.rules.profiles.items())
         if stored.survey is None:
             messages.warn(stored.state)
     else:
         _draw(loaded, stored, resolved)
     _report(args, problems)
     return Exit.BAD_INPUT if any(problem.is_error for problem in problems) else Exit.DONE
+
+
+def _unbuildable(rules: RuleSettings, shards: Sequence[str], aggregates: Sequence[Aggregate]) -> Iterator[Problem]:
+    """Build the plugins as a worker would. A profile that works in some shards may be meant for those alone."""
+    for profile in (None, *rules.profiles):
+        failures: dict[str, list[str]] = {}
+        for shard in shards:
+            try:
+                Lineup(resolve(rules, shard, aggregates, profile).rules)
+            except PluginFailed as failure:
+                failures.setdefault(str(failure), []).append(shard)
+        is_error = profile is None or sum(map(len, failures.values())) == len(shards)
+        for message, where in failures.items():
+            subject = f"shard {', '.join(where)}" + (f" with the profile {profile}" if profile else "")
+            yield Problem(subject, None, message, is_error=is_error)
 
 
 def _read_database(settings: Settings) -> _Stored:
@@ -111,7 +129,7 @@ def _draw(loaded: loading.Loaded, stored: _Stored, resolved: Mapping[str, ShardR
     routes = [
         [
             route.name,
-            ", ".join(route.shards),
+            ", ".join(route.shards) + (f" (profile {route.profile})" if route.profile else ""),
             ", ".join(route.fallback) or "-",
             "; ".join(f"{key} = {', '.join(values)}" for key, values in route.match.items()) or "every request",
         ]
@@ -123,6 +141,8 @@ def _draw(loaded: loading.Loaded, stored: _Stored, resolved: Mapping[str, ShardR
     for shard, rules in resolved.items():
         own = {name: setting for name, setting in rules.settings.items() if setting != settings.rules.base.get(name)}
         _draw_settings(screen, f"Shard {shard}", own)
+    for name, overrides in settings.rules.profiles.items():
+        _draw_settings(screen, f"Profile {name}", overrides)
 
 
 def _draw_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) -> None:

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from shardsched.conf import summaries
 from shardsched.conf.rules import resolve
-from shardsched.conf.settings import RuleSettings, Settings
+from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.listings import ShardSummary
 from shardsched.router import mistakes
 from shardsched.router.mistakes import Survey
@@ -66,9 +66,13 @@ def _options(survey: Survey, shard: str, settings: Settings) -> list[_Option]:
     if workers := survey.workers(shard):
         texts, sources = workers[0].settings, workers[0].sources
     else:
-        own = {**settings.rules.base, **settings.rules.shards.get(shard, {})}
+        own = summaries.of_shard(settings.rules, shard)
         texts, sources = summaries.of_rules(own), summaries.sources(own)
-    with_metadata = resolve(RuleSettings(settings.rules.base, {}), shard, survey.aggregates).settings
+    # Only their names, which `conf:profile` must be among. What they set has entries of its own.
+    profiles: dict[str, dict[str, Setting]] = {
+        name.partition("profile:")[2]: {} for name in texts if "profile:" in name
+    }
+    with_metadata = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, survey.aggregates).settings
     metadata = {name: each for name, each in with_metadata.items() if each is not settings.rules.base.get(name)}
     texts, sources = texts | summaries.of_rules(metadata), sources | summaries.sources(metadata)
     names = sorted(texts.keys() - {"topic"}, key=lambda name: (name not in sources, name))

@@ -15,6 +15,8 @@ _ENTRY_POINTS = """
 TroubleFilter = trouble_plugins:TroubleFilter
 [shardsched.weighers]
 TroubleWeigher = trouble_plugins:TroubleWeigher
+[shardsched.plugins]
+TroubleBind = trouble_plugins:TroubleBind
 [shardsched.matchers]
 trouble = trouble_plugins:TroubleMatcher
 """
@@ -22,6 +24,8 @@ _PLUGINS_ON = """
 [filter_scheduler]
 enabled_filters = TroubleFilter
 weight_classes = all_weighers, TroubleWeigher
+[profile:binding]
+plugins = TroubleBind
 [route:trouble]
 trouble = yes
 shard = default

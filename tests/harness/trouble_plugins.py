@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardsched.engine.plugins import Filter, Weigher
+from shardsched.engine.plugins import Filter, Plugin, Weigher
 
 GATES = Path(__file__).parent / "gates"
 
@@ -35,6 +35,11 @@ class TroubleWeigher(Weigher):
     def weigh(self, hosts, request):
         _misbehave("weigher", request)
         return np.zeros(len(hosts))
+
+
+class TroubleBind(Plugin):
+    def bind(self, binding):
+        _misbehave("bind", binding.request)
 
 
 class TroubleMatcher:

@@ -9,6 +9,7 @@ from harness.deployments import host, hosts_of, request, wait_until
 from harness.stage import SteadyLoad, fleet, routes, to
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.api.validation import parse_request
+from shardsched.db.provisional import HOLD_SECONDS
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +123,25 @@ def test_sigterm_finishes_the_work_in_hand(stage, plugin):
         stage.open_gates()
         assert isinstance(answer.result(), Placed)
         assert stopping.wait(90) == 0
+
+
+def test_a_worker_that_is_killed_in_a_bind_frees_the_room_and_another_places_the_request(stage):
+    def used():
+        return sum(row.used["VCPU"] for row in stage.ledger.hosts().items)
+
+    before = used()
+    answer, pid = stage.hold(on_pair("rebound", profile="binding"), "bind")
+    assert (used(), "rebound" in stage.placed()) == (before + 1, False)
+    stage.process(pid).kill()
+    assert hosts_of(answer.result()) == [stage.placed()["rebound"]]
+    assert used() == before + 1
+
+
+def test_a_bind_keeps_its_room_for_as_long_as_it_runs_and_a_stopping_worker_sees_it_through(stage):
+    answer, pid = stage.hold(on_pair("patient", profile="binding"), "bind")
+    stage.process(pid).terminate()
+    time.sleep(HOLD_SECONDS + 1)
+    stage.open_gates()
+    assert hosts_of(answer.result()) == [stage.placed()["patient"]]
+    [visit] = stage.client.why("patient")[-1].visits
+    assert (visit.attempts, visit.resends, stage.process(pid).wait(60)) == (1, 0, 0)

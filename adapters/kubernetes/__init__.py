@@ -1,0 +1,1 @@
+"""Kubernetes' formats and protocols."""

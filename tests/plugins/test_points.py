@@ -1,0 +1,181 @@
+"""Each extension point, profiles and drivers, through the client."""
+
+import numpy as np
+import pytest
+
+from harness.deployments import host, hosts_of, request, shard, wait_until
+from shardsched.api import ErrorCode, Placed, Refused, plugins
+from shardsched.engine import Advice, HostWeigher, Plugin, Reject
+
+
+def slow(*instances, **fields):
+    return request(*instances, profile="slow", **fields)
+
+
+def test_the_points_run_in_order_and_a_repeat_reaches_none_that_act(using):
+    calls = []
+
+    def noting(name, result=None):
+        return lambda self, *arguments: calls.append(name) or result
+
+    names = ["pre_filter", "pre_score", "reserve", "unreserve", "permit", "pre_bind", "bind", "observe"]
+    cloud = using(type("Everywhere", (Plugin,), {name: noting(name) for name in names}))
+    first = cloud.client.schedule(slow("vm"))
+    wait_until(lambda: "observe" in calls, "the observer")
+    assert calls == [name for name in names if name != "unreserve"]
+    calls.clear()
+    assert cloud.client.schedule(slow("vm")) == first
+    assert wait_until(lambda: calls, "the observer") == ["observe"]
+    assert cloud.client.why("vm")[0].choices[0].host == hosts_of(first)[0]
+
+
+def test_a_pre_filter_narrows_or_rejects_and_a_post_filter_adds_a_remedy(using):
+    class Picky(Plugin):
+        def pre_filter(self, hosts, request):
+            return Reject("it has no project") if request.project is None else hosts.named(["b"])
+
+        def post_filter(self, hosts, request, refusal):
+            return f"ask for less than {request.resources['VCPU']}"
+
+    cloud = using(Picky)
+    assert hosts_of(cloud.client.schedule(slow("1", "2", "3", project="p"))) == ["b"] * 3
+    refusal = cloud.client.schedule(slow("4"))
+    assert refusal.funnel[-1].step == "Picky"
+    assert refusal.message.endswith("it has no project. Picky: ask for less than 1")
+
+
+def test_a_per_host_weigher_can_normalise_for_itself(using):
+    class Backwards(HostWeigher):
+        def score(self, host, request):
+            return 5.0 if host.name == "a" else 3.0
+
+        def normalise(self, raw, passed):
+            return np.where(raw == 3, 0.75, 0.25)
+
+    best = using(Backwards, config="weight_classes =\n").client.explain(slow("vm")).best
+    assert [(each.host, each.score) for each in best] == [("b", 0.75), ("a", 0.25)]
+
+
+@pytest.mark.parametrize("point", ["reserve", "permit", "pre_bind", "bind"])
+def test_a_step_that_rejects_or_breaks_frees_the_room_and_undoes_each_reservation(using, point):
+    held = []
+
+    class Counting(Plugin):
+        def reserve(self, binding):
+            held.append(binding)
+
+        def unreserve(self, binding):
+            held.remove(binding)
+
+    def step(self, binding):
+        return {"no": Reject("not today"), "nonsense": 7, "yes": None}[binding.request.instances[0]]
+
+    undo = {"unreserve": lambda self, binding: None} if point == "reserve" else {}
+    cloud = using(Counting, type("Fussy", (Plugin,), {point: step} | undo))
+    refused, nonsense, broken, placed = (
+        cloud.client.schedule(slow(name, f"{name}-2", vcpu=4)) for name in ("no", "nonsense", "raises", "yes")
+    )
+    assert isinstance(refused, Refused)
+    assert (refused.funnel[-1].step, refused.message[-9:]) == ("Fussy", "not today")
+    for failure, cause in ((nonsense, "cannot return int"), (broken, "KeyError")):
+        assert failure.error is ErrorCode.PLUGIN_FAILED
+        assert "Fussy" in failure.message
+        assert cause in failure.message
+    assert [{name: node.host for name, node in binding.nodes.items()} for binding in held] == [cloud.placed()]
+    assert (sorted(hosts_of(placed)), cloud.used()) == (["a", "b"], 8)
+
+
+def test_an_advisor_is_asked_once_about_the_hosts_that_passed(using):
+    asked = []
+
+    class Oracle(Plugin):
+        def advise(self, request, nodes):
+            asked.append(sorted(node.host for node in nodes))
+            return Advice({"a": "too noisy"}, {"b": 9.0})
+
+    cloud = using(Oracle)
+    cloud.client.report({"hosts": [host("c", vcpu=64), host("small", vcpu=1)]})
+    assert hosts_of(cloud.client.schedule(slow("1", "2", "3", vcpu=2))) == ["b", "b", "c"]
+    assert asked == [["a", "b", "c"]]
+    assert "too noisy" in cloud.client.schedule(slow("4", host="a")).message
+    assert cloud.client.explain(slow("5", vcpu=2)).funnel[-1].step == "Oracle"
+
+
+def test_an_observer_can_change_nothing_and_may_be_slow_or_broken(using, gate):
+    class Meddler(Plugin):
+        def observe(self, request, decision):
+            request.resources["VCPU"] = 99
+            gate.pass_through(request.instances[0])
+            raise RuntimeError
+
+    class Witness(Plugin):
+        def observe(self, request, decision):
+            seen.append((request.resources["VCPU"], type(decision)))
+
+    seen, cloud = [], using(Meddler, Witness)
+    assert [type(cloud.client.schedule(slow(name, vcpu=4))) for name in "xyz"] == [Placed, Placed, Refused]
+    gate.open()
+    wait_until(lambda: len(seen) == 3, "the observers")
+    assert seen == [(4, Placed), (4, Placed), (4, Refused)]
+
+
+def test_a_driver_picks_but_cannot_break_a_rule(using):
+    class Told(Plugin):
+        def propose(self, hosts, request, allowed):
+            return request.hints["on"]
+
+    cloud = using(Told, kind=plugins.DRIVERS)
+
+    def propose(name, *hosts):
+        return cloud.client.schedule(slow(f"{name}1", f"{name}2", vcpu=3, hints={"on": list(hosts)}))
+
+    assert "proposed 'a', which does not pass VCPU" in propose("x", "a", "a").message
+    assert "proposed 'mars', which is not in the shard" in propose("x", "a", "mars").message
+    assert isinstance(propose("x", "a"), Refused)
+    assert cloud.used() == 0
+    assert hosts_of(propose("x", "b", "a")) == ["b", "a"]
+
+
+PROFILES = """
+[profile:pack]
+cpu_weight_multiplier = -1
+[profile:Spread]
+cpu_weight_multiplier = 5
+[shard:batch]
+profile = pack
+[router]
+routes = jobs, batch
+[route:jobs]
+flavor = job
+shard = default
+profile = pack
+[route:batch]
+flavor = batch
+shard = batch
+"""
+
+
+@pytest.mark.parametrize(
+    ("fields", "profile", "chosen"),
+    [
+        ({}, None, "large"),
+        ({"profile": "pack"}, "pack", "small"),
+        ({"flavor": {"name": "job"}}, "pack", "small"),
+        ({"flavor": {"name": "job"}, "profile": "spread"}, "spread", "large"),
+        ({"flavor": {"name": "job"}, "host": "large"}, "pack", "large"),
+        ({"flavor": {"name": "batch"}}, "pack", "batch-small"),
+        ({"flavor": {"name": "batch"}, "profile": "SPREAD"}, "spread", "batch-large"),
+    ],
+)
+def test_a_requests_profile_wins_over_its_routes_and_that_over_its_shards(deploy, fields, profile, chosen):
+    client = deploy(config=PROFILES).client
+    hosts = [host(prefix + name, vcpu) for prefix in ("", "batch-") for name, vcpu in (("small", 4), ("large", 64))]
+    client.report({"hosts": hosts, "aggregates": [shard("batch", ["batch-small", "batch-large"])]})
+    assert client.explain(request("vm", **fields)).profile == profile
+    assert hosts_of(client.schedule(request("vm", **fields))) == [chosen]
+
+
+def test_an_unknown_profile_fails_alone_and_by_name(using):
+    wrong, right = using(config=PROFILES).client.schedule_many([request("x", profile="pak"), request("y")])
+    assert (wrong.error, type(right)) == (ErrorCode.INVALID_REQUEST, Placed)
+    assert "did you mean 'pack'" in wrong.message

@@ -1,0 +1,166 @@
+"""Requests that wait for a plugin hold up no other, and keep every promise."""
+
+import contextlib
+import time
+
+import pytest
+
+from harness.deployments import host, hosts_of, request, shard, wait_until
+from shardsched.api import ErrorCode, Placed, Refused
+from shardsched.api.request import Request
+from shardsched.api.terms import Terms
+from shardsched.cli.wiring import open_scheduler
+from shardsched.engine import Advice, Plugin, Reject, Wait
+from shardsched.router.router import Router
+from shardsched.shards.local import LocalWorkers
+
+
+def slow(*instances, **fields):
+    return request(*instances, profile="slow", **fields)
+
+
+def stopping_at(point, gate, result=None):
+    def step(self, first, *_):
+        name = getattr(first, "request", first).instances[0]
+        if name.startswith("held"):
+            gate.pass_through(name)
+        return Advice() if point == "advise" else result
+
+    return type("Stopper", (Plugin,), {point: step})
+
+
+@pytest.mark.parametrize("point", ["advise", "permit", "bind"])
+def test_a_slow_step_holds_up_neither_its_batch_nor_the_next(using, gate, point):
+    cloud = using(stopping_at(point, gate))
+    call = cloud.background(cloud.client.schedule_many, [slow("held"), request("plain"), slow("quick")])
+    wait_until(lambda: gate.arrived and cloud.placed().keys() == {"plain", "quick"}, "the rest of the batch")
+    assert [type(cloud.client.schedule(each)) for each in (request("next"), slow("next-too"))] == [Placed] * 2
+    assert not call.done()
+    gate.open()
+    assert [type(decision) for decision in call.result()] == [Placed] * 3
+
+
+def test_while_a_bind_runs_its_room_and_its_instance_are_taken_and_a_repeat_waits(using, gate, database_url):
+    cloud = using(stopping_at("bind", gate), database_url=database_url)
+    first = cloud.begin(slow("held", vcpu=4, host="a"))
+    wait_until(lambda: gate.arrived, "the bind")
+    repeats = [cloud.begin(slow("held", vcpu=4, host="a")), cloud.begin(request("held", vcpu=4, host="a"))]
+    with open_scheduler(cloud.loaded) as other_worker:
+        assert isinstance(other_worker.schedule(request("rival", host="a")), Refused)
+        assert other_worker.schedule(request("held", host="b")).error is ErrorCode.CONFLICT
+        assert other_worker.schedule(slow("held", host="b")).error is ErrorCode.CONFLICT
+    assert (cloud.placed(), cloud.used(), cloud.findings()) == ({}, 4, ())
+    assert not any(each.done() for each in (first, *repeats))
+    gate.open()
+    assert [hosts_of(each.result()) for each in (first, *repeats)] == [["a"]] * 3
+    assert (gate.arrived, cloud.placed(), cloud.used()) == (["held"], {"held": "a"}, 4)
+
+
+def test_a_repeat_that_waited_on_a_refusal_is_decided_anew(using, gate, database_url):
+    cloud = using(stopping_at("bind", gate, Reject("no")), database_url=database_url)
+    first = cloud.begin(slow("held"))
+    wait_until(lambda: gate.arrived, "the bind")
+    repeat = cloud.begin(request("held"))
+    cloud.client.schedule(request("after"))
+    gate.open()
+    assert (type(first.result()), type(repeat.result()), cloud.used()) == (Refused, Placed, 2)
+
+
+def test_a_release_during_a_bind_is_final_for_the_whole_request(using, gate, database_url):
+    cloud = using(stopping_at("bind", gate), database_url=database_url)
+    answer = cloud.begin(slow("held", "sibling"))
+    wait_until(lambda: gate.arrived, "the bind")
+    cloud.client.release(["held"])
+    gate.open()
+    assert (answer.result().error, cloud.placed(), cloud.used()) == (ErrorCode.CONFLICT, {}, 0)
+
+
+def test_a_bind_that_outlasts_the_deadline_loses_its_room_and_places_nothing(using, gate):
+    undone = []
+
+    class Keeper(Plugin):
+        def reserve(self, binding):
+            return None
+
+        def unreserve(self, binding):
+            undone.append(binding)
+
+    cloud = using(Keeper, stopping_at("bind", gate))
+    cloud.configure("[profile:slow]\nplugins = Keeper, Stopper\n[router]\ntimeout = 2\n")
+    with open_scheduler(cloud.loaded) as hasty:
+        assert hasty.schedule(slow("held")).error is ErrorCode.DEADLINE_EXCEEDED
+        wait_until(lambda: cloud.used() == 0, "the room to lapse")
+        gate.open()
+        wait_until(lambda: undone, "the reservation to be undone")
+    assert (gate.arrived, cloud.placed(), cloud.used()) == (["held"], {}, 0)
+
+
+def test_a_permit_waits_for_its_partner_or_times_out(using):
+    class Pairs(Plugin):
+        def __init__(self, rules):
+            self.seen = set()
+
+        def permit(self, binding):
+            self.seen.add(binding.request.instances[0])
+            hints = binding.request.hints
+            return None if hints["with"] in self.seen else Wait(float(hints["for"]), "its partner never came")
+
+    routes = "[router]\nroutes = r\n[route:r]\nflavor = far\nshard = full\nfallback = default\n"
+    cloud = using(Pairs, config=routes)
+    cloud.client.report({"hosts": [host("tiny", vcpu=1)], "aggregates": [shard("full", ["tiny"])]})
+    # The second comes to the first one's shard only after a refusal elsewhere.
+    pair = [slow("x", hints={"with": "y", "for": "40"}), slow("y", vcpu=2, hints={"with": "x", "for": "40"})]
+    pair[1]["flavor"] = {"name": "far"}
+    assert [type(each) for each in cloud.client.schedule_many(pair)] == [Placed, Placed]
+    began = time.monotonic()
+    refusal = cloud.client.schedule(slow("z", hints={"with": "nobody", "for": "0.2"}))
+    assert refusal.message.endswith("after a wait of 0.2 s, its partner never came")
+    assert time.monotonic() - began >= 0.2
+    assert cloud.used() == 3
+
+
+def test_waiting_calls_are_bounded_apart_from_plain_ones(using, gate):
+    cloud = using(stopping_at("bind", gate), config="[router]\nmax_calls_per_shard = 1\n")
+    first = cloud.begin(slow("held"))
+    wait_until(lambda: gate.arrived, "the bind")
+    wait_until(lambda: isinstance(cloud.client.schedule(request("plain")), Placed), "a plain request to be let in")
+    names = (f"more-{number}" for number in range(1000))
+    wait_until(
+        lambda: "wait for plugins" in getattr(cloud.client.schedule(slow(next(names))), "message", ""), "a bound"
+    )
+    gate.open()
+    assert hosts_of(first.result())
+
+
+def test_racing_workers_with_binds_that_often_fail_leave_exactly_what_they_answered(using, database_url):
+    class Flaky(Plugin):
+        def advise(self, request, nodes):
+            return Advice()
+
+        def bind(self, binding):
+            return Reject("no") if binding.request.instances[0].endswith(("0", "3", "6")) else None
+
+    cloud = using(Flaky, database_url=database_url)
+    cloud.client.report({"hosts": [host("a", vcpu=20), host("b", vcpu=20)]})
+    asked = [slow(f"vm-{number}") for number in range(60)]
+    with open_scheduler(cloud.loaded) as other:
+        theirs = cloud.background(other.schedule_many, asked[::-1])
+        decisions = cloud.client.schedule_many(asked) + theirs.result()
+    assert {type(each) for each in decisions} == {Placed, Refused}
+    told = {(each.instance, each.host) for found in decisions for each in getattr(found, "placements", ())}
+    assert told == set(cloud.placed().items())
+    assert cloud.used() == len(told) <= 40
+
+
+def test_an_adapters_hold_passes_the_permits_first(using):
+    class Bouncer(Plugin):
+        def permit(self, binding):
+            return Reject("no") if binding.request.id == "barred" else None
+
+    cloud = using(Bouncer)
+    settings = cloud.loaded.settings
+    workers = cloud.enter_context(contextlib.closing(LocalWorkers(cloud.ledger, settings)))
+    router = cloud.enter_context(contextlib.closing(Router(settings.router, cloud.ledger, workers)))
+    asked = [Request((name,), {"VCPU": 1}, name, profile="slow", terms=Terms()) for name in ("barred", "welcome")]
+    assert [type(each) for each in router.schedule(asked)] == [Refused, Placed]
+    assert (cloud.ledger.holds.confirm(asked), list(cloud.placed()), cloud.used()) == ([False, True], ["welcome"], 1)
