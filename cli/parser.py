@@ -242,8 +242,10 @@ def _add_reports(commands: _Family) -> None:
 
 
 def _add_services(commands: _Family) -> None:
-    config = commands.family("config", "check the configuration")
+    config = commands.family("config", "check the configuration, or import kube-scheduler's")
     config.command("check", "config:check", "show every mistake, and each shard's settings with their sources")
+    importing = config.command("import", "config_import:run", "print kube-scheduler's configuration as profiles")
+    importing.add_argument("file", metavar="FILE", help="a KubeSchedulerConfiguration or a Policy; - for stdin")
     database = commands.family("db", "create or upgrade the database's schema")
     database.command("sync", "database:sync", "create or upgrade the schema")
 
