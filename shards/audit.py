@@ -1,11 +1,13 @@
 """The audit: the ledger's own recount, and each shard's rules held against what it holds."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from shardsched.api import plugins
 from shardsched.api.fleet import Delta
 from shardsched.api.quotas import Quotas
 from shardsched.conf.rules import resolve
@@ -67,7 +69,11 @@ def _broken_rules(
     def engine(profile: str | None) -> Engine:
         """A profile that these files lack gives way to the shard's own."""
         known = profile if (profile or "").lower() in settings.profiles else None
-        return Engine(shard, hosts, resolve(settings, shard, state.aggregates, known).rules)
+        rules = resolve(settings, shard, state.aggregates, known).rules
+        # Only filters are asked. Other plugins may need what only a worker's machine has, such as a key.
+        classes = plugins.installed(plugins.PLUGINS).classes
+        filters = tuple(name for name in rules.plugins if hasattr(classes[name], "passes"))
+        return Engine(shard, hosts, dataclasses.replace(rules, plugins=filters, driver=None))
 
     node_of = {node.id: node for node in state.nodes}
     here = (holding for holding in holdings if holding.node_id in node_of)

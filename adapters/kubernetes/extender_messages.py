@@ -33,7 +33,7 @@ def pod(request: Request, names: Mapping[str, str]) -> dict[str, Any]:
     annotations = {key: value if isinstance(value, str) else ",".join(value) for key, value in request.hints.items()}
     annotations |= {"shardsched/request": request.id, "shardsched/flavor": request.flavor.name or ""}
     name, namespace, uid = _identity(request, request.instances[0])
-    metadata = {"name": name, "namespace": namespace, "uid": uid, "annotations": annotations}
+    metadata = {"name": name, "namespace": namespace, "uid": uid, "labels": request.labels, "annotations": annotations}
     return {"metadata": metadata, "spec": {"containers": [container]}, "status": {"phase": "Pending"}}
 
 

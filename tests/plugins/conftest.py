@@ -8,7 +8,7 @@ from shardsched.api import plugins
 
 
 @pytest.fixture
-def using(deploy, monkeypatch):
+def using(monkeypatch, deploy):
     """Deploys hosts a and b, with 4 VCPU each. The given classes are the plugins of the profile `slow`."""
 
     def make(*classes, kind=plugins.PLUGINS, config="", database_url=None):
