@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
+import msgspec
+
 from shardsched.adapters.nova.spec_cloud import Unsupported
 from shardsched.api.errors import quoted, suggestion
 from shardsched.api.request import Request
@@ -12,7 +14,13 @@ PREFIX: Final = "shardsched:"
 Extension = Callable[[Request, tuple[str, ...]], Request]
 """Gives the request with the key's values stated in it, or raises Refusal."""
 
-EXTRA_SPECS: Final[Mapping[str, Extension]] = {}
+
+def _profile(request: Request, values: tuple[str, ...]) -> Request:
+    """It is no hint, since a tenant could then shed a shard's filters."""
+    return msgspec.structs.replace(request, profile=values[0].strip())
+
+
+EXTRA_SPECS: Final[Mapping[str, Extension]] = {f"{PREFIX}profile": _profile}
 HINTS: Final[Mapping[str, Extension]] = {}
 
 

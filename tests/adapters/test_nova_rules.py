@@ -224,3 +224,10 @@ def test_the_images_of_a_hosts_instances_count_as_present(cloud, weigher):
     three = cloud({"a": {}, "b": {}, "c": {}}, f"weight_classes = {weigher}")
     three.hosts.apply(Delta(usage={1: Usage(gauges={f"{IN_USE}debian": 1})}))
     assert three.place(three.translate(spec(image=wrapped(id="debian", size=10**9)), count=4)) == ["b"] * 4
+
+
+def test_a_flavor_can_choose_a_profile_but_a_tenants_hint_cannot(cloud):
+    one = cloud({"a": {}})
+    assert one.translate(spec({"shardsched:profile": "pack"})).request.profile == "pack"
+    with pytest.raises(Unsupported, match="shardsched:profile"):
+        one.translate(spec(scheduler_hints={"shardsched:profile": ["pack"]}))

@@ -18,7 +18,9 @@ POLICY = {
         {
             "name": "Curve",
             "weight": 2,
-            "argument": {"requestedToCapacityRatioArguments": {"shape": [{"score": 3}, {"utilization": 80, "score": 9}]}},
+            "argument": {
+                "requestedToCapacityRatioArguments": {"shape": [{"score": 3}, {"utilization": 80, "score": 9}]}
+            },
         },
     ],
     "extenders": [

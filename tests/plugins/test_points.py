@@ -179,3 +179,13 @@ def test_an_unknown_profile_fails_alone_and_by_name(using):
     wrong, right = using(config=PROFILES).client.schedule_many([request("x", profile="pak"), request("y")])
     assert (wrong.error, type(right)) == (ErrorCode.INVALID_REQUEST, Placed)
     assert "did you mean 'pack'" in wrong.message
+
+
+def test_a_queue_order_says_which_of_a_batch_gets_the_last_room(using):
+    class LargestFirst(Plugin):
+        def queue_key(self, request):
+            return -request.resources["VCPU"]
+
+    cloud = using(LargestFirst, config="[filter_scheduler]\nprofile = slow\n")
+    decisions = cloud.client.schedule_many([request("small"), request("large-1", "large-2", vcpu=4)])
+    assert [type(decision) for decision in decisions] == [Refused, Placed]
