@@ -1,6 +1,6 @@
 """Transports and servers of oslo.messaging, with its failures put in our terms."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -12,11 +12,24 @@ from oslo_config import cfg
 from oslo_messaging.rpc.server import RPCServer
 
 from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable
+from shardsched.api.heartbeats import Heartbeats
 
 # The library's default is to try to send for ever, and its timeout only starts once a send has succeeded.
 SEND_RETRIES = 2
 # The library's pause between tries grows to 30 s, so a service could stay deaf that long after the broker is back.
 _RECONNECT_SECONDS = 2
+_POLL_SECONDS = 0.25
+
+
+def poll_calmly() -> None:
+    """For a process of our own, since it changes the library for all that it serves and calls.
+
+    After each message the library's readers wake 1, 2, 4... ms later, to acknowledge notifications. We read none,
+    and each waking takes the interpreter from the thread that has the call.
+    """
+    from oslo_messaging._drivers import amqpdriver
+
+    amqpdriver.ACK_REQUEUE_EVERY_SECONDS_MIN = _POLL_SECONDS
 
 
 def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:
@@ -49,6 +62,7 @@ class _Server(RPCServer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         # The library's own pool starts a thread for every call until it is full, and each idle thread polls.
         self._executor_cls = ThreadPoolExecutor
+        self._heartbeats = Heartbeats()
 
     def _create_listener(self) -> Any:
         listener = super()._create_listener()
@@ -57,23 +71,12 @@ class _Server(RPCServer):  # type: ignore[misc]
         return listener
 
     def _process_incoming(self, incoming: Any) -> None:
-        # The library starts a call's heartbeat before it looks for the method, and stops it only if it finds one.
-        if not self._serves(incoming[0].message):
-            incoming[0].client_timeout = None
-        super()._process_incoming(incoming)
+        with self._heartbeats.during(incoming[0]):
+            super()._process_incoming(incoming)
 
-    def _serves(self, message: Mapping[str, Any]) -> bool:
-        dispatcher, method = self.dispatcher, message.get("method")
-        try:
-            return any(
-                dispatcher._is_namespace(endpoint.target, message.get("namespace"))
-                and dispatcher._is_compatible(endpoint.target, message.get("version", "1.0"))
-                and hasattr(endpoint, str(method))
-                and dispatcher.access_policy.is_allowed(endpoint, method)
-                for endpoint in dispatcher.endpoints
-            )
-        except (AttributeError, ValueError, IndexError):
-            return False
+    def wait(self, *arguments: Any, **options: Any) -> None:
+        super().wait(*arguments, **options)
+        self._heartbeats.close()
 
 
 class _PreferredServer(_Server):

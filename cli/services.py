@@ -1,6 +1,7 @@
 """What `router`, `worker` and `serve` run."""
 
 import functools
+import gc
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ from contextlib import closing, suppress
 
 from oslo_log import log
 
+from shardsched.api.channel import poll_calmly
 from shardsched.api.errors import InvalidInput, Unreachable
 from shardsched.cli import nova_wiring, process
 from shardsched.cli.configuration import configured_shards
@@ -31,6 +33,8 @@ _NEW_WORKERS_SECONDS = 30
 _PREFETCH = 8
 # How long a reply waits for its caller's queue to come back. It keeps a thread meanwhile, and holds up a stop.
 _GONE_CALLER_SECONDS = 15
+# At Python's 700, one large batch sets off scores of collections, some of which walk every host.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def run_router(load: Load) -> int:
@@ -80,6 +84,8 @@ def _prepare(load: Load) -> Loaded:
             "Without one, each command runs the router and the workers itself"
         )
     log.setup(loaded.oslo, "shardsched")
+    poll_calmly()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH)
     if loaded.settings.nova is None:
         # Nova never asks again, so its replies keep the library's full minute.

@@ -11,17 +11,19 @@ from typing import Final
 
 import sqlalchemy as sa
 
+from shardsched.db import prepared
 from shardsched.db.dialects import plus_one, upsert
 from shardsched.db.documents import encode
 from shardsched.db.schema import changes, shards, workers
 
 SHARD_STREAM: Final = ""
 
-_HEADS = sa.union_all(
-    sa.select(workers.c.name, workers.c.seq).where(workers.c.shard == sa.bindparam("shard")),
-    sa.select(sa.literal_column("''"), shards.c.seq).where(shards.c.name == sa.bindparam("shard")),
+_HEADS = prepared.Prepared(
+    sa.union_all(
+        sa.select(workers.c.name, workers.c.seq).where(workers.c.shard == sa.bindparam("shard")),
+        sa.select(sa.literal_column("''"), shards.c.seq).where(shards.c.name == sa.bindparam("shard")),
+    )
 )
-_APPEND = changes.insert()
 
 
 class Kind(StrEnum):
@@ -32,13 +34,13 @@ class Kind(StrEnum):
 
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
-    return dict(connection.execute(_HEADS, {"shard": shard}).all())
+    return dict(_HEADS.run(connection, shard=shard).all())
 
 
 def append(connection: sa.Connection, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:
     """Add the entry for a head that this transaction has just advanced to `seq`."""
     row = {"shard": shard, "stream": stream, "seq": seq, "kind": kind.value, "node_ids": encode(list(node_ids))}
-    connection.execute(_APPEND, row)
+    prepared.insert(connection, changes, [row])
 
 
 def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Iterable[int]]) -> None:

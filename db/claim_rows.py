@@ -1,6 +1,7 @@
 """Writing claims, and finding what was answered before."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Final
 
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ from shardsched.api.decision import Failed, Placed, Placement, Underway
 from shardsched.api.errors import ErrorCode, quoted
 from shardsched.api.fleet import Plan
 from shardsched.api.request import Request
-from shardsched.db import changing, kinds, quotas
+from shardsched.db import changing, kinds, prepared, quotas
 from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now, read_clock
@@ -22,7 +23,6 @@ LATE_COPY_SECONDS: Final = 600
 # How long after its request's deadline a hold may still be confirmed: a claim sent just in time can be slow to land.
 HOLD_GRACE_SECONDS: Final = 30
 
-_INSERT = claims.insert()
 _HELD = (
     sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates, claims.c.start)
     .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("lapsed"))
@@ -34,8 +34,11 @@ _HELD = (
 _SETTLED = sa.select(claims.c.fingerprint).where(
     claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != State.HELD.value
 )
-_RELEASED = sa.select(releases.c.request_id, releases.c.instance).where(
-    releases.c.request_id.in_(sa.bindparam("ids", expanding=True)), releases.c.released_at > Now() - LATE_COPY_SECONDS
+_RELEASED = prepared.Prepared(
+    sa.select(releases.c.request_id, releases.c.instance).where(
+        releases.c.request_id.in_(sa.bindparam("ids", expanding=True)),
+        releases.c.released_at > Now() - LATE_COPY_SECONDS,
+    )
 )
 
 
@@ -98,7 +101,7 @@ def insert(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
         now = read_clock(connection)
         rows = [_with_expiry(row, now) for row in rows]
     try:
-        connection.execute(_INSERT, sorted(rows, key=lambda row: row["instance"]))
+        prepared.insert(connection, claims, sorted(rows, key=itemgetter("instance")))
     except IntegrityError:
         raise AlreadyAnswered from None
     # After the insert, which waited for any release of these instances, so that none is missed.
@@ -136,7 +139,7 @@ def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Place
 
 
 def _released(connection: sa.Connection, request_ids: list[str]) -> set[tuple[str, str]]:
-    return {(request_id, instance) for request_id, instance in connection.execute(_RELEASED, {"ids": request_ids})}
+    return {(request_id, instance) for request_id, instance in _RELEASED.run(connection, ids=request_ids)}
 
 
 def _earlier_answer(

@@ -16,9 +16,10 @@ from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
 from shardsched.db.node_locks import LockedNode
+from shardsched.db.prepared import Prepared
 from shardsched.db.schema import workers
 
-_ADVANCE = (
+_ADVANCE = Prepared(
     workers.update()
     .where(
         workers.c.shard == sa.bindparam("in_shard"),
@@ -165,5 +166,5 @@ def _advance(connection: sa.Connection, authority: Authority) -> None:
     """Done last, so that the deadline is checked at the commit, and a revocation seldom has to wait."""
     lease = authority.lease
     values = {"in_shard": lease.shard, "stream": lease.name, "held_by": lease.owner, "sent_under": authority.epoch}
-    if not connection.execute(_ADVANCE, values | {"head": authority.head, "deadline": authority.deadline}).rowcount:
+    if not _ADVANCE.run(connection, **values, head=authority.head, deadline=authority.deadline).rowcount:
         raise AuthorityLapsed

@@ -9,12 +9,13 @@ from shardsched.api.fleet import Usage
 from shardsched.api.inventory import Resource
 from shardsched.db.connection import chunks
 from shardsched.db.documents import decode_resources, decode_usage, encode
+from shardsched.db.prepared import Prepared
 from shardsched.db.schema import nodes
 
 # The server tries a CASE's branches one by one, so its cost grows with the square of this.
 _ROWS_PER_UPDATE = 250
 
-_LOCK = (
+_LOCK = Prepared(
     sa.select(nodes.c.id, nodes.c.shard, nodes.c.enabled, nodes.c.version, nodes.c.resources, nodes.c.usage)
     .where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
     .order_by(nodes.c.id)
@@ -35,9 +36,9 @@ class LockedNode(NamedTuple):
 def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, LockedNode]:
     """Lock and read those of the nodes that exist."""
     return {
-        node_id: LockedNode(shard, enabled, version, decode_resources(resources), decode_usage(usage))
+        node_id: LockedNode(shard, bool(enabled), version, decode_resources(resources), decode_usage(usage))
         for ids in chunks(sorted(set(node_ids)))
-        for node_id, shard, enabled, version, resources, usage in connection.execute(_LOCK, {"ids": ids}).all()
+        for node_id, shard, enabled, version, resources, usage in _LOCK.run(connection, ids=list(ids)).all()
     }
 
 

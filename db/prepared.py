@@ -1,0 +1,76 @@
+"""The statements that every claim runs, compiled once.
+
+SQLAlchemy's own cache still costs more for each run, and far more for each list or row, than the server does. These
+go past its types too, so their parameters and results are plain text and numbers.
+"""
+
+import copy
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+_LIST = re.compile(r"__\[POSTCOMPILE_\w+\]")
+
+
+class _Text(NamedTuple):
+    """The SQL around each list, the names of its parameters in order, and the values that are part of it."""
+
+    pieces: list[str]
+    marker: str
+    names: Sequence[str]
+    constants: Mapping[str, Any]
+
+
+class Prepared:
+    def __init__(self, statement: sa.ClauseElement) -> None:
+        self._statement = statement
+        self._texts: dict[str, _Text] = {}
+
+    def run(self, connection: sa.Connection, **values: Any) -> sa.CursorResult[Any]:
+        """An expanding parameter takes a list."""
+        text = self._text(connection.dialect)
+        sql, *rest = text.pieces
+        flat: list[Any] = []
+        for name in text.names:
+            value = values[name] if name in values else text.constants[name]
+            if isinstance(value, list):
+                sql += (",".join([text.marker] * len(value)) or "NULL") + rest.pop(0)
+                flat += value
+            else:
+                flat.append(value)
+        return connection.exec_driver_sql(sql, tuple(flat))
+
+    def run_each(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+        text = self._text(connection.dialect)
+        connection.exec_driver_sql(text.pieces[0], list(map(itemgetter(*text.names), rows)))
+
+    def _text(self, dialect: sa.Dialect) -> _Text:
+        if (text := self._texts.get(dialect.driver)) is None:
+            by_position: Any = copy.copy(dialect)
+            if dialect.paramstyle != "qmark":
+                by_position.paramstyle, by_position.positional = "format", True
+            compiled: Any = self._statement.compile(dialect=by_position)
+            constants = {name: bound.value for bound, name in compiled.bind_names.items() if not bound.required}
+            marker = "?" if dialect.paramstyle == "qmark" else "%s"
+            text = _Text(_LIST.split(compiled.string), marker, compiled.positiontup, constants)
+            self._texts[dialect.driver] = text
+        return text
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """The rows have the same keys, and at least two that are not None. A column that none fills is left out."""
+    if connection.dialect.driver == "psycopg2":
+        # Left to itself, this driver would send each row apart.
+        connection.execute(table.insert(), rows)
+        return
+    filled = tuple(name for name in rows[0] if any(row[name] is not None for row in rows))
+    _insert_into(table, filled).run_each(connection, rows)
+
+
+@functools.lru_cache(maxsize=256)
+def _insert_into(table: sa.Table, columns: tuple[str, ...]) -> Prepared:
+    return Prepared(table.insert().inline().values({name: sa.bindparam(name) for name in columns}))
