@@ -11,10 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "nova"))
+
+import stack  # noqa: F401  # isort: skip
+
 import psutil
 from rig import describe_machine
-
-sys.path[:0] = [str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", "tests/nova")]
 
 from harness.servers import MariaDB, RabbitMQ
 from stack.fleet import like_hosts

@@ -10,13 +10,17 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from rig import describe_machine
-
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "nova"))
+
+import stack  # noqa: F401  # isort: skip
+
+import psutil
+from rig import describe_machine
 
 from harness.servers import MariaDB, RabbitMQ
 from stack.fleet import like_hosts
@@ -31,12 +35,23 @@ PROCESSES = 2
 # Enough to keep each busy. With more, stock's calls at 10,000 hosts wait until they time out.
 STOCK_CALLERS, OUR_CALLERS = 4, 64
 FEWEST_TIMED_ALONE, MOST_TIMED_ALONE = 5, 200
+# By a word in their command lines.
+PROGRAMS = {
+    "gunicorn": "Placement",
+    "mariadbd": "MariaDB",
+    "beam.smp": "RabbitMQ",
+    "nova-scheduler": "nova-scheduler",
+    "shardsched: router": "router",
+    "shardsched: worker": "worker",
+    "shardsched: nova sync": "sync",
+}
 
 
 class Figures(NamedTuple):
     median_ms: float
     per_second: float
     requests: int
+    cpu_ms: dict
 
 
 class Caller:
@@ -61,14 +76,22 @@ def median_ms(caller, seconds):
     return 1000 * statistics.median(timings)
 
 
-def per_second(caller, callers, seconds, most):
-    """Callers stop asking after `seconds` or `most` requests. Each one's rate counts up to its last answer."""
-    specs = [request_spec() for _ in range(most)]
+def cpu_seconds():
+    spent = Counter(callers=time.process_time())
+    for child in psutil.Process().children(recursive=True):
+        command = " ".join(child.cmdline())
+        if program := next((name for word, name in PROGRAMS.items() if word in command), None):
+            spent[program] += sum(child.cpu_times()[:2])
+    return spent
+
+
+def per_second(caller, callers, seconds, specs):
+    """Callers stop asking after `seconds`, or at the last spec. Each one's rate counts up to its last answer."""
     turns, started = itertools.count(), time.monotonic()
 
     def keep_booting(_):
         answered = 0
-        while time.monotonic() < started + seconds and (turn := next(turns)) < most:
+        while time.monotonic() < started + seconds and (turn := next(turns)) < len(specs):
             caller.boot(specs[turn])
             answered += 1
         return answered / (time.monotonic() - started)
@@ -97,9 +120,12 @@ def measure(fleet, client, hosts, callers, seconds):
         list(pool.map(lambda _: caller.boot(), range(PROCESSES)))
     latency = median_ms(caller, seconds / 2)
     # The emptiest hosts have room for 32 and the fullest for 16, so nothing is refused.
-    rate = per_second(caller, callers, seconds, most=min(4000, 10 * len(hosts)))
+    specs = [request_spec() for _ in range(min(60 * callers, 10 * len(hosts)))]
+    earlier, spent = len(caller.booked), cpu_seconds()
+    rate = per_second(caller, callers, seconds, specs)
+    cpu_ms = {name: 1000 * more / (len(caller.booked) - earlier) for name, more in (cpu_seconds() - spent).items()}
     settle_up(fleet, caller.booked)
-    return Figures(latency, rate, len(caller.booked))
+    return Figures(latency, rate, len(caller.booked), cpu_ms)
 
 
 def compare(fleet, count, seconds):
@@ -124,7 +150,10 @@ def report(count, stock, ours):
     for (name, theirs, own, ratio), target in zip(rows, TARGETS.get(count, (None, None)), strict=True):
         verdict = "-" if target is None else f"{target}x: {'met' if ratio >= target else 'MISSED'}"
         print(f"{name:<20}{theirs:>10.2f}{own:>12.2f}{ratio:>8.1f}x  {verdict}")
-    print(f"{'claims verified':<20}{stock.requests:>10}{ours.requests:>12}", flush=True)
+    print(f"{'claims verified':<20}{stock.requests:>10}{ours.requests:>12}")
+    for name, figures in (("stock", stock), ("shardsched", ours)):
+        shares = ", ".join(f"{program} {ms:.1f}" for program, ms in Counter(figures.cpu_ms).most_common())
+        print(f"CPU ms a request under load, {name}: {shares}", flush=True)
 
 
 def main():

@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from shardsched.cli import messages
@@ -15,6 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the locale cannot encode is spelt out, not a crash.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if not sys.warnoptions:
+        # Beside Nova, oslo imports eventlet only to see whether it is there, and that prints a page of deprecations.
+        warnings.filterwarnings("ignore", module=r"(dns|oslo_utils)\.")
     try:
         status = _run(argv)
         sys.stdout.flush()

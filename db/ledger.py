@@ -62,6 +62,12 @@ _THROUGH_NOVA = {
 }
 
 
+def refusal_in_nova_mode(action: str) -> InvalidInput:
+    """`action` is a key of `_THROUGH_NOVA`."""
+    name, instead = _THROUGH_NOVA[action]
+    return InvalidInput(f"{name} is refused in Nova mode, where the fleet is Nova's; use `openstack {instead}`")
+
+
 class Ledger:
     """Every method raises Unreachable when the database is away. Names and inventories must have been validated.
 
@@ -80,10 +86,9 @@ class Ledger:
         self.mirror = MirrorState(database)
 
     def require_own(self, action: str) -> None:
-        """Raises InvalidInput in a mirror. `action` is a key of `_THROUGH_NOVA`."""
+        """Raises InvalidInput in a mirror."""
         if self.mirrored:
-            name, instead = _THROUGH_NOVA[action]
-            raise InvalidInput(f"{name} is refused in Nova mode, where the fleet is Nova's; use `openstack {instead}`")
+            raise refusal_in_nova_mode(action)
 
     def on_behalf_of(self, call: str | None) -> "Ledger":
         """A ledger whose changes raise Abandoned if that copy of a call has been cancelled."""

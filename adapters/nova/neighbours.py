@@ -73,5 +73,5 @@ def _probe(transport: Any, topic: str, exchange: str) -> str | None:
     client = oslo_messaging.get_rpc_client(transport, target, timeout=_ANSWER_SECONDS, transport_options=options)
     try:
         return str(client.call({}, "ping", arg=_PROBE)["service"])
-    except oslo_messaging.MessagingException:
+    except (oslo_messaging.MessagingException, oslo_messaging.MessageUndeliverable):
         return None

@@ -20,6 +20,7 @@ from shardsched.cli.progress import Progress
 from shardsched.cli.views.decisions import DecisionTable
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import Loaded
+from shardsched.db.ledger import refusal_in_nova_mode
 
 # A call must be decided within one deadline, and fit in one message.
 _INSTANCES_PER_CALL = 5_000
@@ -29,15 +30,15 @@ _Method = Callable[[Client, Sequence[Request]], Sequence[Decision]]
 
 
 def schedule(args: Namespace) -> int:
-    return _decide(args, Client.schedule_many, "Scheduling", "placed", None)
+    return _decide(args, "schedule", Client.schedule_many, "Scheduling", "placed", None)
 
 
 def adopt(args: Namespace) -> int:
-    return _decide(args, Client.adopt, "Adopting", "adopted", _require_host)
+    return _decide(args, "adopt", Client.adopt, "Adopting", "adopted", _require_host)
 
 
 def release(args: Namespace) -> int:
-    loaded = configured(args)
+    loaded = _outside_nova_mode(args, "release")
     ids = parse_names(args.ids, "ID", len(args.ids))
     with Progress("Releasing"), open_scheduler(loaded) as client:
         result = _release(client, ids)
@@ -81,8 +82,18 @@ def _require_host(request: Request) -> None:
         raise InvalidInput("an instance that is already running takes no lease", ("lease",))
 
 
-def _decide(args: Namespace, method: _Method, doing: str, done: str, check: Callable[[Request], None] | None) -> int:
+def _outside_nova_mode(args: Namespace, action: str) -> Loaded:
+    """A router would refuse too, but nova-scheduler may be the one that answers on the topic."""
     loaded = configured(args)
+    if loaded.settings.nova:
+        raise refusal_in_nova_mode(action)
+    return loaded
+
+
+def _decide(
+    args: Namespace, action: str, method: _Method, doing: str, done: str, check: Callable[[Request], None] | None
+) -> int:
+    loaded = _outside_nova_mode(args, action)
     with Progress.reading(args.file):
         requests = read_requests(args.file, check)
     screen = Screen()

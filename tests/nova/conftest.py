@@ -11,9 +11,9 @@ from stack.seeded import SeededFleet
 SCHEDULERS = {"stock": stock_scheduler, "shardsched": Shardsched}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cloud(rabbitmq, mariadb, tmp_path_factory):
-    """A running cloud with no scheduler. It is slow to start and so is shared: leave it as you found it."""
+    """A running cloud with no scheduler. It is slow to start, and its services are busy even when idle."""
     with Cloud(tmp_path_factory.mktemp("cloud"), rabbitmq, mariadb) as running:
         yield running
 

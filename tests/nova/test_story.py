@@ -67,10 +67,7 @@ class Story:
 
 @pytest.fixture
 def story(cloud):
-    yield Story(cloud)
-    cloud.compute.delete(*cloud.compute.servers())
-    for aggregate in cloud.compute.get("/os-aggregates")["aggregates"]:
-        cloud.compute.delete_aggregate(aggregate["id"])
+    return Story(cloud)
 
 
 def make_shards(nova):
@@ -103,8 +100,8 @@ def check_before_the_switch(story, ours, old_timer, stray):
 def a_trial_stays_off_the_queue(cloud):
     # With another exchange it would still share the queue.
     done = trial_router(cloud, cloud.folder, control_exchange="trial")
-    assert done.returncode == 2
-    assert "a nova-scheduler" in done.stderr
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert done.stderr.startswith("error: a nova-scheduler")
 
 
 def side_jobs(cloud):

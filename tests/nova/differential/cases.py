@@ -55,7 +55,7 @@ _EXTRA_SPECS = [
     ),
     (0.04, [{"accel:device_profile": "fpga"}]),
     (0.05, [{"hw:virtio_packed_ring": "true"}] * 3 + [{"hw:virtio_packed_ring": "no"}]),
-    (0.04, [{"hw:ephemeral_encryption": "True"} | more for more in ({}, {"hw:ephemeral_encryption_format": "luks"})]),
+    (0.06, [{"hw:ephemeral_encryption": "True"} | more for more in ({}, {"hw:ephemeral_encryption_format": "luks"})]),
     (0.05, [{"hw:sound_model": "virtio"}] * 3 + [{"hw:sound_model": "ac97"}]),
     (
         0.05,
@@ -126,7 +126,7 @@ def settings(dice, hosts):
     filters = [*_ALWAYS, *(name for name, chance in _FILTERS.items() if dice.random() < chance)]
     multipliers = {
         f"{stem}_weight_multiplier": dice.choice(
-            [0.0, 0.5, 2.0, 4.0, *([] if "aff" in stem or stem == "pci" else [-2.0])]
+            [0.0, 4.0, 8.0, 8.0] if "aff" in stem else [0.0, 0.5, 2.0, 4.0, *([] if stem == "pci" else [-2.0])]
         )
         for stem in MULTIPLIERS
         if dice.random() < 0.6
@@ -191,9 +191,11 @@ def _draw(dice, table):
 
 
 def _add_hints(dice, spec, residents):
-    for hint, count in (("same_host", 10), ("different_host", 6)):
+    for hint, count in (("same_host", 10), ("different_host", 16)):
         if dice.random() < 0.06:
-            spec.scheduler_hints[hint] = [instance for instance, _ in dice.sample(residents, dice.choice([1, count]))]
+            spec.scheduler_hints[hint] = [
+                instance for instance, _ in dice.sample(residents, dice.choice([1, count, count]))
+            ]
     if dice.random() < 0.06:
         spec.scheduler_hints |= {"build_near_host_ip": ["127.0.1.9"]} | dice.choice([{}, {"cidr": ["/28"]}])
     if dice.random() < 0.08:
@@ -217,7 +219,7 @@ def _add_destination(dice, spec, hosts):
     def cell(name):
         return objects.CellMapping(uuid=uuid_of(name))
 
-    match dice.choice(["move", "cross-cell", "cross-cell", "forced", "requested", "rebuild", *["boot"] * 12]):
+    match dice.choice(["move", "cross-cell", "cross-cell", "forced", "requested", "rebuild", *["boot"] * 16]):
         case "move" | "cross-cell" as kind:
             spec.ignore_hosts = [each.name.lower() for each in dice.sample(hosts, 3)]
             spec.requested_destination = objects.Destination(

@@ -184,7 +184,7 @@ def test_an_evacuated_instance_leaves_its_room_behind_but_not_its_group(mirror, 
     mirror.run(vm, "b")
     mirror.run_pass()
     assert (mirror.used(), mirror.members(group)) == ({"a": 1, "b": 1}, {"b": 1})
-    assert [row.host for row in mirror.ledger.allocations(limit=1).items] == ["a", "b"]
+    assert sorted(row.host for row in mirror.ledger.allocations(limit=1).items) == ["a", "b"]
 
 
 def test_a_hold_ends_when_the_conductor_moves_on_to_an_alternate(mirror, vm):

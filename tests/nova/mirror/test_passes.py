@@ -64,7 +64,7 @@ def test_it_mirrors_hosts_of_every_cell_with_their_nodes_and_use(mirror_of):
     overview = mirror.cloud.overview()
     assert (overview.off_root_classes, overview.aggregates) == ({"VGPU"}, ((uuid_of("metal"), {"shard": "metal"}),))
     assert overview.oldest_compute_version > 60
-    assert [node.name for node in mirror.cloud.nodes_named("IRONIC", None)] == ["n1", "n2"]
+    assert sorted(node.name for node in mirror.cloud.nodes_named("IRONIC", None)) == ["n1", "n2"]
 
 
 def test_a_release_is_noticed_though_it_raises_no_generation(mirror_of):
@@ -266,7 +266,7 @@ def test_it_stops_at_a_schema_that_it_does_not_know(quick_mirror_of, database):
 
 
 def test_what_would_go_behind_novas_back_is_refused_by_name(quick_mirror_of, tmp_path, capsys):
-    mirror = quick_mirror_of(two_cells(), settings={"DEFAULT": {"transport_url": ""}})
+    mirror = quick_mirror_of(two_cells())
     before = contents(mirror)
     options = [part for file in mirror.files for part in ("--config-file", file)]
     (asked := tmp_path / "request.json").write_text('{"instances": ["x"], "resources": {"VCPU": 1}, "host": "a"}')

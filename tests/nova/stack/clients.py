@@ -22,7 +22,7 @@ def eventually(read, accept=bool, timeout=60):
     deadline = time.monotonic() + timeout
     while not accept(result := read()):
         assert time.monotonic() < deadline, f"after {timeout} s, still {result!r}"
-        time.sleep(0.1)
+        time.sleep(0.2)
     return result
 
 
@@ -93,13 +93,10 @@ class Server:
 class Compute(_Api):
     """Each operation on a server waits until Nova is done with it, and returns the server as it then is."""
 
-    def __init__(self, url, image, project=PROJECT):
-        identity = {"X-Auth-Token": TOKEN, "X-User-Id": USER, "X-Project-Id": project, "X-Roles": "admin,member,reader"}
+    def __init__(self, url, image):
+        identity = {"X-Auth-Token": TOKEN, "X-User-Id": USER, "X-Project-Id": PROJECT, "X-Roles": "admin,member,reader"}
         super().__init__(url, identity | {"OpenStack-API-Version": "compute 2.94"})
         self.image = image
-
-    def as_project(self, project):
-        return Compute(self.url, self.image, project)
 
     def new_flavor(self, name=None, *, vcpus=1, ram=512, disk=1, extra_specs=None):
         flavor = {"name": name or uuid.uuid4().hex, "vcpus": vcpus, "ram": ram, "disk": disk}
@@ -126,14 +123,6 @@ class Compute(_Api):
 
     def add_to_aggregate(self, aggregate, host):
         self.call("POST", f"/os-aggregates/{aggregate}/action", {"add_host": {"host": host}})
-
-    def remove_from_aggregate(self, aggregate, host):
-        self.call("POST", f"/os-aggregates/{aggregate}/action", {"remove_host": {"host": host}})
-
-    def delete_aggregate(self, aggregate):
-        for host in self.get(f"/os-aggregates/{aggregate}")["aggregate"]["hosts"]:
-            self.remove_from_aggregate(aggregate, host)
-        self.call("DELETE", f"/os-aggregates/{aggregate}")
 
     def services(self, binary="nova-compute"):
         """{host: service}"""

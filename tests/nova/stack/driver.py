@@ -18,6 +18,10 @@ class Driver(fake.FakeDriver):
         )
         super().__init__(virtapi)
 
+    def instance_exists(self, instance):
+        # The fake never forgets a guest that has moved away, and would refuse to take it back in an evacuation.
+        return False
+
     def get_available_nodes(self, refresh=False):
         return list(self._described.nodes)
 

@@ -64,7 +64,7 @@ class SeededFleet(Deployment):
 
 
 def _replace(connection, table, rows):
-    connection.exec_driver_sql(f"TRUNCATE {table}")
+    connection.exec_driver_sql(f"DELETE FROM {table}")
     by_columns = collections.defaultdict(list)
     for row in rows:
         by_columns[tuple(row)].append(tuple(row.values()))
@@ -72,7 +72,8 @@ def _replace(connection, table, rows):
         names, slots = ", ".join(f"`{name}`" for name in columns), ", ".join(["%s"] * len(columns))
         connection.exec_driver_sql(f"INSERT INTO {table} ({names}) VALUES ({slots})", values)
     # With the statistics of an empty table, MariaDB picks plans that would be unfair to Placement.
-    connection.exec_driver_sql(f"ANALYZE TABLE {table}")
+    if len(rows) > 100:
+        connection.exec_driver_sql(f"ANALYZE TABLE {table}")
 
 
 class _Rows:
