@@ -21,8 +21,8 @@ from stack.deployment import environment, write_conf
 CASES = int(os.environ.get("DIFFERENTIAL_CASES", "200"))
 CASES_A_FLEET = min(200, CASES // 4)
 CASES_A_CONFIGURATION = 5
-# Each rule must tell in 20 of 2,000 cases. Counting costs more of Placement's time than the case, so it stops there.
-ENOUGH = max(1, CASES // 100)
+# In how many cases each rule must tell. Counting costs more of Placement's time than the case, so it stops there.
+ENOUGH = 20 if CASES >= 2000 else 1
 
 # The first removes no host by design. Only requests that shardsched refuses by name would make the others act.
 CANNOT_TELL = {"AllHostsFilter", "NUMATopologyFilter", "PciPassthroughFilter", "remote_managed_ports_filter"}

@@ -131,6 +131,8 @@ def settings(dice, hosts):
         for stem in MULTIPLIERS
         if dice.random() < 0.6
     }
+    if "cross_cell_move_weight_multiplier" in multipliers:
+        multipliers["cross_cell_move_weight_multiplier"] *= 4  # Few requests may leave their cell.
     # Stock's weigher makes two queries a host, so it is on seldom, and then strongly.
     multipliers["image_props_weight_multiplier"] = dice.choice([8.0, -8.0, *[0.0] * 10])
     rules = {

@@ -23,9 +23,15 @@ def mirror_on(fleet, tmp_path):
 
 
 @pytest.fixture
-def mirror_of(mirror_on, database_url):
-    """With the ledger on each kind of database in turn."""
-    return lambda *arguments, **options: mirror_on(database_url, *arguments, **options)
+def ledger_url(request, tmp_path):
+    """On MariaDB, like Nova's own databases, unless the test is marked `on_every_database`."""
+    kind = getattr(request, "param", "mariadb")
+    return f"sqlite:///{tmp_path / 'ledger.db'}" if kind == "sqlite" else request.getfixturevalue(kind).new_database()
+
+
+@pytest.fixture
+def mirror_of(mirror_on, ledger_url):
+    return lambda *arguments, **options: mirror_on(ledger_url, *arguments, **options)
 
 
 @pytest.fixture

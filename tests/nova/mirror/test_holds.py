@@ -10,7 +10,7 @@ import pytest
 from shardsched.api import Refused
 from stack.clients import ApiError
 from stack.fleet import Aggregate, Host, uuid_of
-from stack.mirrored import new_uuid, small
+from stack.mirrored import new_uuid, on_every_database, small
 
 ONE, TWO = {"VCPU": 1}, {"VCPU": 2}
 
@@ -34,6 +34,7 @@ def running_on_a(mirror, vm, policy="anti-affinity"):
     return group
 
 
+@on_every_database
 def test_a_boot_counts_once_at_every_step(mirror, vm):
     group = mirror.group("anti-affinity", vm)
     request = mirror.request(vm, host="a", group=group)
@@ -87,6 +88,7 @@ def test_a_hold_that_is_dropped_and_taken_again_during_a_pass_survives_it(mirror
     assert mirror.used() == {"a": 1}
 
 
+@on_every_database
 def test_placement_settles_the_holds_of_a_router_that_died(mirror):
     claimed, unclaimed = mirror.request(new_uuid(), host="a"), mirror.request(new_uuid(), host="b")
     mirror.hold(claimed)
@@ -203,6 +205,7 @@ def test_a_confirmation_counts_what_was_really_taken(mirror, vm):
     assert mirror.hosts()["a"].used == {"VCPU": 1, "MEMORY_MB": 512}
 
 
+@on_every_database
 def test_boots_and_deletions_that_race_with_passes_break_no_group(mirror_of):
     mirror = mirror_of([Host(f"h{number}", resources=small()) for number in range(12)])
     instances = [new_uuid() for _ in range(12)]

@@ -16,7 +16,7 @@ from shardsched.cli.main import main
 from shardsched.conf.rules import resolve
 from shardsched.db import schema
 from stack.fleet import Aggregate, Host, Instance, uuid_of
-from stack.mirrored import new_uuid, small
+from stack.mirrored import new_uuid, on_every_database, small
 
 PASSWORD = "pw-that-must-stay-secret"
 
@@ -43,6 +43,7 @@ def cell2_at(mirror, url):
         mirror.sql("api", point, url=mirror.fleet.databases["cell2"])
 
 
+@on_every_database
 def test_it_mirrors_hosts_of_every_cell_with_their_nodes_and_use(mirror_of):
     ironic = Host("ironic", nodes=("n1", "n2"), resources={"CUSTOM_GOLD": 1}, traits=("CUSTOM_RAID",))
     ironic.instances = [Instance(new_uuid(), {"CUSTOM_GOLD": 1})]
@@ -101,6 +102,7 @@ def test_a_boot_changes_gauges_and_not_the_nodes_version(mirror_of):
     assert mirror.nodes() == before
 
 
+@on_every_database
 def test_it_follows_inventories_traits_aggregates_and_nodes(mirror_of):
     mirror = mirror_of([*two_cells(), Host("c", resources=small())])
     placement, provider = mirror.fleet.placement, f"/resource_providers/{uuid_of('b')}"

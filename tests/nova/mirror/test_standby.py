@@ -12,7 +12,7 @@ from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.api import Refused
 from shardsched.db.mirror_state import Deposed, StaleMirror
 from stack.fleet import Host, Instance, uuid_of
-from stack.mirrored import new_uuid, small
+from stack.mirrored import new_uuid, on_every_database, small
 
 VM = uuid_of("vm")
 
@@ -34,6 +34,7 @@ def start_sync(mirror, log):
     return process
 
 
+@on_every_database
 def test_a_sync_that_wakes_deposed_writes_nothing(mirror_of):
     mirror = mirror_of(full_host())
     standby = mirror.new_sync()

@@ -4,6 +4,7 @@ import contextlib
 import time
 import uuid
 
+import pytest
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.mirror.lookups import LedgerCloud
@@ -18,6 +19,8 @@ from shardsched.shards.audit import audit
 from shardsched.shards.local import LocalWorkers
 from stack.deployment import write_conf
 from stack.fleet import PROJECT, USER, uuid_of
+
+on_every_database = pytest.mark.parametrize("ledger_url", ["sqlite", "mariadb", "postgresql"], indirect=True)
 
 
 def small(vcpu=4):
