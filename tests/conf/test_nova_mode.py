@@ -154,3 +154,8 @@ def test_the_ledger_cannot_be_one_of_novas_databases(check):
 
 def test_a_forgotten_nova_conf_is_an_error(problems):
     assert ["pass nova.conf too" in problem.message for problem in problems(OURS)] == [True, True]
+
+
+def test_a_quota_is_refused(check):
+    _, problems = check(ours=OURS + "[quota:shop]\nlimits = VCPU:1\n")
+    assert ["is refused in Nova mode" in str(problem) for problem in problems if problem.is_error] == [True]
