@@ -5,7 +5,7 @@ from shardsched.api.decision import Decision, Explanation, Failed, Placed, Place
 from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
 from shardsched.api.history import Account
 from shardsched.api.images import KnownImage, Layer
-from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
+from shardsched.api.inventory import Aggregate, DaemonSet, Host, Inventory, Resource
 from shardsched.api.plugins import Option
 from shardsched.api.request import (
     Affinity,
@@ -27,6 +27,7 @@ __all__ = [
     "Aggregate",
     "Client",
     "Conflict",
+    "DaemonSet",
     "Decision",
     "DisruptionBudget",
     "ErrorCode",

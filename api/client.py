@@ -119,8 +119,10 @@ class Client:
     def report(self, inventory: Inventory | Mapping[str, Any]) -> Reported:
         return self._ask("report", Reported, inventory=msgspec.to_builtins(inventory))
 
-    def remove(self, hosts: Sequence[str] = (), aggregates: Sequence[str] = ()) -> Removed:
-        return self._ask("remove", Removed, hosts=hosts, aggregates=aggregates)
+    def remove(
+        self, hosts: Sequence[str] = (), aggregates: Sequence[str] = (), daemon_sets: Sequence[str] = ()
+    ) -> Removed:
+        return self._ask("remove", Removed, hosts=hosts, aggregates=aggregates, daemon_sets=daemon_sets)
 
     def hosts(self) -> Iterator[HostRow]:
         """Every host in name order, fetched a page at a time."""

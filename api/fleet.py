@@ -9,7 +9,7 @@ from shardsched.api.assignment import NOTHING, Assignment, Taken, public_fields
 from shardsched.api.decision import Placement
 from shardsched.api.history import Grounds
 from shardsched.api.images import Held, KnownImage, Start
-from shardsched.api.inventory import Aggregate, Resource
+from shardsched.api.inventory import Aggregate, DaemonSet, Resource
 from shardsched.api.request import Group, Request
 from shardsched.api.topology import PoolSizes, Topology
 
@@ -95,7 +95,8 @@ class Delta(msgspec.Struct, frozen=True):
     """How a shard has changed. Each of `nodes` has its use in `usage`.
 
     `aggregates` are those that define the shard, without their hosts, or None if they are as they were.
-    So it is with `images`, which are all the known ones. `held` has the images of each node where they may differ.
+    So it is with `daemon_sets`, and with `images`, which are all the known ones. `held` has the images of each node
+    where they may differ.
     """
 
     nodes: tuple[Node, ...] = ()
@@ -104,6 +105,7 @@ class Delta(msgspec.Struct, frozen=True):
     aggregates: tuple[Aggregate, ...] | None = None
     images: tuple[KnownImage, ...] | None = None
     held: Mapping[int, Held] = {}
+    daemon_sets: tuple[DaemonSet, ...] | None = None
 
 
 class Members(msgspec.Struct):
@@ -150,6 +152,17 @@ class Members(msgspec.Struct):
         if self.rule in (None, group.rule):
             return None
         return f"the group {group.name!r} has members under {self.rule}, but the request says {group.rule}"
+
+
+class Resident(NamedTuple):
+    """A placed instance. It was `judged` unless it was adopted or forced, and its node may be `unchanged` since."""
+
+    instance: str
+    request: Request
+    node: Node
+    shard: str
+    judged: bool = True
+    unchanged: bool = True
 
 
 class Pick(msgspec.Struct, frozen=True):

@@ -3,7 +3,8 @@
 from typing import Any, Final
 
 from shardsched.api.images import KnownImage
-from shardsched.api.request import Record
+from shardsched.api.request import Record, Traits
+from shardsched.api.selectors import Written
 
 DEFAULT_SHARD: Final = "default"
 SHARD_KEY: Final = "shard"
@@ -61,10 +62,26 @@ class Aggregate(Record, frozen=True):
     metadata: dict[str, str] = {}
 
 
+class DaemonSet(Record, frozen=True):
+    """One instance on every host that matches. The fields after `name` mean what they do in a request."""
+
+    name: str
+    resources: dict[str, int]
+    host_selector: Written | tuple[Written, ...] | None = None
+    traits: Traits = Traits()
+    zone: str | None = None
+    tolerations: tuple[str, ...] = ()
+    project: str | None = None
+    labels: dict[str, str] = {}
+    runtime_class: str | None = None
+    priority: int = 0
+
+
 class Inventory(Record, frozen=True):
     hosts: tuple[Host, ...] = ()
     aggregates: tuple[Aggregate, ...] = ()
     images: tuple[KnownImage, ...] = ()
+    daemon_sets: tuple[DaemonSet, ...] = ()
 
 
 class Membership(Record, frozen=True):

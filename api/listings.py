@@ -48,16 +48,18 @@ class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
 
 
 class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
-    """`hosts`, `aggregates` and `images` count what was listed, and `changed` those that were new or different."""
+    """`changed` counts what was new or different, and the other numbers what was listed."""
 
     hosts: int
     aggregates: int
     changed: int
     warnings: tuple[str, ...]
     images: int = 0
+    daemon_sets: int = 0
 
 
 class Removed(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
     hosts: tuple[str, ...]
     aggregates: tuple[str, ...]
     unknown: tuple[str, ...]
+    daemon_sets: tuple[str, ...] = ()

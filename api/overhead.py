@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from shardsched.api.errors import InvalidInput, quoted, suggestion
+from shardsched.api.inventory import Inventory
 from shardsched.api.request import Request
 
 RuntimeClasses = Mapping[str, Mapping[str, int]]
@@ -25,3 +26,12 @@ def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
     overhead = overhead_of(request.runtime_class, classes)
     added = {name: request.resources.get(name, 0) + amount for name, amount in overhead.items()}
     return replace(request, resources=request.resources | added, own_resources=request.resources)
+
+
+def check_runtime_classes(inventory: Inventory, classes: RuntimeClasses) -> None:
+    for index, daemons in enumerate(inventory.daemon_sets):
+        try:
+            if daemons.runtime_class is not None:
+                overhead_of(daemons.runtime_class, classes)
+        except InvalidInput as fault:
+            raise fault.within("daemon_sets", index) from None

@@ -11,9 +11,10 @@ import msgspec
 from shardsched.api import limits
 from shardsched.api.conform import conform, plain_json
 from shardsched.api.constraint_checks import check_constraints, check_taints
+from shardsched.api.daemon_sets import request_for
 from shardsched.api.errors import InvalidInput, Path, quoted
 from shardsched.api.image_validation import with_full_names
-from shardsched.api.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host, Inventory, Resource
+from shardsched.api.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory, Resource
 from shardsched.api.names import check_count as check_count  # noqa: PLC0414
 from shardsched.api.names import check_name as check_name  # noqa: PLC0414
 from shardsched.api.request import Group, Request
@@ -81,6 +82,10 @@ def parse_inventory(raw: object, *, bare: bool = False) -> Inventory:
         _check_host(host, ("hosts", index))
     for index, aggregate in enumerate(inventory.aggregates):
         _check_aggregate(aggregate, ("aggregates", index))
+    check_count(len(inventory.daemon_sets), limits.DAEMON_SETS, "daemon sets", ("daemon_sets",))
+    _check_unique([daemons.name for daemons in inventory.daemon_sets], ("daemon_sets",))
+    for index, daemons in enumerate(inventory.daemon_sets):
+        _check_daemon_set(daemons, ("daemon_sets", index))
     return with_full_names(inventory)
 
 
@@ -243,6 +248,16 @@ def _check_aggregate(aggregate: Aggregate, path: Path) -> None:
         check_shard_name(aggregate.metadata[SHARD_KEY], (*path, "metadata", SHARD_KEY))
     if ZONE_KEY in aggregate.metadata:
         check_name(aggregate.metadata[ZONE_KEY], (*path, "metadata", ZONE_KEY))
+
+
+def _check_daemon_set(daemons: DaemonSet, path: Path) -> None:
+    if not re.fullmatch(r"[\w.-]{1,64}", daemons.name):
+        cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemons.name)}"
+        raise InvalidInput(cause, (*path, "name"))
+    try:
+        parse_request(msgspec.to_builtins(request_for(daemons, "host")))
+    except InvalidInput as fault:
+        raise fault.within(*path) from None
 
 
 def _check_text_map(entries: Mapping[str, str], path: Path) -> None:

@@ -91,7 +91,9 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
     with ExitStack() as parts:
         ledger = parts.enter_context(open_ledger(settings))
         stored = Stored(parts.enter_context(closing(Databases(nova))))
-        translator = Translator(ledger, nova, Placement(nova.placement), stored)
+        translator = Translator(
+            ledger, nova, Placement(nova.placement), stored, lambda: settings.router.runtime_classes
+        )
         _refresh_mirror(ledger, settings)
         workers = parts.enter_context(closing(LocalWorkers(ledger, settings)))
         router = parts.enter_context(closing(Router(settings.router, ledger, workers)))

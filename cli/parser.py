@@ -176,6 +176,11 @@ def _add_fleet(commands: _Family) -> None:
     ):
         host.command(name, f"host:{name}", summary).add_argument("names", metavar="NAME", nargs="+", help="a host")
 
+    daemons = commands.family("daemon-set", "list or remove the rules that put an instance on every matching host")
+    daemons.command("list", "daemon_sets:list_sets", "show a row per daemon set, with the hosts that lack it")
+    remove = daemons.command("remove", "daemon_sets:remove", "remove daemon sets, and free their instances")
+    remove.add_argument("names", metavar="NAME", nargs="+", help="a daemon set")
+
 
 def _add_placement(commands: _Family) -> None:
     for name, run, summary, epilog in (

@@ -33,6 +33,15 @@ def open_ledger(settings: Settings) -> Iterator[Ledger]:
         yield ledger
 
 
+def place_daemons(ledger: Ledger, settings: Settings) -> None:
+    """With no broker, no worker is running to see that the fleet has changed."""
+    if settings.transport_url is None and ledger.daemon_sets.stored():
+        from shardsched.shards.local import LocalWorkers
+
+        with closing(LocalWorkers(ledger, settings)) as workers:
+            workers.catch_up(ledger.shard_names())
+
+
 @contextmanager
 def open_scheduler(loaded: Loaded) -> Iterator[Client]:
     """A client of the routers on the broker, or, with no broker, of a router and workers in this process."""

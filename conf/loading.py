@@ -17,6 +17,7 @@ from shardsched.conf.problems import Place, Problem
 from shardsched.conf.profiles import no_such_profile
 from shardsched.conf.quotas import QUOTA_PREFIX
 from shardsched.conf.routes import build_routes
+from shardsched.conf.runtime_classes import RUNTIME_CLASS_PREFIX
 from shardsched.conf.schema import PROFILE_PREFIX, SHARD_PREFIX, bracketed
 from shardsched.conf.sections import Section, merge
 from shardsched.conf.settings import DatabaseSettings, RouterSettings, RuleSettings, Setting, Settings
@@ -61,6 +62,11 @@ def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> 
     router = _with_defaults(sections.get("router", Section()), options.ROUTER)
     router["routes"] = build_routes(sections, problems)
     router["quotas"] = _quotas(sections, problems, in_nova_mode=novas is not None)
+    router["runtime_classes"] = {
+        name.removeprefix(RUNTIME_CLASS_PREFIX): section.values.get("overhead", {})
+        for name, section in sections.items()
+        if name.startswith(RUNTIME_CLASS_PREFIX)
+    }
     settings = Settings(
         host=general["host"] or machine,
         transport_url=general["transport_url"],

@@ -10,7 +10,7 @@ from shardsched.conf.ini import Block, Entry
 from shardsched.conf.problems import Place
 
 OWN_SECTIONS: Final = ("router", "status", "shardsched_database", "placement_database")
-_OWN_PREFIXES: Final = ("shard:", "route:", "profile:", "quota:")
+_OWN_PREFIXES: Final = ("shard:", "route:", "profile:", "quota:", "runtime_class:")
 
 
 def is_own_section(header: str) -> bool:

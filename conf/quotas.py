@@ -26,7 +26,7 @@ def project_name(name: str) -> str:
     return name
 
 
-def _limits(items: tuple[str, ...]) -> Mapping[str, int]:
+def parse_amounts(items: tuple[str, ...]) -> Mapping[str, int]:
     found: dict[str, int] = {}
     for item in items:
         limit = _LIMIT.fullmatch(item)
@@ -38,4 +38,4 @@ def _limits(items: tuple[str, ...]) -> Mapping[str, int]:
     return found
 
 
-QUOTA_OPTIONS: Final[dict[str, cfg.Opt]] = {"limits": CheckedOpt("limits", types.List(), _limits)}
+QUOTA_OPTIONS: Final[dict[str, cfg.Opt]] = {"limits": CheckedOpt("limits", types.List(), parse_amounts)}

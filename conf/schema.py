@@ -14,6 +14,7 @@ from shardsched.conf import libraries, nova_files, nova_options, options
 from shardsched.conf.problems import shown, without_password
 from shardsched.conf.profiles import profile_name
 from shardsched.conf.quotas import QUOTA_OPTIONS, QUOTA_PREFIX, project_name
+from shardsched.conf.runtime_classes import RUNTIME_CLASS_OPTIONS, RUNTIME_CLASS_PREFIX
 from shardsched.conf.values import CheckedOpt
 
 SHARD_PREFIX: Final = "shard:"
@@ -36,6 +37,7 @@ class Schema:
             ROUTE_PREFIX: _route_options(),
             PROFILE_PREFIX: options.per_profile(),
             QUOTA_PREFIX: QUOTA_OPTIONS,
+            RUNTIME_CLASS_PREFIX: RUNTIME_CLASS_OPTIONS,
         }
 
     def section(self, header: str) -> str:
@@ -51,7 +53,7 @@ class Schema:
             return PROFILE_PREFIX + profile_name(name)
         if name and section.startswith(QUOTA_PREFIX):
             return QUOTA_PREFIX + project_name(name)
-        if name and section.startswith(ROUTE_PREFIX):
+        if name and section.startswith((ROUTE_PREFIX, RUNTIME_CLASS_PREFIX)):
             return section
         if section in {*self._fixed, *self._novas, *self._keystoneauth} or section in libraries.messaging_options():
             return section
@@ -89,11 +91,11 @@ class Schema:
 
     def _section_hint(self, header: str) -> str:
         plain = [*self._fixed, *libraries.messaging_options()]
-        kind, name = [*re.split(r"[\s:._-]+", header, maxsplit=1), ""][:2]
+        kind, name = [*re.split(r"(?<!runtime)[\s:._-]+", header, maxsplit=1), ""][:2]
         # Only the part before the name is compared, or a long name would make every prefix look near.
         prefixes = difflib.get_close_matches(f"{kind[:80].lower()}:", self._prefixed, n=1)
         hint = suggestion(header, plain + [prefix + (name or "NAME") for prefix in prefixes])
-        named = "shard:NAME, route:NAME, profile:NAME and quota:PROJECT"
+        named = "shard:NAME, route:NAME, profile:NAME, runtime_class:NAME and quota:PROJECT"
         return hint or f"; the sections are {', '.join(self._fixed)}, {named}"
 
     def _option_hint(self, section: str, key: str) -> str:

@@ -36,6 +36,7 @@ class RouterSettings:
     nova_protocol: bool = False
     history_size: int = 100_000
     quotas: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    runtime_classes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ _OWN_AFFAIR = ("max_calls_per_shard", "max_requests_per_shard")
 
 
 def of_router(router: RouterSettings) -> dict[str, str]:
-    apart = ("routes", "quotas", *_OWN_AFFAIR)
+    apart = ("routes", "quotas", "runtime_classes", *_OWN_AFFAIR)
     plain = (field.name for field in dataclasses.fields(router) if field.name not in apart)
     return (
         {name: as_text(name, getattr(router, name)) for name in plain}
         | {"routes": ", ".join(route.name for route in router.routes)}
         | {f"route:{route.name}": _route_text(route) for route in router.routes}
+        | {f"runtime_class:{name}": _amounts_text(overhead) for name, overhead in router.runtime_classes.items()}
         | {"quotas": _quotas_text(router.quotas)}
     )
 
@@ -62,6 +63,10 @@ def as_text(name: str, value: object) -> str:
 def _route_text(route: Route) -> str:
     profile = f"; profile {route.profile}" if route.profile else ""
     return f"{matches(route)} -> {', '.join(route.shards)}; then {', '.join(route.fallback) or 'none'}{profile}"
+
+
+def _amounts_text(amounts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}:{amount}" for name, amount in sorted(amounts.items()))
 
 
 def _quotas_text(quotas: Mapping[str, Mapping[str, int]]) -> str:

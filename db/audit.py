@@ -7,10 +7,10 @@ from typing import Final, Literal, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.api.fleet import Node, Usage
+from shardsched.api.fleet import Node, Resident, Usage
 from shardsched.api.inventory import Aggregate
 from shardsched.api.request import Request
-from shardsched.db import aggregates
+from shardsched.db import aggregates, residents
 from shardsched.db.claim_edits import MAIN_SLOT, TARGET_SLOT, charged
 from shardsched.db.dialects import read_clock
 from shardsched.db.documents import decode_note, decode_shape
@@ -58,6 +58,7 @@ class Books(NamedTuple):
     shards: dict[str, ShardState]
     holdings: list[Holding]
     membership: list[Finding]
+    residents: list[Resident]
 
 
 def read(connection: sa.Connection) -> Books:
@@ -73,7 +74,8 @@ def read(connection: sa.Connection) -> Books:
     for host, stored, actual in connection.execute(misfiled).all():
         message = f"the host {host} is served by the shard {stored}, but its aggregates put it in {actual}"
         membership.append(Finding("fault", "shard", host, message))
-    return Books(shards, _holdings(connection), membership + list(_check_moves(connection)))
+    constrained = residents.read(connection, {shard: state.nodes for shard, state in shards.items()})
+    return Books(shards, _holdings(connection), membership + list(_check_moves(connection)), constrained)
 
 
 def check(books: Books) -> Iterator[Finding]:
@@ -165,7 +167,9 @@ def _group_breaches(members: list[Holding], node_of: Mapping[int, Node]) -> list
     for member in members:
         by_host[node_of[member.node_id].host] += member.instances
     stated = {group.rule: group for member in members if (group := member.request.group)}
-    breaches = [f"has members under {' and under '.join(sorted(stated))}"] if len(stated) > 1 else []
+    # Under Nova each member's flavor says what the group is over, so only the others must agree.
+    agreed = {group.rule for member in members if (group := member.request.group) and not member.request.terms}
+    breaches = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
     # A group's only member takes the group with it when it moves.
     is_alone = len({member.example for member in members}) == 1 and all(member.instances == 1 for member in members)
     for group in stated.values():

@@ -1,4 +1,4 @@
-"""The transactions that change hosts and aggregates. They run one at a time, and never touch claims."""
+"""The transactions that change hosts and aggregates. They run one at a time, and touch no claim but a daemon's."""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from shardsched.api.fleet import Usage
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.api.listings import Removed, Reported
 from shardsched.api.validation import check_count
-from shardsched.db import aggregates, changes, images, node_locks, reports
+from shardsched.db import aggregates, changes, daemon_sets, images, node_locks, reports
 from shardsched.db.connection import chunks, rows_among
 from shardsched.db.documents import Facts, decode_resources, encode
 from shardsched.db.memberships import regroup
@@ -38,12 +38,15 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     touched |= {host.name for host in new} | set(edits)
     new_images, told = images.put_known(connection, inventory.images, version)
     restocked = images.put_reported(connection, inventory.hosts, touched)
+    if revised := daemon_sets.put(connection, inventory.daemon_sets):
+        shards |= daemon_sets.every_shard(connection)
     _publish(connection, version, touched, edits, shards | told, restocked=restocked)
     warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
     if len(warnings) > _WARNINGS_KEPT:
         warnings[_WARNINGS_KEPT:] = [f"and {len(warnings) - _WARNINGS_KEPT:,} more warnings"]
-    changed = len({*(host.name for host in new), *edits, *restocked.values()}) + differing + new_images
-    return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), len(inventory.images))
+    changed = len({*(host.name for host in new), *edits, *restocked.values()}) + differing + new_images + revised
+    others = len(inventory.images), len(inventory.daemon_sets)
+    return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), *others)
 
 
 def put_aggregates(connection: sa.Connection, wanted: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
@@ -72,12 +75,15 @@ def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) 
     _publish(connection, version, edits, edits, ())
 
 
-def remove(connection: sa.Connection, hosts: Sequence[str], aggregate_names: Sequence[str]) -> Removed:
+def remove(
+    connection: sa.Connection, hosts: Sequence[str], aggregate_names: Sequence[str], set_names: Sequence[str]
+) -> Removed:
     version = take_turn(connection)
     going = aggregates.read(connection, aggregate_names)
     host_of = _nodes_of(connection, hosts)
     members = {host for aggregate in going.values() for host in aggregate.hosts}
     locked = node_locks.lock(connection, [*host_of, *_nodes_of(connection, list(members))])
+    daemon_sets.clear(connection, locked, host_of.keys())
     for node_id, host in host_of.items():
         if count := locked[node_id].usage.instances:
             held = "1 instance; release it" if count == 1 else f"{count} instances; release them"
@@ -90,10 +96,13 @@ def remove(connection: sa.Connection, hosts: Sequence[str], aggregate_names: Seq
     for ids in chunks(list(host_of)):
         connection.execute(nodes.delete().where(nodes.c.id.in_(ids)))
     gone = [(node_id, locked[node_id].shard) for node_id in host_of]
-    _publish(connection, version, members, {}, _shards_named(going.values()), gone)
+    ended = daemon_sets.delete(connection, set_names)
+    shards = _shards_named(going.values()) | (daemon_sets.every_shard(connection) if ended else set())
+    _publish(connection, version, members, {}, shards, gone)
     known = set(host_of.values())
     unknown = [name for name in hosts if name not in known] + [name for name in aggregate_names if name not in going]
-    return Removed(tuple(name for name in hosts if name in known), tuple(going), tuple(unknown))
+    unknown += [name for name in set_names if name not in ended]
+    return Removed(tuple(name for name in hosts if name in known), tuple(going), tuple(unknown), tuple(ended))
 
 
 def take_turn(connection: sa.Connection) -> int:

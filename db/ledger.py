@@ -36,6 +36,7 @@ from shardsched.db import (
 )
 from shardsched.db.atlas import Atlas
 from shardsched.db.connection import Database, chunks
+from shardsched.db.daemon_sets import DaemonSets
 from shardsched.db.dialects import read_clock
 from shardsched.db.history import Entry, History
 from shardsched.db.holds import Holds
@@ -79,6 +80,7 @@ class Ledger:
         self._atlas = Atlas()
         self.mirrored = mirrored
         self.leases = Leases(database)
+        self.daemon_sets = DaemonSets(database)
         self.history = History(database)
         self.processes = Processes(database)
         self.holds = Holds(database, mirrored=mirrored)
@@ -202,10 +204,15 @@ class Ledger:
         self.require_own("enable" if enabled else "disable")
         self._database.write_long(lambda connection: inventory.set_enabled(connection, hosts, enabled))
 
-    def remove(self, hosts: Sequence[str], aggregate_names: Sequence[str] = ()) -> Removed:
+    def remove(
+        self, hosts: Sequence[str], aggregate_names: Sequence[str] = (), set_names: Sequence[str] = ()
+    ) -> Removed:
         """Raises Conflict if a host holds instances, and then removes nothing. An unknown name is only reported."""
         self.require_own("remove")
-        return self._database.write_long(lambda connection: inventory.remove(connection, hosts, aggregate_names))
+        removed = self._database.write_long(lambda it: inventory.remove(it, hosts, aggregate_names, set_names))
+        if set_names:
+            self.daemon_sets.retire_orphans()
+        return removed
 
     def tidy(self, shard: str) -> None:
         housekeeping.tidy(self._database, shard)

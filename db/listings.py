@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
 from shardsched.api.listings import Allocation, HostRow, Page
-from shardsched.db import aggregates, images
+from shardsched.db import aggregates, daemon_sets, images
 from shardsched.db.claim_edits import NO_CHARGE, TARGET_SLOT, State, charged
 from shardsched.db.connection import rows_among
 from shardsched.db.documents import Facts, decode_facts, decode_resources, decode_shape, decode_usage
@@ -133,9 +133,8 @@ def dump(connection: sa.Connection) -> Inventory:
         Aggregate(each.name, tuple(host for host in each.hosts if host in known), each.metadata)
         for each in aggregates.read(connection).values()
     ]
-    return Inventory(
-        tuple(listed), tuple(grouped), images=tuple(each for each in images.known_since(connection)[1] if each.builds)
-    )
+    sized = tuple(each for each in images.known_since(connection)[1] if each.builds)
+    return Inventory(tuple(listed), tuple(grouped), sized, daemon_sets.read(connection))
 
 
 def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:

@@ -44,6 +44,7 @@ def reconcile(
     wanted: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != State.HELD}
     origins = dict(mirrored)
+    kind = min((claim.kind for claim in stored if claim.kind), default=None)
     pending: set[int] = set()
     for hold in sorted((claim for claim in stored if claim.state == State.HELD), key=_age):
         if not _is_decided(hold, during):
@@ -62,6 +63,9 @@ def reconcile(
         if node_id in unseen:
             continue
         claim = _mirrored(instance, node_id, seen, origins.get(node_id))
+        if claim.state != State.LEFT:
+            # Nova's tables do not say what labels an instance has, so they pass from claim to claim.
+            claim = claim._replace(kind=origins[node_id].kind if node_id in origins else kind)
         known = mirrored.get(node_id)
         if node_id in pending and claim.resources and not (known and known.resources == claim.resources):
             # This is the allocation that the hold stands for, and the hold still counts. Both must not.

@@ -111,8 +111,8 @@ claims = sa.Table(
     sparse_index("claims", "budget_key"),
     sa.Index("ix_claims_state_node_id", "state", "node_id"),
     # These two hold all that a census reads.
-    sa.Index("ix_claims_group", "group_key", "group_rule", "excused", "node_id"),
-    sa.Index("ix_claims_kind", "kind", "node_id"),
+    sparse_index("claims", "group_key", "group_rule", "excused", "node_id"),
+    sparse_index("claims", "kind", "node_id"),
 )
 
 # What rules can tell of some claims' instances, and the tags by which a selector finds it. See `db.kinds`.
@@ -170,6 +170,13 @@ node_images = sa.Table(
     metadata,
     sa.Column("node_id", Id, primary_key=True, autoincrement=False),
     sa.Column("held", Document, nullable=False),
+)
+
+daemon_sets = sa.Table(
+    "daemon_sets",
+    metadata,
+    sa.Column("name", Name(64), primary_key=True),
+    sa.Column("description", Document, nullable=False),
 )
 
 host_reports = sa.Table(

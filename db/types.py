@@ -19,10 +19,10 @@ class Document(sa.Text):
     """Text of any length."""
 
 
-def sparse_index(table: str, column: str) -> sa.Index:
+def sparse_index(table: str, column: str, *also: str) -> sa.Index:
     """An index that rows without a value do not pay for, except on MySQL, which has no such thing."""
     has_value = sa.text(f"{column} IS NOT NULL")
-    return sa.Index(f"ix_{table}_{column}", column, sqlite_where=has_value, postgresql_where=has_value)
+    return sa.Index(f"ix_{table}_{column}", column, *also, sqlite_where=has_value, postgresql_where=has_value)
 
 
 def _exact(compiler: Any) -> str:

@@ -8,7 +8,7 @@ from shardsched.api.fleet import Delta, Metadata, Node, Usage
 from shardsched.api.images import KnownImage
 from shardsched.api.inventory import Aggregate
 from shardsched.api.taints import in_force
-from shardsched.db import aggregates, changes, images, reports
+from shardsched.db import aggregates, changes, daemon_sets, images, reports
 from shardsched.db.changes import Kind
 from shardsched.db.connection import Database, chunks, rows_among
 from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_topology, decode_usage
@@ -79,8 +79,9 @@ class ShardView:
         if newer or renewed is None:
             known = tuple((({} if renewed is None else self._images) | {each.name: each for each in newer}).values())
         held = images.held(connection, {*(node.id for node in found), *changed.get(Kind.IMAGES, ())})
-        defining = aggregates.defining(connection, self._shard)
-        return heads, Delta(found, usage, tuple(removed), defining, images=known, held=held), version
+        defining, daemons = aggregates.defining(connection, self._shard), daemon_sets.read(connection)
+        delta = Delta(found, usage, tuple(removed), defining, images=known, held=held, daemon_sets=daemons)
+        return heads, delta, version
 
     def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[Kind, set[int]]:
         # A stream that has vanished took its changes with it: the database was restored from a backup.

@@ -244,7 +244,7 @@ class HostTable:
                 counts[self._rows_of_host[node.host]] += count
             self.group(request).add(request.group, node.host, count)
         if request.group or request.labels or request.anti_affinity:
-            self.topology.census.add(request, node.host, node.labels, count)
+            self.topology.census.add(request, node.host, self._nodes[row].labels, count)
 
     def hold(self, node: Node, amounts: Mapping[str, int], count: int = 1) -> None:
         """Keep room on the node from every request. A negative count frees it."""

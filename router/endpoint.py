@@ -15,6 +15,7 @@ from shardsched.api.conform import conform
 from shardsched.api.decision import Decision, Failed
 from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
 from shardsched.api.orders import parse_id, parse_order
+from shardsched.api.overhead import check_runtime_classes, with_overhead
 from shardsched.api.request import Request
 from shardsched.api.validation import check_count, check_name, parse_inventory, parse_names, parse_request
 from shardsched.conf.rules import check_overrides
@@ -84,7 +85,7 @@ class Endpoint:
 
     @_method
     def explain(self, call: Call, request: object) -> object:
-        return self._router.explain(parse_request(request))
+        return self._router.explain(self._parse(request))
 
     @_method
     def why(self, call: Call, id: object) -> object:  # noqa: A002
@@ -94,7 +95,7 @@ class Endpoint:
 
     @_method
     def adopt(self, call: Call, requests: object) -> object:
-        return _a_decision_each(call, requests, _parse_running, self._ledger.on_behalf_of(call.token).adopt)
+        return _a_decision_each(call, requests, self._parse_running, self._ledger.on_behalf_of(call.token).adopt)
 
     @_method
     def release(self, call: Call, instances: object) -> object:
@@ -141,16 +142,18 @@ class Endpoint:
     def report(self, call: Call, inventory: object) -> object:
         listed = parse_inventory(inventory)
         check_overrides(listed)
+        check_runtime_classes(listed, self._router.settings.runtime_classes)
         reported = self._ledger.on_behalf_of(call.token).report(listed)
         for warning in reported.warnings:
             LOG.warning("%s", warning)
         return reported
 
     @_method
-    def remove(self, call: Call, hosts: object = None, aggregates: object = None) -> object:
+    def remove(self, call: Call, hosts: object = None, aggregates: object = None, daemon_sets: object = None) -> object:
         return self._ledger.on_behalf_of(call.token).remove(
             parse_names(() if hosts is None else hosts, "hosts", limits.NAMES_PER_CALL),
             parse_names(() if aggregates is None else aggregates, "aggregates", limits.NAMES_PER_CALL),
+            parse_names(() if daemon_sets is None else daemon_sets, "daemon_sets", limits.DAEMON_SETS),
         )
 
     @_method
@@ -177,9 +180,20 @@ class Endpoint:
         by_name = dict(zip(names, decisions, strict=True))
         return [by_name[name] for name in conform(instances, tuple[str, ...])]
 
+    def _parse(self, raw: object) -> Request:
+        return with_overhead(parse_request(raw), self._router.settings.runtime_classes)
+
+    def _parse_running(self, raw: object) -> Request:
+        request = self._parse(raw)
+        if request.host is None:
+            raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
+        if request.lease is not None:
+            raise InvalidInput("an instance that is already running takes no lease", ("lease",))
+        return request
+
     def _parse_counted(self, raw: object) -> Request:
         try:
-            return parse_request(raw)
+            return self._parse(raw)
         except InvalidInput:
             self._router.metrics.malformed()
             raise
@@ -203,15 +217,6 @@ def _parse_page(marker: object, limit: object) -> tuple[str | None, int]:
         raise InvalidInput("a page needs at least one row", ("limit",))
     check_count(rows, limits.PAGE_ROWS, "rows a page", ("limit",))
     return page.marker, rows
-
-
-def _parse_running(raw: object) -> Request:
-    request = parse_request(raw)
-    if request.host is None:
-        raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
-    if request.lease is not None:
-        raise InvalidInput("an instance that is already running takes no lease", ("lease",))
-    return request
 
 
 def _a_decision_each(

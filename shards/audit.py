@@ -12,9 +12,11 @@ from shardsched.api.fleet import Delta
 from shardsched.api.quotas import Quotas
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
-from shardsched.db.audit import Finding, Holding, ShardState, check
+from shardsched.db.audit import Books, Finding, Holding, ShardState, check
 from shardsched.db.ledger import Ledger
+from shardsched.engine.breaches import Breach, breaches
 from shardsched.engine.cycle import Engine
+from shardsched.engine.filters.labels import HostSelector, Tolerated
 from shardsched.engine.table import HostTable
 
 
@@ -36,6 +38,7 @@ def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) 
     for shard, state in books.shards.items():
         # A mirror does not know what its instances asked for.
         findings += () if ledger.mirrored else _broken_rules(shard, state, books.holdings, settings)
+    findings += () if ledger.mirrored else _broken_constraints(books)
     return AuditReport(
         hosts=len({node.host for state in books.shards.values() for node in state.nodes}),
         instances=sum(each.instances for each in books.holdings if each.resources is not None and each.growth is None),
@@ -56,6 +59,20 @@ def _over_quota(holdings: Sequence[Holding], quotas: Quotas) -> Iterator[Finding
             if (used := held[project][name]) > limit:
                 message = f"the project {project} holds {used} {name}, and its quota is {limit}"
                 yield Finding("notice", "quota", project, message)
+
+
+def broken_constraints(books: Books) -> list[Breach]:
+    """Each instance that breaks a selector, a taint, an affinity, a spread or its group's rule over a label."""
+    return breaches(books.residents, {shard: state.nodes for shard, state in books.shards.items()})
+
+
+def _broken_constraints(books: Books) -> Iterator[Finding]:
+    alike: dict[tuple[str, str, bool], list[str]] = {}
+    for breach in broken_constraints(books):
+        alike.setdefault((breach.rule, breach.how, breach.is_fault), []).append(breach.instance)
+    for (rule, how, is_fault), (first, *others) in alike.items():
+        more = f" (and so for {len(others):,} more)" if others else ""
+        yield Finding("fault" if is_fault else "notice", rule, first, f"{first} {how}{more}")
 
 
 def _broken_rules(
@@ -80,7 +97,8 @@ def _broken_rules(
     # Like shapes side by side, so that the engine prepares each once.
     for holding in sorted(here, key=lambda holding: id(holding.request)):
         node = node_of[holding.node_id]
-        if broken := engine(holding.request.profile).objections(holding.request, node):
+        objections = engine(holding.request.profile).objections(holding.request, node)
+        if broken := [step for step in objections if step not in (HostSelector.name, Tolerated.name)]:
             who = holding.example + (f" and {holding.instances - 1} like it" if holding.instances > 1 else "")
             yield Finding(
                 "notice", "rules", holding.example, f"{who} on {node.host} would not pass {', '.join(broken)}"

@@ -40,6 +40,11 @@ class LocalWorkers:
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         return self._running[worker.shard][0].explain(request)
 
+    def catch_up(self, shards: Collection[str]) -> None:
+        self.roster(shards)
+        for shard in shards:
+            self._running[shard][0].catch_up()
+
     def close(self) -> None:
         for _, upkeep in self._running.values():
             upkeep.stop()

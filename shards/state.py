@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 
 from shardsched.api.errors import InvalidInput, PluginFailed
+from shardsched.api.fleet import Delta
 from shardsched.api.inventory import Aggregate
 from shardsched.api.plugins import Rules
 from shardsched.conf.rules import resolve
@@ -22,6 +24,7 @@ class ShardState:
     def __init__(self, shard: str, view: ShardView, settings: RuleSettings, watch: Stopwatch) -> None:
         self.view = view
         self.hosts = HostTable()
+        self.watchers: list[Callable[[Delta], None]] = []
         self.refreshed_at = time.monotonic()
         self._shard, self._watch = shard, watch
         self._settings = settings
@@ -38,6 +41,8 @@ class ShardState:
         delta = self.view.refresh()
         self.hosts.apply(delta)
         self.hosts.images.now = time.time()
+        for watcher in self.watchers:
+            watcher(delta)
         self.refreshed_at = time.monotonic()
         if delta.aggregates is not None:
             self._aggregates = delta.aggregates

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -25,6 +25,7 @@ from shardsched.db.claiming import Authority, AuthorityLapsed
 from shardsched.db.ledger import Ledger
 from shardsched.engine.advising import Counsel, Question, Unasked
 from shardsched.engine.cycle import Engine
+from shardsched.shards.daemons import Daemons
 from shardsched.shards.job import Job, answers_of, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.observing import Observing
@@ -49,6 +50,7 @@ class Worker:
         self._ledger = ledger
         self._metrics = WorkerMetrics()
         self._state = ShardState(shard, ledger.view(shard), settings.rules, self._metrics.stopwatch)
+        self._daemons = Daemons(shard, ledger, self._state)
         self._turn = threading.Lock()
         self._busy_since: float | None = None
         self._state.refresh()
@@ -127,8 +129,9 @@ class Worker:
     def catch_up(self) -> None:
         """Refresh if idle, so that the next request does not pay for all that happened meanwhile."""
         if not self._turn.locked():
-            with self._working():
+            with self._working(), suppress(AuthorityLapsed):
                 self._state.refresh()
+                self._daemons.place(self.settings.router, self.lease, self._decide_own)
 
     def close(self) -> None:
         self._observing.close()
@@ -167,6 +170,17 @@ class Worker:
                 for job in _pending(jobs):
                     job.unreserve()
 
+    def _decide_own(self, batch: Batch) -> Sequence[Decision | None]:
+        """Requests of the worker's own making, within the turn that it has. Nobody collects those that must wait."""
+        jobs = [Job(request, batch, batch.deadline, self.siding.has_room) for request in batch.requests]
+        try:
+            self._decide_all(jobs)
+        finally:
+            for job in _pending(jobs):
+                job.unreserve()
+        self.ended(jobs)
+        return answers_of(jobs, self.siding.take(jobs)).decisions
+
     def _decide_all(self, pending: list[Job]) -> None:
         attempt = fruitless = 0
         while pending and fruitless < _FRUITLESS_ROUNDS:
@@ -185,6 +199,9 @@ class Worker:
         for job in pending:
             job.attempts += 1
         self._prepare([job.request for job in pending])
+        # First, so that a host which has just joined is not filled before it has its daemons.
+        if self._daemons.place(self.settings.router, self.lease, self._decide_own):
+            self._prepare([job.request for job in pending])
         budget = self._ledger.budget(quotas := quotas_of(pending))
         outcomes = {job: self._decide(job, attempt, budget) for job in self._to_decide(pending, results)}
         try:

@@ -11,6 +11,7 @@ from shardsched.adapters.nova.selections import Choice, Choices
 from shardsched.adapters.nova.spec import Translation
 from shardsched.adapters.nova.spec_cloud import Refusal, Unsupported
 from shardsched.api.decision import Decision, Failed, Placed, Refused
+from shardsched.api.domain_rules import has_hard_rules
 from shardsched.api.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.api.request import Request
 from shardsched.api.together import Together
@@ -122,8 +123,10 @@ class Booking:
             if (found := self._find(translation.request)) is None:
                 raise Lost(())
             held, chosen = self._claim(call, translation, found)
+        # Nova claims an alternate without asking again, and its late check knows nothing of these rules.
+        offers_more = call.wants_alternates and not has_hard_rules(translation.request)
         return [
-            [choice, *(_alternates(translation, each) if call.wants_alternates else ())]
+            [choice, *(_alternates(translation, each) if offers_more else ())]
             for choice, each in zip(chosen, held, strict=True)
         ]
 

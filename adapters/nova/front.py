@@ -52,10 +52,15 @@ class NovaFront:
         nova = settings.nova
         speaks_nova = nova is not None or settings.router.nova_protocol
         self.endpoints: list[object] = [BaseApi(speaks_nova=speaks_nova, serves_cloud=nova is not None)]
+        self._classes = lambda: router.settings.runtime_classes
         self._parts = ExitStack()
         with self._parts:
             if speaks_nova:
-                keeper = self._serve_cloud(transport, ledger, nova, settings.host) if nova else LedgerKeeper(ledger)
+                keeper = (
+                    self._serve_cloud(transport, ledger, nova, settings.host)
+                    if nova
+                    else LedgerKeeper(ledger, self._classes)
+                )
                 zone = (nova.requests if nova else NovaRequestSettings()).default_availability_zone
                 booking = Booking(router, ledger.holds, keeper)
                 self.endpoints.append(
@@ -69,7 +74,7 @@ class NovaFront:
     def _serve_cloud(self, transport: Any, ledger: Ledger, nova: NovaSettings, host: str) -> CloudKeeper:
         keep = self._parts.enter_context
         placement, databases = Placement(nova.placement), keep(closing(Databases(nova)))
-        translator = Translator(ledger, nova, placement, Stored(databases))
+        translator = Translator(ledger, nova, placement, Stored(databases), self._classes)
         claimer, cells = keep(closing(Claimer(placement))), keep(closing(Cells(nova)))
         row = ServiceRow(keep(closing(Source("[database] connection", nova.cell0_database.url, CELL))), host)
         if nova.report_interval:

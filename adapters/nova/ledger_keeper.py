@@ -1,6 +1,6 @@
 """Booking under `[router] nova_protocol`, where our own ledger is the only record."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -9,13 +9,14 @@ from shardsched.adapters.nova.mirror.lookups import LedgerCloud
 from shardsched.adapters.nova.selections import Choice
 from shardsched.adapters.nova.spec import Translation, translate
 from shardsched.adapters.nova.spec_cloud import Switches, Unsupported
+from shardsched.api.overhead import RuntimeClasses
 from shardsched.db.holds import Held
 from shardsched.db.ledger import Ledger
 
 
 class LedgerKeeper:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, classes: Callable[[], RuntimeClasses]) -> None:
+        self._ledger, self._classes = ledger, classes
         self._cloud = LedgerCloud(ledger, kept_seconds=0)
 
     def aggregates_changed(self) -> None:
@@ -25,7 +26,12 @@ class LedgerKeeper:
         # The whole fleet is one cell.
         spec = replace(call.spec, requested_destination=replace(call.spec.requested_destination, cell=None))
         translation = translate(
-            spec, call.instances, request_id=call.request_id, cloud=self._cloud, switches=Switches()
+            spec,
+            call.instances,
+            request_id=call.request_id,
+            cloud=self._cloud,
+            switches=Switches(),
+            runtime_classes=self._classes(),
         )
         if translation.query:
             raise Unsupported("the request has groups of resources, which need Placement and so Nova mode")

@@ -15,9 +15,10 @@ from shardsched.adapters.nova.objects import RequestGroup, RequestSpec
 from shardsched.adapters.nova.prefilters import Scene, apply_prefilters
 from shardsched.adapters.nova.spec_cloud import Cloud, NamedNode, Networks, Refusal, Switches, Unsupported
 from shardsched.adapters.nova.spec_demand import Demand, demand_of
-from shardsched.adapters.nova.spec_extensions import extended
+from shardsched.adapters.nova.spec_extensions import extended, overhead
 from shardsched.api import limits
 from shardsched.api.errors import quoted
+from shardsched.api.overhead import RuntimeClasses
 from shardsched.api.request import Flavor, Group, Image, Policy, Request, Traits
 from shardsched.api.terms import Terms
 
@@ -72,6 +73,7 @@ def translate(
     cloud: Cloud,
     switches: Switches,
     networks: Networks | None = None,
+    runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
     """Raises Refusal, or its subclass Unsupported. It reads `cloud`, so translate anew once the mirror is fresher."""
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
@@ -81,6 +83,8 @@ def translate(
         demand = Demand(RequestGroup(resources=demand.resources))
     else:
         _refuse_unsupported(spec, demand)
+        if added := overhead(spec.flavor.extra_specs, runtime_classes or {}):
+            demand.main.resources = Counter(demand.main.resources) + Counter(added)
         apply_prefilters(demand, Scene(spec, overview, switches, networks))
     if not (resources := demand.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")

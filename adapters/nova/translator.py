@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardsched.adapters.nova.spec import Translation, translate
 from shardsched.adapters.nova.spec_cloud import Networks, Switches
 from shardsched.adapters.nova.stored import Stored
 from shardsched.api.errors import SchedulerError, Unreachable
+from shardsched.api.overhead import RuntimeClasses
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.ledger import Ledger
 
@@ -26,9 +27,16 @@ _LOOKUP_SECONDS = 15.0
 
 
 class Translator:
-    def __init__(self, ledger: Ledger, settings: NovaSettings, placement: Placement, stored: Stored) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        settings: NovaSettings,
+        placement: Placement,
+        stored: Stored,
+        classes: Callable[[], RuntimeClasses],
+    ) -> None:
         self.cloud = LedgerCloud(ledger)
-        self._placement, self._stored = placement, stored
+        self._placement, self._stored, self._classes = placement, stored, classes
         names = [field.name for field in dataclasses.fields(Switches)]
         self._switches = Switches(**{name: getattr(settings.requests, name) for name in names})
         self._networks = None
@@ -46,7 +54,13 @@ class Translator:
     ) -> Translation:
         """Raises Refusal or SchedulerError."""
         translation = translate(
-            spec, instances, request_id=request_id, cloud=self.cloud, switches=self._switches, networks=self._networks
+            spec,
+            instances,
+            request_id=request_id,
+            cloud=self.cloud,
+            switches=self._switches,
+            networks=self._networks,
+            runtime_classes=self._classes(),
         )
         if translation.query:
             seconds = max(1.0, deadline - time.monotonic())

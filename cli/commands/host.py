@@ -12,7 +12,7 @@ from shardsched.cli.output import Screen, count, print_json
 from shardsched.cli.paging import all_rows
 from shardsched.cli.progress import Progress
 from shardsched.cli.views.fleet import draw_hosts
-from shardsched.cli.wiring import open_ledger
+from shardsched.cli.wiring import open_ledger, place_daemons
 
 
 def list_hosts(args: Namespace) -> int:
@@ -54,8 +54,10 @@ def remove(args: Namespace) -> int:
 
 def _set_enabled(args: Namespace, *, enabled: bool) -> int:
     names = parse_names(args.names, "NAME", limits.HOSTS)
-    with open_ledger(configured(args).settings) as ledger:
+    settings = configured(args).settings
+    with open_ledger(settings) as ledger:
         ledger.set_enabled(names, enabled)
+        place_daemons(ledger, settings)
     if args.format == "json":
         print_json({"name": name, "enabled": enabled} for name in names)
     else:

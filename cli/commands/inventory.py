@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from shardsched.api.errors import InvalidInput
+from shardsched.api.overhead import check_runtime_classes
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.csv_dump import to_csv
@@ -11,7 +12,7 @@ from shardsched.cli.files.inventory import read_inventory
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, count, json_line, print_bytes, print_json
 from shardsched.cli.progress import Progress
-from shardsched.cli.wiring import open_ledger
+from shardsched.cli.wiring import open_ledger, place_daemons
 from shardsched.conf.rules import check_overrides
 
 
@@ -21,6 +22,7 @@ def load(args: Namespace) -> int:
         file = read_inventory(args.file)
     try:
         check_overrides(file.inventory)
+        check_runtime_classes(file.inventory, settings.router.runtime_classes)
     except InvalidInput as fault:
         raise file.locate(fault) from None
     with Progress(f"Loading {count(len(file.inventory.hosts), 'host')}"), open_ledger(settings) as ledger:
@@ -28,14 +30,16 @@ def load(args: Namespace) -> int:
             result = ledger.report(file.inventory, file.memberships)
         except InvalidInput as fault:
             raise file.locate(fault) from None
+        place_daemons(ledger, settings)
     for warning in (*file.warnings, *result.warnings):
         messages.warn(warning)
     if args.format == "json":
         print_json([result])
     else:
         listed = f"{count(result.hosts, 'host')} and {count(result.aggregates, 'aggregate')}"
-        if result.images:
-            listed = f"{count(result.images, 'image')}, {listed}"
+        for number, noun in ((result.images, "image"), (result.daemon_sets, "daemon set")):
+            if number:
+                listed = f"{count(number, noun)}, {listed}"
         Screen().line(f"Loaded {listed}; {f'{result.changed:,} new or changed' if result.changed else 'no change'}.")
     return Exit.DONE
 

@@ -108,6 +108,7 @@ def _left_out(inventory: Inventory) -> list[str]:
         ],
         "these aggregates, which have no hosts": [each.name for each in inventory.aggregates if not each.hosts],
         "the sizes of these images": [image.name for image in inventory.images],
+        "these daemon sets": [each.name for each in inventory.daemon_sets],
     }
     return [
         f"CSV cannot hold {what}: {_some(names)}; for a full copy use --format yaml"

@@ -22,8 +22,9 @@ def to_builtins(inventory: Inventory) -> dict[str, Any]:
     for host in hosts:
         stock = host["resources"].items()
         host["resources"] = {name: has["total"] if len(has) == 1 else has for name, has in stock}
-    images = {"images": msgspec.to_builtins(inventory.images)} if inventory.images else {}
-    return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)} | images
+    others = {"images": inventory.images, "daemon_sets": inventory.daemon_sets}
+    listed = {key: msgspec.to_builtins(values) for key, values in others.items() if values}
+    return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)} | listed
 
 
 def to_yaml(inventory: Inventory) -> str:

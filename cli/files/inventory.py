@@ -14,7 +14,7 @@ from shardsched.cli.files.source import Source, read_source
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 _OPENS_AS_DOCUMENT = re.compile(
-    r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images)["']?\s*:)"""
+    r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets)["']?\s*:)"""
 )
 _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 

@@ -16,6 +16,7 @@ _DISABLED = Styled("disabled", "yellow")
 
 def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:
     usage = UsageColumns(host.capacity for host in hosts)
+    tainted = ["TAINTS"] if any(host.taints or host.conditions for host in hosts) else []
     rows = (
         [
             host.name,
@@ -23,10 +24,11 @@ def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:
             "enabled" if host.enabled else _DISABLED,
             host.instances,
             *usage.cells(host.used, host.capacity),
+            *([", ".join((*host.conditions, *host.taints)) or "-"] if tainted else []),
         ]
         for host in hosts
     )
-    screen.table(["HOST", "SHARD", "STATE", Heading("INSTANCES", "right"), *usage.headings], rows)
+    screen.table(["HOST", "SHARD", "STATE", Heading("INSTANCES", "right"), *usage.headings, *tainted], rows)
 
 
 def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers: bool) -> None:

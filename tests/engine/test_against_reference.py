@@ -3,16 +3,20 @@
 import itertools
 from collections import Counter
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from harness import reference_constraints as plainly
 from harness.reference import FILTERS, WEIGHERS, Reference
-from shardsched.api import Flavor, Group, Refused, Request, Resource, Traits
-from shardsched.api.fleet import Delta, Node, Usage
+from harness.reference_constraints import ALLOCATION, OPTIONS
+from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request, Resource, Spread, Traits, constraints
+from shardsched.api.fleet import Delta, Node, Plan, Resident, Usage
 from shardsched.api.plugins import Rules
+from shardsched.engine.breaches import breaches
 from shardsched.engine.cycle import Engine
+from shardsched.engine.filters.spread import compared_by
 from shardsched.engine.table import HostTable
 
 METADATA = {
@@ -78,8 +82,8 @@ def make_rules(dice):
     options = {option: dice.choice([-1.0, 0.0, 1.0, 2.5]) for option, _, _ in WEIGHERS.values()}
     return Rules(
         filters=tuple(name for name in FILTERS if dice.random() < 0.4),
-        weighers=tuple(name for name in WEIGHERS if dice.random() < 0.8),
-        options=options | {"max_instances_per_host": dice.choice([2, 4])},
+        weighers=tuple(name for name in WEIGHERS if dice.random() < (0.2 if name in ALLOCATION else 0.8)),
+        options=options | OPTIONS | {"max_instances_per_host": dice.choice([2, 4])},
         random_seed=1,
     )
 
@@ -90,7 +94,16 @@ class Story:
         self.reference = Reference([], make_rules(dice))
         self.hosts = HostTable()
         self.engine = Engine("s", self.hosts, self.reference.rules)
-        self.put([make_node(dice, next(self.ids)) for _ in range(dice.randrange(7))])
+        self.put([self.make_node(next(self.ids)) for _ in range(dice.randrange(7))])
+
+    def make_node(self, node_id):
+        return make_node(self.dice, node_id)
+
+    def make_request(self, number):
+        return make_request(self.dice, number)
+
+    def is_searched_in_full(self, request):
+        return True
 
     def put(self, nodes):
         usage = {node.id: Usage() for node in nodes}
@@ -98,6 +111,8 @@ class Story:
             if on.id in usage:
                 usage[on.id].add(request.resources)
         self.reference.nodes = [node for node in self.reference.nodes if node.id not in usage] + nodes
+        renewed = {node.id: node for node in nodes}
+        self.reference.placed = [(renewed.get(on.id, on), request) for on, request in self.reference.placed]
         self.hosts.apply(Delta(tuple(nodes), usage))
 
     def change_fleet(self):
@@ -107,7 +122,7 @@ class Story:
             nodes.remove(gone := dice.choice(empty))
             self.hosts.apply(Delta(removed=(gone.id,)))
         else:
-            self.put([make_node(dice, dice.choice(nodes).id if nodes and dice.random() < 0.5 else next(self.ids))])
+            self.put([self.make_node(dice.choice(nodes).id if nodes and dice.random() < 0.5 else next(self.ids))])
 
     def withdraw(self):
         plan = self.plans.pop(self.dice.randrange(len(self.plans)))
@@ -119,19 +134,22 @@ class Story:
         possible = reference.can_place(request, len(request.instances))
         trial = self.engine.explain(request)
         outcome = self.engine.decide(request)
-        assert trial.fits == possible == (not isinstance(outcome, Refused))
-        if not possible:
+        assert trial.fits == (not isinstance(outcome, Refused))
+        assert trial.fits == possible or (possible and not self.is_searched_in_full(request))
+        if not trial.fits:
             counts = [step.left for step in outcome.funnel]
             assert counts == sorted(set(counts), reverse=True)
             assert (counts[0], counts[-1]) == (len(reference.nodes), 0)
             self.seen[outcome.funnel[-1].step] += 1
             return
-        assert trial.best[0].host == outcome.picks[0].node.host
+        together = (request.group and request.group.policy == "affinity") or request.affinity
+        # A first host may be given up if another rule stops the others from following.
+        assert trial.best[0].host == outcome.picks[0].node.host or (together and request.has_neighbours)
         for position, pick in enumerate(outcome.picks):
             scores = reference.scores(request)
             assert pick.node.id in scores
             # The first pick of several under affinity is made among the hosts that can take them all.
-            if position or len(outcome.picks) == 1 or request.group is None or request.group.policy != "affinity":
+            if position or len(outcome.picks) == 1 or not together:
                 assert scores[pick.node.id] == pytest.approx(max(scores.values()))
                 if not position:
                     assert trial.best[0].score == pytest.approx(max(scores.values()))
@@ -152,9 +170,9 @@ class Story:
             elif roll < 0.25 and self.plans:
                 self.withdraw()
             elif roll < 0.4 and self.plans:
-                self.decide(msgspec.structs.replace(self.plans[-1].request, instances=(f"again-{number}",)))
+                self.decide(replace(self.plans[-1].request, instances=(f"again-{number}",)))
             else:
-                self.decide(make_request(self.dice, number))
+                self.decide(self.make_request(number))
 
 
 def test_the_engine_decides_as_the_reference_does():
@@ -171,3 +189,113 @@ def test_the_engine_decides_as_the_reference_does():
     assert seen["placed"] > 1000
     steps = {"shard", "host", "enabled", "exclude", "zone", "traits", "group", "VCPU", "VGPU", "overfull", *FILTERS}
     assert steps <= set(seen)
+
+
+HOST_SELECTORS = ["ssd", "!ssd", "rack in (r0,r1)", "rack notin (r2),ssd=1", "ssd>1", "ssd<2", "row!=a", {"row": "a"}]
+SELECTORS = ["app=web", {"app": "db"}, "app in (web,db),tier!=2", "tier", "tier>1"]
+TAINTS = ["ml=a:NoSchedule", "ml=b:NoExecute", "old:PreferNoSchedule", "slow=1:PreferNoSchedule"]
+TOLERATIONS = ["ml", "ml=a", "ml:NoExecute", "*", "*:NoSchedule", "old", "slow=2"]
+DOMAIN_GROUPS = [
+    Group("free"),
+    Group("racked", "affinity", over="rack"),
+    Group("racked in pairs", "affinity", 2, "rack"),
+    Group("unracked", "anti-affinity", over="rack"),
+    Group("near", "soft-affinity", over="rack"),
+    Group("far", "soft-anti-affinity", over="rack"),
+    Group("together", "affinity"),
+]
+
+
+class ConstrainedStory(Story):
+    def make_node(self, node_id):
+        dice, rack = self.dice, self.dice.randrange(3)
+        labels = seldom(dice, [{}], {"rack": f"r{rack}", "row": "aab"[rack]}) | seldom(
+            dice, [{"ssd": "1"}, {"ssd": "2"}, {"ssd": "yes"}], {}, 0.6
+        )
+        resources = {"VCPU": Resource(dice.choice([4, 8, 16])), "MEMORY_MB": Resource(dice.choice([8, 32]))}
+        taints = tuple(taint for taint in TAINTS if dice.random() < 0.15)
+        facts = {"enabled": dice.random() < 0.9, "traits": frozenset(seldom(dice, ["X"], "", 0.7)), "taints": taints}
+        return Node(node_id, f"h{node_id}", resources, labels=labels, **facts)
+
+    def make_request(self, number):
+        dice = self.dice
+
+        def some(make, chance):
+            return tuple(make() for _ in range(2) if dice.random() < chance)
+
+        def over():
+            return dice.choice(["host", "rack", "rack", "row"])
+
+        def affinity():
+            return Affinity(dice.choice(SELECTORS), over(), seldom(dice, [1, 50], None, 0.4))
+
+        def spread():
+            selector = dice.choice(SELECTORS) if group is None or dice.random() < 0.3 else None
+            return Spread(over(), dice.choice([1, 1, 2]), dice.random() < 0.3, selector, seldom(dice, [3], 1))
+
+        group = seldom(dice, DOMAIN_GROUPS, None, 0.4)
+        return Request(
+            instances=tuple(f"i{number}-{each}" for each in range(dice.choice([1, 1, 2, 3]))),
+            resources={"VCPU": dice.choice([1, 2]), "MEMORY_MB": dice.choice([0, 2])},
+            project=seldom(dice, ["b"], "a"),
+            traits=seldom(dice, [Traits(("X",))], Traits()),
+            exclude=seldom(dice, [("h1",)], ()),
+            group=group,
+            labels=seldom(dice, [{"app": "web"}, {"app": "db"}], {}, 0.8) | seldom(dice, [{"tier": "2"}], {}, 0.3),
+            host_selector=seldom(dice, [*HOST_SELECTORS, ("ssd=1", "rack=r2")], None, 0.2),
+            host_preferences=some(lambda: Preference(dice.choice(HOST_SELECTORS), dice.choice([1, 30])), 0.1),
+            tolerations=some(lambda: dice.choice(TOLERATIONS), 0.4),
+            affinity=some(affinity, 0.12),
+            anti_affinity=some(affinity, 0.12),
+            spread=some(spread, 0.15),
+        )
+
+    def is_searched_in_full(self, request):
+        """Under a hard spread beside another hard rule, an earlier instance's host can be what leaves none."""
+        hard = [rule for rule in request.spread if not rule.soft]
+        hard += [rule for rule in (*request.affinity, *request.anti_affinity) if not rule.weight]
+        count = len(hard) + bool(request.group and request.group.policy in ("affinity", "anti-affinity"))
+        return len(request.instances) == 1 or count < 2 or all(rule.soft for rule in request.spread)
+
+    def decide(self, request):
+        self.check_recheck(replace(request, instances=request.instances[:1]))
+        super().decide(request)
+
+    def check_recheck(self, request):
+        """The claim's test of a single node agrees with the reference on every node, and not only on the best."""
+        reference, hosts = self.reference, self.hosts
+        plan = Plan(request, (), compared=compared_by(hosts, request))
+        for node in reference.nodes:
+            expected = plainly.suits_labels(reference, node, request) and plainly.suits_others(reference, node, request)
+            assert constraints.allow(plan, node, hosts.group(request), hosts.topology.census) == expected
+
+    def check_audit(self):
+        residents = [
+            Resident(name, plan.request, self.hosts.nodes[self.hosts.row_of(pick.node)], "s")
+            for plan in self.plans
+            for name, pick in zip(plan.request.instances, plan.picks, strict=True)
+        ]
+        picked = [pick.node for plan in self.plans for pick in plan.picks]
+        residents = [each._replace(unchanged=each.node is node) for each, node in zip(residents, picked, strict=True)]
+        found = breaches(residents, {"s": self.hosts.nodes})
+        self.seen.update(f"breach of {breach.rule}" for breach in found)
+        assert not [breach for breach in found if breach.is_fault and breach.rule != "group"]
+        on_wrong_host = {breach.instance for breach in found if breach.rule in ("host_selector", "taints")}
+        assert on_wrong_host == {it.instance for it in residents if not plainly.suits_labels(None, it.node, it.request)}
+
+
+def test_the_engine_the_claim_and_the_audit_judge_constraints_as_the_reference_does():
+    seen = Counter()
+
+    @settings(max_examples=150)
+    @given(st.randoms(use_true_random=True))
+    def check(dice):
+        story = ConstrainedStory(dice)
+        story.run()
+        story.check_audit()
+        seen.update(story.seen)
+
+    check()
+    assert seen["placed"] > 700
+    rules = {"host_selector", "taints", "group", "affinity", "anti_affinity", "spread"}
+    assert {*rules, "others' anti_affinity", *(f"breach of {rule}" for rule in rules)} <= set(seen)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from harness import reference_constraints as constraints
+
 
 class Reference:
     def __init__(self, nodes, rules):
@@ -29,7 +31,7 @@ class Reference:
     def scores(self, request):
         nodes = self.passing(request)
         totals = dict.fromkeys((node.id for node in nodes), 0.0)
-        for name in self.rules.weighers if nodes else ():
+        for name in {*self.rules.weighers, *constraints.STATED} if nodes else ():
             option, has_floor, weigh = WEIGHERS[name]
             raw = {node.id: weigh(self, node, request) for node in nodes}
             if has_floor:
@@ -93,7 +95,7 @@ def suits_group(state, node, request):
     if request.group is None:
         return True
     members = state.members(request)
-    if request.group.policy == "affinity" and members and node.host not in members:
+    if request.group.policy == "affinity" and request.group.over == "host" and members and node.host not in members:
         return False
     limit = request.group.max_per_host or (1 if request.group.policy == "anti-affinity" else float("inf"))
     return members[node.host] < limit
@@ -140,12 +142,23 @@ def unused(name, *, overcommit=False):
 
 def soft(policy, sign):
     def weigh(state, node, request):
-        return sign * state.members(request)[node.host] if request.group and request.group.policy == policy else 0
+        if not request.group or request.group.policy != policy:
+            return 0
+        members = constraints.company(state, request, request.group.over)
+        return constraints.last_if_unlabelled(state, node, request.group.over, lambda it: sign * members.count(it))
 
     return weigh
 
 
-CHECKS = (as_stated, fits, is_not_overfull, suits_group, suits_filters)
+CHECKS = (
+    as_stated,
+    fits,
+    is_not_overfull,
+    suits_group,
+    suits_filters,
+    constraints.suits_labels,
+    constraints.suits_others,
+)
 FILTERS = (
     "NumInstancesFilter",
     "AggregateNumInstancesFilter",
@@ -154,6 +167,8 @@ FILTERS = (
     "AggregateInstanceExtraSpecsFilter",
 )
 WEIGHERS = {
+    **constraints.STATED,
+    **constraints.ALLOCATION,
     "RAMWeigher": ("ram_weight_multiplier", True, unused("MEMORY_MB")),
     "CPUWeigher": ("cpu_weight_multiplier", True, unused("VCPU", overcommit=True)),
     "DiskWeigher": ("disk_weight_multiplier", True, unused("DISK_GB")),

@@ -6,31 +6,12 @@ import pytest
 import sqlalchemy as sa
 
 from harness.deployments import host, hosts_of, request, shard
+from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, Failed
-from shardsched.api.fleet import Pick, Plan
-from shardsched.api.validation import parse_request
 from shardsched.db import claim_rows, node_locks, schema
 from shardsched.db.claim_rows import AlreadyAnswered
-from shardsched.db.claiming import Authority, AuthorityLapsed
+from shardsched.db.claiming import AuthorityLapsed
 from shardsched.db.connection import Database
-
-
-class StaleWorker:
-    """Claims whatever it is told to, on the hosts as they were when it was made."""
-
-    def __init__(self, cloud):
-        self.ledger = cloud.ledger
-        self.nodes = {node.host: node for node in cloud.ledger.view("default").refresh().nodes}
-        self.lease = cloud.ledger.leases.acquire("default", "stale")
-        self.head = 0
-
-    def plan(self, asked, *hosts, limit=100):
-        return Plan(parse_request(asked), tuple(Pick(self.nodes[name], limit) for name in hosts))
-
-    def claim(self, *plans, seconds=30):
-        accepted = self.ledger.claim(plans, Authority(self.lease, 0, self.ledger.now() + seconds, self.head)).accepted
-        self.head += any(accepted)
-        return accepted
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 
+from shardsched.adapters.nova.mirror import host_marks
 from shardsched.adapters.nova.mirror.sources import Source, table
 from shardsched.adapters.nova.mirror.tracking import Copy
 from shardsched.api.errors import InvalidInput, quoted
@@ -109,6 +110,7 @@ def _fault(name: str, key: str, value: str, good: Mapping[str, str]) -> str | No
     try:
         if key == SHARD_KEY:
             check_shard_name(value)
+        host_marks.check(key, value)
         check_overrides(Inventory(aggregates=(Aggregate(name, metadata={**shard, key: value}),)))
     except InvalidInput as error:
         return error.cause

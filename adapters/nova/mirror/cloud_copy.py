@@ -10,6 +10,7 @@ from shardsched.adapters.nova.mirror import cell_copy
 from shardsched.adapters.nova.mirror.api_copy import ApiCopy
 from shardsched.adapters.nova.mirror.cell_copy import CellCopy
 from shardsched.adapters.nova.mirror.cell_watch import CellWatch
+from shardsched.adapters.nova.mirror.host_marks import Marks
 from shardsched.adapters.nova.mirror.placement_copy import PlacementCopy
 from shardsched.adapters.nova.mirror.sources import PLACEMENT, Source, cell_mappings, open_api
 from shardsched.conf.settings import NovaSettings
@@ -40,6 +41,7 @@ class CloudCopy:
         self.api, self.placement = ApiCopy(self._api_source), PlacementCopy(self._placement_source)
         self.backlog = Backlog()
         self.off_root_classes: tuple[str, ...] = ()
+        self._marks: Mapping[str, Marks] = {}
         self._cells: dict[str, CellWatch] = {}
         self._living: list[tuple[CellWatch, CellCopy]] = []
 
@@ -76,6 +78,12 @@ class CloudCopy:
         copies = [watch.copy for watch in self._cells.values() if watch.copy]
         return min((copy.oldest_version for copy in copies if copy.oldest_version is not None), default=0)
 
+    def mark(self, marks: Mapping[str, Marks]) -> None:
+        """Give the hosts their labels and taints."""
+        hosts = {host for host in {*marks, *self._marks} if marks.get(host) != self._marks.get(host)}
+        self.backlog.nodes |= {it for _, cell in self._living for host in hosts for it in cell.nodes_of.get(host, ())}
+        self._marks = marks
+
     def all_nodes(self) -> set[str]:
         return {uuid for _, cell in self._living for uuid in cell.nodes}
 
@@ -101,7 +109,8 @@ class CloudCopy:
             )
             enabled = bool(service.up and not service.disabled and not service.forced_down)
             resources = encode(root.resources if root else {})
-            facts = encode(Facts(root.traits if root else frozenset(), attributes=attributes))
+            labels, taints = self._marks.get(row.host, Marks({}, ()))
+            facts = encode(Facts(root.traits if root else frozenset(), labels, attributes, taints))
             return NodeRecord(uuid, row.host, row.hypervisor_hostname or "", mapping.uuid, enabled, resources, facts)
         return None
 

@@ -6,6 +6,7 @@ from typing import Final, TypeVar
 
 import sqlalchemy as sa
 
+from shardsched.adapters.nova.mirror import host_marks
 from shardsched.adapters.nova.mirror.cloud_copy import Backlog, CloudCopy
 from shardsched.api.errors import InvalidInput, quoted
 from shardsched.api.inventory import OVERRIDE_PREFIX
@@ -110,6 +111,7 @@ class Sync:
     def _write_aggregates(self, during: Pass, stored: StoredFleet) -> None:
         last_good = {stored.aggregate_uuids[name] or "": each.metadata for name, each in stored.aggregates.items()}
         wanted, uuids, warnings = self._cloud.api.aggregates(last_good)
+        self._cloud.mark(host_marks.by_host(wanted.values(), warnings))
         differing = [
             aggregate
             for name, aggregate in wanted.items()

@@ -88,8 +88,8 @@ def upgrade() -> None:
         sparse_index("claims", "gang_key"),
         sparse_index("claims", "budget_key"),
         sa.Index("ix_claims_state_node_id", "state", "node_id"),
-        sa.Index("ix_claims_group", "group_key", "group_rule", "excused", "node_id"),
-        sa.Index("ix_claims_kind", "kind", "node_id"),
+        sparse_index("claims", "group_key", "group_rule", "excused", "node_id"),
+        sparse_index("claims", "kind", "node_id"),
     )
     _table(
         "holders",
@@ -137,6 +137,7 @@ def upgrade() -> None:
         _column("digest", Name(32)),
         _column("done_at", sa.Double, index=True),
     )
+    _table("daemon_sets", ["name"], _column("name", Name(64)), _column("description", Document))
     _table("host_reports", ["host"], _column("host", Name(255)), _column("reported_at", sa.Double, index=True))
     _table("cancelled_calls", ["token"], _column("token", Name(64)), _column("cancelled_at", sa.Double))
     parent = _column("parent", Name(32), nullable=True, index=True)

@@ -1,0 +1,109 @@
+"""The bulk rate of requests with each constraint, beside that of plain ones in the same round, on RabbitMQ and MariaDB.
+
+The instances that are placed beforehand belong to apps, and so does each constrained request, at random. So every
+batch asks about most of the fleet's instances. What a round places is released before the next.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import time
+
+import psutil
+import rig
+from throughput import fleet, new_request, require_placed
+
+CALLS = 2
+
+_dice = random.Random(0)
+
+
+def of_app(app):
+    return {"labels": {"app": f"app-{app}"}, "group": {"name": f"app-{app}"}}
+
+
+KINDS = {
+    "plain": lambda _app: {},
+    "selectors": lambda app: {"host_selector": f"disk in (ssd,nvme),generation>{app % 3}"},
+    "taints": lambda app: {"tolerations": [f"dedicated=team-{app % 10}"]},
+    "spread": lambda app: {"group": of_app(app)["group"], "spread": [{"over": "rack", "max_skew": 1}]},
+    "affinity": lambda app: {"affinity": [{"selector": f"app=app-{app}", "over": "rack"}]},
+    "anti-affinity": lambda app: {"labels": of_app(app)["labels"], "anti_affinity": [{"selector": f"app=app-{app}"}]},
+}
+
+
+def hosts(count):
+    for number, host in enumerate(fleet(count)):
+        host["labels"] |= {"disk": ("hdd", "ssd", "nvme")[number % 3], "generation": str(number % 5)}
+        yield host | ({"taints": [f"dedicated=team-{number // 8 % 10}:NoSchedule"]} if number % 8 == 0 else {})
+
+
+def fill(client, instances, apps):
+    """Each app is spread over the racks, with no two of its instances on a host."""
+    for app in range(apps):
+        rules = KINDS["spread"](app) | KINDS["anti-affinity"](app)
+        asked = new_request(instances // apps) | rules | {"resources": {"VCPU": 1, "MEMORY_MB": 2048, "DISK_GB": 20}}
+        require_placed([client.call({}, "schedule", request=asked)])
+
+
+def measure(client, processes, kind, apps):
+    """Placements a second, and the CPU time of the router and the worker for each."""
+
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    calls = [[new_request() | KINDS[kind](_dice.randrange(apps)) for _ in range(1000)] for _ in range(CALLS)]
+    before = cpu_seconds()
+    rate = rig.calls_a_second(lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2)
+    cpu = cpu_seconds() - before
+    client.call({}, "release", instances=[request["instances"][0] for some in calls for request in some])
+    # The worker reads the release before the next measurement begins.
+    client.call({}, "explain", request=new_request())
+    return 1000 * rate, 1000 * cpu / CALLS
+
+
+def one_rule_ms(client, size):
+    """What an affinity costs by how many instances match it, beside all the others."""
+    label = {"probe": str(size)}
+    require_placed([client.call({}, "schedule", request=new_request(size) | {"labels": label})])
+    asked = [new_request() | {"affinity": [{"selector": label, "over": "rack"}]} for _ in range(30)]
+    return rig.median_ms(lambda request: require_placed([client.call({}, "schedule", request=request)]), asked)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, default=5_000)
+    parser.add_argument("--instances", type=int, default=50_000)
+    parser.add_argument("--apps", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    with rig.deployment() as cloud:
+        processes = [psutil.Process(process.pid) for process in cloud.start_all(default=1)]
+        cloud.client.report({"hosts": list(hosts(args.hosts))})
+        client, started = rig.bare_client(cloud.transport_url), time.monotonic()
+        fill(client, args.instances, args.apps)
+        print(f"{args.hosts:,} hosts, {args.instances:,} instances in {args.apps:,} apps, {rig.describe_machine()}")
+        print(f"Placing those took {time.monotonic() - started:.0f} s. Medians of {args.rounds} rounds:")
+        _warm_up, *rounds = (
+            {kind: measure(client, processes, kind, args.apps) for kind in _dice.sample(list(KINDS), len(KINDS))}
+            for _ in range(args.rounds + 1)
+        )
+        for kind in KINDS:
+            rate, cpu = (statistics.median(each[kind][index] for each in rounds) for index in (0, 1))
+            ratios = [each[kind][0] / each["plain"][0] for each in rounds]
+            ratio = statistics.median(ratios)
+            print(
+                f"{kind:14} {rate:6,.0f} /s  {cpu:4.0f} us of CPU  {ratio:.2f} x ({min(ratios):.2f} to "
+                f"{max(ratios):.2f})  target at least 0.5: {'met' if ratio >= 0.5 else 'MISSED'}"
+            )
+        plain = [new_request() for _ in range(30)]
+        print(f"One plain request: {rig.median_ms(lambda it: client.call({}, 'schedule', request=it), plain):.1f} ms")
+        for size in (10, 1000, 5000):
+            print(f"One with affinity to {size:,} instances: {one_rule_ms(client, size):.1f} ms", flush=True)
+        if faults := [finding for finding in cloud.findings() if finding.level == "fault"]:
+            sys.exit(f"the audit found {faults[0]}")
+
+
+if __name__ == "__main__":
+    main()
