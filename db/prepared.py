@@ -30,8 +30,8 @@ class Prepared:
         self._statement = statement
         self._texts: dict[str, _Text] = {}
 
-    def run(self, connection: sa.Connection, **values: Any) -> sa.CursorResult[Any]:
-        """An expanding parameter takes a list."""
+    def run(self, connection: sa.Connection, **values: Any) -> Any:
+        """An expanding parameter takes a list. It gives a CursorResult, whose type varies by SQLAlchemy version."""
         text = self._text(connection.dialect)
         sql, *rest = text.pieces
         flat: list[Any] = []
