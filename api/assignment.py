@@ -43,6 +43,21 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
         pools = (pool._replace(cpus=pool.within & shared) if pool.type == "shared" else pool for pool in self.pools)
         return msgspec.structs.replace(self, pools=tuple(pools))
 
+    def beyond(self, old: "Assignment") -> "Assignment":
+        """What it takes that the old one does not, so that the two together count as the larger of each thing."""
+        before, memory = {pool.name: pool for pool in old.pools}, dict(old.memory)
+        milli = {device.id: device.milli for device in old.devices}
+
+        def more(pool: Grant) -> Grant:
+            had = was.amount if (was := before.get(pool.name)) else 0
+            return pool._replace(amount=max(0, pool.amount - had), cpus=pool.cpus & ~old.pinned)
+
+        return Assignment(
+            tuple(map(more, self.pools)),
+            tuple((key, extra) for key, amount in self.memory if (extra := amount - memory.get(key, 0)) > 0),
+            devices=tuple(device for device in self.devices if device.milli > milli.get(device.id, 0)),
+        )
+
     def public_fields(self) -> dict[str, Any]:
         """As a placement and an allocation show it."""
         return {

@@ -11,7 +11,7 @@ from shardsched.api.decision import Decision, Explanation, Failed
 from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
 from shardsched.api.history import Account
 from shardsched.api.inventory import Inventory
-from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
+from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.api.orders import new_id
 from shardsched.api.request import Flavor, Request
 
@@ -131,6 +131,10 @@ class Client:
     def allocations(self) -> Iterator[Allocation]:
         """Every instance in name order, fetched a page at a time."""
         return self._pages("allocations", Page[Allocation])
+
+    def cpusets(self, host: str) -> HostCpus:
+        """For a host's agent, which must keep shared pools and plain instances on the shared set as it changes."""
+        return self._ask("cpusets", HostCpus, host=host)
 
     def ping(self, timeout: float = 10) -> None:
         """Raise Unreachable unless a router answers in time."""

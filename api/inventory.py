@@ -5,6 +5,7 @@ from typing import Any, Final
 from shardsched.api.images import KnownImage
 from shardsched.api.request import Record, Traits
 from shardsched.api.selectors import Written
+from shardsched.api.topology import NumaNode, PoolSizes, Topology
 
 DEFAULT_SHARD: Final = "default"
 SHARD_KEY: Final = "shard"
@@ -54,6 +55,13 @@ class Host(Record, frozen=True):
     architecture: str | None = None
     bandwidth_mbps: float | None = None
     images: tuple[str, ...] | None = None
+    numa: tuple[NumaNode, ...] = ()
+    reserved_cpus: tuple[int, ...] = ()
+    pool_sizes: PoolSizes | None = None
+
+    @property
+    def topology(self) -> Topology | None:
+        return Topology(self.numa, self.reserved_cpus, self.pool_sizes) if self.numa else None
 
 
 class Aggregate(Record, frozen=True):

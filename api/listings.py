@@ -4,6 +4,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from shardsched.api.decision import DeviceShare
+
 Row = TypeVar("Row")
 
 
@@ -21,7 +23,7 @@ class HostRow(msgspec.Struct, frozen=True):
     conditions: tuple[str, ...] = ()
 
 
-class Allocation(msgspec.Struct, frozen=True):
+class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
     """`state` is `placed`, `leased`, or `target` for where the instance is moving to. It lapses at `expires_at`."""
 
     instance: str
@@ -31,8 +33,23 @@ class Allocation(msgspec.Struct, frozen=True):
     request: str
     project: str | None
     group: str | None
-    state: str = "placed"
-    expires_at: float | None = None
+    state: str
+    expires_at: float | None
+    cpusets: dict[str, str] = {}
+    cpu_shares: dict[str, int] = {}
+    memory_nodes: str = ""
+    huge_pages: dict[str, int] = {}
+    devices: tuple[DeviceShare, ...] = ()
+
+
+class HostCpus(msgspec.Struct, frozen=True):
+    """A host's sets of CPUs as they are now, in Linux's list format. `instances` has each one's, by pool."""
+
+    host: str
+    reserved: str
+    shared: str
+    exclusive: str
+    instances: dict[str, dict[str, str]]
 
 
 class Page(msgspec.Struct, Generic[Row], frozen=True):

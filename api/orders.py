@@ -13,6 +13,7 @@ from shardsched.api.conform import conform, plain_json
 from shardsched.api.errors import InvalidInput
 from shardsched.api.names import check_name
 from shardsched.api.request import Flavor, Record, Request
+from shardsched.api.resizing import resized
 from shardsched.api.validation import check_amount, check_lease, parse_request
 
 
@@ -36,10 +37,10 @@ class Order(Record, frozen=True):
     def applied_to(self, request: Request) -> Request:
         """The request in its new size. Raises InvalidInput if `schedule` would not take that."""
         own = request.own_resources or request.resources
-        resources = {
-            name: amount for name, amount in (own | self.resources).items() if amount or name not in self.resources
-        }
-        asked = replace(request, id=self.id, instances=(self.instance,), resources=resources, own_resources=None)
+        asked = replace(
+            resized(request, own, self.resources), id=self.id, instances=(self.instance,), own_resources=None
+        )
+        resources = asked.resources
         sized = parse_request(msgspec.to_builtins(replace(asked, flavor=self.flavor or request.flavor)))
         if request.own_resources is None:
             return sized

@@ -8,6 +8,8 @@ from typing import Any, Final
 
 from stevedore import ExtensionManager
 
+from shardsched.api.topology import PoolSizes
+
 FILTERS: Final = "shardsched.filters"
 WEIGHERS: Final = "shardsched.weighers"
 MATCHERS: Final = "shardsched.matchers"
@@ -45,6 +47,7 @@ class Rules:
     plugins: tuple[str, ...] = ()
     driver: str | None = None
     profile: str | None = None
+    pool_sizes: PoolSizes | None = None
 
 
 @dataclass(frozen=True)

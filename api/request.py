@@ -8,6 +8,7 @@ import msgspec
 from shardsched.api.change import Change
 from shardsched.api.selectors import Written
 from shardsched.api.terms import Terms
+from shardsched.api.topology import CpuPool, DevicesWanted, Memory
 
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
 
@@ -129,6 +130,9 @@ class Request(Record, frozen=True):
     affinity: tuple[Affinity, ...] = ()
     anti_affinity: tuple[Affinity, ...] = ()
     spread: tuple[Spread, ...] = ()
+    cpu_pools: tuple[CpuPool, ...] = ()
+    memory: Memory | None = None
+    devices: tuple[DevicesWanted, ...] = ()
     runtime_class: str | None = None
     own_resources: dict[str, int] | None = None
     """Internal: what was asked for, once `resources` includes the overhead of the runtime class."""
@@ -136,6 +140,11 @@ class Request(Record, frozen=True):
     terms: Terms | None = None
     lease: int | None = None
     change: Change | None = None
+
+    @property
+    def wants_parts(self) -> bool:
+        """Whether it is given particular CPUs, memory nodes or devices."""
+        return bool(self.cpu_pools or self.memory or self.devices)
 
     @property
     def has_neighbours(self) -> bool:

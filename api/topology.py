@@ -1,5 +1,6 @@
 """What a host is made of, and what a request may ask of its parts."""
 
+from fnmatch import fnmatchcase
 from typing import Final, Literal
 
 import msgspec
@@ -108,3 +109,6 @@ class DevicesWanted(_Part, frozen=True):
     count: int = 1
     milli: int = WHOLE_DEVICE
     ids: tuple[str, ...] = ()
+
+    def matches(self, model: str) -> bool:
+        return model == self.model or fnmatchcase(model, self.model)

@@ -18,6 +18,7 @@ from shardsched.api.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, 
 from shardsched.api.names import check_count as check_count  # noqa: PLC0414
 from shardsched.api.names import check_name as check_name  # noqa: PLC0414
 from shardsched.api.request import Group, Request
+from shardsched.api.topology_checks import check_adoption_fields, check_topology, with_pools_counted
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 
@@ -33,8 +34,10 @@ _NOVA_HINTS = {
 _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 
 
-def parse_request(raw: object, *, bare: bool = False) -> Request:
+def parse_request(raw: object, *, bare: bool = False, adopting: bool = False) -> Request:
     """Check one request, and give it an id if it has none."""
+    if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
+        raw = raw | {"resources": {}}
     request = conform(raw, Request, bare=bare)
     if request.terms is not None:
         raise InvalidInput("unknown field 'terms'", ("terms",))
@@ -46,7 +49,10 @@ def parse_request(raw: object, *, bare: bool = False) -> Request:
     if not request.id:
         request = msgspec.structs.replace(request, id=f"req-{secrets.token_hex(16)}")
     _check_instances(request.instances)
-    _check_amounts(request.resources)
+    if request.wants_parts:
+        request = with_pools_counted(request)
+        check_adoption_fields(request, adopting=adopting)
+    _check_amounts(request.resources, may_be_none=bool(request.devices))
     for path, name in (
         (("id",), request.id),
         (("project",), request.project),
@@ -143,10 +149,10 @@ def _check_range(amount: int, least: int, path: Path) -> None:
         raise InvalidInput(f"expected a whole number from {least} to {limits.AMOUNT:,}, got {quoted(amount)}", path)
 
 
-def _check_amounts(resources: Mapping[str, int]) -> None:
+def _check_amounts(resources: Mapping[str, int], *, may_be_none: bool = False) -> None:
     for name, amount in resources.items():
         check_amount(name, amount)
-    if not any(resources.values()):
+    if not (may_be_none or any(resources.values())):
         raise InvalidInput("ask for more than 0 of at least one resource, such as VCPU", ("resources",))
 
 
@@ -223,6 +229,7 @@ def _check_host(host: Host, path: Path) -> None:
     if host.taints or host.conditions:
         check_taints(host, path)
     plain_json(host.attributes, (*path, "attributes"))
+    check_topology(host, path)
 
 
 def _check_resource(resource: Resource, path: Path) -> None:

@@ -159,16 +159,28 @@ def _add_configuration(parser: argparse.ArgumentParser, prefix: str) -> None:
 
 
 def _add_fleet(commands: _Family) -> None:
-    inventory = commands.family("inventory", "load or dump hosts and aggregates")
+    inventory = commands.family("inventory", "load, dump or discover hosts and aggregates")
     load = inventory.command("load", "inventory:load", "add or replace hosts and aggregates", _INVENTORY)
     load.add_argument("file", metavar="FILE", help="YAML, JSON or CSV; - for standard input")
     inventory.command(
         "dump", "inventory:dump", "print the fleet in a form that loads back", None, ("yaml", "json", "csv")
     )
+    discover = inventory.command(
+        "discover",
+        "discover:discover",
+        "print this machine, with its topology, as an inventory",
+        None,
+        ("yaml", "json"),
+    )
+    discover.add_argument("--name", help="the host's name (default: this machine's)")
+    discover.add_argument("--reserved-cpus", metavar="LIST", default="", help="the system's CPUs, such as 0-1,32-33")
+    discover.add_argument("--sysfs", metavar="DIR", default="/sys", help="where sysfs is mounted (default: /sys)")
 
     host = commands.family("host", "list, enable, disable or remove hosts")
     listing = host.command("list", "host:list_hosts", "show a row per host, with its shard and use")
     listing.add_argument("--shard", metavar="NAME", help="only this shard's hosts")
+    cpusets = host.command("cpusets", "host:cpusets", "show a host's reserved, shared and exclusive CPUs")
+    cpusets.add_argument("name", metavar="NAME", help="a host")
     for name, summary in (
         ("enable", "let hosts take new instances"),
         ("disable", "keep new instances off hosts; those that they hold stay"),

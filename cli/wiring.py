@@ -76,7 +76,7 @@ def _in_process(settings: Settings) -> Iterator[Client]:
         closing(LocalWorkers(ledger, settings)) as workers,
         closing(Router(settings.router, ledger, workers)) as router,
     ):
-        yield Client.over(_DirectChannel(Endpoint(router, ledger)))
+        yield Client.over(_DirectChannel(Endpoint(router, ledger, lambda: settings.rules)))
 
 
 class _DirectChannel:

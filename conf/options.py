@@ -234,6 +234,14 @@ _CORE_RULES: Final = _by_name(
             help="A host that no report or inventory load has listed for this many seconds takes nothing new. "
             "0 means that hosts need not report.",
         ),
+        *(
+            cfg.IntOpt(
+                f"{kind}_pool_cpus",
+                min=0,
+                help=f"Sets this many of each host's CPUs aside for {kind} use, unless the host has pool_sizes.",
+            )
+            for kind in ("exclusive", "shared")
+        ),
         cfg.IntOpt("host_subset_size", default=1, min=1, help="Choose at random among this many of the best hosts."),
         cfg.IntOpt("random_seed", min=0, help="Makes the random choices repeatable. Unset, they differ in each run."),
         cfg.BoolOpt(
@@ -256,8 +264,9 @@ def per_shard() -> dict[str, cfg.Opt]:
 
 
 def per_profile() -> dict[str, cfg.Opt]:
-    """Which hosts count as silent is the same for all of a shard's profiles."""
-    return {name: opt for name, opt in per_shard().items() if name not in ("profile", "max_report_age")}
+    """Which hosts count as silent, and the sizes of their pools, are the same for all of a shard's profiles."""
+    of_the_shard = ("profile", "max_report_age", "exclusive_pool_cpus", "shared_pool_cpus")
+    return {name: opt for name, opt in per_shard().items() if name not in of_the_shard}
 
 
 def by_section() -> dict[str, dict[str, cfg.Opt]]:

@@ -9,6 +9,7 @@ from oslo_config import cfg
 from shardsched.api.errors import InvalidInput, quoted, suggestion
 from shardsched.api.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
 from shardsched.api.plugins import Rules
+from shardsched.api.topology import PoolSizes
 from shardsched.conf import options, values
 from shardsched.conf.profiles import no_such_profile
 from shardsched.conf.settings import RuleSettings, Setting
@@ -41,6 +42,7 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
     settings |= rules.profiles.get(settings["profile"].value, {})
     chosen = {name: setting.value for name, setting in settings.items()}
     del chosen["shuffle_best_same_weighed_hosts"]
+    sizes = PoolSizes(chosen.pop("exclusive_pool_cpus"), chosen.pop("shared_pool_cpus"))
     resolved = Rules(
         filters=chosen.pop("enabled_filters"),
         weighers=chosen.pop("weight_classes"),
@@ -51,6 +53,7 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         plugins=chosen.pop("plugins"),
         driver=chosen.pop("driver"),
         profile=chosen.pop("profile"),
+        pool_sizes=None if sizes == PoolSizes() else sizes,
         options=chosen,
     )
     return ShardRules(resolved, settings, tuple(warnings))

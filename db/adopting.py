@@ -5,10 +5,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from shardsched.api.assignment import public_fields
 from shardsched.api.decision import Decision, Failed, Placed, Placement
-from shardsched.api.errors import ErrorCode, quoted
+from shardsched.api.errors import ErrorCode, InvalidInput, quoted
 from shardsched.api.request import Request
-from shardsched.db import changes, claim_rows, groups, images, kinds, node_locks
+from shardsched.db import changes, claim_rows, groups, images, kinds, node_locks, parts
 from shardsched.db.connection import rows_among
 from shardsched.db.schema import nodes
 
@@ -20,6 +21,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
     hosts = list({request.host for request in requests})
     node_of = dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.id), nodes.c.host, hosts))
     locked = node_locks.lock(connection, node_of.values())
+    machines = parts.machines(connection, list(locked))
     decisions: list[Decision] = []
     rows: list[dict[str, Any]] = []
     running: list[tuple[int, Request]] = []
@@ -28,11 +30,19 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
         if earlier:
             decisions.append(earlier)
         elif node := locked.get(node_id):
+            try:
+                assignment = parts.adopted(request, machines.get(node_id), node.usage)
+            except InvalidInput as fault:
+                decisions.append(Failed.of(fault))
+                continue
             node.usage.add(request.resources, len(request.instances))
+            node.usage.assign(assignment, len(request.instances))
+            parts.excuse(machines.get(node_id), node.usage)
             node.usage.excused = node.usage.excess(node.resources)
-            rows += claim_rows.rows_for(request, [(node_id, (), None)] * len(request.instances), excused=True)
+            rows += claim_rows.rows_for(request, [(node_id, (), assignment)] * len(request.instances), excused=True)
             running.append((node_id, request))
-            placements = tuple(Placement(instance, request.host or "", ()) for instance in request.instances)
+            exact = public_fields(assignment)
+            placements = tuple(Placement(instance, request.host or "", (), **exact) for instance in request.instances)
             decisions.append(Placed(node.shard, placements))
         else:
             decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))

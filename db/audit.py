@@ -7,10 +7,12 @@ from typing import Final, Literal, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.api.assignment import NOTHING, Taken
 from shardsched.api.fleet import Node, Resident, Usage
 from shardsched.api.inventory import Aggregate
 from shardsched.api.request import Request
-from shardsched.db import aggregates, residents
+from shardsched.api.room import breaches, in_words
+from shardsched.db import aggregates, parts, residents
 from shardsched.db.claim_edits import MAIN_SLOT, TARGET_SLOT, charged
 from shardsched.db.dialects import read_clock
 from shardsched.db.documents import decode_note, decode_shape
@@ -59,6 +61,7 @@ class Books(NamedTuple):
     holdings: list[Holding]
     membership: list[Finding]
     residents: list[Resident]
+    taken: dict[int, Taken]
 
 
 def read(connection: sa.Connection) -> Books:
@@ -75,13 +78,14 @@ def read(connection: sa.Connection) -> Books:
         message = f"the host {host} is served by the shard {stored}, but its aggregates put it in {actual}"
         membership.append(Finding("fault", "shard", host, message))
     constrained = residents.read(connection, {shard: state.nodes for shard, state in shards.items()})
-    return Books(shards, _holdings(connection), membership + list(_check_moves(connection)), constrained)
+    findings = membership + list(_check_moves(connection))
+    return Books(shards, _holdings(connection), findings, constrained, parts.recounted(connection))
 
 
 def check(books: Books) -> Iterator[Finding]:
     yield from books.membership
     node_of = {node.id: node for state in books.shards.values() for node in state.nodes}
-    recounted = {node_id: Usage() for node_id in node_of}
+    recounted = {node_id: Usage(taken=books.taken.get(node_id, NOTHING)) for node_id in node_of}
     groups: dict[str, list[Holding]] = {}
     for holding in books.holdings:
         if holding.node_id not in node_of:
@@ -144,6 +148,21 @@ def _check_node(node: Node, stored: Usage, actual: Usage) -> Iterator[Finding]:
             yield Finding("notice", "capacity", node.host, f"{message}; it shrank or had instances adopted")
         else:
             yield Finding("fault", "capacity", node.host, message)
+    if stored.taken != actual.taken:
+        message = (
+            f"is recorded as having given out {in_words(stored.taken)}, but its claims have {in_words(actual.taken)}"
+        )
+        yield Finding("fault", "usage", node.host, f"the host {node.host} {message}")
+    for breach in breaches(node, actual):
+        if stored.outgrown:
+            yield Finding(
+                "notice", "topology", node.host, f"the host {node.host} {breach}; it changed or had instances adopted"
+            )
+        else:
+            yield Finding("fault", "topology", node.host, f"the host {node.host} {breach}")
+    if node.topology is None and actual.taken != NOTHING:
+        message = f"the host {node.host} no longer reports a topology, but has given out {in_words(actual.taken)}"
+        yield Finding("notice", "topology", node.host, message)
 
 
 def _in_words(usage: Usage) -> str:

@@ -15,7 +15,7 @@ from shardsched.api.request import Request
 from shardsched.db import claim_edits, quotas, standing
 from shardsched.db.claim_edits import MAIN_SLOT, TARGET_SLOT, Claim, State
 from shardsched.db.dialects import read_clock
-from shardsched.db.documents import Note, decode_note, encode
+from shardsched.db.documents import Note, decode_assignment, decode_note, encode
 from shardsched.db.node_locks import LockedNode
 
 _decode_claims = msgspec.json.Decoder(list[Claim]).decode
@@ -86,7 +86,9 @@ class Rewrite:
         """The quota, and a host that holds both ends, are charged the larger of the two sizes and not their sum."""
         change, stays = self._change, new.node_id == old.node_id
         note = Note(digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred)
+        was, wanted = decode_assignment(old.assignment), decode_assignment(new.assignment)
         return new._replace(
+            assignment=encode(wanted.beyond(was)) if stays and was and wanted else new.assignment,
             slot=TARGET_SLOT,
             state=State.TARGET.value,
             charge=encode(growth(old.resources or {}, new.resources or {})) if stays else new.charge,

@@ -11,6 +11,7 @@ from shardsched.api.census import Census
 from shardsched.api.fleet import Members, Pick, Plan, Usage
 from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
+from shardsched.api.room import admits
 from shardsched.db import census, changes, changing, claim_rows, groups, images, kinds, node_locks, provisional, quotas
 from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import Now
@@ -125,6 +126,7 @@ def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Member
                 count(earlier, -1)
             return False
         count(pick, 1)
+        nodes[pick.node.id].usage.outgrown = False
     return True
 
 
@@ -133,7 +135,7 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
     if node is None or node.shard != shard or node.version != pick.node.version:
         return False
     if request.change and request.change.shrinks:
-        return True
+        return pick.assignment is None or admits(pick, node.usage, request.resources)
     terms = request.terms
     if not (node.enabled or (terms and terms.forced)):
         return False
@@ -147,7 +149,7 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
             resource and resource.allows(amount) and node.usage.unavailable(name) + amount <= resource.capacity
         ):
             return False
-    return True
+    return pick.node.topology is None or admits(pick, node.usage, request.resources)
 
 
 def _is_split(request: Request, group: Members | None, neighbours: Census) -> bool:

@@ -13,9 +13,9 @@ from shardsched.api.fleet import Usage
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.api.listings import Removed, Reported
 from shardsched.api.validation import check_count
-from shardsched.db import aggregates, changes, daemon_sets, images, node_locks, reports
+from shardsched.db import aggregates, changes, daemon_sets, images, node_locks, parts, reports
 from shardsched.db.connection import chunks, rows_among
-from shardsched.db.documents import Facts, decode_resources, encode
+from shardsched.db.documents import Facts, decode_resources, encode, encode_optional
 from shardsched.db.memberships import regroup
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
 
@@ -115,12 +115,13 @@ def _columns(host: Host) -> dict[str, Any]:
     marks = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
     for_images = host.architecture or "", host.bandwidth_mbps or 0.0
     facts = Facts(frozenset(host.traits), host.labels, host.attributes, *marks, *for_images)
-    return {"resources": encode(host.resources), "facts": encode(facts), "enabled": host.enabled is not False}
+    documents = {"resources": encode(host.resources), "facts": encode(facts)}
+    return documents | {"topology": encode_optional(host.topology), "enabled": host.enabled is not False}
 
 
 def _host_changes(connection: sa.Connection, hosts: Sequence[Host]) -> tuple[list[Host], dict[str, dict[str, Any]]]:
     """The hosts that are new, and the columns of each that differs."""
-    query = sa.select(nodes.c.host, nodes.c.resources, nodes.c.facts, nodes.c.enabled)
+    query = sa.select(nodes.c.host, nodes.c.resources, nodes.c.facts, nodes.c.topology, nodes.c.enabled)
     present = {row.host: row for row in rows_among(connection, query, nodes.c.host, [host.name for host in hosts])}
     edits = {}
     for host in hosts:
@@ -203,6 +204,12 @@ def publish(
         usage = locked[node_id].usage
         if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != usage.excused:
             excusing[node_id] = msgspec.structs.replace(usage, excused=excess)
+    in_use = [
+        node_id for node_id, columns in edited.items() if "topology" in columns and locked[node_id].usage.instances
+    ]
+    for node_id, machine in parts.machines(connection, in_use).items():
+        if parts.excuse(machine, usage := excusing.get(node_id, locked[node_id].usage)):
+            excusing[node_id] = usage
     node_locks.save_usage(connection, excusing)
     for ids in chunks(sorted(locked)):
         restamp = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))

@@ -14,10 +14,11 @@ from shardsched.api.disruption import Standing
 from shardsched.api.errors import InvalidInput
 from shardsched.api.fleet import Members, Plan
 from shardsched.api.inventory import Aggregate, Inventory, Membership
-from shardsched.api.listings import Allocation, HostRow, Page, Released, Removed, Reported
+from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.api.quotas import Budget, Quotas
 from shardsched.api.request import Request
 from shardsched.api.tickets import Waiter
+from shardsched.api.topology import PoolSizes
 from shardsched.db import (
     adopting,
     aggregates,
@@ -29,6 +30,7 @@ from shardsched.db import (
     housekeeping,
     inventory,
     listings,
+    parts,
     quotas,
     releasing,
     settling,
@@ -228,6 +230,10 @@ class Ledger:
 
     def allocations(self, marker: str | None = None, limit: int = limits.PAGE_ROWS) -> Page[Allocation]:
         return self._database.read(lambda connection: listings.allocations(connection, marker, limit))
+
+    def cpusets(self, host: str, sizes: PoolSizes | None) -> HostCpus:
+        """`sizes` are those that the host's shard fixes."""
+        return self._database.snapshot(lambda connection: parts.host_cpus(connection, host, sizes))
 
     def instances_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
         """For each id that is a placed instance's name, or else a placed request's id, its instances."""

@@ -8,12 +8,21 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.api.assignment import public_fields
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
 from shardsched.api.listings import Allocation, HostRow, Page
 from shardsched.db import aggregates, daemon_sets, images
 from shardsched.db.claim_edits import NO_CHARGE, TARGET_SLOT, State, charged
 from shardsched.db.connection import rows_among
-from shardsched.db.documents import Facts, decode_facts, decode_resources, decode_shape, decode_usage
+from shardsched.db.documents import (
+    Facts,
+    decode_assignment,
+    decode_facts,
+    decode_resources,
+    decode_shape,
+    decode_topology,
+    decode_usage,
+)
 from shardsched.db.schema import claims, holders, node_images, nodes
 
 
@@ -81,6 +90,7 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         claims.c.request_id,
         claims.c.request,
         claims.c.charge,
+        claims.c.assignment,
         claims.c.state,
         claims.c.expires_at,
     )
@@ -101,8 +111,9 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
     for row in rows:
         request, resources = decode_shape(row.request), dict(charged(row.request, row.charge) or {})
         group = request.group.name if request.group else None
-        owner = row.request_id, request.project, group
-        items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, row.state, row.expires_at))
+        owner = row.request_id, request.project, group, row.state, row.expires_at
+        exact = public_fields(decode_assignment(row.assignment))
+        items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, **exact))
     return Page(tuple(items), items[-1].instance if more and items else None)
 
 
@@ -125,6 +136,7 @@ def dump(connection: sa.Connection) -> Inventory:
                 architecture=facts.architecture or None,
                 bandwidth_mbps=facts.bandwidth_mbps or None,
                 images=tuple(sorted(held.get(its[0].id, ()))) or None,
+                **(msgspec.structs.asdict(topology) if (topology := decode_topology(its[0].topology)) else {}),
             )
         )
     # Nova lets an aggregate keep a host that has no node, which no inventory may.

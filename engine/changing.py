@@ -13,10 +13,14 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.table import HostTable
 
 
+def assignment_of(change: Change) -> Assignment | None:
+    return msgspec.json.decode(change.assignment, type=Assignment) if change.assignment else None
+
+
 @contextmanager
 def set_aside(hosts: HostTable, change: Change) -> Iterator[None]:
     """The instance does not stand in its own way. Its group is read without it in the first place."""
-    assignment = msgspec.json.decode(change.assignment, type=Assignment) if change.assignment else None
+    assignment = assignment_of(change)
     hosts.shift(change.node, change.charge, assignment, -1)
     try:
         yield

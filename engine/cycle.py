@@ -23,6 +23,7 @@ from shardsched.engine.driving import Proposals
 from shardsched.engine.filters.spread import compared_by
 from shardsched.engine.filters.terms import Offered
 from shardsched.engine.filters.together import NotGivenUp, first_steps_for
+from shardsched.engine.fitting.fitter import Fitter
 from shardsched.engine.lineup import Lineup, applying, name_of, run
 from shardsched.engine.plugins import Filter
 from shardsched.engine.pre_filtering import pre_filtered
@@ -42,6 +43,7 @@ class _Shape(NamedTuple):
     screen: Screen
     scorer: Scorer
     images: tuple[str, ...]
+    fitter: Fitter
 
 
 class _Added(NamedTuple):
@@ -89,7 +91,8 @@ class Engine:
         return self._decide(request, attempt, counsel)
 
     def _decide(self, request: Request, attempt: int, counsel: Counsel | None) -> Plan | Refused:
-        outcome = self._search(request, attempt, self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED)
+        added = self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED
+        outcome = self._search(request, attempt, added, is_new=not attempt)
         if isinstance(outcome, Plan):
             return outcome
         return self._refusal(request, outcome)
@@ -147,12 +150,14 @@ class Engine:
                 refusal = msgspec.structs.replace(refusal, message=f"{refusal.message}. {name_of(plugin)}: {remark}")
         return refusal
 
-    def _search(self, request: Request, attempt: int, added: _Added) -> Plan | _Miss:
+    def _search(self, request: Request, attempt: int, added: _Added, *, is_new: bool = False) -> Plan | _Miss:
         if request.group and request.terms:
             self._hosts.include_members(request, request.terms.group_hosts)
         elif request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
             raise Conflict(disagreement)
         shape = self._shape_of(request)
+        if is_new:
+            self._hosts.mix.note(shape.fitter.kind)
         dice = dice_for(request, self.rules.random_seed, attempt)
         first_steps = self._first_steps(request, shape.screen)
         outcome = self._pick_all(request, shape, first_steps, added, dice)
@@ -198,13 +203,14 @@ class Engine:
                     )
                 row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 start = self._estimator.start(self._hosts, shape.images, row) if shape.images else None
-                picks.append(Pick(self._hosts.nodes[row], shape.screen.claim_limit(row), start=start))
+                pick = Pick(self._hosts.nodes[row], shape.screen.claim_limit(row), start=start)
+                picks.append(shape.fitter.fitted(pick, request))
                 if workings:
                     grounds.append((len(self._hosts), workings.passed, workings.shares(row), []))
                 self._hosts.add(picks[-1].node, request, 1, picks[-1].assignment)
                 if start:
                     self._hosts.images.begin(picks[-1].node, start)
-            chosen = self._with_alternates(request, picks, chain(shortlist, order))
+            chosen = self._with_alternates(request, shape.fitter.settled(picks), chain(shortlist, order))
             if workings:
                 grounds[-1][3].extend(self._runners_up(row, order, workings.drawn))
             compared = compared_by(self._hosts, request) if request.spread else {}
@@ -297,7 +303,8 @@ class Engine:
             steps = steps_for(request, self.rules, self._filters, self._hosts)
             screen = Screen(self._hosts, request, steps, self._watch)
             scorer = Scorer(self._hosts, request, self._weighers, self._watch)
-            return _Shape(screen, scorer, self._hosts.images.known(request))
+            fitter = Fitter(self._hosts, request, self.rules.pool_sizes)
+            return _Shape(screen, scorer, self._hosts.images.known(request), fitter)
 
         change = request.change
         waived = (change.shrinks, *change.growth) if change and change.stays else None

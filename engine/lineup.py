@@ -9,6 +9,7 @@ from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine import points
 from shardsched.engine.plugins import Filter, Weigher
+from shardsched.engine.weighers.parts import TopologyPreferenceWeigher
 from shardsched.engine.weighers.preferences import STATED
 
 T = TypeVar("T")
@@ -37,7 +38,9 @@ class Lineup:
         others = [build(plugins.PLUGINS, name) for name in rules.plugins]
         self.filters += [each for each in others if isinstance(each, Filter) and each not in self.filters]
         self.weighers += [each for each in others if isinstance(each, Weigher) and each not in self.weighers]
-        self.weighers += [kind(rules) for kind in STATED if kind not in built and not rules.driver]
+        self.weighers += [
+            kind(rules) for kind in (*STATED, TopologyPreferenceWeigher) if kind not in built and not rules.driver
+        ]
         self.driver: points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
         self.everyone: list[object] = list(built.values())
         self.queue_orders: list[points.QueueOrder] = having(points.QueueOrder)

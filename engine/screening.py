@@ -17,6 +17,7 @@ from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
 from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
 from shardsched.engine.filters.labels import label_steps
 from shardsched.engine.filters.neighbours import neighbour_steps
+from shardsched.engine.filters.parts import part_steps
 from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
 from shardsched.engine.filters.terms import CellAnswers, InAggregates, InCell, NamedNodes, NotLost
@@ -51,6 +52,7 @@ def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter], hosts: H
         *(step for step in optional if not step.reads_use),
         *(kind(rules) for kind in _ALWAYS_AFFINITY),
         *drawing,
+        *part_steps(request, rules, hosts),
         *(
             kind(rules, resource_class, amount)
             for resource_class, amount in request.resources.items()

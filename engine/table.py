@@ -1,8 +1,8 @@
 """A shard's hosts as columns: a row per node."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,9 @@ from shardsched.api.fleet import Delta, Members, Metadata, Node, Usage
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.engine import gauges
+from shardsched.engine.alike import Alike, State
 from shardsched.engine.columns import Column, Key, Mask, Recent, Vector, read_only
+from shardsched.engine.fitting.mix import Mix
 from shardsched.engine.images import ImageTable
 from shardsched.engine.topology import Topology
 
@@ -52,6 +54,7 @@ class HostTable:
         self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
         self._instances = Column(lambda row: gauges.instances(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
+        self.mix = Mix()
         self._silent: frozenset[int] = frozenset()
         self._groups: dict[str, Members] = {}
         self._member_counts: Recent[Vector] = Recent(_COLUMNS_KEPT)
@@ -189,6 +192,17 @@ class HostTable:
     def held(self, row: int) -> Mapping[str, int]:
         """The room that a node keeps for queued requests."""
         return self._usage[row].held
+
+    def usage(self, row: int) -> Usage:
+        """Do not change it."""
+        return self._usage[row]
+
+    def alike(self, key: Key, describe: Callable[[Node, Usage], tuple[Hashable, State]]) -> Alike[State]:
+        """The nodes by their state, so that a question is asked once of each. `describe` must not raise."""
+        column = self._states.get(
+            key, lambda: Alike(lambda row: describe(self._nodes[row], self._usage[row]), len(self))
+        )
+        return cast(Alike[State], column)
 
     def unclaimed_instances(self, row: int) -> float:
         """How many more instances a mirrored node reports than the ledger has claims for."""

@@ -10,6 +10,7 @@ from shardsched.api.decision import Decision, Failed, Placed
 from shardsched.api.errors import Conflict, ErrorCode, quoted
 from shardsched.api.orders import Order
 from shardsched.api.request import Request
+from shardsched.api.resizing import sizes_of_parts
 from shardsched.db import standing
 from shardsched.db.claim_edits import State
 from shardsched.db.documents import decode_names, decode_note, decode_shape
@@ -73,7 +74,11 @@ def _plan(order: Order, stands: Standing) -> Request | Placed:
     if was.terms:
         raise Conflict(f"{name} was placed through Nova's methods, so only they can change it")
     sized = order.applied_to(was)
-    is_resized = (sized.resources, sized.flavor) != (was.resources, was.flavor)
+    is_resized = (sized.resources, sized.flavor, sizes_of_parts(sized)) != (
+        was.resources,
+        was.flavor,
+        sizes_of_parts(was),
+    )
     if done:
         return _repeated(order, done, main, target, is_resized=is_resized)
     if target and decode_note(target.claim.note).digest == order.digest:
@@ -109,6 +114,7 @@ def _request(order: Order, main: Located, was: Request, sized: Request, *, is_re
     if not stays and (order.kind == "move" or claim.excused):
         sized = msgspec.structs.replace(sized, host=None)
     more = growth(was.resources, sized.resources)
+    grows = bool(more or growth(sizes_of_parts(was), sizes_of_parts(sized)))
     is_retry = order.kind == "reschedule"
     details = Change(
         order.kind,
@@ -122,7 +128,7 @@ def _request(order: Order, main: Located, was: Request, sized: Request, *, is_re
         growth=more,
         is_resized=is_resized,
         stays=stays,
-        shrinks=stays and not more and sized.flavor == was.flavor,
+        shrinks=stays and not grows and sized.flavor == was.flavor,
         alternates=decode_names(claim.alternates) if is_retry else (),
         lease=was.lease if is_retry and claim.state == State.LEASED else order.lease,
     )

@@ -19,9 +19,11 @@ from shardsched.api.overhead import check_runtime_classes, with_overhead
 from shardsched.api.request import Request
 from shardsched.api.validation import check_count, check_name, parse_inventory, parse_names, parse_request
 from shardsched.conf.rules import check_overrides
+from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
 from shardsched.router import changes
 from shardsched.router.call import Call, parse_tokens
+from shardsched.router.cpusets import cpusets_of
 from shardsched.router.router import Router
 
 LOG = logging.getLogger(__name__)
@@ -67,7 +69,10 @@ def _ids_in(arguments: dict[str, object]) -> str:
 class Endpoint:
     """A `patient` one waits for a database that is away, until the call's deadline."""
 
-    def __init__(self, router: Router, ledger: Ledger, *, patient: bool = False) -> None:
+    def __init__(
+        self, router: Router, ledger: Ledger, rules: Callable[[], RuleSettings], *, patient: bool = False
+    ) -> None:
+        self._rules = rules
         self._patient = patient
         self._router = router
         self._ledger = ledger
@@ -165,6 +170,10 @@ class Endpoint:
         return self._ledger.allocations(*_parse_page(marker, limit))
 
     @_method
+    def cpusets(self, call: Call, host: object) -> object:
+        return cpusets_of(conform({"host": host}, _OfHost).host, self._ledger, self._rules())
+
+    @_method
     def ping(self, call: Call) -> object:
         return {"status": "ok", "version": rpc.VERSION}
 
@@ -180,11 +189,11 @@ class Endpoint:
         by_name = dict(zip(names, decisions, strict=True))
         return [by_name[name] for name in conform(instances, tuple[str, ...])]
 
-    def _parse(self, raw: object) -> Request:
-        return with_overhead(parse_request(raw), self._router.settings.runtime_classes)
+    def _parse(self, raw: object, *, adopting: bool = False) -> Request:
+        return with_overhead(parse_request(raw, adopting=adopting), self._router.settings.runtime_classes)
 
     def _parse_running(self, raw: object) -> Request:
-        request = self._parse(raw)
+        request = self._parse(raw, adopting=True)
         if request.host is None:
             raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
         if request.lease is not None:
@@ -201,6 +210,10 @@ class Endpoint:
 
 class _Named(msgspec.Struct):
     id: str
+
+
+class _OfHost(msgspec.Struct):
+    host: str
 
 
 class _PageWanted(msgspec.Struct):

@@ -88,6 +88,11 @@ class ResourcesMatcher(GlobMatcher):
         return (name for name, amount in resources.items() if amount)
 
 
+class DevicesMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        return (wanted.model for wanted in request.devices)
+
+
 class ExtraSpecsMatcher(PairMatcher):
     def read(self, request: Request) -> Mapping[str, str]:
         return request.flavor.extra_specs

@@ -94,7 +94,10 @@ class RouterService:
             on_failure.callback(self._monitoring.close)
             self._front = open_front(self._router)
             on_failure.pop_all()
-        endpoints = [_NamespacedEndpoint(self._router, ledger, patient=True), *self._front.endpoints]
+        endpoints = [
+            _NamespacedEndpoint(self._router, ledger, lambda: self._settings.rules, patient=True),
+            *self._front.endpoints,
+        ]
         # nova-scheduler drops calls that reach it as it stops. Once we are up none do, so stopping it fails no boot.
         self._server = listen(transport, topic, name, endpoints, _THREADS, preferred=settings.nova is not None)
         self._monitoring.set_serving(True)

@@ -1,4 +1,4 @@
-"""`host list`, `host enable`, `host disable` and `host remove`."""
+"""`host list`, `host cpusets`, `host enable`, `host disable` and `host remove`."""
 
 from argparse import Namespace
 
@@ -11,8 +11,9 @@ from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, count, print_json
 from shardsched.cli.paging import all_rows
 from shardsched.cli.progress import Progress
-from shardsched.cli.views.fleet import draw_hosts
+from shardsched.cli.views.fleet import draw_cpusets, draw_hosts
 from shardsched.cli.wiring import open_ledger, place_daemons
+from shardsched.router.cpusets import cpusets_of
 
 
 def list_hosts(args: Namespace) -> int:
@@ -28,6 +29,17 @@ def list_hosts(args: Namespace) -> int:
         draw_hosts(Screen(), hosts)
     else:
         messages.note("No hosts. Add some with `shardsched inventory load FILE`.")
+    return Exit.DONE
+
+
+def cpusets(args: Namespace) -> int:
+    settings = configured(args).settings
+    with open_ledger(settings) as ledger:
+        sets = cpusets_of(args.name, ledger, settings.rules)
+    if args.format == "json":
+        print_json([sets])
+    else:
+        draw_cpusets(Screen(), sets)
     return Exit.DONE
 
 

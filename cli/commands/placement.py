@@ -95,7 +95,7 @@ def _decide(
 ) -> int:
     loaded = _outside_nova_mode(args, action)
     with Progress.reading(args.file):
-        requests = read_requests(args.file, check)
+        requests = read_requests(args.file, check, adopting=method is Client.adopt)
     screen = Screen()
     table = DecisionTable(screen, done)
     statuses: set[Exit] = set()

@@ -9,7 +9,9 @@ from shardsched.cli.files.documents import read_documents
 from shardsched.cli.files.source import read_source
 
 
-def read_requests(path: str, check: Callable[[Request], None] | None = None) -> list[Request]:
+def read_requests(
+    path: str, check: Callable[[Request], None] | None = None, *, adopting: bool = False
+) -> list[Request]:
     """Every request of a file, in order, or the first fault. `check` may raise `InvalidInput` for a request too."""
     source = read_source(path)
     documents = read_documents(source)
@@ -20,7 +22,7 @@ def read_requests(path: str, check: Callable[[Request], None] | None = None) -> 
         is_list = isinstance(document.value, list)
         for index, raw in enumerate(document.value if is_list else [document.value]):
             try:
-                request = parse_request(raw, bare=document.bare)
+                request = parse_request(raw, bare=document.bare, adopting=adopting)
                 if check:
                     check(request)
             except InvalidInput as fault:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from shardsched.api.decision import Decision, Placed, Placement, Refused
 from shardsched.api.request import Request
+from shardsched.api.topology import WHOLE_DEVICE
 from shardsched.cli.output import Cell, Screen, Styled, count
 
 _HEADINGS = ("INSTANCE", "STATUS", "SHARD", "HOST", "DETAIL")
@@ -35,7 +36,7 @@ class DecisionTable:
             self._tally[self._done] += 1
             for each in decision.placements:
                 alternates = f"alternates: {', '.join(each.alternates)}" if each.alternates else ""
-                detail = Styled("; ".join(filter(None, (_start(each), alternates))), "dim")
+                detail = Styled("; ".join(filter(None, (*_parts(each), _start(each), alternates))), "dim")
                 yield each.instance, Styled(self._done, "green"), decision.shard, each.host, detail
         elif isinstance(decision, Refused):
             self._tally["refused"] += 1
@@ -51,6 +52,14 @@ def _start(placement: Placement) -> str:
         return ""
     pulls = f", pulls {', '.join(placement.needed_images)}" if placement.needed_images else ""
     return f"starts in {placement.startup_seconds:,.1f} s{pulls}"
+
+
+def _parts(placement: Placement) -> Iterator[str]:
+    yield from (f"{pool} on CPUs {cpus}" for pool, cpus in placement.cpusets.items())
+    if placement.memory_nodes:
+        yield f"memory on nodes {placement.memory_nodes}"
+    for device in placement.devices:
+        yield device.id if device.milli == WHOLE_DEVICE else f"{device.milli}/{WHOLE_DEVICE} of {device.id}"
 
 
 def instances_of(request: Request) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from shardsched.api.listings import Allocation, HostRow
+from shardsched.api.listings import Allocation, HostCpus, HostRow
 from shardsched.api.quotas import Budget
 from shardsched.cli.output import Cell, Heading, Screen, Styled
 from shardsched.cli.views.amounts import UsageColumns, amounts
@@ -29,6 +29,12 @@ def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:
         for host in hosts
     )
     screen.table(["HOST", "SHARD", "STATE", Heading("INSTANCES", "right"), *usage.headings, *tainted], rows)
+
+
+def draw_cpusets(screen: Screen, sets: HostCpus) -> None:
+    rows = [["-", name, getattr(sets, name) or "-"] for name in ("reserved", "shared", "exclusive")]
+    rows += [[instance, *pool] for instance, pools in sets.instances.items() for pool in pools.items()]
+    screen.table(["INSTANCE", "POOL", "CPUS"], rows)
 
 
 def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers: bool) -> None:

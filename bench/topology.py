@@ -1,0 +1,185 @@
+"""What CPU pools and devices cost, and how tightly devices are packed. It drives the engine alone.
+
+Alibaba's trace is from hkust-adsl/kubernetes-scheduler-simulator (Weng et al., USENIX ATC 2023).
+"""
+
+import argparse
+import csv
+import random
+import statistics
+import time
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from shardsched.api.fleet import Delta, Node, Plan, Usage
+from shardsched.api.plugins import Rules
+from shardsched.api.validation import parse_inventory, parse_request
+from shardsched.conf.plugin_catalog import catalog, weigher_names
+from shardsched.engine import Weigher
+from shardsched.engine.cycle import Engine
+from shardsched.engine.table import HostTable
+
+OPTIONS = {name: option.default for name, option in catalog().options.items()}
+DEMAND_OVER_CAPACITY = 1.3
+ROUNDS = 5
+
+
+def table_of(hosts):
+    listed, alike = parse_inventory({"hosts": hosts}).hosts, {}
+    # The ledger hands a worker one object for all equal topologies.
+    nodes = tuple(
+        Node(number, host.name, host.resources, topology=alike.setdefault(host.topology, host.topology))
+        for number, host in enumerate(listed)
+    )
+    table = HostTable()
+    table.apply(Delta(nodes, {node.id: Usage() for node in nodes}))
+    return table
+
+
+def named(shape, name):
+    return msgspec.structs.replace(shape, instances=(str(name),))
+
+
+def two_node_hosts(count, *, with_topology):
+    """Two nodes of 16 cores with two threads each."""
+    numa = [{"cores": [[c, c + 32] for c in range(node * 16, node * 16 + 16)], "memory_mb": 131072} for node in (0, 1)]
+    layout = {"numa": numa, "reserved_cpus": [0, 32]} if with_topology else {}
+    return [{"name": f"h{n}", "resources": {"VCPU": 64, "MEMORY_MB": 262144}} | layout for n in range(count)]
+
+
+def shapes(sizes, *, pinned):
+    """With an application and its sidecar, or the same as plain resources."""
+    for cpus, gigabytes in sizes:
+        pools = [
+            {"name": "app", "type": "exclusive", "cpus": cpus, "siblings": "required"},
+            {"name": "metrics", "type": "shared", "cpus": 1, "burst": 2},
+        ]
+        fields = {"cpu_pools": pools, "memory": {"policy": "bound"}} if pinned else {}
+        yield parse_request(
+            {"instances": ["x"], "resources": {"VCPU": cpus + 1, "MEMORY_MB": gigabytes * 1024}} | fields
+        )
+
+
+class Churn:
+    """A shard that holds a steady number of instances: a random one leaves for each that comes."""
+
+    def __init__(self, hosts, sizes, per_host, *, pinned):
+        self.table, self.dice = table_of(two_node_hosts(hosts, with_topology=pinned)), random.Random(0)
+        self.engine = Engine("bench", self.table, Rules((), weigher_names(["all_weighers"]), OPTIONS))
+        self.shapes, self.plans = list(shapes(sizes, pinned=pinned)), []
+        for _ in range(hosts * per_host):
+            self.decide()
+
+    def decide(self):
+        plan = self.engine.decide(self.dice.choice(self.shapes))
+        assert isinstance(plan, Plan), plan
+        self.plans.append(plan)
+
+    def microseconds(self, decisions):
+        """Of CPU time for each decision, and for the table's part in the release that goes with it."""
+        started = time.process_time()
+        for _ in range(decisions):
+            self.decide()
+            at = self.dice.randrange(len(self.plans))
+            self.plans[-1], self.plans[at] = self.plans[at], self.plans[-1]
+            self.engine.withdraw(self.plans.pop())
+        return (time.process_time() - started) / decisions * 1e6
+
+
+def decisions(hosts, count):
+    cases = {
+        "one size": [(4, 16)],
+        "ten sizes": [(cpus, cpus * ratio) for cpus in (2, 4, 6, 8, 12) for ratio in (2, 4)],
+    }
+    for name, sizes in cases.items():
+        shards = [Churn(hosts, sizes, 4, pinned=pinned) for pinned in (False, True)]
+        rounds = [[shard.microseconds(count) for shard in shards] for _ in range(ROUNDS)]
+        plain, pinned = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [second / first for first, second in rounds]
+        print(
+            f"{hosts:,} hosts, {name}: plain {plain:.0f} us, pinned {pinned:.0f} us, "
+            f"{statistics.median(ratios):.1f} times (rounds: {min(ratios):.1f} to {max(ratios):.1f})"
+        )
+
+
+class BestFit(Weigher):
+    """The paper's baseline: the least left of CPU and GPU, each as a share of the largest node's."""
+
+    def weigh(self, hosts, request):
+        def gpu_free(node, usage):
+            return 1000 * node.topology.numa[0].devices[0].count - sum(milli for _, milli in usage.taken.devices)
+
+        return -(hosts.free("CPU_MILLI") / 128_000 + hosts.by_state(BestFit, gpu_free) / 8000)
+
+
+def read_csv(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def gpu_milli(pod):
+    return sum(wanted.count * wanted.milli for wanted in pod.devices)
+
+
+def alibaba_pods(folder):
+    for row in read_csv(folder / "openb_pod_list_default.csv"):
+        devices = [{"model": "*", "count": int(row["num_gpu"]), "milli": int(row["gpu_milli"])}]
+        resources = {"CPU_MILLI": int(row["cpu_milli"]), "MEMORY_MB": int(row["memory_mib"])}
+        yield parse_request({"instances": ["x"], "resources": resources, "devices": devices * (row["num_gpu"] != "0")})
+
+
+def allocated(hosts, pods, policy, seed):
+    """The share of the GPUs that is allocated once the pods, with random copies, have asked for 130% of them."""
+    dice, capacity = random.Random(seed), sum(host["numa"][0]["devices"][0]["count"] for host in hosts) * 1000
+    arrivals = dice.sample(pods, len(pods))
+    demand = sum(map(gpu_milli, arrivals))
+    while demand + gpu_milli(copy := dice.choice(pods)) <= DEMAND_OVER_CAPACITY * capacity:
+        arrivals.append(copy)
+        demand += gpu_milli(copy)
+    rules = Rules((), ("FragmentationWeigher",) * (policy == "fragmentation"), OPTIONS, alternates=0, random_seed=seed)
+    engine = Engine("bench", table_of(hosts), rules)
+    if policy == "best fit":
+        engine.lineup.weighers.append(BestFit(rules))
+    placed = (pod for number, pod in enumerate(arrivals) if isinstance(engine.decide(named(pod, number)), Plan))
+    return 100 * sum(map(gpu_milli, placed)) / capacity
+
+
+def alibaba(folder, seeds, policies):
+    hosts = [
+        {
+            "name": row["sn"],
+            "resources": {"CPU_MILLI": int(row["cpu_milli"]), "MEMORY_MB": int(row["memory_mib"])},
+            "numa": [{"devices": [{"model": row["model"], "count": int(row["gpu"])}]}],
+        }
+        for row in read_csv(folder / "openb_node_list_gpu_node.csv")
+    ]
+    pods = list(alibaba_pods(folder))
+    for policy in policies:
+        started = time.process_time()
+        shares = [allocated(hosts, pods, policy, seed) for seed in range(seeds)]
+        print(
+            f"{policy}: {np.mean(shares):.2f}% of the GPUs allocated ({min(shares):.2f} to {max(shares):.2f} "
+            f"over {seeds} seeds; {(time.process_time() - started) / seeds:.0f} s of CPU each)",
+            flush=True,
+        )
+
+
+def main():
+    policies = ["random", "best fit", "fragmentation"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--alibaba", type=Path, metavar="FOLDER", help="fill its GPUs, instead of timing decisions")
+    parser.add_argument("--seeds", type=int, default=10, help="default: 10")
+    parser.add_argument("--policy", choices=policies, action="append", help="default: each")
+    parser.add_argument("--hosts", type=int, default=10_000, help="default: 10000")
+    parser.add_argument("--decisions", type=int, default=2000, help="in each round (default: 2000)")
+    args = parser.parse_args()
+    if args.alibaba:
+        alibaba(args.alibaba, args.seeds, args.policy or policies)
+    else:
+        decisions(args.hosts, args.decisions)
+
+
+if __name__ == "__main__":
+    main()

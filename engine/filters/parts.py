@@ -1,0 +1,130 @@
+"""Whether an instance fits a host's CPUs, memory nodes and devices, and not only its totals."""
+
+import math
+from collections.abc import Hashable
+
+from shardsched.api.fleet import Node, Usage
+from shardsched.api.plugins import Rules
+from shardsched.api.request import Request
+from shardsched.api.room import Room, huge_kb, ordinary_memory_free, room_of
+from shardsched.api.topology import MEMORY, VCPU, PoolSizes
+from shardsched.engine.alike import Alike
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.fitting.demand import Demand, demand_of
+from shardsched.engine.fitting.layouts import fits
+from shardsched.engine.fitting.shortage import shortage
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+
+_HOSTS_NAMED = 2
+
+
+def part_steps(request: Request, rules: Rules, hosts: HostTable) -> list[Filter]:
+    """A plain request has none in a shard where no host reports a topology."""
+    demand = demand_of(request)
+    steps: list[Filter] = [PartsFit(rules, demand)] if demand else []
+    if hosts.topology.from_facts(part_steps, lambda: any(node.topology for node in hosts.nodes)):
+        steps += [] if demand else [InSharedSet(rules)]
+        steps.append(InOrdinaryPages(rules))
+    return steps
+
+
+def rooms(hosts: HostTable, sizes: PoolSizes | None) -> Alike[Room | None]:
+    def describe(node: Node, usage: Usage) -> tuple[Hashable, Room | None]:
+        room = room_of(node, usage, sizes)
+        return room and room.likeness, room
+
+    return hosts.alike((rooms, sizes), describe)
+
+
+class _PartFilter(Filter):
+    name = "topology"
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._sizes = rules.pool_sizes
+
+    def _room(self, hosts: HostTable, row: int) -> Room | None:
+        return room_of(hosts.nodes[row], hosts.usage(row), self._sizes)
+
+
+class PartsFit(_PartFilter):
+    binds_shrink = True
+
+    def __init__(self, rules: Rules, demand: Demand) -> None:
+        super().__init__(rules)
+        self._demand = demand
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        demand = self._demand
+        verdicts = rooms(hosts, self._sizes).answers(
+            (fits, demand), lambda some: [room is not None and fits(room, demand) for room in some]
+        )
+        return verdicts > 0
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        """Tells of the hosts that come nearest, which are taken to be those with the most free."""
+
+        def plenty(room: Room | None) -> float:
+            if room is None:
+                return -1
+            return sum(room.devices.values()) if self._demand.devices else room.spare_cpus
+
+        free = rooms(hosts, self._sizes).answers((PartsFit, bool(self._demand.devices)), lambda it: [*map(plenty, it)])
+        rows = left.nonzero()[0]
+        nearest = rows[(-free[rows]).argsort(kind="stable")[:_HOSTS_NAMED]].tolist()
+        told = [f"{hosts.nodes[row].host} {shortage(self._room(hosts, row), self._demand)}" for row in nearest]
+        return "; ".join(told)
+
+
+class InSharedSet(_PartFilter):
+    """Plain VCPU runs on the CPUs that are neither reserved nor pinned."""
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return self._free(hosts) >= request.resources.get(VCPU, 0)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        row = _roomiest(self._free(hosts), left)
+        room, host = self._room(hosts, row), hosts.nodes[row].host
+        if room is None or room.breaches:
+            return f"{host} {shortage(room, Demand())}"
+        wanted, shared = request.resources.get(VCPU, 0), room.shared.bit_count()
+        return (
+            f"none has {wanted} VCPU free in its shared set; the most is {room.plain_free}, on {host}'s {shared} CPUs"
+        )
+
+    def _free(self, hosts: HostTable) -> Vector:
+        sizes = self._sizes
+
+        def read(node: Node, usage: Usage) -> float:
+            if (room := room_of(node, usage, sizes)) is None:
+                return math.inf
+            return -1 if room.breaches else room.plain_free
+
+        return hosts.by_state((InSharedSet, sizes), read)
+
+
+class InOrdinaryPages(_PartFilter):
+    binds_shrink = True
+
+    def applies(self, request: Request) -> bool:
+        return request.wants_parts or not (request.change and request.change.shrinks)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return self._free(hosts) >= _ordinary(request)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        most = max(0, int(self._free(hosts)[left].max()))
+        return f"none has {math.ceil(_ordinary(request))} {MEMORY} free outside its huge pages; the most is {most}"
+
+    def _free(self, hosts: HostTable) -> Vector:
+        return hosts.by_state(InOrdinaryPages, ordinary_memory_free)
+
+
+def _ordinary(request: Request) -> float:
+    return request.resources.get(MEMORY, 0) - huge_kb(request) / 1024
+
+
+def _roomiest(free: Vector, left: Mask) -> int:
+    rows = left.nonzero()[0]
+    return int(rows[free[rows].argmax()])

@@ -1,0 +1,1 @@
+"""Choosing the exact CPUs, memory and devices on a host."""

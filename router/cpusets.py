@@ -1,0 +1,15 @@
+"""A host's present sets of CPUs, which depend on its claims and on its shard's settings."""
+
+from shardsched.api.errors import InvalidInput, quoted
+from shardsched.api.listings import HostCpus
+from shardsched.api.names import check_name
+from shardsched.conf.rules import resolve
+from shardsched.conf.settings import RuleSettings
+from shardsched.db.ledger import Ledger
+
+
+def cpusets_of(host: str, ledger: Ledger, rules: RuleSettings) -> HostCpus:
+    check_name(host, ("host",))
+    if (shard := ledger.shards_of_hosts([host]).get(host)) is None:
+        raise InvalidInput(f"no host is named {quoted(host)}")
+    return ledger.cpusets(host, resolve(rules, shard, ledger.shard_aggregates()).rules.pool_sizes)

@@ -1,0 +1,89 @@
+"""Workers that race for the same CPUs, pages and devices."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from harness.deployments import request
+from harness.machines import cpus_in, machine, pool, pooled
+from shardsched.api import Placed, Refused
+from shardsched.api.fleet import Plan
+from shardsched.api.validation import parse_request
+from shardsched.conf.rules import resolve
+from shardsched.db.claiming import Authority
+from shardsched.engine.cycle import Engine
+from shardsched.engine.table import HostTable
+
+PARTS = {"huge_pages": [{"size_kb": 2048, "count": 8}], "devices": [{"model": "gpu", "count": 2}]}
+HOSTS = [machine(name, each=[PARTS, PARTS], reserved_cpus=[0, 8]) for name in ("a", "b")]
+
+
+def some_request(dice, name):
+    if dice.random() < 0.2:
+        return request(name, vcpu=dice.randint(1, 3))
+    pools = [pool(dice.randint(1, 3), siblings=dice.choice([None, "required"]), burst=dice.choice([None, 4]))]
+    pools += [pool(1, "side", "shared")] * dice.randrange(2)
+    memory = dice.choice([None, {"policy": "bound", "huge_pages": {"size_kb": 2048}}])
+    devices = [{"model": "gpu", "milli": dice.choice([400, 1000])}] * dice.randrange(2)
+    return pooled(name, *pools, memory_mb=10, memory=memory, devices=devices)
+
+
+def check_nothing_is_given_twice(client):
+    allocations = list(client.allocations())
+    for name in ("a", "b"):
+        here, sets = [each for each in allocations if each.host == name], client.cpusets(name)
+        pinned = [cpu for each in here for cpu in cpus_in(each.cpusets.get("app", ""))]
+        assert sorted([*pinned, *cpus_in(sets.shared), *cpus_in(sets.reserved)]) == list(range(16))
+        guaranteed = sum("side" in each.cpusets if each.cpusets else each.resources["VCPU"] for each in here)
+        assert guaranteed <= len(cpus_in(sets.shared))
+        pages, milli = Counter(), Counter()
+        for each in here:
+            pages.update(each.huge_pages)
+            milli.update({device.id: device.milli for device in each.devices})
+        assert max(pages.values(), default=0) <= 8
+        assert max(milli.values(), default=0) <= 1000
+    return allocations
+
+
+def test_the_claim_turns_down_plans_that_were_made_on_stale_state(deploy, database_url):
+    """Each plan is made on a view that is some claims old, so every run has the same races."""
+    cloud, dice, verdicts = deploy(database_url), random.Random(0), Counter()
+    cloud.client.report({"hosts": HOSTS})
+    ledger, rules = cloud.ledger, resolve(cloud.loaded.settings.rules, "default", ()).rules
+    lease = ledger.leases.acquire("default", "racer")
+    for turn in range(12):
+        view, plans = ledger.view("default"), []
+        for racer in range(5):
+            table = HostTable()
+            table.apply(ledger.view("default").refresh())
+            plans.append(Engine("default", table, rules).decide(parse_request(some_request(dice, f"{turn}-{racer}"))))
+        view.refresh()
+        if plans := [plan for plan in plans if isinstance(plan, Plan)]:
+            authority = Authority(lease, 0, ledger.now() + 60, view.head_of(lease.name))
+            verdicts.update(ledger.claim(plans, authority).accepted)
+        placed = check_nothing_is_given_twice(cloud.client)
+        cloud.client.release([each.instance for each in placed if dice.random() < 0.3])
+    assert min(verdicts[True], verdicts[False]) >= 5
+
+
+def test_racing_workers_never_give_a_part_twice(deploy, database_url):
+    clouds = [deploy(database_url) for _ in range(3)]
+    clouds[0].client.report({"hosts": HOSTS})
+
+    def churn(number):
+        dice, client, answers = random.Random(number), clouds[number].client, {}
+        for step in range(25):
+            decision = client.schedule(some_request(dice, name := f"{number}-{step}"))
+            assert isinstance(decision, Placed | Refused), decision
+            if isinstance(decision, Placed):
+                answers[name] = decision.placements[0].cpusets
+            if len(answers) > 3:
+                client.release([gone := dice.choice(sorted(answers))])
+                del answers[gone]
+            assert clouds[number].findings() == ()
+        return answers
+
+    with ThreadPoolExecutor(len(clouds)) as threads:
+        answered = {name: sets for some in threads.map(churn, range(len(clouds))) for name, sets in some.items()}
+    assert {each.instance: each.cpusets for each in check_nothing_is_given_twice(clouds[0].client)} == answered
+    assert answered
