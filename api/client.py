@@ -14,6 +14,7 @@ from shardsched.api.inventory import Inventory
 from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.api.orders import new_id
 from shardsched.api.request import Flavor, Request
+from shardsched.api.tickets import Ticket
 
 if TYPE_CHECKING:
     from oslo_messaging import Transport
@@ -72,6 +73,22 @@ class Client:
     def why(self, id: str) -> list[Account]:  # noqa: A002
         """How the latest requests with that id, or for that instance, were decided, oldest first."""
         return self._ask("why", list[Account], id=id)
+
+    def submit(self, requests: Sequence[RequestLike]) -> list[Ticket]:
+        """Queue requests until there is room. A ticket each, which is durable unless its status is `error`."""
+        return self._tickets("submit", "requests", [msgspec.to_builtins(request) for request in requests])
+
+    def outcome(self, ids: Sequence[str]) -> list[Ticket]:
+        """How each submitted request stands, by its id or by one of its instances."""
+        return self._tickets("outcome", "ids", ids)
+
+    def cancel(self, ids: Sequence[str]) -> list[Ticket]:
+        """Withdraw submitted requests. One that was placed first stays so, and its ticket says that."""
+        return self._tickets("cancel", "ids", ids)
+
+    def pending(self) -> Iterator[Ticket]:
+        """Every request in the queue, oldest first, fetched a page at a time."""
+        return self._pages("pending", Page[Ticket])
 
     def adopt(self, requests: Sequence[RequestLike]) -> list[Decision]:
         """Record instances on the `host` where they already run."""
@@ -170,6 +187,12 @@ class Client:
             some = [msgspec.to_builtins(request) for request in requests[start : start + limits.REQUESTS_PER_CALL]]
             decisions += self._ask(method, list[Decision], requests=some)
         return decisions
+
+    def _tickets(self, method: str, argument: str, items: Sequence[object]) -> list[Ticket]:
+        if isinstance(items, str):
+            raise InvalidInput("expected a list, got text", (argument,))
+        parts = (items[at : at + limits.REQUESTS_PER_CALL] for at in range(0, len(items), limits.REQUESTS_PER_CALL))
+        return [ticket for part in parts for ticket in self._ask(method, list[Ticket], **{argument: part})]
 
     def _pages(self, method: str, kind: type[Page[T]]) -> Iterator[T]:
         page = self._ask(method, kind)

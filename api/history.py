@@ -7,6 +7,7 @@ import msgspec
 from shardsched.api.decision import Decision, FunnelStep, Share
 from shardsched.api.errors import ErrorCode
 from shardsched.api.request import Request
+from shardsched.api.tickets import Ticket
 
 
 class RunnerUp(msgspec.Struct, frozen=True):
@@ -51,6 +52,7 @@ class Account(msgspec.Struct, frozen=True):
     `shards` are those that the route allowed, in order, and `visits` those that were tried.
     A placement has no `choices` if the request was a repeat, and got its earlier hosts.
     `operation` is the command, such as `schedule` or `move`, or `lapse` for a lease or a move that ran out.
+    A request that was submitted has its `ticket`, and no `decision` before its first attempt or once it is cancelled.
     """
 
     request: str
@@ -64,9 +66,10 @@ class Account(msgspec.Struct, frozen=True):
     route_reason: str
     shards: tuple[str, ...]
     visits: tuple[Visit, ...]
-    decision: Decision
+    decision: Decision | None
     choices: tuple[Choice, ...]
     operation: str = "schedule"
+    ticket: Ticket | None = None
 
 
 # What follows is made for every request, so it is plain tuples, and becomes the types above only when asked for.

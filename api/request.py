@@ -1,6 +1,7 @@
 """What an orchestrator asks for."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Final, Literal
 
 import msgspec
@@ -192,6 +193,15 @@ class Request(Record, frozen=True):
     def budget_key(self) -> str | None:
         budget = self.disruption_budget
         return _digest(_canonical(("budget", self.project, budget.name))) if budget else None
+
+
+def total(requests: Iterable[Request]) -> dict[str, int]:
+    """What all their instances ask for."""
+    amounts: dict[str, int] = {}
+    for request in requests:
+        for name, amount in request.resources.items():
+            amounts[name] = amounts.get(name, 0) + amount * len(request.instances)
+    return amounts
 
 
 def foreign_group_key(uuid: str) -> str:

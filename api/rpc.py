@@ -20,7 +20,7 @@ SILENCE_SECONDS: Final = 4
 CALL_KEY: Final = "shardsched_call"
 ABANDONED_KEY: Final = "shardsched_abandoned"
 MOST_ABANDONED: Final = 1000
-READING_METHODS: Final = frozenset({"allocations", "cpusets", "explain", "hosts", "ping", "why"})
+READING_METHODS: Final = frozenset({"allocations", "cpusets", "explain", "hosts", "outcome", "pending", "ping", "why"})
 
 WORKER_NAMESPACE: Final = "shardsched.worker"
 WORKER_VERSION: Final = "1.0"

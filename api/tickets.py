@@ -8,7 +8,7 @@ import msgspec
 
 from shardsched.api.decision import Failed, FunnelStep, Placement
 from shardsched.api.errors import ErrorCode
-from shardsched.api.request import Gang, Request
+from shardsched.api.request import Gang, Request, total
 
 
 class TicketStatus(StrEnum):
@@ -76,11 +76,7 @@ class Waiter(NamedTuple):
 
     @property
     def demand(self) -> dict[str, int]:
-        total: dict[str, int] = {}
-        for request in self.requests:
-            for name, amount in request.resources.items():
-                total[name] = total.get(name, 0) + amount * len(request.instances)
-        return total
+        return total(self.requests)
 
 
 class ProjectUse(NamedTuple):

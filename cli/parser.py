@@ -60,6 +60,11 @@ a request (only `instances` and `resources`, which is per instance, are required
    "traits": {"required": ["HW_CPU_X86_AVX2"], "forbidden": []},
    "group": {"name": "web", "policy": "anti-affinity"}}"""
 
+_SUBMITTED = """\
+a request is as for `schedule`. Higher `priority` goes first, and a gang is placed whole:
+  {"instances": ["job-7-a"], "resources": {"VCPU": 8}, "priority": 10,
+   "gang": {"name": "job-7", "size": 3}}"""
+
 _ADOPTED = """\
 a request names the host where its instances run:
   {"instances": ["web-1"], "resources": {"VCPU": 2}, "host": "ssd-01"}"""
@@ -143,6 +148,7 @@ def _build() -> _Parser:
     _add_fleet(commands)
     _add_placement(commands)
     _add_changes(commands)
+    _add_queue(commands)
     _add_reports(commands)
     add_planning(commands)
     _add_services(commands)
@@ -246,6 +252,15 @@ def _add_changes(commands: _Family) -> None:
     )
     for each in (resize, move, reschedule, confirm, revert):
         each.add_argument("--id", metavar="NAME", help="names this change, so that running it again does nothing more")
+
+
+def _add_queue(commands: _Family) -> None:
+    submit = commands.command("submit", "queue:submit", "queue a file's requests until there is room", _SUBMITTED)
+    submit.add_argument("file", metavar="FILE", help=_REQUEST_FILE)
+    commands.command("pending", "queue:pending", "show each queued request, with its attempts and latest reason")
+    for name, summary in (("outcome", "show how submitted requests stand"), ("cancel", "withdraw queued requests")):
+        parser = commands.command(name, f"queue:{name}", summary)
+        parser.add_argument("ids", metavar="ID", nargs="+", help="a request's id, or one of its instances")
 
 
 def _add_reports(commands: _Family) -> None:

@@ -1,15 +1,21 @@
 """Putting the parts together for a command."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardsched.api.client import Client
+from shardsched.api.errors import SchedulerError
+from shardsched.api.rpc import READING_METHODS
+from shardsched.cli import messages
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import Settings
 from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
+
+if TYPE_CHECKING:
+    from shardsched.router.router import Router
 
 
 def database_for(settings: Settings) -> Database:
@@ -30,16 +36,28 @@ def open_ledger(settings: Settings) -> Iterator[Ledger]:
         if settings.transport_url is None:
             # No worker has been running to do it.
             ledger.lapse(noted=settings.router.history_size > 0)
+            ledger.queue.expire()
         yield ledger
 
 
-def place_daemons(ledger: Ledger, settings: Settings) -> None:
+def _place_daemons(ledger: Ledger, settings: Settings) -> None:
     """With no broker, no worker is running to see that the fleet has changed."""
     if settings.transport_url is None and ledger.daemon_sets.stored():
         from shardsched.shards.local import LocalWorkers
 
         with closing(LocalWorkers(ledger, settings)) as workers:
             workers.catch_up(ledger.shard_names())
+
+
+@contextmanager
+def open_to_change(settings: Settings) -> Iterator[Ledger]:
+    """With no broker, daemons are placed afterwards, and then the queue runs."""
+    with open_ledger(settings) as ledger:
+        yield ledger
+        _place_daemons(ledger, settings)
+        if settings.transport_url is None and ledger.queue.has_open():
+            with _local_router(settings, ledger) as router:
+                _run_queue(settings, ledger, router)
 
 
 @contextmanager
@@ -68,23 +86,60 @@ def _over_broker(loaded: Loaded) -> Iterator[Client]:
 @contextmanager
 def _in_process(settings: Settings) -> Iterator[Client]:
     from shardsched.router.endpoint import Endpoint
+
+    with open_ledger(settings) as ledger, _local_router(settings, ledger) as router:
+        endpoint = Endpoint(router, ledger, lambda: settings.rules)
+        channel = _DirectChannel(endpoint, lambda: _run_queue(settings, ledger, router))
+        yield Client.over(channel)
+        channel.catch_up()
+
+
+@contextmanager
+def _local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
     from shardsched.shards.local import LocalWorkers
 
     with (
-        open_ledger(settings) as ledger,
         closing(LocalWorkers(ledger, settings)) as workers,
         closing(Router(settings.router, ledger, workers)) as router,
     ):
-        yield Client.over(_DirectChannel(Endpoint(router, ledger, lambda: settings.rules)))
+        yield router
+
+
+def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
+    """The command has done its own work by now, and keeps its result whatever becomes of this."""
+    try:
+        if ledger.queue.has_open():
+            from shardsched.router.queue.runner import Runner
+
+            ledger.queue.expire()
+            runner = Runner(router, ledger, settings.rules)
+            runner.run_out()
+            if runner.placed:
+                messages.note(f"The queue ran, and placed {runner.placed:,} request{'s' * (runner.placed > 1)}.")
+        ledger.queue.discard_notices()
+        ledger.queue.forget(settings.router.queue.keep_outcomes)
+    except SchedulerError as error:
+        messages.warn(f"the queue could not be run: {error}")
 
 
 class _DirectChannel:
-    def __init__(self, endpoint: object) -> None:
-        self._endpoint = endpoint
+    """The queue runs once for all of a command's changes, so that the order holds over a whole file."""
+
+    def __init__(self, endpoint: object, run_queue: Callable[[], None]) -> None:
+        self._endpoint, self._run_queue = endpoint, run_queue
+        self._has_changed = False
 
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
+        if method in ("outcome", "pending"):
+            self.catch_up()
+        self._has_changed |= method not in READING_METHODS
         return getattr(self._endpoint, method)({}, **arguments)
+
+    def catch_up(self) -> None:
+        if self._has_changed:
+            self._has_changed = False
+            self._run_queue()
 
     def close(self) -> None:
         """The command that made the endpoint closes it."""

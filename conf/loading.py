@@ -15,12 +15,13 @@ from shardsched.conf.databases import database_settings
 from shardsched.conf.ini import Block
 from shardsched.conf.problems import Place, Problem
 from shardsched.conf.profiles import no_such_profile
+from shardsched.conf.queue_options import QUEUE
 from shardsched.conf.quotas import QUOTA_PREFIX
 from shardsched.conf.routes import build_routes
 from shardsched.conf.runtime_classes import RUNTIME_CLASS_PREFIX
 from shardsched.conf.schema import PROFILE_PREFIX, SHARD_PREFIX, bracketed
 from shardsched.conf.sections import Section, merge
-from shardsched.conf.settings import DatabaseSettings, RouterSettings, RuleSettings, Setting, Settings
+from shardsched.conf.settings import DatabaseSettings, QueueSettings, RouterSettings, RuleSettings, Setting, Settings
 
 __all__ = ["Loaded", "Problem", "check", "load"]
 
@@ -60,6 +61,7 @@ def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> 
     ledger = "database" if novas is None else "shardsched_database"
     general = _with_defaults(sections.get("DEFAULT", Section()), options.GENERAL)
     router = _with_defaults(sections.get("router", Section()), options.ROUTER)
+    router["queue"] = QueueSettings(**_with_defaults(sections.get("queue", Section()), QUEUE))
     router["routes"] = build_routes(sections, problems)
     router["quotas"] = _quotas(sections, problems, in_nova_mode=novas is not None)
     router["runtime_classes"] = {

@@ -9,7 +9,7 @@ from oslo_config import iniparser
 from shardsched.conf.ini import Block, Entry
 from shardsched.conf.problems import Place
 
-OWN_SECTIONS: Final = ("router", "status", "shardsched_database", "placement_database")
+OWN_SECTIONS: Final = ("router", "queue", "status", "shardsched_database", "placement_database")
 _OWN_PREFIXES: Final = ("shard:", "route:", "profile:", "quota:", "runtime_class:")
 
 

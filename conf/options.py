@@ -12,6 +12,7 @@ from shardsched.api.plugins import Option
 from shardsched.conf import plugin_catalog, urls
 from shardsched.conf.problems import shown
 from shardsched.conf.profiles import profile_name
+from shardsched.conf.queue_options import QUEUE
 from shardsched.conf.settings import RouterSettings
 from shardsched.conf.values import CheckedOpt
 
@@ -274,6 +275,7 @@ def by_section() -> dict[str, dict[str, cfg.Opt]]:
         "DEFAULT": GENERAL,
         "database": DATABASE,
         "router": ROUTER,
+        "queue": QUEUE,
         "status": STATUS,
         "scheduler": SCHEDULER,
         "filter_scheduler": filter_scheduler(),

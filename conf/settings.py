@@ -27,6 +27,18 @@ class Route:
 
 
 @dataclass(frozen=True)
+class QueueSettings:
+    order: str = "Priority"
+    initial_backoff: float = 1.0
+    max_backoff: float = 10.0
+    reserve_after: float = 60.0
+    gang_timeout: float = 300.0
+    preemption_hold: float = 120.0
+    max_waiting: int = 100_000
+    keep_outcomes: float = 86_400.0
+
+
+@dataclass(frozen=True)
 class RouterSettings:
     topic: str = "scheduler"
     timeout: float = 50.0
@@ -35,6 +47,7 @@ class RouterSettings:
     max_requests_per_shard: int = 16_000
     nova_protocol: bool = False
     history_size: int = 100_000
+    queue: QueueSettings = QueueSettings()
     quotas: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     runtime_classes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 

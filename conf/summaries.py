@@ -15,10 +15,11 @@ _OWN_AFFAIR = ("max_calls_per_shard", "max_requests_per_shard")
 
 
 def of_router(router: RouterSettings) -> dict[str, str]:
-    apart = ("routes", "quotas", "runtime_classes", *_OWN_AFFAIR)
+    apart = ("routes", "queue", "quotas", "runtime_classes", *_OWN_AFFAIR)
     plain = (field.name for field in dataclasses.fields(router) if field.name not in apart)
     return (
         {name: as_text(name, getattr(router, name)) for name in plain}
+        | {f"queue.{name}": as_text(name, value) for name, value in dataclasses.asdict(router.queue).items()}
         | {"routes": ", ".join(route.name for route in router.routes)}
         | {f"route:{route.name}": _route_text(route) for route in router.routes}
         | {f"runtime_class:{name}": _amounts_text(overhead) for name, overhead in router.runtime_classes.items()}

@@ -43,12 +43,15 @@ def append(connection: sa.Connection, shard: str, stream: str, seq: int, kind: K
     prepared.insert(connection, changes, [row])
 
 
-def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Iterable[int]]) -> None:
-    """Log a change on the shards' own streams. Do it last, as it holds their heads until the commit."""
+def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
+    """Log a change on the shards' own streams, and give their new heads. Do it last, as it holds them to the commit."""
+    logged = {}
     for shard in sorted(by_shard):
         upsert(connection, shards, [{"name": shard, "seq": 1}], {"seq": plus_one(shards.c.seq)})
         seq = connection.execute(sa.select(shards.c.seq).where(shards.c.name == shard)).scalar_one()
         append(connection, shard, SHARD_STREAM, seq, kind, by_shard[shard])
+        logged[shard] = seq
+    return logged
 
 
 def by_shard(shard_of: Iterable[tuple[int, str]]) -> dict[str, set[int]]:

@@ -79,7 +79,8 @@ class Rewrite:
             standing.remember(connection, self._request.id, change.digest, [old.instance], now)
         changed = claim_edits.replace(connection, self._nodes, [old], after)
         elsewhere = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
-        claim_edits.announce(connection, self._nodes, elsewhere)
+        # Room may have come free at the source, and the queue watches only the shards' own streams.
+        claim_edits.announce(connection, self._nodes, elsewhere | (changed & {old.node_id}))
         return changed - elsewhere
 
     def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
@@ -43,6 +43,30 @@ class Authority(NamedTuple):
     head: int
     quotas: Quotas = {}
 
+    @property
+    def shard(self) -> str:
+        return self.lease.shard
+
+    def sign(self, connection: sa.Connection, changed: Iterable[int]) -> None:
+        _advance(connection, self)
+        changes.append(connection, self.shard, self.lease.name, self.head + 1, changes.Kind.USAGE, changed)
+
+
+class Signatory(Protocol):
+    """Whoever answers for a claim: a worker by its Authority, or the queue."""
+
+    @property
+    def shard(self) -> str: ...
+
+    @property
+    def deadline(self) -> float: ...
+
+    @property
+    def quotas(self) -> Quotas: ...
+
+    def sign(self, connection: sa.Connection, changed: Iterable[int]) -> None:
+        """The last step, which logs the nodes that changed."""
+
 
 class Verdict(NamedTuple):
     """Whether each plan was committed, and the use that the nodes involved now have."""
@@ -55,11 +79,11 @@ class AuthorityLapsed(Exception):
     """The deadline has passed, or the lease was revoked, or the worker has missed a commit of its own."""
 
 
-def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authority, atlas: Atlas) -> Verdict:
+def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signatory, atlas: Atlas) -> Verdict:
     """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none."""
     keys = groups.keys_of(plan.request for plan in plans)
     groups.lock(connection, keys)
-    requests, shard = [plan.request for plan in plans], authority.lease.shard
+    requests, shard = [plan.request for plan in plans], authority.shard
     kinds.enter(connection, requests, shard)
     budget = quotas.lock(connection, authority.quotas, requests)
     members = census.members(connection, requests, atlas)
@@ -87,7 +111,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
             pulling = images.note_starts(connection, plans, rows)
             touched = rewrite.write(rows[0], shard, plans[0].holder)
             provisional.mark(connection, plans)
-            _log(connection, authority, touched)
+            authority.sign(connection, touched)
             images.announce(connection, nodes, pulling)
         return Verdict(accepted, rewrite.usage)
     if rows or holds:
@@ -99,7 +123,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Authorit
         if holds:
             claim_rows.insert_holds(connection, holds)
         provisional.mark(connection, list(itertools.compress(plans, accepted)))
-        _log(connection, authority, changed)
+        authority.sign(connection, changed)
         images.announce(connection, nodes, pulling)
     return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
@@ -156,12 +180,6 @@ def _is_split(request: Request, group: Members | None, neighbours: Census) -> bo
     if not (group and request.group and request.group.policy == "affinity"):
         return False
     return len(neighbours.members(request.group_key, group.by_host, request.group.over).counts) > 1
-
-
-def _log(connection: sa.Connection, authority: Authority, changed: Iterable[int]) -> None:
-    _advance(connection, authority)
-    lease = authority.lease
-    changes.append(connection, lease.shard, lease.name, authority.head + 1, changes.Kind.USAGE, changed)
 
 
 def _advance(connection: sa.Connection, authority: Authority) -> None:

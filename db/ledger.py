@@ -13,6 +13,7 @@ from shardsched.api.decision import Decision, Failed, Placed
 from shardsched.api.disruption import Standing
 from shardsched.api.errors import InvalidInput
 from shardsched.api.fleet import Members, Plan
+from shardsched.api.history import Account
 from shardsched.api.inventory import Aggregate, Inventory, Membership
 from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.api.quotas import Budget, Quotas
@@ -47,10 +48,16 @@ from shardsched.db.mirror_state import MirrorState
 from shardsched.db.processes import Processes
 from shardsched.db.provisional import Provisional
 from shardsched.db.queue import disruptions, tickets
+from shardsched.db.queue.accounts import with_tickets
+from shardsched.db.queue.store import Queue
 from shardsched.db.view import ShardView
 
 _THROUGH_NOVA = {
     "schedule": ("schedule", "server create"),
+    "submit": ("submit", "server create"),
+    "cancel": ("cancel", "server delete"),
+    "pending": ("pending", "server list --status BUILD"),
+    "outcome": ("outcome", "server show"),
     "adopt": ("adopt", "server create"),
     "release": ("release", "server delete"),
     "resize": ("resize", "server resize"),
@@ -88,6 +95,10 @@ class Ledger:
         self.holds = Holds(database, mirrored=mirrored)
         self.provisional = Provisional(database)
         self.mirror = MirrorState(database)
+
+    @property
+    def queue(self) -> Queue:
+        return Queue(self._database, self._atlas)
 
     def require_own(self, action: str) -> None:
         """Raises InvalidInput in a mirror."""
@@ -133,6 +144,10 @@ class Ledger:
     def claim(self, plans: Sequence[Plan], authority: claiming.Authority) -> claiming.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
         return self._database.write(lambda connection: claiming.commit(connection, plans, authority, self._atlas))
+
+    def why(self, name: str) -> list[Account]:
+        """The history of a request or an instance, with its place in the queue and any preemption of it."""
+        return with_tickets(self.history.why(name), self.queue.concerning(name))
 
     def standings(self, keys: Collection[str] | None = None) -> dict[str, Standing]:
         """How these disruption budgets stand, or all of them, by `Request.budget_key`."""
@@ -221,6 +236,7 @@ class Ledger:
         self.provisional.expire()
         if not self.mirrored:
             housekeeping.expire_holds(self._database)
+            self.queue.expire()
 
     def dump(self) -> Inventory:
         return self._database.snapshot(listings.dump)

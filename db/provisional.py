@@ -61,7 +61,7 @@ class Provisional:
 
     def confirm(self, held: Sequence[Holder]) -> list[bool]:
         """Make the claims final. False for one that could not have been renewed, whose claims are then gone."""
-        return self._database.write(lambda connection: _confirm(connection, held))
+        return self._database.write(lambda connection: confirm(connection, held))
 
     def drop(self, held: Sequence[Holder]) -> None:
         tokens = [holder.token for holder in held]
@@ -110,7 +110,7 @@ def _renew(connection: sa.Connection, held: Sequence[Holder]) -> list[bool]:
     return [holder.token in good for holder in held]
 
 
-def _confirm(connection: sa.Connection, held: Sequence[Holder]) -> list[bool]:
+def confirm(connection: sa.Connection, held: Sequence[Holder]) -> list[bool]:
     undecided = _lock(connection, [holder.token for holder in held])
     whole = _whole(connection, held)
     good = _live(connection, undecided) & whole

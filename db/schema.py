@@ -285,7 +285,8 @@ queue_head = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# A row for each submitted request. `decision` is its latest, and `due_at` is when its incomplete gang times out.
+# A row for each submitted request. `decision` is its latest. `due_at` is when its incomplete gang times out, or
+# else when room that it held for having waited long was taken back. `turns` only changes, to lock the row.
 tickets = sa.Table(
     "tickets",
     metadata,
@@ -299,6 +300,7 @@ tickets = sa.Table(
     sa.Column("due_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("attempts", sa.Integer, nullable=False),
+    sa.Column("turns", sa.BigInteger, nullable=False),
     sa.Column("decision", Document),
     sa.Index("ix_tickets_status_number", "status", "number"),
     *(sparse_index("tickets", name) for name in ("gang_key", "due_at", "finished_at")),
@@ -331,6 +333,7 @@ evictions = sa.Table(
     sa.Column("instance", Name(), primary_key=True, index=True),
     sa.Column("request_id", Name(), nullable=False),
     sa.Column("victim", Document, nullable=False),
+    sa.Column("gang_key", Name(32)),
     sa.Column("budget_key", Name(32)),
     sa.Column("members", sa.Integer, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),

@@ -12,6 +12,7 @@ from shardsched.engine.points import (
     Bind,
     Binding,
     Driver,
+    MakeRoom,
     Normalise,
     Observer,
     Permit,
@@ -22,6 +23,7 @@ from shardsched.engine.points import (
     QueueOrder,
     Reject,
     Reserve,
+    TakeTurns,
     Wait,
 )
 from shardsched.engine.table import HostTable
@@ -37,6 +39,7 @@ __all__ = [
     "HostTable",
     "HostView",
     "HostWeigher",
+    "MakeRoom",
     "Mask",
     "Normalise",
     "Observer",
@@ -49,6 +52,7 @@ __all__ = [
     "QueueOrder",
     "Reject",
     "Reserve",
+    "TakeTurns",
     "Vector",
     "Wait",
     "Weigher",

@@ -80,18 +80,24 @@ class Engine:
         self._shapes: Recent[_Shape] = Recent(_SHAPES_KEPT)
         self._facts_version = hosts.facts_version
 
-    def decide(self, request: Request, attempt: int = 0, counsel: Counsel | None = None) -> Plan | Refused:
-        """Only a plan changes the table. `counsel` is what advisors have said so far.
+    def decide(
+        self, request: Request, attempt: int = 0, counsel: Counsel | None = None, steps: Sequence[Filter] = ()
+    ) -> Plan | Refused:
+        """Only a plan changes the table. `counsel` is what advisors have said so far, and `steps` are more filters.
 
         Raises Conflict if the request contradicts its group, Unasked, and PluginFailed.
         """
         if request.change:
             with set_aside(self._hosts, request.change):
-                return self._decide(request, attempt, counsel)
-        return self._decide(request, attempt, counsel)
+                return self._decide(request, attempt, counsel, steps)
+        return self._decide(request, attempt, counsel, steps)
 
-    def _decide(self, request: Request, attempt: int, counsel: Counsel | None) -> Plan | Refused:
+    def _decide(
+        self, request: Request, attempt: int, counsel: Counsel | None, steps: Sequence[Filter]
+    ) -> Plan | Refused:
         added = self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED
+        if steps:
+            added = added._replace(steps=[*added.steps, *steps])
         outcome = self._search(request, attempt, added, is_new=not attempt)
         if isinstance(outcome, Plan):
             return outcome
@@ -124,6 +130,14 @@ class Engine:
             for row, shares in zip(rows, scorer.shares(request, fits, rows, added.advised), strict=True)
         )
         return ShardTrial(self._shard, True, message, funnel, best, tied, self.rules.profile)
+
+    def eligible(self, request: Request) -> Mask:
+        """The nodes that pass the filters which read only facts."""
+        return self._shape_of(request).screen.eligible
+
+    def passing(self, request: Request, steps: Sequence[Filter] = ()) -> Mask:
+        """The nodes that could take one instance now, unless an advisor or a driver objects."""
+        return self._shape_of(request).screen.passing(request, [*self._added(request, None).steps, *steps])
 
     def objections(self, request: Request, node: Node) -> list[str]:
         """The rules that an instance of the request breaks by being on the node, capacity and groups aside."""

@@ -46,6 +46,7 @@ class Lineup:
         self.queue_orders: list[points.QueueOrder] = having(points.QueueOrder)
         self.pre_filters: list[points.PreFilter] = having(points.PreFilter)
         self.post_filters: list[points.PostFilter] = having(points.PostFilter)
+        self.preemptors: list[points.MakeRoom] = having(points.MakeRoom)
         self.pre_scores: list[points.PreScore] = having(points.PreScore)
         self.advisors: list[points.Advisor] = having(points.Advisor)
         self.reserves: list[points.Reserve] = having(points.Reserve)

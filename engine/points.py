@@ -6,13 +6,17 @@ Those from Advisor on run on other threads, several at once, and may block.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from shardsched.api.decision import Decision, Refused
 from shardsched.api.fleet import Node
 from shardsched.api.request import Request
+from shardsched.api.tickets import ProjectUse, Waiter
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table import HostTable
+
+if TYPE_CHECKING:
+    from shardsched.engine.queue.evicting import Occupant, Vacancy
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,12 @@ class QueueOrder(Protocol):
 
 
 @runtime_checkable
+class TakeTurns(Protocol):
+    def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterable[Waiter]:
+        """On the `[queue] order`: rearranges what `queue_key` has sorted, knowing what each project holds."""
+
+
+@runtime_checkable
 class PreFilter(Protocol):
     def pre_filter(self, hosts: HostTable, request: Request) -> Mask | Reject | None:
         """Runs once before a request's filters. A mask leaves only those nodes."""
@@ -66,6 +76,12 @@ class PreFilter(Protocol):
 class PostFilter(Protocol):
     def post_filter(self, hosts: HostTable, request: Request, refusal: Refused) -> str | None:
         """Runs when no host is left. Text, such as a remedy, is added to the refusal's message."""
+
+
+@runtime_checkable
+class MakeRoom(Protocol):
+    def make_room(self, vacancy: "Vacancy") -> "tuple[int, Sequence[Occupant]] | None":
+        """The post-filter of a queued request: a node's row, and which of its occupants to preempt."""
 
 
 @runtime_checkable
@@ -129,4 +145,4 @@ class Observer(Protocol):
 
 
 # Those that a plugin listed in `plugins` can take part in.
-OF_PLUGINS = (QueueOrder, PreFilter, PostFilter, PreScore, Reserve, Advisor, Permit, PreBind, Bind, Observer)
+OF_PLUGINS = (QueueOrder, PreFilter, PostFilter, MakeRoom, PreScore, Reserve, Advisor, Permit, PreBind, Bind, Observer)

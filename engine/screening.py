@@ -10,7 +10,7 @@ from shardsched.api.decision import FunnelStep
 from shardsched.api.errors import PluginFailed
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
-from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.filters.architecture import Architecture
 from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
@@ -94,6 +94,10 @@ class Screen:
         self._eligible = np.ones(len(hosts), bool)
         for step in self._fixed:
             self._eligible &= self._run(step, request)
+
+    @property
+    def eligible(self) -> Mask:
+        return read_only(self._eligible)
 
     def passing(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
         fits = self._eligible.copy()

@@ -58,6 +58,11 @@ class Directory:
         """False during and just after an outage or stall of the database, when good workers' leases have lapsed."""
         return not self.trouble and time.monotonic() - self._trouble_at > LEASE_SECONDS
 
+    @property
+    def names(self) -> set[tuple[str, str]]:
+        """The shard and name of each live worker."""
+        return {worker[:2] for worker in self._known or ()}
+
     def live(self, shard: str) -> Sequence[LiveWorker]:
         """The shard's workers, without those that lately failed to answer, unless there are no others."""
         workers = self._by_shard.get(shard, ())

@@ -25,9 +25,9 @@ _MOST_FLIGHTS = 4096
 
 class Dispatcher:
     def __init__(self, settings: RouterSettings, workers: Workers, ledger: Ledger) -> None:
-        self._settings, self._workers, self._leases = settings, workers, ledger.leases
-        self._directory = Directory(workers, ledger.cancelled)
-        self._directory.reread()
+        self._settings, self.workers, self._leases = settings, workers, ledger.leases
+        self.directory = Directory(workers, ledger.cancelled)
+        self.directory.reread()
         self._flights = ThreadPoolExecutor(_MOST_FLIGHTS, "flight")
         self._queues: dict[str, ShardQueue] = {}
         self._stopping = threading.Event()
@@ -38,7 +38,7 @@ class Dispatcher:
         self._settings = settings
 
     def reread(self) -> None:
-        self._directory.reread()
+        self.directory.reread()
 
     def submit(self, parcel: Parcel) -> None:
         self._queue(parcel.shard).submit(parcel)
@@ -61,30 +61,28 @@ class Dispatcher:
     def _queue(self, shard: str) -> ShardQueue:
         return self._queues.get(shard) or self._queues.setdefault(
             shard,
-            ShardQueue(
-                shard, lambda: self._settings, self._workers, self._directory, self._leases, self._flights.submit
-            ),
+            ShardQueue(shard, lambda: self._settings, self.workers, self.directory, self._leases, self._flights.submit),
         )
 
     def _ask_any(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:
         while (left := deadline - time.monotonic()) > 0:
-            if not self._directory.live(shard):
-                self._directory.reread([shard])
-            if not (live := self._directory.live(shard)):
-                message = self._directory.trouble or f"the shard {shard} has no live worker"
+            if not self.directory.live(shard):
+                self.directory.reread([shard])
+            if not (live := self.directory.live(shard)):
+                message = self.directory.trouble or f"the shard {shard} has no live worker"
                 return Failed(ErrorCode.SHARD_UNAVAILABLE, message, shard)
             worker = random.choice(live)
             try:
-                return self._workers.explain(worker, request, left)
+                return self.workers.explain(worker, request, left)
             except Unreachable:
-                self._directory.suspect(worker)
+                self.directory.suspect(worker)
                 time.sleep(_POLL_SECONDS)
         return Failed(ErrorCode.DEADLINE_EXCEEDED, f"no worker of the shard {shard} answered in time", shard)
 
     def _poll(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS):
             try:
-                self._directory.reread()
+                self.directory.reread()
                 for queue in list(self._queues.values()):
                     queue.advance()
             except Exception:

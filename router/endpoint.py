@@ -24,6 +24,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.router import changes
 from shardsched.router.call import Call, parse_tokens
 from shardsched.router.cpusets import cpusets_of
+from shardsched.router.queue.endpoint import a_ticket_each, parse_ids, parse_marker
 from shardsched.router.router import Router
 
 LOG = logging.getLogger(__name__)
@@ -70,10 +71,16 @@ class Endpoint:
     """A `patient` one waits for a database that is away, until the call's deadline."""
 
     def __init__(
-        self, router: Router, ledger: Ledger, rules: Callable[[], RuleSettings], *, patient: bool = False
+        self,
+        router: Router,
+        ledger: Ledger,
+        rules: Callable[[], RuleSettings],
+        *,
+        patient: bool = False,
+        on_submit: Callable[[], None] = lambda: None,
     ) -> None:
         self._rules = rules
-        self._patient = patient
+        self._patient, self._on_submit = patient, on_submit
         self._router = router
         self._ledger = ledger
 
@@ -97,6 +104,32 @@ class Endpoint:
         name = conform({"id": id}, _Named).id
         check_name(name, ("id",))
         return self._router.why(name)
+
+    @_method
+    def submit(self, call: Call, requests: object) -> object:
+        self._ledger.require_own("submit")
+        queue, settings = self._ledger.on_behalf_of(call.token).queue, self._router.settings.queue
+        accept = functools.partial(queue.submit, gang_timeout=settings.gang_timeout, most_open=settings.max_waiting)
+        tickets = a_ticket_each(call, requests, self._parse_counted, accept)
+        self._on_submit()
+        return tickets
+
+    @_method
+    def cancel(self, call: Call, ids: object) -> object:
+        self._ledger.require_own("cancel")
+        queue = self._ledger.on_behalf_of(call.token).queue
+        return queue.cancel(parse_ids(ids), self._router.settings.queue.gang_timeout)
+
+    @_method
+    def outcome(self, call: Call, ids: object) -> object:
+        self._ledger.require_own("outcome")
+        return self._ledger.queue.outcomes(parse_ids(ids))
+
+    @_method
+    def pending(self, call: Call, marker: object = None, limit: object = None) -> object:
+        self._ledger.require_own("pending")
+        after, rows = _parse_page(marker, limit)
+        return self._ledger.queue.pending(parse_marker(after), rows)
 
     @_method
     def adopt(self, call: Call, requests: object) -> object:

@@ -10,6 +10,7 @@ from shardsched.api.change import OPERATIONS
 from shardsched.api.decision import Decision, Placed
 from shardsched.api.errors import ErrorCode
 from shardsched.router.journey import Trip
+from shardsched.router.queue.metrics import QueueMetrics
 from shardsched.router.shard_queue import Load
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -48,6 +49,7 @@ class RouterMetrics:
         for operation in OPERATIONS:
             for result in _RESULTS:
                 self._changes.labels(operation, result)
+        self.queue = QueueMetrics(registry)
         self.history_dropped = Counter(
             "shardsched_history_dropped", "Requests that could not be written to the history.", registry=registry
         )

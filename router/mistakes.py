@@ -14,6 +14,7 @@ from shardsched.conf.settings import Route, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.listings import ShardSummary
 from shardsched.db.processes import Profile
+from shardsched.db.queue.survey import QueueSummary
 from shardsched.db.settling import Unconfirmed
 
 KINDS: Final = (
@@ -50,6 +51,7 @@ class Survey(NamedTuple):
     unmirrored: Sequence[str]
     budget: Budget
     unconfirmed: Sequence[Unconfirmed]
+    queue: QueueSummary
 
     @classmethod
     def of(cls, ledger: Ledger, settings: Settings) -> "Survey":
@@ -64,7 +66,9 @@ class Survey(NamedTuple):
         told = set(doubled.values())
         unmirrored = [warning for warning in ledger.mirror.status().warnings if warning not in told]
         budget = ledger.budget(settings.router.quotas)
-        return cls(shards, aggregates, doubled, processes, unmirrored, budget, ledger.unconfirmed())
+        return cls(
+            shards, aggregates, doubled, processes, unmirrored, budget, ledger.unconfirmed(), ledger.queue.summary()
+        )
 
     @property
     def routers(self) -> list[Profile]:

@@ -29,20 +29,20 @@ class Router:
     def __init__(self, settings: RouterSettings, ledger: Ledger, workers: Workers) -> None:
         self.settings = settings
         self._ledger = ledger
-        self._routing = Routing(settings.routes, ledger)
-        self._dispatcher = Dispatcher(settings, workers, ledger)
-        self.metrics = RouterMetrics(self._dispatcher.loads)
+        self.routing = Routing(settings.routes, ledger)
+        self.dispatcher = Dispatcher(settings, workers, ledger)
+        self.metrics = RouterMetrics(self.dispatcher.loads)
         self.recorder = Recorder(ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc)
 
     def reconfigure(self, settings: RouterSettings) -> None:
         """Calls in hand keep the itineraries and deadlines that they have."""
-        self._routing, self.settings = Routing(settings.routes, self._ledger), settings
-        self._dispatcher.reconfigure(settings)
+        self.routing, self.settings = Routing(settings.routes, self._ledger), settings
+        self.dispatcher.reconfigure(settings)
 
     def cancel(self, calls: Sequence[str]) -> None:
         """Make sure that these copies of calls, wherever they are stuck, have no later effect."""
         self._ledger.cancel(calls)
-        self._dispatcher.reread()
+        self.dispatcher.reread()
 
     def schedule(
         self,
@@ -58,7 +58,10 @@ class Router:
         """
         started = time.monotonic()
         deadline = deadline or started + self.settings.timeout
-        itineraries = self._routing.itineraries(requests)
+        itineraries = [
+            _not_alone(request) or each
+            for request, each in zip(requests, self.routing.itineraries(requests), strict=True)
+        ]
         trips = [
             Trip(request, (), itinerary)
             if isinstance(itinerary, Failed)
@@ -66,7 +69,7 @@ class Router:
             for request, itinerary in zip(requests, itineraries, strict=True)
         ]
         self._mark_short_of_quota(trips)
-        travel(trips, self._dispatcher.submit, deadline, call)
+        travel(trips, self.dispatcher.submit, deadline, call)
         self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
         seconds = time.monotonic() - started
         self.metrics.answered(trips, seconds)
@@ -76,17 +79,17 @@ class Router:
     def why(self, name: str) -> list[Account]:
         with contextlib.suppress(SchedulerError):
             self.recorder.flush()
-        return self._ledger.history.why(name)
+        return self._ledger.why(name)
 
     def explain(self, request: Request) -> Explanation | Failed:
         deadline = time.monotonic() + self.settings.timeout
-        [itinerary] = self._routing.itineraries([request])
+        [itinerary] = self.routing.itineraries([request])
         if isinstance(itinerary, Failed):
             return itinerary
         heard: list[ShardTrial] = []
         unheard: list[Failed] = []
         for shard in itinerary.shards:
-            trial = self._dispatcher.explain(shard, itinerary.applied_to(request), deadline)
+            trial = self.dispatcher.explain(shard, itinerary.applied_to(request), deadline)
             if isinstance(trial, ShardTrial):
                 heard.append(trial)
                 if trial.fits:
@@ -107,7 +110,7 @@ class Router:
         return Explanation(itinerary.route, itinerary.reason, itinerary.shards, *verdict, tuple(others), main.profile)
 
     def close(self) -> None:
-        self._dispatcher.close()
+        self.dispatcher.close()
         self.recorder.close()
 
     def _mark_short_of_quota(self, trips: Sequence[Trip]) -> None:
@@ -154,3 +157,10 @@ class Router:
                     trip.decision = Failed(code, f"{failure.message}; {earlier.message}", failure.shard)
                 else:
                     trip.decision = earlier or trip.decision
+
+
+def _not_alone(request: Request) -> Failed | None:
+    """A member that is placed may be resized or moved, but none may be placed without the others."""
+    if request.gang is None or request.change:
+        return None
+    return Failed(ErrorCode.INVALID_REQUEST, "gang: a gang's members wait for each other, so use `submit`")

@@ -1,21 +1,24 @@
 """A router on the broker."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, Protocol
 
 import oslo_messaging
 
 from shardsched.api import rpc
 from shardsched.api.channel import listen, translated
-from shardsched.api.decision import Failed, ShardTrial
+from shardsched.api.decision import Failed, Refused, ShardTrial
+from shardsched.api.proposals import Ask, Offers, pack, unpack
 from shardsched.api.request import Request
 from shardsched.conf.settings import Settings
 from shardsched.db.leases import Leases, LiveWorker, Roster
 from shardsched.db.ledger import Ledger
 from shardsched.router.endpoint import Endpoint
 from shardsched.router.monitoring import Monitoring
+from shardsched.router.queue.notifier import Notifier
+from shardsched.router.queue.service import QueueService
 from shardsched.router.router import Router
 
 LOG = logging.getLogger(__name__)
@@ -46,6 +49,15 @@ class BrokerWorkers:
             self._call(worker, timeout, "explain", request=rpc.encode(request))
         )
         return trial
+
+    def propose(self, worker: LiveWorker, ask: Ask) -> Offers:
+        return unpack(self._call(worker, ask.seconds, "propose", ask=pack(ask)), Offers)
+
+    def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+        return unpack(self._call(worker, timeout + 1, "bind", pledges=list(pledges)), dict[str, Refused | Failed])
+
+    def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+        self._call(worker, timeout, "conclude", placed=dict(placed))
 
     def metrics(self, worker: LiveWorker, timeout: float) -> list[rpc.Family]:
         return rpc.decode_families(self._call(worker, timeout, "metrics"))
@@ -93,9 +105,12 @@ class RouterService:
             self._monitoring = Monitoring(ledger, workers, self._router.metrics, lambda: self._settings)
             on_failure.callback(self._monitoring.close)
             self._front = open_front(self._router)
+            self._closing = ExitStack()
+            on_failure.push(self._closing)
+            poke = self._run_queue(transport, ledger) if settings.nova is None else lambda: None
             on_failure.pop_all()
         endpoints = [
-            _NamespacedEndpoint(self._router, ledger, lambda: self._settings.rules, patient=True),
+            _NamespacedEndpoint(self._router, ledger, lambda: self._settings.rules, patient=True, on_submit=poke),
             *self._front.endpoints,
         ]
         # nova-scheduler drops calls that reach it as it stops. Once we are up none do, so stopping it fails no boot.
@@ -112,6 +127,12 @@ class RouterService:
         self._monitoring.set_serving(False)
         self._server.stop()
         self._server.wait()
+        self._closing.close()
         self._front.close()
         self._monitoring.close()
         self._router.close()
+
+    def _run_queue(self, transport: Any, ledger: Ledger) -> Callable[[], None]:
+        notifier = self._closing.enter_context(closing(Notifier(transport.conf, self._settings.host)))
+        queue = QueueService(self._router, ledger, lambda: self._settings, notifier.send)
+        return self._closing.enter_context(closing(queue)).poke

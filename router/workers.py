@@ -1,9 +1,10 @@
 """How a router reaches workers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
-from shardsched.api.decision import Failed, ShardTrial
+from shardsched.api.decision import Failed, Refused, ShardTrial
+from shardsched.api.proposals import Ask, Offers
 from shardsched.api.request import Request
 from shardsched.api.rpc import Answers, Batch
 from shardsched.db.leases import LiveWorker, Roster
@@ -21,3 +22,11 @@ class Workers(Protocol):
         """Returns when the worker has done with one of the requests that it kept, or after the timeout."""
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
+
+    def propose(self, worker: LiveWorker, ask: Ask) -> Offers: ...
+
+    def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+        """Run the permits and binds of offered plans, and say which did not succeed."""
+
+    def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+        """Tell whether each pledged plan was placed."""

@@ -34,7 +34,7 @@ class AuditReport(msgspec.Struct, frozen=True):
 
 def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) -> AuditReport:
     books = ledger.books()
-    findings = [*check(books), *_over_quota(books.holdings, quotas or {})]
+    findings = [*check(books), *_over_quota(books.holdings, quotas or {}), *ledger.queue.findings()]
     for shard, state in books.shards.items():
         # A mirror does not know what its instances asked for.
         findings += () if ledger.mirrored else _broken_rules(shard, state, books.holdings, settings)

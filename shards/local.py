@@ -1,9 +1,10 @@
 """Workers inside the router's own process, for when there is no broker."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from shardsched.api.decision import Failed, ShardTrial
+from shardsched.api.decision import Failed, Refused, ShardTrial
+from shardsched.api.proposals import Ask, Offers
 from shardsched.api.request import Request
 from shardsched.api.rpc import Answers, Batch
 from shardsched.conf.settings import Settings
@@ -44,6 +45,15 @@ class LocalWorkers:
         self.roster(shards)
         for shard in shards:
             self._running[shard][0].catch_up()
+
+    def propose(self, worker: LiveWorker, ask: Ask) -> Offers:
+        return self._running[worker.shard][0].proposer.propose(ask)
+
+    def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+        return self._running[worker.shard][0].proposer.bind(pledges)
+
+    def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+        self._running[worker.shard][0].proposer.conclude(placed)
 
     def close(self) -> None:
         for _, upkeep in self._running.values():

@@ -3,12 +3,14 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import oslo_messaging
 
-from shardsched.api import rpc
+from shardsched.api import proposals, rpc
 from shardsched.api.channel import listen
+from shardsched.api.errors import SchedulerError
 from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
@@ -40,6 +42,15 @@ class WorkerEndpoint:
     def explain(self, _context: object, request: str) -> str:
         return rpc.encode(self._worker.explain(rpc.decode_request(request)))
 
+    def propose(self, _context: object, ask: str) -> str:
+        return proposals.pack(self._worker.proposer.propose(proposals.unpack(ask, proposals.Ask)))
+
+    def bind(self, _context: object, pledges: list[str]) -> str:
+        return proposals.pack(self._worker.proposer.bind(pledges))
+
+    def conclude(self, _context: object, placed: dict[str, bool]) -> None:
+        self._worker.proposer.conclude(placed)
+
     def metrics(self, _context: object) -> str:
         return rpc.encode(self._worker.metrics())
 
@@ -48,7 +59,7 @@ class WorkerService:
     """Serves from when it is made until `stop`."""
 
     def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
-        self._transport = transport
+        self._transport, self._ledger = transport, ledger
         self._topic = rpc.shard_topic(settings.router.topic, shard)
         self._worker = Worker(shard, ledger, settings)
         self._server: Any = None
@@ -61,6 +72,8 @@ class WorkerService:
 
     def reconfigure(self, settings: Settings) -> None:
         self._worker.reconfigure(settings)
+        with suppress(SchedulerError):
+            self._ledger.queue.stir(self._worker.shard)
 
     def stop(self) -> None:
         """Finish the work in hand, and whatever routers send before they notice."""

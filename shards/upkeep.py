@@ -63,6 +63,7 @@ class Upkeep:
     def _mind_holds(self) -> None:
         self._worker.siding.renew()
         self._ledger.provisional.expire()
+        self._worker.proposer.conclude_overdue()
 
     def _lapse(self) -> None:
         self._worker.count_lapsed(self._ledger.lapse(noted=self._worker.settings.router.history_size > 0))

@@ -29,6 +29,7 @@ from shardsched.shards.daemons import Daemons
 from shardsched.shards.job import Job, answers_of, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.observing import Observing
+from shardsched.shards.proposer import Proposer
 from shardsched.shards.reservation import Reservation
 from shardsched.shards.siding import Siding
 from shardsched.shards.state import ShardState
@@ -57,6 +58,7 @@ class Worker:
         self.lease = ledger.leases.acquire(shard, settings.host)
         self.siding = Siding(self, ledger)
         self._observing = Observing(self._metrics.unobserved)
+        self.proposer = Proposer(shard, self._state, ledger, self._working, self._prepare, self._observing.tell)
 
     @property
     def busy_seconds(self) -> float:

@@ -12,7 +12,7 @@ from shardsched.cli.output import Screen, count, print_json
 from shardsched.cli.paging import all_rows
 from shardsched.cli.progress import Progress
 from shardsched.cli.views.fleet import draw_cpusets, draw_hosts
-from shardsched.cli.wiring import open_ledger, place_daemons
+from shardsched.cli.wiring import open_ledger, open_to_change
 from shardsched.router.cpusets import cpusets_of
 
 
@@ -53,7 +53,7 @@ def disable(args: Namespace) -> int:
 
 def remove(args: Namespace) -> int:
     names = parse_names(args.names, "NAME", limits.HOSTS)
-    with open_ledger(configured(args).settings) as ledger:
+    with open_to_change(configured(args).settings) as ledger:
         result = ledger.remove(names)
     for name in result.unknown:
         messages.warn(f"no host is named {quoted(name)}")
@@ -66,10 +66,8 @@ def remove(args: Namespace) -> int:
 
 def _set_enabled(args: Namespace, *, enabled: bool) -> int:
     names = parse_names(args.names, "NAME", limits.HOSTS)
-    settings = configured(args).settings
-    with open_ledger(settings) as ledger:
+    with open_to_change(configured(args).settings) as ledger:
         ledger.set_enabled(names, enabled)
-        place_daemons(ledger, settings)
     if args.format == "json":
         print_json({"name": name, "enabled": enabled} for name in names)
     else:

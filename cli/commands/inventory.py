@@ -12,7 +12,7 @@ from shardsched.cli.files.inventory import read_inventory
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, count, json_line, print_bytes, print_json
 from shardsched.cli.progress import Progress
-from shardsched.cli.wiring import open_ledger, place_daemons
+from shardsched.cli.wiring import open_ledger, open_to_change
 from shardsched.conf.rules import check_overrides
 
 
@@ -25,12 +25,11 @@ def load(args: Namespace) -> int:
         check_runtime_classes(file.inventory, settings.router.runtime_classes)
     except InvalidInput as fault:
         raise file.locate(fault) from None
-    with Progress(f"Loading {count(len(file.inventory.hosts), 'host')}"), open_ledger(settings) as ledger:
+    with Progress(f"Loading {count(len(file.inventory.hosts), 'host')}"), open_to_change(settings) as ledger:
         try:
             result = ledger.report(file.inventory, file.memberships)
         except InvalidInput as fault:
             raise file.locate(fault) from None
-        place_daemons(ledger, settings)
     for warning in (*file.warnings, *result.warnings):
         messages.warn(warning)
     if args.format == "json":

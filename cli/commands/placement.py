@@ -30,7 +30,7 @@ _Method = Callable[[Client, Sequence[Request]], Sequence[Decision]]
 
 
 def schedule(args: Namespace) -> int:
-    return _decide(args, "schedule", Client.schedule_many, "Scheduling", "placed", None)
+    return _decide(args, "schedule", Client.schedule_many, "Scheduling", "placed", _refuse_gang)
 
 
 def adopt(args: Namespace) -> int:
@@ -38,7 +38,7 @@ def adopt(args: Namespace) -> int:
 
 
 def release(args: Namespace) -> int:
-    loaded = _outside_nova_mode(args, "release")
+    loaded = outside_nova_mode(args, "release")
     ids = parse_names(args.ids, "ID", len(args.ids))
     with Progress("Releasing"), open_scheduler(loaded) as client:
         result = _release(client, ids)
@@ -75,6 +75,11 @@ def _release(client: Client, names: Sequence[str]) -> Released:
     )
 
 
+def _refuse_gang(request: Request) -> None:
+    if request.gang:
+        raise InvalidInput("a gang's members wait for each other, so use `shardsched submit`", ("gang",))
+
+
 def _require_host(request: Request) -> None:
     if request.host is None:
         raise InvalidInput("the field 'host' is missing; it says where the instances already run")
@@ -82,7 +87,7 @@ def _require_host(request: Request) -> None:
         raise InvalidInput("an instance that is already running takes no lease", ("lease",))
 
 
-def _outside_nova_mode(args: Namespace, action: str) -> Loaded:
+def outside_nova_mode(args: Namespace, action: str) -> Loaded:
     """A router would refuse too, but nova-scheduler may be the one that answers on the topic."""
     loaded = configured(args)
     if loaded.settings.nova:
@@ -93,7 +98,7 @@ def _outside_nova_mode(args: Namespace, action: str) -> Loaded:
 def _decide(
     args: Namespace, action: str, method: _Method, doing: str, done: str, check: Callable[[Request], None] | None
 ) -> int:
-    loaded = _outside_nova_mode(args, action)
+    loaded = outside_nova_mode(args, action)
     with Progress.reading(args.file):
         requests = read_requests(args.file, check, adopting=method is Client.adopt)
     screen = Screen()
@@ -102,7 +107,7 @@ def _decide(
     answered = 0
     with Progress(doing, len(requests)) as progress, open_scheduler(loaded) as client:
         try:
-            for call in _calls(requests):
+            for call in in_calls(requests):
                 decisions = method(client, call)
                 answered += len(call)
                 statuses.update(map(_status, decisions))
@@ -127,7 +132,7 @@ def _decide(
     return max(statuses, default=Exit.DONE)
 
 
-def _calls(requests: Sequence[Request]) -> Iterator[list[Request]]:
+def in_calls(requests: Sequence[Request]) -> Iterator[list[Request]]:
     call: list[Request] = []
     instances = size = 0
     for request in requests:

@@ -49,6 +49,11 @@ def _draw_status(survey: mistakes.Survey, *, has_broker: bool) -> None:
     if survey.budget.limits:
         screen.line()
         draw_quotas(screen, survey.budget)
+    if survey.queue.first:
+        screen.line()
+        screen.line(
+            f"{count(survey.queue.waiting + survey.queue.gathering, 'request')} in the queue; see `shardsched pending`."
+        )
     if survey.routers:
         screen.line()
         draw_routers(screen, survey.routers)

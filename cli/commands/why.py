@@ -17,7 +17,7 @@ def why(args: Namespace) -> int:
     check_name(args.id, ("ID",))
     settings = configured(args).settings
     with Progress("Reading the history"), open_ledger(settings) as ledger:
-        accounts = ledger.history.why(args.id)
+        accounts = ledger.why(args.id)
         is_placed = not accounts and bool(ledger.instances_of([args.id]))
     if not accounts:
         size = settings.router.history_size

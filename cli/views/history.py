@@ -7,6 +7,7 @@ from shardsched.api.history import Account, Choice, Visit
 from shardsched.cli.output import Screen, Styled, count
 from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.explanation import draw_best, draw_funnel
+from shardsched.cli.views.tickets import draw_ticket, draw_wait
 
 _CHOICES_SHOWN = 5
 _DONE = {
@@ -21,16 +22,21 @@ _DONE = {
 def draw_account(screen: Screen, account: Account, asked: str) -> None:
     """If `asked` is one of the request's instances, only that one's choice is drawn."""
     decision, others = account.decision, len(account.instances) - 1
+    if account.ticket and not account.visits:
+        draw_ticket(screen, account.ticket, asked)
+        return
+    assert decision
     instances = account.instances[0] + (f" and {others:,} more" if others else "")
     when = datetime.datetime.fromtimestamp(account.time, datetime.UTC)
     route = f"{account.route}: {account.route_reason}" if account.route else account.route_reason
     done = _DONE.get(account.operation, "placed")
     result = Styled(done, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
-    title = "Request" if account.operation == "schedule" else account.operation.capitalize()
+    title = "Request" if account.operation in ("schedule", "submit") else account.operation.capitalize()
     screen.line(Styled(f"{title:8} ", "bold"), f"{account.request}, for {instances}: {amounts(account.resources)}")
-    screen.line(
-        Styled("Result   ", "bold"), result, f" at {when:%Y-%m-%d %H:%M:%S} UTC, in {1000 * account.seconds:,.1f} ms"
-    )
+    took = "" if account.ticket else f", in {1000 * account.seconds:,.1f} ms"
+    screen.line(Styled("Result   ", "bold"), result, f" at {when:%Y-%m-%d %H:%M:%S} UTC{took}")
+    if account.ticket:
+        draw_wait(screen, account.ticket, asked)
     if account.operation not in ("confirm", "revert", "lapse"):
         screen.line(Styled("Route    ", "bold"), route)
     if account.shards:

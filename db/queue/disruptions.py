@@ -47,7 +47,7 @@ def standings(connection: sa.Connection, keys: Collection[str] | None) -> dict[s
     if not rows:
         return {}
     leaving = notified(connection).leaving | {row.instance for row in rows if row.state == State.TARGET}
-    placed = [row for row in rows if row.state == State.PLACED]
+    placed = [row for row in rows if row.state in (State.PLACED, State.LEASED)]
     members = Counter(row.budget_key for row in placed)
     going = Counter(row.budget_key for row in placed if row.instance in leaving)
     stated: dict[str, set[DisruptionBudget]] = {}

@@ -65,6 +65,16 @@ def _of_ledger(survey: Survey, settings: Settings) -> Iterator[Metric]:
         )
         yield _gauge(f"resource_{name}", meaning, ["shard", "resource"], amounts)
     yield from _of_claims(survey)
+    queue = survey.queue
+    states = ((["waiting"], queue.waiting), (["gathering"], queue.gathering))
+    yield _gauge("queue_requests", "Submitted requests that are in the queue.", ["status"], states)
+    for name, meaning, value in (
+        ("queue_oldest_seconds", "How long the oldest request in the queue has waited.", queue.oldest_seconds),
+        ("queue_holding", "Queued requests for which room is held.", queue.holding),
+        ("queue_unsent", "Transactions whose notifications are still to be sent.", queue.unsent),
+        ("preemption_victims_leaving", "Victims that have not been released yet.", queue.leaving),
+    ):
+        yield _gauge(name, meaning, [], [((), value)])
     running = Counter((process.role, process.version) for process in survey.processes)
     yield _gauge("processes", "Routers and workers that are running.", ["role", "version"], running.items())
     found = mistakes.find(survey, settings)

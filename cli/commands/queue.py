@@ -1,0 +1,96 @@
+"""`submit`, `pending`, `outcome` and `cancel`."""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Sequence
+
+from shardsched.api.errors import ErrorCode, SchedulerError
+from shardsched.api.tickets import Ticket, TicketStatus
+from shardsched.api.validation import parse_names
+from shardsched.cli import messages
+from shardsched.cli.commands.placement import in_calls, outside_nova_mode
+from shardsched.cli.configuration import configured
+from shardsched.cli.files.requests import read_requests
+from shardsched.cli.messages import Exit, exit_for
+from shardsched.cli.output import Screen, count, print_json
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.tickets import draw_tickets
+from shardsched.cli.wiring import open_ledger, open_scheduler
+
+_FAILED = (TicketStatus.ERROR, TicketStatus.TIMED_OUT, TicketStatus.UNKNOWN)
+
+
+def submit(args: Namespace) -> int:
+    loaded = outside_nova_mode(args, "submit")
+    with Progress.reading(args.file):
+        requests = read_requests(args.file, None)
+    tickets: list[Ticket] = []
+    with Progress("Submitting", len(requests)) as progress, open_scheduler(loaded) as client:
+        try:
+            for call in in_calls(requests):
+                tickets += client.submit(call)
+                progress.advance(len(call))
+        except (SchedulerError, KeyboardInterrupt) as stop:
+            if tickets:
+                answered = f"{len(tickets):,} of {count(len(requests), 'request')} had been answered"
+                stop.add_note(f"{answered}. It is safe to run the file again.")
+            raise
+        if loaded.settings.transport_url is None:
+            # The queue runs before this answers.
+            latest = iter(client.outcome([each.id for each in tickets if each.status.is_open]))
+            tickets = [next(latest) if each.status.is_open else each for each in tickets]
+    _show(args, tickets)
+    statuses = {
+        exit_for(each.error or ErrorCode.INTERNAL_ERROR) if each.status in _FAILED else Exit.DONE for each in tickets
+    }
+    # The status for bad input promises that nothing changed.
+    if Exit.BAD_INPUT in statuses and Exit.DONE in statuses:
+        statuses = statuses - {Exit.BAD_INPUT} | {Exit.REFUSED}
+    return max(statuses, default=Exit.DONE)
+
+
+def pending(args: Namespace) -> int:
+    tickets: list[Ticket] = []
+    with Progress("Reading the queue"), open_ledger(configured(args).settings) as ledger:
+        ledger.require_own("pending")
+        marker: str | None = "0"
+        while marker:
+            page = ledger.queue.pending(int(marker))
+            tickets, marker = [*tickets, *page.items], page.marker
+    if tickets or args.format == "json":
+        _show(args, sorted(tickets, key=lambda ticket: -ticket.priority))
+    else:
+        messages.note("Nothing is waiting.")
+    return Exit.DONE
+
+
+def outcome(args: Namespace) -> int:
+    ids = parse_names(args.ids, "ID", len(args.ids))
+    with Progress("Reading the queue"), open_ledger(configured(args).settings) as ledger:
+        ledger.require_own("outcome")
+        tickets = ledger.queue.outcomes(ids)
+    _show(args, tickets)
+    return Exit.REFUSED if any(ticket.status in _FAILED for ticket in tickets) else Exit.DONE
+
+
+def cancel(args: Namespace) -> int:
+    loaded = outside_nova_mode(args, "cancel")
+    ids = parse_names(args.ids, "ID", len(args.ids))
+    with Progress("Cancelling"), open_scheduler(loaded) as client:
+        tickets = client.cancel(ids)
+    _show(args, tickets)
+    if placed := [ticket for ticket in tickets if ticket.status is TicketStatus.PLACED]:
+        messages.warn(f"{count(len(placed), 'request')} had been placed already; `shardsched release ID` frees one")
+    return Exit.REFUSED if placed else Exit.DONE
+
+
+def _show(args: Namespace, tickets: Sequence[Ticket]) -> None:
+    if args.format == "json":
+        print_json(tickets)
+        return
+    screen = Screen()
+    if tickets:
+        draw_tickets(screen, tickets)
+    tally = Counter(ticket.status.value.replace("_", " ") for ticket in tickets)
+    summary = ", ".join(f"{number:,} {status}" for status, number in tally.items())
+    screen.line(f"{count(len(tickets), 'request')}: {summary or 'nothing to do'}.")

@@ -1,0 +1,145 @@
+"""Finding hosts for requests that get them together or not at all."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsched.api.decision import Refused
+from shardsched.api.fleet import Node, Plan
+from shardsched.api.plugins import Rules
+from shardsched.api.proposals import Lack
+from shardsched.api.request import Request, total
+from shardsched.engine.advising import Counsel
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.cycle import Engine
+from shardsched.engine.filters.together import NotGivenUp, first_steps_for
+from shardsched.engine.plugins import Filter
+from shardsched.engine.table import HostTable
+
+# Packing is greedy, so these bound the search for an order, and for a place to begin, under which all members fit.
+_ORDERS_TRIED = 8
+_BEGINNINGS_TRIED = 64
+
+
+class Stuck(NamedTuple):
+    """`requests` found no host. The rest is about the first of them, and `began_on` is where the bid's first went."""
+
+    requests: list[Request]
+    refusal: Refused
+    lack: Lack
+    could_reserve: bool
+    began_on: Node | None
+
+
+class RoomForAll(Filter):
+    """For the first of several instances that must share a host."""
+
+    name = "group"
+
+    def __init__(self, rules: Rules, amounts: Mapping[str, int]) -> None:
+        super().__init__(rules)
+        self.amounts = amounts
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return _slots(hosts.free, self.amounts) >= 1
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        wanted = ", ".join(f"{amount} {name}" for name, amount in self.amounts.items())
+        return f"affinity needs {wanted} on one host"
+
+
+class Bidder:
+    """`engine_of` gives a profile's engine, and `counsel` is what advisors have said, by request id."""
+
+    def __init__(
+        self, hosts: HostTable, engine_of: Callable[[str | None], Engine], counsel: Mapping[str, Counsel]
+    ) -> None:
+        self.hosts, self._engine_of, self._counsel = hosts, engine_of, counsel
+
+    def engine(self, request: Request) -> Engine:
+        return self._engine_of(request.profile)
+
+    def decide(self, request: Request, steps: Sequence[Filter] = ()) -> Plan | Refused:
+        return self.engine(request).decide(request, 0, self._counsel.get(request.id), steps)
+
+    def withdraw(self, plans: Iterable[Plan]) -> None:
+        for plan in plans:
+            self.engine(plan.request).withdraw(plan)
+
+    def room_for_all(self, requests: Sequence[Request], index: int) -> list[RoomForAll]:
+        """The step, if any, that the request at `index` needs for the sake of the later ones."""
+        request = requests[index]
+        if not (request.group and request.group.binds_host) or self.hosts.group(request).by_host:
+            return []
+        fellows = [other for other in requests[index:] if other.group_key == request.group_key]
+        return [RoomForAll(self.engine(request).rules, total(fellows))] if fellows[1:] else []
+
+    def place(self, requests: Sequence[Request]) -> list[Plan] | Stuck:
+        """Plans come in the order of deciding, and count in the table. Raises what `Engine.decide` does."""
+        first = outcome = self._anywhere(requests)
+        order = list(requests)
+        for _ in range(min(len(order), _ORDERS_TRIED) - 1):
+            if not isinstance(outcome, Stuck) or outcome.requests[0] is order[0]:
+                break
+            # Those that are hard to place choose first.
+            stuck = {request.id for request in outcome.requests}
+            order.sort(key=lambda request: request.id not in stuck)
+            outcome = self._anywhere(order)
+        return first if isinstance(outcome, Stuck) else outcome
+
+    def _anywhere(self, requests: Sequence[Request]) -> list[Plan] | Stuck:
+        """Under affinity the first pick binds the rest, so a failure is tried again from another host or domain."""
+        first = outcome = self._in_order(requests, [])
+        if isinstance(first, Stuck) and first.began_on:
+            rules, given_up = self.engine(requests[0]).rules, list[Node]()
+            binds = first_steps_for(self.hosts, requests[0], rules, [])
+            while binds and isinstance(outcome, Stuck) and outcome.began_on and len(given_up) < _BEGINNINGS_TRIED:
+                given_up.append(outcome.began_on)
+                outcome = self._in_order(requests, [NotGivenUp(rules, given_up)])
+        return first if isinstance(outcome, Stuck) else outcome
+
+    def _in_order(self, requests: Sequence[Request], first_steps: Sequence[Filter]) -> list[Plan] | Stuck:
+        plans: list[Plan] = []
+        stuck: Stuck | None = None
+        try:
+            for index, request in enumerate(requests):
+                outcome = self.decide(request, [*(() if index else first_steps), *self.room_for_all(requests, index)])
+                if isinstance(outcome, Plan):
+                    plans.append(outcome)
+                elif stuck:
+                    stuck.requests.append(request)
+                else:
+                    stuck = Stuck([request], outcome, *self._lack(request), plans[0].picks[0].node if plans else None)
+        except BaseException:
+            self.withdraw(plans)
+            raise
+        if stuck:
+            self.withdraw(plans)
+        return stuck or plans
+
+    def _lack(self, request: Request) -> tuple[Lack, bool]:
+        """What a refused request waits for, and whether holding room as it comes free might help it."""
+        engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
+        eligible = engine.eligible(request)
+        if _slots(lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
+            return Lack.FACTS, False
+        slots = _slots(hosts.free, request.resources)[eligible]
+        if slots.sum() < wanted:
+            return Lack.ROOM, True
+        lineup = engine.lineup
+        is_hidden = lineup.pre_filters or lineup.advisors or lineup.driver or not hosts.heard_from().all()
+        needs_room = not slots.all() or bool(request.group and request.group.policy == "affinity")
+        return Lack.TIME if is_hidden else Lack.CHANGE, needs_room
+
+
+def capacity_of(hosts: HostTable, resource_class: str) -> Vector:
+    return hosts.column(
+        (capacity_of, resource_class), lambda node: getattr(node.resources.get(resource_class), "capacity", 0)
+    )
+
+
+def _slots(room: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
+    """How many times the amounts go into each node's room."""
+    slots: Vector = np.maximum(np.min([room(name) // amount for name, amount in amounts.items() if amount], axis=0), 0)
+    return slots

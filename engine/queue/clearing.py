@@ -1,0 +1,121 @@
+"""Where a bid would go if some tenants were gone. They are taken out of the table, and the real filters are asked."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import msgspec
+import numpy as np
+
+from shardsched.api.fleet import Plan
+from shardsched.api.proposals import Tenant
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask
+from shardsched.engine.queue.bidding import Bidder, RoomForAll, capacity_of
+
+_NODES_TRIED = 20
+
+
+class Gap:
+    """One instance that has no host. `need` is what its node must have free."""
+
+    def __init__(self, bidder: Bidder, request: Request, steps: Sequence[RoomForAll]) -> None:
+        self.hosts, self.request = bidder.hosts, request
+        self.need = {name: n for name, n in (steps[0].amounts if steps else request.resources).items() if n}
+        self._engine, self._steps = bidder.engine(request), steps
+
+    def eligible(self) -> Mask:
+        """The nodes that it could go to, by their facts alone."""
+        return self._engine.eligible(self.request)
+
+    def shortfall(self, row: int) -> dict[str, float]:
+        return {name: short for name, amount in self.need.items() if (short := amount - self.hosts.free(name)[row]) > 0}
+
+    def fits(self, row: int) -> bool:
+        return bool(self._engine.passing(self.request, self._steps)[row])
+
+
+class Clearing:
+    """`out` are the tenants that the table does not count for now, by name."""
+
+    def __init__(self, bidder: Bidder) -> None:
+        self._bidder = bidder
+        self.out: dict[str, Tenant] = {}
+
+    def take_out(self, tenants: Iterable[Tenant]) -> None:
+        for tenant in tenants:
+            self.out[tenant.instance] = tenant
+            self._count(tenant, -1)
+
+    def put_back(self, tenants: Iterable[Tenant]) -> None:
+        for tenant in tenants:
+            self._count(self.out.pop(tenant.instance), 1)
+
+    def place(self, requests: Sequence[Request], make_room: Callable[[Gap], bool]) -> list[Plan] | None:
+        """Instance by instance, with `make_room` taking tenants out for each that has no host. No plan is counted."""
+        bidder = self._bidder
+        singles = [msgspec.structs.replace(each, instances=(name,)) for each in requests for name in each.instances]
+        plans: list[Plan] = []
+        try:
+            for index, single in enumerate(singles):
+                steps = bidder.room_for_all(singles, index)
+                outcome = bidder.decide(single, steps)
+                if not isinstance(outcome, Plan) and make_room(Gap(bidder, single, steps)):
+                    outcome = bidder.decide(single, steps)
+                if not isinstance(outcome, Plan):
+                    return None
+                plans.append(outcome)
+        finally:
+            bidder.withdraw(plans)
+        picks = (plan.picks[0] for plan in plans)
+        return [Plan(request, tuple(next(picks) for _ in request.instances)) for request in requests]
+
+    def _count(self, tenant: Tenant, times: int) -> None:
+        hosts = self._bidder.hosts
+        if node := hosts.node_with(tenant.node_id):
+            hosts.add(node, tenant.request, times, tenant.assignment)
+
+
+@contextmanager
+def clearing(bidder: Bidder) -> Iterator[Clearing]:
+    """The table is as it was afterwards."""
+    cleared = Clearing(bidder)
+    try:
+        yield cleared
+    finally:
+        cleared.put_back(list(cleared.out.values()))
+
+
+def drained(
+    bidder: Bidder, requests: Sequence[Request], tenants_on: Callable[[int], Sequence[Tenant]]
+) -> list[Plan] | None:
+    """The nodes that are nearest to having room, on which a request that has waited long keeps what comes free."""
+    hosts = bidder.hosts
+
+    def make_room(gap: Gap) -> bool:
+        for row in _nearest(gap, gap.eligible() & ~hosts.holding, gap.need)[:_NODES_TRIED]:
+            taken: list[Tenant] = []
+            for tenant in tenants_on(hosts.nodes[row].id):
+                # It would wait in vain for its own group to go.
+                is_fellow = tenant.request.group and tenant.request.group_key == gap.request.group_key
+                if tenant.instance not in cleared.out and not is_fellow:
+                    taken.append(tenant)
+                    cleared.take_out([tenant])
+                    if gap.fits(row):
+                        return True
+            cleared.put_back(taken)
+        return False
+
+    with clearing(bidder) as cleared:
+        return cleared.place(requests, make_room)
+
+
+def _nearest(gap: Gap, among: Mask, need: Mapping[str, int]) -> list[int]:
+    """The rows that are short of room and large enough, by the share of themselves that would have to come free."""
+    distance = np.zeros(len(gap.hosts))
+    for name, amount in need.items():
+        capacity = capacity_of(gap.hosts, name)
+        among = among & (capacity >= amount)
+        distance = np.maximum(distance, (amount - gap.hosts.free(name)) / np.maximum(capacity, 1))
+    rows = np.flatnonzero(among & (distance > 0))
+    nearest: list[int] = rows[np.argsort(distance[rows], kind="stable")].tolist()
+    return nearest

@@ -1,0 +1,40 @@
+"""Sending the queue's notifications through oslo.messaging."""
+
+from typing import Any
+
+import oslo_messaging
+from oslo_config import cfg
+
+from shardsched.api.channel import SEND_RETRIES
+from shardsched.api.errors import Unreachable
+
+
+class _Witness(oslo_messaging.transport.NotificationTransport):  # type: ignore[misc]
+    """The library's drivers only log a failure to send, and the notification would be lost."""
+
+    failure: Exception | None = None
+
+    def _send_notification(self, *arguments: Any, **options: Any) -> None:
+        try:
+            super()._send_notification(*arguments, **options)
+        except Exception as error:
+            self.failure = error
+
+
+class Notifier:
+    """As `[oslo_messaging_notifications]` says, except that the driver is messagingv2 unless another is named."""
+
+    def __init__(self, conf: cfg.ConfigOpts, host: str) -> None:
+        self._transport = _Witness(oslo_messaging.get_notification_transport(conf)._driver)
+        driver = None if conf.oslo_messaging_notifications.driver else "messagingv2"
+        self._notifier = oslo_messaging.Notifier(self._transport, f"shardsched.{host}", driver, retry=SEND_RETRIES)
+
+    def send(self, event: str, payload: dict[str, Any]) -> None:
+        """Raises Unreachable. Only one thread may call it."""
+        self._transport.failure = None
+        self._notifier.info({}, event, payload)
+        if self._transport.failure:
+            raise Unreachable(f"cannot send notifications: {type(self._transport.failure).__name__}")
+
+    def close(self) -> None:
+        self._transport.cleanup()

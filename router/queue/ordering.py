@@ -1,0 +1,68 @@
+"""Putting entries in the order that the `[queue] order` plugin gives."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from shardsched.api import plugins
+from shardsched.api.errors import PluginFailed
+from shardsched.api.plugins import Rules
+from shardsched.api.tickets import ProjectUse, Waiter
+from shardsched.router.queue.entry import Entry
+
+LOG = logging.getLogger(__name__)
+
+# Counting every project's use scans the claims. If that is slow, it may take only a small share of the time.
+_QUICK_SECONDS = 0.05
+_KEPT_TIMES_AS_LONG = 20
+
+
+class Ordering:
+    """If the plugin fails, higher priority goes first, and then older."""
+
+    def __init__(self, name: str, rules: Rules, read_use: Callable[[], ProjectUse]) -> None:
+        self._name, self._read_use = name, read_use
+        self._capacity: Counter[str] = Counter()
+        self._used: dict[str | None, Counter[str]] = {}
+        self._stale_at = 0.0
+        self._has_failed = False
+        try:
+            self._plugin = plugins.installed(plugins.PLUGINS).classes[name](rules)
+        except Exception as error:
+            self._plugin = None
+            self._blame(error)
+        self.takes_turns = hasattr(self._plugin, "take_turns")
+
+    def arrange(self, entries: Sequence[Entry]) -> list[Entry]:
+        if len(entries) < 2:
+            return list(entries)
+        use = self._use() if self.takes_turns and len({entry.waiter.project for entry in entries}) > 1 else None
+        try:
+            key = self._plugin.queue_key
+            ordered = sorted(entries, key=lambda entry: (min(map(key, entry.waiter.requests)), entry.number))
+            if use is None:
+                return ordered
+            left = {entry.number: entry for entry in ordered}
+            turns: Iterable[Waiter] = self._plugin.take_turns([entry.waiter for entry in ordered], use)
+            return [*(left.pop(waiter.number) for waiter in turns), *left.values()]
+        except Exception as error:
+            self._blame(error)
+            return sorted(entries, key=lambda entry: (-entry.waiter.priority, entry.number))
+
+    def placed(self, waiter: Waiter) -> None:
+        if self.takes_turns:
+            self._used.setdefault(waiter.project, Counter()).update(waiter.demand)
+
+    def _use(self) -> ProjectUse:
+        if (began := time.monotonic()) >= self._stale_at:
+            capacity, used = self._read_use()
+            self._capacity, self._used = Counter(capacity), {project: Counter(each) for project, each in used.items()}
+            seconds = time.monotonic() - began
+            self._stale_at = began + (seconds > _QUICK_SECONDS) * seconds * _KEPT_TIMES_AS_LONG
+        return ProjectUse(self._capacity, self._used)
+
+    def _blame(self, error: Exception) -> None:
+        if not self._has_failed:
+            LOG.error("Ordering the queue by priority and age: %s", PluginFailed.blaming(self._name, error))
+        self._has_failed = True
