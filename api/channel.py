@@ -68,15 +68,19 @@ class _Server(RPCServer):  # type: ignore[misc]
         listener = super()._create_listener()
         if connection := _connection_of(listener):
             _hand_back_on_stop(listener, connection)
+        cleanup = listener.cleanup
+
+        # It runs once the last call is answered. `wait` cannot be overridden, as the library orders calls by its mark.
+        def close() -> None:
+            self._heartbeats.close()
+            cleanup()
+
+        listener.cleanup = close
         return listener
 
     def _process_incoming(self, incoming: Any) -> None:
         with self._heartbeats.during(incoming[0]):
             super()._process_incoming(incoming)
-
-    def wait(self, *arguments: Any, **options: Any) -> None:
-        super().wait(*arguments, **options)
-        self._heartbeats.close()
 
 
 class _PreferredServer(_Server):
