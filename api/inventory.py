@@ -25,8 +25,9 @@ class Resource(Record, frozen=True):
 
     @property
     def capacity(self) -> int:
-        # Rounded first because 100 x 1.15 is 114.99999999999999 in binary.
-        return int(round((self.total - self.reserved) * self.allocation_ratio, 6))
+        exact = (self.total - self.reserved) * self.allocation_ratio
+        # 100 x 1.15 is 114.99999999999999 in binary. Rounding is slow, and seldom needed.
+        return whole if (whole := int(exact)) == exact else int(round(exact, 6))
 
     @property
     def largest(self) -> int:

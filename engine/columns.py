@@ -12,6 +12,8 @@ Vector = NDArray[np.float64]
 # Anything hashable. mypy does not count a class as Hashable, and a plugin's own class makes a good key.
 Key = object
 
+_ROWS_NOTED = 64
+
 Value = TypeVar("Value")
 Element = TypeVar("Element", bound=np.generic)
 
@@ -37,10 +39,13 @@ class Recent(Generic[Value]):
         if key in self._values:
             self._values.move_to_end(key)
             return self._values[key]
-        value = self._values[key] = make()
+        self.put(key, value := make())
+        return value
+
+    def put(self, key: Key, value: Value) -> None:
+        self._values[key] = value
         if len(self._values) > self._size:
             self._values.popitem(last=False)
-        return value
 
     def peek(self, key: Key) -> Value | None:
         return self._values.get(key)
@@ -68,3 +73,22 @@ class Column:
     def replace(self, values: NDArray[Any]) -> None:
         self.values = values
         self.view = read_only(values)
+
+
+class Journal:
+    """The rows whose use changed lately. A reader keeps a `mark`, and asks what has come since."""
+
+    def __init__(self) -> None:
+        self.mark = 0
+        self._rows: list[int] = []
+
+    def note(self, row: int) -> None:
+        self.mark += 1
+        self._rows.append(row)
+        if len(self._rows) == 2 * _ROWS_NOTED:
+            del self._rows[:_ROWS_NOTED]
+
+    def since(self, mark: int) -> list[int] | None:
+        """None if that is too long ago."""
+        start = len(self._rows) - (self.mark - mark)
+        return None if start < 0 else self._rows[start:]

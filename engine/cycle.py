@@ -30,11 +30,13 @@ from shardsched.engine.pre_filtering import pre_filtered
 from shardsched.engine.ranking import best_rows, dice_for, ranked
 from shardsched.engine.scoring import Scorer, Workings
 from shardsched.engine.screening import Funnel, Screen, steps_for
+from shardsched.engine.standings import Standings
 from shardsched.engine.startup import Estimator
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
 _SHAPES_KEPT = 256
+_STANDINGS_KEPT = 24
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2
 
@@ -78,6 +80,7 @@ class Engine:
         self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
         self._estimator = Estimator(rules.options)
         self._shapes: Recent[_Shape] = Recent(_SHAPES_KEPT)
+        self._standings: Recent[Standings] = Recent(_STANDINGS_KEPT)
         self._facts_version = hosts.facts_version
 
     def decide(
@@ -98,7 +101,7 @@ class Engine:
         added = self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED
         if steps:
             added = added._replace(steps=[*added.steps, *steps])
-        outcome = self._search(request, attempt, added, is_new=not attempt)
+        outcome, _ = self._search(request, attempt, added, is_new=not attempt)
         if isinstance(outcome, Plan):
             return outcome
         return self._refusal(request, outcome)
@@ -108,13 +111,13 @@ class Engine:
 
     def explain(self, request: Request, counsel: Counsel | None = None) -> ShardTrial:
         added = self._added(request, counsel)
-        outcome = self._search(request, 0, added)
+        outcome, first_steps = self._search(request, 0, added)
         if isinstance(outcome, _Miss):
             message = self._refusal(request, outcome).message
             return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
         self.withdraw(outcome)
         screen, scorer = self._shape_of(request)[:2]
-        extra = [*added.steps, *self._own_steps(request), *self._first_steps(request, screen), *added.advised]
+        extra = [*added.steps, *self._own_steps(request), *first_steps, *added.advised]
         funnel = screen.funnel(request, extra).steps
         message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
         if driver := self.lineup.driver:
@@ -164,7 +167,10 @@ class Engine:
                 refusal = msgspec.structs.replace(refusal, message=f"{refusal.message}. {name_of(plugin)}: {remark}")
         return refusal
 
-    def _search(self, request: Request, attempt: int, added: _Added, *, is_new: bool = False) -> Plan | _Miss:
+    def _search(
+        self, request: Request, attempt: int, added: _Added, *, is_new: bool = False
+    ) -> tuple[Plan | _Miss, list[Filter]]:
+        """With the outcome come the steps that only its first pick had to pass."""
         if request.group and request.terms:
             self._hosts.include_members(request, request.terms.group_hosts)
         elif request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
@@ -177,13 +183,15 @@ class Engine:
         outcome = self._pick_all(request, shape, first_steps, added, dice)
         # Under affinity the first pick binds the rest. If a plugin then stops them, another host may still do.
         given_up: list[Node] = []
+        narrowed = first_steps
         while first_steps and isinstance(outcome, _Miss) and outcome.picked:
             given_up.append(outcome.picked[0].node)
-            retry = self._pick_all(request, shape, [*first_steps, NotGivenUp(self.rules, given_up)], added, dice)
+            narrowed = [*first_steps, NotGivenUp(self.rules, given_up)]
+            retry = self._pick_all(request, shape, narrowed, added, dice_for(request, self.rules.random_seed, attempt))
             if isinstance(retry, _Miss) and not retry.picked:
                 break
             outcome = retry
-        return outcome
+        return outcome, narrowed
 
     def _own_steps(self, request: Request) -> list[Filter]:
         """The steps that read what is no part of the request's shape."""
@@ -300,7 +308,7 @@ class Engine:
             if found is not None and len(found) < self.rules.alternates and place(node) not in taken:
                 found.append(node)
                 wanted -= 1
-        return tuple(msgspec.structs.replace(pick, alternates=tuple(by_cell[pick.node.cell])) for pick in picks)
+        return tuple([msgspec.structs.replace(pick, alternates=tuple(by_cell[pick.node.cell])) for pick in picks])
 
     def _give_back(self, request: Request, picks: Sequence[Pick]) -> None:
         for pick in picks:
@@ -312,11 +320,12 @@ class Engine:
         if self._facts_version != self._hosts.facts_version:
             self._facts_version = self._hosts.facts_version
             self._shapes.clear()
+            self._standings.clear()
 
         def prepare() -> _Shape:
             steps = steps_for(request, self.rules, self._filters, self._hosts)
             screen = Screen(self._hosts, request, steps, self._watch)
-            scorer = Scorer(self._hosts, request, self._weighers, self._watch)
+            scorer = Scorer(self._hosts, request, self._weighers, self._standings, self._watch)
             fitter = Fitter(self._hosts, request, self.rules.pool_sizes)
             return _Shape(screen, scorer, self._hosts.images.known(request), fitter)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import random
 from collections.abc import Iterator
 
@@ -24,7 +25,7 @@ def dice_for(request: Request, seed: int | None, attempt: int) -> random.Random:
 
 def best_rows(scores: Vector) -> np.typing.NDArray[np.intp]:
     """The rows that share the best score. There are none if nothing fits."""
-    best = float(scores[scores.argmax()])
+    best = scores.item(scores.argmax())
     if best == -math.inf:
         return np.zeros(0, np.intp)
     return (scores >= best - _TIE * max(1.0, abs(best))).nonzero()[0]
@@ -35,7 +36,7 @@ def ranked(scores: Vector, dice: random.Random, drawn: dict[int, float] | None =
     while remaining := len(tied := best_rows(scores)):
         while remaining:
             index = dice.randrange(remaining)
-            row = int(tied[index])
+            row = tied.item(index)
             remaining -= 1
             tied[index] = tied[remaining]
             if drawn is not None:
@@ -44,5 +45,6 @@ def ranked(scores: Vector, dice: random.Random, drawn: dict[int, float] | None =
             yield row
 
 
-# It asks the operating system, so forked workers do not all roll the same and race for the same hosts.
-_UNSEEDED = random.SystemRandom()
+_UNSEEDED = random.Random()
+# Or forked workers would all roll the same, and race for the same hosts.
+os.register_at_fork(after_in_child=_UNSEEDED.seed)

@@ -14,7 +14,7 @@ from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.engine import gauges
 from shardsched.engine.alike import Alike, State
-from shardsched.engine.columns import Column, Key, Mask, Recent, Vector, read_only
+from shardsched.engine.columns import Column, Journal, Key, Mask, Recent, Vector, read_only
 from shardsched.engine.fitting.mix import Mix
 from shardsched.engine.images import ImageTable
 from shardsched.engine.topology import Topology
@@ -41,6 +41,7 @@ class HostTable:
     def __init__(self) -> None:
         self.facts_version = 0
         self.images = ImageTable()
+        self.journal = Journal()
         self._nodes: list[Node] = []
         self._usage: list[Usage] = []
         self._row_of_id: dict[int, int] = {}
@@ -241,6 +242,7 @@ class HostTable:
     def add(self, node: Node, request: Request, count: int = 1, assignment: Assignment | None = None) -> None:
         """Count an instance of the request as being on the node. A negative count takes it back."""
         row = self.row_of(node)
+        self.journal.note(row)
         self._usage[row].add(request.resources, count)
         if assignment:
             self._usage[row].assign(assignment, count)
@@ -264,8 +266,7 @@ class HostTable:
         """Keep room on the node from every request. A negative count frees it."""
         row = self.row_of(node)
         self._usage[row].hold(amounts, count)
-        for column in self._use_columns():
-            column.values[row] = column.read(row)
+        self._reread(row, self._use_columns())
 
     def shift(self, node_id: int, resources: Mapping[str, int], assignment: Assignment | None, count: int) -> None:
         """Change a node's use and nothing else, if the node is in this shard."""
@@ -291,8 +292,16 @@ class HostTable:
             row = self._row_of_id.get(node_id)
             if row is not None and (node_id in renewed or usage != self._usage[row]):
                 self._usage[row] = usage
-                for column in columns:
-                    column.values[row] = column.read(row)
+                self._reread(row, columns)
+
+    def owns(self, values: Vector) -> bool:
+        """Whether it is one of the table's columns, which change only with `facts_version` or by the `journal`."""
+        return any(values is column.view for column in self._all_columns())
+
+    def _reread(self, row: int, columns: Sequence[Column]) -> None:
+        self.journal.note(row)
+        for column in columns:
+            column.values[row] = column.read(row)
 
     def _is_within_capacity(self, row: int) -> bool:
         return not self._usage[row].excess(self._nodes[row].resources)

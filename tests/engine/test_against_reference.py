@@ -1,5 +1,6 @@
 """Generated fleets and requests, with hosts changing in between, decided by the engine and by the reference."""
 
+import dataclasses
 import itertools
 from collections import Counter
 
@@ -143,8 +144,7 @@ class Story:
             self.seen[outcome.funnel[-1].step] += 1
             return
         together = (request.group and request.group.policy == "affinity") or request.affinity
-        # A first host may be given up if another rule stops the others from following.
-        assert trial.best[0].host == outcome.picks[0].node.host or (together and request.has_neighbours)
+        assert trial.best[0].host == outcome.picks[0].node.host
         for position, pick in enumerate(outcome.picks):
             scores = reference.scores(request)
             assert pick.node.id in scores
@@ -189,6 +189,28 @@ def test_the_engine_decides_as_the_reference_does():
     assert seen["placed"] > 1000
     steps = {"shard", "host", "enabled", "exclude", "zone", "traits", "group", "VCPU", "VGPU", "overfull", *FILTERS}
     assert steps <= set(seen)
+
+
+@settings(max_examples=40)
+@given(st.randoms(use_true_random=True))
+def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
+    hosts, plans = HostTable(), []
+    rules = make_rules(dice)
+    rules = dataclasses.replace(rules, weighers=tuple(name for name in rules.weighers if name not in ALLOCATION))
+    nodes = [make_node(dice, node_id) for node_id in range(1, 60)]
+    hosts.apply(Delta(tuple(nodes), {node.id: Usage() for node in nodes}))
+    engine, shapes = Engine("s", hosts, rules), [replace(make_request(dice, 0), group=None) for _ in range(3)]
+    for number in range(60):
+        if plans and dice.random() < 0.2:
+            engine.withdraw(plans.pop(dice.randrange(len(plans))))
+        if dice.random() < 0.1:
+            hosts.hold(dice.choice(nodes), {"VCPU": 1})
+        if dice.random() < 0.1:
+            hosts.shift(dice.choice(nodes).id, {"MEMORY_MB": 2}, None, 1)
+        request = replace(dice.choice(shapes), instances=(f"i{number}",))
+        assert engine.explain(request) == Engine("s", hosts, rules).explain(request)
+        if isinstance(outcome := engine.decide(request), Plan):
+            plans.append(outcome)
 
 
 HOST_SELECTORS = ["ssd", "!ssd", "rack in (r0,r1)", "rack notin (r2),ssd=1", "ssd>1", "ssd<2", "row!=a", {"row": "a"}]
