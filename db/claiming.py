@@ -165,6 +165,8 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
         return False
     if node.usage.instances >= pick.instance_limit or (not terms and node.usage.excess(node.resources)):
         return False
+    if node.usage.held and request.wants_parts:
+        return False
     for name, amount in request.resources.items():
         resource = node.resources.get(name)
         if request.change and request.change.has_enough(name):

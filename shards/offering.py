@@ -116,16 +116,12 @@ class Offering:
         if could_preempt and bid.may_preempt and self._occupancy.by_node:
             self._searches += 1
             if eviction := evict(self._bidder, bid.requests, bid.priority, self._occupancy):
-                self._hold(eviction.plans, eviction.closed)
-                return replace(
-                    offer, plans=tuple(eviction.plans), victims=tuple(eviction.victims), closed=tuple(eviction.closed)
-                )
+                return self._holding(replace(offer, victims=tuple(eviction.victims)), eviction.plans, eviction.closed)
             remark = "No instances of a lower priority that may be preempted would make room"
             offer = replace(offer, refusal=replace(stuck.refusal, message=f"{stuck.refusal.message}. {remark}"))
         may_drain = stuck.could_reserve and bid.may_reserve
         if may_drain and (plans := drained(self._bidder, bid.requests, functools.cache(self._queue.tenants_on))):
-            self._hold(plans, ())
-            return replace(offer, plans=tuple(plans))
+            return self._holding(offer, plans, ())
         return offer
 
     @functools.cached_property
@@ -133,15 +129,18 @@ class Offering:
         tenancy = self._queue.tenancy(self._shard, max(bid.priority for bid in self._ask.bids if bid.may_preempt))
         return Occupancy(tenancy.tenants, *tenancy.notified, tenancy.standings)
 
-    def _hold(self, plans: Sequence[Plan], closed: Iterable[int]) -> None:
-        """Keep the room from the later bids, as the ledger soon will."""
+    def _holding(self, offer: Offer, plans: Sequence[Plan], closed: Iterable[int]) -> Offer:
+        """Offer to hold the room, and keep it from the later bids, as the ledger soon will."""
         hosts = self._state.hosts
+        # No amount would keep the right CPUs, pages and devices free.
+        closed = sorted({*closed, *(pick.node.id for plan in plans for pick in plan.picks if pick.node.topology)})
         room = [(pick.node, plan.request.resources) for plan in plans for pick in plan.picks]
         whole = filter(None, map(hosts.node_with, closed))
         room += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
         for node, amounts in room:
             hosts.hold(node, amounts)
             self._undo.callback(hosts.hold, node, amounts, -1)
+        return replace(offer, plans=tuple(plans), closed=tuple(closed))
 
     def _give_way(self, going: Sequence[Hold]) -> None:
         self._holds = [hold for hold in self._holds if hold not in going]

@@ -1,7 +1,8 @@
 """Holding room for tickets, and freeing it."""
 
+import copy
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -10,6 +11,7 @@ from shardsched.api.disruption import Allowances
 from shardsched.api.fleet import Plan
 from shardsched.api.proposals import Hold, Tenant
 from shardsched.api.quotas import Quotas
+from shardsched.api.room import admits
 from shardsched.api.tickets import Victim
 from shardsched.db import claim_edits, groups, node_locks, quotas
 from shardsched.db.connection import chunks, rows_among
@@ -117,6 +119,8 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     changed = free(connection, going, locked)
     room = {number: _room_of(plan, locked) for number, plan in plans.items()}
     _require_enough(room, locked, victims, set(nomination.draining) if victims else wanted)
+    if victims:
+        _require_parts(plans.values(), locked, victims, nomination.draining)
     kept_until = [hold.expires_at for hold in holds if hold.ticket in plans and not (victims or hold.preempts)]
     expires_at = min(kept_until, default=read_clock(connection) + nomination.seconds)
     for node_id in nomination.closed:
@@ -164,6 +168,24 @@ def _require_enough(
             is_wanted = any(by_node[node_id][name] for by_node in room.values() if node_id in by_node)
             if is_wanted and taken + amount > stock[name].capacity:
                 raise Overtaken
+
+
+def _require_parts(
+    plans: Iterable[Plan], locked: Mapping[int, LockedNode], victims: Sequence[Tenant], draining: Collection[int]
+) -> None:
+    """A CPU or a device that was free when the victims were chosen may have been claimed since."""
+    picks = [(plan.request, pick) for plan in plans for pick in plan.picks if pick.node.topology]
+    after = {pick.node.id: copy.deepcopy(locked[pick.node.id].usage) for _, pick in picks}
+    for victim in victims:
+        if usage := after.get(victim.node_id):
+            usage.add(victim.request.resources, -1)
+            usage.assign(victim.assignment, -1)
+    for request, pick in picks:
+        usage = after[pick.node.id]
+        if pick.node.id not in draining and (usage.held or not admits(pick, usage, request.resources)):
+            raise Overtaken
+        usage.add(request.resources)
+        usage.assign(pick.assignment)
 
 
 def _announce_victims(

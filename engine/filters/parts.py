@@ -1,5 +1,6 @@
 """Whether an instance fits a host's CPUs, memory nodes and devices, and not only its totals."""
 
+import functools
 import math
 from collections.abc import Hashable
 
@@ -22,7 +23,7 @@ _HOSTS_NAMED = 2
 def part_steps(request: Request, rules: Rules, hosts: HostTable) -> list[Filter]:
     """A plain request has none in a shard where no host reports a topology."""
     demand = demand_of(request)
-    steps: list[Filter] = [PartsFit(rules, demand)] if demand else []
+    steps: list[Filter] = [NotHeld(rules), PartsFit(rules, demand)] if demand else []
     if hosts.topology.from_facts(part_steps, lambda: any(node.topology for node in hosts.nodes)):
         steps += [] if demand else [InSharedSet(rules)]
         steps.append(InOrdinaryPages(rules))
@@ -35,6 +36,24 @@ def rooms(hosts: HostTable, sizes: PoolSizes | None) -> Alike[Room | None]:
         return room and room.likeness, room
 
     return hosts.alike((rooms, sizes), describe)
+
+
+def could_ever_fit(hosts: HostTable, demand: Demand, sizes: PoolSizes | None) -> Mask:
+    """The nodes whose parts would do if they held nothing."""
+    would_do = functools.cache(lambda room: room is not None and fits(room, demand))
+    return hosts.where((could_ever_fit, demand, sizes), lambda node: would_do(room_of(node, Usage(), sizes)))
+
+
+class NotHeld(Filter):
+    """Held room is counted in amounts, which would not keep a queued request's CPUs or devices for it."""
+
+    name = "held"
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return ~hosts.holding
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each is held for a queued request"
 
 
 class _PartFilter(Filter):

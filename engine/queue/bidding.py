@@ -13,7 +13,9 @@ from shardsched.api.request import Request, total
 from shardsched.engine.advising import Counsel
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.cycle import Engine
+from shardsched.engine.filters.parts import could_ever_fit
 from shardsched.engine.filters.together import NotGivenUp, first_steps_for
+from shardsched.engine.fitting.demand import demand_of
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
 
@@ -42,7 +44,7 @@ class RoomForAll(Filter):
         self.amounts = amounts
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return _slots(hosts.free, self.amounts) >= 1
+        return _slots(hosts, hosts.free, self.amounts) >= 1
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         wanted = ", ".join(f"{amount} {name}" for name, amount in self.amounts.items())
@@ -59,6 +61,12 @@ class Bidder:
 
     def engine(self, request: Request) -> Engine:
         return self._engine_of(request.profile)
+
+    def eligible(self, request: Request) -> Mask:
+        """The nodes that it could go to, by their facts alone."""
+        engine, demand = self.engine(request), demand_of(request)
+        eligible = engine.eligible(request)
+        return eligible & could_ever_fit(self.hosts, demand, engine.rules.pool_sizes) if demand else eligible
 
     def decide(self, request: Request, steps: Sequence[Filter] = ()) -> Plan | Refused:
         return self.engine(request).decide(request, 0, self._counsel.get(request.id), steps)
@@ -121,15 +129,16 @@ class Bidder:
     def _lack(self, request: Request) -> tuple[Lack, bool]:
         """What a refused request waits for, and whether holding room as it comes free might help it."""
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
-        eligible = engine.eligible(request)
-        if _slots(lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
+        eligible = self.eligible(request)
+        if _slots(hosts, lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
             return Lack.FACTS, False
-        slots = _slots(hosts.free, request.resources)[eligible]
+        slots = _slots(hosts, hosts.free, request.resources)[eligible]
         if slots.sum() < wanted:
             return Lack.ROOM, True
         lineup = engine.lineup
         is_hidden = lineup.pre_filters or lineup.advisors or lineup.driver or not hosts.heard_from().all()
-        needs_room = not slots.all() or bool(request.group and request.group.policy == "affinity")
+        keeps_together = bool(request.group and request.group.policy == "affinity")
+        needs_room = keeps_together or not slots.all() or bool(has_parts(hosts)[eligible].any())
         return Lack.TIME if is_hidden else Lack.CHANGE, needs_room
 
 
@@ -139,7 +148,13 @@ def capacity_of(hosts: HostTable, resource_class: str) -> Vector:
     )
 
 
-def _slots(room: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
-    """How many times the amounts go into each node's room."""
-    slots: Vector = np.maximum(np.min([room(name) // amount for name, amount in amounts.items() if amount], axis=0), 0)
+def _slots(hosts: HostTable, room: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
+    """How many times the amounts go into each node's room. A request for devices alone has no amounts."""
+    bounds = [room(name) // amount for name, amount in amounts.items() if amount]
+    slots: Vector = np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0)
     return slots
+
+
+def has_parts(hosts: HostTable) -> Mask:
+    """The nodes on which amounts alone do not say whether an instance fits."""
+    return hosts.where(has_parts, lambda node: node.topology is not None)

@@ -10,7 +10,7 @@ from shardsched.api.fleet import Plan
 from shardsched.api.proposals import Tenant
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask
-from shardsched.engine.queue.bidding import Bidder, RoomForAll, capacity_of
+from shardsched.engine.queue.bidding import Bidder, RoomForAll, capacity_of, has_parts
 
 _NODES_TRIED = 20
 
@@ -21,11 +21,8 @@ class Gap:
     def __init__(self, bidder: Bidder, request: Request, steps: Sequence[RoomForAll]) -> None:
         self.hosts, self.request = bidder.hosts, request
         self.need = {name: n for name, n in (steps[0].amounts if steps else request.resources).items() if n}
+        self.eligible = bidder.eligible(request)
         self._engine, self._steps = bidder.engine(request), steps
-
-    def eligible(self) -> Mask:
-        """The nodes that it could go to, by their facts alone."""
-        return self._engine.eligible(self.request)
 
     def shortfall(self, row: int) -> dict[str, float]:
         return {name: short for name, amount in self.need.items() if (short := amount - self.hosts.free(name)[row]) > 0}
@@ -92,7 +89,7 @@ def drained(
     hosts = bidder.hosts
 
     def make_room(gap: Gap) -> bool:
-        for row in _nearest(gap, gap.eligible() & ~hosts.holding, gap.need)[:_NODES_TRIED]:
+        for row in _nearest(gap, gap.eligible & ~hosts.holding, gap.need)[:_NODES_TRIED]:
             taken: list[Tenant] = []
             for tenant in tenants_on(hosts.nodes[row].id):
                 # It would wait in vain for its own group to go.
@@ -116,6 +113,6 @@ def _nearest(gap: Gap, among: Mask, need: Mapping[str, int]) -> list[int]:
         capacity = capacity_of(gap.hosts, name)
         among = among & (capacity >= amount)
         distance = np.maximum(distance, (amount - gap.hosts.free(name)) / np.maximum(capacity, 1))
-    rows = np.flatnonzero(among & (distance > 0))
+    rows = np.flatnonzero(among & ((distance > 0) | has_parts(gap.hosts)))
     nearest: list[int] = rows[np.argsort(distance[rows], kind="stable")].tolist()
     return nearest

@@ -97,7 +97,7 @@ class Vacancy:
 
     def rows(self) -> list[int]:
         """The nodes that have occupants, and whose facts suit the request."""
-        eligible, hosts = self._gap.eligible(), self.hosts
+        eligible, hosts = self._gap.eligible, self.hosts
         nodes = filter(None, map(hosts.node_with, self._occupancy.by_node))
         return [row for row in map(hosts.row_of, nodes) if eligible[row]]
 

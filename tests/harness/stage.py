@@ -115,11 +115,17 @@ class Stage(Deployment):
 
     def hold(self, asked, plugin="filter"):
         """Send a request, and return its future and the id of the process that is now stuck with it in a plugin."""
-        gate = self._gates / f"{asked['instances'][0]}.{plugin}"
+        gate = self.gate(asked["instances"][0], plugin)
+        return self.background(self.client.schedule, asked), self.held_at(gate)
+
+    def gate(self, instance, plugin="filter"):
+        gate = self._gates / f"{instance}.{plugin}"
         gate.touch()
-        answer = self.background(self.client.schedule, asked)
+        return gate
+
+    def held_at(self, gate):
         [held] = wait_until(lambda: list(self._gates.glob(f"{gate.name}.*")), f"a process to reach {gate.name}")
-        return answer, int(held.suffix[1:])
+        return int(held.suffix[1:])
 
     def process(self, pid):
         return next(process for process in self.processes if process.pid == pid)

@@ -92,6 +92,6 @@ def test_a_mirror_refuses_each_by_name(deploy, monkeypatch):
             ErrorCode.INVALID_REQUEST,
             True,
         )
-    for name in ("confirm", "revert"):
+    for name in ("confirm", "revert", "submit", "cancel", "outcome"):
         with pytest.raises(InvalidInput, match=f"{name} is refused in Nova mode"):
             getattr(client, name)(["x"])

@@ -278,6 +278,9 @@ def test_what_would_go_behind_novas_back_is_refused_by_name(quick_mirror_of, tmp
         ("inventory", "load", fleet),
         ("schedule", asked),
         ("adopt", asked),
+        ("submit", asked),
+        ("cancel", "x"),
+        ("outcome", "x"),
         ("release", uuid_of("on-a")),
     ):
         assert main([*options, *command, str(argument)]) == 2, command
