@@ -27,12 +27,16 @@ class Grant(NamedTuple):
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`memory` has the kilobytes taken of each NUMA node and size of page."""
+    """`memory` has the kilobytes taken of each NUMA node and size of page.
+
+    Where the host chooses the parts, there is only the `guest` that it has yet to find them for, as text.
+    """
 
     pools: tuple[Grant, ...] = ()
     memory: tuple[tuple[tuple[int, int], int], ...] = ()
     memory_nodes: int = 0
     devices: tuple[DeviceShare, ...] = ()
+    guest: str = ""
 
     @property
     def pinned(self) -> int:
@@ -89,6 +93,7 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     shared: tuple[tuple[int, int], ...] = ()
     memory: tuple[tuple[tuple[int, int], int], ...] = ()
     devices: tuple[tuple[str, int], ...] = ()
+    guests: tuple[tuple[str, int], ...] = ()
 
     @property
     def pinned(self) -> int:
@@ -106,6 +111,7 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
             _summed(self.shared, [(pool.within, pool.amount) for pool in pools if pool.type == "shared"], count),
             _summed(self.memory, assignment.memory, count),
             _summed(self.devices, [(device.id, device.milli) for device in assignment.devices], count),
+            _summed(self.guests, [(assignment.guest, 1)] if assignment.guest else (), count),
         )
 
 

@@ -53,6 +53,7 @@ class Usage(msgspec.Struct, omit_defaults=True):
     `gauges` are the figures that a mirrored node reports and that change with its use, such as `free_ram_mb`.
     `held` is the room that is kept for queued requests. It is not in `used`, and the two may exceed capacity.
     `taken` is the sum of its claims' assignments, and `outgrown` is to that what `excused` is to `used`.
+    `report` is what a mirrored node last said of its NUMA cells and PCI pools, as text.
     """
 
     used: dict[str, int] = {}
@@ -62,6 +63,7 @@ class Usage(msgspec.Struct, omit_defaults=True):
     held: dict[str, int] = {}
     taken: Taken = NOTHING
     outgrown: bool = False
+    report: str = ""
 
     def unavailable(self, resource_class: str) -> int:
         """What no other request can have."""
@@ -168,7 +170,8 @@ class Resident(NamedTuple):
 class Pick(msgspec.Struct, frozen=True):
     """A node for one instance, and the most instances that the shard's filters let it hold.
 
-    `assignment` is its exact share of the node, chosen under the shard's `pool_sizes`.
+    `assignment` is its exact share of the node, chosen under the shard's `pool_sizes`. For a guest,
+    `foreseen` is the node's report and the guests in flight that it was judged on.
     """
 
     node: Node
@@ -177,6 +180,7 @@ class Pick(msgspec.Struct, frozen=True):
     assignment: Assignment | None = None
     pool_sizes: PoolSizes | None = None
     start: Start | None = None
+    foreseen: tuple[str, tuple[tuple[str, int], ...]] | None = None
 
 
 class Holder(NamedTuple):

@@ -161,7 +161,7 @@ class Request(Record, frozen=True):
     @property
     def shape(self) -> bytes:
         """The request without its id and instances, as canonical JSON. It leaves out what is one call's own."""
-        terms = self.terms and msgspec.structs.replace(self.terms, digest="", offers=None)
+        terms = self.terms and msgspec.structs.replace(self.terms, digest="", offers=None, device_offers=None)
         return _canonical(msgspec.structs.replace(self, id="", instances=(), terms=terms, change=None))
 
     @property

@@ -165,6 +165,7 @@ def in_words(taken: Taken) -> str:
     parts += [f"{taken.pooled} VCPU in pools"] if taken.pooled else []
     parts += [f"{in_pages(kilobytes, size)} on NUMA node {node}" for (node, size), kilobytes in taken.memory]
     parts += [f"{milli} thousandths of {device}" for device, milli in taken.devices]
+    parts += [f"{count} of the guest {guest}" for guest, count in taken.guests]
     return ", ".join(parts) or "nothing"
 
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from shardsched.api.guests import Guest, Providers
+
 
 class Within(msgspec.Struct, frozen=True, omit_defaults=True):
     """A node must be in one of these aggregates, or if `barred` in none. `step` names the rule in a funnel."""
@@ -52,6 +54,12 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     other_resources: dict[str, int] = {}
     other_traits: tuple[str, ...] = ()
     """What providers other than the node may supply. Routes see these two, and `offers` enforces them."""
+
+    guest: Guest | None = None
+    """The NUMA cells and PCI devices that the host itself will have to find."""
+
+    device_offers: dict[str, tuple[Providers, ...]] | None = None
+    """By uuid, the ways in which a node's providers can supply the guest's devices, if it is for them to."""
 
     group_hosts: dict[str, int] = {}
     """The members of the group that each host is known to hold, whatever the ledger says."""

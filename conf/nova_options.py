@@ -63,6 +63,7 @@ _LISTED: Final[dict[str, list[cfg.Opt]]] = {
         CheckedOpt("available_filters", types.String(), _in_tree),
     ],
     "metrics": [],
+    "compute": _request_opts("packing_host_numa_cells_allocation_strategy"),
     "workarounds": _request_opts("disable_fallback_pcpu_query"),
     **{name: [] for name in SERVICE_SECTIONS},
 }

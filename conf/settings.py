@@ -83,6 +83,7 @@ class NovaRequestSettings:
     image_metadata_prefilter: bool = False
     pci_in_placement: bool = False
     disable_fallback_pcpu_query: bool = False
+    packing_host_numa_cells_allocation_strategy: bool = False
 
 
 @dataclass(frozen=True)

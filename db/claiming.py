@@ -175,6 +175,9 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
             resource and resource.allows(amount) and node.usage.unavailable(name) + amount <= resource.capacity
         ):
             return False
+    # Where a host will put a guest depends on all else that it holds, so any change to that calls for a new decision.
+    if pick.foreseen and pick.foreseen != (node.usage.report, node.usage.taken.guests):
+        return False
     return pick.node.topology is None or admits(pick, node.usage, request.resources)
 
 

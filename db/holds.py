@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from shardsched.api.guests import Guest, Report, read_guest, read_report
 from shardsched.api.inventory import ZONE_KEY
 from shardsched.api.request import Request
 from shardsched.db import claim_edits
 from shardsched.db.claim_edits import MAIN_SLOT, Claim, State
 from shardsched.db.connection import Database, rows_among
-from shardsched.db.documents import decode_ids, encode
+from shardsched.db.documents import decode_assignment, decode_ids, decode_usage, encode
 from shardsched.db.mirror_state import passes_begun
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, nodes
 
@@ -47,6 +48,7 @@ class Held(NamedTuple):
     node: NodeRef
     alternates: tuple[NodeRef, ...]
     confirmed: bool
+    guest: Guest | None = None
 
 
 class Holds:
@@ -80,6 +82,12 @@ class Holds:
             return sorted(set(map(NodeRef._make, of_hosts + rows_among(connection, _REFS, nodes.c.uuid, uuids))))
 
         return self._database.read(read)
+
+    def reports(self, node_ids: Sequence[int]) -> dict[int, Report]:
+        """What these nodes last said of their NUMA cells and PCI pools."""
+        query = sa.select(nodes.c.id, nodes.c.usage)
+        rows = self._database.read(lambda connection: rows_among(connection, query, nodes.c.id, node_ids))
+        return {node_id: read_report(decode_usage(usage).report) for node_id, usage in rows}
 
     def nodes_named(self, host: str | None, name: str | None) -> list[NodeRef]:
         """The nodes with this host, this name, or both. A host that none has exactly is looked for in any case."""
@@ -134,7 +142,9 @@ def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[
 
     def held(claim: Claim) -> Held:
         alternates = tuple(refs[each] for each in _alternates(claim) if each in refs)
-        return Held(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None)
+        assignment = decode_assignment(claim.assignment)
+        guest = read_guest(assignment.guest) if assignment and assignment.guest else None
+        return Held(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
 
     return [
         tuple(map(held, claims)) if claims and all(claim.node_id in refs for claim in claims) else None

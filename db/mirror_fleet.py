@@ -37,21 +37,23 @@ class StoredNode(NamedTuple):
 
 
 class StoredFleet(NamedTuple):
-    """Nodes are by uuid, their gauges by id, and aggregates and their uuids by name."""
+    """Nodes are by uuid, their gauges and reports by id, and aggregates and their uuids by name."""
 
     nodes: dict[str, StoredNode]
     gauges: dict[int, dict[str, float]]
+    reports: dict[int, str]
     aggregates: dict[str, Aggregate]
     aggregate_uuids: dict[str, str | None]
 
 
 def read(connection: sa.Connection) -> StoredFleet:
-    stored = StoredFleet({}, {}, aggregates.read(connection), aggregates.uuids(connection))
+    stored = StoredFleet({}, {}, {}, aggregates.read(connection), aggregates.uuids(connection))
     query = sa.select(nodes.c.id, nodes.c.usage, *(nodes.c[name] for name in NodeRecord._fields))
     for node_id, usage, *columns in connection.execute(query).all():
         record = NodeRecord._make(columns)
         stored.nodes[record.uuid] = _stored(node_id, record)
-        stored.gauges[node_id] = decode_usage(usage).gauges
+        use = decode_usage(usage)
+        stored.gauges[node_id], stored.reports[node_id] = use.gauges, use.report
     return stored
 
 
@@ -102,9 +104,17 @@ def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
 
 
 def put_gauges(connection: sa.Connection, gauges: Mapping[int, dict[str, float]]) -> None:
-    locked = node_locks.lock(connection, gauges)
+    _put_use(connection, "gauges", gauges)
+
+
+def put_reports(connection: sa.Connection, reports: Mapping[int, str]) -> None:
+    _put_use(connection, "report", reports)
+
+
+def _put_use(connection: sa.Connection, field: str, values: Mapping[int, object]) -> None:
+    locked = node_locks.lock(connection, values)
     for node_id, node in locked.items():
-        node.usage.gauges = gauges[node_id]
+        setattr(node.usage, field, values[node_id])
     node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
     claim_edits.announce(connection, locked, locked)
 

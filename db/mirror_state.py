@@ -32,6 +32,7 @@ class Findings(msgspec.Struct, frozen=True, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     off_root_classes: tuple[str, ...] = ()
     oldest_compute_version: int = 0
+    pins_on_vcpu: bool = False
 
 
 class MirrorStatus(NamedTuple):

@@ -20,6 +20,7 @@ from shardsched.engine.advising import Advised, Counsel, require_asked
 from shardsched.engine.changing import alternates_first, purpose, set_aside
 from shardsched.engine.columns import Mask, Recent, read_only
 from shardsched.engine.driving import Proposals
+from shardsched.engine.filters.guests import NUMATopologyFilter
 from shardsched.engine.filters.spread import compared_by
 from shardsched.engine.filters.terms import Offered
 from shardsched.engine.filters.together import NotGivenUp, first_steps_for
@@ -326,7 +327,8 @@ class Engine:
             steps = steps_for(request, self.rules, self._filters, self._hosts)
             screen = Screen(self._hosts, request, steps, self._watch)
             scorer = Scorer(self._hosts, request, self._weighers, self._standings, self._watch)
-            fitter = Fitter(self._hosts, request, self.rules.pool_sizes)
+            limited = any(isinstance(step, NUMATopologyFilter) for step in steps)
+            fitter = Fitter(self._hosts, request, self.rules.pool_sizes, limited=limited)
             return _Shape(screen, scorer, self._hosts.images.known(request), fitter)
 
         change = request.change

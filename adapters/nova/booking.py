@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardsched.adapters.nova.objects import RequestSpec
-from shardsched.adapters.nova.selections import Choice, Choices
+from shardsched.adapters.nova.selections import Choice, Choices, Limits
 from shardsched.adapters.nova.spec import Translation
 from shardsched.adapters.nova.spec_cloud import Refusal, Unsupported
 from shardsched.api.decision import Decision, Failed, Placed, Refused
 from shardsched.api.domain_rules import has_hard_rules
 from shardsched.api.errors import ErrorCode, SchedulerError, Unreachable
+from shardsched.api.guests import Guest
 from shardsched.api.request import Request
 from shardsched.api.together import Together
 from shardsched.conf.settings import RouterSettings
@@ -125,10 +126,19 @@ class Booking:
             held, chosen = self._claim(call, translation, found)
         # Nova claims an alternate without asking again, and its late check knows nothing of these rules.
         offers_more = call.wants_alternates and not has_hard_rules(translation.request)
-        return [
+        # Nor can it be told which of an alternate's providers have their devices near the guest's cells.
+        offers_more = offers_more and not (translation.terms.device_offers and call.spec.numa_topology.cells)
+        choices = [
             [choice, *(_alternates(translation, each) if offers_more else ())]
             for choice, each in zip(chosen, held, strict=True)
         ]
+        guest = held[0].guest or translation.terms.guest
+        return self._with_limits(choices, guest) if guest and guest.cells and guest.limited else choices
+
+    def _with_limits(self, choices: Choices, guest: Guest) -> Choices:
+        reports = self._holds.reports(list({choice.node.id for ranked in choices for choice in ranked}))
+        limits = {key: Limits(it.cpu_ratio, it.ram_ratio, guest.networks) for key, it in reports.items() if it.cells}
+        return [[choice._replace(limits=limits.get(choice.node.id)) for choice in ranked] for ranked in choices]
 
     def _named(self, decision: Placed) -> tuple[Held, ...]:
         uuids = {uuid for placement in decision.placements for uuid in placement.nodes}

@@ -109,7 +109,8 @@ class CloudKeeper:
         offers, nodes = translation.terms.offers, [each.node.uuid for each in held]
         if offers is not None and (gone := set(nodes) - offers.keys()):
             raise Lost(list(gone))
-        return [allocation for allocation in translation.allocations(nodes) if allocation]
+        guests = [each.guest for each in held]
+        return [allocation for allocation in translation.allocations(nodes, guests) if allocation]
 
     def _has_landed(self, call: Call, held: Held) -> bool:
         return held.node.uuid in self._claimer.holdings(held.instance, call.deadline).shares

@@ -33,7 +33,9 @@ class LedgerKeeper:
             switches=Switches(),
             runtime_classes=self._classes(),
         )
-        if translation.query:
+        if translation.terms.guest or "PCPU" in translation.request.resources:
+            raise Unsupported("NUMATopologyFilter and PciPassthroughFilter need computes' reports, and so Nova mode")
+        if translation.queries:
             raise Unsupported("the request has groups of resources, which need Placement and so Nova mode")
         return translation
 

@@ -17,7 +17,7 @@ COLUMNS: Final = (
     *("vcpus", "vcpus_used", "memory_mb", "free_ram_mb"),
     *("local_gb", "local_gb_used", "free_disk_gb", "disk_available_least"),
     *("cpu_allocation_ratio", "ram_allocation_ratio", "disk_allocation_ratio"),
-    *("cpu_info", "supported_instances", "pci_stats", "metrics", "stats"),
+    *("cpu_info", "supported_instances", "numa_topology", "pci_stats", "metrics", "stats"),
 )
 """The columns that a `row` must have."""
 
@@ -55,7 +55,7 @@ def attributes(
     }
     facts |= {name: row[name] for name in ("hypervisor_hostname", "hypervisor_type", "hypervisor_version")}
     facts |= {name: row[name] for name in ("host_ip", "cpu_info")}
-    facts |= {name: _ratio(row, name) for name in _INITIAL_RATIOS}
+    facts |= {name: ratio(row, name) for name in _INITIAL_RATIOS}
     # Ironic reports a node's capabilities as stats, and a flavor names them as if they were attributes.
     return stats | {name: value for name, value in facts.items() if value is not None}
 
@@ -76,7 +76,7 @@ def gauges(row: Mapping[str, Any], *, allocated: Mapping[str, int], consumers: i
         "free_disk_mb": free_disk * 1024,
         "disk_mb_used": (row["local_gb_used"] or 0) * 1024,
         "vcpus_used": row["vcpus_used"] or 0,
-        "free_vcpus": (row["vcpus"] or 0) * _ratio(row, "cpu_allocation_ratio") - (row["vcpus_used"] or 0),
+        "free_vcpus": (row["vcpus"] or 0) * ratio(row, "cpu_allocation_ratio") - (row["vcpus_used"] or 0),
         "num_instances": _whole(stats.get("num_instances")),
         "num_io_ops": _whole(stats.get("io_workload")),
         "failed_builds": _whole(stats.get("failed_builds")),
@@ -118,7 +118,7 @@ def _whole(value: Any) -> int:
         return 0
 
 
-def _ratio(row: Mapping[str, Any], name: str) -> float:
+def ratio(row: Mapping[str, Any], name: str) -> float:
     return float(row[name] or _INITIAL_RATIOS[name])
 
 

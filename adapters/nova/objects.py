@@ -67,8 +67,37 @@ class RequestLevelParams(msgspec.Struct, frozen=True):
     same_subtree: tuple[tuple[str, ...], ...] = ()
 
 
+class NumaCell(msgspec.Struct, frozen=True):
+    memory: int = 0
+    cpuset: tuple[int, ...] = ()
+    pcpuset: tuple[int, ...] = ()
+    pagesize: int | None = None
+    cpu_policy: str | None = None
+    cpu_thread_policy: str | None = None
+
+
+class NumaTopology(msgspec.Struct, frozen=True):
+    cells: tuple[NumaCell, ...] = ()
+    emulator_threads_policy: str | None = None
+
+
+class NetworkMetadata(msgspec.Struct, frozen=True):
+    physnets: frozenset[str] = frozenset()
+    tunneled: bool = False
+
+
+class PciRequest(msgspec.Struct, frozen=True):
+    """One with no `alias_name` is a port's."""
+
+    count: int = 1
+    spec: tuple[dict[str, str | None], ...] = ()
+    alias_name: str | None = None
+    request_id: str | None = None
+    numa_policy: str | None = None
+
+
 class PciRequests(msgspec.Struct, frozen=True):
-    requests: tuple[Any, ...] = ()
+    requests: tuple[PciRequest, ...] = ()
 
 
 class NetworkRequest(msgspec.Struct, frozen=True):
@@ -98,14 +127,15 @@ class RequestSpec(msgspec.Struct, frozen=True):
     requested_resources: tuple[RequestGroup, ...] = ()
     request_level_params: RequestLevelParams = RequestLevelParams()
     requested_networks: NetworkRequests = NetworkRequests()
-    numa_topology: Any = None
+    numa_topology: NumaTopology = NumaTopology()
+    network_metadata: NetworkMetadata = NetworkMetadata()
     pci_requests: PciRequests = PciRequests()
 
 
 def read_spec(spec_obj: object) -> RequestSpec:
     """From `spec_obj` as it is on the wire, or in the API database's `request_specs`. Raises Refusal."""
     try:
-        return msgspec.convert(_unwrap(spec_obj), RequestSpec, strict=False)
+        return msgspec.convert(unwrap(spec_obj), RequestSpec, strict=False)
     except (msgspec.ValidationError, RecursionError) as fault:
         raise Refusal(f"the RequestSpec is malformed: {fault}") from None
 
@@ -113,23 +143,23 @@ def read_spec(spec_obj: object) -> RequestSpec:
 def read_legacy_spec(request_spec: object, filter_properties: object) -> RequestSpec:
     """From the two dicts of version 4.0. Raises Refusal."""
     try:
-        return read_spec(_from_dicts(_unwrap(request_spec), _unwrap(filter_properties) or {}))
+        return read_spec(_from_dicts(unwrap(request_spec), unwrap(filter_properties) or {}))
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise Refusal("request_spec and filter_properties are not the dicts of version 4.0") from None
 
 
-def _unwrap(value: Any) -> Any:
-    """Plain data. Null and unset mean the same to every field that is read here, so nulls go."""
+def unwrap(value: Any) -> Any:
+    """Plain data. Null and unset mean the same to every field that is read here but a device's `spec`, so nulls go."""
     if isinstance(value, dict):
         fields = value.get(_DATA, value)
         if not isinstance(fields, dict):
             return fields
         return {
-            key: _unwrap(item) if isinstance(item, (dict, list, tuple)) else item
+            key: unwrap(item) if isinstance(item, (dict, list, tuple)) and key != "spec" else item
             for key, item in fields.items()
             if item is not None
         }
-    return [_unwrap(item) for item in value] if isinstance(value, (list, tuple)) else value
+    return [unwrap(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def _from_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,7 +175,9 @@ def _from_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[
         "pci_requests": {"requests": devices} if isinstance(devices, list) else devices,
         "scheduler_hints": {key: value if isinstance(value, list) else [value] for key, value in hints},
     }
-    fields |= {name: instance.get(name) for name in ("project_id", "user_id", "availability_zone", "numa_topology")}
+    fields |= {name: instance.get(name) for name in ("project_id", "user_id", "availability_zone")}
+    cells = instance.get("numa_topology")
+    fields["numa_topology"] = msgspec.json.decode(cells) if isinstance(cells, str) else cells
     as_they_are = ("ignore_hosts", "force_hosts", "force_nodes", "requested_destination", "instance_group")
     fields |= {name: properties.get(name) for name in as_they_are}
     if not fields["instance_group"] and properties.get("group_updated") is True:

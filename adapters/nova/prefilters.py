@@ -1,12 +1,10 @@
-"""Nova's pre-filters: each adds traits or aggregates to what a request demands.
-
-The one for remote-managed ports has nothing to do here: such a port comes with a PCI request, which is refused.
-"""
+"""Nova's pre-filters: each adds traits or aggregates to what a request demands."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import os_traits  # type: ignore[import-untyped, unused-ignore]
+from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects import RequestSpec
 from shardsched.adapters.nova.prefilters_routed import segment_aggregates
@@ -121,6 +119,15 @@ def _routed_networks(demand: Demand, scene: Scene) -> None:
                 demand.within.append(Within("routed network", uuids))
 
 
+def _remote_managed_ports(demand: Demand, scene: Scene) -> None:
+    """Nova asks Neutron about each port. nova-api has done so already, and put the answer in the port's PCI request."""
+    spec = scene.spec
+    if any(wanted.port_id for wanted in spec.requested_networks.objects):
+        of_ports = (tags for request in spec.pci_requests.requests if not request.alias_name for tags in request.spec)
+        if any(bool_from_string(tags.get("remote_managed")) for tags in of_ports):
+            demand.root_required.add("COMPUTE_REMOTE_MANAGED_PORTS")
+
+
 def _ephemeral_encryption(demand: Demand, scene: Scene) -> None:
     if switched_on(scene.spec, "hw:ephemeral_encryption"):
         demand.root_required.add("COMPUTE_EPHEMERAL_ENCRYPTION")
@@ -142,6 +149,10 @@ def _tpm_secret_security(demand: Demand, scene: Scene) -> None:
 def _owner(demand: Demand, scene: Scene) -> None:
     if scene.cloud.oldest_compute_version >= _FIRST_VERSION_WITH_OWNER:
         demand.root_required.add("OWNER_NOVA")
+        aliases = tuple(it.request_id for it in scene.spec.pci_requests.requests if it.alias_name and it.request_id)
+        for suffix, group in demand.suffixed.items():
+            if suffix.startswith(aliases):
+                group.required_traits.add("OWNER_NOVA")
 
 
 _PREFILTERS: tuple[Callable[[Demand, Scene], None], ...] = (
@@ -154,6 +165,7 @@ _PREFILTERS: tuple[Callable[[Demand, Scene], None], ...] = (
     _accelerators,
     _packed_virtqueue,
     _routed_networks,
+    _remote_managed_ports,
     _ephemeral_encryption,
     _virtio_sound,
     _tpm_secret_security,

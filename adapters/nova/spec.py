@@ -16,8 +16,11 @@ from shardsched.adapters.nova.prefilters import Scene, apply_prefilters
 from shardsched.adapters.nova.spec_cloud import Cloud, NamedNode, Networks, Refusal, Switches, Unsupported
 from shardsched.adapters.nova.spec_demand import Demand, demand_of
 from shardsched.adapters.nova.spec_extensions import extended, overhead
+from shardsched.adapters.nova.spec_guest import guest_of
+from shardsched.adapters.nova.spec_pinning import cpu_policy
 from shardsched.api import limits
 from shardsched.api.errors import quoted
+from shardsched.api.guests import Guest
 from shardsched.api.overhead import RuntimeClasses
 from shardsched.api.request import Flavor, Group, Image, Policy, Request, Traits
 from shardsched.api.terms import Terms
@@ -29,35 +32,39 @@ _canonical = msgspec.json.Encoder(order="deterministic").encode
 
 @dataclass(frozen=True)
 class Translation:
-    """If there is a `query`, GET /allocation_candidates?QUERY and pass the body to `offered` before scheduling."""
+    """If there are `queries`, GET /allocation_candidates?QUERY for each, and pass the bodies to `offered`."""
 
     request: Request
     spec: RequestSpec
-    query: str | None = None
+    queries: tuple[str, ...] = ()
     candidates: Candidates | None = None
 
     @property
     def terms(self) -> Terms:
         return cast(Terms, self.request.terms)
 
-    def offered(self, body: Mapping[str, Any]) -> "Translation":
-        candidates = Candidates(body)
-        request = self._with(offers=candidates.offers(len(self.request.instances)))
+    def offered(self, bodies: Sequence[Mapping[str, Any]]) -> "Translation":
+        candidates = Candidates(bodies, self.spec.pci_requests.requests)
+        offers = candidates.offers(len(self.request.instances))
+        request = self._with(offers=offers, device_offers=candidates.device_offers())
         return dataclasses.replace(self, request=request, candidates=candidates)
 
     def without(self, nodes: Iterable[str]) -> "Translation":
         """For another try, after Placement refused the claim on the nodes with these uuids."""
         return dataclasses.replace(self, request=self._with(lost_nodes=tuple(sorted({*self.terms.lost_nodes, *nodes}))))
 
-    def allocations(self, nodes: Sequence[str]) -> Sequence[AllocationRequest | None]:
+    def allocations(
+        self, nodes: Sequence[str], guests: Sequence[Guest | None] = ()
+    ) -> Sequence[AllocationRequest | None]:
         """The allocation request, with its mappings, of an instance on each of these nodes. A rebuild has none.
 
-        Pass the chosen nodes' uuids together and in order, and each alternate's by itself.
+        Pass the chosen nodes' uuids together and in order, and each alternate's by itself. `guests` are as
+        they were fitted to those nodes.
         """
         if self.terms.rebuild:
             return [None] * len(nodes)
         if self.candidates:
-            return self.candidates.allocations(nodes)
+            return self.candidates.allocations(nodes, [guest.providers if guest else () for guest in guests])
         resources = self.request.resources
         return [{"allocations": {node: {"resources": dict(resources)}}, "mappings": {"": [node]}} for node in nodes]
 
@@ -78,19 +85,17 @@ def translate(
     """Raises Refusal, or its subclass Unsupported. It reads `cloud`, so translate anew once the mirror is fresher."""
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
-    demand = demand_of(spec)
     if rebuild:
-        demand = Demand(RequestGroup(resources=demand.resources))
+        demands = [Demand(RequestGroup(resources=demand_of(spec).resources))]
     else:
-        _refuse_unsupported(spec, demand)
-        if added := overhead(spec.flavor.extra_specs, runtime_classes or {}):
-            demand.main.resources = Counter(demand.main.resources) + Counter(added)
-        apply_prefilters(demand, Scene(spec, overview, switches, networks))
+        demands = _demands(Scene(spec, overview, switches, networks), runtime_classes or {})
+    demand = demands[0]
     if not (resources := demand.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")
 
     # The mirror has only each node's own inventory. Placement judges whatever another provider might supply.
     others = {*overview.off_root_classes, *(name for group in demand.suffixed.values() for name in group.resources)}
+    others |= {"PCPU"} if len(demands) > 1 else set()
     plain = rebuild or (not demand.suffixed and others.isdisjoint(resources))
     required, forbidden = demand.root_required, demand.root_forbidden
     if plain:
@@ -112,6 +117,7 @@ def translate(
         offers=None if plain else {},
         other_resources={name: amount for name, amount in resources.items() if name in others},
         other_traits=() if plain else tuple(sorted(demand.group_traits)),
+        guest=None if rebuild else guest_of(spec, packs=switches.packing_host_numa_cells_allocation_strategy),
         image_id=spec.image.id,
         image_bytes=max(spec.image.size or 0, 0) if spec.image.id else 0,
     )
@@ -130,17 +136,23 @@ def translate(
         group=_group(spec),
         terms=terms,
     )
-    query = None if plain else demand.query(in_tree=named[0].uuid if len(named) == 1 else None)
-    return Translation(extended(_with_whereabouts(request, terms, spec, cloud)), spec, query)
+    queries = () if plain else tuple(each.query(in_tree=named[0].uuid if len(named) == 1 else None) for each in demands)
+    return Translation(extended(_with_whereabouts(request, terms, spec, cloud)), spec, queries)
 
 
-def _refuse_unsupported(spec: RequestSpec, demand: Demand) -> None:
-    policy = spec.flavor.extra_specs.get("hw:cpu_policy") or spec.image.properties.get("hw_cpu_policy")
-    if spec.numa_topology or policy in ("dedicated", "mixed") or "PCPU" in demand.resources:
-        need = "a NUMA topology, pinned CPUs or huge pages"
-        raise Unsupported(f"the request has {need}, and NUMATopologyFilter cannot fit those yet")
-    if spec.pci_requests.requests:
-        raise Unsupported("the request has PCI devices or SR-IOV ports, and PciPassthroughFilter cannot fit those yet")
+def _demands(scene: Scene, runtime_classes: RuntimeClasses) -> list[Demand]:
+    """Any one of them will do. A compute that has no `cpu_dedicated_set` pins CPUs, but counts them as VCPU."""
+    spec = scene.spec
+    demands = [demand_of(spec)]
+    may_matter = scene.cloud.pins_on_vcpu or spec.force_hosts or spec.force_nodes
+    if may_matter and cpu_policy(spec) == "dedicated" and not scene.switches.disable_fallback_pcpu_query:
+        demands.append(demand_of(spec, pinning=False))
+    if added := overhead(spec.flavor.extra_specs, runtime_classes):
+        for demand in demands:
+            demand.main.resources = Counter(demand.main.resources) + Counter(added)
+    first = demands[0]
+    apply_prefilters(first, scene)
+    return [first, *(dataclasses.replace(first, main=other.main) for other in demands[1:])]
 
 
 def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...]:

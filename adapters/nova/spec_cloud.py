@@ -32,12 +32,14 @@ class Overview:
 
     `off_root_classes` are the resource classes of which some nested or sharing provider has an inventory.
     `oldest_compute_version` is the lowest `services.version` of a nova-compute, in any cell.
+    `pins_on_vcpu` says that some compute can pin CPUs although it has no PCPU inventory.
     """
 
     aggregates: tuple[CloudAggregate, ...] = ()
     off_root_classes: frozenset[str] = frozenset()
     oldest_compute_version: int = 0
     dead_cells: tuple[str, ...] = ()
+    pins_on_vcpu: bool = False
 
 
 class Cloud(Protocol):
@@ -65,7 +67,7 @@ class Networks:
 
 @dataclass(frozen=True)
 class Switches:
-    """The options of Nova's `[scheduler]` section that turn pre-filters on."""
+    """The options of nova.conf that turn pre-filters on, or bear on pinned guests."""
 
     limit_tenants_to_placement_aggregate: bool = False
     placement_aggregate_required_for_tenants: bool = False
@@ -73,3 +75,5 @@ class Switches:
     enable_isolated_aggregate_filtering: bool = False
     image_metadata_prefilter: bool = False
     query_placement_for_routed_network_aggregates: bool = False
+    disable_fallback_pcpu_query: bool = False
+    packing_host_numa_cells_allocation_strategy: bool = False

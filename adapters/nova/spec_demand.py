@@ -11,6 +11,7 @@ import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 from shardsched.adapters.nova.objects import RequestGroup, RequestSpec
 from shardsched.adapters.nova.spec_cloud import Refusal
 from shardsched.adapters.nova.spec_features import add_features
+from shardsched.adapters.nova.spec_pinning import pinned_resources, thread_policy
 from shardsched.api.terms import Within
 
 _GROUP_SPEC = re.compile(r"(resources|trait)([a-zA-Z0-9_-]{1,64})?:(.*)")
@@ -68,8 +69,8 @@ class Demand:
         return urlencode(sorted((key, value) for key, value in pairs if value))
 
 
-def demand_of(spec: RequestSpec) -> Demand:
-    """Before the pre-filters. Raises Refusal."""
+def demand_of(spec: RequestSpec, *, pinning: bool = True) -> Demand:
+    """Before the pre-filters. Without `pinning`, dedicated CPUs are asked for as VCPU. Raises Refusal."""
     level, destination = spec.request_level_params, spec.requested_destination
     demand = Demand(root_required=set(level.root_required), root_forbidden=set(level.root_forbidden))
     demand.same_subtree = level.same_subtree
@@ -79,6 +80,8 @@ def demand_of(spec: RequestSpec) -> Demand:
     _add_extra_specs(demand, spec.flavor.extra_specs)
     groups_of_flavor = len(demand.suffixed)
     demand.main.required_traits.update(spec.image.properties.get("traits_required", ()))
+    if pinning:
+        _add_pinning(demand.main, spec)
     for group in spec.requested_resources:
         if not group.requester_id or group.requester_id in demand.suffixed:
             raise Refusal("each of the requested_resources needs a requester_id of its own")
@@ -109,6 +112,14 @@ def _add_extra_specs(demand: Demand, extra_specs: dict[str, str]) -> None:
             group.required_traits.add(name)
         elif value == "forbidden":
             group.forbidden_traits.add(name)
+
+
+def _add_pinning(group: RequestGroup, spec: RequestSpec) -> None:
+    group.resources |= pinned_resources(spec)
+    if (threads := thread_policy(spec)) == "require":
+        group.required_traits.add("HW_CPU_HYPERTHREADING")
+    elif threads == "isolate":
+        group.forbidden_traits.add("HW_CPU_HYPERTHREADING")
 
 
 def _add_sizes(demand: Demand, spec: RequestSpec) -> None:

@@ -64,12 +64,6 @@ def add_features(group: RequestGroup, spec: RequestSpec) -> None:
         traits.append(trait_for(spec, "hw:mem_encryption_model", _MEMORY_ENCRYPTION, "amd-sev"))
     group.required_traits.update(trait for trait in traits if trait)
 
-    of_flavor, of_image = _both(spec, "hw:cpu_thread_policy")
-    if (threads := of_flavor or of_image) == "require":
-        group.required_traits.add("HW_CPU_HYPERTHREADING")
-    elif threads == "isolate":
-        group.forbidden_traits.add("HW_CPU_HYPERTHREADING")
-
     labels = filter(None, map(str.strip, spec.flavor.extra_specs.get("hw:pmem", "").split(",")))
     group.resources |= Counter(f"CUSTOM_PMEM_NAMESPACE_{re.sub('[^0-9A-Za-z]+', '_', name).upper()}" for name in labels)
 

@@ -13,6 +13,7 @@ from shardsched.adapters.nova.databases import Databases
 from shardsched.adapters.nova.mirror.sources import table
 from shardsched.adapters.nova.objects import Cell, Destination, Flavor, RequestSpec, read_spec
 from shardsched.adapters.nova.spec_cloud import Refusal
+from shardsched.adapters.nova.spec_pinning import topology_of
 from shardsched.api.errors import InvalidInput, SchedulerError, quoted, suggestion
 from shardsched.db.connection import chunks, rows_among
 
@@ -26,8 +27,6 @@ _LIVE = sa.select(_INSTANCES.c.uuid, _INSTANCES.c.display_name, _INSTANCES.c.hos
 _GROUP_MEMBERS = sa.select(_GROUPS.c.uuid, _MEMBERS.c.instance_uuid).select_from(
     _GROUPS.outerjoin(_MEMBERS, _MEMBERS.c.group_id == _GROUPS.c.id)
 )
-# With any of these, nova-api gives an instance a NUMA topology.
-_NUMA_SPECS = ("hw:numa_nodes", "hw:mem_page_size", "hw:pmem")
 _PAGE = 500
 
 
@@ -86,13 +85,13 @@ class Stored:
             raise InvalidInput(f"Nova has no flavor {quoted(flavor)}{suggestion(flavor, (row.name for row in rows))}")
         pairs = sa.select(_EXTRA_SPECS.c["key"], _EXTRA_SPECS.c.value).where(_EXTRA_SPECS.c.flavor_id == row.id)
         extra_specs = {key: value for key, value in self._api.read(lambda connection: connection.execute(pairs).all())}  # noqa: C416
-        fields = {
-            "flavor": row._asdict() | {"extra_specs": extra_specs},
-            "instance_uuid": row.name,
-            "numa_topology": any(key in extra_specs for key in _NUMA_SPECS) or None,
-            "pci_requests": {"requests": [alias] if (alias := extra_specs.get("pci_passthrough:alias")) else []},
-        }
-        return read_spec(fields)
+        if "pci_passthrough:alias" in extra_specs:
+            raise InvalidInput("only nova-api knows what this flavor's PCI aliases mean; explain one of its servers")
+        try:
+            spec = read_spec({"flavor": row._asdict() | {"extra_specs": extra_specs}, "instance_uuid": row.name})
+            return replace(spec, numa_topology=topology_of(spec))
+        except Refusal as refusal:
+            raise InvalidInput(str(refusal)) from None
 
     def _specs(self, instances: Sequence[str]) -> dict[str, RequestSpec | Refusal]:
         rows = self._api.read(

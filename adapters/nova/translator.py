@@ -62,9 +62,9 @@ class Translator:
             networks=self._networks,
             runtime_classes=self._classes(),
         )
-        if translation.query:
+        if translation.queries:
             seconds = max(1.0, deadline - time.monotonic())
-            translation = translation.offered(self._placement.candidates(translation.query, seconds))
+            translation = translation.offered([self._placement.candidates(it, seconds) for it in translation.queries])
         request = translation.request
         if (
             spec.requested_destination.cell

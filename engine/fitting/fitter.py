@@ -6,26 +6,32 @@ import msgspec
 
 from shardsched.api.assignment import Assignment
 from shardsched.api.fleet import Pick
+from shardsched.api.guests import Guest, as_text
 from shardsched.api.request import Request
 from shardsched.api.room import Room, free_amounts, room_of
 from shardsched.api.topology import PoolSizes
 from shardsched.engine.changing import assignment_of
 from shardsched.engine.fitting.cores import Taste
 from shardsched.engine.fitting.demand import Demand
+from shardsched.engine.fitting.guests.in_flight import Prospect, with_providers
 from shardsched.engine.fitting.layouts import outcomes
 from shardsched.engine.fitting.mix import kind_of
 from shardsched.engine.table import HostTable
 
 
 class Fitter:
-    """For one shape of request."""
+    """For one shape of request. `limited` says that a guest's cells are held to their host's ratios."""
 
-    def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None) -> None:
+    def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None, *, limited: bool) -> None:
         self._hosts, self._sizes, self._resources = hosts, sizes, request.resources
         self.kind = kind_of(request)
+        guest = request.terms.guest if request.terms else None
+        self._guest = guest and msgspec.structs.replace(guest, limited=limited)
 
     def fitted(self, pick: Pick, request: Request) -> Pick:
         """The node must have passed the filters."""
+        if self._guest:
+            return self._with_guest(pick, self._guest, request)
         if (node := pick.node).topology is None:
             return pick
         row, demand, change = self._hosts.row_of(node), self.kind.demand, request.change
@@ -39,6 +45,12 @@ class Fitter:
         if len(picks) == 1 or self.kind.demand is None:
             return picks
         return [self._with_shared_set(pick) for pick in picks]
+
+    def _with_guest(self, pick: Pick, guest: Guest, request: Request) -> Pick:
+        prospect = Prospect.of(self._hosts.usage(self._hosts.row_of(pick.node)))
+        if request.terms and request.terms.device_offers:
+            guest = with_providers(prospect, guest, request.terms.device_offers.get(pick.node.uuid, ()))
+        return msgspec.structs.replace(pick, assignment=Assignment(guest=as_text(guest)), foreseen=prospect)
 
     def _with_shared_set(self, pick: Pick) -> Pick:
         room = room_of(pick.node, self._hosts.usage(self._hosts.row_of(pick.node)), self._sizes)

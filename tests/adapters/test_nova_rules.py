@@ -79,10 +79,6 @@ def cloud(tmp_path):
 @pytest.mark.parametrize(
     ("asked", "named"),
     [
-        (spec(numa_topology=wrapped(cells=[wrapped(id=0)])), "NUMATopologyFilter"),
-        (spec({"hw:cpu_policy": "dedicated"}), "NUMATopologyFilter"),
-        (spec({"resources:PCPU": "2"}, force_hosts=["a"]), "NUMATopologyFilter"),
-        (spec(pci_requests=wrapped(requests=[wrapped(count=1)])), "PciPassthroughFilter"),
         (spec({"shardsched:spread": "rack"}), "shardsched:spread"),
         (spec(scheduler_hints={"shardsched:near": ["a"]}), "shardsched:near"),
         (spec(instance_group=wrapped(policy="sociable")), "sociable"),
@@ -123,8 +119,7 @@ def test_the_old_dicts_carry_a_group_and_devices(cloud):
     translation = two.translate(read_legacy_spec(old, group), 0)
     assert (two.place(translation), translation.terms.claim) == (["b", "b"], "none")
     old["instance_properties"]["pci_requests"] = '[{"count": 1}]'
-    with pytest.raises(Unsupported):
-        two.translate(read_legacy_spec(old, {}))
+    assert [wanted.count for wanted in two.translate(read_legacy_spec(old, {})).terms.guest.devices] == [1]
 
 
 def test_a_cells_passwords_are_not_kept(cloud):
@@ -191,8 +186,8 @@ def test_instances_get_different_devices_and_no_more_than_there_are(cloud):
     }
     two, asked = cloud({"a": {}, "b": {}}), spec({"resources:VGPU": "1"})
     assert two.place(two.translate(asked)).funnel[-1].step == "providers", "nothing is offered until Placement is asked"
-    assert two.place(two.translate(asked, 3).offered(body)).funnel[-1].step == "providers"
-    pair = two.translate(asked, 2).offered(body)
+    assert two.place(two.translate(asked, 3).offered([body])).funnel[-1].step == "providers"
+    pair = two.translate(asked, 2).offered([body])
     assert pair.allocations(two.place(pair)) == body["allocation_requests"]
 
 

@@ -24,8 +24,8 @@ CASES_A_CONFIGURATION = 5
 # In how many cases each rule must tell. Counting costs more of Placement's time than the case, so it stops there.
 ENOUGH = 20 if CASES >= 2000 else 1
 
-# The first removes no host by design. Only requests that shardsched refuses by name would make the others act.
-CANNOT_TELL = {"AllHostsFilter", "NUMATopologyFilter", "PciPassthroughFilter", "remote_managed_ports_filter"}
+# It removes no host, by design.
+CANNOT_TELL = {"AllHostsFilter"}
 RULES = {
     rule.__name__ for rule in (*request_filter.ALL_REQUEST_FILTERS, *filters.all_filters(), *weights.all_weighers())
 } - CANNOT_TELL
@@ -84,7 +84,7 @@ def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
         instances = {host.name: [instance.uuid for instance in host.instances] for host in hosts}
         with Ours(fleet, neutron_url) as ours:
             for _ in range(CASES_A_FLEET // CASES_A_CONFIGURATION):
-                settings = cases.settings(dice, hosts)
+                settings = cases.settings(dice, hosts, fleets.pins_on_vcpu(number))
                 calls = [cases.call(dice, hosts) for _ in range(CASES_A_CONFIGURATION)]
                 uncovered = [rule for rule in RULES if told[rule] < ENOUGH]
                 verdicts = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)

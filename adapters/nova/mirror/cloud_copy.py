@@ -13,6 +13,8 @@ from shardsched.adapters.nova.mirror.cell_watch import CellWatch
 from shardsched.adapters.nova.mirror.host_marks import Marks
 from shardsched.adapters.nova.mirror.placement_copy import PlacementCopy
 from shardsched.adapters.nova.mirror.sources import PLACEMENT, Source, cell_mappings, open_api
+from shardsched.adapters.nova.node_report import report_of
+from shardsched.api.guests import Report
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.documents import Facts, encode
 from shardsched.db.mirror_claims import Sighting
@@ -125,6 +127,12 @@ class CloudCopy:
                 gauges |= {IN_USE + image_id: 1.0 for image_id in in_use}
             return gauges
         return None
+
+    def report(self, uuid: str) -> Report | None:
+        return next((report_of(row._asdict()) for _, _, row in self._nodes(uuid)), None)
+
+    def has_pcpu(self, uuid: str) -> bool:
+        return (root := self.placement.root(uuid)) is not None and "PCPU" in root.resources
 
     def sighting(self, instance: str, stored: Mapping[str, StoredNode]) -> Sighting:
         allocations: dict[int, Counter[str]] = {}

@@ -24,7 +24,7 @@ class LedgerCloud:
             self._aggregates = status.fleet_version, aggregates
         found = status.findings
         off_root = frozenset(found.off_root_classes)
-        return Overview(aggregates, off_root, found.oldest_compute_version, tuple(found.dead_cells))
+        return Overview(aggregates, off_root, found.oldest_compute_version, tuple(found.dead_cells), found.pins_on_vcpu)
 
     def nodes_named(self, host: str | None, node: str | None) -> Sequence[NamedNode]:
         return [NamedNode(each.host, each.name, each.uuid) for each in self._ledger.holds.nodes_named(host, node)]

@@ -8,7 +8,9 @@ import sqlalchemy as sa
 
 from shardsched.adapters.nova.mirror import host_marks
 from shardsched.adapters.nova.mirror.cloud_copy import Backlog, CloudCopy
+from shardsched.adapters.nova.node_report import NO_REPORT
 from shardsched.api.errors import InvalidInput, quoted
+from shardsched.api.guests import as_text
 from shardsched.api.inventory import OVERRIDE_PREFIX
 from shardsched.conf.settings import Settings
 from shardsched.db import aggregates, mirror_claims, mirror_fleet
@@ -44,6 +46,7 @@ class Sync:
         self._stored: StoredFleet | None = None
         self._aggregate_warnings: list[str] = []
         self._clashes: dict[str, str] = {}
+        self._pin_on_vcpu: set[str] = set()
 
     def take_over(self) -> bool:
         """Become the active sync if there is none, and say whether this one is."""
@@ -86,12 +89,15 @@ class Sync:
         if backlog.aggregates or backlog.everything:
             self._write_aggregates(during, stored)
         self._write_nodes(during, stored, backlog)
+        # Before the claims, so that a guest is in its node's report by the time that its hold goes.
+        self._write_reports(during, stored, backlog)
         holders = self._write_claims(during, stored, backlog)
         self._write_gauges(during, stored, backlog)
         # An allocation that a hold stood for is counted once that hold has gone, even if nothing else changes.
         self._stored, cloud.backlog = stored, Backlog(instances=holders, everything=False)
         warnings = (*self._aggregate_warnings, *sorted(self._clashes.values()))[:_WARNINGS_KEPT]
-        return Findings(cloud.dead_cells, warnings, cloud.off_root_classes, cloud.oldest_compute_version)
+        version, pins_on_vcpu = cloud.oldest_compute_version, bool(self._pin_on_vcpu)
+        return Findings(cloud.dead_cells, warnings, cloud.off_root_classes, version, pins_on_vcpu)
 
     def _load(self) -> StoredFleet:
         stored = self._state.read(mirror_fleet.read)
@@ -146,6 +152,7 @@ class Sync:
             self._commit(during, mirror_fleet.remove_nodes, node_ids)
             for node_id in node_ids:
                 del stored.gauges[node_id]
+                stored.reports.pop(node_id, None)
         records = self._without_clashes(records, stored)
         new = {record.uuid: record.host for record in records if record.uuid not in stored.nodes}
         for some in chunks(records, _NODES_AT_ONCE):
@@ -169,6 +176,19 @@ class Sync:
                     f"{what} is there twice, so the one with the uuid {record.uuid} is left out"
                 )
         return [record for record in records if record.uuid not in self._clashes]
+
+    def _write_reports(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> None:
+        differing: dict[int, str] = {}
+        self._pin_on_vcpu -= backlog.nodes
+        for uuid in backlog.nodes:
+            if (node := stored.nodes.get(uuid)) and (report := self._cloud.report(uuid)) is not None:
+                if (text := "" if report is NO_REPORT else as_text(report)) != stored.reports.get(node.id, ""):
+                    differing[node.id] = text
+                if any(cell.dedicated for cell in report.cells) and not self._cloud.has_pcpu(uuid):
+                    self._pin_on_vcpu.add(uuid)
+        for node_ids in chunks(sorted(differing), _NODES_AT_ONCE):
+            self._commit(during, mirror_fleet.put_reports, {node_id: differing[node_id] for node_id in node_ids})
+        stored.reports.update(differing)
 
     def _write_claims(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> set[str]:
         dead = self._cloud.dead_cells

@@ -6,8 +6,9 @@ import uuid
 from nova import objects
 from oslo_serialization import jsonutils
 
+from differential import machines
 from differential.fleets import DISTROS, FLAVORS, MULTIPLIERS, PROJECTS, SEGMENTS, ZONES
-from differential.neutron import ADDRESSED_PORT, BARE_PORT, FLAT_NETWORK, ROUTED_NETWORK
+from differential.neutron import ADDRESSED_PORT, BARE_PORT, FLAT_NETWORK, REMOTE_PORT, ROUTED_NETWORK
 from stack.fleet import CELLS, uuid_of
 from stack.rpc import request_spec, server_group
 
@@ -17,7 +18,7 @@ _FILTERS = {
     **dict.fromkeys(("ComputeCapabilitiesFilter", "ImagePropertiesFilter", "JsonFilter"), 0.9),
     **dict.fromkeys(("SameHostFilter", "DifferentHostFilter", "SimpleCIDRAffinityFilter"), 0.9),
     **dict.fromkeys(("AggregateImagePropertiesIsolation", "AggregateInstanceExtraSpecsFilter"), 0.6),
-    **dict.fromkeys(("AllHostsFilter", "NUMATopologyFilter", "PciPassthroughFilter"), 0.5),
+    **dict.fromkeys(("AllHostsFilter", "NUMATopologyFilter", "PciPassthroughFilter"), 0.8),
     **dict.fromkeys(("AggregateMultiTenancyIsolation", "AggregateTypeAffinityFilter", "IsolatedHostsFilter"), 0.25),
     **dict.fromkeys(("IoOpsFilter", "AggregateIoOpsFilter", "MetricsFilter"), 0.25),
     **dict.fromkeys(("NumInstancesFilter", "AggregateNumInstancesFilter"), 0.25),
@@ -121,7 +122,7 @@ _QUERIES = [
 ]
 
 
-def settings(dice, hosts):
+def settings(dice, hosts, pins_on_vcpu):
     """As {section: {option: value}}."""
     filters = [*_ALWAYS, *(name for name, chance in _FILTERS.items() if dice.random() < chance)]
     multipliers = {
@@ -157,17 +158,26 @@ def settings(dice, hosts):
         "weight_of_unavailable": dice.choice([-10000.0, -20.0]),
     }
     switches = {name: dice.random() < chance for name, chance in _SWITCHES.items()}
-    return {"filter_scheduler": rules | multipliers, "metrics": metrics, "scheduler": switches}
+    # With the filter off, stock's second query sends pinned guests to hosts that cannot pin. Ours is made only if one can.
+    no_fallback = dice.random() < 0.3 or not (pins_on_vcpu or "NUMATopologyFilter" in filters)
+    return {
+        "filter_scheduler": rules | multipliers,
+        "metrics": metrics,
+        "scheduler": switches,
+        "workarounds": {"disable_fallback_pcpu_query": no_fallback},
+    }
 
 
 def call(dice, hosts):
     """The arguments of select_destinations, as they cross the wire."""
+    vcpus, ram = dice.choice([1, 2, 4, 8]), dice.choice([512, 2048, 8192])
+    cells = machines.extra_specs(dice, vcpus, ram) if dice.random() < 0.2 else {}
     spec = request_spec(
-        vcpus=dice.choice([1, 2, 4, 8]),
-        ram=dice.choice([512, 2048, 8192]),
+        vcpus=vcpus,
+        ram=ram,
         disk=dice.choice([0, 20, 25, 150]),
         flavor=dice.choice(FLAVORS),
-        extra_specs=_METAL if dice.random() < 0.04 else _draw(dice, _EXTRA_SPECS),
+        extra_specs=_METAL if dice.random() < 0.04 else _draw(dice, _EXTRA_SPECS) | cells,
         image_properties=(properties := _draw(dice, _IMAGE_PROPERTIES)),
         instance_uuid=str(uuid.UUID(int=dice.getrandbits(128))),
         project_id=dice.choice(PROJECTS),
@@ -185,6 +195,10 @@ def call(dice, hosts):
         return _wire(_as_legacy(spec, properties))
     _add_destination(dice, spec, hosts)
     _add_ports(dice, spec)
+    if dice.random() < (0.4 if cells else 0.08):
+        machines.add_devices(dice, spec, in_placement=dice.random() < 0.3)
+    if cells and dice.random() < 0.3:
+        machines.add_networks(dice, spec)
     return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [spec.instance_uuid]})
 
 
@@ -246,6 +260,9 @@ def _add_ports(dice, spec):
         ways = [{"network_id": ROUTED_NETWORK}, {"network_id": FLAT_NETWORK}]
         ways += [{"port_id": ADDRESSED_PORT}, {"port_id": BARE_PORT}]
         spec.requested_networks = objects.NetworkRequestList(objects=[objects.NetworkRequest(**dice.choice(ways))])
+    elif dice.random() < 0.04:
+        spec.requested_networks = objects.NetworkRequestList(objects=[objects.NetworkRequest(port_id=REMOTE_PORT)])
+        machines.add_request(dice, spec, [{"physical_network": dice.choice(["blue", None]), "remote_managed": "True"}])
     if dice.random() < 0.04:
         traits = set(dice.choice([[], [_VULKAN]]))
         spec.requested_resources = [
@@ -259,9 +276,10 @@ def _add_ports(dice, spec):
 def _as_legacy(spec, image_properties):
     sizes = ("name", "vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs")
     owner = {name: getattr(spec, name) for name in ("project_id", "user_id", "availability_zone")}
+    cells = spec.numa_topology and jsonutils.dumps(spec.numa_topology.obj_to_primitive())
     request = {
         "image": {"id": spec.image.id, "disk_format": spec.image.disk_format, "properties": image_properties},
-        "instance_properties": {"uuid": spec.instance_uuid, **owner},
+        "instance_properties": {"uuid": spec.instance_uuid, "numa_topology": cells, **owner},
         "instance_type": {name: getattr(spec.flavor, name) for name in sizes},
     }
     # Stock cannot read a group from the dicts: its affinity filter wants a field that they do not fill.

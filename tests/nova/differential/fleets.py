@@ -2,6 +2,7 @@
 
 import json
 
+from differential import machines
 from stack.fleet import CELLS, Aggregate, Host, Instance, uuid_of
 
 PROJECTS = ("a" * 32, "b" * 32, "c" * 32)
@@ -20,7 +21,7 @@ _LIKELY_TRAITS = (
     *("COMPUTE_SECURITY_TPM_2_0", "COMPUTE_SECURITY_TPM_TIS", "COMPUTE_SECURITY_TPM_CRB"),
     *("COMPUTE_SECURITY_TPM_SECRET_SECURITY_USER", "COMPUTE_SECURITY_TPM_SECRET_SECURITY_HOST"),
     *("COMPUTE_SECURITY_UEFI_SECURE_BOOT", "COMPUTE_SECURITY_STATELESS_FIRMWARE", "HW_CPU_X86_AMD_SEV"),
-    *("COMPUTE_ADDRESS_SPACE_EMULATED", "COMPUTE_SOCKET_PCI_NUMA_AFFINITY"),
+    *("COMPUTE_ADDRESS_SPACE_EMULATED", "COMPUTE_SOCKET_PCI_NUMA_AFFINITY", "COMPUTE_REMOTE_MANAGED_PORTS"),
 )
 _HOSTS = 26
 
@@ -29,6 +30,8 @@ def seed(fleet, dice, number):
     """Replace the fleet, and return its hosts. By its number, a fleet has shared storage or some other oddity."""
     shared_disk, old_compute, closed_cell = (number % 5 == turn for turn in (1, 2, 3))
     hosts = [_host(dice, index, shared_disk) for index in range(_HOSTS)]
+    for host in hosts:
+        _add_parts(dice, host, [None, "shared", *["split"] * 4, *["legacy"] * 2 * pins_on_vcpu(number)])
     hosts[0].service["disabled"] = True
     hosts[1].service["forced_down"] = True
     hosts[2].service["last_seen_up"] = "2001-01-01 00:00:00"
@@ -98,7 +101,6 @@ def _reported(dice, index, instances):
         "supported_instances": json.dumps(dice.choice([[x86]] * 4 + [[x86, arm]] * 3 + [[arm], []])),
         "hypervisor_version": dice.choice([6002000, 8000000, 9001000]),
         "host_ip": f"127.0.{index % 2}.{index + 1}",
-        "pci_stats": _pci_pools(dice.choice([[], [], [2], [8, 30], [150]])),
     }
     if dice.random() < 0.3:
         columns["disk_available_least"] = dice.choice([None, -5, 50, 5000])
@@ -107,14 +109,23 @@ def _reported(dice, index, instances):
     return columns
 
 
-def _pci_pools(counts):
-    def versioned(name, **data):
-        parts = {"name": name, "namespace": "nova", "version": "1.1", "data": data}
-        return {f"nova_object.{part}": value for part, value in parts.items()}
+def _add_parts(dice, host, kinds):
+    """NUMA cells and PCI pools, with the inventories and the trait that a compute would report for them."""
+    kind = dice.choice(kinds)
+    cells = machines.topology(dice, kind) if kind else None
+    cards = {f"card{number}": {machines.CARD_CLASS: 2} for number in range(dice.choice([0, 0, 2, 3]))}
+    pools = machines.pools(dice, len(cells or ()), [uuid_of(f"{host.name}_{card}") for card in cards])
+    host.children |= cards
+    host.compute_node |= machines.columns(cells, pools)
+    if kind == "split":
+        host.resources["PCPU"] = sum(len(cell.pcpuset) for cell in cells.cells)
+    if cells and cells.has_threads:
+        host.traits += ("HW_CPU_HYPERTHREADING",)
 
-    card = {"vendor_id": "8086", "numa_node": 0, "tags": {"dev_type": "type-PCI"}}
-    pools = [versioned("PciDevicePool", product_id=f"{count:04}", count=count, **card) for count in counts]
-    return json.dumps(versioned("PciDevicePoolList", objects=pools))
+
+def pins_on_vcpu(number):
+    """Whether this fleet has computes that pin CPUs with no PCPU inventory."""
+    return number % 2 == 1
 
 
 def _ironic():
@@ -193,5 +204,5 @@ def _add_providers(fleet, dice, hosts, shared_disk):
     for host in dice.sample(hosts[4:-1], 2):
         put(host.name, "traits", list(host.traits))  # Without OWNER_NOVA.
     for host in hosts[::2]:
-        if host.children:
+        if "gpu0" in host.children:
             put(f"{host.name}_gpu0", "traits", ["HW_GPU_API_VULKAN"])

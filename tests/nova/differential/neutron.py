@@ -1,4 +1,4 @@
-"""As much of Neutron as routed networks need."""
+"""As much of Neutron as routed networks and remote-managed ports need."""
 
 import contextlib
 import json
@@ -10,10 +10,11 @@ from differential.fleets import SEGMENTS
 from stack.fleet import uuid_of
 
 ROUTED_NETWORK, FLAT_NETWORK, ADDRESSED_PORT, BARE_PORT = map(uuid_of, ("routed", "flat", "addressed", "bare"))
+REMOTE_PORT = uuid_of("remote")
 
 _SUBNETS = {f"of-{name}": {"network_id": ROUTED_NETWORK, "segment_id": uuid_of(name)} for name in SEGMENTS}
 _SUBNETS["flat"] = {"network_id": FLAT_NETWORK, "segment_id": None}
-_ADDRESSES = {ADDRESSED_PORT: [{"subnet_id": f"of-{SEGMENTS[0]}"}], BARE_PORT: []}
+_ADDRESSES = {ADDRESSED_PORT: [{"subnet_id": f"of-{SEGMENTS[0]}"}], BARE_PORT: [], REMOTE_PORT: []}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -22,6 +23,7 @@ class _Handler(BaseHTTPRequestHandler):
         match url.path.strip("/").split("/")[1:]:
             case ["ports", port]:
                 document = {"port": {"network_id": ROUTED_NETWORK, "fixed_ips": _ADDRESSES[port]}}
+                document["port"]["binding:vnic_type"] = "remote-managed" if port == REMOTE_PORT else "normal"
             case ["subnets", subnet]:
                 document = {"subnet": _SUBNETS[subnet]}
             case ["subnets"]:

@@ -66,8 +66,9 @@ class Ours:
             translation = translate(spec, call.get("instance_uuids"), request_id="req", **context)
         except Refusal as refusal:
             return Outcome([], None, str(refusal))
-        if translation.query:
-            translation = translation.offered(self._fleet.placement.get(f"/allocation_candidates?{translation.query}"))
+        if translation.queries:
+            bodies = [self._fleet.placement.get(f"/allocation_candidates?{query}") for query in translation.queries]
+            translation = translation.offered(bodies)
         self._hosts.set_groups(self._ledger.members([translation.request]))
         trial = engine.explain(translation.request)
         # Turning each choice down in turn draws out every node that passes.

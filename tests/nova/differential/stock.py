@@ -30,9 +30,16 @@ class Scheduler(manager.SchedulerManager):
         hosts = list(self._get_all_host_states(ctxt.elevated(), spec, summaries))
         if allocation_requests is not None:
             hosts = [host for host in hosts if allocation_requests[host.uuid]]
-        passed = list(self.host_manager.get_filtered_hosts(hosts, spec, 0) or ())
+        self._candidates = allocation_requests or {}
+        passed = self._filtered(hosts, spec)
         scores = {each.obj.nodename: each.weight for each in self.host_manager.get_weighed_hosts(passed, spec)}
         raise Weighed(scores, self._telling_filters(hosts, passed, spec) + self._telling_weighers(passed, scores, spec))
+
+    def _filtered(self, hosts, spec):
+        for host in hosts:
+            # The filters prune these.
+            host.allocation_candidates = list(self._candidates.get(host.uuid, ()))
+        return list(self.host_manager.get_filtered_hosts(hosts, spec, 0) or ())
 
     def _telling_filters(self, hosts, passed, spec):
         """Those without which another host would have passed."""
@@ -42,9 +49,7 @@ class Scheduler(manager.SchedulerManager):
             for one in enabled:
                 if type(one).__name__ in self.uncovered:
                     host_manager.enabled_filters = [other for other in enabled if other is not one]
-                    telling += (
-                        [type(one).__name__] if list(host_manager.get_filtered_hosts(removed, spec) or ()) else []
-                    )
+                    telling += [type(one).__name__] if self._filtered(removed, spec) else []
         finally:
             host_manager.enabled_filters = enabled
         return telling

@@ -1,0 +1,99 @@
+"""Claims in flight are only worth counting if we foresee each compute's choice, so Nova's own fitting is the judge."""
+
+import json
+import os
+import random
+from collections import Counter
+
+import nova.conf
+import pytest
+from differential import machines
+from msgspec.structs import replace
+from nova import objects
+from nova.pci.stats import PciDeviceStats
+from nova.virt import hardware
+from oslo_serialization import jsonutils
+
+from shardsched.adapters.nova.node_report import report_of
+from shardsched.adapters.nova.objects import NumaTopology, read_spec
+from shardsched.adapters.nova.spec_guest import guest_of
+from shardsched.adapters.nova.spec_pinning import topology_of
+from shardsched.engine.fitting.guests.seating import admitted
+from stack.rpc import request_spec
+
+HOSTS = int(os.environ.get("GUEST_FITTING_HOSTS", "60"))
+GUESTS_A_HOST = 6
+RATIOS = {"cpu_allocation_ratio": 2.0, "ram_allocation_ratio": 1.5}
+PACKING = "packing_host_numa_cells_allocation_strategy"
+
+
+class Compute:
+    """What nova-compute does when it claims."""
+
+    def __init__(self, dice):
+        self.cells = machines.topology(dice, dice.choice(["split", "split", "legacy", "shared"]))
+        self.devices = PciDeviceStats(self.cells, machines.pools(dice, len(self.cells)))
+
+    def claim(self, spec):
+        limits, requests = objects.NUMATopologyLimits(**RATIOS), spec.pci_requests.requests
+        if "network_metadata" in spec:
+            limits.network_metadata = spec.network_metadata
+        fit = hardware.numa_fit_instance_to_host(self.cells, spec.numa_topology, {}, limits, requests, self.devices)
+        if fit:
+            self.cells = hardware.numa_usage_from_instance_numa(self.cells, fit)
+            self.devices.apply_requests(requests, {}, fit.cells)
+        return bool(fit)
+
+    def report(self):
+        return report_of(machines.columns(self.cells, self.devices.to_device_pools_obj()) | RATIOS)
+
+
+def random_spec(dice):
+    vcpus, ram = dice.choice([1, 2, 4, 4, 6]), dice.choice([512, 2048, 4096])
+    spec = request_spec(vcpus=vcpus, ram=ram, extra_specs=machines.extra_specs(dice, vcpus, ram))
+    if dice.random() < 0.4:
+        machines.add_devices(dice, spec)
+    if dice.random() < 0.2:
+        machines.add_networks(dice, spec)
+    return spec
+
+
+def as_read(spec):
+    return read_spec(json.loads(jsonutils.dumps(spec.obj_to_primitive())))
+
+
+def outline(report):
+    """Nova drops a pool that is empty, and takes any of a core's threads."""
+    cells = [(replace(it, pinned=0), [(core & it.pinned).bit_count() for core in it.cores]) for it in report.cells]
+    return cells, [pool for pool in report.pools if pool.free]
+
+
+@pytest.fixture(params=[False, True], ids=["spreading", "packing"])
+def packs(request):
+    nova.conf.CONF.set_override(PACKING, request.param, "compute")
+    yield request.param
+    nova.conf.CONF.clear_override(PACKING, "compute")
+
+
+def test_we_foresee_what_a_compute_gives_each_guest(packs):
+    verdicts, faults = Counter(), []
+    for seed in range(HOSTS):
+        dice = random.Random(seed)
+        compute = Compute(dice)
+        for _ in range(GUESTS_A_HOST):
+            spec, before = random_spec(dice), compute.report()
+            guest = guest_of(as_read(spec), packs=packs)
+            foreseen, fits = admitted(before, guest), compute.claim(spec)
+            verdicts[fits] += 1
+            if isinstance(foreseen, str) == fits or (fits and outline(foreseen) != outline(compute.report())):
+                faults.append((seed, fits, isinstance(foreseen, str), len(before.cells), guest))
+    assert faults == []
+    assert min(verdicts[True], verdicts[False]) > HOSTS
+
+
+def test_a_flavor_alone_gets_the_cells_that_nova_api_gives_it():
+    dice = random.Random(0)
+    for _ in range(100):
+        spec = as_read(random_spec(dice))
+        ours = replace(spec, numa_topology=topology_of(replace(spec, numa_topology=NumaTopology())))
+        assert guest_of(ours, packs=False) == guest_of(spec, packs=False)
