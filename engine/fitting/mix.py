@@ -20,6 +20,10 @@ _KINDS_COUNTED = 1024
 # A new outlook makes every host's score stale, so it is drawn ever more seldom, up to this many requests apart.
 _LONGEST_PERIOD = 4096
 _FADING = 0.75
+# Parts that one kind would run out of other resources before filling are lost only in part, as other kinds come too.
+_STRANDING = 0.3
+_MANY = 1e9
+_ONE = 1 - 1e-12
 _ROOMS_KEPT = 16_384
 _MACHINES_KEPT = 1024
 
@@ -63,14 +67,16 @@ class Outlook:
     """The mix at one moment, as arrays with an element for each kind.
 
     A kind that pins CPUs or takes devices can use only those that are free in pieces of its size. If no kind does,
-    each can use a host's free VCPU. In both cases it can use nothing of a host that lacks one of its resources.
+    each can use a host's free VCPU. In both cases it can use nothing of a host that lacks one of its resources,
+    and less of one that would run out of them first.
     """
 
     def __init__(self, counts: Sequence[tuple[Kind, float]]) -> None:
         kinds = [kind for kind, _ in counts]
         self._share = np.array([count for _, count in counts]) / (sum(count for _, count in counts) or 1)
         self._classes = sorted({name for kind in kinds for name, _ in kind.resources})
-        self._needs = self.amounts([dict(kind.resources) for kind in kinds])
+        needs = self.amounts([dict(kind.resources) for kind in kinds]).T[:, None, :]
+        self._per_unit, self._unneeded = (needs > 0) / np.maximum(needs, 1), (needs == 0) * _MANY
         demands = [kind.demand or Demand() for kind in kinds]
         self._pools = [max(_exclusive(each), key=lambda pool: pool.cpus, default=None) for each in demands]
         self._devices = [max(each.devices, key=lambda it: it.count * it.milli, default=None) for each in demands]
@@ -80,6 +86,11 @@ class Outlook:
         # CPUs and devices are added up in units of what the average request takes of them.
         self._mean_cpus = float(self._share @ [pool.cpus if pool else 0 for pool in self._pools])
         self._mean_milli = float(self._share @ (self._count * self._milli))
+        if self._mean_cpus or self._mean_milli:
+            cpus = np.array([pool.cpus if pool else 0 for pool in self._pools])
+            self._size = cpus / (self._mean_cpus or 1) + self._count * self._milli / (self._mean_milli or 1)
+        else:
+            self._size = np.array([dict(kind.resources).get(VCPU, _MANY) for kind in kinds], np.float64)
         self._usable: Recent[Vector] = Recent(_ROOMS_KEPT)
         self._of_machine: Recent[_OfMachine] = Recent(_MACHINES_KEPT)
 
@@ -93,14 +104,16 @@ class Outlook:
 
         `free` is from `amounts`, with a row for each room or one for all.
         """
+        # How many of each kind the host's resources would allow.
+        copies = (np.maximum(free, 0).T[:, :, None] * self._per_unit + self._unneeded).min(axis=0, initial=_MANY)
         usable: NDArray[np.float64]
         if self._mean_cpus or self._mean_milli or not self._classes:
             usable = np.array([self._usable_of(room) for room in rooms])
         else:
             main = self._classes.index(VCPU) if VCPU in self._classes else 0
             usable = np.broadcast_to(free[:, [main]], (len(rooms), len(self._share)))
-        enough = (np.maximum(free, 0).T[:, :, None] >= self._needs.T[:, None, :]).all(axis=0)
-        worth: Vector = (usable * enough) @ self._share
+        stranded = np.maximum(usable - copies * self._size, 0)
+        worth: Vector = ((usable - _STRANDING * stranded) * (copies >= _ONE)) @ self._share
         return worth
 
     def prized(self, machine: Machine) -> int:
@@ -127,9 +140,7 @@ class Outlook:
     def _usable_milli(self, room: Room) -> Vector:
         free = np.array([room.devices[slot.id] for slot in room.machine.devices], np.float64)
         fitting = self._machine(room.machine).matching & (free >= self._milli[:, None])
-        usable: Vector = (fitting * (free - free % np.maximum(self._milli, 1)[:, None])).sum(axis=1) * (
-            fitting.sum(axis=1) >= self._count
-        )
+        usable: Vector = (fitting * free).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
         return usable
 
     def _usable_cpus(self, room: Room) -> Vector:

@@ -158,7 +158,7 @@ def settings(dice, hosts, pins_on_vcpu):
         "weight_of_unavailable": dice.choice([-10000.0, -20.0]),
     }
     switches = {name: dice.random() < chance for name, chance in _SWITCHES.items()}
-    # With the filter off, stock's second query sends pinned guests to hosts that cannot pin. Ours is made only if one can.
+    # With the filter off, stock's second query sends pinned guests to hosts that cannot pin. We then make none.
     no_fallback = dice.random() < 0.3 or not (pins_on_vcpu or "NUMATopologyFilter" in filters)
     return {
         "filter_scheduler": rules | multipliers,
