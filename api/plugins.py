@@ -48,6 +48,8 @@ class Rules:
     driver: str | None = None
     profile: str | None = None
     pool_sizes: PoolSizes | None = None
+    rehearsal: bool = False
+    """Set when the decisions are only a prediction, made on a copy of the ledger."""
 
 
 @dataclass(frozen=True)

@@ -41,19 +41,21 @@ class Loaded:
         return libraries.build_config_opts(self._values)
 
 
-def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> Loaded:
-    """Raises InvalidInput, whose text has a line for each mistake."""
-    loaded, problems = check(config_files, config_dirs)
+def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()) -> Loaded:
+    """Raises InvalidInput, whose text has a line for each mistake. The files in `last` win over all others."""
+    loaded, problems = check(config_files, config_dirs, last)
     if loaded is None:
         raise InvalidInput("\n".join(str(problem) for problem in problems if problem.is_error))
     return loaded
 
 
-def check(config_files: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> tuple[Loaded | None, list[Problem]]:
+def check(
+    config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()
+) -> tuple[Loaded | None, list[Problem]]:
     """The configuration, or None if it has an error, and every error and warning in the order of the files."""
     problems: list[Problem] = []
     machine = socket.gethostname()
-    files = sources.find_files(config_files, config_dirs, problems)
+    files = [*sources.find_files(config_files, config_dirs, problems), *last]
     blocks, novas = _read(files, problems)
     sections = merge(blocks, machine, problems, novas)
     if novas is None:

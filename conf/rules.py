@@ -55,6 +55,7 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         profile=chosen.pop("profile"),
         pool_sizes=None if sizes == PoolSizes() else sizes,
         options=chosen,
+        rehearsal=rules.rehearsal,
     )
     return ShardRules(resolved, settings, tuple(warnings))
 

@@ -62,11 +62,15 @@ class Setting:
 
 @dataclass(frozen=True)
 class RuleSettings:
-    """`base` has every filter and weigher option, and `shards` and `profiles` what their sections override."""
+    """`base` has every filter and weigher option, and `shards` and `profiles` what their sections override.
+
+    In a `rehearsal`, plugins that act on a placement or hear of it are left out.
+    """
 
     base: Mapping[str, Setting]
     shards: Mapping[str, Mapping[str, Setting]]
     profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
+    rehearsal: bool = False
 
 
 @dataclass(frozen=True)

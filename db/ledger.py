@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 
 from shardsched.api import limits
 from shardsched.api.batching import leading_batch
@@ -34,6 +36,7 @@ from shardsched.db import (
     parts,
     quotas,
     releasing,
+    scratch,
     settling,
     standing,
 )
@@ -82,10 +85,11 @@ class Ledger:
     """Every method raises Unreachable when the database is away. Names and inventories must have been validated.
 
     A ledger that is `mirrored` is a copy of Nova's fleet, which only the sync and holds may change.
+    `clock` is the time of day by which workers tell whether an image has arrived.
     """
 
-    def __init__(self, database: Database, *, mirrored: bool = False) -> None:
-        self._database = database
+    def __init__(self, database: Database, *, mirrored: bool = False, clock: Callable[[], float] = time.time) -> None:
+        self._database, self._clock = database, clock
         self._atlas = Atlas()
         self.mirrored = mirrored
         self.leases = Leases(database)
@@ -123,7 +127,7 @@ class Ledger:
         return self._database.read(read_clock)
 
     def view(self, shard: str) -> ShardView:
-        return ShardView(self._database, shard)
+        return ShardView(self._database, shard, self._clock)
 
     def members(self, requests: Sequence[Request]) -> dict[str, Members]:
         """Where the requests' groups are, by `Request.group_key`."""
@@ -237,6 +241,10 @@ class Ledger:
         if not self.mirrored:
             housekeeping.expire_holds(self._database)
             self.queue.expire()
+
+    def copy_to(self, path: Path) -> float:
+        """Write everything to a new SQLite file, for `scratch.Scratch`, and say of which moment it is."""
+        return scratch.copy(self._database, path)
 
     def dump(self) -> Inventory:
         return self._database.snapshot(listings.dump)

@@ -1,6 +1,6 @@
 """A worker's view of its shard, refreshed by deltas."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -24,7 +24,8 @@ _USAGE = sa.select(nodes.c.id, nodes.c.usage).where(nodes.c.id.in_(sa.bindparam(
 
 
 class ShardView:
-    def __init__(self, database: Database, shard: str) -> None:
+    def __init__(self, database: Database, shard: str, clock: Callable[[], float]) -> None:
+        self.clock = clock
         self._database = database
         self._shard = shard
         self._cursors: dict[str, int] | None = None

@@ -18,7 +18,7 @@ from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine.advising import Advised, Counsel, require_asked
 from shardsched.engine.changing import alternates_first, purpose, set_aside
-from shardsched.engine.columns import Mask, Recent, read_only
+from shardsched.engine.columns import Mask, Recent, Vector, read_only
 from shardsched.engine.driving import Proposals
 from shardsched.engine.filters.guests import NUMATopologyFilter
 from shardsched.engine.filters.spread import compared_by
@@ -142,6 +142,12 @@ class Engine:
     def passing(self, request: Request, steps: Sequence[Filter] = ()) -> Mask:
         """The nodes that could take one instance now, unless an advisor or a driver objects."""
         return self._shape_of(request).screen.passing(request, [*self._added(request, None).steps, *steps])
+
+    def room(self, request: Request) -> Vector | None:
+        """How many instances of the request each node can take, or None if only placing them would tell."""
+        if self._adds_steps or self.lineup.driver or self._own_steps(request):
+            return None
+        return self._shape_of(request).screen.room(request)
 
     def objections(self, request: Request, node: Node) -> list[str]:
         """The rules that an instance of the request breaks by being on the node, capacity and groups aside."""

@@ -54,6 +54,8 @@ class Lineup:
         self.pre_binds: list[points.PreBind] = having(points.PreBind)
         self.binds: list[points.Bind] = having(points.Bind)
         self.observers: list[points.Observer] = having(points.Observer)
+        if rules.rehearsal:
+            self.reserves, self.permits, self.pre_binds, self.binds, self.observers = [], [], [], [], []
         self.follows_picks = bool(self.reserves or self.permits or self.pre_binds or self.binds)
         # Such plugins act outside the table, so they are spared a repeat of a request that is placed.
         self.reaches_out = self.follows_picks or bool(self.advisors)

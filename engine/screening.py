@@ -17,6 +17,7 @@ from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
 from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
 from shardsched.engine.filters.labels import label_steps
 from shardsched.engine.filters.neighbours import neighbour_steps
+from shardsched.engine.filters.num_instances import AggregateNumInstancesFilter, NumInstancesFilter
 from shardsched.engine.filters.parts import part_steps
 from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
@@ -30,6 +31,7 @@ _ALWAYS_AFTER_AGGREGATES = (Traits, Architecture)
 # After the zone and the traits, but before the fit: if the group's host is full, the refusal should say so.
 _ALWAYS_AFFINITY = (ServerGroupAffinityFilter,)
 _ALWAYS_LAST = (NotOverfull, ServerGroupAntiAffinityFilter)
+_COUNTING = (EnoughFree, NotOverfull, NumInstancesFilter, AggregateNumInstancesFilter)
 
 
 class Funnel(NamedTuple):
@@ -134,6 +136,14 @@ class Screen:
             return []
         fixed = (step for step in self._fixed if not isinstance(step, ComputeFilter))
         return [step.name for step in fixed if not self._run(step, request)[row]]
+
+    def room(self, request: Request) -> Vector | None:
+        """How many instances each node can take, if the only steps that read use are those that count."""
+        if not all(type(step) in _COUNTING for step in self._changing):
+            return None
+        bounds = [self._hosts.free(name) // amount for name, amount in request.resources.items() if amount]
+        bounds += [np.ceil(limit - self._hosts.instances) for limit in self.instance_limits]
+        return np.where(self.passing(request), np.min(bounds, axis=0), 0.0) if bounds else None
 
     def instance_limit(self, row: int) -> float:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)

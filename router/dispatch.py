@@ -20,15 +20,15 @@ LOG = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.4
 # Threads are started as needed, one for each worker that has a call from this router.
-_MOST_FLIGHTS = 4096
+MOST_FLIGHTS = 4096
 
 
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, workers: Workers, ledger: Ledger) -> None:
+    def __init__(self, settings: RouterSettings, workers: Workers, ledger: Ledger, most_flights: int) -> None:
         self._settings, self.workers, self._leases = settings, workers, ledger.leases
         self.directory = Directory(workers, ledger.cancelled)
         self.directory.reread()
-        self._flights = ThreadPoolExecutor(_MOST_FLIGHTS, "flight")
+        self._flights = ThreadPoolExecutor(most_flights, "flight")
         self._queues: dict[str, ShardQueue] = {}
         self._stopping = threading.Event()
         self._poller = threading.Thread(target=self._poll, daemon=True)

@@ -13,7 +13,7 @@ from shardsched.api.quotas import binding, over_quota
 from shardsched.api.request import Request
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
-from shardsched.router.dispatch import Dispatcher
+from shardsched.router.dispatch import MOST_FLIGHTS, Dispatcher
 from shardsched.router.history import Recorder
 from shardsched.router.journey import Trip, travel
 from shardsched.router.metrics import RouterMetrics
@@ -26,11 +26,13 @@ LOG = logging.getLogger(__name__)
 class Router:
     """It keeps nothing between calls that another router would need."""
 
-    def __init__(self, settings: RouterSettings, ledger: Ledger, workers: Workers) -> None:
+    def __init__(
+        self, settings: RouterSettings, ledger: Ledger, workers: Workers, most_flights: int = MOST_FLIGHTS
+    ) -> None:
         self.settings = settings
         self._ledger = ledger
         self.routing = Routing(settings.routes, ledger)
-        self.dispatcher = Dispatcher(settings, workers, ledger)
+        self.dispatcher = Dispatcher(settings, workers, ledger, most_flights)
         self.metrics = RouterMetrics(self.dispatcher.loads)
         self.recorder = Recorder(ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc)
 

@@ -21,7 +21,7 @@ LOG = logging.getLogger(__name__)
 
 
 class ShardState:
-    def __init__(self, shard: str, view: ShardView, settings: RuleSettings, watch: Stopwatch) -> None:
+    def __init__(self, shard: str, view: ShardView, settings: RuleSettings, watch: Stopwatch | None) -> None:
         self.view = view
         self.hosts = HostTable()
         self.watchers: list[Callable[[Delta], None]] = []
@@ -40,7 +40,7 @@ class ShardState:
     def refresh(self) -> None:
         delta = self.view.refresh()
         self.hosts.apply(delta)
-        self.hosts.images.now = time.time()
+        self.hosts.images.now = self.view.clock()
         for watcher in self.watchers:
             watcher(delta)
         self.refreshed_at = time.monotonic()

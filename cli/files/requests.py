@@ -1,31 +1,42 @@
 """Requests from JSON Lines, JSON or YAML."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from shardsched.api.errors import InvalidInput
 from shardsched.api.request import Request
 from shardsched.api.validation import parse_request
 from shardsched.cli.files.documents import read_documents
-from shardsched.cli.files.source import read_source
+from shardsched.cli.files.source import Source, read_source
+
+T = TypeVar("T")
 
 
 def read_requests(
     path: str, check: Callable[[Request], None] | None = None, *, adopting: bool = False
 ) -> list[Request]:
     """Every request of a file, in order, or the first fault. `check` may raise `InvalidInput` for a request too."""
-    source = read_source(path)
+
+    def read(raw: object, bare: bool) -> Request:
+        request = parse_request(raw, bare=bare, adopting=adopting)
+        if check:
+            check(request)
+        return request
+
+    return read_entries(read_source(path), read)
+
+
+def read_entries(source: Source, read: Callable[[object, bool], T]) -> list[T]:
+    """Each document, or each item of one that is a list. `read` is told whether its scalars are bare, as in YAML."""
     documents = read_documents(source)
     if not documents:
         raise InvalidInput(f"{source.name} holds no requests")
-    requests = []
+    entries = []
     for document in documents:
         is_list = isinstance(document.value, list)
         for index, raw in enumerate(document.value if is_list else [document.value]):
             try:
-                request = parse_request(raw, bare=document.bare, adopting=adopting)
-                if check:
-                    check(request)
+                entries.append(read(raw, document.bare))
             except InvalidInput as fault:
                 raise source.fault(document.line_of((index, *fault.path) if is_list else fault.path), fault) from None
-            requests.append(request)
-    return requests
+    return entries

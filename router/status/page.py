@@ -93,14 +93,14 @@ def _visible(value: object) -> object:
     return value
 
 
-_ENVIRONMENT = jinja2.Environment(
+ENVIRONMENT = jinja2.Environment(
     autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
 )
-_ENVIRONMENT.filters |= {
+ENVIRONMENT.filters |= {
     "number": "{:,}".format,
     "short": _short,
     "utc": lambda moment: f"{datetime.datetime.fromtimestamp(moment, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC",
     "matches": summaries.matches,
     "digest": summaries.digest,
 }
-_TEMPLATE = _ENVIRONMENT.from_string(_FILES.joinpath("page.html").read_text("utf-8"))
+_TEMPLATE = ENVIRONMENT.from_string(_FILES.joinpath("page.html").read_text("utf-8"))

@@ -11,6 +11,7 @@ from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import InvalidInput
 from shardsched.api.images import architecture_name, image_name
 from shardsched.cli.wiring import open_scheduler
+from shardsched.db.ledger import Ledger
 
 MB = 1_000_000
 WEB, API = "docker.io/library/web:latest", "docker.io/library/api:latest"
@@ -24,8 +25,10 @@ IMAGES = [
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     """The workers' time of day, which stands still unless a test moves it."""
-    stopped = types.SimpleNamespace(now=time.time() + 600, monotonic=time.monotonic, time=lambda: stopped.now)
-    monkeypatch.setattr("shardsched.shards.state.time", stopped)
+    stopped = types.SimpleNamespace(
+        now=time.time() + 600,
+    )
+    monkeypatch.setitem(Ledger.__init__.__kwdefaults__, "clock", lambda: stopped.now)
     return stopped
 
 

@@ -1,0 +1,170 @@
+"""The public traces, as they are published. A request's flavor is `large.N` from 4 CPUs up, and else `small.N`."""
+
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from msgspec.structs import replace
+
+from shardsched.api.errors import InvalidInput, quoted
+from shardsched.api.inventory import Inventory
+from shardsched.api.request import Request
+from shardsched.api.validation import parse_inventory, parse_request
+from shardsched.cli.files.csv_records import Cells, has_column, read_records
+from shardsched.cli.files.source import Source, read_source
+from shardsched.planning.trace import Arrival
+
+# The trace does not say what a fault domain is, so it is taken as a wish to be apart.
+_HUAWEI_POLICIES: Final = {
+    "affinity": "affinity",
+    "anti-affinity": "anti-affinity",
+    "fault_domain": "soft-anti-affinity",
+}
+_LARGE_FROM: Final = 4
+
+
+class PublicTrace(NamedTuple):
+    """`arrivals` takes a seed. `hosts_file` lies beside the trace's own, which in its folder is named `usual_file`."""
+
+    credit: str
+    usual_file: str
+    recognises: Callable[[Source], bool]
+    arrivals: Callable[[Source, int], list[Arrival]]
+    hosts_file: str | None = None
+    hosts: Callable[[Source], Inventory] | None = None
+
+
+def _machine(name: str, vcpu: int, gigabytes: float, **fields: object) -> Request:
+    flavor = {"name": f"{'large' if vcpu >= _LARGE_FROM else 'small'}.{vcpu}"}
+    resources = {"VCPU": vcpu, "MEMORY_MB": round(gigabytes * 1024)}
+    return parse_request({"instances": [name], "resources": resources, "flavor": flavor, **fields})
+
+
+def _is_azure(source: Source) -> bool:
+    moment, _, letters = source.text[:40].partition(" ")
+    return moment.isdecimal() and letters[:1].islower() and letters[1:2] in (",", "\n", "")
+
+
+def _pairs(source: Source, read: Callable[[str, str], Any]) -> Iterator[tuple[int, Any]]:
+    """Azure's files all have two words a line."""
+    for number, line in enumerate(source.text.split("\n"), 1):
+        try:
+            if words := line.split():
+                yield number, read(words[0], "".join(words[1:]))
+        except (ValueError, InvalidInput):
+            raise source.fault(number, f"this is not a line of Azure's trace: {quoted(line)}") from None
+
+
+def _azure_flavor(size: str, letter: str) -> tuple[str, Request]:
+    vcpu, gigabytes = size.split(",")
+    return letter, _machine(letter, int(vcpu), float(gigabytes))
+
+
+def _azure_arrivals(source: Source, seed: int) -> list[Arrival]:
+    """The trace gives only the bin of each lifetime, so one is drawn from it."""
+    path = Path(source.name)
+    version = path.name.partition(".")[0]
+    ends = next(iter(sorted(path.parent.glob(f"{path.stem}.c*.txt"))), path.with_suffix(".c2100000.txt"))
+    sizes, bins, lives = (
+        read_source(str(path.with_name(name))) for name in ("flav_map.txt", f"{version}.interval_map.txt", ends.name)
+    )
+    flavors = dict(flavor for _, flavor in _pairs(sizes, _azure_flavor))
+    lifetimes: dict[str, list[int]] = {}
+    for _, (seconds, name) in _pairs(bins, lambda seconds, name: (int(seconds), name)):
+        lifetimes.setdefault(f"U{name}", []).append(seconds)
+    ending = dict(line for _, line in _pairs(lives, lambda moment, tokens: (int(moment), tokens.split(","))))
+    dice, arrivals = random.Random(seed), []
+    for number, (moment, letters) in _pairs(source, lambda moment, tokens: (int(moment), tokens.split(","))):
+        if len(letters) != len(ending.get(moment, ())):
+            raise source.fault(number, f"{lives.name} does not have a lifetime for each of these arrivals")
+        tenant = 0
+        for position, (letter, life) in enumerate(zip(letters, ending[moment], strict=True)):
+            if letter == "|":
+                tenant += 1
+            elif letter in flavors and (life in lifetimes or life.startswith("C")):
+                name = f"az-{moment}-{position}"
+                request = replace(flavors[letter], instances=(name,), id=name, project=f"t{tenant}")
+                arrivals.append(Arrival(moment, request, dice.choice(lifetimes[life]) if life[0] == "U" else None))
+            else:
+                raise source.fault(number, f"unknown flavor or lifetime: {quoted(letter)}, {quoted(life)}")
+    return arrivals
+
+
+def _huawei_arrivals(source: Source, _seed: int) -> list[Arrival]:
+    """It has no times, so one arrives each second, and none leaves."""
+    arrivals: list[Arrival] = []
+
+    def read(cells: Cells) -> None:
+        strategy, group = cells.text("strategy"), None
+        if strategy and strategy not in _HUAWEI_POLICIES:
+            raise InvalidInput(f"unknown strategy {quoted(strategy)}; expected {', '.join(_HUAWEI_POLICIES)}")
+        if strategy:
+            group = {"name": f"{strategy}-{cells.whole('group')}", "policy": _HUAWEI_POLICIES[strategy]}
+        size = cells.whole("flavor_vcpus"), cells.number("flavor_ram")
+        arrivals.append(Arrival(len(arrivals), _machine(f"vm-{len(arrivals)}", *size, group=group)))
+
+    read_records(source, ("flavor_vcpus", "flavor_ram"), read)
+    return arrivals
+
+
+def _huawei_hosts(source: Source) -> Inventory:
+    def read(cells: Cells) -> dict[str, int]:
+        vcpu, gigabytes = (cells.whole(f"{part}1") + cells.whole(f"{part}2") for part in ("cpu", "ram"))
+        return {"VCPU": vcpu, "MEMORY_MB": gigabytes * 1024}
+
+    sizes = read_records(source, ("cpu1", "ram1", "cpu2", "ram2"), read)
+    return parse_inventory({"hosts": [{"name": f"host-{row}", "resources": size} for row, size in enumerate(sizes)]})
+
+
+def _alibaba_resources(cells: Cells) -> dict[str, int]:
+    return {"CPU_MILLI": cells.whole("cpu_milli"), "MEMORY_MB": cells.whole("memory_mib")}
+
+
+def _alibaba_arrivals(source: Source, _seed: int) -> list[Arrival]:
+    def read(cells: Cells) -> Arrival:
+        count, at = cells.whole("num_gpu"), cells.number("creation_time")
+        devices = [{"model": "*", "count": count, "milli": cells.whole("gpu_milli")}] if count else []
+        pod = {"instances": [cells.required("name")], "resources": _alibaba_resources(cells), "devices": devices}
+        if cells.text("gpu_spec"):
+            pod["host_selector"] = f"gpu in ({cells.text('gpu_spec').replace('|', ',')})"
+        duration = max(0.0, cells.number("deletion_time") - at) if cells.text("deletion_time") else None
+        return Arrival(at, parse_request(pod), duration)
+
+    return read_records(source, ("gpu_milli", "name", "cpu_milli", "memory_mib", "num_gpu", "creation_time"), read)
+
+
+def _alibaba_hosts(source: Source) -> Inventory:
+    def read(cells: Cells) -> dict[str, object]:
+        host: dict[str, object] = {"name": cells.required("sn"), "resources": _alibaba_resources(cells)}
+        if count := cells.whole("gpu"):
+            model = cells.required("model")
+            host |= {"numa": [{"devices": [{"model": model, "count": count}]}], "labels": {"gpu": model}}
+        return host
+
+    return parse_inventory({"hosts": read_records(source, ("sn", "cpu_milli", "memory_mib", "gpu"), read)})
+
+
+AZURE: Final = PublicTrace(
+    "Azure Public Dataset V1 (Cortez et al., SOSP 2017; CC BY 4.0), as processed in huaweicloud/trace_generation_rnn",
+    "v1.dev.txt",
+    _is_azure,
+    _azure_arrivals,
+)
+HUAWEI: Final = PublicTrace(
+    "mdl1104/Dataset-for-topology-aware-VM-placement (CC0)",
+    "VM_data_C1.csv",
+    lambda source: has_column(source, "flavor_vcpus"),
+    _huawei_arrivals,
+    "PM_res.csv",
+    _huawei_hosts,
+)
+ALIBABA: Final = PublicTrace(
+    "Alibaba's GPU trace of 2023 (Weng et al., USENIX ATC 2023), from hkust-adsl/kubernetes-scheduler-simulator",
+    "openb_pod_list_default.csv",
+    lambda source: has_column(source, "gpu_milli"),
+    _alibaba_arrivals,
+    "openb_node_list_gpu_node.csv",
+    _alibaba_hosts,
+)
+PUBLIC_TRACES: Final = (AZURE, HUAWEI, ALIBABA)

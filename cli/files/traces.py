@@ -1,0 +1,78 @@
+"""A trace in our own format, which is requests with times, or in a public one's."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from shardsched.api import limits
+from shardsched.api.conform import conform
+from shardsched.api.errors import InvalidInput
+from shardsched.api.inventory import Inventory
+from shardsched.api.request import Record
+from shardsched.api.validation import parse_names, parse_request
+from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES
+from shardsched.cli.files.public_traces import PUBLIC_TRACES
+from shardsched.cli.files.requests import read_entries
+from shardsched.cli.files.source import Source, read_source
+from shardsched.planning.trace import LONGEST_SECONDS, Arrival, Departure, Trace
+
+
+class TraceFile(NamedTuple):
+    """`hosts` reads those that were published with the trace."""
+
+    trace: Trace
+    hosts: Callable[[], Inventory] | None = None
+
+
+class _Timing(Record, frozen=True):
+    at: float | None = None
+    duration: float | None = None
+
+
+class _Release(Record, frozen=True):
+    release: tuple[str, ...]
+
+
+def read_trace(path: str, seed: int = 0) -> TraceFile:
+    """`path` may be a public trace's folder. Events keep the file's order where their times are equal."""
+    source = read_source(_usual_file(Path(path)) if Path(path).is_dir() else path)
+    is_ours = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
+    public = None if is_ours else next((each for each in PUBLIC_TRACES if each.recognises(source)), None)
+    events = sorted(public.arrivals(source, seed) if public else _own_events(source), key=lambda event: event.at)
+    trace = Trace(Path(source.name).name, events, public.credit if public else "")
+    if not trace.arrivals:
+        raise InvalidInput(f"{source.name} holds no requests")
+    if public and (read_hosts := public.hosts) and public.hosts_file:
+        beside = str(Path(source.name).with_name(public.hosts_file))
+        return TraceFile(trace, lambda: read_hosts(read_source(beside)))
+    return TraceFile(trace)
+
+
+def _usual_file(folder: Path) -> str:
+    names = [each.usual_file for each in PUBLIC_TRACES]
+    if found := next((folder / name for name in names if (folder / name).is_file()), None):
+        return str(found)
+    raise InvalidInput(f"{folder} is a folder with none of {', '.join(names)}; name the trace's file")
+
+
+def _own_events(source: Source) -> list[Arrival | Departure]:
+    now = 0.0
+
+    def read(raw: object, bare: bool) -> Arrival | Departure:
+        nonlocal now
+        if not isinstance(raw, dict):
+            raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
+        rest = dict(raw)
+        timed = ("at",) if "release" in rest else ("at", "duration")
+        timing = conform({key: rest.pop(key) for key in timed if key in rest}, _Timing, bare=bare)
+        for key, seconds in (("at", timing.at), ("duration", timing.duration)):
+            if seconds is not None and (math.isnan(seconds) or not 0 <= seconds <= LONGEST_SECONDS):
+                raise InvalidInput(f"expected seconds from 0 to {LONGEST_SECONDS:,}, got {seconds:g}", (key,))
+        now = now if timing.at is None else timing.at
+        if "release" in rest:
+            names = list(conform(rest, _Release, bare=bare).release)
+            return Departure(now, parse_names(names, "release", limits.INSTANCES_PER_REQUEST))
+        return Arrival(now, parse_request(rest, bare=bare), timing.duration)
+
+    return read_entries(source, read)

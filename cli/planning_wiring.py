@@ -1,0 +1,50 @@
+"""What the commands that say what would happen have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardsched.api.errors import InvalidInput
+from shardsched.api.overhead import check_runtime_classes
+from shardsched.cli.files.inventory import InventoryFile, read_inventory
+from shardsched.cli.wiring import open_ledger
+from shardsched.conf.rules import check_overrides
+from shardsched.conf.settings import Settings
+from shardsched.planning.sandbox import Snapshot, snapshot_of
+
+if TYPE_CHECKING:
+    from shardsched.adapters.nova.replay import Replay
+
+
+class Present(NamedTuple):
+    """The fleet as it is now. In Nova mode, `nova` reads what Nova knows of its flavors and servers."""
+
+    snapshot: Snapshot
+    nova: "Replay | None" = None
+
+
+@contextmanager
+def open_present(settings: Settings) -> Iterator[Present]:
+    if settings.nova is None:
+        with open_ledger(settings) as ledger, snapshot_of(ledger) as snapshot:
+            yield Present(snapshot)
+        return
+    from shardsched.cli.nova_wiring import open_replay
+
+    with open_replay(settings, settings.nova) as replay, snapshot_of(replay.ledger) as snapshot:
+        yield Present(snapshot, replay)
+
+
+def checked_inventory(path: str, settings: Settings) -> InventoryFile:
+    file = read_inventory(path)
+    try:
+        check_overrides(file.inventory)
+        check_runtime_classes(file.inventory, settings.router.runtime_classes)
+    except InvalidInput as fault:
+        raise file.locate(fault) from None
+    return file
+
+
+def require_between(option: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise InvalidInput(f"{option} takes a number from {least:,} to {most:,.0f}, got {value:g}")

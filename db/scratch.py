@@ -1,0 +1,69 @@
+"""A copy of the ledger in an SQLite file, to try things on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from shardsched.db import claim_edits, node_locks, schema
+from shardsched.db.connection import Database
+from shardsched.db.dialects import read_clock
+
+# These tell of the processes and calls of the real deployment, which the copy does not have.
+_LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
+_ROWS_AT_ONCE: Final = 10_000
+_JULIAN_DAY_OF_1970: Final = 2440587.5
+
+
+class Scratch(Database):
+    """It is not durable, and its clock stands at `moment`, so that nothing lapses however long a trial takes."""
+
+    def __init__(self, path: Path, moment: float) -> None:
+        self.moment = moment
+        super().__init__(sa.URL.create("sqlite", database=str(path)).render_as_string())
+
+    def take(self, counts: Mapping[int, int], resources: Mapping[str, int]) -> None:
+        """Count so many instances as being on each node, without the cost of a claim for each."""
+
+        def write(connection: sa.Connection) -> None:
+            locked = node_locks.lock(connection, counts)
+            for node_id, node in locked.items():
+                node.usage.add(resources, counts[node_id])
+            node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
+            claim_edits.announce(connection, locked, locked)
+
+        self.write(write)
+
+    def _engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:
+        engine = super()._engine(isolation, idle_seconds, sqlite_begin)
+
+        @sa.event.listens_for(engine, "connect")
+        def prepare(connection: Any, _record: object) -> None:
+            connection.execute("PRAGMA synchronous = OFF")
+            connection.create_function("julianday", 1, lambda _now: self.moment / 86_400 + _JULIAN_DAY_OF_1970)
+
+        return engine
+
+
+def copy(source: Database, path: Path) -> float:
+    """Write the ledger as it is at one moment to a new file, and give that moment. The source is only read."""
+    target = Scratch(path, 0)
+
+    def fill(reading: sa.Connection, writing: sa.Connection) -> float:
+        schema.metadata.drop_all(writing)
+        schema.metadata.create_all(writing)
+        # No late copy of a request ever reaches a trial, so it need not remember what was released.
+        writing.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
+        for table in schema.metadata.sorted_tables:
+            if table.name not in _LEFT_EMPTY:
+                query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_AT_ONCE)
+                with reading.execute(query) as rows:
+                    for some in rows.mappings().partitions():
+                        writing.execute(table.insert(), list(map(dict, some)))
+        return read_clock(reading)
+
+    try:
+        return source.snapshot(lambda reading: target.write(lambda writing: fill(reading, writing)))
+    finally:
+        target.close()

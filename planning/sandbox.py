@@ -1,0 +1,185 @@
+"""The real router and workers, under the real configuration, on a copy of the ledger."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from msgspec.structs import replace
+
+from shardsched.api import limits
+from shardsched.api.decision import Decision, Failed, Placed, ShardTrial
+from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError
+from shardsched.api.inventory import Inventory, Membership
+from shardsched.api.overhead import with_overhead
+from shardsched.api.request import Request
+from shardsched.conf.settings import Setting, Settings
+from shardsched.db import scratch
+from shardsched.db.connection import chunks
+from shardsched.db.ledger import Ledger
+from shardsched.db.migrate import require_current
+from shardsched.router.router import Router
+from shardsched.router.routing import Routing
+from shardsched.shards.local import LocalWorkers
+from shardsched.shards.state import ShardState
+
+_TIMEOUT_SECONDS: Final = 86_400.0
+_FIRST_TRY: Final = 8
+MADE_UP_NAME: Final = re.compile(r"\x1f\d+")
+# Any other error says that the trial went wrong, and not that the request found no room.
+_ANSWERS: Final = (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA, ErrorCode.CONFLICT, ErrorCode.INVALID_REQUEST)
+
+
+class Snapshot(NamedTuple):
+    """The ledger at one moment. Any number of trials can start from it."""
+
+    path: Path
+    moment: float
+
+    @contextlib.contextmanager
+    def sandbox(self, settings: Settings, seed: int = 0) -> Iterator["Sandbox"]:
+        """`seed` breaks ties, unless the configuration has a `random_seed`."""
+        rules = dataclasses.replace(settings.rules, rehearsal=True)
+        if rules.base["random_seed"].value is None:
+            rules = dataclasses.replace(rules, base={**rules.base, "random_seed": Setting(seed, "the trial")})
+        routing = dataclasses.replace(settings.router, timeout=_TIMEOUT_SECONDS, history_size=0)
+        trial = dataclasses.replace(settings, transport_url=None, nova=None, rules=rules, router=routing)
+        with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
+            path = shutil.copyfile(self.path, Path(folder, "trial.db"))
+            with (
+                contextlib.closing(scratch.Scratch(path, self.moment)) as database,
+                contextlib.closing(Sandbox(database, trial)) as sandbox,
+            ):
+                sandbox.place_daemons()
+                yield sandbox
+
+
+@contextlib.contextmanager
+def snapshot_of(ledger: Ledger) -> Iterator[Snapshot]:
+    with tempfile.TemporaryDirectory(prefix="shardsched-") as folder:
+        path = Path(folder, "snapshot.db")
+        yield Snapshot(path, ledger.copy_to(path))
+
+
+@contextlib.contextmanager
+def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | None = None) -> Iterator[Snapshot]:
+    """Of a fleet that holds nothing yet."""
+    with (
+        tempfile.TemporaryDirectory(prefix="shardsched-") as folder,
+        contextlib.closing(scratch.Scratch(Path(folder, "empty.db"), 0)) as database,
+    ):
+        require_current(database)
+        ledger = Ledger(database)
+        ledger.report(inventory, memberships)
+        with snapshot_of(ledger) as snapshot:
+            yield snapshot
+
+
+class Sandbox:
+    """Plugins that act on a placement or hear of it do not run here. `elapsed` moves the workers' time of day."""
+
+    def __init__(self, database: scratch.Scratch, settings: Settings) -> None:
+        self.database, self.settings = database, settings
+        self.elapsed = 0.0
+        self.ledger = Ledger(database, clock=lambda: database.moment + self.elapsed)
+        self.workers = LocalWorkers(self.ledger, settings)
+        # One batch at a time, so that shards never race and a seed always gives the same result.
+        self.router = Router(settings.router, self.ledger, self.workers, most_flights=1)
+        self._routing = Routing(settings.router.routes, self.ledger)
+        self._states: dict[str, ShardState] = {}
+        self._numbers = itertools.count()
+
+    def place_daemons(self) -> None:
+        """On hosts that lack theirs, as running workers would have by now."""
+        if self.ledger.daemon_sets.stored():
+            self.workers.catch_up(self.ledger.shard_names())
+
+    def new_name(self) -> str:
+        """For an instance or a call. No real name has a control character."""
+        return f"\x1f{next(self._numbers)}"
+
+    def as_routed(self, request: Request) -> tuple[Request, tuple[str, ...]]:
+        """The request as workers would get it, and the shards that it may go to."""
+        [itinerary] = self._routing.itineraries([request])
+        if isinstance(itinerary, Failed):
+            raise SchedulerError(itinerary.message)
+        return itinerary.applied_to(self.with_overhead(request)), itinerary.shards
+
+    def with_overhead(self, request: Request) -> Request:
+        return with_overhead(request, self.settings.router.runtime_classes) if request.runtime_class else request
+
+    def schedule(self, requests: Sequence[Request]) -> list[Decision]:
+        """Raises InvalidInput for a request that `schedule` would not take, and SchedulerError if a plugin fails."""
+        decisions: list[Decision] = []
+        for some in chunks(requests, limits.REQUESTS_PER_CALL):
+            decisions += self.router.schedule(list(map(self.with_overhead, some)))
+        for decision in decisions:
+            if isinstance(decision, Failed) and decision.error not in _ANSWERS:
+                raise SchedulerError(decision.message)
+            if isinstance(decision, Failed) and decision.error is ErrorCode.INVALID_REQUEST:
+                raise InvalidInput(decision.message)
+        return decisions
+
+    def schedule_all(self, units: Sequence[Sequence[Request]]) -> list[list[Decision]]:
+        """Each unit is one request or a gang's members. For a gang that is not placed whole, gives only its refusal."""
+        outcomes: list[list[Decision]] = []
+        for is_alone, run in itertools.groupby(units, lambda unit: unit[0].gang is None):
+            if is_alone:
+                outcomes += ([decision] for decision in self.schedule([request for (request,) in run]))
+            else:
+                outcomes += map(self._schedule_gang, run)
+        return outcomes
+
+    def schedule_what_fits(self, units: Sequence[Sequence[Request]]) -> dict[int, list[Decision]]:
+        """The same, for many that are alike and have little room: once one is refused, its like are not tried.
+
+        Gives the outcome of each that was tried, by its index.
+        """
+        outcomes: dict[int, list[Decision]] = {}
+        hopeless: set[object] = set()
+        untried = (index for index, unit in enumerate(units) if not hopeless or _likeness(unit) not in hopeless)
+        size = _FIRST_TRY
+        while indexes := list(itertools.islice(untried, size)):
+            outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
+            refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
+            # With affinity or a spread, placing one request can make room for another.
+            hopeless.update(_likeness(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
+            size = min(2 * size, limits.REQUESTS_PER_CALL)
+        return outcomes
+
+    def explain_in(self, shard: str, request: Request) -> ShardTrial:
+        """The request must be `as_routed`."""
+        worker = next(each for each in self.workers.roster([shard]).workers if each.shard == shard)
+        trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
+        return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)
+
+    def release(self, decisions: Iterable[Decision]) -> None:
+        placed = (decision for decision in decisions if isinstance(decision, Placed))
+        self.ledger.release([each.instance for decision in placed for each in decision.placements])
+
+    def shards(self) -> dict[str, ShardState]:
+        """Each shard as a worker would now see it, to read from."""
+        for shard in self.ledger.shard_names().difference(self._states):
+            self._states[shard] = ShardState(shard, self.ledger.view(shard), self.settings.rules, None)
+        for state in self._states.values():
+            state.refresh()
+        return dict(sorted(self._states.items()))
+
+    def close(self) -> None:
+        self.router.close()
+        self.workers.close()
+
+    def _schedule_gang(self, members: Sequence[Request]) -> list[Decision]:
+        decisions = self.schedule([replace(member, gang=None) for member in members])
+        if refusals := [decision for decision in decisions if not isinstance(decision, Placed)]:
+            self.release(decisions)
+        return refusals[:1] or decisions
+
+
+def _likeness(unit: Sequence[Request]) -> object:
+    return tuple((request.shape, len(request.instances)) for request in unit)
