@@ -24,9 +24,15 @@ a trace is requests with times in seconds, and releases:
 The Azure 2017, Huawei and Alibaba GPU traces are read as they are; name the file or its folder.
 The fleet is a copy of the ledger, unless the trace comes with hosts or an option gives some."""
 
+_PLAN = """\
+--format yaml prints the new hosts as an inventory, under made-up names:
+  shardsched plan requests.jsonl --format yaml | shardsched inventory load -"""
+
 
 def add_planning(commands: "_Family") -> None:
     _add_simulate(commands)
+    _add_sizing(commands)
+    _add_rebalance(commands)
     startup = commands.family("startup", "learn how long instances take to start")
     summary = "learn each class of host's start-up parameters from measured starts"
     fit = startup.command("fit", "startup:fit", summary, _STARTS, ("table", "json", "yaml"))
@@ -52,3 +58,36 @@ def _add_simulate(commands: "_Family") -> None:
         ("--step", "SECONDS", float, 0.0, "decide only this often, which is faster (default: at each arrival)"),
     ):
         simulate.add_argument(option, metavar=metavar, type=kind, default=default, help=summary)
+
+
+def _add_sizing(commands: "_Family") -> None:
+    summary = "say how many more of each request fit, and what runs out first"
+    _add_subject(commands.command("capacity", "planning:capacity", summary), required=True)
+    summary = "say which hosts to add for the waiting and given requests, and which could be emptied"
+    plan = commands.command("plan", "planning:plan", summary, _PLAN, ("table", "json", "yaml"))
+    _add_subject(plan, required=False)
+    plan.add_argument("--count", metavar="N", type=int, help="with --flavor: how many servers (default: 1)")
+    summary = "an inventory with one host of each kind that may be added (default: the fleet's own kinds)"
+    plan.add_argument("--kinds", metavar="FILE", help=summary)
+    summary = "stop looking once N hosts that are in use can be emptied (default: %(default)s)"
+    plan.add_argument("--empty", metavar="N", type=int, default=10, help=summary)
+
+
+def _add_subject(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    subject = parser.add_mutually_exclusive_group(required=required)
+    summary = "requests as JSON Lines, JSON or YAML; - for standard input"
+    subject.add_argument("file", metavar="FILE", nargs="?", help=summary)
+    subject.add_argument("--flavor", metavar="NAME", help="in Nova mode: a boot of this flavor")
+    parser.add_argument("--project", metavar="ID", help="with --flavor: the project")
+    parser.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
+
+
+def _add_rebalance(commands: "_Family") -> None:
+    summary = "propose moves that drain hosts, mend broken rules and empty hosts"
+    rebalance = commands.command("rebalance", "rebalance:rebalance", summary)
+    summary = "move everything off these hosts, as off the disabled ones"
+    rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=summary)
+    rebalance.add_argument("--no-pack", action="store_true", help="propose no move only to empty a host")
+    rebalance.add_argument("--limit", metavar="N", type=int, default=20, help="the most moves (default: %(default)s)")
+    rebalance.add_argument("--apply", action="store_true", help="start the moves; `confirm` or `revert` ends each")
+    rebalance.add_argument("--lease", metavar="SECONDS", type=int, help="with --apply: revert what is not confirmed")

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from shardsched.api.errors import InvalidInput
 from shardsched.api.overhead import check_runtime_classes
+from shardsched.api.request import Request
+from shardsched.cli import messages
 from shardsched.cli.files.inventory import InventoryFile, read_inventory
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.rules import check_overrides
@@ -21,6 +25,25 @@ class Present(NamedTuple):
 
     snapshot: Snapshot
     nova: "Replay | None" = None
+
+    def boots(self, flavor: str, project: str | None, zone: str | None, count: int | None) -> list[Request]:
+        """Requests for servers of one of Nova's flavors: so many, or else one that is named after it."""
+        if self.nova is None:
+            return []
+        request = self.nova.boot(flavor, project, zone)
+        if request.terms and request.terms.offers is not None:
+            messages.warn(f"what {flavor} takes from providers other than the compute nodes is not counted")
+        names = [f"{request.instances[0]}-{number + 1}" for number in range(count or 0)]
+        return [replace(request, id=name, instances=(name,)) for name in names] or [request]
+
+    def asked(self, *, wanted: bool = True) -> dict[str, Request] | None:
+        """In Nova mode, the request that would move each server."""
+        if self.nova is None:
+            return None
+        servers, troubles = self.nova.stored.servers() if wanted else ([], [])
+        for trouble in troubles:
+            messages.warn(f"its servers are left where they are: {trouble}")
+        return dict(self.nova.evacuations(servers))
 
 
 @contextmanager

@@ -6,9 +6,10 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from shardsched.db import claim_edits, node_locks, schema
+from shardsched.db import claim_edits, node_locks, occupants, schema
 from shardsched.db.connection import Database
 from shardsched.db.dialects import read_clock
+from shardsched.db.occupants import Occupant
 
 # These tell of the processes and calls of the real deployment, which the copy does not have.
 _LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
@@ -34,6 +35,22 @@ class Scratch(Database):
             claim_edits.announce(connection, locked, locked)
 
         self.write(write)
+
+    def free_held_room(self) -> None:
+        """Give up the room that is kept for queued requests."""
+
+        def write(connection: sa.Connection) -> None:
+            locked = node_locks.lock(connection, connection.scalars(sa.select(schema.reservations.c.node_id)))
+            for node in locked.values():
+                node.usage.held = {}
+            node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
+            connection.execute(schema.reservations.delete())
+            claim_edits.announce(connection, locked, locked)
+
+        self.write(write)
+
+    def occupants(self) -> list[Occupant]:
+        return self.snapshot(lambda connection: list(occupants.read(connection)))
 
     def _engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:
         engine = super()._engine(isolation, idle_seconds, sqlite_begin)

@@ -39,7 +39,7 @@ class Capacity(msgspec.Struct, frozen=True):
 def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None]) -> Capacity:
     """It fills the sandbox. `advance` is told of the copies as they are counted."""
     name, size = request.instances[0], len(request.instances)
-    shape = replace(request, gang=None, lease=None)
+    shape = replace(sandbox.with_overhead(request), gang=None, lease=None)
 
     def copy() -> Request:
         return replace(shape, id=sandbox.new_name(), instances=tuple(sandbox.new_name() for _ in range(size)))
@@ -65,7 +65,7 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
 
 def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
     """Where no host's room depends on what goes elsewhere, take it all at once. Gives what each shard took."""
-    routed, shards = sandbox.as_routed(request)
+    [(routed, shards)] = sandbox.routed([request])
     taken: Counter[str] = Counter()
     if routed.project in sandbox.settings.router.quotas:
         return taken
@@ -79,7 +79,7 @@ def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
 
 def _removed(sandbox: Sandbox, request: Request) -> Counter[str]:
     """How many hosts each step takes away, in all the shards that the request may go to."""
-    routed, shards = sandbox.as_routed(request)
+    [(routed, shards)] = sandbox.routed([request])
     removed: Counter[str] = Counter()
     for shard in shards:
         trial = sandbox.explain_in(shard, routed)

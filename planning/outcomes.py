@@ -8,10 +8,15 @@ from typing import Final, NamedTuple
 import msgspec
 import numpy as np
 
+from shardsched.api.assignment import WHOLE_DEVICE
+from shardsched.api.fleet import Node, Usage
+from shardsched.api.inventory import Host
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table import HostTable
 
+# In thousandths of a device, of any model.
+DEVICES: Final = "devices"
 _SIZES_KEPT: Final = 32
 
 
@@ -120,6 +125,19 @@ class Outcome(NamedTuple):
     decisions: int
 
 
+def demand_of(request: Request) -> dict[str, int]:
+    """What one instance takes, with its devices as a class of their own."""
+    devices = sum(wanted.count * wanted.milli for wanted in request.devices)
+    return {name: amount for name, amount in (*request.resources.items(), (DEVICES, devices)) if amount}
+
+
+def supply_of(host: Host | Node) -> dict[str, int]:
+    """The same for what a host can hold."""
+    supply = {name: resource.capacity for name, resource in host.resources.items()}
+    devices = sum(device.count for node in host.topology.numa for device in node.devices) if host.topology else 0
+    return supply | {DEVICES: devices * WHOLE_DEVICE} if devices else supply
+
+
 class Gauge:
     """Reads a shard's use, and how much of what is free the trace's requests cannot take.
 
@@ -129,11 +147,9 @@ class Gauge:
 
     def __init__(self, hosts: HostTable, sizes: Counter[tuple[tuple[str, int], ...]]) -> None:
         self._hosts = hosts
-        classes = {name for node in hosts.nodes for name in node.resources}
-        self._capacity = {
-            name: np.array([it.capacity if (it := node.resources.get(name)) else 0 for node in hosts.nodes], float)
-            for name in sorted(classes)
-        }
+        supplies = list(map(supply_of, hosts.nodes))
+        classes = {name for supply in supplies for name in supply}
+        self._capacity = {name: np.array([it.get(name, 0) for it in supplies], float) for name in sorted(classes)}
         self._enabled = np.array([node.enabled for node in hosts.nodes], bool)
         possible = (
             (size, count)
@@ -144,10 +160,12 @@ class Gauge:
 
     @staticmethod
     def sizes_of(requests: Iterable[Request]) -> Counter[tuple[tuple[str, int], ...]]:
-        return Counter(tuple(item for item in request.resources.items() if item[1]) for request in requests)
+        return Counter(tuple(demand_of(request).items()) for request in requests)
 
     def sample(self, record: Record) -> Sample:
-        free = {name: self._hosts.free(name) for name in self._capacity}
+        free = {name: self._hosts.free(name) for name in self._capacity if name != DEVICES}
+        if DEVICES in self._capacity:
+            free[DEVICES] = self._capacity[DEVICES] - self._hosts.by_state(_devices_taken, _devices_taken)
         useless = sum((count * ~_has_room(free, size) for size, count in self._sizes), np.zeros(len(self._hosts)))
         useless *= self._enabled / (sum(count for _, count in self._sizes) or 1)
         return Sample(
@@ -157,6 +175,10 @@ class Gauge:
             int(np.count_nonzero(self._hosts.instances)),
             *(record.waiting, len(record.waits), record.refused_by.total(), record.bytes_pulled),
         )
+
+
+def _devices_taken(_node: Node, usage: Usage) -> float:
+    return sum(milli for _, milli in usage.taken.devices)
 
 
 def _has_room(free: Mapping[str, Vector], size: Iterable[tuple[str, int]]) -> Mask:

@@ -103,15 +103,17 @@ class Sandbox:
         """For an instance or a call. No real name has a control character."""
         return f"\x1f{next(self._numbers)}"
 
-    def as_routed(self, request: Request) -> tuple[Request, tuple[str, ...]]:
-        """The request as workers would get it, and the shards that it may go to."""
-        [itinerary] = self._routing.itineraries([request])
-        if isinstance(itinerary, Failed):
-            raise SchedulerError(itinerary.message)
-        return itinerary.applied_to(self.with_overhead(request)), itinerary.shards
+    def routed(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
+        """Each request under its route's profile, with the shards that it may go to."""
+        for request, itinerary in zip(requests, self._routing.itineraries(requests), strict=True):
+            if isinstance(itinerary, Failed):
+                raise SchedulerError(itinerary.message)
+            yield itinerary.applied_to(request), itinerary.shards
 
     def with_overhead(self, request: Request) -> Request:
-        return with_overhead(request, self.settings.router.runtime_classes) if request.runtime_class else request
+        """A request that comes from the ledger or from Nova has it already."""
+        lacks_it = request.runtime_class and request.own_resources is None and request.terms is None
+        return with_overhead(request, self.settings.router.runtime_classes) if lacks_it else request
 
     def schedule(self, requests: Sequence[Request]) -> list[Decision]:
         """Raises InvalidInput for a request that `schedule` would not take, and SchedulerError if a plugin fails."""
@@ -153,7 +155,7 @@ class Sandbox:
         return outcomes
 
     def explain_in(self, shard: str, request: Request) -> ShardTrial:
-        """The request must be `as_routed`."""
+        """The request must have been `routed`."""
         worker = next(each for each in self.workers.roster([shard]).workers if each.shard == shard)
         trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
         return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)

@@ -40,6 +40,13 @@ def settle(
     return decisions
 
 
+def request_for(order: Order, ledger: Ledger) -> Request:
+    """The request that would carry out a new order, for a planner to narrow. Raises Conflict."""
+    if isinstance(outcome := _plan(order, ledger.standing(order.instance, order.id)), Placed):
+        raise Conflict(f"the {order.kind} of {quoted(order.instance)} has nothing to do")
+    return outcome
+
+
 def _see_through(router: Router, ledger: Ledger, order: Order, call: Call) -> Decision:
     stands = ledger.standing(order.instance, order.id)
     while time.monotonic() < call.deadline:

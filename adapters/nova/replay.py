@@ -1,5 +1,6 @@
 """Trying stored RequestSpecs against the mirror, to learn before the switch what would go differently."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from shardsched.adapters.nova.spec_cloud import Refusal, Unsupported
 from shardsched.adapters.nova.stored import Server, Stored
 from shardsched.adapters.nova.translator import Translator
 from shardsched.api.decision import Explanation, Failed
-from shardsched.api.errors import SchedulerError
+from shardsched.api.errors import InvalidInput, SchedulerError, quoted
 from shardsched.api.request import Request
 from shardsched.db.ledger import Ledger
 
@@ -51,6 +52,22 @@ class Replay:
             hosts = self.translator.cloud.hosts_of(spec.instance_group.members).values()
             terms = replace(terms, group_hosts=dict.fromkeys(hosts, 1))
         return dataclasses.replace(translation, request=replace(translation.request, terms=terms))
+
+    def boot(self, flavor: str, project: str | None, zone: str | None) -> Request:
+        """A request that would take room for one server. Raises InvalidInput."""
+        spec = replace(self.stored.boot_of(flavor), project_id=project, availability_zone=zone)
+        try:
+            translation = self.translation(spec)
+        except Refusal as refusal:
+            raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
+        return replace(translation.request, terms=replace(translation.terms, claim="hold"))
+
+    def evacuations(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
+        """By uuid, for those that are on a host and whose specs can be translated."""
+        for server, spec in self.stored.specs([server for server in servers if server.host]):
+            if isinstance(spec, RequestSpec):
+                with contextlib.suppress(Refusal):
+                    yield server.uuid, self.translation(spec).request
 
     def findings(self, servers: Sequence[Server]) -> Iterator[list[Finding]]:
         """For each server in turn. Each is tried as if it were the only one to move."""

@@ -1,0 +1,72 @@
+"""`capacity` and `plan`."""
+
+from argparse import Namespace
+
+from shardsched.api import limits
+from shardsched.api.errors import InvalidInput
+from shardsched.api.overhead import with_overhead
+from shardsched.api.request import Request
+from shardsched.cli import messages
+from shardsched.cli.configuration import configured
+from shardsched.cli.files.dump import to_yaml
+from shardsched.cli.files.requests import read_requests
+from shardsched.cli.messages import Exit
+from shardsched.cli.output import Screen, print_bytes, print_json
+from shardsched.cli.planning_wiring import checked_inventory, open_present, require_between
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.planning import draw_capacities, draw_plan, plan_in_words
+from shardsched.conf.settings import Settings
+from shardsched.planning.capacity import capacity as count_capacity
+from shardsched.planning.fleet_plan import Question, plan_fleet
+
+
+def capacity(args: Namespace) -> int:
+    settings = configured(args).settings
+    requests, found = _given(args, settings), []
+    with Progress("Counting") as progress, open_present(settings) as present:
+        for request in requests or present.boots(args.flavor, args.project, args.zone, None):
+            with present.snapshot.sandbox(settings) as sandbox:
+                found.append(count_capacity(sandbox, request, progress.advance))
+    if args.format == "json":
+        print_json(found)
+    else:
+        draw_capacities(Screen(), found)
+    return Exit.DONE
+
+
+def plan(args: Namespace) -> int:
+    settings = configured(args).settings
+    require_between("--empty", args.empty, 0, limits.HOSTS)
+    require_between("--count", args.count, 1, limits.HOSTS)
+    if args.count and not args.flavor:
+        raise InvalidInput("--count goes only with --flavor")
+    requests = _given(args, settings)
+    kinds = checked_inventory(args.kinds, settings) if args.kinds else None
+    with Progress("Planning") as progress, open_present(settings) as present:
+        if args.flavor:
+            requests = present.boots(args.flavor, args.project, args.zone, args.count or 1)
+        question = Question(requests, args.empty, asked=present.asked(wanted=args.empty > 0))
+        if kinds:
+            question = question._replace(kinds=kinds.inventory, memberships=kinds.memberships)
+        result, inventory = plan_fleet(present.snapshot, settings, question, progress.advance)
+    if args.format == "json":
+        print_json([result])
+    elif args.format == "yaml":
+        print_bytes([to_yaml(inventory).encode()])
+        messages.note(plan_in_words(result))
+    else:
+        draw_plan(Screen(), result)
+    return Exit.REFUSED if result.unplaced else Exit.DONE
+
+
+def _given(args: Namespace, settings: Settings) -> list[Request]:
+    if args.flavor is None and (args.project or args.zone):
+        raise InvalidInput("--project and --zone go only with --flavor")
+    if args.flavor is not None and settings.nova is None:
+        raise InvalidInput("--flavor needs Nova mode: pass nova.conf, which sets [api_database] connection")
+
+    def check(request: Request) -> None:
+        if request.runtime_class:
+            with_overhead(request, settings.router.runtime_classes)
+
+    return [] if args.file is None else read_requests(args.file, check)

@@ -1,0 +1,69 @@
+"""`rebalance`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from shardsched.api import limits
+from shardsched.api.decision import Placed
+from shardsched.api.errors import InvalidInput, quoted, suggestion
+from shardsched.api.validation import check_lease
+from shardsched.cli import messages
+from shardsched.cli.configuration import configured
+from shardsched.cli.messages import Exit, exit_for
+from shardsched.cli.output import Screen, count, print_json
+from shardsched.cli.planning_wiring import open_present, require_between
+from shardsched.cli.progress import Progress
+from shardsched.cli.views.planning import draw_proposal
+from shardsched.cli.wiring import open_scheduler
+from shardsched.conf.loading import Loaded
+from shardsched.db.ledger import refusal_in_nova_mode
+from shardsched.planning import rebalancing
+from shardsched.planning.moving import Move, Mover
+
+
+def rebalance(args: Namespace) -> int:
+    loaded = configured(args)
+    settings = loaded.settings
+    require_between("--limit", args.limit, 1, limits.INSTANCES_PER_REQUEST)
+    check_lease(args.lease)
+    if args.lease and not args.apply:
+        raise InvalidInput("--lease goes only with --apply")
+    if args.apply and settings.nova:
+        raise refusal_in_nova_mode("move")
+    with (
+        Progress("Trying moves") as progress,
+        open_present(settings) as present,
+        present.snapshot.sandbox(settings) as sandbox,
+    ):
+        mover = Mover(sandbox, present.asked())
+        for host in args.drain:
+            if host not in mover.layout.on:
+                raise InvalidInput(f"--drain: no host is named {quoted(host)}{suggestion(host, mover.layout.on)}")
+        aims = rebalancing.Aims(args.limit, frozenset(args.drain), not args.no_pack)
+        proposal = rebalancing.rebalance(mover, aims, progress.advance)
+    if args.format == "json":
+        print_json(proposal.moves)
+        for each in proposal.stuck:
+            messages.warn(f"{each.instance} {each.detail}, but cannot move: {each.obstacle}")
+    else:
+        draw_proposal(Screen(), proposal, is_applied=args.apply)
+    return _start(loaded, proposal.moves, args.lease) if args.apply and proposal.moves else Exit.DONE
+
+
+def _start(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:
+    """It stops at the first that fails, since the later ones may count on it."""
+    status, started = Exit.DONE, 0
+    try:
+        with Progress("Starting moves", len(moves)) as progress, open_scheduler(loaded) as client:
+            for move in moves:
+                decision = client.move(move.instance, host=move.destination, lease=lease)
+                if not isinstance(decision, Placed):
+                    messages.error(f"the fleet has changed, and {move.instance} cannot move: {decision.message}")
+                    status = exit_for(decision.error)
+                    break
+                started += 1
+                progress.advance(1)
+    finally:
+        which = count(started, "move") if started == len(moves) else f"the first {started} of {len(moves)} moves"
+        messages.note(f"Started {which}. End each with `shardsched confirm ID` or `shardsched revert ID`.")
+    return status

@@ -1,0 +1,77 @@
+"""What `capacity`, `plan` and `rebalance` have found, for people."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from shardsched.cli.output import Cell, Heading, Screen, Styled, count
+from shardsched.cli.views.amounts import amounts
+from shardsched.planning.capacity import Capacity
+from shardsched.planning.fleet_plan import FleetPlan
+from shardsched.planning.rebalancing import Proposal
+
+_MOST_LISTED: Final = 20
+
+
+def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
+    def row(each: Capacity) -> list[Cell]:
+        fits = f"{'over ' * each.at_least}{each.fits:,}"
+        shards = ", ".join(f"{shard} {number:,}" for shard, number in each.by_shard.items())
+        causes = ", ".join(f"{step} ({count(hosts, 'host')})" for step, hosts in each.stopped.items())
+        return [each.request, fits if each.fits else Styled(fits, "red"), each.instances, shards or "-", causes or "-"]
+
+    headings: list[str | Heading] = [
+        "REQUEST",
+        Heading("FITS", "right"),
+        Heading("INSTANCES", "right"),
+        "BY SHARD",
+        "RUNS OUT",
+    ]
+    screen.table(headings, map(row, found))
+    for each in found:
+        if not each.fits:
+            screen.line(f"{each.request}: {each.message}")
+
+
+def plan_in_words(plan: FleetPlan) -> str:
+    if not plan.requests:
+        return "No request is waiting."
+    hosts = sum(each.count for each in plan.add)
+    asked = count(plan.requests, "request") + (f" ({plan.waiting:,} from the queue)" if plan.waiting else "")
+    rest = f" {len(plan.unplaced):,} would still not be placed." if plan.unplaced else ""
+    return f"Add {count(hosts, 'host') if hosts else 'no host'} for {asked}.{rest}"
+
+
+def draw_plan(screen: Screen, plan: FleetPlan) -> None:
+    screen.line(plan_in_words(plan))
+    if plan.add:
+        rows: list[list[Cell]] = [[it.count, it.like, it.shard, amounts(it.resources)] for it in plan.add]
+        screen.table([Heading("ADD", "right"), "LIKE", "SHARD", "RESOURCES"], rows, indent=2)
+    _some_lines(screen, [f"{each.instances[0]}: {each.message}" for each in plan.unplaced])
+    screen.line(f"{count(len(plan.empty), 'host') if plan.empty else 'No host'} could be emptied.")
+    if plan.empty:
+        rows = [
+            [each.host, each.shard, ", ".join(f"{it.instance} to {it.destination}" for it in each.moves) or "none"]
+            for each in plan.empty
+        ]
+        screen.table(["HOST", "SHARD", "MOVES"], rows, indent=2)
+
+
+def draw_proposal(screen: Screen, proposal: Proposal, *, is_applied: bool) -> None:
+    if moves := proposal.moves:
+        rows = ([it.instance, it.source, it.destination, it.reason, f"it {it.detail}"] for it in moves)
+        screen.table(["INSTANCE", "FROM", "TO", "REASON", "DETAIL"], rows)
+        freed = f", of which packing empties {count(len(proposal.emptied), 'host')}" if proposal.emptied else ""
+        more = " That is the limit, so there may be more." if proposal.is_cut_short else ""
+        screen.line(f"{count(len(moves), 'move')}{freed}.{more}", "" if is_applied else " Nothing was changed.")
+    else:
+        screen.line("No move to propose.")
+    if proposal.stuck:
+        screen.line(Styled(f"{count(len(proposal.stuck), 'instance')} should move and cannot:", "yellow"))
+        _some_lines(screen, [f"{each.instance} {each.detail}, but {each.obstacle}" for each in proposal.stuck])
+
+
+def _some_lines(screen: Screen, lines: Sequence[str]) -> None:
+    for line in lines[:_MOST_LISTED]:
+        screen.line(f"  {line}")
+    if lines[_MOST_LISTED:]:
+        screen.line(f"  and {len(lines) - _MOST_LISTED:,} more; --format json has them all")
