@@ -1,5 +1,6 @@
 """The grammar and help of the commands that say what would happen."""
 
+import argparse
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

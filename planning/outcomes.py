@@ -8,10 +8,10 @@ from typing import Final, NamedTuple
 import msgspec
 import numpy as np
 
-from shardsched.api.assignment import WHOLE_DEVICE
 from shardsched.api.fleet import Node, Usage
 from shardsched.api.inventory import Host
 from shardsched.api.request import Request
+from shardsched.api.topology import WHOLE_DEVICE
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table import HostTable
 

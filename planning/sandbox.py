@@ -178,9 +178,10 @@ class Sandbox:
 
     def _schedule_gang(self, members: Sequence[Request]) -> list[Decision]:
         decisions = self.schedule([replace(member, gang=None) for member in members])
-        if refusals := [decision for decision in decisions if not isinstance(decision, Placed)]:
+        if refusal := next((decision for decision in decisions if not isinstance(decision, Placed)), None):
             self.release(decisions)
-        return refusals[:1] or decisions
+            return [refusal]
+        return decisions
 
 
 def _likeness(unit: Sequence[Request]) -> object:

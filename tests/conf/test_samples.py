@@ -38,7 +38,7 @@ def test_the_example_has_rules_for_each_shard_that_it_routes_to():
 
 
 def test_the_reference_names_every_option_and_plugin():
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "kubernetes.md"))
     names = [opt.dest for _, opts in options.list_opts() for opt in opts]
     for kind in (plugins.FILTERS, plugins.WEIGHERS, plugins.MATCHERS):
         names += plugins.installed(kind).classes
