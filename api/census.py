@@ -94,7 +94,7 @@ class Census:
     """`labels_of` has the labels of each host that is counted. A tally is made when asked for, then kept current."""
 
     def __init__(self, labels_of: Mapping[str, Labels] | None = None) -> None:
-        self._known_labels = labels_of or {}
+        self._known_labels = {} if labels_of is None else labels_of
         self._own_labels: dict[str, Labels] = {}
         self._hosts_of: dict[Kind, dict[str, int]] = {}
         self._kinds: dict[Tag, list[Kind]] = {}

@@ -32,7 +32,7 @@ def deployment(config="", database=MariaDB, kind=Deployment):
         database(durable=True) as server,
         kind(Path(folder), server.new_database(), broker.url, config) as cloud,
     ):
-        cloud.broker, cloud.database = broker, server
+        cloud.broker, cloud.database, cloud.forks = broker, server, False
         yield cloud
 
 

@@ -1,5 +1,6 @@
 """The `shardsched` command."""
 
+import gc
 import importlib
 import io
 import os
@@ -11,8 +12,12 @@ from shardsched.cli import messages
 from shardsched.cli.messages import Exit
 from shardsched.cli.parser import parse
 
+# At Python's 700, the imports or one large batch set off scores of collections, some of which walk every host.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the locale cannot encode is spelt out, not a crash.
         sys.stdout.reconfigure(errors="backslashreplace")

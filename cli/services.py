@@ -1,7 +1,6 @@
 """What `router`, `worker` and `serve` run."""
 
 import functools
-import gc
 import logging
 import os
 import signal
@@ -33,8 +32,6 @@ _NEW_WORKERS_SECONDS = 30
 _PREFETCH = 8
 # How long a reply waits for its caller's queue to come back. It keeps a thread meanwhile, and holds up a stop.
 _GONE_CALLER_SECONDS = 15
-# At Python's 700, one large batch sets off scores of collections, some of which walk every host.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def run_router(load: Load) -> int:
@@ -85,7 +82,6 @@ def _prepare(load: Load) -> Loaded:
         )
     log.setup(loaded.oslo, "shardsched")
     poll_calmly()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH)
     if loaded.settings.nova is None:
         # Nova never asks again, so its replies keep the library's full minute.

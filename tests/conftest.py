@@ -1,11 +1,16 @@
 """Servers and settings for every test. A test that stops or kills a server starts one of its own."""
 
 import contextlib
+import gc
 
 import hypothesis
 import pytest
 
-from harness.servers import Galera, MariaDB, NotInstalled, PostgreSQL, RabbitMQ
+pytest.register_assert_rewrite("harness")
+
+from harness.servers import Galera, MariaDB, NotInstalled, PostgreSQL, RabbitMQ  # noqa: E402
+
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile(
     "repeatable",
@@ -22,8 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    if "database_url" in item.fixturenames:
-        item.add_marker("database")
+    # Side by side, the tests that need a broker all go to one process, and the others keep to their file.
+    item.add_marker(pytest.mark.xdist_group("broker" if "rabbitmq" in item.fixturenames else item.path.stem))
 
 
 def _fail_if_skipped(report, config):
@@ -43,16 +48,16 @@ def pytest_make_collect_report(collector):
     return _fail_if_skipped((yield), collector.config)
 
 
-def _installed(server_class):
+def _installed(server_class, **options):
     try:
-        return server_class()
+        return server_class(**options)
     except NotInstalled as missing:
         pytest.skip(str(missing))
 
 
 @pytest.fixture(scope="session")
 def rabbitmq():
-    with _installed(RabbitMQ) as server:
+    with _installed(RabbitMQ, vhosts=16) as server:
         yield server
 
 

@@ -56,7 +56,8 @@ def installed(request, repository, tmp_path_factory):
         if "shardsched" not in borrowed.name:
             (packages / borrowed.name).symlink_to(borrowed)
     source = request.getfixturevalue("wheel") if request.param == "wheel" else f"git+{repository.as_uri()}"
-    run(folder / "bin/python", "-I", "-m", "pip", "install", "--no-index", "--no-build-isolation", source, cwd=folder)
+    offline = ["--no-index", "--no-build-isolation", "--no-compile"]
+    run(folder / "bin/python", "-I", "-m", "pip", "install", *offline, source, cwd=folder)
     return folder / "bin/shardsched"
 
 

@@ -117,7 +117,8 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
-def test_run_installs_once_and_again_when_setup_cfg_changes(project):
+def test_run_installs_once_again_when_setup_cfg_changes_and_again_after_trouble(project):
+    """One story, since each new environment takes many seconds."""
     for process in [project.start("two words", "", "*"), project.start("--help")]:
         project.becomes_the_program(process)
     assert project.builds == 1
@@ -131,20 +132,18 @@ def test_run_installs_once_and_again_when_setup_cfg_changes(project):
     assert "setup.cfg has changed" in project.becomes_the_program(project.start())
     assert project.builds == 2
 
-
-def test_run_recovers_from_an_interrupted_install(project):
+    (project.root / "setup.cfg").write_text("[options]\n")
     (project.root / "hang").touch()
     with project.start() as interrupted:
-        wait_until(lambda: project.builds == 1)
+        wait_until(lambda: project.builds == 3)
         installers = psutil.Process(interrupted.pid).children(recursive=True)
         interrupted.terminate()
         assert interrupted.wait() == 128 + signal.SIGTERM
         (project.root / "hang").unlink()
         wait_until(lambda: all(map(has_ended, installers)))
-    project.becomes_the_program(project.start())
+    assert "this happens once" in project.becomes_the_program(project.start())
 
-
-def test_run_says_when_the_install_fails(project):
+    (project.root / "setup.cfg").write_text("")
     (project.root / "fail").touch()
     assert "pip failed" in project.refuses(project.start())
     assert not (project.root / ".venv-run/stamp").exists()

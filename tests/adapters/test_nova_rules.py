@@ -79,7 +79,7 @@ def cloud(tmp_path):
 @pytest.mark.parametrize(
     ("asked", "named"),
     [
-        (spec({"shardsched:spread": "rack"}), "shardsched:spread"),
+        (spec({"shardsched:sprinkle": "rack"}), "shardsched:sprinkle"),
         (spec(scheduler_hints={"shardsched:near": ["a"]}), "shardsched:near"),
         (spec(instance_group=wrapped(policy="sociable")), "sociable"),
         (spec(requested_networks=wrapped(objects=[wrapped(network_id="net")])), "Neutron"),

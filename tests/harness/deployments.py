@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+from harness.forking import Forked
 from shardsched.api import Client
 from shardsched.api.errors import Unreachable
 from shardsched.cli.wiring import database_for, open_ledger, open_scheduler
@@ -43,12 +44,17 @@ def wait_until(condition, what, seconds=60):
 
 
 class Deployment(contextlib.ExitStack):
-    """A configuration file and a ledger. With no `transport_url`, `client` runs the router and workers itself."""
+    """A configuration file and a ledger. With no `transport_url`, `client` runs the router and workers itself.
+
+    Its processes, though not this one, have the packages in `site`. Unless it `forks`, each is a new interpreter.
+    """
+
+    forks = True
 
     def __init__(self, folder, database_url, transport_url=None, config=""):
         super().__init__()
         self.folder, self.database_url, self.transport_url = folder, database_url, transport_url
-        self.config_file = folder / "shardsched.conf"
+        self.config_file, self.site = folder / "shardsched.conf", folder / "site"
         self.processes = []
         (folder / "conf.d").mkdir(exist_ok=True)
         self.configure(config)
@@ -62,22 +68,23 @@ class Deployment(contextlib.ExitStack):
         self.config_file.write_text(f"{broker}[database]\nconnection = {self.database_url}\n{config}")
         self.loaded = load([str(self.config_file)], [str(self.folder / "conf.d")])
 
+    def arguments(self, *arguments):
+        return ["--config-file", str(self.config_file), "--config-dir", str(self.folder / "conf.d"), *arguments]
+
     def command(self, *arguments):
-        options = ["--config-file", str(self.config_file), "--config-dir", str(self.folder / "conf.d")]
-        return [*COMMAND, *options, *arguments]
+        *python, code = COMMAND
+        return [*python, f"import sys; sys.path.append({str(self.site)!r}); {code}", *self.arguments(*arguments)]
 
     def start(self, *arguments, env=None):
         """Start a service. Its output goes to the file `log` of the process."""
         log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
+        env = os.environ | (env or {})
         with log.open("w") as output:
-            process = subprocess.Popen(
-                self.command(*arguments),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=os.environ | (env or {}),
-                start_new_session=True,
-            )
+            if self.forks:
+                process = Forked(self.arguments(*arguments), log, env, self.site)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                process = subprocess.Popen(self.command(*arguments), **streams, env=env, start_new_session=True)
         process.log = log
         self.processes.append(process)
         return process
@@ -129,4 +136,5 @@ class Deployment(contextlib.ExitStack):
         for process in self.processes:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
             process.wait()

@@ -8,14 +8,15 @@ import amqp
 
 from harness.servers_base import LOOPBACK, Process, Server, find_program, free_port, is_listening
 
-# rabbitmqctl takes a second or so whatever it does, so virtual hosts are made in batches.
-VHOST_BATCH = 24
 
 
 class RabbitMQ(Server):
-    """One node with no plugins, its own port mapper, and the user guest/guest. `durable` changes nothing here."""
+    """One node with no plugins, its own port mapper, and the user guest/guest. `durable` changes nothing here.
 
-    def __init__(self, *, durable=False):
+    rabbitmqctl is slow whatever it does, so virtual hosts are made `vhosts` at a time. Each slows a restart.
+    """
+
+    def __init__(self, *, durable=False, vhosts=3):
         # Debian's scripts on PATH are wrappers that switch to the system's own account and data.
         real_scripts = ["/usr/lib/rabbitmq/bin"]
         self._server = find_program("rabbitmq-server", "rabbitmq-server", real_scripts)
@@ -25,7 +26,7 @@ class RabbitMQ(Server):
         self._distribution_port = free_port()
         self._epmd_port = free_port()
         self._port_mapper = None
-        self._vhosts_made = 0
+        self._vhosts_made, self._vhosts_at_once = 0, vhosts
         self._unused_vhosts = []
 
     @property
@@ -60,7 +61,7 @@ class RabbitMQ(Server):
             self._port_mapper = None
 
     def _next_vhosts(self):
-        first, self._vhosts_made = self._vhosts_made, self._vhosts_made + VHOST_BATCH
+        first, self._vhosts_made = self._vhosts_made, self._vhosts_made + self._vhosts_at_once
         return [f"test_{number}" for number in range(first, self._vhosts_made)]
 
     def _define(self, vhosts, file_name, **more):

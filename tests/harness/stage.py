@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness.deployments import COMMAND, Deployment, host, request, shard, wait_until
+from harness.deployments import Deployment, host, request, shard, wait_until
 from shardsched.api import Placed
 
 _ENTRY_POINTS = """
@@ -59,13 +59,13 @@ class Stage(Deployment):
     """Its services, though not this process, have the plugins of `trouble_plugins` installed and enabled."""
 
     def __init__(self, folder, database_url, transport_url, config=""):
-        self._site = folder / "site"
-        self._gates, about = self._site / "gates", self._site / "trouble-1.dist-info"
+        site = folder / "site"
+        self._gates, about = site / "gates", site / "trouble-1.dist-info"
         self._gates.mkdir(parents=True)
         about.mkdir()
         (about / "METADATA").write_text("Metadata-Version: 2.1\nName: trouble\nVersion: 1\n")
         (about / "entry_points.txt").write_text(_ENTRY_POINTS)
-        shutil.copy(Path(__file__).with_name("trouble_plugins.py"), self._site)
+        shutil.copy(Path(__file__).with_name("trouble_plugins.py"), site)
         super().__init__(folder, database_url, transport_url, config)
         self._usual_config, self._kept = config, {}
         self.background = ThreadPoolExecutor(256).submit
@@ -74,12 +74,10 @@ class Stage(Deployment):
         super().configure(config)
         self._config = config
         listed = ", ".join(["trouble", *(route.name for route in self.loaded.settings.router.routes)])
-        (self._site / "plugins.conf").write_text(f"{_PLUGINS_ON}[router]\nroutes = {listed}\n")
+        (self.site / "plugins.conf").write_text(f"{_PLUGINS_ON}[router]\nroutes = {listed}\n")
 
-    def command(self, *arguments):
-        *python, code = COMMAND
-        options = super().command("--config-file", str(self._site / "plugins.conf"), *arguments)[len(COMMAND) :]
-        return [*python, f"import sys; sys.path.append({str(self._site)!r}); {code}", *options]
+    def arguments(self, *arguments):
+        return super().arguments("--config-file", str(self.site / "plugins.conf"), *arguments)
 
     def reset(self, routers=1, **workers):
         """Undo what the last story did, and have so many routers, and workers for each shard, serving."""

@@ -51,7 +51,7 @@ def test_a_group_with_affinity_to_a_rack_moves_within_it_or_alone(cloud):
     assert cloud.findings() == ()
 
 
-def test_a_change_counts_only_once_its_permits_allow_it(deploy, database_url, monkeypatch):
+def test_a_change_counts_only_once_its_permits_allow_it(monkeypatch, deploy, database_url):
     seen = []
 
     class Gate:

@@ -85,7 +85,7 @@ def test_the_history_keeps_the_latest_and_no_more(deploy, database_url):
 def test_with_the_history_off_nothing_is_stored(deploy, capsys):
     cloud = stocked(deploy(config="[router]\nhistory_size = 0\n"))
     cloud.client.schedule(request("x"))
-    assert main([*cloud.command("why", "x")[4:]]) == 1
+    assert main(cloud.arguments("why", "x")) == 1
     assert "is placed" in (error := capsys.readouterr().err)
     assert "it is off" in error
     assert stored(cloud, schema.history.c.id) == []
@@ -112,13 +112,13 @@ def test_the_command_needs_no_router(deploy, capsys, transport_url):
     [chosen] = hosts_of(cloud.client.schedule(request("[bold]x", vcpu=4, id="req-1", flavor=SSD)))
     cloud.configure(f"[DEFAULT]\ntransport_url = {transport_url}\n")
 
-    assert main(cloud.command("why", "req-1")[4:]) == 0
+    assert main(cloud.arguments("why", "req-1")) == 0
     told = capsys.readouterr().out
     for part in ("ssd: flavor matches", "none left", f"[bold]x went to {chosen}; 3 of 4 hosts", "RAMWeigher", " ms"):
         assert part in told
-    assert main(cloud.command("why", "req-1", "--format", "json")[4:]) == 0
+    assert main(cloud.arguments("why", "req-1", "--format", "json")) == 0
     assert capsys.readouterr().out.startswith('{"request":"req-1"')
-    assert main(cloud.command("why", "other")[4:]) == 1
+    assert main(cloud.arguments("why", "other")) == 1
     assert "'other' names no instance or request" in capsys.readouterr().err
 
 

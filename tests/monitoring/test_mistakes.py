@@ -27,7 +27,7 @@ def found(cloud, **options):
 
 def assert_commands_say(cloud, capsys, text):
     for command in (["status"], ["status", "--format", "json"], ["config", "check"]):
-        assert main(cloud.command(*command)[4:]) == 0
+        assert main(cloud.arguments(*command)) == 0
         assert "".join(capsys.readouterr()).count(text) == 1
 
 

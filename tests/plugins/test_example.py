@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.deployments import COMMAND, Deployment, wait_until
+from harness.deployments import Deployment, wait_until
 from harness.monitoring import LISTEN, Site
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -23,10 +23,8 @@ def output_of(command):
 class WithExample(Deployment):
     """Its processes, though not this one, have the package and its configuration."""
 
-    def command(self, *arguments):
-        *python, code = COMMAND
-        options = super().command("--config-file", str(EXAMPLE / "racks.conf"), *arguments)[len(COMMAND) :]
-        return [*python, f"import sys; sys.path.append({str(self.folder / 'site')!r}); {code}", *options]
+    def arguments(self, *arguments):
+        return super().arguments("--config-file", str(EXAMPLE / "racks.conf"), *arguments)
 
 
 def test_each_plugin_of_the_installed_package_takes_effect(tmp_path, transport_url):
