@@ -1,7 +1,8 @@
 """Send requests while workers and routers are killed and frozen, and the broker and the database restarted.
 
 Then hold the ledger to the callers' own record: every placement that was answered is on that host, nothing is placed
-twice, nothing else is left claimed, and the audit is clean. The exit status is 1 if any of that fails.
+twice, nothing else is left claimed, nothing that the queue accepted is lost, no gang is partly placed, and the audit is
+clean. The exit status is 1 if any of that fails.
 
 The seed fixes the faults, their victims and each caller's dice. Where in a request a fault lands is left to chance.
 """

@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 warnings.simplefilter("ignore", DeprecationWarning)
 
 import oslo_messaging
+import psutil
 from oslo_config import cfg
 
 from harness.deployments import Deployment
@@ -70,3 +71,11 @@ def peak_megabytes(process):
 
 def describe_machine():
     return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+
+
+def spread(ratios):
+    return f"{statistics.median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def cpu_seconds(processes):
+    return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)

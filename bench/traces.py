@@ -5,16 +5,18 @@ Dataset V1 (Cortez et al., SOSP 2017; CC BY 4.0), as processed in huaweicloud/tr
 """
 
 import argparse
-import csv
 import heapq
-import random
+import itertools
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import rig
+
+from shardsched.cli.files.traces import read_trace
 
 CONFIG = """
 [router]
@@ -30,8 +32,6 @@ ram_weight_multiplier = -1
 cpu_weight_multiplier = -1
 """
 CALLERS = 4
-# The trace does not say what a fault domain is, so it is taken as a wish to be apart.
-HUAWEI_POLICIES = {"affinity": "affinity", "anti-affinity": "anti-affinity", "fault_domain": "soft-anti-affinity"}
 
 
 class Replay:
@@ -41,11 +41,8 @@ class Replay:
         self.cloud, self.client = cloud, rig.bare_client(cloud.transport_url)
         self.where, self.outcomes, self.released, self.started = {}, Counter(), 0, time.monotonic()
 
-    def load(self, sizes):
-        hosts = [
-            {"name": f"host-{number}", "resources": {"VCPU": vcpu, "MEMORY_MB": gigabytes * 1024}}
-            for number, (vcpu, gigabytes) in enumerate(sizes)
-        ]
+    def load(self, hosts):
+        hosts = list(hosts)
         aggregates = [
             {"name": shard, "hosts": [host["name"] for host in hosts[first::2]], "metadata": {"shard": shard}}
             for first, shard in enumerate(("large", "small"))
@@ -79,72 +76,33 @@ class Replay:
         self.client.call({}, "remove", hosts=[host.name for host in self.cloud.client.hosts()])
 
 
-def request(name, vcpu, gigabytes, **fields):
-    return {
-        "instances": [name],
-        "resources": {"VCPU": vcpu, "MEMORY_MB": round(gigabytes * 1024)},
-        "flavor": {"name": f"{'large' if vcpu >= 4 else 'small'}.{vcpu}"},
-    } | fields
-
-
-def read_csv(path):
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+def as_json(arrivals):
+    return [msgspec.to_builtins(arrival.request) for arrival in arrivals]
 
 
 def huawei(cloud, folder, cluster):
-    replay = Replay(cloud)
-    machines = read_csv(folder / "PM_res.csv")
-    replay.load((int(row["CPU1"]) + int(row["CPU2"]), int(row["RAM1"]) + int(row["RAM2"])) for row in machines)
-    requests = []
-    for number, row in enumerate(read_csv(folder / f"VM_data_{cluster}.csv")):
-        policy = HUAWEI_POLICIES.get(row["strategy"])
-        group = {"name": f"{row['strategy']}-{row['group']}", "policy": policy} if policy else None
-        requests.append(request(f"{cluster}-{number}", int(row["flavor_vcpus"]), int(row["flavor_ram"]), group=group))
+    file, replay = read_trace(str(folder / f"VM_data_{cluster}.csv")), Replay(cloud)
+    hosts = msgspec.to_builtins(file.hosts().hosts)
+    replay.load(hosts)
+    requests = as_json(file.trace.arrivals)
     for first in range(0, len(requests), 200):
         replay.schedule(requests[first : first + 200])
-    replay.finish(f"Huawei {cluster} on {len(machines):,} hosts")
-
-
-def azure_arrivals(folder):
-    """For each moment, its arrivals: a request, and when it ends, if it does. A lifetime is drawn from its bin."""
-
-    def lines(name):
-        return [line.split() for line in (folder / name).read_text().splitlines()]
-
-    flavors = {letter: size.split(",") for size, letter in lines("flav_map.txt")}
-    lifetimes = {}
-    for seconds, duration_bin in lines("v1.interval_map.txt"):
-        lifetimes.setdefault(duration_bin, []).append(int(seconds))
-    dice = random.Random(0)
-    for (moment, *letters), (_, *durations) in zip(lines("v1.dev.txt"), lines("v1.dev.c2100000.txt"), strict=True):
-        arrivals, tenant = [], 0
-        tokens = zip("".join(letters).split(","), "".join(durations).split(","), strict=True)
-        for position, (letter, duration) in enumerate(tokens):
-            if letter not in flavors:
-                tenant += 1
-                continue
-            vcpu, gigabytes = flavors[letter]
-            ends = int(moment) + dice.choice(lifetimes[duration[1:]]) if duration[0] == "U" else None
-            arrivals.append(
-                (request(f"az-{moment}-{position}", int(vcpu), float(gigabytes), project=f"t{tenant}"), ends)
-            )
-        yield int(moment), arrivals
+    replay.finish(f"Huawei {cluster}, pinned, on {len(hosts):,} hosts")
 
 
 def azure(cloud, folder, hosts):
-    replay = Replay(cloud)
-    replay.load([(48, 192)] * hosts)
+    trace, replay = read_trace(str(folder / "v1.dev.txt")).trace, Replay(cloud)
+    replay.load([{"name": f"host-{n}", "resources": {"VCPU": 48, "MEMORY_MB": 192 * 1024}} for n in range(hosts)])
     departures = []
-    for moment, arrivals in azure_arrivals(folder):
-        due = []
+    for moment, together in itertools.groupby(trace.arrivals, lambda arrival: arrival.at):
+        due, arrivals = [], list(together)
         while departures and departures[0][0] <= moment:
             due.append(heapq.heappop(departures)[1])
         replay.release(due)
-        replay.schedule([arrival for arrival, _ in arrivals])
-        for arrival, ends in arrivals:
-            if ends is not None:
-                heapq.heappush(departures, (ends, arrival["instances"][0]))
+        replay.schedule(as_json(arrivals))
+        for arrival in arrivals:
+            if arrival.duration is not None:
+                heapq.heappush(departures, (moment + arrival.duration, arrival.request.instances[0]))
     replay.finish(f"Azure on {hosts:,} hosts")
 
 

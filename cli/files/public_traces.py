@@ -7,8 +7,10 @@ from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
+from shardsched.api import limits
 from shardsched.api.errors import InvalidInput, quoted
 from shardsched.api.inventory import Inventory
+from shardsched.api.names import check_count
 from shardsched.api.request import Request
 from shardsched.api.validation import parse_inventory, parse_request
 from shardsched.cli.files.csv_records import Cells, has_column, read_records
@@ -92,7 +94,7 @@ def _azure_arrivals(source: Source, seed: int) -> list[Arrival]:
 
 
 def _huawei_arrivals(source: Source, _seed: int) -> list[Arrival]:
-    """It has no times, so one arrives each second, and none leaves."""
+    """It has no times, so one arrives each second, and none leaves. Each is pinned, on its number of NUMA nodes."""
     arrivals: list[Arrival] = []
 
     def read(cells: Cells) -> None:
@@ -101,20 +103,29 @@ def _huawei_arrivals(source: Source, _seed: int) -> list[Arrival]:
             raise InvalidInput(f"unknown strategy {quoted(strategy)}; expected {', '.join(_HUAWEI_POLICIES)}")
         if strategy:
             group = {"name": f"{strategy}-{cells.whole('group')}", "policy": _HUAWEI_POLICIES[strategy]}
-        size = cells.whole("flavor_vcpus"), cells.number("flavor_ram")
-        arrivals.append(Arrival(len(arrivals), _machine(f"vm-{len(arrivals)}", *size, group=group)))
+        vcpu, gigabytes = cells.whole("flavor_vcpus"), cells.number("flavor_ram")
+        pools = [{"name": "guest", "type": "exclusive", "cpus": vcpu, "spread": cells.whole("numa")}]
+        fields = {"group": group, "cpu_pools": pools, "memory": {"policy": "bound"}}
+        arrivals.append(Arrival(len(arrivals), _machine(f"vm-{len(arrivals)}", vcpu, gigabytes, **fields)))
 
-    read_records(source, ("flavor_vcpus", "flavor_ram"), read)
+    read_records(source, ("flavor_vcpus", "flavor_ram", "numa"), read)
     return arrivals
 
 
 def _huawei_hosts(source: Source) -> Inventory:
-    def read(cells: Cells) -> dict[str, int]:
-        vcpu, gigabytes = (cells.whole(f"{part}1") + cells.whole(f"{part}2") for part in ("cpu", "ram"))
-        return {"VCPU": vcpu, "MEMORY_MB": gigabytes * 1024}
+    def read(cells: Cells) -> dict[str, object]:
+        first, second = (cells.whole(f"cpu{node}") for node in (1, 2))
+        check_count(first + second, limits.CPUS, "CPUs a host", ())
+        megabytes = [cells.whole(f"ram{node}") * 1024 for node in (1, 2)]
+        cores = [[cpu] for cpu in range(first + second)]
+        numa = [
+            {"cores": cores[:first], "memory_mb": megabytes[0]},
+            {"cores": cores[first:], "memory_mb": megabytes[1]},
+        ]
+        return {"resources": {"VCPU": len(cores), "MEMORY_MB": sum(megabytes)}, "numa": numa}
 
-    sizes = read_records(source, ("cpu1", "ram1", "cpu2", "ram2"), read)
-    return parse_inventory({"hosts": [{"name": f"host-{row}", "resources": size} for row, size in enumerate(sizes)]})
+    hosts = read_records(source, ("cpu1", "ram1", "cpu2", "ram2"), read)
+    return parse_inventory({"hosts": [{"name": f"host-{row}", **host} for row, host in enumerate(hosts)]})
 
 
 def _alibaba_resources(cells: Cells) -> dict[str, int]:

@@ -140,7 +140,8 @@ class Outlook:
     def _usable_milli(self, room: Room) -> Vector:
         free = np.array([room.devices[slot.id] for slot in room.machine.devices], np.float64)
         fitting = self._machine(room.machine).matching & (free >= self._milli[:, None])
-        usable: Vector = (fitting * free).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
+        in_pieces = free - free % np.maximum(self._milli, 1)[:, None]
+        usable: Vector = (fitting * in_pieces).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
         return usable
 
     def _usable_cpus(self, room: Room) -> Vector:

@@ -24,6 +24,7 @@ _POLICIES = {"anti-affinity": 2, "affinity": 8, "soft-anti-affinity": None}
 _FINAL_ERRORS = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED)
 _OPEN_ERRORS = (ErrorCode.DEADLINE_EXCEEDED, ErrorCode.UNREACHABLE)
 _MOST_REPEATS = 5
+_LARGEST_GANG = 8
 
 
 def fleet_for(requests):
@@ -67,6 +68,7 @@ class Caller:
         self._random = random.Random(f"{seed} {name}")
         self._numbers = iter(range(1 << 62))
         self._freed = []
+        self._queued = []
         self.holding = []
         self.outcomes, self.errors = Counter(), Counter()
         self.violations = []
@@ -74,11 +76,19 @@ class Caller:
 
     def run(self, allowance):
         while count := allowance.take(self._random.choice([1] * 9 + [self._random.randint(2, 20)])):
-            self._schedule([self._new_request() for _ in range(count)])
+            requests = [self._new_request() for _ in range(count)]
+            if self._random.random() < (0.5 if 1 < count <= _LARGEST_GANG else 0.1):
+                self._submit(requests)
+            else:
+                self._schedule(requests)
+            if self._queued and self._random.random() < 0.2:
+                self._follow_up(self._queued.pop(0), cancel=self._random.random() < 0.3)
             if self.holding and self._random.random() < 0.2:
                 self._release()
             if self.holding and self._random.random() < 0.05:
                 self._repeat()
+        while self._queued:
+            self._follow_up(self._queued.pop(), cancel=True)
 
     def _new_request(self):
         choose = self._random
@@ -110,8 +120,39 @@ class Caller:
                 if decision.error not in _FINAL_ERRORS:
                     self.violations.append(f"{asked['id']} ended in {decision}")
 
+    def _submit(self, requests):
+        """A few are a gang, whose members arrive apart."""
+        is_gang = 1 < len(requests) <= _LARGEST_GANG
+        gang = {"gang": {"name": f"gang-{requests[0]['id']}", "size": len(requests)}} if is_gang else {}
+        requests = [asked | gang for asked in requests]
+        for asked in requests:
+            for _ in range(_MOST_REPEATS):
+                [ticket] = self._answered(self._client.submit, [asked])
+                if ticket.status != "error":
+                    break
+            else:
+                self.violations.append(f"{asked['id']} was not accepted: {ticket}")
+        self.outcomes["submitted"] += len(requests)
+        self._queued += [requests] if is_gang else [[asked] for asked in requests]
+
+    def _follow_up(self, together, *, cancel):
+        ids = [asked["id"] for asked in together]
+        tickets = self._answered(self._client.cancel if cancel else self._client.outcome, ids)
+        statuses = {ticket.status.value for ticket in tickets}
+        if statuses == {"placed"}:
+            self.outcomes["gangs placed" if together[1:] else "placed from the queue"] += 1
+            self.holding += zip(together, map(_hosts, tickets), strict=True)
+        elif statuses == {"waiting"} and not cancel:
+            self._queued.append(together)
+        elif statuses == {"cancelled"} and cancel:
+            self.outcomes["cancelled"] += len(together)
+        else:
+            self.violations.append(f"{ids} were accepted together, and are {sorted(statuses)}")
+
     def _repeat(self):
         asked, hosts = self._random.choice(self.holding)
+        if "gang" in asked:
+            return
         [decision] = self._decisions([asked])
         self.outcomes["repeated"] += 1
         if not isinstance(decision, Placed) or _hosts(decision) != hosts:
@@ -169,6 +210,7 @@ def violations(callers, cloud):
     ]
     found += [f"{name} is placed {n} times" for name, n in Counter(row.instance for row in rows).items() if n > 1]
     found += [f"{row.instance} of {row.request} is left claimed" for row in rows if row.instance not in told]
+    found += [f"{waiter.requests[0].id} is left in the queue" for waiter in cloud.ledger.waiting()]
     found += [f"audit: {finding.message}" for finding in cloud.findings()]
     return found + _broken_rules(holding, cloud.ledger.hosts().items)
 

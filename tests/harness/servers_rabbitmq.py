@@ -9,7 +9,6 @@ import amqp
 from harness.servers_base import LOOPBACK, Process, Server, find_program, free_port, is_listening
 
 
-
 class RabbitMQ(Server):
     """One node with no plugins, its own port mapper, and the user guest/guest. `durable` changes nothing here.
 

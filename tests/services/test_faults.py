@@ -11,8 +11,9 @@ def test_the_ledger_matches_the_callers_record_after_every_kind_of_fault(deploy,
     cloud = deploy(own_mariadb.new_database(), own_broker.new_vhost(), faults.CONFIG)
     result = faults.run(cloud, own_broker, own_mariadb, 1500, faults.BRIEF_PLAN, seed=1)
     assert result.violations == []
-    assert sum(result.outcomes[kind] for kind in ("placed", "refused", "failed")) == 1500
-    assert all(result.outcomes[kind] for kind in ("placed", "refused", "released", "repeated"))
+    assert sum(result.outcomes[kind] for kind in ("placed", "refused", "failed", "submitted")) == 1500
+    wanted = {"placed", "refused", "released", "repeated", "placed from the queue", "gangs placed", "cancelled"}
+    assert wanted <= result.outcomes.keys()
 
 
 def test_the_check_notices_a_lost_placement_and_a_stray_claim(deploy):

@@ -1,0 +1,151 @@
+"""What `capacity`, `plan` and `rebalance` predict is what the scheduler then does."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from harness.deployments import host, request, shard
+from harness.machines import machine, pool
+
+CONFIG = """
+[router]
+routes = ssd
+[route:ssd]
+flavor = ssd
+shard = ssd
+fallback = default
+[quota:shop]
+limits = VCPU:7
+"""
+SSD = {"flavor": {"name": "ssd"}}
+APART = {"group": {"name": "g", "policy": "anti-affinity"}}
+
+
+@pytest.fixture
+def cloud(run):
+    Path("shardsched.conf").write_text(CONFIG)
+    hosts = [host(name, labels={"rack": name[0]}) for name in ("a1", "a2", "b1", "s1")]
+    assert run("inventory load", file=[{"hosts": hosts, "aggregates": [shard("ssd", ["s1"])]}]).status == 0
+    return run
+
+
+def where(run):
+    return {row["instance"]: row["host"] for row in run("allocations -f json").rows}
+
+
+def statuses(run, requests):
+    return [row["status"] for row in run("schedule -f json", file=requests).rows]
+
+
+@pytest.mark.parametrize(
+    ("fields", "size", "limited_by"),
+    [
+        ({}, 1, "VCPU"),
+        ({"resources": {"VCPU": 1, "MEMORY_MB": 5000}} | SSD, 1, "MEMORY_MB"),
+        ({"vcpu": 3}, 2, "VCPU"),
+        (APART, 1, "group"),
+        ({"group": {"name": "g"}, "spread": [{"over": "rack"}], "host_selector": "rack"}, 1, None),
+        ({"project": "shop", "vcpu": 2}, 1, "quota"),
+        ({"vcpu": 2, "cpu_pools": [pool(2)]}, 1, None),
+        ({"vcpu": 9, "host_selector": "rack"}, 1, "VCPU"),
+    ],
+)
+def test_as_many_fit_as_capacity_says(cloud, fields, size, limited_by):
+    cloud("inventory load", file=[{"hosts": [machine("m")]}])
+    cloud("schedule", file=[request("old", vcpu=3, host="a1")])
+
+    def copy(number):
+        return request(*(f"vm-{number}-{each}" for each in range(size)), **fields)
+
+    [said] = cloud("capacity -f json", file=[copy(0)]).rows
+    assert where(cloud) == {"old": "a1"}
+    assert said["limited_by"] == (limited_by or said["limited_by"]) is not None
+    assert statuses(cloud, [copy(number) for number in range(said["fits"] + 1)]) == ["placed"] * said["fits"] + [
+        "refused"
+    ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_hosts_that_plan_adds_take_the_requests(cloud, seed):
+    dice = random.Random(seed)
+    kinds = [{}, {}, SSD, APART]
+    requests = [request(f"vm-{n}", vcpu=dice.choice([1, 2, 4, 6]), **dice.choice(kinds)) for n in range(24)]
+    [plan] = cloud("plan -f json", file=requests).rows
+    assert (plan["unplaced"], where(cloud)) == ([], {})
+    wanted = sum(each["resources"]["VCPU"] for each in requests)
+    assert wanted - 32 <= 8 * sum(each["count"] for each in plan["add"]) <= 2 * wanted
+    assert cloud("inventory load", file=cloud("plan -f yaml", file=requests).out).status == 0
+    assert set(statuses(cloud, requests)) == {"placed"}
+
+
+def test_plan_serves_the_queue_with_the_kinds_on_offer_and_names_what_no_host_would_help(cloud):
+    gang = [request(f"job-{n}", vcpu=12, gang={"name": "job", "size": 3}) for n in range(3)]
+    cloud("submit", file=[*gang, request("huge", vcpu=99)])
+    Path("kinds.csv").write_text("name,VCPU\nsmall,8\nlarge,24\n")
+    ran = cloud("plan --kinds kinds.csv -f json")
+    [plan] = ran.rows
+    assert (ran.status, plan["waiting"], [each["instances"] for each in plan["unplaced"]]) == (1, 4, [["huge"]])
+    assert [(each["like"], each["count"]) for each in plan["add"]] == [("large", 2)]
+    cloud("inventory load", file=cloud("plan --kinds kinds.csv -f yaml").out)
+    assert where(cloud).keys() == {"job-0", "job-1", "job-2"}
+
+
+def test_the_hosts_that_plan_would_empty_can_be_emptied(cloud):
+    cloud("schedule", file=[request(f"vm-{number}", vcpu=2) for number in range(3)])
+    [plan] = cloud("plan -f json").rows
+    assert len(plan["empty"]) == 3
+    for move in (move for spare in plan["empty"] for move in spare["moves"]):
+        assert cloud("move", move["instance"], "--host", move["to"]).status == 0
+        cloud("confirm", move["instance"])
+    assert cloud("host remove", *(spare["host"] for spare in plan["empty"])).status == 0
+
+
+def settle(run, *options):
+    """Apply and confirm until nothing is proposed, and give each round's moves."""
+    rounds = []
+    while moves := (ran := run("rebalance -f json --apply", *options)).rows:
+        assert ran.status == 0, ran.err
+        assert run("confirm", *(move["instance"] for move in moves)).status == 0
+        assert {move["instance"]: move["to"] for move in moves}.items() <= where(run).items()
+        rounds.append(moves)
+        assert len(rounds) < 20
+    return rounds
+
+
+def test_rebalance_mends_each_kind_of_rule_and_then_proposes_nothing(cloud):
+    even = {"group": {"name": "even"}, "spread": [{"over": "rack"}]}
+    shy = {"labels": {"app": "db"}, "anti_affinity": [{"selector": "app=db"}]}
+    strays = [request("tainted", host="a2"), request("astray", host="s1")]
+    strays += [request("e1", "e2", host="a1", **even), request("d1", "d2", host="b1", **shy)]
+    cloud("adopt", file=strays)
+    cloud("inventory load", file=[{"hosts": [host("a2", labels={"rack": "a"}, taints=["broken:NoExecute"])]}])
+    before = where(cloud)
+    assert cloud("rebalance --no-pack").out.endswith("Nothing was changed.\n")
+    assert where(cloud) == before
+    moves = [move for each in settle(cloud, "--no-pack") for move in each]
+    assert sorted(move["reason"] for move in moves) == ["anti_affinity", "shard", "spread", "taints"]
+    assert cloud("audit -f json").rows[0]["findings"] == []
+
+
+def test_a_drain_keeps_to_the_disruption_budget_and_names_what_cannot_move(cloud):
+    budget = {"disruption_budget": {"name": "db", "max_unavailable": 1}}
+    cloud("adopt", file=[request("db-1", "db-2", host="a1", **budget), request("x", host="a1", host_selector="only")])
+    cloud("host disable a1")
+    assert [len(moves) for moves in settle(cloud, "--no-pack")] == [1, 1]
+    assert [name for name, at in where(cloud).items() if at == "a1"] == ["x"]
+    assert "x is on a1, which is disabled, but" in cloud("rebalance").out
+    assert "did you mean 'a1'" in cloud("rebalance --drain a1x").err
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_packing_frees_hosts_and_comes_to_an_end(run, seed):
+    dice = random.Random(seed)
+    run("inventory load", file=[{"hosts": [host(f"h{number}") for number in range(8)]}])
+    run(
+        "schedule",
+        file=[request(f"vm-{n}", vcpu=dice.randint(1, 3), **dice.choice([{}] * 4 + [APART])) for n in range(14)],
+    )
+    assert settle(run, "--limit", "4")
+    assert len(set(where(run).values())) <= 6
+    assert run("audit").status == 0
