@@ -10,7 +10,6 @@ import statistics
 import sys
 import time
 
-import psutil
 import rig
 from throughput import fleet, new_request, require_placed
 
@@ -47,16 +46,12 @@ def fill(client, instances, apps):
         require_placed([client.call({}, "schedule", request=asked)])
 
 
-def measure(client, processes, kind, apps):
+def measure(client, kind, apps):
     """Placements a second, and the CPU time of the router and the worker for each."""
-
-    def cpu_seconds():
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
-
     calls = [[new_request() | KINDS[kind](_dice.randrange(apps)) for _ in range(1000)] for _ in range(CALLS)]
-    before = cpu_seconds()
+    before = rig.own_cpu_seconds()
     rate = rig.calls_a_second(lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2)
-    cpu = cpu_seconds() - before
+    cpu = rig.own_cpu_seconds() - before
     client.call({}, "release", instances=[request["instances"][0] for some in calls for request in some])
     # The worker reads the release before the next measurement begins.
     client.call({}, "explain", request=new_request())
@@ -79,14 +74,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with rig.deployment() as cloud:
-        processes = [psutil.Process(process.pid) for process in cloud.start_all(default=1)]
+        cloud.start_all(default=1)
         cloud.client.report({"hosts": list(hosts(args.hosts))})
         client, started = rig.bare_client(cloud.transport_url), time.monotonic()
         fill(client, args.instances, args.apps)
         print(f"{args.hosts:,} hosts, {args.instances:,} instances in {args.apps:,} apps, {rig.describe_machine()}")
         print(f"Placing those took {time.monotonic() - started:.0f} s. Medians of {args.rounds} rounds:")
         _warm_up, *rounds = (
-            {kind: measure(client, processes, kind, args.apps) for kind in _dice.sample(list(KINDS), len(KINDS))}
+            {kind: measure(client, kind, args.apps) for kind in _dice.sample(list(KINDS), len(KINDS))}
             for _ in range(args.rounds + 1)
         )
         for kind in KINDS:

@@ -19,8 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "nova"
 
 import stack  # noqa: F401  # isort: skip
 
-import psutil
-from rig import describe_machine
+import rig
 
 from harness.servers import MariaDB, RabbitMQ
 from stack.fleet import like_hosts
@@ -30,21 +29,12 @@ from stack.schedulers import stock_scheduler
 from stack.seeded import SeededFleet
 
 # By the number of hosts: how many times stock's requests a second, and how many times lower a median latency.
-TARGETS = {1000: (30, 15), 10_000: (100, 50)}
+TARGETS = {1000: (40, 15), 10_000: (150, 50)}
 PROCESSES = 2
 # Enough to keep each busy. With more, stock's calls at 10,000 hosts wait until they time out.
 STOCK_CALLERS, OUR_CALLERS = 4, 64
 FEWEST_TIMED_ALONE, MOST_TIMED_ALONE = 5, 200
-# By a word in their command lines.
-PROGRAMS = {
-    "gunicorn": "Placement",
-    "mariadbd": "MariaDB",
-    "beam.smp": "RabbitMQ",
-    "nova-scheduler": "nova-scheduler",
-    "shardsched: router": "router",
-    "shardsched: worker": "worker",
-    "shardsched: nova sync": "sync",
-}
+PROGRAMS = {"gunicorn": "Placement", "nova-scheduler": "nova-scheduler", ": nova sync": "sync"} | rig.PROGRAMS
 
 
 class Figures(NamedTuple):
@@ -74,15 +64,6 @@ def median_ms(caller, seconds):
     while len(timings) < FEWEST_TIMED_ALONE or (time.monotonic() < until and len(timings) < MOST_TIMED_ALONE):
         timings.append(caller.boot())
     return 1000 * statistics.median(timings)
-
-
-def cpu_seconds():
-    spent = Counter(callers=time.process_time())
-    for child in psutil.Process().children(recursive=True):
-        command = " ".join(child.cmdline())
-        if program := next((name for word, name in PROGRAMS.items() if word in command), None):
-            spent[program] += sum(child.cpu_times()[:2])
-    return spent
 
 
 def per_second(caller, callers, seconds, specs):
@@ -121,9 +102,10 @@ def measure(fleet, client, hosts, callers, seconds):
     latency = median_ms(caller, seconds / 2)
     # The emptiest hosts have room for 32 and the fullest for 16, so nothing is refused.
     specs = [request_spec() for _ in range(min(60 * callers, 10 * len(hosts)))]
-    earlier, spent = len(caller.booked), cpu_seconds()
+    earlier, spent = len(caller.booked), rig.cpu_seconds(PROGRAMS)
     rate = per_second(caller, callers, seconds, specs)
-    cpu_ms = {name: 1000 * more / (len(caller.booked) - earlier) for name, more in (cpu_seconds() - spent).items()}
+    spent = rig.cpu_seconds(PROGRAMS) - spent
+    cpu_ms = {name: 1000 * seconds / (len(caller.booked) - earlier) for name, seconds in spent.items()}
     settle_up(fleet, caller.booked)
     return Figures(latency, rate, len(caller.booked), cpu_ms)
 
@@ -163,7 +145,7 @@ def main():
     )
     parser.add_argument("--seconds", type=float, default=15, help="of load on each scheduler (default: %(default)s)")
     args = parser.parse_args()
-    print(f"{describe_machine()}, load {os.getloadavg()[0]:.1f}")
+    print(f"{rig.describe_machine()}, load {os.getloadavg()[0]:.1f}")
     print(f"{PROCESSES} processes each of nova-scheduler and Placement; one router and one worker of shardsched")
     print(f"Latency with one caller; rate with {STOCK_CALLERS} callers for stock and {OUR_CALLERS} for shardsched")
     with (

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from harness.deployments import Deployment
 from harness.servers import MariaDB, RabbitMQ
 
 CALLERS = 32
+# By a word in their command lines.
+PROGRAMS = {"mariadbd": "MariaDB", "beam.smp": "RabbitMQ", "noop_": "no-op", " router": "router", " worker": "worker"}
 
 
 @contextlib.contextmanager
@@ -77,5 +80,17 @@ def spread(ratios):
     return f"{statistics.median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def cpu_seconds(processes):
-    return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
+def cpu_seconds(programs=PROGRAMS):
+    """What this process and each kind of its descendants have used so far."""
+    spent = Counter(callers=time.process_time())
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(child.cmdline())
+            if program := next((name for word, name in programs.items() if word in command), None):
+                spent[program] += sum(child.cpu_times()[:2])
+    return spent
+
+
+def own_cpu_seconds():
+    spent = cpu_seconds()
+    return spent["router"] + spent["worker"]

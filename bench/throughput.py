@@ -8,10 +8,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import psutil
 import rig
 
 from shardsched.api.validation import parse_request
@@ -55,23 +55,29 @@ def measure_round(scheduler, baseline):
     def schedule_many(some):
         require_placed(scheduler.call({}, "schedule_many", requests=some))
 
-    return {
-        "noop_ms": rig.median_ms(nothing, requests(200)),
-        "one_ms": rig.median_ms(schedule, requests(200)),
-        "noop_rate": rig.calls_a_second(nothing, requests(1500)),
-        "rate": rig.calls_a_second(schedule, requests(1500)),
-        "bulk_rate": 1000 * rig.calls_a_second(schedule_many, [requests(1000) for _ in range(8)], callers=2),
-        "large_ms": rig.median_ms(schedule, [new_request(1000) for _ in range(2)]),
-    }
+    def in_bulk(call, calls):
+        return 1000 * rig.calls_a_second(call, calls, callers=2)
+
+    figures = {"cpu": {}}
+    for name, measure, call, arguments, placements in (
+        ("noop_ms", rig.median_ms, nothing, requests(200), 200),
+        ("one_ms", rig.median_ms, schedule, requests(200), 200),
+        ("noop_rate", rig.calls_a_second, nothing, requests(1000), 1000),
+        ("rate", rig.calls_a_second, schedule, requests(1000), 1000),
+        ("bulk_rate", in_bulk, schedule_many, [requests(1000) for _ in range(8)], 8000),
+        ("large_ms", rig.median_ms, schedule, [new_request(1000) for _ in range(3)], 3000),
+    ):
+        before = rig.cpu_seconds()
+        figures[name] = measure(call, arguments)
+        # The history is written after the answer. It counts here, and must not run into the next baseline.
+        time.sleep(0.4)
+        figures["cpu"][name] = Counter({who: 1e6 * it / placements for who, it in (rig.cpu_seconds() - before).items()})
+    return figures
 
 
 def compare_history(cloud, rounds):
     """The bulk rate with the history on and off in turn, on the same processes. Each round swaps which goes first."""
     router, client = cloud.processes[0], rig.bare_client(cloud.transport_url)
-    busy = [psutil.Process(process.pid) for process in cloud.processes]
-
-    def cpu_seconds():
-        return sum(sum(process.cpu_times()[:2]) for process in busy)
 
     def measure(setting):
         reloads = router.log.read_text().count("Reloaded")
@@ -79,13 +85,13 @@ def compare_history(cloud, rounds):
         router.send_signal(signal.SIGHUP)
         while router.log.read_text().count("Reloaded") == reloads:
             time.sleep(0.05)
-        calls, before = [requests(1000) for _ in range(6)], cpu_seconds()
+        calls, before = [requests(1000) for _ in range(6)], rig.own_cpu_seconds()
         rate = rig.calls_a_second(
             lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2
         )
         # The last of the history is written after the last answer.
         time.sleep(0.5)
-        return 1000 * rate, 1000 * (cpu_seconds() - before) / len(calls)
+        return 1000 * rate, 1000 * (rig.own_cpu_seconds() - before) / len(calls)
 
     settings = ["", "history_size = 0"]
     _warm_up, *pairs = ({each: measure(each) for each in settings[:: (-1) ** turn]} for turn in range(rounds + 1))
@@ -134,12 +140,17 @@ def report(rounds, engine, numpy, megabytes):
             f"({min(ratios):.2f} to {max(ratios):.2f})  target {target}: {'met' if meets(ratio) else 'MISSED'}"
         )
 
-    row("schedule, 32 callers", "/s", "rate", "noop_rate", "at least 0.5", lambda ratio: ratio >= 0.5)
-    row("schedule, one caller, median", "ms", "one_ms", "noop_ms", "at most 4", lambda ratio: ratio <= 4)
-    row("schedule_many, placements", "/s", "bulk_rate", "noop_rate", "at least 4", lambda ratio: ratio >= 4)
+    row("schedule, 32 callers", "/s", "rate", "noop_rate", "at least 0.7", lambda ratio: ratio >= 0.7)
+    row("schedule, one caller, median", "ms", "one_ms", "noop_ms", "at most 3.5", lambda ratio: ratio <= 3.5)
+    row("schedule_many, placements", "/s", "bulk_rate", "noop_rate", "at least 10", lambda ratio: ratio >= 10)
     row("one request for 1,000 instances", "ms", "large_ms", "noop_ms", "at most 100", lambda ratio: ratio <= 100)
     print(f"{'one decision in the engine':36} {engine:8.1f} us  bare NumPy {numpy:.1f}, target at most 500")
     print(f"{'worker, peak resident memory':36} {megabytes:8.1f} MB  target under 200")
+    programs = ["callers", *rig.PROGRAMS.values()]
+    print(f"{'CPU, us a call or a placement':30}", *(f"{program:>9}" for program in programs))
+    for name in rounds[0]["cpu"]:
+        costs = (statistics.median(each["cpu"][name][program] for each in rounds) for program in programs)
+        print(f"{name:30}", *(f"{cost:9,.0f}" for cost in costs))
 
 
 def main():

@@ -30,7 +30,7 @@ from shardsched.shards.state import ShardState
 
 _TIMEOUT_SECONDS: Final = 86_400.0
 _FIRST_TRY: Final = 8
-MADE_UP_NAME: Final = re.compile(r"\x1f\d+")
+MADE_UP_NAME: Final = re.compile(r"shardsched-trial-\d+")
 # Any other error says that the trial went wrong, and not that the request found no room.
 _ANSWERS: Final = (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA, ErrorCode.CONFLICT, ErrorCode.INVALID_REQUEST)
 
@@ -100,8 +100,8 @@ class Sandbox:
             self.workers.catch_up(self.ledger.shard_names())
 
     def new_name(self) -> str:
-        """For an instance or a call. No real name has a control character."""
-        return f"\x1f{next(self._numbers)}"
+        """For an instance or a call."""
+        return f"shardsched-trial-{next(self._numbers)}"
 
     def routed(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
         """Each request under its route's profile, with the shards that it may go to."""

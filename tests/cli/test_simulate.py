@@ -2,13 +2,12 @@
 
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from harness.deployments import host, request
-from harness.monitoring import program
+from harness.monitoring import browse
 
 TWO = {"hosts": [host("a", vcpu=4), host("b", vcpu=4)]}
 STACK = "[filter_scheduler]\nram_weight_multiplier = -1\ncpu_weight_multiplier = -1\n"
@@ -101,7 +100,7 @@ def test_the_public_traces_are_read_as_they_are_published(run, name):
 @pytest.mark.parametrize(
     ("trace", "cause"),
     [
-        ([request("a", at=0), request("b", at=-1)], "input:2: at"),
+        ([request("a", at=0), request("b", at=-1)], "input, line 2: at"),
         ([request("a", duratoin=5)], "duratoin"),
         ([{"at": 1, "release": ["a"]}], "holds no requests"),
         ("a,b\n1,2\n", "input"),
@@ -118,9 +117,8 @@ def test_the_report_is_one_file_that_a_browser_draws_and_names_stay_text(run, tm
     trace = [request(f"vm-{number}", vcpu=16, at=number) for number in range(8)]
     assert run("simulate --hosts 2 --report r.html --compare", "<i>stack.conf", file=trace).status == 0
     assert not re.search(r"<script|https?://|\bsrc=", Path("r.html").read_text())
-    browser = [program("chromium"), "--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    browser += [f"--user-data-dir={tmp_path / 'browser'}", "--dump-dom", (tmp_path / "r.html").as_uri()]
-    page = subprocess.run(browser, capture_output=True, text=True, check=True).stdout
+    page, console = browse((tmp_path / "r.html").as_uri(), "--dump-dom")
+    assert console == []
     assert ("&lt;i&gt;stack" in page, "<i>" in page) == (True, False)
     assert page.count("<polyline") == 2 * page.count("<figure") > 0
     assert "75.00%" in page

@@ -35,23 +35,27 @@ class Site:
         return Scrape(response.text)
 
     def browse(self, *options):
-        """What Chromium prints, and its console."""
-        browser = program("chromium", "chromium-browser")
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
-            command = [
-                browser,
-                *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-                "--hide-scrollbars",
-                *["--disable-background-networking", "--disable-component-update", "--enable-logging=stderr"],
-                "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-                "--no-proxy-server",
-                f"--user-data-dir={profile}",
-                *["--no-sandbox"] * (os.geteuid() == 0),
-                *options,
-                f"http://127.0.0.1:{self.port}/",
-            ]
-            ran = subprocess.run(command, capture_output=True, text=True, timeout=90, check=True)
-        return ran.stdout, [line for line in ran.stderr.splitlines() if ":CONSOLE" in line]
+        return browse(f"http://127.0.0.1:{self.port}/", *options)
+
+
+def browse(url, *options):
+    """What Chromium prints, and its console."""
+    browser = program("chromium", "chromium-browser")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        command = [
+            browser,
+            *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+            "--hide-scrollbars",
+            *["--disable-background-networking", "--disable-component-update", "--enable-logging=stderr"],
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--no-proxy-server",
+            f"--user-data-dir={profile}",
+            *["--no-sandbox"] * (os.geteuid() == 0),
+            *options,
+            url,
+        ]
+        ran = subprocess.run(command, capture_output=True, text=True, timeout=90, check=True)
+    return ran.stdout, [line for line in ran.stderr.splitlines() if ":CONSOLE" in line]
 
 
 class Scrape:

@@ -190,7 +190,8 @@ def test_the_audit_blames_the_scheduler_only_for_what_its_claims_judged(deploy):
     checks = ["anti_affinity", "group", "host_selector"]
 
     cloud.run_sql(schema.claims.update().where(schema.claims.c.instance == "web").values(node_id=2))
-    assert [each for each in found(cloud) if each[1] != "usage"] == [("fault", check) for check in checks]
+    off_its_host = ("notice", "rules")
+    assert [each for each in found(cloud) if each[1] != "usage"] == [*(("fault", it) for it in checks), off_its_host]
     cloud.run_sql(schema.claims.update().where(schema.claims.c.instance == "web").values(node_id=3))
 
     cloud.client.report({"hosts": [racked("b1", labels={"rack": "a"}, conditions=["DiskPressure"])]})

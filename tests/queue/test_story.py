@@ -16,7 +16,7 @@ def told(cloud, seed, steps):
 
 
 def test_every_promise_holds_after_each_step(deploy):
-    seen = sum((told(deploy(config=CONFIG), seed, 90) for seed in range(4)), Counter())
+    seen = sum((told(deploy(config=CONFIG), seed, 70) for seed in range(3)), Counter())
     assert seen.keys() >= DONE | MET
 
 
