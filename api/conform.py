@@ -22,7 +22,7 @@ T = TypeVar("T")
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # Adapters and the router set these. To whoever writes input they do not exist.
-_INTERNAL_FIELDS = ("terms", "own_resources", "change")
+INTERNAL_FIELDS = ("terms", "own_resources", "change")
 
 
 class Bare(str):
@@ -110,7 +110,7 @@ def _fit_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> obje
 
 
 def _fit_struct(raw: object, kind: inspect.StructType, path: Path) -> object:
-    fields = {field.name: field for field in kind.fields if field.name not in _INTERNAL_FIELDS}
+    fields = {field.name: field for field in kind.fields if field.name not in INTERNAL_FIELDS}
     if not isinstance(raw, dict):
         raise _mismatch(f"a map with the fields {', '.join(fields)}", raw, path)
     for key in raw:

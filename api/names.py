@@ -14,6 +14,8 @@ def check_count(count: int, most: int, what: str, path: Path) -> None:
 
 
 def check_name(name: str, path: Path) -> None:
+    if 0 < len(name) <= limits.NAME_LENGTH and name.isprintable() and name[0] != " ":
+        return
     if not name or name.isspace():
         raise InvalidInput("a name cannot be empty", path)
     check_count(len(name), limits.NAME_LENGTH, "characters a name", path)

@@ -1,6 +1,7 @@
 """What the benchmarks share: private servers with their default durability, a deployment on them, and timing."""
 
 import contextlib
+import logging
 import os
 import platform
 import statistics
@@ -21,6 +22,9 @@ from oslo_config import cfg
 
 from harness.deployments import Deployment
 from harness.servers import MariaDB, RabbitMQ
+
+logging.getLogger("oslo").setLevel(logging.CRITICAL)
+logging.getLogger("oslo_messaging").setLevel(logging.CRITICAL)
 
 CALLERS = 32
 # By a word in their command lines.

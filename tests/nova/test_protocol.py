@@ -60,12 +60,16 @@ def running(fleet):
         *pool("private", 2),
         *pool("nic", 1, children={"pf": {"NET_BW_EGR_KILOBIT_PER_SEC": 1000}}),
         *pool("gpu", 1, children={"card": {"VGPU": 1}}),
+        *pool("rack", 5),
         *moving,
         *staying,
     ]
     aggregates = [
         Aggregate("edge", ["any0", "any2"], {"availability_zone": "edge"}),
         Aggregate("theirs", ["private0", "private1"], {"filter_tenant_id": STRANGER}),
+        Aggregate("rack-a", ["rack0", "rack1", "rack2"], {"shardsched:label:rack": "a"}),
+        Aggregate("rack-b", ["rack3"], {"shardsched:label:rack": "b"}),
+        Aggregate("ml", ["rack4"], {"shardsched:taints": "dedicated=ml:NoSchedule"}),
     ]
     fleet.seed(hosts, aggregates)
     filters = "ComputeFilter, AggregateMultiTenancyIsolation, ServerGroupAntiAffinityFilter, ServerGroupAffinityFilter"
@@ -73,6 +77,7 @@ def running(fleet):
         settings = {
             "DEFAULT": {"debug": True},
             "router": {"timeout": 300},
+            "runtime_class:kata": {"overhead": "MEMORY_MB:256"},
             "placement": {"endpoint": relay.url, "endpoint_override": relay.url},
             "filter_scheduler": {"enabled_filters": filters},
         }
@@ -202,6 +207,24 @@ def test_twenty_at_once_in_one_anti_affinity_group_get_twenty_hosts(nova):
     assert sorted(hosts) == sorted(f"apart{n}" for n in range(20))
     assert [nova.placement.allocations(instance) for instance in instances[:20]] == [{host: SIZE} for host in hosts]
     assert "removed the last 20 hosts" in refusal(nova, specs[20])
+
+
+def test_a_server_group_is_spread_over_racks(nova):
+    instances = new_uuids(6)
+    fields = {"instance_group": server_group("soft-affinity", members=instances)}
+    fields["scheduler_hints"] = {"shardsched:spread": ["rack"]}
+    specs = [spec_for("rack", instance_uuid=instance, **fields) for instance in instances]
+    with ThreadPoolExecutor(6) as threads:
+        hosts = [selections[0].service_host for [selections] in threads.map(nova.client.select, specs)]
+    assert (hosts.count("rack3"), hosts.count("rack4")) == (3, 0)
+
+
+def test_a_flavor_tolerates_a_taint_and_its_overhead_is_claimed_in_placement(nova):
+    specs = {"shardsched:host_selector": "!rack"}
+    assert "taints" in refusal(nova, spec_for("rack", specs))
+    spec = spec_for("rack", specs | {"shardsched:tolerations": "dedicated=ml", "shardsched:runtime_class": "kata"})
+    nova.client.select(spec)
+    assert nova.placement.allocations(spec.instance_uuid) == {"rack4": SIZE | {"MEMORY_MB": 2304}}
 
 
 def test_a_failed_multi_create_leaves_nothing_and_a_release_is_noticed_at_once(nova):

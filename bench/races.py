@@ -1,0 +1,52 @@
+"""How many claims lose a race while four workers fill one shard from 90% to full, for 32 callers."""
+
+import argparse
+import sys
+
+import rig
+
+from harness.deployments import host, request
+from harness.monitoring import LISTEN, Site
+from shardsched.api import Placed
+
+WORKERS, ROOM = 4, 10
+STACKING = "[filter_scheduler]\nram_weight_multiplier = -1\ncpu_weight_multiplier = -1\n"
+
+
+def measure(hosts, *, stacking):
+    with rig.deployment(LISTEN + STACKING * stacking) as cloud:
+        names = [f"host-{number}" for number in range(hosts)]
+        router, *_ = cloud.start_all(default=WORKERS)
+        cloud.client.report({"hosts": [host(name, vcpu=ROOM) for name in names]})
+        # As each policy leaves a shard: a tenth of the hosts empty, or a tenth of each host.
+        taken, vcpu = (names[hosts // ROOM :], ROOM) if stacking else (names, ROOM - 1)
+        cloud.client.adopt([request(f"old-{name}", vcpu=vcpu, host=name) for name in taken])
+
+        def schedule(asked):
+            if not isinstance(decision := cloud.client.schedule(asked), Placed):
+                sys.exit(f"not placed: {decision}")
+
+        rate = rig.calls_a_second(schedule, [request(f"new-{n}") for n in range(ROOM * hosts - vcpu * len(taken))])
+        scrape = Site(cloud, router).scrape()
+        if findings := cloud.findings():
+            sys.exit(f"the audit found {findings[0]}")
+    shares = sorted(round(sample.value) for sample in scrape.matching("attempts_total", result="placed"))
+    lost = scrape.total("lost_races_total")
+    print(
+        f"{'stacking' if stacking else 'spreading':10} {lost:,.0f} of {lost + sum(shares):,.0f} claims lost: "
+        f"{lost / (lost + sum(shares)):.2%}; {rate:.0f} /s; placed by each worker: {shares}",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, default=10_000)
+    args = parser.parse_args()
+    print(f"{args.hosts:,} hosts, {rig.describe_machine()}; the target for spreading is under 2%")
+    for stacking in (False, True):
+        measure(args.hosts, stacking=stacking)
+
+
+if __name__ == "__main__":
+    main()

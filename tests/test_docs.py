@@ -1,0 +1,95 @@
+"""The manual's examples run, its links lead somewhere, and its list of public names is the product's."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.deployments import host
+from shardsched.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The others' commands need a server or a cloud, or go on from a story that is not shown.
+STORIES = ("README", "constraints", "queue", "planning")
+
+
+def blocks(page):
+    found = re.findall(r"^( *)```(\w*)\n(.*?)^ *```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [(kind, re.sub(f"(?m)^{indent}", "", text)) for indent, kind, text in found]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    Path("etc").symlink_to(ROOT / "etc")
+
+    def run(*arguments, text=""):
+        Path("example").write_text(text)
+        return main(["example" if each == "-" else each for each in arguments])
+
+    return run
+
+
+def tell(run, script):
+    options = []
+    for line in script.splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["shardsched()"]:
+            options = words[3:-2]
+        elif words[:1] == ["echo"]:
+            assert run(*words[4:], text=words[1]) == 0, line
+        elif words[:1] == ["shardsched"]:
+            assert run(*options, *words[1:]) == ("too-big" in line and "capacity" not in line), line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_examples_work(run, page):
+    for kind, text in blocks(page):
+        if (kind == "yaml" and re.match("(hosts|images|daemon_sets):", text)) or (
+            kind == "csv" and text.startswith("name,")
+        ):
+            assert run("inventory", "load", "-", text=text) == 0
+        elif kind == "json" and text.startswith(('{"instances"', '{"id"')):
+            is_placeable = page.stem in ("constraints", "topology")
+            assert run("schedule" if is_placeable else "submit", "-", "-f", "json", text=text) == 0, text
+        elif kind == "ini" and page.stem not in ("README", "nova", "plugins"):
+            assert run("--config-file", "-", "config", "check", text=text) == 0, text
+        elif kind == "sh" and page.stem in STORIES and "serve " not in text.replace("server ", ""):
+            tell(run, text)
+
+
+def test_the_python_examples_place_their_instances(deploy, transport_url):
+    cloud = deploy(transport_url=transport_url)
+    cloud.start_all(default=1)
+    cloud.client.report({"hosts": [host("a"), host("b")]})
+    code = "\n".join(
+        text for page in (PAGES[0], ROOT / "docs/api.md") for kind, text in blocks(page) if kind == "python"
+    )
+    code = code.replace('"rabbit://guest:guest@127.0.0.1:5672/"', json.dumps(transport_url))
+    assert "5672/" not in code
+    subprocess.run([sys.executable, "-I", "-c", code], check=True)
+    assert cloud.placed().keys() == {"api-1", "api-2", "db-7", "db-8"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_public_interface_is_the_one_that_is_listed():
+    """To add to it, paste the tool's output into the page. Nothing may be taken away or renamed."""
+    listed = subprocess.check_output([sys.executable, "-I", ROOT / "tools/list_interface.py"], text=True)
+    page = (ROOT / "docs/interface.md").read_text()
+    assert page[page.index("\n## ") :].splitlines() == listed.splitlines()

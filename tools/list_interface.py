@@ -1,0 +1,87 @@
+"""Print the lists of docs/interface.md, from the installed package. A test holds the page to them."""
+
+import argparse
+import importlib
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator
+
+import msgspec.inspect
+
+from shardsched import api
+from shardsched.api import listings, plugins
+from shardsched.api.conform import INTERNAL_FIELDS
+from shardsched.cli.parser import parse
+from shardsched.conf import options
+from shardsched.planning import capacity, fleet_plan, outcomes
+from shardsched.router.endpoint import Endpoint
+
+_DATA = (
+    *(api.Request, api.Inventory, api.Placed, api.Refused, api.Failed, api.Explanation, api.Account, api.Ticket),
+    *(listings.Allocation, listings.HostRow, listings.HostCpus, listings.Released, listings.Removed, listings.Reported),
+    *(capacity.Capacity, fleet_plan.FleetPlan, outcomes.Figures),
+)
+_COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}
+
+
+def _line(name: str, words: Iterable[str]) -> str:
+    return textwrap.fill(
+        f"{name}: {' '.join(words)}".rstrip(": "), 120, subsequent_indent="    ", break_on_hyphens=False
+    )
+
+
+def _commands(parser: argparse.ArgumentParser) -> Iterator[str]:
+    flags = [flag for action in parser._actions for flag in action.option_strings if flag not in _COMMON_FLAGS]
+    if parser.get_default("run"):
+        yield _line(parser.prog.partition(" ")[2], (flag for flag in flags if flag != "-h"))
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for inner in action.choices.values():
+                yield from _commands(inner)
+
+
+def _methods(owner: type, skipped: int) -> Iterator[str]:
+    for name, method in inspect.getmembers(owner, inspect.isfunction):
+        if name == "__init__" or not name.startswith("_"):
+            listed = list(inspect.signature(method).parameters.values())[skipped:]
+            yield f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in listed])}"
+
+
+def _structs(kind: object, found: dict[str, list[str]]) -> None:
+    if isinstance(kind, msgspec.inspect.StructType):
+        hidden = {"Request": INTERNAL_FIELDS, "Placement": ("nodes",)}.get(kind.cls.__name__, ())
+        fields = [field for field in kind.fields if field.name not in hidden]
+        found[kind.cls.__name__] = [*filter(None, [kind.tag_field]), *(field.encode_name for field in fields)]
+        inner = [field.type for field in fields]
+    else:
+        inner = [*getattr(kind, "types", ()), getattr(kind, "item_type", None), getattr(kind, "value_type", None)]
+    for each in filter(None, inner):
+        _structs(each, found)
+
+
+def _data() -> Iterator[str]:
+    found: dict[str, list[str]] = {}
+    for kind in msgspec.inspect.multi_type_info(_DATA):
+        _structs(kind, found)
+    yield from (_line(name, fields) for name, fields in found.items())
+    yield _line("error", api.ErrorCode)
+    yield _line("a ticket's status", api.TicketStatus)
+
+
+def lists() -> dict[str, Iterable[str]]:
+    groups = (plugins.FILTERS, plugins.WEIGHERS, plugins.PLUGINS, plugins.MATCHERS)
+    modules = [f"shardsched.{name}" for name in ("api", "engine", "router")]
+    return {
+        "Commands": _commands(parse([]).parser),
+        "RPC methods": (line for line in _methods(Endpoint, 2) if not line.startswith("__init__")),
+        "Data": _data(),
+        "Options": (_line(f"[{name}]", sorted(opt.dest for opt in opts)) for name, opts in options.list_opts()),
+        "Plugins": (_line(group, sorted(plugins.installed(group).classes)) for group in groups),
+        "Python names": (_line(name, importlib.import_module(name).__all__) for name in modules),
+        "Client": _methods(api.Client, 1),
+    }
+
+
+if __name__ == "__main__":
+    for title, lines in lists().items():
+        print(f"\n## {title}\n\n```text", *lines, "```", sep="\n")
