@@ -1,4 +1,4 @@
-"""Commands on large input, on SQLite, under a cap on memory and time: a tenth of a size, all of it, and past each limit.
+"""Commands on large input, on SQLite, under a cap on memory and time: at two sizes, and past each limit.
 
 Times leave out the command's start. The exit status is 1 if any command ends otherwise than it should.
 """

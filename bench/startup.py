@@ -1,7 +1,7 @@
 """What each weigher of images does to start-up times, by `shardsched simulate` on a made-up fleet and trace.
 
-The fleet has 40 hosts on links of 100 Mbit/s and 20 on 1,000. There are 40 images of 200 to 900 MB, in four families that
-each share a layer of 150 MB, and the n-th is asked for 1/n as often as the first.
+The fleet has 40 hosts on links of 100 Mbit/s and 20 on 1,000. There are 40 images of 200 to 900 MB, in four families
+that each share a layer of 150 MB, and the n-th is asked for 1/n as often as the first.
 """
 
 import argparse

@@ -52,7 +52,7 @@ def _structs(kind: object, found: dict[str, list[str]]) -> None:
         hidden = {"Request": INTERNAL_FIELDS, "Placement": ("nodes",)}.get(kind.cls.__name__, ())
         fields = [field for field in kind.fields if field.name not in hidden]
         found[kind.cls.__name__] = [*filter(None, [kind.tag_field]), *(field.encode_name for field in fields)]
-        inner = [field.type for field in fields]
+        inner: list[object] = [field.type for field in fields]
     else:
         inner = [*getattr(kind, "types", ()), getattr(kind, "item_type", None), getattr(kind, "value_type", None)]
     for each in filter(None, inner):
