@@ -6,6 +6,7 @@ from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerEr
 from shardsched.api.history import Account
 from shardsched.api.images import KnownImage, Layer
 from shardsched.api.inventory import Aggregate, DaemonSet, Host, Inventory, Resource
+from shardsched.api.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
 from shardsched.api.plugins import Option
 from shardsched.api.request import (
     Affinity,
@@ -37,6 +38,7 @@ __all__ = [
     "Account",
     "Affinity",
     "Aggregate",
+    "Allocation",
     "Client",
     "Conflict",
     "CoreTypeWanted",
@@ -55,6 +57,8 @@ __all__ = [
     "Gang",
     "Group",
     "Host",
+    "HostCpus",
+    "HostRow",
     "HugePages",
     "Image",
     "InvalidInput",
@@ -69,6 +73,9 @@ __all__ = [
     "PoolSizes",
     "Preference",
     "Refused",
+    "Released",
+    "Removed",
+    "Reported",
     "Request",
     "Resource",
     "SchedulerError",

@@ -78,7 +78,8 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
     `stuck` are the ids of the requests that found no host. `binds_kind` says that any bid of the same shapes would
     be refused too. `closed` are nodes where amounts were not the obstacle, so that all of each must be held.
     `pledges` name the plans to the worker's plugins, which must be told what became of them. If they
-    `must_bind`, the claims are provisional until the plugins have had their say.
+    `must_bind`, the claims are provisional until the plugins have had their say. A preemptor `holds_in_vain` if a
+    node on which it holds room would no longer take it.
     """
 
     plans: tuple[Plan, ...] = ()
@@ -92,6 +93,7 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
     closed: tuple[int, ...] = ()
     pledges: tuple[str, ...] = ()
     must_bind: bool = False
+    holds_in_vain: bool = False
 
 
 class Offers(msgspec.Struct, frozen=True):

@@ -45,6 +45,18 @@ class Budget:
                     )
         return None
 
+    def shares_a_limit(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
+        """Whether the requests take some of a class that the others are short of."""
+        taken = self._wanted(requests)
+        return any(
+            project in taken
+            and taken[project][name]
+            and wanted[name]
+            and self.used[project][name] + wanted[name] > limit
+            for project, wanted in self._wanted(others).items()
+            for name, limit in self.limits[project].items()
+        )
+
     def spend(self, requests: Iterable[Request]) -> None:
         if self.limits:
             for project, wanted in self._wanted(requests).items():

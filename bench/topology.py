@@ -4,7 +4,6 @@ Alibaba's trace is from hkust-adsl/kubernetes-scheduler-simulator (Weng et al., 
 """
 
 import argparse
-import csv
 import random
 import statistics
 import time
@@ -16,6 +15,7 @@ import numpy as np
 from shardsched.api.fleet import Delta, Node, Plan, Usage
 from shardsched.api.plugins import Rules
 from shardsched.api.validation import parse_inventory, parse_request
+from shardsched.cli.files.traces import read_trace
 from shardsched.conf.plugin_catalog import catalog, weigher_names
 from shardsched.engine import Weigher
 from shardsched.engine.cycle import Engine
@@ -114,25 +114,13 @@ class BestFit(Weigher):
         return -(hosts.free("CPU_MILLI") / 128_000 + hosts.by_state(BestFit, gpu_free) / 8000)
 
 
-def read_csv(path):
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def gpu_milli(pod):
     return sum(wanted.count * wanted.milli for wanted in pod.devices)
 
 
-def alibaba_pods(folder):
-    for row in read_csv(folder / "openb_pod_list_default.csv"):
-        devices = [{"model": "*", "count": int(row["num_gpu"]), "milli": int(row["gpu_milli"])}]
-        resources = {"CPU_MILLI": int(row["cpu_milli"]), "MEMORY_MB": int(row["memory_mib"])}
-        yield parse_request({"instances": ["x"], "resources": resources, "devices": devices * (row["num_gpu"] != "0")})
-
-
 def allocated(hosts, pods, policy, seed):
     """The share of the GPUs that is allocated once the pods, with random copies, have asked for 130% of them."""
-    dice, capacity = random.Random(seed), sum(host["numa"][0]["devices"][0]["count"] for host in hosts) * 1000
+    dice, capacity = random.Random(seed), sum(host["numa"][0]["devices"][0].get("count", 1) for host in hosts) * 1000
     arrivals = dice.sample(pods, len(pods))
     demand = sum(map(gpu_milli, arrivals))
     while demand + gpu_milli(copy := dice.choice(pods)) <= DEMAND_OVER_CAPACITY * capacity:
@@ -147,15 +135,8 @@ def allocated(hosts, pods, policy, seed):
 
 
 def alibaba(folder, seeds, policies):
-    hosts = [
-        {
-            "name": row["sn"],
-            "resources": {"CPU_MILLI": int(row["cpu_milli"]), "MEMORY_MB": int(row["memory_mib"])},
-            "numa": [{"devices": [{"model": row["model"], "count": int(row["gpu"])}]}],
-        }
-        for row in read_csv(folder / "openb_node_list_gpu_node.csv")
-    ]
-    pods = list(alibaba_pods(folder))
+    file = read_trace(str(folder))
+    hosts, pods = msgspec.to_builtins(file.hosts().hosts), [arrival.request for arrival in file.trace.arrivals]
     for policy in policies:
         started = time.process_time()
         shares = [allocated(hosts, pods, policy, seed) for seed in range(seeds)]

@@ -66,6 +66,9 @@ class SyncProcess:
     def __init__(self, _transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._service = SyncService(ledger, settings, lambda: os.kill(os.getpid(), signal.SIGTERM))
 
+    def reconfigure(self, settings: Settings) -> None:
+        self._service.reconfigure(settings)
+
     def stop(self) -> None:
         self._service.stop()
         if self._service.failure:

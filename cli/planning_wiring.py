@@ -31,8 +31,6 @@ class Present(NamedTuple):
         if self.nova is None:
             return []
         request = self.nova.boot(flavor, project, zone)
-        if request.terms and request.terms.offers is not None:
-            messages.warn(f"what {flavor} takes from providers other than the compute nodes is not counted")
         names = [f"{request.instances[0]}-{number + 1}" for number in range(count or 0)]
         return [replace(request, id=name, instances=(name,)) for name in names] or [request]
 

@@ -69,15 +69,16 @@ def patiently(attempt: Callable[[], T]) -> T:
             time.sleep(1)
 
 
-def reloaded(load: Load, running: Settings) -> Settings | None:
-    """The settings to go on with, or None if the files have a mistake."""
+def reloaded(load: Load, running: Settings, take_on: Callable[[Settings], None]) -> Settings | None:
+    """The settings to go on with, or None if the files have a mistake. `take_on` may find one too."""
     try:
         fresh = load()
+        settings, kept = carry_over(running, fresh.settings)
+        take_on(settings)
     except InvalidInput as error:
         for line in str(error).splitlines():
             LOG.error("Not reloading, and keeping the old settings: %s", line)
         return None
-    settings, kept = carry_over(running, fresh.settings)
     for warning in (*fresh.warnings, *(f"{option} changes only with a restart" for option in kept)):
         LOG.warning("%s", warning)
     return settings
@@ -96,8 +97,8 @@ def run(loaded: Loaded, settings: Settings, load: Load, start: Start, parent: in
         service = starting.result() if starting.done() else None
         if service is not None and wants_reload:
             wants_reload = False
-            if isinstance(service, Reloadable) and (fresh := reloaded(load, settings)):
-                service.reconfigure(settings := fresh)
+            if isinstance(service, Reloadable) and (fresh := reloaded(load, settings, service.reconfigure)):
+                settings = fresh
                 LOG.info("Reloaded the configuration")
     if not wait([starting], timeout=2).done:
         _exit_now(0)

@@ -12,6 +12,7 @@ from oslo_log import log
 
 from shardsched.api.channel import poll_calmly
 from shardsched.api.errors import InvalidInput, Unreachable
+from shardsched.api.inventory import Aggregate
 from shardsched.cli import nova_wiring, process
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.process import Load, Signals, Start, patiently
@@ -23,6 +24,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.router.status.listener import check_address
 from shardsched.shards.service import WorkerService
+from shardsched.shards.vetting import require_usable
 
 LOG = logging.getLogger(__name__)
 
@@ -108,6 +110,7 @@ class _Family:
         self._served: set[str] = set()
 
     def run(self, others: Mapping[str, Start]) -> int:
+        self._vet(self._settings)
         signals = Signals()
         for name, start in others.items():
             self._keep(name, start)
@@ -138,11 +141,18 @@ class _Family:
         return new
 
     def _reload(self) -> None:
-        if fresh := process.reloaded(self._load, self._settings):
+        if fresh := process.reloaded(self._load, self._settings, self._vet):
             self._settings = fresh
             # A new route must not lead to a shard whose workers are still starting.
             self._await_workers(self._grow())
             self._supervisor.send(signal.SIGHUP, self._supervisor.names)
+
+    def _vet(self, settings: Settings) -> None:
+        """A child that is started under settings that it refuses would only end again."""
+        aggregates: tuple[Aggregate, ...] = ()
+        with suppress(Unreachable):
+            aggregates = self._ledger.shard_aggregates()
+        require_usable(settings.rules, self._shards(self._ledger, settings), aggregates)
 
     def _await_workers(self, shards: Iterable[str]) -> None:
         give_up_at, awaited = time.monotonic() + _NEW_WORKERS_SECONDS, set(shards)

@@ -8,6 +8,7 @@ from shardsched.api.client import Client
 from shardsched.api.errors import SchedulerError
 from shardsched.api.rpc import READING_METHODS
 from shardsched.cli import messages
+from shardsched.cli.configuration import configured_shards
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import Settings
 from shardsched.db.connection import Database
@@ -42,7 +43,7 @@ def open_ledger(settings: Settings) -> Iterator[Ledger]:
 
 def _place_daemons(ledger: Ledger, settings: Settings) -> None:
     """With no broker, no worker is running to see that the fleet has changed."""
-    if settings.transport_url is None and ledger.daemon_sets.stored():
+    if ledger.daemon_sets.stored():
         from shardsched.shards.local import LocalWorkers
 
         with closing(LocalWorkers(ledger, settings)) as workers:
@@ -54,8 +55,11 @@ def open_to_change(settings: Settings) -> Iterator[Ledger]:
     """With no broker, daemons are placed afterwards, and then the queue runs."""
     with open_ledger(settings) as ledger:
         yield ledger
+        # Beside routers, these files may name only the database, and lack their routes and quotas.
+        if settings.transport_url is not None or ledger.queue.has_routers():
+            return
         _place_daemons(ledger, settings)
-        if settings.transport_url is None and ledger.queue.has_open():
+        if ledger.queue.has_open():
             with _local_router(settings, ledger) as router:
                 _run_queue(settings, ledger, router)
 
@@ -98,7 +102,9 @@ def _in_process(settings: Settings) -> Iterator[Client]:
 def _local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
     from shardsched.shards.local import LocalWorkers
+    from shardsched.shards.vetting import require_usable
 
+    require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
     with (
         closing(LocalWorkers(ledger, settings)) as workers,
         closing(Router(settings.router, ledger, workers)) as router,

@@ -84,6 +84,10 @@ def _name_what_differs(sections: Mapping[str, Section], problems: list[Problem])
     if "workers" in scheduler.places:
         cause = "[scheduler] workers has no effect on shardsched; `serve --workers N` sets the workers of each shard"
         problems.append(scheduler.places["workers"].warning(cause))
+    for section in sections.values():
+        if section.values.get("max_report_age"):
+            cause = "max_report_age is refused in Nova mode, where service_down_time says when a host is silent"
+            problems.append(section.places["max_report_age"].error(cause))
     notifications = sections.get("oslo_messaging_notifications", Section())
     if set(notifications.values.get("driver", ())) - {"noop", "", None}:
         cause = "shardsched does not send the scheduler.select_destinations.start and .end notifications"

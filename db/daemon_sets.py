@@ -13,7 +13,7 @@ from shardsched.api.inventory import DaemonSet
 from shardsched.api.names import check_count
 from shardsched.db import claim_edits
 from shardsched.db.connection import Database, chunks, rows_among
-from shardsched.db.documents import encode
+from shardsched.db.documents import decode_shape, encode
 from shardsched.db.node_locks import LockedNode
 from shardsched.db.schema import claims, daemon_sets, nodes, shards
 
@@ -21,7 +21,7 @@ _RETIRED_AT_ONCE = 1000
 
 _decode = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(DaemonSet).decode)
 _DAEMONS = (
-    sa.select(claims.c.instance, claims.c.request_id, nodes.c.id, nodes.c.version)
+    sa.select(claims.c.instance, claims.c.request_id, nodes.c.id, nodes.c.version, claims.c.request)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     # A range of the primary key.
     .where(claims.c.instance > rules.INSTANCE_PREFIX, claims.c.instance < rules.INSTANCE_PREFIX.replace(":", ";"))
@@ -30,12 +30,17 @@ _DAEMONS = (
 
 
 class Daemon(NamedTuple):
-    """A daemon set's claim. `version` is its node's."""
+    """A daemon set's claim. `version` is its node's, and `request` is as it is stored."""
 
     instance: str
     request_id: str
     node_id: int
     version: int
+    request: str
+
+    @property
+    def resources(self) -> Mapping[str, int]:
+        return decode_shape(self.request).resources
 
 
 class DaemonSets:

@@ -26,10 +26,15 @@ _NAMES_SUGGESTED_FROM = 20_000
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
     version = take_turn(connection)
     wanted = [Aggregate(each.name, tuple(sorted(set(each.hosts))), each.metadata) for each in inventory.aggregates]
-    warnings: list[str] = []
+    warnings = [
+        f"the aggregate {quoted(each.name)} has the key {quoted(key)} and no shard; did you mean {SHARD_KEY!r}?"
+        for each in wanted
+        for key in each.metadata
+        if SHARD_KEY not in each.metadata and set(key.strip().lower()) == set(SHARD_KEY)
+    ]
     if memberships:
-        regrouped, warnings = regroup(aggregates.read(connection), inventory, memberships)
-        wanted += regrouped
+        regrouped, more = regroup(aggregates.read(connection), inventory, memberships)
+        wanted, warnings = wanted + regrouped, warnings + more
     new, edits = _host_changes(connection, inventory.hosts)
     _insert(connection, new)
     _require_members(connection, inventory)

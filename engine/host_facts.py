@@ -31,3 +31,8 @@ def fact_at(node: Node, path: Sequence[str], usage: Usage | None = None) -> obje
                 return None
         value = value.get(step) if isinstance(value, Mapping) else None
     return value
+
+
+def hypervisor_version(node: Node) -> int:
+    version = node.attributes.get("hypervisor_version")
+    return version if isinstance(version, int) else 0

@@ -102,6 +102,13 @@ groups:
         annotations:
           summary: "{{ $labels.kind }}: {{ $labels.subject }}. `shardsched status` tells more."
 
+      - alert: ShardschedMirrorBehind
+        expr: max by (kind, subject) (shardsched_sharding_mistakes{kind=~"stale_mirror|dead_cell"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.kind }}: {{ $labels.subject }}. `shardsched status` names the cause."
+
       - alert: ShardschedHistoryIncomplete
         expr: increase(shardsched_history_dropped_total[15m]) > 0
         labels: {severity: info}

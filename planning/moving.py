@@ -76,6 +76,7 @@ class Mover:
             _, before, request = self._begun.pop()
             if request.terms:
                 self._sandbox.ledger.holds.drop([request])
+                self._sandbox.offers_taken.pop(before.instance, None)
             else:
                 self._sandbox.ledger.settle("revert", self._sandbox.new_name(), [before.instance])
             self.allowances.spend([before.request], -1)

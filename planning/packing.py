@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from shardsched.api.request import Request
+from shardsched.engine.columns import Mask
+from shardsched.engine.filters.fit import room_for
 from shardsched.planning.layout import Cause, Layout
 from shardsched.planning.moving import Mover
 
@@ -28,10 +31,13 @@ def empty_hosts(
         in_shard.setdefault(layout.shard_of[host], []).append(host)
     # The fullest hosts that could hold it all. What goes elsewhere first would keep that host from being emptied.
     keepers = {shard: _enough(hosts, used, sizes) for shard, hosts in in_shard.items()}
+    open_hosts = {shard: layout.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
     for host in in_use:
         tried(1)
         shard = layout.shard_of[host]
         if host in holding or len(mover) + len(layout.on[host]) > most_moves or not _is_movable(mover, host):
+            continue
+        if not all(_has_room(layout, name, open_hosts[shard]) for name in layout.on[host]):
             continue
         others = {other for other in in_shard[shard] if other != host and layout.on[other]}
         # Unless a keeper is to spare, the totals alone rule it out.
@@ -65,8 +71,23 @@ def _is_movable(mover: Mover, host: str) -> bool:
     return (
         len(layout.nodes_of[host]) == 1
         and all(each.is_settled and not layout.is_pinned(each) for each in occupants)
+        and not any(_prefers_apart(each.request) for each in occupants)
         and not mover.allowances.broken_by(each.request for each in occupants)
     )
+
+
+def _prefers_apart(request: Request) -> bool:
+    return any(rule.soft for rule in request.spread) or any(rule.weight for rule in request.anti_affinity)
+
+
+def _has_room(layout: Layout, instance: str, among: Mask) -> bool:
+    """On another host, before any move. It spares a trial that can only fail."""
+    occupant = layout.occupants[instance]
+    node = layout.nodes[occupant.node_id]
+    hosts = layout.shards[layout.shard_of[node.host]].hosts
+    fits = among & (room_for(hosts, occupant.request, ()) >= 1)
+    fits[hosts.row_of(node)] = False
+    return bool(fits.any())
 
 
 def _enough(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: dict[str, Counter[str]]) -> set[str]:

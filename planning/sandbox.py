@@ -6,6 +6,7 @@ import itertools
 import re
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -93,6 +94,8 @@ class Sandbox:
         self._routing = Routing(settings.router.routes, self.ledger)
         self._states: dict[str, ShardState] = {}
         self._numbers = itertools.count()
+        # The node of each instance that has taken one of Placement's offers.
+        self.offers_taken: dict[str, str] = {}
 
     def place_daemons(self) -> None:
         """On hosts that lack theirs, as running workers would have by now."""
@@ -118,8 +121,11 @@ class Sandbox:
     def schedule(self, requests: Sequence[Request]) -> list[Decision]:
         """Raises InvalidInput for a request that `schedule` would not take, and SchedulerError if a plugin fails."""
         decisions: list[Decision] = []
-        for some in chunks(requests, limits.REQUESTS_PER_CALL):
-            decisions += self.router.schedule(list(map(self.with_overhead, some)))
+        if any(request.terms and request.terms.offers is not None for request in requests):
+            decisions += map(self._schedule_offered, requests)
+        else:
+            for some in chunks(requests, limits.REQUESTS_PER_CALL):
+                decisions += self.router.schedule(list(map(self.with_overhead, some)))
         for decision in decisions:
             if isinstance(decision, Failed) and decision.error not in _ANSWERS:
                 raise SchedulerError(decision.message)
@@ -162,7 +168,10 @@ class Sandbox:
 
     def release(self, decisions: Iterable[Decision]) -> None:
         placed = (decision for decision in decisions if isinstance(decision, Placed))
-        self.ledger.release([each.instance for decision in placed for each in decision.placements])
+        instances = [each.instance for decision in placed for each in decision.placements]
+        self.ledger.release(instances)
+        for instance in instances:
+            self.offers_taken.pop(instance, None)
 
     def shards(self) -> dict[str, ShardState]:
         """Each shard as a worker would now see it, to read from."""
@@ -175,6 +184,16 @@ class Sandbox:
     def close(self) -> None:
         self.router.close()
         self.workers.close()
+
+    def _schedule_offered(self, request: Request) -> Decision:
+        """Placement never hears of a trial, so what it offered from other providers is counted down here."""
+        if (terms := request.terms) is None or terms.offers is None:
+            return self.router.schedule([self.with_overhead(request)])[0]
+        left = dict(Counter(terms.offers) - Counter(self.offers_taken.values()))
+        [decision] = self.router.schedule([replace(request, terms=replace(terms, offers=left))])
+        if isinstance(decision, Placed):
+            self.offers_taken |= {each.instance: each.nodes[0] for each in decision.placements}
+        return decision
 
     def _schedule_gang(self, members: Sequence[Request]) -> list[Decision]:
         decisions = self.schedule([replace(member, gang=None) for member in members])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardsched.api.decision import Decision, Placed, Refused
 from shardsched.api.inventory import DEFAULT_SHARD
@@ -71,6 +72,7 @@ class _Replay:
         self._leaving: list[tuple[float, int, str]] = []
         self._running: dict[str, int] = {}
         self._waiting: list[_Asked] = []
+        self._unsettled: set[str] = set()
         self._gangs: dict[str | None, list[Arrival]] = {}
         self._decisions = self._placements = 0
 
@@ -105,7 +107,7 @@ class _Replay:
         gone = self._due(now)
         while self._events and self._events[0].at - self._origin <= now:
             if isinstance(event := self._events[0], Arrival):
-                arrived += self._gathered(event)
+                arrived += self._gathered(self._distinct(event))
                 names.update(event.request.instances)
             elif not names.isdisjoint(event.instances):
                 # It must wait until they are placed.
@@ -131,6 +133,15 @@ class _Replay:
                 del self._running[instance]
                 gone.append(instance)
         return gone
+
+    def _distinct(self, arrival: Arrival) -> Arrival:
+        """Under a name that is still in use, it would be taken for a repeat, and get no room of its own."""
+        request = arrival.request
+        if any(name in self._running or name in self._unsettled for name in request.instances):
+            request = replace(request, instances=tuple(self._sandbox.new_name() for _ in request.instances))
+            arrival = arrival._replace(request=request)
+        self._unsettled.update(request.instances)
+        return arrival
 
     def _gathered(self, arrival: Arrival) -> list[_Asked]:
         members, gang = [arrival], arrival.request.gang
@@ -173,6 +184,7 @@ class _Replay:
 
     def _give_up(self, asked: _Asked) -> None:
         self._record(asked.shard).refused_by[asked.cause] += len(asked.arrivals)
+        self._unsettled.difference_update(*(request.instances for request in asked.requests))
 
     def _settle(self, asked: _Asked, decisions: Sequence[Decision], now: float) -> bool:
         """Says whether it was placed."""
@@ -186,6 +198,7 @@ class _Replay:
             record.waits.append(now - (arrival.at - self._origin))
             for each in decision.placements:
                 self._placements += 1
+                self._unsettled.discard(each.instance)
                 self._running[each.instance] = self._placements
                 leave = functools.partial(self._leave, each.instance, self._placements, arrival.duration)
                 if each.startup_seconds is None:

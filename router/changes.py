@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from shardsched.api.change import Change, Ending, growth
+from shardsched.api.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
 from shardsched.api.decision import Decision, Failed, Placed
 from shardsched.api.errors import Conflict, ErrorCode, quoted
 from shardsched.api.orders import Order
@@ -80,6 +81,8 @@ def _plan(order: Order, stands: Standing) -> Request | Placed:
     was = decode_shape(main.claim.request)
     if was.terms:
         raise Conflict(f"{name} was placed through Nova's methods, so only they can change it")
+    if main.claim.request_id.startswith(REQUEST_PREFIX) and order.instance.startswith(INSTANCE_PREFIX):
+        raise Conflict(f"{name} belongs to a daemon set; change the set instead")
     sized = order.applied_to(was)
     is_resized = (sized.resources, sized.flavor, sizes_of_parts(sized)) != (
         was.resources,
@@ -145,6 +148,9 @@ def _request(order: Order, main: Located, was: Request, sized: Request, *, is_re
         host=main.host if stays else order.host or sized.host,
         exclude=(*sized.exclude, *left),
         group=None if details.shrinks else sized.group,
+        # A size has no bearing on these, and releases may have broken them.
+        affinity=() if stays else sized.affinity,
+        spread=() if stays else sized.spread,
         gang=None,
         lease=None,
         change=details,

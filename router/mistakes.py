@@ -13,6 +13,7 @@ from shardsched.conf.rules import resolve
 from shardsched.conf.settings import Route, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.listings import ShardSummary
+from shardsched.db.mirror_state import MirrorStatus
 from shardsched.db.processes import Profile
 from shardsched.db.queue.survey import QueueSummary
 from shardsched.db.settling import Unconfirmed
@@ -24,10 +25,13 @@ KINDS: Final = (
     "host_in_several_shards",
     "bad_conf_metadata",
     "bad_in_nova",
+    "stale_mirror",
+    "dead_cell",
     "versions_differ",
     "settings_differ",
 )
 _NAMED_AT_MOST: Final = 10
+_STALE_SECONDS: Final = 60
 
 
 class Mistake(msgspec.Struct, frozen=True):
@@ -41,14 +45,14 @@ class Mistake(msgspec.Struct, frozen=True):
 class Survey(NamedTuple):
     """The deployment as its ledger shows it. `doubled` has a warning for each host that is in several shards.
 
-    `unmirrored` says what of Nova's the mirror has left out, such as a bad shard name, which Nova's API lets in.
+    `mirror` is None outside Nova mode.
     """
 
     shards: list[ShardSummary]
     aggregates: tuple[Aggregate, ...]
     doubled: Mapping[str, str]
     processes: list[Profile]
-    unmirrored: Sequence[str]
+    mirror: MirrorStatus | None
     budget: Budget
     unconfirmed: Sequence[Unconfirmed]
     queue: QueueSummary
@@ -63,12 +67,10 @@ class Survey(NamedTuple):
         named = {*settings.rules.shards, *(shard for shards in routed for shard in shards)}
         shards, aggregates = ledger.summaries(sorted(named)), ledger.shard_aggregates()
         doubled = ledger.hosts_in_several_shards()
-        told = set(doubled.values())
-        unmirrored = [warning for warning in ledger.mirror.status().warnings if warning not in told]
+        status = ledger.mirror.status()
+        mirror = status if ledger.mirrored or status.begun else None
         budget = ledger.budget(settings.router.quotas)
-        return cls(
-            shards, aggregates, doubled, processes, unmirrored, budget, ledger.unconfirmed(), ledger.queue.summary()
-        )
+        return cls(shards, aggregates, doubled, processes, mirror, budget, ledger.unconfirmed(), ledger.queue.summary())
 
     @property
     def routers(self) -> list[Profile]:
@@ -95,7 +97,7 @@ def find(survey: Survey, settings: Settings, *, as_running: bool = False) -> lis
         *_in_routes(survey, tables),
         *_in_aggregates(survey, settings),
         *(Mistake("host_in_several_shards", host, warning) for host, warning in survey.doubled.items()),
-        *(Mistake("bad_in_nova", "nova", warning) for warning in survey.unmirrored),
+        *(_in_mirror(survey, survey.mirror) if survey.mirror else ()),
         *_among_processes(survey),
     ]
     listed = []
@@ -130,6 +132,17 @@ def _in_aggregates(survey: Survey, settings: Settings) -> Iterator[Mistake]:
     for shard in sorted({aggregate.metadata[SHARD_KEY] for aggregate in survey.aggregates}):
         for warning in resolve(settings.rules, shard, survey.aggregates).warnings:
             yield Mistake("bad_conf_metadata", shard, f"in the shard {shard}, {warning}")
+
+
+def _in_mirror(survey: Survey, mirror: MirrorStatus) -> Iterator[Mistake]:
+    told = set(survey.doubled.values())
+    yield from (Mistake("bad_in_nova", "nova", warning) for warning in mirror.warnings if warning not in told)
+    yield from (
+        Mistake("dead_cell", cell, f"leaving out the hosts of {why}") for cell, why in mirror.dead_cells.items()
+    )
+    # Before the switch nothing keeps it fresh, and nothing depends on it.
+    if survey.processes and (mirror.trouble or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
+        yield Mistake("stale_mirror", "nova", mirror.staleness)
 
 
 def _fault_in(shard: str) -> str | None:

@@ -14,10 +14,11 @@ from shardsched.api.request import Request
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
 from shardsched.router.dispatch import MOST_FLIGHTS, Dispatcher
+from shardsched.router.errand import Errand
 from shardsched.router.history import Recorder
 from shardsched.router.journey import Trip, travel
 from shardsched.router.metrics import RouterMetrics
-from shardsched.router.routing import Routing
+from shardsched.router.routing import Itinerary, Routing
 from shardsched.router.workers import Workers
 
 LOG = logging.getLogger(__name__)
@@ -59,7 +60,16 @@ class Router:
         A flood is turned away without a look at the ledger, but not a `resent` call, whose first copy may be placed.
         """
         started = time.monotonic()
-        deadline = deadline or started + self.settings.timeout
+        trips, itineraries = self.decide(requests, deadline or started + self.settings.timeout, call, resent=resent)
+        self.account(trips, itineraries, time.monotonic() - started)
+        return [trip.decision for trip in trips if trip.decision]
+
+    def errand(self, stand_in: Request) -> Errand:
+        return Errand(self, stand_in)
+
+    def decide(
+        self, requests: Sequence[Request], deadline: float, call: str | None = None, *, resent: bool = False
+    ) -> tuple[list[Trip], list[Itinerary | Failed]]:
         itineraries = [
             _not_alone(request) or each
             for request, each in zip(requests, self.routing.itineraries(requests), strict=True)
@@ -73,10 +83,11 @@ class Router:
         self._mark_short_of_quota(trips)
         travel(trips, self.dispatcher.submit, deadline, call)
         self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
-        seconds = time.monotonic() - started
+        return trips, itineraries
+
+    def account(self, trips: Sequence[Trip], itineraries: Sequence[object], seconds: float) -> None:
         self.metrics.answered(trips, seconds)
         self.recorder.record(trips, itineraries, seconds)
-        return [trip.decision for trip in trips if trip.decision]
 
     def why(self, name: str) -> list[Account]:
         with contextlib.suppress(SchedulerError):

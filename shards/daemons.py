@@ -10,6 +10,7 @@ import numpy as np
 
 from shardsched.api import daemon_sets as rules
 from shardsched.api import limits
+from shardsched.api.change import growth
 from shardsched.api.decision import Decision, Failed, Refused
 from shardsched.api.errors import InvalidInput
 from shardsched.api.fleet import Delta, Node
@@ -83,7 +84,7 @@ class Daemons:
         sets, placed = self._ledger.daemon_sets.placed(self._shard, among)
         rows = range(len(hosts)) if among is None else hosts.named(among).nonzero()[0].tolist()
         nodes = {hosts.nodes[row].id: hosts.nodes[row] for row in rows} if sets else {}
-        if going := _unwanted(sets, placed, nodes):
+        if going := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, hosts, classes)):
             self._ledger.daemon_sets.retire(going)
             # Their successors need the room.
             self._state.refresh()
@@ -95,6 +96,17 @@ class Daemons:
         requests = [request for each in sets for request in self._missing(each, hosts, nodes, present, classes)]
         self._changed = set()
         return requests
+
+    def _can_grow(self, hosts: HostTable, classes: RuntimeClasses, daemon: Daemon, into: DaemonSet, node: Node) -> bool:
+        """If not, it keeps what it has, or others would take that too."""
+        try:
+            wanted = with_overhead(rules.request_for(into, ""), classes).resources
+        except InvalidInput:
+            return False
+        more = growth(daemon.resources, wanted)
+        if not (fits := all(hosts.free(name)[hosts.row_of(node)] >= amount for name, amount in more.items())):
+            self._complain(daemon.instance, f"no room on {node.host} for its new size, so the old one stays")
+        return fits
 
     def _answered(self, request: Request, answer: Decision | None) -> None:
         if isinstance(answer, Refused | Failed):
@@ -137,16 +149,24 @@ class Daemons:
             LOG.warning("Daemon set %s in the shard %s: %s", rules.set_name(subject), self._shard, trouble)
 
 
-def _unwanted(sets: Sequence[DaemonSet], placed: Sequence[Daemon], nodes: Mapping[int, Node]) -> list[Daemon]:
+def _unwanted(
+    sets: Sequence[DaemonSet],
+    placed: Sequence[Daemon],
+    nodes: Mapping[int, Node],
+    can_grow: Callable[[Daemon, DaemonSet, Node], bool],
+) -> list[Daemon]:
     editions = {each.name: (each, rules.edition(each)) for each in sets}
 
     def stays(daemon: Daemon) -> bool:
         daemons, edition = editions.get(rules.set_name(daemon.instance), (None, ""))
-        if daemons is None or not daemon.request_id.startswith(edition):
+        if daemons is None:
             return False
         # A node that has changed since the table was read is judged once the table shows that.
         node = nodes.get(daemon.node_id)
-        return node is None or node.version != daemon.version or rules.keeps(daemons, node)
+        if node is None or node.version != daemon.version:
+            return True
+        is_current = daemon.request_id.startswith(edition)
+        return rules.keeps(daemons, node) and (is_current or not can_grow(daemon, daemons, node))
 
     return [daemon for daemon in placed if not stays(daemon)]
 

@@ -102,7 +102,7 @@ class Offering:
             return offer
 
     def _make_room(self, bid: Bid, stuck: Stuck) -> Offer:
-        could_preempt = stuck.lack > Lack.FACTS and bool(self._bidder.engine(stuck.requests[0]).lineup.preemptors)
+        could_preempt = stuck.lack > Lack.FACTS and bool(self._bidder.preemptors)
         ids = [request.id for request in stuck.requests]
         offer = Offer(
             refusal=stuck.refusal,
@@ -112,6 +112,7 @@ class Offering:
             binds_kind=stuck.lack <= Lack.ROOM,
             could_preempt=could_preempt,
             could_reserve=stuck.could_reserve,
+            holds_in_vain=self._holds_in_vain(bid),
         )
         if could_preempt and bid.may_preempt and self._occupancy.by_node:
             self._searches += 1
@@ -123,6 +124,12 @@ class Offering:
         if may_drain and (plans := drained(self._bidder, bid.requests, functools.cache(self._queue.tenants_on))):
             return self._holding(offer, plans, ())
         return offer
+
+    def _holds_in_vain(self, bid: Bid) -> bool:
+        hosts = self._state.hosts
+        own = (hold for hold in self._holds if hold.preempts and hold.ticket in bid.tickets)
+        rows = [hosts.row_of(node) for hold in own if (node := hosts.node_with(hold.node_id))]
+        return any(not any(self._bidder.eligible(each)[row] for each in bid.requests) for row in rows)
 
     @functools.cached_property
     def _occupancy(self) -> Occupancy:

@@ -16,6 +16,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.processes import Presence, Profile
 from shardsched.shards.upkeep import Upkeep
+from shardsched.shards.vetting import require_usable
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class WorkerService:
     def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._transport, self._ledger = transport, ledger
         self._topic = rpc.shard_topic(settings.router.topic, shard)
+        require_usable(settings.rules, [shard], ledger.shard_aggregates())
         self._worker = Worker(shard, ledger, settings)
         self._server: Any = None
         self._binding = threading.Lock()

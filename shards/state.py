@@ -16,6 +16,7 @@ from shardsched.engine.cycle import Engine
 from shardsched.engine.lineup import Lineup
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
+from shardsched.shards.vetting import fault_in, require_usable
 
 LOG = logging.getLogger(__name__)
 
@@ -31,10 +32,13 @@ class ShardState:
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
         self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
+        self._last_offered: tuple[RuleSettings, tuple[Aggregate, ...]] = self._resolved_from
         # By `Rules.profile`.
         self._engines: dict[str | None, Engine] = {}
 
     def reconfigure(self, settings: RuleSettings) -> None:
+        """Raises InvalidInput, and then keeps the old ones."""
+        require_usable(settings, [self._shard], self._aggregates)
         self._settings = settings
 
     def refresh(self) -> None:
@@ -47,13 +51,9 @@ class ShardState:
         if delta.aggregates is not None:
             self._aggregates = delta.aggregates
         # New settings take effect here, and so never in the middle of a round.
-        if (sources := (self._settings, self._aggregates)) != self._resolved_from:
-            resolved = resolve(sources[0], self._shard, sources[1])
-            for warning in resolved.warnings:
-                LOG.warning("%s", warning)
-            self._resolved_from, self._rules = sources, resolved.rules
-            # Plugins may keep state, so they are built anew only if their own rules have changed.
-            self._engines = {name: engine for name, engine in self._engines.items() if self._is_current(engine)}
+        if (sources := (self._settings, self._aggregates)) != self._last_offered:
+            self._last_offered = sources
+            self._take_on(*sources)
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent(self.view.silent(seconds))
 
@@ -77,6 +77,19 @@ class ShardState:
 
     def all_built(self) -> dict[str | None, Lineup]:
         return {name: engine.lineup for name, engine in self._engines.copy().items()}
+
+    def _take_on(self, settings: RuleSettings, aggregates: tuple[Aggregate, ...]) -> None:
+        resolved = resolve(settings, self._shard, aggregates)
+        for warning in resolved.warnings:
+            LOG.warning("%s", warning)
+        if resolved.rules != self._rules and aggregates and (fault := fault_in(settings, self._shard, aggregates)):
+            LOG.error("Passing over the `conf:` metadata of the shard %s, under which %s", self._shard, fault)
+            last_good = self._resolved_from[1]
+            aggregates = () if fault_in(settings, self._shard, last_good) else last_good
+            resolved = resolve(settings, self._shard, aggregates)
+        self._resolved_from, self._rules = (settings, aggregates), resolved.rules
+        # Plugins may keep state, so they are built anew only if their own rules have changed.
+        self._engines = {name: engine for name, engine in self._engines.items() if self._is_current(engine)}
 
     def _rules_of(self, profile: str | None) -> Rules:
         settings, aggregates = self._resolved_from

@@ -67,8 +67,8 @@ class Worker:
         return 0.0 if since is None else time.monotonic() - since
 
     def reconfigure(self, settings: Settings) -> None:
-        self.settings = settings
         self._state.reconfigure(settings.rules)
+        self.settings = settings
 
     def schedule(self, batch: Batch) -> Answers:
         may_wait = batch.may_wait and self.siding.has_room

@@ -13,13 +13,20 @@ from shardsched.api import listings, plugins
 from shardsched.api.conform import INTERNAL_FIELDS
 from shardsched.cli.parser import parse
 from shardsched.conf import options
-from shardsched.planning import capacity, fleet_plan, outcomes
+from shardsched.planning import capacity, fleet_plan, outcomes, rebalancing, startup_fit
 from shardsched.router.endpoint import Endpoint
 
 _DATA = (
     *(api.Request, api.Inventory, api.Placed, api.Refused, api.Failed, api.Explanation, api.Account, api.Ticket),
     *(listings.Allocation, listings.HostRow, listings.HostCpus, listings.Released, listings.Removed, listings.Reported),
-    *(capacity.Capacity, fleet_plan.FleetPlan, outcomes.Figures),
+    *(
+        capacity.Capacity,
+        fleet_plan.FleetPlan,
+        outcomes.Figures,
+        rebalancing.Stuck,
+        startup_fit.Fitted,
+        startup_fit.Errors,
+    ),
 )
 _COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}
 

@@ -47,10 +47,18 @@ class Lost(Exception):
         self.nodes = nodes
 
 
+class Errand(Protocol):
+    def schedule(self, request: Request, deadline: float) -> Decision: ...
+
+    def fail(self, code: ErrorCode, message: str) -> None: ...
+
+    def end(self) -> None: ...
+
+
 class Scheduling(Protocol):
     settings: RouterSettings
 
-    def schedule(self, requests: Sequence[Request], deadline: float | None = None) -> list[Decision]: ...
+    def errand(self, stand_in: Request) -> Errand: ...
 
 
 class Keeper(Protocol):
@@ -80,13 +88,31 @@ class Booking:
         self._find = Together(holds.find)
 
     def book(self, call: Call) -> Choices:
-        """Raises NoHost or SchedulerError."""
+        """Raises NoHost or SchedulerError. `why` and the metrics get what Nova is told."""
+        named = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
+        errand = self._router.errand(Request(named, {}, call.request_id, project=call.project))
+        try:
+            return self._book(call, errand)
+        except NoHost as error:
+            is_unsupported = isinstance(error.refusal, Unsupported)
+            errand.fail(ErrorCode.INVALID_REQUEST if is_unsupported else ErrorCode.NO_VALID_HOST, str(error))
+            raise
+        except SchedulerError as error:
+            errand.fail(error.code, str(error))
+            raise
+        except Exception as error:
+            errand.fail(ErrorCode.INTERNAL_ERROR, f"the router failed with {type(error).__name__}; see its log")
+            raise
+        finally:
+            errand.end()
+
+    def _book(self, call: Call, errand: Errand) -> Choices:
         lost: set[str] = set()
         losses, refreshes, note = 0, 0, ""
         pauses = _Pauses(call.deadline)
         while True:
             try:
-                outcome = self._attempt(call, lost)
+                outcome = self._attempt(call, lost, errand)
             except Lost as loss:
                 pauses.wait(SchedulerError("the chosen hosts kept filling up or going out of service"))
                 lost.update(loss.nodes)
@@ -104,14 +130,14 @@ class Booking:
             refreshes, note = refreshes + 1, self._keeper.catch_up(call.deadline)
             lost.clear()
 
-    def _attempt(self, call: Call, lost: set[str]) -> Choices | Refused | Refusal:
+    def _attempt(self, call: Call, lost: set[str], errand: Errand) -> Choices | Refused | Refusal:
         try:
             translation = self._keeper.translate(call)
         except Refusal as refusal:
             return refusal
         if lost:
             translation = translation.without(lost)
-        [decision] = self._router.schedule([translation.request], call.deadline)
+        decision = errand.schedule(translation.request, call.deadline)
         if isinstance(decision, Failed):
             raise (Unreachable if decision.error in _PASSING else SchedulerError)(decision.message)
         if isinstance(decision, Refused):

@@ -14,6 +14,7 @@ from shardsched.adapters.nova.selections import Choice
 from shardsched.adapters.nova.spec import Translation
 from shardsched.adapters.nova.translator import Translator
 from shardsched.api.errors import SchedulerError
+from shardsched.api.history import ids_of
 from shardsched.api.inventory import ZONE_KEY
 from shardsched.api.request import Request
 from shardsched.api.together import Together
@@ -121,7 +122,7 @@ class CloudKeeper:
         try:
             self._ledger.holds.confirm([request for request, _ in claimed], taken)
         except SchedulerError as error:
-            LOG.warning("Cannot confirm the holds of %d requests: %s", len(claimed), error)
+            LOG.warning("Cannot confirm the holds of requests %s: %s", ids_of(each for each, _ in claimed), error)
         return [None] * len(claimed)
 
     def _is_new_zone(self, zone: str | None) -> bool:

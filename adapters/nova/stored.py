@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -95,21 +95,17 @@ class Stored:
 
     def _specs(self, instances: Sequence[str]) -> dict[str, RequestSpec | Refusal]:
         rows = self._api.read(
-            lambda connection: _among(connection, sa.select(_SPECS), _SPECS.c.instance_uuid, instances)
+            lambda connection: rows_among(connection, sa.select(_SPECS), _SPECS.c.instance_uuid, instances)
         )
         return {instance: _parse(text) for instance, text in rows}
 
     def _members(self, groups: Sequence[str]) -> dict[str, list[str]]:
         members: dict[str, list[str]] = defaultdict(list)
         for group, member in self._api.read(
-            lambda connection: _among(connection, _GROUP_MEMBERS, _GROUPS.c.uuid, groups)
+            lambda connection: rows_among(connection, _GROUP_MEMBERS, _GROUPS.c.uuid, groups)
         ):
             members[group] += [member] if member else []
         return dict(members)
-
-
-def _among(connection: sa.Connection, query: Any, column: Any, values: Sequence[str]) -> list[Any]:
-    return rows_among(connection, query, column, values)
 
 
 def _parse(text: str) -> RequestSpec | Refusal:

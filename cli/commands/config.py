@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsched.api.errors import PluginFailed, SchedulerError
+from shardsched.api.errors import SchedulerError
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured_shards
@@ -19,8 +19,8 @@ from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
-from shardsched.engine.lineup import Lineup
 from shardsched.router import mistakes
+from shardsched.shards.vetting import fault_in
 
 
 class _Stored(NamedTuple):
@@ -70,10 +70,8 @@ def _unbuildable(rules: RuleSettings, shards: Sequence[str], aggregates: Sequenc
     for profile in (None, *rules.profiles):
         failures: dict[str, list[str]] = {}
         for shard in shards:
-            try:
-                Lineup(resolve(rules, shard, aggregates, profile).rules)
-            except PluginFailed as failure:
-                failures.setdefault(str(failure), []).append(shard)
+            if fault := fault_in(rules, shard, aggregates, profile):
+                failures.setdefault(fault, []).append(shard)
         is_error = profile is None or sum(map(len, failures.values())) == len(shards)
         for message, where in failures.items():
             subject = f"shard {', '.join(where)}" + (f" with the profile {profile}" if profile else "")

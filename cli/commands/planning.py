@@ -45,6 +45,7 @@ def plan(args: Namespace) -> int:
     with Progress("Planning") as progress, open_present(settings) as present:
         if args.flavor:
             requests = present.boots(args.flavor, args.project, args.zone, args.count or 1)
+            _require_foreseeable(requests[0], has_kinds=kinds is not None)
         question = Question(requests, args.empty, asked=present.asked(wanted=args.empty > 0))
         if kinds:
             question = question._replace(kinds=kinds.inventory, memberships=kinds.memberships)
@@ -57,6 +58,15 @@ def plan(args: Namespace) -> int:
     else:
         draw_plan(Screen(), result)
     return Exit.REFUSED if result.unplaced else Exit.DONE
+
+
+def _require_foreseeable(boot: Request, *, has_kinds: bool) -> None:
+    """Only Placement and the computes know what a host that Nova does not have yet would offer."""
+    if boot.terms and (boot.terms.offers is not None or boot.terms.guest):
+        cause = "`plan` cannot foresee the NUMA cells, PCI devices or nested providers that this flavor needs"
+        raise InvalidInput(f"{cause}; `capacity` says how many fit now")
+    if boot.terms and has_kinds and any(not within.barred for within in boot.terms.within):
+        raise InvalidInput("this boot needs a zone or an aggregate of Nova's, and the hosts of --kinds are in none")
 
 
 def _given(args: Namespace, settings: Settings) -> list[Request]:

@@ -42,12 +42,11 @@ def rebalance(args: Namespace) -> int:
         aims = rebalancing.Aims(args.limit, frozenset(args.drain), not args.no_pack)
         proposal = rebalancing.rebalance(mover, aims, progress.advance)
     if args.format == "json":
-        print_json(proposal.moves)
-        for each in proposal.stuck:
-            messages.warn(f"{each.instance} {each.detail}, but cannot move: {each.obstacle}")
+        print_json([*proposal.moves, *proposal.stuck])
     else:
         draw_proposal(Screen(), proposal, is_applied=args.apply)
-    return _start(loaded, proposal.moves, args.lease) if args.apply and proposal.moves else Exit.DONE
+    status = _start(loaded, proposal.moves, args.lease) if args.apply and proposal.moves else Exit.DONE
+    return max(status, Exit.REFUSED if any(each.host in args.drain for each in proposal.stuck) else Exit.DONE)
 
 
 def _start(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:

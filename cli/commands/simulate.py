@@ -103,7 +103,7 @@ def _fleet(args: Namespace, settings: Settings, file: TraceFile, parts: ExitStac
 
 
 def _in_words(trace: Trace, conditions: Conditions, outcome: Outcome) -> str:
-    words = f"{count(len(trace.arrivals), 'request')} over {outcome.times[-1]:,.0f} s"
+    words = f"{count(len(trace.arrivals), 'request')} arriving over {outcome.times[-1]:,.0f} s"
     words += f" on {count(outcome.whole.hosts, 'host')}, with seed {conditions.seed}"
     if conditions.patience:
         words += f"; a refused request waits up to {conditions.patience:,g} s"

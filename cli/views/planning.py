@@ -28,7 +28,8 @@ def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
     ]
     screen.table(headings, map(row, found))
     for each in found:
-        if not each.fits:
+        # The step `topology` stands for several parts, of which the refusal names the one that ran out.
+        if not each.fits or "topology" in each.stopped:
             screen.line(f"{each.request}: {each.message}")
 
 

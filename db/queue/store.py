@@ -94,11 +94,14 @@ class Queue:
 
     def discard_notices(self) -> None:
         """For a command with no broker. They are kept if routers have lately been running, to send them."""
-        abandoned = sa.select(
-            queue_head.c.expires_at < Now() - _ROUTERS_AWAITED_SECONDS, sa.select(unsent.c.id).exists()
-        )
-        if all(self._database.read(lambda connection: connection.execute(abandoned).one())):
+        any_unsent = sa.select(sa.select(unsent.c.id).exists())
+        if self._database.read(lambda connection: connection.scalar(any_unsent)) and not self.has_routers():
             self._database.write(lambda connection: connection.execute(unsent.delete()))
+
+    def has_routers(self) -> bool:
+        """Whether a router has run the queue in the last day."""
+        lately = sa.select(queue_head.c.expires_at >= Now() - _ROUTERS_AWAITED_SECONDS)
+        return bool(self._database.read(lambda connection: connection.scalar(lately)))
 
     def stir(self, shard: str) -> None:
         """Have the shard's waiting requests tried again, as when its rules have changed."""

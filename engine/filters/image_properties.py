@@ -6,7 +6,7 @@ from shardsched.api.fleet import Node
 from shardsched.api.plugins import Option
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask
-from shardsched.engine.host_facts import fact_at
+from shardsched.engine.host_facts import fact_at, hypervisor_version
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
 
@@ -41,7 +41,7 @@ class ImagePropertiesFilter(Filter):
         mask = hosts.where((ImagePropertiesFilter, wanted), functools.partial(_supports, wanted))
         if versions:
             is_met = functools.cache(functools.partial(_version_meets, versions))
-            mask = mask & hosts.where((_version_meets, versions), lambda node: is_met(_version(node)))
+            mask = mask & hosts.where((_version_meets, versions), lambda node: is_met(hypervisor_version(node)))
         if bits and bits.isdecimal():
             widths = hosts.column(_address_bits, _address_bits)
             mask = mask & ((widths == 0) | (widths >= float(bits)))
@@ -70,11 +70,6 @@ def _supports(wanted: frozenset[frozenset[str]], node: Node) -> bool:
         return True
     offered = ({str(word).lower() for word in triple} for triple in triples if isinstance(triple, list))
     return any(all(names & words for names in wanted) for words in offered)
-
-
-def _version(node: Node) -> int:
-    version = node.attributes.get("hypervisor_version")
-    return version if isinstance(version, int) else 0
 
 
 def _version_meets(predicate: str, version: int) -> bool:

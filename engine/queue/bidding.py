@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardsched.api.census import required
 from shardsched.api.decision import Refused
 from shardsched.api.fleet import Node, Plan
 from shardsched.api.plugins import Rules
@@ -17,6 +18,7 @@ from shardsched.engine.filters.parts import could_ever_fit
 from shardsched.engine.filters.together import NotGivenUp, first_steps_for
 from shardsched.engine.fitting.demand import demand_of
 from shardsched.engine.plugins import Filter
+from shardsched.engine.points import MakeRoom
 from shardsched.engine.table import HostTable
 
 # Packing is greedy, so these bound the search for an order, and for a place to begin, under which all members fit.
@@ -62,6 +64,11 @@ class Bidder:
     def engine(self, request: Request) -> Engine:
         return self._engine_of(request.profile)
 
+    @property
+    def preemptors(self) -> Sequence[MakeRoom]:
+        """The shard's own, since any caller can name any profile."""
+        return self._engine_of(None).lineup.preemptors
+
     def eligible(self, request: Request) -> Mask:
         """The nodes that it could go to, by their facts alone."""
         engine, demand = self.engine(request), demand_of(request)
@@ -88,11 +95,15 @@ class Bidder:
         first = outcome = self._anywhere(requests)
         order = list(requests)
         for _ in range(min(len(order), _ORDERS_TRIED) - 1):
-            if not isinstance(outcome, Stuck) or outcome.requests[0] is order[0]:
+            if not isinstance(outcome, Stuck):
                 break
-            # Those that are hard to place choose first.
             stuck = {request.id for request in outcome.requests}
-            order.sort(key=lambda request: request.id not in stuck)
+            # Those that are hard to place choose first, unless they may be waiting for another member's company.
+            others = [request for request in order if request.id not in stuck]
+            anew = sorted(order, key=lambda it: (it.id in stuck) * (1 if draws_on(it, others) else -1))
+            if anew == order:
+                break
+            order = anew
             outcome = self._anywhere(order)
         return first if isinstance(outcome, Stuck) else outcome
 
@@ -140,6 +151,14 @@ class Bidder:
         keeps_together = bool(request.group and request.group.policy == "affinity")
         needs_room = keeps_together or not slots.all() or bool(has_parts(hosts)[eligible].any())
         return Lack.TIME if is_hidden else Lack.CHANGE, needs_room
+
+
+def draws_on(request: Request, others: Sequence[Request]) -> bool:
+    """Whether it has a required affinity that one of the others would meet, and it would not itself."""
+    return any(
+        not question.selector.matches(request.labels) and any(question.selector.matches(it.labels) for it in others)
+        for question in required(request, request.affinity)
+    )
 
 
 def capacity_of(hosts: HostTable, resource_class: str) -> Vector:

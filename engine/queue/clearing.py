@@ -10,7 +10,7 @@ from shardsched.api.fleet import Plan
 from shardsched.api.proposals import Tenant
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask
-from shardsched.engine.queue.bidding import Bidder, RoomForAll, capacity_of, has_parts
+from shardsched.engine.queue.bidding import Bidder, RoomForAll, capacity_of, draws_on, has_parts
 
 _NODES_TRIED = 20
 
@@ -50,7 +50,9 @@ class Clearing:
     def place(self, requests: Sequence[Request], make_room: Callable[[Gap], bool]) -> list[Plan] | None:
         """Instance by instance, with `make_room` taking tenants out for each that has no host. No plan is counted."""
         bidder = self._bidder
-        singles = [msgspec.structs.replace(each, instances=(name,)) for each in requests for name in each.instances]
+        # Those with the fewest hosts choose first, and those that need another's company last.
+        ordered = sorted(requests, key=lambda each: (draws_on(each, requests), bidder.eligible(each).sum()))
+        singles = [msgspec.structs.replace(each, instances=(name,)) for each in ordered for name in each.instances]
         plans: list[Plan] = []
         try:
             for index, single in enumerate(singles):
@@ -63,8 +65,8 @@ class Clearing:
                 plans.append(outcome)
         finally:
             bidder.withdraw(plans)
-        picks = (plan.picks[0] for plan in plans)
-        return [Plan(request, tuple(next(picks) for _ in request.instances)) for request in requests]
+        picks = {plan.request.instances[0]: plan.picks[0] for plan in plans}
+        return [Plan(request, tuple(picks[name] for name in request.instances)) for request in requests]
 
     def _count(self, tenant: Tenant, times: int) -> None:
         hosts = self._bidder.hosts
@@ -89,11 +91,16 @@ def drained(
     hosts = bidder.hosts
 
     def make_room(gap: Gap) -> bool:
+        # Its own group may well outlast it, so it waits for members to go only if nothing else would do.
+        group = gap.request.group
+        may_outwait = group is not None and group.policy != "affinity"
+        return clear(gap, gap.request.group_key) or (may_outwait and clear(gap, None))
+
+    def clear(gap: Gap, spared_group: str | None) -> bool:
         for row in _nearest(gap, gap.eligible & ~hosts.holding, gap.need)[:_NODES_TRIED]:
             taken: list[Tenant] = []
             for tenant in tenants_on(hosts.nodes[row].id):
-                # It would wait in vain for its own group to go.
-                is_fellow = tenant.request.group and tenant.request.group_key == gap.request.group_key
+                is_fellow = spared_group and tenant.request.group_key == spared_group
                 if tenant.instance not in cleared.out and not is_fellow:
                     taken.append(tenant)
                     cleared.take_out([tenant])

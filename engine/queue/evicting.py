@@ -136,7 +136,7 @@ def evict(bidder: Bidder, requests: Sequence[Request], priority: int, occupancy:
     closed: set[int] = set()
 
     def make_room(gap: Gap) -> bool:
-        for plugin in applying(bidder.engine(gap.request).lineup.preemptors, gap.request):
+        for plugin in applying(bidder.preemptors, gap.request):
             vacancy = Vacancy(gap, priority, occupancy, cleared, chosen)
             found = run(plugin, plugin.make_room, vacancy, gives=tuple | None)
             vacancy.try_without(())

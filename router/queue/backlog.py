@@ -68,8 +68,12 @@ class Backlog:
         self.learn_holds(news.holds, news.now)
         self._stir(news.stirring)
 
+    def short_of_quota(self) -> Iterable[Entry]:
+        return self._by_lack[Lack.QUOTA].values()
+
     def remove(self, entry: Entry) -> None:
         self._unpark(entry)
+        self._free_quota(entry)
         for table in (self.awake, self.away):
             if table.get(entry.number) is entry:
                 del table[entry.number]
@@ -192,6 +196,8 @@ class Backlog:
     ) -> None:
         standing, settings, holds = entry.standing, self.settings, self.holds_of(entry)
         standing.failures += 1
+        if setback.lack is not Lack.QUOTA:
+            self._free_quota(entry)
         if due is None:
             doublings = 0 if holds else min(standing.failures - 1, 32)
             due = now + min(
@@ -229,6 +235,12 @@ class Backlog:
             standing.berths.append(self._by_lack[setback.lack])
         for berth in standing.berths:
             berth[entry.number] = entry
+
+    def _free_quota(self, entry: Entry) -> None:
+        if entry.keeps_quota:
+            entry.keeps_quota = False
+            for other in list(self.short_of_quota()):
+                self._wake(other)
 
     def _wake(self, entry: Entry, *, afresh: bool = False) -> None:
         if afresh:

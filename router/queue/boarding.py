@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardsched.api import limits
@@ -33,6 +34,17 @@ class Manifest:
         return True
 
 
+def quota_keepers(entries: Iterable[Entry], budget: Budget, since: float) -> dict[str | None, Entry]:
+    """For each project, the oldest that arrived before `since` and lacks only quota that could yet come free."""
+    keepers: dict[str | None, Entry] = {}
+    unused = Budget(budget.limits, defaultdict(Counter))
+    for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
+        requests = entry.waiter.requests
+        if entry.waiter.project not in keepers and budget.objection(requests) and not unused.objection(requests):
+            keepers[entry.waiter.project] = entry
+    return keepers
+
+
 def board(
     ordered: Sequence[Entry],
     away: Iterable[Entry],
@@ -40,11 +52,13 @@ def board(
     slow: Collection[str],
     budget: Budget,
     preemptors: Collection[Entry],
+    yields_to: Callable[[Entry], Entry | None],
 ) -> tuple[list[Manifest], dict[Entry, str]]:
     """The flights to start, and why each entry that is over its quota is.
 
     `slow` are those of the `busy` shards that nobody should wait for any longer. `preemptors` have had victims
-    announced, so the quota that they will need is kept from the rest of the queue.
+    announced, so the quota that they will need is kept from the rest of the queue. `yields_to` gives the long waiter,
+    if any, for which an entry must leave its project's quota.
     """
     manifests: dict[frozenset[str], Manifest] = {}
     over_quota: dict[Entry, str] = {}
@@ -66,11 +80,8 @@ def board(
     for entry in ordered:
         trip, requests = entry.journey, () if entry in preemptors else entry.waiter.requests
         shards = frozenset(trip.shards)
-        if objection := budget.objection(entry.waiter.requests):
+        if objection := budget.objection(entry.waiter.requests) or (requests and _kept(entry, unpledged, yields_to)):
             over_quota[entry] = objection
-            continue
-        if objection := unpledged.objection(requests):
-            over_quota[entry] = f"{objection}, counting the room that is held for its preemptors"
             continue
         if not shards.isdisjoint(slow):
             continue
@@ -89,3 +100,13 @@ def board(
         if not is_clear or len(shards) > 1:
             closed |= shards
     return list(manifests.values()), over_quota
+
+
+def _kept(entry: Entry, unpledged: Budget, yields_to: Callable[[Entry], Entry | None]) -> str | None:
+    """Why the entry may not have quota that is free."""
+    if objection := unpledged.objection(entry.waiter.requests):
+        return f"{objection}, counting the room that is held for its preemptors"
+    if keeper := yields_to(entry):
+        keeper.keeps_quota = True
+        return f"what comes free of its project's quota is kept for {keeper.waiter.requests[0].id!r}"
+    return None

@@ -115,6 +115,7 @@ class Entry:
         self.itineraries: Sequence[Itinerary] | None = None
         self.trip: Trip | None = None
         self.may_reserve = False
+        self.keeps_quota = False
 
     @property
     def number(self) -> int:

@@ -212,6 +212,8 @@ class Flight:
 
     def _take_refusal(self, entry: Entry) -> None:
         shard, offer = next((s, each) for s, each in self._offers[entry].items() if each and not each.plans)
+        if offer.holds_in_vain:
+            self._give_up_room(entry)
         if not entry.journey.move_on(shard, offer):
             self._landing.refused[entry] = setback = entry.journey.setback()
             leave = self._leaves[entry]

@@ -13,13 +13,13 @@ from shardsched.api.decision import Failed
 from shardsched.api.errors import SchedulerError
 from shardsched.api.inventory import DEFAULT_SHARD
 from shardsched.api.proposals import Lack
-from shardsched.api.quotas import binding, over_quota
+from shardsched.api.quotas import Budget, binding, over_quota
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
 from shardsched.db.queue.accounts import entries_of
 from shardsched.router.queue.backlog import Backlog
-from shardsched.router.queue.boarding import Manifest, board
+from shardsched.router.queue.boarding import Manifest, board, quota_keepers
 from shardsched.router.queue.entry import Entry, Setback, Trip
 from shardsched.router.queue.flight import Flight, Landing, Leave
 from shardsched.router.queue.liaison import Liaison
@@ -136,7 +136,9 @@ class Runner:
         slow = (
             () if self._is_hurried else {s for s, (_, since) in self._busy.items() if since < now - _PATIENCE_SECONDS}
         )
-        manifests, objections = board(ordered, away, self._busy, slow, budget, backlog.preemptors())
+        manifests, objections = board(
+            ordered, away, self._busy, slow, budget, backlog.preemptors(), self._yielding(budget, now)
+        )
         refused = unrouted | {entry: _over_quota(entry, objection) for entry, objection in objections.items()}
         for start in range(0, len(refused), _REFUSED_AT_ONCE):
             some = dict(list(refused.items())[start : start + _REFUSED_AT_ONCE])
@@ -146,6 +148,23 @@ class Runner:
         for entry in entries:
             if entry.number in backlog.awake and not self._is_due(entry, now):
                 entry.trip = None
+
+    def _yielding(self, budget: Budget, now: float) -> Callable[[Entry], Entry | None]:
+        after = self._settings.queue.reserve_after
+        waiting = (*self._backlog.short_of_quota(), *self._backlog.awake.values())
+        keepers = quota_keepers(waiting, budget, now - after) if after and budget.limits else {}
+
+        def yields_to(entry: Entry) -> Entry | None:
+            keeper = keepers.get(entry.waiter.project)
+            if keeper is None or self._may_overtake(entry, keeper, now):
+                return None
+            return keeper if budget.shares_a_limit(entry.waiter.requests, keeper.waiter.requests) else None
+
+        return yields_to
+
+    def _may_overtake(self, entry: Entry, holder: Entry, now: float) -> bool:
+        is_young = now < holder.arrived_at + _YIELDS_TIMES_AS_LONG * self._settings.queue.reserve_after
+        return is_young and holder.waiter.priority < entry.waiter.priority
 
     def _is_due(self, entry: Entry, now: float) -> bool:
         if not self._is_hurried:
@@ -218,8 +237,7 @@ class Runner:
         own, usable = backlog.holds_of(entry), set[int]()
         for number, (hold, *_) in backlog.holds.items():
             holder = None if hold.preempts else backlog.entry_of(number)
-            is_young = holder and now < holder.arrived_at + _YIELDS_TIMES_AS_LONG * settings.reserve_after
-            if holder and is_young and holder.waiter.priority < entry.waiter.priority:
+            if holder and self._may_overtake(entry, holder, now):
                 usable.update(holder.numbers)
         # If the hosts have changed, what it holds may be the wrong room.
         is_outdated = bool(own) and not own[0].preempts and entry.standing.setback is None

@@ -118,3 +118,25 @@ def test_audit_passes_a_shrunken_host_and_fails_a_damaged_ledger(run):
         database.execute(f"DELETE FROM {claims.name}")
     failed = run("audit --format json")
     assert (failed.status, failed.rows[0]["faults"]) == (1, 1)
+
+
+@pytest.mark.usefixtures("fleet")
+def test_a_plugin_that_cannot_be_built_is_bad_configuration_but_its_metadata_stops_no_request(run):
+    asked = [{"instances": ["a"], "resources": {"VCPU": 1}, "host": "ssd-1"}]
+    run("inventory load", file="aggregates: [{name: x, metadata: {shard: ssd, 'conf:plugins': HTTPExtender}}]")
+    assert (run("schedule", file=asked).status, run("config check").status) == (0, 2)
+    Path("shardsched.conf").write_text("[filter_scheduler]\nplugins = HTTPExtender\n")
+    ran = run("schedule", file=asked)
+    assert (ran.status, "set extender_url" in ran.err, "Traceback" in ran.err) == (2, True, False)
+
+
+def test_a_misspelt_shard_key_is_a_warning(run):
+    assert "did you mean 'shard'" in run("inventory load", file="aggregates: [{name: x, metadata: {Shrad: ssd}}]").err
+
+
+def test_beside_routers_a_command_with_only_the_database_leaves_the_queue_to_them(run, deploy):
+    cloud = deploy()
+    cloud.client.submit([{"instances": ["a"], "resources": {"VCPU": 1}}])
+    assert cloud.ledger.queue.lead("a router", is_leading=False)
+    assert run("inventory load", "--config-file", str(cloud.config_file), file="name,VCPU\nh,8\n").status == 0
+    assert cloud.placed() == {}

@@ -104,7 +104,8 @@ def test_the_hosts_that_plan_would_empty_can_be_emptied(cloud):
 def settle(run, *options):
     """Apply and confirm until nothing is proposed, and give each round's moves."""
     rounds = []
-    while moves := (ran := run("rebalance -f json --apply", *options)).rows:
+    while '"to":' in (ran := run("rebalance -f json --apply", *options)).out:
+        moves = [row for row in ran.rows if "to" in row]
         assert ran.status == 0, ran.err
         assert run("confirm", *(move["instance"] for move in moves)).status == 0
         assert {move["instance"]: move["to"] for move in moves}.items() <= where(run).items()
@@ -135,6 +136,11 @@ def test_a_drain_keeps_to_the_disruption_budget_and_names_what_cannot_move(cloud
     assert [len(moves) for moves in settle(cloud, "--no-pack")] == [1, 1]
     assert [name for name, at in where(cloud).items() if at == "a1"] == ["x"]
     assert "x is on a1, which is disabled, but" in cloud("rebalance").out
+    ran = cloud("rebalance --no-pack -f json --drain a1")
+    assert (ran.status, [(row["instance"], "host_selector" in row["obstacle"]) for row in ran.rows]) == (
+        1,
+        [("x", True)],
+    )
     assert "did you mean 'a1'" in cloud("rebalance --drain a1x").err
 
 
@@ -149,3 +155,9 @@ def test_packing_frees_hosts_and_comes_to_an_end(run, seed):
     assert settle(run, "--limit", "4")
     assert len(set(where(run).values())) <= 6
     assert run("audit").status == 0
+
+
+def test_packing_leaves_apart_what_prefers_to_be(cloud):
+    cloud("schedule", file=[request("x", "y", group={"name": "g"}, spread=[{"over": "rack", "soft": True}])])
+    assert len(set(where(cloud).values())) == 2
+    assert cloud("rebalance -f json").rows == []

@@ -122,3 +122,8 @@ def test_the_report_is_one_file_that_a_browser_draws_and_names_stay_text(run, tm
     assert ("&lt;i&gt;stack" in page, "<i>" in page) == (True, False)
     assert page.count("<polyline") == 2 * page.count("<figure") > 0
     assert "75.00%" in page
+
+
+def test_a_name_that_comes_again_while_it_is_in_use_needs_room_of_its_own(simulate):
+    trace = [request("vm", vcpu=4, at=at, duration=100) for at in (0, 0, 1, 200)]
+    assert simulate(trace)[0]["placed"] == 3

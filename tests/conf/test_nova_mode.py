@@ -159,3 +159,8 @@ def test_a_forgotten_nova_conf_is_an_error(problems):
 def test_a_quota_is_refused(check):
     _, problems = check(ours=OURS + "[quota:shop]\nlimits = VCPU:1\n")
     assert ["is refused in Nova mode" in str(problem) for problem in problems if problem.is_error] == [True]
+
+
+def test_so_is_a_report_age_that_would_do_nothing(check):
+    _, problems = check(ours=OURS + "[shard:a]\nmax_report_age = 5\n")
+    assert ["service_down_time" in str(problem) for problem in problems if problem.is_error] == [True]

@@ -95,3 +95,11 @@ def test_a_mirror_refuses_each_by_name(deploy, monkeypatch):
     for name in ("confirm", "revert", "submit", "cancel", "outcome"):
         with pytest.raises(InvalidInput, match=f"{name} is refused in Nova mode"):
             getattr(client, name)(["x"])
+
+
+def test_a_resize_is_not_held_to_company_that_has_gone(cloud):
+    client, near = cloud.client, {"affinity": [{"selector": "app=db"}]}
+    client.schedule_many([request("db", labels={"app": "db"}), request("web", **near)])
+    client.release(["db"])
+    assert isinstance(client.resize("web", {"VCPU": 2}), Placed)
+    assert "affinity" in client.move("web").message

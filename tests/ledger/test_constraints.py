@@ -235,7 +235,12 @@ def test_a_daemon_set_follows_its_hosts_and_its_own_changes(any_cloud):
     assert client.schedule(request("greedy", vcpu=7, host_selector="rack!=b")).funnel[-1].step == "VCPU"
     assert daemons() == {"a1": 2, "a2": 2, "c1": 2}
 
+    assert "belongs to a daemon set" in client.move("daemon:logs@a1").message
+    client.schedule(request("tenant", host="a2"))
     client.report({"daemon_sets": [logs | {"resources": {"VCPU": 8}}]})
+    assert daemons() == {"a1": 8, "a2": 2, "c1": 8}
+    client.release(["tenant"])
+    client.report({"hosts": [racked("a2", traits=["CUSTOM_NEW"])]})
     assert daemons() == {"a1": 8, "a2": 8, "c1": 8}
     assert cloud.ledger.dump().daemon_sets[0].resources == {"VCPU": 8}
     client.report({"hosts": [racked("a1", labels={"rack": "b"}), racked("a2", taints=["x:NoExecute"]), racked("d1")]})

@@ -115,3 +115,13 @@ def test_a_plugins_credential_is_compared_but_not_shown(name, value):
     one, other = (summaries.as_text(name, value.format(secret)) for secret in ("hunter2", "hunter3"))
     assert one != other
     assert "hunter" not in one
+
+
+def test_a_dead_cell_shows_and_so_does_a_mirror_that_services_depend_on_and_nothing_keeps(cloud):
+    mirror = cloud.ledger.mirror
+    owner = mirror.acquire()
+    mirror.finish(mirror.begin(owner), Findings(dead_cells={"c2": "the cell c2, which does not answer"}))
+    mirror.surrender(owner)
+    assert found(cloud) == [("dead_cell", "c2")]
+    announce(cloud, Profile("worker", "m", {}, {}, "ssd"))
+    assert found(cloud) == [("stale_mirror", "nova"), ("dead_cell", "c2")]

@@ -343,7 +343,10 @@ def test_a_host_taken_out_just_before_is_never_chosen(nova, column):
 
 def test_placements_refusal_of_our_credentials_arrives_as_no_valid_host(nova):
     nova.relay.on_write = lambda _body, _forward: (403, b"{}")
-    assert "refused the credentials in [placement]" in refusal(nova, spec_for("any"))
+    spec = spec_for("any")
+    assert "refused the credentials in [placement]" in refusal(nova, spec)
+    [account] = nova.scheduler.rows("why", spec.instance_uuid)
+    assert "refused the credentials" in account["decision"]["message"]
 
 
 @contextlib.contextmanager

@@ -92,9 +92,24 @@ def check_before_the_switch(story, ours, old_timer, stray):
     [booting] = ours.rows("explain", "--flavor", story.gpu, "--project", PROJECT)
     assert (booting["route"], booting["best"][0]["host"]) == ("gpu", "gpu1")
 
+    plan_on_the_mirror(story, ours, old_timer, stray)
     assert consumers(cloud.transport_url, "scheduler") == listening
     assert "ours" not in nova.services("nova-scheduler")
     story.delete(lone)
+
+
+def plan_on_the_mirror(story, ours, old_timer, stray):
+    # The card has four, and one server has taken one.
+    [counted] = ours.rows("capacity", "--flavor", story.gpu, "--project", PROJECT)
+    assert (counted["fits"], counted["by_shard"]) == (3, {"gpu": 3})
+    moves = {row["instance"]: row["to"] for row in ours.rows("rebalance", "--no-pack", "--drain", "ssd1")}
+    assert (moves[old_timer.id], moves[stray.id] in {"hdd1", "hdd2"}) == ("ssd2", True)
+    [plan] = ours.rows("plan", "--flavor", story.ssd_large, "--count", "200", "--empty", "0")
+    assert ({each["shard"] for each in plan["add"]}, plan["unplaced"]) == ({"ssd"}, [])
+    trace = story.cloud.folder / "trace.json"
+    trace.write_text('{"instances": ["a"], "resources": {"VCPU": 1}}')
+    assert ours.rows("simulate", str(trace))[0]["placed"] == 1
+    story.check({})
 
 
 def a_trial_stays_off_the_queue(cloud):

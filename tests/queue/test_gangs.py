@@ -95,3 +95,12 @@ def test_the_audit_notices_a_gang_that_is_partly_placed(deploy):
     submit(cloud, member("x", "job", 2, id="req-x"), member("y", "job", 2))
     cloud.run_sql(tickets.update().where(tickets.c.request_id == "req-x").values(status="waiting", finished_at=None))
     assert {(each.level, each.check) for each in cloud.findings()} == {("fault", "gang")}
+
+
+def test_a_member_may_arrive_before_the_one_that_it_must_be_near(make):
+    near, far = (
+        member("near", "job", 2, affinity=[{"selector": "app=db"}]),
+        member("db", "job", 2, labels={"app": "db"}),
+    )
+    first, second = submit(make(), near, far)
+    assert hosts_of(first) == hosts_of(second)

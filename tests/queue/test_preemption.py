@@ -132,3 +132,27 @@ def test_a_daemon_is_never_a_victim(make):
     assert len(cloud.placed()) == 2
     assert victims_of(submit(cloud, request("whole", vcpu=8, priority=9))[0]) == []
     assert victims_of(submit(cloud, request("one", priority=9))[0]) == ["low"]
+
+
+def test_a_member_that_can_go_anywhere_leaves_the_only_host_of_another(make):
+    fleet = {"hosts": [host("a", labels={"disk": "ssd"}), host("b")]}
+    cloud = make(PREEMPTING, fleet=fleet)
+    cloud.client.adopt([request("on-a", vcpu=8, host="a"), request("on-b", vcpu=8, host="b", priority=1)])
+    urgent = {"vcpu": 8, "priority": 5}
+    tickets = submit(cloud, member("any", "job", 2, **urgent), member("ssd", "job", 2, host_selector="disk", **urgent))
+    assert victims_of(tickets[0]) == ["on-a", "on-b"]
+
+
+def test_a_preemption_is_withdrawn_when_its_host_will_no_longer_do(make):
+    cloud = make(PREEMPTING)
+    cloud.client.adopt([request("on-a", vcpu=8, host="a"), request("on-b", vcpu=8, host="b", priority=1)])
+    assert submit(cloud, request("urgent", vcpu=8, priority=5))[0].held == ("a",)
+    cloud.client.report({"hosts": [host("a", enabled=False)]})
+    ticket = ticket_of(cloud, "urgent")
+    assert (ticket.held, victims_of(ticket)) == (("b",), ["on-b"])
+
+
+def test_a_callers_profile_cannot_turn_preemption_on(make):
+    cloud = make("[profile:rude]\nplugins = Preemption\n")
+    submit(cloud, request("low", vcpu=8, **GPU))
+    assert submit(cloud, request("high", priority=5, profile="rude", **GPU))[0].victims == ()

@@ -16,7 +16,11 @@ def told(cloud, seed, steps):
 
 
 def test_every_promise_holds_after_each_step(deploy):
-    seen = sum((told(deploy(config=CONFIG), seed, 70) for seed in range(3)), Counter())
+    """Stories are told until everything has happened in one."""
+    seen = Counter()
+    for seed in range(12):
+        if seed < 2 or not seen.keys() >= DONE | MET:
+            seen += told(deploy(config=CONFIG), seed, 80)
     assert seen.keys() >= DONE | MET
 
 

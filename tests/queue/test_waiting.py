@@ -138,3 +138,18 @@ def test_held_room_yields_to_a_higher_priority_but_not_for_ever(make):
     assert submit(cloud, request("late", priority=1, **GPU))[0].status == "waiting"
     cloud.client.release(["tenant", "urgent"])
     assert statuses(cloud, "large", "late") == ["placed", "waiting"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"group": {"name": "g", "policy": "soft-anti-affinity"}} | GPU, {"project": "shop"}],
+    ids=["group", "quota"],
+)
+def test_nor_does_it_starve_behind_its_own_group_or_under_its_quota(make, fields):
+    cloud = make("[quota:shop]\nlimits = VCPU:8\n")
+    submit(cloud, *(request(f"small-{n}", vcpu=4, **fields) for n in range(2)), request("large", vcpu=8, **fields))
+    pass_time(cloud, 61)
+    for n in range(2):
+        cloud.client.release([f"small-{n}"])
+        submit(cloud, request(f"small-{n + 2}", vcpu=4, **fields))
+    assert statuses(cloud, "large", "small-2") == ["placed", "waiting"]

@@ -59,8 +59,11 @@ def test_with_nova_protocol_the_ledger_places_moves_and_refuses(deploy, transpor
     assert cloud.placed() == {instance: moved["service_host"]} == {instance: alternate["service_host"]}
 
     with pytest.raises(oslo_messaging.RemoteError, match="VCPU removed the last 2 hosts") as caught:
-        select(conductor, spec(vcpus=9), str(uuid.uuid4()))
+        select(conductor, spec(vcpus=9), str(uuid.uuid4()), "req-big")
     assert caught.value.exc_type == "NoValidHost"
+    # It was decided twice, and Nova was told once.
+    [account] = wait_until(lambda: cloud.client.why("req-big"), "the history")
+    assert account.decision.funnel[-1].step == "VCPU"
 
     # Nova never asks again, so its call waits for the shard's first worker.
     with ThreadPoolExecutor() as pool:

@@ -48,6 +48,10 @@ def test_a_router_and_a_worker_take_a_good_file_and_leave_a_bad_one(stage):
         assert all("max_atempts" in process.log.read_text() for process in stage.running())
         assert hosts_of(load.go_on()) == ["blue-big"]
 
+        stage.configure(CONFIG + "[shard:blue]\nplugins = HTTPExtender\n")
+        stage.hang_up(stage.running("blue"), "set extender_url")
+        assert hosts_of(load.go_on()) == ["blue-big"]
+
         stage.reload(CONFIG + STACKING.format("blue"), stage.running("blue"))
         assert hosts_of(load.go_on()) == ["blue-small"]
         stage.reload(REROUTED, stage.running("router"))

@@ -1,6 +1,6 @@
 """A cap on the builds, moves and snapshots that a host has under way."""
 
-from shardsched.api.plugins import Option
+from shardsched.api.plugins import Option, Rules
 from shardsched.api.request import Request
 from shardsched.engine import Filter, HostTable, Mask, Vector
 from shardsched.engine.metadata import smallest_number
@@ -13,8 +13,13 @@ class IoOpsFilter(Filter):
 
     options = (_LIMIT,)
 
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        # A trial's builds never end, so the cap would pass for a lack of room.
+        self._is_on = not rules.rehearsal
+
     def applies(self, request: Request) -> bool:
-        return request.terms is not None
+        return self._is_on and request.terms is not None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.gauge("num_io_ops") < self._limit(hosts)

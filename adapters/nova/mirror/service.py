@@ -40,6 +40,9 @@ class SyncService:
         for thread in self._threads:
             thread.start()
 
+    def reconfigure(self, settings: Settings) -> None:
+        self._sync.reconfigure(settings)
+
     def stop(self) -> None:
         self._stopping.set()
         for thread in self._threads:

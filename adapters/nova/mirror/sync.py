@@ -38,15 +38,20 @@ class Sync:
             raise InvalidInput("`nova sync` needs Nova mode: set [api_database] connection, or give it nova.conf")
         self._state = ledger.mirror
         self._cloud = CloudCopy(settings.nova)
-        layers = (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values())
-        self._weighs_images = any(layer[_IMAGE_WEIGHT].value for layer in layers if _IMAGE_WEIGHT in layer) or any(
-            _IMAGE_WEIGHERS.intersection(layer[_WEIGHERS].value) for layer in layers if _WEIGHERS in layer
-        )
+        self._weighs_images = False
+        self.reconfigure(settings)
         self.owner: str | None = None
         self._stored: StoredFleet | None = None
         self._aggregate_warnings: list[str] = []
         self._clashes: dict[str, str] = {}
         self._pin_on_vcpu: set[str] = set()
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Instances' images are mirrored only once some weigher reads them."""
+        layers = (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values())
+        self._weighs_images |= any(layer[_IMAGE_WEIGHT].value for layer in layers if _IMAGE_WEIGHT in layer) or any(
+            _IMAGE_WEIGHERS.intersection(layer[_WEIGHERS].value) for layer in layers if _WEIGHERS in layer
+        )
 
     def take_over(self) -> bool:
         """Become the active sync if there is none, and say whether this one is."""

@@ -3,10 +3,10 @@
 import numpy as np
 
 from shardsched.adapters.nova.node_facts import FREE_PCI_DEVICES
-from shardsched.api.fleet import Node
 from shardsched.api.plugins import Option
 from shardsched.api.request import Request
 from shardsched.engine import HostTable, Vector, Weigher
+from shardsched.engine.host_facts import hypervisor_version
 
 _MOST_DEVICES = 100
 
@@ -45,7 +45,7 @@ class HypervisorVersionWeigher(NovaWeigher):
     options = (Option(multiplier_option, float, 1.0, "How much a newer hypervisor counts."),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return hosts.column(HypervisorVersionWeigher, _hypervisor_version)
+        return hosts.column(HypervisorVersionWeigher, hypervisor_version)
 
 
 class PCIWeigher(NovaWeigher):
@@ -56,8 +56,3 @@ class PCIWeigher(NovaWeigher):
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         return np.maximum(_MOST_DEVICES - hosts.gauge(FREE_PCI_DEVICES), 1)
-
-
-def _hypervisor_version(node: Node) -> float:
-    version = node.attributes.get("hypervisor_version")
-    return version if isinstance(version, int) else 0
