@@ -27,8 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    # Side by side, the tests that need a broker all go to one process, and the others keep to their file.
-    item.add_marker(pytest.mark.xdist_group("broker" if "rabbitmq" in item.fixturenames else item.path.stem))
+    if "rabbitmq" in item.fixturenames:
+        item.add_marker("broker")
 
 
 def _fail_if_skipped(report, config):

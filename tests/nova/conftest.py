@@ -11,6 +11,11 @@ from stack.seeded import SeededFleet
 SCHEDULERS = {"stock": stock_scheduler, "shardsched": Shardsched}
 
 
+def pytest_itemcollected(item):
+    # Each of the two deployments is slow to start, so each is started once, side by side.
+    item.add_marker(pytest.mark.xdist_group("cloud" if "cloud" in item.fixturenames else "fleet"))
+
+
 @pytest.fixture(scope="module")
 def cloud(rabbitmq, mariadb, tmp_path_factory):
     """A running cloud with no scheduler. It is slow to start, and its services are busy even when idle."""

@@ -187,7 +187,7 @@ def test_a_refusal_names_its_step_but_no_host_or_tenant(nova):
     )
     assert refusal(nova, spec_for("any", ram=2**20)).startswith("MEMORY_MB removed the last ")
     assert refusal(nova, spec_for("any", force_hosts=["nowhere"])).startswith("No such host")
-    assert "NUMATopologyFilter" in refusal(nova, spec_for("any", {"hw:cpu_policy": "dedicated"}))
+    assert "PCPU removed the last 8 hosts" in refusal(nova, spec_for("any", {"hw:cpu_policy": "dedicated"}))
     assert "must be a list of uuids" in refusal(nova, spec_for("any"), ["../resource_providers"])
 
 

@@ -172,12 +172,14 @@ def call(dice, hosts):
     """The arguments of select_destinations, as they cross the wire."""
     vcpus, ram = dice.choice([1, 2, 4, 8]), dice.choice([512, 2048, 8192])
     cells = machines.extra_specs(dice, vcpus, ram) if dice.random() < 0.2 else {}
+    # nova-api turns away a flavor that counts its CPUs in two ways.
+    others = {key: value for key, value in _draw(dice, _EXTRA_SPECS).items() if not (cells and key == "resources:VCPU")}
     spec = request_spec(
         vcpus=vcpus,
         ram=ram,
         disk=dice.choice([0, 20, 25, 150]),
         flavor=dice.choice(FLAVORS),
-        extra_specs=_METAL if dice.random() < 0.04 else _draw(dice, _EXTRA_SPECS) | cells,
+        extra_specs=_METAL if dice.random() < 0.04 else others | cells,
         image_properties=(properties := _draw(dice, _IMAGE_PROPERTIES)),
         instance_uuid=str(uuid.UUID(int=dice.getrandbits(128))),
         project_id=dice.choice(PROJECTS),
