@@ -86,7 +86,7 @@ def translate(
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
     if rebuild:
-        demands = [Demand(RequestGroup(resources=demand_of(spec).resources))]
+        demands = [Demand(RequestGroup(resources=demand_of(spec, rebuild=True).resources))]
     else:
         demands = _demands(Scene(spec, overview, switches, networks), runtime_classes or {})
     demand = demands[0]

@@ -69,7 +69,7 @@ class Demand:
         return urlencode(sorted((key, value) for key, value in pairs if value))
 
 
-def demand_of(spec: RequestSpec, *, pinning: bool = True) -> Demand:
+def demand_of(spec: RequestSpec, *, pinning: bool = True, rebuild: bool = False) -> Demand:
     """Before the pre-filters. Without `pinning`, dedicated CPUs are asked for as VCPU. Raises Refusal."""
     level, destination = spec.request_level_params, spec.requested_destination
     demand = Demand(root_required=set(level.root_required), root_forbidden=set(level.root_forbidden))
@@ -90,7 +90,8 @@ def demand_of(spec: RequestSpec, *, pinning: bool = True) -> Demand:
     add_features(demand.main, spec)
     _drop_zeros(demand)
     if len(demand.suffixed) > 1 and not demand.group_policy:
-        if groups_of_flavor > 1:
+        # Placement would refuse it, but is not asked about a rebuild.
+        if groups_of_flavor > 1 and not rebuild:
             raise Refusal("the flavor has several numbered request groups, so it needs the extra spec group_policy")
         demand.group_policy = "none"
     return demand

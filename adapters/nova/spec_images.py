@@ -16,12 +16,14 @@ _OLD_NAMES = {
     "vmware_image_version": "img_version",
     "vmware_ostype": "os_distro",
 }
+_FLAGS = {"true": True, "false": False}
 
 
 def current_names(properties: Mapping[str, Any]) -> dict[str, Any]:
-    """The properties that Nova knows, under the names that it gives them today."""
+    """The properties that Nova knows, under the names that it gives them today, with its flags as booleans."""
     known = {new: properties[old] for old, new in _OLD_NAMES.items() if old in properties}
     known |= {key: value for key, value in properties.items() if key.startswith(_PREFIXES)}
+    known = {key: _FLAGS.get(value.lower(), value) if isinstance(value, str) else value for key, value in known.items()}
     traits = [key[6:] for key, value in properties.items() if key.startswith("trait:") and value == "required"]
     if traits := traits or properties.get("traits_required", []):
         known["traits_required"] = traits

@@ -118,6 +118,11 @@ def _judge(scheduler, call):
         scheduler.select_destinations(ctxt, spec_obj=read_spec())
     except oslo_messaging.ExpectedException:  # NoValidHost, as the RPC server is handed it.
         scores, telling = {}, []
+    except TypeError as error:
+        # Stock crashes when Placement refuses its second query for pinned CPUs, so no host passes.
+        if "'NoneType' object is not iterable" not in str(error):
+            raise
+        scores, telling = {}, []
     except Weighed as outcome:
         scores, telling = outcome.args
     return {"scores": scores, "telling": telling + scheduler.telling_prefilters(ctxt, read_spec)}
