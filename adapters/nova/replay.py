@@ -14,6 +14,7 @@ from shardsched.adapters.nova.spec import Translation
 from shardsched.adapters.nova.spec_cloud import Refusal, Unsupported
 from shardsched.adapters.nova.stored import Server, Stored
 from shardsched.adapters.nova.translator import Translator
+from shardsched.api import limits
 from shardsched.api.decision import Explanation, Failed
 from shardsched.api.errors import InvalidInput, SchedulerError, quoted
 from shardsched.api.request import Request
@@ -60,7 +61,9 @@ class Replay:
             translation = self.translation(spec)
         except Refusal as refusal:
             raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
-        return replace(translation.request, terms=replace(translation.terms, claim="hold"))
+        # Its copies share these offers, which were counted only as far as its one instance.
+        offers = translation.candidates.offers(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
+        return replace(translation.request, terms=replace(translation.terms, claim="hold", offers=offers))
 
     def evacuations(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
         """By uuid, for those that are on a host and whose specs can be translated."""

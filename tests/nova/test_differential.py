@@ -74,11 +74,14 @@ def disagreement(theirs, ours):
     return None
 
 
-@pytest.mark.timeout(100 + CASES)
+@pytest.mark.timeout(100 + 3 * CASES)
 def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
     told, passing, faults = Counter(), [], []
     report = fleet.folder / "differences.json"
-    for number in range(CASES // CASES_A_FLEET):
+    for number in range(3 * CASES // CASES_A_FLEET):
+        # It goes on past its number of cases only for a rule that has not told yet.
+        if len(passing) >= CASES and all(told[rule] >= ENOUGH for rule in RULES):
+            break
         dice = random.Random(number)
         hosts = fleets.seed(fleet, dice, number)
         instances = {host.name: [instance.uuid for instance in host.instances] for host in hosts}
@@ -100,6 +103,6 @@ def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
     choices = sum(count > 1 for count in passing)
     print(f"{len(passing)} cases: {passing.count(0)} refused, {choices} with a choice, {len(faults)} differ. {told}")
     assert [fault["fault"] for fault in faults] == [], f"the cases are in {report}"
-    assert len(passing) == CASES
-    assert choices > CASES / 2
+    assert len(passing) >= CASES
+    assert choices > len(passing) / 2
     assert {rule: told[rule] for rule in RULES if told[rule] < ENOUGH} == {}

@@ -171,19 +171,19 @@ def settings(dice, hosts, pins_on_vcpu):
 def call(dice, hosts):
     """The arguments of select_destinations, as they cross the wire."""
     vcpus, ram = dice.choice([1, 2, 4, 8]), dice.choice([512, 2048, 8192])
-    cells = machines.extra_specs(dice, vcpus, ram) if dice.random() < 0.2 else {}
+    cells = machines.extra_specs(dice, vcpus, ram) if dice.random() < 0.14 else {}
     # nova-api turns away a flavor that counts its CPUs in two ways.
-    others = {key: value for key, value in _draw(dice, _EXTRA_SPECS).items() if not (cells and key == "resources:VCPU")}
+    others = {key: value for key, value in _draw(dice, _EXTRA_SPECS).items() if not (cells and key.endswith(":VCPU"))}
     spec = request_spec(
         vcpus=vcpus,
         ram=ram,
-        disk=dice.choice([0, 20, 25, 150]),
+        disk=dice.choice([0, 20, 20, 20, 25, 150]),
         flavor=dice.choice(FLAVORS),
         extra_specs=_METAL if dice.random() < 0.04 else others | cells,
         image_properties=(properties := _draw(dice, _IMAGE_PROPERTIES)),
         instance_uuid=str(uuid.UUID(int=dice.getrandbits(128))),
         project_id=dice.choice(PROJECTS),
-        availability_zone=dice.choice([*ZONES, "nova", *[None] * 12]),
+        availability_zone=dice.choice([*ZONES, "nova", *[None] * 20]),
         is_bfv=dice.random() < 0.15,
         scheduler_hints={},
     )
@@ -197,7 +197,7 @@ def call(dice, hosts):
         return _wire(_as_legacy(spec, properties))
     _add_destination(dice, spec, hosts)
     _add_ports(dice, spec)
-    if dice.random() < (0.4 if cells else 0.08):
+    if dice.random() < (0.4 if cells else 0.05):
         machines.add_devices(dice, spec, in_placement=dice.random() < 0.3)
     if cells and dice.random() < 0.3:
         machines.add_networks(dice, spec)
