@@ -80,15 +80,16 @@ def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
     report = fleet.folder / "differences.json"
     for number in range(3 * CASES // CASES_A_FLEET):
         # It goes on past its number of cases only for a rule that has not told yet.
-        if len(passing) >= CASES and all(told[rule] >= ENOUGH for rule in RULES):
+        if number * CASES_A_FLEET >= CASES and all(told[rule] >= ENOUGH for rule in RULES):
             break
-        dice = random.Random(number)
+        dice, plain_dice = random.Random(number), random.Random(f"plain {number}")
         hosts = fleets.seed(fleet, dice, number)
         instances = {host.name: [instance.uuid for instance in host.instances] for host in hosts}
         with Ours(fleet, neutron_url) as ours:
             for _ in range(CASES_A_FLEET // CASES_A_CONFIGURATION):
                 settings = cases.settings(dice, hosts, fleets.pins_on_vcpu(number))
                 calls = [cases.call(dice, hosts) for _ in range(CASES_A_CONFIGURATION)]
+                calls.append(cases.plain_call(plain_dice))
                 uncovered = [rule for rule in RULES if told[rule] < ENOUGH]
                 verdicts = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)
                 for call, theirs, outcome in zip(calls, verdicts, ours.judge(settings, calls), strict=True):

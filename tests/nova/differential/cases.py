@@ -204,6 +204,14 @@ def call(dice, hosts):
     return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [spec.instance_uuid]})
 
 
+def plain_call(dice):
+    """A boot that asks for nothing but room, as most do. Many hosts pass, so it is the weighers that it tries."""
+    sizes = {"vcpus": dice.choice([1, 2]), "ram": dice.choice([512, 2048]), "flavor": dice.choice(FLAVORS)}
+    instance = str(uuid.UUID(int=dice.getrandbits(128)))
+    spec = request_spec(**sizes, instance_uuid=instance, project_id=dice.choice(PROJECTS), scheduler_hints={})
+    return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [instance]})
+
+
 def _draw(dice, table):
     return {key: value for chance, rows in table if dice.random() < chance for key, value in dice.choice(rows).items()}
 

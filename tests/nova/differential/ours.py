@@ -18,6 +18,7 @@ from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.engine.cycle import Engine
 from shardsched.engine.table import HostTable
+from stack.clients import ApiError
 from stack.deployment import write_conf
 
 
@@ -67,7 +68,13 @@ class Ours:
         except Refusal as refusal:
             return Outcome([], None, str(refusal))
         if translation.queries:
-            bodies = [self._fleet.placement.get(f"/allocation_candidates?{query}") for query in translation.queries]
+            try:
+                bodies = [self._fleet.placement.get(f"/allocation_candidates?{it}") for it in translation.queries]
+            except ApiError as error:
+                if error.status != 400:
+                    raise
+                # The product refuses a request whose query Placement turns down.
+                return Outcome([], None, str(error))
             translation = translation.offered(bodies)
         self._hosts.set_groups(self._ledger.members([translation.request]))
         trial = engine.explain(translation.request)
