@@ -11,7 +11,7 @@ from shardsched.cli.configuration import configured
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Heading, Screen, count, print_json
 from shardsched.cli.views.amounts import amounts
-from shardsched.cli.wiring import open_ledger
+from shardsched.cli.wiring import open_ledger, open_to_change
 from shardsched.db.ledger import Ledger
 
 _HOSTS_NAMED = 3
@@ -32,7 +32,7 @@ def list_sets(args: Namespace) -> int:
 
 def remove(args: Namespace) -> int:
     names = parse_names(args.names, "NAME", limits.DAEMON_SETS)
-    with open_ledger(configured(args).settings) as ledger:
+    with open_to_change(configured(args).settings) as ledger:
         result = ledger.remove((), (), names)
     for name in result.unknown:
         messages.warn(f"no daemon set is named {quoted(name)}")

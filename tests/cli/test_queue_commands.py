@@ -69,3 +69,11 @@ def test_bad_input_is_named_and_nothing_is_queued(run, command, bad, complaint):
     ran = run(command, file=[request("good"), bad])
     assert (ran.status, complaint in ran.err) == (2, True), ran
     assert waiting(run) == run("allocations -f json").rows == []
+
+
+def test_the_room_of_a_daemon_set_that_is_removed_goes_to_the_queue(run):
+    size = {"resources": {"VCPU": 2}}
+    run("inventory load", file=[{"hosts": [{"name": "h", **size}], "daemon_sets": [{"name": "logs", **size}]}])
+    assert run("submit -f json", file=[{"instances": ["job"], "host": "h", **size}]).rows[0]["status"] == "waiting"
+    assert run("daemon-set remove logs").status == 0
+    assert [row["instance"] for row in run("allocations -f json").rows] == ["job"]
