@@ -12,6 +12,11 @@ _AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?(\d{1,30}[.,]\d{0,30}|[.,]\d{1,30})", re.ASCII)
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,'\u2019 _\xa0\u202f])\d{3}(?:\2\d{3}){0,8})(?:(?!\2)[.,](\d{1,30}))?")
 _SCIENTIFIC = re.compile(r"\d[.,]?(\d{0,30})[eE]\+?(\d{1,2})", re.ASCII)
+_TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
+
+
+def heads_totals(cell: str) -> bool:
+    return _TOTALS.fullmatch(cell) is not None
 
 
 def guard(text: str) -> str:

@@ -1,6 +1,5 @@
 """An inventory from CSV: a row per host."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -19,7 +18,6 @@ from shardsched.cli.files.source import Source
 
 _SHARD = Column("shard")
 _AGGREGATES = Column("aggregates")
-_TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 
 
 @dataclass
@@ -51,7 +49,7 @@ def read_sheet(source: Source, table: Table) -> Sheet:
             _add_row(sheet, table.header, columns, row)
         except InvalidInput as fault:
             raise source.fault(row.line, fault) from None
-    if len(sheet.hosts) > 1 and _TOTALS.fullmatch(name := sheet.hosts[-1]["name"]):
+    if len(sheet.hosts) > 1 and csv_cells.heads_totals(name := sheet.hosts[-1]["name"]):
         cause = f"{quoted(name)} looks like a row of totals; remove it, or move it up if it is a host"
         raise source.fault(sheet.lines[-1], cause)
     return sheet

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from shardsched.api.errors import InvalidInput, quoted, suggestion
-from shardsched.cli.files.csv_cells import read_number
+from shardsched.cli.files.csv_cells import heads_totals, read_number
 from shardsched.cli.files.csv_table import find_table, first_row
 from shardsched.cli.files.source import Source
 
@@ -13,13 +13,14 @@ T = TypeVar("T")
 
 _GAP = re.compile(r"[ -]+")
 _DECIMAL_POINT = re.compile(r"\d{1,15}\.\d{1,30}", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"\d{1,15},(\d{1,2}|\d{4,30})", re.ASCII)
 
 
 class Cells:
     """One row. A column that the file lacks reads as empty."""
 
-    def __init__(self, by_column: Mapping[str, str]) -> None:
-        self._by_column = by_column
+    def __init__(self, by_column: Mapping[str, str], *, has_decimal_commas: bool) -> None:
+        self._by_column, self._has_decimal_commas = by_column, has_decimal_commas
 
     def text(self, column: str) -> str:
         return self._by_column.get(column, "")
@@ -30,9 +31,9 @@ class Cells:
         return cell
 
     def number(self, column: str) -> float:
-        """A measurement, in which a point is always a decimal mark. It is not negative."""
+        """A measurement, in which a point is a decimal mark unless the file uses commas for that. Not negative."""
         cell = self.required(column)
-        return float(cell) if _DECIMAL_POINT.fullmatch(cell) else self._amount(column)
+        return float(cell) if _DECIMAL_POINT.fullmatch(cell) and not self._has_decimal_commas else self._amount(column)
 
     def whole(self, column: str) -> int:
         if not isinstance(amount := self._amount(column), int):
@@ -65,14 +66,16 @@ def read_records(source: Source, required: Collection[str], read: Callable[[Cell
         raise source.fault(header.line, f"expected a header with the columns {', '.join(missing or required)}{hint}")
     if repeated := next((column for column in columns if column and columns.count(column) > 1), None):
         raise source.fault(header.line, f"the column {quoted(repeated)} is there twice; keep one")
+    rows = [row for row in table.rows if row.cells != header.cells and not row.cells[0].startswith("#")]
+    if rows[1:] and heads_totals(name := rows[-1].cells[0]):
+        raise source.fault(rows[-1].line, f"{quoted(name)} looks like a row of totals; remove it, or else move it up")
+    commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for row in rows for cell in row.cells)
     records = []
-    for row in table.rows:
-        if row.cells == header.cells or row.cells[0].startswith("#"):
-            continue
+    for row in rows:
         try:
             if len(row.cells) > len(columns):
                 raise InvalidInput(f"{len(row.cells)} cells, but the header has {len(columns)}")
-            records.append(read(Cells(dict(zip(columns, row.cells, strict=False)))))
+            records.append(read(Cells(dict(zip(columns, row.cells, strict=False)), has_decimal_commas=commas)))
         except InvalidInput as fault:
             raise source.fault(row.line, fault) from None
     return records

@@ -49,6 +49,8 @@ def test_a_fit_finds_the_parameters_and_placements_then_use_them(run):
         ("host,duration,bytes\na,soon,0", "column 'duration': expected a number"),
         ("host,duration,bytes,bandwidth\na,1,5,__import__('os')", "column 'bandwidth': expected a number"),
         ("host,seconds\na,3", "expected a header with the columns duration"),
+        ("host;duration;bytes;bandwidth\na;2,26;5;1.000", "line 2: column 'bandwidth': '1.000' is ambiguous"),
+        ("host,duration,bytes\na,2.260,5\nTotal,2.260,5", "line 3: 'Total' looks like a row of totals"),
         ("host,duration,bytes", "holds no start"),
     ],
 )

@@ -76,7 +76,7 @@ def disagreement(theirs, ours):
 
 @pytest.mark.timeout(100 + 3 * CASES)
 def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
-    told, passing, faults = Counter(), [], []
+    told, passing, faults, stock_at_odds = Counter(), [], [], 0
     report = fleet.folder / "differences.json"
     for number in range(3 * CASES // CASES_A_FLEET):
         # It goes on past its number of cases only for a rule that has not told yet.
@@ -96,6 +96,10 @@ def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
                     told.update(theirs["telling"])
                     passing.append(len(theirs["scores"]))
                     if fault := disagreement(theirs, outcome):
+                        alone = {"settings": settings, "instances": instances, "calls": [call], "uncovered": []}
+                        if not disagreement(*stock(**alone, as_computes=True), outcome):
+                            stock_at_odds += 1
+                            continue
                         faults.append({"fault": fault, "why": outcome.why, "fleet": number, **settings, **call})
                         report.write_text(json.dumps(faults))
         seldom = {rule: told[rule] for rule in RULES if told[rule] < ENOUGH}
@@ -103,6 +107,8 @@ def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
 
     choices = sum(count > 1 for count in passing)
     print(f"{len(passing)} cases: {passing.count(0)} refused, {choices} with a choice, {len(faults)} differ. {told}")
+    print(f"Apart from those, in {stock_at_odds} stock passes a host whose compute would refuse the guest")
+    assert stock_at_odds <= len(passing) // 1000
     assert [fault["fault"] for fault in faults] == [], f"the cases are in {report}"
     assert len(passing) >= CASES
     assert choices > len(passing) / 2

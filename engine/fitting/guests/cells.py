@@ -22,6 +22,14 @@ def seated(host: HostCell, cell: GuestCell, emulators: int, limits: Report | Non
     return replace(host, pinned=host.pinned | pinned, pages=pages, **used)
 
 
+def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
+    """The guest's cell with the size of page that this host's would give it, if it left the size open."""
+    if (cell.page_kb or 0) < 0 and not isinstance(after := _pages_after(host, cell), str):
+        taken = (now.size_kb for now, before in zip(after, host.pages, strict=True) if now is not before)
+        return replace(cell, page_kb=next(taken))
+    return cell
+
+
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[Pages, ...] | str:
     # Only a guest that neither pins CPUs nor names a size of page may overcommit memory.
     overcommits = cell.dedicated is None and not cell.page_kb

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from shardsched.api.guests import Guest, HostCell, Networks, Report
-from shardsched.engine.fitting.guests.cells import seated
+from shardsched.engine.fitting.guests.cells import seated, with_page_size
 from shardsched.engine.fitting.guests.pci import drawn
 from shardsched.engine.fitting.splitting import Effort, Exhausted
 
@@ -38,11 +38,14 @@ def _seatings(report: Report, guest: Guest, lacks: dict[str, None]) -> Iterator[
     """Each different set of the host's cells that can hold the guest's, as they would then be."""
     order, effort = _in_order(report, guest), Effort()
     tried: set[frozenset[int]] = set()
+    cells = list(guest.cells)
 
     @functools.cache
     def seat(host: HostCell, position: int) -> HostCell | str:
         emulators = int(guest.isolates_emulator and not position)
-        return seated(host, guest.cells[position], emulators, report if guest.limited else None)
+        # A compute keeps the first size of page that it finds for a cell, even if that seat fails for another reason.
+        cells[position] = with_page_size(host, cells[position])
+        return seated(host, cells[position], emulators, report if guest.limited else None)
 
     def extend(chosen: tuple[HostCell, ...], taken: frozenset[int]) -> Iterator[tuple[HostCell, ...]]:
         if len(chosen) == len(guest.cells):

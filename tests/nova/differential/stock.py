@@ -2,18 +2,25 @@
 
 Each line in has settings and calls. Each line out has, for each call, the score of every node that passed, and the
 pre-filters, filters and weighers that made a difference.
+
+NUMATopologyFilter fits one guest object once for each of a host's allocation candidates, and fitting changes it. So a
+second try can pass a host that the first turned down, and whose compute would too. With `as_computes`, each try gets
+a guest of its own.
 """
 
 import stack  # noqa: F401  # isort: skip
 
+import contextlib
 import json
 import logging
 import sys
+from unittest import mock
 
 import nova.conf
 import oslo_messaging
 from nova import config, context, exception, objects
 from nova.scheduler import manager, request_filter, utils
+from nova.virt import hardware
 
 from stack.clients import TOKEN
 from stack.fleet import PROJECT, USER
@@ -128,6 +135,15 @@ def _judge(scheduler, call):
     return {"scores": scores, "telling": telling + scheduler.telling_prefilters(ctxt, read_spec)}
 
 
+def _fitting_afresh():
+    fit = hardware.numa_fit_instance_to_host
+
+    def fit_a_copy(host, guest, *arguments, **options):
+        return fit(host, guest.obj_clone(), *arguments, **options)
+
+    return mock.patch.object(hardware, "numa_fit_instance_to_host", fit_a_copy)
+
+
 def _start(settings, instances):
     for section, options in settings.items():
         for name, value in options.items():
@@ -149,7 +165,8 @@ def main():
         batch = json.loads(line)
         scheduler = _start(batch["settings"], batch["instances"])
         scheduler.uncovered = batch["uncovered"]
-        print(json.dumps([_judge(scheduler, call) for call in batch["calls"]]), flush=True)
+        with _fitting_afresh() if batch.get("as_computes") else contextlib.nullcontext():
+            print(json.dumps([_judge(scheduler, call) for call in batch["calls"]]), flush=True)
         for section, options in batch["settings"].items():
             for name in options:
                 CONF.clear_override(name, section)
