@@ -18,18 +18,6 @@ from shardsched.api.heartbeats import Heartbeats
 SEND_RETRIES = 2
 # The library's pause between tries grows to 30 s, so a service could stay deaf that long after the broker is back.
 _RECONNECT_SECONDS = 2
-_POLL_SECONDS = 0.25
-
-
-def poll_calmly() -> None:
-    """For a process of our own, since it changes the library for all that it serves and calls.
-
-    After each message the library's readers wake 1, 2, 4... ms later, to acknowledge notifications. We read none,
-    and each waking takes the interpreter from the thread that has the call.
-    """
-    from oslo_messaging._drivers import amqpdriver
-
-    amqpdriver.ACK_REQUEUE_EVERY_SECONDS_MIN = _POLL_SECONDS
 
 
 def open_transport(conf: cfg.ConfigOpts, url: str | None = None) -> Any:

@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 
 from oslo_log import log
 
-from shardsched.api.channel import poll_calmly
 from shardsched.api.errors import InvalidInput, Unreachable
 from shardsched.api.inventory import Aggregate
+from shardsched.api.shortcuts import take_shortcuts
 from shardsched.cli import nova_wiring, process
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.process import Load, Signals, Start, patiently
@@ -83,7 +83,7 @@ def _prepare(load: Load) -> Loaded:
             "Without one, each command runs the router and the workers itself"
         )
     log.setup(loaded.oslo, "shardsched")
-    poll_calmly()
+    take_shortcuts()
     set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH)
     if loaded.settings.nova is None:
         # Nova never asks again, so its replies keep the library's full minute.

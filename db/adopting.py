@@ -11,6 +11,7 @@ from shardsched.api.errors import ErrorCode, InvalidInput, quoted
 from shardsched.api.request import Request
 from shardsched.db import changes, claim_rows, groups, images, kinds, node_locks, parts
 from shardsched.db.connection import rows_among
+from shardsched.db.pipeline import Pipeline
 from shardsched.db.schema import nodes
 
 
@@ -49,7 +50,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
     if rows:
         changed = {row["node_id"]: locked[row["node_id"]] for row in rows}
         node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
-        claim_rows.insert(connection, rows)
+        claim_rows.insert(Pipeline(connection), claim_rows.dated(connection, rows))
         shards = changes.by_shard((node_id, node.shard) for node_id, node in changed.items())
         changes.announce(connection, changes.Kind.USAGE, shards)
         images.announce(connection, locked, images.note_running(connection, running))

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from shardsched.db import prepared
 from shardsched.db.dialects import plus_one, upsert
 from shardsched.db.documents import encode
+from shardsched.db.pipeline import Pipeline, fetch
 from shardsched.db.schema import changes, shards, workers
 
 SHARD_STREAM: Final = ""
@@ -34,13 +35,13 @@ class Kind(StrEnum):
 
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
-    return dict(_HEADS.run(connection, shard=shard).all())
+    return dict(fetch(connection, _HEADS.bind(connection.dialect, shard=shard)))
 
 
-def append(connection: sa.Connection, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:
+def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:
     """Add the entry for a head that this transaction has just advanced to `seq`."""
     row = {"shard": shard, "stream": stream, "seq": seq, "kind": kind.value, "node_ids": encode(list(node_ids))}
-    prepared.insert(connection, changes, [row])
+    pipeline.insert(changes, [row])
 
 
 def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
@@ -49,7 +50,7 @@ def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Itera
     for shard in sorted(by_shard):
         upsert(connection, shards, [{"name": shard, "seq": 1}], {"seq": plus_one(shards.c.seq)})
         seq = connection.execute(sa.select(shards.c.seq).where(shards.c.name == shard)).scalar_one()
-        append(connection, shard, SHARD_STREAM, seq, kind, by_shard[shard])
+        append(Pipeline(connection), shard, SHARD_STREAM, seq, kind, by_shard[shard])
         logged[shard] = seq
     return logged
 

@@ -5,7 +5,6 @@ from operator import itemgetter
 from typing import Any, Final
 
 import sqlalchemy as sa
-from sqlalchemy.exc import IntegrityError
 
 from shardsched.api.assignment import Assignment
 from shardsched.api.decision import Failed, Placed, Placement, Underway
@@ -17,6 +16,7 @@ from shardsched.db.claim_edits import MAIN_SLOT, State
 from shardsched.db.connection import rows_among
 from shardsched.db.dialects import Now, read_clock
 from shardsched.db.documents import decode_ids, decode_names, encode, encode_optional, placement_fields
+from shardsched.db.pipeline import Pipeline, Reply
 from shardsched.db.schema import claims, holders, nodes, releases
 
 LATE_COPY_SECONDS: Final = 600
@@ -31,8 +31,10 @@ _HELD = (
     .outerjoin(holders, claims.c.holder == holders.c.token)
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
 )
-_SETTLED = sa.select(claims.c.fingerprint).where(
-    claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != State.HELD.value
+_SETTLED = prepared.Prepared(
+    sa.select(claims.c.fingerprint).where(
+        claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != State.HELD.value
+    )
 )
 _RELEASED = prepared.Prepared(
     sa.select(releases.c.request_id, releases.c.instance).where(
@@ -87,34 +89,41 @@ def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[st
         yield row | held | {"alternate_ids": encode([node.id for node in pick.alternates])}
 
 
-def insert_holds(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
-    insert(connection, rows)
+def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
+    def check(settled: Reply) -> None:
+        if not {row["fingerprint"] for row in rows}.isdisjoint(fingerprint for (fingerprint,) in settled.rows):
+            raise AlreadyAnswered
+
+    insert(pipeline, rows)
     # A hold that has been settled has another slot. The insert waited for any such change, so that none is missed.
-    settled = connection.execute(_SETTLED, {"instances": [row["instance"] for row in rows]}).all()
-    if settled and not {row["fingerprint"] for row in rows}.isdisjoint(fingerprint for (fingerprint,) in settled):
-        raise AlreadyAnswered
+    pipeline.run(_SETTLED.bind(pipeline.dialect, instances=[row["instance"] for row in rows]), check)
 
 
-def insert(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
-    """Repeats are rare, so they are not looked for first: the primary key finds them."""
-    if any("lease" in row for row in rows):
-        now = read_clock(connection)
-        rows = [_with_expiry(row, now) for row in rows]
-    try:
-        prepared.insert(connection, claims, sorted(rows, key=itemgetter("instance")))
-    except IntegrityError:
-        raise AlreadyAnswered from None
+def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
+    """The rows must be `dated`. Repeats are rare, so they are not looked for first: the primary key finds them."""
+
+    def check(released: Reply) -> None:
+        if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
+            raise AlreadyAnswered
+
+    pipeline.insert(claims, sorted(rows, key=itemgetter("instance")), clash=AlreadyAnswered)
     # After the insert, which waited for any release of these instances, so that none is missed.
-    released = _released(connection, list({row["request_id"] for row in rows}))
-    if released and any((row["request_id"], row["instance"]) in released for row in rows):
-        raise AlreadyAnswered
+    pipeline.run(_RELEASED.bind(pipeline.dialect, ids=list({row["request_id"] for row in rows})), check)
+
+
+def dated(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With the time at which each lease ends in place of its length."""
+    if not any("lease" in row for row in rows):
+        return rows
+    now = read_clock(connection)
+    return [_with_expiry(row, now) for row in rows]
 
 
 def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
     """A lease runs from its claim. Rows that are inserted together need the same columns."""
-    dated = {"state": State.PLACED.value, "expires_at": None, **row}
-    seconds = dated.pop("lease", None)
-    return dated | {"state": State.LEASED.value, "expires_at": now + seconds} if seconds else dated
+    plain = {"state": State.PLACED.value, "expires_at": None, **row}
+    seconds = plain.pop("lease", None)
+    return plain | {"state": State.LEASED.value, "expires_at": now + seconds} if seconds else plain
 
 
 def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
@@ -122,7 +131,7 @@ def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Place
     # One statement, or a commit in between would show a request as half placed.
     instances = list({instance for request in requests for instance in request.instances})
     rows = connection.execute(_HELD, {"instances": instances}).all()
-    released = _released(connection, [request.id for request in requests])
+    released = set(map(tuple, _RELEASED.run(connection, ids=[request.id for request in requests])))
     main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
     # Under terms, a different request for an instance that is placed is a move, so only a request's own claims count.
     own: dict[str, dict[str, sa.Row[Any]]] = {}
@@ -136,10 +145,6 @@ def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Place
         else _earlier_answer(request, own.get(request.fingerprint, {}) if request.terms else main, released, uuids)
         for request in requests
     ]
-
-
-def _released(connection: sa.Connection, request_ids: list[str]) -> set[tuple[str, str]]:
-    return {(request_id, instance) for request_id, instance in _RELEASED.run(connection, ids=request_ids)}
 
 
 def _earlier_answer(

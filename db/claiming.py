@@ -17,6 +17,7 @@ from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
 from shardsched.db.node_locks import LockedNode
+from shardsched.db.pipeline import Pipeline, Reply, pipelined
 from shardsched.db.prepared import Prepared
 from shardsched.db.schema import workers
 
@@ -47,9 +48,12 @@ class Authority(NamedTuple):
     def shard(self) -> str:
         return self.lease.shard
 
-    def sign(self, connection: sa.Connection, changed: Iterable[int]) -> None:
-        _advance(connection, self)
-        changes.append(connection, self.shard, self.lease.name, self.head + 1, changes.Kind.USAGE, changed)
+    def sign(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
+        """Done last, so that the deadline is checked at the commit, and a revocation seldom has to wait."""
+        held = {"in_shard": self.shard, "stream": self.lease.name, "held_by": self.lease.owner}
+        advance = _ADVANCE.bind(pipeline.dialect, **held, sent_under=self.epoch, head=self.head, deadline=self.deadline)
+        pipeline.run(advance, _require_advanced)
+        changes.append(pipeline, self.shard, self.lease.name, self.head + 1, changes.Kind.USAGE, changed)
 
 
 class Signatory(Protocol):
@@ -64,7 +68,7 @@ class Signatory(Protocol):
     @property
     def quotas(self) -> Quotas: ...
 
-    def sign(self, connection: sa.Connection, changed: Iterable[int]) -> None:
+    def sign(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
         """The last step, which logs the nodes that changed."""
 
 
@@ -111,21 +115,36 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signator
             pulling = images.note_starts(connection, plans, rows)
             touched = rewrite.write(rows[0], shard, plans[0].holder)
             provisional.mark(connection, plans)
-            authority.sign(connection, touched)
+            authority.sign(Pipeline(connection), touched)
             images.announce(connection, nodes, pulling)
         return Verdict(accepted, rewrite.usage)
     if rows or holds:
-        changed = {row["node_id"] for row in rows + holds}
-        node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
-        pulling = images.note_starts(connection, itertools.compress(plans, accepted), rows)
-        if rows:
-            claim_rows.insert(connection, rows)
-        if holds:
-            claim_rows.insert_holds(connection, holds)
-        provisional.mark(connection, list(itertools.compress(plans, accepted)))
-        authority.sign(connection, changed)
-        images.announce(connection, nodes, pulling)
+        _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, authority)
     return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
+
+
+def _write(
+    connection: sa.Connection,
+    plans: Sequence[Plan],
+    rows: list[dict[str, Any]],
+    holds: list[dict[str, Any]],
+    nodes: Mapping[int, LockedNode],
+    authority: Signatory,
+) -> None:
+    changed = {row["node_id"] for row in rows + holds}
+    pulling = images.note_starts(connection, plans, rows)
+    rows = claim_rows.dated(connection, rows)
+    with pipelined(connection) as pipeline:
+        node_locks.write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
+        if rows:
+            claim_rows.insert(pipeline, rows)
+        if holds:
+            claim_rows.insert_holds(pipeline, holds)
+        if any(plan.holder for plan in plans):
+            pipeline.flush()
+            provisional.mark(connection, plans)
+        authority.sign(pipeline, changed)
+    images.announce(connection, nodes, pulling)
 
 
 def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Members | None, neighbours: Census) -> bool:
@@ -187,9 +206,6 @@ def _is_split(request: Request, group: Members | None, neighbours: Census) -> bo
     return len(neighbours.members(request.group_key, group.by_host, request.group.over).counts) > 1
 
 
-def _advance(connection: sa.Connection, authority: Authority) -> None:
-    """Done last, so that the deadline is checked at the commit, and a revocation seldom has to wait."""
-    lease = authority.lease
-    values = {"in_shard": lease.shard, "stream": lease.name, "held_by": lease.owner, "sent_under": authority.epoch}
-    if not _ADVANCE.run(connection, **values, head=authority.head, deadline=authority.deadline).rowcount:
+def _require_advanced(reply: Reply) -> None:
+    if not reply.matched:
         raise AuthorityLapsed

@@ -13,6 +13,8 @@ LOCK_WAIT_SECONDS: Final = 10
 
 _DEFAULT_DRIVERS = {"mysql": "pymysql", "postgresql": "psycopg", "sqlite": "pysqlite"}
 _ALIASES = {"mariadb": "mysql", "postgres": "postgresql"}
+# CLIENT_MULTI_STATEMENTS, for `pipeline`.
+_SEVERAL_STATEMENTS = 1 << 16
 
 # MySQL: record changed since it was read, lock wait timeout, and deadlock, which is also Galera's conflict.
 _MYSQL_CONTENTION = {1020, 1205, 1213}
@@ -56,7 +58,11 @@ def with_driver(url: sa.URL) -> sa.URL:
         raise ValueError(f"{backend} is not one of sqlite, mysql and postgresql")
     url = url.set(drivername=f"{backend}+{driver or _DEFAULT_DRIVERS[backend]}")
     # OpenStack's URLs often say charset=utf8, which in MySQL cannot carry every character.
-    return url.update_query_dict({"charset": "utf8mb4"}) if backend == "mysql" else url
+    url = url.update_query_dict({"charset": "utf8mb4"}) if backend == "mysql" else url
+    if url.get_driver_name() == "pymysql":
+        flags = int(str(url.query.get("client_flag", 0))) | _SEVERAL_STATEMENTS
+        url = url.update_query_dict({"client_flag": str(flags)})
+    return url
 
 
 def connect_arguments(url: sa.URL) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from shardsched.api.fleet import Usage
 from shardsched.api.inventory import Resource
 from shardsched.db.connection import chunks
 from shardsched.db.documents import decode_resources, decode_usage, encode
-from shardsched.db.prepared import Prepared
+from shardsched.db.pipeline import Pipeline, fetch
+from shardsched.db.prepared import Bound, Prepared
 from shardsched.db.schema import nodes
 
 # The server tries a CASE's branches one by one, so its cost grows with the square of this.
@@ -38,18 +39,22 @@ def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Locked
     return {
         node_id: LockedNode(shard, bool(enabled), version, decode_resources(resources), decode_usage(usage))
         for ids in chunks(sorted(set(node_ids)))
-        for node_id, shard, enabled, version, resources, usage in _LOCK.run(connection, ids=list(ids)).all()
+        for node_id, shard, enabled, version, resources, usage in fetch(
+            connection, _LOCK.bind(connection.dialect, ids=list(ids))
+        )
     }
 
 
 def save_usage(connection: sa.Connection, usage: Mapping[int, Usage]) -> None:
+    write_usage(Pipeline(connection), usage)
+
+
+def write_usage(pipeline: Pipeline, usage: Mapping[int, Usage]) -> None:
     """Write many locked nodes in one statement, built by hand because compiling it would cost more than running it."""
-    marker = "?" if connection.dialect.paramstyle == "qmark" else "%s"
-    column = "`usage`" if connection.dialect.name == "mysql" else "usage"
+    marker = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
+    column = "`usage`" if pipeline.dialect.name == "mysql" else "usage"
     for ids in chunks(sorted(usage), _ROWS_PER_UPDATE):
         branches = " ".join(f"WHEN {node_id:d} THEN {marker}" for node_id in ids)
         listed = ", ".join(f"{node_id:d}" for node_id in ids)
-        connection.exec_driver_sql(
-            f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({listed})",
-            tuple(encode(usage[node_id]) for node_id in ids),
-        )
+        update = f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({listed})"
+        pipeline.run(Bound(update, tuple([encode(usage[node_id]) for node_id in ids])))

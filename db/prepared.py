@@ -5,7 +5,6 @@ go past its types too, so their parameters and results are plain text and number
 """
 
 import copy
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -25,14 +24,25 @@ class _Text(NamedTuple):
     constants: Mapping[str, Any]
 
 
+class Bound(NamedTuple):
+    """SQL in the driver's own style, with its parameters in order."""
+
+    sql: str
+    parameters: tuple[Any, ...]
+
+
 class Prepared:
     def __init__(self, statement: sa.ClauseElement) -> None:
         self._statement = statement
         self._texts: dict[str, _Text] = {}
 
     def run(self, connection: sa.Connection, **values: Any) -> Any:
-        """An expanding parameter takes a list. It gives a CursorResult, whose type varies by SQLAlchemy version."""
-        text = self._text(connection.dialect)
+        """It gives a CursorResult, whose type varies by SQLAlchemy version."""
+        return connection.exec_driver_sql(*self.bind(connection.dialect, **values))
+
+    def bind(self, dialect: sa.Dialect, **values: Any) -> Bound:
+        """An expanding parameter takes a list."""
+        text = self._text(dialect)
         sql, *rest = text.pieces
         flat: list[Any] = []
         for name in text.names:
@@ -42,7 +52,7 @@ class Prepared:
                 flat += value
             else:
                 flat.append(value)
-        return connection.exec_driver_sql(sql, tuple(flat))
+        return Bound(sql, tuple(flat))
 
     def run_each(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
         text = self._text(connection.dialect)
@@ -59,18 +69,3 @@ class Prepared:
             text = _Text(_LIST.split(compiled.string), marker, compiled.positiontup, constants)
             self._texts[dialect.driver] = text
         return text
-
-
-def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """The rows have the same keys, and at least two that are not None. A column that none fills is left out."""
-    if connection.dialect.driver == "psycopg2":
-        # Left to itself, this driver would send each row apart.
-        connection.execute(table.insert(), rows)
-        return
-    filled = tuple(name for name in rows[0] if any(row[name] is not None for row in rows))
-    _insert_into(table, filled).run_each(connection, rows)
-
-
-@functools.lru_cache(maxsize=256)
-def _insert_into(table: sa.Table, columns: tuple[str, ...]) -> Prepared:
-    return Prepared(table.insert().inline().values({name: sa.bindparam(name) for name in columns}))

@@ -14,6 +14,7 @@ from shardsched.api.tickets import Ticket, TicketStatus
 from shardsched.db import changes, claiming, groups, node_locks, provisional, quotas
 from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import read_clock
+from shardsched.db.pipeline import Pipeline
 from shardsched.db.queue import notices, reserving, tickets
 from shardsched.db.queue.tickets import Stub
 
@@ -57,7 +58,7 @@ class _Signer:
     deadline: float
     changed: set[int]
 
-    def sign(self, _connection: sa.Connection, changed: Iterable[int]) -> None:
+    def sign(self, _pipeline: Pipeline, changed: Iterable[int]) -> None:
         self.changed.update(changed)
 
 

@@ -1,0 +1,72 @@
+"""Work that oslo.messaging, kombu and amqp do for every message, and that our services can spare.
+
+These change the libraries for all that a process serves and calls, so a client must not take them. The messages on the
+wire stay the same.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from amqp.transport import TCPTransport
+from oslo_messaging._drivers import amqpdriver, impl_rabbit
+
+_POLL_SECONDS = 0.25
+_READ_BYTES = 16_384
+
+
+@functools.cache
+def take_shortcuts() -> None:
+    # After each message the readers wake 1, 2, 4... ms later, to acknowledge notifications. We read none, and each
+    # waking takes the interpreter from the thread that has the call.
+    amqpdriver.ACK_REQUEUE_EVERY_SECONDS_MIN = _POLL_SECONDS
+    _read_ahead()
+    _try_before_preparing_to_retry()
+    _take_replies_unacknowledged()
+
+
+def _read_ahead() -> None:
+    """amqp asks the socket for each part of each frame, nine times a message, though it can keep a surplus."""
+    set_up = TCPTransport._setup_transport
+
+    def set_up_and_read_ahead(transport: Any) -> None:
+        set_up(transport)
+        receive = transport.sock.recv
+        transport._quick_recv = lambda wanted: receive(max(wanted, _READ_BYTES))
+
+    TCPTransport._setup_transport = set_up_and_read_ahead
+
+
+def _try_before_preparing_to_retry() -> None:
+    """kombu builds a class for each send and each read, in case it fails. A failure here is handed to it as its own."""
+    ensure = impl_rabbit.Connection.ensure
+
+    def try_then_ensure(connection: Any, method: Callable[[], None], *arguments: Any, **options: Any) -> None:
+        failures: list[Exception] = []
+        if connection.channel is not None:
+            try:
+                method()
+                return
+            except Exception as error:
+                failures.append(error)
+
+        def fail_then_retry() -> None:
+            if failures:
+                raise failures.pop()
+            method()
+
+        ensure(connection, fail_then_retry, *arguments, **options)
+
+    impl_rabbit.Connection.ensure = try_then_ensure
+
+
+def _take_replies_unacknowledged() -> None:
+    """A reply that is lost with its connection is a worker's silence, and the router asks again."""
+    declare = impl_rabbit.Consumer.declare
+
+    def declare_and_mark(consumer: Any, connection: Any) -> None:
+        declare(consumer, connection)
+        if consumer.type == "direct":
+            consumer.queue.no_ack = True
+
+    impl_rabbit.Consumer.declare = declare_and_mark
