@@ -93,6 +93,10 @@ class Database:
         def prepare(connection: Any, _record: object) -> None:
             dialects.prepare_session(self.backend, connection, idle_seconds)
 
+        if engine.driver == "pymysql":
+            from shardsched.db import mysql_tls
+
+            sa.event.listen(engine, "do_connect", mysql_tls.connect)
         if self.backend == "sqlite" and sqlite_begin:
             sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(sqlite_begin))
         return engine

@@ -18,6 +18,7 @@ from shardsched.router.errand import Errand
 from shardsched.router.history import Recorder
 from shardsched.router.journey import Trip, travel
 from shardsched.router.metrics import RouterMetrics
+from shardsched.router.pacing import Pacer
 from shardsched.router.routing import Itinerary, Routing
 from shardsched.router.workers import Workers
 
@@ -31,7 +32,7 @@ class Router:
         self, settings: RouterSettings, ledger: Ledger, workers: Workers, most_flights: int = MOST_FLIGHTS
     ) -> None:
         self.settings = settings
-        self._ledger = ledger
+        self._ledger, self._pacer = ledger, Pacer()
         self.routing = Routing(settings.routes, ledger)
         self.dispatcher = Dispatcher(settings, workers, ledger, most_flights)
         self.metrics = RouterMetrics(self.dispatcher.loads)
@@ -81,7 +82,10 @@ class Router:
             for request, itinerary in zip(requests, itineraries, strict=True)
         ]
         self._mark_short_of_quota(trips)
+        left_at = time.monotonic()
         travel(trips, self.dispatcher.submit, deadline, call)
+        if any(trip.undecided for trip in trips):
+            self._pacer.wait_for_turn(left_at, deadline)
         self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
         return trips, itineraries
 
