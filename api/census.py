@@ -5,7 +5,9 @@ another that it reads under its locks.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
 from typing import NamedTuple, cast
 
 from shardsched.api import selectors
@@ -96,6 +98,7 @@ class Census:
     def __init__(self, labels_of: Mapping[str, Labels] | None = None) -> None:
         self._known_labels = {} if labels_of is None else labels_of
         self._own_labels: dict[str, Labels] = {}
+        self._domains: dict[str, Callable[[str], str | None]] = {}
         self._hosts_of: dict[Kind, dict[str, int]] = {}
         self._kinds: dict[Tag, list[Kind]] = {}
         self._shunners: dict[Tag, dict[Question, list[Kind]]] = {}
@@ -145,6 +148,8 @@ class Census:
 
     def add(self, request: Request, host: str, labels: Labels, count: int = 1) -> None:
         """Count an instance of the request as being on the host. A negative count takes it back."""
+        if self._domains and labels != self._labels(host):
+            self._domains.clear()
         self._own_labels[host] = labels
         if request.group and self._members:
             for over, tally in self._members.get(request.group_key, {}).items():
@@ -173,23 +178,27 @@ class Census:
 
     def relabel(self, labels_of: Mapping[str, Labels]) -> None:
         self._own_labels.update(labels_of)
-        for tallies in (self._matching, self._shunning, self._members):
+        for tallies in (self._domains, self._matching, self._shunning, self._members):
             tallies.clear()
 
     def _labels(self, host: str) -> Labels:
         return self._own_labels[host] if host in self._own_labels else self._known_labels.get(host, _NO_LABELS)
 
     def _tally(self, parts: Iterable[Mapping[str, int]], over: str) -> Tally:
-        counts: dict[str | None, int] = {}
-        own, known = self._own_labels, self._known_labels
+        # This runs for every matching instance in every batch, so it leaves the common case, one to a host, to C.
+        counts: Counter[str | None] = Counter()
+        domain_of_host = self._domains.get(over) or self._domains.setdefault(over, self._lookup(over))
         for by_host in parts:
-            if over == HOST and not counts and all(by_host.values()):
-                counts.update(by_host.items())
+            if over == HOST and not counts:
+                counts.update(cast(Mapping[str | None, int], by_host))
                 continue
-            # Written out, since this runs for every matching instance in every batch.
-            for host, count in by_host.items():
-                domain = host if over == HOST else (own[host] if host in own else known.get(host, _NO_LABELS)).get(over)
-                counts[domain] = counts.get(domain, 0) + count
+            counts.update(map(domain_of_host, by_host))
+            for host in compress(by_host, map((1).__ne__, by_host.values())):
+                counts[domain_of_host(host)] += by_host[host] - 1
         counts.pop(None, None)
         occupied = counts if all(counts.values()) else {domain: count for domain, count in counts.items() if count}
-        return Tally(cast(dict[str, int], occupied))
+        return Tally(cast(dict[str, int], dict(occupied)))
+
+    def _lookup(self, over: str) -> Callable[[str], str | None]:
+        own, known = self._own_labels, self._known_labels
+        return functools.cache(lambda host: domain_of(host, own.get(host, known.get(host, _NO_LABELS)), over))

@@ -1,5 +1,6 @@
 """The hosts, shards and labels of the nodes that censuses have met, in any shard. It spares reading them each time."""
 
+import sys
 import threading
 from collections.abc import Iterable
 
@@ -38,7 +39,9 @@ class Atlas:
                 wanted.update(self.host_of.keys() & connection.scalars(_CHANGED, {"since": self._version}).all())
             rows = rows_among(connection, _SITES, nodes.c.id, list(wanted))
             rows += rows_among(connection, _SITES, nodes.c.host, list(set(hosts).difference(self.labels_of)))
-            for node_id, host, shard, facts in rows:
+            for node_id, name, shard, facts in rows:
+                # Interned, as in a worker's table, which makes each lookup there a matter of identity.
+                host = sys.intern(name)
                 self.shard_of[host], self.labels_of[host] = shard, decode_facts(facts).labels
                 self.host_of[node_id] = host
             self._version = version

@@ -1,11 +1,6 @@
-"""Reading where the instances are that some requests' rules speak of.
+"""Reading where the instances are that some requests' rules speak of."""
 
-A batch may ask about most of a fleet's instances, and a row for each would cost more than deciding it. So the
-database lists the nodes of a kind or a group in one value, from an index alone.
-"""
-
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import sqlalchemy as sa
@@ -14,36 +9,31 @@ from shardsched.api.census import Census, Kind, Question, Tag, anchors_of, answe
 from shardsched.api.fleet import Members
 from shardsched.api.request import HOST, Request
 from shardsched.db import groups, kinds
-from shardsched.db.atlas import Atlas
-from shardsched.db.claim_edits import MAIN_SLOT
 from shardsched.db.connection import rows_among
-from shardsched.db.documents import decode_ids
+from shardsched.db.rolls import Rolls
 from shardsched.db.schema import claims
 
-_NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
-_OF_KINDS = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
-_ALIKE = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
-_OF_GROUPS = sa.select(*_ALIKE, _NODES, sa.func.max(claims.c.slot)).group_by(*_ALIKE)
 _PRESENT = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
 
 
-def members(connection: sa.Connection, requests: Sequence[Request], atlas: Atlas) -> dict[str, Members]:
+def members(connection: sa.Connection, requests: Sequence[Request], rolls: Rolls) -> dict[str, Members]:
     """What `groups.members` gives, but quicker for the large groups that are spread over domains."""
     if changing := groups.changing(requests):
         return groups.members(connection, groups.keys_of(requests), without=changing)
     large = groups.keys_of(request for request in requests if _counts_by_domain(request) and not request.terms)
-    found = _plain_groups(connection, large, atlas) if large else {}
+    found = rolls.of_groups(connection, large)
     return found | groups.members(connection, groups.keys_of(requests) - found.keys())
 
 
 def read(
-    connection: sa.Connection, requests: Sequence[Request], groups_of: Mapping[str, Members], atlas: Atlas
+    connection: sa.Connection, requests: Sequence[Request], groups_of: Mapping[str, Members], rolls: Rolls
 ) -> Census:
+    atlas = rolls.atlas
     census = Census(atlas.labels_of)
     if not (concerned := [request for request in requests if request.has_neighbours]):
         return census
     relevant = _relevant_kinds(connection, concerned)
-    listed = {key: _ids(text) for key, text in rows_among(connection, _OF_KINDS, claims.c.kind, list(relevant))}
+    listed = rolls.of_kinds(connection, relevant)
     moving = (
         [name for request in concerned if request.terms or request.change for name in request.instances]
         if listed
@@ -52,12 +42,12 @@ def read(
     present = rows_among(connection, _PRESENT, claims.c.instance, moving)
     counted = groups.keys_of(filter(_counts_by_domain, concerned))
     hosts = [groups_of[key].by_host for key in counted] + [it.terms.group_hosts for it in concerned if it.terms]
-    if listed or any(hosts):
-        atlas.cover(connection, chain.from_iterable(listed.values()), chain.from_iterable(hosts))
-    for key, node_ids in listed.items():
-        census.add_kind(relevant[key], _by_host(node_ids, atlas))
+    if any(hosts):
+        atlas.cover(connection, hosts=chain.from_iterable(hosts))
+    for key, by_host in listed.items():
+        census.add_kind(relevant[key], by_host)
     for instance, key, node_id in present:
-        if node_id in listed.get(key, ()) and node_id in atlas.host_of:
+        if atlas.host_of.get(node_id) in listed.get(key, ()):
             census.present.setdefault(instance, []).append((relevant[key], atlas.host_of[node_id]))
     return census
 
@@ -82,33 +72,3 @@ def _relevant_kinds(connection: sa.Connection, requests: Sequence[Request]) -> d
         if any(answers(kind, question) for tag in tags_of(kind) for question in asked.get(tag, ()))
         or any(anchor in offered for question in kind.shuns for anchor in anchors_of(question))
     }
-
-
-def _plain_groups(connection: sa.Connection, keys: Collection[str], atlas: Atlas) -> dict[str, Members]:
-    """Those of the groups in which no member can have two claims, so that counting claims counts members."""
-    rows = rows_among(connection, _OF_GROUPS, claims.c.group_key, list(keys))
-    nodes_of: dict[str, list[int]] = {key: [] for key in keys}
-    rules: dict[str, str | None] = {}
-    for key, rule, _, text, _ in sorted(rows, key=lambda row: (row.excused, row.group_rule or "")):
-        nodes_of[key] += _ids(text)
-        rules[key] = rules.get(key) or rule
-    for key, *_, last_slot in rows:
-        if last_slot != MAIN_SLOT:
-            nodes_of.pop(key, None)
-    if rows:
-        atlas.cover(connection, chain.from_iterable(nodes_of.values()))
-    found = {}
-    for key, node_ids in nodes_of.items():
-        by_host = _by_host(node_ids, atlas)
-        shards = dict(zip(by_host, map(atlas.shard_of.__getitem__, by_host), strict=True))
-        found[key] = Members(by_host, shards, rules.get(key))
-    return found
-
-
-def _ids(text: str) -> list[int]:
-    return decode_ids(f"[{text}]")
-
-
-def _by_host(node_ids: Sequence[int], atlas: Atlas) -> dict[str, int]:
-    """A node that has just been removed took its claims with it."""
-    return dict(Counter(filter(None, map(atlas.host_of.get, node_ids))))

@@ -25,6 +25,12 @@ _HEADS = prepared.Prepared(
         sa.select(sa.literal_column("''"), shards.c.seq).where(shards.c.name == sa.bindparam("shard")),
     )
 )
+_ALL_HEADS = prepared.Prepared(
+    sa.union_all(
+        sa.select(workers.c.shard, workers.c.name, workers.c.seq),
+        sa.select(shards.c.name, sa.literal_column("''"), shards.c.seq),
+    )
+)
 
 
 class Kind(StrEnum):
@@ -36,6 +42,11 @@ class Kind(StrEnum):
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
     return dict(fetch(connection, _HEADS.bind(connection.dialect, shard=shard)))
+
+
+def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:
+    """Of every shard's streams."""
+    return set(fetch(connection, _ALL_HEADS.bind(connection.dialect)))
 
 
 def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:

@@ -13,12 +13,12 @@ from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
 from shardsched.api.room import admits
 from shardsched.db import census, changes, changing, claim_rows, groups, images, kinds, node_locks, provisional, quotas
-from shardsched.db.atlas import Atlas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease
 from shardsched.db.node_locks import LockedNode
 from shardsched.db.pipeline import Pipeline, Reply, pipelined
 from shardsched.db.prepared import Prepared
+from shardsched.db.rolls import Rolls
 from shardsched.db.schema import workers
 
 _ADVANCE = Prepared(
@@ -83,15 +83,15 @@ class AuthorityLapsed(Exception):
     """The deadline has passed, or the lease was revoked, or the worker has missed a commit of its own."""
 
 
-def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signatory, atlas: Atlas) -> Verdict:
+def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signatory, rolls: Rolls) -> Verdict:
     """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none."""
     keys = groups.keys_of(plan.request for plan in plans)
     groups.lock(connection, keys)
     requests, shard = [plan.request for plan in plans], authority.shard
     kinds.enter(connection, requests, shard)
     budget = quotas.lock(connection, authority.quotas, requests)
-    members = census.members(connection, requests, atlas)
-    neighbours = census.read(connection, requests, members, atlas)
+    members = census.members(connection, requests, rolls)
+    neighbours = census.read(connection, requests, members, rolls)
     picked = (pick.node.id for plan in plans for pick in plan.picks)
     nodes = node_locks.lock(connection, [*picked, *changing.sources(plans)])
     rewrite = changing.Rewrite.of(connection, plans, nodes)

@@ -53,6 +53,7 @@ from shardsched.db.provisional import Provisional
 from shardsched.db.queue import disruptions, tickets
 from shardsched.db.queue.accounts import with_tickets
 from shardsched.db.queue.store import Queue
+from shardsched.db.rolls import Rolls
 from shardsched.db.view import ShardView
 
 _THROUGH_NOVA = {
@@ -129,25 +130,33 @@ class Ledger:
     def view(self, shard: str) -> ShardView:
         return ShardView(self._database, shard, self._clock)
 
-    def members(self, requests: Sequence[Request]) -> dict[str, Members]:
+    def rolls(self) -> Rolls:
+        """For one batch's `members`, `census` and `claim`, so that they need not each read the same."""
+        return Rolls(self._atlas)
+
+    def members(self, requests: Sequence[Request], rolls: Rolls | None = None) -> dict[str, Members]:
         """Where the requests' groups are, by `Request.group_key`."""
         if not any(request.group for request in requests):
             return {}
-        return self._database.read(lambda connection: census.members(connection, requests, self._atlas))
+        return self._database.read(lambda connection: census.members(connection, requests, rolls or self.rolls()))
 
-    def census(self, requests: Sequence[Request], members: Mapping[str, Members]) -> Census:
+    def census(self, requests: Sequence[Request], members: Mapping[str, Members], rolls: Rolls) -> Census:
         """The instances that the requests' rules speak of, and those whose rules speak of them."""
         if not any(request.has_neighbours for request in requests):
             return Census()
-        return self._database.read(lambda connection: census.read(connection, requests, members, self._atlas))
+        return self._database.read(lambda connection: census.read(connection, requests, members, rolls))
 
     def budget(self, limits: Quotas) -> Budget:
         """What those projects hold, in every shard."""
         return self._database.read(lambda connection: quotas.read(connection, limits)) if limits else Budget({}, {})
 
-    def claim(self, plans: Sequence[Plan], authority: claiming.Authority) -> claiming.Verdict:
+    def claim(
+        self, plans: Sequence[Plan], authority: claiming.Authority, rolls: Rolls | None = None
+    ) -> claiming.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
-        return self._database.write(lambda connection: claiming.commit(connection, plans, authority, self._atlas))
+        return self._database.write(
+            lambda connection: claiming.commit(connection, plans, authority, rolls or self.rolls())
+        )
 
     def why(self, name: str) -> list[Account]:
         """The history of a request or an instance, with its place in the queue and any preemption of it."""

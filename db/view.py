@@ -1,5 +1,6 @@
 """A worker's view of its shard, refreshed by deltas."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sqlalchemy as sa
@@ -116,7 +117,7 @@ def read_shard(
         facts, names = decode_facts(row.facts), combinations[names_of.get(row.host, ())]
         return Node(
             id=row.id,
-            host=row.host,
+            host=sys.intern(row.host),
             resources=decode_resources(row.resources),
             version=row.version,
             name=row.name,

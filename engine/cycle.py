@@ -36,7 +36,8 @@ from shardsched.engine.startup import Estimator
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
-_SHAPES_KEPT = 256
+# Each shape keeps a byte for every node, and each group or set of labels is a shape of its own.
+_SHAPES_KEPT = 2048
 _STANDINGS_KEPT = 24
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2

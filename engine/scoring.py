@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardsched.api.decision import Share
 from shardsched.api.errors import PluginFailed
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask, Recent, Vector, read_only
 from shardsched.engine.plugins import Weigher
-from shardsched.engine.standings import Part, Scale, Standings
+from shardsched.engine.standings import Part, Standings, likeness
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
@@ -28,7 +29,7 @@ class Workings:
     def shares(self, row: int) -> list[tuple[str, float, float, float]]:
         """The fields of a Share for each weigher."""
         found = []
-        for name, multiplier, (column, low, high, normalised, _, _) in self.parts:
+        for name, multiplier, column, low, high, normalised in self.parts:
             factor, raw = multiplier if isinstance(multiplier, float) else multiplier.item(row), column.item(row)
             if normalised is None:
                 share = factor * (raw - low) / (high - low) if high > low < raw else 0.0
@@ -42,7 +43,7 @@ class Workings:
 class Scorer:
     """The weighers that can change the order for a shape, each with its multiplier.
 
-    `kept` has the standings of the shapes that were scored lately.
+    `kept` has the standings that were used lately.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Scorer:
         for weigher in weighers:
             try:
                 applies = weigher.applies_in(hosts, request)
-                multiplier = _simplest(weigher.multiplier(hosts), len(hosts)) if applies else 0.0
+                multiplier = _multiplier(hosts, weigher) if applies else 0.0
             except Exception as error:
                 raise PluginFailed.blaming(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
@@ -67,22 +68,18 @@ class Scorer:
     def scores(
         self, request: Request, fits: Mask, workings: Workings | None = None, extra: Sequence[Weigher] = ()
     ) -> Vector:
-        """Each node's score, and minus infinity where it does not fit. At least one must fit, and `fits` is kept."""
+        """Each node's score, and minus infinity where it does not fit. At least one must fit."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
-        raws = [self._raw(weigher, request) for weigher, _ in weighers]
-        standings = None if extra else self._kept.peek(self)
-        if not (standings and standings.catch_up(raws, fits)):
-            self._kept.forget(self)
-            parts = [
-                (weigher.name, multiplier, _scale(weigher, raw, fits))
-                for (weigher, multiplier), raw in zip(weighers, raws, strict=True)
-            ]
-            standings = Standings(parts, fits, self._hosts.journal)
-            if not extra and all(part.normalised is None and self._hosts.owns(part.raw) for _, _, part in parts):
-                self._kept.put(self, standings)
+        passed = _Passed(fits)
+        parts = [_part(weigher, multiplier, self._raw(weigher, request), passed) for weigher, multiplier in weighers]
+        standings = self._kept.peek(key := likeness(parts))
+        if not (standings and standings.catch_up()):
+            standings = Standings(parts, len(fits), self._hosts.journal)
+            if all(part.normalised is None and self._hosts.owns(part.raw) for part in parts):
+                self._kept.put(key, standings)
         if workings:
-            workings.parts = standings.parts
-        return standings.total.copy()
+            workings.parts = parts
+        return passed.only(standings.total)
 
     def shares(
         self, request: Request, fits: Mask, rows: Sequence[int], extra: Sequence[Weigher] = ()
@@ -101,19 +98,47 @@ class Scorer:
             raise PluginFailed.blaming(weigher.name, error) from error
 
 
-def _scale(weigher: Weigher, raw: Vector, fits: Mask) -> Scale:
+class _Passed:
+    def __init__(self, fits: Mask) -> None:
+        self.fits = fits
+        self._rows: NDArray[np.intp] | None = None
+
+    def extreme(self, raw: Vector, *, largest: bool) -> float:
+        """Among the nodes that fit. Usually it is the overall one."""
+        overall = raw.argmax() if largest else raw.argmin()
+        if not math.isfinite(value := raw.item(overall)):
+            raise ValueError(f"weigh() must give finite numbers, not {value}")
+        if self.fits.item(overall):
+            return value
+        if self._rows is None:
+            self._rows = self.fits.nonzero()[0]
+        some = raw.take(self._rows)
+        return some.item(some.argmax() if largest else some.argmin())
+
+    def only(self, scores: Vector) -> Vector:
+        """A copy, with minus infinity for the nodes that do not fit."""
+        if self._rows is not None and 2 * len(self._rows) < len(scores):
+            kept = np.full(len(scores), -np.inf)
+            kept[self._rows] = scores.take(self._rows)
+            return kept
+        kept = scores.copy()
+        if not self.fits.item(self.fits.argmin()):
+            kept[(~self.fits).nonzero()[0]] = -np.inf
+        return kept
+
+
+def _part(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _Passed) -> Part:
+    fits = passed.fits
     try:
         if raw.shape != fits.shape:
             raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
         if normalise := getattr(weigher, "normalise", None):
-            return Scale(raw, 0.0, 0.0, _checked(normalise(raw, read_only(fits)), fits))
-        top = _extreme(raw, fits, int(raw.argmax()), 1)
-        if weigher.floor is not None:
-            return Scale(raw, weigher.floor, raw.item(top), None, top)
-        bottom = _extreme(raw, fits, int(raw.argmin()), -1)
+            return Part(weigher.name, multiplier, raw, 0.0, 0.0, _checked(normalise(raw, read_only(fits)), fits))
+        high = passed.extreme(raw, largest=True)
+        low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
     except Exception as error:
         raise PluginFailed.blaming(weigher.name, error) from error
-    return Scale(raw, raw.item(bottom), raw.item(top), None, top, bottom)
+    return Part(weigher.name, multiplier, raw, low, high)
 
 
 def _checked(normalised: Vector, fits: Mask) -> Vector:
@@ -125,14 +150,8 @@ def _checked(normalised: Vector, fits: Mask) -> Vector:
     return scores
 
 
-def _extreme(raw: Vector, fits: Mask, overall: int, sign: int) -> int:
-    """A row with the largest (or with sign -1, smallest) value that fits. Usually it is the overall one."""
-    if not math.isfinite(value := raw.item(overall)):
-        raise ValueError(f"weigh() must give finite numbers, not {value}")
-    if fits[overall]:
-        return overall
-    rows = fits.nonzero()[0]
-    return int(rows[raw.take(rows).argmax() if sign > 0 else raw.take(rows).argmin()])
+def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
+    return hosts.topology.from_facts(weigher, lambda: _simplest(weigher.multiplier(hosts), len(hosts)))
 
 
 def _simplest(multiplier: float | Vector, length: int) -> float | Vector:

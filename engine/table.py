@@ -324,7 +324,7 @@ class HostTable:
         return self._facts.get((dtype, key), build).view
 
     def _metadata_column(self, key: Key, read: Callable[[Metadata], Any], dtype: type[np.generic]) -> NDArray[Any]:
-        def build() -> NDArray[Any]:
+        def build() -> Any:
             codes = self._node_codes()
             values = np.array([read(dict(metadata)) for metadata in self._metadata_codes], dtype)
             return read_only(values.take(codes))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardsched.api.census import Census, Tally, domain_of
 from shardsched.api.domain_rules import Company
 from shardsched.api.fleet import Node
-from shardsched.engine.columns import Key, Recent, Vector
+from shardsched.engine.columns import Key, Mask, Recent, Vector
 
 T = TypeVar("T")
 Codes = NDArray[np.intp]
@@ -36,11 +36,12 @@ class _Domains:
 class _Counted:
     """A tally by code, as of its first `seen` changes."""
 
-    def __init__(self, tally: Tally, domains: _Domains) -> None:
+    def __init__(self, tally: Tally, domains: _Domains, dtype: type[np.generic]) -> None:
         self.seen = len(tally.changed)
-        self.values = np.zeros(len(domains.code_of))
+        self.values = np.zeros(len(domains.code_of), dtype)
         # Domains that only other shards have fall on NOWHERE.
-        self.values[list(map(domains.code_of.get, tally.counts, repeat(NOWHERE)))] = list(tally.counts.values())
+        codes = np.fromiter(map(domains.code_of.get, tally.counts, repeat(NOWHERE)), np.intp, len(tally.counts))
+        self.values[codes] = True if dtype is np.bool_ else np.fromiter(tally.counts.values(), dtype, len(codes))
         self.values[NOWHERE] = 0
 
 
@@ -63,24 +64,11 @@ class Topology:
 
     def counts(self, company: Company) -> Vector:
         """By code. Do not change it."""
-        tally, domains = company.tally, self._of(company.over)
+        return self._by_code(company, np.float64)
 
-        def count() -> _Counted:
-            self.codes(company.over)
-            return _Counted(tally, domains)
-
-        counted = self._counted.get((tally, domains), count)
-        for domain in tally.changed[counted.seen :]:
-            if code := domains.code_of.get(domain):
-                counted.values[code] = tally.counts.get(domain, 0)
-        counted.seen = len(tally.changed)
-        if not company.own:
-            return counted.values
-        values = counted.values.copy()
-        for domain in company.own:
-            if code := domains.code_of.get(domain):
-                values[code] = company.count(domain)
-        return values
+    def occupied(self, company: Company) -> Mask:
+        """The same for whether each domain holds any."""
+        return self._by_code(company, np.bool_)
 
     def from_facts(self, key: Key, derive: Callable[[], T]) -> T:
         """Any value that depends only on the key and the nodes' facts."""
@@ -96,6 +84,26 @@ class Topology:
         self.census.relabel({node.host: node.labels for node in nodes})
         self._counted.clear()
         self._derived.clear()
+
+    def _by_code(self, company: Company, dtype: type[np.generic]) -> NDArray[Any]:
+        tally, domains = company.tally, self._of(company.over)
+
+        def count() -> _Counted:
+            self.codes(company.over)
+            return _Counted(tally, domains, dtype)
+
+        counted = self._counted.get((tally, domains, dtype), count)
+        for domain in tally.changed[counted.seen :]:
+            if code := domains.code_of.get(domain):
+                counted.values[code] = tally.counts.get(domain, 0)
+        counted.seen = len(tally.changed)
+        if not company.own:
+            return counted.values
+        values = counted.values.copy()
+        for domain in company.own:
+            if code := domains.code_of.get(domain):
+                values[code] = company.count(domain)
+        return values
 
     def _of(self, over: str) -> _Domains:
         if self._domains.peek(over) is None:

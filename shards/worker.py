@@ -48,7 +48,7 @@ class Worker:
 
     def __init__(self, shard: str, ledger: Ledger, settings: Settings) -> None:
         self.shard, self.settings = shard, settings
-        self._ledger = ledger
+        self._ledger, self._rolls = ledger, ledger.rolls()
         self._metrics = WorkerMetrics()
         self._state = ShardState(shard, ledger.view(shard), settings.rules, self._metrics.stopwatch)
         self._daemons = Daemons(shard, ledger, self._state)
@@ -150,9 +150,10 @@ class Worker:
     def _prepare(self, requests: Sequence[Request]) -> None:
         """Read the ledger after the requests arrived, which is what makes a refusal true."""
         self._state.refresh()
-        members = self._ledger.members(requests)
+        self._rolls = self._ledger.rolls()
+        members = self._ledger.members(requests, self._rolls)
         self._state.hosts.set_groups(members)
-        self._state.hosts.set_census(self._ledger.census(requests, members))
+        self._state.hosts.set_census(self._ledger.census(requests, members, self._rolls))
 
     def _work_on(self, jobs: list[Job]) -> None:
         """The jobs must be one batch, under one epoch."""
@@ -301,7 +302,7 @@ class Worker:
         try:
             epoch, deadline = next(iter(plans)).batch.epoch, min(job.deadline for job in plans)
             authority = Authority(lease, epoch, deadline, state.view.head_of(lease.name), quotas)
-            verdict = self._ledger.claim(list(plans.values()), authority)
+            verdict = self._ledger.claim(list(plans.values()), authority, self._rolls)
             committed = {job for job, accepted in zip(plans, verdict.accepted, strict=True) if accepted}
         finally:
             for job in plans.keys() - committed:

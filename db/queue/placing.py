@@ -17,6 +17,7 @@ from shardsched.db.dialects import read_clock
 from shardsched.db.pipeline import Pipeline
 from shardsched.db.queue import notices, reserving, tickets
 from shardsched.db.queue.tickets import Stub
+from shardsched.db.rolls import Rolls
 
 
 class Placing(NamedTuple):
@@ -88,7 +89,7 @@ def place(
     changed = {shard: set(node_ids) for shard, node_ids in freed.items()}
     for shard, some in sorted(by_shard.items()):
         signer = _Signer(shard, limits, deadline, changed.setdefault(shard, set()))
-        verdict = claiming.commit(connection, [plan for _, plan in some], signer, atlas)
+        verdict = claiming.commit(connection, [plan for _, plan in some], signer, Rolls(atlas))
         for (index, _), accepted in zip(some, verdict.accepted, strict=True):
             (won if accepted else lost).add(index)
     if torn := {index for index in lost if index in won or freeing.get(index)}:

@@ -8,7 +8,7 @@ from shardsched.api.errors import suggestion
 from shardsched.api.fleet import Node
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
-from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
 
@@ -33,12 +33,7 @@ class UnitAllowed(_ResourceFilter):
     binds_shrink = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        allowed = (self._bound(hosts, "min_unit") <= self.amount) & (self.amount <= self._bound(hosts, "largest"))
-        steps = self._bound(hosts, "step_size")
-        stepped = steps > 1
-        if stepped.any():
-            allowed[stepped] &= self.amount % steps[stepped] == 0
-        return allowed
+        return hosts.topology.from_facts((UnitAllowed, self.resource_class, self.amount), lambda: self._allowed(hosts))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         largest = int(self._bound(hosts, "largest")[left].max())
@@ -49,6 +44,14 @@ class UnitAllowed(_ResourceFilter):
         if largest < self.amount:
             return f"none lets one instance take {self.amount} {self.name}; the most is {largest}"
         return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each"
+
+    def _allowed(self, hosts: HostTable) -> Mask:
+        allowed = (self._bound(hosts, "min_unit") <= self.amount) & (self.amount <= self._bound(hosts, "largest"))
+        steps = self._bound(hosts, "step_size")
+        stepped = steps > 1
+        if stepped.any():
+            allowed[stepped] &= self.amount % steps[stepped] == 0
+        return read_only(allowed)
 
     def _bound(self, hosts: HostTable, field: str) -> Vector:
         resource_class = self.resource_class

@@ -61,7 +61,7 @@ class _CompanyFilter(Filter):
         return self._objection(hosts, company, who, "" if company.over == HOST else f"is in a {company.over} that ")
 
     def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
-        suits = self._suits(request, company, hosts.topology.counts(company) > 0)
+        suits = self._suits(request, company, hosts.topology.occupied(company))
         suits[NOWHERE] = not self.needs_label
         return suits.take(hosts.topology.codes(company.over))
 
@@ -69,7 +69,7 @@ class _CompanyFilter(Filter):
         raise NotImplementedError
 
     def _suits(self, request: Request, company: Company, occupied: Mask) -> Mask:
-        """By domain."""
+        """By domain, as a new array."""
         return ~occupied
 
     def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
@@ -78,12 +78,12 @@ class _CompanyFilter(Filter):
 
 class _Joining(_CompanyFilter):
     def _suits(self, request: Request, company: Company, occupied: Mask) -> Mask:
-        return np.ones_like(occupied) if company.may_begin(request) else occupied
+        return np.ones_like(occupied) if company.may_begin(request) else occupied.copy()
 
     def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
         if company.is_empty:
             return f"none {within}holds {who}; the project has no such instance in any {company.over}"
-        elsewhere = "" if hosts.topology.counts(company).any() else "; those that do are in other shards"
+        elsewhere = "" if hosts.topology.occupied(company).any() else "; those that do are in other shards"
         return f"none {within}holds {who}{elsewhere}"
 
 

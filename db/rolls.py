@@ -1,0 +1,88 @@
+"""Where the members of kinds and of large groups are, as one batch has read it.
+
+A batch may ask about most of a fleet's instances, and a row for each would cost more than deciding it. So the
+database lists the nodes of a kind or a group in one value, from an index alone.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import chain
+
+import sqlalchemy as sa
+
+from shardsched.api.fleet import Members
+from shardsched.db import changes
+from shardsched.db.atlas import Atlas
+from shardsched.db.claim_edits import MAIN_SLOT
+from shardsched.db.connection import rows_among
+from shardsched.db.documents import decode_ids
+from shardsched.db.schema import claims
+
+_NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
+_OF_KINDS = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
+_ALIKE = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
+_OF_GROUPS = sa.select(*_ALIKE, _NODES, sa.func.max(claims.c.slot)).group_by(*_ALIKE)
+
+
+class Rolls:
+    """What it gives is the caller's own to change. It cannot tell of a transaction's uncommitted claims.
+
+    Whatever takes a scope to add a member also advances a stream. So a claim that finds, under its scopes' locks, no
+    stream of any shard advanced need not read again what its batch was decided on.
+    """
+
+    def __init__(self, atlas: Atlas) -> None:
+        self.atlas = atlas
+        self._heads: Collection[object] | None = None
+        self._kinds: dict[str, dict[str, int]] = {}
+        self._groups: dict[str, Members | None] = {}
+
+    def of_kinds(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[str, int]]:
+        """By host, for those of the kinds that have any instance."""
+        if unread := self._unread(connection, keys, self._kinds):
+            listed = {key: _ids(text) for key, text in rows_among(connection, _OF_KINDS, claims.c.kind, unread)}
+            if listed:
+                self.atlas.cover(connection, chain.from_iterable(listed.values()))
+            self._kinds |= {key: self._by_host(listed.get(key, ())) for key in unread}
+        return {key: by_host.copy() for key in keys if (by_host := self._kinds[key])}
+
+    def of_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, Members]:
+        """Those of the groups in which no member can have two claims, so that counting claims counts members."""
+        if unread := self._unread(connection, keys, self._groups):
+            self._groups |= dict.fromkeys(unread) | self._read_groups(connection, unread)
+        found = ((key, self._groups[key]) for key in keys)
+        return {key: Members(it.by_host.copy(), it.shard_of.copy(), it.rule) for key, it in found if it}
+
+    def _unread(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
+        if keys and (heads := changes.all_heads(connection)) != self._heads:
+            self._heads = heads
+            self._kinds.clear()
+            self._groups.clear()
+        return [key for key in keys if key not in known]
+
+    def _read_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, Members]:
+        rows = rows_among(connection, _OF_GROUPS, claims.c.group_key, keys)
+        nodes_of: dict[str, list[int]] = {key: [] for key in keys}
+        rules: dict[str, str | None] = {}
+        for key, rule, _, text, _ in sorted(rows, key=lambda row: (row.excused, row.group_rule or "")):
+            nodes_of[key] += _ids(text)
+            rules[key] = rules.get(key) or rule
+        for key, *_, last_slot in rows:
+            if last_slot != MAIN_SLOT:
+                nodes_of.pop(key, None)
+        if rows:
+            self.atlas.cover(connection, chain.from_iterable(nodes_of.values()))
+        found = {}
+        for key, node_ids in nodes_of.items():
+            by_host = self._by_host(node_ids)
+            shards = dict(zip(by_host, map(self.atlas.shard_of.__getitem__, by_host), strict=True))
+            found[key] = Members(by_host, shards, rules.get(key))
+        return found
+
+    def _by_host(self, node_ids: Sequence[int]) -> dict[str, int]:
+        """A node that has just been removed took its claims with it."""
+        return dict(Counter(filter(None, map(self.atlas.host_of.get, node_ids))))
+
+
+def _ids(text: str) -> list[int]:
+    return decode_ids(f"[{text}]")
