@@ -110,32 +110,35 @@ def measure(fleet, client, hosts, callers, seconds):
     return Figures(latency, rate, len(caller.booked), cpu_ms)
 
 
-def compare(fleet, count, seconds):
+def compare(fleet, count, seconds, rounds):
+    """Stock's figures and ours, in each round. Only one of the two runs at a time."""
     hosts = like_hosts(count)
     fleet.seed(hosts)
     with SchedulerClient(fleet) as client:
-        with stock_scheduler(fleet, workers=PROCESSES):
-            # As computes do. Otherwise stock would query each host's instances for every request.
-            client.announce(hosts)
-            stock = measure(fleet, client, hosts, STOCK_CALLERS, seconds)
-        with Shardsched(fleet):
-            ours = measure(fleet, client, hosts, OUR_CALLERS, seconds)
-    return stock, ours
+        for _ in range(rounds):
+            with stock_scheduler(fleet, workers=PROCESSES):
+                # As computes do. Otherwise stock would query each host's instances for every request.
+                client.announce(hosts)
+                stock = measure(fleet, client, hosts, STOCK_CALLERS, seconds)
+            with Shardsched(fleet):
+                yield stock, measure(fleet, client, hosts, OUR_CALLERS, seconds)
 
 
-def report(count, stock, ours):
-    print(f"\n{count:,} hosts{'stock':>{30 - len(f'{count:,} hosts')}}{'shardsched':>12}{'ratio':>9}  target")
+def report(count, rounds):
+    print(f"\n{f'{count:,} hosts':<20}{'stock':>10}{'shardsched':>12}")
     rows = (
-        ("requests a second", stock.per_second, ours.per_second, ours.per_second / stock.per_second),
-        ("median latency, ms", stock.median_ms, ours.median_ms, stock.median_ms / ours.median_ms),
+        ("requests a second", "per_second", [ours.per_second / stock.per_second for stock, ours in rounds]),
+        ("median latency, ms", "median_ms", [stock.median_ms / ours.median_ms for stock, ours in rounds]),
     )
-    for (name, theirs, own, ratio), target in zip(rows, TARGETS.get(count, (None, None)), strict=True):
-        verdict = "-" if target is None else f"{target}x: {'met' if ratio >= target else 'MISSED'}"
-        print(f"{name:<20}{theirs:>10.2f}{own:>12.2f}{ratio:>8.1f}x  {verdict}")
-    print(f"{'claims verified':<20}{stock.requests:>10}{ours.requests:>12}")
-    for name, figures in (("stock", stock), ("shardsched", ours)):
-        shares = ", ".join(f"{program} {ms:.1f}" for program, ms in Counter(figures.cpu_ms).most_common())
-        print(f"CPU ms a request under load, {name}: {shares}", flush=True)
+    for (name, field, ratios), target in zip(rows, TARGETS.get(count, (None, None)), strict=True):
+        theirs, own = (statistics.median(getattr(each, field) for each in side) for side in zip(*rounds, strict=True))
+        verdict = f"target {target}: {'met' if statistics.median(ratios) >= target else 'MISSED'}" if target else ""
+        print(f"{name:<20}{theirs:>10.2f}{own:>12.2f}  {rig.spread(ratios)}  {verdict}")
+    for name, side in zip(("stock", "shardsched"), zip(*rounds, strict=True), strict=True):
+        spent = sum((Counter(each.cpu_ms) for each in side), Counter())
+        shares = ", ".join(f"{program} {ms / len(side):.1f}" for program, ms in spent.most_common())
+        verified = sum(each.requests for each in side)
+        print(f"{name}: {verified:,} claims verified; CPU ms a request under load: {shares}", flush=True)
 
 
 def main():
@@ -144,6 +147,7 @@ def main():
         "--hosts", type=int, nargs="+", default=list(TARGETS), help="fleet sizes (default: %(default)s)"
     )
     parser.add_argument("--seconds", type=float, default=15, help="of load on each scheduler (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print(f"{rig.describe_machine()}, load {os.getloadavg()[0]:.1f}")
     print(f"{PROCESSES} processes each of nova-scheduler and Placement; one router and one worker of shardsched")
@@ -155,7 +159,7 @@ def main():
         SeededFleet(folder, broker, database, placement_workers=PROCESSES) as fleet,
     ):
         for count in args.hosts:
-            report(count, *compare(fleet, count, args.seconds))
+            report(count, list(compare(fleet, count, args.seconds, args.rounds)))
 
 
 if __name__ == "__main__":

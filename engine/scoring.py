@@ -75,7 +75,9 @@ class Scorer:
         standings = self._kept.peek(key := likeness(parts))
         if not (standings and standings.catch_up()):
             standings = Standings(parts, len(fits), self._hosts.journal)
-            if all(part.normalised is None and self._hosts.owns(part.raw) for part in parts):
+            # A plugin's own array is writeable, which is the quicker test.
+            may_be_owned = not any(part.normalised is not None or part.raw.flags.writeable for part in parts)
+            if may_be_owned and all(self._hosts.owns(part.raw) for part in parts):
                 self._kept.put(key, standings)
         if workings:
             workings.parts = parts

@@ -15,6 +15,7 @@ _MOST_FLIGHTS = 16
 _BATCH_CONSUMERS = 32
 # Giving up on a write leaves its outcome unknown, so even one sent at the deadline gets this long.
 _LEAST_SECONDS = 10.0
+_LONGEST_TURN_SECONDS = 0.5
 
 
 class TooLate(Declined):
@@ -32,7 +33,7 @@ class _Order:
 class ClaimQueue:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._waiting: deque[_Order] = deque()
         self._flights = 0
         self._threads = ThreadPoolExecutor(_MOST_FLIGHTS, "placement")
@@ -47,6 +48,12 @@ class ClaimQueue:
                 self._flights += 1
                 self._threads.submit(self._fly)
         order.outcome.result()
+
+    def await_turn(self) -> None:
+        """While others wait for Placement, a request loses little by waiting here, and is then decided in a batch."""
+        with self._lock:
+            if self._waiting and self._flights >= _USUAL_FLIGHTS:
+                self._lock.wait(_LONGEST_TURN_SECONDS)
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -68,6 +75,7 @@ class ClaimQueue:
                 consumers |= more
             if not batch:
                 self._flights -= 1
+            self._lock.notify_all()
         return batch
 
     def _send(self, orders: list[_Order]) -> None:
