@@ -41,7 +41,11 @@ class Kind(StrEnum):
 
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
-    return dict(fetch(connection, _HEADS.bind(connection.dialect, shard=shard)))
+    return dict(fetch(connection, reading_heads(connection.dialect, shard)))
+
+
+def reading_heads(dialect: sa.Dialect, shard: str) -> prepared.Bound:
+    return _HEADS.bind(dialect, shard=shard)
 
 
 def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:

@@ -18,6 +18,7 @@ from shardsched.db.leases import Lease
 from shardsched.db.node_locks import LockedNode
 from shardsched.db.pipeline import Pipeline, Reply, pipelined
 from shardsched.db.prepared import Prepared
+from shardsched.db.presuming import Outdated, Presumption
 from shardsched.db.rolls import Rolls
 from shardsched.db.schema import workers
 
@@ -83,8 +84,17 @@ class AuthorityLapsed(Exception):
     """The deadline has passed, or the lease was revoked, or the worker has missed a commit of its own."""
 
 
-def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signatory, rolls: Rolls) -> Verdict:
-    """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none."""
+def commit(
+    connection: sa.Connection,
+    plans: Sequence[Plan],
+    authority: Signatory,
+    rolls: Rolls,
+    presumed: Presumption | None = None,
+) -> Verdict:
+    """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none.
+
+    Plans that are `presumed`, of which none may be a change, are all committed, or else it raises Outdated.
+    """
     keys = groups.keys_of(plan.request for plan in plans)
     groups.lock(connection, keys)
     requests, shard = [plan.request for plan in plans], authority.shard
@@ -93,7 +103,9 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signator
     members = census.members(connection, requests, rolls)
     neighbours = census.read(connection, requests, members, rolls)
     picked = (pick.node.id for plan in plans for pick in plan.picks)
-    nodes = node_locks.lock(connection, [*picked, *changing.sources(plans)])
+    nodes = (
+        presumed.nodes(shard, plans) if presumed else node_locks.lock(connection, [*picked, *changing.sources(plans)])
+    )
     rewrite = changing.Rewrite.of(connection, plans, nodes)
     if rewrite and not rewrite.main:
         raise claim_rows.AlreadyAnswered
@@ -110,6 +122,8 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signator
             holds += claim_rows.hold_rows(plan, authority.deadline, excused=excused)
         elif accepted[-1]:
             rows += claim_rows.plan_rows(plan, excused=_is_split(plan.request, group, neighbours))
+    if presumed and not all(accepted):
+        raise Outdated
     if rewrite:
         if rows:
             pulling = images.note_starts(connection, plans, rows)
@@ -119,7 +133,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], authority: Signator
             images.announce(connection, nodes, pulling)
         return Verdict(accepted, rewrite.usage)
     if rows or holds:
-        _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, authority)
+        _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, authority, presumed)
     return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
 
@@ -130,11 +144,17 @@ def _write(
     holds: list[dict[str, Any]],
     nodes: Mapping[int, LockedNode],
     authority: Signatory,
+    presumed: Presumption | None,
 ) -> None:
     changed = {row["node_id"] for row in rows + holds}
-    pulling = images.note_starts(connection, plans, rows)
+    pulling: set[int] = set()
     rows = claim_rows.dated(connection, rows)
     with pipelined(connection) as pipeline:
+        if presumed:
+            presumed.verify(pipeline, authority.shard, plans)
+        if any(plan.picks[0].start for plan in plans):
+            pipeline.flush()
+            pulling = images.note_starts(connection, plans, rows)
         node_locks.write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
         if rows:
             claim_rows.insert(pipeline, rows)

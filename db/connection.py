@@ -16,6 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 
 from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable
 from shardsched.db import dialects
+from shardsched.db.lending import Lender
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
@@ -37,12 +38,12 @@ class Database:
         self._last_step: Work[None] = lambda _connection: None
         self._pool = {"pool_size": pool_size, "max_overflow": max_overflow, "pool_recycle": recycle_seconds}
         try:
-            self._reads = self._engine("AUTOCOMMIT", IDLE_SECONDS, None)
+            self._reads = Lender(self._engine("AUTOCOMMIT", IDLE_SECONDS, None))
         except (ImportError, ArgumentError, ValueError, TypeError) as error:
             raise InvalidInput(f"[database] connection: cannot use {self.url.drivername}: {error}") from None
-        self._writes = self._engine("READ COMMITTED", IDLE_SECONDS, "BEGIN IMMEDIATE")
-        self._long_writes = self._engine("READ COMMITTED", _LONG_IDLE_SECONDS, "BEGIN IMMEDIATE")
-        self._snapshots = self._engine("REPEATABLE READ", _LONG_IDLE_SECONDS, "BEGIN")
+        self._writes = Lender(self._engine("READ COMMITTED", IDLE_SECONDS, "BEGIN IMMEDIATE"))
+        self._long_writes = Lender(self._engine("READ COMMITTED", _LONG_IDLE_SECONDS, "BEGIN IMMEDIATE"))
+        self._snapshots = Lender(self._engine("REPEATABLE READ", _LONG_IDLE_SECONDS, "BEGIN"))
 
     @property
     def where(self) -> str:
@@ -74,8 +75,8 @@ class Database:
         return checked
 
     def close(self) -> None:
-        for engine in (self._reads, self._writes, self._long_writes, self._snapshots):
-            engine.dispose()
+        for lender in (self._reads, self._writes, self._long_writes, self._snapshots):
+            lender.close()
 
     def _engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:
         engine = sa.create_engine(
@@ -101,19 +102,24 @@ class Database:
             sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(sqlite_begin))
         return engine
 
-    def _run(self, engine: sa.Engine, work: Work[T], *, commit: bool) -> T:
+    def _run(self, lender: Lender, work: Work[T], *, commit: bool) -> T:
         give_up_at = time.monotonic() + _CONTENTION_SECONDS
         reconnects, pause = _RECONNECTS, 0.002
         while True:
             connected = False
             try:
-                with engine.connect() as connection:
-                    connected = True
+                connection, since = lender.take()
+                connected = True
+                try:
                     result = work(connection)
                     if commit:
                         self._last_step(connection)
                         _commit(connection)
-                    return result
+                    lender.give_back(connection, since)
+                except BaseException:
+                    connection.close()
+                    raise
+                return result
             except IntegrityError:
                 raise
             except sa.exc.TimeoutError:

@@ -48,6 +48,7 @@ from shardsched.db.history import Entry, History
 from shardsched.db.holds import Holds
 from shardsched.db.leases import Leases
 from shardsched.db.mirror_state import MirrorState
+from shardsched.db.presuming import Presumption
 from shardsched.db.processes import Processes
 from shardsched.db.provisional import Provisional
 from shardsched.db.queue import disruptions, tickets
@@ -151,11 +152,15 @@ class Ledger:
         return self._database.read(lambda connection: quotas.read(connection, limits)) if limits else Budget({}, {})
 
     def claim(
-        self, plans: Sequence[Plan], authority: claiming.Authority, rolls: Rolls | None = None
+        self,
+        plans: Sequence[Plan],
+        authority: claiming.Authority,
+        rolls: Rolls | None = None,
+        presumed: Presumption | None = None,
     ) -> claiming.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
         return self._database.write(
-            lambda connection: claiming.commit(connection, plans, authority, rolls or self.rolls())
+            lambda connection: claiming.commit(connection, plans, authority, rolls or self.rolls(), presumed)
         )
 
     def why(self, name: str) -> list[Account]:

@@ -51,8 +51,12 @@ class ShardView:
         """The nodes whose hosts have not reported for that long."""
         return self._database.read(lambda connection: reports.silent(connection, self._shard, seconds))
 
+    @property
+    def heads(self) -> Mapping[str, int]:
+        return self._cursors or {}
+
     def head_of(self, stream: str) -> int:
-        return (self._cursors or {}).get(stream, 0)
+        return self.heads.get(stream, 0)
 
     def skip_own(self, stream: str) -> None:
         """Pass over the entry that this worker has just committed, whose effect it knows."""

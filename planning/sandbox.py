@@ -18,6 +18,7 @@ from shardsched.api.decision import Decision, Failed, Placed, ShardTrial
 from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError
 from shardsched.api.inventory import Inventory, Membership
 from shardsched.api.overhead import with_overhead
+from shardsched.api.proposals import kind_of
 from shardsched.api.request import Request
 from shardsched.conf.settings import Setting, Settings
 from shardsched.db import scratch
@@ -150,13 +151,13 @@ class Sandbox:
         """
         outcomes: dict[int, list[Decision]] = {}
         hopeless: set[object] = set()
-        untried = (index for index, unit in enumerate(units) if not hopeless or _likeness(unit) not in hopeless)
+        untried = (index for index, unit in enumerate(units) if not hopeless or kind_of(unit) not in hopeless)
         size = _FIRST_TRY
         while indexes := list(itertools.islice(untried, size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
             # With affinity or a spread, placing one request can make room for another.
-            hopeless.update(_likeness(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
+            hopeless.update(kind_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 
@@ -201,7 +202,3 @@ class Sandbox:
             self.release(decisions)
             return [refusal]
         return decisions
-
-
-def _likeness(unit: Sequence[Request]) -> object:
-    return tuple((request.shape, len(request.instances)) for request in unit)

@@ -48,6 +48,11 @@ class Daemons:
         self._troubles: dict[str, str] = {}
         state.watchers.append(self._note)
 
+    @property
+    def is_minding(self) -> bool:
+        """Whether `place` may have anything to do."""
+        return self._review_at is not None
+
     def place(
         self, settings: RouterSettings, lease: Lease, decide: Callable[[Batch], Sequence[Decision | None]]
     ) -> bool:

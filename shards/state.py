@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 
 from shardsched.api.errors import InvalidInput, PluginFailed
-from shardsched.api.fleet import Delta
+from shardsched.api.fleet import Delta, Plan
 from shardsched.api.inventory import Aggregate
 from shardsched.api.plugins import Rules
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
+from shardsched.db.presuming import Presumption
 from shardsched.db.view import ShardView
 from shardsched.engine.cycle import Engine
 from shardsched.engine.lineup import Lineup
@@ -27,6 +28,7 @@ class ShardState:
         self.hosts = HostTable()
         self.watchers: list[Callable[[Delta], None]] = []
         self.refreshed_at = time.monotonic()
+        self._is_quiet = False
         self._shard, self._watch = shard, watch
         self._settings = settings
         self._rules = resolve(settings, shard, ()).rules
@@ -42,7 +44,8 @@ class ShardState:
         self._settings = settings
 
     def refresh(self) -> None:
-        delta = self.view.refresh()
+        heads, delta = self.view.heads, self.view.refresh()
+        self._is_quiet = heads == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()
         for watcher in self.watchers:
@@ -56,6 +59,17 @@ class ShardState:
             self._take_on(*sources)
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent(self.view.silent(seconds))
+
+    def presume_fresh(self) -> bool:
+        """Stand in for `refresh`, unless the last one found others' changes, or the next would do more than read."""
+        if not self._is_quiet or self._settings != self._last_offered[0] or self._rules.max_report_age:
+            return False
+        self.hosts.images.now = self.view.clock()
+        return True
+
+    def presumption(self, plan: Plan) -> Presumption:
+        hosts = self.hosts
+        return Presumption(self.view.heads, {pick.node.id: hosts.usage(hosts.row_of(pick.node)) for pick in plan.picks})
 
     def engine(self, profile: str | None = None) -> Engine:
         """By default the shard's own. Raises InvalidInput for an unknown profile, and PluginFailed."""

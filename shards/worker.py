@@ -23,6 +23,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.claim_rows import AlreadyAnswered
 from shardsched.db.claiming import Authority, AuthorityLapsed
 from shardsched.db.ledger import Ledger
+from shardsched.db.presuming import Outdated, Presumption
 from shardsched.engine.advising import Counsel, Question, Unasked
 from shardsched.engine.cycle import Engine
 from shardsched.shards.daemons import Daemons
@@ -185,6 +186,8 @@ class Worker:
         return answers_of(jobs, self.siding.take(jobs)).decisions
 
     def _decide_all(self, pending: list[Job]) -> None:
+        if len(pending) == 1 and self._place_unrefreshed(pending[0]):
+            return
         attempt = fruitless = 0
         while pending and fruitless < _FRUITLESS_ROUNDS:
             if fruitless:
@@ -197,6 +200,30 @@ class Worker:
                 self._metrics.attempted(results, time.monotonic() - started)
             before, pending = len(pending), _pending(pending)
             attempt, fruitless = attempt + 1, 0 if len(pending) < before else fruitless + 1
+
+    def _place_unrefreshed(self, job: Job) -> bool:
+        """In a quiet shard, the claim can check that the table was fresh. Any outcome but a placement is dropped."""
+        request, state, started = job.request, self._state, time.monotonic()
+        lineup = state.built(request.profile)
+        reads_more = request.group or request.has_neighbours or request.change or request.terms or job.batch.quotas
+        if (
+            reads_more
+            or len(request.instances) > 1
+            or not lineup
+            or lineup.reaches_out
+            or self._daemons.is_minding
+            or not state.presume_fresh()
+        ):
+            return False
+        if not isinstance(plan := self._decide(job, 0, Budget({}, {})), Plan):
+            return False
+        try:
+            self._commit({job: plan}, {}, state.presumption(plan))
+        except (Outdated, AlreadyAnswered):
+            return False
+        job.answer, job.grounds, job.attempts = Placed(self.shard, plan.placements), plan.grounds, job.attempts + 1
+        self._metrics.attempted({"placed": 1}, time.monotonic() - started)
+        return True
 
     def _round(self, pending: list[Job], attempt: int, results: Counter[str]) -> None:
         for job in pending:
@@ -293,7 +320,7 @@ class Worker:
     def _no_room(self) -> Overloaded:
         return Overloaded(f"the shard {self.shard} has too many requests that wait for plugins; try again later")
 
-    def _commit(self, plans: dict[Job, Plan], quotas: Quotas) -> set[Job]:
+    def _commit(self, plans: dict[Job, Plan], quotas: Quotas, presumed: Presumption | None = None) -> set[Job]:
         """Say which plans the ledger accepted. Whatever happens, the others no longer count in the table."""
         if not plans:
             return set()
@@ -302,7 +329,7 @@ class Worker:
         try:
             epoch, deadline = next(iter(plans)).batch.epoch, min(job.deadline for job in plans)
             authority = Authority(lease, epoch, deadline, state.view.head_of(lease.name), quotas)
-            verdict = self._ledger.claim(list(plans.values()), authority, self._rolls)
+            verdict = self._ledger.claim(list(plans.values()), authority, self._rolls, presumed)
             committed = {job for job, accepted in zip(plans, verdict.accepted, strict=True) if accepted}
         finally:
             for job in plans.keys() - committed:

@@ -3,6 +3,17 @@
 from harness.deployments import request
 from shardsched.db.schema import evictions, reservations, tickets
 
+ROUTES = """
+[router]
+routes = gpu, spill
+[route:gpu]
+flavor = gpu
+shard = gpu
+[route:spill]
+flavor = spill
+shard = gpu
+fallback = default
+"""
 PREEMPTING = "[filter_scheduler]\nplugins = Preemption\n"
 GPU = {"flavor": {"name": "gpu"}}
 

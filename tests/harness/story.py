@@ -7,22 +7,12 @@ from dataclasses import dataclass
 
 from harness.deployments import host, request, shard
 from harness.machines import cpus_in, machine, pool
-from harness.queues import PREEMPTING, pass_time
+from harness.queues import PREEMPTING, ROUTES, pass_time
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.db.schema import claims
 
 VCPU, QUOTA = 8, 12
-CONFIG = f"""{PREEMPTING}random_seed = 1
-[router]
-routes = gpu, spill
-[route:gpu]
-flavor = gpu
-shard = gpu
-[route:spill]
-flavor = spill
-shard = gpu
-fallback = default
-[quota:shop]
+CONFIG = f"""{PREEMPTING}random_seed = 1{ROUTES}[quota:shop]
 limits = VCPU:{QUOTA}
 """
 HOSTS = {"a": host("a"), "b": host("b"), "g": host("g"), "m": machine("m", cores=2)}

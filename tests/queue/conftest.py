@@ -1,18 +1,8 @@
 import pytest
 
 from harness.deployments import host, shard
+from harness.queues import ROUTES
 
-ROUTES = """
-[router]
-routes = gpu, spill
-[route:gpu]
-flavor = gpu
-shard = gpu
-[route:spill]
-flavor = spill
-shard = gpu
-fallback = default
-"""
 FLEET = {"hosts": [host(name) for name in "abg"], "aggregates": [shard("gpu", ["g"])]}
 
 
