@@ -1,9 +1,9 @@
 """Transports and servers of oslo.messaging, with its failures put in our terms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import oslo_messaging
 from amqp.exceptions import AMQPError
@@ -13,6 +13,8 @@ from oslo_messaging.rpc.server import RPCServer
 
 from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable
 from shardsched.api.heartbeats import Heartbeats
+
+Role = Literal["peer", "preferred", "addressed"]
 
 # The library's default is to try to send for ever, and its timeout only starts once a send has succeeded.
 SEND_RETRIES = 2
@@ -76,7 +78,18 @@ class _PreferredServer(_Server):
         listener = super()._create_listener()
         for consumer in getattr(_connection_of(listener), "_consumers", ()):
             if consumer.queue_name == self._target.topic:
-                _raise_priority(consumer)
+                _on_declaring(consumer, _raise_priority)
+        return listener
+
+
+class _AddressedServer(_Server):
+    """Nobody else reads its queue, so a call that it does not finish need not go back there."""
+
+    def _create_listener(self) -> Any:
+        listener = super()._create_listener()
+        for consumer in getattr(_connection_of(listener), "_consumers", ()):
+            if consumer.queue_name == f"{self._target.topic}.{self._target.server}":
+                _on_declaring(consumer, _go_unacknowledged)
         return listener
 
 
@@ -101,30 +114,34 @@ def _hand_back_on_stop(listener: Any, connection: Any) -> None:
     listener.stop = stop_and_close
 
 
-def _raise_priority(consumer: Any) -> None:
+def _on_declaring(consumer: Any, mark: Callable[[Any], None]) -> None:
+    """The library makes the consumer's queue anew at each reconnection."""
     declare = consumer.declare
-
-    def mark() -> None:
-        consumer.queue.consumer_arguments = (consumer.queue.consumer_arguments or {}) | {"x-priority": 1}
 
     def declare_and_mark(connection: Any) -> None:
         declare(connection)
-        mark()
+        mark(consumer.queue)
 
-    mark()
+    mark(consumer.queue)
     consumer.declare = declare_and_mark
 
 
-def listen(
-    transport: Any, topic: str, server: str, endpoints: list[object], threads: int, *, preferred: bool = False
-) -> Any:
+def _raise_priority(queue: Any) -> None:
+    queue.consumer_arguments = (queue.consumer_arguments or {}) | {"x-priority": 1}
+
+
+def _go_unacknowledged(queue: Any) -> None:
+    queue.no_ack = True
+
+
+def listen(transport: Any, topic: str, server: str, endpoints: list[object], threads: int, role: Role = "peer") -> Any:
     """Start serving. Waits for as long as the broker is away.
 
-    The broker gives the topic's other consumers nothing while a `preferred` one listens.
+    The broker gives the topic's other consumers nothing while a `preferred` one listens. An `addressed` one is called
+    only by its name.
     """
     target = oslo_messaging.Target(topic=topic, server=server)
-    running = oslo_messaging.get_rpc_server(
-        transport, target, endpoints, server_cls=_PreferredServer if preferred else _Server
-    )
+    kind = {"peer": _Server, "preferred": _PreferredServer, "addressed": _AddressedServer}[role]
+    running = oslo_messaging.get_rpc_server(transport, target, endpoints, server_cls=kind)
     running.start(override_pool_size=threads)
     return running

@@ -1,6 +1,7 @@
 """The bulk rate of one fleet as one shard and as ten, and of ten times that fleet with 10 instances on each host.
 
-The three deployments share one broker and one database server, and take turns. Each shard has one worker.
+The three deployments share one broker and one database server, and take turns. Each shard has one worker. It is all
+measured twice: with MariaDB's default buffer pool, and with one that holds the largest ledger.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import time
 from pathlib import Path
 
 import rig
+import sqlalchemy as sa
 from throughput import fleet, new_request, require_placed
 
 from harness.deployments import Deployment, shard
@@ -20,6 +22,7 @@ from harness.stage import routes
 from shardsched.api.validation import parse_inventory
 
 CALLS, SIZE, IDLE_SECONDS = 10, 1000, 20
+ROOMY_BYTES = 2 * 2**30
 
 
 class Cloud:
@@ -61,6 +64,19 @@ def idle():
     print(f"Idle, of a core: {shares}; target under 2%", flush=True)
 
 
+def report(clouds, count, title):
+    print(title)
+    rounds = [[cloud.measure() for cloud in clouds] for _ in range(count)]
+    for index, cloud in enumerate(clouds):
+        rate = statistics.median(each[index][0] for each in rounds)
+        cpu = {who: round(statistics.median(it[index][1][who] for it in rounds)) for who in ("worker", "MariaDB")}
+        router, *workers = map(rig.peak_megabytes, cloud.processes)
+        print(
+            f"{cloud.title:22} {rate:6,.0f} /s  {rig.spread([it[index][0] / it[0][0] for it in rounds])}  "
+            f"router {router:.0f} MB, worker {max(workers):.0f} MB; us of CPU a placement, idlers included: {cpu}"
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hosts", type=int, default=10_000)
@@ -78,15 +94,10 @@ def main():
             large.place(large.calls(10 * args.hosts // SIZE, 1, SIZE))
             print(f"{tenth * 10 * args.hosts:,} instances after {time.monotonic() - started:.0f} s", file=sys.stderr)
         clouds = [whole, Cloud(stack, *servers, args.hosts, 10), large]
-        rounds = [[cloud.measure() for cloud in clouds] for _ in range(args.rounds)]
-        for index, cloud in enumerate(clouds):
-            rate = statistics.median(each[index][0] for each in rounds)
-            cpu = {who: round(statistics.median(it[index][1][who] for it in rounds)) for who in ("worker", "MariaDB")}
-            router, *workers = map(rig.peak_megabytes, cloud.processes)
-            print(
-                f"{cloud.title:22} {rate:6,.0f} /s  {rig.spread([it[index][0] / it[0][0] for it in rounds])}  "
-                f"router {router:.0f} MB, worker {max(workers):.0f} MB; us of CPU a placement, idlers included: {cpu}"
-            )
+        report(clouds, args.rounds, "MariaDB's default buffer pool")
+        large.deployment.run_sql(sa.text(f"SET GLOBAL innodb_buffer_pool_size = {ROOMY_BYTES}"))
+        large.place(large.calls(3 * CALLS, SIZE))
+        report(clouds, args.rounds, f"A buffer pool of {ROOMY_BYTES // 2**30} GB")
 
 
 if __name__ == "__main__":

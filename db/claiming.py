@@ -93,7 +93,7 @@ def commit(
 ) -> Verdict:
     """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none.
 
-    Plans that are `presumed`, of which none may be a change, are all committed, or else it raises Outdated.
+    A lone plan that is `presumed`, and is no change, is committed, or else it raises Outdated.
     """
     keys = groups.keys_of(plan.request for plan in plans)
     groups.lock(connection, keys)
@@ -103,9 +103,7 @@ def commit(
     members = census.members(connection, requests, rolls)
     neighbours = census.read(connection, requests, members, rolls)
     picked = (pick.node.id for plan in plans for pick in plan.picks)
-    nodes = (
-        presumed.nodes(shard, plans) if presumed else node_locks.lock(connection, [*picked, *changing.sources(plans)])
-    )
+    nodes = presumed.locked() if presumed else node_locks.lock(connection, [*picked, *changing.sources(plans)])
     rewrite = changing.Rewrite.of(connection, plans, nodes)
     if rewrite and not rewrite.main:
         raise claim_rows.AlreadyAnswered
@@ -150,12 +148,11 @@ def _write(
     pulling: set[int] = set()
     rows = claim_rows.dated(connection, rows)
     with pipelined(connection) as pipeline:
-        if presumed:
-            presumed.verify(pipeline, authority.shard, plans)
+        write_usage = presumed.write_usage if presumed else node_locks.write_usage
+        write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
         if any(plan.picks[0].start for plan in plans):
             pipeline.flush()
             pulling = images.note_starts(connection, plans, rows)
-        node_locks.write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
         if rows:
             claim_rows.insert(pipeline, rows)
         if holds:

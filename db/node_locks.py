@@ -1,7 +1,7 @@
 """Locking nodes and writing their use. Every transaction takes scopes, nodes, claims and a stream, in that order."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -36,18 +36,12 @@ class LockedNode(NamedTuple):
 
 def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, LockedNode]:
     """Lock and read those of the nodes that exist."""
-    parts = chunks(sorted(set(node_ids)))
-    return decoded(row for ids in parts for row in fetch(connection, locking(connection.dialect, ids)))
-
-
-def locking(dialect: sa.Dialect, node_ids: Iterable[int]) -> Bound:
-    return _LOCK.bind(dialect, ids=list(node_ids))
-
-
-def decoded(rows: Iterable[tuple[Any, ...]]) -> dict[int, LockedNode]:
     return {
         node_id: LockedNode(shard, bool(enabled), version, decode_resources(resources), decode_usage(usage))
-        for node_id, shard, enabled, version, resources, usage in rows
+        for ids in chunks(sorted(set(node_ids)))
+        for node_id, shard, enabled, version, resources, usage in fetch(
+            connection, _LOCK.bind(connection.dialect, ids=list(ids))
+        )
     }
 
 

@@ -1,17 +1,33 @@
 """Claiming on what a worker already knows, which saves a lone request two round trips.
 
-The claim is judged on the worker's copy of its nodes. It then locks and reads them, and the heads of the shard's
-streams, in the same round trip as its writes, and is undone unless all is as presumed.
+The claim is judged on the worker's copy of its node. Its write then takes the row only if that is as presumed, and is
+undone if the shard has a change that the worker has not read.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardsched.api.fleet import Plan, Usage
-from shardsched.db import changes, node_locks
+import sqlalchemy as sa
+
+from shardsched.api.fleet import Node, Plan, Usage
+from shardsched.db import changes
 from shardsched.db.documents import decode_usage, encode
 from shardsched.db.node_locks import LockedNode
 from shardsched.db.pipeline import Pipeline, Reply
+from shardsched.db.prepared import Prepared
+from shardsched.db.schema import nodes
+
+_SWAP = Prepared(
+    nodes.update()
+    .where(
+        nodes.c.id == sa.bindparam("node"),
+        nodes.c.shard == sa.bindparam("in_shard"),
+        nodes.c.version == sa.bindparam("at_version"),
+        nodes.c.enabled == sa.bindparam("is_enabled"),
+        nodes.c.usage == sa.bindparam("before"),
+    )
+    .values(usage=sa.bindparam("after"))
+)
 
 
 class Outdated(Exception):
@@ -19,33 +35,37 @@ class Outdated(Exception):
 
 
 class Presumption(NamedTuple):
-    """The shard's heads as the worker last knew them, and the use of the plans' nodes with the plans counted."""
+    """A shard's heads as the worker last knew them, and one node with its stored use before the claim."""
 
+    shard: str
     heads: Mapping[str, int]
-    usage: Mapping[int, Usage]
+    node: Node
+    usage: str
 
-    def nodes(self, shard: str, plans: Sequence[Plan]) -> dict[int, LockedNode]:
-        """As they were before the plans, and the caller's own to change."""
-        usage = {node_id: decode_usage(encode(each)) for node_id, each in self.usage.items()}
-        nodes = {}
-        for plan in plans:
-            for pick in plan.picks:
-                node, before = pick.node, usage[pick.node.id]
-                before.add(plan.request.resources, -1)
-                before.assign(pick.assignment, -1)
-                nodes[node.id] = LockedNode(shard, node.enabled, node.version, node.resources, before)
-        return nodes
+    def locked(self) -> dict[int, LockedNode]:
+        node = self.node
+        return {node.id: LockedNode(self.shard, node.enabled, node.version, node.resources, decode_usage(self.usage))}
 
-    def verify(self, pipeline: Pipeline, shard: str, plans: Sequence[Plan]) -> None:
+    def write_usage(self, pipeline: Pipeline, usage: Mapping[int, Usage]) -> None:
         """Raises Outdated, at the latest when the pipeline is flushed."""
+        node = self.node
+        facts = {"node": node.id, "in_shard": self.shard, "at_version": node.version, "is_enabled": node.enabled}
+        pipeline.run(_SWAP.bind(pipeline.dialect, **facts, before=self.usage, after=encode(usage[node.id])), _swapped)
+        pipeline.run(changes.reading_heads(pipeline.dialect, self.shard), self._check_heads)
 
-        def check_nodes(reply: Reply) -> None:
-            if node_locks.decoded(reply.rows) != self.nodes(shard, plans):
-                raise Outdated
+    def _check_heads(self, reply: Reply) -> None:
+        if dict(reply.rows) != self.heads:
+            raise Outdated
 
-        def check_heads(reply: Reply) -> None:
-            if dict(reply.rows) != self.heads:
-                raise Outdated
 
-        pipeline.run(node_locks.locking(pipeline.dialect, list(self.usage)), check_nodes)
-        pipeline.run(changes.reading_heads(pipeline.dialect, shard), check_heads)
+def presume(shard: str, heads: Mapping[str, int], plan: Plan, counted: Usage) -> Presumption:
+    """For a plan of one instance, whose node's use is `counted` with it."""
+    [pick], before = plan.picks, decode_usage(encode(counted))
+    before.add(plan.request.resources, -1)
+    before.assign(pick.assignment, -1)
+    return Presumption(shard, heads, pick.node, encode(before))
+
+
+def _swapped(reply: Reply) -> None:
+    if not reply.matched:
+        raise Outdated

@@ -114,7 +114,7 @@ class RouterService:
             *self._front.endpoints,
         ]
         # nova-scheduler drops calls that reach it as it stops. Once we are up none do, so stopping it fails no boot.
-        self._server = listen(transport, topic, name, endpoints, _THREADS, preferred=settings.nova is not None)
+        self._server = listen(transport, topic, name, endpoints, _THREADS, "preferred" if settings.nova else "peer")
         self._monitoring.set_serving(True)
         LOG.info("Serving the topic %s as %s", topic, name)
 

@@ -100,7 +100,9 @@ class WorkerService:
         with self._binding:
             self._stop_listening()
             endpoints: list[object] = [WorkerEndpoint(self._worker)]
-            self._server = listen(self._transport, self._topic, self._worker.lease.name, endpoints, _THREADS)
+            self._server = listen(
+                self._transport, self._topic, self._worker.lease.name, endpoints, _THREADS, "addressed"
+            )
 
     def _stop_listening(self) -> None:
         if self._server is not None:

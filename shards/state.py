@@ -11,7 +11,7 @@ from shardsched.api.inventory import Aggregate
 from shardsched.api.plugins import Rules
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
-from shardsched.db.presuming import Presumption
+from shardsched.db.presuming import Presumption, presume
 from shardsched.db.view import ShardView
 from shardsched.engine.cycle import Engine
 from shardsched.engine.lineup import Lineup
@@ -68,8 +68,7 @@ class ShardState:
         return True
 
     def presumption(self, plan: Plan) -> Presumption:
-        hosts = self.hosts
-        return Presumption(self.view.heads, {pick.node.id: hosts.usage(hosts.row_of(pick.node)) for pick in plan.picks})
+        return presume(self._shard, self.view.heads, plan, self.hosts.usage(self.hosts.row_of(plan.picks[0].node)))
 
     def engine(self, profile: str | None = None) -> Engine:
         """By default the shard's own. Raises InvalidInput for an unknown profile, and PluginFailed."""

@@ -1,0 +1,87 @@
+"""A claim spares round trips where it can. None of that may change what it decides."""
+
+import pytest
+from msgspec.structs import replace
+
+from harness.deployments import host, hosts_of, request
+from harness.stale_worker import StaleWorker
+from shardsched.api import ErrorCode
+from shardsched.api.fleet import Usage
+from shardsched.cli.wiring import open_scheduler
+from shardsched.db import schema
+from shardsched.db.claiming import Authority
+from shardsched.db.documents import encode
+from shardsched.db.presuming import Outdated, Presumption
+
+
+@pytest.fixture
+def cloud(deploy, database_url):
+    cloud = deploy(database_url)
+    cloud.client.report({"hosts": [host(name, vcpu=8, labels={"rack": name}) for name in "ab"]})
+    return cloud
+
+
+def claim(worker, plan, **known):
+    authority = Authority(worker.lease, 0, worker.ledger.now() + 30, worker.head)
+    return worker.ledger.claim([plan], authority, **known).accepted
+
+
+def test_a_lone_request_in_a_quiet_shard_sees_what_happened_just_before_it(cloud):
+    def place_on_a_until_quiet(turn):
+        for number in range(2):
+            assert hosts_of(cloud.client.schedule(request(f"quiet-{turn}-{number}", host="a"))) == ["a"]
+
+    place_on_a_until_quiet(0)
+    with open_scheduler(cloud.loaded) as rival:
+        rival.schedule(request("fills-b", vcpu=7, host="b"))
+    assert hosts_of(cloud.client.schedule(request("after-a-claim"))) == ["a"]
+    place_on_a_until_quiet(1)
+    cloud.client.release(["fills-b"])
+    assert hosts_of(cloud.client.schedule(request("after-a-release"))) == ["b"]
+    place_on_a_until_quiet(2)
+    cloud.client.report({"hosts": [host("new", vcpu=64)]})
+    assert hosts_of(cloud.client.schedule(request("after-a-report"))) == ["new"]
+    assert hosts_of(cloud.client.schedule(request("quiet-0-0", host="a"))) == ["a"]
+    assert cloud.client.schedule(request("quiet-0-0", vcpu=2)).error is ErrorCode.CONFLICT
+
+
+def test_a_presumed_claim_is_held_to_the_real_row_even_if_no_stream_tells_of_a_change(cloud):
+    worker, view = StaleWorker(cloud), cloud.ledger.view("default")
+    view.refresh()
+    plan = worker.plan(request("i"), "a")
+    presumed = Presumption("default", view.heads, worker.nodes["a"], encode(Usage()))
+    of_a = schema.nodes.update().where(schema.nodes.c.host == "a")
+    for column, changed, was in (("usage", encode(Usage({"VCPU": 8}, 1)), encode(Usage())), ("enabled", False, True)):
+        cloud.run_sql(of_a.values({column: changed}))
+        with pytest.raises(Outdated):
+            claim(worker, plan, presumed=presumed)
+        assert cloud.placed() == {}
+        cloud.run_sql(of_a.values({column: was}))
+    assert claim(worker, plan, presumed=presumed) == [True]
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"labels": {"app": "web"}, "anti_affinity": [{"selector": "app=web", "over": "rack"}]},
+        {"group": {"name": "web"}, "spread": [{"over": "rack"}]},
+    ],
+    ids=["kind", "group"],
+)
+def test_a_claim_sees_a_member_that_came_after_its_batch_was_decided(cloud, rules):
+    worker, rolls = StaleWorker(cloud), cloud.ledger.rolls()
+    plan = replace(worker.plan(request("late", **rules), "a"), compared={"rack": ("a", "b")})
+    cloud.ledger.census([plan.request], cloud.ledger.members([plan.request], rolls), rolls)
+    cloud.client.schedule(request("first", host="a", **rules))
+    assert claim(worker, plan, rolls=rolls) == [False]
+
+
+def test_a_claim_that_is_too_long_for_one_statement_is_still_all_or_nothing(cloud):
+    cloud.client.report({"hosts": [host("roomy", vcpu=1000)]})
+    awkward = {"flavor": {"name": "f", "extra_specs": {"note": "'; COMMIT; -- %s \\ \N{SNOWMAN}" * 100}}}
+    names = [f"i-{number:03}" for number in range(400)]
+    cloud.client.schedule(request(names[-1]))
+    assert cloud.client.schedule(request(*names, **awkward)).error is ErrorCode.CONFLICT
+    assert cloud.placed().keys() == {names[-1]}
+    placed = hosts_of(cloud.client.schedule(request(*names[:-1], **awkward)))
+    assert hosts_of(cloud.client.schedule(request(*names[:-1], **awkward))) == placed
