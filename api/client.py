@@ -35,9 +35,11 @@ class Channel(Protocol):
 class Client:
     """Calls a router. It is safe to share between threads, but not across a fork.
 
-    A method that answers with decisions returns a failure as a `Failed` decision. The others raise a
-    SchedulerError. A call is sent again if its router dies or the broker restarts. It raises Unreachable when no
-    answer has come within `timeout`; it may then have taken effect, and is safe to repeat.
+    `schedule`, `explain`, `resize`, `move` and `reschedule` return a failure as `Failed`. Methods that answer for each
+    item of a list do too, but raise a SchedulerError if the call as a whole fails, as all the others do.
+
+    A call is sent again if its router dies or the broker restarts. It raises Unreachable when no answer has come
+    within `timeout`; it may then have taken effect, and is safe to repeat.
     """
 
     def __init__(
@@ -52,8 +54,8 @@ class Client:
         self._channel: Channel = BrokerChannel(transport, topic, exchange, timeout)
 
     @classmethod
-    def over(cls, channel: Channel) -> Self:
-        """Not public. A client of a router that is reached some other way than through a broker."""
+    def _over(cls, channel: Channel) -> Self:
+        """A client of a router that is reached some other way than through a broker."""
         client = cls.__new__(cls)
         client._channel = channel
         return client

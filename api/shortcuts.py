@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from amqp.transport import TCPTransport
+from kombu.message import Message
 from oslo_messaging._drivers import amqpdriver, impl_rabbit
 
 _POLL_SECONDS = 0.25
@@ -23,6 +24,7 @@ def take_shortcuts() -> None:
     _read_ahead()
     _try_before_preparing_to_retry()
     _take_replies_unacknowledged()
+    _reject_only_what_awaits_acknowledgement()
 
 
 def _read_ahead() -> None:
@@ -70,3 +72,15 @@ def _take_replies_unacknowledged() -> None:
             consumer.queue.no_ack = True
 
     impl_rabbit.Consumer.declare = declare_and_mark
+
+
+def _reject_only_what_awaits_acknowledgement() -> None:
+    """The library rejects a message that it cannot read. If no answer was owed, the broker would close the channel."""
+    kind: Any = Message
+    reject = kind.reject
+
+    def reject_if_owed(message: Any, *arguments: Any, **options: Any) -> None:
+        if message.delivery_info.get("consumer_tag") not in (message.channel.no_ack_consumers or ()):
+            reject(message, *arguments, **options)
+
+    kind.reject = reject_if_owed

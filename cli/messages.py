@@ -27,6 +27,13 @@ def exit_for(code: str) -> Exit:
     return _EXITS.get(code, Exit.REFUSED)
 
 
+def exit_for_all(statuses: set[Exit]) -> Exit:
+    # The status for bad input promises that nothing changed.
+    if Exit.BAD_INPUT in statuses and Exit.DONE in statuses:
+        statuses = statuses - {Exit.BAD_INPUT} | {Exit.REFUSED}
+    return max(statuses, default=Exit.DONE)
+
+
 def printable(text: str) -> str:
     """Spell out the characters that would steer a terminal or hide in it."""
     if text.isprintable():

@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from shardsched.api.errors import InvalidInput
-from shardsched.api.overhead import check_runtime_classes
 from shardsched.api.request import Request
 from shardsched.cli import messages
-from shardsched.cli.files.inventory import InventoryFile, read_inventory
 from shardsched.cli.wiring import open_ledger
-from shardsched.conf.rules import check_overrides
 from shardsched.conf.settings import Settings
 from shardsched.planning.sandbox import Snapshot, snapshot_of
 
@@ -54,16 +51,6 @@ def open_present(settings: Settings) -> Iterator[Present]:
 
     with open_replay(settings, settings.nova) as replay, snapshot_of(replay.ledger) as snapshot:
         yield Present(snapshot, replay)
-
-
-def checked_inventory(path: str, settings: Settings) -> InventoryFile:
-    file = read_inventory(path)
-    try:
-        check_overrides(file.inventory)
-        check_runtime_classes(file.inventory, settings.router.runtime_classes)
-    except InvalidInput as fault:
-        raise file.locate(fault) from None
-    return file
 
 
 def require_between(option: str, value: float | None, least: float, most: float) -> None:

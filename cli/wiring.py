@@ -94,7 +94,7 @@ def _in_process(settings: Settings) -> Iterator[Client]:
     with open_ledger(settings) as ledger, _local_router(settings, ledger) as router:
         endpoint = Endpoint(router, ledger, lambda: settings.rules)
         channel = _DirectChannel(endpoint, lambda: _run_queue(settings, ledger, router))
-        yield Client.over(channel)
+        yield Client._over(channel)
         channel.catch_up()
 
 

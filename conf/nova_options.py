@@ -32,7 +32,7 @@ def _in_tree(path: str) -> str:
 
 def _request_opts(*names: str) -> list[cfg.Opt]:
     defaults = {field.name: field.default for field in fields(NovaRequestSettings)}
-    kinds: dict[type, Any] = {bool: types.Boolean(), int: types.Integer(min=1), str: types.String()}
+    kinds: dict[type, Any] = {bool: types.Boolean(), str: types.String()}
     return [cfg.Opt(name, kinds[type(defaults[name])], default=defaults[name]) for name in names]
 
 
@@ -46,7 +46,6 @@ _LISTED: Final[dict[str, list[cfg.Opt]]] = {
     ],
     "scheduler": [
         *_request_opts(
-            "max_placement_results",
             "limit_tenants_to_placement_aggregate",
             "placement_aggregate_required_for_tenants",
             "query_placement_for_image_type_support",
@@ -55,10 +54,11 @@ _LISTED: Final[dict[str, list[cfg.Opt]]] = {
             "image_metadata_prefilter",
         ),
         cfg.IntOpt("discover_hosts_in_cells_interval", default=NovaSettings.discover_hosts_in_cells_interval, min=-1),
+        cfg.IntOpt("max_placement_results", min=1),
         cfg.IntOpt("workers", min=0),
     ],
     "filter_scheduler": [
-        *_request_opts("pci_in_placement"),
+        cfg.BoolOpt("pci_in_placement"),
         cfg.BoolOpt("track_instance_changes", default=True),
         CheckedOpt("available_filters", types.String(), _in_tree),
     ],

@@ -78,14 +78,12 @@ class NovaRequestSettings:
     """The options of nova.conf that decide what a RequestSpec asks for, under Nova's names and with its defaults."""
 
     default_availability_zone: str = "nova"
-    max_placement_results: int = 1000
     limit_tenants_to_placement_aggregate: bool = False
     placement_aggregate_required_for_tenants: bool = False
     query_placement_for_image_type_support: bool = False
     query_placement_for_routed_network_aggregates: bool = False
     enable_isolated_aggregate_filtering: bool = False
     image_metadata_prefilter: bool = False
-    pci_in_placement: bool = False
     disable_fallback_pcpu_query: bool = False
     packing_host_numa_cells_allocation_strategy: bool = False
 

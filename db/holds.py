@@ -17,7 +17,8 @@ from shardsched.db.claim_edits import MAIN_SLOT, Claim, State
 from shardsched.db.connection import Database, rows_among
 from shardsched.db.documents import decode_assignment, decode_ids, decode_usage, encode
 from shardsched.db.mirror_state import passes_begun
-from shardsched.db.schema import aggregate_hosts, aggregate_metadata, nodes
+from shardsched.db.prepared import Prepared
+from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
 
 Amounts = Mapping[str, int]
 
@@ -29,6 +30,12 @@ _ZONE = (
 )
 _REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
 _REFS_BY_ID = _REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
+_CONFIRM = Prepared(
+    claims.update()
+    .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
+    .where(claims.c.slot.in_(sa.bindparam("slots", expanding=True)), claims.c.expires_at.is_not(None))
+    .values(expires_at=sa.null(), after_pass=sa.select(mirror.c.begun).scalar_subquery())
+)
 
 
 class NodeRef(NamedTuple):
@@ -70,6 +77,11 @@ class Holds:
             return []
         return self._database.write(lambda connection: self._confirm(connection, requests, taken or {}))
 
+    def confirm_as_held(self, requests: Sequence[Request]) -> None:
+        """For a mirror, where holds that took what they asked for change no node, and so need only one statement."""
+        named = {"instances": _instances(requests), "slots": [request.fingerprint for request in requests]}
+        self._database.write(lambda connection: _CONFIRM.run(connection, **named))
+
     def drop(self, requests: Sequence[Request]) -> None:
         if requests:
             self._database.write(lambda connection: _drop(connection, requests))
@@ -108,7 +120,7 @@ class Holds:
         made = _made_by(requests, before)
         after = {claim[:2]: claim for claim in before}
         begun = passes_begun(connection) if self._mirrored else None
-        for hold in (claim for claims in made for claim in claims or () if claim.expires_at is not None):
+        for hold in (claim for own in made for claim in own or () if claim.expires_at is not None):
             charge = encode(taken[hold.instance]) if hold.instance in taken else hold.charge
             confirmed = hold._replace(charge=charge, expires_at=None, after_pass=begun)
             if not self._mirrored:
@@ -117,7 +129,7 @@ class Holds:
             after[confirmed[:2]] = confirmed
         changed = claim_edits.replace(connection, locked, before, after.values(), excusing=self._mirrored)
         claim_edits.announce(connection, locked, changed)
-        return [claims is not None for claims in made]
+        return [own is not None for own in made]
 
 
 def expire(connection: sa.Connection, instances: Sequence[str], now: float) -> None:
@@ -136,7 +148,7 @@ def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
 
 def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Held, ...] | None]:
     made = _made_by(requests, claim_edits.read(connection, _instances(requests)))
-    ids = {each for claims in made for claim in claims or () for each in (claim.node_id, *_alternates(claim))}
+    ids = {each for own in made for claim in own or () for each in (claim.node_id, *_alternates(claim))}
     rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
     refs = {row.id: NodeRef._make(row) for row in rows}
 
@@ -146,14 +158,11 @@ def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
         return Held(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
 
-    return [
-        tuple(map(held, claims)) if claims and all(claim.node_id in refs for claim in claims) else None
-        for claims in made
-    ]
+    return [tuple(map(held, own)) if own and all(claim.node_id in refs for claim in own) else None for own in made]
 
 
-def _made_by(requests: Sequence[Request], claims: Sequence[Claim]) -> list[list[Claim] | None]:
-    by_maker = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in claims}
+def _made_by(requests: Sequence[Request], found: Sequence[Claim]) -> list[list[Claim] | None]:
+    by_maker = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in found}
     made: list[list[Claim] | None] = []
     for request in requests:
         fingerprint = request.fingerprint

@@ -16,10 +16,10 @@ _CLAIMS = sa.select(
 ).order_by(claims.c.instance, claims.c.slot)
 
 
-class Occupant(NamedTuple):
+class Lodger(NamedTuple):
     """One that is moving counts at its destination. It `is_settled` if no move, lease or hold is open for it.
 
-    It `is_excused` if it was adopted, forced or mirrored.
+    It `is_excused` if it was adopted, forced or mirrored. `leaving` is the node that it holds until its move ends.
     """
 
     instance: str
@@ -28,9 +28,10 @@ class Occupant(NamedTuple):
     group_key: str | None
     is_settled: bool
     is_excused: bool
+    leaving: int | None = None
 
 
-def read(connection: sa.Connection) -> Iterator[Occupant]:
+def read(connection: sa.Connection) -> Iterator[Lodger]:
     shapes: dict[str, Request] = {}
     with connection.execute(_CLAIMS.execution_options(yield_per=10_000)) as rows:
         for instance, its in groupby(rows, lambda row: row.instance):
@@ -38,4 +39,5 @@ def read(connection: sa.Connection) -> Iterator[Occupant]:
             last = max(found, key=lambda row: (row.state != State.LEFT, row.state != State.PLACED))
             request = shapes.get(last.request) or shapes.setdefault(last.request, decode_shape(last.request))
             is_settled = last.state == State.PLACED and last.holder is None
-            yield Occupant(instance, request, last.node_id, last.group_key, is_settled, last.excused)
+            left = next((row.node_id for row in found if row.state == State.PLACED and row is not last), None)
+            yield Lodger(instance, request, last.node_id, last.group_key, is_settled, last.excused, left)

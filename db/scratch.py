@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from shardsched.db import claim_edits, node_locks, occupants, schema
 from shardsched.db.connection import Database
 from shardsched.db.dialects import read_clock
-from shardsched.db.occupants import Occupant
+from shardsched.db.occupants import Lodger
 
 # These tell of the processes and calls of the real deployment, which the copy does not have.
 _LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
@@ -49,7 +49,7 @@ class Scratch(Database):
 
         self.write(write)
 
-    def occupants(self) -> list[Occupant]:
+    def occupants(self) -> list[Lodger]:
         return self.snapshot(lambda connection: list(occupants.read(connection)))
 
     def _engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:

@@ -3,6 +3,9 @@
 What `__all__` lists is the public API for plugins, and is kept in every later version; the submodules are not.
 """
 
+from shardsched.api.fleet import Node
+from shardsched.api.plugins import Rules
+from shardsched.api.tickets import ProjectUse, Waiter
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.per_host import HostFilter, HostView, HostWeigher
 from shardsched.engine.plugins import Filter, Plugin, Weigher
@@ -26,6 +29,7 @@ from shardsched.engine.points import (
     TakeTurns,
     Wait,
 )
+from shardsched.engine.queue.evicting import Occupant, Vacancy
 from shardsched.engine.table import HostTable
 
 __all__ = [
@@ -41,19 +45,25 @@ __all__ = [
     "HostWeigher",
     "MakeRoom",
     "Mask",
+    "Node",
     "Normalise",
     "Observer",
+    "Occupant",
     "Permit",
     "Plugin",
     "PostFilter",
     "PreBind",
     "PreFilter",
     "PreScore",
+    "ProjectUse",
     "QueueOrder",
     "Reject",
     "Reserve",
+    "Rules",
     "TakeTurns",
+    "Vacancy",
     "Vector",
     "Wait",
+    "Waiter",
     "Weigher",
 ]

@@ -36,8 +36,6 @@ from shardsched.engine.startup import Estimator
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
-# Each shape keeps a byte for every node, and each group or set of labels is a shape of its own.
-_SHAPES_KEPT = 2048
 _STANDINGS_KEPT = 24
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2
@@ -81,7 +79,6 @@ class Engine:
         self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
         self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
         self._estimator = Estimator(rules.options)
-        self._shapes: Recent[_Shape] = Recent(_SHAPES_KEPT)
         self._standings: Recent[Standings] = Recent(_STANDINGS_KEPT)
         self._facts_version = hosts.facts_version
 
@@ -327,7 +324,6 @@ class Engine:
     def _shape_of(self, request: Request) -> _Shape:
         if self._facts_version != self._hosts.facts_version:
             self._facts_version = self._hosts.facts_version
-            self._shapes.clear()
             self._standings.clear()
 
         def prepare() -> _Shape:
@@ -341,7 +337,8 @@ class Engine:
         change = request.change
         waived = (change.shrinks, *change.growth) if change and change.stays else None
         # The funnel follows the order in which the request lists its resources.
-        return self._shapes.get((request.shape, waived, *request.resources), prepare)
+        shape: _Shape = self._hosts.shapes.get((self, request.shape, waived, *request.resources), prepare)
+        return shape
 
     def _describe(self, request: Request, miss: _Miss) -> str:
         if request.change:

@@ -59,6 +59,8 @@ class Lineup:
         self.follows_picks = bool(self.reserves or self.permits or self.pre_binds or self.binds)
         # Such plugins act outside the table, so they are spared a repeat of a request that is placed.
         self.reaches_out = self.follows_picks or bool(self.advisors)
+        # Whether a decision that is thrown away would have been heard of, or acted on.
+        self.is_discreet = not (self.reaches_out or self.post_filters or self.driver)
         for name, plugin in zip(rules.plugins, others, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
                 raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")

@@ -153,7 +153,9 @@ def _checked(normalised: Vector, fits: Mask) -> Vector:
 
 
 def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
-    return hosts.topology.from_facts(weigher, lambda: _simplest(weigher.multiplier(hosts), len(hosts)))
+    """A plugin need not be hashable. It is kept with the value, so that its id is not reused."""
+    kept = hosts.topology.from_facts(id(weigher), lambda: (weigher, _simplest(weigher.multiplier(hosts), len(hosts))))
+    return kept[1]
 
 
 def _simplest(multiplier: float | Vector, length: int) -> float | Vector:

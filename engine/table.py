@@ -23,6 +23,8 @@ _COLUMNS_KEPT = 128
 _RESOURCE_CLASSES_KEPT = 64
 # Every pick rereads one row of each of these.
 _STATE_COLUMNS_KEPT = 16
+# For all profiles together. Each has a byte for every node, and each group or set of labels is a shape of its own.
+_SHAPES_KEPT = 2048
 
 Ceiling = Callable[[Resource], float]
 
@@ -32,7 +34,7 @@ def capacity(resource: Resource) -> float:
 
 
 class HostTable:
-    """Plugins read it through the methods down to `members`. The arrays that they get are read-only.
+    """Other packages' plugins may use what docs/interface.md lists. The arrays that they get are read-only.
 
     A column is built when it is first asked for and then kept up to date, so a `key` must cover everything
     that its function depends on, other than the node.
@@ -42,6 +44,7 @@ class HostTable:
         self.facts_version = 0
         self.images = ImageTable()
         self.journal = Journal()
+        self.shapes: Recent[Any] = Recent(_SHAPES_KEPT)
         self._nodes: list[Node] = []
         self._usage: list[Usage] = []
         self._row_of_id: dict[int, int] = {}
@@ -281,6 +284,7 @@ class HostTable:
             self._remove(delta.removed)
             self._put(delta.nodes)
             self.facts_version += 1
+            self.shapes.clear()
             self._from_metadata.clear()
             self._indexes.clear()
             self._member_counts.clear()

@@ -20,13 +20,13 @@ _FIRST_TRY: Final = 16
 
 
 class Capacity(msgspec.Struct, frozen=True):
-    """`fits` counts whole copies of the request, and `by_shard` where they would go.
+    """Of the request whose first is `instance`. `fits` counts whole copies of it, and `by_shard` where they would go.
 
     `limited_by` is the resource or rule that stops the most hosts, and `stopped` has how many each one stops.
     `at_least` is set if the counting stopped first.
     """
 
-    request: str
+    instance: str
     fits: int
     instances: int
     by_shard: dict[str, int]

@@ -10,7 +10,7 @@ from shardsched.api.daemon_sets import INSTANCE_PREFIX
 from shardsched.api.fleet import Node, Resident
 from shardsched.api.request import Request
 from shardsched.db.connection import chunks
-from shardsched.db.occupants import Occupant
+from shardsched.db.occupants import Lodger
 from shardsched.engine.breaches import breaches
 from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.terms import CellAnswers
@@ -57,10 +57,10 @@ class Layout:
     def host_of(self, instance: str) -> str:
         return self.nodes[self.occupants[instance].node_id].host
 
-    def hosts_of_group(self, occupant: Occupant) -> set[str]:
+    def hosts_of_group(self, occupant: Lodger) -> set[str]:
         return set(map(self.host_of, self._groups.get(occupant.group_key or "", ())))
 
-    def put(self, occupant: Occupant) -> None:
+    def put(self, occupant: Lodger) -> None:
         self.on[self.host_of(occupant.instance)].remove(occupant.instance)
         self.occupants[occupant.instance] = occupant
         self.on[self.host_of(occupant.instance)].add(occupant.instance)
@@ -109,14 +109,14 @@ class Layout:
             elif group and group.host_limit and counts[host] > group.host_limit:
                 yield instance, Cause("group", f"is one of {counts[host]} members of the group {group.name} on {host}")
 
-    def _as_new(self, occupant: Occupant) -> Request:
+    def _as_new(self, occupant: Lodger) -> Request:
         """Its request as if it came now. Only a host that it asked for and is still on decides its shard."""
         request = occupant.request
         if request.terms:
             return replace(request, exclude=(), terms=replace(request.terms, present_host=None))
         return replace(request, instances=(occupant.instance,), host=request.host if self.is_pinned(occupant) else None)
 
-    def is_pinned(self, occupant: Occupant) -> bool:
+    def is_pinned(self, occupant: Lodger) -> bool:
         return not occupant.is_excused and occupant.request.host == self.nodes[occupant.node_id].host
 
 
@@ -124,5 +124,5 @@ def _is_related(request: Request) -> bool:
     return request.group is not None or request.has_neighbours
 
 
-def _shape(occupant: Occupant) -> int:
+def _shape(occupant: Lodger) -> int:
     return id(occupant.request)

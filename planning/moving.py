@@ -14,7 +14,7 @@ from shardsched.api.decision import Placed
 from shardsched.api.disruption import Allowances
 from shardsched.api.orders import Order
 from shardsched.api.request import Request
-from shardsched.db.occupants import Occupant
+from shardsched.db.occupants import Lodger
 from shardsched.planning.layout import Cause, Layout
 from shardsched.planning.sandbox import Sandbox
 from shardsched.router import changes
@@ -32,7 +32,7 @@ class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination":
 
 class _Begun(NamedTuple):
     move: Move
-    before: Occupant
+    before: Lodger
     request: Request
 
 
@@ -82,7 +82,7 @@ class Mover:
             self.allowances.spend([before.request], -1)
             self.layout.put(before)
 
-    def _request(self, occupant: Occupant) -> Request:
+    def _request(self, occupant: Lodger) -> Request:
         name = self._sandbox.new_name()
         if terms := occupant.request.terms:
             return replace(occupant.request, id=name, terms=replace(terms, claim="hold"))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardsched.planning.layout import Cause
+from shardsched.planning.layout import Cause, Layout
 from shardsched.planning.moving import Move, Mover
 from shardsched.planning.packing import empty_hosts
 
@@ -50,6 +50,7 @@ def rebalance(mover: Mover, aims: Aims, tried: Callable[[int], None]) -> Proposa
         for host in draining
         for instance in sorted(layout.on[host])
     }
+    leaving = _leaving(layout, aims.drain)
     misplaced = layout.misplaced()
     stuck: dict[str, Stuck] = {}
 
@@ -72,7 +73,17 @@ def rebalance(mover: Mover, aims: Aims, tried: Callable[[int], None]) -> Proposa
     may_pack = aims.pack and len(mover) < aims.most_moves
     emptied = list(empty_hosts(mover, set(draining), aims.most_moves, tried)) if may_pack else []
     still = [each for name, each in stuck.items() if name in causes or name in misplaced or name in at_odds]
-    return Proposal(mover.moves, still, emptied, len(mover) >= aims.most_moves)
+    return Proposal(mover.moves, leaving + still, emptied, len(mover) >= aims.most_moves)
+
+
+def _leaving(layout: Layout, hosts: Collection[str]) -> list[Stuck]:
+    """Those that already move off the hosts. Until that ends, the host is not empty."""
+    sources = ((each.instance, layout.nodes.get(each.leaving or 0)) for each in layout.occupants.values())
+    return [
+        Stuck(name, node.host, "drain", f"is on {node.host}, which is to be drained", "its move is not yet confirmed")
+        for name, node in sources
+        if node and node.host in hosts and node.host != layout.host_of(name)
+    ]
 
 
 def _mend(mover: Mover, instance: str, at_odds: dict[str, Cause], avoid: Collection[str]) -> str | None:

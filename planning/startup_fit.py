@@ -39,6 +39,11 @@ class Fitted(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
     base_spread: float = 0.0
     pull_spread: float = 0.0
 
+    @property
+    def outruns_its_link(self) -> bool:
+        """Whether its cold starts leave no time for unpacking, which means that a size or a bandwidth is wrong."""
+        return self.unpack_mb_per_second * BYTES_PER_MEGABYTE >= _FASTEST_UNPACKING
+
     def pull_seconds(self, start: Measured) -> float:
         link = (start.mbps or self.bandwidth_mbps) * BYTES_PER_MEGABIT
         return start.pulled / link + start.pulled / (self.unpack_mb_per_second * BYTES_PER_MEGABYTE)

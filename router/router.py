@@ -84,7 +84,7 @@ class Router:
         self._mark_short_of_quota(trips)
         left_at = time.monotonic()
         travel(trips, self.dispatcher.submit, deadline, call)
-        if any(trip.undecided for trip in trips):
+        if trips and all(trip.undecided for trip in trips):
             self._pacer.wait_for_turn(left_at, deadline)
         self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
         return trips, itineraries

@@ -204,16 +204,10 @@ class Worker:
     def _place_unrefreshed(self, job: Job) -> bool:
         """In a quiet shard, the claim can check that the table was fresh. Any outcome but a placement is dropped."""
         request, state, started = job.request, self._state, time.monotonic()
-        lineup = state.built(request.profile)
         reads_more = request.group or request.has_neighbours or request.change or request.terms or job.batch.quotas
-        if (
-            reads_more
-            or len(request.instances) > 1
-            or not lineup
-            or lineup.reaches_out
-            or self._daemons.is_minding
-            or not state.presume_fresh()
-        ):
+        if reads_more or len(request.instances) > 1 or self._daemons.is_minding:
+            return False
+        if not ((lineup := state.built(request.profile)) and lineup.is_discreet and state.presume_fresh()):
             return False
         if not isinstance(plan := self._decide(job, 0, Budget({}, {})), Plan):
             return False

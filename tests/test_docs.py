@@ -15,7 +15,7 @@ from shardsched.cli.main import main
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The others' commands need a server or a cloud, or go on from a story that is not shown.
-STORIES = ("README", "constraints", "queue", "planning")
+STORIES = ("README", "constraints", "queue", "planning", "changes")
 
 
 def blocks(page):
@@ -46,7 +46,7 @@ def tell(run, script):
         elif words[:1] == ["echo"]:
             assert run(*words[4:], text=words[1]) == 0, line
         elif words[:1] == ["shardsched"]:
-            assert run(*options, *words[1:]) == ("too-big" in line and "capacity" not in line), line
+            assert run(*options, *words[1:]) == ("too-big" in line), line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec.inspect
 
-from shardsched import api
+from shardsched import api, engine, router
 from shardsched.api import listings, plugins
 from shardsched.api.conform import INTERNAL_FIELDS
 from shardsched.cli.parser import parse
@@ -29,6 +29,16 @@ _DATA = (
     ),
 )
 _COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}
+# Of these, plugins may use only some members. Of the other classes they may use all.
+_KEPT_MEMBERS = {
+    "Filter": "instance_limit passes reads_use reason",
+    "HostTable": "by_metadata column free instances members nodes where where_metadata",
+    "Node": "aggregates architecture attributes cell enabled host id labels metadata name resources taints traits uuid",
+    "Occupant": "frees priority",
+    "Plugin": "applies name options settings",
+    "Rules": "options profile rehearsal",
+    "Vacancy": "allows fits_without hosts occupants request rows shortfall",
+}
 
 
 def _line(name: str, words: Iterable[str]) -> str:
@@ -75,8 +85,27 @@ def _data() -> Iterator[str]:
     yield _line("a ticket's status", api.TicketStatus)
 
 
+def _members(kind: type) -> Iterator[str]:
+    """Its own, each with its parameters if it is a method. One that has gone is left out."""
+    made = getattr(getattr(vars(kind).get("__init__"), "__code__", None), "co_names", ())
+    declared = {*vars(kind), *vars(kind).get("__annotations__", ())}
+    kept = _KEPT_MEMBERS.get(kind.__name__)
+    for name in sorted(declared.union(made).intersection(kept.split()) if kept else declared):
+        if inspect.isfunction(member := vars(kind).get(name)) and not name.startswith("_"):
+            yield f"{name}({','.join(list(inspect.signature(member).parameters)[1:])})"
+        elif not name.startswith("_"):
+            yield name
+
+
+def _plugin_classes() -> Iterator[str]:
+    named = [getattr(module, name) for module in (engine, router) for name in module.__all__]
+    kinds: list[type] = [api.Option, *(each for each in named if isinstance(each, type))]
+    for kind in kinds:
+        yield _line(kind.__name__, _members(kind))
+
+
 def lists() -> dict[str, Iterable[str]]:
-    groups = (plugins.FILTERS, plugins.WEIGHERS, plugins.PLUGINS, plugins.MATCHERS)
+    groups = (plugins.FILTERS, plugins.WEIGHERS, plugins.PLUGINS, plugins.MATCHERS, plugins.DRIVERS)
     modules = [f"shardsched.{name}" for name in ("api", "engine", "router")]
     return {
         "Commands": _commands(parse([]).parser),
@@ -85,6 +114,7 @@ def lists() -> dict[str, Iterable[str]]:
         "Options": (_line(f"[{name}]", sorted(opt.dest for opt in opts)) for name, opts in options.list_opts()),
         "Plugins": (_line(group, sorted(plugins.installed(group).classes)) for group in groups),
         "Python names": (_line(name, importlib.import_module(name).__all__) for name in modules),
+        "What plugins use": _plugin_classes(),
         "Client": _methods(api.Client, 1),
     }
 

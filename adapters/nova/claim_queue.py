@@ -49,11 +49,11 @@ class ClaimQueue:
                 self._threads.submit(self._fly)
         order.outcome.result()
 
-    def await_turn(self) -> None:
+    def await_turn(self, deadline: float) -> None:
         """While others wait for Placement, a request loses little by waiting here, and is then decided in a batch."""
         with self._lock:
             if self._waiting and self._flights >= _USUAL_FLIGHTS:
-                self._lock.wait(_LONGEST_TURN_SECONDS)
+                self._lock.wait(min(_LONGEST_TURN_SECONDS, (deadline - time.monotonic()) / 2))
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -50,8 +50,8 @@ class Claimer:
             read_first = read_first or not isinstance(trouble, ProviderBusy)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def await_turn(self) -> None:
-        self._queue.await_turn()
+    def await_turn(self, deadline: float) -> None:
+        self._queue.await_turn(deadline)
 
     def holdings(self, consumer: str, deadline: float) -> Holdings:
         return self._placement.holdings(consumer, max(_LEAST_READ_SECONDS, deadline - time.monotonic()))

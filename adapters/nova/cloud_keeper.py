@@ -1,23 +1,28 @@
 """Booking in Nova mode, where the cells say which hosts are in service and Placement what they hold."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shardsched.adapters.nova.booking import Call, Lost
 from shardsched.adapters.nova.candidates import AllocationRequest
 from shardsched.adapters.nova.claiming import Claimer
-from shardsched.adapters.nova.confirming import Confirmer
 from shardsched.adapters.nova.mirror.cells import FORCED_DOWN, Cells
 from shardsched.adapters.nova.placement import Claim, NoRoom, Shares
 from shardsched.adapters.nova.selections import Choice
 from shardsched.adapters.nova.spec import Translation
 from shardsched.adapters.nova.translator import Translator
 from shardsched.api.errors import SchedulerError
+from shardsched.api.history import ids_of
 from shardsched.api.inventory import ZONE_KEY
-from shardsched.db.holds import Held
+from shardsched.api.request import Request
+from shardsched.api.together import Together
+from shardsched.db.holds import Amounts, Held
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror_state import StaleMirror
+
+LOG = logging.getLogger(__name__)
 
 # How long a request waits to learn of a change to aggregates. With the mirror stale, it then goes by what is known.
 _AGGREGATES_SECONDS = 10.0
@@ -29,18 +34,16 @@ class CloudKeeper:
     ) -> None:
         self._ledger, self._translator, self._claimer, self._cells = ledger, translator, claimer, cells
         self._default_zone = default_zone
-        self._confirmer = Confirmer(ledger.holds)
+        self._confirm = Together(self._confirm_all)
         self._changes_heard = self._changes_seen = 0
-
-    def close(self) -> None:
-        self._confirmer.close()
 
     def aggregates_changed(self) -> None:
         self._changes_heard += 1
         self._hurry_mirror()
 
     def translate(self, call: Call) -> Translation:
-        self._claimer.await_turn()
+        if call.instances:
+            self._claimer.await_turn(call.deadline)
         # A zone or an isolation that the mirror has not seen constrains nothing, so no refusal would reveal the lag.
         heard = self._changes_heard
         if heard != self._changes_seen or self._is_new_zone(call.spec.availability_zone):
@@ -50,8 +53,6 @@ class CloudKeeper:
         return self._translator.translate(call.spec, call.instances, call.request_id, call.deadline)
 
     def catch_up(self, deadline: float) -> str:
-        # A pass cannot end a hold that is confirmed after it began.
-        self._confirmer.flush()
         dead = len(self._ledger.mirror.await_pass(deadline).dead_cells)
         cells = "one cell" if dead == 1 else f"{dead} cells"
         return f"The hosts of {cells} whose database does not answer were left out." if dead else ""
@@ -97,7 +98,7 @@ class CloudKeeper:
         if not is_repeat:
             pairs = zip(held, claims, strict=True)
             taken = {each.instance: claim.shares[each.node.uuid] for each, claim in pairs if translation.candidates}
-            self._confirmer.add(translation.request, taken)
+            self._confirm((translation.request, taken))
         return [Choice(each.node, allocation) for each, allocation in zip(held, allocations, strict=True)]
 
     def _allocations(self, call: Call, translation: Translation, held: Sequence[Held]) -> list[AllocationRequest]:
@@ -116,6 +117,19 @@ class CloudKeeper:
 
     def _has_landed(self, call: Call, held: Held) -> bool:
         return held.node.uuid in self._claimer.holdings(held.instance, call.deadline).shares
+
+    def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
+        """Placement has these claims whatever happens here, and a pass settles a hold that was not confirmed."""
+        taken = {instance: amounts for _, some in claimed for instance, amounts in some.items()}
+        requests, holds = [request for request, _ in claimed], self._ledger.holds
+        try:
+            if taken:
+                holds.confirm(requests, taken)
+            else:
+                holds.confirm_as_held(requests)
+        except SchedulerError as error:
+            LOG.warning("Cannot confirm the holds of requests %s: %s", ids_of(requests), error)
+        return [None] * len(claimed)
 
     def _is_new_zone(self, zone: str | None) -> bool:
         if not zone or zone == self._default_zone:

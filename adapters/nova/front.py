@@ -82,4 +82,4 @@ class NovaFront:
         if (interval := nova.discover_hosts_in_cells_interval) >= 0:
             discovery = Discovery(databases, transport)
             keep(closing(Periodic("discover hosts", interval or _USUAL_INTERVAL_SECONDS, discovery.run)))
-        return keep(closing(CloudKeeper(ledger, translator, claimer, cells, nova.requests.default_availability_zone)))
+        return CloudKeeper(ledger, translator, claimer, cells, nova.requests.default_availability_zone)

@@ -8,8 +8,9 @@ from shardsched.adapters.nova.booking import Call, Lost
 from shardsched.adapters.nova.mirror.lookups import LedgerCloud
 from shardsched.adapters.nova.selections import Choice
 from shardsched.adapters.nova.spec import Translation, translate
-from shardsched.adapters.nova.spec_cloud import Switches, Unsupported
+from shardsched.adapters.nova.spec_cloud import Unsupported
 from shardsched.api.overhead import RuntimeClasses
+from shardsched.conf.settings import NovaRequestSettings
 from shardsched.db.holds import Held
 from shardsched.db.ledger import Ledger
 
@@ -30,7 +31,7 @@ class LedgerKeeper:
             call.instances,
             request_id=call.request_id,
             cloud=self._cloud,
-            switches=Switches(),
+            switches=NovaRequestSettings(),
             runtime_classes=self._classes(),
         )
         if translation.terms.guest or "PCPU" in translation.request.resources:

@@ -8,11 +8,12 @@ from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects import RequestSpec
 from shardsched.adapters.nova.prefilters_routed import segment_aggregates
-from shardsched.adapters.nova.spec_cloud import Networks, Overview, Refusal, Switches
+from shardsched.adapters.nova.spec_cloud import Networks, Overview, Refusal
 from shardsched.adapters.nova.spec_demand import Demand
 from shardsched.adapters.nova.spec_features import asked, switched_on, trait_for
 from shardsched.api.inventory import ZONE_KEY
 from shardsched.api.terms import Within
+from shardsched.conf.settings import NovaRequestSettings
 
 _STANDARD_TRAITS = frozenset(os_traits.get_traits())
 _FIRST_VERSION_WITH_OWNER = 73
@@ -32,7 +33,7 @@ _TPM_SECRETS = {name: f"COMPUTE_SECURITY_TPM_SECRET_SECURITY_{name.upper()}" for
 class Scene(NamedTuple):
     spec: RequestSpec
     cloud: Overview
-    switches: Switches
+    switches: NovaRequestSettings
     networks: Networks | None
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from shardsched.adapters.nova.candidates import AllocationRequest, Candidates
 from shardsched.adapters.nova.objects import RequestGroup, RequestSpec
 from shardsched.adapters.nova.prefilters import Scene, apply_prefilters
-from shardsched.adapters.nova.spec_cloud import Cloud, NamedNode, Networks, Refusal, Switches, Unsupported
+from shardsched.adapters.nova.spec_cloud import Cloud, NamedNode, Networks, Refusal, Unsupported
 from shardsched.adapters.nova.spec_demand import Demand, demand_of
 from shardsched.adapters.nova.spec_extensions import extended, overhead
 from shardsched.adapters.nova.spec_guest import guest_of
@@ -24,6 +24,7 @@ from shardsched.api.guests import Guest
 from shardsched.api.overhead import RuntimeClasses
 from shardsched.api.request import Flavor, Group, Image, Policy, Request, Traits
 from shardsched.api.terms import Terms
+from shardsched.conf.settings import NovaRequestSettings
 
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
@@ -78,7 +79,7 @@ def translate(
     *,
     request_id: str,
     cloud: Cloud,
-    switches: Switches,
+    switches: NovaRequestSettings,
     networks: Networks | None = None,
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:

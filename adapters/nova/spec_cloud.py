@@ -63,17 +63,3 @@ class Networks:
 
     neutron: Get
     placement: Get
-
-
-@dataclass(frozen=True)
-class Switches:
-    """The options of nova.conf that turn pre-filters on, or bear on pinned guests."""
-
-    limit_tenants_to_placement_aggregate: bool = False
-    placement_aggregate_required_for_tenants: bool = False
-    query_placement_for_image_type_support: bool = False
-    enable_isolated_aggregate_filtering: bool = False
-    image_metadata_prefilter: bool = False
-    query_placement_for_routed_network_aggregates: bool = False
-    disable_fallback_pcpu_query: bool = False
-    packing_host_numa_cells_allocation_strategy: bool = False

@@ -16,7 +16,7 @@ from shardsched.adapters.nova.mirror.lookups import LedgerCloud
 from shardsched.adapters.nova.objects import RequestSpec
 from shardsched.adapters.nova.placement import Placement
 from shardsched.adapters.nova.spec import Translation, translate
-from shardsched.adapters.nova.spec_cloud import Networks, Switches
+from shardsched.adapters.nova.spec_cloud import Networks
 from shardsched.adapters.nova.stored import Stored
 from shardsched.api.errors import SchedulerError, Unreachable
 from shardsched.api.overhead import RuntimeClasses
@@ -37,8 +37,7 @@ class Translator:
     ) -> None:
         self.cloud = LedgerCloud(ledger)
         self._placement, self._stored, self._classes = placement, stored, classes
-        names = [field.name for field in dataclasses.fields(Switches)]
-        self._switches = Switches(**{name: getattr(settings.requests, name) for name in names})
+        self._switches = settings.requests
         self._networks = None
         if self._switches.query_placement_for_routed_network_aggregates:
             self._networks = Networks(

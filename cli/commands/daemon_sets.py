@@ -9,7 +9,7 @@ from shardsched.api.validation import parse_names
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.messages import Exit
-from shardsched.cli.output import Heading, Screen, count, print_json
+from shardsched.cli.output import Heading, Screen, count, print_json, some_of
 from shardsched.cli.views.amounts import amounts
 from shardsched.cli.wiring import open_ledger, open_to_change
 from shardsched.db.ledger import Ledger
@@ -64,5 +64,4 @@ def _rows(ledger: Ledger) -> list[dict[str, Any]]:
 
 
 def _some(hosts: list[str]) -> str:
-    rest = len(hosts) - _HOSTS_NAMED
-    return (", ".join(hosts[:_HOSTS_NAMED]) or "-") + (f" and {rest:,} more" if rest > 0 else "")
+    return some_of(hosts, _HOSTS_NAMED) or "-"

@@ -3,28 +3,21 @@
 from argparse import Namespace
 
 from shardsched.api.errors import InvalidInput
-from shardsched.api.overhead import check_runtime_classes
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.csv_dump import to_csv
 from shardsched.cli.files.dump import to_builtins, to_yaml
-from shardsched.cli.files.inventory import read_inventory
+from shardsched.cli.files.inventory import checked_inventory
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, count, json_line, print_bytes, print_json
 from shardsched.cli.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_to_change
-from shardsched.conf.rules import check_overrides
 
 
 def load(args: Namespace) -> int:
     settings = configured(args).settings
     with Progress.reading(args.file):
-        file = read_inventory(args.file)
-    try:
-        check_overrides(file.inventory)
-        check_runtime_classes(file.inventory, settings.router.runtime_classes)
-    except InvalidInput as fault:
-        raise file.locate(fault) from None
+        file = checked_inventory(args.file, settings)
     with Progress(f"Loading {count(len(file.inventory.hosts), 'host')}"), open_to_change(settings) as ledger:
         try:
             result = ledger.report(file.inventory, file.memberships)

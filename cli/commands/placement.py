@@ -126,10 +126,7 @@ def _decide(
             raise
     if args.format != "json":
         screen.line(table.summary())
-    # The status for bad input promises that nothing changed.
-    if Exit.BAD_INPUT in statuses and Exit.DONE in statuses:
-        statuses = statuses - {Exit.BAD_INPUT} | {Exit.REFUSED}
-    return max(statuses, default=Exit.DONE)
+    return messages.exit_for_all(statuses)
 
 
 def in_calls(requests: Sequence[Request]) -> Iterator[list[Request]]:

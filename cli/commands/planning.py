@@ -9,10 +9,11 @@ from shardsched.api.request import Request
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.dump import to_yaml
+from shardsched.cli.files.inventory import checked_inventory
 from shardsched.cli.files.requests import read_requests
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, print_bytes, print_json
-from shardsched.cli.planning_wiring import checked_inventory, open_present, require_between
+from shardsched.cli.planning_wiring import open_present, require_between
 from shardsched.cli.progress import Progress
 from shardsched.cli.views.planning import draw_capacities, draw_plan, plan_in_words
 from shardsched.conf.settings import Settings

@@ -43,10 +43,7 @@ def submit(args: Namespace) -> int:
     statuses = {
         exit_for(each.error or ErrorCode.INTERNAL_ERROR) if each.status in _FAILED else Exit.DONE for each in tickets
     }
-    # The status for bad input promises that nothing changed.
-    if Exit.BAD_INPUT in statuses and Exit.DONE in statuses:
-        statuses = statuses - {Exit.BAD_INPUT} | {Exit.REFUSED}
-    return max(statuses, default=Exit.DONE)
+    return messages.exit_for_all(statuses)
 
 
 def pending(args: Namespace) -> int:

@@ -11,13 +11,15 @@ import msgspec
 
 from shardsched.api import limits
 from shardsched.api.errors import InvalidInput
+from shardsched.api.images import images_of
 from shardsched.api.inventory import Host, Inventory, Resource
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
+from shardsched.cli.files.inventory import checked_inventory
 from shardsched.cli.files.traces import TraceFile, read_trace
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Heading, Screen, count, print_json
-from shardsched.cli.planning_wiring import checked_inventory, open_present, require_between
+from shardsched.cli.planning_wiring import open_present, require_between
 from shardsched.cli.progress import Progress
 from shardsched.conf import loading
 from shardsched.conf.settings import Settings
@@ -53,6 +55,9 @@ def simulate(args: Namespace) -> int:
                 outcomes.append(simulation.simulate(sandbox, name, trace, conditions, progress.advance))
         seconds = time.monotonic() - started
     setting = _in_words(trace, conditions, outcomes[0])
+    if args.report:
+        Path(args.report).write_text(report.render(trace, outcomes, setting), "utf-8")
+    _warn_of_unknown_images(trace, outcomes[0])
     if args.format == "json":
         print_json(map(_as_json, outcomes))
     else:
@@ -60,9 +65,13 @@ def simulate(args: Namespace) -> int:
     decisions = sum(outcome.decisions for outcome in outcomes)
     messages.note(f"{count(decisions, 'decision')} in {seconds:,.1f} s: {decisions / seconds:,.0f} a second.")
     if args.report:
-        Path(args.report).write_text(report.render(trace, outcomes, setting), "utf-8")
         messages.note(f"The report is in {args.report}.")
     return Exit.DONE
+
+
+def _warn_of_unknown_images(trace: Trace, outcome: Outcome) -> None:
+    if outcome.whole.waits and not outcome.whole.startups and any(images_of(it.request) for it in trace.arrivals):
+        messages.warn("the simulated fleet lists none of the trace's images, so there are no start-up times")
 
 
 def _conditions(args: Namespace) -> Conditions:

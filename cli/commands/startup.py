@@ -12,7 +12,7 @@ from shardsched.cli.files.dump import to_yaml
 from shardsched.cli.files.inventory import read_inventory
 from shardsched.cli.files.starts import read_starts
 from shardsched.cli.messages import Exit
-from shardsched.cli.output import Heading, Screen, count, print_bytes, print_json
+from shardsched.cli.output import Heading, Screen, count, print_bytes, print_json, some_of
 from shardsched.cli.wiring import open_ledger
 from shardsched.engine.startup import parameter
 from shardsched.planning import startup_fit
@@ -39,6 +39,8 @@ def fit(args: Namespace) -> int:
     fitted = startup_fit.fit(starts, Fitted("", (), 0, 0, base, unpacking, mbps))
     if unseen := {start.host_class for start in others} - {each.host_class for each in fitted}:
         messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unseen))}")
+    if too_fast := [each.host_class for each in fitted if each.outruns_its_link]:
+        messages.warn(f"{some_of(too_fast)} started faster than the link allows; check the bandwidths and sizes")
     errors = startup_fit.errors(fitted, others or starts)
     if args.format == "json":
         print_json([{"classes": fitted, "checked" if others else "fitted": errors}])

@@ -14,6 +14,7 @@ from shardsched.cli.files import csv_cells
 from shardsched.cli.files.csv_columns import FIELDS, RESOURCE_FIELDS, Column, read_heading, write_heading
 from shardsched.cli.files.inventory import parse_source
 from shardsched.cli.files.source import Source
+from shardsched.cli.output import some_of
 
 # A spreadsheet that expects another separator would start a cell here, in the middle of ours.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
@@ -118,8 +119,7 @@ def _left_out(inventory: Inventory) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    rest = len(names) - _NAMES_IN_A_WARNING
-    return ", ".join(map(quoted, names[:_NAMES_IN_A_WARNING])) + (f" and {rest:,} more" if rest > 0 else "")
+    return some_of(list(map(quoted, names)), _NAMES_IN_A_WARNING)
 
 
 def _cannot_hold(what: str) -> InvalidInput:

@@ -69,7 +69,9 @@ def read_records(source: Source, required: Collection[str], read: Callable[[Cell
     rows = [row for row in table.rows if row.cells != header.cells and not row.cells[0].startswith("#")]
     if rows[1:] and heads_totals(name := rows[-1].cells[0]):
         raise source.fault(rows[-1].line, f"{quoted(name)} looks like a row of totals; remove it, or else move it up")
-    commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for row in rows for cell in row.cells)
+    needed = [columns.index(column) for column in required]
+    cells = (row.cells[index] for row in rows for index in needed if index < len(row.cells))
+    commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
     records = []
     for row in rows:
         try:

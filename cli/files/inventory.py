@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 from shardsched.api.errors import InvalidInput
 from shardsched.api.inventory import Inventory, Membership
+from shardsched.api.overhead import check_runtime_classes
 from shardsched.api.validation import parse_inventory
 from shardsched.cli.files.csv_inventory import missing_header, read_sheet
 from shardsched.cli.files.csv_table import find_table
 from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_documents
 from shardsched.cli.files.source import Source, read_source
+from shardsched.conf.rules import check_overrides
+from shardsched.conf.settings import Settings
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 _OPENS_AS_DOCUMENT = re.compile(
@@ -72,3 +75,14 @@ def _parse(raw: object, bare: bool, locate: Callable[[InvalidInput], InvalidInpu
         return parse_inventory(raw, bare=bare)
     except InvalidInput as fault:
         raise locate(fault) from None
+
+
+def checked_inventory(path: str, settings: Settings) -> InventoryFile:
+    """Also held to the settings: its `conf:` metadata and its runtime classes."""
+    file = read_inventory(path)
+    try:
+        check_overrides(file.inventory)
+        check_runtime_classes(file.inventory, settings.router.runtime_classes)
+    except InvalidInput as fault:
+        raise file.locate(fault) from None
+    return file

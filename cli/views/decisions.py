@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from shardsched.api.decision import Decision, Placed, Placement, Refused
 from shardsched.api.request import Request
 from shardsched.api.topology import WHOLE_DEVICE
-from shardsched.cli.output import Cell, Screen, Styled, count
+from shardsched.cli.output import Cell, Screen, Styled, count, some_of
 
 _HEADINGS = ("INSTANCE", "STATUS", "SHARD", "HOST", "DETAIL")
 
@@ -63,5 +63,4 @@ def _parts(placement: Placement) -> Iterator[str]:
 
 
 def instances_of(request: Request) -> str:
-    first, others = request.instances[0], len(request.instances) - 1
-    return f"{first} and {others:,} more" if others else first
+    return some_of(request.instances, 1)

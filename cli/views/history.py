@@ -4,7 +4,7 @@ import datetime
 
 from shardsched.api.decision import Candidate, Placed
 from shardsched.api.history import Account, Choice, Visit
-from shardsched.cli.output import Screen, Styled, count
+from shardsched.cli.output import Screen, Styled, count, some_of
 from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.explanation import draw_best, draw_funnel
 from shardsched.cli.views.tickets import draw_ticket, draw_wait
@@ -21,12 +21,12 @@ _DONE = {
 
 def draw_account(screen: Screen, account: Account, asked: str) -> None:
     """If `asked` is one of the request's instances, only that one's choice is drawn."""
-    decision, others = account.decision, len(account.instances) - 1
+    decision = account.decision
     if account.ticket and not account.visits:
         draw_ticket(screen, account.ticket, asked)
         return
     assert decision
-    instances = account.instances[0] + (f" and {others:,} more" if others else "")
+    instances = some_of(account.instances, 1)
     when = datetime.datetime.fromtimestamp(account.time, datetime.UTC)
     route = f"{account.route}: {account.route_reason}" if account.route else account.route_reason
     done = _DONE.get(account.operation, "placed")

@@ -17,7 +17,7 @@ def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
         fits = f"{'over ' * each.at_least}{each.fits:,}"
         shards = ", ".join(f"{shard} {number:,}" for shard, number in each.by_shard.items())
         causes = ", ".join(f"{step} ({count(hosts, 'host')})" for step, hosts in each.stopped.items())
-        return [each.request, fits if each.fits else Styled(fits, "red"), each.instances, shards or "-", causes or "-"]
+        return [each.instance, fits if each.fits else Styled(fits, "red"), each.instances, shards or "-", causes or "-"]
 
     headings: list[str | Heading] = [
         "REQUEST",
@@ -30,7 +30,7 @@ def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
     for each in found:
         # The step `topology` stands for several parts, of which the refusal names the one that ran out.
         if not each.fits or "topology" in each.stopped:
-            screen.line(f"{each.request}: {each.message}")
+            screen.line(f"{each.instance}: {each.message}")
 
 
 def plan_in_words(plan: FleetPlan) -> str:

@@ -4,11 +4,10 @@ import datetime
 from collections.abc import Sequence
 
 from shardsched.api.tickets import Ticket, TicketStatus
-from shardsched.cli.output import Cell, Heading, Screen, Styled, count
+from shardsched.cli.output import Cell, Heading, Screen, Styled, count, some_of
 from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.explanation import draw_funnel
 
-_NAMES_SHOWN = 4
 _COLOURS = {
     TicketStatus.PLACED: "green",
     TicketStatus.WAITING: "yellow",
@@ -23,7 +22,7 @@ def draw_tickets(screen: Screen, tickets: Sequence[Ticket]) -> None:
     def row(ticket: Ticket) -> list[Cell]:
         figures: list[Cell] = [ticket.priority, _duration(ticket.waited), ticket.attempts]
         shown = figures if ticket.submitted_at else ["-"] * len(figures)
-        return [ticket.id, _some(ticket.instances, 1) or "-", _status(ticket), *shown, _detail(ticket)]
+        return [ticket.id, some_of(ticket.instances, 1) or "-", _status(ticket), *shown, _detail(ticket)]
 
     screen.table(["REQUEST", "INSTANCES", "STATUS", *_NUMBERS, "DETAIL"], map(row, tickets))
 
@@ -31,7 +30,7 @@ def draw_tickets(screen: Screen, tickets: Sequence[Ticket]) -> None:
 def draw_ticket(screen: Screen, ticket: Ticket, asked: str) -> None:
     """One that the history has no account of."""
     screen.line(
-        Styled("Request  ", "bold"), f"{ticket.id}, for {_some(ticket.instances, 1)}: {amounts(ticket.resources)}"
+        Styled("Request  ", "bold"), f"{ticket.id}, for {some_of(ticket.instances, 1)}: {amounts(ticket.resources)}"
     )
     screen.line(Styled("Result   ", "bold"), _status(ticket))
     draw_wait(screen, ticket, asked)
@@ -61,22 +60,18 @@ def _status(ticket: Ticket) -> Styled:
 
 def _detail(ticket: Ticket) -> str:
     if ticket.status is TicketStatus.PLACED:
-        return f"on {_some(list(dict.fromkeys(each.host for each in ticket.placements)))}, in shard {ticket.shard}"
+        return f"on {some_of(list(dict.fromkeys(each.host for each in ticket.placements)))}, in shard {ticket.shard}"
     if ticket.status is TicketStatus.UNKNOWN:
         return "no request or instance of that name was submitted, or its outcome is no longer kept"
     if not ticket.held:
         return ticket.message
-    held = f"room is held on {_some(ticket.held)} until {_moment(ticket.held_until or 0)}"
+    held = f"room is held on {some_of(ticket.held)} until {_moment(ticket.held_until or 0)}"
     staying = [victim.instance for victim in ticket.victims if not victim.released]
     return (
-        f"{held}, for when {_some(staying)} {'are' if staying[1:] else 'is'} released"
+        f"{held}, for when {some_of(staying)} {'are' if staying[1:] else 'is'} released"
         if staying
         else f"{held}; {ticket.message}"
     )
-
-
-def _some(names: Sequence[str], most: int = _NAMES_SHOWN) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _moment(moment: float) -> str:

@@ -8,7 +8,7 @@ import pytest
 from shardsched.adapters.nova import node_facts
 from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
 from shardsched.adapters.nova.spec import translate
-from shardsched.adapters.nova.spec_cloud import NamedNode, Overview, Refusal, Switches, Unsupported
+from shardsched.adapters.nova.spec_cloud import NamedNode, Overview, Refusal, Unsupported
 from shardsched.api.decision import Refused
 from shardsched.api.errors import InvalidInput
 from shardsched.api.fleet import Delta, Node, Usage
@@ -16,6 +16,7 @@ from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
 from shardsched.api.validation import parse_request
 from shardsched.conf import loading, rules
+from shardsched.conf.settings import NovaRequestSettings
 from shardsched.engine.cycle import Engine
 from shardsched.engine.images import IN_USE
 from shardsched.engine.table import HostTable
@@ -64,7 +65,7 @@ class Cloud:
 
     def translate(self, asked, count=1, request_id="req", **switches):
         uuids = [f"vm{number}" for number in range(count)]
-        return translate(asked, uuids, request_id=request_id, cloud=self, switches=Switches(**switches))
+        return translate(asked, uuids, request_id=request_id, cloud=self, switches=NovaRequestSettings(**switches))
 
     def place(self, translation):
         outcome = self.engine.decide(translation.request)

@@ -144,6 +144,15 @@ def test_a_drain_keeps_to_the_disruption_budget_and_names_what_cannot_move(cloud
     assert "did you mean 'a1'" in cloud("rebalance --drain a1x").err
 
 
+def test_a_host_is_not_drained_until_its_moves_are_confirmed(cloud):
+    cloud("adopt", file=[request("x", host="a1")])
+    assert cloud("rebalance --no-pack --drain a1 --apply").status == 0
+    ran = cloud("rebalance --no-pack --drain a1")
+    assert (ran.status, "its move is not yet confirmed" in ran.out) == (1, True)
+    cloud("confirm x")
+    assert cloud("rebalance --no-pack --drain a1").status == 0
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_packing_frees_hosts_and_comes_to_an_end(run, seed):
     dice = random.Random(seed)

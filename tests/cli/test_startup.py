@@ -41,6 +41,11 @@ def test_a_fit_finds_the_parameters_and_placements_then_use_them(run):
     assert "pulls docker.io/library/web:latest" in run("schedule", file=[request]).out
 
 
+def test_a_fit_that_the_link_could_not_have_carried_is_warned_of(run):
+    ran = run("startup fit", file="host,duration,bytes,bandwidth\nedge,30,500000000,80")
+    assert "edge started faster than the link allows" in ran.err
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

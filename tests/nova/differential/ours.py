@@ -1,6 +1,5 @@
 """shardsched's side: the real configuration, mirror, translation and engine, stopped short of the claim."""
 
-import dataclasses
 import tempfile
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from shardsched.adapters.nova.mirror.lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import Sync
 from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
 from shardsched.adapters.nova.spec import translate
-from shardsched.adapters.nova.spec_cloud import Networks, Refusal, Switches
+from shardsched.adapters.nova.spec_cloud import Networks, Refusal
 from shardsched.api.fleet import Plan
 from shardsched.conf import loading, rules
 from shardsched.db import migrate
@@ -57,7 +56,7 @@ class Ours:
     def judge(self, written, calls):
         settings = self._load(written)
         engine = Engine("default", self._hosts, rules.resolve(settings.rules, "default", ()).rules)
-        switches = Switches(*(getattr(settings.nova.requests, field.name) for field in dataclasses.fields(Switches)))
+        switches = settings.nova.requests
         return [self._judge(engine, switches, call) for call in calls]
 
     def _judge(self, engine, switches, call):
