@@ -38,7 +38,9 @@ def add_planning(commands: "_Family") -> None:
     summary = "learn each class of host's start-up parameters from measured starts"
     fit = startup.command("fit", "startup:fit", summary, _STARTS, ("table", "json", "yaml"))
     fit.add_argument("files", metavar="FILE", nargs="+", help="measured starts as CSV; - for standard input")
-    fit.add_argument("--check", metavar="FILE", nargs="+", default=[], help="other starts, to measure the error on")
+    fit.add_argument(
+        "--check", metavar="FILE", nargs="+", action="extend", default=[], help="other starts, to measure the error on"
+    )
     fit.add_argument("--inventory", metavar="FILE", help="take sizes and architectures from this, not from the ledger")
 
 
