@@ -33,7 +33,13 @@ class MariaDB(Server):
         return pymysql.connect(host=LOOPBACK, port=self.port, user="root", ssl_disabled=True)
 
     def _options(self):
-        options = ["--no-defaults", f"--datadir={self.folder / 'data'}", "--skip-name-resolve"]
+        # A server that starts deletes every temporary table in its tmpdir, those of other servers too.
+        options = [
+            "--no-defaults",
+            f"--datadir={self.folder / 'data'}",
+            f"--tmpdir={self.folder}",
+            "--skip-name-resolve",
+        ]
         if not self.durable:
             options += [
                 "--innodb-flush-log-at-trx-commit=2",
