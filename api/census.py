@@ -6,14 +6,17 @@ another that it reads under its locks.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import compress
-from typing import NamedTuple, cast
+from typing import TypeVar, cast
+
+import msgspec
 
 from shardsched.api import selectors
-from shardsched.api.request import HOST, Affinity, Request, Spread
+from shardsched.api.request import HOST, Affinity, Request, Spread, once_a_request
 from shardsched.api.selectors import Selector
 
+T = TypeVar("T", bound=Hashable)
 Labels = Mapping[str, str]
 # A project and a label's key, with its value or with None for any. Selectors find instances through these.
 Tag = tuple[str | None, str, str | None]
@@ -21,7 +24,7 @@ Tag = tuple[str | None, str, str | None]
 _NO_LABELS: Labels = {}
 
 
-class Question(NamedTuple):
+class Question(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     """How many of the project's instances that match the selector does each domain hold?"""
 
     project: str | None
@@ -29,7 +32,7 @@ class Question(NamedTuple):
     over: str
 
 
-class Kind(NamedTuple):
+class Kind(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     """All that other instances' rules can tell of an instance: its labels, and its required anti-affinity."""
 
     project: str | None
@@ -60,17 +63,36 @@ def domain_of(host: str, labels: Labels, over: str) -> str | None:
 
 
 def question_of(request: Request, rule: Affinity | Spread) -> Question:
-    return Question(request.project, selectors.parse(rule.selector or {}), rule.over)
+    return interned(Question(request.project, selectors.parse(rule.selector or {}), rule.over))
 
 
-def required(request: Request, rules: Iterable[Affinity]) -> tuple[Question, ...]:
-    return tuple(question_of(request, rule) for rule in rules if rule.weight is None)
+@once_a_request
+def sought(request: Request) -> tuple[Question, ...]:
+    """Its required affinity."""
+    return tuple(question_of(request, rule) for rule in request.affinity if rule.weight is None)
 
 
+@once_a_request
+def shunned(request: Request) -> tuple[Question, ...]:
+    """Its required anti-affinity."""
+    return tuple(question_of(request, rule) for rule in request.anti_affinity if rule.weight is None)
+
+
+@once_a_request
 def kind_of(request: Request) -> Kind | None:
     """None for an instance that no rule can see."""
-    shuns = required(request, request.anti_affinity) if request.anti_affinity else ()
-    return Kind(request.project, tuple(sorted(request.labels.items())), shuns) if request.labels or shuns else None
+    shuns = shunned(request)
+    if not (request.labels or shuns):
+        return None
+    return interned(Kind(request.project, tuple(sorted(request.labels.items())), shuns))
+
+
+def interned(value: T) -> T:
+    """One object for equal values, which makes each of a census's many lookups a matter of identity."""
+    return cast(T, _first_seen(value))
+
+
+_first_seen = functools.lru_cache(maxsize=16384)(lambda value: value)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,7 +4,18 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import repeat
 from typing import NamedTuple
 
-from shardsched.api.census import Census, Kind, Question, Tally, answers, domain_of, kind_of, question_of, required
+from shardsched.api.census import (
+    Census,
+    Kind,
+    Question,
+    Tally,
+    answers,
+    domain_of,
+    kind_of,
+    question_of,
+    shunned,
+    sought,
+)
 from shardsched.api.fleet import Members, Node
 from shardsched.api.request import Request, Spread
 
@@ -115,8 +126,8 @@ def admits(
         if not (is_labelled and suits(fellows(census, request, by_host, group.over))):
             return False
     return (
-        all(joins(matching(census, request, question)) for question in required(request, request.affinity))
-        and all(avoids(matching(census, request, question)) for question in required(request, request.anti_affinity))
+        all(joins(matching(census, request, question)) for question in sought(request))
+        and all(avoids(matching(census, request, question)) for question in shunned(request))
         and all(map(avoids, shunning(census, request)))
         and all(rule.soft or keeps_even(rule) for rule in request.spread)
     )

@@ -113,6 +113,7 @@ class Delta(msgspec.Struct, frozen=True):
 class Members(msgspec.Struct):
     """Where a group's instances are, in every shard, and the rule that they were placed under.
 
+    `shard_of` has their hosts' shards, if the request's group draws together.
     `is_moving` says that one of them has a move that is neither confirmed nor reverted.
     """
 

@@ -1,6 +1,5 @@
 """The arguments of `resize`, `move` and `reschedule`, checked."""
 
-import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from shardsched.api.change import Kind, growth
 from shardsched.api.conform import conform, plain_json
 from shardsched.api.errors import InvalidInput
 from shardsched.api.names import check_name
-from shardsched.api.request import Flavor, Record, Request
+from shardsched.api.request import Flavor, Record, Request, digest_of
 from shardsched.api.resizing import resized
 from shardsched.api.validation import check_amount, check_lease, parse_request
 
@@ -31,8 +30,7 @@ class Order(Record, frozen=True):
     @property
     def digest(self) -> str:
         """Equal for two orders that differ only in their ids."""
-        text = msgspec.json.encode(replace(self, id=""), order="deterministic")
-        return hashlib.blake2b(text, digest_size=16).hexdigest()
+        return digest_of(replace(self, id=""))
 
     def applied_to(self, request: Request) -> Request:
         """The request in its new size. Raises InvalidInput if `schedule` would not take that."""

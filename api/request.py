@@ -1,8 +1,9 @@
 """What an orchestrator asks for."""
 
+import functools
 import hashlib
-from collections.abc import Iterable
-from typing import Final, Literal
+from collections.abc import Callable, Iterable
+from typing import Final, Literal, TypeVar
 
 import msgspec
 
@@ -11,6 +12,7 @@ from shardsched.api.selectors import Written
 from shardsched.api.terms import Terms
 from shardsched.api.topology import CpuPool, DevicesWanted, Memory
 
+T = TypeVar("T")
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
 
 # As the label that a rule is `over`, it stands for the host's name.
@@ -51,6 +53,10 @@ class Group(Record, frozen=True):
     def binds_host(self) -> bool:
         """Whether all members must be on one host."""
         return self.policy == "affinity" and self.over == HOST
+
+    @property
+    def draws_together(self) -> bool:
+        return self.policy in ("affinity", "soft-affinity")
 
     @property
     def host_limit(self) -> int | None:
@@ -104,7 +110,21 @@ class DisruptionBudget(Record, frozen=True):
     min_available: int = 0
 
 
-class Request(Record, frozen=True):
+def once_a_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
+    """For what filters and the claim ask of the same request again and again."""
+    name = read.__qualname__
+
+    @functools.wraps(read)
+    def remembered(request: "Request") -> T:
+        known: dict[str, T] = request.__dict__
+        if name not in known:
+            known[name] = read(request)
+        return known[name]
+
+    return remembered
+
+
+class Request(Record, frozen=True, dict=True):
     """Instances of one shape, placed together or not at all. `resources` is per instance."""
 
     instances: tuple[str, ...]
@@ -158,11 +178,11 @@ class Request(Record, frozen=True):
             or (self.group and self.group.over != HOST)
         )
 
-    @property
+    @functools.cached_property
     def shape(self) -> bytes:
         """The request without its id and instances, as canonical JSON. It leaves out what is one call's own."""
         terms = self.terms and msgspec.structs.replace(self.terms, digest="", offers=None, device_offers=None)
-        return _canonical(msgspec.structs.replace(self, id="", instances=(), terms=terms, change=None))
+        return canonical(msgspec.structs.replace(self, id="", instances=(), terms=terms, change=None))
 
     @property
     def fingerprint(self) -> str:
@@ -173,26 +193,24 @@ class Request(Record, frozen=True):
         if self.own_resources is not None:
             # The overhead may have been configured anew since the first copy.
             return msgspec.structs.replace(self, resources=self.own_resources, own_resources=None).fingerprint
-        content = _canonical((self.id, self.terms.digest)) if self.terms else self.shape
-        return _digest(content + _canonical(sorted(self.instances)))
+        content = canonical((self.id, self.terms.digest)) if self.terms else self.shape
+        return _digest(content + canonical(sorted(self.instances)))
 
-    @property
+    @functools.cached_property
     def group_key(self) -> str | None:
         """Names the group in every shard. Two projects' groups of one name are different groups."""
         if self.group is None:
             return None
-        return (
-            foreign_group_key(self.group.name) if self.terms else _digest(_canonical((self.project, self.group.name)))
-        )
+        return foreign_group_key(self.group.name) if self.terms else digest_of((self.project, self.group.name))
 
     @property
     def gang_key(self) -> str | None:
-        return _digest(_canonical(("gang", self.project, self.gang.name))) if self.gang else None
+        return digest_of(("gang", self.project, self.gang.name)) if self.gang else None
 
     @property
     def budget_key(self) -> str | None:
         budget = self.disruption_budget
-        return _digest(_canonical(("budget", self.project, budget.name))) if budget else None
+        return digest_of(("budget", self.project, budget.name)) if budget else None
 
 
 def total(requests: Iterable[Request]) -> dict[str, int]:
@@ -206,10 +224,15 @@ def total(requests: Iterable[Request]) -> dict[str, int]:
 
 def foreign_group_key(uuid: str) -> str:
     """The `group_key` of a request with terms. Its group is named by a uuid, which needs no project."""
-    return _digest(_canonical(uuid))
+    return digest_of(uuid)
 
 
-_canonical = msgspec.json.Encoder(order="deterministic").encode
+canonical = msgspec.json.Encoder(order="deterministic").encode
+
+
+def digest_of(value: object) -> str:
+    """Some are stored, so it must never change."""
+    return _digest(canonical(value))
 
 
 def _digest(text: bytes) -> str:

@@ -22,6 +22,8 @@ def members(connection: sa.Connection, requests: Sequence[Request], rolls: Rolls
         return groups.members(connection, groups.keys_of(requests), without=changing)
     large = groups.keys_of(request for request in requests if _counts_by_domain(request) and not request.terms)
     found = rolls.of_groups(connection, large)
+    for key in groups.keys_of(it for it in requests if it.group and it.group.draws_together) & found.keys():
+        found[key].shard_of = {host: rolls.atlas.shard_of[host] for host in found[key].by_host}
     return found | groups.members(connection, groups.keys_of(requests) - found.keys())
 
 

@@ -5,15 +5,25 @@ that it has, and under each that its anti-affinity shuns, so finding either side
 """
 
 import functools
-import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import Final
 
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.api.census import Kind, Question, Tag, anchors_of, kind_of, question_of, required, tags_of
-from shardsched.api.request import HOST, Request
+from shardsched.api.census import (
+    Kind,
+    Question,
+    Tag,
+    anchors_of,
+    interned,
+    kind_of,
+    question_of,
+    shunned,
+    sought,
+    tags_of,
+)
+from shardsched.api.request import HOST, Request, digest_of
 from shardsched.db import label_scopes
 from shardsched.db.connection import Database, chunks, rows_among
 from shardsched.db.dialects import upsert
@@ -26,7 +36,6 @@ _ADOPTION: Final = ""
 
 _LISTED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
 _UNUSED = sa.select(kinds.c.key, kinds.c.description).where(~sa.exists().where(claims.c.kind == kinds.c.key))
-_decode = functools.lru_cache(maxsize=16384)(msgspec.json.Decoder(Kind).decode)
 
 
 def key_of(request: Request) -> str | None:
@@ -77,10 +86,16 @@ def _list(connection: sa.Connection, stated: dict[str, Kind]) -> None:
 def _reaching(request: Request) -> Sequence[Question]:
     """The hard rules that a claim in another shard could break. A host is in one shard."""
     return [
-        *required(request, request.affinity),
-        *(question for question in required(request, request.anti_affinity) if question.over != HOST),
+        *sought(request),
+        *(question for question in shunned(request) if question.over != HOST),
         *(question_of(request, rule) for rule in request.spread if rule.selector and not rule.soft),
     ]
+
+
+@functools.lru_cache(maxsize=16384)
+def _decode(text: str) -> Kind:
+    kind = msgspec.json.decode(text, type=Kind)
+    return interned(Kind(kind.project, kind.labels, tuple(map(interned, kind.shuns))))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -99,13 +114,9 @@ def _having(questions: Iterable[Question]) -> Iterable[str]:
 
 @functools.lru_cache(maxsize=16384)
 def _tag_key(relation: str, tag: Tag) -> str:
-    return _digest((relation, tag))
+    return digest_of((relation, tag))
 
 
 @functools.lru_cache(maxsize=4096)
 def _key(kind: Kind) -> str:
-    return _digest(kind)
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(encode(value).encode(), digest_size=16).hexdigest()
+    return digest_of(kind)

@@ -1,7 +1,7 @@
 """Statements that go to the server together, since a round trip costs more than any of a small claim's statements."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -79,20 +79,18 @@ class _Together(Pipeline):
         self._characters = 0
 
     def run(self, statement: Bound, check: Callable[[Reply], None] | None = None) -> None:
-        self._add(_Step(statement.sql % tuple(map(self._driver.escape, statement.parameters)), check, None))
+        self._add(_Step(statement.sql % tuple(map(self._literal, statement.parameters)), check, None))
 
     def insert(self, table: sa.Table, rows: Sequence[Mapping[str, Any]], clash: type[Exception] | None = None) -> None:
         columns = _filled(rows)
         head = f"INSERT INTO `{table.name}` (`{'`,`'.join(columns)}`) VALUES "
-        # Most of a batch's values are the same from row to row.
-        escape = functools.cache(self._driver.escape) if rows[1:] else self._driver.escape
         tuples: list[str] = []
         characters = 0
-        for values in map(itemgetter(*columns), rows):
+        for values in zip(*map(self._literals, zip(*map(itemgetter(*columns), rows), strict=True)), strict=True):
             if characters > _MOST_CHARACTERS:
                 self._add(_Step(head + ",".join(tuples), None, clash))
                 tuples, characters = [], 0
-            tuples.append(f"({','.join(map(escape, values))})")
+            tuples.append(f"({','.join(values)})")
             characters += len(tuples[-1])
         self._add(_Step(head + ",".join(tuples), None, clash))
 
@@ -106,6 +104,19 @@ class _Together(Pipeline):
         if failure:
             with _raising(steps[len(replies)].clash):
                 raise failure
+
+    def _literal(self, value: object) -> str:
+        # The driver is slow over JSON, as it escapes double quotes, which need it in no SQL mode.
+        if type(value) is str and "'" not in value and "\\" not in value and value.isprintable():
+            return f"'{value}'"
+        literal: str = str(value) if type(value) is int else self._driver.escape(value)
+        return literal
+
+    def _literals(self, column: Sequence[object]) -> Iterable[str]:
+        """Most columns of a batch have one value."""
+        if column.count(column[0]) == len(column):
+            return [self._literal(column[0])] * len(column)
+        return map(self._literal, column)
 
     def _add(self, step: _Step) -> None:
         if self._characters + len(step.sql) > _MOST_CHARACTERS:

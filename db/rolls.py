@@ -47,11 +47,14 @@ class Rolls:
         return {key: by_host.copy() for key in keys if (by_host := self._kinds[key])}
 
     def of_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, Members]:
-        """Those of the groups in which no member can have two claims, so that counting claims counts members."""
+        """Those of the groups in which no member can have two claims, so that counting claims counts members.
+
+        They come without `shard_of`, which the atlas has.
+        """
         if unread := self._unread(connection, keys, self._groups):
             self._groups |= dict.fromkeys(unread) | self._read_groups(connection, unread)
         found = ((key, self._groups[key]) for key in keys)
-        return {key: Members(it.by_host.copy(), it.shard_of.copy(), it.rule) for key, it in found if it}
+        return {key: Members(it.by_host.copy(), rule=it.rule) for key, it in found if it}
 
     def _unread(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
         if keys and (heads := changes.all_heads(connection)) != self._heads:
@@ -72,12 +75,7 @@ class Rolls:
                 nodes_of.pop(key, None)
         if rows:
             self.atlas.cover(connection, chain.from_iterable(nodes_of.values()))
-        found = {}
-        for key, node_ids in nodes_of.items():
-            by_host = self._by_host(node_ids)
-            shards = dict(zip(by_host, map(self.atlas.shard_of.__getitem__, by_host), strict=True))
-            found[key] = Members(by_host, shards, rules.get(key))
-        return found
+        return {key: Members(self._by_host(node_ids), rule=rules.get(key)) for key, node_ids in nodes_of.items()}
 
     def _by_host(self, node_ids: Sequence[int]) -> dict[str, int]:
         """A node that has just been removed took its claims with it."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsched.api import constraints, domain_rules
-from shardsched.api.census import Census, Question, domain_of, required
+from shardsched.api.census import Census, Question, domain_of, shunned, sought
 from shardsched.api.domain_rules import Company
 from shardsched.api.errors import quoted
 from shardsched.api.fleet import Delta, Node, Resident
@@ -90,14 +90,14 @@ class _Survey:
 
     def among_others(self, resident: Resident) -> _Found:
         request, node = resident.request, resident.node
-        for question in required(request, request.affinity):
+        for question in sought(request):
             others, domain = _others(self._everyone, question, resident), _domain(node, question.over)
             if domain is None:
                 yield "affinity", _unlabelled(node, question.over), resident.judged and resident.unchanged
             elif not (others.count(domain) or others.may_begin(request)):
                 # No fault, since its company may have been released.
                 yield "affinity", f"is in {_place(question.over, domain)} with no {_match(question)}", False
-        for question in required(request, request.anti_affinity):
+        for question in shunned(request):
             domain = _domain(node, question.over)
             if _others(self._everyone, question, resident).count(domain):
                 by_name = question.over == HOST

@@ -1,4 +1,4 @@
-"""The array types, and the bounded store of columns that are derived from facts."""
+"""The array types, and the pieces from which a table keeps its columns up to date."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
 Vector = NDArray[np.float64]
+Rows = NDArray[np.intp]
 # Anything hashable. mypy does not count a class as Hashable, and a plugin's own class makes a good key.
 Key = object
 
-_ROWS_NOTED = 64
+# Beyond this, NumPy is quicker over all rows than Python over those that changed.
+_ROWS_NOTED = 16
 
 Value = TypeVar("Value")
 Element = TypeVar("Element", bound=np.generic)
@@ -88,7 +90,26 @@ class Journal:
         if len(self._rows) == 2 * _ROWS_NOTED:
             del self._rows[:_ROWS_NOTED]
 
-    def since(self, mark: int) -> list[int] | None:
-        """None if that is too long ago."""
-        start = len(self._rows) - (self.mark - mark)
-        return None if start < 0 else self._rows[start:]
+    def few_since(self, mark: int) -> list[int] | None:
+        """None if there have been too many."""
+        count = self.mark - mark
+        return None if count > _ROWS_NOTED else self._rows[len(self._rows) - count :]
+
+
+class AtLeast:
+    """Where one of a table's columns has at least an amount."""
+
+    def __init__(self, amount: float, journal: Journal) -> None:
+        self._amount, self._journal, self._mark = amount, journal, journal.mark
+        self._column: Vector | None = None
+        self._mask = self._view = np.zeros(0, bool)
+
+    def of(self, column: Vector) -> Mask:
+        if column is not self._column or (touched := self._journal.few_since(self._mark)) is None:
+            self._column, self._mask = column, column >= self._amount
+            self._view = read_only(self._mask)
+        else:
+            for row in touched:
+                self._mask[row] = column.item(row) >= self._amount
+        self._mark = self._journal.mark
+        return self._view

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from shardsched.api.decision import Candidate, Refused, ShardTrial
+from shardsched.api.decision import Candidate, Refused, ShardTrial, Share
 from shardsched.api.errors import Conflict
 from shardsched.api.fleet import Node, Pick, Plan
 from shardsched.api.history import Grounds
@@ -18,7 +18,7 @@ from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine.advising import Advised, Counsel, require_asked
 from shardsched.engine.changing import alternates_first, purpose, set_aside
-from shardsched.engine.columns import Mask, Recent, Vector, read_only
+from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.driving import Proposals
 from shardsched.engine.filters.guests import NUMATopologyFilter
 from shardsched.engine.filters.spread import compared_by
@@ -28,15 +28,13 @@ from shardsched.engine.fitting.fitter import Fitter
 from shardsched.engine.lineup import Lineup, applying, name_of, run
 from shardsched.engine.plugins import Filter
 from shardsched.engine.pre_filtering import pre_filtered
-from shardsched.engine.ranking import best_rows, dice_for, ranked
-from shardsched.engine.scoring import Scorer, Workings
+from shardsched.engine.ranking import dice_for
+from shardsched.engine.scoring import Kept, Scorer, Workings
 from shardsched.engine.screening import Funnel, Screen, steps_for
-from shardsched.engine.standings import Standings
 from shardsched.engine.startup import Estimator
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
 
-_STANDINGS_KEPT = 24
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2
 
@@ -79,7 +77,7 @@ class Engine:
         self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
         self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
         self._estimator = Estimator(rules.options)
-        self._standings: Recent[Standings] = Recent(_STANDINGS_KEPT)
+        self._kept = Kept()
         self._facts_version = hosts.facts_version
 
     def decide(
@@ -124,14 +122,12 @@ class Engine:
             return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
         fits = screen.passing(request, extra)
         self._pre_score(request, fits)
-        scores = scorer.scores(request, fits, None, added.advised)
-        tied = len(best_rows(scores))
-        rows = list(islice(ranked(scores, dice_for(request, self.rules.random_seed, 0)), _HOSTS_EXPLAINED))
-        best = tuple(
-            Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares)
-            for row, shares in zip(rows, scorer.shares(request, fits, rows, added.advised), strict=True)
-        )
-        return ShardTrial(self._shard, True, message, funnel, best, tied, self.rules.profile)
+        workings, best = Workings(), []
+        order = scorer.ranking(request, fits, dice_for(request, self.rules.random_seed, 0), workings, added.advised)
+        for row in islice(order, _HOSTS_EXPLAINED):
+            shares = tuple(Share(*share) for share in workings.shares(row))
+            best.append(Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares))
+        return ShardTrial(self._shard, True, message, funnel, tuple(best), workings.tied, self.rules.profile)
 
     def eligible(self, request: Request) -> Mask:
         """The nodes that pass the filters which read only facts."""
@@ -221,7 +217,7 @@ class Engine:
         try:
             for position in range(len(request.instances)):
                 extra = own_steps if position else [*own_steps, *first_steps]
-                workings = Workings() if self.notes_grounds else None
+                workings = Workings()
                 order = self._order(request, shape, extra, added.advised, proposals, dice, workings)
                 shortlist = list(islice(order, self.rules.host_subset_size))
                 if not shortlist:
@@ -232,13 +228,13 @@ class Engine:
                 start = self._estimator.start(self._hosts, shape.images, row) if shape.images else None
                 pick = Pick(self._hosts.nodes[row], shape.screen.claim_limit(row), start=start)
                 picks.append(shape.fitter.fitted(pick, request))
-                if workings:
+                if self.notes_grounds:
                     grounds.append((len(self._hosts), workings.passed, workings.shares(row), []))
                 self._hosts.add(picks[-1].node, request, 1, picks[-1].assignment)
                 if start:
                     self._hosts.images.begin(picks[-1].node, start)
             chosen = self._with_alternates(request, shape.fitter.settled(picks), chain(shortlist, order))
-            if workings:
+            if self.notes_grounds:
                 grounds[-1][3].extend(self._runners_up(row, order, workings.drawn))
             compared = compared_by(self._hosts, request) if request.spread else {}
             plan = Plan(request, chosen, tuple(grounds), compared=compared)
@@ -255,15 +251,14 @@ class Engine:
         advised: Sequence[Advised],
         proposals: Proposals | None,
         dice: random.Random,
-        workings: Workings | None,
+        workings: Workings,
     ) -> Iterator[int]:
         if advised:
             extra = [*extra, *advised]
         fits = shape.screen.passing(request, extra)
-        if not (passed := int(np.count_nonzero(fits))):
+        workings.passed = int(np.count_nonzero(fits))
+        if not workings.passed:
             return iter(())
-        if workings:
-            workings.passed = passed
         if proposals:
 
             def objection(named: Mask) -> str:
@@ -272,9 +267,7 @@ class Engine:
             return iter(proposals.rows(fits, objection))
         if self.lineup.pre_scores:
             self._pre_score(request, fits)
-        order = ranked(
-            shape.scorer.scores(request, fits, workings, advised), dice, workings.drawn if workings else None
-        )
+        order = shape.scorer.ranking(request, fits, dice, workings, advised)
         return alternates_first(self._hosts, request.change, fits, order) if request.change else order
 
     def _pre_score(self, request: Request, fits: Mask) -> None:
@@ -324,12 +317,12 @@ class Engine:
     def _shape_of(self, request: Request) -> _Shape:
         if self._facts_version != self._hosts.facts_version:
             self._facts_version = self._hosts.facts_version
-            self._standings.clear()
+            self._kept = Kept()
 
         def prepare() -> _Shape:
             steps = steps_for(request, self.rules, self._filters, self._hosts)
             screen = Screen(self._hosts, request, steps, self._watch)
-            scorer = Scorer(self._hosts, request, self._weighers, self._standings, self._watch)
+            scorer = Scorer(self._hosts, request, self._weighers, self._kept, self._watch)
             limited = any(isinstance(step, NUMATopologyFilter) for step in steps)
             fitter = Fitter(self._hosts, request, self.rules.pool_sizes, limited=limited)
             return _Shape(screen, scorer, self._hosts.images.known(request), fitter)

@@ -4,12 +4,12 @@ import hashlib
 import math
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from shardsched.api.request import Request
-from shardsched.engine.columns import Vector
+from shardsched.engine.columns import Mask, Rows, Vector
 
 # Sums that are equal on paper can differ in their last bits.
 _TIE = 1e-12
@@ -23,25 +23,55 @@ def dice_for(request: Request, seed: int | None, attempt: int) -> random.Random:
     return random.Random(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()))
 
 
-def best_rows(scores: Vector) -> np.typing.NDArray[np.intp]:
+def masked(totals: Vector, fits: Mask) -> Vector:
+    """A copy, with minus infinity for the nodes that do not fit. It writes to the fewer kind of row."""
+    if 2 * (count := np.count_nonzero(fits)) < len(totals):
+        scores, rows = np.full(len(totals), -np.inf), fits.nonzero()[0]
+        scores[rows] = totals[rows]
+    else:
+        scores = totals.copy()
+        if count < len(totals):
+            scores[(~fits).nonzero()[0]] = -np.inf
+    return scores
+
+
+def least_tying(score: float) -> float:
+    return score - _TIE * max(1.0, abs(score))
+
+
+def best_rows(scores: Vector) -> Rows:
     """The rows that share the best score. There are none if nothing fits."""
     best = scores.item(scores.argmax())
     if best == -math.inf:
         return np.zeros(0, np.intp)
-    return (scores >= best - _TIE * max(1.0, abs(best))).nonzero()[0]
+    return (scores >= least_tying(best)).nonzero()[0]
 
 
-def ranked(scores: Vector, dice: random.Random, drawn: dict[int, float] | None = None) -> Iterator[int]:
-    """The rows that fit, best first. Only as many are sorted as are taken. Moves their `scores` into `drawn`."""
-    while remaining := len(tied := best_rows(scores)):
+def tiers(totals: Vector, fits: Mask, best: Rows | None = None) -> Iterator[Rows]:
+    """The rows that fit, by score, best first. The `best` may be known already, and usually no more are wanted."""
+    if best is not None:
+        yield best
+    scores = masked(totals, fits)
+    while True:
+        if best is not None:
+            scores[best] = -math.inf
+        if not len(best := best_rows(scores)):
+            return
+        yield best
+
+
+def ranked(by_score: Iterable[Rows], totals: Vector, dice: random.Random, drawn: dict[int, float]) -> Iterator[int]:
+    """Each tier in a random order. The rows that are taken are noted in `drawn`, with their scores."""
+    for tier in by_score:
+        remaining = len(tier)
+        # A shuffle that notes its swaps, since the rows may be thousands and are not ours to change.
+        swapped: dict[int, int] = {}
         while remaining:
             index = dice.randrange(remaining)
-            row = tied.item(index)
             remaining -= 1
-            tied[index] = tied[remaining]
-            if drawn is not None:
-                drawn[row] = scores.item(row)
-            scores[row] = -math.inf
+            row = tier.item(swapped.get(index, index))
+            swapped[index] = swapped.get(remaining, remaining)
+            drawn[row] = totals.item(row)
             yield row
 
 

@@ -1,35 +1,47 @@
 """Running the weighers for one shape of request. One with no `normalise` of its own gets Nova's."""
 
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardsched.api.decision import Share
 from shardsched.api.errors import PluginFailed
 from shardsched.api.request import Request
-from shardsched.engine.columns import Mask, Recent, Vector, read_only
+from shardsched.engine.columns import Key, Mask, Recent, Rows, Vector, read_only
+from shardsched.engine.lead import Lead
 from shardsched.engine.plugins import Weigher
-from shardsched.engine.standings import Part, Standings, likeness
+from shardsched.engine.ranking import ranked, tiers
+from shardsched.engine.standings import Part, Standings, likeness, totals_of
 from shardsched.engine.stopwatch import Stopwatch
 from shardsched.engine.table import HostTable
+
+_STANDINGS_KEPT = 24
+
+
+class Kept:
+    """What an engine's scorers share until the facts change: standings by scale, and leads by their columns."""
+
+    def __init__(self) -> None:
+        self.standings: Recent[Standings] = Recent(_STANDINGS_KEPT)
+        self.leads: Recent[Lead] = Recent(_STANDINGS_KEPT)
 
 
 class Workings:
     """What went into one ranking. `raw` columns may be the table's own, so read it before the table changes."""
 
-    __slots__ = ("drawn", "parts", "passed")
+    __slots__ = ("drawn", "parts", "passed", "tied")
 
     def __init__(self) -> None:
-        self.passed = 0
+        self.passed = self.tied = 0
         self.parts: Sequence[Part] = ()
         self.drawn: dict[int, float] = {}
 
     def shares(self, row: int) -> list[tuple[str, float, float, float]]:
         """The fields of a Share for each weigher."""
         found = []
-        for name, multiplier, column, low, high, normalised in self.parts:
+        for name, multiplier, column, low, high, _, normalised in self.parts:
             factor, raw = multiplier if isinstance(multiplier, float) else multiplier.item(row), column.item(row)
             if normalised is None:
                 share = factor * (raw - low) / (high - low) if high > low < raw else 0.0
@@ -41,17 +53,14 @@ class Workings:
 
 
 class Scorer:
-    """The weighers that can change the order for a shape, each with its multiplier.
-
-    `kept` has the standings that were used lately.
-    """
+    """The weighers that can change the order for a shape, each with its multiplier."""
 
     def __init__(
         self,
         hosts: HostTable,
         request: Request,
         weighers: Sequence[Weigher],
-        kept: Recent[Standings],
+        kept: Kept,
         watch: Stopwatch | None = None,
     ) -> None:
         self._hosts, self._kept, self._watch = hosts, kept, watch
@@ -64,32 +73,38 @@ class Scorer:
                 raise PluginFailed.blaming(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
                 self._active.append((weigher, multiplier))
+        self._likeness = tuple((id(it), by if isinstance(by, float) else id(by)) for it, by in self._active)
 
-    def scores(
-        self, request: Request, fits: Mask, workings: Workings | None = None, extra: Sequence[Weigher] = ()
-    ) -> Vector:
-        """Each node's score, and minus infinity where it does not fit. At least one must fit."""
+    def ranking(
+        self, request: Request, fits: Mask, dice: random.Random, workings: Workings, extra: Sequence[Weigher] = ()
+    ) -> Iterator[int]:
+        """The rows that fit, best first. There must be one."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
-        passed = _Passed(fits)
-        parts = [_part(weigher, multiplier, self._raw(weigher, request), passed) for weigher, multiplier in weighers]
-        standings = self._kept.peek(key := likeness(parts))
+        raws = [self._raw(weigher, request) for weigher, _ in weighers]
+        key, best = (self._likeness, *map(id, raws)), None
+        if (lead := self._kept.leads.peek(key)) and lead.is_scale_of(fits):
+            workings.parts, totals, best = lead.standings.parts, lead.standings.totals, lead.best(fits)
+        else:
+            passed = _Passed(fits)
+            workings.parts = [_part(*weigher, raw, passed) for weigher, raw in zip(weighers, raws, strict=True)]
+            totals = self._totals(key, workings.parts, fits)
+        by_score = tiers(totals, fits, best)
+        best = next(by_score)
+        workings.tied = len(best)
+        return ranked(chain([best], by_score), totals, dice, workings.drawn)
+
+    def _totals(self, key: Key, parts: Sequence[Part], fits: Mask) -> Vector:
+        standings = self._kept.standings.peek(scale := likeness(parts))
         if not (standings and standings.catch_up()):
-            standings = Standings(parts, len(fits), self._hosts.journal)
             # A plugin's own array is writeable, which is the quicker test.
             may_be_owned = not any(part.normalised is not None or part.raw.flags.writeable for part in parts)
-            if may_be_owned and all(self._hosts.owns(part.raw) for part in parts):
-                self._kept.put(key, standings)
-        if workings:
-            workings.parts = parts
-        return passed.only(standings.total)
-
-    def shares(
-        self, request: Request, fits: Mask, rows: Sequence[int], extra: Sequence[Weigher] = ()
-    ) -> list[tuple[Share, ...]]:
-        """The parts of each given row's score."""
-        workings = Workings()
-        self.scores(request, fits, workings, extra)
-        return [tuple(Share(*share) for share in workings.shares(row)) for row in rows]
+            if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
+                return totals_of(parts, len(fits))
+            self._kept.standings.put(scale, standings := Standings(parts, len(fits), self._hosts.journal))
+        lead = self._kept.leads.peek(key)
+        if not (lead and lead.standings is standings and lead.admit(fits)):
+            self._kept.leads.put(key, Lead(standings, fits, self._hosts.journal))
+        return standings.totals
 
     def _raw(self, weigher: Weigher, request: Request) -> Vector:
         try:
@@ -103,7 +118,7 @@ class Scorer:
 class _Passed:
     def __init__(self, fits: Mask) -> None:
         self.fits = fits
-        self._rows: NDArray[np.intp] | None = None
+        self._rows: Rows | None = None
 
     def extreme(self, raw: Vector, *, largest: bool) -> float:
         """Among the nodes that fit. Usually it is the overall one."""
@@ -114,19 +129,8 @@ class _Passed:
             return value
         if self._rows is None:
             self._rows = self.fits.nonzero()[0]
-        some = raw.take(self._rows)
+        some = raw[self._rows]
         return some.item(some.argmax() if largest else some.argmin())
-
-    def only(self, scores: Vector) -> Vector:
-        """A copy, with minus infinity for the nodes that do not fit."""
-        if self._rows is not None and 2 * len(self._rows) < len(scores):
-            kept = np.full(len(scores), -np.inf)
-            kept[self._rows] = scores.take(self._rows)
-            return kept
-        kept = scores.copy()
-        if not self.fits.item(self.fits.argmin()):
-            kept[(~self.fits).nonzero()[0]] = -np.inf
-        return kept
 
 
 def _part(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _Passed) -> Part:
@@ -135,12 +139,14 @@ def _part(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _Pa
         if raw.shape != fits.shape:
             raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
         if normalise := getattr(weigher, "normalise", None):
-            return Part(weigher.name, multiplier, raw, 0.0, 0.0, _checked(normalise(raw, read_only(fits)), fits))
+            return Part(
+                weigher.name, multiplier, raw, 0.0, 0.0, normalised=_checked(normalise(raw, read_only(fits)), fits)
+            )
         high = passed.extreme(raw, largest=True)
         low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
     except Exception as error:
         raise PluginFailed.blaming(weigher.name, error) from error
-    return Part(weigher.name, multiplier, raw, low, high)
+    return Part(weigher.name, multiplier, raw, low, high, weigher.floor is not None)
 
 
 def _checked(normalised: Vector, fits: Mask) -> Vector:
@@ -154,7 +160,7 @@ def _checked(normalised: Vector, fits: Mask) -> Vector:
 
 def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
     """A plugin need not be hashable. It is kept with the value, so that its id is not reused."""
-    kept = hosts.topology.from_facts(id(weigher), lambda: (weigher, _simplest(weigher.multiplier(hosts), len(hosts))))
+    kept = hosts.from_facts(id(weigher), lambda: (weigher, _simplest(weigher.multiplier(hosts), len(hosts))))
     return kept[1]
 
 

@@ -158,6 +158,8 @@ class Screen:
                 mask = np.asarray(self._watch.time(step, step.passes, self._hosts, request))
             else:
                 mask = np.asarray(step.passes(self._hosts, request))
+            if mask.dtype is self._eligible.dtype and mask.shape == self._eligible.shape:
+                return mask
             if mask.shape != (len(self._hosts),) or (mask.size and mask.dtype != np.bool_):
                 raise TypeError(f"passes() must give {len(self._hosts)} booleans, not {mask.shape} of {mask.dtype}")
         except Exception as error:

@@ -11,18 +11,19 @@ import numpy as np
 
 from shardsched.engine.columns import Journal, Vector
 
-# Beyond this, NumPy is quicker over all rows than Python over these.
-_MOST_ROWS = 16
-
 
 class Part(NamedTuple):
-    """A weigher's raw values, and the two that normalise to 0 and 1, unless it has `normalised` them itself."""
+    """A weigher's raw values, and the two that normalise to 0 and 1, unless it has `normalised` them itself.
+
+    `low` is the weigher's floor if it `has_floor`, and else the least among the nodes that fit.
+    """
 
     name: str
     multiplier: float | Vector
     raw: Vector
     low: float
     high: float
+    has_floor: bool = False
     normalised: Vector | None = None
 
 
@@ -31,37 +32,48 @@ def likeness(parts: Sequence[Part]) -> object:
     return tuple(
         [
             (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high)
-            for name, multiplier, raw, low, high, _ in parts
+            for name, multiplier, raw, low, high, _, _ in parts
         ]
     )
 
 
+def totals_of(parts: Sequence[Part], rows: int) -> Vector:
+    totals = np.zeros(rows)
+    for _, multiplier, raw, low, high, _, normalised in parts:
+        if high > low:
+            part = np.maximum(raw, low)
+            if low:
+                part -= low
+            part *= multiplier / (high - low)
+            totals += part
+        elif normalised is not None:
+            totals += multiplier * normalised
+    return totals
+
+
 class Standings:
-    """To be caught up, the parts' raw values must be columns that change only in the rows that the journal notes."""
+    """The parts' raw values must be columns that change only in the rows that the journal notes."""
 
     def __init__(self, parts: Sequence[Part], rows: int, journal: Journal) -> None:
-        self._parts, self._journal, self._mark = parts, journal, journal.mark
-        self.total = np.zeros(rows)
-        for _, multiplier, raw, low, high, normalised in parts:
-            if high > low:
-                part = np.maximum(raw, low)
-                if low:
-                    part -= low
-                part *= multiplier / (high - low)
-                self.total += part
-            elif normalised is not None:
-                self.total += multiplier * normalised
+        self.parts, self._journal, self._mark = parts, journal, journal.mark
+        self.totals = totals_of(parts, rows)
 
     def catch_up(self) -> bool:
-        """Bring `total` up to date, unless that would be no quicker than starting anew."""
-        if (touched := self._journal.since(self._mark)) is None or len(touched) > _MOST_ROWS:
+        """Bring them up to date, unless that would be no quicker than starting anew."""
+        if (touched := self._journal.few_since(self._mark)) is None:
             return False
         for row in touched:
             total = 0.0
-            for _, multiplier, raw, low, high, _ in self._parts:
+            for _, multiplier, raw, low, high, _, _ in self.parts:
                 if high > low < (value := raw.item(row)):
                     factor = multiplier if isinstance(multiplier, float) else multiplier.item(row)
                     total += (value - low) * (factor / (high - low))
-            self.total[row] = total
+            self.totals[row] = total
         self._mark = self._journal.mark
+        return True
+
+    def is_within_scale(self, row: int) -> bool:
+        for _, _, raw, low, high, has_floor, _ in self.parts:
+            if not ((value := raw.item(row)) <= high and (has_floor or low <= value)):
+                return False
         return True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,6 @@ from shardsched.api.domain_rules import Company
 from shardsched.api.fleet import Node
 from shardsched.engine.columns import Key, Mask, Recent, Vector
 
-T = TypeVar("T")
 Codes = NDArray[np.intp]
 
 # The code of the nodes that lack the label. Its count is always 0.
@@ -51,7 +50,6 @@ class Topology:
         self._column = column
         self._domains: Recent[_Domains] = Recent(_LABELS_KEPT)
         self._counted: Recent[_Counted] = Recent(_VALUES_KEPT)
-        self._derived: Recent[Any] = Recent(_VALUES_KEPT)
 
     def codes(self, over: str) -> Codes:
         """The code of each node's domain."""
@@ -70,10 +68,9 @@ class Topology:
         """The same for whether each domain holds any."""
         return self._by_code(company, np.bool_)
 
-    def from_facts(self, key: Key, derive: Callable[[], T]) -> T:
-        """Any value that depends only on the key and the nodes' facts."""
-        value: T = self._derived.get(key, derive)
-        return value
+    def numbering(self, over: str) -> Key:
+        """The same for as long as the label's codes are."""
+        return self._of(over)
 
     def replace(self, census: Census) -> None:
         self.census = census
@@ -83,7 +80,6 @@ class Topology:
         """These nodes are new or have changed, and others may have gone."""
         self.census.relabel({node.host: node.labels for node in nodes})
         self._counted.clear()
-        self._derived.clear()
 
     def _by_code(self, company: Company, dtype: type[np.generic]) -> NDArray[Any]:
         tally, domains = company.tally, self._of(company.over)
@@ -106,7 +102,4 @@ class Topology:
         return values
 
     def _of(self, over: str) -> _Domains:
-        if self._domains.peek(over) is None:
-            # Making room forgets another label's codes.
-            self._derived.clear()
         return self._domains.get(over, lambda: _Domains(over))

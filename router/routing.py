@@ -130,7 +130,7 @@ def _home_first(planned: Itinerary | Failed, request: Request, host_shards: Mapp
 
 
 def _draws_together(request: Request) -> bool:
-    return request.group is not None and request.group.policy in ("affinity", "soft-affinity")
+    return request.group is not None and request.group.draws_together
 
 
 def _toward(group: Members, request: Request, rule: _Rule, itinerary: Itinerary) -> Itinerary:

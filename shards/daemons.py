@@ -81,7 +81,7 @@ class Daemons:
         """Free the instances that should go, and give a request for each that is missing and has room."""
         is_review = time.monotonic() >= (self._review_at or 0.0)
         for resources, short in () if is_review else self._short.values():
-            fitting = hosts.topology.from_facts((Daemons, short), functools.partial(hosts.named, short))
+            fitting = hosts.from_facts((Daemons, short), functools.partial(hosts.named, short))
             self._changed.update(_hosts_at(hosts, fitting & _has_room(hosts, resources)))
         if not (is_review or self._changed):
             return []

@@ -1,13 +1,11 @@
 """From a RequestSpec to a request for the router, and from the nodes that it gets back to allocations."""
 
 import dataclasses
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast, get_args
 
-import msgspec
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.candidates import AllocationRequest, Candidates
@@ -22,13 +20,12 @@ from shardsched.api import limits
 from shardsched.api.errors import quoted
 from shardsched.api.guests import Guest
 from shardsched.api.overhead import RuntimeClasses
-from shardsched.api.request import Flavor, Group, Image, Policy, Request, Traits
+from shardsched.api.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 from shardsched.api.terms import Terms
 from shardsched.conf.settings import NovaRequestSettings
 
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
-_canonical = msgspec.json.Encoder(order="deterministic").encode
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ def translate(
     cell = destination.cell.uuid if destination.cell else None
     terms = Terms(
         claim="hold" if instance_uuids and not rebuild else "none",
-        digest=hashlib.blake2b(_canonical(spec), digest_size=16).hexdigest(),
+        digest=digest_of(spec),
         forced=bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT),
         rebuild=rebuild,
         cell=None if destination.allow_cross_cell_move else cell,

@@ -33,7 +33,7 @@ class UnitAllowed(_ResourceFilter):
     binds_shrink = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.topology.from_facts((UnitAllowed, self.resource_class, self.amount), lambda: self._allowed(hosts))
+        return hosts.from_facts((UnitAllowed, self.resource_class, self.amount), lambda: self._allowed(hosts))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         largest = int(self._bound(hosts, "largest")[left].max())
@@ -64,7 +64,7 @@ class UnitAllowed(_ResourceFilter):
 
 class EnoughFree(_ResourceFilter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.free(self.resource_class) >= self.amount
+        return hosts.has_free(self.resource_class, self.amount)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         most = max(0, int(hosts.free(self.resource_class)[left].max()))

@@ -23,7 +23,7 @@ def has_taints(hosts: HostTable, effects: tuple[str, ...]) -> bool:
             hosts.where((has_taints, effects), lambda it: bool(taints.untolerated(it.taints, (), effects))).any()
         )
 
-    return hosts.topology.from_facts((has_taints, effects), look)
+    return hosts.from_facts((has_taints, effects), look)
 
 
 def selected(hosts: HostTable, any_of: tuple[Selector, ...]) -> Mask:

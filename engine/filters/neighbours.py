@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from shardsched.api import domain_rules
-from shardsched.api.census import required
+from shardsched.api.census import shunned, sought
 from shardsched.api.domain_rules import Company
 from shardsched.api.errors import quoted
 from shardsched.api.plugins import Rules
@@ -41,7 +41,7 @@ def fellows(hosts: HostTable, request: Request) -> list[Company]:
 
 
 def companions(hosts: HostTable, request: Request) -> list[Company]:
-    return [domain_rules.matching(hosts.topology.census, request, each) for each in required(request, request.affinity)]
+    return [domain_rules.matching(hosts.topology.census, request, each) for each in sought(request)]
 
 
 class _CompanyFilter(Filter):
@@ -123,7 +123,7 @@ class ApartFromMatching(_CompanyFilter):
     needs_label = False
 
     def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
-        questions = required(request, request.anti_affinity)
+        questions = shunned(request)
         return [domain_rules.matching(hosts.topology.census, request, question) for question in questions]
 
 

@@ -24,7 +24,7 @@ def part_steps(request: Request, rules: Rules, hosts: HostTable) -> list[Filter]
     """A plain request has none in a shard where no host reports a topology."""
     demand = demand_of(request)
     steps: list[Filter] = [NotHeld(rules), PartsFit(rules, demand)] if demand else []
-    if hosts.topology.from_facts(part_steps, lambda: any(node.topology for node in hosts.nodes)):
+    if hosts.from_facts(part_steps, lambda: any(node.topology for node in hosts.nodes)):
         steps += [] if demand else [InSharedSet(rules)]
         steps.append(InOrdinaryPages(rules))
     return steps

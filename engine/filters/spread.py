@@ -8,7 +8,7 @@ import numpy as np
 
 from shardsched.api import domain_rules, selectors
 from shardsched.api.plugins import Rules
-from shardsched.api.request import Request, Spread
+from shardsched.api.request import Request, Spread, canonical, once_a_request
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.labels import lacking_label, selected
@@ -31,10 +31,10 @@ def compared(hosts: HostTable, request: Request, over: str) -> Compared:
 
     `host` and `exclude` narrow nothing, or naming a host would waive the rule.
     """
-    any_of, terms = selectors.alternatives(request.host_selector), request.terms
-    needed = tuple(rule.over for rule in request.spread if not rule.soft)
 
     def find() -> Compared:
+        any_of, terms = selectors.alternatives(request.host_selector), request.terms
+        needed = (rule.over for rule in request.spread if not rule.soft)
         steps: list[Filter] = [kind(_NO_RULES) for kind in (ComputeFilter, InCell, Zone, Traits)]
         steps += [InAggregates(_NO_RULES, within) for within in (terms.within if terms else ())]
         masks = [step.passes(hosts, request) for step in steps if step.applies(request)]
@@ -42,8 +42,16 @@ def compared(hosts: HostTable, request: Request, over: str) -> Compared:
         codes = np.unique(hosts.topology.codes(over)[np.logical_and.reduce(masks)])
         return Compared(codes, hosts.topology.names(over, codes))
 
-    key = (compared, over, needed, any_of, request.zone, request.traits, terms and (terms.cell, terms.within))
-    return hosts.topology.from_facts(key, find)
+    return hosts.from_facts((compared, hosts.topology.numbering(over), _narrowing(request)), find)
+
+
+@once_a_request
+def _narrowing(request: Request) -> bytes:
+    """All of a request that `compared` reads."""
+    needed, terms = [rule.over for rule in request.spread if not rule.soft], request.terms
+    return canonical(
+        (needed, request.host_selector, request.zone, request.traits, terms and (terms.cell, terms.within))
+    )
 
 
 def compared_by(hosts: HostTable, request: Request) -> dict[str, Collection[str]]:
@@ -54,7 +62,7 @@ def excess(hosts: HostTable, request: Request, rule: Spread) -> Vector:
     """By domain, how far above the rule's skew one more instance would take it. At or below 0, the rule holds."""
     company = domain_rules.spreading(hosts.topology.census, request, hosts.group(request).by_host, rule)
     counts, codes = hosts.topology.counts(company), compared(hosts, request, rule.over).codes
-    fewest = int(counts.take(codes).min()) if len(codes) else 0
+    fewest = int((some := counts[codes]).item(some.argmin())) if len(codes) else 0
     return counts - domain_rules.most_allowed(request, rule, company, fewest, len(codes))
 
 

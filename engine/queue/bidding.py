@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.api.census import required
+from shardsched.api.census import sought
 from shardsched.api.decision import Refused
 from shardsched.api.fleet import Node, Plan
 from shardsched.api.plugins import Rules
@@ -157,7 +157,7 @@ def draws_on(request: Request, others: Sequence[Request]) -> bool:
     """Whether it has a required affinity that one of the others would meet, and it would not itself."""
     return any(
         not question.selector.matches(request.labels) and any(question.selector.matches(it.labels) for it in others)
-        for question in required(request, request.affinity)
+        for question in sought(request)
     )
 
 

@@ -1,5 +1,6 @@
 """Generated fleets and requests, with hosts changing in between, decided by the engine and by the reference."""
 
+import copy
 import dataclasses
 import itertools
 from collections import Counter
@@ -210,6 +211,36 @@ def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
         request = replace(dice.choice(shapes), instances=(f"i{number}",))
         assert engine.explain(request) == Engine("s", hosts, rules).explain(request)
         if isinstance(outcome := engine.decide(request), Plan):
+            plans.append(outcome)
+
+
+@settings(max_examples=60)
+@given(st.randoms(use_true_random=True))
+def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_table_each_time(dice):
+    weighers = ("RAMWeigher", "CPUWeigher", "NumInstancesWeigher")
+    rules = dataclasses.replace(make_rules(dice), filters=(), weighers=weighers)
+    sizes = [{"VCPU": Resource(cpus), "MEMORY_MB": Resource(16, allocation_ratio=1.5)} for cpus in (8, 8, 12)]
+    nodes = [Node(row, f"h{row}", dice.choice(sizes), traits=frozenset(dice.choice("XY"))) for row in range(24)]
+    hosts, plans = HostTable(), []
+    hosts.apply(Delta(tuple(nodes), {node.id: Usage() for node in nodes}))
+    engine = Engine("s", hosts, rules)
+    engine.notes_grounds = True
+    for number in range(90):
+        while plans and dice.random() < 0.25:
+            engine.withdraw(plans.pop(dice.randrange(len(plans))))
+        request = Request(
+            instances=tuple(f"i{number}-{each}" for each in range(seldom(dice, [3], 1))),
+            resources={"VCPU": dice.choice([1, 3]), "MEMORY_MB": dice.choice([0, 2, 7])},
+            traits=seldom(dice, [Traits(("X",))], Traits()),
+            exclude=tuple(node.host for node in dice.sample(nodes, seldom(dice, [1, 20], 0, 0.4))),
+        )
+        copied = HostTable()
+        copied.apply(Delta(tuple(nodes), {node.id: copy.deepcopy(hosts.usage(node.id)) for node in nodes}))
+        new = Engine("s", copied, rules)
+        new.notes_grounds = True
+        outcome = engine.decide(request)
+        assert outcome == new.decide(request)
+        if isinstance(outcome, Plan):
             plans.append(outcome)
 
 
