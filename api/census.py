@@ -6,7 +6,7 @@ another that it reads under its locks.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress
 from typing import TypeVar, cast
 
@@ -15,13 +15,11 @@ import msgspec
 from shardsched.api import selectors
 from shardsched.api.request import HOST, Affinity, Request, Spread, once_a_request
 from shardsched.api.selectors import Selector
+from shardsched.api.sites import Labels, Sites
 
 T = TypeVar("T", bound=Hashable)
-Labels = Mapping[str, str]
 # A project and a label's key, with its value or with None for any. Selectors find instances through these.
 Tag = tuple[str | None, str, str | None]
-
-_NO_LABELS: Labels = {}
 
 
 class Question(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
@@ -115,12 +113,12 @@ def answers(kind: Kind, question: Question) -> bool:
 
 
 class Census:
-    """`labels_of` has the labels of each host that is counted. A tally is made when asked for, then kept current."""
+    """`sites` has each counted host that `add` does not tell of. A tally is made when asked for, then kept current."""
 
-    def __init__(self, labels_of: Mapping[str, Labels] | None = None) -> None:
-        self._known_labels = {} if labels_of is None else labels_of
+    def __init__(self, sites: Sites | None = None) -> None:
+        self._sites = sites or Sites()
+        # Where they differ from those of `sites`.
         self._own_labels: dict[str, Labels] = {}
-        self._domains: dict[str, Callable[[str], str | None]] = {}
         self._hosts_of: dict[Kind, dict[str, int]] = {}
         self._kinds: dict[Tag, list[Kind]] = {}
         self._shunners: dict[Tag, dict[Question, list[Kind]]] = {}
@@ -131,7 +129,9 @@ class Census:
         """For an instance that is asking to move: what it is, and on which host, until it has."""
 
     def domain(self, host: str, over: str) -> str | None:
-        return domain_of(host, self._labels(host), over)
+        if over == HOST:
+            return host
+        return (self._own_labels[host] if host in self._own_labels else self._sites.labels(host)).get(over)
 
     def matching(self, question: Question) -> Tally:
         anchors = anchors_of(question)
@@ -170,9 +170,7 @@ class Census:
 
     def add(self, request: Request, host: str, labels: Labels, count: int = 1) -> None:
         """Count an instance of the request as being on the host. A negative count takes it back."""
-        if self._domains and labels != self._labels(host):
-            self._domains.clear()
-        self._own_labels[host] = labels
+        self._note_labels(host, labels)
         if request.group and self._members:
             for over, tally in self._members.get(request.group_key, {}).items():
                 tally.add(domain_of(host, labels, over), count)
@@ -199,28 +197,31 @@ class Census:
                 tally.add(self.domain(host, question.over), count)
 
     def relabel(self, labels_of: Mapping[str, Labels]) -> None:
-        self._own_labels.update(labels_of)
-        for tallies in (self._domains, self._matching, self._shunning, self._members):
+        for host, labels in labels_of.items():
+            self._note_labels(host, labels)
+        for tallies in (self._matching, self._shunning, self._members):
             tallies.clear()
 
-    def _labels(self, host: str) -> Labels:
-        return self._own_labels[host] if host in self._own_labels else self._known_labels.get(host, _NO_LABELS)
+    def _note_labels(self, host: str, labels: Labels) -> None:
+        if host in self._own_labels or labels != self._sites.labels(host):
+            self._own_labels[host] = labels
 
-    def _tally(self, parts: Iterable[Mapping[str, int]], over: str) -> Tally:
+    def _tally(self, parts: Sequence[Mapping[str, int]], over: str) -> Tally:
         # This runs for every matching instance in every batch, so it leaves the common case, one to a host, to C.
+        if over == HOST and len(parts) == 1 and all(parts[0].values()):
+            return Tally(dict(parts[0]))
         counts: Counter[str | None] = Counter()
-        domain_of_host = self._domains.get(over) or self._domains.setdefault(over, self._lookup(over))
         for by_host in parts:
-            if over == HOST and not counts:
+            if over == HOST:
                 counts.update(cast(Mapping[str | None, int], by_host))
                 continue
-            counts.update(map(domain_of_host, by_host))
+            known = self._sites.domains(over)
+            counts.update(map(known.get, by_host))
             for host in compress(by_host, map((1).__ne__, by_host.values())):
-                counts[domain_of_host(host)] += by_host[host] - 1
+                counts[known.get(host)] += by_host[host] - 1
+            for host in self._own_labels.keys() & by_host.keys():
+                counts[known.get(host)] -= by_host[host]
+                counts[self._own_labels[host].get(over)] += by_host[host]
         counts.pop(None, None)
         occupied = counts if all(counts.values()) else {domain: count for domain, count in counts.items() if count}
         return Tally(cast(dict[str, int], dict(occupied)))
-
-    def _lookup(self, over: str) -> Callable[[str], str | None]:
-        own, known = self._own_labels, self._known_labels
-        return functools.cache(lambda host: domain_of(host, own.get(host, known.get(host, _NO_LABELS)), over))

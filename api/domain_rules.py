@@ -1,6 +1,6 @@
 """A request's rules about other instances, as the engine and the claim both read them from a census."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import repeat
 from typing import NamedTuple
 
@@ -29,7 +29,8 @@ class Company(NamedTuple):
     question: Question | None = None
 
     def count(self, domain: str | None) -> int:
-        return 0 if domain is None else max(0, self.tally.counts.get(domain, 0) - self.own.count(domain))
+        count = 0 if domain is None else self.tally.counts.get(domain, 0)
+        return max(0, count - self.own.count(domain)) if self.own else count
 
     def fewest(self, domains: Collection[str]) -> int:
         counts = map(self.count, domains) if self.own else map(self.tally.counts.get, domains, repeat(0))
@@ -72,17 +73,15 @@ def is_in_transit(census: Census, request: Request, members: Members) -> bool:
 
 
 def matching(census: Census, request: Request, question: Question) -> Company:
-    own = [host for kind, host in _present(census, request) if answers(kind, question)]
-    return Company(question.over, census.matching(question), _domains(census, own, question.over), question)
+    own = _own(census, request, question.over, lambda was: answers(was, question)) if census.present else ()
+    return Company(question.over, census.matching(question), own, question)
 
 
 def shunning(census: Census, request: Request) -> list[Company]:
     """The instances whose required anti-affinity the request's labels match."""
-    kind, found = kind_of(request), []
-    for question, tally in census.shunning(kind) if kind else ():
-        own = [host for was, host in _present(census, request) if question in was.shuns]
-        found.append(Company(question.over, tally, _domains(census, own, question.over), question))
-    return found
+    if (kind := kind_of(request)) is None:
+        return []
+    return [_stating(census, request, question, tally) for question, tally in census.shunning(kind)]
 
 
 def spreading(census: Census, request: Request, by_host: Mapping[str, int], rule: Spread) -> Company:
@@ -125,16 +124,24 @@ def admits(
         is_labelled = group.over in node.labels
         if not (is_labelled and suits(fellows(census, request, by_host, group.over))):
             return False
-    return (
-        all(joins(matching(census, request, question)) for question in sought(request))
-        and all(avoids(matching(census, request, question)) for question in shunned(request))
-        and all(map(avoids, shunning(census, request)))
-        and all(rule.soft or keeps_even(rule) for rule in request.spread)
-    )
+    if request.affinity and not all(joins(matching(census, request, question)) for question in sought(request)):
+        return False
+    if request.anti_affinity and not all(avoids(matching(census, request, each)) for each in shunned(request)):
+        return False
+    if request.labels and not all(map(avoids, shunning(census, request))):
+        return False
+    return not request.spread or all(rule.soft or keeps_even(rule) for rule in request.spread)
 
 
-def _present(census: Census, request: Request) -> Iterable[tuple[Kind, str]]:
-    return (each for name in request.instances for each in census.present.get(name, ())) if census.present else ()
+def _stating(census: Census, request: Request, question: Question, tally: Tally) -> Company:
+    own = _own(census, request, question.over, lambda was: question in was.shuns) if census.present else ()
+    return Company(question.over, tally, own, question)
+
+
+def _own(census: Census, request: Request, over: str, counts: Callable[[Kind], bool]) -> tuple[str, ...]:
+    """The domains in which the request's own instances, which are moving, are counted."""
+    hosts = [host for name in request.instances for was, host in census.present.get(name, ()) if counts(was)]
+    return _domains(census, hosts, over)
 
 
 def _domains(census: Census, hosts: Collection[str], over: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from shardsched.api.census import Labels
+from shardsched.api.sites import Sites
 from shardsched.db.connection import rows_among
 from shardsched.db.documents import decode_facts
 from shardsched.db.schema import fleet, nodes
@@ -22,7 +22,7 @@ class Atlas:
     def __init__(self) -> None:
         self.host_of: dict[int, str] = {}
         self.shard_of: dict[str, str] = {}
-        self.labels_of: dict[str, Labels] = {}
+        self.sites = Sites()
         self._version = 0
         self._reading = threading.Lock()
 
@@ -38,10 +38,10 @@ class Atlas:
             elif version > self._version and self.host_of:
                 wanted.update(self.host_of.keys() & connection.scalars(_CHANGED, {"since": self._version}).all())
             rows = rows_among(connection, _SITES, nodes.c.id, list(wanted))
-            rows += rows_among(connection, _SITES, nodes.c.host, list(set(hosts).difference(self.labels_of)))
+            rows += rows_among(connection, _SITES, nodes.c.host, list(set(hosts).difference(self.shard_of)))
             for node_id, name, shard, facts in rows:
                 # Interned, as in a worker's table, which makes each lookup there a matter of identity.
                 host = sys.intern(name)
-                self.shard_of[host], self.labels_of[host] = shard, decode_facts(facts).labels
-                self.host_of[node_id] = host
+                self.sites.put(host, decode_facts(facts).labels)
+                self.shard_of[host], self.host_of[node_id] = shard, host
             self._version = version

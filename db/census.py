@@ -31,7 +31,7 @@ def read(
     connection: sa.Connection, requests: Sequence[Request], groups_of: Mapping[str, Members], rolls: Rolls
 ) -> Census:
     atlas = rolls.atlas
-    census = Census(atlas.labels_of)
+    census = Census(atlas.sites)
     if not (concerned := [request for request in requests if request.has_neighbours]):
         return census
     relevant = _relevant_kinds(connection, concerned)
@@ -43,7 +43,8 @@ def read(
     )
     present = rows_among(connection, _PRESENT, claims.c.instance, moving)
     counted = groups.keys_of(filter(_counts_by_domain, concerned))
-    hosts = [groups_of[key].by_host for key in counted] + [it.terms.group_hosts for it in concerned if it.terms]
+    hosts = [groups_of[key].by_host for key in counted if not rolls.has_group(key)]
+    hosts += [it.terms.group_hosts for it in concerned if it.terms]
     if any(hosts):
         atlas.cover(connection, hosts=chain.from_iterable(hosts))
     for key, by_host in listed.items():

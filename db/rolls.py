@@ -5,8 +5,9 @@ database lists the nodes of a kind or a group in one value, from an index alone.
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
+from typing import cast
 
 import sqlalchemy as sa
 
@@ -18,6 +19,8 @@ from shardsched.db.connection import rows_among
 from shardsched.db.documents import decode_ids
 from shardsched.db.schema import claims
 
+# Asked for one key alone, MariaDB sorts its rows, which takes ten times as long as reading them.
+_NO_KEY = ""
 _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
 _OF_KINDS = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
 _ALIKE = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
@@ -40,10 +43,9 @@ class Rolls:
     def of_kinds(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[str, int]]:
         """By host, for those of the kinds that have any instance."""
         if unread := self._unread(connection, keys, self._kinds):
-            listed = {key: _ids(text) for key, text in rows_among(connection, _OF_KINDS, claims.c.kind, unread)}
-            if listed:
-                self.atlas.cover(connection, chain.from_iterable(listed.values()))
-            self._kinds |= {key: self._by_host(listed.get(key, ())) for key in unread}
+            rows = rows_among(connection, _OF_KINDS, claims.c.kind, [*unread, _NO_KEY])
+            listed = self._by_host(connection, {key: _ids(text) for key, text in rows})
+            self._kinds |= {key: listed.get(key, {}) for key in unread}
         return {key: by_host.copy() for key in keys if (by_host := self._kinds[key])}
 
     def of_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, Members]:
@@ -56,6 +58,9 @@ class Rolls:
         found = ((key, self._groups[key]) for key in keys)
         return {key: Members(it.by_host.copy(), rule=it.rule) for key, it in found if it}
 
+    def has_group(self, key: str) -> bool:
+        return self._groups.get(key) is not None
+
     def _unread(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
         if keys and (heads := changes.all_heads(connection)) != self._heads:
             self._heads = heads
@@ -64,7 +69,7 @@ class Rolls:
         return [key for key in keys if key not in known]
 
     def _read_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, Members]:
-        rows = rows_among(connection, _OF_GROUPS, claims.c.group_key, keys)
+        rows = rows_among(connection, _OF_GROUPS, claims.c.group_key, [*keys, _NO_KEY])
         nodes_of: dict[str, list[int]] = {key: [] for key in keys}
         rules: dict[str, str | None] = {}
         for key, rule, _, text, _ in sorted(rows, key=lambda row: (row.excused, row.group_rule or "")):
@@ -73,13 +78,24 @@ class Rolls:
         for key, *_, last_slot in rows:
             if last_slot != MAIN_SLOT:
                 nodes_of.pop(key, None)
-        if rows:
-            self.atlas.cover(connection, chain.from_iterable(nodes_of.values()))
-        return {key: Members(self._by_host(node_ids), rule=rules.get(key)) for key, node_ids in nodes_of.items()}
+        return {key: Members(it, rule=rules.get(key)) for key, it in self._by_host(connection, nodes_of).items()}
 
-    def _by_host(self, node_ids: Sequence[int]) -> dict[str, int]:
-        """A node that has just been removed took its claims with it."""
-        return dict(Counter(filter(None, map(self.atlas.host_of.get, node_ids))))
+    def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
+        """The atlas then has all those hosts as they now are."""
+        host_of = self.atlas.host_of.get
+        found = {key: _counted(list(map(host_of, node_ids))) for key, node_ids in nodes_of.items()}
+        if any(found.values()):
+            new = [key for key, by_host in found.items() if None in by_host]
+            self.atlas.cover(connection, chain.from_iterable(nodes_of[key] for key in new))
+            # A node that has just been removed took its claims with it.
+            found |= {key: _counted(list(filter(None, map(host_of, nodes_of[key])))) for key in new}
+        return cast(dict[str, dict[str, int]], found)
+
+
+def _counted(hosts: list[str | None]) -> dict[str | None, int]:
+    """Most have one instance to a host, for which there is a quicker way."""
+    once = dict.fromkeys(hosts, 1)
+    return once if len(once) == len(hosts) else dict(Counter(hosts))
 
 
 def _ids(text: str) -> list[int]:

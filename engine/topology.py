@@ -7,6 +7,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from shardsched.api import limits
 from shardsched.api.census import Census, Tally, domain_of
 from shardsched.api.domain_rules import Company
 from shardsched.api.fleet import Node
@@ -17,7 +18,8 @@ Codes = NDArray[np.intp]
 # The code of the nodes that lack the label. Its count is always 0.
 NOWHERE: Final = 0
 
-_LABELS_KEPT = 32
+# More than a request's spread can name, so that no numbering changes while it is judged.
+_LABELS_KEPT = limits.RULES_PER_FIELD + 1
 _VALUES_KEPT = 256
 
 
@@ -35,8 +37,8 @@ class _Domains:
 class _Counted:
     """A tally by code, as of its first `seen` changes."""
 
-    def __init__(self, tally: Tally, domains: _Domains, dtype: type[np.generic]) -> None:
-        self.seen = len(tally.changed)
+    def __init__(self, tally: Tally, domains: _Domains, of_nodes: Codes, dtype: type[np.generic]) -> None:
+        self.domains, self.of_nodes, self.seen = domains, of_nodes, len(tally.changed)
         self.values = np.zeros(len(domains.code_of), dtype)
         # Domains that only other shards have fall on NOWHERE.
         codes = np.fromiter(map(domains.code_of.get, tally.counts, repeat(NOWHERE)), np.intp, len(tally.counts))
@@ -62,11 +64,12 @@ class Topology:
 
     def counts(self, company: Company) -> Vector:
         """By code. Do not change it."""
-        return self._by_code(company, np.float64)
+        return self._by_code(company, np.float64)[0]
 
-    def occupied(self, company: Company) -> Mask:
-        """The same for whether each domain holds any."""
-        return self._by_code(company, np.bool_)
+    def beside(self, company: Company) -> Mask:
+        """The nodes whose domain holds any."""
+        occupied, of_nodes = self._by_code(company, np.bool_)
+        return occupied.take(of_nodes)
 
     def numbering(self, over: str) -> Key:
         """The same for as long as the label's codes are."""
@@ -81,25 +84,22 @@ class Topology:
         self.census.relabel({node.host: node.labels for node in nodes})
         self._counted.clear()
 
-    def _by_code(self, company: Company, dtype: type[np.generic]) -> NDArray[Any]:
+    def _by_code(self, company: Company, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
+        """With each node's code."""
         tally, domains = company.tally, self._of(company.over)
-
-        def count() -> _Counted:
-            self.codes(company.over)
-            return _Counted(tally, domains, dtype)
-
-        counted = self._counted.get((tally, domains, dtype), count)
+        if (counted := self._counted.peek((tally, dtype))) is None or counted.domains is not domains:
+            self._counted.put((tally, dtype), counted := _Counted(tally, domains, self.codes(company.over), dtype))
         for domain in tally.changed[counted.seen :]:
             if code := domains.code_of.get(domain):
                 counted.values[code] = tally.counts.get(domain, 0)
         counted.seen = len(tally.changed)
         if not company.own:
-            return counted.values
+            return counted.values, counted.of_nodes
         values = counted.values.copy()
         for domain in company.own:
             if code := domains.code_of.get(domain):
                 values[code] = company.count(domain)
-        return values
+        return values, counted.of_nodes
 
     def _of(self, over: str) -> _Domains:
         return self._domains.get(over, lambda: _Domains(over))

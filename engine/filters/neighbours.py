@@ -1,7 +1,5 @@
 """Required affinity and anti-affinity, to instances by their labels or to a group's members, over any host label."""
 
-import functools
-
 import numpy as np
 
 from shardsched.api import domain_rules
@@ -44,12 +42,20 @@ def companions(hosts: HostTable, request: Request) -> list[Company]:
     return [domain_rules.matching(hosts.topology.census, request, each) for each in sought(request)]
 
 
+def _labelled(hosts: HostTable, company: Company) -> Mask:
+    labelled: Mask = hosts.topology.codes(company.over) != NOWHERE
+    return labelled
+
+
 class _CompanyFilter(Filter):
     needs_label = True
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        masks = [self._suiting(hosts, request, company) for company in self._companies(hosts, request)]
-        return functools.reduce(np.logical_and, masks) if masks else np.ones(len(hosts), bool)
+        left = None
+        for company in self._companies(hosts, request):
+            suiting = self._suiting(hosts, request, company)
+            left = suiting if left is None else left & suiting
+        return np.ones(len(hosts), bool) if left is None else left
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         for company in self._companies(hosts, request):
@@ -61,29 +67,24 @@ class _CompanyFilter(Filter):
         return self._objection(hosts, company, who, "" if company.over == HOST else f"is in a {company.over} that ")
 
     def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
-        suits = self._suits(request, company, hosts.topology.occupied(company))
-        suits[NOWHERE] = not self.needs_label
-        return suits.take(hosts.topology.codes(company.over))
+        apart = ~hosts.topology.beside(company)
+        return apart & _labelled(hosts, company) if self.needs_label else apart
 
     def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
         raise NotImplementedError
-
-    def _suits(self, request: Request, company: Company, occupied: Mask) -> Mask:
-        """By domain, as a new array."""
-        return ~occupied
 
     def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
         return f"each {within}holds {who}"
 
 
 class _Joining(_CompanyFilter):
-    def _suits(self, request: Request, company: Company, occupied: Mask) -> Mask:
-        return np.ones_like(occupied) if company.may_begin(request) else occupied.copy()
+    def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
+        return _labelled(hosts, company) if company.may_begin(request) else hosts.topology.beside(company)
 
     def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
         if company.is_empty:
             return f"none {within}holds {who}; the project has no such instance in any {company.over}"
-        elsewhere = "" if hosts.topology.occupied(company).any() else "; those that do are in other shards"
+        elsewhere = "" if hosts.topology.beside(company).any() else "; those that do are in other shards"
         return f"none {within}holds {who}{elsewhere}"
 
 
