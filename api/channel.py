@@ -56,8 +56,11 @@ class _Server(RPCServer):  # type: ignore[misc]
 
     def _create_listener(self) -> Any:
         listener = super()._create_listener()
-        if connection := _connection_of(listener):
+        # Only RabbitMQ's driver has one.
+        if connection := getattr(getattr(listener, "_poll_style_listener", None), "conn", None):
             _hand_back_on_stop(listener, connection)
+            for consumer in connection._consumers:
+                _on_declaring(consumer, self._adjust)
         cleanup = listener.cleanup
 
         # It runs once the last call is answered. `wait` cannot be overridden, as the library orders calls by its mark.
@@ -72,30 +75,22 @@ class _Server(RPCServer):  # type: ignore[misc]
         with self._heartbeats.during(incoming[0]):
             super()._process_incoming(incoming)
 
+    def _adjust(self, queue: Any) -> None:
+        """Change how one of its queues is consumed."""
+
 
 class _PreferredServer(_Server):
-    def _create_listener(self) -> Any:
-        listener = super()._create_listener()
-        for consumer in getattr(_connection_of(listener), "_consumers", ()):
-            if consumer.queue_name == self._target.topic:
-                _on_declaring(consumer, _raise_priority)
-        return listener
+    def _adjust(self, queue: Any) -> None:
+        if queue.name == self._target.topic:
+            queue.consumer_arguments = (queue.consumer_arguments or {}) | {"x-priority": 1}
 
 
 class _AddressedServer(_Server):
     """Nobody else reads its queue, so a call that it does not finish need not go back there."""
 
-    def _create_listener(self) -> Any:
-        listener = super()._create_listener()
-        for consumer in getattr(_connection_of(listener), "_consumers", ()):
-            if consumer.queue_name == f"{self._target.topic}.{self._target.server}":
-                _on_declaring(consumer, _go_unacknowledged)
-        return listener
-
-
-def _connection_of(listener: Any) -> Any:
-    """None unless the driver is RabbitMQ's."""
-    return getattr(getattr(listener, "_poll_style_listener", None), "conn", None)
+    def _adjust(self, queue: Any) -> None:
+        if queue.name == f"{self._target.topic}.{self._target.server}":
+            queue.no_ack = True
 
 
 def _hand_back_on_stop(listener: Any, connection: Any) -> None:
@@ -124,14 +119,6 @@ def _on_declaring(consumer: Any, mark: Callable[[Any], None]) -> None:
 
     mark(consumer.queue)
     consumer.declare = declare_and_mark
-
-
-def _raise_priority(queue: Any) -> None:
-    queue.consumer_arguments = (queue.consumer_arguments or {}) | {"x-priority": 1}
-
-
-def _go_unacknowledged(queue: Any) -> None:
-    queue.no_ack = True
 
 
 def listen(transport: Any, topic: str, server: str, endpoints: list[object], threads: int, role: Role = "peer") -> Any:

@@ -55,7 +55,7 @@ class Account(msgspec.Struct, frozen=True):
     A request that was submitted has its `ticket`, and no `decision` before its first attempt or once it is cancelled.
     """
 
-    request: str
+    request_id: str
     instances: tuple[str, ...]
     resources: dict[str, int]
     flavor: str | None

@@ -30,7 +30,7 @@ class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
     host: str
     shard: str
     resources: dict[str, int]
-    request: str
+    request_id: str
     project: str | None
     group: str | None
     state: str

@@ -40,7 +40,7 @@ class Stop(msgspec.Struct, array_like=True, gc=False):
 class Entry(msgspec.Struct, array_like=True, gc=False):
     """An Account as it is stored. Of the request it has only these fields, so no hint or property is kept."""
 
-    request: str
+    request_id: str
     instances: tuple[str, ...]
     resources: dict[str, int]
     flavor: str | None
@@ -66,7 +66,7 @@ class History:
         row = {
             "instances": len(instances),
             "refusals": sum(isinstance(entry.decision, Refused) for entry in entries),
-            "checksums": _checksums([entry.request for entry in entries] + instances),
+            "checksums": _checksums([entry.request_id for entry in entries] + instances),
             "entries": base64.b64encode(zlib.compress(_encode(entries), 1)).decode(),
         }
         self._database.write(lambda connection: connection.execute(history.insert(), row))
@@ -93,7 +93,9 @@ class History:
 
         def search() -> list[Account]:
             listed = history.c.checksums.contains(_checksums([name]))
-            return self._latest(listed, lambda entry: name == entry.request or name in entry.instances, ACCOUNTS_SHOWN)
+            return self._latest(
+                listed, lambda entry: name == entry.request_id or name in entry.instances, ACCOUNTS_SHOWN
+            )
 
         if not (found := search()):
             time.sleep(2 * LINGER_SECONDS)
@@ -139,7 +141,7 @@ def _account(entry: Entry) -> Account:
             )
             for placement, (hosts, passed, shares, others) in zip(entry.decision.placements, grounds, strict=False)
         )
-    asked = entry.request, entry.instances, entry.resources, entry.flavor, entry.project
+    asked = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
     visits = tuple(map(_visit, entry.stops))
     return Account(
         *asked, entry.time, entry.seconds, *entry.itinerary, visits, entry.decision, choices, entry.operation

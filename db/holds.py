@@ -77,8 +77,12 @@ class Holds:
             return []
         return self._database.write(lambda connection: self._confirm(connection, requests, taken or {}))
 
-    def confirm_as_held(self, requests: Sequence[Request]) -> None:
-        """For a mirror, where holds that took what they asked for change no node, and so need only one statement."""
+    def confirm_claimed(self, requests: Sequence[Request], taken: Mapping[str, Amounts]) -> None:
+        """The same for a mirror, whose other system has the claims, so that a lost hold is no matter."""
+        if taken:
+            self.confirm(requests, taken)
+            return
+        # Holds that took what they asked for change no node, and so need only one statement.
         named = {"instances": _instances(requests), "slots": [request.fingerprint for request in requests]}
         self._database.write(lambda connection: _CONFIRM.run(connection, **named))
 

@@ -84,7 +84,8 @@ class Recorder:
                 except SchedulerError as error:
                     if error.code is ErrorCode.UNREACHABLE:
                         raise
-                    LOG.warning("The history lacks requests %s: %s", [e.request for e in self._waiting[:count]], error)
+                    lacking = [entry.request_id for entry in self._waiting[:count]]
+                    LOG.warning("The history lacks requests %s: %s", lacking, error)
                     self._dropped(count)
                 with self._lock:
                     del self._waiting[:count]

@@ -86,12 +86,12 @@ def _data() -> Iterator[str]:
 
 
 def _members(kind: type) -> Iterator[str]:
-    """Its own, each with its parameters if it is a method. One that has gone is left out."""
+    """Its own or those that are kept, each with its parameters if it is a method. One that has gone is left out."""
     made = getattr(getattr(vars(kind).get("__init__"), "__code__", None), "co_names", ())
-    declared = {*vars(kind), *vars(kind).get("__annotations__", ())}
     kept = _KEPT_MEMBERS.get(kind.__name__)
+    declared = {*(dir(kind) if kept else vars(kind)), *vars(kind).get("__annotations__", ())}
     for name in sorted(declared.union(made).intersection(kept.split()) if kept else declared):
-        if inspect.isfunction(member := vars(kind).get(name)) and not name.startswith("_"):
+        if inspect.isfunction(member := inspect.getattr_static(kind, name, None)) and not name.startswith("_"):
             yield f"{name}({','.join(list(inspect.signature(member).parameters)[1:])})"
         elif not name.startswith("_"):
             yield name

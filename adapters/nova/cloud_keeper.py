@@ -121,12 +121,9 @@ class CloudKeeper:
     def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
         """Placement has these claims whatever happens here, and a pass settles a hold that was not confirmed."""
         taken = {instance: amounts for _, some in claimed for instance, amounts in some.items()}
-        requests, holds = [request for request, _ in claimed], self._ledger.holds
+        requests = [request for request, _ in claimed]
         try:
-            if taken:
-                holds.confirm(requests, taken)
-            else:
-                holds.confirm_as_held(requests)
+            self._ledger.holds.confirm_claimed(requests, taken)
         except SchedulerError as error:
             LOG.warning("Cannot confirm the holds of requests %s: %s", ids_of(requests), error)
         return [None] * len(claimed)

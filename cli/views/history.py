@@ -32,7 +32,7 @@ def draw_account(screen: Screen, account: Account, asked: str) -> None:
     done = _DONE.get(account.operation, "placed")
     result = Styled(done, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
     title = "Request" if account.operation in ("schedule", "submit") else account.operation.capitalize()
-    screen.line(Styled(f"{title:8} ", "bold"), f"{account.request}, for {instances}: {amounts(account.resources)}")
+    screen.line(Styled(f"{title:8} ", "bold"), f"{account.request_id}, for {instances}: {amounts(account.resources)}")
     took = "" if account.ticket else f", in {1000 * account.seconds:,.1f} ms"
     screen.line(Styled("Result   ", "bold"), result, f" at {when:%Y-%m-%d %H:%M:%S} UTC{took}")
     if account.ticket:

@@ -41,7 +41,7 @@ def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list
     merged = list(accounts)
     for ticket in tickets:
         moment = (ticket.submitted_at or 0) + ticket.waited
-        same = [at for at, each in enumerate(merged) if each.request == ticket.id and abs(each.time - moment) < 1e-3]
+        same = [at for at, each in enumerate(merged) if each.request_id == ticket.id and abs(each.time - moment) < 1e-3]
         if same:
             merged[same[0]] = replace(merged[same[0]], ticket=ticket)
         else:

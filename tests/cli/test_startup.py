@@ -33,6 +33,9 @@ def test_a_fit_finds_the_parameters_and_placements_then_use_them(run):
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=0.15)
     assert found["pull_spread"] == pytest.approx(0.05, rel=0.25)
     assert result["checked"]["cold_error"] < 0.05
+    Path("more.csv").write_text(measured(3))
+    [twice] = run("startup fit starts.csv -f json --check others.csv --check more.csv").rows
+    assert twice["checked"]["cold_starts"] == 2 * result["checked"]["cold_starts"]
     assert "pi-1" in run("startup fit starts.csv").out
     assert run("inventory load", file=run("startup fit starts.csv -f yaml").out).status == 0
     request = {"instances": ["w"], "resources": {"VCPU": 1}, "host": "pi-1", "image": {"name": "web"}}

@@ -209,7 +209,7 @@ def violations(callers, cloud):
         if ledger.get(name) != at
     ]
     found += [f"{name} is placed {n} times" for name, n in Counter(row.instance for row in rows).items() if n > 1]
-    found += [f"{row.instance} of {row.request} is left claimed" for row in rows if row.instance not in told]
+    found += [f"{row.instance} of {row.request_id} is left claimed" for row in rows if row.instance not in told]
     found += [f"{waiter.requests[0].id} is left in the queue" for waiter in cloud.ledger.waiting()]
     found += [f"audit: {finding.message}" for finding in cloud.findings()]
     return found + _broken_rules(holding, cloud.ledger.hosts().items)

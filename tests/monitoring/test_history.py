@@ -117,7 +117,7 @@ def test_the_command_needs_no_router(deploy, capsys, transport_url):
     for part in ("ssd: flavor matches", "none left", f"[bold]x went to {chosen}; 3 of 4 hosts", "RAMWeigher", " ms"):
         assert part in told
     assert main(cloud.arguments("why", "req-1", "--format", "json")) == 0
-    assert capsys.readouterr().out.startswith('{"request":"req-1"')
+    assert capsys.readouterr().out.startswith('{"request_id":"req-1"')
     assert main(cloud.arguments("why", "other")) == 1
     assert "'other' names no instance or request" in capsys.readouterr().err
 

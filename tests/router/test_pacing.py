@@ -1,0 +1,34 @@
+"""When the calls that a shard's failure ends together are answered, by a clock that stands still."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from shardsched.router import pacing
+
+NOW = 100.0
+
+
+@pytest.fixture
+def pause(monkeypatch):
+    pacer, slept = pacing.Pacer(), []
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: NOW, sleep=slept.append))
+
+    def pause_of(waited=3.0, left=50.0):
+        slept.clear()
+        pacer.wait_for_turn(NOW - waited, NOW + left)
+        return sum(slept)
+
+    return pause_of
+
+
+def test_calls_that_fail_together_are_answered_apart_but_none_is_kept_long(pause):
+    pauses = [pause() for _ in range(300)]
+    assert pauses[:3] == pytest.approx([0, 0.015, 0.03])
+    assert 1.9 < max(pauses) <= 2
+
+
+def test_a_call_that_failed_at_once_or_is_near_its_deadline_does_not_wait_its_turn(pause):
+    pause()
+    assert (pause(waited=0.01), pause(left=0.01)) == (0, 0)
+    assert pause() == pytest.approx(0.015)
