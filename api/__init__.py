@@ -1,7 +1,7 @@
 """The public API for callers. What `__all__` lists here is kept in every later version; the submodules are not."""
 
 from shardsched.api.client import Client
-from shardsched.api.decision import Decision, Explanation, Failed, Placed, Placement, Refused
+from shardsched.api.decision import Decision, Explanation, Failed, FunnelStep, Placed, Placement, Refused
 from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
 from shardsched.api.history import Account
 from shardsched.api.images import KnownImage, Layer
@@ -20,7 +20,7 @@ from shardsched.api.request import (
     Spread,
     Traits,
 )
-from shardsched.api.tickets import Ticket, TicketStatus
+from shardsched.api.tickets import Ticket, TicketStatus, Victim
 from shardsched.api.topology import (
     CoreTypeWanted,
     CpuKind,
@@ -54,6 +54,7 @@ __all__ = [
     "Failed",
     "Flavor",
     "FrequencyWanted",
+    "FunnelStep",
     "Gang",
     "Group",
     "Host",
@@ -84,4 +85,5 @@ __all__ = [
     "TicketStatus",
     "Traits",
     "Unreachable",
+    "Victim",
 ]

@@ -1,6 +1,7 @@
 """The typed client."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
@@ -11,7 +12,7 @@ from shardsched.api.decision import Decision, Explanation, Failed
 from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
 from shardsched.api.history import Account
 from shardsched.api.inventory import Inventory
-from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
+from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
 from shardsched.api.orders import new_id
 from shardsched.api.request import Flavor, Request
 from shardsched.api.tickets import Ticket
@@ -49,7 +50,7 @@ class Client:
 
         `exchange` defaults to `nova` with a URL, and otherwise to the transport's `control_exchange`.
         """
-        from shardsched.api.calling import BrokerChannel
+        from shardsched.api.broker.calling import BrokerChannel
 
         self._channel: Channel = BrokerChannel(transport, topic, exchange, timeout)
 
@@ -66,7 +67,7 @@ class Client:
 
     def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
         """A decision each, as if they were asked one by one in order. Any number may be given."""
-        return self._in_calls("schedule_many", requests)
+        return self._in_calls("schedule_many", list[Decision], "requests", requests)
 
     def explain(self, request: RequestLike) -> Explanation | Failed:
         explanation: Explanation | Failed = self._decide("explain", Explanation | Failed, request)
@@ -78,15 +79,15 @@ class Client:
 
     def submit(self, requests: Sequence[RequestLike]) -> list[Ticket]:
         """Queue requests until there is room. A ticket each, which is durable unless its status is `error`."""
-        return self._tickets("submit", "requests", [msgspec.to_builtins(request) for request in requests])
+        return self._in_calls("submit", list[Ticket], "requests", requests)
 
     def outcome(self, ids: Sequence[str]) -> list[Ticket]:
         """How each submitted request stands, by its id or by one of its instances."""
-        return self._tickets("outcome", "ids", ids)
+        return self._in_calls("outcome", list[Ticket], "ids", ids)
 
     def cancel(self, ids: Sequence[str]) -> list[Ticket]:
         """Withdraw submitted requests. One that was placed first stays so, and its ticket says that."""
-        return self._tickets("cancel", "ids", ids)
+        return self._in_calls("cancel", list[Ticket], "ids", ids)
 
     def pending(self) -> Iterator[Ticket]:
         """Every request in the queue, oldest first, fetched a page at a time."""
@@ -94,7 +95,7 @@ class Client:
 
     def adopt(self, requests: Sequence[RequestLike]) -> list[Decision]:
         """Record instances on the `host` where they already run."""
-        return self._in_calls("adopt", requests)
+        return self._in_calls("adopt", list[Decision], "requests", requests)
 
     def release(self, instances: Sequence[str]) -> Released:
         return self._ask("release", Released, instances=instances)
@@ -157,7 +158,7 @@ class Client:
 
     def ping(self, timeout: float = 10) -> None:
         """Raise Unreachable unless a router answers in time."""
-        self._channel.call("ping", {}, timeout)
+        _raise_if_failed(self._channel.call("ping", {}, timeout))
 
     def close(self) -> None:
         self._channel.close()
@@ -178,27 +179,25 @@ class Client:
         return decision
 
     def _ask(self, method: str, kind: type[T], **arguments: Any) -> T:
-        answer = self._channel.call(method, arguments)
-        if isinstance(answer, dict) and answer.get("status") == "error":
-            raise _RAISED.get(ErrorCode(answer["error"]), SchedulerError)(answer["message"])
+        _raise_if_failed(answer := self._channel.call(method, arguments))
         return msgspec.convert(answer, kind)
 
-    def _in_calls(self, method: str, requests: Sequence[RequestLike]) -> list[Decision]:
-        decisions: list[Decision] = []
-        for start in range(0, len(requests), limits.REQUESTS_PER_CALL):
-            some = [msgspec.to_builtins(request) for request in requests[start : start + limits.REQUESTS_PER_CALL]]
-            decisions += self._ask(method, list[Decision], requests=some)
-        return decisions
-
-    def _tickets(self, method: str, argument: str, items: Sequence[object]) -> list[Ticket]:
-        if isinstance(items, str):
-            raise InvalidInput("expected a list, got text", (argument,))
-        parts = (items[at : at + limits.REQUESTS_PER_CALL] for at in range(0, len(items), limits.REQUESTS_PER_CALL))
-        return [ticket for part in parts for ticket in self._ask(method, list[Ticket], **{argument: part})]
+    def _in_calls(self, method: str, kind: type[list[T]], argument: str, items: Iterable[object]) -> list[T]:
+        if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+            raise InvalidInput(f"expected a list, got {'text' if isinstance(items, str) else 'one item'}", (argument,))
+        answers: list[T] = []
+        left = iter(items)
+        while some := list(itertools.islice(left, limits.REQUESTS_PER_CALL)):
+            answers += self._ask(method, kind, **{argument: msgspec.to_builtins(some)})
+        return answers
 
     def _pages(self, method: str, kind: type[Page[T]]) -> Iterator[T]:
-        page = self._ask(method, kind)
-        yield from page.items
-        while page.marker is not None:
-            page = self._ask(method, kind, marker=page.marker)
-            yield from page.items
+        return all_rows(lambda marker: self._ask(method, kind, marker=marker))
+
+
+def _raise_if_failed(answer: object) -> None:
+    if isinstance(answer, dict) and answer.get("status") == "error":
+        code = ErrorCode(answer["error"])
+        error = _RAISED.get(code, SchedulerError)(answer["message"])
+        error.code = code
+        raise error

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Final, TypeVar
 
 from shardsched.api import limits, selectors, taints
-from shardsched.api.census import anchors_of, question_of
 from shardsched.api.errors import InvalidInput, Path, quoted
 from shardsched.api.inventory import Host
 from shardsched.api.names import check_count, check_name
 from shardsched.api.request import HOST, Affinity, Group, Request, Spread
+from shardsched.api.rules.census import anchors_of, question_of
 from shardsched.api.selectors import Written
 
 T = TypeVar("T")

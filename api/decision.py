@@ -14,7 +14,7 @@ class DeviceShare(msgspec.Struct, frozen=True):
     milli: int
 
 
-class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
+class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """`alternates` are the next best hosts. They are not claimed.
 
     `nodes` is for adapters, and otherwise empty: the uuid of the chosen node, then that of each alternate.
@@ -25,7 +25,6 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
     instance: str
     host: str
     alternates: tuple[str, ...]
-    nodes: tuple[str, ...] = ()
     cpusets: dict[str, str] = {}
     cpu_shares: dict[str, int] = {}
     memory_nodes: str = ""
@@ -33,6 +32,7 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
     devices: tuple[DeviceShare, ...] = ()
     needed_images: tuple[str, ...] | None = None
     startup_seconds: float | None = None
+    nodes: tuple[str, ...] = ()
 
 
 class FunnelStep(msgspec.Struct, frozen=True):

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import ClassVar
 
 Path = tuple[str | int, ...]
 
@@ -20,11 +19,20 @@ class ErrorCode(StrEnum):
     UNREACHABLE = "unreachable"
     INTERNAL_ERROR = "internal_error"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "ErrorCode | None":
+        """A later version may answer with a code that this one does not know."""
+        if not isinstance(value, str):
+            return None
+        code = str.__new__(cls, value)
+        code._name_, code._value_ = value.upper(), value
+        return code
+
 
 class SchedulerError(Exception):
     """A failure whose text is fit to show to an operator."""
 
-    code: ClassVar[ErrorCode] = ErrorCode.INTERNAL_ERROR
+    code: ErrorCode = ErrorCode.INTERNAL_ERROR
 
 
 class InvalidInput(SchedulerError):
@@ -97,6 +105,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word[:255].casefold(), by_folded, n=1)
     return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
+
+
+def together(messages: Iterable[str]) -> str:
+    return " Also, ".join(each if each.endswith("?") else f"{each}." for each in messages).removesuffix(".")
 
 
 def _shorten(key: str) -> str:

@@ -211,7 +211,7 @@ class Plan(msgspec.Struct, frozen=True):
                 instance,
                 pick.node.host,
                 tuple(node.host for node in pick.alternates),
-                tuple(node.uuid for node in (pick.node, *pick.alternates)) if self.request.terms else (),
+                nodes=tuple(node.uuid for node in (pick.node, *pick.alternates)) if self.request.terms else (),
                 **public_fields(pick.assignment),
                 needed_images=pick.start.needed if pick.start else None,
                 startup_seconds=pick.start.seconds if pick.start else None,

@@ -47,7 +47,7 @@ class Visit(msgspec.Struct, frozen=True):
 
 
 class Account(msgspec.Struct, frozen=True):
-    """One answer to one request. `time` is when it was given, in seconds since the epoch.
+    """One answer to one request. `answered_at` is in seconds since the epoch.
 
     `shards` are those that the route allowed, in order, and `visits` those that were tried.
     A placement has no `choices` if the request was a repeat, and got its earlier hosts.
@@ -60,7 +60,7 @@ class Account(msgspec.Struct, frozen=True):
     resources: dict[str, int]
     flavor: str | None
     project: str | None
-    time: float
+    answered_at: float
     seconds: float
     route: str | None
     route_reason: str

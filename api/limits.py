@@ -35,3 +35,5 @@ DEVICES: Final = 4096
 # Of one instance.
 CPU_POOLS: Final = 16
 DEVICE_ENTRIES: Final = 16
+# Looking for the nearest of more names than this would take seconds.
+NAMES_SUGGESTED_FROM: Final = 20_000

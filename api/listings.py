@@ -1,5 +1,6 @@
 """What the scheduler answers when it is asked about the fleet, or told of a change to it."""
 
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import msgspec
@@ -80,3 +81,11 @@ class Removed(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
     aggregates: tuple[str, ...]
     unknown: tuple[str, ...]
     daemon_sets: tuple[str, ...] = ()
+
+
+def all_rows(fetch: Callable[[str | None], Page[Row]]) -> Iterator[Row]:
+    page = fetch(None)
+    yield from page.items
+    while page.marker is not None:
+        page = fetch(page.marker)
+        yield from page.items

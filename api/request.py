@@ -112,7 +112,7 @@ class DisruptionBudget(Record, frozen=True):
 
 def once_a_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
     """For what filters and the claim ask of the same request again and again."""
-    name = read.__qualname__
+    name = f"{read.__module__}.{read.__qualname__}"
 
     @functools.wraps(read)
     def remembered(request: "Request") -> T:
@@ -125,7 +125,7 @@ def once_a_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
 
 
 class Request(Record, frozen=True, dict=True):
-    """Instances of one shape, placed together or not at all. `resources` is per instance."""
+    """Instances of one shape, placed together or not at all. `resources` is per instance. Do not change its maps."""
 
     instances: tuple[str, ...]
     resources: dict[str, int]
@@ -155,11 +155,11 @@ class Request(Record, frozen=True, dict=True):
     memory: Memory | None = None
     devices: tuple[DevicesWanted, ...] = ()
     runtime_class: str | None = None
+    lease: int | None = None
     own_resources: dict[str, int] | None = None
     """Internal: what was asked for, once `resources` includes the overhead of the runtime class."""
 
     terms: Terms | None = None
-    lease: int | None = None
     change: Change | None = None
 
     @property

@@ -50,8 +50,8 @@ class Batch(msgspec.Struct, frozen=True):
 class Answers(msgspec.Struct, frozen=True):
     """For each request of a batch: its decision, or None to hand it back for the router to send again.
 
-    `notes` has an encoded `history.Note` for each, if the batch asked for them. `later` has, by index, a ticket for
-    each request that the worker is still busy with. Its method `collect` answers for tickets in the same form.
+    `notes` has an encoded `history.Note` for each, if the batch asked for them. `later` has, by index, a receipt for
+    each request that the worker is still busy with. Its method `collect` answers for receipts in the same form.
     """
 
     decisions: list[Decision | None]

@@ -39,7 +39,7 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
     """Where a submitted request stands. Times are seconds since the epoch.
 
     While it waits, `error`, `message` and `funnel` are its latest refusal's, and `held` are the hosts on which room
-    is kept for it. `waited` is the seconds from `submitted_at` to its outcome, or to now.
+    is kept for it. `wait_seconds` is the seconds from `submitted_at` to its outcome, or to now.
     """
 
     status: TicketStatus
@@ -50,7 +50,7 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
     priority: int = 0
     gang: Gang | None = None
     submitted_at: float | None = None
-    waited: float = 0.0
+    wait_seconds: float = 0.0
     attempts: int = 0
     shard: str | None = None
     placements: tuple[Placement, ...] = ()

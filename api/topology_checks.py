@@ -9,9 +9,9 @@ from shardsched.api import limits
 from shardsched.api.cpu_lists import from_list, mask_of, to_list
 from shardsched.api.errors import InvalidInput, Path, quoted
 from shardsched.api.inventory import Host
-from shardsched.api.machine import device_slots, node_id
 from shardsched.api.names import check_count, check_name
 from shardsched.api.request import Request
+from shardsched.api.rules.machine import device_slots, node_id
 from shardsched.api.topology import MEMORY, VCPU, WHOLE_DEVICE, CpuPool, DevicesWanted, HugePages, NumaNode, Topology
 
 _MOST_MHZ = 1_000_000

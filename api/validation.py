@@ -15,8 +15,7 @@ from shardsched.api.daemon_sets import request_for
 from shardsched.api.errors import InvalidInput, Path, quoted
 from shardsched.api.image_validation import with_full_names
 from shardsched.api.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory, Resource
-from shardsched.api.names import check_count as check_count  # noqa: PLC0414
-from shardsched.api.names import check_name as check_name  # noqa: PLC0414
+from shardsched.api.names import check_count, check_name
 from shardsched.api.request import Group, Request
 from shardsched.api.topology_checks import check_adoption_fields, check_topology, with_pools_counted
 

@@ -16,7 +16,7 @@ from shardsched.adapters.nova.placement import Placement
 from shardsched.adapters.nova.replay import Replay
 from shardsched.adapters.nova.stored import Stored
 from shardsched.adapters.nova.translator import Translator
-from shardsched.api.channel import open_transport
+from shardsched.api.broker.transport import open_transport
 from shardsched.api.decision import Failed
 from shardsched.api.errors import InvalidInput, SchedulerError
 from shardsched.api.request import Request

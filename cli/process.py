@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
 
-from shardsched.api.channel import open_transport
+from shardsched.api.broker.transport import open_transport
 from shardsched.api.errors import InvalidInput, Unreachable
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.loading import Loaded

@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 
 from oslo_log import log
 
+from shardsched.api.broker.shortcuts import take_shortcuts
 from shardsched.api.errors import InvalidInput, Unreachable
 from shardsched.api.inventory import Aggregate
-from shardsched.api.shortcuts import take_shortcuts
 from shardsched.cli import nova_wiring, process
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.process import Load, Signals, Start, patiently

@@ -74,7 +74,7 @@ def open_scheduler(loaded: Loaded) -> Iterator[Client]:
 
 @contextmanager
 def _over_broker(loaded: Loaded) -> Iterator[Client]:
-    from shardsched.api.channel import open_transport
+    from shardsched.api.broker.transport import open_transport
 
     router = loaded.settings.router
     transport = open_transport(loaded.oslo)

@@ -4,19 +4,12 @@ oslo.config's own parser keeps no line numbers, stops at a byte-order mark, quot
 and takes a trailing comment or an indented option for part of a value.
 """
 
-import codecs
 import re
 from dataclasses import dataclass, field, replace
 
+from shardsched.api.encodings import encoding_of
 from shardsched.conf.problems import Place, Problem
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NEWLINE = re.compile(r"\r*\n|\r")
 _HEADER = re.compile(r"\[([^\[\]]*)\]\s*([#;].*)?")
 _ASSIGNMENT = re.compile(r"([\w.-]+)\s*(?:=|:(?!//))(.*)")
@@ -69,13 +62,9 @@ def parse(data: bytes, file: str, problems: list[Problem]) -> list[Block]:
 
 
 def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
+    encoding = encoding_of(data)
     # A stray byte in a comment is harmless, so it is refused only where it is used.
-    return data.decode("utf-8", "surrogateescape")
+    return data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict").removeprefix("\ufeff")
 
 
 class _Parser:

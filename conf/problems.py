@@ -54,3 +54,8 @@ def shown(text: str) -> str:
 
 def without_password(text: str) -> str:
     return _URL_TAIL.sub(":***", text)
+
+
+def names_a_secret(option: str) -> bool:
+    """Another program's option, or a plugin's, may hold a credential, and nothing but its name says so."""
+    return bool(re.search("password|passwd|secret|token|credential|key$", option))

@@ -8,7 +8,7 @@ from oslo_config import cfg, types
 
 from shardsched.api import limits
 from shardsched.api.errors import InvalidInput
-from shardsched.api.validation import check_name
+from shardsched.api.names import check_name
 from shardsched.conf.problems import shown
 from shardsched.conf.values import CheckedOpt
 

@@ -11,12 +11,12 @@ from shardsched.conf import values
 from shardsched.conf.ini import Block, Entry
 from shardsched.conf.nova_files import is_own_section
 from shardsched.conf.nova_options import SCHEDULING_SECTIONS, SERVICE_SECTIONS
-from shardsched.conf.problems import Place, Problem, without_password
+from shardsched.conf.problems import Place, Problem, names_a_secret, without_password
 from shardsched.conf.schema import Schema, Unknown, bracketed, resembles_ours
 
 _REFERENCE = re.compile(r"\\\$|\$\$|\$([a-z_]\w*)|\$\{([a-z_][\w.]*)\}", re.ASCII | re.IGNORECASE)
 _DEEPEST_REFERENCE = 4
-_SECRET_NAME = re.compile("password|secret|token|key|connection|url")
+_MAY_HOLD_SECRET = re.compile("key|connection|url")
 
 
 @dataclass
@@ -155,7 +155,7 @@ class _References:
                 opt = self._schema.option(home, key)
             except Unknown:
                 if (home, key) in self._foreign:
-                    return home, cfg.StrOpt(key, secret=bool(_SECRET_NAME.search(key)))
+                    return home, cfg.StrOpt(key, secret=names_a_secret(key) or bool(_MAY_HOLD_SECRET.search(key)))
             else:
                 # keystoneauth's sections take any name, so there only what is written exists.
                 if home not in SERVICE_SECTIONS or (home, key) in self._texts:

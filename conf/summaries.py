@@ -2,14 +2,11 @@
 
 import dataclasses
 import hashlib
-import re
 from collections.abc import Mapping
 
-from shardsched.conf.problems import without_password
+from shardsched.conf.problems import names_a_secret, without_password
 from shardsched.conf.settings import Route, RouterSettings, RuleSettings, Setting
 
-# A plugin's option may hold a credential, and nothing but its name says so.
-_SECRET_NAME = re.compile(r"password|passwd|secret|token|credential|(^|_)key$")
 # These size one process to its machine, so routers may differ in them.
 _OWN_AFFAIR = ("max_calls_per_shard", "max_requests_per_shard")
 
@@ -57,7 +54,7 @@ def as_text(name: str, value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     text = ", ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
-    is_secret = text and ((":" not in name and _SECRET_NAME.search(name)) or without_password(text) != text)
+    is_secret = text and ((":" not in name and names_a_secret(name)) or without_password(text) != text)
     return f"(hidden {_short_hash(text)[:4]})" if is_secret else text
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from shardsched.api.sites import Sites
+from shardsched.api.rules.sites import Sites
 from shardsched.db.connection import rows_among
 from shardsched.db.documents import decode_facts
 from shardsched.db.schema import fleet, nodes
@@ -39,9 +39,10 @@ class Atlas:
                 wanted.update(self.host_of.keys() & connection.scalars(_CHANGED, {"since": self._version}).all())
             rows = rows_among(connection, _SITES, nodes.c.id, list(wanted))
             rows += rows_among(connection, _SITES, nodes.c.host, list(set(hosts).difference(self.shard_of)))
-            for node_id, name, shard, facts in rows:
+            if rows:
                 # Interned, as in a worker's table, which makes each lookup there a matter of identity.
+                self.sites = self.sites.updated({sys.intern(row.host): decode_facts(row.facts).labels for row in rows})
+            for node_id, name, shard, _ in rows:
                 host = sys.intern(name)
-                self.sites.put(host, decode_facts(facts).labels)
                 self.shard_of[host], self.host_of[node_id] = shard, host
             self._version = version

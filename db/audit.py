@@ -11,7 +11,7 @@ from shardsched.api.assignment import NOTHING, Taken
 from shardsched.api.fleet import Node, Resident, Usage
 from shardsched.api.inventory import Aggregate
 from shardsched.api.request import Request
-from shardsched.api.room import breaches, in_words
+from shardsched.api.rules.room import breaches, in_words
 from shardsched.db import aggregates, parts, residents
 from shardsched.db.claim_edits import MAIN_SLOT, TARGET_SLOT, charged
 from shardsched.db.dialects import read_clock

@@ -5,9 +5,9 @@ from itertools import chain
 
 import sqlalchemy as sa
 
-from shardsched.api.census import Census, Kind, Question, Tag, anchors_of, answers, kind_of, question_of, tags_of
 from shardsched.api.fleet import Members
 from shardsched.api.request import HOST, Request
+from shardsched.api.rules.census import Census, Kind, Question, Tag, anchors_of, answers, kind_of, question_of, tags_of
 from shardsched.db import groups, kinds
 from shardsched.db.connection import rows_among
 from shardsched.db.rolls import Rolls
@@ -30,10 +30,10 @@ def members(connection: sa.Connection, requests: Sequence[Request], rolls: Rolls
 def read(
     connection: sa.Connection, requests: Sequence[Request], groups_of: Mapping[str, Members], rolls: Rolls
 ) -> Census:
+    """`groups_of` must have been read with the same `rolls`."""
     atlas = rolls.atlas
-    census = Census(atlas.sites)
     if not (concerned := [request for request in requests if request.has_neighbours]):
-        return census
+        return Census()
     relevant = _relevant_kinds(connection, concerned)
     listed = rolls.of_kinds(connection, relevant)
     moving = (
@@ -47,6 +47,7 @@ def read(
     hosts += [it.terms.group_hosts for it in concerned if it.terms]
     if any(hosts):
         atlas.cover(connection, hosts=chain.from_iterable(hosts))
+    census = Census(atlas.sites)
     for key, by_host in listed.items():
         census.add_kind(relevant[key], by_host)
     for instance, key, node_id in present:

@@ -183,7 +183,7 @@ def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
         return Placement(claim.instance, claim.host, hosts, **exact)
     others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
     still = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
-    return Placement(claim.instance, claim.host, tuple(still.values()), (claim.uuid, *still), **exact)
+    return Placement(claim.instance, claim.host, tuple(still.values()), nodes=(claim.uuid, *still), **exact)
 
 
 def _conflict(message: str) -> Failed:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
-from shardsched.api import constraints
-from shardsched.api.census import Census
 from shardsched.api.fleet import Members, Pick, Plan, Usage
 from shardsched.api.quotas import Quotas
 from shardsched.api.request import Request
-from shardsched.api.room import admits
+from shardsched.api.rules import constraints
+from shardsched.api.rules.census import Census
+from shardsched.api.rules.room import admits
 from shardsched.db import census, changes, changing, claim_rows, groups, images, kinds, node_locks, provisional, quotas
 from shardsched.db.dialects import Now
 from shardsched.db.leases import Lease

@@ -45,7 +45,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     resources: dict[str, int]
     flavor: str | None
     project: str | None
-    time: float
+    answered_at: float
     seconds: float
     itinerary: tuple[str | None, str, tuple[str, ...]]
     stops: list[Stop]
@@ -118,7 +118,7 @@ class History:
                     yield from filter(wanted, reversed(_decode(zlib.decompress(base64.b64decode(packed)))))
 
         found = self._database.read(lambda connection: list(islice(entries(connection), count)))
-        return [_account(entry) for entry in sorted(found, key=lambda entry: -entry.time)]
+        return [_account(entry) for entry in sorted(found, key=lambda entry: -entry.answered_at)]
 
 
 def _checksums(names: Sequence[str]) -> str:
@@ -144,7 +144,7 @@ def _account(entry: Entry) -> Account:
     asked = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
     visits = tuple(map(_visit, entry.stops))
     return Account(
-        *asked, entry.time, entry.seconds, *entry.itinerary, visits, entry.decision, choices, entry.operation
+        *asked, entry.answered_at, entry.seconds, *entry.itinerary, visits, entry.decision, choices, entry.operation
     )
 
 

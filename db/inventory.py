@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.api import limits
+from shardsched.api import doubts, limits
 from shardsched.api.errors import Conflict, InvalidInput, Path, quoted, suggestion
 from shardsched.api.fleet import Usage
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.api.listings import Removed, Reported
-from shardsched.api.validation import check_count
+from shardsched.api.names import check_count
 from shardsched.db import aggregates, changes, daemon_sets, images, node_locks, parts, reports
 from shardsched.db.connection import chunks, rows_among
 from shardsched.db.documents import Facts, decode_resources, encode, encode_optional
@@ -20,22 +20,18 @@ from shardsched.db.memberships import regroup
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
 
 _WARNINGS_KEPT = 100
-_NAMES_SUGGESTED_FROM = 20_000
 
 
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
     version = take_turn(connection)
     wanted = [Aggregate(each.name, tuple(sorted(set(each.hosts))), each.metadata) for each in inventory.aggregates]
-    warnings = [
-        f"the aggregate {quoted(each.name)} has the key {quoted(key)} and no shard; did you mean {SHARD_KEY!r}?"
-        for each in wanted
-        for key in each.metadata
-        if SHARD_KEY not in each.metadata and set(key.strip().lower()) == set(SHARD_KEY)
-    ]
+    warnings = list(doubts.about_aggregates(wanted))
     if memberships:
         regrouped, more = regroup(aggregates.read(connection), inventory, memberships)
         wanted, warnings = wanted + regrouped, warnings + more
     new, edits = _host_changes(connection, inventory.hosts)
+    # Not of hosts that are as they were, which agents report again and again.
+    warnings += doubts.about_hosts([*new, *(host for host in inventory.hosts if host.name in edits)])
     _insert(connection, new)
     _require_members(connection, inventory)
     reports.note(connection, [host.name for host in inventory.hosts])
@@ -162,7 +158,7 @@ def _require_members(connection: sa.Connection, inventory: Inventory) -> None:
 
 
 def _unknown_host(connection: sa.Connection, host: str, path: Path) -> InvalidInput:
-    known = connection.scalars(sa.select(nodes.c.host).limit(_NAMES_SUGGESTED_FROM))
+    known = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
     return InvalidInput(f"no host is named {quoted(host)}{suggestion(host, known)}", path)
 
 

@@ -11,7 +11,8 @@ from typing import Final
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.api.census import (
+from shardsched.api.request import HOST, Request, digest_of
+from shardsched.api.rules.census import (
     Kind,
     Question,
     Tag,
@@ -23,7 +24,6 @@ from shardsched.api.census import (
     sought,
     tags_of,
 )
-from shardsched.api.request import HOST, Request, digest_of
 from shardsched.db import label_scopes
 from shardsched.db.connection import Database, chunks, rows_among
 from shardsched.db.dialects import upsert

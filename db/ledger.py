@@ -9,7 +9,6 @@ from pathlib import Path
 
 from shardsched.api import limits
 from shardsched.api.batching import leading_batch
-from shardsched.api.census import Census
 from shardsched.api.change import Ending
 from shardsched.api.decision import Decision, Failed, Placed
 from shardsched.api.disruption import Standing
@@ -20,6 +19,7 @@ from shardsched.api.inventory import Aggregate, Inventory, Membership
 from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.api.quotas import Budget, Quotas
 from shardsched.api.request import Request
+from shardsched.api.rules.census import Census
 from shardsched.api.tickets import Waiter
 from shardsched.api.topology import PoolSizes
 from shardsched.db import (

@@ -11,9 +11,9 @@ from shardsched.api.decision import DeviceShare
 from shardsched.api.errors import InvalidInput, quoted
 from shardsched.api.fleet import Node, Usage
 from shardsched.api.listings import HostCpus
-from shardsched.api.machine import Machine
 from shardsched.api.request import Request
-from shardsched.api.room import breaches, by_page_size, room_of
+from shardsched.api.rules.machine import Machine
+from shardsched.api.rules.room import breaches, by_page_size, room_of
 from shardsched.api.topology import PoolSizes
 from shardsched.db.claim_edits import State
 from shardsched.db.connection import rows_among

@@ -7,7 +7,6 @@ database lists the nodes of a kind or a group in one value, from an index alone.
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
-from typing import cast
 
 import sqlalchemy as sa
 
@@ -19,7 +18,7 @@ from shardsched.db.connection import rows_among
 from shardsched.db.documents import decode_ids
 from shardsched.db.schema import claims
 
-# Asked for one key alone, MariaDB sorts its rows, which takes ten times as long as reading them.
+# A second key, which no claim has. Asked for one alone, MariaDB sorts its rows, and takes ten times as long.
 _NO_KEY = ""
 _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
 _OF_KINDS = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
@@ -59,6 +58,7 @@ class Rolls:
         return {key: Members(it.by_host.copy(), rule=it.rule) for key, it in found if it}
 
     def has_group(self, key: str) -> bool:
+        """If so, the atlas has its hosts as they are, since a change of labels advances a stream too."""
         return self._groups.get(key) is not None
 
     def _unread(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
@@ -82,17 +82,14 @@ class Rolls:
 
     def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
         """The atlas then has all those hosts as they now are."""
+        if any(nodes_of.values()):
+            self.atlas.cover(connection, chain.from_iterable(nodes_of.values()))
+        # A node that has just been removed took its claims with it.
         host_of = self.atlas.host_of.get
-        found = {key: _counted(list(map(host_of, node_ids))) for key, node_ids in nodes_of.items()}
-        if any(found.values()):
-            new = [key for key, by_host in found.items() if None in by_host]
-            self.atlas.cover(connection, chain.from_iterable(nodes_of[key] for key in new))
-            # A node that has just been removed took its claims with it.
-            found |= {key: _counted(list(filter(None, map(host_of, nodes_of[key])))) for key in new}
-        return cast(dict[str, dict[str, int]], found)
+        return {key: _counted(list(filter(None, map(host_of, node_ids)))) for key, node_ids in nodes_of.items()}
 
 
-def _counted(hosts: list[str | None]) -> dict[str | None, int]:
+def _counted(hosts: list[str]) -> dict[str, int]:
     """Most have one instance to a host, for which there is a quicker way."""
     once = dict.fromkeys(hosts, 1)
     return once if len(once) == len(hosts) else dict(Counter(hosts))

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shardsched.api import constraints, domain_rules
-from shardsched.api.census import Census, Question, domain_of, shunned, sought
-from shardsched.api.domain_rules import Company
 from shardsched.api.errors import quoted
 from shardsched.api.fleet import Delta, Node, Resident
 from shardsched.api.request import HOST, Request, Spread
+from shardsched.api.rules import constraints, domain_rules
+from shardsched.api.rules.census import Census, Question, domain_of, shunned, sought
+from shardsched.api.rules.domain_rules import Company
 from shardsched.engine.filters.spread import compared
 from shardsched.engine.table import HostTable
 

@@ -50,7 +50,10 @@ class Recent(Generic[Value]):
             self._values.popitem(last=False)
 
     def peek(self, key: Key) -> Value | None:
-        return self._values.get(key)
+        """Like `get`, but it makes nothing."""
+        if (value := self._values.get(key)) is not None:
+            self._values.move_to_end(key)
+        return value
 
     def items(self) -> Iterable[tuple[Key, Value]]:
         return tuple(self._values.items())

@@ -1,7 +1,7 @@
 """Which nodes are known to lie within a scale, and the best of them.
 
 The extremes and the best among some nodes are also those of any subset that has them. So a decision whose nodes are
-such a subset need not look at every score, and gets what that would.
+such a subset need not look at every score. It gets what that would, but for scores within rounding error of a tie.
 """
 
 import numpy as np

@@ -1,5 +1,6 @@
 """The base classes of plugins. A filter says which hosts may take an instance, and a weigher which are best."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from shardsched.api.plugins import Option, Rules
@@ -11,6 +12,8 @@ from shardsched.engine.table import HostTable
 
 class Plugin:
     options: ClassVar[tuple[Option, ...]] = ()
+    metrics: Sequence[object] = ()
+    """Prometheus collectors, which the router exports."""
 
     def __init__(self, rules: Rules) -> None:
         self.settings = rules.options

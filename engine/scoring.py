@@ -73,7 +73,7 @@ class Scorer:
                 raise PluginFailed.blaming(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
                 self._active.append((weigher, multiplier))
-        self._likeness = tuple((id(it), by if isinstance(by, float) else id(by)) for it, by in self._active)
+        self._weighting = tuple((id(it), by if isinstance(by, float) else id(by)) for it, by in self._active)
 
     def ranking(
         self, request: Request, fits: Mask, dice: random.Random, workings: Workings, extra: Sequence[Weigher] = ()
@@ -81,7 +81,8 @@ class Scorer:
         """The rows that fit, best first. There must be one."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
         raws = [self._raw(weigher, request) for weigher, _ in weighers]
-        key, best = (self._likeness, *map(id, raws)), None
+        # A lead keeps its parts alive, so no other array can come to have one of these ids.
+        key, best = (self._weighting, *map(id, raws)), None
         if (lead := self._kept.leads.peek(key)) and lead.is_scale_of(fits):
             workings.parts, totals, best = lead.standings.parts, lead.standings.totals, lead.best(fits)
         else:

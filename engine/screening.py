@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsched.api.decision import FunnelStep
-from shardsched.api.errors import PluginFailed
+from shardsched.api.errors import PluginFailed, quoted
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
 from shardsched.engine.columns import Mask, Vector, read_only
@@ -112,7 +112,8 @@ class Screen:
         left = np.ones(len(self._hosts), bool)
         counts = [FunnelStep("shard", len(left))]
         if not len(left):
-            return Funnel(tuple(counts), "it has no hosts")
+            named = f", so none is named {quoted(request.host)}" if request.host and not request.terms else ""
+            return Funnel(tuple(counts), f"it has no hosts{named}")
         for step in (*self._steps, *extra):
             after = left & self._run(step, request)
             if len(counts) > 1 and counts[-1].step == step.name:

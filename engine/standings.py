@@ -31,8 +31,8 @@ def likeness(parts: Sequence[Part]) -> object:
     """Equal for parts that give the same scores, for as long as their arrays are kept alive."""
     return tuple(
         [
-            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high)
-            for name, multiplier, raw, low, high, _, _ in parts
+            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high, has_floor)
+            for name, multiplier, raw, low, high, has_floor, _ in parts
         ]
     )
 

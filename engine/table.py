@@ -7,17 +7,17 @@ from typing import Any, cast
 import numpy as np
 
 from shardsched.api.assignment import Assignment
-from shardsched.api.census import Census
 from shardsched.api.fleet import Delta, Members, Node, Usage
 from shardsched.api.inventory import Resource
 from shardsched.api.request import Request
+from shardsched.api.rules.census import Census
 from shardsched.engine import gauges
 from shardsched.engine.alike import Alike, State
 from shardsched.engine.columns import AtLeast, Column, Journal, Key, Mask, Recent, Vector, read_only
+from shardsched.engine.domains import Domains
 from shardsched.engine.facts import COLUMNS_KEPT, FactTable
 from shardsched.engine.fitting.mix import Mix
 from shardsched.engine.images import ImageTable
-from shardsched.engine.topology import Topology
 
 _RESOURCE_CLASSES_KEPT = 64
 _AMOUNTS_KEPT = 64
@@ -51,7 +51,7 @@ class HostTable(FactTable):
         self.mix = Mix()
         self._groups: dict[str, Members] = {}
         self._member_counts: Recent[Vector] = Recent(COLUMNS_KEPT)
-        self.topology = Topology(lambda key, read: self._fact_column(key, read, np.intp))
+        self.domains = Domains(lambda key, read: self._fact_column(key, read, np.intp))
 
     @property
     def instances(self) -> Vector:
@@ -101,7 +101,7 @@ class HostTable(FactTable):
         return column.view
 
     def has_free(self, resource_class: str, amount: int) -> Mask:
-        """The nodes with at least that much `free`."""
+        """The nodes with at least that much `free`. A later call may change the mask."""
         if (enough := self._enough.peek((resource_class, amount))) is None:
             self._enough.put((resource_class, amount), enough := AtLeast(amount, self.journal))
         return enough.of(self.free(resource_class))
@@ -141,17 +141,17 @@ class HostTable(FactTable):
             if count > by_host.get(host, 0):
                 self._counts_of(request)[self._rows_of_host.get(host, [])] = count
                 by_host[host] = count
-                self.topology.census.forget_members(request.group_key)
+                self.domains.census.forget_members(request.group_key)
 
     def set_groups(self, groups: Mapping[str, Members]) -> None:
         """Replace what is known of groups. They span shards, so they are read anew for each batch of requests."""
         self._groups = dict(groups)
         self._member_counts.clear()
-        self.topology.census.forget_members()
+        self.domains.census.forget_members()
 
     def set_census(self, census: Census) -> None:
         """The same for labelled instances, and for the domains that groups are in."""
-        self.topology.replace(census)
+        self.domains.replace(census)
 
     def add(self, node: Node, request: Request, count: int = 1, assignment: Assignment | None = None) -> None:
         """Count an instance of the request as being on the node. A negative count takes it back."""
@@ -174,7 +174,7 @@ class HostTable(FactTable):
                 counts[self._rows_of_host[node.host]] += count
             self.group(request).add(request.group, node.host, count)
         if request.group or request.labels or request.anti_affinity:
-            self.topology.census.add(request, node.host, self._nodes[row].labels, count)
+            self.domains.census.add(request, node.host, self._nodes[row].labels, count)
 
     def hold(self, node: Node, amounts: Mapping[str, int], count: int = 1) -> None:
         """Keep room on the node from every request. A negative count frees it."""
@@ -195,7 +195,7 @@ class HostTable(FactTable):
             self._renew(delta.removed, delta.nodes)
             self.shapes.clear()
             self._member_counts.clear()
-            self.topology.renew(delta.nodes)
+            self.domains.renew(delta.nodes)
         self.images.apply(delta, self._nodes, self._row_of_id)
         renewed = {node.id for node in delta.nodes}
         columns = self._use_columns()

@@ -14,10 +14,11 @@ from shardsched.api.change import Ending, Kind
 from shardsched.api.conform import conform
 from shardsched.api.decision import Decision, Failed
 from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
+from shardsched.api.names import check_count, check_name
 from shardsched.api.orders import parse_id, parse_order
 from shardsched.api.overhead import check_runtime_classes, with_overhead
 from shardsched.api.request import Request
-from shardsched.api.validation import check_count, check_name, parse_inventory, parse_names, parse_request
+from shardsched.api.validation import parse_inventory, parse_names, parse_request
 from shardsched.conf.rules import check_overrides
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger

@@ -14,7 +14,7 @@ import msgspec
 
 from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Decision, Failed, Refused
-from shardsched.api.errors import ErrorCode
+from shardsched.api.errors import ErrorCode, together
 from shardsched.api.request import Request
 from shardsched.db.history import Stop
 from shardsched.db.leases import LiveWorker
@@ -51,10 +51,10 @@ def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: fl
     arrivals: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
     away: dict[Parcel, list[Trip]] = {}
 
-    def send(some: list[Trip], tickets: Sequence[tuple[LiveWorker, str]] = ()) -> None:
+    def send(some: list[Trip], receipts: Sequence[tuple[LiveWorker, str]] = ()) -> None:
         parcel = Parcel(some[0].shards[0], [trip.request for trip in some], deadline, arrivals.put, call)
-        if tickets:
-            parcel.later, parcel.worker, parcel.flights = dict(enumerate(tickets)), tickets[0][0].name, 1
+        if receipts:
+            parcel.later, parcel.worker, parcel.flights = dict(enumerate(receipts)), receipts[0][0].name, 1
         away[parcel] = some
         submit(parcel)
 
@@ -130,4 +130,4 @@ def summed_up(setbacks: Sequence[Refused | Failed]) -> Refused | Failed:
     failures = [setback for setback in setbacks if isinstance(setback, Failed)]
     main = failures[-1] if failures else setbacks[0]
     others = [setback.message for setback in setbacks if setback is not main]
-    return msgspec.structs.replace(main, message=". Also, ".join([main.message, *others])) if others else main
+    return msgspec.structs.replace(main, message=together([main.message, *others])) if others else main

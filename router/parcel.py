@@ -12,8 +12,8 @@ from shardsched.db.leases import LiveWorker
 class Parcel:
     """One call's requests for one shard, which are decided in order. `deadline` is on the monotonic clock.
 
-    When `done` is called, each request has an answer or a ticket, or else `failure` says why some have neither.
-    `later` has the tickets, each with the worker that kept the request. A parcel that is submitted with tickets, all of
+    When `done` is called, each request has an answer or a receipt, or else `failure` says why some have neither.
+    `later` has the receipts, each with the worker that kept the request. A parcel that is submitted with some, all of
     one worker, fetches their answers. It is done once it has any, and a request that the worker gave up has nothing.
     `call` is the token by which the caller can cancel it.
     `timed_out` records that a worker was sent them and never answered.

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import oslo_messaging
 
 from shardsched.api import rpc
-from shardsched.api.channel import listen, translated
+from shardsched.api.broker.transport import listen, translated
 from shardsched.api.decision import Failed, Refused, ShardTrial
 from shardsched.api.proposals import Ask, Offers, pack, unpack
 from shardsched.api.request import Request
@@ -40,9 +40,9 @@ class BrokerWorkers:
     def schedule(self, worker: LiveWorker, batch: rpc.Batch, timeout: float) -> rpc.Answers:
         return rpc.decode_answers(self._call(worker, timeout, "schedule", batch=rpc.encode(batch)))
 
-    def collect(self, worker: LiveWorker, tickets: Sequence[str], timeout: float) -> rpc.Answers:
+    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> rpc.Answers:
         # The worker stops waiting first, so that silence still means that it is gone.
-        return rpc.decode_answers(self._call(worker, timeout + 1, "collect", tickets=list(tickets), seconds=timeout))
+        return rpc.decode_answers(self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout))
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         trial: ShardTrial | Failed = rpc.decode_trial(

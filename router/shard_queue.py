@@ -167,10 +167,10 @@ class ShardQueue:
 
     def _fetch(self, parcel: Parcel) -> None:
         kept, parcel.later = parcel.later, {}
-        worker, tickets = kept[0][0], [ticket for _, ticket in kept.values()]
+        worker, receipts = kept[0][0], [receipt for _, receipt in kept.values()]
         seconds = max(0, parcel.deadline + _REPLY_SECONDS - time.monotonic())
         slots = [(parcel, index) for index in kept]
-        self._ask(worker, [parcel], slots, lambda: self._workers.collect(worker, tickets, seconds))
+        self._ask(worker, [parcel], slots, lambda: self._workers.collect(worker, receipts, seconds))
         give_up_at = parcel.deadline + (_REPLY_SECONDS if parcel.later else 0)
         if len(parcel.answers) < len(kept) and time.monotonic() >= give_up_at:
             message = f"the plugins of the shard {self._shard} did not finish within {self._settings().timeout:g} s"
@@ -189,9 +189,9 @@ class ShardQueue:
             for (parcel, index), answer, note in zip(slots, answers.decisions, notes, strict=True):
                 if answer is not None:
                     parcel.answers[index], parcel.notes[index] = answer, (worker.name, parcel.flights - 1, note)
-            for position, ticket in answers.later.items():
+            for position, receipt in answers.later.items():
                 parcel, index = slots[position]
-                parcel.later[index], parcel.notes[index] = (worker, ticket), (worker.name, parcel.flights - 1, b"")
+                parcel.later[index], parcel.notes[index] = (worker, receipt), (worker.name, parcel.flights - 1, b"")
             if sum(answer is None for answer in answers.decisions) == len(answers.later):
                 return
         except Unreachable as error:

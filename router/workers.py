@@ -18,7 +18,7 @@ class Workers(Protocol):
 
     def schedule(self, worker: LiveWorker, batch: Batch, timeout: float) -> Answers: ...
 
-    def collect(self, worker: LiveWorker, tickets: Sequence[str], timeout: float) -> Answers:
+    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> Answers:
         """Returns when the worker has done with one of the requests that it kept, or after the timeout."""
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...

@@ -100,6 +100,6 @@ def _broken_rules(
         objections = engine(holding.request.profile).objections(holding.request, node)
         if broken := [step for step in objections if step not in (HostSelector.name, Tolerated.name)]:
             who = holding.example + (f" and {holding.instances - 1} like it" if holding.instances > 1 else "")
-            yield Finding(
-                "notice", "rules", holding.example, f"{who} on {node.host} would not pass {', '.join(broken)}"
-            )
+            sizes = holding.request.resources
+            steps = (f"the host's bounds on taking {sizes[step]} {step}" if step in sizes else step for step in broken)
+            yield Finding("notice", "rules", holding.example, f"{who} on {node.host} would not pass {', '.join(steps)}")

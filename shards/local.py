@@ -35,8 +35,8 @@ class LocalWorkers:
     def schedule(self, worker: LiveWorker, batch: Batch, timeout: float) -> Answers:
         return self._running[worker.shard][0].schedule(batch)
 
-    def collect(self, worker: LiveWorker, tickets: Sequence[str], timeout: float) -> Answers:
-        return self._running[worker.shard][0].siding.collect(tickets, timeout)
+    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> Answers:
+        return self._running[worker.shard][0].siding.collect(receipts, timeout)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         return self._running[worker.shard][0].explain(request)

@@ -169,7 +169,7 @@ class Offering:
                 if plan.request.group:
                     hosts.group(plan.request).add(plan.request.group, pick.node.host)
                     hosts.group(plan.request).shard_of.setdefault(pick.node.host, "another")
-                hosts.topology.census.add(plan.request, pick.node.host, pick.node.labels)
+                hosts.domains.census.add(plan.request, pick.node.host, pick.node.labels)
 
     def _most_free(self) -> dict[str, float]:
         hosts = self._state.hosts

@@ -9,7 +9,7 @@ from typing import Any
 import oslo_messaging
 
 from shardsched.api import proposals, rpc
-from shardsched.api.channel import listen
+from shardsched.api.broker.transport import listen
 from shardsched.api.errors import SchedulerError
 from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
@@ -37,8 +37,8 @@ class WorkerEndpoint:
     def schedule(self, _context: object, batch: str) -> str:
         return rpc.encode(self._worker.schedule(rpc.decode_batch(batch)))
 
-    def collect(self, _context: object, tickets: list[str], seconds: float) -> str:
-        return rpc.encode(self._worker.siding.collect(tickets, seconds))
+    def collect(self, _context: object, receipts: list[str], seconds: float) -> str:
+        return rpc.encode(self._worker.siding.collect(receipts, seconds))
 
     def explain(self, _context: object, request: str) -> str:
         return rpc.encode(self._worker.explain(rpc.decode_request(request)))

@@ -1,6 +1,6 @@
 """Where a worker's slow requests wait, each on a thread of its own, while its batches go by.
 
-The router is given a ticket for each, and comes back for the answer. What the threads need of the ledger or of the
+The router is given a receipt for each, and comes back for the answer. What the threads need of the ledger or of the
 deciding thread they ask for together, so that a thousand of them cost about what one batch does.
 """
 
@@ -50,7 +50,7 @@ class Siding:
         self._lock = threading.Lock()
         # From the monotonic clock to the database's. It only says when to stop waiting: the ledger minds the deadline.
         self._clock_offset = time.time() - time.monotonic()
-        # By ticket: the jobs that are running, with who waits for each, and those that have ended, with until when.
+        # By receipt: the jobs that are running, with who waits for each, and those that have ended, with until when.
         self._running: dict[str, tuple[Job, list[threading.Event]]] = {}
         self._ended: dict[str, tuple[Job, float]] = {}
         self._holding: dict[Holder, Reservation] = {}
@@ -66,49 +66,49 @@ class Siding:
         return len(self._running) < _MOST_WAITING
 
     def take(self, jobs: Sequence[Job]) -> dict[int, str]:
-        """Take over the jobs that have a detour, and give their tickets."""
-        if not (tickets := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.detour}):
+        """Take over the jobs that have a detour, and give their receipts."""
+        if not (receipts := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.detour}):
             return {}
         with self._lock:
-            self._running |= {ticket: (jobs[index], []) for index, ticket in tickets.items()}
+            self._running |= {receipt: (jobs[index], []) for index, receipt in receipts.items()}
 
         def start_all() -> None:
             with contextlib.suppress(SchedulerError):
                 self._clock_offset = self._ledger.now() - time.monotonic()
             clock_offset = self._clock_offset
-            for index, ticket in tickets.items():
+            for index, receipt in receipts.items():
                 job = jobs[index]
                 try:
-                    _start(self._see_through, ticket, job, job.deadline - clock_offset)
+                    _start(self._see_through, receipt, job, job.deadline - clock_offset)
                 except RuntimeError as error:
                     # Nothing renews its hold, which therefore lapses.
                     job.answer = Failed(ErrorCode.OVERLOADED, f"the worker {error}", self._desk.shard)
-                    self._end(ticket, job, job.deadline - clock_offset)
+                    self._end(receipt, job, job.deadline - clock_offset)
 
         # Starting many threads takes a while, and the rest of the batch has its answers now.
         _start(start_all)
-        return tickets
+        return receipts
 
-    def collect(self, tickets: Sequence[str], timeout: float) -> Answers:
+    def collect(self, receipts: Sequence[str], timeout: float) -> Answers:
         """Waits until one of the jobs has ended. One that is not known here is handed back."""
         news = threading.Event()
         with self._lock:
-            watched = [self._running[ticket][1] for ticket in tickets if ticket in self._running]
+            watched = [self._running[receipt][1] for receipt in receipts if receipt in self._running]
             for watchers in watched:
                 watchers.append(news)
-        if len(watched) == len(tickets):
+        if len(watched) == len(receipts):
             news.wait(timeout)
         with self._lock:
             for watchers in watched:
                 watchers.remove(news)
-            later = {index: ticket for index, ticket in enumerate(tickets) if ticket in self._running}
-            return answers_of([self._ended.pop(ticket, (None, 0.0))[0] for ticket in tickets], later)
+            later = {index: receipt for index, receipt in enumerate(receipts) if receipt in self._running}
+            return answers_of([self._ended.pop(receipt, (None, 0.0))[0] for receipt in receipts], later)
 
     def renew(self) -> None:
         """Call it several times in `HOLD_SECONDS`."""
         now = time.monotonic()
         with self._lock:
-            self._ended = {ticket: kept for ticket, kept in self._ended.items() if kept[1] > now}
+            self._ended = {receipt: kept for receipt, kept in self._ended.items() if kept[1] > now}
             holding = dict(self._holding)
         if holding:
             for reservation, is_held in zip(
@@ -117,7 +117,7 @@ class Siding:
                 if not is_held:
                     reservation.lost.set()
 
-    def _see_through(self, ticket: str, job: Job, deadline: float) -> None:
+    def _see_through(self, receipt: str, job: Job, deadline: float) -> None:
         try:
             while detour := job.detour:
                 job.detour = None
@@ -136,7 +136,7 @@ class Siding:
             failure = error if isinstance(error, SchedulerError) else SchedulerError("a worker failed; see its log")
             job.answer = job.answer or Failed.of(failure, self._desk.shard)
         finally:
-            self._end(ticket, job, deadline)
+            self._end(receipt, job, deadline)
 
     def _await_other_copy(self, job: Job, deadline: float) -> None:
         while time.monotonic() < deadline:
@@ -168,15 +168,15 @@ class Siding:
         self._unreserve(job)
         _persist(self._drop, plan.holder, deadline)
 
-    def _end(self, ticket: str, job: Job, deadline: float) -> None:
+    def _end(self, receipt: str, job: Job, deadline: float) -> None:
         try:
             if job.reservation:
                 self._unreserve(job)
             self._desk.ended([job])
         finally:
             with self._lock:
-                self._ended[ticket] = job, deadline + _KEPT_SECONDS
-                for watcher in self._running.pop(ticket)[1]:
+                self._ended[receipt] = job, deadline + _KEPT_SECONDS
+                for watcher in self._running.pop(receipt)[1]:
                     watcher.set()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 
 import hypothesis
 import pytest
@@ -11,6 +12,10 @@ pytest.register_assert_rewrite("harness")
 from harness.servers import Galera, MariaDB, NotInstalled, PostgreSQL, RabbitMQ  # noqa: E402
 
 gc.set_threshold(50_000)
+
+# These override any file, so an operator's own would point the tests at a real cloud.
+for _name in [name for name in os.environ if name.startswith("OS_")]:
+    del os.environ[_name]
 
 hypothesis.settings.register_profile(
     "repeatable",

@@ -31,13 +31,14 @@ _DATA = (
 _COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}
 # Of these, plugins may use only some members. Of the other classes they may use all.
 _KEPT_MEMBERS = {
-    "Filter": "instance_limit passes reads_use reason",
+    "Filter": "passes reads_use reason",
     "HostTable": "by_metadata column free instances members nodes where where_metadata",
-    "Node": "aggregates architecture attributes cell enabled host id labels metadata name resources taints traits uuid",
+    "Node": "aggregates architecture attributes enabled host id labels metadata name resources taints traits",
     "Occupant": "frees priority",
-    "Plugin": "applies name options settings",
-    "Rules": "options profile rehearsal",
+    "Plugin": "applies metrics name options settings",
+    "Rules": "options profile",
     "Vacancy": "allows fits_without hosts occupants request rows shortfall",
+    "Weigher": "multiplier multiplier_option weigh",
 }
 
 
@@ -81,6 +82,7 @@ def _data() -> Iterator[str]:
     for kind in msgspec.inspect.multi_type_info(_DATA):
         _structs(kind, found)
     yield from (_line(name, fields) for name, fields in found.items())
+    yield _line("Page", listings.Page.__struct_fields__)
     yield _line("error", api.ErrorCode)
     yield _line("a ticket's status", api.TicketStatus)
 

@@ -11,10 +11,10 @@ from shardsched.adapters.nova.selections import Choice, Choices, Limits
 from shardsched.adapters.nova.spec import Translation
 from shardsched.adapters.nova.spec_cloud import Refusal, Unsupported
 from shardsched.api.decision import Decision, Failed, Placed, Refused
-from shardsched.api.domain_rules import has_hard_rules
 from shardsched.api.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.api.guests import Guest
 from shardsched.api.request import Request
+from shardsched.api.rules.domain_rules import has_hard_rules
 from shardsched.api.together import Together
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.holds import Held, Holds

@@ -1,27 +1,24 @@
 """Nova's databases, for the jobs that read them only now and then."""
 
 from contextlib import closing
-from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.sources import CELL, PLACEMENT, Source, cell_url, open_api, table
-from shardsched.api.errors import InvalidInput, quoted
+from shardsched.adapters.nova.mirror.sources import (
+    PLACEMENT,
+    CellMapping,
+    Source,
+    cell_mappings,
+    open_api,
+    open_cell,
+    table,
+)
+from shardsched.api.errors import InvalidInput
 from shardsched.api.inventory import SHARD_KEY
 from shardsched.api.validation import check_shard_name
 from shardsched.conf.settings import NovaSettings
 
-_CELL0 = "00000000-0000-0000-0000-000000000000"
-_CELLS = table("cell_mappings", "id uuid name database_connection")
 _METADATA = table("aggregate_metadata", "key value")
-
-
-@dataclass(frozen=True)
-class Cell:
-    id: int
-    uuid: str
-    name: str
-    url: str = field(repr=False)
 
 
 class Databases:
@@ -36,17 +33,11 @@ class Databases:
         with closing(Source("[placement_database] connection", url, PLACEMENT)) as placement:
             placement.snapshot(lambda _connection: None)
 
-    def cells(self, *, with_cell0: bool = False) -> list[Cell]:
-        """Cell0 has no hosts, only the servers that never got one."""
-        rows = self.api.read(lambda connection: connection.execute(sa.select(_CELLS).order_by(_CELLS.c.id)).all())
-        return [
-            Cell(row.id, row.uuid, row.name or row.uuid, row.database_connection)
-            for row in rows
-            if with_cell0 or row.uuid != _CELL0
-        ]
+    def cells(self, *, with_cell0: bool = False) -> list[CellMapping]:
+        return self.api.read(lambda connection: cell_mappings(connection, with_cell0=with_cell0))
 
-    def open(self, cell: Cell) -> Source:
-        return Source(f"the cell {quoted(cell.name)}", cell_url(cell.url, self._settings.cell0_database.url), CELL)
+    def open(self, cell: CellMapping) -> Source:
+        return open_cell(cell, self._settings)
 
     def shard_names(self) -> set[str]:
         """Those that aggregates give. The mirror reports the ones that are not valid."""

@@ -8,9 +8,9 @@ import oslo_messaging
 import sqlalchemy as sa
 
 from shardsched.adapters.nova import wire
-from shardsched.adapters.nova.databases import Cell, Databases
-from shardsched.adapters.nova.mirror.sources import table
-from shardsched.api.channel import SEND_RETRIES, translated
+from shardsched.adapters.nova.databases import Databases
+from shardsched.adapters.nova.mirror.sources import CellMapping, table
+from shardsched.api.broker.transport import SEND_RETRIES, translated
 from shardsched.api.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Discovery:
         if troubles:
             raise SchedulerError("; ".join(troubles))
 
-    def _search(self, cell: Cell) -> None:
+    def _search(self, cell: CellMapping) -> None:
         with closing(self._databases.open(cell)) as source:
             hosts = source.read(lambda connection: set(connection.scalars(_NEW_HOSTS)))
         for host in sorted(hosts - self._mapped()):
@@ -56,7 +56,7 @@ class Discovery:
     def _mapped(self) -> set[str]:
         return self._databases.api.read(lambda connection: set(connection.scalars(sa.select(_MAPPINGS.c.host))))
 
-    def _map(self, host: str, cell: Cell) -> None:
+    def _map(self, host: str, cell: CellMapping) -> None:
         in_cell = wire.primitive("CellMapping", "1.1", id=cell.id, uuid=cell.uuid)
         mapping = wire.primitive("HostMapping", "1.0", host=host, cell_mapping=in_cell)
         context = {"user_id": None, "project_id": None, "is_admin": True}

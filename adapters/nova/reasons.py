@@ -17,7 +17,7 @@ def of_refusal(refused: Refused) -> str:
     count = earlier[-1].left
     hosts = "host" if count == 1 else f"{count:,} hosts"
     elsewhere = f", as {_ELSEWHERE}" if _ELSEWHERE in refused.message else ""
-    others = " The other shards of its route refused it too." if ". Also, " in refused.message else ""
+    others = " The other shards of its route refused it too." if " Also, " in refused.message else ""
     return f"{last.step} removed the last {hosts} in the shard {refused.shard}{elsewhere}.{others}"
 
 

@@ -12,11 +12,11 @@ from sqlalchemy import URL
 
 from shardsched.api.decision import Decision, Failed, Refused
 from shardsched.api.errors import SchedulerError
+from shardsched.api.listings import all_rows
 from shardsched.api.request import Request
 from shardsched.cli.commands import demo_data
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, Styled, print_json
-from shardsched.cli.paging import all_rows
 from shardsched.cli.progress import Progress
 from shardsched.cli.views.decisions import DecisionTable
 from shardsched.cli.views.explanation import draw_explanation

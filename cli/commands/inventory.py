@@ -2,6 +2,8 @@
 
 from argparse import Namespace
 
+import msgspec
+
 from shardsched.api.errors import InvalidInput
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
@@ -23,7 +25,8 @@ def load(args: Namespace) -> int:
             result = ledger.report(file.inventory, file.memberships)
         except InvalidInput as fault:
             raise file.locate(fault) from None
-    for warning in (*file.warnings, *result.warnings):
+    result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))
+    for warning in result.warnings:
         messages.warn(warning)
     if args.format == "json":
         print_json([result])

@@ -1,5 +1,6 @@
 """`schedule`, `adopt` and `release`."""
 
+import functools
 import itertools
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from shardsched.api import limits
 from shardsched.api.client import Client
 from shardsched.api.decision import Decision, Placed
-from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable, quoted
+from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable, quoted, suggestion
 from shardsched.api.listings import Released
 from shardsched.api.request import Request
 from shardsched.api.validation import parse_names
@@ -30,11 +31,20 @@ _Method = Callable[[Client, Sequence[Request]], Sequence[Decision]]
 
 
 def schedule(args: Namespace) -> int:
-    return _decide(args, "schedule", Client.schedule_many, "Scheduling", "placed", _refuse_gang)
+    return _decide(
+        args, outside_nova_mode(args, "schedule"), Client.schedule_many, "Scheduling", "placed", _refuse_gang
+    )
 
 
 def adopt(args: Namespace) -> int:
-    return _decide(args, "adopt", Client.adopt, "Adopting", "adopted", _require_host)
+    loaded = outside_nova_mode(args, "adopt")
+
+    @functools.cache
+    def known_hosts() -> set[str]:
+        with open_scheduler(loaded) as client:
+            return {host.name for host in client.hosts()}
+
+    return _decide(args, loaded, Client.adopt, "Adopting", "adopted", lambda it: _require_host(it, known_hosts))
 
 
 def release(args: Namespace) -> int:
@@ -80,11 +90,14 @@ def _refuse_gang(request: Request) -> None:
         raise InvalidInput("a gang's members wait for each other, so use `shardsched submit`", ("gang",))
 
 
-def _require_host(request: Request) -> None:
+def _require_host(request: Request, known: Callable[[], set[str]]) -> None:
     if request.host is None:
         raise InvalidInput("the field 'host' is missing; it says where the instances already run")
     if request.lease is not None:
         raise InvalidInput("an instance that is already running takes no lease", ("lease",))
+    if request.host not in known():
+        hint = suggestion(request.host, known()) if len(known()) <= limits.NAMES_SUGGESTED_FROM else ""
+        raise InvalidInput(f"no host is named {quoted(request.host)}{hint}", ("host",))
 
 
 def outside_nova_mode(args: Namespace, action: str) -> Loaded:
@@ -96,9 +109,8 @@ def outside_nova_mode(args: Namespace, action: str) -> Loaded:
 
 
 def _decide(
-    args: Namespace, action: str, method: _Method, doing: str, done: str, check: Callable[[Request], None] | None
+    args: Namespace, loaded: Loaded, method: _Method, doing: str, done: str, check: Callable[[Request], None] | None
 ) -> int:
-    loaded = outside_nova_mode(args, action)
     with Progress.reading(args.file):
         requests = read_requests(args.file, check, adopting=method is Client.adopt)
     screen = Screen()

@@ -4,11 +4,11 @@ from argparse import Namespace
 
 import msgspec
 
+from shardsched.api.listings import all_rows
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.messages import Exit
 from shardsched.cli.output import Screen, Styled, count, print_json
-from shardsched.cli.paging import all_rows
 from shardsched.cli.progress import Progress
 from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
 from shardsched.cli.wiring import open_ledger

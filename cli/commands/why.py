@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from shardsched.api.errors import quoted
-from shardsched.api.validation import check_name
+from shardsched.api.names import check_name
 from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.messages import Exit

@@ -4,6 +4,7 @@ import difflib
 import re
 from dataclasses import dataclass
 
+from shardsched.api.doubts import STANDARD_CLASSES, standard_class_near
 from shardsched.api.errors import InvalidInput, quoted, suggestion
 from shardsched.api.inventory import Resource
 from shardsched.cli.files.csv_cells import unguard
@@ -14,7 +15,6 @@ FIELDS = (
 )
 RESOURCE_FIELDS = Resource.__struct_fields__
 
-_STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPGA", "PCI_DEVICE", "SRIOV_NET_VF")
 _WORDS = re.compile(r"[\w -]+", re.ASCII)
 _GAP = re.compile(r"[ -]+")
 
@@ -56,11 +56,12 @@ def write_heading(column: Column) -> str:
 
 def doubt(heading: str, column: Column) -> str | None:
     """A warning for a column that counts as a resource class but may not be meant as that one."""
-    if column.field != "total" or column.key in _STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
+    if column.field != "total" or column.key in STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
         return None
     warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"
-    if _is_near(column.key, _STANDARD_CLASSES, 0.7):
-        return warning + suggestion(column.key, _STANDARD_CLASSES)
+    if standard_class_near(column.key):
+        # The ledger warns of that, in any format.
+        return None
     return f"{warning}; for a label write {quoted(f'label:{heading}')}" if heading != column.key else None
 
 
@@ -68,5 +69,5 @@ def _resource_class(heading: str) -> str:
     return _GAP.sub("_", heading.upper()) if _WORDS.fullmatch(heading) else heading
 
 
-def _is_near(word: str, known: tuple[str, ...], cutoff: float = 0.8) -> bool:
-    return bool(difflib.get_close_matches(word[:255], known, n=1, cutoff=cutoff))
+def _is_near(word: str, known: tuple[str, ...]) -> bool:
+    return bool(difflib.get_close_matches(word[:255], known, n=1, cutoff=0.8))

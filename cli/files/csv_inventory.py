@@ -9,7 +9,8 @@ from shardsched.api import limits
 from shardsched.api.conform import Bare, conform
 from shardsched.api.errors import InvalidInput, Path, quoted, suggestion
 from shardsched.api.inventory import DEFAULT_SHARD, Membership
-from shardsched.api.validation import check_name, check_shard_name
+from shardsched.api.names import check_name
+from shardsched.api.validation import check_shard_name
 from shardsched.cli.files import csv_cells
 from shardsched.cli.files.csv_columns import FIELDS, Column, doubt, read_heading
 from shardsched.cli.files.csv_table import Row, Table, first_row

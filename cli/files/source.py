@@ -1,6 +1,5 @@
 """A file's text, whatever its encoding and line ends, and faults that point into it."""
 
-import codecs
 import os
 import pathlib
 import re
@@ -10,19 +9,12 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from shardsched.api import limits
+from shardsched.api.encodings import encoding_of
 from shardsched.api.errors import InvalidInput, Path
 
 STDIN = "-"
 TOO_DEEP = f"more than {limits.NESTING} levels of nesting"
 
-# UTF-32's little-endian mark begins with UTF-16's, so it must be tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _MARKDOWN_FENCE = re.compile(r"\s*+```")
 _NOT_TEXT = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a spreadsheet or an archive, not text; save it as CSV (UTF-8)",
@@ -87,7 +79,7 @@ def _decode(name: str, data: bytes) -> Source:
     for signatures, cause in _NOT_TEXT.items():
         if data.startswith(signatures):
             raise InvalidInput(f"{name} {cause}")
-    encoding = _encoding(data)
+    encoding = encoding_of(data)
     try:
         source = Source(name, _tidy(data.decode(encoding)))
     except UnicodeDecodeError as error:
@@ -100,16 +92,6 @@ def _decode(name: str, data: bytes) -> Source:
     if fence := _MARKDOWN_FENCE.match(source.text):
         raise source.fault(source.line_at(fence.end()), "a Markdown fence; remove the lines of ``` around the content")
     return source
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the zero half of a first character that is ASCII.
-    if len(data) >= 2 and data[:2].count(0) == 1:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
 
 
 def _tidy(text: str) -> str:

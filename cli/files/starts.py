@@ -7,7 +7,7 @@ from shardsched.api.conform import Bare, conform
 from shardsched.api.errors import InvalidInput, quoted
 from shardsched.api.images import image_name
 from shardsched.api.inventory import Inventory
-from shardsched.api.validation import check_name
+from shardsched.api.names import check_name
 from shardsched.cli.files.csv_records import Cells, read_records
 from shardsched.cli.files.source import read_source
 from shardsched.planning.startup_fit import Measured

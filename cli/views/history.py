@@ -27,7 +27,7 @@ def draw_account(screen: Screen, account: Account, asked: str) -> None:
         return
     assert decision
     instances = some_of(account.instances, 1)
-    when = datetime.datetime.fromtimestamp(account.time, datetime.UTC)
+    when = datetime.datetime.fromtimestamp(account.answered_at, datetime.UTC)
     route = f"{account.route}: {account.route_reason}" if account.route else account.route_reason
     done = _DONE.get(account.operation, "placed")
     result = Styled(done, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")

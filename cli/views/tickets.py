@@ -20,7 +20,7 @@ _NUMBERS = [Heading(title, "right") for title in ("PRIORITY", "WAITED", "ATTEMPT
 
 def draw_tickets(screen: Screen, tickets: Sequence[Ticket]) -> None:
     def row(ticket: Ticket) -> list[Cell]:
-        figures: list[Cell] = [ticket.priority, _duration(ticket.waited), ticket.attempts]
+        figures: list[Cell] = [ticket.priority, _duration(ticket.wait_seconds), ticket.attempts]
         shown = figures if ticket.submitted_at else ["-"] * len(figures)
         return [ticket.id, some_of(ticket.instances, 1) or "-", _status(ticket), *shown, _detail(ticket)]
 
@@ -44,7 +44,7 @@ def draw_ticket(screen: Screen, ticket: Ticket, asked: str) -> None:
 
 def draw_wait(screen: Screen, ticket: Ticket, asked: str) -> None:
     gang = f", in the gang {ticket.gang.name} of {ticket.gang.size}" if ticket.gang else ""
-    wait = f"{'has waited' if ticket.status.is_open else 'waited'} {_duration(ticket.waited)}"
+    wait = f"{'has waited' if ticket.status.is_open else 'waited'} {_duration(ticket.wait_seconds)}"
     since = f"{_moment(ticket.submitted_at or 0)} with priority {ticket.priority}{gang}"
     screen.line(Styled("Queued   ", "bold"), f"at {since}; {wait}, over {count(ticket.attempts, 'attempt')}")
     for victim in [each for each in ticket.victims if each.instance == asked] or ticket.victims:

@@ -25,8 +25,8 @@ def entries_of(
             ticket.resources,
             plan.request.flavor.name,
             ticket.project,
-            (ticket.submitted_at or 0) + ticket.waited,
-            ticket.waited,
+            (ticket.submitted_at or 0) + ticket.wait_seconds,
+            ticket.wait_seconds,
             routes[ticket.id],
             [Stop(shard, workers.get(shard), 0, encode_note((ticket.attempts, plan.grounds)), None)],
             Placed(shard, ticket.placements),
@@ -40,15 +40,21 @@ def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list
     """Each ticket goes with the account of its placement, or else becomes one."""
     merged = list(accounts)
     for ticket in tickets:
-        moment = (ticket.submitted_at or 0) + ticket.waited
-        same = [at for at, each in enumerate(merged) if each.request_id == ticket.id and abs(each.time - moment) < 1e-3]
+        moment = (ticket.submitted_at or 0) + ticket.wait_seconds
+        same = [
+            at
+            for at, each in enumerate(merged)
+            if each.request_id == ticket.id and abs(each.answered_at - moment) < 1e-3
+        ]
         if same:
             merged[same[0]] = replace(merged[same[0]], ticket=ticket)
         else:
             asked = ticket.id, ticket.instances, ticket.resources, None, ticket.project
             routed = None, "it was queued", (), ()
-            merged.append(Account(*asked, moment, ticket.waited, *routed, _decision(ticket), (), "submit", ticket))
-    return sorted(merged, key=lambda account: account.time) if tickets else merged
+            merged.append(
+                Account(*asked, moment, ticket.wait_seconds, *routed, _decision(ticket), (), "submit", ticket)
+            )
+    return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
 
 
 def _decision(ticket: Ticket) -> Decision | None:

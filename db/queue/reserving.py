@@ -11,7 +11,7 @@ from shardsched.api.disruption import Allowances
 from shardsched.api.fleet import Plan
 from shardsched.api.proposals import Hold, Tenant
 from shardsched.api.quotas import Quotas
-from shardsched.api.room import admits
+from shardsched.api.rules.room import admits
 from shardsched.api.tickets import Victim
 from shardsched.db import claim_edits, groups, node_locks, quotas
 from shardsched.db.connection import chunks, rows_among

@@ -63,7 +63,7 @@ class Stub(NamedTuple):
             priority=request.priority,
             gang=request.gang,
             submitted_at=self.submitted_at,
-            waited=max(0.0, (self.finished_at or now) - self.submitted_at),
+            wait_seconds=max(0.0, (self.finished_at or now) - self.submitted_at),
             attempts=self.attempts,
             **told | details,
         )

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from shardsched.api import domain_rules
-from shardsched.api.census import shunned, sought
-from shardsched.api.domain_rules import Company
 from shardsched.api.errors import quoted
 from shardsched.api.plugins import Rules
 from shardsched.api.request import HOST, Request
+from shardsched.api.rules import domain_rules
+from shardsched.api.rules.census import shunned, sought
+from shardsched.api.rules.domain_rules import Company
 from shardsched.engine.columns import Mask
+from shardsched.engine.domains import NOWHERE
 from shardsched.engine.filters.groups import IN_TRANSIT
 from shardsched.engine.filters.labels import lacking_label
 from shardsched.engine.filters.spread import EvenEnough
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
-from shardsched.engine.topology import NOWHERE
 
 
 def neighbour_steps(request: Request, rules: Rules) -> tuple[list[Filter], list[Filter]]:
@@ -35,15 +35,15 @@ def neighbour_steps(request: Request, rules: Rules) -> tuple[list[Filter], list[
 
 def fellows(hosts: HostTable, request: Request) -> list[Company]:
     over = request.group.over if request.group else HOST
-    return [domain_rules.fellows(hosts.topology.census, request, hosts.group(request).by_host, over)]
+    return [domain_rules.fellows(hosts.domains.census, request, hosts.group(request).by_host, over)]
 
 
 def companions(hosts: HostTable, request: Request) -> list[Company]:
-    return [domain_rules.matching(hosts.topology.census, request, each) for each in sought(request)]
+    return [domain_rules.matching(hosts.domains.census, request, each) for each in sought(request)]
 
 
 def _labelled(hosts: HostTable, company: Company) -> Mask:
-    labelled: Mask = hosts.topology.codes(company.over) != NOWHERE
+    labelled: Mask = hosts.domains.codes(company.over) != NOWHERE
     return labelled
 
 
@@ -59,7 +59,7 @@ class _CompanyFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         for company in self._companies(hosts, request):
-            if self.needs_label and not hosts.topology.codes(company.over)[left].any():
+            if self.needs_label and not hosts.domains.codes(company.over)[left].any():
                 return lacking_label(hosts, company.over)
             if not (left := left & self._suiting(hosts, request, company)).any():
                 break
@@ -67,7 +67,7 @@ class _CompanyFilter(Filter):
         return self._objection(hosts, company, who, "" if company.over == HOST else f"is in a {company.over} that ")
 
     def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
-        apart = ~hosts.topology.beside(company)
+        apart = ~hosts.domains.beside(company)
         return apart & _labelled(hosts, company) if self.needs_label else apart
 
     def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
@@ -79,12 +79,12 @@ class _CompanyFilter(Filter):
 
 class _Joining(_CompanyFilter):
     def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
-        return _labelled(hosts, company) if company.may_begin(request) else hosts.topology.beside(company)
+        return _labelled(hosts, company) if company.may_begin(request) else hosts.domains.beside(company)
 
     def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
         if company.is_empty:
             return f"none {within}holds {who}; the project has no such instance in any {company.over}"
-        elsewhere = "" if hosts.topology.beside(company).any() else "; those that do are in other shards"
+        elsewhere = "" if hosts.domains.beside(company).any() else "; those that do are in other shards"
         return f"none {within}holds {who}{elsewhere}"
 
 
@@ -92,12 +92,12 @@ class WithGroup(_Joining):
     name = "group"
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        if domain_rules.is_in_transit(hosts.topology.census, request, hosts.group(request)):
+        if domain_rules.is_in_transit(hosts.domains.census, request, hosts.group(request)):
             return np.zeros(len(hosts), bool)
         return super().passes(hosts, request)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        if domain_rules.is_in_transit(hosts.topology.census, request, hosts.group(request)):
+        if domain_rules.is_in_transit(hosts.domains.census, request, hosts.group(request)):
             return IN_TRANSIT
         return super().reason(hosts, request, left)
 
@@ -125,7 +125,7 @@ class ApartFromMatching(_CompanyFilter):
 
     def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
         questions = shunned(request)
-        return [domain_rules.matching(hosts.topology.census, request, question) for question in questions]
+        return [domain_rules.matching(hosts.domains.census, request, question) for question in questions]
 
 
 class NotShunned(_CompanyFilter):
@@ -135,7 +135,7 @@ class NotShunned(_CompanyFilter):
     needs_label = False
 
     def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
-        return domain_rules.shunning(hosts.topology.census, request)
+        return domain_rules.shunning(hosts.domains.census, request)
 
     def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
         return f"each {within}holds an instance that must be kept apart from {who}"

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from shardsched.api.fleet import Node, Usage
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request
-from shardsched.api.room import Room, huge_kb, ordinary_memory_free, room_of
+from shardsched.api.rules.room import Room, huge_kb, ordinary_memory_free, room_of
 from shardsched.api.topology import MEMORY, VCPU, PoolSizes
 from shardsched.engine.alike import Alike
 from shardsched.engine.columns import Mask, Vector

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.api import domain_rules, selectors
+from shardsched.api import selectors
 from shardsched.api.plugins import Rules
 from shardsched.api.request import Request, Spread, canonical, once_a_request
+from shardsched.api.rules import domain_rules
 from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.domains import NOWHERE, Codes
 from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.labels import lacking_label, selected
 from shardsched.engine.filters.stated import Traits, Zone
 from shardsched.engine.filters.terms import InAggregates, InCell
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
-from shardsched.engine.topology import NOWHERE, Codes
 
 _NO_RULES = Rules((), (), {})
 
@@ -38,11 +39,11 @@ def compared(hosts: HostTable, request: Request, over: str) -> Compared:
         steps: list[Filter] = [kind(_NO_RULES) for kind in (ComputeFilter, InCell, Zone, Traits)]
         steps += [InAggregates(_NO_RULES, within) for within in (terms.within if terms else ())]
         masks = [step.passes(hosts, request) for step in steps if step.applies(request)]
-        masks += [selected(hosts, any_of), *(hosts.topology.codes(label) != NOWHERE for label in (over, *needed))]
-        codes = np.unique(hosts.topology.codes(over)[np.logical_and.reduce(masks)])
-        return Compared(codes, hosts.topology.names(over, codes))
+        masks += [selected(hosts, any_of), *(hosts.domains.codes(label) != NOWHERE for label in (over, *needed))]
+        codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
+        return Compared(codes, hosts.domains.names(over, codes))
 
-    return hosts.from_facts((compared, hosts.topology.numbering(over), _narrowing(request)), find)
+    return hosts.from_facts((compared, hosts.domains.numbering(over), _narrowing(request)), find)
 
 
 @once_a_request
@@ -60,8 +61,8 @@ def compared_by(hosts: HostTable, request: Request) -> dict[str, Collection[str]
 
 def excess(hosts: HostTable, request: Request, rule: Spread) -> Vector:
     """By domain, how far above the rule's skew one more instance would take it. At or below 0, the rule holds."""
-    company = domain_rules.spreading(hosts.topology.census, request, hosts.group(request).by_host, rule)
-    counts, codes = hosts.topology.counts(company), compared(hosts, request, rule.over).codes
+    company = domain_rules.spreading(hosts.domains.census, request, hosts.group(request).by_host, rule)
+    counts, codes = hosts.domains.counts(company), compared(hosts, request, rule.over).codes
     fewest = int((some := counts[codes]).item(some.argmin())) if len(codes) else 0
     return counts - domain_rules.most_allowed(request, rule, company, fewest, len(codes))
 
@@ -75,14 +76,14 @@ class EvenEnough(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         for rule in (rule for rule in request.spread if not rule.soft):
-            if not hosts.topology.codes(rule.over)[left].any():
+            if not hosts.domains.codes(rule.over)[left].any():
                 return lacking_label(hosts, rule.over)
             if not (left := left & self._within(hosts, request, rule)).any():
                 break
         names = compared(hosts, request, rule.over).names
         if len(names) < rule.min_domains:
             return f"with {len(names)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
-        company = domain_rules.spreading(hosts.topology.census, request, hosts.group(request).by_host, rule)
+        company = domain_rules.spreading(hosts.domains.census, request, hosts.group(request).by_host, rule)
         emptiest = min(names, key=company.count)
         # Another system's users may not be meant to know its hosts' names.
         which = "" if request.terms else f", {emptiest},"
@@ -94,4 +95,4 @@ class EvenEnough(Filter):
     def _within(self, hosts: HostTable, request: Request, rule: Spread) -> Mask:
         allowed = excess(hosts, request, rule) <= 0
         allowed[NOWHERE] = False
-        return allowed.take(hosts.topology.codes(rule.over))
+        return allowed.take(hosts.domains.codes(rule.over))

@@ -8,6 +8,9 @@ from shardsched.engine.columns import Mask
 from shardsched.engine.plugins import Filter
 from shardsched.engine.table import HostTable
 
+# Other requests wait while the nearest name is looked for.
+_HOSTS_SUGGESTED_FROM = 1000
+
 
 class NamedHost(Filter):
     name = "host"
@@ -22,7 +25,10 @@ class NamedHost(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         # Another system's users may not be meant to know its hosts' names.
-        return "none is the requested host" if request.terms else f"none is named {quoted(request.host)}"
+        if request.terms:
+            return "none is the requested host"
+        names = (node.host for node in hosts.nodes) if len(hosts) <= _HOSTS_SUGGESTED_FROM else ()
+        return f"none is named {quoted(request.host)}{suggestion(request.host or '', names)}"
 
 
 class Excluded(Filter):

@@ -37,7 +37,7 @@ class RoomInDomain(Filter):
         return f"affinity needs all {wanted} instances in one {self._over}, and the most that fit is {most}"
 
     def _room(self, hosts: HostTable, request: Request) -> Vector:
-        codes, room = hosts.topology.codes(self._over), room_for(hosts, request, self._instance_limits)
+        codes, room = hosts.domains.codes(self._over), room_for(hosts, request, self._instance_limits)
         return np.bincount(codes, room).astype(np.float64).take(codes)
 
 
@@ -52,7 +52,7 @@ class NotGivenUp(Filter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         binding = [HOST] if request.group and request.group.binds_host else list(_begun(hosts, request))
-        columns = [hosts.topology.codes(over) for over in binding]
+        columns = [hosts.domains.codes(over) for over in binding]
         left = np.ones(len(hosts), bool)
         for row in map(hosts.row_of, self._first_picks):
             left &= functools.reduce(np.logical_or, (codes != codes[row] for codes in columns))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from shardsched.api.assignment import Assignment
 from shardsched.api.cpu_lists import bits
 from shardsched.api.guarantees import Guarantee, covers
-from shardsched.api.machine import CoreGroup
-from shardsched.api.room import Room
+from shardsched.api.rules.machine import CoreGroup
+from shardsched.api.rules.room import Room
 from shardsched.engine.fitting.splitting import Effort
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shardsched.api.request import Request
-from shardsched.api.room import by_page_size
+from shardsched.api.rules.room import by_page_size
 from shardsched.api.topology import VCPU, CoreType, CpuPool, DevicesWanted, Memory, PoolType
 
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 
 from shardsched.api.decision import DeviceShare
-from shardsched.api.machine import DeviceSlot, Machine
-from shardsched.api.room import Room
+from shardsched.api.rules.machine import DeviceSlot, Machine
+from shardsched.api.rules.room import Room
 from shardsched.api.topology import DevicesWanted
 from shardsched.engine.fitting.cores import Taste
 from shardsched.engine.fitting.splitting import Effort, splits

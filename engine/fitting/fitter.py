@@ -8,7 +8,7 @@ from shardsched.api.assignment import Assignment
 from shardsched.api.fleet import Pick
 from shardsched.api.guests import Guest, as_text
 from shardsched.api.request import Request
-from shardsched.api.room import Room, free_amounts, room_of
+from shardsched.api.rules.room import Room, free_amounts, room_of
 from shardsched.api.topology import PoolSizes
 from shardsched.engine.changing import assignment_of
 from shardsched.engine.fitting.cores import Taste

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shardsched.api import limits
 from shardsched.api.assignment import Assignment
 from shardsched.api.cpu_lists import union
-from shardsched.api.room import Room
+from shardsched.api.rules.room import Room
 from shardsched.engine.fitting.cores import Taste
 from shardsched.engine.fitting.demand import Demand, Wish
 from shardsched.engine.fitting.search import Search

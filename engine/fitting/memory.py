@@ -3,8 +3,8 @@
 from collections.abc import Set
 
 from shardsched.api.assignment import ORDINARY_PAGES
-from shardsched.api.machine import Machine
-from shardsched.api.room import Room
+from shardsched.api.rules.machine import Machine
+from shardsched.api.rules.room import Room
 from shardsched.engine.fitting.demand import Demand
 from shardsched.engine.fitting.splitting import levelled
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardsched.api.cpu_lists import union
-from shardsched.api.machine import Machine
 from shardsched.api.request import Request
-from shardsched.api.room import Room
+from shardsched.api.rules.machine import Machine
+from shardsched.api.rules.room import Room
 from shardsched.api.topology import VCPU, DevicesWanted
 from shardsched.engine.columns import Mask, Recent, Vector
 from shardsched.engine.fitting.demand import Demand, PoolNeed, demand_of

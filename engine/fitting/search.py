@@ -9,8 +9,8 @@ from shardsched.api.assignment import Assignment, Grant
 from shardsched.api.cpu_lists import mask_of, union
 from shardsched.api.decision import DeviceShare
 from shardsched.api.guarantees import Guarantee, covers
-from shardsched.api.machine import Machine
-from shardsched.api.room import Room
+from shardsched.api.rules.machine import Machine
+from shardsched.api.rules.room import Room
 from shardsched.engine.fitting import devices
 from shardsched.engine.fitting.cores import Part, Taste, pin
 from shardsched.engine.fitting.demand import Demand, PoolNeed

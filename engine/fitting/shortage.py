@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardsched.api.errors import quoted, suggestion
-from shardsched.api.room import Room, in_pages
+from shardsched.api.rules.room import Room, in_pages
 from shardsched.api.topology import WHOLE_DEVICE, DevicesWanted
 from shardsched.engine.fitting.cores import Taste
 from shardsched.engine.fitting.demand import Demand, PoolNeed

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.api.census import sought
 from shardsched.api.decision import Refused
 from shardsched.api.fleet import Node, Plan
 from shardsched.api.plugins import Rules
 from shardsched.api.proposals import Lack
 from shardsched.api.request import Request, total
+from shardsched.api.rules.census import sought
 from shardsched.engine.advising import Counsel
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.cycle import Engine

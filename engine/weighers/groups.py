@@ -1,12 +1,12 @@
 """A group's soft policies."""
 
-from shardsched.api.domain_rules import fellows
 from shardsched.api.plugins import Option
 from shardsched.api.request import HOST, Request
+from shardsched.api.rules.domain_rules import fellows
 from shardsched.engine.columns import Vector
+from shardsched.engine.domains import NOWHERE
 from shardsched.engine.plugins import Weigher
 from shardsched.engine.table import HostTable
-from shardsched.engine.topology import NOWHERE
 
 
 class ServerGroupSoftAffinityWeigher(Weigher):
@@ -39,7 +39,7 @@ def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
     """A host without the label that the group is over comes last."""
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
-    topology, over = hosts.topology, request.group.over
-    counts = 0 + sign * topology.counts(fellows(topology.census, request, hosts.group(request).by_host, over))
+    domains, over = hosts.domains, request.group.over
+    counts = 0 + sign * domains.counts(fellows(domains.census, request, hosts.group(request).by_host, over))
     counts[NOWHERE] = counts.min() - 1
-    return counts.take(topology.codes(over))
+    return counts.take(domains.codes(over))

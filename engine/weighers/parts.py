@@ -7,7 +7,7 @@ import numpy as np
 from shardsched.api.fleet import Node, Usage
 from shardsched.api.plugins import Option, Rules
 from shardsched.api.request import Request
-from shardsched.api.room import Room, free_amounts, room_of
+from shardsched.api.rules.room import Room, free_amounts, room_of
 from shardsched.api.topology import VCPU
 from shardsched.engine.columns import Mask, Recent, Vector
 from shardsched.engine.filters.parts import rooms

@@ -4,17 +4,18 @@ from typing import Final
 
 import numpy as np
 
-from shardsched.api import domain_rules, selectors, taints
-from shardsched.api.census import question_of
+from shardsched.api import selectors, taints
 from shardsched.api.plugins import Option
 from shardsched.api.request import Request
+from shardsched.api.rules import domain_rules
+from shardsched.api.rules.census import question_of
 from shardsched.engine.columns import Vector
+from shardsched.engine.domains import NOWHERE
 from shardsched.engine.filters.labels import has_taints, selected
 from shardsched.engine.filters.spread import excess
 from shardsched.engine.metadata import smallest_number
 from shardsched.engine.plugins import Weigher
 from shardsched.engine.table import HostTable
-from shardsched.engine.topology import NOWHERE
 
 _SOFT = (taints.PREFER_NO_SCHEDULE,)
 
@@ -69,7 +70,7 @@ class InstanceAffinityWeigher(_StatedWeigher):
         return any(rule.weight for rule in (*request.affinity, *request.anti_affinity))
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        topology, total = hosts.topology, np.zeros(len(hosts))
+        topology, total = hosts.domains, np.zeros(len(hosts))
         for sign, rules in ((1, request.affinity), (-1, request.anti_affinity)):
             for rule in rules:
                 if rule.weight:
@@ -91,7 +92,7 @@ class SpreadWeigher(_StatedWeigher):
         total = np.zeros(len(hosts))
         for rule in request.spread:
             if rule.soft:
-                codes, beyond = hosts.topology.codes(rule.over), np.maximum(excess(hosts, request, rule), 0)
+                codes, beyond = hosts.domains.codes(rule.over), np.maximum(excess(hosts, request, rule), 0)
                 beyond[NOWHERE] = beyond.max() + 1
                 total -= beyond.take(codes)
         return total

@@ -6,9 +6,10 @@ from shardsched.api import limits
 from shardsched.api.conform import conform
 from shardsched.api.decision import Failed
 from shardsched.api.errors import InvalidInput, SchedulerError, quoted
+from shardsched.api.names import check_count
 from shardsched.api.request import Request
 from shardsched.api.tickets import Ticket
-from shardsched.api.validation import check_count, parse_names
+from shardsched.api.validation import parse_names
 from shardsched.router.call import Call
 
 

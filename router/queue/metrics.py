@@ -36,6 +36,6 @@ class QueueMetrics:
     def told(self, event: str, ticket: Mapping[str, Any]) -> None:
         self._events.labels(event).inc()
         if event == "request.placed":
-            self._wait.observe(ticket["waited"])
+            self._wait.observe(ticket["wait_seconds"])
         elif event == "preemption.announced":
             self._victims.inc(len(ticket["victims"]))

@@ -5,7 +5,7 @@ from typing import Any
 import oslo_messaging
 from oslo_config import cfg
 
-from shardsched.api.channel import SEND_RETRIES
+from shardsched.api.broker.transport import SEND_RETRIES
 from shardsched.api.errors import Unreachable
 
 

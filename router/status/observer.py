@@ -13,7 +13,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.leases import LiveWorker
 from shardsched.db.ledger import Ledger
 from shardsched.router.mistakes import Survey
-from shardsched.router.status.errands import Errands, awaited
+from shardsched.router.status.inquiries import Inquiries, awaited
 
 T = TypeVar("T")
 
@@ -49,11 +49,14 @@ class Observer:
         self.settings = settings
         self.is_serving = False
         self._ledger, self._broker = ledger, broker
-        self._errands = Errands(_FRESH_SECONDS)
+        self._inquiries = Inquiries(_FRESH_SECONDS)
 
     def health(self) -> Health:
         deadline = time.monotonic() + _ANSWER_SECONDS
-        database, broker = self._errands.ask("clock", self._ledger.now), self._errands.ask("broker", self._broker.probe)
+        database, broker = (
+            self._inquiries.ask("clock", self._ledger.now),
+            self._inquiries.ask("broker", self._broker.probe),
+        )
         return Health(
             _trouble(database, "the database", deadline),
             _trouble(broker, "the broker", deadline),
@@ -71,13 +74,13 @@ class Observer:
         roster = self._read("roster", self._ledger.leases.roster)
         deadline = time.monotonic() + _ANSWER_SECONDS
         asked = {
-            worker: self._errands.ask(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
+            worker: self._inquiries.ask(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
             for worker in (roster.workers if roster else ())
         }
         return {worker: _or_none(answer, deadline) for worker, answer in asked.items()}
 
     def _read(self, key: str, read: Callable[[], T]) -> T | None:
-        return _or_none(self._errands.ask(key, read), time.monotonic() + _LEDGER_SECONDS)
+        return _or_none(self._inquiries.ask(key, read), time.monotonic() + _LEDGER_SECONDS)
 
 
 def _or_none(answer: Future[T], deadline: float) -> T | None:

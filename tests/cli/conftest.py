@@ -1,5 +1,4 @@
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,8 +31,7 @@ class Ran:
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command as a user with an empty home would. `file` is written and becomes its last argument."""
-    for name in [name for name in os.environ if name.startswith("OS_")] + ["FORCE_COLOR"]:
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.chdir(tmp_path)

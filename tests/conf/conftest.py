@@ -1,4 +1,3 @@
-import os
 import sys
 import textwrap
 
@@ -16,8 +15,6 @@ def home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_DATA_HOME", raising=False)
-    for name in [name for name in os.environ if name.startswith("OS_")]:
-        monkeypatch.delenv(name)
     search = cfg._get_config_dirs
     monkeypatch.setattr(cfg, "_get_config_dirs", lambda project: [d for d in search(project) if str(tmp_path) in d])
     return tmp_path

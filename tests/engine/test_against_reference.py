@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from harness import reference_constraints as plainly
 from harness.reference import FILTERS, WEIGHERS, Reference
 from harness.reference_constraints import ALLOCATION, OPTIONS
-from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request, Resource, Spread, Traits, constraints
+from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request, Resource, Spread, Traits
 from shardsched.api.fleet import Delta, Node, Plan, Resident, Usage
 from shardsched.api.plugins import Rules
+from shardsched.api.rules import constraints
 from shardsched.engine.breaches import breaches
 from shardsched.engine.cycle import Engine
 from shardsched.engine.filters.spread import compared_by
@@ -320,7 +321,7 @@ class ConstrainedStory(Story):
         plan = Plan(request, (), compared=compared_by(hosts, request))
         for node in reference.nodes:
             expected = plainly.suits_labels(reference, node, request) and plainly.suits_others(reference, node, request)
-            assert constraints.allow(plan, node, hosts.group(request), hosts.topology.census) == expected
+            assert constraints.allow(plan, node, hosts.group(request), hosts.domains.census) == expected
 
     def check_audit(self):
         residents = [

@@ -243,7 +243,7 @@ class Story:
             pledged = sum(it.resources["VCPU"] * len(it.instances) for it in others if it.project == "shop")
             is_poor = asked["project"] == "shop" and self._charged() + pledged + wanted * vcpu > QUOTA
             # A long waiter that is short of quota keeps what comes free.
-            elders = [it for it in self._tickets.values() if it.error == "over_quota" and it.waited > 60]
+            elders = [it for it in self._tickets.values() if it.error == "over_quota" and it.wait_seconds > 60]
             is_poor |= asked["project"] == "shop" and any(it is not ticket for it in elders)
             if not is_poor and not asked.keys() & {"gang", "group", "cpu_pools"}:
                 usable = set(REACH[asked["flavor"]["name"]]).difference(self._disabled, *(it.held for it in others))

@@ -1,5 +1,8 @@
 """A claim spares round trips where it can. None of that may change what it decides."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from msgspec.structs import replace
 
@@ -7,6 +10,7 @@ from harness.deployments import host, hosts_of, request
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode
 from shardsched.api.fleet import Usage
+from shardsched.api.validation import parse_request
 from shardsched.cli.wiring import open_scheduler
 from shardsched.db import schema
 from shardsched.db.claiming import Authority
@@ -74,6 +78,26 @@ def test_a_claim_sees_a_member_that_came_after_its_batch_was_decided(cloud, rule
     cloud.ledger.census([plan.request], cloud.ledger.members([plan.request], rolls), rolls)
     cloud.client.schedule(request("first", host="a", **rules))
     assert claim(worker, plan, rolls=rolls) == [False]
+
+
+def test_a_claim_counts_on_the_right_host_when_a_restore_has_given_its_id_to_another(deploy, tmp_path):
+    def copy(source, target):
+        with closing(sqlite3.connect(tmp_path / source)) as one, closing(sqlite3.connect(tmp_path / target)) as other:
+            one.backup(other)
+
+    cloud, rules = deploy(f"sqlite:///{tmp_path}/live"), {"labels": {"a": "w"}, "anti_affinity": [{"selector": "a=w"}]}
+    cloud.client.report({"hosts": [host("kept")]})
+    copy("live", "backup")
+    for vcpu in (2, 3):
+        cloud.client.report({"hosts": [host("old", vcpu=vcpu)]})
+    cloud.client.schedule(request("lost", host="old", **rules))
+    cloud.ledger.census([parse_request(request("any", **rules))], {}, cloud.ledger.rolls())
+    copy("backup", "live")
+    with open_scheduler(cloud.loaded) as restarted:
+        restarted.report({"hosts": [host("new")]})
+        assert hosts_of(restarted.schedule(request("first", host="new", **rules))) == ["new"]
+    worker = StaleWorker(cloud)
+    assert claim(worker, worker.plan(request("second", **rules), "new")) == [False]
 
 
 def test_a_claim_that_is_too_long_for_one_statement_is_still_all_or_nothing(cloud):

@@ -40,7 +40,7 @@ class Story:
     def check(self, changes):
         self.expected = {consumer: held for consumer, held in (self.expected | changes).items() if held}
         # A compute gives back an allocation just after it has reported the server's new state.
-        eventually(self.cloud.placement.all_allocations, lambda found: found == self.expected, timeout=10)
+        eventually(self.cloud.placement.all_allocations, lambda found: found == self.expected)
 
     def check_active(self, *servers, size=SMALL, also=None):
         assert [(server.status, server.fault) for server in servers] == [("ACTIVE", None)] * len(servers)

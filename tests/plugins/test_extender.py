@@ -108,18 +108,18 @@ FAULTS = [
     ([1], "not understood"),
     (lambda handler: handler.reply(200, b"<html>"), "not understood"),
     (lambda handler: handler.reply(307, b""), "HTTP status 307"),
-    (lambda handler: None, "did not answer within 0.5 s"),
-    (drip, "did not answer within 0.5 s"),
 ]
+DELAYS = [(lambda handler: None, "did not answer within 0.5 s"), (drip, "did not answer within 0.5 s")]
 
 
 @pytest.mark.parametrize("fail_open", [False, True])
-def test_it_fails_open_or_closed(extended, server, fail_open):
-    cloud = extended(f"extender_filter_verb = filter\nextender_timeout = 0.5\nextender_fail_open = {fail_open}\n")
-    for number, (server.answers["filter"], cause) in enumerate(FAULTS):
+@pytest.mark.parametrize(("faults", "seconds"), [(FAULTS, 30), (DELAYS, 0.5)], ids=["nonsense", "silence"])
+def test_it_fails_open_or_closed(extended, server, fail_open, faults, seconds):
+    cloud = extended(f"extender_filter_verb = filter\nextender_timeout = {seconds}\nextender_fail_open = {fail_open}\n")
+    for number, (server.answers["filter"], cause) in enumerate(faults):
         decision = cloud.client.schedule(request(f"vm-{number}"))
         assert isinstance(decision, Placed) if fail_open else cause in decision.message
-    assert cloud.used() == len(FAULTS) * fail_open
+    assert cloud.used() == len(faults) * fail_open
     assert {path for path, _ in server.heard} == {"/ext/filter"}
 
 

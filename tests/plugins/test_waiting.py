@@ -86,8 +86,10 @@ def test_a_bind_that_outlasts_the_deadline_loses_its_room_and_places_nothing(usi
             undone.append(binding)
 
     cloud = using(Keeper, stopping_at("bind", gate))
-    cloud.configure("[profile:slow]\nplugins = Keeper, Stopper\n[router]\ntimeout = 2\n")
+    cloud.configure("[profile:slow]\nplugins = Keeper, Stopper\n[router]\ntimeout = 4\n")
     with open_scheduler(cloud.loaded) as hasty:
+        # Its worker starts now, and not within the request's time.
+        hasty.explain(slow("held"))
         assert hasty.schedule(slow("held")).error is ErrorCode.DEADLINE_EXCEEDED
         wait_until(lambda: cloud.used() == 0, "the room to lapse")
         gate.open()

@@ -16,10 +16,10 @@ def test_a_request_waits_with_its_reason_and_is_placed_when_room_comes(make, dat
     assert [ticket.id for ticket in cloud.client.pending()] == ["req-2"]
     cloud.client.release(["first"])
     placed = ticket_of(cloud, "req-2")
-    assert (hosts_of(placed), placed.attempts, placed.waited > 0) == (["g"], 2, True)
+    assert (hosts_of(placed), placed.attempts, placed.wait_seconds > 0) == (["g"], 2, True)
     assert (list(cloud.client.pending()), cloud.placed()) == ([], {"second": "g"})
     [account] = cloud.client.why("second")
-    assert (account.operation, account.ticket.waited) == ("submit", placed.waited)
+    assert (account.operation, account.ticket.wait_seconds) == ("submit", placed.wait_seconds)
 
 
 def test_higher_priority_goes_first_and_then_older(make):

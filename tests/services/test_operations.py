@@ -13,7 +13,7 @@ from amqp.exceptions import AccessRefused
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from harness.stage import ROOMY, SteadyLoad
 from shardsched.api import Client, Placed, Refused, rpc
-from shardsched.api.channel import open_transport
+from shardsched.api.broker.transport import open_transport
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 

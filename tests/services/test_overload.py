@@ -9,7 +9,7 @@ import pytest
 from harness.deployments import wait_until
 from harness.stage import fleet, routes, to
 from shardsched.api import ErrorCode, Placed, rpc
-from shardsched.api.channel import open_transport
+from shardsched.api.broker.transport import open_transport
 
 CONFIG = routes(sick=None, well=None, dead=None)
 
@@ -96,7 +96,7 @@ def test_floods_of_a_hung_shard_and_a_dead_one_leave_the_router_to_the_others(st
 
 
 def test_a_request_that_hangs_past_its_deadline_claims_nothing(stage):
-    stage.reload(CONFIG + "timeout = 3\n")
+    stage.reload(CONFIG + "timeout = 5\n")
     answer, pid = stage.hold(to("sick", "overdue", id="req-overdue"))
     assert answer.result().error is ErrorCode.DEADLINE_EXCEEDED
     stage.open_gates()

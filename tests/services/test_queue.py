@@ -94,8 +94,8 @@ def test_a_request_waits_for_room_and_everything_tells_of_it(stage):
     client.release(["blocker"])
     told = stage.listener.wait_for("request.placed", "<b>vm")
     assert (told["placements"][0]["host"], hosts_of(ticket_of(stage, "<b>vm"))) == ("l", ["l"])
-    assert client.why("<b>vm")[-1].ticket.waited == told["waited"] > 0
-    wait_until(lambda: site.scrape().total("queue_wait_seconds_sum") >= told["waited"], "the wait to be counted")
+    assert client.why("<b>vm")[-1].ticket.wait_seconds == told["wait_seconds"] > 0
+    wait_until(lambda: site.scrape().total("queue_wait_seconds_sum") >= told["wait_seconds"], "the wait to be counted")
     # Nothing that could help it has happened.
     assert [(each.status, each.attempts) for each in client.cancel(["never"])] == [("cancelled", 1)]
     stage.listener.wait_for("request.cancelled", "never")

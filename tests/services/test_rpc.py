@@ -154,3 +154,15 @@ def test_serve_runs_a_router_and_every_shards_workers(deploy, transport_url):
 def test_the_client_says_when_no_router_has_ever_listened(transport_url):
     with Client(transport_url) as client, pytest.raises(Unreachable, match="no router"):
         client.ping()
+
+
+def test_only_the_queues_that_others_share_wait_for_acknowledgements(cloud, call, rabbitmq):
+    """Our changes to the library's private parts would otherwise lapse unnoticed in a later version of it."""
+    call("explain", request=request("vm"))
+    listed = rabbitmq.control(
+        "list_consumers", "-p", cloud.transport_url.rpartition("/")[2], "queue_name", "ack_required"
+    )
+    waits = dict(line.split() for line in listed.splitlines())
+    assert waits["scheduler"] == "true"
+    assert {waits[name] for name in waits if name.startswith("scheduler.default.worker")} == {"false"}
+    assert "false" in {waits[name] for name in waits if name.startswith("reply_")}

@@ -11,7 +11,7 @@ from harness import brute_force
 from shardsched.api.fleet import Delta, Node, Plan, Usage
 from shardsched.api.guarantees import covers
 from shardsched.api.plugins import Rules
-from shardsched.api.room import admits
+from shardsched.api.rules.room import admits
 from shardsched.api.validation import parse_inventory, parse_request
 from shardsched.conf.plugin_catalog import catalog
 from shardsched.engine.cycle import Engine

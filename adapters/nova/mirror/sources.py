@@ -49,6 +49,7 @@ class MissingSchema(UnknownSchema):
 class CellMapping:
     """`url` has the cell's password, and must stay in this process's memory."""
 
+    id: int
     uuid: str
     name: str
     disabled: bool
@@ -133,12 +134,13 @@ def open_cell(mapping: CellMapping, settings: NovaSettings) -> Source:
     return Source(mapping.label, url, CELL)
 
 
-def cell_mappings(connection: sa.Connection) -> list[CellMapping]:
-    """Without cell0, which has no hosts."""
+def cell_mappings(connection: sa.Connection, *, with_cell0: bool = False) -> list[CellMapping]:
+    """Cell0 has no hosts, only the servers that never got one."""
     cells = table("cell_mappings", "id uuid name disabled database_connection")
     return [
-        CellMapping(row.uuid, row.name or row.uuid, bool(row.disabled), row.database_connection or "")
-        for row in connection.execute(sa.select(cells).where(cells.c.uuid != _CELL0).order_by(cells.c.id))
+        CellMapping(row.id, row.uuid, row.name or row.uuid, bool(row.disabled), row.database_connection or "")
+        for row in connection.execute(sa.select(cells).order_by(cells.c.id))
+        if with_cell0 or row.uuid != _CELL0
     ]
 
 

@@ -14,8 +14,8 @@ import msgspec
 
 from shardsched.api import selectors
 from shardsched.api.request import HOST, Affinity, Request, Spread, once_a_request
+from shardsched.api.rules.sites import Labels, Sites
 from shardsched.api.selectors import Selector
-from shardsched.api.sites import Labels, Sites
 
 T = TypeVar("T", bound=Hashable)
 # A project and a label's key, with its value or with None for any. Selectors find instances through these.
@@ -129,9 +129,7 @@ class Census:
         """For an instance that is asking to move: what it is, and on which host, until it has."""
 
     def domain(self, host: str, over: str) -> str | None:
-        if over == HOST:
-            return host
-        return (self._own_labels[host] if host in self._own_labels else self._sites.labels(host)).get(over)
+        return domain_of(host, self._own_labels[host] if host in self._own_labels else self._sites.labels(host), over)
 
     def matching(self, question: Question) -> Tally:
         anchors = anchors_of(question)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import repeat
 from typing import NamedTuple
 
-from shardsched.api.census import (
+from shardsched.api.fleet import Members, Node
+from shardsched.api.request import Request, Spread
+from shardsched.api.rules.census import (
     Census,
     Kind,
     Question,
@@ -16,8 +18,6 @@ from shardsched.api.census import (
     shunned,
     sought,
 )
-from shardsched.api.fleet import Members, Node
-from shardsched.api.request import Request, Spread
 
 
 class Company(NamedTuple):

@@ -10,8 +10,8 @@ from shardsched.api.assignment import ORDINARY_PAGES, Assignment, Taken
 from shardsched.api.cpu_lists import to_list
 from shardsched.api.fleet import Node, Pick, Usage
 from shardsched.api.guarantees import Guarantee, covers
-from shardsched.api.machine import Machine, machine_of
 from shardsched.api.request import Request
+from shardsched.api.rules.machine import Machine, machine_of
 from shardsched.api.topology import MEMORY, VCPU, WHOLE_DEVICE, PoolSizes
 
 

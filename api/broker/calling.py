@@ -10,7 +10,7 @@ import oslo_messaging
 from oslo_config import cfg
 
 from shardsched.api import rpc
-from shardsched.api.channel import SEND_RETRIES, open_transport, translated
+from shardsched.api.broker.transport import SEND_RETRIES, open_transport, translated
 from shardsched.api.errors import Unreachable
 
 _PAUSE_SECONDS = 0.25

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardsched.api import limits
-from shardsched.api.census import Census, Tally, domain_of
-from shardsched.api.domain_rules import Company
 from shardsched.api.fleet import Node
+from shardsched.api.rules.census import Census, Tally, domain_of
+from shardsched.api.rules.domain_rules import Company
 from shardsched.engine.columns import Key, Mask, Recent, Vector
 
 Codes = NDArray[np.intp]
@@ -23,7 +23,7 @@ _LABELS_KEPT = limits.RULES_PER_FIELD + 1
 _VALUES_KEPT = 256
 
 
-class _Domains:
+class _Numbering:
     """A label's domains, numbered as they are met."""
 
     def __init__(self, over: str) -> None:
@@ -37,7 +37,7 @@ class _Domains:
 class _Counted:
     """A tally by code, as of its first `seen` changes."""
 
-    def __init__(self, tally: Tally, domains: _Domains, of_nodes: Codes, dtype: type[np.generic]) -> None:
+    def __init__(self, tally: Tally, domains: _Numbering, of_nodes: Codes, dtype: type[np.generic]) -> None:
         self.domains, self.of_nodes, self.seen = domains, of_nodes, len(tally.changed)
         self.values = np.zeros(len(domains.code_of), dtype)
         # Domains that only other shards have fall on NOWHERE.
@@ -46,11 +46,11 @@ class _Counted:
         self.values[NOWHERE] = 0
 
 
-class Topology:
+class Domains:
     def __init__(self, column: Callable[[Key, Callable[[Node], int]], Codes]) -> None:
         self.census = Census()
         self._column = column
-        self._domains: Recent[_Domains] = Recent(_LABELS_KEPT)
+        self._domains: Recent[_Numbering] = Recent(_LABELS_KEPT)
         self._counted: Recent[_Counted] = Recent(_VALUES_KEPT)
 
     def codes(self, over: str) -> Codes:
@@ -101,5 +101,5 @@ class Topology:
                 values[code] = company.count(domain)
         return values, counted.of_nodes
 
-    def _of(self, over: str) -> _Domains:
-        return self._domains.get(over, lambda: _Domains(over))
+    def _of(self, over: str) -> _Numbering:
+        return self._domains.get(over, lambda: _Numbering(over))

@@ -11,8 +11,8 @@ from kombu.exceptions import KombuError
 from oslo_config import cfg
 from oslo_messaging.rpc.server import RPCServer
 
+from shardsched.api.broker.heartbeats import Heartbeats
 from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable
-from shardsched.api.heartbeats import Heartbeats
 
 Role = Literal["peer", "preferred", "addressed"]
 
@@ -56,7 +56,7 @@ class _Server(RPCServer):  # type: ignore[misc]
 
     def _create_listener(self) -> Any:
         listener = super()._create_listener()
-        # Only RabbitMQ's driver has one.
+        # Only RabbitMQ's driver has this connection.
         if connection := getattr(getattr(listener, "_poll_style_listener", None), "conn", None):
             _hand_back_on_stop(listener, connection)
             for consumer in connection._consumers:
@@ -109,16 +109,16 @@ def _hand_back_on_stop(listener: Any, connection: Any) -> None:
     listener.stop = stop_and_close
 
 
-def _on_declaring(consumer: Any, mark: Callable[[Any], None]) -> None:
+def _on_declaring(consumer: Any, adjust: Callable[[Any], None]) -> None:
     """The library makes the consumer's queue anew at each reconnection."""
     declare = consumer.declare
 
-    def declare_and_mark(connection: Any) -> None:
+    def declare_and_adjust(connection: Any) -> None:
         declare(connection)
-        mark(consumer.queue)
+        adjust(consumer.queue)
 
-    mark(consumer.queue)
-    consumer.declare = declare_and_mark
+    adjust(consumer.queue)
+    consumer.declare = declare_and_adjust
 
 
 def listen(transport: Any, topic: str, server: str, endpoints: list[object], threads: int, role: Role = "peer") -> Any:

@@ -1,9 +1,10 @@
 """The hard constraints as the claim rechecks them, one node at a time."""
 
-from shardsched.api import domain_rules, selectors, taints
-from shardsched.api.census import Census
+from shardsched.api import selectors, taints
 from shardsched.api.fleet import Members, Node, Plan
 from shardsched.api.request import Request
+from shardsched.api.rules import domain_rules
+from shardsched.api.rules.census import Census
 
 
 def selects(request: Request, node: Node) -> bool:

@@ -1,0 +1,1 @@
+"""Calling and serving over RabbitMQ, with oslo.messaging."""

@@ -1,0 +1,50 @@
+"""Input that is valid, or nearly, but cannot be what was meant."""
+
+import json
+
+import pytest
+
+FLEET = "name,VCPU\nssd-01,4\n"
+
+
+def on(host, instance="vm"):
+    return {"instances": [instance], "resources": {"VCPU": 1}, "host": host}
+
+
+@pytest.mark.parametrize(
+    ("inventory", "warning"),
+    [
+        ({"hosts": [{"name": "a", "resources": {"MEMROY_MB": 1}}]}, "'MEMROY_MB'; did you mean 'MEMORY_MB'?"),
+        ({"hosts": [{"name": "a", "resources": {"vcpu": 1}}]}, "'vcpu'; did you mean 'VCPU'?"),
+        ({"hosts": [{"name": "a ", "resources": {"VCPU": 1}}]}, "'a ' is not 'a'"),
+        ({"hosts": [{"name": "a", "resources": {"VCPU": 1}, "traits": [" X"]}]}, "' X', which is not 'X'"),
+        ({"aggregates": [{"name": "z", "metadata": {"availabilty_zone": "1"}}]}, "did you mean 'availability_zone'?"),
+    ],
+)
+def test_a_likely_slip_in_an_inventory_is_loaded_with_a_warning(run, inventory, warning):
+    ran = run("inventory load -f json", file=json.dumps(inventory))
+    [told] = ran.rows[0]["warnings"]
+    assert (ran.status, warning in told, warning in ran.err) == (0, True, True)
+
+
+def test_a_class_of_ones_own_is_no_slip(run):
+    hosts = [{"name": "a", "resources": {"CUSTOM_VCPU": 1, "LICENCES": 2, "VCPU": 1}}]
+    assert run("inventory load -f json", file=json.dumps({"hosts": hosts})).rows[0]["warnings"] == []
+
+
+def test_a_file_that_names_an_unknown_host_adopts_nothing(run):
+    run("inventory load", file=FLEET)
+    ran = run("adopt", file=[on("ssd-01", "first"), on("ssd-1", "second")])
+    assert ran.status == 2
+    assert "no host is named 'ssd-1'; did you mean 'ssd-01'?" in ran.err
+    assert run("allocations -f json").rows == []
+
+
+def test_a_refusal_names_the_host_that_is_not_there(run):
+    assert "so none is named 'ssd-1'" in run("schedule -f json", file=[on("ssd-1")]).rows[0]["message"]
+    run("inventory load", file=FLEET)
+    assert "'ssd-1'; did you mean 'ssd-01'?" in run("schedule -f json", file=[on("ssd-1")]).rows[0]["message"]
+
+
+def test_format_before_the_command_is_told_where_to_go(run):
+    assert "--format goes after the command" in run("--format json status").err

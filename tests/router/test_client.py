@@ -1,0 +1,37 @@
+"""The typed client's own part: what it makes of arguments, and of a later version's answers."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from harness.deployments import host, hosts_of, request
+from shardsched.api import Client, ErrorCode, InvalidInput, SchedulerError, TicketStatus
+
+
+def client_that_is_told(error):
+    answer = {"status": "error", "error": error, "message": "why", "added_later": 1}
+    return Client._over(SimpleNamespace(call=lambda *_: answer))
+
+
+def test_an_error_code_of_a_later_version_is_passed_on():
+    failure = client_that_is_told("from_the_future").schedule(request("vm"))
+    assert (failure.error, failure.error.value, failure.message) == ("from_the_future", "from_the_future", "why")
+    assert "from_the_future" not in list(ErrorCode)
+
+
+@pytest.mark.parametrize("code", ["from_the_future", *ErrorCode])
+@pytest.mark.parametrize("call", [Client.ping, lambda client: client.release(["vm"])], ids=["ping", "release"])
+def test_a_raised_error_has_its_code(call, code):
+    with pytest.raises(SchedulerError, match="why") as raised:
+        call(client_that_is_told(code))
+    assert raised.value.code == code
+
+
+def test_a_list_may_be_any_iterable_but_not_one_item(deploy, tmp_path):
+    client = deploy(f"sqlite:///{tmp_path}/ledger.db").client
+    client.report({"hosts": [host("h")]})
+    assert [hosts_of(each) for each in client.schedule_many(request(name) for name in "ab")] == [["h"], ["h"]]
+    assert [ticket.status for ticket in client.outcome({"nobody"})] == [TicketStatus.UNKNOWN]
+    for method in (client.schedule_many, client.adopt, client.submit):
+        with pytest.raises(InvalidInput, match="requests: expected a list, got one item"):
+            method(request("c"))
