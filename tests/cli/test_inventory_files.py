@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardsched.api import limits
+from shardsched.api import doubts, limits
 from shardsched.api.errors import InvalidInput
 from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
 from shardsched.api.validation import parse_inventory
@@ -172,7 +172,8 @@ def test_the_host_limit_holds(read, monkeypatch, text):
 
 
 def test_a_column_that_may_be_misread_gets_a_warning(read):
-    near, label = read("name,VCPUS,rack,CUSTOM_X\na,1,7,1\n").warnings
+    file = read("name,VCPUS,rack,CUSTOM_X\na,1,7,1\n")
+    [label], [near] = file.warnings, doubts.about_hosts(file.inventory.hosts)
     assert "did you mean 'VCPU'" in near
     assert "'label:rack'" in label
 

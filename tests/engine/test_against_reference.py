@@ -1,6 +1,5 @@
 """Generated fleets and requests, with hosts changing in between, decided by the engine and by the reference."""
 
-import copy
 import dataclasses
 import itertools
 from collections import Counter
@@ -235,8 +234,8 @@ def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_tab
             traits=seldom(dice, [Traits(("X",))], Traits()),
             exclude=tuple(node.host for node in dice.sample(nodes, seldom(dice, [1, 20], 0, 0.4))),
         )
-        copied = HostTable()
-        copied.apply(Delta(tuple(nodes), {node.id: copy.deepcopy(hosts.usage(node.id)) for node in nodes}))
+        copied, used = HostTable(), enumerate(map(hosts.usage, range(len(nodes))))
+        copied.apply(Delta(tuple(nodes), {row: replace(it, used=it.used.copy()) for row, it in used}))
         new = Engine("s", copied, rules)
         new.notes_grounds = True
         outcome = engine.decide(request)
