@@ -20,8 +20,7 @@ def members(connection: sa.Connection, requests: Sequence[Request], rolls: Rolls
     """What `groups.members` gives, but quicker for the large groups that are spread over domains."""
     if changing := groups.changing(requests):
         return groups.members(connection, groups.keys_of(requests), without=changing)
-    large = groups.keys_of(request for request in requests if _counts_by_domain(request) and not request.terms)
-    found = rolls.of_groups(connection, large)
+    found = rolls.of_groups(connection, _rolled(requests))
     for key in groups.keys_of(it for it in requests if it.group and it.group.draws_together) & found.keys():
         found[key].shard_of = {host: rolls.atlas.shard_of[host] for host in found[key].by_host}
     return found | groups.members(connection, groups.keys_of(requests) - found.keys())
@@ -43,7 +42,8 @@ def read(
     )
     present = rows_among(connection, _PRESENT, claims.c.instance, moving)
     counted = groups.keys_of(filter(_counts_by_domain, concerned))
-    hosts = [groups_of[key].by_host for key in counted if not rolls.has_group(key)]
+    covered = set(filter(rolls.has_group, _rolled(requests)))
+    hosts = [groups_of[key].by_host for key in counted - covered]
     hosts += [it.terms.group_hosts for it in concerned if it.terms]
     if any(hosts):
         atlas.cover(connection, hosts=chain.from_iterable(hosts))
@@ -54,6 +54,13 @@ def read(
         if atlas.host_of.get(node_id) in listed.get(key, ()):
             census.present.setdefault(instance, []).append((relevant[key], atlas.host_of[node_id]))
     return census
+
+
+def _rolled(requests: Sequence[Request]) -> set[str]:
+    """The groups that `members` asks the rolls for."""
+    if groups.changing(requests):
+        return set()
+    return groups.keys_of(request for request in requests if _counts_by_domain(request) and not request.terms)
 
 
 def _counts_by_domain(request: Request) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -57,6 +58,8 @@ from shardsched.db.queue.store import Queue
 from shardsched.db.rolls import Rolls
 from shardsched.db.view import ShardView
 
+# Rolls grow with each kind and group that they are asked about.
+_ROLLS_SECONDS = 10.0
 _THROUGH_NOVA = {
     "schedule": ("schedule", "server create"),
     "submit": ("submit", "server create"),
@@ -131,8 +134,13 @@ class Ledger:
     def view(self, shard: str) -> ShardView:
         return ShardView(self._database, shard, self._clock)
 
-    def rolls(self) -> Rolls:
-        """For one batch's `members`, `census` and `claim`, so that they need not each read the same."""
+    def rolls(self, last: Rolls | None = None) -> Rolls:
+        """For a batch's `members`, `census` and `claim`, so that they need not each read the same.
+
+        The `last` batch's serve again while they are young, but not in a mirror, whose members can go unannounced.
+        """
+        if last and not self.mirrored and time.monotonic() < last.made_at + _ROLLS_SECONDS:
+            return last
         return Rolls(self._atlas)
 
     def members(self, requests: Sequence[Request], rolls: Rolls | None = None) -> dict[str, Members]:
@@ -159,9 +167,13 @@ class Ledger:
         presumed: Presumption | None = None,
     ) -> claiming.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
-        return self._database.write(
-            lambda connection: claiming.commit(connection, plans, authority, rolls or self.rolls(), presumed)
+        known = rolls or self.rolls()
+        verdict = self._database.write(
+            lambda connection: claiming.commit(connection, plans, authority, known, presumed)
         )
+        if committed := list(itertools.compress(plans, verdict.accepted)):
+            known.count_own(committed, authority.shard, authority.lease.name, authority.head)
+        return verdict
 
     def why(self, name: str) -> list[Account]:
         """The history of a request or an instance, with its place in the queue and any preemption of it."""

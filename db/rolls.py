@@ -1,17 +1,18 @@
-"""Where the members of kinds and of large groups are, as one batch has read it.
+"""Where the members of kinds and of large groups are, as a worker last read it.
 
 A batch may ask about most of a fleet's instances, and a row for each would cost more than deciding it. So the
 database lists the nodes of a kind or a group in one value, from an index alone.
 """
 
+import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 
 import sqlalchemy as sa
 
-from shardsched.api.fleet import Members
-from shardsched.db import changes
+from shardsched.api.fleet import Members, Plan
+from shardsched.db import changes, kinds
 from shardsched.db.atlas import Atlas
 from shardsched.db.claim_edits import MAIN_SLOT
 from shardsched.db.connection import rows_among
@@ -30,12 +31,14 @@ class Rolls:
     """What it gives is the caller's own to change. It cannot tell of a transaction's uncommitted claims.
 
     Whatever takes a scope to add a member also advances a stream. So a claim that finds, under its scopes' locks, no
-    stream of any shard advanced need not read again what its batch was decided on.
+    stream of any shard advanced need not read again what its batch was decided on. Nor need the next batch, if the
+    only commit since is the worker's own.
     """
 
     def __init__(self, atlas: Atlas) -> None:
-        self.atlas = atlas
-        self._heads: Collection[object] | None = None
+        self.atlas, self.made_at = atlas, time.monotonic()
+        self._heads: set[tuple[str, str, int]] = set()
+        self._uncovered: set[int] = set()
         self._kinds: dict[str, dict[str, int]] = {}
         self._groups: dict[str, Members | None] = {}
 
@@ -57,15 +60,35 @@ class Rolls:
         found = ((key, self._groups[key]) for key in keys)
         return {key: Members(it.by_host.copy(), rule=it.rule) for key, it in found if it}
 
+    def count_own(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
+        """These plans were committed as the entry after `head`."""
+        if (shard, stream, head) not in self._heads or any(it.request.change or it.request.terms for it in plans):
+            return
+        self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
+        for plan in plans:
+            request = plan.request
+            of_kind, members = self._kinds.get(kinds.key_of(request) or ""), self._groups.get(request.group_key or "")
+            for pick in plan.picks if of_kind is not None or members is not None else ():
+                self._uncovered.add(pick.node.id)
+                if of_kind is not None:
+                    of_kind[pick.node.host] = of_kind.get(pick.node.host, 0) + 1
+                if members is not None and request.group:
+                    members.add(request.group, pick.node.host)
+
     def has_group(self, key: str) -> bool:
-        """If so, the atlas has its hosts as they are, since a change of labels advances a stream too."""
+        """Just after `of_groups`, the atlas then has its hosts as they are, since relabelling advances a stream."""
         return self._groups.get(key) is not None
 
     def _unread(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
-        if keys and (heads := changes.all_heads(connection)) != self._heads:
+        if not keys:
+            return []
+        if (heads := changes.all_heads(connection)) != self._heads:
             self._heads = heads
             self._kinds.clear()
             self._groups.clear()
+        elif self._uncovered:
+            self.atlas.cover(connection, self._uncovered)
+        self._uncovered.clear()
         return [key for key in keys if key not in known]
 
     def _read_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, Members]:

@@ -112,7 +112,8 @@ class HostTable(FactTable):
 
     def group(self, request: Request) -> Members:
         """Where the request's group is, in every shard."""
-        return self._groups.setdefault(request.group_key or "", Members())
+        key = request.group_key or ""
+        return self._groups.get(key) or self._groups.setdefault(key, Members())
 
     def held(self, row: int) -> Mapping[str, int]:
         """The room that a node keeps for queued requests."""

@@ -151,7 +151,7 @@ class Worker:
     def _prepare(self, requests: Sequence[Request]) -> None:
         """Read the ledger after the requests arrived, which is what makes a refusal true."""
         self._state.refresh()
-        self._rolls = self._ledger.rolls()
+        self._rolls = self._ledger.rolls(self._rolls)
         members = self._ledger.members(requests, self._rolls)
         self._state.hosts.set_groups(members)
         self._state.hosts.set_census(self._ledger.census(requests, members, self._rolls))

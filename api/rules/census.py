@@ -215,8 +215,9 @@ class Census:
                 continue
             known = self._sites.domains(over)
             counts.update(map(known.get, by_host))
-            for host in compress(by_host, map((1).__ne__, by_host.values())):
-                counts[known.get(host)] += by_host[host] - 1
+            if list(by_host.values()).count(1) < len(by_host):
+                for host in compress(by_host, map((1).__ne__, by_host.values())):
+                    counts[known.get(host)] += by_host[host] - 1
             for host in self._own_labels.keys() & by_host.keys():
                 counts[known.get(host)] -= by_host[host]
                 counts[self._own_labels[host].get(over)] += by_host[host]

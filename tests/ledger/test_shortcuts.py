@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from harness.deployments import host, hosts_of, request
 from harness.stale_worker import StaleWorker
-from shardsched.api import ErrorCode
+from shardsched.api import ErrorCode, Placed
 from shardsched.api.fleet import Usage
 from shardsched.api.validation import parse_request
 from shardsched.cli.wiring import open_scheduler
@@ -64,7 +64,7 @@ def test_a_presumed_claim_is_held_to_the_real_row_even_if_no_stream_tells_of_a_c
     assert claim(worker, plan, presumed=presumed) == [True]
 
 
-@pytest.mark.parametrize(
+apart_by_rack = pytest.mark.parametrize(
     "rules",
     [
         {"labels": {"app": "web"}, "anti_affinity": [{"selector": "app=web", "over": "rack"}]},
@@ -72,6 +72,23 @@ def test_a_presumed_claim_is_held_to_the_real_row_even_if_no_stream_tells_of_a_c
     ],
     ids=["kind", "group"],
 )
+
+
+@apart_by_rack
+def test_the_next_batch_counts_the_workers_own_claims_and_everyone_elses_changes(cloud, rules):
+    def goes(name, to):
+        return isinstance(cloud.client.schedule(request(name, host=to, **rules)), Placed)
+
+    assert [goes("first", "a"), goes("beside-own", "a")] == [True, False]
+    cloud.client.release(["first"])
+    assert goes("after-release", "a")
+    with open_scheduler(cloud.loaded) as other:
+        other.release(["after-release"])
+        other.schedule(request("others", host="b", **rules))
+    assert not goes("beside-others", "b")
+
+
+@apart_by_rack
 def test_a_claim_sees_a_member_that_came_after_its_batch_was_decided(cloud, rules):
     worker, rolls = StaleWorker(cloud), cloud.ledger.rolls()
     plan = replace(worker.plan(request("late", **rules), "a"), compared={"rack": ("a", "b")})
