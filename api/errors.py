@@ -28,6 +28,10 @@ class ErrorCode(StrEnum):
         code._name_, code._value_ = value.upper(), value
         return code
 
+    def __reduce_ex__(self, protocol: object) -> tuple[type["ErrorCode"], tuple[str]]:
+        # Python 3.11 copies a member by its name, which such a code does not have.
+        return type(self), (self.value,)
+
 
 class SchedulerError(Exception):
     """A failure whose text is fit to show to an operator."""

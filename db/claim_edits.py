@@ -1,5 +1,6 @@
 """Changing claims that exist, so that their nodes' use follows."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import Final, NamedTuple
@@ -116,7 +117,7 @@ def replace(
     *,
     excusing: bool = False,
 ) -> set[int]:
-    """Turn some locked claims into others, and say which nodes' use changed, for `announce`.
+    """Turn some locked claims into others, and say which nodes' use or members changed, for `announce`.
 
     With `excusing`, whatever then exceeds a node's capacity is not the scheduler's doing.
     """
@@ -135,7 +136,13 @@ def replace(
     _delete(connection, going)
     if coming:
         connection.execute(_INSERT, [claim._asdict() for claim in sorted(coming, key=lambda claim: claim[:2])])
-    return changed
+    # A claim that is charged nothing still counts in a census, which is kept until a stream advances.
+    left, joined = _members(going), _members(coming)
+    return changed | {node_id for node_id, _, _ in (left - joined) + (joined - left)}
+
+
+def _members(some: Iterable[Claim]) -> Counter[tuple[int, str | None, str | None]]:
+    return Counter((claim.node_id, claim.kind, claim.group_key) for claim in some if claim.kind or claim.group_key)
 
 
 def count(nodes: Mapping[int, LockedNode], some: Iterable[Claim], times: int) -> None:

@@ -137,7 +137,7 @@ class Ledger:
     def rolls(self, last: Rolls | None = None) -> Rolls:
         """For a batch's `members`, `census` and `claim`, so that they need not each read the same.
 
-        The `last` batch's serve again while they are young, but not in a mirror, whose members can go unannounced.
+        The `last` batch's serve again while they are young, but not in a mirror, where they would seldom hold.
         """
         if last and not self.mirrored and time.monotonic() < last.made_at + _ROLLS_SECONDS:
             return last

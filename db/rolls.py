@@ -63,6 +63,8 @@ class Rolls:
     def count_own(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """These plans were committed as the entry after `head`."""
         if (shard, stream, head) not in self._heads or any(it.request.change or it.request.terms for it in plans):
+            # After a restore, this commit might bring the heads back to those that are remembered.
+            self._heads = set()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
         for plan in plans:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from harness.deployments import host, hosts_of, request
 from harness.stale_worker import StaleWorker
-from shardsched.api import ErrorCode, Placed
+from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.api.fleet import Usage
 from shardsched.api.validation import parse_request
 from shardsched.cli.wiring import open_scheduler
@@ -97,11 +97,38 @@ def test_a_claim_sees_a_member_that_came_after_its_batch_was_decided(cloud, rule
     assert claim(worker, plan, rolls=rolls) == [False]
 
 
-def test_a_claim_counts_on_the_right_host_when_a_restore_has_given_its_id_to_another(deploy, tmp_path):
+def test_the_next_batch_no_longer_counts_a_reverted_move_that_took_no_room(cloud):
+    client, even = cloud.client, {"labels": {"app": "db"}, "spread": [{"selector": "app=db", "over": "rack"}]}
+    client.schedule(request("x", vcpu=2, host="a", **even))
+    assert isinstance(client.move("x", host="a", resources={"VCPU": 1}), Placed)
+    client.schedule(request("y", host="b", **even))
+    client.revert(["x"])
+    assert [type(client.schedule(request(name, host="b", **even))) for name in "zw"] == [Placed, Refused]
+
+
+@pytest.fixture
+def copy(tmp_path):
     def copy(source, target):
         with closing(sqlite3.connect(tmp_path / source)) as one, closing(sqlite3.connect(tmp_path / target)) as other:
             one.backup(other)
 
+    return copy
+
+
+def test_a_commit_that_brings_a_restored_ledger_back_to_its_old_head_is_counted(deploy, tmp_path, copy):
+    client = deploy(f"sqlite:///{tmp_path}/live").client
+    web, apart = {"labels": {"app": "web"}}, {"anti_affinity": [{"selector": "app=web"}]}
+    client.report({"hosts": [host(name, vcpu=8) for name in "ab"]})
+    client.schedule(request("first", host="a", **web))
+    copy("live", "backup")
+    client.schedule(request("lost"))
+    assert isinstance(client.schedule(request("shy", host="a", **apart)), Refused)
+    copy("backup", "live")
+    assert isinstance(client.schedule(request("second", host="b", **web)), Placed)
+    assert isinstance(client.schedule(request("shy", host="b", **apart)), Refused)
+
+
+def test_a_claim_counts_on_the_right_host_when_a_restore_has_given_its_id_to_another(deploy, tmp_path, copy):
     cloud, rules = deploy(f"sqlite:///{tmp_path}/live"), {"labels": {"a": "w"}, "anti_affinity": [{"selector": "a=w"}]}
     cloud.client.report({"hosts": [host("kept")]})
     copy("live", "backup")

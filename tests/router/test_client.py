@@ -1,5 +1,6 @@
 """The typed client's own part: what it makes of arguments, and of a later version's answers."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ def test_an_error_code_of_a_later_version_is_passed_on():
     failure = client_that_is_told("from_the_future").schedule(request("vm"))
     assert (failure.error, failure.error.value, failure.message) == ("from_the_future", "from_the_future", "why")
     assert "from_the_future" not in list(ErrorCode)
+    assert copy.deepcopy(failure) == failure
 
 
 @pytest.mark.parametrize("code", ["from_the_future", *ErrorCode])
