@@ -8,12 +8,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import amqp
+import msgspec
 from amqp.transport import TCPTransport
 from kombu.message import Message
 from oslo_messaging._drivers import amqpdriver, impl_rabbit
 
 _POLL_SECONDS = 0.25
 _READ_BYTES = 16_384
+# What kombu would give each message.
+_PROPERTIES = {"content_type": "application/json", "content_encoding": "utf-8", "delivery_mode": 2, "priority": 0}
 
 
 @functools.cache
@@ -22,6 +26,7 @@ def take_shortcuts() -> None:
     # waking takes the interpreter from the thread that has the call.
     amqpdriver.ACK_REQUEUE_EVERY_SECONDS_MIN = _POLL_SECONDS
     _read_ahead()
+    _publish_past_kombu()
     _try_before_preparing_to_retry()
     _take_replies_unacknowledged()
     _reject_only_what_awaits_acknowledgement()
@@ -37,6 +42,32 @@ def _read_ahead() -> None:
         transport._quick_recv = lambda wanted: receive(max(wanted, _READ_BYTES))
 
     TCPTransport._setup_transport = set_up_and_read_ahead
+
+
+def _publish_past_kombu() -> None:
+    """Where there is nothing to declare or compress, amqp can send by itself. The broker still confirms it."""
+    publish = impl_rabbit.Connection._publish
+
+    def publish_directly(
+        connection: Any,
+        exchange: Any,
+        envelope: Any,
+        routing_key: str | None = None,
+        timeout: float | None = None,
+        transport_options: Any = None,
+    ) -> None:
+        is_declared = exchange.name in connection._declared_exchanges and not exchange.auto_delete
+        if (exchange.name and not is_declared) or connection.kombu_compression or "oslo.message" not in envelope:
+            publish(connection, exchange, envelope, routing_key, timeout, transport_options)
+            return
+        message = amqp.Message(msgspec.json.encode(envelope), application_headers={}, **_PROPERTIES)
+        if timeout is not None:
+            message.properties["expiration"] = str(int(timeout * 1000))
+            timeout = min(timeout, connection.heartbeat_timeout_threshold or timeout)
+        mandatory = bool(transport_options and transport_options.at_least_once)
+        connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory, timeout=timeout)
+
+    impl_rabbit.Connection._publish = publish_directly
 
 
 def _try_before_preparing_to_retry() -> None:

@@ -1,7 +1,9 @@
 """The RPC contract, from a client made of oslo.messaging alone."""
 
+import json
 import signal
 
+import kombu
 import oslo_messaging
 import pytest
 from oslo_config import cfg
@@ -166,3 +168,18 @@ def test_only_the_queues_that_others_share_wait_for_acknowledgements(cloud, call
     assert waits["scheduler"] == "true"
     assert {waits[name] for name in waits if name.startswith("scheduler.default.worker")} == {"false"}
     assert "false" in {waits[name] for name in waits if name.startswith("reply_")}
+
+
+def test_a_router_sends_its_calls_as_the_library_does(cloud, call):
+    """It has a shorter way of its own, from its second call on."""
+    call("explain", request=request("vm"))
+    with kombu.Connection(cloud.transport_url.replace("rabbit://", "amqp://")) as connection:
+        channel = connection.channel()
+        copies, *_ = channel.queue_declare(exclusive=True)
+        channel.queue_bind(copies, "nova", "scheduler.#")
+        call("explain", request=request("vm"))
+        callers, routers = (wait_until(lambda: channel.basic_get(copies, no_ack=True), "a copy") for _ in range(2))
+    assert routers.delivery_info["routing_key"].startswith("scheduler.default.worker")
+    assert 0 < int(routers.properties.pop("expiration")) <= 1000 * cloud.loaded.settings.router.timeout
+    assert routers.properties == {name: it for name, it in callers.properties.items() if name != "expiration"}
+    assert json.loads(routers.body).keys() == json.loads(callers.body).keys()
