@@ -1,8 +1,11 @@
 """Error codes, which never change meaning, and the exceptions that carry them."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 from enum import StrEnum
+
+from shardsched.api import limits
 
 Path = tuple[str | int, ...]
 
@@ -111,7 +114,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
 
 
-def together(messages: Iterable[str]) -> str:
+def unknown_host(host: str, known: Iterable[str], path: Path) -> InvalidInput:
+    hint = suggestion(host, itertools.islice(known, limits.NAMES_SUGGESTED_FROM))
+    return InvalidInput(f"no host is named {quoted(host)}{hint}", path)
+
+
+def in_one_message(messages: Iterable[str]) -> str:
     return " Also, ".join(each if each.endswith("?") else f"{each}." for each in messages).removesuffix(".")
 
 

@@ -81,7 +81,8 @@ class _Parser(argparse.ArgumentParser):
         if choice := _INVALID_CHOICE.search(message):
             message = message.replace(choice[0], f"unknown: {choice[1]!r}", 1)
             known = choice[2].replace("'", "").split(", ")
-            misplaced = "; --format goes after the command" if "COMMAND" in message and choice[1] == "json" else ""
+            is_format = "COMMAND" in message and choice[1] in ("table", "json", "yaml", "csv")
+            misplaced = "; --format goes after the command" if is_format else ""
             message += misplaced or _nearest(choice[1], known) or f"; choose from {', '.join(known)}"
         self.exit(2, f"error: {printable(message)}\nSee `{self.prog} --help`.\n")
 

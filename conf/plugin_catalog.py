@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from shardsched.api import plugins
-from shardsched.api.errors import suggestion, together
+from shardsched.api.errors import in_one_message, suggestion
 from shardsched.api.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, Installed, Option
 from shardsched.conf.problems import shown
 
@@ -95,7 +95,7 @@ def _entry_point_names(names: list[str], kind: str, noun: str) -> tuple[str, ...
     usable = catalog().usable
     unique = tuple(dict.fromkeys(names))
     if faults := [_why_unusable(name, usable, kind, noun) for name in unique if name not in usable[kind].classes]:
-        raise ValueError(together(faults))
+        raise ValueError(in_one_message(faults))
     return unique
 
 

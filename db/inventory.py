@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.api import doubts, limits
-from shardsched.api.errors import Conflict, InvalidInput, Path, quoted, suggestion
+from shardsched.api.errors import Conflict, InvalidInput, Path, quoted, unknown_host
 from shardsched.api.fleet import Usage
 from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.api.listings import Removed, Reported
@@ -159,7 +159,7 @@ def _require_members(connection: sa.Connection, inventory: Inventory) -> None:
 
 def _unknown_host(connection: sa.Connection, host: str, path: Path) -> InvalidInput:
     known = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
-    return InvalidInput(f"no host is named {quoted(host)}{suggestion(host, known)}", path)
+    return unknown_host(host, known, path)
 
 
 def _nodes_of(connection: sa.Connection, hosts: Sequence[str]) -> dict[int, str]:

@@ -14,7 +14,7 @@ import msgspec
 
 from shardsched.api.batching import leading_batch
 from shardsched.api.decision import Decision, Failed, Refused
-from shardsched.api.errors import ErrorCode, together
+from shardsched.api.errors import ErrorCode, in_one_message
 from shardsched.api.request import Request
 from shardsched.db.history import Stop
 from shardsched.db.leases import LiveWorker
@@ -130,4 +130,4 @@ def summed_up(setbacks: Sequence[Refused | Failed]) -> Refused | Failed:
     failures = [setback for setback in setbacks if isinstance(setback, Failed)]
     main = failures[-1] if failures else setbacks[0]
     others = [setback.message for setback in setbacks if setback is not main]
-    return msgspec.structs.replace(main, message=together([main.message, *others])) if others else main
+    return msgspec.structs.replace(main, message=in_one_message([main.message, *others])) if others else main

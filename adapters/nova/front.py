@@ -23,7 +23,6 @@ from shardsched.api.errors import Unreachable
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings
 from shardsched.db.ledger import Ledger
 
-_PLACEMENT_SECONDS = 10.0
 _PASS_SECONDS = 10.0
 # A shard fails alone, so one without workers keeps the others waiting only this long.
 _ALL_WORKERS_SECONDS = 15.0
@@ -34,7 +33,7 @@ _USUAL_INTERVAL_SECONDS = 60
 def require_ready(ledger: Ledger, settings: NovaSettings) -> None:
     """Raises Unreachable unless Nova's calls could be answered now. Nova never sends one again."""
     try:
-        Placement(settings.placement).check(_PLACEMENT_SECONDS)
+        Placement(settings.placement).check()
     except Declined as error:
         raise Unreachable(str(error)) from None
     ledger.mirror.await_pass(time.monotonic() + _PASS_SECONDS)

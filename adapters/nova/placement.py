@@ -18,6 +18,7 @@ LOG = logging.getLogger(__name__)
 # The conductor claims alternates at the version that a Selection names, and this is the one that Nova's own has.
 MICROVERSION: Final = "1.36"
 
+_CHECK_SECONDS = 10.0
 _PROVIDER = re.compile(r"provider '?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
 # A provider's uuid to the amount of each resource class.
@@ -67,7 +68,7 @@ class Placement:
     def __init__(self, options: Mapping[str, str]) -> None:
         self._api = keystone.connect("placement", "placement", options)
 
-    def check(self, timeout: float) -> None:
+    def check(self, timeout: float = _CHECK_SECONDS) -> None:
         """Raises unless Placement answers and accepts our credentials."""
         self._read("/resource_classes/VCPU", timeout)
 

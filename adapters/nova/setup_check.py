@@ -10,8 +10,6 @@ from shardsched.api.errors import SchedulerError, Unreachable
 from shardsched.conf.problems import Problem
 from shardsched.conf.settings import NovaSettings
 
-_PLACEMENT_SECONDS = 10.0
-
 
 def problems_of(settings: NovaSettings) -> list[Problem]:
     """It only reads. A service that is away is a warning, since the files may be checked from anywhere."""
@@ -22,7 +20,7 @@ def problems_of(settings: NovaSettings) -> list[Problem]:
 
     checks: list[Callable[[], object]] = [
         check_databases,
-        lambda: Placement(settings.placement).check(_PLACEMENT_SECONDS),
+        lambda: Placement(settings.placement).check(),
     ]
     if settings.requests.query_placement_for_routed_network_aggregates:
         checks.append(lambda: keystone.connect("neutron", "network", settings.neutron))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from shardsched.api import limits
 from shardsched.api.client import Client
 from shardsched.api.decision import Decision, Placed
-from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable, quoted, suggestion
+from shardsched.api.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host
 from shardsched.api.listings import Released
 from shardsched.api.request import Request
 from shardsched.api.validation import parse_names
@@ -96,8 +96,7 @@ def _require_host(request: Request, known: Callable[[], set[str]]) -> None:
     if request.lease is not None:
         raise InvalidInput("an instance that is already running takes no lease", ("lease",))
     if request.host not in known():
-        hint = suggestion(request.host, known()) if len(known()) <= limits.NAMES_SUGGESTED_FROM else ""
-        raise InvalidInput(f"no host is named {quoted(request.host)}{hint}", ("host",))
+        raise unknown_host(request.host, known(), ("host",))
 
 
 def outside_nova_mode(args: Namespace, action: str) -> Loaded:

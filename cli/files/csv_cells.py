@@ -78,3 +78,7 @@ def write_list(items: list[str] | tuple[str, ...]) -> str:
 def _exact(text: str) -> int | float:
     number = Decimal(text.replace(",", "."))
     return int(number) if number == int(number) else float(number)
+
+
+def underscored(heading: str) -> str:
+    return re.sub(r"[ -]+", "_", heading)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardsched.api.doubts import STANDARD_CLASSES, standard_class_near
 from shardsched.api.errors import InvalidInput, quoted, suggestion
 from shardsched.api.inventory import Resource
-from shardsched.cli.files.csv_cells import unguard
+from shardsched.cli.files.csv_cells import underscored, unguard
 
 FIELDS = (
     *("name", "shard", "aggregates", "enabled", "traits", "taints", "conditions", "attributes"),
@@ -16,7 +16,6 @@ FIELDS = (
 RESOURCE_FIELDS = Resource.__struct_fields__
 
 _WORDS = re.compile(r"[\w -]+", re.ASCII)
-_GAP = re.compile(r"[ -]+")
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,14 @@ class Column:
 
 def read_heading(heading: str) -> Column:
     heading = unguard(heading)
-    if (plain := _GAP.sub("_", heading.lower())) in FIELDS:
+    if (plain := underscored(heading.lower())) in FIELDS:
         return Column(plain)
     prefix, colon, rest = (part.strip() for part in heading.partition(":"))
     if colon and prefix.lower() == "label":
         # Keys are case-sensitive, but `LABEL:RACK` is a whole header in another case.
         return Column("label", rest if prefix == "label" else rest.lower())
     if colon:
-        field = _GAP.sub("_", rest.lower())
+        field = underscored(rest.lower())
         if field not in RESOURCE_FIELDS:
             hint = suggestion(field, RESOURCE_FIELDS) or suggestion(heading, [f"label:{rest}"])
             forms = f"write label:KEY, or CLASS:FIELD with one of {', '.join(RESOURCE_FIELDS)}"
@@ -66,7 +65,7 @@ def doubt(heading: str, column: Column) -> str | None:
 
 
 def _resource_class(heading: str) -> str:
-    return _GAP.sub("_", heading.upper()) if _WORDS.fullmatch(heading) else heading
+    return underscored(heading.upper()) if _WORDS.fullmatch(heading) else heading
 
 
 def _is_near(word: str, known: tuple[str, ...]) -> bool:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from shardsched.api.errors import InvalidInput, quoted, suggestion
-from shardsched.cli.files.csv_cells import heads_totals, read_number
+from shardsched.cli.files.csv_cells import heads_totals, read_number, underscored
 from shardsched.cli.files.csv_table import find_table, first_row
 from shardsched.cli.files.source import Source
 
 T = TypeVar("T")
 
-_GAP = re.compile(r"[ -]+")
 _DECIMAL_POINT = re.compile(r"\d{1,15}\.\d{1,30}", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"\d{1,15},(\d{1,2}|\d{4,30})", re.ASCII)
 
@@ -59,7 +58,7 @@ def read_records(source: Source, required: Collection[str], read: Callable[[Cell
     """`required` are in lower case, and the first marks the header. `read` may raise InvalidInput."""
     table = find_table(source, next(iter(required)))
     header = table.header if table else first_row(source)
-    columns = [_GAP.sub("_", cell.lower()) for cell in header.cells]
+    columns = [underscored(cell.lower()) for cell in header.cells]
     missing = [column for column in required if column not in columns]
     if missing or table is None:
         hint = suggestion(missing[0], columns).replace("did you mean", "is it") if missing else ""
