@@ -63,9 +63,10 @@ def _publish_past_kombu() -> None:
         message = amqp.Message(msgspec.json.encode(envelope), application_headers={}, **_PROPERTIES)
         if timeout is not None:
             message.properties["expiration"] = str(int(timeout * 1000))
-            timeout = min(timeout, connection.heartbeat_timeout_threshold or timeout)
         mandatory = bool(transport_options and transport_options.at_least_once)
-        connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory, timeout=timeout)
+        # Unlike amqp's own timeout, this one also bounds the closing of the channel after a failure.
+        with connection._transport_socket_timeout(timeout):
+            connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory)
 
     impl_rabbit.Connection._publish = publish_directly
 
