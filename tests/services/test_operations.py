@@ -1,14 +1,16 @@
 """The procedures of docs/operations.md."""
 
+import contextlib
 import re
 import shlex
 import subprocess
 from pathlib import Path
 
+import kombu
 import oslo_messaging
 import pytest
 import sqlalchemy as sa
-from amqp.exceptions import AccessRefused
+from amqp.exceptions import AccessRefused, NotFound
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from harness.stage import ROOMY, SteadyLoad
@@ -74,6 +76,14 @@ def test_the_broker_permissions_let_a_caller_reach_the_routers_and_nothing_else(
     with Client(callers_url) as client:
         client.report({"hosts": [host("h1")]})
         assert hosts_of(client.schedule(request("vm"))) == ["h1"]
+        client.submit([request("queued")])
+    with kombu.Connection(transport_url.replace("rabbit://", "amqp://")) as connection:
+
+        def notification():
+            with contextlib.suppress(NotFound), connection.channel() as channel:
+                return channel.basic_get("notifications.info", no_ack=True)
+
+        assert "queued" in wait_until(notification, "a notification").body
 
     transport = open_transport(cloud.loaded.oslo, callers_url)
     target = oslo_messaging.Target(topic=rpc.shard_topic(rpc.TOPIC, "default"), namespace=rpc.WORKER_NAMESPACE)
