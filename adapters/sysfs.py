@@ -7,9 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from shardsched.api.cpu_lists import from_list, numbers_in
-from shardsched.api.errors import InvalidInput
-from shardsched.api.topology import CoreType, CpuKind, Device, HugePages, NumaNode
+from shardsched.model.errors import InvalidInput
+from shardsched.model.numa.cpu_lists import from_list, numbers_in
+from shardsched.model.numa.topology import CoreType, CpuKind, Device, HugePages, NumaNode
 
 Core = tuple[int, ...]
 Trait = TypeVar("Trait", bound=Hashable)

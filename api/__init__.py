@@ -1,27 +1,13 @@
 """The public API for callers. What `__all__` lists here is kept in every later version; the submodules are not."""
 
 from shardsched.api.client import Client
-from shardsched.api.decision import Decision, Explanation, Failed, FunnelStep, Placed, Placement, Refused
-from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
-from shardsched.api.history import Account
-from shardsched.api.images import KnownImage, Layer
-from shardsched.api.inventory import Aggregate, DaemonSet, Host, Inventory, Resource
-from shardsched.api.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
-from shardsched.api.plugins import Option
-from shardsched.api.request import (
-    Affinity,
-    DisruptionBudget,
-    Flavor,
-    Gang,
-    Group,
-    Image,
-    Preference,
-    Request,
-    Spread,
-    Traits,
-)
-from shardsched.api.tickets import Ticket, TicketStatus, Victim
-from shardsched.api.topology import (
+from shardsched.model.decision import Decision, Explanation, Failed, FunnelStep, Placed, Placement, Refused
+from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
+from shardsched.model.history import Account
+from shardsched.model.images import KnownImage, Layer
+from shardsched.model.inventory import Aggregate, DaemonSet, Host, Inventory, Resource
+from shardsched.model.listings import Allocation, HostCpus, HostRow, Released, Removed, Reported
+from shardsched.model.numa.topology import (
     CoreTypeWanted,
     CpuKind,
     CpuPool,
@@ -32,6 +18,20 @@ from shardsched.api.topology import (
     Memory,
     NumaNode,
     PoolSizes,
+)
+from shardsched.model.plugins import Option
+from shardsched.model.queue.tickets import Ticket, TicketStatus, Victim
+from shardsched.model.request import (
+    Affinity,
+    DisruptionBudget,
+    Flavor,
+    Gang,
+    Group,
+    Image,
+    Preference,
+    Request,
+    Spread,
+    Traits,
 )
 
 __all__ = [

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import msgspec
 
-from shardsched.api import limits, rpc
-from shardsched.api.decision import Decision, Explanation, Failed
-from shardsched.api.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
-from shardsched.api.history import Account
-from shardsched.api.inventory import Inventory
-from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
-from shardsched.api.orders import new_id
-from shardsched.api.request import Flavor, Request
-from shardsched.api.tickets import Ticket
+from shardsched.api.validation.resize import new_id
+from shardsched.model import limits
+from shardsched.model.decision import Decision, Explanation, Failed
+from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
+from shardsched.model.history import Account
+from shardsched.model.inventory import Inventory
+from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
+from shardsched.model.queue.tickets import Ticket
+from shardsched.model.request import Flavor, Request
+from shardsched.rpc import protocol
 
 if TYPE_CHECKING:
     from oslo_messaging import Transport
@@ -44,13 +45,18 @@ class Client:
     """
 
     def __init__(
-        self, transport: "str | Transport", *, topic: str = rpc.TOPIC, exchange: str | None = None, timeout: float = 60
+        self,
+        transport: "str | Transport",
+        *,
+        topic: str = protocol.TOPIC,
+        exchange: str | None = None,
+        timeout: float = 60,
     ) -> None:
         """`transport` is a URL such as `rabbit://guest:guest@127.0.0.1/`, or an oslo.messaging transport.
 
         `exchange` defaults to `nova` with a URL, and otherwise to the transport's `control_exchange`.
         """
-        from shardsched.api.broker.calling import BrokerChannel
+        from shardsched.rpc.router_client import BrokerChannel
 
         self._channel: Channel = BrokerChannel(transport, topic, exchange, timeout)
 

@@ -19,7 +19,7 @@ from throughput import fleet, new_request, require_placed
 from harness.deployments import Deployment, shard
 from harness.servers import MariaDB, RabbitMQ
 from harness.stage import routes
-from shardsched.api.validation import parse_inventory
+from shardsched.api.validation.requests import parse_inventory
 
 CALLS, SIZE, IDLE_SECONDS = 10, 1000, 20
 ROOMY_BYTES = 2 * 2**30

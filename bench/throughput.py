@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import rig
 
-from shardsched.api.validation import parse_request
+from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
-from shardsched.engine.cycle import Engine
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.table.host_table import HostTable
 
 FLAVORS = [(1, 2048, 20), (2, 4096, 40), (4, 8192, 80), (8, 16384, 160)]
 _numbers = itertools.count()

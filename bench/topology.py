@@ -12,14 +12,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from shardsched.api.fleet import Delta, Node, Plan, Usage
-from shardsched.api.plugins import Rules
-from shardsched.api.validation import parse_inventory, parse_request
+from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.cli.files.traces import read_trace
 from shardsched.conf.plugin_catalog import catalog, weigher_names
 from shardsched.engine import Weigher
-from shardsched.engine.cycle import Engine
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Delta, Node, Plan, Usage
+from shardsched.model.plugins import Rules
 
 OPTIONS = {name: option.default for name, option in catalog().options.items()}
 DEMAND_OVER_CAPACITY = 1.3

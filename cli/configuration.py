@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from shardsched.api.inventory import DEFAULT_SHARD
-from shardsched.cli import messages
-from shardsched.cli.brief_logs import log_briefly
+from shardsched.cli.logs import log_briefly
+from shardsched.cli.views import messages
 from shardsched.conf import loading
 from shardsched.conf.settings import Settings
+from shardsched.model.inventory import DEFAULT_SHARD
 
 
 def configured(args: Namespace) -> loading.Loaded:

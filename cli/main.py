@@ -8,9 +8,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from shardsched.cli import messages
-from shardsched.cli.messages import Exit
-from shardsched.cli.parser import parse
+from shardsched.cli.parser.main import parse
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
 
 # At Python's 700, the imports or one large batch set off scores of collections, some of which walk every host.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -51,7 +51,7 @@ def _run(argv: Sequence[str] | None) -> int:
         args.parser.print_help(sys.stderr)
         return Exit.BAD_INPUT
 
-    from shardsched.api.errors import SchedulerError
+    from shardsched.model.errors import SchedulerError
 
     module, _, function = args.run.partition(":")
     command = getattr(importlib.import_module(f"shardsched.cli.commands.{module}"), function)

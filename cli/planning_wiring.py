@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.api.errors import InvalidInput
-from shardsched.api.request import Request
-from shardsched.cli import messages
+from shardsched.cli.views import messages
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.settings import Settings
+from shardsched.model.errors import InvalidInput
+from shardsched.model.request import Request
 from shardsched.planning.sandbox import Snapshot, snapshot_of
 
 if TYPE_CHECKING:
-    from shardsched.adapters.nova.replay import Replay
+    from shardsched.adapters.nova.check.replay import Replay
 
 
 class Present(NamedTuple):
@@ -47,7 +47,7 @@ def open_present(settings: Settings) -> Iterator[Present]:
         with open_ledger(settings) as ledger, snapshot_of(ledger) as snapshot:
             yield Present(snapshot)
         return
-    from shardsched.cli.nova_wiring import open_replay
+    from shardsched.cli.services.nova import open_replay
 
     with open_replay(settings, settings.nova) as replay, snapshot_of(replay.ledger) as snapshot:
         yield Present(snapshot, replay)

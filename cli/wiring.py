@@ -5,15 +5,15 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from shardsched.api.client import Client
-from shardsched.api.errors import SchedulerError
-from shardsched.api.rpc import READING_METHODS
-from shardsched.cli import messages
 from shardsched.cli.configuration import configured_shards
+from shardsched.cli.views import messages
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import Settings
-from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
+from shardsched.db.sql.database import Database
+from shardsched.model.errors import SchedulerError
+from shardsched.rpc.protocol import READING_METHODS
 
 if TYPE_CHECKING:
     from shardsched.router.router import Router
@@ -74,7 +74,7 @@ def open_scheduler(loaded: Loaded) -> Iterator[Client]:
 
 @contextmanager
 def _over_broker(loaded: Loaded) -> Iterator[Client]:
-    from shardsched.api.broker.transport import open_transport
+    from shardsched.rpc.transport import open_transport
 
     router = loaded.settings.router
     transport = open_transport(loaded.oslo)
@@ -102,7 +102,7 @@ def _in_process(settings: Settings) -> Iterator[Client]:
 def _local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
     from shardsched.shards.local import LocalWorkers
-    from shardsched.shards.vetting import require_usable
+    from shardsched.shards.plugin_check import require_usable
 
     require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
     with (

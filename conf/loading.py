@@ -9,19 +9,23 @@ from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.api.errors import InvalidInput
-from shardsched.conf import libraries, nova_files, nova_mode, options, plugin_catalog, sources, values
-from shardsched.conf.databases import database_settings
-from shardsched.conf.ini import Block
-from shardsched.conf.problems import Place, Problem
-from shardsched.conf.profiles import no_such_profile
-from shardsched.conf.queue_options import QUEUE
-from shardsched.conf.quotas import QUOTA_PREFIX
+from shardsched.conf import plugin_catalog
+from shardsched.conf.nova import files as nova_files
+from shardsched.conf.nova import settings as nova_mode
+from shardsched.conf.opts import libraries, options
+from shardsched.conf.opts.database import database_settings
+from shardsched.conf.opts.profiles import no_such_profile
+from shardsched.conf.opts.queue import QUEUE
+from shardsched.conf.opts.quotas import QUOTA_PREFIX
+from shardsched.conf.opts.runtime_classes import RUNTIME_CLASS_PREFIX
+from shardsched.conf.parsing import sources, values
+from shardsched.conf.parsing.ini import Block
+from shardsched.conf.parsing.problems import Place, Problem
+from shardsched.conf.parsing.schema import PROFILE_PREFIX, SHARD_PREFIX, bracketed
+from shardsched.conf.parsing.sections import Section, merge
 from shardsched.conf.routes import build_routes
-from shardsched.conf.runtime_classes import RUNTIME_CLASS_PREFIX
-from shardsched.conf.schema import PROFILE_PREFIX, SHARD_PREFIX, bracketed
-from shardsched.conf.sections import Section, merge
 from shardsched.conf.settings import DatabaseSettings, QueueSettings, RouterSettings, RuleSettings, Setting, Settings
+from shardsched.model.errors import InvalidInput
 
 __all__ = ["Loaded", "Problem", "check", "load"]
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
-from shardsched.api import plugins
-from shardsched.api.errors import in_one_message, suggestion
-from shardsched.api.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, Installed, Option
-from shardsched.conf.problems import shown
+from shardsched.conf.parsing.problems import shown
+from shardsched.model import plugins
+from shardsched.model.errors import in_one_message, suggestion
+from shardsched.model.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, Installed, Option
 
 ALL_WEIGHERS: Final = "all_weighers"
 

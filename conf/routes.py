@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from shardsched.api import plugins
-from shardsched.api.errors import PluginFailed, suggestion
-from shardsched.conf.problems import Problem, shown, without_password
-from shardsched.conf.schema import ROUTE_PREFIX, bracketed
-from shardsched.conf.sections import Section
+from shardsched.conf.parsing.problems import Problem, shown, without_password
+from shardsched.conf.parsing.schema import ROUTE_PREFIX, bracketed
+from shardsched.conf.parsing.sections import Section
 from shardsched.conf.settings import Route
+from shardsched.model import plugins
+from shardsched.model.errors import PluginFailed, suggestion
 
 _DESTINATIONS = ("shard", "fallback")
 _NOT_MATCHERS = (*_DESTINATIONS, "profile")

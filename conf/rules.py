@@ -6,13 +6,14 @@ from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.api.errors import InvalidInput, quoted, suggestion
-from shardsched.api.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
-from shardsched.api.plugins import Rules
-from shardsched.api.topology import PoolSizes
-from shardsched.conf import options, values
-from shardsched.conf.profiles import no_such_profile
+from shardsched.conf.opts import options
+from shardsched.conf.opts.profiles import no_such_profile
+from shardsched.conf.parsing import values
 from shardsched.conf.settings import RuleSettings, Setting
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.inventory import OVERRIDE_PREFIX, SHARD_KEY, Aggregate, Inventory
+from shardsched.model.numa.topology import PoolSizes
+from shardsched.model.plugins import Rules
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 
-from shardsched.conf.problems import names_a_secret, without_password
+from shardsched.conf.parsing.problems import names_a_secret, without_password
 from shardsched.conf.settings import Route, RouterSettings, RuleSettings, Setting
 
 # These size one process to its machine, so routers may differ in them.

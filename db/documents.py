@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardsched.api.assignment import Assignment, public_fields
-from shardsched.api.fleet import Usage
-from shardsched.api.images import Start
-from shardsched.api.inventory import Resource
-from shardsched.api.request import Request
-from shardsched.api.topology import Topology
+from shardsched.model.fleet import Usage
+from shardsched.model.images import Start
+from shardsched.model.inventory import Resource
+from shardsched.model.numa.assignment import Assignment, public_fields
+from shardsched.model.numa.topology import Topology
+from shardsched.model.request import Request
 
 Outcome = Literal["confirmed", "reverted", "lapsed"]
 

@@ -8,55 +8,43 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from shardsched.api import limits
-from shardsched.api.batching import leading_batch
-from shardsched.api.change import Ending
-from shardsched.api.decision import Decision, Failed, Placed
-from shardsched.api.disruption import Standing
-from shardsched.api.errors import InvalidInput
-from shardsched.api.fleet import Members, Plan
-from shardsched.api.history import Account
-from shardsched.api.inventory import Aggregate, Inventory, Membership
-from shardsched.api.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
-from shardsched.api.quotas import Budget, Quotas
-from shardsched.api.request import Request
-from shardsched.api.rules.census import Census
-from shardsched.api.tickets import Waiter
-from shardsched.api.topology import PoolSizes
-from shardsched.db import (
-    adopting,
-    aggregates,
-    audit,
-    cancellation,
-    census,
-    claim_rows,
-    claiming,
-    housekeeping,
-    inventory,
-    listings,
-    parts,
-    quotas,
-    releasing,
-    scratch,
-    settling,
-    standing,
-)
-from shardsched.db.atlas import Atlas
-from shardsched.db.connection import Database, chunks
-from shardsched.db.daemon_sets import DaemonSets
-from shardsched.db.dialects import read_clock
-from shardsched.db.history import Entry, History
-from shardsched.db.holds import Holds
-from shardsched.db.leases import Leases
-from shardsched.db.mirror_state import MirrorState
-from shardsched.db.presuming import Presumption
-from shardsched.db.processes import Processes
-from shardsched.db.provisional import Provisional
+from shardsched.db import scratch
+from shardsched.db.affinity import counts
+from shardsched.db.affinity.host_label_cache import Atlas
+from shardsched.db.affinity.member_cache import Rolls
+from shardsched.db.claims import adopt, commit, confirm, insert, quotas, release, status
+from shardsched.db.claims.holds import Holds
+from shardsched.db.claims.optimistic import Presumption
+from shardsched.db.claims.provisional import Provisional
+from shardsched.db.feed.shard_view import ShardView
+from shardsched.db.inventory import aggregates, numa, updates
+from shardsched.db.inventory.daemon_sets import DaemonSets
+from shardsched.db.mirror.state import MirrorState
 from shardsched.db.queue import disruptions, tickets
-from shardsched.db.queue.accounts import with_tickets
+from shardsched.db.queue.history import with_tickets
 from shardsched.db.queue.store import Queue
-from shardsched.db.rolls import Rolls
-from shardsched.db.view import ShardView
+from shardsched.db.reporting import audit, listings
+from shardsched.db.reporting.history import Entry, History
+from shardsched.db.services import cancellation, cleanup
+from shardsched.db.services.processes import Processes
+from shardsched.db.services.worker_registrations import Leases
+from shardsched.db.sql.database import Database, chunks
+from shardsched.db.sql.dialects import read_clock
+from shardsched.model import limits
+from shardsched.model.batching import leading_batch
+from shardsched.model.decision import Decision, Failed, Placed
+from shardsched.model.errors import InvalidInput
+from shardsched.model.fleet import Members, Plan
+from shardsched.model.history import Account
+from shardsched.model.inventory import Aggregate, Inventory, Membership
+from shardsched.model.labels.topology_counts import Census
+from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
+from shardsched.model.numa.topology import PoolSizes
+from shardsched.model.queue.disruption_budgets import Standing
+from shardsched.model.queue.tickets import Waiter
+from shardsched.model.quotas import Budget, Quotas
+from shardsched.model.request import Request
+from shardsched.model.resize import Ending
 
 # Rolls grow with each kind and group that they are asked about.
 _ROLLS_SECONDS = 10.0
@@ -147,13 +135,13 @@ class Ledger:
         """Where the requests' groups are, by `Request.group_key`."""
         if not any(request.group for request in requests):
             return {}
-        return self._database.read(lambda connection: census.members(connection, requests, rolls or self.rolls()))
+        return self._database.read(lambda connection: counts.members(connection, requests, rolls or self.rolls()))
 
     def census(self, requests: Sequence[Request], members: Mapping[str, Members], rolls: Rolls) -> Census:
         """The instances that the requests' rules speak of, and those whose rules speak of them."""
         if not any(request.has_neighbours for request in requests):
             return Census()
-        return self._database.read(lambda connection: census.read(connection, requests, members, rolls))
+        return self._database.read(lambda connection: counts.read(connection, requests, members, rolls))
 
     def budget(self, limits: Quotas) -> Budget:
         """What those projects hold, in every shard."""
@@ -162,15 +150,13 @@ class Ledger:
     def claim(
         self,
         plans: Sequence[Plan],
-        authority: claiming.Authority,
+        authority: commit.Authority,
         rolls: Rolls | None = None,
         presumed: Presumption | None = None,
-    ) -> claiming.Verdict:
+    ) -> commit.Verdict:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
         known = rolls or self.rolls()
-        verdict = self._database.write(
-            lambda connection: claiming.commit(connection, plans, authority, known, presumed)
-        )
+        verdict = self._database.write(lambda connection: commit.commit(connection, plans, authority, known, presumed))
         if committed := list(itertools.compress(plans, verdict.accepted)):
             known.count_own(committed, authority.shard, authority.lease.name, authority.head)
         return verdict
@@ -189,7 +175,7 @@ class Ledger:
 
     def recall(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
         """For each request: its earlier placement, its conflict, Underway, or None if it is to be decided."""
-        return self._database.read(lambda connection: claim_rows.recall(connection, requests)) if requests else []
+        return self._database.read(lambda connection: insert.recall(connection, requests)) if requests else []
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
         self.require_own("adopt")
@@ -197,8 +183,8 @@ class Ledger:
         while remaining := requests[len(decisions) :]:
             try:
                 batch = remaining[: leading_batch(remaining)]
-                decisions += self._database.write(functools.partial(adopting.adopt, requests=batch))
-            except claim_rows.AlreadyAnswered:
+                decisions += self._database.write(functools.partial(adopt.adopt, requests=batch))
+            except insert.AlreadyAnswered:
                 continue
         return decisions
 
@@ -206,34 +192,34 @@ class Ledger:
         self.require_own("release")
         freed: set[str] = set()
         for some in chunks(instances, limits.INSTANCES_PER_REQUEST):
-            freed |= self._database.write(functools.partial(releasing.release, instances=some))
+            freed |= self._database.write(functools.partial(release.release, instances=some))
         return Released(
             tuple(name for name in instances if name in freed), tuple(name for name in instances if name not in freed)
         )
 
-    def standing(self, instance: str, operation: str) -> standing.Standing:
-        return self._database.snapshot(lambda connection: standing.read(connection, instance, operation))
+    def standing(self, instance: str, operation: str) -> status.Standing:
+        return self._database.snapshot(lambda connection: status.read(connection, instance, operation))
 
     def settle(self, ending: Ending, operation: str, instances: Sequence[str]) -> list[Entry]:
         """Confirm or revert each of the instances, which must be distinct. Each entry has one's decision."""
         self.require_own(ending)
-        settle = functools.partial(settling.settle, ending=ending, operation=operation)
+        settle = functools.partial(confirm.settle, ending=ending, operation=operation)
         parts = (self._database.write(functools.partial(settle, instances=some)) for some in chunks(instances, 1000))
         return [entry for part in parts for entry in part]
 
     def lapse(self, *, noted: bool) -> int:
         """End the leases and moves that have run out, and count them. If `noted`, `why` will tell of them."""
         count = 0
-        while not self.mirrored and (due := self._database.read(settling.due)):
-            if not (entries := self._database.write(functools.partial(settling.lapse, instances=due))):
+        while not self.mirrored and (due := self._database.read(confirm.due)):
+            if not (entries := self._database.write(functools.partial(confirm.lapse, instances=due))):
                 break
             count += len(entries)
             if noted:
                 self.history.append(entries)
         return count
 
-    def unconfirmed(self) -> list[settling.Unconfirmed]:
-        return self._database.read(settling.unconfirmed)
+    def unconfirmed(self) -> list[confirm.Unconfirmed]:
+        return self._database.read(confirm.unconfirmed)
 
     def report(self, listed: Inventory, memberships: Mapping[str, Membership] | None = None) -> Reported:
         """Add or replace the hosts and aggregates, all or none. Check `conf:` metadata first, with `check_overrides`.
@@ -244,28 +230,28 @@ class Ledger:
         into one named after that shard. No other host and no metadata is touched.
         """
         self.require_own("report")
-        return self._database.write_long(lambda connection: inventory.report(connection, listed, memberships or {}))
+        return self._database.write_long(lambda connection: updates.report(connection, listed, memberships or {}))
 
     def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
         """Raises InvalidInput for an unknown host, and then changes none."""
         self.require_own("enable" if enabled else "disable")
-        self._database.write_long(lambda connection: inventory.set_enabled(connection, hosts, enabled))
+        self._database.write_long(lambda connection: updates.set_enabled(connection, hosts, enabled))
 
     def remove(
         self, hosts: Sequence[str], aggregate_names: Sequence[str] = (), set_names: Sequence[str] = ()
     ) -> Removed:
         """Raises Conflict if a host holds instances, and then removes nothing. An unknown name is only reported."""
         self.require_own("remove")
-        removed = self._database.write_long(lambda it: inventory.remove(it, hosts, aggregate_names, set_names))
+        removed = self._database.write_long(lambda it: updates.remove(it, hosts, aggregate_names, set_names))
         if set_names:
             self.daemon_sets.retire_orphans()
         return removed
 
     def tidy(self, shard: str) -> None:
-        housekeeping.tidy(self._database, shard)
+        cleanup.tidy(self._database, shard)
         self.provisional.expire()
         if not self.mirrored:
-            housekeeping.expire_holds(self._database)
+            cleanup.expire_holds(self._database)
             self.queue.expire()
 
     def copy_to(self, path: Path) -> float:
@@ -283,7 +269,7 @@ class Ledger:
 
     def cpusets(self, host: str, sizes: PoolSizes | None) -> HostCpus:
         """`sizes` are those that the host's shard fixes."""
-        return self._database.snapshot(lambda connection: parts.host_cpus(connection, host, sizes))
+        return self._database.snapshot(lambda connection: numa.host_cpus(connection, host, sizes))
 
     def instances_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
         """For each id that is a placed instance's name, or else a placed request's id, its instances."""

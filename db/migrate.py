@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.api.errors import InvalidInput, Unreachable
 from shardsched.db import schema
-from shardsched.db.connection import Database
+from shardsched.db.sql.database import Database
+from shardsched.model.errors import InvalidInput, Unreachable
 
 _LOCK_NUMBER = 0x7368617264
 _FOREIGN_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resource_providers": "Placement's"}

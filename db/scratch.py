@@ -6,10 +6,12 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from shardsched.db import claim_edits, node_locks, occupants, schema
-from shardsched.db.connection import Database
-from shardsched.db.dialects import read_clock
-from shardsched.db.occupants import Lodger
+from shardsched.db import schema
+from shardsched.db.claims import node_locks, records
+from shardsched.db.reporting import placed_instances
+from shardsched.db.reporting.placed_instances import Lodger
+from shardsched.db.sql.database import Database
+from shardsched.db.sql.dialects import read_clock
 
 # These tell of the processes and calls of the real deployment, which the copy does not have.
 _LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
@@ -32,7 +34,7 @@ class Scratch(Database):
             for node_id, node in locked.items():
                 node.usage.add(resources, counts[node_id])
             node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
-            claim_edits.announce(connection, locked, locked)
+            records.announce(connection, locked, locked)
 
         self.write(write)
 
@@ -45,12 +47,12 @@ class Scratch(Database):
                 node.usage.held = {}
             node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
             connection.execute(schema.reservations.delete())
-            claim_edits.announce(connection, locked, locked)
+            records.announce(connection, locked, locked)
 
         self.write(write)
 
     def occupants(self) -> list[Lodger]:
-        return self.snapshot(lambda connection: list(occupants.read(connection)))
+        return self.snapshot(lambda connection: list(placed_instances.read(connection)))
 
     def _engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:
         engine = super()._engine(isolation, idle_seconds, sqlite_begin)

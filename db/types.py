@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 
-from shardsched.api import limits
+from shardsched.model import limits
 
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 

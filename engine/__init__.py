@@ -3,13 +3,7 @@
 What `__all__` lists is the public API for plugins, and is kept in every later version; the submodules are not.
 """
 
-from shardsched.api.fleet import Node
-from shardsched.api.plugins import Rules
-from shardsched.api.tickets import ProjectUse, Waiter
-from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.per_host import HostFilter, HostView, HostWeigher
-from shardsched.engine.plugins import Filter, Plugin, Weigher
-from shardsched.engine.points import (
+from shardsched.engine.framework.extension_points import (
     Advice,
     Advisor,
     Bind,
@@ -29,8 +23,14 @@ from shardsched.engine.points import (
     TakeTurns,
     Wait,
 )
-from shardsched.engine.queue.evicting import Occupant, Vacancy
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.per_host import HostFilter, HostView, HostWeigher
+from shardsched.engine.framework.plugins import Filter, Plugin, Weigher
+from shardsched.engine.queue.victims import Occupant, Vacancy
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Node
+from shardsched.model.plugins import Rules
+from shardsched.model.queue.tickets import ProjectUse, Waiter
 
 __all__ = [
     "Advice",

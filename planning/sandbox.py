@@ -13,20 +13,20 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.api import limits
-from shardsched.api.decision import Decision, Failed, Placed, ShardTrial
-from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError
-from shardsched.api.inventory import Inventory, Membership
-from shardsched.api.overhead import with_overhead
-from shardsched.api.proposals import kind_of
-from shardsched.api.request import Request
+from shardsched.api.validation.runtime_classes import with_overhead
 from shardsched.conf.settings import Setting, Settings
 from shardsched.db import scratch
-from shardsched.db.connection import chunks
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
+from shardsched.db.sql.database import chunks
+from shardsched.model import limits
+from shardsched.model.decision import Decision, Failed, Placed, ShardTrial
+from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError
+from shardsched.model.inventory import Inventory, Membership
+from shardsched.model.queue.proposals import kind_of
+from shardsched.model.request import Request
 from shardsched.router.router import Router
-from shardsched.router.routing import Routing
+from shardsched.router.routing.routes import Routing
 from shardsched.shards.local import LocalWorkers
 from shardsched.shards.state import ShardState
 

@@ -3,6 +3,6 @@
 What `__all__` lists is the public API for plugins, and is kept in every later version; the submodules are not.
 """
 
-from shardsched.router.matchers import GlobMatcher, Matcher
+from shardsched.router.routing.matchers import GlobMatcher, Matcher
 
 __all__ = ["GlobMatcher", "Matcher"]

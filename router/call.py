@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
-from shardsched.api import rpc
-from shardsched.api.errors import InvalidInput, Unreachable
+from shardsched.model.errors import InvalidInput, Unreachable
+from shardsched.rpc import protocol
 
 T = TypeVar("T")
 
@@ -15,9 +15,9 @@ _PAUSE_SECONDS = 0.25
 _Token = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 
 
-class Tokens(msgspec.Struct, rename={"call": rpc.CALL_KEY, "abandoned": rpc.ABANDONED_KEY}):
+class Tokens(msgspec.Struct, rename={"call": protocol.CALL_KEY, "abandoned": protocol.ABANDONED_KEY}):
     call: _Token | None = None
-    abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=rpc.MOST_ABANDONED)] = ()
+    abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=protocol.MOST_ABANDONED)] = ()
 
 
 def parse_tokens(context: object) -> Tokens:

@@ -1,11 +1,11 @@
 """A host's present sets of CPUs, which depend on its claims and on its shard's settings."""
 
-from shardsched.api.errors import InvalidInput, quoted
-from shardsched.api.listings import HostCpus
-from shardsched.api.names import check_name
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.listings import HostCpus
+from shardsched.model.names import check_name
 
 
 def cpusets_of(host: str, ledger: Ledger, rules: RuleSettings) -> HostCpus:

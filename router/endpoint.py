@@ -9,24 +9,25 @@ from typing import Any
 
 import msgspec
 
-from shardsched.api import limits, rpc
-from shardsched.api.change import Ending, Kind
-from shardsched.api.conform import conform
-from shardsched.api.decision import Decision, Failed
-from shardsched.api.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
-from shardsched.api.names import check_count, check_name
-from shardsched.api.orders import parse_id, parse_order
-from shardsched.api.overhead import check_runtime_classes, with_overhead
-from shardsched.api.request import Request
-from shardsched.api.validation import parse_inventory, parse_names, parse_request
+from shardsched.api.validation.coerce import conform
+from shardsched.api.validation.requests import parse_inventory, parse_names, parse_request
+from shardsched.api.validation.resize import parse_id, parse_order
+from shardsched.api.validation.runtime_classes import check_runtime_classes, with_overhead
 from shardsched.conf.rules import check_overrides
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
-from shardsched.router import changes
+from shardsched.model import limits
+from shardsched.model.decision import Decision, Failed
+from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
+from shardsched.model.names import check_count, check_name
+from shardsched.model.request import Request
+from shardsched.model.resize import Ending, Kind
+from shardsched.router import resize
 from shardsched.router.call import Call, parse_tokens
 from shardsched.router.cpusets import cpusets_of
 from shardsched.router.queue.endpoint import a_ticket_each, parse_ids, parse_marker
 from shardsched.router.router import Router
+from shardsched.rpc import protocol
 
 LOG = logging.getLogger(__name__)
 
@@ -209,16 +210,16 @@ class Endpoint:
 
     @_method
     def ping(self, call: Call) -> object:
-        return {"status": "ok", "version": rpc.VERSION}
+        return {"status": "ok", "version": protocol.VERSION}
 
     def _change(self, call: Call, kind: Kind, **arguments: object) -> Decision:
         order = parse_order(kind, arguments)
         # Here, so that every attempt has the same id.
-        return call.persist(lambda: changes.change(self._router, self._ledger, order, call))
+        return call.persist(lambda: resize.change(self._router, self._ledger, order, call))
 
     def _settle(self, call: Call, ending: Ending, instances: object, named: object) -> list[Decision]:
         names, operation = parse_names(instances, "instances", limits.NAMES_PER_CALL), parse_id(named, ending)
-        decisions = call.persist(lambda: changes.settle(self._router, self._ledger, ending, operation, names, call))
+        decisions = call.persist(lambda: resize.settle(self._router, self._ledger, ending, operation, names, call))
         # A name that is listed twice still has a decision in each place.
         by_name = dict(zip(names, decisions, strict=True))
         return [by_name[name] for name in conform(instances, tuple[str, ...])]

@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from shardsched.api.decision import Placed
-from shardsched.api.errors import ErrorCode, SchedulerError
-from shardsched.db.history import LINGER_SECONDS, Entry, History
-from shardsched.router.journey import Trip
-from shardsched.router.routing import Itinerary
+from shardsched.db.reporting.history import LINGER_SECONDS, Entry, History
+from shardsched.model.decision import Placed
+from shardsched.model.errors import ErrorCode, SchedulerError
+from shardsched.router.routing.ordering import Trip
+from shardsched.router.routing.routes import Itinerary
 
 LOG = logging.getLogger(__name__)
 

@@ -5,22 +5,22 @@ import logging
 import time
 from collections.abc import Sequence
 
-from shardsched.api.batching import leading_batch
-from shardsched.api.decision import Decision, Explanation, Failed, Placed, ShardTrial, Underway
-from shardsched.api.errors import ErrorCode, SchedulerError
-from shardsched.api.history import Account, ids_of
-from shardsched.api.quotas import binding, over_quota
-from shardsched.api.request import Request
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
-from shardsched.router.dispatch import MOST_FLIGHTS, Dispatcher
-from shardsched.router.errand import Errand
+from shardsched.model.batching import leading_batch
+from shardsched.model.decision import Decision, Explanation, Failed, Placed, ShardTrial, Underway
+from shardsched.model.errors import ErrorCode, SchedulerError
+from shardsched.model.history import Account, ids_of
+from shardsched.model.quotas import binding, over_quota
+from shardsched.model.request import Request
+from shardsched.router.dispatch.dispatcher import MOST_FLIGHTS, Dispatcher
+from shardsched.router.dispatch.pacing import Pacer
+from shardsched.router.dispatch.worker_client import Workers
 from shardsched.router.history import Recorder
-from shardsched.router.journey import Trip, travel
-from shardsched.router.metrics import RouterMetrics
-from shardsched.router.pacing import Pacer
-from shardsched.router.routing import Itinerary, Routing
-from shardsched.router.workers import Workers
+from shardsched.router.routing.ordering import Trip, travel
+from shardsched.router.routing.routes import Itinerary, Routing
+from shardsched.router.status.metrics import RouterMetrics
+from shardsched.router.tracked_request import Errand
 
 LOG = logging.getLogger(__name__)
 

@@ -7,19 +7,19 @@ from typing import Any, Protocol
 
 import oslo_messaging
 
-from shardsched.api import rpc
-from shardsched.api.broker.transport import listen, translated
-from shardsched.api.decision import Failed, Refused, ShardTrial
-from shardsched.api.proposals import Ask, Offers, pack, unpack
-from shardsched.api.request import Request
 from shardsched.conf.settings import Settings
-from shardsched.db.leases import Leases, LiveWorker, Roster
 from shardsched.db.ledger import Ledger
+from shardsched.db.services.worker_registrations import Leases, LiveWorker, Roster
+from shardsched.model.decision import Failed, Refused, ShardTrial
+from shardsched.model.queue.proposals import Ask, Offers, pack, unpack
+from shardsched.model.request import Request
 from shardsched.router.endpoint import Endpoint
-from shardsched.router.monitoring import Monitoring
 from shardsched.router.queue.notifier import Notifier
 from shardsched.router.queue.service import QueueService
 from shardsched.router.router import Router
+from shardsched.router.status.monitoring import Monitoring
+from shardsched.rpc import protocol
+from shardsched.rpc.transport import listen, translated
 
 LOG = logging.getLogger(__name__)
 
@@ -30,23 +30,25 @@ _THREADS = 8192
 class BrokerWorkers:
     def __init__(self, transport: Any, topic: str, leases: Leases) -> None:
         self._topic, self._leases = topic, leases
-        target = oslo_messaging.Target(namespace=rpc.WORKER_NAMESPACE, version=rpc.WORKER_VERSION)
+        target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
-        self._routers = self._client.prepare(topic=topic, namespace=rpc.NAMESPACE, version=rpc.VERSION)
+        self._routers = self._client.prepare(topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
     def roster(self, needed: Collection[str]) -> Roster:
         return self._leases.roster()
 
-    def schedule(self, worker: LiveWorker, batch: rpc.Batch, timeout: float) -> rpc.Answers:
-        return rpc.decode_answers(self._call(worker, timeout, "schedule", batch=rpc.encode(batch)))
+    def schedule(self, worker: LiveWorker, batch: protocol.Batch, timeout: float) -> protocol.Answers:
+        return protocol.decode_answers(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
-    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> rpc.Answers:
+    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.Answers:
         # The worker stops waiting first, so that silence still means that it is gone.
-        return rpc.decode_answers(self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout))
+        return protocol.decode_answers(
+            self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
+        )
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
-        trial: ShardTrial | Failed = rpc.decode_trial(
-            self._call(worker, timeout, "explain", request=rpc.encode(request))
+        trial: ShardTrial | Failed = protocol.decode_trial(
+            self._call(worker, timeout, "explain", request=protocol.encode(request))
         )
         return trial
 
@@ -59,8 +61,8 @@ class BrokerWorkers:
     def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         self._call(worker, timeout, "conclude", placed=dict(placed))
 
-    def metrics(self, worker: LiveWorker, timeout: float) -> list[rpc.Family]:
-        return rpc.decode_families(self._call(worker, timeout, "metrics"))
+    def metrics(self, worker: LiveWorker, timeout: float) -> list[protocol.Family]:
+        return protocol.decode_families(self._call(worker, timeout, "metrics"))
 
     def probe(self) -> None:
         """Raises Unreachable unless the broker takes a message. No other process has to answer."""
@@ -68,15 +70,15 @@ class BrokerWorkers:
             self._routers.cast({}, "ping")
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: object) -> Any:
-        topic = rpc.shard_topic(self._topic, worker.shard)
-        silence = rpc.SILENCE_SECONDS if timeout > rpc.SILENCE_SECONDS else None
+        topic = protocol.shard_topic(self._topic, worker.shard)
+        silence = protocol.SILENCE_SECONDS if timeout > protocol.SILENCE_SECONDS else None
         client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=silence)
         with translated("worker"):
             return client.call({}, method, **arguments)
 
 
 class _NamespacedEndpoint(Endpoint):
-    target = oslo_messaging.Target(namespace=rpc.NAMESPACE, version=rpc.VERSION)
+    target = oslo_messaging.Target(namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
 
 class Front(Protocol):

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from shardsched.api import plugins
-from shardsched.api.fleet import Delta
-from shardsched.api.quotas import Quotas
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
-from shardsched.db.audit import Books, Finding, Holding, ShardState, check
 from shardsched.db.ledger import Ledger
-from shardsched.engine.breaches import Breach, breaches
-from shardsched.engine.cycle import Engine
+from shardsched.db.reporting.audit import Books, Finding, Holding, ShardState, check
 from shardsched.engine.filters.labels import HostSelector, Tolerated
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.violations import Breach, breaches
+from shardsched.model import plugins
+from shardsched.model.fleet import Delta
+from shardsched.model.quotas import Quotas
 
 
 class AuditReport(msgspec.Struct, frozen=True):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardsched.api.decision import Decision, Underway
-from shardsched.api.history import Grounds, encode_note
-from shardsched.api.quotas import Quotas
-from shardsched.api.request import Request
-from shardsched.api.rpc import Answers, Batch
-from shardsched.engine.advising import Counsel, Question
-from shardsched.shards.reservation import Reservation
+from shardsched.engine.framework.advisors import Counsel, Question
+from shardsched.model.decision import Decision, Underway
+from shardsched.model.history import Grounds, encode_note
+from shardsched.model.quotas import Quotas
+from shardsched.model.request import Request
+from shardsched.rpc.protocol import Answers, Batch
+from shardsched.shards.binding.binding_cycle import Reservation
 
 # An advisor must be asked; or the room is held, and permits and binds must run; or another copy is at that stage.
 Detour = Question | Reservation | Underway

@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Collection, Mapping, Sequence
 
-from shardsched.api.decision import Failed, Refused, ShardTrial
-from shardsched.api.proposals import Ask, Offers
-from shardsched.api.request import Request
-from shardsched.api.rpc import Answers, Batch
 from shardsched.conf.settings import Settings
-from shardsched.db.leases import LiveWorker, Roster
 from shardsched.db.ledger import Ledger
-from shardsched.shards.upkeep import Upkeep
+from shardsched.db.services.worker_registrations import LiveWorker, Roster
+from shardsched.model.decision import Failed, Refused, ShardTrial
+from shardsched.model.queue.proposals import Ask, Offers
+from shardsched.model.request import Request
+from shardsched.rpc.protocol import Answers, Batch
+from shardsched.shards.periodic_tasks import Upkeep
 from shardsched.shards.worker import Worker
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from shardsched.api.rpc import Family
-from shardsched.engine.lineup import Lineup
-from shardsched.engine.plugins import Filter, Plugin
-from shardsched.engine.stopwatch import Stopwatch
+from shardsched.engine.framework.plugins import Filter, Plugin
+from shardsched.engine.framework.profile import Lineup
+from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.rpc.protocol import Family
 from shardsched.shards import plugin_metrics
 
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardsched.api.rpc import Family
-from shardsched.engine.lineup import Lineup, name_of
+from shardsched.engine.framework.profile import Lineup, name_of
+from shardsched.rpc.protocol import Family
 
 LOG = logging.getLogger(__name__)
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import oslo_messaging
 
-from shardsched.api import proposals, rpc
-from shardsched.api.broker.transport import listen
-from shardsched.api.errors import SchedulerError
 from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.processes import Presence, Profile
-from shardsched.shards.upkeep import Upkeep
-from shardsched.shards.vetting import require_usable
+from shardsched.db.services.processes import Presence, Profile
+from shardsched.model.errors import SchedulerError
+from shardsched.model.queue import proposals
+from shardsched.rpc import protocol
+from shardsched.rpc.transport import listen
+from shardsched.shards.periodic_tasks import Upkeep
+from shardsched.shards.plugin_check import require_usable
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
@@ -29,19 +30,19 @@ _DRAIN_SECONDS = 0.8
 
 
 class WorkerEndpoint:
-    target = oslo_messaging.Target(namespace=rpc.WORKER_NAMESPACE, version=rpc.WORKER_VERSION)
+    target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
     def schedule(self, _context: object, batch: str) -> str:
-        return rpc.encode(self._worker.schedule(rpc.decode_batch(batch)))
+        return protocol.encode(self._worker.schedule(protocol.decode_batch(batch)))
 
     def collect(self, _context: object, receipts: list[str], seconds: float) -> str:
-        return rpc.encode(self._worker.siding.collect(receipts, seconds))
+        return protocol.encode(self._worker.siding.collect(receipts, seconds))
 
     def explain(self, _context: object, request: str) -> str:
-        return rpc.encode(self._worker.explain(rpc.decode_request(request)))
+        return protocol.encode(self._worker.explain(protocol.decode_request(request)))
 
     def propose(self, _context: object, ask: str) -> str:
         return proposals.pack(self._worker.proposer.propose(proposals.unpack(ask, proposals.Ask)))
@@ -53,7 +54,7 @@ class WorkerEndpoint:
         self._worker.proposer.conclude(placed)
 
     def metrics(self, _context: object) -> str:
-        return rpc.encode(self._worker.metrics())
+        return protocol.encode(self._worker.metrics())
 
 
 class WorkerService:
@@ -61,7 +62,7 @@ class WorkerService:
 
     def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._transport, self._ledger = transport, ledger
-        self._topic = rpc.shard_topic(settings.router.topic, shard)
+        self._topic = protocol.shard_topic(settings.router.topic, shard)
         require_usable(settings.rules, [shard], ledger.shard_aggregates())
         self._worker = Worker(shard, ledger, settings)
         self._server: Any = None

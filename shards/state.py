@@ -5,19 +5,19 @@ import logging
 import time
 from collections.abc import Callable
 
-from shardsched.api.errors import InvalidInput, PluginFailed
-from shardsched.api.fleet import Delta, Plan
-from shardsched.api.inventory import Aggregate
-from shardsched.api.plugins import Rules
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
-from shardsched.db.presuming import Presumption, presume
-from shardsched.db.view import ShardView
-from shardsched.engine.cycle import Engine
-from shardsched.engine.lineup import Lineup
-from shardsched.engine.stopwatch import Stopwatch
-from shardsched.engine.table import HostTable
-from shardsched.shards.vetting import fault_in, require_usable
+from shardsched.db.claims.optimistic import Presumption, presume
+from shardsched.db.feed.shard_view import ShardView
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Lineup
+from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import InvalidInput, PluginFailed
+from shardsched.model.fleet import Delta, Plan
+from shardsched.model.inventory import Aggregate
+from shardsched.model.plugins import Rules
+from shardsched.shards.plugin_check import fault_in, require_usable
 
 LOG = logging.getLogger(__name__)
 

@@ -11,28 +11,28 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from shardsched.api.batching import leading_batch
-from shardsched.api.decision import Decision, Failed, Placed, Refused, ShardTrial, Underway
-from shardsched.api.errors import Conflict, InvalidInput, Overloaded, PluginFailed, SchedulerError, Unreachable
-from shardsched.api.fleet import Delta, Holder, Plan
-from shardsched.api.history import ids_of
-from shardsched.api.quotas import Budget, Quotas, over_quota
-from shardsched.api.request import Request
-from shardsched.api.rpc import Answers, Batch, Family
 from shardsched.conf.settings import Settings
-from shardsched.db.claim_rows import AlreadyAnswered
-from shardsched.db.claiming import Authority, AuthorityLapsed
+from shardsched.db.claims.commit import Authority, AuthorityLapsed
+from shardsched.db.claims.insert import AlreadyAnswered
+from shardsched.db.claims.optimistic import Outdated, Presumption
 from shardsched.db.ledger import Ledger
-from shardsched.db.presuming import Outdated, Presumption
-from shardsched.engine.advising import Counsel, Question, Unasked
-from shardsched.engine.cycle import Engine
-from shardsched.shards.daemons import Daemons
+from shardsched.engine.framework.advisors import Counsel, Question, Unasked
+from shardsched.engine.framework.cycle import Engine
+from shardsched.model.batching import leading_batch
+from shardsched.model.decision import Decision, Failed, Placed, Refused, ShardTrial, Underway
+from shardsched.model.errors import Conflict, InvalidInput, Overloaded, PluginFailed, SchedulerError, Unreachable
+from shardsched.model.fleet import Delta, Holder, Plan
+from shardsched.model.history import ids_of
+from shardsched.model.quotas import Budget, Quotas, over_quota
+from shardsched.model.request import Request
+from shardsched.rpc.protocol import Answers, Batch, Family
+from shardsched.shards.binding.binding_cycle import Reservation
+from shardsched.shards.binding.observers import Observing
+from shardsched.shards.binding.waiting_requests import Siding
+from shardsched.shards.daemon_sets import Daemons
 from shardsched.shards.job import Job, answers_of, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
-from shardsched.shards.observing import Observing
-from shardsched.shards.proposer import Proposer
-from shardsched.shards.reservation import Reservation
-from shardsched.shards.siding import Siding
+from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)

@@ -9,21 +9,23 @@ from collections.abc import Iterable, Iterator
 import msgspec.inspect
 
 from shardsched import api, engine, router
-from shardsched.api import listings, plugins
-from shardsched.api.conform import INTERNAL_FIELDS
-from shardsched.cli.parser import parse
-from shardsched.conf import options
-from shardsched.planning import capacity, fleet_plan, outcomes, rebalancing, startup_fit
+from shardsched.api.validation.coerce import INTERNAL_FIELDS
+from shardsched.cli.parser.main import parse
+from shardsched.conf.opts import options
+from shardsched.model import listings, plugins
+from shardsched.planning.capacity import fleet_plan, remaining
+from shardsched.planning.rebalance import planner
+from shardsched.planning.simulation import results, startup_fit
 from shardsched.router.endpoint import Endpoint
 
 _DATA = (
     *(api.Request, api.Inventory, api.Placed, api.Refused, api.Failed, api.Explanation, api.Account, api.Ticket),
     *(listings.Allocation, listings.HostRow, listings.HostCpus, listings.Released, listings.Removed, listings.Reported),
     *(
-        capacity.Capacity,
+        remaining.Capacity,
         fleet_plan.FleetPlan,
-        outcomes.Figures,
-        rebalancing.Stuck,
+        results.Figures,
+        planner.Stuck,
         startup_fit.Fitted,
         startup_fit.Errors,
     ),

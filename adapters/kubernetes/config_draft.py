@@ -6,9 +6,10 @@ from typing import Final, NamedTuple
 
 from shardsched.adapters.kubernetes.config_fields import Fields
 from shardsched.adapters.kubernetes.extender_messages import STANDARD_RESOURCES
-from shardsched.api import plugins
-from shardsched.api.errors import InvalidInput, Path, quoted
-from shardsched.conf import options, values
+from shardsched.conf.opts import options
+from shardsched.conf.parsing import values
+from shardsched.model import plugins
+from shardsched.model.errors import InvalidInput, Path, quoted
 
 # These count whatever `weight_classes` lists, so only a multiplier of 0 turns one off.
 _ALWAYS_ON: Final = ("TaintTolerationWeigher", "HostPreferenceWeigher", "InstanceAffinityWeigher", "SpreadWeigher")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import TypeVar
 
-from shardsched.api.conform import conform
-from shardsched.api.errors import InvalidInput, Path, suggestion
+from shardsched.api.validation.coerce import conform
+from shardsched.model.errors import InvalidInput, Path, suggestion
 
 T = TypeVar("T")
 

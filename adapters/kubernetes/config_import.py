@@ -5,8 +5,8 @@ from typing import Final, NamedTuple
 from shardsched.adapters.kubernetes import config_policy, config_profile
 from shardsched.adapters.kubernetes.config_draft import Draft, Omission
 from shardsched.adapters.kubernetes.config_fields import Fields
-from shardsched.api.errors import InvalidInput, quoted
-from shardsched.conf.profiles import profile_name
+from shardsched.conf.opts.profiles import profile_name
+from shardsched.model.errors import InvalidInput, quoted
 
 KINDS: Final = ("KubeSchedulerConfiguration", "Policy")
 _DEFAULT: Final = "default-scheduler"

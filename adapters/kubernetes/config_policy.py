@@ -4,7 +4,7 @@ from typing import Final
 
 from shardsched.adapters.kubernetes.config_draft import Draft
 from shardsched.adapters.kubernetes.config_fields import Fields
-from shardsched.api.errors import quoted
+from shardsched.model.errors import quoted
 
 _WEIGHERS: Final = {
     "LeastRequestedPriority": "LeastAllocatedWeigher",

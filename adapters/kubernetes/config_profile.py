@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 from shardsched.adapters.kubernetes.config_draft import Draft
 from shardsched.adapters.kubernetes.config_fields import Fields
-from shardsched.api.errors import InvalidInput, Path, quoted
+from shardsched.model.errors import InvalidInput, Path, quoted
 
 _FIT: Final = "NodeResourcesFit"
 _BALANCED: Final = "NodeResourcesBalancedAllocation"

@@ -11,12 +11,12 @@ import msgspec
 
 from shardsched.adapters.kubernetes import extender_messages as messages
 from shardsched.adapters.kubernetes.extender_http import CONNECTIONS, TLS, Poster, Unanswered, check_url
-from shardsched.api.errors import quoted
-from shardsched.api.fleet import Node
-from shardsched.api.plugins import Option, Rules
-from shardsched.api.request import Request
-from shardsched.engine.plugins import Plugin
-from shardsched.engine.points import Advice, Binding, Reject
+from shardsched.engine.framework.extension_points import Advice, Binding, Reject
+from shardsched.engine.framework.plugins import Plugin
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import Node
+from shardsched.model.plugins import Option, Rules
+from shardsched.model.request import Request
 
 LOG = logging.getLogger(__name__)
 

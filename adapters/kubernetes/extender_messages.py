@@ -6,9 +6,9 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 
-from shardsched.api.errors import quoted
-from shardsched.api.fleet import Node
-from shardsched.api.request import Request
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import Node
+from shardsched.model.request import Request
 
 T = TypeVar("T")
 

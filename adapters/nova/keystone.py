@@ -8,7 +8,7 @@ from keystoneauth1.adapter import Adapter
 from keystoneauth1.session import TCPKeepAliveAdapter
 from oslo_config import cfg
 
-from shardsched.api.errors import InvalidInput
+from shardsched.model.errors import InvalidInput
 
 _KEPT_CONNECTIONS = 64
 

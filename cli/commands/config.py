@@ -5,22 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsched.api.errors import SchedulerError
-from shardsched.api.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
-from shardsched.cli import messages
 from shardsched.cli.configuration import configured_shards
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Cell, Screen, Styled, count, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Cell, Screen, Styled, count, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
-from shardsched.conf.problems import Problem
+from shardsched.conf.parsing.problems import Problem
 from shardsched.conf.rules import ShardRules, resolve
 from shardsched.conf.settings import RuleSettings, Setting, Settings
-from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
-from shardsched.router import mistakes
-from shardsched.shards.vetting import fault_in
+from shardsched.db.sql.database import Database
+from shardsched.model.errors import SchedulerError
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
+from shardsched.router.status import warnings
+from shardsched.shards.plugin_check import fault_in
 
 
 class _Stored(NamedTuple):
@@ -28,7 +28,7 @@ class _Stored(NamedTuple):
 
     where: str
     state: str
-    survey: mistakes.Survey | None
+    survey: warnings.Survey | None
 
 
 def check(args: Namespace) -> int:
@@ -42,11 +42,11 @@ def check(args: Namespace) -> int:
     shards = configured_shards(settings)
     aggregates = stored.survey.aggregates if stored.survey else ()
     if settings.nova:
-        from shardsched.adapters.nova.setup_check import problems_of
+        from shardsched.adapters.nova.check.setup import problems_of
 
         problems += problems_of(settings.nova)
     if stored.survey:
-        found = mistakes.find(stored.survey, settings)
+        found = warnings.find(stored.survey, settings)
         in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
         unused = shards - in_fleet - {mistake.subject for mistake in found if mistake.kind == "empty_shard"}
         problems += [_warning(f"no aggregate names the shard {name}, so it has no hosts") for name in sorted(unused)]
@@ -89,7 +89,7 @@ def _read_database(settings: Settings) -> _Stored:
         ledger = Ledger(database, mirrored=settings.nova is not None)
         if ledger.mirrored and ledger.mirror.status().age is None:
             return _Stored(database.where, "the mirror is empty until `nova check` or `serve` has run", None)
-        return _Stored(database.where, "", mistakes.Survey.of(ledger, settings))
+        return _Stored(database.where, "", warnings.Survey.of(ledger, settings))
     except SchedulerError as failure:
         return _Stored(database.where, f"conf: metadata is not shown: {failure}", None)
     finally:

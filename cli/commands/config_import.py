@@ -4,12 +4,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from shardsched.adapters.kubernetes.config_import import KINDS, kind_of, translate
-from shardsched.api.errors import InvalidInput
-from shardsched.cli import messages
 from shardsched.cli.files.documents import read_documents
 from shardsched.cli.files.source import Document, Source, read_source
-from shardsched.cli.messages import Exit, printable
-from shardsched.cli.output import print_json
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit, printable
+from shardsched.cli.views.output import print_json
+from shardsched.model.errors import InvalidInput
 
 
 def run(args: Namespace) -> int:

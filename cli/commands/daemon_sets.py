@@ -3,16 +3,16 @@
 from argparse import Namespace
 from typing import Any
 
-from shardsched.api import daemon_sets, limits
-from shardsched.api.errors import quoted
-from shardsched.api.validation import parse_names
-from shardsched.cli import messages
+from shardsched.api.validation.requests import parse_names
 from shardsched.cli.configuration import configured
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Heading, Screen, count, print_json, some_of
+from shardsched.cli.views import messages
 from shardsched.cli.views.amounts import amounts
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Heading, Screen, count, print_json, some_of
 from shardsched.cli.wiring import open_ledger, open_to_change
 from shardsched.db.ledger import Ledger
+from shardsched.model import daemon_sets, limits
+from shardsched.model.errors import quoted
 
 _HOSTS_NAMED = 3
 

@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from shardsched.cli.configuration import configured
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Screen, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.db import migrate
 
 

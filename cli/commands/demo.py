@@ -10,20 +10,20 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from shardsched.api.decision import Decision, Failed, Refused
-from shardsched.api.errors import SchedulerError
-from shardsched.api.listings import all_rows
-from shardsched.api.request import Request
 from shardsched.cli.commands import demo_data
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Screen, Styled, print_json
-from shardsched.cli.progress import Progress
 from shardsched.cli.views.decisions import DecisionTable
 from shardsched.cli.views.explanation import draw_explanation
 from shardsched.cli.views.fleet import draw_hosts
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, Styled, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf import loading
 from shardsched.conf.settings import DatabaseSettings
+from shardsched.model.decision import Decision, Failed, Refused
+from shardsched.model.errors import SchedulerError
+from shardsched.model.listings import all_rows
+from shardsched.model.request import Request
 
 
 def demo(args: Namespace) -> int:

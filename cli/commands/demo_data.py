@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from shardsched.api.inventory import Inventory
-from shardsched.api.request import Request
-from shardsched.api.validation import parse_inventory, parse_request
+from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.model.inventory import Inventory
+from shardsched.model.request import Request
 
 CONFIGURATION = """
 [router]

@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 
 from shardsched.adapters import sysfs
-from shardsched.api.cpu_lists import from_list, numbers_in
-from shardsched.api.inventory import Host, Inventory, Resource
-from shardsched.api.topology import MEMORY, VCPU
-from shardsched.api.validation import parse_inventory
+from shardsched.api.validation.requests import parse_inventory
 from shardsched.cli.files.dump import to_builtins, to_yaml
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import json_line, print_bytes
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import json_line, print_bytes
+from shardsched.model.inventory import Host, Inventory, Resource
+from shardsched.model.numa.cpu_lists import from_list, numbers_in
+from shardsched.model.numa.topology import MEMORY, VCPU
 
 
 def discover(args: Namespace) -> int:

@@ -2,15 +2,15 @@
 
 from argparse import Namespace
 
-from shardsched.api.decision import Failed
-from shardsched.api.errors import InvalidInput
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.requests import read_requests
-from shardsched.cli.messages import Exit, exit_for
-from shardsched.cli.output import Screen, print_json
-from shardsched.cli.progress import Progress
 from shardsched.cli.views.explanation import draw_explanation
+from shardsched.cli.views.messages import Exit, exit_for
+from shardsched.cli.views.output import Screen, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_scheduler
+from shardsched.model.decision import Failed
+from shardsched.model.errors import InvalidInput
 
 
 def explain(args: Namespace) -> int:

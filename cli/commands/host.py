@@ -2,17 +2,17 @@
 
 from argparse import Namespace
 
-from shardsched.api import limits
-from shardsched.api.errors import InvalidInput, quoted, suggestion
-from shardsched.api.listings import all_rows
-from shardsched.api.validation import parse_names
-from shardsched.cli import messages
+from shardsched.api.validation.requests import parse_names
 from shardsched.cli.configuration import configured
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Screen, count, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_cpusets, draw_hosts
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, count, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_to_change
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.listings import all_rows
 from shardsched.router.cpusets import cpusets_of
 
 

@@ -4,16 +4,16 @@ from argparse import Namespace
 
 import msgspec
 
-from shardsched.api.errors import InvalidInput
-from shardsched.cli import messages
 from shardsched.cli.configuration import configured
-from shardsched.cli.files.csv_dump import to_csv
+from shardsched.cli.files.csv.dump import to_csv
 from shardsched.cli.files.dump import to_builtins, to_yaml
 from shardsched.cli.files.inventory import checked_inventory
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Screen, count, json_line, print_bytes, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, count, json_line, print_bytes, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_to_change
+from shardsched.model.errors import InvalidInput
 
 
 def load(args: Namespace) -> int:

@@ -6,19 +6,21 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.objects import RequestSpec
-from shardsched.adapters.nova.replay import Finding
-from shardsched.adapters.nova.spec_cloud import Refusal
-from shardsched.adapters.nova.stored import Stored
-from shardsched.api.decision import Explanation, Failed
-from shardsched.api.errors import ErrorCode, InvalidInput, Unreachable, quoted
-from shardsched.cli import messages, nova_wiring, services
+from shardsched.adapters.nova.check.replay import Finding
+from shardsched.adapters.nova.check.stored_specs import Stored
+from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.rpc.objects import RequestSpec
 from shardsched.cli.configuration import configured
-from shardsched.cli.messages import Exit, exit_for
-from shardsched.cli.output import Cell, Screen, Styled, count, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.services import launchers
+from shardsched.cli.services import nova as nova_wiring
+from shardsched.cli.views import messages
 from shardsched.cli.views.explanation import draw_explanation
+from shardsched.cli.views.messages import Exit, exit_for
+from shardsched.cli.views.output import Cell, Screen, Styled, count, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
+from shardsched.model.decision import Explanation, Failed
+from shardsched.model.errors import ErrorCode, InvalidInput, Unreachable, quoted
 
 _PROBLEMS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuated", "routes_away": "routed away"}
 
@@ -26,7 +28,7 @@ _PROBLEMS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuat
 def sync(args: Namespace) -> int:
     load = functools.partial(loading.load, args.config_files, args.config_dirs)
     nova_wiring.require_nova(load().settings, "`nova sync`")
-    return services.run_service(load, nova_wiring.SyncProcess)
+    return launchers.run_service(load, nova_wiring.SyncProcess)
 
 
 def check(args: Namespace) -> int:

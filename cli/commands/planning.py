@@ -2,23 +2,23 @@
 
 from argparse import Namespace
 
-from shardsched.api import limits
-from shardsched.api.errors import InvalidInput
-from shardsched.api.overhead import with_overhead
-from shardsched.api.request import Request
-from shardsched.cli import messages
+from shardsched.api.validation.runtime_classes import with_overhead
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.dump import to_yaml
 from shardsched.cli.files.inventory import checked_inventory
 from shardsched.cli.files.requests import read_requests
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Screen, print_bytes, print_json
 from shardsched.cli.planning_wiring import open_present, require_between
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, print_bytes, print_json
 from shardsched.cli.views.planning import draw_capacities, draw_plan, plan_in_words
+from shardsched.cli.views.progress import Progress
 from shardsched.conf.settings import Settings
-from shardsched.planning.capacity import capacity as count_capacity
-from shardsched.planning.fleet_plan import Question, plan_fleet
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput
+from shardsched.model.request import Request
+from shardsched.planning.capacity.fleet_plan import Question, plan_fleet
+from shardsched.planning.capacity.remaining import capacity as count_capacity
 
 
 def capacity(args: Namespace) -> int:

@@ -4,18 +4,18 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 
-from shardsched.api.errors import ErrorCode, SchedulerError
-from shardsched.api.tickets import Ticket, TicketStatus
-from shardsched.api.validation import parse_names
-from shardsched.cli import messages
-from shardsched.cli.commands.placement import in_calls, outside_nova_mode
+from shardsched.api.validation.requests import parse_names
+from shardsched.cli.commands.schedule import in_calls, outside_nova_mode
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.requests import read_requests
-from shardsched.cli.messages import Exit, exit_for
-from shardsched.cli.output import Screen, count, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit, exit_for
+from shardsched.cli.views.output import Screen, count, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.views.tickets import draw_tickets
 from shardsched.cli.wiring import open_ledger, open_scheduler
+from shardsched.model.errors import ErrorCode, SchedulerError
+from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _FAILED = (TicketStatus.ERROR, TicketStatus.TIMED_OUT, TicketStatus.UNKNOWN)
 

@@ -3,22 +3,22 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from shardsched.api import limits
-from shardsched.api.decision import Placed
-from shardsched.api.errors import InvalidInput, quoted, suggestion
-from shardsched.api.validation import check_lease
-from shardsched.cli import messages
+from shardsched.api.validation.requests import check_lease
 from shardsched.cli.configuration import configured
-from shardsched.cli.messages import Exit, exit_for
-from shardsched.cli.output import Screen, count, print_json
 from shardsched.cli.planning_wiring import open_present, require_between
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit, exit_for
+from shardsched.cli.views.output import Screen, count, print_json
 from shardsched.cli.views.planning import draw_proposal
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_scheduler
 from shardsched.conf.loading import Loaded
 from shardsched.db.ledger import refusal_in_nova_mode
-from shardsched.planning import rebalancing
-from shardsched.planning.moving import Move, Mover
+from shardsched.model import limits
+from shardsched.model.decision import Placed
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.planning.rebalance import planner
+from shardsched.planning.rebalance.mover import Move, Mover
 
 
 def rebalance(args: Namespace) -> int:
@@ -39,8 +39,8 @@ def rebalance(args: Namespace) -> int:
         for host in args.drain:
             if host not in mover.layout.on:
                 raise InvalidInput(f"--drain: no host is named {quoted(host)}{suggestion(host, mover.layout.on)}")
-        aims = rebalancing.Aims(args.limit, frozenset(args.drain), not args.no_pack)
-        proposal = rebalancing.rebalance(mover, aims, progress.advance)
+        aims = planner.Aims(args.limit, frozenset(args.drain), not args.no_pack)
+        proposal = planner.rebalance(mover, aims, progress.advance)
     if args.format == "json":
         print_json([*proposal.moves, *proposal.stuck])
     else:

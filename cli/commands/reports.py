@@ -4,15 +4,15 @@ from argparse import Namespace
 
 import msgspec
 
-from shardsched.api.listings import all_rows
-from shardsched.cli import messages
 from shardsched.cli.configuration import configured
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Screen, Styled, count, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, Styled, count, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
-from shardsched.router import mistakes
+from shardsched.model.listings import all_rows
+from shardsched.router.status import warnings
 
 
 def allocations(args: Namespace) -> int:
@@ -31,17 +31,17 @@ def allocations(args: Namespace) -> int:
 def status(args: Namespace) -> int:
     settings = configured(args).settings
     with Progress("Reading shards"), open_ledger(settings) as ledger:
-        survey = mistakes.Survey.of(ledger, settings)
+        survey = warnings.Survey.of(ledger, settings)
     if args.format == "json":
         print_json(msgspec.structs.asdict(shard) | {"routers": len(survey.routers)} for shard in survey.shards)
     else:
         _draw_status(survey, has_broker=settings.transport_url is not None)
-    for mistake in mistakes.find(survey, settings, as_running=True):
+    for mistake in warnings.find(survey, settings, as_running=True):
         messages.warn(mistake.message)
     return Exit.DONE
 
 
-def _draw_status(survey: mistakes.Survey, *, has_broker: bool) -> None:
+def _draw_status(survey: warnings.Survey, *, has_broker: bool) -> None:
     screen = Screen()
     draw_shards(screen, survey.shards, needs_workers=has_broker)
     for each in survey.unconfirmed:

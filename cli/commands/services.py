@@ -4,22 +4,22 @@ import functools
 from argparse import Namespace
 from collections.abc import Callable
 
-from shardsched.api.validation import check_shard_name
-from shardsched.cli import services
+from shardsched.api.validation.requests import check_shard_name
+from shardsched.cli.services import launchers
 from shardsched.conf import loading
 
 
 def router(args: Namespace) -> int:
-    return services.run_router(_loader(args))
+    return launchers.run_router(_loader(args))
 
 
 def worker(args: Namespace) -> int:
     check_shard_name(args.shard)
-    return services.run_workers(_loader(args), args.shard, args.workers)
+    return launchers.run_workers(_loader(args), args.shard, args.workers)
 
 
 def serve(args: Namespace) -> int:
-    return services.serve(_loader(args), args.workers)
+    return launchers.serve(_loader(args), args.workers)
 
 
 def _loader(args: Namespace) -> Callable[[], loading.Loaded]:

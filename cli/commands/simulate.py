@@ -9,26 +9,26 @@ from pathlib import Path
 
 import msgspec
 
-from shardsched.api import limits
-from shardsched.api.errors import InvalidInput
-from shardsched.api.images import images_of
-from shardsched.api.inventory import Host, Inventory, Resource
-from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.inventory import checked_inventory
 from shardsched.cli.files.traces import TraceFile, read_trace
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Heading, Screen, count, print_json
 from shardsched.cli.planning_wiring import open_present, require_between
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Heading, Screen, count, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
 from shardsched.conf.settings import Settings
-from shardsched.planning import report, simulation
-from shardsched.planning.comparison import parts_of, rows_of
-from shardsched.planning.outcomes import Outcome
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput
+from shardsched.model.images import images_of
+from shardsched.model.inventory import Host, Inventory, Resource
 from shardsched.planning.sandbox import Snapshot, snapshot_from
-from shardsched.planning.simulation import Conditions
-from shardsched.planning.trace import LONGEST_SECONDS, Trace
+from shardsched.planning.simulation import report, simulator
+from shardsched.planning.simulation.comparison import parts_of, rows_of
+from shardsched.planning.simulation.results import Outcome
+from shardsched.planning.simulation.simulator import Conditions
+from shardsched.planning.simulation.trace import LONGEST_SECONDS, Trace
 
 _PLAIN_HOST = {"VCPU": Resource(48), "MEMORY_MB": Resource(192 * 1024)}
 
@@ -52,7 +52,7 @@ def simulate(args: Namespace) -> int:
             with Progress(doing, len(trace.events)) as progress, snapshot.sandbox(each, args.seed) as sandbox:
                 if not sandbox.ledger.hosts(limit=1).items:
                     raise InvalidInput("the fleet has no hosts; load some, or pass --inventory FILE or --hosts N")
-                outcomes.append(simulation.simulate(sandbox, name, trace, conditions, progress.advance))
+                outcomes.append(simulator.simulate(sandbox, name, trace, conditions, progress.advance))
         seconds = time.monotonic() - started
     setting = _in_words(trace, conditions, outcomes[0])
     if args.report:

@@ -4,19 +4,19 @@ import functools
 from argparse import Namespace
 from collections.abc import Sequence
 
-from shardsched.api.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
-from shardsched.api.inventory import Inventory
-from shardsched.cli import messages
 from shardsched.cli.configuration import configured
 from shardsched.cli.files.dump import to_yaml
 from shardsched.cli.files.inventory import read_inventory
 from shardsched.cli.files.starts import read_starts
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Heading, Screen, count, print_bytes, print_json, some_of
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Heading, Screen, count, print_bytes, print_json, some_of
 from shardsched.cli.wiring import open_ledger
-from shardsched.engine.startup import parameter
-from shardsched.planning import startup_fit
-from shardsched.planning.startup_fit import Errors, Fitted
+from shardsched.engine.table.startup_time import parameter
+from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
+from shardsched.model.inventory import Inventory
+from shardsched.planning.simulation import startup_fit
+from shardsched.planning.simulation.startup_fit import Errors, Fitted
 
 _FIGURES = ("HOSTS", "WARM", "COLD", "BASE S", "SPREAD", "UNPACK MB/S", "USUAL MBPS", "SPREAD", "COLD ERROR")
 

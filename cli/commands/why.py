@@ -2,15 +2,15 @@
 
 from argparse import Namespace
 
-from shardsched.api.errors import quoted
-from shardsched.api.names import check_name
-from shardsched.cli import messages
 from shardsched.cli.configuration import configured
-from shardsched.cli.messages import Exit
-from shardsched.cli.output import Screen, print_json
-from shardsched.cli.progress import Progress
+from shardsched.cli.views import messages
 from shardsched.cli.views.history import draw_account
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, print_json
+from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
+from shardsched.model.errors import quoted
+from shardsched.model.names import check_name
 
 
 def why(args: Namespace) -> int:

@@ -2,10 +2,10 @@
 
 import re
 
-from shardsched.api.errors import InvalidInput
 from shardsched.cli.files.json_documents import NotJson, read_json
 from shardsched.cli.files.source import Document, Source
 from shardsched.cli.files.yaml_documents import read_yaml
+from shardsched.model.errors import InvalidInput
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 YAML_SUFFIXES = (".yaml", ".yml")

@@ -4,16 +4,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardsched.api.errors import InvalidInput
-from shardsched.api.inventory import Inventory, Membership
-from shardsched.api.overhead import check_runtime_classes
-from shardsched.api.validation import parse_inventory
-from shardsched.cli.files.csv_inventory import missing_header, read_sheet
-from shardsched.cli.files.csv_table import find_table
+from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.runtime_classes import check_runtime_classes
+from shardsched.cli.files.csv.inventory import missing_header, read_sheet
+from shardsched.cli.files.csv.table import find_table
 from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_documents
 from shardsched.cli.files.source import Source, read_source
 from shardsched.conf.rules import check_overrides
 from shardsched.conf.settings import Settings
+from shardsched.model.errors import InvalidInput
+from shardsched.model.inventory import Inventory, Membership
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 _OPENS_AS_DOCUMENT = re.compile(

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from shardsched.api import limits
-from shardsched.api.errors import InvalidInput, Path, quoted
 from shardsched.cli.files.source import TOO_DEEP, Document, Source
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path, quoted
 
 _BETWEEN_VALUES = re.compile(r"(?:\s++|(?:#|//).*+)*+")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]++')

@@ -7,15 +7,15 @@ from typing import Any, Final, NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.api import limits
-from shardsched.api.errors import InvalidInput, quoted
-from shardsched.api.inventory import Inventory
-from shardsched.api.names import check_count
-from shardsched.api.request import Request
-from shardsched.api.validation import parse_inventory, parse_request
-from shardsched.cli.files.csv_records import Cells, has_column, read_records
+from shardsched.api.validation.requests import parse_inventory, parse_request
+from shardsched.cli.files.csv.records import Cells, has_column, read_records
 from shardsched.cli.files.source import Source, read_source
-from shardsched.planning.trace import Arrival
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.inventory import Inventory
+from shardsched.model.names import check_count
+from shardsched.model.request import Request
+from shardsched.planning.simulation.trace import Arrival
 
 # The trace does not say what a fault domain is, so it is taken as a wish to be apart.
 _HUAWEI_POLICIES: Final = {

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from shardsched.api.errors import InvalidInput
-from shardsched.api.request import Request
-from shardsched.api.validation import parse_request
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.files.documents import read_documents
 from shardsched.cli.files.source import Source, read_source
+from shardsched.model.errors import InvalidInput
+from shardsched.model.request import Request
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from shardsched.api import limits
-from shardsched.api.encodings import encoding_of
-from shardsched.api.errors import InvalidInput, Path
+from shardsched.conf.encodings import encoding_of
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path
 
 STDIN = "-"
 TOO_DEEP = f"more than {limits.NESTING} levels of nesting"

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable
 
-from shardsched.api.conform import Bare, conform
-from shardsched.api.errors import InvalidInput, quoted
-from shardsched.api.images import image_name
-from shardsched.api.inventory import Inventory
-from shardsched.api.names import check_name
-from shardsched.cli.files.csv_records import Cells, read_records
+from shardsched.api.validation.coerce import Bare, conform
+from shardsched.cli.files.csv.records import Cells, read_records
 from shardsched.cli.files.source import read_source
-from shardsched.planning.startup_fit import Measured
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.images import image_name
+from shardsched.model.inventory import Inventory
+from shardsched.model.names import check_name
+from shardsched.planning.simulation.startup_fit import Measured
 
 # faas-sim writes Python's own text for a pair of names and for a shaped link.
 _FIRST_OF_PAIR = re.compile(r"\(\s*'([^']*)'\s*,.*\)")

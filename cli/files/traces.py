@@ -5,17 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsched.api import limits
-from shardsched.api.conform import conform
-from shardsched.api.errors import InvalidInput
-from shardsched.api.inventory import Inventory
-from shardsched.api.request import Record
-from shardsched.api.validation import parse_names, parse_request
+from shardsched.api.validation.coerce import conform
+from shardsched.api.validation.requests import parse_names, parse_request
 from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES
 from shardsched.cli.files.public_traces import PUBLIC_TRACES
 from shardsched.cli.files.requests import read_entries
 from shardsched.cli.files.source import Source, read_source
-from shardsched.planning.trace import LONGEST_SECONDS, Arrival, Departure, Trace
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput
+from shardsched.model.inventory import Inventory
+from shardsched.model.request import Record
+from shardsched.planning.simulation.trace import LONGEST_SECONDS, Arrival, Departure, Trace
 
 
 class TraceFile(NamedTuple):

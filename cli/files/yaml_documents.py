@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from shardsched.api import limits
-from shardsched.api.conform import Bare
-from shardsched.api.errors import InvalidInput, Path, quoted
+from shardsched.api.validation.coerce import Bare
 from shardsched.cli.files.source import TOO_DEEP, Document, Source
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path, quoted
 
 _Parser: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 

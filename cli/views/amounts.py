@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from shardsched.cli.output import Cell, Heading, Styled
+from shardsched.cli.views.output import Cell, Heading, Styled
 
 _USUAL = {"VCPU": 0, "MEMORY_MB": 1, "DISK_GB": 2}
 _MOST_COLUMNS = 6

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardsched.api.decision import Decision, Placed, Placement, Refused
-from shardsched.api.request import Request
-from shardsched.api.topology import WHOLE_DEVICE
-from shardsched.cli.output import Cell, Screen, Styled, count, some_of
+from shardsched.cli.views.output import Cell, Screen, Styled, count, some_of
+from shardsched.model.decision import Decision, Placed, Placement, Refused
+from shardsched.model.numa.topology import WHOLE_DEVICE
+from shardsched.model.request import Request
 
 _HEADINGS = ("INSTANCE", "STATUS", "SHARD", "HOST", "DETAIL")
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from shardsched.api.decision import Candidate, Explanation, Failed, FunnelStep, ShardTrial
-from shardsched.api.request import Request
-from shardsched.cli.output import Cell, Heading, Screen, Styled
 from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.decisions import instances_of
+from shardsched.cli.views.output import Cell, Heading, Screen, Styled
+from shardsched.model.decision import Candidate, Explanation, Failed, FunnelStep, ShardTrial
+from shardsched.model.request import Request
 
 
 def draw_explanation(screen: Screen, request: Request, answer: Explanation | Failed) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from shardsched.api.listings import Allocation, HostCpus, HostRow
-from shardsched.api.quotas import Budget
-from shardsched.cli.output import Cell, Heading, Screen, Styled
 from shardsched.cli.views.amounts import UsageColumns, amounts
+from shardsched.cli.views.output import Cell, Heading, Screen, Styled
 from shardsched.conf.summaries import digest
-from shardsched.db.listings import ShardSummary
-from shardsched.db.processes import Profile
+from shardsched.db.reporting.listings import ShardSummary
+from shardsched.db.services.processes import Profile
+from shardsched.model.listings import Allocation, HostCpus, HostRow
+from shardsched.model.quotas import Budget
 
 _DISABLED = Styled("disabled", "yellow")
 

@@ -2,12 +2,12 @@
 
 import datetime
 
-from shardsched.api.decision import Candidate, Placed
-from shardsched.api.history import Account, Choice, Visit
-from shardsched.cli.output import Screen, Styled, count, some_of
 from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.explanation import draw_best, draw_funnel
+from shardsched.cli.views.output import Screen, Styled, count, some_of
 from shardsched.cli.views.tickets import draw_ticket, draw_wait
+from shardsched.model.decision import Candidate, Placed
+from shardsched.model.history import Account, Choice, Visit
 
 _CHOICES_SHOWN = 5
 _DONE = {

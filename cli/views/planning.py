@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Final
 
-from shardsched.cli.output import Cell, Heading, Screen, Styled, count
 from shardsched.cli.views.amounts import amounts
-from shardsched.planning.capacity import Capacity
-from shardsched.planning.fleet_plan import FleetPlan
-from shardsched.planning.rebalancing import Proposal
+from shardsched.cli.views.output import Cell, Heading, Screen, Styled, count
+from shardsched.planning.capacity.fleet_plan import FleetPlan
+from shardsched.planning.capacity.remaining import Capacity
+from shardsched.planning.rebalance.planner import Proposal
 
 _MOST_LISTED: Final = 20
 

@@ -3,10 +3,10 @@
 import datetime
 from collections.abc import Sequence
 
-from shardsched.api.tickets import Ticket, TicketStatus
-from shardsched.cli.output import Cell, Heading, Screen, Styled, count, some_of
 from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.explanation import draw_funnel
+from shardsched.cli.views.output import Cell, Heading, Screen, Styled, count, some_of
+from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _COLOURS = {
     TicketStatus.PLACED: "green",

@@ -6,13 +6,13 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.api.disruption import Standing
-from shardsched.api.request import DisruptionBudget
-from shardsched.db.claim_edits import MAIN_SLOT, State
-from shardsched.db.connection import rows_among
-from shardsched.db.dialects import Now
+from shardsched.db.claims.records import MAIN_SLOT, State
 from shardsched.db.documents import decode_shape
 from shardsched.db.schema import claims, evictions
+from shardsched.db.sql.database import rows_among
+from shardsched.db.sql.dialects import Now
+from shardsched.model.queue.disruption_budgets import Standing
+from shardsched.model.request import DisruptionBudget
 
 # For this long after its hold ended, a victim that went counts as missing from its budget, unless it is replaced.
 REMEMBERED_SECONDS: Final = 3600

@@ -6,26 +6,36 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.api.batching import leading_batch
-from shardsched.api.decision import Failed, Placed, Refused
-from shardsched.api.disruption import Standing
-from shardsched.api.limits import PAGE_ROWS
-from shardsched.api.listings import Page
-from shardsched.api.proposals import Hold, Tenant
-from shardsched.api.quotas import Quotas
-from shardsched.api.request import Request
-from shardsched.api.tickets import ProjectUse, Ticket
-from shardsched.db import changes
-from shardsched.db.atlas import Atlas
-from shardsched.db.audit import Finding
-from shardsched.db.connection import Database, chunks
-from shardsched.db.dialects import Now
-from shardsched.db.queue import closing, disruptions, notices, placing, reserving, submitting, survey, tenants, tickets
-from shardsched.db.queue.placing import Outcome, Placing
-from shardsched.db.queue.watching import Watch
+from shardsched.db.affinity.host_label_cache import Atlas
+from shardsched.db.feed import changelog
+from shardsched.db.queue import (
+    close,
+    disruptions,
+    nominations,
+    notifications,
+    place,
+    preemptible,
+    reporting,
+    submit,
+    tickets,
+)
+from shardsched.db.queue.events import Watch
+from shardsched.db.queue.place import Outcome, Placing
+from shardsched.db.reporting.audit import Finding
 from shardsched.db.schema import notices as unsent
 from shardsched.db.schema import queue_head
 from shardsched.db.schema import tickets as table
+from shardsched.db.sql.database import Database, chunks
+from shardsched.db.sql.dialects import Now
+from shardsched.model.batching import leading_batch
+from shardsched.model.decision import Failed, Placed, Refused
+from shardsched.model.limits import PAGE_ROWS
+from shardsched.model.listings import Page
+from shardsched.model.queue.disruption_budgets import Standing
+from shardsched.model.queue.proposals import Hold, Tenant
+from shardsched.model.queue.tickets import ProjectUse, Ticket
+from shardsched.model.quotas import Quotas
+from shardsched.model.request import Request
 
 RUNNER_LEASE_SECONDS: Final = 3.0
 _NAMES_AT_ONCE: Final = 1000
@@ -48,12 +58,12 @@ class Queue:
         told: list[Ticket] = []
         while remaining := requests[len(told) :]:
             batch = remaining[: leading_batch(remaining)]
-            work = functools.partial(submitting.submit, requests=batch, gang_timeout=gang_timeout, most_open=most_open)
+            work = functools.partial(submit.submit, requests=batch, gang_timeout=gang_timeout, most_open=most_open)
             told += self._database.write(work)
         return told
 
     def cancel(self, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
-        work = functools.partial(closing.cancel, gang_timeout=gang_timeout)
+        work = functools.partial(close.cancel, gang_timeout=gang_timeout)
         parts = (self._database.write(functools.partial(work, names=some)) for some in chunks(names, _NAMES_AT_ONCE))
         return [ticket for part in parts for ticket in part]
 
@@ -77,20 +87,20 @@ class Queue:
         query = sa.select(sa.exists().where(tickets.IS_OPEN))
         return bool(self._database.read(lambda connection: connection.scalar(query)))
 
-    def summary(self) -> survey.QueueSummary:
-        return self._database.snapshot(survey.summary)
+    def summary(self) -> reporting.QueueSummary:
+        return self._database.snapshot(reporting.summary)
 
     def findings(self) -> list[Finding]:
-        return self._database.snapshot(survey.findings)
+        return self._database.snapshot(reporting.findings)
 
     def expire(self) -> None:
-        closing.expire(self._database)
+        close.expire(self._database)
 
     def forget(self, kept_seconds: float) -> None:
-        closing.forget(self._database, kept_seconds)
+        close.forget(self._database, kept_seconds)
 
-    def deliver(self, send: notices.Send) -> int:
-        return notices.deliver(self._database, send)
+    def deliver(self, send: notifications.Send) -> int:
+        return notifications.deliver(self._database, send)
 
     def discard_notices(self) -> None:
         """For a command with no broker. They are kept if routers have lately been running, to send them."""
@@ -106,7 +116,7 @@ class Queue:
     def stir(self, shard: str) -> None:
         """Have the shard's waiting requests tried again, as when its rules have changed."""
         if self.has_open():
-            self._database.write(lambda connection: changes.announce(connection, changes.Kind.FACTS, {shard: ()}))
+            self._database.write(lambda connection: changelog.announce(connection, changelog.Kind.FACTS, {shard: ()}))
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:
         """Take or renew the lease to run the queue. It only spares work: two runners at once break no promise."""
@@ -124,45 +134,45 @@ class Queue:
         return Watch(self._database)
 
     def project_use(self) -> ProjectUse:
-        return self._database.read(tenants.project_use)
+        return self._database.read(preemptible.project_use)
 
     def holds(self, numbers: Collection[int] | None = None) -> list[Hold]:
         """Of these tickets, or of all."""
-        return self._database.read(lambda connection: reserving.read(connection, numbers))
+        return self._database.read(lambda connection: nominations.read(connection, numbers))
 
     def tenancy(self, shard: str, priority: int) -> Tenancy:
         """For a preemptor of that priority."""
 
         def read(connection: sa.Connection) -> Tenancy:
-            found = tenants.with_their_gangs(connection, tenants.below(connection, shard, priority))
+            found = preemptible.with_their_gangs(connection, preemptible.below(connection, shard, priority))
             budgets = {key for tenant in found if (key := tenant.request.budget_key)}
             return Tenancy(found, disruptions.notified(connection), disruptions.standings(connection, budgets))
 
         return self._database.snapshot(read)
 
     def tenants_on(self, node_id: int) -> list[Tenant]:
-        return self._database.read(lambda connection: tenants.on_node(connection, node_id))
+        return self._database.read(lambda connection: preemptible.on_node(connection, node_id))
 
     def place(self, placings: Mapping[int, Placing], limits: Quotas, deadline: float) -> Outcome:
         """Raises AlreadyAnswered, and then places none."""
         return self._whole(
-            functools.partial(placing.place, limits=limits, deadline=deadline, atlas=self._atlas), placings
+            functools.partial(place.place, limits=limits, deadline=deadline, atlas=self._atlas), placings
         )
 
     def confirm(self, placings: Mapping[int, Placing]) -> Outcome:
-        return self._whole(placing.confirm, placings)
+        return self._whole(place.confirm, placings)
 
-    def nominate(self, nomination: reserving.Nomination, limits: Quotas) -> bool:
+    def nominate(self, nomination: nominations.Nomination, limits: Quotas) -> bool:
         """False if the ledger has changed so that it no longer holds."""
         try:
-            self._database.write(lambda connection: reserving.nominate(connection, nomination, limits))
-        except reserving.Overtaken:
+            self._database.write(lambda connection: nominations.nominate(connection, nomination, limits))
+        except nominations.Overtaken:
             return False
         return True
 
     def give_up_room(self, numbers: Collection[int]) -> None:
         def write(connection: sa.Connection) -> None:
-            reserving.release(connection, tickets.lock_waiting(connection, numbers))
+            nominations.release(connection, tickets.lock_waiting(connection, numbers))
 
         self._database.write(write)
 
@@ -174,12 +184,12 @@ class Queue:
 
     def settle(self, answers: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
         if answers:
-            self._database.write(lambda connection: closing.settle(connection, answers, gang_timeout))
+            self._database.write(lambda connection: close.settle(connection, answers, gang_timeout))
 
     def _whole(self, work: Callable[..., Outcome], placings: Mapping[int, Placing]) -> Outcome:
         while placings:
             try:
                 return self._database.write(functools.partial(work, placings=placings))
-            except placing.Torn as torn:
+            except place.Torn as torn:
                 placings = {index: each for index, each in placings.items() if index not in torn.indexes}
         return Outcome({}, set(), {})

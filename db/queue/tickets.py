@@ -6,14 +6,14 @@ from typing import Any, Final, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.api.decision import Decision, Failed, Placed, Refused
-from shardsched.api.request import Request
-from shardsched.api.tickets import Ticket, TicketStatus, Victim, Waiter
-from shardsched.db.connection import chunks, rows_among
-from shardsched.db.dialects import Now, plus_one, read_clock
 from shardsched.db.documents import encode
 from shardsched.db.queue.disruptions import IS_STILL_PLACED
 from shardsched.db.schema import evictions, nodes, queue_head, reservations, ticket_instances, tickets
+from shardsched.db.sql.database import chunks, rows_among
+from shardsched.db.sql.dialects import Now, plus_one, read_clock
+from shardsched.model.decision import Decision, Failed, Placed, Refused
+from shardsched.model.queue.tickets import Ticket, TicketStatus, Victim, Waiter
+from shardsched.model.request import Request
 
 OPEN: Final = (TicketStatus.GATHERING.value, TicketStatus.WAITING.value)
 IS_OPEN: Final = tickets.c.status.in_(OPEN)

@@ -1,5 +1,5 @@
-from shardsched.api.request import Request
-from shardsched.engine.plugins import Filter
+from shardsched.engine.framework.plugins import Filter
+from shardsched.model.request import Request
 
 
 class AllHostsFilter(Filter):

@@ -1,10 +1,10 @@
-from shardsched.api.fleet import Node, Usage
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask
-from shardsched.engine.host_facts import changes_with_use, fact_at
-from shardsched.engine.plugins import Filter
-from shardsched.engine.spec_operators import satisfies
-from shardsched.engine.table import HostTable
+from shardsched.engine.filters.extra_specs_ops import satisfies
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_attributes import changes_with_use, fact_at
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Node, Usage
+from shardsched.model.request import Request
 
 _SCOPE = "capabilities:"
 _ADDRESS_BITS = "hw:maxphysaddr_bits"

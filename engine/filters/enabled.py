@@ -1,7 +1,7 @@
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.request import Request
 
 
 class ComputeFilter(Filter):

@@ -1,10 +1,10 @@
-from shardsched.api.errors import quoted
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask
-from shardsched.engine.metadata import listed
-from shardsched.engine.plugins import Filter
-from shardsched.engine.spec_operators import satisfies
-from shardsched.engine.table import HostTable
+from shardsched.engine.filters.extra_specs_ops import satisfies
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
+from shardsched.model.request import Request
 
 _SCOPE = "aggregate_instance_extra_specs:"
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardsched.api.errors import suggestion
-from shardsched.api.fleet import Node
-from shardsched.api.plugins import Rules
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask, Vector, read_only
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask, Vector, read_only
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import suggestion
+from shardsched.model.fleet import Node
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 
 class _ResourceFilter(Filter):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.request import Request
 
 IN_TRANSIT = "the group is moving, and takes no member until that move is confirmed or reverted"
 

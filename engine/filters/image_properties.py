@@ -2,13 +2,13 @@ import functools
 
 from packaging.specifiers import SpecifierSet
 
-from shardsched.api.fleet import Node
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask
-from shardsched.engine.host_facts import fact_at, hypervisor_version
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_attributes import fact_at, hypervisor_version
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Node
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 _DEFAULT_ARCHITECTURE = Option(
     "image_properties_default_architecture", str, None, "The architecture of an image that states none."

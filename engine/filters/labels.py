@@ -1,13 +1,13 @@
 """What a host's own labels and taints say about a request."""
 
-from shardsched.api import selectors, taints
-from shardsched.api.errors import quoted, suggestion
-from shardsched.api.plugins import Rules
-from shardsched.api.request import Request
-from shardsched.api.selectors import Selector
-from shardsched.engine.columns import Mask
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted, suggestion
+from shardsched.model.labels import selectors, taints
+from shardsched.model.labels.selectors import Selector
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 _TAINTS_NAMED = 3
 

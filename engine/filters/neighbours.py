@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from shardsched.api.errors import quoted
-from shardsched.api.plugins import Rules
-from shardsched.api.request import HOST, Request
-from shardsched.api.rules import domain_rules
-from shardsched.api.rules.census import shunned, sought
-from shardsched.api.rules.domain_rules import Company
-from shardsched.engine.columns import Mask
-from shardsched.engine.domains import NOWHERE
 from shardsched.engine.filters.groups import IN_TRANSIT
 from shardsched.engine.filters.labels import lacking_label
 from shardsched.engine.filters.spread import EvenEnough
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.domains import NOWHERE
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
+from shardsched.model.labels import domain_rules
+from shardsched.model.labels.domain_rules import Company
+from shardsched.model.labels.topology_counts import shunned, sought
+from shardsched.model.plugins import Rules
+from shardsched.model.request import HOST, Request
 
 
 def neighbour_steps(request: Request, rules: Rules) -> tuple[list[Filter], list[Filter]]:

@@ -1,11 +1,11 @@
 """A cap on the instances that a host holds."""
 
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.metadata import smallest_number
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.aggregate_metadata import smallest_number
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 _LIMIT = Option("max_instances_per_host", int, 50, "The most instances that the NumInstances filters allow a host.", 1)
 

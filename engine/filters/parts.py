@@ -4,18 +4,18 @@ import functools
 import math
 from collections.abc import Hashable
 
-from shardsched.api.fleet import Node, Usage
-from shardsched.api.plugins import Rules
-from shardsched.api.request import Request
-from shardsched.api.rules.room import Room, huge_kb, ordinary_memory_free, room_of
-from shardsched.api.topology import MEMORY, VCPU, PoolSizes
-from shardsched.engine.alike import Alike
-from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.fitting.demand import Demand, demand_of
-from shardsched.engine.fitting.layouts import fits
-from shardsched.engine.fitting.shortage import shortage
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.numa.demand import Demand, demand_of
+from shardsched.engine.numa.layouts import fits
+from shardsched.engine.numa.reasons import shortage
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.table.state_cache import Alike
+from shardsched.model.fleet import Node, Usage
+from shardsched.model.numa.host_state import Room, huge_kb, ordinary_memory_free, room_of
+from shardsched.model.numa.topology import MEMORY, VCPU, PoolSizes
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 _HOSTS_NAMED = 2
 

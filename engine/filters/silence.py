@@ -1,8 +1,8 @@
-from shardsched.api.plugins import Rules
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 
 class NotSilent(Filter):

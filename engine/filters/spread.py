@@ -6,18 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.api import selectors
-from shardsched.api.plugins import Rules
-from shardsched.api.request import Request, Spread, canonical, once_a_request
-from shardsched.api.rules import domain_rules
-from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.domains import NOWHERE, Codes
 from shardsched.engine.filters.enabled import ComputeFilter
 from shardsched.engine.filters.labels import lacking_label, selected
 from shardsched.engine.filters.stated import Traits, Zone
 from shardsched.engine.filters.terms import InAggregates, InCell
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.domains import NOWHERE, Codes
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.labels import domain_rules, selectors
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request, Spread, canonical, once_a_request
 
 _NO_RULES = Rules((), (), {})
 

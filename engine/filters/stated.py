@@ -1,12 +1,12 @@
 """Where a request says that it must, or must not, go."""
 
-from shardsched.api.errors import quoted, suggestion
-from shardsched.api.fleet import Node
-from shardsched.api.inventory import ZONE_KEY
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted, suggestion
+from shardsched.model.fleet import Node
+from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.request import Request
 
 # Other requests wait while the nearest name is looked for.
 _HOSTS_SUGGESTED_FROM = 1000

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shardsched.api.fleet import CELL_DISABLED, MEMBER_OF, Node
-from shardsched.api.plugins import Rules
-from shardsched.api.request import Request
-from shardsched.api.terms import Terms, Within
-from shardsched.engine.columns import Mask
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF, Node
+from shardsched.model.overrides import Terms, Within
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 _NO_TERMS = Terms()
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardsched.api.fleet import Node
-from shardsched.api.plugins import Rules
-from shardsched.api.request import HOST, Request
-from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.filters.fit import RoomTogether, room_for
 from shardsched.engine.filters.neighbours import companions, fellows
-from shardsched.engine.plugins import Filter
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Node
+from shardsched.model.plugins import Rules
+from shardsched.model.request import HOST, Request
 
 
 def first_steps_for(hosts: HostTable, request: Request, rules: Rules, limits: Sequence[Vector]) -> list[Filter]:

@@ -4,8 +4,8 @@ import heapq
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from shardsched.api.tickets import ProjectUse, Waiter
 from shardsched.engine.queue.priority import Priority
+from shardsched.model.queue.tickets import ProjectUse, Waiter
 
 
 class FairShare(Priority):

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, chain, combinations, islice
 
-from shardsched.engine.plugins import Plugin
-from shardsched.engine.queue.evicting import Occupant, Vacancy
+from shardsched.engine.framework.plugins import Plugin
+from shardsched.engine.queue.victims import Occupant, Vacancy
 
 # The choice is exact within these bounds. Nodes with the least important occupants are looked at first.
 _NODES_COMPARED = 300

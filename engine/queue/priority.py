@@ -1,5 +1,5 @@
-from shardsched.api.request import Request
-from shardsched.engine.plugins import Plugin
+from shardsched.engine.framework.plugins import Plugin
+from shardsched.model.request import Request
 
 
 class Priority(Plugin):

@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardsched.api.errors import quoted
-from shardsched.api.fleet import Node
-from shardsched.api.plugins import Option, Rules
-from shardsched.api.request import Request
-from shardsched.engine.columns import Vector
-from shardsched.engine.plugins import Weigher
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.table.columns import Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import Node
+from shardsched.model.plugins import Option, Rules
+from shardsched.model.request import Request
 
 _ALWAYS_WEIGHED = ("VCPU", "MEMORY_MB", "DISK_GB")
 

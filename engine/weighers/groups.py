@@ -1,12 +1,12 @@
 """A group's soft policies."""
 
-from shardsched.api.plugins import Option
-from shardsched.api.request import HOST, Request
-from shardsched.api.rules.domain_rules import fellows
-from shardsched.engine.columns import Vector
-from shardsched.engine.domains import NOWHERE
-from shardsched.engine.plugins import Weigher
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.table.columns import Vector
+from shardsched.engine.table.domains import NOWHERE
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.labels.domain_rules import fellows
+from shardsched.model.plugins import Option
+from shardsched.model.request import HOST, Request
 
 
 class ServerGroupSoftAffinityWeigher(Weigher):

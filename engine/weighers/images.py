@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from shardsched.api.images import STARTUP_OPTIONS, images_of
-from shardsched.api.plugins import Option, Rules
-from shardsched.api.request import Request
-from shardsched.engine.columns import Mask, Vector
-from shardsched.engine.images import IN_USE
-from shardsched.engine.plugins import Weigher
-from shardsched.engine.startup import Estimator, has_image_of_known_size
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.table.images import IN_USE
+from shardsched.engine.table.startup_time import Estimator, has_image_of_known_size
+from shardsched.model.images import STARTUP_OPTIONS, images_of
+from shardsched.model.plugins import Option, Rules
+from shardsched.model.request import Request
 
 _MIB = 2**20
 _LEAST_THAT_COUNTS = 23 * _MIB

@@ -1,8 +1,8 @@
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
-from shardsched.engine.columns import Vector
-from shardsched.engine.plugins import Weigher
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.table.columns import Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 
 class NumInstancesWeigher(Weigher):

@@ -4,18 +4,17 @@ from typing import Final
 
 import numpy as np
 
-from shardsched.api import selectors, taints
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
-from shardsched.api.rules import domain_rules
-from shardsched.api.rules.census import question_of
-from shardsched.engine.columns import Vector
-from shardsched.engine.domains import NOWHERE
 from shardsched.engine.filters.labels import has_taints, selected
 from shardsched.engine.filters.spread import excess
-from shardsched.engine.metadata import smallest_number
-from shardsched.engine.plugins import Weigher
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.table.aggregate_metadata import smallest_number
+from shardsched.engine.table.columns import Vector
+from shardsched.engine.table.domains import NOWHERE
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.labels import domain_rules, selectors, taints
+from shardsched.model.labels.topology_counts import question_of
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 _SOFT = (taints.PREFER_NO_SCHEDULE,)
 

@@ -1,11 +1,11 @@
 """Weighers of what a host has free. A positive multiplier spreads instances, and a negative one stacks them."""
 
-from shardsched.api.inventory import Resource
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
-from shardsched.engine.columns import Vector
-from shardsched.engine.plugins import Weigher
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.table.columns import Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.inventory import Resource
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 
 class RAMWeigher(Weigher):

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from shardsched.api import limits
-from shardsched.api.conform import conform
-from shardsched.api.decision import Failed
-from shardsched.api.errors import InvalidInput, SchedulerError, quoted
-from shardsched.api.names import check_count
-from shardsched.api.request import Request
-from shardsched.api.tickets import Ticket
-from shardsched.api.validation import parse_names
+from shardsched.api.validation.coerce import conform
+from shardsched.api.validation.requests import parse_names
+from shardsched.model import limits
+from shardsched.model.decision import Failed
+from shardsched.model.errors import InvalidInput, SchedulerError, quoted
+from shardsched.model.names import check_count
+from shardsched.model.queue.tickets import Ticket
+from shardsched.model.request import Request
 from shardsched.router.call import Call
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardsched.api.decision import Failed, Refused
-from shardsched.api.errors import ErrorCode
-from shardsched.api.proposals import Lack, Offer, kind_of
-from shardsched.api.request import Request
+from shardsched.db.queue.events import Stirring
 from shardsched.db.queue.tickets import Stub, waiter_of
-from shardsched.db.queue.watching import Stirring
-from shardsched.router.journey import summed_up
-from shardsched.router.routing import Itinerary
+from shardsched.model.decision import Failed, Refused
+from shardsched.model.errors import ErrorCode
+from shardsched.model.queue.proposals import Lack, Offer, kind_of
+from shardsched.model.request import Request
+from shardsched.router.routing.ordering import summed_up
+from shardsched.router.routing.routes import Itinerary
 
 
 class Setback(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 import oslo_messaging
 from oslo_config import cfg
 
-from shardsched.api.broker.transport import SEND_RETRIES
-from shardsched.api.errors import Unreachable
+from shardsched.model.errors import Unreachable
+from shardsched.rpc.transport import SEND_RETRIES
 
 
 class _Witness(oslo_messaging.transport.NotificationTransport):  # type: ignore[misc]

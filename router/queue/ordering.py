@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from shardsched.api import plugins
-from shardsched.api.errors import PluginFailed
-from shardsched.api.plugins import Rules
-from shardsched.api.tickets import ProjectUse, Waiter
+from shardsched.model import plugins
+from shardsched.model.errors import PluginFailed
+from shardsched.model.plugins import Rules
+from shardsched.model.queue.tickets import ProjectUse, Waiter
 from shardsched.router.queue.entry import Entry
 
 LOG = logging.getLogger(__name__)

@@ -9,23 +9,23 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from shardsched.api.decision import Failed
-from shardsched.api.errors import SchedulerError
-from shardsched.api.inventory import DEFAULT_SHARD
-from shardsched.api.proposals import Lack
-from shardsched.api.quotas import Budget, binding, over_quota
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
-from shardsched.db.queue.accounts import entries_of
-from shardsched.router.queue.backlog import Backlog
-from shardsched.router.queue.boarding import Manifest, board, quota_keepers
+from shardsched.db.queue.history import entries_of
+from shardsched.model.decision import Failed
+from shardsched.model.errors import SchedulerError
+from shardsched.model.inventory import DEFAULT_SHARD
+from shardsched.model.queue.proposals import Lack
+from shardsched.model.quotas import Budget, binding, over_quota
+from shardsched.router.queue.attempt import Flight, Landing, Leave
+from shardsched.router.queue.batching import Manifest, board, quota_keepers
 from shardsched.router.queue.entry import Entry, Setback, Trip
-from shardsched.router.queue.flight import Flight, Landing, Leave
-from shardsched.router.queue.liaison import Liaison
 from shardsched.router.queue.ordering import Ordering
+from shardsched.router.queue.proposal_client import Liaison
+from shardsched.router.queue.scheduling_queue import Backlog
 from shardsched.router.router import Router
-from shardsched.router.routing import Itinerary
+from shardsched.router.routing.routes import Itinerary
 
 LOG = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from shardsched.api.errors import SchedulerError
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.queue.notices import Send
+from shardsched.db.queue.notifications import Send
 from shardsched.db.queue.store import RUNNER_LEASE_SECONDS
+from shardsched.model.errors import SchedulerError
 from shardsched.router.queue.runner import Runner
 from shardsched.router.router import Router
 

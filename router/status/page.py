@@ -15,10 +15,10 @@ from markupsafe import Markup
 from shardsched.conf import summaries
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings, Setting, Settings
-from shardsched.db.listings import ShardSummary
-from shardsched.router import mistakes
-from shardsched.router.mistakes import Survey
-from shardsched.router.status.observer import Observer
+from shardsched.db.reporting.listings import ShardSummary
+from shardsched.router.status import warnings
+from shardsched.router.status.collector import Observer
+from shardsched.router.status.warnings import Survey
 
 _USUAL = ("VCPU", "MEMORY_MB", "DISK_GB")
 _FILES = resources.files(__package__)
@@ -49,7 +49,7 @@ def render(observer: Observer) -> bytes:
         shards=shards,
         columns=_columns(shards),
         options={each.shard: _options(survey, each.shard, settings) for each in shards if survey},
-        mistakes=mistakes.find(survey, settings) if survey else [],
+        mistakes=warnings.find(survey, settings) if survey else [],
         refusals=observer.refusals() if survey else None,
     )
     return text.encode(errors="replace")

@@ -5,23 +5,23 @@ import json
 import msgspec
 import pytest
 
-from shardsched.adapters.nova import node_facts
-from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
-from shardsched.adapters.nova.spec import translate
-from shardsched.adapters.nova.spec_cloud import NamedNode, Overview, Refusal, Unsupported
-from shardsched.api.decision import Refused
-from shardsched.api.errors import InvalidInput
-from shardsched.api.fleet import Delta, Node, Usage
-from shardsched.api.inventory import Resource
-from shardsched.api.request import Request
-from shardsched.api.validation import parse_request
+from shardsched.adapters.nova.mirror import node_attributes
+from shardsched.adapters.nova.request_spec.cloud import NamedNode, Overview, Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.translation import translate
+from shardsched.adapters.nova.rpc.objects import read_legacy_spec, read_spec
+from shardsched.api.validation.requests import parse_request
 from shardsched.conf import loading, rules
 from shardsched.conf.settings import NovaRequestSettings
-from shardsched.engine.cycle import Engine
-from shardsched.engine.images import IN_USE
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.table.images import IN_USE
+from shardsched.model.decision import Refused
+from shardsched.model.errors import InvalidInput
+from shardsched.model.fleet import Delta, Node, Usage
+from shardsched.model.inventory import Resource
+from shardsched.model.request import Request
 
-ROW = dict.fromkeys(node_facts.COLUMNS) | {
+ROW = dict.fromkeys(node_attributes.COLUMNS) | {
     "vcpus": 8,
     "memory_mb": 8192,
     "free_ram_mb": 8192,
@@ -48,9 +48,9 @@ class Cloud:
         nodes, usage = [], {}
         for number, (name, columns) in enumerate(rows.items()):
             row, host = ROW | columns, name.partition("/")[0]
-            facts = node_facts.attributes(row, member_of=())
+            facts = node_attributes.attributes(row, member_of=())
             nodes.append(Node(number, host, STOCK, name=name, uuid=name, attributes=facts))
-            usage[number] = Usage(gauges=node_facts.gauges(row, allocated={}, consumers=0))
+            usage[number] = Usage(gauges=node_attributes.gauges(row, allocated={}, consumers=0))
         self.hosts.apply(Delta(tuple(nodes), usage))
         self.engine = Engine("default", self.hosts, rules.resolve(settings.rules, "default", ()).rules)
 
@@ -201,8 +201,8 @@ def test_a_malformed_query_is_named_and_passes_no_host(cloud, query):
 def test_a_boot_changes_a_nodes_gauges_and_not_its_facts():
     stats = {"num_instances": "1", "io_workload": "1", "num_proj_p": "1", "num_vm_building": "1"}
     after = ROW | {"stats": json.dumps(stats), "free_ram_mb": 1, "vcpus_used": 1, "local_gb_used": 1, "free_disk_gb": 1}
-    assert node_facts.attributes(after, member_of=()) == node_facts.attributes(ROW, member_of=())
-    assert node_facts.gauges(after, allocated={}, consumers=0)["num_io_ops"] == 1
+    assert node_attributes.attributes(after, member_of=()) == node_attributes.attributes(ROW, member_of=())
+    assert node_attributes.gauges(after, allocated={}, consumers=0)["num_io_ops"] == 1
 
 
 def test_novas_weighers_stay_out_of_a_native_explanation(cloud):

@@ -5,7 +5,7 @@ import random
 import pytest
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.tracking import Copy
+from shardsched.adapters.nova.mirror.readers.change_tracker import Copy
 
 THINGS = sa.Table(
     "things",

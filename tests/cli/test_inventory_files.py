@@ -6,14 +6,15 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardsched.api import doubts, limits
-from shardsched.api.errors import InvalidInput
-from shardsched.api.inventory import Aggregate, Host, Inventory, Resource
-from shardsched.api.validation import parse_inventory
+from shardsched.api.validation.requests import parse_inventory
 from shardsched.cli.files import dump
-from shardsched.cli.files.csv_dump import to_csv
+from shardsched.cli.files.csv.dump import to_csv
 from shardsched.cli.files.inventory import parse_source, read_inventory
 from shardsched.cli.files.source import Source
+from shardsched.db.inventory import lint
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput
+from shardsched.model.inventory import Aggregate, Host, Inventory, Resource
 
 CSV = """\
 name,VCPU,MEMORY_MB,shard,traits,label:rack
@@ -173,7 +174,7 @@ def test_the_host_limit_holds(read, monkeypatch, text):
 
 def test_a_column_that_may_be_misread_gets_a_warning(read):
     file = read("name,VCPUS,rack,CUSTOM_X\na,1,7,1\n")
-    [label], [near] = file.warnings, doubts.about_hosts(file.inventory.hosts)
+    [label], [near] = file.warnings, lint.about_hosts(file.inventory.hosts)
     assert "did you mean 'VCPU'" in near
     assert "'label:rack'" in label
 

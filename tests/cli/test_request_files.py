@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from shardsched.api.errors import InvalidInput
 from shardsched.cli.files.requests import read_requests
+from shardsched.model.errors import InvalidInput
 
 A, B = (json.dumps({"id": name, "instances": [name], "resources": {"VCPU": 1}}) for name in "ab")
 BLOCK = "id: {0}\ninstances: [{0}]\nresources:\n  VCPU: 1\n"

@@ -5,8 +5,8 @@ import pytest
 from oslo_config import cfg
 from stevedore import ExtensionManager
 
-from shardsched.api import plugins
 from shardsched.conf import loading
+from shardsched.model import plugins
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ import pytest
 from oslo_config import cfg
 from sqlalchemy import make_url
 
-from shardsched.api.errors import InvalidInput
 from shardsched.conf import loading
 from shardsched.conf.settings import DatabaseSettings, RouterSettings
+from shardsched.model.errors import InvalidInput
 
 
 def test_with_no_file_all_is_local_and_nothing_is_created(home, monkeypatch):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from shardsched.api.errors import InvalidInput
-from shardsched.api.inventory import Aggregate, Inventory
 from shardsched.conf.rules import check_overrides, resolve
 from shardsched.conf.settings import Setting
+from shardsched.model.errors import InvalidInput
+from shardsched.model.inventory import Aggregate, Inventory
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from oslo_config import generator
 
-from shardsched.api import plugins
-from shardsched.conf import loading, options
+from shardsched.conf import loading
+from shardsched.conf.opts import options
+from shardsched.model import plugins
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "etc/shardsched.conf.sample"

@@ -13,13 +13,13 @@ from harness import reference_constraints as plainly
 from harness.reference import FILTERS, WEIGHERS, Reference
 from harness.reference_constraints import ALLOCATION, OPTIONS
 from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request, Resource, Spread, Traits
-from shardsched.api.fleet import Delta, Node, Plan, Resident, Usage
-from shardsched.api.plugins import Rules
-from shardsched.api.rules import constraints
-from shardsched.engine.breaches import breaches
-from shardsched.engine.cycle import Engine
 from shardsched.engine.filters.spread import compared_by
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.violations import breaches
+from shardsched.model import constraints
+from shardsched.model.fleet import Delta, Node, Plan, Resident, Usage
+from shardsched.model.plugins import Rules
 
 METADATA = {
     "availability_zone": ["az1", "az2"],

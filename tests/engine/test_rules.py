@@ -7,7 +7,7 @@ import pytest
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import ErrorCode, Refused
 from shardsched.db.schema import host_reports
-from shardsched.engine.spec_operators import satisfies
+from shardsched.engine.filters.extra_specs_ops import satisfies
 
 
 def funnel(decision):

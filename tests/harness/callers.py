@@ -7,7 +7,7 @@ from collections import Counter
 
 from harness.deployments import host, request, shard
 from shardsched.api import ErrorCode, Failed, Placed, Refused
-from shardsched.api.errors import Unreachable
+from shardsched.model.errors import Unreachable
 
 ROUTES = """
 [route:fast]

@@ -9,10 +9,10 @@ import time
 
 from harness.forking import Forked
 from shardsched.api import Client
-from shardsched.api.errors import Unreachable
 from shardsched.cli.wiring import database_for, open_ledger, open_scheduler
 from shardsched.conf.loading import load
 from shardsched.db.migrate import sync
+from shardsched.model.errors import Unreachable
 from shardsched.shards.audit import audit
 
 COMMAND = [sys.executable, "-I", "-c", "import sys; from shardsched.cli.main import main; sys.exit(main())"]

@@ -10,7 +10,7 @@ from importlib import metadata
 _FORKING = multiprocessing.get_context("forkserver")
 _FORKING.set_forkserver_preload(
     [
-        "shardsched.cli.services",
+        "shardsched.cli.services.launchers",
         *sorted({each.module for each in metadata.distribution("shardsched").entry_points}),
         "oslo_messaging._drivers.impl_rabbit",
         "psycopg",

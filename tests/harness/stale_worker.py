@@ -1,8 +1,8 @@
 """A worker that claims without deciding, to test the ledger's own judgement."""
 
-from shardsched.api.fleet import Pick, Plan
-from shardsched.api.validation import parse_request
-from shardsched.db.claiming import Authority
+from shardsched.api.validation.requests import parse_request
+from shardsched.db.claims.commit import Authority
+from shardsched.model.fleet import Pick, Plan
 
 
 class StaleWorker:

@@ -8,10 +8,11 @@ import sqlalchemy as sa
 from harness.deployments import host, hosts_of, request, shard
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, Failed
-from shardsched.db import claim_rows, node_locks, schema
-from shardsched.db.claim_rows import AlreadyAnswered
-from shardsched.db.claiming import AuthorityLapsed
-from shardsched.db.connection import Database
+from shardsched.db import schema
+from shardsched.db.claims import insert, node_locks
+from shardsched.db.claims.commit import AuthorityLapsed
+from shardsched.db.claims.insert import AlreadyAnswered
+from shardsched.db.sql.database import Database
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def test_a_request_id_is_free_again_after_ten_minutes(cloud):
     asked = request("i", id="r")
     cloud.client.schedule(asked)
     cloud.client.release(["i"])
-    aged = schema.releases.update().values(released_at=schema.releases.c.released_at - claim_rows.LATE_COPY_SECONDS)
+    aged = schema.releases.update().values(released_at=schema.releases.c.released_at - insert.LATE_COPY_SECONDS)
     database = Database(cloud.database_url)
     cloud.callback(database.close)
     cloud.run_sql(aged)

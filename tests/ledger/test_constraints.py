@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, InvalidInput, Placed
-from shardsched.api.validation import parse_request
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import database_for, open_scheduler
-from shardsched.db import census, schema
+from shardsched.db import schema
+from shardsched.db.affinity import counts
 
 RACKS = {"a1": "a", "a2": "a", "b1": "b", "b2": "b"}
 WEB, DB = {"app": "web"}, {"app": "db"}
@@ -82,7 +83,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
     cloud.client.report({"aggregates": [shard("other", ["a2", "b2"])]})
     cloud.client.schedule_many([request(f"old-{name}", host=name, labels=WEB) for name in ("b1", "b2")])
     worker, has_read, may_go_on = StaleWorker(cloud), threading.Event(), threading.Event()
-    read, verdicts = census.read, []
+    read, verdicts = counts.read, []
 
     def pausing(*arguments):
         counted = read(*arguments)
@@ -91,7 +92,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
             may_go_on.wait(1)
         return counted
 
-    monkeypatch.setattr(census, "read", pausing)
+    monkeypatch.setattr(counts, "read", pausing)
     plan = worker.plan(request("web", labels=WEB), "a1")
     paused = threading.Thread(target=lambda: verdicts.extend(worker.claim(plan)))
     paused.start()

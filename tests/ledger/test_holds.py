@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from harness.deployments import host, hosts_of, request
 from shardsched.api import ErrorCode, Refused
-from shardsched.api.request import Request
-from shardsched.api.terms import Terms
+from shardsched.model.overrides import Terms
+from shardsched.model.request import Request
 from shardsched.router.router import Router
 from shardsched.shards.local import LocalWorkers
 

@@ -7,7 +7,8 @@ import pytest
 
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import Conflict, InvalidInput
-from shardsched.db import housekeeping, schema
+from shardsched.db import schema
+from shardsched.db.services import cleanup
 
 
 @pytest.fixture
@@ -159,7 +160,7 @@ def test_a_view_recovers_when_the_log_is_pruned_past_it(cloud, monkeypatch):
     for name in "abc":
         cloud.client.schedule(request(name, host=name))
     cloud.client.remove(["d"])
-    monkeypatch.setattr(housekeeping, "ENTRIES_KEPT", 1)
+    monkeypatch.setattr(cleanup, "ENTRIES_KEPT", 1)
     cloud.ledger.tidy("default")
     nodes, usage = follower.refresh()
     assert {node.host: usage[key].instances for key, node in nodes.items()} == {"a": 1, "b": 1, "c": 1}

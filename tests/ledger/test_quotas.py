@@ -7,9 +7,9 @@ import pytest
 
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import ErrorCode, InvalidInput, Placed, Refused
-from shardsched.api.validation import parse_request
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import database_for, open_scheduler
-from shardsched.db import quotas
+from shardsched.db.claims import quotas
 
 ROUTES = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd\nshard = ssd\nfallback = default\n"
 QUOTA = "[quota:Shop]\nlimits = VCPU:10, MEMORY_MB:1000\n"

@@ -8,8 +8,8 @@ from alembic.migration import MigrationContext
 from harness.deployments import host, hosts_of, request
 from shardsched.api import InvalidInput, Unreachable
 from shardsched.db import schema
-from shardsched.db.connection import Database
 from shardsched.db.migrate import require_current, sync
+from shardsched.db.sql.database import Database
 
 
 def run_sql(url, statement):

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from harness.deployments import host, hosts_of, request
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, Placed, Refused
-from shardsched.api.fleet import Usage
-from shardsched.api.validation import parse_request
+from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import open_scheduler
 from shardsched.db import schema
-from shardsched.db.claiming import Authority
+from shardsched.db.claims.commit import Authority
+from shardsched.db.claims.optimistic import Outdated, Presumption
 from shardsched.db.documents import encode
-from shardsched.db.presuming import Outdated, Presumption
+from shardsched.model.fleet import Usage
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from harness.deployments import host, shard
 from shardsched.api import Aggregate, Inventory
 from shardsched.cli.main import main
 from shardsched.conf import summaries
-from shardsched.db.mirror_state import Findings
-from shardsched.db.processes import Profile
-from shardsched.router import mistakes
+from shardsched.db.mirror.state import Findings
+from shardsched.db.services.processes import Profile
+from shardsched.router.status import warnings
 
 ROUTE = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ssd\n"
 
@@ -21,7 +21,7 @@ def cloud(deploy):
 
 def found(cloud, **options):
     settings = cloud.loaded.settings
-    listed = mistakes.find(mistakes.Survey.of(cloud.ledger, settings), settings, **options)
+    listed = warnings.find(warnings.Survey.of(cloud.ledger, settings), settings, **options)
     return [(mistake.kind, mistake.subject) for mistake in listed]
 
 
@@ -105,7 +105,7 @@ def test_only_peers_must_agree_on_settings_but_all_on_the_version(cloud, capsys)
 
 
 def test_status_on_a_machine_with_no_routes_goes_by_the_running_routers(cloud):
-    announce(cloud, Profile("router", "m", {}, routes=mistakes.destinations(cloud.loaded.settings.router.routes)))
+    announce(cloud, Profile("router", "m", {}, routes=warnings.destinations(cloud.loaded.settings.router.routes)))
     cloud.configure("")
     assert found(cloud, as_running=True) == []
 

@@ -10,7 +10,7 @@ import pytest
 
 from harness.deployments import host, hosts_of, request, wait_until
 from shardsched.api import Unreachable
-from shardsched.api.validation import parse_request
+from shardsched.api.validation.requests import parse_request
 from shardsched.router.router import Router
 from shardsched.shards.local import LocalWorkers
 

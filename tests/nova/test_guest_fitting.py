@@ -14,11 +14,11 @@ from nova.pci.stats import PciDeviceStats
 from nova.virt import hardware
 from oslo_serialization import jsonutils
 
-from shardsched.adapters.nova.node_report import report_of
-from shardsched.adapters.nova.objects import NumaTopology, read_spec
-from shardsched.adapters.nova.spec_guest import guest_of
-from shardsched.adapters.nova.spec_pinning import topology_of
-from shardsched.engine.fitting.guests.seating import admitted
+from shardsched.adapters.nova.mirror.node_numa import report_of
+from shardsched.adapters.nova.request_spec.guest import guest_of
+from shardsched.adapters.nova.request_spec.pinning import topology_of
+from shardsched.adapters.nova.rpc.objects import NumaTopology, read_spec
+from shardsched.engine.numa.guest.fit import admitted
 from stack.rpc import request_spec
 
 HOSTS = int(os.environ.get("GUEST_FITTING_HOSTS", "60"))

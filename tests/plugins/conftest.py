@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.deployments import host
-from shardsched.api import plugins
+from shardsched.model import plugins
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
-from shardsched.api import ErrorCode, Placed, Refused, plugins
+from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.engine import Advice, HostWeigher, Plugin, Reject
+from shardsched.model import plugins
 
 
 def slow(*instances, **fields):

@@ -7,10 +7,10 @@ import pytest
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from shardsched.api import ErrorCode, Placed, Refused
-from shardsched.api.request import Request
-from shardsched.api.terms import Terms
 from shardsched.cli.wiring import open_scheduler
 from shardsched.engine import Advice, Plugin, Reject, Wait
+from shardsched.model.overrides import Terms
+from shardsched.model.request import Request
 from shardsched.router.router import Router
 from shardsched.shards.local import LocalWorkers
 

@@ -5,7 +5,7 @@ import pytest
 from harness.deployments import host, hosts_of, request
 from harness.queues import GPU, pass_time, statuses, submit, ticket_of
 from shardsched.api import ErrorCode, Refused
-from shardsched.api.errors import InvalidInput
+from shardsched.model.errors import InvalidInput
 
 
 def test_a_request_waits_with_its_reason_and_is_placed_when_room_comes(make, database_url):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardsched.router import pacing
+from shardsched.router.dispatch import pacing
 
 NOW = 100.0
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from harness.servers import MariaDB, PostgreSQL, RabbitMQ
-from shardsched.api.validation import parse_inventory
+from shardsched.api.validation.requests import parse_inventory
 
 
 @pytest.fixture(scope="package")

@@ -8,8 +8,8 @@ import pytest
 from harness.deployments import host, hosts_of, request, wait_until
 from harness.stage import SteadyLoad, fleet, routes, to
 from shardsched.api import ErrorCode, Placed, Refused
-from shardsched.api.validation import parse_request
-from shardsched.db.provisional import HOLD_SECONDS
+from shardsched.api.validation.requests import parse_request
+from shardsched.db.claims.provisional import HOLD_SECONDS
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,9 @@ from amqp.exceptions import AccessRefused, NotFound
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from harness.stage import ROOMY, SteadyLoad
-from shardsched.api import Client, Placed, Refused, rpc
-from shardsched.api.broker.transport import open_transport
+from shardsched.api import Client, Placed, Refused
+from shardsched.rpc import protocol
+from shardsched.rpc.transport import open_transport
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 
@@ -86,7 +87,9 @@ def test_the_broker_permissions_let_a_caller_reach_the_routers_and_nothing_else(
         assert "queued" in wait_until(notification, "a notification").body
 
     transport = open_transport(cloud.loaded.oslo, callers_url)
-    target = oslo_messaging.Target(topic=rpc.shard_topic(rpc.TOPIC, "default"), namespace=rpc.WORKER_NAMESPACE)
+    target = oslo_messaging.Target(
+        topic=protocol.shard_topic(protocol.TOPIC, "default"), namespace=protocol.WORKER_NAMESPACE
+    )
     with pytest.raises((AccessRefused, oslo_messaging.MessageDeliveryFailure), match="ACCESS_REFUSED"):
         oslo_messaging.get_rpc_client(transport, target, retry=0).cast({}, "metrics")
     transport.cleanup()

@@ -8,8 +8,9 @@ import pytest
 
 from harness.deployments import wait_until
 from harness.stage import fleet, routes, to
-from shardsched.api import ErrorCode, Placed, rpc
-from shardsched.api.broker.transport import open_transport
+from shardsched.api import ErrorCode, Placed
+from shardsched.rpc import protocol
+from shardsched.rpc.transport import open_transport
 
 CONFIG = routes(sick=None, well=None, dead=None)
 
@@ -33,7 +34,7 @@ def outcomes(decisions):
 def bare_client(stage, timeout):
     """One that never asks again, on a transport of its own."""
     transport = open_transport(stage.loaded.oslo)
-    target = oslo_messaging.Target(topic=rpc.TOPIC, namespace=rpc.NAMESPACE, version=rpc.VERSION)
+    target = oslo_messaging.Target(topic=protocol.TOPIC, namespace=protocol.NAMESPACE, version=protocol.VERSION)
     return oslo_messaging.get_rpc_client(transport, target, timeout=timeout)
 
 
@@ -71,7 +72,7 @@ def test_a_resent_call_learns_of_its_placement_although_the_shard_is_full(stage)
     stage.reload(CONFIG + "max_calls_per_shard = 1\n")
     [placement] = stage.client.schedule(to("sick", "resent")).placements
     first, _ = stage.hold(to("sick", "fills-the-shard"))
-    bare, context = bare_client(stage, 60), {rpc.ABANDONED_KEY: ["the-first-copy"]}
+    bare, context = bare_client(stage, 60), {protocol.ABANDONED_KEY: ["the-first-copy"]}
     old, new = bare.call(context, "schedule_many", requests=[to("sick", "resent"), to("sick", "never-placed")])
     assert (old["placements"][0]["host"], new["error"]) == (placement.host, "overloaded")
     stage.open_gates()

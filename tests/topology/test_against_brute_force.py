@@ -8,15 +8,15 @@ import msgspec
 import pytest
 
 from harness import brute_force
-from shardsched.api.fleet import Delta, Node, Plan, Usage
-from shardsched.api.guarantees import covers
-from shardsched.api.plugins import Rules
-from shardsched.api.rules.room import admits
-from shardsched.api.validation import parse_inventory, parse_request
+from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.conf.plugin_catalog import catalog
-from shardsched.engine.cycle import Engine
-from shardsched.engine.fitting.splitting import splits
-from shardsched.engine.table import HostTable
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.numa.partitions import splits
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Delta, Node, Plan, Usage
+from shardsched.model.numa.host_state import admits
+from shardsched.model.numa.shared_cpus import covers
+from shardsched.model.plugins import Rules
 
 
 def some_host(dice):

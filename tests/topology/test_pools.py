@@ -6,7 +6,7 @@ import pytest
 from harness.deployments import host, hosts_of, request, shard
 from harness.machines import cpus_in, machine, only, pool, pooled
 from shardsched.api import InvalidInput, Placed, Refused
-from shardsched.api.validation import parse_inventory, parse_request
+from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.db.schema import claims
 
 PAGES = {"huge_pages": [{"size_kb": 2048, "count": 1024}]}

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from harness.deployments import request
 from harness.machines import cpus_in, machine, pool, pooled
 from shardsched.api import Placed, Refused
-from shardsched.api.fleet import Plan
-from shardsched.api.validation import parse_request
+from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
-from shardsched.db.claiming import Authority
-from shardsched.engine.cycle import Engine
-from shardsched.engine.table import HostTable
+from shardsched.db.claims.commit import Authority
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Plan
 
 PARTS = {"huge_pages": [{"size_kb": 2048, "count": 8}], "devices": [{"model": "gpu", "count": 2}]}
 HOSTS = [machine(name, each=[PARTS, PARTS], reserved_cpus=[0, 8]) for name in ("a", "b")]

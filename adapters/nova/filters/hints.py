@@ -4,10 +4,10 @@ import ipaddress
 
 import numpy as np
 
-from shardsched.api.fleet import Node
-from shardsched.api.request import Request
 from shardsched.engine import Filter, HostTable, Mask
 from shardsched.engine.filters.terms import terms_of
+from shardsched.model.fleet import Node
+from shardsched.model.request import Request
 
 _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 

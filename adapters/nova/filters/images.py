@@ -1,10 +1,10 @@
 """Keeping hosts for certain images."""
 
-from shardsched.api.fleet import Metadata
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.engine.metadata import listed
+from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.model.fleet import Metadata
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 _NAMESPACE = Option(
     "aggregate_image_properties_isolation_namespace",

@@ -1,9 +1,9 @@
 """A cap on the builds, moves and snapshots that a host has under way."""
 
-from shardsched.api.plugins import Option, Rules
-from shardsched.api.request import Request
 from shardsched.engine import Filter, HostTable, Mask, Vector
-from shardsched.engine.metadata import smallest_number
+from shardsched.engine.table.aggregate_metadata import smallest_number
+from shardsched.model.plugins import Option, Rules
+from shardsched.model.request import Request
 
 _LIMIT = Option("max_io_ops_per_host", int, 8, "The IoOps filters pass hosts with fewer operations under way.", 0)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from shardsched.api import limits
-from shardsched.api.errors import quoted
-from shardsched.api.fleet import Node, Usage
-from shardsched.api.request import Request
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.engine.host_facts import fact_at
+from shardsched.engine.table.host_attributes import fact_at
+from shardsched.model import limits
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import Node, Usage
+from shardsched.model.request import Request
 
 _Term = Callable[[Node, Usage], Any]
 

@@ -2,12 +2,12 @@ import math
 
 import numpy as np
 
-from shardsched.adapters.nova.node_facts import METRIC
+from shardsched.adapters.nova.mirror.node_attributes import METRIC
 from shardsched.adapters.nova.weighers.metrics import WEIGHT_SETTING
 from shardsched.adapters.nova.weighers.ratios import parse_ratios
-from shardsched.api.plugins import Rules
-from shardsched.api.request import Request
 from shardsched.engine import Filter, HostTable, Mask
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 
 class MetricsFilter(Filter):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Final
 
-from shardsched.adapters.nova.spec_cloud import CloudAggregate, NamedNode, Overview
+from shardsched.adapters.nova.request_spec.cloud import CloudAggregate, NamedNode, Overview
 from shardsched.db.ledger import Ledger
 
 _KEPT_SECONDS: Final = 0.2

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Final
 
 from shardsched.adapters.nova.mirror.sync import Sync
-from shardsched.api.errors import InvalidInput, SchedulerError
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.mirror_state import LEASE_SECONDS, Deposed, Findings
+from shardsched.db.mirror.state import LEASE_SECONDS, Deposed, Findings
+from shardsched.model.errors import InvalidInput, SchedulerError
 
 LOG = logging.getLogger(__name__)
 

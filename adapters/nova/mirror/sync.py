@@ -6,18 +6,19 @@ from typing import Final, TypeVar
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror import host_marks
-from shardsched.adapters.nova.mirror.cloud_copy import Backlog, CloudCopy
-from shardsched.adapters.nova.node_report import NO_REPORT
-from shardsched.api.errors import InvalidInput, quoted
-from shardsched.api.guests import as_text
-from shardsched.api.inventory import OVERRIDE_PREFIX
+from shardsched.adapters.nova.mirror import host_labels
+from shardsched.adapters.nova.mirror.cloud_state import Backlog, CloudCopy
+from shardsched.adapters.nova.mirror.node_numa import NO_REPORT
 from shardsched.conf.settings import Settings
-from shardsched.db import aggregates, mirror_claims, mirror_fleet
-from shardsched.db.connection import chunks
+from shardsched.db.inventory import aggregates
 from shardsched.db.ledger import Ledger
-from shardsched.db.mirror_fleet import NodeRecord, StoredFleet
-from shardsched.db.mirror_state import Deposed, Findings, Pass
+from shardsched.db.mirror import claims, nodes
+from shardsched.db.mirror.nodes import NodeRecord, StoredFleet
+from shardsched.db.mirror.state import Deposed, Findings, Pass
+from shardsched.db.sql.database import chunks
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.inventory import OVERRIDE_PREFIX
+from shardsched.model.numa.guest import as_text
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class Sync:
             stored, backlog.everything = self._load(), True
         if backlog.everything:
             backlog.nodes |= cloud.all_nodes() | stored.nodes.keys()
-            backlog.instances |= cloud.all_instances() | self._state.read(mirror_claims.everyone)
+            backlog.instances |= cloud.all_instances() | self._state.read(claims.everyone)
         # Aggregates first, so that a new node is never in the wrong shard.
         if backlog.aggregates or backlog.everything:
             self._write_aggregates(during, stored)
@@ -105,7 +106,7 @@ class Sync:
         return Findings(cloud.dead_cells, warnings, cloud.off_root_classes, version, pins_on_vcpu)
 
     def _load(self) -> StoredFleet:
-        stored = self._state.read(mirror_fleet.read)
+        stored = self._state.read(nodes.read)
         if own := next((node.host for node in stored.nodes.values() if not node.cell), None):
             raise InvalidInput(
                 f"[shardsched_database] connection has hosts that are not Nova's, such as {quoted(own)}, "
@@ -122,7 +123,7 @@ class Sync:
     def _write_aggregates(self, during: Pass, stored: StoredFleet) -> None:
         last_good = {stored.aggregate_uuids[name] or "": each.metadata for name, each in stored.aggregates.items()}
         wanted, uuids, warnings = self._cloud.api.aggregates(last_good)
-        self._cloud.mark(host_marks.by_host(wanted.values(), warnings))
+        self._cloud.mark(host_labels.by_host(wanted.values(), warnings))
         differing = [
             aggregate
             for name, aggregate in wanted.items()
@@ -130,7 +131,7 @@ class Sync:
         ]
         going = [name for name in stored.aggregates if name not in wanted]
         if differing or going:
-            self._commit(during, mirror_fleet.put_aggregates, differing, uuids, going)
+            self._commit(during, nodes.put_aggregates, differing, uuids, going)
         for name in going:
             del stored.aggregates[name], stored.aggregate_uuids[name]
         stored.aggregates.update(wanted)
@@ -154,7 +155,7 @@ class Sync:
             records += [record] if record else []
         for uuids in chunks(list(going), _NODES_AT_ONCE):
             node_ids = [stored.nodes.pop(uuid).id for uuid in uuids]
-            self._commit(during, mirror_fleet.remove_nodes, node_ids)
+            self._commit(during, nodes.remove_nodes, node_ids)
             for node_id in node_ids:
                 del stored.gauges[node_id]
                 stored.reports.pop(node_id, None)
@@ -162,7 +163,7 @@ class Sync:
         new = {record.uuid: record.host for record in records if record.uuid not in stored.nodes}
         for some in chunks(records, _NODES_AT_ONCE):
             gauges = {record.uuid: self._cloud.gauges(record.uuid) or {} for record in some if record.uuid in new}
-            stored.nodes.update(self._commit(during, mirror_fleet.put_nodes, some, gauges))
+            stored.nodes.update(self._commit(during, nodes.put_nodes, some, gauges))
             stored.gauges.update((stored.nodes[uuid].id, figures) for uuid, figures in gauges.items())
         backlog.recounted |= backlog.nodes - new.keys()
         if (going or new) and not backlog.everything:
@@ -192,21 +193,19 @@ class Sync:
                 if any(cell.dedicated for cell in report.cells) and not self._cloud.has_pcpu(uuid):
                     self._pin_on_vcpu.add(uuid)
         for node_ids in chunks(sorted(differing), _NODES_AT_ONCE):
-            self._commit(during, mirror_fleet.put_reports, {node_id: differing[node_id] for node_id in node_ids})
+            self._commit(during, nodes.put_reports, {node_id: differing[node_id] for node_id in node_ids})
         stored.reports.update(differing)
 
     def _write_claims(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> set[str]:
         dead = self._cloud.dead_cells
         unseen = {node.id for node in stored.nodes.values() if node.cell in dead} if dead else set()
         holders: set[str] = set()
-        for some in chunks(sorted(backlog.instances | self._state.read(mirror_claims.holders)), _INSTANCES_AT_ONCE):
+        for some in chunks(sorted(backlog.instances | self._state.read(claims.holders)), _INSTANCES_AT_ONCE):
             seen = {instance: self._cloud.sighting(instance, stored.nodes) for instance in some}
-            stale, held = self._state.read(
-                functools.partial(mirror_claims.differing, seen=seen, during=during, unseen=unseen)
-            )
+            stale, held = self._state.read(functools.partial(claims.differing, seen=seen, during=during, unseen=unseen))
             holders |= held
             if stale:
-                holders |= self._commit(during, mirror_claims.write, {it: seen[it] for it in stale}, during, unseen)
+                holders |= self._commit(during, claims.write, {it: seen[it] for it in stale}, during, unseen)
         return holders
 
     def _write_gauges(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> None:
@@ -218,5 +217,5 @@ class Sync:
             and gauges != stored.gauges[node.id]
         }
         for node_ids in chunks(sorted(differing), _NODES_AT_ONCE):
-            self._commit(during, mirror_fleet.put_gauges, {node_id: differing[node_id] for node_id in node_ids})
+            self._commit(during, nodes.put_gauges, {node_id: differing[node_id] for node_id in node_ids})
         stored.gauges.update(differing)

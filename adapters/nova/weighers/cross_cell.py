@@ -1,7 +1,7 @@
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.engine.filters.terms import terms_of
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 
 class CrossCellWeigher(Weigher):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from shardsched.adapters.nova.node_facts import FREE_PCI_DEVICES
-from shardsched.api.plugins import Option
-from shardsched.api.request import Request
+from shardsched.adapters.nova.mirror.node_attributes import FREE_PCI_DEVICES
 from shardsched.engine import HostTable, Vector, Weigher
-from shardsched.engine.host_facts import hypervisor_version
+from shardsched.engine.table.host_attributes import hypervisor_version
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 _MOST_DEVICES = 100
 

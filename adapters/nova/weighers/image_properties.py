@@ -1,10 +1,10 @@
 import numpy as np
 
-from shardsched.adapters.nova.node_facts import image_gauge
+from shardsched.adapters.nova.mirror.node_attributes import image_gauge
 from shardsched.adapters.nova.weighers.ratios import parse_ratios
-from shardsched.api.plugins import Option, Rules
-from shardsched.api.request import Request
 from shardsched.engine import HostTable, Vector, Weigher
+from shardsched.model.plugins import Option, Rules
+from shardsched.model.request import Request
 
 _MULTIPLIER = Option(
     "image_props_weight_multiplier", float, 0.0, "Above 0 gathers like images, below 0 spreads them, and 0 is off."

@@ -2,11 +2,11 @@ import math
 
 import numpy as np
 
-from shardsched.adapters.nova.node_facts import METRIC
+from shardsched.adapters.nova.mirror.node_attributes import METRIC
 from shardsched.adapters.nova.weighers.ratios import parse_ratios
-from shardsched.api.plugins import Option, Rules
-from shardsched.api.request import Request
 from shardsched.engine import HostTable, Vector, Weigher
+from shardsched.model.plugins import Option, Rules
+from shardsched.model.request import Request
 
 WEIGHT_SETTING = Option("metrics_weight_setting", list, (), "The metrics to weigh and their ratios, as cpu.percent=-1.")
 _REQUIRED = Option("metrics_required", bool, True, "Whether a missing metric matters even where its ratio is 0.")

@@ -7,16 +7,16 @@ import requests
 
 from shardsched.adapters.nova.mirror.lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import Sync
-from shardsched.adapters.nova.objects import read_legacy_spec, read_spec
-from shardsched.adapters.nova.spec import translate
-from shardsched.adapters.nova.spec_cloud import Networks, Refusal
-from shardsched.api.fleet import Plan
+from shardsched.adapters.nova.request_spec.cloud import Networks, Refusal
+from shardsched.adapters.nova.request_spec.translation import translate
+from shardsched.adapters.nova.rpc.objects import read_legacy_spec, read_spec
 from shardsched.conf import loading, rules
 from shardsched.db import migrate
-from shardsched.db.connection import Database
 from shardsched.db.ledger import Ledger
-from shardsched.engine.cycle import Engine
-from shardsched.engine.table import HostTable
+from shardsched.db.sql.database import Database
+from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Plan
 from stack.clients import ApiError
 from stack.deployment import write_conf
 

@@ -8,10 +8,11 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror import cell_watch, cells
-from shardsched.adapters.nova.mirror.sources import UnknownSchema
+from shardsched.adapters.nova.mirror import service_check
+from shardsched.adapters.nova.mirror.readers import cell_monitor
+from shardsched.adapters.nova.mirror.readers.connections import UnknownSchema
 from shardsched.api import InvalidInput
-from shardsched.api.validation import parse_inventory
+from shardsched.api.validation.requests import parse_inventory
 from shardsched.cli.main import main
 from shardsched.conf.rules import resolve
 from shardsched.db import schema
@@ -187,9 +188,9 @@ def test_the_cells_tell_at_once_of_a_host_that_the_mirror_thinks_usable(quick_mi
     mirror.sql("cell1", "UPDATE services SET disabled = 1 WHERE host = 'a'")
     mirror.sql("cell1", "UPDATE services SET deleted = id WHERE host = 'c'")
     mirror.sql("cell2", "UPDATE services SET forced_down = 1")
-    with contextlib.closing(cells.Cells(mirror.settings.nova)) as checker:
+    with contextlib.closing(service_check.Cells(mirror.settings.nova)) as checker:
         found = checker.unusable(mirror.ledger.holds.nodes(hosts=list("abcd")))
-    assert found == {"a": cells.DISABLED, "b": cells.FORCED_DOWN, "c": cells.DELETED}
+    assert found == {"a": service_check.DISABLED, "b": service_check.FORCED_DOWN, "c": service_check.DELETED}
     mirror.run_pass()
     assert {name: row.enabled for name, row in mirror.hosts().items()} == {"a": False, "b": False, "d": True}
 
@@ -211,8 +212,8 @@ def test_a_dead_cell_affects_only_its_own_hosts_and_keeps_its_password(mirror_of
         assert mirror.cloud.overview().dead_cells == (uuid_of("cell2"),)
         assert mirror.schedule(mirror.request(new_uuid(), host="b")).funnel[-1].step == "cell database"
         assert mirror.hold(mirror.request(new_uuid())) == "a"
-        with contextlib.closing(cells.Cells(mirror.settings.nova)) as checker:
-            assert checker.unusable(mirror.ledger.holds.nodes(hosts=["a", "b"])) == {"b": cells.CELL_DEAD}
+        with contextlib.closing(service_check.Cells(mirror.settings.nova)) as checker:
+            assert checker.unusable(mirror.ledger.holds.nodes(hosts=["a", "b"])) == {"b": service_check.CELL_DEAD}
         assert PASSWORD not in caplog.text + repr(contents(mirror)) + repr(mirror.in_ledger("SELECT * FROM mirror"))
         mirror.delete(uuid_of("on-b"), "cell2")
         mirror.run_pass()
@@ -221,7 +222,7 @@ def test_a_dead_cell_affects_only_its_own_hosts_and_keeps_its_password(mirror_of
 
 def test_a_cell_that_hangs_is_dead_until_it_answers(quick_mirror_of, monkeypatch):
     mirror = quick_mirror_of(two_cells())
-    monkeypatch.setattr(cell_watch, "ANSWER_SECONDS", 1.5)
+    monkeypatch.setattr(cell_monitor, "ANSWER_SECONDS", 1.5)
     with mirror.fleet.connect("cell2") as blocker:
         blocker.exec_driver_sql("LOCK TABLES compute_nodes WRITE")
         mirror.delete(uuid_of("on-a"))
@@ -236,7 +237,7 @@ def test_a_cell_that_hangs_is_dead_until_it_answers(quick_mirror_of, monkeypatch
 
 def test_a_cell_that_is_silent_from_the_start_does_not_hold_up_the_first_pass(quick_mirror_of, monkeypatch):
     mirror = quick_mirror_of(two_cells(), filled=False)
-    monkeypatch.setattr(cell_watch, "ANSWER_SECONDS", 1.5)
+    monkeypatch.setattr(cell_monitor, "ANSWER_SECONDS", 1.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1]
         with cell2_at(mirror, f"mysql+pymysql://nova:{PASSWORD}@127.0.0.1:{port}/cell2"):

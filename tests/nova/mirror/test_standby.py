@@ -10,7 +10,7 @@ import pytest
 from harness.deployments import COMMAND, wait_until
 from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.api import Refused
-from shardsched.db.mirror_state import Deposed, StaleMirror
+from shardsched.db.mirror.state import Deposed, StaleMirror
 from stack.fleet import Host, Instance, uuid_of
 from stack.mirrored import new_uuid, on_every_database, small
 

@@ -9,11 +9,11 @@ import sqlalchemy as sa
 
 from shardsched.adapters.nova.mirror.lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import Sync
-from shardsched.api.request import Group, Request
-from shardsched.api.terms import Terms
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.loading import load
 from shardsched.db.migrate import sync
+from shardsched.model.overrides import Terms
+from shardsched.model.request import Group, Request
 from shardsched.router.router import Router
 from shardsched.shards.audit import audit
 from shardsched.shards.local import LocalWorkers

@@ -1,0 +1,1 @@
+"""Checks a cloud before it switches to shardsched."""

@@ -1,0 +1,33 @@
+"""What `config check` tries in Nova mode, beyond reading the files."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from shardsched.adapters.nova import keystone
+from shardsched.adapters.nova.jobs.databases import Databases
+from shardsched.adapters.nova.placement.client import Placement
+from shardsched.conf.parsing.problems import Problem
+from shardsched.conf.settings import NovaSettings
+from shardsched.model.errors import SchedulerError, Unreachable
+
+
+def problems_of(settings: NovaSettings) -> list[Problem]:
+    """It only reads. A service that is away is a warning, since the files may be checked from anywhere."""
+
+    def check_databases() -> None:
+        with closing(Databases(settings)) as databases:
+            databases.check_schemas()
+
+    checks: list[Callable[[], object]] = [
+        check_databases,
+        lambda: Placement(settings.placement).check(),
+    ]
+    if settings.requests.query_placement_for_routed_network_aggregates:
+        checks.append(lambda: keystone.connect("neutron", "network", settings.neutron))
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except SchedulerError as error:
+            problems.append(Problem("Nova", None, str(error), is_error=not isinstance(error, Unreachable)))
+    return problems

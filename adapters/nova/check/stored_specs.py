@@ -1,0 +1,128 @@
+"""The RequestSpecs and flavors that Nova keeps, as the conductor would send them today."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from shardsched.adapters.nova.jobs.databases import Databases
+from shardsched.adapters.nova.mirror.readers.connections import table
+from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.request_spec.pinning import topology_of
+from shardsched.adapters.nova.rpc.objects import Cell, Destination, Flavor, RequestSpec, read_spec
+from shardsched.db.sql.database import chunks, rows_among
+from shardsched.model.errors import InvalidInput, SchedulerError, quoted, suggestion
+
+_SPECS = table("request_specs", "instance_uuid spec")
+_GROUPS = table("instance_groups", "id uuid")
+_MEMBERS = table("instance_group_member", "group_id instance_uuid")
+_FLAVORS = table("flavors", "id flavorid name vcpus memory_mb root_gb ephemeral_gb swap")
+_EXTRA_SPECS = table("flavor_extra_specs", "flavor_id key value")
+_INSTANCES = table("instances", "uuid display_name host deleted")
+_LIVE = sa.select(_INSTANCES.c.uuid, _INSTANCES.c.display_name, _INSTANCES.c.host).where(_INSTANCES.c.deleted == 0)
+_GROUP_MEMBERS = sa.select(_GROUPS.c.uuid, _MEMBERS.c.instance_uuid).select_from(
+    _GROUPS.outerjoin(_MEMBERS, _MEMBERS.c.group_id == _GROUPS.c.id)
+)
+_PAGE = 500
+
+
+class Server(NamedTuple):
+    """`host` is None while it is shelved, or if it never got one."""
+
+    uuid: str
+    name: str
+    host: str | None
+    cell: str
+
+
+class Stored:
+    def __init__(self, databases: Databases) -> None:
+        self._databases, self._api = databases, databases.api
+
+    def servers(self, named: str | None = None) -> tuple[list[Server], list[str]]:
+        """All that are not deleted, or those with this uuid or name; and why any cell could not be read."""
+        query = _LIVE.where((_INSTANCES.c.uuid == named) | (_INSTANCES.c.display_name == named)) if named else _LIVE
+        servers: list[Server] = []
+        troubles = []
+        for cell in self._databases.cells(with_cell0=named is not None):
+            try:
+                with closing(self._databases.open(cell)) as source:
+                    rows = source.snapshot(lambda connection: connection.execute(query).all())
+            except SchedulerError as error:
+                troubles.append(str(error))
+            else:
+                servers += (Server(uuid, name or "", host, cell.uuid) for uuid, name, host in rows)
+        return sorted(servers, key=lambda server: (server.host or "", server.uuid)), troubles
+
+    def specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, RequestSpec | Refusal]]:
+        """A server on a host gets the spec of its evacuation, and any other that of its boot."""
+        for page in chunks(servers, _PAGE):
+            specs = self._specs([server.uuid for server in page])
+            groups = {
+                spec.instance_group.uuid
+                for spec in specs.values()
+                if isinstance(spec, RequestSpec) and spec.instance_group
+            }
+            members = self._members([uuid for uuid in groups if uuid])
+            for server in page:
+                spec = specs.get(server.uuid) or Refusal("Nova keeps no RequestSpec for it")
+                yield server, _as_sent(spec, server, members) if isinstance(spec, RequestSpec) else spec
+
+    def flavor_of(self, instance: str) -> Flavor | None:
+        """Nova saves a resize's new flavor only after it has been scheduled."""
+        spec = self._specs([instance]).get(instance)
+        return spec.flavor if isinstance(spec, RequestSpec) else None
+
+    def boot_of(self, flavor: str) -> RequestSpec:
+        """Of the flavor with this name or id, from an image that asks for nothing. Raises InvalidInput."""
+        rows = self._api.snapshot(lambda connection: connection.execute(sa.select(_FLAVORS)).all())
+        row = next((row for row in rows if row.flavorid == flavor), None)
+        if not (row := row or next((row for row in rows if row.name == flavor), None)):
+            raise InvalidInput(f"Nova has no flavor {quoted(flavor)}{suggestion(flavor, (row.name for row in rows))}")
+        pairs = sa.select(_EXTRA_SPECS.c["key"], _EXTRA_SPECS.c.value).where(_EXTRA_SPECS.c.flavor_id == row.id)
+        extra_specs = {key: value for key, value in self._api.read(lambda connection: connection.execute(pairs).all())}  # noqa: C416
+        if "pci_passthrough:alias" in extra_specs:
+            raise InvalidInput("only nova-api knows what this flavor's PCI aliases mean; explain one of its servers")
+        try:
+            spec = read_spec({"flavor": row._asdict() | {"extra_specs": extra_specs}, "instance_uuid": row.name})
+            return replace(spec, numa_topology=topology_of(spec))
+        except Refusal as refusal:
+            raise InvalidInput(str(refusal)) from None
+
+    def _specs(self, instances: Sequence[str]) -> dict[str, RequestSpec | Refusal]:
+        rows = self._api.read(
+            lambda connection: rows_among(connection, sa.select(_SPECS), _SPECS.c.instance_uuid, instances)
+        )
+        return {instance: _parse(text) for instance, text in rows}
+
+    def _members(self, groups: Sequence[str]) -> dict[str, list[str]]:
+        members: dict[str, list[str]] = defaultdict(list)
+        for group, member in self._api.read(
+            lambda connection: rows_among(connection, _GROUP_MEMBERS, _GROUPS.c.uuid, groups)
+        ):
+            members[group] += [member] if member else []
+        return dict(members)
+
+
+def _parse(text: str) -> RequestSpec | Refusal:
+    try:
+        return read_spec(msgspec.json.decode(text))
+    except msgspec.DecodeError:
+        return Refusal("its stored RequestSpec is not JSON")
+    except Refusal as refusal:
+        return refusal
+
+
+def _as_sent(spec: RequestSpec, server: Server, members: dict[str, list[str]]) -> RequestSpec:
+    group = spec.instance_group
+    # Nova forgets a group that has been deleted.
+    group = replace(group, members=tuple(members[group.uuid])) if group and group.uuid in members else None
+    spec = replace(spec, instance_uuid=server.uuid, num_instances=1, instance_group=group)
+    if server.host is None:
+        return spec
+    within = Destination(cell=Cell(server.cell))
+    return replace(spec, ignore_hosts=(server.host,), force_hosts=(), force_nodes=(), requested_destination=within)

@@ -1,0 +1,1 @@
+"""nova-scheduler's periodic jobs."""

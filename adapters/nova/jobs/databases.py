@@ -1,0 +1,57 @@
+"""Nova's databases, for the jobs that read them only now and then."""
+
+from contextlib import closing
+
+import sqlalchemy as sa
+
+from shardsched.adapters.nova.mirror.readers.connections import (
+    PLACEMENT,
+    CellMapping,
+    Source,
+    cell_mappings,
+    open_api,
+    open_cell,
+    table,
+)
+from shardsched.api.validation.requests import check_shard_name
+from shardsched.conf.settings import NovaSettings
+from shardsched.model.errors import InvalidInput
+from shardsched.model.inventory import SHARD_KEY
+
+_METADATA = table("aggregate_metadata", "key value")
+
+
+class Databases:
+    def __init__(self, settings: NovaSettings) -> None:
+        self._settings = settings
+        self.api = open_api(settings)
+
+    def check_schemas(self) -> None:
+        """Raises InvalidInput unless the API's and Placement's databases are ones that the mirror can read."""
+        self.api.snapshot(lambda _connection: None)
+        url = self._settings.placement_database.url
+        with closing(Source("[placement_database] connection", url, PLACEMENT)) as placement:
+            placement.snapshot(lambda _connection: None)
+
+    def cells(self, *, with_cell0: bool = False) -> list[CellMapping]:
+        return self.api.read(lambda connection: cell_mappings(connection, with_cell0=with_cell0))
+
+    def open(self, cell: CellMapping) -> Source:
+        return open_cell(cell, self._settings)
+
+    def shard_names(self) -> set[str]:
+        """Those that aggregates give. The mirror reports the ones that are not valid."""
+        query = sa.select(_METADATA.c["key"], _METADATA.c.value).where(_METADATA.c["key"] == SHARD_KEY)
+        rows = self.api.snapshot(lambda connection: connection.execute(query).all())
+        return {name for key, name in rows if key == SHARD_KEY and _is_shard_name(name or "")}
+
+    def close(self) -> None:
+        self.api.close()
+
+
+def _is_shard_name(name: str) -> bool:
+    try:
+        check_shard_name(name)
+    except InvalidInput:
+        return False
+    return True

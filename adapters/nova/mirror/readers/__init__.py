@@ -1,0 +1,1 @@
+"""Reads changed rows from Nova's and Placement's databases."""

@@ -1,0 +1,1 @@
+"""Reads allocation candidates from Placement and writes allocations to it."""

@@ -1,0 +1,1 @@
+"""Translates Nova's RequestSpec into a request."""

@@ -1,0 +1,123 @@
+"""Constraints as extra specs and hints write them. A key's rules are text, with `;` between several."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Final
+
+from msgspec.structs import replace
+
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.labels import selectors
+from shardsched.model.names import check_count
+from shardsched.model.request import HOST, Affinity, Preference, Request, Spread
+
+RUNTIME_CLASS: Final = "shardsched:runtime_class"
+
+Values = tuple[str, ...]
+
+_NUMBER = re.compile(r"[0-9]{1,15}")
+
+
+def labels(request: Request, values: Values) -> Request:
+    """The flavor's are read first, and a hint cannot change them."""
+    stated = {}
+    for item in _items(values, ";,"):
+        key, sign, value = (part.strip() for part in item.partition("="))
+        if not sign:
+            raise InvalidInput(f"expected KEY=VALUE, got {quoted(item)}")
+        stated[key] = value
+    return replace(request, labels=stated | request.labels)
+
+
+def host_selector(request: Request, values: Values) -> Request:
+    """Of one value's selectors any will do, and every value must hold. So a hint can only narrow the flavor's."""
+    any_of = [str(selector) for selector in selectors.alternatives(request.host_selector)]
+    for value in values:
+        written = list(_items((value,)))
+        check_count(len(any_of) * len(written), limits.RULES_PER_FIELD, "selectors", ())
+        any_of = [f"{before},{each}" for before in any_of for each in written] if any_of else written
+    return replace(request, host_selector=tuple(any_of))
+
+
+def host_preferences(request: Request, values: Values) -> Request:
+    rules = (Preference(text, **options) for text, options in _rules(values, "weight"))
+    return replace(request, host_preferences=(*request.host_preferences, *rules))
+
+
+def tolerations(request: Request, values: Values) -> Request:
+    return replace(request, tolerations=(*request.tolerations, *_items(values, ";,")))
+
+
+def affinity(request: Request, values: Values) -> Request:
+    return replace(request, affinity=(*request.affinity, *_affinities(values)))
+
+
+def anti_affinity(request: Request, values: Values) -> Request:
+    return replace(request, anti_affinity=(*request.anti_affinity, *_affinities(values)))
+
+
+def spread(request: Request, values: Values) -> Request:
+    return replace(request, spread=(*request.spread, *_spreads(values)))
+
+
+def flavor_spread(request: Request, values: Values) -> Request:
+    """A flavor also serves servers that are in no group."""
+    return replace(request, spread=tuple(rule for rule in _spreads(values) if rule.selector or request.group))
+
+
+def group_over(request: Request, values: Values) -> Request:
+    if request.group is None:
+        raise InvalidInput("the server is in no group")
+    if request.group.policy == "affinity":
+        cause = "nova-compute turns away a member of an affinity group that is on another host; use soft-affinity"
+        raise InvalidInput(cause)
+    [over, *others] = _items(values)
+    if others:
+        raise InvalidInput("name one label")
+    if request.group.over not in (HOST, over):
+        raise InvalidInput(f"the flavor keeps the group over {quoted(request.group.over)}")
+    return replace(request, group=replace(request.group, over=over))
+
+
+def flavor_group_over(request: Request, values: Values) -> Request:
+    return group_over(request, values) if request.group else request
+
+
+def runtime_class(request: Request, values: Values) -> Request:
+    """Its overhead is in the request's resources already, since Placement must be asked for that too."""
+    return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
+
+
+def _affinities(values: Values) -> Iterator[Affinity]:
+    return (Affinity(text, **options) for text, options in _rules(values, "over", "weight"))
+
+
+def _spreads(values: Values) -> Iterator[Spread]:
+    for text, options in _rules(values, "over", "max_skew", "min_domains", "soft"):
+        if "over" not in options and re.search(r"[\s=]", text):
+            raise InvalidInput(f"expected LABEL or SELECTOR over LABEL, as in: rack max_skew 2; got {quoted(text)}")
+        yield Spread(selector=text, **options) if "over" in options else Spread(text, **options)
+
+
+def _rules(values: Values, *names: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each rule's text, and the options that follow it, as in `app=db over rack weight 50`."""
+    for item in _items(values):
+        words, options = item.split(), dict[str, Any]()
+        while words[1:]:
+            if words[-1] == "soft" and "soft" in names and words[-2] not in ("over", "="):
+                options[words.pop()] = True
+            elif words[2:] and words[-2] in names and words[-2] not in (*options, "soft"):
+                value, name = words.pop(), words.pop()
+                if name != "over" and not _NUMBER.fullmatch(value):
+                    raise InvalidInput(f"{name} takes a whole number, got {quoted(value)}")
+                options[name] = value if name == "over" else int(value)
+            else:
+                break
+        yield " ".join(words), options
+
+
+def _items(values: Values, separators: str = ";") -> list[str]:
+    if not (items := [item for value in values for it in re.split(f"[{separators}]", value) if (item := it.strip())]):
+        raise InvalidInput("it is empty")
+    return items

@@ -1,0 +1,45 @@
+"""What a RequestSpec asks of a compute's NUMA cells and PCI pools."""
+
+from collections.abc import Mapping
+
+from oslo_utils.strutils import bool_from_string
+
+from shardsched.adapters.nova.rpc.objects import NetworkMetadata, NumaCell, PciRequest, RequestSpec
+from shardsched.model.numa.guest import Guest, GuestCell, Networks, PciWanted, Tags
+
+# These are for Placement, and no pool has them.
+_NOT_TAGS = frozenset(("resource_class", "traits", "rp_uuids"))
+
+
+def guest_of(spec: RequestSpec, *, packs: bool) -> Guest | None:
+    """None for a request that has neither."""
+    topology, devices = spec.numa_topology, tuple(map(_wanted, spec.pci_requests.requests))
+    if not topology.cells:
+        return Guest(devices=devices) if devices else None
+    isolates = topology.emulator_threads_policy == "isolate"
+    return Guest(tuple(map(_cell, topology.cells)), isolates, devices, networks_of(spec.network_metadata), packs)
+
+
+def networks_of(metadata: NetworkMetadata) -> Networks:
+    return Networks(tuple(sorted(metadata.physnets)), metadata.tunneled)
+
+
+def tags_of(fields: Mapping[str, object]) -> Tags:
+    def text(key: str, value: object) -> str:
+        return str(bool_from_string(value) if key == "remote_managed" else value).lower()
+
+    kept = sorted(key for key in fields if key not in _NOT_TAGS)
+    return tuple((key, None if fields[key] is None else text(key, fields[key])) for key in kept)
+
+
+def _cell(cell: NumaCell) -> GuestCell:
+    shared, dedicated = len(cell.cpuset), len(cell.pcpuset)
+    if cell.cpu_policy == "dedicated":
+        # A spec that was stored before there was a `pcpuset` has its CPUs in `cpuset`.
+        shared, dedicated = 0, dedicated or shared
+    pins = cell.cpu_policy in ("dedicated", "mixed")
+    return GuestCell(cell.memory, shared, dedicated if pins else None, cell.cpu_thread_policy, cell.pagesize)
+
+
+def _wanted(request: PciRequest) -> PciWanted:
+    return PciWanted(request.count, tuple(map(tags_of, request.spec)), request.numa_policy or "legacy")

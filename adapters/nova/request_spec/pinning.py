@@ -1,0 +1,91 @@
+"""Which of a flavor's vCPUs are dedicated, and the NUMA cells that nova-api would give it."""
+
+from oslo_utils.strutils import bool_from_string, string_to_bytes
+
+from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.rpc.objects import NumaCell, NumaTopology, RequestSpec
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.numa.cpu_lists import from_list, numbers_in
+from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES
+
+_PAGE_SIZES = {"small": SMALL_PAGES, "large": LARGE_PAGES, "any": ANY_PAGES}
+_MOST_VCPUS = 1 << 16
+
+
+def cpu_policy(spec: RequestSpec) -> str | None:
+    policy: str | None = spec.flavor.extra_specs.get("hw:cpu_policy") or spec.image.properties.get("hw_cpu_policy")
+    return policy
+
+
+def thread_policy(spec: RequestSpec) -> str | None:
+    policy: str | None = spec.image.properties.get("hw_cpu_thread_policy")
+    return spec.flavor.extra_specs.get("hw:cpu_thread_policy") or policy
+
+
+def pinned_resources(spec: RequestSpec) -> dict[str, int]:
+    """The VCPU and PCPU that a dedicated or mixed policy stands for. Raises Refusal."""
+    if (policy := cpu_policy(spec)) not in ("dedicated", "mixed"):
+        return {}
+    dedicated = _dedicated(spec).bit_count()
+    emulators = spec.flavor.extra_specs.get("hw:emulator_threads_policy") == "isolate"
+    return {"PCPU": dedicated + emulators} | ({"VCPU": spec.flavor.vcpus - dedicated} if policy == "mixed" else {})
+
+
+def topology_of(spec: RequestSpec) -> NumaTopology:
+    """For a spec that nova-api has not built. Raises Refusal."""
+    specs, flavor, policy = spec.flavor.extra_specs, spec.flavor, cpu_policy(spec)
+    if "resources:PCPU" in specs and not policy:
+        raise Refusal("a flavor that pins CPUs by resources:PCPU alone can be explained only by one of its servers")
+    pins = policy in ("dedicated", "mixed")
+    if not pins and specs.keys().isdisjoint(("hw:numa_nodes", "hw:mem_page_size", "hw:pmem")):
+        return NumaTopology()
+    dedicated, cells = _dedicated(spec) if pins else 0, []
+    try:
+        count, pages = int(specs.get("hw:numa_nodes", 1)), _page_size(specs.get("hw:mem_page_size"))
+        if not 0 < count <= flavor.vcpus:
+            raise ValueError(f"{count} nodes cannot share {flavor.vcpus} vCPUs")
+        for number in range(count):
+            share, listed = flavor.vcpus // count, specs.get(f"hw:numa_cpus.{number}")
+            cpus = _mask(spec, listed) if listed else ((1 << share) - 1) << share * number
+            memory = int(specs.get(f"hw:numa_mem.{number}", flavor.memory_mb // count))
+            sets = numbers_in(cpus & ~dedicated), numbers_in(cpus & dedicated)
+            cells.append(NumaCell(memory, *sets, pages, policy, thread_policy(spec)))
+    except ValueError as fault:
+        raise Refusal(f"the flavor's NUMA extra specs are malformed: {fault}") from None
+    return NumaTopology(tuple(cells), specs.get("hw:emulator_threads_policy"))
+
+
+def _dedicated(spec: RequestSpec) -> int:
+    """As a mask. Under a mixed policy with no mask of its own, they are the real-time ones."""
+    specs = spec.flavor.extra_specs
+    if cpu_policy(spec) == "dedicated":
+        return _all(spec)
+    if listed := specs.get("hw:cpu_dedicated_mask"):
+        return _mask(spec, listed)
+    if not bool_from_string(specs.get("hw:cpu_realtime")):
+        return 0
+    listed = spec.image.properties.get("hw_cpu_realtime_mask") or specs.get("hw:cpu_realtime_mask")
+    return _mask(spec, listed) if listed else _all(spec)
+
+
+def _all(spec: RequestSpec) -> int:
+    if not 0 < spec.flavor.vcpus <= _MOST_VCPUS:
+        raise Refusal(f"a flavor of {spec.flavor.vcpus} vCPUs cannot be pinned")
+    return (1 << spec.flavor.vcpus) - 1
+
+
+def _mask(spec: RequestSpec, text: str) -> int:
+    """A list such as `0-3,^2`. One that begins with an exclusion takes from all the vCPUs."""
+    parts = [part.strip() for part in text.split(",") if part.strip()]
+    try:
+        named = from_list(",".join(part for part in parts if part[0] != "^"))
+        barred = from_list(",".join(part[1:] for part in parts if part[0] == "^"))
+    except InvalidInput:
+        raise Refusal(f"{quoted(text)} is not a list of vCPUs") from None
+    return (named | (_all(spec) if text.lstrip().startswith("^") else 0)) & ~barred
+
+
+def _page_size(text: str | None) -> int | None:
+    if not text:
+        return None
+    return _PAGE_SIZES.get(text) or (int(text) if text.isdigit() else int(string_to_bytes(text)) // 1024)

@@ -1,0 +1,153 @@
+"""What a RequestSpec asks of Placement: its request groups, from the flavor, the image and the ports."""
+
+import copy
+import re
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlencode
+
+import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
+
+from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.request_spec.features import add_features
+from shardsched.adapters.nova.request_spec.pinning import pinned_resources, thread_policy
+from shardsched.adapters.nova.rpc.objects import RequestGroup, RequestSpec
+from shardsched.model.overrides import Within
+
+_GROUP_SPEC = re.compile(r"(resources|trait)([a-zA-Z0-9_-]{1,64})?:(.*)")
+_STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
+
+
+@dataclass
+class Demand:
+    """`main` is the group with no suffix, whose resources may come from several providers. `within` binds it."""
+
+    main: RequestGroup = field(default_factory=RequestGroup)
+    suffixed: dict[str, RequestGroup] = field(default_factory=dict)
+    group_policy: str | None = None
+    root_required: set[str] = field(default_factory=set)
+    root_forbidden: set[str] = field(default_factory=set)
+    same_subtree: tuple[tuple[str, ...], ...] = ()
+    within: list[Within] = field(default_factory=list)
+
+    @property
+    def groups(self) -> list[RequestGroup]:
+        return [self.main, *self.suffixed.values()]
+
+    @property
+    def resources(self) -> dict[str, int]:
+        total: dict[str, int] = {}
+        for group in self.groups:
+            for name, amount in group.resources.items():
+                total[name] = total.get(name, 0) + amount
+        return total
+
+    @property
+    def group_traits(self) -> set[str]:
+        return {trait for group in self.groups for trait in group.required_traits}
+
+    def query(self, in_tree: str | None) -> str:
+        """For GET /allocation_candidates. It has no limit, since a refusal on a sample might not be true."""
+        pairs: list[tuple[str, Any]] = [
+            ("group_policy", self.group_policy),
+            ("root_required", _traits(self.root_required, self.root_forbidden)),
+            *(("same_subtree", ",".join(sorted(suffixes))) for suffixes in self.same_subtree),
+        ]
+        main = copy.copy(self.main)
+        main.in_tree = in_tree
+        main.aggregates = tuple(rule.aggregates for rule in self.within if not rule.barred)
+        main.forbidden_aggregates = frozenset(uuid for rule in self.within if rule.barred for uuid in rule.aggregates)
+        for suffix, group in {"": main, **self.suffixed}.items():
+            barred = ",".join(sorted(group.forbidden_aggregates))
+            pairs += [
+                (f"resources{suffix}", ",".join(f"{name}:{amount}" for name, amount in group.resources.items())),
+                (f"required{suffix}", _traits(group.required_traits, group.forbidden_traits)),
+                *((f"member_of{suffix}", "in:" + ",".join(uuids)) for uuids in group.aggregates),
+                (f"member_of{suffix}", barred and f"!in:{barred}"),
+                (f"in_tree{suffix}", group.in_tree),
+            ]
+        return urlencode(sorted((key, value) for key, value in pairs if value))
+
+
+def demand_of(spec: RequestSpec, *, pinning: bool = True, rebuild: bool = False) -> Demand:
+    """Before the pre-filters. Without `pinning`, dedicated CPUs are asked for as VCPU. Raises Refusal."""
+    level, destination = spec.request_level_params, spec.requested_destination
+    demand = Demand(root_required=set(level.root_required), root_forbidden=set(level.root_forbidden))
+    demand.same_subtree = level.same_subtree
+    demand.within += [Within("aggregates", tuple(uuids.split(","))) for uuids in destination.aggregates]
+    if destination.forbidden_aggregates:
+        demand.within.append(Within("aggregates", tuple(sorted(destination.forbidden_aggregates)), barred=True))
+    _add_extra_specs(demand, spec.flavor.extra_specs)
+    groups_of_flavor = len(demand.suffixed)
+    demand.main.required_traits.update(spec.image.properties.get("traits_required", ()))
+    if pinning:
+        _add_pinning(demand.main, spec)
+    for group in spec.requested_resources:
+        if not group.requester_id or group.requester_id in demand.suffixed:
+            raise Refusal("each of the requested_resources needs a requester_id of its own")
+        demand.suffixed[group.requester_id] = copy.deepcopy(group)
+    _add_sizes(demand, spec)
+    add_features(demand.main, spec)
+    _drop_zeros(demand)
+    if len(demand.suffixed) > 1 and not demand.group_policy:
+        # Placement would refuse it, but is not asked about a rebuild.
+        if groups_of_flavor > 1 and not rebuild:
+            raise Refusal("the flavor has several numbered request groups, so it needs the extra spec group_policy")
+        demand.group_policy = "none"
+    return demand
+
+
+def _add_extra_specs(demand: Demand, extra_specs: dict[str, str]) -> None:
+    """Like Nova, this passes over an unknown class, an amount that is none, and a trait with another value."""
+    if extra_specs.get("group_policy") in ("none", "isolate"):
+        demand.group_policy = extra_specs["group_policy"]
+    for key, value in extra_specs.items():
+        if not (match := _GROUP_SPEC.fullmatch(key)):
+            continue
+        kind, suffix, name = match.groups()
+        group = demand.suffixed.setdefault(suffix, RequestGroup(suffix)) if suffix else demand.main
+        if kind == "resources":
+            if (name in _STANDARD_CLASSES or name.startswith("CUSTOM_")) and (amount := _amount(value)) >= 0:
+                group.resources[name] = amount
+        elif value == "required":
+            group.required_traits.add(name)
+        elif value == "forbidden":
+            group.forbidden_traits.add(name)
+
+
+def _add_pinning(group: RequestGroup, spec: RequestSpec) -> None:
+    group.resources |= pinned_resources(spec)
+    if (threads := thread_policy(spec)) == "require":
+        group.required_traits.add("HW_CPU_HYPERTHREADING")
+    elif threads == "isolate":
+        group.forbidden_traits.add("HW_CPU_HYPERTHREADING")
+
+
+def _add_sizes(demand: Demand, spec: RequestSpec) -> None:
+    """The flavor's own sizes count unless some group names the class, even as 0."""
+    flavor, stated = spec.flavor, demand.resources
+    swap_gb = -(-flavor.swap // 1024)
+    disk = flavor.ephemeral_gb + swap_gb + (0 if spec.is_bfv else flavor.root_gb)
+    sizes = {"VCPU": 0 if "PCPU" in stated else flavor.vcpus, "MEMORY_MB": flavor.memory_mb, "DISK_GB": disk}
+    demand.main.resources = {name: size for name, size in sizes.items() if name not in stated} | demand.main.resources
+
+
+def _drop_zeros(demand: Demand) -> None:
+    for group in demand.groups:
+        group.resources = {name: amount for name, amount in group.resources.items() if amount > 0}
+    demand.suffixed = {
+        suffix: group
+        for suffix, group in demand.suffixed.items()
+        if group.resources or group.required_traits or group.forbidden_traits or group.aggregates
+    }
+
+
+def _amount(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        return -1
+
+
+def _traits(required: set[str], forbidden: set[str]) -> str:
+    return ",".join([*sorted(required), *(f"!{trait}" for trait in sorted(forbidden))])

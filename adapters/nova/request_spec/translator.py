@@ -1,0 +1,92 @@
+"""Translating a RequestSpec with everything that has to be looked up for it."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from keystoneauth1 import exceptions
+from keystoneauth1.adapter import Adapter
+from msgspec.structs import replace
+
+from shardsched.adapters.nova import keystone
+from shardsched.adapters.nova.check.stored_specs import Stored
+from shardsched.adapters.nova.mirror.lookups import LedgerCloud
+from shardsched.adapters.nova.placement.client import Placement
+from shardsched.adapters.nova.request_spec.cloud import Networks
+from shardsched.adapters.nova.request_spec.translation import Translation, translate
+from shardsched.adapters.nova.rpc.objects import RequestSpec
+from shardsched.api.validation.runtime_classes import RuntimeClasses
+from shardsched.conf.settings import NovaSettings
+from shardsched.db.ledger import Ledger
+from shardsched.model.errors import SchedulerError, Unreachable
+
+_LOOKUP_SECONDS = 15.0
+
+
+class Translator:
+    def __init__(
+        self,
+        ledger: Ledger,
+        settings: NovaSettings,
+        placement: Placement,
+        stored: Stored,
+        classes: Callable[[], RuntimeClasses],
+    ) -> None:
+        self.cloud = LedgerCloud(ledger)
+        self._placement, self._stored, self._classes = placement, stored, classes
+        self._switches = settings.requests
+        self._networks = None
+        if self._switches.query_placement_for_routed_network_aggregates:
+            self._networks = Networks(
+                functools.partial(_get, "Neutron", keystone.connect("neutron", "network", settings.neutron)),
+                functools.partial(placement.find, timeout=_LOOKUP_SECONDS),
+            )
+
+    def check_placement(self) -> None:
+        self._placement.check(_LOOKUP_SECONDS)
+
+    def translate(
+        self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str, deadline: float
+    ) -> Translation:
+        """Raises Refusal or SchedulerError."""
+        translation = translate(
+            spec,
+            instances,
+            request_id=request_id,
+            cloud=self.cloud,
+            switches=self._switches,
+            networks=self._networks,
+            runtime_classes=self._classes(),
+        )
+        if translation.queries:
+            seconds = max(1.0, deadline - time.monotonic())
+            translation = translation.offered([self._placement.candidates(it, seconds) for it in translation.queries])
+        request = translation.request
+        if (
+            spec.requested_destination.cell
+            and not request.host
+            and (host := self._host_left(spec, request.instances[0]))
+        ):
+            request = replace(request, terms=replace(translation.terms, present_host=host))
+        return dataclasses.replace(translation, request=request)
+
+    def _host_left(self, spec: RequestSpec, instance: str) -> str | None:
+        """None for a resize, which follows its new flavor's route, and for an instance that is on no host."""
+        host = self.cloud.hosts_of([instance]).get(instance)
+        with suppress(Unreachable):
+            if host and (old := self._stored.flavor_of(instance)) and old.name != spec.flavor.name:
+                return None
+        return host
+
+
+def _get(name: str, service: Adapter, path: str) -> Mapping[str, Any] | None:
+    try:
+        response = service.get(path, timeout=_LOOKUP_SECONDS, log=False)
+        if response.status_code not in (200, 404):
+            raise SchedulerError(f"{name} answered with status {response.status_code}")
+        return response.json() if response.ok else None
+    except (exceptions.ClientException, ValueError) as error:
+        raise Unreachable(f"{name} did not answer ({type(error).__name__})") from None

@@ -1,0 +1,186 @@
+"""The parts of a RequestSpec that scheduling reads. All else, a cell's URLs included, is dropped on the way in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.request_spec.images import current_names
+
+_DATA = "nova_object.data"
+
+
+class Flavor(msgspec.Struct, frozen=True):
+    vcpus: int
+    memory_mb: int
+    root_gb: int = 0
+    ephemeral_gb: int = 0
+    swap: int = 0
+    name: str | None = None
+    extra_specs: dict[str, str] = {}
+
+
+class Image(msgspec.Struct, frozen=True):
+    id: str | None = None
+    name: str | None = None
+    disk_format: str | None = None
+    size: int | None = None
+    properties: dict[str, Any] = {}
+
+
+class Cell(msgspec.Struct, frozen=True):
+    uuid: str
+
+
+class Destination(msgspec.Struct, frozen=True):
+    host: str | None = None
+    node: str | None = None
+    cell: Cell | None = None
+    allow_cross_cell_move: bool = False
+    aggregates: tuple[str, ...] = ()
+    forbidden_aggregates: frozenset[str] = frozenset()
+
+
+class ServerGroup(msgspec.Struct, frozen=True):
+    uuid: str | None = None
+    policy: str | None = None
+    policies: tuple[str, ...] = ()
+    rules: dict[str, int] = msgspec.field(default={}, name="_rules")
+    members: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+
+
+class RequestGroup(msgspec.Struct):
+    requester_id: str = ""
+    resources: dict[str, int] = {}
+    required_traits: set[str] = set()
+    forbidden_traits: set[str] = set()
+    aggregates: tuple[tuple[str, ...], ...] = ()
+    forbidden_aggregates: frozenset[str] = frozenset()
+    in_tree: str | None = None
+
+
+class RequestLevelParams(msgspec.Struct, frozen=True):
+    root_required: frozenset[str] = frozenset()
+    root_forbidden: frozenset[str] = frozenset()
+    same_subtree: tuple[tuple[str, ...], ...] = ()
+
+
+class NumaCell(msgspec.Struct, frozen=True):
+    memory: int = 0
+    cpuset: tuple[int, ...] = ()
+    pcpuset: tuple[int, ...] = ()
+    pagesize: int | None = None
+    cpu_policy: str | None = None
+    cpu_thread_policy: str | None = None
+
+
+class NumaTopology(msgspec.Struct, frozen=True):
+    cells: tuple[NumaCell, ...] = ()
+    emulator_threads_policy: str | None = None
+
+
+class NetworkMetadata(msgspec.Struct, frozen=True):
+    physnets: frozenset[str] = frozenset()
+    tunneled: bool = False
+
+
+class PciRequest(msgspec.Struct, frozen=True):
+    """One with no `alias_name` is a port's."""
+
+    count: int = 1
+    spec: tuple[dict[str, str | None], ...] = ()
+    alias_name: str | None = None
+    request_id: str | None = None
+    numa_policy: str | None = None
+
+
+class PciRequests(msgspec.Struct, frozen=True):
+    requests: tuple[PciRequest, ...] = ()
+
+
+class NetworkRequest(msgspec.Struct, frozen=True):
+    network_id: str | None = None
+    port_id: str | None = None
+
+
+class NetworkRequests(msgspec.Struct, frozen=True):
+    objects: tuple[NetworkRequest, ...] = ()
+
+
+class RequestSpec(msgspec.Struct, frozen=True):
+    flavor: Flavor
+    image: Image = msgspec.field(default_factory=Image)
+    instance_uuid: str = ""
+    num_instances: int = 1
+    project_id: str | None = None
+    user_id: str | None = None
+    availability_zone: str | None = None
+    is_bfv: bool = False
+    instance_group: ServerGroup | None = None
+    scheduler_hints: dict[str, tuple[str, ...]] = {}
+    ignore_hosts: tuple[str, ...] = ()
+    force_hosts: tuple[str, ...] = ()
+    force_nodes: tuple[str, ...] = ()
+    requested_destination: Destination = Destination()
+    requested_resources: tuple[RequestGroup, ...] = ()
+    request_level_params: RequestLevelParams = RequestLevelParams()
+    requested_networks: NetworkRequests = NetworkRequests()
+    numa_topology: NumaTopology = NumaTopology()
+    network_metadata: NetworkMetadata = NetworkMetadata()
+    pci_requests: PciRequests = PciRequests()
+
+
+def read_spec(spec_obj: object) -> RequestSpec:
+    """From `spec_obj` as it is on the wire, or in the API database's `request_specs`. Raises Refusal."""
+    try:
+        return msgspec.convert(unwrap(spec_obj), RequestSpec, strict=False)
+    except (msgspec.ValidationError, RecursionError) as fault:
+        raise Refusal(f"the RequestSpec is malformed: {fault}") from None
+
+
+def read_legacy_spec(request_spec: object, filter_properties: object) -> RequestSpec:
+    """From the two dicts of version 4.0. Raises Refusal."""
+    try:
+        return read_spec(_from_dicts(unwrap(request_spec), unwrap(filter_properties) or {}))
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        raise Refusal("request_spec and filter_properties are not the dicts of version 4.0") from None
+
+
+def unwrap(value: Any) -> Any:
+    """Plain data. Null and unset mean the same to every field that is read here but a device's `spec`, so nulls go."""
+    if isinstance(value, dict):
+        fields = value.get(_DATA, value)
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            key: unwrap(item) if isinstance(item, (dict, list, tuple)) and key != "spec" else item
+            for key, item in fields.items()
+            if item is not None
+        }
+    return [unwrap(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def _from_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[str, Any]:
+    instance, image = spec.get("instance_properties", {}), spec.get("image", {})
+    devices = instance.get("pci_requests", [])
+    devices = msgspec.json.decode(devices) if isinstance(devices, str) else devices
+    hints = properties.get("scheduler_hints", {}).items()
+    fields = {
+        "flavor": spec.get("instance_type"),
+        "image": image | {"properties": current_names(image.get("properties", {}))},
+        "num_instances": spec.get("num_instances"),
+        "instance_uuid": instance.get("uuid"),
+        "pci_requests": {"requests": devices} if isinstance(devices, list) else devices,
+        "scheduler_hints": {key: value if isinstance(value, list) else [value] for key, value in hints},
+    }
+    fields |= {name: instance.get(name) for name in ("project_id", "user_id", "availability_zone")}
+    cells = instance.get("numa_topology")
+    fields["numa_topology"] = msgspec.json.decode(cells) if isinstance(cells, str) else cells
+    as_they_are = ("ignore_hosts", "force_hosts", "force_nodes", "requested_destination", "instance_group")
+    fields |= {name: properties.get(name) for name in as_they_are}
+    if not fields["instance_group"] and properties.get("group_updated") is True:
+        parts = ("uuid", "policies", "hosts", "members")
+        fields["instance_group"] = {part: properties.get(f"group_{part}") for part in parts}
+    return fields

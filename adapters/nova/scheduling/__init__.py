@@ -1,0 +1,1 @@
+"""Implements `select_destinations`: chooses hosts and claims them."""

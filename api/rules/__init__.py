@@ -1,1 +1,0 @@
-"""The rules that the engine decides by and that the claim rechecks, written once for both."""

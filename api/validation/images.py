@@ -1,0 +1,89 @@
+"""Checking what an inventory says of images, and giving every name and architecture in it its full form."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path, quoted
+from shardsched.model.images import STARTUP_OPTIONS, KnownImage, architecture_name, image_name
+from shardsched.model.inventory import Aggregate, Host, Inventory
+from shardsched.model.names import check_count, check_name
+
+T = TypeVar("T")
+
+
+def with_full_names(inventory: Inventory) -> Inventory:
+    for index, aggregate in enumerate(inventory.aggregates):
+        _check_class(aggregate, ("aggregates", index, "metadata"))
+    images: dict[str, KnownImage] = {}
+    for index, written in enumerate(inventory.images):
+        image = _image(written, ("images", index))
+        if images.setdefault(image.name, image) is not image:
+            raise InvalidInput(f"{quoted(image.name)} is listed twice", ("images", index))
+    hosts = tuple(_host(host, ("hosts", index)) for index, host in enumerate(inventory.hosts))
+    return replace(inventory, hosts=hosts, images=tuple(images.values()))
+
+
+def _host(host: Host, path: Path) -> Host:
+    if host.bandwidth_mbps is not None and not 0.001 <= host.bandwidth_mbps <= limits.AMOUNT:
+        cause = f"expected megabits a second, from 0.001 up, got {host.bandwidth_mbps}"
+        raise InvalidInput(cause, (*path, "bandwidth_mbps"))
+    if host.architecture is not None:
+        host = replace(host, architecture=_architecture(host.architecture, (*path, "architecture")))
+    if host.images:
+        for index, name in enumerate(host.images):
+            check_name(name, (*path, "images", index))
+        host = replace(host, images=tuple(sorted(set(map(image_name, host.images)))))
+    return host
+
+
+def _image(image: KnownImage, path: Path) -> KnownImage:
+    check_name(image.name, (*path, "name"))
+    check_count(len(name := image_name(image.name)), limits.NAME_LENGTH, "characters a full name", (*path, "name"))
+    for architecture, size in image.size.items():
+        _check_size(size, (*path, "size", architecture))
+    sizes = _by_architecture(image.size, (*path, "size"))
+    for architecture, layers in image.layers.items():
+        for index, layer in enumerate(layers):
+            check_name(layer.digest, (*path, "layers", architecture, index, "digest"))
+            _check_size(layer.size, (*path, "layers", architecture, index, "size"))
+        total = sum({layer.digest: layer.size for layer in layers}.values())
+        if total > (size := sizes.get(architecture_name(architecture), total)):
+            cause = f"the layers come to {total:,} bytes, which is more than the image's size of {size:,}"
+            raise InvalidInput(cause, (*path, "layers", architecture))
+    return KnownImage(name, sizes, _by_architecture(image.layers, (*path, "layers")))
+
+
+def _check_size(size: int, path: Path) -> None:
+    if not 0 <= size <= limits.AMOUNT:
+        raise InvalidInput(f"expected a number of bytes from 0 to {limits.AMOUNT:,}, got {quoted(size)}", path)
+
+
+def _by_architecture(written: Mapping[str, T], path: Path) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for key, value in written.items():
+        if (name := _architecture(key, (*path, key))) in found:
+            raise InvalidInput(f"the architecture {name} is listed twice", (*path, key))
+        found[name] = value
+    return found
+
+
+def _architecture(written: str, path: Path) -> str:
+    check_name(written, path)
+    check_name(name := architecture_name(written), path)
+    return name
+
+
+def _check_class(aggregate: Aggregate, path: Path) -> None:
+    for option in STARTUP_OPTIONS:
+        if (text := aggregate.metadata.get(option.name)) is not None:
+            try:
+                is_sound = (option.minimum or 0) <= float(text) < math.inf
+            except ValueError:
+                is_sound = False
+            if not is_sound:
+                cause = f"expected a number from {option.minimum} up, got {quoted(text)}"
+                raise InvalidInput(cause, (*path, option.name))

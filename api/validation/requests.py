@@ -1,0 +1,272 @@
+"""The one gate for input, whether it comes from a file or over RPC."""
+
+import math
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from shardsched.api.validation.coerce import conform, plain_json
+from shardsched.api.validation.constraints import check_constraints, check_taints
+from shardsched.api.validation.images import with_full_names
+from shardsched.api.validation.topology import check_adoption_fields, check_topology, with_pools_counted
+from shardsched.model import limits
+from shardsched.model.daemon_sets import request_for
+from shardsched.model.errors import InvalidInput, Path, quoted
+from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory, Resource
+from shardsched.model.names import check_count, check_name
+from shardsched.model.request import Group, Request
+
+_SHARD_NAME = re.compile(r"[a-z0-9_-]+")
+
+# Under Nova these steer placement. Here they would be mere labels, which would mislead whoever wrote them.
+_NOVA_HINTS = {
+    "group": "use the request's `group`",
+    "same_host": "use an affinity `group`, or `host`",
+    "different_host": "use an anti-affinity `group`, or `exclude`",
+    "build_near_host_ip": "use `zone` or `traits`",
+    "cidr": "use `zone` or `traits`",
+    "query": "use `traits`, or the flavor's `extra_specs`",
+}
+_NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
+
+
+def parse_request(raw: object, *, bare: bool = False, adopting: bool = False) -> Request:
+    """Check one request, and give it an id if it has none."""
+    if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
+        raw = raw | {"resources": {}}
+    request = conform(raw, Request, bare=bare)
+    if request.terms is not None:
+        raise InvalidInput("unknown field 'terms'", ("terms",))
+    if request.own_resources is not None:
+        raise InvalidInput("unknown field 'own_resources'", ("own_resources",))
+    if request.change is not None:
+        raise InvalidInput("unknown field 'change'", ("change",))
+    check_lease(request.lease)
+    if not request.id:
+        request = msgspec.structs.replace(request, id=f"req-{secrets.token_hex(16)}")
+    _check_instances(request.instances)
+    if request.wants_parts:
+        request = with_pools_counted(request)
+        check_adoption_fields(request, adopting=adopting)
+    _check_amounts(request.resources, may_be_none=bool(request.devices))
+    for path, name in (
+        (("id",), request.id),
+        (("project",), request.project),
+        (("zone",), request.zone),
+        (("host",), request.host),
+        (("profile",), request.profile),
+        (("flavor", "name"), request.flavor.name),
+        (("image", "name"), request.image.name),
+    ):
+        if name is not None:
+            check_name(name, path)
+    _check_names(request.exclude, ("exclude",))
+    check_count(len(request.images), limits.IMAGES_PER_REQUEST, "images a request", ("images",))
+    _check_names(request.images, ("images",))
+    _check_names(request.traits.required, ("traits", "required"))
+    _check_names(request.traits.forbidden, ("traits", "forbidden"))
+    if both := set(request.traits.required).intersection(request.traits.forbidden):
+        raise InvalidInput(f"{quoted(min(both))} is both required and forbidden", ("traits",))
+    if request.group:
+        _check_group(request.group)
+    _check_standing(request)
+    check_constraints(request)
+    _check_free_form(request)
+    return request
+
+
+def parse_inventory(raw: object, *, bare: bool = False) -> Inventory:
+    """Check an inventory by itself. Whether its aggregates' hosts exist is for the ledger to say."""
+    inventory = conform(_expand_totals(raw), Inventory, bare=bare)
+    _check_unique([host.name for host in inventory.hosts], ("hosts",))
+    _check_unique([aggregate.name for aggregate in inventory.aggregates], ("aggregates",))
+    for index, host in enumerate(inventory.hosts):
+        _check_host(host, ("hosts", index))
+    for index, aggregate in enumerate(inventory.aggregates):
+        _check_aggregate(aggregate, ("aggregates", index))
+    check_count(len(inventory.daemon_sets), limits.DAEMON_SETS, "daemon sets", ("daemon_sets",))
+    _check_unique([daemons.name for daemons in inventory.daemon_sets], ("daemon_sets",))
+    for index, daemons in enumerate(inventory.daemon_sets):
+        _check_daemon_set(daemons, ("daemon_sets", index))
+    return with_full_names(inventory)
+
+
+def parse_names(raw: object, argument: str, most: int) -> tuple[str, ...]:
+    """Check a list of names, and drop its repeats."""
+    try:
+        names = conform(raw, tuple[str, ...])
+    except InvalidInput as fault:
+        raise fault.within(argument) from None
+    check_count(len(names), most, "names a call", (argument,))
+    _check_names(names, (argument,))
+    return tuple(dict.fromkeys(names))
+
+
+def check_amount(name: str, amount: int) -> None:
+    check_name(name, ("resources", name))
+    _check_range(amount, 0, ("resources", name))
+
+
+def check_lease(seconds: int | None) -> None:
+    if seconds is not None and not 1 <= seconds <= limits.LEASE_SECONDS:
+        raise InvalidInput(f"expected from 1 to {limits.LEASE_SECONDS:,} seconds, got {quoted(seconds)}", ("lease",))
+
+
+def check_shard_name(name: str, path: Path = ()) -> None:
+    if not _SHARD_NAME.fullmatch(name):
+        raise InvalidInput(f"{quoted(name)} is no shard name: use lower-case letters, digits, - and _", path)
+    check_count(len(name), limits.SHARD_NAME_LENGTH, "characters a shard name", path)
+
+
+def _check_names(names: Iterable[str], path: Path) -> None:
+    for index, name in enumerate(names):
+        check_name(name, (*path, index))
+
+
+def _check_unique(names: Sequence[str], path: Path) -> None:
+    seen = set()
+    for index, name in enumerate(names):
+        if name in seen:
+            raise InvalidInput(f"{quoted(name)} is listed twice", (*path, index))
+        seen.add(name)
+
+
+def _check_instances(instances: Sequence[str]) -> None:
+    path = ("instances",)
+    if not instances:
+        raise InvalidInput("name at least one instance", path)
+    check_count(len(instances), limits.INSTANCES_PER_REQUEST, "instances a request", path)
+    _check_names(instances, path)
+    _check_unique(instances, path)
+
+
+def _check_range(amount: int, least: int, path: Path) -> None:
+    if not least <= amount <= limits.AMOUNT:
+        raise InvalidInput(f"expected a whole number from {least} to {limits.AMOUNT:,}, got {quoted(amount)}", path)
+
+
+def _check_amounts(resources: Mapping[str, int], *, may_be_none: bool = False) -> None:
+    for name, amount in resources.items():
+        check_amount(name, amount)
+    if not (may_be_none or any(resources.values())):
+        raise InvalidInput("ask for more than 0 of at least one resource, such as VCPU", ("resources",))
+
+
+def _check_group(group: Group) -> None:
+    check_name(group.name, ("group", "name"))
+    if group.max_per_host is not None:
+        _check_range(group.max_per_host, 1, ("group", "max_per_host"))
+
+
+def _check_standing(request: Request) -> None:
+    if abs(request.priority) > limits.PRIORITY:
+        cause = f"expected a whole number from {-limits.PRIORITY:,} to {limits.PRIORITY:,}"
+        raise InvalidInput(f"{cause}, got {quoted(request.priority)}", ("priority",))
+    if gang := request.gang:
+        check_name(gang.name, ("gang", "name"))
+        if not 1 <= gang.size <= limits.GANG_MEMBERS:
+            cause = f"expected from 1 to {limits.GANG_MEMBERS:,} requests, got {quoted(gang.size)}"
+            raise InvalidInput(cause, ("gang", "size"))
+    if budget := request.disruption_budget:
+        check_name(budget.name, ("disruption_budget", "name"))
+        _check_range(budget.min_available, 0, ("disruption_budget", "min_available"))
+        _check_range(budget.max_unavailable or 0, 0, ("disruption_budget", "max_unavailable"))
+        if budget.max_unavailable is None and not budget.min_available:
+            raise InvalidInput("it limits nothing; give max_unavailable or min_available", ("disruption_budget",))
+
+
+def _check_free_form(request: Request) -> None:
+    try:
+        size = len(request.shape)
+    except UnicodeEncodeError:
+        raise InvalidInput("an extra spec, image property or hint is not valid Unicode") from None
+    check_count(size, limits.REQUEST_BYTES, "bytes a request, its instances aside", ())
+    check_count(size * len(request.instances), limits.STORED_BYTES_PER_REQUEST, "bytes of request times instances", ())
+    for key in request.hints:
+        if key in _NOVA_HINTS:
+            raise InvalidInput(f"this hint of Nova's is not enforced here; {_NOVA_HINTS[key]}", ("hints", key))
+    for key, value in request.flavor.extra_specs.items():
+        if (spec := _NOVA_SPEC.fullmatch(key)) and not _is_stated(request, spec[1], spec[2], value):
+            field = "resources" if spec[1] == "resources" else "traits"
+            cause = f"this extra spec of Nova's is not enforced here; state it in the request's `{field}`"
+            raise InvalidInput(cause, ("flavor", "extra_specs", key))
+
+
+def _is_stated(request: Request, scope: str, name: str, value: str) -> bool:
+    if scope == "resources":
+        return str(request.resources.get(name, 0)) == value
+    return name in {"required": request.traits.required, "forbidden": request.traits.forbidden}.get(value, ())
+
+
+def _expand_totals(raw: object) -> object:
+    """Spell `MEMORY_MB: 4096` out as `MEMORY_MB: {total: 4096}`."""
+    if not isinstance(raw, dict) or not isinstance(raw.get("hosts"), list | tuple):
+        return raw
+    check_count(len(raw["hosts"]), limits.HOSTS, "hosts", ("hosts",))
+
+    def expand(host: Any) -> Any:
+        if not isinstance(host, dict) or not isinstance(host.get("resources"), dict):
+            return host
+        stock = host["resources"].items()
+        return host | {"resources": {name: has if isinstance(has, dict) else {"total": has} for name, has in stock}}
+
+    return raw | {"hosts": [expand(host) for host in raw["hosts"]]}
+
+
+def _check_host(host: Host, path: Path) -> None:
+    check_name(host.name, (*path, "name"))
+    if not host.resources:
+        raise InvalidInput(f"the host {quoted(host.name)} has no resources", (*path, "resources"))
+    for name, resource in host.resources.items():
+        check_name(name, (*path, "resources", name))
+        _check_resource(resource, (*path, "resources", name))
+    _check_names(host.traits, (*path, "traits"))
+    _check_text_map(host.labels, (*path, "labels"))
+    if host.taints or host.conditions:
+        check_taints(host, path)
+    plain_json(host.attributes, (*path, "attributes"))
+    check_topology(host, path)
+
+
+def _check_resource(resource: Resource, path: Path) -> None:
+    _check_range(resource.total, 0, (*path, "total"))
+    _check_range(resource.reserved, 0, (*path, "reserved"))
+    _check_range(resource.min_unit, 1, (*path, "min_unit"))
+    _check_range(resource.step_size, 1, (*path, "step_size"))
+    if resource.max_unit is not None:
+        _check_range(resource.max_unit, resource.min_unit, (*path, "max_unit"))
+    if resource.reserved > resource.total:
+        raise InvalidInput(f"{resource.reserved} is more than the total of {resource.total}", (*path, "reserved"))
+    ratio = resource.allocation_ratio
+    if not (math.isfinite(ratio) and ratio > 0 and resource.total * ratio <= limits.AMOUNT):
+        cause = f"expected a number above 0 that keeps capacity within {limits.AMOUNT:,}, got {ratio}"
+        raise InvalidInput(cause, (*path, "allocation_ratio"))
+
+
+def _check_aggregate(aggregate: Aggregate, path: Path) -> None:
+    check_name(aggregate.name, (*path, "name"))
+    _check_names(aggregate.hosts, (*path, "hosts"))
+    _check_text_map(aggregate.metadata, (*path, "metadata"))
+    if SHARD_KEY in aggregate.metadata:
+        check_shard_name(aggregate.metadata[SHARD_KEY], (*path, "metadata", SHARD_KEY))
+    if ZONE_KEY in aggregate.metadata:
+        check_name(aggregate.metadata[ZONE_KEY], (*path, "metadata", ZONE_KEY))
+
+
+def _check_daemon_set(daemons: DaemonSet, path: Path) -> None:
+    if not re.fullmatch(r"[\w.-]{1,64}", daemons.name):
+        cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemons.name)}"
+        raise InvalidInput(cause, (*path, "name"))
+    try:
+        parse_request(msgspec.to_builtins(request_for(daemons, "host")))
+    except InvalidInput as fault:
+        raise fault.within(*path) from None
+
+
+def _check_text_map(entries: Mapping[str, str], path: Path) -> None:
+    for key, value in entries.items():
+        check_name(key, (*path, key))
+        plain_json(value, (*path, key))

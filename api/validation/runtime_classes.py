@@ -1,0 +1,37 @@
+"""What a runtime class adds to each instance."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.inventory import Inventory
+from shardsched.model.request import Request
+
+RuntimeClasses = Mapping[str, Mapping[str, int]]
+
+
+def overhead_of(name: str, classes: RuntimeClasses) -> Mapping[str, int]:
+    """A class is named by a section, so its case does not count. Raises InvalidInput for an unknown one."""
+    if (overhead := classes.get(name.lower())) is None:
+        hint = suggestion(name, classes) or "; a [runtime_class:NAME] section defines one"
+        raise InvalidInput(f"no runtime class is named {quoted(name)}{hint}", ("runtime_class",))
+    return overhead
+
+
+def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
+    """The claim stores the sum, so a release frees what was taken, whatever the configuration has become."""
+    if request.runtime_class is None or request.own_resources is not None:
+        return request
+    overhead = overhead_of(request.runtime_class, classes)
+    added = {name: request.resources.get(name, 0) + amount for name, amount in overhead.items()}
+    return replace(request, resources=request.resources | added, own_resources=request.resources)
+
+
+def check_runtime_classes(inventory: Inventory, classes: RuntimeClasses) -> None:
+    for index, daemons in enumerate(inventory.daemon_sets):
+        try:
+            if daemons.runtime_class is not None:
+                overhead_of(daemons.runtime_class, classes)
+        except InvalidInput as fault:
+            raise fault.within("daemon_sets", index) from None

@@ -1,0 +1,84 @@
+"""The values in CSV cells: numbers, lists, and text that a spreadsheet must not run."""
+
+import re
+from decimal import Decimal
+
+from shardsched.model.errors import InvalidInput, quoted
+
+_FORMULA = re.compile(r"'*[#=+\-@\uff1d\uff0b\uff0d\uff20]")
+_LIST_SEPARATOR = re.compile(r"[;,|\n]")
+_PLAIN = re.compile(r"[+-]?\d{1,30}", re.ASCII)
+_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_DECIMAL = re.compile(r"[+-]?(\d{1,30}[.,]\d{0,30}|[.,]\d{1,30})", re.ASCII)
+_GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,'\u2019 _\xa0\u202f])\d{3}(?:\2\d{3}){0,8})(?:(?!\2)[.,](\d{1,30}))?")
+_SCIENTIFIC = re.compile(r"\d[.,]?(\d{0,30})[eE]\+?(\d{1,2})", re.ASCII)
+_TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
+
+
+def heads_totals(cell: str) -> bool:
+    return _TOTALS.fullmatch(cell) is not None
+
+
+def guard(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula, or our reader for a comment."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unguard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def read_number(cell: str) -> int | float:
+    """A number in any common notation, unless two notations would read it differently."""
+    if _PLAIN.fullmatch(cell):
+        return int(cell)
+    if _AMBIGUOUS.fullmatch(cell):
+        whole, fraction = re.split("[.,]", cell)
+        small = f"{whole}.{fraction}0" if int(fraction) else whole
+        mend = f"write {whole}{fraction} if the mark groups thousands, or {small} if it is a decimal mark"
+        raise InvalidInput(f"{quoted(cell)} is ambiguous; {mend}")
+    if _DECIMAL.fullmatch(cell):
+        return _exact(cell)
+    if grouped := _GROUPED.fullmatch(cell):
+        return _exact(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}")
+    if scientific := _SCIENTIFIC.fullmatch(cell):
+        if len(scientific[1]) < int(scientific[2]):
+            raise InvalidInput(f"{quoted(cell)} may have been rounded by a spreadsheet; write all of its digits")
+        return _exact(cell)
+    raise InvalidInput(f"expected a number with no unit, got {quoted(cell)}")
+
+
+def write_number(number: float) -> str:
+    text = format(Decimal(str(number)), "f")
+    return f"{text}0" if _AMBIGUOUS.fullmatch(text) else text
+
+
+def read_list(cell: str) -> list[str]:
+    return list(dict.fromkeys(unguard(item) for part in _LIST_SEPARATOR.split(cell) if (item := part.strip())))
+
+
+def read_traits(cell: str) -> list[str]:
+    """Placement's traits hold no spaces, so in a cell with no other separator a space is one."""
+    return read_list(cell if _LIST_SEPARATOR.search(cell) else ";".join(cell.split()))
+
+
+def read_names(cell: str) -> list[str]:
+    if len(words := cell.split()) > 1 and not _LIST_SEPARATOR.search(cell):
+        several, one = quoted(";".join(words)), quoted(f"{cell};")
+        raise InvalidInput(f"{quoted(cell)} is ambiguous; write {several} for several names, or {one} for one")
+    return read_list(cell)
+
+
+def write_list(items: list[str] | tuple[str, ...]) -> str:
+    # Each item is guarded, because where the list separator is `;` a spreadsheet gives each a cell of its own.
+    text = ";".join(guard(item) for item in items)
+    return f"{text};" if len(items) == 1 and len(text.split()) > 1 else text
+
+
+def _exact(text: str) -> int | float:
+    number = Decimal(text.replace(",", "."))
+    return int(number) if number == int(number) else float(number)
+
+
+def underscored(heading: str) -> str:
+    return re.sub(r"[ -]+", "_", heading)

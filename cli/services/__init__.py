@@ -1,0 +1,1 @@
+"""Runs routers, workers and the Nova sync as processes."""

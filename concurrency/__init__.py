@@ -1,0 +1,1 @@
+"""Helpers for threads: retries, periodic tasks and coalesced calls."""

@@ -1,0 +1,1 @@
+"""Reads nova.conf."""

@@ -1,0 +1,1 @@
+"""Finds, parses and checks configuration files."""

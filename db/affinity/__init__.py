@@ -1,0 +1,1 @@
+"""Finds and locks the instances that group, affinity and spread rules count."""

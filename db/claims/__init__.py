@@ -1,0 +1,1 @@
+"""Transactions that create, change and end claims."""

@@ -1,0 +1,60 @@
+"""The transaction that records instances which are already running, whatever the rules say."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from shardsched.db.affinity import groups, label_index
+from shardsched.db.claims import insert, node_locks
+from shardsched.db.feed import changelog
+from shardsched.db.inventory import images, numa
+from shardsched.db.schema import nodes
+from shardsched.db.sql.database import rows_among
+from shardsched.db.sql.pipeline import Pipeline
+from shardsched.model.decision import Decision, Failed, Placed, Placement
+from shardsched.model.errors import ErrorCode, InvalidInput, quoted
+from shardsched.model.numa.assignment import public_fields
+from shardsched.model.request import Request
+
+
+def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
+    """No two requests may share an instance. Raises AlreadyAnswered if it raced with another claim of one."""
+    groups.lock(connection, groups.keys_of(requests))
+    label_index.enter(connection, requests, None)
+    hosts = list({request.host for request in requests})
+    node_of = dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.id), nodes.c.host, hosts))
+    locked = node_locks.lock(connection, node_of.values())
+    machines = numa.machines(connection, list(locked))
+    decisions: list[Decision] = []
+    rows: list[dict[str, Any]] = []
+    running: list[tuple[int, Request]] = []
+    for request, earlier in zip(requests, insert.recall(connection, requests), strict=True):
+        node_id = node_of.get(request.host, 0)
+        if earlier:
+            decisions.append(earlier)
+        elif node := locked.get(node_id):
+            try:
+                assignment = numa.adopted(request, machines.get(node_id), node.usage)
+            except InvalidInput as fault:
+                decisions.append(Failed.of(fault))
+                continue
+            node.usage.add(request.resources, len(request.instances))
+            node.usage.assign(assignment, len(request.instances))
+            numa.excuse(machines.get(node_id), node.usage)
+            node.usage.excused = node.usage.excess(node.resources)
+            rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), excused=True)
+            running.append((node_id, request))
+            exact = public_fields(assignment)
+            placements = tuple(Placement(instance, request.host or "", (), **exact) for instance in request.instances)
+            decisions.append(Placed(node.shard, placements))
+        else:
+            decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))
+    if rows:
+        changed = {row["node_id"]: locked[row["node_id"]] for row in rows}
+        node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
+        insert.insert(Pipeline(connection), insert.dated(connection, rows))
+        shards = changelog.by_shard((node_id, node.shard) for node_id, node in changed.items())
+        changelog.announce(connection, changelog.Kind.USAGE, shards)
+        images.announce(connection, locked, images.note_running(connection, running))
+    return decisions

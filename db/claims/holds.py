@@ -1,0 +1,183 @@
+"""Holds: claims that keep room, and a place in a group, until they are confirmed, dropped or expire.
+
+A worker takes one as it takes any claim. In a ledger of our own, confirming it places the instance there. In a
+mirror the other system has the last word, so a confirmed hold stays until a pass has seen the outcome.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.db.claims import records
+from shardsched.db.claims.records import MAIN_SLOT, Claim, State
+from shardsched.db.documents import decode_assignment, decode_ids, decode_usage, encode
+from shardsched.db.mirror.state import passes_begun
+from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
+from shardsched.db.sql.database import Database, rows_among
+from shardsched.db.sql.prepared import Prepared
+from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.numa.guest import Guest, Report, read_guest, read_report
+from shardsched.model.request import Request
+
+Amounts = Mapping[str, int]
+
+_ZONE = (
+    sa.select(sa.func.min(aggregate_metadata.c.value))
+    .join_from(aggregate_hosts, aggregate_metadata, aggregate_hosts.c.aggregate_id == aggregate_metadata.c.aggregate_id)
+    .where(aggregate_hosts.c.host == nodes.c.host, aggregate_metadata.c.key == ZONE_KEY)
+    .scalar_subquery()
+)
+_REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
+_REFS_BY_ID = _REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
+_CONFIRM = Prepared(
+    claims.update()
+    .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
+    .where(claims.c.slot.in_(sa.bindparam("slots", expanding=True)), claims.c.expires_at.is_not(None))
+    .values(expires_at=sa.null(), after_pass=sa.select(mirror.c.begun).scalar_subquery())
+)
+
+
+class NodeRef(NamedTuple):
+    """`zone` is None if none of the host's aggregates gives one."""
+
+    id: int
+    host: str
+    name: str
+    uuid: str
+    cell: str
+    shard: str
+    zone: str | None
+
+
+class Held(NamedTuple):
+    instance: str
+    node: NodeRef
+    alternates: tuple[NodeRef, ...]
+    confirmed: bool
+    guest: Guest | None = None
+
+
+class Holds:
+    """A request names its holds by its id and its fingerprint. Every method is safe to repeat."""
+
+    def __init__(self, database: Database, *, mirrored: bool) -> None:
+        self._database, self._mirrored = database, mirrored
+
+    def find(self, requests: Sequence[Request]) -> list[tuple[Held, ...] | None]:
+        """Where each request's instances were given room, in order, or None unless all still have it."""
+        return self._database.read(lambda connection: _find(connection, requests)) if requests else []
+
+    def confirm(self, requests: Sequence[Request], taken: Mapping[str, Amounts] | None = None) -> list[bool]:
+        """False for a request that has lost a hold; its others are left as they are.
+
+        `taken` has, by instance, what it really took of its node, where that is not what its request asked for.
+        """
+        if not requests:
+            return []
+        return self._database.write(lambda connection: self._confirm(connection, requests, taken or {}))
+
+    def confirm_claimed(self, requests: Sequence[Request], taken: Mapping[str, Amounts]) -> None:
+        """The same for a mirror, whose other system has the claims, so that a lost hold is no matter."""
+        if taken:
+            self.confirm(requests, taken)
+            return
+        # Holds that took what they asked for change no node, and so need only one statement.
+        named = {"instances": _instances(requests), "slots": [request.fingerprint for request in requests]}
+        self._database.write(lambda connection: _CONFIRM.run(connection, **named))
+
+    def drop(self, requests: Sequence[Request]) -> None:
+        if requests:
+            self._database.write(lambda connection: _drop(connection, requests))
+
+    def nodes(self, *, hosts: Sequence[str] = (), uuids: Sequence[str] = ()) -> list[NodeRef]:
+        """The nodes of these hosts, and those with these uuids."""
+
+        def read(connection: sa.Connection) -> list[NodeRef]:
+            of_hosts = rows_among(connection, _REFS, nodes.c.host, hosts)
+            return sorted(set(map(NodeRef._make, of_hosts + rows_among(connection, _REFS, nodes.c.uuid, uuids))))
+
+        return self._database.read(read)
+
+    def reports(self, node_ids: Sequence[int]) -> dict[int, Report]:
+        """What these nodes last said of their NUMA cells and PCI pools."""
+        query = sa.select(nodes.c.id, nodes.c.usage)
+        rows = self._database.read(lambda connection: rows_among(connection, query, nodes.c.id, node_ids))
+        return {node_id: read_report(decode_usage(usage).report) for node_id, usage in rows}
+
+    def nodes_named(self, host: str | None, name: str | None) -> list[NodeRef]:
+        """The nodes with this host, this name, or both. A host that none has exactly is looked for in any case."""
+        query = _REFS.order_by(nodes.c.id) if name is None else _REFS.where(nodes.c.name == name)
+
+        def read(connection: sa.Connection) -> Sequence[Any]:
+            if host is None:
+                return connection.execute(query).all()
+            loosely = query.where(sa.func.lower(nodes.c.host) == host.lower())
+            return connection.execute(query.where(nodes.c.host == host)).all() or connection.execute(loosely).all()
+
+        return list(map(NodeRef._make, self._database.read(read)))
+
+    def _confirm(
+        self, connection: sa.Connection, requests: Sequence[Request], taken: Mapping[str, Amounts]
+    ) -> list[bool]:
+        locked, before = records.lock(connection, _instances(requests))
+        made = _made_by(requests, before)
+        after = {claim[:2]: claim for claim in before}
+        begun = passes_begun(connection) if self._mirrored else None
+        for hold in (claim for own in made for claim in own or () if claim.expires_at is not None):
+            charge = encode(taken[hold.instance]) if hold.instance in taken else hold.charge
+            confirmed = hold._replace(charge=charge, expires_at=None, after_pass=begun)
+            if not self._mirrored:
+                after.pop(hold[:2], None)
+                confirmed = confirmed._replace(slot=MAIN_SLOT, state=State.PLACED.value)
+            after[confirmed[:2]] = confirmed
+        changed = records.replace(connection, locked, before, after.values(), excusing=self._mirrored)
+        records.announce(connection, locked, changed)
+        return [own is not None for own in made]
+
+
+def expire(connection: sa.Connection, instances: Sequence[str], now: float) -> None:
+    """Not for a mirror, where only a pass can tell what became of a hold."""
+    locked, found = records.lock(connection, instances)
+    lapsed = [claim for claim in found if claim.expires_at is not None and claim.expires_at < now]
+    records.announce(connection, locked, records.replace(connection, locked, lapsed, ()))
+
+
+def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
+    locked, found = records.lock(connection, _instances(requests))
+    named = {(request.id, request.fingerprint) for request in requests}
+    going = [claim for claim in found if claim.state == State.HELD and (claim.request_id, claim.fingerprint) in named]
+    records.announce(connection, locked, records.replace(connection, locked, going, ()))
+
+
+def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Held, ...] | None]:
+    made = _made_by(requests, records.read(connection, _instances(requests)))
+    ids = {each for own in made for claim in own or () for each in (claim.node_id, *_alternates(claim))}
+    rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
+    refs = {row.id: NodeRef._make(row) for row in rows}
+
+    def held(claim: Claim) -> Held:
+        alternates = tuple(refs[each] for each in _alternates(claim) if each in refs)
+        assignment = decode_assignment(claim.assignment)
+        guest = read_guest(assignment.guest) if assignment and assignment.guest else None
+        return Held(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
+
+    return [tuple(map(held, own)) if own and all(claim.node_id in refs for claim in own) else None for own in made]
+
+
+def _made_by(requests: Sequence[Request], found: Sequence[Claim]) -> list[list[Claim] | None]:
+    by_maker = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in found}
+    made: list[list[Claim] | None] = []
+    for request in requests:
+        fingerprint = request.fingerprint
+        keys = [(request.id, fingerprint, instance) for instance in request.instances]
+        made.append([by_maker[key] for key in keys] if all(key in by_maker for key in keys) else None)
+    return made
+
+
+def _alternates(claim: Claim) -> list[int]:
+    return decode_ids(claim.alternate_ids or "[]")
+
+
+def _instances(requests: Sequence[Request]) -> list[str]:
+    return list({instance for request in requests for instance in request.instances})

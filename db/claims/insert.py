@@ -1,0 +1,192 @@
+"""Writing claims, and finding what was answered before."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from shardsched.db.affinity import label_index
+from shardsched.db.claims import quotas, resize
+from shardsched.db.claims.records import MAIN_SLOT, State
+from shardsched.db.documents import decode_ids, decode_names, encode, encode_optional, placement_fields
+from shardsched.db.schema import claims, holders, nodes, releases
+from shardsched.db.sql import prepared
+from shardsched.db.sql.database import rows_among
+from shardsched.db.sql.dialects import Now, read_clock
+from shardsched.db.sql.pipeline import Pipeline, Reply
+from shardsched.model.decision import Failed, Placed, Placement, Underway
+from shardsched.model.errors import ErrorCode, quoted
+from shardsched.model.fleet import Plan
+from shardsched.model.numa.assignment import Assignment
+from shardsched.model.request import Request
+
+LATE_COPY_SECONDS: Final = 600
+# How long after its request's deadline a hold may still be confirmed: a claim sent just in time can be slow to land.
+HOLD_GRACE_SECONDS: Final = 30
+
+_HELD = (
+    sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates, claims.c.start)
+    .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("lapsed"))
+    .add_columns(claims.c.slot, claims.c.alternate_ids, claims.c.assignment, nodes.c.host, nodes.c.shard, nodes.c.uuid)
+    .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+    .outerjoin(holders, claims.c.holder == holders.c.token)
+    .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
+)
+_SETTLED = prepared.Prepared(
+    sa.select(claims.c.fingerprint).where(
+        claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != State.HELD.value
+    )
+)
+_RELEASED = prepared.Prepared(
+    sa.select(releases.c.request_id, releases.c.instance).where(
+        releases.c.request_id.in_(sa.bindparam("ids", expanding=True)),
+        releases.c.released_at > Now() - LATE_COPY_SECONDS,
+    )
+)
+
+
+class AlreadyAnswered(Exception):
+    """Some request is a repeat or a conflict, so the transaction must be undone. `recall` tells which."""
+
+
+# A node's id, the alternates, and the exact share of the node.
+Place = tuple[int, Sequence[str], Assignment | None]
+
+
+def rows_for(request: Request, places: Sequence[Place], *, excused: bool) -> Iterator[dict[str, Any]]:
+    """A row per instance."""
+    shared = {
+        "request_id": request.id,
+        "fingerprint": request.fingerprint,
+        "request": request.shape.decode(),
+        "group_key": request.group_key,
+        "group_rule": request.group.rule if request.group else None,
+        "kind": label_index.key_of(request),
+        "node_version": None,
+        "excused": excused,
+        "priority": request.priority,
+        "gang_key": request.gang_key,
+        "budget_key": request.budget_key,
+        "tally": None if request.terms else quotas.tally(request.project, request.resources),
+    }
+    if request.lease:
+        shared["lease"] = request.lease
+    for instance, (node_id, alternates, assignment) in zip(request.instances, places, strict=True):
+        place = {"node_id": node_id, "alternates": encode(alternates), "assignment": encode_optional(assignment)}
+        yield {"instance": instance, **place, **shared}
+
+
+def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
+    places = [(pick.node.id, [node.host for node in pick.alternates], pick.assignment) for pick in plan.picks]
+    for pick, row in zip(plan.picks, rows_for(plan.request, places, excused=excused), strict=True):
+        row["node_version"] = pick.node.version
+        yield row
+
+
+def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
+    """The slot is the request's own, so a copy of it collides and another request for the instance does not."""
+    for pick, row in zip(plan.picks, plan_rows(plan, excused=excused), strict=True):
+        held = {"slot": row["fingerprint"], "state": State.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
+        yield row | held | {"alternate_ids": encode([node.id for node in pick.alternates])}
+
+
+def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
+    def check(settled: Reply) -> None:
+        if not {row["fingerprint"] for row in rows}.isdisjoint(fingerprint for (fingerprint,) in settled.rows):
+            raise AlreadyAnswered
+
+    insert(pipeline, rows)
+    # A hold that has been settled has another slot. The insert waited for any such change, so that none is missed.
+    pipeline.run(_SETTLED.bind(pipeline.dialect, instances=[row["instance"] for row in rows]), check)
+
+
+def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
+    """The rows must be `dated`. Repeats are rare, so they are not looked for first: the primary key finds them."""
+
+    def check(released: Reply) -> None:
+        if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
+            raise AlreadyAnswered
+
+    pipeline.insert(claims, sorted(rows, key=itemgetter("instance")), clash=AlreadyAnswered)
+    # After the insert, which waited for any release of these instances, so that none is missed.
+    pipeline.run(_RELEASED.bind(pipeline.dialect, ids=list({row["request_id"] for row in rows})), check)
+
+
+def dated(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With the time at which each lease ends in place of its length."""
+    if not any("lease" in row for row in rows):
+        return rows
+    now = read_clock(connection)
+    return [_with_expiry(row, now) for row in rows]
+
+
+def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
+    """A lease runs from its claim. Rows that are inserted together need the same columns."""
+    plain = {"state": State.PLACED.value, "expires_at": None, **row}
+    seconds = plain.pop("lease", None)
+    return plain | {"state": State.LEASED.value, "expires_at": now + seconds} if seconds else plain
+
+
+def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
+    """For each request: its earlier placement, its conflict, or None if it is to be decided."""
+    # One statement, or a commit in between would show a request as half placed.
+    instances = list({instance for request in requests for instance in request.instances})
+    rows = connection.execute(_HELD, {"instances": instances}).all()
+    released = set(map(tuple, _RELEASED.run(connection, ids=[request.id for request in requests])))
+    main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
+    # Under terms, a different request for an instance that is placed is a move, so only a request's own claims count.
+    own: dict[str, dict[str, sa.Row[Any]]] = {}
+    for row in rows:
+        own.setdefault(row.fingerprint, {})[row.instance] = row
+    alternate_ids = {each for row in rows if row.alternate_ids for each in decode_ids(row.alternate_ids)}
+    uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, list(alternate_ids)))
+    return [
+        resize.recall(connection, request, request.change)
+        if request.change
+        else _earlier_answer(request, own.get(request.fingerprint, {}) if request.terms else main, released, uuids)
+        for request in requests
+    ]
+
+
+def _earlier_answer(
+    request: Request, held: dict[str, sa.Row[Any]], released: set[tuple[str, str]], uuids: Mapping[int, str]
+) -> Placed | Failed | None:
+    for instance in request.instances:
+        if (request.id, instance) in released:
+            return _conflict(
+                f"{quoted(instance)} was released in the last {LATE_COPY_SECONDS // 60} minutes, and this is a late "
+                f"copy of its request {quoted(request.id)}; to place it again, give the request a new id"
+            )
+    found = [held[instance] for instance in request.instances if instance in held]
+    if not found:
+        return None
+    fingerprint = request.fingerprint
+    for claim in found:
+        # What has lapsed is about to go, and is no ground for a conflict.
+        if claim.token and (claim.lapsed or claim.fingerprint == fingerprint):
+            message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its fate"
+            return Underway(ErrorCode.UNREACHABLE, message, claim.shard)
+        if claim.fingerprint != fingerprint:
+            return _conflict(
+                f"{quoted(claim.instance)} is already {'held ' if claim.token else ''}on {quoted(claim.host)}, "
+                f"by the different request {quoted(claim.request_id)}; release it first"
+            )
+    if len(found) < len(request.instances):
+        gone = next(instance for instance in request.instances if instance not in held)
+        return _conflict(f"this request was placed, and {quoted(gone)} has since been released; ask for it by itself")
+    return Placed(found[0].shard, tuple(_placement(claim, uuids) for claim in found))
+
+
+def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
+    hosts = decode_names(claim.alternates)
+    exact = placement_fields(claim.assignment, claim.start)
+    if claim.alternate_ids is None:
+        return Placement(claim.instance, claim.host, hosts, **exact)
+    others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
+    still = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
+    return Placement(claim.instance, claim.host, tuple(still.values()), nodes=(claim.uuid, *still), **exact)
+
+
+def _conflict(message: str) -> Failed:
+    return Failed(ErrorCode.CONFLICT, message)

@@ -1,0 +1,60 @@
+"""Locking nodes and writing their use. Every transaction takes scopes, nodes, claims and a stream, in that order."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.db.documents import decode_resources, decode_usage, encode
+from shardsched.db.schema import nodes
+from shardsched.db.sql.database import chunks
+from shardsched.db.sql.pipeline import Pipeline, fetch
+from shardsched.db.sql.prepared import Bound, Prepared
+from shardsched.model.fleet import Usage
+from shardsched.model.inventory import Resource
+
+# The server tries a CASE's branches one by one, so its cost grows with the square of this.
+_ROWS_PER_UPDATE = 250
+
+_LOCK = Prepared(
+    sa.select(nodes.c.id, nodes.c.shard, nodes.c.enabled, nodes.c.version, nodes.c.resources, nodes.c.usage)
+    .where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .order_by(nodes.c.id)
+    .with_for_update()
+    # A scan of a small table would wait for the rows of other shards.
+    .with_hint(nodes, "FORCE INDEX (PRIMARY)", "mysql")
+)
+
+
+class LockedNode(NamedTuple):
+    shard: str
+    enabled: bool
+    version: int
+    resources: Mapping[str, Resource]
+    usage: Usage
+
+
+def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, LockedNode]:
+    """Lock and read those of the nodes that exist."""
+    return {
+        node_id: LockedNode(shard, bool(enabled), version, decode_resources(resources), decode_usage(usage))
+        for ids in chunks(sorted(set(node_ids)))
+        for node_id, shard, enabled, version, resources, usage in fetch(
+            connection, _LOCK.bind(connection.dialect, ids=list(ids))
+        )
+    }
+
+
+def save_usage(connection: sa.Connection, usage: Mapping[int, Usage]) -> None:
+    write_usage(Pipeline(connection), usage)
+
+
+def write_usage(pipeline: Pipeline, usage: Mapping[int, Usage]) -> None:
+    """Write many locked nodes in one statement, built by hand because compiling it would cost more than running it."""
+    marker = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
+    column = "`usage`" if pipeline.dialect.name == "mysql" else "usage"
+    for ids in chunks(sorted(usage), _ROWS_PER_UPDATE):
+        branches = " ".join(f"WHEN {node_id:d} THEN {marker}" for node_id in ids)
+        listed = ", ".join(f"{node_id:d}" for node_id in ids)
+        update = f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({listed})"
+        pipeline.run(Bound(update, tuple([encode(usage[node_id]) for node_id in ids])))

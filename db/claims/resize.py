@@ -1,0 +1,136 @@
+"""The part of the claim transaction that turns an accepted plan into a resize, a move or a reschedule."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from shardsched.db.claims import quotas, records, status
+from shardsched.db.claims.node_locks import LockedNode
+from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim, State
+from shardsched.db.documents import Note, decode_assignment, decode_note, encode
+from shardsched.db.sql.dialects import read_clock
+from shardsched.model.decision import Failed, Placed
+from shardsched.model.errors import ErrorCode, quoted
+from shardsched.model.fleet import Holder, Plan, Usage
+from shardsched.model.request import Request
+from shardsched.model.resize import Change, growth
+
+_decode_claims = msgspec.json.Decoder(list[Claim]).decode
+
+
+class Rewrite:
+    """While the plan is judged, `nodes` leave out the instance's present claim. `main` is None if that has changed."""
+
+    def __init__(
+        self, connection: sa.Connection, request: Request, change: Change, nodes: Mapping[int, LockedNode]
+    ) -> None:
+        self._connection, self._request, self._change = connection, request, change
+        self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
+        found = records.read_for_update(connection, request.instances)
+        self.main = next((it for it in found if it.slot == MAIN_SLOT and status.basis(it) == change.basis), None)
+        if self.main:
+            records.count(nodes, [self.main], -1)
+
+    @classmethod
+    def of(cls, connection: sa.Connection, plans: Sequence[Plan], nodes: Mapping[int, LockedNode]) -> "Rewrite | None":
+        """A change is always alone in its batch."""
+        change = plans[0].request.change if plans else None
+        return cls(connection, plans[0].request, change, nodes) if change else None
+
+    @property
+    def usage(self) -> dict[int, Usage]:
+        return {node_id: node.usage for node_id, node in self._nodes.items()}
+
+    def write(self, row: Mapping[str, Any], shard: str, holder: Holder | None) -> Collection[int]:
+        """Make the change, given the row that a new instance would get. Says which of the shard's nodes it touched."""
+        connection, change, old = self._connection, self._change, self.main
+        assert old is not None
+        now = read_clock(connection)
+        # It stays the claim of the request that placed it, so a repeat of that one is told where it is now.
+        new = Claim(**{"slot": MAIN_SLOT, "state": old.state, **row})._replace(
+            request=change.shape,
+            request_id=old.request_id,
+            fingerprint=old.fingerprint,
+            group_key=old.group_key,
+            group_rule=old.group_rule,
+            gang_key=old.gang_key,
+            holder=holder.token if holder else old.holder,
+            expires_at=now + change.lease if change.lease else old.expires_at,
+        )
+        if new.node_id == old.node_id:
+            new = new._replace(alternates=old.alternates, excused=old.excused, node_version=old.node_version)
+        note = msgspec.structs.replace(decode_note(old.note), operation=self._request.id)
+        if change.kind == "reschedule":
+            note = msgspec.structs.replace(note, failed_hosts=(*note.failed_hosts, change.host))
+        if change.kind == "move":
+            note = msgspec.structs.replace(note, move=self._request.id, outcome=None)
+            after = [old._replace(note=encode(note)), self._target(old, new, now)]
+        else:
+            after = [new._replace(note=encode(note))]
+        if holder:
+            # The old claim is rewritten all the same, so that whatever was planned on it is planned again.
+            waiting = msgspec.structs.replace(decode_note(old.note), operation=holder.token)
+            room = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
+            after = [old._replace(note=encode(waiting)), room]
+        else:
+            status.remember(connection, self._request.id, change.digest, [old.instance], now)
+        changed = records.replace(connection, self._nodes, [old], after)
+        elsewhere = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
+        # Room may have come free at the source, and the queue watches only the shards' own streams.
+        records.announce(connection, self._nodes, elsewhere | (changed & {old.node_id}))
+        return changed - elsewhere
+
+    def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
+        """The quota, and a host that holds both ends, are charged the larger of the two sizes and not their sum."""
+        change, stays = self._change, new.node_id == old.node_id
+        note = Note(digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred)
+        was, wanted = decode_assignment(old.assignment), decode_assignment(new.assignment)
+        return new._replace(
+            assignment=encode(wanted.beyond(was)) if stays and was and wanted else new.assignment,
+            slot=TARGET_SLOT,
+            state=State.TARGET.value,
+            charge=encode(growth(old.resources or {}, new.resources or {})) if stays else new.charge,
+            tally=quotas.tally(self._request.project, change.growth),
+            note=encode(note),
+        )
+
+
+def finish(connection: sa.Connection, allowed: Sequence[Holder]) -> None:
+    """Make the changes that were waiting for these holders' plugins."""
+    tokens = {holder.token for holder in allowed}
+    names = [holder.instances[0] for holder in allowed]
+    if not (names := [it.instance for it in records.read(connection, names) if _awaits(it, tokens)]):
+        return
+    nodes, found = records.lock_whole(connection, names)
+    notes = {claim.instance: decode_note(claim.note) for claim in found if _awaits(claim, tokens)}
+    after: list[Claim] = []
+    for instance, note in sorted(notes.items()):
+        after += (made := _decode_claims(note.deferred or "[]"))
+        status.remember(
+            connection, decode_note(made[0].note).operation, note.digest, [instance], read_clock(connection)
+        )
+    before = [claim for claim in found if claim.instance in notes and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
+    records.announce(connection, nodes, records.replace(connection, nodes, before, after))
+
+
+def _awaits(claim: Claim, tokens: Collection[str]) -> bool:
+    return claim.slot == TARGET_SLOT and claim.holder in tokens
+
+
+def sources(plans: Sequence[Plan]) -> list[int]:
+    """The nodes that are locked besides those picked."""
+    return [change.node] if plans and (change := plans[0].request.change) else []
+
+
+def recall(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:
+    """The change's answer if it has just been made, a conflict if another came first, or else None."""
+    stands = status.read(connection, request.instances[0], request.id)
+    main, target = stands.main, stands.target
+    if main and status.basis(main.claim) == change.basis:
+        return None
+    if main and decode_note(main.claim.note).operation == request.id:
+        return (target or main).answer
+    return Failed(ErrorCode.CONFLICT, f"{quoted(request.instances[0])} was changed or released meanwhile")

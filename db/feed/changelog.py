@@ -1,0 +1,77 @@
+"""The log of which nodes changed, from which workers refresh.
+
+One counter for all would serialise every commit, and auto-increment ids become visible out of order. So the log is
+many streams: one for each worker, and one more for each shard. A stream's head is a row that its writer holds until
+it commits, so its entries appear in order and without gaps, and a reader needs only a cursor for each stream.
+"""
+
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Final
+
+import sqlalchemy as sa
+
+from shardsched.db.documents import encode
+from shardsched.db.schema import changes, shards, workers
+from shardsched.db.sql import prepared
+from shardsched.db.sql.dialects import plus_one, upsert
+from shardsched.db.sql.pipeline import Pipeline, fetch
+
+SHARD_STREAM: Final = ""
+
+_HEADS = prepared.Prepared(
+    sa.union_all(
+        sa.select(workers.c.name, workers.c.seq).where(workers.c.shard == sa.bindparam("shard")),
+        sa.select(sa.literal_column("''"), shards.c.seq).where(shards.c.name == sa.bindparam("shard")),
+    )
+)
+_ALL_HEADS = prepared.Prepared(
+    sa.union_all(
+        sa.select(workers.c.shard, workers.c.name, workers.c.seq),
+        sa.select(shards.c.name, sa.literal_column("''"), shards.c.seq),
+    )
+)
+
+
+class Kind(StrEnum):
+    USAGE = "usage"
+    FACTS = "facts"
+    IMAGES = "images"
+    EVERYTHING = "everything"
+
+
+def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
+    return dict(fetch(connection, reading_heads(connection.dialect, shard)))
+
+
+def reading_heads(dialect: sa.Dialect, shard: str) -> prepared.Bound:
+    return _HEADS.bind(dialect, shard=shard)
+
+
+def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:
+    """Of every shard's streams."""
+    return set(fetch(connection, _ALL_HEADS.bind(connection.dialect)))
+
+
+def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:
+    """Add the entry for a head that this transaction has just advanced to `seq`."""
+    row = {"shard": shard, "stream": stream, "seq": seq, "kind": kind.value, "node_ids": encode(list(node_ids))}
+    pipeline.insert(changes, [row])
+
+
+def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
+    """Log a change on the shards' own streams, and give their new heads. Do it last, as it holds them to the commit."""
+    logged = {}
+    for shard in sorted(by_shard):
+        upsert(connection, shards, [{"name": shard, "seq": 1}], {"seq": plus_one(shards.c.seq)})
+        seq = connection.execute(sa.select(shards.c.seq).where(shards.c.name == shard)).scalar_one()
+        append(Pipeline(connection), shard, SHARD_STREAM, seq, kind, by_shard[shard])
+        logged[shard] = seq
+    return logged
+
+
+def by_shard(shard_of: Iterable[tuple[int, str]]) -> dict[str, set[int]]:
+    grouped: dict[str, set[int]] = {}
+    for node_id, shard in shard_of:
+        grouped.setdefault(shard, set()).add(node_id)
+    return grouped

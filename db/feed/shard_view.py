@@ -1,0 +1,159 @@
+"""A worker's view of its shard, refreshed by deltas."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import sqlalchemy as sa
+
+from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_topology, decode_usage
+from shardsched.db.feed import changelog
+from shardsched.db.feed.changelog import Kind
+from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images
+from shardsched.db.schema import changes as log
+from shardsched.db.schema import nodes
+from shardsched.db.sql.database import Database, chunks, rows_among
+from shardsched.model.fleet import Delta, Metadata, Node, Usage
+from shardsched.model.images import KnownImage
+from shardsched.model.inventory import Aggregate
+from shardsched.model.labels.taints import in_force
+
+_ENTRIES = sa.select(log.c.kind, log.c.node_ids).where(
+    log.c.shard == sa.bindparam("shard"),
+    log.c.stream == sa.bindparam("stream"),
+    log.c.seq.between(sa.bindparam("first"), sa.bindparam("last")),
+)
+_USAGE = sa.select(nodes.c.id, nodes.c.usage).where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
+
+
+class ShardView:
+    def __init__(self, database: Database, shard: str, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self._database = database
+        self._shard = shard
+        self._cursors: dict[str, int] | None = None
+        self._node_ids: set[int] = set()
+        self._images: dict[str, KnownImage] = {}
+        self._images_version = 0
+
+    def refresh(self) -> Delta:
+        """What has changed since the last call, up to at least the moment of this one. The first gives everything."""
+        heads, delta = self._database.read(self._read_usage)
+        if delta is None:
+            # A node's version must belong to the aggregates that are read with it, or a claim would vouch for others.
+            heads, delta, self._images_version = self._database.snapshot(self._read_facts)
+        if delta.images is not None:
+            self._images = {image.name: image for image in delta.images}
+        self._cursors = heads
+        self._node_ids.difference_update(delta.removed)
+        self._node_ids.update(node.id for node in delta.nodes)
+        return delta
+
+    def silent(self, seconds: float) -> frozenset[int]:
+        """The nodes whose hosts have not reported for that long."""
+        return self._database.read(lambda connection: host_reports.silent(connection, self._shard, seconds))
+
+    @property
+    def heads(self) -> Mapping[str, int]:
+        return self._cursors or {}
+
+    def head_of(self, stream: str) -> int:
+        return self.heads.get(stream, 0)
+
+    def skip_own(self, stream: str) -> None:
+        """Pass over the entry that this worker has just committed, whose effect it knows."""
+        if self._cursors is not None:
+            self._cursors[stream] = self.head_of(stream) + 1
+
+    def _read_usage(self, connection: sa.Connection) -> tuple[dict[str, int], Delta | None]:
+        """The usual case, when only use has changed. Otherwise there is no delta."""
+        heads = changelog.heads(connection, self._shard)
+        changed = self._changed(connection, heads)
+        if Kind.FACTS in changed or Kind.EVERYTHING in changed:
+            return heads, None
+        held = images.held(connection, changed[Kind.IMAGES]) if Kind.IMAGES in changed else {}
+        return heads, Delta(usage=_usage(connection, changed.get(Kind.USAGE, ())), held=held)
+
+    def _read_facts(self, connection: sa.Connection) -> tuple[dict[str, int], Delta, int]:
+        heads = changelog.heads(connection, self._shard)
+        changed = self._changed(connection, heads)
+        renewed = None if Kind.EVERYTHING in changed else changed.get(Kind.FACTS, set())
+        found, usage = read_shard(connection, self._shard, None if renewed is None else sorted(renewed))
+        removed = (self._node_ids if renewed is None else renewed).difference(usage)
+        if renewed is not None:
+            usage |= _usage(connection, changed.get(Kind.USAGE, set()) - renewed)
+        version, newer = images.known_since(connection, 0 if renewed is None else self._images_version)
+        known = None
+        if newer or renewed is None:
+            known = tuple((({} if renewed is None else self._images) | {each.name: each for each in newer}).values())
+        held = images.held(connection, {*(node.id for node in found), *changed.get(Kind.IMAGES, ())})
+        defining, daemons = aggregates.defining(connection, self._shard), daemon_sets.read(connection)
+        delta = Delta(found, usage, tuple(removed), defining, images=known, held=held, daemon_sets=daemons)
+        return heads, delta, version
+
+    def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[Kind, set[int]]:
+        # A stream that has vanished took its changes with it: the database was restored from a backup.
+        if self._cursors is None or self._cursors.keys() - heads.keys():
+            return {Kind.EVERYTHING: set()}
+        changed: dict[Kind, set[int]] = {}
+        for stream, head in heads.items():
+            if behind := head - self.head_of(stream):
+                span = {"shard": self._shard, "stream": stream, "first": head - behind + 1, "last": head}
+                entries = connection.execute(_ENTRIES, span).all()
+                if len(entries) != behind:
+                    # The log was pruned past our cursor, or the database was restored from a backup.
+                    return {Kind.EVERYTHING: set()}
+                for kind, node_ids in entries:
+                    changed.setdefault(Kind(kind), set()).update(decode_ids(node_ids))
+        return changed
+
+
+def read_shard(
+    connection: sa.Connection, shard: str, node_ids: Sequence[int] | None = None
+) -> tuple[tuple[Node, ...], dict[int, Usage]]:
+    """The shard's nodes, or those of the given ones that are in it, with their use."""
+    query = sa.select(nodes).where(nodes.c.shard == shard).order_by(nodes.c.id)
+    rows = rows_among(connection, query, nodes.c.id, node_ids)
+    names_of = aggregates.of_hosts(connection, list({row.host for row in rows}))
+    combinations = {names: names for names in ((), *names_of.values())}
+    known = aggregates.read(connection, list({name for names in combinations for name in names}), with_hosts=False)
+    metadata = {names: _merge(known[name] for name in names) for names in combinations}
+
+    def node(row: sa.Row[tuple[object, ...]]) -> Node:
+        facts, names = decode_facts(row.facts), combinations[names_of.get(row.host, ())]
+        return Node(
+            id=row.id,
+            host=sys.intern(row.host),
+            resources=decode_resources(row.resources),
+            version=row.version,
+            name=row.name,
+            uuid=row.uuid,
+            cell=row.cell,
+            enabled=row.enabled,
+            traits=facts.traits,
+            labels=facts.labels,
+            attributes=facts.attributes,
+            aggregates=names,
+            metadata=metadata[names],
+            taints=in_force(facts.taints, facts.conditions),
+            topology=decode_topology(row.topology),
+            architecture=facts.architecture,
+            bandwidth_mbps=facts.bandwidth_mbps,
+        )
+
+    return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}
+
+
+def _usage(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Usage]:
+    return {
+        node_id: decode_usage(usage)
+        for ids in chunks(list(node_ids))
+        for node_id, usage in connection.execute(_USAGE, {"ids": ids}).all()
+    }
+
+
+def _merge(of_host: Iterable[Aggregate]) -> Metadata:
+    merged: dict[str, frozenset[str]] = {}
+    for aggregate in of_host:
+        for key, value in aggregate.metadata.items():
+            merged[key] = merged.get(key, frozenset()) | {value}
+    return merged

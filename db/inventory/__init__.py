@@ -1,0 +1,1 @@
+"""Stores hosts, aggregates, images and daemon sets."""

@@ -1,0 +1,133 @@
+"""The known images, and those that each node has or is getting.
+
+They are apart from a node's facts and use, so that an agent's report of them loses no race, and a claim that names
+none never reads them. A node's row guards its images.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from shardsched.db.claims import node_locks
+from shardsched.db.claims.node_locks import LockedNode
+from shardsched.db.claims.records import State
+from shardsched.db.documents import decode_shape, encode
+from shardsched.db.feed import changelog
+from shardsched.db.schema import claims, images, node_images, nodes
+from shardsched.db.sql.database import chunks, rows_among
+from shardsched.db.sql.dialects import read_clock
+from shardsched.model.fleet import Plan
+from shardsched.model.images import Held, KnownImage, Start, images_of
+from shardsched.model.inventory import Host
+from shardsched.model.request import Request
+
+_decode_image = msgspec.json.Decoder(KnownImage).decode
+_decode_held = msgspec.json.Decoder(dict[str, float]).decode
+
+
+def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[KnownImage]]:
+    """The images that were written after a version of the fleet, and the version to give next time."""
+    query = sa.select(images.c.version, images.c.image).where(images.c.version > version).order_by(images.c.name)
+    rows = connection.execute(query).all()
+    return max((row.version for row in rows), default=version), [_decode_image(row.image) for row in rows]
+
+
+def held(connection: sa.Connection, node_ids: Collection[int]) -> dict[int, Held]:
+    """For those of the nodes that ever had an image."""
+    rows = rows_among(connection, sa.select(node_images), node_images.c.node_id, list(node_ids))
+    return {node_id: _decode_held(text) for node_id, text in rows}
+
+
+def put_known(connection: sa.Connection, listed: Sequence[KnownImage], version: int) -> tuple[int, set[str]]:
+    """Add or replace images. Gives how many differed, and the shards to tell."""
+    texts = {image.name: encode(image) for image in listed}
+    present = dict(rows_among(connection, sa.select(images.c.name, images.c.image), images.c.name, list(texts)))
+    differing = [name for name, text in texts.items() if present.get(name) != text]
+    for names in chunks(differing):
+        connection.execute(images.delete().where(images.c.name.in_(names)))
+        connection.execute(images.insert(), [{"name": it, "version": version, "image": texts[it]} for it in names])
+    return len(differing), set(connection.scalars(sa.select(nodes.c.shard).distinct()) if differing else ())
+
+
+def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking: Collection[str]) -> dict[int, str]:
+    """Take each host's word for what it has, and give the hosts that this changed, by node, for `announce`.
+
+    A report may be older than a placement, so an image stays if it is not due yet and an instance there needs it.
+    `also_locking` are the hosts that the transaction will lock later, since nodes must be locked in one order.
+    """
+    reported = {host.name: host.images for host in hosts if host.images is not None}
+    if not reported:
+        return {}
+    query = sa.select(nodes.c.id, nodes.c.host)
+    host_of = dict(rows_among(connection, query, nodes.c.host, list({*reported, *also_locking})))
+    node_locks.lock(connection, host_of)
+    wanted = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
+    before, now = held(connection, wanted), read_clock(connection)
+    pulling = [node_id for node_id, has in before.items() if any(due > now for due in has.values())]
+    shapes = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([state.value for state in State]))
+    for node_id, shape in rows_among(connection, shapes, claims.c.node_id, pulling):
+        for name in images_of(decode_shape(shape)):
+            if (due := before[node_id].get(name, 0)) > now:
+                wanted[node_id].setdefault(name, due)
+    changed = {node_id: has for node_id, has in wanted.items() if has != before.get(node_id, {})}
+    _write(connection, changed)
+    return {node_id: host_of[node_id] for node_id in changed}
+
+
+def note_starts(connection: sa.Connection, plans: Iterable[Plan], rows: Sequence[dict[str, Any]]) -> set[int]:
+    """Count the images of accepted plans as on their way, and say which nodes that changed.
+
+    Each claim's row gains its estimate, so that a repeat gets the same.
+    """
+    stored: dict[str, str] = {}
+    awaited: dict[int, dict[str, float]] = {}
+    for plan in plans:
+        if plan.picks[0].start:
+            for instance, pick in zip(plan.request.instances, plan.picks, strict=True):
+                start = pick.start or Start((), 0)
+                stored[instance] = encode(Start(start.needed, start.seconds))
+                if start.awaited:
+                    awaited.setdefault(pick.node.id, {}).update(start.awaited)
+    for row in rows if stored else ():
+        row["start"] = stored.get(row["instance"])
+    return _add(connection, awaited)
+
+
+def note_running(connection: sa.Connection, running: Sequence[tuple[int, Request]]) -> set[int]:
+    """A locked node on which a request's instances run has its images. Says which nodes that changed."""
+    named = list({name for _, request in running for name in images_of(request)})
+    known = {name for (name,) in rows_among(connection, sa.select(images.c.name), images.c.name, named)}
+    present: dict[int, dict[str, float]] = {}
+    for node_id, request in running if known else ():
+        present.setdefault(node_id, {}).update(dict.fromkeys(known.intersection(images_of(request)), 0.0))
+    return _add(connection, present)
+
+
+def announce(connection: sa.Connection, locked: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
+    changelog.announce(
+        connection, changelog.Kind.IMAGES, changelog.by_shard((each, locked[each].shard) for each in changed)
+    )
+
+
+def forget(connection: sa.Connection, node_ids: Sequence[int]) -> None:
+    for some in chunks(node_ids):
+        connection.execute(node_images.delete().where(node_images.c.node_id.in_(some)))
+
+
+def _add(connection: sa.Connection, coming: Mapping[int, Held]) -> set[int]:
+    before = held(connection, coming) if coming else {}
+    changed = {
+        node_id: {**more, **before.get(node_id, {})}
+        for node_id, more in coming.items()
+        if more.keys() - before.get(node_id, {}).keys()
+    }
+    _write(connection, changed)
+    return set(changed)
+
+
+def _write(connection: sa.Connection, changed: Mapping[int, Held]) -> None:
+    if changed:
+        forget(connection, sorted(changed))
+        connection.execute(node_images.insert(), [{"node_id": it, "held": encode(has)} for it, has in changed.items()])

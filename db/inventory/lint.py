@@ -1,0 +1,48 @@
+"""What in an inventory is valid, but looks like a slip."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+
+from shardsched.model.errors import quoted
+from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host
+
+STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPGA", "PCI_DEVICE", "SRIOV_NET_VF")
+
+
+def about_hosts(hosts: Iterable[Host]) -> Iterator[str]:
+    """Each is told once, of the first host that has it."""
+    classes: dict[str, str] = {}
+    traits: dict[str, str] = {}
+    for host in hosts:
+        if _is_padded(host.name):
+            yield f"the host {quoted(host.name)} is not {quoted(host.name.strip())}, as white space counts in a name"
+        for name in host.resources:
+            classes.setdefault(name, host.name)
+        for trait in host.traits:
+            traits.setdefault(trait, host.name)
+    for name, example in classes.items():
+        if meant := standard_class_near(name):
+            yield f"the host {quoted(example)} has a class of your own, {quoted(name)}; did you mean {meant!r}?"
+    for trait, example in traits.items():
+        if _is_padded(trait):
+            yield f"the host {quoted(example)} has the trait {quoted(trait)}, which is not {quoted(trait.strip())}"
+
+
+def about_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
+    for each in aggregates:
+        for key in each.metadata:
+            folded, has = key.strip().lower(), f"the aggregate {quoted(each.name)} has the key {quoted(key)}"
+            if SHARD_KEY not in each.metadata and set(folded) == set(SHARD_KEY):
+                yield f"{has} and no shard; did you mean {SHARD_KEY!r}?"
+            elif ZONE_KEY not in each.metadata and difflib.get_close_matches(folded, [ZONE_KEY], cutoff=0.85):
+                yield f"{has} and no zone; did you mean {ZONE_KEY!r}?"
+
+
+def standard_class_near(name: str) -> str | None:
+    if name in STANDARD_CLASSES or name.startswith("CUSTOM_"):
+        return None
+    return next(iter(difflib.get_close_matches(name.strip().upper()[:255], STANDARD_CLASSES, 1, 0.7)), None)
+
+
+def _is_padded(name: str) -> bool:
+    return name != name.strip()

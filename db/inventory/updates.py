@@ -1,0 +1,229 @@
+"""The transactions that change hosts and aggregates. They run one at a time, and touch no claim but a daemon's."""
+
+import uuid
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from shardsched.db.claims import node_locks
+from shardsched.db.documents import Facts, decode_resources, encode, encode_optional
+from shardsched.db.feed import changelog
+from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images, lint, numa
+from shardsched.db.inventory.memberships import regroup
+from shardsched.db.schema import aggregate_hosts, fleet, nodes
+from shardsched.db.sql.database import chunks, rows_among
+from shardsched.model import limits
+from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host
+from shardsched.model.fleet import Usage
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
+from shardsched.model.listings import Removed, Reported
+from shardsched.model.names import check_count
+
+_WARNINGS_KEPT = 100
+
+
+def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
+    version = take_turn(connection)
+    wanted = [Aggregate(each.name, tuple(sorted(set(each.hosts))), each.metadata) for each in inventory.aggregates]
+    warnings = list(lint.about_aggregates(wanted))
+    if memberships:
+        regrouped, more = regroup(aggregates.read(connection), inventory, memberships)
+        wanted, warnings = wanted + regrouped, warnings + more
+    new, edits = _host_changes(connection, inventory.hosts)
+    # Not of hosts that are as they were, which agents report again and again.
+    warnings += lint.about_hosts([*new, *(host for host in inventory.hosts if host.name in edits)])
+    _insert(connection, new)
+    _require_members(connection, inventory)
+    host_reports.note(connection, [host.name for host in inventory.hosts])
+    touched, shards, differing = put_aggregates(connection, wanted)
+    touched |= {host.name for host in new} | set(edits)
+    new_images, told = images.put_known(connection, inventory.images, version)
+    restocked = images.put_reported(connection, inventory.hosts, touched)
+    if revised := daemon_sets.put(connection, inventory.daemon_sets):
+        shards |= daemon_sets.every_shard(connection)
+    _publish(connection, version, touched, edits, shards | told, restocked=restocked)
+    warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
+    if len(warnings) > _WARNINGS_KEPT:
+        warnings[_WARNINGS_KEPT:] = [f"and {len(warnings) - _WARNINGS_KEPT:,} more warnings"]
+    changed = len({*(host.name for host in new), *edits, *restocked.values()}) + differing + new_images + revised
+    others = len(inventory.images), len(inventory.daemon_sets)
+    return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), *others)
+
+
+def put_aggregates(connection: sa.Connection, wanted: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
+    """Add or replace aggregates. Gives the hosts and the shards to `publish`, and how many aggregates differed."""
+    present = aggregates.read(connection, [aggregate.name for aggregate in wanted])
+    differing = [aggregate for aggregate in wanted if aggregate != present.get(aggregate.name)]
+    aggregates.write(connection, differing, present)
+    touched: set[str] = set()
+    shards: set[str] = set()
+    for after in differing:
+        before = present.get(after.name, Aggregate(after.name))
+        same_metadata = before.metadata == after.metadata
+        touched |= set(before.hosts) ^ set(after.hosts) if same_metadata else {*before.hosts, *after.hosts}
+        shards |= _shards_named([before, after])
+    return touched, shards, len(differing)
+
+
+def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) -> None:
+    version = take_turn(connection)
+    rows = rows_among(connection, sa.select(nodes.c.host, nodes.c.enabled), nodes.c.host, hosts)
+    known = {row.host for row in rows}
+    for host in hosts:
+        if host not in known:
+            raise _unknown_host(connection, host, ())
+    edits = {row.host: {"enabled": enabled} for row in rows if row.enabled != enabled}
+    _publish(connection, version, edits, edits, ())
+
+
+def remove(
+    connection: sa.Connection, hosts: Sequence[str], aggregate_names: Sequence[str], set_names: Sequence[str]
+) -> Removed:
+    version = take_turn(connection)
+    going = aggregates.read(connection, aggregate_names)
+    host_of = _nodes_of(connection, hosts)
+    members = {host for aggregate in going.values() for host in aggregate.hosts}
+    locked = node_locks.lock(connection, [*host_of, *_nodes_of(connection, list(members))])
+    daemon_sets.clear(connection, locked, host_of.keys())
+    for node_id, host in host_of.items():
+        if count := locked[node_id].usage.instances:
+            held = "1 instance; release it" if count == 1 else f"{count} instances; release them"
+            raise Conflict(f"the host {quoted(host)} holds {held} first, or disable the host")
+    aggregates.delete(connection, list(going))
+    host_reports.forget(connection, hosts)
+    images.forget(connection, list(host_of))
+    for names in chunks(hosts):
+        connection.execute(aggregate_hosts.delete().where(aggregate_hosts.c.host.in_(names)))
+    for ids in chunks(list(host_of)):
+        connection.execute(nodes.delete().where(nodes.c.id.in_(ids)))
+    gone = [(node_id, locked[node_id].shard) for node_id in host_of]
+    ended = daemon_sets.delete(connection, set_names)
+    shards = _shards_named(going.values()) | (daemon_sets.every_shard(connection) if ended else set())
+    _publish(connection, version, members, {}, shards, gone)
+    known = set(host_of.values())
+    unknown = [name for name in hosts if name not in known] + [name for name in aggregate_names if name not in going]
+    unknown += [name for name in set_names if name not in ended]
+    return Removed(tuple(name for name in hosts if name in known), tuple(going), tuple(unknown), tuple(ended))
+
+
+def take_turn(connection: sa.Connection) -> int:
+    connection.execute(fleet.update().values(version=fleet.c.version + 1))
+    version: int = connection.execute(sa.select(fleet.c.version)).scalar_one()
+    return version
+
+
+def _columns(host: Host) -> dict[str, Any]:
+    marks = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
+    for_images = host.architecture or "", host.bandwidth_mbps or 0.0
+    facts = Facts(frozenset(host.traits), host.labels, host.attributes, *marks, *for_images)
+    documents = {"resources": encode(host.resources), "facts": encode(facts)}
+    return documents | {"topology": encode_optional(host.topology), "enabled": host.enabled is not False}
+
+
+def _host_changes(connection: sa.Connection, hosts: Sequence[Host]) -> tuple[list[Host], dict[str, dict[str, Any]]]:
+    """The hosts that are new, and the columns of each that differs."""
+    query = sa.select(nodes.c.host, nodes.c.resources, nodes.c.facts, nodes.c.topology, nodes.c.enabled)
+    present = {row.host: row for row in rows_among(connection, query, nodes.c.host, [host.name for host in hosts])}
+    edits = {}
+    for host in hosts:
+        if row := present.get(host.name):
+            columns = _columns(host) | ({"enabled": row.enabled} if host.enabled is None else {})
+            if any(getattr(row, name) != value for name, value in columns.items()):
+                edits[host.name] = columns
+    return [host for host in hosts if host.name not in present], edits
+
+
+def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
+    if not hosts:
+        return
+    total = connection.execute(sa.select(sa.func.count()).select_from(nodes)).scalar_one() + len(hosts)
+    check_count(total, limits.HOSTS, "hosts in the fleet", ("hosts",))
+    blank = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(Usage())}
+    for some in chunks(hosts):
+        rows = [
+            {"uuid": str(uuid.uuid4()), "host": host.name, "name": host.name, **blank, **_columns(host)}
+            for host in some
+        ]
+        connection.execute(nodes.insert(), rows)
+
+
+def _require_members(connection: sa.Connection, inventory: Inventory) -> None:
+    listed = {host.name for host in inventory.hosts}
+    others = {host for aggregate in inventory.aggregates for host in aggregate.hosts} - listed
+    if unknown := others.difference(_nodes_of(connection, list(others)).values()):
+        for index, aggregate in enumerate(inventory.aggregates):
+            for position, host in enumerate(aggregate.hosts):
+                if host in unknown:
+                    raise _unknown_host(connection, host, ("aggregates", index, "hosts", position))
+
+
+def _unknown_host(connection: sa.Connection, host: str, path: Path) -> InvalidInput:
+    known = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
+    return unknown_host(host, known, path)
+
+
+def _nodes_of(connection: sa.Connection, hosts: Sequence[str]) -> dict[int, str]:
+    return dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.host), nodes.c.host, hosts))
+
+
+def _shards_named(defining: Iterable[Aggregate]) -> set[str]:
+    return {aggregate.metadata[SHARD_KEY] for aggregate in defining if SHARD_KEY in aggregate.metadata}
+
+
+def _publish(
+    connection: sa.Connection,
+    version: int,
+    hosts: Collection[str],
+    edits: Mapping[str, Mapping[str, Any]],
+    shards: Iterable[str],
+    gone: Sequence[tuple[int, str]] = (),
+    restocked: Collection[int] = (),
+) -> None:
+    by_node = {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, list(hosts)).items()}
+    publish(connection, version, by_node, shards, gone, restocked)
+
+
+def publish(
+    connection: sa.Connection,
+    version: int,
+    edits: Mapping[int, Mapping[str, Any]],
+    shards: Iterable[str],
+    gone: Sequence[tuple[int, str]] = (),
+    restocked: Collection[int] = (),
+) -> None:
+    """Give the nodes their edits, shards and version, and tell each shard that has or had one, and `shards` too.
+
+    The nodes in `restocked` have other images than before.
+    """
+    locked = node_locks.lock(connection, edits)
+    edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}
+    if edited:
+        update = nodes.update().where(nodes.c.id == sa.bindparam("node_id"))
+        connection.execute(update, [{"node_id": node_id, **columns} for node_id, columns in edited.items()])
+    excusing = {}
+    for node_id, columns in edited.items():
+        usage = locked[node_id].usage
+        if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != usage.excused:
+            excusing[node_id] = msgspec.structs.replace(usage, excused=excess)
+    in_use = [
+        node_id for node_id, columns in edited.items() if "topology" in columns and locked[node_id].usage.instances
+    ]
+    for node_id, machine in numa.machines(connection, in_use).items():
+        if numa.excuse(machine, usage := excusing.get(node_id, locked[node_id].usage)):
+            excusing[node_id] = usage
+    node_locks.save_usage(connection, excusing)
+    for ids in chunks(sorted(locked)):
+        restamp = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))
+        connection.execute(restamp.where(nodes.c.id.in_(ids)))
+    # A node that is only now being added was in no shard.
+    before = [(node_id, node.shard) for node_id, node in locked.items() if node.version]
+    after = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(locked))
+    affected = {shard: set[int]() for shard in shards} | changelog.by_shard([*before, *after, *gone])
+    homes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(restocked))
+    with_images = changelog.by_shard(homes)
+    # Shard by shard, because streams must be taken in one order.
+    for shard in sorted({*affected, *with_images}):
+        for kind, by_shard in ((changelog.Kind.FACTS, affected), (changelog.Kind.IMAGES, with_images)):
+            changelog.announce(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

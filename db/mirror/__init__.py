@@ -1,0 +1,1 @@
+"""Writes the ledger's copy of a Nova cloud."""

@@ -1,0 +1,65 @@
+"""The queue's part in `why`."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from shardsched.db.queue.place import Placing
+from shardsched.db.reporting.history import Entry, Stop
+from shardsched.model.decision import Decision, Failed, Placed, Refused
+from shardsched.model.errors import ErrorCode
+from shardsched.model.history import Account, encode_note
+from shardsched.model.queue.tickets import Ticket, TicketStatus
+
+Route = tuple[str | None, str, tuple[str, ...]]
+
+
+def entries_of(
+    placing: Placing, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
+) -> list[Entry]:
+    """For the history, which keeps why each instance got its host."""
+    return [
+        Entry(
+            ticket.id,
+            ticket.instances,
+            ticket.resources,
+            plan.request.flavor.name,
+            ticket.project,
+            (ticket.submitted_at or 0) + ticket.wait_seconds,
+            ticket.wait_seconds,
+            routes[ticket.id],
+            [Stop(shard, workers.get(shard), 0, encode_note((ticket.attempts, plan.grounds)), None)],
+            Placed(shard, ticket.placements),
+            "submit",
+        )
+        for (shard, plan), ticket in zip(placing.plans.values(), tickets, strict=True)
+    ]
+
+
+def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list[Account]:
+    """Each ticket goes with the account of its placement, or else becomes one."""
+    merged = list(accounts)
+    for ticket in tickets:
+        moment = (ticket.submitted_at or 0) + ticket.wait_seconds
+        same = [
+            at
+            for at, each in enumerate(merged)
+            if each.request_id == ticket.id and abs(each.answered_at - moment) < 1e-3
+        ]
+        if same:
+            merged[same[0]] = replace(merged[same[0]], ticket=ticket)
+        else:
+            asked = ticket.id, ticket.instances, ticket.resources, None, ticket.project
+            routed = None, "it was queued", (), ()
+            merged.append(
+                Account(*asked, moment, ticket.wait_seconds, *routed, _decision(ticket), (), "submit", ticket)
+            )
+    return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
+
+
+def _decision(ticket: Ticket) -> Decision | None:
+    if ticket.status is TicketStatus.PLACED:
+        return Placed(ticket.shard or "", ticket.placements)
+    if ticket.error in (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA):
+        return Refused(shard=ticket.shard or "", error=ticket.error, message=ticket.message, funnel=ticket.funnel)
+    return Failed(ticket.error, ticket.message, ticket.shard) if ticket.error else None

@@ -1,0 +1,1 @@
+"""Read-only queries for listings, the audit and the history."""

@@ -1,0 +1,156 @@
+"""The history of decisions: a row for each lot that a router wrote, holding its entries in one packed document.
+
+A row and an index entry for each request would cost about as much as its claim. Instead a row lists a checksum of
+each of its names, and a search, which is rare, scans those lists.
+"""
+
+import base64
+import math
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Final
+
+import msgspec
+import sqlalchemy as sa
+
+from shardsched.db.schema import history
+from shardsched.db.sql.database import Database
+from shardsched.model.decision import Decision, Failed, Placed, Refused, Share
+from shardsched.model.history import Account, Choice, RunnerUp, Visit, decode_note
+
+# The longest that a router keeps an entry before it starts to write it.
+LINGER_SECONDS: Final = 0.25
+ACCOUNTS_SHOWN: Final = 20
+_ROWS_TRIMMED_AT_ONCE: Final = 20_000
+
+
+class Stop(msgspec.Struct, array_like=True, gc=False):
+    """A Visit as it is stored. `note` is the worker's, still encoded."""
+
+    shard: str
+    worker: str | None
+    resends: int
+    note: bytes
+    setback: Refused | Failed | None
+
+
+class Entry(msgspec.Struct, array_like=True, gc=False):
+    """An Account as it is stored. Of the request it has only these fields, so no hint or property is kept."""
+
+    request_id: str
+    instances: tuple[str, ...]
+    resources: dict[str, int]
+    flavor: str | None
+    project: str | None
+    answered_at: float
+    seconds: float
+    itinerary: tuple[str | None, str, tuple[str, ...]]
+    stops: list[Stop]
+    decision: Decision
+    operation: str = "schedule"
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[Entry]).decode
+
+
+class History:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        instances = [name for entry in entries for name in entry.instances]
+        row = {
+            "instances": len(instances),
+            "refusals": sum(isinstance(entry.decision, Refused) for entry in entries),
+            "checksums": _checksums([entry.request_id for entry in entries] + instances),
+            "entries": base64.b64encode(zlib.compress(_encode(entries), 1)).decode(),
+        }
+        self._database.write(lambda connection: connection.execute(history.insert(), row))
+
+    def trim(self, instances: int) -> None:
+        """Delete the oldest rows that are not needed to keep the decisions on that many instances."""
+        total = sa.select(sa.func.sum(history.c.instances))
+        oldest = sa.select(history.c.id, history.c.instances).order_by(history.c.id).limit(_ROWS_TRIMMED_AT_ONCE)
+
+        def last_to_go(connection: sa.Connection) -> int | None:
+            excess, last = int(connection.scalar(total) or 0) - instances, None
+            for row_id, size in (
+                connection.execute(oldest.limit(min(excess, _ROWS_TRIMMED_AT_ONCE))) if excess > 0 else ()
+            ):
+                if (excess := excess - size) >= 0:
+                    last = row_id
+            return last
+
+        if (last := self._database.snapshot(last_to_go)) is not None:
+            self._database.write(lambda connection: connection.execute(history.delete().where(history.c.id <= last)))
+
+    def why(self, name: str) -> list[Account]:
+        """The latest answers to the requests with that id or instance, oldest first."""
+
+        def search() -> list[Account]:
+            listed = history.c.checksums.contains(_checksums([name]))
+            return self._latest(
+                listed, lambda entry: name == entry.request_id or name in entry.instances, ACCOUNTS_SHOWN
+            )
+
+        if not (found := search()):
+            time.sleep(2 * LINGER_SECONDS)
+            found = search()
+        return found[::-1]
+
+    def refusals(self, count: int) -> list[Account]:
+        """The latest, newest first."""
+        return self._latest(history.c.refusals > 0, lambda entry: isinstance(entry.decision, Refused), count)
+
+    def _latest(self, where: sa.ColumnElement[bool], wanted: Callable[[Entry], bool], count: int) -> list[Account]:
+        def entries(connection: sa.Connection) -> Iterator[Entry]:
+            # A write that is repeated after a lost connection can leave two copies.
+            seen = set()
+            rows = sa.select(history.c.id).where(where).order_by(history.c.id.desc()).limit(10 * count)
+            for row_id in connection.scalars(rows).all():
+                packed = connection.scalar(sa.select(history.c.entries).where(history.c.id == row_id))
+                if packed and packed not in seen:
+                    seen.add(packed)
+                    yield from filter(wanted, reversed(_decode(zlib.decompress(base64.b64decode(packed)))))
+
+        found = self._database.read(lambda connection: list(islice(entries(connection), count)))
+        return [_account(entry) for entry in sorted(found, key=lambda entry: -entry.answered_at)]
+
+
+def _checksums(names: Sequence[str]) -> str:
+    return struct.pack(f">{len(names)}I", *map(zlib.crc32, map(str.encode, names))).hex(" ", 4)
+
+
+def _account(entry: Entry) -> Account:
+    choices: tuple[Choice, ...] = ()
+    if isinstance(entry.decision, Placed) and entry.stops and entry.stops[-1].note:
+        _, grounds = decode_note(entry.stops[-1].note)
+        choices = tuple(
+            Choice(
+                placement.instance,
+                placement.host,
+                hosts,
+                passed,
+                math.fsum(share[-1] for share in shares),
+                tuple(Share(*share) for share in shares),
+                tuple(RunnerUp(*other) for other in others),
+            )
+            for placement, (hosts, passed, shares, others) in zip(entry.decision.placements, grounds, strict=False)
+        )
+    asked = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
+    visits = tuple(map(_visit, entry.stops))
+    return Account(
+        *asked, entry.answered_at, entry.seconds, *entry.itinerary, visits, entry.decision, choices, entry.operation
+    )
+
+
+def _visit(stop: Stop) -> Visit:
+    attempts = decode_note(stop.note)[0] if stop.note else 0
+    setback = stop.setback
+    error, message = (setback.error, setback.message) if setback else (None, "")
+    funnel = setback.funnel if isinstance(setback, Refused) else ()
+    return Visit(stop.shard, stop.worker, attempts, stop.resends, error, message, funnel)

@@ -1,0 +1,235 @@
+"""Reading the ledger for operators and for orchestrators that reconcile."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from shardsched.db.claims.records import NO_CHARGE, TARGET_SLOT, State, charged
+from shardsched.db.documents import (
+    Facts,
+    decode_assignment,
+    decode_facts,
+    decode_resources,
+    decode_shape,
+    decode_topology,
+    decode_usage,
+)
+from shardsched.db.inventory import aggregates, daemon_sets, images
+from shardsched.db.schema import claims, holders, node_images, nodes
+from shardsched.db.sql.database import rows_among
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
+from shardsched.model.listings import Allocation, HostRow, Page
+from shardsched.model.numa.assignment import public_fields
+
+
+class ShardSummary(msgspec.Struct):
+    """`capacity` includes that of disabled hosts."""
+
+    shard: str
+    hosts: int = 0
+    disabled: int = 0
+    workers: int = 0
+    instances: int = 0
+    capacity: dict[str, int] = {}
+    used: dict[str, int] = {}
+
+
+def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[HostRow]:
+    """A host with several nodes has the sum of their resources, and the traits of any."""
+    names = connection.scalars(
+        sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or "")).order_by(nodes.c.host).limit(limit + 1)
+    ).all()
+    shown = names[:limit]
+    names_of = aggregates.of_hosts(connection, shown)
+    nodes_of = _by_host(rows_among(connection, sa.select(nodes).order_by(nodes.c.name), nodes.c.host, shown))
+
+    def row(name: str) -> HostRow:
+        its = nodes_of[name]
+        capacity: Counter[str] = Counter()
+        used: Counter[str] = Counter()
+        instances = 0
+        for node in its:
+            capacity.update({kind: resource.capacity for kind, resource in decode_resources(node.resources).items()})
+            usage = decode_usage(node.usage)
+            used.update(usage.used)
+            instances += usage.instances
+        facts = _facts_of(its)
+        return HostRow(
+            name=name,
+            shard=its[0].shard,
+            enabled=any(node.enabled for node in its),
+            instances=instances,
+            capacity=dict(capacity),
+            used=dict.fromkeys(capacity, 0) | dict(used),
+            traits=tuple(sorted(facts.traits)),
+            labels=facts.labels,
+            aggregates=names_of.get(name, ()),
+            taints=facts.taints,
+            conditions=facts.conditions,
+        )
+
+    return Page(tuple(map(row, shown)), shown[-1] if len(names) > limit else None)
+
+
+def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Page[Allocation]:
+    """An instance that is moving can have a row for each end, and then has both on one page.
+
+    A provisional claim has none, since its request may yet be refused.
+    """
+    after = claims.c.instance > (marker or "")
+    after &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
+    after &= ~sa.exists().where(holders.c.token == claims.c.holder)
+    columns = (
+        claims.c.instance,
+        claims.c.slot,
+        claims.c.node_id,
+        claims.c.request_id,
+        claims.c.request,
+        claims.c.charge,
+        claims.c.assignment,
+        claims.c.state,
+        claims.c.expires_at,
+    )
+
+    def read(query: sa.Select[Any]) -> list[Any]:
+        page = query.subquery()
+        located = sa.select(page, nodes.c.host, nodes.c.shard).join_from(page, nodes, page.c.node_id == nodes.c.id)
+        return list(connection.execute(located.order_by(page.c.instance, page.c.slot)).all())
+
+    rows = read(sa.select(*columns).where(after).order_by(claims.c.instance, claims.c.slot).limit(limit + 1))
+    more = len(rows) > limit
+    if more and (last := rows[limit - 1].instance) == rows[limit].instance:
+        whole = read(sa.select(*columns).where(after, claims.c.instance == last))
+        rows = [row for row in rows if row.instance != last] + whole
+    else:
+        rows = rows[:limit]
+    items = []
+    for row in rows:
+        request, resources = decode_shape(row.request), dict(charged(row.request, row.charge) or {})
+        group = request.group.name if request.group else None
+        owner = row.request_id, request.project, group, row.state, row.expires_at
+        exact = public_fields(decode_assignment(row.assignment))
+        items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, **exact))
+    return Page(tuple(items), items[-1].instance if more and items else None)
+
+
+def dump(connection: sa.Connection) -> Inventory:
+    """An inventory has no nodes, so a host with several is written as their sum, and takes what any one would."""
+    listed = []
+    held = images.held(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
+    for name, its in _by_host(connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()).items():
+        parts: dict[str, list[Resource]] = {}
+        for node in its:
+            for kind, resource in decode_resources(node.resources).items():
+                parts.setdefault(kind, []).append(resource)
+        resources, facts = {kind: _sum(each) for kind, each in parts.items()}, _facts_of(its)
+        enabled = any(node.enabled for node in its)
+        listed.append(
+            Host(
+                *(name, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, enabled),
+                taints=facts.taints,
+                conditions=facts.conditions,
+                architecture=facts.architecture or None,
+                bandwidth_mbps=facts.bandwidth_mbps or None,
+                images=tuple(sorted(held.get(its[0].id, ()))) or None,
+                **(msgspec.structs.asdict(topology) if (topology := decode_topology(its[0].topology)) else {}),
+            )
+        )
+    # Nova lets an aggregate keep a host that has no node, which no inventory may.
+    known = {host.name for host in listed}
+    grouped = [
+        Aggregate(each.name, tuple(host for host in each.hosts if host in known), each.metadata)
+        for each in aggregates.read(connection).values()
+    ]
+    sized = tuple(each for each in images.known_since(connection)[1] if each.builds)
+    return Inventory(tuple(listed), tuple(grouped), sized, daemon_sets.read(connection))
+
+
+def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
+    grouped: dict[str, list[Any]] = {}
+    for node in rows:
+        grouped.setdefault(node.host, []).append(node)
+    return grouped
+
+
+def _facts_of(its: Sequence[Any]) -> Facts:
+    """The traits of any of a host's nodes, and the labels and attributes on which all agree."""
+    first, *others = (decode_facts(node.facts) for node in its)
+    if not others:
+        return first
+    return Facts(
+        first.traits.union(*(other.traits for other in others)),
+        {key: value for key, value in first.labels.items() if all(other.labels.get(key) == value for other in others)},
+        {key: value for key, value in first.attributes.items() if all(o.attributes.get(key) == value for o in others)},
+        first.taints,
+        first.conditions,
+    )
+
+
+def _sum(parts: Sequence[Resource]) -> Resource:
+    if len(parts) == 1:
+        return parts[0]
+    total, reserved = sum(part.total for part in parts), sum(part.reserved for part in parts)
+    capacity = sum(part.capacity for part in parts)
+    return Resource(
+        total,
+        reserved,
+        capacity / (total - reserved) if capacity else 1.0,
+        min(part.min_unit for part in parts),
+        max(part.largest for part in parts),
+        math.gcd(*(part.step_size for part in parts)),
+    )
+
+
+def shard_names(connection: sa.Connection) -> set[str]:
+    """The shards that aggregates name, and the default."""
+    return {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates.defining(connection)}
+
+
+def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[str]) -> list[ShardSummary]:
+    found = {
+        shard: ShardSummary(shard, workers=workers[shard]) for shard in {*shard_names(connection), *workers, *also}
+    }
+    alike = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
+    for shard, resources, usage_text, count in connection.execute(sa.select(*alike, sa.func.count()).group_by(*alike)):
+        summary, usage = found.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
+        summary.instances += usage.instances * count
+        for name, resource in decode_resources(resources).items():
+            summary.capacity[name] = summary.capacity.get(name, 0) + resource.capacity * count
+            summary.used.setdefault(name, 0)
+        for name, used in usage.used.items():
+            summary.used[name] = summary.used.get(name, 0) + used * count
+    distinct = sa.func.count(nodes.c.host.distinct())
+    disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
+    for shard, total, off in connection.execute(sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)):
+        found[shard].hosts, found[shard].disabled = total, off
+    return [found[shard] for shard in sorted(found)]
+
+
+def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str, str]:
+    return dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.shard), nodes.c.host, names))
+
+
+def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, str]:
+    query = (
+        sa.select(claims.c.instance, nodes.c.host, claims.c.state)
+        .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+        .where(claims.c.state.in_([State.PLACED.value, State.HELD.value]), claims.c.expires_at.is_(None))
+    )
+    rows = rows_among(connection, query, claims.c.instance, instances)
+    return {row.instance: row.host for row in sorted(rows, key=lambda row: row.state == State.PLACED)}
+
+
+def instances_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:
+    named = rows_among(connection, sa.select(claims.c.instance), claims.c.instance, ids)
+    found = {instance: [instance] for (instance,) in named}
+    # No index serves this: it would slow every claim for the sake of a rare command.
+    by_request = sa.select(claims.c.request_id, claims.c.instance).distinct().order_by(claims.c.instance)
+    others = [name for name in ids if name not in found]
+    for request_id, instance in rows_among(connection, by_request, claims.c.request_id, others):
+        found.setdefault(request_id, []).append(instance)
+    return found

@@ -1,0 +1,1 @@
+"""Records of the running routers and workers, and their clean-up tasks."""

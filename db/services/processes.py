@@ -1,0 +1,97 @@
+"""Which routers and workers are running, and with what. It is only for operators: no decision depends on it."""
+
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Final, Literal
+
+import msgspec
+import sqlalchemy as sa
+
+from shardsched.db.schema import processes
+from shardsched.db.sql.database import Database
+from shardsched.db.sql.dialects import Now
+from shardsched.model.errors import SchedulerError
+
+LOG = logging.getLogger(__name__)
+
+_RENEW_SECONDS: Final = 2.0
+_LISTED_SECONDS: Final = 8.0
+
+
+class Profile(msgspec.Struct, frozen=True):
+    """What a process says of itself. `settings` has, as text, those that its peers must share.
+
+    `sources` says where each was set, unless it is a default. `routes` has the shards that each route names.
+    """
+
+    role: Literal["router", "worker"]
+    host: str
+    settings: dict[str, str]
+    sources: dict[str, str] = {}
+    shard: str | None = None
+    routes: dict[str, tuple[str, ...]] = {}
+    pid: int = msgspec.field(default_factory=os.getpid)
+    version: str = version("shardsched")
+
+    @property
+    def name(self) -> str:
+        return f"{self.host} (pid {self.pid})"
+
+
+class Processes:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def running(self) -> list[Profile]:
+        listed = sa.select(processes.c.profile).where(processes.c.expires_at > Now())
+        texts = self._database.read(lambda connection: connection.scalars(listed).all())
+        profiles = (msgspec.json.decode(text, type=Profile) for text in texts)
+        return sorted(profiles, key=lambda each: (each.role, each.shard or "", each.host, each.pid))
+
+    def renew(self, key: str, profile: Profile) -> None:
+        values = {"profile": msgspec.json.encode(profile).decode(), "expires_at": Now() + _LISTED_SECONDS}
+
+        def write(connection: sa.Connection) -> None:
+            if not connection.execute(processes.update().where(processes.c.id == key).values(values)).rowcount:
+                connection.execute(processes.delete().where(processes.c.expires_at < Now() - 3600.0))
+                connection.execute(processes.insert().values(id=key, **values))
+
+        self._database.write(write)
+
+    def remove(self, key: str) -> None:
+        self._database.write(lambda connection: connection.execute(processes.delete().where(processes.c.id == key)))
+
+
+class Presence:
+    """Keeps this process listed until `close`. `describe` is asked each time, so the listing follows a reload."""
+
+    def __init__(self, registry: Processes, describe: Callable[[], Profile]) -> None:
+        self._registry, self._describe = registry, describe
+        self._key = secrets.token_hex(16)
+        self._closing = threading.Event()
+        self._renew()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(_RENEW_SECONDS)
+
+    def _run(self) -> None:
+        while not self._closing.wait(_RENEW_SECONDS):
+            self._renew()
+        try:
+            self._registry.remove(self._key)
+        except SchedulerError as error:
+            LOG.debug("This process stays listed until its entry expires: %s", error)
+
+    def _renew(self) -> None:
+        try:
+            self._registry.renew(self._key, self._describe())
+        except SchedulerError as error:
+            # The leases report an outage of the database already.
+            LOG.debug("Cannot list this process: %s", error)

@@ -1,0 +1,22 @@
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Metadata
+from shardsched.model.request import Request
+
+
+class AggregateMultiTenancyIsolation(Filter):
+    """A host whose aggregates have `filter_tenant_id*` keys takes only the projects that they list."""
+
+    reads_use = False
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        def admits(metadata: Metadata) -> bool:
+            keys = [key for key in metadata if key.startswith("filter_tenant_id")]
+            return not keys or any(request.project in listed(metadata, key) for key in keys)
+
+        return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project), admits)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each is kept for other projects"

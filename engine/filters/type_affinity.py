@@ -1,0 +1,25 @@
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
+from shardsched.model.request import Request
+
+_KEY = "instance_type"
+
+
+class AggregateTypeAffinityFilter(Filter):
+    """A host whose aggregates have an `instance_type` key takes only the flavors that it lists."""
+
+    reads_use = False
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        flavor = request.flavor.name
+        return hosts.where_metadata(
+            (AggregateTypeAffinityFilter, flavor),
+            lambda metadata: _KEY not in metadata or flavor in listed(metadata, _KEY),
+        )
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        flavor = f"the flavor {quoted(request.flavor.name)}" if request.flavor.name else "a request with no flavor"
+        return f"none's {_KEY} metadata allows {flavor}"

@@ -1,0 +1,44 @@
+"""Taking a driver's proposals in place of weighing, and holding each against the filters."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from shardsched.engine.framework.extension_points import Driver
+from shardsched.engine.framework.pre_filters import Ruled
+from shardsched.engine.framework.profile import name_of, run
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import PluginFailed, quoted
+from shardsched.model.request import Request
+
+
+class Proposals:
+    """One run of the driver for one request."""
+
+    def __init__(self, driver: Driver, hosts: HostTable, request: Request) -> None:
+        self._driver, self._hosts, self._request = driver, hosts, request
+        self._fits = np.zeros(0, bool)
+        self._names: Iterator[str] | None = None
+
+    def rows(self, fits: Mask, objection: Callable[[Mask], str]) -> list[int]:
+        """The next instance's row, or none. `objection` names the step that leaves none of the given nodes."""
+        self._fits = fits
+        if (host := run(self._driver, self.propose, gives=str | None)) is None:
+            return []
+        named = self._hosts.named([host])
+        if not (named & fits).any():
+            why = f"does not pass {objection(named)}" if named.any() else "is not in the shard"
+            raise PluginFailed(f"the driver {name_of(self._driver)} proposed {quoted(host)}, which {why}")
+        return [int((named & fits).argmax())]
+
+    def propose(self) -> str | None:
+        if self._names is None:
+            self._names = iter(self._driver.propose(self._hosts, self._request, self._allowed))
+        return next(self._names, None)
+
+    def _allowed(self) -> Mask:
+        return self._fits.copy()
+
+    def declining(self) -> Ruled:
+        return Ruled(self._driver, np.zeros(len(self._hosts), bool), "the driver proposed none of them")

@@ -1,0 +1,39 @@
+"""What pre-filters said about one request, as steps of its funnel."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shardsched.engine.framework.extension_points import PreFilter, Reject
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.framework.profile import applying, name_of, run
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.request import Request
+
+
+class Ruled(Filter):
+    """A step whose answer is already known."""
+
+    def __init__(self, plugin: object, mask: Mask, reason: str) -> None:
+        self._name, self._mask, self._reason = name_of(plugin), mask, reason
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return self._mask
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return self._reason
+
+
+def pre_filtered(pre_filters: Sequence[PreFilter], hosts: HostTable, request: Request) -> Iterator[Filter]:
+    for plugin in applying(pre_filters, request):
+        ruling = run(plugin, plugin.pre_filter, hosts, request, gives=np.ndarray | Reject | None)
+        if isinstance(ruling, Reject):
+            yield Ruled(plugin, np.zeros(len(hosts), bool), ruling.reason)
+            return
+        if ruling is not None:
+            yield Ruled(plugin, ruling, "none is among its candidates")

@@ -1,0 +1,102 @@
+"""One profile's plugins, built once and sorted by the points that they take part in."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from shardsched.engine.framework import extension_points
+from shardsched.engine.framework.plugins import Filter, Weigher
+from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
+from shardsched.engine.weighers.preferences import STATED
+from shardsched.model import plugins
+from shardsched.model.errors import PluginFailed
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
+
+T = TypeVar("T")
+
+
+class Lineup:
+    """A class that is listed more than once is built once, so its points can share state. Raises PluginFailed."""
+
+    def __init__(self, rules: Rules) -> None:
+        built: dict[object, Any] = {}
+
+        def build(kind: str, name: str) -> Any:
+            try:
+                cls = plugins.installed(kind).classes[name]
+                if cls not in built:
+                    built[cls] = cls(rules)
+            except Exception as error:
+                raise PluginFailed.blaming(name, error) from error
+            return built[cls]
+
+        def having(point: type[Any]) -> list[Any]:
+            return [plugin for plugin in built.values() if isinstance(plugin, point)]
+
+        self.filters: list[Filter] = [build(plugins.FILTERS, name) for name in rules.filters]
+        self.weighers: list[Weigher] = [build(plugins.WEIGHERS, name) for name in rules.weighers if not rules.driver]
+        others = [build(plugins.PLUGINS, name) for name in rules.plugins]
+        self.filters += [each for each in others if isinstance(each, Filter) and each not in self.filters]
+        self.weighers += [each for each in others if isinstance(each, Weigher) and each not in self.weighers]
+        self.weighers += [
+            kind(rules) for kind in (*STATED, TopologyPreferenceWeigher) if kind not in built and not rules.driver
+        ]
+        self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
+        self.everyone: list[object] = list(built.values())
+        self.queue_orders: list[extension_points.QueueOrder] = having(extension_points.QueueOrder)
+        self.pre_filters: list[extension_points.PreFilter] = having(extension_points.PreFilter)
+        self.post_filters: list[extension_points.PostFilter] = having(extension_points.PostFilter)
+        self.preemptors: list[extension_points.MakeRoom] = having(extension_points.MakeRoom)
+        self.pre_scores: list[extension_points.PreScore] = having(extension_points.PreScore)
+        self.advisors: list[extension_points.Advisor] = having(extension_points.Advisor)
+        self.reserves: list[extension_points.Reserve] = having(extension_points.Reserve)
+        self.permits: list[extension_points.Permit] = having(extension_points.Permit)
+        self.pre_binds: list[extension_points.PreBind] = having(extension_points.PreBind)
+        self.binds: list[extension_points.Bind] = having(extension_points.Bind)
+        self.observers: list[extension_points.Observer] = having(extension_points.Observer)
+        if rules.rehearsal:
+            self.reserves, self.permits, self.pre_binds, self.binds, self.observers = [], [], [], [], []
+        self.follows_picks = bool(self.reserves or self.permits or self.pre_binds or self.binds)
+        # Such plugins act outside the table, so they are spared a repeat of a request that is placed.
+        self.reaches_out = self.follows_picks or bool(self.advisors)
+        # Whether a decision that is thrown away would have been heard of, or acted on.
+        self.is_discreet = not (self.reaches_out or self.post_filters or self.driver)
+        for name, plugin in zip(rules.plugins, others, strict=True):
+            if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
+                raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
+            if not isinstance(plugin, (Filter, Weigher, *extension_points.OF_PLUGINS)):
+                raise PluginFailed(f"the plugin {name} has no method of an extension point, such as bind()")
+        if rules.driver and not hasattr(self.driver, "propose"):
+            raise PluginFailed(f"the driver {rules.driver} has no method propose()")
+
+    def in_order(self, waiting: Iterable[T], request_of: Callable[[T], Request]) -> list[T]:
+        """The first queue order counts most, and ties stay as they were. Raises PluginFailed."""
+        ordered = list(waiting)
+        for plugin in reversed(self.queue_orders):
+            try:
+                keys = [plugin.queue_key(request_of(each)) for each in ordered]
+                ordered = [ordered[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
+            except Exception as error:
+                raise PluginFailed.blaming(name_of(plugin), error) from error
+        return ordered
+
+
+def name_of(plugin: object) -> str:
+    return getattr(plugin, "name", type(plugin).__name__)
+
+
+def run(plugin: object, method: Callable[..., T], *arguments: object, gives: Any = object) -> T:
+    """Call a plugin's method. If it raises, or its result is not of the type `gives`, it is blamed by name."""
+    try:
+        result = method(*arguments)
+        if not isinstance(result, gives):
+            raise TypeError(f"{method.__name__}() cannot return {type(result).__name__}")
+    except Exception as error:
+        raise PluginFailed.blaming(name_of(plugin), error) from error
+    return result
+
+
+def applying(candidates: Iterable[T], request: Request) -> list[T]:
+    return [
+        each for each in candidates if not (applies := getattr(each, "applies", None)) or run(each, applies, request)
+    ]

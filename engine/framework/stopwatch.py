@@ -1,0 +1,24 @@
+"""Timing plugins, by a clock that the engine is lent."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardsched.engine.framework.plugins import Plugin
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.request import Request
+
+T = TypeVar("T")
+
+
+class Stopwatch:
+    """Plugins are timed only while `running`, which its owner sets for a sample of the decisions."""
+
+    def __init__(self, clock: Callable[[], float], record: Callable[[Plugin, float], None]) -> None:
+        self.running = False
+        self._clock, self._record = clock, record
+
+    def time(self, plugin: Plugin, method: Callable[[HostTable, Request], T], hosts: HostTable, request: Request) -> T:
+        started = self._clock()
+        result = method(hosts, request)
+        self._record(plugin, self._clock() - started)
+        return result

@@ -1,0 +1,101 @@
+"""One of a guest's cells on one of a host's."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from shardsched.model.numa.cpu_lists import bits, union
+from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES, GuestCell, HostCell, Pages, Report
+
+
+def seated(host: HostCell, cell: GuestCell, emulators: int, limits: Report | None) -> HostCell | str:
+    """The host's cell with the guest's on it, or what it lacks. `limits` has the ratios, if they apply."""
+    pages = _pages_after(host, cell)
+    if isinstance(pages, str):
+        return pages
+    if lack := _shared_lack(host, cell, limits):
+        return lack
+    pinned = 0 if cell.dedicated is None else _pinned(host, cell.dedicated, cell.thread_policy, emulators)
+    if isinstance(pinned, str):
+        return pinned
+    used = {"shared_used": host.shared_used + cell.shared, "memory_used": host.memory_used + cell.memory_mb}
+    return replace(host, pinned=host.pinned | pinned, pages=pages, **used)
+
+
+def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
+    """The guest's cell with the size of page that this host's would give it, if it left the size open."""
+    if (cell.page_kb or 0) < 0 and not isinstance(after := _pages_after(host, cell), str):
+        taken = (now.size_kb for now, before in zip(after, host.pages, strict=True) if now is not before)
+        return replace(cell, page_kb=next(taken))
+    return cell
+
+
+def _pages_after(host: HostCell, cell: GuestCell) -> tuple[Pages, ...] | str:
+    # Only a guest that neither pins CPUs nor names a size of page may overcommit memory.
+    overcommits = cell.dedicated is None and not cell.page_kb
+    if not host.pages and not cell.page_kb:
+        room = host.memory_mb - (0 if overcommits else host.memory_used)
+        return () if cell.memory_mb <= room else f"needs {cell.memory_mb} MB of memory and has {max(0, room)} free"
+    kilobytes, lacks = cell.memory_mb * 1024, []
+    for pages in reversed(_sizes_allowed(host, cell.page_kb or SMALL_PAGES)):
+        count, rest = divmod(kilobytes, pages.size_kb)
+        room = pages.total if overcommits else pages.free
+        if rest:
+            lacks.append(f"cannot divide {cell.memory_mb} MB into pages of {pages.size_kb} kB")
+        elif count > room:
+            lacks.append(f"needs {count} pages of {pages.size_kb} kB and has {max(0, room)} free")
+        else:
+            return tuple(replace(each, free=each.free - count) if each is pages else each for each in host.pages)
+    return ", or ".join(lacks) or "has no pages of the size that is needed"
+
+
+def _sizes_allowed(host: HostCell, wanted: int) -> tuple[Pages, ...]:
+    named = {SMALL_PAGES: host.pages[:1], LARGE_PAGES: host.pages[1:], ANY_PAGES: host.pages}
+    return named.get(wanted, tuple(pages for pages in host.pages if pages.size_kb == wanted))
+
+
+def _shared_lack(host: HostCell, cell: GuestCell, limits: Report | None) -> str | None:
+    cpus = host.shared.bit_count()
+    if cell.shared > cpus:
+        return f"needs {cell.shared} shared CPUs and has {cpus}"
+    if limits is None or not cell.shared:
+        return None
+    if cell.shared > (left := cpus * limits.cpu_ratio - host.shared_used):
+        return f"needs {cell.shared} shared vCPUs and has {max(0, int(left))} free"
+    if cell.memory_mb > (left := host.memory_mb * limits.ram_ratio - host.memory_used):
+        return f"needs {cell.memory_mb} MB of memory and has {max(0, int(left))} free"
+    return None
+
+
+def _pinned(host: HostCell, cpus: int, policy: str | None, emulators: int) -> int | str:
+    free = host.free
+    if cpus + emulators > free.bit_count():
+        return f"needs {cpus + emulators} dedicated CPUs and has {free.bit_count()} free"
+    if policy == "isolate":
+        return _isolated(host, cpus, emulators)
+    open_cores = [list(bits(core & free)) for core in host.cores if core & free]
+    # As many threads of each core as will still yield enough.
+    for threads in range(max(map(len, open_cores), default=0), 1 if policy == "require" else 0, -1):
+        offered = [cpu for core in open_cores if len(core) >= threads for cpu in core[:threads]]
+        if len(offered) >= cpus:
+            break
+    else:
+        if policy == "require":
+            paired = sum(len(core) for core in open_cores if len(core) > 1)
+            return f"needs {cpus} dedicated CPUs with their siblings and has {paired} free"
+        offered = [cpu for core in open_cores for cpu in core]
+    own = union(offered[:cpus])
+    own |= union(islice((cpu for core in open_cores for cpu in core if not cpu & own), emulators))
+    return own if own.bit_count() == cpus + emulators else "reports too few cores for its dedicated CPUs"
+
+
+def _isolated(host: HostCell, cpus: int, emulators: int) -> int | str:
+    """A core for each CPU, with its siblings left idle."""
+    threads = max((core.bit_count() for core in host.cores), default=1)
+    if threads > 1 and host.dedicated != host.shared:
+        return "has sibling threads, which the thread policy isolate forbids"
+    whole = [core for core in host.cores if (core & host.free).bit_count() == threads]
+    spare = [core for core in host.cores if core & host.free and core not in whole[:cpus]]
+    if not 0 < cpus <= len(whole) or len(spare) < emulators:
+        return f"needs {cpus + emulators} whole cores and has {len(whole)} free"
+    return union([*whole[:cpus], *spare[:emulators]])

@@ -1,0 +1,1 @@
+"""Runs the weighers and ranks hosts by their scores."""

@@ -1,0 +1,1 @@
+"""A shard's hosts as NumPy columns."""

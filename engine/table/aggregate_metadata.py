@@ -1,0 +1,25 @@
+"""Reading aggregate metadata the way operators write it."""
+
+import math
+
+from shardsched.engine.table.columns import Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Metadata
+
+
+def listed(metadata: Metadata, key: str) -> set[str]:
+    """Every comma-separated value that a host's aggregates give the key."""
+    return {item.strip() for value in metadata.get(key, ()) for item in value.split(",")}
+
+
+def smallest_number(hosts: HostTable, key: str, default: float, kind: type[float] = float) -> Vector:
+    """For each node, the smallest of its aggregates' values for the key; the default if any is not of that kind."""
+
+    def read(metadata: Metadata) -> float:
+        try:
+            numbers = [float(kind(value)) for value in metadata.get(key, ())]
+        except (ValueError, OverflowError):
+            return default
+        return min(numbers, default=default) if all(map(math.isfinite, numbers)) else default
+
+    return hosts.by_metadata((smallest_number, key, default, kind), read)

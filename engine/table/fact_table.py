@@ -1,0 +1,189 @@
+"""A shard's nodes, and the columns that depend on their facts alone."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardsched.engine.table.columns import Column, Key, Mask, Recent, Vector, read_only
+from shardsched.model.fleet import Metadata, Node
+
+T = TypeVar("T")
+
+COLUMNS_KEPT = 128
+_VALUES_KEPT = 256
+
+
+class FactTable:
+    """A column is built when it is first asked for and then kept up to date, so a `key` must cover everything
+    that its function depends on, other than the node.
+    """
+
+    def __init__(self) -> None:
+        self.facts_version = 0
+        self._nodes: list[Node] = []
+        self._row_of_id: dict[int, int] = {}
+        self._rows_of_host: dict[str, list[int]] = {}
+        self._facts: Recent[Column] = Recent(COLUMNS_KEPT)
+        self._from_metadata: Recent[NDArray[Any]] = Recent(COLUMNS_KEPT)
+        self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
+        self._derived: Recent[Any] = Recent(_VALUES_KEPT)
+        self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
+        self._silent: frozenset[int] = frozenset()
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self._nodes
+
+    def column(self, key: Key, read: Callable[[Node], float]) -> Vector:
+        """A number for each node."""
+        return self._fact_column(key, read, np.float64)
+
+    def where(self, key: Key, test: Callable[[Node], bool]) -> Mask:
+        """The nodes that pass a test of their facts."""
+        return self._fact_column(key, test, np.bool_)
+
+    def by_metadata(self, key: Key, read: Callable[[Metadata], float]) -> Vector:
+        """A number for each node from its aggregates' metadata, read once for all nodes that share it."""
+        return self._metadata_column(key, read, np.float64)
+
+    def where_metadata(self, key: Key, test: Callable[[Metadata], bool]) -> Mask:
+        """The nodes whose aggregates' metadata passes a test."""
+        return self._metadata_column(key, test, np.bool_)
+
+    def distinct_metadata(self) -> list[Metadata]:
+        """Each different metadata that some node has."""
+        codes = np.unique(self._node_codes())
+        known = list(self._metadata_codes)
+        return [dict(known[code]) for code in codes.tolist()]
+
+    def from_facts(self, key: Key, derive: Callable[[], T]) -> T:
+        """Any value that depends only on the key and the nodes' facts."""
+        value: T = self._derived.get(key, derive)
+        return value
+
+    def sum_by_host(self, values: Vector) -> Vector:
+        """For each node, the sum of the values of all its host's nodes."""
+        if len(self._rows_of_host) == len(self):
+            return values
+        sums = values.copy()
+        for rows in self._rows_of_host.values():
+            if len(rows) > 1:
+                sums[rows] = values[rows].sum()
+        return sums
+
+    def named(self, hosts: Iterable[str]) -> Mask:
+        """The nodes of the given hosts."""
+        mask = np.zeros(len(self), bool)
+        mask[[row for host in hosts for row in self._rows_of_host.get(host, ())]] = True
+        return mask
+
+    def rows_by(self, key_of: Callable[[Node], str]) -> Mapping[str, list[int]]:
+        """The rows of the nodes with each key. `key_of` must be a module-level function."""
+        if key_of not in self._indexes:
+            index: dict[str, list[int]] = {}
+            for row, node in enumerate(self._nodes):
+                index.setdefault(key_of(node), []).append(row)
+            self._indexes[key_of] = index
+        return self._indexes[key_of]
+
+    def keyed(self, key_of: Callable[[Node], str], keys: Iterable[str]) -> Mask:
+        """The nodes that have one of the keys."""
+        index, mask = self.rows_by(key_of), np.zeros(len(self), bool)
+        mask[[row for key in keys for row in index.get(key, ())]] = True
+        return mask
+
+    def row_of(self, node: Node) -> int:
+        return self._row_of_id[node.id]
+
+    def node_with(self, node_id: int) -> Node | None:
+        row = self._row_of_id.get(node_id)
+        return None if row is None else self._nodes[row]
+
+    def heard_from(self) -> Mask:
+        """False for the nodes that were last said to be silent."""
+        silent = self._silent
+        return self.where(("silent", silent), lambda node: node.id not in silent)
+
+    def set_silent(self, node_ids: frozenset[int]) -> None:
+        if node_ids != self._silent:
+            self._facts.forget((np.bool_, ("silent", self._silent)))
+            self._silent = node_ids
+
+    def _renew(self, removed: Iterable[int], nodes: Sequence[Node]) -> None:
+        self._remove(removed)
+        self._put(nodes)
+        self.facts_version += 1
+        for stale in (self._from_metadata, self._derived, self._indexes):
+            stale.clear()
+
+    def _keep_rows(self, kept: list[int]) -> None:
+        self._nodes = [self._nodes[row] for row in kept]
+        for column in self._all_columns():
+            column.replace(column.values[kept])
+
+    def _add_rows(self, count: int) -> None:
+        for column in self._all_columns():
+            column.replace(np.pad(column.values, (0, count)))
+
+    def _all_columns(self) -> list[Column]:
+        return list(self._facts.values())
+
+    def _fact_column(self, key: Key, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
+        def build() -> Column:
+            return Column(read, np.fromiter(map(read, self._nodes), dtype, len(self)))
+
+        return self._facts.get((dtype, key), build).view
+
+    def _metadata_column(self, key: Key, read: Callable[[Metadata], Any], dtype: type[np.generic]) -> NDArray[Any]:
+        def build() -> Any:
+            codes = self._node_codes()
+            values = np.array([read(dict(metadata)) for metadata in self._metadata_codes], dtype)
+            return read_only(values.take(codes))
+
+        return self._from_metadata.get((dtype, key), build)
+
+    def _node_codes(self) -> NDArray[np.intp]:
+        return self._fact_column("metadata code", self._code_of, np.intp)
+
+    def _code_of(self, node: Node) -> int:
+        return self._metadata_codes.setdefault(frozenset(node.metadata.items()), len(self._metadata_codes))
+
+    def _remove(self, node_ids: Iterable[int]) -> None:
+        gone = {self._row_of_id[node_id] for node_id in node_ids if node_id in self._row_of_id}
+        if not gone:
+            return
+        self._keep_rows([row for row in range(len(self)) if row not in gone])
+        self._row_of_id, self._rows_of_host = {}, {}
+        for row, node in enumerate(self._nodes):
+            self._index(node, row)
+
+    def _put(self, nodes: Sequence[Node]) -> None:
+        before = len(self)
+        for node in nodes:
+            if (row := self._row_of_id.get(node.id)) is None:
+                self._index(node, len(self))
+                self._nodes.append(node)
+            else:
+                self._nodes[row] = node
+        if len(self) > before:
+            self._add_rows(len(self) - before)
+        if len(self._metadata_codes) > 2 * len(self):
+            # Most codes are for metadata that no host has any more.
+            self._metadata_codes.clear()
+            self._facts.clear()
+        rows = [self._row_of_id[node.id] for node in nodes]
+        for key, column in self._facts.items():
+            try:
+                column.values[rows] = [column.read(node) for node in nodes]
+            except Exception:
+                # The function is a plugin's. It will raise again when it is next asked, and be blamed by name.
+                self._facts.forget(key)
+
+    def _index(self, node: Node, row: int) -> None:
+        self._row_of_id[node.id] = row
+        self._rows_of_host.setdefault(node.host, []).append(row)

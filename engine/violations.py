@@ -1,0 +1,158 @@
+"""Which placed instances break a constraint now, for the audit and for whatever would move them."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shardsched.engine.filters.spread import compared
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model import constraints
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import Delta, Node, Resident
+from shardsched.model.labels import domain_rules
+from shardsched.model.labels.domain_rules import Company
+from shardsched.model.labels.topology_counts import Census, Question, domain_of, shunned, sought
+from shardsched.model.request import HOST, Request, Spread
+
+
+class Breach(NamedTuple):
+    """`rule` is the step of a funnel that enforces it. `how` goes on from the instance's name, as in "is on ...".
+
+    It `is_fault` if the scheduler's own claims did it, and not adoption, a release or a later change to a host.
+    """
+
+    instance: str
+    host: str
+    rule: str
+    how: str
+    is_fault: bool = False
+
+
+def breaches(residents: Sequence[Resident], nodes_of: Mapping[str, Sequence[Node]]) -> list[Breach]:
+    """The residents must be those of every shard, and `nodes_of` has each shard's nodes.
+
+    Each instance is judged as if it alone were taken away and asked for again, so moving one may mend several.
+    """
+    survey = _Survey(residents, nodes_of)
+    return [
+        Breach(resident.instance, resident.node.host, *found)
+        for resident in residents
+        for check in (_on_its_host, survey.in_its_group, survey.among_others, survey.in_its_spread)
+        for found in check(resident)
+    ]
+
+
+_Found = Iterator[tuple[str, str, bool]]
+
+
+def _on_its_host(resident: Resident) -> _Found:
+    request, node, is_fault = resident.request, resident.node, resident.judged and resident.unchanged
+    if request.host_selector and not constraints.selects(request, node):
+        yield "host_selector", f"is on {node.host}, which its host_selector does not match", is_fault
+    if node.taints and (taints := constraints.barring_taints(request, node)):
+        yield "taints", f"is on {node.host}, and does not tolerate {', '.join(taints)}", is_fault
+
+
+class _Survey:
+    def __init__(self, residents: Sequence[Resident], nodes_of: Mapping[str, Sequence[Node]]) -> None:
+        self._nodes_of = nodes_of
+        self._table = functools.cache(self._new_table)
+        self._everyone, self._judged, self._unchanged = Census(), Census(), Census()
+        self._groups: dict[str | None, Counter[str]] = {}
+        # By group and rule, the domains of the members that were judged on their hosts' present labels.
+        self._vouched: dict[tuple[str | None, str], Counter[str | None]] = {}
+        for resident in residents:
+            request, node = resident.request, resident.node
+            censuses = (self._everyone, self._judged, self._unchanged)
+            for census in censuses[: 1 + resident.judged + (resident.judged and resident.unchanged)]:
+                census.add(request, node.host, node.labels)
+            if group := request.group:
+                self._groups.setdefault(request.group_key, Counter())[node.host] += 1
+                if group.binds_domain and resident.judged and resident.unchanged:
+                    vouched = self._vouched.setdefault((request.group_key, group.rule), Counter())
+                    vouched[node.labels.get(group.over)] += 1
+
+    def in_its_group(self, resident: Resident) -> _Found:
+        request, node = resident.request, resident.node
+        if not (group := request.group) or not group.binds_domain:
+            return
+        is_vouched, domain = resident.judged and resident.unchanged, node.labels.get(group.over)
+        counts = self._everyone.members(request.group_key, self._groups[request.group_key], group.over).counts
+        vouched = self._vouched.get((request.group_key, group.rule), Counter())
+        if domain is None:
+            yield "group", _unlabelled(node, group.over), is_vouched
+        elif group.policy == "anti-affinity" and counts[domain] > 1:
+            how = f"shares {_place(group.over, domain)} with another member of the group {group.name}"
+            yield "group", how, is_vouched and vouched[domain] > 1
+        elif group.policy == "affinity" and domain != (home := max(sorted(counts), key=counts.__getitem__)):
+            how = f"is in {_place(group.over, domain)}, and the group {group.name} is in {home}"
+            yield "group", how, is_vouched and len(vouched) > 1
+
+    def among_others(self, resident: Resident) -> _Found:
+        request, node = resident.request, resident.node
+        for question in sought(request):
+            others, domain = _others(self._everyone, question, resident), _domain(node, question.over)
+            if domain is None:
+                yield "affinity", _unlabelled(node, question.over), resident.judged and resident.unchanged
+            elif not (others.count(domain) or others.may_begin(request)):
+                # No fault, since its company may have been released.
+                yield "affinity", f"is in {_place(question.over, domain)} with no {_match(question)}", False
+        for question in shunned(request):
+            domain = _domain(node, question.over)
+            if _others(self._everyone, question, resident).count(domain):
+                by_name = question.over == HOST
+                is_vouched = resident.judged and (by_name or resident.unchanged)
+                vouched = self._judged if by_name else self._unchanged
+                is_fault = is_vouched and _others(vouched, question, resident).count(domain) > 0
+                yield "anti_affinity", f"shares {_place(question.over, domain)} with an {_match(question)}", is_fault
+
+    def in_its_spread(self, resident: Resident) -> _Found:
+        request, node = resident.request, resident.node
+        for rule in request.spread:
+            if not rule.soft and (domain := _domain(node, rule.over)) is None:
+                yield "spread", _unlabelled(node, rule.over), resident.judged and resident.unchanged
+            elif not rule.soft and (how := self._unevenness(request, rule, resident.shard, domain)):
+                # No fault, since a release or a new domain lowers the emptiest.
+                yield "spread", how, False
+
+    def _unevenness(self, request: Request, rule: Spread, shard: str, domain: str | None) -> str | None:
+        company = domain_rules.spreading(self._everyone, request, self._groups.get(request.group_key, {}), rule)
+        if (here := company.count(domain)) <= rule.max_skew:
+            return None
+        domains = compared(self._table(shard), request, rule.over).names
+        fewest = company.fewest(domains)
+        if here - company.includes(request) <= domain_rules.most_allowed(request, rule, company, fewest, len(domains)):
+            return None
+        counted = _match(company.question) if company.question else f"member of {request.group and request.group.name}"
+        return (
+            f"is in {_place(rule.over, domain)}, which holds {here} against {fewest} in the emptiest, "
+            f"counting each {counted}; its max_skew is {rule.max_skew}"
+        )
+
+    def _new_table(self, shard: str) -> HostTable:
+        hosts = HostTable()
+        hosts.apply(Delta(tuple(self._nodes_of[shard])))
+        return hosts
+
+
+def _others(census: Census, question: Question, resident: Resident) -> Company:
+    domain = _domain(resident.node, question.over)
+    own = (domain,) if domain is not None and question.selector.matches(resident.request.labels) else ()
+    return Company(question.over, census.matching(question), own, question)
+
+
+def _domain(node: Node, over: str) -> str | None:
+    return domain_of(node.host, node.labels, over)
+
+
+def _place(over: str, domain: str | None) -> str:
+    return f"the {over} {domain}"
+
+
+def _match(question: Question) -> str:
+    return f"instance that matches {quoted(str(question.selector))}"
+
+
+def _unlabelled(node: Node, over: str) -> str:
+    return f"is on {node.host}, which lacks the label {quoted(over)}"

@@ -1,0 +1,100 @@
+"""Hosts and aggregates, as operators and agents report them."""
+
+from typing import Any, Final
+
+from shardsched.model.images import KnownImage
+from shardsched.model.labels.selectors import Written
+from shardsched.model.numa.topology import NumaNode, PoolSizes, Topology
+from shardsched.model.request import Record, Traits
+
+DEFAULT_SHARD: Final = "default"
+SHARD_KEY: Final = "shard"
+ZONE_KEY: Final = "availability_zone"
+OVERRIDE_PREFIX: Final = "conf:"
+
+
+class Resource(Record, frozen=True):
+    """What a host has of one resource class, in Placement's terms."""
+
+    total: int
+    reserved: int = 0
+    allocation_ratio: float = 1.0
+    min_unit: int = 1
+    max_unit: int | None = None
+    step_size: int = 1
+
+    @property
+    def capacity(self) -> int:
+        exact = (self.total - self.reserved) * self.allocation_ratio
+        # 100 x 1.15 is 114.99999999999999 in binary. Rounding is slow, and seldom needed.
+        return whole if (whole := int(exact)) == exact else int(round(exact, 6))
+
+    @property
+    def largest(self) -> int:
+        """The most that one instance may take."""
+        return self.total if self.max_unit is None else self.max_unit
+
+    def allows(self, amount: int) -> bool:
+        """Whether one instance may take this amount, however empty the host is."""
+        return self.min_unit <= amount <= self.largest and amount % self.step_size == 0
+
+
+class Host(Record, frozen=True):
+    """`enabled=None` leaves the host as it was, and a new host enabled. `attributes` is any JSON, for filters.
+
+    `images=None` leaves those that it has. `bandwidth_mbps` is to the registry.
+    """
+
+    name: str
+    resources: dict[str, Resource]
+    traits: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    attributes: dict[str, Any] = {}
+    enabled: bool | None = None
+    taints: tuple[str, ...] = ()
+    conditions: tuple[str, ...] = ()
+    architecture: str | None = None
+    bandwidth_mbps: float | None = None
+    images: tuple[str, ...] | None = None
+    numa: tuple[NumaNode, ...] = ()
+    reserved_cpus: tuple[int, ...] = ()
+    pool_sizes: PoolSizes | None = None
+
+    @property
+    def topology(self) -> Topology | None:
+        return Topology(self.numa, self.reserved_cpus, self.pool_sizes) if self.numa else None
+
+
+class Aggregate(Record, frozen=True):
+    name: str
+    hosts: tuple[str, ...] = ()
+    metadata: dict[str, str] = {}
+
+
+class DaemonSet(Record, frozen=True):
+    """One instance on every host that matches. The fields after `name` mean what they do in a request."""
+
+    name: str
+    resources: dict[str, int]
+    host_selector: Written | tuple[Written, ...] | None = None
+    traits: Traits = Traits()
+    zone: str | None = None
+    tolerations: tuple[str, ...] = ()
+    project: str | None = None
+    labels: dict[str, str] = {}
+    runtime_class: str | None = None
+    priority: int = 0
+
+
+class Inventory(Record, frozen=True):
+    hosts: tuple[Host, ...] = ()
+    aggregates: tuple[Aggregate, ...] = ()
+    images: tuple[KnownImage, ...] = ()
+    daemon_sets: tuple[DaemonSet, ...] = ()
+
+
+class Membership(Record, frozen=True):
+    """What one host says of its own shard and aggregates. None leaves that as it is."""
+
+    shard: str | None = None
+    aggregates: tuple[str, ...] | None = None

@@ -1,0 +1,1 @@
+"""Label selectors, taints, and counts of labelled instances by topology domain."""

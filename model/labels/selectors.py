@@ -1,0 +1,109 @@
+"""Label selectors, written as for `kubectl -l` or as a map of the labels wanted."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from shardsched.model.errors import InvalidInput, quoted
+
+Written = str | dict[str, str]
+Operator = Literal["in", "notin", "exists", "absent", ">", "<"]
+
+_WORD = r"[^\s,()=!<>]+"
+_REQUIREMENT = re.compile(
+    rf"\s*+(?:!\s*+(?P<absent>{_WORD}+)|(?P<key>{_WORD}+)"
+    rf"(?:\s++(?P<set>in|notin)\s*+\((?P<values>[^()]*+)\)|\s*+(?P<sign>==|=|!=|>|<)\s*+(?P<value>(?:{_WORD}+)?))?)"
+    r"\s*+(?:,(?!\s*+\Z)|\Z)"
+)
+_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
+_OPERATORS: dict[str, Operator] = {
+    "=": "in",
+    "==": "in",
+    "in": "in",
+    "!=": "notin",
+    "notin": "notin",
+    ">": ">",
+    "<": "<",
+}
+_FORMS = "key=value, key!=value, key in (a,b), key notin (a,b), key, !key, key>N or key<N, with commas between them"
+
+
+class Requirement(NamedTuple):
+    key: str
+    operator: Operator
+    values: tuple[str, ...] = ()
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        if self.operator in ("in", "notin"):
+            return (value in self.values) == (self.operator == "in")
+        if self.operator in ("exists", "absent"):
+            return (value is not None) == (self.operator == "exists")
+        if value is None or not _WHOLE_NUMBER.fullmatch(value):
+            return False
+        return int(value) > int(self.values[0]) if self.operator == ">" else int(value) < int(self.values[0])
+
+    def __str__(self) -> str:
+        if self.operator in ("exists", "absent"):
+            return self.key if self.operator == "exists" else f"!{self.key}"
+        if len(self.values) > 1:
+            return f"{self.key} {self.operator} ({','.join(self.values)})"
+        return self.key + {"in": "=", "notin": "!="}.get(self.operator, self.operator) + self.values[0]
+
+
+class Selector(NamedTuple):
+    """It matches the labels for which every requirement holds."""
+
+    requirements: tuple[Requirement, ...]
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return all(requirement.holds(labels) for requirement in self.requirements)
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.requirements))
+
+
+def parse(written: Written) -> Selector:
+    """Raises InvalidInput."""
+    if isinstance(written, str):
+        return _parse_text(written)
+    return Selector(tuple(Requirement(key, "in", (value,)) for key, value in sorted(written.items())))
+
+
+def alternatives(written: Written | tuple[Written, ...] | None) -> tuple[Selector, ...]:
+    """A `host_selector` is one selector, or a list of which any will do."""
+    if written is None:
+        return ()
+    return tuple(map(parse, written)) if isinstance(written, tuple) else (parse(written),)
+
+
+def any_matches(selectors: tuple[Selector, ...], labels: Mapping[str, str]) -> bool:
+    return not selectors or any(selector.matches(labels) for selector in selectors)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_text(text: str) -> Selector:
+    requirements: list[Requirement] = []
+    position = 0
+    while position < len(text) or not requirements:
+        if not (found := _REQUIREMENT.match(text, position)):
+            raise InvalidInput(f"{quoted(text[position:].strip())} is no selector; write {_FORMS}")
+        requirements.append(_requirement(found))
+        position = found.end()
+    return Selector(tuple(requirements))
+
+
+def _requirement(found: re.Match[str]) -> Requirement:
+    if found["absent"]:
+        return Requirement(found["absent"], "absent")
+    if found["set"]:
+        values = tuple(dict.fromkeys(value.strip() for value in found["values"].split(",")))
+        if not all(re.fullmatch(_WORD, value) for value in values):
+            raise InvalidInput(f"expected values with commas between them, got {quoted(found['values'])}")
+        return Requirement(found["key"], _OPERATORS[found["set"]], values)
+    if not found["sign"]:
+        return Requirement(found["key"], "exists")
+    if found["sign"] in ("<", ">") and not _WHOLE_NUMBER.fullmatch(found["value"]):
+        raise InvalidInput(f"{found['sign']} compares with a whole number, got {quoted(found['value'])}")
+    return Requirement(found["key"], _OPERATORS[found["sign"]], (found["value"],))

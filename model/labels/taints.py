@@ -1,0 +1,76 @@
+"""Taints and tolerations, written as for `kubectl taint`."""
+
+import functools
+import re
+from collections.abc import Collection
+from typing import Final, NamedTuple
+
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+
+NO_SCHEDULE: Final = "NoSchedule"
+NO_EXECUTE: Final = "NoExecute"
+PREFER_NO_SCHEDULE: Final = "PreferNoSchedule"
+BARRING: Final = (NO_SCHEDULE, NO_EXECUTE)
+EFFECTS: Final = (NO_SCHEDULE, PREFER_NO_SCHEDULE, NO_EXECUTE)
+ANY_KEY: Final = "*"
+
+_FORM = re.compile(r"(\*(?!=)|[^\s=:,;|*]++)(?:=([^\s=:,;|]*+))?(?::(\w++))?")
+
+
+class Mark(NamedTuple):
+    """A taint or a toleration. What a toleration leaves out matches anything."""
+
+    key: str
+    value: str | None
+    effect: str | None
+
+    def tolerates(self, taint: "Mark") -> bool:
+        return (
+            self.key in (ANY_KEY, taint.key)
+            and self.value in (None, taint.value or "")
+            and self.effect in (None, taint.effect)
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_toleration(text: str) -> Mark:
+    """Raises InvalidInput, as the other two do."""
+    if not (found := _FORM.fullmatch(text)):
+        forms = "KEY or KEY=VALUE, then :EFFECT, as in dedicated=ml:NoSchedule"
+        raise InvalidInput(f"expected {forms}, got {quoted(text)}")
+    if found[3] and found[3] not in EFFECTS:
+        raise InvalidInput(f"{quoted(found[3])} is not one of {', '.join(EFFECTS)}{suggestion(found[3], EFFECTS)}")
+    return Mark(found[1], found[2], found[3])
+
+
+def parse_taint(text: str) -> Mark:
+    taint = parse_toleration(text)
+    if taint.key == ANY_KEY:
+        raise InvalidInput(f"only a toleration can have the key {ANY_KEY}")
+    if taint.effect is None:
+        raise InvalidInput(f"the taint {quoted(text)} has no effect; write {quoted(f'{text}:{NO_SCHEDULE}')}")
+    return taint
+
+
+def taint_of_condition(condition: str) -> str:
+    if not re.fullmatch(r"\w[\w./-]*", condition):
+        raise InvalidInput(f"expected one word, such as DiskPressure, got {quoted(condition)}")
+    if condition == "Ready":
+        raise InvalidInput("a condition keeps instances away, so list only what is wrong, such as NotReady")
+    return f"{condition}:{NO_SCHEDULE}"
+
+
+@functools.lru_cache(maxsize=1024)
+def in_force(taints: tuple[str, ...], conditions: tuple[str, ...]) -> tuple[str, ...]:
+    return (*taints, *map(taint_of_condition, conditions))
+
+
+@functools.lru_cache(maxsize=1024)
+def untolerated(taints: tuple[str, ...], tolerations: tuple[str, ...], effects: Collection[str]) -> tuple[str, ...]:
+    """Those of the taints that have one of the effects, and that no toleration matches."""
+    marks = list(map(parse_toleration, tolerations))
+    return tuple(
+        text
+        for text in taints
+        if (taint := parse_taint(text)).effect in effects and not any(mark.tolerates(taint) for mark in marks)
+    )

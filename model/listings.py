@@ -1,0 +1,91 @@
+"""What the scheduler answers when it is asked about the fleet, or told of a change to it."""
+
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import msgspec
+
+from shardsched.model.decision import DeviceShare
+
+Row = TypeVar("Row")
+
+
+class HostRow(msgspec.Struct, frozen=True):
+    name: str
+    shard: str
+    enabled: bool
+    instances: int
+    capacity: dict[str, int]
+    used: dict[str, int]
+    traits: tuple[str, ...]
+    labels: dict[str, str]
+    aggregates: tuple[str, ...]
+    taints: tuple[str, ...] = ()
+    conditions: tuple[str, ...] = ()
+
+
+class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`state` is `placed`, `leased`, or `target` for where the instance is moving to. It lapses at `expires_at`."""
+
+    instance: str
+    host: str
+    shard: str
+    resources: dict[str, int]
+    request_id: str
+    project: str | None
+    group: str | None
+    state: str
+    expires_at: float | None
+    cpusets: dict[str, str] = {}
+    cpu_shares: dict[str, int] = {}
+    memory_nodes: str = ""
+    huge_pages: dict[str, int] = {}
+    devices: tuple[DeviceShare, ...] = ()
+
+
+class HostCpus(msgspec.Struct, frozen=True):
+    """A host's sets of CPUs as they are now, in Linux's list format. `instances` has each one's, by pool."""
+
+    host: str
+    reserved: str
+    shared: str
+    exclusive: str
+    instances: dict[str, dict[str, str]]
+
+
+class Page(msgspec.Struct, Generic[Row], frozen=True):
+    """Rows in name order. Pass `marker` back for the next page; it is None on the last."""
+
+    items: tuple[Row, ...]
+    marker: str | None
+
+
+class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+    released: tuple[str, ...]
+    unknown: tuple[str, ...]
+
+
+class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+    """`changed` counts what was new or different, and the other numbers what was listed."""
+
+    hosts: int
+    aggregates: int
+    changed: int
+    warnings: tuple[str, ...]
+    images: int = 0
+    daemon_sets: int = 0
+
+
+class Removed(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+    hosts: tuple[str, ...]
+    aggregates: tuple[str, ...]
+    unknown: tuple[str, ...]
+    daemon_sets: tuple[str, ...] = ()
+
+
+def all_rows(fetch: Callable[[str | None], Page[Row]]) -> Iterator[Row]:
+    page = fetch(None)
+    yield from page.items
+    while page.marker is not None:
+        page = fetch(page.marker)
+        yield from page.items

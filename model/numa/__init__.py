@@ -1,0 +1,1 @@
+"""Types for NUMA nodes, CPU pools, huge pages and devices, and the arithmetic on them."""

@@ -1,0 +1,59 @@
+"""Sets of CPUs or NUMA nodes as the bits of an int, and in Linux's list format, such as `1-2,9-10`."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path, quoted
+
+_RANGE = re.compile(r"\s*(\d{1,9})(?:\s*-\s*(\d{1,9}))?\s*", re.ASCII)
+
+
+def mask_of(numbers: Iterable[int]) -> int:
+    mask = 0
+    for number in numbers:
+        mask |= 1 << number
+    return mask
+
+
+def union(masks: Iterable[int]) -> int:
+    joined = 0
+    for mask in masks:
+        joined |= mask
+    return joined
+
+
+def bits(mask: int) -> Iterator[int]:
+    """Each member as a mask of its own, lowest first."""
+    while mask:
+        lowest = mask & -mask
+        yield lowest
+        mask ^= lowest
+
+
+def numbers_in(mask: int) -> tuple[int, ...]:
+    return tuple(bit.bit_length() - 1 for bit in bits(mask))
+
+
+def to_list(mask: int) -> str:
+    ranges = []
+    while mask:
+        lowest = mask & -mask
+        # The carry clears the lowest run of bits.
+        run = mask & ~(mask + lowest)
+        first, last = lowest.bit_length() - 1, run.bit_length() - 1
+        ranges.append(f"{first}-{last}" if last > first else str(first))
+        mask ^= run
+    return ",".join(ranges)
+
+
+def from_list(text: str, path: Path = ()) -> int:
+    mask = 0
+    for part in text.split(",") if text.strip() else ():
+        found = _RANGE.fullmatch(part)
+        if not found or not (first := int(found[1])) <= (last := int(found[2] or first)) < limits.CPUS:
+            raise InvalidInput(
+                f"expected a list such as 0-3,8 of numbers below {limits.CPUS}, got {quoted(text)}", path
+            )
+        mask |= (2 << last) - (1 << first)
+    return mask

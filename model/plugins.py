@@ -1,0 +1,72 @@
+"""How plugins are found, and how they declare and receive their settings."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint
+from typing import Any, Final
+
+from stevedore import ExtensionManager
+
+from shardsched.model.numa.topology import PoolSizes
+
+FILTERS: Final = "shardsched.filters"
+WEIGHERS: Final = "shardsched.weighers"
+MATCHERS: Final = "shardsched.matchers"
+PLUGINS: Final = "shardsched.plugins"
+DRIVERS: Final = "shardsched.drivers"
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting of a filter or weigher, set in `[filter_scheduler]`, `[shard:NAME]` or `conf:` metadata.
+
+    `kind` is bool, int, float, str, or list for a comma-separated list of text. `check` is given a value, and
+    raises ValueError to refuse it.
+    """
+
+    name: str
+    kind: type
+    default: Any
+    help: str
+    minimum: float | None = None
+    check: Callable[[Any], object] | None = None
+
+
+@dataclass(frozen=True)
+class Rules:
+    """One shard's filters and weighers, by entry point name, and the value of every installed plugin's options."""
+
+    filters: tuple[str, ...]
+    weighers: tuple[str, ...]
+    options: Mapping[str, Any]
+    alternates: int = 2
+    host_subset_size: int = 1
+    random_seed: int | None = None
+    max_report_age: int = 0
+    plugins: tuple[str, ...] = ()
+    driver: str | None = None
+    profile: str | None = None
+    pool_sizes: PoolSizes | None = None
+    rehearsal: bool = False
+    """Set when the decisions are only a prediction, made on a copy of the ledger."""
+
+
+@dataclass(frozen=True)
+class Installed:
+    """The plugins of one kind: the classes that loaded, and why each other one did not."""
+
+    classes: Mapping[str, Any]
+    broken: Mapping[str, str]
+
+
+@functools.cache
+def installed(kind: str) -> Installed:
+    """Load the plugins of one entry point group. A broken one harms only the settings that name it."""
+    broken: dict[str, str] = {}
+
+    def note_failure(_manager: object, entry_point: EntryPoint, error: BaseException) -> None:
+        broken[entry_point.name] = f"{type(error).__name__}: {error}"
+
+    manager: ExtensionManager[Any] = ExtensionManager(kind, on_load_failure_callback=note_failure)
+    return Installed({extension.name: extension.plugin for extension in manager}, broken)

@@ -1,0 +1,1 @@
+"""Types for queued requests: tickets, proposals and disruption budgets."""

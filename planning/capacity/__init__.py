@@ -1,0 +1,1 @@
+"""Works out how much still fits, and which hosts to add."""

@@ -1,0 +1,1 @@
+"""Plans moves that drain hosts, repair constraint violations and consolidate instances."""

@@ -1,0 +1,200 @@
+"""What a simulation notes as it goes, and the figures that it comes to."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+import msgspec
+import numpy as np
+
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Node, Usage
+from shardsched.model.inventory import Host
+from shardsched.model.numa.topology import WHOLE_DEVICE
+from shardsched.model.request import Request
+
+# In thousandths of a device, of any model.
+DEVICES: Final = "devices"
+_SIZES_KEPT: Final = 32
+
+
+class Sample(NamedTuple):
+    """A shard, or the sum of several, at one moment. The counts from `placed` on are since the start."""
+
+    capacity: Counter[str]
+    used: Counter[str]
+    stranded: Counter[str]
+    hosts_in_use: int
+    waiting: int
+    placed: int
+    refused: int
+    bytes_pulled: int
+
+    def share(self, amounts: Mapping[str, float], resource_class: str) -> float:
+        return amounts.get(resource_class, 0) / (self.capacity[resource_class] or 1)
+
+
+class Times(msgspec.Struct, frozen=True):
+    mean: float
+    median: float
+    p95: float
+    longest: float
+
+
+class Figures(msgspec.Struct, frozen=True):
+    """`use`, `stranded` and `hosts_in_use` are means over the trace's span, the first two as shares of capacity.
+
+    `waited` counts the placed requests that had to wait, and `wait_seconds` is over all placed ones. `startup_seconds`
+    and `cold_starts` are over the instances that have a known image.
+    """
+
+    hosts: int
+    requests: int
+    placed: int
+    acceptance: float | None
+    refused_by: dict[str, int]
+    use: dict[str, float]
+    stranded: dict[str, float]
+    hosts_in_use: float
+    waited: int
+    wait_seconds: Times | None
+    startup_seconds: Times | None
+    cold_starts: int
+    bytes_pulled: int
+
+
+@dataclass
+class Record:
+    """A request counts in the shard that placed it, or else in the first that refused it."""
+
+    hosts: int = 0
+    waiting: int = 0
+    cold_starts: int = 0
+    bytes_pulled: int = 0
+    refused_by: Counter[str] = field(default_factory=Counter)
+    waits: list[float] = field(default_factory=list)
+    startups: list[float] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+
+    @classmethod
+    def of_all(cls, records: Sequence["Record"]) -> "Record":
+        whole = cls(samples=list(map(_sum, zip(*(record.samples for record in records), strict=True))))
+        for record in records:
+            whole.hosts += record.hosts
+            whole.cold_starts += record.cold_starts
+            whole.bytes_pulled += record.bytes_pulled
+            whole.refused_by += record.refused_by
+            whole.waits += record.waits
+            whole.startups += record.startups
+        return whole
+
+    @property
+    def classes(self) -> list[str]:
+        """Those of which something was ever in use."""
+        return sorted({name for sample in self.samples for name in +sample.used})
+
+    def figures(self) -> Figures:
+        placed = len(self.waits)
+        requests = placed + self.refused_by.total()
+        return Figures(
+            hosts=self.hosts,
+            requests=requests,
+            placed=placed,
+            acceptance=round(placed / requests, 6) if requests else None,
+            refused_by=dict(self.refused_by.most_common()),
+            use={name: _mean(each.share(each.used, name) for each in self.samples) for name in self.classes},
+            stranded={name: _mean(each.share(each.stranded, name) for each in self.samples) for name in self.classes},
+            hosts_in_use=_mean(sample.hosts_in_use for sample in self.samples),
+            waited=sum(seconds > 0 for seconds in self.waits),
+            wait_seconds=_times(self.waits),
+            startup_seconds=_times(self.startups),
+            cold_starts=self.cold_starts,
+            bytes_pulled=self.bytes_pulled,
+        )
+
+
+class Outcome(NamedTuple):
+    """Of one configuration. `times` are those of every record's samples, in seconds from the trace's first event."""
+
+    configuration: str
+    times: Sequence[float]
+    shards: dict[str, Record]
+    whole: Record
+    decisions: int
+
+
+def demand_of(request: Request) -> dict[str, int]:
+    """What one instance takes, with its devices as a class of their own."""
+    devices = sum(wanted.count * wanted.milli for wanted in request.devices)
+    return {name: amount for name, amount in (*request.resources.items(), (DEVICES, devices)) if amount}
+
+
+def supply_of(host: Host | Node) -> dict[str, int]:
+    """The same for what a host can hold."""
+    supply = {name: resource.capacity for name, resource in host.resources.items()}
+    devices = sum(device.count for node in host.topology.numa for device in node.devices) if host.topology else 0
+    return supply | {DEVICES: devices * WHOLE_DEVICE} if devices else supply
+
+
+class Gauge:
+    """Reads a shard's use, and how much of what is free the trace's requests cannot take.
+
+    Free room is stranded for a request when it is on a host that lacks something else that the request needs. The
+    figure is the mean over the trace's commonest sizes, leaving out those that no host of the shard could ever take.
+    """
+
+    def __init__(self, hosts: HostTable, sizes: Counter[tuple[tuple[str, int], ...]]) -> None:
+        self._hosts = hosts
+        supplies = list(map(supply_of, hosts.nodes))
+        classes = {name for supply in supplies for name in supply}
+        self._capacity = {name: np.array([it.get(name, 0) for it in supplies], float) for name in sorted(classes)}
+        self._enabled = np.array([node.enabled for node in hosts.nodes], bool)
+        possible = (
+            (size, count)
+            for size, count in sizes.most_common()
+            if size and classes.issuperset(dict(size)) and _has_room(self._capacity, size).any()
+        )
+        self._sizes = [each for each, _ in zip(possible, range(_SIZES_KEPT), strict=False)]
+
+    @staticmethod
+    def sizes_of(requests: Iterable[Request]) -> Counter[tuple[tuple[str, int], ...]]:
+        return Counter(tuple(demand_of(request).items()) for request in requests)
+
+    def sample(self, record: Record) -> Sample:
+        free = {name: self._hosts.free(name) for name in self._capacity if name != DEVICES}
+        if DEVICES in self._capacity:
+            free[DEVICES] = self._capacity[DEVICES] - self._hosts.by_state(_devices_taken, _devices_taken)
+        useless = sum((count * ~_has_room(free, size) for size, count in self._sizes), np.zeros(len(self._hosts)))
+        useless *= self._enabled / (sum(count for _, count in self._sizes) or 1)
+        return Sample(
+            Counter({name: int(column.sum()) for name, column in self._capacity.items()}),
+            Counter({name: int((column - free[name]).sum()) for name, column in self._capacity.items()}),
+            Counter({name: round(float(np.maximum(column, 0) @ useless)) for name, column in free.items()}),
+            int(np.count_nonzero(self._hosts.instances)),
+            *(record.waiting, len(record.waits), record.refused_by.total(), record.bytes_pulled),
+        )
+
+
+def _devices_taken(_node: Node, usage: Usage) -> float:
+    return sum(milli for _, milli in usage.taken.devices)
+
+
+def _has_room(free: Mapping[str, Vector], size: Iterable[tuple[str, int]]) -> Mask:
+    fits: Mask = np.logical_and.reduce([free[name] >= amount for name, amount in size])
+    return fits
+
+
+def _sum(samples: Sequence[Sample]) -> Sample:
+    return Sample._make(sum(column[1:], column[0]) for column in zip(*samples, strict=True))
+
+
+def _mean(values: Iterable[float]) -> float:
+    return round(float(np.mean(list(values))), 6)
+
+
+def _times(seconds: Sequence[float]) -> Times | None:
+    if not seconds:
+        return None
+    return Times(*(round(float(each), 3) for each in (np.mean(seconds), *np.percentile(seconds, (50, 95, 100)))))

@@ -1,0 +1,32 @@
+"""How a router reaches workers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+from shardsched.db.services.worker_registrations import LiveWorker, Roster
+from shardsched.model.decision import Failed, Refused, ShardTrial
+from shardsched.model.queue.proposals import Ask, Offers
+from shardsched.model.request import Request
+from shardsched.rpc.protocol import Answers, Batch
+
+
+class Workers(Protocol):
+    """Over the broker, or inside this process. Each method raises Unreachable when it gets no answer."""
+
+    def roster(self, needed: Collection[str]) -> Roster:
+        """Who is alive. `needed` are shards that have work waiting."""
+
+    def schedule(self, worker: LiveWorker, batch: Batch, timeout: float) -> Answers: ...
+
+    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> Answers:
+        """Returns when the worker has done with one of the requests that it kept, or after the timeout."""
+
+    def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
+
+    def propose(self, worker: LiveWorker, ask: Ask) -> Offers: ...
+
+    def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+        """Run the permits and binds of offered plans, and say which did not succeed."""
+
+    def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+        """Tell whether each pledged plan was placed."""

@@ -1,0 +1,1 @@
+"""Chooses the shards for each request, and the order in which requests are sent."""

@@ -1,0 +1,112 @@
+"""What a route's keys read in a request. Values are globs, and case counts."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+
+from shardsched.model.errors import quoted
+from shardsched.model.images import images_of
+from shardsched.model.request import Request
+
+
+class Matcher:
+    """One key of a `[route:NAME]` section. Its entry point's name is the key."""
+
+    def __init__(self, values: tuple[str, ...]) -> None:
+        """Take the values that the route lists. A ValueError is reported as a mistake in the configuration."""
+        self.values = values
+
+    def matches(self, request: Request) -> bool:
+        raise NotImplementedError
+
+
+class GlobMatcher(Matcher):
+    """Matches when any text that it reads in the request fits any of the route's globs."""
+
+    def __init__(self, values: tuple[str, ...]) -> None:
+        super().__init__(values)
+        self._pattern = _compile(values)
+
+    def read(self, request: Request) -> Iterable[str | None]:
+        raise NotImplementedError
+
+    def matches(self, request: Request) -> bool:
+        return any(text is not None and self._pattern.match(text) for text in self.read(request))
+
+
+class PairMatcher(Matcher):
+    """Matches when any entry of a map in the request fits any of the route's `key=value` globs."""
+
+    def __init__(self, values: tuple[str, ...]) -> None:
+        super().__init__(values)
+        self._patterns = []
+        for pair in values:
+            key, sign, value = (part.strip() for part in pair.partition("="))
+            if not (key and sign):
+                raise ValueError(f"{quoted(pair)} is not key=value; write {key or 'KEY'}=* for any value")
+            self._patterns.append((_compile([key]), _compile([value])))
+
+    def read(self, request: Request) -> Mapping[str, str | tuple[str, ...]]:
+        raise NotImplementedError
+
+    def matches(self, request: Request) -> bool:
+        return any(
+            key_pattern.match(key) and any(map(value_pattern.match, (value,) if isinstance(value, str) else value))
+            for key, value in self.read(request).items()
+            for key_pattern, value_pattern in self._patterns
+        )
+
+
+class FlavorMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        return (request.flavor.name,)
+
+
+class ProjectMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        return (request.project,)
+
+
+class ZoneMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        return (request.zone,)
+
+
+class ImageMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        return (request.image.name, *request.images, *images_of(request))
+
+
+class TraitsMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        return request.traits.required + (request.terms.other_traits if request.terms else ())
+
+
+class ResourcesMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        resources = request.resources | request.terms.other_resources if request.terms else request.resources
+        return (name for name, amount in resources.items() if amount)
+
+
+class DevicesMatcher(GlobMatcher):
+    def read(self, request: Request) -> Iterable[str | None]:
+        return (wanted.model for wanted in request.devices)
+
+
+class ExtraSpecsMatcher(PairMatcher):
+    def read(self, request: Request) -> Mapping[str, str]:
+        return request.flavor.extra_specs
+
+
+class ImagePropertiesMatcher(PairMatcher):
+    def read(self, request: Request) -> Mapping[str, str]:
+        return request.image.properties
+
+
+class HintsMatcher(PairMatcher):
+    def read(self, request: Request) -> Mapping[str, str | tuple[str, ...]]:
+        return request.hints
+
+
+def _compile(globs: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs)))

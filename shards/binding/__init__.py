@@ -1,0 +1,1 @@
+"""Runs the reserve, permit and bind plugins for a plan."""

@@ -1,0 +1,1 @@
+"""Answers the queue's requests for proposals."""

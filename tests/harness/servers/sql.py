@@ -1,0 +1,137 @@
+"""Private database servers."""
+
+import itertools
+import os
+import pwd
+import signal
+from pathlib import Path
+
+import psycopg
+import pymysql
+
+from harness.servers.base import LOOPBACK, Process, Server, find_program
+
+MAX_CONNECTIONS = 500
+
+_database_numbers = itertools.count(1)
+
+
+class MariaDB(Server):
+    def __init__(self, *, durable=False):
+        self._server = find_program("mariadbd", "mariadb-server", ["/usr/sbin", "/usr/libexec"])
+        self._installer = find_program("mariadb-install-db", "mariadb-server")
+        super().__init__(durable=durable)
+
+    def new_database(self, name=None):
+        """Create an empty database and return its SQLAlchemy URL."""
+        name = name or f"test_{next(_database_numbers)}"
+        with self._connect() as connection, connection.cursor() as cursor:
+            cursor.execute(f"CREATE DATABASE `{name}`")
+        return f"mysql+pymysql://root@{LOOPBACK}:{self.port}/{name}"
+
+    def _connect(self):
+        return pymysql.connect(host=LOOPBACK, port=self.port, user="root", ssl_disabled=True)
+
+    def _options(self):
+        # A server that starts deletes every temporary table in its tmpdir, those of other servers too.
+        options = [
+            "--no-defaults",
+            f"--datadir={self.folder / 'data'}",
+            f"--tmpdir={self.folder}",
+            "--skip-name-resolve",
+        ]
+        if not self.durable:
+            options += [
+                "--innodb-flush-log-at-trx-commit=2",
+                "--innodb-flush-method=nosync",
+                "--innodb-doublewrite=0",
+                "--innodb-buffer-pool-size=512M",
+                "--debug-no-sync",
+            ]
+        return options
+
+    def _initialise(self):
+        self._run([self._installer, *self._options(), "--auth-root-authentication-method=normal", "--skip-test-db"])
+
+    def _launch(self):
+        command = [
+            self._server,
+            *self._options(),
+            *(["--user=root"] if os.geteuid() == 0 else []),
+            f"--bind-address={LOOPBACK}",
+            f"--port={self.port}",
+            "--socket=socket",
+            f"--max-connections={MAX_CONNECTIONS}",
+            # As Debian configures it: a collation that ignores case and trailing spaces.
+            "--character-set-server=utf8mb4",
+            "--collation-server=utf8mb4_general_ci",
+        ]
+        return Process(command, self.folder / "log", cwd=self.folder, env=self._environment())
+
+    def _environment(self):
+        return os.environ
+
+    def _answers(self):
+        try:
+            self._connect().close()
+        except pymysql.OperationalError:
+            return False
+        return True
+
+
+class PostgreSQL(Server):
+    stop_signal = signal.SIGINT  # SIGTERM would wait for every client to leave.
+
+    def __init__(self, *, durable=False):
+        newest_first = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: -float(path.parent.name))
+        self._server = find_program("postgres", "postgresql", newest_first)
+        self._installer = find_program("initdb", "postgresql", newest_first)
+        super().__init__(durable=durable)
+        self._account = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    def new_database(self, name=None):
+        """Create an empty database and return its SQLAlchemy URL."""
+        name = name or f"test_{next(_database_numbers)}"
+        with self._connect() as connection:
+            connection.execute(f'CREATE DATABASE "{name}"')
+        return f"postgresql+psycopg://postgres@{LOOPBACK}:{self.port}/{name}"
+
+    def close(self):
+        if self._process is not None:
+            self._process.stop(signal.SIGQUIT)  # As quick as killing it, and it frees its shared memory.
+            self._process = None
+        super().close()
+
+    def _connect(self):
+        return psycopg.connect(host=LOOPBACK, port=self.port, user="postgres", dbname="postgres", autocommit=True)
+
+    def _initialise(self):
+        if self._account:
+            os.chown(self.folder, self._account["user"], self._account["group"])
+        options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
+        self._run([self._installer, "--pgdata=data", *options], **self._account)
+
+    def _launch(self):
+        settings = {
+            "listen_addresses": LOOPBACK,
+            "port": self.port,
+            "unix_socket_directories": "",
+            "max_connections": MAX_CONNECTIONS,
+        }
+        if not self.durable:
+            # A killed server would leave its shared memory files behind in /dev/shm.
+            settings |= {"fsync": "off", "full_page_writes": "off", "dynamic_shared_memory_type": "mmap"}
+        # A killed server's lock file can name a process id that is in use again, or not yet reaped.
+        (self.folder / "data" / "postmaster.pid").unlink(missing_ok=True)
+        command = [self._server, "-D", "data", *(f"--{name}={value}" for name, value in settings.items())]
+        return Process(command, self.folder / "log", cwd=self.folder, **self._account)
+
+    def _answers(self):
+        try:
+            self._connect().close()
+        except psycopg.OperationalError:
+            return False
+        return True
