@@ -18,7 +18,7 @@ from shardsched.conf.plugin_catalog import catalog, weigher_names
 from shardsched.engine import Weigher
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Delta, Node, Plan, Usage
+from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
 from shardsched.model.plugins import Rules
 
 OPTIONS = {name: option.default for name, option in catalog().options.items()}
@@ -34,7 +34,7 @@ def table_of(hosts):
         for number, host in enumerate(listed)
     )
     table = HostTable()
-    table.apply(Delta(nodes, {node.id: Usage() for node in nodes}))
+    table.apply(ShardDelta(nodes, {node.id: NodeUsage() for node in nodes}))
     return table
 
 

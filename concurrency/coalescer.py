@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Together(Generic[Item, Result]):
+class Coalescer(Generic[Item, Result]):
     """Nothing waits to fill a batch: a caller does the work itself, for all who arrived while the last was done."""
 
     def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]]) -> None:

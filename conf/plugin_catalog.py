@@ -8,7 +8,7 @@ from typing import Any, Final
 from shardsched.conf.parsing.problems import shown
 from shardsched.model import plugins
 from shardsched.model.errors import in_one_message, suggestion
-from shardsched.model.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, Installed, Option
+from shardsched.model.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, InstalledPlugins, Option
 
 ALL_WEIGHERS: Final = "all_weighers"
 
@@ -47,7 +47,7 @@ _CORE_OPTIONS: Final = (
 class Catalog:
     """A plugin whose options are malformed or contradict another's counts as broken, and harms nothing else."""
 
-    usable: Mapping[str, Installed]
+    usable: Mapping[str, InstalledPlugins]
     options: Mapping[str, Option]
 
 
@@ -63,7 +63,7 @@ def catalog() -> Catalog:
         except ValueError as fault:
             del classes[kind][name]
             broken[kind][name] = str(fault)
-    return Catalog({kind: Installed(classes[kind], broken[kind]) for kind in classes}, options)
+    return Catalog({kind: InstalledPlugins(classes[kind], broken[kind]) for kind in classes}, options)
 
 
 def filter_names(written: Iterable[str]) -> tuple[str, ...]:
@@ -99,7 +99,7 @@ def _entry_point_names(names: list[str], kind: str, noun: str) -> tuple[str, ...
     return unique
 
 
-def _why_unusable(name: str, usable: Mapping[str, Installed], kind: str, noun: str) -> str:
+def _why_unusable(name: str, usable: Mapping[str, InstalledPlugins], kind: str, noun: str) -> str:
     if name in usable[kind].broken:
         return f"the {noun} {name} failed to load ({' '.join(usable[kind].broken[name].split())}); mend or remove it"
     if kind == FILTERS and name in _RETIRED_FILTERS:

@@ -6,17 +6,17 @@ from typing import Any, Literal
 
 import msgspec
 
-from shardsched.model.fleet import Usage
-from shardsched.model.images import Start
+from shardsched.model.fleet import NodeUsage
+from shardsched.model.images import StartupEstimate
 from shardsched.model.inventory import Resource
 from shardsched.model.numa.assignment import Assignment, public_fields
 from shardsched.model.numa.topology import Topology
 from shardsched.model.request import Request
 
-Outcome = Literal["confirmed", "reverted", "lapsed"]
+MoveOutcome = Literal["confirmed", "reverted", "lapsed"]
 
 
-class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
+class NodeFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     traits: frozenset[str] = frozenset()
     labels: dict[str, str] = {}
     attributes: dict[str, Any] = {}
@@ -26,7 +26,7 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
     bandwidth_mbps: float = 0.0
 
 
-class Note(msgspec.Struct, frozen=True, omit_defaults=True):
+class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """What changes have left on a claim.
 
     A main claim has the ids of its last `operation` and its last `move`, that move's `outcome` once it has one, and the
@@ -37,7 +37,7 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
 
     operation: str = ""
     move: str = ""
-    outcome: Outcome | None = None
+    outcome: MoveOutcome | None = None
     failed_hosts: tuple[str, ...] = ()
     digest: str = ""
     began_at: float = 0.0
@@ -49,14 +49,14 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
 _encoder = msgspec.json.Encoder(order="deterministic")
 _resources = msgspec.json.Decoder(dict[str, Resource])
 _amounts = msgspec.json.Decoder(dict[str, int])
-_notes = msgspec.json.Decoder(Note)
-_facts = msgspec.json.Decoder(Facts)
+_notes = msgspec.json.Decoder(ChangeNote)
+_facts = msgspec.json.Decoder(NodeFacts)
 _requests = msgspec.json.Decoder(Request)
 _assignments = msgspec.json.Decoder(Assignment)
 _topologies = msgspec.json.Decoder(Topology)
 
-decode_usage = msgspec.json.Decoder(Usage).decode
-decode_start = msgspec.json.Decoder(Start).decode
+decode_usage = msgspec.json.Decoder(NodeUsage).decode
+decode_start = msgspec.json.Decoder(StartupEstimate).decode
 decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 
@@ -83,8 +83,8 @@ def placement_fields(assignment: str | None, start: str | None) -> dict[str, Any
     return exact | {"needed_images": estimate.needed, "startup_seconds": estimate.seconds}
 
 
-def decode_note(text: str | None) -> Note:
-    return _notes.decode(text) if text else Note()
+def decode_note(text: str | None) -> ChangeNote:
+    return _notes.decode(text) if text else ChangeNote()
 
 
 # A fleet has few kinds of host and of request, so these are shared, which saves both time and memory.
@@ -94,7 +94,7 @@ def decode_resources(text: str) -> Mapping[str, Resource]:
 
 
 @functools.lru_cache(maxsize=1024)
-def decode_facts(text: str) -> Facts:
+def decode_facts(text: str) -> NodeFacts:
     return _facts.decode(text)
 
 

@@ -10,41 +10,41 @@ from pathlib import Path
 
 from shardsched.db import scratch
 from shardsched.db.affinity import counts
-from shardsched.db.affinity.host_label_cache import Atlas
-from shardsched.db.affinity.member_cache import Rolls
+from shardsched.db.affinity.host_label_cache import HostLabelCache
+from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import adopt, commit, confirm, insert, quotas, release, status
 from shardsched.db.claims.holds import Holds
-from shardsched.db.claims.optimistic import Presumption
-from shardsched.db.claims.provisional import Provisional
+from shardsched.db.claims.optimistic import OptimisticClaim
+from shardsched.db.claims.provisional import ProvisionalClaims
 from shardsched.db.feed.shard_view import ShardView
 from shardsched.db.inventory import aggregates, numa, updates
 from shardsched.db.inventory.daemon_sets import DaemonSets
 from shardsched.db.mirror.state import MirrorState
 from shardsched.db.queue import disruptions, tickets
 from shardsched.db.queue.history import with_tickets
-from shardsched.db.queue.store import Queue
+from shardsched.db.queue.store import QueueStore
 from shardsched.db.reporting import audit, listings
-from shardsched.db.reporting.history import Entry, History
+from shardsched.db.reporting.history import History, HistoryEntry
 from shardsched.db.services import cancellation, cleanup
 from shardsched.db.services.processes import Processes
-from shardsched.db.services.worker_registrations import Leases
+from shardsched.db.services.worker_registrations import WorkerRegistrations
 from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model import limits
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import InvalidInput
-from shardsched.model.fleet import Members, Plan
+from shardsched.model.fleet import GroupMembers, Plan
 from shardsched.model.history import Account
 from shardsched.model.inventory import Aggregate, Inventory, Membership
-from shardsched.model.labels.topology_counts import Census
+from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported
 from shardsched.model.numa.topology import PoolSizes
-from shardsched.model.queue.disruption_budgets import Standing
+from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.queue.tickets import Waiter
-from shardsched.model.quotas import Budget, Quotas
+from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.request import Request
-from shardsched.model.resize import Ending
+from shardsched.model.resize import ConfirmOrRevert
 
 # Rolls grow with each kind and group that they are asked about.
 _ROLLS_SECONDS = 10.0
@@ -83,19 +83,19 @@ class Ledger:
 
     def __init__(self, database: Database, *, mirrored: bool = False, clock: Callable[[], float] = time.time) -> None:
         self._database, self._clock = database, clock
-        self._atlas = Atlas()
+        self._atlas = HostLabelCache()
         self.mirrored = mirrored
-        self.leases = Leases(database)
+        self.leases = WorkerRegistrations(database)
         self.daemon_sets = DaemonSets(database)
         self.history = History(database)
         self.processes = Processes(database)
         self.holds = Holds(database, mirrored=mirrored)
-        self.provisional = Provisional(database)
+        self.provisional = ProvisionalClaims(database)
         self.mirror = MirrorState(database)
 
     @property
-    def queue(self) -> Queue:
-        return Queue(self._database, self._atlas)
+    def queue(self) -> QueueStore:
+        return QueueStore(self._database, self._atlas)
 
     def require_own(self, action: str) -> None:
         """Raises InvalidInput in a mirror."""
@@ -122,38 +122,40 @@ class Ledger:
     def view(self, shard: str) -> ShardView:
         return ShardView(self._database, shard, self._clock)
 
-    def rolls(self, last: Rolls | None = None) -> Rolls:
+    def rolls(self, last: MemberCache | None = None) -> MemberCache:
         """For a batch's `members`, `census` and `claim`, so that they need not each read the same.
 
         The `last` batch's serve again while they are young, but not in a mirror, where they would seldom hold.
         """
         if last and not self.mirrored and time.monotonic() < last.made_at + _ROLLS_SECONDS:
             return last
-        return Rolls(self._atlas)
+        return MemberCache(self._atlas)
 
-    def members(self, requests: Sequence[Request], rolls: Rolls | None = None) -> dict[str, Members]:
+    def members(self, requests: Sequence[Request], rolls: MemberCache | None = None) -> dict[str, GroupMembers]:
         """Where the requests' groups are, by `Request.group_key`."""
         if not any(request.group for request in requests):
             return {}
         return self._database.read(lambda connection: counts.members(connection, requests, rolls or self.rolls()))
 
-    def census(self, requests: Sequence[Request], members: Mapping[str, Members], rolls: Rolls) -> Census:
+    def census(
+        self, requests: Sequence[Request], members: Mapping[str, GroupMembers], rolls: MemberCache
+    ) -> TopologyCounts:
         """The instances that the requests' rules speak of, and those whose rules speak of them."""
         if not any(request.has_neighbours for request in requests):
-            return Census()
+            return TopologyCounts()
         return self._database.read(lambda connection: counts.read(connection, requests, members, rolls))
 
-    def budget(self, limits: Quotas) -> Budget:
+    def budget(self, limits: Quotas) -> QuotaUsage:
         """What those projects hold, in every shard."""
-        return self._database.read(lambda connection: quotas.read(connection, limits)) if limits else Budget({}, {})
+        return self._database.read(lambda connection: quotas.read(connection, limits)) if limits else QuotaUsage({}, {})
 
     def claim(
         self,
         plans: Sequence[Plan],
-        authority: commit.Authority,
-        rolls: Rolls | None = None,
-        presumed: Presumption | None = None,
-    ) -> commit.Verdict:
+        authority: commit.FencingToken,
+        rolls: MemberCache | None = None,
+        presumed: OptimisticClaim | None = None,
+    ) -> commit.PlanResult:
         """The plans' requests must be one batch, as `leading_batch` cuts them."""
         known = rolls or self.rolls()
         verdict = self._database.write(lambda connection: commit.commit(connection, plans, authority, known, presumed))
@@ -165,7 +167,7 @@ class Ledger:
         """The history of a request or an instance, with its place in the queue and any preemption of it."""
         return with_tickets(self.history.why(name), self.queue.concerning(name))
 
-    def standings(self, keys: Collection[str] | None = None) -> dict[str, Standing]:
+    def standings(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
         """How these disruption budgets stand, or all of them, by `Request.budget_key`."""
         return self._database.snapshot(lambda connection: disruptions.standings(connection, keys))
 
@@ -173,9 +175,13 @@ class Ledger:
         """The queued requests, oldest first, with each gang as one, even if it is incomplete."""
         return self._database.read(tickets.waiters)
 
-    def recall(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
+    def find_previous_results(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
         """For each request: its earlier placement, its conflict, Underway, or None if it is to be decided."""
-        return self._database.read(lambda connection: insert.recall(connection, requests)) if requests else []
+        return (
+            self._database.read(lambda connection: insert.find_previous_results(connection, requests))
+            if requests
+            else []
+        )
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
         self.require_own("adopt")
@@ -197,10 +203,10 @@ class Ledger:
             tuple(name for name in instances if name in freed), tuple(name for name in instances if name not in freed)
         )
 
-    def standing(self, instance: str, operation: str) -> status.Standing:
+    def standing(self, instance: str, operation: str) -> status.InstanceStatus:
         return self._database.snapshot(lambda connection: status.read(connection, instance, operation))
 
-    def settle(self, ending: Ending, operation: str, instances: Sequence[str]) -> list[Entry]:
+    def settle(self, ending: ConfirmOrRevert, operation: str, instances: Sequence[str]) -> list[HistoryEntry]:
         """Confirm or revert each of the instances, which must be distinct. Each entry has one's decision."""
         self.require_own(ending)
         settle = functools.partial(confirm.settle, ending=ending, operation=operation)
@@ -302,6 +308,6 @@ class Ledger:
         workers = Counter(worker.shard for worker in self.leases.roster().workers)
         return self._database.snapshot(lambda connection: listings.summaries(connection, workers, also))
 
-    def books(self) -> audit.Books:
+    def books(self) -> audit.AuditSnapshot:
         """Everything, as it was at one moment, for `shardsched.shards.audit`."""
         return self._database.snapshot(audit.read)

@@ -19,7 +19,7 @@ _ROWS_AT_ONCE: Final = 10_000
 _JULIAN_DAY_OF_1970: Final = 2440587.5
 
 
-class Scratch(Database):
+class ScratchDatabase(Database):
     """It is not durable, and its clock stands at `moment`, so that nothing lapses however long a trial takes."""
 
     def __init__(self, path: Path, moment: float) -> None:
@@ -67,7 +67,7 @@ class Scratch(Database):
 
 def copy(source: Database, path: Path) -> float:
     """Write the ledger as it is at one moment to a new file, and give that moment. The source is only read."""
-    target = Scratch(path, 0)
+    target = ScratchDatabase(path, 0)
 
     def fill(reading: sa.Connection, writing: sa.Connection) -> float:
         schema.metadata.drop_all(writing)

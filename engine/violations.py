@@ -9,14 +9,20 @@ from shardsched.engine.filters.spread import compared
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import constraints
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Delta, Node, Resident
+from shardsched.model.fleet import Node, PlacedInstance, ShardDelta
 from shardsched.model.labels import domain_rules
-from shardsched.model.labels.domain_rules import Company
-from shardsched.model.labels.topology_counts import Census, Question, domain_of, shunned, sought
+from shardsched.model.labels.domain_rules import MatchingInstances
+from shardsched.model.labels.topology_counts import (
+    AffinityTerm,
+    TopologyCounts,
+    domain_of,
+    required_affinity,
+    required_anti_affinity,
+)
 from shardsched.model.request import HOST, Request, Spread
 
 
-class Breach(NamedTuple):
+class Violation(NamedTuple):
     """`rule` is the step of a funnel that enforces it. `how` goes on from the instance's name, as in "is on ...".
 
     It `is_fault` if the scheduler's own claims did it, and not adoption, a release or a later change to a host.
@@ -29,14 +35,14 @@ class Breach(NamedTuple):
     is_fault: bool = False
 
 
-def breaches(residents: Sequence[Resident], nodes_of: Mapping[str, Sequence[Node]]) -> list[Breach]:
+def find_violations(residents: Sequence[PlacedInstance], nodes_of: Mapping[str, Sequence[Node]]) -> list[Violation]:
     """The residents must be those of every shard, and `nodes_of` has each shard's nodes.
 
     Each instance is judged as if it alone were taken away and asked for again, so moving one may mend several.
     """
     survey = _Survey(residents, nodes_of)
     return [
-        Breach(resident.instance, resident.node.host, *found)
+        Violation(resident.instance, resident.node.host, *found)
         for resident in residents
         for check in (_on_its_host, survey.in_its_group, survey.among_others, survey.in_its_spread)
         for found in check(resident)
@@ -46,7 +52,7 @@ def breaches(residents: Sequence[Resident], nodes_of: Mapping[str, Sequence[Node
 _Found = Iterator[tuple[str, str, bool]]
 
 
-def _on_its_host(resident: Resident) -> _Found:
+def _on_its_host(resident: PlacedInstance) -> _Found:
     request, node, is_fault = resident.request, resident.node, resident.judged and resident.unchanged
     if request.host_selector and not constraints.selects(request, node):
         yield "host_selector", f"is on {node.host}, which its host_selector does not match", is_fault
@@ -55,10 +61,10 @@ def _on_its_host(resident: Resident) -> _Found:
 
 
 class _Survey:
-    def __init__(self, residents: Sequence[Resident], nodes_of: Mapping[str, Sequence[Node]]) -> None:
+    def __init__(self, residents: Sequence[PlacedInstance], nodes_of: Mapping[str, Sequence[Node]]) -> None:
         self._nodes_of = nodes_of
         self._table = functools.cache(self._new_table)
-        self._everyone, self._judged, self._unchanged = Census(), Census(), Census()
+        self._everyone, self._judged, self._unchanged = TopologyCounts(), TopologyCounts(), TopologyCounts()
         self._groups: dict[str | None, Counter[str]] = {}
         # By group and rule, the domains of the members that were judged on their hosts' present labels.
         self._vouched: dict[tuple[str | None, str], Counter[str | None]] = {}
@@ -73,7 +79,7 @@ class _Survey:
                     vouched = self._vouched.setdefault((request.group_key, group.rule), Counter())
                     vouched[node.labels.get(group.over)] += 1
 
-    def in_its_group(self, resident: Resident) -> _Found:
+    def in_its_group(self, resident: PlacedInstance) -> _Found:
         request, node = resident.request, resident.node
         if not (group := request.group) or not group.binds_domain:
             return
@@ -89,16 +95,16 @@ class _Survey:
             how = f"is in {_place(group.over, domain)}, and the group {group.name} is in {home}"
             yield "group", how, is_vouched and len(vouched) > 1
 
-    def among_others(self, resident: Resident) -> _Found:
+    def among_others(self, resident: PlacedInstance) -> _Found:
         request, node = resident.request, resident.node
-        for question in sought(request):
+        for question in required_affinity(request):
             others, domain = _others(self._everyone, question, resident), _domain(node, question.over)
             if domain is None:
                 yield "affinity", _unlabelled(node, question.over), resident.judged and resident.unchanged
             elif not (others.count(domain) or others.may_begin(request)):
                 # No fault, since its company may have been released.
                 yield "affinity", f"is in {_place(question.over, domain)} with no {_match(question)}", False
-        for question in shunned(request):
+        for question in required_anti_affinity(request):
             domain = _domain(node, question.over)
             if _others(self._everyone, question, resident).count(domain):
                 by_name = question.over == HOST
@@ -107,7 +113,7 @@ class _Survey:
                 is_fault = is_vouched and _others(vouched, question, resident).count(domain) > 0
                 yield "anti_affinity", f"shares {_place(question.over, domain)} with an {_match(question)}", is_fault
 
-    def in_its_spread(self, resident: Resident) -> _Found:
+    def in_its_spread(self, resident: PlacedInstance) -> _Found:
         request, node = resident.request, resident.node
         for rule in request.spread:
             if not rule.soft and (domain := _domain(node, rule.over)) is None:
@@ -132,14 +138,14 @@ class _Survey:
 
     def _new_table(self, shard: str) -> HostTable:
         hosts = HostTable()
-        hosts.apply(Delta(tuple(self._nodes_of[shard])))
+        hosts.apply(ShardDelta(tuple(self._nodes_of[shard])))
         return hosts
 
 
-def _others(census: Census, question: Question, resident: Resident) -> Company:
+def _others(census: TopologyCounts, question: AffinityTerm, resident: PlacedInstance) -> MatchingInstances:
     domain = _domain(resident.node, question.over)
     own = (domain,) if domain is not None and question.selector.matches(resident.request.labels) else ()
-    return Company(question.over, census.matching(question), own, question)
+    return MatchingInstances(question.over, census.matching(question), own, question)
 
 
 def _domain(node: Node, over: str) -> str | None:
@@ -150,7 +156,7 @@ def _place(over: str, domain: str | None) -> str:
     return f"the {over} {domain}"
 
 
-def _match(question: Question) -> str:
+def _match(question: AffinityTerm) -> str:
     return f"instance that matches {quoted(str(question.selector))}"
 
 

@@ -1,8 +1,8 @@
 """The hard constraints as the claim rechecks them, one node at a time."""
 
-from shardsched.model.fleet import Members, Node, Plan
+from shardsched.model.fleet import GroupMembers, Node, Plan
 from shardsched.model.labels import domain_rules, selectors, taints
-from shardsched.model.labels.topology_counts import Census
+from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.request import Request
 
 
@@ -11,10 +11,10 @@ def selects(request: Request, node: Node) -> bool:
 
 
 def barring_taints(request: Request, node: Node) -> tuple[str, ...]:
-    return taints.untolerated(node.taints, request.tolerations, taints.BARRING)
+    return taints.untolerated(node.taints, request.tolerations, taints.BLOCKING_EFFECTS)
 
 
-def allow(plan: Plan, node: Node, group: Members | None, census: Census) -> bool:
+def allow(plan: Plan, node: Node, group: GroupMembers | None, census: TopologyCounts) -> bool:
     """Whether one more of the plan's instances may go on the node, whose version vouches for its labels and taints."""
     request = plan.request
     if (request.terms and request.terms.forced) or (request.change and request.change.shrinks):

@@ -48,7 +48,7 @@ def keeps(daemons: DaemonSet, node: Node) -> bool:
 
 def wants(daemons: DaemonSet, node: Node) -> bool:
     """Whether the node should be given an instance, if it has none."""
-    barred = taints.untolerated(node.taints, daemons.tolerations, taints.BARRING)
+    barred = taints.untolerated(node.taints, daemons.tolerations, taints.BLOCKING_EFFECTS)
     return node.enabled and not barred and keeps(daemons, node)
 
 

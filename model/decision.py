@@ -64,7 +64,7 @@ class Failed(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="status"
         return cls(error.code, str(error), shard)
 
 
-class Underway(Failed, frozen=True):
+class InProgress(Failed, frozen=True):
     """The request's claims are provisional, so its fate is not known yet. A caller sees a plain Failed."""
 
 

@@ -6,10 +6,10 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from shardsched.model.decision import Placement
-from shardsched.model.history import Grounds
-from shardsched.model.images import Held, KnownImage, Start
+from shardsched.model.history import ScoreDetails
+from shardsched.model.images import KnownImage, NodeImages, StartupEstimate
 from shardsched.model.inventory import Aggregate, DaemonSet, Resource
-from shardsched.model.numa.assignment import NOTHING, Assignment, Taken, public_fields
+from shardsched.model.numa.assignment import NO_NUMA_USAGE, Assignment, NumaUsage, public_fields
 from shardsched.model.numa.topology import PoolSizes, Topology
 from shardsched.model.request import Group, Request
 
@@ -46,7 +46,7 @@ class Node(msgspec.Struct, frozen=True):
     bandwidth_mbps: float = 0.0
 
 
-class Usage(msgspec.Struct, omit_defaults=True):
+class NodeUsage(msgspec.Struct, omit_defaults=True):
     """What a node holds.
 
     `excused` is the use above capacity that is not the scheduler's doing: the node shrank, or instances were adopted.
@@ -61,7 +61,7 @@ class Usage(msgspec.Struct, omit_defaults=True):
     excused: dict[str, int] = {}
     gauges: dict[str, float] = {}
     held: dict[str, int] = {}
-    taken: Taken = NOTHING
+    taken: NumaUsage = NO_NUMA_USAGE
     outgrown: bool = False
     report: str = ""
 
@@ -86,14 +86,14 @@ class Usage(msgspec.Struct, omit_defaults=True):
         if assignment:
             taken = self.taken.plus(assignment, count)
             # Only the very default is left out of the stored text.
-            self.taken = NOTHING if taken == NOTHING else taken
+            self.taken = NO_NUMA_USAGE if taken == NO_NUMA_USAGE else taken
 
     def excess(self, stock: Mapping[str, Resource]) -> dict[str, int]:
         """The use of each class that is above its capacity."""
         return {name: used for name, used in self.used.items() if name not in stock or used > stock[name].capacity}
 
 
-class Delta(msgspec.Struct, frozen=True):
+class ShardDelta(msgspec.Struct, frozen=True):
     """How a shard has changed. Each of `nodes` has its use in `usage`.
 
     `aggregates` are those that define the shard, without their hosts, or None if they are as they were.
@@ -102,15 +102,15 @@ class Delta(msgspec.Struct, frozen=True):
     """
 
     nodes: tuple[Node, ...] = ()
-    usage: Mapping[int, Usage] = {}
+    usage: Mapping[int, NodeUsage] = {}
     removed: tuple[int, ...] = ()
     aggregates: tuple[Aggregate, ...] | None = None
     images: tuple[KnownImage, ...] | None = None
-    held: Mapping[int, Held] = {}
+    held: Mapping[int, NodeImages] = {}
     daemon_sets: tuple[DaemonSet, ...] | None = None
 
 
-class Members(msgspec.Struct):
+class GroupMembers(msgspec.Struct):
     """Where a group's instances are, in every shard, and the rule that they were placed under.
 
     `shard_of` has their hosts' shards, if the request's group draws together.
@@ -157,7 +157,7 @@ class Members(msgspec.Struct):
         return f"the group {group.name!r} has members under {self.rule}, but the request says {group.rule}"
 
 
-class Resident(NamedTuple):
+class PlacedInstance(NamedTuple):
     """A placed instance. It was `judged` unless it was adopted or forced, and its node may be `unchanged` since."""
 
     instance: str
@@ -168,7 +168,7 @@ class Resident(NamedTuple):
     unchanged: bool = True
 
 
-class Pick(msgspec.Struct, frozen=True):
+class Selection(msgspec.Struct, frozen=True):
     """A node for one instance, and the most instances that the shard's filters let it hold.
 
     `assignment` is its exact share of the node, chosen under the shard's `pool_sizes`. For a guest,
@@ -180,11 +180,11 @@ class Pick(msgspec.Struct, frozen=True):
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None
     pool_sizes: PoolSizes | None = None
-    start: Start | None = None
+    start: StartupEstimate | None = None
     foreseen: tuple[str, tuple[tuple[str, int], ...]] | None = None
 
 
-class Holder(NamedTuple):
+class ProvisionalToken(NamedTuple):
     """One try of a request whose claims are provisional. `deadline` is on the database's clock."""
 
     token: str
@@ -199,9 +199,9 @@ class Plan(msgspec.Struct, frozen=True):
     """
 
     request: Request
-    picks: tuple[Pick, ...]
-    grounds: tuple[Grounds, ...] = ()
-    holder: Holder | None = None
+    picks: tuple[Selection, ...]
+    grounds: tuple[ScoreDetails, ...] = ()
+    holder: ProvisionalToken | None = None
     compared: Mapping[str, Collection[str]] = {}
 
     @property

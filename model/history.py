@@ -75,12 +75,12 @@ class Account(msgspec.Struct, frozen=True):
 # What follows is made for every request, so it is plain tuples, and becomes the types above only when asked for.
 
 # Hosts in the shard, hosts that passed, the fields of each Share, and the fields of each RunnerUp.
-Grounds = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
+ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 # A worker's word on one request: its attempts, and the grounds of each instance that it placed.
-Note = tuple[int, tuple[Grounds, ...]]
+DecisionDetails = tuple[int, tuple[ScoreDetails, ...]]
 
-encode_note = msgspec.msgpack.Encoder().encode
-decode_note = msgspec.msgpack.Decoder(Note).decode
+encode_details = msgspec.msgpack.Encoder().encode
+decode_details = msgspec.msgpack.Decoder(DecisionDetails).decode
 
 
 def ids_of(requests: Iterable[Request]) -> str:

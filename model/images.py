@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 
 from shardsched.model.plugins import Option
-from shardsched.model.request import Record, Request
+from shardsched.model.request import InputStruct, Request
 
 _REGISTRY: Final = "docker.io"
 _ARCHITECTURES: Final = {
@@ -34,12 +34,12 @@ PULL_SPREAD: Final = Option("startup_pull_spread", float, 0.0, "The same, of the
 STARTUP_OPTIONS: Final = (BASE_SECONDS, UNPACK_RATE, BANDWIDTH, BASE_SPREAD, PULL_SPREAD)
 
 
-class Layer(Record, frozen=True):
+class Layer(InputStruct, frozen=True):
     digest: str
     size: int
 
 
-class KnownImage(Record, frozen=True):
+class KnownImage(InputStruct, frozen=True):
     """`size` is the bytes to pull, and `layers` some or all of them, by architecture. With neither it is unknown."""
 
     name: str
@@ -57,7 +57,7 @@ class KnownImage(Record, frozen=True):
         return builds
 
 
-class Start(msgspec.Struct, frozen=True, omit_defaults=True):
+class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
     """How an instance is expected to start. `needed` are the images that its host must pull for its sake.
 
     `awaited` are those and the ones that were already on their way, each with the time when it should be there.
@@ -68,7 +68,7 @@ class Start(msgspec.Struct, frozen=True, omit_defaults=True):
     awaited: dict[str, float] = {}
 
 
-Held = Mapping[str, float]
+NodeImages = Mapping[str, float]
 """A node's images, each with the time from which it should be there. That is 0 for one that was reported."""
 
 

@@ -3,9 +3,9 @@
 from typing import Any, Final
 
 from shardsched.model.images import KnownImage
-from shardsched.model.labels.selectors import Written
+from shardsched.model.labels.selectors import RawSelector
 from shardsched.model.numa.topology import NumaNode, PoolSizes, Topology
-from shardsched.model.request import Record, Traits
+from shardsched.model.request import InputStruct, Traits
 
 DEFAULT_SHARD: Final = "default"
 SHARD_KEY: Final = "shard"
@@ -13,7 +13,7 @@ ZONE_KEY: Final = "availability_zone"
 OVERRIDE_PREFIX: Final = "conf:"
 
 
-class Resource(Record, frozen=True):
+class Resource(InputStruct, frozen=True):
     """What a host has of one resource class, in Placement's terms."""
 
     total: int
@@ -39,7 +39,7 @@ class Resource(Record, frozen=True):
         return self.min_unit <= amount <= self.largest and amount % self.step_size == 0
 
 
-class Host(Record, frozen=True):
+class Host(InputStruct, frozen=True):
     """`enabled=None` leaves the host as it was, and a new host enabled. `attributes` is any JSON, for filters.
 
     `images=None` leaves those that it has. `bandwidth_mbps` is to the registry.
@@ -65,18 +65,18 @@ class Host(Record, frozen=True):
         return Topology(self.numa, self.reserved_cpus, self.pool_sizes) if self.numa else None
 
 
-class Aggregate(Record, frozen=True):
+class Aggregate(InputStruct, frozen=True):
     name: str
     hosts: tuple[str, ...] = ()
     metadata: dict[str, str] = {}
 
 
-class DaemonSet(Record, frozen=True):
+class DaemonSet(InputStruct, frozen=True):
     """One instance on every host that matches. The fields after `name` mean what they do in a request."""
 
     name: str
     resources: dict[str, int]
-    host_selector: Written | tuple[Written, ...] | None = None
+    host_selector: RawSelector | tuple[RawSelector, ...] | None = None
     traits: Traits = Traits()
     zone: str | None = None
     tolerations: tuple[str, ...] = ()
@@ -86,14 +86,14 @@ class DaemonSet(Record, frozen=True):
     priority: int = 0
 
 
-class Inventory(Record, frozen=True):
+class Inventory(InputStruct, frozen=True):
     hosts: tuple[Host, ...] = ()
     aggregates: tuple[Aggregate, ...] = ()
     images: tuple[KnownImage, ...] = ()
     daemon_sets: tuple[DaemonSet, ...] = ()
 
 
-class Membership(Record, frozen=True):
+class Membership(InputStruct, frozen=True):
     """What one host says of its own shard and aggregates. None leaves that as it is."""
 
     shard: str | None = None

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from shardsched.model.numa.guest import Guest, Providers
+from shardsched.model.numa.guest import DeviceProviders, Guest
 
 
 class Within(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -58,7 +58,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     guest: Guest | None = None
     """The NUMA cells and PCI devices that the host itself will have to find."""
 
-    device_offers: dict[str, tuple[Providers, ...]] | None = None
+    device_offers: dict[str, tuple[DeviceProviders, ...]] | None = None
     """By uuid, the ways in which a node's providers can supply the guest's devices, if it is for them to."""
 
     group_hosts: dict[str, int] = {}

@@ -53,7 +53,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstalledPlugins:
     """The plugins of one kind: the classes that loaded, and why each other one did not."""
 
     classes: Mapping[str, Any]
@@ -61,7 +61,7 @@ class Installed:
 
 
 @functools.cache
-def installed(kind: str) -> Installed:
+def installed(kind: str) -> InstalledPlugins:
     """Load the plugins of one entry point group. A broken one harms only the settings that name it."""
     broken: dict[str, str] = {}
 
@@ -69,4 +69,4 @@ def installed(kind: str) -> Installed:
         broken[entry_point.name] = f"{type(error).__name__}: {error}"
 
     manager: ExtensionManager[Any] = ExtensionManager(kind, on_load_failure_callback=note_failure)
-    return Installed({extension.name: extension.plugin for extension in manager}, broken)
+    return InstalledPlugins({extension.name: extension.plugin for extension in manager}, broken)

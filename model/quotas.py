@@ -18,7 +18,7 @@ def binding(quotas: Quotas, requests: Iterable[Request]) -> Quotas:
     return {project: quotas[project] for request in requests if (project := _payer(request)) in quotas}
 
 
-class Budget:
+class QuotaUsage:
     """Some projects' limits, and what each holds."""
 
     def __init__(self, limits: Quotas, used: Mapping[str, Counter[str]]) -> None:

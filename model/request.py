@@ -7,7 +7,7 @@ from typing import Final, Literal, TypeVar
 
 import msgspec
 
-from shardsched.model.labels.selectors import Written
+from shardsched.model.labels.selectors import RawSelector
 from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
 from shardsched.model.overrides import Terms
 from shardsched.model.resize import Change
@@ -19,26 +19,26 @@ Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affini
 HOST: Final = "host"
 
 
-class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class InputStruct(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The base of every value that users write: unchangeable, and strict about field names."""
 
 
-class Flavor(Record, frozen=True):
+class Flavor(InputStruct, frozen=True):
     name: str | None = None
     extra_specs: dict[str, str] = {}
 
 
-class Image(Record, frozen=True):
+class Image(InputStruct, frozen=True):
     name: str | None = None
     properties: dict[str, str] = {}
 
 
-class Traits(Record, frozen=True):
+class Traits(InputStruct, frozen=True):
     required: tuple[str, ...] = ()
     forbidden: tuple[str, ...] = ()
 
 
-class Group(Record, frozen=True):
+class Group(InputStruct, frozen=True):
     name: str
     policy: Policy | None = None
     max_per_host: int | None = None
@@ -70,39 +70,39 @@ class Group(Record, frozen=True):
         return f"{policy} with max_per_host {self.host_limit}" if self.host_limit else policy
 
 
-class Preference(Record, frozen=True):
+class Preference(InputStruct, frozen=True):
     """Hosts whose labels match are preferred, by a `weight` from 1 to 100."""
 
-    selector: Written
+    selector: RawSelector
     weight: int = 1
 
 
-class Affinity(Record, frozen=True):
+class Affinity(InputStruct, frozen=True):
     """About the project's instances whose labels match, in the same domain. A `weight` makes it a preference."""
 
-    selector: Written
+    selector: RawSelector
     over: str = HOST
     weight: int | None = None
 
 
-class Spread(Record, frozen=True):
+class Spread(InputStruct, frozen=True):
     """Keeps the request's group, or with a `selector` the project's matching instances, even over domains."""
 
     over: str
     max_skew: int = 1
     soft: bool = False
-    selector: Written | None = None
+    selector: RawSelector | None = None
     min_domains: int = 1
 
 
-class Gang(Record, frozen=True):
+class Gang(InputStruct, frozen=True):
     """`size` requests of one project, placed together or not at all."""
 
     name: str
     size: int
 
 
-class DisruptionBudget(Record, frozen=True):
+class DisruptionBudget(InputStruct, frozen=True):
     """Limits how many of a project's instances with a budget of this name may be preempted or moved."""
 
     name: str
@@ -110,7 +110,7 @@ class DisruptionBudget(Record, frozen=True):
     min_available: int = 0
 
 
-def once_a_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
+def cached_per_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
     """For what filters and the claim ask of the same request again and again."""
     name = f"{read.__module__}.{read.__qualname__}"
 
@@ -124,7 +124,7 @@ def once_a_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
     return remembered
 
 
-class Request(Record, frozen=True, dict=True):
+class Request(InputStruct, frozen=True, dict=True):
     """Instances of one shape, placed together or not at all. `resources` is per instance. Do not change its maps."""
 
     instances: tuple[str, ...]
@@ -145,7 +145,7 @@ class Request(Record, frozen=True, dict=True):
     gang: Gang | None = None
     disruption_budget: DisruptionBudget | None = None
     labels: dict[str, str] = {}
-    host_selector: Written | tuple[Written, ...] | None = None
+    host_selector: RawSelector | tuple[RawSelector, ...] | None = None
     host_preferences: tuple[Preference, ...] = ()
     tolerations: tuple[str, ...] = ()
     affinity: tuple[Affinity, ...] = ()

@@ -5,8 +5,8 @@ from typing import Final, Literal
 
 import msgspec
 
-Kind = Literal["resize", "move", "reschedule"]
-Ending = Literal["confirm", "revert"]
+ChangeKind = Literal["resize", "move", "reschedule"]
+ConfirmOrRevert = Literal["confirm", "revert"]
 
 OPERATIONS: Final = ("resize", "move", "reschedule", "confirm", "revert")
 
@@ -18,7 +18,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     Its `host` and `exclude` say where the instance may go this time.
     """
 
-    kind: Kind
+    kind: ChangeKind
     digest: str
     """Of the order, apart from its id."""
 

@@ -54,7 +54,7 @@ class Snapshot(NamedTuple):
         with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
             path = shutil.copyfile(self.path, Path(folder, "trial.db"))
             with (
-                contextlib.closing(scratch.Scratch(path, self.moment)) as database,
+                contextlib.closing(scratch.ScratchDatabase(path, self.moment)) as database,
                 contextlib.closing(Sandbox(database, trial)) as sandbox,
             ):
                 sandbox.place_daemons()
@@ -73,7 +73,7 @@ def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | Non
     """Of a fleet that holds nothing yet."""
     with (
         tempfile.TemporaryDirectory(prefix="shardsched-") as folder,
-        contextlib.closing(scratch.Scratch(Path(folder, "empty.db"), 0)) as database,
+        contextlib.closing(scratch.ScratchDatabase(Path(folder, "empty.db"), 0)) as database,
     ):
         require_current(database)
         ledger = Ledger(database)
@@ -85,7 +85,7 @@ def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | Non
 class Sandbox:
     """Plugins that act on a placement or hear of it do not run here. `elapsed` moves the workers' time of day."""
 
-    def __init__(self, database: scratch.Scratch, settings: Settings) -> None:
+    def __init__(self, database: scratch.ScratchDatabase, settings: Settings) -> None:
         self.database, self.settings = database, settings
         self.elapsed = 0.0
         self.ledger = Ledger(database, clock=lambda: database.moment + self.elapsed)

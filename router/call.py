@@ -35,7 +35,7 @@ class Call(NamedTuple):
     patient: bool
     resent: bool = False
 
-    def persist(self, attempt: Callable[[], T]) -> T:
+    def retry(self, attempt: Callable[[], T]) -> T:
         """Try again for as long as the database is away and the caller can wait."""
         while True:
             try:

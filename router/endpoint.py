@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from shardsched.api.validation.coerce import conform
+from shardsched.api.validation.coerce import coerce
 from shardsched.api.validation.requests import parse_inventory, parse_names, parse_request
-from shardsched.api.validation.resize import parse_id, parse_order
+from shardsched.api.validation.resize import parse_change_request, parse_id
 from shardsched.api.validation.runtime_classes import check_runtime_classes, with_overhead
 from shardsched.conf.rules import check_overrides
 from shardsched.conf.settings import RuleSettings
@@ -21,7 +21,7 @@ from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
 from shardsched.model.names import check_count, check_name
 from shardsched.model.request import Request
-from shardsched.model.resize import Ending, Kind
+from shardsched.model.resize import ChangeKind, ConfirmOrRevert
 from shardsched.router import resize
 from shardsched.router.call import Call, parse_tokens
 from shardsched.router.cpusets import cpusets_of
@@ -51,8 +51,8 @@ def _method(handler: Callable[..., object]) -> Callable[..., Any]:
             deadline = time.monotonic() + endpoint._router.settings.timeout
             call = Call(tokens.call, deadline, endpoint._patient, resent=bool(tokens.abandoned))
             if tokens.abandoned:
-                call.persist(lambda: endpoint._router.cancel(tokens.abandoned))
-            answer = call.persist(lambda: handler(endpoint, call, **arguments))
+                call.retry(lambda: endpoint._router.cancel(tokens.abandoned))
+            answer = call.retry(lambda: handler(endpoint, call, **arguments))
         except SchedulerError as error:
             answer = Failed.of(error)
         except Exception as error:
@@ -103,7 +103,7 @@ class Endpoint:
 
     @_method
     def why(self, call: Call, id: object) -> object:  # noqa: A002
-        name = conform({"id": id}, _Named).id
+        name = coerce({"id": id}, _Named).id
         check_name(name, ("id",))
         return self._router.why(name)
 
@@ -206,23 +206,23 @@ class Endpoint:
 
     @_method
     def cpusets(self, call: Call, host: object) -> object:
-        return cpusets_of(conform({"host": host}, _OfHost).host, self._ledger, self._rules())
+        return cpusets_of(coerce({"host": host}, _OfHost).host, self._ledger, self._rules())
 
     @_method
     def ping(self, call: Call) -> object:
         return {"status": "ok", "version": protocol.VERSION}
 
-    def _change(self, call: Call, kind: Kind, **arguments: object) -> Decision:
-        order = parse_order(kind, arguments)
+    def _change(self, call: Call, kind: ChangeKind, **arguments: object) -> Decision:
+        order = parse_change_request(kind, arguments)
         # Here, so that every attempt has the same id.
-        return call.persist(lambda: resize.change(self._router, self._ledger, order, call))
+        return call.retry(lambda: resize.change(self._router, self._ledger, order, call))
 
-    def _settle(self, call: Call, ending: Ending, instances: object, named: object) -> list[Decision]:
+    def _settle(self, call: Call, ending: ConfirmOrRevert, instances: object, named: object) -> list[Decision]:
         names, operation = parse_names(instances, "instances", limits.NAMES_PER_CALL), parse_id(named, ending)
-        decisions = call.persist(lambda: resize.settle(self._router, self._ledger, ending, operation, names, call))
+        decisions = call.retry(lambda: resize.settle(self._router, self._ledger, ending, operation, names, call))
         # A name that is listed twice still has a decision in each place.
         by_name = dict(zip(names, decisions, strict=True))
-        return [by_name[name] for name in conform(instances, tuple[str, ...])]
+        return [by_name[name] for name in coerce(instances, tuple[str, ...])]
 
     def _parse(self, raw: object, *, adopting: bool = False) -> Request:
         return with_overhead(parse_request(raw, adopting=adopting), self._router.settings.runtime_classes)
@@ -257,7 +257,7 @@ class _PageWanted(msgspec.Struct):
 
 
 def _parse_page(marker: object, limit: object) -> tuple[str | None, int]:
-    page = conform({"marker": marker, "limit": limit}, _PageWanted)
+    page = coerce({"marker": marker, "limit": limit}, _PageWanted)
     if page.marker:
         check_name(page.marker, ("marker",))
     rows = _DEFAULT_PAGE_ROWS if page.limit is None else page.limit
@@ -283,7 +283,7 @@ def _a_decision_each(
     try:
         check_count(len(raw), limits.REQUESTS_PER_CALL, "requests a call", ("requests",))
         parsed = [attempt(item) for item in raw]
-        decisions = iter(call.persist(lambda: decide([item for item in parsed if isinstance(item, Request)])))
+        decisions = iter(call.retry(lambda: decide([item for item in parsed if isinstance(item, Request)])))
     except SchedulerError as error:
         return [Failed.of(error)] * len(raw)
     return [item if isinstance(item, Failed) else next(decisions) for item in parsed]

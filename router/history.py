@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from shardsched.db.reporting.history import LINGER_SECONDS, Entry, History
+from shardsched.db.reporting.history import LINGER_SECONDS, History, HistoryEntry
 from shardsched.model.decision import Placed
 from shardsched.model.errors import ErrorCode, SchedulerError
-from shardsched.router.routing.ordering import Trip
-from shardsched.router.routing.routes import Itinerary
+from shardsched.router.routing.ordering import RoutedRequest
+from shardsched.router.routing.routes import ShardOrder
 
 LOG = logging.getLogger(__name__)
 
@@ -21,12 +21,12 @@ _TRIM_SECONDS = 60.0
 _CLOSING_SECONDS = 5.0
 
 
-class Recorder:
+class HistoryRecorder:
     """`size` gives the present `[router] history_size`. `dropped` is told of requests that could not be kept."""
 
     def __init__(self, history: History, size: Callable[[], int], dropped: Callable[[int], None]) -> None:
         self._history, self._size, self._dropped = history, size, dropped
-        self._waiting: list[Entry] = []
+        self._waiting: list[HistoryEntry] = []
         self._instances_waiting = self._since_trim = 0
         self._trimmed_at = -math.inf
         self._is_failing = False
@@ -35,13 +35,13 @@ class Recorder:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def record(self, trips: Sequence[Trip], itineraries: Sequence[object], seconds: float) -> None:
+    def record(self, trips: Sequence[RoutedRequest], itineraries: Sequence[object], seconds: float) -> None:
         _log(trips)
         if not self._size():
             return
         now = time.time()
         entries = [
-            Entry(
+            HistoryEntry(
                 (request := trip.request).id,
                 request.instances,
                 request.resources,
@@ -49,7 +49,7 @@ class Recorder:
                 request.project,
                 now,
                 seconds,
-                itinerary[:3] if isinstance(itinerary, Itinerary) else (None, "it could not be routed", ()),
+                itinerary[:3] if isinstance(itinerary, ShardOrder) else (None, "it could not be routed", ()),
                 trip.stops,
                 trip.decision,
                 request.change.kind if request.change else "schedule",
@@ -59,7 +59,7 @@ class Recorder:
         ]
         self.keep(entries)
 
-    def keep(self, entries: Sequence[Entry]) -> None:
+    def keep(self, entries: Sequence[HistoryEntry]) -> None:
         if not self._size():
             return
         with self._lock:
@@ -125,7 +125,7 @@ class Recorder:
             self._closing.wait(LINGER_SECONDS)
 
 
-def _log(trips: Sequence[Trip]) -> None:
+def _log(trips: Sequence[RoutedRequest]) -> None:
     """Placements, and a flood's rejections, are too many for any level but debug."""
     logs_all = LOG.isEnabledFor(logging.DEBUG)
     for trip in trips:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from shardsched.api.validation.resize import Order
+from shardsched.api.validation.resize import ChangeRequest
 from shardsched.db.claims import status
 from shardsched.db.claims.confirm import not_placed
-from shardsched.db.claims.records import State
-from shardsched.db.claims.status import Located, Standing
+from shardsched.db.claims.records import ClaimState
+from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
 from shardsched.db.documents import decode_names, decode_note, decode_shape
 from shardsched.db.ledger import Ledger
 from shardsched.model.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
@@ -17,14 +17,14 @@ from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import Conflict, ErrorCode, quoted
 from shardsched.model.numa.resize import sizes_of_parts
 from shardsched.model.request import Request
-from shardsched.model.resize import Change, Ending, growth
+from shardsched.model.resize import Change, ConfirmOrRevert, growth
 from shardsched.router.call import Call
 from shardsched.router.router import Router
 
 _PAUSE_SECONDS = 0.1
 
 
-def change(router: Router, ledger: Ledger, order: Order, call: Call) -> Decision:
+def change(router: Router, ledger: Ledger, order: ChangeRequest, call: Call) -> Decision:
     ledger.require_own(order.kind)
     decision = _see_through(router, ledger, order, call)
     router.metrics.changed(order.kind, [decision])
@@ -32,7 +32,7 @@ def change(router: Router, ledger: Ledger, order: Order, call: Call) -> Decision
 
 
 def settle(
-    router: Router, ledger: Ledger, ending: Ending, operation: str, instances: Sequence[str], call: Call
+    router: Router, ledger: Ledger, ending: ConfirmOrRevert, operation: str, instances: Sequence[str], call: Call
 ) -> list[Decision]:
     entries = ledger.on_behalf_of(call.token).settle(ending, operation, instances)
     decisions = [entry.decision for entry in entries]
@@ -41,14 +41,14 @@ def settle(
     return decisions
 
 
-def request_for(order: Order, ledger: Ledger) -> Request:
+def request_for(order: ChangeRequest, ledger: Ledger) -> Request:
     """The request that would carry out a new order, for a planner to narrow. Raises Conflict."""
     if isinstance(outcome := _plan(order, ledger.standing(order.instance, order.id)), Placed):
         raise Conflict(f"the {order.kind} of {quoted(order.instance)} has nothing to do")
     return outcome
 
 
-def _see_through(router: Router, ledger: Ledger, order: Order, call: Call) -> Decision:
+def _see_through(router: Router, ledger: Ledger, order: ChangeRequest, call: Call) -> Decision:
     stands = ledger.standing(order.instance, order.id)
     while time.monotonic() < call.deadline:
         if stands.is_provisional:
@@ -72,7 +72,7 @@ def _see_through(router: Router, ledger: Ledger, order: Order, call: Call) -> De
     return Failed(ErrorCode.DEADLINE_EXCEEDED, message)
 
 
-def _plan(order: Order, stands: Standing) -> Request | Placed:
+def _plan(order: ChangeRequest, stands: InstanceStatus) -> Request | Placed:
     """The request that carries out the order, or its answer if nothing is left to do. Raises Conflict."""
     main, target, done, _ = stands
     name = quoted(order.instance)
@@ -95,7 +95,7 @@ def _plan(order: Order, stands: Standing) -> Request | Placed:
         return target.answer
     if target:
         raise Conflict(f"{name} is moving to {quoted(target.host)}; confirm or revert that first")
-    if order.kind == "move" and main.claim.state == State.LEASED:
+    if order.kind == "move" and main.claim.state == ClaimState.LEASED:
         raise Conflict(f"{name} has a lease that is not confirmed; confirm it first, or reschedule it")
     if not is_resized and (order.kind == "resize" or order.host == main.host):
         return main.answer
@@ -104,7 +104,9 @@ def _plan(order: Order, stands: Standing) -> Request | Placed:
     return _request(order, main, was, sized, is_resized=is_resized)
 
 
-def _repeated(order: Order, done: str, main: Located, target: Located | None, *, is_resized: bool) -> Placed:
+def _repeated(
+    order: ChangeRequest, done: str, main: ClaimOnHost, target: ClaimOnHost | None, *, is_resized: bool
+) -> Placed:
     if done != order.digest:
         raise Conflict(f"the id {quoted(order.id)} is another call's")
     note = decode_note(main.claim.note)
@@ -118,7 +120,7 @@ def _repeated(order: Order, done: str, main: Located, target: Located | None, *,
     )
 
 
-def _request(order: Order, main: Located, was: Request, sized: Request, *, is_resized: bool) -> Request:
+def _request(order: ChangeRequest, main: ClaimOnHost, was: Request, sized: Request, *, is_resized: bool) -> Request:
     claim, stays = main.claim, order.kind == "resize" or order.host == main.host
     # A named host said where to start, or where an adopted instance ran. Only a build that asked for one is held to it.
     if not stays and (order.kind == "move" or claim.excused):
@@ -140,7 +142,7 @@ def _request(order: Order, main: Located, was: Request, sized: Request, *, is_re
         stays=stays,
         shrinks=stays and not grows and sized.flavor == was.flavor,
         alternates=decode_names(claim.alternates) if is_retry else (),
-        lease=was.lease if is_retry and claim.state == State.LEASED else order.lease,
+        lease=was.lease if is_retry and claim.state == ClaimState.LEASED else order.lease,
     )
     left = () if stays else (main.host, *(decode_note(claim.note).failed_hosts if is_retry else ()))
     return msgspec.structs.replace(

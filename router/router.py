@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model.batching import leading_batch
-from shardsched.model.decision import Decision, Explanation, Failed, Placed, ShardTrial, Underway
+from shardsched.model.decision import Decision, Explanation, Failed, InProgress, Placed, ShardTrial
 from shardsched.model.errors import ErrorCode, SchedulerError
 from shardsched.model.history import Account, ids_of
 from shardsched.model.quotas import binding, over_quota
 from shardsched.model.request import Request
 from shardsched.router.dispatch.dispatcher import MOST_FLIGHTS, Dispatcher
 from shardsched.router.dispatch.pacing import Pacer
-from shardsched.router.dispatch.worker_client import Workers
-from shardsched.router.history import Recorder
-from shardsched.router.routing.ordering import Trip, travel
-from shardsched.router.routing.routes import Itinerary, Routing
+from shardsched.router.dispatch.worker_client import WorkerClient
+from shardsched.router.history import HistoryRecorder
+from shardsched.router.routing.ordering import RoutedRequest, travel
+from shardsched.router.routing.routes import Routing, ShardOrder
 from shardsched.router.status.metrics import RouterMetrics
-from shardsched.router.tracked_request import Errand
+from shardsched.router.tracked_request import TrackedRequest
 
 LOG = logging.getLogger(__name__)
 
@@ -29,14 +29,16 @@ class Router:
     """It keeps nothing between calls that another router would need."""
 
     def __init__(
-        self, settings: RouterSettings, ledger: Ledger, workers: Workers, most_flights: int = MOST_FLIGHTS
+        self, settings: RouterSettings, ledger: Ledger, workers: WorkerClient, most_flights: int = MOST_FLIGHTS
     ) -> None:
         self.settings = settings
         self._ledger, self._pacer = ledger, Pacer()
         self.routing = Routing(settings.routes, ledger)
         self.dispatcher = Dispatcher(settings, workers, ledger, most_flights)
         self.metrics = RouterMetrics(self.dispatcher.loads)
-        self.recorder = Recorder(ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc)
+        self.recorder = HistoryRecorder(
+            ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc
+        )
 
     def reconfigure(self, settings: RouterSettings) -> None:
         """Calls in hand keep the itineraries and deadlines that they have."""
@@ -65,20 +67,20 @@ class Router:
         self.account(trips, itineraries, time.monotonic() - started)
         return [trip.decision for trip in trips if trip.decision]
 
-    def errand(self, stand_in: Request) -> Errand:
-        return Errand(self, stand_in)
+    def errand(self, stand_in: Request) -> TrackedRequest:
+        return TrackedRequest(self, stand_in)
 
     def decide(
         self, requests: Sequence[Request], deadline: float, call: str | None = None, *, resent: bool = False
-    ) -> tuple[list[Trip], list[Itinerary | Failed]]:
+    ) -> tuple[list[RoutedRequest], list[ShardOrder | Failed]]:
         itineraries = [
             _not_alone(request) or each
             for request, each in zip(requests, self.routing.itineraries(requests), strict=True)
         ]
         trips = [
-            Trip(request, (), itinerary)
+            RoutedRequest(request, (), itinerary)
             if isinstance(itinerary, Failed)
-            else Trip(itinerary.applied_to(request), itinerary.shards)
+            else RoutedRequest(itinerary.applied_to(request), itinerary.shards)
             for request, itinerary in zip(requests, itineraries, strict=True)
         ]
         self._mark_short_of_quota(trips)
@@ -89,7 +91,7 @@ class Router:
         self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
         return trips, itineraries
 
-    def account(self, trips: Sequence[Trip], itineraries: Sequence[object], seconds: float) -> None:
+    def account(self, trips: Sequence[RoutedRequest], itineraries: Sequence[object], seconds: float) -> None:
         self.metrics.answered(trips, seconds)
         self.recorder.record(trips, itineraries, seconds)
 
@@ -130,7 +132,7 @@ class Router:
         self.dispatcher.close()
         self.recorder.close()
 
-    def _mark_short_of_quota(self, trips: Sequence[Trip]) -> None:
+    def _mark_short_of_quota(self, trips: Sequence[RoutedRequest]) -> None:
         if trips[1:] and (limits := binding(self.settings.quotas, (trip.request for trip in trips))):
             budget = self._ledger.budget(limits)
             for project in limits:
@@ -146,20 +148,20 @@ class Router:
         return ShardTrial(trial.shard, False, refusal.message, refusal.funnel, profile=trial.profile)
 
     def _earlier_answer(self, request: Request) -> str:
-        [earlier] = self._ledger.recall([request])
+        [earlier] = self._ledger.find_previous_results([request])
         if isinstance(earlier, Placed):
             return f". But it is already placed, so scheduling it would answer {earlier.placements[0].host} again"
-        if isinstance(earlier, Underway):
+        if isinstance(earlier, InProgress):
             return ". But room is already held for it, so scheduling it would wait for that outcome"
         return f". But scheduling it would be a conflict: {earlier.message}" if earlier else ""
 
-    def _settle(self, trips: list[Trip]) -> None:
+    def _settle(self, trips: list[RoutedRequest]) -> None:
         """A request that no worker answered may be placed all the same, by an earlier copy or just before a crash."""
         while trips:
             count = leading_batch(trip.request for trip in trips)
             batch, trips = trips[:count], trips[count:]
             try:
-                answers = self._ledger.recall([trip.request for trip in batch])
+                answers = self._ledger.find_previous_results([trip.request for trip in batch])
             except SchedulerError as error:
                 LOG.warning("Cannot look up requests %s: %s", ids_of(trip.request for trip in batch + trips), error)
                 # Any other error would tell the caller that nothing is claimed.
@@ -168,7 +170,7 @@ class Router:
                         trip.decision = Failed(error.code, f"{error}; repeat the request to learn its fate")
                 return
             for trip, earlier in zip(batch, answers, strict=True):
-                if isinstance(earlier, Underway) and isinstance(failure := trip.decision, Failed):
+                if isinstance(earlier, InProgress) and isinstance(failure := trip.decision, Failed):
                     # As above, but the cause is kept.
                     code = failure.error if failure.error is ErrorCode.DEADLINE_EXCEEDED else earlier.error
                     trip.decision = Failed(code, f"{failure.message}; {earlier.message}", failure.shard)

@@ -9,9 +9,9 @@ import oslo_messaging
 
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.services.worker_registrations import Leases, LiveWorker, Roster
+from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers, WorkerRegistrations
 from shardsched.model.decision import Failed, Refused, ShardTrial
-from shardsched.model.queue.proposals import Ask, Offers, pack, unpack
+from shardsched.model.queue.proposals import ProposeRequest, ProposeResponse, pack, unpack
 from shardsched.model.request import Request
 from shardsched.router.endpoint import Endpoint
 from shardsched.router.queue.notifier import Notifier
@@ -28,19 +28,19 @@ _THREADS = 8192
 
 
 class BrokerWorkers:
-    def __init__(self, transport: Any, topic: str, leases: Leases) -> None:
+    def __init__(self, transport: Any, topic: str, leases: WorkerRegistrations) -> None:
         self._topic, self._leases = topic, leases
         target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
         self._routers = self._client.prepare(topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
-    def roster(self, needed: Collection[str]) -> Roster:
+    def roster(self, needed: Collection[str]) -> LiveWorkers:
         return self._leases.roster()
 
-    def schedule(self, worker: LiveWorker, batch: protocol.Batch, timeout: float) -> protocol.Answers:
+    def schedule(self, worker: LiveWorker, batch: protocol.BatchRequest, timeout: float) -> protocol.BatchResponse:
         return protocol.decode_answers(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
-    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.Answers:
+    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.BatchResponse:
         # The worker stops waiting first, so that silence still means that it is gone.
         return protocol.decode_answers(
             self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
@@ -52,8 +52,8 @@ class BrokerWorkers:
         )
         return trial
 
-    def propose(self, worker: LiveWorker, ask: Ask) -> Offers:
-        return unpack(self._call(worker, ask.seconds, "propose", ask=pack(ask)), Offers)
+    def propose(self, worker: LiveWorker, ask: ProposeRequest) -> ProposeResponse:
+        return unpack(self._call(worker, ask.seconds, "propose", ask=pack(ask)), ProposeResponse)
 
     def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
         return unpack(self._call(worker, timeout + 1, "bind", pledges=list(pledges)), dict[str, Refused | Failed])
@@ -61,7 +61,7 @@ class BrokerWorkers:
     def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         self._call(worker, timeout, "conclude", placed=dict(placed))
 
-    def metrics(self, worker: LiveWorker, timeout: float) -> list[protocol.Family]:
+    def metrics(self, worker: LiveWorker, timeout: float) -> list[protocol.MetricFamily]:
         return protocol.decode_families(self._call(worker, timeout, "metrics"))
 
     def probe(self) -> None:

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import ErrorCode
 from shardsched.model.request import Request
-from shardsched.router.routing.ordering import Trip
+from shardsched.router.routing.ordering import RoutedRequest
 
 if TYPE_CHECKING:
     from shardsched.router.router import Router
 
 
-class Errand:
+class TrackedRequest:
     """The metrics and the history hear only of its end. `stand_in` names it there if it is never decided."""
 
     def __init__(self, router: "Router", stand_in: Request) -> None:
         self._router, self._started = router, time.monotonic()
-        self._trips = [Trip(stand_in, ())]
+        self._trips = [RoutedRequest(stand_in, ())]
         self._itineraries: list[object] = [None]
 
     def schedule(self, request: Request, deadline: float) -> Decision:

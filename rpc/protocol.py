@@ -30,7 +30,7 @@ def shard_topic(topic: str, shard: str) -> str:
     return f"{topic}.{shard}"
 
 
-class Batch(msgspec.Struct, frozen=True):
+class BatchRequest(msgspec.Struct, frozen=True):
     """Requests for one worker, to claim under this `epoch` of its lease and before `deadline` on the database's clock.
 
     No instance is in two of them. `noted` asks for the grounds of each placement, for the history.
@@ -47,7 +47,7 @@ class Batch(msgspec.Struct, frozen=True):
     may_wait: bool = True
 
 
-class Answers(msgspec.Struct, frozen=True):
+class BatchResponse(msgspec.Struct, frozen=True):
     """For each request of a batch: its decision, or None to hand it back for the router to send again.
 
     `notes` has an encoded `history.Note` for each, if the batch asked for them. `later` has, by index, a receipt for
@@ -59,7 +59,7 @@ class Answers(msgspec.Struct, frozen=True):
     later: dict[int, str] = {}
 
 
-class Family(NamedTuple):
+class MetricFamily(NamedTuple):
     """One of a worker's metrics. Each sample is a name, its labels and a value."""
 
     name: str
@@ -69,9 +69,9 @@ class Family(NamedTuple):
 
 
 # The inner hop carries JSON text, as msgspec reads and writes it many times faster than oslo.messaging would.
-decode_batch = msgspec.json.Decoder(Batch).decode
-decode_answers = msgspec.json.Decoder(Answers).decode
-decode_families = msgspec.json.Decoder(list[Family]).decode
+decode_batch = msgspec.json.Decoder(BatchRequest).decode
+decode_answers = msgspec.json.Decoder(BatchResponse).decode
+decode_families = msgspec.json.Decoder(list[MetricFamily]).decode
 decode_request = msgspec.json.Decoder(Request).decode
 decode_trial = msgspec.json.Decoder(ShardTrial | Failed).decode
 

@@ -10,13 +10,13 @@ import msgspec
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
-from shardsched.db.reporting.audit import Books, Finding, Holding, ShardState, check
+from shardsched.db.reporting.audit import AuditSnapshot, ClaimGroup, Finding, ShardSnapshot, check
 from shardsched.engine.filters.labels import HostSelector, Tolerated
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.violations import Breach, breaches
+from shardsched.engine.violations import Violation, find_violations
 from shardsched.model import plugins
-from shardsched.model.fleet import Delta
+from shardsched.model.fleet import ShardDelta
 from shardsched.model.quotas import Quotas
 
 
@@ -46,7 +46,7 @@ def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) 
     )
 
 
-def _over_quota(holdings: Sequence[Holding], quotas: Quotas) -> Iterator[Finding]:
+def _over_quota(holdings: Sequence[ClaimGroup], quotas: Quotas) -> Iterator[Finding]:
     """These are notices: a quota can be lowered below what is placed, and adoption ignores it."""
     held: dict[str | None, Counter[str]] = {project: Counter() for project in quotas}
     for holding in holdings:
@@ -61,12 +61,12 @@ def _over_quota(holdings: Sequence[Holding], quotas: Quotas) -> Iterator[Finding
                 yield Finding("notice", "quota", project, message)
 
 
-def broken_constraints(books: Books) -> list[Breach]:
+def broken_constraints(books: AuditSnapshot) -> list[Violation]:
     """Each instance that breaks a selector, a taint, an affinity, a spread or its group's rule over a label."""
-    return breaches(books.residents, {shard: state.nodes for shard, state in books.shards.items()})
+    return find_violations(books.residents, {shard: state.nodes for shard, state in books.shards.items()})
 
 
-def _broken_constraints(books: Books) -> Iterator[Finding]:
+def _broken_constraints(books: AuditSnapshot) -> Iterator[Finding]:
     alike: dict[tuple[str, str, bool], list[str]] = {}
     for breach in broken_constraints(books):
         alike.setdefault((breach.rule, breach.how, breach.is_fault), []).append(breach.instance)
@@ -76,11 +76,11 @@ def _broken_constraints(books: Books) -> Iterator[Finding]:
 
 
 def _broken_rules(
-    shard: str, state: ShardState, holdings: Sequence[Holding], settings: RuleSettings
+    shard: str, state: ShardSnapshot, holdings: Sequence[ClaimGroup], settings: RuleSettings
 ) -> Iterator[Finding]:
     """These are notices: hosts, aggregates and rules may all change after an instance is placed."""
     hosts = HostTable()
-    hosts.apply(Delta(state.nodes, state.usage))
+    hosts.apply(ShardDelta(state.nodes, state.usage))
 
     @functools.cache
     def engine(profile: str | None) -> Engine:

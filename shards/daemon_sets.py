@@ -12,7 +12,7 @@ from shardsched.api.validation.runtime_classes import RuntimeClasses, with_overh
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.inventory.daemon_sets import Daemon
 from shardsched.db.ledger import Ledger
-from shardsched.db.services.worker_registrations import Lease
+from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.database import chunks
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
@@ -20,12 +20,12 @@ from shardsched.model import daemon_sets as rules
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import InvalidInput
-from shardsched.model.fleet import Delta, Node
+from shardsched.model.fleet import Node, ShardDelta
 from shardsched.model.inventory import DaemonSet
 from shardsched.model.quotas import binding
 from shardsched.model.request import Request
 from shardsched.model.resize import growth
-from shardsched.rpc.protocol import Batch
+from shardsched.rpc.protocol import BatchRequest
 from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ LOG = logging.getLogger(__name__)
 _REVIEW_SECONDS = 10.0
 
 
-class Daemons:
+class DaemonSetController:
     """Every worker of a shard has one. Where two race, the second finds its request a repeat."""
 
     def __init__(self, shard: str, ledger: Ledger, state: ShardState) -> None:
@@ -54,7 +54,10 @@ class Daemons:
         return self._review_at is not None
 
     def place(
-        self, settings: RouterSettings, lease: Lease, decide: Callable[[Batch], Sequence[Decision | None]]
+        self,
+        settings: RouterSettings,
+        lease: WorkerRegistration,
+        decide: Callable[[BatchRequest], Sequence[Decision | None]],
     ) -> bool:
         """Bring the instances into line, and say whether any were decided. The table must be fresh."""
         if self._review_at is None or self._is_placing:
@@ -64,14 +67,14 @@ class Daemons:
             requests = self._due(self._state.hosts, settings.runtime_classes)
             for some in chunks(requests, limits.REQUESTS_PER_CALL):
                 epoch, deadline = self._ledger.leases.current(lease).epoch, self._ledger.now() + settings.timeout
-                batch = Batch(tuple(some), epoch, deadline, quotas=binding(settings.quotas, some))
+                batch = BatchRequest(tuple(some), epoch, deadline, quotas=binding(settings.quotas, some))
                 for request, answer in zip(some, decide(batch), strict=True):
                     self._answered(request, answer)
         finally:
             self._is_placing = False
         return bool(requests)
 
-    def _note(self, delta: Delta) -> None:
+    def _note(self, delta: ShardDelta) -> None:
         if delta.daemon_sets is not None and delta.daemon_sets != self._sets:
             self._sets, self._review_at = delta.daemon_sets, 0.0
         if self._sets:
@@ -81,7 +84,7 @@ class Daemons:
         """Free the instances that should go, and give a request for each that is missing and has room."""
         is_review = time.monotonic() >= (self._review_at or 0.0)
         for resources, short in () if is_review else self._short.values():
-            fitting = hosts.from_facts((Daemons, short), functools.partial(hosts.named, short))
+            fitting = hosts.from_facts((DaemonSetController, short), functools.partial(hosts.named, short))
             self._changed.update(_hosts_at(hosts, fitting & _has_room(hosts, resources)))
         if not (is_review or self._changed):
             return []

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardsched.engine.framework.advisors import Counsel, Question
-from shardsched.model.decision import Decision, Underway
-from shardsched.model.history import Grounds, encode_note
+from shardsched.engine.framework.advisors import AdviceRequest, AdvisorResults
+from shardsched.model.decision import Decision, InProgress
+from shardsched.model.history import ScoreDetails, encode_details
 from shardsched.model.quotas import Quotas
 from shardsched.model.request import Request
-from shardsched.rpc.protocol import Answers, Batch
-from shardsched.shards.binding.binding_cycle import Reservation
+from shardsched.rpc.protocol import BatchRequest, BatchResponse
+from shardsched.shards.binding.binding_cycle import BindingCycle
 
 # An advisor must be asked; or the room is held, and permits and binds must run; or another copy is at that stage.
-Detour = Question | Reservation | Underway
+Detour = AdviceRequest | BindingCycle | InProgress
 
 
 @dataclass(eq=False, slots=True)
@@ -23,13 +23,13 @@ class Job:
     """
 
     request: Request
-    batch: Batch
+    batch: BatchRequest
     deadline: float
     may_wait: bool
     attempts: int = 0
-    grounds: tuple[Grounds, ...] = ()
-    counsel: Counsel | None = None
-    reservation: Reservation | None = None
+    grounds: tuple[ScoreDetails, ...] = ()
+    counsel: AdvisorResults | None = None
+    reservation: BindingCycle | None = None
     detour: Detour | None = None
     answer: Decision | None = None
 
@@ -44,9 +44,9 @@ def quotas_of(jobs: Sequence[Job]) -> Quotas:
     return {project: limits for batch in batches for project, limits in batch.quotas.items()}
 
 
-def answers_of(jobs: Sequence[Job | None], later: dict[int, str]) -> Answers:
+def answers_of(jobs: Sequence[Job | None], later: dict[int, str]) -> BatchResponse:
     """None stands for a job that the worker does not know. Those in `later` may be changing, and are not read."""
     ended = [None if index in later else job for index, job in enumerate(jobs)] if later else jobs
     noted = any(job and job.batch.noted for job in jobs)
-    notes = [encode_note((job.attempts, job.grounds)) if job else b"" for job in ended] if noted else []
-    return Answers([job.answer if job else None for job in ended], notes, later)
+    notes = [encode_details((job.attempts, job.grounds)) if job else b"" for job in ended] if noted else []
+    return BatchResponse([job.answer if job else None for job in ended], notes, later)

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.services.worker_registrations import LiveWorker, Roster
+from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
-from shardsched.model.queue.proposals import Ask, Offers
+from shardsched.model.queue.proposals import ProposeRequest, ProposeResponse
 from shardsched.model.request import Request
-from shardsched.rpc.protocol import Answers, Batch
-from shardsched.shards.periodic_tasks import Upkeep
+from shardsched.rpc.protocol import BatchRequest, BatchResponse
+from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
 from shardsched.shards.worker import Worker
 
 
@@ -19,23 +19,23 @@ class LocalWorkers:
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._ledger, self._settings = ledger, settings
-        self._running: dict[str, tuple[Worker, Upkeep]] = {}
+        self._running: dict[str, tuple[Worker, WorkerPeriodicTasks]] = {}
         self._starting = threading.Lock()
 
-    def roster(self, needed: Collection[str]) -> Roster:
+    def roster(self, needed: Collection[str]) -> LiveWorkers:
         with self._starting:
             for shard in set(needed).difference(self._running):
                 worker = Worker(shard, self._ledger, self._settings)
-                self._running[shard] = worker, Upkeep(worker, self._ledger, lambda: None)
+                self._running[shard] = worker, WorkerPeriodicTasks(worker, self._ledger, lambda: None)
                 # A command seldom lives until the first periodic tidy.
                 self._running[shard][1].tidy()
             leases = [worker.lease for worker, _ in self._running.values()]
-        return Roster(tuple(map(self._ledger.leases.current, leases)), self._ledger.now())
+        return LiveWorkers(tuple(map(self._ledger.leases.current, leases)), self._ledger.now())
 
-    def schedule(self, worker: LiveWorker, batch: Batch, timeout: float) -> Answers:
+    def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].schedule(batch)
 
-    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> Answers:
+    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].siding.collect(receipts, timeout)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
@@ -46,7 +46,7 @@ class LocalWorkers:
         for shard in shards:
             self._running[shard][0].catch_up()
 
-    def propose(self, worker: LiveWorker, ask: Ask) -> Offers:
+    def propose(self, worker: LiveWorker, ask: ProposeRequest) -> ProposeResponse:
         return self._running[worker.shard][0].proposer.propose(ask)
 
     def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from shardsched.engine.framework.plugins import Filter, Plugin
-from shardsched.engine.framework.profile import Lineup
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.framework.stopwatch import Stopwatch
-from shardsched.rpc.protocol import Family
+from shardsched.rpc.protocol import MetricFamily
 from shardsched.shards import plugin_metrics
 
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
@@ -74,10 +74,10 @@ class WorkerMetrics:
     def unobserved(self, plugin: str, cause: str) -> None:
         self._unobserved.labels(plugin, cause).inc()
 
-    def families(self, lineups: Mapping[str | None, Lineup]) -> list[Family]:
+    def families(self, lineups: Mapping[str | None, Framework]) -> list[MetricFamily]:
         """Ours, and those of the plugins of each profile."""
         return plugin_metrics.gather(lineups) + [
-            Family(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
+            MetricFamily(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
             for family in self._registry.collect()
         ]
 

@@ -19,7 +19,7 @@ _LAPSE_SECONDS = 1.0
 _TIDY_SECONDS = 20.0
 
 
-class Upkeep:
+class WorkerPeriodicTasks:
     """`renamed` is called when the worker has had to take a new name, because it was away and another took its own."""
 
     def __init__(self, worker: Worker, ledger: Ledger, renamed: Callable[[], None]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
-from shardsched.engine.framework.profile import Lineup
+from shardsched.engine.framework.profile import Framework
 from shardsched.model.errors import InvalidInput, PluginFailed
 from shardsched.model.inventory import Aggregate
 
@@ -13,7 +13,7 @@ def fault_in(
     rules: RuleSettings, shard: str, aggregates: Sequence[Aggregate], profile: str | None = None
 ) -> str | None:
     try:
-        Lineup(resolve(rules, shard, aggregates, profile).rules)
+        Framework(resolve(rules, shard, aggregates, profile).rules)
     except PluginFailed as failure:
         return str(failure)
     return None

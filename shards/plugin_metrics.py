@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardsched.engine.framework.profile import Lineup, name_of
-from shardsched.rpc.protocol import Family
+from shardsched.engine.framework.profile import Framework, name_of
+from shardsched.rpc.protocol import MetricFamily
 
 LOG = logging.getLogger(__name__)
 
@@ -13,9 +13,9 @@ _OUR_PREFIX = "shardsched_"
 _OUR_LABELS = ("shard", "worker", "profile")
 
 
-def gather(lineups: Mapping[str | None, Lineup]) -> list[Family]:
+def gather(lineups: Mapping[str | None, Framework]) -> list[MetricFamily]:
     """A plugin whose metrics are at fault loses them, and spoils no scrape."""
-    families: dict[str, Family] = {}
+    families: dict[str, MetricFamily] = {}
     shared: set[type] = set()
     for profile, lineup in lineups.items():
         for plugin in lineup.everyone:
@@ -32,7 +32,7 @@ def gather(lineups: Mapping[str | None, Lineup]) -> list[Family]:
     return list(families.values())
 
 
-def _families(plugin: Any, labels: dict[str, str]) -> Iterator[Family]:
+def _families(plugin: Any, labels: dict[str, str]) -> Iterator[MetricFamily]:
     for collector in getattr(plugin, "metrics", ()):
         for family in collector.collect():
             if family.name.startswith(_OUR_PREFIX):
@@ -40,7 +40,7 @@ def _families(plugin: Any, labels: dict[str, str]) -> Iterator[Family]:
             samples = [
                 (sample.name, _exported(sample.labels) | labels, float(sample.value)) for sample in family.samples
             ]
-            yield Family(family.name, str(family.documentation), family.type, samples)
+            yield MetricFamily(family.name, str(family.documentation), family.type, samples)
 
 
 def _exported(labels: Mapping[str, object]) -> dict[str, str]:

@@ -11,12 +11,12 @@ import oslo_messaging
 from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.services.processes import Presence, Profile
+from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
 from shardsched.model.errors import SchedulerError
 from shardsched.model.queue import proposals
 from shardsched.rpc import protocol
 from shardsched.rpc.transport import listen
-from shardsched.shards.periodic_tasks import Upkeep
+from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
 from shardsched.shards.plugin_check import require_usable
 from shardsched.shards.worker import Worker
 
@@ -45,7 +45,7 @@ class WorkerEndpoint:
         return protocol.encode(self._worker.explain(protocol.decode_request(request)))
 
     def propose(self, _context: object, ask: str) -> str:
-        return proposals.pack(self._worker.proposer.propose(proposals.unpack(ask, proposals.Ask)))
+        return proposals.pack(self._worker.proposer.propose(proposals.unpack(ask, proposals.ProposeRequest)))
 
     def bind(self, _context: object, pledges: list[str]) -> str:
         return proposals.pack(self._worker.proposer.bind(pledges))
@@ -67,10 +67,10 @@ class WorkerService:
         self._worker = Worker(shard, ledger, settings)
         self._server: Any = None
         self._binding = threading.Lock()
-        self._upkeep = Upkeep(self._worker, ledger, self._listen)
+        self._upkeep = WorkerPeriodicTasks(self._worker, ledger, self._listen)
         self._listen()
         self._upkeep.advertise(True)
-        self._presence = Presence(ledger.processes, self._profile)
+        self._presence = ProcessHeartbeat(ledger.processes, self._profile)
         LOG.info("Serving the shard %s as %s", shard, self._worker.lease.name)
 
     def reconfigure(self, settings: Settings) -> None:
@@ -90,12 +90,12 @@ class WorkerService:
         self._upkeep.stop()
         self._presence.close()
 
-    def _profile(self) -> Profile:
+    def _profile(self) -> ProcessInfo:
         """Only this shard's rules, since each shard may have a file of its own."""
         settings, shard = self._worker.settings, self._worker.shard
         own = summaries.of_shard(settings.rules, shard)
         texts = summaries.of_rules(own) | {"topic": settings.router.topic}
-        return Profile("worker", settings.host, texts, summaries.sources(own), shard)
+        return ProcessInfo("worker", settings.host, texts, summaries.sources(own), shard)
 
     def _listen(self) -> None:
         with self._binding:

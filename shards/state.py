@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
-from shardsched.db.claims.optimistic import Presumption, presume
+from shardsched.db.claims.optimistic import OptimisticClaim, presume
 from shardsched.db.feed.shard_view import ShardView
 from shardsched.engine.framework.cycle import Engine
-from shardsched.engine.framework.profile import Lineup
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.framework.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput, PluginFailed
-from shardsched.model.fleet import Delta, Plan
+from shardsched.model.fleet import Plan, ShardDelta
 from shardsched.model.inventory import Aggregate
 from shardsched.model.plugins import Rules
 from shardsched.shards.plugin_check import fault_in, require_usable
@@ -26,7 +26,7 @@ class ShardState:
     def __init__(self, shard: str, view: ShardView, settings: RuleSettings, watch: Stopwatch | None) -> None:
         self.view = view
         self.hosts = HostTable()
-        self.watchers: list[Callable[[Delta], None]] = []
+        self.watchers: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
         self._is_quiet = False
         self._shard, self._watch = shard, watch
@@ -67,7 +67,7 @@ class ShardState:
         self.hosts.images.now = self.view.clock()
         return True
 
-    def presumption(self, plan: Plan) -> Presumption:
+    def presumption(self, plan: Plan) -> OptimisticClaim:
         return presume(self._shard, self.view.heads, plan, self.hosts.usage(self.hosts.row_of(plan.picks[0].node)))
 
     def engine(self, profile: str | None = None) -> Engine:
@@ -77,18 +77,18 @@ class ShardState:
             engine = self._engines[name] = Engine(self._shard, self.hosts, self._rules_of(profile), self._watch)
         return engine
 
-    def lineup(self, profile: str | None = None) -> Lineup | None:
+    def lineup(self, profile: str | None = None) -> Framework | None:
         """None where `engine` raises."""
         with contextlib.suppress(InvalidInput, PluginFailed):
             return self.engine(profile).lineup
         return None
 
-    def built(self, profile: str | None) -> Lineup | None:
+    def built(self, profile: str | None) -> Framework | None:
         """Unlike `lineup` it builds nothing, so any thread may call it."""
         engine = self._engines.get(self._rules.profile if profile is None else profile.lower())
         return engine.lineup if engine else None
 
-    def all_built(self) -> dict[str | None, Lineup]:
+    def all_built(self) -> dict[str | None, Framework]:
         return {name: engine.lineup for name, engine in self._engines.copy().items()}
 
     def _take_on(self, settings: RuleSettings, aggregates: tuple[Aggregate, ...]) -> None:

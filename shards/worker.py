@@ -12,24 +12,24 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from shardsched.conf.settings import Settings
-from shardsched.db.claims.commit import Authority, AuthorityLapsed
+from shardsched.db.claims.commit import FencingToken, StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
-from shardsched.db.claims.optimistic import Outdated, Presumption
+from shardsched.db.claims.optimistic import OptimisticClaim, Outdated
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import Counsel, Question, Unasked
+from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest, AdvisorResults
 from shardsched.engine.framework.cycle import Engine
 from shardsched.model.batching import leading_batch
-from shardsched.model.decision import Decision, Failed, Placed, Refused, ShardTrial, Underway
+from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial
 from shardsched.model.errors import Conflict, InvalidInput, Overloaded, PluginFailed, SchedulerError, Unreachable
-from shardsched.model.fleet import Delta, Holder, Plan
+from shardsched.model.fleet import Plan, ProvisionalToken, ShardDelta
 from shardsched.model.history import ids_of
-from shardsched.model.quotas import Budget, Quotas, over_quota
+from shardsched.model.quotas import Quotas, QuotaUsage, over_quota
 from shardsched.model.request import Request
-from shardsched.rpc.protocol import Answers, Batch, Family
-from shardsched.shards.binding.binding_cycle import Reservation
-from shardsched.shards.binding.observers import Observing
-from shardsched.shards.binding.waiting_requests import Siding
-from shardsched.shards.daemon_sets import Daemons
+from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
+from shardsched.shards.binding.binding_cycle import BindingCycle
+from shardsched.shards.binding.observers import ObserverRunner
+from shardsched.shards.binding.waiting_requests import WaitingRequests
+from shardsched.shards.daemon_sets import DaemonSetController
 from shardsched.shards.job import Job, answers_of, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.proposer import Proposer
@@ -52,13 +52,13 @@ class Worker:
         self._ledger, self._rolls = ledger, ledger.rolls()
         self._metrics = WorkerMetrics()
         self._state = ShardState(shard, ledger.view(shard), settings.rules, self._metrics.stopwatch)
-        self._daemons = Daemons(shard, ledger, self._state)
+        self._daemons = DaemonSetController(shard, ledger, self._state)
         self._turn = threading.Lock()
         self._busy_since: float | None = None
         self._state.refresh()
         self.lease = ledger.leases.acquire(shard, settings.host)
-        self.siding = Siding(self, ledger)
-        self._observing = Observing(self._metrics.unobserved)
+        self.siding = WaitingRequests(self, ledger)
+        self._observing = ObserverRunner(self._metrics.unobserved)
         self.proposer = Proposer(shard, self._state, ledger, self._working, self._prepare, self._observing.tell)
 
     @property
@@ -71,7 +71,7 @@ class Worker:
         self._state.reconfigure(settings.rules)
         self.settings = settings
 
-    def schedule(self, batch: Batch) -> Answers:
+    def schedule(self, batch: BatchRequest) -> BatchResponse:
         may_wait = batch.may_wait and self.siding.has_room
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
         jobs = [
@@ -106,7 +106,7 @@ class Worker:
                 if (lineup := self._state.built(job.request.profile)) and lineup.observers:
                     self._observing.tell(lineup.observers, job.request, job.answer)
 
-    def metrics(self) -> list[Family]:
+    def metrics(self) -> list[MetricFamily]:
         """Takes no turn, so that it answers while the worker is busy or stuck."""
         self._metrics.table_nodes.set(len(self._state.hosts))
         self._metrics.table_age.set(time.monotonic() - self._state.refreshed_at)
@@ -117,14 +117,14 @@ class Worker:
         self._metrics.lapsed.inc(claims)
 
     def explain(self, request: Request) -> ShardTrial | Failed:
-        counsel: Counsel | None = None
+        counsel: AdvisorResults | None = None
         try:
             while True:
                 try:
                     with self._working():
                         self._prepare([request])
                         return self._state.engine(request.profile).explain(request, counsel)
-                except Unasked as unasked:
+                except AdviceNeeded as unasked:
                     counsel = unasked.question.ask(counsel)
         except SchedulerError as error:
             return Failed.of(error, self.shard)
@@ -132,7 +132,7 @@ class Worker:
     def catch_up(self) -> None:
         """Refresh if idle, so that the next request does not pay for all that happened meanwhile."""
         if not self._turn.locked():
-            with self._working(), suppress(AuthorityLapsed):
+            with self._working(), suppress(StaleFencingToken):
                 self._state.refresh()
                 self._daemons.place(self.settings.router, self.lease, self._decide_own)
 
@@ -161,7 +161,7 @@ class Worker:
         with self._working():
             try:
                 self._decide_all(jobs)
-            except AuthorityLapsed:
+            except StaleFencingToken:
                 LOG.info("Handing back requests %s: recalled or past their deadline", _ids(_pending(jobs)))
             except Unreachable as error:
                 LOG.warning("Handing back requests %s: %s", _ids(_pending(jobs)), error)
@@ -174,7 +174,7 @@ class Worker:
                 for job in _pending(jobs):
                     job.unreserve()
 
-    def _decide_own(self, batch: Batch) -> Sequence[Decision | None]:
+    def _decide_own(self, batch: BatchRequest) -> Sequence[Decision | None]:
         """Requests of the worker's own making, within the turn that it has. Nobody collects those that must wait."""
         jobs = [Job(request, batch, batch.deadline, self.siding.has_room) for request in batch.requests]
         try:
@@ -209,7 +209,7 @@ class Worker:
             return False
         if not ((lineup := state.built(request.profile)) and lineup.is_discreet and state.presume_fresh()):
             return False
-        if not isinstance(plan := self._decide(job, 0, Budget({}, {})), Plan):
+        if not isinstance(plan := self._decide(job, 0, QuotaUsage({}, {})), Plan):
             return False
         try:
             self._commit({job: plan}, {}, state.presumption(plan))
@@ -230,7 +230,7 @@ class Worker:
         outcomes = {job: self._decide(job, attempt, budget) for job in self._to_decide(pending, results)}
         try:
             committed = self._commit({job: plan for job, plan in outcomes.items() if isinstance(plan, Plan)}, quotas)
-            unsure: dict[Job, Decision | Question | None] = {}
+            unsure: dict[Job, Decision | AdviceRequest | None] = {}
         except AlreadyAnswered:
             committed, unsure = set(), dict.fromkeys(outcomes)
         any_lost = False
@@ -248,7 +248,7 @@ class Worker:
                 job.answer, job.grounds = Placed(self.shard, outcome.placements), outcome.grounds
                 results["placed"] += 1
         # A repeat gets its first answer even if it would not fit a second time.
-        earlier = self._ledger.recall([job.request for job in unsure])
+        earlier = self._ledger.find_previous_results([job.request for job in unsure])
         for (job, own), answer in zip(unsure.items(), earlier, strict=True):
             results[_conclude(job, answer, own)] += 1
 
@@ -257,7 +257,9 @@ class Worker:
         lineups = {profile: self._state.lineup(profile) for profile in {job.request.profile for job in pending}}
         if wary := {profile for profile, lineup in lineups.items() if lineup and lineup.reaches_out}:
             asked = [job for job in pending if job.request.profile in wary]
-            for job, answer in zip(asked, self._ledger.recall([job.request for job in asked]), strict=True):
+            for job, answer in zip(
+                asked, self._ledger.find_previous_results([job.request for job in asked]), strict=True
+            ):
                 if answer:
                     results[_conclude(job, answer, None)] += 1
             pending = _pending(pending)
@@ -268,7 +270,7 @@ class Worker:
                 LOG.exception("Deciding requests %s in the order of their arrival: %s", _ids(pending), error)
         return pending
 
-    def _decide(self, job: Job, attempt: int, budget: Budget) -> Plan | Decision | Question:
+    def _decide(self, job: Job, attempt: int, budget: QuotaUsage) -> Plan | Decision | AdviceRequest:
         request = job.request
         if objection := budget.objection([request]):
             return over_quota(self.shard, len(self._state.hosts), objection)
@@ -283,7 +285,7 @@ class Worker:
                 return Placed(self.shard, outcome.placements)
             if engine.lineup.follows_picks and isinstance(outcome, Plan):
                 outcome = self._reserve(job, engine, outcome)
-        except Unasked as unasked:
+        except AdviceNeeded as unasked:
             return unasked.question if job.may_wait else Failed.of(self._no_room(), self.shard)
         except (Conflict, InvalidInput, Overloaded) as error:
             return Failed.of(error, self.shard)
@@ -298,11 +300,11 @@ class Worker:
         """Unless it gives a plan, the one that it was given is withdrawn."""
         outcome: Plan | Refused | None = None
         try:
-            job.reservation = reservation = Reservation(self.shard, engine.lineup, plan)
+            job.reservation = reservation = BindingCycle(self.shard, engine.lineup, plan)
             if reservation.is_slow:
                 if not job.may_wait:
                     raise self._no_room()
-                holder = Holder(secrets.token_hex(16), job.request.instances, job.deadline)
+                holder = ProvisionalToken(secrets.token_hex(16), job.request.instances, job.deadline)
                 reservation.plan = msgspec.structs.replace(plan, holder=holder)
             outcome = reservation.reserve() or reservation.plan
             return outcome
@@ -314,7 +316,7 @@ class Worker:
     def _no_room(self) -> Overloaded:
         return Overloaded(f"the shard {self.shard} has too many requests that wait for plugins; try again later")
 
-    def _commit(self, plans: dict[Job, Plan], quotas: Quotas, presumed: Presumption | None = None) -> set[Job]:
+    def _commit(self, plans: dict[Job, Plan], quotas: Quotas, presumed: OptimisticClaim | None = None) -> set[Job]:
         """Say which plans the ledger accepted. Whatever happens, the others no longer count in the table."""
         if not plans:
             return set()
@@ -322,14 +324,14 @@ class Worker:
         committed: set[Job] = set()
         try:
             epoch, deadline = next(iter(plans)).batch.epoch, min(job.deadline for job in plans)
-            authority = Authority(lease, epoch, deadline, state.view.head_of(lease.name), quotas)
+            authority = FencingToken(lease, epoch, deadline, state.view.head_of(lease.name), quotas)
             verdict = self._ledger.claim(list(plans.values()), authority, self._rolls, presumed)
             committed = {job for job, accepted in zip(plans, verdict.accepted, strict=True) if accepted}
         finally:
             for job in plans.keys() - committed:
                 state.engine(job.request.profile).withdraw(plans[job])
                 job.unreserve()
-        state.hosts.apply(Delta(usage=verdict.usage))
+        state.hosts.apply(ShardDelta(usage=verdict.usage))
         if committed:
             state.view.skip_own(lease.name)
         return committed
@@ -343,10 +345,10 @@ def _ids(jobs: Sequence[Job]) -> str:
     return ids_of(job.request for job in jobs)
 
 
-def _conclude(job: Job, earlier: Placed | Failed | None, own: Decision | Question | None) -> str:
+def _conclude(job: Job, earlier: Placed | Failed | None, own: Decision | AdviceRequest | None) -> str:
     """Give a job that claimed nothing the ledger's answer, or else its own outcome, and name that for the metrics."""
     outcome = earlier or own
-    if isinstance(outcome, Question) or (isinstance(outcome, Underway) and job.may_wait):
+    if isinstance(outcome, AdviceRequest) or (isinstance(outcome, InProgress) and job.may_wait):
         job.detour = outcome
         return "deferred"
     job.answer = outcome

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TypeVar
 
-from shardsched.api.validation.coerce import conform
+from shardsched.api.validation.coerce import coerce
 from shardsched.model.errors import InvalidInput, Path, suggestion
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Fields:
 
     def get(self, name: str, kind: type[T], default: T) -> T:
         try:
-            return default if (raw := self.take(name)) is None else conform(raw, kind, bare=self._bare)
+            return default if (raw := self.take(name)) is None else coerce(raw, kind, bare=self._bare)
         except InvalidInput as fault:
             raise fault.within(*self.at(name)) from None
 

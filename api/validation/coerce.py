@@ -25,13 +25,13 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 INTERNAL_FIELDS = ("terms", "own_resources", "change")
 
 
-class Bare(str):
+class UnquotedText(str):
     """Unquoted text from a file. Where it stands decides its type, so a host named `007` or `no` keeps its name."""
 
     __slots__ = ()
 
 
-def conform(raw: object, kind: type[T], *, bare: bool = False) -> T:
+def coerce(raw: object, kind: type[T], *, bare: bool = False) -> T:
     """Build a `kind` from `raw`. Pass `bare` if `raw` may hold `Bare` text."""
     if not bare:
         try:
@@ -49,7 +49,7 @@ def plain_json(raw: object, path: Path) -> Any:
         return {_text(key, path): plain_json(value, (*path, str(key))) for key, value in raw.items()}
     if isinstance(raw, list | tuple):
         return [plain_json(value, (*path, index)) for index, value in enumerate(raw)]
-    if isinstance(raw, Bare):
+    if isinstance(raw, UnquotedText):
         try:
             value = msgspec.json.decode(raw.lower())
         except ValueError:
@@ -136,7 +136,7 @@ def _text(raw: object, path: Path) -> str:
 
 
 def _truth(raw: object, path: Path) -> bool:
-    truth = _TRUTH.get(raw.lower()) if isinstance(raw, Bare) else raw
+    truth = _TRUTH.get(raw.lower()) if isinstance(raw, UnquotedText) else raw
     if not isinstance(truth, bool):
         raise _mismatch("true or false", raw, path)
     return truth
@@ -157,7 +157,7 @@ def _whole_number(raw: object, path: Path) -> int:
 
 
 def _number(raw: object, wanted: str, path: Path) -> Decimal:
-    if isinstance(raw, Bare) and _NUMBER.fullmatch(raw):
+    if isinstance(raw, UnquotedText) and _NUMBER.fullmatch(raw):
         return Decimal(raw)
     if isinstance(raw, int | float) and not isinstance(raw, bool) and Decimal(raw).is_finite():
         return Decimal(raw)

@@ -7,8 +7,8 @@ from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import Host
 from shardsched.model.labels import selectors, taints
-from shardsched.model.labels.selectors import Written
-from shardsched.model.labels.topology_counts import anchors_of, question_of
+from shardsched.model.labels.selectors import RawSelector
+from shardsched.model.labels.topology_counts import index_keys_of_term, term_of
 from shardsched.model.names import check_count, check_name
 from shardsched.model.request import HOST, Affinity, Group, Request, Spread
 
@@ -67,7 +67,7 @@ def _check_labels(labels: Mapping[str, str], path: Path) -> None:
             check_name(value, (*path, key))
 
 
-def _check_selector(written: Written) -> None:
+def _check_selector(written: RawSelector) -> None:
     if isinstance(written, str):
         check_count(len(written), limits.SELECTOR_LENGTH, "characters a selector", ())
         if not written.isprintable():
@@ -87,7 +87,7 @@ def _check_question(request: Request, rule: Affinity | Spread) -> None:
     check_name(rule.over, ("over",))
     if rule.selector is not None:
         _at(("selector",), _check_selector, rule.selector)
-        if not (anchors := anchors_of(question_of(request, rule))):
+        if not (anchors := index_keys_of_term(term_of(request, rule))):
             cause = "this would match instances that have no labels; also name one that they have, as in app,app!=web"
             raise InvalidInput(cause, ("selector",))
         check_count(len(anchors), limits.RULES_PER_FIELD, "values", ("selector",))

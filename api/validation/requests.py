@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from shardsched.api.validation.coerce import conform, plain_json
+from shardsched.api.validation.coerce import coerce, plain_json
 from shardsched.api.validation.constraints import check_constraints, check_taints
 from shardsched.api.validation.images import with_full_names
 from shardsched.api.validation.topology import check_adoption_fields, check_topology, with_pools_counted
@@ -37,7 +37,7 @@ def parse_request(raw: object, *, bare: bool = False, adopting: bool = False) ->
     """Check one request, and give it an id if it has none."""
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
-    request = conform(raw, Request, bare=bare)
+    request = coerce(raw, Request, bare=bare)
     if request.terms is not None:
         raise InvalidInput("unknown field 'terms'", ("terms",))
     if request.own_resources is not None:
@@ -80,7 +80,7 @@ def parse_request(raw: object, *, bare: bool = False, adopting: bool = False) ->
 
 def parse_inventory(raw: object, *, bare: bool = False) -> Inventory:
     """Check an inventory by itself. Whether its aggregates' hosts exist is for the ledger to say."""
-    inventory = conform(_expand_totals(raw), Inventory, bare=bare)
+    inventory = coerce(_expand_totals(raw), Inventory, bare=bare)
     _check_unique([host.name for host in inventory.hosts], ("hosts",))
     _check_unique([aggregate.name for aggregate in inventory.aggregates], ("aggregates",))
     for index, host in enumerate(inventory.hosts):
@@ -97,7 +97,7 @@ def parse_inventory(raw: object, *, bare: bool = False) -> Inventory:
 def parse_names(raw: object, argument: str, most: int) -> tuple[str, ...]:
     """Check a list of names, and drop its repeats."""
     try:
-        names = conform(raw, tuple[str, ...])
+        names = coerce(raw, tuple[str, ...])
     except InvalidInput as fault:
         raise fault.within(argument) from None
     check_count(len(names), most, "names a call", (argument,))

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.api.validation.coerce import conform, plain_json
+from shardsched.api.validation.coerce import coerce, plain_json
 from shardsched.api.validation.requests import check_amount, check_lease, parse_request
 from shardsched.model.errors import InvalidInput
 from shardsched.model.names import check_name
 from shardsched.model.numa.resize import resized
-from shardsched.model.request import Flavor, Record, Request, digest_of
-from shardsched.model.resize import Kind, growth
+from shardsched.model.request import Flavor, InputStruct, Request, digest_of
+from shardsched.model.resize import ChangeKind, growth
 
 
-class Order(Record, frozen=True):
+class ChangeRequest(InputStruct, frozen=True):
     """`resources` has the classes that change, with 0 for one that goes."""
 
-    kind: Kind
+    kind: ChangeKind
     instance: str
     id: str = ""
     resources: dict[str, int] = {}
@@ -48,9 +48,11 @@ class Order(Record, frozen=True):
         return replace(sized, resources=dict(total), own_resources=resources)
 
 
-def parse_order(kind: Kind, arguments: Mapping[str, object]) -> Order:
+def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> ChangeRequest:
     """An argument that is None counts as left out."""
-    order = conform({"kind": kind} | {name: value for name, value in arguments.items() if value is not None}, Order)
+    order = coerce(
+        {"kind": kind} | {name: value for name, value in arguments.items() if value is not None}, ChangeRequest
+    )
     check_name(order.instance, ("instance",))
     if order.host is not None:
         check_name(order.host, ("host",))

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardsched.api.client import Client
 from shardsched.api.validation.requests import parse_names
-from shardsched.api.validation.resize import parse_id, parse_order
+from shardsched.api.validation.resize import parse_change_request, parse_id
 from shardsched.cli.configuration import configured
 from shardsched.cli.views.decisions import DecisionTable
 from shardsched.cli.views.messages import Exit, exit_for
@@ -18,7 +18,7 @@ from shardsched.conf.loading import Loaded
 from shardsched.model.decision import Decision, Placed
 from shardsched.model.errors import ErrorCode, InvalidInput, quoted
 from shardsched.model.request import Request
-from shardsched.model.resize import Ending, Kind
+from shardsched.model.resize import ChangeKind, ConfirmOrRevert
 
 _SETTING = re.compile(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*")
 
@@ -64,8 +64,8 @@ def _size(args: Namespace) -> dict[str, Any]:
     return {"resources": resources, "flavor": {"name": args.flavor, "extra_specs": specs} if args.flavor else None}
 
 
-def _change(args: Namespace, kind: Kind, done: str, **arguments: Any) -> int:
-    order = parse_order(kind, {"instance": args.name, "id": args.id, **arguments})
+def _change(args: Namespace, kind: ChangeKind, done: str, **arguments: Any) -> int:
+    order = parse_change_request(kind, {"instance": args.name, "id": args.id, **arguments})
 
     def ask(client: Client, names: Sequence[str]) -> Sequence[Decision]:
         if names[1:]:
@@ -75,7 +75,7 @@ def _change(args: Namespace, kind: Kind, done: str, **arguments: Any) -> int:
     return _run(args, [order.instance], ask, done)
 
 
-def _settle(args: Namespace, ending: Ending, done: str) -> int:
+def _settle(args: Namespace, ending: ConfirmOrRevert, done: str) -> int:
     names, operation = parse_names(args.names, "ID", len(args.names)), parse_id(args.id, ending)
     return _run(args, names, lambda client, some: getattr(client, ending)(some, id=operation), done)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from shardsched.api.validation.coerce import Bare, conform
+from shardsched.api.validation.coerce import UnquotedText, coerce
 from shardsched.cli.files.csv.records import Cells, read_records
 from shardsched.cli.files.source import read_source
 from shardsched.model.errors import InvalidInput, quoted
@@ -59,7 +59,7 @@ def _pulled(cells: Cells, host: str, sizes: _Sizes) -> int:
     if not (present := cells.text("image_present")) and not cells.text("bytes"):
         raise InvalidInput("say in `image_present` whether the host had the image, or in `bytes` how much it pulled")
     try:
-        if present and conform(Bare(present), bool, bare=True):
+        if present and coerce(UnquotedText(present), bool, bare=True):
             return 0
     except InvalidInput as fault:
         raise fault.within("image_present") from None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsched.api.validation.coerce import conform
+from shardsched.api.validation.coerce import coerce
 from shardsched.api.validation.requests import parse_names, parse_request
 from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES
 from shardsched.cli.files.public_traces import PUBLIC_TRACES
@@ -14,7 +14,7 @@ from shardsched.cli.files.source import Source, read_source
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import Inventory
-from shardsched.model.request import Record
+from shardsched.model.request import InputStruct
 from shardsched.planning.simulation.trace import LONGEST_SECONDS, Arrival, Departure, Trace
 
 
@@ -25,12 +25,12 @@ class TraceFile(NamedTuple):
     hosts: Callable[[], Inventory] | None = None
 
 
-class _Timing(Record, frozen=True):
+class _Timing(InputStruct, frozen=True):
     at: float | None = None
     duration: float | None = None
 
 
-class _Release(Record, frozen=True):
+class _Release(InputStruct, frozen=True):
     release: tuple[str, ...]
 
 
@@ -65,13 +65,13 @@ def _own_events(source: Source) -> list[Arrival | Departure]:
             raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
         rest = dict(raw)
         timed = ("at",) if "release" in rest else ("at", "duration")
-        timing = conform({key: rest.pop(key) for key in timed if key in rest}, _Timing, bare=bare)
+        timing = coerce({key: rest.pop(key) for key in timed if key in rest}, _Timing, bare=bare)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
             if seconds is not None and (math.isnan(seconds) or not 0 <= seconds <= LONGEST_SECONDS):
                 raise InvalidInput(f"expected seconds from 0 to {LONGEST_SECONDS:,}, got {seconds:g}", (key,))
         now = now if timing.at is None else timing.at
         if "release" in rest:
-            names = list(conform(rest, _Release, bare=bare).release)
+            names = list(coerce(rest, _Release, bare=bare).release)
             return Departure(now, parse_names(names, "release", limits.INSTANCES_PER_REQUEST))
         return Arrival(now, parse_request(rest, bare=bare), timing.duration)
 

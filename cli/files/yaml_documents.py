@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from shardsched.api.validation.coerce import Bare
+from shardsched.api.validation.coerce import UnquotedText
 from shardsched.cli.files.source import TOO_DEEP, Document, Source
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
@@ -94,7 +94,7 @@ class _Builder:
             self._size += len(text)
             if event.tag in _TEXT_TAGS or (event.style and event.tag is None):
                 return text
-            return None if text in _NULLS else Bare(text)
+            return None if text in _NULLS else UnquotedText(text)
         self._descend(event, depth + 1)
         if type(event) is yaml.MappingStartEvent:
             return self._mapping(depth + 1)
@@ -113,7 +113,7 @@ class _Builder:
             if key in entries:
                 raise self._fault(event, f"the key {quoted(key)} is given twice; keep one")
             value = self._node(self._next(), depth)
-            if key == "<<" and isinstance(key, Bare):
+            if key == "<<" and isinstance(key, UnquotedText):
                 self._merge(event, value, merged)
             else:
                 entries[key] = value

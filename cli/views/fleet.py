@@ -7,9 +7,9 @@ from shardsched.cli.views.amounts import UsageColumns, amounts
 from shardsched.cli.views.output import Cell, Heading, Screen, Styled
 from shardsched.conf.summaries import digest
 from shardsched.db.reporting.listings import ShardSummary
-from shardsched.db.services.processes import Profile
+from shardsched.db.services.processes import ProcessInfo
 from shardsched.model.listings import Allocation, HostCpus, HostRow
-from shardsched.model.quotas import Budget
+from shardsched.model.quotas import QuotaUsage
 
 _DISABLED = Styled("disabled", "yellow")
 
@@ -48,7 +48,7 @@ def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers
     screen.table(["SHARD", *counted, *usage.headings], rows)
 
 
-def draw_routers(screen: Screen, routers: Sequence[Profile]) -> None:
+def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
     screen.table(
         ["ROUTER", "VERSION", "SETTINGS"], ([each.name, each.version, digest(each.settings)] for each in routers)
     )
@@ -64,7 +64,7 @@ def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:
     screen.table(["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"] + ["STATE"] * has_states, rows)
 
 
-def draw_quotas(screen: Screen, budget: Budget) -> None:
+def draw_quotas(screen: Screen, budget: QuotaUsage) -> None:
     usage = UsageColumns(budget.limits.values())
     rows = ([name, *usage.cells(budget.used[name], limits)] for name, limits in sorted(budget.limits.items()))
     screen.table(["QUOTA", *usage.headings], rows)

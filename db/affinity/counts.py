@@ -6,27 +6,27 @@ from itertools import chain
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups, label_index
-from shardsched.db.affinity.member_cache import Rolls
+from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import rows_among
-from shardsched.model.fleet import Members
+from shardsched.model.fleet import GroupMembers
 from shardsched.model.labels.topology_counts import (
-    Census,
-    Kind,
-    Question,
-    Tag,
-    anchors_of,
-    answers,
-    kind_of,
-    question_of,
-    tags_of,
+    AffinityTerm,
+    LabelIndexKey,
+    LabelSet,
+    TopologyCounts,
+    index_keys_of_labels,
+    index_keys_of_term,
+    label_set_of,
+    matches_term,
+    term_of,
 )
 from shardsched.model.request import HOST, Request
 
 _PRESENT = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
 
 
-def members(connection: sa.Connection, requests: Sequence[Request], rolls: Rolls) -> dict[str, Members]:
+def members(connection: sa.Connection, requests: Sequence[Request], rolls: MemberCache) -> dict[str, GroupMembers]:
     """What `groups.members` gives, but quicker for the large groups that are spread over domains."""
     if changing := groups.changing(requests):
         return groups.members(connection, groups.keys_of(requests), without=changing)
@@ -37,12 +37,12 @@ def members(connection: sa.Connection, requests: Sequence[Request], rolls: Rolls
 
 
 def read(
-    connection: sa.Connection, requests: Sequence[Request], groups_of: Mapping[str, Members], rolls: Rolls
-) -> Census:
+    connection: sa.Connection, requests: Sequence[Request], groups_of: Mapping[str, GroupMembers], rolls: MemberCache
+) -> TopologyCounts:
     """`groups_of` must have been read with the same `rolls`."""
     atlas = rolls.atlas
     if not (concerned := [request for request in requests if request.has_neighbours]):
-        return Census()
+        return TopologyCounts()
     relevant = _relevant_kinds(connection, concerned)
     listed = rolls.of_kinds(connection, relevant)
     moving = (
@@ -57,7 +57,7 @@ def read(
     hosts += [it.terms.group_hosts for it in concerned if it.terms]
     if any(hosts):
         atlas.cover(connection, hosts=chain.from_iterable(hosts))
-    census = Census(atlas.sites)
+    census = TopologyCounts(atlas.sites)
     for key, by_host in listed.items():
         census.add_kind(relevant[key], by_host)
     for instance, key, node_id in present:
@@ -77,19 +77,19 @@ def _counts_by_domain(request: Request) -> bool:
     return request.group is not None and (request.group.over != HOST or bool(request.spread))
 
 
-def _relevant_kinds(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, Kind]:
-    questions = {question_of(it, rule) for it in requests for rule in (*it.affinity, *it.anti_affinity)}
-    questions |= {question_of(it, rule) for it in requests for rule in it.spread if rule.selector}
-    asking = {kind for request in requests if request.labels and (kind := kind_of(request))}
+def _relevant_kinds(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, LabelSet]:
+    questions = {term_of(it, rule) for it in requests for rule in (*it.affinity, *it.anti_affinity)}
+    questions |= {term_of(it, rule) for it in requests for rule in it.spread if rule.selector}
+    asking = {kind for request in requests if request.labels and (kind := label_set_of(request))}
     # The index finds a selector's kinds by one requirement. Those that fail its others are not worth counting.
-    asked: dict[Tag, list[Question]] = {}
+    asked: dict[LabelIndexKey, list[AffinityTerm]] = {}
     for question in questions:
-        for anchor in anchors_of(question):
+        for anchor in index_keys_of_term(question):
             asked.setdefault(anchor, []).append(question)
-    offered = {tag for kind in asking for tag in tags_of(kind)}
+    offered = {tag for kind in asking for tag in index_keys_of_labels(kind)}
     return {
         key: kind
         for key, kind in label_index.concerning(connection, questions, asking).items()
-        if any(answers(kind, question) for tag in tags_of(kind) for question in asked.get(tag, ()))
-        or any(anchor in offered for question in kind.shuns for anchor in anchors_of(question))
+        if any(matches_term(kind, question) for tag in index_keys_of_labels(kind) for question in asked.get(tag, ()))
+        or any(anchor in offered for question in kind.shuns for anchor in index_keys_of_term(question))
     }

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shardsched.db.claims.records import TARGET_SLOT
 from shardsched.db.schema import claims, nodes, scopes
 from shardsched.db.sql.dialects import plus_one, upsert
-from shardsched.model.fleet import Members
+from shardsched.model.fleet import GroupMembers
 from shardsched.model.request import Request
 
 _PARTS = (claims.c.group_key, nodes.c.host, nodes.c.shard)
@@ -33,9 +33,9 @@ def changing(requests: Iterable[Request]) -> str | None:
     return first.instances[0] if first and first.change else None
 
 
-def members(connection: sa.Connection, keys: Collection[str], without: str | None = None) -> dict[str, Members]:
+def members(connection: sa.Connection, keys: Collection[str], without: str | None = None) -> dict[str, GroupMembers]:
     """Where each group is. If adopted members state another rule than scheduled ones, the latter's holds."""
-    groups = {key: Members() for key in keys}
+    groups = {key: GroupMembers() for key in keys}
     if keys:
         rows = connection.execute(
             _OTHER_MEMBERS if without else _MEMBERS, {"keys": list(keys), "without": without}

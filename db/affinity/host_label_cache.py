@@ -9,20 +9,20 @@ import sqlalchemy as sa
 from shardsched.db.documents import decode_facts
 from shardsched.db.schema import fleet, nodes
 from shardsched.db.sql.database import rows_among
-from shardsched.model.labels.host_labels import Sites
+from shardsched.model.labels.host_labels import HostLabels
 
 _FLEET_VERSION = sa.select(fleet.c.version)
 _SITES = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard, nodes.c.facts)
 _CHANGED = sa.select(nodes.c.id).where(nodes.c.version > sa.bindparam("since"))
 
 
-class Atlas:
+class HostLabelCache:
     """Threads share one. Entries are replaced but never removed, so a lookup needs no lock."""
 
     def __init__(self) -> None:
         self.host_of: dict[int, str] = {}
         self.shard_of: dict[str, str] = {}
-        self.sites = Sites()
+        self.sites = HostLabels()
         self._version = 0
         self._reading = threading.Lock()
 

@@ -12,13 +12,13 @@ from itertools import chain
 import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
-from shardsched.db.affinity.host_label_cache import Atlas
+from shardsched.db.affinity.host_label_cache import HostLabelCache
 from shardsched.db.claims.records import MAIN_SLOT
 from shardsched.db.documents import decode_ids
 from shardsched.db.feed import changelog
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import rows_among
-from shardsched.model.fleet import Members, Plan
+from shardsched.model.fleet import GroupMembers, Plan
 
 # A second key, which no claim has. Asked for one alone, MariaDB sorts its rows, and takes ten times as long.
 _NO_KEY = ""
@@ -28,7 +28,7 @@ _ALIKE = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
 _OF_GROUPS = sa.select(*_ALIKE, _NODES, sa.func.max(claims.c.slot)).group_by(*_ALIKE)
 
 
-class Rolls:
+class MemberCache:
     """What it gives is the caller's own to change. It cannot tell of a transaction's uncommitted claims.
 
     Whatever takes a scope to add a member also advances a stream. So a claim that finds, under its scopes' locks, no
@@ -36,12 +36,12 @@ class Rolls:
     only commit since is the worker's own.
     """
 
-    def __init__(self, atlas: Atlas) -> None:
+    def __init__(self, atlas: HostLabelCache) -> None:
         self.atlas, self.made_at = atlas, time.monotonic()
         self._heads: set[tuple[str, str, int]] = set()
         self._uncovered: set[int] = set()
         self._kinds: dict[str, dict[str, int]] = {}
-        self._groups: dict[str, Members | None] = {}
+        self._groups: dict[str, GroupMembers | None] = {}
 
     def of_kinds(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[str, int]]:
         """By host, for those of the kinds that have any instance."""
@@ -51,7 +51,7 @@ class Rolls:
             self._kinds |= {key: listed.get(key, {}) for key in unread}
         return {key: by_host.copy() for key in keys if (by_host := self._kinds[key])}
 
-    def of_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, Members]:
+    def of_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, GroupMembers]:
         """Those of the groups in which no member can have two claims, so that counting claims counts members.
 
         They come without `shard_of`, which the atlas has.
@@ -59,7 +59,7 @@ class Rolls:
         if unread := self._unread(connection, keys, self._groups):
             self._groups |= dict.fromkeys(unread) | self._read_groups(connection, unread)
         found = ((key, self._groups[key]) for key in keys)
-        return {key: Members(it.by_host.copy(), rule=it.rule) for key, it in found if it}
+        return {key: GroupMembers(it.by_host.copy(), rule=it.rule) for key, it in found if it}
 
     def count_own(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """These plans were committed as the entry after `head`."""
@@ -97,7 +97,7 @@ class Rolls:
         self._uncovered.clear()
         return [key for key in keys if key not in known]
 
-    def _read_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, Members]:
+    def _read_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, GroupMembers]:
         rows = rows_among(connection, _OF_GROUPS, claims.c.group_key, [*keys, _NO_KEY])
         nodes_of: dict[str, list[int]] = {key: [] for key in keys}
         rules: dict[str, str | None] = {}
@@ -107,7 +107,7 @@ class Rolls:
         for key, *_, last_slot in rows:
             if last_slot != MAIN_SLOT:
                 nodes_of.pop(key, None)
-        return {key: Members(it, rule=rules.get(key)) for key, it in self._by_host(connection, nodes_of).items()}
+        return {key: GroupMembers(it, rule=rules.get(key)) for key, it in self._by_host(connection, nodes_of).items()}
 
     def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
         """The atlas then has all those hosts as they now are."""

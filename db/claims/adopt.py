@@ -29,7 +29,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
     decisions: list[Decision] = []
     rows: list[dict[str, Any]] = []
     running: list[tuple[int, Request]] = []
-    for request, earlier in zip(requests, insert.recall(connection, requests), strict=True):
+    for request, earlier in zip(requests, insert.find_previous_results(connection, requests), strict=True):
         node_id = node_of.get(request.host, 0)
         if earlier:
             decisions.append(earlier)
@@ -55,6 +55,6 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
         node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
         insert.insert(Pipeline(connection), insert.dated(connection, rows))
         shards = changelog.by_shard((node_id, node.shard) for node_id, node in changed.items())
-        changelog.announce(connection, changelog.Kind.USAGE, shards)
+        changelog.announce(connection, changelog.EntryKind.USAGE, shards)
         images.announce(connection, locked, images.note_running(connection, running))
     return decisions

@@ -7,25 +7,25 @@ from typing import Any, NamedTuple, Protocol
 import sqlalchemy as sa
 
 from shardsched.db.affinity import counts, groups, label_index
-from shardsched.db.affinity.member_cache import Rolls
+from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import insert, node_locks, provisional, quotas, resize
 from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.optimistic import Outdated, Presumption
+from shardsched.db.claims.optimistic import OptimisticClaim, Outdated
 from shardsched.db.feed import changelog
 from shardsched.db.inventory import images
 from shardsched.db.schema import workers
-from shardsched.db.services.worker_registrations import Lease
+from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.dialects import Now
 from shardsched.db.sql.pipeline import Pipeline, Reply, pipelined
-from shardsched.db.sql.prepared import Prepared
+from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model import constraints
-from shardsched.model.fleet import Members, Pick, Plan, Usage
-from shardsched.model.labels.topology_counts import Census
+from shardsched.model.fleet import GroupMembers, NodeUsage, Plan, Selection
+from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.numa.host_state import admits
 from shardsched.model.quotas import Quotas
 from shardsched.model.request import Request
 
-_ADVANCE = Prepared(
+_ADVANCE = PreparedStatement(
     workers.update()
     .where(
         workers.c.shard == sa.bindparam("in_shard"),
@@ -39,10 +39,10 @@ _ADVANCE = Prepared(
 )
 
 
-class Authority(NamedTuple):
+class FencingToken(NamedTuple):
     """What a worker claims under: its lease, its work's epoch and deadline, the head of its stream, and quotas."""
 
-    lease: Lease
+    lease: WorkerRegistration
     epoch: int
     deadline: float
     head: int
@@ -57,10 +57,10 @@ class Authority(NamedTuple):
         held = {"in_shard": self.shard, "stream": self.lease.name, "held_by": self.lease.owner}
         advance = _ADVANCE.bind(pipeline.dialect, **held, sent_under=self.epoch, head=self.head, deadline=self.deadline)
         pipeline.run(advance, _require_advanced)
-        changelog.append(pipeline, self.shard, self.lease.name, self.head + 1, changelog.Kind.USAGE, changed)
+        changelog.append(pipeline, self.shard, self.lease.name, self.head + 1, changelog.EntryKind.USAGE, changed)
 
 
-class Signatory(Protocol):
+class Committer(Protocol):
     """Whoever answers for a claim: a worker by its Authority, or the queue."""
 
     @property
@@ -76,24 +76,24 @@ class Signatory(Protocol):
         """The last step, which logs the nodes that changed."""
 
 
-class Verdict(NamedTuple):
+class PlanResult(NamedTuple):
     """Whether each plan was committed, and the use that the nodes involved now have."""
 
     accepted: list[bool]
-    usage: dict[int, Usage]
+    usage: dict[int, NodeUsage]
 
 
-class AuthorityLapsed(Exception):
+class StaleFencingToken(Exception):
     """The deadline has passed, or the lease was revoked, or the worker has missed a commit of its own."""
 
 
 def commit(
     connection: sa.Connection,
     plans: Sequence[Plan],
-    authority: Signatory,
-    rolls: Rolls,
-    presumed: Presumption | None = None,
-) -> Verdict:
+    authority: Committer,
+    rolls: MemberCache,
+    presumed: OptimisticClaim | None = None,
+) -> PlanResult:
     """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none.
 
     A lone plan that is `presumed`, and is no change, is committed, or else it raises Outdated.
@@ -107,7 +107,7 @@ def commit(
     neighbours = counts.read(connection, requests, members, rolls)
     picked = (pick.node.id for plan in plans for pick in plan.picks)
     nodes = presumed.locked() if presumed else node_locks.lock(connection, [*picked, *resize.sources(plans)])
-    rewrite = resize.Rewrite.of(connection, plans, nodes)
+    rewrite = resize.ClaimChange.of(connection, plans, nodes)
     if rewrite and not rewrite.main:
         raise insert.AlreadyAnswered
     accepted: list[bool] = []
@@ -132,10 +132,10 @@ def commit(
             provisional.mark(connection, plans)
             authority.sign(Pipeline(connection), touched)
             images.announce(connection, nodes, pulling)
-        return Verdict(accepted, rewrite.usage)
+        return PlanResult(accepted, rewrite.usage)
     if rows or holds:
         _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, authority, presumed)
-    return Verdict(accepted, {node_id: node.usage for node_id, node in nodes.items()})
+    return PlanResult(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
 
 def _write(
@@ -144,8 +144,8 @@ def _write(
     rows: list[dict[str, Any]],
     holds: list[dict[str, Any]],
     nodes: Mapping[int, LockedNode],
-    authority: Signatory,
-    presumed: Presumption | None,
+    authority: Committer,
+    presumed: OptimisticClaim | None,
 ) -> None:
     changed = {row["node_id"] for row in rows + holds}
     pulling: set[int] = set()
@@ -167,13 +167,15 @@ def _write(
     images.announce(connection, nodes, pulling)
 
 
-def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Members | None, neighbours: Census) -> bool:
+def _take(
+    plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: GroupMembers | None, neighbours: TopologyCounts
+) -> bool:
     """Count the plan against the locked nodes and its group, if all of it fits."""
     request = plan.request
     if group and request.group and not request.terms and group.disagreement(request.group):
         return False
 
-    def count(pick: Pick, times: int) -> None:
+    def count(pick: Selection, times: int) -> None:
         nodes[pick.node.id].usage.add(request.resources, times)
         nodes[pick.node.id].usage.assign(pick.assignment, times)
         if group and request.group:
@@ -193,7 +195,7 @@ def _take(plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: Member
     return True
 
 
-def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> bool:
+def _fits(request: Request, pick: Selection, shard: str, node: LockedNode | None) -> bool:
     # The version vouches for what the worker's filters read. Use is checked as it is, so a busy node loses no race.
     if node is None or node.shard != shard or node.version != pick.node.version:
         return False
@@ -220,7 +222,7 @@ def _fits(request: Request, pick: Pick, shard: str, node: LockedNode | None) -> 
     return pick.node.topology is None or admits(pick, node.usage, request.resources)
 
 
-def _is_split(request: Request, group: Members | None, neighbours: Census) -> bool:
+def _is_split(request: Request, group: GroupMembers | None, neighbours: TopologyCounts) -> bool:
     if not (group and request.group and request.group.policy == "affinity"):
         return False
     return len(neighbours.members(request.group_key, group.by_host, request.group.over).counts) > 1
@@ -228,4 +230,4 @@ def _is_split(request: Request, group: Members | None, neighbours: Census) -> bo
 
 def _require_advanced(reply: Reply) -> None:
     if not reply.matched:
-        raise AuthorityLapsed
+        raise StaleFencingToken

@@ -8,20 +8,20 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claims import quotas, records, status
-from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim, State
-from shardsched.db.claims.status import Located, Standing
-from shardsched.db.documents import Note, Outcome, decode_note, decode_shape, encode
-from shardsched.db.reporting.history import Entry
+from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim, ClaimState
+from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
+from shardsched.db.documents import ChangeNote, MoveOutcome, decode_note, decode_shape, encode
+from shardsched.db.reporting.history import HistoryEntry
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.resize import Ending
+from shardsched.model.resize import ConfirmOrRevert
 
 _LAPSED_AT_ONCE: Final = 2000
-_PROVISIONAL = claims.c.state.in_([State.LEASED.value, State.TARGET.value])
+_PROVISIONAL = claims.c.state.in_([ClaimState.LEASED.value, ClaimState.TARGET.value])
 _DUE = sa.select(claims.c.instance).where(_PROVISIONAL, claims.c.expires_at < Now()).limit(_LAPSED_AT_ONCE)
-_NO_MOVE: Final[dict[Outcome | None, str]] = {
+_NO_MOVE: Final[dict[MoveOutcome | None, str]] = {
     None: "is not moving",
     "confirmed": "is not moving: its last move was confirmed",
     "reverted": "is not moving: its last move was reverted",
@@ -49,11 +49,13 @@ def not_placed(instance: str) -> str:
     return f"{quoted(instance)} is not placed; it never was, or it was released, or its lease lapsed"
 
 
-def settle(connection: sa.Connection, ending: Ending, operation: str, instances: Sequence[str]) -> list[Entry]:
+def settle(
+    connection: sa.Connection, ending: ConfirmOrRevert, operation: str, instances: Sequence[str]
+) -> list[HistoryEntry]:
     """What became of each of the instances, as the history has it."""
     locked, found = records.lock_whole(connection, instances)
     standings, now = status.of_claims(connection, found, operation), read_clock(connection)
-    settled = {name: _settle(ending, operation, name, standings.get(name, Standing()), now) for name in instances}
+    settled = {name: _settle(ending, operation, name, standings.get(name, InstanceStatus()), now) for name in instances}
     edited = {name: each.after for name, each in settled.items() if each.after is not None}
     before = [claim for claim in found if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     changed = records.replace(connection, locked, before, (claim for some in edited.values() for claim in some))
@@ -70,7 +72,7 @@ def due(connection: sa.Connection) -> Sequence[str]:
     return connection.scalars(_DUE).all()
 
 
-def lapse(connection: sa.Connection, instances: Sequence[str]) -> list[Entry]:
+def lapse(connection: sa.Connection, instances: Sequence[str]) -> list[HistoryEntry]:
     locked, found = records.lock_whole(connection, instances)
     now = read_clock(connection)
     before: list[Claim] = []
@@ -93,10 +95,12 @@ def lapse(connection: sa.Connection, instances: Sequence[str]) -> list[Entry]:
 def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
     """A row for each shard that has any."""
     located = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-    leased = located.add_columns(sa.func.count()).where(claims.c.state == State.LEASED.value).group_by(nodes.c.shard)
+    leased = (
+        located.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value).group_by(nodes.c.shard)
+    )
     leases = Counter({shard: count for shard, count in connection.execute(leased)})  # noqa: C416
     moving = located.add_columns(claims.c.note).where(
-        claims.c.state == State.TARGET.value, claims.c.slot == TARGET_SLOT
+        claims.c.state == ClaimState.TARGET.value, claims.c.slot == TARGET_SLOT
     )
     ages: dict[str, list[float]] = {shard: [] for shard in leases}
     for shard, note, now in connection.execute(moving.add_columns(Now())):
@@ -104,7 +108,7 @@ def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
     return [Unconfirmed(shard, leases[shard], len(ages[shard]), max(ages[shard], default=0)) for shard in sorted(ages)]
 
 
-def _settle(ending: Ending, operation: str, instance: str, stands: Standing, now: float) -> _Settled:
+def _settle(ending: ConfirmOrRevert, operation: str, instance: str, stands: InstanceStatus, now: float) -> _Settled:
     main, target, done, is_provisional = stands
     if main is None:
         return _conflict(not_placed(instance))
@@ -118,8 +122,8 @@ def _settle(ending: Ending, operation: str, instance: str, stands: Standing, now
         return _Settled(target.answer, [_ended(main.claim, _arrived(target.claim), operation, "confirmed")])
     if target:
         return _Settled(main.answer, [_ended(main.claim, main.claim, operation, "reverted")])
-    if main.claim.state == State.LEASED and ending == "confirm":
-        return _Settled(main.answer, [main.claim._replace(state=State.PLACED.value, expires_at=None)])
+    if main.claim.state == ClaimState.LEASED and ending == "confirm":
+        return _Settled(main.answer, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
     # Nothing is left to do. That is success only if things are as the caller wants them.
     outcome = decode_note(main.claim.note).outcome
     if outcome in ((None, "confirmed") if ending == "confirm" else ("reverted", "lapsed")):
@@ -131,23 +135,23 @@ def _arrived(target: Claim) -> Claim:
     request = decode_shape(target.request)
     return target._replace(
         slot=MAIN_SLOT,
-        state=State.PLACED.value,
+        state=ClaimState.PLACED.value,
         expires_at=None,
         charge=decode_note(target.note).charge,
         tally=quotas.tally(request.project, request.resources),
     )
 
 
-def _ended(main: Claim, kept: Claim, operation: str, outcome: Outcome) -> Claim:
-    note: Note = msgspec.structs.replace(decode_note(main.note), operation=operation, outcome=outcome)
+def _ended(main: Claim, kept: Claim, operation: str, outcome: MoveOutcome) -> Claim:
+    note: ChangeNote = msgspec.structs.replace(decode_note(main.note), operation=operation, outcome=outcome)
     return kept._replace(note=encode(note))
 
 
-def _is_late(located: Located, now: float) -> bool:
+def _is_late(located: ClaimOnHost, now: float) -> bool:
     return located.claim.expires_at is not None and located.claim.expires_at < now
 
 
-def _too_late(located: Located) -> Failed:
+def _too_late(located: ClaimOnHost) -> Failed:
     instance, host = quoted(located.claim.instance), quoted(located.host)
     what = f"the move of {instance} to {host}" if located.claim.slot else f"the lease of {instance} on {host}"
     return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{what} was not confirmed in time, and has lapsed", located.shard)
@@ -157,7 +161,9 @@ def _conflict(message: str) -> _Settled:
     return _Settled(Failed(ErrorCode.CONFLICT, message))
 
 
-def _entry(operation: str, name: str, instance: str, claim: Claim | None, decision: Decision, now: float) -> Entry:
+def _entry(
+    operation: str, name: str, instance: str, claim: Claim | None, decision: Decision, now: float
+) -> HistoryEntry:
     shape = claim and decode_shape(claim.request)
     asked = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
-    return Entry(name, (instance,), *asked, now, 0.0, (None, "it needs no shard", ()), [], decision, operation)
+    return HistoryEntry(name, (instance,), *asked, now, 0.0, (None, "it needs no shard", ()), [], decision, operation)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.claims import records
-from shardsched.db.claims.records import MAIN_SLOT, Claim, State
+from shardsched.db.claims.records import MAIN_SLOT, Claim, ClaimState
 from shardsched.db.documents import decode_assignment, decode_ids, decode_usage, encode
 from shardsched.db.mirror.state import passes_begun
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
 from shardsched.db.sql.database import Database, rows_among
-from shardsched.db.sql.prepared import Prepared
+from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.numa.guest import Guest, Report, read_guest, read_report
+from shardsched.model.numa.guest import Guest, HostNumaReport, read_guest, read_report
 from shardsched.model.request import Request
 
 Amounts = Mapping[str, int]
@@ -30,7 +30,7 @@ _ZONE = (
 )
 _REFS = sa.select(nodes.c.id, nodes.c.host, nodes.c.name, nodes.c.uuid, nodes.c.cell, nodes.c.shard, _ZONE)
 _REFS_BY_ID = _REFS.where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
-_CONFIRM = Prepared(
+_CONFIRM = PreparedStatement(
     claims.update()
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
     .where(claims.c.slot.in_(sa.bindparam("slots", expanding=True)), claims.c.expires_at.is_not(None))
@@ -50,7 +50,7 @@ class NodeRef(NamedTuple):
     zone: str | None
 
 
-class Held(NamedTuple):
+class Hold(NamedTuple):
     instance: str
     node: NodeRef
     alternates: tuple[NodeRef, ...]
@@ -64,7 +64,7 @@ class Holds:
     def __init__(self, database: Database, *, mirrored: bool) -> None:
         self._database, self._mirrored = database, mirrored
 
-    def find(self, requests: Sequence[Request]) -> list[tuple[Held, ...] | None]:
+    def find(self, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
         """Where each request's instances were given room, in order, or None unless all still have it."""
         return self._database.read(lambda connection: _find(connection, requests)) if requests else []
 
@@ -99,7 +99,7 @@ class Holds:
 
         return self._database.read(read)
 
-    def reports(self, node_ids: Sequence[int]) -> dict[int, Report]:
+    def reports(self, node_ids: Sequence[int]) -> dict[int, HostNumaReport]:
         """What these nodes last said of their NUMA cells and PCI pools."""
         query = sa.select(nodes.c.id, nodes.c.usage)
         rows = self._database.read(lambda connection: rows_among(connection, query, nodes.c.id, node_ids))
@@ -129,7 +129,7 @@ class Holds:
             confirmed = hold._replace(charge=charge, expires_at=None, after_pass=begun)
             if not self._mirrored:
                 after.pop(hold[:2], None)
-                confirmed = confirmed._replace(slot=MAIN_SLOT, state=State.PLACED.value)
+                confirmed = confirmed._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value)
             after[confirmed[:2]] = confirmed
         changed = records.replace(connection, locked, before, after.values(), excusing=self._mirrored)
         records.announce(connection, locked, changed)
@@ -146,21 +146,23 @@ def expire(connection: sa.Connection, instances: Sequence[str], now: float) -> N
 def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
     locked, found = records.lock(connection, _instances(requests))
     named = {(request.id, request.fingerprint) for request in requests}
-    going = [claim for claim in found if claim.state == State.HELD and (claim.request_id, claim.fingerprint) in named]
+    going = [
+        claim for claim in found if claim.state == ClaimState.HELD and (claim.request_id, claim.fingerprint) in named
+    ]
     records.announce(connection, locked, records.replace(connection, locked, going, ()))
 
 
-def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Held, ...] | None]:
+def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
     made = _made_by(requests, records.read(connection, _instances(requests)))
     ids = {each for own in made for claim in own or () for each in (claim.node_id, *_alternates(claim))}
     rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
     refs = {row.id: NodeRef._make(row) for row in rows}
 
-    def held(claim: Claim) -> Held:
+    def held(claim: Claim) -> Hold:
         alternates = tuple(refs[each] for each in _alternates(claim) if each in refs)
         assignment = decode_assignment(claim.assignment)
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
-        return Held(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
+        return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
 
     return [tuple(map(held, own)) if own and all(claim.node_id in refs for claim in own) else None for own in made]
 

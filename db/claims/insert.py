@@ -8,14 +8,14 @@ import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
 from shardsched.db.claims import quotas, resize
-from shardsched.db.claims.records import MAIN_SLOT, State
+from shardsched.db.claims.records import MAIN_SLOT, ClaimState
 from shardsched.db.documents import decode_ids, decode_names, encode, encode_optional, placement_fields
 from shardsched.db.schema import claims, holders, nodes, releases
 from shardsched.db.sql import prepared
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.db.sql.pipeline import Pipeline, Reply
-from shardsched.model.decision import Failed, Placed, Placement, Underway
+from shardsched.model.decision import Failed, InProgress, Placed, Placement
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.fleet import Plan
 from shardsched.model.numa.assignment import Assignment
@@ -33,12 +33,12 @@ _HELD = (
     .outerjoin(holders, claims.c.holder == holders.c.token)
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
 )
-_SETTLED = prepared.Prepared(
+_SETTLED = prepared.PreparedStatement(
     sa.select(claims.c.fingerprint).where(
-        claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != State.HELD.value
+        claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != ClaimState.HELD.value
     )
 )
-_RELEASED = prepared.Prepared(
+_RELEASED = prepared.PreparedStatement(
     sa.select(releases.c.request_id, releases.c.instance).where(
         releases.c.request_id.in_(sa.bindparam("ids", expanding=True)),
         releases.c.released_at > Now() - LATE_COPY_SECONDS,
@@ -87,7 +87,7 @@ def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
     """The slot is the request's own, so a copy of it collides and another request for the instance does not."""
     for pick, row in zip(plan.picks, plan_rows(plan, excused=excused), strict=True):
-        held = {"slot": row["fingerprint"], "state": State.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
+        held = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
         yield row | held | {"alternate_ids": encode([node.id for node in pick.alternates])}
 
 
@@ -123,12 +123,12 @@ def dated(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[st
 
 def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
     """A lease runs from its claim. Rows that are inserted together need the same columns."""
-    plain = {"state": State.PLACED.value, "expires_at": None, **row}
+    plain = {"state": ClaimState.PLACED.value, "expires_at": None, **row}
     seconds = plain.pop("lease", None)
-    return plain | {"state": State.LEASED.value, "expires_at": now + seconds} if seconds else plain
+    return plain | {"state": ClaimState.LEASED.value, "expires_at": now + seconds} if seconds else plain
 
 
-def recall(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
+def find_previous_results(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
     """For each request: its earlier placement, its conflict, or None if it is to be decided."""
     # One statement, or a commit in between would show a request as half placed.
     instances = list({instance for request in requests for instance in request.instances})
@@ -166,7 +166,7 @@ def _earlier_answer(
         # What has lapsed is about to go, and is no ground for a conflict.
         if claim.token and (claim.lapsed or claim.fingerprint == fingerprint):
             message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its fate"
-            return Underway(ErrorCode.UNREACHABLE, message, claim.shard)
+            return InProgress(ErrorCode.UNREACHABLE, message, claim.shard)
         if claim.fingerprint != fingerprint:
             return _conflict(
                 f"{quoted(claim.instance)} is already {'held ' if claim.token else ''}on {quoted(claim.host)}, "

@@ -9,14 +9,14 @@ from shardsched.db.documents import decode_resources, decode_usage, encode
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import chunks
 from shardsched.db.sql.pipeline import Pipeline, fetch
-from shardsched.db.sql.prepared import Bound, Prepared
-from shardsched.model.fleet import Usage
+from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
+from shardsched.model.fleet import NodeUsage
 from shardsched.model.inventory import Resource
 
 # The server tries a CASE's branches one by one, so its cost grows with the square of this.
 _ROWS_PER_UPDATE = 250
 
-_LOCK = Prepared(
+_LOCK = PreparedStatement(
     sa.select(nodes.c.id, nodes.c.shard, nodes.c.enabled, nodes.c.version, nodes.c.resources, nodes.c.usage)
     .where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
     .order_by(nodes.c.id)
@@ -31,7 +31,7 @@ class LockedNode(NamedTuple):
     enabled: bool
     version: int
     resources: Mapping[str, Resource]
-    usage: Usage
+    usage: NodeUsage
 
 
 def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, LockedNode]:
@@ -45,11 +45,11 @@ def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Locked
     }
 
 
-def save_usage(connection: sa.Connection, usage: Mapping[int, Usage]) -> None:
+def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> None:
     write_usage(Pipeline(connection), usage)
 
 
-def write_usage(pipeline: Pipeline, usage: Mapping[int, Usage]) -> None:
+def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
     """Write many locked nodes in one statement, built by hand because compiling it would cost more than running it."""
     marker = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
     column = "`usage`" if pipeline.dialect.name == "mysql" else "usage"
@@ -57,4 +57,4 @@ def write_usage(pipeline: Pipeline, usage: Mapping[int, Usage]) -> None:
         branches = " ".join(f"WHEN {node_id:d} THEN {marker}" for node_id in ids)
         listed = ", ".join(f"{node_id:d}" for node_id in ids)
         update = f"UPDATE nodes SET {column} = CASE id {branches} END WHERE id IN ({listed})"
-        pipeline.run(Bound(update, tuple([encode(usage[node_id]) for node_id in ids])))
+        pipeline.run(BoundStatement(update, tuple([encode(usage[node_id]) for node_id in ids])))

@@ -14,10 +14,10 @@ from shardsched.db.documents import decode_usage, encode
 from shardsched.db.feed import changelog
 from shardsched.db.schema import nodes
 from shardsched.db.sql.pipeline import Pipeline, Reply
-from shardsched.db.sql.prepared import Prepared
-from shardsched.model.fleet import Node, Plan, Usage
+from shardsched.db.sql.prepared import PreparedStatement
+from shardsched.model.fleet import Node, NodeUsage, Plan
 
-_SWAP = Prepared(
+_SWAP = PreparedStatement(
     nodes.update()
     .where(
         nodes.c.id == sa.bindparam("node"),
@@ -34,7 +34,7 @@ class Outdated(Exception):
     """The ledger is not as presumed, so the transaction must be undone."""
 
 
-class Presumption(NamedTuple):
+class OptimisticClaim(NamedTuple):
     """A shard's heads as the worker last knew them, and one node with its stored use before the claim."""
 
     shard: str
@@ -46,7 +46,7 @@ class Presumption(NamedTuple):
         node = self.node
         return {node.id: LockedNode(self.shard, node.enabled, node.version, node.resources, decode_usage(self.usage))}
 
-    def write_usage(self, pipeline: Pipeline, usage: Mapping[int, Usage]) -> None:
+    def write_usage(self, pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
         """Raises Outdated, at the latest when the pipeline is flushed."""
         node = self.node
         facts = {"node": node.id, "in_shard": self.shard, "at_version": node.version, "is_enabled": node.enabled}
@@ -58,12 +58,12 @@ class Presumption(NamedTuple):
             raise Outdated
 
 
-def presume(shard: str, heads: Mapping[str, int], plan: Plan, counted: Usage) -> Presumption:
+def presume(shard: str, heads: Mapping[str, int], plan: Plan, counted: NodeUsage) -> OptimisticClaim:
     """For a plan of one instance, whose node's use is `counted` with it."""
     [pick], before = plan.picks, decode_usage(encode(counted))
     before.add(plan.request.resources, -1)
     before.assign(pick.assignment, -1)
-    return Presumption(shard, heads, pick.node, encode(before))
+    return OptimisticClaim(shard, heads, pick.node, encode(before))
 
 
 def _swapped(reply: Reply) -> None:

@@ -16,7 +16,7 @@ from shardsched.db.documents import decode_names, encode
 from shardsched.db.schema import claims, holders
 from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
-from shardsched.model.fleet import Holder, Plan
+from shardsched.model.fleet import Plan, ProvisionalToken
 
 HOLD_SECONDS: Final = 5.0
 _AT_ONCE: Final = 1000
@@ -49,21 +49,21 @@ def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
         connection.execute(_MARK, marks)
 
 
-class Provisional:
+class ProvisionalClaims:
     """Every method is safe to repeat."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def renew(self, held: Sequence[Holder]) -> list[bool]:
+    def renew(self, held: Sequence[ProvisionalToken]) -> list[bool]:
         """False for one that has lapsed, or has lost a claim to a release."""
         return self._database.write(lambda connection: _renew(connection, held))
 
-    def confirm(self, held: Sequence[Holder]) -> list[bool]:
+    def confirm(self, held: Sequence[ProvisionalToken]) -> list[bool]:
         """Make the claims final. False for one that could not have been renewed, whose claims are then gone."""
         return self._database.write(lambda connection: confirm(connection, held))
 
-    def drop(self, held: Sequence[Holder]) -> None:
+    def drop(self, held: Sequence[ProvisionalToken]) -> None:
         tokens = [holder.token for holder in held]
         self._database.write(lambda connection: _drop(connection, _lock(connection, tokens)))
 
@@ -73,7 +73,7 @@ class Provisional:
             self._database.write(lambda connection: _drop(connection, _lock(connection, tokens, only_lapsed=True)))
 
 
-def _expiry(holder: Holder, now: float) -> float:
+def _expiry(holder: ProvisionalToken, now: float) -> float:
     return min(now + HOLD_SECONDS, holder.deadline)
 
 
@@ -85,7 +85,7 @@ def _lock(connection: sa.Connection, tokens: Collection[str], *, only_lapsed: bo
     return dict(rows_among(connection, query, holders.c.token, sorted(tokens)))
 
 
-def _whole(connection: sa.Connection, held: Sequence[Holder]) -> set[str]:
+def _whole(connection: sa.Connection, held: Sequence[ProvisionalToken]) -> set[str]:
     """The tokens of those that have a claim for each instance."""
     instances = list({instance for holder in held for instance in holder.instances})
     counts = Counter(
@@ -98,7 +98,7 @@ def _live(connection: sa.Connection, tokens: Collection[str]) -> set[str]:
     return {token for (token,) in rows_among(connection, _LIVE, holders.c.token, list(tokens))}
 
 
-def _renew(connection: sa.Connection, held: Sequence[Holder]) -> list[bool]:
+def _renew(connection: sa.Connection, held: Sequence[ProvisionalToken]) -> list[bool]:
     good = _live(connection, _lock(connection, [holder.token for holder in held])) & _whole(connection, held)
     now = read_clock(connection)
     by_expiry: dict[float, list[str]] = {}
@@ -110,7 +110,7 @@ def _renew(connection: sa.Connection, held: Sequence[Holder]) -> list[bool]:
     return [holder.token in good for holder in held]
 
 
-def confirm(connection: sa.Connection, held: Sequence[Holder]) -> list[bool]:
+def confirm(connection: sa.Connection, held: Sequence[ProvisionalToken]) -> list[bool]:
     undecided = _lock(connection, [holder.token for holder in held])
     whole = _whole(connection, held)
     good = _live(connection, undecided) & whole

@@ -17,7 +17,7 @@ from shardsched.db.affinity import groups
 from shardsched.db.claims.records import TARGET_SLOT
 from shardsched.db.documents import decode_note, decode_shape
 from shardsched.db.schema import claims
-from shardsched.model.quotas import Budget, Quotas, binding
+from shardsched.model.quotas import Quotas, QuotaUsage, binding
 from shardsched.model.request import Request
 
 _DIGITS: Final = 16
@@ -38,11 +38,11 @@ def tally(project: str | None, amounts: Mapping[str, int]) -> str | None:
     return project and _digest(project) + _digest(tuple(sorted(amounts.items())))
 
 
-def read(connection: sa.Connection, quotas: Quotas) -> Budget:
-    return Budget(quotas, {project: _held(connection, project) for project in quotas})
+def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
+    return QuotaUsage(quotas, {project: _held(connection, project) for project in quotas})
 
 
-def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> Budget:
+def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
     """The budget of the requests' projects, to which no other transaction can now add. Take it after the groups."""
     limits = binding(quotas, requests)
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])

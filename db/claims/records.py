@@ -21,7 +21,7 @@ TARGET_SLOT: Final = "target"
 NO_CHARGE: Final = "{}"
 
 
-class State(StrEnum):
+class ClaimState(StrEnum):
     HELD = "held"  # Room that is kept while something else has its say.
     PLACED = "placed"
     LEASED = "leased"  # Placed, but only until `expires_at` unless it is confirmed.
@@ -156,7 +156,7 @@ def count(nodes: Mapping[int, LockedNode], some: Iterable[Claim], times: int) ->
 
 def announce(connection: sa.Connection, nodes: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
     shards = changelog.by_shard((node_id, nodes[node_id].shard) for node_id in changed)
-    changelog.announce(connection, changelog.Kind.USAGE, shards)
+    changelog.announce(connection, changelog.EntryKind.USAGE, shards)
 
 
 def _delete(connection: sa.Connection, going: Iterable[Claim]) -> None:

@@ -9,19 +9,19 @@ import sqlalchemy as sa
 
 from shardsched.db.claims import quotas, records, status
 from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim, State
-from shardsched.db.documents import Note, decode_assignment, decode_note, encode
+from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim, ClaimState
+from shardsched.db.documents import ChangeNote, decode_assignment, decode_note, encode
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.fleet import Holder, Plan, Usage
+from shardsched.model.fleet import NodeUsage, Plan, ProvisionalToken
 from shardsched.model.request import Request
 from shardsched.model.resize import Change, growth
 
 _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 
 
-class Rewrite:
+class ClaimChange:
     """While the plan is judged, `nodes` leave out the instance's present claim. `main` is None if that has changed."""
 
     def __init__(
@@ -35,16 +35,18 @@ class Rewrite:
             records.count(nodes, [self.main], -1)
 
     @classmethod
-    def of(cls, connection: sa.Connection, plans: Sequence[Plan], nodes: Mapping[int, LockedNode]) -> "Rewrite | None":
+    def of(
+        cls, connection: sa.Connection, plans: Sequence[Plan], nodes: Mapping[int, LockedNode]
+    ) -> "ClaimChange | None":
         """A change is always alone in its batch."""
         change = plans[0].request.change if plans else None
         return cls(connection, plans[0].request, change, nodes) if change else None
 
     @property
-    def usage(self) -> dict[int, Usage]:
+    def usage(self) -> dict[int, NodeUsage]:
         return {node_id: node.usage for node_id, node in self._nodes.items()}
 
-    def write(self, row: Mapping[str, Any], shard: str, holder: Holder | None) -> Collection[int]:
+    def write(self, row: Mapping[str, Any], shard: str, holder: ProvisionalToken | None) -> Collection[int]:
         """Make the change, given the row that a new instance would get. Says which of the shard's nodes it touched."""
         connection, change, old = self._connection, self._change, self.main
         assert old is not None
@@ -86,19 +88,21 @@ class Rewrite:
     def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
         """The quota, and a host that holds both ends, are charged the larger of the two sizes and not their sum."""
         change, stays = self._change, new.node_id == old.node_id
-        note = Note(digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred)
+        note = ChangeNote(
+            digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred
+        )
         was, wanted = decode_assignment(old.assignment), decode_assignment(new.assignment)
         return new._replace(
             assignment=encode(wanted.beyond(was)) if stays and was and wanted else new.assignment,
             slot=TARGET_SLOT,
-            state=State.TARGET.value,
+            state=ClaimState.TARGET.value,
             charge=encode(growth(old.resources or {}, new.resources or {})) if stays else new.charge,
             tally=quotas.tally(self._request.project, change.growth),
             note=encode(note),
         )
 
 
-def finish(connection: sa.Connection, allowed: Sequence[Holder]) -> None:
+def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> None:
     """Make the changes that were waiting for these holders' plugins."""
     tokens = {holder.token for holder in allowed}
     names = [holder.instances[0] for holder in allowed]

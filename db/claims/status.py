@@ -17,7 +17,7 @@ from shardsched.model.decision import Placed, Placement
 REMEMBERED_SECONDS: Final = 600
 
 
-class Located(NamedTuple):
+class ClaimOnHost(NamedTuple):
     claim: Claim
     host: str
     shard: str
@@ -28,29 +28,29 @@ class Located(NamedTuple):
         return Placed(self.shard, (Placement(claim.instance, self.host, decode_names(claim.alternates), **exact),))
 
 
-class Standing(NamedTuple):
+class InstanceStatus(NamedTuple):
     """`done` is the digest of the operation that was asked about, if that has taken effect.
 
     `is_provisional` says that plugins are still deciding on the instance's placement, or on a change to it.
     """
 
-    main: Located | None = None
-    target: Located | None = None
+    main: ClaimOnHost | None = None
+    target: ClaimOnHost | None = None
     done: str | None = None
     is_provisional: bool = False
 
 
-def read(connection: sa.Connection, instance: str, operation: str) -> Standing:
+def read(connection: sa.Connection, instance: str, operation: str) -> InstanceStatus:
     """Call it in a snapshot."""
-    return of_claims(connection, records.read(connection, [instance]), operation).get(instance, Standing())
+    return of_claims(connection, records.read(connection, [instance]), operation).get(instance, InstanceStatus())
 
 
-def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str) -> dict[str, Standing]:
+def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str) -> dict[str, InstanceStatus]:
     """For each instance that has any of the claims."""
     named = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard)
     places = {row.id: row for row in rows_among(connection, named, nodes.c.id, list({it.node_id for it in claims}))}
     located = {
-        (claim.instance, claim.slot): Located(claim, place.host, place.shard)
+        (claim.instance, claim.slot): ClaimOnHost(claim, place.host, place.shard)
         for claim in claims
         if (place := places.get(claim.node_id))
     }
@@ -61,7 +61,7 @@ def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str
     undecided = {token for (token,) in rows_among(connection, sa.select(holders.c.token), holders.c.token, tokens)}
     waiting = {claim.instance for claim in claims if claim.holder in undecided}
     return {
-        name: Standing(
+        name: InstanceStatus(
             located.get((name, MAIN_SLOT)), located.get((name, TARGET_SLOT)), done.get(name), name in waiting
         )
         for name in instances

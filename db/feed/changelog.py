@@ -19,13 +19,13 @@ from shardsched.db.sql.pipeline import Pipeline, fetch
 
 SHARD_STREAM: Final = ""
 
-_HEADS = prepared.Prepared(
+_HEADS = prepared.PreparedStatement(
     sa.union_all(
         sa.select(workers.c.name, workers.c.seq).where(workers.c.shard == sa.bindparam("shard")),
         sa.select(sa.literal_column("''"), shards.c.seq).where(shards.c.name == sa.bindparam("shard")),
     )
 )
-_ALL_HEADS = prepared.Prepared(
+_ALL_HEADS = prepared.PreparedStatement(
     sa.union_all(
         sa.select(workers.c.shard, workers.c.name, workers.c.seq),
         sa.select(shards.c.name, sa.literal_column("''"), shards.c.seq),
@@ -33,7 +33,7 @@ _ALL_HEADS = prepared.Prepared(
 )
 
 
-class Kind(StrEnum):
+class EntryKind(StrEnum):
     USAGE = "usage"
     FACTS = "facts"
     IMAGES = "images"
@@ -44,7 +44,7 @@ def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
     return dict(fetch(connection, reading_heads(connection.dialect, shard)))
 
 
-def reading_heads(dialect: sa.Dialect, shard: str) -> prepared.Bound:
+def reading_heads(dialect: sa.Dialect, shard: str) -> prepared.BoundStatement:
     return _HEADS.bind(dialect, shard=shard)
 
 
@@ -53,13 +53,13 @@ def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:
     return set(fetch(connection, _ALL_HEADS.bind(connection.dialect)))
 
 
-def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: Kind, node_ids: Iterable[int]) -> None:
+def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: EntryKind, node_ids: Iterable[int]) -> None:
     """Add the entry for a head that this transaction has just advanced to `seq`."""
     row = {"shard": shard, "stream": stream, "seq": seq, "kind": kind.value, "node_ids": encode(list(node_ids))}
     pipeline.insert(changes, [row])
 
 
-def announce(connection: sa.Connection, kind: Kind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
+def announce(connection: sa.Connection, kind: EntryKind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
     """Log a change on the shards' own streams, and give their new heads. Do it last, as it holds them to the commit."""
     logged = {}
     for shard in sorted(by_shard):

@@ -7,12 +7,12 @@ import sqlalchemy as sa
 
 from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_topology, decode_usage
 from shardsched.db.feed import changelog
-from shardsched.db.feed.changelog import Kind
+from shardsched.db.feed.changelog import EntryKind
 from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import Database, chunks, rows_among
-from shardsched.model.fleet import Delta, Metadata, Node, Usage
+from shardsched.model.fleet import Metadata, Node, NodeUsage, ShardDelta
 from shardsched.model.images import KnownImage
 from shardsched.model.inventory import Aggregate
 from shardsched.model.labels.taints import in_force
@@ -35,7 +35,7 @@ class ShardView:
         self._images: dict[str, KnownImage] = {}
         self._images_version = 0
 
-    def refresh(self) -> Delta:
+    def refresh(self) -> ShardDelta:
         """What has changed since the last call, up to at least the moment of this one. The first gives everything."""
         heads, delta = self._database.read(self._read_usage)
         if delta is None:
@@ -64,52 +64,52 @@ class ShardView:
         if self._cursors is not None:
             self._cursors[stream] = self.head_of(stream) + 1
 
-    def _read_usage(self, connection: sa.Connection) -> tuple[dict[str, int], Delta | None]:
+    def _read_usage(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
         """The usual case, when only use has changed. Otherwise there is no delta."""
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
-        if Kind.FACTS in changed or Kind.EVERYTHING in changed:
+        if EntryKind.FACTS in changed or EntryKind.EVERYTHING in changed:
             return heads, None
-        held = images.held(connection, changed[Kind.IMAGES]) if Kind.IMAGES in changed else {}
-        return heads, Delta(usage=_usage(connection, changed.get(Kind.USAGE, ())), held=held)
+        held = images.held(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
+        return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), held=held)
 
-    def _read_facts(self, connection: sa.Connection) -> tuple[dict[str, int], Delta, int]:
+    def _read_facts(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
-        renewed = None if Kind.EVERYTHING in changed else changed.get(Kind.FACTS, set())
+        renewed = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.FACTS, set())
         found, usage = read_shard(connection, self._shard, None if renewed is None else sorted(renewed))
         removed = (self._node_ids if renewed is None else renewed).difference(usage)
         if renewed is not None:
-            usage |= _usage(connection, changed.get(Kind.USAGE, set()) - renewed)
+            usage |= _usage(connection, changed.get(EntryKind.USAGE, set()) - renewed)
         version, newer = images.known_since(connection, 0 if renewed is None else self._images_version)
         known = None
         if newer or renewed is None:
             known = tuple((({} if renewed is None else self._images) | {each.name: each for each in newer}).values())
-        held = images.held(connection, {*(node.id for node in found), *changed.get(Kind.IMAGES, ())})
+        held = images.held(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
         defining, daemons = aggregates.defining(connection, self._shard), daemon_sets.read(connection)
-        delta = Delta(found, usage, tuple(removed), defining, images=known, held=held, daemon_sets=daemons)
+        delta = ShardDelta(found, usage, tuple(removed), defining, images=known, held=held, daemon_sets=daemons)
         return heads, delta, version
 
-    def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[Kind, set[int]]:
+    def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[EntryKind, set[int]]:
         # A stream that has vanished took its changes with it: the database was restored from a backup.
         if self._cursors is None or self._cursors.keys() - heads.keys():
-            return {Kind.EVERYTHING: set()}
-        changed: dict[Kind, set[int]] = {}
+            return {EntryKind.EVERYTHING: set()}
+        changed: dict[EntryKind, set[int]] = {}
         for stream, head in heads.items():
             if behind := head - self.head_of(stream):
                 span = {"shard": self._shard, "stream": stream, "first": head - behind + 1, "last": head}
                 entries = connection.execute(_ENTRIES, span).all()
                 if len(entries) != behind:
                     # The log was pruned past our cursor, or the database was restored from a backup.
-                    return {Kind.EVERYTHING: set()}
+                    return {EntryKind.EVERYTHING: set()}
                 for kind, node_ids in entries:
-                    changed.setdefault(Kind(kind), set()).update(decode_ids(node_ids))
+                    changed.setdefault(EntryKind(kind), set()).update(decode_ids(node_ids))
         return changed
 
 
 def read_shard(
     connection: sa.Connection, shard: str, node_ids: Sequence[int] | None = None
-) -> tuple[tuple[Node, ...], dict[int, Usage]]:
+) -> tuple[tuple[Node, ...], dict[int, NodeUsage]]:
     """The shard's nodes, or those of the given ones that are in it, with their use."""
     query = sa.select(nodes).where(nodes.c.shard == shard).order_by(nodes.c.id)
     rows = rows_among(connection, query, nodes.c.id, node_ids)
@@ -143,7 +143,7 @@ def read_shard(
     return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}
 
 
-def _usage(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Usage]:
+def _usage(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, NodeUsage]:
     return {
         node_id: decode_usage(usage)
         for ids in chunks(list(node_ids))

@@ -12,14 +12,14 @@ import sqlalchemy as sa
 
 from shardsched.db.claims import node_locks
 from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.records import State
+from shardsched.db.claims.records import ClaimState
 from shardsched.db.documents import decode_shape, encode
 from shardsched.db.feed import changelog
 from shardsched.db.schema import claims, images, node_images, nodes
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.fleet import Plan
-from shardsched.model.images import Held, KnownImage, Start, images_of
+from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.inventory import Host
 from shardsched.model.request import Request
 
@@ -34,7 +34,7 @@ def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[
     return max((row.version for row in rows), default=version), [_decode_image(row.image) for row in rows]
 
 
-def held(connection: sa.Connection, node_ids: Collection[int]) -> dict[int, Held]:
+def held(connection: sa.Connection, node_ids: Collection[int]) -> dict[int, NodeImages]:
     """For those of the nodes that ever had an image."""
     rows = rows_among(connection, sa.select(node_images), node_images.c.node_id, list(node_ids))
     return {node_id: _decode_held(text) for node_id, text in rows}
@@ -66,7 +66,9 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
     wanted = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
     before, now = held(connection, wanted), read_clock(connection)
     pulling = [node_id for node_id, has in before.items() if any(due > now for due in has.values())]
-    shapes = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([state.value for state in State]))
+    shapes = sa.select(claims.c.node_id, claims.c.request).where(
+        claims.c.state.in_([state.value for state in ClaimState])
+    )
     for node_id, shape in rows_among(connection, shapes, claims.c.node_id, pulling):
         for name in images_of(decode_shape(shape)):
             if (due := before[node_id].get(name, 0)) > now:
@@ -86,8 +88,8 @@ def note_starts(connection: sa.Connection, plans: Iterable[Plan], rows: Sequence
     for plan in plans:
         if plan.picks[0].start:
             for instance, pick in zip(plan.request.instances, plan.picks, strict=True):
-                start = pick.start or Start((), 0)
-                stored[instance] = encode(Start(start.needed, start.seconds))
+                start = pick.start or StartupEstimate((), 0)
+                stored[instance] = encode(StartupEstimate(start.needed, start.seconds))
                 if start.awaited:
                     awaited.setdefault(pick.node.id, {}).update(start.awaited)
     for row in rows if stored else ():
@@ -107,7 +109,7 @@ def note_running(connection: sa.Connection, running: Sequence[tuple[int, Request
 
 def announce(connection: sa.Connection, locked: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
     changelog.announce(
-        connection, changelog.Kind.IMAGES, changelog.by_shard((each, locked[each].shard) for each in changed)
+        connection, changelog.EntryKind.IMAGES, changelog.by_shard((each, locked[each].shard) for each in changed)
     )
 
 
@@ -116,7 +118,7 @@ def forget(connection: sa.Connection, node_ids: Sequence[int]) -> None:
         connection.execute(node_images.delete().where(node_images.c.node_id.in_(some)))
 
 
-def _add(connection: sa.Connection, coming: Mapping[int, Held]) -> set[int]:
+def _add(connection: sa.Connection, coming: Mapping[int, NodeImages]) -> set[int]:
     before = held(connection, coming) if coming else {}
     changed = {
         node_id: {**more, **before.get(node_id, {})}
@@ -127,7 +129,7 @@ def _add(connection: sa.Connection, coming: Mapping[int, Held]) -> set[int]:
     return set(changed)
 
 
-def _write(connection: sa.Connection, changed: Mapping[int, Held]) -> None:
+def _write(connection: sa.Connection, changed: Mapping[int, NodeImages]) -> None:
     if changed:
         forget(connection, sorted(changed))
         connection.execute(node_images.insert(), [{"node_id": it, "held": encode(has)} for it, has in changed.items()])

@@ -5,18 +5,18 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import State
+from shardsched.db.claims.records import ClaimState
 from shardsched.db.documents import decode_assignment, decode_resources, decode_topology, decode_usage
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.model.decision import DeviceShare
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.fleet import Node, Usage
+from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.listings import HostCpus
-from shardsched.model.numa.assignment import NOTHING, Assignment, Grant, Taken
+from shardsched.model.numa.assignment import NO_NUMA_USAGE, Assignment, NumaUsage, PoolCpus
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
-from shardsched.model.numa.host_state import breaches, by_page_size, room_of
-from shardsched.model.numa.machine import Machine
+from shardsched.model.numa.host_state import breaches, by_page_size, numa_state_of
+from shardsched.model.numa.machine import HostTopologyMasks
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.request import Request
 
@@ -29,24 +29,24 @@ def machines(connection: sa.Connection, node_ids: Sequence[int]) -> dict[int, No
     return {row.id: _node(row) for row in rows}
 
 
-def excuse(node: Node | None, usage: Usage) -> bool:
+def excuse(node: Node | None, usage: NodeUsage) -> bool:
     """After a change that was not the scheduler's doing. Says whether the usage must be saved."""
     was, usage.outgrown = usage.outgrown, node is not None and bool(breaches(node, usage))
     return was != usage.outgrown
 
 
-def adopted(request: Request, node: Node | None, usage: Usage) -> Assignment | None:
+def adopted(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
     """What a running instance says that it has. Raises InvalidInput if the host has no such parts."""
     if not request.wants_parts:
         return None
-    if node is None or (room := room_of(node, usage, None)) is None:
+    if node is None or (room := numa_state_of(node, usage, None)) is None:
         raise InvalidInput("it reports no `numa` topology, so it has no pools, memory nodes or devices", ("host",))
     machine, grants = room.machine, []
     for index, pool in enumerate(request.cpu_pools):
         cpus = from_list(pool.cpuset) if pool.cpuset else machine.reserved
         if missing := cpus & ~machine.cpus:
             raise InvalidInput(f"the host has no CPUs {to_list(missing)}", ("cpu_pools", index, "cpuset"))
-        grants.append(Grant(pool.name, pool.type, pool.cpus, cpus, machine.cpus if pool.type == "shared" else 0))
+        grants.append(PoolCpus(pool.name, pool.type, pool.cpus, cpus, machine.cpus if pool.type == "shared" else 0))
     pinned = Assignment(tuple(grants)).pinned
     home = [number for number, cpus in machine.nodes.items() if cpus & pinned]
     memory = tuple(sorted(_memory(request, room.memory, home, list(machine.nodes))))
@@ -54,26 +54,26 @@ def adopted(request: Request, node: Node | None, usage: Usage) -> Assignment | N
     return assignment.sharing(room.shared & ~pinned)
 
 
-def recounted(connection: sa.Connection) -> dict[int, Taken]:
+def recounted(connection: sa.Connection) -> dict[int, NumaUsage]:
     """What each node has given out, from its claims alone."""
-    taken: dict[int, Taken] = {}
+    taken: dict[int, NumaUsage] = {}
     query = sa.select(claims.c.node_id, claims.c.assignment).where(claims.c.assignment.is_not(None))
     with connection.execute(query.execution_options(yield_per=10_000)) as rows:
         for node_id, text in rows:
-            taken[node_id] = taken.get(node_id, NOTHING).plus(decode_assignment(text) or Assignment())
+            taken[node_id] = taken.get(node_id, NO_NUMA_USAGE).plus(decode_assignment(text) or Assignment())
     return taken
 
 
 def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> HostCpus:
     """Raises InvalidInput unless the host reports a topology."""
     row = connection.execute(_NODES.add_columns(nodes.c.usage).where(nodes.c.host == host)).first()
-    if row is None or (room := room_of(_node(row), decode_usage(row.usage), sizes)) is None:
+    if row is None or (room := numa_state_of(_node(row), decode_usage(row.usage), sizes)) is None:
         raise InvalidInput(f"the host {quoted(host)} reports no `numa` topology")
     # Every state is named for the sake of the index.
-    here = (claims.c.state.in_([state.value for state in State]), claims.c.node_id == row.id)
+    here = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*here)
     # While an instance has a second claim here, it still runs by the one that is placed.
-    found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == State.PLACED))
+    found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
         claim.instance: assignment.sharing(room.shared).public_fields()["cpusets"]
         for claim in found
@@ -100,7 +100,7 @@ def _memory(
         yield from (((node, size), kilobytes) for node, kilobytes in taken.items() if kilobytes)
 
 
-def _devices(request: Request, machine: Machine) -> Iterator[DeviceShare]:
+def _devices(request: Request, machine: HostTopologyMasks) -> Iterator[DeviceShare]:
     slots = {slot.id: slot for slot in machine.devices}
     for index, wanted in enumerate(request.devices):
         for device in wanted.ids:

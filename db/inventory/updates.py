@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claims import node_locks
-from shardsched.db.documents import Facts, decode_resources, encode, encode_optional
+from shardsched.db.documents import NodeFacts, decode_resources, encode, encode_optional
 from shardsched.db.feed import changelog
 from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images, lint, numa
 from shardsched.db.inventory.memberships import regroup
@@ -16,7 +16,7 @@ from shardsched.db.schema import aggregate_hosts, fleet, nodes
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model import limits
 from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host
-from shardsched.model.fleet import Usage
+from shardsched.model.fleet import NodeUsage
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Membership
 from shardsched.model.listings import Removed, Reported
 from shardsched.model.names import check_count
@@ -117,7 +117,7 @@ def take_turn(connection: sa.Connection) -> int:
 def _columns(host: Host) -> dict[str, Any]:
     marks = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
     for_images = host.architecture or "", host.bandwidth_mbps or 0.0
-    facts = Facts(frozenset(host.traits), host.labels, host.attributes, *marks, *for_images)
+    facts = NodeFacts(frozenset(host.traits), host.labels, host.attributes, *marks, *for_images)
     documents = {"resources": encode(host.resources), "facts": encode(facts)}
     return documents | {"topology": encode_optional(host.topology), "enabled": host.enabled is not False}
 
@@ -140,7 +140,7 @@ def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
         return
     total = connection.execute(sa.select(sa.func.count()).select_from(nodes)).scalar_one() + len(hosts)
     check_count(total, limits.HOSTS, "hosts in the fleet", ("hosts",))
-    blank = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(Usage())}
+    blank = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(NodeUsage())}
     for some in chunks(hosts):
         rows = [
             {"uuid": str(uuid.uuid4()), "host": host.name, "name": host.name, **blank, **_columns(host)}
@@ -225,5 +225,5 @@ def publish(
     with_images = changelog.by_shard(homes)
     # Shard by shard, because streams must be taken in one order.
     for shard in sorted({*affected, *with_images}):
-        for kind, by_shard in ((changelog.Kind.FACTS, affected), (changelog.Kind.IMAGES, with_images)):
+        for kind, by_shard in ((changelog.EntryKind.FACTS, affected), (changelog.EntryKind.IMAGES, with_images)):
             changelog.announce(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.claims import records
-from shardsched.db.claims.records import NO_CHARGE, Claim, State
+from shardsched.db.claims.records import NO_CHARGE, Claim, ClaimState
 from shardsched.db.documents import encode
-from shardsched.db.mirror.state import Pass
+from shardsched.db.mirror.state import SyncPass
 from shardsched.db.schema import claims
 from shardsched.model.request import Group, Request
 
 
-class Membership(NamedTuple):
+class GroupMembership(NamedTuple):
     key: str
     group: Group
 
 
-class Sighting(NamedTuple):
+class ObservedInstance(NamedTuple):
     """What a pass saw of one instance, or of anything else that has allocations.
 
     `allocations` are by node id. `home` is the node that it runs on, and `resizing` that it is not yet the size
@@ -34,19 +34,19 @@ class Sighting(NamedTuple):
     home: int | None = None
     resizing: bool = False
     project: str | None = None
-    membership: Membership | None = None
+    membership: GroupMembership | None = None
 
 
 def reconcile(
-    instance: str, stored: Sequence[Claim], seen: Sighting, during: Pass, unseen: Collection[int]
+    instance: str, stored: Sequence[Claim], seen: ObservedInstance, during: SyncPass, unseen: Collection[int]
 ) -> set[Claim]:
     """The claims that an instance should have. Nothing is known of who runs on the nodes in `unseen`."""
     wanted: set[Claim] = set()
-    mirrored = {claim.node_id: claim for claim in stored if claim.state != State.HELD}
+    mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
     origins = dict(mirrored)
     kind = min((claim.kind for claim in stored if claim.kind), default=None)
     pending: set[int] = set()
-    for hold in sorted((claim for claim in stored if claim.state == State.HELD), key=_age):
+    for hold in sorted((claim for claim in stored if claim.state == ClaimState.HELD), key=_age):
         if not _is_decided(hold, during):
             pending.add(hold.node_id)
             wanted.add(hold)
@@ -63,7 +63,7 @@ def reconcile(
         if node_id in unseen:
             continue
         claim = _mirrored(instance, node_id, seen, origins.get(node_id))
-        if claim.state != State.LEFT:
+        if claim.state != ClaimState.LEFT:
             # Nova's tables do not say what labels an instance has, so they pass from claim to claim.
             claim = claim._replace(kind=origins[node_id].kind if node_id in origins else kind)
         known = mirrored.get(node_id)
@@ -75,7 +75,7 @@ def reconcile(
 
 
 def differing(
-    connection: sa.Connection, seen: Mapping[str, Sighting], during: Pass, unseen: Collection[int]
+    connection: sa.Connection, seen: Mapping[str, ObservedInstance], during: SyncPass, unseen: Collection[int]
 ) -> tuple[list[str], set[str]]:
     """The instances whose claims need changing, and those that have holds. It takes no lock."""
     stored = _by_instance(records.read(connection, list(seen)))
@@ -87,7 +87,9 @@ def differing(
     return stale, _holders(claim for found in stored.values() for claim in found)
 
 
-def write(connection: sa.Connection, seen: Mapping[str, Sighting], during: Pass, unseen: Collection[int]) -> set[str]:
+def write(
+    connection: sa.Connection, seen: Mapping[str, ObservedInstance], during: SyncPass, unseen: Collection[int]
+) -> set[str]:
     """Change the instances' claims, and say which have holds."""
     reached = {node_id for sighting in seen.values() for node_id in (*sighting.allocations, sighting.home)}
     locked, before = records.lock(connection, list(seen), (node_id for node_id in reached if node_id is not None))
@@ -104,14 +106,14 @@ def write(connection: sa.Connection, seen: Mapping[str, Sighting], during: Pass,
 
 
 def holders(connection: sa.Connection) -> set[str]:
-    return set(connection.scalars(sa.select(claims.c.instance).where(claims.c.state == State.HELD.value)))
+    return set(connection.scalars(sa.select(claims.c.instance).where(claims.c.state == ClaimState.HELD.value)))
 
 
 def everyone(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(claims.c.instance)))
 
 
-def _is_decided(hold: Claim, during: Pass) -> bool:
+def _is_decided(hold: Claim, during: SyncPass) -> bool:
     """Whether the pass began after the claim was made, or after its maker had run out of time to make it."""
     if hold.expires_at is not None:
         return hold.expires_at < during.began_at
@@ -122,14 +124,14 @@ def _age(hold: Claim) -> tuple[int, str]:
     return hold.after_pass or 0, hold.slot
 
 
-def _mirrored(instance: str, node_id: int, seen: Sighting, origin: Claim | None) -> Claim:
+def _mirrored(instance: str, node_id: int, seen: ObservedInstance, origin: Claim | None) -> Claim:
     if node_id == seen.home or (seen.home is None and len(seen.allocations) == 1):
-        state = State.PLACED
+        state = ClaimState.PLACED
     else:
         # An evacuated instance keeps its old allocation. One that is migrating has passed it to the migration.
-        state = State.LEFT if seen.home in seen.allocations else State.TARGET
+        state = ClaimState.LEFT if seen.home in seen.allocations else ClaimState.TARGET
     resources = seen.allocations.get(node_id, {})
-    membership = None if state is State.LEFT else seen.membership
+    membership = None if state is ClaimState.LEFT else seen.membership
     claim = Claim(
         instance,
         f"on {node_id}",
@@ -164,4 +166,4 @@ def _by_instance(found: Iterable[Claim]) -> dict[str, list[Claim]]:
 
 
 def _holders(found: Iterable[Claim]) -> set[str]:
-    return {claim.instance for claim in found if claim.state == State.HELD}
+    return {claim.instance for claim in found if claim.state == ClaimState.HELD}

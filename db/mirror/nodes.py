@@ -7,12 +7,12 @@ import sqlalchemy as sa
 
 from shardsched.db import schema
 from shardsched.db.claims import node_locks, records
-from shardsched.db.claims.records import State
+from shardsched.db.claims.records import ClaimState
 from shardsched.db.documents import decode_usage, encode
 from shardsched.db.inventory import aggregates, updates
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
-from shardsched.model.fleet import Usage
+from shardsched.model.fleet import NodeUsage
 from shardsched.model.inventory import DEFAULT_SHARD, Aggregate
 
 
@@ -82,7 +82,12 @@ def put_nodes(
     listed, uuids = sa.select(nodes.c.uuid, nodes.c.id), [record.uuid for record in records]
     present = dict(rows_among(connection, listed, nodes.c.uuid, uuids))
     rows = [
-        {"shard": DEFAULT_SHARD, "version": 0, "usage": encode(Usage(gauges=gauges[record.uuid])), **record._asdict()}
+        {
+            "shard": DEFAULT_SHARD,
+            "version": 0,
+            "usage": encode(NodeUsage(gauges=gauges[record.uuid])),
+            **record._asdict(),
+        }
         for record in records
         if record.uuid not in present
     ]
@@ -99,7 +104,7 @@ def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
     version = updates.take_turn(connection)
     locked = node_locks.lock(connection, node_ids)
     # Every state is listed so that the index, which begins with it, is used.
-    in_any_state = claims.c.state.in_([state.value for state in State])
+    in_any_state = claims.c.state.in_([state.value for state in ClaimState])
     connection.execute(claims.delete().where(in_any_state, claims.c.node_id.in_(node_ids)))
     connection.execute(nodes.delete().where(nodes.c.id.in_(node_ids)))
     updates.publish(connection, version, {}, (), [(node_id, node.shard) for node_id, node in locked.items()])

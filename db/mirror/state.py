@@ -25,7 +25,7 @@ LEASE_SECONDS: Final = 4.0
 _POLL_SECONDS: Final = 0.02
 
 
-class Findings(msgspec.Struct, frozen=True, omit_defaults=True):
+class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a pass has to say of the fleet as a whole. `dead_cells` has the cause, by the cell's uuid."""
 
     dead_cells: dict[str, str] = {}
@@ -41,7 +41,7 @@ class MirrorStatus(NamedTuple):
     active: bool
     age: float | None
     trouble: str | None
-    findings: Findings
+    findings: SyncFindings
     fleet_version: int
     begun: int
     finished: int
@@ -63,7 +63,7 @@ class MirrorStatus(NamedTuple):
         return f"the mirror of Nova's databases {age}: {cause}"
 
 
-class Pass(NamedTuple):
+class SyncPass(NamedTuple):
     """`began_at` is by the ledger's clock."""
 
     owner: str
@@ -75,7 +75,7 @@ class StaleMirror(Unreachable):
     """No pass finished in time, so nothing can be said of the fleet as it is now."""
 
 
-class Deposed(Exception):
+class LeadershipLost(Exception):
     """Another sync has taken over. Nothing was written."""
 
 
@@ -87,7 +87,7 @@ class MirrorState:
 
     def status(self) -> MirrorStatus:
         row = self._database.read(lambda connection: connection.execute(_STATUS).one())
-        found = msgspec.json.decode(row.findings, type=Findings)
+        found = msgspec.json.decode(row.findings, type=SyncFindings)
         age = row.now - row.fresh_at if row.finished else None
         passes = (row.begun, row.finished, row.wanted)
         return MirrorStatus(row.expires_at > row.now, age, row.trouble, found, row.fleet_version, *passes)
@@ -133,17 +133,17 @@ class MirrorState:
     def surrender(self, owner: str) -> None:
         self._database.write(lambda connection: _as_owner(connection, owner, owner="", expires_at=0))
 
-    def begin(self, owner: str) -> Pass:
-        def take_number(connection: sa.Connection) -> Pass:
+    def begin(self, owner: str) -> SyncPass:
+        def take_number(connection: sa.Connection) -> SyncPass:
             _as_owner(connection, owner, begun=plus_one(mirror.c.begun), expires_at=Now() + LEASE_SECONDS)
-            return Pass(owner, *connection.execute(sa.select(mirror.c.begun, Now())).one())
+            return SyncPass(owner, *connection.execute(sa.select(mirror.c.begun, Now())).one())
 
         return self._database.write(take_number)
 
     def read(self, work: Callable[[sa.Connection], T]) -> T:
         return self._database.read(work)
 
-    def write(self, during: Pass, work: Callable[[sa.Connection], T]) -> T:
+    def write(self, during: SyncPass, work: Callable[[sa.Connection], T]) -> T:
         """A transaction that commits only if no other sync has taken over, however long this one was frozen."""
 
         def fenced(connection: sa.Connection) -> T:
@@ -154,7 +154,7 @@ class MirrorState:
 
         return self._database.write(fenced)
 
-    def finish(self, done: Pass, findings: Findings) -> None:
+    def finish(self, done: SyncPass, findings: SyncFindings) -> None:
         values = {"finished": done.number, "fresh_at": done.began_at, "findings": encode(findings), "trouble": None}
         self._database.write(lambda connection: _as_owner(connection, done.owner, **values))
 
@@ -174,4 +174,4 @@ def _as_owner(connection: sa.Connection, held_by: str, /, **values: object) -> N
     """The row is always changed, because on Galera only two writes of a row conflict."""
     update = mirror.update().where(mirror.c.owner == held_by).values(turns=plus_one(mirror.c.turns), **values)
     if not connection.execute(update).rowcount:
-        raise Deposed
+        raise LeadershipLost

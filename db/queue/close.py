@@ -6,7 +6,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.db.queue import disruptions, nominations, notifications, tickets
-from shardsched.db.queue.tickets import IS_OPEN, Stub
+from shardsched.db.queue.tickets import IS_OPEN, TicketRow
 from shardsched.db.schema import evictions, reservations, ticket_instances
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import Database, chunks, rows_among
@@ -67,7 +67,10 @@ def forget(database: Database, kept_seconds: float) -> None:
 
 
 def _close(
-    connection: sa.Connection, head: tickets.Head, endings: Mapping[int, Placed | Failed | None], gang_timeout: float
+    connection: sa.Connection,
+    head: tickets.QueueHead,
+    endings: Mapping[int, Placed | Failed | None],
+    gang_timeout: float,
 ) -> None:
     """None cancels. What is left of a gang gathers again."""
     keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, list(endings)) if key}
@@ -85,7 +88,7 @@ def _close(
     nominations.release(connection, [stub.number for stub in ended + bereft])
 
 
-def _ended(stub: Stub, ending: Placed | Failed | None, now: float) -> Stub:
+def _ended(stub: TicketRow, ending: Placed | Failed | None, now: float) -> TicketRow:
     status = {Placed: TicketStatus.PLACED, type(None): TicketStatus.CANCELLED}.get(type(ending), TicketStatus.ERROR)
     return stub._replace(status=status, due_at=None, finished_at=now, decision=ending)
 

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.documents import decode_ids, decode_resources, decode_usage
-from shardsched.db.feed.changelog import SHARD_STREAM, Kind
+from shardsched.db.feed.changelog import SHARD_STREAM, EntryKind
 from shardsched.db.queue import nominations, tickets
-from shardsched.db.queue.tickets import Stub
+from shardsched.db.queue.tickets import TicketRow
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import nodes, queue_head, reservations, shards, workers
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.dialects import Now
-from shardsched.model.queue.proposals import Hold
+from shardsched.model.queue.proposals import Reservation
 from shardsched.model.queue.tickets import TicketStatus
 
 _PULSE = sa.select(
@@ -32,7 +32,7 @@ _ENTRIES = sa.select(log.c.seq, log.c.kind, log.c.node_ids).where(
 _STOCK = sa.select(nodes.c.resources, nodes.c.usage).where(nodes.c.enabled)
 
 
-class Stirring(NamedTuple):
+class ClusterEvents(NamedTuple):
     """What happened between two looks.
 
     `openings` has, for each shard in which something was freed, what each node involved has free, held room included.
@@ -43,17 +43,17 @@ class Stirring(NamedTuple):
     any_change: bool
 
 
-class News(NamedTuple):
+class QueueUpdate(NamedTuple):
     """With `is_whole`, `stubs` are all that wait. Otherwise they are those that were stamped since the last look."""
 
     now: float
-    stubs: list[Stub]
+    stubs: list[TicketRow]
     is_whole: bool
-    holds: list[Hold]
-    stirring: Stirring
+    holds: list[Reservation]
+    stirring: ClusterEvents
 
 
-class Watch:
+class QueueWatcher:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._version: int | None = None
@@ -65,22 +65,22 @@ class Watch:
         """These entries of the log are known to have freed nothing."""
         self._own.update(each for each in logged.items() if each[1] > self._heads.get(each[0], 0))
 
-    def look(self, short_of_room: Callable[[], Collection[str]]) -> News:
+    def look(self, short_of_room: Callable[[], Collection[str]]) -> QueueUpdate:
         """Openings are read only in the shards that are `short_of_room`."""
 
-        def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], News]:
+        def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
             version, now, by_shards, by_workers, any_holds = connection.execute(_PULSE).one()
             # A version that has gone back is that of a database restored from a backup.
             is_whole = self._version is None or version < self._version
-            stubs: list[Stub] = []
+            stubs: list[TicketRow] = []
             if version != self._version:
                 since = table.c.status == TicketStatus.WAITING.value if is_whole else table.c.version > self._version
                 stubs = tickets.read(connection, since, table.c.version <= version)
             heads = self._heads if by_shards == self._totals[0] else dict(connection.execute(sa.select(shards)).all())
             renewed, openings = (frozenset(), {}) if is_whole else self._changes(connection, heads, short_of_room)
-            stirring = Stirring(renewed, openings, (by_shards, by_workers) != self._totals)
+            stirring = ClusterEvents(renewed, openings, (by_shards, by_workers) != self._totals)
             holds = nominations.read(connection) if any_holds else []
-            return version, (by_shards, by_workers), heads, News(now, stubs, is_whole, holds, stirring)
+            return version, (by_shards, by_workers), heads, QueueUpdate(now, stubs, is_whole, holds, stirring)
 
         self._version, self._totals, self._heads, news = self._database.read(read)
         self._own = {(shard, seq) for shard, seq in self._own if seq > self._heads.get(shard, 0)}
@@ -95,7 +95,7 @@ class Watch:
             if seen <= head and all((shard, seq) in self._own for seq in range(seen + 1, head + 1)):
                 continue
             entries = connection.execute(_ENTRIES, {"shard": shard, "first": seen + 1, "last": head}).all()
-            if len(entries) != head - seen or any(entry.kind != Kind.USAGE for entry in entries):
+            if len(entries) != head - seen or any(entry.kind != EntryKind.USAGE for entry in entries):
                 renewed.add(shard)
             others = (entry for entry in entries if (shard, entry.seq) not in self._own)
             ids = {each for entry in others for each in decode_ids(entry.node_ids)} if shard in short_of_room() else ()

@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from shardsched.db.queue.place import Placing
-from shardsched.db.reporting.history import Entry, Stop
+from shardsched.db.queue.place import ProposedPlacement
+from shardsched.db.reporting.history import HistoryEntry, StoredVisit
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.history import Account, encode_note
+from shardsched.model.history import Account, encode_details
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 Route = tuple[str | None, str, tuple[str, ...]]
 
 
 def entries_of(
-    placing: Placing, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
-) -> list[Entry]:
+    placing: ProposedPlacement, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
+) -> list[HistoryEntry]:
     """For the history, which keeps why each instance got its host."""
     return [
-        Entry(
+        HistoryEntry(
             ticket.id,
             ticket.instances,
             ticket.resources,
@@ -28,7 +28,7 @@ def entries_of(
             (ticket.submitted_at or 0) + ticket.wait_seconds,
             ticket.wait_seconds,
             routes[ticket.id],
-            [Stop(shard, workers.get(shard), 0, encode_note((ticket.attempts, plan.grounds)), None)],
+            [StoredVisit(shard, workers.get(shard), 0, encode_details((ticket.attempts, plan.grounds)), None)],
             Placed(shard, ticket.placements),
             "submit",
         )

@@ -17,8 +17,8 @@ from shardsched.db.sql.database import chunks, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.fleet import Plan
 from shardsched.model.numa.host_state import admits
-from shardsched.model.queue.disruption_budgets import Allowances
-from shardsched.model.queue.proposals import Hold, Tenant
+from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
+from shardsched.model.queue.proposals import PreemptibleInstance, Reservation
 from shardsched.model.queue.tickets import Victim
 from shardsched.model.quotas import Quotas
 
@@ -35,32 +35,32 @@ class Nomination(NamedTuple):
     """
 
     plans: Mapping[int, Plan]
-    victims: Sequence[Tenant]
+    victims: Sequence[PreemptibleInstance]
     closed: Collection[int]
     draining: Collection[int]
     may_use: Collection[int]
     seconds: float
 
 
-class Overtaken(Exception):
+class StaleNomination(Exception):
     """The ledger is no longer as the worker saw it, so the transaction must be undone."""
 
 
-def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> list[Hold]:
+def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> list[Reservation]:
     rows = rows_among(connection, _HOLDS, reservations.c.ticket, None if numbers is None else list(numbers))
     return [
-        Hold(row.ticket, row.node_id, row.shard, decode_amounts(row.amounts), row.preempts, row.expires_at)
+        Reservation(row.ticket, row.node_id, row.shard, decode_amounts(row.amounts), row.preempts, row.expires_at)
         for row in rows
     ]
 
 
-def giving_way(holds: Sequence[Hold], own: Collection[int], wanted: Collection[int]) -> list[Hold]:
+def giving_way(holds: Sequence[Reservation], own: Collection[int], wanted: Collection[int]) -> list[Reservation]:
     """A waiter's own holds, and all of the others' if it wants any node that they hold."""
     in_the_way = any(hold.node_id in wanted for hold in holds if hold.ticket not in own)
     return [hold for hold in holds if in_the_way or hold.ticket in own]
 
 
-def free(connection: sa.Connection, holds: Sequence[Hold], locked: Mapping[int, LockedNode]) -> set[int]:
+def free(connection: sa.Connection, holds: Sequence[Reservation], locked: Mapping[int, LockedNode]) -> set[int]:
     """End the holds, whose tickets and nodes are locked, and say which nodes changed."""
     changed = {hold.node_id for hold in holds if hold.node_id in locked}
     for hold in holds:
@@ -81,7 +81,7 @@ def release(connection: sa.Connection, numbers: Collection[int]) -> None:
         records.announce(connection, locked, changed)
 
 
-def reprieve(connection: sa.Connection, ended: Sequence[Hold]) -> None:
+def reprieve(connection: sa.Connection, ended: Sequence[Reservation]) -> None:
     """Tell the victims of holds that ended early that they may stay, unless that would leave part of a gang."""
     if not (numbers := list({hold.ticket for hold in ended if hold.preempts})):
         return
@@ -106,11 +106,11 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     """Hold the room in place of what the waiter held, and announce its victims. Raises Overtaken."""
     plans, victims = nomination.plans, nomination.victims
     if not tickets.lock_waiting(connection, {*plans, *nomination.may_use}) >= plans.keys():
-        raise Overtaken
+        raise StaleNomination
     budgets = {key for victim in victims if (key := victim.request.budget_key)}
     groups.lock(connection, budgets)
     if quotas.objection(connection, limits, [plan.request for plan in plans.values()]):
-        raise Overtaken
+        raise StaleNomination
     wanted = {pick.node.id for plan in plans.values() for pick in plan.picks}
     holds = read(connection, {*plans, *nomination.may_use})
     going = giving_way(holds, plans, wanted)
@@ -145,7 +145,7 @@ def _room_of(plan: Plan, locked: Mapping[int, LockedNode]) -> dict[int, Counter[
     room: dict[int, Counter[str]] = {}
     for pick in plan.picks:
         if (node := locked.get(pick.node.id)) is None or node.version != pick.node.version:
-            raise Overtaken
+            raise StaleNomination
         room.setdefault(pick.node.id, Counter()).update(plan.request.resources)
     return room
 
@@ -153,7 +153,7 @@ def _room_of(plan: Plan, locked: Mapping[int, LockedNode]) -> dict[int, Counter[
 def _require_enough(
     room: Mapping[int, Mapping[int, Counter[str]]],
     locked: Mapping[int, LockedNode],
-    victims: Sequence[Tenant],
+    victims: Sequence[PreemptibleInstance],
     draining: Collection[int],
 ) -> None:
     needed: dict[int, Counter[str]] = {}
@@ -168,11 +168,14 @@ def _require_enough(
             taken = usage.held.get(name, 0) if node_id in draining else usage.unavailable(name)
             is_wanted = any(by_node[node_id][name] for by_node in room.values() if node_id in by_node)
             if is_wanted and taken + amount > stock[name].capacity:
-                raise Overtaken
+                raise StaleNomination
 
 
 def _require_parts(
-    plans: Iterable[Plan], locked: Mapping[int, LockedNode], victims: Sequence[Tenant], draining: Collection[int]
+    plans: Iterable[Plan],
+    locked: Mapping[int, LockedNode],
+    victims: Sequence[PreemptibleInstance],
+    draining: Collection[int],
 ) -> None:
     """A CPU or a device that was free when the victims were chosen may have been claimed since."""
     picks = [(plan.request, pick) for plan in plans for pick in plan.picks if pick.node.topology]
@@ -184,22 +187,26 @@ def _require_parts(
     for request, pick in picks:
         usage = after[pick.node.id]
         if pick.node.id not in draining and (usage.held or not admits(pick, usage, request.resources)):
-            raise Overtaken
+            raise StaleNomination
         usage.add(request.resources)
         usage.assign(pick.assignment)
 
 
 def _announce_victims(
-    connection: sa.Connection, number: int, victims: Sequence[Tenant], budgets: Collection[str], expires_at: float
+    connection: sa.Connection,
+    number: int,
+    victims: Sequence[PreemptibleInstance],
+    budgets: Collection[str],
+    expires_at: float,
 ) -> None:
     names = [victim.instance for victim in victims]
     present = preemptible.with_their_gangs(connection, preemptible.named(connection, names))
     notified, standings = disruptions.notified(connection), disruptions.standings(connection, budgets)
     disrupted = [victim.request for victim in victims if victim.instance not in notified.leaving]
     if {_identity(each) for each in present} != {_identity(each) for each in victims}:
-        raise Overtaken
-    if not notified.spared.isdisjoint(names) or Allowances(standings).broken_by(disrupted):
-        raise Overtaken
+        raise StaleNomination
+    if not notified.spared.isdisjoint(names) or DisruptionsAllowed(standings).broken_by(disrupted):
+        raise StaleNomination
     for some in chunks(names):
         connection.execute(evictions.delete().where(evictions.c.ticket == number, evictions.c.instance.in_(some)))
     rows = [
@@ -220,5 +227,5 @@ def _announce_victims(
     notifications.post(connection, [tickets.with_victims(ticket, names)], "preemption.announced")
 
 
-def _identity(tenant: Tenant) -> tuple[str, str, int, bytes]:
+def _identity(tenant: PreemptibleInstance) -> tuple[str, str, int, bytes]:
     return tenant.instance, tenant.request_id, tenant.node_id, tenant.request.shape

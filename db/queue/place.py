@@ -7,34 +7,34 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups
-from shardsched.db.affinity.host_label_cache import Atlas
-from shardsched.db.affinity.member_cache import Rolls
+from shardsched.db.affinity.host_label_cache import HostLabelCache
+from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import commit, node_locks, provisional, quotas
 from shardsched.db.feed import changelog
 from shardsched.db.queue import nominations, notifications, tickets
-from shardsched.db.queue.tickets import Stub
+from shardsched.db.queue.tickets import TicketRow
 from shardsched.db.sql.dialects import read_clock
 from shardsched.db.sql.pipeline import Pipeline
 from shardsched.model.decision import Placed
-from shardsched.model.fleet import Holder, Plan
-from shardsched.model.queue.proposals import Hold
+from shardsched.model.fleet import Plan, ProvisionalToken
+from shardsched.model.queue.proposals import Reservation
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 from shardsched.model.quotas import Quotas
 
 
-class Placing(NamedTuple):
+class ProposedPlacement(NamedTuple):
     """The shard and the plan of each of one waiter's tickets, by number, in the order in which they were decided."""
 
     plans: Mapping[int, tuple[str, Plan]]
     may_use: Collection[int] = ()
 
     @property
-    def holders(self) -> list[Holder]:
+    def holders(self) -> list[ProvisionalToken]:
         """If there are any, its claims are provisional until `confirm`."""
         return [plan.holder for _, plan in self.plans.values() if plan.holder]
 
 
-class Outcome(NamedTuple):
+class PlacementResult(NamedTuple):
     """By each placing's index: the tickets that were placed, and those that had ended already. Any other lost a race.
 
     A provisional placing has no tickets yet. `logged` has each shard's entry in the log, if it only took room.
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
     logged: dict[str, int]
 
 
-class Torn(Exception):
+class PartialPlacement(Exception):
     """These placings got only some of their claims, or freed held room in vain, so the transaction must be undone."""
 
     def __init__(self, indexes: Collection[int]) -> None:
@@ -66,8 +66,12 @@ class _Signer:
 
 
 def place(
-    connection: sa.Connection, placings: Mapping[int, Placing], limits: Quotas, deadline: float, atlas: Atlas
-) -> Outcome:
+    connection: sa.Connection,
+    placings: Mapping[int, ProposedPlacement],
+    limits: Quotas,
+    deadline: float,
+    atlas: HostLabelCache,
+) -> PlacementResult:
     """Raises Torn or AlreadyAnswered. Past the deadline, workers' plugins take the plans for lost."""
     stubs = _lock(connection, placings.values())
     live = {index: placing for index, placing in placings.items() if placing.plans.keys() <= stubs.keys()}
@@ -91,38 +95,40 @@ def place(
     changed = {shard: set(node_ids) for shard, node_ids in freed.items()}
     for shard, some in sorted(by_shard.items()):
         signer = _Signer(shard, limits, deadline, changed.setdefault(shard, set()))
-        verdict = commit.commit(connection, [plan for _, plan in some], signer, Rolls(atlas))
+        verdict = commit.commit(connection, [plan for _, plan in some], signer, MemberCache(atlas))
         for (index, _), accepted in zip(some, verdict.accepted, strict=True):
             (won if accepted else lost).add(index)
     if torn := {index for index in lost if index in won or freeing.get(index)}:
-        raise Torn(torn)
+        raise PartialPlacement(torn)
     if (now := read_clock(connection)) >= deadline:
-        raise Torn(placings)
+        raise PartialPlacement(placings)
     nominations.reprieve(connection, going)
     final = {index: live[index] for index in sorted(won) if not live[index].holders}
     placed: dict[int, list[Ticket]] = {index: [] for index in won} | _finish(
         connection, final, stubs, now, described=bool(going)
     )
-    logged = changelog.announce(connection, changelog.Kind.USAGE, {shard: ids for shard, ids in changed.items() if ids})
-    return Outcome(
+    logged = changelog.announce(
+        connection, changelog.EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids}
+    )
+    return PlacementResult(
         placed, placings.keys() - live.keys(), {shard: logged[shard] for shard in logged.keys() - freed.keys()}
     )
 
 
-def confirm(connection: sa.Connection, placings: Mapping[int, Placing]) -> Outcome:
+def confirm(connection: sa.Connection, placings: Mapping[int, ProposedPlacement]) -> PlacementResult:
     """Make provisional placings final. Those that are not `placed` are left for the caller to drop."""
     stubs = _lock(connection, placings.values())
     live = {index: placing for index, placing in placings.items() if placing.plans.keys() <= stubs.keys()}
     confirmed = iter(provisional.confirm(connection, [holder for each in live.values() for holder in each.holders]))
     verdicts = {index: {next(confirmed) for _ in placing.holders} for index, placing in live.items()}
     if torn := [index for index, verdict in verdicts.items() if len(verdict) > 1]:
-        raise Torn(torn)
+        raise PartialPlacement(torn)
     final = {index: live[index] for index, verdict in verdicts.items() if True in verdict}
     placed = _finish(connection, final, stubs, read_clock(connection), described=True)
-    return Outcome(placed, placings.keys() - live.keys(), {})
+    return PlacementResult(placed, placings.keys() - live.keys(), {})
 
 
-def _lock(connection: sa.Connection, placings: Iterable[Placing]) -> dict[int, Stub]:
+def _lock(connection: sa.Connection, placings: Iterable[ProposedPlacement]) -> dict[int, TicketRow]:
     numbers = {number for placing in placings for number in (*placing.plans, *placing.may_use)}
     return {stub.number: stub for stub in tickets.lock(connection, numbers) if stub.status is TicketStatus.WAITING}
 
@@ -131,15 +137,15 @@ def _nodes_of(plans: Iterable[Plan]) -> set[int]:
     return {pick.node.id for plan in plans for pick in plan.picks}
 
 
-def _freed_by(placing: Placing, holds: Sequence[Hold]) -> list[Hold]:
+def _freed_by(placing: ProposedPlacement, holds: Sequence[Reservation]) -> list[Reservation]:
     usable = [hold for hold in holds if hold.ticket in placing.plans or hold.ticket in placing.may_use]
     return nominations.giving_way(usable, placing.plans, _nodes_of(plan for _, plan in placing.plans.values()))
 
 
 def _finish(
     connection: sa.Connection,
-    placings: Mapping[int, Placing],
-    stubs: Mapping[int, Stub],
+    placings: Mapping[int, ProposedPlacement],
+    stubs: Mapping[int, TicketRow],
     now: float,
     *,
     described: bool,

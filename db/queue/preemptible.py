@@ -11,7 +11,7 @@ from shardsched.db.documents import decode_assignment, decode_resources, decode_
 from shardsched.db.schema import claims, holders, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.model import daemon_sets
-from shardsched.model.queue.proposals import Tenant
+from shardsched.model.queue.proposals import PreemptibleInstance
 from shardsched.model.queue.tickets import ProjectUse
 from shardsched.model.request import Request
 
@@ -27,20 +27,20 @@ _PASSING = _TENANTS.where(~claims.c.request_id.startswith(daemon_sets.REQUEST_PR
 IS_FINAL = ~sa.exists().where(holders.c.token == claims.c.holder)
 
 
-def below(connection: sa.Connection, shard: str, priority: int) -> list[Tenant]:
+def below(connection: sa.Connection, shard: str, priority: int) -> list[PreemptibleInstance]:
     """The shard's instances of a lower priority."""
     return _tenants(connection.execute(_PASSING.where(nodes.c.shard == shard, claims.c.priority < priority, IS_FINAL)))
 
 
-def on_node(connection: sa.Connection, node_id: int) -> list[Tenant]:
+def on_node(connection: sa.Connection, node_id: int) -> list[PreemptibleInstance]:
     return _tenants(connection.execute(_PASSING.where(claims.c.node_id == node_id)))
 
 
-def named(connection: sa.Connection, instances: Sequence[str]) -> list[Tenant]:
+def named(connection: sa.Connection, instances: Sequence[str]) -> list[PreemptibleInstance]:
     return _tenants(rows_among(connection, _TENANTS, claims.c.instance, instances))
 
 
-def with_their_gangs(connection: sa.Connection, some: Sequence[Tenant]) -> list[Tenant]:
+def with_their_gangs(connection: sa.Connection, some: Sequence[PreemptibleInstance]) -> list[PreemptibleInstance]:
     """Adds the other members, whatever their shard and priority."""
     keys = list({key for tenant in some if (key := tenant.request.gang_key)})
     members = _tenants(rows_among(connection, _TENANTS, claims.c.gang_key, keys))
@@ -59,10 +59,10 @@ def project_use(connection: sa.Connection) -> ProjectUse:
     return ProjectUse(capacity, used)
 
 
-def _tenants(rows: Iterable[Any]) -> list[Tenant]:
+def _tenants(rows: Iterable[Any]) -> list[PreemptibleInstance]:
     shapes: dict[str, Request] = {}
     return [
-        Tenant(
+        PreemptibleInstance(
             instance,
             request_id,
             shapes.get(text) or shapes.setdefault(text, decode_shape(text)),

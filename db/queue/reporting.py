@@ -89,7 +89,7 @@ def _of_holds(connection: sa.Connection) -> Iterator[Finding]:
 def _of_gangs(connection: sa.Connection) -> Iterator[Finding]:
     """The members of a gang change their status in one transaction, and so at one moment."""
     lasting = table.c.status.in_([*tickets.OPEN, TicketStatus.PLACED.value])
-    moments: dict[tuple[object, ...], list[tickets.Stub]] = {}
+    moments: dict[tuple[object, ...], list[tickets.TicketRow]] = {}
     for stub in tickets.read(connection, table.c.gang_key.is_not(None), lasting):
         moments.setdefault((stub.request.gang_key, stub.status, stub.finished_at), []).append(stub)
     for members in moments.values():

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db.affinity.host_label_cache import Atlas
+from shardsched.db.affinity.host_label_cache import HostLabelCache
 from shardsched.db.feed import changelog
 from shardsched.db.queue import (
     close,
@@ -19,8 +19,8 @@ from shardsched.db.queue import (
     submit,
     tickets,
 )
-from shardsched.db.queue.events import Watch
-from shardsched.db.queue.place import Outcome, Placing
+from shardsched.db.queue.events import QueueWatcher
+from shardsched.db.queue.place import PlacementResult, ProposedPlacement
 from shardsched.db.reporting.audit import Finding
 from shardsched.db.schema import notices as unsent
 from shardsched.db.schema import queue_head
@@ -31,8 +31,8 @@ from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.limits import PAGE_ROWS
 from shardsched.model.listings import Page
-from shardsched.model.queue.disruption_budgets import Standing
-from shardsched.model.queue.proposals import Hold, Tenant
+from shardsched.model.queue.disruption_budgets import DisruptionStatus
+from shardsched.model.queue.proposals import PreemptibleInstance, Reservation
 from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
 from shardsched.model.request import Request
@@ -42,16 +42,16 @@ _NAMES_AT_ONCE: Final = 1000
 _ROUTERS_AWAITED_SECONDS: Final = 86_400
 
 
-class Tenancy(NamedTuple):
+class PreemptionCandidates(NamedTuple):
     """The instances that might be preempted, with the rest of their gangs, and what limits the choice."""
 
-    tenants: list[Tenant]
-    notified: disruptions.Notified
-    standings: dict[str, Standing]
+    tenants: list[PreemptibleInstance]
+    notified: disruptions.NotifiedVictims
+    standings: dict[str, DisruptionStatus]
 
 
-class Queue:
-    def __init__(self, database: Database, atlas: Atlas) -> None:
+class QueueStore:
+    def __init__(self, database: Database, atlas: HostLabelCache) -> None:
         self._database, self._atlas = database, atlas
 
     def submit(self, requests: Sequence[Request], gang_timeout: float, most_open: int) -> list[Ticket]:
@@ -116,7 +116,9 @@ class Queue:
     def stir(self, shard: str) -> None:
         """Have the shard's waiting requests tried again, as when its rules have changed."""
         if self.has_open():
-            self._database.write(lambda connection: changelog.announce(connection, changelog.Kind.FACTS, {shard: ()}))
+            self._database.write(
+                lambda connection: changelog.announce(connection, changelog.EntryKind.FACTS, {shard: ()})
+            )
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:
         """Take or renew the lease to run the queue. It only spares work: two runners at once break no promise."""
@@ -130,43 +132,45 @@ class Queue:
         leave = queue_head.update().where(queue_head.c.runner == runner).values(runner="", expires_at=Now())
         self._database.write(lambda connection: connection.execute(leave))
 
-    def watch(self) -> Watch:
-        return Watch(self._database)
+    def watch(self) -> QueueWatcher:
+        return QueueWatcher(self._database)
 
     def project_use(self) -> ProjectUse:
         return self._database.read(preemptible.project_use)
 
-    def holds(self, numbers: Collection[int] | None = None) -> list[Hold]:
+    def holds(self, numbers: Collection[int] | None = None) -> list[Reservation]:
         """Of these tickets, or of all."""
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
-    def tenancy(self, shard: str, priority: int) -> Tenancy:
+    def tenancy(self, shard: str, priority: int) -> PreemptionCandidates:
         """For a preemptor of that priority."""
 
-        def read(connection: sa.Connection) -> Tenancy:
+        def read(connection: sa.Connection) -> PreemptionCandidates:
             found = preemptible.with_their_gangs(connection, preemptible.below(connection, shard, priority))
             budgets = {key for tenant in found if (key := tenant.request.budget_key)}
-            return Tenancy(found, disruptions.notified(connection), disruptions.standings(connection, budgets))
+            return PreemptionCandidates(
+                found, disruptions.notified(connection), disruptions.standings(connection, budgets)
+            )
 
         return self._database.snapshot(read)
 
-    def tenants_on(self, node_id: int) -> list[Tenant]:
+    def tenants_on(self, node_id: int) -> list[PreemptibleInstance]:
         return self._database.read(lambda connection: preemptible.on_node(connection, node_id))
 
-    def place(self, placings: Mapping[int, Placing], limits: Quotas, deadline: float) -> Outcome:
+    def place(self, placings: Mapping[int, ProposedPlacement], limits: Quotas, deadline: float) -> PlacementResult:
         """Raises AlreadyAnswered, and then places none."""
         return self._whole(
             functools.partial(place.place, limits=limits, deadline=deadline, atlas=self._atlas), placings
         )
 
-    def confirm(self, placings: Mapping[int, Placing]) -> Outcome:
+    def confirm(self, placings: Mapping[int, ProposedPlacement]) -> PlacementResult:
         return self._whole(place.confirm, placings)
 
     def nominate(self, nomination: nominations.Nomination, limits: Quotas) -> bool:
         """False if the ledger has changed so that it no longer holds."""
         try:
             self._database.write(lambda connection: nominations.nominate(connection, nomination, limits))
-        except nominations.Overtaken:
+        except nominations.StaleNomination:
             return False
         return True
 
@@ -186,10 +190,12 @@ class Queue:
         if answers:
             self._database.write(lambda connection: close.settle(connection, answers, gang_timeout))
 
-    def _whole(self, work: Callable[..., Outcome], placings: Mapping[int, Placing]) -> Outcome:
+    def _whole(
+        self, work: Callable[..., PlacementResult], placings: Mapping[int, ProposedPlacement]
+    ) -> PlacementResult:
         while placings:
             try:
                 return self._database.write(functools.partial(work, placings=placings))
-            except place.Torn as torn:
+            except place.PartialPlacement as torn:
                 placings = {index: each for index, each in placings.items() if index not in torn.indexes}
-        return Outcome({}, set(), {})
+        return PlacementResult({}, set(), {})

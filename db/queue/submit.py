@@ -7,12 +7,12 @@ import sqlalchemy as sa
 from shardsched.db.claims import insert
 from shardsched.db.documents import encode
 from shardsched.db.queue import tickets
-from shardsched.db.queue.tickets import IS_OPEN, Stub
+from shardsched.db.queue.tickets import IS_OPEN, TicketRow
 from shardsched.db.schema import queue_head, ticket_instances
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import chunks
 from shardsched.model import limits
-from shardsched.model.decision import Failed, Placed, Underway
+from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 from shardsched.model.request import Request
@@ -23,7 +23,7 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
     head = tickets.take_head(connection)
     intake = _Intake(connection, requests, head, gang_timeout, most_open)
     # Read after the tickets, so that a request which is placed meanwhile is found in one or the other.
-    earlier = insert.recall(connection, requests)
+    earlier = insert.find_previous_results(connection, requests)
     answers = [intake.admit(request, answer) for request, answer in zip(requests, earlier, strict=True)]
     stubs = intake.write(connection)
     repeated = [stubs[answer] for answer in answers if isinstance(answer, int) and answer <= head.issued]
@@ -40,16 +40,16 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
 
 class _Intake:
     def __init__(
-        self, connection: sa.Connection, requests: Sequence[Request], head: tickets.Head, timeout: float, most: int
+        self, connection: sa.Connection, requests: Sequence[Request], head: tickets.QueueHead, timeout: float, most: int
     ) -> None:
         self._head, self._gang_timeout, self._most_open = head, timeout, most
         self._by_instance = tickets.of_instances(connection, [name for each in requests for name in each.instances])
         same_id = tickets.among(connection, table.c.request_id, {request.id for request in requests}, IS_OPEN)
         self._by_id = {stub.request.id: stub for stub in same_id}
-        self._gangs: dict[str | None, list[Stub]] = {}
+        self._gangs: dict[str | None, list[TicketRow]] = {}
         for stub in tickets.among(connection, table.c.gang_key, {r.gang_key for r in requests if r.gang}, IS_OPEN):
             self._gangs.setdefault(stub.request.gang_key, []).append(stub)
-        self._answered: dict[int, Stub] = {}
+        self._answered: dict[int, TicketRow] = {}
         self._issued = head.issued
         self._completed: list[int] = []
         self._room = _room(connection, head.issued, len(requests), most)
@@ -65,7 +65,7 @@ class _Intake:
             if last and last.status is TicketStatus.PLACED and last.request.fingerprint == request.fingerprint:
                 return self._repeat(last._replace(decision=earlier))
             return self._issue(request, TicketStatus.PLACED, finished_at=self._head.now, decision=earlier).number
-        if earlier and not isinstance(earlier, Underway):
+        if earlier and not isinstance(earlier, InProgress):
             return earlier
         if self._room <= 0:
             message = f"the queue holds its most, {self._most_open:,} requests ([queue] max_waiting); try again later"
@@ -75,7 +75,7 @@ class _Intake:
         self._room -= 1
         return self._join_gang(request) if request.gang else self._issue(request, TicketStatus.WAITING).number
 
-    def write(self, connection: sa.Connection) -> dict[int, Stub]:
+    def write(self, connection: sa.Connection) -> dict[int, TicketRow]:
         """Store the new tickets, and give every one that is an answer."""
         head, completed = self._head, set(self._completed)
         for number in completed & self._answered.keys():
@@ -92,13 +92,13 @@ class _Intake:
             connection.execute(table.update().where(table.c.number.in_(numbers)).values(ready))
         return self._answered
 
-    def _repeat(self, stub: Stub) -> int:
+    def _repeat(self, stub: TicketRow) -> int:
         self._answered[stub.number] = stub
         return stub.number
 
-    def _issue(self, request: Request, status: TicketStatus, **fields: object) -> Stub:
+    def _issue(self, request: Request, status: TicketStatus, **fields: object) -> TicketRow:
         self._issued += 1
-        stub = Stub(self._issued, status, request, self._head.now, **fields)  # type: ignore[arg-type]
+        stub = TicketRow(self._issued, status, request, self._head.now, **fields)  # type: ignore[arg-type]
         self._answered[stub.number] = self._by_id[request.id] = stub
         return stub
 
@@ -135,13 +135,13 @@ def _room(connection: sa.Connection, issued: int, wanted: int, most_open: int) -
     return most_open - connection.execute(sa.select(sa.func.count()).where(IS_OPEN)).scalar_one()
 
 
-def _clash(request: Request, stub: Stub) -> Failed:
+def _clash(request: Request, stub: TicketRow) -> Failed:
     shared = next((name for name in request.instances if name in stub.request.instances), None)
     what = f"{quoted(shared)} is already queued, by" if shared else "this id is already queued, as"
     return Failed(ErrorCode.CONFLICT, f"{what} the different request {quoted(stub.request.id)}; cancel it first")
 
 
-def _row(stub: Stub, version: int) -> dict[str, object]:
+def _row(stub: TicketRow, version: int) -> dict[str, object]:
     return {
         "number": stub.number,
         "version": version,

@@ -28,13 +28,13 @@ _HELD = sa.select(reservations.c.ticket, nodes.c.host, reservations.c.expires_at
 _VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).order_by(evictions.c.instance)
 
 
-class Head(NamedTuple):
+class QueueHead(NamedTuple):
     version: int
     issued: int
     now: float
 
 
-class Stub(NamedTuple):
+class TicketRow(NamedTuple):
     """A row of `tickets`, decoded."""
 
     number: int
@@ -74,13 +74,13 @@ def encode_request(request: Request) -> str:
     return msgspec.json.encode(request).decode()
 
 
-def take_head(connection: sa.Connection) -> Head:
+def take_head(connection: sa.Connection) -> QueueHead:
     """Keep others from adding or withdrawing tickets, and get the version to stamp this transaction's with."""
     connection.execute(queue_head.update().values(version=plus_one(queue_head.c.version)))
-    return Head(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
+    return QueueHead(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
 
 
-def lock(connection: sa.Connection, numbers: Collection[int]) -> list[Stub]:
+def lock(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
     """The rows are changed, not just locked, for Galera's sake."""
     for some in chunks(sorted(numbers)):
         connection.execute(tickets.update().where(tickets.c.number.in_(some)).values(turns=plus_one(tickets.c.turns)))
@@ -91,7 +91,7 @@ def lock_waiting(connection: sa.Connection, numbers: Collection[int]) -> set[int
     return {stub.number for stub in lock(connection, numbers) if stub.status is TicketStatus.WAITING}
 
 
-def save(connection: sa.Connection, stubs: Sequence[Stub], version: int | None = None) -> None:
+def save(connection: sa.Connection, stubs: Sequence[TicketRow], version: int | None = None) -> None:
     """Rewrite locked tickets. A runner other than this one learns of it at once only if they get a `version`."""
     stamp = {} if version is None else {"version": version}
     rows = [
@@ -117,28 +117,30 @@ def record_refusals(connection: sa.Connection, refusals: Mapping[int, Refused | 
     return refusals.keys() - {stub.number for stub in waiting}
 
 
-def read(connection: sa.Connection, *conditions: Any, limit: int | None = None) -> list[Stub]:
+def read(connection: sa.Connection, *conditions: Any, limit: int | None = None) -> list[TicketRow]:
     """In one statement, and oldest first."""
     return _stubs(connection.execute(sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit)))
 
 
-def among(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any], *conditions: Any) -> list[Stub]:
+def among(
+    connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any], *conditions: Any
+) -> list[TicketRow]:
     rows = rows_among(connection, sa.select(tickets).where(*conditions), column, list(values))
     return _stubs(sorted(rows, key=lambda row: row.number))
 
 
-def numbered(connection: sa.Connection, numbers: Collection[int]) -> list[Stub]:
+def numbered(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
     return among(connection, tickets.c.number, numbers)
 
 
-def of_instances(connection: sa.Connection, instances: Sequence[str]) -> dict[str, Stub]:
+def of_instances(connection: sa.Connection, instances: Sequence[str]) -> dict[str, TicketRow]:
     """The latest ticket of each instance that has one."""
     numbers = dict(rows_among(connection, sa.select(ticket_instances), ticket_instances.c.instance, instances))
     found = {stub.number: stub for stub in numbered(connection, set(numbers.values()))}
     return {instance: found[number] for instance, number in numbers.items() if number in found}
 
 
-def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, Stub]:
+def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, TicketRow]:
     """For each name, the latest ticket of the request with that id, or else of that instance."""
     by_id = {stub.request.id: stub for stub in among(connection, tickets.c.request_id, names)}
     return of_instances(connection, [name for name in names if name not in by_id]) | by_id
@@ -167,20 +169,20 @@ def waiters(connection: sa.Connection) -> list[Waiter]:
     return [waiter_of(members) for members in by_gang(read(connection, IS_OPEN))]
 
 
-def by_gang(stubs: Iterable[Stub]) -> list[list[Stub]]:
+def by_gang(stubs: Iterable[TicketRow]) -> list[list[TicketRow]]:
     """Open tickets as they wait: the members of a gang together, and each other one alone."""
-    together: dict[object, list[Stub]] = {}
+    together: dict[object, list[TicketRow]] = {}
     for stub in stubs:
         together.setdefault(stub.request.gang_key or stub.number, []).append(stub)
     return list(together.values())
 
 
-def waiter_of(members: Sequence[Stub]) -> Waiter:
+def waiter_of(members: Sequence[TicketRow]) -> Waiter:
     requests = tuple(stub.request for stub in members)
     return Waiter(members[0].number, max(request.priority for request in requests), requests[0].project, requests)
 
 
-def described(connection: sa.Connection, stubs: Sequence[Stub]) -> list[Ticket]:
+def described(connection: sa.Connection, stubs: Sequence[TicketRow]) -> list[Ticket]:
     """With their held room, their victims, and how far their gangs have come."""
     if not stubs:
         return []
@@ -218,9 +220,9 @@ def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> Non
     connection.exec_driver_sql(f"UPDATE tickets SET {', '.join(settings)} WHERE number IN ({listed})", tuple(values))
 
 
-def _stubs(rows: Iterable[Any]) -> list[Stub]:
+def _stubs(rows: Iterable[Any]) -> list[TicketRow]:
     return [
-        Stub(
+        TicketRow(
             row.number,
             TicketStatus(row.status),
             _decode_request(row.request),

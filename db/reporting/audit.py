@@ -14,9 +14,9 @@ from shardsched.db.inventory import aggregates, numa
 from shardsched.db.reporting import constrained_instances
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import read_clock
-from shardsched.model.fleet import Node, Resident, Usage
+from shardsched.model.fleet import Node, NodeUsage, PlacedInstance
 from shardsched.model.inventory import Aggregate
-from shardsched.model.numa.assignment import NOTHING, Taken
+from shardsched.model.numa.assignment import NO_NUMA_USAGE, NumaUsage
 from shardsched.model.numa.host_state import breaches, in_words
 from shardsched.model.request import Request
 
@@ -32,7 +32,7 @@ class Finding(msgspec.Struct, frozen=True):
     message: str
 
 
-class Holding(NamedTuple):
+class ClaimGroup(NamedTuple):
     """The instances of one shape on one node. `example` is the first of their names.
 
     `resources` is what each takes, or None if something else counts for it. `group_key` is None for a second claim
@@ -49,25 +49,25 @@ class Holding(NamedTuple):
     growth: Mapping[str, int] | None = None
 
 
-class ShardState(NamedTuple):
+class ShardSnapshot(NamedTuple):
     nodes: tuple[Node, ...]
-    usage: dict[int, Usage]
+    usage: dict[int, NodeUsage]
     aggregates: tuple[Aggregate, ...]
 
 
-class Books(NamedTuple):
+class AuditSnapshot(NamedTuple):
     """The whole ledger at one moment."""
 
-    shards: dict[str, ShardState]
-    holdings: list[Holding]
+    shards: dict[str, ShardSnapshot]
+    holdings: list[ClaimGroup]
     membership: list[Finding]
-    residents: list[Resident]
-    taken: dict[int, Taken]
+    residents: list[PlacedInstance]
+    taken: dict[int, NumaUsage]
 
 
-def read(connection: sa.Connection) -> Books:
+def read(connection: sa.Connection) -> AuditSnapshot:
     shards = {
-        shard: ShardState(*read_shard(connection, shard), aggregates.defining(connection, shard))
+        shard: ShardSnapshot(*read_shard(connection, shard), aggregates.defining(connection, shard))
         for shard in connection.scalars(sa.select(nodes.c.shard).distinct().order_by(nodes.c.shard)).all()
     }
     membership = [
@@ -80,14 +80,14 @@ def read(connection: sa.Connection) -> Books:
         membership.append(Finding("fault", "shard", host, message))
     constrained = constrained_instances.read(connection, {shard: state.nodes for shard, state in shards.items()})
     findings = membership + list(_check_moves(connection))
-    return Books(shards, _holdings(connection), findings, constrained, numa.recounted(connection))
+    return AuditSnapshot(shards, _holdings(connection), findings, constrained, numa.recounted(connection))
 
 
-def check(books: Books) -> Iterator[Finding]:
+def check(books: AuditSnapshot) -> Iterator[Finding]:
     yield from books.membership
     node_of = {node.id: node for state in books.shards.values() for node in state.nodes}
-    recounted = {node_id: Usage(taken=books.taken.get(node_id, NOTHING)) for node_id in node_of}
-    groups: dict[str, list[Holding]] = {}
+    recounted = {node_id: NodeUsage(taken=books.taken.get(node_id, NO_NUMA_USAGE)) for node_id in node_of}
+    groups: dict[str, list[ClaimGroup]] = {}
     for holding in books.holdings:
         if holding.node_id not in node_of:
             yield Finding("fault", "orphan", holding.example, f"{holding.example} is on a host that no longer exists")
@@ -115,12 +115,12 @@ def _check_moves(connection: sa.Connection) -> Iterator[Finding]:
             yield Finding("notice", "move", instance, message)
 
 
-def _holdings(connection: sa.Connection) -> list[Holding]:
+def _holdings(connection: sa.Connection) -> list[ClaimGroup]:
     claim = claims.c
     columns = sa.select(claim.node_id, claim.request, claim.excused, claim.instance, claim.charge, claim.group_key)
     query = columns.add_columns(sa.case((claim.slot == TARGET_SLOT, claim.note))).order_by(claim.instance, claim.slot)
     shapes: dict[str, Request] = {}
-    found: dict[tuple[object, ...], Holding] = {}
+    found: dict[tuple[object, ...], ClaimGroup] = {}
     members: set[tuple[str, int]] = set()
     with connection.execute(query.execution_options(yield_per=10_000)) as rows:
         for node_id, text, excused, instance, charge, group_key, move in rows:
@@ -134,11 +134,11 @@ def _holdings(connection: sa.Connection) -> list[Holding]:
             else:
                 resources = request.resources if charge is None else charged(text, charge)
                 growth = decode_note(move).growth if move else None
-                found[key] = Holding(node_id, request, 1, excused, instance, resources, group, growth)
+                found[key] = ClaimGroup(node_id, request, 1, excused, instance, resources, group, growth)
     return list(found.values())
 
 
-def _check_node(node: Node, stored: Usage, actual: Usage) -> Iterator[Finding]:
+def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Finding]:
     if (stored.used, stored.instances) != (actual.used, actual.instances):
         message = f"the host {node.host} is recorded as holding {_in_words(stored)}, but holds {_in_words(actual)}"
         yield Finding("fault", "usage", node.host, message)
@@ -161,18 +161,18 @@ def _check_node(node: Node, stored: Usage, actual: Usage) -> Iterator[Finding]:
             )
         else:
             yield Finding("fault", "topology", node.host, f"the host {node.host} {breach}")
-    if node.topology is None and actual.taken != NOTHING:
+    if node.topology is None and actual.taken != NO_NUMA_USAGE:
         message = f"the host {node.host} no longer reports a topology, but has given out {in_words(actual.taken)}"
         yield Finding("notice", "topology", node.host, message)
 
 
-def _in_words(usage: Usage) -> str:
+def _in_words(usage: NodeUsage) -> str:
     return ", ".join(
         f"{amount} {name}" for name, amount in [("instances", usage.instances), *sorted(usage.used.items())]
     )
 
 
-def _check_group(members: list[Holding], node_of: Mapping[int, Node]) -> Iterator[Finding]:
+def _check_group(members: list[ClaimGroup], node_of: Mapping[int, Node]) -> Iterator[Finding]:
     request = members[0].request
     name = "/".join(filter(None, (request.project, request.group.name if request.group else None)))
     if faults := _group_breaches([member for member in members if not member.excused], node_of):
@@ -182,7 +182,7 @@ def _check_group(members: list[Holding], node_of: Mapping[int, Node]) -> Iterato
             yield Finding("notice", "group", name, f"the group {name} {breach}, through adoption")
 
 
-def _group_breaches(members: list[Holding], node_of: Mapping[int, Node]) -> list[str]:
+def _group_breaches(members: list[ClaimGroup], node_of: Mapping[int, Node]) -> list[str]:
     by_host: Counter[str] = Counter()
     for member in members:
         by_host[node_of[member.node_id].host] += member.instances

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 from shardsched.db.schema import history
 from shardsched.db.sql.database import Database
 from shardsched.model.decision import Decision, Failed, Placed, Refused, Share
-from shardsched.model.history import Account, Choice, RunnerUp, Visit, decode_note
+from shardsched.model.history import Account, Choice, RunnerUp, Visit, decode_details
 
 # The longest that a router keeps an entry before it starts to write it.
 LINGER_SECONDS: Final = 0.25
@@ -27,7 +27,7 @@ ACCOUNTS_SHOWN: Final = 20
 _ROWS_TRIMMED_AT_ONCE: Final = 20_000
 
 
-class Stop(msgspec.Struct, array_like=True, gc=False):
+class StoredVisit(msgspec.Struct, array_like=True, gc=False):
     """A Visit as it is stored. `note` is the worker's, still encoded."""
 
     shard: str
@@ -37,7 +37,7 @@ class Stop(msgspec.Struct, array_like=True, gc=False):
     setback: Refused | Failed | None
 
 
-class Entry(msgspec.Struct, array_like=True, gc=False):
+class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
     """An Account as it is stored. Of the request it has only these fields, so no hint or property is kept."""
 
     request_id: str
@@ -48,20 +48,20 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     answered_at: float
     seconds: float
     itinerary: tuple[str | None, str, tuple[str, ...]]
-    stops: list[Stop]
+    stops: list[StoredVisit]
     decision: Decision
     operation: str = "schedule"
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Entry]).decode
+_decode = msgspec.msgpack.Decoder(list[HistoryEntry]).decode
 
 
 class History:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[HistoryEntry]) -> None:
         instances = [name for entry in entries for name in entry.instances]
         row = {
             "instances": len(instances),
@@ -106,8 +106,10 @@ class History:
         """The latest, newest first."""
         return self._latest(history.c.refusals > 0, lambda entry: isinstance(entry.decision, Refused), count)
 
-    def _latest(self, where: sa.ColumnElement[bool], wanted: Callable[[Entry], bool], count: int) -> list[Account]:
-        def entries(connection: sa.Connection) -> Iterator[Entry]:
+    def _latest(
+        self, where: sa.ColumnElement[bool], wanted: Callable[[HistoryEntry], bool], count: int
+    ) -> list[Account]:
+        def entries(connection: sa.Connection) -> Iterator[HistoryEntry]:
             # A write that is repeated after a lost connection can leave two copies.
             seen = set()
             rows = sa.select(history.c.id).where(where).order_by(history.c.id.desc()).limit(10 * count)
@@ -125,10 +127,10 @@ def _checksums(names: Sequence[str]) -> str:
     return struct.pack(f">{len(names)}I", *map(zlib.crc32, map(str.encode, names))).hex(" ", 4)
 
 
-def _account(entry: Entry) -> Account:
+def _account(entry: HistoryEntry) -> Account:
     choices: tuple[Choice, ...] = ()
     if isinstance(entry.decision, Placed) and entry.stops and entry.stops[-1].note:
-        _, grounds = decode_note(entry.stops[-1].note)
+        _, grounds = decode_details(entry.stops[-1].note)
         choices = tuple(
             Choice(
                 placement.instance,
@@ -148,8 +150,8 @@ def _account(entry: Entry) -> Account:
     )
 
 
-def _visit(stop: Stop) -> Visit:
-    attempts = decode_note(stop.note)[0] if stop.note else 0
+def _visit(stop: StoredVisit) -> Visit:
+    attempts = decode_details(stop.note)[0] if stop.note else 0
     setback = stop.setback
     error, message = (setback.error, setback.message) if setback else (None, "")
     funnel = setback.funnel if isinstance(setback, Refused) else ()

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import NO_CHARGE, TARGET_SLOT, State, charged
+from shardsched.db.claims.records import NO_CHARGE, TARGET_SLOT, ClaimState, charged
 from shardsched.db.documents import (
-    Facts,
+    NodeFacts,
     decode_assignment,
     decode_facts,
     decode_resources,
@@ -156,12 +156,12 @@ def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
     return grouped
 
 
-def _facts_of(its: Sequence[Any]) -> Facts:
+def _facts_of(its: Sequence[Any]) -> NodeFacts:
     """The traits of any of a host's nodes, and the labels and attributes on which all agree."""
     first, *others = (decode_facts(node.facts) for node in its)
     if not others:
         return first
-    return Facts(
+    return NodeFacts(
         first.traits.union(*(other.traits for other in others)),
         {key: value for key, value in first.labels.items() if all(other.labels.get(key) == value for other in others)},
         {key: value for key, value in first.attributes.items() if all(o.attributes.get(key) == value for o in others)},
@@ -218,10 +218,10 @@ def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, s
     query = (
         sa.select(claims.c.instance, nodes.c.host, claims.c.state)
         .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-        .where(claims.c.state.in_([State.PLACED.value, State.HELD.value]), claims.c.expires_at.is_(None))
+        .where(claims.c.state.in_([ClaimState.PLACED.value, ClaimState.HELD.value]), claims.c.expires_at.is_(None))
     )
     rows = rows_among(connection, query, claims.c.instance, instances)
-    return {row.instance: row.host for row in sorted(rows, key=lambda row: row.state == State.PLACED)}
+    return {row.instance: row.host for row in sorted(rows, key=lambda row: row.state == ClaimState.PLACED)}
 
 
 def instances_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:

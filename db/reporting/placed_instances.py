@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import State
+from shardsched.db.claims.records import ClaimState
 from shardsched.db.documents import decode_shape
 from shardsched.db.schema import claims
 from shardsched.model.request import Request
@@ -36,8 +36,8 @@ def read(connection: sa.Connection) -> Iterator[Lodger]:
     with connection.execute(_CLAIMS.execution_options(yield_per=10_000)) as rows:
         for instance, its in groupby(rows, lambda row: row.instance):
             found = list(its)
-            last = max(found, key=lambda row: (row.state != State.LEFT, row.state != State.PLACED))
+            last = max(found, key=lambda row: (row.state != ClaimState.LEFT, row.state != ClaimState.PLACED))
             request = shapes.get(last.request) or shapes.setdefault(last.request, decode_shape(last.request))
-            is_settled = last.state == State.PLACED and last.holder is None
-            left = next((row.node_id for row in found if row.state == State.PLACED and row is not last), None)
+            is_settled = last.state == ClaimState.PLACED and last.holder is None
+            left = next((row.node_id for row in found if row.state == ClaimState.PLACED and row is not last), None)
             yield Lodger(instance, request, last.node_id, last.group_key, is_settled, last.excused, left)

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shardsched.db.affinity import label_index
 from shardsched.db.claims import holds
 from shardsched.db.claims.insert import LATE_COPY_SECONDS
-from shardsched.db.claims.records import State
+from shardsched.db.claims.records import ClaimState
 from shardsched.db.claims.status import REMEMBERED_SECONDS
 from shardsched.db.feed import changelog
 from shardsched.db.schema import changes as log
@@ -44,7 +44,7 @@ def tidy(database: Database, shard: str) -> None:
 
 def expire_holds(database: Database) -> None:
     now = database.read(read_clock)
-    lapsed = sa.select(claims.c.instance).where(claims.c.state == State.HELD.value, claims.c.expires_at < now)
+    lapsed = sa.select(claims.c.instance).where(claims.c.state == ClaimState.HELD.value, claims.c.expires_at < now)
     if instances := database.read(lambda connection: connection.scalars(lapsed.limit(_ROWS_AT_ONCE)).all()):
         database.write(lambda connection: holds.expire(connection, instances, now))
 
@@ -62,4 +62,4 @@ def _forget_dead_workers(connection: sa.Connection, shard: str, now: float) -> N
             forgotten = True
     if forgotten:
         # Nothing else would tell a worker that slept through those streams' entries.
-        changelog.announce(connection, changelog.Kind.EVERYTHING, {shard: ()})
+        changelog.announce(connection, changelog.EntryKind.EVERYTHING, {shard: ()})

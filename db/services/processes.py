@@ -22,7 +22,7 @@ _RENEW_SECONDS: Final = 2.0
 _LISTED_SECONDS: Final = 8.0
 
 
-class Profile(msgspec.Struct, frozen=True):
+class ProcessInfo(msgspec.Struct, frozen=True):
     """What a process says of itself. `settings` has, as text, those that its peers must share.
 
     `sources` says where each was set, unless it is a default. `routes` has the shards that each route names.
@@ -46,13 +46,13 @@ class Processes:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def running(self) -> list[Profile]:
+    def running(self) -> list[ProcessInfo]:
         listed = sa.select(processes.c.profile).where(processes.c.expires_at > Now())
         texts = self._database.read(lambda connection: connection.scalars(listed).all())
-        profiles = (msgspec.json.decode(text, type=Profile) for text in texts)
+        profiles = (msgspec.json.decode(text, type=ProcessInfo) for text in texts)
         return sorted(profiles, key=lambda each: (each.role, each.shard or "", each.host, each.pid))
 
-    def renew(self, key: str, profile: Profile) -> None:
+    def renew(self, key: str, profile: ProcessInfo) -> None:
         values = {"profile": msgspec.json.encode(profile).decode(), "expires_at": Now() + _LISTED_SECONDS}
 
         def write(connection: sa.Connection) -> None:
@@ -66,10 +66,10 @@ class Processes:
         self._database.write(lambda connection: connection.execute(processes.delete().where(processes.c.id == key)))
 
 
-class Presence:
+class ProcessHeartbeat:
     """Keeps this process listed until `close`. `describe` is asked each time, so the listing follows a reload."""
 
-    def __init__(self, registry: Processes, describe: Callable[[], Profile]) -> None:
+    def __init__(self, registry: Processes, describe: Callable[[], ProcessInfo]) -> None:
         self._registry, self._describe = registry, describe
         self._key = secrets.token_hex(16)
         self._closing = threading.Event()

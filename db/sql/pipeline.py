@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
-from shardsched.db.sql.prepared import Bound, Prepared
+from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 
 # Well within a server's max_allowed_packet, even at four bytes a character.
 _MOST_CHARACTERS = 250_000
@@ -34,7 +34,7 @@ def pipelined(connection: sa.Connection) -> Iterator["Pipeline"]:
     pipeline.flush()
 
 
-def fetch(connection: sa.Connection, statement: Bound) -> Sequence[tuple[Any, ...]]:
+def fetch(connection: sa.Connection, statement: BoundStatement) -> Sequence[tuple[Any, ...]]:
     """The rows of one statement, by the same short way."""
     replies: list[Reply] = []
     with pipelined(connection) as pipeline:
@@ -48,7 +48,7 @@ class Pipeline:
     def __init__(self, connection: sa.Connection) -> None:
         self.dialect, self._connection = connection.dialect, connection
 
-    def run(self, statement: Bound, check: Callable[[Reply], None] | None = None) -> None:
+    def run(self, statement: BoundStatement, check: Callable[[Reply], None] | None = None) -> None:
         """`check` may raise. Later statements may have run by then, so the transaction must be undone."""
         result: Any = self._connection.exec_driver_sql(*statement)
         if check:
@@ -78,7 +78,7 @@ class _Together(Pipeline):
         self._steps: list[_Step] = []
         self._characters = 0
 
-    def run(self, statement: Bound, check: Callable[[Reply], None] | None = None) -> None:
+    def run(self, statement: BoundStatement, check: Callable[[Reply], None] | None = None) -> None:
         self._add(_Step(statement.sql % tuple(map(self._literal, statement.parameters)), check, None))
 
     def insert(self, table: sa.Table, rows: Sequence[Mapping[str, Any]], clash: type[Exception] | None = None) -> None:
@@ -165,5 +165,5 @@ def _is_in_any(name: str, rows: Sequence[Mapping[str, Any]]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _insert_into(table: sa.Table, columns: tuple[str, ...]) -> Prepared:
-    return Prepared(table.insert().inline().values({name: sa.bindparam(name) for name in columns}))
+def _insert_into(table: sa.Table, columns: tuple[str, ...]) -> PreparedStatement:
+    return PreparedStatement(table.insert().inline().values({name: sa.bindparam(name) for name in columns}))

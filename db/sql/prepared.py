@@ -24,14 +24,14 @@ class _Text(NamedTuple):
     constants: Mapping[str, Any]
 
 
-class Bound(NamedTuple):
+class BoundStatement(NamedTuple):
     """SQL in the driver's own style, with its parameters in order."""
 
     sql: str
     parameters: tuple[Any, ...]
 
 
-class Prepared:
+class PreparedStatement:
     def __init__(self, statement: sa.ClauseElement) -> None:
         self._statement = statement
         self._texts: dict[str, _Text] = {}
@@ -40,7 +40,7 @@ class Prepared:
         """It gives a CursorResult, whose type varies by SQLAlchemy version."""
         return connection.exec_driver_sql(*self.bind(connection.dialect, **values))
 
-    def bind(self, dialect: sa.Dialect, **values: Any) -> Bound:
+    def bind(self, dialect: sa.Dialect, **values: Any) -> BoundStatement:
         """An expanding parameter takes a list."""
         text = self._text(dialect)
         sql, *rest = text.pieces
@@ -52,7 +52,7 @@ class Prepared:
                 flat += value
             else:
                 flat.append(value)
-        return Bound(sql, tuple(flat))
+        return BoundStatement(sql, tuple(flat))
 
     def run_each(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
         text = self._text(connection.dialect)

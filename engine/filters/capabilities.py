@@ -3,7 +3,7 @@ from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_attributes import changes_with_use, fact_at
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, Usage
+from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.request import Request
 
 _SCOPE = "capabilities:"
@@ -27,7 +27,7 @@ class ComputeCapabilitiesFilter(Filter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         specs = _specs(request)
 
-        def meets_all(node: Node, usage: Usage | None = None) -> bool:
+        def meets_all(node: Node, usage: NodeUsage | None = None) -> bool:
             return all(_meets(node, usage, *spec) for spec in specs)
 
         key = (ComputeCapabilitiesFilter, specs)
@@ -49,6 +49,6 @@ def _path(key: str) -> list[str]:
     return key.removeprefix(_SCOPE).split(":")
 
 
-def _meets(node: Node, usage: Usage | None, key: str, spec: str) -> bool:
+def _meets(node: Node, usage: NodeUsage | None, key: str, spec: str) -> bool:
     value = fact_at(node, _path(key), usage)
     return not key.startswith(_SCOPE) if value is None else satisfies(str(value), spec)

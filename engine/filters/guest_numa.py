@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from shardsched.engine.filters.terms import terms_of
 from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.numa.guest.in_flight import Prospect, lack
+from shardsched.engine.numa.guest.in_flight import PendingGuests, lack
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, Usage
-from shardsched.model.numa.guest import Guest, Providers
+from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.numa.guest import DeviceProviders, Guest
 from shardsched.model.request import Request
 
 _HOSTS_NAMED = 2
@@ -28,7 +28,7 @@ class _GuestFilter(Filter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         guest, offers = self._guest(request), terms_of(request).device_offers
         if offers is None:
-            states = hosts.alike(Prospect, _describe)
+            states = hosts.alike(PendingGuests, _describe)
             return states.answers(guest, lambda some: [not lack(each, guest) for each in some]) > 0
         verdicts = (
             node.uuid in offers and not _lack(hosts, row, guest, offers[node.uuid])
@@ -60,13 +60,13 @@ class PciPassthroughFilter(_GuestFilter):
         return Guest(devices=guest.devices) if guest.devices else None
 
 
-def _describe(node: Node, usage: Usage) -> tuple[Hashable, Prospect]:
-    prospect = Prospect.of(usage)
+def _describe(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
+    prospect = PendingGuests.of(usage)
     return prospect, prospect
 
 
-def _lack(hosts: HostTable, row: int, guest: Guest, offered: Sequence[Providers] | None) -> str | None:
-    prospect, text = Prospect.of(hosts.usage(row)), None
+def _lack(hosts: HostTable, row: int, guest: Guest, offered: Sequence[DeviceProviders] | None) -> str | None:
+    prospect, text = PendingGuests.of(hosts.usage(row)), None
     for providers in offered or [()]:
         if not (text := lack(prospect, replace(guest, providers=providers))):
             break

@@ -14,7 +14,7 @@ _TAINTS_NAMED = 3
 
 def label_steps(request: Request, rules: Rules, hosts: HostTable) -> list[Filter]:
     steps: list[Filter] = [HostSelector(rules)] if request.host_selector else []
-    return [*steps, Tolerated(rules)] if has_taints(hosts, taints.BARRING) else steps
+    return [*steps, Tolerated(rules)] if has_taints(hosts, taints.BLOCKING_EFFECTS) else steps
 
 
 def has_taints(hosts: HostTable, effects: tuple[str, ...]) -> bool:
@@ -59,7 +59,8 @@ class Tolerated(Filter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         tolerations = request.tolerations
         return hosts.where(
-            (Tolerated, tolerations), lambda node: not taints.untolerated(node.taints, tolerations, taints.BARRING)
+            (Tolerated, tolerations),
+            lambda node: not taints.untolerated(node.taints, tolerations, taints.BLOCKING_EFFECTS),
         )
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
@@ -68,7 +69,7 @@ class Tolerated(Filter):
             return "each has a taint that the request does not tolerate"
         distinct = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}
         found = sorted(
-            {it for some in distinct for it in taints.untolerated(some, request.tolerations, taints.BARRING)}
+            {it for some in distinct for it in taints.untolerated(some, request.tolerations, taints.BLOCKING_EFFECTS)}
         )
         more = f" and {len(found) - _TAINTS_NAMED} more" if len(found) > _TAINTS_NAMED else ""
         return f"each has a taint that the request does not tolerate: {', '.join(found[:_TAINTS_NAMED])}{more}"

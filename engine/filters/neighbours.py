@@ -7,12 +7,12 @@ from shardsched.engine.filters.labels import lacking_label
 from shardsched.engine.filters.spread import EvenEnough
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.table.columns import Mask
-from shardsched.engine.table.domains import NOWHERE
+from shardsched.engine.table.domains import NO_DOMAIN
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.labels import domain_rules
-from shardsched.model.labels.domain_rules import Company
-from shardsched.model.labels.topology_counts import shunned, sought
+from shardsched.model.labels.domain_rules import MatchingInstances
+from shardsched.model.labels.topology_counts import required_affinity, required_anti_affinity
 from shardsched.model.plugins import Rules
 from shardsched.model.request import HOST, Request
 
@@ -33,17 +33,17 @@ def neighbour_steps(request: Request, rules: Rules) -> tuple[list[Filter], list[
     return drawing, barring
 
 
-def fellows(hosts: HostTable, request: Request) -> list[Company]:
+def fellows(hosts: HostTable, request: Request) -> list[MatchingInstances]:
     over = request.group.over if request.group else HOST
     return [domain_rules.fellows(hosts.domains.census, request, hosts.group(request).by_host, over)]
 
 
-def companions(hosts: HostTable, request: Request) -> list[Company]:
-    return [domain_rules.matching(hosts.domains.census, request, each) for each in sought(request)]
+def companions(hosts: HostTable, request: Request) -> list[MatchingInstances]:
+    return [domain_rules.matching(hosts.domains.census, request, each) for each in required_affinity(request)]
 
 
-def _labelled(hosts: HostTable, company: Company) -> Mask:
-    labelled: Mask = hosts.domains.codes(company.over) != NOWHERE
+def _labelled(hosts: HostTable, company: MatchingInstances) -> Mask:
+    labelled: Mask = hosts.domains.codes(company.over) != NO_DOMAIN
     return labelled
 
 
@@ -66,22 +66,22 @@ class _CompanyFilter(Filter):
         who = f"an instance that matches {quoted(str(company.question.selector))}" if company.question else "a member"
         return self._objection(hosts, company, who, "" if company.over == HOST else f"is in a {company.over} that ")
 
-    def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
+    def _suiting(self, hosts: HostTable, request: Request, company: MatchingInstances) -> Mask:
         apart = ~hosts.domains.beside(company)
         return apart & _labelled(hosts, company) if self.needs_label else apart
 
-    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+    def _companies(self, hosts: HostTable, request: Request) -> list[MatchingInstances]:
         raise NotImplementedError
 
-    def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
+    def _objection(self, hosts: HostTable, company: MatchingInstances, who: str, within: str) -> str:
         return f"each {within}holds {who}"
 
 
 class _Joining(_CompanyFilter):
-    def _suiting(self, hosts: HostTable, request: Request, company: Company) -> Mask:
+    def _suiting(self, hosts: HostTable, request: Request, company: MatchingInstances) -> Mask:
         return _labelled(hosts, company) if company.may_begin(request) else hosts.domains.beside(company)
 
-    def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
+    def _objection(self, hosts: HostTable, company: MatchingInstances, who: str, within: str) -> str:
         if company.is_empty:
             return f"none {within}holds {who}; the project has no such instance in any {company.over}"
         elsewhere = "" if hosts.domains.beside(company).any() else "; those that do are in other shards"
@@ -101,21 +101,21 @@ class WithGroup(_Joining):
             return IN_TRANSIT
         return super().reason(hosts, request, left)
 
-    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+    def _companies(self, hosts: HostTable, request: Request) -> list[MatchingInstances]:
         return fellows(hosts, request)
 
 
 class WithMatching(_Joining):
     name = "affinity"
 
-    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+    def _companies(self, hosts: HostTable, request: Request) -> list[MatchingInstances]:
         return companions(hosts, request)
 
 
 class ApartFromGroup(_CompanyFilter):
     name = "group"
 
-    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+    def _companies(self, hosts: HostTable, request: Request) -> list[MatchingInstances]:
         return fellows(hosts, request)
 
 
@@ -123,8 +123,8 @@ class ApartFromMatching(_CompanyFilter):
     name = "anti_affinity"
     needs_label = False
 
-    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
-        questions = shunned(request)
+    def _companies(self, hosts: HostTable, request: Request) -> list[MatchingInstances]:
+        questions = required_anti_affinity(request)
         return [domain_rules.matching(hosts.domains.census, request, question) for question in questions]
 
 
@@ -134,8 +134,8 @@ class NotShunned(_CompanyFilter):
     name = "others' anti_affinity"
     needs_label = False
 
-    def _companies(self, hosts: HostTable, request: Request) -> list[Company]:
+    def _companies(self, hosts: HostTable, request: Request) -> list[MatchingInstances]:
         return domain_rules.shunning(hosts.domains.census, request)
 
-    def _objection(self, hosts: HostTable, company: Company, who: str, within: str) -> str:
+    def _objection(self, hosts: HostTable, company: MatchingInstances, who: str, within: str) -> str:
         return f"each {within}holds an instance that must be kept apart from {who}"

@@ -5,14 +5,14 @@ import math
 from collections.abc import Hashable
 
 from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.numa.demand import Demand, demand_of
+from shardsched.engine.numa.demand import NumaDemand, demand_of
 from shardsched.engine.numa.layouts import fits
 from shardsched.engine.numa.reasons import shortage
 from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.table.state_cache import Alike
-from shardsched.model.fleet import Node, Usage
-from shardsched.model.numa.host_state import Room, huge_kb, ordinary_memory_free, room_of
+from shardsched.engine.table.state_cache import StateCache
+from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.numa.host_state import HostNumaState, huge_kb, numa_state_of, ordinary_memory_free
 from shardsched.model.numa.topology import MEMORY, VCPU, PoolSizes
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
@@ -30,18 +30,18 @@ def part_steps(request: Request, rules: Rules, hosts: HostTable) -> list[Filter]
     return steps
 
 
-def rooms(hosts: HostTable, sizes: PoolSizes | None) -> Alike[Room | None]:
-    def describe(node: Node, usage: Usage) -> tuple[Hashable, Room | None]:
-        room = room_of(node, usage, sizes)
+def rooms(hosts: HostTable, sizes: PoolSizes | None) -> StateCache[HostNumaState | None]:
+    def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostNumaState | None]:
+        room = numa_state_of(node, usage, sizes)
         return room and room.likeness, room
 
     return hosts.alike((rooms, sizes), describe)
 
 
-def could_ever_fit(hosts: HostTable, demand: Demand, sizes: PoolSizes | None) -> Mask:
+def could_ever_fit(hosts: HostTable, demand: NumaDemand, sizes: PoolSizes | None) -> Mask:
     """The nodes whose parts would do if they held nothing."""
     would_do = functools.cache(lambda room: room is not None and fits(room, demand))
-    return hosts.where((could_ever_fit, demand, sizes), lambda node: would_do(room_of(node, Usage(), sizes)))
+    return hosts.where((could_ever_fit, demand, sizes), lambda node: would_do(numa_state_of(node, NodeUsage(), sizes)))
 
 
 class NotHeld(Filter):
@@ -63,14 +63,14 @@ class _PartFilter(Filter):
         super().__init__(rules)
         self._sizes = rules.pool_sizes
 
-    def _room(self, hosts: HostTable, row: int) -> Room | None:
-        return room_of(hosts.nodes[row], hosts.usage(row), self._sizes)
+    def _room(self, hosts: HostTable, row: int) -> HostNumaState | None:
+        return numa_state_of(hosts.nodes[row], hosts.usage(row), self._sizes)
 
 
 class PartsFit(_PartFilter):
     binds_shrink = True
 
-    def __init__(self, rules: Rules, demand: Demand) -> None:
+    def __init__(self, rules: Rules, demand: NumaDemand) -> None:
         super().__init__(rules)
         self._demand = demand
 
@@ -84,7 +84,7 @@ class PartsFit(_PartFilter):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Tells of the hosts that come nearest, which are taken to be those with the most free."""
 
-        def plenty(room: Room | None) -> float:
+        def plenty(room: HostNumaState | None) -> float:
             if room is None:
                 return -1
             return sum(room.devices.values()) if self._demand.devices else room.spare_cpus
@@ -106,7 +106,7 @@ class InSharedSet(_PartFilter):
         row = _roomiest(self._free(hosts), left)
         room, host = self._room(hosts, row), hosts.nodes[row].host
         if room is None or room.breaches:
-            return f"{host} {shortage(room, Demand())}"
+            return f"{host} {shortage(room, NumaDemand())}"
         wanted, shared = request.resources.get(VCPU, 0), room.shared.bit_count()
         return (
             f"none has {wanted} VCPU free in its shared set; the most is {room.plain_free}, on {host}'s {shared} CPUs"
@@ -115,8 +115,8 @@ class InSharedSet(_PartFilter):
     def _free(self, hosts: HostTable) -> Vector:
         sizes = self._sizes
 
-        def read(node: Node, usage: Usage) -> float:
-            if (room := room_of(node, usage, sizes)) is None:
+        def read(node: Node, usage: NodeUsage) -> float:
+            if (room := numa_state_of(node, usage, sizes)) is None:
                 return math.inf
             return -1 if room.breaches else room.plain_free
 

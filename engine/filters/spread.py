@@ -12,11 +12,11 @@ from shardsched.engine.filters.stated import Traits, Zone
 from shardsched.engine.filters.terms import InAggregates, InCell
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.table.columns import Mask, Vector
-from shardsched.engine.table.domains import NOWHERE, Codes
+from shardsched.engine.table.domains import NO_DOMAIN, Codes
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.labels import domain_rules, selectors
 from shardsched.model.plugins import Rules
-from shardsched.model.request import Request, Spread, canonical, once_a_request
+from shardsched.model.request import Request, Spread, cached_per_request, canonical
 
 _NO_RULES = Rules((), (), {})
 
@@ -38,14 +38,14 @@ def compared(hosts: HostTable, request: Request, over: str) -> Compared:
         steps: list[Filter] = [kind(_NO_RULES) for kind in (ComputeFilter, InCell, Zone, Traits)]
         steps += [InAggregates(_NO_RULES, within) for within in (terms.within if terms else ())]
         masks = [step.passes(hosts, request) for step in steps if step.applies(request)]
-        masks += [selected(hosts, any_of), *(hosts.domains.codes(label) != NOWHERE for label in (over, *needed))]
+        masks += [selected(hosts, any_of), *(hosts.domains.codes(label) != NO_DOMAIN for label in (over, *needed))]
         codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
         return Compared(codes, hosts.domains.names(over, codes))
 
     return hosts.from_facts((compared, hosts.domains.numbering(over), _narrowing(request)), find)
 
 
-@once_a_request
+@cached_per_request
 def _narrowing(request: Request) -> bytes:
     """All of a request that `compared` reads."""
     needed, terms = [rule.over for rule in request.spread if not rule.soft], request.terms
@@ -93,5 +93,5 @@ class EvenEnough(Filter):
 
     def _within(self, hosts: HostTable, request: Request, rule: Spread) -> Mask:
         allowed = excess(hosts, request, rule) <= 0
-        allowed[NOWHERE] = False
+        allowed[NO_DOMAIN] = False
         return allowed.take(hosts.domains.codes(rule.over))

@@ -25,7 +25,7 @@ _REASONS_SHOWN = 3
 
 
 @dataclass
-class Heard:
+class AdvisorResult:
     """All that one advisor has said about one request, by host."""
 
     passed: set[str] = field(default_factory=set)
@@ -34,42 +34,42 @@ class Heard:
 
 
 # By the advisor's name.
-Counsel = dict[str, Heard]
+AdvisorResults = dict[str, AdvisorResult]
 
 
 @dataclass(frozen=True)
-class Question:
+class AdviceRequest:
     advisor: Advisor
     request: Request
     nodes: tuple[Node, ...]
 
-    def ask(self, counsel: Counsel | None) -> Counsel:
+    def ask(self, counsel: AdvisorResults | None) -> AdvisorResults:
         """Adds the answer to the counsel. It touches no table, so any thread may. Raises PluginFailed."""
         counsel = counsel or {}
         name = name_of(self.advisor)
         advice = run(self.advisor, self.advisor.advise, self.request, self.nodes, gives=Advice)
         if not all(_is_finite(score) for score in advice.scores.values()):
             raise PluginFailed.blaming(name, ValueError("advise() must give finite scores"))
-        heard = counsel.setdefault(name, Heard())
+        heard = counsel.setdefault(name, AdvisorResult())
         heard.passed.update(node.host for node in self.nodes if node.host not in advice.rejected)
         heard.rejected.update(advice.rejected)
         heard.scores.update(advice.scores)
         return counsel
 
 
-class Unasked(Exception):
+class AdviceNeeded(Exception):
     """The search cannot go on until the question is answered. The table is as it was."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: AdviceRequest) -> None:
         self.question = question
 
 
-class Advised(Filter, Weigher):
+class AdviceFilter(Filter, Weigher):
     """One advisor's word so far, as the last filter and one more weigher."""
 
-    def __init__(self, advisor: Advisor, counsel: Counsel, hosts: HostTable) -> None:
+    def __init__(self, advisor: Advisor, counsel: AdvisorResults, hosts: HostTable) -> None:
         self._advisor = advisor
-        self._heard = heard = counsel.get(self.name) or Heard()
+        self._heard = heard = counsel.get(self.name) or AdvisorResult()
         self._passed = hosts.named(heard.passed)
         self._unasked = ~(self._passed | hosts.named(heard.rejected))
         self.scores = np.array([heard.scores.get(node.host, 0.0) for node in hosts.nodes]) if heard.scores else None
@@ -93,14 +93,14 @@ class Advised(Filter, Weigher):
 
     def require_asked(self, hosts: HostTable, request: Request, left: Mask) -> None:
         if nodes := {(node := hosts.nodes[row]).host: node for row in (left & self._unasked).nonzero()[0].tolist()}:
-            raise Unasked(Question(self._advisor, request, tuple(nodes.values())))
+            raise AdviceNeeded(AdviceRequest(self._advisor, request, tuple(nodes.values())))
 
 
 def _is_finite(score: object) -> bool:
     return isinstance(score, Real) and math.isfinite(score)
 
 
-def require_asked(advised: Sequence[Advised], hosts: HostTable, request: Request, left: Mask) -> None:
+def require_asked(advised: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
     """Raises Unasked if one of the nodes that the other filters have `left` might yet pass."""
     for step in advised:
         step.require_asked(hosts, request, left)

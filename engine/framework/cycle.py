@@ -14,24 +14,24 @@ from shardsched.engine.filters.guest_numa import NUMATopologyFilter
 from shardsched.engine.filters.spread import compared_by
 from shardsched.engine.filters.terms import Offered
 from shardsched.engine.filters.together import NotGivenUp, first_steps_for
-from shardsched.engine.framework.advisors import Advised, Counsel, require_asked
-from shardsched.engine.framework.drivers import Proposals
-from shardsched.engine.framework.filter_chain import Funnel, Screen, steps_for
+from shardsched.engine.framework.advisors import AdviceFilter, AdvisorResults, require_asked
+from shardsched.engine.framework.drivers import DriverRun
+from shardsched.engine.framework.filter_chain import FilterChain, Funnel, steps_for
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.framework.pre_filters import pre_filtered
-from shardsched.engine.framework.profile import Lineup, applying, name_of, run
+from shardsched.engine.framework.profile import Framework, applying, name_of, run
 from shardsched.engine.framework.resize import alternates_first, purpose, set_aside
 from shardsched.engine.framework.stopwatch import Stopwatch
-from shardsched.engine.numa.fitter import Fitter
-from shardsched.engine.scoring.ranking import dice_for
-from shardsched.engine.scoring.scorer import Kept, Scorer, Workings
+from shardsched.engine.numa.fitter import NumaFitter
+from shardsched.engine.scoring.ranking import rng_for
+from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, ScorerCaches
 from shardsched.engine.table.columns import Mask, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.table.startup_time import Estimator
+from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Candidate, Refused, ShardTrial, Share
 from shardsched.model.errors import Conflict
-from shardsched.model.fleet import Node, Pick, Plan
-from shardsched.model.history import Grounds
+from shardsched.model.fleet import Node, Plan, Selection
+from shardsched.model.history import ScoreDetails
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
@@ -40,17 +40,17 @@ _RUNNERS_UP = 2
 
 
 class _Shape(NamedTuple):
-    screen: Screen
+    screen: FilterChain
     scorer: Scorer
     images: tuple[str, ...]
-    fitter: Fitter
+    fitter: NumaFitter
 
 
 class _Added(NamedTuple):
     """What plugins have said about one request: the pre-filters' steps, and the advisors', which come last."""
 
     steps: Sequence[Filter] = ()
-    advised: Sequence[Advised] = ()
+    advised: Sequence[AdviceFilter] = ()
 
 
 _NOTHING_ADDED = _Added()
@@ -61,7 +61,7 @@ class _Miss(NamedTuple):
 
     position: int
     funnel: Funnel
-    picked: Sequence[Pick]
+    picked: Sequence[Selection]
 
 
 class Engine:
@@ -73,15 +73,15 @@ class Engine:
         self._shard = shard
         self._hosts = hosts
         self.rules = rules
-        self.lineup = Lineup(rules)
+        self.lineup = Framework(rules)
         self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
         self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
-        self._estimator = Estimator(rules.options)
-        self._kept = Kept()
+        self._estimator = StartupEstimator(rules.options)
+        self._kept = ScorerCaches()
         self._facts_version = hosts.facts_version
 
     def decide(
-        self, request: Request, attempt: int = 0, counsel: Counsel | None = None, steps: Sequence[Filter] = ()
+        self, request: Request, attempt: int = 0, counsel: AdvisorResults | None = None, steps: Sequence[Filter] = ()
     ) -> Plan | Refused:
         """Only a plan changes the table. `counsel` is what advisors have said so far, and `steps` are more filters.
 
@@ -93,7 +93,7 @@ class Engine:
         return self._decide(request, attempt, counsel, steps)
 
     def _decide(
-        self, request: Request, attempt: int, counsel: Counsel | None, steps: Sequence[Filter]
+        self, request: Request, attempt: int, counsel: AdvisorResults | None, steps: Sequence[Filter]
     ) -> Plan | Refused:
         added = self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED
         if steps:
@@ -106,7 +106,7 @@ class Engine:
     def withdraw(self, plan: Plan) -> None:
         self._give_back(plan.request, plan.picks)
 
-    def explain(self, request: Request, counsel: Counsel | None = None) -> ShardTrial:
+    def explain(self, request: Request, counsel: AdvisorResults | None = None) -> ShardTrial:
         added = self._added(request, counsel)
         outcome, first_steps = self._search(request, 0, added)
         if isinstance(outcome, _Miss):
@@ -122,8 +122,8 @@ class Engine:
             return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
         fits = screen.passing(request, extra)
         self._pre_score(request, fits)
-        workings, best = Workings(), []
-        order = scorer.ranking(request, fits, dice_for(request, self.rules.random_seed, 0), workings, added.advised)
+        workings, best = ScoreBreakdown(), []
+        order = scorer.ranking(request, fits, rng_for(request, self.rules.random_seed, 0), workings, added.advised)
         for row in islice(order, _HOSTS_EXPLAINED):
             shares = tuple(Share(*share) for share in workings.shares(row))
             best.append(Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares))
@@ -149,14 +149,14 @@ class Engine:
         too_many = self._hosts.instances[row] > screen.instance_limit(row)
         return screen.objections(request, row) + (["max_instances_per_host"] if too_many else [])
 
-    def _added(self, request: Request, counsel: Counsel | None) -> _Added:
+    def _added(self, request: Request, counsel: AdvisorResults | None) -> _Added:
         if request.terms and (request.terms.forced or request.terms.rebuild):
             return _NOTHING_ADDED
         if request.change and request.change.shrinks:
             return _NOTHING_ADDED
         return _Added(
             list(pre_filtered(self.lineup.pre_filters, self._hosts, request)),
-            [Advised(advisor, counsel or {}, self._hosts) for advisor in applying(self.lineup.advisors, request)],
+            [AdviceFilter(advisor, counsel or {}, self._hosts) for advisor in applying(self.lineup.advisors, request)],
         )
 
     def _refusal(self, request: Request, miss: _Miss) -> Refused:
@@ -179,7 +179,7 @@ class Engine:
         shape = self._shape_of(request)
         if is_new:
             self._hosts.mix.note(shape.fitter.kind)
-        dice = dice_for(request, self.rules.random_seed, attempt)
+        dice = rng_for(request, self.rules.random_seed, attempt)
         first_steps = self._first_steps(request, shape.screen)
         outcome = self._pick_all(request, shape, first_steps, added, dice)
         # Under affinity the first pick binds the rest. If a plugin then stops them, another host may still do.
@@ -188,7 +188,7 @@ class Engine:
         while first_steps and isinstance(outcome, _Miss) and outcome.picked:
             given_up.append(outcome.picked[0].node)
             narrowed = [*first_steps, NotGivenUp(self.rules, given_up)]
-            retry = self._pick_all(request, shape, narrowed, added, dice_for(request, self.rules.random_seed, attempt))
+            retry = self._pick_all(request, shape, narrowed, added, rng_for(request, self.rules.random_seed, attempt))
             if isinstance(retry, _Miss) and not retry.picked:
                 break
             outcome = retry
@@ -199,7 +199,7 @@ class Engine:
         offers = request.terms.offers if request.terms else None
         return [] if offers is None else [Offered(self.rules, self._hosts, offers)]
 
-    def _first_steps(self, request: Request, screen: Screen) -> list[Filter]:
+    def _first_steps(self, request: Request, screen: FilterChain) -> list[Filter]:
         if request.terms and (request.terms.forced or request.terms.rebuild):
             return []
         if len(request.instances) == 1:
@@ -209,15 +209,15 @@ class Engine:
     def _pick_all(
         self, request: Request, shape: _Shape, first_steps: Sequence[Filter], added: _Added, dice: random.Random
     ) -> Plan | _Miss:
-        picks: list[Pick] = []
-        grounds: list[Grounds] = []
+        picks: list[Selection] = []
+        grounds: list[ScoreDetails] = []
         plan = None
         own_steps = [*added.steps, *self._own_steps(request)]
-        proposals = Proposals(self.lineup.driver, self._hosts, request) if self.lineup.driver else None
+        proposals = DriverRun(self.lineup.driver, self._hosts, request) if self.lineup.driver else None
         try:
             for position in range(len(request.instances)):
                 extra = own_steps if position else [*own_steps, *first_steps]
-                workings = Workings()
+                workings = ScoreBreakdown()
                 order = self._order(request, shape, extra, added.advised, proposals, dice, workings)
                 shortlist = list(islice(order, self.rules.host_subset_size))
                 if not shortlist:
@@ -226,7 +226,7 @@ class Engine:
                     )
                 row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 start = self._estimator.start(self._hosts, shape.images, row) if shape.images else None
-                pick = Pick(self._hosts.nodes[row], shape.screen.claim_limit(row), start=start)
+                pick = Selection(self._hosts.nodes[row], shape.screen.claim_limit(row), start=start)
                 picks.append(shape.fitter.fitted(pick, request))
                 if self.notes_grounds:
                     grounds.append((len(self._hosts), workings.passed, workings.shares(row), []))
@@ -248,10 +248,10 @@ class Engine:
         request: Request,
         shape: _Shape,
         extra: Sequence[Filter],
-        advised: Sequence[Advised],
-        proposals: Proposals | None,
+        advised: Sequence[AdviceFilter],
+        proposals: DriverRun | None,
         dice: random.Random,
-        workings: Workings,
+        workings: ScoreBreakdown,
     ) -> Iterator[int]:
         if advised:
             extra = [*extra, *advised]
@@ -277,10 +277,10 @@ class Engine:
     def _dead_end(
         self,
         request: Request,
-        screen: Screen,
+        screen: FilterChain,
         extra: Sequence[Filter],
-        advised: Sequence[Advised],
-        proposals: Proposals | None,
+        advised: Sequence[AdviceFilter],
+        proposals: DriverRun | None,
     ) -> Funnel:
         if advised:
             require_asked(advised, self._hosts, request, screen.passing(request, extra))
@@ -293,7 +293,9 @@ class Engine:
         drawn.pop(chosen, None)
         return [(self._hosts.nodes[row].host, drawn[row]) for row in islice(drawn, _RUNNERS_UP)]
 
-    def _with_alternates(self, request: Request, picks: Sequence[Pick], runners_up: Iterator[int]) -> tuple[Pick, ...]:
+    def _with_alternates(
+        self, request: Request, picks: Sequence[Selection], runners_up: Iterator[int]
+    ) -> tuple[Selection, ...]:
         """Give each pick the last instance's runners-up that are in its cell, and on no host that the request got."""
         # One host may stand for all of a cloud's bare metal, so its other nodes will do unless a group objects.
         place = attrgetter("id" if request.terms and not request.group else "host")
@@ -308,7 +310,7 @@ class Engine:
                 wanted -= 1
         return tuple([msgspec.structs.replace(pick, alternates=tuple(by_cell[pick.node.cell])) for pick in picks])
 
-    def _give_back(self, request: Request, picks: Sequence[Pick]) -> None:
+    def _give_back(self, request: Request, picks: Sequence[Selection]) -> None:
         for pick in picks:
             self._hosts.add(pick.node, request, -1, pick.assignment)
             if pick.start:
@@ -317,14 +319,14 @@ class Engine:
     def _shape_of(self, request: Request) -> _Shape:
         if self._facts_version != self._hosts.facts_version:
             self._facts_version = self._hosts.facts_version
-            self._kept = Kept()
+            self._kept = ScorerCaches()
 
         def prepare() -> _Shape:
             steps = steps_for(request, self.rules, self._filters, self._hosts)
-            screen = Screen(self._hosts, request, steps, self._watch)
+            screen = FilterChain(self._hosts, request, steps, self._watch)
             scorer = Scorer(self._hosts, request, self._weighers, self._kept, self._watch)
             limited = any(isinstance(step, NUMATopologyFilter) for step in steps)
-            fitter = Fitter(self._hosts, request, self.rules.pool_sizes, limited=limited)
+            fitter = NumaFitter(self._hosts, request, self.rules.pool_sizes, limited=limited)
             return _Shape(screen, scorer, self._hosts.images.known(request), fitter)
 
         change = request.change

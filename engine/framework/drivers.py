@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from shardsched.engine.framework.extension_points import Driver
-from shardsched.engine.framework.pre_filters import Ruled
+from shardsched.engine.framework.pre_filters import PrecomputedFilter
 from shardsched.engine.framework.profile import name_of, run
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
@@ -13,7 +13,7 @@ from shardsched.model.errors import PluginFailed, quoted
 from shardsched.model.request import Request
 
 
-class Proposals:
+class DriverRun:
     """One run of the driver for one request."""
 
     def __init__(self, driver: Driver, hosts: HostTable, request: Request) -> None:
@@ -40,5 +40,5 @@ class Proposals:
     def _allowed(self) -> Mask:
         return self._fits.copy()
 
-    def declining(self) -> Ruled:
-        return Ruled(self._driver, np.zeros(len(self._hosts), bool), "the driver proposed none of them")
+    def declining(self) -> PrecomputedFilter:
+        return PrecomputedFilter(self._driver, np.zeros(len(self._hosts), bool), "the driver proposed none of them")

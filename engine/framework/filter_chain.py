@@ -73,7 +73,7 @@ def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter], hosts: H
     return [step for step in steps if step.binds_forced] if terms and terms.forced else steps
 
 
-class Screen:
+class FilterChain:
     """The filters that apply to a shape. What depends only on facts is worked out once, here."""
 
     def __init__(

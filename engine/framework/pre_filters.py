@@ -12,7 +12,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.request import Request
 
 
-class Ruled(Filter):
+class PrecomputedFilter(Filter):
     """A step whose answer is already known."""
 
     def __init__(self, plugin: object, mask: Mask, reason: str) -> None:
@@ -33,7 +33,7 @@ def pre_filtered(pre_filters: Sequence[PreFilter], hosts: HostTable, request: Re
     for plugin in applying(pre_filters, request):
         ruling = run(plugin, plugin.pre_filter, hosts, request, gives=np.ndarray | Reject | None)
         if isinstance(ruling, Reject):
-            yield Ruled(plugin, np.zeros(len(hosts), bool), ruling.reason)
+            yield PrecomputedFilter(plugin, np.zeros(len(hosts), bool), ruling.reason)
             return
         if ruling is not None:
-            yield Ruled(plugin, ruling, "none is among its candidates")
+            yield PrecomputedFilter(plugin, ruling, "none is among its candidates")

@@ -15,7 +15,7 @@ from shardsched.model.request import Request
 T = TypeVar("T")
 
 
-class Lineup:
+class Framework:
     """A class that is listed more than once is built once, so its points can share state. Raises PluginFailed."""
 
     def __init__(self, rules: Rules) -> None:

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from shardsched.engine.numa.partitions import Effort
+from shardsched.engine.numa.partitions import SearchBudget
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import bits
-from shardsched.model.numa.host_state import Room
+from shardsched.model.numa.host_state import HostNumaState
 from shardsched.model.numa.machine import CoreGroup
-from shardsched.model.numa.shared_cpus import Guarantee, covers
+from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 
 
-class Part(NamedTuple):
+class CpuRequirement(NamedTuple):
     """At least `cpus` CPUs to pin within the mask. With `whole`, every thread of as few cores as have that many."""
 
     within: int
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     whole: bool = False
 
 
-class Taste(NamedTuple):
+class TieBreaks(NamedTuple):
     """What breaks ties: keep what the instance has `now`, and spare the CPUs that other requests have `prized`."""
 
     now: Assignment | None = None
@@ -28,7 +28,12 @@ class Taste(NamedTuple):
 
 
 def pin(
-    room: Room, parts: Sequence[Part], owed: Sequence[Guarantee], taste: Taste, effort: Effort, gone: int = 0
+    room: HostNumaState,
+    parts: Sequence[CpuRequirement],
+    owed: Sequence[SharedCpuDemand],
+    taste: TieBreaks,
+    effort: SearchBudget,
+    gone: int = 0,
 ) -> list[int] | None:
     """The CPUs of each part, such that the shared set can still give what is `owed`. Whole cores must come first."""
     left = (room.free | room.shared) & ~gone
@@ -36,7 +41,7 @@ def pin(
         return [] if gone or covers(left, owed) else None
     part, rest = parts[0], parts[1:]
     others = [*((each.within, each.cpus) for each in rest), *owed]
-    part = Part(part.within & left, part.cpus, part.whole)
+    part = CpuRequirement(part.within & left, part.cpus, part.whole)
     for cpus in _whole_cores(room, part, others, taste) if part.whole else _threads(room, part, left, others, taste):
         effort.spend()
         if cpus.bit_count() < part.cpus:
@@ -46,7 +51,9 @@ def pin(
     return None
 
 
-def _whole_cores(room: Room, part: Part, others: Sequence[Guarantee], taste: Taste) -> Iterator[int]:
+def _whole_cores(
+    room: HostNumaState, part: CpuRequirement, others: Sequence[SharedCpuDemand], taste: TieBreaks
+) -> Iterator[int]:
     cores = [core for _, whole in _groups_in_order(room, part, taste) for core in whole]
     if taste.now:
         pinned = taste.now.pinned
@@ -69,7 +76,9 @@ def _some_of_each(classes: Sequence[Sequence[int]], wanted: int) -> Iterator[int
                 yield sum(cores[:count]) | rest
 
 
-def _threads(room: Room, part: Part, left: int, others: Sequence[Guarantee], taste: Taste) -> Iterator[int]:
+def _threads(
+    room: HostNumaState, part: CpuRequirement, left: int, others: Sequence[SharedCpuDemand], taste: TieBreaks
+) -> Iterator[int]:
     def in_order() -> Iterator[int]:
         kept = taste.now.pinned & part.within if taste.now else 0
         given = kept.bit_count()
@@ -103,7 +112,7 @@ def _enough(pieces: Sequence[int] | Iterator[int], wanted: int) -> int:
     return cpus
 
 
-def _groups_in_order(room: Room, part: Part, taste: Taste) -> list[tuple[CoreGroup, list[int]]]:
+def _groups_in_order(room: HostNumaState, part: CpuRequirement, taste: TieBreaks) -> list[tuple[CoreGroup, list[int]]]:
     """With their whole free cores. The fullest cache cluster that has enough is first; failing that, the emptiest."""
     within = part.within
     groups = [

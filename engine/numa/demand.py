@@ -9,7 +9,7 @@ from shardsched.model.numa.topology import VCPU, CoreType, CpuPool, DevicesWante
 from shardsched.model.request import Request
 
 
-class PoolNeed(NamedTuple):
+class PoolDemand(NamedTuple):
     """`amount` is what was asked for, and `cpus` what is being tried, which a burst raises."""
 
     name: str
@@ -24,7 +24,7 @@ class PoolNeed(NamedTuple):
     mhz: int = 0
 
 
-class Wish(NamedTuple):
+class SoftPreference(NamedTuple):
     """A preference, as the value that would make it a need. With no `pool`, the field is the demand's own."""
 
     pool: int | None
@@ -32,22 +32,22 @@ class Wish(NamedTuple):
     value: Any
 
 
-class Demand(msgspec.Struct, frozen=True, cache_hash=True):
+class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
     """`memory` has the kilobytes in each size of page, and `plain` is the VCPU that is in no pool.
 
     `choosy` says that the request states some preference, rather than having only the default one for near memory.
     """
 
-    pools: tuple[PoolNeed, ...] = ()
+    pools: tuple[PoolDemand, ...] = ()
     devices: tuple[DevicesWanted, ...] = ()
     memory: tuple[tuple[int, int], ...] = ()
     policy: str = "preferred"
     plain: int = 0
-    wishes: tuple[Wish, ...] = ()
-    bursts: tuple[Wish, ...] = ()
+    wishes: tuple[SoftPreference, ...] = ()
+    bursts: tuple[SoftPreference, ...] = ()
     choosy: bool = False
 
-    def granting(self, *wishes: Wish) -> "Demand":
+    def granting(self, *wishes: SoftPreference) -> "NumaDemand":
         pools, own = list(self.pools), {}
         for pool, field, value in wishes:
             if pool is None:
@@ -57,34 +57,34 @@ class Demand(msgspec.Struct, frozen=True, cache_hash=True):
         return msgspec.structs.replace(self, pools=tuple(pools), **own)
 
 
-def demand_of(request: Request) -> Demand | None:
+def demand_of(request: Request) -> NumaDemand | None:
     """None for a plain request."""
     if not request.wants_parts:
         return None
     pools = request.cpu_pools
     wishes = [wish for index, pool in enumerate(pools) for wish in _wishes(index, pool)]
     bursts = [
-        Wish(index, "cpus", pool.burst)
+        SoftPreference(index, "cpus", pool.burst)
         for index, pool in enumerate(pools)
         if pool.type == "exclusive" and (pool.burst or 0) > pool.cpus
     ]
     choosy, policy = bool(wishes or bursts), (request.memory or Memory()).policy
     memory = by_page_size(request) if request.memory or any(pool.type != "system" for pool in pools) else ()
     if memory and policy == "preferred":
-        wishes.append(Wish(None, "policy", "bound"))
+        wishes.append(SoftPreference(None, "policy", "bound"))
         choosy = choosy or request.memory is not None
     plain = request.resources.get(VCPU, 0) - sum(pool.cpus for pool in pools)
-    return Demand(tuple(map(_need, pools)), request.devices, memory, policy, plain, (*wishes,), (*bursts,), choosy)
+    return NumaDemand(tuple(map(_need, pools)), request.devices, memory, policy, plain, (*wishes,), (*bursts,), choosy)
 
 
-def _need(pool: CpuPool) -> PoolNeed:
+def _need(pool: CpuPool) -> PoolDemand:
     required = (strength == "required" for strength in (pool.siblings, pool.same_cache, pool.near_devices))
     whole, same_cache, near = required
     kind = pool.core_type.required, pool.min_mhz.required or 0
-    return PoolNeed(pool.name, pool.type, pool.cpus, pool.cpus, pool.spread, whole, same_cache, near, *kind)
+    return PoolDemand(pool.name, pool.type, pool.cpus, pool.cpus, pool.spread, whole, same_cache, near, *kind)
 
 
-def _wishes(index: int, pool: CpuPool) -> list[Wish]:
+def _wishes(index: int, pool: CpuPool) -> list[SoftPreference]:
     """In the order in which they are granted."""
     preferred = {
         "near": pool.near_devices == "preferred",
@@ -93,4 +93,4 @@ def _wishes(index: int, pool: CpuPool) -> list[Wish]:
         "whole": pool.siblings == "preferred",
         "same_cache": pool.same_cache == "preferred",
     }
-    return [Wish(index, field, value) for field, value in preferred.items() if value]
+    return [SoftPreference(index, field, value) for field, value in preferred.items() if value]

@@ -3,25 +3,25 @@
 import functools
 from collections.abc import Collection, Iterator, Sequence
 
-from shardsched.engine.numa.cpus import Taste
-from shardsched.engine.numa.partitions import Effort, splits
+from shardsched.engine.numa.cpus import TieBreaks
+from shardsched.engine.numa.partitions import SearchBudget, splits
 from shardsched.model.decision import DeviceShare
-from shardsched.model.numa.host_state import Room
-from shardsched.model.numa.machine import DeviceSlot, Machine
+from shardsched.model.numa.host_state import HostNumaState
+from shardsched.model.numa.machine import HostDevice, HostTopologyMasks
 from shardsched.model.numa.topology import DevicesWanted
 
 
 @functools.lru_cache(maxsize=4096)
-def of_model(machine: Machine, wanted: DevicesWanted) -> tuple[DeviceSlot, ...]:
+def of_model(machine: HostTopologyMasks, wanted: DevicesWanted) -> tuple[HostDevice, ...]:
     return tuple(slot for slot in machine.devices if wanted.matches(slot.model))
 
 
 def choices(
-    room: Room,
+    room: HostNumaState,
     wanted: Sequence[DevicesWanted],
     nodes: Collection[int],
-    taste: Taste,
-    effort: Effort,
+    taste: TieBreaks,
+    effort: SearchBudget,
     chosen: tuple[DeviceShare, ...] = (),
 ) -> Iterator[tuple[DeviceShare, ...]]:
     """Each different way to give every entry devices of its own on those nodes, the fullest devices first."""
@@ -30,7 +30,7 @@ def choices(
         return
     entry, taken = wanted[0], {share.id for share in chosen}
     kept = {share.id for share in taste.now.devices} if taste.now else set()
-    alike: dict[tuple[bool, int, int, str], list[DeviceSlot]] = {}
+    alike: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
     for slot in of_model(room.machine, entry):
         if (free := room.devices[slot.id]) >= entry.milli and slot.node in nodes and slot.id not in taken:
             alike.setdefault((slot.id not in kept, free, slot.node, slot.model), []).append(slot)

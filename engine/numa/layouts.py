@@ -3,15 +3,15 @@
 import functools
 from typing import NamedTuple
 
-from shardsched.engine.numa.cpus import Taste
-from shardsched.engine.numa.demand import Demand, Wish
-from shardsched.engine.numa.search import Search
+from shardsched.engine.numa.cpus import TieBreaks
+from shardsched.engine.numa.demand import NumaDemand, SoftPreference
+from shardsched.engine.numa.search import LayoutSearch
 from shardsched.model import limits
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import union
-from shardsched.model.numa.host_state import Room
+from shardsched.model.numa.host_state import HostNumaState
 
-_NO_TASTE = Taste()
+_NO_TASTE = TieBreaks()
 
 
 class Layouts(NamedTuple):
@@ -23,15 +23,15 @@ class Layouts(NamedTuple):
 
 class Outcome(NamedTuple):
     assignment: Assignment
-    after: Room
+    after: HostNumaState
 
 
-def fits(room: Room, demand: Demand) -> bool:
+def fits(room: HostNumaState, demand: NumaDemand) -> bool:
     return _first(room, demand, demand) is not None
 
 
 @functools.lru_cache(maxsize=16_384)
-def outcomes(room: Room, demand: Demand, taste: Taste = _NO_TASTE) -> tuple[Outcome, ...]:
+def outcomes(room: HostNumaState, demand: NumaDemand, taste: TieBreaks = _NO_TASTE) -> tuple[Outcome, ...]:
     """The layouts that are best for the instance itself, with what each leaves. The tightest fit is first."""
     ways = layouts(room, demand, taste).ways
     if len(ways) > 1:
@@ -42,10 +42,10 @@ def outcomes(room: Room, demand: Demand, taste: Taste = _NO_TASTE) -> tuple[Outc
     return tuple(sorted(found, key=lambda outcome: _slack(*outcome)) if len(ways) > 1 else found)
 
 
-def layouts(room: Room, demand: Demand, taste: Taste = _NO_TASTE) -> Layouts:
+def layouts(room: HostNumaState, demand: NumaDemand, taste: TieBreaks = _NO_TASTE) -> Layouts:
     """There are some whenever the demand `fits`."""
     granted, missed = demand.granting(*demand.wishes), 0.0
-    if not demand.bursts and (ways := tuple(Search(room, granted, demand, taste).layouts())):
+    if not demand.bursts and (ways := tuple(LayoutSearch(room, granted, demand, taste).layouts())):
         return Layouts(ways)
     if not (found := _first(room, demand, demand)):
         return Layouts(())
@@ -60,7 +60,7 @@ def layouts(room: Room, demand: Demand, taste: Taste = _NO_TASTE) -> Layouts:
         granted, found = granted.granting(wish._replace(value=cpus)), better or found
         missed += 1 - cpus / wish.value
     # A search that keeps to a taste may run out of effort where one that does not has succeeded.
-    return Layouts(tuple(Search(room, granted, demand, taste).layouts()) or (found,), missed)
+    return Layouts(tuple(LayoutSearch(room, granted, demand, taste).layouts()) or (found,), missed)
 
 
 def _kept(way: Assignment, now: Assignment | None) -> float:
@@ -72,12 +72,12 @@ def _kept(way: Assignment, now: Assignment | None) -> float:
     return (devices * limits.CPUS + (way.pinned & now.pinned).bit_count()) * limits.NUMA_NODES + nodes
 
 
-def _nodes_used(room: Room, way: Assignment) -> set[int]:
+def _nodes_used(room: HostNumaState, way: Assignment) -> set[int]:
     cpus = union(pool.cpus | pool.within for pool in way.pools if pool.type != "system")
     return {node for node, own in room.machine.nodes.items() if own & cpus} | {share.node for share in way.devices}
 
 
-def _slack(way: Assignment, after: Room) -> tuple[int, ...]:
+def _slack(way: Assignment, after: HostNumaState) -> tuple[int, ...]:
     """What stays free of the devices that it uses, and then of its nodes."""
     nodes = _nodes_used(after, way) or {node for (node, _), _ in way.memory}
     return (
@@ -88,11 +88,13 @@ def _slack(way: Assignment, after: Room) -> tuple[int, ...]:
     )
 
 
-def _first(room: Room, demand: Demand, stated: Demand) -> Assignment | None:
-    return next(Search(room, demand, stated, _NO_TASTE).layouts(), None)
+def _first(room: HostNumaState, demand: NumaDemand, stated: NumaDemand) -> Assignment | None:
+    return next(LayoutSearch(room, demand, stated, _NO_TASTE).layouts(), None)
 
 
-def _largest_burst(room: Room, granted: Demand, stated: Demand, wish: Wish) -> tuple[int, Assignment | None]:
+def _largest_burst(
+    room: HostNumaState, granted: NumaDemand, stated: NumaDemand, wish: SoftPreference
+) -> tuple[int, Assignment | None]:
     index = wish.pool or 0
     low, high, best = granted.pools[index].cpus, wish.value, None
     trying = high

@@ -2,16 +2,16 @@
 
 from collections.abc import Set
 
-from shardsched.engine.numa.demand import Demand
+from shardsched.engine.numa.demand import NumaDemand
 from shardsched.engine.numa.partitions import levelled
 from shardsched.model.numa.assignment import ORDINARY_PAGES
-from shardsched.model.numa.host_state import Room
-from shardsched.model.numa.machine import Machine
+from shardsched.model.numa.host_state import HostNumaState
+from shardsched.model.numa.machine import HostTopologyMasks
 
 Placed = tuple[tuple[tuple[int, int], int], ...]
 
 
-def place_memory(room: Room, demand: Demand, home: Set[int]) -> Placed | None:
+def place_memory(room: HostNumaState, demand: NumaDemand, home: Set[int]) -> Placed | None:
     """The kilobytes for each node and size of page, by the demand's policy. `home` are the instance's nodes."""
     placed = []
     for size, kilobytes in demand.memory:
@@ -32,11 +32,11 @@ def place_memory(room: Room, demand: Demand, home: Set[int]) -> Placed | None:
     return tuple(sorted(placed))
 
 
-def interleaved_over(machine: Machine, size: int, home: Set[int]) -> Set[int]:
+def interleaved_over(machine: HostTopologyMasks, size: int, home: Set[int]) -> Set[int]:
     return home if len(home) > 1 else {node for node in machine.nodes if machine.memory.get((node, size))}
 
 
-def fits_no_node(machine: Machine, demand: Demand) -> bool:
+def fits_no_node(machine: HostTopologyMasks, demand: NumaDemand) -> bool:
     """Whether no node could hold the memory even if it were empty."""
     return not any(
         all(machine.memory.get((node, size), 0) >= kilobytes for size, kilobytes in demand.memory)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 _STEPS = 2000
 
 
-class Exhausted(Exception):
+class SearchBudgetExhausted(Exception):
     """The search has tried as many ways as it may."""
 
 
-class Effort:
+class SearchBudget:
     """Fitting is bin packing, so only a bound keeps one odd request on one odd host from stalling a worker."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Effort:
     def spend(self) -> None:
         self._left -= 1
         if self._left < 0:
-            raise Exhausted
+            raise SearchBudgetExhausted
 
 
 def splits(total: int, most: Sequence[int], least: int = 0) -> Iterator[tuple[int, ...]]:

@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 
-from shardsched.engine.numa.cpus import Taste
-from shardsched.engine.numa.demand import Demand, PoolNeed
+from shardsched.engine.numa.cpus import TieBreaks
+from shardsched.engine.numa.demand import NumaDemand, PoolDemand
 from shardsched.engine.numa.devices import of_model
 from shardsched.engine.numa.memory import interleaved_over
-from shardsched.engine.numa.search import Search, eligible, too_large
+from shardsched.engine.numa.search import LayoutSearch, eligible, too_large
 from shardsched.model.errors import quoted, suggestion
-from shardsched.model.numa.host_state import Room, in_pages
+from shardsched.model.numa.host_state import HostNumaState, in_pages
 from shardsched.model.numa.topology import WHOLE_DEVICE, DevicesWanted
 
 _NODES_NAMED = 8
 
 
-def shortage(room: Room | None, demand: Demand) -> str:
+def shortage(room: HostNumaState | None, demand: NumaDemand) -> str:
     """The end of a sentence about a host that the demand does not fit."""
     if room is None:
         return "reports no `numa` topology"
     if room.breaches:
         return room.breaches[0]
-    search = Search(room, demand, demand, Taste())
+    search = LayoutSearch(room, demand, demand, TieBreaks())
     if next(search.layouts(), None) is None and search.gave_up:
         return "has more ways to lay the instance out than are tried, and none of those tried fits"
     if lack := next(_of_host(room, demand), None):
@@ -34,7 +34,7 @@ def shortage(room: Room | None, demand: Demand) -> str:
     return f"has {', and '.join(lacks[:_NODES_NAMED])}{more}"
 
 
-def _of_host(room: Room, demand: Demand) -> Iterator[str]:
+def _of_host(room: HostNumaState, demand: NumaDemand) -> Iterator[str]:
     """What no choice of nodes can mend."""
     machine = room.machine
     for wanted in demand.devices:
@@ -61,7 +61,7 @@ def _of_host(room: Room, demand: Demand) -> Iterator[str]:
             yield f"has {sum(free.values())} of the {in_pages(kilobytes, size)} needed ({_by_node(free)})"
 
 
-def _of_node(room: Room, demand: Demand, node: int) -> Iterator[str]:
+def _of_node(room: HostNumaState, demand: NumaDemand, node: int) -> Iterator[str]:
     """What the node lacks for its share of the instance."""
     machine = room.machine
     pools = [pool for pool in demand.pools if pool.type != "system"]
@@ -84,7 +84,7 @@ def _of_node(room: Room, demand: Demand, node: int) -> Iterator[str]:
         yield f"{free} of the {wanted_cpus} CPUs that the pools need together"
 
 
-def _shared_set(room: Room, demand: Demand) -> str:
+def _shared_set(room: HostNumaState, demand: NumaDemand) -> str:
     owed = sum(count for _, count in room.guarantees(demand.plain))
     wanted = sum(pool.cpus for pool in demand.pools if pool.type != "system")
     free = {node: (cpus & room.shared).bit_count() for node, cpus in room.machine.nodes.items()}
@@ -96,11 +96,11 @@ def _shared_set(room: Room, demand: Demand) -> str:
     return f"has enough for each part of the instance, but not for all at once (free CPUs {_by_node(free)})"
 
 
-def _spans(room: Room, pool: PoolNeed) -> bool:
+def _spans(room: HostNumaState, pool: PoolDemand) -> bool:
     return not pool.same_cache and (pool.type == "shared" or too_large(room.machine, pool))
 
 
-def _cpus_free(room: Room, pool: PoolNeed, node: int) -> int:
+def _cpus_free(room: HostNumaState, pool: PoolDemand, node: int) -> int:
     machine = room.machine
     usable = room.shared if pool.type == "shared" else room.in_whole_cores if pool.whole else room.free
     places = machine.caches[node] if pool.same_cache else (machine.nodes[node],)
@@ -108,11 +108,11 @@ def _cpus_free(room: Room, pool: PoolNeed, node: int) -> int:
     return min(free, room.unpromised_on(node))
 
 
-def _devices_free(room: Room, wanted: DevicesWanted, node: int) -> int:
+def _devices_free(room: HostNumaState, wanted: DevicesWanted, node: int) -> int:
     return sum(slot.node == node and room.devices[slot.id] >= wanted.milli for slot in of_model(room.machine, wanted))
 
 
-def _cpus(pool: PoolNeed, count: int) -> str:
+def _cpus(pool: PoolDemand, count: int) -> str:
     words = [str(count), pool.type, pool.core_type, "CPUs", f"of {pool.mhz} MHz or more" if pool.mhz else None]
     words += ["in whole cores" if pool.whole else None, "in one cache cluster" if pool.same_cache else None]
     return f"{' '.join(filter(None, words))} that {quoted(pool.name)} needs"

@@ -6,12 +6,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.numa.demand import Demand, PoolNeed, demand_of
+from shardsched.engine.numa.demand import NumaDemand, PoolDemand, demand_of
 from shardsched.engine.numa.search import too_large
-from shardsched.engine.table.columns import Mask, Recent, Vector
+from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.model.numa.cpu_lists import union
-from shardsched.model.numa.host_state import Room
-from shardsched.model.numa.machine import Machine
+from shardsched.model.numa.host_state import HostNumaState
+from shardsched.model.numa.machine import HostTopologyMasks
 from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.request import Request
 
@@ -28,25 +28,25 @@ _ROOMS_KEPT = 16_384
 _MACHINES_KEPT = 1024
 
 
-class Kind(msgspec.Struct, frozen=True, cache_hash=True):
+class RequestType(msgspec.Struct, frozen=True, cache_hash=True):
     """All of a request that bears on whether it fits."""
 
     resources: tuple[tuple[str, int], ...]
-    demand: Demand | None
+    demand: NumaDemand | None
 
 
-def kind_of(request: Request) -> Kind:
-    return Kind(tuple(sorted(request.resources.items())), demand_of(request))
+def kind_of(request: Request) -> RequestType:
+    return RequestType(tuple(sorted(request.resources.items())), demand_of(request))
 
 
-class Mix:
+class RequestMix:
     def __init__(self) -> None:
-        self._counts: dict[Kind, float] = {}
+        self._counts: dict[RequestType, float] = {}
         self._seen = self._due = 0
-        self._drawn_from: list[tuple[Kind, float]] = []
+        self._drawn_from: list[tuple[RequestType, float]] = []
         self._outlook: Outlook | None = None
 
-    def note(self, kind: Kind) -> None:
+    def note(self, kind: RequestType) -> None:
         self._counts[kind] = self._counts.get(kind, 0.0) + 1
         self._seen += 1
         if self._seen >= self._due:
@@ -71,13 +71,13 @@ class Outlook:
     and less of one that would run out of them first.
     """
 
-    def __init__(self, counts: Sequence[tuple[Kind, float]]) -> None:
+    def __init__(self, counts: Sequence[tuple[RequestType, float]]) -> None:
         kinds = [kind for kind, _ in counts]
         self._share = np.array([count for _, count in counts]) / (sum(count for _, count in counts) or 1)
         self._classes = sorted({name for kind in kinds for name, _ in kind.resources})
         needs = self.amounts([dict(kind.resources) for kind in kinds]).T[:, None, :]
         self._per_unit, self._unneeded = (needs > 0) / np.maximum(needs, 1), (needs == 0) * _MANY
-        demands = [kind.demand or Demand() for kind in kinds]
+        demands = [kind.demand or NumaDemand() for kind in kinds]
         self._pools = [max(_exclusive(each), key=lambda pool: pool.cpus, default=None) for each in demands]
         self._devices = [max(each.devices, key=lambda it: it.count * it.milli, default=None) for each in demands]
         self._pages = [each.memory[0] if each.memory and each.policy != "preferred" else None for each in demands]
@@ -91,15 +91,15 @@ class Outlook:
             self._size = cpus / (self._mean_cpus or 1) + self._count * self._milli / (self._mean_milli or 1)
         else:
             self._size = np.array([dict(kind.resources).get(VCPU, _MANY) for kind in kinds], np.float64)
-        self._usable: Recent[Vector] = Recent(_ROOMS_KEPT)
-        self._of_machine: Recent[_OfMachine] = Recent(_MACHINES_KEPT)
+        self._usable: LruCache[Vector] = LruCache(_ROOMS_KEPT)
+        self._of_machine: LruCache[_OfMachine] = LruCache(_MACHINES_KEPT)
 
     def amounts(self, each: Sequence[Mapping[str, float]]) -> NDArray[np.float64]:
         """A row for each map, with a column for each resource class that the mix uses."""
         listed = [[amounts.get(name, 0) for name in self._classes] for amounts in each]
         return np.array(listed, np.float64).reshape(len(each), len(self._classes))
 
-    def worth(self, rooms: Sequence[Room | None], free: NDArray[np.float64]) -> Vector:
+    def worth(self, rooms: Sequence[HostNumaState | None], free: NDArray[np.float64]) -> Vector:
         """How much of each host the next request can be expected to be able to use.
 
         `free` is from `amounts`, with a row for each room or one for all.
@@ -116,14 +116,14 @@ class Outlook:
         worth: Vector = ((usable - _STRANDING * stranded) * (copies >= _ONE)) @ self._share
         return worth
 
-    def prized(self, machine: Machine) -> int:
+    def prized(self, machine: HostTopologyMasks) -> int:
         """The CPUs of a type or a frequency that some kind insists on."""
         return self._machine(machine).prized
 
-    def _machine(self, machine: Machine) -> "_OfMachine":
+    def _machine(self, machine: HostTopologyMasks) -> "_OfMachine":
         return self._of_machine.get(machine, lambda: _OfMachine(machine, self._pools, self._devices))
 
-    def _usable_of(self, room: Room | None) -> Vector:
+    def _usable_of(self, room: HostNumaState | None) -> Vector:
         if room is None:
             return np.zeros(len(self._share))
 
@@ -137,14 +137,14 @@ class Outlook:
 
         return self._usable.get(room.likeness, usable)
 
-    def _usable_milli(self, room: Room) -> Vector:
+    def _usable_milli(self, room: HostNumaState) -> Vector:
         free = np.array([room.devices[slot.id] for slot in room.machine.devices], np.float64)
         fitting = self._machine(room.machine).matching & (free >= self._milli[:, None])
         in_pieces = free - free % np.maximum(self._milli, 1)[:, None]
         usable: Vector = (fitting * in_pieces).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
         return usable
 
-    def _usable_cpus(self, room: Room) -> Vector:
+    def _usable_cpus(self, room: HostNumaState) -> Vector:
         known = self._machine(room.machine)
         nodes = room.machine.nodes
         threads = [room.pinnable_on(node, room.free) for node in nodes]
@@ -172,7 +172,7 @@ class _OfMachine:
     """What an outlook needs to know of one kind of machine."""
 
     def __init__(
-        self, machine: Machine, pools: Sequence[PoolNeed | None], devices: Sequence[DevicesWanted | None]
+        self, machine: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]
     ) -> None:
         self.spanning = [bool(pool and too_large(machine, pool)) for pool in pools]
         matches = [[bool(wanted and wanted.matches(slot.model)) for slot in machine.devices] for wanted in devices]
@@ -180,5 +180,5 @@ class _OfMachine:
         self.prized = union(machine.cpus_that_are(p.core_type, p.mhz) for p in pools if p and (p.core_type or p.mhz))
 
 
-def _exclusive(demand: Demand) -> list[PoolNeed]:
+def _exclusive(demand: NumaDemand) -> list[PoolDemand]:
     return [pool for pool in demand.pools if pool.type == "exclusive"]

@@ -6,22 +6,22 @@ from itertools import combinations, islice, product
 from typing import NamedTuple
 
 from shardsched.engine.numa import devices
-from shardsched.engine.numa.cpus import Part, Taste, pin
-from shardsched.engine.numa.demand import Demand, PoolNeed
+from shardsched.engine.numa.cpus import CpuRequirement, TieBreaks, pin
+from shardsched.engine.numa.demand import NumaDemand, PoolDemand
 from shardsched.engine.numa.memory import fits_no_node, place_memory
-from shardsched.engine.numa.partitions import Effort, Exhausted, splits
+from shardsched.engine.numa.partitions import SearchBudget, SearchBudgetExhausted, splits
 from shardsched.model.decision import DeviceShare
-from shardsched.model.numa.assignment import Assignment, Grant
+from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import mask_of, union
-from shardsched.model.numa.host_state import Room
-from shardsched.model.numa.machine import Machine
-from shardsched.model.numa.shared_cpus import Guarantee, covers
+from shardsched.model.numa.host_state import HostNumaState
+from shardsched.model.numa.machine import HostTopologyMasks
+from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 
 # Of one node, or else of the whole host. They come best first, so more would seldom change the choice.
 _LAYOUTS_COMPARED = 16
 
 
-class Seat(NamedTuple):
+class PoolPlacement(NamedTuple):
     """The nodes of a pool, and on each the CPUs that it may have."""
 
     nodes: tuple[int, ...]
@@ -29,7 +29,7 @@ class Seat(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def eligible(machine: Machine, pool: PoolNeed) -> int:
+def eligible(machine: HostTopologyMasks, pool: PoolDemand) -> int:
     """The CPUs that the pool could have on an empty host."""
     cpus = machine.cpus_that_are(pool.core_type, pool.mhz)
     if pool.type != "exclusive":
@@ -38,20 +38,20 @@ def eligible(machine: Machine, pool: PoolNeed) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def too_large(machine: Machine, pool: PoolNeed) -> bool:
+def too_large(machine: HostTopologyMasks, pool: PoolDemand) -> bool:
     """Whether no node could hold the pool even if it were empty."""
     cpus = eligible(machine, pool)
     return pool.spread == 1 and all((node & cpus).bit_count() < pool.cpus for node in machine.nodes.values())
 
 
-class Search:
+class LayoutSearch:
     """`stated` is the demand before any wish was granted. A wish never lets a pool leave its one node."""
 
-    def __init__(self, room: Room, demand: Demand, stated: Demand, taste: Taste) -> None:
+    def __init__(self, room: HostNumaState, demand: NumaDemand, stated: NumaDemand, taste: TieBreaks) -> None:
         self.gave_up = False
         self._room, self._machine, self._demand, self._stated, self._taste = room, room.machine, demand, stated, taste
         self._owed = room.guarantees(demand.plain)
-        self._effort = Effort()
+        self._effort = SearchBudget()
 
     def layouts(self) -> Iterator[Assignment]:
         """Those that are all on one node, if there are any."""
@@ -67,10 +67,10 @@ class Search:
             yield from self._bounded(nodes)
 
     def _bounded(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
-        self._effort = Effort()
+        self._effort = SearchBudget()
         try:
             yield from islice(self._within(nodes), _LAYOUTS_COMPARED)
-        except Exhausted:
+        except SearchBudgetExhausted:
             self.gave_up = True
 
     def _within(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
@@ -81,14 +81,14 @@ class Search:
                     yield layout
 
     def _seatings(
-        self, nodes: tuple[int, ...], near: set[int], seats: tuple[Seat, ...], owed: list[Guarantee]
-    ) -> Iterator[tuple[Seat, ...]]:
+        self, nodes: tuple[int, ...], near: set[int], seats: tuple[PoolPlacement, ...], owed: list[SharedCpuDemand]
+    ) -> Iterator[tuple[PoolPlacement, ...]]:
         if len(seats) == len(self._demand.pools):
             yield seats
             return
         pool, room = self._demand.pools[len(seats)], self._room
         if pool.type == "system":
-            yield from self._seatings(nodes, near, (*seats, Seat((), ())), owed)
+            yield from self._seatings(nodes, near, (*seats, PoolPlacement((), ())), owed)
             return
         usable = room.shared if pool.type == "shared" else room.in_whole_cores if pool.whole else room.free
         for seat in self._seats(pool, self._stated.pools[len(seats)], nodes, usable):
@@ -99,7 +99,9 @@ class Search:
             if covers(room.free | room.shared, with_it):
                 yield from self._seatings(nodes, near, (*seats, seat), with_it)
 
-    def _seats(self, pool: PoolNeed, stated: PoolNeed, nodes: tuple[int, ...], usable: int) -> Iterator[Seat]:
+    def _seats(
+        self, pool: PoolDemand, stated: PoolDemand, nodes: tuple[int, ...], usable: int
+    ) -> Iterator[PoolPlacement]:
         machine, cpus = self._machine, eligible(self._machine, pool)
         spans = not pool.same_cache and len(nodes) > 1 and (pool.type == "shared" or too_large(machine, stated))
         least = 1 if spans else pool.cpus // pool.spread
@@ -112,10 +114,10 @@ class Search:
         for size in range(1, len(order) + 1) if spans else (pool.spread,):
             if sum(sorted((places[node][-1] & usable).bit_count() for node in order)[-size:]) >= pool.cpus:
                 for chosen in combinations(order, size):
-                    yield from (Seat(chosen, masks) for masks in product(*(places[node] for node in chosen)))
+                    yield from (PoolPlacement(chosen, masks) for masks in product(*(places[node] for node in chosen)))
 
     def _completed(
-        self, nodes: tuple[int, ...], seats: Sequence[Seat], shares: tuple[DeviceShare, ...]
+        self, nodes: tuple[int, ...], seats: Sequence[PoolPlacement], shares: tuple[DeviceShare, ...]
     ) -> Assignment | None:
         room, demand = self._room, self._demand
         seated = list(zip(demand.pools, seats, strict=True))
@@ -130,16 +132,19 @@ class Search:
             return None
         left = room.shared & ~union(pinned.values())
 
-        def grant(pool: PoolNeed, seat: Seat) -> Grant:
+        def grant(pool: PoolDemand, seat: PoolPlacement) -> PoolCpus:
             if pool.type == "shared":
-                return Grant(pool.name, pool.type, pool.amount, union(seat.masks) & left, union(seat.masks))
-            return Grant(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._machine.reserved))
+                return PoolCpus(pool.name, pool.type, pool.amount, union(seat.masks) & left, union(seat.masks))
+            return PoolCpus(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._machine.reserved))
 
         local = mask_of(node for node in home if self._machine.has_memory(node)) if demand.pools else 0
         return Assignment(tuple(grant(*pair) for pair in seated), memory, local, shares)
 
     def _pinned(
-        self, seated: Sequence[tuple[PoolNeed, Seat]], parts: list[tuple[str, Part]], owed: Sequence[Guarantee]
+        self,
+        seated: Sequence[tuple[PoolDemand, PoolPlacement]],
+        parts: list[tuple[str, CpuRequirement]],
+        owed: Sequence[SharedCpuDemand],
     ) -> dict[str, int] | None:
         """Each exclusive pool's CPUs, by the first division of the pools over their nodes that works."""
         room = self._room
@@ -157,11 +162,11 @@ class Search:
             most = [min(free, -(-pool.cpus // pool.spread)) for free in most]
         for counts in splits(pool.cpus, most, pool.cpus // pool.spread if pool.spread > 1 else 1):
             self._effort.spend()
-            own = [(pool.name, Part(*place, pool.whole)) for place in zip(seat.masks, counts, strict=True)]
+            own = [(pool.name, CpuRequirement(*place, pool.whole)) for place in zip(seat.masks, counts, strict=True)]
             if (later := self._pinned(seated[1:], [*parts, *own], owed)) is not None:
                 return later
         return None
 
 
-def _nodes_of(seated: Sequence[tuple[PoolNeed, Seat]], kind: str) -> set[int]:
+def _nodes_of(seated: Sequence[tuple[PoolDemand, PoolPlacement]], kind: str) -> set[int]:
     return {node for pool, seat in seated if pool.type == kind for node in seat.nodes}

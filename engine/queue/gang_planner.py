@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsched.engine.filters.parts import could_ever_fit
 from shardsched.engine.filters.together import NotGivenUp, first_steps_for
-from shardsched.engine.framework.advisors import Counsel
+from shardsched.engine.framework.advisors import AdvisorResults
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.extension_points import MakeRoom
 from shardsched.engine.framework.plugins import Filter
@@ -16,9 +16,9 @@ from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.decision import Refused
 from shardsched.model.fleet import Node, Plan
-from shardsched.model.labels.topology_counts import sought
+from shardsched.model.labels.topology_counts import required_affinity
 from shardsched.model.plugins import Rules
-from shardsched.model.queue.proposals import Lack
+from shardsched.model.queue.proposals import RequeueOn
 from shardsched.model.request import Request, total
 
 # Packing is greedy, so these bound the search for an order, and for a place to begin, under which all members fit.
@@ -31,7 +31,7 @@ class Stuck(NamedTuple):
 
     requests: list[Request]
     refusal: Refused
-    lack: Lack
+    lack: RequeueOn
     could_reserve: bool
     began_on: Node | None
 
@@ -53,11 +53,11 @@ class RoomForAll(Filter):
         return f"affinity needs {wanted} on one host"
 
 
-class Bidder:
+class GangPlanner:
     """`engine_of` gives a profile's engine, and `counsel` is what advisors have said, by request id."""
 
     def __init__(
-        self, hosts: HostTable, engine_of: Callable[[str | None], Engine], counsel: Mapping[str, Counsel]
+        self, hosts: HostTable, engine_of: Callable[[str | None], Engine], counsel: Mapping[str, AdvisorResults]
     ) -> None:
         self.hosts, self._engine_of, self._counsel = hosts, engine_of, counsel
 
@@ -137,27 +137,27 @@ class Bidder:
             self.withdraw(plans)
         return stuck or plans
 
-    def _lack(self, request: Request) -> tuple[Lack, bool]:
+    def _lack(self, request: Request) -> tuple[RequeueOn, bool]:
         """What a refused request waits for, and whether holding room as it comes free might help it."""
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
         eligible = self.eligible(request)
         if _slots(hosts, lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
-            return Lack.FACTS, False
+            return RequeueOn.FACTS, False
         slots = _slots(hosts, hosts.free, request.resources)[eligible]
         if slots.sum() < wanted:
-            return Lack.ROOM, True
+            return RequeueOn.ROOM, True
         lineup = engine.lineup
         is_hidden = lineup.pre_filters or lineup.advisors or lineup.driver or not hosts.heard_from().all()
         keeps_together = bool(request.group and request.group.policy == "affinity")
         needs_room = keeps_together or not slots.all() or bool(has_parts(hosts)[eligible].any())
-        return Lack.TIME if is_hidden else Lack.CHANGE, needs_room
+        return RequeueOn.TIME if is_hidden else RequeueOn.CHANGE, needs_room
 
 
 def draws_on(request: Request, others: Sequence[Request]) -> bool:
     """Whether it has a required affinity that one of the others would meet, and it would not itself."""
     return any(
         not question.selector.matches(request.labels) and any(question.selector.matches(it.labels) for it in others)
-        for question in sought(request)
+        for question in required_affinity(request)
     )
 
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import msgspec
 import numpy as np
 
-from shardsched.engine.queue.gang_planner import Bidder, RoomForAll, capacity_of, draws_on, has_parts
+from shardsched.engine.queue.gang_planner import GangPlanner, RoomForAll, capacity_of, draws_on, has_parts
 from shardsched.engine.table.columns import Mask
 from shardsched.model.fleet import Plan
-from shardsched.model.queue.proposals import Tenant
+from shardsched.model.queue.proposals import PreemptibleInstance
 from shardsched.model.request import Request
 
 _NODES_TRIED = 20
@@ -18,7 +18,7 @@ _NODES_TRIED = 20
 class Gap:
     """One instance that has no host. `need` is what its node must have free."""
 
-    def __init__(self, bidder: Bidder, request: Request, steps: Sequence[RoomForAll]) -> None:
+    def __init__(self, bidder: GangPlanner, request: Request, steps: Sequence[RoomForAll]) -> None:
         self.hosts, self.request = bidder.hosts, request
         self.need = {name: n for name, n in (steps[0].amounts if steps else request.resources).items() if n}
         self.eligible = bidder.eligible(request)
@@ -31,19 +31,19 @@ class Gap:
         return bool(self._engine.passing(self.request, self._steps)[row])
 
 
-class Clearing:
+class PreemptionDryRun:
     """`out` are the tenants that the table does not count for now, by name."""
 
-    def __init__(self, bidder: Bidder) -> None:
+    def __init__(self, bidder: GangPlanner) -> None:
         self._bidder = bidder
-        self.out: dict[str, Tenant] = {}
+        self.out: dict[str, PreemptibleInstance] = {}
 
-    def take_out(self, tenants: Iterable[Tenant]) -> None:
+    def take_out(self, tenants: Iterable[PreemptibleInstance]) -> None:
         for tenant in tenants:
             self.out[tenant.instance] = tenant
             self._count(tenant, -1)
 
-    def put_back(self, tenants: Iterable[Tenant]) -> None:
+    def put_back(self, tenants: Iterable[PreemptibleInstance]) -> None:
         for tenant in tenants:
             self._count(self.out.pop(tenant.instance), 1)
 
@@ -68,16 +68,16 @@ class Clearing:
         picks = {plan.request.instances[0]: plan.picks[0] for plan in plans}
         return [Plan(request, tuple(picks[name] for name in request.instances)) for request in requests]
 
-    def _count(self, tenant: Tenant, times: int) -> None:
+    def _count(self, tenant: PreemptibleInstance, times: int) -> None:
         hosts = self._bidder.hosts
         if node := hosts.node_with(tenant.node_id):
             hosts.add(node, tenant.request, times, tenant.assignment)
 
 
 @contextmanager
-def clearing(bidder: Bidder) -> Iterator[Clearing]:
+def clearing(bidder: GangPlanner) -> Iterator[PreemptionDryRun]:
     """The table is as it was afterwards."""
-    cleared = Clearing(bidder)
+    cleared = PreemptionDryRun(bidder)
     try:
         yield cleared
     finally:
@@ -85,7 +85,7 @@ def clearing(bidder: Bidder) -> Iterator[Clearing]:
 
 
 def drained(
-    bidder: Bidder, requests: Sequence[Request], tenants_on: Callable[[int], Sequence[Tenant]]
+    bidder: GangPlanner, requests: Sequence[Request], tenants_on: Callable[[int], Sequence[PreemptibleInstance]]
 ) -> list[Plan] | None:
     """The nodes that are nearest to having room, on which a request that has waited long keeps what comes free."""
     hosts = bidder.hosts
@@ -98,7 +98,7 @@ def drained(
 
     def clear(gap: Gap, spared_group: str | None) -> bool:
         for row in _nearest(gap, gap.eligible & ~hosts.holding, gap.need)[:_NODES_TRIED]:
-            taken: list[Tenant] = []
+            taken: list[PreemptibleInstance] = []
             for tenant in tenants_on(hosts.nodes[row].id):
                 is_fellow = spared_group and tenant.request.group_key == spared_group
                 if tenant.instance not in cleared.out and not is_fellow:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardsched.engine.framework.profile import applying, name_of, run
-from shardsched.engine.queue.gang_planner import Bidder
-from shardsched.engine.queue.preemption_dry_run import Clearing, Gap, clearing
+from shardsched.engine.queue.gang_planner import GangPlanner
+from shardsched.engine.queue.preemption_dry_run import Gap, PreemptionDryRun, clearing
 from shardsched.model.errors import PluginFailed
 from shardsched.model.fleet import Plan
-from shardsched.model.queue.disruption_budgets import Allowances, Standing
-from shardsched.model.queue.proposals import Tenant
+from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
+from shardsched.model.queue.proposals import PreemptibleInstance
 from shardsched.model.request import Request
 
 # Each victim that might be spared costs a search for the whole bid.
@@ -22,7 +22,7 @@ _MOST_DECISIONS_TO_SPARE = 2000
 class Occupant:
     """What is preempted as one: an instance, or a whole gang. One that `is_leaving` is a victim already."""
 
-    tenants: Sequence[Tenant]
+    tenants: Sequence[PreemptibleInstance]
     priority: int
     is_leaving: bool
 
@@ -38,7 +38,7 @@ class Eviction(NamedTuple):
     """`closed` are the nodes on which something other than amounts stood in the way."""
 
     plans: list[Plan]
-    victims: list[Tenant]
+    victims: list[PreemptibleInstance]
     closed: list[int]
 
 
@@ -47,15 +47,15 @@ class Occupancy:
 
     def __init__(
         self,
-        tenants: Iterable[Tenant],
+        tenants: Iterable[PreemptibleInstance],
         leaving: Collection[str],
         spared: Collection[str],
-        budgets: Mapping[str, Standing],
+        budgets: Mapping[str, DisruptionStatus],
     ) -> None:
-        self.allowances = Allowances(budgets)
+        self.allowances = DisruptionsAllowed(budgets)
         self.by_node: dict[int, list[Occupant]] = {}
         self._leaving = set(leaving)
-        together: dict[object, list[Tenant]] = {}
+        together: dict[object, list[PreemptibleInstance]] = {}
         for tenant in tenants:
             together.setdefault((tenant.request.gang_key,) if tenant.request.gang else tenant.instance, []).append(
                 tenant
@@ -83,7 +83,7 @@ class Vacancy:
     """One instance of a queued request that has no host, and the occupants of a lower priority that could make room."""
 
     def __init__(
-        self, gap: Gap, priority: int, occupancy: Occupancy, cleared: Clearing, chosen: Sequence[Occupant]
+        self, gap: Gap, priority: int, occupancy: Occupancy, cleared: PreemptionDryRun, chosen: Sequence[Occupant]
     ) -> None:
         self.hosts, self.request = gap.hosts, gap.request
         self._gap, self._priority, self._occupancy, self._cleared, self._chosen = (
@@ -130,7 +130,7 @@ class Vacancy:
         self._on_trial = wanted
 
 
-def evict(bidder: Bidder, requests: Sequence[Request], priority: int, occupancy: Occupancy) -> Eviction | None:
+def evict(bidder: GangPlanner, requests: Sequence[Request], priority: int, occupancy: Occupancy) -> Eviction | None:
     """The table is as it was afterwards. Raises what `Engine.decide` does."""
     chosen: list[Occupant] = []
     closed: set[int] = set()

@@ -7,16 +7,16 @@ such a subset need not look at every score. It gets what that would, but for sco
 import numpy as np
 
 from shardsched.engine.scoring.ranking import best_rows, least_tying, masked
-from shardsched.engine.scoring.score_cache import Standings
-from shardsched.engine.table.columns import Journal, Mask, Rows
+from shardsched.engine.scoring.score_cache import ScoreCache
+from shardsched.engine.table.columns import ChangedRows, Mask, Rows
 
 _UNKNOWN: Rows = np.zeros(0, np.intp)
 
 
-class Lead:
+class BestHostsCache:
     """The `standings` must be up to date, and on the scale of the nodes that `fits`."""
 
-    def __init__(self, standings: Standings, fits: Mask, journal: Journal) -> None:
+    def __init__(self, standings: ScoreCache, fits: Mask, journal: ChangedRows) -> None:
         self.standings, self._journal, self._mark = standings, journal, journal.mark
         self._within = fits.copy()
         self._extremes = [(part.raw, part.high) for part in standings.parts]

@@ -15,7 +15,7 @@ from shardsched.model.request import Request
 _TIE = 1e-12
 
 
-def dice_for(request: Request, seed: int | None, attempt: int) -> random.Random:
+def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
     """With a seed, a request always rolls the same, whatever came before it. A retry rolls differently."""
     if seed is None:
         return _UNSEEDED

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.engine.table.columns import Journal, Vector
+from shardsched.engine.table.columns import ChangedRows, Vector
 
 
-class Part(NamedTuple):
+class WeigherScores(NamedTuple):
     """A weigher's raw values, and the two that normalise to 0 and 1, unless it has `normalised` them itself.
 
     `low` is the weigher's floor if it `has_floor`, and else the least among the nodes that fit.
@@ -27,7 +27,7 @@ class Part(NamedTuple):
     normalised: Vector | None = None
 
 
-def likeness(parts: Sequence[Part]) -> object:
+def likeness(parts: Sequence[WeigherScores]) -> object:
     """Equal for parts that give the same scores, for as long as their arrays are kept alive."""
     return tuple(
         [
@@ -37,7 +37,7 @@ def likeness(parts: Sequence[Part]) -> object:
     )
 
 
-def totals_of(parts: Sequence[Part], rows: int) -> Vector:
+def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
     totals = np.zeros(rows)
     for _, multiplier, raw, low, high, _, normalised in parts:
         if high > low:
@@ -51,10 +51,10 @@ def totals_of(parts: Sequence[Part], rows: int) -> Vector:
     return totals
 
 
-class Standings:
+class ScoreCache:
     """The parts' raw values must be columns that change only in the rows that the journal notes."""
 
-    def __init__(self, parts: Sequence[Part], rows: int, journal: Journal) -> None:
+    def __init__(self, parts: Sequence[WeigherScores], rows: int, journal: ChangedRows) -> None:
         self.parts, self._journal, self._mark = parts, journal, journal.mark
         self.totals = totals_of(parts, rows)
 

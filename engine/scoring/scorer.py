@@ -9,10 +9,10 @@ import numpy as np
 
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.framework.stopwatch import Stopwatch
-from shardsched.engine.scoring.best_hosts_cache import Lead
+from shardsched.engine.scoring.best_hosts_cache import BestHostsCache
 from shardsched.engine.scoring.ranking import ranked, tiers
-from shardsched.engine.scoring.score_cache import Part, Standings, likeness, totals_of
-from shardsched.engine.table.columns import Key, Mask, Recent, Rows, Vector, read_only
+from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, likeness, totals_of
+from shardsched.engine.table.columns import Key, LruCache, Mask, Rows, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed
 from shardsched.model.request import Request
@@ -20,22 +20,22 @@ from shardsched.model.request import Request
 _STANDINGS_KEPT = 24
 
 
-class Kept:
+class ScorerCaches:
     """What an engine's scorers share until the facts change: standings by scale, and leads by their columns."""
 
     def __init__(self) -> None:
-        self.standings: Recent[Standings] = Recent(_STANDINGS_KEPT)
-        self.leads: Recent[Lead] = Recent(_STANDINGS_KEPT)
+        self.standings: LruCache[ScoreCache] = LruCache(_STANDINGS_KEPT)
+        self.leads: LruCache[BestHostsCache] = LruCache(_STANDINGS_KEPT)
 
 
-class Workings:
+class ScoreBreakdown:
     """What went into one ranking. `raw` columns may be the table's own, so read it before the table changes."""
 
     __slots__ = ("drawn", "parts", "passed", "tied")
 
     def __init__(self) -> None:
         self.passed = self.tied = 0
-        self.parts: Sequence[Part] = ()
+        self.parts: Sequence[WeigherScores] = ()
         self.drawn: dict[int, float] = {}
 
     def shares(self, row: int) -> list[tuple[str, float, float, float]]:
@@ -60,7 +60,7 @@ class Scorer:
         hosts: HostTable,
         request: Request,
         weighers: Sequence[Weigher],
-        kept: Kept,
+        kept: ScorerCaches,
         watch: Stopwatch | None = None,
     ) -> None:
         self._hosts, self._kept, self._watch = hosts, kept, watch
@@ -76,7 +76,7 @@ class Scorer:
         self._weighting = tuple((id(it), by if isinstance(by, float) else id(by)) for it, by in self._active)
 
     def ranking(
-        self, request: Request, fits: Mask, dice: random.Random, workings: Workings, extra: Sequence[Weigher] = ()
+        self, request: Request, fits: Mask, dice: random.Random, workings: ScoreBreakdown, extra: Sequence[Weigher] = ()
     ) -> Iterator[int]:
         """The rows that fit, best first. There must be one."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
@@ -94,17 +94,17 @@ class Scorer:
         workings.tied = len(best)
         return ranked(chain([best], by_score), totals, dice, workings.drawn)
 
-    def _totals(self, key: Key, parts: Sequence[Part], fits: Mask) -> Vector:
+    def _totals(self, key: Key, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
         standings = self._kept.standings.peek(scale := likeness(parts))
         if not (standings and standings.catch_up()):
             # A plugin's own array is writeable, which is the quicker test.
             may_be_owned = not any(part.normalised is not None or part.raw.flags.writeable for part in parts)
             if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
-            self._kept.standings.put(scale, standings := Standings(parts, len(fits), self._hosts.journal))
+            self._kept.standings.put(scale, standings := ScoreCache(parts, len(fits), self._hosts.journal))
         lead = self._kept.leads.peek(key)
         if not (lead and lead.standings is standings and lead.admit(fits)):
-            self._kept.leads.put(key, Lead(standings, fits, self._hosts.journal))
+            self._kept.leads.put(key, BestHostsCache(standings, fits, self._hosts.journal))
         return standings.totals
 
     def _raw(self, weigher: Weigher, request: Request) -> Vector:
@@ -134,20 +134,20 @@ class _Passed:
         return some.item(some.argmax() if largest else some.argmin())
 
 
-def _part(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _Passed) -> Part:
+def _part(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _Passed) -> WeigherScores:
     fits = passed.fits
     try:
         if raw.shape != fits.shape:
             raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
         if normalise := getattr(weigher, "normalise", None):
-            return Part(
+            return WeigherScores(
                 weigher.name, multiplier, raw, 0.0, 0.0, normalised=_checked(normalise(raw, read_only(fits)), fits)
             )
         high = passed.extreme(raw, largest=True)
         low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
     except Exception as error:
         raise PluginFailed.blaming(weigher.name, error) from error
-    return Part(weigher.name, multiplier, raw, low, high, weigher.floor is not None)
+    return WeigherScores(weigher.name, multiplier, raw, low, high, weigher.floor is not None)
 
 
 def _checked(normalised: Vector, fits: Mask) -> Vector:

@@ -27,7 +27,7 @@ def read_only(column: NDArray[Element]) -> NDArray[Element]:
     return view
 
 
-class Recent(Generic[Value]):
+class LruCache(Generic[Value]):
     """Remembers the values most recently asked for. Keys come from requests, so their number needs a bound."""
 
     def __init__(self, size: int) -> None:
@@ -80,7 +80,7 @@ class Column:
         self.view = read_only(values)
 
 
-class Journal:
+class ChangedRows:
     """The rows whose use changed lately. A reader keeps a `mark`, and asks what has come since."""
 
     def __init__(self) -> None:
@@ -99,10 +99,10 @@ class Journal:
         return None if count > _ROWS_NOTED else self._rows[len(self._rows) - count :]
 
 
-class AtLeast:
+class ThresholdMask:
     """Where one of a table's columns has at least an amount."""
 
-    def __init__(self, amount: float, journal: Journal) -> None:
+    def __init__(self, amount: float, journal: ChangedRows) -> None:
         self._amount, self._journal, self._mark = amount, journal, journal.mark
         self._column: Vector | None = None
         self._mask = self._view = np.zeros(0, bool)

@@ -7,16 +7,16 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.table.columns import Key, Mask, Recent, Vector
+from shardsched.engine.table.columns import Key, LruCache, Mask, Vector
 from shardsched.model import limits
 from shardsched.model.fleet import Node
-from shardsched.model.labels.domain_rules import Company
-from shardsched.model.labels.topology_counts import Census, Tally, domain_of
+from shardsched.model.labels.domain_rules import MatchingInstances
+from shardsched.model.labels.topology_counts import DomainCounts, TopologyCounts, domain_of
 
 Codes = NDArray[np.intp]
 
 # The code of the nodes that lack the label. Its count is always 0.
-NOWHERE: Final = 0
+NO_DOMAIN: Final = 0
 
 # More than a request's spread can name, so that no numbering changes while it is judged.
 _LABELS_KEPT = limits.RULES_PER_FIELD + 1
@@ -28,7 +28,7 @@ class _Numbering:
 
     def __init__(self, over: str) -> None:
         self.over = over
-        self.code_of: dict[str | None, int] = {None: NOWHERE}
+        self.code_of: dict[str | None, int] = {None: NO_DOMAIN}
 
     def read(self, node: Node) -> int:
         return self.code_of.setdefault(domain_of(node.host, node.labels, self.over), len(self.code_of))
@@ -37,21 +37,21 @@ class _Numbering:
 class _Counted:
     """A tally by code, as of its first `seen` changes."""
 
-    def __init__(self, tally: Tally, domains: _Numbering, of_nodes: Codes, dtype: type[np.generic]) -> None:
+    def __init__(self, tally: DomainCounts, domains: _Numbering, of_nodes: Codes, dtype: type[np.generic]) -> None:
         self.domains, self.of_nodes, self.seen = domains, of_nodes, len(tally.changed)
         self.values = np.zeros(len(domains.code_of), dtype)
         # Domains that only other shards have fall on NOWHERE.
-        codes = np.fromiter(map(domains.code_of.get, tally.counts, repeat(NOWHERE)), np.intp, len(tally.counts))
+        codes = np.fromiter(map(domains.code_of.get, tally.counts, repeat(NO_DOMAIN)), np.intp, len(tally.counts))
         self.values[codes] = True if dtype is np.bool_ else np.fromiter(tally.counts.values(), dtype, len(codes))
-        self.values[NOWHERE] = 0
+        self.values[NO_DOMAIN] = 0
 
 
-class Domains:
+class DomainColumns:
     def __init__(self, column: Callable[[Key, Callable[[Node], int]], Codes]) -> None:
-        self.census = Census()
+        self.census = TopologyCounts()
         self._column = column
-        self._domains: Recent[_Numbering] = Recent(_LABELS_KEPT)
-        self._counted: Recent[_Counted] = Recent(_VALUES_KEPT)
+        self._domains: LruCache[_Numbering] = LruCache(_LABELS_KEPT)
+        self._counted: LruCache[_Counted] = LruCache(_VALUES_KEPT)
 
     def codes(self, over: str) -> Codes:
         """The code of each node's domain."""
@@ -62,11 +62,11 @@ class Domains:
         known = list(self._of(over).code_of)
         return tuple(name for code in codes.tolist() if (name := known[code]) is not None)
 
-    def counts(self, company: Company) -> Vector:
+    def counts(self, company: MatchingInstances) -> Vector:
         """By code. Do not change it."""
         return self._by_code(company, np.float64)[0]
 
-    def beside(self, company: Company) -> Mask:
+    def beside(self, company: MatchingInstances) -> Mask:
         """The nodes whose domain holds any."""
         occupied, of_nodes = self._by_code(company, np.bool_)
         return occupied.take(of_nodes)
@@ -75,7 +75,7 @@ class Domains:
         """The same for as long as the label's codes are."""
         return self._of(over)
 
-    def replace(self, census: Census) -> None:
+    def replace(self, census: TopologyCounts) -> None:
         self.census = census
         self._counted.clear()
 
@@ -84,7 +84,7 @@ class Domains:
         self.census.relabel({node.host: node.labels for node in nodes})
         self._counted.clear()
 
-    def _by_code(self, company: Company, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
+    def _by_code(self, company: MatchingInstances, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
         """With each node's code."""
         tally, domains = company.tally, self._of(company.over)
         if (counted := self._counted.peek((tally, dtype))) is None or counted.domains is not domains:

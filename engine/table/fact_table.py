@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.table.columns import Column, Key, Mask, Recent, Vector, read_only
+from shardsched.engine.table.columns import Column, Key, LruCache, Mask, Vector, read_only
 from shardsched.model.fleet import Metadata, Node
 
 T = TypeVar("T")
@@ -25,10 +25,10 @@ class FactTable:
         self._nodes: list[Node] = []
         self._row_of_id: dict[int, int] = {}
         self._rows_of_host: dict[str, list[int]] = {}
-        self._facts: Recent[Column] = Recent(COLUMNS_KEPT)
-        self._from_metadata: Recent[NDArray[Any]] = Recent(COLUMNS_KEPT)
+        self._facts: LruCache[Column] = LruCache(COLUMNS_KEPT)
+        self._from_metadata: LruCache[NDArray[Any]] = LruCache(COLUMNS_KEPT)
         self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
-        self._derived: Recent[Any] = Recent(_VALUES_KEPT)
+        self._derived: LruCache[Any] = LruCache(_VALUES_KEPT)
         self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
         self._silent: frozenset[int] = frozenset()
 

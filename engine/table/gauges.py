@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Final
 
-from shardsched.model.fleet import Usage
+from shardsched.model.fleet import NodeUsage
 
 _INSTANCES: Final = "instances"
 _COUNTED: Final = "counted:"
@@ -36,7 +36,7 @@ def moves_with_claims(name: str) -> bool:
     return name in _MOVED_BY
 
 
-def reported_free(usage: Usage, resource_class: str) -> float | None:
+def reported_free(usage: NodeUsage, resource_class: str) -> float | None:
     """What the node says that it has free, in the class's own unit."""
     for name, (part, step) in _MOVED_BY.items():
         if part == resource_class and step < 0 and (value := reading(usage, name)) is not None:
@@ -44,12 +44,12 @@ def reported_free(usage: Usage, resource_class: str) -> float | None:
     return None
 
 
-def instances(usage: Usage) -> float:
+def instances(usage: NodeUsage) -> float:
     reported = reading(usage, "num_instances") if usage.gauges else None
     return usage.instances if reported is None else reported
 
 
-def reading(usage: Usage, name: str) -> float | None:
+def reading(usage: NodeUsage, name: str) -> float | None:
     """None if the node does not report it."""
     value = usage.gauges.get(name)
     if value is None or name not in _MOVED_BY:

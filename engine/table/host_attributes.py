@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from shardsched.engine.table import gauges
-from shardsched.model.fleet import Node, Usage
+from shardsched.model.fleet import Node, NodeUsage
 
 _STATS = "stats"
 
@@ -13,7 +13,7 @@ def changes_with_use(path: Sequence[str]) -> bool:
     return gauges.is_gauge(path[1] if path[0] == _STATS and len(path) > 1 else path[0])
 
 
-def fact_at(node: Node, path: Sequence[str], usage: Usage | None = None) -> object:
+def fact_at(node: Node, path: Sequence[str], usage: NodeUsage | None = None) -> object:
     """A gauge, an attribute or a label, or None. A step into text opens it as JSON, which is how CPUs are described."""
     if usage and usage.gauges and changes_with_use(path):
         among_stats = path[0] == _STATS

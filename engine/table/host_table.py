@@ -6,16 +6,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from shardsched.engine.numa.request_mix import Mix
+from shardsched.engine.numa.request_mix import RequestMix
 from shardsched.engine.table import gauges
-from shardsched.engine.table.columns import AtLeast, Column, Journal, Key, Mask, Recent, Vector, read_only
-from shardsched.engine.table.domains import Domains
+from shardsched.engine.table.columns import ChangedRows, Column, Key, LruCache, Mask, ThresholdMask, Vector, read_only
+from shardsched.engine.table.domains import DomainColumns
 from shardsched.engine.table.fact_table import COLUMNS_KEPT, FactTable
 from shardsched.engine.table.images import ImageTable
-from shardsched.engine.table.state_cache import Alike, State
-from shardsched.model.fleet import Delta, Members, Node, Usage
+from shardsched.engine.table.state_cache import State, StateCache
+from shardsched.model.fleet import GroupMembers, Node, NodeUsage, ShardDelta
 from shardsched.model.inventory import Resource
-from shardsched.model.labels.topology_counts import Census
+from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.request import Request
 
@@ -39,19 +39,19 @@ class HostTable(FactTable):
     def __init__(self) -> None:
         super().__init__()
         self.images = ImageTable()
-        self.journal = Journal()
-        self.shapes: Recent[Any] = Recent(_SHAPES_KEPT)
-        self._usage: list[Usage] = []
+        self.journal = ChangedRows()
+        self.shapes: LruCache[Any] = LruCache(_SHAPES_KEPT)
+        self._usage: list[NodeUsage] = []
         self._remaining: dict[str, dict[tuple[Ceiling, bool], Column]] = {}
-        self._states: Recent[Column] = Recent(_STATE_COLUMNS_KEPT)
-        self._gauges: Recent[Column] = Recent(COLUMNS_KEPT)
-        self._enough: Recent[AtLeast] = Recent(_AMOUNTS_KEPT)
+        self._states: LruCache[Column] = LruCache(_STATE_COLUMNS_KEPT)
+        self._gauges: LruCache[Column] = LruCache(COLUMNS_KEPT)
+        self._enough: LruCache[ThresholdMask] = LruCache(_AMOUNTS_KEPT)
         self._instances = Column(lambda row: gauges.instances(self._usage[row]), np.zeros(0))
         self._within_capacity = Column(self._is_within_capacity, np.zeros(0, bool))
-        self.mix = Mix()
-        self._groups: dict[str, Members] = {}
-        self._member_counts: Recent[Vector] = Recent(COLUMNS_KEPT)
-        self.domains = Domains(lambda key, read: self._fact_column(key, read, np.intp))
+        self.mix = RequestMix()
+        self._groups: dict[str, GroupMembers] = {}
+        self._member_counts: LruCache[Vector] = LruCache(COLUMNS_KEPT)
+        self.domains = DomainColumns(lambda key, read: self._fact_column(key, read, np.intp))
 
     @property
     def instances(self) -> Vector:
@@ -71,7 +71,7 @@ class HostTable(FactTable):
         )
         return flags.view > 0
 
-    def by_state(self, key: Key, read: Callable[[Node, Usage], float]) -> Vector:
+    def by_state(self, key: Key, read: Callable[[Node, NodeUsage], float]) -> Vector:
         """A number for each node from its facts and its use. `read` must not raise."""
         return self._states.get(
             key, lambda: self._use_column(lambda row: read(self._nodes[row], self._usage[row]))
@@ -103,32 +103,32 @@ class HostTable(FactTable):
     def has_free(self, resource_class: str, amount: int) -> Mask:
         """The nodes with at least that much `free`. A later call may change the mask."""
         if (enough := self._enough.peek((resource_class, amount))) is None:
-            self._enough.put((resource_class, amount), enough := AtLeast(amount, self.journal))
+            self._enough.put((resource_class, amount), enough := ThresholdMask(amount, self.journal))
         return enough.of(self.free(resource_class))
 
     def members(self, request: Request) -> Vector:
         """How many members of the request's group each node's host holds."""
         return read_only(self._counts_of(request))
 
-    def group(self, request: Request) -> Members:
+    def group(self, request: Request) -> GroupMembers:
         """Where the request's group is, in every shard."""
         key = request.group_key or ""
-        return self._groups.get(key) or self._groups.setdefault(key, Members())
+        return self._groups.get(key) or self._groups.setdefault(key, GroupMembers())
 
     def held(self, row: int) -> Mapping[str, int]:
         """The room that a node keeps for queued requests."""
         return self._usage[row].held
 
-    def usage(self, row: int) -> Usage:
+    def usage(self, row: int) -> NodeUsage:
         """Do not change it."""
         return self._usage[row]
 
-    def alike(self, key: Key, describe: Callable[[Node, Usage], tuple[Hashable, State]]) -> Alike[State]:
+    def alike(self, key: Key, describe: Callable[[Node, NodeUsage], tuple[Hashable, State]]) -> StateCache[State]:
         """The nodes by their state, so that a question is asked once of each. `describe` must not raise."""
         column = self._states.get(
-            key, lambda: Alike(lambda row: describe(self._nodes[row], self._usage[row]), len(self))
+            key, lambda: StateCache(lambda row: describe(self._nodes[row], self._usage[row]), len(self))
         )
-        return cast(Alike[State], column)
+        return cast(StateCache[State], column)
 
     def unclaimed_instances(self, row: int) -> float:
         """How many more instances a mirrored node reports than the ledger has claims for."""
@@ -144,13 +144,13 @@ class HostTable(FactTable):
                 by_host[host] = count
                 self.domains.census.forget_members(request.group_key)
 
-    def set_groups(self, groups: Mapping[str, Members]) -> None:
+    def set_groups(self, groups: Mapping[str, GroupMembers]) -> None:
         """Replace what is known of groups. They span shards, so they are read anew for each batch of requests."""
         self._groups = dict(groups)
         self._member_counts.clear()
         self.domains.census.forget_members()
 
-    def set_census(self, census: Census) -> None:
+    def set_census(self, census: TopologyCounts) -> None:
         """The same for labelled instances, and for the domains that groups are in."""
         self.domains.replace(census)
 
@@ -189,9 +189,9 @@ class HostTable(FactTable):
             usage = copy.deepcopy(self._usage[row])
             usage.add(resources, count)
             usage.assign(assignment, count)
-            self.apply(Delta(usage={node_id: usage}))
+            self.apply(ShardDelta(usage={node_id: usage}))
 
-    def apply(self, delta: Delta) -> None:
+    def apply(self, delta: ShardDelta) -> None:
         if delta.removed or delta.nodes or delta.images is not None:
             self._renew(delta.removed, delta.nodes)
             self.shapes.clear()
@@ -245,7 +245,7 @@ class HostTable(FactTable):
 
     def _add_rows(self, count: int) -> None:
         super()._add_rows(count)
-        self._usage += [Usage() for _ in range(count)]
+        self._usage += [NodeUsage() for _ in range(count)]
 
     def _counts_of(self, request: Request) -> Vector:
         def build() -> Vector:

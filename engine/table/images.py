@@ -6,9 +6,9 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from shardsched.engine.table.columns import Mask, Recent, Vector
-from shardsched.model.fleet import Delta, Node
-from shardsched.model.images import Held, KnownImage, Start, images_of
+from shardsched.engine.table.columns import LruCache, Mask, Vector
+from shardsched.model.fleet import Node, ShardDelta
+from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.request import Request
 
 # The start of the name of a mirrored node's gauge which says that its host's instances use an image, by that one's id.
@@ -38,12 +38,12 @@ class ImageTable:
         self.now = 0.0
         self._builds: dict[str, dict[str, dict[str, int]]] = {}
         self._users: dict[tuple[str, str], frozenset[str]] = {}
-        self._held: dict[int, Held] = {}
+        self._held: dict[int, NodeImages] = {}
         self._holders: dict[str, dict[int, float]] = {}
         self._nodes: Sequence[Node] = ()
         self._row_of: Mapping[int, int] = {}
-        self._bundles: Recent[Bundle] = Recent(_KEPT)
-        self._due: Recent[tuple[frozenset[str], Vector]] = Recent(_KEPT)
+        self._bundles: LruCache[Bundle] = LruCache(_KEPT)
+        self._due: LruCache[tuple[frozenset[str], Vector]] = LruCache(_KEPT)
         self._busy_until: Vector | None = None
         self._architectures: tuple[list[str], np.typing.NDArray[np.intp]] | None = None
 
@@ -60,7 +60,7 @@ class ImageTable:
         """The bytes of each layer that the node would have of a known image."""
         return self._build(name, node.architecture)[1]
 
-    def on(self, node: Node) -> Held:
+    def on(self, node: Node) -> NodeImages:
         return self._held.get(node.id, {})
 
     def bundle(self, names: tuple[str, ...]) -> Bundle:
@@ -87,15 +87,15 @@ class ImageTable:
                 self._busy_until[self._row_of[node_id]] = max(held.values(), default=0)
         return self._busy_until
 
-    def begin(self, node: Node, start: Start) -> None:
+    def begin(self, node: Node, start: StartupEstimate) -> None:
         if start.needed:
             self._hold(node.id, {**start.awaited, **self.on(node)})
 
-    def undo(self, node: Node, start: Start) -> None:
+    def undo(self, node: Node, start: StartupEstimate) -> None:
         if start.needed:
             self._hold(node.id, {name: due for name, due in self.on(node).items() if name not in start.needed})
 
-    def apply(self, delta: Delta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
+    def apply(self, delta: ShardDelta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
         """`nodes` and `row_of` are the host table's, with the delta applied."""
         if delta.nodes or delta.removed or delta.images is not None:
             self._nodes, self._row_of = nodes, row_of
@@ -119,7 +119,7 @@ class ImageTable:
                     users.setdefault((architecture, digest), set()).add(name)
         self._users = {key: frozenset(names) for key, names in users.items()}
 
-    def _hold(self, node_id: int, held: Held) -> None:
+    def _hold(self, node_id: int, held: NodeImages) -> None:
         before = self._held.pop(node_id, {})
         if held:
             self._held[node_id] = held

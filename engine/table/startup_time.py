@@ -9,7 +9,7 @@ from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.fleet import Metadata, Node
-from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE, Start
+from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE, StartupEstimate
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
@@ -31,7 +31,7 @@ def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
     return bool(request.terms.image_bytes if request.terms else hosts.images.known(request))
 
 
-class Estimator:
+class StartupEstimator:
     """Pulls on one host are taken to follow one another, which ends the last when sharing the link would."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -48,17 +48,17 @@ class Estimator:
             return self._base + is_missing * self._seconds_a_byte * terms.image_bytes
         return self._base + self._until_unpacked(hosts, hosts.images.known(request), slice(None))
 
-    def start(self, hosts: HostTable, names: tuple[str, ...], row: int) -> Start:
+    def start(self, hosts: HostTable, names: tuple[str, ...], row: int) -> StartupEstimate:
         """Of an instance with these known images, on one node."""
         self._refresh(hosts)
         images = hosts.images
         held = images.on(hosts.nodes[row])
         if all(held.get(name, np.inf) <= images.now for name in names):
-            return Start((), round(self._base.item(row), 3))
+            return StartupEstimate((), round(self._base.item(row), 3))
         wait = self._until_unpacked(hosts, names, slice(row, row + 1)).item()
         needed = tuple(name for name in names if name not in held)
         awaited = {name: held.get(name, images.now + wait) for name in names}
-        return Start(needed, round(self._base.item(row) + wait, 3), awaited)
+        return StartupEstimate(needed, round(self._base.item(row) + wait, 3), awaited)
 
     def _until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
         images = hosts.images

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from shardsched.engine.table.columns import Column, Key, Recent, Vector
+from shardsched.engine.table.columns import Column, Key, LruCache, Vector
 
 _QUESTIONS_KEPT = 256
 _SPARE_STATES = 4096
@@ -22,14 +22,14 @@ class _Answers:
     since: object
 
 
-class Alike(Column, Generic[State]):
+class StateCache(Column, Generic[State]):
     """A column of codes, one for each distinct state. `describe` gives a row's state, and what makes two the same."""
 
     def __init__(self, describe: Callable[[int], tuple[Hashable, State]], rows: int) -> None:
         self._describe = describe
         self._code_of: dict[Hashable, int] = {}
         self._states: list[State] = []
-        self._answers: Recent[_Answers] = Recent(_QUESTIONS_KEPT)
+        self._answers: LruCache[_Answers] = LruCache(_QUESTIONS_KEPT)
         super().__init__(self._code, np.fromiter(map(self._code, range(rows)), np.intp, rows))
 
     def answers(

@@ -2,7 +2,7 @@
 
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.table.columns import Vector
-from shardsched.engine.table.domains import NOWHERE
+from shardsched.engine.table.domains import NO_DOMAIN
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.labels.domain_rules import fellows
 from shardsched.model.plugins import Option
@@ -41,5 +41,5 @@ def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
     domains, over = hosts.domains, request.group.over
     counts = 0 + sign * domains.counts(fellows(domains.census, request, hosts.group(request).by_host, over))
-    counts[NOWHERE] = counts.min() - 1
+    counts[NO_DOMAIN] = counts.min() - 1
     return counts.take(domains.codes(over))

@@ -6,7 +6,7 @@ from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
-from shardsched.engine.table.startup_time import Estimator, has_image_of_known_size
+from shardsched.engine.table.startup_time import StartupEstimator, has_image_of_known_size
 from shardsched.model.images import STARTUP_OPTIONS, images_of
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
@@ -30,7 +30,7 @@ class StartupTimeWeigher(Weigher):
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._estimator = Estimator(self.settings)
+        self._estimator = StartupEstimator(self.settings)
 
     def applies_in(self, hosts: HostTable, request: Request) -> bool:
         return has_image_of_known_size(hosts, request)

@@ -8,18 +8,18 @@ from shardsched.engine.filters.parts import rooms
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.numa.demand import demand_of
 from shardsched.engine.numa.layouts import layouts, outcomes
-from shardsched.engine.numa.request_mix import Kind, Outlook, kind_of
-from shardsched.engine.table.columns import Mask, Recent, Vector
+from shardsched.engine.numa.request_mix import Outlook, RequestType, kind_of
+from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, Usage
-from shardsched.model.numa.host_state import Room, free_amounts, room_of
+from shardsched.model.fleet import Node, NodeUsage
+from shardsched.model.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.model.numa.topology import VCPU
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
 _ROOMS_KEPT = 16_384
 
-State = tuple[Room | None, dict[str, int]]
+State = tuple[HostNumaState | None, dict[str, int]]
 
 
 class _PartWeigher(Weigher):
@@ -42,7 +42,7 @@ class TopologyPreferenceWeigher(_PartWeigher):
             return np.zeros(len(hosts))
         wished = len(demand.wishes) + len(demand.bursts)
 
-        def met(room: Room | None) -> float:
+        def met(room: HostNumaState | None) -> float:
             return 1 - layouts(room, demand).missed / wished if room else 0.0
 
         return rooms(hosts, self._sizes).answers((layouts, demand), lambda some: [*map(met, some)])
@@ -59,11 +59,11 @@ class FragmentationWeigher(_PartWeigher):
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         sizes, outlook, kind = self._sizes, hosts.mix.outlook, kind_of(request)
-        typical: Recent[Room] = Recent(_ROOMS_KEPT)
+        typical: LruCache[HostNumaState] = LruCache(_ROOMS_KEPT)
 
-        def describe(node: Node, usage: Usage) -> tuple[Hashable, State]:
+        def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, State]:
             # One room stands for all that are like it, so that it is laid out once whatever else their hosts have free.
-            own, free = room_of(node, usage, sizes), free_amounts(node, usage)
+            own, free = numa_state_of(node, usage, sizes), free_amounts(node, usage)
             room = own and typical.get(own.likeness, lambda: own)
             return (room and room.likeness, *free.items()), (room, free)
 
@@ -71,7 +71,7 @@ class FragmentationWeigher(_PartWeigher):
         return states.answers(kind, lambda some: _change(outlook, kind, some), since=outlook)
 
 
-def _change(outlook: Outlook, kind: Kind, states: Sequence[State]) -> Vector:
+def _change(outlook: Outlook, kind: RequestType, states: Sequence[State]) -> Vector:
     """For each state, what its best layout does to its worth."""
     free = outlook.amounts([amounts for _, amounts in states])
     afters = [_afters(room, kind) for room, _ in states]
@@ -83,7 +83,7 @@ def _change(outlook: Outlook, kind: Kind, states: Sequence[State]) -> Vector:
     return change
 
 
-def _afters(room: Room | None, kind: Kind) -> Sequence[Room | None]:
+def _afters(room: HostNumaState | None, kind: RequestType) -> Sequence[HostNumaState | None]:
     """A host that does not fit needs a score too, although nobody reads it."""
     if room is None:
         return (None,)

@@ -9,10 +9,10 @@ from shardsched.engine.filters.spread import excess
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.columns import Vector
-from shardsched.engine.table.domains import NOWHERE
+from shardsched.engine.table.domains import NO_DOMAIN
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.labels import domain_rules, selectors, taints
-from shardsched.model.labels.topology_counts import question_of
+from shardsched.model.labels.topology_counts import term_of
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
@@ -73,7 +73,7 @@ class InstanceAffinityWeigher(_StatedWeigher):
         for sign, rules in ((1, request.affinity), (-1, request.anti_affinity)):
             for rule in rules:
                 if rule.weight:
-                    company = domain_rules.matching(topology.census, request, question_of(request, rule))
+                    company = domain_rules.matching(topology.census, request, term_of(request, rule))
                     total += (sign * rule.weight * topology.counts(company)).take(topology.codes(rule.over))
         return total
 
@@ -92,7 +92,7 @@ class SpreadWeigher(_StatedWeigher):
         for rule in request.spread:
             if rule.soft:
                 codes, beyond = hosts.domains.codes(rule.over), np.maximum(excess(hosts, request, rule), 0)
-                beyond[NOWHERE] = beyond.max() + 1
+                beyond[NO_DOMAIN] = beyond.max() + 1
                 total -= beyond.take(codes)
         return total
 

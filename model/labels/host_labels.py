@@ -9,15 +9,15 @@ _NO_LABELS: Labels = {}
 _LABELS_KEPT = 16
 
 
-class Sites:
+class HostLabels:
     """What it says never changes, so threads may share it, and a census counts under one set of labels."""
 
     def __init__(self) -> None:
         self._labels: Mapping[str, Labels] = {}
         self._domains: dict[str, Mapping[str, str | None]] = {}
 
-    def updated(self, labels_of: Mapping[str, Labels]) -> "Sites":
-        sites = Sites()
+    def updated(self, labels_of: Mapping[str, Labels]) -> "HostLabels":
+        sites = HostLabels()
         sites._labels = {**self._labels, **labels_of}
         for over, domains in self._domains.copy().items():
             sites._domains[over] = {**domains, **_values(labels_of, over)}

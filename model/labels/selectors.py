@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from shardsched.model.errors import InvalidInput, quoted
 
-Written = str | dict[str, str]
+RawSelector = str | dict[str, str]
 Operator = Literal["in", "notin", "exists", "absent", ">", "<"]
 
 _WORD = r"[^\s,()=!<>]+"
@@ -64,14 +64,14 @@ class Selector(NamedTuple):
         return ",".join(map(str, self.requirements))
 
 
-def parse(written: Written) -> Selector:
+def parse(written: RawSelector) -> Selector:
     """Raises InvalidInput."""
     if isinstance(written, str):
         return _parse_text(written)
     return Selector(tuple(Requirement(key, "in", (value,)) for key, value in sorted(written.items())))
 
 
-def alternatives(written: Written | tuple[Written, ...] | None) -> tuple[Selector, ...]:
+def alternatives(written: RawSelector | tuple[RawSelector, ...] | None) -> tuple[Selector, ...]:
     """A `host_selector` is one selector, or a list of which any will do."""
     if written is None:
         return ()

@@ -10,21 +10,21 @@ from shardsched.model.errors import InvalidInput, quoted, suggestion
 NO_SCHEDULE: Final = "NoSchedule"
 NO_EXECUTE: Final = "NoExecute"
 PREFER_NO_SCHEDULE: Final = "PreferNoSchedule"
-BARRING: Final = (NO_SCHEDULE, NO_EXECUTE)
+BLOCKING_EFFECTS: Final = (NO_SCHEDULE, NO_EXECUTE)
 EFFECTS: Final = (NO_SCHEDULE, PREFER_NO_SCHEDULE, NO_EXECUTE)
 ANY_KEY: Final = "*"
 
 _FORM = re.compile(r"(\*(?!=)|[^\s=:,;|*]++)(?:=([^\s=:,;|]*+))?(?::(\w++))?")
 
 
-class Mark(NamedTuple):
+class TaintOrToleration(NamedTuple):
     """A taint or a toleration. What a toleration leaves out matches anything."""
 
     key: str
     value: str | None
     effect: str | None
 
-    def tolerates(self, taint: "Mark") -> bool:
+    def tolerates(self, taint: "TaintOrToleration") -> bool:
         return (
             self.key in (ANY_KEY, taint.key)
             and self.value in (None, taint.value or "")
@@ -33,17 +33,17 @@ class Mark(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def parse_toleration(text: str) -> Mark:
+def parse_toleration(text: str) -> TaintOrToleration:
     """Raises InvalidInput, as the other two do."""
     if not (found := _FORM.fullmatch(text)):
         forms = "KEY or KEY=VALUE, then :EFFECT, as in dedicated=ml:NoSchedule"
         raise InvalidInput(f"expected {forms}, got {quoted(text)}")
     if found[3] and found[3] not in EFFECTS:
         raise InvalidInput(f"{quoted(found[3])} is not one of {', '.join(EFFECTS)}{suggestion(found[3], EFFECTS)}")
-    return Mark(found[1], found[2], found[3])
+    return TaintOrToleration(found[1], found[2], found[3])
 
 
-def parse_taint(text: str) -> Mark:
+def parse_taint(text: str) -> TaintOrToleration:
     taint = parse_toleration(text)
     if taint.key == ANY_KEY:
         raise InvalidInput(f"only a toleration can have the key {ANY_KEY}")

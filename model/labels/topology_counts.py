@@ -13,16 +13,16 @@ from typing import TypeVar, cast
 import msgspec
 
 from shardsched.model.labels import selectors
-from shardsched.model.labels.host_labels import Labels, Sites
+from shardsched.model.labels.host_labels import HostLabels, Labels
 from shardsched.model.labels.selectors import Selector
-from shardsched.model.request import HOST, Affinity, Request, Spread, once_a_request
+from shardsched.model.request import HOST, Affinity, Request, Spread, cached_per_request
 
 T = TypeVar("T", bound=Hashable)
 # A project and a label's key, with its value or with None for any. Selectors find instances through these.
-Tag = tuple[str | None, str, str | None]
+LabelIndexKey = tuple[str | None, str, str | None]
 
 
-class Question(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
+class AffinityTerm(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     """How many of the project's instances that match the selector does each domain hold?"""
 
     project: str | None
@@ -30,15 +30,15 @@ class Question(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     over: str
 
 
-class Kind(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
+class LabelSet(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
     """All that other instances' rules can tell of an instance: its labels, and its required anti-affinity."""
 
     project: str | None
     labels: tuple[tuple[str, str], ...]
-    shuns: tuple[Question, ...]
+    shuns: tuple[AffinityTerm, ...]
 
 
-class Tally:
+class DomainCounts:
     """A count for each domain that has any. `changed` grows with each change, so that a reader can keep up."""
 
     __slots__ = ("changed", "counts")
@@ -60,29 +60,29 @@ def domain_of(host: str, labels: Labels, over: str) -> str | None:
     return host if over == HOST else labels.get(over)
 
 
-def question_of(request: Request, rule: Affinity | Spread) -> Question:
-    return interned(Question(request.project, selectors.parse(rule.selector or {}), rule.over))
+def term_of(request: Request, rule: Affinity | Spread) -> AffinityTerm:
+    return interned(AffinityTerm(request.project, selectors.parse(rule.selector or {}), rule.over))
 
 
-@once_a_request
-def sought(request: Request) -> tuple[Question, ...]:
+@cached_per_request
+def required_affinity(request: Request) -> tuple[AffinityTerm, ...]:
     """Its required affinity."""
-    return tuple(question_of(request, rule) for rule in request.affinity if rule.weight is None)
+    return tuple(term_of(request, rule) for rule in request.affinity if rule.weight is None)
 
 
-@once_a_request
-def shunned(request: Request) -> tuple[Question, ...]:
+@cached_per_request
+def required_anti_affinity(request: Request) -> tuple[AffinityTerm, ...]:
     """Its required anti-affinity."""
-    return tuple(question_of(request, rule) for rule in request.anti_affinity if rule.weight is None)
+    return tuple(term_of(request, rule) for rule in request.anti_affinity if rule.weight is None)
 
 
-@once_a_request
-def kind_of(request: Request) -> Kind | None:
+@cached_per_request
+def label_set_of(request: Request) -> LabelSet | None:
     """None for an instance that no rule can see."""
-    shuns = shunned(request)
+    shuns = required_anti_affinity(request)
     if not (request.labels or shuns):
         return None
-    return interned(Kind(request.project, tuple(sorted(request.labels.items())), shuns))
+    return interned(LabelSet(request.project, tuple(sorted(request.labels.items())), shuns))
 
 
 def interned(value: T) -> T:
@@ -94,12 +94,12 @@ _first_seen = functools.lru_cache(maxsize=16384)(lambda value: value)
 
 
 @functools.lru_cache(maxsize=4096)
-def tags_of(kind: Kind) -> tuple[Tag, ...]:
+def index_keys_of_labels(kind: LabelSet) -> tuple[LabelIndexKey, ...]:
     return tuple((kind.project, key, each) for key, value in kind.labels for each in (value, None))
 
 
 @functools.lru_cache(maxsize=4096)
-def anchors_of(question: Question) -> tuple[Tag, ...]:
+def index_keys_of_term(question: AffinityTerm) -> tuple[LabelIndexKey, ...]:
     """Tags of which every matching instance has exactly one. There are none if an unlabelled instance would match."""
     present = [each for each in question.selector.requirements if each.operator not in ("notin", "absent")]
     if listed := next((each for each in present if each.operator == "in"), None):
@@ -108,51 +108,51 @@ def anchors_of(question: Question) -> tuple[Tag, ...]:
 
 
 @functools.lru_cache(maxsize=16384)
-def answers(kind: Kind, question: Question) -> bool:
+def matches_term(kind: LabelSet, question: AffinityTerm) -> bool:
     return kind.project == question.project and question.selector.matches(dict(kind.labels))
 
 
-class Census:
+class TopologyCounts:
     """`sites` has each counted host that `add` does not tell of. A tally is made when asked for, then kept current."""
 
-    def __init__(self, sites: Sites | None = None) -> None:
-        self._sites = sites or Sites()
+    def __init__(self, sites: HostLabels | None = None) -> None:
+        self._sites = sites or HostLabels()
         # Where they differ from those of `sites`.
         self._own_labels: dict[str, Labels] = {}
-        self._hosts_of: dict[Kind, dict[str, int]] = {}
-        self._kinds: dict[Tag, list[Kind]] = {}
-        self._shunners: dict[Tag, dict[Question, list[Kind]]] = {}
-        self._matching: dict[Tag, dict[Question, Tally]] = {}
-        self._shunning: dict[Question, Tally] = {}
-        self._members: dict[str | None, dict[str, Tally]] = {}
-        self.present: dict[str, list[tuple[Kind, str]]] = {}
+        self._hosts_of: dict[LabelSet, dict[str, int]] = {}
+        self._kinds: dict[LabelIndexKey, list[LabelSet]] = {}
+        self._shunners: dict[LabelIndexKey, dict[AffinityTerm, list[LabelSet]]] = {}
+        self._matching: dict[LabelIndexKey, dict[AffinityTerm, DomainCounts]] = {}
+        self._shunning: dict[AffinityTerm, DomainCounts] = {}
+        self._members: dict[str | None, dict[str, DomainCounts]] = {}
+        self.present: dict[str, list[tuple[LabelSet, str]]] = {}
         """For an instance that is asking to move: what it is, and on which host, until it has."""
 
     def domain(self, host: str, over: str) -> str | None:
         return domain_of(host, self._own_labels[host] if host in self._own_labels else self._sites.labels(host), over)
 
-    def matching(self, question: Question) -> Tally:
-        anchors = anchors_of(question)
+    def matching(self, question: AffinityTerm) -> DomainCounts:
+        anchors = index_keys_of_term(question)
         if (tally := self._matching.get(anchors[0], {}).get(question)) is None:
-            kinds = [kind for anchor in anchors for kind in self._kinds.get(anchor, ()) if answers(kind, question)]
+            kinds = [kind for anchor in anchors for kind in self._kinds.get(anchor, ()) if matches_term(kind, question)]
             tally = self._tally([self._hosts_of[kind] for kind in kinds], question.over)
             for anchor in anchors:
                 self._matching.setdefault(anchor, {})[question] = tally
         return tally
 
-    def shunning(self, kind: Kind) -> list[tuple[Question, Tally]]:
+    def shunning(self, kind: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
         """Each required anti-affinity that the kind matches, and where the instances are that stated it."""
         found = []
-        for tag in tags_of(kind):
+        for tag in index_keys_of_labels(kind):
             for question, kinds in self._shunners.get(tag, {}).items():
-                if answers(kind, question):
+                if matches_term(kind, question):
                     if (tally := self._shunning.get(question)) is None:
                         tally = self._tally([self._hosts_of[each] for each in kinds], question.over)
                         self._shunning[question] = tally
                     found.append((question, tally))
         return found
 
-    def members(self, key: str | None, by_host: Mapping[str, int], over: str) -> Tally:
+    def members(self, key: str | None, by_host: Mapping[str, int], over: str) -> DomainCounts:
         """Of the group with that key, whose members are now `by_host`."""
         tallies = self._members.setdefault(key, {})
         if over not in tallies:
@@ -172,23 +172,23 @@ class Census:
         if request.group and self._members:
             for over, tally in self._members.get(request.group_key, {}).items():
                 tally.add(domain_of(host, labels, over), count)
-        if kind := kind_of(request):
+        if kind := label_set_of(request):
             self.add_kind(kind, {host: count})
 
-    def add_kind(self, kind: Kind, by_host: dict[str, int]) -> None:
+    def add_kind(self, kind: LabelSet, by_host: dict[str, int]) -> None:
         """The census may keep `by_host`, and change it."""
-        tags, shuns = tags_of(kind), dict.fromkeys(kind.shuns)
+        tags, shuns = index_keys_of_labels(kind), dict.fromkeys(kind.shuns)
         if (hosts := self._hosts_of.get(kind)) is None:
             self._hosts_of[kind] = by_host
             for tag in tags:
                 self._kinds.setdefault(tag, []).append(kind)
             for question in shuns:
-                for anchor in anchors_of(question):
+                for anchor in index_keys_of_term(question):
                     self._shunners.setdefault(anchor, {}).setdefault(question, []).append(kind)
         else:
             for host, count in by_host.items():
                 hosts[host] = hosts.get(host, 0) + count
-        kept = [each for tag in tags for each in self._matching.get(tag, {}).items() if answers(kind, each[0])]
+        kept = [each for tag in tags for each in self._matching.get(tag, {}).items() if matches_term(kind, each[0])]
         kept += [(question, self._shunning[question]) for question in shuns if question in self._shunning]
         for question, tally in kept:
             for host, count in by_host.items():
@@ -204,10 +204,10 @@ class Census:
         if host in self._own_labels or labels != self._sites.labels(host):
             self._own_labels[host] = labels
 
-    def _tally(self, parts: Sequence[Mapping[str, int]], over: str) -> Tally:
+    def _tally(self, parts: Sequence[Mapping[str, int]], over: str) -> DomainCounts:
         # This runs for every matching instance in every batch, so it leaves the common case, one to a host, to C.
         if over == HOST and len(parts) == 1 and all(parts[0].values()):
-            return Tally(dict(parts[0]))
+            return DomainCounts(dict(parts[0]))
         counts: Counter[str | None] = Counter()
         for by_host in parts:
             if over == HOST:
@@ -223,4 +223,4 @@ class Census:
                 counts[self._own_labels[host].get(over)] += by_host[host]
         counts.pop(None, None)
         occupied = counts if all(counts.values()) else {domain: count for domain, count in counts.items() if count}
-        return Tally(cast(dict[str, int], dict(occupied)))
+        return DomainCounts(cast(dict[str, int], dict(occupied)))

@@ -16,7 +16,7 @@ _SHARES_PER_CPU = 1024
 Key = TypeVar("Key", int, str, tuple[int, int])
 
 
-class Grant(NamedTuple):
+class PoolCpus(NamedTuple):
     """A pool's CPUs. `amount` is what counts as VCPU. A shared pool runs on whatever is shared of `within`."""
 
     name: str
@@ -32,7 +32,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     Where the host chooses the parts, there is only the `guest` that it has yet to find them for, as text.
     """
 
-    pools: tuple[Grant, ...] = ()
+    pools: tuple[PoolCpus, ...] = ()
     memory: tuple[tuple[tuple[int, int], int], ...] = ()
     memory_nodes: int = 0
     devices: tuple[DeviceShare, ...] = ()
@@ -52,7 +52,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
         before, memory = {pool.name: pool for pool in old.pools}, dict(old.memory)
         milli = {device.id: device.milli for device in old.devices}
 
-        def more(pool: Grant) -> Grant:
+        def more(pool: PoolCpus) -> PoolCpus:
             had = was.amount if (was := before.get(pool.name)) else 0
             return pool._replace(amount=max(0, pool.amount - had), cpus=pool.cpus & ~old.pinned)
 
@@ -80,7 +80,7 @@ def public_fields(assignment: Assignment | None) -> dict[str, Any]:
     return assignment.public_fields() if assignment else {}
 
 
-class Taken(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """The sum of a node's assignments. Equal sums are equal values.
 
     `layers[n]` are the CPUs that more than n claims pin, so giving one claim back never frees another's CPUs.
@@ -99,12 +99,12 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     def pinned(self) -> int:
         return self.layers[0] if self.layers else 0
 
-    def plus(self, assignment: Assignment, count: int = 1) -> "Taken":
+    def plus(self, assignment: Assignment, count: int = 1) -> "NumaUsage":
         """A negative count takes it back."""
         pools, layers = assignment.pools, self.layers
         for _ in range(abs(count)):
             layers = _stacked(layers, assignment.pinned) if count > 0 else _unstacked(layers, assignment.pinned)
-        return Taken(
+        return NumaUsage(
             layers,
             self.pooled + count * sum(pool.amount for pool in pools),
             self.system + count * sum(pool.amount for pool in pools if pool.type == "system"),
@@ -115,7 +115,7 @@ class Taken(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
         )
 
 
-NOTHING: Final = Taken()
+NO_NUMA_USAGE: Final = NumaUsage()
 
 
 def _stacked(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ ANY_PAGES: Final = -3
 Tags = tuple[tuple[str, str | None], ...]
 """Sorted pairs, with the values in lower case."""
 
-Providers = tuple[tuple[str, ...], ...]
+DeviceProviders = tuple[tuple[str, ...], ...]
 """For each of a guest's `devices`, the provider of each device, where Placement chooses them."""
 
 
@@ -39,7 +39,7 @@ class GuestCell(_Value, frozen=True):
     page_kb: int | None = None
 
 
-class PciWanted(_Value, frozen=True):
+class GuestPciRequest(_Value, frozen=True):
     """`count` devices that each have all the tags of one of `specs`."""
 
     count: int
@@ -52,14 +52,14 @@ class Guest(_Value, frozen=True):
 
     cells: tuple[GuestCell, ...] = ()
     isolates_emulator: bool = False
-    devices: tuple[PciWanted, ...] = ()
+    devices: tuple[GuestPciRequest, ...] = ()
     networks: Networks = Networks()
     packs: bool = False
     limited: bool = True
-    providers: Providers = ()
+    providers: DeviceProviders = ()
 
 
-class Pages(_Value, frozen=True, array_like=True):
+class PagePool(_Value, frozen=True, array_like=True):
     size_kb: int
     total: int
     free: int
@@ -76,7 +76,7 @@ class HostCell(_Value, frozen=True):
     pinned: int = 0
     shared_used: int = 0
     memory_used: int = 0
-    pages: tuple[Pages, ...] = ()
+    pages: tuple[PagePool, ...] = ()
     socket: int | None = None
     networks: Networks = Networks()
 
@@ -93,7 +93,7 @@ class PciPool(_Value, frozen=True):
     cell: int | None = None
 
 
-class Report(_Value, frozen=True):
+class HostNumaReport(_Value, frozen=True):
     """`pools` are in the order in which the host draws on them."""
 
     cells: tuple[HostCell, ...] = ()
@@ -102,7 +102,7 @@ class Report(_Value, frozen=True):
     ram_ratio: float = 1.0
 
 
-def as_text(value: Guest | Report) -> str:
+def as_text(value: Guest | HostNumaReport) -> str:
     return msgspec.json.encode(value).decode()
 
 
@@ -112,5 +112,5 @@ def read_guest(text: str) -> Guest:
 
 
 @functools.lru_cache(maxsize=16_384)
-def read_report(text: str) -> Report:
-    return msgspec.json.decode(text or "{}", type=Report)
+def read_report(text: str) -> HostNumaReport:
+    return msgspec.json.decode(text or "{}", type=HostNumaReport)

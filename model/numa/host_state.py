@@ -6,22 +6,22 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import msgspec
 
-from shardsched.model.fleet import Node, Pick, Usage
-from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, Taken
+from shardsched.model.fleet import Node, NodeUsage, Selection
+from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, NumaUsage
 from shardsched.model.numa.cpu_lists import to_list
-from shardsched.model.numa.machine import Machine, machine_of
-from shardsched.model.numa.shared_cpus import Guarantee, covers
+from shardsched.model.numa.machine import HostTopologyMasks, topology_masks
+from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology import MEMORY, VCPU, WHOLE_DEVICE, PoolSizes
 from shardsched.model.request import Request
 
 
-class Room:
+class HostNumaState:
     """Unchangeable. `plain` is the VCPU that is in no pool, of which a shared or reserved CPU serves `ratio`.
 
     The shared set is never stored: it is whatever may be shared and is not pinned, so the two cannot overlap.
     """
 
-    def __init__(self, machine: Machine, taken: Taken, plain: int, ratio: float) -> None:
+    def __init__(self, machine: HostTopologyMasks, taken: NumaUsage, plain: int, ratio: float) -> None:
         self.machine, self.taken, self.plain, self.ratio = machine, taken, plain, ratio
         self.free = machine.pinnable & ~taken.pinned
         self.shared = machine.sharable & ~taken.pinned
@@ -78,7 +78,7 @@ class Room:
     def pinnable_on(self, node: int, among: int) -> int:
         return max(0, min((self.machine.nodes[node] & among).bit_count(), self.unpromised_on(node)))
 
-    def guarantees(self, more_plain: int = 0) -> list[Guarantee]:
+    def guarantees(self, more_plain: int = 0) -> list[SharedCpuDemand]:
         """What the shared set owes its users."""
         sharable = self.machine.sharable
         owed = [(mask & sharable, count) for mask, count in self.taken.shared]
@@ -86,7 +86,7 @@ class Room:
             owed.append((sharable, math.ceil(round(plain / self.ratio, 6))))
         return owed
 
-    def after(self, assignment: Assignment | None, more_plain: int = 0) -> "Room":
+    def after(self, assignment: Assignment | None, more_plain: int = 0) -> "HostNumaState":
         taken = self.taken.plus(assignment) if assignment else self.taken
         return _room(self.machine, taken, self.plain + more_plain, self.ratio)
 
@@ -116,31 +116,31 @@ class _Likeness(msgspec.Struct, frozen=True, cache_hash=True):
     parts: tuple[Hashable, ...]
 
 
-_room = functools.lru_cache(maxsize=16_384)(Room)
+_room = functools.lru_cache(maxsize=16_384)(HostNumaState)
 
 
-def room_of(node: Node, usage: Usage, sizes: PoolSizes | None) -> Room | None:
+def numa_state_of(node: Node, usage: NodeUsage, sizes: PoolSizes | None) -> HostNumaState | None:
     """`sizes` are the shard's. None if the node reports no topology."""
     if node.topology is None:
         return None
     ratio = node.resources[VCPU].allocation_ratio if VCPU in node.resources else 1.0
     plain = max(0, usage.used.get(VCPU, 0) - usage.taken.pooled)
-    return _room(machine_of(node.topology, sizes), usage.taken, plain, ratio)
+    return _room(topology_masks(node.topology, sizes), usage.taken, plain, ratio)
 
 
-def ordinary_memory_free(node: Node, usage: Usage) -> float:
+def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
     """Of the host's MEMORY_MB, what is left outside huge pages, which only those who ask for them can use."""
     resource = node.resources.get(MEMORY)
-    if resource is None or node.topology is None or not (huge_kb := machine_of(node.topology, None).huge_kb):
+    if resource is None or node.topology is None or not (huge_kb := topology_masks(node.topology, None).huge_kb):
         return math.inf
     capacity = max(0.0, resource.capacity - huge_kb / 1024 * resource.allocation_ratio)
     in_huge_pages = sum(kilobytes for (_, size), kilobytes in usage.taken.memory if size) / 1024
     return capacity - (usage.used.get(MEMORY, 0) - in_huge_pages)
 
 
-def breaches(node: Node, usage: Usage, sizes: PoolSizes | None = None) -> tuple[str, ...]:
+def breaches(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> tuple[str, ...]:
     """Each way in which the node holds more than its parts allow, as the end of a sentence about the host."""
-    room = room_of(node, usage, sizes)
+    room = numa_state_of(node, usage, sizes)
     if room is None:
         return ()
     if (left := ordinary_memory_free(node, usage)) < 0:
@@ -148,9 +148,9 @@ def breaches(node: Node, usage: Usage, sizes: PoolSizes | None = None) -> tuple[
     return room.breaches
 
 
-def admits(pick: Pick, usage: Usage, resources: Mapping[str, int]) -> bool:
+def admits(pick: Selection, usage: NodeUsage, resources: Mapping[str, int]) -> bool:
     """Whether the pick still fits its node's parts, and the shared CPUs that it names are still shared."""
-    after = Usage(dict(usage.used), taken=usage.taken)
+    after = NodeUsage(dict(usage.used), taken=usage.taken)
     after.add(resources)
     after.assign(pick.assignment)
     pools = pick.assignment.pools if pick.assignment else ()
@@ -159,7 +159,7 @@ def admits(pick: Pick, usage: Usage, resources: Mapping[str, int]) -> bool:
     return not breaches(pick.node, after, pick.pool_sizes)
 
 
-def in_words(taken: Taken) -> str:
+def in_words(taken: NumaUsage) -> str:
     parts = [f"the CPUs {to_list(layer)}" for layer in taken.layers]
     parts += [f"{count} shared CPUs within {to_list(mask)}" for mask, count in taken.shared]
     parts += [f"{taken.pooled} VCPU in pools"] if taken.pooled else []
@@ -173,7 +173,7 @@ def in_pages(kilobytes: int, size: int) -> str:
     return f"{kilobytes // size} huge pages of {size} kB" if size else f"{kilobytes // 1024} MB of memory"
 
 
-def free_amounts(node: Node, usage: Usage) -> dict[str, int]:
+def free_amounts(node: Node, usage: NodeUsage) -> dict[str, int]:
     return {name: resource.capacity - usage.unavailable(name) for name, resource in node.resources.items()}
 
 

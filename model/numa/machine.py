@@ -23,13 +23,13 @@ class CoreGroup(NamedTuple):
     cpus: int
 
 
-class DeviceSlot(NamedTuple):
+class HostDevice(NamedTuple):
     id: str
     model: str
     node: int
 
 
-class Machine:
+class HostTopologyMasks:
     """Unless the sizes of the pools are fixed, every CPU that is not reserved is both `pinnable` and `sharable`.
 
     `nodes` has each NUMA node's CPUs, and `memory` the kilobytes of each node and size of page.
@@ -77,19 +77,19 @@ class Machine:
         return union(order[shared:][::-1][: sizes.exclusive]), union(order[:shared])
 
 
-machine_of = functools.lru_cache(maxsize=4096)(Machine)
+topology_masks = functools.lru_cache(maxsize=4096)(HostTopologyMasks)
 
 
 def node_id(node: NumaNode, position: int) -> int:
     return position if node.id is None else node.id
 
 
-def device_slots(topology: Topology) -> Iterator[DeviceSlot]:
+def device_slots(topology: Topology) -> Iterator[HostDevice]:
     numbered: Counter[str] = Counter()
     for position, node in enumerate(topology.numa):
         for device in node.devices:
             for _ in range(device.count):
-                yield DeviceSlot(
+                yield HostDevice(
                     device.id or f"{device.model}/{numbered[device.model]}", device.model, node_id(node, position)
                 )
                 numbered[device.model] += 1

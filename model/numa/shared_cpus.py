@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-Guarantee = tuple[int, int]
+SharedCpuDemand = tuple[int, int]
 
 
-def covers(cpus: int, guarantees: Sequence[Guarantee]) -> bool:
+def covers(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
     """Whether each guarantee can be given CPUs of its own."""
     crossing = False
     for mask, _ in guarantees:
@@ -22,7 +22,7 @@ def covers(cpus: int, guarantees: Sequence[Guarantee]) -> bool:
     return not crossing or _matched(cpus, guarantees)
 
 
-def _matched(cpus: int, guarantees: Sequence[Guarantee]) -> bool:
+def _matched(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
     """Bipartite matching: a guarantee that finds no idle CPU takes one from another that can do with some other."""
     owned = [0] * len(guarantees)
     idle = cpus

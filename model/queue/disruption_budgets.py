@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardsched.model.request import DisruptionBudget, Request
 
 
-class Standing(NamedTuple):
+class DisruptionStatus(NamedTuple):
     """A budget's instances in every shard.
 
     `leaving` of the `members` are announced as victims, or are moving. `missing` counts those that were lately
@@ -32,10 +32,10 @@ class Standing(NamedTuple):
         return max(0, min(bounds, default=available))
 
 
-class Allowances:
+class DisruptionsAllowed:
     """A tally over a plan of disruptions. Each method takes the request of each instance, once for each instance."""
 
-    def __init__(self, standings: Mapping[str, Standing]) -> None:
+    def __init__(self, standings: Mapping[str, DisruptionStatus]) -> None:
         """`standings` go by `Request.budget_key`."""
         self._left = {key: standing.allowed for key, standing in standings.items()}
 

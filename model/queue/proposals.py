@@ -15,7 +15,7 @@ from shardsched.model.request import Request
 T = TypeVar("T")
 
 
-class Lack(IntEnum):
+class RequeueOn(IntEnum):
     """What must happen before a refused request is worth another try. Each is satisfied by the ones before it too."""
 
     FACTS = 0  # The shard's hosts or rules change.
@@ -25,7 +25,7 @@ class Lack(IntEnum):
     TIME = 4  # Nothing that the ledger would show.
 
 
-class Tenant(msgspec.Struct, frozen=True):
+class PreemptibleInstance(msgspec.Struct, frozen=True):
     """A placed instance. `request` is its shape."""
 
     instance: str
@@ -36,7 +36,7 @@ class Tenant(msgspec.Struct, frozen=True):
     assignment: Assignment | None = None
 
 
-class Hold(NamedTuple):
+class Reservation(NamedTuple):
     """Room on one node that is kept for a ticket."""
 
     ticket: int
@@ -47,7 +47,7 @@ class Hold(NamedTuple):
     expires_at: float
 
 
-class Bid(msgspec.Struct, frozen=True):
+class SchedulingUnit(msgspec.Struct, frozen=True):
     """Requests that get hosts together or not at all. They may use the room that is held for the tickets `may_use`.
 
     `tickets` are those of the whole gang, and `elsewhere` is what other shards have just proposed for it.
@@ -63,16 +63,16 @@ class Bid(msgspec.Struct, frozen=True):
     may_reserve: bool = False
 
 
-class Ask(msgspec.Struct, frozen=True):
+class ProposeRequest(msgspec.Struct, frozen=True):
     """Each bid counts against the later ones, unless they are asked `apart`. Plans must be claimed in `seconds`."""
 
-    bids: tuple[Bid, ...]
+    bids: tuple[SchedulingUnit, ...]
     seconds: float
     noted: bool = False
     apart: bool = False
 
 
-class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
+class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     """Plans with no `refusal` can be claimed now. With one, they say where to hold room until `victims` or others go.
 
     `stuck` are the ids of the requests that found no host. `binds_kind` says that any bid of the same shapes would
@@ -84,22 +84,22 @@ class Offer(msgspec.Struct, frozen=True, omit_defaults=True):
 
     plans: tuple[Plan, ...] = ()
     refusal: Refused | Failed | None = None
-    lack: Lack = Lack.TIME
+    lack: RequeueOn = RequeueOn.TIME
     stuck: tuple[str, ...] = ()
     binds_kind: bool = False
     could_preempt: bool = False
     could_reserve: bool = False
-    victims: tuple[Tenant, ...] = ()
+    victims: tuple[PreemptibleInstance, ...] = ()
     closed: tuple[int, ...] = ()
     pledges: tuple[str, ...] = ()
     must_bind: bool = False
     holds_in_vain: bool = False
 
 
-class Offers(msgspec.Struct, frozen=True):
+class ProposeResponse(msgspec.Struct, frozen=True):
     """None puts a bid off until the next ask. `most_free` is the most that a node has left after the plans."""
 
-    offers: list[Offer | None]
+    offers: list[Proposal | None]
     most_free: dict[str, float] = {}
 
 

@@ -10,9 +10,9 @@ from shardsched.db.reporting.placed_instances import Lodger
 from shardsched.db.sql.database import chunks
 from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.terms import CellAnswers
-from shardsched.engine.violations import breaches
+from shardsched.engine.violations import find_violations
 from shardsched.model.daemon_sets import INSTANCE_PREFIX
-from shardsched.model.fleet import Node, Resident
+from shardsched.model.fleet import Node, PlacedInstance
 from shardsched.model.request import Request
 from shardsched.planning.sandbox import Sandbox
 
@@ -89,10 +89,10 @@ class Layout:
         related = [self.occupants[name] for name in self._related]
         related = [each for each in related if projects is None or each.request.project in projects]
         residents = [
-            Resident(each.instance, each.request, node := self.nodes[each.node_id], self.shard_of[node.host])
+            PlacedInstance(each.instance, each.request, node := self.nodes[each.node_id], self.shard_of[node.host])
             for each in related
         ]
-        found = breaches(residents, {shard: state.hosts.nodes for shard, state in self.shards.items()})
+        found = find_violations(residents, {shard: state.hosts.nodes for shard, state in self.shards.items()})
         causes = {breach.instance: Cause(breach.rule, breach.how) for breach in reversed(found)}
         for key in {each.group_key for each in related if each.group_key}:
             causes.update(self._against_group(self._groups[key]))

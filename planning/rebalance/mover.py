@@ -10,10 +10,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.api.validation.resize import Order
+from shardsched.api.validation.resize import ChangeRequest
 from shardsched.db.reporting.placed_instances import Lodger
 from shardsched.model.decision import Placed
-from shardsched.model.queue.disruption_budgets import Allowances
+from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.layout import Cause, Layout
 from shardsched.planning.sandbox import Sandbox
@@ -42,7 +42,7 @@ class Mover:
     def __init__(self, sandbox: Sandbox, asked: Mapping[str, Request] | None = None) -> None:
         self._sandbox = sandbox
         self.layout = Layout(sandbox, asked)
-        self.allowances = Allowances(sandbox.ledger.standings())
+        self.allowances = DisruptionsAllowed(sandbox.ledger.standings())
         self._begun: list[_Begun] = []
 
     def __len__(self) -> int:
@@ -86,4 +86,4 @@ class Mover:
         name = self._sandbox.new_name()
         if terms := occupant.request.terms:
             return replace(occupant.request, id=name, terms=replace(terms, claim="hold"))
-        return resize.request_for(Order("move", occupant.instance, name), self._sandbox.ledger)
+        return resize.request_for(ChangeRequest("move", occupant.instance, name), self._sandbox.ledger)

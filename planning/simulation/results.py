@@ -10,7 +10,7 @@ import numpy as np
 
 from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node, Usage
+from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.inventory import Host
 from shardsched.model.numa.topology import WHOLE_DEVICE
 from shardsched.model.request import Request
@@ -177,7 +177,7 @@ class Gauge:
         )
 
 
-def _devices_taken(_node: Node, usage: Usage) -> float:
+def _devices_taken(_node: Node, usage: NodeUsage) -> float:
     return sum(milli for _, milli in usage.taken.devices)
 
 

@@ -11,10 +11,10 @@ from shardsched.db.ledger import Ledger
 from shardsched.model.decision import Failed, ShardTrial
 from shardsched.model.errors import ErrorCode, Overloaded, Unreachable
 from shardsched.model.request import Request
-from shardsched.router.dispatch.shard_batch import Parcel
+from shardsched.router.dispatch.shard_batch import ShardBatch
 from shardsched.router.dispatch.shard_queue import Load, ShardQueue
-from shardsched.router.dispatch.worker_client import Workers
-from shardsched.router.dispatch.worker_registry import Directory
+from shardsched.router.dispatch.worker_client import WorkerClient
+from shardsched.router.dispatch.worker_registry import WorkerRegistry
 
 LOG = logging.getLogger(__name__)
 
@@ -24,9 +24,9 @@ MOST_FLIGHTS = 4096
 
 
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, workers: Workers, ledger: Ledger, most_flights: int) -> None:
+    def __init__(self, settings: RouterSettings, workers: WorkerClient, ledger: Ledger, most_flights: int) -> None:
         self._settings, self.workers, self._leases = settings, workers, ledger.leases
-        self.directory = Directory(workers, ledger.cancelled)
+        self.directory = WorkerRegistry(workers, ledger.cancelled)
         self.directory.reread()
         self._flights = ThreadPoolExecutor(most_flights, "flight")
         self._queues: dict[str, ShardQueue] = {}
@@ -40,7 +40,7 @@ class Dispatcher:
     def reread(self) -> None:
         self.directory.reread()
 
-    def submit(self, parcel: Parcel) -> None:
+    def submit(self, parcel: ShardBatch) -> None:
         self._queue(parcel.shard).submit(parcel)
 
     def explain(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:

@@ -9,7 +9,7 @@ from shardsched.model.request import Request
 
 
 @dataclass(eq=False)
-class Parcel:
+class ShardBatch:
     """One call's requests for one shard, which are decided in order. `deadline` is on the monotonic clock.
 
     When `done` is called, each request has an answer or a receipt, or else `failure` says why some have neither.
@@ -23,7 +23,7 @@ class Parcel:
     shard: str
     requests: Sequence[Request]
     deadline: float
-    done: Callable[["Parcel"], None]
+    done: Callable[["ShardBatch"], None]
     call: str | None = None
     answers: dict[int, Decision] = field(default_factory=dict)
     later: dict[int, tuple[LiveWorker, str]] = field(default_factory=dict)

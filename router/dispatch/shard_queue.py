@@ -14,16 +14,16 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from shardsched.conf.settings import RouterSettings
-from shardsched.db.services.worker_registrations import Leases, LiveWorker
+from shardsched.db.services.worker_registrations import LiveWorker, WorkerRegistrations
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.model.history import ids_of
 from shardsched.model.quotas import binding
-from shardsched.router.dispatch.shard_batch import Parcel
-from shardsched.router.dispatch.worker_client import Workers
-from shardsched.router.dispatch.worker_registry import Directory
-from shardsched.rpc.protocol import Answers, Batch
+from shardsched.router.dispatch.shard_batch import ShardBatch
+from shardsched.router.dispatch.worker_client import WorkerClient
+from shardsched.router.dispatch.worker_registry import WorkerRegistry
+from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
 LOG = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _REPLY_SECONDS = 0.5
 _RETRY_SECONDS = 0.05
 
 # One of a parcel's requests, by its index there.
-_Slot = tuple[Parcel, int]
+_Slot = tuple[ShardBatch, int]
 
 
 class Load(NamedTuple):
@@ -48,21 +48,21 @@ class ShardQueue:
         self,
         shard: str,
         settings: Callable[[], RouterSettings],
-        workers: Workers,
-        directory: Directory,
-        leases: Leases,
+        workers: WorkerClient,
+        directory: WorkerRegistry,
+        leases: WorkerRegistrations,
         spawn: Callable[..., object],
     ) -> None:
         self._shard, self._settings = shard, settings
         self._workers, self._directory, self._leases, self._spawn = workers, directory, leases, spawn
         self._lock = threading.Lock()
-        self._waiting: deque[Parcel] = deque()
+        self._waiting: deque[ShardBatch] = deque()
         self._busy: set[str] = set()
         self._last_used = ""
         self._calls = self._requests = 0
-        self._fetching: set[Parcel] = set()
+        self._fetching: set[ShardBatch] = set()
 
-    def submit(self, parcel: Parcel) -> None:
+    def submit(self, parcel: ShardBatch) -> None:
         if parcel.later:
             self._fetching.add(parcel)
             self._spawn(self._fetch, parcel)
@@ -96,7 +96,7 @@ class ShardQueue:
         """Send what can be sent, and fail what never can."""
         if not self._waiting:
             return
-        orphans: list[Parcel] = []
+        orphans: list[ShardBatch] = []
         if not self._directory.live(self._shard):
             with self._lock:
                 orphans = list(self._waiting)
@@ -128,7 +128,7 @@ class ShardQueue:
                 )
             self._calls, self._requests = self._calls + 1, self._requests + requests
 
-    def _take_batch(self) -> list[Parcel]:
+    def _take_batch(self) -> list[ShardBatch]:
         room = leading_batch(request for parcel in self._waiting for request in parcel.requests)
         parcels = [self._waiting.popleft()]
         room -= len(parcels[0].requests)
@@ -136,7 +136,7 @@ class ShardQueue:
             parcels.append(self._waiting.popleft())
         return parcels
 
-    def _fly(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
+    def _fly(self, worker: LiveWorker, parcels: list[ShardBatch]) -> None:
         slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
         for parcel in parcels:
             parcel.worker, parcel.flights = worker.name, parcel.flights + 1
@@ -150,11 +150,11 @@ class ShardQueue:
                     self._waiting.appendleft(parcel)
         self.advance()
 
-    def _send(self, worker: LiveWorker, parcels: list[Parcel], slots: Sequence[_Slot]) -> Answers:
+    def _send(self, worker: LiveWorker, parcels: list[ShardBatch], slots: Sequence[_Slot]) -> BatchResponse:
         settings, database_time = self._settings(), self._directory.database_time
         deadline = min(parcel.deadline for parcel in parcels)
         requests = tuple(parcel.requests[index] for parcel, index in slots)
-        batch = Batch(
+        batch = BatchRequest(
             requests,
             worker.epoch,
             database_time(deadline),
@@ -165,7 +165,7 @@ class ShardQueue:
         )
         return self._workers.schedule(worker, batch, max(0, deadline - time.monotonic()) + _REPLY_SECONDS)
 
-    def _fetch(self, parcel: Parcel) -> None:
+    def _fetch(self, parcel: ShardBatch) -> None:
         kept, parcel.later = parcel.later, {}
         worker, receipts = kept[0][0], [receipt for _, receipt in kept.values()]
         seconds = max(0, parcel.deadline + _REPLY_SECONDS - time.monotonic())
@@ -180,7 +180,7 @@ class ShardQueue:
         parcel.done(parcel)
 
     def _ask(
-        self, worker: LiveWorker, parcels: list[Parcel], slots: Sequence[_Slot], call: Callable[[], Answers]
+        self, worker: LiveWorker, parcels: list[ShardBatch], slots: Sequence[_Slot], call: Callable[[], BatchResponse]
     ) -> None:
         """Note what the worker says of each slot. Whatever it neither answers nor keeps, it can no longer claim."""
         try:
@@ -206,7 +206,7 @@ class ShardQueue:
                 parcel.failure = Failed(ErrorCode.INTERNAL_ERROR, message, self._shard)
         self._fence(worker, parcels)
 
-    def _fence(self, worker: LiveWorker, parcels: list[Parcel]) -> None:
+    def _fence(self, worker: LiveWorker, parcels: list[ShardBatch]) -> None:
         """Make sure that the worker cannot still claim what it was sent, before anyone else is asked."""
         while time.monotonic() < max(parcel.deadline for parcel in parcels) + _REPLY_SECONDS * 2:
             time.sleep(_RETRY_SECONDS)
@@ -224,19 +224,19 @@ class ShardQueue:
         for parcel in [parcel for parcel in self._waiting if parcel.deadline <= now]:
             self._fail([parcel], ErrorCode.DEADLINE_EXCEEDED, self._too_late(parcel))
 
-    def _too_late(self, parcel: Parcel) -> str:
+    def _too_late(self, parcel: ShardBatch) -> str:
         cause = parcel.last_trouble or self._directory.trouble
         message = f"the shard {self._shard} did not decide it within {self._settings().timeout:g} s"
         return f"{message}: {cause}" if cause else message
 
-    def _fail(self, parcels: list[Parcel], code: ErrorCode, message: str) -> None:
+    def _fail(self, parcels: list[ShardBatch], code: ErrorCode, message: str) -> None:
         for parcel in parcels:
             if parcel in self._waiting:
                 self._waiting.remove(parcel)
                 parcel.failure = Failed(code, message, self._shard)
                 self._finish(parcel)
 
-    def _finish(self, parcel: Parcel) -> None:
+    def _finish(self, parcel: ShardBatch) -> None:
         self._calls, self._requests = self._calls - 1, self._requests - len(parcel.requests)
         parcel.done(parcel)
 

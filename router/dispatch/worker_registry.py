@@ -8,15 +8,15 @@ from collections.abc import Callable, Collection, Sequence
 
 from shardsched.db.services.worker_registrations import LEASE_SECONDS, LiveWorker
 from shardsched.model.errors import SchedulerError
-from shardsched.router.dispatch.worker_client import Workers
+from shardsched.router.dispatch.worker_client import WorkerClient
 
 LOG = logging.getLogger(__name__)
 
 _SUSPECT_SECONDS = 10.0
 
 
-class Directory:
-    def __init__(self, workers: Workers, read_cancelled: Callable[[], frozenset[str]]) -> None:
+class WorkerRegistry:
+    def __init__(self, workers: WorkerClient, read_cancelled: Callable[[], frozenset[str]]) -> None:
         self._workers, self._read_cancelled = workers, read_cancelled
         self._known: tuple[LiveWorker, ...] | None = None
         self.cancelled: frozenset[str] = frozenset()

@@ -11,15 +11,15 @@ from shardsched.conf.settings import RouterSettings
 from shardsched.db.claims.insert import AlreadyAnswered
 from shardsched.db.ledger import Ledger
 from shardsched.db.queue.nominations import Nomination
-from shardsched.db.queue.place import Outcome, Placing
-from shardsched.model.decision import Failed, Placed, Refused, Underway
+from shardsched.db.queue.place import PlacementResult, ProposedPlacement
+from shardsched.model.decision import Failed, InProgress, Placed, Refused
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.fleet import Holder, Plan
-from shardsched.model.queue.proposals import Ask, Bid, Hold, Lack, Offer
+from shardsched.model.fleet import Plan, ProvisionalToken
+from shardsched.model.queue.proposals import Proposal, ProposeRequest, RequeueOn, Reservation, SchedulingUnit
 from shardsched.model.queue.tickets import Ticket
 from shardsched.model.quotas import binding
-from shardsched.router.queue.entry import Entry, Setback
-from shardsched.router.queue.proposal_client import Liaison
+from shardsched.router.queue.entry import QueueEntry, Setback
+from shardsched.router.queue.proposal_client import ProposalClient
 
 _MOST_LOSSES = 20
 _REPEATS_RECORDED = 100
@@ -29,18 +29,18 @@ class Leave(NamedTuple):
     """What one entry may do. `holds` are its own, and `reserve_seconds` is 0 unless it may hold room to drain."""
 
     may_use: tuple[int, ...] = ()
-    holds: Sequence[Hold] = ()
+    holds: Sequence[Reservation] = ()
     reserve_seconds: float = 0.0
 
 
 @dataclass
-class Landing:
+class AttemptResult:
     """What became of `entries`. One that is neither placed, ended nor refused goes on with its trip."""
 
-    entries: list[Entry]
-    placed: dict[Entry, tuple[Placing, list[Ticket]]] = field(default_factory=dict)
-    ended: set[Entry] = field(default_factory=set)
-    refused: dict[Entry, Setback] = field(default_factory=dict)
+    entries: list[QueueEntry]
+    placed: dict[QueueEntry, tuple[ProposedPlacement, list[Ticket]]] = field(default_factory=dict)
+    ended: set[QueueEntry] = field(default_factory=set)
+    refused: dict[QueueEntry, Setback] = field(default_factory=dict)
     logged: dict[str, int] = field(default_factory=dict)
     most_free: dict[str, dict[str, float]] = field(default_factory=dict)
     workers: dict[str, str] = field(default_factory=dict)
@@ -48,25 +48,30 @@ class Landing:
     failed: bool = False
 
 
-class Flight:
+class Attempt:
     """It runs on a thread of its own, and has its entries' trips to itself. `now` is the database's time."""
 
     def __init__(
-        self, leaves: Mapping[Entry, Leave], ledger: Ledger, liaison: Liaison, settings: RouterSettings, now: float
+        self,
+        leaves: Mapping[QueueEntry, Leave],
+        ledger: Ledger,
+        liaison: ProposalClient,
+        settings: RouterSettings,
+        now: float,
     ) -> None:
         self._leaves, self._ledger, self._liaison, self._settings = leaves, ledger, liaison, settings
         self._queue, self._deadline = ledger.queue, now + settings.timeout
         self._limits = binding(settings.quotas, (each for entry in leaves for each in entry.waiter.requests))
-        self._landing = Landing(list(leaves))
-        self._offers: dict[Entry, dict[str, Offer | None]] = {}
+        self._landing = AttemptResult(list(leaves))
+        self._offers: dict[QueueEntry, dict[str, Proposal | None]] = {}
 
-    def refuse(self, setbacks: Mapping[Entry, Setback]) -> Landing:
+    def refuse(self, setbacks: Mapping[QueueEntry, Setback]) -> AttemptResult:
         """For entries that no shard need be asked about."""
         self._landing.refused |= {entry: setbacks[entry] for entry in self._unanswered()}
         self._record(self._landing)
         return self._landing
 
-    def fly(self, shards: Sequence[str], land_early: Callable[[Landing], None], *, apart: bool) -> Landing:
+    def fly(self, shards: Sequence[str], land_early: Callable[[AttemptResult], None], *, apart: bool) -> AttemptResult:
         """`land_early` is given the others while some wait for permits and binds. `apart` only weeds out."""
         landing = self._landing
         try:
@@ -81,15 +86,17 @@ class Flight:
         finally:
             self._conclude({**self._landing.placed, **landing.placed})
 
-    def _unanswered(self) -> list[Entry]:
+    def _unanswered(self) -> list[QueueEntry]:
         """The others have instances that were placed some other way, and their tickets end here."""
         entries, landing = list(self._leaves), self._landing
-        earlier = iter(self._ledger.recall([each for entry in entries for each in entry.waiter.requests]))
+        earlier = iter(
+            self._ledger.find_previous_results([each for entry in entries for each in entry.waiter.requests])
+        )
         answers: dict[int, Placed | Failed] = {}
         for entry in entries:
             for stub in entry.stubs.values():
-                if isinstance(answer := next(earlier), Underway):
-                    landing.refused[entry] = Setback(Failed(answer.error, answer.message), Lack.TIME)
+                if isinstance(answer := next(earlier), InProgress):
+                    landing.refused[entry] = Setback(Failed(answer.error, answer.message), RequeueOn.TIME)
                 elif answer:
                     alone = Failed(ErrorCode.CONFLICT, f"{quoted(stub.request.id)} was adopted apart from its gang")
                     answers[stub.number] = alone if stub.request.gang and isinstance(answer, Placed) else answer
@@ -97,7 +104,7 @@ class Flight:
         self._queue.settle(answers, self._settings.queue.gang_timeout)
         return [entry for entry in entries if entry not in landing.ended and entry not in landing.refused]
 
-    def _ask(self, entries: Sequence[Entry], shards: Sequence[str], *, apart: bool) -> None:
+    def _ask(self, entries: Sequence[QueueEntry], shards: Sequence[str], *, apart: bool) -> None:
         self._offers = {entry: {} for entry in entries}
         for shard in sorted(shards):
             # A gang that one shard cannot take need not trouble the next.
@@ -106,7 +113,7 @@ class Flight:
             ]:
                 bids = tuple(self._bid(entry, shard, apart=apart) for entry in asked)
                 offers = self._liaison.propose(
-                    shard, Ask(bids, self._settings.timeout, self._settings.history_size > 0, apart)
+                    shard, ProposeRequest(bids, self._settings.timeout, self._settings.history_size > 0, apart)
                 )
                 for entry, offer in zip(asked, offers.offers, strict=True):
                     self._offers[entry][shard] = offer
@@ -114,14 +121,14 @@ class Flight:
                     self._landing.most_free[shard] = offers.most_free
         self._landing.workers = self._liaison.names()
 
-    def _bid(self, entry: Entry, shard: str, *, apart: bool) -> Bid:
+    def _bid(self, entry: QueueEntry, shard: str, *, apart: bool) -> SchedulingUnit:
         trip, leave = entry.journey, self._leaves[entry]
         forces = trip.forcing and not apart and not any(hold.preempts for hold in leave.holds)
         elsewhere = tuple(plan for offer in self._offers[entry].values() if offer for plan in offer.plans)
         asked = trip.requests_in(shard), entry.numbers, entry.waiter.priority, elsewhere, leave.may_use
-        return Bid(*asked, may_preempt=forces, may_reserve=forces and leave.reserve_seconds > 0)
+        return SchedulingUnit(*asked, may_preempt=forces, may_reserve=forces and leave.reserve_seconds > 0)
 
-    def _weed(self) -> dict[Entry, Placing]:
+    def _weed(self) -> dict[QueueEntry, ProposedPlacement]:
         for entry, offers in self._offers.items():
             refusals = [each for each in offers.values() if each and each.refusal]
             may_reserve = self._leaves[entry].reserve_seconds > 0
@@ -131,7 +138,7 @@ class Flight:
                 entry.journey.is_screened = True
         return {}
 
-    def _act(self) -> dict[Entry, Placing]:
+    def _act(self) -> dict[QueueEntry, ProposedPlacement]:
         """Gives those whose claims are provisional."""
         answered = {
             entry: present
@@ -151,31 +158,35 @@ class Flight:
             self._take_refusal(entry)
         return held
 
-    def _placing(self, entry: Entry, offers: Mapping[str, Offer]) -> Placing:
+    def _placing(self, entry: QueueEntry, offers: Mapping[str, Proposal]) -> ProposedPlacement:
         def claimed(plan: Plan) -> Plan:
             if not any(offer.must_bind for offer in offers.values()):
                 return plan
-            return replace(plan, holder=Holder(secrets.token_hex(16), plan.request.instances, self._deadline))
+            return replace(plan, holder=ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline))
 
         plans = {
             entry.stubs[plan.request.id].number: (shard, claimed(plan))
             for shard, offer in offers.items()
             for plan in offer.plans
         }
-        return Placing(plans, self._leaves[entry].may_use)
+        return ProposedPlacement(plans, self._leaves[entry].may_use)
 
-    def _claim(self, placings: Mapping[Entry, Placing]) -> tuple[dict[Entry, Placing], bool]:
+    def _claim(
+        self, placings: Mapping[QueueEntry, ProposedPlacement]
+    ) -> tuple[dict[QueueEntry, ProposedPlacement], bool]:
         try:
             outcome = self._queue.place({e.number: each for e, each in placings.items()}, self._limits, self._deadline)
         except AlreadyAnswered:
-            outcome = Outcome({}, set(), {})
+            outcome = PlacementResult({}, set(), {})
         self._landing.logged = outcome.logged
         self._landing.changed_holds |= any(each.may_use for each in placings.values())
         held = {entry: each for entry, each in placings.items() if each.holders and entry.number in outcome.placed}
         self._take(outcome, {entry: each for entry, each in placings.items() if entry not in held}, self._landing)
         return held, len(outcome.placed) == len(placings)
 
-    def _take(self, outcome: Outcome, placings: Mapping[Entry, Placing], landing: Landing) -> None:
+    def _take(
+        self, outcome: PlacementResult, placings: Mapping[QueueEntry, ProposedPlacement], landing: AttemptResult
+    ) -> None:
         for entry, placing in placings.items():
             if entry.number in outcome.placed:
                 landing.placed[entry] = placing, outcome.placed[entry.number]
@@ -184,13 +195,13 @@ class Flight:
             else:
                 self._lose(entry, landing)
 
-    def _lose(self, entry: Entry, landing: Landing) -> None:
+    def _lose(self, entry: QueueEntry, landing: AttemptResult) -> None:
         entry.journey.losses += 1
         if entry.journey.losses >= _MOST_LOSSES:
             message = f"the ledger turned down {_MOST_LOSSES} plans in a row, as others took the room first"
-            landing.refused[entry] = Setback(Failed(ErrorCode.CONFLICT, message), Lack.TIME)
+            landing.refused[entry] = Setback(Failed(ErrorCode.CONFLICT, message), RequeueOn.TIME)
 
-    def _nominate(self, entry: Entry, offers: Mapping[str, Offer]) -> bool:
+    def _nominate(self, entry: QueueEntry, offers: Mapping[str, Proposal]) -> bool:
         leave, victims = self._leaves[entry], {v.instance: v for offer in offers.values() for v in offer.victims}
         nomination = Nomination(
             {entry.stubs[plan.request.id].number: plan for offer in offers.values() for plan in offer.plans},
@@ -210,24 +221,24 @@ class Flight:
         self._landing.changed_holds = True
         return True
 
-    def _take_refusal(self, entry: Entry) -> None:
+    def _take_refusal(self, entry: QueueEntry) -> None:
         shard, offer = next((s, each) for s, each in self._offers[entry].items() if each and not each.plans)
         if offer.holds_in_vain:
             self._give_up_room(entry)
         if not entry.journey.move_on(shard, offer):
             self._landing.refused[entry] = setback = entry.journey.setback()
             leave = self._leaves[entry]
-            if leave.holds and leave.reserve_seconds and setback.lack is not Lack.TIME:
+            if leave.holds and leave.reserve_seconds and setback.lack is not RequeueOn.TIME:
                 self._give_up_room(entry)
 
-    def _give_up_room(self, entry: Entry) -> None:
+    def _give_up_room(self, entry: QueueEntry) -> None:
         self._queue.give_up_room(entry.numbers)
         self._landing.changed_holds = True
 
-    def _record(self, landing: Landing) -> None:
-        news: dict[Entry, Refused | Failed] = {}
+    def _record(self, landing: AttemptResult) -> None:
+        news: dict[QueueEntry, Refused | Failed] = {}
         for entry, setback in landing.refused.items():
-            if setback.lack is Lack.QUOTA and self._leaves[entry].holds:
+            if setback.lack is RequeueOn.QUOTA and self._leaves[entry].holds:
                 self._give_up_room(entry)
             # Thousands may be refused again and again for one cause that no worker was asked about.
             is_old = setback.cost_nothing and getattr(entry.reason, "error", None) == setback.decision.error
@@ -239,8 +250,8 @@ class Flight:
             if not gone.isdisjoint(entry.numbers):
                 landing.ended.add(entry)
 
-    def _bind(self, held: Mapping[Entry, Placing]) -> Landing:
-        landing = Landing(list(held), workers=self._landing.workers)
+    def _bind(self, held: Mapping[QueueEntry, ProposedPlacement]) -> AttemptResult:
+        landing = AttemptResult(list(held), workers=self._landing.workers)
         holders = [holder for placing in held.values() for holder in placing.holders]
         pledges = {entry: self._pledges(entry) for entry in held}
         try:
@@ -248,7 +259,7 @@ class Flight:
             endings = self._liaison.bind(everyone, lambda: self._ledger.provisional.renew(holders))
             for entry, tokens in pledges.items():
                 ending = next((endings[token] for token in tokens if token in endings), None)
-                if ending and not entry.journey.move_on(ending.shard or "", Offer(refusal=ending)):
+                if ending and not entry.journey.move_on(ending.shard or "", Proposal(refusal=ending)):
                     landing.refused[entry] = entry.journey.setback()
             bound = {entry: each for entry, each in held.items() if endings.keys().isdisjoint(pledges[entry])}
             self._take(self._queue.confirm({entry.number: each for entry, each in bound.items()}), bound, landing)
@@ -260,11 +271,11 @@ class Flight:
         self._record(landing)
         return landing
 
-    def _pledges(self, entry: Entry) -> dict[str, str]:
+    def _pledges(self, entry: QueueEntry) -> dict[str, str]:
         """Each with its shard."""
         return {token: shard for shard, offer in self._offers[entry].items() if offer for token in offer.pledges}
 
-    def _conclude(self, placed: Mapping[Entry, object]) -> None:
+    def _conclude(self, placed: Mapping[QueueEntry, object]) -> None:
         verdicts: dict[str, dict[str, bool]] = {}
         for entry in self._offers:
             for token, shard in self._pledges(entry).items():
@@ -273,5 +284,5 @@ class Flight:
         self._liaison.conclude(verdicts)
 
 
-def _nodes(offer: Offer) -> list[int]:
+def _nodes(offer: Proposal) -> list[int]:
     return [pick.node.id for plan in offer.plans for pick in plan.picks]

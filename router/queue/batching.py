@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardsched.model import limits
-from shardsched.model.quotas import Budget
-from shardsched.router.queue.entry import Entry
+from shardsched.model.quotas import QuotaUsage
+from shardsched.router.queue.entry import QueueEntry
 
 _ENTRIES_PER_FLIGHT = 500
 _BYTES_PER_FLIGHT = 4 * 2**20
@@ -19,11 +19,11 @@ class Manifest:
     """Many entries for one shard, or one gang for several."""
 
     shards: frozenset[str]
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[QueueEntry] = field(default_factory=list)
     instances: int = 0
     size: int = 0
 
-    def admit(self, entry: Entry) -> bool:
+    def admit(self, entry: QueueEntry) -> bool:
         instances = self.instances + sum(count for _, count in entry.kind)
         size = self.size + sum(len(shape) for shape, _ in entry.kind)
         is_full = len(self.entries) == _ENTRIES_PER_FLIGHT or size > _BYTES_PER_FLIGHT
@@ -34,10 +34,10 @@ class Manifest:
         return True
 
 
-def quota_keepers(entries: Iterable[Entry], budget: Budget, since: float) -> dict[str | None, Entry]:
+def quota_keepers(entries: Iterable[QueueEntry], budget: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
     """For each project, the oldest that arrived before `since` and lacks only quota that could yet come free."""
-    keepers: dict[str | None, Entry] = {}
-    unused = Budget(budget.limits, defaultdict(Counter))
+    keepers: dict[str | None, QueueEntry] = {}
+    unused = QuotaUsage(budget.limits, defaultdict(Counter))
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
         requests = entry.waiter.requests
         if entry.waiter.project not in keepers and budget.objection(requests) and not unused.objection(requests):
@@ -46,14 +46,14 @@ def quota_keepers(entries: Iterable[Entry], budget: Budget, since: float) -> dic
 
 
 def board(
-    ordered: Sequence[Entry],
-    away: Iterable[Entry],
+    ordered: Sequence[QueueEntry],
+    away: Iterable[QueueEntry],
     busy: Collection[str],
     slow: Collection[str],
-    budget: Budget,
-    preemptors: Collection[Entry],
-    yields_to: Callable[[Entry], Entry | None],
-) -> tuple[list[Manifest], dict[Entry, str]]:
+    budget: QuotaUsage,
+    preemptors: Collection[QueueEntry],
+    yields_to: Callable[[QueueEntry], QueueEntry | None],
+) -> tuple[list[Manifest], dict[QueueEntry, str]]:
     """The flights to start, and why each entry that is over its quota is.
 
     `slow` are those of the `busy` shards that nobody should wait for any longer. `preemptors` have had victims
@@ -61,15 +61,15 @@ def board(
     if any, for which an entry must leave its project's quota.
     """
     manifests: dict[frozenset[str], Manifest] = {}
-    over_quota: dict[Entry, str] = {}
+    over_quota: dict[QueueEntry, str] = {}
     closed, used = set(busy), set[str]()
-    unpledged = Budget(budget.limits, copy.deepcopy(budget.used))
+    unpledged = QuotaUsage(budget.limits, copy.deepcopy(budget.used))
     unpledged.spend([each for entry in preemptors for each in entry.waiter.requests])
-    promised = Budget(budget.limits, copy.deepcopy(unpledged.used))
+    promised = QuotaUsage(budget.limits, copy.deepcopy(unpledged.used))
     # For each shard, the highest priority that may yet come to it.
     awaited: dict[str, int] = {}
 
-    def expect(entry: Entry, shards: Iterable[str]) -> None:
+    def expect(entry: QueueEntry, shards: Iterable[str]) -> None:
         for shard in shards:
             awaited[shard] = max(entry.waiter.priority, awaited.get(shard, entry.waiter.priority))
 
@@ -102,7 +102,7 @@ def board(
     return list(manifests.values()), over_quota
 
 
-def _kept(entry: Entry, unpledged: Budget, yields_to: Callable[[Entry], Entry | None]) -> str | None:
+def _kept(entry: QueueEntry, unpledged: QuotaUsage, yields_to: Callable[[QueueEntry], QueueEntry | None]) -> str | None:
     """Why the entry may not have quota that is free."""
     if objection := unpledged.objection(entry.waiter.requests):
         return f"{objection}, counting the room that is held for its preemptors"

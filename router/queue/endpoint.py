@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from shardsched.api.validation.coerce import conform
+from shardsched.api.validation.coerce import coerce
 from shardsched.api.validation.requests import parse_names
 from shardsched.model import limits
 from shardsched.model.decision import Failed
@@ -29,14 +29,14 @@ def a_ticket_each(
             return Ticket.turned_away(Failed.of(error), given if isinstance(given, str) and given.isprintable() else "")
 
     parsed = [attempt(item) for item in raw]
-    tickets = iter(call.persist(lambda: submit([item for item in parsed if isinstance(item, Request)])))
+    tickets = iter(call.retry(lambda: submit([item for item in parsed if isinstance(item, Request)])))
     return [item if isinstance(item, Ticket) else next(tickets) for item in parsed]
 
 
 def parse_ids(raw: object) -> tuple[str, ...]:
     """Repeats are kept, so that each answer is in its place."""
     parse_names(raw, "ids", limits.PAGE_ROWS)
-    return conform(raw, tuple[str, ...])
+    return coerce(raw, tuple[str, ...])
 
 
 def parse_marker(marker: str | None) -> int:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardsched.db.queue.events import Stirring
-from shardsched.db.queue.tickets import Stub, waiter_of
+from shardsched.db.queue.events import ClusterEvents
+from shardsched.db.queue.tickets import TicketRow, waiter_of
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.queue.proposals import Lack, Offer, kind_of
+from shardsched.model.queue.proposals import Proposal, RequeueOn, kind_of
 from shardsched.model.request import Request
 from shardsched.router.routing.ordering import summed_up
-from shardsched.router.routing.routes import Itinerary
+from shardsched.router.routing.routes import ShardOrder
 
 
 class Setback(NamedTuple):
@@ -22,7 +22,7 @@ class Setback(NamedTuple):
     """
 
     decision: Refused | Failed
-    lack: Lack
+    lack: RequeueOn
     shards: frozenset[str] = frozenset()
     binds_kind: bool = False
     reservable: frozenset[str] = frozenset()
@@ -32,14 +32,14 @@ class Setback(NamedTuple):
 class Trip:
     """Every shard of the itinerary is asked for free room before any is asked to make room, which is `forcing`."""
 
-    def __init__(self, requests: Sequence[Request], itineraries: Sequence[Itinerary]) -> None:
+    def __init__(self, requests: Sequence[Request], itineraries: Sequence[ShardOrder]) -> None:
         self.requests = [each.applied_to(request) for request, each in zip(requests, itineraries, strict=True)]
         self.itineraries = {request.id: each for request, each in zip(requests, itineraries, strict=True)}
         self.forcing = not any(each.shards[1:] for each in itineraries)
         self.is_screened = False
         self.losses = 0
         self._left = {name: each.shards for name, each in self.itineraries.items()}
-        self._refusals: dict[str, Offer] = {}
+        self._refusals: dict[str, Proposal] = {}
 
     @property
     def shards(self) -> set[str]:
@@ -56,7 +56,7 @@ class Trip:
     def requests_in(self, shard: str) -> tuple[Request, ...]:
         return tuple(request for request in self.requests if self._left[request.id][0] == shard)
 
-    def move_on(self, shard: str, offer: Offer) -> bool:
+    def move_on(self, shard: str, offer: Proposal) -> bool:
         """Take a refusal, and say whether there is anywhere left to try."""
         self.note(shard, offer)
         if isinstance(offer.refusal, Failed) and offer.refusal.error is not ErrorCode.SHARD_UNAVAILABLE:
@@ -71,7 +71,7 @@ class Trip:
         self.forcing, self._left = True, {name: each.shards for name, each in self.itineraries.items()}
         return True
 
-    def note(self, shard: str, offer: Offer) -> None:
+    def note(self, shard: str, offer: Proposal) -> None:
         self._refusals[shard] = offer
 
     def setback(self) -> Setback:
@@ -96,14 +96,14 @@ class Standing:
     failures: int = 0
     due: float = 0.0
     parked_at: float = 0.0
-    berths: list[dict[int, "Entry"]] = field(default_factory=list)
-    missed: list[Stirring] = field(default_factory=list)
+    berths: list[dict[int, "QueueEntry"]] = field(default_factory=list)
+    missed: list[ClusterEvents] = field(default_factory=list)
 
 
-class Entry:
+class QueueEntry:
     """Times are the database's. `since` is when it began to wait for a turn at holding room."""
 
-    def __init__(self, members: Sequence[Stub]) -> None:
+    def __init__(self, members: Sequence[TicketRow]) -> None:
         self.waiter = waiter_of(members)
         self.stubs = {stub.request.id: stub for stub in members}
         self.numbers = tuple(stub.number for stub in members)
@@ -112,7 +112,7 @@ class Entry:
         self.since = max(stub.due_at or stub.submitted_at for stub in members)
         self.reason = members[0].decision
         self.standing = Standing()
-        self.itineraries: Sequence[Itinerary] | None = None
+        self.itineraries: Sequence[ShardOrder] | None = None
         self.trip: Trip | None = None
         self.may_reserve = False
         self.keeps_quota = False

@@ -9,7 +9,7 @@ from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
 from shardsched.model.plugins import Rules
 from shardsched.model.queue.tickets import ProjectUse, Waiter
-from shardsched.router.queue.entry import Entry
+from shardsched.router.queue.entry import QueueEntry
 
 LOG = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Ordering:
             self._blame(error)
         self.takes_turns = hasattr(self._plugin, "take_turns")
 
-    def arrange(self, entries: Sequence[Entry]) -> list[Entry]:
+    def arrange(self, entries: Sequence[QueueEntry]) -> list[QueueEntry]:
         if len(entries) < 2:
             return list(entries)
         use = self._use() if self.takes_turns and len({entry.waiter.project for entry in entries}) > 1 else None

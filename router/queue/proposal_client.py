@@ -10,22 +10,22 @@ from shardsched.db.claims.provisional import HOLD_SECONDS
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
-from shardsched.model.queue.proposals import Ask, Offer, Offers
-from shardsched.router.dispatch.worker_client import Workers
-from shardsched.router.dispatch.worker_registry import Directory
+from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse
+from shardsched.router.dispatch.worker_client import WorkerClient
+from shardsched.router.dispatch.worker_registry import WorkerRegistry
 
 LOG = logging.getLogger(__name__)
 
 
-class Liaison:
-    def __init__(self, workers: Workers, directory: Directory, timeout: float) -> None:
+class ProposalClient:
+    def __init__(self, workers: WorkerClient, directory: WorkerRegistry, timeout: float) -> None:
         self._workers, self._directory, self._timeout = workers, directory, timeout
         self._asked: dict[str, LiveWorker] = {}
 
     def names(self) -> dict[str, str]:
         return {shard: worker.name for shard, worker in self._asked.items()}
 
-    def propose(self, shard: str, ask: Ask) -> Offers:
+    def propose(self, shard: str, ask: ProposeRequest) -> ProposeResponse:
         """An offer claims nothing, so another worker can be asked without a fence."""
         failure = Failed(ErrorCode.SHARD_UNAVAILABLE, f"the shard {shard} has no live worker", shard)
         if not self._directory.live(shard):
@@ -45,7 +45,7 @@ class Liaison:
                 failure = Failed(ErrorCode.INTERNAL_ERROR, message, shard)
             if time.monotonic() > deadline:
                 break
-        return Offers([Offer(refusal=failure)] * len(ask.bids))
+        return ProposeResponse([Proposal(refusal=failure)] * len(ask.bids))
 
     def bind(self, shard_of: Mapping[str, str], renew: Callable[[], object]) -> dict[str, Refused | Failed]:
         """The pledges that did not succeed. `renew` keeps their provisional claims meanwhile."""

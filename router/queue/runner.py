@@ -16,16 +16,16 @@ from shardsched.db.queue.history import entries_of
 from shardsched.model.decision import Failed
 from shardsched.model.errors import SchedulerError
 from shardsched.model.inventory import DEFAULT_SHARD
-from shardsched.model.queue.proposals import Lack
-from shardsched.model.quotas import Budget, binding, over_quota
-from shardsched.router.queue.attempt import Flight, Landing, Leave
+from shardsched.model.queue.proposals import RequeueOn
+from shardsched.model.quotas import QuotaUsage, binding, over_quota
+from shardsched.router.queue.attempt import Attempt, AttemptResult, Leave
 from shardsched.router.queue.batching import Manifest, board, quota_keepers
-from shardsched.router.queue.entry import Entry, Setback, Trip
+from shardsched.router.queue.entry import QueueEntry, Setback, Trip
 from shardsched.router.queue.ordering import Ordering
-from shardsched.router.queue.proposal_client import Liaison
-from shardsched.router.queue.scheduling_queue import Backlog
+from shardsched.router.queue.proposal_client import ProposalClient
+from shardsched.router.queue.scheduling_queue import SchedulingQueue
 from shardsched.router.router import Router
-from shardsched.router.routing.routes import Itinerary
+from shardsched.router.routing.routes import ShardOrder
 
 LOG = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Runner:
     def __init__(self, router: Router, ledger: Ledger, rules: RuleSettings) -> None:
         self.placed = 0
         self._router, self._ledger, self._rules, self._settings = router, ledger, rules, router.settings
-        self._backlog, self._watch = Backlog(router.settings.queue), ledger.queue.watch()
+        self._backlog, self._watch = SchedulingQueue(router.settings.queue), ledger.queue.watch()
         self._ordering = self._new_ordering()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy: dict[str, tuple[Manifest, float]] = {}
@@ -149,12 +149,12 @@ class Runner:
             if entry.number in backlog.awake and not self._is_due(entry, now):
                 entry.trip = None
 
-    def _yielding(self, budget: Budget, now: float) -> Callable[[Entry], Entry | None]:
+    def _yielding(self, budget: QuotaUsage, now: float) -> Callable[[QueueEntry], QueueEntry | None]:
         after = self._settings.queue.reserve_after
         waiting = (*self._backlog.short_of_quota(), *self._backlog.awake.values())
         keepers = quota_keepers(waiting, budget, now - after) if after and budget.limits else {}
 
-        def yields_to(entry: Entry) -> Entry | None:
+        def yields_to(entry: QueueEntry) -> QueueEntry | None:
             keeper = keepers.get(entry.waiter.project)
             if keeper is None or self._may_overtake(entry, keeper, now):
                 return None
@@ -162,16 +162,16 @@ class Runner:
 
         return yields_to
 
-    def _may_overtake(self, entry: Entry, holder: Entry, now: float) -> bool:
+    def _may_overtake(self, entry: QueueEntry, holder: QueueEntry, now: float) -> bool:
         is_young = now < holder.arrived_at + _YIELDS_TIMES_AS_LONG * self._settings.queue.reserve_after
         return is_young and holder.waiter.priority < entry.waiter.priority
 
-    def _is_due(self, entry: Entry, now: float) -> bool:
+    def _is_due(self, entry: QueueEntry, now: float) -> bool:
         if not self._is_hurried:
             return entry.standing.due <= now
         return not entry.standing.due or not _waits_for_time(entry)
 
-    def _ready(self, now: float) -> list[Entry]:
+    def _ready(self, now: float) -> list[QueueEntry]:
         """Those that are due, and those that only their backoff would let a later one overtake."""
         awake = self._backlog.awake.values()
         due = [entry for entry in awake if (entry.standing.due <= now or self._is_hurried) and self._is_due(entry, now)]
@@ -179,23 +179,23 @@ class Runner:
             return due
         return due + [entry for entry in awake if entry.standing.due > now and not _waits_for_time(entry)]
 
-    def _route(self, entries: Sequence[Entry]) -> dict[Entry, Setback]:
+    def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, Setback]:
         """Give each a trip, or else say why it has none. Where a host or a group is may have changed."""
         starting = [entry for entry in entries if entry.trip is None]
         unknown = [e for e in starting if e.itineraries is None or any(r.host or r.group for r in e.waiter.requests)]
         found = iter(self._router.routing.itineraries([each for entry in unknown for each in entry.waiter.requests]))
-        failed: dict[Entry, Setback] = {}
+        failed: dict[QueueEntry, Setback] = {}
         for entry in unknown:
             own = [next(found) for _ in entry.numbers]
-            entry.itineraries = [each for each in own if isinstance(each, Itinerary)]
+            entry.itineraries = [each for each in own if isinstance(each, ShardOrder)]
             if failure := next((each for each in own if isinstance(each, Failed)), None):
-                entry.itineraries, failed[entry] = None, Setback(failure, Lack.TIME, cost_nothing=True)
+                entry.itineraries, failed[entry] = None, Setback(failure, RequeueOn.TIME, cost_nothing=True)
         for entry in starting:
             if entry.itineraries:
                 entry.trip = Trip(entry.waiter.requests, entry.itineraries)
         return failed
 
-    def _start(self, manifest: Manifest, refused: Mapping[Entry, Setback], now: float) -> None:
+    def _start(self, manifest: Manifest, refused: Mapping[QueueEntry, Setback], now: float) -> None:
         # A turn that goes to a request which cannot fit would count against its project, so those are found first.
         unscreened = [entry for entry in manifest.entries if not refused and not entry.journey.is_screened]
         apart = (
@@ -204,13 +204,13 @@ class Runner:
         if apart:
             manifest.entries = unscreened
         dispatcher = self._router.dispatcher
-        liaison = Liaison(dispatcher.workers, dispatcher.directory, self._settings.timeout)
+        liaison = ProposalClient(dispatcher.workers, dispatcher.directory, self._settings.timeout)
         leaves = {entry: self._leave(entry, now) for entry in manifest.entries}
-        flight = Flight(leaves, self._ledger, liaison, self._settings, now)
+        flight = Attempt(leaves, self._ledger, liaison, self._settings, now)
 
         aloft = set(manifest.entries)
 
-        def land(landing: Landing, *, is_last: bool = False) -> None:
+        def land(landing: AttemptResult, *, is_last: bool = False) -> None:
             aloft.difference_update(landing.entries)
             self._events.put(functools.partial(self._land, manifest, landing, is_last=is_last))
 
@@ -220,8 +220,8 @@ class Runner:
             except Exception as error:
                 (LOG.warning if isinstance(error, SchedulerError) else LOG.exception)("The queue is held up: %s", error)
                 failure = Failed.of(error if isinstance(error, SchedulerError) else SchedulerError(str(error)))
-                setbacks = dict.fromkeys(aloft, Setback(failure, Lack.TIME, cost_nothing=True))
-                landing = Landing(list(aloft), refused=setbacks, failed=True)
+                setbacks = dict.fromkeys(aloft, Setback(failure, RequeueOn.TIME, cost_nothing=True))
+                landing = AttemptResult(list(aloft), refused=setbacks, failed=True)
             land(landing, is_last=True)
 
         self._backlog.depart(manifest.entries)
@@ -230,7 +230,7 @@ class Runner:
         # A worker that never answers must not keep the process from ending.
         threading.Thread(target=run, name="queue", daemon=True).start()
 
-    def _leave(self, entry: Entry, now: float) -> Leave:
+    def _leave(self, entry: QueueEntry, now: float) -> Leave:
         backlog, settings = self._backlog, self._settings.queue
         if not backlog.holds and not entry.may_reserve:
             return Leave()
@@ -245,7 +245,7 @@ class Runner:
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_reserve or is_outdated else 0.0
         return Leave(tuple(sorted(usable | {hold.ticket for hold in own})), own, seconds)
 
-    def _land(self, manifest: Manifest, landing: Landing, *, is_last: bool) -> None:
+    def _land(self, manifest: Manifest, landing: AttemptResult, *, is_last: bool) -> None:
         backlog, now = self._backlog, self._now()
         self._flights -= is_last
         self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not manifest}
@@ -274,10 +274,10 @@ class Runner:
             LOG.debug("The held room is read again with the next look: %s", error)
 
 
-def _waits_for_time(entry: Entry) -> bool:
-    return entry.standing.setback is not None and entry.standing.setback.lack is Lack.TIME
+def _waits_for_time(entry: QueueEntry) -> bool:
+    return entry.standing.setback is not None and entry.standing.setback.lack is RequeueOn.TIME
 
 
-def _over_quota(entry: Entry, objection: str) -> Setback:
+def _over_quota(entry: QueueEntry, objection: str) -> Setback:
     refusal = over_quota(min(entry.journey.shards), 0, objection)
-    return Setback(replace(refusal, funnel=()), Lack.QUOTA, cost_nothing=True)
+    return Setback(replace(refusal, funnel=()), RequeueOn.QUOTA, cost_nothing=True)

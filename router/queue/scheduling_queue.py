@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from shardsched.conf.settings import QueueSettings
-from shardsched.db.queue.events import News, Stirring
+from shardsched.db.queue.events import ClusterEvents, QueueUpdate
 from shardsched.db.queue.tickets import by_gang
 from shardsched.model.decision import Refused
-from shardsched.model.queue.proposals import Hold, Lack
+from shardsched.model.queue.proposals import RequeueOn, Reservation
 from shardsched.model.queue.tickets import TicketStatus
-from shardsched.router.queue.entry import Entry, Setback
+from shardsched.router.queue.entry import QueueEntry, Setback
 
 # However many kinds of request keep being woken in vain, workers are asked about no more than this many a second.
 _RETRIES_PER_SECOND = 50
@@ -18,32 +18,32 @@ _RETRIES_PER_SECOND = 50
 _LONGEST_PARKED_SECONDS = 300
 
 
-class Backlog:
+class SchedulingQueue:
     """Times are the database's."""
 
     def __init__(self, settings: QueueSettings) -> None:
         self.settings = settings
-        self.awake: dict[int, Entry] = {}
-        self.away: dict[int, Entry] = {}
-        self.holds: dict[int, list[Hold]] = {}
-        self._by_ticket: dict[int, Entry] = {}
-        self._parked: dict[int, Entry] = {}
-        self._by_lack: dict[Lack, dict[int, Entry]] = {Lack.QUOTA: {}, Lack.CHANGE: {}}
+        self.awake: dict[int, QueueEntry] = {}
+        self.away: dict[int, QueueEntry] = {}
+        self.holds: dict[int, list[Reservation]] = {}
+        self._by_ticket: dict[int, QueueEntry] = {}
+        self._parked: dict[int, QueueEntry] = {}
+        self._by_lack: dict[RequeueOn, dict[int, QueueEntry]] = {RequeueOn.QUOTA: {}, RequeueOn.CHANGE: {}}
         # By shard and by the class that each was short of, with the least that any of them wants of it.
-        self._short: dict[str, dict[str, dict[int, Entry]]] = defaultdict(lambda: defaultdict(dict))
+        self._short: dict[str, dict[str, dict[int, QueueEntry]]] = defaultdict(lambda: defaultdict(dict))
         self._least: dict[tuple[str, str], float] = {}
         self._paced_until = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._by_ticket)
 
-    def entry_of(self, ticket: int) -> Entry | None:
+    def entry_of(self, ticket: int) -> QueueEntry | None:
         return self._by_ticket.get(ticket)
 
-    def holds_of(self, entry: Entry) -> list[Hold]:
+    def holds_of(self, entry: QueueEntry) -> list[Reservation]:
         return [hold for number in entry.numbers for hold in self.holds.get(number, ())] if self.holds else []
 
-    def preemptors(self) -> set[Entry]:
+    def preemptors(self) -> set[QueueEntry]:
         holders = (self._by_ticket.get(number) for number, holds in self.holds.items() if holds[0].preempts)
         return {entry for entry in holders if entry}
 
@@ -57,21 +57,21 @@ class Backlog:
         """Whether retries are within their pace, so that one may come before its backoff has ended."""
         return self._paced_until < now + 1
 
-    def learn(self, news: News) -> None:
+    def learn(self, news: QueueUpdate) -> None:
         stale = self._by_ticket if news.is_whole else [stub.number for stub in news.stubs]
         for entry in {self._by_ticket[number] for number in stale if number in self._by_ticket}:
             self.remove(entry)
         for members in by_gang(stub for stub in news.stubs if stub.status is TicketStatus.WAITING):
-            entry = Entry(members)
+            entry = QueueEntry(members)
             self.awake[entry.number] = entry
             self._by_ticket.update(dict.fromkeys(entry.numbers, entry))
         self.learn_holds(news.holds, news.now)
         self._stir(news.stirring)
 
-    def short_of_quota(self) -> Iterable[Entry]:
-        return self._by_lack[Lack.QUOTA].values()
+    def short_of_quota(self) -> Iterable[QueueEntry]:
+        return self._by_lack[RequeueOn.QUOTA].values()
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: QueueEntry) -> None:
         self._unpark(entry)
         self._free_quota(entry)
         for table in (self.awake, self.away):
@@ -81,11 +81,11 @@ class Backlog:
             if self._by_ticket.get(number) is entry:
                 del self._by_ticket[number]
 
-    def depart(self, entries: Iterable[Entry]) -> None:
+    def depart(self, entries: Iterable[QueueEntry]) -> None:
         for entry in entries:
             self.away[entry.number] = self.awake.pop(entry.number)
 
-    def come_back(self, entry: Entry) -> bool:
+    def come_back(self, entry: QueueEntry) -> bool:
         """False if it was withdrawn meanwhile."""
         if self.away.get(entry.number) is not entry:
             return False
@@ -93,9 +93,9 @@ class Backlog:
         entry.standing.due = 0.0
         return True
 
-    def park(self, refused: Mapping[Entry, Setback], now: float) -> None:
+    def park(self, refused: Mapping[QueueEntry, Setback], now: float) -> None:
         """They must have come back. Others of their kinds that are awake would fare no better, and go with them."""
-        by_kind: dict[object, tuple[Entry, Setback, list[Stirring]]] = {}
+        by_kind: dict[object, tuple[QueueEntry, Setback, list[ClusterEvents]]] = {}
         for entry, setback in refused.items():
             missed = entry.standing.missed
             shares = setback.binds_kind and not entry.may_reserve and not self.holds_of(entry)
@@ -108,13 +108,15 @@ class Backlog:
             if entry.reason and entry not in refused and not entry.may_reserve and not self.holds_of(entry):
                 self._set_back(entry, setback, now, missed, first.standing.due)
 
-    def park_hopeless(self, shard: str, most_free: Mapping[str, float], missed: Sequence[Stirring], now: float) -> None:
+    def park_hopeless(
+        self, shard: str, most_free: Mapping[str, float], missed: Sequence[ClusterEvents], now: float
+    ) -> None:
         """Those that were woken for room which others have since taken."""
         if not most_free or any(shard in each.openings for each in missed):
             return
         for entry in list(self.awake.values()):
             setback = entry.standing.setback
-            is_short = setback and setback.lack is Lack.ROOM and setback.shards == {shard}
+            is_short = setback and setback.lack is RequeueOn.ROOM and setback.shards == {shard}
             if setback and is_short and not entry.may_reserve and not _might_fit(entry, most_free, math.inf):
                 entry.trip = None
                 self._shelve(entry, setback, now)
@@ -153,7 +155,7 @@ class Backlog:
                 self._wake(entry)
         return promoted
 
-    def learn_holds(self, holds: Sequence[Hold], now: float) -> None:
+    def learn_holds(self, holds: Sequence[Reservation], now: float) -> None:
         before, self.holds = self.holds, {}
         for hold in holds:
             self.holds.setdefault(hold.ticket, []).append(hold)
@@ -164,22 +166,22 @@ class Backlog:
                 entry.standing.due = 0.0
                 self._wake(entry, afresh=True)
 
-    def _travelling(self) -> list[Entry]:
+    def _travelling(self) -> list[QueueEntry]:
         """Those that are being refused on what may be out of date by the time that they are parked."""
         begun = (entry for entry in self.awake.values() if entry.trip and entry.trip.has_begun)
         return [*(entry for entry in self.away.values() if entry.trip), *begun]
 
-    def _at_home(self) -> list[Entry]:
+    def _at_home(self) -> list[QueueEntry]:
         return [*self._parked.values(), *self.awake.values()]
 
-    def _stir(self, stirring: Stirring) -> None:
+    def _stir(self, stirring: ClusterEvents) -> None:
         if not stirring.any_change:
             return
         for entry in self._travelling():
             entry.standing.missed.append(stirring)
         woken = [
-            *self._by_lack[Lack.CHANGE].values(),
-            *(self._by_lack[Lack.QUOTA].values() if stirring.openings else ()),
+            *self._by_lack[RequeueOn.CHANGE].values(),
+            *(self._by_lack[RequeueOn.QUOTA].values() if stirring.openings else ()),
         ]
         for shard, openings in stirring.openings.items():
             most = _most(openings)
@@ -192,11 +194,11 @@ class Backlog:
             self._wake(entry)
 
     def _set_back(
-        self, entry: Entry, setback: Setback, now: float, missed: Sequence[Stirring], due: float | None
+        self, entry: QueueEntry, setback: Setback, now: float, missed: Sequence[ClusterEvents], due: float | None
     ) -> None:
         standing, settings, holds = entry.standing, self.settings, self.holds_of(entry)
         standing.failures += 1
-        if setback.lack is not Lack.QUOTA:
+        if setback.lack is not RequeueOn.QUOTA:
             self._free_quota(entry)
         if due is None:
             doublings = 0 if holds else min(standing.failures - 1, 32)
@@ -206,8 +208,8 @@ class Backlog:
             if standing.failures > 1 and not (setback.cost_nothing or holds):
                 self._paced_until = max(self._paced_until, now) + 1 / _RETRIES_PER_SECOND
                 due = max(due, self._paced_until) if standing.failures > 2 else due
-        if any(hold.preempts for hold in holds) and setback.lack is not Lack.TIME:
-            setback, due = setback._replace(lack=Lack.ROOM), now
+        if any(hold.preempts for hold in holds) and setback.lack is not RequeueOn.TIME:
+            setback, due = setback._replace(lack=RequeueOn.ROOM), now
         if entry.may_reserve:
             entry.may_reserve, entry.since = False, now
         standing.due, standing.missed, entry.trip = due, [], None
@@ -218,44 +220,44 @@ class Backlog:
             elif _is_helped(entry, setback, stirring):
                 self._wake(entry)
 
-    def _shelve(self, entry: Entry, setback: Setback, now: float) -> None:
+    def _shelve(self, entry: QueueEntry, setback: Setback, now: float) -> None:
         standing = entry.standing
         standing.setback, standing.parked_at = setback, now
-        if setback.lack is Lack.TIME:
+        if setback.lack is RequeueOn.TIME:
             return
         del self.awake[entry.number]
         standing.berths = [self._parked]
-        if setback.lack is Lack.ROOM:
+        if setback.lack is RequeueOn.ROOM:
             name, amount = _scarcest(entry, setback)
             for shard in setback.shards:
                 berth = self._short[shard][name]
                 self._least[shard, name] = min(amount, self._least[shard, name]) if berth else amount
                 standing.berths.append(berth)
-        elif setback.lack is not Lack.FACTS:
+        elif setback.lack is not RequeueOn.FACTS:
             standing.berths.append(self._by_lack[setback.lack])
         for berth in standing.berths:
             berth[entry.number] = entry
 
-    def _free_quota(self, entry: Entry) -> None:
+    def _free_quota(self, entry: QueueEntry) -> None:
         if entry.keeps_quota:
             entry.keeps_quota = False
             for other in list(self.short_of_quota()):
                 self._wake(other)
 
-    def _wake(self, entry: Entry, *, afresh: bool = False) -> None:
+    def _wake(self, entry: QueueEntry, *, afresh: bool = False) -> None:
         if afresh:
             entry.standing.setback = None
         if self._unpark(entry):
             self.awake[entry.number] = entry
 
-    def _unpark(self, entry: Entry) -> bool:
+    def _unpark(self, entry: QueueEntry) -> bool:
         berths, entry.standing.berths = entry.standing.berths, []
         for berth in berths:
             del berth[entry.number]
         return bool(berths)
 
 
-def _is_renewed(entry: Entry, stirring: Stirring) -> bool:
+def _is_renewed(entry: QueueEntry, stirring: ClusterEvents) -> bool:
     """A named host may appear in any shard."""
     setback = entry.standing.setback
     if not (setback and stirring.renewed):
@@ -263,13 +265,13 @@ def _is_renewed(entry: Entry, stirring: Stirring) -> bool:
     return not stirring.renewed.isdisjoint(setback.shards) or any(each.host for each in entry.waiter.requests)
 
 
-def _is_helped(entry: Entry, setback: Setback, stirring: Stirring) -> bool:
-    if setback.lack is Lack.ROOM:
+def _is_helped(entry: QueueEntry, setback: Setback, stirring: ClusterEvents) -> bool:
+    if setback.lack is RequeueOn.ROOM:
         return any(_might_fit(entry, _most(stirring.openings.get(shard, ())), 0) for shard in setback.shards)
-    return setback.lack is Lack.CHANGE or (setback.lack is Lack.QUOTA and bool(stirring.openings))
+    return setback.lack is RequeueOn.CHANGE or (setback.lack is RequeueOn.QUOTA and bool(stirring.openings))
 
 
-def _scarcest(entry: Entry, setback: Setback) -> tuple[str, int]:
+def _scarcest(entry: QueueEntry, setback: Setback) -> tuple[str, int]:
     """The class that left no host, and how much of it an instance wants. Room for any member may help a gang."""
     request, *others = entry.waiter.requests
     funnel = setback.decision.funnel if isinstance(setback.decision, Refused) else ()
@@ -284,7 +286,7 @@ def _most(openings: Iterable[Mapping[str, int]]) -> dict[str, float]:
     return most
 
 
-def _might_fit(entry: Entry, free: Mapping[str, float], unlisted: float) -> bool:
+def _might_fit(entry: QueueEntry, free: Mapping[str, float], unlisted: float) -> bool:
     return any(
         all(amount <= max(0, free.get(name, unlisted)) for name, amount in request.resources.items())
         for request in entry.waiter.requests

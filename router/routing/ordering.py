@@ -12,20 +12,20 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from shardsched.db.reporting.history import Stop
+from shardsched.db.reporting.history import StoredVisit
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import ErrorCode, in_one_message
 from shardsched.model.request import Request
-from shardsched.router.dispatch.shard_batch import Parcel
+from shardsched.router.dispatch.shard_batch import ShardBatch
 
 # The queues answer for every parcel by its deadline, unless the broker or the database has them hanging.
 _OVERRUN_SECONDS = 4.0
 
 
 @dataclass(eq=False, slots=True)
-class Trip:
+class RoutedRequest:
     """`shards` are those still to try, and `setbacks` what the earlier ones said.
 
     `undecided` marks a decision that is the router's own failure, reached without a worker's look at the ledger.
@@ -39,20 +39,22 @@ class Trip:
     decision: Decision | None = None
     setbacks: list[Refused | Failed] = field(default_factory=list)
     undecided: bool = False
-    stops: list[Stop] = field(default_factory=list)
+    stops: list[StoredVisit] = field(default_factory=list)
     short_of_quota: bool = False
     kept: bool = False
     resends: int = 0
     timed_out: bool = False
 
 
-def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: float, call: str | None) -> None:
+def travel(
+    trips: Sequence[RoutedRequest], submit: Callable[[ShardBatch], None], deadline: float, call: str | None
+) -> None:
     """Give every trip its decision."""
-    arrivals: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
-    away: dict[Parcel, list[Trip]] = {}
+    arrivals: queue.SimpleQueue[ShardBatch] = queue.SimpleQueue()
+    away: dict[ShardBatch, list[RoutedRequest]] = {}
 
-    def send(some: list[Trip], receipts: Sequence[tuple[LiveWorker, str]] = ()) -> None:
-        parcel = Parcel(some[0].shards[0], [trip.request for trip in some], deadline, arrivals.put, call)
+    def send(some: list[RoutedRequest], receipts: Sequence[tuple[LiveWorker, str]] = ()) -> None:
+        parcel = ShardBatch(some[0].shards[0], [trip.request for trip in some], deadline, arrivals.put, call)
         if receipts:
             parcel.later, parcel.worker, parcel.flights = dict(enumerate(receipts)), receipts[0][0].name, 1
         away[parcel] = some
@@ -77,8 +79,8 @@ def travel(trips: Sequence[Trip], submit: Callable[[Parcel], None], deadline: fl
             send([arrived[index] for index in indexes], [parcel.later[index] for index in indexes])
 
 
-def _ready(unfinished: Sequence[Trip], closed: set[str]) -> dict[str, list[Trip]]:
-    ready: dict[str, list[Trip]] = {}
+def _ready(unfinished: Sequence[RoutedRequest], closed: set[str]) -> dict[str, list[RoutedRequest]]:
+    ready: dict[str, list[RoutedRequest]] = {}
     instances: set[str] = set()
     # For each affinity group and each quota, where its earlier requests may yet go.
     group_shards: dict[str | None, set[str]] = {}
@@ -102,7 +104,7 @@ def _ready(unfinished: Sequence[Trip], closed: set[str]) -> dict[str, list[Trip]
     return ready
 
 
-def _arrive(trip: Trip, parcel: Parcel, index: int) -> None:
+def _arrive(trip: RoutedRequest, parcel: ShardBatch, index: int) -> None:
     answer = parcel.answers.get(index)
     worker, resends, note = parcel.story(index)
     trip.kept = index in parcel.later
@@ -110,7 +112,9 @@ def _arrive(trip: Trip, parcel: Parcel, index: int) -> None:
     if trip.kept or (answer is None and parcel.failure is None):
         return
     setback = answer if isinstance(answer, Refused) else parcel.failure if answer is None else None
-    trip.stops.append(Stop(parcel.shard, worker, trip.resends, note, answer if isinstance(answer, Failed) else setback))
+    trip.stops.append(
+        StoredVisit(parcel.shard, worker, trip.resends, note, answer if isinstance(answer, Failed) else setback)
+    )
     if setback is None:
         trip.decision = answer
         return

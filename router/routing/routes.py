@@ -13,13 +13,13 @@ from shardsched.db.ledger import Ledger
 from shardsched.model import plugins
 from shardsched.model.decision import Failed
 from shardsched.model.errors import PluginFailed, quoted
-from shardsched.model.fleet import Members
+from shardsched.model.fleet import GroupMembers
 from shardsched.model.inventory import DEFAULT_SHARD
 from shardsched.model.request import Request
 from shardsched.router.routing.matchers import Matcher
 
 
-class Itinerary(NamedTuple):
+class ShardOrder(NamedTuple):
     """`profile` is the route's, for a request that names none."""
 
     route: str | None
@@ -33,7 +33,7 @@ class Itinerary(NamedTuple):
         return msgspec.structs.replace(request, profile=self.profile)
 
 
-_UNROUTED = Itinerary(None, "no route matches", (DEFAULT_SHARD,))
+_UNROUTED = ShardOrder(None, "no route matches", (DEFAULT_SHARD,))
 
 
 class _Rule:
@@ -54,11 +54,11 @@ class _Rule:
                 raise PluginFailed.blaming(f"{key} (of the route {self.route.name})", error) from error
         return True
 
-    def itinerary(self, turn: int) -> Itinerary:
+    def itinerary(self, turn: int) -> ShardOrder:
         equals = self.route.shards
         first = turn % len(equals)
         shards = dict.fromkeys((*equals[first:], *equals[:first], *self.route.fallback))
-        return Itinerary(self.route.name, self._reason, tuple(shards), self.route.profile)
+        return ShardOrder(self.route.name, self._reason, tuple(shards), self.route.profile)
 
 
 class Routing:
@@ -66,7 +66,7 @@ class Routing:
         self._rules = [_Rule(route) for route in routes]
         self._ledger = ledger
 
-    def itineraries(self, requests: Sequence[Request]) -> list[Itinerary | Failed]:
+    def itineraries(self, requests: Sequence[Request]) -> list[ShardOrder | Failed]:
         """The ledger is read only for a named host, for a move, or for affinity where there is a choice of shards."""
         matched = [self._match(request) for request in requests]
         hosts = {host for request in requests for host in (request.host, _present_host(request)) if host}
@@ -84,14 +84,14 @@ class Routing:
         first_turn = {rule: next(rule.turns) for rule in totals}
         seen: Counter[_Rule] = Counter()
 
-        def plan(request: Request, rule: _Rule | Failed | None) -> Itinerary | Failed:
+        def plan(request: Request, rule: _Rule | Failed | None) -> ShardOrder | Failed:
             if request.host in host_shards:
                 return _to_host(request.host, host_shards[request.host], rule)
             if not isinstance(rule, _Rule):
                 return rule or _UNROUTED
             if _draws_together(request):
                 key = request.group_key or ""
-                return _toward(groups.get(key, Members()), request, rule, rule.itinerary(zlib.crc32(key.encode())))
+                return _toward(groups.get(key, GroupMembers()), request, rule, rule.itinerary(zlib.crc32(key.encode())))
             # A call's requests are spread in blocks. Taking turns would make each wait for the one before it.
             block = seen[rule] * len(rule.route.shards) // totals[rule]
             seen[rule] += 1
@@ -107,11 +107,11 @@ class Routing:
             return Failed.of(error)
 
 
-def _to_host(host: str, shard: str, rule: _Rule | Failed | None) -> Itinerary:
+def _to_host(host: str, shard: str, rule: _Rule | Failed | None) -> ShardOrder:
     """Naming a host does not shed the profile of a route that leads to the same shard."""
     leads_there = isinstance(rule, _Rule) and shard in (*rule.route.shards, *rule.route.fallback)
     profile = rule.route.profile if isinstance(rule, _Rule) and leads_there else None
-    return Itinerary(None, f"it names the host {quoted(host)}", (shard,), profile)
+    return ShardOrder(None, f"it names the host {quoted(host)}", (shard,), profile)
 
 
 def _present_host(request: Request) -> str | None:
@@ -120,7 +120,7 @@ def _present_host(request: Request) -> str | None:
     return request.terms.present_host if request.terms and not request.host else None
 
 
-def _home_first(planned: Itinerary | Failed, request: Request, host_shards: Mapping[str, str]) -> Itinerary | Failed:
+def _home_first(planned: ShardOrder | Failed, request: Request, host_shards: Mapping[str, str]) -> ShardOrder | Failed:
     """An instance may be older than the routes, and a move should not change its kind of host unless it must."""
     home = host_shards.get(_present_host(request) or "")
     if home is None or isinstance(planned, Failed) or planned.shards[0] == home:
@@ -133,7 +133,7 @@ def _draws_together(request: Request) -> bool:
     return request.group is not None and request.group.draws_together
 
 
-def _toward(group: Members, request: Request, rule: _Rule, itinerary: Itinerary) -> Itinerary:
+def _toward(group: GroupMembers, request: Request, rule: _Rule, itinerary: ShardOrder) -> ShardOrder:
     """Try first the shard that holds most of the group. Only hard affinity may put a fallback first."""
     held: Counter[str] = Counter()
     for host, count in group.by_host.items():

@@ -12,7 +12,7 @@ from shardsched.model.errors import Unreachable
 T = TypeVar("T")
 
 
-class Inquiries:
+class BackgroundCalls:
     """Runs each question in a thread. Whoever asks one that is still open shares it, so a hang costs one thread.
 
     An answer is given again for `fresh_seconds`, so that visitors cannot load the database or the workers.

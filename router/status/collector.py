@@ -11,9 +11,9 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
 from shardsched.model.history import Account
-from shardsched.router.status.background_calls import Inquiries, awaited
+from shardsched.router.status.background_calls import BackgroundCalls, awaited
 from shardsched.router.status.warnings import Survey
-from shardsched.rpc.protocol import Family
+from shardsched.rpc.protocol import MetricFamily
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _REFUSALS_SHOWN = 12
 class Broker(Protocol):
     """Both methods raise a SchedulerError when they get no answer."""
 
-    def metrics(self, worker: LiveWorker, timeout: float) -> list[Family]: ...
+    def metrics(self, worker: LiveWorker, timeout: float) -> list[MetricFamily]: ...
 
     def probe(self) -> None: ...
 
@@ -44,12 +44,12 @@ class Health(NamedTuple):
         return [trouble for trouble in self if trouble]
 
 
-class Observer:
+class StatusCollector:
     def __init__(self, ledger: Ledger, broker: Broker, settings: Callable[[], Settings]) -> None:
         self.settings = settings
         self.is_serving = False
         self._ledger, self._broker = ledger, broker
-        self._inquiries = Inquiries(_FRESH_SECONDS)
+        self._inquiries = BackgroundCalls(_FRESH_SECONDS)
 
     def health(self) -> Health:
         deadline = time.monotonic() + _ANSWER_SECONDS
@@ -69,7 +69,7 @@ class Observer:
     def refusals(self) -> list[Account] | None:
         return self._read("refusals", lambda: self._ledger.history.refusals(_REFUSALS_SHOWN))
 
-    def worker_metrics(self) -> dict[LiveWorker, list[Family] | None]:
+    def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
         """None for a worker that has a lease but did not answer."""
         roster = self._read("roster", self._ledger.leases.roster)
         deadline = time.monotonic() + _ANSWER_SECONDS

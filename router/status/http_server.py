@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shardsched.model.errors import InvalidInput
 from shardsched.router.status import page, prometheus
-from shardsched.router.status.collector import Observer
+from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.metrics import RouterMetrics
 
 LOG = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class _Reply(NamedTuple):
 class Listener:
     """Serves from when it is made until `close`. Raises InvalidInput if it cannot have the address."""
 
-    def __init__(self, address: tuple[str, int], observer: Observer, metrics: RouterMetrics) -> None:
+    def __init__(self, address: tuple[str, int], observer: StatusCollector, metrics: RouterMetrics) -> None:
         self._server = _bind(address)
         self._server.pages = {
             "/": lambda: _Reply(page.render(observer), "text/html; charset=utf-8"),
@@ -49,7 +49,7 @@ def check_address(address: tuple[str, int]) -> None:
     _bind(address).server_close()
 
 
-def _health(observer: Observer) -> _Reply:
+def _health(observer: StatusCollector) -> _Reply:
     if troubles := observer.health().troubles:
         return _Reply("".join(f"{trouble}\n" for trouble in troubles).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
     return _Reply(b"ok\n")

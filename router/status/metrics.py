@@ -11,7 +11,7 @@ from shardsched.model.errors import ErrorCode
 from shardsched.model.resize import OPERATIONS
 from shardsched.router.dispatch.shard_queue import Load
 from shardsched.router.queue.metrics import QueueMetrics
-from shardsched.router.routing.ordering import Trip
+from shardsched.router.routing.ordering import RoutedRequest
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _RESULTS = ("placed", *(code.value for code in ErrorCode))
@@ -63,7 +63,7 @@ class RouterMetrics:
             for metric in (self._seconds, self._fallbacks, self._resends):
                 metric.labels(shard)
 
-    def answered(self, trips: Sequence[Trip], seconds: float) -> None:
+    def answered(self, trips: Sequence[RoutedRequest], seconds: float) -> None:
         results = Tally(
             (decision.shard or "", "placed" if isinstance(decision, Placed) else decision.error.value)
             for trip in trips

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from shardsched.conf import summaries
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.services.processes import Presence, Profile
-from shardsched.router.status.collector import Broker, Observer
+from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
+from shardsched.router.status.collector import Broker, StatusCollector
 from shardsched.router.status.http_server import Listener
 from shardsched.router.status.metrics import RouterMetrics
 from shardsched.router.status.warnings import destinations
@@ -19,10 +19,10 @@ class Monitoring:
         self, ledger: Ledger, broker: Broker, metrics: RouterMetrics, settings: Callable[[], Settings]
     ) -> None:
         self._settings, self._metrics = settings, metrics
-        self._observer = Observer(ledger, broker, settings)
+        self._observer = StatusCollector(ledger, broker, settings)
         address = settings().status_listen
         self._listener = Listener(address, self._observer, metrics) if address else None
-        self._presence = Presence(ledger.processes, self._profile)
+        self._presence = ProcessHeartbeat(ledger.processes, self._profile)
 
     def set_serving(self, is_serving: bool) -> None:
         self._observer.is_serving = is_serving
@@ -32,10 +32,10 @@ class Monitoring:
             self._listener.close()
         self._presence.close()
 
-    def _profile(self) -> Profile:
+    def _profile(self) -> ProcessInfo:
         settings = self._settings()
         routes = destinations(settings.router.routes)
         for shards in routes.values():
             for shard in shards:
                 self._metrics.expect(shard)
-        return Profile("router", settings.host, summaries.of_router(settings.router), routes=routes)
+        return ProcessInfo("router", settings.host, summaries.of_router(settings.router), routes=routes)

@@ -17,7 +17,7 @@ from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.router.status import warnings
-from shardsched.router.status.collector import Observer
+from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.warnings import Survey
 
 _USUAL = ("VCPU", "MEMORY_MB", "DISK_GB")
@@ -36,7 +36,7 @@ class _Option(NamedTuple):
     source: str
 
 
-def render(observer: Observer) -> bytes:
+def render(observer: StatusCollector) -> bytes:
     health, settings = observer.health(), observer.settings()
     survey = None if health.database else observer.survey()
     shards = survey.shards if survey else []

@@ -9,10 +9,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from shardsched.conf.settings import Settings
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.router.status import warnings
-from shardsched.router.status.collector import Observer
+from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.metrics import RouterMetrics
 from shardsched.router.status.warnings import Survey
-from shardsched.rpc.protocol import Family
+from shardsched.rpc.protocol import MetricFamily
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # An inventory may have any number of custom classes.
@@ -31,7 +31,7 @@ class _Gathered:
             yield family
 
 
-def render(observer: Observer, own: RouterMetrics) -> bytes:
+def render(observer: StatusCollector, own: RouterMetrics) -> bytes:
     health, settings = observer.health(), observer.settings()
     families = [
         _gauge("database_up", "Whether this router can read the ledger.", [], [((), not health.database)]),
@@ -100,7 +100,7 @@ def _of_claims(survey: Survey) -> Iterator[Metric]:
     yield _gauge("quota_limit", "The most that a project may hold.", labels, ((r[:2], r[3]) for r in quotas))
 
 
-def _of_workers(answers: Mapping[LiveWorker, list[Family] | None]) -> Iterator[Metric]:
+def _of_workers(answers: Mapping[LiveWorker, list[MetricFamily] | None]) -> Iterator[Metric]:
     heard = (((worker.shard, worker.name), families is not None) for worker, families in answers.items())
     yield _gauge("worker_up", "Whether a worker that holds a lease answered this scrape.", ["shard", "worker"], heard)
     merged: dict[str, Metric] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import MappingProxyType
 
 from shardsched.engine.framework.extension_points import Binding, Permit, Reject, Reserve, Wait
-from shardsched.engine.framework.profile import Lineup, applying, name_of, run
+from shardsched.engine.framework.profile import Framework, applying, name_of, run
 from shardsched.model.decision import Failed, FunnelStep, Refused
 from shardsched.model.errors import ErrorCode, PluginFailed
 from shardsched.model.fleet import Plan
@@ -22,10 +22,10 @@ class Interrupted(Exception):
     """The room is no longer held, so no further plugin is run."""
 
 
-class Reservation:
+class BindingCycle:
     """One try at one request. Each step gives the answer that ends the try, if any, and may raise PluginFailed."""
 
-    def __init__(self, shard: str, lineup: Lineup, plan: Plan) -> None:
+    def __init__(self, shard: str, lineup: Framework, plan: Plan) -> None:
         request = plan.request
         nodes = {instance: pick.node for instance, pick in zip(request.instances, plan.picks, strict=True)}
         self.plan = plan

@@ -18,7 +18,7 @@ _MOST_WAITING = 20_000
 _CLOSING_SECONDS = 5.0
 
 
-class Observing:
+class ObserverRunner:
     """`missed` is given an observer's name, and why it did not take in an answer: `behind` or `failed`."""
 
     def __init__(self, missed: Callable[[str, str], None]) -> None:

@@ -12,14 +12,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from shardsched.concurrency.coalescer import Together
+from shardsched.concurrency.coalescer import Coalescer
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import Question
-from shardsched.model.decision import Failed, Placed, Underway
+from shardsched.engine.framework.advisors import AdviceRequest
+from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, PluginFailed, SchedulerError, Unreachable
-from shardsched.model.fleet import Holder
-from shardsched.rpc.protocol import Answers
-from shardsched.shards.binding.binding_cycle import Interrupted, Reservation
+from shardsched.model.fleet import ProvisionalToken
+from shardsched.rpc.protocol import BatchResponse
+from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
 from shardsched.shards.job import Job, answers_of
 
 LOG = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Desk(Protocol):
     def ended(self, jobs: Sequence[Job]) -> None: ...
 
 
-class Siding:
+class WaitingRequests:
     def __init__(self, desk: Desk, ledger: Ledger) -> None:
         self._desk, self._ledger = desk, ledger
         self._lock = threading.Lock()
@@ -53,10 +53,10 @@ class Siding:
         # By receipt: the jobs that are running, with who waits for each, and those that have ended, with until when.
         self._running: dict[str, tuple[Job, list[threading.Event]]] = {}
         self._ended: dict[str, tuple[Job, float]] = {}
-        self._holding: dict[Holder, Reservation] = {}
+        self._holding: dict[ProvisionalToken, BindingCycle] = {}
         self._resume, self._unreserve = _for_all(desk.resume), _for_all(desk.unreserve)
-        self._recall = Together(ledger.recall)
-        self._confirm, self._drop = Together(ledger.provisional.confirm), _for_all(ledger.provisional.drop)
+        self._recall = Coalescer(ledger.find_previous_results)
+        self._confirm, self._drop = Coalescer(ledger.provisional.confirm), _for_all(ledger.provisional.drop)
 
     def __len__(self) -> int:
         return len(self._running)
@@ -89,7 +89,7 @@ class Siding:
         _start(start_all)
         return receipts
 
-    def collect(self, receipts: Sequence[str], timeout: float) -> Answers:
+    def collect(self, receipts: Sequence[str], timeout: float) -> BatchResponse:
         """Waits until one of the jobs has ended. One that is not known here is handed back."""
         news = threading.Event()
         with self._lock:
@@ -121,9 +121,9 @@ class Siding:
         try:
             while detour := job.detour:
                 job.detour = None
-                if isinstance(detour, Question):
+                if isinstance(detour, AdviceRequest):
                     job.counsel = detour.ask(job.counsel)
-                elif isinstance(detour, Underway):
+                elif isinstance(detour, InProgress):
                     self._await_other_copy(job, deadline)
                 else:
                     self._bind(job, detour, deadline)
@@ -141,11 +141,11 @@ class Siding:
     def _await_other_copy(self, job: Job, deadline: float) -> None:
         while time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
-            if not isinstance(earlier := self._recall(job.request), Underway):
+            if not isinstance(earlier := self._recall(job.request), InProgress):
                 job.answer = earlier
                 return
 
-    def _bind(self, job: Job, reservation: Reservation, deadline: float) -> None:
+    def _bind(self, job: Job, reservation: BindingCycle, deadline: float) -> None:
         """It leaves the job with no answer if the room was lost on the way."""
         plan = reservation.plan
         assert plan.holder
@@ -185,15 +185,15 @@ def _start(work: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
-def _for_all(work: Callable[[Sequence[T]], None]) -> Together[T, None]:
+def _for_all(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
     def with_results(items: Sequence[T]) -> list[None]:
         work(items)
         return [None] * len(items)
 
-    return Together(with_results)
+    return Coalescer(with_results)
 
 
-def _persist(write: Callable[[Holder], T], holder: Holder, deadline: float) -> T:
+def _persist(write: Callable[[ProvisionalToken], T], holder: ProvisionalToken, deadline: float) -> T:
     """A bind may have changed the world, so a short outage of the database does not undo it."""
     while True:
         try:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardsched.engine.framework.extension_points import Observer
-from shardsched.engine.framework.profile import Lineup
+from shardsched.engine.framework.profile import Framework
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode, PluginFailed
-from shardsched.model.queue.proposals import Ask, Offer
+from shardsched.model.queue.proposals import Proposal, ProposeRequest
 from shardsched.model.request import Request
-from shardsched.shards.binding.binding_cycle import Interrupted, Reservation
+from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
 
 LOG = logging.getLogger(__name__)
 
@@ -23,29 +23,29 @@ LOG = logging.getLogger(__name__)
 _GRACE_SECONDS = 2.0
 
 
-class Pledge(NamedTuple):
+class PendingBinding(NamedTuple):
     """`deadline` is on the monotonic clock."""
 
-    reservation: Reservation
-    lineup: Lineup
+    reservation: BindingCycle
+    lineup: Framework
     deadline: float
 
 
-class Pledges:
+class PendingBindings:
     def __init__(self, shard: str, tell: Callable[[Sequence[Observer], Request, Placed], None]) -> None:
         self._shard, self._tell = shard, tell
-        self._open: dict[str, Pledge] = {}
+        self._open: dict[str, PendingBinding] = {}
 
-    def make(self, offer: Offer, lineups: Sequence[Lineup], ask: Ask) -> Offer:
+    def make(self, offer: Proposal, lineups: Sequence[Framework], ask: ProposeRequest) -> Proposal:
         """Run the reserve step, in the worker's turn. The offer gets its pledges, or becomes a refusal."""
-        made: dict[str, Pledge] = {}
+        made: dict[str, PendingBinding] = {}
         try:
             for plan, lineup in zip(offer.plans, lineups, strict=True):
                 if lineup.follows_picks or lineup.observers:
-                    reservation = Reservation(self._shard, lineup, plan)
-                    made[secrets.token_hex(16)] = Pledge(reservation, lineup, time.monotonic() + ask.seconds)
+                    reservation = BindingCycle(self._shard, lineup, plan)
+                    made[secrets.token_hex(16)] = PendingBinding(reservation, lineup, time.monotonic() + ask.seconds)
                     if refusal := reservation.reserve():
-                        return Offer(refusal=refusal, stuck=(plan.request.id,))
+                        return Proposal(refusal=refusal, stuck=(plan.request.id,))
             self._open |= made
         finally:
             for token in made.keys() - self._open.keys():
@@ -58,7 +58,7 @@ class Pledges:
         lost = Failed(ErrorCode.DEADLINE_EXCEEDED, "its permits and binds did not finish in time", self._shard)
         endings: dict[str, Refused | Failed | None] = dict.fromkeys(tokens, lost)
 
-        def bind_one(token: str, pledge: Pledge) -> None:
+        def bind_one(token: str, pledge: PendingBinding) -> None:
             try:
                 endings[token] = pledge.reservation.permit_and_bind(pledge.deadline)
             except Interrupted:
@@ -87,7 +87,7 @@ class Pledges:
                     pledge.reservation.lost.set()
                     pledge.reservation.undo()
 
-    def overdue(self) -> dict[str, Reservation]:
+    def overdue(self) -> dict[str, BindingCycle]:
         """Those whose router has died, or could not reach this worker."""
         before = time.monotonic() - _GRACE_SECONDS
         return {token: pledge.reservation for token, pledge in self._open.copy().items() if pledge.deadline < before}

@@ -8,18 +8,26 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from shardsched.db.queue.nominations import giving_way
-from shardsched.db.queue.store import Queue
-from shardsched.engine.framework.advisors import Counsel, Question, Unasked
+from shardsched.db.queue.store import QueueStore
+from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest, AdvisorResults
 from shardsched.engine.framework.cycle import Engine
-from shardsched.engine.queue.gang_planner import Bidder, Stuck
+from shardsched.engine.queue.gang_planner import GangPlanner, Stuck
 from shardsched.engine.queue.preemption_dry_run import drained
 from shardsched.engine.queue.victims import Occupancy, evict
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import Conflict, InvalidInput, PluginFailed
 from shardsched.model.fleet import Plan
-from shardsched.model.queue.proposals import Ask, Bid, Hold, Lack, Offer, Offers, kind_of
+from shardsched.model.queue.proposals import (
+    Proposal,
+    ProposeRequest,
+    ProposeResponse,
+    RequeueOn,
+    Reservation,
+    SchedulingUnit,
+    kind_of,
+)
 from shardsched.model.request import Request
-from shardsched.shards.queue.pending_bindings import Pledges
+from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
@@ -28,37 +36,43 @@ LOG = logging.getLogger(__name__)
 _SEARCHES_PER_ASK = 16
 
 
-class Offering:
+class ProposalBuilder:
     """Use it on a fresh table, in the worker's turn. If it leaves `questions`, ask them and begin again."""
 
     def __init__(
-        self, shard: str, state: ShardState, queue: Queue, pledges: Pledges, ask: Ask, counsel: Mapping[str, Counsel]
+        self,
+        shard: str,
+        state: ShardState,
+        queue: QueueStore,
+        pledges: PendingBindings,
+        ask: ProposeRequest,
+        counsel: Mapping[str, AdvisorResults],
     ) -> None:
-        self.questions: list[Question] = []
+        self.questions: list[AdviceRequest] = []
         self._shard, self._state, self._queue, self._pledges, self._ask = shard, state, queue, pledges, ask
-        self._bidder = Bidder(state.hosts, self._engine, counsel)
+        self._bidder = GangPlanner(state.hosts, self._engine, counsel)
         usable = {number for bid in ask.bids for number in bid.may_use}
         self._holds = queue.holds(usable) if usable else []
-        self._refused: dict[object, tuple[Bid, Offer]] = {}
+        self._refused: dict[object, tuple[SchedulingUnit, Proposal]] = {}
         self._searches = 0
         self._undo = ExitStack()
 
-    def offers(self) -> Offers:
-        offers: list[Offer | None] = []
+    def offers(self) -> ProposeResponse:
+        offers: list[Proposal | None] = []
         with self._undo:
             for bid in self._ask.bids:
                 # Once one is put off, so are the rest, or they might take its room.
                 offers.append(self._offer(bid) if self._searches < _SEARCHES_PER_ASK else None)
                 if self._ask.apart:
                     self._undo.close()
-            return Offers(offers, self._most_free())
+            return ProposeResponse(offers, self._most_free())
 
     def _engine(self, profile: str | None) -> Engine:
         engine = self._state.engine(profile)
         engine.notes_grounds = self._ask.noted
         return engine
 
-    def _offer(self, bid: Bid) -> Offer | None:
+    def _offer(self, bid: SchedulingUnit) -> Proposal | None:
         key = kind_of(bid.requests), bid.may_use, bid.may_preempt, bid.may_reserve
         if like := self._refused.get(key):
             return _readdressed(*like, bid)
@@ -67,14 +81,14 @@ class Offering:
         self._count_elsewhere(bid.elsewhere)
         try:
             offer = self._decide(bid)
-        except Unasked as unasked:
+        except AdviceNeeded as unasked:
             self.questions.append(unasked.question)
             return None
         except (Conflict, InvalidInput, PluginFailed) as error:
             if isinstance(error, PluginFailed):
                 LOG.exception("Request %r: %s", bid.requests[0].id, error)
-            lack = Lack.CHANGE if isinstance(error, Conflict) else Lack.TIME
-            return Offer(refusal=Failed.of(error, self._shard), lack=lack)
+            lack = RequeueOn.CHANGE if isinstance(error, Conflict) else RequeueOn.TIME
+            return Proposal(refusal=Failed.of(error, self._shard), lack=lack)
         finally:
             self._count_holds(usable, 1)
         if not offer.plans:
@@ -86,13 +100,13 @@ class Offering:
             )
         return offer
 
-    def _decide(self, bid: Bid) -> Offer:
+    def _decide(self, bid: SchedulingUnit) -> Proposal:
         outcome = self._bidder.place(bid.requests)
         if isinstance(outcome, Stuck):
             return self._make_room(bid, outcome)
         with ExitStack() as unless_pledged:
             unless_pledged.callback(self._bidder.withdraw, outcome)
-            offer = Offer(tuple(outcome))
+            offer = Proposal(tuple(outcome))
             if not self._ask.apart:
                 offer = self._pledges.make(
                     offer, [self._bidder.engine(plan.request).lineup for plan in outcome], self._ask
@@ -101,15 +115,15 @@ class Offering:
                 self._undo.push(unless_pledged.pop_all())
             return offer
 
-    def _make_room(self, bid: Bid, stuck: Stuck) -> Offer:
-        could_preempt = stuck.lack > Lack.FACTS and bool(self._bidder.preemptors)
+    def _make_room(self, bid: SchedulingUnit, stuck: Stuck) -> Proposal:
+        could_preempt = stuck.lack > RequeueOn.FACTS and bool(self._bidder.preemptors)
         ids = [request.id for request in stuck.requests]
-        offer = Offer(
+        offer = Proposal(
             refusal=stuck.refusal,
             # Any change may leave fewer victims to find, or a budget with more to allow.
-            lack=max(stuck.lack, Lack.CHANGE) if could_preempt else stuck.lack,
+            lack=max(stuck.lack, RequeueOn.CHANGE) if could_preempt else stuck.lack,
             stuck=tuple(ids),
-            binds_kind=stuck.lack <= Lack.ROOM,
+            binds_kind=stuck.lack <= RequeueOn.ROOM,
             could_preempt=could_preempt,
             could_reserve=stuck.could_reserve,
             holds_in_vain=self._holds_in_vain(bid),
@@ -125,7 +139,7 @@ class Offering:
             return self._holding(offer, plans, ())
         return offer
 
-    def _holds_in_vain(self, bid: Bid) -> bool:
+    def _holds_in_vain(self, bid: SchedulingUnit) -> bool:
         hosts = self._state.hosts
         own = (hold for hold in self._holds if hold.preempts and hold.ticket in bid.tickets)
         rows = [hosts.row_of(node) for hold in own if (node := hosts.node_with(hold.node_id))]
@@ -136,7 +150,7 @@ class Offering:
         tenancy = self._queue.tenancy(self._shard, max(bid.priority for bid in self._ask.bids if bid.may_preempt))
         return Occupancy(tenancy.tenants, *tenancy.notified, tenancy.standings)
 
-    def _holding(self, offer: Offer, plans: Sequence[Plan], closed: Iterable[int]) -> Offer:
+    def _holding(self, offer: Proposal, plans: Sequence[Plan], closed: Iterable[int]) -> Proposal:
         """Offer to hold the room, and keep it from the later bids, as the ledger soon will."""
         hosts = self._state.hosts
         # No amount would keep the right CPUs, pages and devices free.
@@ -149,13 +163,13 @@ class Offering:
             self._undo.callback(hosts.hold, node, amounts, -1)
         return replace(offer, plans=tuple(plans), closed=tuple(closed))
 
-    def _give_way(self, going: Sequence[Hold]) -> None:
+    def _give_way(self, going: Sequence[Reservation]) -> None:
         self._holds = [hold for hold in self._holds if hold not in going]
         self._refused.clear()
         self._count_holds(going, -1)
         self._undo.callback(self._count_holds, going, 1)
 
-    def _count_holds(self, holds: Iterable[Hold], times: int) -> None:
+    def _count_holds(self, holds: Iterable[Reservation], times: int) -> None:
         hosts = self._state.hosts
         for hold in holds:
             if node := hosts.node_with(hold.node_id):
@@ -180,7 +194,7 @@ class Offering:
         return {name: float(hosts.free(name).max()) for name in names}
 
 
-def _readdressed(like: Bid, offer: Offer, bid: Bid) -> Offer:
+def _readdressed(like: SchedulingUnit, offer: Proposal, bid: SchedulingUnit) -> Proposal:
     """The refusal of one bid, as that of another of its kind."""
     pairs: dict[str, tuple[Request, Request]] = {a.id: (a, b) for a, b in zip(like.requests, bid.requests, strict=True)}
     refusal, (theirs, ours) = offer.refusal, pairs[offer.stuck[0]]

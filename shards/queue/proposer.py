@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import Counsel, Question
+from shardsched.engine.framework.advisors import AdviceRequest, AdvisorResults
 from shardsched.engine.framework.extension_points import Observer
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import PluginFailed, SchedulerError
-from shardsched.model.queue.proposals import Ask, Offer, Offers
+from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse
 from shardsched.model.request import Request
-from shardsched.shards.queue.pending_bindings import Pledges
-from shardsched.shards.queue.proposal_builder import Offering
+from shardsched.shards.queue.pending_bindings import PendingBindings
+from shardsched.shards.queue.proposal_builder import ProposalBuilder
 from shardsched.shards.state import ShardState
 
 _ADVISORS_AT_ONCE = 32
@@ -31,24 +31,26 @@ class Proposer:
         tell: Callable[[Sequence[Observer], Request, Placed], None],
     ) -> None:
         self._shard, self._state, self._ledger, self._turn, self._prepare = shard, state, ledger, turn, prepare
-        self._pledges = Pledges(shard, tell)
+        self._pledges = PendingBindings(shard, tell)
 
-    def propose(self, ask: Ask) -> Offers:
+    def propose(self, ask: ProposeRequest) -> ProposeResponse:
         requests = [each for bid in ask.bids for each in (*bid.requests, *(plan.request for plan in bid.elsewhere))]
-        counsel: dict[str, Counsel] = {}
+        counsel: dict[str, AdvisorResults] = {}
         failures: dict[str, Failed] = {}
         try:
             while True:
                 with self._turn():
                     self._prepare(requests)
-                    offering = Offering(self._shard, self._state, self._ledger.queue, self._pledges, ask, counsel)
+                    offering = ProposalBuilder(
+                        self._shard, self._state, self._ledger.queue, self._pledges, ask, counsel
+                    )
                     offers = offering.offers()
                     if not (questions := [each for each in offering.questions if each.request.id not in failures]):
                         return _with_failures(ask, offers, failures)
                     self._pledges.conclude({token: False for each in offers.offers if each for token in each.pledges})
                 self._consult(questions, counsel, failures)
         except SchedulerError as error:
-            return Offers([Offer(refusal=Failed.of(error, self._shard))] * len(ask.bids))
+            return ProposeResponse([Proposal(refusal=Failed.of(error, self._shard))] * len(ask.bids))
 
     def bind(self, tokens: Sequence[str]) -> dict[str, Refused | Failed]:
         return self._pledges.bind(tokens)
@@ -60,12 +62,14 @@ class Proposer:
     def conclude_overdue(self) -> None:
         if overdue := self._pledges.overdue():
             plans = {token: reservation.plan for token, reservation in overdue.items()}
-            earlier = self._ledger.recall([plan.request for plan in plans.values()])
+            earlier = self._ledger.find_previous_results([plan.request for plan in plans.values()])
             pairs = zip(plans.items(), earlier, strict=True)
             self.conclude({token: answer == Placed(self._shard, plan.placements) for (token, plan), answer in pairs})
 
-    def _consult(self, questions: Sequence[Question], counsel: dict[str, Counsel], failures: dict[str, Failed]) -> None:
-        def consult(question: Question) -> None:
+    def _consult(
+        self, questions: Sequence[AdviceRequest], counsel: dict[str, AdvisorResults], failures: dict[str, Failed]
+    ) -> None:
+        def consult(question: AdviceRequest) -> None:
             name = question.request.id
             try:
                 counsel[name] = question.ask(counsel.get(name))
@@ -76,9 +80,9 @@ class Proposer:
             list(pool.map(consult, questions))
 
 
-def _with_failures(ask: Ask, offers: Offers, failures: Mapping[str, Failed]) -> Offers:
+def _with_failures(ask: ProposeRequest, offers: ProposeResponse, failures: Mapping[str, Failed]) -> ProposeResponse:
     for index, bid in enumerate(ask.bids if failures else ()):
         failure = next((failures[each.id] for each in bid.requests if each.id in failures), None)
         if failure and offers.offers[index] is None:
-            offers.offers[index] = Offer(refusal=failure)
+            offers.offers[index] = Proposal(refusal=failure)
     return offers

@@ -17,7 +17,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.decision import Refused
 from shardsched.model.errors import InvalidInput
-from shardsched.model.fleet import Delta, Node, Usage
+from shardsched.model.fleet import Node, NodeUsage, ShardDelta
 from shardsched.model.inventory import Resource
 from shardsched.model.request import Request
 
@@ -50,8 +50,8 @@ class Cloud:
             row, host = ROW | columns, name.partition("/")[0]
             facts = node_attributes.attributes(row, member_of=())
             nodes.append(Node(number, host, STOCK, name=name, uuid=name, attributes=facts))
-            usage[number] = Usage(gauges=node_attributes.gauges(row, allocated={}, consumers=0))
-        self.hosts.apply(Delta(tuple(nodes), usage))
+            usage[number] = NodeUsage(gauges=node_attributes.gauges(row, allocated={}, consumers=0))
+        self.hosts.apply(ShardDelta(tuple(nodes), usage))
         self.engine = Engine("default", self.hosts, rules.resolve(settings.rules, "default", ()).rules)
 
     def overview(self):
@@ -218,7 +218,7 @@ def test_novas_weighers_stay_out_of_a_native_explanation(cloud):
 @pytest.mark.parametrize("weigher", ["StartupTimeWeigher", "ImageLocalityWeigher"])
 def test_the_images_of_a_hosts_instances_count_as_present(cloud, weigher):
     three = cloud({"a": {}, "b": {}, "c": {}}, f"weight_classes = {weigher}")
-    three.hosts.apply(Delta(usage={1: Usage(gauges={f"{IN_USE}debian": 1})}))
+    three.hosts.apply(ShardDelta(usage={1: NodeUsage(gauges={f"{IN_USE}debian": 1})}))
     assert three.place(three.translate(spec(image=wrapped(id="debian", size=10**9)), count=4)) == ["b"] * 4
 
 

@@ -16,9 +16,9 @@ from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request
 from shardsched.engine.filters.spread import compared_by
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.violations import breaches
+from shardsched.engine.violations import find_violations
 from shardsched.model import constraints
-from shardsched.model.fleet import Delta, Node, Plan, Resident, Usage
+from shardsched.model.fleet import Node, NodeUsage, PlacedInstance, Plan, ShardDelta
 from shardsched.model.plugins import Rules
 
 METADATA = {
@@ -108,21 +108,21 @@ class Story:
         return True
 
     def put(self, nodes):
-        usage = {node.id: Usage() for node in nodes}
+        usage = {node.id: NodeUsage() for node in nodes}
         for on, request in self.reference.placed:
             if on.id in usage:
                 usage[on.id].add(request.resources)
         self.reference.nodes = [node for node in self.reference.nodes if node.id not in usage] + nodes
         renewed = {node.id: node for node in nodes}
         self.reference.placed = [(renewed.get(on.id, on), request) for on, request in self.reference.placed]
-        self.hosts.apply(Delta(tuple(nodes), usage))
+        self.hosts.apply(ShardDelta(tuple(nodes), usage))
 
     def change_fleet(self):
         nodes, dice = self.reference.nodes, self.dice
         empty = [node for node in nodes if not self.reference.instances(node)]
         if empty and dice.random() < 0.3:
             nodes.remove(gone := dice.choice(empty))
-            self.hosts.apply(Delta(removed=(gone.id,)))
+            self.hosts.apply(ShardDelta(removed=(gone.id,)))
         else:
             self.put([self.make_node(dice.choice(nodes).id if nodes and dice.random() < 0.5 else next(self.ids))])
 
@@ -199,7 +199,7 @@ def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
     rules = make_rules(dice)
     rules = dataclasses.replace(rules, weighers=tuple(name for name in rules.weighers if name not in ALLOCATION))
     nodes = [make_node(dice, node_id) for node_id in range(1, 60)]
-    hosts.apply(Delta(tuple(nodes), {node.id: Usage() for node in nodes}))
+    hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
     engine, shapes = Engine("s", hosts, rules), [replace(make_request(dice, 0), group=None) for _ in range(3)]
     for number in range(60):
         if plans and dice.random() < 0.2:
@@ -222,7 +222,7 @@ def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_tab
     sizes = [{"VCPU": Resource(cpus), "MEMORY_MB": Resource(16, allocation_ratio=1.5)} for cpus in (8, 8, 12)]
     nodes = [Node(row, f"h{row}", dice.choice(sizes), traits=frozenset(dice.choice("XY"))) for row in range(24)]
     hosts, plans = HostTable(), []
-    hosts.apply(Delta(tuple(nodes), {node.id: Usage() for node in nodes}))
+    hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
     engine = Engine("s", hosts, rules)
     engine.notes_grounds = True
     for number in range(90):
@@ -235,7 +235,7 @@ def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_tab
             exclude=tuple(node.host for node in dice.sample(nodes, seldom(dice, [1, 20], 0, 0.4))),
         )
         copied, used = HostTable(), enumerate(map(hosts.usage, range(len(nodes))))
-        copied.apply(Delta(tuple(nodes), {row: replace(it, used=it.used.copy()) for row, it in used}))
+        copied.apply(ShardDelta(tuple(nodes), {row: replace(it, used=it.used.copy()) for row, it in used}))
         new = Engine("s", copied, rules)
         new.notes_grounds = True
         outcome = engine.decide(request)
@@ -324,13 +324,13 @@ class ConstrainedStory(Story):
 
     def check_audit(self):
         residents = [
-            Resident(name, plan.request, self.hosts.nodes[self.hosts.row_of(pick.node)], "s")
+            PlacedInstance(name, plan.request, self.hosts.nodes[self.hosts.row_of(pick.node)], "s")
             for plan in self.plans
             for name, pick in zip(plan.request.instances, plan.picks, strict=True)
         ]
         picked = [pick.node for plan in self.plans for pick in plan.picks]
         residents = [each._replace(unchanged=each.node is node) for each, node in zip(residents, picked, strict=True)]
-        found = breaches(residents, {"s": self.hosts.nodes})
+        found = find_violations(residents, {"s": self.hosts.nodes})
         self.seen.update(f"breach of {breach.rule}" for breach in found)
         assert not [breach for breach in found if breach.is_fault and breach.rule != "group"]
         on_wrong_host = {breach.instance for breach in found if breach.rule in ("host_selector", "taints")}

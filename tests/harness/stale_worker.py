@@ -1,8 +1,8 @@
 """A worker that claims without deciding, to test the ledger's own judgement."""
 
 from shardsched.api.validation.requests import parse_request
-from shardsched.db.claims.commit import Authority
-from shardsched.model.fleet import Pick, Plan
+from shardsched.db.claims.commit import FencingToken
+from shardsched.model.fleet import Plan, Selection
 
 
 class StaleWorker:
@@ -15,9 +15,11 @@ class StaleWorker:
         self.head = 0
 
     def plan(self, asked, *hosts, limit=100):
-        return Plan(parse_request(asked), tuple(Pick(self.nodes[name], limit) for name in hosts))
+        return Plan(parse_request(asked), tuple(Selection(self.nodes[name], limit) for name in hosts))
 
     def claim(self, *plans, seconds=30):
-        accepted = self.ledger.claim(plans, Authority(self.lease, 0, self.ledger.now() + seconds, self.head)).accepted
+        accepted = self.ledger.claim(
+            plans, FencingToken(self.lease, 0, self.ledger.now() + seconds, self.head)
+        ).accepted
         self.head += any(accepted)
         return accepted

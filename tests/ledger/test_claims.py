@@ -10,7 +10,7 @@ from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, Failed
 from shardsched.db import schema
 from shardsched.db.claims import insert, node_locks
-from shardsched.db.claims.commit import AuthorityLapsed
+from shardsched.db.claims.commit import StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
 from shardsched.db.sql.database import Database
 
@@ -63,10 +63,10 @@ def test_a_claim_rechecks_groups_and_the_cap_on_instances(cloud):
 
 def test_nothing_is_claimed_past_the_deadline_or_after_a_revocation(cloud):
     worker = StaleWorker(cloud)
-    with pytest.raises(AuthorityLapsed):
+    with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"), seconds=-0.01)
     cloud.ledger.leases.revoke(cloud.ledger.leases.current(worker.lease))
-    with pytest.raises(AuthorityLapsed):
+    with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"))
     assert cloud.placed() == {}
 

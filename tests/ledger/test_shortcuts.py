@@ -12,10 +12,10 @@ from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import open_scheduler
 from shardsched.db import schema
-from shardsched.db.claims.commit import Authority
-from shardsched.db.claims.optimistic import Outdated, Presumption
+from shardsched.db.claims.commit import FencingToken
+from shardsched.db.claims.optimistic import OptimisticClaim, Outdated
 from shardsched.db.documents import encode
-from shardsched.model.fleet import Usage
+from shardsched.model.fleet import NodeUsage
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def cloud(deploy, database_url):
 
 
 def claim(worker, plan, **known):
-    authority = Authority(worker.lease, 0, worker.ledger.now() + 30, worker.head)
+    authority = FencingToken(worker.lease, 0, worker.ledger.now() + 30, worker.head)
     return worker.ledger.claim([plan], authority, **known).accepted
 
 
@@ -53,9 +53,12 @@ def test_a_presumed_claim_is_held_to_the_real_row_even_if_no_stream_tells_of_a_c
     worker, view = StaleWorker(cloud), cloud.ledger.view("default")
     view.refresh()
     plan = worker.plan(request("i"), "a")
-    presumed = Presumption("default", view.heads, worker.nodes["a"], encode(Usage()))
+    presumed = OptimisticClaim("default", view.heads, worker.nodes["a"], encode(NodeUsage()))
     of_a = schema.nodes.update().where(schema.nodes.c.host == "a")
-    for column, changed, was in (("usage", encode(Usage({"VCPU": 8}, 1)), encode(Usage())), ("enabled", False, True)):
+    for column, changed, was in (
+        ("usage", encode(NodeUsage({"VCPU": 8}, 1)), encode(NodeUsage())),
+        ("enabled", False, True),
+    ):
         cloud.run_sql(of_a.values({column: changed}))
         with pytest.raises(Outdated):
             claim(worker, plan, presumed=presumed)

@@ -5,8 +5,8 @@ from harness.deployments import host, shard
 from shardsched.api import Aggregate, Inventory
 from shardsched.cli.main import main
 from shardsched.conf import summaries
-from shardsched.db.mirror.state import Findings
-from shardsched.db.services.processes import Profile
+from shardsched.db.mirror.state import SyncFindings
+from shardsched.db.services.processes import ProcessInfo
 from shardsched.router.status import warnings
 
 ROUTE = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ssd\n"
@@ -82,14 +82,14 @@ def test_a_bad_shard_name_that_came_in_unchecked(cloud, capsys):
 
 def test_what_the_mirror_left_out(cloud, capsys):
     mirror = cloud.ledger.mirror
-    mirror.finish(mirror.begin(mirror.acquire()), Findings(warnings=("'SSD' is no shard name",)))
+    mirror.finish(mirror.begin(mirror.acquire()), SyncFindings(warnings=("'SSD' is no shard name",)))
     assert found(cloud) == [("bad_in_nova", "nova")]
     assert_commands_say(cloud, capsys, "'SSD' is no shard name")
 
 
 def test_only_peers_must_agree_on_settings_but_all_on_the_version(cloud, capsys):
     def worker(name, machine, size):
-        return Profile("worker", machine, {"host_subset_size": size, "topic": "t"}, shard=name, pid=1)
+        return ProcessInfo("worker", machine, {"host_subset_size": size, "topic": "t"}, shard=name, pid=1)
 
     sound = worker("ssd", "m1", "1"), worker("default", "m2", "5")
     announce(cloud, *sound)
@@ -100,12 +100,12 @@ def test_only_peers_must_agree_on_settings_but_all_on_the_version(cloud, capsys)
     announce(cloud, *sound, msgspec.structs.replace(worker("ssd", "m3", "1"), version="9.9"))
     assert found(cloud) == [("versions_differ", "processes")]
     assert_commands_say(cloud, capsys, "9.9 on m3 (pid 1)")
-    announce(cloud, *sound, Profile("router", "m4", {"topic": "other"}))
+    announce(cloud, *sound, ProcessInfo("router", "m4", {"topic": "other"}))
     assert found(cloud) == [("settings_differ", "processes")]
 
 
 def test_status_on_a_machine_with_no_routes_goes_by_the_running_routers(cloud):
-    announce(cloud, Profile("router", "m", {}, routes=warnings.destinations(cloud.loaded.settings.router.routes)))
+    announce(cloud, ProcessInfo("router", "m", {}, routes=warnings.destinations(cloud.loaded.settings.router.routes)))
     cloud.configure("")
     assert found(cloud, as_running=True) == []
 
@@ -120,8 +120,8 @@ def test_a_plugins_credential_is_compared_but_not_shown(name, value):
 def test_a_dead_cell_shows_and_so_does_a_mirror_that_services_depend_on_and_nothing_keeps(cloud):
     mirror = cloud.ledger.mirror
     owner = mirror.acquire()
-    mirror.finish(mirror.begin(owner), Findings(dead_cells={"c2": "the cell c2, which does not answer"}))
+    mirror.finish(mirror.begin(owner), SyncFindings(dead_cells={"c2": "the cell c2, which does not answer"}))
     mirror.surrender(owner)
     assert found(cloud) == [("dead_cell", "c2")]
-    announce(cloud, Profile("worker", "m", {}, {}, "ssd"))
+    announce(cloud, ProcessInfo("worker", "m", {}, {}, "ssd"))
     assert found(cloud) == [("stale_mirror", "nova"), ("dead_cell", "c2")]

@@ -13,7 +13,7 @@ from shardsched.conf.plugin_catalog import catalog
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.numa.partitions import splits
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Delta, Node, Plan, Usage
+from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
 from shardsched.model.numa.host_state import admits
 from shardsched.model.numa.shared_cpus import covers
 from shardsched.model.plugins import Rules
@@ -88,8 +88,8 @@ def test_the_fit_agrees_with_brute_force(seed):
     for _ in range(120):
         listed = some_host(dice)
         (host,), reference = parse_inventory({"hosts": [listed]}).hosts, brute_force.Host(listed)
-        table, usage, plans = HostTable(), Usage(), {}
-        table.apply(Delta((Node(1, "h", host.resources, topology=host.topology),), {1: usage}))
+        table, usage, plans = HostTable(), NodeUsage(), {}
+        table.apply(ShardDelta((Node(1, "h", host.resources, topology=host.topology),), {1: usage}))
         engine = Engine("default", table, Rules((), (), options))
         for name in map(str, range(12)):
             if plans and dice.random() < 0.4:
@@ -108,7 +108,7 @@ def test_the_fit_agrees_with_brute_force(seed):
                 plans[name], reference.held[name] = outcome, (asked, pick.assignment)
         for plan in plans.values():
             engine.withdraw(plan)
-        assert usage == Usage()
+        assert usage == NodeUsage()
     assert min(outcomes["Plan"], outcomes["Refused"]) > 300
 
 

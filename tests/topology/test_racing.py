@@ -9,7 +9,7 @@ from harness.machines import cpus_in, machine, pool, pooled
 from shardsched.api import Placed, Refused
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
-from shardsched.db.claims.commit import Authority
+from shardsched.db.claims.commit import FencingToken
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Plan
@@ -59,7 +59,7 @@ def test_the_claim_turns_down_plans_that_were_made_on_stale_state(deploy, databa
             plans.append(Engine("default", table, rules).decide(parse_request(some_request(dice, f"{turn}-{racer}"))))
         view.refresh()
         if plans := [plan for plan in plans if isinstance(plan, Plan)]:
-            authority = Authority(lease, 0, ledger.now() + 60, view.head_of(lease.name))
+            authority = FencingToken(lease, 0, ledger.now() + 60, view.head_of(lease.name))
             verdicts.update(ledger.claim(plans, authority).accepted)
         placed = check_nothing_is_given_twice(cloud.client)
         cloud.client.release([each.instance for each in placed if dice.random() < 0.3])

@@ -12,10 +12,10 @@ from shardsched.engine import Filter, HostTable, Mask
 from shardsched.engine.table.host_attributes import fact_at
 from shardsched.model import limits
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node, Usage
+from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.request import Request
 
-_Term = Callable[[Node, Usage], Any]
+_Term = Callable[[Node, NodeUsage], Any]
 
 
 def _first_against_rest(compare: Callable[[Any, Any], Any]) -> Callable[[list[Any]], bool]:
@@ -47,7 +47,7 @@ class JsonFilter(Filter):
         if isinstance(query, str):
             return np.zeros(len(hosts), bool)
 
-        def holds(node: Node, usage: Usage) -> bool:
+        def holds(node: Node, usage: NodeUsage) -> bool:
             try:
                 result = query(node, usage)
             except TypeError:

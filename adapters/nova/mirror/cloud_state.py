@@ -15,11 +15,11 @@ from shardsched.adapters.nova.mirror.readers.cell_monitor import CellWatch
 from shardsched.adapters.nova.mirror.readers.connections import PLACEMENT, Source, cell_mappings, open_api
 from shardsched.adapters.nova.mirror.readers.placement_database import PlacementCopy
 from shardsched.conf.settings import NovaSettings
-from shardsched.db.documents import Facts, encode
-from shardsched.db.mirror.claims import Sighting
+from shardsched.db.documents import NodeFacts, encode
+from shardsched.db.mirror.claims import ObservedInstance
 from shardsched.db.mirror.nodes import NodeRecord, StoredNode
 from shardsched.engine.table.images import IN_USE
-from shardsched.model.numa.guest import Report
+from shardsched.model.numa.guest import HostNumaReport
 
 _SHARES_VIA_AGGREGATE: Final = "MISC_SHARES_VIA_AGGREGATE"
 
@@ -112,7 +112,7 @@ class CloudCopy:
             enabled = bool(service.up and not service.disabled and not service.forced_down)
             resources = encode(root.resources if root else {})
             labels, taints = self._marks.get(row.host, Marks({}, ()))
-            facts = encode(Facts(root.traits if root else frozenset(), labels, attributes, taints))
+            facts = encode(NodeFacts(root.traits if root else frozenset(), labels, attributes, taints))
             return NodeRecord(uuid, row.host, row.hypervisor_hostname or "", mapping.uuid, enabled, resources, facts)
         return None
 
@@ -130,13 +130,13 @@ class CloudCopy:
             return gauges
         return None
 
-    def report(self, uuid: str) -> Report | None:
+    def report(self, uuid: str) -> HostNumaReport | None:
         return next((report_of(row._asdict()) for _, _, row in self._nodes(uuid)), None)
 
     def has_pcpu(self, uuid: str) -> bool:
         return (root := self.placement.root(uuid)) is not None and "PCPU" in root.resources
 
-    def sighting(self, instance: str, stored: Mapping[str, StoredNode]) -> Sighting:
+    def sighting(self, instance: str, stored: Mapping[str, StoredNode]) -> ObservedInstance:
         allocations: dict[int, Counter[str]] = {}
         for root, on_root, resource_class, used in self.placement.allocations(instance):
             if node := stored.get(root):
@@ -146,8 +146,8 @@ class CloudCopy:
         for _, cell in self._living:
             if row := cell.instances.get(instance):
                 home = _home(cell, row, stored)
-                return Sighting(allocations, home and home.id, bool(row.resizing), row.project_id, membership)
-        return Sighting(allocations, membership=membership)
+                return ObservedInstance(allocations, home and home.id, bool(row.resizing), row.project_id, membership)
+        return ObservedInstance(allocations, membership=membership)
 
     def close(self) -> None:
         self._api_source.close()

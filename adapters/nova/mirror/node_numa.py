@@ -9,9 +9,9 @@ from shardsched.adapters.nova.mirror.node_attributes import ratio
 from shardsched.adapters.nova.request_spec.guest import networks_of, tags_of
 from shardsched.adapters.nova.rpc.objects import NetworkMetadata, unwrap
 from shardsched.model.numa.cpu_lists import mask_of
-from shardsched.model.numa.guest import HostCell, Pages, PciPool, Report
+from shardsched.model.numa.guest import HostCell, HostNumaReport, PagePool, PciPool
 
-NO_REPORT: Final = Report()
+NO_REPORT: Final = HostNumaReport()
 
 
 class _Pages(msgspec.Struct):
@@ -35,12 +35,12 @@ class _Cell(msgspec.Struct):
     network_metadata: NetworkMetadata = NetworkMetadata()
 
 
-def report_of(row: Mapping[str, Any]) -> Report:
+def report_of(row: Mapping[str, Any]) -> HostNumaReport:
     """A column that cannot be read reports nothing, so the node takes no guest that needs it."""
     cells, pools = _cells(row["numa_topology"]), _pools(row["pci_stats"])
     if not cells and not pools:
         return NO_REPORT
-    return Report(cells, pools, ratio(row, "cpu_allocation_ratio"), ratio(row, "ram_allocation_ratio"))
+    return HostNumaReport(cells, pools, ratio(row, "cpu_allocation_ratio"), ratio(row, "ram_allocation_ratio"))
 
 
 def _cells(text: str | None) -> tuple[HostCell, ...]:
@@ -52,7 +52,7 @@ def _cells(text: str | None) -> tuple[HostCell, ...]:
 
 
 def _cell(cell: _Cell) -> HostCell:
-    pages = (Pages(it.size_kb, it.total, it.total - it.used - it.reserved) for it in cell.mempages if it.size_kb > 0)
+    pages = (PagePool(it.size_kb, it.total, it.total - it.used - it.reserved) for it in cell.mempages if it.size_kb > 0)
     return HostCell(
         cell.id,
         cell.memory,

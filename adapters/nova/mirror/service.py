@@ -10,7 +10,7 @@ from typing import Final
 from shardsched.adapters.nova.mirror.sync import Sync
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
-from shardsched.db.mirror.state import LEASE_SECONDS, Deposed, Findings
+from shardsched.db.mirror.state import LEASE_SECONDS, LeadershipLost, SyncFindings
 from shardsched.model.errors import InvalidInput, SchedulerError
 
 LOG = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class SyncService:
         while not self._stopping.is_set():
             try:
                 self._take_turn()
-            except Deposed:
+            except LeadershipLost:
                 LOG.warning("Another sync has taken over; standing by")
             except InvalidInput as error:
                 LOG.error("The sync has stopped: %s", error)
@@ -97,7 +97,7 @@ class SyncService:
             self._stopping.wait(_STANDBY_SECONDS)
         self._stopping.wait(_STANDBY_SECONDS)
 
-    def _say(self, findings: Findings) -> None:
+    def _say(self, findings: SyncFindings) -> None:
         """Each thing once, for as long as it lasts."""
         now = {*findings.warnings, *(f"leaving out the hosts of {why}" for why in findings.dead_cells.values())}
         for warning in sorted(now - self._said):
@@ -105,17 +105,17 @@ class SyncService:
         self._said = now
 
     def _report(self, trouble: str) -> None:
-        with contextlib.suppress(Deposed, SchedulerError):
+        with contextlib.suppress(LeadershipLost, SchedulerError):
             if owner := self._sync.owner:
                 self._state.fail(owner, trouble)
 
     def _step_down(self) -> None:
-        with contextlib.suppress(Deposed, SchedulerError):
+        with contextlib.suppress(LeadershipLost, SchedulerError):
             self._sync.step_down()
 
     def _renew(self) -> None:
         while not self._stopping.wait(LEASE_SECONDS / 4):
             # The passes find out for themselves that they are deposed, or that the ledger is away.
-            with contextlib.suppress(Deposed, SchedulerError):
+            with contextlib.suppress(LeadershipLost, SchedulerError):
                 if owner := self._sync.owner:
                     self._state.renew(owner)

@@ -14,7 +14,7 @@ from shardsched.db.inventory import aggregates
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror import claims, nodes
 from shardsched.db.mirror.nodes import NodeRecord, StoredFleet
-from shardsched.db.mirror.state import Deposed, Findings, Pass
+from shardsched.db.mirror.state import LeadershipLost, SyncFindings, SyncPass
 from shardsched.db.sql.database import chunks
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import OVERRIDE_PREFIX
@@ -60,16 +60,16 @@ class Sync:
             self.owner, self._stored = self._state.acquire(), None
         return self.owner is not None
 
-    def run_pass(self) -> Findings:
+    def run_pass(self) -> SyncFindings:
         """Raises Deposed if another sync is the active one, Unreachable, and InvalidInput if it must not go on."""
         if not self.take_over():
-            raise Deposed
+            raise LeadershipLost
         try:
             during = self._state.begin(self.owner or "")
             self._cloud.refresh(with_images=self._weighs_images)
             findings = self._write(during)
             self._state.finish(during, findings)
-        except Deposed:
+        except LeadershipLost:
             self.owner = None
             raise
         return findings
@@ -82,7 +82,7 @@ class Sync:
     def close(self) -> None:
         self._cloud.close()
 
-    def _write(self, during: Pass) -> Findings:
+    def _write(self, during: SyncPass) -> SyncFindings:
         cloud, backlog = self._cloud, self._cloud.backlog
         # Forgotten until the end, because after a failure it is not known which writes were committed.
         stored, self._stored = self._stored, None
@@ -103,7 +103,7 @@ class Sync:
         self._stored, cloud.backlog = stored, Backlog(instances=holders, everything=False)
         warnings = (*self._aggregate_warnings, *sorted(self._clashes.values()))[:_WARNINGS_KEPT]
         version, pins_on_vcpu = cloud.oldest_compute_version, bool(self._pin_on_vcpu)
-        return Findings(cloud.dead_cells, warnings, cloud.off_root_classes, version, pins_on_vcpu)
+        return SyncFindings(cloud.dead_cells, warnings, cloud.off_root_classes, version, pins_on_vcpu)
 
     def _load(self) -> StoredFleet:
         stored = self._state.read(nodes.read)
@@ -114,13 +114,13 @@ class Sync:
             )
         return stored
 
-    def _commit(self, during: Pass, work: Callable[..., T], *arguments: object) -> T:
+    def _commit(self, during: SyncPass, work: Callable[..., T], *arguments: object) -> T:
         def bound(connection: sa.Connection) -> T:
             return work(connection, *arguments)
 
         return self._state.write(during, bound)
 
-    def _write_aggregates(self, during: Pass, stored: StoredFleet) -> None:
+    def _write_aggregates(self, during: SyncPass, stored: StoredFleet) -> None:
         last_good = {stored.aggregate_uuids[name] or "": each.metadata for name, each in stored.aggregates.items()}
         wanted, uuids, warnings = self._cloud.api.aggregates(last_good)
         self._cloud.mark(host_labels.by_host(wanted.values(), warnings))
@@ -141,7 +141,7 @@ class Sync:
         listed = " ".join(each.metadata.get(OVERRIDE_PREFIX + _WEIGHERS, "") for each in wanted.values())
         self._weighs_images |= any(name in listed for name in _IMAGE_WEIGHERS)
 
-    def _write_nodes(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> None:
+    def _write_nodes(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> None:
         dead = self._cloud.dead_cells
         going: dict[str, str] = {}
         records: list[NodeRecord] = []
@@ -183,7 +183,7 @@ class Sync:
                 )
         return [record for record in records if record.uuid not in self._clashes]
 
-    def _write_reports(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> None:
+    def _write_reports(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> None:
         differing: dict[int, str] = {}
         self._pin_on_vcpu -= backlog.nodes
         for uuid in backlog.nodes:
@@ -196,7 +196,7 @@ class Sync:
             self._commit(during, nodes.put_reports, {node_id: differing[node_id] for node_id in node_ids})
         stored.reports.update(differing)
 
-    def _write_claims(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> set[str]:
+    def _write_claims(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> set[str]:
         dead = self._cloud.dead_cells
         unseen = {node.id for node in stored.nodes.values() if node.cell in dead} if dead else set()
         holders: set[str] = set()
@@ -208,7 +208,7 @@ class Sync:
                 holders |= self._commit(during, claims.write, {it: seen[it] for it in stale}, during, unseen)
         return holders
 
-    def _write_gauges(self, during: Pass, stored: StoredFleet, backlog: Backlog) -> None:
+    def _write_gauges(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> None:
         differing = {
             node.id: gauges
             for uuid in backlog.recounted

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from typing import Any, Final
 
 from shardsched.adapters.nova.rpc.objects import PciRequest
-from shardsched.model.numa.guest import Providers
+from shardsched.model.numa.guest import DeviceProviders
 
 VERSION: Final = "1.36"
 """The microversion of the query, and of the allocation requests that come of it."""
@@ -37,13 +37,13 @@ class Candidates:
             return dict.fromkeys(self._by_node, 1)
         return {node: self._room(node, instances) for node in self._by_node}
 
-    def device_offers(self) -> dict[str, tuple[Providers, ...]] | None:
+    def device_offers(self) -> dict[str, tuple[DeviceProviders, ...]] | None:
         """Each node's different ways to supply the PCI devices. None unless Placement tracks some of them."""
         if not any(any(self._suppliers(some[0])) for some in self._by_node.values()):
             return None
         return {node: tuple(dict.fromkeys(map(self._suppliers, some))) for node, some in self._by_node.items()}
 
-    def allocations(self, nodes: Iterable[str], suppliers: Iterable[Providers] = ()) -> list[AllocationRequest]:
+    def allocations(self, nodes: Iterable[str], suppliers: Iterable[DeviceProviders] = ()) -> list[AllocationRequest]:
         """One for an instance on each node in turn, keeping off the devices that those before it used up.
 
         `suppliers` has, for each, the one of the `device_offers` that suits its guest.
@@ -55,7 +55,7 @@ class Candidates:
             for node, wanted in zip(nodes, chain(suppliers, repeat(())), strict=False)
         ]
 
-    def _suppliers(self, candidate: AllocationRequest) -> Providers:
+    def _suppliers(self, candidate: AllocationRequest) -> DeviceProviders:
         """nova-api makes a request group for each device of an alias, and begins its name with the request's id."""
 
         def of(device: PciRequest) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ class Candidates:
         taken: _Taken = Counter()
         return next((count for count in range(most) if not self._take(node, taken)), most)
 
-    def _take(self, node: str, taken: _Taken, suppliers: Providers = ()) -> AllocationRequest | None:
+    def _take(self, node: str, taken: _Taken, suppliers: DeviceProviders = ()) -> AllocationRequest | None:
         for candidate in self._by_node[node]:
             if suppliers and self._suppliers(candidate) != suppliers:
                 continue

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.rpc.objects import NetworkMetadata, NumaCell, PciRequest, RequestSpec
-from shardsched.model.numa.guest import Guest, GuestCell, Networks, PciWanted, Tags
+from shardsched.model.numa.guest import Guest, GuestCell, GuestPciRequest, Networks, Tags
 
 # These are for Placement, and no pool has them.
 _NOT_TAGS = frozenset(("resource_class", "traits", "rp_uuids"))
@@ -41,5 +41,5 @@ def _cell(cell: NumaCell) -> GuestCell:
     return GuestCell(cell.memory, shared, dedicated if pins else None, cell.cpu_thread_policy, cell.pagesize)
 
 
-def _wanted(request: PciRequest) -> PciWanted:
-    return PciWanted(request.count, tuple(map(tags_of, request.spec)), request.numa_policy or "legacy")
+def _wanted(request: PciRequest) -> GuestPciRequest:
+    return GuestPciRequest(request.count, tuple(map(tags_of, request.spec)), request.numa_policy or "legacy")

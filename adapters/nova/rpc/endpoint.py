@@ -14,7 +14,7 @@ from shardsched.adapters.nova.rpc import selections
 from shardsched.adapters.nova.rpc.errors import NoValidHost, answer_with
 from shardsched.adapters.nova.rpc.objects import read_legacy_spec, read_spec
 from shardsched.adapters.nova.scheduling import tenant_messages
-from shardsched.adapters.nova.scheduling.destination_selector import Booking, Call, NoHost
+from shardsched.adapters.nova.scheduling.destination_selector import Call, DestinationSelector, NoHost
 from shardsched.model.decision import Refused
 from shardsched.model.errors import SchedulerError
 
@@ -28,7 +28,11 @@ class SchedulerEndpoint:
     target = oslo_messaging.Target(version="4.5")
 
     def __init__(
-        self, booking: Booking, timeout: Callable[[], float], default_zone: str, aggregates_changed: Callable[[], None]
+        self,
+        booking: DestinationSelector,
+        timeout: Callable[[], float],
+        default_zone: str,
+        aggregates_changed: Callable[[], None],
     ) -> None:
         self._booking, self._timeout, self._default_zone = booking, timeout, default_zone
         self._aggregates_changed = aggregates_changed

@@ -16,9 +16,9 @@ from shardsched.adapters.nova.placement.client import Declined, Placement
 from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.endpoint import SchedulerEndpoint
 from shardsched.adapters.nova.rpc.topic_check import BaseApi
-from shardsched.adapters.nova.scheduling.destination_selector import Booking, Scheduling
-from shardsched.adapters.nova.scheduling.ledger_backend import LedgerKeeper
-from shardsched.adapters.nova.scheduling.placement_backend import CloudKeeper
+from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, Scheduling
+from shardsched.adapters.nova.scheduling.ledger_backend import LedgerBackend
+from shardsched.adapters.nova.scheduling.placement_backend import PlacementBackend
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import Unreachable
@@ -58,10 +58,10 @@ class NovaFront:
                 keeper = (
                     self._serve_cloud(transport, ledger, nova, settings.host)
                     if nova
-                    else LedgerKeeper(ledger, self._classes)
+                    else LedgerBackend(ledger, self._classes)
                 )
                 zone = (nova.requests if nova else NovaRequestSettings()).default_availability_zone
-                booking = Booking(router, ledger.holds, keeper)
+                booking = DestinationSelector(router, ledger.holds, keeper)
                 self.endpoints.append(
                     SchedulerEndpoint(booking, lambda: router.settings.timeout, zone, keeper.aggregates_changed)
                 )
@@ -70,7 +70,7 @@ class NovaFront:
     def close(self) -> None:
         self._parts.close()
 
-    def _serve_cloud(self, transport: Any, ledger: Ledger, nova: NovaSettings, host: str) -> CloudKeeper:
+    def _serve_cloud(self, transport: Any, ledger: Ledger, nova: NovaSettings, host: str) -> PlacementBackend:
         keep = self._parts.enter_context
         placement, databases = Placement(nova.placement), keep(closing(Databases(nova)))
         translator = Translator(ledger, nova, placement, Stored(databases), self._classes)
@@ -81,4 +81,4 @@ class NovaFront:
         if (interval := nova.discover_hosts_in_cells_interval) >= 0:
             discovery = Discovery(databases, transport)
             keep(closing(Periodic("discover hosts", interval or _USUAL_INTERVAL_SECONDS, discovery.run)))
-        return CloudKeeper(ledger, translator, claimer, cells, nova.requests.default_availability_zone)
+        return PlacementBackend(ledger, translator, claimer, cells, nova.requests.default_availability_zone)

@@ -10,9 +10,9 @@ from shardsched.adapters.nova.request_spec.cloud import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.rpc.objects import RequestSpec
 from shardsched.adapters.nova.rpc.selections import Choice, Choices, Limits
-from shardsched.concurrency.coalescer import Together
+from shardsched.concurrency.coalescer import Coalescer
 from shardsched.conf.settings import RouterSettings
-from shardsched.db.claims.holds import Held, Holds
+from shardsched.db.claims.holds import Hold, Holds
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.model.labels.domain_rules import has_hard_rules
@@ -61,7 +61,7 @@ class Scheduling(Protocol):
     def errand(self, stand_in: Request) -> Errand: ...
 
 
-class Keeper(Protocol):
+class ClaimBackend(Protocol):
     """Whoever has the last word on the fleet: Nova and Placement, or our own ledger."""
 
     def translate(self, call: Call) -> Translation: ...
@@ -69,10 +69,10 @@ class Keeper(Protocol):
     def catch_up(self, deadline: float) -> str:
         """Returns once the ledger shows all that had happened before this call, with a note on what it cannot show."""
 
-    def vet(self, call: Call, translation: Translation, held: Sequence[Held]) -> Sequence[Held]:
+    def vet(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Hold]:
         """Leave out alternates that went out of service since the ledger heard. Raises Lost for a chosen host."""
 
-    def claim(self, call: Call, translation: Translation, held: Sequence[Held]) -> Sequence[Choice]:
+    def claim(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Choice]:
         """Claim, and confirm the holds. Unreachable leaves the outcome unknown; any other error, nothing claimed."""
 
 
@@ -82,10 +82,10 @@ class NoHost(Exception):
         self.refusal, self.note = refusal, note
 
 
-class Booking:
-    def __init__(self, router: Scheduling, holds: Holds, keeper: Keeper) -> None:
+class DestinationSelector:
+    def __init__(self, router: Scheduling, holds: Holds, keeper: ClaimBackend) -> None:
         self._router, self._holds, self._keeper = router, holds, keeper
-        self._find = Together(holds.find)
+        self._find = Coalescer(holds.find)
 
     def book(self, call: Call) -> Choices:
         """Raises NoHost or SchedulerError. `why` and the metrics get what Nova is told."""
@@ -166,21 +166,21 @@ class Booking:
         limits = {key: Limits(it.cpu_ratio, it.ram_ratio, guest.networks) for key, it in reports.items() if it.cells}
         return [[choice._replace(limits=limits.get(choice.node.id)) for choice in ranked] for ranked in choices]
 
-    def _named(self, decision: Placed) -> tuple[Held, ...]:
+    def _named(self, decision: Placed) -> tuple[Hold, ...]:
         uuids = {uuid for placement in decision.placements for uuid in placement.nodes}
         nodes = {node.uuid: node for node in self._holds.nodes(uuids=list(uuids))}
         if gone := uuids - nodes.keys():
             raise Lost(list(gone))
         return tuple(
-            Held(
+            Hold(
                 placement.instance, nodes[placement.nodes[0]], tuple(nodes[uuid] for uuid in placement.nodes[1:]), False
             )
             for placement in decision.placements
         )
 
     def _claim(
-        self, call: Call, translation: Translation, held: Sequence[Held]
-    ) -> tuple[Sequence[Held], Sequence[Choice]]:
+        self, call: Call, translation: Translation, held: Sequence[Hold]
+    ) -> tuple[Sequence[Hold], Sequence[Choice]]:
         try:
             held = self._keeper.vet(call, translation, held)
             return held, self._keeper.claim(call, translation, held)
@@ -192,7 +192,7 @@ class Booking:
             raise
 
 
-def _alternates(translation: Translation, held: Held) -> list[Choice]:
+def _alternates(translation: Translation, held: Hold) -> list[Choice]:
     offers = translation.terms.offers
     nodes = [node for node in held.alternates if offers is None or node.uuid in offers]
     return [Choice(node, translation.allocations([node.uuid])[0]) for node in nodes]

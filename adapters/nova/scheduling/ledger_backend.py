@@ -11,11 +11,11 @@ from shardsched.adapters.nova.rpc.selections import Choice
 from shardsched.adapters.nova.scheduling.destination_selector import Call, Lost
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
-from shardsched.db.claims.holds import Held
+from shardsched.db.claims.holds import Hold
 from shardsched.db.ledger import Ledger
 
 
-class LedgerKeeper:
+class LedgerBackend:
     def __init__(self, ledger: Ledger, classes: Callable[[], RuntimeClasses]) -> None:
         self._ledger, self._classes = ledger, classes
         self._cloud = LedgerCloud(ledger, kept_seconds=0)
@@ -43,10 +43,10 @@ class LedgerKeeper:
     def catch_up(self, deadline: float) -> str:
         return ""
 
-    def vet(self, call: Call, translation: Translation, held: Sequence[Held]) -> Sequence[Held]:
+    def vet(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Hold]:
         return held
 
-    def claim(self, call: Call, translation: Translation, held: Sequence[Held]) -> Sequence[Choice]:
+    def claim(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Choice]:
         if self._ledger.holds.confirm([translation.request]) != [True]:
             raise Lost(())
         allocations = translation.allocations([each.node.uuid for each in held])

@@ -13,8 +13,8 @@ from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.selections import Choice
 from shardsched.adapters.nova.scheduling.destination_selector import Call, Lost
-from shardsched.concurrency.coalescer import Together
-from shardsched.db.claims.holds import Amounts, Held
+from shardsched.concurrency.coalescer import Coalescer
+from shardsched.db.claims.holds import Amounts, Hold
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import StaleMirror
 from shardsched.model.errors import SchedulerError
@@ -28,13 +28,13 @@ LOG = logging.getLogger(__name__)
 _AGGREGATES_SECONDS = 10.0
 
 
-class CloudKeeper:
+class PlacementBackend:
     def __init__(
         self, ledger: Ledger, translator: Translator, claimer: Claimer, cells: Cells, default_zone: str
     ) -> None:
         self._ledger, self._translator, self._claimer, self._cells = ledger, translator, claimer, cells
         self._default_zone = default_zone
-        self._confirm = Together(self._confirm_all)
+        self._confirm = Coalescer(self._confirm_all)
         self._changes_heard = self._changes_seen = 0
 
     def aggregates_changed(self) -> None:
@@ -57,7 +57,7 @@ class CloudKeeper:
         cells = "one cell" if dead == 1 else f"{dead} cells"
         return f"The hosts of {cells} whose database does not answer were left out." if dead else ""
 
-    def vet(self, call: Call, translation: Translation, held: Sequence[Held]) -> Sequence[Held]:
+    def vet(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Hold]:
         if translation.terms.rebuild:
             return held
         nodes = [node for each in held for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
@@ -77,7 +77,7 @@ class CloudKeeper:
             for each in held
         ]
 
-    def claim(self, call: Call, translation: Translation, held: Sequence[Held]) -> Sequence[Choice]:
+    def claim(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Choice]:
         if not call.project or not call.user:
             raise SchedulerError("the request names no project or no user to own the allocation")
         is_repeat = all(each.confirmed for each in held)
@@ -101,7 +101,7 @@ class CloudKeeper:
             self._confirm((translation.request, taken))
         return [Choice(each.node, allocation) for each, allocation in zip(held, allocations, strict=True)]
 
-    def _allocations(self, call: Call, translation: Translation, held: Sequence[Held]) -> list[AllocationRequest]:
+    def _allocations(self, call: Call, translation: Translation, held: Sequence[Hold]) -> list[AllocationRequest]:
         if translation.candidates and self._has_landed(call, held[0]):
             # The repeat's own claim may have used up the devices, so Placement's candidates say nothing of it.
             if call.spec.requested_resources:
@@ -115,7 +115,7 @@ class CloudKeeper:
         guests = [each.guest for each in held]
         return [allocation for allocation in translation.allocations(nodes, guests) if allocation]
 
-    def _has_landed(self, call: Call, held: Held) -> bool:
+    def _has_landed(self, call: Call, held: Hold) -> bool:
         return held.node.uuid in self._claimer.holdings(held.instance, call.deadline).shares
 
     def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:

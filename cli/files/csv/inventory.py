@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from shardsched.api.validation.coerce import Bare, conform
+from shardsched.api.validation.coerce import UnquotedText, coerce
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.cli.files.csv import cells
 from shardsched.cli.files.csv.columns import FIELDS, Column, doubt, read_heading
@@ -141,7 +141,7 @@ def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
         case "traits" | "taints" | "conditions" | "images":
             host[column.kind] = cells.read_traits(cell)
         case "enabled":
-            host["enabled"] = conform(Bare(cell), bool, bare=True)
+            host["enabled"] = coerce(UnquotedText(cell), bool, bare=True)
         case "shard":
             host["shard"] = cells.unguard(cell)
             check_shard_name(host["shard"])

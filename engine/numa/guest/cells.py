@@ -5,10 +5,18 @@ from itertools import islice
 from msgspec.structs import replace
 
 from shardsched.model.numa.cpu_lists import bits, union
-from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES, GuestCell, HostCell, Pages, Report
+from shardsched.model.numa.guest import (
+    ANY_PAGES,
+    LARGE_PAGES,
+    SMALL_PAGES,
+    GuestCell,
+    HostCell,
+    HostNumaReport,
+    PagePool,
+)
 
 
-def seated(host: HostCell, cell: GuestCell, emulators: int, limits: Report | None) -> HostCell | str:
+def seated(host: HostCell, cell: GuestCell, emulators: int, limits: HostNumaReport | None) -> HostCell | str:
     """The host's cell with the guest's on it, or what it lacks. `limits` has the ratios, if they apply."""
     pages = _pages_after(host, cell)
     if isinstance(pages, str):
@@ -30,7 +38,7 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
     return cell
 
 
-def _pages_after(host: HostCell, cell: GuestCell) -> tuple[Pages, ...] | str:
+def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     # Only a guest that neither pins CPUs nor names a size of page may overcommit memory.
     overcommits = cell.dedicated is None and not cell.page_kb
     if not host.pages and not cell.page_kb:
@@ -49,12 +57,12 @@ def _pages_after(host: HostCell, cell: GuestCell) -> tuple[Pages, ...] | str:
     return ", or ".join(lacks) or "has no pages of the size that is needed"
 
 
-def _sizes_allowed(host: HostCell, wanted: int) -> tuple[Pages, ...]:
+def _sizes_allowed(host: HostCell, wanted: int) -> tuple[PagePool, ...]:
     named = {SMALL_PAGES: host.pages[:1], LARGE_PAGES: host.pages[1:], ANY_PAGES: host.pages}
     return named.get(wanted, tuple(pages for pages in host.pages if pages.size_kb == wanted))
 
 
-def _shared_lack(host: HostCell, cell: GuestCell, limits: Report | None) -> str | None:
+def _shared_lack(host: HostCell, cell: GuestCell, limits: HostNumaReport | None) -> str | None:
     cpus = host.shared.bit_count()
     if cell.shared > cpus:
         return f"needs {cell.shared} shared CPUs and has {cpus}"

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from shardsched.engine.numa.guest.cells import seated, with_page_size
 from shardsched.engine.numa.guest.pci import drawn
-from shardsched.engine.numa.partitions import Effort, Exhausted
-from shardsched.model.numa.guest import Guest, HostCell, Networks, Report
+from shardsched.engine.numa.partitions import SearchBudget, SearchBudgetExhausted
+from shardsched.model.numa.guest import Guest, HostCell, HostNumaReport, Networks
 
 _LACKS_TOLD = 4
 
 
 @functools.lru_cache(maxsize=16_384)
-def admitted(report: Report, guest: Guest) -> Report | str:
+def admitted(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
     """What the host would report with the guest on it, or what it lacks, as the end of a sentence about the host."""
     if not guest.cells:
         pools = drawn(report, guest)
@@ -29,14 +29,14 @@ def admitted(report: Report, guest: Guest) -> Report | str:
             if not isinstance(pools, str):
                 return replace(report, cells=tuple(by_id.get(cell.id, cell) for cell in report.cells), pools=pools)
             lacks[f"on NUMA node {'+'.join(map(str, sorted(by_id)))} {pools}"] = None
-    except Exhausted:
+    except SearchBudgetExhausted:
         return "has too many ways to seat the guest to try them all"
     return ", and ".join(sorted(lacks)[:_LACKS_TOLD])
 
 
-def _seatings(report: Report, guest: Guest, lacks: dict[str, None]) -> Iterator[tuple[HostCell, ...]]:
+def _seatings(report: HostNumaReport, guest: Guest, lacks: dict[str, None]) -> Iterator[tuple[HostCell, ...]]:
     """Each different set of the host's cells that can hold the guest's, as they would then be."""
-    order, effort = _in_order(report, guest), Effort()
+    order, effort = _in_order(report, guest), SearchBudget()
     tried: set[frozenset[int]] = set()
     cells = list(guest.cells)
 
@@ -64,7 +64,7 @@ def _seatings(report: Report, guest: Guest, lacks: dict[str, None]) -> Iterator[
     return extend((), frozenset())
 
 
-def _in_order(report: Report, guest: Guest) -> Sequence[HostCell]:
+def _in_order(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
     """Cells with devices are first for a guest that wants some, and last for any other. Then come CPUs and memory."""
     if len(report.cells) == len(guest.cells):
         return report.cells
@@ -78,7 +78,7 @@ def _in_order(report: Report, guest: Guest) -> Sequence[HostCell]:
     return sorted(report.cells, key=rank)
 
 
-def _far_network(report: Report, wanted: Networks, chosen: Sequence[HostCell]) -> str | None:
+def _far_network(report: HostNumaReport, wanted: Networks, chosen: Sequence[HostCell]) -> str | None:
     """A network that the host ties to no cell is near to all."""
     for name in wanted.physical:
         if _only_elsewhere([cell.id for cell in report.cells if name in cell.networks.physical], chosen):

@@ -7,24 +7,24 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardsched.engine.numa.guest.fit import admitted
-from shardsched.model.fleet import Usage
-from shardsched.model.numa.guest import Guest, Providers, Report, read_guest, read_report
+from shardsched.model.fleet import NodeUsage
+from shardsched.model.numa.guest import DeviceProviders, Guest, HostNumaReport, read_guest, read_report
 
 _MOST_IN_EVERY_ORDER = 4
 
 
-class Prospect(NamedTuple):
+class PendingGuests(NamedTuple):
     """A node's last report, and how many of each guest it has been given since. Both are as they are stored."""
 
     report: str
     coming: tuple[tuple[str, int], ...]
 
     @classmethod
-    def of(cls, usage: Usage) -> "Prospect":
+    def of(cls, usage: NodeUsage) -> "PendingGuests":
         return cls(usage.report, usage.taken.guests)
 
 
-def lack(prospect: Prospect, guest: Guest) -> str | None:
+def lack(prospect: PendingGuests, guest: Guest) -> str | None:
     """Why the host might fail to build this guest, or one that is on its way, as the end of a sentence about it."""
     report = read_report(prospect.report)
     coming = _still_to_fit(report, prospect)
@@ -37,7 +37,7 @@ def lack(prospect: Prospect, guest: Guest) -> str | None:
     return None
 
 
-def with_providers(prospect: Prospect, guest: Guest, offered: Sequence[Providers]) -> Guest:
+def with_providers(prospect: PendingGuests, guest: Guest, offered: Sequence[DeviceProviders]) -> Guest:
     """With the first of Placement's offers that suits all of the guest, or failing that its devices."""
     bound = [replace(guest, providers=providers) for providers in offered]
     suited = (each for each in bound if not lack(prospect, each))
@@ -45,7 +45,7 @@ def with_providers(prospect: Prospect, guest: Guest, offered: Sequence[Providers
     return next(suited, None) or next(supplied, None) or next(iter(bound), guest)
 
 
-def _still_to_fit(report: Report, prospect: Prospect) -> list[Guest]:
+def _still_to_fit(report: HostNumaReport, prospect: PendingGuests) -> list[Guest]:
     """One that does not fit even now is in the report already, or was forced on the host and will fail."""
     guests = []
     for text, count in prospect.coming:

@@ -7,14 +7,14 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from shardsched.engine.numa.partitions import splits
-from shardsched.model.numa.guest import Guest, PciPool, PciWanted, Report, Tags
+from shardsched.model.numa.guest import Guest, GuestPciRequest, HostNumaReport, PciPool, Tags
 
 # Only a request that names one of these gets a device that has it.
 _ON_REQUEST = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
 _PROVIDER = "rp_uuid"
 
 
-def drawn(report: Report, guest: Guest, cells: Collection[int] = ()) -> tuple[PciPool, ...] | str:
+def drawn(report: HostNumaReport, guest: Guest, cells: Collection[int] = ()) -> tuple[PciPool, ...] | str:
     """The pools afterwards, or what they lack. `cells` are those that the guest is on, if it has any."""
     pools = list(report.pools)
     for wanted, providers in zip_longest(guest.devices, guest.providers[: len(guest.devices)]):
@@ -41,7 +41,7 @@ def _has(pool: PciPool, spec: Tags) -> bool:
 
 
 def _near(
-    report: Report, pools: Sequence[PciPool], usable: list[int], wanted: PciWanted, cells: Collection[int]
+    report: HostNumaReport, pools: Sequence[PciPool], usable: list[int], wanted: GuestPciRequest, cells: Collection[int]
 ) -> list[int]:
     """The affinity policy says how far to look when the guest's own cells have too few."""
 
@@ -62,5 +62,5 @@ def _near(
     return [*not_far, *(index for index in usable if index not in not_far)]
 
 
-def _in_words(wanted: PciWanted) -> str:
+def _in_words(wanted: GuestPciRequest) -> str:
     return " or ".join(",".join(f"{key}={value}" for key, value in spec) for spec in wanted.specs)

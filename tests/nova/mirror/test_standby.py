@@ -10,7 +10,7 @@ import pytest
 from harness.deployments import COMMAND, wait_until
 from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.api import Refused
-from shardsched.db.mirror.state import Deposed, StaleMirror
+from shardsched.db.mirror.state import LeadershipLost, StaleMirror
 from stack.fleet import Host, Instance, uuid_of
 from stack.mirrored import new_uuid, on_every_database, small
 
@@ -46,9 +46,9 @@ def test_a_sync_that_wakes_deposed_writes_nothing(mirror_of):
         standby.run_pass()
 
     mirror.allocate(VM, {"a": {"VCPU": 3}})
-    with pytest.raises(Deposed):
+    with pytest.raises(LeadershipLost):
         mirror.run_pass(after_reading=take_over)
-    with pytest.raises(Deposed):
+    with pytest.raises(LeadershipLost):
         mirror.run_pass()
     assert mirror.used() == {"a": 2}
     # Back in office, it must not trust what it remembers of the ledger.

@@ -9,7 +9,7 @@ from shardsched.adapters.nova.mirror.readers.change_tracker import Copy
 from shardsched.adapters.nova.mirror.readers.connections import Source, table
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.conf.rules import check_overrides
-from shardsched.db.mirror.claims import Membership
+from shardsched.db.mirror.claims import GroupMembership
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import SHARD_KEY, Aggregate, Inventory
 from shardsched.model.request import Group, Policy, foreign_group_key
@@ -51,12 +51,12 @@ class ApiCopy:
             regrouped.update(instance for instance, group in self._group_of.items() if group in ruled)
         return any(before or after for before, after in of_aggregates), regrouped
 
-    def membership(self, instance: str) -> Membership | None:
+    def membership(self, instance: str) -> GroupMembership | None:
         key = self._group_of.get(instance, -1)
         group, rule = self._groups.rows.get(key), self._policy_of.get(key)
         if group is None or rule is None or rule.policy not in get_args(Policy):
             return None
-        return Membership(foreign_group_key(group.uuid), Group(group.uuid, rule.policy, _host_limit(rule.rules)))
+        return GroupMembership(foreign_group_key(group.uuid), Group(group.uuid, rule.policy, _host_limit(rule.rules)))
 
     def aggregates(self, last_good: Mapping[str, Mapping[str, str]]) -> Aggregates:
         """`last_good` is the metadata that the ledger has, by uuid. It stands in for a value that is not valid."""
