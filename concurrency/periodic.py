@@ -1,0 +1,48 @@
+"""Runs periodic tasks in background threads."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from shardsched.model.errors import SchedulerError
+
+LOG = logging.getLogger(__name__)
+
+# A task with a shorter interval would otherwise spin while the database is down.
+_PAUSE_AFTER_ERROR_SECONDS = 0.4
+
+
+class PeriodicTasks:
+    """Tasks that stop together. Each task has its own thread, so a slow one cannot delay a heartbeat."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, action: str, interval: float, task: Callable[[], object], *, run_at_once: bool = False) -> None:
+        """Run `task` with `interval` seconds between runs. `action` completes the log line "Cannot ...".
+
+        An error does not end the task, and an error that repeats is logged only once.
+        """
+
+        def run() -> None:
+            pause, last_error = 0.0 if run_at_once else interval, None
+            while not self.stopping.wait(pause):
+                try:
+                    task()
+                    pause, last_error = interval, None
+                except Exception as error:
+                    if str(error) != last_error:
+                        log = LOG.warning if isinstance(error, SchedulerError) else LOG.exception
+                        log("Cannot %s: %s", action, error)
+                    pause, last_error = max(interval, _PAUSE_AFTER_ERROR_SECONDS), str(error)
+
+        self._threads.append(thread := threading.Thread(target=run, name=action, daemon=True))
+        thread.start()
+
+    def stop(self, timeout: float | None = None) -> bool:
+        """Wait up to `timeout` seconds for each running task to return. Return whether all of them did."""
+        self.stopping.set()
+        for thread in self._threads:
+            thread.join(timeout)
+        return not any(thread.is_alive() for thread in self._threads)
