@@ -17,7 +17,7 @@ from harness.monitoring import LISTEN, Site, program
 from harness.servers import PostgreSQL
 from shardsched.conf.loading import check
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "etc" / "alerts.yaml"
 ROUTES = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ssd\nfallback = default\n"
 HOSTILE = "<script>document.title='ran'</script><img src=x>\"'{{7*7}}"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 HEAD = "apiVersion: kubescheduler.config.k8s.io/v1\nkind: KubeSchedulerConfiguration\n"
-SAMPLE = (Path(__file__).resolve().parents[2] / "etc" / "kube-scheduler.yaml").read_text()
+SAMPLE = (Path(__file__).resolve().parents[3] / "etc" / "kube-scheduler.yaml").read_text()
 POLICY = {
     "kind": "Policy",
     "apiVersion": "v1",

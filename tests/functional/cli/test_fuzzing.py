@@ -12,7 +12,7 @@ from harness.deployments import request, shard
 from harness.machines import machine, pool
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
-ETC = Path(__file__).parents[2] / "etc"
+ETC = Path(__file__).parents[3] / "etc"
 
 RICH = request(
     "vm",

@@ -15,7 +15,7 @@ import sqlalchemy
 
 from harness.servers import MariaDB, PostgreSQL
 
-TESTS = Path(__file__).resolve().parent
+TESTS = Path(__file__).resolve().parents[2]
 
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 

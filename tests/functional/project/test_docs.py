@@ -12,7 +12,7 @@ import pytest
 from harness.deployments import host
 from shardsched.cli.main import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The others' commands need a server or a cloud, or go on from a story that is not shown.
 STORIES = ("README", "constraints", "queue", "planning", "changes")

@@ -10,7 +10,7 @@ from shardsched.conf import loading
 from shardsched.conf.opts import options
 from shardsched.model import plugins
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SAMPLE = ROOT / "etc/shardsched.conf.sample"
 
 
