@@ -28,7 +28,7 @@ from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, ScorerCache
 from shardsched.engine.table.columns import Mask, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
-from shardsched.model.decision import Candidate, Refused, ShardTrial, Share
+from shardsched.model.decision import Candidate, FunnelStep, Refused, ShardTrial, Share
 from shardsched.model.errors import Conflict
 from shardsched.model.fleet import Node, Plan, Selection
 from shardsched.model.history import ScoreDetails
@@ -64,16 +64,46 @@ class _Miss(NamedTuple):
     picked: Sequence[Selection]
 
 
+class NoFit(NamedTuple):
+    """Why the instance at `position` found no host. It names no request, so it also serves others of the same shape."""
+
+    shard: str
+    position: int
+    funnel: tuple[FunnelStep, ...]
+    reason: str
+    remarks: tuple[str, ...] = ()
+
+    def with_remark(self, remark: str) -> "NoFit":
+        return self._replace(remarks=(*self.remarks, remark))
+
+    def to_refusal(self, request: Request) -> Refused:
+        if request.change:
+            subject = purpose(request, request.change, self.shard)
+        else:
+            subject = f"no host in shard {self.shard} for {request.instances[self.position]}"
+            if len(request.instances) > 1:
+                subject += f" (instance {self.position + 1} of {len(request.instances)})"
+        message = ". ".join((f"{subject}: {self.reason}", *self.remarks))
+        return Refused(shard=self.shard, message=message, funnel=self.funnel)
+
+
 class Engine:
     """Decides requests for one shard. A plan counts in the table, so later ones see it, until it is withdrawn."""
 
-    def __init__(self, shard: str, hosts: HostTable, rules: Rules, watch: Stopwatch | None = None) -> None:
+    def __init__(
+        self,
+        shard: str,
+        hosts: HostTable,
+        rules: Rules,
+        watch: Stopwatch | None = None,
+        framework: Framework | None = None,
+    ) -> None:
         self.notes_grounds = False
         self._watch = watch
         self._shard = shard
         self._hosts = hosts
         self.rules = rules
-        self.lineup = Framework(rules)
+        self.lineup = framework or Framework(rules)
         self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
         self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
         self._estimator = StartupEstimator(rules.options)
@@ -81,27 +111,39 @@ class Engine:
         self._facts_version = hosts.facts_version
 
     def decide(
-        self, request: Request, attempt: int = 0, counsel: AdvisorResults | None = None, steps: Sequence[Filter] = ()
+        self, request: Request, attempt: int = 0, counsel: AdvisorResults | None = None, *, is_new: bool = True
     ) -> Plan | Refused:
-        """Only a plan changes the table. `counsel` is what advisors have said so far, and `steps` are more filters.
+        """Return the result of `search`, with a failure put into words."""
+        outcome = self.search(request, attempt, counsel, is_new=is_new and not attempt)
+        return outcome if isinstance(outcome, Plan) else outcome.to_refusal(request)
 
-        Raises Conflict if the request contradicts its group, Unasked, and PluginFailed.
+    def search(
+        self,
+        request: Request,
+        attempt: int = 0,
+        counsel: AdvisorResults | None = None,
+        steps: Sequence[Filter] = (),
+        *,
+        is_new: bool = False,
+    ) -> Plan | NoFit:
+        """Choose a host for each instance. Only a plan changes the table.
+
+        `counsel` holds the advisors' answers so far, and `steps` are extra filters. The learned mix counts
+        only a request that `is_new`. Raises AdviceNeeded, PluginFailed, or Conflict if it contradicts its group.
         """
         if request.change:
             with set_aside(self._hosts, request.change):
-                return self._decide(request, attempt, counsel, steps)
-        return self._decide(request, attempt, counsel, steps)
+                return self._decide(request, attempt, counsel, steps, is_new=is_new)
+        return self._decide(request, attempt, counsel, steps, is_new=is_new)
 
     def _decide(
-        self, request: Request, attempt: int, counsel: AdvisorResults | None, steps: Sequence[Filter]
-    ) -> Plan | Refused:
+        self, request: Request, attempt: int, counsel: AdvisorResults | None, steps: Sequence[Filter], *, is_new: bool
+    ) -> Plan | NoFit:
         added = self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED
         if steps:
             added = added._replace(steps=[*added.steps, *steps])
-        outcome, _ = self._search(request, attempt, added, is_new=not attempt)
-        if isinstance(outcome, Plan):
-            return outcome
-        return self._refusal(request, outcome)
+        outcome, _ = self._search(request, attempt, added, is_new=is_new)
+        return outcome if isinstance(outcome, Plan) else self._no_fit(request, outcome)
 
     def withdraw(self, plan: Plan) -> None:
         self._give_back(plan.request, plan.picks)
@@ -110,7 +152,7 @@ class Engine:
         added = self._added(request, counsel)
         outcome, first_steps = self._search(request, 0, added)
         if isinstance(outcome, _Miss):
-            message = self._refusal(request, outcome).message
+            message = self._no_fit(request, outcome).to_refusal(request).message
             return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
         self.withdraw(outcome)
         screen, scorer = self._shape_of(request)[:2]
@@ -159,14 +201,15 @@ class Engine:
             [AdviceFilter(advisor, counsel or {}, self._hosts) for advisor in applying(self.lineup.advisors, request)],
         )
 
-    def _refusal(self, request: Request, miss: _Miss) -> Refused:
+    def _no_fit(self, request: Request, miss: _Miss) -> NoFit:
         steps = miss.funnel.steps
         narrowing = [after for before, after in pairwise(steps) if after.left < before.left]
-        refusal = Refused(shard=self._shard, message=self._describe(request, miss), funnel=(steps[0], *narrowing))
+        no_fit = NoFit(self._shard, miss.position, (steps[0], *narrowing), miss.funnel.reason)
         for plugin in applying(self.lineup.post_filters, request):
+            refusal = no_fit.to_refusal(request)
             if remark := run(plugin, plugin.post_filter, self._hosts, request, refusal, gives=str | None):
-                refusal = msgspec.structs.replace(refusal, message=f"{refusal.message}. {name_of(plugin)}: {remark}")
-        return refusal
+                no_fit = no_fit.with_remark(f"{name_of(plugin)}: {remark}")
+        return no_fit
 
     def _search(
         self, request: Request, attempt: int, added: _Added, *, is_new: bool = False
@@ -334,11 +377,3 @@ class Engine:
         # The funnel follows the order in which the request lists its resources.
         shape: _Shape = self._hosts.shapes.get((self, request.shape, waived, *request.resources), prepare)
         return shape
-
-    def _describe(self, request: Request, miss: _Miss) -> str:
-        if request.change:
-            return f"{purpose(request, request.change, self._shard)}: {miss.funnel.reason}"
-        which = request.instances[miss.position]
-        if len(request.instances) > 1:
-            which += f" (instance {miss.position + 1} of {len(request.instances)})"
-        return f"no host in shard {self._shard} for {which}: {miss.funnel.reason}"

@@ -76,7 +76,8 @@ class GangPlanner:
         return eligible & could_ever_fit(self.hosts, demand, engine.rules.pool_sizes) if demand else eligible
 
     def decide(self, request: Request, steps: Sequence[Filter] = ()) -> Plan | Refused:
-        return self.engine(request).decide(request, 0, self._counsel.get(request.id), steps)
+        outcome = self.engine(request).search(request, 0, self._counsel.get(request.id), steps, is_new=True)
+        return outcome if isinstance(outcome, Plan) else outcome.to_refusal(request)
 
     def withdraw(self, plans: Iterable[Plan]) -> None:
         for plan in plans:

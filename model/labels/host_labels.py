@@ -1,39 +1,49 @@
-"""Hosts' labels, and the same turned round, so that counting instances by domain takes one lookup each."""
+"""A snapshot of the labels of hosts, indexed by topology key so that counting instances by domain is fast."""
 
 from collections.abc import Mapping
 
 Labels = Mapping[str, str]
 
 _NO_LABELS: Labels = {}
-# Requests choose the labels, so their number needs a bound.
-_LABELS_KEPT = 16
+# Requests choose the topology keys, so the number of indexes needs a bound.
+_MAX_INDEXES = 16
 
 
 class HostLabels:
-    """What it says never changes, so threads may share it, and a census counts under one set of labels."""
+    """Immutable, so threads can share it and one count sees one set of labels.
+
+    An update does not copy every host. It goes into the small map `recent`, which overrides the indexed labels and is
+    merged into them once its size exceeds the square root of theirs.
+    """
 
     def __init__(self) -> None:
-        self._labels: Mapping[str, Labels] = {}
-        self._domains: dict[str, Mapping[str, str | None]] = {}
+        self.recent: Mapping[str, Labels] = {}
+        self._indexed: Mapping[str, Labels] = {}
+        self._indexes: dict[str, Mapping[str, str | None]] = {}
 
-    def updated(self, labels_of: Mapping[str, Labels]) -> "HostLabels":
-        sites = HostLabels()
-        sites._labels = {**self._labels, **labels_of}
-        for over, domains in self._domains.copy().items():
-            sites._domains[over] = {**domains, **_values(labels_of, over)}
-        return sites
+    def updated(self, labels_by_host: Mapping[str, Labels]) -> "HostLabels":
+        """Return a snapshot in which these hosts have these labels."""
+        changed = {host: labels for host, labels in labels_by_host.items() if labels != self.labels(host)}
+        recent, snapshot = {**self.recent, **changed}, HostLabels()
+        if len(recent) ** 2 <= len(self._indexed):
+            snapshot.recent, snapshot._indexed, snapshot._indexes = recent, self._indexed, self._indexes
+        else:
+            snapshot._indexed = {**self._indexed, **recent}
+            for topology_key, index in self._indexes.copy().items():
+                snapshot._indexes[topology_key] = {**index, **_build_index(recent, topology_key)}
+        return snapshot
 
     def labels(self, host: str) -> Labels:
-        return self._labels.get(host, _NO_LABELS)
+        return self.recent[host] if host in self.recent else self._indexed.get(host, _NO_LABELS)
 
-    def domains(self, over: str) -> Mapping[str, str | None]:
-        """Each host's value of the label."""
-        if (domains := self._domains.get(over)) is None:
-            if len(self._domains) >= _LABELS_KEPT:
-                self._domains.clear()
-            domains = self._domains[over] = _values(self._labels, over)
-        return domains
+    def domains(self, topology_key: str) -> Mapping[str, str | None]:
+        """Return the topology domain of each indexed host. The caller must apply `recent` on top of the result."""
+        if (index := self._indexes.get(topology_key)) is None:
+            if len(self._indexes) >= _MAX_INDEXES:
+                self._indexes.clear()
+            index = self._indexes[topology_key] = _build_index(self._indexed, topology_key)
+        return index
 
 
-def _values(labels_of: Mapping[str, Labels], over: str) -> dict[str, str | None]:
-    return {host: labels.get(over) for host, labels in labels_of.items()}
+def _build_index(labels_by_host: Mapping[str, Labels], topology_key: str) -> dict[str, str | None]:
+    return {host: labels.get(topology_key) for host, labels in labels_by_host.items()}

@@ -117,8 +117,8 @@ class TopologyCounts:
 
     def __init__(self, sites: HostLabels | None = None) -> None:
         self._sites = sites or HostLabels()
-        # Where they differ from those of `sites`.
-        self._own_labels: dict[str, Labels] = {}
+        # The labels that override the index of `sites`.
+        self._own_labels: dict[str, Labels] = dict(self._sites.recent)
         self._hosts_of: dict[LabelSet, dict[str, int]] = {}
         self._kinds: dict[LabelIndexKey, list[LabelSet]] = {}
         self._shunners: dict[LabelIndexKey, dict[AffinityTerm, list[LabelSet]]] = {}
