@@ -9,7 +9,7 @@ from shardsched.conf.settings import Settings
 from shardsched.model.inventory import DEFAULT_SHARD
 
 
-def configured(args: Namespace) -> loading.Loaded:
+def load_configuration(args: Namespace) -> loading.Loaded:
     log_briefly()
     loaded = loading.load(args.config_files, args.config_dirs)
     for warning in loaded.warnings:

@@ -59,7 +59,7 @@ def _run(argv: Sequence[str] | None) -> int:
         return int(command(args))
     except SchedulerError as failure:
         messages.error(failure, failure)
-        return messages.exit_for(failure.code)
+        return messages.exit_status_for(failure.code)
 
 
 def _discard_output() -> None:

@@ -51,7 +51,7 @@ def _place_daemons(ledger: Ledger, settings: Settings) -> None:
 
 
 @contextmanager
-def open_to_change(settings: Settings) -> Iterator[Ledger]:
+def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
     """With no broker, daemons are placed afterwards, and then the queue runs."""
     with open_ledger(settings) as ledger:
         yield ledger

@@ -4,11 +4,11 @@ from argparse import Namespace
 
 import msgspec
 
-from shardsched.cli.configuration import configured
+from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Screen, Styled, count, print_json
+from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
 from shardsched.model.listings import all_rows
@@ -16,7 +16,7 @@ from shardsched.router.status import warnings
 
 
 def allocations(args: Namespace) -> int:
-    settings = configured(args).settings
+    settings = load_configuration(args).settings
     with Progress("Reading allocations"), open_ledger(settings) as ledger:
         rows = list(all_rows(ledger.allocations))
     if args.format == "json":
@@ -29,7 +29,7 @@ def allocations(args: Namespace) -> int:
 
 
 def status(args: Namespace) -> int:
-    settings = configured(args).settings
+    settings = load_configuration(args).settings
     with Progress("Reading shards"), open_ledger(settings) as ledger:
         survey = warnings.Survey.of(ledger, settings)
     if args.format == "json":
@@ -45,15 +45,14 @@ def _draw_status(survey: warnings.Survey, *, has_broker: bool) -> None:
     screen = Screen()
     draw_shards(screen, survey.shards, needs_workers=has_broker)
     for each in survey.unconfirmed:
-        screen.line(f"Not yet confirmed in {each.shard}: {count(each.leases, 'lease')}, {count(each.moves, 'move')}.")
+        screen.line(f"Not yet confirmed in {each.shard}: {plural(each.leases, 'lease')}, {plural(each.moves, 'move')}.")
     if survey.budget.limits:
         screen.line()
         draw_quotas(screen, survey.budget)
     if survey.queue.first:
         screen.line()
-        screen.line(
-            f"{count(survey.queue.waiting + survey.queue.gathering, 'request')} in the queue; see `shardsched pending`."
-        )
+        queued = survey.queue.waiting + survey.queue.gathering
+        screen.line(f"{plural(queued, 'request')} in the queue; see `shardsched pending`.")
     if survey.routers:
         screen.line()
         draw_routers(screen, survey.routers)
@@ -70,7 +69,7 @@ def audit(args: Namespace) -> int:
     # It loads the engine, which the other reports do without.
     from shardsched.shards import audit as auditing
 
-    settings = configured(args).settings
+    settings = load_configuration(args).settings
     with Progress("Auditing"), open_ledger(settings) as ledger:
         report = auditing.audit(ledger, settings.rules, settings.router.quotas)
     notices = len(report.findings) - report.faults
@@ -82,6 +81,6 @@ def audit(args: Namespace) -> int:
             colours = {"fault": "red", "notice": "yellow"}
             rows = ((Styled(each.level, colours[each.level]), each.check, each.message) for each in report.findings)
             screen.table(["LEVEL", "CHECK", "FINDING"], rows)
-        checked = f"{count(report.instances, 'instance')} on {count(report.hosts, 'host')}"
-        screen.line(f"Audited {checked}: {count(report.faults, 'fault')}, {count(notices, 'notice')}.")
+        checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
+        screen.line(f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}.")
     return Exit.REFUSED if report.faults else Exit.DONE

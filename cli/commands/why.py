@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from shardsched.cli.configuration import configured
+from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.history import draw_account
 from shardsched.cli.views.messages import Exit
@@ -15,7 +15,7 @@ from shardsched.model.names import check_name
 
 def why(args: Namespace) -> int:
     check_name(args.id, ("ID",))
-    settings = configured(args).settings
+    settings = load_configuration(args).settings
     with Progress("Reading the history"), open_ledger(settings) as ledger:
         accounts = ledger.why(args.id)
         is_placed = not accounts and bool(ledger.instances_of([args.id]))

@@ -8,8 +8,8 @@ from typing import Any, Final, NamedTuple
 from msgspec.structs import replace
 
 from shardsched.api.validation.requests import parse_inventory, parse_request
-from shardsched.cli.files.csv.records import Cells, has_column, read_records
-from shardsched.cli.files.source import Source, read_source
+from shardsched.cli.files.formats.csv_records import CsvRecord, has_column, read_records
+from shardsched.cli.files.formats.input_file import InputFile, read_input_file
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import Inventory
@@ -31,10 +31,10 @@ class PublicTrace(NamedTuple):
 
     credit: str
     usual_file: str
-    recognises: Callable[[Source], bool]
-    arrivals: Callable[[Source, int], list[Arrival]]
+    recognises: Callable[[InputFile], bool]
+    arrivals: Callable[[InputFile, int], list[Arrival]]
     hosts_file: str | None = None
-    hosts: Callable[[Source], Inventory] | None = None
+    hosts: Callable[[InputFile], Inventory] | None = None
 
 
 def _machine(name: str, vcpu: int, gigabytes: float, **fields: object) -> Request:
@@ -43,12 +43,12 @@ def _machine(name: str, vcpu: int, gigabytes: float, **fields: object) -> Reques
     return parse_request({"instances": [name], "resources": resources, "flavor": flavor, **fields})
 
 
-def _is_azure(source: Source) -> bool:
+def _is_azure(source: InputFile) -> bool:
     moment, _, letters = source.text[:40].partition(" ")
     return moment.isdecimal() and letters[:1].islower() and letters[1:2] in (",", "\n", "")
 
 
-def _pairs(source: Source, read: Callable[[str, str], Any]) -> Iterator[tuple[int, Any]]:
+def _pairs(source: InputFile, read: Callable[[str, str], Any]) -> Iterator[tuple[int, Any]]:
     """Azure's files all have two words a line."""
     for number, line in enumerate(source.text.split("\n"), 1):
         try:
@@ -63,13 +63,14 @@ def _azure_flavor(size: str, letter: str) -> tuple[str, Request]:
     return letter, _machine(letter, int(vcpu), float(gigabytes))
 
 
-def _azure_arrivals(source: Source, seed: int) -> list[Arrival]:
+def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     """The trace gives only the bin of each lifetime, so one is drawn from it."""
     path = Path(source.name)
     version = path.name.partition(".")[0]
     ends = next(iter(sorted(path.parent.glob(f"{path.stem}.c*.txt"))), path.with_suffix(".c2100000.txt"))
     sizes, bins, lives = (
-        read_source(str(path.with_name(name))) for name in ("flav_map.txt", f"{version}.interval_map.txt", ends.name)
+        read_input_file(str(path.with_name(name)))
+        for name in ("flav_map.txt", f"{version}.interval_map.txt", ends.name)
     )
     flavors = dict(flavor for _, flavor in _pairs(sizes, _azure_flavor))
     lifetimes: dict[str, list[int]] = {}
@@ -93,11 +94,11 @@ def _azure_arrivals(source: Source, seed: int) -> list[Arrival]:
     return arrivals
 
 
-def _huawei_arrivals(source: Source, _seed: int) -> list[Arrival]:
+def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
     """It has no times, so one arrives each second, and none leaves. Each is pinned, on its number of NUMA nodes."""
     arrivals: list[Arrival] = []
 
-    def read(cells: Cells) -> None:
+    def read(cells: CsvRecord) -> None:
         strategy, group = cells.text("strategy"), None
         if strategy and strategy not in _HUAWEI_POLICIES:
             raise InvalidInput(f"unknown strategy {quoted(strategy)}; expected {', '.join(_HUAWEI_POLICIES)}")
@@ -112,8 +113,8 @@ def _huawei_arrivals(source: Source, _seed: int) -> list[Arrival]:
     return arrivals
 
 
-def _huawei_hosts(source: Source) -> Inventory:
-    def read(cells: Cells) -> dict[str, object]:
+def _huawei_hosts(source: InputFile) -> Inventory:
+    def read(cells: CsvRecord) -> dict[str, object]:
         first, second = (cells.whole(f"cpu{node}") for node in (1, 2))
         check_count(first + second, limits.CPUS, "CPUs a host", ())
         megabytes = [cells.whole(f"ram{node}") * 1024 for node in (1, 2)]
@@ -128,12 +129,12 @@ def _huawei_hosts(source: Source) -> Inventory:
     return parse_inventory({"hosts": [{"name": f"host-{row}", **host} for row, host in enumerate(hosts)]})
 
 
-def _alibaba_resources(cells: Cells) -> dict[str, int]:
+def _alibaba_resources(cells: CsvRecord) -> dict[str, int]:
     return {"CPU_MILLI": cells.whole("cpu_milli"), "MEMORY_MB": cells.whole("memory_mib")}
 
 
-def _alibaba_arrivals(source: Source, _seed: int) -> list[Arrival]:
-    def read(cells: Cells) -> Arrival:
+def _alibaba_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
+    def read(cells: CsvRecord) -> Arrival:
         count, at = cells.whole("num_gpu"), cells.number("creation_time")
         devices = [{"model": "*", "count": count, "milli": cells.whole("gpu_milli")}] if count else []
         pod = {"instances": [cells.required("name")], "resources": _alibaba_resources(cells), "devices": devices}
@@ -145,8 +146,8 @@ def _alibaba_arrivals(source: Source, _seed: int) -> list[Arrival]:
     return read_records(source, ("gpu_milli", "name", "cpu_milli", "memory_mib", "num_gpu", "creation_time"), read)
 
 
-def _alibaba_hosts(source: Source) -> Inventory:
-    def read(cells: Cells) -> dict[str, object]:
+def _alibaba_hosts(source: InputFile) -> Inventory:
+    def read(cells: CsvRecord) -> dict[str, object]:
         host: dict[str, object] = {"name": cells.required("sn"), "resources": _alibaba_resources(cells)}
         if count := cells.whole("gpu"):
             model = cells.required("model")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardsched.api.validation.requests import parse_request
-from shardsched.cli.files.documents import read_documents
-from shardsched.cli.files.source import Source, read_source
+from shardsched.cli.files.formats.documents import read_documents
+from shardsched.cli.files.formats.input_file import InputFile, read_input_file
 from shardsched.model.errors import InvalidInput
 from shardsched.model.request import Request
 
@@ -23,10 +23,10 @@ def read_requests(
             check(request)
         return request
 
-    return read_entries(read_source(path), read)
+    return read_entries(read_input_file(path), read)
 
 
-def read_entries(source: Source, read: Callable[[object, bool], T]) -> list[T]:
+def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
     """Each document, or each item of one that is a list. `read` is told whether its scalars are bare, as in YAML."""
     documents = read_documents(source)
     if not documents:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from shardsched.api.validation.coerce import coerce
 from shardsched.api.validation.requests import parse_names, parse_request
-from shardsched.cli.files.documents import JSON_SUFFIXES, YAML_SUFFIXES
+from shardsched.cli.files.formats.documents import JSON_SUFFIXES, YAML_SUFFIXES
+from shardsched.cli.files.formats.input_file import InputFile, read_input_file
 from shardsched.cli.files.public_traces import PUBLIC_TRACES
 from shardsched.cli.files.requests import read_entries
-from shardsched.cli.files.source import Source, read_source
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import Inventory
@@ -36,7 +36,7 @@ class _Release(InputStruct, frozen=True):
 
 def read_trace(path: str, seed: int = 0) -> TraceFile:
     """`path` may be a public trace's folder. Events keep the file's order where their times are equal."""
-    source = read_source(_usual_file(Path(path)) if Path(path).is_dir() else path)
+    source = read_input_file(_usual_file(Path(path)) if Path(path).is_dir() else path)
     is_ours = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
     public = None if is_ours else next((each for each in PUBLIC_TRACES if each.recognises(source)), None)
     events = sorted(public.arrivals(source, seed) if public else _own_events(source), key=lambda event: event.at)
@@ -45,7 +45,7 @@ def read_trace(path: str, seed: int = 0) -> TraceFile:
         raise InvalidInput(f"{source.name} holds no requests")
     if public and (read_hosts := public.hosts) and public.hosts_file:
         beside = str(Path(source.name).with_name(public.hosts_file))
-        return TraceFile(trace, lambda: read_hosts(read_source(beside)))
+        return TraceFile(trace, lambda: read_hosts(read_input_file(beside)))
     return TraceFile(trace)
 
 
@@ -56,7 +56,7 @@ def _usual_file(folder: Path) -> str:
     raise InvalidInput(f"{folder} is a folder with none of {', '.join(names)}; name the trace's file")
 
 
-def _own_events(source: Source) -> list[Arrival | Departure]:
+def _own_events(source: InputFile) -> list[Arrival | Departure]:
     now = 0.0
 
     def read(raw: object, bare: bool) -> Arrival | Departure:

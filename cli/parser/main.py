@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from shardsched.cli.parser.planning import add_planning
-from shardsched.cli.views.messages import printable
+from shardsched.cli.views.messages import escape_unprintable
 
 _DESCRIPTION = """\
 Picks hosts for instances. A router sends each request to a shard, a worker of that
@@ -84,7 +84,7 @@ class _Parser(argparse.ArgumentParser):
             is_format = "COMMAND" in message and choice[1] in ("table", "json", "yaml", "csv")
             misplaced = "; --format goes after the command" if is_format else ""
             message += misplaced or _nearest(choice[1], known) or f"; choose from {', '.join(known)}"
-        self.exit(2, f"error: {printable(message)}\nSee `{self.prog} --help`.\n")
+        self.exit(2, f"error: {escape_unprintable(message)}\nSee `{self.prog} --help`.\n")
 
     def option_names(self) -> list[str]:
         return [name for action in self._actions for name in action.option_strings]
@@ -168,14 +168,14 @@ def _add_configuration(parser: argparse.ArgumentParser, prefix: str) -> None:
 
 def _add_fleet(commands: _Family) -> None:
     inventory = commands.family("inventory", "load, dump or discover hosts and aggregates")
-    load = inventory.command("load", "inventory:load", "add or replace hosts and aggregates", _INVENTORY)
+    load = inventory.command("load", "fleet.inventory:load", "add or replace hosts and aggregates", _INVENTORY)
     load.add_argument("file", metavar="FILE", help="YAML, JSON or CSV; - for standard input")
     inventory.command(
-        "dump", "inventory:dump", "print the fleet in a form that loads back", None, ("yaml", "json", "csv")
+        "dump", "fleet.inventory:dump", "print the fleet in a form that loads back", None, ("yaml", "json", "csv")
     )
     discover = inventory.command(
         "discover",
-        "discover:discover",
+        "fleet.discover:discover",
         "print this machine, with its topology, as an inventory",
         None,
         ("yaml", "json"),
@@ -185,31 +185,33 @@ def _add_fleet(commands: _Family) -> None:
     discover.add_argument("--sysfs", metavar="DIR", default="/sys", help="where sysfs is mounted (default: /sys)")
 
     host = commands.family("host", "list, enable, disable or remove hosts")
-    listing = host.command("list", "host:list_hosts", "show a row per host, with its shard and use")
+    listing = host.command("list", "fleet.hosts:list_hosts", "show a row per host, with its shard and use")
     listing.add_argument("--shard", metavar="NAME", help="only this shard's hosts")
-    cpusets = host.command("cpusets", "host:cpusets", "show a host's reserved, shared and exclusive CPUs")
+    cpusets = host.command("cpusets", "fleet.hosts:cpusets", "show a host's reserved, shared and exclusive CPUs")
     cpusets.add_argument("name", metavar="NAME", help="a host")
     for name, summary in (
         ("enable", "let hosts take new instances"),
         ("disable", "keep new instances off hosts; those that they hold stay"),
         ("remove", "remove hosts that hold no instances"),
     ):
-        host.command(name, f"host:{name}", summary).add_argument("names", metavar="NAME", nargs="+", help="a host")
+        host.command(name, f"fleet.hosts:{name}", summary).add_argument(
+            "names", metavar="NAME", nargs="+", help="a host"
+        )
 
     daemons = commands.family("daemon-set", "list or remove the rules that put an instance on every matching host")
-    daemons.command("list", "daemon_sets:list_sets", "show a row per daemon set, with the hosts that lack it")
-    remove = daemons.command("remove", "daemon_sets:remove", "remove daemon sets, and free their instances")
+    daemons.command("list", "fleet.daemon_sets:list_sets", "show a row per daemon set, with the hosts that lack it")
+    remove = daemons.command("remove", "fleet.daemon_sets:remove", "remove daemon sets, and free their instances")
     remove.add_argument("names", metavar="NAME", nargs="+", help="a daemon set")
 
 
 def _add_placement(commands: _Family) -> None:
     for name, run, summary, epilog in (
-        ("schedule", "schedule:schedule", "place a file's requests, in order", _REQUESTS),
-        ("adopt", "schedule:adopt", "record instances that are already running", _ADOPTED),
+        ("schedule", "scheduling.schedule:schedule", "place a file's requests, in order", _REQUESTS),
+        ("adopt", "scheduling.schedule:adopt", "record instances that are already running", _ADOPTED),
     ):
         commands.command(name, run, summary, epilog).add_argument("file", metavar="FILE", help=_REQUEST_FILE)
     _add_explain(commands)
-    release = commands.command("release", "schedule:release", "free instances; an unknown one is no error")
+    release = commands.command("release", "scheduling.schedule:release", "free instances; an unknown one is no error")
     release.add_argument(
         "ids", metavar="ID", nargs="+", help="an instance's name, or a request's id for all of its instances"
     )
@@ -217,7 +219,7 @@ def _add_placement(commands: _Family) -> None:
 
 def _add_explain(commands: _Family) -> None:
     summary = "show how requests would be decided; claims nothing"
-    explain = commands.command("explain", "explain:explain", summary, _REQUESTS)
+    explain = commands.command("explain", "scheduling.explain:explain", summary, _REQUESTS)
     subject = explain.add_mutually_exclusive_group(required=True)
     subject.add_argument("file", metavar="FILE", nargs="?", help=_REQUEST_FILE)
     subject.add_argument(
@@ -230,7 +232,7 @@ def _add_explain(commands: _Family) -> None:
 
 def _add_changes(commands: _Family) -> None:
     resize, move, reschedule, confirm, revert = (
-        commands.command(name, f"resize:{name}", summary)
+        commands.command(name, f"scheduling.resize:{name}", summary)
         for name, summary in (
             ("resize", "change an instance's size where it is"),
             ("move", "hold a destination for an instance, until confirm or revert"),
@@ -257,11 +259,15 @@ def _add_changes(commands: _Family) -> None:
 
 
 def _add_queue(commands: _Family) -> None:
-    submit = commands.command("submit", "queue:submit", "queue a file's requests until there is room", _SUBMITTED)
+    submit = commands.command(
+        "submit", "scheduling.queue:submit", "queue a file's requests until there is room", _SUBMITTED
+    )
     submit.add_argument("file", metavar="FILE", help=_REQUEST_FILE)
-    commands.command("pending", "queue:pending", "show each queued request, with its attempts and latest reason")
+    commands.command(
+        "pending", "scheduling.queue:pending", "show each queued request, with its attempts and latest reason"
+    )
     for name, summary in (("outcome", "show how submitted requests stand"), ("cancel", "withdraw queued requests")):
-        parser = commands.command(name, f"queue:{name}", summary)
+        parser = commands.command(name, f"scheduling.queue:{name}", summary)
         parser.add_argument("ids", metavar="ID", nargs="+", help="a request's id, or one of its instances")
 
 
@@ -277,19 +283,23 @@ def _add_reports(commands: _Family) -> None:
 
 def _add_services(commands: _Family) -> None:
     config = commands.family("config", "check the configuration, or import kube-scheduler's")
-    config.command("check", "config:check", "show every mistake, and each shard's settings with their sources")
-    importing = config.command("import", "config_import:run", "print kube-scheduler's configuration as profiles")
+    config.command(
+        "check", "admin.config_check:check", "show every mistake, and each shard's settings with their sources"
+    )
+    importing = config.command("import", "admin.config_import:run", "print kube-scheduler's configuration as profiles")
     importing.add_argument("file", metavar="FILE", help="a KubeSchedulerConfiguration or a Policy; - for stdin")
     database = commands.family("db", "create or upgrade the database's schema")
-    database.command("sync", "database:sync", "create or upgrade the schema")
+    database.command("sync", "admin.database:sync", "create or upgrade the schema")
 
     nova = commands.family("nova", "check a Nova cloud before the switch, or mirror it")
-    nova.command("check", "nova:check", "replay the cloud's stored requests, and list the servers that have a problem")
-    nova.command("sync", "nova:sync", "keep the mirror of Nova's databases; `serve` does this too", formats=())
+    nova.command(
+        "check", "admin.nova:check", "replay the cloud's stored requests, and list the servers that have a problem"
+    )
+    nova.command("sync", "admin.nova:sync", "keep the mirror of Nova's databases; `serve` does this too", formats=())
 
-    serve = commands.command("serve", "services:serve", "run a router and every shard's workers", formats=())
-    commands.command("router", "services:router", "run a router", formats=())
-    worker = commands.command("worker", "services:worker", "run one shard's workers", formats=())
+    serve = commands.command("serve", "admin.services:serve", "run a router and every shard's workers", formats=())
+    commands.command("router", "admin.services:router", "run a router", formats=())
+    worker = commands.command("worker", "admin.services:worker", "run one shard's workers", formats=())
     worker.add_argument("--shard", metavar="NAME", required=True, help="the shard to serve")
     serve.add_argument("--workers", metavar="N", type=_positive, default=1, help="workers a shard (default: 1)")
     worker.add_argument(

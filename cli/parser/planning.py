@@ -36,7 +36,7 @@ def add_planning(commands: "_Family") -> None:
     _add_rebalance(commands)
     startup = commands.family("startup", "learn how long instances take to start")
     summary = "learn each class of host's start-up parameters from measured starts"
-    fit = startup.command("fit", "startup:fit", summary, _STARTS, ("table", "json", "yaml"))
+    fit = startup.command("fit", "planning.startup_fit:fit", summary, _STARTS, ("table", "json", "yaml"))
     fit.add_argument("files", metavar="FILE", nargs="+", help="measured starts as CSV; - for standard input")
     fit.add_argument(
         "--check", metavar="FILE", nargs="+", action="extend", default=[], help="other starts, to measure the error on"
@@ -45,7 +45,7 @@ def add_planning(commands: "_Family") -> None:
 
 
 def _add_simulate(commands: "_Family") -> None:
-    simulate = commands.command("simulate", "simulate:simulate", "replay a trace in virtual time", _TRACE)
+    simulate = commands.command("simulate", "planning.simulate:simulate", "replay a trace in virtual time", _TRACE)
     simulate.add_argument("trace", metavar="TRACE", help="a file or a folder; - for standard input")
     fleet = simulate.add_mutually_exclusive_group()
     fleet.add_argument("--inventory", metavar="FILE", help="start from these hosts, empty")
@@ -65,9 +65,9 @@ def _add_simulate(commands: "_Family") -> None:
 
 def _add_sizing(commands: "_Family") -> None:
     summary = "say how many more of each request fit, and what runs out first"
-    _add_subject(commands.command("capacity", "planning:capacity", summary), required=True)
+    _add_subject(commands.command("capacity", "planning.capacity:capacity", summary), required=True)
     summary = "say which hosts to add for the waiting and given requests, and which could be emptied"
-    plan = commands.command("plan", "planning:plan", summary, _PLAN, ("table", "json", "yaml"))
+    plan = commands.command("plan", "planning.capacity:plan", summary, _PLAN, ("table", "json", "yaml"))
     _add_subject(plan, required=False)
     plan.add_argument("--count", metavar="N", type=int, help="with --flavor: how many servers (default: 1)")
     summary = "an inventory with one host of each kind that may be added (default: the fleet's own kinds)"
@@ -87,7 +87,7 @@ def _add_subject(parser: argparse.ArgumentParser, *, required: bool) -> None:
 
 def _add_rebalance(commands: "_Family") -> None:
     summary = "propose moves that drain hosts, mend broken rules and empty hosts"
-    rebalance = commands.command("rebalance", "rebalance:rebalance", summary)
+    rebalance = commands.command("rebalance", "planning.rebalance:rebalance", summary)
     summary = "move everything off these hosts, as off the disabled ones"
     rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=summary)
     rebalance.add_argument("--no-pack", action="store_true", help="propose no move only to empty a host")

@@ -12,7 +12,7 @@ from oslo_log import log
 
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.services import nova, process
-from shardsched.cli.services.process import Load, Signals, Start, patiently
+from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
 from shardsched.cli.services.supervisor import Supervisor
 from shardsched.cli.wiring import database_for, open_ledger
 from shardsched.conf.loading import Loaded
@@ -36,33 +36,33 @@ _PREFETCH = 8
 _GONE_CALLER_SECONDS = 15
 
 
-def run_router(load: Load) -> int:
+def run_router(load: ConfigLoader) -> int:
     loaded = _prepare(load)
-    patiently(lambda: nova.check_before_routing(loaded))
+    retry_until_reachable(lambda: nova.check_before_routing(loaded))
     return process.run(loaded, loaded.settings, load, nova.start_router)
 
 
-def run_service(load: Load, start: Start) -> int:
+def run_service(load: ConfigLoader, start: ServiceFactory) -> int:
     loaded = _prepare(load)
     return process.run(loaded, loaded.settings, load, start)
 
 
-def run_workers(load: Load, shard: str, count: int | None) -> int:
+def run_workers(load: ConfigLoader, shard: str, count: int | None) -> int:
     """With a count, this process only looks after that many children."""
     loaded = _prepare(load)
-    if shard not in patiently(lambda: _known_shards(loaded.settings)):
+    if shard not in retry_until_reachable(lambda: _known_shards(loaded.settings)):
         LOG.warning("No aggregate, route or section names the shard %s", shard)
     if count is None:
         return process.run(loaded, loaded.settings, load, functools.partial(WorkerService, shard))
     return _Family(loaded, load, count, lambda _ledger, _settings: {shard}).run({})
 
 
-def serve(load: Load, workers_per_shard: int) -> int:
+def serve(load: ConfigLoader, workers_per_shard: int) -> int:
     loaded = _prepare(load)
-    patiently(lambda: nova.check_before_routing(loaded))
+    retry_until_reachable(lambda: nova.check_before_routing(loaded))
     if loaded.settings.status_listen:
         check_address(loaded.settings.status_listen)
-    at_start = patiently(lambda: _known_shards(loaded.settings))
+    at_start = retry_until_reachable(lambda: _known_shards(loaded.settings))
 
     def shards(ledger: Ledger, settings: Settings) -> set[str]:
         found = at_start | configured_shards(settings)
@@ -74,7 +74,7 @@ def serve(load: Load, workers_per_shard: int) -> int:
     return _Family(loaded, load, workers_per_shard, shards).run(others)
 
 
-def _prepare(load: Load) -> Loaded:
+def _prepare(load: ConfigLoader) -> Loaded:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     loaded = load()
     if loaded.settings.transport_url is None:
@@ -101,7 +101,9 @@ def _known_shards(settings: Settings) -> set[str]:
 class _Family:
     """A parent of workers for each shard that `shards` names as time goes on, and of some other services."""
 
-    def __init__(self, loaded: Loaded, load: Load, count: int, shards: Callable[[Ledger, Settings], set[str]]) -> None:
+    def __init__(
+        self, loaded: Loaded, load: ConfigLoader, count: int, shards: Callable[[Ledger, Settings], set[str]]
+    ) -> None:
         self._loaded, self._settings, self._load = loaded, loaded.settings, load
         self._count, self._shards = count, shards
         self._database = database_for(loaded.settings)
@@ -109,9 +111,9 @@ class _Family:
         self._supervisor = Supervisor(before_fork=self._database.close)
         self._served: set[str] = set()
 
-    def run(self, others: Mapping[str, Start]) -> int:
+    def run(self, others: Mapping[str, ServiceFactory]) -> int:
         self._vet(self._settings)
-        signals = Signals()
+        signals = SignalQueue()
         for name, start in others.items():
             self._keep(name, start)
         with closing(self._database):
@@ -127,7 +129,7 @@ class _Family:
                     self._supervisor.stop(names, self._settings.router.timeout + 15)
         return 0
 
-    def _keep(self, name: str, start: Start) -> None:
+    def _keep(self, name: str, start: ServiceFactory) -> None:
         parent = os.getpid()
         self._supervisor.keep(name, lambda: process.run(self._loaded, self._settings, self._load, start, parent))
 

@@ -33,7 +33,7 @@ from shardsched.shards.local import LocalWorkers
 _FIRST_PASS_SECONDS = 600
 
 
-def require_nova(settings: Settings, command: str) -> NovaSettings:
+def require_nova_mode(settings: Settings, command: str) -> NovaSettings:
     if settings.nova is None:
         raise InvalidInput(f"{command} needs Nova mode: pass nova.conf, which sets [api_database] connection")
     return settings.nova

@@ -37,11 +37,11 @@ class Reloadable(Protocol):
     def reconfigure(self, settings: Settings) -> None: ...
 
 
-Start = Callable[[Any, Ledger, Settings], Service]
-Load = Callable[[], Loaded]
+ServiceFactory = Callable[[Any, Ledger, Settings], Service]
+ConfigLoader = Callable[[], Loaded]
 
 
-class Signals:
+class SignalQueue:
     """Holds signals until the main loop is ready for them."""
 
     def __init__(self, ignored: int | None = None) -> None:
@@ -57,7 +57,7 @@ class Signals:
             return None
 
 
-def patiently(attempt: Callable[[], T]) -> T:
+def retry_until_reachable(attempt: Callable[[], T]) -> T:
     """Services may be started before the database is."""
     complaint = None
     while True:
@@ -69,7 +69,7 @@ def patiently(attempt: Callable[[], T]) -> T:
             time.sleep(1)
 
 
-def reloaded(load: Load, running: Settings, take_on: Callable[[Settings], None]) -> Settings | None:
+def reloaded(load: ConfigLoader, running: Settings, take_on: Callable[[Settings], None]) -> Settings | None:
     """The settings to go on with, or None if the files have a mistake. `take_on` may find one too."""
     try:
         fresh = load()
@@ -84,11 +84,13 @@ def reloaded(load: Load, running: Settings, take_on: Callable[[Settings], None])
     return settings
 
 
-def run(loaded: Loaded, settings: Settings, load: Load, start: Start, parent: int | None = None) -> int:
+def run(
+    loaded: Loaded, settings: Settings, load: ConfigLoader, start: ServiceFactory, parent: int | None = None
+) -> int:
     """Serve until told to stop, or until the `parent` process is gone."""
     # Ctrl-C reaches the children too, but it is for their parent to say who stops first.
-    signals, resources = Signals(ignored=signal.SIGINT if parent else None), ExitStack()
-    starting = _in_background(lambda: patiently(lambda: _start(loaded, settings, start, resources)))
+    signals, resources = SignalQueue(ignored=signal.SIGINT if parent else None), ExitStack()
+    starting = _in_background(lambda: retry_until_reachable(lambda: _start(loaded, settings, start, resources)))
     wants_reload = False
     while (caught := signals.next(_TICK_SECONDS if starting.done() else 0.05)) in (None, signal.SIGHUP):
         if parent not in (None, os.getppid()):
@@ -112,7 +114,7 @@ def run(loaded: Loaded, settings: Settings, load: Load, start: Start, parent: in
     return 0
 
 
-def _start(loaded: Loaded, settings: Settings, start: Start, resources: ExitStack) -> Service:
+def _start(loaded: Loaded, settings: Settings, start: ServiceFactory, resources: ExitStack) -> Service:
     with ExitStack() as opened:
         ledger = opened.enter_context(open_ledger(settings))
         transport = open_transport(loaded.oslo)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardsched.cli.views.output import Cell, Screen, Styled, count, some_of
+from shardsched.cli.views.output import Cell, Screen, Styled, abbreviate, plural
 from shardsched.model.decision import Decision, Placed, Placement, Refused
 from shardsched.model.numa.topology import WHOLE_DEVICE
 from shardsched.model.request import Request
@@ -25,11 +25,11 @@ class DecisionTable:
         if is_first:
             self._screen.table(_HEADINGS, rows)
         else:
-            self._screen.more_rows(rows)
+            self._screen.append_rows(rows)
 
     def summary(self) -> str:
         outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in self._tally.items())
-        return f"{count(self._tally.total(), 'request')}: {outcomes or 'nothing to do'}."
+        return f"{plural(self._tally.total(), 'request')}: {outcomes or 'nothing to do'}."
 
     def _rows(self, request: Request, decision: Decision) -> Iterator[Sequence[Cell]]:
         if isinstance(decision, Placed):
@@ -63,4 +63,4 @@ def _parts(placement: Placement) -> Iterator[str]:
 
 
 def instances_of(request: Request) -> str:
-    return some_of(request.instances, 1)
+    return abbreviate(request.instances, 1)

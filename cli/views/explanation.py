@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from shardsched.cli.views.amounts import amounts
 from shardsched.cli.views.decisions import instances_of
 from shardsched.cli.views.output import Cell, Heading, Screen, Styled
+from shardsched.cli.views.resources import format_resources
 from shardsched.model.decision import Candidate, Explanation, Failed, FunnelStep, ShardTrial
 from shardsched.model.request import Request
 
 
 def draw_explanation(screen: Screen, request: Request, answer: Explanation | Failed) -> None:
-    screen.line(Styled("Request  ", "bold"), f"{instances_of(request)}: {amounts(request.resources)}")
+    screen.line(Styled("Request  ", "bold"), f"{instances_of(request)}: {format_resources(request.resources)}")
     if isinstance(answer, Failed):
         screen.line(Styled("Result   ", "bold"), Styled(answer.error.value, "red"), f": {answer.message}")
         return
@@ -33,7 +33,7 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
         draw_funnel(screen, trial.funnel)
     if trial.best:
         screen.line()
-        draw_best(screen, trial.best)
+        draw_best_hosts(screen, trial.best)
         if trial.tied > 1:
             screen.line(Styled(f"  {trial.tied:,} hosts have the best score; one is picked at random.", "dim"))
 
@@ -49,7 +49,7 @@ def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
     screen.table(["STEP", Heading("REMOVED", "right"), Heading("HOSTS LEFT", "right"), ""], rows, indent=2)
 
 
-def draw_best(screen: Screen, best: Sequence[Candidate]) -> None:
+def draw_best_hosts(screen: Screen, best: Sequence[Candidate]) -> None:
     multipliers: dict[str, set[float]] = {}
     for candidate in best:
         for share in candidate.shares:

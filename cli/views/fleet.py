@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from shardsched.cli.views.amounts import UsageColumns, amounts
 from shardsched.cli.views.output import Cell, Heading, Screen, Styled
+from shardsched.cli.views.resources import UsageColumns, format_resources
 from shardsched.conf.summaries import digest
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.db.services.processes import ProcessInfo
@@ -57,7 +57,7 @@ def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:
     has_states = any(each.state != "placed" for each in allocations)
     rows = (
-        [each.instance, each.host, each.shard, each.project or "-", each.group or "-", amounts(each.resources)]
+        [each.instance, each.host, each.shard, each.project or "-", each.group or "-", format_resources(each.resources)]
         + ([_state(each)] if has_states else [])
         for each in allocations
     )

@@ -2,10 +2,10 @@
 
 import datetime
 
-from shardsched.cli.views.amounts import amounts
-from shardsched.cli.views.explanation import draw_best, draw_funnel
-from shardsched.cli.views.output import Screen, Styled, count, some_of
-from shardsched.cli.views.tickets import draw_ticket, draw_wait
+from shardsched.cli.views.explanation import draw_best_hosts, draw_funnel
+from shardsched.cli.views.output import Screen, Styled, abbreviate, plural
+from shardsched.cli.views.resources import format_resources
+from shardsched.cli.views.tickets import draw_queue_wait, draw_ticket
 from shardsched.model.decision import Candidate, Placed
 from shardsched.model.history import Account, Choice, Visit
 
@@ -26,17 +26,19 @@ def draw_account(screen: Screen, account: Account, asked: str) -> None:
         draw_ticket(screen, account.ticket, asked)
         return
     assert decision
-    instances = some_of(account.instances, 1)
+    instances = abbreviate(account.instances, 1)
     when = datetime.datetime.fromtimestamp(account.answered_at, datetime.UTC)
     route = f"{account.route}: {account.route_reason}" if account.route else account.route_reason
     done = _DONE.get(account.operation, "placed")
     result = Styled(done, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
     title = "Request" if account.operation in ("schedule", "submit") else account.operation.capitalize()
-    screen.line(Styled(f"{title:8} ", "bold"), f"{account.request_id}, for {instances}: {amounts(account.resources)}")
+    screen.line(
+        Styled(f"{title:8} ", "bold"), f"{account.request_id}, for {instances}: {format_resources(account.resources)}"
+    )
     took = "" if account.ticket else f", in {1000 * account.seconds:,.1f} ms"
     screen.line(Styled("Result   ", "bold"), result, f" at {when:%Y-%m-%d %H:%M:%S} UTC{took}")
     if account.ticket:
-        draw_wait(screen, account.ticket, asked)
+        draw_queue_wait(screen, account.ticket, asked)
     if account.operation not in ("confirm", "revert", "lapse"):
         screen.line(Styled("Route    ", "bold"), route)
     if account.shards:
@@ -52,9 +54,9 @@ def draw_account(screen: Screen, account: Account, asked: str) -> None:
 
 def _draw_visit(screen: Screen, visit: Visit) -> None:
     verdict = Styled(visit.error.value, "yellow") if visit.error else Styled("placed", "green")
-    details = [f"{count(visit.attempts, 'attempt')} by {visit.worker}"] if visit.attempts else []
+    details = [f"{plural(visit.attempts, 'attempt')} by {visit.worker}"] if visit.attempts else []
     if visit.resends:
-        details.append(f"taken back from a worker {count(visit.resends, 'time')}")
+        details.append(f"taken back from a worker {plural(visit.resends, 'time')}")
     screen.line(Styled(f"Shard {visit.shard}: ", "bold"), verdict, f" ({'; '.join(details)})" if details else "")
     if visit.message:
         screen.line(f"  {visit.message}")
@@ -78,8 +80,8 @@ def _draw_placement(screen: Screen, account: Account, decision: Placed, asked: s
 
 
 def _draw_choice(screen: Screen, choice: Choice) -> None:
-    passed = f"{choice.passed:,} of {count(choice.hosts, 'host')} passed"
+    passed = f"{choice.passed:,} of {plural(choice.hosts, 'host')} passed"
     screen.line(f"  {choice.instance} went to ", Styled(choice.host, "bold"), f"; {passed}.")
     screen.line()
     others = (Candidate(other.host, other.score, ()) for other in choice.runners_up)
-    draw_best(screen, [Candidate(choice.host, choice.score, choice.shares), *others])
+    draw_best_hosts(screen, [Candidate(choice.host, choice.score, choice.shares), *others])

@@ -23,18 +23,18 @@ _EXITS = {
 }
 
 
-def exit_for(code: str) -> Exit:
+def exit_status_for(code: str) -> Exit:
     return _EXITS.get(code, Exit.REFUSED)
 
 
-def exit_for_all(statuses: set[Exit]) -> Exit:
+def combine_exit_statuses(statuses: set[Exit]) -> Exit:
     # The status for bad input promises that nothing changed.
     if Exit.BAD_INPUT in statuses and Exit.DONE in statuses:
         statuses = statuses - {Exit.BAD_INPUT} | {Exit.REFUSED}
     return max(statuses, default=Exit.DONE)
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Spell out the characters that would steer a terminal or hide in it."""
     if text.isprintable():
         return text
@@ -51,4 +51,4 @@ def warn(message: object) -> None:
 
 
 def note(message: str) -> None:
-    print("\n".join(printable(line) for line in message.split("\n")), file=sys.stderr, flush=True)
+    print("\n".join(escape_unprintable(line) for line in message.split("\n")), file=sys.stderr, flush=True)

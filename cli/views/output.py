@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from shardsched.cli.views.messages import printable
+from shardsched.cli.views.messages import escape_unprintable
 
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
 
@@ -34,7 +34,7 @@ Cell = str | int | Styled
 
 def print_json(values: Iterable[object]) -> None:
     """One object a line, in UTF-8 whatever the locale."""
-    print_bytes(map(json_line, values))
+    print_bytes(map(encode_json_line, values))
 
 
 def print_bytes(parts: Iterable[bytes]) -> None:
@@ -43,7 +43,7 @@ def print_bytes(parts: Iterable[bytes]) -> None:
     sys.stdout.buffer.flush()
 
 
-def json_line(value: object) -> bytes:
+def encode_json_line(value: object) -> bytes:
     line = msgspec.json.encode(value)
     if not line.isascii():
         # JSON lets these through, but terminals obey them and some readers end a line at them.
@@ -73,9 +73,9 @@ class Screen:
         self._headings = [Heading(heading) if isinstance(heading, str) else heading for heading in headings]
         self._widths = [0] * len(headings)
         self._indent = " " * indent
-        self.more_rows(itertools.chain([[Styled(heading.title, "bold") for heading in self._headings]], rows))
+        self.append_rows(itertools.chain([[Styled(heading.title, "bold") for heading in self._headings]], rows))
 
-    def more_rows(self, rows: Iterable[Sequence[Cell]]) -> None:
+    def append_rows(self, rows: Iterable[Sequence[Cell]]) -> None:
         """Continue the last table."""
         measured = [[(cell, text := _text(cell), _width(text)) for cell in row] for row in rows]
         for index, column in enumerate(zip(*measured, strict=True)):
@@ -111,16 +111,16 @@ class Screen:
 def _text(cell: Cell) -> str:
     if isinstance(cell, int):
         return f"{cell:,}"
-    return printable(cell.text if isinstance(cell, Styled) else cell)
+    return escape_unprintable(cell.text if isinstance(cell, Styled) else cell)
 
 
 def _width(text: str) -> int:
     return len(text) if text.isascii() else cell_len(text)
 
 
-def count(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def some_of(names: Sequence[str], most: int = 4) -> str:
+def abbreviate(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

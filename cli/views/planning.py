@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Final
 
-from shardsched.cli.views.amounts import amounts
-from shardsched.cli.views.output import Cell, Heading, Screen, Styled, count
+from shardsched.cli.views.output import Cell, Heading, Screen, Styled, plural
+from shardsched.cli.views.resources import format_resources
 from shardsched.planning.capacity.fleet_plan import FleetPlan
 from shardsched.planning.capacity.remaining import Capacity
 from shardsched.planning.rebalance.planner import Proposal
@@ -16,7 +16,7 @@ def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
     def row(each: Capacity) -> list[Cell]:
         fits = f"{'over ' * each.at_least}{each.fits:,}"
         shards = ", ".join(f"{shard} {number:,}" for shard, number in each.by_shard.items())
-        causes = ", ".join(f"{step} ({count(hosts, 'host')})" for step, hosts in each.stopped.items())
+        causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in each.stopped.items())
         return [each.instance, fits if each.fits else Styled(fits, "red"), each.instances, shards or "-", causes or "-"]
 
     headings: list[str | Heading] = [
@@ -33,22 +33,22 @@ def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
             screen.line(f"{each.instance}: {each.message}")
 
 
-def plan_in_words(plan: FleetPlan) -> str:
+def summarize_plan(plan: FleetPlan) -> str:
     if not plan.requests:
         return "No request is waiting."
     hosts = sum(each.count for each in plan.add)
-    asked = count(plan.requests, "request") + (f" ({plan.waiting:,} from the queue)" if plan.waiting else "")
+    asked = plural(plan.requests, "request") + (f" ({plan.waiting:,} from the queue)" if plan.waiting else "")
     rest = f" {len(plan.unplaced):,} would still not be placed." if plan.unplaced else ""
-    return f"Add {count(hosts, 'host') if hosts else 'no host'} for {asked}.{rest}"
+    return f"Add {plural(hosts, 'host') if hosts else 'no host'} for {asked}.{rest}"
 
 
 def draw_plan(screen: Screen, plan: FleetPlan) -> None:
-    screen.line(plan_in_words(plan))
+    screen.line(summarize_plan(plan))
     if plan.add:
-        rows: list[list[Cell]] = [[it.count, it.like, it.shard, amounts(it.resources)] for it in plan.add]
+        rows: list[list[Cell]] = [[it.count, it.like, it.shard, format_resources(it.resources)] for it in plan.add]
         screen.table([Heading("ADD", "right"), "LIKE", "SHARD", "RESOURCES"], rows, indent=2)
     _some_lines(screen, [f"{each.instances[0]}: {each.message}" for each in plan.unplaced])
-    screen.line(f"{count(len(plan.empty), 'host') if plan.empty else 'No host'} could be emptied.")
+    screen.line(f"{plural(len(plan.empty), 'host') if plan.empty else 'No host'} could be emptied.")
     if plan.empty:
         rows = [
             [each.host, each.shard, ", ".join(f"{it.instance} to {it.destination}" for it in each.moves) or "none"]
@@ -61,13 +61,13 @@ def draw_proposal(screen: Screen, proposal: Proposal, *, is_applied: bool) -> No
     if moves := proposal.moves:
         rows = ([it.instance, it.source, it.destination, it.reason, f"it {it.detail}"] for it in moves)
         screen.table(["INSTANCE", "FROM", "TO", "REASON", "DETAIL"], rows)
-        freed = f", of which packing empties {count(len(proposal.emptied), 'host')}" if proposal.emptied else ""
+        freed = f", of which packing empties {plural(len(proposal.emptied), 'host')}" if proposal.emptied else ""
         more = " That is the limit, so there may be more." if proposal.is_cut_short else ""
-        screen.line(f"{count(len(moves), 'move')}{freed}.{more}", "" if is_applied else " Nothing was changed.")
+        screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if is_applied else " Nothing was changed.")
     else:
         screen.line("No move to propose.")
     if proposal.stuck:
-        screen.line(Styled(f"{count(len(proposal.stuck), 'instance')} should move and cannot:", "yellow"))
+        screen.line(Styled(f"{plural(len(proposal.stuck), 'instance')} should move and cannot:", "yellow"))
         _some_lines(screen, [f"{each.instance} {each.detail}, but {each.obstacle}" for each in proposal.stuck])
 
 

@@ -60,7 +60,7 @@ class Progress:
         self._display.advance(self._task, steps)
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Clear the display while results are printed to the same terminal."""
         with self._lock:
             hide = self._shown and sys.stdout.isatty()

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardsched.api.validation.requests import parse_inventory
-from shardsched.cli.files import dump
-from shardsched.cli.files.csv.dump import to_csv
-from shardsched.cli.files.inventory import parse_source, read_inventory
-from shardsched.cli.files.source import Source
+from shardsched.cli.files.formats.input_file import InputFile
+from shardsched.cli.files.inventory import writer
+from shardsched.cli.files.inventory.csv_writer import to_csv
+from shardsched.cli.files.inventory.reader import parse_inventory_file, read_inventory
 from shardsched.db.inventory import lint
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
@@ -209,15 +209,15 @@ hosts = st.builds(
 @given(hosts, names, st.dictionaries(names, texts, max_size=2))
 def test_a_dump_loads_back_the_same_or_csv_says_that_it_cannot(host, aggregate, metadata):
     fleet = Inventory((host,), (Aggregate(aggregate, (host.name,), metadata),))
-    assert parse_source(Source("f.yaml", dump.to_yaml(fleet))).inventory == fleet
-    assert parse_inventory(dump.to_builtins(fleet)) == fleet
+    assert parse_inventory_file(InputFile("f.yaml", writer.to_yaml(fleet))).inventory == fleet
+    assert parse_inventory(writer.to_builtins(fleet)) == fleet
     try:
         text, warnings = to_csv(fleet)
     except InvalidInput as refusal:
         text, warnings = None, [str(refusal)]
     assert all(warning.startswith("CSV cannot hold") for warning in warnings)
     if text:
-        assert parse_source(Source("f.csv", text)).inventory.hosts == fleet.hosts
+        assert parse_inventory_file(InputFile("f.csv", text)).inventory.hosts == fleet.hosts
         assert bool(warnings) == bool(metadata)
 
 

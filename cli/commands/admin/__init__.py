@@ -1,0 +1,1 @@
+"""Commands that check the configuration, set up the database and run the services."""

@@ -1,0 +1,52 @@
+"""`config import`."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from shardsched.adapters.kubernetes.config_import import KINDS, kind_of, translate
+from shardsched.cli.files.formats.documents import read_documents
+from shardsched.cli.files.formats.input_file import Document, InputFile, read_input_file
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit, escape_unprintable
+from shardsched.cli.views.output import print_json
+from shardsched.model.errors import InvalidInput
+
+
+def run(args: Namespace) -> int:
+    whole = read_input_file(args.file)
+    found = list(_configurations(whole))
+    if len(found) != 1:
+        wanted = f"{KINDS[0]} or {KINDS[1]}, bare or in a ConfigMap"
+        raise InvalidInput(f"{whole.name} must hold one {wanted}, and holds {len(found) or 'none'}")
+    [(source, document)] = found
+    try:
+        imported = translate(document.value, bare=document.bare)
+    except InvalidInput as fault:
+        raise source.fault(document.line_of(fault.path), fault) from None
+    omissions = sorted(
+        (document.line_of(path) if path else 0, str(InvalidInput(reason, path))) for path, reason in imported.omissions
+    )
+    if args.format == "json":
+        print_json({"section": name, "options": options} for name, options in imported.sections.items())
+        print_json({"line": line or None, "not_carried_over": text} for line, text in omissions)
+        return Exit.DONE
+    notes = [escape_unprintable(f"line {line}: {text}" if line else text) for line, text in omissions]
+    lines = [f"# Translated from {escape_unprintable(source.name)}.{' Not carried over:' if notes else ''}"]
+    lines += [f"# - {note}" for note in notes]
+    for name, options in imported.sections.items():
+        lines += ["", f"[{name}]", *(f"{key} = {text.replace('$', '$$')}".rstrip() for key, text in options.items())]
+    print("\n".join(lines))
+    if notes:
+        messages.warn(f"not everything was carried over; the output's first comment lists {len(notes)} differences")
+    return Exit.DONE
+
+
+def _configurations(source: InputFile) -> Iterator[tuple[InputFile, Document]]:
+    for document in read_documents(source):
+        if (kind := kind_of(document.value)) in KINDS:
+            yield source, document
+        elif kind == "ConfigMap" and isinstance(data := document.value.get("data"), dict):
+            for key, text in data.items():
+                if isinstance(text, str) and any(word in text for word in (*KINDS, "predicates", "priorities")):
+                    inner = InputFile(f"{source.name}, entry {key}", text)
+                    yield from ((inner, each) for each in read_documents(inner) if kind_of(each.value) in KINDS)

@@ -1,0 +1,1 @@
+"""Commands that list and change hosts, aggregates and daemon sets."""

@@ -1,0 +1,69 @@
+"""`daemon-set list` and `daemon-set remove`. A daemon set is added or changed by `inventory load`."""
+
+from argparse import Namespace
+from typing import Any
+
+from shardsched.api.validation.requests import parse_names
+from shardsched.cli.configuration import load_configuration
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Heading, Screen, abbreviate, plural, print_json
+from shardsched.cli.views.resources import format_resources
+from shardsched.cli.wiring import open_ledger, open_ledger_for_update
+from shardsched.db.ledger import Ledger
+from shardsched.model import daemon_sets, limits
+from shardsched.model.errors import quoted
+
+_HOSTS_NAMED = 3
+
+
+def list_sets(args: Namespace) -> int:
+    with open_ledger(load_configuration(args).settings) as ledger:
+        rows = _rows(ledger)
+    if args.format == "json":
+        print_json(rows)
+    elif rows:
+        cells = (
+            [row["name"], format_resources(row["resources"]), row["placed"], _some(row["missing"])] for row in rows
+        )
+        Screen().table(["DAEMON SET", "RESOURCES", Heading("PLACED", "right"), "MISSING ON"], cells)
+    else:
+        messages.note("No daemon sets. Add some under `daemon_sets` in a file for `shardsched inventory load`.")
+    return Exit.DONE
+
+
+def remove(args: Namespace) -> int:
+    names = parse_names(args.names, "NAME", limits.DAEMON_SETS)
+    with open_ledger_for_update(load_configuration(args).settings) as ledger:
+        result = ledger.remove((), (), names)
+    for name in result.unknown:
+        messages.warn(f"no daemon set is named {quoted(name)}")
+    if args.format == "json":
+        print_json([result])
+    else:
+        Screen().line(f"Removed {plural(len(result.daemon_sets), 'daemon set')}.")
+    return Exit.DONE
+
+
+def _rows(ledger: Ledger) -> list[dict[str, Any]]:
+    sets = ledger.daemon_sets.stored()
+    shards = sorted(ledger.shard_names()) if sets else []
+    nodes = [node for shard in shards for node in ledger.view(shard).refresh().nodes]
+    present = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.placed(shard, None)[1]}
+    return [
+        {
+            "name": each.name,
+            "resources": each.resources,
+            "placed": sum(daemon_sets.set_name(instance) == each.name for instance in present),
+            "missing": sorted(
+                node.host
+                for node in nodes
+                if daemon_sets.instance_name(each.name, node.host) not in present and daemon_sets.wants(each, node)
+            ),
+        }
+        for each in sets
+    ]
+
+
+def _some(hosts: list[str]) -> str:
+    return abbreviate(hosts, _HOSTS_NAMED) or "-"

@@ -1,0 +1,32 @@
+"""`inventory discover`."""
+
+import socket
+from argparse import Namespace
+from pathlib import Path
+
+import msgspec
+
+from shardsched.adapters import sysfs
+from shardsched.api.validation.requests import parse_inventory
+from shardsched.cli.files.inventory.writer import to_builtins, to_yaml
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import encode_json_line, print_bytes
+from shardsched.model.inventory import Host, Inventory, Resource
+from shardsched.model.numa.cpu_lists import from_list, numbers_in
+from shardsched.model.numa.topology import MEMORY, VCPU
+
+
+def discover(args: Namespace) -> int:
+    numa = sysfs.discover(Path(args.sysfs))
+    host = Host(
+        socket.gethostname() if args.name is None else args.name,
+        {
+            VCPU: Resource(sum(len(core) for node in numa for core in node.cores)),
+            MEMORY: Resource(sum(node.memory_mb for node in numa)),
+        },
+        numa=numa,
+        reserved_cpus=numbers_in(from_list(args.reserved_cpus, ("--reserved-cpus",))),
+    )
+    inventory = parse_inventory(msgspec.to_builtins(Inventory((host,))))
+    print_bytes([encode_json_line(to_builtins(inventory)) if args.format == "json" else to_yaml(inventory).encode()])
+    return Exit.DONE

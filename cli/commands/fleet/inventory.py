@@ -1,0 +1,58 @@
+"""`inventory load` and `inventory dump`."""
+
+from argparse import Namespace
+
+import msgspec
+
+from shardsched.cli.configuration import load_configuration
+from shardsched.cli.files.inventory.csv_writer import to_csv
+from shardsched.cli.files.inventory.reader import read_checked_inventory
+from shardsched.cli.files.inventory.writer import to_builtins, to_yaml
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, encode_json_line, plural, print_bytes, print_json
+from shardsched.cli.views.progress import Progress
+from shardsched.cli.wiring import open_ledger, open_ledger_for_update
+from shardsched.model.errors import InvalidInput
+
+
+def load(args: Namespace) -> int:
+    settings = load_configuration(args).settings
+    with Progress.reading(args.file):
+        file = read_checked_inventory(args.file, settings)
+    with Progress(f"Loading {plural(len(file.inventory.hosts), 'host')}"), open_ledger_for_update(settings) as ledger:
+        try:
+            result = ledger.report(file.inventory, file.memberships)
+        except InvalidInput as fault:
+            raise file.locate(fault) from None
+    result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))
+    for warning in result.warnings:
+        messages.warn(warning)
+    if args.format == "json":
+        print_json([result])
+    else:
+        listed = f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}"
+        for number, noun in ((result.images, "image"), (result.daemon_sets, "daemon set")):
+            if number:
+                listed = f"{plural(number, noun)}, {listed}"
+        Screen().line(f"Loaded {listed}; {f'{result.changed:,} new or changed' if result.changed else 'no change'}.")
+    return Exit.DONE
+
+
+def dump(args: Namespace) -> int:
+    warnings: list[str] = []
+    settings = load_configuration(args).settings
+    with Progress("Dumping"), open_ledger(settings) as ledger:
+        inventory = ledger.dump()
+        if args.format == "json":
+            data = encode_json_line(to_builtins(inventory))
+        elif args.format == "yaml":
+            data = to_yaml(inventory).encode()
+        else:
+            text, warnings = to_csv(inventory)
+            # Without the mark, Excel reads UTF-8 as a legacy code page.
+            data = text.encode("utf-8" if text.isascii() else "utf-8-sig")
+    print_bytes([data])
+    for warning in warnings:
+        messages.warn(warning)
+    return Exit.DONE

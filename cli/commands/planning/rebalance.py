@@ -1,0 +1,68 @@
+"""`rebalance`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from shardsched.api.validation.requests import check_lease
+from shardsched.cli.commands.planning.current_fleet import open_current_fleet, require_between
+from shardsched.cli.configuration import load_configuration
+from shardsched.cli.views import messages
+from shardsched.cli.views.messages import Exit, exit_status_for
+from shardsched.cli.views.output import Screen, plural, print_json
+from shardsched.cli.views.planning import draw_proposal
+from shardsched.cli.views.progress import Progress
+from shardsched.cli.wiring import open_scheduler
+from shardsched.conf.loading import Loaded
+from shardsched.db.ledger import refusal_in_nova_mode
+from shardsched.model import limits
+from shardsched.model.decision import Placed
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.planning.rebalance import planner
+from shardsched.planning.rebalance.mover import Move, Mover
+
+
+def rebalance(args: Namespace) -> int:
+    loaded = load_configuration(args)
+    settings = loaded.settings
+    require_between("--limit", args.limit, 1, limits.INSTANCES_PER_REQUEST)
+    check_lease(args.lease)
+    if args.lease and not args.apply:
+        raise InvalidInput("--lease goes only with --apply")
+    if args.apply and settings.nova:
+        raise refusal_in_nova_mode("move")
+    with (
+        Progress("Trying moves") as progress,
+        open_current_fleet(settings) as present,
+        present.snapshot.sandbox(settings) as sandbox,
+    ):
+        mover = Mover(sandbox, present.asked())
+        for host in args.drain:
+            if host not in mover.layout.on:
+                raise InvalidInput(f"--drain: no host is named {quoted(host)}{suggestion(host, mover.layout.on)}")
+        aims = planner.Aims(args.limit, frozenset(args.drain), not args.no_pack)
+        proposal = planner.rebalance(mover, aims, progress.advance)
+    if args.format == "json":
+        print_json([*proposal.moves, *proposal.stuck])
+    else:
+        draw_proposal(Screen(), proposal, is_applied=args.apply)
+    status = _start(loaded, proposal.moves, args.lease) if args.apply and proposal.moves else Exit.DONE
+    return max(status, Exit.REFUSED if any(each.host in args.drain for each in proposal.stuck) else Exit.DONE)
+
+
+def _start(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:
+    """It stops at the first that fails, since the later ones may count on it."""
+    status, started = Exit.DONE, 0
+    try:
+        with Progress("Starting moves", len(moves)) as progress, open_scheduler(loaded) as client:
+            for move in moves:
+                decision = client.move(move.instance, host=move.destination, lease=lease)
+                if not isinstance(decision, Placed):
+                    messages.error(f"the fleet has changed, and {move.instance} cannot move: {decision.message}")
+                    status = exit_status_for(decision.error)
+                    break
+                started += 1
+                progress.advance(1)
+    finally:
+        which = plural(started, "move") if started == len(moves) else f"the first {started} of {len(moves)} moves"
+        messages.note(f"Started {which}. End each with `shardsched confirm ID` or `shardsched revert ID`.")
+    return status

@@ -1,0 +1,1 @@
+"""Commands that place, explain, queue, resize, move and release instances."""

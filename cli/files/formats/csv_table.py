@@ -1,0 +1,120 @@
+"""Find the table in a CSV file: its separator, its header and its rows."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from shardsched.cli.files.formats.input_file import InputFile
+from shardsched.model.errors import InvalidInput
+
+SEPARATORS = (",", ";", "\t", "|")
+
+_LINES_BEFORE_HEADER = 50
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_FILLED_LINE = re.compile(r"[^\s,;|][^\n]*")
+_DECLARED_SEPARATOR = re.compile(r'\s*"?sep=([^\w\n"])', re.IGNORECASE)
+_PADDING_AFTER_QUOTE = re.compile(r"(?<=\")[ \xa0]++(?=[,;\t|\n]|\Z)")
+_INVISIBLE = "\u200b\ufeff"
+
+
+@dataclass(frozen=True)
+class Row:
+    """`cells` have no padding, and end with the last that is not empty."""
+
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`title` is what stands above the header, and `rows` what stands below it, blank rows aside."""
+
+    title: list[Row]
+    header: Row
+    rows: Iterator[Row]
+
+
+def find_table(source: InputFile, key_column: str) -> Table | None:
+    """The table whose header is the first row that has `key_column` and more, if there is such a row near the top."""
+    declared = _DECLARED_SEPARATOR.match(source.text)
+    separators = (declared[1],) if declared else SEPARATORS
+    for filled in islice(_FILLED_LINE.finditer(source.text), _LINES_BEFORE_HEADER):
+        start = source.text.rfind("\n", 0, filled.start()) + 1
+        text = source.text[start : filled.end()]
+        if key_column not in text.lower():
+            continue
+        splits = {separator: _split(text, separator) for separator in separators}
+        fitting = [separator for separator, cells in splits.items() if len(cells) > 1 and key_column in cells]
+        if fitting:
+            separator = max(fitting, key=lambda separator: len(splits[separator]))
+            rows = _rows(source, start, separator)
+            return Table(list(_title(source.text[:start], separator)), next(rows), rows)
+    return None
+
+
+def first_row(source: InputFile) -> Row:
+    """The row most like a header, for a message about a file that has none."""
+    found = list(islice(_FILLED_LINE.finditer(source.text), _LINES_BEFORE_HEADER))
+    splits = ((_split(filled[0], separator), filled.start()) for filled in found for separator in SEPARATORS)
+    cells, offset = max(splits, key=lambda split: len(split[0]), default=([], 0))
+    return Row(source.line_at(offset), cells)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+    return [text.lower() for cell in cells if (text := _strip(cell))]
+
+
+def _title(text: str, separator: str) -> Iterator[Row]:
+    for filled in _FILLED_LINE.finditer(text):
+        yield Row(text.count("\n", 0, filled.start()) + 1, _split(filled[0], separator))
+
+
+def _rows(source: InputFile, start: int, separator: str) -> Iterator[Row]:
+    first = line = source.line_at(start)
+    lines = (_unpad_quotes(match[0]) for match in _LINE.finditer(source.text, start))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            cells = [_strip(cell) for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield Row(line, cells)
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise _quoting_fault(source, line, str(error)) from None
+
+
+def _unpad_quotes(line: str) -> str:
+    """Drop the spaces in `"a" ,b`, which a strict reader refuses. After an odd count of quotes they are text."""
+    if '"' not in line:
+        return line
+    quotes = seen = 0
+
+    def outside_only(padding: re.Match[str]) -> str:
+        nonlocal quotes, seen
+        quotes += line.count('"', seen, padding.start())
+        seen = padding.start()
+        return padding[0] if quotes % 2 else ""
+
+    return _PADDING_AFTER_QUOTE.sub(outside_only, line)
+
+
+def _strip(cell: str) -> str:
+    return cell.strip().strip(_INVISIBLE).strip()
+
+
+def _quoting_fault(source: InputFile, line: int, problem: str) -> InvalidInput:
+    if "field limit" in problem:
+        cause = f"a cell is over the limit of {csv.field_size_limit():,} characters; is a quote left open?"
+    elif "end of data" in problem:
+        cause = "a quote is opened in this row and never closed"
+    else:
+        cause = 'a quoted cell goes on after its closing quote; inside quotes, write a quote as ""'
+    return source.fault(line, cause)

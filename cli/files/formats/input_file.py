@@ -1,0 +1,100 @@
+"""A file's text, whatever its encoding and line ends, and faults that point into it."""
+
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from shardsched.conf.encodings import encoding_of
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path
+
+STDIN = "-"
+TOO_DEEP = f"more than {limits.NESTING} levels of nesting"
+
+_MARKDOWN_FENCE = re.compile(r"\s*+```")
+_NOT_TEXT = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a spreadsheet or an archive, not text; save it as CSV (UTF-8)",
+    (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "is compressed; unpack it first",
+}
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """`text` has no byte order mark, and every line of it ends in a line feed alone."""
+
+    name: str
+    text: str
+
+    @property
+    def suffix(self) -> str:
+        return pathlib.PurePath(self.name).suffix.lower()
+
+    def line_at(self, offset: int) -> int:
+        return self.text.count("\n", 0, offset) + 1
+
+    def fault(self, line: int, cause: object) -> InvalidInput:
+        return InvalidInput(f"{self.name}, line {line}: {cause}")
+
+
+@dataclass(frozen=True)
+class Document:
+    """One top-level value of a JSON or YAML file.
+
+    `line_of` gives the line of a path, or of as much of the path as exists. It reads the text again,
+    so that good files pay nothing for the positions that only a fault needs.
+    """
+
+    value: Any
+    bare: bool
+    line_of: Callable[[Path], int]
+
+
+def read_input_file(path: str) -> InputFile:
+    """Read a file, or standard input for `-`."""
+    name = "standard input" if path == STDIN else path
+    try:
+        if path != STDIN:
+            with pathlib.Path(path).open("rb") as stream:
+                return _decode(name, _read_bounded(name, stream, os.fstat(stream.fileno()).st_size))
+        if sys.stdin is None:
+            raise InvalidInput(f"{name} is closed")
+        return _decode(name, _read_bounded(name, sys.stdin.buffer, 0))
+    except OSError as error:
+        raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
+
+
+def _read_bounded(name: str, stream: BinaryIO, known_size: int) -> bytes:
+    if known_size <= limits.FILE_BYTES:
+        data = stream.read(limits.FILE_BYTES + 1)
+        if len(data) <= limits.FILE_BYTES:
+            return data
+    raise InvalidInput(f"{name} is over the limit of {limits.FILE_BYTES // 2**20} MB a file")
+
+
+def _decode(name: str, data: bytes) -> InputFile:
+    for signatures, cause in _NOT_TEXT.items():
+        if data.startswith(signatures):
+            raise InvalidInput(f"{name} {cause}")
+    encoding = encoding_of(data)
+    try:
+        source = InputFile(name, _tidy(data.decode(encoding)))
+    except UnicodeDecodeError as error:
+        # Legacy code pages cannot be told apart, and a wrong guess would silently rename a host.
+        before = InputFile(name, _tidy(data[: error.start].decode(encoding, "replace")))
+        cause = f"the byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; save the file as UTF-8"
+        raise before.fault(before.line_at(len(before.text)), cause) from None
+    if (offset := source.text.find("\0")) >= 0:
+        raise source.fault(source.line_at(offset), "a NUL character; this is not a text file")
+    if fence := _MARKDOWN_FENCE.match(source.text):
+        raise source.fault(source.line_at(fence.end()), "a Markdown fence; remove the lines of ``` around the content")
+    return source
+
+
+def _tidy(text: str) -> str:
+    # Files joined with `cat` have a mark at the start of each part, and DOS tools end a file with Ctrl-Z.
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")

@@ -1,0 +1,185 @@
+"""YAML, built from the parser's events.
+
+PyYAML's own loader would let a repeated key win silently, turn a host named `no` or `007` into
+something else, and recurse without a limit.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import yaml
+
+from shardsched.api.validation.coerce import UnquotedText
+from shardsched.cli.files.formats.input_file import TOO_DEEP, Document, InputFile
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path, quoted
+
+_Parser: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_CORE = "tag:yaml.org,2002:"
+_TEXT_TAGS = frozenset({"!", f"{_CORE}str"})
+_KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
+
+# Aliases may make a file this much larger: ample for a template that every host shares, far too little for a bomb.
+_FREE_EXPANSION = 4 * 2**20
+_EXPANSION_RATIO = 200
+_NODE_SIZE = 4
+
+
+class _Anchored(NamedTuple):
+    value: Any
+    size: int
+    height: int
+
+
+def read_yaml(source: InputFile) -> Iterator[Document]:
+    """The documents that are not empty."""
+    try:
+        yield from _Builder(source).documents()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_fault(source, error) from None
+    except yaml.reader.ReaderError as error:
+        character = chr(error.character) if isinstance(error.character, int) else error.character
+        line = source.line_at(max(source.text.find(character), 0))
+        raise source.fault(line, f"YAML does not allow the character {quoted(character)}") from None
+
+
+class _Builder:
+    def __init__(self, source: InputFile) -> None:
+        self._source = source
+        self._next = _Parser(source.text).get_event
+        self._anchors: dict[str, _Anchored] = {}
+        self._size = 0
+        self._size_limit = min(limits.FILE_BYTES, _FREE_EXPANSION + _EXPANSION_RATIO * len(source.text))
+        self._deepest = 0
+
+    def documents(self) -> Iterator[Document]:
+        number = 0
+        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.DocumentStartEvent):
+                value = self._node(self._next(), 0)
+                if value is not None:
+                    yield Document(value, True, functools.partial(_line_of, self._source, number))
+                number += 1
+
+    def _node(self, event: Any, depth: int) -> Any:
+        if type(event) is yaml.AliasEvent:
+            return self._alias(event, depth)
+        if event.anchor is None:
+            return self._build(event, depth)
+        size, deepest, self._deepest = self._size, self._deepest, depth
+        value = self._build(event, depth)
+        self._anchors[event.anchor] = _Anchored(value, self._size - size, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _alias(self, event: Any, depth: int) -> Any:
+        anchored = self._anchors.get(event.anchor)
+        if anchored is None:
+            raise self._fault(event, f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it")
+        self._descend(event, depth + anchored.height)
+        self._size += anchored.size
+        if self._size > self._size_limit:
+            raise self._fault(event, f"aliases expand this file past its limit of {self._size_limit // 2**20} MB")
+        return anchored.value
+
+    def _build(self, event: Any, depth: int) -> Any:
+        if event.tag not in _KNOWN_TAGS:
+            raise self._fault(event, f"the tag {quoted(event.tag.replace(_CORE, '!!'))} is not supported")
+        self._size += _NODE_SIZE
+        if type(event) is yaml.ScalarEvent:
+            text = event.value
+            self._size += len(text)
+            if event.tag in _TEXT_TAGS or (event.style and event.tag is None):
+                return text
+            return None if text in _NULLS else UnquotedText(text)
+        self._descend(event, depth + 1)
+        if type(event) is yaml.MappingStartEvent:
+            return self._mapping(depth + 1)
+        items = []
+        while type(event := self._next()) is not yaml.SequenceEndEvent:
+            items.append(self._node(event, depth + 1))
+        return items
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        while type(event := self._next()) is not yaml.MappingEndEvent:
+            key = self._node(event, depth)
+            if not isinstance(key, str):
+                raise self._fault(event, "a key must be text")
+            if key in entries:
+                raise self._fault(event, f"the key {quoted(key)} is given twice; keep one")
+            value = self._node(self._next(), depth)
+            if key == "<<" and isinstance(key, UnquotedText):
+                self._merge(event, value, merged)
+            else:
+                entries[key] = value
+        return merged | entries if merged else entries
+
+    def _merge(self, event: Any, templates: Any, merged: dict[str, Any]) -> None:
+        for template in templates if isinstance(templates, list) else [templates]:
+            if not isinstance(template, dict):
+                raise self._fault(event, "`<<` takes a map or a list of maps")
+            for key, value in template.items():
+                merged.setdefault(key, value)
+
+    def _descend(self, event: Any, depth: int) -> None:
+        if depth > self._deepest:
+            if depth > limits.NESTING:
+                raise self._fault(event, TOO_DEEP)
+            self._deepest = depth
+
+    def _fault(self, event: Any, cause: str) -> InvalidInput:
+        return self._source.fault(event.start_mark.line + 1, cause)
+
+
+def _syntax_fault(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInput:
+    cause = f"not valid YAML: {error.problem}"
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    # The parser reads ahead, so a limit of its own can strike before ours.
+    if "nesting depth" in cause:
+        return source.fault(line, TOO_DEEP)
+    if error.context_mark and error.context_mark.line + 1 != line:
+        cause += f" ({error.context} that starts on line {error.context_mark.line + 1})"
+    text = source.text.split("\n", line)[line - 1 : line]
+    if text and text[0].lstrip(" ").startswith("\t"):
+        cause += "; indent with spaces, not tabs"
+    elif (space := source.text.find(":\xa0")) >= 0:
+        cause += f"; line {source.line_at(space)} has a no-break space after a colon, where YAML needs a plain one"
+    return source.fault(line, cause)
+
+
+def _line_of(source: InputFile, document: int, wanted: Path) -> int:
+    events = iter(_Parser(source.text).get_event, None)
+    for event in events:
+        if isinstance(event, yaml.DocumentStartEvent) and (document := document - 1) < 0:
+            break
+    node: Any = next(events)
+    line: int = node.start_mark.line
+    for step in wanted:
+        child = _child(events, node, step)
+        if child is None:
+            break
+        line, node = child
+    return line + 1
+
+
+def _child(events: Iterator[Any], parent: Any, step: str | int) -> tuple[int, Any] | None:
+    """Advance to one child of the collection that has just begun, and give its line and first event."""
+    if not isinstance(parent, yaml.CollectionStartEvent):
+        return None
+    for index, first in enumerate(events):
+        if isinstance(first, yaml.CollectionEndEvent):
+            break
+        is_map = isinstance(parent, yaml.MappingStartEvent)
+        node = next(events) if is_map else first
+        if (getattr(first, "value", None) if is_map else index) == step:
+            return first.start_mark.line, node
+        depth = int(isinstance(node, yaml.CollectionStartEvent))
+        while depth:
+            event = next(events)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+    return None

@@ -1,0 +1,1 @@
+"""Reads and writes inventory files in YAML, JSON and CSV."""

@@ -1,0 +1,72 @@
+"""What each column of an inventory's CSV means."""
+
+import difflib
+import re
+from dataclasses import dataclass
+
+from shardsched.cli.files.formats.csv_cells import underscored, unguard
+from shardsched.db.inventory.lint import STANDARD_CLASSES, standard_class_near
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.inventory import Resource
+
+FIELDS = (
+    *("name", "shard", "aggregates", "enabled", "traits", "taints", "conditions", "attributes"),
+    *("architecture", "bandwidth_mbps", "images"),
+)
+RESOURCE_FIELDS = Resource.__struct_fields__
+
+_WORDS = re.compile(r"[\w -]+", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Column:
+    """`kind` is one of `FIELDS`, or `label` with a `key`, or `resource` with its class as `key` and a `field`."""
+
+    kind: str
+    key: str = ""
+    field: str = ""
+
+
+def read_heading(heading: str) -> Column:
+    heading = unguard(heading)
+    if (plain := underscored(heading.lower())) in FIELDS:
+        return Column(plain)
+    prefix, colon, rest = (part.strip() for part in heading.partition(":"))
+    if colon and prefix.lower() == "label":
+        # Keys are case-sensitive, but `LABEL:RACK` is a whole header in another case.
+        return Column("label", rest if prefix == "label" else rest.lower())
+    if colon:
+        field = underscored(rest.lower())
+        if field not in RESOURCE_FIELDS:
+            hint = suggestion(field, RESOURCE_FIELDS) or suggestion(heading, [f"label:{rest}"])
+            forms = f"write label:KEY, or CLASS:FIELD with one of {', '.join(RESOURCE_FIELDS)}"
+            raise InvalidInput(f"unknown column {quoted(heading)}{hint or f'; {forms}'}")
+        return Column("resource", _resource_class(prefix), field)
+    if _is_near(heading.lower(), FIELDS) and not heading.upper().startswith("CUSTOM_"):
+        raise InvalidInput(f"unknown column {quoted(heading)}{suggestion(heading, FIELDS)}")
+    return Column("resource", _resource_class(heading), "total")
+
+
+def write_heading(column: Column) -> str:
+    if column.kind == "resource":
+        return column.key if column.field == "total" else f"{column.key}:{column.field}"
+    return f"label:{column.key}" if column.kind == "label" else column.kind
+
+
+def doubt(heading: str, column: Column) -> str | None:
+    """A warning for a column that counts as a resource class but may not be meant as that one."""
+    if column.field != "total" or column.key in STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
+        return None
+    warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"
+    if standard_class_near(column.key):
+        # The ledger warns of that, in any format.
+        return None
+    return f"{warning}; for a label write {quoted(f'label:{heading}')}" if heading != column.key else None
+
+
+def _resource_class(heading: str) -> str:
+    return underscored(heading.upper()) if _WORDS.fullmatch(heading) else heading
+
+
+def _is_near(word: str, known: tuple[str, ...]) -> bool:
+    return bool(difflib.get_close_matches(word[:255], known, n=1, cutoff=0.8))

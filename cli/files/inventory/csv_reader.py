@@ -1,0 +1,182 @@
+"""An inventory from CSV: a row per host."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from shardsched.api.validation.coerce import UnquotedText, coerce
+from shardsched.api.validation.requests import check_shard_name
+from shardsched.cli.files.formats import csv_cells
+from shardsched.cli.files.formats.csv_table import Row, Table, first_row
+from shardsched.cli.files.formats.input_file import InputFile
+from shardsched.cli.files.formats.json_documents import read_json
+from shardsched.cli.files.inventory.csv_columns import FIELDS, Column, doubt, read_heading
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path, quoted, suggestion
+from shardsched.model.inventory import DEFAULT_SHARD, Membership
+from shardsched.model.names import check_name
+
+_SHARD = Column("shard")
+_AGGREGATES = Column("aggregates")
+
+
+@dataclass
+class Sheet:
+    """The rows of a file. `hosts` are yet to be validated, and `lines` has the line of each."""
+
+    source: InputFile
+    hosts: list[dict[str, Any]] = field(default_factory=list)
+    memberships: dict[str, Membership] = field(default_factory=dict)
+    lines: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def locate(self, fault: InvalidInput) -> InvalidInput:
+        match fault.path:
+            case ("hosts", int(index), *inner) if index < len(self.lines):
+                return self.source.fault(self.lines[index], f"{_column_at(tuple(inner))}{fault.cause}")
+        return InvalidInput(f"{self.source.name}: {fault}")
+
+
+def read_sheet(source: InputFile, table: Table) -> Sheet:
+    sheet = Sheet(source)
+    columns = _read_header(sheet, table.header)
+    _check_title(source, table)
+    rows = list(islice(_host_rows(table, name_is_first=columns[0] == Column("name")), limits.HOSTS + 1))
+    if len(rows) > limits.HOSTS:
+        raise source.fault(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
+    for row in rows:
+        try:
+            _add_row(sheet, table.header, columns, row)
+        except InvalidInput as fault:
+            raise source.fault(row.line, fault) from None
+    if len(sheet.hosts) > 1 and csv_cells.heads_totals(name := sheet.hosts[-1]["name"]):
+        cause = f"{quoted(name)} looks like a row of totals; remove it, or move it up if it is a host"
+        raise source.fault(sheet.lines[-1], cause)
+    return sheet
+
+
+def missing_header(source: InputFile) -> InvalidInput:
+    row = first_row(source)
+    near = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
+    hint = f"; rename {quoted(near)} to 'name'" if near and near != "name" else ""
+    return source.fault(row.line, f"expected a header with `name` and a column per resource class, such as VCPU{hint}")
+
+
+def _host_rows(table: Table, *, name_is_first: bool) -> Iterator[Row]:
+    header = [cell.lower() for cell in table.header.cells]
+    for row in table.rows:
+        is_comment = row.cells[0].startswith("#") and (name_is_first or len(row.cells) == 1)
+        # Files joined with `cat` repeat their header.
+        is_header = row.cells[-1].lower() == header[-1] and [cell.lower() for cell in row.cells] == header
+        if not (is_comment or is_header):
+            yield row
+
+
+def _read_header(sheet: Sheet, header: Row) -> list[Column | None]:
+    columns: list[Column | None] = []
+    headings: dict[Column, str] = {}
+    for heading in header.cells:
+        try:
+            column = read_heading(heading) if heading else None
+        except InvalidInput as fault:
+            raise sheet.source.fault(header.line, fault) from None
+        columns.append(column)
+        if column is None:
+            continue
+        if column in headings:
+            cause = f"{quoted(headings[column])} and {quoted(heading)} are the same column; keep one"
+            raise sheet.source.fault(header.line, cause)
+        headings[column] = heading
+        if warning := doubt(heading, column):
+            sheet.warnings.append(f"{sheet.source.name}, line {header.line}: {warning}")
+    return columns
+
+
+def _check_title(source: InputFile, table: Table) -> None:
+    """A host that was sorted above the header must not pass for a title."""
+    width = sum(map(bool, table.header.cells))
+    for row in table.title:
+        if len(row.cells) > width / 2 and any(cell.isdigit() for cell in row.cells):
+            cause = f"this looks like a host, but the header is below it on line {table.header.line}; move or remove it"
+            raise source.fault(row.line, cause)
+
+
+def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) -> None:
+    if len(row.cells) > len(columns):
+        cause = f"{len(row.cells)} cells, but the header has {len(columns)}; quote any cell that holds the separator"
+        raise InvalidInput(cause)
+    host: dict[str, Any] = {"resources": {}, "labels": {}}
+    for index, (column, cell) in enumerate(zip(columns, row.cells, strict=False)):
+        if not cell:
+            continue
+        if column is None:
+            raise InvalidInput(f"column {index + 1} holds {quoted(cell)} but has no heading; name it or remove it")
+        try:
+            _set_cell(host, column, cell)
+        except InvalidInput as fault:
+            raise InvalidInput(f"column {quoted(header.cells[index])}: {fault.cause}") from None
+    if "name" not in host:
+        raise InvalidInput("the row has no name")
+    if Column("images") in columns:
+        host.setdefault("images", ())
+    shard = host.pop("shard", DEFAULT_SHARD if _SHARD in columns else None)
+    aggregates = host.pop("aggregates", () if _AGGREGATES in columns else None)
+    if shard is not None or aggregates is not None:
+        sheet.memberships[host["name"]] = Membership(shard, aggregates)
+    sheet.hosts.append(host)
+    sheet.lines.append(row.line)
+
+
+def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
+    match column.kind:
+        case "resource":
+            host["resources"].setdefault(column.key, {})[column.field] = _read_amount(column, cell)
+        case "name" | "architecture":
+            host[column.kind] = csv_cells.unguard(cell)
+        case "bandwidth_mbps":
+            host[column.kind] = csv_cells.read_number(cell)
+        case "label":
+            host["labels"][column.key] = csv_cells.unguard(cell)
+        case "traits" | "taints" | "conditions" | "images":
+            host[column.kind] = csv_cells.read_traits(cell)
+        case "enabled":
+            host["enabled"] = coerce(UnquotedText(cell), bool, bare=True)
+        case "shard":
+            host["shard"] = csv_cells.unguard(cell)
+            check_shard_name(host["shard"])
+        case "aggregates":
+            host["aggregates"] = tuple(csv_cells.read_names(cell))
+            for name in host["aggregates"]:
+                check_name(name, ())
+        case "attributes":
+            host["attributes"] = _read_attributes(cell)
+
+
+def _read_amount(column: Column, cell: str) -> int | float:
+    if cell[0].isalpha() or cell == "-":
+        hint = suggestion(column.key, FIELDS) or "; leave the cell empty for none, or head a column of text label:KEY"
+        raise InvalidInput(f"expected an amount of the resource class {column.key}, got {quoted(cell)}{hint}")
+    return csv_cells.read_number(cell)
+
+
+def _read_attributes(cell: str) -> Any:
+    documents = list(read_json(InputFile("the cell", cell)))
+    if len(documents) != 1:
+        raise InvalidInput("expected one JSON object")
+    return documents[0].value
+
+
+def _column_at(path: Path) -> str:
+    match path:
+        case ("resources", name) | ("resources", name, "total"):
+            heading = name
+        case ("resources", name, part):
+            heading = f"{name}:{part}"
+        case ("labels", key):
+            heading = f"label:{key}"
+        case (name, *_) if name != "resources":
+            heading = name
+        case _:
+            return ""
+    return f"column {quoted(heading)}: "

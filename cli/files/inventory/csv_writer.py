@@ -1,0 +1,126 @@
+"""An inventory as CSV. Every host loads back as it was, or the dump is refused."""
+
+import csv
+import io
+import json
+import re
+from collections import defaultdict
+
+import msgspec
+
+from shardsched.cli.files.formats import csv_cells
+from shardsched.cli.files.formats.input_file import InputFile
+from shardsched.cli.files.inventory.csv_columns import FIELDS, RESOURCE_FIELDS, Column, read_heading, write_heading
+from shardsched.cli.files.inventory.reader import parse_inventory_file
+from shardsched.cli.views.output import abbreviate
+from shardsched.model.errors import InvalidInput, quoted
+from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
+
+# A spreadsheet that expects another separator would start a cell here, in the middle of ours.
+_INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_EMPTY_FLEET = {Column("name"), Column("shard")}
+_NAMES_IN_A_WARNING = 5
+
+
+def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
+    """The text, and warnings about what it leaves out of the aggregates."""
+    joined: dict[str, list[Aggregate]] = defaultdict(list)
+    for aggregate in inventory.aggregates:
+        for name in aggregate.hosts:
+            joined[name].append(aggregate)
+    rows = [_row(host, joined[host.name]) for host in inventory.hosts]
+    columns = sorted({column for row in rows for column in row} or _EMPTY_FLEET, key=_position)
+    for column in columns:
+        _check_heading(column)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(csv_cells.guard(write_heading(column)) for column in columns)
+    writer.writerows([row.get(column, "") for column in columns] for row in rows)
+    _check_loads_back(text.getvalue(), inventory)
+    return text.getvalue(), _left_out(inventory)
+
+
+def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
+    shards = sorted({each.metadata[SHARD_KEY] for each in aggregates if SHARD_KEY in each.metadata})
+    if len(shards) > 1:
+        raise _cannot_hold(f"the host {quoted(host.name)}, which is in the shards {' and '.join(shards)}")
+    names = [aggregate.name for aggregate in aggregates]
+    row = {
+        Column("name"): csv_cells.guard(host.name),
+        Column("shard"): csv_cells.guard(shards[0] if shards else DEFAULT_SHARD),
+        Column("aggregates"): csv_cells.write_list(names),
+        Column("enabled"): "" if host.enabled is None else str(host.enabled).lower(),
+        Column("traits"): csv_cells.write_list(host.traits),
+    }
+    if csv_cells.read_names(row[Column("aggregates")]) != names:
+        raise _cannot_hold(f"the names of the aggregates {quoted(names)}")
+    for name, resource in host.resources.items():
+        for field, amount in msgspec.to_builtins(resource).items():
+            row[Column("resource", name, field)] = csv_cells.write_number(amount)
+    row |= {Column("label", key): csv_cells.guard(value) for key, value in host.labels.items()}
+    for kind, listed in (("taints", host.taints), ("conditions", host.conditions), ("images", host.images)):
+        if listed:
+            row[Column(kind)] = csv_cells.write_list(listed)
+    if host.architecture:
+        row[Column("architecture")] = csv_cells.guard(host.architecture)
+    if host.bandwidth_mbps:
+        row[Column("bandwidth_mbps")] = csv_cells.write_number(host.bandwidth_mbps)
+    if host.attributes:
+        row[Column("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
+    for column, cell in row.items():
+        if _INNER_FORMULA.search(cell) or _CONTROL.search(cell):
+            raise _cannot_hold(f"{quoted(cell)} safely, in {write_heading(column)} of the host {quoted(host.name)}")
+    return row
+
+
+def _position(column: Column) -> tuple[int, str, int]:
+    order = (*FIELDS[:2], "resource", *FIELDS[2:], "label")
+    return order.index(column.kind), column.key, RESOURCE_FIELDS.index(column.field) if column.field else 0
+
+
+def _check_heading(column: Column) -> None:
+    heading = csv_cells.guard(write_heading(column))
+    try:
+        reads_back = read_heading(heading.strip()) == column
+    except InvalidInput:
+        reads_back = False
+    if not reads_back or _INNER_FORMULA.search(heading):
+        raise _cannot_hold(f"the {'label' if column.kind == 'label' else 'resource class'} {quoted(column.key)}")
+
+
+def _check_loads_back(text: str, inventory: Inventory) -> None:
+    try:
+        hosts = parse_inventory_file(InputFile("dump.csv", text)).inventory.hosts
+    except InvalidInput as fault:
+        raise _cannot_hold(f"this fleet ({fault})") from None
+    for host, read in zip(inventory.hosts, hosts, strict=True):
+        loaded = msgspec.structs.replace(read, images=read.images or None)
+        if host != loaded:
+            field = next(name for name in host.__struct_fields__ if getattr(host, name) != getattr(loaded, name))
+            raise _cannot_hold(f"the {field} of the host {quoted(host.name)}, {quoted(getattr(host, field))}")
+
+
+def _left_out(inventory: Inventory) -> list[str]:
+    """A row names its host's aggregates, so their metadata and the empty ones have no place."""
+    losses = {
+        "the metadata of these aggregates": [
+            each.name for each in inventory.aggregates if each.metadata not in ({}, {SHARD_KEY: each.name})
+        ],
+        "these aggregates, which have no hosts": [each.name for each in inventory.aggregates if not each.hosts],
+        "the sizes of these images": [image.name for image in inventory.images],
+        "these daemon sets": [each.name for each in inventory.daemon_sets],
+    }
+    return [
+        f"CSV cannot hold {what}: {_some(names)}; for a full copy use --format yaml"
+        for what, names in losses.items()
+        if names
+    ]
+
+
+def _some(names: list[str]) -> str:
+    return abbreviate(list(map(quoted, names)), _NAMES_IN_A_WARNING)
+
+
+def _cannot_hold(what: str) -> InvalidInput:
+    return InvalidInput(f"CSV cannot hold {what}; use --format yaml")

@@ -1,0 +1,88 @@
+"""An inventory from YAML, JSON or CSV."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardsched.api.validation.requests import parse_inventory
+from shardsched.api.validation.runtime_classes import check_runtime_classes
+from shardsched.cli.files.formats.csv_table import find_table
+from shardsched.cli.files.formats.documents import JSON_SUFFIXES, YAML_SUFFIXES, read_documents
+from shardsched.cli.files.formats.input_file import InputFile, read_input_file
+from shardsched.cli.files.inventory.csv_reader import missing_header, read_sheet
+from shardsched.conf.rules import check_overrides
+from shardsched.conf.settings import Settings
+from shardsched.model.errors import InvalidInput
+from shardsched.model.inventory import Inventory, Membership
+
+_CSV_SUFFIXES = (".csv", ".tsv")
+_OPENS_AS_DOCUMENT = re.compile(
+    r"""(?:\s++|(?:#|//).*+)*+(?:[{\[]|---|%YAML|-\s|["']?(?:hosts|aggregates|images|daemon_sets)["']?\s*:)"""
+)
+_OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
+
+
+@dataclass(frozen=True)
+class InventoryFile:
+    """`memberships` are a CSV's `shard` and `aggregates` cells.
+
+    `locate` gives a fault that is found later the file's name and the line of its path.
+    """
+
+    inventory: Inventory
+    locate: Callable[[InvalidInput], InvalidInput]
+    memberships: dict[str, Membership] | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def read_inventory(path: str) -> InventoryFile:
+    return parse_inventory_file(read_input_file(path))
+
+
+def parse_inventory_file(source: InputFile) -> InventoryFile:
+    if not source.text or source.text.isspace():
+        raise InvalidInput(f"{source.name} is empty")
+    is_csv = source.suffix in _CSV_SUFFIXES
+    if source.suffix in JSON_SUFFIXES + YAML_SUFFIXES or (not is_csv and _OPENS_AS_DOCUMENT.match(source.text)):
+        return _from_document(source)
+    if table := find_table(source, "name"):
+        sheet = read_sheet(source, table)
+        inventory = _parse({"hosts": sheet.hosts}, False, sheet.locate)
+        return InventoryFile(inventory, sheet.locate, sheet.memberships, tuple(sheet.warnings))
+    if not is_csv and _OPENS_WITH_KEY.match(source.text):
+        return _from_document(source)
+    raise missing_header(source)
+
+
+def _from_document(source: InputFile) -> InventoryFile:
+    documents = read_documents(source)
+    if not documents:
+        raise InvalidInput(f"{source.name} is empty")
+    document, *others = documents
+    if others:
+        cause = "a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
+        raise source.fault(others[0].line_of(()), cause)
+    line_of = document.line_of
+
+    def locate(fault: InvalidInput) -> InvalidInput:
+        return source.fault(line_of(fault.path), fault)
+
+    return InventoryFile(_parse(document.value, document.bare, locate), locate)
+
+
+def _parse(raw: object, bare: bool, locate: Callable[[InvalidInput], InvalidInput]) -> Inventory:
+    try:
+        return parse_inventory(raw, bare=bare)
+    except InvalidInput as fault:
+        raise locate(fault) from None
+
+
+def read_checked_inventory(path: str, settings: Settings) -> InventoryFile:
+    """Also held to the settings: its `conf:` metadata and its runtime classes."""
+    file = read_inventory(path)
+    try:
+        check_overrides(file.inventory)
+        check_runtime_classes(file.inventory, settings.router.runtime_classes)
+    except InvalidInput as fault:
+        raise file.locate(fault) from None
+    return file
