@@ -1,1 +1,1 @@
-"""Other systems' formats and services."""
+"""Adapters for other systems: Nova, Kubernetes and the Linux sysfs."""

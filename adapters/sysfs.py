@@ -1,4 +1,4 @@
-"""The topology of a Linux machine, from its sysfs."""
+"""Discovers the NUMA topology, CPUs and PCI devices of a Linux machine from sysfs."""
 
 import os
 import re
@@ -12,116 +12,128 @@ from shardsched.model.numa.cpu_lists import from_list, numbers_in
 from shardsched.model.numa.topology import CoreType, CpuKind, Device, HugePages, NumaNode
 
 Core = tuple[int, ...]
-Trait = TypeVar("Trait", bound=Hashable)
+Key = TypeVar("Key", bound=Hashable)
 
-# By the start of a PCI class. Of network controllers only the virtual functions are for instances.
+# Device kinds by PCI class prefix. Among network controllers, instances can use only virtual functions.
 _DEVICE_CLASSES = {"0x03": "gpu", "0x12": "accelerator", "0x0b40": "accelerator", "0x02": "vf"}
-# Their display controllers are the consoles of management chips and of emulators.
+# These vendors' display controllers are the consoles of management chips and emulators, not GPUs.
 _CONSOLE_VENDORS = {"1a03", "102b", "19e5", "1234", "1013", "15ad", "1b36", "1af4", "1d0f"}
-# Where the kernel rates CPUs, those well below the best are the little cores.
-_LITTLE = 0.75
+# A CPU whose `cpu_capacity` is below this fraction of the highest one is an efficiency core.
+_EFFICIENCY_CORE_RATIO = 0.75
 _MEMORY_TOTAL = re.compile(r"MemTotal:\s*(\d+) kB")
 
 
 def discover(root: Path) -> tuple[NumaNode, ...]:
-    """Offline CPUs are left out. Raises InvalidInput if `root` is no sysfs."""
-    cpus = _Cpus(root)
+    """Return the machine's NUMA cells, without offline CPUs. Raises InvalidInput if `root` is not a sysfs."""
+    cpus = _CpuReader(root)
     if not cpus.online:
         raise InvalidInput(f"{root}/devices/system/cpu/online lists no CPUs; this needs the sysfs of a Linux machine")
-    folders = {int(each.name[4:]): each for each in (root / "devices/system/node").glob("node[0-9]*")}
-    devices = list(_devices(root))
+    folders = {int(path.name[4:]): path for path in (root / "devices/system/node").glob("node[0-9]*")}
+    devices = list(_read_devices(root))
     if not folders:
-        # A kernel that was built without NUMA.
-        megabytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
-        return (cpus.node(0, cpus.online, megabytes, root / "kernel/mm", (device for _, device in devices)),)
+        # The kernel was built without NUMA support.
+        memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        return (cpus.read_numa_node(0, cpus.online, memory_mb, root / "kernel/mm", (device for _, device in devices)),)
     nodes = []
-    for number, folder in sorted(folders.items()):
-        total = _MEMORY_TOTAL.search(_text(folder / "meminfo"))
-        own = (device for node, device in devices if (node if node in folders else min(folders)) == number)
-        online = _listed(folder / "cpulist") & cpus.online
-        nodes.append(cpus.node(number, online, int(total[1]) >> 10 if total else 0, folder, own))
+    for node_id, folder in sorted(folders.items()):
+        total = _MEMORY_TOTAL.search(_read_text(folder / "meminfo"))
+        local_devices = (device for node, device in devices if (node if node in folders else min(folders)) == node_id)
+        online = _read_cpu_mask(folder / "cpulist") & cpus.online
+        nodes.append(cpus.read_numa_node(node_id, online, int(total[1]) >> 10 if total else 0, folder, local_devices))
     return tuple(nodes)
 
 
-class _Cpus:
+class _CpuReader:
     def __init__(self, root: Path) -> None:
         self._folder = root / "devices/system/cpu"
-        self.online = _listed(self._folder / "online")
-        self._atoms = _listed(root / "devices/cpu_atom/cpus")
-        self._best = max((self._number(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0)
+        self.online = _read_cpu_mask(self._folder / "online")
+        self._atom_cpus = _read_cpu_mask(root / "devices/cpu_atom/cpus")
+        self._max_capacity = max(
+            (self._read_attribute(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0
+        )
 
-    def node(self, number: int, cpus: int, megabytes: int, folder: Path, devices: Iterable[Device]) -> NumaNode:
-        cores, left = [], cpus
-        for cpu in numbers_in(cpus):
-            if left >> cpu & 1:
-                threads = (_listed(self._folder / f"cpu{cpu}/topology/thread_siblings_list") | 1 << cpu) & left
+    def read_numa_node(
+        self, node_id: int, cpu_mask: int, memory_mb: int, folder: Path, devices: Iterable[Device]
+    ) -> NumaNode:
+        cores, remaining = [], cpu_mask
+        for cpu in numbers_in(cpu_mask):
+            if remaining >> cpu & 1:
+                threads = (
+                    _read_cpu_mask(self._folder / f"cpu{cpu}/topology/thread_siblings_list") | 1 << cpu
+                ) & remaining
                 cores.append(numbers_in(threads))
-                left &= ~threads
-        sockets = {self._number(core[0], "topology/physical_package_id") for core in cores}
-        clusters, kinds = _grouped(cores, self._last_cache), _grouped(cores, self._kind)
+                remaining &= ~threads
+        sockets = {self._read_attribute(core[0], "topology/physical_package_id") for core in cores}
+        clusters, kinds = _group_cpus(cores, self._last_level_cache), _group_cpus(cores, self._core_kind)
         return NumaNode(
             cores=tuple(cores),
-            memory_mb=megabytes,
-            id=number,
+            memory_mb=memory_mb,
+            id=node_id,
             socket=min(sockets) if len(sockets) == 1 and min(sockets) >= 0 else None,
-            huge_pages=tuple(sorted(_huge_pages(folder), key=lambda pages: pages.size_kb)),
+            huge_pages=tuple(sorted(_read_huge_pages(folder), key=lambda pages: pages.size_kb)),
             cache_clusters=tuple(clusters.values()) if len(clusters) > 1 else (),
-            cpu_kinds=tuple(CpuKind(own, *kind) for kind, own in kinds.items() if kind != ("performance", 0)),
+            cpu_kinds=tuple(CpuKind(members, *kind) for kind, members in kinds.items() if kind != ("performance", 0)),
             devices=tuple(devices),
         )
 
-    def _last_cache(self, cpu: int) -> int:
-        caches = (self._folder / f"cpu{cpu}/cache").glob("index[0-9]*")
-        return max(((_integer(each / "level"), _listed(each / "shared_cpu_list")) for each in caches), default=(0, 0))[
-            1
-        ]
+    def _last_level_cache(self, cpu: int) -> int:
+        """Return the mask of the CPUs that share this CPU's last-level cache."""
+        folders = (self._folder / f"cpu{cpu}/cache").glob("index[0-9]*")
+        caches = ((_read_int(folder / "level"), _read_cpu_mask(folder / "shared_cpu_list")) for folder in folders)
+        return max(caches, default=(0, 0))[1]
 
-    def _kind(self, cpu: int) -> tuple[CoreType, int]:
-        little = self._atoms >> cpu & 1 or 0 < self._number(cpu, "cpu_capacity") < _LITTLE * self._best
-        return "efficiency" if little else "performance", max(0, self._number(cpu, "cpufreq/cpuinfo_max_freq")) // 1000
+    def _core_kind(self, cpu: int) -> tuple[CoreType, int]:
+        is_efficiency = (
+            self._atom_cpus >> cpu & 1
+            or 0 < self._read_attribute(cpu, "cpu_capacity") < _EFFICIENCY_CORE_RATIO * self._max_capacity
+        )
+        return "efficiency" if is_efficiency else "performance", max(
+            0, self._read_attribute(cpu, "cpufreq/cpuinfo_max_freq")
+        ) // 1000
 
-    def _number(self, cpu: int, name: str) -> int:
-        return _integer(self._folder / f"cpu{cpu}" / name)
+    def _read_attribute(self, cpu: int, name: str) -> int:
+        return _read_int(self._folder / f"cpu{cpu}" / name)
 
 
-def _grouped(cores: Iterable[Core], trait_of: Callable[[int], Trait]) -> dict[Trait, tuple[int, ...]]:
-    groups: dict[Trait, list[Core]] = {}
+def _group_cpus(cores: Iterable[Core], key_of_cpu: Callable[[int], Key]) -> dict[Key, tuple[int, ...]]:
+    groups: dict[Key, list[Core]] = {}
     for core in cores:
-        groups.setdefault(trait_of(core[0]), []).append(core)
-    return {trait: tuple(sorted(chain(*own))) for trait, own in groups.items()}
+        groups.setdefault(key_of_cpu(core[0]), []).append(core)
+    return {key: tuple(sorted(chain(*members))) for key, members in groups.items()}
 
 
-def _huge_pages(folder: Path) -> Iterator[HugePages]:
-    for each in (folder / "hugepages").glob("hugepages-[0-9]*kB"):
-        if (count := _integer(each / "nr_hugepages")) > 0:
-            yield HugePages(int(each.name.removeprefix("hugepages-").removesuffix("kB")), count)
+def _read_huge_pages(folder: Path) -> Iterator[HugePages]:
+    for pool in (folder / "hugepages").glob("hugepages-[0-9]*kB"):
+        if (count := _read_int(pool / "nr_hugepages")) > 0:
+            yield HugePages(int(pool.name.removeprefix("hugepages-").removesuffix("kB")), count)
 
 
-def _devices(root: Path) -> Iterator[tuple[int, Device]]:
+def _read_devices(root: Path) -> Iterator[tuple[int, Device]]:
+    """Yield each PCI device that instances can use, with the id of its NUMA cell."""
     for folder in sorted((root / "bus/pci/devices").glob("*")):
-        code = _text(folder / "class")
-        vendor, product = (_text(folder / name).removeprefix("0x") for name in ("vendor", "device"))
-        kind = next((name for start, name in _DEVICE_CLASSES.items() if code.startswith(start)), None)
+        pci_class = _read_text(folder / "class")
+        vendor, product = (_read_text(folder / name).removeprefix("0x") for name in ("vendor", "device"))
+        kind = next((name for prefix, name in _DEVICE_CLASSES.items() if pci_class.startswith(prefix)), None)
         is_console = kind == "gpu" and vendor in _CONSOLE_VENDORS
         if kind and not is_console and (kind != "vf" or (folder / "physfn").exists()):
-            yield _integer(folder / "numa_node"), Device(f"{kind}-{vendor}:{product}", folder.name)
+            yield _read_int(folder / "numa_node"), Device(f"{kind}-{vendor}:{product}", folder.name)
 
 
-def _text(path: Path) -> str:
-    """What a kernel does not know, it leaves out or refuses to read."""
+def _read_text(path: Path) -> str:
+    """Return the file's text, or an empty string if the kernel omits the file or refuses to read it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def _integer(path: Path) -> int:
-    text = _text(path)
+def _read_int(path: Path) -> int:
+    text = _read_text(path)
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else -1
 
 
-def _listed(path: Path) -> int:
+def _read_cpu_mask(path: Path) -> int:
     try:
-        return from_list(_text(path))
-    except InvalidInput as fault:
-        raise InvalidInput(f"{path}: {fault}") from None
+        return from_list(_read_text(path))
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from None

@@ -1,1 +1,1 @@
-"""Kubernetes' formats and protocols."""
+"""Kubernetes support: the import of kube-scheduler configuration files, and the scheduler extender plugin."""

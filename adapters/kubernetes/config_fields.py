@@ -1,4 +1,4 @@
-"""Reading a map of kube-scheduler's configuration so that no field can go unmentioned."""
+"""Reads the maps in a kube-scheduler configuration, and tracks which fields were never read."""
 
 from collections.abc import Iterator
 from typing import TypeVar
@@ -9,58 +9,66 @@ from shardsched.model.errors import InvalidInput, Path, suggestion
 T = TypeVar("T")
 
 
-class Fields:
-    """Names match in any case, as Go's did when Policy files were written. Each method raises InvalidInput."""
+class FieldReader:
+    """Reader for one map. Its methods raise InvalidInput.
+
+    Field names are case-insensitive, as they were in Go when Policy files were in use.
+    """
 
     def __init__(self, raw: object, path: Path = (), *, bare: bool) -> None:
         if not isinstance(raw, dict | None):
             raise InvalidInput("expected a map", path)
         self.path, self._bare = path, bare
         self._raw = {str(key).lower(): (str(key), value) for key, value in (raw or {}).items() if value is not None}
-        self._asked: dict[str, str] = {}
-        self._children: list[Fields] = []
+        self._requested: dict[str, str] = {}
+        self._children: list[FieldReader] = []
 
     def __contains__(self, name: str) -> bool:
         return name.lower() in self._raw
 
-    def at(self, name: str) -> Path:
+    def path_of(self, name: str) -> Path:
         return (*self.path, self._raw.get(name.lower(), (name,))[0])
 
-    def take(self, name: str) -> object:
-        """The value as it stands, or None. The field then counts as read."""
-        self._asked[name.lower()] = name
+    def get_raw(self, name: str) -> object:
+        """Return the unconverted value, or None, and mark the field as read."""
+        self._requested[name.lower()] = name
         return self._raw.get(name.lower(), (name, None))[1]
 
-    def get(self, name: str, kind: type[T], default: T) -> T:
+    def get(self, name: str, value_type: type[T], default: T) -> T:
         try:
-            return default if (raw := self.take(name)) is None else coerce(raw, kind, bare=self._bare)
-        except InvalidInput as fault:
-            raise fault.within(*self.at(name)) from None
+            return default if (raw := self.get_raw(name)) is None else coerce(raw, value_type, bare=self._bare)
+        except InvalidInput as error:
+            raise error.within(*self.path_of(name)) from None
 
-    def text(self, name: str) -> str:
-        if not (found := self.get(name, str, "")):
+    def require_text(self, name: str) -> str:
+        if not (value := self.get(name, str, "")):
             raise InvalidInput(f"the field {name!r} is missing", self.path)
-        return found
+        return value
 
-    def map(self, name: str) -> "Fields":
-        self._children.append(Fields(self.take(name), self.at(name), bare=self._bare))
+    def get_map(self, name: str) -> "FieldReader":
+        self._children.append(FieldReader(self.get_raw(name), self.path_of(name), bare=self._bare))
         return self._children[-1]
 
-    def maps(self, name: str) -> list["Fields"]:
-        if not isinstance(raw := self.take(name), list | None):
-            raise InvalidInput("expected a list", self.at(name))
-        found = [Fields(item, (*self.at(name), index), bare=self._bare) for index, item in enumerate(raw or ())]
-        self._children += found
-        return found
+    def get_maps(self, name: str) -> list["FieldReader"]:
+        if not isinstance(raw := self.get_raw(name), list | None):
+            raise InvalidInput("expected a list", self.path_of(name))
+        readers = [
+            FieldReader(item, (*self.path_of(name), index), bare=self._bare) for index, item in enumerate(raw or ())
+        ]
+        self._children += readers
+        return readers
 
-    def skip(self) -> None:
-        """For a map that has been named as a whole."""
+    def ignore_all(self) -> None:
+        """Do not report this map's fields as unread, because the whole map has been reported."""
         self._raw, self._children = {}, []
 
-    def unread(self) -> Iterator[tuple[Path, str]]:
-        """Each field here or below that nothing asked for, with the end of a message if it looks misspelt."""
-        for folded, (name, _) in self._raw.items():
-            if folded not in self._asked:
-                yield (*self.path, name), suggestion(name, (each for each in self._asked.values() if each not in self))
+    def unread_fields(self) -> Iterator[tuple[Path, str]]:
+        """Yield the path of each unread field at any depth, with a spelling suggestion or an empty string."""
+        for lowercase, (name, _) in self._raw.items():
+            if lowercase not in self._requested:
+                yield (
+                    (*self.path, name),
+                    suggestion(name, (field for field in self._requested.values() if field not in self)),
+                )
         for child in self._children:
-            yield from child.unread()
+            yield from child.unread_fields()

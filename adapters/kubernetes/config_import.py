@@ -1,17 +1,17 @@
-"""kube-scheduler's configuration as profiles of ours, with a word on all that does not carry over."""
+"""Converts a kube-scheduler configuration to shardsched profiles, and lists what cannot be converted."""
 
 from typing import Final, NamedTuple
 
 from shardsched.adapters.kubernetes import config_policy, config_profile
-from shardsched.adapters.kubernetes.config_draft import Draft, Omission
-from shardsched.adapters.kubernetes.config_fields import Fields
+from shardsched.adapters.kubernetes.config_builder import Omission, ProfileBuilder
+from shardsched.adapters.kubernetes.config_fields import FieldReader
 from shardsched.conf.opts.profiles import profile_name
 from shardsched.model.errors import InvalidInput, quoted
 
 KINDS: Final = ("KubeSchedulerConfiguration", "Policy")
-_DEFAULT: Final = "default-scheduler"
-_GROUP: Final = "kubescheduler.config.k8s.io/"
-_WHY_NOT: Final = {
+_DEFAULT_PROFILE: Final = "default-scheduler"
+_API_GROUP: Final = "kubescheduler.config.k8s.io/"
+_OMISSION_REASONS: Final = {
     "percentageOfNodesToScore": "every host is scored",
     "leaderElection": "all workers are active at once",
     "clientConnection": "no Kubernetes API server is used",
@@ -19,53 +19,55 @@ _WHY_NOT: Final = {
 }
 
 
-class Imported(NamedTuple):
-    """`sections` has the text of each option, by section."""
+class ImportResult(NamedTuple):
+    """The converted configuration. `sections` maps each INI section to its options, as text."""
 
     sections: dict[str, dict[str, str]]
     omissions: list[Omission]
 
 
 def kind_of(raw: object) -> object:
-    """A Policy need not state its kind."""
-    fields = Fields(raw if isinstance(raw, dict) else None, bare=False)
-    return fields.take("kind") or ("Policy" if "predicates" in fields or "priorities" in fields else None)
+    """Return the document's `kind`. A Policy may omit it, and is then recognized by its fields."""
+    fields = FieldReader(raw if isinstance(raw, dict) else None, bare=False)
+    return fields.get_raw("kind") or ("Policy" if "predicates" in fields or "priorities" in fields else None)
 
 
-def translate(raw: object, *, bare: bool) -> Imported:
-    """`raw` must be of one of the KINDS. Raises InvalidInput."""
-    top = Fields(raw, bare=bare)
-    top.take("kind")
+def translate(raw: object, *, bare: bool) -> ImportResult:
+    """Convert a document whose kind is in KINDS. Raises InvalidInput."""
+    root = FieldReader(raw, bare=bare)
+    root.get_raw("kind")
     omissions: list[Omission] = []
     if kind_of(raw) == "Policy":
-        top.take("apiVersion")
-        drafts = {_DEFAULT: Draft(omissions)}
-        config_policy.translate(top, drafts[_DEFAULT])
+        root.get_raw("apiVersion")
+        builders = {_DEFAULT_PROFILE: ProfileBuilder(omissions)}
+        config_policy.translate(root, builders[_DEFAULT_PROFILE])
     else:
-        drafts = _profiles(top, omissions)
-    for draft in drafts.values():
-        for extender in top.maps("extenders"):
-            draft.extender(extender)
-    for path, hint in top.unread():
-        omissions.append(Omission(path, _WHY_NOT.get(str(path[-1]), f"it has no counterpart{hint}")))
-    sections = {"filter_scheduler": {"profile": _DEFAULT}} if _DEFAULT in drafts else {}
-    sections |= {f"profile:{name}": draft.options for name, draft in drafts.items()}
-    return Imported(sections, list(dict.fromkeys(omissions)))
+        builders = _build_profiles(root, omissions)
+    for builder in builders.values():
+        for extender in root.get_maps("extenders"):
+            builder.add_extender(extender)
+    for path, hint in root.unread_fields():
+        omissions.append(Omission(path, _OMISSION_REASONS.get(str(path[-1]), f"it has no equivalent{hint}")))
+    sections = {"filter_scheduler": {"profile": _DEFAULT_PROFILE}} if _DEFAULT_PROFILE in builders else {}
+    sections |= {f"profile:{name}": builder.options for name, builder in builders.items()}
+    return ImportResult(sections, list(dict.fromkeys(omissions)))
 
 
-def _profiles(top: Fields, omissions: list[Omission]) -> dict[str, Draft]:
-    written = top.text("apiVersion")
-    if (version := written.removeprefix(_GROUP)) not in config_profile.DEFAULT_WEIGHTS:
-        known = ", ".join(config_profile.DEFAULT_WEIGHTS)
-        raise InvalidInput(f"expected {_GROUP} and one of {known}, got {quoted(written)}", top.at("apiVersion"))
-    drafts: dict[str, Draft] = {}
-    for profile in top.maps("profiles") or [Fields(None, bare=False)]:
+def _build_profiles(root: FieldReader, omissions: list[Omission]) -> dict[str, ProfileBuilder]:
+    api_version = root.require_text("apiVersion")
+    if (version := api_version.removeprefix(_API_GROUP)) not in config_profile.DEFAULT_WEIGHTS:
+        supported = ", ".join(config_profile.DEFAULT_WEIGHTS)
+        raise InvalidInput(
+            f"expected {_API_GROUP} and one of {supported}, got {quoted(api_version)}", root.path_of("apiVersion")
+        )
+    builders: dict[str, ProfileBuilder] = {}
+    for profile in root.get_maps("profiles") or [FieldReader(None, bare=False)]:
         try:
-            name = profile_name(profile.get("schedulerName", str, _DEFAULT))
-        except ValueError as fault:
-            raise InvalidInput(str(fault), profile.at("schedulerName")) from None
-        if name in drafts:
+            name = profile_name(profile.get("schedulerName", str, _DEFAULT_PROFILE))
+        except ValueError as error:
+            raise InvalidInput(str(error), profile.path_of("schedulerName")) from None
+        if name in builders:
             raise InvalidInput(f"two profiles are named {quoted(name)}", profile.path)
-        drafts[name] = Draft(omissions)
-        config_profile.translate(profile, version, drafts[name])
-    return drafts
+        builders[name] = ProfileBuilder(omissions)
+        config_profile.translate(profile, version, builders[name])
+    return builders

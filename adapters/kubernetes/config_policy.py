@@ -1,15 +1,15 @@
-"""kube-scheduler's legacy Policy file: lists of predicates and priorities."""
+"""Converts kube-scheduler's legacy Policy file, which lists predicates and priorities."""
 
 from typing import Final
 
-from shardsched.adapters.kubernetes.config_draft import Draft
-from shardsched.adapters.kubernetes.config_fields import Fields
+from shardsched.adapters.kubernetes.config_builder import ProfileBuilder
+from shardsched.adapters.kubernetes.config_fields import FieldReader
 from shardsched.model.errors import quoted
 
 _WEIGHERS: Final = {
     "LeastRequestedPriority": "LeastAllocatedWeigher",
     "MostRequestedPriority": "MostAllocatedWeigher",
-    # With no shape of its own, its curve falls in a straight line.
+    # Without a shape, this priority's curve is a falling straight line.
     "RequestedToCapacityRatioPriority": "LeastAllocatedWeigher",
     "BalancedResourceAllocation": "BalancedAllocationWeigher",
     "ImageLocalityPriority": "ImageLocalityWeigher",
@@ -18,9 +18,9 @@ _WEIGHERS: Final = {
     "InterPodAffinityPriority": "InstanceAffinityWeigher",
     "EvenPodsSpreadPriority": "SpreadWeigher",
 }
-_NOT_BY_DEFAULT: Final = ("MostRequestedPriority", "RequestedToCapacityRatioPriority")
-# What is always enforced here, each with the predicates that ask for it.
-_ENFORCED: Final = {
+_DISABLED_BY_DEFAULT: Final = ("MostRequestedPriority", "RequestedToCapacityRatioPriority")
+# The constraints that shardsched always enforces, each with the predicates that enable it in kube-scheduler.
+_ALWAYS_ENFORCED: Final = {
     "resources": ("PodFitsResources", "GeneralPredicates"),
     "named hosts": ("HostName", "PodFitsHost", "GeneralPredicates"),
     "host selectors": ("MatchNodeSelector", "PodMatchNodeSelector", "GeneralPredicates"),
@@ -28,7 +28,7 @@ _ENFORCED: Final = {
     "affinity": ("MatchInterPodAffinity",),
     "spread": ("EvenPodsSpread",),
 }
-_HOST_STATE: Final = (
+_NODE_CONDITION_PREDICATES: Final = (
     "CheckNodeUnschedulable",
     "CheckNodeCondition",
     "CheckNodeMemoryPressure",
@@ -37,44 +37,46 @@ _HOST_STATE: Final = (
 )
 
 
-def translate(policy: Fields, draft: Draft) -> None:
+def translate(policy: FieldReader, builder: ProfileBuilder) -> None:
     if "predicates" in policy:
-        _predicates(policy, draft)
+        _check_predicates(policy, builder)
     else:
-        draft.omit((), "the default predicates on ports and volumes have no counterpart")
+        builder.omit((), "the default predicates on ports and volumes have no equivalent")
     if "priorities" in policy:
-        for priority in policy.maps("priorities"):
-            _priority(priority, draft)
+        for priority in policy.get_maps("priorities"):
+            _translate_priority(priority, builder)
         return
     for name, weigher in _WEIGHERS.items():
-        if name not in _NOT_BY_DEFAULT:
-            draft.weigh(weigher, 2 if weigher == "SpreadWeigher" else 1, ())
-    draft.omit((), "the default priorities SelectorSpreadPriority and NodePreferAvoidPodsPriority have no counterpart")
+        if name not in _DISABLED_BY_DEFAULT:
+            builder.add_weigher(weigher, 2 if weigher == "SpreadWeigher" else 1, ())
+    builder.omit((), "the default priorities SelectorSpreadPriority and NodePreferAvoidPodsPriority have no equivalent")
 
 
-def _predicates(policy: Fields, draft: Draft) -> None:
-    known = {*_HOST_STATE, *(name for names in _ENFORCED.values() for name in names)}
+def _check_predicates(policy: FieldReader, builder: ProfileBuilder) -> None:
+    supported = {*_NODE_CONDITION_PREDICATES, *(name for names in _ALWAYS_ENFORCED.values() for name in names)}
     listed = set()
-    for predicate in policy.maps("predicates"):
-        listed.add(name := predicate.text("name"))
-        if name not in known or "argument" in predicate:
-            draft.omit(predicate.path, f"the predicate {quoted(name)} has no counterpart")
-            predicate.skip()
+    for predicate in policy.get_maps("predicates"):
+        listed.add(name := predicate.require_text("name"))
+        if name not in supported or "argument" in predicate:
+            builder.omit(predicate.path, f"the predicate {quoted(name)} has no equivalent")
+            predicate.ignore_all()
         elif name == "GeneralPredicates":
-            draft.omit(predicate.path, "of GeneralPredicates, the check of ports has no counterpart")
-    if unlisted := [rule for rule, names in _ENFORCED.items() if listed.isdisjoint(names)]:
-        draft.omit(policy.at("predicates"), f"these are not listed, but are always enforced: {', '.join(unlisted)}")
+            builder.omit(predicate.path, "the port check in GeneralPredicates has no equivalent")
+    if unlisted := [rule for rule, names in _ALWAYS_ENFORCED.items() if listed.isdisjoint(names)]:
+        builder.omit(
+            policy.path_of("predicates"), f"these are not listed, but are always enforced: {', '.join(unlisted)}"
+        )
 
 
-def _priority(priority: Fields, draft: Draft) -> None:
-    name, weight, argument = priority.text("name"), priority.get("weight", int, 1), priority.map("argument")
+def _translate_priority(priority: FieldReader, builder: ProfileBuilder) -> None:
+    name, weight, argument = priority.require_text("name"), priority.get("weight", int, 1), priority.get_map("argument")
     if "requestedToCapacityRatioArguments" in argument:
-        ratio = argument.map("requestedToCapacityRatioArguments")
-        draft.weigh("UtilizationCurveWeigher", weight, priority.path)
-        draft.curve(ratio)
-        draft.resources("allocation_resources", ratio)
+        ratio = argument.get_map("requestedToCapacityRatioArguments")
+        builder.add_weigher("UtilizationCurveWeigher", weight, priority.path)
+        builder.set_utilization_curve(ratio)
+        builder.set_resource_weights("allocation_resources", ratio)
     elif name in _WEIGHERS:
-        draft.weigh(_WEIGHERS[name], weight, priority.path)
+        builder.add_weigher(_WEIGHERS[name], weight, priority.path)
     elif name != "EqualPriority":
-        draft.omit(priority.path, f"the priority {quoted(name)} has no counterpart")
-        priority.skip()
+        builder.omit(priority.path, f"the priority {quoted(name)} has no equivalent")
+        priority.ignore_all()

@@ -1,9 +1,9 @@
-"""One profile of a KubeSchedulerConfiguration: the default plugins, as its lists and arguments change them."""
+"""Converts one profile of a KubeSchedulerConfiguration, starting from kube-scheduler's default plugins."""
 
 from typing import Final, NamedTuple
 
-from shardsched.adapters.kubernetes.config_draft import Draft
-from shardsched.adapters.kubernetes.config_fields import Fields
+from shardsched.adapters.kubernetes.config_builder import ProfileBuilder
+from shardsched.adapters.kubernetes.config_fields import FieldReader
 from shardsched.model.errors import InvalidInput, Path, quoted
 
 _FIT: Final = "NodeResourcesFit"
@@ -22,25 +22,25 @@ _STRATEGIES: Final = {
     "RequestedToCapacityRatio": "UtilizationCurveWeigher",
 }
 # Until v1beta2, each strategy was a plugin.
-_OLD_STRATEGIES: Final = {
+_LEGACY_STRATEGY_PLUGINS: Final = {
     "NodeResourcesLeastAllocated": "LeastAllocated",
     "NodeResourcesMostAllocated": "MostAllocated",
     "RequestedToCapacityRatio": "RequestedToCapacityRatio",
 }
-_SINCE_V1BETA3: Final = dict.fromkeys((*_WEIGHERS, _FIT), 1) | {
+_WEIGHTS_SINCE_V1BETA3: Final = dict.fromkeys((*_WEIGHERS, _FIT), 1) | {
     "TaintToleration": 3,
     "NodeAffinity": 2,
     "PodTopologySpread": 2,
     "InterPodAffinity": 2,
 }
-_EARLIER: Final = dict.fromkeys(_WEIGHERS, 1) | {"PodTopologySpread": 2}
+_WEIGHTS_BEFORE_V1BETA3: Final = dict.fromkeys(_WEIGHERS, 1) | {"PodTopologySpread": 2}
 DEFAULT_WEIGHTS: Final = {
-    "v1": _SINCE_V1BETA3,
-    "v1beta3": _SINCE_V1BETA3,
-    "v1beta2": _EARLIER | {_FIT: 1},
-    "v1beta1": _EARLIER | {"NodeResourcesLeastAllocated": 1},
+    "v1": _WEIGHTS_SINCE_V1BETA3,
+    "v1beta3": _WEIGHTS_SINCE_V1BETA3,
+    "v1beta2": _WEIGHTS_BEFORE_V1BETA3 | {_FIT: 1},
+    "v1beta1": _WEIGHTS_BEFORE_V1BETA3 | {"NodeResourcesLeastAllocated": 1},
 }
-_ENFORCED: Final = (
+_ALWAYS_ENFORCED: Final = (
     _FIT,
     "NodeName",
     "NodeUnschedulable",
@@ -49,88 +49,96 @@ _ENFORCED: Final = (
     "PodTopologySpread",
     "InterPodAffinity",
 )
-_CARRIED: Final = {*_ENFORCED, *_WEIGHERS, *_OLD_STRATEGIES, "PrioritySort", "DefaultBinder"}
-_POINTS: Final = (
+_SUPPORTED_PLUGINS: Final = {*_ALWAYS_ENFORCED, *_WEIGHERS, *_LEGACY_STRATEGY_PLUGINS, "PrioritySort", "DefaultBinder"}
+_EXTENSION_POINTS: Final = (
     *("multiPoint", "preEnqueue", "queueSort", "preFilter", "filter", "postFilter"),
     *("preScore", "score", "reserve", "permit", "preBind", "bind", "postBind"),
 )
 
 
-class _Listed(NamedTuple):
+class _EnabledPlugin(NamedTuple):
     weight: int
     path: Path
 
 
-class _Point(NamedTuple):
-    enabled: dict[str, _Listed]
+class _PluginSet(NamedTuple):
+    """The plugins that a profile enables and disables at one extension point."""
+
+    enabled: dict[str, _EnabledPlugin]
     disabled: set[str]
 
     def keeps(self, name: str) -> bool:
         return name in self.enabled or self.disabled.isdisjoint(("*", name))
 
-    def applied_to(self, before: dict[str, _Listed]) -> dict[str, _Listed]:
-        return {name: each for name, each in before.items() if self.keeps(name)} | self.enabled
+    def apply_to(self, inherited: dict[str, _EnabledPlugin]) -> dict[str, _EnabledPlugin]:
+        return {name: plugin for name, plugin in inherited.items() if self.keeps(name)} | self.enabled
 
 
-def translate(profile: Fields, version: str, draft: Draft) -> None:
-    listed = profile.map("plugins")
-    points = {name: _point(listed.map(name)) for name in _POINTS}
-    everywhere = points["multiPoint"]
-    strangers = {
-        name: each for point in points.values() for name, each in point.enabled.items() if name not in _CARRIED
+def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> None:
+    plugins = profile.get_map("plugins")
+    plugin_sets = {name: _read_plugin_set(plugins.get_map(name)) for name in _EXTENSION_POINTS}
+    multi_point = plugin_sets["multiPoint"]
+    unsupported = {
+        name: plugin
+        for plugin_set in plugin_sets.values()
+        for name, plugin in plugin_set.enabled.items()
+        if name not in _SUPPORTED_PLUGINS
     }
-    for name, each in strangers.items():
+    for name, plugin in unsupported.items():
         if name != "DefaultPreemption":
-            draft.omit(each.path, f"the plugin {quoted(name)} has no counterpart")
-    filters, post_filters = points["filter"], points["postFilter"]
-    if off := [name for name in _ENFORCED if not _runs(name, everywhere, filters)]:
-        draft.omit(listed.path, f"what a request states is always enforced, so these still filter: {', '.join(off)}")
-    if "*" not in everywhere.disabled | filters.disabled:
-        draft.omit((), "the default plugins for ports, volumes, claims and scheduling gates have no counterpart")
-    if _runs("DefaultPreemption", everywhere, post_filters):
-        draft.omit((), "DefaultPreemption is on, but here each shard turns preemption on for itself")
-    defaults = {name: _Listed(weight, profile.path) for name, weight in DEFAULT_WEIGHTS[version].items()}
-    scoring = points["score"].applied_to(everywhere.applied_to(defaults))
-    arguments: dict[str, Fields] = {}
-    for entry in profile.maps("pluginConfig"):
-        arguments[name := entry.text("name")] = found = entry.map("args")
-        found.take("apiVersion")
-        found.take("kind")
-        if name not in _CARRIED:
-            draft.omit(entry.path, f"the arguments of {quoted(name)} have no counterpart")
-            entry.skip()
-    for name, each in scoring.items():
-        _score(name, each, arguments.get(name) or Fields(None, each.path, bare=False), draft)
+            builder.omit(plugin.path, f"the plugin {quoted(name)} has no equivalent")
+    filters, post_filters = plugin_sets["filter"], plugin_sets["postFilter"]
+    if disabled := [name for name in _ALWAYS_ENFORCED if not _is_enabled(name, multi_point, filters)]:
+        builder.omit(plugins.path, f"constraints are always enforced, so these still filter: {', '.join(disabled)}")
+    if "*" not in multi_point.disabled | filters.disabled:
+        builder.omit((), "the default plugins for ports, volumes, claims and scheduling gates have no equivalent")
+    if _is_enabled("DefaultPreemption", multi_point, post_filters):
+        builder.omit((), "DefaultPreemption is enabled, but shardsched enables preemption per shard")
+    defaults = {name: _EnabledPlugin(weight, profile.path) for name, weight in DEFAULT_WEIGHTS[version].items()}
+    scoring = plugin_sets["score"].apply_to(multi_point.apply_to(defaults))
+    arguments: dict[str, FieldReader] = {}
+    for entry in profile.get_maps("pluginConfig"):
+        arguments[name := entry.require_text("name")] = args = entry.get_map("args")
+        args.get_raw("apiVersion")
+        args.get_raw("kind")
+        if name not in _SUPPORTED_PLUGINS:
+            builder.omit(entry.path, f"the arguments of {quoted(name)} have no equivalent")
+            entry.ignore_all()
+    for name, plugin in scoring.items():
+        _add_score_plugin(name, plugin, arguments.get(name) or FieldReader(None, plugin.path, bare=False), builder)
     if "PodTopologySpread" in scoring:
-        draft.omit((), "PodTopologySpread's default constraints do not apply; a request states its own spread")
+        builder.omit((), "PodTopologySpread's default constraints do not apply; a request states its own spread")
 
 
-def _point(point: Fields) -> _Point:
-    enabled = {each.text("name"): _Listed(each.get("weight", int, 0) or 1, each.path) for each in point.maps("enabled")}
-    disabled = point.maps("disabled")
-    for each in disabled:
-        each.take("weight")
-    return _Point(enabled, {each.text("name") for each in disabled})
+def _read_plugin_set(plugin_set: FieldReader) -> _PluginSet:
+    enabled = {
+        plugin.require_text("name"): _EnabledPlugin(plugin.get("weight", int, 0) or 1, plugin.path)
+        for plugin in plugin_set.get_maps("enabled")
+    }
+    disabled = plugin_set.get_maps("disabled")
+    for plugin in disabled:
+        plugin.get_raw("weight")
+    return _PluginSet(enabled, {plugin.require_text("name") for plugin in disabled})
 
 
-def _runs(name: str, everywhere: _Point, point: _Point) -> bool:
-    """Whether a plugin that is on by default is still on at the point."""
-    return name in point.enabled or (everywhere.keeps(name) and point.keeps(name))
+def _is_enabled(name: str, multi_point: _PluginSet, plugin_set: _PluginSet) -> bool:
+    """Return whether a default plugin is still enabled at an extension point."""
+    return name in plugin_set.enabled or (multi_point.keeps(name) and plugin_set.keeps(name))
 
 
-def _score(name: str, listed: _Listed, arguments: Fields, draft: Draft) -> None:
+def _add_score_plugin(name: str, plugin: _EnabledPlugin, arguments: FieldReader, builder: ProfileBuilder) -> None:
     if name == _FIT:
-        holder = arguments.map("scoringStrategy")
-        if (strategy := holder.get("type", str, "LeastAllocated")) not in _STRATEGIES:
-            raise InvalidInput(f"{quoted(strategy)} is not one of {', '.join(_STRATEGIES)}", holder.at("type"))
+        parent = arguments.get_map("scoringStrategy")
+        if (strategy := parent.get("type", str, "LeastAllocated")) not in _STRATEGIES:
+            raise InvalidInput(f"{quoted(strategy)} is not one of {', '.join(_STRATEGIES)}", parent.path_of("type"))
     else:
-        holder, strategy = arguments, _OLD_STRATEGIES.get(name, "")
+        parent, strategy = arguments, _LEGACY_STRATEGY_PLUGINS.get(name, "")
     if strategy:
-        draft.weigh(_STRATEGIES[strategy], *listed)
-        draft.resources("allocation_resources", holder)
+        builder.add_weigher(_STRATEGIES[strategy], *plugin)
+        builder.set_resource_weights("allocation_resources", parent)
         if strategy == "RequestedToCapacityRatio":
-            draft.curve(holder.map("requestedToCapacityRatio") if name == _FIT else holder)
+            builder.set_utilization_curve(parent.get_map("requestedToCapacityRatio") if name == _FIT else parent)
     elif name in _WEIGHERS:
-        draft.weigh(_WEIGHERS[name], *listed)
+        builder.add_weigher(_WEIGHERS[name], *plugin)
         if name == _BALANCED:
-            draft.resources("balanced_allocation_resources", arguments)
+            builder.set_resource_weights("balanced_allocation_resources", arguments)

@@ -1,4 +1,4 @@
-"""A kube-scheduler extender as a plugin: an HTTP service that filters hosts, scores them and binds instances."""
+"""Plugin that calls a kube-scheduler extender: an HTTP service that filters hosts, scores them and binds instances."""
 
 import logging
 import re
@@ -10,7 +10,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from shardsched.adapters.kubernetes import extender_messages as messages
-from shardsched.adapters.kubernetes.extender_http import CONNECTIONS, TLS, Poster, Unanswered, check_url
+from shardsched.adapters.kubernetes.extender_http import (
+    MAX_CALLS,
+    ExtenderClient,
+    ExtenderUnavailable,
+    TLSFiles,
+    validate_url,
+)
 from shardsched.engine.framework.extension_points import Advice, Binding, Reject
 from shardsched.engine.framework.plugins import Plugin
 from shardsched.model.errors import quoted
@@ -23,34 +29,40 @@ LOG = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _VERB = re.compile(r"[\w.~-]+(/[\w.~-]+)*", re.ASCII)
-_LONGEST_REASON = 300
+_MAX_REASON_LENGTH = 300
 _SECONDS_BETWEEN_WARNINGS = 10.0
 
 
-def _verb(text: str) -> None:
+def _validate_verb(text: str) -> None:
     if not _VERB.fullmatch(text):
         raise ValueError(f"expected the end of a URL's path, such as filter, got {quoted(text)}")
 
 
-def _managed(items: Sequence[str]) -> dict[str, str]:
-    """Each class, with its name in Kubernetes if one is given."""
-    found = {name.strip(): alias.strip() for name, _, alias in (item.partition(":") for item in items)}
-    for name in found:
+def _parse_managed_resources(items: Sequence[str]) -> dict[str, str]:
+    """Map each resource class to its Kubernetes name, or to an empty string if none is given."""
+    aliases = {name.strip(): alias.strip() for name, _, alias in (item.partition(":") for item in items)}
+    for name in aliases:
         if not re.fullmatch(r"[A-Z0-9_]+", name):
             raise ValueError(f"expected CLASS or CLASS:NAME, such as VGPU:nvidia.com/gpu, got {quoted(name)}")
-    return found
+    return aliases
 
 
 class ExtenderFailed(Exception):
-    pass
+    """Raised when the extender fails and `extender_fail_open` is off, or has too many binds in progress."""
 
 
 class HTTPExtender(Plugin):
     options = (
-        Option("extender_url", str, None, "The URL to which HTTPExtender appends its verbs.", check=check_url),
-        Option("extender_filter_verb", str, None, "The verb that filters hosts, if any.", check=_verb),
-        Option("extender_prioritize_verb", str, None, "The verb that scores hosts, if any.", check=_verb),
-        Option("extender_bind_verb", str, None, "The verb that binds an instance to its host, if any.", check=_verb),
+        Option("extender_url", str, None, "The URL to which HTTPExtender appends its verbs.", check=validate_url),
+        Option("extender_filter_verb", str, None, "The verb that filters hosts, if any.", check=_validate_verb),
+        Option("extender_prioritize_verb", str, None, "The verb that scores hosts, if any.", check=_validate_verb),
+        Option(
+            "extender_bind_verb",
+            str,
+            None,
+            "The verb that binds an instance to its host, if any.",
+            check=_validate_verb,
+        ),
         Option("extender_weight", float, 1.0, "What the extender's best score, 10, adds to a host's."),
         Option("extender_timeout", float, 5.0, "Seconds that each call to the extender may take.", 0.001),
         Option(
@@ -62,7 +74,7 @@ class HTTPExtender(Plugin):
             list,
             (),
             "Call the extender only for requests with one of these classes, each as CLASS or CLASS:KUBERNETES_NAME.",
-            check=_managed,
+            check=_parse_managed_resources,
         ),
         Option("extender_ca_file", str, None, "The certificates that vouch for the extender. Unset, the system's."),
         Option("extender_cert_file", str, None, "A client certificate to show the extender."),
@@ -71,88 +83,93 @@ class HTTPExtender(Plugin):
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._own: dict[str, Any] = {
-            each.name.removeprefix("extender_"): self.settings[each.name] for each in self.options
+        self._config: dict[str, Any] = {
+            option.name.removeprefix("extender_"): self.settings[option.name] for option in self.options
         }
-        own = self._own
-        if not own["url"] or not (own["filter_verb"] or own["prioritize_verb"] or own["bind_verb"]):
+        config = self._config
+        if not config["url"] or not (config["filter_verb"] or config["prioritize_verb"] or config["bind_verb"]):
             raise ValueError(
                 "set extender_url, and at least one of extender_filter_verb, extender_prioritize_verb and "
                 "extender_bind_verb"
             )
-        self._poster = Poster(own["url"], own["timeout"], TLS(own["ca_file"], own["cert_file"], own["key_file"]))
-        self._managed = _managed(own["managed_resources"])
-        self._names = {name: alias for name, alias in self._managed.items() if alias}
-        self._encoded: dict[str, tuple[Node, msgspec.Raw]] = {}
-        self._advising, self._binding = threading.Semaphore(CONNECTIONS), threading.Semaphore(CONNECTIONS)
-        self._next_warning = 0.0
-        # It takes part only in the points that it has a verb for, so a filter alone costs no hold.
-        if own["filter_verb"] or own["prioritize_verb"]:
+        self._client = ExtenderClient(
+            config["url"], config["timeout"], TLSFiles(config["ca_file"], config["cert_file"], config["key_file"])
+        )
+        self._managed_resources = _parse_managed_resources(config["managed_resources"])
+        self._resource_names = {name: alias for name, alias in self._managed_resources.items() if alias}
+        self._node_cache: dict[str, tuple[Node, msgspec.Raw]] = {}
+        self._advise_slots, self._bind_slots = (threading.Semaphore(MAX_CALLS), threading.Semaphore(MAX_CALLS))
+        self._next_warning_at = 0.0
+        # The plugin implements only the extension points that have a verb, so that a filter alone needs no provisional
+        # claim.
+        if config["filter_verb"] or config["prioritize_verb"]:
             self.advise = self._advise
-        if own["bind_verb"]:
+        if config["bind_verb"]:
             self.bind = self._bind
 
     def applies(self, request: Request) -> bool:
-        return not self._managed or any(request.resources.get(name) for name in self._managed)
+        return not self._managed_resources or any(request.resources.get(name) for name in self._managed_resources)
 
     def _advise(self, request: Request, nodes: Sequence[Node]) -> Advice:
         rejected: dict[str, str] = {}
         scores: dict[str, float] = {}
-        with self._advising:
-            if verb := self._own["filter_verb"]:
-                asked = {node.host for node in nodes}
-                found = self._call(verb, self._arguments(request, nodes), lambda it: messages.read_filtered(it, asked))
-                rejected = {host: reason[:_LONGEST_REASON] for host, reason in (found or {}).items()}
-            if (verb := self._own["prioritize_verb"]) and (left := [n for n in nodes if n.host not in rejected]):
-                scores = self._call(verb, self._arguments(request, left), messages.read_scores) or {}
-        return Advice(rejected, {host: score * self._own["weight"] for host, score in scores.items()})
+        with self._advise_slots:
+            if verb := self._config["filter_verb"]:
+                hosts, args = {node.host for node in nodes}, self._build_extender_args(request, nodes)
+                reasons = self._call(verb, args, lambda body: messages.parse_filter_result(body, hosts))
+                rejected = {host: reason[:_MAX_REASON_LENGTH] for host, reason in (reasons or {}).items()}
+            verb = self._config["prioritize_verb"]
+            if verb and (feasible := [node for node in nodes if node.host not in rejected]):
+                scores = self._call(verb, self._build_extender_args(request, feasible), messages.parse_priorities) or {}
+        return Advice(rejected, {host: score * self._config["weight"] for host, score in scores.items()})
 
     def _bind(self, binding: Binding) -> Reject | None:
-        def read(body: bytes) -> Reject | None:
-            # An extender that says no has not failed, so failing open does not overrule it.
+        def parse(body: bytes) -> Reject | None:
+            # A rejected bind is not a failure of the extender, so `extender_fail_open` does not apply.
             try:
-                messages.read_bound(body)
-            except messages.Declined as declined:
-                return Reject(str(declined)[:_LONGEST_REASON])
+                messages.check_bind_result(body)
+            except messages.ErrorResponse as error:
+                return Reject(str(error)[:_MAX_REASON_LENGTH])
             return None
 
-        # A bind that waited for long might come after its room had lapsed.
-        if not self._binding.acquire(timeout=self._own["timeout"]):
-            raise ExtenderFailed(f"it has been busy with {CONNECTIONS} other binds for {self._own['timeout']:g} s")
+        # The wait is limited, because the provisional claim could expire during a long one.
+        if not self._bind_slots.acquire(timeout=self._config["timeout"]):
+            raise ExtenderFailed(f"it has been busy with {MAX_CALLS} other binds for {self._config['timeout']:g} s")
         try:
             for instance, node in binding.nodes.items():
-                message = messages.binding(binding.request, instance, node.host)
-                if rejected := self._call(self._own["bind_verb"], message, read):
+                message = messages.build_binding_args(binding.request, instance, node.host)
+                if rejected := self._call(self._config["bind_verb"], message, parse):
                     return rejected
         finally:
-            self._binding.release()
+            self._bind_slots.release()
         return None
 
-    def _call(self, verb: str, message: object, read: Callable[[bytes], T]) -> T | None:
-        """None if it failed open."""
+    def _call(self, verb: str, message: object, parse: Callable[[bytes], T]) -> T | None:
+        """Post the message and parse the response. Return None if the call fails and `extender_fail_open` is set."""
         try:
-            return read(self._poster.post(verb, message))
-        except Unanswered as error:
+            return parse(self._client.post(verb, message))
+        except ExtenderUnavailable as error:
             cause = str(error)
-        except messages.Declined as error:
-            cause = f"it says {str(error)[:_LONGEST_REASON]!r}"
+        except messages.ErrorResponse as error:
+            cause = f"it returned the error {str(error)[:_MAX_REASON_LENGTH]!r}"
         except (ValueError, RecursionError) as error:
-            cause = f"its answer is not understood: {error}"
-        if not self._own["fail_open"]:
+            cause = f"its response is invalid: {error}"
+        if not self._config["fail_open"]:
             raise ExtenderFailed(f"on {verb}, {cause}")
-        if (now := time.monotonic()) >= self._next_warning:
-            self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
-            LOG.warning("Going on without the extender %s: on %s, %s", self._own["url"], verb, cause)
+        if (now := time.monotonic()) >= self._next_warning_at:
+            self._next_warning_at = now + _SECONDS_BETWEEN_WARNINGS
+            LOG.warning("Ignoring the failed extender %s: on %s, %s", self._config["url"], verb, cause)
         return None
 
-    def _arguments(self, request: Request, nodes: Sequence[Node]) -> dict[str, object]:
-        pod = messages.pod(request, self._names)
-        if self._own["node_cache_capable"]:
+    def _build_extender_args(self, request: Request, nodes: Sequence[Node]) -> dict[str, object]:
+        pod = messages.build_pod(request, self._resource_names)
+        if self._config["node_cache_capable"]:
             return {"Pod": pod, "Nodes": None, "NodeNames": [node.host for node in nodes]}
-        return {"Pod": pod, "Nodes": {"metadata": {}, "items": list(map(self._node, nodes))}, "NodeNames": None}
+        return {"Pod": pod, "Nodes": {"metadata": {}, "items": list(map(self._encode_node, nodes))}, "NodeNames": None}
 
-    def _node(self, node: Node) -> msgspec.Raw:
-        known = self._encoded.get(node.host)
-        if known is None or known[0] is not node:
-            known = self._encoded[node.host] = node, msgspec.Raw(msgspec.json.encode(messages.node(node, self._names)))
-        return known[1]
+    def _encode_node(self, node: Node) -> msgspec.Raw:
+        cached = self._node_cache.get(node.host)
+        if cached is None or cached[0] is not node:
+            encoded = msgspec.json.encode(messages.build_node(node, self._resource_names))
+            cached = self._node_cache[node.host] = node, msgspec.Raw(encoded)
+        return cached[1]

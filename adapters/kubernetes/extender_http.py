@@ -1,4 +1,4 @@
-"""Posting JSON to one extender. It follows no redirect and uses no proxy, so it reaches only the configured URL."""
+"""HTTP client for a scheduler extender. It ignores redirects and proxies, so it reaches only the configured URL."""
 
 import ssl
 import time
@@ -7,23 +7,23 @@ from typing import Final, NamedTuple
 import msgspec
 import urllib3
 
-CONNECTIONS: Final = 64
-_LARGEST_ANSWER_MB: Final = 256
+MAX_CALLS: Final = 64
+_MAX_RESPONSE_MB: Final = 256
 _CHUNK_BYTES: Final = 1 << 16
 
 
-class Unanswered(Exception):
-    """Its text reaches callers, so it has neither the URL nor anything of the answer's body."""
+class ExtenderUnavailable(Exception):
+    """Raised when a call gets no usable response. Callers see the message, so it omits the URL and the body."""
 
 
-class TLS(NamedTuple):
+class TLSFiles(NamedTuple):
     ca_file: str | None
     cert_file: str | None
     key_file: str | None
 
 
-def check_url(url: str) -> str:
-    """Raises ValueError, which does not quote it."""
+def validate_url(url: str) -> str:
+    """Raise ValueError for an invalid URL. The message does not quote the URL, which may contain a password."""
     try:
         parts = urllib3.util.parse_url(url)
     except urllib3.exceptions.LocationParseError:
@@ -33,14 +33,14 @@ def check_url(url: str) -> str:
     return url
 
 
-class Poster:
-    def __init__(self, url: str, timeout: float, tls: TLS) -> None:
+class ExtenderClient:
+    def __init__(self, url: str, timeout: float, tls: TLSFiles) -> None:
         self._path, self._timeout = (urllib3.util.parse_url(url).path or "").rstrip("/"), timeout
-        secure = {"ssl_context": _context(tls)} if url.lower().startswith("https:") else {}
-        self._pool = urllib3.connection_from_url(url, maxsize=2 * CONNECTIONS, retries=False, **secure)
+        tls_args = {"ssl_context": _create_ssl_context(tls)} if url.lower().startswith("https:") else {}
+        self._pool = urllib3.connection_from_url(url, maxsize=2 * MAX_CALLS, retries=False, **tls_args)
 
     def post(self, verb: str, message: object) -> bytes:
-        body, give_up_at = msgspec.json.encode(message), time.monotonic() + self._timeout
+        body, deadline = msgspec.json.encode(message), time.monotonic() + self._timeout
         try:
             response = self._pool.urlopen(
                 "POST",
@@ -52,37 +52,37 @@ class Poster:
                 preload_content=False,
             )
             try:
-                return _body(response, give_up_at)
+                return _read_body(response, deadline)
             except BaseException:
                 response.close()
                 raise
             finally:
                 response.release_conn()
         except urllib3.exceptions.NewConnectionError:
-            raise Unanswered("it cannot be reached") from None
+            raise ExtenderUnavailable("it cannot be reached") from None
         except (urllib3.exceptions.TimeoutError, TimeoutError):
-            raise Unanswered(f"it did not answer within {self._timeout:g} s") from None
+            raise ExtenderUnavailable(f"it did not answer within {self._timeout:g} s") from None
         except urllib3.exceptions.SSLError as error:
-            raise Unanswered(f"TLS failed: {error}") from None
+            raise ExtenderUnavailable(f"TLS failed: {error}") from None
         except (urllib3.exceptions.HTTPError, OSError):
-            raise Unanswered("the connection broke") from None
+            raise ExtenderUnavailable("the connection broke") from None
 
 
-def _body(response: urllib3.BaseHTTPResponse, give_up_at: float) -> bytes:
-    """Read by pieces, since the library's timeout starts again with every byte that arrives."""
+def _read_body(response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
+    """Read in chunks and check the deadline, because urllib3 restarts its timeout whenever data arrives."""
     if response.status != 200:
-        raise Unanswered(f"it answered with the HTTP status {response.status}")
+        raise ExtenderUnavailable(f"it answered with the HTTP status {response.status}")
     body = bytearray()
-    while piece := response.read1(_CHUNK_BYTES):
-        body += piece
-        if len(body) > _LARGEST_ANSWER_MB << 20:
-            raise Unanswered(f"its answer is over {_LARGEST_ANSWER_MB} MB")
-        if time.monotonic() > give_up_at:
+    while chunk := response.read1(_CHUNK_BYTES):
+        body += chunk
+        if len(body) > _MAX_RESPONSE_MB << 20:
+            raise ExtenderUnavailable(f"its response is larger than {_MAX_RESPONSE_MB} MB")
+        if time.monotonic() > deadline:
             raise TimeoutError
     return bytes(body)
 
 
-def _context(tls: TLS) -> ssl.SSLContext:
+def _create_ssl_context(tls: TLSFiles) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=tls.ca_file)
         if tls.cert_file:

@@ -1,4 +1,4 @@
-"""What passes between kube-scheduler and an extender, with an instance as a Pod and a host as a Node."""
+"""Messages of the scheduler extender protocol, in which an instance is a Pod and a host is a Node."""
 
 import uuid
 from collections.abc import Collection, Mapping
@@ -12,19 +12,19 @@ from shardsched.model.request import Request
 
 T = TypeVar("T")
 
-# Each class that Kubernetes has too: its name there, and the suffix that gives its amounts their unit.
+# The Kubernetes name and unit suffix of each resource class that Kubernetes also has.
 STANDARD_RESOURCES: Final = {"VCPU": ("cpu", ""), "MEMORY_MB": ("memory", "Mi"), "DISK_GB": ("ephemeral-storage", "Gi")}
-_BEST_SCORE: Final = 10
-_POD_UIDS: Final = uuid.UUID("3f0c6a52-7d1e-4b8f-9a47-5e2d81c9b6f3")
+_MAX_PRIORITY: Final = 10
+_POD_UID_NAMESPACE: Final = uuid.UUID("3f0c6a52-7d1e-4b8f-9a47-5e2d81c9b6f3")
 
 
-class Declined(Exception):
-    """The extender answered, with an `Error`."""
+class ErrorResponse(Exception):
+    """Raised when the extender's response has its `Error` field set."""
 
 
-def pod(request: Request, names: Mapping[str, str]) -> dict[str, Any]:
-    """The request's first instance. `names` has Kubernetes' names for further resource classes."""
-    amounts = _quantities(request.resources, names)
+def build_pod(request: Request, resource_names: Mapping[str, str]) -> dict[str, Any]:
+    """Describe the request's first instance. `resource_names` maps other resource classes to Kubernetes names."""
+    amounts = _to_quantities(request.resources, resource_names)
     container = {
         "name": "instance",
         "image": request.image.name or "",
@@ -32,58 +32,60 @@ def pod(request: Request, names: Mapping[str, str]) -> dict[str, Any]:
     }
     annotations = {key: value if isinstance(value, str) else ",".join(value) for key, value in request.hints.items()}
     annotations |= {"shardsched/request": request.id, "shardsched/flavor": request.flavor.name or ""}
-    name, namespace, uid = _identity(request, request.instances[0])
+    name, namespace, uid = _pod_identity(request, request.instances[0])
     metadata = {"name": name, "namespace": namespace, "uid": uid, "labels": request.labels, "annotations": annotations}
     return {"metadata": metadata, "spec": {"containers": [container]}, "status": {"phase": "Pending"}}
 
 
-def node(host: Node, names: Mapping[str, str]) -> dict[str, Any]:
+def build_node(host: Node, resource_names: Mapping[str, str]) -> dict[str, Any]:
     status = {
-        "capacity": _quantities({name: each.total for name, each in host.resources.items()}, names),
-        "allocatable": _quantities({name: each.capacity for name, each in host.resources.items()}, names),
+        "capacity": _to_quantities({name: resource.total for name, resource in host.resources.items()}, resource_names),
+        "allocatable": _to_quantities(
+            {name: resource.capacity for name, resource in host.resources.items()}, resource_names
+        ),
     }
     labels = {"kubernetes.io/hostname": host.host, **host.labels}
     return {"metadata": {"name": host.host, "labels": labels}, "spec": {}, "status": status}
 
 
-def binding(request: Request, instance: str, host: str) -> dict[str, str]:
-    name, namespace, uid = _identity(request, instance)
+def build_binding_args(request: Request, instance: str, host: str) -> dict[str, str]:
+    name, namespace, uid = _pod_identity(request, instance)
     return {"PodName": name, "PodNamespace": namespace, "PodUID": uid, "Node": host}
 
 
-def read_filtered(body: bytes, asked: Collection[str]) -> dict[str, str]:
-    """Why each of the hosts that the answer does not keep was left out. Raises Declined and ValueError."""
-    result = _read(msgspec.json.decode(body), _Filtered)
+def parse_filter_result(body: bytes, hosts: Collection[str]) -> dict[str, str]:
+    """Return the reason for each host that the extender rejected. Raises ErrorResponse or ValueError."""
+    result = _convert(msgspec.json.decode(body), _FilterResult)
     if result.error:
-        raise Declined(result.error)
+        raise ErrorResponse(result.error)
     if result.nodenames is None:
-        items = (_read(result.nodes or {}, _NodeList).items) or []
-        kept = {_read(_read(item, _Object).metadata, _Metadata).name for item in items}
+        items = (_convert(result.nodes or {}, _NodeList).items) or []
+        kept = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}
     else:
         kept = set(result.nodenames)
-    if strangers := kept.difference(asked):
-        raise ValueError(f"it keeps {quoted(min(strangers))}, which it was not asked about")
+    if unknown_hosts := kept.difference(hosts):
+        raise ValueError(f"the host {quoted(min(unknown_hosts))} was not in the request")
     reasons = (result.failednodes or {}) | (result.failedandunresolvablenodes or {})
-    return {host: reasons.get(host) or "the extender left it out" for host in asked if host not in kept}
+    return {host: reasons.get(host) or "rejected by the extender" for host in hosts if host not in kept}
 
 
-def read_scores(body: bytes) -> dict[str, float]:
-    """With the best score that Kubernetes allows as 1. Raises ValueError."""
-    listed = [_read(each, _Priority) for each in msgspec.json.decode(body, type=list[Any] | None) or ()]
-    return {each.host: each.score / _BEST_SCORE for each in listed}
+def parse_priorities(body: bytes) -> dict[str, float]:
+    """Return each host's score, scaled so that Kubernetes' maximum is 1. Raises ValueError."""
+    priorities = [_convert(entry, _HostPriority) for entry in msgspec.json.decode(body, type=list[Any] | None) or ()]
+    return {entry.host: entry.score / _MAX_PRIORITY for entry in priorities}
 
 
-def read_bound(body: bytes) -> None:
-    """Raises Declined and ValueError."""
-    if error := _read(msgspec.json.decode(body), _Result).error:
-        raise Declined(error)
+def check_bind_result(body: bytes) -> None:
+    """Raise ErrorResponse if the bind was rejected, or ValueError if the response is malformed."""
+    if error := _convert(msgspec.json.decode(body), _ExtenderResult).error:
+        raise ErrorResponse(error)
 
 
-class _Result(msgspec.Struct):
+class _ExtenderResult(msgspec.Struct):
     error: str | None = None
 
 
-class _Filtered(_Result):
+class _FilterResult(_ExtenderResult):
     nodes: dict[str, Any] | None = None
     nodenames: list[str] | None = None
     failednodes: dict[str, str] | None = None
@@ -94,7 +96,7 @@ class _NodeList(msgspec.Struct):
     items: list[Any] | None = None
 
 
-class _Object(msgspec.Struct):
+class _NodeObject(msgspec.Struct):
     metadata: dict[str, Any]
 
 
@@ -102,23 +104,25 @@ class _Metadata(msgspec.Struct):
     name: str
 
 
-class _Priority(msgspec.Struct):
+class _HostPriority(msgspec.Struct):
     host: str
     score: float = 0
 
 
-def _read(raw: object, kind: type[T]) -> T:
-    """Go ignores the case of field names, and extenders spell them every way."""
-    return msgspec.convert({key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else raw, kind)
+def _convert(raw: object, struct_type: type[T]) -> T:
+    """Convert JSON to a struct, ignoring the case of field names as Go does. Extenders differ in the case they use."""
+    return msgspec.convert(
+        {key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else raw, struct_type
+    )
 
 
-def _identity(request: Request, instance: str) -> tuple[str, str, str]:
-    return instance, request.project or "default", str(uuid.uuid5(_POD_UIDS, f"{request.id}/{instance}"))
+def _pod_identity(request: Request, instance: str) -> tuple[str, str, str]:
+    return instance, request.project or "default", str(uuid.uuid5(_POD_UID_NAMESPACE, f"{request.id}/{instance}"))
 
 
-def _quantities(amounts: Mapping[str, int], names: Mapping[str, str]) -> dict[str, str]:
-    found = {}
+def _to_quantities(amounts: Mapping[str, int], resource_names: Mapping[str, str]) -> dict[str, str]:
+    quantities = {}
     for resource_class, amount in amounts.items():
         name, unit = STANDARD_RESOURCES.get(resource_class, (resource_class, ""))
-        found[names.get(resource_class, name)] = f"{amount}{unit}"
-    return found
+        quantities[resource_names.get(resource_class, name)] = f"{amount}{unit}"
+    return quantities

@@ -104,9 +104,9 @@ def drip(handler):
 
 FAULTS = [
     ({"Error": "my cache is cold"}, "my cache is cold"),
-    ({"NodeNames": ["mars"]}, "'mars', which it was not asked about"),
-    ([1], "not understood"),
-    (lambda handler: handler.reply(200, b"<html>"), "not understood"),
+    ({"NodeNames": ["mars"]}, "'mars' was not in the request"),
+    ([1], "response is invalid"),
+    (lambda handler: handler.reply(200, b"<html>"), "response is invalid"),
     (lambda handler: handler.reply(307, b""), "HTTP status 307"),
 ]
 DELAYS = [(lambda handler: None, "did not answer within 0.5 s"), (drip, "did not answer within 0.5 s")]

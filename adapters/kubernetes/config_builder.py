@@ -1,0 +1,139 @@
+"""Builds the options of a shardsched profile from kube-scheduler's weights, resources and extenders."""
+
+import re
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from shardsched.adapters.kubernetes.config_fields import FieldReader
+from shardsched.adapters.kubernetes.extender_messages import STANDARD_RESOURCES
+from shardsched.conf.opts import options
+from shardsched.conf.parsing import values
+from shardsched.model import plugins
+from shardsched.model.errors import InvalidInput, Path, quoted
+
+# These weighers run even if `weight_classes` omits them, so only a multiplier of 0 disables one.
+_ALWAYS_ON: Final = ("TaintTolerationWeigher", "HostPreferenceWeigher", "InstanceAffinityWeigher", "SpreadWeigher")
+_CLASS_BY_NAME: Final = {name: rc for rc, (name, _) in STANDARD_RESOURCES.items()} | {"nvidia.com/gpu": "VGPU"}
+_SECONDS_PER_UNIT: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART: Final = r"(\d{1,20}(?:\.\d{1,20})?)(ns|us|µs|ms|s|m|h)"
+
+
+class Omission(NamedTuple):
+    """A setting that could not be imported, or could not be imported exactly."""
+
+    path: Path
+    reason: str
+
+
+class ProfileBuilder:
+    """Collects a profile's options as text, and validates each as the configuration loader would."""
+
+    def __init__(self, omissions: list[Omission]) -> None:
+        self.options = {"weight_classes": ""}
+        self._omissions, self._definitions = omissions, options.per_profile()
+        self._weighers = plugins.installed(plugins.WEIGHERS).classes
+        self._weights: dict[str, int] = {}
+        for name in _ALWAYS_ON:
+            self.options[self._weighers[name].multiplier_option] = "0"
+
+    def omit(self, path: Path, reason: str) -> None:
+        self._omissions.append(Omission(path, reason))
+
+    def add_weigher(self, weigher: str, weight: int, path: Path) -> None:
+        if weight < 0:
+            raise InvalidInput("a weight cannot be negative", path)
+        if weigher not in self._weighers:
+            self.omit(path, f"the equivalent weigher, {weigher}, is not installed")
+            return
+        self._weights[weigher] = self._weights.get(weigher, 0) + weight
+        self.options["weight_classes"] = ", ".join(name for name in self._weights if name not in _ALWAYS_ON)
+        option = self._weighers[weigher].multiplier_option
+        self.options.pop(option, None)
+        self._set_option(option, self._weights[weigher], path)
+
+    def set_resource_weights(self, option: str, parent: FieldReader) -> None:
+        """Set `option` from the list of names and weights in the parent's `resources` field."""
+        weights = [
+            f"{_to_resource_class(resource.require_text('name'))}:{resource.get('weight', int, 0) or 1}"
+            for resource in parent.get_maps("resources")
+        ]
+        if weights:
+            self._set_option(option, ", ".join(weights), parent.path_of("resources"))
+
+    def set_utilization_curve(self, parent: FieldReader) -> None:
+        points = [
+            f"{point.get('utilization', int, 0)}:{point.get('score', int, 0)}" for point in parent.get_maps("shape")
+        ]
+        self._set_option("utilization_curve", ", ".join(points), parent.path_of("shape"))
+
+    def add_extender(self, extender: FieldReader) -> None:
+        verbs = {
+            verb: text for verb in ("filter", "prioritize", "bind") if (text := extender.get(f"{verb}Verb", str, ""))
+        }
+        if not verbs or "plugins" in self.options:
+            reason = "a profile can have only one extender" if verbs else "it has no filter, prioritize or bind verb"
+            self.omit(extender.path, reason)
+            extender.ignore_all()
+            return
+        self.options["plugins"] = "HTTPExtender"
+        self._set_option("extender_url", url := extender.require_text("urlPrefix"), extender.path_of("urlPrefix"))
+        for verb, text in verbs.items():
+            self._set_option(f"extender_{verb}_verb", text.strip("/"), extender.path_of(f"{verb}Verb"))
+        weight, ignorable = extender.get("weight", int, 1), extender.get("ignorable", bool, False)
+        if "prioritize" in verbs:
+            self._set_option("extender_weight", weight, extender.path_of("weight"))
+            if not ignorable:
+                self.omit(
+                    extender.path_of("prioritizeVerb"),
+                    "a scoring error fails the request, unless extender_fail_open is set",
+                )
+        if seconds := _read_timeout(extender):
+            self._set_option("extender_timeout", f"{seconds:g}", extender.path_of("httpTimeout"))
+        self.options["extender_fail_open"] = str(ignorable).lower()
+        self.options["extender_node_cache_capable"] = str(extender.get("nodeCacheCapable", bool, False)).lower()
+        self._set_managed_resources(extender.get_maps("managedResources"), extender.path_of("managedResources"))
+        tls = extender.get_map("tlsConfig")
+        for kind in ("ca", "cert", "key"):
+            if file := tls.get(f"{kind}File", str, ""):
+                self._set_option(f"extender_{kind}_file", file, tls.path_of(f"{kind}File"))
+            if tls.get_raw(f"{kind}Data"):
+                self.omit(tls.path_of(f"{kind}Data"), f"save the data to a file and set extender_{kind}_file")
+        skips_verification = extender.get("enableHTTPS", bool, False) and "caFile" not in tls and "caData" not in tls
+        if (tls.get("insecure", bool, False) or skips_verification) and url.startswith("https:"):
+            self.omit(
+                extender.path_of("urlPrefix"), "the extender's certificate is always verified; set extender_ca_file"
+            )
+
+    def _set_managed_resources(self, resources: Sequence[FieldReader], path: Path) -> None:
+        if names := [resource.require_text("name") for resource in resources]:
+            self._set_option(
+                "extender_managed_resources", ", ".join(f"{_to_resource_class(name)}:{name}" for name in names), path
+            )
+        for resource in resources:
+            if resource.get("ignoredByScheduler", bool, False):
+                self.omit(resource.path_of("ignoredByScheduler"), "every resource is enforced, so hosts must list it")
+
+    def _set_option(self, option: str, value: object, path: Path) -> None:
+        text = str(value)
+        try:
+            if not text.isprintable() or re.search(r"(^|\s)[#;]|^['\"]", text):
+                raise ValueError("it contains a character that is not allowed in an option value")
+            values.parse(self._definitions[option], text)
+        except ValueError as error:
+            raise InvalidInput(f"as {option}: {error}", path) from None
+        if self.options.setdefault(option, text) != text:
+            self.omit(path, f"{option} is already {self.options[option]}, and a profile can set it only once")
+
+
+def _to_resource_class(name: str) -> str:
+    return _CLASS_BY_NAME.get(name) or f"CUSTOM_{re.sub('[^A-Z0-9]', '_', name.upper())}"
+
+
+def _read_timeout(extender: FieldReader) -> float:
+    """Return `httpTimeout` in seconds. The field is a Go duration, or a number of nanoseconds in a Policy."""
+    text = str(extender.get_raw("httpTimeout") or 0)
+    if re.fullmatch(r"[0-9]{1,20}", text):
+        return int(text) / 1e9
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        raise InvalidInput(f"expected a duration such as 30s, got {quoted(text)}", extender.path_of("httpTimeout"))
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in re.findall(_DURATION_PART, text))
