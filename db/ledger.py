@@ -310,4 +310,4 @@ class Ledger:
 
     def books(self) -> audit.AuditSnapshot:
         """Everything, as it was at one moment, for `shardsched.shards.audit`."""
-        return self._database.snapshot(audit.read)
+        return self._database.snapshot(audit.read_snapshot)

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from shardsched.db import schema
 from shardsched.db.claims import node_locks, records
 from shardsched.db.reporting import placed_instances
-from shardsched.db.reporting.placed_instances import Lodger
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import read_clock
+from shardsched.model.fleet import PlacedInstance
 
 # These tell of the processes and calls of the real deployment, which the copy does not have.
 _LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
@@ -51,8 +51,8 @@ class ScratchDatabase(Database):
 
         self.write(write)
 
-    def occupants(self) -> list[Lodger]:
-        return self.snapshot(lambda connection: list(placed_instances.read(connection)))
+    def list_instances(self) -> list[PlacedInstance]:
+        return self.snapshot(lambda connection: list(placed_instances.read_after_moves(connection)))
 
     def _engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:
         engine = super()._engine(isolation, idle_seconds, sqlite_begin)

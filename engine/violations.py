@@ -40,20 +40,21 @@ def find_violations(residents: Sequence[PlacedInstance], nodes_of: Mapping[str, 
 
     Each instance is judged as if it alone were taken away and asked for again, so moving one may mend several.
     """
-    survey = _Survey(residents, nodes_of)
+    nodes = {node.id: node for shard_nodes in nodes_of.values() for node in shard_nodes}
+    survey = _Survey(residents, nodes, nodes_of)
     return [
-        Violation(resident.instance, resident.node.host, *found)
+        Violation(resident.instance, resident.host, *found)
         for resident in residents
         for check in (_on_its_host, survey.in_its_group, survey.among_others, survey.in_its_spread)
-        for found in check(resident)
+        for found in check(resident, nodes[resident.node_id])
     ]
 
 
 _Found = Iterator[tuple[str, str, bool]]
 
 
-def _on_its_host(resident: PlacedInstance) -> _Found:
-    request, node, is_fault = resident.request, resident.node, resident.judged and resident.unchanged
+def _on_its_host(resident: PlacedInstance, node: Node) -> _Found:
+    request, is_fault = resident.request, not resident.is_excused and resident.is_node_unchanged
     if request.host_selector and not constraints.selects(request, node):
         yield "host_selector", f"is on {node.host}, which its host_selector does not match", is_fault
     if node.taints and (taints := constraints.barring_taints(request, node)):
@@ -61,7 +62,9 @@ def _on_its_host(resident: PlacedInstance) -> _Found:
 
 
 class _Survey:
-    def __init__(self, residents: Sequence[PlacedInstance], nodes_of: Mapping[str, Sequence[Node]]) -> None:
+    def __init__(
+        self, residents: Sequence[PlacedInstance], nodes: Mapping[int, Node], nodes_of: Mapping[str, Sequence[Node]]
+    ) -> None:
         self._nodes_of = nodes_of
         self._table = functools.cache(self._new_table)
         self._everyone, self._judged, self._unchanged = TopologyCounts(), TopologyCounts(), TopologyCounts()
@@ -69,21 +72,23 @@ class _Survey:
         # By group and rule, the domains of the members that were judged on their hosts' present labels.
         self._vouched: dict[tuple[str | None, str], Counter[str | None]] = {}
         for resident in residents:
-            request, node = resident.request, resident.node
+            request, node = resident.request, nodes[resident.node_id]
             censuses = (self._everyone, self._judged, self._unchanged)
-            for census in censuses[: 1 + resident.judged + (resident.judged and resident.unchanged)]:
+            for census in censuses[
+                : 1 + (not resident.is_excused) + (not resident.is_excused and resident.is_node_unchanged)
+            ]:
                 census.add(request, node.host, node.labels)
             if group := request.group:
                 self._groups.setdefault(request.group_key, Counter())[node.host] += 1
-                if group.binds_domain and resident.judged and resident.unchanged:
+                if group.binds_domain and not resident.is_excused and resident.is_node_unchanged:
                     vouched = self._vouched.setdefault((request.group_key, group.rule), Counter())
                     vouched[node.labels.get(group.over)] += 1
 
-    def in_its_group(self, resident: PlacedInstance) -> _Found:
-        request, node = resident.request, resident.node
+    def in_its_group(self, resident: PlacedInstance, node: Node) -> _Found:
+        request = resident.request
         if not (group := request.group) or not group.binds_domain:
             return
-        is_vouched, domain = resident.judged and resident.unchanged, node.labels.get(group.over)
+        is_vouched, domain = not resident.is_excused and resident.is_node_unchanged, node.labels.get(group.over)
         counts = self._everyone.members(request.group_key, self._groups[request.group_key], group.over).counts
         vouched = self._vouched.get((request.group_key, group.rule), Counter())
         if domain is None:
@@ -95,29 +100,33 @@ class _Survey:
             how = f"is in {_place(group.over, domain)}, and the group {group.name} is in {home}"
             yield "group", how, is_vouched and len(vouched) > 1
 
-    def among_others(self, resident: PlacedInstance) -> _Found:
-        request, node = resident.request, resident.node
+    def among_others(self, resident: PlacedInstance, node: Node) -> _Found:
+        request = resident.request
         for question in required_affinity(request):
-            others, domain = _others(self._everyone, question, resident), _domain(node, question.over)
+            others, domain = _others(self._everyone, question, resident, node), _domain(node, question.over)
             if domain is None:
-                yield "affinity", _unlabelled(node, question.over), resident.judged and resident.unchanged
+                yield (
+                    "affinity",
+                    _unlabelled(node, question.over),
+                    not resident.is_excused and resident.is_node_unchanged,
+                )
             elif not (others.count(domain) or others.may_begin(request)):
                 # No fault, since its company may have been released.
                 yield "affinity", f"is in {_place(question.over, domain)} with no {_match(question)}", False
         for question in required_anti_affinity(request):
             domain = _domain(node, question.over)
-            if _others(self._everyone, question, resident).count(domain):
+            if _others(self._everyone, question, resident, node).count(domain):
                 by_name = question.over == HOST
-                is_vouched = resident.judged and (by_name or resident.unchanged)
+                is_vouched = not resident.is_excused and (by_name or resident.is_node_unchanged)
                 vouched = self._judged if by_name else self._unchanged
-                is_fault = is_vouched and _others(vouched, question, resident).count(domain) > 0
+                is_fault = is_vouched and _others(vouched, question, resident, node).count(domain) > 0
                 yield "anti_affinity", f"shares {_place(question.over, domain)} with an {_match(question)}", is_fault
 
-    def in_its_spread(self, resident: PlacedInstance) -> _Found:
-        request, node = resident.request, resident.node
+    def in_its_spread(self, resident: PlacedInstance, node: Node) -> _Found:
+        request = resident.request
         for rule in request.spread:
             if not rule.soft and (domain := _domain(node, rule.over)) is None:
-                yield "spread", _unlabelled(node, rule.over), resident.judged and resident.unchanged
+                yield "spread", _unlabelled(node, rule.over), not resident.is_excused and resident.is_node_unchanged
             elif not rule.soft and (how := self._unevenness(request, rule, resident.shard, domain)):
                 # No fault, since a release or a new domain lowers the emptiest.
                 yield "spread", how, False
@@ -142,8 +151,8 @@ class _Survey:
         return hosts
 
 
-def _others(census: TopologyCounts, question: AffinityTerm, resident: PlacedInstance) -> MatchingInstances:
-    domain = _domain(resident.node, question.over)
+def _others(census: TopologyCounts, question: AffinityTerm, resident: PlacedInstance, node: Node) -> MatchingInstances:
+    domain = _domain(node, question.over)
     own = (domain,) if domain is not None and question.selector.matches(resident.request.labels) else ()
     return MatchingInstances(question.over, census.matching(question), own, question)
 

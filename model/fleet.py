@@ -158,14 +158,30 @@ class GroupMembers(msgspec.Struct):
 
 
 class PlacedInstance(NamedTuple):
-    """A placed instance. It was `judged` unless it was adopted or forced, and its node may be `unchanged` since."""
+    """An instance on one node, as one claim records it. An instance that is moving has one for each end."""
 
     instance: str
     request: Request
-    node: Node
+    node_id: int
+    host: str
     shard: str
-    judged: bool = True
-    unchanged: bool = True
+    request_id: str = ""
+    assignment: Assignment | None = None
+    group_key: str | None = None
+    # A value of `db.lifecycle.ClaimState`.
+    state: str = "placed"
+    # False while the claim is a hold, is leased, is provisional or is the target of a move.
+    is_final: bool = True
+    # True if the instance was adopted, forced or mirrored, so that the scheduler did not check its constraints.
+    is_excused: bool = False
+    # True if the host's attributes are still those that the scheduler checked.
+    is_node_unchanged: bool = True
+    # The capacity that the claim takes, or None if another claim accounts for the instance.
+    charge: Mapping[str, int] | None = None
+    # For the target of a move, the amounts that the move adds to the instance's size.
+    growth: Mapping[str, int] | None = None
+    # The node that the instance occupies until its move ends. Only `read_after_moves` sets it.
+    source_node_id: int | None = None
 
 
 class Selection(msgspec.Struct, frozen=True):

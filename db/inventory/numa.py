@@ -13,7 +13,7 @@ from shardsched.model.decision import DeviceShare
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.listings import HostCpus
-from shardsched.model.numa.assignment import NO_NUMA_USAGE, Assignment, NumaUsage, PoolCpus
+from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
 from shardsched.model.numa.host_state import breaches, by_page_size, numa_state_of
 from shardsched.model.numa.machine import HostTopologyMasks
@@ -52,16 +52,6 @@ def adopted(request: Request, node: Node | None, usage: NodeUsage) -> Assignment
     memory = tuple(sorted(_memory(request, room.memory, home, list(machine.nodes))))
     assignment = Assignment(tuple(grants), memory, mask_of(home), tuple(_devices(request, machine)))
     return assignment.sharing(room.shared & ~pinned)
-
-
-def recounted(connection: sa.Connection) -> dict[int, NumaUsage]:
-    """What each node has given out, from its claims alone."""
-    taken: dict[int, NumaUsage] = {}
-    query = sa.select(claims.c.node_id, claims.c.assignment).where(claims.c.assignment.is_not(None))
-    with connection.execute(query.execution_options(yield_per=10_000)) as rows:
-        for node_id, text in rows:
-            taken[node_id] = taken.get(node_id, NO_NUMA_USAGE).plus(decode_assignment(text) or Assignment())
-    return taken
 
 
 def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> HostCpus:

@@ -15,10 +15,10 @@ from shardsched.db.queue import disruptions, notifications, preemptible, tickets
 from shardsched.db.schema import evictions, nodes, reservations
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
-from shardsched.model.fleet import Plan
+from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.numa.host_state import admits
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
-from shardsched.model.queue.proposals import PreemptibleInstance, Reservation
+from shardsched.model.queue.proposals import Reservation
 from shardsched.model.queue.tickets import Victim
 from shardsched.model.quotas import Quotas
 
@@ -35,7 +35,7 @@ class Nomination(NamedTuple):
     """
 
     plans: Mapping[int, Plan]
-    victims: Sequence[PreemptibleInstance]
+    victims: Sequence[PlacedInstance]
     closed: Collection[int]
     draining: Collection[int]
     may_use: Collection[int]
@@ -153,7 +153,7 @@ def _room_of(plan: Plan, locked: Mapping[int, LockedNode]) -> dict[int, Counter[
 def _require_enough(
     room: Mapping[int, Mapping[int, Counter[str]]],
     locked: Mapping[int, LockedNode],
-    victims: Sequence[PreemptibleInstance],
+    victims: Sequence[PlacedInstance],
     draining: Collection[int],
 ) -> None:
     needed: dict[int, Counter[str]] = {}
@@ -174,7 +174,7 @@ def _require_enough(
 def _require_parts(
     plans: Iterable[Plan],
     locked: Mapping[int, LockedNode],
-    victims: Sequence[PreemptibleInstance],
+    victims: Sequence[PlacedInstance],
     draining: Collection[int],
 ) -> None:
     """A CPU or a device that was free when the victims were chosen may have been claimed since."""
@@ -195,12 +195,12 @@ def _require_parts(
 def _announce_victims(
     connection: sa.Connection,
     number: int,
-    victims: Sequence[PreemptibleInstance],
+    victims: Sequence[PlacedInstance],
     budgets: Collection[str],
     expires_at: float,
 ) -> None:
     names = [victim.instance for victim in victims]
-    present = preemptible.with_their_gangs(connection, preemptible.named(connection, names))
+    present = preemptible.add_gang_members(connection, preemptible.find_by_name(connection, names))
     notified, standings = disruptions.notified(connection), disruptions.standings(connection, budgets)
     disrupted = [victim.request for victim in victims if victim.instance not in notified.leaving]
     if {_identity(each) for each in present} != {_identity(each) for each in victims}:
@@ -227,5 +227,5 @@ def _announce_victims(
     notifications.post(connection, [tickets.with_victims(ticket, names)], "preemption.announced")
 
 
-def _identity(tenant: PreemptibleInstance) -> tuple[str, str, int, bytes]:
+def _identity(tenant: PlacedInstance) -> tuple[str, str, int, bytes]:
     return tenant.instance, tenant.request_id, tenant.node_id, tenant.request.shape

@@ -1,74 +1,56 @@
-"""Placed instances, as preemption and fair share see them."""
+"""Reads the placed instances that preemption may choose from, and the usage that fair share compares."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from shardsched.db.claims.records import MAIN_SLOT
-from shardsched.db.documents import decode_assignment, decode_resources, decode_shape
-from shardsched.db.schema import claims, holders, nodes
-from shardsched.db.sql.database import rows_among
+from shardsched.db.documents import decode_resources, decode_shape
+from shardsched.db.reporting import placed_instances
+from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
+from shardsched.db.schema import claims, nodes
+from shardsched.db.sql.database import chunks
 from shardsched.model import daemon_sets
-from shardsched.model.queue.proposals import PreemptibleInstance
+from shardsched.model.fleet import PlacedInstance
 from shardsched.model.queue.tickets import ProjectUse
-from shardsched.model.request import Request
 
-_TENANTS = (
-    sa.select(claims.c.instance, claims.c.request_id, claims.c.request, claims.c.node_id)
-    .add_columns(nodes.c.host, claims.c.assignment)
-    .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-    .where(claims.c.slot == MAIN_SLOT)
-)
-# A daemon stays for as long as its host does, so it is neither preempted nor waited for.
-_PASSING = _TENANTS.where(~claims.c.request_id.startswith(daemon_sets.REQUEST_PREFIX))
-# A provisional claim is nobody's instance yet.
-IS_FINAL = ~sa.exists().where(holders.c.token == claims.c.holder)
+# A daemon stays for as long as its host does, so the queue neither preempts it nor waits for it.
+_IS_NOT_DAEMON = ~claims.c.request_id.startswith(daemon_sets.REQUEST_PREFIX)
 
 
-def below(connection: sa.Connection, shard: str, priority: int) -> list[PreemptibleInstance]:
-    """The shard's instances of a lower priority."""
-    return _tenants(connection.execute(_PASSING.where(nodes.c.shard == shard, claims.c.priority < priority, IS_FINAL)))
+def find_below_priority(connection: sa.Connection, shard: str, priority: int) -> list[PlacedInstance]:
+    """Return the shard's instances of a lower priority. A provisional claim is not an instance yet."""
+    return _read(connection, _IS_NOT_DAEMON, nodes.c.shard == shard, claims.c.priority < priority, ~IS_PROVISIONAL)
 
 
-def on_node(connection: sa.Connection, node_id: int) -> list[PreemptibleInstance]:
-    return _tenants(connection.execute(_PASSING.where(claims.c.node_id == node_id)))
+def find_on_node(connection: sa.Connection, node_id: int) -> list[PlacedInstance]:
+    return _read(connection, _IS_NOT_DAEMON, claims.c.node_id == node_id)
 
 
-def named(connection: sa.Connection, instances: Sequence[str]) -> list[PreemptibleInstance]:
-    return _tenants(rows_among(connection, _TENANTS, claims.c.instance, instances))
+def find_by_name(connection: sa.Connection, instances: Sequence[str]) -> list[PlacedInstance]:
+    return [placed for names in chunks(instances) for placed in _read(connection, claims.c.instance.in_(names))]
 
 
-def with_their_gangs(connection: sa.Connection, some: Sequence[PreemptibleInstance]) -> list[PreemptibleInstance]:
-    """Adds the other members, whatever their shard and priority."""
-    keys = list({key for tenant in some if (key := tenant.request.gang_key)})
-    members = _tenants(rows_among(connection, _TENANTS, claims.c.gang_key, keys))
-    return [tenant for tenant in some if not tenant.request.gang] + members
+def add_gang_members(connection: sa.Connection, instances: Sequence[PlacedInstance]) -> list[PlacedInstance]:
+    """Return the instances and the other members of their gangs, whatever the members' shard and priority."""
+    gang_keys = list({key for placed in instances if (key := placed.request.gang_key)})
+    members = [member for keys in chunks(gang_keys) for member in _read(connection, claims.c.gang_key.in_(keys))]
+    return [placed for placed in instances if not placed.request.gang] + members
 
 
-def project_use(connection: sa.Connection) -> ProjectUse:
+def read_project_usage(connection: sa.Connection) -> ProjectUse:
     capacity: Counter[str] = Counter()
     for text, count in connection.execute(sa.select(nodes.c.resources, sa.func.count()).group_by(nodes.c.resources)):
         capacity.update({name: resource.capacity * count for name, resource in decode_resources(text).items()})
     used: dict[str | None, Counter[str]] = {}
     shapes = sa.select(claims.c.request, sa.func.count()).where(claims.c.slot == MAIN_SLOT).group_by(claims.c.request)
     for text, count in connection.execute(shapes):
-        shape = decode_shape(text)
-        used.setdefault(shape.project, Counter()).update({name: n * count for name, n in shape.resources.items()})
+        request = decode_shape(text)
+        amounts = {name: amount * count for name, amount in request.resources.items()}
+        used.setdefault(request.project, Counter()).update(amounts)
     return ProjectUse(capacity, used)
 
 
-def _tenants(rows: Iterable[Any]) -> list[PreemptibleInstance]:
-    shapes: dict[str, Request] = {}
-    return [
-        PreemptibleInstance(
-            instance,
-            request_id,
-            shapes.get(text) or shapes.setdefault(text, decode_shape(text)),
-            node_id,
-            host,
-            decode_assignment(assignment),
-        )
-        for instance, request_id, text, node_id, host, assignment in rows
-    ]
+def _read(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[PlacedInstance]:
+    return placed_instances.read(connection, claims.c.slot == MAIN_SLOT, nodes.c.id.is_not(None), *conditions)

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from shardsched.db.documents import decode_usage
 from shardsched.db.queue import disruptions, nominations, tickets
-from shardsched.db.queue.preemptible import IS_FINAL
 from shardsched.db.queue.tickets import IS_OPEN
 from shardsched.db.reporting.audit import Finding
+from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
 from shardsched.db.schema import claims, nodes, notices, reservations
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.dialects import read_clock
@@ -98,7 +98,10 @@ def _of_gangs(connection: sa.Connection) -> Iterator[Finding]:
             message = f"the gang {gang.name} has {len(members)} of its {gang.size} members {status.value}"
             yield Finding("fault", "gang", gang.name, message)
     is_claimed = sa.exists().where(
-        claims.c.gang_key == table.c.gang_key, claims.c.request_id == table.c.request_id, IS_FINAL, ~claims.c.excused
+        claims.c.gang_key == table.c.gang_key,
+        claims.c.request_id == table.c.request_id,
+        ~IS_PROVISIONAL,
+        ~claims.c.excused,
     )
     for stub in tickets.read(connection, IS_OPEN, table.c.gang_key.is_not(None), is_claimed):
         message = f"{stub.request.id} has a claim, though its gang is still {stub.status.value}"

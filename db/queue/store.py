@@ -29,10 +29,11 @@ from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import Now
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed, Placed, Refused
+from shardsched.model.fleet import PlacedInstance
 from shardsched.model.limits import PAGE_ROWS
 from shardsched.model.listings import Page
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
-from shardsched.model.queue.proposals import PreemptibleInstance, Reservation
+from shardsched.model.queue.proposals import Reservation
 from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
 from shardsched.model.request import Request
@@ -45,7 +46,7 @@ _ROUTERS_AWAITED_SECONDS: Final = 86_400
 class PreemptionCandidates(NamedTuple):
     """The instances that might be preempted, with the rest of their gangs, and what limits the choice."""
 
-    tenants: list[PreemptibleInstance]
+    tenants: list[PlacedInstance]
     notified: disruptions.NotifiedVictims
     standings: dict[str, DisruptionStatus]
 
@@ -136,7 +137,7 @@ class QueueStore:
         return QueueWatcher(self._database)
 
     def project_use(self) -> ProjectUse:
-        return self._database.read(preemptible.project_use)
+        return self._database.read(preemptible.read_project_usage)
 
     def holds(self, numbers: Collection[int] | None = None) -> list[Reservation]:
         """Of these tickets, or of all."""
@@ -146,7 +147,9 @@ class QueueStore:
         """For a preemptor of that priority."""
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
-            found = preemptible.with_their_gangs(connection, preemptible.below(connection, shard, priority))
+            found = preemptible.add_gang_members(
+                connection, preemptible.find_below_priority(connection, shard, priority)
+            )
             budgets = {key for tenant in found if (key := tenant.request.budget_key)}
             return PreemptionCandidates(
                 found, disruptions.notified(connection), disruptions.standings(connection, budgets)
@@ -154,8 +157,8 @@ class QueueStore:
 
         return self._database.snapshot(read)
 
-    def tenants_on(self, node_id: int) -> list[PreemptibleInstance]:
-        return self._database.read(lambda connection: preemptible.on_node(connection, node_id))
+    def tenants_on(self, node_id: int) -> list[PlacedInstance]:
+        return self._database.read(lambda connection: preemptible.find_on_node(connection, node_id))
 
     def place(self, placings: Mapping[int, ProposedPlacement], limits: Quotas, deadline: float) -> PlacementResult:
         """Raises AlreadyAnswered, and then places none."""

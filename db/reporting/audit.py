@@ -1,4 +1,4 @@
-"""Recomputing use and group rules from the claims alone."""
+"""Checks the ledger against itself: recounts each node's usage, and each server group, from the claims alone."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -7,46 +7,28 @@ from typing import Final, Literal, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, charged
-from shardsched.db.documents import decode_note, decode_shape
+from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, ClaimState
+from shardsched.db.documents import decode_note
 from shardsched.db.feed.shard_view import read_shard
-from shardsched.db.inventory import aggregates, numa
-from shardsched.db.reporting import constrained_instances
+from shardsched.db.inventory import aggregates
+from shardsched.db.reporting import placed_instances
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.fleet import Node, NodeUsage, PlacedInstance
 from shardsched.model.inventory import Aggregate
-from shardsched.model.numa.assignment import NO_NUMA_USAGE, NumaUsage
+from shardsched.model.numa.assignment import NO_NUMA_USAGE
 from shardsched.model.numa.host_state import breaches, in_words
-from shardsched.model.request import Request
 
 _LONG_MOVE_SECONDS: Final = 3600
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """A fault is a broken promise. A notice is a broken rule that the scheduler did not cause."""
+    """One result of the audit. A fault is a broken guarantee. A notice is not caused by the scheduler."""
 
     level: Literal["fault", "notice"]
     check: str
     subject: str
     message: str
-
-
-class ClaimGroup(NamedTuple):
-    """The instances of one shape on one node. `example` is the first of their names.
-
-    `resources` is what each takes, or None if something else counts for it. `group_key` is None for a second claim
-    of one instance on the node. `growth` is set for the target of a move: it is what that adds to the instance's size.
-    """
-
-    node_id: int
-    request: Request
-    instances: int
-    excused: bool
-    example: str
-    resources: Mapping[str, int] | None
-    group_key: str | None
-    growth: Mapping[str, int] | None = None
 
 
 class ShardSnapshot(NamedTuple):
@@ -59,48 +41,86 @@ class AuditSnapshot(NamedTuple):
     """The whole ledger at one moment."""
 
     shards: dict[str, ShardSnapshot]
-    holdings: list[ClaimGroup]
-    membership: list[Finding]
-    residents: list[PlacedInstance]
-    taken: dict[int, NumaUsage]
+    # The findings about shards and moves, which need queries of their own.
+    findings: list[Finding]
+    # Claims that are alike on one node are listed once, to save memory: the first of them, and their number.
+    claim_counts: list[tuple[PlacedInstance, int]]
+    # Each instance that a constraint applies to. An instance that is moving is listed at its source.
+    constrained_instances: list[PlacedInstance]
+    # The usage of each node, recounted from its claims.
+    recounted_usage: dict[int, NodeUsage]
 
 
-def read(connection: sa.Connection) -> AuditSnapshot:
+def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
     shards = {
         shard: ShardSnapshot(*read_shard(connection, shard), aggregates.defining(connection, shard))
         for shard in connection.scalars(sa.select(nodes.c.shard).distinct().order_by(nodes.c.shard)).all()
     }
-    membership = [
-        Finding("notice", "shard", host, warning) for host, warning in aggregates.in_several_shards(connection).items()
-    ]
-    named = aggregates.shard_of(nodes.c.host)
-    misfiled = sa.select(nodes.c.host, nodes.c.shard, named).where(nodes.c.shard != named)
-    for host, stored, actual in connection.execute(misfiled).all():
-        message = f"the host {host} is served by the shard {stored}, but its aggregates put it in {actual}"
-        membership.append(Finding("fault", "shard", host, message))
-    constrained = constrained_instances.read(connection, {shard: state.nodes for shard, state in shards.items()})
-    findings = membership + list(_check_moves(connection))
-    return AuditSnapshot(shards, _holdings(connection), findings, constrained, numa.recounted(connection))
+    findings = [*_check_shard_membership(connection), *_check_moves(connection)]
+    nodes_by_id = {node.id: node for shard in shards.values() for node in shard.nodes}
+    usage = {node_id: NodeUsage() for node_id in nodes_by_id}
+    examples: dict[object, PlacedInstance] = {}
+    counts: Counter[object] = Counter()
+    constrained = []
+    for instance_claims in placed_instances.read_all(connection):
+        for claim in _count_once_in_group(instance_claims):
+            amounts = _freeze(claim.charge), _freeze(claim.growth)
+            key = claim.node_id, id(claim.request), claim.is_excused, claim.group_key, amounts
+            examples.setdefault(key, claim)
+            counts[key] += 1
+            if claim.assignment and claim.node_id in usage:
+                usage[claim.node_id].assign(claim.assignment)
+        current = next((it for it in instance_claims if it.state not in (ClaimState.TARGET, ClaimState.LEFT)), None)
+        if current and (node := nodes_by_id.get(current.node_id)) and _is_constrained(current, node):
+            constrained.append(current)
+    claim_counts = [(examples[key], count) for key, count in counts.items()]
+    for claim, count in claim_counts:
+        if claim.charge is not None and claim.node_id in usage:
+            usage[claim.node_id].add(claim.charge, count)
+    return AuditSnapshot(shards, findings, claim_counts, constrained, usage)
 
 
-def check(books: AuditSnapshot) -> Iterator[Finding]:
-    yield from books.membership
-    node_of = {node.id: node for state in books.shards.values() for node in state.nodes}
-    recounted = {node_id: NodeUsage(taken=books.taken.get(node_id, NO_NUMA_USAGE)) for node_id in node_of}
-    groups: dict[str, list[ClaimGroup]] = {}
-    for holding in books.holdings:
-        if holding.node_id not in node_of:
-            yield Finding("fault", "orphan", holding.example, f"{holding.example} is on a host that no longer exists")
-            continue
-        if holding.resources is not None:
-            recounted[holding.node_id].add(holding.resources, holding.instances)
-        if key := holding.group_key:
-            groups.setdefault(key, []).append(holding)
-    for state in books.shards.values():
-        for node in state.nodes:
-            yield from _check_node(node, state.usage[node.id], recounted[node.id])
+def check(snapshot: AuditSnapshot) -> Iterator[Finding]:
+    yield from snapshot.findings
+    groups: dict[str, list[tuple[PlacedInstance, int]]] = {}
+    for claim, count in snapshot.claim_counts:
+        if claim.node_id not in snapshot.recounted_usage:
+            yield Finding("fault", "orphan", claim.instance, f"{claim.instance} is on a host that no longer exists")
+        elif claim.group_key:
+            groups.setdefault(claim.group_key, []).append((claim, count))
+    for shard in snapshot.shards.values():
+        for node in shard.nodes:
+            yield from _check_node(node, shard.usage[node.id], snapshot.recounted_usage[node.id])
     for members in groups.values():
-        yield from _check_group(members, node_of)
+        yield from _check_group(members)
+
+
+def _count_once_in_group(instance_claims: list[PlacedInstance]) -> Iterator[PlacedInstance]:
+    """Clear the group of an instance's second claim on one node, since the instance is only one member there."""
+    node_ids = set()
+    for claim in instance_claims:
+        yield claim._replace(group_key=None) if claim.node_id in node_ids else claim
+        if claim.group_key:
+            node_ids.add(claim.node_id)
+
+
+def _freeze(amounts: Mapping[str, int] | None) -> tuple[tuple[str, int], ...] | None:
+    return None if amounts is None else tuple(amounts.items())
+
+
+def _is_constrained(placed: PlacedInstance, node: Node) -> bool:
+    request = placed.request
+    return bool(node.taints or request.host_selector or request.group or request.has_neighbours)
+
+
+def _check_shard_membership(connection: sa.Connection) -> Iterator[Finding]:
+    for host, warning in aggregates.in_several_shards(connection).items():
+        yield Finding("notice", "shard", host, warning)
+    computed_shard = aggregates.shard_of(nodes.c.host)
+    mismatches = sa.select(nodes.c.host, nodes.c.shard, computed_shard).where(nodes.c.shard != computed_shard)
+    for host, stored, actual in connection.execute(mismatches).all():
+        message = f"the host {host} is served by the shard {stored}, but its aggregates put it in {actual}"
+        yield Finding("fault", "shard", host, message)
 
 
 def _check_moves(connection: sa.Connection) -> Iterator[Finding]:
@@ -115,83 +135,56 @@ def _check_moves(connection: sa.Connection) -> Iterator[Finding]:
             yield Finding("notice", "move", instance, message)
 
 
-def _holdings(connection: sa.Connection) -> list[ClaimGroup]:
-    claim = claims.c
-    columns = sa.select(claim.node_id, claim.request, claim.excused, claim.instance, claim.charge, claim.group_key)
-    query = columns.add_columns(sa.case((claim.slot == TARGET_SLOT, claim.note))).order_by(claim.instance, claim.slot)
-    shapes: dict[str, Request] = {}
-    found: dict[tuple[object, ...], ClaimGroup] = {}
-    members: set[tuple[str, int]] = set()
-    with connection.execute(query.execution_options(yield_per=10_000)) as rows:
-        for node_id, text, excused, instance, charge, group_key, move in rows:
-            request = shapes.get(text) or shapes.setdefault(text, decode_shape(text))
-            group = None if (instance, node_id) in members else group_key
-            if group:
-                members.add((instance, node_id))
-            key = (node_id, id(request), excused, charge, group, move)
-            if like := found.get(key):
-                found[key] = like._replace(instances=like.instances + 1)
-            else:
-                resources = request.resources if charge is None else charged(text, charge)
-                growth = decode_note(move).growth if move else None
-                found[key] = ClaimGroup(node_id, request, 1, excused, instance, resources, group, growth)
-    return list(found.values())
-
-
 def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Finding]:
+    def report(level: Literal["fault", "notice"], check_name: str, problem: str) -> Finding:
+        return Finding(level, check_name, node.host, f"the host {node.host} {problem}")
+
     if (stored.used, stored.instances) != (actual.used, actual.instances):
-        message = f"the host {node.host} is recorded as holding {_in_words(stored)}, but holds {_in_words(actual)}"
-        yield Finding("fault", "usage", node.host, message)
+        yield report("fault", "usage", f"is recorded as holding {_format(stored)}, but holds {_format(actual)}")
     for name, used in actual.excess(node.resources).items():
         capacity = node.resources[name].capacity if name in node.resources else 0
-        message = f"the host {node.host} holds {used} {name}, and its capacity is {capacity}"
+        problem = f"holds {used} {name}, and its capacity is {capacity}"
         if used <= stored.excused.get(name, 0):
-            yield Finding("notice", "capacity", node.host, f"{message}; it shrank or had instances adopted")
+            yield report("notice", "capacity", f"{problem}; it shrank or had instances adopted")
         else:
-            yield Finding("fault", "capacity", node.host, message)
+            yield report("fault", "capacity", problem)
     if stored.taken != actual.taken:
-        message = (
-            f"is recorded as having given out {in_words(stored.taken)}, but its claims have {in_words(actual.taken)}"
-        )
-        yield Finding("fault", "usage", node.host, f"the host {node.host} {message}")
-    for breach in breaches(node, actual):
+        problem = f"is recorded as having given out {in_words(stored.taken)}"
+        yield report("fault", "usage", f"{problem}, but its claims have {in_words(actual.taken)}")
+    for problem in breaches(node, actual):
         if stored.outgrown:
-            yield Finding(
-                "notice", "topology", node.host, f"the host {node.host} {breach}; it changed or had instances adopted"
-            )
+            yield report("notice", "topology", f"{problem}; it changed or had instances adopted")
         else:
-            yield Finding("fault", "topology", node.host, f"the host {node.host} {breach}")
+            yield report("fault", "topology", problem)
     if node.topology is None and actual.taken != NO_NUMA_USAGE:
-        message = f"the host {node.host} no longer reports a topology, but has given out {in_words(actual.taken)}"
-        yield Finding("notice", "topology", node.host, message)
+        yield report("notice", "topology", f"no longer reports a topology, but has given out {in_words(actual.taken)}")
 
 
-def _in_words(usage: NodeUsage) -> str:
-    return ", ".join(
-        f"{amount} {name}" for name, amount in [("instances", usage.instances), *sorted(usage.used.items())]
-    )
+def _format(usage: NodeUsage) -> str:
+    amounts = [("instances", usage.instances), *sorted(usage.used.items())]
+    return ", ".join(f"{amount} {name}" for name, amount in amounts)
 
 
-def _check_group(members: list[ClaimGroup], node_of: Mapping[int, Node]) -> Iterator[Finding]:
-    request = members[0].request
+def _check_group(members: list[tuple[PlacedInstance, int]]) -> Iterator[Finding]:
+    request = members[0][0].request
     name = "/".join(filter(None, (request.project, request.group.name if request.group else None)))
-    if faults := _group_breaches([member for member in members if not member.excused], node_of):
+    if faults := _group_breaches([(member, count) for member, count in members if not member.is_excused]):
         yield from (Finding("fault", "group", name, f"the group {name} {breach}") for breach in faults)
     else:
-        for breach in _group_breaches(members, node_of):
+        for breach in _group_breaches(members):
             yield Finding("notice", "group", name, f"the group {name} {breach}, through adoption")
 
 
-def _group_breaches(members: list[ClaimGroup], node_of: Mapping[int, Node]) -> list[str]:
+def _group_breaches(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     by_host: Counter[str] = Counter()
-    for member in members:
-        by_host[node_of[member.node_id].host] += member.instances
-    stated = {group.rule: group for member in members if (group := member.request.group)}
+    for member, count in members:
+        by_host[member.host] += count
+    stated = {group.rule: group for member, _ in members if (group := member.request.group)}
     # Under Nova each member's flavor says what the group is over, so only the others must agree.
-    agreed = {group.rule for member in members if (group := member.request.group) and not member.request.terms}
+    agreed = {group.rule for member, _ in members if (group := member.request.group) and not member.request.terms}
     breaches = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
     # A group's only member takes the group with it when it moves.
-    is_alone = len({member.example for member in members}) == 1 and all(member.instances == 1 for member in members)
+    is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
     for group in stated.values():
         if group.binds_host and len(by_host) > 1 and not is_alone:
             breaches.append(f"has affinity, but is on {len(by_host)} hosts")

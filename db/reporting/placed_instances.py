@@ -1,43 +1,73 @@
-"""Reading every instance with what it asked for, for whatever would move some."""
+"""Reads claims as `PlacedInstance` values, for the audit, preemption and rebalancing."""
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import Final
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import ClaimState
-from shardsched.db.documents import decode_shape
-from shardsched.db.schema import claims
+from shardsched.db.claims.records import TARGET_SLOT, ClaimState
+from shardsched.db.documents import decode_amounts, decode_assignment, decode_note, decode_shape
+from shardsched.db.schema import claims, holders, nodes
+from shardsched.model.fleet import PlacedInstance
 from shardsched.model.request import Request
 
-_CLAIMS = sa.select(
-    *(claims.c[name] for name in ("instance", "node_id", "request", "state", "excused", "group_key", "holder"))
-).order_by(claims.c.instance, claims.c.slot)
+# A claim keeps its `holder` after it is confirmed, so only the row in `holders` shows that it is still provisional.
+IS_PROVISIONAL: Final = sa.exists().where(holders.c.token == claims.c.holder)
+
+_CLAIMS = (
+    sa.select(claims.c.instance, claims.c.request, claims.c.node_id, nodes.c.host, nodes.c.shard, claims.c.request_id)
+    .add_columns(claims.c.assignment, claims.c.group_key, claims.c.state, IS_PROVISIONAL, claims.c.excused)
+    .add_columns(claims.c.node_version == nodes.c.version, claims.c.charge)
+    .add_columns(sa.case((claims.c.slot == TARGET_SLOT, claims.c.note)))
+    # The join is an outer one so that the audit finds claims whose node has been deleted.
+    .outerjoin_from(claims, nodes, claims.c.node_id == nodes.c.id)
+)
 
 
-class Lodger(NamedTuple):
-    """One that is moving counts at its destination. It `is_settled` if no move, lease or hold is open for it.
-
-    It `is_excused` if it was adopted, forced or mirrored. `leaving` is the node that it holds until its move ends.
-    """
-
-    instance: str
-    request: Request
-    node_id: int
-    group_key: str | None
-    is_settled: bool
-    is_excused: bool
-    leaving: int | None = None
+def read(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[PlacedInstance]:
+    """Return one value for each claim that meets the conditions, in no particular order."""
+    return list(_execute(connection, _CLAIMS.where(*conditions)))
 
 
-def read(connection: sa.Connection) -> Iterator[Lodger]:
-    shapes: dict[str, Request] = {}
-    with connection.execute(_CLAIMS.execution_options(yield_per=10_000)) as rows:
-        for instance, its in groupby(rows, lambda row: row.instance):
-            found = list(its)
-            last = max(found, key=lambda row: (row.state != ClaimState.LEFT, row.state != ClaimState.PLACED))
-            request = shapes.get(last.request) or shapes.setdefault(last.request, decode_shape(last.request))
-            is_settled = last.state == ClaimState.PLACED and last.holder is None
-            left = next((row.node_id for row in found if row.state == ClaimState.PLACED and row is not last), None)
-            yield Lodger(instance, request, last.node_id, last.group_key, is_settled, last.excused, left)
+def read_all(connection: sa.Connection) -> Iterator[list[PlacedInstance]]:
+    """Stream the claims of every instance, with its main claim first. The connection must be in a transaction."""
+    query = _CLAIMS.order_by(claims.c.instance, claims.c.slot).execution_options(yield_per=10_000)
+    for _, instance_claims in groupby(_execute(connection, query), lambda placed: placed.instance):
+        yield list(instance_claims)
+
+
+def read_after_moves(connection: sa.Connection) -> Iterator[PlacedInstance]:
+    """Stream every instance once, on the node where it will be when its move, if any, is confirmed."""
+    for instance_claims in read_all(connection):
+        destination = max(
+            instance_claims, key=lambda claim: (claim.state != ClaimState.LEFT, claim.state != ClaimState.PLACED)
+        )
+        sources = [claim for claim in instance_claims if claim.state == ClaimState.PLACED and claim is not destination]
+        yield destination._replace(source_node_id=sources[0].node_id) if sources else destination
+
+
+def _execute(connection: sa.Connection, query: sa.Executable) -> Iterator[PlacedInstance]:
+    # Equal requests share one object, so that callers can group them by identity.
+    requests: dict[str, Request] = {}
+    with connection.execute(query) as rows:
+        for row in rows:
+            instance, shape, node_id, host, shard, request_id, assignment, group_key, state = row[:9]
+            is_provisional, is_excused, is_node_unchanged, charge, move_note = row[9:]
+            request = requests.get(shape) or requests.setdefault(shape, decode_shape(shape))
+            yield PlacedInstance(
+                instance,
+                request,
+                node_id,
+                host or "",
+                shard or "",
+                request_id,
+                decode_assignment(assignment),
+                group_key,
+                state,
+                is_final=state == ClaimState.PLACED and not is_provisional,
+                is_excused=is_excused,
+                is_node_unchanged=bool(is_node_unchanged),
+                charge=request.resources if charge is None else decode_amounts(charge) or None,
+                growth=decode_note(move_note).growth if move_note else None,
+            )

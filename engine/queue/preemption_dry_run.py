@@ -8,8 +8,7 @@ import numpy as np
 
 from shardsched.engine.queue.gang_planner import GangPlanner, RoomForAll, capacity_of, draws_on, has_parts
 from shardsched.engine.table.columns import Mask
-from shardsched.model.fleet import Plan
-from shardsched.model.queue.proposals import PreemptibleInstance
+from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.request import Request
 
 _NODES_TRIED = 20
@@ -36,14 +35,14 @@ class PreemptionDryRun:
 
     def __init__(self, bidder: GangPlanner) -> None:
         self._bidder = bidder
-        self.out: dict[str, PreemptibleInstance] = {}
+        self.out: dict[str, PlacedInstance] = {}
 
-    def take_out(self, tenants: Iterable[PreemptibleInstance]) -> None:
+    def take_out(self, tenants: Iterable[PlacedInstance]) -> None:
         for tenant in tenants:
             self.out[tenant.instance] = tenant
             self._count(tenant, -1)
 
-    def put_back(self, tenants: Iterable[PreemptibleInstance]) -> None:
+    def put_back(self, tenants: Iterable[PlacedInstance]) -> None:
         for tenant in tenants:
             self._count(self.out.pop(tenant.instance), 1)
 
@@ -68,7 +67,7 @@ class PreemptionDryRun:
         picks = {plan.request.instances[0]: plan.picks[0] for plan in plans}
         return [Plan(request, tuple(picks[name] for name in request.instances)) for request in requests]
 
-    def _count(self, tenant: PreemptibleInstance, times: int) -> None:
+    def _count(self, tenant: PlacedInstance, times: int) -> None:
         hosts = self._bidder.hosts
         if node := hosts.node_with(tenant.node_id):
             hosts.add(node, tenant.request, times, tenant.assignment)
@@ -85,7 +84,7 @@ def clearing(bidder: GangPlanner) -> Iterator[PreemptionDryRun]:
 
 
 def drained(
-    bidder: GangPlanner, requests: Sequence[Request], tenants_on: Callable[[int], Sequence[PreemptibleInstance]]
+    bidder: GangPlanner, requests: Sequence[Request], tenants_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
     """The nodes that are nearest to having room, on which a request that has waited long keeps what comes free."""
     hosts = bidder.hosts
@@ -98,7 +97,7 @@ def drained(
 
     def clear(gap: Gap, spared_group: str | None) -> bool:
         for row in _nearest(gap, gap.eligible & ~hosts.holding, gap.need)[:_NODES_TRIED]:
-            taken: list[PreemptibleInstance] = []
+            taken: list[PlacedInstance] = []
             for tenant in tenants_on(hosts.nodes[row].id):
                 is_fellow = spared_group and tenant.request.group_key == spared_group
                 if tenant.instance not in cleared.out and not is_fellow:

@@ -9,9 +9,8 @@ from shardsched.engine.framework.profile import applying, name_of, run
 from shardsched.engine.queue.gang_planner import GangPlanner
 from shardsched.engine.queue.preemption_dry_run import Gap, PreemptionDryRun, clearing
 from shardsched.model.errors import PluginFailed
-from shardsched.model.fleet import Plan
+from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
-from shardsched.model.queue.proposals import PreemptibleInstance
 from shardsched.model.request import Request
 
 # Each victim that might be spared costs a search for the whole bid.
@@ -22,7 +21,7 @@ _MOST_DECISIONS_TO_SPARE = 2000
 class Occupant:
     """What is preempted as one: an instance, or a whole gang. One that `is_leaving` is a victim already."""
 
-    tenants: Sequence[PreemptibleInstance]
+    tenants: Sequence[PlacedInstance]
     priority: int
     is_leaving: bool
 
@@ -38,7 +37,7 @@ class Eviction(NamedTuple):
     """`closed` are the nodes on which something other than amounts stood in the way."""
 
     plans: list[Plan]
-    victims: list[PreemptibleInstance]
+    victims: list[PlacedInstance]
     closed: list[int]
 
 
@@ -47,7 +46,7 @@ class Occupancy:
 
     def __init__(
         self,
-        tenants: Iterable[PreemptibleInstance],
+        tenants: Iterable[PlacedInstance],
         leaving: Collection[str],
         spared: Collection[str],
         budgets: Mapping[str, DisruptionStatus],
@@ -55,7 +54,7 @@ class Occupancy:
         self.allowances = DisruptionsAllowed(budgets)
         self.by_node: dict[int, list[Occupant]] = {}
         self._leaving = set(leaving)
-        together: dict[object, list[PreemptibleInstance]] = {}
+        together: dict[object, list[PlacedInstance]] = {}
         for tenant in tenants:
             together.setdefault((tenant.request.gang_key,) if tenant.request.gang else tenant.instance, []).append(
                 tenant

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.fleet import Plan
-from shardsched.model.numa.assignment import Assignment
+from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.request import Request
 
 T = TypeVar("T")
@@ -23,17 +22,6 @@ class RequeueOn(IntEnum):
     QUOTA = 2  # Something is released, in any shard.
     CHANGE = 3  # Anything is claimed or released, in any shard.
     TIME = 4  # Nothing that the ledger would show.
-
-
-class PreemptibleInstance(msgspec.Struct, frozen=True):
-    """A placed instance. `request` is its shape."""
-
-    instance: str
-    request_id: str
-    request: Request
-    node_id: int
-    host: str
-    assignment: Assignment | None = None
 
 
 class Reservation(NamedTuple):
@@ -89,7 +77,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     binds_kind: bool = False
     could_preempt: bool = False
     could_reserve: bool = False
-    victims: tuple[PreemptibleInstance, ...] = ()
+    victims: tuple[PlacedInstance, ...] = ()
     closed: tuple[int, ...] = ()
     pledges: tuple[str, ...] = ()
     must_bind: bool = False

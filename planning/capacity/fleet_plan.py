@@ -141,7 +141,7 @@ def _spare(trial: Trial, question: Question, tried: Callable[[int], None]) -> It
     layout = mover.layout
     for decision in itertools.chain(*trial.outcomes):
         for placement in decision.placements if isinstance(decision, Placed) else ():
-            layout.put(layout.occupants[placement.instance]._replace(is_settled=False))
+            layout.put(layout.occupants[placement.instance]._replace(is_final=False))
     new = {host.name for hosts in trial.added.values() for host in hosts}
     yield from (Spare(host, layout.shard_of[host], []) for host in unused_hosts(layout) if host not in new)
     before = 0

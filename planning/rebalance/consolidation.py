@@ -70,7 +70,7 @@ def _is_movable(mover: Mover, host: str) -> bool:
     occupants = [layout.occupants[name] for name in layout.on[host]]
     return (
         len(layout.nodes_of[host]) == 1
-        and all(each.is_settled and not layout.is_pinned(each) for each in occupants)
+        and all(each.is_final and not layout.is_pinned(each) for each in occupants)
         and not any(_prefers_apart(each.request) for each in occupants)
         and not mover.allowances.broken_by(each.request for each in occupants)
     )

@@ -6,7 +6,6 @@ from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.db.reporting.placed_instances import Lodger
 from shardsched.db.sql.database import chunks
 from shardsched.engine.filters.silence import NotSilent
 from shardsched.engine.filters.terms import CellAnswers
@@ -41,10 +40,12 @@ class Layout:
         self.nodes_of: dict[str, list[Node]] = {}
         for node in self.nodes.values():
             self.nodes_of.setdefault(node.host, []).append(node)
-        self.occupants = {each.instance: each for each in sandbox.database.occupants() if each.node_id in self.nodes}
+        self.occupants = {
+            each.instance: each for each in sandbox.database.list_instances() if each.node_id in self.nodes
+        }
         for instance, each in self.occupants.items() if asked is not None else ():
             request = asked and asked.get(instance)
-            self.occupants[instance] = each._replace(request=request) if request else each._replace(is_settled=False)
+            self.occupants[instance] = each._replace(request=request) if request else each._replace(is_final=False)
         self.on: dict[str, set[str]] = {host: set() for host in self.nodes_of}
         self._groups: dict[str, list[str]] = {}
         for each in self.occupants.values():
@@ -57,10 +58,10 @@ class Layout:
     def host_of(self, instance: str) -> str:
         return self.nodes[self.occupants[instance].node_id].host
 
-    def hosts_of_group(self, occupant: Lodger) -> set[str]:
+    def hosts_of_group(self, occupant: PlacedInstance) -> set[str]:
         return set(map(self.host_of, self._groups.get(occupant.group_key or "", ())))
 
-    def put(self, occupant: Lodger) -> None:
+    def put(self, occupant: PlacedInstance) -> None:
         self.on[self.host_of(occupant.instance)].remove(occupant.instance)
         self.occupants[occupant.instance] = occupant
         self.on[self.host_of(occupant.instance)].add(occupant.instance)
@@ -68,7 +69,7 @@ class Layout:
     def misplaced(self) -> dict[str, Cause]:
         """The instances that their own shard or host no longer suits, whoever else is where."""
         causes: dict[str, Cause] = {}
-        settled = (each for each in self.occupants.values() if each.is_settled)
+        settled = (each for each in self.occupants.values() if each.is_final)
         # Like shapes side by side, so that the engine prepares each once.
         listed = sorted((it for it in settled if not it.instance.startswith(INSTANCE_PREFIX)), key=_shape)
         for some in chunks(listed):
@@ -88,11 +89,7 @@ class Layout:
         """The instances that break a rule by where others are. Such rules never reach beyond a project."""
         related = [self.occupants[name] for name in self._related]
         related = [each for each in related if projects is None or each.request.project in projects]
-        residents = [
-            PlacedInstance(each.instance, each.request, node := self.nodes[each.node_id], self.shard_of[node.host])
-            for each in related
-        ]
-        found = find_violations(residents, {shard: state.hosts.nodes for shard, state in self.shards.items()})
+        found = find_violations(related, {shard: state.hosts.nodes for shard, state in self.shards.items()})
         causes = {breach.instance: Cause(breach.rule, breach.how) for breach in reversed(found)}
         for key in {each.group_key for each in related if each.group_key}:
             causes.update(self._against_group(self._groups[key]))
@@ -109,14 +106,14 @@ class Layout:
             elif group and group.host_limit and counts[host] > group.host_limit:
                 yield instance, Cause("group", f"is one of {counts[host]} members of the group {group.name} on {host}")
 
-    def _as_new(self, occupant: Lodger) -> Request:
+    def _as_new(self, occupant: PlacedInstance) -> Request:
         """Its request as if it came now. Only a host that it asked for and is still on decides its shard."""
         request = occupant.request
         if request.terms:
             return replace(request, exclude=(), terms=replace(request.terms, present_host=None))
         return replace(request, instances=(occupant.instance,), host=request.host if self.is_pinned(occupant) else None)
 
-    def is_pinned(self, occupant: Lodger) -> bool:
+    def is_pinned(self, occupant: PlacedInstance) -> bool:
         return not occupant.is_excused and occupant.request.host == self.nodes[occupant.node_id].host
 
 
@@ -124,5 +121,5 @@ def _is_related(request: Request) -> bool:
     return request.group is not None or request.has_neighbours
 
 
-def _shape(occupant: Lodger) -> int:
+def _shape(occupant: PlacedInstance) -> int:
     return id(occupant.request)

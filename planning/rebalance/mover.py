@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from shardsched.api.validation.resize import ChangeRequest
-from shardsched.db.reporting.placed_instances import Lodger
 from shardsched.model.decision import Placed
+from shardsched.model.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.layout import Cause, Layout
@@ -32,7 +32,7 @@ class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination":
 
 class _Begun(NamedTuple):
     move: Move
-    before: Lodger
+    before: PlacedInstance
     request: Request
 
 
@@ -55,7 +55,7 @@ class Mover:
     def start(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
         """Move it to the host that the scheduler picks, but for those to `avoid`. Or else say why not."""
         occupant, source = self.layout.occupants[instance], self.layout.host_of(instance)
-        if not occupant.is_settled:
+        if not occupant.is_final:
             return "it is moving or not yet confirmed, or what it asked for is not known"
         if budget := self.allowances.broken_by([occupant.request]):
             return f"the disruption budget {budget.name} allows no more for now"
@@ -66,7 +66,8 @@ class Mover:
             return decision.message
         destination = decision.placements[0].host
         self.allowances.spend([occupant.request])
-        self.layout.put(occupant._replace(node_id=self.layout.nodes_of[destination][0].id, is_settled=False))
+        node_id, shard = self.layout.nodes_of[destination][0].id, self.layout.shard_of[destination]
+        self.layout.put(occupant._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
         self._begun.append(_Begun(Move(instance, source, destination, *cause), occupant, request))
         return None
 
@@ -82,7 +83,7 @@ class Mover:
             self.allowances.spend([before.request], -1)
             self.layout.put(before)
 
-    def _request(self, occupant: Lodger) -> Request:
+    def _request(self, occupant: PlacedInstance) -> Request:
         name = self._sandbox.new_name()
         if terms := occupant.request.terms:
             return replace(occupant.request, id=name, terms=replace(terms, claim="hold"))

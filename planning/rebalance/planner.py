@@ -78,7 +78,7 @@ def rebalance(mover: Mover, aims: Aims, tried: Callable[[int], None]) -> Proposa
 
 def _leaving(layout: Layout, hosts: Collection[str]) -> list[Stuck]:
     """Those that already move off the hosts. Until that ends, the host is not empty."""
-    sources = ((each.instance, layout.nodes.get(each.leaving or 0)) for each in layout.occupants.values())
+    sources = ((each.instance, layout.nodes.get(each.source_node_id or 0)) for each in layout.occupants.values())
     return [
         Stuck(name, node.host, "drain", f"is on {node.host}, which is to be drained", "its move is not yet confirmed")
         for name, node in sources

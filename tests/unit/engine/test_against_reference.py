@@ -324,17 +324,25 @@ class ConstrainedStory(Story):
 
     def check_audit(self):
         residents = [
-            PlacedInstance(name, plan.request, self.hosts.nodes[self.hosts.row_of(pick.node)], "s")
+            PlacedInstance(
+                name,
+                plan.request,
+                pick.node.id,
+                pick.node.host,
+                "s",
+                is_node_unchanged=self.hosts.nodes[self.hosts.row_of(pick.node)] is pick.node,
+            )
             for plan in self.plans
             for name, pick in zip(plan.request.instances, plan.picks, strict=True)
         ]
-        picked = [pick.node for plan in self.plans for pick in plan.picks]
-        residents = [each._replace(unchanged=each.node is node) for each, node in zip(residents, picked, strict=True)]
         found = find_violations(residents, {"s": self.hosts.nodes})
         self.seen.update(f"breach of {breach.rule}" for breach in found)
         assert not [breach for breach in found if breach.is_fault and breach.rule != "group"]
         on_wrong_host = {breach.instance for breach in found if breach.rule in ("host_selector", "taints")}
-        assert on_wrong_host == {it.instance for it in residents if not plainly.suits_labels(None, it.node, it.request)}
+        nodes = {node.id: node for node in self.hosts.nodes}
+        assert on_wrong_host == {
+            it.instance for it in residents if not plainly.suits_labels(None, nodes[it.node_id], it.request)
+        }
 
 
 def test_the_engine_the_claim_and_the_audit_judge_constraints_as_the_reference_does():
