@@ -1,1 +1,1 @@
-"""Standing in for nova-scheduler. Nothing here imports `nova`."""
+"""A drop-in replacement for nova-scheduler. No module here imports the `nova` package."""

@@ -1,4 +1,4 @@
-"""A client of another OpenStack service, from its section of nova.conf."""
+"""Builds a keystoneauth client for an OpenStack service from its section of nova.conf."""
 
 from collections.abc import Mapping
 
@@ -10,11 +10,11 @@ from oslo_config import cfg
 
 from shardsched.model.errors import InvalidInput
 
-_KEPT_CONNECTIONS = 64
+_POOL_SIZE = 64
 
 
 def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adapter:
-    """Nothing is sent until the first request. Raises InvalidInput, which never quotes a value."""
+    """Build the client without contacting the service. Raises InvalidInput, which never quotes an option's value."""
     conf = cfg.ConfigOpts()
     conf([], default_config_files=[], default_config_dirs=[], use_env=False)
     adapter_opts = loading.get_adapter_conf_options(include_deprecated=False)
@@ -24,29 +24,29 @@ def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adap
         if plugin := options.get("auth_type") or options.get("auth_plugin"):
             opts += loading.get_auth_plugin_conf_options(plugin)
         for opt in opts:
-            _set(conf, section, opt, options)
+            _register_and_set(conf, section, opt, options)
         auth = loading.load_auth_from_conf_options(conf, section)
         session = loading.load_session_from_conf_options(
-            conf, section, auth=auth, session=_pooled(), app_name="shardsched"
+            conf, section, auth=auth, session=_pooled_session(), app_name="shardsched"
         )
         return loading.load_adapter_from_conf_options(conf, section, session=session, raise_exc=False)
     except (exceptions.ClientException, TypeError) as error:
         raise InvalidInput(f"[{section}]: {' '.join(str(error).split())}") from None
 
 
-def _set(conf: cfg.ConfigOpts, section: str, opt: cfg.Opt, options: Mapping[str, str]) -> None:
+def _register_and_set(conf: cfg.ConfigOpts, section: str, opt: cfg.Opt, options: Mapping[str, str]) -> None:
     conf.register_opt(opt, section)
-    names = [opt.dest, *((old.name or "").replace("-", "_") for old in opt.deprecated_opts)]
+    names = [opt.dest, *((alias.name or "").replace("-", "_") for alias in opt.deprecated_opts)]
     if text := next(filter(None, map(options.get, names)), None):
         try:
-            # oslo.config substitutes even in overrides, and the text has been through that once.
+            # oslo.config substitutes `$name` even in overrides, and this text has already been substituted.
             conf.set_override(opt.dest, text.replace("$", r"\$"), section)
         except ValueError:
             raise InvalidInput(f"[{section}] {opt.dest}: expected a valid {opt.type.type_name}") from None
 
 
-def _pooled() -> requests.Session:
+def _pooled_session() -> requests.Session:
     session = requests.Session()
     for scheme in ("http://", "https://"):
-        session.mount(scheme, TCPKeepAliveAdapter(pool_maxsize=_KEPT_CONNECTIONS))
+        session.mount(scheme, TCPKeepAliveAdapter(pool_maxsize=_POOL_SIZE))
     return session

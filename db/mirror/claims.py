@@ -1,11 +1,13 @@
-"""Bringing claims into line with what a pass saw, which is also how holds end.
+"""Reconciles the ledger's claims with the instances and allocations that a sync pass observed.
 
-An instance has a mirrored claim on each node where it has an allocation or where it runs. A hold is the only thing
-here that others write too, so a pass may change one only if it began after the outcome of that hold's claim.
+An instance has a mirrored claim on each node where it runs or has an allocation. Reconciliation also ends holds.
+Workers and routers write holds too, so a pass may change a hold only if the pass began after the hold's Placement write
+was settled.
 """
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -24,127 +26,129 @@ class GroupMembership(NamedTuple):
 
 
 class ObservedInstance(NamedTuple):
-    """What a pass saw of one instance, or of anything else that has allocations.
+    """The state of one instance, or of another Placement consumer, as a sync pass read it.
 
-    `allocations` are by node id. `home` is the node that it runs on, and `resizing` that it is not yet the size
-    that it is to be.
+    `allocations` is keyed by node id. `current_node` is where the instance runs, and `resizing` is true until it has
+    its new flavor.
     """
 
     allocations: Mapping[int, Mapping[str, int]]
-    home: int | None = None
+    current_node: int | None = None
     resizing: bool = False
     project: str | None = None
     membership: GroupMembership | None = None
 
 
 def reconcile(
-    instance: str, stored: Sequence[Claim], seen: ObservedInstance, during: SyncPass, unseen: Collection[int]
+    instance: str, stored: Sequence[Claim], observed: ObservedInstance, sync_pass: SyncPass, dead_nodes: Set[int]
 ) -> set[Claim]:
-    """The claims that an instance should have. Nothing is known of who runs on the nodes in `unseen`."""
-    wanted: set[Claim] = set()
+    """Return the claims that an instance should have. `dead_nodes` are in unreadable Nova cells, so their claims stay.
+    """
+    desired: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
     origins = dict(mirrored)
     kind = min((claim.kind for claim in stored if claim.kind), default=None)
-    pending: set[int] = set()
-    for hold in sorted((claim for claim in stored if claim.state == ClaimState.HELD), key=_age):
-        if not _is_decided(hold, during):
-            pending.add(hold.node_id)
-            wanted.add(hold)
-        elif hold.node_id not in seen.allocations:
+    pending_nodes: set[int] = set()
+    for hold in sorted((claim for claim in stored if claim.state == ClaimState.HELD), key=_oldest_first):
+        if not _is_settled(hold, sync_pass):
+            pending_nodes.add(hold.node_id)
+            desired.add(hold)
+        elif hold.node_id not in observed.allocations:
             continue
-        elif hold.node_id in unseen:
-            wanted.add(hold)
-        elif seen.home == hold.node_id and not seen.resizing:
+        elif hold.node_id in dead_nodes:
+            desired.add(hold)
+        elif observed.current_node == hold.node_id and not observed.resizing:
             origins[hold.node_id] = hold
         else:
-            wanted.add(hold._replace(charge=NO_CHARGE, expires_at=None, after_pass=hold.after_pass or 0))
-    wanted.update(claim for node_id, claim in mirrored.items() if node_id in unseen)
-    for node_id in {*seen.allocations, *(() if seen.home is None else (seen.home,))}:
-        if node_id in unseen:
+            desired.add(hold._replace(charge=NO_CHARGE, expires_at=None, after_pass=hold.after_pass or 0))
+    desired.update(claim for node_id, claim in mirrored.items() if node_id in dead_nodes)
+    for node_id in {*observed.allocations, *(() if observed.current_node is None else (observed.current_node,))}:
+        if node_id in dead_nodes:
             continue
-        claim = _mirrored(instance, node_id, seen, origins.get(node_id))
+        claim = _build_mirrored_claim(instance, node_id, observed, origins.get(node_id))
         if claim.state != ClaimState.LEFT:
-            # Nova's tables do not say what labels an instance has, so they pass from claim to claim.
+            # Nova does not store an instance's labels, so they are copied from its earlier claims.
             claim = claim._replace(kind=origins[node_id].kind if node_id in origins else kind)
-        known = mirrored.get(node_id)
-        if node_id in pending and claim.resources and not (known and known.resources == claim.resources):
-            # This is the allocation that the hold stands for, and the hold still counts. Both must not.
+        existing = mirrored.get(node_id)
+        if node_id in pending_nodes and claim.resources and not (existing and existing.resources == claim.resources):
+            # The hold already takes capacity for this allocation, so the mirrored claim must take none.
             claim = claim._replace(charge=NO_CHARGE)
-        wanted.add(claim)
-    return wanted
+        desired.add(claim)
+    return desired
 
 
-def differing(
-    connection: sa.Connection, seen: Mapping[str, ObservedInstance], during: SyncPass, unseen: Collection[int]
+def find_outdated(
+    connection: sa.Connection, observed: Mapping[str, ObservedInstance], sync_pass: SyncPass, dead_nodes: Set[int]
 ) -> tuple[list[str], set[str]]:
-    """The instances whose claims need changing, and those that have holds. It takes no lock."""
-    stored = _by_instance(records.read(connection, list(seen)))
-    stale = [
+    """Return the instances whose claims need an update, and the instances that have holds. Takes no lock."""
+    rows = records.read(connection, list(observed))
+    stored = _group_by_instance(rows)
+    outdated = [
         instance
-        for instance, sighting in seen.items()
-        if reconcile(instance, found := stored.get(instance, []), sighting, during, unseen) != set(found)
+        for instance, state in observed.items()
+        if reconcile(instance, stored[instance], state, sync_pass, dead_nodes) != set(stored[instance])
     ]
-    return stale, _holders(claim for found in stored.values() for claim in found)
+    return outdated, _filter_held(rows)
 
 
 def write(
-    connection: sa.Connection, seen: Mapping[str, ObservedInstance], during: SyncPass, unseen: Collection[int]
+    connection: sa.Connection, observed: Mapping[str, ObservedInstance], sync_pass: SyncPass, dead_nodes: Set[int]
 ) -> set[str]:
-    """Change the instances' claims, and say which have holds."""
-    reached = {node_id for sighting in seen.values() for node_id in (*sighting.allocations, sighting.home)}
-    locked, before = records.lock(connection, list(seen), (node_id for node_id in reached if node_id is not None))
-    stored = _by_instance(before)
+    """Update the instances' claims, and return the instances that had holds."""
+    node_ids = {node_id for state in observed.values() for node_id in (*state.allocations, state.current_node)}
+    locked, before = records.lock(connection, list(observed), (node_id for node_id in node_ids if node_id is not None))
+    stored = _group_by_instance(before)
     after = [
         claim
-        for instance, sighting in seen.items()
-        for claim in reconcile(instance, stored.get(instance, []), sighting, during, unseen)
-        # Only a sync that has been deposed can find a node gone, and it will not commit.
+        for instance, state in observed.items()
+        for claim in reconcile(instance, stored[instance], state, sync_pass, dead_nodes)
+        # A node can be missing only if another sync has taken over, and then this transaction will not commit.
         if claim.node_id in locked
     ]
     records.announce(connection, locked, records.replace(connection, locked, before, after, excusing=True))
-    return _holders(before)
+    return _filter_held(before)
 
 
-def holders(connection: sa.Connection) -> set[str]:
+def instances_with_holds(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(claims.c.instance).where(claims.c.state == ClaimState.HELD.value)))
 
 
-def everyone(connection: sa.Connection) -> set[str]:
+def all_instances(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(claims.c.instance)))
 
 
-def _is_decided(hold: Claim, during: SyncPass) -> bool:
-    """Whether the pass began after the claim was made, or after its maker had run out of time to make it."""
+def _is_settled(hold: Claim, sync_pass: SyncPass) -> bool:
+    """Return whether the pass began after the hold was written to Placement, or after the time for that ran out."""
     if hold.expires_at is not None:
-        return hold.expires_at < during.began_at
-    return (hold.after_pass or 0) < during.number
+        return hold.expires_at < sync_pass.began_at
+    return (hold.after_pass or 0) < sync_pass.number
 
 
-def _age(hold: Claim) -> tuple[int, str]:
+def _oldest_first(hold: Claim) -> tuple[int, str]:
     return hold.after_pass or 0, hold.slot
 
 
-def _mirrored(instance: str, node_id: int, seen: ObservedInstance, origin: Claim | None) -> Claim:
-    if node_id == seen.home or (seen.home is None and len(seen.allocations) == 1):
+def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstance, origin: Claim | None) -> Claim:
+    if node_id == observed.current_node or (observed.current_node is None and len(observed.allocations) == 1):
         state = ClaimState.PLACED
     else:
-        # An evacuated instance keeps its old allocation. One that is migrating has passed it to the migration.
-        state = ClaimState.LEFT if seen.home in seen.allocations else ClaimState.TARGET
-    resources = seen.allocations.get(node_id, {})
-    membership = None if state is ClaimState.LEFT else seen.membership
+        # An evacuated instance keeps its source allocation, whereas a migration record takes over a migrating one's.
+        state = ClaimState.LEFT if observed.current_node in observed.allocations else ClaimState.TARGET
+    resources = observed.allocations.get(node_id, {})
+    membership = None if state is ClaimState.LEFT else observed.membership
     claim = Claim(
         instance,
         f"on {node_id}",
         node_id,
         state.value,
-        _shape(tuple(sorted(resources.items())), seen.project, membership.group if membership else None),
+        _encode_request(tuple(sorted(resources.items())), observed.project, membership.group if membership else None),
         group_key=membership.key if membership else None,
         excused=True,
         charge=None if resources else NO_CHARGE,
     )
-    if origin is None or node_id not in seen.allocations:
+    if origin is None or node_id not in observed.allocations:
         return claim
-    # Kept so that a repeat of the request that put it here is still known for one.
+    # These fields let a repeat of the original request be recognized.
     return claim._replace(
         request_id=origin.request_id,
         fingerprint=origin.fingerprint,
@@ -154,16 +158,16 @@ def _mirrored(instance: str, node_id: int, seen: ObservedInstance, origin: Claim
 
 
 @functools.lru_cache(maxsize=4096)
-def _shape(resources: tuple[tuple[str, int], ...], project: str | None, group: Group | None) -> str:
+def _encode_request(resources: tuple[tuple[str, int], ...], project: str | None, group: Group | None) -> str:
     return encode(Request((), dict(resources), project=project, group=group))
 
 
-def _by_instance(found: Iterable[Claim]) -> dict[str, list[Claim]]:
-    grouped: dict[str, list[Claim]] = {}
-    for claim in found:
-        grouped.setdefault(claim.instance, []).append(claim)
+def _group_by_instance(rows: Iterable[Claim]) -> defaultdict[str, list[Claim]]:
+    grouped = defaultdict(list)
+    for claim in rows:
+        grouped[claim.instance].append(claim)
     return grouped
 
 
-def _holders(found: Iterable[Claim]) -> set[str]:
-    return {claim.instance for claim in found if claim.state == ClaimState.HELD}
+def _filter_held(rows: Iterable[Claim]) -> set[str]:
+    return {claim.instance for claim in rows if claim.state == ClaimState.HELD}

@@ -1,4 +1,4 @@
-"""The transactions by which a pass changes nodes and aggregates."""
+"""Transactions with which a sync pass writes nodes and aggregates."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from shardsched.model.inventory import DEFAULT_SHARD, Aggregate
 
 
 class NodeRecord(NamedTuple):
-    """The columns of `nodes` that a pass decides."""
+    """The columns of `nodes` that the sync writes."""
 
     uuid: str
     host: str
@@ -29,7 +29,7 @@ class NodeRecord(NamedTuple):
 
 
 class StoredNode(NamedTuple):
-    """Enough of a node's row to tell whether it needs writing. `digest` is the hash of its record."""
+    """Summary of a stored node. `digest` is the hash of its NodeRecord, and shows whether it needs an update."""
 
     id: int
     host: str
@@ -39,7 +39,7 @@ class StoredNode(NamedTuple):
 
 
 class StoredFleet(NamedTuple):
-    """Nodes are by uuid, their gauges and reports by id, and aggregates and their uuids by name."""
+    """The ledger's nodes (by uuid), their gauges and NUMA reports (by node id), and its aggregates (by name)."""
 
     nodes: dict[str, StoredNode]
     gauges: dict[int, dict[str, float]]
@@ -51,36 +51,36 @@ class StoredFleet(NamedTuple):
 def read(connection: sa.Connection) -> StoredFleet:
     stored = StoredFleet({}, {}, {}, aggregates.read(connection), aggregates.uuids(connection))
     query = sa.select(nodes.c.id, nodes.c.usage, *(nodes.c[name] for name in NodeRecord._fields))
-    for node_id, usage, *columns in connection.execute(query).all():
+    for node_id, usage_json, *columns in connection.execute(query).all():
         record = NodeRecord._make(columns)
-        stored.nodes[record.uuid] = _stored(node_id, record)
-        use = decode_usage(usage)
-        stored.gauges[node_id], stored.reports[node_id] = use.gauges, use.report
+        stored.nodes[record.uuid] = _to_stored_node(node_id, record)
+        usage = decode_usage(usage_json)
+        stored.gauges[node_id], stored.reports[node_id] = usage.gauges, usage.report
     return stored
 
 
 def put_aggregates(
-    connection: sa.Connection, wanted: Sequence[Aggregate], uuids: Mapping[str, str], going: Sequence[str]
+    connection: sa.Connection, changed: Sequence[Aggregate], uuids: Mapping[str, str], removed: Sequence[str]
 ) -> None:
     version = updates.take_turn(connection)
-    # Emptied first, so that their hosts and shards count as touched.
-    emptied = [Aggregate(name) for name in going]
-    touched, shards, _ = updates.put_aggregates(connection, [*wanted, *emptied])
-    aggregates.delete(connection, going)
-    for aggregate in wanted:
-        named = schema.aggregates.update().where(schema.aggregates.c.name == aggregate.name)
-        connection.execute(named.values(uuid=uuids[aggregate.name]))
-    node_ids = [node_id for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, list(touched))]
+    # Removed aggregates are emptied first, so that their hosts and shards are reported as changed.
+    emptied = [Aggregate(name) for name in removed]
+    hosts, shards, _ = updates.put_aggregates(connection, [*changed, *emptied])
+    aggregates.delete(connection, removed)
+    for aggregate in changed:
+        update = schema.aggregates.update().where(schema.aggregates.c.name == aggregate.name)
+        connection.execute(update.values(uuid=uuids[aggregate.name]))
+    node_ids = [node_id for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, list(hosts))]
     updates.publish(connection, version, {node_id: {} for node_id in node_ids}, shards)
 
 
 def put_nodes(
     connection: sa.Connection, records: Sequence[NodeRecord], gauges: Mapping[str, dict[str, float]]
 ) -> dict[str, StoredNode]:
-    """Add or replace nodes, by uuid. One that exists must keep its host and name, and `gauges` are for the others."""
+    """Add or update nodes by uuid. An existing node must keep its host and name. `gauges` apply only to new nodes."""
     version = updates.take_turn(connection)
-    listed, uuids = sa.select(nodes.c.uuid, nodes.c.id), [record.uuid for record in records]
-    present = dict(rows_among(connection, listed, nodes.c.uuid, uuids))
+    query, uuids = sa.select(nodes.c.uuid, nodes.c.id), [record.uuid for record in records]
+    existing_ids = dict(rows_among(connection, query, nodes.c.uuid, uuids))
     rows = [
         {
             "shard": DEFAULT_SHARD,
@@ -89,21 +89,21 @@ def put_nodes(
             **record._asdict(),
         }
         for record in records
-        if record.uuid not in present
+        if record.uuid not in existing_ids
     ]
     if rows:
         connection.execute(nodes.insert(), rows)
-    id_of = dict(rows_among(connection, listed, nodes.c.uuid, uuids)) if rows else present
-    edits = {id_of[record.uuid]: _mutable(record) if record.uuid in present else {} for record in records}
+    ids_by_uuid = dict(rows_among(connection, query, nodes.c.uuid, uuids)) if rows else existing_ids
+    edits = {ids_by_uuid[record.uuid]: _mutable_columns(record) if record.uuid in existing_ids else {} for record in records}
     updates.publish(connection, version, edits, ())
-    return {record.uuid: _stored(id_of[record.uuid], record) for record in records}
+    return {record.uuid: _to_stored_node(ids_by_uuid[record.uuid], record) for record in records}
 
 
 def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
-    """Their claims go with them."""
+    """Delete the nodes and their claims."""
     version = updates.take_turn(connection)
     locked = node_locks.lock(connection, node_ids)
-    # Every state is listed so that the index, which begins with it, is used.
+    # Listing every state lets the query use the index whose first column is `state`.
     in_any_state = claims.c.state.in_([state.value for state in ClaimState])
     connection.execute(claims.delete().where(in_any_state, claims.c.node_id.in_(node_ids)))
     connection.execute(nodes.delete().where(nodes.c.id.in_(node_ids)))
@@ -111,14 +111,14 @@ def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
 
 
 def put_gauges(connection: sa.Connection, gauges: Mapping[int, dict[str, float]]) -> None:
-    _put_use(connection, "gauges", gauges)
+    _put_usage_field(connection, "gauges", gauges)
 
 
 def put_reports(connection: sa.Connection, reports: Mapping[int, str]) -> None:
-    _put_use(connection, "report", reports)
+    _put_usage_field(connection, "report", reports)
 
 
-def _put_use(connection: sa.Connection, field: str, values: Mapping[int, object]) -> None:
+def _put_usage_field(connection: sa.Connection, field: str, values: Mapping[int, object]) -> None:
     locked = node_locks.lock(connection, values)
     for node_id, node in locked.items():
         setattr(node.usage, field, values[node_id])
@@ -126,9 +126,9 @@ def _put_use(connection: sa.Connection, field: str, values: Mapping[int, object]
     records.announce(connection, locked, locked)
 
 
-def _mutable(record: NodeRecord) -> dict[str, object]:
+def _mutable_columns(record: NodeRecord) -> dict[str, object]:
     return {"cell": record.cell, "enabled": record.enabled, "resources": record.resources, "facts": record.facts}
 
 
-def _stored(node_id: int, record: NodeRecord) -> StoredNode:
+def _to_stored_node(node_id: int, record: NodeRecord) -> StoredNode:
     return StoredNode(node_id, record.host, record.name, record.cell, hash(record))

@@ -1,7 +1,7 @@
-"""Who keeps the mirror of another system's fleet, and how fresh it is.
+"""Leader election and freshness tracking for the sync service, which keeps the mirror up to date.
 
-Passes are numbered, and a pass takes its number before it reads anything. So whoever reads that the last number
-was N knows that pass N + 1 will see all that had happened by then.
+The sync works in numbered passes, and a pass takes its number before it reads anything. If the last started pass is N,
+pass N + 1 is therefore sure to see everything that has happened so far.
 """
 
 import secrets
@@ -13,6 +13,7 @@ from typing import Final, NamedTuple, TypeVar
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.concurrency.retry import Backoff
 from shardsched.db.documents import encode
 from shardsched.db.schema import fleet, mirror
 from shardsched.db.sql.database import Database
@@ -26,7 +27,7 @@ _POLL_SECONDS: Final = 0.02
 
 
 class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a pass has to say of the fleet as a whole. `dead_cells` has the cause, by the cell's uuid."""
+    """Cloud-wide results of a sync pass. `dead_cells` maps each unreadable Nova cell's uuid to the cause."""
 
     dead_cells: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
@@ -36,16 +37,20 @@ class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class MirrorStatus(NamedTuple):
-    """`age` is the seconds since the last finished pass began, and `trouble` why a later one failed."""
+    """Freshness of the mirror.
+
+    `age` is the seconds since the last finished pass began, and `error` is why a later pass failed. The `last_*` fields
+    are pass numbers.
+    """
 
     active: bool
     age: float | None
-    trouble: str | None
+    error: str | None
     findings: SyncFindings
     fleet_version: int
-    begun: int
-    finished: int
-    wanted: int
+    last_started: int
+    last_finished: int
+    last_requested: int
 
     @property
     def dead_cells(self) -> dict[str, str]:
@@ -56,15 +61,15 @@ class MirrorStatus(NamedTuple):
         return self.findings.warnings
 
     @property
-    def staleness(self) -> str:
-        """In words, for when a pass was waited for in vain."""
-        cause = self.trouble or ("its sync is slow" if self.active else "no `shardsched nova sync` is running")
+    def stale_message(self) -> str:
+        """The error message for a caller that timed out waiting for a pass."""
+        cause = self.error or ("its sync is slow" if self.active else "no `shardsched nova sync` is running")
         age = "has never been filled" if self.age is None else f"is stale, {self.age:.0f} s old"
         return f"the mirror of Nova's databases {age}: {cause}"
 
 
 class SyncPass(NamedTuple):
-    """`began_at` is by the ledger's clock."""
+    """A sync pass in progress. `owner` is its fencing token, and `began_at` is on the database's clock."""
 
     owner: str
     number: int
@@ -72,94 +77,93 @@ class SyncPass(NamedTuple):
 
 
 class StaleMirror(Unreachable):
-    """No pass finished in time, so nothing can be said of the fleet as it is now."""
+    """Raised when no sync pass finishes in time, so the current state of the cloud is unknown."""
 
 
 class LeadershipLost(Exception):
-    """Another sync has taken over. Nothing was written."""
+    """Raised when another sync has taken over. The transaction wrote nothing."""
 
 
 class MirrorState:
+    """Access to the `mirror` row. Methods that take an owner or a pass raise LeadershipLost after a takeover."""
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._polling = threading.Lock()
-        self._polled: tuple[float, MirrorStatus] | None = None
+        self._cache_lock = threading.Lock()
+        self._cached: tuple[float, MirrorStatus] | None = None
 
     def status(self) -> MirrorStatus:
         row = self._database.read(lambda connection: connection.execute(_STATUS).one())
-        found = msgspec.json.decode(row.findings, type=SyncFindings)
+        findings = msgspec.json.decode(row.findings, type=SyncFindings)
         age = row.now - row.fresh_at if row.finished else None
         passes = (row.begun, row.finished, row.wanted)
-        return MirrorStatus(row.expires_at > row.now, age, row.trouble, found, row.fleet_version, *passes)
+        return MirrorStatus(row.expires_at > row.now, age, row.trouble, findings, row.fleet_version, *passes)
 
-    def recent(self, seconds: float) -> MirrorStatus:
-        """A status read at most that long ago, by any thread, and no older than the last that `await_pass` gave."""
-        with self._polling:
-            if self._polled is None or time.monotonic() - self._polled[0] >= seconds:
-                self._polled = time.monotonic(), self.status()
-            return self._polled[1]
+    def cached_status(self, max_age: float) -> MirrorStatus:
+        """Return a status that is at most `max_age` seconds old, and no older than `wait_for_pass` last returned."""
+        with self._cache_lock:
+            if self._cached is None or time.monotonic() - self._cached[0] >= max_age:
+                self._cached = time.monotonic(), self.status()
+            return self._cached[1]
 
-    def ask(self) -> int:
-        """Have a pass begin soon, and give the number that it will have at least."""
+    def request_pass(self) -> int:
+        """Ask the sync to start a pass soon. Return the lowest number that the pass can have."""
         status = self.status()
-        number = status.begun + 1
-        if status.wanted < number:
-            asking = mirror.update().where(mirror.c.wanted < number).values(wanted=number)
-            self._database.write(lambda connection: connection.execute(asking))
+        number = status.last_started + 1
+        if status.last_requested < number:
+            update = mirror.update().where(mirror.c.wanted < number).values(wanted=number)
+            self._database.write(lambda connection: connection.execute(update))
         return number
 
-    def await_pass(self, deadline: float) -> MirrorStatus:
-        """Wait for a pass begun after this call. `deadline` is on the monotonic clock. Raises StaleMirror."""
-        number = self.ask()
-        while (status := self.recent(_POLL_SECONDS)).finished < number:
-            if time.monotonic() + _POLL_SECONDS >= deadline:
-                raise StaleMirror(status.staleness)
-            time.sleep(_POLL_SECONDS)
+    def wait_for_pass(self, deadline: float) -> MirrorStatus:
+        """Wait for a pass that starts after this call. Raises StaleMirror at the monotonic `deadline`."""
+        number, backoff = self.request_pass(), Backoff(_POLL_SECONDS, deadline=deadline)
+        while (status := self.cached_status(_POLL_SECONDS)).last_finished < number:
+            if not backoff.pause():
+                raise StaleMirror(status.stale_message)
         return status
 
-    def acquire(self) -> str | None:
-        """Become the active sync, unless there is one. The result is the `owner` of the methods below."""
+    def acquire_lease(self) -> str | None:
+        """Become the active sync and return the owner token, or return None if another sync is active."""
         if self.status().active:
             return None
         owner = secrets.token_hex(16)
-        lapsed = (mirror.c.expires_at <= Now()) | (mirror.c.owner == owner)
-        take = mirror.update().where(lapsed).values(owner=owner, expires_at=Now() + LEASE_SECONDS)
-        return owner if self._database.write(lambda connection: connection.execute(take).rowcount) else None
+        available = (mirror.c.expires_at <= Now()) | (mirror.c.owner == owner)
+        update = mirror.update().where(available).values(owner=owner, expires_at=Now() + LEASE_SECONDS)
+        return owner if self._database.write(lambda connection: connection.execute(update).rowcount) else None
 
-    def renew(self, owner: str) -> None:
-        """Raises Deposed, like all that follow."""
-        self._database.write(lambda connection: _as_owner(connection, owner, expires_at=Now() + LEASE_SECONDS))
+    def renew_lease(self, owner: str) -> None:
+        self._database.write(lambda connection: _update_as_owner(connection, owner, expires_at=Now() + LEASE_SECONDS))
 
-    def surrender(self, owner: str) -> None:
-        self._database.write(lambda connection: _as_owner(connection, owner, owner="", expires_at=0))
+    def release_lease(self, owner: str) -> None:
+        self._database.write(lambda connection: _update_as_owner(connection, owner, owner="", expires_at=0))
 
-    def begin(self, owner: str) -> SyncPass:
-        def take_number(connection: sa.Connection) -> SyncPass:
-            _as_owner(connection, owner, begun=plus_one(mirror.c.begun), expires_at=Now() + LEASE_SECONDS)
+    def begin_pass(self, owner: str) -> SyncPass:
+        def start(connection: sa.Connection) -> SyncPass:
+            _update_as_owner(connection, owner, begun=plus_one(mirror.c.begun), expires_at=Now() + LEASE_SECONDS)
             return SyncPass(owner, *connection.execute(sa.select(mirror.c.begun, Now())).one())
 
-        return self._database.write(take_number)
+        return self._database.write(start)
 
     def read(self, work: Callable[[sa.Connection], T]) -> T:
         return self._database.read(work)
 
-    def write(self, during: SyncPass, work: Callable[[sa.Connection], T]) -> T:
-        """A transaction that commits only if no other sync has taken over, however long this one was frozen."""
+    def write(self, sync_pass: SyncPass, work: Callable[[sa.Connection], T]) -> T:
+        """Run a transaction that commits only if no other sync has taken over, even if this process was frozen."""
 
         def fenced(connection: sa.Connection) -> T:
             result = work(connection)
-            # Last, so that a takeover seldom has to wait. If it does, it then sees this commit.
-            _as_owner(connection, during.owner)
+            # The check comes last, so a takeover rarely waits for it. One that does wait sees this commit.
+            _update_as_owner(connection, sync_pass.owner)
             return result
 
         return self._database.write(fenced)
 
-    def finish(self, done: SyncPass, findings: SyncFindings) -> None:
-        values = {"finished": done.number, "fresh_at": done.began_at, "findings": encode(findings), "trouble": None}
-        self._database.write(lambda connection: _as_owner(connection, done.owner, **values))
+    def finish_pass(self, sync_pass: SyncPass, findings: SyncFindings) -> None:
+        values = {"finished": sync_pass.number, "fresh_at": sync_pass.began_at, "findings": encode(findings), "trouble": None}
+        self._database.write(lambda connection: _update_as_owner(connection, sync_pass.owner, **values))
 
-    def fail(self, owner: str, trouble: str) -> None:
-        self._database.write(lambda connection: _as_owner(connection, owner, trouble=trouble))
+    def record_error(self, owner: str, error: str) -> None:
+        self._database.write(lambda connection: _update_as_owner(connection, owner, trouble=error))
 
 
 _STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
@@ -170,8 +174,8 @@ def passes_begun(connection: sa.Connection) -> int:
     return begun
 
 
-def _as_owner(connection: sa.Connection, held_by: str, /, **values: object) -> None:
-    """The row is always changed, because on Galera only two writes of a row conflict."""
-    update = mirror.update().where(mirror.c.owner == held_by).values(turns=plus_one(mirror.c.turns), **values)
+def _update_as_owner(connection: sa.Connection, lease_owner: str, /, **values: object) -> None:
+    """Update the row or raise LeadershipLost. `turns` always changes, because Galera detects only write conflicts."""
+    update = mirror.update().where(mirror.c.owner == lease_owner).values(turns=plus_one(mirror.c.turns), **values)
     if not connection.execute(update).rowcount:
         raise LeadershipLost

@@ -1,1 +1,1 @@
-"""nova-scheduler's periodic jobs."""
+"""The periodic tasks that nova-scheduler runs besides scheduling."""

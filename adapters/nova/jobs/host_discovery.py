@@ -1,4 +1,4 @@
-"""`[scheduler] discover_hosts_in_cells_interval`: map new computes to their cells."""
+"""Maps new compute hosts to their Nova cells, for `[scheduler] discover_hosts_in_cells_interval`."""
 
 import logging
 from contextlib import closing
@@ -9,56 +9,56 @@ import sqlalchemy as sa
 
 from shardsched.adapters.nova.jobs.databases import Databases
 from shardsched.adapters.nova.mirror.readers.connections import CellMapping, table
-from shardsched.adapters.nova.rpc import versioned_objects
+from shardsched.adapters.nova.objects.primitives import to_primitive
 from shardsched.model.errors import SchedulerError
 from shardsched.rpc.transport import SEND_RETRIES, translated
 
 LOG = logging.getLogger(__name__)
 
-_CALL_SECONDS = 30
+_RPC_TIMEOUT = 30
 _MAPPINGS = table("host_mappings", "host")
 _NODES = table("compute_nodes", "host mapped deleted")
 _NEW_HOSTS = sa.select(_NODES.c.host).where(_NODES.c.deleted == 0, _NODES.c.mapped < 1).distinct()
 
 
-class Discovery:
-    """Nova's conductor is asked to make each mapping, as a compute asks it to save its objects."""
+class HostDiscovery:
+    """Creates host mappings through nova-conductor, in the same way as nova-compute saves its objects."""
 
     def __init__(self, databases: Databases, transport: Any) -> None:
         self._databases = databases
         target = oslo_messaging.Target(topic="conductor", version="3.0")
-        self._conductor = oslo_messaging.get_rpc_client(transport, target, timeout=_CALL_SECONDS, retry=SEND_RETRIES)
+        self._conductor = oslo_messaging.get_rpc_client(transport, target, timeout=_RPC_TIMEOUT, retry=SEND_RETRIES)
 
     def run(self) -> None:
-        """A cell that fails does not keep the others from being searched."""
-        troubles = []
+        """Search every Nova cell, even if some fail."""
+        errors = []
         for cell in self._databases.cells():
             try:
-                self._search(cell)
+                self._discover_in_cell(cell)
             except SchedulerError as error:
-                troubles.append(str(error))
-        if troubles:
-            raise SchedulerError("; ".join(troubles))
+                errors.append(str(error))
+        if errors:
+            raise SchedulerError("; ".join(errors))
 
-    def _search(self, cell: CellMapping) -> None:
+    def _discover_in_cell(self, cell: CellMapping) -> None:
         with closing(self._databases.open(cell)) as source:
             hosts = source.read(lambda connection: set(connection.scalars(_NEW_HOSTS)))
-        for host in sorted(hosts - self._mapped()):
+        for host in sorted(hosts - self._mapped_hosts()):
             try:
-                self._map(host, cell)
+                self._create_mapping(host, cell)
             except SchedulerError:
-                # Another scheduler, or nova-manage, may just have found it too.
-                if host not in self._mapped():
+                # Another scheduler or nova-manage may have just mapped the same host.
+                if host not in self._mapped_hosts():
                     raise
             else:
                 LOG.info("Discovered the host %r in the cell %r", host, cell.name)
 
-    def _mapped(self) -> set[str]:
+    def _mapped_hosts(self) -> set[str]:
         return self._databases.api.read(lambda connection: set(connection.scalars(sa.select(_MAPPINGS.c.host))))
 
-    def _map(self, host: str, cell: CellMapping) -> None:
-        in_cell = versioned_objects.primitive("CellMapping", "1.1", id=cell.id, uuid=cell.uuid)
-        mapping = versioned_objects.primitive("HostMapping", "1.0", host=host, cell_mapping=in_cell)
+    def _create_mapping(self, host: str, cell: CellMapping) -> None:
+        cell_mapping = to_primitive("CellMapping", "1.1", id=cell.id, uuid=cell.uuid)
+        mapping = to_primitive("HostMapping", "1.0", host=host, cell_mapping=cell_mapping)
         context = {"user_id": None, "project_id": None, "is_admin": True}
         with translated("nova-conductor"):
             self._conductor.call(context, "object_action", objinst=mapping, objmethod="create", args=[], kwargs={})

@@ -1,4 +1,4 @@
-"""The `nova-scheduler` row in `services`, by which `openstack compute service list` shows a scheduler as up."""
+"""Maintains the `nova-scheduler` row in `services`, so that `openstack compute service list` shows it as up."""
 
 import contextlib
 import uuid
@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.connections import Source, table
+from shardsched.adapters.nova.mirror.readers.connections import SourceDatabase, table
 
 _BINARY = "nova-scheduler"
 _SERVICES = table(
@@ -16,25 +16,25 @@ _SERVICES = table(
 _LIVE = _SERVICES.c.deleted == 0
 
 
-class ServiceRow:
-    """The only row of Nova's that shardsched writes. Where nova-scheduler ran on this host, it is that one's row."""
+class ServiceRecord:
+    """The only Nova row that shardsched writes. If nova-scheduler ran on this host, its row is reused."""
 
-    def __init__(self, cell0: Source, host: str) -> None:
+    def __init__(self, cell0: SourceDatabase, host: str) -> None:
         self._cell0, self._host = cell0, host
 
     def report(self) -> None:
-        # Two routers on one host can both find the row missing.
+        # Two routers on one host can race to insert the row.
         with contextlib.suppress(sa.exc.IntegrityError):
-            self._cell0.read(self._touch)
+            self._cell0.read(self._write_heartbeat)
 
-    def _touch(self, connection: sa.Connection) -> None:
+    def _write_heartbeat(self, connection: sa.Connection) -> None:
         columns, now = _SERVICES.c, datetime.now(UTC).replace(tzinfo=None, microsecond=0)
-        # Nova's upgrade checks go by the oldest version of any service, so ours follows the conductors'.
+        # Nova's upgrade checks use the oldest version of any service, so this row copies the conductors' version.
         conductors = sa.select(sa.func.min(columns.version)).where(_LIVE, columns.binary == "nova-conductor")
         version = connection.scalar(conductors)
-        seen = {"last_seen_up": now, "updated_at": now} | ({"version": version} if version else {})
-        ours = _SERVICES.update().where(_LIVE, columns.binary == _BINARY, columns.host == self._host)
-        if not connection.execute(ours.values(report_count=columns.report_count + 1, **seen)).rowcount:
+        heartbeat = {"last_seen_up": now, "updated_at": now} | ({"version": version} if version else {})
+        update = _SERVICES.update().where(_LIVE, columns.binary == _BINARY, columns.host == self._host)
+        if not connection.execute(update.values(report_count=columns.report_count + 1, **heartbeat)).rowcount:
             identity = {"uuid": str(uuid.uuid4()), "host": self._host, "binary": _BINARY, "topic": "scheduler"}
             state = {"report_count": 1, "disabled": False, "forced_down": False, "deleted": 0, "version": 0}
-            connection.execute(_SERVICES.insert().values(identity | state | seen | {"created_at": now}))
+            connection.execute(_SERVICES.insert().values(identity | state | heartbeat | {"created_at": now}))

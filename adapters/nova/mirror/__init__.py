@@ -1,1 +1,1 @@
-"""Keeping a copy of Nova's fleet in the ledger, read from the API, cell and Placement databases."""
+"""The mirror: a copy of a Nova cloud in the ledger, read from the API, cell and Placement databases."""

@@ -1,6 +1,6 @@
-"""From a row of `compute_nodes` to what a node carries: `attributes` that rarely change, and `gauges` that often do.
+"""Converts a `compute_nodes` row to a node's attributes, which rarely change, and its gauges, which often do.
 
-Both use the names that Nova's host state has, because extra specs and JSON queries refer to them.
+Both use the field names of Nova's HostState, because extra specs and JsonFilter queries refer to those names.
 """
 
 import json
@@ -9,27 +9,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from shardsched.adapters.nova.request_spec.images import current_names
-from shardsched.engine.table import gauges as names
+from shardsched.engine.table import gauges as gauge_names
 from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF
-
-COLUMNS: Final = (
-    *("uuid", "host", "hypervisor_hostname", "hypervisor_type", "hypervisor_version", "host_ip"),
-    *("vcpus", "vcpus_used", "memory_mb", "free_ram_mb"),
-    *("local_gb", "local_gb_used", "free_disk_gb", "disk_available_least"),
-    *("cpu_allocation_ratio", "ram_allocation_ratio", "disk_allocation_ratio"),
-    *("cpu_info", "supported_instances", "numa_topology", "pci_stats", "metrics", "stats"),
-)
-"""The columns that a `row` must have."""
 
 METRIC: Final = "metric:"
 FREE_PCI_DEVICES: Final = "free_pci_devices"
 
 _SERVICE_FIELDS = ("disabled", "forced_down")
-# What Nova assumes while a compute has not yet written its own.
-_INITIAL_RATIOS = {"cpu_allocation_ratio": 4.0, "ram_allocation_ratio": 1.0, "disk_allocation_ratio": 1.0}
+# Nova uses these ratios until a compute node has reported its own.
+_DEFAULT_RATIOS = {"cpu_allocation_ratio": 4.0, "ram_allocation_ratio": 1.0, "disk_allocation_ratio": 1.0}
 
 
-def attributes(
+def build_attributes(
     row: Mapping[str, Any],
     *,
     member_of: Iterable[str],
@@ -37,9 +28,9 @@ def attributes(
     cell_disabled: bool = False,
     service: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`Node.attributes`. `member_of` are the uuids of the aggregates that Placement has the root provider in."""
-    stats = {key: value for key, value in _json(row["stats"], dict).items() if not names.is_gauge(key)}
-    facts = {
+    """Build `Node.attributes`. `member_of` has the uuids of the root provider's Placement aggregates."""
+    stats = {key: value for key, value in _parse_json(row["stats"], dict).items() if not gauge_names.is_gauge(key)}
+    attributes = {
         "uuid": row["uuid"],
         "host": row["host"],
         "nodename": row["hypervisor_hostname"],
@@ -47,49 +38,49 @@ def attributes(
         "total_usable_ram_mb": row["memory_mb"],
         "total_usable_disk_gb": row["local_gb"],
         "vcpus_total": row["vcpus"],
-        "supported_instances": _json(row["supported_instances"], list),
+        "supported_instances": _parse_json(row["supported_instances"], list),
         "service": service and {"host": row["host"]} | {name: bool(service.get(name)) for name in _SERVICE_FIELDS},
         "stats": stats,
         MEMBER_OF: sorted(member_of),
         CELL_DISABLED: cell_disabled or None,
     }
-    facts |= {name: row[name] for name in ("hypervisor_hostname", "hypervisor_type", "hypervisor_version")}
-    facts |= {name: row[name] for name in ("host_ip", "cpu_info")}
-    facts |= {name: ratio(row, name) for name in _INITIAL_RATIOS}
-    # Ironic reports a node's capabilities as stats, and a flavor names them as if they were attributes.
-    return stats | {name: value for name, value in facts.items() if value is not None}
+    attributes |= {name: row[name] for name in ("hypervisor_hostname", "hypervisor_type", "hypervisor_version")}
+    attributes |= {name: row[name] for name in ("host_ip", "cpu_info")}
+    attributes |= {name: allocation_ratio(row, name) for name in _DEFAULT_RATIOS}
+    # Ironic reports a node's capabilities as stats, and flavors refer to them as attributes.
+    return stats | {name: value for name, value in attributes.items() if value is not None}
 
 
-def gauges(row: Mapping[str, Any], *, allocated: Mapping[str, int], consumers: int) -> dict[str, float]:
-    """`Usage.gauges`. Work them out anew when the row or the node's mirrored allocations change.
+def build_gauges(row: Mapping[str, Any], *, allocated: Mapping[str, int], consumers: int) -> dict[str, float]:
+    """Build `NodeUsage.gauges`, which depend on the row and on the node's mirrored allocations.
 
-    `allocated` and `consumers` are the part of `Usage.used` and `Usage.instances` that is mirrored from Placement.
-    The rest is holds, which the compute cannot know of yet, so the engine adds it to the compute's figures.
+    `allocated` and `consumers` are the part of the node's usage that is mirrored from Placement. The rest of its usage
+    is holds, which nova-compute does not know about yet, so the engine adds those to the reported values.
     """
-    stats = _json(row["stats"], dict)
+    stats = _parse_json(row["stats"], dict)
     free_disk = row["free_disk_gb"] or 0
     if row["disk_available_least"] is not None:
         free_disk = min(free_disk, row["disk_available_least"])
-    figures: dict[str, float] = {key: _whole(value) for key, value in stats.items() if names.is_gauge(key)}
-    figures |= {
+    gauges: dict[str, float] = {key: _to_int(value) for key, value in stats.items() if gauge_names.is_gauge(key)}
+    gauges |= {
         "free_ram_mb": row["free_ram_mb"] or 0,
         "free_disk_mb": free_disk * 1024,
         "disk_mb_used": (row["local_gb_used"] or 0) * 1024,
         "vcpus_used": row["vcpus_used"] or 0,
-        "free_vcpus": (row["vcpus"] or 0) * ratio(row, "cpu_allocation_ratio") - (row["vcpus_used"] or 0),
-        "num_instances": _whole(stats.get("num_instances")),
-        "num_io_ops": _whole(stats.get("io_workload")),
-        "failed_builds": _whole(stats.get("failed_builds")),
+        "free_vcpus": (row["vcpus"] or 0) * allocation_ratio(row, "cpu_allocation_ratio") - (row["vcpus_used"] or 0),
+        "num_instances": _to_int(stats.get("num_instances")),
+        "num_io_ops": _to_int(stats.get("io_workload")),
+        "failed_builds": _to_int(stats.get("failed_builds")),
     }
-    if devices := _free_devices(row["pci_stats"]):
-        figures[FREE_PCI_DEVICES] = devices
-    return figures | _metrics(row["metrics"]) | names.counted(allocated, consumers)
+    if devices := _count_free_devices(row["pci_stats"]):
+        gauges[FREE_PCI_DEVICES] = devices
+    return gauges | _parse_metrics(row["metrics"]) | gauge_names.counted(allocated, consumers)
 
 
-def image_gauges(system_metadata: Iterable[Mapping[str, str]]) -> dict[str, float]:
-    """More gauges, for each node of a host, from the system metadata of each of the host's instances.
+def build_image_gauges(system_metadata: Iterable[Mapping[str, str]]) -> dict[str, float]:
+    """Count the image properties in the system metadata of a host's instances.
 
-    Only ImagePropertiesWeigher reads them, and only if `image_props_weight_multiplier` is not 0.
+    Only ImagePropertiesWeigher reads these gauges, and only if `image_props_weight_multiplier` is not 0.
     """
     counts: Counter[str] = Counter()
     for metadata in system_metadata:
@@ -99,38 +90,38 @@ def image_gauges(system_metadata: Iterable[Mapping[str, str]]) -> dict[str, floa
 
 
 def image_gauge(key: str, value: object) -> str:
-    # Nova compares parsed values, so that `true` is `True` and `X86_64` is `x86_64`.
+    # Nova compares parsed values, so `true` equals `True` and `X86_64` equals `x86_64`.
     return f"image:{key}={str(value).lower()}"
 
 
-def _json(text: str | None, kind: type) -> Any:
+def _parse_json(text: str | None, expected_type: type) -> Any:
     try:
         value = json.loads(text or "null")
     except ValueError:
-        return kind()
-    return value if isinstance(value, kind) else kind()
+        return expected_type()
+    return value if isinstance(value, expected_type) else expected_type()
 
 
-def _whole(value: Any) -> int:
+def _to_int(value: Any) -> int:
     try:
         return int(value)
     except (TypeError, ValueError):
         return 0
 
 
-def ratio(row: Mapping[str, Any], name: str) -> float:
-    return float(row[name] or _INITIAL_RATIOS[name])
+def allocation_ratio(row: Mapping[str, Any], name: str) -> float:
+    return float(row[name] or _DEFAULT_RATIOS[name])
 
 
-def _free_devices(pci_stats: str | None) -> int:
-    pools = _json(pci_stats, dict).get("nova_object.data", {}).get("objects") or _json(pci_stats, list)
-    return sum(_whole(pool.get("nova_object.data", pool).get("count")) for pool in pools)
+def _count_free_devices(pci_stats: str | None) -> int:
+    pools = _parse_json(pci_stats, dict).get("nova_object.data", {}).get("objects") or _parse_json(pci_stats, list)
+    return sum(_to_int(pool.get("nova_object.data", pool).get("count")) for pool in pools)
 
 
-def _metrics(text: str | None) -> dict[str, float]:
-    # A percentage is stored as a fraction, and weighed as a whole number of percent.
+def _parse_metrics(text: str | None) -> dict[str, float]:
+    # Nova stores a percentage as a fraction, but weighs it as an integer from 0 to 100.
     return {
         METRIC + metric["name"]: int(metric["value"] * (100 if metric["name"].endswith(".percent") else 1))
-        for metric in _json(text, list)
+        for metric in _parse_json(text, list)
         if metric.get("value") is not None
     }

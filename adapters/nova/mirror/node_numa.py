@@ -1,11 +1,11 @@
-"""From a row of `compute_nodes` to the node's NUMA cells and PCI pools, as its compute last reported them."""
+"""Parses the NUMA cells and PCI device pools that nova-compute reports in a `compute_nodes` row."""
 
 from collections.abc import Mapping
 from typing import Any, Final
 
 import msgspec
 
-from shardsched.adapters.nova.mirror.node_attributes import ratio
+from shardsched.adapters.nova.mirror.node_attributes import allocation_ratio
 from shardsched.adapters.nova.request_spec.guest import networks_of, tags_of
 from shardsched.adapters.nova.rpc.objects import NetworkMetadata, unwrap
 from shardsched.model.numa.cpu_lists import mask_of
@@ -14,14 +14,14 @@ from shardsched.model.numa.guest import HostCell, HostNumaReport, PagePool, PciP
 NO_REPORT: Final = HostNumaReport()
 
 
-class _Pages(msgspec.Struct):
+class _NUMAPagesTopology(msgspec.Struct):
     size_kb: int
     total: int
     used: int = 0
     reserved: int = 0
 
 
-class _Cell(msgspec.Struct):
+class _NUMACell(msgspec.Struct):
     id: int
     memory: int
     cpuset: list[int] = []
@@ -30,29 +30,31 @@ class _Cell(msgspec.Struct):
     siblings: list[list[int]] = []
     cpu_usage: int = 0
     memory_usage: int = 0
-    mempages: list[_Pages] = []
+    mempages: list[_NUMAPagesTopology] = []
     socket: int | None = None
     network_metadata: NetworkMetadata = NetworkMetadata()
 
 
-def report_of(row: Mapping[str, Any]) -> HostNumaReport:
-    """A column that cannot be read reports nothing, so the node takes no guest that needs it."""
-    cells, pools = _cells(row["numa_topology"]), _pools(row["pci_stats"])
+def parse_numa_report(row: Mapping[str, Any]) -> HostNumaReport:
+    """Parse the row. A malformed column counts as empty, so the node takes no guest that needs NUMA cells or devices.
+    """
+    cells, pools = _parse_cells(row["numa_topology"]), _parse_pools(row["pci_stats"])
     if not cells and not pools:
         return NO_REPORT
-    return HostNumaReport(cells, pools, ratio(row, "cpu_allocation_ratio"), ratio(row, "ram_allocation_ratio"))
+    ratios = allocation_ratio(row, "cpu_allocation_ratio"), allocation_ratio(row, "ram_allocation_ratio")
+    return HostNumaReport(cells, pools, *ratios)
 
 
-def _cells(text: str | None) -> tuple[HostCell, ...]:
+def _parse_cells(text: str | None) -> tuple[HostCell, ...]:
     try:
-        listed = unwrap(msgspec.json.decode(text))["cells"] if text else []
-        return tuple(map(_cell, msgspec.convert(listed, list[_Cell], strict=False)))
+        cells = unwrap(msgspec.json.decode(text))["cells"] if text else []
+        return tuple(map(_convert_cell, msgspec.convert(cells, list[_NUMACell], strict=False)))
     except (msgspec.DecodeError, KeyError, TypeError, ValueError):
         return ()
 
 
-def _cell(cell: _Cell) -> HostCell:
-    pages = (PagePool(it.size_kb, it.total, it.total - it.used - it.reserved) for it in cell.mempages if it.size_kb > 0)
+def _convert_cell(cell: _NUMACell) -> HostCell:
+    pools = sorted((pool for pool in cell.mempages if pool.size_kb > 0), key=lambda pool: pool.size_kb)
     return HostCell(
         cell.id,
         cell.memory,
@@ -62,23 +64,23 @@ def _cell(cell: _Cell) -> HostCell:
         pinned=mask_of(cell.pinned_cpus),
         shared_used=cell.cpu_usage,
         memory_used=cell.memory_usage,
-        pages=tuple(sorted(pages, key=lambda each: each.size_kb)),
+        pages=tuple(PagePool(pool.size_kb, pool.total, pool.total - pool.used - pool.reserved) for pool in pools),
         socket=cell.socket,
         networks=networks_of(cell.network_metadata),
     )
 
 
-def _pools(text: str | None) -> tuple[PciPool, ...]:
+def _parse_pools(text: str | None) -> tuple[PciPool, ...]:
     try:
         stored = unwrap(msgspec.json.decode(text)) if text else []
-        pools = [_pool(pool) for pool in (stored if isinstance(stored, list) else stored.get("objects", ()))]
+        pools = [_convert_pool(pool) for pool in (stored if isinstance(stored, list) else stored.get("objects", ()))]
     except (msgspec.DecodeError, AttributeError, KeyError, TypeError, ValueError):
         return ()
-    # A compute draws first on the pools that have the fewest tags.
+    # nova-compute allocates first from the pools with the fewest tags.
     return tuple(sorted(pools, key=lambda pool: len(pool.tags)))
 
 
-def _pool(pool: Mapping[str, Any]) -> PciPool:
-    own = {key: value for key, value in pool.items() if key not in ("count", "numa_node", "tags")}
+def _convert_pool(pool: Mapping[str, Any]) -> PciPool:
+    fields = {key: value for key, value in pool.items() if key not in ("count", "numa_node", "tags")}
     cell = None if "numa_node" not in pool else int(pool["numa_node"])
-    return PciPool(max(0, int(pool["count"])), tags_of(own | pool.get("tags", {})), cell)
+    return PciPool(max(0, int(pool["count"])), tags_of(fields | pool.get("tags", {})), cell)

@@ -1,13 +1,13 @@
-"""`nova sync` as a service: active, or standing by."""
+"""The `nova sync` service, which runs sync passes while it holds the lease and otherwise stands by."""
 
 import contextlib
 import logging
-import threading
 import time
 from collections.abc import Callable
 from typing import Final
 
-from shardsched.adapters.nova.mirror.sync import Sync
+from shardsched.adapters.nova.mirror.sync import MirrorSync
+from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.mirror.state import LEASE_SECONDS, LeadershipLost, SyncFindings
@@ -15,107 +15,106 @@ from shardsched.model.errors import InvalidInput, SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-_INTERVAL_SECONDS: Final = 1.0
-# In a large cloud a pass is long, so unless one is asked for, the sync rests this many times as long, up to a limit.
-_REST_FACTOR: Final = 10
-_LONGEST_REST_SECONDS: Final = 5.0
-_LISTEN_SECONDS: Final = 0.05
+# Unless a pass is requested, the sync idles for a multiple of the last pass's duration, within these bounds.
+_IDLE_FACTOR: Final = 10
+_MIN_IDLE_SECONDS: Final = 1.0
+_MAX_IDLE_SECONDS: Final = 5.0
+_POLL_SECONDS: Final = 0.05
 _STANDBY_SECONDS: Final = 0.5
-# A sync that has failed for this long lets another try, which may have a better view of the databases.
-_PATIENCE_SECONDS: Final = 5.0
-_STOP_SECONDS: Final = 5.0
+# A sync that fails for this long releases its lease, because a standby may be able to reach the databases.
+_STEP_DOWN_AFTER_SECONDS: Final = 5.0
+_STOP_TIMEOUT_SECONDS: Final = 5.0
 
 
 class SyncService:
-    """It starts at once. If it meets something that it must not read on from, it sets `failure` and ends."""
+    """Starts when it is created. On a fatal error, such as an unknown schema, it sets `failure` and stops."""
 
     def __init__(self, ledger: Ledger, settings: Settings, on_failure: Callable[[], None] = lambda: None) -> None:
         self.failure: InvalidInput | None = None
-        self._state, self._sync, self._on_failure = ledger.mirror, Sync(ledger, settings), on_failure
-        self._stopping = threading.Event()
-        self._said: set[str] = set()
+        self._state, self._sync, self._on_failure = ledger.mirror, MirrorSync(ledger, settings), on_failure
+        self._logged: set[str] = set()
         self._failing_since: float | None = None
-        # A thread each, so that a long pass does not let the lease lapse.
-        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._run, self._renew)]
-        for thread in self._threads:
-            thread.start()
+        self._next_pass_at = 0.0
+        self._tasks = PeriodicTasks()
+        self._tasks.start("sync the mirror", _POLL_SECONDS, self._poll, run_at_once=True)
+        # Renewal has its own thread, so that the lease does not expire during a long pass.
+        self._tasks.start("renew the mirror's lease", LEASE_SECONDS / 4, self._renew_lease)
 
     def reconfigure(self, settings: Settings) -> None:
         self._sync.reconfigure(settings)
 
     def stop(self) -> None:
-        self._stopping.set()
-        for thread in self._threads:
-            thread.join(_STOP_SECONDS)
+        self._tasks.stop(_STOP_TIMEOUT_SECONDS)
         self._step_down()
         self._sync.close()
 
-    def _run(self) -> None:
-        while not self._stopping.is_set():
-            try:
-                self._take_turn()
-            except LeadershipLost:
-                LOG.warning("Another sync has taken over; standing by")
-            except InvalidInput as error:
-                LOG.error("The sync has stopped: %s", error)
-                self._report(str(error))
-                self._step_down()
-                self.failure = error
-                self._stopping.set()
-                self._on_failure()
-            except Exception as error:
-                self._recover(error)
+    def _poll(self) -> None:
+        try:
+            if self._is_pass_due():
+                self._run_pass()
+        except LeadershipLost:
+            LOG.warning("Another sync has taken over; standing by")
+        except InvalidInput as error:
+            LOG.error("The sync has stopped: %s", error)
+            self._record_error(str(error))
+            self._step_down()
+            self.failure = error
+            self._tasks.stopping.set()
+            self._on_failure()
+        except Exception as error:
+            self._recover(error)
 
-    def _take_turn(self) -> None:
+    def _is_pass_due(self) -> bool:
         if self._sync.owner is None:
             if not self._sync.take_over():
-                self._stopping.wait(_STANDBY_SECONDS)
-                return
+                self._tasks.stopping.wait(_STANDBY_SECONDS)
+                return False
             LOG.info("This is now the active sync")
-        began = time.monotonic()
-        self._say(self._sync.run_pass())
+            return True
+        if self._failing_since or time.monotonic() >= self._next_pass_at:
+            return True
+        status = self._state.status()
+        return status.last_requested > status.last_finished
+
+    def _run_pass(self) -> None:
+        started_at = time.monotonic()
+        self._log_new_warnings(self._sync.run_pass())
         self._failing_since = None
-        took = time.monotonic() - began
-        LOG.debug("A pass took %.3f s", took)
-        due = time.monotonic() + min(max(_INTERVAL_SECONDS, _REST_FACTOR * took), _LONGEST_REST_SECONDS)
-        while not self._stopping.wait(_LISTEN_SECONDS) and time.monotonic() < due:
-            status = self._state.status()
-            if status.wanted > status.finished:
-                return
+        duration = time.monotonic() - started_at
+        LOG.debug("A pass took %.3f s", duration)
+        self._next_pass_at = time.monotonic() + min(max(_MIN_IDLE_SECONDS, _IDLE_FACTOR * duration), _MAX_IDLE_SECONDS)
 
     def _recover(self, error: Exception) -> None:
         expected = isinstance(error, SchedulerError)
-        trouble = str(error) if expected else f"its sync failed with {type(error).__name__}; see its log"
-        if trouble not in self._said:
-            LOG.warning("The mirror is going stale: %s", trouble, exc_info=not expected)
-        self._said.add(trouble)
-        self._report(trouble)
+        message = str(error) if expected else f"its sync failed with {type(error).__name__}; see its log"
+        if message not in self._logged:
+            LOG.warning("The mirror is going stale: %s", message, exc_info=not expected)
+        self._logged.add(message)
+        self._record_error(message)
         self._failing_since = self._failing_since or time.monotonic()
-        if time.monotonic() - self._failing_since > _PATIENCE_SECONDS:
+        if time.monotonic() - self._failing_since > _STEP_DOWN_AFTER_SECONDS:
             self._failing_since = None
             self._step_down()
-            self._stopping.wait(_STANDBY_SECONDS)
-        self._stopping.wait(_STANDBY_SECONDS)
+            self._tasks.stopping.wait(_STANDBY_SECONDS)
+        self._tasks.stopping.wait(_STANDBY_SECONDS)
 
-    def _say(self, findings: SyncFindings) -> None:
-        """Each thing once, for as long as it lasts."""
-        now = {*findings.warnings, *(f"leaving out the hosts of {why}" for why in findings.dead_cells.values())}
-        for warning in sorted(now - self._said):
+    def _log_new_warnings(self, findings: SyncFindings) -> None:
+        warnings = {*findings.warnings, *(f"leaving out the hosts of {why}" for why in findings.dead_cells.values())}
+        for warning in sorted(warnings - self._logged):
             LOG.warning("%s", warning)
-        self._said = now
+        self._logged = warnings
 
-    def _report(self, trouble: str) -> None:
+    def _record_error(self, message: str) -> None:
         with contextlib.suppress(LeadershipLost, SchedulerError):
             if owner := self._sync.owner:
-                self._state.fail(owner, trouble)
+                self._state.record_error(owner, message)
 
     def _step_down(self) -> None:
         with contextlib.suppress(LeadershipLost, SchedulerError):
             self._sync.step_down()
 
-    def _renew(self) -> None:
-        while not self._stopping.wait(LEASE_SECONDS / 4):
-            # The passes find out for themselves that they are deposed, or that the ledger is away.
-            with contextlib.suppress(LeadershipLost, SchedulerError):
-                if owner := self._sync.owner:
-                    self._state.renew(owner)
+    def _renew_lease(self) -> None:
+        # The next pass detects and reports a takeover or an unreachable ledger.
+        with contextlib.suppress(LeadershipLost, SchedulerError):
+            if owner := self._sync.owner:
+                self._state.renew_lease(owner)

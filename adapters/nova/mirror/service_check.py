@@ -1,103 +1,107 @@
-"""The last look at chosen hosts, straight in their cells: the mirror may not yet know that one was disabled."""
+"""Checks chosen hosts directly in their Nova cells, because the mirror may not yet know that one is disabled."""
 
+import enum
 import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Final
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.cell_database import IS_COMPUTE, in_background, services
-from shardsched.adapters.nova.mirror.readers.cell_monitor import ANSWER_SECONDS
-from shardsched.adapters.nova.mirror.readers.connections import Source, cell_mappings, open_api, open_cell
+from shardsched.adapters.nova.mirror.readers.cell_database import IS_COMPUTE, run_in_thread, services
+from shardsched.adapters.nova.mirror.readers.cell_monitor import CELL_TIMEOUT_SECONDS
+from shardsched.adapters.nova.mirror.readers.connections import SourceDatabase, read_cell_mappings, open_api, open_cell
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.claims.holds import NodeRef
 from shardsched.db.sql.database import rows_among
 from shardsched.model.errors import SchedulerError, Unreachable
 
-DISABLED: Final = "it is disabled"
-FORCED_DOWN: Final = "it is forced down"
-DELETED: Final = "its service has been deleted"
-CELL_DEAD: Final = "its cell's database does not answer"
+_SERVICE_STATES = sa.select(services.c.host, services.c.disabled, services.c.forced_down).where(IS_COMPUTE)
 
-_STATES = sa.select(services.c.host, services.c.disabled, services.c.forced_down).where(IS_COMPUTE)
+
+class Unavailable(enum.Enum):
+    """The reason why a host's compute service cannot be used."""
+
+    DISABLED = enum.auto()
+    FORCED_DOWN = enum.auto()
+    DELETED = enum.auto()
+    CELL_DEAD = enum.auto()
 
 
 @dataclass
-class _Round:
+class _PendingQuery:
     hosts: set[str] = field(default_factory=set)
-    answer: Future[dict[str, str]] = field(default_factory=Future)
+    result: Future[dict[str, Unavailable]] = field(default_factory=Future)
 
 
-class Cells:
-    """Safe for any number of threads. Those that ask of one cell together share a query, begun after they asked."""
+class ServiceChecker:
+    """Thread-safe. Concurrent checks of one Nova cell share a query, which starts after they were all requested."""
 
     def __init__(self, settings: NovaSettings) -> None:
         self._settings = settings
         self._api = open_api(settings)
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, SourceDatabase] = {}
         self._lock = threading.Lock()
-        self._next: dict[str, _Round] = {}
-        self._asking: set[str] = set()
+        self._pending: dict[str, _PendingQuery] = {}
+        self._busy_cells: set[str] = set()
 
-    def unusable(self, nodes: Iterable[NodeRef]) -> dict[str, str]:
-        """Why, for each of the nodes' hosts that must not be chosen: one of this module's constants."""
-        hosts_in: dict[str, set[str]] = {}
+    def find_unavailable(self, nodes: Iterable[NodeRef]) -> dict[str, Unavailable]:
+        """Return the reason for each of the nodes' hosts that must not be chosen."""
+        hosts_by_cell: dict[str, set[str]] = {}
         for node in nodes:
-            hosts_in.setdefault(node.cell, set()).add(node.host)
-        answers = {cell: self._join(cell, hosts) for cell, hosts in hosts_in.items()}
-        deadline = time.monotonic() + ANSWER_SECONDS
-        found: dict[str, str] = {}
-        for cell, hosts in hosts_in.items():
+            hosts_by_cell.setdefault(node.cell, set()).add(node.host)
+        futures = {cell: self._enqueue(cell, hosts) for cell, hosts in hosts_by_cell.items()}
+        deadline = time.monotonic() + CELL_TIMEOUT_SECONDS
+        unavailable: dict[str, Unavailable] = {}
+        for cell, hosts in hosts_by_cell.items():
             try:
-                faults = answers[cell].result(max(0, deadline - time.monotonic()))
+                reasons = futures[cell].result(max(0, deadline - time.monotonic()))
             except (TimeoutError, SchedulerError):
-                faults = dict.fromkeys(hosts, CELL_DEAD)
-            found |= {host: faults[host] for host in hosts if host in faults}
-        return found
+                reasons = dict.fromkeys(hosts, Unavailable.CELL_DEAD)
+            unavailable |= {host: reasons[host] for host in hosts if host in reasons}
+        return unavailable
 
     def close(self) -> None:
         self._api.close()
         for source in list(self._sources.values()):
             source.close()
 
-    def _join(self, cell: str, hosts: set[str]) -> Future[dict[str, str]]:
+    def _enqueue(self, cell: str, hosts: set[str]) -> Future[dict[str, Unavailable]]:
         with self._lock:
-            waiting = self._next.setdefault(cell, _Round())
-            waiting.hosts |= hosts
-            if cell not in self._asking:
-                self._asking.add(cell)
-                in_background(lambda: self._serve(cell))
-            return waiting.answer
+            query = self._pending.setdefault(cell, _PendingQuery())
+            query.hosts |= hosts
+            if cell not in self._busy_cells:
+                self._busy_cells.add(cell)
+                run_in_thread(lambda: self._run_queries(cell))
+            return query.result
 
-    def _serve(self, cell: str) -> None:
+    def _run_queries(self, cell: str) -> None:
         while True:
             with self._lock:
-                if (waiting := self._next.pop(cell, None)) is None:
-                    self._asking.discard(cell)
+                if (query := self._pending.pop(cell, None)) is None:
+                    self._busy_cells.discard(cell)
                     return
             try:
-                waiting.answer.set_result(self._ask(cell, sorted(waiting.hosts)))
+                query.result.set_result(self._query_services(cell, sorted(query.hosts)))
             except Exception as error:
-                waiting.answer.set_exception(error)
+                query.result.set_exception(error)
 
-    def _ask(self, cell: str, hosts: list[str]) -> dict[str, str]:
+    def _query_services(self, cell: str, hosts: list[str]) -> dict[str, Unavailable]:
         try:
-            rows = self._source(cell).read(lambda connection: rows_among(connection, _STATES, services.c.host, hosts))
+            rows = self._get_source(cell).read(lambda conn: rows_among(conn, _SERVICE_STATES, services.c.host, hosts))
         except SchedulerError:
-            # Its URL may have changed.
-            if known := self._sources.pop(cell, None):
-                known.close()
+            # The cell's URL may have changed, so the next query looks it up again.
+            if source := self._sources.pop(cell, None):
+                source.close()
             raise
-        faults = dict.fromkeys(set(hosts).difference(row.host for row in rows), DELETED)
-        faults |= {row.host: FORCED_DOWN for row in rows if row.forced_down}
-        return faults | {row.host: DISABLED for row in rows if row.disabled}
+        reasons = dict.fromkeys(set(hosts).difference(row.host for row in rows), Unavailable.DELETED)
+        reasons |= {row.host: Unavailable.FORCED_DOWN for row in rows if row.forced_down}
+        return reasons | {row.host: Unavailable.DISABLED for row in rows if row.disabled}
 
-    def _source(self, cell: str) -> Source:
+    def _get_source(self, cell: str) -> SourceDatabase:
         if cell not in self._sources:
-            mapping = next((each for each in self._api.read(cell_mappings) if each.uuid == cell), None)
+            mapping = next((mapping for mapping in self._api.read(read_cell_mappings) if mapping.uuid == cell), None)
             if mapping is None:
                 raise Unreachable(f"no cell has the uuid {cell}")
             self._sources[cell] = open_cell(mapping, self._settings)

@@ -1,13 +1,12 @@
-"""A pass: read what changed in the cloud, and write it to the ledger."""
+"""Runs a sync pass, which reads what changed in the Nova cloud and writes it to the ledger."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Final, TypeVar
 
-import sqlalchemy as sa
-
-from shardsched.adapters.nova.mirror import host_labels
-from shardsched.adapters.nova.mirror.cloud_state import Backlog, CloudCopy
+from shardsched.adapters.nova.mirror.aggregate_metadata import drop_invalid_metadata, labels_by_host
+from shardsched.adapters.nova.mirror.cloud_state import CloudState
+from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.adapters.nova.mirror.node_numa import NO_REPORT
 from shardsched.conf.settings import Settings
 from shardsched.db.inventory import aggregates
@@ -22,53 +21,52 @@ from shardsched.model.numa.guest import as_text
 
 T = TypeVar("T")
 
-# Each transaction keeps claims from its nodes, so none may be long.
-_NODES_AT_ONCE: Final = 500
-_INSTANCES_AT_ONCE: Final = 1000
-_WARNINGS_KEPT: Final = 100
-_IMAGE_WEIGHT: Final = "image_props_weight_multiplier"
+# A transaction blocks claims on the nodes that it writes, so batches are kept short.
+_NODE_BATCH: Final = 500
+_INSTANCE_BATCH: Final = 1000
+_MAX_WARNINGS: Final = 100
+_IMAGE_MULTIPLIER: Final = "image_props_weight_multiplier"
 _WEIGHERS: Final = "weight_classes"
 _IMAGE_WEIGHERS: Final = frozenset(("StartupTimeWeigher", "ImageLocalityWeigher"))
 
 
-class Sync:
-    """One sync's memory of the cloud and of the ledger. One thread at a time may run its passes."""
+class MirrorSync:
+    """Caches the state of the cloud and of the ledger, and writes the differences. Passes must not run concurrently."""
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         if settings.nova is None:
             raise InvalidInput("`nova sync` needs Nova mode: set [api_database] connection, or give it nova.conf")
         self._state = ledger.mirror
-        self._cloud = CloudCopy(settings.nova)
-        self._weighs_images = False
+        self._cloud = CloudState(settings.nova)
+        self._needs_images = False
         self.reconfigure(settings)
         self.owner: str | None = None
         self._stored: StoredFleet | None = None
         self._aggregate_warnings: list[str] = []
-        self._clashes: dict[str, str] = {}
-        self._pin_on_vcpu: set[str] = set()
+        self._duplicates: dict[str, str] = {}
+        self._nodes_without_pcpu: set[str] = set()
 
     def reconfigure(self, settings: Settings) -> None:
-        """Instances' images are mirrored only once some weigher reads them."""
-        layers = (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values())
-        self._weighs_images |= any(layer[_IMAGE_WEIGHT].value for layer in layers if _IMAGE_WEIGHT in layer) or any(
-            _IMAGE_WEIGHERS.intersection(layer[_WEIGHERS].value) for layer in layers if _WEIGHERS in layer
-        )
+        """Start to mirror the instances' images if a configured weigher reads them."""
+        for layer in (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values()):
+            self._needs_images |= _IMAGE_MULTIPLIER in layer and bool(layer[_IMAGE_MULTIPLIER].value)
+            self._needs_images |= _WEIGHERS in layer and not _IMAGE_WEIGHERS.isdisjoint(layer[_WEIGHERS].value)
 
     def take_over(self) -> bool:
-        """Become the active sync if there is none, and say whether this one is."""
+        """Become the active sync if there is none. Return whether this sync is active."""
         if self.owner is None:
-            self.owner, self._stored = self._state.acquire(), None
+            self.owner, self._stored = self._state.acquire_lease(), None
         return self.owner is not None
 
     def run_pass(self) -> SyncFindings:
-        """Raises Deposed if another sync is the active one, Unreachable, and InvalidInput if it must not go on."""
+        """Raises LeadershipLost if another sync is active, Unreachable, or InvalidInput for a fatal error."""
         if not self.take_over():
             raise LeadershipLost
         try:
-            during = self._state.begin(self.owner or "")
-            self._cloud.refresh(with_images=self._weighs_images)
-            findings = self._write(during)
-            self._state.finish(during, findings)
+            sync_pass = self._state.begin_pass(self.owner or "")
+            self._cloud.refresh(with_images=self._needs_images)
+            findings = self._write(sync_pass)
+            self._state.finish_pass(sync_pass, findings)
         except LeadershipLost:
             self.owner = None
             raise
@@ -77,145 +75,149 @@ class Sync:
     def step_down(self) -> None:
         owner, self.owner = self.owner, None
         if owner:
-            self._state.surrender(owner)
+            self._state.release_lease(owner)
 
     def close(self) -> None:
         self._cloud.close()
 
-    def _write(self, during: SyncPass) -> SyncFindings:
-        cloud, backlog = self._cloud, self._cloud.backlog
-        # Forgotten until the end, because after a failure it is not known which writes were committed.
+    def _write(self, sync_pass: SyncPass) -> SyncFindings:
+        cloud, dirty = self._cloud, self._cloud.dirty
+        # The cache is cleared until the pass succeeds, because after a failure it is unknown which writes were
+        # committed.
         stored, self._stored = self._stored, None
         if stored is None:
-            stored, backlog.everything = self._load(), True
-        if backlog.everything:
-            backlog.nodes |= cloud.all_nodes() | stored.nodes.keys()
-            backlog.instances |= cloud.all_instances() | self._state.read(claims.everyone)
-        # Aggregates first, so that a new node is never in the wrong shard.
-        if backlog.aggregates or backlog.everything:
-            self._write_aggregates(during, stored)
-        self._write_nodes(during, stored, backlog)
-        # Before the claims, so that a guest is in its node's report by the time that its hold goes.
-        self._write_reports(during, stored, backlog)
-        holders = self._write_claims(during, stored, backlog)
-        self._write_gauges(during, stored, backlog)
-        # An allocation that a hold stood for is counted once that hold has gone, even if nothing else changes.
-        self._stored, cloud.backlog = stored, Backlog(instances=holders, everything=False)
-        warnings = (*self._aggregate_warnings, *sorted(self._clashes.values()))[:_WARNINGS_KEPT]
-        version, pins_on_vcpu = cloud.oldest_compute_version, bool(self._pin_on_vcpu)
+            stored, dirty.everything = self._load_stored_fleet(), True
+        if dirty.everything:
+            dirty.nodes |= cloud.all_nodes() | stored.nodes.keys()
+            dirty.instances |= cloud.all_instances() | self._state.read(claims.all_instances)
+        # Aggregates are written first, so that a new node is never in the wrong shard.
+        if dirty.aggregates or dirty.everything:
+            self._write_aggregates(sync_pass, stored)
+        self._write_nodes(sync_pass, stored, dirty)
+        # NUMA reports are written before claims, so that a guest is in its node's report before its hold ends.
+        self._write_reports(sync_pass, stored, dirty)
+        held_instances = self._write_claims(sync_pass, stored, dirty)
+        self._write_gauges(sync_pass, stored, dirty)
+        # Instances with holds stay dirty, so that their allocations take capacity as soon as the holds end.
+        self._stored, cloud.dirty = stored, DirtySet(instances=held_instances, everything=False)
+        warnings = (*self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
+        version, pins_on_vcpu = cloud.oldest_compute_version, bool(self._nodes_without_pcpu)
         return SyncFindings(cloud.dead_cells, warnings, cloud.off_root_classes, version, pins_on_vcpu)
 
-    def _load(self) -> StoredFleet:
+    def _load_stored_fleet(self) -> StoredFleet:
         stored = self._state.read(nodes.read)
-        if own := next((node.host for node in stored.nodes.values() if not node.cell), None):
+        if host := next((node.host for node in stored.nodes.values() if not node.cell), None):
             raise InvalidInput(
-                f"[shardsched_database] connection has hosts that are not Nova's, such as {quoted(own)}, "
+                f"[shardsched_database] connection has hosts that are not Nova's, such as {quoted(host)}, "
                 "and a mirror would delete them; give Nova mode a database of its own"
             )
         return stored
 
-    def _commit(self, during: SyncPass, work: Callable[..., T], *arguments: object) -> T:
-        def bound(connection: sa.Connection) -> T:
-            return work(connection, *arguments)
+    def _commit(self, sync_pass: SyncPass, work: Callable[..., T], *arguments: object) -> T:
+        return self._state.write(sync_pass, lambda connection: work(connection, *arguments))
 
-        return self._state.write(during, bound)
-
-    def _write_aggregates(self, during: SyncPass, stored: StoredFleet) -> None:
-        last_good = {stored.aggregate_uuids[name] or "": each.metadata for name, each in stored.aggregates.items()}
-        wanted, uuids, warnings = self._cloud.api.aggregates(last_good)
-        self._cloud.mark(host_labels.by_host(wanted.values(), warnings))
-        differing = [
+    def _write_aggregates(self, sync_pass: SyncPass, stored: StoredFleet) -> None:
+        previous = {stored.aggregate_uuids[name]: aggregate.metadata for name, aggregate in stored.aggregates.items()}
+        warnings: list[str] = []
+        current, uuids = {}, {}
+        for uuid, aggregate in self._cloud.api.aggregates().items():
+            current[aggregate.name] = drop_invalid_metadata(aggregate, previous.get(uuid, {}), warnings)
+            uuids[aggregate.name] = uuid
+        self._cloud.set_host_labels(labels_by_host(current.values(), warnings))
+        changed = [
             aggregate
-            for name, aggregate in wanted.items()
+            for name, aggregate in current.items()
             if (aggregate, uuids[name]) != (stored.aggregates.get(name), stored.aggregate_uuids.get(name))
         ]
-        going = [name for name in stored.aggregates if name not in wanted]
-        if differing or going:
-            self._commit(during, nodes.put_aggregates, differing, uuids, going)
-        for name in going:
+        removed = [name for name in stored.aggregates if name not in current]
+        if changed or removed:
+            self._commit(sync_pass, nodes.put_aggregates, changed, uuids, removed)
+        for name in removed:
             del stored.aggregates[name], stored.aggregate_uuids[name]
-        stored.aggregates.update(wanted)
+        stored.aggregates.update(current)
         stored.aggregate_uuids.update(uuids)
         self._aggregate_warnings = [*warnings, *self._state.read(aggregates.in_several_shards).values()]
-        self._weighs_images |= any(OVERRIDE_PREFIX + _IMAGE_WEIGHT in each.metadata for each in wanted.values())
-        listed = " ".join(each.metadata.get(OVERRIDE_PREFIX + _WEIGHERS, "") for each in wanted.values())
-        self._weighs_images |= any(name in listed for name in _IMAGE_WEIGHERS)
+        for aggregate in current.values():
+            weighers = aggregate.metadata.get(OVERRIDE_PREFIX + _WEIGHERS, "")
+            self._needs_images |= OVERRIDE_PREFIX + _IMAGE_MULTIPLIER in aggregate.metadata
+            self._needs_images |= any(name in weighers for name in _IMAGE_WEIGHERS)
 
-    def _write_nodes(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> None:
-        dead = self._cloud.dead_cells
-        going: dict[str, str] = {}
+    def _write_nodes(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
+        dead_cells = self._cloud.dead_cells
+        removed: dict[str, str] = {}
         records: list[NodeRecord] = []
-        for uuid in sorted(backlog.nodes | self._clashes.keys()):
-            record, known = self._cloud.record(uuid), stored.nodes.get(uuid)
-            if known and (known.cell in dead or known.digest == hash(record)):
+        for uuid in sorted(dirty.nodes | self._duplicates.keys()):
+            record, node = self._cloud.node_record(uuid), stored.nodes.get(uuid)
+            if node and (node.cell in dead_cells or node.digest == hash(record)):
                 continue
-            # A node's id stands for one host, so one that moves to another, as Ironic's do, is made anew.
-            if known and (record is None or (record.host, record.name) != (known.host, known.name)):
-                going[uuid] = known.host
+            # A node id belongs to one host, so a node that moves to another host, as Ironic's do, is recreated.
+            if node and (record is None or (record.host, record.name) != (node.host, node.name)):
+                removed[uuid] = node.host
             records += [record] if record else []
-        for uuids in chunks(list(going), _NODES_AT_ONCE):
+        for uuids in chunks(list(removed), _NODE_BATCH):
             node_ids = [stored.nodes.pop(uuid).id for uuid in uuids]
-            self._commit(during, nodes.remove_nodes, node_ids)
+            self._commit(sync_pass, nodes.remove_nodes, node_ids)
             for node_id in node_ids:
                 del stored.gauges[node_id]
                 stored.reports.pop(node_id, None)
-        records = self._without_clashes(records, stored)
+        records = self._drop_duplicates(records, stored)
         new = {record.uuid: record.host for record in records if record.uuid not in stored.nodes}
-        for some in chunks(records, _NODES_AT_ONCE):
-            gauges = {record.uuid: self._cloud.gauges(record.uuid) or {} for record in some if record.uuid in new}
-            stored.nodes.update(self._commit(during, nodes.put_nodes, some, gauges))
-            stored.gauges.update((stored.nodes[uuid].id, figures) for uuid, figures in gauges.items())
-        backlog.recounted |= backlog.nodes - new.keys()
-        if (going or new) and not backlog.everything:
-            backlog.instances |= self._cloud.instances_on(going | new)
+        for batch in chunks(records, _NODE_BATCH):
+            gauges = {record.uuid: self._cloud.gauges(record.uuid) or {} for record in batch if record.uuid in new}
+            stored.nodes.update(self._commit(sync_pass, nodes.put_nodes, batch, gauges))
+            stored.gauges.update((stored.nodes[uuid].id, values) for uuid, values in gauges.items())
+        dirty.gauges |= dirty.nodes - new.keys()
+        if (removed or new) and not dirty.everything:
+            dirty.instances |= self._cloud.instances_on(removed | new)
 
-    def _without_clashes(self, records: list[NodeRecord], stored: StoredFleet) -> list[NodeRecord]:
-        """Nothing stops two cells from having a node of one name. The one that was seen first is used."""
-        self._clashes = {}
+    def _drop_duplicates(self, records: list[NodeRecord], stored: StoredFleet) -> list[NodeRecord]:
+        """Keep the first node with each host and node name, since two Nova cells can use the same names."""
+        self._duplicates = {}
         if all(record.uuid in stored.nodes for record in records):
             return records
-        taken = {(node.host, node.name): uuid for uuid, node in stored.nodes.items()}
+        uuid_by_name = {(node.host, node.name): uuid for uuid, node in stored.nodes.items()}
         for record in records:
-            if taken.setdefault((record.host, record.name), record.uuid) != record.uuid:
-                what = f"the node {quoted(record.name)} of the host {quoted(record.host)}"
-                self._clashes[record.uuid] = (
-                    f"{what} is there twice, so the one with the uuid {record.uuid} is left out"
-                )
-        return [record for record in records if record.uuid not in self._clashes]
+            if uuid_by_name.setdefault((record.host, record.name), record.uuid) != record.uuid:
+                node = f"the node {quoted(record.name)} of the host {quoted(record.host)}"
+                self._duplicates[record.uuid] = f"{node} exists twice, so the one with uuid {record.uuid} is ignored"
+        return [record for record in records if record.uuid not in self._duplicates]
 
-    def _write_reports(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> None:
-        differing: dict[int, str] = {}
-        self._pin_on_vcpu -= backlog.nodes
-        for uuid in backlog.nodes:
-            if (node := stored.nodes.get(uuid)) and (report := self._cloud.report(uuid)) is not None:
+    def _write_reports(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
+        changed: dict[int, str] = {}
+        self._nodes_without_pcpu -= dirty.nodes
+        for uuid in dirty.nodes:
+            if (node := stored.nodes.get(uuid)) and (report := self._cloud.numa_report(uuid)) is not None:
                 if (text := "" if report is NO_REPORT else as_text(report)) != stored.reports.get(node.id, ""):
-                    differing[node.id] = text
+                    changed[node.id] = text
                 if any(cell.dedicated for cell in report.cells) and not self._cloud.has_pcpu(uuid):
-                    self._pin_on_vcpu.add(uuid)
-        for node_ids in chunks(sorted(differing), _NODES_AT_ONCE):
-            self._commit(during, nodes.put_reports, {node_id: differing[node_id] for node_id in node_ids})
-        stored.reports.update(differing)
+                    self._nodes_without_pcpu.add(uuid)
+        for node_ids in chunks(sorted(changed), _NODE_BATCH):
+            self._commit(sync_pass, nodes.put_reports, {node_id: changed[node_id] for node_id in node_ids})
+        stored.reports.update(changed)
 
-    def _write_claims(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> set[str]:
-        dead = self._cloud.dead_cells
-        unseen = {node.id for node in stored.nodes.values() if node.cell in dead} if dead else set()
-        holders: set[str] = set()
-        for some in chunks(sorted(backlog.instances | self._state.read(claims.holders)), _INSTANCES_AT_ONCE):
-            seen = {instance: self._cloud.sighting(instance, stored.nodes) for instance in some}
-            stale, held = self._state.read(functools.partial(claims.differing, seen=seen, during=during, unseen=unseen))
-            holders |= held
-            if stale:
-                holders |= self._commit(during, claims.write, {it: seen[it] for it in stale}, during, unseen)
-        return holders
+    def _write_claims(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> set[str]:
+        """Reconcile the claims of changed instances and of all instances with holds, and return the latter."""
+        dead_cells = self._cloud.dead_cells
+        dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
+        held_instances: set[str] = set()
+        for batch in chunks(sorted(dirty.instances | self._state.read(claims.instances_with_holds)), _INSTANCE_BATCH):
+            observed = {instance: self._cloud.observe_instance(instance, stored.nodes) for instance in batch}
+            find_outdated = partial(claims.find_outdated, observed=observed, sync_pass=sync_pass, dead_nodes=dead_nodes)
+            outdated, held = self._state.read(find_outdated)
+            held_instances |= held
+            if outdated:
+                updates = {instance: observed[instance] for instance in outdated}
+                held_instances |= self._commit(sync_pass, claims.write, updates, sync_pass, dead_nodes)
+        return held_instances
 
-    def _write_gauges(self, during: SyncPass, stored: StoredFleet, backlog: Backlog) -> None:
-        differing = {
+    def _write_gauges(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
+        changed = {
             node.id: gauges
-            for uuid in backlog.recounted
+            for uuid in dirty.gauges
             if (node := stored.nodes.get(uuid))
             and (gauges := self._cloud.gauges(uuid)) is not None
             and gauges != stored.gauges[node.id]
         }
-        for node_ids in chunks(sorted(differing), _NODES_AT_ONCE):
-            self._commit(during, nodes.put_gauges, {node_id: differing[node_id] for node_id in node_ids})
-        stored.gauges.update(differing)
+        for node_ids in chunks(sorted(changed), _NODE_BATCH):
+            self._commit(sync_pass, nodes.put_gauges, {node_id: changed[node_id] for node_id in node_ids})
+        stored.gauges.update(changed)

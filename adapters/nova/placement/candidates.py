@@ -1,4 +1,4 @@
-"""Placement's allocation candidates, for requests that nested or sharing providers may serve."""
+"""Indexes Placement's allocation candidates, for requests that may use nested or sharing resource providers."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,15 +8,12 @@ from typing import Any, Final
 from shardsched.adapters.nova.rpc.objects import PciRequest
 from shardsched.model.numa.guest import DeviceProviders
 
-VERSION: Final = "1.36"
-"""The microversion of the query, and of the allocation requests that come of it."""
-
 AllocationRequest = Mapping[str, Any]
-_Taken = Counter[tuple[str, str]]
+_ProviderUsage = Counter[tuple[str, str]]
 
 
 class Candidates:
-    """Answers to GET /allocation_candidates, by compute node. Those of the first answer are preferred."""
+    """Responses to GET /allocation_candidates, grouped by compute node. Earlier responses are preferred."""
 
     def __init__(self, bodies: Sequence[Mapping[str, Any]], devices: Sequence[PciRequest] = ()) -> None:
         self._devices = devices
@@ -32,56 +29,56 @@ class Candidates:
                 self._by_node.setdefault(uuid, []).append(candidate)
 
     def offers(self, instances: int) -> dict[str, int]:
-        """How many of the instances each node could take, if it were the only one to take any."""
+        """Return how many of the instances each node could take if no other node took any."""
         if instances == 1:
             return dict.fromkeys(self._by_node, 1)
-        return {node: self._room(node, instances) for node in self._by_node}
+        return {node: self._count_fitting(node, instances) for node in self._by_node}
 
     def device_offers(self) -> dict[str, tuple[DeviceProviders, ...]] | None:
-        """Each node's different ways to supply the PCI devices. None unless Placement tracks some of them."""
-        if not any(any(self._suppliers(some[0])) for some in self._by_node.values()):
+        """Return each node's distinct choices of providers for the PCI devices, or None if Placement tracks none."""
+        if not any(any(self._device_providers(candidates[0])) for candidates in self._by_node.values()):
             return None
-        return {node: tuple(dict.fromkeys(map(self._suppliers, some))) for node, some in self._by_node.items()}
+        return {node: tuple(dict.fromkeys(map(self._device_providers, self._by_node[node]))) for node in self._by_node}
 
-    def allocations(self, nodes: Iterable[str], suppliers: Iterable[DeviceProviders] = ()) -> list[AllocationRequest]:
-        """One for an instance on each node in turn, keeping off the devices that those before it used up.
+    def allocations(self, nodes: Iterable[str], device_providers: Iterable[DeviceProviders] = ()) -> list[AllocationRequest]:
+        """Choose an allocation request for one instance on each node in turn, avoiding providers that are used up.
 
-        `suppliers` has, for each, the one of the `device_offers` that suits its guest.
+        `device_providers` gives, for each instance, the entry of `device_offers` that suits its NUMA cells.
         """
-        taken: _Taken = Counter()
-        # Nodes can use up a pool that they share. Placement then refuses the claim, as it would have anyway.
+        used: _ProviderUsage = Counter()
+        # Several nodes can exhaust a provider that they share. Placement then rejects the write, as it would for Nova.
         return [
-            self._take(node, taken, wanted) or self._take(node, taken) or self._by_node[node][0]
-            for node, wanted in zip(nodes, chain(suppliers, repeat(())), strict=False)
+            self._consume(node, used, providers) or self._consume(node, used) or self._by_node[node][0]
+            for node, providers in zip(nodes, chain(device_providers, repeat(())), strict=False)
         ]
 
-    def _suppliers(self, candidate: AllocationRequest) -> DeviceProviders:
-        """nova-api makes a request group for each device of an alias, and begins its name with the request's id."""
+    def _device_providers(self, candidate: AllocationRequest) -> DeviceProviders:
+        """Return each PCI request's providers. nova-api names an alias's request groups after the PCI request's id."""
 
-        def of(device: PciRequest) -> tuple[str, ...]:
+        def providers_of(device: PciRequest) -> tuple[str, ...]:
             groups = candidate["mappings"].items() if device.alias_name and device.request_id else ()
             return tuple(sorted(uuids[0] for name, uuids in groups if name.startswith(device.request_id)))
 
-        return tuple(map(of, self._devices))
+        return tuple(map(providers_of, self._devices))
 
-    def _room(self, node: str, most: int) -> int:
-        taken: _Taken = Counter()
-        return next((count for count in range(most) if not self._take(node, taken)), most)
+    def _count_fitting(self, node: str, limit: int) -> int:
+        used: _ProviderUsage = Counter()
+        return next((count for count in range(limit) if not self._consume(node, used)), limit)
 
-    def _take(self, node: str, taken: _Taken, suppliers: DeviceProviders = ()) -> AllocationRequest | None:
+    def _consume(self, node: str, used: _ProviderUsage, providers: DeviceProviders = ()) -> AllocationRequest | None:
         for candidate in self._by_node[node]:
-            if suppliers and self._suppliers(candidate) != suppliers:
+            if providers and self._device_providers(candidate) != providers:
                 continue
-            needs = {
+            amounts = {
                 (provider, name): amount
-                for provider, share in candidate["allocations"].items()
-                for name, amount in share["resources"].items()
+                for provider, allocation in candidate["allocations"].items()
+                for name, amount in allocation["resources"].items()
             }
-            if all(taken[key] + amount <= self._free(*key) for key, amount in needs.items()):
-                taken.update(needs)
+            if all(used[key] + amount <= self._free_capacity(*key) for key, amount in amounts.items()):
+                used.update(amounts)
                 return candidate
         return None
 
-    def _free(self, provider: str, resource_class: str) -> int:
-        stock = self._providers[provider]["resources"][resource_class]
-        return int(stock["capacity"] - stock["used"])
+    def _free_capacity(self, provider: str, resource_class: str) -> int:
+        inventory = self._providers[provider]["resources"][resource_class]
+        return int(inventory["capacity"] - inventory["used"])

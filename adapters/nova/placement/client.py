@@ -1,4 +1,4 @@
-"""Placement's REST API, as far as a scheduler needs it."""
+"""Client for the parts of Placement's REST API that the scheduler uses."""
 
 import logging
 import re
@@ -15,19 +15,19 @@ from shardsched.model.errors import SchedulerError, Unreachable
 
 LOG = logging.getLogger(__name__)
 
-# The conductor claims alternates at the version that a Selection names, and this is the one that Nova's own has.
+# The conductor claims alternates at the microversion in the Selection. This is the one that nova-scheduler uses.
 MICROVERSION: Final = "1.36"
 
-_CHECK_SECONDS = 10.0
-_PROVIDER = re.compile(r"provider '?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_CHECK_TIMEOUT_SECONDS = 10.0
+_PROVIDER_UUID = re.compile(r"provider '?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
-# A provider's uuid to the amount of each resource class.
+# The amount of each resource class, by resource provider uuid.
 Shares = Mapping[str, Mapping[str, int]]
 
 
 @dataclass(frozen=True)
 class Claim:
-    """All that one consumer is to hold. `generation` is the one last read, or None for a new consumer."""
+    """The complete allocations to write for one consumer. `generation` is the last one read, or None if it is new."""
 
     consumer: str
     shares: Shares
@@ -43,50 +43,51 @@ class Holdings:
 
 
 class Declined(SchedulerError):
-    """Placement answered, and wrote nothing."""
+    """Raised when Placement rejects a request, which means that it wrote nothing."""
 
 
 class NoRoom(Declined):
-    """A provider is full, smaller or gone. `provider` is its uuid, if Placement named it."""
+    """Raised when a resource provider is full, has shrunk or is deleted. `provider` is its uuid, if Placement gave it.
+    """
 
     def __init__(self, provider: str | None) -> None:
-        super().__init__("Placement had no room on the chosen host")
+        super().__init__("Placement had no free capacity on the chosen host")
         self.provider = provider
 
 
 class ConsumerChanged(Declined):
-    """Some consumer is not at the generation that was sent."""
+    """Raised when a consumer's generation is not the one that was sent."""
 
 
 class ProviderBusy(Declined):
-    """Other writers kept changing a provider. The same claim can be sent again."""
+    """Raised when concurrent writers keep changing a resource provider. The same write can be retried."""
 
 
 class Placement:
-    """Every method raises Unreachable when no answer came. A write may then have happened, or may yet."""
+    """Every method raises Unreachable if it gets no response. A write may then have succeeded, or may still succeed."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._api = keystone.connect("placement", "placement", options)
 
-    def check(self, timeout: float = _CHECK_SECONDS) -> None:
-        """Raises unless Placement answers and accepts our credentials."""
-        self._read("/resource_classes/VCPU", timeout)
+    def check(self, timeout: float = _CHECK_TIMEOUT_SECONDS) -> None:
+        """Raise an error unless Placement responds and accepts the credentials."""
+        self._get("/resource_classes/VCPU", timeout)
 
     def holdings(self, consumer: str, timeout: float) -> Holdings:
-        found = self._read(f"/allocations/{consumer}", timeout)
-        shares = {provider: share["resources"] for provider, share in found["allocations"].items()}
-        return Holdings(shares, found.get("consumer_generation"))
+        body = self._get(f"/allocations/{consumer}", timeout)
+        shares = {provider: allocation["resources"] for provider, allocation in body["allocations"].items()}
+        return Holdings(shares, body.get("consumer_generation"))
 
     def candidates(self, query: str, timeout: float) -> Any:
-        return self._read(f"/allocation_candidates?{query}", timeout)
+        return self._get(f"/allocation_candidates?{query}", timeout)
 
     def find(self, path: str, timeout: float) -> Any:
-        """None if there is no such thing."""
+        """GET a path, and return None for a 404."""
         response = self._send("GET", path, timeout)
-        return None if response.status_code == 404 else _body_of(response)
+        return None if response.status_code == 404 else _parse_body(response)
 
     def write(self, claims: Sequence[Claim], timeout: float, request_id: str | None = None) -> None:
-        """All or none. Raises Declined."""
+        """Write all of the allocations atomically. Raises PlacementRejected."""
         body = {
             claim.consumer: {
                 "allocations": {provider: {"resources": amounts} for provider, amounts in claim.shares.items()},
@@ -99,18 +100,18 @@ class Placement:
         response = self._send("POST", "/allocations", timeout, msgspec.json.encode(body), request_id)
         if response.status_code == 204:
             return
-        code, detail = _error_in(response)
+        code, detail = _parse_error(response)
         if "consumer generation conflict" in detail:
             raise ConsumerChanged("another writer kept changing the instance's allocations in Placement")
         if code == "placement.concurrent_update":
             raise ProviderBusy("other writers kept changing the chosen host in Placement")
-        provider = _PROVIDER.search(detail)
+        provider = _PROVIDER_UUID.search(detail)
         if response.status_code == 409 or (response.status_code == 400 and provider):
             raise NoRoom(provider[1] if provider else None)
-        raise _declined(response)
+        raise _to_rejection(response)
 
-    def _read(self, path: str, timeout: float) -> Any:
-        return _body_of(self._send("GET", path, timeout))
+    def _get(self, path: str, timeout: float) -> Any:
+        return _parse_body(self._send("GET", path, timeout))
 
     def _send(
         self, method: str, path: str, timeout: float, body: bytes | None = None, request_id: str | None = None
@@ -129,7 +130,8 @@ class Placement:
                 log=False,
             )
         except exceptions.ClientException as error:
-            # The library's text names addresses, which are for the operator, not for the tenant who sees the fault.
+            # The library's message contains addresses, so it goes to the log and not into the fault that the tenant
+            # sees.
             LOG.warning("A call to Placement failed: %s", error)
             if isinstance(error, exceptions.HTTPClientError | exceptions.AuthPluginException):
                 raise Declined("Keystone refused the credentials in [placement]") from None
@@ -139,16 +141,16 @@ class Placement:
         return response
 
 
-def _body_of(response: Response) -> Any:
+def _parse_body(response: Response) -> Any:
     if response.status_code != 200:
-        raise _declined(response)
+        raise _to_rejection(response)
     try:
         return msgspec.json.decode(response.content)
     except msgspec.DecodeError:
-        raise Declined("Placement's answer is not JSON; check [placement] in nova.conf") from None
+        raise Declined("Placement's response is not JSON; check [placement] in nova.conf") from None
 
 
-def _error_in(response: Response) -> tuple[str, str]:
+def _parse_error(response: Response) -> tuple[str, str]:
     try:
         error = msgspec.json.decode(response.content)["errors"][0]
         return str(error.get("code")), " ".join(str(error["detail"]).split())
@@ -156,8 +158,8 @@ def _error_in(response: Response) -> tuple[str, str]:
         return "", ""
 
 
-def _declined(response: Response) -> Declined:
-    LOG.warning("Placement answered %d: %s", response.status_code, _error_in(response)[1])
+def _to_rejection(response: Response) -> Declined:
+    LOG.warning("Placement answered %d: %s", response.status_code, _parse_error(response)[1])
     if response.status_code in (401, 403):
         return Declined(f"Placement refused the credentials in [placement] with status {response.status_code}")
     return Declined(f"Placement refused the request with status {response.status_code}; see the scheduler's log")

@@ -1,1 +1,1 @@
-"""nova-scheduler's RPC API and its versioned objects."""
+"""Serves nova-scheduler's RPC API."""

@@ -1,4 +1,4 @@
-"""The one exception that Nova's conductor understands."""
+"""Returns errors to RPC callers in the form that nova-conductor expects."""
 
 from typing import NoReturn
 
@@ -6,7 +6,7 @@ import oslo_messaging
 
 
 class NoValidHost(Exception):
-    """Arrives as Nova's own class: oslo.messaging rebuilds an exception from its module, name, `args` and `kwargs`."""
+    """Reaches the caller as Nova's own class, which oslo.messaging rebuilds from the module, name and arguments."""
 
     __module__ = "nova.exception"
 
@@ -16,8 +16,8 @@ class NoValidHost(Exception):
         self.kwargs = {"reason": reason, "code": 500}
 
 
-def answer_with(error: Exception) -> NoReturn:
-    """Fail a call without the library logging it as a fault. The traceback that the caller gets ends here."""
+def raise_to_caller(error: Exception) -> NoReturn:
+    """Fail the RPC call as an expected error, which is not logged. The caller's traceback shows only this function."""
     try:
         raise error from None
     except type(error):

@@ -1,84 +1,88 @@
-"""What a router adds to its topic for Nova's sake."""
+"""Adds nova-scheduler's RPC endpoints and periodic tasks to a router."""
 
 import time
 from contextlib import ExitStack, closing
 from typing import Any
 
 from shardsched.adapters.nova.check.stored_specs import Stored
-from shardsched.adapters.nova.jobs.databases import Databases
-from shardsched.adapters.nova.jobs.host_discovery import Discovery
-from shardsched.adapters.nova.jobs.periodic import Periodic
-from shardsched.adapters.nova.jobs.service_record import ServiceRow
-from shardsched.adapters.nova.mirror.readers.connections import CELL, Source
-from shardsched.adapters.nova.mirror.service_check import Cells
-from shardsched.adapters.nova.placement.claims import Claimer
-from shardsched.adapters.nova.placement.client import Declined, Placement
+from shardsched.adapters.nova.databases.connections import open_cell0
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.jobs.host_discovery import HostDiscovery
+from shardsched.adapters.nova.jobs.service_record import ServiceRecord
+from shardsched.adapters.nova.mirror.service_check import ServiceChecker
+from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
+from shardsched.adapters.nova.placement.client import PlacementClient, PlacementRejected
 from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.endpoint import SchedulerEndpoint
 from shardsched.adapters.nova.rpc.topic_check import BaseApi
 from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, Scheduling
 from shardsched.adapters.nova.scheduling.ledger_backend import LedgerBackend
 from shardsched.adapters.nova.scheduling.placement_backend import PlacementBackend
+from shardsched.concurrency.periodic import PeriodicTasks
+from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings
 from shardsched.db.ledger import Ledger
 from shardsched.model.errors import Unreachable
 
-_PASS_SECONDS = 10.0
-# A shard fails alone, so one without workers keeps the others waiting only this long.
-_ALL_WORKERS_SECONDS = 15.0
-# Nova runs a periodic task whose interval is 0 this often.
-_USUAL_INTERVAL_SECONDS = 60
+_MIRROR_TIMEOUT_SECONDS = 10.0
+# Shards fail independently, so a shard with no workers delays start-up only this long.
+_WORKERS_TIMEOUT_SECONDS = 15.0
+# Nova uses this interval for a periodic task whose configured interval is 0.
+_DEFAULT_INTERVAL_SECONDS = 60
+_STOP_TIMEOUT_SECONDS = 2.0
 
 
 def require_ready(ledger: Ledger, settings: NovaSettings) -> None:
-    """Raises Unreachable unless Nova's calls could be answered now. Nova never sends one again."""
+    """Raise Unreachable unless Placement, the mirror and the workers are ready, because Nova never retries a call."""
     try:
-        Placement(settings.placement).check()
-    except Declined as error:
+        PlacementClient(settings.placement).check()
+    except PlacementRejected as error:
         raise Unreachable(str(error)) from None
-    ledger.mirror.await_pass(time.monotonic() + _PASS_SECONDS)
-    shards, give_up_at = ledger.shard_names(), time.monotonic() + _ALL_WORKERS_SECONDS
+    ledger.mirror.wait_for_pass(time.monotonic() + _MIRROR_TIMEOUT_SECONDS)
+    shards, backoff = ledger.shard_names(), Backoff(0.1, deadline=time.monotonic() + _WORKERS_TIMEOUT_SECONDS)
     while not shards <= (served := {worker.shard for worker in ledger.leases.roster().workers}):
-        if time.monotonic() > give_up_at:
+        if not backoff.pause():
             if served:
                 return
             raise Unreachable("no shard has a live worker")
-        time.sleep(0.1)
 
 
-class NovaFront:
+class NovaFrontend:
+    """The Nova endpoints that a router serves on its topic, and the connections and threads that they need."""
+
     def __init__(self, transport: Any, ledger: Ledger, settings: Settings, router: Scheduling) -> None:
         nova = settings.nova
-        speaks_nova = nova is not None or settings.router.nova_protocol
-        self.endpoints: list[object] = [BaseApi(speaks_nova=speaks_nova, serves_cloud=nova is not None)]
-        self._classes = lambda: router.settings.runtime_classes
-        self._parts = ExitStack()
-        with self._parts:
-            if speaks_nova:
-                keeper = (
-                    self._serve_cloud(transport, ledger, nova, settings.host)
-                    if nova
-                    else LedgerBackend(ledger, self._classes)
-                )
-                zone = (nova.requests if nova else NovaRequestSettings()).default_availability_zone
-                booking = DestinationSelector(router, ledger.holds, keeper)
-                self.endpoints.append(
-                    SchedulerEndpoint(booking, lambda: router.settings.timeout, zone, keeper.aggregates_changed)
-                )
-            self._parts = self._parts.pop_all()
+        nova_protocol = nova is not None or settings.router.nova_protocol
+        self.endpoints: list[object] = [BaseApi(nova_protocol=nova_protocol, nova_mode=nova is not None)]
+        self._runtime_classes = lambda: router.settings.runtime_classes
+        self._resources = ExitStack()
+        if not nova_protocol:
+            return
+        with self._resources:
+            backend: PlacementBackend | LedgerBackend
+            if nova:
+                backend = self._start_nova_mode(transport, ledger, nova, settings.host)
+            else:
+                backend = LedgerBackend(ledger, self._runtime_classes)
+            zone = (nova.requests if nova else NovaRequestSettings()).default_availability_zone
+            selector = DestinationSelector(router, ledger.holds, backend)
+            endpoint = SchedulerEndpoint(selector, lambda: router.settings.timeout, zone, backend.aggregates_changed)
+            self.endpoints.append(endpoint)
+            self._resources = self._resources.pop_all()
 
     def close(self) -> None:
-        self._parts.close()
+        self._resources.close()
 
-    def _serve_cloud(self, transport: Any, ledger: Ledger, nova: NovaSettings, host: str) -> PlacementBackend:
-        keep = self._parts.enter_context
-        placement, databases = Placement(nova.placement), keep(closing(Databases(nova)))
-        translator = Translator(ledger, nova, placement, Stored(databases), self._classes)
-        claimer, cells = keep(closing(Claimer(placement))), keep(closing(Cells(nova)))
-        row = ServiceRow(keep(closing(Source("[database] connection", nova.cell0_database.url, CELL))), host)
+    def _start_nova_mode(self, transport: Any, ledger: Ledger, nova: NovaSettings, host: str) -> PlacementBackend:
+        enter = self._resources.enter_context
+        placement, databases = PlacementClient(nova.placement), enter(closing(NovaDatabases(nova)))
+        translator = Translator(ledger, nova, placement, Stored(databases), self._runtime_classes)
+        writer, checker = enter(closing(AllocationWriter(placement))), enter(closing(ServiceChecker(nova)))
+        record, tasks = ServiceRecord(enter(closing(open_cell0(nova))), host), PeriodicTasks()
+        self._resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)
         if nova.report_interval:
-            keep(closing(Periodic("report to Nova's services table", nova.report_interval, row.report)))
+            tasks.start("report to Nova's services table", nova.report_interval, record.report, run_at_once=True)
         if (interval := nova.discover_hosts_in_cells_interval) >= 0:
-            discovery = Discovery(databases, transport)
-            keep(closing(Periodic("discover hosts", interval or _USUAL_INTERVAL_SECONDS, discovery.run)))
-        return PlacementBackend(ledger, translator, claimer, cells, nova.requests.default_availability_zone)
+            discovery = HostDiscovery(databases, transport)
+            tasks.start("discover hosts", interval or _DEFAULT_INTERVAL_SECONDS, discovery.run, run_at_once=True)
+        return PlacementBackend(ledger, translator, writer, checker, nova.requests.default_availability_zone)

@@ -1,1 +1,1 @@
-"""Reads changed rows from Nova's and Placement's databases."""
+"""In-memory caches of Nova's and Placement's tables, which are refreshed incrementally."""

@@ -1,4 +1,4 @@
-"""Reading a cell in each pass, and telling when it is dead."""
+"""Reads one Nova cell on a background thread in each sync pass, so that a dead cell delays no other."""
 
 import contextlib
 import threading
@@ -6,78 +6,79 @@ import time
 from concurrent.futures import Future
 from typing import Final
 
-from shardsched.adapters.nova.mirror.readers.cell_database import CellCopy, Reading, Touched, in_background
+from shardsched.adapters.nova.mirror.readers.cell_database import CellCache, CellChanges, run_in_thread
+from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.adapters.nova.mirror.readers.connections import CellMapping, MissingSchema, UnknownSchema, open_cell
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
 
-ANSWER_SECONDS: Final = 4.0
-# The first reading brings every row, so it has longer once the server has answered.
-_FIRST_READING_SECONDS: Final = 60.0
-# A cell that was dead is given only this, so that it does not slow every pass. Its reading goes on meanwhile.
-_DEAD_SECONDS: Final = 0.1
+CELL_TIMEOUT_SECONDS: Final = 4.0
+# The first read fetches every row, so it gets more time once the server has responded.
+_FIRST_READ_TIMEOUT_SECONDS: Final = 60.0
+# A cell that was dead gets a short timeout so that it does not slow every pass. Its read continues in the background.
+_DEAD_CELL_TIMEOUT_SECONDS: Final = 0.1
 
 
-class CellWatch:
-    """`trouble` is why the cell was not read in this pass, if it was not. Its copy is then as it last was."""
+class CellMonitor:
+    """Reads one Nova cell. If this pass could not read it, `error` says why and `cache` keeps its last contents."""
 
     def __init__(self, mapping: CellMapping, settings: NovaSettings) -> None:
         self.mapping = mapping
-        self.copy: CellCopy | None = None
-        self.trouble: str | None = None
+        self.cache: CellCache | None = None
+        self.error: str | None = None
         self._settings = settings
-        self._reading: Future[Reading] | None = None
-        self._answered = threading.Event()
-        self._began = 0.0
-        self._is_current = self._was_read = self._responsive = False
+        self._pending: Future[CellChanges] | None = None
+        self._connected = threading.Event()
+        self._started_at = 0.0
+        self._started_this_pass = self._was_read = self._responsive = False
 
-    def begin(self, touched: Touched, *, with_images: bool) -> None:
-        """Raises UnknownSchema, as `finish` does."""
-        if self._reading and self._reading.done():
-            self._take(touched)
-        self._is_current = self._reading is None
-        if not self._is_current:
+    def start_read(self, dirty: DirtySet, *, with_images: bool) -> None:
+        """Start a read unless one is still running. This and `finish_read` raise UnknownSchema."""
+        if self._pending and self._pending.done():
+            self._apply_result(dirty)
+        self._started_this_pass = self._pending is None
+        if not self._started_this_pass:
             return
         try:
             settings = self._settings
-            copy = self.copy = self.copy or CellCopy(open_cell(self.mapping, settings), settings.service_down_time)
+            cache = self.cache = self.cache or CellCache(open_cell(self.mapping, settings), settings.service_down_time)
         except SchedulerError as error:
-            self.trouble = str(error)
+            self.error = str(error)
             return
-        answered = self._answered = threading.Event()
-        self._began = time.monotonic()
-        self._reading = in_background(lambda: copy.read(answered, with_images=with_images))
-        self._reading.add_done_callback(lambda _: answered.set())
+        connected = self._connected = threading.Event()
+        self._started_at = time.monotonic()
+        self._pending = run_in_thread(lambda: cache.read(connected, with_images=with_images))
+        self._pending.add_done_callback(lambda _: connected.set())
 
-    def finish(self, touched: Touched) -> None:
-        # A reading left over from an earlier pass says nothing of the time since this one began.
-        if self._reading is None or not self._is_current:
+    def finish_read(self, dirty: DirtySet) -> None:
+        # A read that started in an earlier pass may have missed changes that this pass must see.
+        if self._pending is None or not self._started_this_pass:
             return
-        seconds = _DEAD_SECONDS if self.trouble and not self._responsive else ANSWER_SECONDS
-        if self._answered.wait(max(0, self._began + seconds - time.monotonic())):
-            seconds = ANSWER_SECONDS if self._was_read else _FIRST_READING_SECONDS
+        timeout = _DEAD_CELL_TIMEOUT_SECONDS if self.error and not self._responsive else CELL_TIMEOUT_SECONDS
+        if self._connected.wait(max(0, self._started_at + timeout - time.monotonic())):
+            timeout = CELL_TIMEOUT_SECONDS if self._was_read else _FIRST_READ_TIMEOUT_SECONDS
             with contextlib.suppress(TimeoutError):
-                self._reading.exception(max(0, self._began + seconds - time.monotonic()))
-        if not self._reading.done():
+                self._pending.exception(max(0, self._started_at + timeout - time.monotonic()))
+        if not self._pending.done():
             self._responsive = False
-            self.trouble = self.trouble or f"{self.mapping.label}: its database has not answered in {seconds:g} s"
-        elif self._take(touched):
-            self.trouble = None
+            self.error = self.error or f"{self.mapping.label}: its database has not answered in {timeout:g} s"
+        elif self._apply_result(dirty):
+            self.error = None
 
     def close(self) -> None:
-        if self.copy:
-            self.copy.source.close()
+        if self.cache:
+            self.cache.source.close()
 
-    def _take(self, touched: Touched) -> bool:
-        reading, self._reading = self._reading, None
+    def _apply_result(self, dirty: DirtySet) -> bool:
+        pending, self._pending = self._pending, None
         self._responsive = False
         try:
-            if reading and self.copy:
-                self.copy.accept(reading.result(), touched)
+            if pending and self.cache:
+                self.cache.accept(pending.result(), dirty)
                 self._was_read = self._responsive = True
         except SchedulerError as error:
-            # A new cell is often mapped before its tables are made.
+            # A new cell is often mapped before its tables are created, so a missing schema is not fatal.
             if isinstance(error, UnknownSchema) and not isinstance(error, MissingSchema):
                 raise
-            self.trouble = str(error)
+            self.error = str(error)
         return self._responsive

@@ -1,7 +1,7 @@
-"""Finding which rows of someone else's table have changed.
+"""Detects changed rows in a table that has no changelog.
 
-No cursor would do: deletions leave no trace, timestamps count whole seconds, and ids become visible out of order.
-So the server sums a hash of each row, and only the rows that explain a different sum cross the network.
+A cursor cannot work, because deletions leave no trace, timestamps have one-second resolution, and ids become visible
+out of order. Instead the server sums a hash of each row, and only the rows that changed the sum are fetched.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,21 +11,21 @@ import sqlalchemy as sa
 
 from shardsched.db.sql.database import chunks
 
-# A prime, so that ids which go up in steps, as on Galera, still use every bucket.
+# The bucket count is prime, so that ids with a fixed step, as on Galera, still use every bucket.
 _BUCKETS: Final = 2039
 
 
-class Changes(NamedTuple):
-    """The rows that are new or different, and the ids of those that have gone. A row has its `id` and its `hash`."""
+class RowChanges(NamedTuple):
+    """New or updated rows, each with `id` and `hash` columns, and the ids of deleted rows."""
 
     rows: Sequence[Any] = ()
-    gone: Sequence[int] = ()
+    deleted_ids: Sequence[int] = ()
 
 
-class Tracker:
-    """Follows some columns of the rows that meet a condition. A change to any other column goes unnoticed.
+class ChangeTracker:
+    """Tracks the given columns of the rows that match a condition, and ignores all other columns.
 
-    `witnesses` are enough of the columns to tell when a row has changed, if that is fewer than all.
+    If fewer columns are enough to detect a change, pass them as `hash_columns`.
     """
 
     def __init__(
@@ -33,69 +33,70 @@ class Tracker:
         key: sa.ColumnElement[int],
         columns: Sequence[sa.ColumnElement[Any]],
         *where: sa.ColumnElement[bool],
-        witnesses: Sequence[sa.ColumnElement[Any]] | None = None,
+        hash_columns: Sequence[sa.ColumnElement[Any]] | None = None,
     ) -> None:
         self._key, self._columns, self._where = key, columns, where
-        self._witnesses = [key, *(columns if witnesses is None else witnesses)]
+        self._hash_columns = [key, *(columns if hash_columns is None else hash_columns)]
         self._hashes: list[dict[int, int]] = [{} for _ in range(_BUCKETS)]
         self._sums = [0] * _BUCKETS
-        self._highest = -1
+        self._max_id = -1
 
-    def changes(self, connection: sa.Connection, values: Mapping[str, Any] | None = None) -> Changes:
-        """What differs from what was last accepted. The connection must be in a snapshot."""
+    def read_changes(self, connection: sa.Connection, values: Mapping[str, Any] | None = None) -> RowChanges:
+        """Return the changes since the last `accept`. The connection must be in a snapshot transaction."""
 
         def fetch(query: "sa.Select[*tuple[Any, ...]]") -> Sequence[Any]:
             return connection.execute(query.where(*self._where), values).all()
 
-        key, hashed = self._key, _hash(connection.dialect.name, self._witnesses)
-        whole = sa.select(key.label("id"), hashed.label("hash"), *self._columns)
-        if self._highest < 0:
-            return Changes(fetch(whole))
-        [(total,)] = fetch(sa.select(sa.func.sum(hashed)))
-        unexplained = int(total or 0) - sum(self._sums)
-        if not unexplained:
-            return Changes()
-        rows = list(fetch(whole.where(key > self._highest)))
-        if unexplained == sum(row.hash for row in rows):
-            return Changes(rows)
-        bucket, older = key % sa.literal_column(str(_BUCKETS)), key <= self._highest
-        sums = dict(fetch(sa.select(bucket, sa.func.sum(hashed)).where(older).group_by(bucket)))
-        suspect = [number for number, known in enumerate(self._sums) if known != sums.get(number, 0)]
-        present = dict(fetch(sa.select(key, hashed).where(older, bucket.in_(suspect))))
-        differing = [each for each, value in present.items() if self._hashes[each % _BUCKETS].get(each) != value]
-        rows += [row for some in chunks(differing) for row in fetch(whole.where(key.in_(some)))]
-        return Changes(rows, [each for number in suspect for each in self._hashes[number] if each not in present])
+        key, row_hash = self._key, _row_hash(connection.dialect.name, self._hash_columns)
+        all_rows = sa.select(key.label("id"), row_hash.label("hash"), *self._columns)
+        if self._max_id < 0:
+            return RowChanges(fetch(all_rows))
+        [(total,)] = fetch(sa.select(sa.func.sum(row_hash)))
+        difference = int(total or 0) - sum(self._sums)
+        if not difference:
+            return RowChanges()
+        rows = list(fetch(all_rows.where(key > self._max_id)))
+        if difference == sum(row.hash for row in rows):
+            return RowChanges(rows)
+        bucket, is_old = key % sa.literal_column(str(_BUCKETS)), key <= self._max_id
+        sums = dict(fetch(sa.select(bucket, sa.func.sum(row_hash)).where(is_old).group_by(bucket)))
+        stale = [index for index, cached in enumerate(self._sums) if cached != sums.get(index, 0)]
+        hashes = dict(fetch(sa.select(key, row_hash).where(is_old, bucket.in_(stale))))
+        changed_ids = [id_ for id_, value in hashes.items() if self._hashes[id_ % _BUCKETS].get(id_) != value]
+        rows += [row for chunk in chunks(changed_ids) for row in fetch(all_rows.where(key.in_(chunk)))]
+        return RowChanges(rows, [row_id for index in stale for row_id in self._hashes[index] if row_id not in hashes])
 
-    def accept(self, changes: Changes) -> None:
-        for key in changes.gone:
+    def accept(self, changes: RowChanges) -> None:
+        for key in changes.deleted_ids:
             self._sums[key % _BUCKETS] -= self._hashes[key % _BUCKETS].pop(key)
-        for key, hashed, *_ in changes.rows:
-            known = self._hashes[key % _BUCKETS]
-            self._sums[key % _BUCKETS] += hashed - known.get(key, 0)
-            known[key] = hashed
-            self._highest = max(self._highest, key)
+        for key, row_hash, *_ in changes.rows:
+            bucket = self._hashes[key % _BUCKETS]
+            self._sums[key % _BUCKETS] += row_hash - bucket.get(key, 0)
+            bucket[key] = row_hash
+            self._max_id = max(self._max_id, key)
 
 
-class Copy(Tracker):
-    """A tracker that keeps the rows too."""
+class TableCache(ChangeTracker):
+    """A ChangeTracker that also caches the rows."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.rows: dict[int, Any] = {}
 
-    def update(self, changes: Changes) -> tuple[list[Any], Sequence[Any]]:
-        """Accept the changes, and give the rows concerned as they were and as they are."""
+    def update(self, changes: RowChanges) -> tuple[list[Any], Sequence[Any]]:
+        """Accept the changes, and return the old and the new versions of the affected rows."""
         self.accept(changes)
-        before = [self.rows.pop(key) for key in (*changes.gone, *(row.id for row in changes.rows)) if key in self.rows]
+        row_ids = (*changes.deleted_ids, *(row.id for row in changes.rows))
+        old_rows = [self.rows.pop(row_id) for row_id in row_ids if row_id in self.rows]
         self.rows.update((row.id, row) for row in changes.rows)
-        return before, changes.rows
+        return old_rows, changes.rows
 
 
-def _hash(dialect: str, columns: Sequence[sa.ColumnElement[Any]]) -> sa.ColumnElement[int]:
-    # CONCAT_WS passes over a NULL, so a value that moved to its empty neighbour would leave the text the same.
+def _row_hash(dialect: str, columns: Sequence[sa.ColumnElement[Any]]) -> sa.ColumnElement[int]:
+    # CONCAT_WS skips NULLs, so without separators a value that moves to an adjacent NULL column would hash the same.
     parts = [part for column in columns for part in (column, sa.literal_column("'|'"))]
     text = sa.func.concat_ws(sa.literal_column("''"), *parts[:-1])
     if dialect == "postgresql":
         return sa.func.hashtext(text, type_=sa.BigInteger)
-    # Twice, because CRC is linear: the same edit to two rows would too often cancel out in the sum.
+    # The CRC is applied twice because it is linear: the same edit to two rows would often cancel out in the sum.
     return sa.func.crc32(sa.func.crc32(text), type_=sa.BigInteger)

@@ -1,12 +1,13 @@
-"""Placement's providers and allocations, as its database has them."""
+"""Cache of the resource providers and allocations in Placement's database."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.change_tracker import Changes, Copy, Tracker
-from shardsched.adapters.nova.mirror.readers.connections import Source, table
+from shardsched.adapters.nova.mirror.readers.change_tracker import RowChanges, TableCache, ChangeTracker
+from shardsched.adapters.nova.mirror.readers.connections import SourceDatabase, table
+from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.db.sql.database import rows_among
 from shardsched.model.inventory import Resource
 
@@ -26,15 +27,14 @@ _TRAITS = sa.select(_provider_traits.c.resource_provider_id, _traits.c.name).joi
 )
 
 
-class Provider(NamedTuple):
+class ResourceProvider(NamedTuple):
     uuid: str
     root: int
     resources: dict[str, Resource]
     traits: frozenset[str]
 
 
-class Share(NamedTuple):
-    """A row of `allocations`."""
+class AllocationRow(NamedTuple):
 
     consumer: str
     provider: int
@@ -42,170 +42,160 @@ class Share(NamedTuple):
     used: int
 
 
-class Touched(NamedTuple):
-    """The uuids of the trees whose facts changed, the consumers whose allocations did, and the trees of those."""
-
-    roots: set[str]
-    consumers: set[str]
-    recounted: set[str]
 
 
-class _Reading(NamedTuple):
-    providers: Changes
-    details: dict[int, Provider]
-    allocations: Changes
-    links: Changes
-    classes: Changes
-    aggregates: Changes
+class _PlacementChanges(NamedTuple):
+    providers: RowChanges
+    details: dict[int, ResourceProvider]
+    allocations: RowChanges
+    links: RowChanges
+    classes: RowChanges
+    aggregates: RowChanges
 
 
-class PlacementCopy:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        # Every change to a provider's inventory or traits raises its generation. A release does not, nor need a
-        # change of aggregates, so those tables are followed in their own right.
-        self._generations = Tracker(_providers.c.id, list(_providers.c)[1:])
-        share = _allocations.c
-        # An allocation is never updated, only deleted and made anew, and these witnesses are all in one index.
-        witnesses = [share.resource_provider_id, share.used]
-        self._allocations = Tracker(share.id, list(share)[1:], witnesses=witnesses)
-        high = sa.type_coerce(_links.c.aggregate_id * sa.literal_column(str(2**32)), sa.BigInteger)
-        pair = high + _links.c.resource_provider_id
-        self._links = Copy(pair, list(_links.c), witnesses=[])
-        self._classes = Copy(_classes.c.id, [_classes.c.name])
-        self._aggregates = Copy(_aggregates.c.id, [_aggregates.c.uuid])
-        self._providers: dict[int, Provider] = {}
-        self._id_of: dict[str, int] = {}
+class PlacementCache:
+    def __init__(self, source: SourceDatabase) -> None:
+        self.source = source
+        # Any change to a provider's inventory or traits increments its generation. Deleting an allocation does not, and
+        # a change of aggregates may not, so those two tables are tracked separately.
+        self._generations = ChangeTracker(_providers.c.id, list(_providers.c)[1:])
+        allocation = _allocations.c
+        # Placement replaces allocation rows and never updates them. The hashed columns are all in one index.
+        hash_columns = [allocation.resource_provider_id, allocation.used]
+        self._allocations = ChangeTracker(allocation.id, list(allocation)[1:], hash_columns=hash_columns)
+        high_bits = sa.type_coerce(_links.c.aggregate_id * sa.literal_column(str(2**32)), sa.BigInteger)
+        self._links = TableCache(high_bits + _links.c.resource_provider_id, list(_links.c), hash_columns=[])
+        self._classes = TableCache(_classes.c.id, [_classes.c.name])
+        self._aggregates = TableCache(_aggregates.c.id, [_aggregates.c.uuid])
+        self._providers: dict[int, ResourceProvider] = {}
+        self._id_by_uuid: dict[str, int] = {}
         self._trees: dict[int, set[int]] = {}
-        self._aggregates_of: dict[int, set[int]] = {}
-        self._shares: dict[int, Share] = {}
-        self._of_consumer: dict[str, list[Share]] = {}
-        self._of_provider: dict[int, list[Share]] = {}
+        self._aggregate_ids: dict[int, set[int]] = {}
+        self._allocation_rows: dict[int, AllocationRow] = {}
+        self._by_consumer: dict[str, list[AllocationRow]] = {}
+        self._by_provider: dict[int, list[AllocationRow]] = {}
 
-    def refresh(self) -> Touched:
-        reading = self._source.snapshot(self._read)
-        touched = Touched(set(), set(), set())
-        self._classes.update(reading.classes)
-        self._aggregates.update(reading.aggregates)
-        self._take_providers(reading, touched)
-        self._take_allocations(reading.allocations, touched)
-        left, joined = self._links.update(reading.links)
-        for link in left:
-            self._aggregates_of[link.resource_provider_id].discard(link.aggregate_id)
-        for link in joined:
-            self._aggregates_of.setdefault(link.resource_provider_id, set()).add(link.aggregate_id)
-        touched.roots.update(self._root_of(link.resource_provider_id) for link in (*left, *joined))
-        return touched
+    def refresh(self, dirty: DirtySet) -> bool:
+        """Read the changes, and return whether any resource provider changed."""
+        changes = self.source.snapshot(self._read)
+        self._classes.update(changes.classes)
+        self._aggregates.update(changes.aggregates)
+        providers_changed = self._apply_providers(changes, dirty)
+        self._apply_allocations(changes.allocations, dirty)
+        old_links, new_links = self._links.update(changes.links)
+        for link in old_links:
+            self._aggregate_ids[link.resource_provider_id].discard(link.aggregate_id)
+        for link in new_links:
+            self._aggregate_ids.setdefault(link.resource_provider_id, set()).add(link.aggregate_id)
+        dirty.nodes.update(self._root_uuid(link.resource_provider_id) for link in (*old_links, *new_links))
+        return providers_changed
 
-    def root(self, uuid: str) -> Provider | None:
-        return self._providers.get(self._id_of.get(uuid, -1))
+    def root(self, uuid: str) -> ResourceProvider | None:
+        return self._providers.get(self._id_by_uuid.get(uuid, -1))
 
     def aggregates(self, uuid: str) -> list[str]:
-        return [self._aggregates.rows[key].uuid for key in self._aggregates_of.get(self._id_of.get(uuid, -1), ())]
+        return [self._aggregates.rows[key].uuid for key in self._aggregate_ids.get(self._id_by_uuid.get(uuid, -1), ())]
 
-    def classes_off_root(self, sharing_trait: str) -> set[str]:
-        """The classes of which a nested or a sharing provider has an inventory."""
+    def classes_off_root(self) -> set[str]:
+        """Return the resource classes that some nested or sharing provider has in its inventory."""
         return {
             name
             for key, provider in self._providers.items()
-            if provider.root != key or sharing_trait in provider.traits
+            if provider.root != key or "MISC_SHARES_VIA_AGGREGATE" in provider.traits
             for name in provider.resources
         }
 
     def consumers(self) -> Collection[str]:
-        return self._of_consumer.keys()
+        return self._by_consumer.keys()
 
     def allocations(self, consumer: str) -> Iterator[tuple[str, bool, str, int]]:
-        """For each: the uuid of its tree's root, whether it is on that root, its class and its amount."""
-        for share in self._of_consumer.get(consumer, ()):
-            root = self._root_of(share.provider)
-            yield (
-                root,
-                self._id_of.get(root) == share.provider,
-                self._classes.rows[share.resource_class].name,
-                share.used,
-            )
+        """Yield (root provider's uuid, whether the allocation is on that root, resource class, amount)."""
+        for row in self._by_consumer.get(consumer, ()):
+            root, resource_class = self._root_uuid(row.provider), self._classes.rows[row.resource_class].name
+            yield root, self._id_by_uuid.get(root) == row.provider, resource_class, row.used
 
-    def use_of(self, uuid: str) -> tuple[dict[str, int], int]:
-        """What is allocated of a provider itself, and to how many consumers."""
-        shares = self._of_provider.get(self._id_of.get(uuid, -1), ())
+    def usage(self, uuid: str) -> tuple[dict[str, int], int]:
+        """Return the amounts allocated from the provider itself, and the number of its consumers."""
+        rows = self._by_provider.get(self._id_by_uuid.get(uuid, -1), ())
         used: dict[str, int] = {}
-        for share in shares:
-            name = self._classes.rows[share.resource_class].name
-            used[name] = used.get(name, 0) + share.used
-        return used, len({share.consumer for share in shares})
+        for allocation in rows:
+            name = self._classes.rows[allocation.resource_class].name
+            used[name] = used.get(name, 0) + allocation.used
+        return used, len({allocation.consumer for allocation in rows})
 
     def consumers_on(self, root_uuids: Iterable[str]) -> set[str]:
-        return self._consumers_of(key for uuid in root_uuids for key in self._trees.get(self._id_of.get(uuid, -1), ()))
+        root_ids = (self._id_by_uuid.get(uuid, -1) for uuid in root_uuids)
+        return self._consumers_of(key for root_id in root_ids for key in self._trees.get(root_id, ()))
 
     def _consumers_of(self, providers: Iterable[int]) -> set[str]:
-        return {share.consumer for key in providers for share in self._of_provider.get(key, ())}
+        return {allocation.consumer for key in providers for allocation in self._by_provider.get(key, ())}
 
-    def _read(self, connection: sa.Connection) -> _Reading:
-        providers, classes = self._generations.changes(connection), self._classes.changes(connection)
+    def _read(self, connection: sa.Connection) -> _PlacementChanges:
+        providers, classes = self._generations.read_changes(connection), self._classes.read_changes(connection)
         names = {row.id: row.name for row in (*self._classes.rows.values(), *classes.rows)}
-        details = _details(connection, providers.rows, names, everything=not self._providers)
-        others = (self._allocations.changes(connection), self._links.changes(connection))
-        return _Reading(providers, details, *others, classes, self._aggregates.changes(connection))
+        details = _read_providers(connection, providers.rows, names, everything=not self._providers)
+        allocations, links = self._allocations.read_changes(connection), self._links.read_changes(connection)
+        return _PlacementChanges(providers, details, allocations, links, classes, self._aggregates.read_changes(connection))
 
-    def _take_allocations(self, changes: Changes, touched: Touched) -> None:
+    def _apply_allocations(self, changes: RowChanges, dirty: DirtySet) -> None:
         self._allocations.accept(changes)
         providers: set[int] = set()
-        for key in (*changes.gone, *(row[0] for row in changes.rows)):
-            if share := self._shares.pop(key, None):
-                touched.consumers.add(share.consumer)
-                providers.add(share.provider)
-                self._of_provider[share.provider].remove(share)
-                self._of_consumer[share.consumer].remove(share)
-                if not self._of_consumer[share.consumer]:
-                    del self._of_consumer[share.consumer]
+        for key in (*changes.deleted_ids, *(row[0] for row in changes.rows)):
+            if row := self._allocation_rows.pop(key, None):
+                dirty.instances.add(row.consumer)
+                providers.add(row.provider)
+                self._by_provider[row.provider].remove(row)
+                self._by_consumer[row.consumer].remove(row)
+                if not self._by_consumer[row.consumer]:
+                    del self._by_consumer[row.consumer]
         for key, _, provider, resource_class, consumer, used in changes.rows:
-            share = self._shares[key] = Share(consumer, provider, resource_class, used)
-            self._of_consumer.setdefault(consumer, []).append(share)
-            self._of_provider.setdefault(provider, []).append(share)
-            touched.consumers.add(consumer)
+            row = self._allocation_rows[key] = AllocationRow(consumer, provider, resource_class, used)
+            self._by_consumer.setdefault(consumer, []).append(row)
+            self._by_provider.setdefault(provider, []).append(row)
+            dirty.instances.add(consumer)
             providers.add(provider)
-        touched.recounted.update(map(self._root_of, providers))
+        dirty.gauges.update(map(self._root_uuid, providers))
 
-    def _take_providers(self, reading: _Reading, touched: Touched) -> None:
-        self._generations.accept(reading.providers)
-        # Most new generations come from claims, and change nothing here.
-        differing = {key: new for key, new in reading.details.items() if new != self._providers.get(key)}
-        going = {key: self._providers[key] for key in (*reading.providers.gone, *differing) if key in self._providers}
-        touched.roots.update(map(self._root_of, going))
-        for key, old in going.items():
-            del self._providers[key], self._id_of[old.uuid]
+    def _apply_providers(self, changes: _PlacementChanges, dirty: DirtySet) -> bool:
+        self._generations.accept(changes.providers)
+        # Most generation increments come from new allocations, and leave the provider itself unchanged.
+        changed = {key: new for key, new in changes.details.items() if new != self._providers.get(key)}
+        stale_ids = (*changes.providers.deleted_ids, *changed)
+        replaced = {key: self._providers[key] for key in stale_ids if key in self._providers}
+        dirty.nodes.update(map(self._root_uuid, replaced))
+        for key, old in replaced.items():
+            del self._providers[key], self._id_by_uuid[old.uuid]
             self._trees[old.root].discard(key)
-        for key, new in differing.items():
-            self._providers[key], self._id_of[new.uuid] = new, key
+        for key, new in changed.items():
+            self._providers[key], self._id_by_uuid[new.uuid] = new, key
             self._trees.setdefault(new.root, set()).add(key)
-        touched.roots.update(map(self._root_of, differing))
-        regrafted = (key for key, old in going.items() if key in differing and differing[key][:2] != old[:2])
-        touched.consumers.update(self._consumers_of(regrafted))
+        dirty.nodes.update(map(self._root_uuid, changed))
+        moved = (key for key, old in replaced.items() if key in changed and changed[key][:2] != old[:2])
+        dirty.instances.update(self._consumers_of(moved))
+        return bool(changed or replaced)
 
-    def _root_of(self, key: int) -> str:
+    def _root_uuid(self, key: int) -> str:
         provider = self._providers.get(key)
         root = provider and self._providers.get(provider.root)
         return root.uuid if root else ""
 
 
-def _details(
+def _read_providers(
     connection: sa.Connection, rows: Sequence[Any], classes: dict[int, str], *, everything: bool
-) -> dict[int, Provider]:
-    among = None if everything else [row.id for row in rows]
+) -> dict[int, ResourceProvider]:
+    provider_ids = None if everything else [row.id for row in rows]
     resources: dict[int, dict[str, Resource]] = {}
-    for key, class_id, *fields in rows_among(
-        connection, sa.select(_inventories), _inventories.c.resource_provider_id, among
-    ):
+    inventories = rows_among(connection, sa.select(_inventories), _inventories.c.resource_provider_id, provider_ids)
+    for key, class_id, *fields in inventories:
         resources.setdefault(key, {})[classes[class_id]] = Resource(*fields)
     traits: dict[int, list[str]] = {}
-    for key, name in rows_among(connection, _TRAITS, _provider_traits.c.resource_provider_id, among):
+    for key, name in rows_among(connection, _TRAITS, _provider_traits.c.resource_provider_id, provider_ids):
         traits.setdefault(key, []).append(name)
-    # A fleet has few kinds of host, each with some hundred traits.
-    shared: dict[frozenset[str], frozenset[str]] = {}
+    # Equal trait sets share one object, because a cloud has few kinds of host and each has about a hundred traits.
+    interned: dict[frozenset[str], frozenset[str]] = {}
     details = {}
     for row in rows:
-        its = frozenset(traits.get(row.id, ()))
+        names = frozenset(traits.get(row.id, ()))
         root = row.root_provider_id or row.id
-        details[row.id] = Provider(row.uuid, root, resources.get(row.id, {}), shared.setdefault(its, its))
+        details[row.id] = ResourceProvider(row.uuid, root, resources.get(row.id, {}), interned.setdefault(names, names))
     return details

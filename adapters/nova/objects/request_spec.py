@@ -1,4 +1,7 @@
-"""The parts of a RequestSpec that scheduling reads. All else, a cell's URLs included, is dropped on the way in."""
+"""Parses the parts of Nova's RequestSpec that scheduling uses. Everything else, including cell URLs, is dropped.
+
+Stored fingerprints hash these structs as JSON, so their field names and order must not change.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +11,10 @@ import msgspec
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.request_spec.images import current_names
 
-_DATA = "nova_object.data"
+_DATA_KEY = "nova_object.data"
 
 
-class Flavor(msgspec.Struct, frozen=True):
+class NovaFlavor(msgspec.Struct, frozen=True):
     vcpus: int
     memory_mb: int
     root_gb: int = 0
@@ -21,7 +24,7 @@ class Flavor(msgspec.Struct, frozen=True):
     extra_specs: dict[str, str] = {}
 
 
-class Image(msgspec.Struct, frozen=True):
+class ImageMeta(msgspec.Struct, frozen=True):
     id: str | None = None
     name: str | None = None
     disk_format: str | None = None
@@ -29,14 +32,14 @@ class Image(msgspec.Struct, frozen=True):
     properties: dict[str, Any] = {}
 
 
-class Cell(msgspec.Struct, frozen=True):
+class DestinationCell(msgspec.Struct, frozen=True):
     uuid: str
 
 
 class Destination(msgspec.Struct, frozen=True):
     host: str | None = None
     node: str | None = None
-    cell: Cell | None = None
+    cell: DestinationCell | None = None
     allow_cross_cell_move: bool = False
     aggregates: tuple[str, ...] = ()
     forbidden_aggregates: frozenset[str] = frozenset()
@@ -87,7 +90,7 @@ class NetworkMetadata(msgspec.Struct, frozen=True):
 
 
 class PciRequest(msgspec.Struct, frozen=True):
-    """One with no `alias_name` is a port's."""
+    """A request for PCI devices. It comes from a port if it has no `alias_name`."""
 
     count: int = 1
     spec: tuple[dict[str, str | None], ...] = ()
@@ -110,8 +113,8 @@ class NetworkRequests(msgspec.Struct, frozen=True):
 
 
 class RequestSpec(msgspec.Struct, frozen=True):
-    flavor: Flavor
-    image: Image = msgspec.field(default_factory=Image)
+    flavor: NovaFlavor
+    image: ImageMeta = msgspec.field(default_factory=ImageMeta)
     instance_uuid: str = ""
     num_instances: int = 1
     project_id: str | None = None
@@ -133,25 +136,25 @@ class RequestSpec(msgspec.Struct, frozen=True):
 
 
 def read_spec(spec_obj: object) -> RequestSpec:
-    """From `spec_obj` as it is on the wire, or in the API database's `request_specs`. Raises Refusal."""
+    """Parse a RequestSpec from an RPC call or from the `request_specs` table. Raises RequestRefused."""
     try:
         return msgspec.convert(unwrap(spec_obj), RequestSpec, strict=False)
-    except (msgspec.ValidationError, RecursionError) as fault:
-        raise Refusal(f"the RequestSpec is malformed: {fault}") from None
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise Refusal(f"the RequestSpec is malformed: {error}") from None
 
 
 def read_legacy_spec(request_spec: object, filter_properties: object) -> RequestSpec:
-    """From the two dicts of version 4.0. Raises Refusal."""
+    """Parse the two dicts that RPC version 4.0 sends instead of a RequestSpec. Raises RequestRefused."""
     try:
-        return read_spec(_from_dicts(unwrap(request_spec), unwrap(filter_properties) or {}))
+        return read_spec(_convert_legacy_dicts(unwrap(request_spec), unwrap(filter_properties) or {}))
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise Refusal("request_spec and filter_properties are not the dicts of version 4.0") from None
 
 
 def unwrap(value: Any) -> Any:
-    """Plain data. Null and unset mean the same to every field that is read here but a device's `spec`, so nulls go."""
+    """Convert versioned objects to plain data. Nulls are dropped as if unset, except in a PCI request's `spec`."""
     if isinstance(value, dict):
-        fields = value.get(_DATA, value)
+        fields = value.get(_DATA_KEY, value)
         if not isinstance(fields, dict):
             return fields
         return {
@@ -162,7 +165,7 @@ def unwrap(value: Any) -> Any:
     return [unwrap(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def _from_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[str, Any]:
+def _convert_legacy_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[str, Any]:
     instance, image = spec.get("instance_properties", {}), spec.get("image", {})
     devices = instance.get("pci_requests", [])
     devices = msgspec.json.decode(devices) if isinstance(devices, str) else devices
@@ -178,8 +181,8 @@ def _from_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]) -> dict[
     fields |= {name: instance.get(name) for name in ("project_id", "user_id", "availability_zone")}
     cells = instance.get("numa_topology")
     fields["numa_topology"] = msgspec.json.decode(cells) if isinstance(cells, str) else cells
-    as_they_are = ("ignore_hosts", "force_hosts", "force_nodes", "requested_destination", "instance_group")
-    fields |= {name: properties.get(name) for name in as_they_are}
+    unchanged = ("ignore_hosts", "force_hosts", "force_nodes", "requested_destination", "instance_group")
+    fields |= {name: properties.get(name) for name in unchanged}
     if not fields["instance_group"] and properties.get("group_updated") is True:
         parts = ("uuid", "policies", "hosts", "members")
         fields["instance_group"] = {part: properties.get(f"group_{part}") for part in parts}

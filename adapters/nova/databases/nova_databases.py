@@ -1,14 +1,14 @@
-"""Nova's databases, for the jobs that read them only now and then."""
+"""Occasional queries of Nova's databases, for periodic jobs and commands."""
 
 from contextlib import closing
 
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.mirror.readers.connections import (
-    PLACEMENT,
+    open_placement,
     CellMapping,
-    Source,
-    cell_mappings,
+    SourceDatabase,
+    read_cell_mappings,
     open_api,
     open_cell,
     table,
@@ -27,20 +27,19 @@ class Databases:
         self.api = open_api(settings)
 
     def check_schemas(self) -> None:
-        """Raises InvalidInput unless the API's and Placement's databases are ones that the mirror can read."""
+        """Raise InvalidInput unless the mirror supports the API database and the Placement database."""
         self.api.snapshot(lambda _connection: None)
-        url = self._settings.placement_database.url
-        with closing(Source("[placement_database] connection", url, PLACEMENT)) as placement:
+        with closing(open_placement(self._settings)) as placement:
             placement.snapshot(lambda _connection: None)
 
-    def cells(self, *, with_cell0: bool = False) -> list[CellMapping]:
-        return self.api.read(lambda connection: cell_mappings(connection, with_cell0=with_cell0))
+    def list_cells(self, *, with_cell0: bool = False) -> list[CellMapping]:
+        return self.api.read(lambda connection: read_cell_mappings(connection, with_cell0=with_cell0))
 
-    def open(self, cell: CellMapping) -> Source:
+    def open_cell(self, cell: CellMapping) -> SourceDatabase:
         return open_cell(cell, self._settings)
 
     def shard_names(self) -> set[str]:
-        """Those that aggregates give. The mirror reports the ones that are not valid."""
+        """Return the valid shard names in aggregate metadata. The sync reports the invalid ones."""
         query = sa.select(_METADATA.c["key"], _METADATA.c.value).where(_METADATA.c["key"] == SHARD_KEY)
         rows = self.api.snapshot(lambda connection: connection.execute(query).all())
         return {name for key, name in rows if key == SHARD_KEY and _is_shard_name(name or "")}

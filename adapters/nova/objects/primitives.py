@@ -1,10 +1,10 @@
-"""Nova's versioned objects, as we send them."""
+"""Builds the wire format of Nova's versioned objects."""
 
 from typing import Any
 
 
-def primitive(name: str, version: str, /, **fields: Any) -> dict[str, Any]:
-    """Every field is marked as changed, as in an object that Nova has just made."""
+def to_primitive(name: str, version: str, /, **fields: Any) -> dict[str, Any]:
+    """Serialize an object with every field marked as changed, as Nova does for a new object."""
     return {
         "nova_object.name": name,
         "nova_object.namespace": "nova",

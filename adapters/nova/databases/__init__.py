@@ -1,0 +1,1 @@
+"""Direct access to Nova's and Placement's databases."""

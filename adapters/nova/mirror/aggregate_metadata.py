@@ -1,0 +1,81 @@
+"""Validates the metadata of Nova's aggregates, and derives host labels and taints from it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Final, NamedTuple
+
+from msgspec.structs import replace
+
+from shardsched.api.validation.requests import check_shard_name
+from shardsched.conf.rules import check_overrides
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.inventory import SHARD_KEY, Aggregate, Inventory
+from shardsched.model.labels import taints
+from shardsched.model.names import check_name
+
+_PREFIX: Final = "shardsched:"
+_LABEL_PREFIX: Final = f"{_PREFIX}label:"
+_TAINTS_KEY: Final = f"{_PREFIX}taints"
+
+
+class LabelsAndTaints(NamedTuple):
+    labels: dict[str, str]
+    taints: tuple[str, ...]
+
+
+def drop_invalid_metadata(aggregate: Aggregate, previous: Mapping[str, str], warnings: list[str]) -> Aggregate:
+    """Replace each invalid value with its `previous` one, or drop it if there is none, and add a warning."""
+    name = aggregate.name
+    valid: dict[str, str] = {}
+    # The shard is validated first, because an override is valid only on an aggregate that names a shard.
+    for key, value in sorted(aggregate.metadata.items(), key=lambda entry: (entry[0] != SHARD_KEY, entry[0])):
+        if (error := _find_error(name, key, value, valid)) is None:
+            valid[key] = value
+            continue
+        action = "it is ignored"
+        if key in previous and _find_error(name, key, previous[key], valid) is None:
+            valid[key], action = previous[key], f"{quoted(previous[key])} stays"
+        subject = f"the property {quoted(key)} of the aggregate {quoted(name)}"
+        warnings.append(f"{subject} is not valid, so {action}: {error}")
+    return replace(aggregate, metadata=valid)
+
+
+def _find_error(name: str, key: str, value: str, valid: Mapping[str, str]) -> str | None:
+    shard = {SHARD_KEY: valid[SHARD_KEY]} if SHARD_KEY in valid else {}
+    try:
+        if key == SHARD_KEY:
+            check_shard_name(value)
+        elif key.startswith(_LABEL_PREFIX):
+            check_name(key.removeprefix(_LABEL_PREFIX), ())
+        elif key == _TAINTS_KEY:
+            for taint in _split_commas(value):
+                check_name(taint, ())
+                taints.parse_taint(taint)
+        elif key.lower().startswith(_PREFIX):
+            return f"it is not known{suggestion(key, [_TAINTS_KEY, _LABEL_PREFIX + key.rpartition(':')[2]])}"
+        check_overrides(Inventory(aggregates=(Aggregate(name, metadata={**shard, key: value}),)))
+    except InvalidInput as error:
+        return error.cause
+    return None
+
+
+def labels_by_host(aggregates: Iterable[Aggregate], warnings: list[str]) -> dict[str, LabelsAndTaints]:
+    """Collect labels and taints from validated aggregates. If two set the same label, the first by name wins."""
+    by_host: dict[str, LabelsAndTaints] = {}
+    for aggregate in sorted(aggregates, key=lambda aggregate: aggregate.name):
+        metadata = aggregate.metadata
+        labels = {key.removeprefix(_LABEL_PREFIX): metadata[key] for key in metadata if key.startswith(_LABEL_PREFIX)}
+        new_taints = _split_commas(metadata.get(_TAINTS_KEY, ""))
+        for host in aggregate.hosts if labels or new_taints else ():
+            old_labels, old_taints = by_host.get(host, LabelsAndTaints({}, ()))
+            by_host[host] = LabelsAndTaints(labels | old_labels, tuple(sorted({*old_taints, *new_taints})))
+            warnings += [
+                f"the host {quoted(host)} keeps the label {quoted(f'{key}={old_labels[key]}')}, "
+                f"although the aggregate {quoted(aggregate.name)} sets it to {quoted(value)}"
+                for key, value in labels.items()
+                if old_labels.get(key, value) != value
+            ]
+    return by_host
+
+
+def _split_commas(value: str) -> list[str]:
+    return [item for part in value.split(",") if (item := part.strip())]

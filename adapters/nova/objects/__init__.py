@@ -1,0 +1,1 @@
+"""Parses and builds Nova's versioned objects, without importing Nova."""

@@ -1,0 +1,76 @@
+"""Writes one request's allocations to Placement idempotently, with retries."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardsched.adapters.nova.placement.claim_queue import WriteBatcher
+from shardsched.adapters.nova.placement.client import (
+    Claim,
+    ConsumerChanged,
+    Declined,
+    Holdings,
+    Placement,
+    ProviderBusy,
+)
+from shardsched.concurrency.retry import Backoff
+from shardsched.model.errors import Unreachable
+
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 1.0
+_MIN_READ_TIMEOUT_SECONDS = 2.0
+
+
+class Claimer:
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._batcher = WriteBatcher(placement)
+
+    def write(self, claims: Sequence[Claim], deadline: float, request_id: str | None, *, read_first: bool) -> None:
+        """Write all allocations. Raises PlacementRejected if none was written, or Unreachable if that is unknown.
+
+        A boot's consumers are new, so it needs no read before its write. Every write includes the consumer's
+        generation, so a retry is safe: at most one attempt succeeds.
+        """
+        backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=deadline)
+        no_response: Unreachable | None = None
+        while True:
+            last_error: Declined | Unreachable
+            try:
+                if needed := self._merge_with_existing(claims, deadline) if read_first else claims:
+                    self._batcher.write(needed, deadline, request_id)
+                return
+            except (ConsumerChanged, ProviderBusy) as error:
+                last_error = error
+            except Unreachable as error:
+                last_error = no_response = error
+            except Declined:
+                # An earlier attempt that got no response may still succeed, so the caller must not try another host.
+                if no_response is None:
+                    raise
+                last_error = no_response
+            if not backoff.pause():
+                raise no_response or last_error
+            read_first = read_first or not isinstance(last_error, ProviderBusy)
+
+    def await_turn(self, deadline: float) -> None:
+        self._batcher.await_turn(deadline)
+
+    def holdings(self, consumer: str, deadline: float) -> Holdings:
+        return self._placement.holdings(consumer, max(_MIN_READ_TIMEOUT_SECONDS, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        self._batcher.close()
+
+    def _merge_with_existing(self, claims: Sequence[Claim], deadline: float) -> list[Claim]:
+        """Add each consumer's existing allocations, and skip the consumers that already have the new ones.
+
+        An evacuated instance keeps its source allocation. A provider that both hosts share is allocated once.
+        """
+        needed = []
+        for claim in claims:
+            existing = self.holdings(claim.consumer, deadline)
+            if not claim.shares.keys() <= existing.shares.keys():
+                merged = {**claim.shares, **existing.shares}
+                needed.append(replace(claim, shares=merged, generation=existing.generation))
+        return needed
