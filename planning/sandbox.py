@@ -26,7 +26,7 @@ from shardsched.model.inventory import Inventory, Membership
 from shardsched.model.queue.proposals import kind_of
 from shardsched.model.request import Request
 from shardsched.router.router import Router
-from shardsched.router.routing.routes import Routing
+from shardsched.router.routing.routes import RouteTable
 from shardsched.shards.local import LocalWorkers
 from shardsched.shards.state import ShardState
 
@@ -91,8 +91,8 @@ class Sandbox:
         self.ledger = Ledger(database, clock=lambda: database.moment + self.elapsed)
         self.workers = LocalWorkers(self.ledger, settings)
         # One batch at a time, so that shards never race and a seed always gives the same result.
-        self.router = Router(settings.router, self.ledger, self.workers, most_flights=1)
-        self._routing = Routing(settings.router.routes, self.ledger)
+        self.router = Router(settings.router, self.ledger, self.workers, max_worker_calls=1)
+        self._routing = RouteTable(settings.router.routes, self.ledger)
         self._states: dict[str, ShardState] = {}
         self._numbers = itertools.count()
         # The node of each instance that has taken one of Placement's offers.
@@ -109,10 +109,10 @@ class Sandbox:
 
     def routed(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
         """Each request under its route's profile, with the shards that it may go to."""
-        for request, itinerary in zip(requests, self._routing.itineraries(requests), strict=True):
-            if isinstance(itinerary, Failed):
-                raise SchedulerError(itinerary.message)
-            yield itinerary.applied_to(request), itinerary.shards
+        for request, order in zip(requests, self._routing.choose_shards(requests), strict=True):
+            if isinstance(order, Failed):
+                raise SchedulerError(order.message)
+            yield order.apply_profile(request), order.shards
 
     def with_overhead(self, request: Request) -> Request:
         """A request that comes from the ledger or from Nova has it already."""
@@ -163,7 +163,7 @@ class Sandbox:
 
     def explain_in(self, shard: str, request: Request) -> ShardTrial:
         """The request must have been `routed`."""
-        worker = next(each for each in self.workers.roster([shard]).workers if each.shard == shard)
+        worker = next(each for each in self.workers.list_workers([shard]).workers if each.shard == shard)
         trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
         return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)
 

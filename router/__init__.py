@@ -1,6 +1,6 @@
-"""The scheduling API: routes, dispatch and failover.
+"""The router, which serves the scheduling API and sends each request to a worker of the right shard.
 
-What `__all__` lists is the public API for plugins, and is kept in every later version; the submodules are not.
+The names in `__all__` are the stable public API for plugins. The submodules are private.
 """
 
 from shardsched.router.routing.matchers import GlobMatcher, Matcher

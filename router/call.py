@@ -1,46 +1,43 @@
-"""One copy of a caller's call: its token, its deadline, and its patience."""
+"""The context of one RPC call to a router: its cancellation tokens, its deadline and its retry policy."""
 
-import time
 from collections.abc import Callable
 from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
+from shardsched.concurrency.retry import Backoff, retry
 from shardsched.model.errors import InvalidInput, Unreachable
 from shardsched.rpc import protocol
 
 T = TypeVar("T")
 
-_PAUSE_SECONDS = 0.25
+_RETRY_SECONDS = 0.25
 _Token = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 
 
-class Tokens(msgspec.Struct, rename={"call": protocol.CALL_KEY, "abandoned": protocol.ABANDONED_KEY}):
+class CallTokens(msgspec.Struct, rename={"call": protocol.CALL_KEY, "abandoned": protocol.ABANDONED_KEY}):
+    """The token of this copy of a call, and the tokens of earlier copies that got no reply."""
+
     call: _Token | None = None
     abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=protocol.MOST_ABANDONED)] = ()
 
 
-def parse_tokens(context: object) -> Tokens:
+def parse_tokens(context: object) -> CallTokens:
     try:
-        return msgspec.convert(context, Tokens)
+        return msgspec.convert(context, CallTokens)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidInput(f"the call's context is wrong: {error}") from None
+        raise InvalidInput(f"the call's context is not valid: {error}") from None
 
 
-class Call(NamedTuple):
-    """`deadline` is on the monotonic clock. `resent` means that an earlier copy may have taken effect."""
-
+class CallContext(NamedTuple):
     token: str | None
+    # On the monotonic clock.
     deadline: float
-    patient: bool
+    waits_for_database: bool
+    # True if an earlier copy of the call may have taken effect.
     resent: bool = False
 
     def retry(self, attempt: Callable[[], T]) -> T:
-        """Try again for as long as the database is away and the caller can wait."""
-        while True:
-            try:
-                return attempt()
-            except Unreachable:
-                if not self.patient or time.monotonic() + _PAUSE_SECONDS > self.deadline:
-                    raise
-                time.sleep(_PAUSE_SECONDS)
+        """Call `attempt`. If the call waits for the database, retry until the deadline while that is unreachable."""
+        deadline = self.deadline if self.waits_for_database else 0
+        return retry(attempt, Unreachable, Backoff(_RETRY_SECONDS, deadline=deadline))

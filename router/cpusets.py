@@ -1,4 +1,4 @@
-"""A host's present sets of CPUs, which depend on its claims and on its shard's settings."""
+"""Looks up a host's current cpusets, which depend on its claims and on its shard's settings."""
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
@@ -8,7 +8,7 @@ from shardsched.model.listings import HostCpus
 from shardsched.model.names import check_name
 
 
-def cpusets_of(host: str, ledger: Ledger, rules: RuleSettings) -> HostCpus:
+def read_cpusets(host: str, ledger: Ledger, rules: RuleSettings) -> HostCpus:
     check_name(host, ("host",))
     if (shard := ledger.shards_of_hosts([host]).get(host)) is None:
         raise InvalidInput(f"no host is named {quoted(host)}")

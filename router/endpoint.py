@@ -1,11 +1,11 @@
-"""The RPC methods: plain JSON in and out, with every failure as data."""
+"""The router's RPC methods. They take and return plain JSON, and return failures as data instead of raising them."""
 
 import functools
 import inspect
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,57 +20,59 @@ from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError, quoted, suggestion
 from shardsched.model.names import check_count, check_name
+from shardsched.model.queue.tickets import Ticket
 from shardsched.model.request import Request
 from shardsched.model.resize import ChangeKind, ConfirmOrRevert
 from shardsched.router import resize
-from shardsched.router.call import Call, parse_tokens
-from shardsched.router.cpusets import cpusets_of
-from shardsched.router.queue.endpoint import a_ticket_each, parse_ids, parse_marker
+from shardsched.router.call import CallContext, parse_tokens
+from shardsched.router.cpusets import read_cpusets
 from shardsched.router.router import Router
 from shardsched.rpc import protocol
 
 LOG = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _DEFAULT_PAGE_ROWS = 1000
 
 
-def _method(handler: Callable[..., object]) -> Callable[..., Any]:
-    """Give a handler oslo.messaging's calling convention. It sees no context, which may hold secrets."""
+def _rpc_method(handler: Callable[..., object]) -> Callable[..., Any]:
+    """Adapt a handler to oslo.messaging. The handler never sees the raw context, which may contain secrets."""
     parameters = list(inspect.signature(handler).parameters.values())[2:]
-    known = [parameter.name for parameter in parameters]
+    accepted = [parameter.name for parameter in parameters]
     required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
     @functools.wraps(handler)
     def method(endpoint: "Endpoint", context: object, /, **arguments: object) -> Any:
         try:
-            for name in arguments.keys() - known:
-                raise InvalidInput(f"{handler.__name__} has no argument {quoted(name)}{suggestion(name, known)}")
+            for name in arguments.keys() - accepted:
+                raise InvalidInput(f"{handler.__name__} has no argument {quoted(name)}{suggestion(name, accepted)}")
             for name in required - arguments.keys():
                 raise InvalidInput(f"{handler.__name__} needs the argument {name!r}")
             tokens = parse_tokens(context)
             deadline = time.monotonic() + endpoint._router.settings.timeout
-            call = Call(tokens.call, deadline, endpoint._patient, resent=bool(tokens.abandoned))
+            call = CallContext(tokens.call, deadline, endpoint._waits_for_database, resent=bool(tokens.abandoned))
             if tokens.abandoned:
                 call.retry(lambda: endpoint._router.cancel(tokens.abandoned))
             answer = call.retry(lambda: handler(endpoint, call, **arguments))
         except SchedulerError as error:
             answer = Failed.of(error)
         except Exception as error:
-            LOG.exception("%s failed; request ids: %s", handler.__name__, _ids_in(arguments) or "none given")
+            LOG.exception("%s failed; request ids: %s", handler.__name__, _request_ids(arguments) or "none given")
             answer = Failed(ErrorCode.INTERNAL_ERROR, f"the router failed with {type(error).__name__}; see its log")
         return msgspec.to_builtins(answer)
 
     return method
 
 
-def _ids_in(arguments: dict[str, object]) -> str:
+def _request_ids(arguments: dict[str, object]) -> str:
     requests = arguments.get("requests", [arguments.get("request")])
-    listed = requests if isinstance(requests, list) else []
-    return ", ".join(repr(each["id"]) for each in listed if isinstance(each, dict) and "id" in each)
+    items = requests if isinstance(requests, list) else []
+    return ", ".join(repr(item["id"]) for item in items if isinstance(item, dict) and "id" in item)
 
 
 class Endpoint:
-    """A `patient` one waits for a database that is away, until the call's deadline."""
+    """The public RPC methods. With `waits_for_database`, a call retries an unreachable database until its deadline."""
 
     def __init__(
         self,
@@ -78,84 +80,92 @@ class Endpoint:
         ledger: Ledger,
         rules: Callable[[], RuleSettings],
         *,
-        patient: bool = False,
+        waits_for_database: bool = False,
         on_submit: Callable[[], None] = lambda: None,
     ) -> None:
         self._rules = rules
-        self._patient, self._on_submit = patient, on_submit
+        self._waits_for_database, self._on_submit = waits_for_database, on_submit
         self._router = router
         self._ledger = ledger
 
-    @_method
-    def schedule(self, call: Call, request: object) -> object:
+    @_rpc_method
+    def schedule(self, call: CallContext, request: object) -> object:
         self._ledger.require_own("schedule")
-        return self._router.schedule([self._parse_counted(request)], call.deadline, call.token, resent=call.resent)[0]
+        return self._router.schedule(
+            [self._parse_and_count_errors(request)], call.deadline, call.token, resent=call.resent
+        )[0]
 
-    @_method
-    def schedule_many(self, call: Call, requests: object) -> object:
+    @_rpc_method
+    def schedule_many(self, call: CallContext, requests: object) -> object:
         self._ledger.require_own("schedule")
-        decide = functools.partial(self._router.schedule, deadline=call.deadline, call=call.token, resent=call.resent)
-        return _a_decision_each(call, requests, self._parse_counted, decide)
+        decide = functools.partial(
+            self._router.schedule, deadline=call.deadline, call_token=call.token, resent=call.resent
+        )
+        return _decide_each(call, requests, self._parse_and_count_errors, decide)
 
-    @_method
-    def explain(self, call: Call, request: object) -> object:
+    @_rpc_method
+    def explain(self, call: CallContext, request: object) -> object:
         return self._router.explain(self._parse(request))
 
-    @_method
-    def why(self, call: Call, id: object) -> object:  # noqa: A002
-        name = coerce({"id": id}, _Named).id
+    @_rpc_method
+    def why(self, call: CallContext, id: object) -> object:  # noqa: A002
+        name = coerce({"id": id}, _IdArgument).id
         check_name(name, ("id",))
         return self._router.why(name)
 
-    @_method
-    def submit(self, call: Call, requests: object) -> object:
+    @_rpc_method
+    def submit(self, call: CallContext, requests: object) -> object:
         self._ledger.require_own("submit")
         queue, settings = self._ledger.on_behalf_of(call.token).queue, self._router.settings.queue
         accept = functools.partial(queue.submit, gang_timeout=settings.gang_timeout, most_open=settings.max_waiting)
-        tickets = a_ticket_each(call, requests, self._parse_counted, accept)
+        items = _require_list(requests)
+        results = _handle_each(call, items, self._parse_and_count_errors, accept)
         self._on_submit()
-        return tickets
+        return [
+            Ticket.turned_away(result, _printable_id(item)) if isinstance(result, Failed) else result
+            for item, result in zip(items, results, strict=True)
+        ]
 
-    @_method
-    def cancel(self, call: Call, ids: object) -> object:
+    @_rpc_method
+    def cancel(self, call: CallContext, ids: object) -> object:
         self._ledger.require_own("cancel")
         queue = self._ledger.on_behalf_of(call.token).queue
-        return queue.cancel(parse_ids(ids), self._router.settings.queue.gang_timeout)
+        return queue.cancel(_parse_ids(ids), self._router.settings.queue.gang_timeout)
 
-    @_method
-    def outcome(self, call: Call, ids: object) -> object:
+    @_rpc_method
+    def outcome(self, call: CallContext, ids: object) -> object:
         self._ledger.require_own("outcome")
-        return self._ledger.queue.outcomes(parse_ids(ids))
+        return self._ledger.queue.outcomes(_parse_ids(ids))
 
-    @_method
-    def pending(self, call: Call, marker: object = None, limit: object = None) -> object:
+    @_rpc_method
+    def pending(self, call: CallContext, marker: object = None, limit: object = None) -> object:
         self._ledger.require_own("pending")
         after, rows = _parse_page(marker, limit)
-        return self._ledger.queue.pending(parse_marker(after), rows)
+        return self._ledger.queue.pending(_parse_ticket_marker(after), rows)
 
-    @_method
-    def adopt(self, call: Call, requests: object) -> object:
-        return _a_decision_each(call, requests, self._parse_running, self._ledger.on_behalf_of(call.token).adopt)
+    @_rpc_method
+    def adopt(self, call: CallContext, requests: object) -> object:
+        return _decide_each(call, requests, self._parse_adopted, self._ledger.on_behalf_of(call.token).adopt)
 
-    @_method
-    def release(self, call: Call, instances: object) -> object:
+    @_rpc_method
+    def release(self, call: CallContext, instances: object) -> object:
         return self._ledger.on_behalf_of(call.token).release(parse_names(instances, "instances", limits.NAMES_PER_CALL))
 
-    @_method
+    @_rpc_method
     def resize(
         self,
-        call: Call,
+        call: CallContext,
         instance: object,
         resources: object,
         flavor: object = None,
         id: object = None,  # noqa: A002
     ) -> object:
-        return self._change(call, "resize", instance=instance, resources=resources, flavor=flavor, id=id)
+        return self._resize_or_move(call, "resize", instance=instance, resources=resources, flavor=flavor, id=id)
 
-    @_method
+    @_rpc_method
     def move(
         self,
-        call: Call,
+        call: CallContext,
         instance: object,
         host: object = None,
         resources: object = None,
@@ -164,70 +174,76 @@ class Endpoint:
         id: object = None,  # noqa: A002
     ) -> object:
         size = {"resources": resources, "flavor": flavor}
-        return self._change(call, "move", instance=instance, host=host, lease=lease, id=id, **size)
+        return self._resize_or_move(call, "move", instance=instance, host=host, lease=lease, id=id, **size)
 
-    @_method
-    def reschedule(self, call: Call, instance: object, id: object = None) -> object:  # noqa: A002
-        return self._change(call, "reschedule", instance=instance, id=id)
+    @_rpc_method
+    def reschedule(self, call: CallContext, instance: object, id: object = None) -> object:  # noqa: A002
+        return self._resize_or_move(call, "reschedule", instance=instance, id=id)
 
-    @_method
-    def confirm(self, call: Call, instances: object, id: object = None) -> object:  # noqa: A002
-        return self._settle(call, "confirm", instances, id)
+    @_rpc_method
+    def confirm(self, call: CallContext, instances: object, id: object = None) -> object:  # noqa: A002
+        return self._confirm_or_revert(call, "confirm", instances, id)
 
-    @_method
-    def revert(self, call: Call, instances: object, id: object = None) -> object:  # noqa: A002
-        return self._settle(call, "revert", instances, id)
+    @_rpc_method
+    def revert(self, call: CallContext, instances: object, id: object = None) -> object:  # noqa: A002
+        return self._confirm_or_revert(call, "revert", instances, id)
 
-    @_method
-    def report(self, call: Call, inventory: object) -> object:
-        listed = parse_inventory(inventory)
-        check_overrides(listed)
-        check_runtime_classes(listed, self._router.settings.runtime_classes)
-        reported = self._ledger.on_behalf_of(call.token).report(listed)
+    @_rpc_method
+    def report(self, call: CallContext, inventory: object) -> object:
+        parsed = parse_inventory(inventory)
+        check_overrides(parsed)
+        check_runtime_classes(parsed, self._router.settings.runtime_classes)
+        reported = self._ledger.on_behalf_of(call.token).report(parsed)
         for warning in reported.warnings:
             LOG.warning("%s", warning)
         return reported
 
-    @_method
-    def remove(self, call: Call, hosts: object = None, aggregates: object = None, daemon_sets: object = None) -> object:
+    @_rpc_method
+    def remove(
+        self, call: CallContext, hosts: object = None, aggregates: object = None, daemon_sets: object = None
+    ) -> object:
         return self._ledger.on_behalf_of(call.token).remove(
             parse_names(() if hosts is None else hosts, "hosts", limits.NAMES_PER_CALL),
             parse_names(() if aggregates is None else aggregates, "aggregates", limits.NAMES_PER_CALL),
             parse_names(() if daemon_sets is None else daemon_sets, "daemon_sets", limits.DAEMON_SETS),
         )
 
-    @_method
-    def hosts(self, call: Call, marker: object = None, limit: object = None) -> object:
+    @_rpc_method
+    def hosts(self, call: CallContext, marker: object = None, limit: object = None) -> object:
         return self._ledger.hosts(*_parse_page(marker, limit))
 
-    @_method
-    def allocations(self, call: Call, marker: object = None, limit: object = None) -> object:
+    @_rpc_method
+    def allocations(self, call: CallContext, marker: object = None, limit: object = None) -> object:
         return self._ledger.allocations(*_parse_page(marker, limit))
 
-    @_method
-    def cpusets(self, call: Call, host: object) -> object:
-        return cpusets_of(coerce({"host": host}, _OfHost).host, self._ledger, self._rules())
+    @_rpc_method
+    def cpusets(self, call: CallContext, host: object) -> object:
+        return read_cpusets(coerce({"host": host}, _HostArgument).host, self._ledger, self._rules())
 
-    @_method
-    def ping(self, call: Call) -> object:
+    @_rpc_method
+    def ping(self, call: CallContext) -> object:
         return {"status": "ok", "version": protocol.VERSION}
 
-    def _change(self, call: Call, kind: ChangeKind, **arguments: object) -> Decision:
-        order = parse_change_request(kind, arguments)
-        # Here, so that every attempt has the same id.
-        return call.retry(lambda: resize.change(self._router, self._ledger, order, call))
+    def _resize_or_move(self, call: CallContext, kind: ChangeKind, **arguments: object) -> Decision:
+        # Parsing may generate the operation's id, so it happens once, outside the retries.
+        operation = parse_change_request(kind, arguments)
+        return call.retry(lambda: resize.resize_or_move(self._router, self._ledger, operation, call))
 
-    def _settle(self, call: Call, ending: ConfirmOrRevert, instances: object, named: object) -> list[Decision]:
-        names, operation = parse_names(instances, "instances", limits.NAMES_PER_CALL), parse_id(named, ending)
-        decisions = call.retry(lambda: resize.settle(self._router, self._ledger, ending, operation, names, call))
-        # A name that is listed twice still has a decision in each place.
+    def _confirm_or_revert(
+        self, call: CallContext, action: ConfirmOrRevert, instances: object, raw_id: object
+    ) -> list[Decision]:
+        names, operation_id = parse_names(instances, "instances", limits.NAMES_PER_CALL), parse_id(raw_id, action)
+        decisions = call.retry(
+            lambda: resize.confirm_or_revert(self._router, self._ledger, action, operation_id, names, call)
+        )
+        # An instance that is listed twice gets its decision at both positions.
         by_name = dict(zip(names, decisions, strict=True))
         return [by_name[name] for name in coerce(instances, tuple[str, ...])]
 
     def _parse(self, raw: object, *, adopting: bool = False) -> Request:
         return with_overhead(parse_request(raw, adopting=adopting), self._router.settings.runtime_classes)
 
-    def _parse_running(self, raw: object) -> Request:
+    def _parse_adopted(self, raw: object) -> Request:
         request = self._parse(raw, adopting=True)
         if request.host is None:
             raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
@@ -235,7 +251,7 @@ class Endpoint:
             raise InvalidInput("an instance that is already running takes no lease", ("lease",))
         return request
 
-    def _parse_counted(self, raw: object) -> Request:
+    def _parse_and_count_errors(self, raw: object) -> Request:
         try:
             return self._parse(raw)
         except InvalidInput:
@@ -243,21 +259,21 @@ class Endpoint:
             raise
 
 
-class _Named(msgspec.Struct):
+class _IdArgument(msgspec.Struct):
     id: str
 
 
-class _OfHost(msgspec.Struct):
+class _HostArgument(msgspec.Struct):
     host: str
 
 
-class _PageWanted(msgspec.Struct):
+class _PageArguments(msgspec.Struct):
     marker: str | None = None
     limit: int | None = None
 
 
 def _parse_page(marker: object, limit: object) -> tuple[str | None, int]:
-    page = coerce({"marker": marker, "limit": limit}, _PageWanted)
+    page = coerce({"marker": marker, "limit": limit}, _PageArguments)
     if page.marker:
         check_name(page.marker, ("marker",))
     rows = _DEFAULT_PAGE_ROWS if page.limit is None else page.limit
@@ -267,23 +283,58 @@ def _parse_page(marker: object, limit: object) -> tuple[str | None, int]:
     return page.marker, rows
 
 
-def _a_decision_each(
-    call: Call, raw: object, parse: Callable[[object], Request], decide: Callable[[Sequence[Request]], list[Decision]]
-) -> list[Decision]:
-    """A bad request fails alone. A failure of the whole call is every request's answer."""
+def _parse_ids(raw: object) -> tuple[str, ...]:
+    """Validate a list of ids. Duplicates are kept, so that each answer is at the position of its id."""
+    parse_names(raw, "ids", limits.PAGE_ROWS)
+    return coerce(raw, tuple[str, ...])
+
+
+def _parse_ticket_marker(marker: str | None) -> int:
+    if marker and not (marker.isascii() and marker.isdigit() and len(marker) < 19):
+        raise InvalidInput(f"{quoted(marker)} is not a marker that `pending` returned", ("marker",))
+    return int(marker or 0)
+
+
+def _require_list(raw: object) -> Sequence[object]:
     if not isinstance(raw, list | tuple):
         raise InvalidInput("expected a list of requests", ("requests",))
+    return raw
 
-    def attempt(item: object) -> Request | Failed:
+
+def _handle_each(
+    call: CallContext,
+    items: Sequence[object],
+    parse: Callable[[object], Request],
+    handle: Callable[[Sequence[Request]], list[T]],
+) -> list[T | Failed]:
+    """Pass the valid requests to `handle` together, and return a result for each item. An invalid one fails alone."""
+    check_count(len(items), limits.REQUESTS_PER_CALL, "requests a call", ("requests",))
+
+    def try_parse(item: object) -> Request | Failed:
         try:
             return parse(item)
         except InvalidInput as error:
             return Failed.of(error)
 
+    parsed = [try_parse(item) for item in items]
+    results = iter(call.retry(lambda: handle([item for item in parsed if isinstance(item, Request)])))
+    return [item if isinstance(item, Failed) else next(results) for item in parsed]
+
+
+def _decide_each(
+    call: CallContext,
+    raw: object,
+    parse: Callable[[object], Request],
+    decide: Callable[[Sequence[Request]], list[Decision]],
+) -> list[Decision]:
+    """Return a decision for each request. If the whole call fails, every request gets that failure."""
+    items = _require_list(raw)
     try:
-        check_count(len(raw), limits.REQUESTS_PER_CALL, "requests a call", ("requests",))
-        parsed = [attempt(item) for item in raw]
-        decisions = iter(call.retry(lambda: decide([item for item in parsed if isinstance(item, Request)])))
+        return _handle_each(call, items, parse, decide)
     except SchedulerError as error:
-        return [Failed.of(error)] * len(raw)
-    return [item if isinstance(item, Failed) else next(decisions) for item in parsed]
+        return [Failed.of(error)] * len(items)
+
+
+def _printable_id(item: object) -> str:
+    request_id = item.get("id") if isinstance(item, dict) else None
+    return request_id if isinstance(request_id, str) and request_id.isprintable() else ""

@@ -1,4 +1,4 @@
-"""Keeping the history of decisions, off the callers' path."""
+"""Logs decisions, and writes them to the history in a background thread so that callers do not wait."""
 
 import logging
 import math
@@ -9,131 +9,131 @@ from collections.abc import Callable, Sequence
 from shardsched.db.reporting.history import LINGER_SECONDS, History, HistoryEntry
 from shardsched.model.decision import Placed
 from shardsched.model.errors import ErrorCode, SchedulerError
-from shardsched.router.routing.ordering import RoutedRequest
-from shardsched.router.routing.routes import ShardOrder
+from shardsched.router.routing.routed_request import RoutedRequest
 
 LOG = logging.getLogger(__name__)
 
 _INSTANCES_PER_ROW = 2000
-# While the database is away, no more than this many instances' entries wait in memory.
-_MOST_WAITING = 50_000
+# This limits the memory that the buffer takes while the database is down.
+_MAX_BUFFERED_INSTANCES = 50_000
 _TRIM_SECONDS = 60.0
-_CLOSING_SECONDS = 5.0
+_CLOSE_TIMEOUT_SECONDS = 5.0
 
 
 class HistoryRecorder:
-    """`size` gives the present `[router] history_size`. `dropped` is told of requests that could not be kept."""
+    """Buffers history entries. `get_size` returns `[router] history_size`, and `on_dropped` counts lost entries."""
 
-    def __init__(self, history: History, size: Callable[[], int], dropped: Callable[[int], None]) -> None:
-        self._history, self._size, self._dropped = history, size, dropped
-        self._waiting: list[HistoryEntry] = []
-        self._instances_waiting = self._since_trim = 0
+    def __init__(self, history: History, get_size: Callable[[], int], on_dropped: Callable[[int], None]) -> None:
+        self._history, self._get_size, self._on_dropped = history, get_size, on_dropped
+        self._buffer: list[HistoryEntry] = []
+        self._buffered_instances = self._instances_since_trim = 0
         self._trimmed_at = -math.inf
-        self._is_failing = False
-        self._lock, self._writing = threading.Lock(), threading.Lock()
-        self._wanted, self._closing = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._buffer_lock, self._flush_lock = threading.Lock(), threading.Lock()
+        self._flush_needed, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="write the history", daemon=True)
         self._thread.start()
 
-    def record(self, trips: Sequence[RoutedRequest], itineraries: Sequence[object], seconds: float) -> None:
-        _log(trips)
-        if not self._size():
+    def record(self, results: Sequence[RoutedRequest], seconds: float) -> None:
+        _log_decisions(results)
+        if not self._get_size():
             return
         now = time.time()
         entries = [
             HistoryEntry(
-                (request := trip.request).id,
+                (request := routed.request).id,
                 request.instances,
                 request.resources,
                 request.flavor.name,
                 request.project,
                 now,
                 seconds,
-                itinerary[:3] if isinstance(itinerary, ShardOrder) else (None, "it could not be routed", ()),
-                trip.stops,
-                trip.decision,
+                (routed.order.route, routed.order.reason, routed.order.shards),
+                routed.visits,
+                routed.decision,
                 request.change.kind if request.change else "schedule",
             )
-            for trip, itinerary in zip(trips, itineraries, strict=True)
-            if trip.decision
+            for routed in results
+            if routed.decision
         ]
-        self.keep(entries)
+        self.add(entries)
 
-    def keep(self, entries: Sequence[HistoryEntry]) -> None:
-        if not self._size():
+    def add(self, entries: Sequence[HistoryEntry]) -> None:
+        if not self._get_size():
             return
-        with self._lock:
-            if self._instances_waiting >= _MOST_WAITING:
-                self._dropped(len(entries))
+        with self._buffer_lock:
+            if self._buffered_instances >= _MAX_BUFFERED_INSTANCES:
+                self._on_dropped(len(entries))
                 return
-            self._waiting += entries
-            self._instances_waiting += sum(len(entry.instances) for entry in entries)
-        self._wanted.set()
+            self._buffer += entries
+            self._buffered_instances += sum(len(entry.instances) for entry in entries)
+        self._flush_needed.set()
 
     def flush(self) -> None:
-        """Write what waits. Raises SchedulerError, and then keeps it for another try."""
-        with self._writing:
-            size = self._size()
-            # Rows are deleted whole, so a small history needs small rows.
+        """Write the buffered entries. If the database is unreachable, raise and keep them for the next flush."""
+        with self._flush_lock:
+            size = self._get_size()
+            # Trimming deletes whole rows, so a small history needs small rows.
             tenth = max(1, size // 10)
-            left = len(self._waiting)
-            while left:
-                count, instances = self._next_row(left, min(_INSTANCES_PER_ROW, tenth))
+            remaining = len(self._buffer)
+            while remaining:
+                count, instances = self._measure_next_row(remaining, min(_INSTANCES_PER_ROW, tenth))
                 try:
-                    self._history.append(self._waiting[:count])
-                except SchedulerError as error:
-                    if error.code is ErrorCode.UNREACHABLE:
+                    self._history.append(self._buffer[:count])
+                except Exception as error:
+                    if isinstance(error, SchedulerError) and error.code is ErrorCode.UNREACHABLE:
                         raise
-                    lacking = [entry.request_id for entry in self._waiting[:count]]
-                    LOG.warning("The history lacks requests %s: %s", lacking, error)
-                    self._dropped(count)
-                with self._lock:
-                    del self._waiting[:count]
-                    self._instances_waiting -= instances
-                left, self._since_trim = left - count, self._since_trim + instances
-            if self._since_trim >= (1 if time.monotonic() > self._trimmed_at + _TRIM_SECONDS else tenth):
+                    request_ids = [entry.request_id for entry in self._buffer[:count]]
+                    LOG.warning("Dropping requests %s from the history: %r", request_ids, error)
+                    self._on_dropped(count)
+                with self._buffer_lock:
+                    del self._buffer[:count]
+                    self._buffered_instances -= instances
+                remaining -= count
+                self._instances_since_trim += instances
+            if self._instances_since_trim >= (1 if time.monotonic() > self._trimmed_at + _TRIM_SECONDS else tenth):
                 self._history.trim(size)
-                self._since_trim, self._trimmed_at = 0, time.monotonic()
+                self._instances_since_trim, self._trimmed_at = 0, time.monotonic()
 
     def close(self) -> None:
         self._closing.set()
-        self._wanted.set()
-        self._thread.join(_CLOSING_SECONDS)
+        self._flush_needed.set()
+        self._thread.join(_CLOSE_TIMEOUT_SECONDS)
 
-    def _next_row(self, most_entries: int, most_instances: int) -> tuple[int, int]:
+    def _measure_next_row(self, max_entries: int, max_instances: int) -> tuple[int, int]:
+        """Return how many entries go into the next row, and how many instances they have."""
         count = instances = 0
-        while count < most_entries and instances < most_instances:
-            instances += len(self._waiting[count].instances)
+        while count < max_entries and instances < max_instances:
+            instances += len(self._buffer[count].instances)
             count += 1
         return count, instances
 
     def _run(self) -> None:
-        while True:
-            self._wanted.wait()
-            self._wanted.clear()
+        """Flush whenever there are entries, and once more on closing. An idle router's thread never wakes."""
+        is_failing = is_last = False
+        while not is_last:
+            self._flush_needed.wait()
+            self._flush_needed.clear()
             is_last = self._closing.is_set()
             try:
                 self.flush()
-                self._is_failing = False
-            except SchedulerError as error:
-                if not self._is_failing:
-                    LOG.warning("Cannot write the history: %s", error)
-                self._is_failing = True
-                self._wanted.set()
-            if is_last:
-                return
+                is_failing = False
+            except Exception as error:
+                if not is_failing:
+                    LOG.warning("Cannot write the history: %s", error, exc_info=not isinstance(error, SchedulerError))
+                is_failing = True
+                self._flush_needed.set()
             self._closing.wait(LINGER_SECONDS)
 
 
-def _log(trips: Sequence[RoutedRequest]) -> None:
-    """Placements, and a flood's rejections, are too many for any level but debug."""
-    logs_all = LOG.isEnabledFor(logging.DEBUG)
-    for trip in trips:
-        decision = trip.decision
+def _log_decisions(results: Sequence[RoutedRequest]) -> None:
+    """Log each decision. Placements and overload errors are too frequent for any level but DEBUG."""
+    is_debug = LOG.isEnabledFor(logging.DEBUG)
+    for routed in results:
+        decision = routed.decision
         if isinstance(decision, Placed):
-            if logs_all:
+            if is_debug:
                 hosts = [placement.host for placement in decision.placements]
-                LOG.debug("Request %r is placed in shard %s, on %s", trip.request.id, decision.shard, hosts)
+                LOG.debug("Request %r is placed in shard %s, on %s", routed.request.id, decision.shard, hosts)
         elif decision:
             level = logging.DEBUG if decision.error is ErrorCode.OVERLOADED else logging.INFO
-            LOG.log(level, "Request %r gets %s: %r", trip.request.id, decision.error.value, decision.message)
+            LOG.log(level, "Request %r gets %s: %r", routed.request.id, decision.error.value, decision.message)

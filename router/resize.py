@@ -1,4 +1,4 @@
-"""Resizes, moves and reschedules. Each becomes a request, which travels, is decided and is claimed as any other."""
+"""Turns a resize, move or reschedule into a request, which is then routed, decided and claimed like any other."""
 
 import time
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from shardsched.api.validation.resize import ChangeRequest
+from shardsched.concurrency.retry import Backoff
 from shardsched.db.claims import status
 from shardsched.db.claims.confirm import not_placed
 from shardsched.db.claims.records import ClaimState
@@ -18,45 +19,50 @@ from shardsched.model.errors import Conflict, ErrorCode, quoted
 from shardsched.model.numa.resize import sizes_of_parts
 from shardsched.model.request import Request
 from shardsched.model.resize import Change, ConfirmOrRevert, growth
-from shardsched.router.call import Call
+from shardsched.router.call import CallContext
 from shardsched.router.router import Router
 
-_PAUSE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
-def change(router: Router, ledger: Ledger, order: ChangeRequest, call: Call) -> Decision:
-    ledger.require_own(order.kind)
-    decision = _see_through(router, ledger, order, call)
-    router.metrics.changed(order.kind, [decision])
+def resize_or_move(router: Router, ledger: Ledger, operation: ChangeRequest, call: CallContext) -> Decision:
+    ledger.require_own(operation.kind)
+    decision = _schedule(router, ledger, operation, call)
+    router.metrics.changed(operation.kind, [decision])
     return decision
 
 
-def settle(
-    router: Router, ledger: Ledger, ending: ConfirmOrRevert, operation: str, instances: Sequence[str], call: Call
+def confirm_or_revert(
+    router: Router,
+    ledger: Ledger,
+    action: ConfirmOrRevert,
+    operation_id: str,
+    instances: Sequence[str],
+    call: CallContext,
 ) -> list[Decision]:
-    entries = ledger.on_behalf_of(call.token).settle(ending, operation, instances)
+    entries = ledger.on_behalf_of(call.token).settle(action, operation_id, instances)
     decisions = [entry.decision for entry in entries]
-    router.metrics.changed(ending, decisions)
-    router.recorder.keep(entries)
+    router.metrics.changed(action, decisions)
+    router.recorder.add(entries)
     return decisions
 
 
-def request_for(order: ChangeRequest, ledger: Ledger) -> Request:
-    """The request that would carry out a new order, for a planner to narrow. Raises Conflict."""
-    if isinstance(outcome := _plan(order, ledger.standing(order.instance, order.id)), Placed):
-        raise Conflict(f"the {order.kind} of {quoted(order.instance)} has nothing to do")
+def request_for(operation: ChangeRequest, ledger: Ledger) -> Request:
+    """Return the request that would carry out a new operation, for a planner to adjust. Raises Conflict."""
+    if isinstance(outcome := _prepare(operation, ledger.standing(operation.instance, operation.id)), Placed):
+        raise Conflict(f"the {operation.kind} of {quoted(operation.instance)} has nothing to do")
     return outcome
 
 
-def _see_through(router: Router, ledger: Ledger, order: ChangeRequest, call: Call) -> Decision:
-    stands = ledger.standing(order.instance, order.id)
+def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: CallContext) -> Decision:
+    current, backoff = ledger.standing(operation.instance, operation.id), Backoff(_POLL_SECONDS)
     while time.monotonic() < call.deadline:
-        if stands.is_provisional:
-            time.sleep(_PAUSE_SECONDS)
-            stands = ledger.standing(order.instance, order.id)
+        if current.is_provisional:
+            backoff.pause()
+            current = ledger.standing(operation.instance, operation.id)
             continue
         try:
-            outcome = _plan(order, stands)
+            outcome = _prepare(operation, current)
         except Conflict as error:
             return Failed.of(error)
         if isinstance(outcome, Placed):
@@ -64,96 +70,98 @@ def _see_through(router: Router, ledger: Ledger, order: ChangeRequest, call: Cal
         [decision] = router.schedule([outcome], call.deadline, call.token, resent=call.resent)
         if isinstance(decision, Placed) or decision.error is not ErrorCode.CONFLICT:
             return decision
-        # If another call came first, this one is judged by what that one left.
-        before, stands = stands, ledger.standing(order.instance, order.id)
-        if stands == before:
+        # If another call changed the instance first, try again from the state that it left.
+        previous, current = current, ledger.standing(operation.instance, operation.id)
+        if current == previous:
             return decision
-    message = f"{quoted(order.instance)} was being changed until the deadline; repeat the call to learn its fate"
+    message = f"{quoted(operation.instance)} was being changed until the deadline; repeat the call to learn its outcome"
     return Failed(ErrorCode.DEADLINE_EXCEEDED, message)
 
 
-def _plan(order: ChangeRequest, stands: InstanceStatus) -> Request | Placed:
-    """The request that carries out the order, or its answer if nothing is left to do. Raises Conflict."""
-    main, target, done, _ = stands
-    name = quoted(order.instance)
+def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Placed:
+    """Return the request that carries out the operation, or its result if nothing is left to do. Raises Conflict."""
+    main, target, completed_digest, _ = current
+    name = quoted(operation.instance)
     if main is None:
-        raise Conflict(not_placed(order.instance))
-    was = decode_shape(main.claim.request)
-    if was.terms:
+        raise Conflict(not_placed(operation.instance))
+    old = decode_shape(main.claim.request)
+    if old.terms:
         raise Conflict(f"{name} was placed through Nova's methods, so only they can change it")
-    if main.claim.request_id.startswith(REQUEST_PREFIX) and order.instance.startswith(INSTANCE_PREFIX):
+    if main.claim.request_id.startswith(REQUEST_PREFIX) and operation.instance.startswith(INSTANCE_PREFIX):
         raise Conflict(f"{name} belongs to a daemon set; change the set instead")
-    sized = order.applied_to(was)
-    is_resized = (sized.resources, sized.flavor, sizes_of_parts(sized)) != (
-        was.resources,
-        was.flavor,
-        sizes_of_parts(was),
+    new = operation.applied_to(old)
+    is_resized = (
+        new.resources != old.resources or new.flavor != old.flavor or sizes_of_parts(new) != sizes_of_parts(old)
     )
-    if done:
-        return _repeated(order, done, main, target, is_resized=is_resized)
-    if target and decode_note(target.claim.note).digest == order.digest:
+    if completed_digest:
+        return _result_of_repeat(operation, completed_digest, main, target, is_resized=is_resized)
+    if target and decode_note(target.claim.note).digest == operation.digest:
         return target.answer
     if target:
         raise Conflict(f"{name} is moving to {quoted(target.host)}; confirm or revert that first")
-    if order.kind == "move" and main.claim.state == ClaimState.LEASED:
+    if operation.kind == "move" and main.claim.state == ClaimState.LEASED:
         raise Conflict(f"{name} has a lease that is not confirmed; confirm it first, or reschedule it")
-    if not is_resized and (order.kind == "resize" or order.host == main.host):
+    if not is_resized and (operation.kind == "resize" or operation.host == main.host):
         return main.answer
-    if order.host == main.host and main.claim.assignment:
+    if operation.host == main.host and main.claim.assignment:
         raise Conflict(f"{name} has exact CPUs or devices, so it cannot hold two sizes on one host; use resize")
-    return _request(order, main, was, sized, is_resized=is_resized)
+    return _build_request(operation, main, old, new, is_resized=is_resized)
 
 
-def _repeated(
-    order: ChangeRequest, done: str, main: ClaimOnHost, target: ClaimOnHost | None, *, is_resized: bool
+def _result_of_repeat(
+    operation: ChangeRequest, completed_digest: str, main: ClaimOnHost, target: ClaimOnHost | None, *, is_resized: bool
 ) -> Placed:
-    if done != order.digest:
-        raise Conflict(f"the id {quoted(order.id)} is another call's")
+    """Return the result of an operation whose id has already taken effect. Raises Conflict."""
+    if completed_digest != operation.digest:
+        raise Conflict(f"the id {quoted(operation.id)} belongs to another call")
     note = decode_note(main.claim.note)
-    if order.kind == "move" and note.move == order.id and note.outcome in (None, "confirmed"):
+    if operation.kind == "move" and note.move == operation.id and note.outcome in (None, "confirmed"):
         return (target or main).answer
-    if order.kind != "move" and not is_resized:
+    if operation.kind != "move" and not is_resized:
         return main.answer
     raise Conflict(
-        f"the {order.kind} {quoted(order.id)} of {quoted(order.instance)} was made, and has since been undone or "
-        "overtaken; to make it again, give it a new id"
+        f"the {operation.kind} {quoted(operation.id)} of {quoted(operation.instance)} was made, and has since been "
+        "undone or overtaken; to make it again, give it a new id"
     )
 
 
-def _request(order: ChangeRequest, main: ClaimOnHost, was: Request, sized: Request, *, is_resized: bool) -> Request:
-    claim, stays = main.claim, order.kind == "resize" or order.host == main.host
-    # A named host said where to start, or where an adopted instance ran. Only a build that asked for one is held to it.
-    if not stays and (order.kind == "move" or claim.excused):
-        sized = msgspec.structs.replace(sized, host=None)
-    more = growth(was.resources, sized.resources)
-    grows = bool(more or growth(sizes_of_parts(was), sizes_of_parts(sized)))
-    is_retry = order.kind == "reschedule"
-    details = Change(
-        order.kind,
-        order.digest,
+def _build_request(
+    operation: ChangeRequest, main: ClaimOnHost, old: Request, new: Request, *, is_resized: bool
+) -> Request:
+    claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
+    # The stored `host` only said where to start, or where an adopted instance ran. It still applies only when an
+    # instance that asked for that host is rescheduled.
+    if not in_place and (operation.kind == "move" or claim.excused):
+        new = msgspec.structs.replace(new, host=None)
+    extra_resources = growth(old.resources, new.resources)
+    grows = bool(extra_resources or growth(sizes_of_parts(old), sizes_of_parts(new)))
+    is_reschedule = operation.kind == "reschedule"
+    change = Change(
+        operation.kind,
+        operation.digest,
         status.basis(claim),
         claim.node_id,
         main.host,
         dict(claim.resources or {}),
         claim.assignment,
-        sized.shape.decode(),
-        growth=more,
+        new.shape.decode(),
+        growth=extra_resources,
         is_resized=is_resized,
-        stays=stays,
-        shrinks=stays and not grows and sized.flavor == was.flavor,
-        alternates=decode_names(claim.alternates) if is_retry else (),
-        lease=was.lease if is_retry and claim.state == ClaimState.LEASED else order.lease,
+        stays=in_place,
+        shrinks=in_place and not grows and new.flavor == old.flavor,
+        alternates=decode_names(claim.alternates) if is_reschedule else (),
+        lease=old.lease if is_reschedule and claim.state == ClaimState.LEASED else operation.lease,
     )
-    left = () if stays else (main.host, *(decode_note(claim.note).failed_hosts if is_retry else ()))
+    excluded = () if in_place else (main.host, *(decode_note(claim.note).failed_hosts if is_reschedule else ()))
     return msgspec.structs.replace(
-        sized,
-        host=main.host if stays else order.host or sized.host,
-        exclude=(*sized.exclude, *left),
-        group=None if details.shrinks else sized.group,
-        # A size has no bearing on these, and releases may have broken them.
-        affinity=() if stays else sized.affinity,
-        spread=() if stays else sized.spread,
+        new,
+        host=main.host if in_place else operation.host or new.host,
+        exclude=(*new.exclude, *excluded),
+        group=None if change.shrinks else new.group,
+        # An instance's size does not affect these constraints, and releases may have broken them since it was placed.
+        affinity=() if in_place else new.affinity,
+        spread=() if in_place else new.spread,
         gang=None,
         lease=None,
-        change=details,
+        change=change,
     )

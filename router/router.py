@@ -1,4 +1,4 @@
-"""Scheduling as callers see it: route each request, and see it through to a decision."""
+"""The router's core: routes each request to its shards and returns the decision."""
 
 import contextlib
 import logging
@@ -13,12 +13,13 @@ from shardsched.model.errors import ErrorCode, SchedulerError
 from shardsched.model.history import Account, ids_of
 from shardsched.model.quotas import binding, over_quota
 from shardsched.model.request import Request
-from shardsched.router.dispatch.dispatcher import MOST_FLIGHTS, Dispatcher
+from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
 from shardsched.router.dispatch.pacing import Pacer
 from shardsched.router.dispatch.worker_client import WorkerClient
 from shardsched.router.history import HistoryRecorder
-from shardsched.router.routing.ordering import RoutedRequest, travel
-from shardsched.router.routing.routes import Routing, ShardOrder
+from shardsched.router.routing.ordering import decide_in_order
+from shardsched.router.routing.routed_request import RoutedRequest, allows_fallback
+from shardsched.router.routing.routes import RouteTable
 from shardsched.router.status.metrics import RouterMetrics
 from shardsched.router.tracked_request import TrackedRequest
 
@@ -26,74 +27,50 @@ LOG = logging.getLogger(__name__)
 
 
 class Router:
-    """It keeps nothing between calls that another router would need."""
+    """Routes requests to shards. It is stateless, so any router can serve any call."""
 
     def __init__(
-        self, settings: RouterSettings, ledger: Ledger, workers: WorkerClient, most_flights: int = MOST_FLIGHTS
+        self, settings: RouterSettings, ledger: Ledger, workers: WorkerClient, max_worker_calls: int = MAX_WORKER_CALLS
     ) -> None:
         self.settings = settings
         self._ledger, self._pacer = ledger, Pacer()
-        self.routing = Routing(settings.routes, ledger)
-        self.dispatcher = Dispatcher(settings, workers, ledger, most_flights)
+        self.routes = RouteTable(settings.routes, ledger)
+        self.dispatcher = Dispatcher(settings, workers, ledger, max_worker_calls)
         self.metrics = RouterMetrics(self.dispatcher.loads)
         self.recorder = HistoryRecorder(
             ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc
         )
 
     def reconfigure(self, settings: RouterSettings) -> None:
-        """Calls in hand keep the itineraries and deadlines that they have."""
-        self.routing, self.settings = Routing(settings.routes, self._ledger), settings
-        self.dispatcher.reconfigure(settings)
+        """Apply new settings. Calls in progress keep their routes and deadlines."""
+        self.routes = RouteTable(settings.routes, self._ledger)
+        self.settings = self.dispatcher.settings = settings
 
-    def cancel(self, calls: Sequence[str]) -> None:
-        """Make sure that these copies of calls, wherever they are stuck, have no later effect."""
-        self._ledger.cancel(calls)
-        self.dispatcher.reread()
+    def cancel(self, call_tokens: Sequence[str]) -> None:
+        """Make sure that these copies of calls have no further effect, wherever they are stuck."""
+        self._ledger.cancel(call_tokens)
+        self.dispatcher.registry.refresh()
 
     def schedule(
         self,
         requests: Sequence[Request],
         deadline: float | None = None,
-        call: str | None = None,
+        call_token: str | None = None,
         *,
         resent: bool = False,
     ) -> list[Decision]:
-        """`deadline` is on the monotonic clock, by default `[router] timeout` from now. `call` is for `cancel`.
+        """Decide the requests in order. `deadline` is on the monotonic clock, and defaults to `[router] timeout`.
 
-        A flood is turned away without a look at the ledger, but not a `resent` call, whose first copy may be placed.
+        An overloaded shard rejects a call without reading the ledger. The exception is a `resent` call, because its
+        first copy may have been placed.
         """
         started = time.monotonic()
-        trips, itineraries = self.decide(requests, deadline or started + self.settings.timeout, call, resent=resent)
-        self.account(trips, itineraries, time.monotonic() - started)
-        return [trip.decision for trip in trips if trip.decision]
+        results = self._decide(requests, deadline or started + self.settings.timeout, call_token, resent=resent)
+        self._record(results, time.monotonic() - started)
+        return [routed.decision for routed in results if routed.decision]
 
-    def errand(self, stand_in: Request) -> TrackedRequest:
-        return TrackedRequest(self, stand_in)
-
-    def decide(
-        self, requests: Sequence[Request], deadline: float, call: str | None = None, *, resent: bool = False
-    ) -> tuple[list[RoutedRequest], list[ShardOrder | Failed]]:
-        itineraries = [
-            _not_alone(request) or each
-            for request, each in zip(requests, self.routing.itineraries(requests), strict=True)
-        ]
-        trips = [
-            RoutedRequest(request, (), itinerary)
-            if isinstance(itinerary, Failed)
-            else RoutedRequest(itinerary.applied_to(request), itinerary.shards)
-            for request, itinerary in zip(requests, itineraries, strict=True)
-        ]
-        self._mark_short_of_quota(trips)
-        left_at = time.monotonic()
-        travel(trips, self.dispatcher.submit, deadline, call)
-        if trips and all(trip.undecided for trip in trips):
-            self._pacer.wait_for_turn(left_at, deadline)
-        self._settle([trip for trip in trips if trip.undecided or (resent and isinstance(trip.decision, Failed))])
-        return trips, itineraries
-
-    def account(self, trips: Sequence[RoutedRequest], itineraries: Sequence[object], seconds: float) -> None:
-        self.metrics.answered(trips, seconds)
-        self.recorder.record(trips, itineraries, seconds)
+    def track(self, placeholder: Request) -> TrackedRequest:
+        return TrackedRequest(placeholder, self._decide, self._record)
 
     def why(self, name: str) -> list[Account]:
         with contextlib.suppress(SchedulerError):
@@ -102,84 +79,105 @@ class Router:
 
     def explain(self, request: Request) -> Explanation | Failed:
         deadline = time.monotonic() + self.settings.timeout
-        [itinerary] = self.routing.itineraries([request])
-        if isinstance(itinerary, Failed):
-            return itinerary
-        heard: list[ShardTrial] = []
-        unheard: list[Failed] = []
-        for shard in itinerary.shards:
-            trial = self.dispatcher.explain(shard, itinerary.applied_to(request), deadline)
+        [order] = self.routes.choose_shards([request])
+        if isinstance(order, Failed):
+            return order
+        trials: list[ShardTrial] = []
+        unavailable: list[Failed] = []
+        for shard in order.shards:
+            trial = self.dispatcher.explain(shard, order.apply_profile(request), deadline)
             if isinstance(trial, ShardTrial):
-                heard.append(trial)
+                trials.append(trial)
                 if trial.fits:
                     break
-            elif trial.error is ErrorCode.SHARD_UNAVAILABLE:
-                unheard.append(trial)
+            elif allows_fallback(trial):
+                unavailable.append(trial)
             else:
                 return trial
-        if not heard:
-            return unheard[0]
-        main = heard[-1] if heard[-1].fits else heard[0]
-        others = [trial for trial in heard if trial is not main]
-        others += [ShardTrial(failure.shard or "", False, failure.message) for failure in unheard]
-        others.sort(key=lambda trial: itinerary.shards.index(trial.shard))
-        main = self._within_quota(request, main)
-        message = main.message + self._earlier_answer(request)
-        verdict = main.shard, main.fits, message, main.funnel, main.best, main.tied
-        return Explanation(itinerary.route, itinerary.reason, itinerary.shards, *verdict, tuple(others), main.profile)
+        if not trials:
+            return unavailable[0]
+        main = trials[-1] if trials[-1].fits else trials[0]
+        others = [trial for trial in trials if trial is not main]
+        others += [ShardTrial(failure.shard or "", False, failure.message) for failure in unavailable]
+        others.sort(key=lambda trial: order.shards.index(trial.shard))
+        main = self._apply_quota(request, main)
+        message = main.message + self._describe_previous_result(request)
+        result = main.shard, main.fits, message, main.funnel, main.best, main.tied
+        return Explanation(order.route, order.reason, order.shards, *result, tuple(others), main.profile)
 
     def close(self) -> None:
         self.dispatcher.close()
         self.recorder.close()
 
-    def _mark_short_of_quota(self, trips: Sequence[RoutedRequest]) -> None:
-        if trips[1:] and (limits := binding(self.settings.quotas, (trip.request for trip in trips))):
-            budget = self._ledger.budget(limits)
-            for project in limits:
-                own = [trip for trip in trips if trip.request.project == project]
-                if budget.objection(trip.request for trip in own):
-                    for trip in own:
-                        trip.short_of_quota = True
+    def _decide(
+        self, requests: Sequence[Request], deadline: float, call_token: str | None = None, *, resent: bool = False
+    ) -> list[RoutedRequest]:
+        results = [
+            RoutedRequest.start(request, _reject_gang_member(request) or order)
+            for request, order in zip(requests, self.routes.choose_shards(requests), strict=True)
+        ]
+        self._mark_short_of_quota(results)
+        started = time.monotonic()
+        decide_in_order(results, self.dispatcher.submit, deadline, call_token)
+        if results and all(routed.is_unverified for routed in results):
+            self._pacer.wait_for_turn(started, deadline)
+        self._verify_failures(
+            [routed for routed in results if routed.is_unverified or (resent and isinstance(routed.decision, Failed))]
+        )
+        return results
 
-    def _within_quota(self, request: Request, trial: ShardTrial) -> ShardTrial:
-        if not (objection := self._ledger.budget(binding(self.settings.quotas, [request])).objection([request])):
+    def _record(self, results: Sequence[RoutedRequest], seconds: float) -> None:
+        self.metrics.answered(results, seconds)
+        self.recorder.record(results, seconds)
+
+    def _mark_short_of_quota(self, requests: Sequence[RoutedRequest]) -> None:
+        if len(requests) > 1 and (limits := binding(self.settings.quotas, (routed.request for routed in requests))):
+            usage = self._ledger.budget(limits)
+            for project in limits:
+                in_project = [routed for routed in requests if routed.request.project == project]
+                if usage.objection(routed.request for routed in in_project):
+                    for routed in in_project:
+                        routed.short_of_quota = True
+
+    def _apply_quota(self, request: Request, trial: ShardTrial) -> ShardTrial:
+        if not (excess := self._ledger.budget(binding(self.settings.quotas, [request])).objection([request])):
             return trial
-        refusal = over_quota(trial.shard, trial.funnel[0].left if trial.funnel else 0, objection)
+        refusal = over_quota(trial.shard, trial.funnel[0].left if trial.funnel else 0, excess)
         return ShardTrial(trial.shard, False, refusal.message, refusal.funnel, profile=trial.profile)
 
-    def _earlier_answer(self, request: Request) -> str:
-        [earlier] = self._ledger.find_previous_results([request])
-        if isinstance(earlier, Placed):
-            return f". But it is already placed, so scheduling it would answer {earlier.placements[0].host} again"
-        if isinstance(earlier, InProgress):
-            return ". But room is already held for it, so scheduling it would wait for that outcome"
-        return f". But scheduling it would be a conflict: {earlier.message}" if earlier else ""
+    def _describe_previous_result(self, request: Request) -> str:
+        [previous] = self._ledger.find_previous_results([request])
+        if isinstance(previous, Placed):
+            return f". But it is already placed, so scheduling it would answer {previous.placements[0].host} again"
+        if isinstance(previous, InProgress):
+            return ". But it already has a provisional claim, so scheduling it would wait for that outcome"
+        return f". But scheduling it would be a conflict: {previous.message}" if previous else ""
 
-    def _settle(self, trips: list[RoutedRequest]) -> None:
-        """A request that no worker answered may be placed all the same, by an earlier copy or just before a crash."""
-        while trips:
-            count = leading_batch(trip.request for trip in trips)
-            batch, trips = trips[:count], trips[count:]
+    def _verify_failures(self, failed: list[RoutedRequest]) -> None:
+        """Look failed requests up in the ledger. An earlier copy, or a worker that crashed, may have placed them."""
+        while failed:
+            count = leading_batch(routed.request for routed in failed)
             try:
-                answers = self._ledger.find_previous_results([trip.request for trip in batch])
+                previous_results = self._ledger.find_previous_results([routed.request for routed in failed[:count]])
             except SchedulerError as error:
-                LOG.warning("Cannot look up requests %s: %s", ids_of(trip.request for trip in batch + trips), error)
-                # Any other error would tell the caller that nothing is claimed.
-                for trip in batch + trips:
-                    if getattr(trip.decision, "error", None) in (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED):
-                        trip.decision = Failed(error.code, f"{error}; repeat the request to learn its fate")
+                LOG.warning("Cannot look up requests %s: %s", ids_of(routed.request for routed in failed), error)
+                for routed in failed:
+                    # These two codes would promise the caller that nothing is claimed.
+                    if getattr(routed.decision, "error", None) in (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED):
+                        routed.decision = Failed(error.code, f"{error}; repeat the request to learn its outcome")
                 return
-            for trip, earlier in zip(batch, answers, strict=True):
-                if isinstance(earlier, InProgress) and isinstance(failure := trip.decision, Failed):
-                    # As above, but the cause is kept.
-                    code = failure.error if failure.error is ErrorCode.DEADLINE_EXCEEDED else earlier.error
-                    trip.decision = Failed(code, f"{failure.message}; {earlier.message}", failure.shard)
+            for routed, previous in zip(failed[:count], previous_results, strict=True):
+                if isinstance(previous, InProgress) and isinstance(failure := routed.decision, Failed):
+                    # The request has a provisional claim, so its code must not promise that nothing is claimed.
+                    code = failure.error if failure.error is ErrorCode.DEADLINE_EXCEEDED else previous.error
+                    routed.decision = Failed(code, f"{failure.message}; {previous.message}", failure.shard)
                 else:
-                    trip.decision = earlier or trip.decision
+                    routed.decision = previous or routed.decision
+            failed = failed[count:]
 
 
-def _not_alone(request: Request) -> Failed | None:
-    """A member that is placed may be resized or moved, but none may be placed without the others."""
+def _reject_gang_member(request: Request) -> Failed | None:
+    """Fail a new member of a gang, which cannot be placed alone. A placed member may be resized or moved."""
     if request.gang is None or request.change:
         return None
     return Failed(ErrorCode.INVALID_REQUEST, "gang: a gang's members wait for each other, so use `submit`")

@@ -1,4 +1,4 @@
-"""A router on the broker."""
+"""The router service: serves the RPC API on the message broker, and calls workers through it."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,25 +23,27 @@ from shardsched.rpc.transport import listen, translated
 
 LOG = logging.getLogger(__name__)
 
-# A call holds a thread until it is answered. Each shard's calls are bounded, so no shard can take them all.
+# A call occupies a thread until it is answered. Calls per shard are limited, so no shard can take every thread.
 _THREADS = 8192
 
 
-class BrokerWorkers:
+class RpcWorkerClient:
+    """The WorkerClient that calls workers over the broker."""
+
     def __init__(self, transport: Any, topic: str, leases: WorkerRegistrations) -> None:
         self._topic, self._leases = topic, leases
         target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
         self._routers = self._client.prepare(topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
-    def roster(self, needed: Collection[str]) -> LiveWorkers:
+    def list_workers(self, needed_shards: Collection[str]) -> LiveWorkers:
         return self._leases.roster()
 
     def schedule(self, worker: LiveWorker, batch: protocol.BatchRequest, timeout: float) -> protocol.BatchResponse:
         return protocol.decode_answers(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
     def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.BatchResponse:
-        # The worker stops waiting first, so that silence still means that it is gone.
+        # The worker's timeout is the shorter one, so a missing reply still means that the worker is down.
         return protocol.decode_answers(
             self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
         )
@@ -65,14 +67,16 @@ class BrokerWorkers:
         return protocol.decode_families(self._call(worker, timeout, "metrics"))
 
     def probe(self) -> None:
-        """Raises Unreachable unless the broker takes a message. No other process has to answer."""
+        """Raise Unreachable unless the broker accepts a message. No other process has to reply."""
         with translated("broker"):
             self._routers.cast({}, "ping")
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: object) -> Any:
         topic = protocol.shard_topic(self._topic, worker.shard)
-        silence = protocol.SILENCE_SECONDS if timeout > protocol.SILENCE_SECONDS else None
-        client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=silence)
+        monitor_timeout = protocol.SILENCE_SECONDS if timeout > protocol.SILENCE_SECONDS else None
+        client = self._client.prepare(
+            topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=monitor_timeout
+        )
         with translated("worker"):
             return client.call({}, method, **arguments)
 
@@ -81,41 +85,44 @@ class _NamespacedEndpoint(Endpoint):
     target = oslo_messaging.Target(namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
 
-class Front(Protocol):
-    """Another system's methods, served on the same topic."""
+class Frontend(Protocol):
+    """The RPC endpoints of another system, such as Nova, that the router serves on the same topic."""
 
     @property
     def endpoints(self) -> list[object]: ...
 
     def close(self) -> None:
-        """Called once the last call is answered."""
+        """Release resources. The router calls this after it has answered its last call."""
 
 
 class RouterService:
-    """Serves from when it is made until `stop`. Nothing is taken from the queue until `open_front` has returned."""
+    """Serves from construction until `stop`. It consumes no message until `open_frontend` has returned."""
 
     def __init__(
-        self, transport: Any, ledger: Ledger, settings: Settings, open_front: Callable[[Router], Front]
+        self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: Callable[[Router], Frontend]
     ) -> None:
         topic = settings.router.topic
-        self._settings, workers = settings, BrokerWorkers(transport, topic, ledger.leases)
+        self._settings, workers = settings, RpcWorkerClient(transport, topic, ledger.leases)
         self._router = Router(settings.router, ledger, workers)
-        # The library also listens on TOPIC.SERVER, so the name has a character that no shard's can.
+        # oslo.messaging also listens on TOPIC.SERVER. No shard name contains "@", so this cannot be a shard's topic.
         name = f"router@{settings.host}"
         with ExitStack() as on_failure:
             on_failure.callback(self._router.close)
             self._monitoring = Monitoring(ledger, workers, self._router.metrics, lambda: self._settings)
             on_failure.callback(self._monitoring.close)
-            self._front = open_front(self._router)
-            self._closing = ExitStack()
-            on_failure.push(self._closing)
-            poke = self._run_queue(transport, ledger) if settings.nova is None else lambda: None
+            self._frontend = open_frontend(self._router)
+            self._queue_resources = ExitStack()
+            on_failure.push(self._queue_resources)
+            wake_queue = self._start_queue(transport, ledger) if settings.nova is None else lambda: None
             on_failure.pop_all()
         endpoints = [
-            _NamespacedEndpoint(self._router, ledger, lambda: self._settings.rules, patient=True, on_submit=poke),
-            *self._front.endpoints,
+            _NamespacedEndpoint(
+                self._router, ledger, lambda: self._settings.rules, waits_for_database=True, on_submit=wake_queue
+            ),
+            *self._frontend.endpoints,
         ]
-        # nova-scheduler drops calls that reach it as it stops. Once we are up none do, so stopping it fails no boot.
+        # nova-scheduler drops the calls that reach it while it stops. As the preferred consumer this router gets
+        # every call, so stopping nova-scheduler fails no boot.
         self._server = listen(transport, topic, name, endpoints, _THREADS, "preferred" if settings.nova else "peer")
         self._monitoring.set_serving(True)
         LOG.info("Serving the topic %s as %s", topic, name)
@@ -125,16 +132,16 @@ class RouterService:
         self._settings = settings
 
     def stop(self) -> None:
-        """Finish the calls in hand."""
+        """Stop consuming, and finish the calls in progress."""
         self._monitoring.set_serving(False)
         self._server.stop()
         self._server.wait()
-        self._closing.close()
-        self._front.close()
+        self._queue_resources.close()
+        self._frontend.close()
         self._monitoring.close()
         self._router.close()
 
-    def _run_queue(self, transport: Any, ledger: Ledger) -> Callable[[], None]:
-        notifier = self._closing.enter_context(closing(Notifier(transport.conf, self._settings.host)))
+    def _start_queue(self, transport: Any, ledger: Ledger) -> Callable[[], None]:
+        notifier = self._queue_resources.enter_context(closing(Notifier(transport.conf, self._settings.host)))
         queue = QueueService(self._router, ledger, lambda: self._settings, notifier.send)
-        return self._closing.enter_context(closing(queue)).poke
+        return self._queue_resources.enter_context(closing(queue)).poke

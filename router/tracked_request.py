@@ -1,35 +1,43 @@
-"""A request that its caller may have decided several times, and may still fail afterwards, as Nova's may."""
+"""Tracks a request that may be scheduled several times and may still fail afterwards, as one from Nova can."""
 
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
-from shardsched.model.decision import Decision, Failed, Placed
+from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.request import Request
-from shardsched.router.routing.ordering import RoutedRequest
-
-if TYPE_CHECKING:
-    from shardsched.router.router import Router
+from shardsched.router.routing.routed_request import RoutedRequest
 
 
 class TrackedRequest:
-    """The metrics and the history hear only of its end. `stand_in` names it there if it is never decided."""
+    """Reports only the final outcome to the metrics and the history.
 
-    def __init__(self, router: "Router", stand_in: Request) -> None:
-        self._router, self._started = router, time.monotonic()
-        self._trips = [RoutedRequest(stand_in, ())]
-        self._itineraries: list[object] = [None]
+    If the request is never scheduled, `placeholder` represents it there.
+    """
+
+    def __init__(
+        self,
+        placeholder: Request,
+        decide: Callable[[Sequence[Request], float], list[RoutedRequest]],
+        record: Callable[[Sequence[RoutedRequest], float], None],
+    ) -> None:
+        self._decide, self._record, self._started = decide, record, time.monotonic()
+        self._routed = RoutedRequest(placeholder, ())
+
+    @property
+    def refusals(self) -> Sequence[Refused | Failed]:
+        """The reply of each shard that did not place the request in the last `schedule`, in the order of trying."""
+        return self._routed.refusals
 
     def schedule(self, request: Request, deadline: float) -> Decision:
-        self._trips, itineraries = self._router.decide([request], deadline)
-        self._itineraries = list(itineraries)
-        return next(trip.decision for trip in self._trips if trip.decision)
+        [self._routed] = self._decide([request], deadline)
+        assert self._routed.decision
+        return self._routed.decision
 
     def fail(self, code: ErrorCode, message: str) -> None:
-        """If the cause is the last decision, that stands, with its funnel."""
-        [trip] = self._trips
-        if trip.decision is None or isinstance(trip.decision, Placed) or trip.decision.message != message:
-            trip.decision = Failed(code, message, trip.decision.shard if trip.decision else None)
+        """Replace the last decision with a failure that has another cause."""
+        previous = self._routed.decision
+        self._routed.decision = Failed(code, message, previous.shard if previous else None)
 
     def end(self) -> None:
-        self._router.account(self._trips, self._itineraries, time.monotonic() - self._started)
+        self._record([self._routed], time.monotonic() - self._started)

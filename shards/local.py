@@ -22,9 +22,9 @@ class LocalWorkers:
         self._running: dict[str, tuple[Worker, WorkerPeriodicTasks]] = {}
         self._starting = threading.Lock()
 
-    def roster(self, needed: Collection[str]) -> LiveWorkers:
+    def list_workers(self, needed_shards: Collection[str]) -> LiveWorkers:
         with self._starting:
-            for shard in set(needed).difference(self._running):
+            for shard in set(needed_shards).difference(self._running):
                 worker = Worker(shard, self._ledger, self._settings)
                 self._running[shard] = worker, WorkerPeriodicTasks(worker, self._ledger, lambda: None)
                 # A command seldom lives until the first periodic tidy.
@@ -42,7 +42,7 @@ class LocalWorkers:
         return self._running[worker.shard][0].explain(request)
 
     def catch_up(self, shards: Collection[str]) -> None:
-        self.roster(shards)
+        self.list_workers(shards)
         for shard in shards:
             self._running[shard][0].catch_up()
 

@@ -25,7 +25,7 @@ from shardsched.model.decision import Failed
 from shardsched.model.errors import InvalidInput, SchedulerError
 from shardsched.model.request import Request
 from shardsched.router.router import Router
-from shardsched.router.routing.routes import Routing
+from shardsched.router.routing.routes import RouteTable
 from shardsched.router.service import RouterService
 from shardsched.rpc.transport import open_transport
 from shardsched.shards.local import LocalWorkers
@@ -100,7 +100,7 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
         _refresh_mirror(ledger, settings)
         workers = parts.enter_context(closing(LocalWorkers(ledger, settings)))
         router = parts.enter_context(closing(Router(settings.router, ledger, workers)))
-        route = functools.partial(_shards_of, Routing(settings.router.routes, ledger))
+        route = functools.partial(_shards_of, RouteTable(settings.router.routes, ledger))
         yield Replay(ledger, stored, translator, route, router.explain)
 
 
@@ -120,8 +120,8 @@ def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
         sync.stop()
 
 
-def _shards_of(routing: Routing, request: Request) -> tuple[str, ...]:
-    [itinerary] = routing.itineraries([request])
-    if isinstance(itinerary, Failed):
-        raise SchedulerError(itinerary.message)
-    return itinerary.shards
+def _shards_of(routing: RouteTable, request: Request) -> tuple[str, ...]:
+    [order] = routing.choose_shards([request])
+    if isinstance(order, Failed):
+        raise SchedulerError(order.message)
+    return order.shards

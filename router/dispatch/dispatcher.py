@@ -1,15 +1,14 @@
-"""A queue for each shard, so that one shard's trouble is no other's."""
+"""Keeps a separate queue for each shard, so that a slow or dead shard delays no other."""
 
 import logging
-import random
-import threading
-import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model.decision import Failed, ShardTrial
-from shardsched.model.errors import ErrorCode, Overloaded, Unreachable
+from shardsched.model.errors import Overloaded
 from shardsched.model.request import Request
 from shardsched.router.dispatch.shard_batch import ShardBatch
 from shardsched.router.dispatch.shard_queue import Load, ShardQueue
@@ -19,34 +18,33 @@ from shardsched.router.dispatch.worker_registry import WorkerRegistry
 LOG = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.4
-# Threads are started as needed, one for each worker that has a call from this router.
-MOST_FLIGHTS = 4096
+# Threads are started on demand, one for each call that this router has open to a worker.
+MAX_WORKER_CALLS = 4096
 
 
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, workers: WorkerClient, ledger: Ledger, most_flights: int) -> None:
-        self._settings, self.workers, self._leases = settings, workers, ledger.leases
-        self.directory = WorkerRegistry(workers, ledger.cancelled)
-        self.directory.reread()
-        self._flights = ThreadPoolExecutor(most_flights, "flight")
+    def __init__(self, settings: RouterSettings, workers: WorkerClient, ledger: Ledger, max_worker_calls: int) -> None:
+        self.settings, self.workers, self._leases = settings, workers, ledger.leases
+        self.registry = WorkerRegistry(workers, ledger.cancelled)
+        self.registry.refresh()
+        self._executor = ThreadPoolExecutor(max_worker_calls, "dispatch")
         self._queues: dict[str, ShardQueue] = {}
-        self._stopping = threading.Event()
-        self._poller = threading.Thread(target=self._poll, daemon=True)
-        self._poller.start()
+        self._tasks = PeriodicTasks()
+        self._tasks.start("poll for live workers", _POLL_SECONDS, self._poll)
 
-    def reconfigure(self, settings: RouterSettings) -> None:
-        self._settings = settings
+    def queue_for(self, shard: str) -> ShardQueue:
+        return self._queues.get(shard) or self._queues.setdefault(
+            shard, ShardQueue(shard, lambda: self.settings, self.workers, self.registry, self._leases, self._spawn)
+        )
 
-    def reread(self) -> None:
-        self.directory.reread()
-
-    def submit(self, parcel: ShardBatch) -> None:
-        self._queue(parcel.shard).submit(parcel)
+    def submit(self, batch: ShardBatch) -> None:
+        self.queue_for(batch.shard).submit(batch)
 
     def explain(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:
+        queue = self.queue_for(shard)
         try:
-            with self._queue(shard).admitted():
-                return self._ask_any(shard, request, deadline)
+            with queue.admit_one():
+                return queue.query(lambda worker, timeout: self.workers.explain(worker, request, timeout), deadline)
         except Overloaded as error:
             return Failed.of(error, shard)
 
@@ -54,36 +52,20 @@ class Dispatcher:
         return {shard: queue.load() for shard, queue in list(self._queues.items())}
 
     def close(self) -> None:
-        self._stopping.set()
-        self._poller.join()
-        self._flights.shutdown()
-
-    def _queue(self, shard: str) -> ShardQueue:
-        return self._queues.get(shard) or self._queues.setdefault(
-            shard,
-            ShardQueue(shard, lambda: self._settings, self.workers, self.directory, self._leases, self._flights.submit),
-        )
-
-    def _ask_any(self, shard: str, request: Request, deadline: float) -> ShardTrial | Failed:
-        while (left := deadline - time.monotonic()) > 0:
-            if not self.directory.live(shard):
-                self.directory.reread([shard])
-            if not (live := self.directory.live(shard)):
-                message = self.directory.trouble or f"the shard {shard} has no live worker"
-                return Failed(ErrorCode.SHARD_UNAVAILABLE, message, shard)
-            worker = random.choice(live)
-            try:
-                return self.workers.explain(worker, request, left)
-            except Unreachable:
-                self.directory.suspect(worker)
-                time.sleep(_POLL_SECONDS)
-        return Failed(ErrorCode.DEADLINE_EXCEEDED, f"no worker of the shard {shard} answered in time", shard)
+        self._tasks.stop()
+        self._executor.shutdown()
 
     def _poll(self) -> None:
-        while not self._stopping.wait(_POLL_SECONDS):
+        self.registry.refresh()
+        for queue in list(self._queues.values()):
+            queue.dispatch()
+
+    def _spawn(self, task: Callable[[], None]) -> None:
+        def run() -> None:
             try:
-                self.directory.reread()
-                for queue in list(self._queues.values()):
-                    queue.advance()
+                task()
             except Exception:
-                LOG.exception("The router's periodic task failed")
+                # Nobody reads the executor's future, so the error would otherwise be lost.
+                LOG.exception("A dispatch thread failed")
+
+        self._executor.submit(run)

@@ -1,28 +1,28 @@
-"""Spacing out the calls that a shard's failure ends together.
+"""Spaces out the replies to calls that all fail at once because their shard went down.
 
-Each reads the ledger and sends a reply. All at once they would open a connection each to the database and the broker,
-and keep the router from the other shards for seconds.
+Each such call reads the ledger and sends a reply. If they ran together, each would open its own connection to the
+database and the broker, and the router would not serve the other shards for seconds.
 """
 
 import threading
 import time
 
 _GAP_SECONDS = 0.015
-_LONGEST_SECONDS = 2.0
-_AT_ONCE_SECONDS = 0.1
+_MAX_DELAY_SECONDS = 2.0
+_FAST_FAILURE_SECONDS = 0.1
 
 
 class Pacer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._free_at = 0.0
+        self._next_turn = 0.0
 
-    def wait_for_turn(self, since: float, deadline: float) -> None:
-        """A call that failed at once is answered at once. So is one whose turn is far off, or past its deadline."""
+    def wait_for_turn(self, started: float, deadline: float) -> None:
+        """Sleep until the call may reply, unless it failed fast, or its turn is far off or past its deadline."""
         with self._lock:
             now = time.monotonic()
-            turn = max(now, self._free_at)
-            if now - since < _AT_ONCE_SECONDS or turn > min(deadline, now + _LONGEST_SECONDS):
+            turn = max(now, self._next_turn)
+            if now - started < _FAST_FAILURE_SECONDS or turn > min(deadline, now + _MAX_DELAY_SECONDS):
                 return
-            self._free_at = turn + _GAP_SECONDS
+            self._next_turn = turn + _GAP_SECONDS
         time.sleep(turn - now)

@@ -1,42 +1,53 @@
-"""The unit of work between a caller's thread and a shard's queue."""
+"""The unit of work that a caller's thread hands to a shard's queue."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.decision import Decision, Failed
 from shardsched.model.request import Request
 
 
+class Receipt(NamedTuple):
+    """Identifies a request that waits on a worker for a slow plugin, so that its decision can be collected later."""
+
+    worker: LiveWorker
+    token: str
+
+
 @dataclass(eq=False)
 class ShardBatch:
-    """One call's requests for one shard, which are decided in order. `deadline` is on the monotonic clock.
+    """One call's requests for one shard, to be decided in order. The dicts are keyed by index in `requests`.
 
-    When `done` is called, each request has an answer or a receipt, or else `failure` says why some have neither.
-    `later` has the receipts, each with the worker that kept the request. A parcel that is submitted with some, all of
-    one worker, fetches their answers. It is done once it has any, and a request that the worker gave up has nothing.
-    `call` is the token by which the caller can cancel it.
-    `timed_out` records that a worker was sent them and never answered.
-    The fields from `worker` on are for the history: `notes` has who answered each request, and that worker's note.
+    When `on_done` is called, each request has a decision or a receipt, or else `failure` says why not.
+
+    A batch that is submitted with receipts, all from one worker, collects their decisions instead. It is done as soon
+    as one of them ends. A request that the worker gave up on then has neither a decision nor a receipt.
     """
 
     shard: str
     requests: Sequence[Request]
+    # On the monotonic clock.
     deadline: float
-    done: Callable[["ShardBatch"], None]
-    call: str | None = None
-    answers: dict[int, Decision] = field(default_factory=dict)
-    later: dict[int, tuple[LiveWorker, str]] = field(default_factory=dict)
+    on_done: Callable[["ShardBatch"], None]
+    # The caller can cancel the batch by this token.
+    call_token: str | None = None
+    receipts: dict[int, Receipt] = field(default_factory=dict)
+    decisions: dict[int, Decision] = field(default_factory=dict)
     failure: Failed | None = None
+    # True if a worker was sent the batch and never replied.
     timed_out: bool = False
-    last_trouble: str | None = None
-    worker: str | None = None
-    flights: int = 0
-    notes: dict[int, tuple[str | None, int, bytes]] = field(default_factory=dict)
+    last_error: str | None = None
+    # The remaining fields are for the history.
+    last_worker: str | None = None
+    sends: int = 0
+    traces: dict[int, tuple[str | None, int, bytes]] = field(default_factory=dict)
 
-    def story(self, index: int) -> tuple[str | None, int, bytes]:
-        """The last worker that was sent the request, how often it was taken back from one, and the note on it."""
-        return self.notes.get(index) or (self.worker, self.flights, b"")
+    def trace(self, index: int) -> tuple[str | None, int, bytes]:
+        """Return the request's last worker, how often it was taken back from a worker, and its encoded scores."""
+        return self.traces.get(index) or (self.last_worker, self.sends, b"")
 
-    def unanswered(self) -> list[int]:
-        return [index for index in range(len(self.requests)) if index not in self.answers and index not in self.later]
+    def unanswered_indexes(self) -> list[int]:
+        indexes = range(len(self.requests))
+        return [index for index in indexes if index not in self.decisions and index not in self.receipts]

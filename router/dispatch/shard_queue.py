@@ -1,18 +1,20 @@
-"""One shard's waiting work, and its flights to workers.
+"""Queues one shard's batches, sends them to its workers, and fails over when a worker does not reply.
 
-Each worker has at most one call from this router. Whatever waits meanwhile goes together in the next.
-A request that a worker keeps, to wait for a plugin, leaves the queue: a call of its own fetches the answer.
+A router has at most one `schedule` call open to each worker. The batches that arrive meanwhile share the next call.
+A request that waits on a worker for a slow plugin leaves the queue, and a separate call collects its decision.
 """
 
 import logging
 import random
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
+from shardsched.concurrency.retry import Backoff, retry
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.services.worker_registrations import LiveWorker, WorkerRegistrations
 from shardsched.model.batching import leading_batch
@@ -20,26 +22,30 @@ from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.model.history import ids_of
 from shardsched.model.quotas import binding
-from shardsched.router.dispatch.shard_batch import ShardBatch
+from shardsched.router.dispatch.shard_batch import Receipt, ShardBatch
 from shardsched.router.dispatch.worker_client import WorkerClient
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
 LOG = logging.getLogger(__name__)
 
-# Time for an answer that was committed just before the deadline to arrive.
-_REPLY_SECONDS = 0.5
-_RETRY_SECONDS = 0.05
+T = TypeVar("T")
 
-# One of a parcel's requests, by its index there.
+# A decision that was committed just before the deadline gets this long to arrive.
+_REPLY_GRACE_SECONDS = 0.5
+_FENCE_DELAY_SECONDS = 0.05
+_FENCE_RETRY_SECONDS = 0.25
+_QUERY_RETRY_SECONDS = 0.4
+
+# A request, given as its batch and its index in that batch.
 _Slot = tuple[ShardBatch, int]
 
 
 class Load(NamedTuple):
-    """Requests that wait, requests that are with workers, and the calls that brought them."""
+    """The number of requests that are queued, of requests that are with workers, and of calls that brought them."""
 
     waiting: int
-    in_hand: int
+    in_flight: int
     calls: int
 
 
@@ -49,197 +55,256 @@ class ShardQueue:
         shard: str,
         settings: Callable[[], RouterSettings],
         workers: WorkerClient,
-        directory: WorkerRegistry,
+        registry: WorkerRegistry,
         leases: WorkerRegistrations,
-        spawn: Callable[..., object],
+        spawn: Callable[[Callable[[], None]], None],
     ) -> None:
         self._shard, self._settings = shard, settings
-        self._workers, self._directory, self._leases, self._spawn = workers, directory, leases, spawn
+        self._workers, self._registry, self._leases, self._spawn = workers, registry, leases, spawn
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
-        self._busy: set[str] = set()
-        self._last_used = ""
-        self._calls = self._requests = 0
-        self._fetching: set[ShardBatch] = set()
+        self._collecting: set[ShardBatch] = set()
+        self._busy_workers: set[str] = set()
+        self._open_queries: Counter[str] = Counter()
+        self._last_worker = ""
+        self._call_count = self._request_count = 0
 
-    def submit(self, parcel: ShardBatch) -> None:
-        if parcel.later:
-            self._fetching.add(parcel)
-            self._spawn(self._fetch, parcel)
+    def submit(self, batch: ShardBatch) -> None:
+        if batch.receipts:
+            self._collecting.add(batch)
+            self._spawn(partial(self._collect, batch))
             return
         try:
-            self._admit(len(parcel.requests))
+            self._admit(len(batch.requests))
         except Overloaded as error:
-            parcel.failure = Failed.of(error, self._shard)
-            parcel.done(parcel)
+            batch.failure = Failed.of(error, self._shard)
+            batch.on_done(batch)
             return
         with self._lock:
-            self._waiting.append(parcel)
-        self.advance()
+            self._waiting.append(batch)
+        self.dispatch()
+
+    def query(self, call: Callable[[LiveWorker, float], T], deadline: float) -> T | Failed:
+        """Run `call(worker, timeout)` on a live worker, failing over until the deadline.
+
+        The call must claim nothing, because a worker that does not reply is not fenced.
+        """
+        backoff = Backoff(_QUERY_RETRY_SECONDS)
+        while (timeout := deadline - time.monotonic()) > 0:
+            if not self._registry.live_workers(self._shard):
+                self._registry.refresh([self._shard])
+            with self._lock:
+                if not (workers := self._registry.live_workers(self._shard)):
+                    return self._no_live_worker()
+                worker = self._choose_worker(workers)
+                self._open_queries[worker.name] += 1
+            try:
+                return call(worker, timeout)
+            except Unreachable as error:
+                LOG.warning("The worker %s of shard %s did not reply: %s", worker.name, self._shard, error)
+                self._registry.mark_suspect(worker)
+            except Exception as error:
+                LOG.exception("The worker %s of shard %s failed", worker.name, self._shard)
+                return self._internal_error(error)
+            finally:
+                with self._lock:
+                    self._open_queries[worker.name] -= 1
+            backoff.pause()
+        message = f"no worker of the shard {self._shard} answered in time"
+        return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
 
     def load(self) -> Load:
         with self._lock:
-            waiting = sum(len(parcel.requests) for parcel in self._waiting)
-            return Load(waiting, self._requests - waiting, self._calls)
+            waiting = sum(len(batch.requests) for batch in self._waiting)
+            return Load(waiting, self._request_count - waiting, self._call_count)
 
     @contextmanager
-    def admitted(self) -> Iterator[None]:
-        """Count a call that does not go through the queue against the shard's bounds. Raises Overloaded."""
+    def admit_one(self) -> Iterator[None]:
+        """Count a call that bypasses the queue against the shard's limits. Raises Overloaded."""
         self._admit(1)
         try:
             yield
         finally:
             with self._lock:
-                self._calls, self._requests = self._calls - 1, self._requests - 1
+                self._call_count, self._request_count = self._call_count - 1, self._request_count - 1
 
-    def advance(self) -> None:
-        """Send what can be sent, and fail what never can."""
+    def dispatch(self) -> None:
+        """Send waiting batches to idle workers, and fail the batches that are expired, cancelled or have no worker."""
         if not self._waiting:
             return
         orphans: list[ShardBatch] = []
-        if not self._directory.live(self._shard):
+        if not self._registry.live_workers(self._shard):
             with self._lock:
                 orphans = list(self._waiting)
-            self._directory.reread([self._shard])
+            self._registry.refresh([self._shard])
         with self._lock:
-            self._expire()
-            live = self._directory.live(self._shard)
-            # Only now, so that the cancellations are no older than the epochs that the work will be sent under.
-            if cancelled := self._directory.cancelled:
-                unwanted = [parcel for parcel in self._waiting if parcel.call in cancelled]
-                self._fail(unwanted, Abandoned.code, str(Abandoned()))
-            if not live and self._directory.is_sure:
-                self._fail(orphans, ErrorCode.SHARD_UNAVAILABLE, f"the shard {self._shard} has no live worker")
-            while self._waiting and (idle := [worker for worker in live if worker.name not in self._busy]):
-                # The worker that was used last has the freshest table.
-                worker = next((each for each in idle if each.name == self._last_used), None) or random.choice(idle)
-                self._busy.add(worker.name)
-                self._last_used = worker.name
-                self._spawn(self._fly, worker, self._take_batch())
+            now = time.monotonic()
+            for batch in [batch for batch in self._waiting if batch.deadline <= now]:
+                self._fail([batch], self._deadline_exceeded(batch))
+            workers = self._registry.live_workers(self._shard)
+            # The cancellations are read after the workers, so that they are no older than the workers' epochs.
+            if tokens := self._registry.cancelled_calls:
+                cancelled = [batch for batch in self._waiting if batch.call_token in tokens]
+                self._fail(cancelled, Failed.of(Abandoned(), self._shard))
+            if not workers and self._registry.is_reliable:
+                self._fail(orphans, self._no_live_worker())
+            while self._waiting and (idle := [worker for worker in workers if worker.name not in self._busy_workers]):
+                worker = self._choose_worker(idle)
+                self._busy_workers.add(worker.name)
+                self._spawn(partial(self._send, worker, self._take_batches()))
 
-    def _admit(self, requests: int) -> None:
+    def _choose_worker(self, workers: Sequence[LiveWorker]) -> LiveWorker:
+        """Prefer a worker with no open call, and then the last one used, because it has the freshest host table."""
+
+        def rank(worker: LiveWorker) -> tuple[bool, bool, float]:
+            is_in_use = worker.name in self._busy_workers or self._open_queries[worker.name] > 0
+            return is_in_use, worker.name != self._last_worker, random.random()
+
+        worker = min(workers, key=rank)
+        self._last_worker = worker.name
+        return worker
+
+    def _admit(self, request_count: int) -> None:
         settings = self._settings()
-        most_calls, most_requests = settings.max_calls_per_shard, settings.max_requests_per_shard
+        max_calls, max_requests = settings.max_calls_per_shard, settings.max_requests_per_shard
         with self._lock:
-            if self._calls >= most_calls or (self._calls and self._requests + requests > most_requests):
+            calls, requests = self._call_count, self._request_count
+            if calls >= max_calls or (calls and requests + request_count > max_requests):
                 raise Overloaded(
-                    f"the shard {self._shard} has {self._calls} calls with {self._requests} requests in hand, "
-                    f"and takes at most {most_calls} and {most_requests}; try again later"
+                    f"the shard {self._shard} has {calls} calls with {requests} requests in progress, "
+                    f"and its limits are {max_calls} and {max_requests}; try again later"
                 )
-            self._calls, self._requests = self._calls + 1, self._requests + requests
+            self._call_count, self._request_count = calls + 1, requests + request_count
 
-    def _take_batch(self) -> list[ShardBatch]:
-        room = leading_batch(request for parcel in self._waiting for request in parcel.requests)
-        parcels = [self._waiting.popleft()]
-        room -= len(parcels[0].requests)
-        while self._waiting and (room := room - len(self._waiting[0].requests)) >= 0:
-            parcels.append(self._waiting.popleft())
-        return parcels
+    def _take_batches(self) -> list[ShardBatch]:
+        """Remove and return the leading batches that fit in one call, and at least one."""
+        remaining = leading_batch(request for batch in self._waiting for request in batch.requests)
+        batches = [self._waiting.popleft()]
+        remaining -= len(batches[0].requests)
+        while self._waiting and (remaining := remaining - len(self._waiting[0].requests)) >= 0:
+            batches.append(self._waiting.popleft())
+        return batches
 
-    def _fly(self, worker: LiveWorker, parcels: list[ShardBatch]) -> None:
-        slots = [(parcel, index) for parcel in parcels for index in parcel.unanswered()]
-        for parcel in parcels:
-            parcel.worker, parcel.flights = worker.name, parcel.flights + 1
-        self._ask(worker, parcels, slots, lambda: self._send(worker, parcels, slots))
+    def _send(self, worker: LiveWorker, batches: list[ShardBatch]) -> None:
+        slots = [(batch, index) for batch in batches for index in batch.unanswered_indexes()]
+        for batch in batches:
+            batch.last_worker, batch.sends = worker.name, batch.sends + 1
+        self._call_worker(worker, batches, slots, lambda: self._schedule(worker, batches, slots))
         with self._lock:
-            self._busy.remove(worker.name)
-            for parcel in reversed(parcels):
-                if parcel.failure or len(parcel.answers) + len(parcel.later) == len(parcel.requests):
-                    self._finish(parcel)
+            self._busy_workers.remove(worker.name)
+            for batch in reversed(batches):
+                if batch.failure or len(batch.decisions) + len(batch.receipts) == len(batch.requests):
+                    self._finish(batch)
                 else:
-                    self._waiting.appendleft(parcel)
-        self.advance()
+                    self._waiting.appendleft(batch)
+        self.dispatch()
 
-    def _send(self, worker: LiveWorker, parcels: list[ShardBatch], slots: Sequence[_Slot]) -> BatchResponse:
-        settings, database_time = self._settings(), self._directory.database_time
-        deadline = min(parcel.deadline for parcel in parcels)
-        requests = tuple(parcel.requests[index] for parcel, index in slots)
-        batch = BatchRequest(
+    def _schedule(self, worker: LiveWorker, batches: list[ShardBatch], slots: Sequence[_Slot]) -> BatchResponse:
+        settings, to_database_time = self._settings(), self._registry.to_database_time
+        deadline = min(batch.deadline for batch in batches)
+        requests = tuple(batch.requests[index] for batch, index in slots)
+        message = BatchRequest(
             requests,
             worker.epoch,
-            database_time(deadline),
+            to_database_time(deadline),
             noted=settings.history_size > 0,
             quotas=binding(settings.quotas, requests),
-            deadlines=tuple(database_time(parcel.deadline) for parcel, _ in slots) if parcels[1:] else (),
-            may_wait=len(self._fetching) < settings.max_calls_per_shard,
+            deadlines=tuple(to_database_time(batch.deadline) for batch, _ in slots) if len(batches) > 1 else (),
+            may_wait=len(self._collecting) < settings.max_calls_per_shard,
         )
-        return self._workers.schedule(worker, batch, max(0, deadline - time.monotonic()) + _REPLY_SECONDS)
+        return self._workers.schedule(worker, message, max(0, deadline - time.monotonic()) + _REPLY_GRACE_SECONDS)
 
-    def _fetch(self, parcel: ShardBatch) -> None:
-        kept, parcel.later = parcel.later, {}
-        worker, receipts = kept[0][0], [receipt for _, receipt in kept.values()]
-        seconds = max(0, parcel.deadline + _REPLY_SECONDS - time.monotonic())
-        slots = [(parcel, index) for index in kept]
-        self._ask(worker, [parcel], slots, lambda: self._workers.collect(worker, receipts, seconds))
-        give_up_at = parcel.deadline + (_REPLY_SECONDS if parcel.later else 0)
-        if len(parcel.answers) < len(kept) and time.monotonic() >= give_up_at:
+    def _collect(self, batch: ShardBatch) -> None:
+        receipts, batch.receipts = batch.receipts, {}
+        worker, tokens = next(iter(receipts.values())).worker, [receipt.token for receipt in receipts.values()]
+        batch.last_worker, batch.sends = worker.name, 1
+        timeout = max(0, batch.deadline + _REPLY_GRACE_SECONDS - time.monotonic())
+        slots = [(batch, index) for index in receipts]
+        self._call_worker(worker, [batch], slots, lambda: self._workers.collect(worker, tokens, timeout))
+        give_up_at = batch.deadline + (_REPLY_GRACE_SECONDS if batch.receipts else 0)
+        if len(batch.decisions) < len(receipts) and time.monotonic() >= give_up_at:
             message = f"the plugins of the shard {self._shard} did not finish within {self._settings().timeout:g} s"
-            message = self._too_late(parcel) if parcel.timed_out else message
-            parcel.later, parcel.failure = {}, Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
-        self._fetching.remove(parcel)
-        parcel.done(parcel)
+            too_slow = Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
+            batch.receipts, batch.failure = {}, self._deadline_exceeded(batch) if batch.timed_out else too_slow
+        self._collecting.remove(batch)
+        batch.on_done(batch)
 
-    def _ask(
-        self, worker: LiveWorker, parcels: list[ShardBatch], slots: Sequence[_Slot], call: Callable[[], BatchResponse]
+    def _call_worker(
+        self, worker: LiveWorker, batches: list[ShardBatch], slots: Sequence[_Slot], call: Callable[[], BatchResponse]
     ) -> None:
-        """Note what the worker says of each slot. Whatever it neither answers nor keeps, it can no longer claim."""
+        """Record the worker's reply in the batches, and fence the worker if it left a request unanswered.
+
+        This never raises, so that the caller always frees the worker and finishes the batches.
+        """
         try:
-            answers = call()
-            notes = answers.notes or [b""] * len(slots)
-            for (parcel, index), answer, note in zip(slots, answers.decisions, notes, strict=True):
-                if answer is not None:
-                    parcel.answers[index], parcel.notes[index] = answer, (worker.name, parcel.flights - 1, note)
-            for position, receipt in answers.later.items():
-                parcel, index = slots[position]
-                parcel.later[index], parcel.notes[index] = (worker, receipt), (worker.name, parcel.flights - 1, b"")
-            if sum(answer is None for answer in answers.decisions) == len(answers.later):
+            if _record_response(worker, slots, call()):
                 return
         except Unreachable as error:
-            LOG.warning("Recalling requests %s from %s of shard %s: %s", _ids(slots), worker.name, self._shard, error)
-            self._directory.suspect(worker)
-            for parcel in parcels:
-                parcel.timed_out, parcel.last_trouble = True, str(error)
+            LOG.warning("Taking requests %s back from %s of shard %s: %s", _ids(slots), worker.name, self._shard, error)
+            self._registry.mark_suspect(worker)
+            for batch in batches:
+                batch.timed_out, batch.last_error = True, str(error)
         except Exception as error:
             LOG.exception("The worker %s of shard %s failed on requests %s", worker.name, self._shard, _ids(slots))
-            for parcel in parcels:
-                message = f"a worker of the shard {self._shard} failed: {error}".splitlines()[0]
-                parcel.failure = Failed(ErrorCode.INTERNAL_ERROR, message, self._shard)
-        self._fence(worker, parcels)
+            for batch in batches:
+                batch.failure = self._internal_error(error)
+        try:
+            self._fence(worker, batches)
+        except Exception as error:
+            LOG.exception("Cannot fence the worker %s of shard %s", worker.name, self._shard)
+            for batch in batches:
+                batch.failure = self._internal_error(error)
 
-    def _fence(self, worker: LiveWorker, parcels: list[ShardBatch]) -> None:
-        """Make sure that the worker cannot still claim what it was sent, before anyone else is asked."""
-        while time.monotonic() < max(parcel.deadline for parcel in parcels) + _REPLY_SECONDS * 2:
-            time.sleep(_RETRY_SECONDS)
+    def _fence(self, worker: LiveWorker, batches: list[ShardBatch]) -> None:
+        """Raise the worker's epoch, so that it cannot claim these requests after they go to another worker."""
+        give_up_at = max(batch.deadline for batch in batches) + 2 * _REPLY_GRACE_SECONDS
+        if time.monotonic() < give_up_at:
+            time.sleep(_FENCE_DELAY_SECONDS)
             try:
-                self._leases.revoke(worker)
-                break
+                backoff = Backoff(_FENCE_RETRY_SECONDS, deadline=give_up_at)
+                retry(lambda: self._leases.revoke(worker), SchedulerError, backoff)
             except SchedulerError as error:
-                for parcel in parcels:
-                    parcel.last_trouble = str(error)
-                time.sleep(_RETRY_SECONDS * 4)
-        self._directory.reread()
+                # The batches have expired by now, so they are not sent again.
+                for batch in batches:
+                    batch.last_error = str(error)
+        self._registry.refresh()
 
-    def _expire(self) -> None:
-        now = time.monotonic()
-        for parcel in [parcel for parcel in self._waiting if parcel.deadline <= now]:
-            self._fail([parcel], ErrorCode.DEADLINE_EXCEEDED, self._too_late(parcel))
+    def _fail(self, batches: list[ShardBatch], failure: Failed) -> None:
+        for batch in batches:
+            if batch in self._waiting:
+                self._waiting.remove(batch)
+                batch.failure = failure
+                self._finish(batch)
 
-    def _too_late(self, parcel: ShardBatch) -> str:
-        cause = parcel.last_trouble or self._directory.trouble
+    def _finish(self, batch: ShardBatch) -> None:
+        self._call_count, self._request_count = self._call_count - 1, self._request_count - len(batch.requests)
+        batch.on_done(batch)
+
+    def _no_live_worker(self) -> Failed:
+        message = self._registry.last_error or f"the shard {self._shard} has no live worker"
+        return Failed(ErrorCode.SHARD_UNAVAILABLE, message, self._shard)
+
+    def _deadline_exceeded(self, batch: ShardBatch) -> Failed:
+        cause = batch.last_error or self._registry.last_error
         message = f"the shard {self._shard} did not decide it within {self._settings().timeout:g} s"
-        return f"{message}: {cause}" if cause else message
+        return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{message}: {cause}" if cause else message, self._shard)
 
-    def _fail(self, parcels: list[ShardBatch], code: ErrorCode, message: str) -> None:
-        for parcel in parcels:
-            if parcel in self._waiting:
-                self._waiting.remove(parcel)
-                parcel.failure = Failed(code, message, self._shard)
-                self._finish(parcel)
+    def _internal_error(self, error: Exception) -> Failed:
+        message = f"a worker of the shard {self._shard} failed: {error}".splitlines()[0]
+        return Failed(ErrorCode.INTERNAL_ERROR, message, self._shard)
 
-    def _finish(self, parcel: ShardBatch) -> None:
-        self._calls, self._requests = self._calls - 1, self._requests - len(parcel.requests)
-        parcel.done(parcel)
+
+def _record_response(worker: LiveWorker, slots: Sequence[_Slot], response: BatchResponse) -> bool:
+    """Copy the response into the batches. Return whether every request got a decision or a receipt."""
+    scores = response.notes or [b""] * len(slots)
+    for (batch, index), decision, encoded_scores in zip(slots, response.decisions, scores, strict=True):
+        if decision is not None:
+            batch.decisions[index], batch.traces[index] = decision, (worker.name, batch.sends - 1, encoded_scores)
+    for position, token in response.later.items():
+        batch, index = slots[position]
+        batch.receipts[index], batch.traces[index] = Receipt(worker, token), (worker.name, batch.sends - 1, b"")
+    return sum(decision is None for decision in response.decisions) == len(response.later)
 
 
 def _ids(slots: Sequence[_Slot]) -> str:
-    return ids_of(parcel.requests[index] for parcel, index in slots)
+    return ids_of(batch.requests[index] for batch, index in slots)

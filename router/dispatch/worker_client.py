@@ -1,4 +1,4 @@
-"""How a router reaches workers."""
+"""The interface through which a router calls workers."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
@@ -11,15 +11,15 @@ from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
 
 class WorkerClient(Protocol):
-    """Over the broker, or inside this process. Each method raises Unreachable when it gets no answer."""
+    """Calls workers over the broker or inside this process. Each method raises Unreachable if it gets no reply."""
 
-    def roster(self, needed: Collection[str]) -> LiveWorkers:
-        """Who is alive. `needed` are shards that have work waiting."""
+    def list_workers(self, needed_shards: Collection[str]) -> LiveWorkers:
+        """Return the live workers. `needed_shards` have work waiting, so a local client starts workers for them."""
 
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse: ...
 
     def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        """Returns when the worker has done with one of the requests that it kept, or after the timeout."""
+        """Wait until one of these deferred requests has ended or the timeout has passed, and report on them all."""
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
 

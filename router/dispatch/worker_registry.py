@@ -1,4 +1,4 @@
-"""What a router knows of live workers, and of the database's clock."""
+"""A router's cache of the live workers, the cancelled calls and the offset of the database's clock."""
 
 import logging
 import math
@@ -16,61 +16,63 @@ _SUSPECT_SECONDS = 10.0
 
 
 class WorkerRegistry:
-    def __init__(self, workers: WorkerClient, read_cancelled: Callable[[], frozenset[str]]) -> None:
-        self._workers, self._read_cancelled = workers, read_cancelled
-        self._known: tuple[LiveWorker, ...] | None = None
-        self.cancelled: frozenset[str] = frozenset()
+    def __init__(self, client: WorkerClient, read_cancelled_calls: Callable[[], frozenset[str]]) -> None:
+        self.cancelled_calls: frozenset[str] = frozenset()
+        self.last_error: str | None = None
+        self._client, self._read_cancelled_calls = client, read_cancelled_calls
+        self._workers: tuple[LiveWorker, ...] | None = None
         self._by_shard: dict[str, list[LiveWorker]] = {}
         self._suspect_until: dict[tuple[str, str], float] = {}
         self._clock_offset = 0.0
-        self._reading = threading.Lock()
-        self._read_began = self._trouble_at = -math.inf
-        self.trouble: str | None = None
+        self._lock = threading.Lock()
+        self._read_started_at = self._outage_at = -math.inf
 
-    def reread(self, needed: Collection[str] = ()) -> None:
-        """Callers that arrive together share one read, begun after they arrived."""
-        arrived = time.monotonic()
-        with self._reading:
-            if self._read_began > arrived and (self.trouble or all(map(self.live, needed))):
+    def refresh(self, needed_shards: Collection[str] = ()) -> None:
+        """Reread the live workers. Concurrent callers share one read, provided that it started after they arrived."""
+        arrived_at = time.monotonic()
+        with self._lock:
+            if self._read_started_at > arrived_at and (self.last_error or all(map(self.live_workers, needed_shards))):
                 return
-            self._read_began = time.monotonic()
+            self._read_started_at = time.monotonic()
             try:
-                roster = self._workers.roster(needed)
-                # Taken after the read, so that a deadline errs on the early side.
-                self._clock_offset = roster.now - time.monotonic()
-                # A cancellation changes every epoch, so no work is sent under a new one until it is known.
-                if roster.workers != self._known:
-                    self.cancelled, self._known = self._read_cancelled(), roster.workers
+                live = self._client.list_workers(needed_shards)
+                # The local clock is read after the database's, so that a converted deadline errs on the early side.
+                self._clock_offset = live.now - time.monotonic()
+                # A cancellation raises every epoch. It must be read before any work is sent under a new epoch.
+                if live.workers != self._workers:
+                    self.cancelled_calls, self._workers = self._read_cancelled_calls(), live.workers
             except SchedulerError as error:
-                if not self.trouble:
+                if not self.last_error:
                     LOG.warning("Cannot read which workers are alive: %s", error)
-                self.trouble, self._trouble_at = str(error), time.monotonic()
+                self.last_error, self._outage_at = str(error), time.monotonic()
                 return
-            if time.monotonic() - self._read_began > LEASE_SECONDS / 2:
-                self._trouble_at = time.monotonic()
+            if time.monotonic() - self._read_started_at > LEASE_SECONDS / 2:
+                self._outage_at = time.monotonic()
             by_shard: dict[str, list[LiveWorker]] = {}
-            for worker in roster.workers:
+            for worker in live.workers:
                 by_shard.setdefault(worker.shard, []).append(worker)
-            self._by_shard, self.trouble = by_shard, None
+            self._by_shard, self.last_error = by_shard, None
 
     @property
-    def is_sure(self) -> bool:
-        """False during and just after an outage or stall of the database, when good workers' leases have lapsed."""
-        return not self.trouble and time.monotonic() - self._trouble_at > LEASE_SECONDS
+    def is_reliable(self) -> bool:
+        """False during and just after a database outage or stall, because healthy workers' leases expire then."""
+        return not self.last_error and time.monotonic() - self._outage_at > LEASE_SECONDS
 
-    @property
-    def names(self) -> set[tuple[str, str]]:
-        """The shard and name of each live worker."""
-        return {worker[:2] for worker in self._known or ()}
+    def worker_keys(self) -> set[tuple[str, str]]:
+        """Return the shard and name of every live worker."""
+        return set(map(_key, self._workers or ()))
 
-    def live(self, shard: str) -> Sequence[LiveWorker]:
-        """The shard's workers, without those that lately failed to answer, unless there are no others."""
-        workers = self._by_shard.get(shard, ())
-        now = time.monotonic()
-        return [worker for worker in workers if self._suspect_until.get(worker[:2], -math.inf) < now] or workers
+    def live_workers(self, shard: str) -> Sequence[LiveWorker]:
+        """Return the shard's workers, leaving out those that recently failed to reply unless there are no others."""
+        workers, now = self._by_shard.get(shard, ()), time.monotonic()
+        return [worker for worker in workers if self._suspect_until.get(_key(worker), -math.inf) < now] or workers
 
-    def suspect(self, worker: LiveWorker) -> None:
-        self._suspect_until[worker[:2]] = time.monotonic() + _SUSPECT_SECONDS
+    def mark_suspect(self, worker: LiveWorker) -> None:
+        self._suspect_until[_key(worker)] = time.monotonic() + _SUSPECT_SECONDS
 
-    def database_time(self, monotonic: float) -> float:
-        return monotonic + self._clock_offset
+    def to_database_time(self, monotonic_time: float) -> float:
+        return monotonic_time + self._clock_offset
+
+
+def _key(worker: LiveWorker) -> tuple[str, str]:
+    return worker.shard, worker.name

@@ -10,8 +10,7 @@ from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.proposals import Proposal, RequeueOn, kind_of
 from shardsched.model.request import Request
-from shardsched.router.routing.ordering import summed_up
-from shardsched.router.routing.routes import ShardOrder
+from shardsched.router.routing.routed_request import ShardOrder, combine_refusals
 
 
 class Setback(NamedTuple):
@@ -33,7 +32,7 @@ class Trip:
     """Every shard of the itinerary is asked for free room before any is asked to make room, which is `forcing`."""
 
     def __init__(self, requests: Sequence[Request], itineraries: Sequence[ShardOrder]) -> None:
-        self.requests = [each.applied_to(request) for request, each in zip(requests, itineraries, strict=True)]
+        self.requests = [each.apply_profile(request) for request, each in zip(requests, itineraries, strict=True)]
         self.itineraries = {request.id: each for request, each in zip(requests, itineraries, strict=True)}
         self.forcing = not any(each.shards[1:] for each in itineraries)
         self.is_screened = False
@@ -76,7 +75,7 @@ class Trip:
 
     def setback(self) -> Setback:
         offers = self._refusals
-        decision = summed_up([offer.refusal for offer in offers.values() if offer.refusal])
+        decision = combine_refusals([offer.refusal for offer in offers.values() if offer.refusal])
         unserved = all(each.refusal and each.refusal.error is ErrorCode.SHARD_UNAVAILABLE for each in offers.values())
         return Setback(
             decision,

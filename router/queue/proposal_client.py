@@ -28,16 +28,16 @@ class ProposalClient:
     def propose(self, shard: str, ask: ProposeRequest) -> ProposeResponse:
         """An offer claims nothing, so another worker can be asked without a fence."""
         failure = Failed(ErrorCode.SHARD_UNAVAILABLE, f"the shard {shard} has no live worker", shard)
-        if not self._directory.live(shard):
-            self._directory.reread([shard])
-        deadline, live = time.monotonic() + self._timeout, self._directory.live(shard)
+        if not self._directory.live_workers(shard):
+            self._directory.refresh([shard])
+        deadline, live = time.monotonic() + self._timeout, self._directory.live_workers(shard)
         for worker in random.sample(live, len(live)):
             try:
                 self._asked[shard] = worker
                 return self._workers.propose(worker, ask)
             except Unreachable as error:
                 LOG.warning("The worker %s of shard %s made the queue no offer: %s", worker.name, shard, error)
-                self._directory.suspect(worker)
+                self._directory.mark_suspect(worker)
                 failure = Failed(ErrorCode.DEADLINE_EXCEEDED, f"the shard {shard} made no offer: {error}", shard)
             except Exception as error:
                 LOG.exception("The worker %s of shard %s failed on queued requests", worker.name, shard)

@@ -25,7 +25,7 @@ from shardsched.router.queue.ordering import Ordering
 from shardsched.router.queue.proposal_client import ProposalClient
 from shardsched.router.queue.scheduling_queue import SchedulingQueue
 from shardsched.router.router import Router
-from shardsched.router.routing.routes import ShardOrder
+from shardsched.router.routing.routed_request import ShardOrder
 
 LOG = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Runner:
 
     def _follow_changes(self) -> None:
         """A reload or a new worker may help any request."""
-        settings, roster = self._router.settings, self._router.dispatcher.directory.names
+        settings, roster = self._router.settings, self._router.dispatcher.registry.worker_keys()
         if settings != self._settings:
             self._settings, self._backlog.settings = settings, settings.queue
             self._ordering = self._new_ordering()
@@ -183,7 +183,7 @@ class Runner:
         """Give each a trip, or else say why it has none. Where a host or a group is may have changed."""
         starting = [entry for entry in entries if entry.trip is None]
         unknown = [e for e in starting if e.itineraries is None or any(r.host or r.group for r in e.waiter.requests)]
-        found = iter(self._router.routing.itineraries([each for entry in unknown for each in entry.waiter.requests]))
+        found = iter(self._router.routes.choose_shards([each for entry in unknown for each in entry.waiter.requests]))
         failed: dict[QueueEntry, Setback] = {}
         for entry in unknown:
             own = [next(found) for _ in entry.numbers]
@@ -204,7 +204,7 @@ class Runner:
         if apart:
             manifest.entries = unscreened
         dispatcher = self._router.dispatcher
-        liaison = ProposalClient(dispatcher.workers, dispatcher.directory, self._settings.timeout)
+        liaison = ProposalClient(dispatcher.workers, dispatcher.registry, self._settings.timeout)
         leaves = {entry: self._leave(entry, now) for entry in manifest.entries}
         flight = Attempt(leaves, self._ledger, liaison, self._settings, now)
 
@@ -264,7 +264,7 @@ class Runner:
             self.placed += len(tickets)
             self._ordering.placed(entry.waiter)
             routes = {name: each[:3] for name, each in entry.journey.itineraries.items()}
-            self._router.recorder.keep(entries_of(placing, tickets, routes, landing.workers))
+            self._router.recorder.add(entries_of(placing, tickets, routes, landing.workers))
         self._router.metrics.queue.attempted(len(landing.placed), len(landing.refused))
 
     def _reread_holds(self, now: float) -> None:

@@ -1,4 +1,4 @@
-"""What a route's keys read in a request. Values are globs, and case counts."""
+"""Matchers test a request against one key of a route. The built-in ones use case-sensitive globs."""
 
 import fnmatch
 import re
@@ -10,10 +10,10 @@ from shardsched.model.request import Request
 
 
 class Matcher:
-    """One key of a `[route:NAME]` section. Its entry point's name is the key."""
+    """Base class for a key of a `[route:NAME]` section. The name of the entry point is the key."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
-        """Take the values that the route lists. A ValueError is reported as a mistake in the configuration."""
+        """Store the values that the route lists. A ValueError raised here is reported as a configuration error."""
         self.values = values
 
     def matches(self, request: Request) -> bool:
@@ -21,7 +21,7 @@ class Matcher:
 
 
 class GlobMatcher(Matcher):
-    """Matches when any text that it reads in the request fits any of the route's globs."""
+    """Matches when any string that `read` returns matches any of the route's globs."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         super().__init__(values)
@@ -35,14 +35,14 @@ class GlobMatcher(Matcher):
 
 
 class PairMatcher(Matcher):
-    """Matches when any entry of a map in the request fits any of the route's `key=value` globs."""
+    """Matches when any entry of the map that `read` returns matches any of the route's `key=value` globs."""
 
     def __init__(self, values: tuple[str, ...]) -> None:
         super().__init__(values)
         self._patterns = []
         for pair in values:
-            key, sign, value = (part.strip() for part in pair.partition("="))
-            if not (key and sign):
+            key, separator, value = (part.strip() for part in pair.partition("="))
+            if not (key and separator):
                 raise ValueError(f"{quoted(pair)} is not key=value; write {key or 'KEY'}=* for any value")
             self._patterns.append((_compile([key]), _compile([value])))
 
@@ -90,7 +90,7 @@ class ResourcesMatcher(GlobMatcher):
 
 class DevicesMatcher(GlobMatcher):
     def read(self, request: Request) -> Iterable[str | None]:
-        return (wanted.model for wanted in request.devices)
+        return (device.model for device in request.devices)
 
 
 class ExtraSpecsMatcher(PairMatcher):

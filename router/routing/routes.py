@@ -1,12 +1,9 @@
-"""Which shards a request may go to, and in what order."""
+"""Matches requests against the configured routes, to choose which shards each one tries and in what order."""
 
 import itertools
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-import msgspec
 
 from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
@@ -17,33 +14,23 @@ from shardsched.model.fleet import GroupMembers
 from shardsched.model.inventory import DEFAULT_SHARD
 from shardsched.model.request import Request
 from shardsched.router.routing.matchers import Matcher
+from shardsched.router.routing.routed_request import ShardOrder
+
+_DEFAULT_ORDER = ShardOrder(None, "no route matches", (DEFAULT_SHARD,))
 
 
-class ShardOrder(NamedTuple):
-    """`profile` is the route's, for a request that names none."""
-
-    route: str | None
-    reason: str
-    shards: tuple[str, ...]
-    profile: str | None = None
-
-    def applied_to(self, request: Request) -> Request:
-        if self.profile is None or request.profile is not None:
-            return request
-        return msgspec.structs.replace(request, profile=self.profile)
-
-
-_UNROUTED = ShardOrder(None, "no route matches", (DEFAULT_SHARD,))
-
-
-class _Rule:
-    def __init__(self, route: Route) -> None:
+class _CompiledRoute:
+    def __init__(self, config: Route) -> None:
         classes = plugins.installed(plugins.MATCHERS).classes
-        self.route = route
-        self.turns = itertools.count()
-        self._matchers: dict[str, Matcher] = {key: classes[key](values) for key, values in route.match.items()}
-        keys = " and ".join(f"{key} matches {', '.join(values)}" for key, values in route.match.items())
-        self._reason = keys or "it takes every request"
+        self.config = config
+        self.round_robin = itertools.count()
+        self._matchers: dict[str, Matcher] = {key: classes[key](values) for key, values in config.match.items()}
+        conditions = " and ".join(f"{key} matches {', '.join(values)}" for key, values in config.match.items())
+        self._reason = conditions or "it takes every request"
+
+    @property
+    def all_shards(self) -> tuple[str, ...]:
+        return (*self.config.shards, *self.config.fallback)
 
     def matches(self, request: Request) -> bool:
         for key, matcher in self._matchers.items():
@@ -51,96 +38,102 @@ class _Rule:
                 if not matcher.matches(request):
                     return False
             except Exception as error:
-                raise PluginFailed.blaming(f"{key} (of the route {self.route.name})", error) from error
+                raise PluginFailed.blaming(f"{key} (of the route {self.config.name})", error) from error
         return True
 
-    def itinerary(self, turn: int) -> ShardOrder:
-        equals = self.route.shards
-        first = turn % len(equals)
-        shards = dict.fromkeys((*equals[first:], *equals[:first], *self.route.fallback))
-        return ShardOrder(self.route.name, self._reason, tuple(shards), self.route.profile)
+    def shard_order(self, rotation: int) -> ShardOrder:
+        """Return the route's primary shards, rotated by `rotation`, followed by its fallbacks."""
+        primary = self.config.shards
+        first = rotation % len(primary)
+        shards = dict.fromkeys((*primary[first:], *primary[:first], *self.config.fallback))
+        return ShardOrder(self.config.name, self._reason, tuple(shards), self.config.profile)
 
 
-class Routing:
+class RouteTable:
     def __init__(self, routes: Sequence[Route], ledger: Ledger) -> None:
-        self._rules = [_Rule(route) for route in routes]
+        self._routes = [_CompiledRoute(route) for route in routes]
         self._ledger = ledger
 
-    def itineraries(self, requests: Sequence[Request]) -> list[ShardOrder | Failed]:
-        """The ledger is read only for a named host, for a move, or for affinity where there is a choice of shards."""
-        matched = [self._match(request) for request in requests]
-        hosts = {host for request in requests for host in (request.host, _present_host(request)) if host}
-        host_shards = self._ledger.shards_of_hosts(list(hosts))
+    def choose_shards(self, requests: Sequence[Request]) -> list[ShardOrder | Failed]:
+        """Return each request's shard order, or a failure if a matcher raised.
+
+        The ledger is read only for a named host, for a move, or for an affinity group that has a choice of shards.
+        """
+        routes = [self._match(request) for request in requests]
+        hosts = {host for request in requests for host in (request.host, _source_host(request)) if host}
+        shard_by_host = self._ledger.shards_of_hosts(list(hosts))
         groups = self._ledger.members(
             [
                 request
-                for request, rule in zip(requests, matched, strict=True)
-                if isinstance(rule, _Rule)
-                and _draws_together(request)
-                and (rule.route.fallback or rule.route.shards[1:])
+                for request, route in zip(requests, routes, strict=True)
+                if isinstance(route, _CompiledRoute) and _has_group_affinity(request) and len(route.all_shards) > 1
             ]
         )
-        totals = Counter(rule for rule in matched if isinstance(rule, _Rule))
-        first_turn = {rule: next(rule.turns) for rule in totals}
-        seen: Counter[_Rule] = Counter()
+        totals = Counter(route for route in routes if isinstance(route, _CompiledRoute))
+        first_rotation = {route: next(route.round_robin) for route in totals}
+        seen: Counter[_CompiledRoute] = Counter()
 
-        def plan(request: Request, rule: _Rule | Failed | None) -> ShardOrder | Failed:
-            if request.host in host_shards:
-                return _to_host(request.host, host_shards[request.host], rule)
-            if not isinstance(rule, _Rule):
-                return rule or _UNROUTED
-            if _draws_together(request):
-                key = request.group_key or ""
-                return _toward(groups.get(key, GroupMembers()), request, rule, rule.itinerary(zlib.crc32(key.encode())))
-            # A call's requests are spread in blocks. Taking turns would make each wait for the one before it.
-            block = seen[rule] * len(rule.route.shards) // totals[rule]
-            seen[rule] += 1
-            return rule.itinerary(first_turn[rule] + block)
+        def choose(request: Request, route: _CompiledRoute | Failed | None) -> ShardOrder | Failed:
+            if request.host in shard_by_host:
+                return _order_for_host(request.host, shard_by_host[request.host], route)
+            if not isinstance(route, _CompiledRoute):
+                return route or _DEFAULT_ORDER
+            if _has_group_affinity(request):
+                return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
+            # A call's requests go to the shards in blocks. If they alternated, each would wait for the one before it.
+            block = seen[route] * len(route.config.shards) // totals[route]
+            seen[route] += 1
+            return route.shard_order(first_rotation[route] + block)
 
-        planned = map(plan, requests, matched)
-        return [_home_first(each, request, host_shards) for each, request in zip(planned, requests, strict=True)]
+        return [
+            _prefer_source_shard(choose(request, route), request, shard_by_host)
+            for request, route in zip(requests, routes, strict=True)
+        ]
 
-    def _match(self, request: Request) -> _Rule | Failed | None:
+    def _match(self, request: Request) -> _CompiledRoute | Failed | None:
         try:
-            return next((rule for rule in self._rules if rule.matches(request)), None)
+            return next((route for route in self._routes if route.matches(request)), None)
         except PluginFailed as error:
             return Failed.of(error)
 
 
-def _to_host(host: str, shard: str, rule: _Rule | Failed | None) -> ShardOrder:
-    """Naming a host does not shed the profile of a route that leads to the same shard."""
-    leads_there = isinstance(rule, _Rule) and shard in (*rule.route.shards, *rule.route.fallback)
-    profile = rule.route.profile if isinstance(rule, _Rule) and leads_there else None
+def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None) -> ShardOrder:
+    """Route to the named host's shard, keeping the profile of a matching route that includes that shard."""
+    profile = route.config.profile if isinstance(route, _CompiledRoute) and shard in route.all_shards else None
     return ShardOrder(None, f"it names the host {quoted(host)}", (shard,), profile)
 
 
-def _present_host(request: Request) -> str | None:
+def _has_group_affinity(request: Request) -> bool:
+    return request.group is not None and request.group.draws_together
+
+
+def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRoute) -> ShardOrder:
+    """Try first the shard that has most of the group's members. Only hard affinity may put a fallback first."""
+    order = route.shard_order(zlib.crc32((request.group_key or "").encode()))
+    counts: Counter[str] = Counter()
+    for host, count in members.by_host.items():
+        counts[members.shard_of[host]] += count
+    is_hard = request.group is not None and request.group.policy == "affinity"
+    preferable = order.shards if is_hard else route.config.shards
+    shards = sorted(order.shards, key=lambda shard: -counts[shard] if shard in preferable else 0)
+    if not counts[shards[0]]:
+        return order
+    return order._replace(reason=f"{order.reason}, and its group is in {shards[0]}", shards=tuple(shards))
+
+
+def _source_host(request: Request) -> str | None:
+    """Return the host that a moving instance is leaving, if its shard should be tried first."""
     if request.change and not request.host:
         return None if request.change.is_resized else request.change.host
     return request.terms.present_host if request.terms and not request.host else None
 
 
-def _home_first(planned: ShardOrder | Failed, request: Request, host_shards: Mapping[str, str]) -> ShardOrder | Failed:
-    """An instance may be older than the routes, and a move should not change its kind of host unless it must."""
-    home = host_shards.get(_present_host(request) or "")
-    if home is None or isinstance(planned, Failed) or planned.shards[0] == home:
-        return planned
-    shards = tuple(dict.fromkeys((home, *planned.shards)))
-    return planned._replace(reason=f"{planned.reason}, and it moves from the shard {home}", shards=shards)
-
-
-def _draws_together(request: Request) -> bool:
-    return request.group is not None and request.group.draws_together
-
-
-def _toward(group: GroupMembers, request: Request, rule: _Rule, itinerary: ShardOrder) -> ShardOrder:
-    """Try first the shard that holds most of the group. Only hard affinity may put a fallback first."""
-    held: Counter[str] = Counter()
-    for host, count in group.by_host.items():
-        held[group.shard_of[host]] += count
-    is_hard = request.group is not None and request.group.policy == "affinity"
-    allowed = itinerary.shards if is_hard else rule.route.shards
-    shards = sorted(itinerary.shards, key=lambda shard: -held[shard] if shard in allowed else 0)
-    if not held[shards[0]]:
-        return itinerary
-    return itinerary._replace(reason=f"{itinerary.reason}, and its group is in {shards[0]}", shards=tuple(shards))
+def _prefer_source_shard(
+    order: ShardOrder | Failed, request: Request, shard_by_host: Mapping[str, str]
+) -> ShardOrder | Failed:
+    """Try a moving instance's current shard first. It may predate the routes, and should keep its kind of host."""
+    source = shard_by_host.get(_source_host(request) or "")
+    if source is None or isinstance(order, Failed) or order.shards[0] == source:
+        return order
+    shards = tuple(dict.fromkeys((source, *order.shards)))
+    return order._replace(reason=f"{order.reason}, and it moves from the shard {source}", shards=shards)

@@ -11,13 +11,13 @@ from shardsched.model.errors import ErrorCode
 from shardsched.model.resize import OPERATIONS
 from shardsched.router.dispatch.shard_queue import Load
 from shardsched.router.queue.metrics import QueueMetrics
-from shardsched.router.routing.ordering import RoutedRequest
+from shardsched.router.routing.routed_request import RoutedRequest
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _RESULTS = ("placed", *(code.value for code in ErrorCode))
 _LOAD = {
     "waiting": ("shardsched_requests_waiting", "Requests that wait in the router for a worker."),
-    "in_hand": ("shardsched_requests_in_hand", "Requests that the router has sent to a worker."),
+    "in_flight": ("shardsched_requests_in_hand", "Requests that the router has sent to a worker."),
     "calls": ("shardsched_calls_in_hand", "Calls that count against max_calls_per_shard."),
 }
 
@@ -75,10 +75,10 @@ class RouterMetrics:
             for _ in range(count):
                 observe(seconds)
         for trip in trips:
-            for stop in trip.stops:
+            for stop in trip.visits:
                 if stop.resends:
                     self._resends.labels(stop.shard).inc(stop.resends)
-                if stop is not trip.stops[-1]:
+                if stop is not trip.visits[-1]:
                     self._fallbacks.labels(stop.shard).inc()
 
     def changed(self, operation: str, decisions: Sequence[Decision]) -> None:

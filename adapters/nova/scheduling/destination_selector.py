@@ -47,7 +47,7 @@ class Lost(Exception):
         self.nodes = nodes
 
 
-class Errand(Protocol):
+class TrackedCall(Protocol):
     def schedule(self, request: Request, deadline: float) -> Decision: ...
 
     def fail(self, code: ErrorCode, message: str) -> None: ...
@@ -58,7 +58,7 @@ class Errand(Protocol):
 class Scheduling(Protocol):
     settings: RouterSettings
 
-    def errand(self, stand_in: Request) -> Errand: ...
+    def track(self, placeholder: Request) -> TrackedCall: ...
 
 
 class ClaimBackend(Protocol):
@@ -82,6 +82,14 @@ class NoHost(Exception):
         self.refusal, self.note = refusal, note
 
 
+class _RouterFailure(SchedulerError):
+    """Raised when the router's decision is a failure. The tracked request already has that decision."""
+
+
+class _TransientRouterFailure(Unreachable, _RouterFailure):
+    """A router failure that a retry may overcome."""
+
+
 class DestinationSelector:
     def __init__(self, router: Scheduling, holds: Holds, keeper: ClaimBackend) -> None:
         self._router, self._holds, self._keeper = router, holds, keeper
@@ -90,29 +98,33 @@ class DestinationSelector:
     def book(self, call: Call) -> Choices:
         """Raises NoHost or SchedulerError. `why` and the metrics get what Nova is told."""
         named = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
-        errand = self._router.errand(Request(named, {}, call.request_id, project=call.project))
+        tracked = self._router.track(Request(named, {}, call.request_id, project=call.project))
         try:
-            return self._book(call, errand)
+            return self._book(call, tracked)
         except NoHost as error:
-            is_unsupported = isinstance(error.refusal, Unsupported)
-            errand.fail(ErrorCode.INVALID_REQUEST if is_unsupported else ErrorCode.NO_VALID_HOST, str(error))
+            # A Refused is the router's last decision, which is recorded as it is, with its funnel.
+            if not isinstance(error.refusal, Refused):
+                is_unsupported = isinstance(error.refusal, Unsupported)
+                tracked.fail(ErrorCode.INVALID_REQUEST if is_unsupported else ErrorCode.NO_VALID_HOST, str(error))
+            raise
+        except _RouterFailure:
             raise
         except SchedulerError as error:
-            errand.fail(error.code, str(error))
+            tracked.fail(error.code, str(error))
             raise
         except Exception as error:
-            errand.fail(ErrorCode.INTERNAL_ERROR, f"the router failed with {type(error).__name__}; see its log")
+            tracked.fail(ErrorCode.INTERNAL_ERROR, f"the router failed with {type(error).__name__}; see its log")
             raise
         finally:
-            errand.end()
+            tracked.end()
 
-    def _book(self, call: Call, errand: Errand) -> Choices:
+    def _book(self, call: Call, tracked: TrackedCall) -> Choices:
         lost: set[str] = set()
         losses, refreshes, note = 0, 0, ""
         pauses = _Pauses(call.deadline)
         while True:
             try:
-                outcome = self._attempt(call, lost, errand)
+                outcome = self._attempt(call, lost, tracked)
             except Lost as loss:
                 pauses.wait(SchedulerError("the chosen hosts kept filling up or going out of service"))
                 lost.update(loss.nodes)
@@ -130,16 +142,16 @@ class DestinationSelector:
             refreshes, note = refreshes + 1, self._keeper.catch_up(call.deadline)
             lost.clear()
 
-    def _attempt(self, call: Call, lost: set[str], errand: Errand) -> Choices | Refused | Refusal:
+    def _attempt(self, call: Call, lost: set[str], tracked: TrackedCall) -> Choices | Refused | Refusal:
         try:
             translation = self._keeper.translate(call)
         except Refusal as refusal:
             return refusal
         if lost:
             translation = translation.without(lost)
-        decision = errand.schedule(translation.request, call.deadline)
+        decision = tracked.schedule(translation.request, call.deadline)
         if isinstance(decision, Failed):
-            raise (Unreachable if decision.error in _PASSING else SchedulerError)(decision.message)
+            raise (_TransientRouterFailure if decision.error in _PASSING else _RouterFailure)(decision.message)
         if isinstance(decision, Refused):
             return decision
         if translation.terms.claim == "none":

@@ -13,7 +13,7 @@ from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.listings import all_rows
-from shardsched.router.cpusets import cpusets_of
+from shardsched.router.cpusets import read_cpusets
 
 
 def list_hosts(args: Namespace) -> int:
@@ -35,7 +35,7 @@ def list_hosts(args: Namespace) -> int:
 def cpusets(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with open_ledger(settings) as ledger:
-        sets = cpusets_of(args.name, ledger, settings.rules)
+        sets = read_cpusets(args.name, ledger, settings.rules)
     if args.format == "json":
         print_json([sets])
     else:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.deployments import host, hosts_of, request, wait_until
-from shardsched.api import Unreachable
+from shardsched.api import ErrorCode, Unreachable
 from shardsched.api.validation.requests import parse_request
 from shardsched.router.router import Router
 from shardsched.shards.local import LocalWorkers
@@ -99,3 +99,24 @@ def test_the_history_waits_out_an_outage_of_the_database(parts, caplog):
     assert hosts_of(schedule(parts, "x"))
     assert len(wait_until(lambda: parts.ledger.history.why("x"), "the history to be written")) == 1
     assert "Cannot write the history" in caplog.text
+
+
+def crash():
+    raise RuntimeError("out of order")
+
+
+def test_an_error_while_fencing_is_logged_and_frees_the_worker(parts, caplog):
+    before_next_call(parts.workers, "schedule", away)
+    before_next_call(parts.ledger.leases, "revoke", crash)
+    assert schedule(parts, "x").error is ErrorCode.INTERNAL_ERROR
+    assert "RuntimeError: out of order" in caplog.text
+    assert hosts_of(schedule(parts, "y"))
+
+
+@pytest.mark.parametrize("method", ["append", "trim"])
+def test_the_history_thread_survives_an_unexpected_error(parts, caplog, method):
+    before_next_call(parts.ledger.history, method, crash)
+    schedule(parts, "x")
+    wait_until(lambda: "out of order" in caplog.text, "the error to be logged")
+    schedule(parts, "y")
+    wait_until(lambda: parts.ledger.history.why("y"), "the history to be written")

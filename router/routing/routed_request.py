@@ -1,0 +1,76 @@
+"""A request's progress through the shards of its route. Both `schedule` and the queue fall back by these rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from shardsched.db.reporting.history import StoredVisit
+from shardsched.model.decision import Decision, Failed, Refused
+from shardsched.model.errors import ErrorCode, in_one_message
+from shardsched.model.request import Request
+
+
+class ShardOrder(NamedTuple):
+    """The shards to try for a request, with the route that chose them, the reason, and the route's default profile."""
+
+    route: str | None
+    reason: str
+    shards: tuple[str, ...]
+    profile: str | None = None
+
+    def apply_profile(self, request: Request) -> Request:
+        if self.profile is None or request.profile is not None:
+            return request
+        return msgspec.structs.replace(request, profile=self.profile)
+
+
+@dataclass(eq=False, slots=True)
+class RoutedRequest:
+    request: Request
+    # The shards that remain to be tried, starting with the current one.
+    shards: tuple[str, ...]
+    order: ShardOrder = ShardOrder(None, "it could not be routed", ())  # noqa: RUF009
+    decision: Decision | None = None
+    refusals: list[Refused | Failed] = field(default_factory=list)
+    visits: list[StoredVisit] = field(default_factory=list)
+    # True if `decision` is the router's own failure, reached without any worker having read the ledger.
+    is_unverified: bool = False
+    # True if the project's quota does not cover everything that the call asks for.
+    short_of_quota: bool = False
+    # True while the request waits on a worker for a slow plugin.
+    is_deferred: bool = False
+    # These two describe the current shard only.
+    resends: int = 0
+    timed_out: bool = False
+
+    @classmethod
+    def start(cls, request: Request, order: ShardOrder | Failed) -> "RoutedRequest":
+        if isinstance(order, Failed):
+            return cls(request, (), decision=order)
+        return cls(order.apply_profile(request), order.shards, order)
+
+    def can_fall_back(self, refusal: Refused | Failed) -> bool:
+        """Return whether the request may try its next shard. A worker that timed out may already have placed it."""
+        return (
+            len(self.shards) > 1 and allows_fallback(refusal) and not (self.timed_out and isinstance(refusal, Failed))
+        )
+
+    def fall_back(self) -> None:
+        self.shards, self.resends, self.timed_out = self.shards[1:], 0, False
+
+
+def allows_fallback(refusal: Refused | Failed) -> bool:
+    """Return whether another shard might place a request that got this reply."""
+    if isinstance(refusal, Refused):
+        return refusal.error is not ErrorCode.OVER_QUOTA
+    return refusal.error is ErrorCode.SHARD_UNAVAILABLE
+
+
+def combine_refusals(refusals: Sequence[Refused | Failed]) -> Refused | Failed:
+    """Merge the shards' replies into one. A failure wins over a refusal, because that shard might have had capacity."""
+    failures = [refusal for refusal in refusals if isinstance(refusal, Failed)]
+    main = failures[-1] if failures else refusals[0]
+    others = [refusal.message for refusal in refusals if refusal is not main]
+    return msgspec.structs.replace(main, message=in_one_message([main.message, *others])) if others else main
