@@ -1,1 +1,1 @@
-"""Calling and serving over RabbitMQ, with oslo.messaging."""
+"""RPC clients and servers, built on oslo.messaging and RabbitMQ."""

@@ -1,7 +1,8 @@
-"""Telling callers that their slow calls are still in hand.
+"""Sends heartbeats to the callers of long-running RPC calls, so that they do not time out.
 
-oslo.messaging starts a thread for every call that asks for this, however quick, and threads that beat together each
-open a connection. Here one thread beats for all the slow calls, and others join it only if it falls behind.
+oslo.messaging starts a thread for every call that sets `call_monitor_timeout`, however short the call is, and threads
+that send at the same moment each open a connection. Here one thread sends for all calls, and more start only if it
+falls behind.
 """
 
 import contextlib
@@ -12,58 +13,64 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-_LOOK_SECONDS = 0.2
-_OVERDUE_PER_THREAD = 16
+from shardsched.concurrency.periodic import PeriodicTasks
+
+_CHECK_SECONDS = 0.2
+_OVERDUE_CALLS_PER_THREAD = 16
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class _MonitoredCall:
     message: Any
-    seconds: float
-    due: float
+    interval: float
+    due_at: float
     is_queued: bool = False
 
 
-class Heartbeats:
+class HeartbeatSender:
+    """Sends the heartbeats for the calls that one RPC server is processing."""
+
     def __init__(self) -> None:
-        self._in_hand: set[_Call] = set()
-        self._queue: deque[_Call] = deque()
-        self._closing = threading.Event()
-        threading.Thread(target=self._look, daemon=True).start()
+        self._active_calls: set[_MonitoredCall] = set()
+        self._send_queue: deque[_MonitoredCall] = deque()
+        self._tasks = PeriodicTasks()
+        self._tasks.start("send RPC heartbeats", _CHECK_SECONDS, self._queue_due_calls)
 
     @contextlib.contextmanager
-    def during(self, message: Any) -> Iterator[None]:
-        silence, message.client_timeout = message.client_timeout, None
-        if not isinstance(silence, int | float) or silence < 2:
+    def monitor(self, message: Any) -> Iterator[None]:
+        """Send heartbeats for `message` until the block ends, if its caller asked for them."""
+        # Clearing the timeout stops oslo.messaging from starting its own thread.
+        timeout, message.client_timeout = message.client_timeout, None
+        if not isinstance(timeout, int | float) or timeout < 2:
             yield
             return
-        # The first beat is early, as the call may have spent some of its time in the broker.
-        call = _Call(message, silence / 2 - _LOOK_SECONDS, time.monotonic() + silence / 8)
-        self._in_hand.add(call)
+        # The first heartbeat is early, because the call may already have waited in the broker.
+        call = _MonitoredCall(message, timeout / 2 - _CHECK_SECONDS, time.monotonic() + timeout / 8)
+        self._active_calls.add(call)
         try:
             yield
         finally:
-            self._in_hand.remove(call)
+            self._active_calls.remove(call)
 
     def close(self) -> None:
-        self._closing.set()
+        self._tasks.stop()
 
-    def _look(self) -> None:
-        while not self._closing.wait(_LOOK_SECONDS):
-            now, overdue = time.monotonic(), len(self._queue)
-            for call in self._in_hand.copy():
-                if call.due <= now and not call.is_queued:
-                    call.is_queued = True
-                    self._queue.append(call)
-            for _ in range(1 + overdue // _OVERDUE_PER_THREAD if self._queue else 0):
-                threading.Thread(target=self._beat, daemon=True).start()
+    def _queue_due_calls(self) -> None:
+        now, overdue_count = time.monotonic(), len(self._send_queue)
+        for call in self._active_calls.copy():
+            if call.due_at <= now and not call.is_queued:
+                call.is_queued = True
+                self._send_queue.append(call)
+        if self._send_queue:
+            for _ in range(1 + overdue_count // _OVERDUE_CALLS_PER_THREAD):
+                threading.Thread(target=self._send_queued, daemon=True).start()
 
-    def _beat(self) -> None:
+    def _send_queued(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                call = self._queue.popleft()
-                # It fails when the caller has gone, and the library then logs that it cannot reply.
+                call = self._send_queue.popleft()
+                # A heartbeat fails if the caller is gone. oslo.messaging logs that when it tries to send the reply.
                 with contextlib.suppress(Exception):
-                    if call in self._in_hand:
+                    if call in self._active_calls:
                         call.message.heartbeat()
-                        call.due, call.is_queued = time.monotonic() + call.seconds, False
+                        call.due_at, call.is_queued = time.monotonic() + call.interval, False

@@ -1,11 +1,12 @@
-"""Work that oslo.messaging, kombu and amqp do for every message, and that our services can spare.
+"""Patches to private parts of oslo.messaging, kombu and amqp that reduce the work for each message.
 
-These change the libraries for all that a process serves and calls, so a client must not take them. The messages on the
-wire stay the same.
+Together they make calls about a sixth faster (see "Optimizations" in docs/performance.md). The messages on the wire
+do not change. The patches affect the whole process, so only our services apply them, and never a client.
 """
 
-import functools
+import logging
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
 import amqp
@@ -13,42 +14,64 @@ import msgspec
 from amqp.transport import TCPTransport
 from kombu.message import Message
 from oslo_messaging._drivers import amqpdriver, impl_rabbit
+from packaging.specifiers import SpecifierSet
 
+LOG = logging.getLogger(__name__)
+
+# Before adding a version, read the library code that each patch replaces, and run tests/services against it.
+_KNOWN_VERSIONS = {"amqp": ">=5.2,<5.5", "kombu": ">=5.3,<5.8", "oslo.messaging": ">=18.4,<18.5"}
 _POLL_SECONDS = 0.25
 _READ_BYTES = 16_384
-# What kombu would give each message.
+# The properties that kombu gives each message.
 _PROPERTIES = {"content_type": "application/json", "content_encoding": "utf-8", "delivery_mode": 2, "priority": 0}
 
 
-@functools.cache
-def take_shortcuts() -> None:
-    # After each message the readers wake 1, 2, 4... ms later, to acknowledge notifications. We read none, and each
-    # waking takes the interpreter from the thread that has the call.
+_is_patched = False
+
+
+def apply_patches() -> None:
+    """Patch the libraries, unless one of them has a version that the patches were not written for."""
+    global _is_patched
+    if _is_patched:
+        return
+    for library, known_versions in _KNOWN_VERSIONS.items():
+        if (version := metadata.version(library)) not in SpecifierSet(known_versions):
+            LOG.info("RPC optimizations are off, because they have not been tested with %s %s", library, version)
+            return
+    # After each message, the reader threads wake 1, 2, 4... ms later to acknowledge notifications. Our services read
+    # none, and each wake-up takes the GIL from the thread that handles the call.
     amqpdriver.ACK_REQUEUE_EVERY_SECONDS_MIN = _POLL_SECONDS
-    _read_ahead()
-    _publish_past_kombu()
-    _try_before_preparing_to_retry()
-    _take_replies_unacknowledged()
-    _reject_only_what_awaits_acknowledgement()
+    _buffer_socket_reads()
+    _publish_without_kombu()
+    _set_up_retries_lazily()
+    _skip_reply_acknowledgements()
+    _skip_rejects_on_no_ack_queues()
+    _is_patched = True
 
 
-def _read_ahead() -> None:
-    """amqp asks the socket for each part of each frame, nine times a message, though it can keep a surplus."""
-    set_up = TCPTransport._setup_transport
+def skip_acknowledgements(queue: Any) -> None:
+    """Consume a kombu queue without acknowledging its messages. That is safe only with the patches."""
+    if _is_patched:
+        queue.no_ack = True
 
-    def set_up_and_read_ahead(transport: Any) -> None:
-        set_up(transport)
+
+def _buffer_socket_reads() -> None:
+    """Read the socket in large blocks. amqp can buffer them, but by itself makes nine small reads for a message."""
+    original_setup = TCPTransport._setup_transport
+
+    def setup_transport(transport: Any) -> None:
+        original_setup(transport)
         receive = transport.sock.recv
-        transport._quick_recv = lambda wanted: receive(max(wanted, _READ_BYTES))
+        transport._quick_recv = lambda size: receive(max(size, _READ_BYTES))
 
-    TCPTransport._setup_transport = set_up_and_read_ahead
+    TCPTransport._setup_transport = setup_transport
 
 
-def _publish_past_kombu() -> None:
-    """Where there is nothing to declare or compress, amqp can send by itself. The broker still confirms it."""
-    publish = impl_rabbit.Connection._publish
+def _publish_without_kombu() -> None:
+    """Publish through amqp when there is nothing to declare or compress. The broker still confirms the message."""
+    original_publish = impl_rabbit.Connection._publish
 
-    def publish_directly(
+    def publish(
         connection: Any,
         exchange: Any,
         envelope: Any,
@@ -58,7 +81,7 @@ def _publish_past_kombu() -> None:
     ) -> None:
         is_declared = exchange.name in connection._declared_exchanges and not exchange.auto_delete
         if (exchange.name and not is_declared) or connection.kombu_compression or "oslo.message" not in envelope:
-            publish(connection, exchange, envelope, routing_key, timeout, transport_options)
+            original_publish(connection, exchange, envelope, routing_key, timeout, transport_options)
             return
         message = amqp.Message(msgspec.json.encode(envelope), application_headers={}, **_PROPERTIES)
         if timeout is not None:
@@ -68,14 +91,14 @@ def _publish_past_kombu() -> None:
         with connection._transport_socket_timeout(timeout):
             connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory)
 
-    impl_rabbit.Connection._publish = publish_directly
+    impl_rabbit.Connection._publish = publish
 
 
-def _try_before_preparing_to_retry() -> None:
-    """kombu builds a class for each send and each read, in case it fails. A failure here is handed to it as its own."""
-    ensure = impl_rabbit.Connection.ensure
+def _set_up_retries_lazily() -> None:
+    """Call kombu's retry logic only after a failure, because it builds a class for each send and each read."""
+    original_ensure = impl_rabbit.Connection.ensure
 
-    def try_then_ensure(connection: Any, method: Callable[[], None], *arguments: Any, **options: Any) -> None:
+    def ensure(connection: Any, method: Callable[[], None], *arguments: Any, **options: Any) -> None:
         failures: list[Exception] = []
         if connection.channel is not None:
             try:
@@ -84,35 +107,36 @@ def _try_before_preparing_to_retry() -> None:
             except Exception as error:
                 failures.append(error)
 
+        # kombu must see the first failure, so that it reconnects before it calls `method` again.
         def fail_then_retry() -> None:
             if failures:
                 raise failures.pop()
             method()
 
-        ensure(connection, fail_then_retry, *arguments, **options)
+        original_ensure(connection, fail_then_retry, *arguments, **options)
 
-    impl_rabbit.Connection.ensure = try_then_ensure
+    impl_rabbit.Connection.ensure = ensure
 
 
-def _take_replies_unacknowledged() -> None:
-    """A reply that is lost with its connection is a worker's silence, and the router asks again."""
-    declare = impl_rabbit.Consumer.declare
+def _skip_reply_acknowledgements() -> None:
+    """Do not acknowledge replies. If one is lost with its connection, the call times out and the router retries."""
+    original_declare = impl_rabbit.Consumer.declare
 
-    def declare_and_mark(consumer: Any, connection: Any) -> None:
-        declare(consumer, connection)
+    def declare(consumer: Any, connection: Any) -> None:
+        original_declare(consumer, connection)
         if consumer.type == "direct":
             consumer.queue.no_ack = True
 
-    impl_rabbit.Consumer.declare = declare_and_mark
+    impl_rabbit.Consumer.declare = declare
 
 
-def _reject_only_what_awaits_acknowledgement() -> None:
-    """The library rejects a message that it cannot read. If no answer was owed, the broker would close the channel."""
-    kind: Any = Message
-    reject = kind.reject
+def _skip_rejects_on_no_ack_queues() -> None:
+    """Do not reject a malformed message from a `no_ack` queue, because the broker would close the channel."""
+    message_class: Any = Message
+    original_reject = message_class.reject
 
-    def reject_if_owed(message: Any, *arguments: Any, **options: Any) -> None:
+    def reject(message: Any, *arguments: Any, **options: Any) -> None:
         if message.delivery_info.get("consumer_tag") not in (message.channel.no_ack_consumers or ()):
-            reject(message, *arguments, **options)
+            original_reject(message, *arguments, **options)
 
-    kind.reject = reject_if_owed
+    message_class.reject = reject

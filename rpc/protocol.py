@@ -1,4 +1,4 @@
-"""The names and versions of both RPC hops, and the messages of the inner one."""
+"""Topics and versions of the public and the worker RPC APIs, and the messages between routers and workers."""
 
 from typing import Final, NamedTuple
 
@@ -13,14 +13,16 @@ EXCHANGE: Final = "nova"
 NAMESPACE: Final = "shardsched"
 VERSION: Final = "1.0"
 
-# A server that is busy with a call says so twice in this time. If it is silent for longer, the call goes elsewhere.
-SILENCE_SECONDS: Final = 4
+# A server sends two heartbeats in this time while it processes a call. Without one, the call is sent elsewhere.
+CALL_MONITOR_SECONDS: Final = 4
 
-# In a call's context: a token for this copy of the call, and the tokens of earlier copies that went unanswered.
+# Keys of a call's context: the token of this attempt, and the tokens of earlier attempts that got no reply.
 CALL_KEY: Final = "shardsched_call"
 ABANDONED_KEY: Final = "shardsched_abandoned"
-MOST_ABANDONED: Final = 1000
-READING_METHODS: Final = frozenset({"allocations", "cpusets", "explain", "hosts", "outcome", "pending", "ping", "why"})
+MAX_ABANDONED_TOKENS: Final = 1000
+READ_ONLY_METHODS: Final = frozenset(
+    {"allocations", "cpusets", "explain", "hosts", "outcome", "pending", "ping", "why"}
+)
 
 WORKER_NAMESPACE: Final = "shardsched.worker"
 WORKER_VERSION: Final = "1.0"
@@ -31,47 +33,46 @@ def shard_topic(topic: str, shard: str) -> str:
 
 
 class BatchRequest(msgspec.Struct, frozen=True):
-    """Requests for one worker, to claim under this `epoch` of its lease and before `deadline` on the database's clock.
-
-    No instance is in two of them. `noted` asks for the grounds of each placement, for the history.
-    `quotas` are those of the requests' projects. They are the router's, so they hold whatever a shard's file says.
-    `deadlines` has each request's own, if they differ. Without `may_wait`, one that must wait for a plugin fails.
-    """
+    """Requests that a router sends to one worker. No instance appears in two of them."""
 
     requests: tuple[Request, ...]
+    # The worker may commit only while its lease has this epoch, and before this time on the database's clock.
     epoch: int
     deadline: float
-    noted: bool = False
+    # Asks the worker to report why it chose each host, for the decision history.
+    with_details: bool = False
+    # The quotas of the requests' projects. They come from the router, so a worker's configuration cannot change them.
     quotas: Quotas = {}
+    # The deadline of each request, if the deadlines differ.
     deadlines: tuple[float, ...] = ()
+    # If this is false, a request that would have to wait for a plugin fails instead.
     may_wait: bool = True
 
 
 class BatchResponse(msgspec.Struct, frozen=True):
-    """For each request of a batch: its decision, or None to hand it back for the router to send again.
+    """A worker's reply to `schedule` or `collect`."""
 
-    `notes` has an encoded `history.Note` for each, if the batch asked for them. `later` has, by index, a receipt for
-    each request that the worker is still busy with. Its method `collect` answers for receipts in the same form.
-    """
-
+    # One entry for each request. None without a receipt means that the router must send the request again.
     decisions: list[Decision | None]
-    notes: list[bytes] = []
-    later: dict[int, str] = {}
+    # The encoded details of each decision, if the batch asked for them.
+    details: list[bytes] = []
+    # A receipt for each request that is still in progress, by index. The router passes it to `collect`.
+    receipts: dict[int, str] = {}
 
 
 class MetricFamily(NamedTuple):
-    """One of a worker's metrics. Each sample is a name, its labels and a value."""
+    """One Prometheus metric of a worker. Each sample is a name, its labels and a value."""
 
     name: str
-    meaning: str
-    kind: str
+    help: str
+    type: str
     samples: list[tuple[str, dict[str, str], float]]
 
 
-# The inner hop carries JSON text, as msgspec reads and writes it many times faster than oslo.messaging would.
-decode_batch = msgspec.json.Decoder(BatchRequest).decode
-decode_answers = msgspec.json.Decoder(BatchResponse).decode
-decode_families = msgspec.json.Decoder(list[MetricFamily]).decode
+# Routers and workers exchange JSON text, because msgspec encodes and decodes it many times faster than oslo.messaging.
+decode_batch_request = msgspec.json.Decoder(BatchRequest).decode
+decode_batch_response = msgspec.json.Decoder(BatchResponse).decode
+decode_metric_families = msgspec.json.Decoder(list[MetricFamily]).decode
 decode_request = msgspec.json.Decoder(Request).decode
 decode_trial = msgspec.json.Decoder(ShardTrial | Failed).decode
 

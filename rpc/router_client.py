@@ -1,4 +1,4 @@
-"""A client's calls over the broker, sent again when a router dies or the broker restarts."""
+"""Sends a client's calls to the routers, and retries them when a router dies or the broker restarts."""
 
 import secrets
 import threading
@@ -9,16 +9,21 @@ from typing import Any
 import oslo_messaging
 from oslo_config import cfg
 
+from shardsched.concurrency.retry import Backoff, retry
 from shardsched.model.errors import Unreachable
 from shardsched.rpc import protocol
-from shardsched.rpc.transport import SEND_RETRIES, open_transport, translated
+from shardsched.rpc.transport import SEND_RETRIES, open_transport, translate_errors
 
-_PAUSE_SECONDS = 0.25
+_RETRY_PAUSE_SECONDS = 0.25
+_MIN_ATTEMPT_SECONDS = 0.25
 
 
-class BrokerChannel:
-    """A router that fell silent may only be frozen, and act on its copy of a call when it wakes. So each copy has a
-    token, and calls carry the tokens of the copies that went unanswered, which the router that gets them cancels.
+class RouterClient:
+    """RPC client for the public API.
+
+    A router that does not reply may only be frozen, and could still run the call when it resumes. To prevent that,
+    each attempt has a token. Later calls carry the tokens of unanswered attempts, and the router that receives them
+    cancels those attempts.
     """
 
     def __init__(self, transport: Any, topic: str, exchange: str | None, timeout: float) -> None:
@@ -30,7 +35,7 @@ class BrokerChannel:
         self._transport, self._timeout = transport, timeout
         self._callee = f"router on the topic {topic}"
         self._has_connected = False
-        self._unanswered: set[str] = set()
+        self._unanswered_tokens: set[str] = set()
         self._lock = threading.Lock()
         target = oslo_messaging.Target(
             exchange=exchange, topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION
@@ -39,45 +44,46 @@ class BrokerChannel:
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=SEND_RETRIES, transport_options=options)
 
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
-        give_up_at = time.monotonic() + (timeout or self._timeout)
+        deadline = time.monotonic() + (timeout or self._timeout)
         if not self._has_connected:
-            # A wrong address should fail at once. But a first call opens its reply queue's connection, which ignores
-            # `retry`; a cast has no reply.
-            with translated(self._callee):
+            # A wrong broker address should fail at once. The first call would retry for ever, because the connection
+            # for its reply queue ignores `retry`. A cast needs no reply queue.
+            with translate_errors(self._callee):
                 self._client.cast({}, "ping")
             self._has_connected = True
-        copies: list[str] = []
-        while True:
-            try:
-                copies.append(secrets.token_hex(16))
-                return self._send(method, arguments, give_up_at - time.monotonic(), copies)
-            except Unreachable:
-                if time.monotonic() + 2 * _PAUSE_SECONDS > give_up_at:
-                    raise
-                time.sleep(_PAUSE_SECONDS)
+        tokens: list[str] = []
+
+        def attempt() -> Any:
+            tokens.append(secrets.token_hex(16))
+            return self._send(method, arguments, deadline - time.monotonic(), tokens)
+
+        return retry(attempt, Unreachable, Backoff(_RETRY_PAUSE_SECONDS, deadline=deadline - _MIN_ATTEMPT_SECONDS))
 
     def close(self) -> None:
         if self._owns_transport:
             self._transport.cleanup()
 
-    def _send(self, method: str, arguments: Mapping[str, Any], seconds: float, copies: list[str]) -> Any:
-        *earlier, token = copies
-        # Even if another call has had it cancelled, the last copy's token tells the router that this one is resent.
-        own = [] if method in protocol.READING_METHODS else earlier[-1:]
+    def _send(self, method: str, arguments: Mapping[str, Any], timeout: float, tokens: list[str]) -> Any:
+        """Make one attempt. `tokens` has a token for each attempt of this call, and ends with that of this one."""
+        *earlier_tokens, token = tokens
+        is_write = method not in protocol.READ_ONLY_METHODS
+        # The previous token tells the router that this is a retry, so it is sent even if it is already cancelled.
+        previous_token = earlier_tokens[-1:] if is_write else []
         with self._lock:
-            abandoned = list(dict.fromkeys([*own, *self._unanswered]))[: protocol.MOST_ABANDONED]
-        silence = protocol.SILENCE_SECONDS if seconds > protocol.SILENCE_SECONDS else None
-        client = self._client.prepare(timeout=max(seconds, _PAUSE_SECONDS), call_monitor_timeout=silence)
+            abandoned = list(dict.fromkeys([*previous_token, *self._unanswered_tokens]))
+        del abandoned[protocol.MAX_ABANDONED_TOKENS :]
+        monitor_timeout = protocol.CALL_MONITOR_SECONDS if timeout > protocol.CALL_MONITOR_SECONDS else None
+        client = self._client.prepare(timeout=max(timeout, _MIN_ATTEMPT_SECONDS), call_monitor_timeout=monitor_timeout)
         try:
-            with translated(self._callee):
-                answer = client.call({protocol.CALL_KEY: token, protocol.ABANDONED_KEY: abandoned}, method, **arguments)
+            with translate_errors(self._callee):
+                reply = client.call({protocol.CALL_KEY: token, protocol.ABANDONED_KEY: abandoned}, method, **arguments)
         except Unreachable:
-            if method not in protocol.READING_METHODS:
+            if is_write:
                 with self._lock:
-                    self._unanswered.add(token)
+                    self._unanswered_tokens.add(token)
             raise
-        # An error may mean that the router could not cancel them.
-        if abandoned and not (isinstance(answer, dict) and answer.get("status") == "error"):
+        # After an error reply the tokens are kept, because the router may have failed to cancel them.
+        if abandoned and not (isinstance(reply, dict) and reply.get("status") == "error"):
             with self._lock:
-                self._unanswered.difference_update(abandoned)
-        return answer
+                self._unanswered_tokens.difference_update(abandoned)
+        return reply

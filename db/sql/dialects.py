@@ -1,10 +1,13 @@
-"""What differs between SQLite, MariaDB or MySQL, and PostgreSQL."""
+"""The differences between SQLite, MariaDB or MySQL, and PostgreSQL: URLs, session settings, errors and SQL."""
 
+import functools
 import importlib
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Any, Final
 
 import sqlalchemy as sa
+from packaging.specifiers import SpecifierSet
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.compiler import compiles
 
@@ -13,12 +16,14 @@ LOCK_WAIT_SECONDS: Final = 10
 
 _DEFAULT_DRIVERS = {"mysql": "pymysql", "postgresql": "psycopg", "sqlite": "pysqlite"}
 _ALIASES = {"mariadb": "mysql", "postgres": "postgresql"}
-# CLIENT_MULTI_STATEMENTS, for `pipeline`.
-_SEVERAL_STATEMENTS = 1 << 16
+# The MySQL client flag that pipeline.py needs.
+_CLIENT_MULTI_STATEMENTS = 1 << 16
+# Before adding a version, check what pipeline.py and mysql_tls.py assume of the driver, and run the database tests.
+_KNOWN_PYMYSQL_VERSIONS = ">=1.1,<1.3"
 
-# MySQL: record changed since it was read, lock wait timeout, and deadlock, which is also Galera's conflict.
+# Record changed since it was read, lock wait timeout, and deadlock. Galera reports a write conflict as a deadlock.
 _MYSQL_CONTENTION = {1020, 1205, 1213}
-# Too many connections, a Galera node that is not ready, shutting down, killed; and the client's own 2000s.
+# Too many connections, Galera node not ready, server shutting down, connection killed, and client errors (2xxx).
 _MYSQL_OUTAGE = {1040, 1047, 1053, 1180, 1317, 1927, 2002, 2003, 2006, 2013, 2055, 4031}
 _POSTGRESQL_CONTENTION = {"40001", "40P01", "55P03"}
 _POSTGRESQL_OUTAGE = ("08", "25P03", "53300", "57P")
@@ -51,18 +56,31 @@ def plus_one(column: sa.Column[int]) -> sa.ColumnElement[int]:
 
 
 def with_driver(url: sa.URL) -> sa.URL:
-    """Name the driver, since SQLAlchemy's defaults vary by version. Raises ValueError for a database that we lack."""
+    """Return the URL with an explicit driver, because SQLAlchemy's default depends on its version.
+
+    Raises ValueError for an unsupported database.
+    """
     backend, _, driver = url.drivername.partition("+")
     backend = _ALIASES.get(backend, backend)
     if backend not in _DEFAULT_DRIVERS:
         raise ValueError(f"{backend} is not one of sqlite, mysql and postgresql")
     url = url.set(drivername=f"{backend}+{driver or _DEFAULT_DRIVERS[backend]}")
-    # OpenStack's URLs often say charset=utf8, which in MySQL cannot carry every character.
+    # OpenStack's URLs often say charset=utf8, which in MySQL cannot store every character.
     url = url.update_query_dict({"charset": "utf8mb4"}) if backend == "mysql" else url
     if url.get_driver_name() == "pymysql":
-        flags = int(str(url.query.get("client_flag", 0))) | _SEVERAL_STATEMENTS
+        flags = int(str(url.query.get("client_flag", 0))) | _CLIENT_MULTI_STATEMENTS
         url = url.update_query_dict({"client_flag": str(flags)})
     return url
+
+
+def is_known_pymysql(dialect: sa.Dialect) -> bool:
+    """Return whether the driver is a version of PyMySQL for which our optimizations were written."""
+    return dialect.driver == "pymysql" and _has_known_pymysql_version()
+
+
+@functools.cache
+def _has_known_pymysql_version() -> bool:
+    return metadata.version("PyMySQL") in SpecifierSet(_KNOWN_PYMYSQL_VERSIONS)
 
 
 def connect_arguments(url: sa.URL) -> dict[str, Any]:
@@ -71,12 +89,12 @@ def connect_arguments(url: sa.URL) -> dict[str, Any]:
         "mysql": {"connect_timeout": CONNECT_SECONDS},
         "postgresql": {"connect_timeout": CONNECT_SECONDS, "client_encoding": "utf8"},
     }
-    wanted = by_backend[url.get_backend_name()]
-    return {name: value for name, value in wanted.items() if name not in url.query}
+    defaults = by_backend[url.get_backend_name()]
+    return {name: value for name, value in defaults.items() if name not in url.query}
 
 
 def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
-    """Set up a new driver connection. The server ends a transaction on it that sits idle for `idle_seconds`."""
+    """Configure a new driver connection. The server will end a transaction that is idle for `idle_seconds`."""
     cursor = connection.cursor()
     if backend == "sqlite":
         connection.isolation_level = None
@@ -88,7 +106,7 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
         cursor.execute(f"SET lock_timeout = '{LOCK_WAIT_SECONDS}s'")
         connection.commit()
     else:
-        wanted = {
+        variables = {
             "time_zone": "'+00:00'",
             "sql_mode": "'TRADITIONAL'",
             "default_storage_engine": "InnoDB",
@@ -96,49 +114,49 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
             "idle_transaction_timeout": idle_seconds,
             # A long IN list must stay an index range, or a locking read would lock other shards' rows.
             "in_predicate_conversion_threshold": 0,
-            # A census lists many nodes in one value, which would otherwise be cut short in silence.
+            # MemberCache reads many node ids as one value, which the default limit would silently truncate.
             "group_concat_max_len": 2**30,
-            # On Galera, see all that other servers have committed before each statement.
+            # On Galera, each statement must see everything that other servers committed before it.
             "wsrep_sync_wait": 7,
         }
-        cursor.execute("SHOW VARIABLES WHERE Variable_name IN %s", (tuple(wanted),))
-        known = [name for name, _ in cursor.fetchall()]
-        cursor.execute("SET SESSION " + ", ".join(f"{name} = {wanted[name]}" for name in known))
+        cursor.execute("SHOW VARIABLES WHERE Variable_name IN %s", (tuple(variables),))
+        supported = [name for name, _ in cursor.fetchall()]
+        cursor.execute("SET SESSION " + ", ".join(f"{name} = {variables[name]}" for name in supported))
     cursor.close()
 
 
 def is_contention(backend: str, error: DBAPIError) -> bool:
-    """The transaction lost to another one, and may simply be run again."""
+    """Return whether the transaction conflicted with another one, and can be retried."""
     if backend == "sqlite":
         return str(getattr(error.orig, "sqlite_errorname", "")).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
-    return _code(error) in (_MYSQL_CONTENTION if backend == "mysql" else _POSTGRESQL_CONTENTION)
+    return _error_code(error) in (_MYSQL_CONTENTION if backend == "mysql" else _POSTGRESQL_CONTENTION)
 
 
 def is_outage(backend: str, error: DBAPIError) -> bool:
-    """The server is away or has dropped us, as opposed to objecting to what we sent."""
+    """Return whether the server is down or dropped the connection, as opposed to rejecting a statement."""
     if error.connection_invalidated:
         return True
     if backend == "mysql":
-        return _code(error) in _MYSQL_OUTAGE
+        return _error_code(error) in _MYSQL_OUTAGE
     if backend == "postgresql" and isinstance(error, sa.exc.OperationalError | sa.exc.InternalError):
-        return _code(error) is None or str(_code(error)).startswith(_POSTGRESQL_OUTAGE)
+        return _error_code(error) is None or str(_error_code(error)).startswith(_POSTGRESQL_OUTAGE)
     return False
 
 
-def _code(error: DBAPIError) -> object:
-    original: Any = error.orig
+def _error_code(error: DBAPIError) -> object:
+    driver_error: Any = error.orig
     for attribute in ("sqlstate", "pgcode"):
-        if type(original).__module__.startswith("psycopg") and hasattr(original, attribute):
-            return getattr(original, attribute)
-    return original.args[0] if original.args else None
+        if type(driver_error).__module__.startswith("psycopg") and hasattr(driver_error, attribute):
+            return getattr(driver_error, attribute)
+    return driver_error.args[0] if driver_error.args else None
 
 
 def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], update: Mapping[str, Any]) -> None:
-    """Insert the rows in order, and apply `update` to each that exists instead.
+    """Insert the rows in order. Where a row already exists, apply `update` to it instead.
 
     `update` must have no bound parameters, which PyMySQL cannot place when it merges the rows into one statement.
     """
-    # Looked up here so that a process loads only its own dialect.
+    # The import is here so that a process loads only its own dialect.
     insert = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
     if connection.dialect.name == "mysql":
         connection.execute(insert.on_duplicate_key_update(dict(update)), rows)

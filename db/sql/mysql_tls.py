@@ -1,7 +1,8 @@
-"""One TLS context for all of PyMySQL's connections that have no TLS options.
+"""Shares one TLS context among all PyMySQL connections that have no TLS options.
 
-For each, it would read the system's certificates, which it then does not check. That is nine tenths of the cost of
-connecting, and a burst of work opens dozens of connections.
+PyMySQL would load the system's CA certificates for each such connection, although it does not verify the server. A
+burst of calls opens dozens of connections, and each opens over ten times faster with the shared context (see
+"Optimizations" in docs/performance.md).
 """
 
 import ssl
@@ -10,16 +11,16 @@ from typing import Any
 import pymysql
 
 
-class SharingConnection(pymysql.Connection):  # type: ignore[misc]
-    _unchecked: ssl.SSLContext | None = None
+class _SharedContextConnection(pymysql.Connection):  # type: ignore[misc]
+    _default_context: ssl.SSLContext | None = None
 
     def _create_ssl_ctx(self, options: Any) -> Any:
         if options:
             return super()._create_ssl_ctx(options)
-        SharingConnection._unchecked = self._unchecked or super()._create_ssl_ctx(options)
-        return self._unchecked
+        _SharedContextConnection._default_context = self._default_context or super()._create_ssl_ctx(options)
+        return self._default_context
 
 
 def connect(_dialect: object, _record: object, arguments: list[Any], options: dict[str, Any]) -> Any:
-    """For SQLAlchemy's event `do_connect`."""
-    return SharingConnection(*arguments, **options)
+    """Open a connection. This is a listener for SQLAlchemy's `do_connect` event."""
+    return _SharedContextConnection(*arguments, **options)

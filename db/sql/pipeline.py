@@ -1,4 +1,9 @@
-"""Statements that go to the server together, since a round trip costs more than any of a small claim's statements."""
+"""Sends several SQL statements to the server in one round trip, where the driver allows it.
+
+A round trip costs more than any statement of a small claim, so this makes a single `schedule` call about a sixth
+faster (see "Optimizations" in docs/performance.md). Only known versions of PyMySQL get it. With any other driver the
+statements run one at a time through SQLAlchemy.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,18 +14,21 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
+from shardsched.db.sql.dialects import is_known_pymysql
 from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 
-# Well within a server's max_allowed_packet, even at four bytes a character.
-_MOST_CHARACTERS = 250_000
+# This is well below a server's max_allowed_packet, even at four bytes a character.
+_MAX_QUERY_CHARACTERS = 250_000
 
 
 class Reply(NamedTuple):
+    """The result of one statement: how many rows it matched, and the rows that it returned."""
+
     matched: int
     rows: Sequence[tuple[Any, ...]]
 
 
-class _Step(NamedTuple):
+class _BufferedStatement(NamedTuple):
     sql: str
     check: Callable[[Reply], None] | None
     clash: type[Exception] | None
@@ -28,14 +36,17 @@ class _Step(NamedTuple):
 
 @contextmanager
 def pipelined(connection: sa.Connection) -> Iterator["Pipeline"]:
-    """By the end of the block all has run, in order, and been checked. Within it, flush before any other use."""
-    pipeline = _Together(connection) if connection.dialect.driver == "pymysql" else Pipeline(connection)
+    """Yield a pipeline. When the block ends, all its statements have run in order and their results are checked.
+
+    Inside the block, call `flush` before using the connection directly.
+    """
+    pipeline = _MultiStatementPipeline(connection) if is_known_pymysql(connection.dialect) else Pipeline(connection)
     yield pipeline
     pipeline.flush()
 
 
 def fetch(connection: sa.Connection, statement: BoundStatement) -> Sequence[tuple[Any, ...]]:
-    """The rows of one statement, by the same short way."""
+    """Return the rows of one statement. With PyMySQL, this bypasses SQLAlchemy's result handling."""
     replies: list[Reply] = []
     with pipelined(connection) as pipeline:
         pipeline.run(statement, replies.append)
@@ -43,110 +54,119 @@ def fetch(connection: sa.Connection, statement: BoundStatement) -> Sequence[tupl
 
 
 class Pipeline:
-    """For any driver: it runs each statement at once."""
+    """Runs statements in order. This base class works with any driver, and runs each statement immediately."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self.dialect, self._connection = connection.dialect, connection
 
     def run(self, statement: BoundStatement, check: Callable[[Reply], None] | None = None) -> None:
-        """`check` may raise. Later statements may have run by then, so the transaction must be undone."""
+        """Run the statement and pass its result to `check`.
+
+        If `check` raises, the caller must roll back, because later statements may already have run.
+        """
         result: Any = self._connection.exec_driver_sql(*statement)
         if check:
             check(Reply(result.rowcount, list(map(tuple, result)) if result.returns_rows else ()))
 
     def insert(self, table: sa.Table, rows: Sequence[Mapping[str, Any]], clash: type[Exception] | None = None) -> None:
-        """The rows have the same keys, at least two of them not None. `clash` is raised for a key that is taken."""
-        with _raising(clash):
+        """Insert the rows, and raise `clash` if one has a duplicate key.
+
+        All rows must have the same columns, and at least two columns must have a value other than None.
+        """
+        with _translate_duplicate_key(clash):
             if self.dialect.driver == "psycopg2":
-                # Left to itself, this driver would send each row apart.
+                # This driver's executemany sends each row separately, whereas SQLAlchemy combines them.
                 self._connection.execute(table.insert(), rows)
             else:
-                _insert_into(table, _filled(rows)).run_each(self._connection, rows)
+                _prepare_insert(table, _non_null_columns(rows)).run_many(self._connection, rows)
 
     def flush(self) -> None:
-        pass
+        """Send any buffered statements and check their results."""
 
 
-class _Together(Pipeline):
-    """For PyMySQL. SQLAlchemy reads only the first reply to several statements, so these go to the driver itself."""
+class _MultiStatementPipeline(Pipeline):
+    """Buffers statements and sends them to MySQL as one multi-statement query.
+
+    SQLAlchemy reads only the first result of such a query, so this class uses the PyMySQL connection directly.
+    """
 
     def __init__(self, connection: sa.Connection) -> None:
         super().__init__(connection)
         if not connection.in_transaction():
             connection.begin()
-        self._driver: Any = connection.connection.driver_connection
-        self._steps: list[_Step] = []
-        self._characters = 0
+        self._driver_connection: Any = connection.connection.driver_connection
+        self._buffer: list[_BufferedStatement] = []
+        self._buffered_characters = 0
 
     def run(self, statement: BoundStatement, check: Callable[[Reply], None] | None = None) -> None:
-        self._add(_Step(statement.sql % tuple(map(self._literal, statement.parameters)), check, None))
+        self._add(_BufferedStatement(statement.sql % tuple(map(self._quote, statement.parameters)), check, None))
 
     def insert(self, table: sa.Table, rows: Sequence[Mapping[str, Any]], clash: type[Exception] | None = None) -> None:
-        columns = _filled(rows)
-        head = f"INSERT INTO `{table.name}` (`{'`,`'.join(columns)}`) VALUES "
-        tuples: list[str] = []
+        columns = _non_null_columns(rows)
+        prefix = f"INSERT INTO `{table.name}` (`{'`,`'.join(columns)}`) VALUES "
+        row_literals: list[str] = []
         characters = 0
-        for values in zip(*map(self._literals, zip(*map(itemgetter(*columns), rows), strict=True)), strict=True):
-            if characters > _MOST_CHARACTERS:
-                self._add(_Step(head + ",".join(tuples), None, clash))
-                tuples, characters = [], 0
-            tuples.append(f"({','.join(values)})")
-            characters += len(tuples[-1])
-        self._add(_Step(head + ",".join(tuples), None, clash))
+        for values in zip(*map(self._quote_column, zip(*map(itemgetter(*columns), rows), strict=True)), strict=True):
+            if characters > _MAX_QUERY_CHARACTERS:
+                self._add(_BufferedStatement(prefix + ",".join(row_literals), None, clash))
+                row_literals, characters = [], 0
+            row_literals.append(f"({','.join(values)})")
+            characters += len(row_literals[-1])
+        self._add(_BufferedStatement(prefix + ",".join(row_literals), None, clash))
 
     def flush(self) -> None:
-        steps, self._steps, self._characters = self._steps, [], 0
-        replies, failure = self._send(";".join(step.sql for step in steps)) if steps else ([], None)
-        # A check that fails is the cause of whatever went wrong after it.
-        for step, reply in zip(steps, replies, strict=False):
-            if step.check:
-                step.check(reply)
+        statements, self._buffer, self._buffered_characters = self._buffer, [], 0
+        replies, failure = self._send(";".join(statement.sql for statement in statements)) if statements else ([], None)
+        # The checks come first, because a failed check is the cause of any error in a later statement.
+        for statement, reply in zip(statements, replies, strict=False):
+            if statement.check:
+                statement.check(reply)
         if failure:
-            with _raising(steps[len(replies)].clash):
+            with _translate_duplicate_key(statements[len(replies)].clash):
                 raise failure
 
-    def _literal(self, value: object) -> str:
-        # The driver is slow over JSON, as it escapes double quotes, which need it in no SQL mode.
+    def _quote(self, value: object) -> str:
+        # The driver is slow to escape JSON, because it escapes double quotes. No SQL mode requires that.
         if type(value) is str and "'" not in value and "\\" not in value and value.isprintable():
             return f"'{value}'"
-        literal: str = str(value) if type(value) is int else self._driver.escape(value)
+        literal: str = str(value) if type(value) is int else self._driver_connection.escape(value)
         return literal
 
-    def _literals(self, column: Sequence[object]) -> Iterable[str]:
-        """Most columns of a batch have one value."""
+    def _quote_column(self, column: Sequence[object]) -> Iterable[str]:
+        # In most columns, every row of a batch has the same value.
         if column.count(column[0]) == len(column):
-            return [self._literal(column[0])] * len(column)
-        return map(self._literal, column)
+            return [self._quote(column[0])] * len(column)
+        return map(self._quote, column)
 
-    def _add(self, step: _Step) -> None:
-        if self._characters + len(step.sql) > _MOST_CHARACTERS:
+    def _add(self, statement: _BufferedStatement) -> None:
+        if self._buffered_characters + len(statement.sql) > _MAX_QUERY_CHARACTERS:
             self.flush()
-        self._steps.append(step)
-        self._characters += len(step.sql)
+        self._buffer.append(statement)
+        self._buffered_characters += len(statement.sql)
 
     def _send(self, text: str) -> tuple[list[Reply], Exception | None]:
-        """The server stops at the first statement that fails."""
+        """Return the results of the statements that succeeded, and the error at which the server stopped, if any."""
         replies: list[Reply] = []
-        cursor, base = self._driver.cursor(), self.dialect.loaded_dbapi.Error
+        cursor, driver_error = self._driver_connection.cursor(), self.dialect.loaded_dbapi.Error
         try:
             cursor.execute(text)
             while not replies or cursor.nextset():
                 replies.append(Reply(cursor.rowcount, cursor.fetchall()))
-        except base as error:
-            if is_lost := self.dialect.is_disconnect(error, None, None):
-                # The pool's other connections have most likely gone the same way.
+        except driver_error as error:
+            if is_disconnected := self.dialect.is_disconnect(error, None, None):
+                # The pool's other connections are most likely dead too.
                 self._connection.invalidate()
                 self._connection.engine.dispose()
-            return replies, DBAPIError.instance(None, None, error, base, connection_invalidated=is_lost)
+            return replies, DBAPIError.instance(None, None, error, driver_error, connection_invalidated=is_disconnected)
         except BaseException:
-            # Replies are left unread.
+            # The connection has unread results, so it cannot be used again.
             self._connection.invalidate()
             raise
         return replies, None
 
 
 @contextmanager
-def _raising(clash: type[Exception] | None) -> Iterator[None]:
+def _translate_duplicate_key(clash: type[Exception] | None) -> Iterator[None]:
     try:
         yield
     except IntegrityError:
@@ -155,15 +175,15 @@ def _raising(clash: type[Exception] | None) -> Iterator[None]:
         raise
 
 
-def _filled(rows: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
-    """A column that no row fills is left out."""
-    return tuple([name for name, first in rows[0].items() if first is not None or _is_in_any(name, rows)])
+def _non_null_columns(rows: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+    """Return the names of the columns that are not None in at least one row."""
+    return tuple([name for name, first in rows[0].items() if first is not None or _has_any_value(name, rows)])
 
 
-def _is_in_any(name: str, rows: Sequence[Mapping[str, Any]]) -> bool:
+def _has_any_value(name: str, rows: Sequence[Mapping[str, Any]]) -> bool:
     return list(map(itemgetter(name), rows)).count(None) < len(rows)
 
 
 @functools.lru_cache(maxsize=256)
-def _insert_into(table: sa.Table, columns: tuple[str, ...]) -> PreparedStatement:
+def _prepare_insert(table: sa.Table, columns: tuple[str, ...]) -> PreparedStatement:
     return PreparedStatement(table.insert().inline().values({name: sa.bindparam(name) for name in columns}))

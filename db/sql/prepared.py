@@ -1,7 +1,8 @@
-"""The statements that every claim runs, compiled once.
+"""SQL statements that are compiled once, for the queries that every claim runs.
 
-SQLAlchemy's own cache still costs more for each run, and far more for each list or row, than the server does. These
-go past its types too, so their parameters and results are plain text and numbers.
+Even with its statement cache, SQLAlchemy spends more time on such a statement than the server does, and far more if it
+has a list or many rows. These statements also bypass SQLAlchemy's types, so parameters and results are plain strings
+and numbers.
 """
 
 import copy
@@ -12,60 +13,64 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-_LIST = re.compile(r"__\[POSTCOMPILE_\w+\]")
+_LIST_PARAMETER = re.compile(r"__\[POSTCOMPILE_\w+\]")
 
 
-class _Text(NamedTuple):
-    """The SQL around each list, the names of its parameters in order, and the values that are part of it."""
-
-    pieces: list[str]
-    marker: str
-    names: Sequence[str]
+class _CompiledStatement(NamedTuple):
+    # The SQL text, split at each list parameter.
+    fragments: list[str]
+    placeholder: str
+    parameter_names: Sequence[str]
+    # The values of the parameters that are fixed in the statement.
     constants: Mapping[str, Any]
 
 
 class BoundStatement(NamedTuple):
-    """SQL in the driver's own style, with its parameters in order."""
+    """SQL text with the driver's placeholders, and the parameters in order."""
 
     sql: str
     parameters: tuple[Any, ...]
 
 
 class PreparedStatement:
+    """A SQLAlchemy statement that is compiled once for each driver."""
+
     def __init__(self, statement: sa.ClauseElement) -> None:
         self._statement = statement
-        self._texts: dict[str, _Text] = {}
+        self._compiled_by_driver: dict[str, _CompiledStatement] = {}
 
     def run(self, connection: sa.Connection, **values: Any) -> Any:
-        """It gives a CursorResult, whose type varies by SQLAlchemy version."""
+        """Execute the statement. The result is a CursorResult, whose type parameters vary by SQLAlchemy version."""
         return connection.exec_driver_sql(*self.bind(connection.dialect, **values))
 
     def bind(self, dialect: sa.Dialect, **values: Any) -> BoundStatement:
-        """An expanding parameter takes a list."""
-        text = self._text(dialect)
-        sql, *rest = text.pieces
-        flat: list[Any] = []
-        for name in text.names:
-            value = values[name] if name in values else text.constants[name]
+        """Return the SQL and parameters for these values. The value of an expanding parameter must be a list."""
+        compiled = self._compile(dialect)
+        sql, *fragments = compiled.fragments
+        parameters: list[Any] = []
+        for name in compiled.parameter_names:
+            value = values[name] if name in values else compiled.constants[name]
             if isinstance(value, list):
-                sql += (",".join([text.marker] * len(value)) or "NULL") + rest.pop(0)
-                flat += value
+                sql += (",".join([compiled.placeholder] * len(value)) or "NULL") + fragments.pop(0)
+                parameters += value
             else:
-                flat.append(value)
-        return BoundStatement(sql, tuple(flat))
+                parameters.append(value)
+        return BoundStatement(sql, tuple(parameters))
 
-    def run_each(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
-        text = self._text(connection.dialect)
-        connection.exec_driver_sql(text.pieces[0], list(map(itemgetter(*text.names), rows)))
+    def run_many(self, connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+        compiled = self._compile(connection.dialect)
+        connection.exec_driver_sql(compiled.fragments[0], list(map(itemgetter(*compiled.parameter_names), rows)))
 
-    def _text(self, dialect: sa.Dialect) -> _Text:
-        if (text := self._texts.get(dialect.driver)) is None:
-            by_position: Any = copy.copy(dialect)
+    def _compile(self, dialect: sa.Dialect) -> _CompiledStatement:
+        if (compiled := self._compiled_by_driver.get(dialect.driver)) is None:
+            positional_dialect: Any = copy.copy(dialect)
             if dialect.paramstyle != "qmark":
-                by_position.paramstyle, by_position.positional = "format", True
-            compiled: Any = self._statement.compile(dialect=by_position)
-            constants = {name: bound.value for bound, name in compiled.bind_names.items() if not bound.required}
-            marker = "?" if dialect.paramstyle == "qmark" else "%s"
-            text = _Text(_LIST.split(compiled.string), marker, compiled.positiontup, constants)
-            self._texts[dialect.driver] = text
-        return text
+                positional_dialect.paramstyle, positional_dialect.positional = "format", True
+            compiler: Any = self._statement.compile(dialect=positional_dialect)
+            constants = {name: bound.value for bound, name in compiler.bind_names.items() if not bound.required}
+            placeholder = "?" if dialect.paramstyle == "qmark" else "%s"
+            compiled = _CompiledStatement(
+                _LIST_PARAMETER.split(compiler.string), placeholder, compiler.positiontup, constants
+            )
+            self._compiled_by_driver[dialect.driver] = compiled
+        return compiled
