@@ -1,1 +1,1 @@
-"""Commands, and the wiring of the parts."""
+"""The `shardsched` command-line interface, which also assembles the router and workers into services."""

@@ -1,8 +1,8 @@
-"""The configuration that a command line names."""
+"""Loads the configuration files that the command line specifies."""
 
 from argparse import Namespace
 
-from shardsched.cli.logs import log_briefly
+from shardsched.cli.logs import set_up_command_logging
 from shardsched.cli.views import messages
 from shardsched.conf import loading
 from shardsched.conf.settings import Settings
@@ -10,7 +10,7 @@ from shardsched.model.inventory import DEFAULT_SHARD
 
 
 def load_configuration(args: Namespace) -> loading.Loaded:
-    log_briefly()
+    set_up_command_logging()
     loaded = loading.load(args.config_files, args.config_dirs)
     for warning in loaded.warnings:
         messages.warn(warning)
@@ -18,6 +18,6 @@ def load_configuration(args: Namespace) -> loading.Loaded:
 
 
 def configured_shards(settings: Settings) -> set[str]:
-    """The shards that a route or a section names."""
-    routed = (shard for route in settings.router.routes for shard in (*route.shards, *route.fallback))
-    return {DEFAULT_SHARD, *routed, *settings.rules.shards}
+    """Return the default shard and every shard that a route or a [shard:NAME] section mentions."""
+    routed_shards = (shard for route in settings.router.routes for shard in (*route.shards, *route.fallback))
+    return {DEFAULT_SHARD, *routed_shards, *settings.rules.shards}

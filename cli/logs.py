@@ -1,12 +1,12 @@
-"""Logging for commands that end by themselves. The services set up oslo.log instead."""
+"""Logging for short-lived commands. The long-running services use oslo.log instead."""
 
 import logging
 
 from shardsched.cli.views import messages
 
 
-class _BriefHandler(logging.Handler):
-    """Libraries' warnings are advice for whoever runs the services, so only their errors are shown."""
+class _StderrHandler(logging.Handler):
+    """Prints log records as warnings. Library warnings only concern service operators, so they are dropped."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name.startswith("shardsched"):
@@ -15,5 +15,5 @@ class _BriefHandler(logging.Handler):
             messages.warn(record.getMessage())
 
 
-def log_briefly() -> None:
-    logging.basicConfig(format="%(message)s", handlers=[_BriefHandler()])
+def set_up_command_logging() -> None:
+    logging.basicConfig(format="%(message)s", handlers=[_StderrHandler()])

@@ -1,4 +1,4 @@
-"""The `shardsched` command."""
+"""Entry point of the `shardsched` command: runs a subcommand and turns its errors into an exit status."""
 
 import gc
 import importlib
@@ -8,45 +8,46 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from shardsched.cli.parser.main import parse
+from shardsched.cli.parser.commands import parse
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 
-# At Python's 700, the imports or one large batch set off scores of collections, some of which walk every host.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# With Python's default of 700, the imports or one large batch trigger dozens of garbage collections,
+# and some of those traverse every host.
+_GC_THRESHOLD = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(_GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the locale cannot encode is spelt out, not a crash.
+        # Escape characters that the locale cannot encode, instead of crashing.
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.warnoptions:
-        # Beside Nova, oslo imports eventlet only to see whether it is there, and that prints a page of deprecations.
+        # If Nova is installed, oslo imports eventlet to detect it, which prints many deprecation warnings.
         warnings.filterwarnings("ignore", module=r"(dns|oslo_utils)\.")
     try:
-        status = _run(argv)
+        status = _run_command(argv)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         messages.error("interrupted", interrupt)
         return Exit.INTERRUPTED
-    except BrokenPipeError as closed:
+    except BrokenPipeError as error:
         _discard_output()
-        if hasattr(closed, "__notes__"):
-            messages.error("the output was closed", closed)
+        if hasattr(error, "__notes__"):  # The notes say how much of the work was done.
+            messages.error("the output was closed", error)
         return Exit.PIPE_CLOSED
-    except OSError as failure:
+    except OSError as error:
         _discard_output()
-        messages.error(failure, failure)
+        messages.error(error, error)
         return Exit.REFUSED
     return status
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _run_command(argv: Sequence[str] | None) -> int:
     try:
         args = parse(argv)
-    except SystemExit as stop:
-        return int(stop.code or 0)
+    except SystemExit as parser_exit:
+        return int(parser_exit.code or 0)
     if args.run is None:
         args.parser.print_help(sys.stderr)
         return Exit.BAD_INPUT
@@ -57,13 +58,13 @@ def _run(argv: Sequence[str] | None) -> int:
     command = getattr(importlib.import_module(f"shardsched.cli.commands.{module}"), function)
     try:
         return int(command(args))
-    except SchedulerError as failure:
-        messages.error(failure, failure)
-        return messages.exit_status_for(failure.code)
+    except SchedulerError as error:
+        messages.error(error, error)
+        return messages.exit_status_for(error.code)
 
 
 def _discard_output() -> None:
-    """Python flushes stdout again as it exits, and would report the same failure."""
+    """Redirect a broken stdout to /dev/null. Otherwise Python would report the error again when it exits."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""Putting the parts together for a command."""
+"""Builds the ledger and the scheduler client that a command uses, from the configuration."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -19,30 +19,29 @@ if TYPE_CHECKING:
     from shardsched.router.router import Router
 
 
-def database_for(settings: Settings) -> Database:
-    wanted = settings.database
+def build_database(settings: Settings) -> Database:
     return Database(
-        wanted.url,
-        pool_size=wanted.max_pool_size,
-        max_overflow=wanted.max_overflow,
-        recycle_seconds=wanted.connection_recycle_time,
+        settings.database.url,
+        pool_size=settings.database.max_pool_size,
+        max_overflow=settings.database.max_overflow,
+        recycle_seconds=settings.database.connection_recycle_time,
     )
 
 
 @contextmanager
 def open_ledger(settings: Settings) -> Iterator[Ledger]:
-    with closing(database_for(settings)) as database:
+    with closing(build_database(settings)) as database:
         require_current(database)
         ledger = Ledger(database, mirrored=settings.nova is not None)
         if settings.transport_url is None:
-            # No worker has been running to do it.
+            # Without a broker there are no workers running, so each command expires claims and tickets itself.
             ledger.lapse(noted=settings.router.history_size > 0)
             ledger.queue.expire()
         yield ledger
 
 
 def _place_daemons(ledger: Ledger, settings: Settings) -> None:
-    """With no broker, no worker is running to see that the fleet has changed."""
+    """Place missing daemon set instances. With a broker, the running workers do this."""
     if ledger.daemon_sets.stored():
         from shardsched.shards.local import LocalWorkers
 
@@ -52,35 +51,36 @@ def _place_daemons(ledger: Ledger, settings: Settings) -> None:
 
 @contextmanager
 def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
-    """With no broker, daemons are placed afterwards, and then the queue runs."""
+    """Open the ledger to change the inventory. Without a broker, then place daemons and run the queue."""
     with open_ledger(settings) as ledger:
         yield ledger
-        # Beside routers, these files may name only the database, and lack their routes and quotas.
+        # If routers are running, leave the work to them: this command's configuration may set only the database,
+        # and lack their routes and quotas.
         if settings.transport_url is not None or ledger.queue.has_routers():
             return
         _place_daemons(ledger, settings)
         if ledger.queue.has_open():
-            with _local_router(settings, ledger) as router:
+            with _open_local_router(settings, ledger) as router:
                 _run_queue(settings, ledger, router)
 
 
 @contextmanager
 def open_scheduler(loaded: Loaded) -> Iterator[Client]:
-    """A client of the routers on the broker, or, with no broker, of a router and workers in this process."""
-    settings = loaded.settings
-    with _in_process(settings) if settings.transport_url is None else _over_broker(loaded) as client:
+    """Yield a scheduler client. Without a broker, the router and the workers run in this process."""
+    has_broker = loaded.settings.transport_url is not None
+    with _open_rpc_client(loaded) if has_broker else _open_local_client(loaded.settings) as client:
         yield client
 
 
 @contextmanager
-def _over_broker(loaded: Loaded) -> Iterator[Client]:
+def _open_rpc_client(loaded: Loaded) -> Iterator[Client]:
     from shardsched.rpc.transport import open_transport
 
     router = loaded.settings.router
     transport = open_transport(loaded.oslo)
     try:
         client = Client(transport, topic=router.topic, timeout=router.timeout + 10)
-        # A queue outlives its routers, so without this a command would wait out the whole timeout to learn of none.
+        # The broker's queue outlives the routers. If none is running, a ping fails much sooner than a real call.
         client.ping()
         yield client
     finally:
@@ -88,18 +88,18 @@ def _over_broker(loaded: Loaded) -> Iterator[Client]:
 
 
 @contextmanager
-def _in_process(settings: Settings) -> Iterator[Client]:
+def _open_local_client(settings: Settings) -> Iterator[Client]:
     from shardsched.router.endpoint import Endpoint
 
-    with open_ledger(settings) as ledger, _local_router(settings, ledger) as router:
+    with open_ledger(settings) as ledger, _open_local_router(settings, ledger) as router:
         endpoint = Endpoint(router, ledger, lambda: settings.rules)
         channel = _DirectChannel(endpoint, lambda: _run_queue(settings, ledger, router))
         yield Client._over(channel)
-        channel.catch_up()
+        channel.run_queue_if_needed()
 
 
 @contextmanager
-def _local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
+def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
     from shardsched.shards.local import LocalWorkers
     from shardsched.shards.plugin_check import require_usable
@@ -113,7 +113,7 @@ def _local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
 
 
 def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
-    """The command has done its own work by now, and keeps its result whatever becomes of this."""
+    """Try to place the queued requests. An error is only a warning, because the command's own work is done."""
     try:
         if ledger.queue.has_open():
             from shardsched.router.queue.runner import Runner
@@ -130,22 +130,25 @@ def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
 
 
 class _DirectChannel:
-    """The queue runs once for all of a command's changes, so that the order holds over a whole file."""
+    """Calls the RPC endpoint directly, in this process.
+
+    The queue runs once after all of a command's calls, so that priorities apply across a whole request file.
+    """
 
     def __init__(self, endpoint: object, run_queue: Callable[[], None]) -> None:
         self._endpoint, self._run_queue = endpoint, run_queue
-        self._has_changed = False
+        self._has_written = False
 
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
         if method in ("outcome", "pending"):
-            self.catch_up()
-        self._has_changed |= method not in READING_METHODS
+            self.run_queue_if_needed()
+        self._has_written |= method not in READING_METHODS
         return getattr(self._endpoint, method)({}, **arguments)
 
-    def catch_up(self) -> None:
-        if self._has_changed:
-            self._has_changed = False
+    def run_queue_if_needed(self) -> None:
+        if self._has_written:
+            self._has_written = False
             self._run_queue()
 
     def close(self) -> None:
-        """The command that made the endpoint closes it."""
+        """Do nothing, because `_open_local_client` owns the endpoint's resources."""

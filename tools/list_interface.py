@@ -10,7 +10,7 @@ import msgspec.inspect
 
 from shardsched import api, engine, router
 from shardsched.api.validation.coerce import INTERNAL_FIELDS
-from shardsched.cli.parser.main import parse
+from shardsched.cli.parser.commands import parse
 from shardsched.conf.opts import options
 from shardsched.model import listings, plugins
 from shardsched.planning.capacity import fleet_plan, remaining

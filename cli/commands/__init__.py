@@ -1,1 +1,1 @@
-"""A module per family of commands. Each command takes the parsed arguments and returns an exit status."""
+"""Implements the commands. Each command is a function that takes the parsed arguments and returns an exit status."""

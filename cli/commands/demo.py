@@ -1,4 +1,4 @@
-"""`demo`."""
+"""The `demo` command, which schedules sample requests on a sample fleet in a temporary database."""
 
 import contextlib
 import dataclasses
@@ -27,48 +27,48 @@ from shardsched.model.request import Request
 
 
 def demo(args: Namespace) -> int:
-    requests = demo_data.requests()
+    requests = demo_data.build_requests()
     with Progress("Scheduling"), tempfile.TemporaryDirectory(prefix="shardsched-demo-") as folder:
-        loaded = _own_configuration(Path(folder))
+        loaded = _load_demo_configuration(Path(folder))
         with open_ledger(loaded.settings) as ledger:
-            ledger.report(demo_data.fleet())
+            ledger.report(demo_data.build_fleet())
             with open_scheduler(loaded) as client:
                 decisions = client.schedule_many(requests)
-                refused = _refused(requests, decisions)
+                refused = _find_refused(requests, decisions)
                 explanations = [client.explain(request) for request in refused]
             hosts = list(all_rows(ledger.hosts))
     if args.format == "json":
         print_json(decisions)
         return Exit.DONE
     screen = Screen()
-    screen.line(Styled(f"1. A fleet of {len(hosts)} hosts in three shards, each with rules of its own", "bold cyan"))
-    screen.table(["SHARD", "GETS", "AND"], demo_data.RULES)
-    _heading(screen, f"2. {len(requests)} requests; the web servers ask to be kept apart")
+    screen.line(Styled(f"1. A fleet of {len(hosts)} hosts in three shards, each with its own settings", "bold cyan"))
+    screen.table(["SHARD", "RECEIVES", "STRATEGY"], demo_data.SHARD_DESCRIPTIONS)
+    _draw_heading(screen, f"2. {len(requests)} requests; the web servers have anti-affinity")
     DecisionTable(screen).add(requests, decisions)
-    _heading(screen, "3. What the hosts now hold")
+    _draw_heading(screen, "3. Host usage after scheduling")
     draw_hosts(screen, hosts)
     for request, explanation in zip(refused, explanations, strict=True):
-        _heading(screen, f"4. Why {request.instances[0]} was refused")
+        _draw_heading(screen, f"4. Why {request.instances[0]} was refused")
         draw_explanation(screen, request, explanation)
     screen.line()
-    screen.line("The temporary database is gone. For a fleet of your own, see `shardsched inventory load --help`.")
+    screen.line("The temporary database was deleted. To load your own hosts, see `shardsched inventory load --help`.")
     return Exit.DONE
 
 
-def _refused(requests: Sequence[Request], decisions: Sequence[Decision]) -> list[Request]:
+def _find_refused(requests: Sequence[Request], decisions: Sequence[Decision]) -> list[Request]:
     for decision in decisions:
         if isinstance(decision, Failed):
             raise SchedulerError(f"the demo failed with {decision.error}: {decision.message}")
     return [request for request, decision in zip(requests, decisions, strict=True) if isinstance(decision, Refused)]
 
 
-def _heading(screen: Screen, text: str) -> None:
+def _draw_heading(screen: Screen, text: str) -> None:
     screen.line()
     screen.line(Styled(text, "bold cyan"))
 
 
-def _own_configuration(folder: Path) -> loading.Loaded:
-    """Naming both a file and a folder keeps the user's default ones out."""
+def _load_demo_configuration(folder: Path) -> loading.Loaded:
+    """Load only the demo's configuration. Passing both a file and a directory disables the default locations."""
     (folder / "demo.conf").write_text(demo_data.CONFIGURATION)
     with _without_oslo_variables():
         loaded = loading.load([os.devnull], [str(folder)])
@@ -78,9 +78,9 @@ def _own_configuration(folder: Path) -> loading.Loaded:
 
 @contextlib.contextmanager
 def _without_oslo_variables() -> Iterator[None]:
-    """They override every file, and could send the demo's requests to a real broker."""
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OS_")}
+    """Unset the OS_* variables, which override the files and could send the demo's requests to a real broker."""
+    saved_variables = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OS_")}
     try:
         yield
     finally:
-        os.environ.update(hidden)
+        os.environ.update(saved_variables)

@@ -1,4 +1,4 @@
-"""`allocations`, `status` and `audit`."""
+"""The read-only reporting commands: `allocations`, `status`, `why` and `audit`."""
 
 from argparse import Namespace
 
@@ -7,11 +7,14 @@ import msgspec
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_allocations, draw_quotas, draw_routers, draw_shards
+from shardsched.cli.views.history import draw_account
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger
+from shardsched.model.errors import quoted
 from shardsched.model.listings import all_rows
+from shardsched.model.names import check_name
 from shardsched.router.status import warnings
 
 
@@ -36,16 +39,18 @@ def status(args: Namespace) -> int:
         print_json(msgspec.structs.asdict(shard) | {"routers": len(survey.routers)} for shard in survey.shards)
     else:
         _draw_status(survey, has_broker=settings.transport_url is not None)
-    for mistake in warnings.find(survey, settings, as_running=True):
-        messages.warn(mistake.message)
+    for warning in warnings.find(survey, settings, as_running=True):
+        messages.warn(warning.message)
     return Exit.DONE
 
 
 def _draw_status(survey: warnings.Survey, *, has_broker: bool) -> None:
     screen = Screen()
     draw_shards(screen, survey.shards, needs_workers=has_broker)
-    for each in survey.unconfirmed:
-        screen.line(f"Not yet confirmed in {each.shard}: {plural(each.leases, 'lease')}, {plural(each.moves, 'move')}.")
+    for counts in survey.unconfirmed:
+        screen.line(
+            f"Not yet confirmed in {counts.shard}: {plural(counts.leases, 'lease')}, {plural(counts.moves, 'move')}."
+        )
     if survey.budget.limits:
         screen.line()
         draw_quotas(screen, survey.budget)
@@ -61,12 +66,40 @@ def _draw_status(survey: warnings.Survey, *, has_broker: bool) -> None:
         return
     if not survey.routers:
         messages.warn("no router is running; run `shardsched router` or `shardsched serve`")
-    if idle := [shard.shard for shard in survey.shards if shard.hosts and not shard.workers]:
-        messages.warn(f"no worker serves {', '.join(idle)}; run `shardsched worker --shard NAME` or `shardsched serve`")
+    if unserved_shards := [shard.shard for shard in survey.shards if shard.hosts and not shard.workers]:
+        messages.warn(
+            f"no worker serves {', '.join(unserved_shards)}; run `shardsched worker --shard NAME` or `shardsched serve`"
+        )
+
+
+def why(args: Namespace) -> int:
+    check_name(args.id, ("ID",))
+    settings = load_configuration(args).settings
+    with Progress("Reading the history"), open_ledger(settings) as ledger:
+        accounts = ledger.why(args.id)
+        is_placed = not accounts and bool(ledger.instances_of([args.id]))
+    if not accounts:
+        size = settings.router.history_size
+        retention = f"keeps the decisions for the last {size:,} instances" if size else "is disabled"
+        if is_placed:
+            problem = "is placed, but was adopted or is no longer in the history"
+        else:
+            problem = "matches no instance or request in the history"
+        messages.error(f"{quoted(args.id)} {problem}; the history {retention} ([router] history_size)")
+        return Exit.REFUSED
+    if args.format == "json":
+        print_json(accounts)
+        return Exit.DONE
+    screen = Screen()
+    for index, account in enumerate(accounts):
+        if index:
+            screen.line()
+        draw_account(screen, account, args.id)
+    return Exit.DONE
 
 
 def audit(args: Namespace) -> int:
-    # It loads the engine, which the other reports do without.
+    # This import loads the engine, which the other reports do not need.
     from shardsched.shards import audit as auditing
 
     settings = load_configuration(args).settings
@@ -79,7 +112,10 @@ def audit(args: Namespace) -> int:
         screen = Screen()
         if report.findings:
             colours = {"fault": "red", "notice": "yellow"}
-            rows = ((Styled(each.level, colours[each.level]), each.check, each.message) for each in report.findings)
+            rows = (
+                (Styled(finding.level, colours[finding.level]), finding.check, finding.message)
+                for finding in report.findings
+            )
             screen.table(["LEVEL", "CHECK", "FINDING"], rows)
         checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
         screen.line(f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}.")

@@ -1,96 +1,96 @@
-"""The grammar and help of the commands that say what would happen."""
+"""Defines the arguments and help of `simulate`, `capacity`, `plan`, `rebalance` and `startup fit`."""
 
 import argparse
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from shardsched.cli.parser.main import _Family
+from shardsched.cli.parser.base import REQUEST_FILE_HELP, CommandGroup
 
-_STARTS = """\
-a row per measured start (`class` and `bandwidth_mbps` are optional):
+_FIT_EPILOG = """\
+the file has one row per measured start (`class` and `bandwidth_mbps` are optional):
   host,class,image,image_present,bandwidth_mbps,duration
   edge-1,edge,web,false,100,74.2
   edge-1,edge,web,true,100,2.1
 
-Sizes come from the inventory's `images`, or from a column `bytes`.
-faas-sim's pod_startup files are read as they are. To use the result:
+Image sizes come from the inventory's `images`, or from a `bytes` column.
+The pod_startup files of faas-sim are also accepted. To use the result:
   shardsched startup fit starts.csv --format yaml | shardsched inventory load -"""
 
-_TRACE = """\
-a trace is requests with times in seconds, and releases:
+_SIMULATE_EPILOG = """\
+a trace lists requests and releases, with times in seconds:
   {"at": 0, "duration": 600, "instances": ["web-1"], "resources": {"VCPU": 2}}
   {"at": 30, "instances": ["db-1"], "resources": {"VCPU": 8}}
   {"at": 900, "release": ["db-1"]}
 
-The Azure 2017, Huawei and Alibaba GPU traces are read as they are; name the file or its folder.
-The fleet is a copy of the ledger, unless the trace comes with hosts or an option gives some."""
+The Azure 2017, Huawei and Alibaba GPU traces are also accepted; give the file or its directory.
+The simulation runs on a copy of the ledger, unless the trace or an option provides the hosts."""
 
-_PLAN = """\
---format yaml prints the new hosts as an inventory, under made-up names:
+_PLAN_EPILOG = """\
+--format yaml prints the new hosts as an inventory, with generated names:
   shardsched plan requests.jsonl --format yaml | shardsched inventory load -"""
 
 
-def add_planning(commands: "_Family") -> None:
-    _add_simulate(commands)
-    _add_sizing(commands)
-    _add_rebalance(commands)
-    startup = commands.family("startup", "learn how long instances take to start")
-    summary = "learn each class of host's start-up parameters from measured starts"
-    fit = startup.command("fit", "planning.startup_fit:fit", summary, _STARTS, ("table", "json", "yaml"))
+def add_planning_commands(commands: CommandGroup) -> None:
+    _add_simulate_command(commands)
+    _add_capacity_commands(commands)
+    _add_rebalance_command(commands)
+    startup = commands.add_group("startup", "estimate how long instances take to start")
+    text = "estimate the start-up parameters of each host class from measured starts"
+    fit = startup.add("fit", "planning.startup_fit:fit", text, _FIT_EPILOG, ("table", "json", "yaml"))
     fit.add_argument("files", metavar="FILE", nargs="+", help="measured starts as CSV; - for standard input")
-    fit.add_argument(
-        "--check", metavar="FILE", nargs="+", action="extend", default=[], help="other starts, to measure the error on"
-    )
-    fit.add_argument("--inventory", metavar="FILE", help="take sizes and architectures from this, not from the ledger")
+    text = "measure the prediction error on the starts in these files"
+    fit.add_argument("--check", metavar="FILE", nargs="+", action="extend", default=[], help=text)
+    text = "read image sizes and host architectures from this file instead of the ledger"
+    fit.add_argument("--inventory", metavar="FILE", help=text)
 
 
-def _add_simulate(commands: "_Family") -> None:
-    simulate = commands.command("simulate", "planning.simulate:simulate", "replay a trace in virtual time", _TRACE)
-    simulate.add_argument("trace", metavar="TRACE", help="a file or a folder; - for standard input")
+def _add_simulate_command(commands: CommandGroup) -> None:
+    text = "replay a trace in simulated time"
+    simulate = commands.add("simulate", "planning.simulate:simulate", text, _SIMULATE_EPILOG)
+    simulate.add_argument("trace", metavar="TRACE", help="a file or a directory; - for standard input")
     fleet = simulate.add_mutually_exclusive_group()
-    fleet.add_argument("--inventory", metavar="FILE", help="start from these hosts, empty")
-    fleet.add_argument("--hosts", metavar="N", type=int, help="start from N empty hosts of 48 CPUs and 192 GB")
-    summary = "run again with this file laid over the configuration; repeatable"
-    simulate.add_argument("--compare", metavar="FILE", action="append", default=[], help=summary)
-    simulate.add_argument("--report", metavar="FILE", help="write an HTML report with plots")
-    simulate.add_argument("--fill", action="store_true", help="let nothing leave")
-    for option, metavar, kind, default, summary in (
-        ("--seed", "N", int, 0, "for ties, start-up times and drawn lifetimes (default: 0)"),
-        ("--patience", "SECONDS", float, 0.0, "how long a refused request waits for room (default: 0)"),
-        ("--registry-mbps", "N", float, None, "the link that all pulls share (default: no limit)"),
-        ("--step", "SECONDS", float, 0.0, "decide only this often, which is faster (default: at each arrival)"),
+    fleet.add_argument("--inventory", metavar="FILE", help="start with the hosts in this file, all empty")
+    fleet.add_argument("--hosts", metavar="N", type=int, help="start with N empty hosts of 48 CPUs and 192 GB")
+    text = "also simulate with this file overriding the configuration; repeatable"
+    simulate.add_argument("--compare", metavar="FILE", action="append", default=[], help=text)
+    simulate.add_argument("--report", metavar="FILE", help="write an HTML report with charts")
+    simulate.add_argument("--fill", action="store_true", help="never release instances, so that the fleet fills up")
+    for option, metavar, value_type, default, text in (
+        ("--seed", "N", int, 0, "random seed for tie-breaks, start-up times and lifetimes (default: 0)"),
+        ("--patience", "SECONDS", float, 0.0, "how long a refused request waits for free capacity (default: 0)"),
+        ("--registry-mbps", "N", float, None, "registry bandwidth, shared by all image pulls (default: no limit)"),
+        ("--step", "SECONDS", float, 0.0, "schedule only at this interval, which is faster (default: at each arrival)"),
     ):
-        simulate.add_argument(option, metavar=metavar, type=kind, default=default, help=summary)
+        simulate.add_argument(option, metavar=metavar, type=value_type, default=default, help=text)
 
 
-def _add_sizing(commands: "_Family") -> None:
-    summary = "say how many more of each request fit, and what runs out first"
-    _add_subject(commands.command("capacity", "planning.capacity:capacity", summary), required=True)
-    summary = "say which hosts to add for the waiting and given requests, and which could be emptied"
-    plan = commands.command("plan", "planning.capacity:plan", summary, _PLAN, ("table", "json", "yaml"))
-    _add_subject(plan, required=False)
-    plan.add_argument("--count", metavar="N", type=int, help="with --flavor: how many servers (default: 1)")
-    summary = "an inventory with one host of each kind that may be added (default: the fleet's own kinds)"
-    plan.add_argument("--kinds", metavar="FILE", help=summary)
-    summary = "stop looking once N hosts that are in use can be emptied (default: %(default)s)"
-    plan.add_argument("--empty", metavar="N", type=int, default=10, help=summary)
+def _add_capacity_commands(commands: CommandGroup) -> None:
+    text = "show how many more copies of each request fit, and what runs out first"
+    _add_request_options(commands.add("capacity", "planning.capacity:capacity", text), required=True)
+    text = "show which hosts to add for the queued and given requests, and which hosts could be emptied"
+    plan = commands.add("plan", "planning.capacity:plan", text, _PLAN_EPILOG, ("table", "json", "yaml"))
+    _add_request_options(plan, required=False)
+    plan.add_argument("--count", metavar="N", type=int, help="with --flavor: the number of servers (default: 1)")
+    text = "an inventory with one host of each type that may be added (default: the types already in the fleet)"
+    plan.add_argument("--kinds", metavar="FILE", help=text)
+    text = "stop after finding N hosts that are in use and could be emptied (default: %(default)s)"
+    plan.add_argument("--empty", metavar="N", type=int, default=10, help=text)
 
 
-def _add_subject(parser: argparse.ArgumentParser, *, required: bool) -> None:
-    subject = parser.add_mutually_exclusive_group(required=required)
-    summary = "requests as JSON Lines, JSON or YAML; - for standard input"
-    subject.add_argument("file", metavar="FILE", nargs="?", help=summary)
-    subject.add_argument("--flavor", metavar="NAME", help="in Nova mode: a boot of this flavor")
-    parser.add_argument("--project", metavar="ID", help="with --flavor: the project")
+def _add_request_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    source = parser.add_mutually_exclusive_group(required=required)
+    source.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
+    source.add_argument("--flavor", metavar="NAME", help="in Nova mode: use a request to boot this flavor")
+    parser.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
     parser.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
 
 
-def _add_rebalance(commands: "_Family") -> None:
-    summary = "propose moves that drain hosts, mend broken rules and empty hosts"
-    rebalance = commands.command("rebalance", "planning.rebalance:rebalance", summary)
-    summary = "move everything off these hosts, as off the disabled ones"
-    rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=summary)
-    rebalance.add_argument("--no-pack", action="store_true", help="propose no move only to empty a host")
-    rebalance.add_argument("--limit", metavar="N", type=int, default=20, help="the most moves (default: %(default)s)")
-    rebalance.add_argument("--apply", action="store_true", help="start the moves; `confirm` or `revert` ends each")
-    rebalance.add_argument("--lease", metavar="SECONDS", type=int, help="with --apply: revert what is not confirmed")
+def _add_rebalance_command(commands: CommandGroup) -> None:
+    text = "propose moves that drain hosts, fix constraint violations and consolidate instances"
+    rebalance = commands.add("rebalance", "planning.rebalance:rebalance", text)
+    text = "move all instances off these hosts; disabled hosts are always drained"
+    rebalance.add_argument("--drain", metavar="HOST", nargs="+", action="extend", default=[], help=text)
+    rebalance.add_argument("--no-pack", action="store_true", help="do not propose moves just to empty a host")
+    text = "the maximum number of moves (default: %(default)s)"
+    rebalance.add_argument("--limit", metavar="N", type=int, default=20, help=text)
+    rebalance.add_argument("--apply", action="store_true", help="start the moves; end each with `confirm` or `revert`")
+    text = "with --apply: revert the moves that are not confirmed within this time"
+    rebalance.add_argument("--lease", metavar="SECONDS", type=int, help=text)

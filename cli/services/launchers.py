@@ -1,4 +1,4 @@
-"""What `router`, `worker` and `serve` run."""
+"""Starts the services of the `router`, `worker`, `serve` and `nova sync` commands."""
 
 import functools
 import logging
@@ -14,7 +14,8 @@ from shardsched.cli.configuration import configured_shards
 from shardsched.cli.services import nova, process
 from shardsched.cli.services.process import ConfigLoader, ServiceFactory, SignalQueue, retry_until_reachable
 from shardsched.cli.services.supervisor import Supervisor
-from shardsched.cli.wiring import database_for, open_ledger
+from shardsched.cli.wiring import build_database, open_ledger
+from shardsched.concurrency.retry import Backoff
 from shardsched.conf.loading import Loaded
 from shardsched.conf.opts.libraries import set_default
 from shardsched.conf.settings import Settings
@@ -29,54 +30,54 @@ from shardsched.shards.service import WorkerService
 LOG = logging.getLogger(__name__)
 
 _ROUTER = "router"
-_NEW_WORKERS_SECONDS = 30
-# The broker sends a process no more than this before it acknowledges, so a frozen one swallows only a few calls.
-_PREFETCH = 8
-# How long a reply waits for its caller's queue to come back. It keeps a thread meanwhile, and holds up a stop.
-_GONE_CALLER_SECONDS = 15
+_WORKER_START_TIMEOUT = 30
+# The limit on unacknowledged messages per process. A frozen process therefore blocks only a few calls.
+_PREFETCH_COUNT = 8
+# How long a reply waits for a missing reply queue to reappear. The wait occupies a thread and delays shutdown.
+_MISSING_REPLY_QUEUE_TIMEOUT = 15
 
 
-def run_router(load: ConfigLoader) -> int:
-    loaded = _prepare(load)
+def run_router(load_config: ConfigLoader) -> int:
+    loaded = _set_up_process(load_config)
     retry_until_reachable(lambda: nova.check_before_routing(loaded))
-    return process.run(loaded, loaded.settings, load, nova.start_router)
+    return process.run(loaded, loaded.settings, load_config, nova.start_router)
 
 
-def run_service(load: ConfigLoader, start: ServiceFactory) -> int:
-    loaded = _prepare(load)
-    return process.run(loaded, loaded.settings, load, start)
+def run_service(load_config: ConfigLoader, start_service: ServiceFactory) -> int:
+    loaded = _set_up_process(load_config)
+    return process.run(loaded, loaded.settings, load_config, start_service)
 
 
-def run_workers(load: ConfigLoader, shard: str, count: int | None) -> int:
-    """With a count, this process only looks after that many children."""
-    loaded = _prepare(load)
-    if shard not in retry_until_reachable(lambda: _known_shards(loaded.settings)):
+def run_workers(load_config: ConfigLoader, shard: str, count: int | None) -> int:
+    """Run one worker in this process or, if `count` is given, supervise that many worker processes."""
+    loaded = _set_up_process(load_config)
+    if shard not in retry_until_reachable(lambda: _read_shard_names(loaded.settings)):
         LOG.warning("No aggregate, route or section names the shard %s", shard)
     if count is None:
-        return process.run(loaded, loaded.settings, load, functools.partial(WorkerService, shard))
-    return _Family(loaded, load, count, lambda _ledger, _settings: {shard}).run({})
+        return process.run(loaded, loaded.settings, load_config, functools.partial(WorkerService, shard))
+    return _ServiceGroup(loaded, load_config, count, lambda _ledger, _settings: {shard}).run({})
 
 
-def serve(load: ConfigLoader, workers_per_shard: int) -> int:
-    loaded = _prepare(load)
+def serve(load_config: ConfigLoader, workers_per_shard: int) -> int:
+    loaded = _set_up_process(load_config)
     retry_until_reachable(lambda: nova.check_before_routing(loaded))
     if loaded.settings.status_listen:
         check_address(loaded.settings.status_listen)
-    at_start = retry_until_reachable(lambda: _known_shards(loaded.settings))
+    initial_shards = retry_until_reachable(lambda: _read_shard_names(loaded.settings))
 
-    def shards(ledger: Ledger, settings: Settings) -> set[str]:
-        found = at_start | configured_shards(settings)
+    def list_shards(ledger: Ledger, settings: Settings) -> set[str]:
+        shards = initial_shards | configured_shards(settings)
         with suppress(Unreachable):
-            found |= ledger.shard_names()
-        return found
+            shards |= ledger.shard_names()
+        return shards
 
-    others = {**nova.companions(loaded.settings), _ROUTER: nova.start_router}
-    return _Family(loaded, load, workers_per_shard, shards).run(others)
+    other_services = {**nova.get_extra_services(loaded.settings), _ROUTER: nova.start_router}
+    return _ServiceGroup(loaded, load_config, workers_per_shard, list_shards).run(other_services)
 
 
-def _prepare(load: ConfigLoader) -> Loaded:
+def _set_up_process(load_config: ConfigLoader) -> Loaded:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    loaded = load()
+    loaded = load_config()
     if loaded.settings.transport_url is None:
         raise InvalidInput(
             "the services need a broker: set [DEFAULT] transport_url, such as rabbit://guest:guest@127.0.0.1:5672/. "
@@ -84,81 +85,89 @@ def _prepare(load: ConfigLoader) -> Loaded:
         )
     log.setup(loaded.oslo, "shardsched")
     take_shortcuts()
-    set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH)
+    set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH_COUNT)
     if loaded.settings.nova is None:
-        # Nova never asks again, so its replies keep the library's full minute.
-        set_default(loaded.oslo, "oslo_messaging_rabbit", "kombu_missing_consumer_retry_timeout", _GONE_CALLER_SECONDS)
+        # Nova never retries a call, so Nova mode keeps the library's default of one minute.
+        set_default(
+            loaded.oslo, "oslo_messaging_rabbit", "kombu_missing_consumer_retry_timeout", _MISSING_REPLY_QUEUE_TIMEOUT
+        )
     for warning in loaded.warnings:
         LOG.warning("%s", warning)
     return loaded
 
 
-def _known_shards(settings: Settings) -> set[str]:
+def _read_shard_names(settings: Settings) -> set[str]:
     with open_ledger(settings) as ledger:
-        return ledger.shard_names() | configured_shards(settings) | nova.declared_shards(settings)
+        return ledger.shard_names() | configured_shards(settings) | nova.read_shard_names(settings)
 
 
-class _Family:
-    """A parent of workers for each shard that `shards` names as time goes on, and of some other services."""
+class _ServiceGroup:
+    """Supervises the workers of every shard, and any other services. It polls `list_shards` to find new shards."""
 
     def __init__(
-        self, loaded: Loaded, load: ConfigLoader, count: int, shards: Callable[[Ledger, Settings], set[str]]
+        self,
+        loaded: Loaded,
+        load_config: ConfigLoader,
+        workers_per_shard: int,
+        list_shards: Callable[[Ledger, Settings], set[str]],
     ) -> None:
-        self._loaded, self._settings, self._load = loaded, loaded.settings, load
-        self._count, self._shards = count, shards
-        self._database = database_for(loaded.settings)
+        self._loaded, self._settings, self._load_config = loaded, loaded.settings, load_config
+        self._workers_per_shard, self._list_shards = workers_per_shard, list_shards
+        self._database = build_database(loaded.settings)
         self._ledger = Ledger(self._database)
         self._supervisor = Supervisor(before_fork=self._database.close)
-        self._served: set[str] = set()
+        self._served_shards: set[str] = set()
 
-    def run(self, others: Mapping[str, ServiceFactory]) -> int:
-        self._vet(self._settings)
+    def run(self, other_services: Mapping[str, ServiceFactory]) -> int:
+        self._check_plugins(self._settings)
         signals = SignalQueue()
-        for name, start in others.items():
-            self._keep(name, start)
+        for name, start_service in other_services.items():
+            self._add_child(name, start_service)
         with closing(self._database):
             try:
-                self._grow()
-                while (caught := signals.next()) in (None, signal.SIGHUP):
-                    if caught:
+                self._start_missing_children()
+                while (signum := signals.next()) in (None, signal.SIGHUP):
+                    if signum:
                         self._reload()
-                    self._grow()
+                    self._start_missing_children()
             finally:
-                # The router's calls in hand need everything else.
+                # Stop the router first, because it needs the other services to finish its calls.
                 for names in ([_ROUTER], self._supervisor.names):
                     self._supervisor.stop(names, self._settings.router.timeout + 15)
         return 0
 
-    def _keep(self, name: str, start: ServiceFactory) -> None:
+    def _add_child(self, name: str, start_service: ServiceFactory) -> None:
         parent = os.getpid()
-        self._supervisor.keep(name, lambda: process.run(self._loaded, self._settings, self._load, start, parent))
+        self._supervisor.add(
+            name, lambda: process.run(self._loaded, self._settings, self._load_config, start_service, parent)
+        )
 
-    def _grow(self) -> set[str]:
-        new = self._shards(self._ledger, self._settings) - self._served
-        self._served |= new
-        for shard in sorted(new):
-            for number in range(1, self._count + 1):
-                self._keep(f"worker {number} of {shard}", functools.partial(WorkerService, shard))
-        self._supervisor.revive()
-        return new
+    def _start_missing_children(self) -> set[str]:
+        """Start workers for new shards and restart the children that have exited. Return the new shards."""
+        new_shards = self._list_shards(self._ledger, self._settings) - self._served_shards
+        self._served_shards |= new_shards
+        for shard in sorted(new_shards):
+            for number in range(1, self._workers_per_shard + 1):
+                self._add_child(f"worker {number} of {shard}", functools.partial(WorkerService, shard))
+        self._supervisor.start_missing()
+        return new_shards
 
     def _reload(self) -> None:
-        if fresh := process.reloaded(self._load, self._settings, self._vet):
-            self._settings = fresh
+        if new_settings := process.reload_settings(self._load_config, self._settings, self._check_plugins):
+            self._settings = new_settings
             # A new route must not lead to a shard whose workers are still starting.
-            self._await_workers(self._grow())
-            self._supervisor.send(signal.SIGHUP, self._supervisor.names)
+            self._wait_for_workers(self._start_missing_children())
+            self._supervisor.send_signal(signal.SIGHUP, self._supervisor.names)
 
-    def _vet(self, settings: Settings) -> None:
-        """A child that is started under settings that it refuses would only end again."""
+    def _check_plugins(self, settings: Settings) -> None:
+        """Raise if the workers could not load their plugins, since they would exit and be restarted in a loop."""
         aggregates: tuple[Aggregate, ...] = ()
         with suppress(Unreachable):
             aggregates = self._ledger.shard_aggregates()
-        require_usable(settings.rules, self._shards(self._ledger, settings), aggregates)
+        require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
 
-    def _await_workers(self, shards: Iterable[str]) -> None:
-        give_up_at, awaited = time.monotonic() + _NEW_WORKERS_SECONDS, set(shards)
-        while awaited and time.monotonic() < give_up_at:
-            time.sleep(0.1)
+    def _wait_for_workers(self, shards: Iterable[str]) -> None:
+        backoff, shards_without_workers = Backoff(0.1, deadline=time.monotonic() + _WORKER_START_TIMEOUT), set(shards)
+        while shards_without_workers and backoff.pause():
             with suppress(Unreachable):
-                awaited -= {worker.shard for worker in self._ledger.leases.roster().workers}
+                shards_without_workers -= {worker.shard for worker in self._ledger.leases.roster().workers}

@@ -1,4 +1,4 @@
-"""What Nova's protocol and Nova mode add to the services and commands."""
+"""Builds the Nova-specific parts of the services and commands."""
 
 import functools
 import os
@@ -17,6 +17,7 @@ from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.service import NovaFront, require_ready
 from shardsched.adapters.nova.rpc.topic_check import refuse_a_clouds_topic
 from shardsched.cli.wiring import open_ledger
+from shardsched.concurrency.retry import Backoff
 from shardsched.conf.loading import Loaded
 from shardsched.conf.settings import NovaSettings, Settings
 from shardsched.db.ledger import Ledger
@@ -30,7 +31,7 @@ from shardsched.router.service import RouterService
 from shardsched.rpc.transport import open_transport
 from shardsched.shards.local import LocalWorkers
 
-_FIRST_PASS_SECONDS = 600
+_SYNC_TIMEOUT = 600
 
 
 def require_nova_mode(settings: Settings, command: str) -> NovaSettings:
@@ -40,9 +41,9 @@ def require_nova_mode(settings: Settings, command: str) -> NovaSettings:
 
 
 def check_before_routing(loaded: Loaded) -> None:
-    """Raises if no router may start. It leaves no connection open, so the process can fork afterwards."""
+    """Raise if a router must not start. No connection is left open, so the process can fork afterwards."""
     if nova := loaded.settings.nova:
-        Placement(nova.placement)
+        Placement(nova.placement)  # The constructor validates the [placement] options.
         with closing(Databases(nova)) as databases:
             databases.check_schemas()
         return
@@ -54,14 +55,14 @@ def check_before_routing(loaded: Loaded) -> None:
 
 
 def start_router(transport: Any, ledger: Ledger, settings: Settings) -> RouterService:
-    """In Nova mode it raises Unreachable, having taken nothing from the queue, until it could answer."""
+    """Start a router. In Nova mode, raise Unreachable before consuming any message if it could not answer yet."""
     if settings.nova:
         require_ready(ledger, settings.nova)
     return RouterService(transport, ledger, settings, functools.partial(NovaFront, transport, ledger, settings))
 
 
 class SyncProcess:
-    """A sync that ends its process, with its message, when it must not read on."""
+    """Runs the mirror's sync service. After a fatal error, it terminates the process and reports that error."""
 
     def __init__(self, _transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._service = SyncService(ledger, settings, lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -75,13 +76,13 @@ class SyncProcess:
             raise self._service.failure
 
 
-def companions(settings: Settings) -> dict[str, Callable[[Any, Ledger, Settings], Any]]:
-    """The further services that `serve` runs, by name. The router needs them until it has stopped."""
+def get_extra_services(settings: Settings) -> dict[str, Callable[[Any, Ledger, Settings], Any]]:
+    """Return the additional services that `serve` runs, by name. They must outlive the router."""
     return {"nova sync": SyncProcess} if settings.nova else {}
 
 
-def declared_shards(settings: Settings) -> set[str]:
-    """The shards that Nova's aggregates name, which the ledger knows only after the mirror's first pass."""
+def read_shard_names(settings: Settings) -> set[str]:
+    """Return the shards that Nova's aggregates name. The ledger has them only after the mirror's first pass."""
     if settings.nova is None:
         return set()
     with closing(Databases(settings.nova)) as databases:
@@ -90,38 +91,52 @@ def declared_shards(settings: Settings) -> set[str]:
 
 @contextmanager
 def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
-    """A router and workers in this process, on a fresh mirror. The broker is never touched."""
-    with ExitStack() as parts:
-        ledger = parts.enter_context(open_ledger(settings))
-        stored = Stored(parts.enter_context(closing(Databases(nova))))
+    """Refresh the mirror, and yield a Replay that uses a router and workers in this process, without the broker."""
+    with ExitStack() as stack:
+        ledger = stack.enter_context(open_ledger(settings))
+        stored = Stored(stack.enter_context(closing(Databases(nova))))
         translator = Translator(
             ledger, nova, Placement(nova.placement), stored, lambda: settings.router.runtime_classes
         )
         _refresh_mirror(ledger, settings)
+<<<<<<< HEAD
         workers = parts.enter_context(closing(LocalWorkers(ledger, settings)))
         router = parts.enter_context(closing(Router(settings.router, ledger, workers)))
         route = functools.partial(_shards_of, RouteTable(settings.router.routes, ledger))
+=======
+        workers = stack.enter_context(closing(LocalWorkers(ledger, settings)))
+        router = stack.enter_context(closing(Router(settings.router, ledger, workers)))
+        route = functools.partial(_route_request, Routing(settings.router.routes, ledger))
+>>>>>>> e7a555c (wip cli)
         yield Replay(ledger, stored, translator, route, router.explain)
 
 
 def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
-    """This sync only stands by if a service's is active."""
-    began, number = time.monotonic(), ledger.mirror.ask()
+    """Wait for a complete sync pass. The sync started here stays on standby if a service is already syncing."""
+    backoff = Backoff(0.1, deadline=time.monotonic() + _SYNC_TIMEOUT)
+    pass_number = ledger.mirror.ask()
     sync = SyncService(ledger, settings)
     try:
-        while (status := ledger.mirror.recent(0)).finished < number:
+        while (status := ledger.mirror.recent(0)).finished < pass_number:
             if sync.failure:
                 raise sync.failure
-            # Once a second pass has begun, the trouble on record is this run's and not an older one's.
-            if (status.trouble and status.begun > number) or time.monotonic() - began > _FIRST_PASS_SECONDS:
+            # A recorded error may come from an earlier run, unless a pass after the requested one has started.
+            if (status.trouble and status.begun > pass_number) or not backoff.pause():
                 raise StaleMirror(status.staleness)
-            time.sleep(0.1)
     finally:
         sync.stop()
 
 
+<<<<<<< HEAD
 def _shards_of(routing: RouteTable, request: Request) -> tuple[str, ...]:
     [order] = routing.choose_shards([request])
     if isinstance(order, Failed):
         raise SchedulerError(order.message)
     return order.shards
+=======
+def _route_request(routing: Routing, request: Request) -> tuple[str, ...]:
+    [itinerary] = routing.itineraries([request])
+    if isinstance(itinerary, Failed):
+        raise SchedulerError(itinerary.message)
+    return itinerary.shards
+>>>>>>> e7a555c (wip cli)

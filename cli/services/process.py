@@ -1,5 +1,6 @@
-"""One service as a process: it waits for its database, reloads on SIGHUP, and finishes its work on SIGTERM."""
+"""Runs one service as a process: waits for the database, reloads on SIGHUP and shuts down gracefully on SIGTERM."""
 
+import functools
 import logging
 import os
 import queue
@@ -12,6 +13,7 @@ from contextlib import ExitStack
 from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
 
 from shardsched.cli.wiring import open_ledger
+from shardsched.concurrency.retry import Backoff, retry
 from shardsched.conf.loading import Loaded
 from shardsched.conf.reloading import carry_over
 from shardsched.conf.settings import Settings
@@ -24,7 +26,7 @@ LOG = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_TICK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _STOPPING_MARGIN_SECONDS = 10
 
 
@@ -42,100 +44,114 @@ ConfigLoader = Callable[[], Loaded]
 
 
 class SignalQueue:
-    """Holds signals until the main loop is ready for them."""
+    """Queues signals, so that the main loop handles them instead of a signal handler."""
 
     def __init__(self, ignored: int | None = None) -> None:
-        self._caught: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for number in SIGNALS:
-            signal.signal(number, signal.SIG_IGN if number == ignored else lambda caught, _: self._caught.put(caught))
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for signum in SIGNALS:
+            signal.signal(
+                signum, signal.SIG_IGN if signum == ignored else lambda received, _: self._signals.put(received)
+            )
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
-    def next(self, seconds: float = _TICK_SECONDS) -> int | None:
+    def next(self, timeout: float = _POLL_SECONDS) -> int | None:
         try:
-            return self._caught.get(timeout=seconds)
+            return self._signals.get(timeout=timeout)
         except queue.Empty:
             return None
 
 
 def retry_until_reachable(attempt: Callable[[], T]) -> T:
-    """Services may be started before the database is."""
-    complaint = None
-    while True:
+    """Retry `attempt` every second while it raises Unreachable, since a service may start before its database."""
+    # The cache suppresses consecutive repeats of a message.
+    log_once = functools.lru_cache(maxsize=1)(functools.partial(LOG.warning, "Waiting: %s"))
+
+    def attempt_and_log() -> T:
         try:
             return attempt()
         except Unreachable as error:
-            if str(error) != complaint:
-                LOG.warning("Waiting: %s", complaint := str(error))
-            time.sleep(1)
+            log_once(str(error))
+            raise
+
+    return retry(attempt_and_log, Unreachable, Backoff(1))
 
 
-def reloaded(load: ConfigLoader, running: Settings, take_on: Callable[[Settings], None]) -> Settings | None:
-    """The settings to go on with, or None if the files have a mistake. `take_on` may find one too."""
+def reload_settings(load_config: ConfigLoader, current: Settings, apply: Callable[[Settings], None]) -> Settings | None:
+    """Reload and apply the configuration. Return the new settings, or None if loading or `apply` rejects them."""
     try:
-        fresh = load()
-        settings, kept = carry_over(running, fresh.settings)
-        take_on(settings)
+        loaded = load_config()
+        settings, restart_options = carry_over(current, loaded.settings)
+        apply(settings)
     except InvalidInput as error:
         for line in str(error).splitlines():
             LOG.error("Not reloading, and keeping the old settings: %s", line)
         return None
-    for warning in (*fresh.warnings, *(f"{option} changes only with a restart" for option in kept)):
+    for warning in (*loaded.warnings, *(f"{option} changes only with a restart" for option in restart_options)):
         LOG.warning("%s", warning)
     return settings
 
 
 def run(
-    loaded: Loaded, settings: Settings, load: ConfigLoader, start: ServiceFactory, parent: int | None = None
+    loaded: Loaded,
+    settings: Settings,
+    load_config: ConfigLoader,
+    start_service: ServiceFactory,
+    parent_pid: int | None = None,
 ) -> int:
-    """Serve until told to stop, or until the `parent` process is gone."""
-    # Ctrl-C reaches the children too, but it is for their parent to say who stops first.
-    signals, resources = SignalQueue(ignored=signal.SIGINT if parent else None), ExitStack()
-    starting = _in_background(lambda: retry_until_reachable(lambda: _start(loaded, settings, start, resources)))
+    """Run a service until the process receives SIGTERM or SIGINT, or its parent exits."""
+    # Ctrl-C is also delivered to child processes. They ignore it, so that the parent controls the shutdown order.
+    signals, resources = SignalQueue(ignored=signal.SIGINT if parent_pid else None), ExitStack()
+    starting = _run_in_background(
+        lambda: retry_until_reachable(lambda: _open_service(loaded, settings, start_service, resources))
+    )
     wants_reload = False
-    while (caught := signals.next(_TICK_SECONDS if starting.done() else 0.05)) in (None, signal.SIGHUP):
-        if parent not in (None, os.getppid()):
+    while (signum := signals.next(_POLL_SECONDS if starting.done() else 0.05)) in (None, signal.SIGHUP):
+        if parent_pid not in (None, os.getppid()):
             break
-        wants_reload = wants_reload or caught is not None
+        wants_reload = wants_reload or signum is not None
         service = starting.result() if starting.done() else None
         if service is not None and wants_reload:
             wants_reload = False
-            if isinstance(service, Reloadable) and (fresh := reloaded(load, settings, service.reconfigure)):
-                settings = fresh
+            if isinstance(service, Reloadable) and (
+                new_settings := reload_settings(load_config, settings, service.reconfigure)
+            ):
+                settings = new_settings
                 LOG.info("Reloaded the configuration")
     if not wait([starting], timeout=2).done:
         _exit_now(0)
-    stopping = _in_background(resources.close)
-    give_up_at = time.monotonic() + settings.router.timeout + _STOPPING_MARGIN_SECONDS
+    stopping = _run_in_background(resources.close)
+    deadline = time.monotonic() + settings.router.timeout + _STOPPING_MARGIN_SECONDS
     while not stopping.done():
-        if time.monotonic() > give_up_at or (caught == signals.next(0.05) == signal.SIGINT):
-            LOG.error("Stopping with work still in hand")
+        # A second Ctrl-C forces the exit.
+        if time.monotonic() > deadline or (signum == signals.next(0.05) == signal.SIGINT):
+            LOG.error("Exiting before all work has finished")
             _exit_now(1)
     stopping.result()
     return 0
 
 
-def _start(loaded: Loaded, settings: Settings, start: ServiceFactory, resources: ExitStack) -> Service:
-    with ExitStack() as opened:
-        ledger = opened.enter_context(open_ledger(settings))
+def _open_service(loaded: Loaded, settings: Settings, start_service: ServiceFactory, resources: ExitStack) -> Service:
+    with ExitStack() as stack:
+        ledger = stack.enter_context(open_ledger(settings))
         transport = open_transport(loaded.oslo)
-        opened.callback(transport.cleanup)
-        service = start(transport, ledger, settings)
-        opened.callback(service.stop)
-        resources.push(opened.pop_all())
+        stack.callback(transport.cleanup)
+        service = start_service(transport, ledger, settings)
+        stack.callback(service.stop)
+        resources.push(stack.pop_all())
     return service
 
 
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    """With the broker away, starting and stopping can wait for ever, and the process must still answer signals."""
+def _run_in_background(work: Callable[[], T]) -> Future[T]:
+    """Run `work` in a thread. Start-up and shutdown block while the broker is down, but signals must be handled."""
     future: Future[T] = Future()
 
-    def settle() -> None:
+    def run_work() -> None:
         try:
             future.set_result(work())
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=settle, daemon=True).start()
+    threading.Thread(target=run_work, daemon=True).start()
     return future
 
 

@@ -22,21 +22,21 @@ from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-# A child that dies younger than this is started again only after a pause, which grows to the same length.
-_STEADY_SECONDS = 10.0
+# A child that exits sooner than this is restarted after a delay. The delay doubles, up to this same value.
+_STABLE_SECONDS = 10.0
 
 
 @dataclass
 class _Child:
-    work: Callable[[], int]
+    target: Callable[[], int]
     process: BaseProcess | None = None
     started_at: float = 0.0
-    pause: float = 0.0
-    due_at: float = 0.0
+    restart_delay: float = 0.0
+    restart_at: float = 0.0
 
 
 class Supervisor:
-    """Its process must have no other thread. `before_fork` closes whatever connections it holds."""
+    """Forks the children, so its process must be single-threaded. `before_fork` must close any open connections."""
 
     def __init__(self, before_fork: Callable[[], None]) -> None:
         self._before_fork = before_fork
@@ -46,45 +46,45 @@ class Supervisor:
     def names(self) -> Collection[str]:
         return self._children.keys()
 
-    def keep(self, name: str, work: Callable[[], int]) -> None:
-        self._children.setdefault(name, _Child(work))
+    def add(self, name: str, target: Callable[[], int]) -> None:
+        self._children.setdefault(name, _Child(target))
 
-    def revive(self) -> None:
+    def start_missing(self) -> None:
         """Start each child that is not running."""
         now = time.monotonic()
         for name, child in self._children.items():
             if child.process and not child.process.is_alive():
-                was_steady = now - child.started_at > _STEADY_SECONDS
-                child.due_at = now if was_steady else now + child.pause
-                child.pause = 0.0 if was_steady else min(2 * child.pause or 1.0, _STEADY_SECONDS)
+                was_stable = now - child.started_at > _STABLE_SECONDS
+                child.restart_at = now if was_stable else now + child.restart_delay
+                child.restart_delay = 0.0 if was_stable else min(2 * child.restart_delay or 1.0, _STABLE_SECONDS)
                 LOG.warning("The %s ended with status %s; starting another", name, child.process.exitcode)
                 child.process.close()
                 child.process = None
-            if child.process is None and child.due_at <= now:
-                child.process, child.started_at = self._fork(name, child.work), now
+            if child.process is None and child.restart_at <= now:
+                child.process, child.started_at = self._fork(name, child.target), now
 
-    def send(self, number: int, names: Collection[str]) -> None:
-        for process in self._running(names):
+    def send_signal(self, signum: int, names: Collection[str]) -> None:
+        for process in self._get_running(names):
             with contextlib.suppress(ProcessLookupError):
                 if process.pid:
-                    os.kill(process.pid, number)
+                    os.kill(process.pid, signum)
 
-    def stop(self, names: Collection[str], seconds: float) -> None:
-        self.send(signal.SIGTERM, names)
-        give_up_at = time.monotonic() + seconds
-        for process in self._running(names):
-            process.join(max(0, give_up_at - time.monotonic()))
+    def stop(self, names: Collection[str], timeout: float) -> None:
+        self.send_signal(signal.SIGTERM, names)
+        deadline = time.monotonic() + timeout
+        for process in self._get_running(names):
+            process.join(max(0, deadline - time.monotonic()))
             process.kill()
             process.join()
 
-    def _running(self, names: Collection[str]) -> list[BaseProcess]:
+    def _get_running(self, names: Collection[str]) -> list[BaseProcess]:
         processes = (child.process for name, child in self._children.items() if name in names)
         return [process for process in processes if process and process.is_alive()]
 
-    def _fork(self, name: str, work: Callable[[], int]) -> BaseProcess:
+    def _fork(self, name: str, target: Callable[[], int]) -> BaseProcess:
         self._before_fork()
-        process = multiprocessing.get_context("fork").Process(target=_be_child, args=(name, work), name=name)
-        # Or a signal that comes before the child has its own handlers would be lost in a copy of ours.
+        process = multiprocessing.get_context("fork").Process(target=_run_child, args=(name, target), name=name)
+        # Block signals until the child installs its own handlers. The inherited handlers would lose them.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             process.start()
@@ -93,10 +93,10 @@ class Supervisor:
         return process
 
 
-def _be_child(name: str, work: Callable[[], int]) -> None:
+def _run_child(name: str, target: Callable[[], int]) -> None:
     setproctitle(f"shardsched: {name}")
     try:
-        sys.exit(work())
+        sys.exit(target())
     except SchedulerError as error:
         LOG.error("%s", error)
         sys.exit(1)

@@ -1,1 +1,1 @@
-"""How results are drawn for people."""
+"""Formats the results of commands for the terminal."""

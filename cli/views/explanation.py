@@ -1,23 +1,30 @@
-"""An explanation: the route, then each shard's funnel and best hosts."""
+"""Prints the result of `explain`: the route, then each shard's filter steps and best hosts."""
 
 from collections.abc import Sequence
 
-from shardsched.cli.views.decisions import instances_of
-from shardsched.cli.views.output import Cell, Heading, Screen, Styled
+from shardsched.cli.views.decisions import format_instances
+from shardsched.cli.views.messages import Exit, exit_status_for
+from shardsched.cli.views.output import Heading, Screen, Styled, TableCell
 from shardsched.cli.views.resources import format_resources
 from shardsched.model.decision import Candidate, Explanation, Failed, FunnelStep, ShardTrial
 from shardsched.model.request import Request
 
 
-def draw_explanation(screen: Screen, request: Request, answer: Explanation | Failed) -> None:
-    screen.line(Styled("Request  ", "bold"), f"{instances_of(request)}: {format_resources(request.resources)}")
-    if isinstance(answer, Failed):
-        screen.line(Styled("Result   ", "bold"), Styled(answer.error.value, "red"), f": {answer.message}")
+def exit_status_for_explanation(explanation: Explanation | Failed) -> Exit:
+    if isinstance(explanation, Failed):
+        return exit_status_for(explanation.error)
+    return Exit.DONE if explanation.fits else Exit.REFUSED
+
+
+def draw_explanation(screen: Screen, request: Request, explanation: Explanation | Failed) -> None:
+    screen.line(Styled("Request  ", "bold"), f"{format_instances(request)}: {format_resources(request.resources)}")
+    if isinstance(explanation, Failed):
+        screen.line(Styled("Result   ", "bold"), Styled(explanation.error.value, "red"), f": {explanation.message}")
         return
-    screen.line(Styled("Route    ", "bold"), answer.route_reason)
-    screen.line(Styled("Shards   ", "bold"), ", then ".join(answer.shards))
-    order = {shard: index for index, shard in enumerate(answer.shards)}
-    trials: list[Explanation | ShardTrial] = [answer, *answer.others]
+    screen.line(Styled("Route    ", "bold"), explanation.route_reason)
+    screen.line(Styled("Shards   ", "bold"), ", then ".join(explanation.shards))
+    order = {shard: index for index, shard in enumerate(explanation.shards)}
+    trials: list[Explanation | ShardTrial] = [explanation, *explanation.others]
     for trial in sorted(trials, key=lambda trial: order.get(trial.shard, len(order))):
         screen.line()
         _draw_trial(screen, trial)
@@ -39,11 +46,11 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
 
 
 def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
-    rows: list[list[Cell]] = []
-    most = before = funnel[0].left
+    rows: list[list[TableCell]] = []
+    total_hosts = before = funnel[0].left
     for step in funnel:
         removed = f"-{before - step.left:,}" if step.left < before else ""
-        bar = Styled(screen.bar(step.left / most), "cyan") if step.left else Styled("none left", "red")
+        bar = Styled(screen.bar(step.left / total_hosts), "cyan") if step.left else Styled("none left", "red")
         rows.append([step.step, removed, step.left, bar])
         before = step.left
     screen.table(["STEP", Heading("REMOVED", "right"), Heading("HOSTS LEFT", "right"), ""], rows, indent=2)
@@ -54,12 +61,12 @@ def draw_best_hosts(screen: Screen, best: Sequence[Candidate]) -> None:
     for candidate in best:
         for share in candidate.shares:
             multipliers.setdefault(share.weigher, set()).add(share.multiplier)
-    # An aggregate can give its hosts a multiplier of their own, and then the heading can name none.
-    titles = [f"{weigher} x{min(seen):g}" if len(seen) == 1 else weigher for weigher, seen in multipliers.items()]
+    # Aggregates can override a multiplier. The heading shows it only if it is the same for all of these hosts.
+    titles = [f"{weigher} x{min(values):g}" if len(values) == 1 else weigher for weigher, values in multipliers.items()]
     rows = []
     for candidate in best:
         shares = {share.weigher: f"{share.share:z.3f} ({share.raw:z,.10g})" for share in candidate.shares}
         rows.append([candidate.host, f"{candidate.score:z.3f}", *(shares.get(name, "") for name in multipliers)])
     screen.table(["BEST HOSTS", *(Heading(title, "right") for title in ("SCORE", *titles))], rows, indent=2)
     if multipliers:
-        screen.line(Styled("  Each weigher's share of the score, with the value that it weighed in brackets.", "dim"))
+        screen.line(Styled("  Each weigher's share of the score, with its raw value in brackets.", "dim"))

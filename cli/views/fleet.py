@@ -1,9 +1,8 @@
-"""Tables of hosts, shards and allocations."""
+"""Prints tables of hosts, shards, routers, allocations and quotas."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
-from shardsched.cli.views.output import Cell, Heading, Screen, Styled
+from shardsched.cli.views.output import Heading, Screen, Styled, TableCell, format_time
 from shardsched.cli.views.resources import UsageColumns, format_resources
 from shardsched.conf.summaries import digest
 from shardsched.db.reporting.listings import ShardSummary
@@ -16,7 +15,7 @@ _DISABLED = Styled("disabled", "yellow")
 
 def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:
     usage = UsageColumns(host.capacity for host in hosts)
-    tainted = ["TAINTS"] if any(host.taints or host.conditions for host in hosts) else []
+    taint_headings = ["TAINTS"] if any(host.taints or host.conditions for host in hosts) else []
     rows = (
         [
             host.name,
@@ -24,53 +23,61 @@ def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:
             "enabled" if host.enabled else _DISABLED,
             host.instances,
             *usage.cells(host.used, host.capacity),
-            *([", ".join((*host.conditions, *host.taints)) or "-"] if tainted else []),
+            *([", ".join((*host.conditions, *host.taints)) or "-"] if taint_headings else []),
         ]
         for host in hosts
     )
-    screen.table(["HOST", "SHARD", "STATE", Heading("INSTANCES", "right"), *usage.headings, *tainted], rows)
+    screen.table(["HOST", "SHARD", "STATE", Heading("INSTANCES", "right"), *usage.headings, *taint_headings], rows)
 
 
-def draw_cpusets(screen: Screen, sets: HostCpus) -> None:
-    rows = [["-", name, getattr(sets, name) or "-"] for name in ("reserved", "shared", "exclusive")]
-    rows += [[instance, *pool] for instance, pools in sets.instances.items() for pool in pools.items()]
+def draw_cpusets(screen: Screen, cpusets: HostCpus) -> None:
+    rows = [["-", name, getattr(cpusets, name) or "-"] for name in ("reserved", "shared", "exclusive")]
+    rows += [[instance, *pool] for instance, pools in cpusets.instances.items() for pool in pools.items()]
     screen.table(["INSTANCE", "POOL", "CPUS"], rows)
 
 
 def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers: bool) -> None:
     usage = UsageColumns(shard.capacity for shard in shards)
-    rows: list[list[Cell]] = []
+    rows: list[list[TableCell]] = []
     for shard in shards:
         workers = Styled("0", "red") if needs_workers and shard.hosts and not shard.workers else shard.workers
         counts = shard.hosts, shard.disabled, workers, shard.instances
         rows.append([shard.shard, *counts, *usage.cells(shard.used, shard.capacity)])
-    counted = (Heading(title, "right") for title in ("HOSTS", "DISABLED", "WORKERS", "INSTANCES"))
-    screen.table(["SHARD", *counted, *usage.headings], rows)
+    count_headings = (Heading(title, "right") for title in ("HOSTS", "DISABLED", "WORKERS", "INSTANCES"))
+    screen.table(["SHARD", *count_headings, *usage.headings], rows)
 
 
 def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
     screen.table(
-        ["ROUTER", "VERSION", "SETTINGS"], ([each.name, each.version, digest(each.settings)] for each in routers)
+        ["ROUTER", "VERSION", "SETTINGS"],
+        ([router.name, router.version, digest(router.settings)] for router in routers),
     )
 
 
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:
-    has_states = any(each.state != "placed" for each in allocations)
+    has_states = any(allocation.state != "placed" for allocation in allocations)
     rows = (
-        [each.instance, each.host, each.shard, each.project or "-", each.group or "-", format_resources(each.resources)]
-        + ([_state(each)] if has_states else [])
-        for each in allocations
+        [
+            allocation.instance,
+            allocation.host,
+            allocation.shard,
+            allocation.project or "-",
+            allocation.group or "-",
+            format_resources(allocation.resources),
+        ]
+        + ([_format_state(allocation)] if has_states else [])
+        for allocation in allocations
     )
     screen.table(["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"] + ["STATE"] * has_states, rows)
 
 
-def draw_quotas(screen: Screen, budget: QuotaUsage) -> None:
-    usage = UsageColumns(budget.limits.values())
-    rows = ([name, *usage.cells(budget.used[name], limits)] for name, limits in sorted(budget.limits.items()))
+def draw_quotas(screen: Screen, quota_usage: QuotaUsage) -> None:
+    usage = UsageColumns(quota_usage.limits.values())
+    rows = ([name, *usage.cells(quota_usage.used[name], limits)] for name, limits in sorted(quota_usage.limits.items()))
     screen.table(["QUOTA", *usage.headings], rows)
 
 
-def _state(allocation: Allocation) -> str:
+def _format_state(allocation: Allocation) -> str:
     if allocation.expires_at is None:
         return allocation.state
-    return f"{allocation.state} until {datetime.fromtimestamp(allocation.expires_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{allocation.state} until {format_time(allocation.expires_at)}"

@@ -1,16 +1,14 @@
-"""An account of a past request: its route, each shard that it tried, and why it got its hosts or none."""
-
-import datetime
+"""Prints the result of `why`: a past request's route, the shards that it tried, and how its hosts were chosen."""
 
 from shardsched.cli.views.explanation import draw_best_hosts, draw_funnel
-from shardsched.cli.views.output import Screen, Styled, abbreviate, plural
+from shardsched.cli.views.output import Screen, Styled, abbreviate, format_time, plural
 from shardsched.cli.views.resources import format_resources
 from shardsched.cli.views.tickets import draw_queue_wait, draw_ticket
 from shardsched.model.decision import Candidate, Placed
 from shardsched.model.history import Account, Choice, Visit
 
-_CHOICES_SHOWN = 5
-_DONE = {
+_MAX_CHOICES = 5
+SUCCESS_LABELS = {
     "resize": "resized",
     "move": "moving",
     "reschedule": "rescheduled",
@@ -19,26 +17,25 @@ _DONE = {
 }
 
 
-def draw_account(screen: Screen, account: Account, asked: str) -> None:
-    """If `asked` is one of the request's instances, only that one's choice is drawn."""
+def draw_account(screen: Screen, account: Account, queried_name: str) -> None:
+    """Print one past decision. If `queried_name` is one of its instances, print the host choice for that one only."""
     decision = account.decision
     if account.ticket and not account.visits:
-        draw_ticket(screen, account.ticket, asked)
+        draw_ticket(screen, account.ticket, queried_name)
         return
     assert decision
     instances = abbreviate(account.instances, 1)
-    when = datetime.datetime.fromtimestamp(account.answered_at, datetime.UTC)
     route = f"{account.route}: {account.route_reason}" if account.route else account.route_reason
-    done = _DONE.get(account.operation, "placed")
-    result = Styled(done, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
+    success_label = SUCCESS_LABELS.get(account.operation, "placed")
+    result = Styled(success_label, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
     title = "Request" if account.operation in ("schedule", "submit") else account.operation.capitalize()
     screen.line(
         Styled(f"{title:8} ", "bold"), f"{account.request_id}, for {instances}: {format_resources(account.resources)}"
     )
-    took = "" if account.ticket else f", in {1000 * account.seconds:,.1f} ms"
-    screen.line(Styled("Result   ", "bold"), result, f" at {when:%Y-%m-%d %H:%M:%S} UTC{took}")
+    duration = "" if account.ticket else f", in {1000 * account.seconds:,.1f} ms"
+    screen.line(Styled("Result   ", "bold"), result, f" at {format_time(account.answered_at)}{duration}")
     if account.ticket:
-        draw_queue_wait(screen, account.ticket, asked)
+        draw_queue_wait(screen, account.ticket, queried_name)
     if account.operation not in ("confirm", "revert", "lapse"):
         screen.line(Styled("Route    ", "bold"), route)
     if account.shards:
@@ -47,17 +44,18 @@ def draw_account(screen: Screen, account: Account, asked: str) -> None:
         screen.line()
         _draw_visit(screen, visit)
     if isinstance(decision, Placed):
-        _draw_placement(screen, account, decision, asked)
-    elif not any(visit.message and visit.message in decision.message for visit in account.visits):
+        _draw_placement(screen, account, decision, queried_name)
+    elif not any((visit.shard, visit.error) == (decision.shard, decision.error) for visit in account.visits):
+        # The error did not come from a shard, so it has not been printed yet.
         screen.line(f"  {decision.message}")
 
 
 def _draw_visit(screen: Screen, visit: Visit) -> None:
-    verdict = Styled(visit.error.value, "yellow") if visit.error else Styled("placed", "green")
+    result = Styled(visit.error.value, "yellow") if visit.error else Styled("placed", "green")
     details = [f"{plural(visit.attempts, 'attempt')} by {visit.worker}"] if visit.attempts else []
     if visit.resends:
-        details.append(f"taken back from a worker {plural(visit.resends, 'time')}")
-    screen.line(Styled(f"Shard {visit.shard}: ", "bold"), verdict, f" ({'; '.join(details)})" if details else "")
+        details.append(f"resent to another worker {plural(visit.resends, 'time')}")
+    screen.line(Styled(f"Shard {visit.shard}: ", "bold"), result, f" ({'; '.join(details)})" if details else "")
     if visit.message:
         screen.line(f"  {visit.message}")
     if visit.funnel and visit.funnel[0].left:
@@ -65,23 +63,25 @@ def _draw_visit(screen: Screen, visit: Visit) -> None:
         draw_funnel(screen, visit.funnel)
 
 
-def _draw_placement(screen: Screen, account: Account, decision: Placed, asked: str) -> None:
-    placements = [each for each in decision.placements if each.instance == asked] or decision.placements
+def _draw_placement(screen: Screen, account: Account, decision: Placed, queried_name: str) -> None:
+    placements = [
+        placement for placement in decision.placements if placement.instance == queried_name
+    ] or decision.placements
     choices = {choice.instance: choice for choice in account.choices}
-    for placement in placements[:_CHOICES_SHOWN]:
+    for placement in placements[:_MAX_CHOICES]:
         if choice := choices.get(placement.instance):
             _draw_choice(screen, choice)
         elif account.operation != "schedule":
             screen.line(f"  {placement.instance} is on {placement.host}.")
         else:
-            screen.line(f"  {placement.instance} was on {placement.host} already, by an earlier copy of the request.")
-    if hidden := len(placements[_CHOICES_SHOWN:]):
-        screen.line(Styled(f"  For the other {hidden:,}, ask by instance or use --format json.", "dim"))
+            screen.line(f"  {placement.instance} was already on {placement.host}, because the request was a repeat.")
+    if hidden_count := len(placements[_MAX_CHOICES:]):
+        screen.line(Styled(f"  For the other {hidden_count:,}, give an instance name or use --format json.", "dim"))
 
 
 def _draw_choice(screen: Screen, choice: Choice) -> None:
     passed = f"{choice.passed:,} of {plural(choice.hosts, 'host')} passed"
     screen.line(f"  {choice.instance} went to ", Styled(choice.host, "bold"), f"; {passed}.")
     screen.line()
-    others = (Candidate(other.host, other.score, ()) for other in choice.runners_up)
-    draw_best_hosts(screen, [Candidate(choice.host, choice.score, choice.shares), *others])
+    runners_up = (Candidate(other.host, other.score, ()) for other in choice.runners_up)
+    draw_best_hosts(screen, [Candidate(choice.host, choice.score, choice.shares), *runners_up])

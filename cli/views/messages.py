@@ -1,4 +1,4 @@
-"""Errors and warnings on stderr, and the statuses that commands exit with."""
+"""Prints errors and warnings to stderr, and defines the exit statuses."""
 
 import sys
 from enum import IntEnum
@@ -9,12 +9,12 @@ class Exit(IntEnum):
     REFUSED = 1
     BAD_INPUT = 2
     UNREACHABLE = 3
-    # As a shell reports SIGINT and SIGPIPE.
+    # These match what a shell reports for SIGINT and SIGPIPE.
     INTERRUPTED = 130
     PIPE_CLOSED = 141
 
 
-_EXITS = {
+_STATUS_BY_ERROR_CODE = {
     "invalid_request": Exit.BAD_INPUT,
     "unreachable": Exit.UNREACHABLE,
     "shard_unavailable": Exit.UNREACHABLE,
@@ -24,25 +24,25 @@ _EXITS = {
 
 
 def exit_status_for(code: str) -> Exit:
-    return _EXITS.get(code, Exit.REFUSED)
+    return _STATUS_BY_ERROR_CODE.get(code, Exit.REFUSED)
 
 
 def combine_exit_statuses(statuses: set[Exit]) -> Exit:
-    # The status for bad input promises that nothing changed.
+    """Return the worst status. BAD_INPUT means that nothing changed, so it becomes REFUSED if anything succeeded."""
     if Exit.BAD_INPUT in statuses and Exit.DONE in statuses:
         statuses = statuses - {Exit.BAD_INPUT} | {Exit.REFUSED}
     return max(statuses, default=Exit.DONE)
 
 
 def escape_unprintable(text: str) -> str:
-    """Spell out the characters that would steer a terminal or hide in it."""
+    """Escape control characters and invisible characters, so that the text is safe to print on a terminal."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def error(message: object, cause: BaseException | None = None) -> None:
-    """`cause` may carry notes on how far the work had come."""
+    """Print an error, followed by any notes on `cause`, which say how much of the work was done."""
     note("\n".join([f"error: {message}", *getattr(cause, "__notes__", ())]))
 
 

@@ -1,10 +1,11 @@
-"""Results on stdout, for people or for programs, and everything else on stderr."""
+"""Writes lines, tables and JSON to stdout."""
 
 import functools
 import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -29,11 +30,11 @@ class Heading:
     align: Literal["left", "right"] = "left"
 
 
-Cell = str | int | Styled
+TableCell = str | int | Styled
 
 
 def print_json(values: Iterable[object]) -> None:
-    """One object a line, in UTF-8 whatever the locale."""
+    """Print one JSON object per line, in UTF-8 regardless of the locale."""
     print_bytes(map(encode_json_line, values))
 
 
@@ -46,81 +47,85 @@ def print_bytes(parts: Iterable[bytes]) -> None:
 def encode_json_line(value: object) -> bytes:
     line = msgspec.json.encode(value)
     if not line.isascii():
-        # JSON lets these through, but terminals obey them and some readers end a line at them.
+        # JSON allows these characters, but terminals interpret them and some parsers treat them as line breaks.
         line = line.decode().translate(_JSON_ESCAPES).encode()
     return line + b"\n"
 
 
 class Screen:
-    """Lines and tables on stdout, styled only on a terminal. Text is shown as it is, never as markup or escapes.
+    """Prints lines and tables to stdout, with styles only on a terminal. Text is never interpreted as markup.
 
-    Tables are laid out here, since rich's own takes about a millisecond a row and cuts or folds long names.
-    Columns never narrow, so a table that is printed in parts stays aligned.
+    This class does its own table layout, because rich takes about a millisecond per row and truncates or wraps
+    long names. Columns never become narrower, so a table that is printed in parts stays aligned.
     """
 
     def __init__(self) -> None:
         self._console = Console(highlight=False, soft_wrap=True)
-        self._paint = functools.cache(self._painter)
+        self._cached_escape_codes = functools.cache(self._get_escape_codes)
         self._widths: list[int] = []
         self._headings: Sequence[Heading] = ()
         self._indent = ""
 
-    def line(self, *parts: Cell) -> None:
-        sys.stdout.write("".join(self._styled(part, _text(part)) for part in parts) + "\n")
+    def line(self, *parts: TableCell) -> None:
+        sys.stdout.write("".join(self._apply_style(part, _format_cell(part)) for part in parts) + "\n")
         sys.stdout.flush()
 
-    def table(self, headings: Sequence[str | Heading], rows: Iterable[Sequence[Cell]], indent: int = 0) -> None:
+    def table(self, headings: Sequence[str | Heading], rows: Iterable[Sequence[TableCell]], indent: int = 0) -> None:
         self._headings = [Heading(heading) if isinstance(heading, str) else heading for heading in headings]
         self._widths = [0] * len(headings)
         self._indent = " " * indent
         self.append_rows(itertools.chain([[Styled(heading.title, "bold") for heading in self._headings]], rows))
 
-    def append_rows(self, rows: Iterable[Sequence[Cell]]) -> None:
-        """Continue the last table."""
-        measured = [[(cell, text := _text(cell), _width(text)) for cell in row] for row in rows]
-        for index, column in enumerate(zip(*measured, strict=True)):
+    def append_rows(self, rows: Iterable[Sequence[TableCell]]) -> None:
+        """Print more rows of the most recent table."""
+        measured_rows = [[(cell, text := _format_cell(cell), _display_width(text)) for cell in row] for row in rows]
+        for index, column in enumerate(zip(*measured_rows, strict=True)):
             self._widths[index] = max(self._widths[index], *(width for _, _, width in column))
         if self._headings[-1].align == "left":
             self._widths[-1] = 0
-        for row in measured:
+        for row in measured_rows:
             cells = []
-            for (cell, text, width), room, heading in zip(row, self._widths, self._headings, strict=True):
-                shown, padding = self._styled(cell, text), " " * (room - width)
-                cells.append(padding + shown if heading.align == "right" else shown + padding)
+            for (cell, text, width), column_width, heading in zip(row, self._widths, self._headings, strict=True):
+                styled_text, padding = self._apply_style(cell, text), " " * (column_width - width)
+                cells.append(padding + styled_text if heading.align == "right" else styled_text + padding)
             sys.stdout.write(f"{self._indent}{'  '.join(cells).rstrip(' ')}\n")
         sys.stdout.flush()
 
     def bar(self, fraction: float, length: int = 24) -> str:
-        """A bar that is empty only for nothing at all."""
+        """Return a bar for a bar chart. Any fraction above zero gets at least one block."""
         block = "#" if self._console.options.ascii_only else "\u2588"
         return block * max(round(fraction * length), fraction > 0)
 
-    def _styled(self, cell: Cell, text: str) -> str:
+    def _apply_style(self, cell: TableCell, text: str) -> str:
         if not isinstance(cell, Styled) or not text:
             return text
-        before, after = self._paint(cell.style)
+        before, after = self._cached_escape_codes(cell.style)
         return f"{before}{text}{after}"
 
-    def _painter(self, style: str) -> list[str]:
-        """What this terminal needs before and after text of a style."""
+    def _get_escape_codes(self, style: str) -> list[str]:
+        """Return the escape codes that start and end a style on this terminal."""
         with self._console.capture() as captured:
             self._console.print(Text("|", style), end="")
         return captured.get().split("|")
 
 
-def _text(cell: Cell) -> str:
+def _format_cell(cell: TableCell) -> str:
     if isinstance(cell, int):
         return f"{cell:,}"
     return escape_unprintable(cell.text if isinstance(cell, Styled) else cell)
 
 
-def _width(text: str) -> int:
+def _display_width(text: str) -> int:
     return len(text) if text.isascii() else cell_len(text)
+
+
+def format_time(timestamp: float) -> str:
+    return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def abbreviate(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def abbreviate(names: Sequence[str], limit: int = 4) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

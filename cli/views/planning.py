@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Final
 
-from shardsched.cli.views.output import Cell, Heading, Screen, Styled, plural
+from shardsched.cli.views.output import Heading, Screen, Styled, TableCell, plural
 from shardsched.cli.views.resources import format_resources
 from shardsched.planning.capacity.fleet_plan import FleetPlan
 from shardsched.planning.capacity.remaining import Capacity
@@ -13,7 +13,7 @@ _MOST_LISTED: Final = 20
 
 
 def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
-    def row(each: Capacity) -> list[Cell]:
+    def row(each: Capacity) -> list[TableCell]:
         fits = f"{'over ' * each.at_least}{each.fits:,}"
         shards = ", ".join(f"{shard} {number:,}" for shard, number in each.by_shard.items())
         causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in each.stopped.items())
@@ -45,7 +45,7 @@ def summarize_plan(plan: FleetPlan) -> str:
 def draw_plan(screen: Screen, plan: FleetPlan) -> None:
     screen.line(summarize_plan(plan))
     if plan.add:
-        rows: list[list[Cell]] = [[it.count, it.like, it.shard, format_resources(it.resources)] for it in plan.add]
+        rows: list[list[TableCell]] = [[it.count, it.like, it.shard, format_resources(it.resources)] for it in plan.add]
         screen.table([Heading("ADD", "right"), "LIKE", "SHARD", "RESOURCES"], rows, indent=2)
     _some_lines(screen, [f"{each.instances[0]}: {each.message}" for each in plan.unplaced])
     screen.line(f"{plural(len(plan.empty), 'host') if plan.empty else 'No host'} could be emptied.")

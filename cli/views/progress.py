@@ -1,22 +1,21 @@
-"""Progress on stderr, shown only on a terminal and only once the work has proved slow."""
+"""Shows progress on stderr, if it is a terminal and the work takes more than a moment."""
 
 import contextlib
 import sys
 import threading
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Self
 
 from rich import progress
 from rich.console import Console
 
-_PATIENCE = 0.4
+_DELAY_SECONDS = 0.4
 
 
 class Progress:
-    """A spinner, or a bar when `total` is known. It leaves nothing behind."""
+    """A spinner, or a bar when `total` is known. It is erased when the work ends."""
 
-    def __init__(self, doing: str, total: int | None = None, *, hidden: bool = False) -> None:
+    def __init__(self, description: str, total: int | None = None, *, hidden: bool = False) -> None:
         columns: list[progress.ProgressColumn] = [
             progress.SpinnerColumn("line"),
             progress.TextColumn("{task.description}", markup=False),
@@ -31,14 +30,14 @@ class Progress:
             redirect_stdout=False,
             disable=hidden or not sys.stderr.isatty(),
         )
-        self._task = self._display.add_task(doing, total=total)
-        self._timer = threading.Timer(_PATIENCE, self._show)
+        self._task = self._display.add_task(description, total=total)
+        self._timer = threading.Timer(_DELAY_SECONDS, self._show)
         self._lock = threading.Lock()
-        self._shown = False
+        self._is_shown = False
 
     @classmethod
     def reading(cls, path: str) -> Self:
-        """Standard input may be someone typing, whom a spinner would write over."""
+        """Return a spinner for reading a file. It is hidden for stdin, where it would overwrite what the user types."""
         return cls("Reading", hidden=path == "-")
 
     def __enter__(self) -> Self:
@@ -47,13 +46,11 @@ class Progress:
             self._timer.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_exc_info: object) -> None:
         self._timer.cancel()
         if self._timer.is_alive():
             self._timer.join()
-        if self._shown:
+        if self._is_shown:
             self._display.stop()
 
     def advance(self, steps: int) -> None:
@@ -63,14 +60,14 @@ class Progress:
     def paused(self) -> Iterator[None]:
         """Clear the display while results are printed to the same terminal."""
         with self._lock:
-            hide = self._shown and sys.stdout.isatty()
-            if hide:
+            must_hide = self._is_shown and sys.stdout.isatty()
+            if must_hide:
                 self._display.stop()
             yield
-            if hide:
+            if must_hide:
                 self._display.start()
 
     def _show(self) -> None:
         with self._lock:
             self._display.start()
-            self._shown = True
+            self._is_shown = True

@@ -9,7 +9,7 @@ import time
 
 from harness.forking import Forked
 from shardsched.api import Client
-from shardsched.cli.wiring import database_for, open_ledger, open_scheduler
+from shardsched.cli.wiring import build_database, open_ledger, open_scheduler
 from shardsched.conf.loading import load
 from shardsched.db.migrate import sync
 from shardsched.model.errors import Unreachable
@@ -116,7 +116,7 @@ class Deployment(contextlib.ExitStack):
 
     def run_sql(self, statement):
         """Change the ledger behind the scheduler's back."""
-        with contextlib.closing(database_for(self.loaded.settings)) as database:
+        with contextlib.closing(build_database(self.loaded.settings)) as database:
             database.write(lambda connection: connection.execute(statement))
 
     def findings(self):

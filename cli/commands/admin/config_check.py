@@ -1,4 +1,4 @@
-"""`config check`."""
+"""The `config check` command, which validates the configuration and shows each shard's effective settings."""
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardsched.cli.configuration import configured_shards
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Cell, Screen, Styled, plural, print_json
+from shardsched.cli.views.output import Screen, Styled, TableCell, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
 from shardsched.conf.parsing.problems import Problem
@@ -23,88 +23,100 @@ from shardsched.router.status import warnings
 from shardsched.shards.plugin_check import fault_in
 
 
-class _Stored(NamedTuple):
-    """`survey` is None when the database could not be read, and then `state` says why."""
+class _DatabaseState(NamedTuple):
+    """What was read from the database. If it could not be read, `survey` is None and `problem` says why."""
 
-    where: str
-    state: str
+    location: str
+    problem: str
     survey: warnings.Survey | None
 
 
 def check(args: Namespace) -> int:
     loaded, problems = loading.check(args.config_files, args.config_dirs)
     if loaded is None:
-        _report(args, problems)
+        _print_problems(args, problems)
         return Exit.BAD_INPUT
     settings = loaded.settings
     with Progress("Reading the database"):
-        stored = _read_database(settings)
+        database_state = _read_database(settings)
     shards = configured_shards(settings)
-    aggregates = stored.survey.aggregates if stored.survey else ()
+    aggregates = database_state.survey.aggregates if database_state.survey else ()
     if settings.nova:
         from shardsched.adapters.nova.check.setup import problems_of
 
         problems += problems_of(settings.nova)
-    if stored.survey:
-        found = warnings.find(stored.survey, settings)
-        in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
-        unused = shards - in_fleet - {mistake.subject for mistake in found if mistake.kind == "empty_shard"}
-        problems += [_warning(f"no aggregate names the shard {name}, so it has no hosts") for name in sorted(unused)]
-        problems += [_warning(mistake.message) for mistake in found]
-        shards |= in_fleet
-    resolved = {shard: resolve(settings.rules, shard, aggregates) for shard in sorted(shards)}
-    problems += _unbuildable(settings.rules, list(resolved), aggregates)
+    if database_state.survey:
+        status_warnings = warnings.find(database_state.survey, settings)
+        shards_in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
+        unused_shards = (
+            shards - shards_in_fleet - {warning.subject for warning in status_warnings if warning.kind == "empty_shard"}
+        )
+        problems += [
+            _database_warning(f"no aggregate names the shard {name}, so it has no hosts")
+            for name in sorted(unused_shards)
+        ]
+        problems += [_database_warning(warning.message) for warning in status_warnings]
+        shards |= shards_in_fleet
+    rules_by_shard = {shard: resolve(settings.rules, shard, aggregates) for shard in sorted(shards)}
+    problems += _find_plugin_problems(settings.rules, list(rules_by_shard), aggregates)
     if args.format == "json":
-        print_json({"shard": shard, "settings": rules.settings} for shard, rules in resolved.items())
-        print_json({"profile": name, "settings": own} for name, own in settings.rules.profiles.items())
-        if stored.survey is None:
-            messages.warn(stored.state)
+        print_json({"shard": shard, "settings": rules.settings} for shard, rules in rules_by_shard.items())
+        print_json({"profile": name, "settings": overrides} for name, overrides in settings.rules.profiles.items())
+        if database_state.survey is None:
+            messages.warn(database_state.problem)
     else:
-        _draw(loaded, stored, resolved)
-    _report(args, problems)
+        _draw_configuration(loaded, database_state, rules_by_shard)
+    _print_problems(args, problems)
     return Exit.BAD_INPUT if any(problem.is_error for problem in problems) else Exit.DONE
 
 
-def _unbuildable(rules: RuleSettings, shards: Sequence[str], aggregates: Sequence[Aggregate]) -> Iterator[Problem]:
-    """Build the plugins as a worker would. A profile that works in some shards may be meant for those alone."""
+def _find_plugin_problems(
+    rules: RuleSettings, shards: Sequence[str], aggregates: Sequence[Aggregate]
+) -> Iterator[Problem]:
+    """Build each shard's plugins as a worker would, and yield the failures.
+
+    A profile that fails in only some shards gives a warning, because it may be meant for the others.
+    """
     for profile in (None, *rules.profiles):
         failures: dict[str, list[str]] = {}
         for shard in shards:
             if fault := fault_in(rules, shard, aggregates, profile):
                 failures.setdefault(fault, []).append(shard)
         is_error = profile is None or sum(map(len, failures.values())) == len(shards)
-        for message, where in failures.items():
-            subject = f"shard {', '.join(where)}" + (f" with the profile {profile}" if profile else "")
+        for message, failed_shards in failures.items():
+            subject = f"shard {', '.join(failed_shards)}" + (f" with the profile {profile}" if profile else "")
             yield Problem(subject, None, message, is_error=is_error)
 
 
-def _read_database(settings: Settings) -> _Stored:
-    """A check must change nothing, so this neither creates nor upgrades a schema, as opening the ledger can."""
+def _read_database(settings: Settings) -> _DatabaseState:
+    """Read the database without changing it. `open_ledger` is not used because it can create or upgrade a schema."""
     database = Database(settings.database.url)
     try:
         if database.backend == "sqlite" and not Path(database.where).exists():
-            return _Stored(database.where, "the database is not created yet, so there is no conf: metadata", None)
+            return _DatabaseState(
+                database.where, "the database does not exist yet, so there is no conf: metadata", None
+            )
         if database.backend != "sqlite":
             require_current(database)
         ledger = Ledger(database, mirrored=settings.nova is not None)
         if ledger.mirrored and ledger.mirror.status().age is None:
-            return _Stored(database.where, "the mirror is empty until `nova check` or `serve` has run", None)
-        return _Stored(database.where, "", warnings.Survey.of(ledger, settings))
-    except SchedulerError as failure:
-        return _Stored(database.where, f"conf: metadata is not shown: {failure}", None)
+            return _DatabaseState(database.where, "the mirror is empty until `nova check` or `serve` has run", None)
+        return _DatabaseState(database.where, "", warnings.Survey.of(ledger, settings))
+    except SchedulerError as error:
+        return _DatabaseState(database.where, f"conf: metadata is not shown: {error}", None)
     finally:
         database.close()
 
 
-def _warning(message: str) -> Problem:
+def _database_warning(message: str) -> Problem:
     return Problem("database", None, message, is_error=False)
 
 
-def _report(args: Namespace, problems: list[Problem]) -> None:
+def _print_problems(args: Namespace, problems: list[Problem]) -> None:
     if args.format == "json":
         print_json(
-            {"severity": each.severity, "file": each.file, "line": each.line, "message": each.message}
-            for each in problems
+            {"severity": problem.severity, "file": problem.file, "line": problem.line, "message": problem.message}
+            for problem in problems
         )
         return
     screen = Screen()
@@ -114,13 +126,20 @@ def _report(args: Namespace, problems: list[Problem]) -> None:
     screen.line(f"{plural(errors, 'error')}, {plural(len(problems) - errors, 'warning')}.")
 
 
-def _draw(loaded: loading.Loaded, stored: _Stored, resolved: Mapping[str, ShardRules]) -> None:
+def _draw_configuration(
+    loaded: loading.Loaded, database_state: _DatabaseState, rules_by_shard: Mapping[str, ShardRules]
+) -> None:
     screen, settings = Screen(), loaded.settings
     broker = f"configured, topic {settings.router.topic}" if settings.transport_url else "none; commands run in process"
     for title, text in (
         ("Files", ", ".join(loaded.files) or "none; all settings are defaults"),
         ("Broker", broker),
-        ("Database", f"{stored.where} ({stored.state})" if stored.state else stored.where),
+        (
+            "Database",
+            f"{database_state.location} ({database_state.problem})"
+            if database_state.problem
+            else database_state.location,
+        ),
     ):
         screen.line(Styled(f"{title:<10}", "bold"), text)
     screen.line()
@@ -136,18 +155,20 @@ def _draw(loaded: loading.Loaded, stored: _Stored, resolved: Mapping[str, ShardR
     screen.table(["ROUTE", "SHARD", "FALLBACK", "MATCHES"], [*routes, ["-", DEFAULT_SHARD, "-", "any other request"]])
     screen.line()
     _draw_settings(screen, "Every shard", settings.rules.base)
-    for shard, rules in resolved.items():
-        own = {name: setting for name, setting in rules.settings.items() if setting != settings.rules.base.get(name)}
-        _draw_settings(screen, f"Shard {shard}", own)
+    for shard, rules in rules_by_shard.items():
+        overrides = {
+            name: setting for name, setting in rules.settings.items() if setting != settings.rules.base.get(name)
+        }
+        _draw_settings(screen, f"Shard {shard}", overrides)
     for name, overrides in settings.rules.profiles.items():
         _draw_settings(screen, f"Profile {name}", overrides)
 
 
 def _draw_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) -> None:
     screen.line(Styled(title, "bold"), "" if settings else ": no settings of its own")
-    rows: list[list[Cell]] = []
+    rows: list[list[TableCell]] = []
     for name, setting in sorted(settings.items()):
-        first, *rest = _lines(setting.value)
+        first, *rest = _format_value(setting.value)
         rows.append([name, first, setting.source])
         rows.extend(["", line, ""] for line in rest)
     if rows:
@@ -155,7 +176,7 @@ def _draw_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) 
     screen.line()
 
 
-def _lines(value: object) -> list[str]:
+def _format_value(value: object) -> list[str]:
     if isinstance(value, tuple):
         return [str(item) for item in value] or ["(empty)"]
     if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""`config import`."""
+"""The `config import` command, which converts a kube-scheduler configuration to profile sections."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,17 +12,17 @@ from shardsched.cli.views.output import print_json
 from shardsched.model.errors import InvalidInput
 
 
-def run(args: Namespace) -> int:
-    whole = read_input_file(args.file)
-    found = list(_configurations(whole))
-    if len(found) != 1:
-        wanted = f"{KINDS[0]} or {KINDS[1]}, bare or in a ConfigMap"
-        raise InvalidInput(f"{whole.name} must hold one {wanted}, and holds {len(found) or 'none'}")
-    [(source, document)] = found
+def import_config(args: Namespace) -> int:
+    file = read_input_file(args.file)
+    configurations = list(_find_configurations(file))
+    if len(configurations) != 1:
+        expected = f"{KINDS[0]} or {KINDS[1]}, alone or inside a ConfigMap"
+        raise InvalidInput(f"{file.name} must contain one {expected}, but contains {len(configurations) or 'none'}")
+    [(source, document)] = configurations
     try:
         imported = translate(document.value, bare=document.bare)
-    except InvalidInput as fault:
-        raise source.fault(document.line_of(fault.path), fault) from None
+    except InvalidInput as error:
+        raise source.fault(document.line_of(error.path), error) from None
     omissions = sorted(
         (document.line_of(path) if path else 0, str(InvalidInput(reason, path))) for path, reason in imported.omissions
     )
@@ -41,12 +41,14 @@ def run(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _configurations(source: InputFile) -> Iterator[tuple[InputFile, Document]]:
+def _find_configurations(source: InputFile) -> Iterator[tuple[InputFile, Document]]:
     for document in read_documents(source):
         if (kind := kind_of(document.value)) in KINDS:
             yield source, document
         elif kind == "ConfigMap" and isinstance(data := document.value.get("data"), dict):
             for key, text in data.items():
                 if isinstance(text, str) and any(word in text for word in (*KINDS, "predicates", "priorities")):
-                    inner = InputFile(f"{source.name}, entry {key}", text)
-                    yield from ((inner, each) for each in read_documents(inner) if kind_of(each.value) in KINDS)
+                    entry = InputFile(f"{source.name}, entry {key}", text)
+                    yield from (
+                        (entry, embedded) for embedded in read_documents(entry) if kind_of(embedded.value) in KINDS
+                    )

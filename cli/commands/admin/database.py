@@ -1,4 +1,4 @@
-"""`db sync`."""
+"""The `db sync` command, which creates or upgrades the database schema."""
 
 from argparse import Namespace
 
@@ -12,13 +12,13 @@ from shardsched.db import migrate
 def sync(args: Namespace) -> int:
     url = load_configuration(args).settings.database.url
     with Progress("Syncing the schema"):
-        synced = migrate.sync(url)
+        result = migrate.sync(url)
     if args.format == "json":
-        print_json([synced._asdict()])
-    elif synced.before is None:
-        Screen().line(f"Created schema {synced.after} in {synced.database}.")
-    elif synced.before == synced.after:
-        Screen().line(f"Schema {synced.after} in {synced.database} is up to date.")
+        print_json([result._asdict()])
+    elif result.before is None:
+        Screen().line(f"Created schema {result.after} in {result.database}.")
+    elif result.before == result.after:
+        Screen().line(f"Schema {result.after} in {result.database} is up to date.")
     else:
-        Screen().line(f"Upgraded {synced.database} from schema {synced.before} to {synced.after}.")
+        Screen().line(f"Upgraded {result.database} from schema {result.before} to {result.after}.")
     return Exit.DONE

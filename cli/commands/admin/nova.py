@@ -1,4 +1,4 @@
-"""`nova check`, `nova sync`, and `explain` for a Nova server or flavor."""
+"""The commands that need Nova mode: `nova check`, `nova sync`, and `explain` with --instance or --flavor."""
 
 import functools
 from argparse import Namespace
@@ -14,15 +14,15 @@ from shardsched.cli.configuration import load_configuration
 from shardsched.cli.services import launchers
 from shardsched.cli.services import nova as nova_wiring
 from shardsched.cli.views import messages
-from shardsched.cli.views.explanation import draw_explanation
-from shardsched.cli.views.messages import Exit, exit_status_for
-from shardsched.cli.views.output import Cell, Screen, Styled, plural, print_json
+from shardsched.cli.views.explanation import draw_explanation, exit_status_for_explanation
+from shardsched.cli.views.messages import Exit
+from shardsched.cli.views.output import Screen, Styled, TableCell, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
-from shardsched.model.decision import Explanation, Failed
+from shardsched.model.decision import Failed
 from shardsched.model.errors import ErrorCode, InvalidInput, Unreachable, quoted
 
-_PROBLEMS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuated", "routes_away": "routed away"}
+_PROBLEM_LABELS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be evacuated", "routes_away": "routed away"}
 
 
 def sync(args: Namespace) -> int:
@@ -36,18 +36,18 @@ def check(args: Namespace) -> int:
     findings: list[Finding] = []
     with nova_wiring.open_replay(settings, nova_wiring.require_nova_mode(settings, "`nova check`")) as replay:
         replay.translator.check_placement()
-        servers, troubles = replay.stored.servers()
+        servers, cell_errors = replay.stored.servers()
         with Progress("Replaying", len(servers)) as progress:
-            for found in replay.findings(servers):
-                findings += found
+            for server_findings in replay.findings(servers):
+                findings += server_findings
                 progress.advance(1)
     if args.format == "json":
         print_json(findings)
     else:
-        _draw(findings, len(servers))
-    for trouble in troubles:
-        messages.error(f"its servers were not checked: {trouble}")
-    return Exit.UNREACHABLE if troubles else Exit.REFUSED if findings else Exit.DONE
+        _draw_findings(findings, len(servers))
+    for cell_error in cell_errors:
+        messages.error(f"the servers of a Nova cell were not checked: {cell_error}")
+    return Exit.UNREACHABLE if cell_errors else Exit.REFUSED if findings else Exit.DONE
 
 
 def explain(args: Namespace) -> int:
@@ -55,8 +55,8 @@ def explain(args: Namespace) -> int:
     nova = nova_wiring.require_nova_mode(settings, "--flavor" if args.instance is None else "--instance")
     try:
         with Progress("Explaining"), nova_wiring.open_replay(settings, nova) as replay:
-            request = replay.translation(_subject(args, replay.stored)).request
-            answer = replay.explain(request)
+            request = replay.translation(_load_request_spec(args, replay.stored)).request
+            explanation = replay.explain(request)
     except Refusal as refusal:
         if args.format == "json":
             print_json([Failed(ErrorCode.NO_VALID_HOST, str(refusal))])
@@ -64,42 +64,44 @@ def explain(args: Namespace) -> int:
             Screen().line(Styled("Result   ", "bold"), Styled(ErrorCode.NO_VALID_HOST.value, "red"), f": {refusal}")
         return Exit.REFUSED
     if args.format == "json":
-        print_json([answer])
+        print_json([explanation])
     else:
-        draw_explanation(Screen(), request, answer)
-    return _status_of(answer)
+        draw_explanation(Screen(), request, explanation)
+    return exit_status_for_explanation(explanation)
 
 
-def _status_of(answer: Explanation | Failed) -> Exit:
-    if isinstance(answer, Failed):
-        return exit_status_for(answer.error)
-    return Exit.DONE if answer.fits else Exit.REFUSED
-
-
-def _subject(args: Namespace, stored: Stored) -> RequestSpec:
+def _load_request_spec(args: Namespace, stored: Stored) -> RequestSpec:
     if args.instance is None:
         return replace(stored.boot_of(args.flavor), project_id=args.project, availability_zone=args.zone)
-    servers, troubles = stored.servers(named=args.instance)
-    if servers[1:]:
+    servers, cell_errors = stored.servers(named=args.instance)
+    if len(servers) > 1:
         uuids = ", ".join(server.uuid for server in servers[:5])
         raise InvalidInput(f"{len(servers)} servers are named {quoted(args.instance)}; give a uuid, such as {uuids}")
     if not servers:
-        raise Unreachable(troubles[0]) if troubles else InvalidInput(f"Nova has no server {quoted(args.instance)}")
+        raise (
+            Unreachable(cell_errors[0]) if cell_errors else InvalidInput(f"Nova has no server {quoted(args.instance)}")
+        )
     [(_, spec)] = stored.specs(servers)
     if isinstance(spec, Refusal):
         raise spec
     return spec
 
 
-def _draw(findings: list[Finding], servers: int) -> None:
+def _draw_findings(findings: list[Finding], server_count: int) -> None:
     screen = Screen()
-    rows: list[list[Cell]] = [
-        [found.instance, found.name, found.host or "-", Styled(_PROBLEMS[found.problem], "yellow"), found.detail]
-        for found in findings
+    rows: list[list[TableCell]] = [
+        [
+            finding.instance,
+            finding.name,
+            finding.host or "-",
+            Styled(_PROBLEM_LABELS[finding.problem], "yellow"),
+            finding.detail,
+        ]
+        for finding in findings
     ]
     if rows:
         screen.table(["INSTANCE", "NAME", "HOST", "PROBLEM", "DETAIL"], rows)
         screen.line()
-    totals = Counter[str](found.problem for found in findings)
-    summary = ", ".join(f"{totals[problem]:,} {words}" for problem, words in _PROBLEMS.items())
-    screen.line(f"Replayed {plural(servers, 'server')}: {summary}.")
+    totals = Counter[str](finding.problem for finding in findings)
+    summary = ", ".join(f"{totals[problem]:,} {label}" for problem, label in _PROBLEM_LABELS.items())
+    screen.line(f"Replayed {plural(server_count, 'server')}: {summary}.")

@@ -1,4 +1,4 @@
-"""`daemon-set list` and `daemon-set remove`. A daemon set is added or changed by `inventory load`."""
+"""The `daemon-set list` and `daemon-set remove` commands. Daemon sets are added or changed by `inventory load`."""
 
 from argparse import Namespace
 from typing import Any
@@ -14,17 +14,16 @@ from shardsched.db.ledger import Ledger
 from shardsched.model import daemon_sets, limits
 from shardsched.model.errors import quoted
 
-_HOSTS_NAMED = 3
 
-
-def list_sets(args: Namespace) -> int:
+def list_daemon_sets(args: Namespace) -> int:
     with open_ledger(load_configuration(args).settings) as ledger:
-        rows = _rows(ledger)
+        rows = _summarize_daemon_sets(ledger)
     if args.format == "json":
         print_json(rows)
     elif rows:
         cells = (
-            [row["name"], format_resources(row["resources"]), row["placed"], _some(row["missing"])] for row in rows
+            [row["name"], format_resources(row["resources"]), row["placed"], abbreviate(row["missing"], 3) or "-"]
+            for row in rows
         )
         Screen().table(["DAEMON SET", "RESOURCES", Heading("PLACED", "right"), "MISSING ON"], cells)
     else:
@@ -45,25 +44,22 @@ def remove(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _rows(ledger: Ledger) -> list[dict[str, Any]]:
-    sets = ledger.daemon_sets.stored()
-    shards = sorted(ledger.shard_names()) if sets else []
+def _summarize_daemon_sets(ledger: Ledger) -> list[dict[str, Any]]:
+    stored_sets = ledger.daemon_sets.stored()
+    shards = sorted(ledger.shard_names()) if stored_sets else []
     nodes = [node for shard in shards for node in ledger.view(shard).refresh().nodes]
-    present = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.placed(shard, None)[1]}
+    placed_instances = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.placed(shard, None)[1]}
     return [
         {
-            "name": each.name,
-            "resources": each.resources,
-            "placed": sum(daemon_sets.set_name(instance) == each.name for instance in present),
+            "name": daemon_set.name,
+            "resources": daemon_set.resources,
+            "placed": sum(daemon_sets.set_name(instance) == daemon_set.name for instance in placed_instances),
             "missing": sorted(
                 node.host
                 for node in nodes
-                if daemon_sets.instance_name(each.name, node.host) not in present and daemon_sets.wants(each, node)
+                if daemon_sets.instance_name(daemon_set.name, node.host) not in placed_instances
+                and daemon_sets.wants(daemon_set, node)
             ),
         }
-        for each in sets
+        for daemon_set in stored_sets
     ]
-
-
-def _some(hosts: list[str]) -> str:
-    return abbreviate(hosts, _HOSTS_NAMED) or "-"

@@ -1,4 +1,4 @@
-"""`inventory discover`."""
+"""The `inventory discover` command, which reads this machine's topology from sysfs and prints it as an inventory."""
 
 import socket
 from argparse import Namespace
@@ -21,8 +21,8 @@ def discover(args: Namespace) -> int:
     host = Host(
         socket.gethostname() if args.name is None else args.name,
         {
-            VCPU: Resource(sum(len(core) for node in numa for core in node.cores)),
-            MEMORY: Resource(sum(node.memory_mb for node in numa)),
+            VCPU: Resource(sum(len(core) for cell in numa for core in cell.cores)),
+            MEMORY: Resource(sum(cell.memory_mb for cell in numa)),
         },
         numa=numa,
         reserved_cpus=numbers_in(from_list(args.reserved_cpus, ("--reserved-cpus",))),

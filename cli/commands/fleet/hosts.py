@@ -1,4 +1,4 @@
-"""`host list`, `host cpusets`, `host enable`, `host disable` and `host remove`."""
+"""The `host` commands: `list`, `cpusets`, `enable`, `disable` and `remove`."""
 
 from argparse import Namespace
 
@@ -19,8 +19,8 @@ from shardsched.router.cpusets import read_cpusets
 def list_hosts(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with Progress("Reading hosts"), open_ledger(settings) as ledger:
-        if args.shard is not None and args.shard not in (known := ledger.shard_names()):
-            hint = suggestion(args.shard, known) or f"; the shards are {', '.join(sorted(known))}"
+        if args.shard is not None and args.shard not in (shard_names := ledger.shard_names()):
+            hint = suggestion(args.shard, shard_names) or f"; the shards are {', '.join(sorted(shard_names))}"
             raise InvalidInput(f"no shard is named {quoted(args.shard)}{hint}")
         hosts = [host for host in all_rows(ledger.hosts) if args.shard in (None, host.shard)]
     if args.format == "json":
@@ -35,11 +35,15 @@ def list_hosts(args: Namespace) -> int:
 def cpusets(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with open_ledger(settings) as ledger:
+<<<<<<< HEAD
         sets = read_cpusets(args.name, ledger, settings.rules)
+=======
+        host_cpus = cpusets_of(args.name, ledger, settings.rules)
+>>>>>>> e7a555c (wip cli)
     if args.format == "json":
-        print_json([sets])
+        print_json([host_cpus])
     else:
-        draw_cpusets(Screen(), sets)
+        draw_cpusets(Screen(), host_cpus)
     return Exit.DONE
 
 

@@ -1,4 +1,4 @@
-"""`inventory load` and `inventory dump`."""
+"""The `inventory load` and `inventory dump` commands."""
 
 from argparse import Namespace
 
@@ -23,19 +23,19 @@ def load(args: Namespace) -> int:
     with Progress(f"Loading {plural(len(file.inventory.hosts), 'host')}"), open_ledger_for_update(settings) as ledger:
         try:
             result = ledger.report(file.inventory, file.memberships)
-        except InvalidInput as fault:
-            raise file.locate(fault) from None
+        except InvalidInput as error:
+            raise file.locate(error) from None
     result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))
     for warning in result.warnings:
         messages.warn(warning)
     if args.format == "json":
         print_json([result])
     else:
-        listed = f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}"
+        summary = f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}"
         for number, noun in ((result.images, "image"), (result.daemon_sets, "daemon set")):
             if number:
-                listed = f"{plural(number, noun)}, {listed}"
-        Screen().line(f"Loaded {listed}; {f'{result.changed:,} new or changed' if result.changed else 'no change'}.")
+                summary = f"{plural(number, noun)}, {summary}"
+        Screen().line(f"Loaded {summary}; {f'{result.changed:,} new or changed' if result.changed else 'no change'}.")
     return Exit.DONE
 
 
@@ -50,7 +50,7 @@ def dump(args: Namespace) -> int:
             data = to_yaml(inventory).encode()
         else:
             text, warnings = to_csv(inventory)
-            # Without the mark, Excel reads UTF-8 as a legacy code page.
+            # Without a byte order mark, Excel reads UTF-8 as a legacy code page.
             data = text.encode("utf-8" if text.isascii() else "utf-8-sig")
     print_bytes([data])
     for warning in warnings:

@@ -1,21 +1,20 @@
-"""`explain`."""
+"""The `explain` command, which shows how requests would be scheduled without claiming anything."""
 
 from argparse import Namespace
 
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.files.requests import read_requests
-from shardsched.cli.views.explanation import draw_explanation
-from shardsched.cli.views.messages import Exit, exit_status_for
+from shardsched.cli.views.explanation import draw_explanation, exit_status_for_explanation
+from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Screen, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_scheduler
-from shardsched.model.decision import Failed
 from shardsched.model.errors import InvalidInput
 
 
 def explain(args: Namespace) -> int:
     if args.flavor is None and (args.project or args.zone):
-        raise InvalidInput("--project and --zone go only with --flavor")
+        raise InvalidInput("--project and --zone require --flavor")
     if args.file is None:
         from shardsched.cli.commands.admin.nova import explain as explain_in_nova
 
@@ -26,17 +25,14 @@ def explain(args: Namespace) -> int:
     status = Exit.DONE
     with Progress("Explaining", len(requests)) as progress, open_scheduler(loaded) as client:
         for index, request in enumerate(requests):
-            answer = client.explain(request)
+            explanation = client.explain(request)
             progress.advance(1)
             with progress.paused():
                 if args.format == "json":
-                    print_json([answer])
+                    print_json([explanation])
                 else:
                     if index:
                         screen.line()
-                    draw_explanation(screen, request, answer)
-            if isinstance(answer, Failed):
-                status = max(status, exit_status_for(answer.error))
-            elif not answer.fits:
-                status = max(status, Exit.REFUSED)
+                    draw_explanation(screen, request, explanation)
+            status = max(status, exit_status_for_explanation(explanation))
     return status

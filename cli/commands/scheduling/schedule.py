@@ -1,4 +1,4 @@
-"""`schedule`, `adopt` and `release`."""
+"""The `schedule`, `adopt` and `release` commands."""
 
 import functools
 import itertools
@@ -23,40 +23,50 @@ from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, q
 from shardsched.model.listings import Released
 from shardsched.model.request import Request
 
-# A call must be decided within one deadline, and fit in one message.
+# One RPC call must finish within one deadline and fit in one message.
 _INSTANCES_PER_CALL = 5_000
 _BYTES_PER_CALL = 4 * 2**20
 
-_Method = Callable[[Client, Sequence[Request]], Sequence[Decision]]
+_ClientMethod = Callable[[Client, Sequence[Request]], Sequence[Decision]]
 
 
 def schedule(args: Namespace) -> int:
-    return _decide(
-        args, outside_nova_mode(args, "schedule"), Client.schedule_many, "Scheduling", "placed", _refuse_gang
+    return _place_requests(
+        args,
+        load_standalone_configuration(args, "schedule"),
+        Client.schedule_many,
+        "Scheduling",
+        "placed",
+        _reject_gang,
     )
 
 
 def adopt(args: Namespace) -> int:
-    loaded = outside_nova_mode(args, "adopt")
+    loaded = load_standalone_configuration(args, "adopt")
 
     @functools.cache
-    def known_hosts() -> set[str]:
+    def get_host_names() -> set[str]:
         with open_scheduler(loaded) as client:
             return {host.name for host in client.hosts()}
 
-    return _decide(args, loaded, Client.adopt, "Adopting", "adopted", lambda it: _require_host(it, known_hosts))
+    return _place_requests(
+        args, loaded, Client.adopt, "Adopting", "adopted", lambda request: _validate_adoption(request, get_host_names)
+    )
 
 
 def release(args: Namespace) -> int:
-    loaded = outside_nova_mode(args, "release")
+    loaded = load_standalone_configuration(args, "release")
     ids = parse_names(args.ids, "ID", len(args.ids))
     with Progress("Releasing"), open_scheduler(loaded) as client:
-        result = _release(client, ids)
+        result = _release_in_batches(client, ids)
         if result.unknown:
-            members = _instances_of_requests(loaded, result.unknown)
-            more = _release(client, list(itertools.chain.from_iterable(members.values())))
+            instances_by_request = _resolve_request_ids(loaded, result.unknown)
+            request_result = _release_in_batches(
+                client, list(itertools.chain.from_iterable(instances_by_request.values()))
+            )
             result = Released(
-                result.released + more.released, tuple(each for each in result.unknown if each not in members)
+                result.released + request_result.released,
+                tuple(name for name in result.unknown if name not in instances_by_request),
             )
     if args.format == "json":
         print_json([result])
@@ -67,94 +77,106 @@ def release(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _instances_of_requests(loaded: Loaded, ids: Sequence[str]) -> dict[str, list[str]]:
-    """Only the database knows requests by id. It is asked last, so that instances' names need only the broker."""
+def _resolve_request_ids(loaded: Loaded, ids: Sequence[str]) -> dict[str, list[str]]:
+    """Return the instances of each request id.
+
+    This needs the database. It is tried second, so that a user who gives instance names needs only the broker.
+    """
     try:
         with open_ledger(loaded.settings) as ledger:
             return ledger.instances_of(ids)
-    except Unreachable as failure:
-        failure.add_note(f"Instances' names were released. {plural(len(ids), 'other ID')} may be requests' ids.")
+    except Unreachable as error:
+        error.add_note(f"The named instances were released. {plural(len(ids), 'other ID')} could not be looked up.")
         raise
 
 
-def _release(client: Client, names: Sequence[str]) -> Released:
+def _release_in_batches(client: Client, names: Sequence[str]) -> Released:
     starts = range(0, len(names), _INSTANCES_PER_CALL)
-    parts = [client.release(names[start : start + _INSTANCES_PER_CALL]) for start in starts]
+    results = [client.release(names[start : start + _INSTANCES_PER_CALL]) for start in starts]
     return Released(
-        tuple(name for part in parts for name in part.released), tuple(name for part in parts for name in part.unknown)
+        tuple(name for result in results for name in result.released),
+        tuple(name for result in results for name in result.unknown),
     )
 
 
-def _refuse_gang(request: Request) -> None:
+def _reject_gang(request: Request) -> None:
     if request.gang:
         raise InvalidInput("a gang's members wait for each other, so use `shardsched submit`", ("gang",))
 
 
-def _require_host(request: Request, known: Callable[[], set[str]]) -> None:
+def _validate_adoption(request: Request, get_host_names: Callable[[], set[str]]) -> None:
     if request.host is None:
         raise InvalidInput("the field 'host' is missing; it says where the instances already run")
     if request.lease is not None:
-        raise InvalidInput("an instance that is already running takes no lease", ("lease",))
-    if request.host not in known():
-        raise unknown_host(request.host, known(), ("host",))
+        raise InvalidInput("an instance that is already running cannot have a lease", ("lease",))
+    if request.host not in get_host_names():
+        raise unknown_host(request.host, get_host_names(), ("host",))
 
 
-def outside_nova_mode(args: Namespace, action: str) -> Loaded:
-    """A router would refuse too, but nova-scheduler may be the one that answers on the topic."""
+def load_standalone_configuration(args: Namespace, action: str) -> Loaded:
+    """Load the configuration, and reject `action` in Nova mode.
+
+    A router would reject it too, but nova-scheduler may be the service that is listening on the topic.
+    """
     loaded = load_configuration(args)
     if loaded.settings.nova:
         raise refusal_in_nova_mode(action)
     return loaded
 
 
-def _decide(
-    args: Namespace, loaded: Loaded, method: _Method, doing: str, done: str, check: Callable[[Request], None] | None
+def _place_requests(
+    args: Namespace,
+    loaded: Loaded,
+    method: _ClientMethod,
+    progress_label: str,
+    success_label: str,
+    validate: Callable[[Request], None] | None,
 ) -> int:
     with Progress.reading(args.file):
-        requests = read_requests(args.file, check, adopting=method is Client.adopt)
+        requests = read_requests(args.file, validate, adopting=method is Client.adopt)
     screen = Screen()
-    table = DecisionTable(screen, done)
+    table = DecisionTable(screen, success_label)
     statuses: set[Exit] = set()
     answered = 0
-    with Progress(doing, len(requests)) as progress, open_scheduler(loaded) as client:
+    with Progress(progress_label, len(requests)) as progress, open_scheduler(loaded) as client:
         try:
-            for call in in_calls(requests):
-                decisions = method(client, call)
-                answered += len(call)
-                statuses.update(map(_status, decisions))
-                progress.advance(len(call))
+            for batch in split_into_batches(requests):
+                decisions = method(client, batch)
+                answered += len(batch)
+                statuses.update(map(_get_exit_status, decisions))
+                progress.advance(len(batch))
                 with progress.paused():
                     if args.format == "json":
                         print_json(decisions)
                     else:
-                        table.add(call, decisions)
-        except (SchedulerError, KeyboardInterrupt, OSError) as stop:
+                        table.add(batch, decisions)
+        except (SchedulerError, KeyboardInterrupt, OSError) as error:
             if answered < len(requests):
-                stop.add_note(
+                error.add_note(
                     f"{answered:,} of {plural(len(requests), 'request')} had been answered. "
-                    "It is safe to run the file again: what was placed keeps its hosts."
+                    "It is safe to run the file again: placed instances keep their hosts."
                 )
             raise
     if args.format != "json":
-        screen.line(table.summary())
+        screen.line(table.summarize())
     return messages.combine_exit_statuses(statuses)
 
 
-def in_calls(requests: Sequence[Request]) -> Iterator[list[Request]]:
-    call: list[Request] = []
-    instances = size = 0
+def split_into_batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
+    batch: list[Request] = []
+    instance_count = size = 0
     for request in requests:
-        own_instances, own_size = len(request.instances), len(request.shape)
-        instances, size = instances + own_instances, size + own_size
-        if call and (
-            len(call) == limits.REQUESTS_PER_CALL or instances > _INSTANCES_PER_CALL or size > _BYTES_PER_CALL
+        request_instances, request_size = len(request.instances), len(request.shape)
+        instance_count, size = instance_count + request_instances, size + request_size
+        if batch and (
+            len(batch) == limits.REQUESTS_PER_CALL or instance_count > _INSTANCES_PER_CALL or size > _BYTES_PER_CALL
         ):
-            yield call
-            call, instances, size = [], own_instances, own_size
-        call.append(request)
-    if call:
-        yield call
+            yield batch
+            batch, instance_count, size = [], request_instances, request_size
+        batch.append(request)
+    if batch:
+        yield batch
 
 
-def _status(decision: Decision) -> Exit:
+def _get_exit_status(decision: Decision) -> Exit:
     return Exit.DONE if isinstance(decision, Placed) else exit_status_for(decision.error)

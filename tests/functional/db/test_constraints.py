@@ -11,7 +11,7 @@ from harness.deployments import host, hosts_of, request, shard, wait_until
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, InvalidInput, Placed
 from shardsched.api.validation.requests import parse_request
-from shardsched.cli.wiring import database_for, open_scheduler
+from shardsched.cli.wiring import build_database, open_scheduler
 from shardsched.db import schema
 from shardsched.db.affinity import counts
 
@@ -99,7 +99,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
     assert has_read.wait(30)
     if not database_url.startswith("sqlite"):
         keys = sa.select(schema.scopes.c.key).where(schema.scopes.c.parent.is_not(None))
-        with contextlib.closing(database_for(cloud.loaded.settings)) as database:
+        with contextlib.closing(build_database(cloud.loaded.settings)) as database:
             free = database.write(lambda it: it.scalars(keys.with_for_update(skip_locked=True)).all())
         assert len(free) == 2, "the other shard's rows for app=web and for app"
     refusal = cloud.client.schedule(request("shy", host="a2", anti_affinity=SHY))
@@ -111,7 +111,7 @@ def test_kinds_and_scopes_go_when_their_instances_have(any_cloud):
     cloud = any_cloud
 
     def rows():
-        with contextlib.closing(database_for(cloud.loaded.settings)) as database:
+        with contextlib.closing(build_database(cloud.loaded.settings)) as database:
             tables = (schema.kinds, schema.kind_tags, schema.scopes)
             return [len(database.read(lambda it, of=table: it.execute(sa.select(of)).all())) for table in tables]
 

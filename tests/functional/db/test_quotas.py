@@ -8,7 +8,7 @@ import pytest
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import ErrorCode, InvalidInput, Placed, Refused
 from shardsched.api.validation.requests import parse_request
-from shardsched.cli.wiring import database_for, open_scheduler
+from shardsched.cli.wiring import build_database, open_scheduler
 from shardsched.db.claims import quotas
 
 ROUTES = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd\nshard = ssd\nfallback = default\n"
@@ -75,7 +75,7 @@ def test_a_new_quota_counts_what_is_already_there(deploy, database_url):
 def test_requests_can_be_judged_as_a_whole(cloud):
     members = [parse_request(shop(name, vcpu=4)) for name in "xyz"]
     limits = cloud.loaded.settings.router.quotas
-    with closing(database_for(cloud.loaded.settings)) as database:
+    with closing(build_database(cloud.loaded.settings)) as database:
         assert database.write(lambda connection: quotas.objection(connection, limits, members[:2])) is None
         assert "needs 12 more" in database.write(lambda connection: quotas.objection(connection, limits, members))
 
