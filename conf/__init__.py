@@ -1,1 +1,1 @@
-"""Options, parsed once into frozen settings."""
+"""Loads and validates the configuration into immutable settings."""

@@ -1,4 +1,4 @@
-"""Read the configuration into frozen settings. Each call starts afresh, so a reload is another call."""
+"""Loads the configuration into immutable settings. Nothing is cached, so a reload is simply another call."""
 
 import functools
 import itertools
@@ -9,30 +9,19 @@ from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.conf import plugin_catalog
-from shardsched.conf.nova import files as nova_files
-from shardsched.conf.nova import settings as nova_mode
-from shardsched.conf.opts import libraries, options
-from shardsched.conf.opts.database import database_settings
-from shardsched.conf.opts.profiles import no_such_profile
-from shardsched.conf.opts.queue import QUEUE
-from shardsched.conf.opts.quotas import QUOTA_PREFIX
-from shardsched.conf.opts.runtime_classes import RUNTIME_CLASS_PREFIX
-from shardsched.conf.parsing import sources, values
-from shardsched.conf.parsing.ini import Block
-from shardsched.conf.parsing.problems import Place, Problem
-from shardsched.conf.parsing.schema import PROFILE_PREFIX, SHARD_PREFIX, bracketed
-from shardsched.conf.parsing.sections import Section, merge
+from shardsched.conf import nova_mode, plugin_catalog
+from shardsched.conf.opts import database, libraries, named_sections, scheduler, service
+from shardsched.conf.parsing import ini, sources, values
+from shardsched.conf.parsing.problems import Location, Problem, format_header
 from shardsched.conf.routes import build_routes
-from shardsched.conf.settings import DatabaseSettings, QueueSettings, RouterSettings, RuleSettings, Setting, Settings
+from shardsched.conf.settings import QueueSettings, RouterSettings, RuleSettings, Setting, Settings
+from shardsched.conf.validation.sections import Section, Sections, merge_blocks
 from shardsched.model.errors import InvalidInput
-
-__all__ = ["Loaded", "Problem", "check", "load"]
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """`files` are those that were read, the weakest first."""
+    """A valid configuration. `files` lists the files that were read, lowest precedence first."""
 
     settings: Settings
     files: tuple[str, ...]
@@ -41,130 +30,119 @@ class Loaded:
 
     @functools.cached_property
     def oslo(self) -> cfg.ConfigOpts:
-        """A private ConfigOpts for oslo.messaging and oslo.log. The first use imports both."""
+        """A private ConfigOpts object for oslo.messaging and oslo.log. The first access imports both libraries."""
         return libraries.build_config_opts(self._values)
 
 
 def load(config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()) -> Loaded:
-    """Raises InvalidInput, whose text has a line for each mistake. The files in `last` win over all others."""
-    loaded, problems = check(config_files, config_dirs, last)
-    if loaded is None:
+    """Load the configuration, or raise InvalidInput with one line per error. Files in `last` override other files."""
+    config, problems = check(config_files, config_dirs, last)
+    if config is None:
         raise InvalidInput("\n".join(str(problem) for problem in problems if problem.is_error))
-    return loaded
+    return config
 
 
 def check(
     config_files: Sequence[str] = (), config_dirs: Sequence[str] = (), last: Sequence[str] = ()
 ) -> tuple[Loaded | None, list[Problem]]:
-    """The configuration, or None if it has an error, and every error and warning in the order of the files."""
+    """Return the configuration (None if it has an error) and all errors and warnings, in file order."""
     problems: list[Problem] = []
-    machine = socket.gethostname()
+    hostname = socket.gethostname()
     files = [*sources.find_files(config_files, config_dirs, problems), *last]
-    blocks, novas = _read(files, problems)
-    sections = merge(blocks, machine, problems, novas)
-    if novas is None:
-        nova_mode.check_outside_nova_mode(sections, problems)
-    ledger = "database" if novas is None else "shardsched_database"
-    general = _with_defaults(sections.get("DEFAULT", Section()), options.GENERAL)
-    router = _with_defaults(sections.get("router", Section()), options.ROUTER)
-    router["queue"] = QueueSettings(**_with_defaults(sections.get("queue", Section()), QUEUE))
-    router["routes"] = build_routes(sections, problems)
-    router["quotas"] = _quotas(sections, problems, in_nova_mode=novas is not None)
-    router["runtime_classes"] = {
-        name.removeprefix(RUNTIME_CLASS_PREFIX): section.values.get("overhead", {})
-        for name, section in sections.items()
-        if name.startswith(RUNTIME_CLASS_PREFIX)
-    }
+    blocks, nova_files = _parse_sources(files, problems)
+    sections = merge_blocks(blocks, hostname, problems, nova_files)
+    in_nova_mode = nova_files is not None
+    problems += nova_mode.find_problems(sections) if in_nova_mode else nova_mode.find_unused_databases(sections)
+    ledger_section = "shardsched_database" if in_nova_mode else "database"
+    for key, location in sections[ledger_section].locations.items():
+        if key not in database.DATABASE_OPTS:
+            problems.append(location.warning(f"[{ledger_section}] {key} has no effect on shardsched; remove it"))
+    general = sections["DEFAULT"].with_defaults(service.DEFAULT_OPTS)
     settings = Settings(
-        host=general["host"] or machine,
+        host=general["host"] or hostname,
         transport_url=general["transport_url"],
-        database=_ledger(ledger, sections.get(ledger, Section()), problems),
-        router=RouterSettings(**router),
-        rules=_rules(sections, problems, under_nova=novas is not None),
-        status_listen=sections.get("status", Section()).values.get("listen"),
-        nova=None if novas is None else nova_mode.build_nova(sections, problems),
+        database=database.build_database_settings(sections[ledger_section].values),
+        router=_build_router_settings(sections, problems, in_nova_mode=in_nova_mode),
+        rules=_build_rule_settings(sections, problems, in_nova_mode=in_nova_mode),
+        status_listen=sections["status"].values.get("listen"),
+        nova=nova_mode.build_settings(sections) if in_nova_mode else None,
     )
-    order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
-    problems = sorted(dict.fromkeys(problems), key=lambda found: (order.get(found.file, -1), found.line or 0))
+    file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
+    problems = sorted(
+        dict.fromkeys(problems), key=lambda problem: (file_order.get(problem.file, -1), problem.line or 0)
+    )
     if any(problem.is_error for problem in problems):
         return None, problems
-    for_oslo = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
-    if settings.nova:
-        # It names queues after the program and needs Nova's lock folder. Callers cannot tell whether we use it.
-        for_oslo.get("oslo_messaging_rabbit", {}).pop("use_queue_manager", None)
-    return Loaded(settings, tuple(files), tuple(problems), for_oslo), problems
+    if in_nova_mode:
+        # The queue manager names queues after the program and needs Nova's lock folder. Callers do not depend on it.
+        sections["oslo_messaging_rabbit"].values.pop("use_queue_manager", None)
+    all_values = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
+    return Loaded(settings, tuple(files), tuple(problems), all_values), problems
 
 
-def _read(files: Sequence[str], problems: list[Problem]) -> tuple[list[Block], set[str] | None]:
-    """Every source's blocks and, in Nova mode, which files are Nova's."""
-    faults: dict[str, list[Problem]] = {file: [] for file in files}
-    by_file = {file: sources.read_file(file, faults[file]) for file in files}
+def _parse_sources(files: Sequence[str], problems: list[Problem]) -> tuple[list[ini.Block], set[str] | None]:
+    """Return the blocks of all files and the environment, and the set of Nova's files (None outside Nova mode)."""
+    contents = {file: sources.read_file(file, problems) for file in files}
+    syntax_errors: dict[str, list[Problem]] = {file: [] for file in files}
+    blocks_by_file = {file: ini.parse_lenient(contents[file], file, syntax_errors[file]) for file in files}
     environment = list(sources.read_environment())
-    novas = None
-    if nova_files.is_nova_mode(itertools.chain(*by_file.values(), environment)):
-        novas = nova_files.novas_among(by_file)
-        for file in novas:
-            if (as_nova_reads_it := nova_files.reread(file)) is not None:
-                by_file[file], faults[file] = as_nova_reads_it, []
-    problems += itertools.chain(*faults.values())
-    blocks = [*(block for file in files for block in by_file[file]), *environment]
-    return blocks, novas if nova_files.is_nova_mode(blocks) else None
+    nova_files = None
+    if nova_mode.is_enabled(itertools.chain(*blocks_by_file.values(), environment)):
+        nova_files = {file for file in files if nova_mode.is_nova_file(blocks_by_file[file])}
+        for file in nova_files:
+            # Nova's files must mean the same as they do to Nova, where ` #` can be part of a password.
+            if (strict_blocks := ini.parse_strict(contents[file], file)) is not None:
+                blocks_by_file[file], syntax_errors[file] = strict_blocks, []
+    problems += itertools.chain(*syntax_errors.values())
+    blocks = [*(block for file in files for block in blocks_by_file[file]), *environment]
+    return blocks, nova_files if nova_mode.is_enabled(blocks) else None
 
 
-def _with_defaults(section: Section, opts: Mapping[str, cfg.Opt]) -> dict[str, Any]:
-    return {name: values.default(opt) for name, opt in opts.items()} | section.values
-
-
-def _ledger(name: str, section: Section, problems: list[Problem]) -> DatabaseSettings:
-    for key, place in section.places.items():
-        if key not in options.DATABASE:
-            problems.append(place.warning(f"[{name}] {key} has no effect on shardsched; remove it"))
-    return database_settings(section)
-
-
-def _quotas(sections: Mapping[str, Section], problems: list[Problem], *, in_nova_mode: bool) -> dict[str, Any]:
+def _build_router_settings(sections: Sections, problems: list[Problem], *, in_nova_mode: bool) -> RouterSettings:
     quotas = {}
-    for name, section in sections.items():
-        if not name.startswith(QUOTA_PREFIX):
-            continue
+    for project, section in sections.with_prefix(named_sections.QUOTA_PREFIX).items():
+        header = format_header(named_sections.QUOTA_PREFIX + project)
         if in_nova_mode:
-            cause = "is refused in Nova mode, where Nova keeps the quotas; use `openstack quota set`"
-            problems.append(section.place.error(f"{bracketed(name)} {cause}"))
-        elif "limits" not in section.places:
-            problems.append(section.place.error(f"{bracketed(name)} has no limits; add some, as in limits = VCPU:100"))
+            message = f"{header} is refused in Nova mode, where Nova enforces the quotas; use `openstack quota set`"
+            problems.append(section.location.error(message))
+        elif "limits" not in section.locations:
+            problems.append(section.location.error(f"{header} has no limits; add some, as in limits = VCPU:100"))
         elif limits := section.values.get("limits"):
-            quotas[name.removeprefix(QUOTA_PREFIX)] = limits
-    return quotas
+            quotas[project] = limits
+    runtime_classes = sections.with_prefix(named_sections.RUNTIME_CLASS_PREFIX)
+    return RouterSettings(
+        **sections["router"].with_defaults(service.ROUTER_OPTS) | {"routes": build_routes(sections, problems)},
+        queue=QueueSettings(**sections["queue"].with_defaults(service.QUEUE_OPTS)),
+        quotas=quotas,
+        runtime_classes={name: section.values.get("overhead", {}) for name, section in runtime_classes.items()},
+    )
 
 
-def _rules(sections: Mapping[str, Section], problems: list[Problem], *, under_nova: bool) -> RuleSettings:
+def _build_rule_settings(sections: Sections, problems: list[Problem], *, in_nova_mode: bool) -> RuleSettings:
     base: dict[str, Setting] = {}
-    for name, opts in (("filter_scheduler", options.filter_scheduler()), ("scheduler", options.SCHEDULER)):
-        section = sections.get(name, Section())
+    opts_by_section = {"filter_scheduler": scheduler.get_filter_scheduler_opts(), "scheduler": scheduler.SCHEDULER_OPTS}
+    for name, opts in opts_by_section.items():
         for key, opt in opts.items():
-            if key not in section.places:
+            if key not in sections[name].locations:
                 try:
-                    base[key] = Setting(values.default(opt), "default")
-                except ValueError as fault:
-                    problems.append(Place().error(f"[{name}] {key}: {fault}"))
-        base |= {key: setting for key, setting in _settings_in(name, section).items() if key in opts}
-    if under_nova and (weighers := base.get("weight_classes")) and weighers.source == "default":
-        base["weight_classes"] = Setting(tuple(filter(plugin_catalog.is_novas_weigher, weighers.value)), "default")
-    base |= _settings_in("metrics", sections.get("metrics", Section()))
+                    base[key] = Setting(values.get_default(opt))
+                except ValueError as error:
+                    problems.append(Location().error(f"[{name}] {key}: {error}"))
+        base |= {key: setting for key, setting in _to_settings(name, sections[name]).items() if key in opts}
+    if in_nova_mode and (weighers := base.get("weight_classes")) and weighers.is_default:
+        base["weight_classes"] = Setting(tuple(name for name in weighers.value if name in plugin_catalog.NOVA_WEIGHERS))
+    base |= _to_settings("metrics", sections["metrics"])
     shards, profiles = (
-        {
-            name.removeprefix(prefix): _settings_in(name, each)
-            for name, each in sections.items()
-            if name.startswith(prefix)
-        }
-        for prefix in (SHARD_PREFIX, PROFILE_PREFIX)
+        {name: _to_settings(prefix + name, section) for name, section in sections.with_prefix(prefix).items()}
+        for prefix in (named_sections.SHARD_PREFIX, named_sections.PROFILE_PREFIX)
     )
     for name, section in sections.items():
-        chosen = section.values.get("profile") if name == "filter_scheduler" or ":" in name else None
-        if chosen and chosen not in profiles:
-            problems.append(section.places["profile"].error(f"{bracketed(name)}: {no_such_profile(chosen, profiles)}"))
+        profile = section.values.get("profile") if name == "filter_scheduler" or ":" in name else None
+        if profile and profile not in profiles:
+            message = named_sections.describe_unknown_profile(profile, profiles)
+            problems.append(section.locations["profile"].error(f"{format_header(name)}: {message}"))
     return RuleSettings(base, shards, profiles)
 
 
-def _settings_in(name: str, section: Section) -> dict[str, Setting]:
-    return {key: Setting(value, f"[{name}] in {section.places[key]}") for key, value in section.values.items()}
+def _to_settings(name: str, section: Section) -> dict[str, Setting]:
+    return {key: Setting(value, f"[{name}] in {section.locations[key]}") for key, value in section.values.items()}

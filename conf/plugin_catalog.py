@@ -1,18 +1,18 @@
-"""The plugins that settings may name, and the options that they declare."""
+"""Validates the plugin names in the configuration, and collects the options that plugins declare."""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
-from shardsched.conf.parsing.problems import shown
+from shardsched.conf.parsing.problems import quote_masked
 from shardsched.model import plugins
 from shardsched.model.errors import in_one_message, suggestion
 from shardsched.model.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, InstalledPlugins, Option
 
 ALL_WEIGHERS: Final = "all_weighers"
 
-_NOVA_WEIGHERS: Final = (
+NOVA_WEIGHERS: Final = (
     "RAMWeigher",
     "CPUWeigher",
     "DiskWeigher",
@@ -27,13 +27,12 @@ _NOVA_WEIGHERS: Final = (
     "ImagePropertiesWeigher",
     "MetricsWeigher",
 )
-# Older Nova had these, and their names live on in operators' files.
+# Nova has removed these filters, but operators' files may still list them.
 _RETIRED_FILTERS: Final = ("AvailabilityZoneFilter", "CoreFilter", "DiskFilter", "RamFilter", "RetryFilter")
 _NOVA_PATH = re.compile(r"^nova\.scheduler\.(filters|weights)\.(\w+\.)?")
-_OPTION_NAME = re.compile(r"[a-z][a-z0-9_]*")
-_LISTED_IN: Final = {FILTERS: "enabled_filters", WEIGHERS: "weight_classes", PLUGINS: "plugins", DRIVERS: "driver"}
-_CORE_OPTIONS: Final = (
-    *_LISTED_IN.values(),
+_OPTION_BY_GROUP = {FILTERS: "enabled_filters", WEIGHERS: "weight_classes", PLUGINS: "plugins", DRIVERS: "driver"}
+_RESERVED_OPTION_NAMES: Final = (
+    *_OPTION_BY_GROUP.values(),
     "profile",
     "host_subset_size",
     "max_report_age",
@@ -44,93 +43,101 @@ _CORE_OPTIONS: Final = (
 
 
 @dataclass(frozen=True)
-class Catalog:
-    """A plugin whose options are malformed or contradict another's counts as broken, and harms nothing else."""
+class PluginCatalog:
+    """The installed plugins by entry point group, and the options that they declare."""
 
-    usable: Mapping[str, InstalledPlugins]
+    plugins_by_group: Mapping[str, InstalledPlugins]
     options: Mapping[str, Option]
 
 
-def catalog() -> Catalog:
-    classes = {kind: dict(plugins.installed(kind).classes) for kind in _LISTED_IN}
-    broken = {kind: dict(plugins.installed(kind).broken) for kind in classes}
+def catalog() -> PluginCatalog:
+    """Build the catalog. A plugin whose options are invalid or conflict with another's is marked as broken."""
+    classes = {group: dict(plugins.installed(group).classes) for group in _OPTION_BY_GROUP}
+    broken = {group: dict(plugins.installed(group).broken) for group in classes}
     options: dict[str, Option] = {}
-    # Ours declare first, so that installing a plugin cannot change what an option means.
-    ours_first = sorted((not _is_ours(cls), kind, name) for kind in classes for name, cls in classes[kind].items())
-    for _, kind, name in ours_first:
+    # Built-in plugins come first, so that installing a plugin cannot change the meaning of an option.
+    order = sorted((not _is_built_in(cls), group, name) for group in classes for name, cls in classes[group].items())
+    for _, group, name in order:
         try:
-            options |= _declared_options(classes[kind][name], options)
-        except ValueError as fault:
-            del classes[kind][name]
-            broken[kind][name] = str(fault)
-    return Catalog({kind: InstalledPlugins(classes[kind], broken[kind]) for kind in classes}, options)
+            options |= _validate_declared_options(classes[group][name], options)
+        except ValueError as error:
+            del classes[group][name]
+            broken[group][name] = str(error)
+    return PluginCatalog({group: InstalledPlugins(classes[group], broken[group]) for group in classes}, options)
 
 
-def filter_names(written: Iterable[str]) -> tuple[str, ...]:
-    return _entry_point_names([_NOVA_PATH.sub("", name) for name in written], FILTERS, "filter")
+def resolve_filters(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the entry point names of filters, which may be given by their dotted paths in Nova."""
+    return _validate_names([_NOVA_PATH.sub("", name) for name in names], FILTERS, "filter")
 
 
-def weigher_names(written: Iterable[str]) -> tuple[str, ...]:
+def resolve_weighers(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the entry point names of weighers, with `all_weighers` expanded."""
     weighers = plugins.installed(WEIGHERS)
-    novas = [name for name in _NOVA_WEIGHERS if name in weighers.broken or _is_ours(weighers.classes.get(name))]
-    names: list[str] = []
-    for name in (_NOVA_PATH.sub("", name) for name in written):
-        names += novas if name == ALL_WEIGHERS else [name]
-    return _entry_point_names(names, WEIGHERS, "weigher")
+    all_names = [name for name in NOVA_WEIGHERS if name in weighers.broken or _is_built_in(weighers.classes.get(name))]
+    expanded_names: list[str] = []
+    for name in (_NOVA_PATH.sub("", name) for name in names):
+        expanded_names += all_names if name == ALL_WEIGHERS else [name]
+    return _validate_names(expanded_names, WEIGHERS, "weigher")
 
 
-def is_novas_weigher(name: str) -> bool:
-    return name in _NOVA_WEIGHERS
+def resolve_plugins(names: Iterable[str]) -> tuple[str, ...]:
+    return _validate_names(names, PLUGINS, "plugin")
 
 
-def plugin_names(written: Iterable[str]) -> tuple[str, ...]:
-    return _entry_point_names(list(written), PLUGINS, "plugin")
+def resolve_driver(name: str) -> str:
+    return _validate_names([name], DRIVERS, "driver")[0]
 
 
-def driver_name(written: str) -> str:
-    return _entry_point_names([written], DRIVERS, "driver")[0]
+def resolve_queue_order(name: str) -> str:
+    resolve_plugins([name])
+    if not hasattr(plugins.installed(PLUGINS).classes[name], "queue_key"):
+        raise ValueError(f"the plugin {name} cannot order the queue; use Priority, FairShare or one with queue_key()")
+    return name
 
 
-def _entry_point_names(names: list[str], kind: str, noun: str) -> tuple[str, ...]:
-    usable = catalog().usable
-    unique = tuple(dict.fromkeys(names))
-    if faults := [_why_unusable(name, usable, kind, noun) for name in unique if name not in usable[kind].classes]:
-        raise ValueError(in_one_message(faults))
-    return unique
+def _validate_names(names: Iterable[str], group: str, noun: str) -> tuple[str, ...]:
+    """Return the names without duplicates. Raise ValueError unless each is a usable plugin of the group."""
+    installed = catalog().plugins_by_group
+    names = tuple(dict.fromkeys(names))
+    if unusable_names := [name for name in names if name not in installed[group].classes]:
+        raise ValueError(in_one_message(_explain_unusable(name, installed, group, noun) for name in unusable_names))
+    return names
 
 
-def _why_unusable(name: str, usable: Mapping[str, InstalledPlugins], kind: str, noun: str) -> str:
-    if name in usable[kind].broken:
-        return f"the {noun} {name} failed to load ({' '.join(usable[kind].broken[name].split())}); mend or remove it"
-    if kind == FILTERS and name in _RETIRED_FILTERS:
+def _explain_unusable(name: str, installed: Mapping[str, InstalledPlugins], group: str, noun: str) -> str:
+    if name in installed[group].broken:
+        return f"the {noun} {name} failed to load ({' '.join(installed[group].broken[name].split())}); fix or remove it"
+    if group == FILTERS and name in _RETIRED_FILTERS:
         return f"{name} is not needed, because resources and zones are always enforced; remove it"
-    if other := next((other for other in usable if name in usable[other].classes), None):
-        return f"{name} is no {noun}; move it to {_LISTED_IN[other]}"
+    for other_group, option in _OPTION_BY_GROUP.items():
+        if name in installed[other_group].classes:
+            return f"{name} is not a {noun}; move it to {option}"
     if " " in name:
-        return f"separate the names in {shown(name)} with commas"
-    known = sorted(usable[kind].classes) + ([ALL_WEIGHERS] if kind == WEIGHERS else [])
-    hint = suggestion(name.rpartition(".")[2], known) or f"; those installed are {', '.join(known) or 'none'}"
+        return f"separate the names in {quote_masked(name)} with commas"
+    choices = sorted(installed[group].classes) + ([ALL_WEIGHERS] if group == WEIGHERS else [])
+    hint = suggestion(name.rpartition(".")[2], choices) or f"; the installed ones are {', '.join(choices) or 'none'}"
     if "." in name.strip("."):
-        hint = f" (an out-of-tree class for Nova must be ported to a {kind} plugin){hint}"
-    return f"no {noun} named {shown(name)} is installed{hint}"
+        hint = f" (an out-of-tree class for Nova must be ported to a {group} plugin){hint}"
+    return f"no {noun} named {quote_masked(name)} is installed{hint}"
 
 
-def _is_ours(cls: object) -> bool:
+def _is_built_in(cls: object) -> bool:
     return getattr(cls, "__module__", "").startswith("shardsched.")
 
 
-def _declared_options(cls: Any, taken: Mapping[str, Option]) -> dict[str, Option]:
-    declared = getattr(cls, "options", ())
-    if not isinstance(declared, tuple | list) or not all(isinstance(option, Option) for option in declared):
+def _validate_declared_options(cls: Any, existing_options: Mapping[str, Option]) -> dict[str, Option]:
+    options = getattr(cls, "options", ())
+    if not isinstance(options, tuple | list) or not all(isinstance(option, Option) for option in options):
         raise ValueError("its `options` must be a tuple of Option")
-    for option in declared:
-        if not _OPTION_NAME.fullmatch(option.name):
+    for option in options:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", option.name):
             raise ValueError(f"its option {option.name!r} must be named in lower-case letters, digits and _")
         if option.kind not in (bool, int, float, str, list):
             raise ValueError(f"its option {option.name} must be of kind bool, int, float, str or list")
-        fitting = {float: (int, float), list: (list, tuple)}.get(option.kind, (option.kind,))
-        if option.default is not None and not isinstance(option.default, fitting):
-            raise ValueError(f"the default of its option {option.name} is no {option.kind.__name__}")
-        if option.name in _CORE_OPTIONS or taken.get(option.name, option) != option:
+        default_types = {float: (int, float), list: (list, tuple)}.get(option.kind, (option.kind,))
+        if option.default is not None and not isinstance(option.default, default_types):
+            raise ValueError(f"the default of its option {option.name} is not of type {option.kind.__name__}")
+        if option.name in _RESERVED_OPTION_NAMES or existing_options.get(option.name, option) != option:
             raise ValueError(f"its option {option.name} is already declared differently")
-    return {option.name: option for option in declared}
+    return {option.name: option for option in options}

@@ -1,4 +1,8 @@
-"""One shard's rules: `[filter_scheduler]`, then `[shard:NAME]`, then `conf:` metadata, then a profile."""
+"""Resolves the scheduling options of one shard.
+
+In rising order of precedence, they come from `[filter_scheduler]`, `[shard:NAME]`, aggregate metadata whose key
+starts with `conf:`, and a profile.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -6,8 +10,8 @@ from typing import Any
 
 from oslo_config import cfg
 
-from shardsched.conf.opts import options
-from shardsched.conf.opts.profiles import no_such_profile
+from shardsched.conf.opts.named_sections import describe_unknown_profile
+from shardsched.conf.opts.scheduler import get_shard_opts
 from shardsched.conf.parsing import values
 from shardsched.conf.settings import RuleSettings, Setting
 from shardsched.model.errors import InvalidInput, quoted, suggestion
@@ -18,7 +22,7 @@ from shardsched.model.plugins import Rules
 
 @dataclass(frozen=True)
 class ShardRules:
-    """`settings` has the value and the source of every option."""
+    """The resolved rules of a shard. `settings` has the value and the source of every option."""
 
     rules: Rules
     settings: Mapping[str, Setting]
@@ -26,87 +30,85 @@ class ShardRules:
 
 
 def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], profile: str | None = None) -> ShardRules:
-    """A bad `conf:` value is skipped with a warning. Other shards' aggregates are ignored.
+    """Return the shard's rules. Invalid `conf:` metadata is skipped with a warning.
 
-    `profile` stands in for the shard's own. Only if there is none of that name is anything raised: InvalidInput.
+    The aggregates of other shards are ignored. `profile` replaces the shard's default profile. An unknown `profile`
+    raises InvalidInput, which is the only error.
     """
-    own = [aggregate for aggregate in aggregates if aggregate.metadata.get(SHARD_KEY) == shard]
-    overrides, warnings = _overrides(sorted(own, key=lambda aggregate: aggregate.name))
-    if (named := overrides.get("profile")) and named.value and named.value not in rules.profiles:
-        warnings.append(f"'conf:profile' on {named.source} is ignored: {no_such_profile(named.value, rules.profiles)}")
+    shard_aggregates = [aggregate for aggregate in aggregates if aggregate.metadata.get(SHARD_KEY) == shard]
+    overrides, warnings = _read_conf_metadata(sorted(shard_aggregates, key=lambda aggregate: aggregate.name))
+    if (override := overrides.get("profile")) and override.value and override.value not in rules.profiles:
+        cause = describe_unknown_profile(override.value, rules.profiles)
+        warnings.append(f"'conf:profile' on {override.source} is ignored: {cause}")
         del overrides["profile"]
     settings = {**rules.base, **rules.shards.get(shard, {}), **overrides}
     if profile is not None:
         if profile.lower() not in rules.profiles:
-            raise InvalidInput(no_such_profile(profile, rules.profiles), ("profile",))
+            raise InvalidInput(describe_unknown_profile(profile, rules.profiles), ("profile",))
         settings["profile"] = Setting(profile.lower(), "the request or its route")
     settings |= rules.profiles.get(settings["profile"].value, {})
-    chosen = {name: setting.value for name, setting in settings.items()}
-    del chosen["shuffle_best_same_weighed_hosts"]
-    sizes = PoolSizes(chosen.pop("exclusive_pool_cpus"), chosen.pop("shared_pool_cpus"))
-    resolved = Rules(
-        filters=chosen.pop("enabled_filters"),
-        weighers=chosen.pop("weight_classes"),
-        alternates=chosen.pop("max_attempts") - 1,
-        host_subset_size=chosen.pop("host_subset_size"),
-        random_seed=chosen.pop("random_seed"),
-        max_report_age=chosen.pop("max_report_age"),
-        plugins=chosen.pop("plugins"),
-        driver=chosen.pop("driver"),
-        profile=chosen.pop("profile"),
-        pool_sizes=None if sizes == PoolSizes() else sizes,
-        options=chosen,
+    options = {name: setting.value for name, setting in settings.items()}
+    del options["shuffle_best_same_weighed_hosts"]
+    pool_sizes = PoolSizes(options.pop("exclusive_pool_cpus"), options.pop("shared_pool_cpus"))
+    resolved_rules = Rules(
+        filters=options.pop("enabled_filters"),
+        weighers=options.pop("weight_classes"),
+        alternates=options.pop("max_attempts") - 1,
+        host_subset_size=options.pop("host_subset_size"),
+        random_seed=options.pop("random_seed"),
+        max_report_age=options.pop("max_report_age"),
+        plugins=options.pop("plugins"),
+        driver=options.pop("driver"),
+        profile=options.pop("profile"),
+        pool_sizes=None if pool_sizes == PoolSizes() else pool_sizes,
+        options=options,
         rehearsal=rules.rehearsal,
     )
-    return ShardRules(resolved, settings, tuple(warnings))
+    return ShardRules(resolved_rules, settings, tuple(warnings))
 
 
 def check_overrides(inventory: Inventory) -> None:
-    """Raise InvalidInput at the first `conf:` metadata that `resolve` would not use."""
-    found = [
-        (index, aggregate, key)
-        for index, aggregate in enumerate(inventory.aggregates)
-        for key in _override_keys(aggregate)
-    ]
-    known = options.per_shard() if found else {}
-    for index, aggregate, key in found:
-        path = ("aggregates", index, "metadata", key)
-        try:
-            _parse_override(key, aggregate.metadata[key], known)
-        except ValueError as fault:
-            raise InvalidInput(str(fault), path) from None
-        if SHARD_KEY not in aggregate.metadata:
-            cause = f"this sets a shard's option, but the aggregate {quoted(aggregate.name)} names no shard"
-            raise InvalidInput(f"{cause}; add `{SHARD_KEY}: NAME` to its metadata", path)
+    """Raise InvalidInput for the first `conf:` metadata entry that is invalid or belongs to no shard."""
+    opts = get_shard_opts() if any(map(_list_conf_keys, inventory.aggregates)) else {}
+    for index, aggregate in enumerate(inventory.aggregates):
+        for key in _list_conf_keys(aggregate):
+            path = ("aggregates", index, "metadata", key)
+            try:
+                _parse_conf_entry(key, aggregate.metadata[key], opts)
+            except ValueError as error:
+                raise InvalidInput(str(error), path) from None
+            if SHARD_KEY not in aggregate.metadata:
+                cause = f"this sets an option of a shard, but the aggregate {quoted(aggregate.name)} names no shard"
+                raise InvalidInput(f"{cause}; add `{SHARD_KEY}: NAME` to its metadata", path)
 
 
-def _overrides(aggregates: list[Aggregate]) -> tuple[dict[str, Setting], list[str]]:
-    found = [(aggregate, key) for aggregate in aggregates for key in _override_keys(aggregate)]
-    known = options.per_shard() if found else {}
-    overrides: dict[str, Setting] = {}
+def _read_conf_metadata(aggregates: list[Aggregate]) -> tuple[dict[str, Setting], list[str]]:
+    """Return the settings in the aggregates' `conf:` metadata, and any warnings. The first valid value is used."""
+    opts = get_shard_opts() if any(map(_list_conf_keys, aggregates)) else {}
+    settings: dict[str, Setting] = {}
     warnings = []
-    for aggregate, key in found:
-        source = f"aggregate {quoted(aggregate.name)}"
-        try:
-            name, value = _parse_override(key, aggregate.metadata[key], known)
-        except ValueError as fault:
-            warnings.append(f"{quoted(key)} on {source} is ignored: {fault}")
-            continue
-        winner = overrides.setdefault(name, Setting(value, source))
-        if winner.value != value:
-            warnings.append(f"{winner.source} and {source} disagree on {key}; the first wins, by name")
-    return overrides, warnings
+    for aggregate in aggregates:
+        for key in _list_conf_keys(aggregate):
+            source = f"aggregate {quoted(aggregate.name)}"
+            try:
+                name, value = _parse_conf_entry(key, aggregate.metadata[key], opts)
+            except ValueError as error:
+                warnings.append(f"{quoted(key)} on {source} is ignored: {error}")
+                continue
+            first = settings.setdefault(name, Setting(value, source))
+            if first.value != value:
+                warnings.append(f"{first.source} and {source} disagree on {key}; the one that sorts first is used")
+    return settings, warnings
 
 
-def _override_keys(aggregate: Aggregate) -> list[str]:
-    """Near misses such as `Conf:` count, so that they are refused rather than taken for plain metadata."""
+def _list_conf_keys(aggregate: Aggregate) -> list[str]:
+    """Return the `conf:` keys. Misspellings such as `Conf:` are included, so that they are rejected and not ignored."""
     return sorted(key for key in aggregate.metadata if key.strip().lower().startswith(OVERRIDE_PREFIX))
 
 
-def _parse_override(key: str, text: str, known: Mapping[str, cfg.Opt]) -> tuple[str, Any]:
+def _parse_conf_entry(key: str, text: str, opts: Mapping[str, cfg.Opt]) -> tuple[str, Any]:
     name = key.removeprefix(OVERRIDE_PREFIX)
-    if name not in known:
-        written = key.partition(":")[2].strip()
-        hint = suggestion(written, known).replace("mean '", f"mean '{OVERRIDE_PREFIX}")
+    if name not in opts:
+        hint = suggestion(key.partition(":")[2].strip(), opts).replace("mean '", f"mean '{OVERRIDE_PREFIX}")
         raise ValueError(f"no filter or weigher has this option{hint or '; no other kind can be overridden'}")
-    return name, values.parse(known[name], text)
+    return name, values.parse(opts[name], text)

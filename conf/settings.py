@@ -1,4 +1,4 @@
-"""The configuration, parsed once. Everything else is handed these values and reads no file or global."""
+"""The parsed configuration. Other code receives these objects, and reads no configuration file or global."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class DatabaseSettings:
-    """`url` is a SQLAlchemy URL. It may hold a password, so it stays out of `repr`."""
+    """Connection settings of a database. The SQLAlchemy `url` may contain a password, so `repr` omits it."""
 
     url: str = field(repr=False)
     max_pool_size: int = 5
@@ -17,7 +17,7 @@ class DatabaseSettings:
 
 @dataclass(frozen=True)
 class Route:
-    """`match` maps a matcher's entry point name to the values listed for it."""
+    """A rule that sends matching requests to shards. `match` maps the name of a matcher plugin to its patterns."""
 
     name: str
     match: Mapping[str, tuple[str, ...]]
@@ -54,17 +54,21 @@ class RouterSettings:
 
 @dataclass(frozen=True)
 class Setting:
-    """The value of one filter or weigher option, and where it was set, in words for an operator."""
+    """The value of one filter or weigher option, and a description of where it was set."""
 
     value: Any
-    source: str
+    source: str = "default"
+
+    @property
+    def is_default(self) -> bool:
+        return self.source == Setting.source
 
 
 @dataclass(frozen=True)
 class RuleSettings:
-    """`base` has every filter and weigher option, and `shards` and `profiles` what their sections override.
+    """The filter and weigher options. `base` has all of them, and `shards` and `profiles` have only overrides.
 
-    In a `rehearsal`, plugins that act on a placement or hear of it are left out.
+    `rehearsal` marks a simulation, which skips the plugins that act on a placement or observe it.
     """
 
     base: Mapping[str, Setting]
@@ -75,7 +79,7 @@ class RuleSettings:
 
 @dataclass(frozen=True)
 class NovaRequestSettings:
-    """The options of nova.conf that decide what a RequestSpec asks for, under Nova's names and with its defaults."""
+    """The nova.conf options that affect how a RequestSpec is translated, with Nova's names and defaults."""
 
     default_availability_zone: str = "nova"
     limit_tenants_to_placement_aggregate: bool = False
@@ -90,9 +94,10 @@ class NovaRequestSettings:
 
 @dataclass(frozen=True)
 class NovaSettings:
-    """The cloud that shardsched serves. `cell0_database` is Nova's `[database]`, on which cells' URL templates draw.
+    """Settings of the Nova deployment that shardsched serves.
 
-    `placement` and `neutron` are those sections' keystoneauth options, as text.
+    `cell0_database` is Nova's `[database]`, which fills in the URL templates of Nova cells. `placement` and `neutron`
+    hold the keystoneauth options of those sections, as text.
     """
 
     api_database: DatabaseSettings
@@ -108,9 +113,10 @@ class NovaSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """`transport_url` is None when the router and the workers run inside the command's own process.
+    """All settings of a process.
 
-    `database` is always the ledger. `nova` is set in Nova mode. `status_listen` is a host and a port.
+    `transport_url` is None when the router and the workers run inside the command's own process. `database` is always
+    shardsched's own database. `nova` is set only in Nova mode. `status_listen` is a host and a port.
     """
 
     host: str

@@ -1,48 +1,46 @@
-"""Settings as text that is safe to store and show, and is equal exactly when the settings are."""
+"""Formats settings as text without secrets, so that processes can store, display and compare their configuration."""
 
 import dataclasses
 import hashlib
 from collections.abc import Mapping
 
-from shardsched.conf.parsing.problems import names_a_secret, without_password
+from shardsched.conf.parsing.problems import is_secret_name, mask_password
 from shardsched.conf.settings import Route, RouterSettings, RuleSettings, Setting
-
-# These size one process to its machine, so routers may differ in them.
-_OWN_AFFAIR = ("max_calls_per_shard", "max_requests_per_shard")
 
 
 def of_router(router: RouterSettings) -> dict[str, str]:
-    apart = ("routes", "queue", "quotas", "runtime_classes", *_OWN_AFFAIR)
-    plain = (field.name for field in dataclasses.fields(router) if field.name not in apart)
+    """Return the settings that should be equal on all routers. Limits that depend on a machine's size are omitted."""
+    omitted = ("max_calls_per_shard", "max_requests_per_shard", "routes", "queue", "quotas", "runtime_classes")
+    scalar_names = (field.name for field in dataclasses.fields(router) if field.name not in omitted)
     return (
-        {name: as_text(name, getattr(router, name)) for name in plain}
-        | {f"queue.{name}": as_text(name, value) for name, value in dataclasses.asdict(router.queue).items()}
+        {name: format_value(name, getattr(router, name)) for name in scalar_names}
+        | {f"queue.{name}": format_value(name, value) for name, value in dataclasses.asdict(router.queue).items()}
         | {"routes": ", ".join(route.name for route in router.routes)}
-        | {f"route:{route.name}": _route_text(route) for route in router.routes}
-        | {f"runtime_class:{name}": _amounts_text(overhead) for name, overhead in router.runtime_classes.items()}
-        | {"quotas": _quotas_text(router.quotas)}
+        | {f"route:{route.name}": _format_route(route) for route in router.routes}
+        | {f"runtime_class:{name}": _format_amounts(overhead) for name, overhead in router.runtime_classes.items()}
+        | {"quotas": _format_quotas(router.quotas)}
     )
 
 
 def of_rules(settings: Mapping[str, Setting]) -> dict[str, str]:
-    return {name: as_text(name, setting.value) for name, setting in settings.items()}
+    return {name: format_value(name, setting.value) for name, setting in settings.items()}
 
 
 def of_shard(rules: RuleSettings, shard: str) -> dict[str, Setting]:
-    """What the files set for a shard. Each profile is one more entry, `profile:NAME`."""
-    found = {**rules.base, **rules.shards.get(shard, {})}
-    for name, settings in rules.profiles.items():
-        text = "; ".join(f"{option} = {value}" for option, value in sorted(of_rules(settings).items()))
-        found[f"profile:{name}"] = Setting(text, f"[profile:{name}]")
-    return found
+    """Return the settings that the files give a shard, plus a `profile:NAME` entry for each profile."""
+    settings = {**rules.base, **rules.shards.get(shard, {})}
+    for name, profile in rules.profiles.items():
+        text = "; ".join(f"{option} = {value}" for option, value in sorted(of_rules(profile).items()))
+        settings[f"profile:{name}"] = Setting(text, f"[profile:{name}]")
+    return settings
 
 
 def sources(settings: Mapping[str, Setting]) -> dict[str, str]:
-    """Where each option that is not at its default was set."""
-    return {name: setting.source for name, setting in settings.items() if setting.source != "default"}
+    """Return the source of each option that is set explicitly."""
+    return {name: setting.source for name, setting in settings.items() if not setting.is_default}
 
 
-def matches(route: Route) -> str:
+def format_matchers(route: Route) -> str:
     return "; ".join(f"{key} = {', '.join(values)}" for key, values in sorted(route.match.items())) or "every request"
 
 
@@ -50,27 +48,29 @@ def digest(settings: Mapping[str, str]) -> str:
     return _short_hash(repr(sorted(settings.items())))
 
 
-def as_text(name: str, value: object) -> str:
+def format_value(name: str, value: object) -> str:
+    """Return the value as text. A secret is replaced by a short hash, so that differences remain visible."""
     if isinstance(value, bool):
         return str(value).lower()
     text = ", ".join(map(str, value)) if isinstance(value, tuple | list) else "" if value is None else str(value)
-    is_secret = text and ((":" not in name and names_a_secret(name)) or without_password(text) != text)
+    is_secret = text and ((":" not in name and is_secret_name(name)) or mask_password(text) != text)
     return f"(hidden {_short_hash(text)[:4]})" if is_secret else text
 
 
-def _route_text(route: Route) -> str:
+def _format_route(route: Route) -> str:
     profile = f"; profile {route.profile}" if route.profile else ""
-    return f"{matches(route)} -> {', '.join(route.shards)}; then {', '.join(route.fallback) or 'none'}{profile}"
+    fallback = ", ".join(route.fallback) or "none"
+    return f"{format_matchers(route)} -> {', '.join(route.shards)}; then {fallback}{profile}"
 
 
-def _amounts_text(amounts: Mapping[str, int]) -> str:
+def _format_amounts(amounts: Mapping[str, int]) -> str:
     return ", ".join(f"{name}:{amount}" for name, amount in sorted(amounts.items()))
 
 
-def _quotas_text(quotas: Mapping[str, Mapping[str, int]]) -> str:
-    """There may be thousands."""
-    ordered = sorted((project, sorted(limits.items())) for project, limits in quotas.items())
-    return f"{len(quotas)} with the digest {_short_hash(repr(ordered))}" if quotas else "none"
+def _format_quotas(quotas: Mapping[str, Mapping[str, int]]) -> str:
+    """Return only a count and a hash, because there may be thousands of quotas."""
+    sorted_quotas = sorted((project, sorted(limits.items())) for project, limits in quotas.items())
+    return f"{len(quotas)} with the digest {_short_hash(repr(sorted_quotas))}" if quotas else "none"
 
 
 def _short_hash(text: str) -> str:

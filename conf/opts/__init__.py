@@ -1,1 +1,1 @@
-"""The definitions of the configuration options."""
+"""Definitions of the configuration options."""

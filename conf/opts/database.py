@@ -1,16 +1,76 @@
-"""A section that names a database."""
+"""Options of the database sections."""
 
-from shardsched.conf.opts import options
-from shardsched.conf.parsing import urls, values
-from shardsched.conf.parsing.sections import Section
+import copy
+from collections.abc import Mapping
+from typing import Any, Final
+
+import platformdirs
+from oslo_config import cfg, types
+from oslo_db.options import database_opts  # type: ignore[import-untyped, unused-ignore]
+
+from shardsched.conf.parsing.sources import PROJECT
+from shardsched.conf.parsing.urls import validate_database_url
+from shardsched.conf.parsing.values import ValidatedOpt, index_opts
 from shardsched.conf.settings import DatabaseSettings
 
+OSLO_DB_OPTS: Final = index_opts(*database_opts)
 
-def database_settings(section: Section) -> DatabaseSettings:
-    chosen = {name: values.default(opt) for name, opt in options.DATABASE.items()} | section.values
-    return DatabaseSettings(
-        url=urls.with_parameters(chosen["connection"] or urls.default_database_url(), chosen["connection_parameters"]),
-        max_pool_size=chosen["max_pool_size"],
-        max_overflow=chosen["max_overflow"],
-        connection_recycle_time=chosen["connection_recycle_time"],
-    )
+
+def _connection_opt(help_text: str) -> cfg.Opt:
+    return ValidatedOpt("connection", validate_database_url, secret=True, help=help_text)
+
+
+def _copy_oslo_db_opt(name: str, opt_type: types.ConfigType[Any], help_text: str) -> cfg.Opt:
+    """Return a copy of an oslo.db option with our own help text, and with a type that checks its range."""
+    opt = copy.copy(OSLO_DB_OPTS[name])
+    opt.type, opt.help = opt_type, help_text
+    return opt
+
+
+DATABASE_OPTS: Final = index_opts(
+    _connection_opt(
+        "SQLAlchemy URL of shardsched's database, such as mysql+pymysql://USER:PASSWORD@HOST/shardsched or "
+        "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. If unset, an SQLite file in the user's data folder is used."
+    ),
+    _copy_oslo_db_opt("connection_parameters", types.String(), "Query parameters to add to the URL, as in a=1&b=2."),
+    _copy_oslo_db_opt(
+        "max_pool_size", types.Integer(min=0), "Number of connections that a process keeps open. 0 means no limit."
+    ),
+    _copy_oslo_db_opt(
+        "max_overflow", types.Integer(min=-1), "Number of extra connections allowed under load. -1 means no limit."
+    ),
+    _copy_oslo_db_opt(
+        "connection_recycle_time",
+        types.Integer(min=-1),
+        "Seconds after which a connection is replaced. -1 means never.",
+    ),
+)
+
+# These sections also accept the other options of [database].
+NOVA_MODE_SECTIONS: Final = {
+    "api_database": index_opts(_connection_opt("URL of Nova's API database. Setting it enables Nova mode.")),
+    "placement_database": index_opts(
+        _connection_opt("In Nova mode, the URL of Placement's database. It is only read.")
+    ),
+    "shardsched_database": index_opts(
+        _connection_opt("In Nova mode, the URL of shardsched's database, because [database] is then Nova's cell0.")
+    ),
+}
+
+
+def build_database_settings(section_values: Mapping[str, Any]) -> DatabaseSettings:
+    values = {name: section_values.get(name, opt.default) for name, opt in DATABASE_OPTS.items()}
+    url = values.pop("connection") or _build_default_url()
+    if parameters := values.pop("connection_parameters").lstrip("?&"):
+        url += f"{'&' if '?' in url.rpartition('@')[2] else '?'}{parameters}"
+    return DatabaseSettings(url, **values)
+
+
+def _build_default_url() -> str:
+    path = str(platformdirs.user_data_path(PROJECT) / f"{PROJECT}.sqlite")
+    if "%" not in path and "?" not in path:
+        return f"sqlite:///{path}"
+    # The escaping of % and ? depends on SQLAlchemy's version. The import is slow, so only this rare case does it.
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=path).render_as_string()

@@ -1,6 +1,6 @@
-"""The options of oslo.log and oslo.messaging, and the ConfigOpts that hands them their values.
+"""Options of oslo.log and oslo.messaging, and the ConfigOpts object that passes values to those libraries.
 
-Importing the two takes longer than all the rest of loading, so it waits until a file or a caller needs them.
+Importing the two libraries takes longer than the rest of loading, so they are imported on first use.
 """
 
 import functools
@@ -10,48 +10,49 @@ from typing import Any
 from oslo_config import cfg
 
 from shardsched.conf.parsing.sources import PROJECT
+from shardsched.conf.parsing.values import index_opts
 
 
 @functools.cache
-def log_options() -> dict[str, cfg.Opt]:
-    # The module's name is private, but it is what oslo.log publishes as its `oslo.config.opts` entry point.
+def get_log_opts() -> dict[str, cfg.Opt]:
+    # The module's name is private, but oslo.log publishes it as its `oslo.config.opts` entry point.
     from oslo_log import _options
 
     return {opt.dest: opt for _, opts in _options.list_opts() for opt in opts}
 
 
 @functools.cache
-def messaging_options() -> dict[str, dict[str, cfg.Opt]]:
-    from oslo_messaging import opts  # type: ignore[import-untyped, unused-ignore]
+def get_messaging_opts() -> dict[str, dict[str, cfg.Opt]]:
+    from oslo_messaging.opts import list_opts  # type: ignore[import-untyped, unused-ignore]
 
-    return {section or "DEFAULT": {opt.dest: opt for opt in listed} for section, listed in opts.list_opts()}
+    return {section or "DEFAULT": index_opts(*opts) for section, opts in list_opts()}
 
 
 def build_config_opts(values: Mapping[str, Mapping[str, Any]]) -> cfg.ConfigOpts:
-    """A ConfigOpts that reads no file or variable itself, so that it holds just what was checked."""
+    """Return a ConfigOpts that holds only the validated `values`, and reads no file or environment variable."""
     from oslo_log import log
 
     conf = cfg.ConfigOpts()
     log.register_options(conf)
     conf([], project=PROJECT, prog=PROJECT, default_config_files=[], default_config_dirs=[], use_env=False)
-    known = messaging_options() | {"DEFAULT": messaging_options()["DEFAULT"] | log_options()}
-    for section, opts in known.items():
+    opts_by_section = get_messaging_opts() | {"DEFAULT": get_messaging_opts()["DEFAULT"] | get_log_opts()}
+    for section, opts in opts_by_section.items():
         group = None if section == "DEFAULT" else section
         for name, value in values.get(section, {}).items():
             if name in opts and value is not None:
                 conf.register_opt(opts[name], group)
-                conf.set_override(name, _literal(value), group)
+                conf.set_override(name, _escape_dollars(value), group)
     return conf
 
 
 def set_default(conf: cfg.ConfigOpts, section: str, name: str, value: object) -> None:
-    """Change one of oslo.messaging's defaults. What the operator set still wins."""
-    conf.register_opt(messaging_options()[section][name], section)
+    """Change the default of an oslo.messaging option. A value that the operator set still takes precedence."""
+    conf.register_opt(get_messaging_opts()[section][name], section)
     conf.set_default(name, value, section)
 
 
-def _literal(value: Any) -> Any:
-    """oslo.config substitutes even in overrides, and these values have been through that once."""
+def _escape_dollars(value: Any) -> Any:
+    """Prevent oslo.config from substituting `$` references a second time, which it does even in overrides."""
     if isinstance(value, tuple):
-        return [_literal(item) for item in value]
+        return [_escape_dollars(item) for item in value]
     return value.replace("$", r"\$") if isinstance(value, str) else value

@@ -1,1 +1,1 @@
-"""Finds, parses and checks configuration files."""
+"""Finds and parses configuration files, and converts option values from text."""

@@ -1,143 +1,158 @@
-"""Read oslo's INI format as people and their editors write it.
+"""Parses INI files with oslo.config's parser, adding line numbers and a more lenient syntax.
 
-oslo.config's own parser keeps no line numbers, stops at a byte-order mark, quotes lines that hold passwords,
-and takes a trailing comment or an indented option for part of a value.
+On its own, oslo.config fails on a byte-order mark, stops at the first error, prints lines that contain passwords,
+and reads an inline comment or an indented option as part of a value.
 """
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from oslo_config import iniparser
 
 from shardsched.conf.encodings import encoding_of
-from shardsched.conf.parsing.problems import Place, Problem
+from shardsched.conf.parsing.problems import Location, Problem
 
-_NEWLINE = re.compile(r"\r*\n|\r")
 _HEADER = re.compile(r"\[([^\[\]]*)\]\s*([#;].*)?")
 _ASSIGNMENT = re.compile(r"([\w.-]+)\s*(?:=|:(?!//))(.*)")
-_PLAINLY_ASSIGNMENT = re.compile(r"[\w.-]+(\s*=|:\s)")
-_QUOTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)')\s*([#;].*)?""")
-_COMMENT = re.compile(r"\s[#;]")
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_MOST_UNREADABLE_LINES = 20
+_QUOTED_VALUE = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)')\s*([#;].*)?""")
+_MAX_SYNTAX_ERRORS = 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
-    """One `key = text`. The text may hold a password, so it stays out of `repr`."""
+    """One `key = text` assignment. The text may contain a password, so `repr` omits it."""
 
     key: str
     text: str = field(repr=False)
-    place: Place
+    location: Location
 
 
 @dataclass
 class Block:
-    """One `[header]` and the entries under it."""
+    """One `[header]` and the entries under it. A section can consist of several blocks."""
 
     header: str
-    place: Place
+    location: Location
     entries: list[Entry] = field(default_factory=list)
 
 
-def parse(data: bytes, file: str, problems: list[Problem]) -> list[Block]:
+def parse_strict(data: bytes, file: str) -> list[Block] | None:
+    """Parse a file exactly as Nova would. Return None if Nova could not parse it."""
+    parser = _StrictParser(file)
     try:
-        text = _decode(data)
-    except UnicodeError:
-        problems.append(Place(file).error("this is not a text file; save it as UTF-8"))
-        return []
-    parser = _Parser()
-    unreadable = 0
-    for number, line in enumerate(_NEWLINE.split(text), start=1):
-        place = Place(file, number)
-        try:
-            # Joining files with `cat` leaves byte-order marks in the middle.
-            parser.take(line.lstrip("\ufeff"), place)
-        except ValueError as fault:
-            problems.append(place.error(str(fault)))
-            unreadable += 1
-            if unreadable == _MOST_UNREADABLE_LINES:
-                problems.append(place.error("too many lines are unreadable; is this a configuration file?"))
-                break
+        parser.parse_lines(re.split(r"\r\n?|\n", data.decode()))
+    except (ValueError, iniparser.ParseError):
+        return None
     return parser.blocks
 
 
-def _decode(data: bytes) -> str:
+def parse_lenient(data: bytes, file: str, problems: list[Problem]) -> list[Block]:
+    """Parse one of shardsched's own files, and add its syntax errors to `problems`."""
     encoding = encoding_of(data)
-    # A stray byte in a comment is harmless, so it is refused only where it is used.
-    return data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict").removeprefix("\ufeff")
+    try:
+        # An invalid byte in a comment is harmless, so _validate_characters rejects it only in names and values.
+        text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+    except UnicodeError:
+        problems.append(Location(file).error("this is not a text file; save it as UTF-8"))
+        return []
+    parser, error_count = _LenientParser(file), 0
+    for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
+        try:
+            # Concatenated files can have a byte-order mark at the start of any line.
+            parser.parse_line(number, line.lstrip("\ufeff"))
+        except ValueError as error:
+            location = Location(file, number)
+            problems.append(location.error(str(error)))
+            error_count += 1
+            if error_count == _MAX_SYNTAX_ERRORS:
+                problems.append(location.error("too many syntax errors; is this a configuration file?"))
+                break
+    return [block for block in parser.blocks if block.header]
 
 
-class _Parser:
-    def __init__(self) -> None:
+class _StrictParser(iniparser.BaseParser):
+    """oslo.config's parser, extended to record the line number of each section and option."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
         self.blocks: list[Block] = []
-        self._entries: list[Entry] | None = None
-        # The indent of the last option, for as long as deeper lines can continue its value.
-        self._open_indent: int | None = None
 
-    def take(self, line: str, place: Place) -> None:
-        content = line.strip()
-        indent = len(line) - len(line.lstrip())
-        if not content:
-            self._open_indent = None
-        elif content.startswith(("#", ";")):
-            pass
-        elif self._entries and self._continues(self._entries[-1], content, indent):
-            last = self._entries[-1]
-            self._entries[-1] = replace(last, text=f"{last.text}\n{_value(content)}".strip())
-        elif content.startswith("["):
-            self._start_block(content, place)
-        else:
-            self._start_entry(content, indent, place)
+    def parse_lines(self, lines: list[str], first_number: int = 1) -> None:
+        self.lineno = first_number - 1
+        # With a blank line at the end, `assignment` is always called on the line after the value.
+        self.parse([*lines, ""])
 
-    def _continues(self, last: Entry, content: str, indent: int) -> bool:
-        if self._open_indent is None or indent <= self._open_indent:
-            return False
-        if last.text.endswith(",") and not re.match(r"[\w.-]+\s+=\s", content):
-            return True
-        if _HEADER.fullmatch(content):
-            return False
-        if not _PLAINLY_ASSIGNMENT.match(content):
-            return True
-        if re.match(r"[\w.-]+(\s+=|:)", content):
-            return False
-        if not last.text:
-            return True
-        if "=" in last.text:
-            raise ValueError(
-                f"this indented line could be an option or more of {last.key}; "
-                "remove the indent, or end the line above with a comma"
-            )
+    def new_section(self, section: str) -> None:
+        self.blocks.append(Block(section, Location(self._file, self.lineno)))
+
+    def assignment(self, key: str, value: list[str]) -> None:
+        if not self.blocks:
+            raise ValueError(f"{key[:80]} comes before any section; put a header such as [DEFAULT] above it")
+        self.blocks[-1].entries.append(Entry(key, "\n".join(value), Location(self._file, self.lineno - len(value))))
+
+
+class _LenientParser(_StrictParser):
+    """A parser that also accepts inline comments and indented options."""
+
+    # The indent of the last option, or None if no further line can continue its value.
+    _option_indent: int | None = None
+
+    def parse_line(self, number: int, line: str) -> None:
+        content, indent = line.strip(), len(line) - len(line.lstrip())
+        if content.startswith(("#", ";")):
+            return
+        if content and self._option_indent is not None and indent > self._option_indent:
+            entry = self.blocks[-1].entries[-1]
+            if _is_continuation(entry, content):
+                entry.text = f"{entry.text}\n{_strip_comment(content)}".strip()
+                return
+        self._option_indent = None
+        if content.startswith("["):
+            # If the header is invalid, this unnamed block keeps its options out of the previous section.
+            self.new_section("")
+        if content:
+            self.parse_lines([_to_strict_syntax(content)], number)
+            self._option_indent = indent if self.blocks[-1].entries else None
+
+
+def _is_continuation(entry: Entry, line: str) -> bool:
+    """Return whether an indented line continues the value of `entry`, rather than starting an option or section."""
+    if entry.text.endswith(",") and not re.match(r"[\w.-]+\s+=\s", line):
+        return True
+    if _HEADER.fullmatch(line) or re.match(r"[\w.-]+(\s+=|:\s)", line):
         return False
+    if not entry.text or not re.match(r"[\w.-]+=", line):
+        return True
+    if "=" in entry.text:
+        raise ValueError(
+            f"this indented line could be a new option or a continuation of {entry.key}; "
+            "remove the indent, or end the line above with a comma"
+        )
+    return False
 
-    def _start_block(self, content: str, place: Place) -> None:
-        # Entries under an unreadable header go nowhere, rather than into the section before it.
-        self._entries, self._open_indent = [], None
-        header = _HEADER.fullmatch(content)
-        if not header or not header[1].strip():
+
+def _to_strict_syntax(line: str) -> str:
+    """Rewrite a header or an assignment without the padding and comments that oslo.config would misread."""
+    if line.startswith("["):
+        if not (header := _HEADER.fullmatch(line)) or not header[1].strip():
             raise ValueError("expected a section header such as [router], alone on its line")
-        self.blocks.append(Block(_checked(header[1].strip()), place, self._entries))
-
-    def _start_entry(self, content: str, indent: int, place: Place) -> None:
-        self._open_indent = None
-        assignment = _ASSIGNMENT.fullmatch(content)
-        if not assignment:
-            _checked(content)
-            raise ValueError("expected `option = value`, a [section] or a # comment; indent a value's further lines")
-        if self._entries is None:
-            raise ValueError(f"{assignment[1][:80]} stands before any section; put a header such as [DEFAULT] above it")
-        self._entries.append(Entry(assignment[1], _value(assignment[2]), place))
-        self._open_indent = indent
+        return f"[{_validate_characters(header[1].strip())}]"
+    if not (assignment := _ASSIGNMENT.fullmatch(line)):
+        _validate_characters(line)
+        raise ValueError("expected `option = value`, a [section] or a # comment; indent a line that continues a value")
+    return f'{assignment[1]} = "{_strip_comment(assignment[2])}"'
 
 
-def _value(text: str) -> str:
-    if quoted := _QUOTED.fullmatch(text):
-        return _checked(quoted[1] or quoted[2] or "")
-    return _checked(_COMMENT.split(text, maxsplit=1)[0].strip())
+def _strip_comment(text: str) -> str:
+    """Return a value without its inline comment and its enclosing quotes."""
+    if quoted := _QUOTED_VALUE.fullmatch(text):
+        return _validate_characters(quoted[1] or quoted[2] or "")
+    return _validate_characters(re.split(r"\s[#;]", text, maxsplit=1)[0].strip())
 
 
-def _checked(text: str) -> str:
-    if _UNDECODED.search(text):
+def _validate_characters(text: str) -> str:
+    if re.search("[\udc80-\udcff]", text):
         raise ValueError("this line is not valid UTF-8; save the file as UTF-8")
-    if _CONTROL.search(text):
+    if re.search("[\x00-\x08\x0a-\x1f\x7f-\x9f]", text):
         raise ValueError("this line has a control character; retype it")
     return text

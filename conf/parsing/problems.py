@@ -1,16 +1,16 @@
-"""Mistakes in the configuration, and where they stand."""
+"""Configuration errors and warnings, and helpers that keep passwords out of their messages."""
 
 import re
 from dataclasses import dataclass
 
 from shardsched.model.errors import quoted
 
-_URL_TAIL = re.compile(r"://.*|:[^:@\s]+@.*", re.DOTALL)
+_POSSIBLE_PASSWORD = re.compile(r"://.*|:[^:@\s]+@.*", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`file` is a path, `$NAME` for an environment variable, or None for a default. A warning stops nothing."""
+    """An error or a warning about the configuration. Only an error prevents loading."""
 
     file: str | None
     line: int | None
@@ -22,11 +22,13 @@ class Problem:
         return "error" if self.is_error else "warning"
 
     def __str__(self) -> str:
-        return f"{Place(self.file, self.line)}: {self.message}"
+        return f"{Location(self.file, self.line)}: {self.message}"
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
+    """The origin of a value. `file` is a path, `$NAME` for an environment variable, or None for a default."""
+
     file: str | None = None
     line: int | None = None
 
@@ -47,15 +49,19 @@ class Place:
         return f"{name}:{self.line}" if self.line else name
 
 
-def shown(text: str) -> str:
-    """Quote text from a file. A URL can be pasted on any line, so whatever might be its password is cut."""
-    return quoted(without_password(text))
+def mask_password(text: str) -> str:
+    return _POSSIBLE_PASSWORD.sub(":***", text)
 
 
-def without_password(text: str) -> str:
-    return _URL_TAIL.sub(":***", text)
+def quote_masked(text: str) -> str:
+    """Quote text from a file for a message. Any line may contain a pasted URL, so passwords are always masked."""
+    return quoted(mask_password(text))
 
 
-def names_a_secret(option: str) -> bool:
-    """Another program's option, or a plugin's, may hold a credential, and nothing but its name says so."""
+def format_header(section: str) -> str:
+    return f"[{quote_masked(section)[1:-1]}]"
+
+
+def is_secret_name(option: str) -> bool:
+    """Guess from its name whether an option of a plugin or of another program holds a credential."""
     return bool(re.search("password|passwd|secret|token|credential|key$", option))

@@ -1,0 +1,92 @@
+"""Detects Nova mode, builds its settings from nova.conf, and reports the options that shardsched cannot support."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+
+from shardsched.conf.opts import nova
+from shardsched.conf.opts.database import build_database_settings
+from shardsched.conf.parsing.ini import Block
+from shardsched.conf.parsing.problems import Problem
+from shardsched.conf.settings import NovaRequestSettings, NovaSettings
+from shardsched.conf.validation.sections import Sections
+
+_REQUIRED_OPTIONS = (
+    ("shardsched_database", "connection", "a separate database for shardsched, on the same server as Nova's"),
+    ("placement_database", "connection", "Placement's database, as in placement.conf; a read-only user is enough"),
+    ("database", "connection", "the cell0 database, as configured for nova-scheduler"),
+    ("DEFAULT", "transport_url", "the broker that Nova's API and super-conductor use"),
+    ("placement", "auth_type", "the authentication for Placement, as configured for nova-scheduler"),
+)
+
+
+def is_enabled(blocks: Iterable[Block]) -> bool:
+    """Return whether the blocks set `[api_database] connection`, which enables Nova mode."""
+    entries = [entry for block in blocks if block.header.lower() == "api_database" for entry in block.entries]
+    connections = [entry.text for entry in entries if entry.key == "connection"]
+    return bool(connections and connections[-1])
+
+
+def is_nova_file(blocks: Sequence[Block]) -> bool:
+    """Return whether a file belongs to Nova: it enables Nova mode, or it has none of shardsched's own sections."""
+    return is_enabled(blocks) or not any(nova.is_shardsched_section(block.header) for block in blocks)
+
+
+def build_settings(sections: Sections) -> NovaSettings:
+    values = {
+        key: sections[name].values.get(key, opt.default)
+        for name, opts in nova.OPTS_BY_SECTION.items()
+        for key, opt in opts.items()
+    }
+    down_time, report_interval = values["service_down_time"], values["report_interval"]
+    return NovaSettings(
+        api_database=build_database_settings(sections["api_database"].values),
+        cell0_database=build_database_settings(sections["database"].values),
+        placement_database=build_database_settings(sections["placement_database"].values),
+        placement=_get_keystoneauth_options(sections, "placement"),
+        neutron=_get_keystoneauth_options(sections, "neutron"),
+        requests=NovaRequestSettings(**{field.name: values[field.name] for field in fields(NovaRequestSettings)}),
+        # Like Nova, replace a down time that is too short for a compute service to report in.
+        service_down_time=down_time if down_time > report_interval else int(report_interval * 2.5),
+        report_interval=report_interval,
+        discover_hosts_in_cells_interval=values["discover_hosts_in_cells_interval"],
+    )
+
+
+def find_problems(sections: Sections) -> Iterator[Problem]:
+    """Report the options that are missing, conflicting or unsupported in Nova mode."""
+    for name, key, description in _REQUIRED_OPTIONS:
+        section = sections[name]
+        is_invalid = key in section.locations and key not in section.values
+        uses_auth_section = name == "placement" and "auth_section" in section.values
+        if not (section.values.get(key) or is_invalid or uses_auth_section):
+            message = f"[api_database] enables Nova mode, which requires [{name}] {key}: {description}"
+            yield sections["api_database"].locations["connection"].error(message)
+    ledger = sections["shardsched_database"]
+    for name in ("api_database", "database", "placement_database"):
+        if (url := sections[name].values.get("connection")) and url == ledger.values.get("connection"):
+            message = f"[shardsched_database] connection is the same as in [{name}]"
+            yield ledger.locations["connection"].error(f"{message}; shardsched needs a database of its own")
+    if location := sections["scheduler"].locations.get("workers"):
+        yield location.warning("[scheduler] workers has no effect; `serve --workers N` sets the workers of each shard")
+    for section in sections.values():
+        if section.values.get("max_report_age"):
+            message = "max_report_age is refused in Nova mode, where service_down_time decides when a host is down"
+            yield section.locations["max_report_age"].error(message)
+    notifications = sections["oslo_messaging_notifications"]
+    if set(notifications.values.get("driver", ())) - {"noop", "", None}:
+        message = "shardsched does not send the scheduler.select_destinations.start and .end notifications"
+        yield notifications.locations["driver"].warning(message)
+
+
+def find_unused_databases(sections: Sections) -> Iterator[Problem]:
+    """Report Nova mode's databases outside Nova mode. Otherwise, omitting nova.conf would start an empty scheduler."""
+    for name in ("shardsched_database", "placement_database"):
+        if sections[name].values.get("connection"):
+            message = f"[{name}] is read only in Nova mode; pass nova.conf too, which sets [api_database] connection"
+            yield sections[name].locations["connection"].error(message)
+
+
+def _get_keystoneauth_options(sections: Sections, name: str) -> dict[str, str]:
+    values = sections[name].values
+    values = values | sections[str(values.get("auth_section")).lower()].values
+    return {key: text for key, text in values.items() if text is not None and key != "auth_section"}

@@ -1,0 +1,72 @@
+"""The options of nova.conf that affect scheduling, with Nova's names and defaults. Only Nova mode reads them."""
+
+from typing import Final
+
+from oslo_config import cfg
+
+from shardsched.conf.opts.named_sections import PREFIXES
+from shardsched.conf.parsing.problems import quote_masked
+from shardsched.conf.parsing.values import ValidatedOpt, index_opts
+from shardsched.conf.settings import NovaRequestSettings, NovaSettings
+
+# The options of these sections depend on their `auth_type`, so any option is accepted as text for keystoneauth.
+KEYSTONEAUTH_SECTIONS: Final = ("placement", "neutron")
+# Unknown options in nova.conf are reported only in these sections. In the others they belong to other Nova services.
+SCHEDULING_SECTIONS: Final = ("scheduler", "filter_scheduler", "metrics")
+# Nova does not have these sections.
+SHARDSCHED_SECTIONS: Final = ("router", "queue", "status", "shardsched_database", "placement_database")
+# `[metrics] required` sets the plugin option `metrics_required`, so that a shard can override it like any other.
+METRICS_PREFIX: Final = "metrics_"
+
+
+def is_shardsched_section(header: str) -> bool:
+    return header.lower() in SHARDSCHED_SECTIONS or header.lower().replace(" ", "").startswith(PREFIXES)
+
+
+def _validate_servicegroup_driver(name: str) -> str:
+    if name != "db":
+        raise ValueError(f"shardsched reads compute heartbeats from the database, so {quote_masked(name)} cannot work")
+    return name
+
+
+def _validate_filter_path(path: str) -> str:
+    if not path.startswith("nova.scheduler.filters."):
+        raise ValueError(
+            f"{quote_masked(path)} is an out-of-tree class, which needs Nova's code and cannot be loaded; "
+            "port it to a shardsched.filters plugin, and override this option in shardsched's own file"
+        )
+    return path
+
+
+def _request_flag(name: str) -> cfg.Opt:
+    return cfg.BoolOpt(name, default=getattr(NovaRequestSettings, name))
+
+
+OPTS_BY_SECTION: Final = {
+    "DEFAULT": index_opts(
+        cfg.StrOpt("default_availability_zone", default=NovaRequestSettings.default_availability_zone),
+        cfg.IntOpt("service_down_time", default=NovaSettings.service_down_time),
+        cfg.IntOpt("report_interval", default=NovaSettings.report_interval, min=0),
+        cfg.BoolOpt("enable_new_services", default=True),
+        ValidatedOpt("servicegroup_driver", _validate_servicegroup_driver, default="db"),
+    ),
+    "scheduler": index_opts(
+        _request_flag("limit_tenants_to_placement_aggregate"),
+        _request_flag("placement_aggregate_required_for_tenants"),
+        _request_flag("query_placement_for_image_type_support"),
+        _request_flag("query_placement_for_routed_network_aggregates"),
+        _request_flag("enable_isolated_aggregate_filtering"),
+        _request_flag("image_metadata_prefilter"),
+        cfg.IntOpt("discover_hosts_in_cells_interval", default=NovaSettings.discover_hosts_in_cells_interval, min=-1),
+        cfg.IntOpt("max_placement_results", min=1),
+        cfg.IntOpt("workers", min=0),
+    ),
+    "filter_scheduler": index_opts(
+        cfg.BoolOpt("pci_in_placement"),
+        cfg.BoolOpt("track_instance_changes", default=True),
+        ValidatedOpt("available_filters", _validate_filter_path),
+    ),
+    "compute": index_opts(_request_flag("packing_host_numa_cells_allocation_strategy")),
+    "workarounds": index_opts(_request_flag("disable_fallback_pcpu_query")),
+}
+OPTS_BY_SECTION["filter_scheduler"]["available_filters"].multi = True

@@ -1,0 +1,1 @@
+"""Validates parsed configuration files against the option definitions, and merges them."""

@@ -1,0 +1,141 @@
+"""Merges all configuration sources into sections that have one validated value for each option."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from oslo_config import cfg
+
+from shardsched.conf.opts import nova
+from shardsched.conf.parsing import values
+from shardsched.conf.parsing.ini import Block, Entry
+from shardsched.conf.parsing.problems import Location, Problem, format_header
+from shardsched.conf.validation.references import ReferenceExpander
+from shardsched.conf.validation.schema import Schema, UnknownNameError, is_misspelled_section
+
+
+@dataclass
+class Section:
+    """A merged section. `locations` has every option that is set, and `values` has only the valid ones."""
+
+    location: Location = field(default_factory=Location)
+    values: dict[str, Any] = field(default_factory=dict, repr=False)
+    locations: dict[str, Location] = field(default_factory=dict)
+
+    def with_defaults(self, opts: Mapping[str, cfg.Opt]) -> dict[str, Any]:
+        return {name: values.get_default(opt) for name, opt in opts.items()} | self.values
+
+
+class Sections(defaultdict[str, Section]):
+    """The merged sections by name. Indexing with the name of a missing section gives an empty one."""
+
+    def with_prefix(self, prefix: str) -> dict[str, Section]:
+        """Return the sections whose name starts with `prefix`, keyed by the rest of the name."""
+        return {name.removeprefix(prefix): section for name, section in self.items() if name.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class _Assignment:
+    """An entry that sets a known option."""
+
+    section: str
+    opt: cfg.Opt
+    entry: Entry
+    from_nova: bool
+
+    @property
+    def label(self) -> str:
+        return f"{format_header(self.section)} {self.opt.dest}"
+
+
+def merge_blocks(
+    blocks: Sequence[Block], hostname: str, problems: list[Problem], nova_files: Collection[str] | None
+) -> Sections:
+    """Merge the blocks, of which later ones take precedence. Overridden values are validated too, except Nova's.
+
+    `hostname` is the default for `$host`. `nova_files` is None outside Nova mode. In those files, the sections and
+    options of other Nova services are ignored.
+    """
+    schema = Schema(nova_mode=nova_files is not None, auth_sections=_find_auth_sections(blocks))
+    sections = Sections(Section)
+    assignments: list[_Assignment] = []
+    texts = {("DEFAULT", "host"): hostname}
+    for block in blocks:
+        location, from_nova = block.location, False
+        if nova_files is not None:
+            in_nova_source = location.file in nova_files or location.in_environment
+            from_nova = in_nova_source and not nova.is_shardsched_section(block.header)
+            # In Nova mode a value can refer to any option, including those that shardsched does not know.
+            header = block.header if block.header == "DEFAULT" else block.header.lower()
+            texts |= {(header, entry.key): entry.text for entry in block.entries}
+        try:
+            name = schema.find_section(block.header)
+        except UnknownNameError as error:
+            # Other OpenStack programs have their own variables in the same environment.
+            if not location.in_environment and (not from_nova or is_misspelled_section(block.header)):
+                problems.append(location.error(str(error)))
+        except ValueError as error:
+            problems.append(location.error(str(error)))
+        else:
+            sections.setdefault(name, Section(location))
+            assignments += _match_entries(schema, name, block.entries, problems, from_nova=from_nova)
+    problems += _find_duplicates([assignment for assignment in assignments if not assignment.from_nova])
+    final_assignments = {(assignment.section, assignment.opt.dest): assignment for assignment in assignments}
+    texts |= {key: assignment.entry.text for key, assignment in final_assignments.items()}
+    expander = ReferenceExpander(schema, texts)
+    for assignment in assignments:
+        final = final_assignments[assignment.section, assignment.opt.dest]
+        # Skipping Nova's overridden values lets shardsched's own file replace one that shardsched does not support.
+        if not assignment.from_nova or final is assignment or (assignment.opt.multi and final.from_nova):
+            _store_value(assignment, expander, sections[assignment.section], problems)
+    return sections
+
+
+def _find_auth_sections(blocks: Sequence[Block]) -> set[str]:
+    blocks = [block for block in blocks if block.header.lower() in nova.KEYSTONEAUTH_SECTIONS]
+    return {entry.text.lower() for block in blocks for entry in block.entries if entry.key == "auth_section"}
+
+
+def _match_entries(
+    schema: Schema, section: str, entries: list[Entry], problems: list[Problem], *, from_nova: bool
+) -> Iterator[_Assignment]:
+    """Pair each entry with its option, and report unknown and deprecated names."""
+    for entry in entries:
+        try:
+            opt = schema.find_opt(section, entry.key)
+        except UnknownNameError as error:
+            if not from_nova or section in nova.SCHEDULING_SECTIONS:
+                report = entry.location.warning if entry.location.in_environment or from_nova else entry.location.error
+                problems.append(report(str(error)))
+            continue
+        if not from_nova and any(deprecated.name == entry.key != opt.dest for deprecated in opt.deprecated_opts):
+            problems.append(entry.location.warning(f"{entry.key} is deprecated; write {opt.dest}"))
+        yield _Assignment(section, opt, entry, from_nova)
+
+
+def _find_duplicates(assignments: list[_Assignment]) -> Iterator[Problem]:
+    """Report options that are set twice in one file: as an error if the values differ, otherwise as a warning."""
+    first_entries: dict[tuple[str | None, str, str], Entry] = {}
+    for assignment in assignments:
+        location = assignment.entry.location
+        first = first_entries.setdefault((location.file, assignment.section, assignment.opt.dest), assignment.entry)
+        if first.location != location and not assignment.opt.multi:
+            report = location.warning if first.text == assignment.entry.text else location.error
+            yield report(f"{assignment.label} is already set on line {first.location.line}; keep one of the two")
+
+
+def _store_value(
+    assignment: _Assignment, expander: ReferenceExpander, section: Section, problems: list[Problem]
+) -> None:
+    opt, location = assignment.opt, assignment.entry.location
+    section.locations[opt.dest] = location
+    try:
+        value = values.parse(opt, expander.expand(assignment.section, assignment.entry.text, opt.secret))
+    except ValueError as error:
+        problems.append(location.error(f"{assignment.label}: {error}"))
+        return
+    if value is None and opt.secret and not assignment.from_nova:
+        # This is probably an unfilled template, and the default is a completely different database or broker.
+        problems.append(location.warning(f"{assignment.label} is empty, so it counts as unset; set or remove it"))
+    section.values[opt.dest] = (*section.values.get(opt.dest, ()), value) if opt.multi else value
