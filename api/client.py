@@ -56,9 +56,9 @@ class Client:
 
         `exchange` defaults to `nova` with a URL, and otherwise to the transport's `control_exchange`.
         """
-        from shardsched.rpc.router_client import BrokerChannel
+        from shardsched.rpc.router_client import RouterClient
 
-        self._channel: Channel = BrokerChannel(transport, topic, exchange, timeout)
+        self._channel: Channel = RouterClient(transport, topic, exchange, timeout)
 
     @classmethod
     def _over(cls, channel: Channel) -> Self:

@@ -13,7 +13,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
 from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError
-from shardsched.rpc.protocol import READING_METHODS
+from shardsched.rpc.protocol import READ_ONLY_METHODS
 
 if TYPE_CHECKING:
     from shardsched.router.router import Router
@@ -142,7 +142,7 @@ class _DirectChannel:
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any:
         if method in ("outcome", "pending"):
             self.run_queue_if_needed()
-        self._has_written |= method not in READING_METHODS
+        self._has_written |= method not in READ_ONLY_METHODS
         return getattr(self._endpoint, method)({}, **arguments)
 
     def run_queue_if_needed(self) -> None:

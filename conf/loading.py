@@ -110,8 +110,10 @@ def _build_router_settings(sections: Sections, problems: list[Problem], *, in_no
         elif limits := section.values.get("limits"):
             quotas[project] = limits
     runtime_classes = sections.with_prefix(named_sections.RUNTIME_CLASS_PREFIX)
+    values = sections["router"].with_defaults(service.ROUTER_OPTS)
+    values["routes"] = build_routes(sections, problems)
     return RouterSettings(
-        **sections["router"].with_defaults(service.ROUTER_OPTS) | {"routes": build_routes(sections, problems)},
+        **values,
         queue=QueueSettings(**sections["queue"].with_defaults(service.QUEUE_OPTS)),
         quotas=quotas,
         runtime_classes={name: section.values.get("overhead", {}) for name, section in runtime_classes.items()},

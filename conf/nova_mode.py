@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
+from typing import Any
 
 from shardsched.conf.opts import nova
 from shardsched.conf.opts.database import build_database_settings
@@ -32,7 +33,7 @@ def is_nova_file(blocks: Sequence[Block]) -> bool:
 
 
 def build_settings(sections: Sections) -> NovaSettings:
-    values = {
+    values: dict[str, Any] = {
         key: sections[name].values.get(key, opt.default)
         for name, opts in nova.OPTS_BY_SECTION.items()
         for key, opt in opts.items()

@@ -54,8 +54,8 @@ class ScratchDatabase(Database):
     def list_instances(self) -> list[PlacedInstance]:
         return self.snapshot(lambda connection: list(placed_instances.read_after_moves(connection)))
 
-    def _engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:
-        engine = super()._engine(isolation, idle_seconds, sqlite_begin)
+    def _create_engine(self, isolation: str, idle_seconds: int, sqlite_begin: str | None) -> sa.Engine:
+        engine = super()._create_engine(isolation, idle_seconds, sqlite_begin)
 
         @sa.event.listens_for(engine, "connect")
         def prepare(connection: Any, _record: object) -> None:

@@ -19,7 +19,7 @@ class CallTokens(msgspec.Struct, rename={"call": protocol.CALL_KEY, "abandoned":
     """The token of this copy of a call, and the tokens of earlier copies that got no reply."""
 
     call: _Token | None = None
-    abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=protocol.MOST_ABANDONED)] = ()
+    abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=protocol.MAX_ABANDONED_TOKENS)] = ()
 
 
 def parse_tokens(context: object) -> CallTokens:

@@ -19,7 +19,8 @@ from shardsched.router.queue.service import QueueService
 from shardsched.router.router import Router
 from shardsched.router.status.monitoring import Monitoring
 from shardsched.rpc import protocol
-from shardsched.rpc.transport import listen, translated
+from shardsched.rpc.server import start_server
+from shardsched.rpc.transport import translate_errors
 
 LOG = logging.getLogger(__name__)
 
@@ -40,11 +41,11 @@ class RpcWorkerClient:
         return self._leases.roster()
 
     def schedule(self, worker: LiveWorker, batch: protocol.BatchRequest, timeout: float) -> protocol.BatchResponse:
-        return protocol.decode_answers(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
+        return protocol.decode_batch_response(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
     def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.BatchResponse:
         # The worker's timeout is the shorter one, so a missing reply still means that the worker is down.
-        return protocol.decode_answers(
+        return protocol.decode_batch_response(
             self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
         )
 
@@ -64,20 +65,20 @@ class RpcWorkerClient:
         self._call(worker, timeout, "conclude", placed=dict(placed))
 
     def metrics(self, worker: LiveWorker, timeout: float) -> list[protocol.MetricFamily]:
-        return protocol.decode_families(self._call(worker, timeout, "metrics"))
+        return protocol.decode_metric_families(self._call(worker, timeout, "metrics"))
 
     def probe(self) -> None:
         """Raise Unreachable unless the broker accepts a message. No other process has to reply."""
-        with translated("broker"):
+        with translate_errors("broker"):
             self._routers.cast({}, "ping")
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: object) -> Any:
         topic = protocol.shard_topic(self._topic, worker.shard)
-        monitor_timeout = protocol.SILENCE_SECONDS if timeout > protocol.SILENCE_SECONDS else None
+        monitor_timeout = protocol.CALL_MONITOR_SECONDS if timeout > protocol.CALL_MONITOR_SECONDS else None
         client = self._client.prepare(
             topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=monitor_timeout
         )
-        with translated("worker"):
+        with translate_errors("worker"):
             return client.call({}, method, **arguments)
 
 
@@ -123,7 +124,9 @@ class RouterService:
         ]
         # nova-scheduler drops the calls that reach it while it stops. As the preferred consumer this router gets
         # every call, so stopping nova-scheduler fails no boot.
-        self._server = listen(transport, topic, name, endpoints, _THREADS, "preferred" if settings.nova else "peer")
+        self._server = start_server(
+            transport, topic, name, endpoints, _THREADS, "preferred" if settings.nova else "peer"
+        )
         self._monitoring.set_serving(True)
         LOG.info("Serving the topic %s as %s", topic, name)
 

@@ -5,6 +5,7 @@ do not change. The patches affect the whole process, so only our services apply 
 """
 
 import logging
+import threading
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
@@ -26,13 +27,12 @@ _READ_BYTES = 16_384
 _PROPERTIES = {"content_type": "application/json", "content_encoding": "utf-8", "delivery_mode": 2, "priority": 0}
 
 
-_is_patched = False
+_patched = threading.Event()
 
 
 def apply_patches() -> None:
     """Patch the libraries, unless one of them has a version that the patches were not written for."""
-    global _is_patched
-    if _is_patched:
+    if _patched.is_set():
         return
     for library, known_versions in _KNOWN_VERSIONS.items():
         if (version := metadata.version(library)) not in SpecifierSet(known_versions):
@@ -46,12 +46,12 @@ def apply_patches() -> None:
     _set_up_retries_lazily()
     _skip_reply_acknowledgements()
     _skip_rejects_on_no_ack_queues()
-    _is_patched = True
+    _patched.set()
 
 
 def skip_acknowledgements(queue: Any) -> None:
     """Consume a kombu queue without acknowledging its messages. That is safe only with the patches."""
-    if _is_patched:
+    if _patched.is_set():
         queue.no_ack = True
 
 

@@ -47,6 +47,6 @@ def quotas_of(jobs: Sequence[Job]) -> Quotas:
 def answers_of(jobs: Sequence[Job | None], later: dict[int, str]) -> BatchResponse:
     """None stands for a job that the worker does not know. Those in `later` may be changing, and are not read."""
     ended = [None if index in later else job for index, job in enumerate(jobs)] if later else jobs
-    noted = any(job and job.batch.noted for job in jobs)
+    noted = any(job and job.batch.with_details for job in jobs)
     notes = [encode_details((job.attempts, job.grounds)) if job else b"" for job in ended] if noted else []
     return BatchResponse([job.answer if job else None for job in ended], notes, later)

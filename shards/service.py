@@ -15,7 +15,7 @@ from shardsched.db.services.processes import ProcessHeartbeat, ProcessInfo
 from shardsched.model.errors import SchedulerError
 from shardsched.model.queue import proposals
 from shardsched.rpc import protocol
-from shardsched.rpc.transport import listen
+from shardsched.rpc.server import start_server
 from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
 from shardsched.shards.plugin_check import require_usable
 from shardsched.shards.worker import Worker
@@ -36,7 +36,7 @@ class WorkerEndpoint:
         self._worker = worker
 
     def schedule(self, _context: object, batch: str) -> str:
-        return protocol.encode(self._worker.schedule(protocol.decode_batch(batch)))
+        return protocol.encode(self._worker.schedule(protocol.decode_batch_request(batch)))
 
     def collect(self, _context: object, receipts: list[str], seconds: float) -> str:
         return protocol.encode(self._worker.siding.collect(receipts, seconds))
@@ -101,8 +101,8 @@ class WorkerService:
         with self._binding:
             self._stop_listening()
             endpoints: list[object] = [WorkerEndpoint(self._worker)]
-            self._server = listen(
-                self._transport, self._topic, self._worker.lease.name, endpoints, _THREADS, "addressed"
+            self._server = start_server(
+                self._transport, self._topic, self._worker.lease.name, endpoints, _THREADS, "direct"
             )
 
     def _stop_listening(self) -> None:

@@ -277,7 +277,7 @@ class Worker:
         self._metrics.deciding()
         try:
             engine = self._state.engine(request.profile)
-            engine.notes_grounds = job.batch.noted
+            engine.notes_grounds = job.batch.with_details
             outcome = engine.decide(request, attempt, job.counsel)
             if isinstance(outcome, Plan) and request.terms and request.terms.claim == "none":
                 engine.withdraw(outcome)

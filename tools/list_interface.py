@@ -11,7 +11,7 @@ import msgspec.inspect
 from shardsched import api, engine, router
 from shardsched.api.validation.coerce import INTERNAL_FIELDS
 from shardsched.cli.parser.commands import parse
-from shardsched.conf.opts import options
+from shardsched.conf.opts import registry
 from shardsched.model import listings, plugins
 from shardsched.planning.capacity import fleet_plan, remaining
 from shardsched.planning.rebalance import planner
@@ -115,7 +115,7 @@ def lists() -> dict[str, Iterable[str]]:
         "Commands": _commands(parse([]).parser),
         "RPC methods": (line for line in _methods(Endpoint, 2) if not line.startswith("__init__")),
         "Data": _data(),
-        "Options": (_line(f"[{name}]", sorted(opt.dest for opt in opts)) for name, opts in options.list_opts()),
+        "Options": (_line(f"[{name}]", sorted(opt.dest for opt in opts)) for name, opts in registry.list_opts()),
         "Plugins": (_line(group, sorted(plugins.installed(group).classes)) for group in groups),
         "Python names": (_line(name, importlib.import_module(name).__all__) for name in modules),
         "What plugins use": _plugin_classes(),

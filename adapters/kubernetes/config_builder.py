@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 from shardsched.adapters.kubernetes.config_fields import FieldReader
 from shardsched.adapters.kubernetes.extender_messages import STANDARD_RESOURCES
-from shardsched.conf.opts import options
+from shardsched.conf.opts import scheduler
 from shardsched.conf.parsing import values
 from shardsched.model import plugins
 from shardsched.model.errors import InvalidInput, Path, quoted
@@ -30,7 +30,7 @@ class ProfileBuilder:
 
     def __init__(self, omissions: list[Omission]) -> None:
         self.options = {"weight_classes": ""}
-        self._omissions, self._definitions = omissions, options.per_profile()
+        self._omissions, self._definitions = omissions, scheduler.get_profile_opts()
         self._weighers = plugins.installed(plugins.WEIGHERS).classes
         self._weights: dict[str, int] = {}
         for name in _ALWAYS_ON:

@@ -23,7 +23,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.model.errors import InvalidInput, Unreachable
 from shardsched.model.inventory import Aggregate
 from shardsched.router.status.http_server import check_address
-from shardsched.rpc.library_patches import take_shortcuts
+from shardsched.rpc.library_patches import apply_patches
 from shardsched.shards.plugin_check import require_usable
 from shardsched.shards.service import WorkerService
 
@@ -84,7 +84,7 @@ def _set_up_process(load_config: ConfigLoader) -> Loaded:
             "Without one, each command runs the router and the workers itself"
         )
     log.setup(loaded.oslo, "shardsched")
-    take_shortcuts()
+    apply_patches()
     set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH_COUNT)
     if loaded.settings.nova is None:
         # Nova never retries a call, so Nova mode keeps the library's default of one minute.

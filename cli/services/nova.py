@@ -10,11 +10,11 @@ from typing import Any
 
 from shardsched.adapters.nova.check.replay import Replay
 from shardsched.adapters.nova.check.stored_specs import Stored
-from shardsched.adapters.nova.jobs.databases import Databases
+from shardsched.adapters.nova.databases.nova_databases import Databases
 from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.adapters.nova.placement.client import Placement
 from shardsched.adapters.nova.request_spec.translator import Translator
-from shardsched.adapters.nova.rpc.service import NovaFront, require_ready
+from shardsched.adapters.nova.rpc.service import NovaFrontend, require_ready
 from shardsched.adapters.nova.rpc.topic_check import refuse_a_clouds_topic
 from shardsched.cli.wiring import open_ledger
 from shardsched.concurrency.retry import Backoff
@@ -58,7 +58,7 @@ def start_router(transport: Any, ledger: Ledger, settings: Settings) -> RouterSe
     """Start a router. In Nova mode, raise Unreachable before consuming any message if it could not answer yet."""
     if settings.nova:
         require_ready(ledger, settings.nova)
-    return RouterService(transport, ledger, settings, functools.partial(NovaFront, transport, ledger, settings))
+    return RouterService(transport, ledger, settings, functools.partial(NovaFrontend, transport, ledger, settings))
 
 
 class SyncProcess:
@@ -99,44 +99,30 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
             ledger, nova, Placement(nova.placement), stored, lambda: settings.router.runtime_classes
         )
         _refresh_mirror(ledger, settings)
-<<<<<<< HEAD
-        workers = parts.enter_context(closing(LocalWorkers(ledger, settings)))
-        router = parts.enter_context(closing(Router(settings.router, ledger, workers)))
-        route = functools.partial(_shards_of, RouteTable(settings.router.routes, ledger))
-=======
         workers = stack.enter_context(closing(LocalWorkers(ledger, settings)))
         router = stack.enter_context(closing(Router(settings.router, ledger, workers)))
-        route = functools.partial(_route_request, Routing(settings.router.routes, ledger))
->>>>>>> e7a555c (wip cli)
+        route = functools.partial(_route_request, RouteTable(settings.router.routes, ledger))
         yield Replay(ledger, stored, translator, route, router.explain)
 
 
 def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
     """Wait for a complete sync pass. The sync started here stays on standby if a service is already syncing."""
     backoff = Backoff(0.1, deadline=time.monotonic() + _SYNC_TIMEOUT)
-    pass_number = ledger.mirror.ask()
+    pass_number = ledger.mirror.request_pass()
     sync = SyncService(ledger, settings)
     try:
-        while (status := ledger.mirror.recent(0)).finished < pass_number:
+        while (status := ledger.mirror.cached_status(0)).finished < pass_number:
             if sync.failure:
                 raise sync.failure
             # A recorded error may come from an earlier run, unless a pass after the requested one has started.
-            if (status.trouble and status.begun > pass_number) or not backoff.pause():
-                raise StaleMirror(status.staleness)
+            if (status.error and status.last_started > pass_number) or not backoff.pause():
+                raise StaleMirror(status.stale_message)
     finally:
         sync.stop()
 
 
-<<<<<<< HEAD
-def _shards_of(routing: RouteTable, request: Request) -> tuple[str, ...]:
+def _route_request(routing: RouteTable, request: Request) -> tuple[str, ...]:
     [order] = routing.choose_shards([request])
     if isinstance(order, Failed):
         raise SchedulerError(order.message)
     return order.shards
-=======
-def _route_request(routing: Routing, request: Request) -> tuple[str, ...]:
-    [itinerary] = routing.itineraries([request])
-    if isinstance(itinerary, Failed):
-        raise SchedulerError(itinerary.message)
-    return itinerary.shards
->>>>>>> e7a555c (wip cli)

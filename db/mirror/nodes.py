@@ -94,7 +94,9 @@ def put_nodes(
     if rows:
         connection.execute(nodes.insert(), rows)
     ids_by_uuid = dict(rows_among(connection, query, nodes.c.uuid, uuids)) if rows else existing_ids
-    edits = {ids_by_uuid[record.uuid]: _mutable_columns(record) if record.uuid in existing_ids else {} for record in records}
+    edits = {
+        ids_by_uuid[record.uuid]: _mutable_columns(record) if record.uuid in existing_ids else {} for record in records
+    }
     updates.publish(connection, version, edits, ())
     return {record.uuid: _to_stored_node(ids_by_uuid[record.uuid], record) for record in records}
 

@@ -86,6 +86,7 @@ class LeadershipLost(Exception):
 
 class MirrorState:
     """Access to the `mirror` row. Methods that take an owner or a pass raise LeadershipLost after a takeover."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._cache_lock = threading.Lock()
@@ -159,7 +160,12 @@ class MirrorState:
         return self._database.write(fenced)
 
     def finish_pass(self, sync_pass: SyncPass, findings: SyncFindings) -> None:
-        values = {"finished": sync_pass.number, "fresh_at": sync_pass.began_at, "findings": encode(findings), "trouble": None}
+        values = {
+            "finished": sync_pass.number,
+            "fresh_at": sync_pass.began_at,
+            "findings": encode(findings),
+            "trouble": None,
+        }
         self._database.write(lambda connection: _update_as_owner(connection, sync_pass.owner, **values))
 
     def record_error(self, owner: str, error: str) -> None:

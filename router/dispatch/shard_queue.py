@@ -207,7 +207,7 @@ class ShardQueue:
             requests,
             worker.epoch,
             to_database_time(deadline),
-            noted=settings.history_size > 0,
+            with_details=settings.history_size > 0,
             quotas=binding(settings.quotas, requests),
             deadlines=tuple(to_database_time(batch.deadline) for batch, _ in slots) if len(batches) > 1 else (),
             may_wait=len(self._collecting) < settings.max_calls_per_shard,
@@ -296,14 +296,14 @@ class ShardQueue:
 
 def _record_response(worker: LiveWorker, slots: Sequence[_Slot], response: BatchResponse) -> bool:
     """Copy the response into the batches. Return whether every request got a decision or a receipt."""
-    scores = response.notes or [b""] * len(slots)
+    scores = response.details or [b""] * len(slots)
     for (batch, index), decision, encoded_scores in zip(slots, response.decisions, scores, strict=True):
         if decision is not None:
             batch.decisions[index], batch.traces[index] = decision, (worker.name, batch.sends - 1, encoded_scores)
-    for position, token in response.later.items():
+    for position, token in response.receipts.items():
         batch, index = slots[position]
         batch.receipts[index], batch.traces[index] = Receipt(worker, token), (worker.name, batch.sends - 1, b"")
-    return sum(decision is None for decision in response.decisions) == len(response.later)
+    return sum(decision is None for decision in response.decisions) == len(response.receipts)
 
 
 def _ids(slots: Sequence[_Slot]) -> str:

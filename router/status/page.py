@@ -100,7 +100,7 @@ ENVIRONMENT.filters |= {
     "number": "{:,}".format,
     "short": _short,
     "utc": lambda moment: f"{datetime.datetime.fromtimestamp(moment, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC",
-    "matches": summaries.matches,
+    "matches": summaries.format_matchers,
     "digest": summaries.digest,
 }
 _TEMPLATE = ENVIRONMENT.from_string(_FILES.joinpath("page.html").read_text("utf-8"))

@@ -68,7 +68,7 @@ class Survey(NamedTuple):
         shards, aggregates = ledger.summaries(sorted(named)), ledger.shard_aggregates()
         doubled = ledger.hosts_in_several_shards()
         status = ledger.mirror.status()
-        mirror = status if ledger.mirrored or status.begun else None
+        mirror = status if ledger.mirrored or status.passes_begun else None
         budget = ledger.budget(settings.router.quotas)
         return cls(shards, aggregates, doubled, processes, mirror, budget, ledger.unconfirmed(), ledger.queue.summary())
 
@@ -143,8 +143,8 @@ def _in_mirror(survey: Survey, mirror: MirrorStatus) -> Iterator[ShardingWarning
         ShardingWarning("dead_cell", cell, f"leaving out the hosts of {why}") for cell, why in mirror.dead_cells.items()
     )
     # Before the switch nothing keeps it fresh, and nothing depends on it.
-    if survey.processes and (mirror.trouble or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
-        yield ShardingWarning("stale_mirror", "nova", mirror.staleness)
+    if survey.processes and (mirror.error or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
+        yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
 
 
 def _fault_in(shard: str) -> str | None:

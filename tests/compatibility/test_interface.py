@@ -42,7 +42,9 @@ def test_configuration_files_give_the_same_settings(old, current, old_source, tm
 
 def test_a_kube_scheduler_configuration_is_imported_in_the_same_way(old, current, old_source):
     arguments = ["config", "import", old_source / "etc/kube-scheduler.yaml", "--format", "json"]
-    old_sections, sections = ([row for row in version.run(*arguments).rows if "section" in row] for version in (old, current))
+    old_sections, sections = (
+        [row for row in version.run(*arguments).rows if "section" in row] for version in (old, current)
+    )
     assert sections == old_sections != []
 
 

@@ -14,7 +14,6 @@ from compatibility.ledger_contents import CONFIG, NOVA_CONFIG
 from compatibility.old_ledger import run_old_script, write_ledger
 
 
-
 class OldLedgers:
     """A native ledger and a Nova-mode ledger that the first release wrote, and its answers about them."""
 

@@ -15,9 +15,9 @@ from nova.virt import hardware
 from oslo_serialization import jsonutils
 
 from shardsched.adapters.nova.mirror.node_numa import report_of
+from shardsched.adapters.nova.objects.request_spec import NumaTopology, read_spec
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import topology_of
-from shardsched.adapters.nova.rpc.objects import NumaTopology, read_spec
 from shardsched.engine.numa.guest.fit import admitted
 from stack.rpc import request_spec
 

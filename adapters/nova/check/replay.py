@@ -10,10 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.check.stored_specs import Server, Stored
+from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.request_spec.cloud import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.request_spec.translator import Translator
-from shardsched.adapters.nova.rpc.objects import RequestSpec
 from shardsched.db.ledger import Ledger
 from shardsched.model import limits
 from shardsched.model.decision import Explanation, Failed

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from shardsched.adapters.nova import keystone
-from shardsched.adapters.nova.jobs.databases import Databases
+from shardsched.adapters.nova.databases.nova_databases import Databases
 from shardsched.adapters.nova.placement.client import Placement
 from shardsched.conf.parsing.problems import Problem
 from shardsched.conf.settings import NovaSettings

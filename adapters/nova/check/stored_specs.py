@@ -9,13 +9,14 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.jobs.databases import Databases
-from shardsched.adapters.nova.mirror.readers.connections import table
+from shardsched.adapters.nova.databases.connections import table
+from shardsched.adapters.nova.databases.nova_databases import Databases
+from shardsched.adapters.nova.objects.request_spec import Cell, Destination, RequestSpec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.request_spec.pinning import topology_of
-from shardsched.adapters.nova.rpc.objects import Cell, Destination, Flavor, RequestSpec, read_spec
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.errors import InvalidInput, SchedulerError, quoted, suggestion
+from shardsched.model.request import Flavor
 
 _SPECS = table("request_specs", "instance_uuid spec")
 _GROUPS = table("instance_groups", "id uuid")

@@ -154,7 +154,5 @@ def read_cell_mappings(connection: sa.Connection, *, with_cell0: bool = False) -
     ]
 
 
-
-
 def table(name: str, columns: str) -> sa.TableClause:
     return sa.table(name, *map(sa.column, columns.split()))

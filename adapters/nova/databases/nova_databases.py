@@ -4,13 +4,13 @@ from contextlib import closing
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.connections import (
-    open_placement,
+from shardsched.adapters.nova.databases.connections import (
     CellMapping,
     SourceDatabase,
-    read_cell_mappings,
     open_api,
     open_cell,
+    open_placement,
+    read_cell_mappings,
     table,
 )
 from shardsched.api.validation.requests import check_shard_name

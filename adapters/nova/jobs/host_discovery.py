@@ -7,11 +7,11 @@ from typing import Any
 import oslo_messaging
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.jobs.databases import Databases
-from shardsched.adapters.nova.mirror.readers.connections import CellMapping, table
+from shardsched.adapters.nova.databases.connections import CellMapping, table
+from shardsched.adapters.nova.databases.nova_databases import Databases
 from shardsched.adapters.nova.objects.primitives import to_primitive
 from shardsched.model.errors import SchedulerError
-from shardsched.rpc.transport import SEND_RETRIES, translated
+from shardsched.rpc.transport import SEND_RETRIES, translate_errors
 
 LOG = logging.getLogger(__name__)
 
@@ -60,5 +60,5 @@ class HostDiscovery:
         cell_mapping = to_primitive("CellMapping", "1.1", id=cell.id, uuid=cell.uuid)
         mapping = to_primitive("HostMapping", "1.0", host=host, cell_mapping=cell_mapping)
         context = {"user_id": None, "project_id": None, "is_admin": True}
-        with translated("nova-conductor"):
+        with translate_errors("nova-conductor"):
             self._conductor.call(context, "object_action", objinst=mapping, objmethod="create", args=[], kwargs={})

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.connections import SourceDatabase, table
+from shardsched.adapters.nova.databases.connections import SourceDatabase, table
 
 _BINARY = "nova-scheduler"
 _SERVICES = table(

@@ -17,7 +17,7 @@ class LedgerCloud:
         self._aggregates: tuple[int, tuple[CloudAggregate, ...]] = (-1, ())
 
     def overview(self) -> Overview:
-        status = self._ledger.mirror.recent(self._cache_seconds)
+        status = self._ledger.mirror.cached_status(self._cache_seconds)
         version, aggregates = self._aggregates
         if version != status.fleet_version:
             aggregates = tuple(map(CloudAggregate._make, self._ledger.aggregate_metadata().items()))

@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any, Final
+from typing import Any
 
+from shardsched.adapters.nova.databases.connections import open_api, open_placement, read_cell_mappings
 from shardsched.adapters.nova.mirror import node_attributes
 from shardsched.adapters.nova.mirror.aggregate_metadata import LabelsAndTaints
 from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.adapters.nova.mirror.readers.api_database import ApiCache
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache
 from shardsched.adapters.nova.mirror.readers.cell_monitor import CellMonitor
-from shardsched.adapters.nova.mirror.readers.connections import read_cell_mappings, open_api, open_placement
+from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.adapters.nova.mirror.readers.placement_database import PlacementCache
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.documents import NodeFacts, encode
@@ -19,9 +19,6 @@ from shardsched.db.mirror.claims import ObservedInstance
 from shardsched.db.mirror.nodes import NodeRecord, StoredNode
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.numa.guest import HostNumaReport
-
-
-
 
 
 class CloudState:

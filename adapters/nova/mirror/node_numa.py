@@ -6,8 +6,8 @@ from typing import Any, Final
 import msgspec
 
 from shardsched.adapters.nova.mirror.node_attributes import allocation_ratio
+from shardsched.adapters.nova.objects.request_spec import NetworkMetadata, unwrap
 from shardsched.adapters.nova.request_spec.guest import networks_of, tags_of
-from shardsched.adapters.nova.rpc.objects import NetworkMetadata, unwrap
 from shardsched.model.numa.cpu_lists import mask_of
 from shardsched.model.numa.guest import HostCell, HostNumaReport, PagePool, PciPool
 
@@ -36,8 +36,7 @@ class _NUMACell(msgspec.Struct):
 
 
 def parse_numa_report(row: Mapping[str, Any]) -> HostNumaReport:
-    """Parse the row. A malformed column counts as empty, so the node takes no guest that needs NUMA cells or devices.
-    """
+    """Parse the row. A malformed column counts as empty, so the node takes no guest that needs NUMA cells or devices."""
     cells, pools = _parse_cells(row["numa_topology"]), _parse_pools(row["pci_stats"])
     if not cells and not pools:
         return NO_REPORT

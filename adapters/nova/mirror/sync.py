@@ -6,8 +6,8 @@ from typing import Final, TypeVar
 
 from shardsched.adapters.nova.mirror.aggregate_metadata import drop_invalid_metadata, labels_by_host
 from shardsched.adapters.nova.mirror.cloud_state import CloudState
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.adapters.nova.mirror.node_numa import NO_REPORT
+from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.conf.settings import Settings
 from shardsched.db.inventory import aggregates
 from shardsched.db.ledger import Ledger

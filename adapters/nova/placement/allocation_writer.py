@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardsched.adapters.nova.placement.claim_queue import WriteBatcher
 from shardsched.adapters.nova.placement.client import (
     Claim,
     ConsumerChanged,
@@ -13,6 +12,7 @@ from shardsched.adapters.nova.placement.client import (
     Placement,
     ProviderBusy,
 )
+from shardsched.adapters.nova.placement.write_batcher import WriteBatcher
 from shardsched.concurrency.retry import Backoff
 from shardsched.model.errors import Unreachable
 

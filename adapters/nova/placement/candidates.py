@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
-from typing import Any, Final
+from typing import Any
 
-from shardsched.adapters.nova.rpc.objects import PciRequest
+from shardsched.adapters.nova.objects.request_spec import PciRequest
 from shardsched.model.numa.guest import DeviceProviders
 
 AllocationRequest = Mapping[str, Any]
@@ -40,7 +40,9 @@ class Candidates:
             return None
         return {node: tuple(dict.fromkeys(map(self._device_providers, self._by_node[node]))) for node in self._by_node}
 
-    def allocations(self, nodes: Iterable[str], device_providers: Iterable[DeviceProviders] = ()) -> list[AllocationRequest]:
+    def allocations(
+        self, nodes: Iterable[str], device_providers: Iterable[DeviceProviders] = ()
+    ) -> list[AllocationRequest]:
         """Choose an allocation request for one instance on each node in turn, avoiding providers that are used up.
 
         `device_providers` gives, for each instance, the entry of `device_offers` that suits its NUMA cells.

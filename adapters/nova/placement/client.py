@@ -47,8 +47,7 @@ class Declined(SchedulerError):
 
 
 class NoRoom(Declined):
-    """Raised when a resource provider is full, has shrunk or is deleted. `provider` is its uuid, if Placement gave it.
-    """
+    """Raised when a resource provider is full, has shrunk or is deleted. `provider` is its uuid, if Placement gave it."""
 
     def __init__(self, provider: str | None) -> None:
         super().__init__("Placement had no free capacity on the chosen host")

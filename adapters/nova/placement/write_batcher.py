@@ -82,7 +82,9 @@ class WriteBatcher:
         now = time.monotonic()
         for write in writes:
             if write.deadline <= now:
-                write.result.set_exception(WriteExpired("Placement is too slow, and the request timed out in the queue"))
+                write.result.set_exception(
+                    WriteExpired("Placement is too slow, and the request timed out in the queue")
+                )
         if not (writes := [write for write in writes if write.deadline > now]):
             return
         timeout = max(_MIN_TIMEOUT_SECONDS, *(write.deadline - now for write in writes))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from oslo_utils.strutils import bool_from_string
 
-from shardsched.adapters.nova.rpc.objects import NetworkMetadata, NumaCell, PciRequest, RequestSpec
+from shardsched.adapters.nova.objects.request_spec import NetworkMetadata, NumaCell, PciRequest, RequestSpec
 from shardsched.model.numa.guest import Guest, GuestCell, GuestPciRequest, Networks, Tags
 
 # These are for Placement, and no pool has them.

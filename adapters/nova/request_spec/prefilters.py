@@ -6,11 +6,11 @@ from typing import NamedTuple
 import os_traits  # type: ignore[import-untyped, unused-ignore]
 from oslo_utils.strutils import bool_from_string
 
+from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.request_spec.cloud import Networks, Overview, Refusal
 from shardsched.adapters.nova.request_spec.features import asked, switched_on, trait_for
 from shardsched.adapters.nova.request_spec.resources import Demand
 from shardsched.adapters.nova.request_spec.routed_networks import segment_aggregates
-from shardsched.adapters.nova.rpc.objects import RequestSpec
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model.inventory import ZONE_KEY
 from shardsched.model.overrides import Within

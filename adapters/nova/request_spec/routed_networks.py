@@ -3,8 +3,8 @@
 from typing import Any
 from urllib.parse import quote
 
+from shardsched.adapters.nova.objects.request_spec import NetworkRequest
 from shardsched.adapters.nova.request_spec.cloud import Networks, Refusal, Unsupported
-from shardsched.adapters.nova.rpc.objects import NetworkRequest
 from shardsched.model.errors import quoted
 
 # These stand in a request for "no network" and "whichever the project gets".

@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 
 from msgspec.structs import replace
 
+from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.placement.candidates import AllocationRequest, Candidates
 from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, Networks, Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.extensions import extended, overhead
@@ -15,7 +16,6 @@ from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import cpu_policy
 from shardsched.adapters.nova.request_spec.prefilters import Scene, apply_prefilters
 from shardsched.adapters.nova.request_spec.resources import Demand, demand_of
-from shardsched.adapters.nova.rpc.objects import RequestGroup, RequestSpec
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model import limits

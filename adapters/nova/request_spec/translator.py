@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from shardsched.adapters.nova import keystone
 from shardsched.adapters.nova.check.stored_specs import Stored
-from shardsched.adapters.nova.mirror.lookups import LedgerCloud
+from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
+from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.placement.client import Placement
 from shardsched.adapters.nova.request_spec.cloud import Networks
 from shardsched.adapters.nova.request_spec.translation import Translation, translate
-from shardsched.adapters.nova.rpc.objects import RequestSpec
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.ledger import Ledger

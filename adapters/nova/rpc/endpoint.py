@@ -9,10 +9,10 @@ from typing import Any
 
 import oslo_messaging
 
+from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.rpc import selections
 from shardsched.adapters.nova.rpc.errors import NoValidHost, answer_with
-from shardsched.adapters.nova.rpc.objects import read_legacy_spec, read_spec
 from shardsched.adapters.nova.scheduling import tenant_messages
 from shardsched.adapters.nova.scheduling.destination_selector import Call, DestinationSelector, NoHost
 from shardsched.model.decision import Refused

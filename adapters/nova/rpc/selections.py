@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shardsched.adapters.nova.objects.primitives import to_primitive
 from shardsched.adapters.nova.placement.candidates import AllocationRequest
 from shardsched.adapters.nova.placement.client import MICROVERSION
-from shardsched.adapters.nova.rpc.versioned_objects import primitive
 from shardsched.db.claims.holds import NodeRef
 from shardsched.model.numa.guest import Networks
 
@@ -50,20 +50,20 @@ def _numa_limits(limits: Limits) -> dict[str, Any]:
     fields: dict[str, Any] = {"cpu_allocation_ratio": limits.cpu_ratio, "ram_allocation_ratio": limits.ram_ratio}
     if (networks := limits.networks) != Networks():
         wanted = {"physnets": list(networks.physical), "tunneled": networks.tunneled}
-        fields["network_metadata"] = primitive("NetworkMetadata", "1.0", **wanted)
-    return primitive("NUMATopologyLimits", "1.1", **fields)
+        fields["network_metadata"] = to_primitive("NetworkMetadata", "1.0", **wanted)
+    return to_primitive("NUMATopologyLimits", "1.1", **fields)
 
 
 def _selection(choice: Choice, default_zone: str) -> dict[str, Any]:
     node, cells = choice.node, _numa_limits(choice.limits) if choice.limits else None
-    return primitive(
+    return to_primitive(
         "Selection",
         "1.1",
         compute_node_uuid=node.uuid,
         service_host=node.host,
         nodename=node.name,
         cell_uuid=node.cell or _ONLY_CELL,
-        limits=primitive("SchedulerLimits", "1.0", numa_topology=cells, vcpu=None, disk_gb=None, memory_mb=None),
+        limits=to_primitive("SchedulerLimits", "1.0", numa_topology=cells, vcpu=None, disk_gb=None, memory_mb=None),
         allocation_request=json.dumps(choice.allocation),
         allocation_request_version=None if choice.allocation is None else MICROVERSION,
         availability_zone=node.zone or default_zone,

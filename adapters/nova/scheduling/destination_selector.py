@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.request_spec.cloud import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
-from shardsched.adapters.nova.rpc.objects import RequestSpec
 from shardsched.adapters.nova.rpc.selections import Choice, Choices, Limits
 from shardsched.concurrency.coalescer import Coalescer
 from shardsched.conf.settings import RouterSettings

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.mirror.lookups import LedgerCloud
+from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.request_spec.cloud import Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation, translate
 from shardsched.adapters.nova.rpc.selections import Choice

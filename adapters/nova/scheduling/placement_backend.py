@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from shardsched.adapters.nova.mirror.service_check import FORCED_DOWN, Cells
+from shardsched.adapters.nova.placement.allocation_writer import Claimer
 from shardsched.adapters.nova.placement.candidates import AllocationRequest
-from shardsched.adapters.nova.placement.claims import Claimer
 from shardsched.adapters.nova.placement.client import Claim, NoRoom, Shares
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.request_spec.translator import Translator
@@ -48,12 +48,12 @@ class PlacementBackend:
         heard = self._changes_heard
         if heard != self._changes_seen or self._is_new_zone(call.spec.availability_zone):
             with contextlib.suppress(StaleMirror):
-                self._ledger.mirror.await_pass(min(call.deadline, time.monotonic() + _AGGREGATES_SECONDS))
+                self._ledger.mirror.wait_for_pass(min(call.deadline, time.monotonic() + _AGGREGATES_SECONDS))
             self._changes_seen = max(heard, self._changes_seen)
         return self._translator.translate(call.spec, call.instances, call.request_id, call.deadline)
 
     def catch_up(self, deadline: float) -> str:
-        dead = len(self._ledger.mirror.await_pass(deadline).dead_cells)
+        dead = len(self._ledger.mirror.wait_for_pass(deadline).dead_cells)
         cells = "one cell" if dead == 1 else f"{dead} cells"
         return f"The hosts of {cells} whose database does not answer were left out." if dead else ""
 
@@ -136,7 +136,7 @@ class PlacementBackend:
 
     def _hurry_mirror(self) -> None:
         with contextlib.suppress(SchedulerError):
-            self._ledger.mirror.ask()
+            self._ledger.mirror.request_pass()
 
 
 def _shares(allocation: AllocationRequest) -> Shares:

@@ -160,8 +160,8 @@ def _draw_configuration(
             name: setting for name, setting in rules.settings.items() if setting != settings.rules.base.get(name)
         }
         _draw_settings(screen, f"Shard {shard}", overrides)
-    for name, overrides in settings.rules.profiles.items():
-        _draw_settings(screen, f"Profile {name}", overrides)
+    for name, profile in settings.rules.profiles.items():
+        _draw_settings(screen, f"Profile {name}", profile)
 
 
 def _draw_settings(screen: Screen, title: str, settings: Mapping[str, Setting]) -> None:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from shardsched.adapters.nova.check.replay import Finding
 from shardsched.adapters.nova.check.stored_specs import Stored
+from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.request_spec.cloud import Refusal
-from shardsched.adapters.nova.rpc.objects import RequestSpec
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.services import launchers
 from shardsched.cli.services import nova as nova_wiring

@@ -35,11 +35,7 @@ def list_hosts(args: Namespace) -> int:
 def cpusets(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with open_ledger(settings) as ledger:
-<<<<<<< HEAD
-        sets = read_cpusets(args.name, ledger, settings.rules)
-=======
-        host_cpus = cpusets_of(args.name, ledger, settings.rules)
->>>>>>> e7a555c (wip cli)
+        host_cpus = read_cpusets(args.name, ledger, settings.rules)
     if args.format == "json":
         print_json([host_cpus])
     else:

@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from shardsched.adapters.nova.mirror import node_attributes
+from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import NamedNode, Overview, Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import translate
-from shardsched.adapters.nova.rpc.objects import read_legacy_spec, read_spec
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf import loading, rules
 from shardsched.conf.settings import NovaRequestSettings

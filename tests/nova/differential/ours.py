@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import requests
 
-from shardsched.adapters.nova.mirror.lookups import LedgerCloud
+from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import Sync
+from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import Networks, Refusal
 from shardsched.adapters.nova.request_spec.translation import translate
-from shardsched.adapters.nova.rpc.objects import read_legacy_spec, read_spec
 from shardsched.conf import loading, rules
 from shardsched.db import migrate
 from shardsched.db.ledger import Ledger

@@ -8,9 +8,9 @@ import time
 import pytest
 import sqlalchemy as sa
 
+from shardsched.adapters.nova.databases.connections import UnknownSchema
 from shardsched.adapters.nova.mirror import service_check
 from shardsched.adapters.nova.mirror.readers import cell_monitor
-from shardsched.adapters.nova.mirror.readers.connections import UnknownSchema
 from shardsched.api import InvalidInput
 from shardsched.api.validation.requests import parse_inventory
 from shardsched.cli.main import main

@@ -75,7 +75,7 @@ def test_a_pass_that_had_begun_does_not_end_the_wait(mirror_of):
     with ThreadPoolExecutor() as pool:
 
         def begin_waiting():
-            waits.append(pool.submit(state.await_pass, soon()))
+            waits.append(pool.submit(state.wait_for_pass, soon()))
             wait_until(lambda: state.status().wanted, "the wish for a pass")
 
         mirror.run_pass(after_reading=begin_waiting)
@@ -92,10 +92,10 @@ def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):
     request = mirror.request(new_uuid())
     assert isinstance(mirror.schedule(request), Refused)
     with pytest.raises(StaleMirror, match=r"is stale, \d+ s old: no `shardsched nova sync` is running"):
-        mirror.ledger.mirror.await_pass(soon(0.1))
+        mirror.ledger.mirror.wait_for_pass(soon(0.1))
     assert mirror.hosts()["a"].enabled
     mirror.callback(SyncService(mirror.ledger, mirror.settings).stop)
-    mirror.ledger.mirror.await_pass(soon())
+    mirror.ledger.mirror.wait_for_pass(soon())
     assert mirror.hold(request) == "a"
 
 
@@ -104,27 +104,27 @@ def test_a_stale_mirror_names_the_database_that_is_away(quick_mirror_of):
     mirror.sync.step_down()
     state = mirror.ledger.mirror
     mirror.callback(SyncService(mirror.ledger, mirror.settings).stop)
-    state.await_pass(soon())
+    state.wait_for_pass(soon())
     mirror.sql("placement", "RENAME TABLE allocations TO away")
     try:
         wait_until(lambda: state.status().trouble, "the failure")
         with pytest.raises(StaleMirror, match=r"is stale.*\[placement_database\]"):
-            state.await_pass(soon(0.1))
+            state.wait_for_pass(soon(0.1))
         assert mirror.hosts()["a"].enabled
     finally:
         mirror.sql("placement", "RENAME TABLE away TO allocations")
-    assert state.await_pass(soon()).trouble is None
+    assert state.wait_for_pass(soon()).trouble is None
 
 
 def test_a_standby_takes_over_from_a_frozen_process_within_ten_seconds(mirror_on, mariadb, tmp_path):
     mirror = mirror_on(mariadb.new_database(), full_host(), filled=False)
     state, log = mirror.ledger.mirror, tmp_path / "sync.log"
     active = start_sync(mirror, log)
-    state.await_pass(soon(60))
+    state.wait_for_pass(soon(60))
     mirror.callback(SyncService(mirror.ledger, mirror.settings).stop)
     active.send_signal(signal.SIGSTOP)
     mirror.delete(VM)
-    state.await_pass(soon(10))
+    state.wait_for_pass(soon(10))
     active.send_signal(signal.SIGCONT)
     wait_until(lambda: "Another sync has taken over" in log.read_text(), "the first to notice")
     assert mirror.used() == {}

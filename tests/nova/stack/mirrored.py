@@ -7,7 +7,7 @@ import uuid
 import pytest
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.lookups import LedgerCloud
+from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import Sync
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.loading import load

@@ -8,9 +8,9 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.adapters.nova.databases.connections import SourceDatabase, table
 from shardsched.adapters.nova.mirror.readers.change_tracker import RowChanges, TableCache
-from shardsched.adapters.nova.mirror.readers.connections import SourceDatabase, table
+from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 
 T = TypeVar("T")
 
@@ -29,8 +29,6 @@ IS_COMPUTE: Final = (services.c.binary == "nova-compute") & (services.c.deleted 
 _nodes = table("compute_nodes", " ".join(("id", "deleted", *NODE_COLUMNS)))
 _instances = table("instances", "id uuid host node project_id image_ref task_state hidden deleted")
 _metadata = table("instance_system_metadata", "id instance_uuid key value deleted")
-
-
 
 
 class CellChanges(NamedTuple):
@@ -63,7 +61,9 @@ class CellCache:
         self._instances = TableCache(instance.id, columns, instance.deleted == 0, visible, hash_columns=hash_columns)
         entry = _metadata.c
         is_image_property = entry["key"].startswith("image_", autoescape=True)
-        self._images = TableCache(entry.id, [entry.instance_uuid, entry["key"], entry.value], entry.deleted == 0, is_image_property)
+        self._images = TableCache(
+            entry.id, [entry.instance_uuid, entry["key"], entry.value], entry.deleted == 0, is_image_property
+        )
         self._image_ids = TableCache(instance.id, [instance.uuid, instance.image_ref], instance.deleted == 0, visible)
         self.image_ids: dict[str, str] = {}
         self.services: dict[str, Any] = {}

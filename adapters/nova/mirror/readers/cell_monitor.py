@@ -6,9 +6,9 @@ import time
 from concurrent.futures import Future
 from typing import Final
 
+from shardsched.adapters.nova.databases.connections import CellMapping, MissingSchema, UnknownSchema, open_cell
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache, CellChanges, run_in_thread
 from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
-from shardsched.adapters.nova.mirror.readers.connections import CellMapping, MissingSchema, UnknownSchema, open_cell
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.change_tracker import RowChanges, TableCache, ChangeTracker
-from shardsched.adapters.nova.mirror.readers.connections import SourceDatabase, table
+from shardsched.adapters.nova.databases.connections import SourceDatabase, table
+from shardsched.adapters.nova.mirror.readers.change_tracker import ChangeTracker, RowChanges, TableCache
 from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.db.sql.database import rows_among
 from shardsched.model.inventory import Resource
@@ -35,13 +35,10 @@ class ResourceProvider(NamedTuple):
 
 
 class AllocationRow(NamedTuple):
-
     consumer: str
     provider: int
     resource_class: int
     used: int
-
-
 
 
 class _PlacementChanges(NamedTuple):
@@ -135,7 +132,9 @@ class PlacementCache:
         names = {row.id: row.name for row in (*self._classes.rows.values(), *classes.rows)}
         details = _read_providers(connection, providers.rows, names, everything=not self._providers)
         allocations, links = self._allocations.read_changes(connection), self._links.read_changes(connection)
-        return _PlacementChanges(providers, details, allocations, links, classes, self._aggregates.read_changes(connection))
+        return _PlacementChanges(
+            providers, details, allocations, links, classes, self._aggregates.read_changes(connection)
+        )
 
     def _apply_allocations(self, changes: RowChanges, dirty: DirtySet) -> None:
         self._allocations.accept(changes)
