@@ -1,4 +1,4 @@
-"""The public API for callers. What `__all__` lists here is kept in every later version; the submodules are not."""
+"""The public API for callers. The names in `__all__` are stable, and the submodules are private."""
 
 from shardsched.api.client import Client
 from shardsched.model.decision import Decision, Explanation, Failed, FunnelStep, Placed, Placement, Refused

@@ -1,4 +1,4 @@
-"""The typed client."""
+"""The typed Python client for the scheduling API."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ T = TypeVar("T")
 RequestLike = Request | Mapping[str, Any]
 FlavorLike = Flavor | Mapping[str, Any]
 
-_RAISED = {kind.code: kind for kind in (InvalidInput, Conflict, Unreachable)}
+_ERRORS_BY_CODE = {kind.code: kind for kind in (InvalidInput, Conflict, Unreachable)}
 
 
 class Channel(Protocol):
@@ -35,13 +35,14 @@ class Channel(Protocol):
 
 
 class Client:
-    """Calls a router. It is safe to share between threads, but not across a fork.
+    """Calls a router. A client can be shared between threads, but not across a fork.
 
-    `schedule`, `explain`, `resize`, `move` and `reschedule` return a failure as `Failed`. Methods that answer for each
-    item of a list do too, but raise a SchedulerError if the call as a whole fails, as all the others do.
+    `schedule`, `explain`, `resize`, `move` and `reschedule` return a failure as `Failed`. So do methods that answer for
+    each item of a list, unless the whole call fails. In that case, and for all other methods, a SchedulerError is
+    raised.
 
-    A call is sent again if its router dies or the broker restarts. It raises Unreachable when no answer has come
-    within `timeout`; it may then have taken effect, and is safe to repeat.
+    A call is sent again if its router dies or the broker restarts. It raises Unreachable if no answer arrives within
+    `timeout`. The call may then have taken effect, and it is safe to repeat.
     """
 
     def __init__(
@@ -61,8 +62,8 @@ class Client:
         self._channel: Channel = RouterClient(transport, topic, exchange, timeout)
 
     @classmethod
-    def _over(cls, channel: Channel) -> Self:
-        """A client of a router that is reached some other way than through a broker."""
+    def _from_channel(cls, channel: Channel) -> Self:
+        """Create a client that reaches its router without a broker."""
         client = cls.__new__(cls)
         client._channel = channel
         return client
@@ -72,39 +73,42 @@ class Client:
         return decision
 
     def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
-        """A decision each, as if they were asked one by one in order. Any number may be given."""
-        return self._in_calls("schedule_many", list[Decision], "requests", requests)
+        """Return a decision for each request, as if they were scheduled one by one in order.
+
+        The list may have any length.
+        """
+        return self._call_in_chunks("schedule_many", list[Decision], "requests", requests)
 
     def explain(self, request: RequestLike) -> Explanation | Failed:
         explanation: Explanation | Failed = self._decide("explain", Explanation | Failed, request)
         return explanation
 
     def why(self, id: str) -> list[Account]:  # noqa: A002
-        """How the latest requests with that id, or for that instance, were decided, oldest first."""
-        return self._ask("why", list[Account], id=id)
+        """Return how the latest requests with this id, or for this instance, were decided, oldest first."""
+        return self._call("why", list[Account], id=id)
 
     def submit(self, requests: Sequence[RequestLike]) -> list[Ticket]:
-        """Queue requests until there is room. A ticket each, which is durable unless its status is `error`."""
-        return self._in_calls("submit", list[Ticket], "requests", requests)
+        """Queue requests until they fit. Return a ticket for each, which is durable unless its status is `error`."""
+        return self._call_in_chunks("submit", list[Ticket], "requests", requests)
 
     def outcome(self, ids: Sequence[str]) -> list[Ticket]:
-        """How each submitted request stands, by its id or by one of its instances."""
-        return self._in_calls("outcome", list[Ticket], "ids", ids)
+        """Return the ticket of each submitted request, given its id or one of its instances."""
+        return self._call_in_chunks("outcome", list[Ticket], "ids", ids)
 
     def cancel(self, ids: Sequence[str]) -> list[Ticket]:
-        """Withdraw submitted requests. One that was placed first stays so, and its ticket says that."""
-        return self._in_calls("cancel", list[Ticket], "ids", ids)
+        """Cancel submitted requests. A request that was already placed stays placed, and its ticket shows that."""
+        return self._call_in_chunks("cancel", list[Ticket], "ids", ids)
 
     def pending(self) -> Iterator[Ticket]:
-        """Every request in the queue, oldest first, fetched a page at a time."""
+        """Yield every request in the queue, oldest first."""
         return self._pages("pending", Page[Ticket])
 
     def adopt(self, requests: Sequence[RequestLike]) -> list[Decision]:
-        """Record instances on the `host` where they already run."""
-        return self._in_calls("adopt", list[Decision], "requests", requests)
+        """Record instances that already run on their `host`."""
+        return self._call_in_chunks("adopt", list[Decision], "requests", requests)
 
     def release(self, instances: Sequence[str]) -> Released:
-        return self._ask("release", Released, instances=instances)
+        return self._call("release", Released, instances=instances)
 
     def resize(
         self,
@@ -114,7 +118,10 @@ class Client:
         flavor: FlavorLike | None = None,
         id: str | None = None,  # noqa: A002
     ) -> Decision:
-        """Set the amounts of these classes, where the instance is. Calls with one `id` are repeats."""
+        """Change the amounts of these resource classes on the instance's current host.
+
+        Calls with the same `id` are repeats.
+        """
         return self._change("resize", id, instance=instance, resources=resources, flavor=flavor)
 
     def move(
@@ -127,40 +134,40 @@ class Client:
         lease: int | None = None,
         id: str | None = None,  # noqa: A002
     ) -> Decision:
-        """Hold a destination, which the answer names, until `confirm` or `revert`, or for `lease` seconds."""
+        """Claim a destination for the instance until `confirm` or `revert`, or for `lease` seconds."""
         return self._change("move", id, instance=instance, host=host, resources=resources, flavor=flavor, lease=lease)
 
     def reschedule(self, instance: str, *, id: str | None = None) -> Decision:  # noqa: A002
-        """Swap the claim of an instance whose build failed to an alternate, or else to a new host."""
+        """Move the claim of an instance whose build failed to an alternate, or else to a new host."""
         return self._change("reschedule", id, instance=instance)
 
     def confirm(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
-        """Make moves and leases final. A decision each, which says where the instance now is."""
-        return self._ask("confirm", list[Decision], instances=instances, id=id or new_id("confirm"))
+        """Make moves and leases final. Return a decision for each instance, with its host."""
+        return self._call("confirm", list[Decision], instances=instances, id=id or new_id("confirm"))
 
     def revert(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
-        """Give up moves. A decision each, which says where the instance stays."""
-        return self._ask("revert", list[Decision], instances=instances, id=id or new_id("revert"))
+        """Cancel moves. Return a decision for each instance, with the host where it stays."""
+        return self._call("revert", list[Decision], instances=instances, id=id or new_id("revert"))
 
     def report(self, inventory: Inventory | Mapping[str, Any]) -> Reported:
-        return self._ask("report", Reported, inventory=msgspec.to_builtins(inventory))
+        return self._call("report", Reported, inventory=msgspec.to_builtins(inventory))
 
     def remove(
         self, hosts: Sequence[str] = (), aggregates: Sequence[str] = (), daemon_sets: Sequence[str] = ()
     ) -> Removed:
-        return self._ask("remove", Removed, hosts=hosts, aggregates=aggregates, daemon_sets=daemon_sets)
+        return self._call("remove", Removed, hosts=hosts, aggregates=aggregates, daemon_sets=daemon_sets)
 
     def hosts(self) -> Iterator[HostRow]:
-        """Every host in name order, fetched a page at a time."""
+        """Yield every host in name order."""
         return self._pages("hosts", Page[HostRow])
 
     def allocations(self) -> Iterator[Allocation]:
-        """Every instance in name order, fetched a page at a time."""
+        """Yield every instance's allocation in name order."""
         return self._pages("allocations", Page[Allocation])
 
     def cpusets(self, host: str) -> HostCpus:
-        """For a host's agent, which must keep shared pools and plain instances on the shared set as it changes."""
-        return self._ask("cpusets", HostCpus, host=host)
+        """Return a host's CPU sets, so that its agent can keep unpinned instances on the shared set as it changes."""
+        return self._call("cpusets", HostCpus, host=host)
 
     def ping(self, timeout: float = 10) -> None:
         """Raise Unreachable unless a router answers in time."""
@@ -179,31 +186,31 @@ class Client:
         return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request)}), kind)
 
     def _change(self, method: str, operation: str | None, **arguments: Any) -> Decision:
-        # The id is made here, so that a copy which is sent again is known for a repeat.
+        # The id is generated here, so that the router recognises a resent call as a repeat.
         answer = self._channel.call(method, msgspec.to_builtins(arguments) | {"id": operation or new_id(method)})
         decision: Decision = msgspec.convert(answer, Decision)
         return decision
 
-    def _ask(self, method: str, kind: type[T], **arguments: Any) -> T:
+    def _call(self, method: str, kind: type[T], **arguments: Any) -> T:
         _raise_if_failed(answer := self._channel.call(method, arguments))
         return msgspec.convert(answer, kind)
 
-    def _in_calls(self, method: str, kind: type[list[T]], argument: str, items: Iterable[object]) -> list[T]:
+    def _call_in_chunks(self, method: str, kind: type[list[T]], argument: str, items: Iterable[object]) -> list[T]:
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise InvalidInput(f"expected a list, got {'text' if isinstance(items, str) else 'one item'}", (argument,))
         answers: list[T] = []
-        left = iter(items)
-        while some := list(itertools.islice(left, limits.REQUESTS_PER_CALL)):
-            answers += self._ask(method, kind, **{argument: msgspec.to_builtins(some)})
+        remaining = iter(items)
+        while chunk := list(itertools.islice(remaining, limits.REQUESTS_PER_CALL)):
+            answers += self._call(method, kind, **{argument: msgspec.to_builtins(chunk)})
         return answers
 
     def _pages(self, method: str, kind: type[Page[T]]) -> Iterator[T]:
-        return all_rows(lambda marker: self._ask(method, kind, marker=marker))
+        return all_rows(lambda marker: self._call(method, kind, marker=marker))
 
 
 def _raise_if_failed(answer: object) -> None:
     if isinstance(answer, dict) and answer.get("status") == "error":
         code = ErrorCode(answer["error"])
-        error = _RAISED.get(code, SchedulerError)(answer["message"])
+        error = _ERRORS_BY_CODE.get(code, SchedulerError)(answer["message"])
         error.code = code
         raise error

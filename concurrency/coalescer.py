@@ -1,4 +1,4 @@
-"""Let threads that want the same kind of database work share one transaction."""
+"""Combines concurrent calls from several threads into one batch, such as one database transaction."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -10,22 +10,25 @@ Result = TypeVar("Result")
 
 
 class Coalescer(Generic[Item, Result]):
-    """Nothing waits to fill a batch: a caller does the work itself, for all who arrived while the last was done."""
+    """Calls `work` with a batch of items.
+
+    The first caller runs the batch for all who arrived while the previous batch ran.
+    """
 
     def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
         self._work = work
-        self._joining, self._working = threading.Lock(), threading.Lock()
+        self._items_lock, self._work_lock = threading.Lock(), threading.Lock()
         self._items: list[Item] = []
         self._results: Future[Sequence[Result]] = Future()
 
     def __call__(self, item: Item) -> Result:
-        with self._joining:
+        with self._items_lock:
             items, results = self._items, self._results
             index = len(items)
             items.append(item)
         if index == 0:
-            with self._working:
-                with self._joining:
+            with self._work_lock:
+                with self._items_lock:
                     self._items, self._results = [], Future()
                 try:
                     results.set_result(self._work(items))

@@ -1,4 +1,4 @@
-"""Cutting a list of requests into batches that one transaction can take."""
+"""Splits a list of requests into batches that one transaction can claim."""
 
 from collections.abc import Iterable
 
@@ -7,9 +7,10 @@ from shardsched.model.request import Request
 
 
 def leading_batch(requests: Iterable[Request]) -> int:
-    """How many of the first requests go together: within the limits, and with no instance twice. At least one does.
+    """Return how many of the first requests fit in one batch, and at least one.
 
-    A change to an instance goes alone, since it is decided on a view of the fleet that leaves that instance out.
+    A batch stays within the size limits and names no instance twice. A resize or move is always alone, because it is
+    decided on a view of the fleet that leaves its instance out.
     """
     instances: set[str] = set()
     count = 0

@@ -1,4 +1,4 @@
-"""How a daemon set becomes a request for each of its hosts."""
+"""Turns a daemon set into one request for each matching host."""
 
 import hashlib
 from typing import Final
@@ -16,40 +16,43 @@ REQUEST_PREFIX: Final = "daemon-set-"
 
 
 def instance_name(name: str, host: str) -> str:
-    whole = f"{INSTANCE_PREFIX}{name}@{host}"
-    return whole if len(whole) <= limits.NAME_LENGTH else whole[: limits.NAME_LENGTH - 16] + _digest(whole.encode())
+    full_name = f"{INSTANCE_PREFIX}{name}@{host}"
+    return full_name if len(full_name) <= limits.NAME_LENGTH else full_name[: limits.NAME_LENGTH - 16] + _digest(full_name.encode())
 
 
 def set_name(instance: str) -> str:
     return instance.removeprefix(INSTANCE_PREFIX).partition("@")[0]
 
 
-def edition(daemons: DaemonSet) -> str:
-    """How the id of each of its requests begins. It changes with what an instance is, but not with where one goes."""
-    what = (daemons.resources, daemons.project, daemons.labels, daemons.runtime_class, daemons.priority)
-    return REQUEST_PREFIX + _digest(msgspec.json.encode((what, daemons.tolerations), order="deterministic"))
+def revision(daemon_set: DaemonSet) -> str:
+    """Return the prefix of the set's request ids.
+
+    It changes with the instances' size or labels, but not with the choice of hosts.
+    """
+    template = (daemon_set.resources, daemon_set.project, daemon_set.labels, daemon_set.runtime_class, daemon_set.priority)
+    return REQUEST_PREFIX + _digest(msgspec.json.encode((template, daemon_set.tolerations), order="deterministic"))
 
 
-def request_for(daemons: DaemonSet, host: str, request_id: str = "") -> Request:
-    fields = msgspec.structs.asdict(daemons)
+def request_for(daemon_set: DaemonSet, host: str, request_id: str = "") -> Request:
+    fields = msgspec.structs.asdict(daemon_set)
     return Request((instance_name(fields.pop("name"), host),), id=request_id, host=host, **fields)
 
 
-def keeps(daemons: DaemonSet, node: Node) -> bool:
-    """Whether an instance that is on the node should stay."""
+def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
+    """Return whether an instance that is already on the node should stay there."""
     return (
-        selectors.any_matches(selectors.alternatives(daemons.host_selector), node.labels)
-        and node.traits.issuperset(daemons.traits.required)
-        and node.traits.isdisjoint(daemons.traits.forbidden)
-        and (daemons.zone is None or daemons.zone in node.metadata.get(ZONE_KEY, ()))
-        and not taints.untolerated(node.taints, daemons.tolerations, (taints.NO_EXECUTE,))
+        selectors.any_matches(selectors.alternatives(daemon_set.host_selector), node.labels)
+        and node.traits.issuperset(daemon_set.traits.required)
+        and node.traits.isdisjoint(daemon_set.traits.forbidden)
+        and (daemon_set.zone is None or daemon_set.zone in node.metadata.get(ZONE_KEY, ()))
+        and not taints.untolerated(node.taints, daemon_set.tolerations, (taints.NO_EXECUTE,))
     )
 
 
-def wants(daemons: DaemonSet, node: Node) -> bool:
-    """Whether the node should be given an instance, if it has none."""
-    barred = taints.untolerated(node.taints, daemons.tolerations, taints.BLOCKING_EFFECTS)
-    return node.enabled and not barred and keeps(daemons, node)
+def should_run_on(daemon_set: DaemonSet, node: Node) -> bool:
+    """Return whether the node should get an instance, if it has none."""
+    untolerated = taints.untolerated(node.taints, daemon_set.tolerations, taints.BLOCKING_EFFECTS)
+    return node.enabled and not untolerated and should_stay_on(daemon_set, node)
 
 
 def _digest(text: bytes) -> str:

@@ -1,4 +1,4 @@
-"""What the scheduler answers to a request."""
+"""The scheduler's answers to a request."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ from shardsched.model.errors import ErrorCode, SchedulerError
 
 
 class DeviceShare(msgspec.Struct, frozen=True):
-    """`milli` thousandths of one device, which is on that NUMA `node`."""
+    """A share of one device: `milli` thousandths of it. `node` is the device's NUMA node."""
 
     id: str
     model: str
@@ -15,11 +15,12 @@ class DeviceShare(msgspec.Struct, frozen=True):
 
 
 class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """`alternates` are the next best hosts. They are not claimed.
+    """The host of one instance.
 
-    `nodes` is for adapters, and otherwise empty: the uuid of the chosen node, then that of each alternate.
-    The fields from `cpusets` to `devices` are for a request with pools, a memory policy or devices.
-    `needed_images` and `startup_seconds` are None unless the request has a known image.
+    `alternates` are the next best hosts, and are not claimed. `nodes` is set only for adapters, and has the uuid of the
+    chosen node followed by those of the alternates. The fields from `cpusets` to `devices` are set for a request with
+    CPU pools, a memory policy or devices. `needed_images` and `startup_seconds` are None unless the request has a known
+    image.
     """
 
     instance: str
@@ -36,6 +37,7 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defau
 
 
 class FunnelStep(msgspec.Struct, frozen=True):
+    """One filter in a funnel, and how many hosts were `left` after it."""
     step: str
     left: int
 
@@ -46,7 +48,7 @@ class Placed(msgspec.Struct, frozen=True, tag_field="status", tag="placed"):
 
 
 class Refused(msgspec.Struct, frozen=True, kw_only=True, tag_field="status", tag="refused"):
-    """No host will do. The funnel has each step that removed hosts, and ends at the one that left none."""
+    """The answer when no host fits. The funnel lists each step that removed hosts, up to the one that left none."""
 
     shard: str
     error: ErrorCode = ErrorCode.NO_VALID_HOST
@@ -55,6 +57,7 @@ class Refused(msgspec.Struct, frozen=True, kw_only=True, tag_field="status", tag
 
 
 class Failed(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="status", tag="error"):
+    """The answer when a request could not be decided."""
     error: ErrorCode
     message: str
     shard: str | None = None
@@ -65,14 +68,14 @@ class Failed(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="status"
 
 
 class InProgress(Failed, frozen=True):
-    """The request's claims are provisional, so its fate is not known yet. A caller sees a plain Failed."""
+    """The request has provisional claims, so its outcome is not known yet. Callers receive it as a plain Failed."""
 
 
 Decision = Placed | Refused | Failed
 
 
 class Share(msgspec.Struct, frozen=True):
-    """One weigher's part in a host's score: `share` is `multiplier` times `raw` normalised to 0..1."""
+    """One weigher's contribution to a host's score. `share` is `multiplier` times `raw` normalised to 0..1."""
 
     weigher: str
     raw: float
@@ -89,8 +92,8 @@ class Candidate(msgspec.Struct, frozen=True):
 class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     """What one shard would do with a request.
 
-    `funnel` has every step that applies, and `best` the best hosts, for the first instance. If some instance
-    finds no host, the funnel is that instance's. `tied` counts the hosts that have the best score.
+    `funnel` and `best` describe the first instance. If a later instance finds no host, `funnel` describes that one.
+    `tied` is the number of hosts that share the best score.
     """
 
     shard: str
@@ -105,9 +108,9 @@ class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
 class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explained"):
     """How a request would be decided now.
 
-    `route` is the route that matched, if one did, and `shards` are the shards in the order of trying.
-    The fields from `shard` on are those of the shard that would place the request, or else of the first
-    that would refuse it. `others` are the other shards that were asked.
+    `route` is the matching route, if any, and `shards` are in the order in which they are tried. The fields from
+    `shard` onwards describe the shard that would place the request, or else the first that would refuse it. `others`
+    describes the other shards that were asked.
     """
 
     route: str | None

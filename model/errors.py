@@ -24,7 +24,7 @@ class ErrorCode(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "ErrorCode | None":
-        """A later version may answer with a code that this one does not know."""
+        """Accept unknown codes, because a later version of the service may return new ones."""
         if not isinstance(value, str):
             return None
         code = str.__new__(cls, value)
@@ -32,20 +32,20 @@ class ErrorCode(StrEnum):
         return code
 
     def __reduce_ex__(self, protocol: object) -> tuple[type["ErrorCode"], tuple[str]]:
-        # Python 3.11 copies a member by its name, which such a code does not have.
+        # Python 3.11 copies an enum member by name, and an unknown code has no registered name.
         return type(self), (self.value,)
 
 
 class SchedulerError(Exception):
-    """A failure whose text is fit to show to an operator."""
+    """The base class of errors whose message can be shown to an operator."""
 
     code: ErrorCode = ErrorCode.INTERNAL_ERROR
 
 
 class InvalidInput(SchedulerError):
-    """Bad input or configuration. Nothing was changed.
+    """Raised for invalid input or configuration. Nothing was changed.
 
-    `path` leads from the top of the input to the value at fault, so that a file reader can name its line.
+    `path` leads from the top of the input to the invalid value, so that a file reader can report its line.
     """
 
     code = ErrorCode.INVALID_REQUEST
@@ -60,30 +60,30 @@ class InvalidInput(SchedulerError):
         return f"{where.removeprefix('.')}: {self.cause}" if where else self.cause
 
     def within(self, *outer: str | int) -> "InvalidInput":
-        """The same fault, as seen from further out in the input."""
+        """Return the same error with `outer` prepended to its path."""
         return InvalidInput(self.cause, outer + self.path)
 
 
 class Conflict(SchedulerError):
-    """The change contradicts what the ledger holds. Nothing was changed."""
+    """Raised when a change contradicts what the ledger holds. Nothing was changed."""
 
     code = ErrorCode.CONFLICT
 
 
 class Unreachable(SchedulerError):
-    """The broker, the database or the router did not answer."""
+    """Raised when the broker, the database or the router does not answer."""
 
     code = ErrorCode.UNREACHABLE
 
 
 class Overloaded(SchedulerError):
-    """A shard already has as much work in hand as it may."""
+    """Raised when a shard already has the maximum amount of work in progress."""
 
     code = ErrorCode.OVERLOADED
 
 
 class Abandoned(SchedulerError):
-    """This copy of a call must have no effect, because its caller has given up on it."""
+    """Raised when the caller has cancelled this copy of a call, so that it must have no effect."""
 
     code = ErrorCode.DEADLINE_EXCEEDED
 
@@ -92,23 +92,23 @@ class Abandoned(SchedulerError):
 
 
 class PluginFailed(SchedulerError):
-    """A filter, weigher or matcher raised or returned nonsense."""
+    """Raised when a plugin raises an exception or returns an invalid result."""
 
     code = ErrorCode.PLUGIN_FAILED
 
     @classmethod
-    def blaming(cls, plugin: str, error: Exception) -> "PluginFailed":
+    def from_error(cls, plugin: str, error: Exception) -> "PluginFailed":
         return cls(f"the plugin {plugin} failed: {type(error).__name__}: {error}")
 
 
 def quoted(value: object) -> str:
-    """A user's value as a message may show it: short, and with control characters escaped."""
+    """Format a user's value for a message: truncated, and with control characters escaped."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message that offers the known name nearest to `word`, or nothing if none is near."""
+    """Return a "did you mean" suffix with the known name closest to `word`, or an empty string."""
     by_folded = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word[:255].casefold(), by_folded, n=1)
     return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
@@ -119,7 +119,7 @@ def unknown_host(host: str, known: Iterable[str], path: Path) -> InvalidInput:
     return InvalidInput(f"no host is named {quoted(host)}{hint}", path)
 
 
-def in_one_message(messages: Iterable[str]) -> str:
+def join_messages(messages: Iterable[str]) -> str:
     return " Also, ".join(each if each.endswith("?") else f"{each}." for each in messages).removesuffix(".")
 
 

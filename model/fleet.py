@@ -1,4 +1,4 @@
-"""What passes between the ledger and the engine: the state of a shard one way, and plans the other."""
+"""The data that the ledger and the engine exchange: a shard's state in one direction, and plans in the other."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, Final, NamedTuple
@@ -15,16 +15,16 @@ from shardsched.model.request import Group, Request
 
 Metadata = Mapping[str, frozenset[str]]
 
-# Two of a mirrored node's `attributes`: the uuids of its provider's aggregates, and whether its cell is disabled.
+# Keys in a mirrored node's `attributes`: the uuids of its provider's aggregates, and whether its cell is disabled.
 MEMBER_OF: Final = "member_of"
 CELL_DISABLED: Final = "cell_disabled"
 
 
 class Node(msgspec.Struct, frozen=True):
-    """What is known of a node, apart from its use. Most hosts are one node; group rules and aggregates go by host.
+    """A compute node's attributes, without its usage. Most hosts have one node, and groups and aggregates go by host.
 
-    `metadata` has, for each key, the values that the host's aggregates give it. `version` changes with any fact.
-    An `id` is never reused, and its `host` never changes. `taints` include those that its conditions stand for.
+    `metadata` maps each key to the values that the host's aggregates give it. `version` changes whenever an attribute
+    does. An `id` is never reused, and its `host` never changes. `taints` includes the taints of its conditions.
     """
 
     id: int
@@ -47,31 +47,30 @@ class Node(msgspec.Struct, frozen=True):
 
 
 class NodeUsage(msgspec.Struct, omit_defaults=True):
-    """What a node holds.
-
-    `excused` is the use above capacity that is not the scheduler's doing: the node shrank, or instances were adopted.
-    `gauges` are the figures that a mirrored node reports and that change with its use, such as `free_ram_mb`.
-    `held` is the room that is kept for queued requests. It is not in `used`, and the two may exceed capacity.
-    `taken` is the sum of its claims' assignments, and `outgrown` is to that what `excused` is to `used`.
-    `report` is what a mirrored node last said of its NUMA cells and PCI pools, as text.
-    """
+    """The resources that are in use on a node. This is stored as JSON, so the encoded field names must not change."""
 
     used: dict[str, int] = {}
     instances: int = 0
+    # Usage above capacity that the scheduler did not cause, because the node shrank or instances were adopted.
     excused: dict[str, int] = {}
+    # Values that a mirrored node reports and that change with its usage, such as `free_ram_mb`.
     gauges: dict[str, float] = {}
-    held: dict[str, int] = {}
-    taken: NumaUsage = NO_NUMA_USAGE
-    outgrown: bool = False
-    report: str = ""
+    # Capacity that is set aside for queued requests. It is not part of `used`, and the sum may exceed capacity.
+    nominated: dict[str, int] = msgspec.field(default={}, name="held")
+    # The sum of the claims' exact CPUs, pages and devices.
+    numa: NumaUsage = msgspec.field(default=NO_NUMA_USAGE, name="taken")
+    # True if `numa` does not fit the node's topology, for a reason that the scheduler did not cause.
+    is_numa_excused: bool = msgspec.field(default=False, name="outgrown")
+    # A mirrored node's last report of its NUMA cells and PCI pools, as JSON.
+    numa_report: str = msgspec.field(default="", name="report")
 
     def unavailable(self, resource_class: str) -> int:
-        """What no other request can have."""
-        return self.used.get(resource_class, 0) + self.held.get(resource_class, 0)
+        """Return the amount that is used or nominated, and so is not available to other requests."""
+        return self.used.get(resource_class, 0) + self.nominated.get(resource_class, 0)
 
-    def hold(self, amounts: Mapping[str, int], count: int = 1) -> None:
-        totals = {name: self.held.get(name, 0) + amounts.get(name, 0) * count for name in (*self.held, *amounts)}
-        self.held = {name: total for name, total in totals.items() if total}
+    def nominate(self, amounts: Mapping[str, int], count: int = 1) -> None:
+        totals = {name: self.nominated.get(name, 0) + amounts.get(name, 0) * count for name in (*self.nominated, *amounts)}
+        self.nominated = {name: total for name, total in totals.items() if total}
 
     def add(self, resources: Mapping[str, int], count: int = 1) -> None:
         self.instances += count
@@ -82,23 +81,22 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
                 self.used.pop(name, None)
 
     def assign(self, assignment: Assignment | None, count: int = 1) -> None:
-        """Count a claim's exact CPUs, pages and devices, which `add` does not."""
+        """Add a claim's exact CPUs, pages and devices, which `add` does not count."""
         if assignment:
-            taken = self.taken.plus(assignment, count)
-            # Only the very default is left out of the stored text.
-            self.taken = NO_NUMA_USAGE if taken == NO_NUMA_USAGE else taken
+            total_numa = self.numa.plus(assignment, count)
+            # The stored JSON omits a field only if it is the default object itself.
+            self.numa = NO_NUMA_USAGE if total_numa == NO_NUMA_USAGE else total_numa
 
-    def excess(self, stock: Mapping[str, Resource]) -> dict[str, int]:
-        """The use of each class that is above its capacity."""
-        return {name: used for name, used in self.used.items() if name not in stock or used > stock[name].capacity}
+    def excess(self, inventory: Mapping[str, Resource]) -> dict[str, int]:
+        """Return the usage of each resource class that is over capacity."""
+        return {name: used for name, used in self.used.items() if name not in inventory or used > inventory[name].capacity}
 
 
 class ShardDelta(msgspec.Struct, frozen=True):
-    """How a shard has changed. Each of `nodes` has its use in `usage`.
+    """The changes to a shard since the last refresh. Every node in `nodes` also has an entry in `usage`.
 
-    `aggregates` are those that define the shard, without their hosts, or None if they are as they were.
-    So it is with `daemon_sets`, and with `images`, which are all the known ones. `held` has the images of each node
-    where they may differ.
+    `aggregates` (those that define the shard, without hosts), `images` (all known images) and `daemon_sets` are None if
+    unchanged. `node_images` has the images of each node whose images may have changed.
     """
 
     nodes: tuple[Node, ...] = ()
@@ -106,15 +104,15 @@ class ShardDelta(msgspec.Struct, frozen=True):
     removed: tuple[int, ...] = ()
     aggregates: tuple[Aggregate, ...] | None = None
     images: tuple[KnownImage, ...] | None = None
-    held: Mapping[int, NodeImages] = {}
+    node_images: Mapping[int, NodeImages] = {}
     daemon_sets: tuple[DaemonSet, ...] | None = None
 
 
 class GroupMembers(msgspec.Struct):
-    """Where a group's instances are, in every shard, and the rule that they were placed under.
+    """The hosts of a group's members in all shards, and the policy under which they were placed.
 
-    `shard_of` has their hosts' shards, if the request's group draws together.
-    `is_moving` says that one of them has a move that is neither confirmed nor reverted.
+    `shard_of` maps those hosts to shards, but only for a group with hard or soft affinity. `is_moving` is true if a
+    member has a move that is neither confirmed nor reverted.
     """
 
     by_host: dict[str, int] = {}
@@ -124,24 +122,13 @@ class GroupMembers(msgspec.Struct):
 
     @property
     def is_in_transit(self) -> bool:
-        """An affinity group then takes no member, since either end of the move may turn out to be the wrong host."""
+        """True while a move puts the group on two hosts.
+
+        An affinity group then accepts no member, as either host may be the wrong one.
+        """
         return self.is_moving and len(self.by_host) > 1
 
-    def admit(self, group: Group, host: str) -> bool:
-        """Whether the group's hard rules allow one more member on the host."""
-        here = self.by_host.get(host, 0)
-        if group.binds_host and self.by_host and (not here or self.is_in_transit):
-            return False
-        return group.host_limit is None or here < group.host_limit
 
-    def admit_request(self, request: Request, host: str) -> bool:
-        """The same for an instance of the request, whose terms may waive the rules."""
-        group, terms = request.group, request.terms
-        if group is None:
-            return True
-        if terms and (terms.forced or host in (terms.group_hosts if group.binds_host else terms.own_hosts)):
-            return True
-        return self.admit(group, host)
 
     def add(self, group: Group, host: str, count: int = 1) -> None:
         if total := self.by_host.get(host, 0) + count:
@@ -150,8 +137,8 @@ class GroupMembers(msgspec.Struct):
             del self.by_host[host]
         self.rule = (self.rule or group.rule) if self.by_host else None
 
-    def disagreement(self, group: Group) -> str | None:
-        """Why a request may not join under the rule that it states, if it may not."""
+    def policy_conflict(self, group: Group) -> str | None:
+        """Return an error message if the request's policy differs from that of the existing members."""
         if self.rule in (None, group.rule):
             return None
         return f"the group {group.name!r} has members under {self.rule}, but the request says {group.rule}"
@@ -168,7 +155,7 @@ class PlacedInstance(NamedTuple):
     request_id: str = ""
     assignment: Assignment | None = None
     group_key: str | None = None
-    # A value of `db.lifecycle.ClaimState`.
+    # A value of `ClaimState`.
     state: str = "placed"
     # False while the claim is a hold, is leased, is provisional or is the target of a move.
     is_final: bool = True
@@ -185,10 +172,11 @@ class PlacedInstance(NamedTuple):
 
 
 class Selection(msgspec.Struct, frozen=True):
-    """A node for one instance, and the most instances that the shard's filters let it hold.
+    """The node chosen for one instance.
 
-    `assignment` is its exact share of the node, chosen under the shard's `pool_sizes`. For a guest,
-    `foreseen` is the node's report and the guests in flight that it was judged on.
+    `instance_limit` is the most instances that the shard's filters allow on the node. `assignment` is the instance's
+    exact CPUs, memory and devices, chosen under the shard's `pool_sizes`. For a Nova guest, `guest_state` is the node's
+    NUMA report and pending guests that the fit was checked against.
     """
 
     node: Node
@@ -196,12 +184,12 @@ class Selection(msgspec.Struct, frozen=True):
     alternates: tuple[Node, ...] = ()
     assignment: Assignment | None = None
     pool_sizes: PoolSizes | None = None
-    start: StartupEstimate | None = None
-    foreseen: tuple[str, tuple[tuple[str, int], ...]] | None = None
+    startup: StartupEstimate | None = None
+    guest_state: tuple[str, tuple[tuple[str, int], ...]] | None = None
 
 
 class ProvisionalToken(NamedTuple):
-    """One try of a request whose claims are provisional. `deadline` is on the database's clock."""
+    """Identifies the provisional claims of one attempt at a request. `deadline` is on the database's clock."""
 
     token: str
     instances: tuple[str, ...]
@@ -209,28 +197,28 @@ class ProvisionalToken(NamedTuple):
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """A pick for each of a request's instances, in order. It is a proposal until the ledger accepts it.
+    """A selection for each of a request's instances, in order. It is only a proposal until the ledger commits it.
 
-    `compared` has, by label, the domains that the request's hard spread evens out.
+    `spread_domains` has, for each topology key of a hard spread rule, the domains that the rule compares.
     """
 
     request: Request
-    picks: tuple[Selection, ...]
-    grounds: tuple[ScoreDetails, ...] = ()
-    holder: ProvisionalToken | None = None
-    compared: Mapping[str, Collection[str]] = {}
+    selections: tuple[Selection, ...]
+    scores: tuple[ScoreDetails, ...] = ()
+    provisional: ProvisionalToken | None = None
+    spread_domains: Mapping[str, Collection[str]] = {}
 
     @property
     def placements(self) -> tuple[Placement, ...]:
         return tuple(
             Placement(
                 instance,
-                pick.node.host,
-                tuple(node.host for node in pick.alternates),
-                nodes=tuple(node.uuid for node in (pick.node, *pick.alternates)) if self.request.terms else (),
-                **public_fields(pick.assignment),
-                needed_images=pick.start.needed if pick.start else None,
-                startup_seconds=pick.start.seconds if pick.start else None,
+                selection.node.host,
+                tuple(node.host for node in selection.alternates),
+                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates)) if self.request.is_external else (),
+                **public_fields(selection.assignment),
+                needed_images=selection.start.needed if selection.start else None,
+                startup_seconds=selection.start.seconds if selection.start else None,
             )
-            for instance, pick in zip(self.request.instances, self.picks, strict=True)
+            for instance, selection in zip(self.request.instances, self.selections, strict=True)
         )

@@ -1,4 +1,4 @@
-"""What became of a request, as `why` tells it afterwards."""
+"""The record of what happened to a request, as `why` returns it."""
 
 from collections.abc import Iterable
 
@@ -16,9 +16,9 @@ class RunnerUp(msgspec.Struct, frozen=True):
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """Why an instance got its host, of the `passed` that could take it among the shard's `hosts`.
+    """Why an instance got its host. `passed` of the shard's `hosts` could take it.
 
-    `runners_up` are those that were ranked to find alternates, which is done for a request's last instance.
+    `runners_up` are the hosts that were ranked as alternates, which is done only for a request's last instance.
     """
 
     instance: str
@@ -31,10 +31,10 @@ class Choice(msgspec.Struct, frozen=True):
 
 
 class Visit(msgspec.Struct, frozen=True):
-    """A request's stay in one shard. `error` is None if it was placed there.
+    """What happened to a request in one shard. `error` is None if it was placed there.
 
-    `attempts` counts the times that `worker` decided it: more than one means that a claim lost a race.
-    `resends` counts the times that the router had to take it back from a worker.
+    `attempts` is how often `worker` decided it, so more than one means that a claim lost a race. `resends` is how often
+    the router had to take it back from a worker.
     """
 
     shard: str
@@ -49,10 +49,10 @@ class Visit(msgspec.Struct, frozen=True):
 class Account(msgspec.Struct, frozen=True):
     """One answer to one request. `answered_at` is in seconds since the epoch.
 
-    `shards` are those that the route allowed, in order, and `visits` those that were tried.
-    A placement has no `choices` if the request was a repeat, and got its earlier hosts.
-    `operation` is the command, such as `schedule` or `move`, or `lapse` for a lease or a move that ran out.
-    A request that was submitted has its `ticket`, and no `decision` before its first attempt or once it is cancelled.
+    `shards` are those that the route allowed, in order, and `visits` are those that were tried. A repeated request gets
+    its earlier hosts, and so has no `choices`. `operation` is the command, such as `schedule` or `move`, or `lapse` for
+    an expired lease or move. A submitted request has its `ticket`, and has no `decision` before its first attempt or
+    after it is cancelled.
     """
 
     request_id: str
@@ -72,11 +72,12 @@ class Account(msgspec.Struct, frozen=True):
     ticket: Ticket | None = None
 
 
-# What follows is made for every request, so it is plain tuples, and becomes the types above only when asked for.
+# The types below are built for every request, so they are plain tuples. They are converted to the types above only for
+# `why`.
 
-# Hosts in the shard, hosts that passed, the fields of each Share, and the fields of each RunnerUp.
+# The number of hosts in the shard, the number that passed, the fields of each Share, and the fields of each RunnerUp.
 ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
-# A worker's word on one request: its attempts, and the grounds of each instance that it placed.
+# A worker's number of attempts at one request, and the scores of each instance that it placed.
 DecisionDetails = tuple[int, tuple[ScoreDetails, ...]]
 
 encode_details = msgspec.msgpack.Encoder().encode
@@ -84,5 +85,5 @@ decode_details = msgspec.msgpack.Decoder(DecisionDetails).decode
 
 
 def ids_of(requests: Iterable[Request]) -> str:
-    """For a log line about several requests, so that a search for any one of them finds it."""
+    """Format request ids for a log line, so that a search for any one of them finds the line."""
     return ", ".join(repr(request.id) for request in requests)

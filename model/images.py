@@ -1,4 +1,4 @@
-"""Images: their names, what they weigh on each architecture, and which of them a host has."""
+"""Container images: their full names, their sizes on each architecture, and the options of the start-up time model."""
 
 import functools
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _ARCHITECTURES: Final = {
     "ppc64el": "ppc64le",
 }
 
-# A host's class is an aggregate whose metadata has these names. They are options too, for the hosts that are in none.
+# Each of these can also be set in aggregate metadata, for a class of hosts. The option applies to all other hosts.
 BASE_SECONDS: Final = Option("startup_base_seconds", float, 2.0, "Seconds to start when the host has the images.", 0)
 UNPACK_RATE: Final = Option(
     "startup_unpack_mb_per_second", float, 50.0, "Megabytes of pulled image that a host unpacks in a second.", 0.001
@@ -30,7 +30,7 @@ BANDWIDTH: Final = Option(
 BASE_SPREAD: Final = Option(
     "startup_base_spread", float, 0.0, "In a simulation, the standard deviation of the logarithm of the base time.", 0
 )
-PULL_SPREAD: Final = Option("startup_pull_spread", float, 0.0, "The same, of the time to pull and unpack.", 0)
+PULL_SPREAD: Final = Option("startup_pull_spread", float, 0.0, "Like startup_base_spread, for the time to pull and unpack.", 0)
 STARTUP_OPTIONS: Final = (BASE_SECONDS, UNPACK_RATE, BANDWIDTH, BASE_SPREAD, PULL_SPREAD)
 
 
@@ -40,27 +40,30 @@ class Layer(InputStruct, frozen=True):
 
 
 class KnownImage(InputStruct, frozen=True):
-    """`size` is the bytes to pull, and `layers` some or all of them, by architecture. With neither it is unknown."""
+    """An image with its `size` in bytes and some or all of its `layers`, by architecture.
+
+    With neither, it counts as unknown.
+    """
 
     name: str
     size: dict[str, int] = {}
     layers: dict[str, tuple[Layer, ...]] = {}
 
     @property
-    def builds(self) -> dict[str, dict[str, int]]:
-        """For each architecture, the bytes of each layer. What no listed layer covers is a layer of the image's own."""
-        builds = {}
+    def layers_by_architecture(self) -> dict[str, dict[str, int]]:
+        """The size of each layer, by architecture. Bytes that no listed layer covers form one more, unshared layer."""
+        layers_by_architecture = {}
         for architecture in {*self.size, *self.layers}:
             layers = {layer.digest: layer.size for layer in self.layers.get(architecture, ())}
             rest = self.size.get(architecture, 0) - sum(layers.values())
-            builds[architecture] = layers | {f"\0{self.name}": rest} if rest > 0 or not layers else layers
-        return builds
+            layers_by_architecture[architecture] = layers | {f"\0{self.name}": rest} if rest > 0 or not layers else layers
+        return layers_by_architecture
 
 
 class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How an instance is expected to start. `needed` are the images that its host must pull for its sake.
+    """The expected start-up of an instance. `needed` are the images that its host must pull for it.
 
-    `awaited` are those and the ones that were already on their way, each with the time when it should be there.
+    `awaited` has those and the images that are already being pulled, each with its expected time of arrival.
     """
 
     needed: tuple[str, ...]
@@ -69,13 +72,13 @@ class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 NodeImages = Mapping[str, float]
-"""A node's images, each with the time from which it should be there. That is 0 for one that was reported."""
+"""A node's images, each with its expected time of arrival. The time is 0 for an image that the node reported."""
 
 
 @functools.lru_cache(maxsize=4096)
-def image_name(written: str) -> str:
-    """The name in full, as Docker reads it: `web` is `docker.io/library/web:latest`. A digest makes the tag moot."""
-    name, at, digest = written.partition("@")
+def image_name(text: str) -> str:
+    """Expand a name as Docker does, so that `web` becomes `docker.io/library/web:latest`. A digest replaces the tag."""
+    name, at, digest = text.partition("@")
     registry, slash, path = name.partition("/")
     if not slash or not ("." in registry or ":" in registry or registry == "localhost" or registry != registry.lower()):
         registry, path = _REGISTRY, name
@@ -87,15 +90,15 @@ def image_name(written: str) -> str:
     return f"{registry}/{repository}@{digest}" if at else f"{registry}/{repository}:{tag or 'latest'}"
 
 
-def architecture_name(written: str) -> str:
-    """Docker's word for what a kernel or a platform string calls an architecture. Only old ARM keeps its variant."""
-    name, _, variant = written.strip().lower().removeprefix("linux/").partition("/")
+def architecture_name(text: str) -> str:
+    """Convert a kernel or platform name to Docker's name for the architecture. Only old ARM keeps its variant."""
+    name, _, variant = text.strip().lower().removeprefix("linux/").partition("/")
     name = _ARCHITECTURES.get(name, name)
     return f"arm/{variant}" if name == "arm" and variant in ("v5", "v6") else name
 
 
 def images_of(request: Request) -> tuple[str, ...]:
-    """Every image that a request names, in full."""
+    """Return the full name of every image in a request."""
     if not request.images:
         return (image_name(request.image.name),) if request.image.name else ()
     return tuple(dict.fromkeys(image_name(name) for name in (request.image.name, *request.images) if name))

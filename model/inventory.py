@@ -14,7 +14,7 @@ OVERRIDE_PREFIX: Final = "conf:"
 
 
 class Resource(InputStruct, frozen=True):
-    """What a host has of one resource class, in Placement's terms."""
+    """A host's inventory of one resource class. The fields are those of Placement."""
 
     total: int
     reserved: int = 0
@@ -26,23 +26,25 @@ class Resource(InputStruct, frozen=True):
     @property
     def capacity(self) -> int:
         exact = (self.total - self.reserved) * self.allocation_ratio
-        # 100 x 1.15 is 114.99999999999999 in binary. Rounding is slow, and seldom needed.
+        # 100 x 1.15 is 114.99999999999999 in binary floating point. Rounding is slow, so it is skipped when not needed.
         return whole if (whole := int(exact)) == exact else int(round(exact, 6))
 
     @property
     def largest(self) -> int:
-        """The most that one instance may take."""
+        """The largest amount that one instance may take."""
         return self.total if self.max_unit is None else self.max_unit
 
     def allows(self, amount: int) -> bool:
-        """Whether one instance may take this amount, however empty the host is."""
+        """Return whether the unit limits allow one instance to take this amount, ignoring current usage."""
         return self.min_unit <= amount <= self.largest and amount % self.step_size == 0
 
 
 class Host(InputStruct, frozen=True):
-    """`enabled=None` leaves the host as it was, and a new host enabled. `attributes` is any JSON, for filters.
+    """A host as an agent reports it.
 
-    `images=None` leaves those that it has. `bandwidth_mbps` is to the registry.
+    `attributes` is any JSON for filters, and `bandwidth_mbps` is to the image registry.
+
+    `enabled=None` and `images=None` keep the stored values. A new host is enabled by default.
     """
 
     name: str
@@ -72,7 +74,7 @@ class Aggregate(InputStruct, frozen=True):
 
 
 class DaemonSet(InputStruct, frozen=True):
-    """One instance on every host that matches. The fields after `name` mean what they do in a request."""
+    """Runs one instance on every matching host. The fields after `name` mean the same as in a request."""
 
     name: str
     resources: dict[str, int]
@@ -94,7 +96,7 @@ class Inventory(InputStruct, frozen=True):
 
 
 class Membership(InputStruct, frozen=True):
-    """What one host says of its own shard and aggregates. None leaves that as it is."""
+    """The shard and aggregates that one host should be in. None keeps the current value."""
 
     shard: str | None = None
     aggregates: tuple[str, ...] | None = None

@@ -1,4 +1,4 @@
-"""The sizes beyond which input is refused."""
+"""Size limits on input."""
 
 from typing import Final
 
@@ -17,23 +17,23 @@ SELECTOR_LENGTH: Final = 4096
 PAGE_ROWS: Final = 10_000
 NAMES_PER_CALL: Final = 200_000
 
-# The engine counts in float64, which is exact for whole numbers well past this.
+# The engine counts in float64, which is exact for integers well above this.
 AMOUNT: Final = 10**15
 
-# Each claim stores its request, so a request's text is written once per instance.
+# Each claim stores its request, so a request's text is written once for each instance.
 REQUEST_BYTES: Final = 1024 * 1024
 STORED_BYTES_PER_REQUEST: Final = 64 * 1024 * 1024
 LEASE_SECONDS: Final = 30 * 86_400
 
-# A shard's name is part of its queues' names, which AMQP holds to 255 bytes.
+# A shard's name is part of its queue names, which AMQP limits to 255 bytes.
 SHARD_NAME_LENGTH: Final = 64
 
-# Of one host. Linux can be built for no more CPUs than this.
+# These limits are for one host. Linux supports no more CPUs than this.
 CPUS: Final = 8192
 NUMA_NODES: Final = 64
 DEVICES: Final = 4096
-# Of one instance.
+# These limits are for one instance.
 CPU_POOLS: Final = 16
 DEVICE_ENTRIES: Final = 16
-# Looking for the nearest of more names than this would take seconds.
+# Finding the closest match among more names than this would take seconds.
 NAMES_SUGGESTED_FROM: Final = 20_000

@@ -1,4 +1,4 @@
-"""What the scheduler answers when it is asked about the fleet, or told of a change to it."""
+"""The results of listing the fleet and of changing it."""
 
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
@@ -25,7 +25,11 @@ class HostRow(msgspec.Struct, frozen=True):
 
 
 class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`state` is `placed`, `leased`, or `target` for where the instance is moving to. It lapses at `expires_at`."""
+    """An instance's claim on one host.
+
+    `state` is `placed`, `leased`, or `target` for the destination of a move. An unconfirmed claim expires at
+    `expires_at`.
+    """
 
     instance: str
     host: str
@@ -44,7 +48,7 @@ class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class HostCpus(msgspec.Struct, frozen=True):
-    """A host's sets of CPUs as they are now, in Linux's list format. `instances` has each one's, by pool."""
+    """A host's current CPU sets, in Linux's list format. `instances` has each instance's CPUs by pool name."""
 
     host: str
     reserved: str
@@ -54,7 +58,7 @@ class HostCpus(msgspec.Struct, frozen=True):
 
 
 class Page(msgspec.Struct, Generic[Row], frozen=True):
-    """Rows in name order. Pass `marker` back for the next page; it is None on the last."""
+    """One page of rows in name order. Pass `marker` to get the next page. It is None on the last page."""
 
     items: tuple[Row, ...]
     marker: str | None
@@ -66,7 +70,10 @@ class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
 
 
 class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
-    """`changed` counts what was new or different, and the other numbers what was listed."""
+    """The result of `report`.
+
+    `changed` counts the new or modified items, and the other numbers count all listed items.
+    """
 
     hosts: int
     aggregates: int

@@ -1,4 +1,4 @@
-"""The checks that every kind of input shares."""
+"""Validates names and counts, and generates ids."""
 
 import re
 
@@ -8,9 +8,9 @@ from shardsched.model.errors import InvalidInput, Path, quoted
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def check_count(count: int, most: int, what: str, path: Path) -> None:
-    if count > most:
-        raise InvalidInput(f"{count:,} is over the limit of {most:,} {what}", path)
+def check_count(count: int, maximum: int, what: str, path: Path) -> None:
+    if count > maximum:
+        raise InvalidInput(f"{count:,} is over the limit of {maximum:,} {what}", path)
 
 
 def check_name(name: str, path: Path) -> None:
@@ -21,3 +21,7 @@ def check_name(name: str, path: Path) -> None:
     check_count(len(name), limits.NAME_LENGTH, "characters a name", path)
     if _UNPRINTABLE.search(name):
         raise InvalidInput(f"the name {quoted(name)} has a control character or is not valid Unicode", path)
+
+
+def new_id(operation: str) -> str:
+    return f"{operation}-{secrets.token_hex(16)}"

@@ -1,77 +1,81 @@
-"""What an adapter can ask beyond a native request. It is internal: callers and files cannot set it."""
+"""What an adapter such as Nova's can add to a request. It is internal, so callers and files cannot set it."""
 
-from typing import Literal
+from enum import StrEnum
+from typing import Final, Literal
 
 import msgspec
 
 from shardsched.model.numa.guest import DeviceProviders, Guest
 
 
-class Within(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A node must be in one of these aggregates, or if `barred` in none. `step` names the rule in a funnel."""
+class Waiver(StrEnum):
+    """A reason to skip some rules. Each filter and constraint lists the waivers that skip it."""
 
+    # An administrator chose the host. Capacity, traits and node rules still apply.
+    FORCED_HOST = "forced_host"
+    # The instance is already on the node and only its image changes.
+    REBUILD = "rebuild"
+    # The instance stays on its host and needs nothing more.
+    SHRINK = "shrink"
+    # `zone` only routes the request, because a node rule enforces the zone.
+    ZONE = "zone"
+    # A node that is over capacity in a class that the request does not use may still take it.
+    OVERFULL = "overfull"
+    QUOTA = "quota"
+    # The members of a group may state different policies.
+    GROUP_POLICY = "group_policy"
+
+
+class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Requires a node's `field` to have one of `values`, or none of them with `negate`."""
+
+    # The rule's name in a funnel.
     step: str
-    aggregates: tuple[str, ...]
-    barred: bool = False
+    field: Literal["name", "uuid", "lowercase_host", "cell", "cell_status", "aggregate"]
+    values: tuple[str, ...]
+    # The message when no node passes.
+    reason: str
+    negate: bool = False
+    # True if a spread rule compares only the domains that pass this rule.
+    narrows_spread: bool = False
+    # True if the rule says nothing against an instance that is already on the node.
+    is_temporary: bool = False
 
 
-class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The terms of a request whose fleet belongs to another system. They never hold a token or a URL.
+class ExternalImage(msgspec.Struct, frozen=True):
+    """An image in another system's catalogue. `size` is in bytes, or 0 if unknown."""
 
-    Under terms a request's `zone` only routes it, since `within` says what the zone means; `exclude` ignores case;
-    and a node that is overfull in a class which the request does not use may still take it.
-    """
+    id: str | None
+    size: int
 
-    claim: Literal["hold", "none"] = "hold"
-    """With "none", hosts are named and nothing is recorded."""
 
-    digest: str = ""
-    """Of the call as it arrived. A repeat has the same, although the lookups below may have changed since."""
+class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An adapter's additions to a request. They are stored with its claims, so they must hold no token or URL."""
 
-    forced: bool = False
-    """Skips the filters, the group's rules and being enabled, but not capacity, traits or `within`."""
-
-    rebuild: bool = False
-    """The instance is on the node already, so only the filters that judge its image apply."""
-
-    cell: str | None = None
-    """The only cell that will do, even if it is disabled."""
-
-    dead_cells: tuple[str, ...] = ()
-    """The cells of which nothing current is known."""
-
-    preferred_cell: str | None = None
-    nodes: tuple[str, ...] = ()
-    """The names of the only nodes that will do."""
-
-    lost_nodes: tuple[str, ...] = ()
-    """The uuids of nodes on which the owner of the capacity has refused this request's claim."""
-
-    within: tuple[Within, ...] = ()
-    offers: dict[str, int] | None = None
-    """By uuid, the only nodes that can supply `other_resources`, and to how many instances."""
-
-    other_resources: dict[str, int] = {}
-    other_traits: tuple[str, ...] = ()
-    """What providers other than the node may supply. Routes see these two, and `offers` enforces them."""
-
+    # A hold lasts until the adapter confirms it. With "none", hosts are chosen and nothing is recorded.
+    claim: Literal["final", "hold", "none"] = "final"
+    # A digest of the original call. A repeat has the same key, although the looked-up fields below may differ.
+    idempotency_key: str = ""
+    waivers: frozenset[Waiver] = frozenset()
+    node_rules: tuple[NodeRule, ...] = ()
+    # What providers other than the node itself may supply. Routes match on these, and `provider_slots` enforces them.
+    provider_resources: dict[str, int] = {}
+    provider_traits: tuple[str, ...] = ()
+    # By uuid, the only nodes whose providers can supply the request, and for how many instances.
+    provider_slots: dict[str, int] | None = None
+    # By node uuid, the ways in which its providers can supply the guest's devices.
+    provider_devices: dict[str, tuple[DeviceProviders, ...]] | None = None
+    # The NUMA cells and PCI devices that the host itself will assign.
     guest: Guest | None = None
-    """The NUMA cells and PCI devices that the host itself will have to find."""
+    # The number of group members that the caller knows each host to have, whatever the ledger says.
+    known_members: dict[str, int] = {}
+    # The hosts that the instance is on now. Anti-affinity does not keep it away from them.
+    current_hosts: tuple[str, ...] = ()
+    # The host that a move leaves, unless its flavor changes. That host's shard is tried before the route's shards.
+    source_host: str | None = None
+    image: ExternalImage | None = None
+    # Data for the adapter's own filters and weighers.
+    plugin_data: dict[str, tuple[str, ...]] = {}
 
-    device_offers: dict[str, tuple[DeviceProviders, ...]] | None = None
-    """By uuid, the ways in which a node's providers can supply the guest's devices, if it is for them to."""
 
-    group_hosts: dict[str, int] = {}
-    """The members of the group that each host is known to hold, whatever the ledger says."""
-
-    own_hosts: tuple[str, ...] = ()
-    """Where the instance is now. Anti-affinity does not keep it from there."""
-
-    present_host: str | None = None
-    """For a move that keeps its flavor, the host that it leaves. That host's shard is tried before the route's."""
-
-    hinted_hosts: dict[str, tuple[str, ...]] = {}
-    """For each hint that names instances, the hosts that they are on."""
-
-    image_id: str | None = None
-    image_bytes: int = 0
+NO_OVERRIDES: Final = Overrides()

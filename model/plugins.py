@@ -1,4 +1,4 @@
-"""How plugins are found, and how they declare and receive their settings."""
+"""Finds installed plugins, and defines how they declare and receive their settings."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -19,10 +19,10 @@ DRIVERS: Final = "shardsched.drivers"
 
 @dataclass(frozen=True)
 class Option:
-    """A setting of a filter or weigher, set in `[filter_scheduler]`, `[shard:NAME]` or `conf:` metadata.
+    """A plugin's setting, which is set in `[filter_scheduler]`, `[shard:NAME]` or `conf:` metadata.
 
-    `kind` is bool, int, float, str, or list for a comma-separated list of text. `check` is given a value, and
-    raises ValueError to refuse it.
+    `kind` is bool, int, float, str, or list for comma-separated text. `check` takes a value and raises ValueError if it
+    is invalid.
     """
 
     name: str
@@ -35,7 +35,9 @@ class Option:
 
 @dataclass(frozen=True)
 class Rules:
-    """One shard's filters and weighers, by entry point name, and the value of every installed plugin's options."""
+    """One shard's scheduling settings: its plugins by entry point name, and the value of every installed plugin's
+    options.
+    """
 
     filters: tuple[str, ...]
     weighers: tuple[str, ...]
@@ -48,13 +50,13 @@ class Rules:
     driver: str | None = None
     profile: str | None = None
     pool_sizes: PoolSizes | None = None
-    rehearsal: bool = False
-    """Set when the decisions are only a prediction, made on a copy of the ledger."""
+    is_dry_run: bool = False
+    """True when decisions are only a prediction that is made on a copy of the ledger."""
 
 
 @dataclass(frozen=True)
 class InstalledPlugins:
-    """The plugins of one kind: the classes that loaded, and why each other one did not."""
+    """The plugins of one entry point group: the classes that loaded, and the error of each that did not."""
 
     classes: Mapping[str, Any]
     broken: Mapping[str, str]
@@ -62,11 +64,11 @@ class InstalledPlugins:
 
 @functools.cache
 def installed(kind: str) -> InstalledPlugins:
-    """Load the plugins of one entry point group. A broken one harms only the settings that name it."""
+    """Load the plugins of one entry point group. A broken plugin causes an error only in settings that name it."""
     broken: dict[str, str] = {}
 
-    def note_failure(_manager: object, entry_point: EntryPoint, error: BaseException) -> None:
+    def record_failure(_manager: object, entry_point: EntryPoint, error: BaseException) -> None:
         broken[entry_point.name] = f"{type(error).__name__}: {error}"
 
-    manager: ExtensionManager[Any] = ExtensionManager(kind, on_load_failure_callback=note_failure)
+    manager: ExtensionManager[Any] = ExtensionManager(kind, on_load_failure_callback=record_failure)
     return InstalledPlugins({extension.name: extension.plugin for extension in manager}, broken)

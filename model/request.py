@@ -1,4 +1,4 @@
-"""What an orchestrator asks for."""
+"""A request for hosts, and the types of its fields."""
 
 import functools
 import hashlib
@@ -9,18 +9,18 @@ import msgspec
 
 from shardsched.model.labels.selectors import RawSelector
 from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
-from shardsched.model.overrides import Terms
+from shardsched.model.overrides import NO_OVERRIDES, Overrides, Waiver
 from shardsched.model.resize import Change
 
 T = TypeVar("T")
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
 
-# As the label that a rule is `over`, it stands for the host's name.
+# As a topology key, this means the host's name.
 HOST: Final = "host"
 
 
 class InputStruct(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The base of every value that users write: unchangeable, and strict about field names."""
+    """The base class of values that users write. They are immutable, and unknown fields are errors."""
 
 
 class Flavor(InputStruct, frozen=True):
@@ -45,40 +45,43 @@ class Group(InputStruct, frozen=True):
     over: str = HOST
 
     @property
-    def binds_domain(self) -> bool:
-        """Whether it has a hard policy over a label, such as a rack."""
+    def has_domain_policy(self) -> bool:
+        """True for a hard policy over a host label, such as a rack."""
         return self.over != HOST and self.policy in ("affinity", "anti-affinity")
 
     @property
-    def binds_host(self) -> bool:
-        """Whether all members must be on one host."""
+    def requires_one_host(self) -> bool:
+        """True if all members must be on one host."""
         return self.policy == "affinity" and self.over == HOST
 
     @property
-    def draws_together(self) -> bool:
+    def prefers_colocation(self) -> bool:
         return self.policy in ("affinity", "soft-affinity")
 
     @property
     def host_limit(self) -> int | None:
-        """How many members one host may hold, or None for any number."""
+        """The number of members that one host may have, or None for no limit."""
         return self.max_per_host or (1 if self.policy == "anti-affinity" else None)
 
     @property
     def rule(self) -> str:
-        """The policy in words. All members of a group share one."""
+        """The policy as text. All members of a group must have the same."""
         policy = (self.policy or "no policy") + ("" if self.over == HOST else f" over {self.over}")
         return f"{policy} with max_per_host {self.host_limit}" if self.host_limit else policy
 
 
 class Preference(InputStruct, frozen=True):
-    """Hosts whose labels match are preferred, by a `weight` from 1 to 100."""
+    """A preference for hosts whose labels match, with a `weight` from 1 to 100."""
 
     selector: RawSelector
     weight: int = 1
 
 
 class Affinity(InputStruct, frozen=True):
-    """About the project's instances whose labels match, in the same domain. A `weight` makes it a preference."""
+    """Refers to the project's matching instances in the same topology domain.
+
+    With a `weight`, it is only a preference.
+    """
 
     selector: RawSelector
     over: str = HOST
@@ -86,7 +89,9 @@ class Affinity(InputStruct, frozen=True):
 
 
 class Spread(InputStruct, frozen=True):
-    """Keeps the request's group, or with a `selector` the project's matching instances, even over domains."""
+    """Spreads the request's group, or with a `selector` the project's matching instances, evenly over
+    topology domains.
+    """
 
     over: str
     max_skew: int = 1
@@ -96,14 +101,14 @@ class Spread(InputStruct, frozen=True):
 
 
 class Gang(InputStruct, frozen=True):
-    """`size` requests of one project, placed together or not at all."""
+    """A set of `size` requests from one project that are placed together or not at all."""
 
     name: str
     size: int
 
 
 class DisruptionBudget(InputStruct, frozen=True):
-    """Limits how many of a project's instances with a budget of this name may be preempted or moved."""
+    """Limits how many of a project's instances with this budget name may be preempted or moved."""
 
     name: str
     max_unavailable: int | None = None
@@ -111,21 +116,24 @@ class DisruptionBudget(InputStruct, frozen=True):
 
 
 def cached_per_request(read: Callable[["Request"], T]) -> Callable[["Request"], T]:
-    """For what filters and the claim ask of the same request again and again."""
+    """Decorate a function of a request so that its result is cached on the request."""
     name = f"{read.__module__}.{read.__qualname__}"
 
     @functools.wraps(read)
-    def remembered(request: "Request") -> T:
-        known: dict[str, T] = request.__dict__
-        if name not in known:
-            known[name] = read(request)
-        return known[name]
+    def cached(request: "Request") -> T:
+        cache: dict[str, T] = request.__dict__
+        if name not in cache:
+            cache[name] = read(request)
+        return cache[name]
 
-    return remembered
+    return cached
 
 
 class Request(InputStruct, frozen=True, dict=True):
-    """Instances of one shape, placed together or not at all. `resources` is per instance. Do not change its maps."""
+    """Identical instances that are placed together or not at all.
+
+    `resources` is for each instance. Do not modify its maps.
+    """
 
     instances: tuple[str, ...]
     resources: dict[str, int]
@@ -157,51 +165,56 @@ class Request(InputStruct, frozen=True, dict=True):
     runtime_class: str | None = None
     lease: int | None = None
     own_resources: dict[str, int] | None = None
-    """Internal: what was asked for, once `resources` includes the overhead of the runtime class."""
+    """Internal. The requested resources, after `resources` has had the runtime class's overhead added."""
 
-    terms: Terms | None = None
+    overrides: Overrides = NO_OVERRIDES
     change: Change | None = None
 
     @property
-    def wants_parts(self) -> bool:
-        """Whether it is given particular CPUs, memory nodes or devices."""
+    def needs_assignment(self) -> bool:
+        """True if the request is given specific CPUs, memory nodes or devices."""
         return bool(self.cpu_pools or self.memory or self.devices)
 
     @property
-    def has_neighbours(self) -> bool:
-        """Whether it can see, or be seen by, other instances, beyond a group's rules over hosts."""
-        return bool(
-            self.labels
-            or self.affinity
-            or self.anti_affinity
-            or self.spread
-            or (self.group and self.group.over != HOST)
-        )
+    def is_external(self) -> bool:
+        """True if an adapter made the request for another system, which has its own records and its own tenants."""
+        return self.overrides.claim != "final"
+
+    @property
+    def waivers(self) -> frozenset[Waiver]:
+        waivers = self.overrides.waivers
+        return waivers | {Waiver.SHRINK} if self.change and self.change.shrinks else waivers
+
+    def with_overrides(self, **changes: Any) -> "Request":
+        return msgspec.structs.replace(self, overrides=msgspec.structs.replace(self.overrides, **changes))
 
     @functools.cached_property
     def shape(self) -> bytes:
-        """The request without its id and instances, as canonical JSON. It leaves out what is one call's own."""
-        terms = self.terms and msgspec.structs.replace(self.terms, digest="", offers=None, device_offers=None)
-        return canonical(msgspec.structs.replace(self, id="", instances=(), terms=terms, change=None))
+        """The request as canonical JSON, without its id, its instances and other data that is specific to one call."""
+        shared = self
+        if self.is_external:
+            shared = self.with_overrides(idempotency_key="", provider_slots=None, provider_devices=None)
+        return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two requests exactly when one repeats the other."""
+        """A digest that is equal for two requests exactly when one repeats the other."""
         if self.profile is not None:
-            # It says how to choose, not what is asked for, and a route may give a repeat another.
+            # The profile is ignored because it affects only the choice of host, and a route may give a repeat a
+            # different one.
             return msgspec.structs.replace(self, profile=None).fingerprint
         if self.own_resources is not None:
-            # The overhead may have been configured anew since the first copy.
+            # The overhead is ignored because it may have been reconfigured since the first copy.
             return msgspec.structs.replace(self, resources=self.own_resources, own_resources=None).fingerprint
-        content = canonical((self.id, self.terms.digest)) if self.terms else self.shape
+        content = canonical((self.id, self.overrides.idempotency_key)) if self.is_external else self.shape
         return _digest(content + canonical(sorted(self.instances)))
 
     @functools.cached_property
     def group_key(self) -> str | None:
-        """Names the group in every shard. Two projects' groups of one name are different groups."""
+        """The key of the group in the ledger. Groups with the same name in different projects have different keys."""
         if self.group is None:
             return None
-        return foreign_group_key(self.group.name) if self.terms else digest_of((self.project, self.group.name))
+        return external_group_key(self.group.name) if self.is_external else digest_of((self.project, self.group.name))
 
     @property
     def gang_key(self) -> str | None:
@@ -213,8 +226,8 @@ class Request(InputStruct, frozen=True, dict=True):
         return digest_of(("budget", self.project, budget.name)) if budget else None
 
 
-def total(requests: Iterable[Request]) -> dict[str, int]:
-    """What all their instances ask for."""
+def total_resources(requests: Iterable[Request]) -> dict[str, int]:
+    """Return the sum of the resources of all of the requests' instances."""
     amounts: dict[str, int] = {}
     for request in requests:
         for name, amount in request.resources.items():
@@ -222,8 +235,8 @@ def total(requests: Iterable[Request]) -> dict[str, int]:
     return amounts
 
 
-def foreign_group_key(uuid: str) -> str:
-    """The `group_key` of a request with terms. Its group is named by a uuid, which needs no project."""
+def external_group_key(uuid: str) -> str:
+    """Return the `group_key` for an adapter's request. Its group is named by a uuid, so the key needs no project."""
     return digest_of(uuid)
 
 
@@ -231,7 +244,7 @@ canonical = msgspec.json.Encoder(order="deterministic").encode
 
 
 def digest_of(value: object) -> str:
-    """Some are stored, so it must never change."""
+    """Return a digest of a value. Digests are stored, so the algorithm must never change."""
     return _digest(canonical(value))
 
 

@@ -1,4 +1,4 @@
-"""Changes to an instance that is placed: what a caller orders, and what the router makes of it for a worker."""
+"""Describes a resize, move or reschedule of a placed instance to the worker that decides it."""
 
 from collections.abc import Mapping
 from typing import Final, Literal
@@ -12,45 +12,49 @@ OPERATIONS: Final = ("resize", "move", "reschedule", "confirm", "revert")
 
 
 class Change(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Makes a request for one instance a change to the claim that it has. Callers and files cannot set it.
+    """Marks a request for one instance as a change to its existing claim. Callers and files cannot set it.
 
-    Such a request is decided and claimed as any other, but alone, and with the present claim left out of account.
-    Its `host` and `exclude` say where the instance may go this time.
+    Such a request is decided and claimed like any other, but alone, and without counting the existing claim. Its `host`
+    and `exclude` say where the instance may go this time.
     """
 
     kind: ChangeKind
     digest: str
-    """Of the order, apart from its id."""
+    """A digest of the caller's arguments, without the id."""
 
-    basis: str
-    """Stands for the claim as the router read it. The change is made only if the claim is still so."""
+    claim_digest: str
+    """A digest of the claim as the router read it. The change commits only if the claim still has this digest."""
 
     node: int
     host: str
     charge: dict[str, int]
     assignment: str | None
-    """Where the instance is, and what it takes there: amounts, and an encoded `Assignment`."""
+    """The instance's current node, host, resources and encoded `Assignment`."""
 
     shape: str
-    """The request that the instance will stand for afterwards."""
+    """The shape to store in the claim afterwards."""
 
     growth: dict[str, int] = {}
-    """What the new size has over the old one, which is all that a quota is asked for."""
+    """The amounts by which the new size exceeds the old one. Only these count against a quota."""
 
     is_resized: bool = False
-    stays: bool = False
+    is_in_place: bool = False
     shrinks: bool = False
-    """It stays where it is and asks for nothing more, so no rule that a host has come to break can refuse it."""
+    """True if the instance stays on its host and needs nothing more, so that the host's other rules cannot
+    refuse it.
+    """
 
     alternates: tuple[str, ...] = ()
-    """Hosts that come before all others, if they still pass."""
+    """Hosts that are chosen before all others if they still pass the filters."""
 
     lease: int | None = None
-    """Seconds until the new claim lapses."""
+    """Seconds until the new claim expires."""
 
     def has_enough(self, resource_class: str) -> bool:
-        """Whether what the instance holds of the class will do, however full its host is."""
-        return self.stays and resource_class not in self.growth
+        """Return whether the instance already has enough of the resource class, so that free capacity does
+        not matter.
+        """
+        return self.is_in_place and resource_class not in self.growth
 
 
 def growth(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 from shardsched.adapters.kubernetes import config_policy, config_profile
 from shardsched.adapters.kubernetes.config_builder import Omission, ProfileBuilder
 from shardsched.adapters.kubernetes.config_fields import FieldReader
-from shardsched.conf.opts.profiles import profile_name
+from shardsched.conf.opts.named_sections import normalize_profile_name
 from shardsched.model.errors import InvalidInput, quoted
 
 KINDS: Final = ("KubeSchedulerConfiguration", "Policy")
@@ -63,7 +63,7 @@ def _build_profiles(root: FieldReader, omissions: list[Omission]) -> dict[str, P
     builders: dict[str, ProfileBuilder] = {}
     for profile in root.get_maps("profiles") or [FieldReader(None, bare=False)]:
         try:
-            name = profile_name(profile.get("schedulerName", str, _DEFAULT_PROFILE))
+            name = normalize_profile_name(profile.get("schedulerName", str, _DEFAULT_PROFILE))
         except ValueError as error:
             raise InvalidInput(str(error), profile.path_of("schedulerName")) from None
         if name in builders:

@@ -1,7 +1,7 @@
-"""Turn parsed JSON, YAML or CSV into our types, or say exactly which value does not fit.
+"""Converts parsed JSON, YAML or CSV into our types, and reports exactly which value is invalid.
 
-msgspec does the conversion. Its errors name neither a map's key nor a likely spelling, so input that it
-rejects is walked here, along msgspec's own description of the type.
+msgspec does the conversion, but its errors name neither a map's key nor a likely spelling. Input that it rejects is
+therefore walked here, following msgspec's description of the type.
 """
 
 import functools
@@ -20,29 +20,29 @@ from shardsched.model.errors import InvalidInput, Path, quoted, suggestion
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-# Adapters and the router set these. To whoever writes input they do not exist.
-INTERNAL_FIELDS = ("terms", "own_resources", "change")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+# Only adapters and the router set these fields. In input they count as unknown.
+INTERNAL_FIELDS = ("overrides", "own_resources", "change")
 
 
 class UnquotedText(str):
-    """Unquoted text from a file. Where it stands decides its type, so a host named `007` or `no` keeps its name."""
+    """Unquoted text from a file. The target field decides its type, so a host named `007` or `no` keeps its name."""
 
     __slots__ = ()
 
 
-def coerce(raw: object, kind: type[T], *, bare: bool = False) -> T:
-    """Build a `kind` from `raw`. Pass `bare` if `raw` may hold `Bare` text."""
-    if not bare:
+def coerce(raw: object, kind: type[T], *, unquoted: bool = False) -> T:
+    """Build a `kind` from `raw`. Pass `unquoted` if `raw` may contain `UnquotedText`."""
+    if not unquoted:
         try:
             return msgspec.convert(raw, kind)
         except (msgspec.ValidationError, UnicodeError):
             pass
-    return msgspec.convert(_fit(raw, _describe(kind), ()), kind)
+    return msgspec.convert(_convert(raw, _type_info(kind), ()), kind)
 
 
 def plain_json(raw: object, path: Path) -> Any:
-    """Check a free-form value, and give its `Bare` text the type that it looks like."""
+    """Validate a free-form JSON value, and convert `UnquotedText` that looks like a number or a boolean."""
     if len(path) > limits.NESTING:
         raise InvalidInput(f"more than {limits.NESTING} levels of nesting", path[:4])
     if isinstance(raw, dict):
@@ -54,7 +54,7 @@ def plain_json(raw: object, path: Path) -> Any:
             value = msgspec.json.decode(raw.lower())
         except ValueError:
             return _text(raw, path)
-        # `1.10` is more likely a version than a number, and must not come back as `1.1`.
+        # `1.10` is more likely a version than a number, and must not become `1.1`.
         return value if isinstance(value, int | float) and str(value).lower() == raw.lower() else str(raw)
     if isinstance(raw, str):
         return _text(raw, path)
@@ -63,10 +63,10 @@ def plain_json(raw: object, path: Path) -> Any:
     raise _mismatch("a JSON value", raw, path)
 
 
-_describe: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
+_type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
 
-def _fit(raw: object, kind: inspect.Type, path: Path) -> object:
+def _convert(raw: object, kind: inspect.Type, path: Path) -> object:
     match kind:
         case inspect.StrType():
             return _text(raw, path)
@@ -75,53 +75,53 @@ def _fit(raw: object, kind: inspect.Type, path: Path) -> object:
         case inspect.FloatType():
             return float(_number(raw, "a number", path))
         case inspect.BoolType():
-            return _truth(raw, path)
+            return _boolean(raw, path)
         case inspect.LiteralType(values=values):
             return _choice(raw, [str(value) for value in values], path)
         case inspect.UnionType(types=types):
-            return _fit_union(raw, types, path)
+            return _convert_union(raw, types, path)
         case inspect.VarTupleType(item_type=item):
             if not isinstance(raw, list | tuple):
                 raise _mismatch("a list", raw, path)
-            return [_fit(value, item, (*path, index)) for index, value in enumerate(raw)]
+            return [_convert(value, item, (*path, index)) for index, value in enumerate(raw)]
         case inspect.DictType(value_type=item):
             if not isinstance(raw, dict):
                 raise _mismatch("a map", raw, path)
-            return {_text(key, path): _fit_entry(value, item, (*path, str(key))) for key, value in raw.items()}
+            return {_text(key, path): _convert_entry(value, item, (*path, str(key))) for key, value in raw.items()}
         case inspect.StructType():
-            return _fit_struct(raw, kind, path)
+            return _convert_struct(raw, kind, path)
     return plain_json(raw, path)
 
 
-def _fit_entry(raw: object, kind: inspect.Type, path: Path) -> object:
-    """Metadata and its kin are text, but people write `ssd: true` and `ram_weight_multiplier: -1.0`."""
+def _convert_entry(raw: object, kind: inspect.Type, path: Path) -> object:
+    """Convert a map's value. Metadata is text, but people write `ssd: true` and `ram_weight_multiplier: -1.0`."""
     if isinstance(raw, int | float) and isinstance(kind, inspect.StrType | inspect.UnionType):
         return str(raw).lower()
-    return _fit(raw, kind, path)
+    return _convert(raw, kind, path)
 
 
-def _fit_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> object:
+def _convert_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> object:
     others = [kind for kind in kinds if not isinstance(kind, inspect.NoneType)]
     if raw is None and len(others) < len(kinds):
         return None
     form = isinstance(raw, list | tuple), isinstance(raw, dict)
-    alike = (it for it in others if (isinstance(it, inspect.VarTupleType), isinstance(it, inspect.DictType)) == form)
-    return _fit(raw, next(alike, others[0]), path)
+    same_form = (option for option in others if (isinstance(option, inspect.VarTupleType), isinstance(option, inspect.DictType)) == form)
+    return _convert(raw, next(same_form, others[0]), path)
 
 
-def _fit_struct(raw: object, kind: inspect.StructType, path: Path) -> object:
+def _convert_struct(raw: object, kind: inspect.StructType, path: Path) -> object:
     fields = {field.name: field for field in kind.fields if field.name not in INTERNAL_FIELDS}
     if not isinstance(raw, dict):
         raise _mismatch(f"a map with the fields {', '.join(fields)}", raw, path)
     for key in raw:
         if key not in fields:
             hint = suggestion(str(key), fields) or f"; the fields are {', '.join(fields)}"
-            raise InvalidInput(f"unknown field {_name(key)}{hint}", (*path, str(key)))
+            raise InvalidInput(f"unknown field {_describe_value(key)}{hint}", (*path, str(key)))
     for name, field in fields.items():
         if field.required and raw.get(name) is None:
             raise InvalidInput(f"the field {name!r} is missing", path)
     return {
-        str(key): _fit(value, fields[key].type, (*path, str(key))) for key, value in raw.items() if value is not None
+        str(key): _convert(value, fields[key].type, (*path, str(key))) for key, value in raw.items() if value is not None
     }
 
 
@@ -135,17 +135,17 @@ def _text(raw: object, path: Path) -> str:
     return str(raw)
 
 
-def _truth(raw: object, path: Path) -> bool:
-    truth = _TRUTH.get(raw.lower()) if isinstance(raw, UnquotedText) else raw
-    if not isinstance(truth, bool):
+def _boolean(raw: object, path: Path) -> bool:
+    boolean = _BOOLEANS.get(raw.lower()) if isinstance(raw, UnquotedText) else raw
+    if not isinstance(boolean, bool):
         raise _mismatch("true or false", raw, path)
-    return truth
+    return boolean
 
 
 def _choice(raw: object, choices: list[str], path: Path) -> str:
     if raw not in choices:
         hint = suggestion(raw, choices) if isinstance(raw, str) else ""
-        raise InvalidInput(f"{_name(raw)} is not one of {', '.join(choices)}{hint}", path)
+        raise InvalidInput(f"{_describe_value(raw)} is not one of {', '.join(choices)}{hint}", path)
     return str(raw)
 
 
@@ -156,21 +156,21 @@ def _whole_number(raw: object, path: Path) -> int:
     return int(number)
 
 
-def _number(raw: object, wanted: str, path: Path) -> Decimal:
+def _number(raw: object, expected: str, path: Path) -> Decimal:
     if isinstance(raw, UnquotedText) and _NUMBER.fullmatch(raw):
         return Decimal(raw)
     if isinstance(raw, int | float) and not isinstance(raw, bool) and Decimal(raw).is_finite():
         return Decimal(raw)
     if isinstance(raw, str) and _NUMBER.fullmatch(raw):
-        raise InvalidInput(f"expected {wanted}, got the text {quoted(raw)}; remove the quotes", path)
-    raise _mismatch(wanted, raw, path)
+        raise InvalidInput(f"expected {expected}, got the text {quoted(raw)}; remove the quotes", path)
+    raise _mismatch(expected, raw, path)
 
 
-def _mismatch(wanted: str, raw: object, path: Path) -> InvalidInput:
-    return InvalidInput(f"expected {wanted}, got {_name(raw)}", path)
+def _mismatch(expected: str, raw: object, path: Path) -> InvalidInput:
+    return InvalidInput(f"expected {expected}, got {_describe_value(raw)}", path)
 
 
-def _name(raw: object) -> str:
+def _describe_value(raw: object) -> str:
     if isinstance(raw, dict):
         return "a map"
     if isinstance(raw, list | tuple):

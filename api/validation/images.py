@@ -1,4 +1,4 @@
-"""Checking what an inventory says of images, and giving every name and architecture in it its full form."""
+"""Validates the images in an inventory, and expands image names and architectures to their full form."""
 
 import math
 from collections.abc import Mapping
@@ -17,17 +17,17 @@ T = TypeVar("T")
 
 def with_full_names(inventory: Inventory) -> Inventory:
     for index, aggregate in enumerate(inventory.aggregates):
-        _check_class(aggregate, ("aggregates", index, "metadata"))
+        _check_startup_metadata(aggregate, ("aggregates", index, "metadata"))
     images: dict[str, KnownImage] = {}
-    for index, written in enumerate(inventory.images):
-        image = _image(written, ("images", index))
+    for index, raw in enumerate(inventory.images):
+        image = _normalize_image(raw, ("images", index))
         if images.setdefault(image.name, image) is not image:
             raise InvalidInput(f"{quoted(image.name)} is listed twice", ("images", index))
-    hosts = tuple(_host(host, ("hosts", index)) for index, host in enumerate(inventory.hosts))
+    hosts = tuple(_normalize_host(host, ("hosts", index)) for index, host in enumerate(inventory.hosts))
     return replace(inventory, hosts=hosts, images=tuple(images.values()))
 
 
-def _host(host: Host, path: Path) -> Host:
+def _normalize_host(host: Host, path: Path) -> Host:
     if host.bandwidth_mbps is not None and not 0.001 <= host.bandwidth_mbps <= limits.AMOUNT:
         cause = f"expected megabits a second, from 0.001 up, got {host.bandwidth_mbps}"
         raise InvalidInput(cause, (*path, "bandwidth_mbps"))
@@ -40,7 +40,7 @@ def _host(host: Host, path: Path) -> Host:
     return host
 
 
-def _image(image: KnownImage, path: Path) -> KnownImage:
+def _normalize_image(image: KnownImage, path: Path) -> KnownImage:
     check_name(image.name, (*path, "name"))
     check_count(len(name := image_name(image.name)), limits.NAME_LENGTH, "characters a full name", (*path, "name"))
     for architecture, size in image.size.items():
@@ -62,28 +62,28 @@ def _check_size(size: int, path: Path) -> None:
         raise InvalidInput(f"expected a number of bytes from 0 to {limits.AMOUNT:,}, got {quoted(size)}", path)
 
 
-def _by_architecture(written: Mapping[str, T], path: Path) -> dict[str, T]:
+def _by_architecture(raw: Mapping[str, T], path: Path) -> dict[str, T]:
     found: dict[str, T] = {}
-    for key, value in written.items():
+    for key, value in raw.items():
         if (name := _architecture(key, (*path, key))) in found:
             raise InvalidInput(f"the architecture {name} is listed twice", (*path, key))
         found[name] = value
     return found
 
 
-def _architecture(written: str, path: Path) -> str:
-    check_name(written, path)
-    check_name(name := architecture_name(written), path)
+def _architecture(raw: str, path: Path) -> str:
+    check_name(raw, path)
+    check_name(name := architecture_name(raw), path)
     return name
 
 
-def _check_class(aggregate: Aggregate, path: Path) -> None:
+def _check_startup_metadata(aggregate: Aggregate, path: Path) -> None:
     for option in STARTUP_OPTIONS:
         if (text := aggregate.metadata.get(option.name)) is not None:
             try:
-                is_sound = (option.minimum or 0) <= float(text) < math.inf
+                is_valid = (option.minimum or 0) <= float(text) < math.inf
             except ValueError:
-                is_sound = False
-            if not is_sound:
+                is_valid = False
+            if not is_valid:
                 cause = f"expected a number from {option.minimum} up, got {quoted(text)}"
                 raise InvalidInput(cause, (*path, option.name))

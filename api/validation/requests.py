@@ -1,4 +1,4 @@
-"""The one gate for input, whether it comes from a file or over RPC."""
+"""Validates requests and inventories, whether they come from a file or over RPC."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shardsched.api.validation.coerce import coerce, plain_json
-from shardsched.api.validation.constraints import check_constraints, check_taints
+from shardsched.constraints.hosts.taints import check_taints
 from shardsched.api.validation.images import with_full_names
 from shardsched.api.validation.topology import check_adoption_fields, check_topology, with_pools_counted
 from shardsched.model import limits
@@ -21,7 +21,7 @@ from shardsched.model.request import Group, Request
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 
-# Under Nova these steer placement. Here they would be mere labels, which would mislead whoever wrote them.
+# Nova acts on these hints. In a native request they would be silently ignored, so they are rejected.
 _NOVA_HINTS = {
     "group": "use the request's `group`",
     "same_host": "use an affinity `group`, or `host`",
@@ -33,12 +33,12 @@ _NOVA_HINTS = {
 _NOVA_SPEC = re.compile(r"(resources|trait)[\w-]*:(.+)")
 
 
-def parse_request(raw: object, *, bare: bool = False, adopting: bool = False) -> Request:
-    """Check one request, and give it an id if it has none."""
+def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False) -> Request:
+    """Validate one request, and give it an id if it has none."""
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
-    request = coerce(raw, Request, bare=bare)
-    if request.terms is not None:
+    request = coerce(raw, Request, bare=unquoted)
+    if request.is_external:
         raise InvalidInput("unknown field 'terms'", ("terms",))
     if request.own_resources is not None:
         raise InvalidInput("unknown field 'own_resources'", ("own_resources",))
@@ -58,6 +58,7 @@ def parse_request(raw: object, *, bare: bool = False, adopting: bool = False) ->
         (("zone",), request.zone),
         (("host",), request.host),
         (("profile",), request.profile),
+        (("runtime_class",), request.runtime_class),
         (("flavor", "name"), request.flavor.name),
         (("image", "name"), request.image.name),
     ):
@@ -70,17 +71,15 @@ def parse_request(raw: object, *, bare: bool = False, adopting: bool = False) ->
     _check_names(request.traits.forbidden, ("traits", "forbidden"))
     if both := set(request.traits.required).intersection(request.traits.forbidden):
         raise InvalidInput(f"{quoted(min(both))} is both required and forbidden", ("traits",))
-    if request.group:
-        _check_group(request.group)
-    _check_standing(request)
-    check_constraints(request)
+    _check_queue_fields(request)
+    CONSTRAINTS.validate(request)
     _check_free_form(request)
     return request
 
 
-def parse_inventory(raw: object, *, bare: bool = False) -> Inventory:
-    """Check an inventory by itself. Whether its aggregates' hosts exist is for the ledger to say."""
-    inventory = coerce(_expand_totals(raw), Inventory, bare=bare)
+def parse_inventory(raw: object, *, unquoted: bool = False) -> Inventory:
+    """Validate an inventory. The ledger checks later that the aggregates' hosts exist."""
+    inventory = coerce(_expand_totals(raw), Inventory, bare=unquoted)
     _check_unique([host.name for host in inventory.hosts], ("hosts",))
     _check_unique([aggregate.name for aggregate in inventory.aggregates], ("aggregates",))
     for index, host in enumerate(inventory.hosts):
@@ -88,19 +87,19 @@ def parse_inventory(raw: object, *, bare: bool = False) -> Inventory:
     for index, aggregate in enumerate(inventory.aggregates):
         _check_aggregate(aggregate, ("aggregates", index))
     check_count(len(inventory.daemon_sets), limits.DAEMON_SETS, "daemon sets", ("daemon_sets",))
-    _check_unique([daemons.name for daemons in inventory.daemon_sets], ("daemon_sets",))
-    for index, daemons in enumerate(inventory.daemon_sets):
-        _check_daemon_set(daemons, ("daemon_sets", index))
+    _check_unique([daemon_set.name for daemon_set in inventory.daemon_sets], ("daemon_sets",))
+    for index, daemon_set in enumerate(inventory.daemon_sets):
+        _check_daemon_set(daemon_set, ("daemon_sets", index))
     return with_full_names(inventory)
 
 
-def parse_names(raw: object, argument: str, most: int) -> tuple[str, ...]:
-    """Check a list of names, and drop its repeats."""
+def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
+    """Validate a list of names, and remove duplicates."""
     try:
         names = coerce(raw, tuple[str, ...])
-    except InvalidInput as fault:
-        raise fault.within(argument) from None
-    check_count(len(names), most, "names a call", (argument,))
+    except InvalidInput as error:
+        raise error.within(argument) from None
+    check_count(len(names), maximum, "names a call", (argument,))
     _check_names(names, (argument,))
     return tuple(dict.fromkeys(names))
 
@@ -117,7 +116,7 @@ def check_lease(seconds: int | None) -> None:
 
 def check_shard_name(name: str, path: Path = ()) -> None:
     if not _SHARD_NAME.fullmatch(name):
-        raise InvalidInput(f"{quoted(name)} is no shard name: use lower-case letters, digits, - and _", path)
+        raise InvalidInput(f"{quoted(name)} is not a shard name: use lower-case letters, digits, - and _", path)
     check_count(len(name), limits.SHARD_NAME_LENGTH, "characters a shard name", path)
 
 
@@ -143,25 +142,21 @@ def _check_instances(instances: Sequence[str]) -> None:
     _check_unique(instances, path)
 
 
-def _check_range(amount: int, least: int, path: Path) -> None:
-    if not least <= amount <= limits.AMOUNT:
-        raise InvalidInput(f"expected a whole number from {least} to {limits.AMOUNT:,}, got {quoted(amount)}", path)
+def _check_range(amount: int, minimum: int, path: Path) -> None:
+    if not minimum <= amount <= limits.AMOUNT:
+        raise InvalidInput(f"expected a whole number from {minimum} to {limits.AMOUNT:,}, got {quoted(amount)}", path)
 
 
-def _check_amounts(resources: Mapping[str, int], *, may_be_none: bool = False) -> None:
+def _check_amounts(resources: Mapping[str, int], *, may_be_empty: bool = False) -> None:
     for name, amount in resources.items():
         check_amount(name, amount)
-    if not (may_be_none or any(resources.values())):
+    if not (may_be_empty or any(resources.values())):
         raise InvalidInput("ask for more than 0 of at least one resource, such as VCPU", ("resources",))
 
 
-def _check_group(group: Group) -> None:
-    check_name(group.name, ("group", "name"))
-    if group.max_per_host is not None:
-        _check_range(group.max_per_host, 1, ("group", "max_per_host"))
 
 
-def _check_standing(request: Request) -> None:
+def _check_queue_fields(request: Request) -> None:
     if abs(request.priority) > limits.PRIORITY:
         cause = f"expected a whole number from {-limits.PRIORITY:,} to {limits.PRIORITY:,}"
         raise InvalidInput(f"{cause}, got {quoted(request.priority)}", ("priority",))
@@ -175,7 +170,7 @@ def _check_standing(request: Request) -> None:
         _check_range(budget.min_available, 0, ("disruption_budget", "min_available"))
         _check_range(budget.max_unavailable or 0, 0, ("disruption_budget", "max_unavailable"))
         if budget.max_unavailable is None and not budget.min_available:
-            raise InvalidInput("it limits nothing; give max_unavailable or min_available", ("disruption_budget",))
+            raise InvalidInput("the budget limits nothing; give max_unavailable or min_available", ("disruption_budget",))
 
 
 def _check_free_form(request: Request) -> None:
@@ -189,20 +184,20 @@ def _check_free_form(request: Request) -> None:
         if key in _NOVA_HINTS:
             raise InvalidInput(f"this hint of Nova's is not enforced here; {_NOVA_HINTS[key]}", ("hints", key))
     for key, value in request.flavor.extra_specs.items():
-        if (spec := _NOVA_SPEC.fullmatch(key)) and not _is_stated(request, spec[1], spec[2], value):
+        if (spec := _NOVA_SPEC.fullmatch(key)) and not _is_also_in_request(request, spec[1], spec[2], value):
             field = "resources" if spec[1] == "resources" else "traits"
             cause = f"this extra spec of Nova's is not enforced here; state it in the request's `{field}`"
             raise InvalidInput(cause, ("flavor", "extra_specs", key))
 
 
-def _is_stated(request: Request, scope: str, name: str, value: str) -> bool:
+def _is_also_in_request(request: Request, scope: str, name: str, value: str) -> bool:
     if scope == "resources":
         return str(request.resources.get(name, 0)) == value
     return name in {"required": request.traits.required, "forbidden": request.traits.forbidden}.get(value, ())
 
 
 def _expand_totals(raw: object) -> object:
-    """Spell `MEMORY_MB: 4096` out as `MEMORY_MB: {total: 4096}`."""
+    """Expand the short form `MEMORY_MB: 4096` to `MEMORY_MB: {total: 4096}`."""
     if not isinstance(raw, dict) or not isinstance(raw.get("hosts"), list | tuple):
         return raw
     check_count(len(raw["hosts"]), limits.HOSTS, "hosts", ("hosts",))
@@ -210,8 +205,8 @@ def _expand_totals(raw: object) -> object:
     def expand(host: Any) -> Any:
         if not isinstance(host, dict) or not isinstance(host.get("resources"), dict):
             return host
-        stock = host["resources"].items()
-        return host | {"resources": {name: has if isinstance(has, dict) else {"total": has} for name, has in stock}}
+        inventories = host["resources"].items()
+        return host | {"resources": {name: value if isinstance(value, dict) else {"total": value} for name, value in inventories}}
 
     return raw | {"hosts": [expand(host) for host in raw["hosts"]]}
 
@@ -256,14 +251,14 @@ def _check_aggregate(aggregate: Aggregate, path: Path) -> None:
         check_name(aggregate.metadata[ZONE_KEY], (*path, "metadata", ZONE_KEY))
 
 
-def _check_daemon_set(daemons: DaemonSet, path: Path) -> None:
-    if not re.fullmatch(r"[\w.-]{1,64}", daemons.name):
-        cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemons.name)}"
+def _check_daemon_set(daemon_set: DaemonSet, path: Path) -> None:
+    if not re.fullmatch(r"[\w.-]{1,64}", daemon_set.name):
+        cause = f"a daemon set's name is 1 to 64 letters, digits and . - _, got {quoted(daemon_set.name)}"
         raise InvalidInput(cause, (*path, "name"))
     try:
-        parse_request(msgspec.to_builtins(request_for(daemons, "host")))
-    except InvalidInput as fault:
-        raise fault.within(*path) from None
+        parse_request(msgspec.to_builtins(request_for(daemon_set, "host")))
+    except InvalidInput as error:
+        raise error.within(*path) from None
 
 
 def _check_text_map(entries: Mapping[str, str], path: Path) -> None:

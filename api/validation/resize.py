@@ -1,4 +1,4 @@
-"""The arguments of `resize`, `move` and `reschedule`, checked."""
+"""Validates the arguments of `resize`, `move` and `reschedule`."""
 
 import secrets
 from collections import Counter
@@ -17,7 +17,7 @@ from shardsched.model.resize import ChangeKind, growth
 
 
 class ChangeRequest(InputStruct, frozen=True):
-    """`resources` has the classes that change, with 0 for one that goes."""
+    """The arguments of one such call. `resources` has the resource classes that change, with 0 to remove one."""
 
     kind: ChangeKind
     instance: str
@@ -29,44 +29,44 @@ class ChangeRequest(InputStruct, frozen=True):
 
     @property
     def digest(self) -> str:
-        """Equal for two orders that differ only in their ids."""
+        """A digest that is equal for two calls that differ only in their ids."""
         return digest_of(replace(self, id=""))
 
     def applied_to(self, request: Request) -> Request:
-        """The request in its new size. Raises InvalidInput if `schedule` would not take that."""
+        """Return the request with its new size. Raises InvalidInput if `schedule` would reject the result."""
         own = request.own_resources or request.resources
-        asked = replace(
+        resized_request = replace(
             resized(request, own, self.resources), id=self.id, instances=(self.instance,), own_resources=None
         )
-        resources = asked.resources
-        sized = parse_request(msgspec.to_builtins(replace(asked, flavor=self.flavor or request.flavor)))
+        resources = resized_request.resources
+        parsed = parse_request(msgspec.to_builtins(replace(resized_request, flavor=self.flavor or request.flavor)))
         if request.own_resources is None:
-            return sized
-        # It keeps the overhead that it was given, whatever its runtime class has become.
+            return parsed
+        # The instance keeps its original overhead, even if its runtime class has been reconfigured.
         total = Counter(resources)
         total.update(growth(own, request.resources))
-        return replace(sized, resources=dict(total), own_resources=resources)
+        return replace(parsed, resources=dict(total), own_resources=resources)
 
 
 def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> ChangeRequest:
-    """An argument that is None counts as left out."""
-    order = coerce(
+    """Validate the arguments. An argument that is None counts as omitted."""
+    change = coerce(
         {"kind": kind} | {name: value for name, value in arguments.items() if value is not None}, ChangeRequest
     )
-    check_name(order.instance, ("instance",))
-    if order.host is not None:
-        check_name(order.host, ("host",))
-    for name, amount in order.resources.items():
+    check_name(change.instance, ("instance",))
+    if change.host is not None:
+        check_name(change.host, ("host",))
+    for name, amount in change.resources.items():
         check_amount(name, amount)
-    plain_json(msgspec.to_builtins(order.flavor), ("flavor",))
-    check_lease(order.lease)
-    if kind == "resize" and not (order.resources or order.flavor):
+    plain_json(msgspec.to_builtins(change.flavor), ("flavor",))
+    check_lease(change.lease)
+    if kind == "resize" and not (change.resources or change.flavor):
         raise InvalidInput("name at least one class and its new amount", ("resources",))
-    return replace(order, id=parse_id(order.id, kind))
+    return replace(change, id=parse_id(change.id, kind))
 
 
 def parse_id(raw: object, operation: str) -> str:
-    """The id by which a repeat of an operation is known. One is made up if need be."""
+    """Validate the id that identifies repeats of an operation, or generate one."""
     if raw is None or raw == "":
         return new_id(operation)
     if not isinstance(raw, str):
@@ -75,5 +75,3 @@ def parse_id(raw: object, operation: str) -> str:
     return raw
 
 
-def new_id(operation: str) -> str:
-    return f"{operation}-{secrets.token_hex(16)}"

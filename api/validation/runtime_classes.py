@@ -1,4 +1,4 @@
-"""What a runtime class adds to each instance."""
+"""Adds the overhead of a runtime class to a request."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ RuntimeClasses = Mapping[str, Mapping[str, int]]
 
 
 def overhead_of(name: str, classes: RuntimeClasses) -> Mapping[str, int]:
-    """A class is named by a section, so its case does not count. Raises InvalidInput for an unknown one."""
+    """Return a runtime class's overhead, or raise InvalidInput. The name ignores case, as section names do."""
     if (overhead := classes.get(name.lower())) is None:
         hint = suggestion(name, classes) or "; a [runtime_class:NAME] section defines one"
         raise InvalidInput(f"no runtime class is named {quoted(name)}{hint}", ("runtime_class",))
@@ -20,7 +20,10 @@ def overhead_of(name: str, classes: RuntimeClasses) -> Mapping[str, int]:
 
 
 def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
-    """The claim stores the sum, so a release frees what was taken, whatever the configuration has become."""
+    """Return the request with its overhead added.
+
+    The claim stores the sum, so a release frees it even after a reconfiguration.
+    """
     if request.runtime_class is None or request.own_resources is not None:
         return request
     overhead = overhead_of(request.runtime_class, classes)
@@ -29,9 +32,9 @@ def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
 
 
 def check_runtime_classes(inventory: Inventory, classes: RuntimeClasses) -> None:
-    for index, daemons in enumerate(inventory.daemon_sets):
+    for index, daemon_set in enumerate(inventory.daemon_sets):
         try:
-            if daemons.runtime_class is not None:
-                overhead_of(daemons.runtime_class, classes)
-        except InvalidInput as fault:
-            raise fault.within("daemon_sets", index) from None
+            if daemon_set.runtime_class is not None:
+                overhead_of(daemon_set.runtime_class, classes)
+        except InvalidInput as error:
+            raise error.within("daemon_sets", index) from None

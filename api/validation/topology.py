@@ -1,4 +1,4 @@
-"""Checking a host's topology, and a request's pools, memory and devices."""
+"""Validates a host's topology, and a request's CPU pools, memory policy and devices."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
@@ -10,7 +10,7 @@ from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import Host
 from shardsched.model.names import check_count, check_name
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
-from shardsched.model.numa.machine import device_slots, node_id
+from shardsched.model.numa.topology_masks import device_slots, node_id
 from shardsched.model.numa.topology import (
     MEMORY,
     VCPU,
@@ -23,9 +23,9 @@ from shardsched.model.numa.topology import (
 )
 from shardsched.model.request import Request
 
-_MOST_MHZ = 1_000_000
+_MAX_MHZ = 1_000_000
 _ATTRIBUTES = ("same_cache", "near_devices", "core_type", "min_mhz")
-_NOT_FOR = {"shared": ("spread", "siblings", "cpuset"), "system": ("spread", "siblings", "cpuset", *_ATTRIBUTES)}
+_UNSUPPORTED_FIELDS = {"shared": ("spread", "siblings", "cpuset"), "system": ("spread", "siblings", "cpuset", *_ATTRIBUTES)}
 _BLANK_POOL = CpuPool("", "shared", 0)
 
 
@@ -39,34 +39,34 @@ def check_topology(host: Host, path: Path) -> None:
     cpus = 0
     for position, node in enumerate(host.numa):
         cpus |= _check_node(node, cpus, (*path, "numa", position))
-    _once((node_id(node, position) for position, node in enumerate(host.numa)), "NUMA node", (*path, "numa"))
+    _check_unique((node_id(node, position) for position, node in enumerate(host.numa)), "NUMA node", (*path, "numa"))
     devices = sum(device.count for node in host.numa for device in node.devices)
     check_count(devices, limits.DEVICES, "devices a host", (*path, "numa"))
-    _once((slot.id for slot in device_slots(Topology(host.numa))), "device", (*path, "numa"))
+    _check_unique((slot.id for slot in device_slots(Topology(host.numa))), "device", (*path, "numa"))
     reserved = _cpus(host.reserved_cpus, 0, (*path, "reserved_cpus"))
-    if astray := reserved & ~cpus:
-        raise InvalidInput(f"no core has the CPUs {to_list(astray)}", (*path, "reserved_cpus"))
+    if invalid := reserved & ~cpus:
+        raise InvalidInput(f"no core has the CPUs {to_list(invalid)}", (*path, "reserved_cpus"))
     if sizes := host.pool_sizes:
         usable = (cpus & ~reserved).bit_count()
-        _within(sizes.shared, 0, usable, (*path, "pool_sizes", "shared"))
-        _within(sizes.exclusive, 0, usable - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
+        _check_range(sizes.shared, 0, usable, (*path, "pool_sizes", "shared"))
+        _check_range(sizes.exclusive, 0, usable - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
 
 
 def with_pools_counted(request: Request) -> Request:
-    """Check the request's pools, memory and devices, and count them in its `resources` unless it has."""
+    """Validate the request's pools, memory and devices, and add them to `resources` where it does not list them."""
     check_count(len(request.cpu_pools), limits.CPU_POOLS, "pools an instance", ("cpu_pools",))
     check_count(len(request.devices), limits.DEVICE_ENTRIES, "entries in `devices`", ("devices",))
     for index, pool in enumerate(request.cpu_pools):
         _check_pool(pool, bool(request.devices), ("cpu_pools", index))
-    _once((pool.name for pool in request.cpu_pools), "pool", ("cpu_pools",))
-    for index, wanted in enumerate(request.devices):
-        _check_devices(wanted, ("devices", index))
+    _check_unique((pool.name for pool in request.cpu_pools), "pool", ("cpu_pools",))
+    for index, devices_wanted in enumerate(request.devices):
+        _check_devices(devices_wanted, ("devices", index))
     resources, memory = dict(request.resources), request.memory
     if pooled := sum(pool.cpus for pool in request.cpu_pools):
-        _count(resources, VCPU, pooled, "pools")
+        _add_to_resources(resources, VCPU, pooled, "pools")
     if memory and memory.huge_pages:
         pages = _counted_pages(memory.huge_pages, resources.get(MEMORY), ("memory", "huge_pages"))
-        _count(resources, MEMORY, -(-pages.kilobytes // 1024), "huge pages")
+        _add_to_resources(resources, MEMORY, -(-pages.kilobytes // 1024), "huge pages")
         memory = msgspec.structs.replace(memory, huge_pages=pages)
     elif memory and not resources.get(MEMORY):
         raise InvalidInput(f"a memory policy needs some {MEMORY} in `resources`", ("memory",))
@@ -74,43 +74,43 @@ def with_pools_counted(request: Request) -> Request:
 
 
 def check_adoption_fields(request: Request, *, adopting: bool) -> None:
-    """Whoever adopts an instance says which CPUs and devices it has. Nobody else chooses them."""
+    """Require `cpuset` and device `ids` when adopting, and reject them otherwise."""
     pools = ((index, pool) for index, pool in enumerate(request.cpu_pools) if pool.type == "exclusive")
-    stated = [(("cpu_pools", index, "cpuset"), pool.cpuset is not None) for index, pool in pools]
-    stated += [(("devices", index, "ids"), bool(wanted.ids)) for index, wanted in enumerate(request.devices)]
-    for path, given in stated:
-        if given and not adopting:
+    adoption_fields = [(("cpu_pools", index, "cpuset"), pool.cpuset is not None) for index, pool in pools]
+    adoption_fields += [(("devices", index, "ids"), bool(devices_wanted.ids)) for index, devices_wanted in enumerate(request.devices)]
+    for path, is_given in adoption_fields:
+        if is_given and not adopting:
             raise InvalidInput("this is only for adopting; the scheduler chooses the CPUs and the devices", path)
-        if adopting and not given:
+        if adopting and not is_given:
             raise InvalidInput("adopting needs this, to know what the instance already has", path)
-    if adopting and stated and len(request.instances) > 1:
+    if adopting and adoption_fields and len(request.instances) > 1:
         raise InvalidInput("adopt instances that have CPUs or devices of their own one by one", ("instances",))
 
 
 def _check_node(node: NumaNode, others: int, path: Path) -> int:
-    _within(node.id, 0, limits.CPUS - 1, (*path, "id"))
-    _within(node.socket, 0, limits.CPUS - 1, (*path, "socket"))
-    _within(node.memory_mb, 0, limits.AMOUNT // 1024, (*path, "memory_mb"))
+    _check_range(node.id, 0, limits.CPUS - 1, (*path, "id"))
+    _check_range(node.socket, 0, limits.CPUS - 1, (*path, "socket"))
+    _check_range(node.memory_mb, 0, limits.AMOUNT // 1024, (*path, "memory_mb"))
     cpus = _cpus(list(chain(*node.cores)), others, (*path, "cores"))
     if not all(node.cores):
         raise InvalidInput("a core needs at least one CPU", (*path, "cores"))
     cores = [mask_of(core) for core in node.cores]
-    if node.cache_clusters and (missing := cpus & ~_check_parts(node.cache_clusters, cores, (*path, "cache_clusters"))):
+    if node.cache_clusters and (missing := cpus & ~_check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))):
         raise InvalidInput(f"no cluster has the CPUs {to_list(missing)}", (*path, "cache_clusters"))
-    _check_parts([kind.cpus for kind in node.cpu_kinds], cores, (*path, "cpu_kinds"))
+    _check_core_sets([kind.cpus for kind in node.cpu_kinds], cores, (*path, "cpu_kinds"))
     for index, kind in enumerate(node.cpu_kinds):
-        _within(kind.mhz, 0, _MOST_MHZ, (*path, "cpu_kinds", index, "mhz"))
+        _check_range(kind.mhz, 0, _MAX_MHZ, (*path, "cpu_kinds", index, "mhz"))
     for index, pages in enumerate(node.huge_pages):
         if pages.count is None:
             raise InvalidInput("the field 'count' is missing", (*path, "huge_pages", index))
         _check_pages(pages, 0, (*path, "huge_pages", index))
-    _once((pages.size_kb for pages in node.huge_pages), "size", (*path, "huge_pages"))
+    _check_unique((pages.size_kb for pages in node.huge_pages), "size", (*path, "huge_pages"))
     if (huge := sum(pages.kilobytes for pages in node.huge_pages)) > node.memory_mb * 1024:
         cause = f"they come to {-(-huge // 1024)} MB, but memory_mb, which includes them, is {node.memory_mb}"
         raise InvalidInput(cause, (*path, "huge_pages"))
     for index, device in enumerate(node.devices):
         check_name(device.model, (*path, "devices", index, "model"))
-        _within(device.count, 1, limits.DEVICES, (*path, "devices", index, "count"))
+        _check_range(device.count, 1, limits.DEVICES, (*path, "devices", index, "count"))
         if device.id is not None:
             check_name(device.id, (*path, "devices", index, "id"))
             if device.count > 1:
@@ -118,13 +118,13 @@ def _check_node(node: NumaNode, others: int, path: Path) -> int:
     return cpus
 
 
-def _check_parts(parts: Sequence[Sequence[int]], cores: Sequence[int], path: Path) -> int:
-    """Each part must be made of whole cores of the node, and no core be in two."""
+def _check_core_sets(cpu_sets: Sequence[Sequence[int]], cores: Sequence[int], path: Path) -> int:
+    """Check that each CPU set consists of whole cores of the node and that no core is in two sets."""
     seen = 0
-    for index, part in enumerate(parts):
-        cpus = _cpus(part, seen, (*path, index))
-        if astray := cpus & ~sum(core for core in cores if core & cpus == core):
-            raise InvalidInput(f"the CPUs {to_list(astray)} are not whole cores of this node", (*path, index))
+    for index, cpu_set in enumerate(cpu_sets):
+        cpus = _cpus(cpu_set, seen, (*path, index))
+        if invalid := cpus & ~sum(core for core in cores if core & cpus == core):
+            raise InvalidInput(f"the CPUs {to_list(invalid)} are not whole cores of this node", (*path, index))
         seen |= cpus
     return seen
 
@@ -132,7 +132,7 @@ def _check_parts(parts: Sequence[Sequence[int]], cores: Sequence[int], path: Pat
 def _cpus(numbers: Sequence[int], others: int, path: Path) -> int:
     seen = others
     for number in numbers:
-        _within(number, 0, limits.CPUS - 1, path)
+        _check_range(number, 0, limits.CPUS - 1, path)
         if seen >> number & 1:
             raise InvalidInput(f"the CPU {number} is listed twice", path)
         seen |= 1 << number
@@ -141,14 +141,14 @@ def _cpus(numbers: Sequence[int], others: int, path: Path) -> int:
 
 def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
     check_name(pool.name, (*path, "name"))
-    _within(pool.cpus, 1, limits.CPUS, (*path, "cpus"))
-    _within(pool.burst, pool.cpus, limits.CPUS, (*path, "burst"))
-    for field in _NOT_FOR.get(pool.type, ()):
+    _check_range(pool.cpus, 1, limits.CPUS, (*path, "cpus"))
+    _check_range(pool.burst, pool.cpus, limits.CPUS, (*path, "burst"))
+    for field in _UNSUPPORTED_FIELDS.get(pool.type, ()):
         if getattr(pool, field) != getattr(_BLANK_POOL, field):
             raise InvalidInput(f"a {pool.type} pool cannot have this", (*path, field))
-    _within(pool.spread, 1, min(pool.cpus, limits.NUMA_NODES), (*path, "spread"))
-    _within(pool.min_mhz.required, 1, _MOST_MHZ, (*path, "min_mhz", "required"))
-    _within(pool.min_mhz.preferred, pool.min_mhz.required or 1, _MOST_MHZ, (*path, "min_mhz", "preferred"))
+    _check_range(pool.spread, 1, min(pool.cpus, limits.NUMA_NODES), (*path, "spread"))
+    _check_range(pool.min_mhz.required, 1, _MAX_MHZ, (*path, "min_mhz", "required"))
+    _check_range(pool.min_mhz.preferred, pool.min_mhz.required or 1, _MAX_MHZ, (*path, "min_mhz", "preferred"))
     if len({pool.core_type.required, pool.core_type.preferred} - {None}) > 1:
         raise InvalidInput("one type is required, so another cannot be preferred", (*path, "core_type"))
     if pool.near_devices and not has_devices:
@@ -157,20 +157,20 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
         raise InvalidInput(f"{quoted(pool.cpuset)} has fewer than the pool's {pool.cpus} CPUs", (*path, "cpuset"))
 
 
-def _check_devices(wanted: DevicesWanted, path: Path) -> None:
-    check_name(wanted.model, (*path, "model"))
-    _within(wanted.count, 1, limits.DEVICES, (*path, "count"))
-    _within(wanted.milli, 1, WHOLE_DEVICE, (*path, "milli"))
-    _once(wanted.ids, "device", (*path, "ids"))
-    if wanted.ids and len(wanted.ids) != wanted.count:
-        raise InvalidInput(f"{len(wanted.ids)} are listed, but `count` is {wanted.count}", (*path, "ids"))
+def _check_devices(devices_wanted: DevicesWanted, path: Path) -> None:
+    check_name(devices_wanted.model, (*path, "model"))
+    _check_range(devices_wanted.count, 1, limits.DEVICES, (*path, "count"))
+    _check_range(devices_wanted.milli, 1, WHOLE_DEVICE, (*path, "milli"))
+    _check_unique(devices_wanted.ids, "device", (*path, "ids"))
+    if devices_wanted.ids and len(devices_wanted.ids) != devices_wanted.count:
+        raise InvalidInput(f"{len(devices_wanted.ids)} are listed, but `count` is {devices_wanted.count}", (*path, "ids"))
 
 
-def _check_pages(pages: HugePages, least: int, path: Path) -> None:
+def _check_pages(pages: HugePages, minimum: int, path: Path) -> None:
     if not 8 <= pages.size_kb <= limits.AMOUNT or pages.size_kb.bit_count() != 1:
         cause = f"expected a power of two such as 2048 or 1048576, got {quoted(pages.size_kb)}"
         raise InvalidInput(cause, (*path, "size_kb"))
-    _within(pages.count, least, limits.AMOUNT // pages.size_kb, (*path, "count"))
+    _check_range(pages.count, minimum, limits.AMOUNT // pages.size_kb, (*path, "count"))
 
 
 def _counted_pages(pages: HugePages, megabytes: int | None, path: Path) -> HugePages:
@@ -182,7 +182,7 @@ def _counted_pages(pages: HugePages, megabytes: int | None, path: Path) -> HugeP
     return HugePages(pages.size_kb, megabytes * 1024 // pages.size_kb)
 
 
-def _count(resources: dict[str, int], name: str, amount: int, what: str) -> None:
+def _add_to_resources(resources: dict[str, int], name: str, amount: int, what: str) -> None:
     if resources.setdefault(name, amount) < amount:
         cause = (
             f"{resources[name]} is less than the {amount} of the {what}, which it includes; raise it or leave it out"
@@ -190,12 +190,12 @@ def _count(resources: dict[str, int], name: str, amount: int, what: str) -> None
         raise InvalidInput(cause, ("resources", name))
 
 
-def _within(number: int | None, least: int, most: int, path: Path) -> None:
-    if number is not None and not least <= number <= most:
-        raise InvalidInput(f"expected a whole number from {least} to {most:,}, got {quoted(number)}", path)
+def _check_range(number: int | None, minimum: int, maximum: int, path: Path) -> None:
+    if number is not None and not minimum <= number <= maximum:
+        raise InvalidInput(f"expected a whole number from {minimum} to {maximum:,}, got {quoted(number)}", path)
 
 
-def _once(values: Iterable[Hashable], what: str, path: Path) -> None:
+def _check_unique(values: Iterable[Hashable], what: str, path: Path) -> None:
     seen = set()
     for value in values:
         if value in seen:

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardsched.adapters.nova.check.replay import Replay
 from shardsched.adapters.nova.check.stored_specs import Stored
-from shardsched.adapters.nova.databases.nova_databases import Databases
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.mirror.service import SyncService
 from shardsched.adapters.nova.placement.client import Placement
 from shardsched.adapters.nova.request_spec.translator import Translator
@@ -44,7 +44,7 @@ def check_before_routing(loaded: Loaded) -> None:
     """Raise if a router must not start. No connection is left open, so the process can fork afterwards."""
     if nova := loaded.settings.nova:
         Placement(nova.placement)  # The constructor validates the [placement] options.
-        with closing(Databases(nova)) as databases:
+        with closing(NovaDatabases(nova)) as databases:
             databases.check_schemas()
         return
     transport = open_transport(loaded.oslo)
@@ -85,7 +85,7 @@ def read_shard_names(settings: Settings) -> set[str]:
     """Return the shards that Nova's aggregates name. The ledger has them only after the mirror's first pass."""
     if settings.nova is None:
         return set()
-    with closing(Databases(settings.nova)) as databases:
+    with closing(NovaDatabases(settings.nova)) as databases:
         return databases.shard_names()
 
 
@@ -94,7 +94,7 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
     """Refresh the mirror, and yield a Replay that uses a router and workers in this process, without the broker."""
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings))
-        stored = Stored(stack.enter_context(closing(Databases(nova))))
+        stored = Stored(stack.enter_context(closing(NovaDatabases(nova))))
         translator = Translator(
             ledger, nova, Placement(nova.placement), stored, lambda: settings.router.runtime_classes
         )
@@ -111,7 +111,7 @@ def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
     pass_number = ledger.mirror.request_pass()
     sync = SyncService(ledger, settings)
     try:
-        while (status := ledger.mirror.cached_status(0)).finished < pass_number:
+        while (status := ledger.mirror.cached_status(0)).last_finished < pass_number:
             if sync.failure:
                 raise sync.failure
             # A recorded error may come from an earlier run, unless a pass after the requested one has started.

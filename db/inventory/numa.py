@@ -16,7 +16,7 @@ from shardsched.model.listings import HostCpus
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
 from shardsched.model.numa.host_state import breaches, by_page_size, numa_state_of
-from shardsched.model.numa.machine import HostTopologyMasks
+from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.request import Request
 

@@ -42,7 +42,7 @@ class InCell(Filter):
     binds_forced = binds_rebuild = True
 
     def applies(self, request: Request) -> bool:
-        return request.terms is not None
+        return request.is_external
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         if cell := terms_of(request).cell:

@@ -8,7 +8,7 @@ from shardsched.engine.numa.partitions import SearchBudget
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import bits
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.machine import CoreGroup
+from shardsched.model.numa.topology_masks import CoreGroup
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 
 

@@ -7,7 +7,7 @@ from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.partitions import SearchBudget, splits
 from shardsched.model.decision import DeviceShare
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.machine import HostDevice, HostTopologyMasks
+from shardsched.model.numa.topology_masks import HostDevice, HostTopologyMasks
 from shardsched.model.numa.topology import DevicesWanted
 
 

@@ -6,7 +6,7 @@ from shardsched.engine.numa.demand import NumaDemand
 from shardsched.engine.numa.partitions import levelled
 from shardsched.model.numa.assignment import ORDINARY_PAGES
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.machine import HostTopologyMasks
+from shardsched.model.numa.topology_masks import HostTopologyMasks
 
 Placed = tuple[tuple[tuple[int, int], int], ...]
 

@@ -11,7 +11,7 @@ from shardsched.engine.numa.search import too_large
 from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.model.numa.cpu_lists import union
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.machine import HostTopologyMasks
+from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.request import Request
 

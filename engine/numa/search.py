@@ -14,7 +14,7 @@ from shardsched.model.decision import DeviceShare
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.machine import HostTopologyMasks
+from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 
 # Of one node, or else of the whole host. They come best first, so more would seldom change the choice.

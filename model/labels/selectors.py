@@ -1,4 +1,4 @@
-"""Label selectors, written as for `kubectl -l` or as a map of the labels wanted."""
+"""Parses and matches label selectors, which are written as for `kubectl -l` or as a map of labels."""
 
 import functools
 import re
@@ -34,7 +34,7 @@ class Requirement(NamedTuple):
     operator: Operator
     values: tuple[str, ...] = ()
 
-    def holds(self, labels: Mapping[str, str]) -> bool:
+    def matches(self, labels: Mapping[str, str]) -> bool:
         value = labels.get(self.key)
         if self.operator in ("in", "notin"):
             return (value in self.values) == (self.operator == "in")
@@ -53,7 +53,7 @@ class Requirement(NamedTuple):
 
 
 class Selector(NamedTuple):
-    """It matches the labels for which every requirement holds."""
+    """A list of requirements. It matches a set of labels if every requirement does."""
 
     requirements: tuple[Requirement, ...]
 
@@ -64,18 +64,18 @@ class Selector(NamedTuple):
         return ",".join(map(str, self.requirements))
 
 
-def parse(written: RawSelector) -> Selector:
-    """Raises InvalidInput."""
-    if isinstance(written, str):
-        return _parse_text(written)
-    return Selector(tuple(Requirement(key, "in", (value,)) for key, value in sorted(written.items())))
+def parse(raw: RawSelector) -> Selector:
+    """Parse one selector. Raises InvalidInput."""
+    if isinstance(raw, str):
+        return _parse_text(raw)
+    return Selector(tuple(Requirement(key, "in", (value,)) for key, value in sorted(raw.items())))
 
 
-def alternatives(written: RawSelector | tuple[RawSelector, ...] | None) -> tuple[Selector, ...]:
-    """A `host_selector` is one selector, or a list of which any will do."""
-    if written is None:
+def alternatives(raw: RawSelector | tuple[RawSelector, ...] | None) -> tuple[Selector, ...]:
+    """Parse a `host_selector`, which is one selector or a list of alternatives."""
+    if raw is None:
         return ()
-    return tuple(map(parse, written)) if isinstance(written, tuple) else (parse(written),)
+    return tuple(map(parse, raw)) if isinstance(raw, tuple) else (parse(raw),)
 
 
 def any_matches(selectors: tuple[Selector, ...], labels: Mapping[str, str]) -> bool:
@@ -87,23 +87,23 @@ def _parse_text(text: str) -> Selector:
     requirements: list[Requirement] = []
     position = 0
     while position < len(text) or not requirements:
-        if not (found := _REQUIREMENT.match(text, position)):
-            raise InvalidInput(f"{quoted(text[position:].strip())} is no selector; write {_FORMS}")
-        requirements.append(_requirement(found))
-        position = found.end()
+        if not (parsed := _REQUIREMENT.match(text, position)):
+            raise InvalidInput(f"{quoted(text[position:].strip())} is not a selector; write {_FORMS}")
+        requirements.append(_requirement(parsed))
+        position = parsed.end()
     return Selector(tuple(requirements))
 
 
-def _requirement(found: re.Match[str]) -> Requirement:
-    if found["absent"]:
-        return Requirement(found["absent"], "absent")
-    if found["set"]:
-        values = tuple(dict.fromkeys(value.strip() for value in found["values"].split(",")))
+def _requirement(parsed: re.Match[str]) -> Requirement:
+    if parsed["absent"]:
+        return Requirement(parsed["absent"], "absent")
+    if parsed["set"]:
+        values = tuple(dict.fromkeys(value.strip() for value in parsed["values"].split(",")))
         if not all(re.fullmatch(_WORD, value) for value in values):
-            raise InvalidInput(f"expected values with commas between them, got {quoted(found['values'])}")
-        return Requirement(found["key"], _OPERATORS[found["set"]], values)
-    if not found["sign"]:
-        return Requirement(found["key"], "exists")
-    if found["sign"] in ("<", ">") and not _WHOLE_NUMBER.fullmatch(found["value"]):
-        raise InvalidInput(f"{found['sign']} compares with a whole number, got {quoted(found['value'])}")
-    return Requirement(found["key"], _OPERATORS[found["sign"]], (found["value"],))
+            raise InvalidInput(f"expected values with commas between them, got {quoted(parsed['values'])}")
+        return Requirement(parsed["key"], _OPERATORS[parsed["set"]], values)
+    if not parsed["sign"]:
+        return Requirement(parsed["key"], "exists")
+    if parsed["sign"] in ("<", ">") and not _WHOLE_NUMBER.fullmatch(parsed["value"]):
+        raise InvalidInput(f"{parsed['sign']} compares with a whole number, got {quoted(parsed['value'])}")
+    return Requirement(parsed["key"], _OPERATORS[parsed["sign"]], (parsed["value"],))

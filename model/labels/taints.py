@@ -1,4 +1,4 @@
-"""Taints and tolerations, written as for `kubectl taint`."""
+"""Parses and matches taints and tolerations, which are written as for `kubectl taint`."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ _FORM = re.compile(r"(\*(?!=)|[^\s=:,;|*]++)(?:=([^\s=:,;|]*+))?(?::(\w++))?")
 
 
 class TaintOrToleration(NamedTuple):
-    """A taint or a toleration. What a toleration leaves out matches anything."""
+    """A parsed taint or toleration. A field that a toleration omits matches any value."""
 
     key: str
     value: str | None
@@ -34,7 +34,7 @@ class TaintOrToleration(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse_toleration(text: str) -> TaintOrToleration:
-    """Raises InvalidInput, as the other two do."""
+    """Parse a toleration. Raises InvalidInput."""
     if not (found := _FORM.fullmatch(text)):
         forms = "KEY or KEY=VALUE, then :EFFECT, as in dedicated=ml:NoSchedule"
         raise InvalidInput(f"expected {forms}, got {quoted(text)}")
@@ -61,16 +61,16 @@ def taint_of_condition(condition: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def in_force(taints: tuple[str, ...], conditions: tuple[str, ...]) -> tuple[str, ...]:
+def effective_taints(taints: tuple[str, ...], conditions: tuple[str, ...]) -> tuple[str, ...]:
     return (*taints, *map(taint_of_condition, conditions))
 
 
 @functools.lru_cache(maxsize=1024)
 def untolerated(taints: tuple[str, ...], tolerations: tuple[str, ...], effects: Collection[str]) -> tuple[str, ...]:
-    """Those of the taints that have one of the effects, and that no toleration matches."""
-    marks = list(map(parse_toleration, tolerations))
+    """Return the taints that have one of the effects and that no toleration matches."""
+    parsed = list(map(parse_toleration, tolerations))
     return tuple(
         text
         for text in taints
-        if (taint := parse_taint(text)).effect in effects and not any(mark.tolerates(taint) for mark in marks)
+        if (taint := parse_taint(text)).effect in effects and not any(toleration.tolerates(taint) for toleration in parsed)
     )

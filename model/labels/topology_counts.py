@@ -1,7 +1,7 @@
-"""Where the instances are that requests' rules speak of, in every shard, counted by domain.
+"""Counts instances by topology domain, across all shards, for affinity, anti-affinity and spread.
 
-A domain is the hosts that share a value of one label. A worker decides on one census, and the claim judges on
-another that it reads under its locks.
+A topology domain is the set of hosts that share one value of a label, such as a rack. A worker decides on one
+`TopologyCounts`, and the claim checks the plan against another that it reads under its locks.
 """
 
 import functools
@@ -18,12 +18,12 @@ from shardsched.model.labels.selectors import Selector
 from shardsched.model.request import HOST, Affinity, Request, Spread, cached_per_request
 
 T = TypeVar("T", bound=Hashable)
-# A project and a label's key, with its value or with None for any. Selectors find instances through these.
+# A project, a label key, and the label's value or None for any value. Selectors find instances through these keys.
 LabelIndexKey = tuple[str | None, str, str | None]
 
 
 class AffinityTerm(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
-    """How many of the project's instances that match the selector does each domain hold?"""
+    """Selects a project's instances by label, to be counted by the topology key `over`."""
 
     project: str | None
     selector: Selector
@@ -31,29 +31,32 @@ class AffinityTerm(msgspec.Struct, frozen=True, array_like=True, cache_hash=True
 
 
 class LabelSet(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
-    """All that other instances' rules can tell of an instance: its labels, and its required anti-affinity."""
+    """Everything about an instance that other instances' rules can see: its labels and its required anti-affinity."""
 
     project: str | None
     labels: tuple[tuple[str, str], ...]
-    shuns: tuple[AffinityTerm, ...]
+    anti_affinity: tuple[AffinityTerm, ...]
 
 
 class DomainCounts:
-    """A count for each domain that has any. `changed` grows with each change, so that a reader can keep up."""
+    """The number of instances in each occupied domain.
 
-    __slots__ = ("changed", "counts")
+    `changed` logs the updated domains, so that a copy can catch up.
+    """
 
-    def __init__(self, counts: dict[str, int]) -> None:
-        self.counts = counts
+    __slots__ = ("by_domain", "changed")
+
+    def __init__(self, by_domain: dict[str, int]) -> None:
+        self.by_domain = by_domain
         self.changed: list[str] = []
 
     def add(self, domain: str | None, count: int) -> None:
         if domain is not None:
             self.changed.append(domain)
-            if total := self.counts.get(domain, 0) + count:
-                self.counts[domain] = total
+            if total := self.by_domain.get(domain, 0) + count:
+                self.by_domain[domain] = total
             else:
-                del self.counts[domain]
+                del self.by_domain[domain]
 
 
 def domain_of(host: str, labels: Labels, over: str) -> str | None:
@@ -66,27 +69,25 @@ def term_of(request: Request, rule: Affinity | Spread) -> AffinityTerm:
 
 @cached_per_request
 def required_affinity(request: Request) -> tuple[AffinityTerm, ...]:
-    """Its required affinity."""
     return tuple(term_of(request, rule) for rule in request.affinity if rule.weight is None)
 
 
 @cached_per_request
 def required_anti_affinity(request: Request) -> tuple[AffinityTerm, ...]:
-    """Its required anti-affinity."""
     return tuple(term_of(request, rule) for rule in request.anti_affinity if rule.weight is None)
 
 
 @cached_per_request
 def label_set_of(request: Request) -> LabelSet | None:
-    """None for an instance that no rule can see."""
-    shuns = required_anti_affinity(request)
-    if not (request.labels or shuns):
+    """Return the request's label set, or None if it has no labels and no required anti-affinity."""
+    anti_affinity = required_anti_affinity(request)
+    if not (request.labels or anti_affinity):
         return None
-    return interned(LabelSet(request.project, tuple(sorted(request.labels.items())), shuns))
+    return interned(LabelSet(request.project, tuple(sorted(request.labels.items())), anti_affinity))
 
 
 def interned(value: T) -> T:
-    """One object for equal values, which makes each of a census's many lookups a matter of identity."""
+    """Return one shared object for equal values, so that dictionary lookups succeed on identity."""
     return cast(T, _first_seen(value))
 
 
@@ -94,118 +95,127 @@ _first_seen = functools.lru_cache(maxsize=16384)(lambda value: value)
 
 
 @functools.lru_cache(maxsize=4096)
-def index_keys_of_labels(kind: LabelSet) -> tuple[LabelIndexKey, ...]:
-    return tuple((kind.project, key, each) for key, value in kind.labels for each in (value, None))
+def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
+    return tuple((label_set.project, key, each) for key, value in label_set.labels for each in (value, None))
 
 
 @functools.lru_cache(maxsize=4096)
-def index_keys_of_term(question: AffinityTerm) -> tuple[LabelIndexKey, ...]:
-    """Tags of which every matching instance has exactly one. There are none if an unlabelled instance would match."""
-    present = [each for each in question.selector.requirements if each.operator not in ("notin", "absent")]
-    if listed := next((each for each in present if each.operator == "in"), None):
-        return tuple((question.project, listed.key, value) for value in listed.values)
-    return tuple((question.project, each.key, None) for each in present[:1])
+def index_keys_of_term(term: AffinityTerm) -> tuple[LabelIndexKey, ...]:
+    """Return index keys such that every matching instance has exactly one.
+
+    The result is empty if an unlabelled instance would match.
+    """
+    positive = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
+    if listed := next((each for each in positive if each.operator == "in"), None):
+        return tuple((term.project, listed.key, value) for value in listed.values)
+    return tuple((term.project, each.key, None) for each in positive[:1])
 
 
 @functools.lru_cache(maxsize=16384)
-def matches_term(kind: LabelSet, question: AffinityTerm) -> bool:
-    return kind.project == question.project and question.selector.matches(dict(kind.labels))
+def matches_term(label_set: LabelSet, term: AffinityTerm) -> bool:
+    return label_set.project == term.project and term.selector.matches(dict(label_set.labels))
 
 
 class TopologyCounts:
-    """`sites` has each counted host that `add` does not tell of. A tally is made when asked for, then kept current."""
+    """Counts for any term or group. Each is computed on first use and then kept up to date.
 
-    def __init__(self, sites: HostLabels | None = None) -> None:
-        self._sites = sites or HostLabels()
-        # The labels that override the index of `sites`.
-        self._own_labels: dict[str, Labels] = dict(self._sites.recent)
+    `host_labels` must cover every counted host whose labels are not passed to `add`.
+    """
+
+    def __init__(self, host_labels: HostLabels | None = None) -> None:
+        self._host_labels = host_labels or HostLabels()
+        # These labels override the index in `host_labels`.
+        self._label_overrides: dict[str, Labels] = dict(self._host_labels.recent)
         self._hosts_of: dict[LabelSet, dict[str, int]] = {}
-        self._kinds: dict[LabelIndexKey, list[LabelSet]] = {}
-        self._shunners: dict[LabelIndexKey, dict[AffinityTerm, list[LabelSet]]] = {}
+        self._label_sets: dict[LabelIndexKey, list[LabelSet]] = {}
+        self._anti_affinity_index: dict[LabelIndexKey, dict[AffinityTerm, list[LabelSet]]] = {}
         self._matching: dict[LabelIndexKey, dict[AffinityTerm, DomainCounts]] = {}
-        self._shunning: dict[AffinityTerm, DomainCounts] = {}
+        self._anti_affinity_counts: dict[AffinityTerm, DomainCounts] = {}
         self._members: dict[str | None, dict[str, DomainCounts]] = {}
-        self.present: dict[str, list[tuple[LabelSet, str]]] = {}
-        """For an instance that is asking to move: what it is, and on which host, until it has."""
+        self.moving: dict[str, list[tuple[LabelSet, str]]] = {}
+        """The label set and current host of each instance that is being moved."""
 
     def domain(self, host: str, over: str) -> str | None:
-        return domain_of(host, self._own_labels[host] if host in self._own_labels else self._sites.labels(host), over)
+        return domain_of(host, self._label_overrides[host] if host in self._label_overrides else self._host_labels.labels(host), over)
 
-    def matching(self, question: AffinityTerm) -> DomainCounts:
-        anchors = index_keys_of_term(question)
-        if (tally := self._matching.get(anchors[0], {}).get(question)) is None:
-            kinds = [kind for anchor in anchors for kind in self._kinds.get(anchor, ()) if matches_term(kind, question)]
-            tally = self._tally([self._hosts_of[kind] for kind in kinds], question.over)
-            for anchor in anchors:
-                self._matching.setdefault(anchor, {})[question] = tally
-        return tally
+    def matching(self, term: AffinityTerm) -> DomainCounts:
+        index_keys = index_keys_of_term(term)
+        if (domain_counts := self._matching.get(index_keys[0], {}).get(term)) is None:
+            label_sets = [label_set for index_key in index_keys for label_set in self._label_sets.get(index_key, ()) if matches_term(label_set, term)]
+            domain_counts = self._count_by_domain([self._hosts_of[label_set] for label_set in label_sets], term.over)
+            for index_key in index_keys:
+                self._matching.setdefault(index_key, {})[term] = domain_counts
+        return domain_counts
 
-    def shunning(self, kind: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
-        """Each required anti-affinity that the kind matches, and where the instances are that stated it."""
+    def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
+        """Return each required anti-affinity term that matches the label set, with the counts of the instances that
+        have the term.
+        """
         found = []
-        for tag in index_keys_of_labels(kind):
-            for question, kinds in self._shunners.get(tag, {}).items():
-                if matches_term(kind, question):
-                    if (tally := self._shunning.get(question)) is None:
-                        tally = self._tally([self._hosts_of[each] for each in kinds], question.over)
-                        self._shunning[question] = tally
-                    found.append((question, tally))
+        for index_key in index_keys_of_labels(label_set):
+            for term, label_sets in self._anti_affinity_index.get(index_key, {}).items():
+                if matches_term(label_set, term):
+                    if (domain_counts := self._anti_affinity_counts.get(term)) is None:
+                        domain_counts = self._count_by_domain([self._hosts_of[each] for each in label_sets], term.over)
+                        self._anti_affinity_counts[term] = domain_counts
+                    found.append((term, domain_counts))
         return found
 
     def members(self, key: str | None, by_host: Mapping[str, int], over: str) -> DomainCounts:
-        """Of the group with that key, whose members are now `by_host`."""
-        tallies = self._members.setdefault(key, {})
-        if over not in tallies:
-            tallies[over] = self._tally([by_host], over)
-        return tallies[over]
+        """Return the counts of the group with this key, whose number of members on each host is `by_host`."""
+        cached = self._members.setdefault(key, {})
+        if over not in cached:
+            cached[over] = self._count_by_domain([by_host], over)
+        return cached[over]
 
     def forget_members(self, key: str | None = None) -> None:
-        """For when a group, or by default any, has changed other than through `add`."""
+        """Discard the counts of one group, or of all groups, after they have changed other than through `add`."""
         if key is None:
             self._members.clear()
         else:
             self._members.pop(key, None)
 
     def add(self, request: Request, host: str, labels: Labels, count: int = 1) -> None:
-        """Count an instance of the request as being on the host. A negative count takes it back."""
-        self._note_labels(host, labels)
+        """Count an instance of the request on the host. A negative count removes it."""
+        self._remember_labels(host, labels)
         if request.group and self._members:
-            for over, tally in self._members.get(request.group_key, {}).items():
-                tally.add(domain_of(host, labels, over), count)
-        if kind := label_set_of(request):
-            self.add_kind(kind, {host: count})
+            for over, domain_counts in self._members.get(request.group_key, {}).items():
+                domain_counts.add(domain_of(host, labels, over), count)
+        if label_set := label_set_of(request):
+            self.add_label_set(label_set, {host: count})
 
-    def add_kind(self, kind: LabelSet, by_host: dict[str, int]) -> None:
-        """The census may keep `by_host`, and change it."""
-        tags, shuns = index_keys_of_labels(kind), dict.fromkeys(kind.shuns)
-        if (hosts := self._hosts_of.get(kind)) is None:
-            self._hosts_of[kind] = by_host
-            for tag in tags:
-                self._kinds.setdefault(tag, []).append(kind)
-            for question in shuns:
-                for anchor in index_keys_of_term(question):
-                    self._shunners.setdefault(anchor, {}).setdefault(question, []).append(kind)
+    def add_label_set(self, label_set: LabelSet, by_host: dict[str, int]) -> None:
+        """Count instances with this label set. This object may keep `by_host` and modify it."""
+        index_keys, anti_affinity = index_keys_of_labels(label_set), dict.fromkeys(label_set.anti_affinity)
+        if (hosts := self._hosts_of.get(label_set)) is None:
+            self._hosts_of[label_set] = by_host
+            for index_key in index_keys:
+                self._label_sets.setdefault(index_key, []).append(label_set)
+            for term in anti_affinity:
+                for index_key in index_keys_of_term(term):
+                    self._anti_affinity_index.setdefault(index_key, {}).setdefault(term, []).append(label_set)
         else:
             for host, count in by_host.items():
                 hosts[host] = hosts.get(host, 0) + count
-        kept = [each for tag in tags for each in self._matching.get(tag, {}).items() if matches_term(kind, each[0])]
-        kept += [(question, self._shunning[question]) for question in shuns if question in self._shunning]
-        for question, tally in kept:
+        affected = [each for index_key in index_keys for each in self._matching.get(index_key, {}).items() if matches_term(label_set, each[0])]
+        affected += [(term, self._anti_affinity_counts[term]) for term in anti_affinity if term in self._anti_affinity_counts]
+        for term, domain_counts in affected:
             for host, count in by_host.items():
-                tally.add(self.domain(host, question.over), count)
+                domain_counts.add(self.domain(host, term.over), count)
 
     def relabel(self, labels_of: Mapping[str, Labels]) -> None:
         for host, labels in labels_of.items():
-            self._note_labels(host, labels)
-        for tallies in (self._matching, self._shunning, self._members):
-            tallies.clear()
+            self._remember_labels(host, labels)
+        for cached in (self._matching, self._anti_affinity_counts, self._members):
+            cached.clear()
 
-    def _note_labels(self, host: str, labels: Labels) -> None:
-        if host in self._own_labels or labels != self._sites.labels(host):
-            self._own_labels[host] = labels
+    def _remember_labels(self, host: str, labels: Labels) -> None:
+        if host in self._label_overrides or labels != self._host_labels.labels(host):
+            self._label_overrides[host] = labels
 
-    def _tally(self, parts: Sequence[Mapping[str, int]], over: str) -> DomainCounts:
-        # This runs for every matching instance in every batch, so it leaves the common case, one to a host, to C.
+    def _count_by_domain(self, parts: Sequence[Mapping[str, int]], over: str) -> DomainCounts:
+        # This runs for every matching instance in every batch, so the common case of one instance per host avoids
+        # Python loops.
         if over == HOST and len(parts) == 1 and all(parts[0].values()):
             return DomainCounts(dict(parts[0]))
         counts: Counter[str | None] = Counter()
@@ -213,14 +223,14 @@ class TopologyCounts:
             if over == HOST:
                 counts.update(cast(Mapping[str | None, int], by_host))
                 continue
-            known = self._sites.domains(over)
-            counts.update(map(known.get, by_host))
+            domain_by_host = self._host_labels.domains(over)
+            counts.update(map(domain_by_host.get, by_host))
             if list(by_host.values()).count(1) < len(by_host):
                 for host in compress(by_host, map((1).__ne__, by_host.values())):
-                    counts[known.get(host)] += by_host[host] - 1
-            for host in self._own_labels.keys() & by_host.keys():
-                counts[known.get(host)] -= by_host[host]
-                counts[self._own_labels[host].get(over)] += by_host[host]
+                    counts[domain_by_host.get(host)] += by_host[host] - 1
+            for host in self._label_overrides.keys() & by_host.keys():
+                counts[domain_by_host.get(host)] -= by_host[host]
+                counts[self._label_overrides[host].get(over)] += by_host[host]
         counts.pop(None, None)
         occupied = counts if all(counts.values()) else {domain: count for domain, count in counts.items() if count}
         return DomainCounts(cast(dict[str, int], dict(occupied)))

@@ -1,4 +1,4 @@
-"""The exact CPUs, memory and devices of one instance, and their sum over a node. Sets of CPUs are masks."""
+"""The exact CPUs, memory and devices of one instance, and their sum over a node. CPU sets are bit masks."""
 
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple, TypeVar
@@ -10,14 +10,17 @@ from shardsched.model.numa.cpu_lists import mask_of, to_list, union
 from shardsched.model.numa.topology import PoolType
 
 ORDINARY_PAGES: Final = 0
-# What Linux gives a control group by default, and what container runtimes give for each CPU.
+# This is Linux's default weight for a control group, and container runtimes give it for each CPU.
 _SHARES_PER_CPU = 1024
 
 Key = TypeVar("Key", int, str, tuple[int, int])
 
 
 class PoolCpus(NamedTuple):
-    """A pool's CPUs. `amount` is what counts as VCPU. A shared pool runs on whatever is shared of `within`."""
+    """The CPUs of one pool.
+
+    `amount` is what counts as VCPU. A shared pool runs on the CPUs in `within` that are not pinned.
+    """
 
     name: str
     type: PoolType
@@ -27,9 +30,9 @@ class PoolCpus(NamedTuple):
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`memory` has the kilobytes taken of each NUMA node and size of page.
+    """What one instance is given. `memory` has the kilobytes taken from each NUMA node and page size.
 
-    Where the host chooses the parts, there is only the `guest` that it has yet to find them for, as text.
+    For a Nova guest the compute chooses the CPUs and devices, so only `guest` is set, to the guest as JSON.
     """
 
     pools: tuple[PoolCpus, ...] = ()
@@ -42,13 +45,15 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
     def pinned(self) -> int:
         return union(pool.cpus for pool in self.pools if pool.type == "exclusive")
 
-    def sharing(self, shared: int) -> "Assignment":
-        """The same, now that these are the host's shared CPUs."""
+    def with_shared_cpus(self, shared: int) -> "Assignment":
+        """Return the assignment with its shared pools updated for the host's current shared CPUs."""
         pools = (pool._replace(cpus=pool.within & shared) if pool.type == "shared" else pool for pool in self.pools)
         return msgspec.structs.replace(self, pools=tuple(pools))
 
-    def beyond(self, old: "Assignment") -> "Assignment":
-        """What it takes that the old one does not, so that the two together count as the larger of each thing."""
+    def minus(self, old: "Assignment") -> "Assignment":
+        """Return what this assignment needs in addition to `old`, so that the two add up to the larger of
+        each amount.
+        """
         before, memory = {pool.name: pool for pool in old.pools}, dict(old.memory)
         milli = {device.id: device.milli for device in old.devices}
 
@@ -63,7 +68,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
     def public_fields(self) -> dict[str, Any]:
-        """As a placement and an allocation show it."""
+        """Return the fields that a Placement and an Allocation show."""
         return {
             "cpusets": {pool.name: to_list(pool.cpus) for pool in self.pools},
             "cpu_shares": {
@@ -81,10 +86,10 @@ def public_fields(assignment: Assignment | None) -> dict[str, Any]:
 
 
 class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """The sum of a node's assignments. Equal sums are equal values.
+    """The sum of a node's assignments. Equal sums compare equal.
 
-    `layers[n]` are the CPUs that more than n claims pin, so giving one claim back never frees another's CPUs.
-    `pooled` is the VCPU that pools account for, `system` among it. `shared` has the CPUs guaranteed within each mask.
+    `layers[n]` has the CPUs that more than n claims pin, so removing one claim never frees another's CPUs. `pooled` is
+    the VCPU of all pools, including `system`. `shared` has the number of CPUs guaranteed within each mask.
     """
 
     layers: tuple[int, ...] = ()
@@ -100,10 +105,10 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
         return self.layers[0] if self.layers else 0
 
     def plus(self, assignment: Assignment, count: int = 1) -> "NumaUsage":
-        """A negative count takes it back."""
+        """Return the sum with an assignment added. A negative count subtracts it."""
         pools, layers = assignment.pools, self.layers
         for _ in range(abs(count)):
-            layers = _stacked(layers, assignment.pinned) if count > 0 else _unstacked(layers, assignment.pinned)
+            layers = _add_layer(layers, assignment.pinned) if count > 0 else _remove_layer(layers, assignment.pinned)
         return NumaUsage(
             layers,
             self.pooled + count * sum(pool.amount for pool in pools),
@@ -118,7 +123,7 @@ class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True
 NO_NUMA_USAGE: Final = NumaUsage()
 
 
-def _stacked(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
+def _add_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     stack = []
     for layer in (*layers, 0):
         stack.append(layer | cpus)
@@ -126,7 +131,7 @@ def _stacked(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     return tuple(filter(None, stack))
 
 
-def _unstacked(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
+def _remove_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     stack = []
     for layer in reversed(layers):
         stack.append(layer & ~cpus)

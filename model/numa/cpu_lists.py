@@ -1,4 +1,4 @@
-"""Sets of CPUs or NUMA nodes as the bits of an int, and in Linux's list format, such as `1-2,9-10`."""
+"""Converts sets of CPUs or NUMA nodes between bit masks and Linux's list format, such as `1-2,9-10`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ def union(masks: Iterable[int]) -> int:
 
 
 def bits(mask: int) -> Iterator[int]:
-    """Each member as a mask of its own, lowest first."""
+    """Yield each set bit as a mask of its own, lowest first."""
     while mask:
         lowest = mask & -mask
         yield lowest

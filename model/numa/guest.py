@@ -1,6 +1,7 @@
-"""A guest whose host does the final pinning, as Nova's computes do, and what such a host reports of its parts.
+"""A Nova guest's NUMA and PCI needs, and a compute's report of its NUMA cells and PCI pools.
 
-These are internal. They are stored as text, which is read only for a request that has such a guest.
+The compute does the final pinning. These internal types are stored as JSON, which is parsed only for requests that have
+a guest.
 """
 
 import functools
@@ -8,16 +9,16 @@ from typing import Final
 
 import msgspec
 
-# What a guest may ask for instead of a size of page. The numbers are Nova's.
+# A guest may ask for one of these instead of an exact page size. The values are Nova's.
 SMALL_PAGES: Final = -1
 LARGE_PAGES: Final = -2
 ANY_PAGES: Final = -3
 
 Tags = tuple[tuple[str, str | None], ...]
-"""Sorted pairs, with the values in lower case."""
+"""Sorted key-value pairs, with the values in lower case."""
 
 DeviceProviders = tuple[tuple[str, ...], ...]
-"""For each of a guest's `devices`, the provider of each device, where Placement chooses them."""
+"""For each of a guest's `devices`, the provider of each device, if Placement chooses the providers."""
 
 
 class _Value(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -40,7 +41,7 @@ class GuestCell(_Value, frozen=True):
 
 
 class GuestPciRequest(_Value, frozen=True):
-    """`count` devices that each have all the tags of one of `specs`."""
+    """A request for `count` devices, each of which must have all the tags of one of `specs`."""
 
     count: int
     specs: tuple[Tags, ...]
@@ -48,7 +49,10 @@ class GuestPciRequest(_Value, frozen=True):
 
 
 class Guest(_Value, frozen=True):
-    """`packs` says that hosts try their fullest cells first, and `limited` that they apply their ratios to each."""
+    """A guest's needs.
+
+    With `packs`, hosts try their fullest cells first. With `limited`, allocation ratios apply to each cell.
+    """
 
     cells: tuple[GuestCell, ...] = ()
     isolates_emulator: bool = False
@@ -66,7 +70,10 @@ class PagePool(_Value, frozen=True, array_like=True):
 
 
 class HostCell(_Value, frozen=True):
-    """Sets of CPUs are masks. `cores` are the siblings among `dedicated`, and `pages` go from small to large."""
+    """One NUMA cell of a host.
+
+    CPU sets are masks, `cores` are the sibling sets in `dedicated`, and `pages` are in order of size.
+    """
 
     id: int
     memory_mb: int
@@ -86,7 +93,7 @@ class HostCell(_Value, frozen=True):
 
 
 class PciPool(_Value, frozen=True):
-    """Free devices that are alike."""
+    """A number of identical free PCI devices."""
 
     free: int
     tags: Tags
@@ -94,7 +101,7 @@ class PciPool(_Value, frozen=True):
 
 
 class HostNumaReport(_Value, frozen=True):
-    """`pools` are in the order in which the host draws on them."""
+    """A compute's NUMA cells and PCI pools. `pools` are in the order in which the compute uses them."""
 
     cells: tuple[HostCell, ...] = ()
     pools: tuple[PciPool, ...] = ()

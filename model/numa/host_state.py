@@ -1,4 +1,4 @@
-"""What is left of a machine. The worker, the claim and the audit all judge a node by this."""
+"""The free CPUs, memory and devices of a host with a NUMA topology. The worker, the claim and the audit all use it."""
 
 import functools
 import math
@@ -9,167 +9,172 @@ import msgspec
 from shardsched.model.fleet import Node, NodeUsage, Selection
 from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, NumaUsage
 from shardsched.model.numa.cpu_lists import to_list
-from shardsched.model.numa.machine import HostTopologyMasks, topology_masks
+from shardsched.model.numa.topology_masks import HostTopologyMasks, topology_masks
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology import MEMORY, VCPU, WHOLE_DEVICE, PoolSizes
 from shardsched.model.request import Request
 
 
 class HostNumaState:
-    """Unchangeable. `plain` is the VCPU that is in no pool, of which a shared or reserved CPU serves `ratio`.
+    """An immutable view of a host's free CPUs, memory and devices.
 
-    The shared set is never stored: it is whatever may be shared and is not pinned, so the two cannot overlap.
+    `unpooled` is the VCPU in use outside any pool. A shared or reserved CPU supplies `ratio` VCPU. The shared set is
+    never stored. It is computed as the sharable CPUs that are not pinned, so the two sets cannot overlap.
     """
 
-    def __init__(self, machine: HostTopologyMasks, taken: NumaUsage, plain: int, ratio: float) -> None:
-        self.machine, self.taken, self.plain, self.ratio = machine, taken, plain, ratio
-        self.free = machine.pinnable & ~taken.pinned
-        self.shared = machine.sharable & ~taken.pinned
-        self.memory = dict(machine.memory)
-        for key, kilobytes in taken.memory:
+    def __init__(self, masks: HostTopologyMasks, numa_usage: NumaUsage, unpooled: int, ratio: float) -> None:
+        self.masks, self.numa_usage, self.unpooled, self.ratio = masks, numa_usage, unpooled, ratio
+        self.free = masks.pinnable & ~numa_usage.pinned
+        self.shared = masks.sharable & ~numa_usage.pinned
+        self.memory = dict(masks.memory)
+        for key, kilobytes in numa_usage.memory:
             self.memory[key] = self.memory.get(key, 0) - kilobytes
-        self.devices = {device.id: WHOLE_DEVICE for device in machine.devices}
-        for device, milli in taken.devices:
+        self.devices = {device.id: WHOLE_DEVICE for device in masks.devices}
+        for device, milli in numa_usage.devices:
             self.devices[device] = self.devices.get(device, 0) - milli
-        self.system_free = self._serves(machine.reserved.bit_count()) - taken.system
-        self.unpromised = self.shared.bit_count() - sum(count for _, count in taken.shared)
-        self.breaches = tuple(self._breaches())
+        self.system_free = self._vcpu_of(masks.reserved.bit_count()) - numa_usage.system
+        self.unguaranteed = self.shared.bit_count() - sum(count for _, count in numa_usage.shared)
+        self.violations = tuple(self._find_violations())
 
     @property
-    def plain_free(self) -> float:
-        """How much more plain VCPU the shared set can serve. A topology that lists no cores sets no bound."""
-        return self._serves(self.unpromised) - self.plain if self.machine.cpus else math.inf
+    def unpooled_free(self) -> float:
+        """How much more unpooled VCPU the shared set can supply. It is unlimited for a topology that lists no cores."""
+        return self._vcpu_of(self.unguaranteed) - self.unpooled if self.masks.cpus else math.inf
 
     @functools.cached_property
     def whole_cores(self) -> list[list[int]]:
-        """For each of the machine's groups, the cores that are free to pin in all their threads."""
+        """For each core group, the cores whose threads are all free to pin."""
         free = self.free
-        return [[core for core in group.cores if core & free == core] for group in self.machine.groups]
+        return [[core for core in group.cores if core & free == core] for group in self.masks.groups]
 
     @functools.cached_property
     def in_whole_cores(self) -> int:
         return sum(map(sum, self.whole_cores))
 
     @functools.cached_property
-    def likeness(self) -> Hashable:
-        """Equal for two rooms that can take the same requests, although other cores or devices may be free."""
-        machine, taken = self.machine, self.taken
+    def equivalence_key(self) -> Hashable:
+        """A key that is equal for two states that can take the same requests, even if different cores or devices are
+        free.
+        """
+        masks, numa_usage = self.masks, self.numa_usage
         cpus = tuple(
             (len(whole), (group.cpus & self.free).bit_count(), (group.cpus & self.shared).bit_count())
-            for group, whole in zip(machine.groups, self.whole_cores, strict=True)
+            for group, whole in zip(masks.groups, self.whole_cores, strict=True)
         )
-        devices = tuple(sorted((each.model, each.node, self.devices[each.id]) for each in machine.devices))
-        return _Likeness(
-            (machine, cpus, devices, taken.shared, taken.system, taken.memory, self.plain, self.ratio, self.breaches)
+        devices = tuple(sorted((each.model, each.node, self.devices[each.id]) for each in masks.devices))
+        return _EquivalenceKey(
+            (masks, cpus, devices, numa_usage.shared, numa_usage.system, numa_usage.memory, self.unpooled, self.ratio, self.violations)
         )
 
     @functools.cached_property
     def spare_cpus(self) -> int:
-        """The most CPUs that can still be pinned."""
-        owed = sum(count for _, count in self.guarantees())
-        return max(0, min(self.free.bit_count(), (self.free | self.shared).bit_count() - owed))
+        """The largest number of CPUs that can still be pinned."""
+        demands = sum(count for _, count in self.guarantees())
+        return max(0, min(self.free.bit_count(), (self.free | self.shared).bit_count() - demands))
 
-    def unpromised_on(self, node: int) -> int:
-        """How many of a node's CPUs are neither pinned nor owed to the shared pools that are kept to it."""
-        cpus = self.machine.nodes[node]
-        promised = sum(count for mask, count in self.taken.shared if mask & cpus == mask)
-        return (cpus & (self.free | self.shared)).bit_count() - promised
+    def unguaranteed_on(self, node: int) -> int:
+        """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to shared pools that are
+        bound to it.
+        """
+        cpus = self.masks.nodes[node]
+        guaranteed = sum(count for mask, count in self.numa_usage.shared if mask & cpus == mask)
+        return (cpus & (self.free | self.shared)).bit_count() - guaranteed
 
     def pinnable_on(self, node: int, among: int) -> int:
-        return max(0, min((self.machine.nodes[node] & among).bit_count(), self.unpromised_on(node)))
+        return max(0, min((self.masks.nodes[node] & among).bit_count(), self.unguaranteed_on(node)))
 
-    def guarantees(self, more_plain: int = 0) -> list[SharedCpuDemand]:
-        """What the shared set owes its users."""
-        sharable = self.machine.sharable
-        owed = [(mask & sharable, count) for mask, count in self.taken.shared]
-        if self.machine.cpus and (plain := self.plain + more_plain):
-            owed.append((sharable, math.ceil(round(plain / self.ratio, 6))))
-        return owed
+    def guarantees(self, extra_unpooled: int = 0) -> list[SharedCpuDemand]:
+        """Return the number of CPUs that the shared set must supply within each mask."""
+        sharable = self.masks.sharable
+        demands = [(mask & sharable, count) for mask, count in self.numa_usage.shared]
+        if self.masks.cpus and (unpooled := self.unpooled + extra_unpooled):
+            demands.append((sharable, math.ceil(round(unpooled / self.ratio, 6))))
+        return demands
 
-    def after(self, assignment: Assignment | None, more_plain: int = 0) -> "HostNumaState":
-        taken = self.taken.plus(assignment) if assignment else self.taken
-        return _room(self.machine, taken, self.plain + more_plain, self.ratio)
+    def after(self, assignment: Assignment | None, extra_unpooled: int = 0) -> "HostNumaState":
+        numa_usage = self.numa_usage.plus(assignment) if assignment else self.numa_usage
+        return _cached_state(self.masks, numa_usage, self.unpooled + extra_unpooled, self.ratio)
 
-    def _serves(self, cpus: int) -> int:
+    def _vcpu_of(self, cpus: int) -> int:
         return math.floor(round(cpus * self.ratio, 6))
 
-    def _breaches(self) -> Iterator[str]:
-        machine, taken = self.machine, self.taken
-        if len(taken.layers) > 1:
-            yield f"has given the CPUs {to_list(taken.layers[1])} to more than one exclusive pool"
-        if astray := taken.pinned & (machine.reserved | ~machine.cpus):
-            yield f"has exclusive pools on the CPUs {to_list(astray)}, which are reserved or missing"
-        if not covers(self.shared, owed := self.guarantees()):
-            total = sum(count for _, count in owed)
+    def _find_violations(self) -> Iterator[str]:
+        masks, numa_usage = self.masks, self.numa_usage
+        if len(numa_usage.layers) > 1:
+            yield f"has given the CPUs {to_list(numa_usage.layers[1])} to more than one exclusive pool"
+        if invalid := numa_usage.pinned & (masks.reserved | ~masks.cpus):
+            yield f"has exclusive pools on the CPUs {to_list(invalid)}, which are reserved or missing"
+        if not covers(self.shared, demands := self.guarantees()):
+            total = sum(count for _, count in demands)
             yield f"has guaranteed {total} shared CPUs, which its shared set ({to_list(self.shared)}) cannot supply"
         if self.system_free < 0:
-            yield f"has {taken.system} VCPU of system pools on {machine.reserved.bit_count()} reserved CPUs"
+            yield f"has {numa_usage.system} VCPU of system pools on {masks.reserved.bit_count()} reserved CPUs"
         for (node, size), left in self.memory.items():
             if left < 0:
-                yield f"is short of {in_pages(-left, size)} on NUMA node {node}"
+                yield f"is short of {describe_memory(-left, size)} on NUMA node {node}"
         for device, left in self.devices.items():
             if left < 0:
                 yield f"has given out {-left} thousandths more of the device {device} than it has"
 
 
-class _Likeness(msgspec.Struct, frozen=True, cache_hash=True):
+class _EquivalenceKey(msgspec.Struct, frozen=True, cache_hash=True):
     parts: tuple[Hashable, ...]
 
 
-_room = functools.lru_cache(maxsize=16_384)(HostNumaState)
+_cached_state = functools.lru_cache(maxsize=16_384)(HostNumaState)
 
 
 def numa_state_of(node: Node, usage: NodeUsage, sizes: PoolSizes | None) -> HostNumaState | None:
-    """`sizes` are the shard's. None if the node reports no topology."""
+    """Return the node's state under the shard's pool `sizes`, or None if it reports no topology."""
     if node.topology is None:
         return None
     ratio = node.resources[VCPU].allocation_ratio if VCPU in node.resources else 1.0
-    plain = max(0, usage.used.get(VCPU, 0) - usage.taken.pooled)
-    return _room(topology_masks(node.topology, sizes), usage.taken, plain, ratio)
+    unpooled = max(0, usage.used.get(VCPU, 0) - usage.numa.pooled)
+    return _cached_state(topology_masks(node.topology, sizes), usage.numa, unpooled, ratio)
 
 
 def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
-    """Of the host's MEMORY_MB, what is left outside huge pages, which only those who ask for them can use."""
+    """Return the free MEMORY_MB outside huge pages. Only a request for huge pages can use those."""
     resource = node.resources.get(MEMORY)
     if resource is None or node.topology is None or not (huge_kb := topology_masks(node.topology, None).huge_kb):
         return math.inf
     capacity = max(0.0, resource.capacity - huge_kb / 1024 * resource.allocation_ratio)
-    in_huge_pages = sum(kilobytes for (_, size), kilobytes in usage.taken.memory if size) / 1024
+    in_huge_pages = sum(kilobytes for (_, size), kilobytes in usage.numa.memory if size) / 1024
     return capacity - (usage.used.get(MEMORY, 0) - in_huge_pages)
 
 
-def breaches(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> tuple[str, ...]:
-    """Each way in which the node holds more than its parts allow, as the end of a sentence about the host."""
-    room = numa_state_of(node, usage, sizes)
-    if room is None:
+def violations(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> tuple[str, ...]:
+    """Describe each way in which the node's usage exceeds its topology. Each text continues "the host X ..."."""
+    state = numa_state_of(node, usage, sizes)
+    if state is None:
         return ()
     if (left := ordinary_memory_free(node, usage)) < 0:
-        return (*room.breaches, f"is short of {math.ceil(-left)} MB of memory outside its huge pages")
-    return room.breaches
+        return (*state.breaches, f"is short of {math.ceil(-left)} MB of memory outside its huge pages")
+    return state.breaches
 
 
-def admits(pick: Selection, usage: NodeUsage, resources: Mapping[str, int]) -> bool:
-    """Whether the pick still fits its node's parts, and the shared CPUs that it names are still shared."""
-    after = NodeUsage(dict(usage.used), taken=usage.taken)
+def selection_fits(selection: Selection, usage: NodeUsage, resources: Mapping[str, int]) -> bool:
+    """Return whether the selection still fits its node's topology, and its shared CPUs are still not pinned."""
+    after = NodeUsage(dict(usage.used), numa=usage.numa)
     after.add(resources)
-    after.assign(pick.assignment)
-    pools = pick.assignment.pools if pick.assignment else ()
-    if any(pool.cpus & usage.taken.pinned for pool in pools):
+    after.assign(selection.assignment)
+    pools = selection.assignment.pools if selection.assignment else ()
+    if any(pool.cpus & usage.numa.pinned for pool in pools):
         return False
-    return not breaches(pick.node, after, pick.pool_sizes)
+    return not violations(selection.node, after, selection.pool_sizes)
 
 
-def in_words(taken: NumaUsage) -> str:
-    parts = [f"the CPUs {to_list(layer)}" for layer in taken.layers]
-    parts += [f"{count} shared CPUs within {to_list(mask)}" for mask, count in taken.shared]
-    parts += [f"{taken.pooled} VCPU in pools"] if taken.pooled else []
-    parts += [f"{in_pages(kilobytes, size)} on NUMA node {node}" for (node, size), kilobytes in taken.memory]
-    parts += [f"{milli} thousandths of {device}" for device, milli in taken.devices]
-    parts += [f"{count} of the guest {guest}" for guest, count in taken.guests]
+def describe_usage(numa_usage: NumaUsage) -> str:
+    parts = [f"the CPUs {to_list(layer)}" for layer in numa_usage.layers]
+    parts += [f"{count} shared CPUs within {to_list(mask)}" for mask, count in numa_usage.shared]
+    parts += [f"{numa_usage.pooled} VCPU in pools"] if numa_usage.pooled else []
+    parts += [f"{describe_memory(kilobytes, size)} on NUMA node {node}" for (node, size), kilobytes in numa_usage.memory]
+    parts += [f"{milli} thousandths of {device}" for device, milli in numa_usage.devices]
+    parts += [f"{count} of the guest {guest}" for guest, count in numa_usage.guests]
     return ", ".join(parts) or "nothing"
 
 
-def in_pages(kilobytes: int, size: int) -> str:
+def describe_memory(kilobytes: int, size: int) -> str:
     return f"{kilobytes // size} huge pages of {size} kB" if size else f"{kilobytes // 1024} MB of memory"
 
 
@@ -182,7 +187,7 @@ def huge_kb(request: Request) -> int:
 
 
 def by_page_size(request: Request) -> tuple[tuple[int, int], ...]:
-    """The kilobytes of an instance's memory in each size of page, with the huge ones first."""
+    """Return the kilobytes of an instance's memory for each page size, with huge pages first."""
     pages = request.memory.huge_pages if request.memory else None
     amounts = [(pages.size_kb, pages.kilobytes)] if pages else []
     ordinary = (request.resources.get(MEMORY, 0) * 1024 - huge_kb(request)) // 1024 * 1024

@@ -1,4 +1,4 @@
-"""What a new size means for an instance's pools, huge pages and devices."""
+"""Applies a new size to an instance's CPU pools, huge pages and devices."""
 
 from collections.abc import Mapping
 
@@ -12,22 +12,23 @@ _POOL, _DEVICE = "pool:", "device:"
 
 
 def resized(request: Request, own: Mapping[str, int], amounts: Mapping[str, int]) -> Request:
-    """`own` are its resources without overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as classes.
+    """Return the resized request. Raises InvalidInput for an unknown pool or device.
 
-    A change of VCPU that no named pool accounts for goes to the first pool. Raises InvalidInput for an unknown part.
+    `own` is its resources without overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource
+    classes. A change of VCPU that no named pool accounts for goes to the first pool.
     """
-    parts = [_POOL + pool.name for pool in request.cpu_pools] + [_DEVICE + each.model for each in request.devices]
+    part_names = [_POOL + pool.name for pool in request.cpu_pools] + [_DEVICE + each.model for each in request.devices]
     for name in amounts:
-        if name.startswith((_POOL, _DEVICE)) and name not in parts and name not in own:
-            raise InvalidInput(f"the instance has no {quoted(name)}{suggestion(name, parts)}", ("resources", name))
-    classes = {name: amount for name, amount in amounts.items() if name not in parts}
-    pools = [_sized(pool, amounts.get(_POOL + pool.name, pool.cpus)) for pool in request.cpu_pools]
+        if name.startswith((_POOL, _DEVICE)) and name not in part_names and name not in own:
+            raise InvalidInput(f"the instance has no {quoted(name)}{suggestion(name, part_names)}", ("resources", name))
+    classes = {name: amount for name, amount in amounts.items() if name not in part_names}
+    pools = [_resize_pool(pool, amounts.get(_POOL + pool.name, pool.cpus)) for pool in request.cpu_pools]
     if pools:
         total = own[VCPU] + sum(pool.cpus for pool in pools) - sum(pool.cpus for pool in request.cpu_pools)
         if (cpus := pools[0].cpus + classes.setdefault(VCPU, total) - total) != pools[0].cpus:
             if cpus < 1:
                 raise InvalidInput(f"that leaves no CPU for the pool {quoted(pools[0].name)}", ("resources", VCPU))
-            pools[0] = _sized(pools[0], cpus)
+            pools[0] = _resize_pool(pools[0], cpus)
     devices = (replace(each, count=amounts.get(_DEVICE + each.model, each.count), ids=()) for each in request.devices)
     memory = request.memory
     if memory and (pages := memory.huge_pages) and pages.kilobytes == own[MEMORY] * 1024:
@@ -41,10 +42,10 @@ def resized(request: Request, own: Mapping[str, int], amounts: Mapping[str, int]
     )
 
 
-def sizes_of_parts(request: Request) -> dict[str, int]:
+def pool_and_device_sizes(request: Request) -> dict[str, int]:
     pools = {_POOL + pool.name: pool.cpus for pool in request.cpu_pools}
     return pools | {_DEVICE + each.model: each.count for each in request.devices}
 
 
-def _sized(pool: CpuPool, cpus: int) -> CpuPool:
+def _resize_pool(pool: CpuPool, cpus: int) -> CpuPool:
     return replace(pool, cpus=cpus, burst=pool.burst and max(pool.burst, cpus), cpuset=None)

@@ -1,4 +1,4 @@
-"""Whether a set of CPUs can keep several promises at once, each of so many CPUs within a mask."""
+"""Checks whether a set of shared CPUs can meet several guarantees, each for a number of CPUs within a mask."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,8 @@ SharedCpuDemand = tuple[int, int]
 
 
 def covers(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
-    """Whether each guarantee can be given CPUs of its own."""
-    crossing = False
+    """Return whether every guarantee can be given CPUs that no other guarantee uses."""
+    has_overlap = False
     for mask, _ in guarantees:
         inside = 0
         for other, count in guarantees:
@@ -15,28 +15,31 @@ def covers(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
             if common == other:
                 inside += count
             elif common and common != mask:
-                crossing = True
+                has_overlap = True
         if inside > (mask & cpus).bit_count():
             return False
-    # Counting settles it where any two masks are nested or apart, as those of nodes and caches are.
-    return not crossing or _matched(cpus, guarantees)
+    # Counting is enough when any two masks are nested or disjoint, as those of NUMA nodes and caches are.
+    return not has_overlap or _has_matching(cpus, guarantees)
 
 
-def _matched(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
-    """Bipartite matching: a guarantee that finds no idle CPU takes one from another that can do with some other."""
+def _has_matching(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
+    """Run bipartite matching.
+
+    A guarantee that finds no idle CPU takes one from another guarantee that has an alternative.
+    """
     owned = [0] * len(guarantees)
     idle = cpus
 
-    def find(taker: int, asked: set[int]) -> bool:
+    def find(taker: int, visited: set[int]) -> bool:
         nonlocal idle
-        asked.add(taker)
+        visited.add(taker)
         mask = guarantees[taker][0]
         if spare := idle & mask:
             idle ^= spare & -spare
             owned[taker] |= spare & -spare
             return True
         for giver in range(len(owned)):
-            if giver not in asked and (wanted := owned[giver] & mask) and find(giver, asked):
+            if giver not in visited and (wanted := owned[giver] & mask) and find(giver, visited):
                 owned[giver] ^= wanted & -wanted
                 owned[taker] |= wanted & -wanted
                 return True

@@ -1,4 +1,4 @@
-"""What a host is made of, and what a request may ask of its parts."""
+"""A host's NUMA topology, and a request's CPU pools, memory policy and devices."""
 
 from fnmatch import fnmatchcase
 from typing import Final, Literal
@@ -14,12 +14,12 @@ MEMORY: Final = "MEMORY_MB"
 WHOLE_DEVICE: Final = 1000
 
 
-class _Part(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, cache_hash=True):
-    """Hashable, so that what is worked out for one host serves all that are like it."""
+class _HashableInput(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, cache_hash=True):
+    """The base of these types. They are hashable, so that a result for one host can be reused for identical hosts."""
 
 
-class HugePages(_Part, frozen=True):
-    """In a request, `count` may be left out to put all of its memory in such pages."""
+class HugePages(_HashableInput, frozen=True):
+    """A number of huge pages of one size. A request may omit `count` to put all of its memory in such pages."""
 
     size_kb: int
     count: int | None = None
@@ -29,24 +29,27 @@ class HugePages(_Part, frozen=True):
         return self.size_kb * (self.count or 0)
 
 
-class CpuKind(_Part, frozen=True):
-    """CPUs of one core type and top frequency."""
+class CpuKind(_HashableInput, frozen=True):
+    """CPUs with the same core type and maximum frequency."""
 
     cpus: tuple[int, ...]
     type: CoreType = "performance"
     mhz: int = 0
 
 
-class Device(_Part, frozen=True):
-    """One device with an `id`, such as its PCI address, or `count` of them, which are numbered within the host."""
+class Device(_HashableInput, frozen=True):
+    """One device with an `id`, such as its PCI address, or `count` devices that are numbered within the host."""
 
     model: str
     id: str | None = None
     count: int = 1
 
 
-class NumaNode(_Part, frozen=True):
-    """Each of `cores` lists its sibling threads. `memory_mb` includes the huge pages. `id` defaults to its position."""
+class NumaNode(_HashableInput, frozen=True):
+    """One NUMA node.
+
+    Each of `cores` lists its sibling threads, `memory_mb` includes huge pages, and `id` defaults to its position.
+    """
 
     cores: tuple[tuple[int, ...], ...] = ()
     memory_mb: int = 0
@@ -58,31 +61,34 @@ class NumaNode(_Part, frozen=True):
     devices: tuple[Device, ...] = ()
 
 
-class PoolSizes(_Part, frozen=True):
-    """How many CPUs are set aside for each type of pool. If one is given, the other has the rest."""
+class PoolSizes(_HashableInput, frozen=True):
+    """How many CPUs are set aside for each type of pool. If only one is given, the other type gets the rest."""
 
     exclusive: int | None = None
     shared: int | None = None
 
 
-class Topology(_Part, frozen=True):
+class Topology(_HashableInput, frozen=True):
     numa: tuple[NumaNode, ...]
     reserved_cpus: tuple[int, ...] = ()
     pool_sizes: PoolSizes | None = None
 
 
-class CoreTypeWanted(_Part, frozen=True):
+class CoreTypeWanted(_HashableInput, frozen=True):
     required: CoreType | None = None
     preferred: CoreType | None = None
 
 
-class FrequencyWanted(_Part, frozen=True):
+class FrequencyWanted(_HashableInput, frozen=True):
     required: int | None = None
     preferred: int | None = None
 
 
-class CpuPool(_Part, frozen=True):
-    """`spread` is a number of NUMA nodes. `cpuset` is for adopting: the CPUs that an exclusive pool already has."""
+class CpuPool(_HashableInput, frozen=True):
+    """A set of CPUs for an instance.
+
+    `spread` is a number of NUMA nodes. `cpuset` is for adoption, and lists the CPUs that an exclusive pool already has.
+    """
 
     name: str
     type: PoolType
@@ -97,13 +103,16 @@ class CpuPool(_Part, frozen=True):
     cpuset: str | None = None
 
 
-class Memory(_Part, frozen=True):
+class Memory(_HashableInput, frozen=True):
     policy: Literal["bound", "preferred", "interleaved"] = "preferred"
     huge_pages: HugePages | None = None
 
 
-class DevicesWanted(_Part, frozen=True):
-    """`count` devices whose model matches a glob, and `milli` thousandths of each. `ids` is for adopting."""
+class DevicesWanted(_HashableInput, frozen=True):
+    """A request for `milli` thousandths of each of `count` devices whose model matches a glob.
+
+    `ids` is for adoption.
+    """
 
     model: str
     count: int = 1

@@ -1,4 +1,4 @@
-"""What disruption budgets still allow. Preemption and rebalancing both ask."""
+"""Computes how many disruptions each budget still allows, for preemption and rebalancing."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,39 +8,39 @@ from shardsched.model.request import DisruptionBudget, Request
 
 
 class DisruptionStatus(NamedTuple):
-    """A budget's instances in every shard.
+    """The state of one budget's instances in all shards.
 
-    `leaving` of the `members` are announced as victims, or are moving. `missing` counts those that were lately
-    preempted and have not been replaced. `stated` has each rule that some member states, and the strictest holds.
+    `leaving` of the `members` are announced victims or are moving. `missing` counts recently preempted members that
+    have not been replaced. `rules` has every rule that some member states, and the strictest applies.
     """
 
-    stated: frozenset[DisruptionBudget]
+    rules: frozenset[DisruptionBudget]
     members: int
     leaving: int = 0
     missing: int = 0
 
     @property
     def allowed(self) -> int:
-        """How many more members may be disrupted now."""
+        """The number of further members that may be disrupted now."""
         available = self.members - self.leaving
-        bounds = [available - rule.min_available for rule in self.stated]
+        bounds = [available - rule.min_available for rule in self.rules]
         bounds += [
             rule.max_unavailable - self.leaving - self.missing
-            for rule in self.stated
+            for rule in self.rules
             if rule.max_unavailable is not None
         ]
         return max(0, min(bounds, default=available))
 
 
 class DisruptionsAllowed:
-    """A tally over a plan of disruptions. Each method takes the request of each instance, once for each instance."""
+    """Tracks the budgets while disruptions are planned. Each method takes one request for each disrupted instance."""
 
-    def __init__(self, standings: Mapping[str, DisruptionStatus]) -> None:
-        """`standings` go by `Request.budget_key`."""
-        self._left = {key: standing.allowed for key, standing in standings.items()}
+    def __init__(self, statuses: Mapping[str, DisruptionStatus]) -> None:
+        """`statuses` is keyed by `Request.budget_key`."""
+        self._left = {key: status.allowed for key, status in statuses.items()}
 
     def broken_by(self, disrupted: Iterable[Request]) -> DisruptionBudget | None:
-        """A budget that does not allow all of these together, if there is one."""
+        """Return a budget that does not allow all of these disruptions together, if there is one."""
         wanted: Counter[str] = Counter()
         for request in disrupted:
             if key := request.budget_key:
@@ -50,7 +50,7 @@ class DisruptionsAllowed:
         return None
 
     def spend(self, disrupted: Iterable[Request], count: int = 1) -> None:
-        """A negative count gives them back."""
+        """Subtract these disruptions from their budgets. A negative count restores them."""
         for request in disrupted:
             if key := request.budget_key:
                 self._left[key] = self._left.get(key, 0) - count

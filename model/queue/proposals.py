@@ -1,4 +1,7 @@
-"""How the queue asks a worker for hosts. A worker only proposes, so the queue can claim a gang across shards."""
+"""The messages with which the queue asks workers for hosts.
+
+Workers only propose, so the queue can claim a gang across shards.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,17 +18,17 @@ T = TypeVar("T")
 
 
 class RequeueOn(IntEnum):
-    """What must happen before a refused request is worth another try. Each is satisfied by the ones before it too."""
+    """The event that makes a refused request worth retrying. Each value also includes the events before it."""
 
-    FACTS = 0  # The shard's hosts or rules change.
-    ROOM = 1  # One of its hosts has room for an instance.
-    QUOTA = 2  # Something is released, in any shard.
-    CHANGE = 3  # Anything is claimed or released, in any shard.
-    TIME = 4  # Nothing that the ledger would show.
+    HOST_CHANGE = 0  # The shard's hosts or rules change.
+    FREE_CAPACITY = 1  # One of the shard's hosts has enough free capacity for an instance.
+    RELEASE = 2  # Something is released in any shard.
+    ANY_CHANGE = 3  # Anything is claimed or released in any shard.
+    BACKOFF = 4  # The backoff ends. The ledger would show no event that helps.
 
 
-class Reservation(NamedTuple):
-    """Room on one node that is kept for a ticket."""
+class NominatedCapacity(NamedTuple):
+    """Capacity on one node that is set aside for a ticket."""
 
     ticket: int
     node_id: int
@@ -36,68 +39,80 @@ class Reservation(NamedTuple):
 
 
 class SchedulingUnit(msgspec.Struct, frozen=True):
-    """Requests that get hosts together or not at all. They may use the room that is held for the tickets `may_use`.
+    """Requests that get hosts together or not at all.
 
-    `tickets` are those of the whole gang, and `elsewhere` is what other shards have just proposed for it.
-    If they do not fit, the worker may look for victims, or else for the hosts that are nearest to having room.
+    `tickets` are those of the whole gang, and `other_shard_plans` are what other shards have just proposed for it. The
+    unit may use the capacity that is nominated for `usable_tickets`. If it does not fit, the worker may look for
+    victims (`may_preempt`) or for the hosts that are closest to fitting it (`may_reserve`). `is_new` is true the first
+    time that this shard is asked, so that the learned request mix counts the unit once.
     """
 
     requests: tuple[Request, ...]
     tickets: tuple[int, ...]
     priority: int = 0
-    elsewhere: tuple[Plan, ...] = ()
-    may_use: tuple[int, ...] = ()
+    other_shard_plans: tuple[Plan, ...] = ()
+    usable_tickets: tuple[int, ...] = ()
     may_preempt: bool = False
     may_reserve: bool = False
+    is_new: bool = False
 
 
 class ProposeRequest(msgspec.Struct, frozen=True):
-    """Each bid counts against the later ones, unless they are asked `apart`. Plans must be claimed in `seconds`."""
+    """Asks a worker for proposals, whose plans must be claimed within `seconds`.
 
-    bids: tuple[SchedulingUnit, ...]
+    Each unit's plans count against later units. With `check_only`, each unit is checked alone and nothing is reserved.
+    """
+
+    units: tuple[SchedulingUnit, ...]
     seconds: float
-    noted: bool = False
-    apart: bool = False
+    with_details: bool = False
+    check_only: bool = False
 
 
 class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Plans with no `refusal` can be claimed now. With one, they say where to hold room until `victims` or others go.
+    """A worker's answer for one unit.
 
-    `stuck` are the ids of the requests that found no host. `binds_kind` says that any bid of the same shapes would
-    be refused too. `closed` are nodes where amounts were not the obstacle, so that all of each must be held.
-    `pledges` name the plans to the worker's plugins, which must be told what became of them. If they
-    `must_bind`, the claims are provisional until the plugins have had their say. A preemptor `holds_in_vain` if a
-    node on which it holds room would no longer take it.
+    Plans without a `refusal` can be claimed now. With a refusal, they say where to set capacity aside until `victims`
+    or other instances leave.
     """
 
     plans: tuple[Plan, ...] = ()
     refusal: Refused | Failed | None = None
-    lack: RequeueOn = RequeueOn.TIME
-    stuck: tuple[str, ...] = ()
-    binds_kind: bool = False
+    requeue_on: RequeueOn = RequeueOn.TIME
+    # The ids of the requests that found no host.
+    unplaced_ids: tuple[str, ...] = ()
+    # True if every unit with the same shapes would be refused too.
+    applies_to_shape: bool = False
     could_preempt: bool = False
     could_reserve: bool = False
     victims: tuple[PlacedInstance, ...] = ()
-    closed: tuple[int, ...] = ()
-    pledges: tuple[str, ...] = ()
+    # Nodes that must be set aside whole, because the obstacle there was not an amount.
+    whole_nodes: tuple[int, ...] = ()
+    # These identify the plans to the worker's plugins, which must be told whether each was placed.
+    binding_tokens: tuple[str, ...] = ()
+    # True if the claims stay provisional until the permit and bind plugins have run.
     must_bind: bool = False
-    holds_in_vain: bool = False
+    # True if a node that is nominated for this preemptor would no longer accept it.
+    has_stale_nomination: bool = False
 
 
 class ProposeResponse(msgspec.Struct, frozen=True):
-    """None puts a bid off until the next ask. `most_free` is the most that a node has left after the plans."""
+    """A proposal for each unit, or None to postpone it.
 
-    offers: list[Proposal | None]
+    `most_free` is the largest free amount on any node after the plans.
+    """
+
+    proposals: list[Proposal | None]
     most_free: dict[str, float] = {}
 
 
-def kind_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:
-    """Equal for bids that differ only in their ids and their instances' names."""
+def shapes_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:
+    """Return a key that is equal for units that differ only in their ids and instance names."""
     return tuple((request.shape, len(request.instances)) for request in requests)
 
 
 def pack(message: object) -> str:
-    """Only the standard library's JSON has both infinity, for a plan's limits, and integers as wide as CPU masks."""
+    """Encode a message. Only the standard library's JSON supports both infinity and integers as wide as CPU masks."""
     return json.dumps(msgspec.to_builtins(message, str_keys=True), separators=(",", ":"))
 
 

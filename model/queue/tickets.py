@@ -1,4 +1,4 @@
-"""Requests that wait for room, as callers see them and as the queue's order does."""
+"""Queued requests, as callers and queue-order plugins see them."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -26,7 +26,7 @@ class TicketStatus(StrEnum):
 
 
 class Victim(msgspec.Struct, frozen=True):
-    """An instance that its owner is asked to stop and release."""
+    """A preempted instance, which its owner is asked to stop and release."""
 
     instance: str
     host: str
@@ -36,10 +36,10 @@ class Victim(msgspec.Struct, frozen=True):
 
 
 class Ticket(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a submitted request stands. Times are seconds since the epoch.
+    """The state of a submitted request. Times are seconds since the epoch.
 
-    While it waits, `error`, `message` and `funnel` are its latest refusal's, and `held` are the hosts on which room
-    is kept for it. `wait_seconds` is the seconds from `submitted_at` to its outcome, or to now.
+    While it waits, `error`, `message` and `funnel` describe its latest refusal, and `held` lists the hosts on which
+    capacity is set aside for it. `wait_seconds` runs from `submitted_at` to its outcome, or to now.
     """
 
     status: TicketStatus
@@ -62,12 +62,12 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
     victims: tuple[Victim, ...] = ()
 
     @classmethod
-    def turned_away(cls, failure: Failed, request_id: str = "") -> "Ticket":
+    def rejected(cls, failure: Failed, request_id: str = "") -> "Ticket":
         return cls(status=TicketStatus.ERROR, id=request_id, error=failure.error, message=failure.message)
 
 
 class Waiter(NamedTuple):
-    """What waits as one: a request, or all the members of a gang. `number` rises with the time of submission."""
+    """One request, or all the members of a gang, in the queue. `number` increases with the time of submission."""
 
     number: int
     priority: int
@@ -80,7 +80,7 @@ class Waiter(NamedTuple):
 
 
 class ProjectUse(NamedTuple):
-    """What the fleet can hold, and what each project's instances take of it."""
+    """The fleet's total capacity, and each project's usage."""
 
     capacity: Mapping[str, int]
     used: Mapping[str | None, Mapping[str, int]]

@@ -68,7 +68,7 @@ class Survey(NamedTuple):
         shards, aggregates = ledger.summaries(sorted(named)), ledger.shard_aggregates()
         doubled = ledger.hosts_in_several_shards()
         status = ledger.mirror.status()
-        mirror = status if ledger.mirrored or status.passes_begun else None
+        mirror = status if ledger.mirrored or status.last_started else None
         budget = ledger.budget(settings.router.quotas)
         return cls(shards, aggregates, doubled, processes, mirror, budget, ledger.unconfirmed(), ledger.queue.summary())
 

@@ -8,7 +8,7 @@ import pytest
 from compatibility import ledger_contents as contents
 from compatibility.answers import find_differences, read_everything, read_reports, repeat_requests
 from compatibility.command_line import CommandLine, request
-from compatibility.databases import Databases, count_values, run_sql
+from compatibility.databases import NovaDatabases, count_values, run_sql
 from compatibility.installations import OLD_SCHEMA
 from compatibility.ledger_contents import CONFIG, NOVA_CONFIG
 from compatibility.old_ledger import run_old_script, write_ledger
@@ -48,7 +48,7 @@ class OldLedgers:
 @pytest.fixture(scope="module", params=["sqlite", "mariadb", "postgresql"])
 def ledgers(request, old, current, tmp_path_factory):
     server = None if request.param == "sqlite" else request.getfixturevalue(request.param)
-    return OldLedgers(old, current, Databases(server, tmp_path_factory), tmp_path_factory)
+    return OldLedgers(old, current, NovaDatabases(server, tmp_path_factory), tmp_path_factory)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Trying stored RequestSpecs against the mirror, to learn before the switch what would go differently."""
+"""Replays stored RequestSpecs against the mirror, to show before the switch what would be scheduled differently."""
 
 import contextlib
 import dataclasses
@@ -22,21 +22,21 @@ from shardsched.model.request import Request
 
 _LOOKUP_SECONDS = 60.0
 
-Problem = Literal["unsupported", "cannot_evacuate", "routes_away"]
+ReplayProblem = Literal["unsupported", "cannot_evacuate", "routes_away"]
 
 
-class Finding(msgspec.Struct, frozen=True):
+class ReplayFinding(msgspec.Struct, frozen=True):
     instance: str
     name: str
     host: str | None
     shard: str | None
-    problem: Problem
+    problem: ReplayProblem
     detail: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """`route` gives the shards that a request's route allows. Nothing here claims or holds anything."""
+    """Replays specs without claiming anything. `route` returns the shards that a request's route allows."""
 
     ledger: Ledger
     stored: Stored
@@ -45,42 +45,42 @@ class Replay:
     explain: Callable[[Request], Explanation | Failed]
 
     def translation(self, spec: RequestSpec) -> Translation:
-        """Raises Refusal."""
+        """Translate a stored spec. Raises Refusal."""
         translation = self.translator.translate(spec, None, "replay", time.monotonic() + _LOOKUP_SECONDS)
-        terms, group = translation.terms, translation.request.group
+        request, group = translation.request, translation.request.group
         if group and group.policy == "affinity" and spec.instance_group:
             # The conductor adds the group's hosts, which a stored spec lacks.
             hosts = self.translator.cloud.hosts_of(spec.instance_group.members).values()
-            terms = replace(terms, group_hosts=dict.fromkeys(hosts, 1))
-        return dataclasses.replace(translation, request=replace(translation.request, terms=terms))
+            request = request.with_overrides(known_members=dict.fromkeys(hosts, 1))
+        return dataclasses.replace(translation, request=request)
 
     def boot(self, flavor: str, project: str | None, zone: str | None) -> Request:
-        """A request that would take room for one server. Raises InvalidInput."""
+        """Return the request that would boot one server of the flavor. Raises InvalidInput."""
         spec = replace(self.stored.boot_of(flavor), project_id=project, availability_zone=zone)
         try:
             translation = self.translation(spec)
         except Refusal as refusal:
             raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
-        # Its copies share these offers, which were counted only as far as its one instance.
-        offers = translation.candidates.offers(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
-        return replace(translation.request, terms=replace(translation.terms, claim="hold", offers=offers))
+        # A planner places many copies of this request, so the providers' slots are counted beyond one instance.
+        slots = translation.candidates.offers(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
+        return translation.request.with_overrides(claim="hold", provider_slots=slots)
 
     def evacuations(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
-        """By uuid, for those that are on a host and whose specs can be translated."""
+        """Yield the uuid and evacuation request of each server that is on a host and whose spec can be translated."""
         for server, spec in self.stored.specs([server for server in servers if server.host]):
             if isinstance(spec, RequestSpec):
                 with contextlib.suppress(Refusal):
                     yield server.uuid, self.translation(spec).request
 
-    def findings(self, servers: Sequence[Server]) -> Iterator[list[Finding]]:
-        """For each server in turn. Each is tried as if it were the only one to move."""
+    def findings(self, servers: Sequence[Server]) -> Iterator[list[ReplayFinding]]:
+        """Yield the findings of each server. Each is tried as if it were the only one to move."""
         shards = self.ledger.shards_of_hosts(sorted({server.host for server in servers if server.host}))
         for server, spec in self.stored.specs(servers):
             shard = shards.get(server.host or "")
-            problems = self._try(server, spec, shard)
-            yield [Finding(server.uuid, server.name, server.host, shard, *problem) for problem in problems]
+            problems = self._find_problems(server, spec, shard)
+            yield [ReplayFinding(server.uuid, server.name, server.host, shard, *problem) for problem in problems]
 
-    def _try(self, server: Server, spec: RequestSpec | Refusal, shard: str | None) -> Iterator[tuple[Problem, str]]:
+    def _find_problems(self, server: Server, spec: RequestSpec | Refusal, shard: str | None) -> Iterator[tuple[ReplayProblem, str]]:
         if isinstance(spec, Refusal):
             yield "unsupported", str(spec)
             return
@@ -101,6 +101,6 @@ class Replay:
             raise SchedulerError(f"cannot replay {server.uuid}: {answer.message}")
         if not answer.fits:
             yield "cannot_evacuate", answer.message
-        routed = self.route(replace(request, terms=replace(translation.terms, present_host=None)))
+        routed = self.route(request.with_overrides(source_host=None))
         if shard and shard not in routed:
             yield "routes_away", f"it is in the shard {shard}, and its route leads to {', '.join(sorted(routed))}"

@@ -1,21 +1,24 @@
-"""What `config check` tries in Nova mode, beyond reading the files."""
+"""The connection checks that `config check` makes in Nova mode."""
 
 from collections.abc import Callable
 from contextlib import closing
 
 from shardsched.adapters.nova import keystone
-from shardsched.adapters.nova.databases.nova_databases import Databases
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.placement.client import Placement
 from shardsched.conf.parsing.problems import Problem
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError, Unreachable
 
 
-def problems_of(settings: NovaSettings) -> list[Problem]:
-    """It only reads. A service that is away is a warning, since the files may be checked from anywhere."""
+def check_connections(settings: NovaSettings) -> list[Problem]:
+    """Run read-only checks.
+
+    An unreachable service is only a warning, because the files may be checked from anywhere.
+    """
 
     def check_databases() -> None:
-        with closing(Databases(settings)) as databases:
+        with closing(NovaDatabases(settings)) as databases:
             databases.check_schemas()
 
     checks: list[Callable[[], object]] = [

@@ -1,4 +1,4 @@
-"""The RequestSpecs and flavors that Nova keeps, as the conductor would send them today."""
+"""Reads the RequestSpecs and flavors that Nova stores, in the form in which the conductor would send them now."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,12 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.databases.connections import table
-from shardsched.adapters.nova.databases.nova_databases import Databases
-from shardsched.adapters.nova.objects.request_spec import Cell, Destination, RequestSpec, read_spec
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
+from shardsched.adapters.nova.objects.request_spec import DestinationCell, Destination, RequestSpec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.errors import InvalidInput, SchedulerError, quoted, suggestion
-from shardsched.model.request import Flavor
 
 _SPECS = table("request_specs", "instance_uuid spec")
 _GROUPS = table("instance_groups", "id uuid")
@@ -28,11 +27,11 @@ _LIVE = sa.select(_INSTANCES.c.uuid, _INSTANCES.c.display_name, _INSTANCES.c.hos
 _GROUP_MEMBERS = sa.select(_GROUPS.c.uuid, _MEMBERS.c.instance_uuid).select_from(
     _GROUPS.outerjoin(_MEMBERS, _MEMBERS.c.group_id == _GROUPS.c.id)
 )
-_PAGE = 500
+_PAGE_SIZE = 500
 
 
 class Server(NamedTuple):
-    """`host` is None while it is shelved, or if it never got one."""
+    """A Nova server. `host` is None if it is shelved or was never scheduled."""
 
     uuid: str
     name: str
@@ -40,28 +39,30 @@ class Server(NamedTuple):
     cell: str
 
 
-class Stored:
-    def __init__(self, databases: Databases) -> None:
+class StoredSpecs:
+    def __init__(self, databases: NovaDatabases) -> None:
         self._databases, self._api = databases, databases.api
 
-    def servers(self, named: str | None = None) -> tuple[list[Server], list[str]]:
-        """All that are not deleted, or those with this uuid or name; and why any cell could not be read."""
-        query = _LIVE.where((_INSTANCES.c.uuid == named) | (_INSTANCES.c.display_name == named)) if named else _LIVE
+    def servers(self, name_or_uuid: str | None = None) -> tuple[list[Server], list[str]]:
+        """Return all undeleted servers, or those with this uuid or name, and an error for each cell that cannot be
+        read.
+        """
+        query = _LIVE.where((_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid)) if name_or_uuid else _LIVE
         servers: list[Server] = []
-        troubles = []
-        for cell in self._databases.cells(with_cell0=named is not None):
+        errors = []
+        for cell in self._databases.list_cells(with_cell0=name_or_uuid is not None):
             try:
-                with closing(self._databases.open(cell)) as source:
+                with closing(self._databases.open_cell(cell)) as source:
                     rows = source.snapshot(lambda connection: connection.execute(query).all())
             except SchedulerError as error:
-                troubles.append(str(error))
+                errors.append(str(error))
             else:
                 servers += (Server(uuid, name or "", host, cell.uuid) for uuid, name, host in rows)
-        return sorted(servers, key=lambda server: (server.host or "", server.uuid)), troubles
+        return sorted(servers, key=lambda server: (server.host or "", server.uuid)), errors
 
     def specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, RequestSpec | Refusal]]:
-        """A server on a host gets the spec of its evacuation, and any other that of its boot."""
-        for page in chunks(servers, _PAGE):
+        """Yield each server with its evacuation spec if it is on a host, and otherwise with its boot spec."""
+        for page in chunks(servers, _PAGE_SIZE):
             specs = self._specs([server.uuid for server in page])
             groups = {
                 spec.instance_group.uuid
@@ -70,16 +71,19 @@ class Stored:
             }
             members = self._members([uuid for uuid in groups if uuid])
             for server in page:
-                spec = specs.get(server.uuid) or Refusal("Nova keeps no RequestSpec for it")
+                spec = specs.get(server.uuid) or Refusal("Nova has no stored RequestSpec for the server")
                 yield server, _as_sent(spec, server, members) if isinstance(spec, RequestSpec) else spec
 
-    def flavor_of(self, instance: str) -> Flavor | None:
-        """Nova saves a resize's new flavor only after it has been scheduled."""
+    def flavor_of(self, instance: str) -> NovaFlavor | None:
+        """Return the instance's current flavor. Nova saves the new flavor of a resize only after scheduling it."""
         spec = self._specs([instance]).get(instance)
         return spec.flavor if isinstance(spec, RequestSpec) else None
 
-    def boot_of(self, flavor: str) -> RequestSpec:
-        """Of the flavor with this name or id, from an image that asks for nothing. Raises InvalidInput."""
+    def boot_spec(self, flavor: str) -> RequestSpec:
+        """Return a boot spec for the flavor with this name or id, and an image without properties.
+
+        Raises InvalidInput.
+        """
         rows = self._api.snapshot(lambda connection: connection.execute(sa.select(_FLAVORS)).all())
         row = next((row for row in rows if row.flavorid == flavor), None)
         if not (row := row or next((row for row in rows if row.name == flavor), None)):
@@ -120,10 +124,10 @@ def _parse(text: str) -> RequestSpec | Refusal:
 
 def _as_sent(spec: RequestSpec, server: Server, members: dict[str, list[str]]) -> RequestSpec:
     group = spec.instance_group
-    # Nova forgets a group that has been deleted.
+    # Nova ignores a group that has been deleted.
     group = replace(group, members=tuple(members[group.uuid])) if group and group.uuid in members else None
     spec = replace(spec, instance_uuid=server.uuid, num_instances=1, instance_group=group)
     if server.host is None:
         return spec
-    within = Destination(cell=Cell(server.cell))
-    return replace(spec, ignore_hosts=(server.host,), force_hosts=(), force_nodes=(), requested_destination=within)
+    destination = Destination(cell=DestinationCell(server.cell))
+    return replace(spec, ignore_hosts=(server.host,), force_hosts=(), force_nodes=(), requested_destination=destination)

@@ -21,7 +21,7 @@ from shardsched.model.inventory import SHARD_KEY
 _METADATA = table("aggregate_metadata", "key value")
 
 
-class Databases:
+class NovaDatabases:
     def __init__(self, settings: NovaSettings) -> None:
         self._settings = settings
         self.api = open_api(settings)

@@ -1,1 +1,1 @@
-"""The filters that read what only Nova reports or asks. The engine has the rest of those that Nova has."""
+"""The filters that need data which only Nova provides. The engine has Nova's other filters."""

@@ -1,4 +1,4 @@
-"""Scheduler hints that put an instance near others, or away from them."""
+"""Filters for the scheduler hints that place an instance near other instances or away from them."""
 
 import ipaddress
 
@@ -13,37 +13,37 @@ _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 class SameHostFilter(Filter):
-    """The host has one of the instances in the hint `same_host`."""
+    """Passes the hosts that have one of the instances in the hint `same_host`."""
 
     reads_use = False
 
     def applies(self, request: Request) -> bool:
-        return "same_host" in terms_of(request).hinted_hosts
+        return "same_host" in request.overrides.plugin_data
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.named(terms_of(request).hinted_hosts["same_host"])
+        return hosts.named(request.overrides.plugin_data["same_host"])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "none has an instance that the hint same_host names"
 
 
 class DifferentHostFilter(Filter):
-    """The host has none of the instances in the hint `different_host`."""
+    """Passes the hosts that have none of the instances in the hint `different_host`."""
 
     reads_use = False
 
     def applies(self, request: Request) -> bool:
-        return "different_host" in terms_of(request).hinted_hosts
+        return "different_host" in request.overrides.plugin_data
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return ~hosts.named(terms_of(request).hinted_hosts["different_host"])
+        return ~hosts.named(request.overrides.plugin_data["different_host"])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each has an instance that the hint different_host names"
 
 
 class SimpleCIDRAffinityFilter(Filter):
-    """The host's address is in the network of the hints `build_near_host_ip` and `cidr`."""
+    """Passes the hosts whose address is in the network that the hints `build_near_host_ip` and `cidr` describe."""
 
     reads_use = False
 
@@ -57,7 +57,7 @@ class SimpleCIDRAffinityFilter(Filter):
             addresses = hosts.column(_ipv4_number, _ipv4_number)
             return (int(network.network_address) <= addresses) & (addresses <= int(network.broadcast_address))
         # An IPv6 address is too wide for a column of numbers.
-        return hosts.where((type(self), network), lambda node: (own := _address(node)) is not None and own in network)
+        return hosts.where((type(self), network), lambda node: (address := _address(node)) is not None and address in network)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         if (network := _network(request)) is None:

@@ -1,4 +1,4 @@
-"""Keeping hosts for certain images."""
+"""Filters that reserve hosts for certain images."""
 
 from shardsched.engine import Filter, HostTable, Mask
 from shardsched.engine.table.aggregate_metadata import listed
@@ -19,44 +19,44 @@ _RESTRICT = Option(
     "restrict_isolated_hosts_to_isolated_images", bool, True, "Whether the isolated hosts take no other image."
 )
 
-# Nova takes a flag that is off, or a number that is zero, as not stated.
-_UNSTATED = ("", "False", "0")
+# Nova treats a false flag or a zero as if the property were not set.
+_UNSET_VALUES = ("", "False", "0")
 
 
 class AggregateImagePropertiesIsolation(Filter):
-    """Where the host's aggregates have a key that the image has as a property, they list the image's value."""
+    """Passes a host if its aggregates list the image's value for every image property that they have as a key."""
 
     options = (_NAMESPACE, _SEPARATOR)
     reads_use = False
-    binds_rebuild = True
+    waived_by = IMAGE_FILTER_WAIVERS
 
     def applies(self, request: Request) -> bool:
-        return bool(self._stated(request))
+        return bool(self._image_properties(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        stated = self._stated(request)
+        properties = self._image_properties(request)
 
-        def admits(metadata: Metadata) -> bool:
-            return all(key not in metadata or value in listed(metadata, key) for key, value in stated)
+        def accepts(metadata: Metadata) -> bool:
+            return all(key not in metadata or value in listed(metadata, key) for key, value in properties)
 
-        return hosts.where_metadata((AggregateImagePropertiesIsolation, stated), admits)
+        return hosts.where_metadata((AggregateImagePropertiesIsolation, properties), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each is kept for images with other properties"
 
-    def _stated(self, request: Request) -> tuple[tuple[str, str], ...]:
+    def _image_properties(self, request: Request) -> tuple[tuple[str, str], ...]:
         namespace = self.settings[_NAMESPACE.name]
         prefix = namespace + self.settings[_SEPARATOR.name] if namespace else ""
-        properties = request.image.properties.items()
-        return tuple((key, value) for key, value in properties if key.startswith(prefix) and value not in _UNSTATED)
+        items = request.image.properties.items()
+        return tuple((key, value) for key, value in items if key.startswith(prefix) and value not in _UNSET_VALUES)
 
 
 class IsolatedHostsFilter(Filter):
-    """Isolated images go only to isolated hosts. A native request's image has no id, and its name stands in."""
+    """Restricts isolated images to isolated hosts. A native request's image has no id, so its name is used."""
 
     options = (_HOSTS, _IMAGES, _RESTRICT)
     reads_use = False
-    binds_rebuild = True
+    waived_by = IMAGE_FILTER_WAIVERS
 
     def applies(self, request: Request) -> bool:
         return self._is_isolated(request) or bool(self.settings[_RESTRICT.name])
@@ -67,8 +67,8 @@ class IsolatedHostsFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return (
-            "the image is isolated, and none is" if self._is_isolated(request) else "each is kept for isolated images"
+            "the image is isolated, and none is an isolated host" if self._is_isolated(request) else "each is kept for isolated images"
         )
 
     def _is_isolated(self, request: Request) -> bool:
-        return (request.terms.image_id if request.terms else request.image.name) in self.settings[_IMAGES.name]
+        return (request.overrides.image.id if request.overrides.image else request.image.name) in self.settings[_IMAGES.name]

@@ -1,4 +1,4 @@
-"""A cap on the builds, moves and snapshots that a host has under way."""
+"""Filters that limit how many builds, moves and snapshots a host has in progress."""
 
 from shardsched.engine import Filter, HostTable, Mask, Vector
 from shardsched.engine.table.aggregate_metadata import smallest_number
@@ -9,17 +9,17 @@ _LIMIT = Option("max_io_ops_per_host", int, 8, "The IoOps filters pass hosts wit
 
 
 class IoOpsFilter(Filter):
-    """The host has fewer than `max_io_ops_per_host` under way."""
+    """Passes the hosts that have fewer than `max_io_ops_per_host` operations in progress."""
 
     options = (_LIMIT,)
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        # A trial's builds never end, so the cap would pass for a lack of room.
-        self._is_on = not rules.rehearsal
+        # Builds never finish in a dry run, so the limit would look like a lack of capacity.
+        self._is_enabled = not rules.rehearsal
 
     def applies(self, request: Request) -> bool:
-        return self._is_on and request.terms is not None
+        return self._is_enabled and request.is_external
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return hosts.gauge("num_io_ops") < self._limit(hosts)
@@ -32,7 +32,7 @@ class IoOpsFilter(Filter):
 
 
 class AggregateIoOpsFilter(IoOpsFilter):
-    """The same, but a `max_io_ops_per_host` key on the host's aggregates wins."""
+    """Like IoOpsFilter, but a `max_io_ops_per_host` key on the host's aggregates overrides the option."""
 
     def _limit(self, hosts: HostTable) -> float | Vector:
         return smallest_number(hosts, _LIMIT.name, self.settings[_LIMIT.name], int)

@@ -1,4 +1,4 @@
-"""The hint `query`: a prefix expression over a host's state, such as `[">=", "$free_ram_mb", 1024]`."""
+"""The filter for the hint `query`, a prefix expression over a host's state such as `[">=", "$free_ram_mb", 1024]`."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from shardsched.model.errors import quoted
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.request import Request
 
-_Term = Callable[[Node, NodeUsage], Any]
+_Expression = Callable[[Node, NodeUsage], Any]
 
 
 def _first_against_rest(compare: Callable[[Any, Any], Any]) -> Callable[[list[Any]], bool]:
@@ -29,7 +29,8 @@ _OPERATORS: dict[str, Callable[[list[Any]], Any]] = {
     "<=": _first_against_rest(operator.le),
     ">=": _first_against_rest(operator.ge),
     "in": lambda values: len(values) > 1 and values[0] in values[1:],
-    # Nova's `not` gives a list. At the top any true item will do, and further in a list is true unless it is empty.
+    # Nova's `not` returns a list. At the top level that is true if any item is. When nested, it is true unless it is
+    # empty.
     "not": lambda values: [not value for value in values],
     "or": any,
     "and": all,
@@ -37,7 +38,10 @@ _OPERATORS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 class JsonFilter(Filter):
-    """The query is true of the host. A value that the host lacks is left out of its operator's arguments."""
+    """Passes the hosts for which the query is true.
+
+    A value that a host lacks is dropped from its operator's arguments.
+    """
 
     def applies(self, request: Request) -> bool:
         return bool(request.hints.get("query"))
@@ -47,14 +51,14 @@ class JsonFilter(Filter):
         if isinstance(query, str):
             return np.zeros(len(hosts), bool)
 
-        def holds(node: Node, usage: NodeUsage) -> bool:
+        def matches(node: Node, usage: NodeUsage) -> bool:
             try:
                 result = query(node, usage)
             except TypeError:
                 return False
             return any(result) if isinstance(result, list) else bool(result)
 
-        return hosts.by_state((JsonFilter, request.hints["query"]), holds) > 0
+        return hosts.by_state((JsonFilter, request.hints["query"]), matches) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         query = _parse(request.hints["query"])
@@ -62,27 +66,27 @@ class JsonFilter(Filter):
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(text: str | tuple[str, ...]) -> _Term | str:
-    """The query as a function, or what is wrong with it."""
+def _parse(text: str | tuple[str, ...]) -> _Expression | str:
+    """Return the query as a function, or an error message."""
     if not isinstance(text, str):
         return "give it once"
     try:
         query = json.loads(text) or []
         return _compile(query, 0) if isinstance(query, list) else "it must be a JSON list"
-    except (ValueError, RecursionError) as fault:
-        return str(fault)
+    except (ValueError, RecursionError) as error:
+        return str(error)
 
 
-def _compile(term: Any, depth: int) -> _Term:
+def _compile(expression: Any, depth: int) -> _Expression:
     if depth > limits.NESTING:
         raise ValueError(f"more than {limits.NESTING} levels of nesting")
-    if isinstance(term, str) and term.startswith("$"):
-        path = term[1:].split(".")
+    if isinstance(expression, str) and expression.startswith("$"):
+        path = expression[1:].split(".")
         return lambda node, usage: fact_at(node, path, usage)
-    if not term or not isinstance(term, list):
-        constant = True if term == [] else None if term == "" else term
+    if not expression or not isinstance(expression, list):
+        constant = True if expression == [] else None if expression == "" else expression
         return lambda node, usage: constant
-    if not isinstance(term[0], str) or term[0] not in _OPERATORS:
-        raise ValueError(f"{quoted(term[0])} is not one of {' '.join(_OPERATORS)}")
-    apply, arguments = _OPERATORS[term[0]], [_compile(argument, depth + 1) for argument in term[1:]]
+    if not isinstance(expression[0], str) or expression[0] not in _OPERATORS:
+        raise ValueError(f"{quoted(expression[0])} is not one of {' '.join(_OPERATORS)}")
+    apply, arguments = _OPERATORS[expression[0]], [_compile(argument, depth + 1) for argument in expression[1:]]
     return lambda node, usage: apply([value for each in arguments if (value := each(node, usage)) is not None])

@@ -11,7 +11,7 @@ from shardsched.model.request import Request
 
 
 class MetricsFilter(Filter):
-    """The host reports every metric that MetricsWeigher weighs."""
+    """Passes the hosts that report every metric that MetricsWeigher weighs."""
 
     options = (WEIGHT_SETTING,)
 
@@ -20,7 +20,7 @@ class MetricsFilter(Filter):
         self._names = [name for name, _ in parse_ratios(self.settings[WEIGHT_SETTING.name])]
 
     def applies(self, request: Request) -> bool:
-        return request.terms is not None and bool(self._names)
+        return request.is_external and bool(self._names)
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return np.isfinite(sum((hosts.gauge(METRIC + name, math.nan) for name in self._names), np.zeros(len(hosts))))

@@ -8,7 +8,7 @@ import oslo_messaging
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import CellMapping, table
-from shardsched.adapters.nova.databases.nova_databases import Databases
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.objects.primitives import to_primitive
 from shardsched.model.errors import SchedulerError
 from shardsched.rpc.transport import SEND_RETRIES, translate_errors
@@ -24,7 +24,7 @@ _NEW_HOSTS = sa.select(_NODES.c.host).where(_NODES.c.deleted == 0, _NODES.c.mapp
 class HostDiscovery:
     """Creates host mappings through nova-conductor, in the same way as nova-compute saves its objects."""
 
-    def __init__(self, databases: Databases, transport: Any) -> None:
+    def __init__(self, databases: NovaDatabases, transport: Any) -> None:
         self._databases = databases
         target = oslo_messaging.Target(topic="conductor", version="3.0")
         self._conductor = oslo_messaging.get_rpc_client(transport, target, timeout=_RPC_TIMEOUT, retry=SEND_RETRIES)
@@ -32,7 +32,7 @@ class HostDiscovery:
     def run(self) -> None:
         """Search every Nova cell, even if some fail."""
         errors = []
-        for cell in self._databases.cells():
+        for cell in self._databases.list_cells():
             try:
                 self._discover_in_cell(cell)
             except SchedulerError as error:
@@ -41,7 +41,7 @@ class HostDiscovery:
             raise SchedulerError("; ".join(errors))
 
     def _discover_in_cell(self, cell: CellMapping) -> None:
-        with closing(self._databases.open(cell)) as source:
+        with closing(self._databases.open_cell(cell)) as source:
             hosts = source.read(lambda connection: set(connection.scalars(_NEW_HOSTS)))
         for host in sorted(hosts - self._mapped_hosts()):
             try:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from shardsched.adapters.nova.placement.client import (
     Claim,
     ConsumerChanged,
-    Declined,
-    Holdings,
+    PlacementRejected,
+    ConsumerAllocations,
     Placement,
     ProviderBusy,
 )
@@ -21,7 +21,7 @@ _LONGEST_PAUSE_SECONDS = 1.0
 _MIN_READ_TIMEOUT_SECONDS = 2.0
 
 
-class Claimer:
+class AllocationWriter:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._batcher = WriteBatcher(placement)
@@ -35,7 +35,7 @@ class Claimer:
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=deadline)
         no_response: Unreachable | None = None
         while True:
-            last_error: Declined | Unreachable
+            last_error: PlacementRejected | Unreachable
             try:
                 if needed := self._merge_with_existing(claims, deadline) if read_first else claims:
                     self._batcher.write(needed, deadline, request_id)
@@ -44,7 +44,7 @@ class Claimer:
                 last_error = error
             except Unreachable as error:
                 last_error = no_response = error
-            except Declined:
+            except PlacementRejected:
                 # An earlier attempt that got no response may still succeed, so the caller must not try another host.
                 if no_response is None:
                     raise
@@ -56,7 +56,7 @@ class Claimer:
     def await_turn(self, deadline: float) -> None:
         self._batcher.await_turn(deadline)
 
-    def holdings(self, consumer: str, deadline: float) -> Holdings:
+    def get_allocations(self, consumer: str, deadline: float) -> ConsumerAllocations:
         return self._placement.holdings(consumer, max(_MIN_READ_TIMEOUT_SECONDS, deadline - time.monotonic()))
 
     def close(self) -> None:
@@ -69,7 +69,7 @@ class Claimer:
         """
         needed = []
         for claim in claims:
-            existing = self.holdings(claim.consumer, deadline)
+            existing = self.get_allocations(claim.consumer, deadline)
             if not claim.shares.keys() <= existing.shares.keys():
                 merged = {**claim.shares, **existing.shares}
                 needed.append(replace(claim, shares=merged, generation=existing.generation))

@@ -22,47 +22,47 @@ _CHECK_TIMEOUT_SECONDS = 10.0
 _PROVIDER_UUID = re.compile(r"provider '?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
 # The amount of each resource class, by resource provider uuid.
-Shares = Mapping[str, Mapping[str, int]]
+AmountsByProvider = Mapping[str, Mapping[str, int]]
 
 
 @dataclass(frozen=True)
-class Claim:
+class AllocationWrite:
     """The complete allocations to write for one consumer. `generation` is the last one read, or None if it is new."""
 
     consumer: str
-    shares: Shares
+    amounts_by_provider: AmountsByProvider
     project: str
     user: str
     generation: int | None = None
 
 
 @dataclass(frozen=True)
-class Holdings:
-    shares: Shares
+class ConsumerAllocations:
+    amounts_by_provider: AmountsByProvider
     generation: int | None
 
 
-class Declined(SchedulerError):
+class PlacementRejected(SchedulerError):
     """Raised when Placement rejects a request, which means that it wrote nothing."""
 
 
-class NoRoom(Declined):
-    """Raised when a resource provider is full, has shrunk or is deleted. `provider` is its uuid, if Placement gave it."""
+class NoCapacity(PlacementRejected):
+    """Raised when a resource provider is full, has shrunk or is deleted. `provider` is its uuid, if known."""
 
     def __init__(self, provider: str | None) -> None:
         super().__init__("Placement had no free capacity on the chosen host")
         self.provider = provider
 
 
-class ConsumerChanged(Declined):
+class ConsumerChanged(PlacementRejected):
     """Raised when a consumer's generation is not the one that was sent."""
 
 
-class ProviderBusy(Declined):
+class ProviderBusy(PlacementRejected):
     """Raised when concurrent writers keep changing a resource provider. The same write can be retried."""
 
 
-class Placement:
+class PlacementClient:
     """Every method raises Unreachable if it gets no response. A write may then have succeeded, or may still succeed."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
@@ -72,10 +72,10 @@ class Placement:
         """Raise an error unless Placement responds and accepts the credentials."""
         self._get("/resource_classes/VCPU", timeout)
 
-    def holdings(self, consumer: str, timeout: float) -> Holdings:
+    def get_allocations(self, consumer: str, timeout: float) -> ConsumerAllocations:
         body = self._get(f"/allocations/{consumer}", timeout)
-        shares = {provider: allocation["resources"] for provider, allocation in body["allocations"].items()}
-        return Holdings(shares, body.get("consumer_generation"))
+        amounts_by_provider = {provider: allocation["resources"] for provider, allocation in body["allocations"].items()}
+        return ConsumerAllocations(amounts_by_provider, body.get("consumer_generation"))
 
     def candidates(self, query: str, timeout: float) -> Any:
         return self._get(f"/allocation_candidates?{query}", timeout)
@@ -85,7 +85,7 @@ class Placement:
         response = self._send("GET", path, timeout)
         return None if response.status_code == 404 else _parse_body(response)
 
-    def write(self, claims: Sequence[Claim], timeout: float, request_id: str | None = None) -> None:
+    def write(self, claims: Sequence[AllocationWrite], timeout: float, request_id: str | None = None) -> None:
         """Write all of the allocations atomically. Raises PlacementRejected."""
         body = {
             claim.consumer: {
@@ -106,7 +106,7 @@ class Placement:
             raise ProviderBusy("other writers kept changing the chosen host in Placement")
         provider = _PROVIDER_UUID.search(detail)
         if response.status_code == 409 or (response.status_code == 400 and provider):
-            raise NoRoom(provider[1] if provider else None)
+            raise NoCapacity(provider[1] if provider else None)
         raise _to_rejection(response)
 
     def _get(self, path: str, timeout: float) -> Any:
@@ -133,7 +133,7 @@ class Placement:
             # sees.
             LOG.warning("A call to Placement failed: %s", error)
             if isinstance(error, exceptions.HTTPClientError | exceptions.AuthPluginException):
-                raise Declined("Keystone refused the credentials in [placement]") from None
+                raise PlacementRejected("Keystone refused the credentials in [placement]") from None
             raise Unreachable(f"Placement did not answer ({type(error).__name__})") from None
         if response.status_code >= 500:
             raise Unreachable(f"Placement failed with status {response.status_code}")
@@ -146,7 +146,7 @@ def _parse_body(response: Response) -> Any:
     try:
         return msgspec.json.decode(response.content)
     except msgspec.DecodeError:
-        raise Declined("Placement's response is not JSON; check [placement] in nova.conf") from None
+        raise PlacementRejected("Placement's response is not JSON; check [placement] in nova.conf") from None
 
 
 def _parse_error(response: Response) -> tuple[str, str]:
@@ -157,8 +157,8 @@ def _parse_error(response: Response) -> tuple[str, str]:
         return "", ""
 
 
-def _to_rejection(response: Response) -> Declined:
+def _to_rejection(response: Response) -> PlacementRejected:
     LOG.warning("Placement answered %d: %s", response.status_code, _parse_error(response)[1])
     if response.status_code in (401, 403):
-        return Declined(f"Placement refused the credentials in [placement] with status {response.status_code}")
-    return Declined(f"Placement refused the request with status {response.status_code}; see the scheduler's log")
+        return PlacementRejected(f"Placement refused the credentials in [placement] with status {response.status_code}")
+    return PlacementRejected(f"Placement refused the request with status {response.status_code}; see the scheduler's log")

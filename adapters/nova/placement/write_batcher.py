@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from shardsched.adapters.nova.placement.client import Claim, Declined, NoRoom, Placement
+from shardsched.adapters.nova.placement.client import Claim, PlacementRejected, NoCapacity, Placement
 
 # Few concurrent calls give large batches. More senders start only when a full batch is waiting.
 _NORMAL_SENDERS = 2
@@ -18,7 +18,7 @@ _MIN_TIMEOUT_SECONDS = 10.0
 _MAX_THROTTLE_SECONDS = 0.5
 
 
-class WriteExpired(Declined):
+class WriteExpired(PlacementRejected):
     """Raised when the deadline passes before the write is sent."""
 
 
@@ -92,7 +92,7 @@ class WriteBatcher:
             claims = [claim for write in writes for claim in write.claims]
             self._placement.write(claims, timeout, None if writes[1:] else writes[0].request_id)
         except Exception as error:
-            if isinstance(error, Declined) and writes[1:]:
+            if isinstance(error, PlacementRejected) and writes[1:]:
                 for part in _split(writes, error):
                     self._send(part)
             else:
@@ -103,9 +103,9 @@ class WriteBatcher:
                 write.result.set_result(None)
 
 
-def _split(writes: list[_PendingWrite], error: Declined) -> tuple[list[_PendingWrite], list[_PendingWrite]]:
+def _split(writes: list[_PendingWrite], error: PlacementRejected) -> tuple[list[_PendingWrite], list[_PendingWrite]]:
     """Split a rejected batch in two. Writes that use the provider that Placement named, if any, go second."""
-    provider = error.provider if isinstance(error, NoRoom) else None
+    provider = error.provider if isinstance(error, NoCapacity) else None
     suspects = [write for write in writes if any(provider in claim.shares for claim in write.claims)]
     if 0 < len(suspects) < len(writes):
         return [write for write in writes if write not in suspects], suspects

@@ -1,4 +1,4 @@
-"""What translating a RequestSpec needs to know of the cloud, and the two ways in which it can refuse."""
+"""The lookups that translating a RequestSpec needs, and the errors that it can raise."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,18 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Refusal(Exception):
-    """No host can take the request. The message is fit for NoValidHost: it names no other host or tenant."""
+    """Raised when no host can take the request.
+
+    The message is shown to the tenant, so it names no other host or tenant.
+    """
 
 
 class Unsupported(Refusal):
-    """The request needs something that is not implemented, and that the message names."""
+    """Raised when the request needs a feature that is not implemented. The message names the feature."""
 
 
 class CloudAggregate(NamedTuple):
-    """Outside Nova mode an aggregate has no uuid, and its name stands in."""
+    """An aggregate's uuid and metadata. Outside Nova mode, its name is used as the uuid."""
 
     uuid: str
     metadata: Mapping[str, str]
@@ -27,12 +30,12 @@ class NamedNode(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Overview:
-    """The few facts about the whole cloud that every request reads.
+class CloudOverview:
+    """The facts about the whole cloud that every request reads.
 
-    `off_root_classes` are the resource classes of which some nested or sharing provider has an inventory.
-    `oldest_compute_version` is the lowest `services.version` of a nova-compute, in any cell.
-    `pins_on_vcpu` says that some compute can pin CPUs although it has no PCPU inventory.
+    `off_root_classes` are the resource classes that some nested or sharing provider has in its inventory.
+    `oldest_compute_version` is the lowest `services.version` of any nova-compute. `pins_on_vcpu` is true if some
+    compute can pin CPUs although it has no PCPU inventory.
     """
 
     aggregates: tuple[CloudAggregate, ...] = ()
@@ -43,23 +46,23 @@ class Overview:
 
 
 class Cloud(Protocol):
-    def overview(self) -> Overview:
-        """Asked for every request, so it should come from memory."""
+    def overview(self) -> CloudOverview:
+        """Return the overview. Every request calls this, so the result should be cached."""
 
     def nodes_named(self, host: str | None, node: str | None) -> Sequence[NamedNode]:
-        """The nodes with this host name (in any case), this node name, or both."""
+        """Return the nodes with this host name (ignoring case), this node name, or both."""
 
     def hosts_of(self, instances: Collection[str]) -> Mapping[str, str]:
-        """The host of each of these instances that is on one. Asked only for groups and hints."""
+        """Return the host of each of these instances that has one. Only groups and hints need this."""
 
 
-Get = Callable[[str], Mapping[str, Any] | None]
-"""GETs a path of a service and gives the JSON body, or None for a 404."""
+GetJson = Callable[[str], Mapping[str, Any] | None]
+"""A function that GETs a path from a service and returns the JSON body, or None for a 404."""
 
 
 @dataclass(frozen=True)
-class Networks:
-    """For routed networks. `neutron` takes paths such as /v2.0/ports/ID, with the `[neutron]` credentials."""
+class NetworkServices:
+    """The services that routed networks need. `neutron` takes paths such as /v2.0/ports/ID."""
 
-    neutron: Get
-    placement: Get
+    neutron: GetJson
+    placement: GetJson

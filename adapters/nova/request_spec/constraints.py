@@ -1,4 +1,4 @@
-"""Constraints as extra specs and hints write them. A key's rules are text, with `;` between several."""
+"""Parses the values of `shardsched:` extra specs and hints into request fields. A `;` separates several rules."""
 
 import re
 from collections.abc import Iterator
@@ -20,59 +20,62 @@ _NUMBER = re.compile(r"[0-9]{1,15}")
 
 
 def labels(request: Request, values: Values) -> Request:
-    """The flavor's are read first, and a hint cannot change them."""
-    stated = {}
-    for item in _items(values, ";,"):
+    """Add labels. The flavor's labels are parsed first, and a hint cannot change them."""
+    parsed = {}
+    for item in _split_items(values, ";,"):
         key, sign, value = (part.strip() for part in item.partition("="))
         if not sign:
             raise InvalidInput(f"expected KEY=VALUE, got {quoted(item)}")
-        stated[key] = value
-    return replace(request, labels=stated | request.labels)
+        parsed[key] = value
+    return replace(request, labels=parsed | request.labels)
 
 
 def host_selector(request: Request, values: Values) -> Request:
-    """Of one value's selectors any will do, and every value must hold. So a hint can only narrow the flavor's."""
+    """Add a host selector.
+
+    Selectors within a value are ORed and values are ANDed, so a hint can only narrow the flavor's.
+    """
     any_of = [str(selector) for selector in selectors.alternatives(request.host_selector)]
     for value in values:
-        written = list(_items((value,)))
-        check_count(len(any_of) * len(written), limits.RULES_PER_FIELD, "selectors", ())
-        any_of = [f"{before},{each}" for before in any_of for each in written] if any_of else written
+        alternatives = list(_split_items((value,)))
+        check_count(len(any_of) * len(alternatives), limits.RULES_PER_FIELD, "selectors", ())
+        any_of = [f"{before},{each}" for before in any_of for each in alternatives] if any_of else alternatives
     return replace(request, host_selector=tuple(any_of))
 
 
 def host_preferences(request: Request, values: Values) -> Request:
-    rules = (Preference(text, **options) for text, options in _rules(values, "weight"))
+    rules = (Preference(text, **options) for text, options in _parse_rules(values, "weight"))
     return replace(request, host_preferences=(*request.host_preferences, *rules))
 
 
 def tolerations(request: Request, values: Values) -> Request:
-    return replace(request, tolerations=(*request.tolerations, *_items(values, ";,")))
+    return replace(request, tolerations=(*request.tolerations, *_split_items(values, ";,")))
 
 
 def affinity(request: Request, values: Values) -> Request:
-    return replace(request, affinity=(*request.affinity, *_affinities(values)))
+    return replace(request, affinity=(*request.affinity, *_parse_affinities(values)))
 
 
 def anti_affinity(request: Request, values: Values) -> Request:
-    return replace(request, anti_affinity=(*request.anti_affinity, *_affinities(values)))
+    return replace(request, anti_affinity=(*request.anti_affinity, *_parse_affinities(values)))
 
 
 def spread(request: Request, values: Values) -> Request:
-    return replace(request, spread=(*request.spread, *_spreads(values)))
+    return replace(request, spread=(*request.spread, *_parse_spreads(values)))
 
 
 def flavor_spread(request: Request, values: Values) -> Request:
-    """A flavor also serves servers that are in no group."""
-    return replace(request, spread=tuple(rule for rule in _spreads(values) if rule.selector or request.group))
+    """Add a flavor's spread rules. Rules that need a group are skipped for a server that has none."""
+    return replace(request, spread=tuple(rule for rule in _parse_spreads(values) if rule.selector or request.group))
 
 
 def group_over(request: Request, values: Values) -> Request:
     if request.group is None:
         raise InvalidInput("the server is in no group")
     if request.group.policy == "affinity":
-        cause = "nova-compute turns away a member of an affinity group that is on another host; use soft-affinity"
+        cause = "nova-compute rejects a member of an affinity group that is on another host; use soft-affinity"
         raise InvalidInput(cause)
-    [over, *others] = _items(values)
+    [over, *others] = _split_items(values)
     if others:
         raise InvalidInput("name one label")
     if request.group.over not in (HOST, over):
@@ -85,24 +88,27 @@ def flavor_group_over(request: Request, values: Values) -> Request:
 
 
 def runtime_class(request: Request, values: Values) -> Request:
-    """Its overhead is in the request's resources already, since Placement must be asked for that too."""
+    """Record the runtime class.
+
+    The resources already include its overhead, because Placement must be asked for that too.
+    """
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
 
 
-def _affinities(values: Values) -> Iterator[Affinity]:
-    return (Affinity(text, **options) for text, options in _rules(values, "over", "weight"))
+def _parse_affinities(values: Values) -> Iterator[Affinity]:
+    return (Affinity(text, **options) for text, options in _parse_rules(values, "over", "weight"))
 
 
-def _spreads(values: Values) -> Iterator[Spread]:
-    for text, options in _rules(values, "over", "max_skew", "min_domains", "soft"):
+def _parse_spreads(values: Values) -> Iterator[Spread]:
+    for text, options in _parse_rules(values, "over", "max_skew", "min_domains", "soft"):
         if "over" not in options and re.search(r"[\s=]", text):
             raise InvalidInput(f"expected LABEL or SELECTOR over LABEL, as in: rack max_skew 2; got {quoted(text)}")
         yield Spread(selector=text, **options) if "over" in options else Spread(text, **options)
 
 
-def _rules(values: Values, *names: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each rule's text, and the options that follow it, as in `app=db over rack weight 50`."""
-    for item in _items(values):
+def _parse_rules(values: Values, *names: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each rule's text and the options that follow it, as in `app=db over rack weight 50`."""
+    for item in _split_items(values):
         words, options = item.split(), dict[str, Any]()
         while words[1:]:
             if words[-1] == "soft" and "soft" in names and words[-2] not in ("over", "="):
@@ -117,7 +123,7 @@ def _rules(values: Values, *names: str) -> Iterator[tuple[str, dict[str, Any]]]:
         yield " ".join(words), options
 
 
-def _items(values: Values, separators: str = ";") -> list[str]:
+def _split_items(values: Values, separators: str = ";") -> list[str]:
     if not (items := [item for value in values for it in re.split(f"[{separators}]", value) if (item := it.strip())]):
-        raise InvalidInput("it is empty")
+        raise InvalidInput("the value is empty")
     return items

@@ -1,4 +1,4 @@
-"""Extra specs and hints prefixed `shardsched:`, through which a Nova request asks for rules that Nova lacks."""
+"""Applies the `shardsched:` extra specs and hints, through which a Nova request asks for rules that Nova lacks."""
 
 from collections.abc import Callable, Mapping
 from typing import Final
@@ -15,7 +15,7 @@ from shardsched.model.request import Request
 PREFIX: Final = "shardsched:"
 
 Extension = Callable[[Request, tuple[str, ...]], Request]
-"""Gives the request with the key's values stated in it, or raises Refusal or InvalidInput."""
+"""A function that returns the request with one key's values applied, or raises Refusal or InvalidInput."""
 
 
 def _profile(request: Request, values: tuple[str, ...]) -> Request:
@@ -31,7 +31,7 @@ HINTS: Final[Mapping[str, Extension]] = {
     "shardsched:spread": constraints.spread,
     "shardsched:group_over": constraints.group_over,
 }
-# Any user can give a hint, so what opens hosts to a server, sizes it or sheds a filter is the flavor's alone.
+# Any user can set a hint, so only a flavor may set tolerations, a runtime class or a profile.
 EXTRA_SPECS: Final[Mapping[str, Extension]] = {
     **HINTS,
     "shardsched:spread": constraints.flavor_spread,
@@ -42,11 +42,11 @@ EXTRA_SPECS: Final[Mapping[str, Extension]] = {
 }
 
 
-def extended(request: Request) -> Request:
-    """An unknown key is refused, since whoever wrote it expects it to be enforced."""
+def apply_extensions(request: Request) -> Request:
+    """Apply every `shardsched:` key. An unknown key is refused, because its author expects it to be enforced."""
     sources = (("extra spec", request.flavor.extra_specs, EXTRA_SPECS), ("hint", request.hints, HINTS))
-    for noun, written, known in sources:
-        for key, value in written.items():
+    for noun, entries, known in sources:
+        for key, value in entries.items():
             if key.lower().startswith(PREFIX):
                 if key not in known:
                     hint = "; only a flavor can set it" if key in EXTRA_SPECS else suggestion(key, known)
@@ -54,16 +54,16 @@ def extended(request: Request) -> Request:
                 try:
                     request = known[key](request, (value,) if isinstance(value, str) else value)
                     check_constraints(request)
-                except InvalidInput as fault:
-                    raise Unsupported(f"the {noun} {quoted(key)} is not valid: {fault.cause}") from None
+                except InvalidInput as error:
+                    raise Unsupported(f"the {noun} {quoted(key)} is not valid: {error.cause}") from None
     return request
 
 
 def overhead(extra_specs: Mapping[str, str], classes: RuntimeClasses) -> Mapping[str, int]:
-    """What the flavor's runtime class adds to each instance."""
+    """Return the resources that the flavor's runtime class adds to each instance."""
     if (name := extra_specs.get(constraints.RUNTIME_CLASS)) is None:
         return {}
     try:
         return overhead_of(name.strip(), classes)
-    except InvalidInput as fault:
-        raise Unsupported(f"the extra spec {quoted(constraints.RUNTIME_CLASS)} is not valid: {fault.cause}") from None
+    except InvalidInput as error:
+        raise Unsupported(f"the extra spec {quoted(constraints.RUNTIME_CLASS)} is not valid: {error.cause}") from None

@@ -1,4 +1,4 @@
-"""The guest features that a flavor or an image can ask for, and the traits and resources that stand for them."""
+"""Translates guest features of a flavor or an image, such as a TPM, into traits and resources."""
 
 import re
 from collections import Counter
@@ -24,23 +24,26 @@ _MEMORY_ENCRYPTION = {
 }
 
 
-def asked(spec: RequestSpec, key: str) -> Any:
-    """The value of an extra spec such as `hw:tpm_model`, or of its image property. The two must not disagree."""
-    of_flavor, of_image = _both(spec, key)
-    if of_flavor and of_image and of_flavor != of_image:
-        raise _disagreement(key)
-    return of_flavor or of_image
+def get_feature(spec: RequestSpec, key: str) -> Any:
+    """Return the value of an extra spec such as `hw:tpm_model`, or of its image property.
+
+    Raises Refusal if they differ.
+    """
+    flavor_value, image_value = _flavor_and_image_values(spec, key)
+    if flavor_value and image_value and flavor_value != image_value:
+        raise _conflict_error(key)
+    return flavor_value or image_value
 
 
-def switched_on(spec: RequestSpec, key: str) -> bool:
-    answers = {bool_from_string(value) for value in _both(spec, key) if value is not None}
-    if len(answers) > 1:
-        raise _disagreement(key)
-    return True in answers
+def is_feature_enabled(spec: RequestSpec, key: str) -> bool:
+    flags = {bool_from_string(value) for value in _flavor_and_image_values(spec, key) if value is not None}
+    if len(flags) > 1:
+        raise _conflict_error(key)
+    return True in flags
 
 
 def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], default: str | None = None) -> str | None:
-    value = asked(spec, key) or default
+    value = get_feature(spec, key) or default
     if value is None:
         return None
     if not isinstance(value, str) or value not in traits:
@@ -59,7 +62,7 @@ def add_features(group: RequestGroup, spec: RequestSpec) -> None:
         traits += [version, trait_for(spec, "hw:tpm_model", _TPM_MODEL, "tpm-tis")]
     if image.get("hw_firmware_type") == "uefi" and bool_from_string(image.get("hw_firmware_stateless", False)):
         traits.append("COMPUTE_SECURITY_STATELESS_FIRMWARE")
-    if switched_on(spec, "hw:mem_encryption"):
+    if is_feature_enabled(spec, "hw:mem_encryption"):
         group.resources["MEM_ENCRYPTION_CONTEXT"] = 1
         traits.append(trait_for(spec, "hw:mem_encryption_model", _MEMORY_ENCRYPTION, "amd-sev"))
     group.required_traits.update(trait for trait in traits if trait)
@@ -68,9 +71,9 @@ def add_features(group: RequestGroup, spec: RequestSpec) -> None:
     group.resources |= Counter(f"CUSTOM_PMEM_NAMESPACE_{re.sub('[^0-9A-Za-z]+', '_', name).upper()}" for name in labels)
 
 
-def _both(spec: RequestSpec, key: str) -> tuple[Any, Any]:
+def _flavor_and_image_values(spec: RequestSpec, key: str) -> tuple[Any, Any]:
     return spec.flavor.extra_specs.get(key), spec.image.properties.get(key.replace(":", "_"))
 
 
-def _disagreement(key: str) -> Refusal:
+def _conflict_error(key: str) -> Refusal:
     return Refusal(f"the flavor's {key} and the image's {key.replace(':', '_')} disagree")

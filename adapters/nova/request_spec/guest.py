@@ -1,4 +1,4 @@
-"""What a RequestSpec asks of a compute's NUMA cells and PCI pools."""
+"""Translates the NUMA topology and PCI requests of a RequestSpec into a `Guest`."""
 
 from collections.abc import Mapping
 
@@ -7,13 +7,13 @@ from oslo_utils.strutils import bool_from_string
 from shardsched.adapters.nova.objects.request_spec import NetworkMetadata, NumaCell, PciRequest, RequestSpec
 from shardsched.model.numa.guest import Guest, GuestCell, GuestPciRequest, Networks, Tags
 
-# These are for Placement, and no pool has them.
+# These keys of a PCI spec are for Placement. No PCI pool has them as tags.
 _NOT_TAGS = frozenset(("resource_class", "traits", "rp_uuids"))
 
 
 def guest_of(spec: RequestSpec, *, packs: bool) -> Guest | None:
-    """None for a request that has neither."""
-    topology, devices = spec.numa_topology, tuple(map(_wanted, spec.pci_requests.requests))
+    """Return the guest, or None if the spec has no NUMA topology and no PCI requests."""
+    topology, devices = spec.numa_topology, tuple(map(_pci_request, spec.pci_requests.requests))
     if not topology.cells:
         return Guest(devices=devices) if devices else None
     isolates = topology.emulator_threads_policy == "isolate"
@@ -28,8 +28,8 @@ def tags_of(fields: Mapping[str, object]) -> Tags:
     def text(key: str, value: object) -> str:
         return str(bool_from_string(value) if key == "remote_managed" else value).lower()
 
-    kept = sorted(key for key in fields if key not in _NOT_TAGS)
-    return tuple((key, None if fields[key] is None else text(key, fields[key])) for key in kept)
+    keys = sorted(key for key in fields if key not in _NOT_TAGS)
+    return tuple((key, None if fields[key] is None else text(key, fields[key])) for key in keys)
 
 
 def _cell(cell: NumaCell) -> GuestCell:
@@ -41,5 +41,5 @@ def _cell(cell: NumaCell) -> GuestCell:
     return GuestCell(cell.memory, shared, dedicated if pins else None, cell.cpu_thread_policy, cell.pagesize)
 
 
-def _wanted(request: PciRequest) -> GuestPciRequest:
+def _pci_request(request: PciRequest) -> GuestPciRequest:
     return GuestPciRequest(request.count, tuple(map(tags_of, request.spec)), request.numa_policy or "legacy")

@@ -1,4 +1,6 @@
-"""Image properties as Glance has them, which is how old conductors send them and how instances keep them."""
+"""Converts image properties from Glance's form, which old conductors send and instances store, to Nova's
+current form.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,8 +21,8 @@ _OLD_NAMES = {
 _FLAGS = {"true": True, "false": False}
 
 
-def current_names(properties: Mapping[str, Any]) -> dict[str, Any]:
-    """The properties that Nova knows, under the names that it gives them today, with its flags as booleans."""
+def normalize_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the properties that Nova knows, under their current names and with flags as booleans."""
     known = {new: properties[old] for old, new in _OLD_NAMES.items() if old in properties}
     known |= {key: value for key, value in properties.items() if key.startswith(_PREFIXES)}
     known = {key: _FLAGS.get(value.lower(), value) if isinstance(value, str) else value for key, value in known.items()}

@@ -1,4 +1,4 @@
-"""Which of a flavor's vCPUs are dedicated, and the NUMA cells that nova-api would give it."""
+"""Works out a flavor's dedicated vCPUs, and the NUMA topology that nova-api would build for it."""
 
 from oslo_utils.strutils import bool_from_string, string_to_bytes
 
@@ -9,7 +9,7 @@ from shardsched.model.numa.cpu_lists import from_list, numbers_in
 from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES
 
 _PAGE_SIZES = {"small": SMALL_PAGES, "large": LARGE_PAGES, "any": ANY_PAGES}
-_MOST_VCPUS = 1 << 16
+_MAX_VCPUS = 1 << 16
 
 
 def cpu_policy(spec: RequestSpec) -> str | None:
@@ -23,7 +23,7 @@ def thread_policy(spec: RequestSpec) -> str | None:
 
 
 def pinned_resources(spec: RequestSpec) -> dict[str, int]:
-    """The VCPU and PCPU that a dedicated or mixed policy stands for. Raises Refusal."""
+    """Return the VCPU and PCPU amounts of a dedicated or mixed CPU policy. Raises Refusal."""
     if (policy := cpu_policy(spec)) not in ("dedicated", "mixed"):
         return {}
     dedicated = _dedicated(spec).bit_count()
@@ -32,7 +32,7 @@ def pinned_resources(spec: RequestSpec) -> dict[str, int]:
 
 
 def topology_of(spec: RequestSpec) -> NumaTopology:
-    """For a spec that nova-api has not built. Raises Refusal."""
+    """Build the NUMA topology for a spec that did not come from nova-api. Raises Refusal."""
     specs, flavor, policy = spec.flavor.extra_specs, spec.flavor, cpu_policy(spec)
     if "resources:PCPU" in specs and not policy:
         raise Refusal("a flavor that pins CPUs by resources:PCPU alone can be explained only by one of its servers")
@@ -45,44 +45,47 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
         if not 0 < count <= flavor.vcpus:
             raise ValueError(f"{count} nodes cannot share {flavor.vcpus} vCPUs")
         for number in range(count):
-            share, listed = flavor.vcpus // count, specs.get(f"hw:numa_cpus.{number}")
-            cpus = _mask(spec, listed) if listed else ((1 << share) - 1) << share * number
+            share, cpu_list = flavor.vcpus // count, specs.get(f"hw:numa_cpus.{number}")
+            cpus = _parse_mask(spec, cpu_list) if cpu_list else ((1 << share) - 1) << share * number
             memory = int(specs.get(f"hw:numa_mem.{number}", flavor.memory_mb // count))
             sets = numbers_in(cpus & ~dedicated), numbers_in(cpus & dedicated)
             cells.append(NumaCell(memory, *sets, pages, policy, thread_policy(spec)))
-    except ValueError as fault:
-        raise Refusal(f"the flavor's NUMA extra specs are malformed: {fault}") from None
+    except ValueError as error:
+        raise Refusal(f"the flavor's NUMA extra specs are malformed: {error}") from None
     return NumaTopology(tuple(cells), specs.get("hw:emulator_threads_policy"))
 
 
 def _dedicated(spec: RequestSpec) -> int:
-    """As a mask. Under a mixed policy with no mask of its own, they are the real-time ones."""
+    """Return the mask of dedicated vCPUs.
+
+    Under a mixed policy without a dedicated mask, they are the real-time vCPUs.
+    """
     specs = spec.flavor.extra_specs
     if cpu_policy(spec) == "dedicated":
-        return _all(spec)
-    if listed := specs.get("hw:cpu_dedicated_mask"):
-        return _mask(spec, listed)
+        return _all_vcpus(spec)
+    if cpu_list := specs.get("hw:cpu_dedicated_mask"):
+        return _parse_mask(spec, cpu_list)
     if not bool_from_string(specs.get("hw:cpu_realtime")):
         return 0
-    listed = spec.image.properties.get("hw_cpu_realtime_mask") or specs.get("hw:cpu_realtime_mask")
-    return _mask(spec, listed) if listed else _all(spec)
+    cpu_list = spec.image.properties.get("hw_cpu_realtime_mask") or specs.get("hw:cpu_realtime_mask")
+    return _parse_mask(spec, cpu_list) if cpu_list else _all_vcpus(spec)
 
 
-def _all(spec: RequestSpec) -> int:
-    if not 0 < spec.flavor.vcpus <= _MOST_VCPUS:
+def _all_vcpus(spec: RequestSpec) -> int:
+    if not 0 < spec.flavor.vcpus <= _MAX_VCPUS:
         raise Refusal(f"a flavor of {spec.flavor.vcpus} vCPUs cannot be pinned")
     return (1 << spec.flavor.vcpus) - 1
 
 
-def _mask(spec: RequestSpec, text: str) -> int:
-    """A list such as `0-3,^2`. One that begins with an exclusion takes from all the vCPUs."""
+def _parse_mask(spec: RequestSpec, text: str) -> int:
+    """Parse a CPU list such as `0-3,^2`. A list that starts with an exclusion subtracts from all vCPUs."""
     parts = [part.strip() for part in text.split(",") if part.strip()]
     try:
-        named = from_list(",".join(part for part in parts if part[0] != "^"))
-        barred = from_list(",".join(part[1:] for part in parts if part[0] == "^"))
+        included = from_list(",".join(part for part in parts if part[0] != "^"))
+        excluded = from_list(",".join(part[1:] for part in parts if part[0] == "^"))
     except InvalidInput:
         raise Refusal(f"{quoted(text)} is not a list of vCPUs") from None
-    return (named | (_all(spec) if text.lstrip().startswith("^") else 0)) & ~barred
+    return (included | (_all_vcpus(spec) if text.lstrip().startswith("^") else 0)) & ~excluded
 
 
 def _page_size(text: str | None) -> int | None:

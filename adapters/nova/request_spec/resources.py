@@ -1,4 +1,4 @@
-"""What a RequestSpec asks of Placement: its request groups, from the flavor, the image and the ports."""
+"""Builds the Placement request groups of a RequestSpec from its flavor, image and ports."""
 
 import copy
 import re
@@ -12,15 +12,23 @@ from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestS
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.request_spec.features import add_features
 from shardsched.adapters.nova.request_spec.pinning import pinned_resources, thread_policy
-from shardsched.model.overrides import Within
+
 
 _GROUP_SPEC = re.compile(r"(resources|trait)([a-zA-Z0-9_-]{1,64})?:(.*)")
 _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
 
 
+class MemberOf(NamedTuple):
+    """Aggregates of which a node must be in one, or in none if `is_forbidden`. `step` names the rule in a funnel."""
+
+    step: str
+    aggregates: tuple[str, ...]
+    is_forbidden: bool = False
+
+
 @dataclass
-class Demand:
-    """`main` is the group with no suffix, whose resources may come from several providers. `within` binds it."""
+class ResourceRequest:
+    """A query for allocation candidates. `main` is the unsuffixed group, and `member_of` applies to it."""
 
     main: RequestGroup = field(default_factory=RequestGroup)
     suffixed: dict[str, RequestGroup] = field(default_factory=dict)
@@ -28,7 +36,7 @@ class Demand:
     root_required: set[str] = field(default_factory=set)
     root_forbidden: set[str] = field(default_factory=set)
     same_subtree: tuple[tuple[str, ...], ...] = ()
-    within: list[Within] = field(default_factory=list)
+    member_of: list[MemberOf] = field(default_factory=list)
 
     @property
     def groups(self) -> list[RequestGroup]:
@@ -47,7 +55,10 @@ class Demand:
         return {trait for group in self.groups for trait in group.required_traits}
 
     def query(self, in_tree: str | None) -> str:
-        """For GET /allocation_candidates. It has no limit, since a refusal on a sample might not be true."""
+        """Return the query string for GET /allocation_candidates.
+
+        It has no limit, because a refusal must cover every host.
+        """
         pairs: list[tuple[str, Any]] = [
             ("group_policy", self.group_policy),
             ("root_required", _traits(self.root_required, self.root_forbidden)),
@@ -55,57 +66,63 @@ class Demand:
         ]
         main = copy.copy(self.main)
         main.in_tree = in_tree
-        main.aggregates = tuple(rule.aggregates for rule in self.within if not rule.barred)
-        main.forbidden_aggregates = frozenset(uuid for rule in self.within if rule.barred for uuid in rule.aggregates)
+        main.aggregates = tuple(rule.aggregates for rule in self.member_of if not rule.is_forbidden)
+        main.forbidden_aggregates = frozenset(uuid for rule in self.member_of if rule.is_forbidden for uuid in rule.aggregates)
         for suffix, group in {"": main, **self.suffixed}.items():
-            barred = ",".join(sorted(group.forbidden_aggregates))
+            forbidden = ",".join(sorted(group.forbidden_aggregates))
             pairs += [
                 (f"resources{suffix}", ",".join(f"{name}:{amount}" for name, amount in group.resources.items())),
                 (f"required{suffix}", _traits(group.required_traits, group.forbidden_traits)),
                 *((f"member_of{suffix}", "in:" + ",".join(uuids)) for uuids in group.aggregates),
-                (f"member_of{suffix}", barred and f"!in:{barred}"),
+                (f"member_of{suffix}", forbidden and f"!in:{forbidden}"),
                 (f"in_tree{suffix}", group.in_tree),
             ]
         return urlencode(sorted((key, value) for key, value in pairs if value))
 
 
-def demand_of(spec: RequestSpec, *, pinning: bool = True, rebuild: bool = False) -> Demand:
-    """Before the pre-filters. Without `pinning`, dedicated CPUs are asked for as VCPU. Raises Refusal."""
+def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: bool = False) -> ResourceRequest:
+    """Build the request, before pre-filters.
+
+    Without `pinning`, dedicated CPUs are requested as VCPU. Raises Refusal.
+    """
     level, destination = spec.request_level_params, spec.requested_destination
-    demand = Demand(root_required=set(level.root_required), root_forbidden=set(level.root_forbidden))
-    demand.same_subtree = level.same_subtree
-    demand.within += [Within("aggregates", tuple(uuids.split(","))) for uuids in destination.aggregates]
+    request = ResourceRequest(root_required=set(level.root_required), root_forbidden=set(level.root_forbidden))
+    request.same_subtree = level.same_subtree
+    request.member_of += [MemberOf("aggregates", tuple(uuids.split(","))) for uuids in destination.aggregates]
     if destination.forbidden_aggregates:
-        demand.within.append(Within("aggregates", tuple(sorted(destination.forbidden_aggregates)), barred=True))
-    _add_extra_specs(demand, spec.flavor.extra_specs)
-    groups_of_flavor = len(demand.suffixed)
-    demand.main.required_traits.update(spec.image.properties.get("traits_required", ()))
+        request.member_of.append(MemberOf("aggregates", tuple(sorted(destination.forbidden_aggregates)), is_forbidden=True))
+    _add_extra_specs(request, spec.flavor.extra_specs)
+    groups_of_flavor = len(request.suffixed)
+    request.main.required_traits.update(spec.image.properties.get("traits_required", ()))
     if pinning:
-        _add_pinning(demand.main, spec)
+        _add_pinning(request.main, spec)
     for group in spec.requested_resources:
-        if not group.requester_id or group.requester_id in demand.suffixed:
+        if not group.requester_id or group.requester_id in request.suffixed:
             raise Refusal("each of the requested_resources needs a requester_id of its own")
-        demand.suffixed[group.requester_id] = copy.deepcopy(group)
-    _add_sizes(demand, spec)
-    add_features(demand.main, spec)
-    _drop_zeros(demand)
-    if len(demand.suffixed) > 1 and not demand.group_policy:
-        # Placement would refuse it, but is not asked about a rebuild.
+        request.suffixed[group.requester_id] = copy.deepcopy(group)
+    _add_sizes(request, spec)
+    add_features(request.main, spec)
+    _drop_zeros(request)
+    if len(request.suffixed) > 1 and not request.group_policy:
+        # Placement would reject this, but Nova does not ask Placement about a rebuild.
         if groups_of_flavor > 1 and not rebuild:
             raise Refusal("the flavor has several numbered request groups, so it needs the extra spec group_policy")
-        demand.group_policy = "none"
-    return demand
+        request.group_policy = "none"
+    return request
 
 
-def _add_extra_specs(demand: Demand, extra_specs: dict[str, str]) -> None:
-    """Like Nova, this passes over an unknown class, an amount that is none, and a trait with another value."""
+def _add_extra_specs(request: ResourceRequest, extra_specs: dict[str, str]) -> None:
+    """Add `resources` and `trait` extra specs.
+
+    Like Nova, ignore unknown classes, invalid amounts and invalid trait values.
+    """
     if extra_specs.get("group_policy") in ("none", "isolate"):
-        demand.group_policy = extra_specs["group_policy"]
+        request.group_policy = extra_specs["group_policy"]
     for key, value in extra_specs.items():
         if not (match := _GROUP_SPEC.fullmatch(key)):
             continue
         kind, suffix, name = match.groups()
-        group = demand.suffixed.setdefault(suffix, RequestGroup(suffix)) if suffix else demand.main
+        group = request.suffixed.setdefault(suffix, RequestGroup(suffix)) if suffix else request.main
         if kind == "resources":
             if (name in _STANDARD_CLASSES or name.startswith("CUSTOM_")) and (amount := _amount(value)) >= 0:
                 group.resources[name] = amount
@@ -123,21 +140,21 @@ def _add_pinning(group: RequestGroup, spec: RequestSpec) -> None:
         group.forbidden_traits.add("HW_CPU_HYPERTHREADING")
 
 
-def _add_sizes(demand: Demand, spec: RequestSpec) -> None:
-    """The flavor's own sizes count unless some group names the class, even as 0."""
-    flavor, stated = spec.flavor, demand.resources
+def _add_sizes(request: ResourceRequest, spec: RequestSpec) -> None:
+    """Add the flavor's own sizes, except for classes that some group names, even with the amount 0."""
+    flavor, requested = spec.flavor, request.resources
     swap_gb = -(-flavor.swap // 1024)
     disk = flavor.ephemeral_gb + swap_gb + (0 if spec.is_bfv else flavor.root_gb)
-    sizes = {"VCPU": 0 if "PCPU" in stated else flavor.vcpus, "MEMORY_MB": flavor.memory_mb, "DISK_GB": disk}
-    demand.main.resources = {name: size for name, size in sizes.items() if name not in stated} | demand.main.resources
+    sizes = {"VCPU": 0 if "PCPU" in requested else flavor.vcpus, "MEMORY_MB": flavor.memory_mb, "DISK_GB": disk}
+    request.main.resources = {name: size for name, size in sizes.items() if name not in requested} | request.main.resources
 
 
-def _drop_zeros(demand: Demand) -> None:
-    for group in demand.groups:
+def _drop_zeros(request: ResourceRequest) -> None:
+    for group in request.groups:
         group.resources = {name: amount for name, amount in group.resources.items() if amount > 0}
-    demand.suffixed = {
+    request.suffixed = {
         suffix: group
-        for suffix, group in demand.suffixed.items()
+        for suffix, group in request.suffixed.items()
         if group.resources or group.required_traits or group.forbidden_traits or group.aggregates
     }
 

@@ -1,4 +1,4 @@
-"""Routed networks: a segment reaches only some hosts, and Neutron keeps those in an aggregate."""
+"""Finds the aggregates of a routed network. Neutron keeps the hosts that reach each segment in an aggregate."""
 
 from typing import Any
 from urllib.parse import quote
@@ -7,34 +7,34 @@ from shardsched.adapters.nova.objects.request_spec import NetworkRequest
 from shardsched.adapters.nova.request_spec.cloud import Networks, Refusal, Unsupported
 from shardsched.model.errors import quoted
 
-# These stand in a request for "no network" and "whichever the project gets".
+# In a network request, these values mean "no network" or "allocate one automatically".
 _NO_NETWORK = (None, "", "none", "auto")
 
 
-def segment_aggregates(wanted: NetworkRequest, networks: Networks | None) -> tuple[str, ...]:
-    """The aggregates whose hosts reach the port or network. None at all means that it is not routed."""
-    if not wanted.port_id and wanted.network_id in _NO_NETWORK:
+def segment_aggregates(request: NetworkRequest, services: Networks | None) -> tuple[str, ...]:
+    """Return the aggregates whose hosts reach the port or network. The result is empty if the network is not routed."""
+    if not request.port_id and request.network_id in _NO_NETWORK:
         return ()
-    if networks is None:
+    if services is None:
         raise Unsupported("query_placement_for_routed_network_aggregates is set, but there is no way to ask Neutron")
     uuids: list[str] = []
-    for segment in _segments(wanted, networks):
-        found = networks.placement(f"/resource_providers/{quote(segment, safe='')}/aggregates")
+    for segment in _segments(request, services):
+        found = services.placement(f"/resource_providers/{quote(segment, safe='')}/aggregates")
         if not found or not found["aggregates"]:
-            raise Refusal(f"a segment of the routed network or port {quoted(_id_of(wanted))} has no aggregate")
+            raise Refusal(f"a segment of the routed network or port {quoted(_id_of(request))} has no aggregate")
         uuids += found["aggregates"]
     return tuple(sorted(set(uuids)))
 
 
-def _segments(wanted: NetworkRequest, networks: Networks) -> set[str]:
+def _segments(request: NetworkRequest, services: Networks) -> set[str]:
     def get(path: str, name: str, key: str) -> Any:
-        if (body := networks.neutron(f"/v2.0/{path}{quote(name, safe='')}")) is None:
-            raise Refusal(f"Neutron does not know the network or port {quoted(_id_of(wanted))}")
+        if (body := services.neutron(f"/v2.0/{path}{quote(name, safe='')}")) is None:
+            raise Refusal(f"Neutron does not know the network or port {quoted(_id_of(request))}")
         return body[key]
 
-    network = wanted.network_id or ""
-    if wanted.port_id:
-        port = get("ports/", wanted.port_id, "port")
+    network = request.network_id or ""
+    if request.port_id:
+        port = get("ports/", request.port_id, "port")
         network = port["network_id"]
         # A port that has an address is bound to the segment of that address.
         if port["fixed_ips"]:
@@ -42,5 +42,5 @@ def _segments(wanted: NetworkRequest, networks: Networks) -> set[str]:
     return {subnet.get("segment_id") for subnet in get("subnets?network_id=", network, "subnets")} - {None}
 
 
-def _id_of(wanted: NetworkRequest) -> str | None:
-    return wanted.port_id or wanted.network_id
+def _id_of(request: NetworkRequest) -> str | None:
+    return request.port_id or request.network_id

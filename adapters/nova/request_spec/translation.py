@@ -1,6 +1,7 @@
-"""From a RequestSpec to a request for the router, and from the nodes that it gets back to allocations."""
+"""Translates a RequestSpec into a request for the router, and the chosen nodes back into allocation requests."""
 
 import dataclasses
+from shardsched.adapters.nova.request_spec import node_rules
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, Networ
 from shardsched.adapters.nova.request_spec.extensions import extended, overhead
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import cpu_policy
-from shardsched.adapters.nova.request_spec.prefilters import Scene, apply_prefilters
-from shardsched.adapters.nova.request_spec.resources import Demand, demand_of
+from shardsched.adapters.nova.request_spec.prefilters import PrefilterContext, apply_prefilters
+from shardsched.adapters.nova.request_spec.resources import ResourceRequest, build_resource_request
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model import limits
@@ -24,13 +25,18 @@ from shardsched.model.numa.guest import Guest
 from shardsched.model.overrides import Terms
 from shardsched.model.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 
+# These keys of `Overrides.plugin_data` are read by the Nova filters and weighers.
+PREFERRED_CELL = "preferred_cell"
+# Nova enforces quotas and group membership itself, and treats zones as aggregates. Placement lets a node that is over
+# capacity in one class take a request for other classes.
+_NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
 
 
 @dataclass(frozen=True)
 class Translation:
-    """If there are `queries`, GET /allocation_candidates?QUERY for each, and pass the bodies to `offered`."""
+    """A translated spec. If it has `queries`, send each to GET /allocation_candidates and call `with_candidates`."""
 
     request: Request
     spec: RequestSpec
@@ -38,36 +44,39 @@ class Translation:
     candidates: Candidates | None = None
 
     @property
-    def terms(self) -> Terms:
-        return cast(Terms, self.request.terms)
+    def overrides(self) -> Overrides:
+        return self.request.overrides
 
-    def offered(self, bodies: Sequence[Mapping[str, Any]]) -> "Translation":
+    @property
+    def is_rebuild(self) -> bool:
+        return Waiver.REBUILD in self.overrides.waivers
+
+    def with_candidates(self, bodies: Sequence[Mapping[str, Any]]) -> "Translation":
         candidates = Candidates(bodies, self.spec.pci_requests.requests)
-        offers = candidates.offers(len(self.request.instances))
-        request = self._with(offers=offers, device_offers=candidates.device_offers())
+        slots = candidates.offers(len(self.request.instances))
+        request = self.request.with_overrides(provider_slots=slots, provider_devices=candidates.device_offers())
         return dataclasses.replace(self, request=request, candidates=candidates)
 
-    def without(self, nodes: Iterable[str]) -> "Translation":
-        """For another try, after Placement refused the claim on the nodes with these uuids."""
-        return dataclasses.replace(self, request=self._with(lost_nodes=tuple(sorted({*self.terms.lost_nodes, *nodes}))))
+    def excluding(self, nodes: Iterable[str]) -> "Translation":
+        """Return a translation that excludes these nodes, for a retry after Placement rejected the claim on them."""
+        rules = (*self.overrides.node_rules, node_rules.exclude_rejected(nodes))
+        return dataclasses.replace(self, request=self.request.with_overrides(node_rules=rules))
 
     def allocations(
         self, nodes: Sequence[str], guests: Sequence[Guest | None] = ()
     ) -> Sequence[AllocationRequest | None]:
-        """The allocation request, with its mappings, of an instance on each of these nodes. A rebuild has none.
+        """Return the allocation request of an instance on each of these nodes, or None for a rebuild.
 
-        Pass the chosen nodes' uuids together and in order, and each alternate's by itself. `guests` are as
+        Pass the chosen nodes' uuids together and in order, and each alternate's by itself. `guests` are the guests as
         they were fitted to those nodes.
         """
-        if self.terms.rebuild:
+        if self.is_rebuild:
             return [None] * len(nodes)
         if self.candidates:
             return self.candidates.allocations(nodes, [guest.providers if guest else () for guest in guests])
         resources = self.request.resources
         return [{"allocations": {node: {"resources": dict(resources)}}, "mappings": {"": [node]}} for node in nodes]
 
-    def _with(self, **changes: Any) -> Request:
-        return replace(self.request, terms=replace(self.terms, **changes))
 
 
 def translate(
@@ -76,52 +85,54 @@ def translate(
     *,
     request_id: str,
     cloud: Cloud,
-    switches: NovaRequestSettings,
+    settings: NovaRequestSettings,
     networks: Networks | None = None,
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
-    """Raises Refusal, or its subclass Unsupported. It reads `cloud`, so translate anew once the mirror is fresher."""
+    """Translate a spec. Raises Refusal or its subclass Unsupported.
+
+    The result depends on `cloud`, so translate again after the mirror has been refreshed.
+    """
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
     if rebuild:
-        demands = [Demand(RequestGroup(resources=demand_of(spec, rebuild=True).resources))]
+        resource_requests = [ResourceRequest(RequestGroup(resources=build_resource_request(spec, rebuild=True).resources))]
     else:
-        demands = _demands(Scene(spec, overview, switches, networks), runtime_classes or {})
-    demand = demands[0]
-    if not (resources := demand.resources) and not rebuild:
+        resource_requests = _build_resource_requests(PrefilterContext(spec, overview, settings, networks), runtime_classes or {})
+    primary = resource_requests[0]
+    if not (resources := primary.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")
 
-    # The mirror has only each node's own inventory. Placement judges whatever another provider might supply.
-    others = {*overview.off_root_classes, *(name for group in demand.suffixed.values() for name in group.resources)}
-    others |= {"PCPU"} if len(demands) > 1 else set()
-    plain = rebuild or (not demand.suffixed and others.isdisjoint(resources))
-    required, forbidden = demand.root_required, demand.root_forbidden
-    if plain:
-        required, forbidden = required | demand.main.required_traits, forbidden | demand.main.forbidden_traits
+    # The mirror has only each node's own inventory, so Placement decides about whatever other providers might supply.
+    provider_classes = {*overview.off_root_classes, *(name for group in primary.suffixed.values() for name in group.resources)}
+    provider_classes |= {"PCPU"} if len(resource_requests) > 1 else set()
+    uses_root_only = rebuild or (not primary.suffixed and provider_classes.isdisjoint(resources))
+    required, forbidden = primary.root_required, primary.root_forbidden
+    if uses_root_only:
+        required, forbidden = required | primary.main.required_traits, forbidden | primary.main.forbidden_traits
 
-    named = _named_nodes(spec, cloud)
+    named_nodes = _named_nodes(spec, cloud)
     destination = spec.requested_destination
     cell = destination.cell.uuid if destination.cell else None
-    terms = Terms(
+    is_forced = bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT)
+    node_names = [node.name for node in named_nodes] if destination.node or spec.force_nodes else []
+    required_cell = None if destination.allow_cross_cell_move else cell
+    rules = node_rules.build(node_names, required_cell, overview.dead_cells, spec.ignore_hosts, primary.member_of)
+    overrides = Overrides(
         claim="hold" if instance_uuids and not rebuild else "none",
-        digest=digest_of(spec),
-        forced=bool(spec.force_hosts or spec.force_nodes) and not spec.scheduler_hints.get(_CHECK_HINT),
-        rebuild=rebuild,
-        cell=None if destination.allow_cross_cell_move else cell,
-        dead_cells=overview.dead_cells,
-        preferred_cell=cell if destination.allow_cross_cell_move else None,
-        nodes=tuple(node.name for node in named) if destination.node or spec.force_nodes else (),
-        within=tuple(demand.within),
-        offers=None if plain else {},
-        other_resources={name: amount for name, amount in resources.items() if name in others},
-        other_traits=() if plain else tuple(sorted(demand.group_traits)),
-        guest=None if rebuild else guest_of(spec, packs=switches.packing_host_numa_cells_allocation_strategy),
-        image_id=spec.image.id,
-        image_bytes=max(spec.image.size or 0, 0) if spec.image.id else 0,
+        idempotency_key=digest_of(spec),
+        waivers=_NOVA_WAIVERS.union([Waiver.FORCED_HOST] * is_forced, [Waiver.REBUILD] * rebuild),
+        node_rules=tuple(rules),
+        plugin_data={PREFERRED_CELL: (cell,)} if cell and destination.allow_cross_cell_move else {},
+        provider_slots=None if uses_root_only else {},
+        provider_resources={name: amount for name, amount in resources.items() if name in provider_classes},
+        provider_traits=() if uses_root_only else tuple(sorted(primary.group_traits)),
+        guest=None if rebuild else guest_of(spec, packs=settings.packing_host_numa_cells_allocation_strategy),
+        image=ExternalImage(spec.image.id, max(spec.image.size or 0, 0) if spec.image.id else 0),
     )
     request = Request(
         instances=_instances(spec, instance_uuids),
-        resources={name: amount for name, amount in resources.items() if name not in others},
+        resources={name: amount for name, amount in resources.items() if name not in provider_classes},
         id=request_id,
         flavor=Flavor(spec.flavor.name, spec.flavor.extra_specs),
         image=Image(spec.image.name or None, {key: str(value) for key, value in spec.image.properties.items()}),
@@ -129,28 +140,27 @@ def translate(
         zone=spec.availability_zone or None,
         traits=Traits(tuple(sorted(required)), tuple(sorted(forbidden))),
         hints={key: values[0] if len(values) == 1 else values for key, values in spec.scheduler_hints.items()},
-        host=named[0].host if named else None,
-        exclude=spec.ignore_hosts,
+        host=named_nodes[0].host if named_nodes else None,
         group=_group(spec),
-        terms=terms,
+        overrides=overrides,
     )
-    queries = () if plain else tuple(each.query(in_tree=named[0].uuid if len(named) == 1 else None) for each in demands)
-    return Translation(extended(_with_whereabouts(request, terms, spec, cloud)), spec, queries)
+    queries = () if uses_root_only else tuple(each.query(in_tree=named_nodes[0].uuid if len(named_nodes) == 1 else None) for each in resource_requests)
+    return Translation(extended(_with_instance_hosts(request, spec, cloud)), spec, queries)
 
 
-def _demands(scene: Scene, runtime_classes: RuntimeClasses) -> list[Demand]:
-    """Any one of them will do. A compute that has no `cpu_dedicated_set` pins CPUs, but counts them as VCPU."""
-    spec = scene.spec
-    demands = [demand_of(spec)]
-    may_matter = scene.cloud.pins_on_vcpu or spec.force_hosts or spec.force_nodes
-    if may_matter and cpu_policy(spec) == "dedicated" and not scene.switches.disable_fallback_pcpu_query:
-        demands.append(demand_of(spec, pinning=False))
+def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:
+    """Return alternative resource requests. A compute without `cpu_dedicated_set` pins CPUs but counts them as VCPU."""
+    spec = context.spec
+    resource_requests = [build_resource_request(spec)]
+    may_pin_on_vcpu = context.cloud.pins_on_vcpu or spec.force_hosts or spec.force_nodes
+    if may_pin_on_vcpu and cpu_policy(spec) == "dedicated" and not context.settings.disable_fallback_pcpu_query:
+        resource_requests.append(build_resource_request(spec, pinning=False))
     if added := overhead(spec.flavor.extra_specs, runtime_classes):
-        for demand in demands:
-            demand.main.resources = Counter(demand.main.resources) + Counter(added)
-    first = demands[0]
-    apply_prefilters(first, scene)
-    return [first, *(dataclasses.replace(first, main=other.main) for other in demands[1:])]
+        for primary in resource_requests:
+            primary.main.resources = Counter(primary.main.resources) + Counter(added)
+    first = resource_requests[0]
+    apply_prefilters(first, context)
+    return [first, *(dataclasses.replace(first, main=other.main) for other in resource_requests[1:])]
 
 
 def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...]:
@@ -166,7 +176,10 @@ def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...
 
 
 def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
-    """The nodes, all of one host, that a requested or forced destination allows. None if there is no such thing."""
+    """Return the nodes, all of one host, that a requested or forced destination allows.
+
+    It is empty without a destination.
+    """
     host = spec.requested_destination.host or next(iter(spec.force_hosts), None)
     node = spec.requested_destination.node or next(iter(spec.force_nodes), None)
     if not host and not node:
@@ -191,12 +204,12 @@ def _group(spec: RequestSpec) -> Group | None:
         raise Unsupported(f"the server group's policy {quoted(policy)} is not known")
     # Version 4.0 may leave the uuid out.
     name = group.uuid or next(iter(spec.scheduler_hints.get("group", ())), None) or spec.instance_uuid
-    most = group.rules.get("max_server_per_host") if policy == "anti-affinity" else None
-    return Group(name, cast(Policy, policy), most)
+    max_per_host = group.rules.get("max_server_per_host") if policy == "anti-affinity" else None
+    return Group(name, cast(Policy, policy), max_per_host)
 
 
-def _with_whereabouts(request: Request, terms: Terms, spec: RequestSpec, cloud: Cloud) -> Request:
-    """Say where the instances are that the group and the hints name."""
+def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> Request:
+    """Add the hosts of the instances that the group and the hints refer to."""
     group = spec.instance_group if request.group else None
     hinted = {hint: spec.scheduler_hints[hint] for hint in _INSTANCE_HINTS if spec.scheduler_hints.get(hint)}
     if not group and not hinted:
@@ -208,10 +221,8 @@ def _with_whereabouts(request: Request, terms: Terms, spec: RequestSpec, cloud: 
         return sorted(hosts[uuid] for uuid in uuids if uuid in hosts)
 
     affinity = group and request.group and request.group.policy == "affinity"
-    terms = replace(
-        terms,
-        group_hosts=dict(Counter(group.hosts if group and affinity else hosts_of(members))),
-        own_hosts=tuple(hosts_of(request.instances[:1])) if len(request.instances) == 1 else (),
-        hinted_hosts={hint: tuple(hosts_of(uuids)) for hint, uuids in hinted.items()},
+    return request.with_overrides(
+        known_members=dict(Counter(group.hosts if group and affinity else hosts_of(members))),
+        current_hosts=tuple(hosts_of(request.instances[:1])) if len(request.instances) == 1 else (),
+        plugin_data=request.overrides.plugin_data | {hint: tuple(hosts_of(uuids)) for hint, uuids in hinted.items()},
     )
-    return replace(request, terms=terms)

@@ -1,4 +1,4 @@
-"""Translating a RequestSpec with everything that has to be looked up for it."""
+"""Translates a RequestSpec, and makes the lookups in the mirror, Placement and Neutron that the translation needs."""
 
 import dataclasses
 import functools
@@ -32,14 +32,14 @@ class Translator:
         ledger: Ledger,
         settings: NovaSettings,
         placement: Placement,
-        stored: Stored,
-        classes: Callable[[], RuntimeClasses],
+        stored_specs: Stored,
+        runtime_classes: Callable[[], RuntimeClasses],
     ) -> None:
         self.cloud = LedgerCloud(ledger)
-        self._placement, self._stored, self._classes = placement, stored, classes
-        self._switches = settings.requests
+        self._placement, self._stored_specs, self._runtime_classes = placement, stored_specs, runtime_classes
+        self._request_settings = settings.requests
         self._networks = None
-        if self._switches.query_placement_for_routed_network_aggregates:
+        if self._request_settings.query_placement_for_routed_network_aggregates:
             self._networks = Networks(
                 functools.partial(_get, "Neutron", keystone.connect("neutron", "network", settings.neutron)),
                 functools.partial(placement.find, timeout=_LOOKUP_SECONDS),
@@ -51,33 +51,36 @@ class Translator:
     def translate(
         self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str, deadline: float
     ) -> Translation:
-        """Raises Refusal or SchedulerError."""
+        """Translate a spec and fetch its allocation candidates. Raises Refusal or SchedulerError."""
         translation = translate(
             spec,
             instances,
             request_id=request_id,
             cloud=self.cloud,
-            switches=self._switches,
+            settings=self._request_settings,
             networks=self._networks,
-            runtime_classes=self._classes(),
+            runtime_classes=self._runtime_classes(),
         )
         if translation.queries:
             seconds = max(1.0, deadline - time.monotonic())
-            translation = translation.offered([self._placement.candidates(it, seconds) for it in translation.queries])
+            translation = translation.offered([self._placement.candidates(query, seconds) for query in translation.queries])
         request = translation.request
         if (
             spec.requested_destination.cell
             and not request.host
-            and (host := self._host_left(spec, request.instances[0]))
+            and (host := self._find_source_host(spec, request.instances[0]))
         ):
-            request = replace(request, terms=replace(translation.terms, present_host=host))
+            request = request.with_overrides(source_host=host)
         return dataclasses.replace(translation, request=request)
 
-    def _host_left(self, spec: RequestSpec, instance: str) -> str | None:
-        """None for a resize, which follows its new flavor's route, and for an instance that is on no host."""
+    def _find_source_host(self, spec: RequestSpec, instance: str) -> str | None:
+        """Return the host that a move leaves.
+
+        Return None for a resize, which follows its new flavor's route, or if there is no host.
+        """
         host = self.cloud.hosts_of([instance]).get(instance)
         with suppress(Unreachable):
-            if host and (old := self._stored.flavor_of(instance)) and old.name != spec.flavor.name:
+            if host and (old := self._stored_specs.flavor_of(instance)) and old.name != spec.flavor.name:
                 return None
         return host
 

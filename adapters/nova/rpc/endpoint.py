@@ -1,4 +1,4 @@
-"""nova-scheduler's RPC methods. Of a call's context only ids are kept, and of its spec only what is read."""
+"""Implements nova-scheduler's RPC methods. It keeps only the ids from a call's context, which also contains a token."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ import oslo_messaging
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.rpc import selections
-from shardsched.adapters.nova.rpc.errors import NoValidHost, answer_with
+from shardsched.adapters.nova.rpc.errors import NoValidHost, raise_to_caller
 from shardsched.adapters.nova.scheduling import tenant_messages
 from shardsched.adapters.nova.scheduling.destination_selector import Call, DestinationSelector, NoHost
 from shardsched.model.decision import Refused
@@ -29,12 +29,12 @@ class SchedulerEndpoint:
 
     def __init__(
         self,
-        booking: DestinationSelector,
+        selector: DestinationSelector,
         timeout: Callable[[], float],
         default_zone: str,
         aggregates_changed: Callable[[], None],
     ) -> None:
-        self._booking, self._timeout, self._default_zone = booking, timeout, default_zone
+        self._selector, self._timeout, self._default_zone = selector, timeout, default_zone
         self._aggregates_changed = aggregates_changed
 
     def select_destinations(
@@ -48,22 +48,22 @@ class SchedulerEndpoint:
         return_alternates: bool = False,
     ) -> object:
         deadline = time.monotonic() + self._timeout()
-        request_id = _id_in(context, "request_id") or f"req-{uuid.uuid4()}"
+        request_id = _read_id(context, "request_id") or f"req-{uuid.uuid4()}"
         try:
             spec = read_legacy_spec(request_spec, filter_properties) if spec_obj is None else read_spec(spec_obj)
             call = Call(
                 spec,
-                _uuids(instance_uuids),
+                _parse_uuids(instance_uuids),
                 request_id,
                 project=spec.project_id or context.get("project_id"),
                 user=spec.user_id or context.get("user_id"),
                 wants_alternates=return_objects and return_alternates,
                 deadline=deadline,
-                global_id=_id_in(context, "global_request_id") or request_id,
+                global_id=_read_id(context, "global_request_id") or request_id,
             )
-            choices = self._booking.book(call)
+            choices = self._selector.book(call)
         except Exception as error:
-            answer_with(NoValidHost(_reason(error, request_id)))
+            raise_to_caller(NoValidHost(_describe_failure(error, request_id)))
         LOG.debug("Request %s got %r", request_id, [ranked[0].node.name for ranked in choices])
         return selections.as_objects(choices, self._default_zone) if return_objects else selections.as_dicts(choices)
 
@@ -73,7 +73,8 @@ class SchedulerEndpoint:
     def delete_aggregate(self, _context: object, aggregate: object) -> None:
         self._aggregates_changed()
 
-    # The mirror reads each host's instances in the cells, which also works where a cell has a broker of its own.
+    # These casts are ignored. The mirror reads instances from the cell databases, which also works for a cell with its
+    # own broker.
 
     def update_instance_info(self, _context: object, host_name: object, instance_info: object) -> None:
         pass
@@ -85,30 +86,26 @@ class SchedulerEndpoint:
         pass
 
 
-def _id_in(context: Mapping[str, Any], key: str) -> str | None:
-    given = context.get(key)
-    return given if isinstance(given, str) and _REQUEST_ID.fullmatch(given) else None
+def _read_id(context: Mapping[str, Any], key: str) -> str | None:
+    value = context.get(key)
+    return value if isinstance(value, str) and _REQUEST_ID.fullmatch(value) else None
 
 
-def _uuids(given: object) -> list[str] | None:
-    if not given:
+def _parse_uuids(value: object) -> list[str] | None:
+    if not value:
         return None
-    if not isinstance(given, list | tuple) or not all(
-        isinstance(each, str) and _UUID.fullmatch(each) for each in given
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(each, str) and _UUID.fullmatch(each) for each in value
     ):
         raise Refusal("instance_uuids must be a list of uuids")
-    return [each.lower() for each in given]
+    return [each.lower() for each in value]
 
 
-def _reason(error: Exception, request_id: str) -> str:
-    """The log gets the whole cause, and the tenant what a tenant may know."""
+def _describe_failure(error: Exception, request_id: str) -> str:
+    """Log the full cause, and return the part that a tenant may see."""
     if isinstance(error, NoHost):
         LOG.info("Request %s is refused: %s", request_id, " ".join(f"{error} {error.note}".split()))
-        refusal = error.refusal
-        reason = (
-            tenant_messages.of_refusal(refusal) if isinstance(refusal, Refused) else tenant_messages.of_failure(refusal)
-        )
-        return f"{reason} {error.note}".rstrip()
+        return f"{error.tenant_message} {error.note}".rstrip()
     if isinstance(error, Refusal | SchedulerError):
         LOG.warning("Request %s failed: %s", request_id, error)
         return tenant_messages.of_failure(error)

@@ -1,4 +1,4 @@
-"""The answer to `select_destinations`."""
+"""Builds the reply to `select_destinations`."""
 
 import json
 from collections.abc import Sequence
@@ -14,48 +14,48 @@ from shardsched.model.numa.guest import Networks
 _ONLY_CELL = "00000000-0000-4000-8000-000000000001"
 
 
-class Limits(NamedTuple):
-    """What the compute must hold a guest's cells to, as NUMATopologyFilter did."""
+class NumaLimits(NamedTuple):
+    """The limits that the compute applies when it fits the guest's cells. NUMATopologyFilter used the same ones."""
 
     cpu_ratio: float
     ram_ratio: float
     networks: Networks
 
 
-class Choice(NamedTuple):
-    """A rebuild has no `allocation`."""
+class NodeSelection(NamedTuple):
+    """A node that was chosen for an instance. A rebuild has no `allocation`."""
 
     node: NodeRef
     allocation: AllocationRequest | None
-    limits: Limits | None = None
+    limits: NumaLimits | None = None
 
 
-# For each instance: its node, and then the alternates.
-Choices = Sequence[Sequence[Choice]]
+# Each instance has a list with its node first and its alternates after it.
+NodeSelections = Sequence[Sequence[NodeSelection]]
 
 
-def as_objects(choices: Choices, default_zone: str) -> list[list[dict[str, Any]]]:
-    return [[_selection(choice, default_zone) for choice in ranked] for ranked in choices]
+def as_objects(selections: NodeSelections, default_zone: str) -> list[list[dict[str, Any]]]:
+    return [[_selection(selection, default_zone) for selection in ranked] for ranked in selections]
 
 
-def as_dicts(choices: Choices) -> list[dict[str, Any]]:
-    """For a caller from before Selection objects."""
+def as_dicts(selections: NodeSelections) -> list[dict[str, Any]]:
+    """Return the reply for a caller that predates Selection objects."""
     return [
         {"host": node.host, "nodename": node.name, "limits": {"numa_topology": _numa_limits(limits)} if limits else {}}
-        for (node, _, limits), *_ in choices
+        for (node, _, limits), *_ in selections
     ]
 
 
-def _numa_limits(limits: Limits) -> dict[str, Any]:
+def _numa_limits(limits: NumaLimits) -> dict[str, Any]:
     fields: dict[str, Any] = {"cpu_allocation_ratio": limits.cpu_ratio, "ram_allocation_ratio": limits.ram_ratio}
     if (networks := limits.networks) != Networks():
-        wanted = {"physnets": list(networks.physical), "tunneled": networks.tunneled}
-        fields["network_metadata"] = to_primitive("NetworkMetadata", "1.0", **wanted)
+        metadata = {"physnets": list(networks.physical), "tunneled": networks.tunneled}
+        fields["network_metadata"] = to_primitive("NetworkMetadata", "1.0", **metadata)
     return to_primitive("NUMATopologyLimits", "1.1", **fields)
 
 
-def _selection(choice: Choice, default_zone: str) -> dict[str, Any]:
-    node, cells = choice.node, _numa_limits(choice.limits) if choice.limits else None
+def _selection(selection: NodeSelection, default_zone: str) -> dict[str, Any]:
+    node, cells = selection.node, _numa_limits(selection.limits) if selection.limits else None
     return to_primitive(
         "Selection",
         "1.1",
@@ -64,7 +64,7 @@ def _selection(choice: Choice, default_zone: str) -> dict[str, Any]:
         nodename=node.name,
         cell_uuid=node.cell or _ONLY_CELL,
         limits=to_primitive("SchedulerLimits", "1.0", numa_topology=cells, vcpu=None, disk_gb=None, memory_mb=None),
-        allocation_request=json.dumps(choice.allocation),
-        allocation_request_version=None if choice.allocation is None else MICROVERSION,
+        allocation_request=json.dumps(selection.allocation),
+        allocation_request_version=None if selection.allocation is None else MICROVERSION,
         availability_zone=node.zone or default_zone,
     )

@@ -1,4 +1,4 @@
-"""One request's way from a RequestSpec to hosts that are its own: decide, hold, claim, confirm."""
+"""Handles one `select_destinations` call: schedules the request, claims the chosen hosts and confirms their holds."""
 
 import random
 import time
@@ -19,16 +19,16 @@ from shardsched.model.labels.domain_rules import has_hard_rules
 from shardsched.model.numa.guest import Guest
 from shardsched.model.request import Request
 
-_PASSING = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.UNREACHABLE)
+_TRANSIENT_ERRORS = (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.UNREACHABLE)
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
-_LOSSES_PER_REFRESH = 4
-_MOST_REFRESHES = 3
+_REJECTIONS_PER_REFRESH = 4
+_MAX_REFRESHES = 3
 
 
 @dataclass(frozen=True)
-class Call:
-    """What is kept of a call. `instances` is None for a caller that claims for itself. `deadline` is monotonic."""
+class SelectCall:
+    """The arguments of one call. `instances` is None if the caller claims for itself. `deadline` is monotonic."""
 
     spec: RequestSpec
     instances: Sequence[str] | None
@@ -40,14 +40,17 @@ class Call:
     global_id: str | None = None
 
 
-class Lost(Exception):
-    """The chosen `nodes`, by uuid, turned out not to do, and nothing was claimed."""
+class NodesUnusable(Exception):
+    """Raised when the chosen `nodes`, given by uuid, turn out to be unusable. Nothing was claimed."""
 
     def __init__(self, nodes: Sequence[str]) -> None:
         self.nodes = nodes
 
 
 class TrackedCall(Protocol):
+    @property
+    def refusals(self) -> Sequence[Refused | Failed]: ...
+
     def schedule(self, request: Request, deadline: float) -> Decision: ...
 
     def fail(self, code: ErrorCode, message: str) -> None: ...
@@ -55,31 +58,36 @@ class TrackedCall(Protocol):
     def end(self) -> None: ...
 
 
-class Scheduling(Protocol):
+class SchedulingRouter(Protocol):
     settings: RouterSettings
 
     def track(self, placeholder: Request) -> TrackedCall: ...
 
 
 class ClaimBackend(Protocol):
-    """Whoever has the last word on the fleet: Nova and Placement, or our own ledger."""
+    """The system of record for claims, which is either Nova with Placement or our own ledger."""
 
-    def translate(self, call: Call) -> Translation: ...
+    def translate(self, call: SelectCall) -> Translation: ...
 
-    def catch_up(self, deadline: float) -> str:
-        """Returns once the ledger shows all that had happened before this call, with a note on what it cannot show."""
+    def wait_for_sync(self, deadline: float) -> str:
+        """Wait until the ledger shows everything that happened before this call. Return a note about what it lacks."""
 
-    def vet(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Hold]:
-        """Leave out alternates that went out of service since the ledger heard. Raises Lost for a chosen host."""
+    def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
+        """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host has."""
 
-    def claim(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Choice]:
-        """Claim, and confirm the holds. Unreachable leaves the outcome unknown; any other error, nothing claimed."""
+    def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Choice]:
+        """Claim the hosts and confirm the holds.
+
+        After Unreachable the outcome is unknown. After any other error, nothing is claimed.
+        """
 
 
 class NoHost(Exception):
-    def __init__(self, refusal: Refused | Refusal, note: str = "") -> None:
+    """Raised when no host can take the request. The exception's text is for the log."""
+
+    def __init__(self, refusal: Refused | Refusal, tenant_message: str, note: str) -> None:
         super().__init__(refusal.message if isinstance(refusal, Refused) else str(refusal))
-        self.refusal, self.note = refusal, note
+        self.refusal, self.tenant_message, self.note = refusal, tenant_message, note
 
 
 class _RouterFailure(SchedulerError):
@@ -91,16 +99,16 @@ class _TransientRouterFailure(Unreachable, _RouterFailure):
 
 
 class DestinationSelector:
-    def __init__(self, router: Scheduling, holds: Holds, keeper: ClaimBackend) -> None:
-        self._router, self._holds, self._keeper = router, holds, keeper
+    def __init__(self, router: SchedulingRouter, holds: Holds, backend: ClaimBackend) -> None:
+        self._router, self._holds, self._backend = router, holds, backend
         self._find = Coalescer(holds.find)
 
-    def book(self, call: Call) -> Choices:
-        """Raises NoHost or SchedulerError. `why` and the metrics get what Nova is told."""
-        named = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
-        tracked = self._router.track(Request(named, {}, call.request_id, project=call.project))
+    def select(self, call: SelectCall) -> Choices:
+        """Return the hosts of each instance, and record the outcome for `why`. Raises NoHost or SchedulerError."""
+        instances = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
+        tracked = self._router.track(Request(instances, {}, call.request_id, project=call.project))
         try:
-            return self._book(call, tracked)
+            return self._select_with_retries(call, tracked)
         except NoHost as error:
             # A Refused is the router's last decision, which is recorded as it is, with its funnel.
             if not isinstance(error.refusal, Refused):
@@ -118,71 +126,82 @@ class DestinationSelector:
         finally:
             tracked.end()
 
-    def _book(self, call: Call, tracked: TrackedCall) -> Choices:
-        lost: set[str] = set()
-        losses, refreshes, note = 0, 0, ""
-        pauses = _Pauses(call.deadline)
+    def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> Choices:
+        rejected: set[str] = set()
+        rejections, refreshes, note = 0, 0, ""
+        # Nova never repeats a call, so transient errors are retried here.
+        backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=call.deadline)
         while True:
             try:
-                outcome = self._attempt(call, lost, tracked)
-            except Lost as loss:
-                pauses.wait(SchedulerError("the chosen hosts kept filling up or going out of service"))
-                lost.update(loss.nodes)
-                if (losses := losses + 1) % _LOSSES_PER_REFRESH == 0:
-                    self._keeper.catch_up(call.deadline)
+                outcome = self._attempt(call, rejected, tracked)
+            except NodesUnusable as unusable:
+                if not backoff.pause():
+                    raise SchedulerError("the chosen hosts kept filling up or going out of service") from None
+                rejected.update(unusable.nodes)
+                if (rejections := rejections + 1) % _REJECTIONS_PER_REFRESH == 0:
+                    self._backend.catch_up(call.deadline)
                 continue
-            except Unreachable as error:
-                pauses.wait(error)
+            except Unreachable:
+                if not backoff.pause():
+                    raise
                 continue
             if not isinstance(outcome, Refused | Refusal):
                 return outcome
-            # A lost node may still have room for fewer of the instances, which only a fresher ledger can show.
-            if isinstance(outcome, Unsupported) or (refreshes and not lost) or refreshes == _MOST_REFRESHES:
-                raise NoHost(outcome, note)
-            refreshes, note = refreshes + 1, self._keeper.catch_up(call.deadline)
-            lost.clear()
+            # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
+            if isinstance(outcome, Unsupported) or (refreshes and not rejected) or refreshes == _MAX_REFRESHES:
+                raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), note)
+            refreshes, note = refreshes + 1, self._backend.catch_up(call.deadline)
+            rejected.clear()
 
-    def _attempt(self, call: Call, lost: set[str], tracked: TrackedCall) -> Choices | Refused | Refusal:
+    def _attempt(self, call: SelectCall, rejected: set[str], tracked: TrackedCall) -> Choices | Refused | Refusal:
         try:
-            translation = self._keeper.translate(call)
+            translation = self._backend.translate(call)
         except Refusal as refusal:
             return refusal
-        if lost:
-            translation = translation.without(lost)
+        if rejected:
+            translation = translation.without(rejected)
         decision = tracked.schedule(translation.request, call.deadline)
         if isinstance(decision, Failed):
-            raise (_TransientRouterFailure if decision.error in _PASSING else _RouterFailure)(decision.message)
+            raise (_TransientRouterFailure if decision.error in _TRANSIENT_ERRORS else _RouterFailure)(decision.message)
         if isinstance(decision, Refused):
             return decision
         if translation.terms.claim == "none":
-            held = self._keeper.vet(call, translation, self._named(decision))
-            allocations = translation.allocations([each.node.uuid for each in held])
-            chosen: Sequence[Choice] = list(map(Choice, (each.node for each in held), allocations))
+            holds = self._backend.vet(call, translation, self._look_up_nodes(decision))
+            allocations = translation.allocations([each.node.uuid for each in holds])
+            chosen: Sequence[Choice] = list(map(Choice, (each.node for each in holds), allocations))
         else:
             if (found := self._find(translation.request)) is None:
-                raise Lost(())
-            held, chosen = self._claim(call, translation, found)
-        # Nova claims an alternate without asking again, and its late check knows nothing of these rules.
-        offers_more = call.wants_alternates and not has_hard_rules(translation.request)
-        # Nor can it be told which of an alternate's providers have their devices near the guest's cells.
-        offers_more = offers_more and not (translation.terms.device_offers and call.spec.numa_topology.cells)
+                raise NodesUnusable(())
+            holds, chosen = self._claim(call, translation, found)
+        # Nova claims an alternate without asking again, and its late group check does not know these constraints.
+        gives_alternates = call.wants_alternates and not has_hard_rules(translation.request)
+        # Nova also cannot be told which of an alternate's providers have devices near the guest's cells.
+        gives_alternates = gives_alternates and not (translation.terms.device_offers and call.spec.numa_topology.cells)
         choices = [
-            [choice, *(_alternates(translation, each) if offers_more else ())]
-            for choice, each in zip(chosen, held, strict=True)
+            [choice, *(_alternates(translation, each) if gives_alternates else ())]
+            for choice, each in zip(chosen, holds, strict=True)
         ]
-        guest = held[0].guest or translation.terms.guest
+        guest = holds[0].guest or translation.terms.guest
         return self._with_limits(choices, guest) if guest and guest.cells and guest.limited else choices
+
+    def _describe_for_tenant(self, call: SelectCall, refusal: Refused | Refusal, tracked: TrackedCall) -> str:
+        if not isinstance(refusal, Refused):
+            return tenant_messages.describe_error(refusal)
+        group, group_shards = call.spec.instance_group, set()
+        if group and "affinity" in (group.policy, *group.policies) and refusal.funnel[-1].step == "group":
+            group_shards = {node.shard for node in self._holds.nodes(hosts=list(group.hosts))}
+        return tenant_messages.describe_refusal(refusal, group_shards, shards_tried=len(tracked.refusals))
 
     def _with_limits(self, choices: Choices, guest: Guest) -> Choices:
         reports = self._holds.reports(list({choice.node.id for ranked in choices for choice in ranked}))
         limits = {key: Limits(it.cpu_ratio, it.ram_ratio, guest.networks) for key, it in reports.items() if it.cells}
         return [[choice._replace(limits=limits.get(choice.node.id)) for choice in ranked] for ranked in choices]
 
-    def _named(self, decision: Placed) -> tuple[Hold, ...]:
+    def _look_up_nodes(self, decision: Placed) -> tuple[Hold, ...]:
         uuids = {uuid for placement in decision.placements for uuid in placement.nodes}
         nodes = {node.uuid: node for node in self._holds.nodes(uuids=list(uuids))}
         if gone := uuids - nodes.keys():
-            raise Lost(list(gone))
+            raise NodesUnusable(list(gone))
         return tuple(
             Hold(
                 placement.instance, nodes[placement.nodes[0]], tuple(nodes[uuid] for uuid in placement.nodes[1:]), False
@@ -191,34 +210,23 @@ class DestinationSelector:
         )
 
     def _claim(
-        self, call: Call, translation: Translation, held: Sequence[Hold]
+        self, call: SelectCall, translation: Translation, holds: Sequence[Hold]
     ) -> tuple[Sequence[Hold], Sequence[Choice]]:
         try:
-            held = self._keeper.vet(call, translation, held)
-            return held, self._keeper.claim(call, translation, held)
+            holds = self._backend.vet(call, translation, holds)
+            return holds, self._backend.claim(call, translation, holds)
         except Unreachable:
-            # The hold stays, so that another try gets the same hosts. Placement's allocations settle it otherwise.
+            # The hold is kept so that a retry gets the same hosts. Without a retry, the sync resolves it from
+            # Placement's allocations.
             raise
-        except (Lost, SchedulerError):
+        except (NodesUnusable, SchedulerError):
             self._holds.drop([translation.request])
             raise
 
 
-def _alternates(translation: Translation, held: Hold) -> list[Choice]:
+def _alternates(translation: Translation, holds: Hold) -> list[Choice]:
     offers = translation.terms.offers
-    nodes = [node for node in held.alternates if offers is None or node.uuid in offers]
+    nodes = [node for node in holds.alternates if offers is None or node.uuid in offers]
     return [Choice(node, translation.allocations([node.uuid])[0]) for node in nodes]
 
 
-class _Pauses:
-    """Nova never asks again, so a passing trouble is waited out."""
-
-    def __init__(self, deadline: float) -> None:
-        self._deadline, self._next = deadline, 0.0
-
-    def wait(self, trouble: SchedulerError) -> None:
-        """Raises the trouble when time is up."""
-        if time.monotonic() + 2 * self._next >= self._deadline:
-            raise trouble
-        time.sleep(random.uniform(0, self._next))
-        self._next = min(2 * self._next or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)

@@ -1,4 +1,4 @@
-"""Booking under `[router] nova_protocol`, where our own ledger is the only record."""
+"""The claim backend for `[router] nova_protocol`, where our own ledger is the only record of claims."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,23 +16,23 @@ from shardsched.db.ledger import Ledger
 
 
 class LedgerBackend:
-    def __init__(self, ledger: Ledger, classes: Callable[[], RuntimeClasses]) -> None:
-        self._ledger, self._classes = ledger, classes
-        self._cloud = LedgerCloud(ledger, kept_seconds=0)
+    def __init__(self, ledger: Ledger, runtime_classes: Callable[[], RuntimeClasses]) -> None:
+        self._ledger, self._runtime_classes = ledger, runtime_classes
+        self._cloud = LedgerCloud(ledger, cache_seconds=0)
 
     def aggregates_changed(self) -> None:
-        """The ledger's aggregates are not Nova's."""
+        """Do nothing, because the ledger's aggregates do not come from Nova."""
 
     def translate(self, call: Call) -> Translation:
-        # The whole fleet is one cell.
+        # Outside Nova mode the fleet has no cells, so the requested cell is ignored.
         spec = replace(call.spec, requested_destination=replace(call.spec.requested_destination, cell=None))
         translation = translate(
             spec,
             call.instances,
             request_id=call.request_id,
             cloud=self._cloud,
-            switches=NovaRequestSettings(),
-            runtime_classes=self._classes(),
+            settings=NovaRequestSettings(),
+            runtime_classes=self._runtime_classes(),
         )
         if translation.terms.guest or "PCPU" in translation.request.resources:
             raise Unsupported("NUMATopologyFilter and PciPassthroughFilter need computes' reports, and so Nova mode")
@@ -40,14 +40,14 @@ class LedgerBackend:
             raise Unsupported("the request has groups of resources, which need Placement and so Nova mode")
         return translation
 
-    def catch_up(self, deadline: float) -> str:
+    def wait_for_sync(self, deadline: float) -> str:
         return ""
 
-    def vet(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Hold]:
-        return held
+    def check_hosts(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
+        return holds
 
-    def claim(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Choice]:
+    def claim(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Choice]:
         if self._ledger.holds.confirm([translation.request]) != [True]:
             raise Lost(())
-        allocations = translation.allocations([each.node.uuid for each in held])
-        return [Choice(each.node, allocation) for each, allocation in zip(held, allocations, strict=True)]
+        allocations = translation.allocations([hold.node.uuid for hold in holds])
+        return [Choice(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]

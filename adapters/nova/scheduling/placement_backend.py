@@ -1,14 +1,14 @@
-"""Booking in Nova mode, where the cells say which hosts are in service and Placement what they hold."""
+"""The claim backend for Nova mode. It checks services in the cell databases and claims capacity in Placement."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Mapping, Sequence
 
-from shardsched.adapters.nova.mirror.service_check import FORCED_DOWN, Cells
-from shardsched.adapters.nova.placement.allocation_writer import Claimer
+from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
+from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
 from shardsched.adapters.nova.placement.candidates import AllocationRequest
-from shardsched.adapters.nova.placement.client import Claim, NoRoom, Shares
+from shardsched.adapters.nova.placement.client import Claim, NoCapacity, Shares
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.selections import Choice
@@ -24,102 +24,103 @@ from shardsched.model.request import Request
 
 LOG = logging.getLogger(__name__)
 
-# How long a request waits to learn of a change to aggregates. With the mirror stale, it then goes by what is known.
+# How long a request waits for the mirror to see a change to aggregates. After that it uses the older aggregates.
 _AGGREGATES_SECONDS = 10.0
 
 
 class PlacementBackend:
     def __init__(
-        self, ledger: Ledger, translator: Translator, claimer: Claimer, cells: Cells, default_zone: str
+        self, ledger: Ledger, translator: Translator, writer: AllocationWriter, services: ServiceChecker, default_zone: str
     ) -> None:
-        self._ledger, self._translator, self._claimer, self._cells = ledger, translator, claimer, cells
+        self._ledger, self._translator, self._writer, self._services = ledger, translator, writer, services
         self._default_zone = default_zone
         self._confirm = Coalescer(self._confirm_all)
-        self._changes_heard = self._changes_seen = 0
+        self._aggregate_changes = self._synced_aggregate_changes = 0
 
     def aggregates_changed(self) -> None:
-        self._changes_heard += 1
-        self._hurry_mirror()
+        self._aggregate_changes += 1
+        self._request_sync()
 
     def translate(self, call: Call) -> Translation:
         if call.instances:
-            self._claimer.await_turn(call.deadline)
-        # A zone or an isolation that the mirror has not seen constrains nothing, so no refusal would reveal the lag.
-        heard = self._changes_heard
-        if heard != self._changes_seen or self._is_new_zone(call.spec.availability_zone):
+            self._writer.await_turn(call.deadline)
+        # An unknown zone or isolation restricts nothing, so a lagging mirror would cause a wrong placement rather than
+        # a refusal.
+        changes = self._aggregate_changes
+        if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
             with contextlib.suppress(StaleMirror):
                 self._ledger.mirror.wait_for_pass(min(call.deadline, time.monotonic() + _AGGREGATES_SECONDS))
-            self._changes_seen = max(heard, self._changes_seen)
+            self._synced_aggregate_changes = max(changes, self._synced_aggregate_changes)
         return self._translator.translate(call.spec, call.instances, call.request_id, call.deadline)
 
-    def catch_up(self, deadline: float) -> str:
+    def wait_for_sync(self, deadline: float) -> str:
         dead = len(self._ledger.mirror.wait_for_pass(deadline).dead_cells)
-        cells = "one cell" if dead == 1 else f"{dead} cells"
-        return f"The hosts of {cells} whose database does not answer were left out." if dead else ""
+        count = "one cell" if dead == 1 else f"{dead} cells"
+        return f"The hosts of {count} whose database does not answer were left out." if dead else ""
 
-    def vet(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Hold]:
+    def check_hosts(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         if translation.terms.rebuild:
-            return held
-        nodes = [node for each in held for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
+            return holds
+        nodes = [node for each in holds for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
         unusable = {
             host
-            for host, why in self._cells.unusable(nodes).items()
-            if why != FORCED_DOWN or not translation.terms.forced
+            for host, reason in self._services.find_unavailable(nodes).items()
+            if reason is not Unavailable.FORCED_DOWN or not translation.terms.forced
         }
         if unusable:
-            self._hurry_mirror()
-        lost = [each for each in held if each.node.host in unusable and not each.confirmed]
-        # An earlier copy of the request may have claimed the host, and then another host would make two.
-        if lost and not (translation.terms.claim == "hold" and self._has_landed(call, lost[0])):
-            raise Lost([each.node.uuid for each in lost])
+            self._request_sync()
+        on_unusable_host = [each for each in holds if each.node.host in unusable and not each.confirmed]
+        # An earlier copy of the request may have claimed this host. Choosing another would then claim twice.
+        if on_unusable_host and not (translation.terms.claim == "hold" and self._is_in_placement(call, on_unusable_host[0])):
+            raise Lost([each.node.uuid for each in on_unusable_host])
         return [
             each._replace(alternates=tuple(node for node in each.alternates if node.host not in unusable))
-            for each in held
+            for each in holds
         ]
 
-    def claim(self, call: Call, translation: Translation, held: Sequence[Hold]) -> Sequence[Choice]:
+    def claim(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Choice]:
         if not call.project or not call.user:
             raise SchedulerError("the request names no project or no user to own the allocation")
-        is_repeat = all(each.confirmed for each in held)
-        allocations = self._allocations(call, translation, held)
+        is_repeat = all(each.confirmed for each in holds)
+        allocations = self._allocations(call, translation, holds)
         claims = [
-            Claim(each.instance, _shares(allocation), call.project, call.user)
-            for each, allocation in zip(held, allocations, strict=True)
+            Claim(each.instance, _amounts_by_provider(allocation), call.project, call.user)
+            for each, allocation in zip(holds, allocations, strict=True)
         ]
-        # Of Nova's calls only an evacuation's comes with allocations, and it always leaves its host out.
+        # Only an evacuation already has allocations, and it always excludes its current host.
         read_first = is_repeat or (len(claims) == 1 and bool(call.spec.ignore_hosts))
         try:
-            self._claimer.claim(claims, call.deadline, call.global_id, read_first=read_first)
-        except NoRoom as refusal:
-            self._hurry_mirror()
-            pairs = zip(held, claims, strict=True)
+            self._writer.write(claims, call.deadline, call.global_id, read_first=read_first)
+        except NoCapacity as refusal:
+            self._request_sync()
+            pairs = zip(holds, claims, strict=True)
             named = [each.node.uuid for each, claim in pairs if refusal.provider in claim.shares]
-            raise Lost(named or [each.node.uuid for each in held]) from None
+            raise Lost(named or [each.node.uuid for each in holds]) from None
         if not is_repeat:
-            pairs = zip(held, claims, strict=True)
+            pairs = zip(holds, claims, strict=True)
             taken = {each.instance: claim.shares[each.node.uuid] for each, claim in pairs if translation.candidates}
             self._confirm((translation.request, taken))
-        return [Choice(each.node, allocation) for each, allocation in zip(held, allocations, strict=True)]
+        return [Choice(each.node, allocation) for each, allocation in zip(holds, allocations, strict=True)]
 
-    def _allocations(self, call: Call, translation: Translation, held: Sequence[Hold]) -> list[AllocationRequest]:
-        if translation.candidates and self._has_landed(call, held[0]):
-            # The repeat's own claim may have used up the devices, so Placement's candidates say nothing of it.
+    def _allocations(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> list[AllocationRequest]:
+        if translation.candidates and self._is_in_placement(call, holds[0]):
+            # The first copy's claim may have used up the devices, so the candidates cannot be used to rebuild it.
             if call.spec.requested_resources:
                 raise SchedulerError(
                     "this repeats a request that is placed, and its ports' providers are not on record"
                 )
-            return [_as_request(self._claimer.holdings(each.instance, call.deadline).shares) for each in held]
-        offers, nodes = translation.terms.offers, [each.node.uuid for each in held]
+            return [_as_request(self._writer.holdings(each.instance, call.deadline).shares) for each in holds]
+        offers, nodes = translation.terms.offers, [each.node.uuid for each in holds]
         if offers is not None and (gone := set(nodes) - offers.keys()):
             raise Lost(list(gone))
-        guests = [each.guest for each in held]
+        guests = [each.guest for each in holds]
         return [allocation for allocation in translation.allocations(nodes, guests) if allocation]
 
-    def _has_landed(self, call: Call, held: Hold) -> bool:
-        return held.node.uuid in self._claimer.holdings(held.instance, call.deadline).shares
+    def _is_in_placement(self, call: Call, holds: Hold) -> bool:
+        return holds.node.uuid in self._writer.holdings(holds.instance, call.deadline).shares
 
     def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
-        """Placement has these claims whatever happens here, and a pass settles a hold that was not confirmed."""
+        """Confirm the holds. A failure is only logged, because Placement has the claims and the sync will find them."""
         taken = {instance: amounts for _, some in claimed for instance, amounts in some.items()}
         requests = [request for request, _ in claimed]
         try:
@@ -134,12 +135,12 @@ class PlacementBackend:
         aggregates = self._translator.cloud.overview().aggregates
         return all(aggregate.metadata.get(ZONE_KEY, "").lower() != zone.lower() for aggregate in aggregates)
 
-    def _hurry_mirror(self) -> None:
+    def _request_sync(self) -> None:
         with contextlib.suppress(SchedulerError):
             self._ledger.mirror.request_pass()
 
 
-def _shares(allocation: AllocationRequest) -> Shares:
+def _amounts_by_provider(allocation: AllocationRequest) -> Shares:
     return {provider: share["resources"] for provider, share in allocation["allocations"].items()}
 
 

@@ -1,27 +1,29 @@
-"""What a tenant may read of a refusal. Nova shows it as the server's fault, so it names no host and no other tenant."""
+"""Builds the message that Nova shows to a tenant as a server's fault. It names no host and no other tenant."""
 
 import re
 
 from shardsched.model.decision import Refused
 
-_ELSEWHERE = "the group is elsewhere"
-# From a database's address on, the text is the driver's, and tells of servers and accounts.
+# Everything from a database's address onwards is the driver's text, which may name servers and accounts.
 _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
 
 
-def of_refusal(refused: Refused) -> str:
-    """Made from the funnel alone, because a filter's own words may quote what it saw on the hosts."""
+def describe_refusal(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
+    """Describe a refusal from its funnel alone, because a filter's message may quote what it saw on the hosts.
+
+    `group_shards` are the shards that hold the affinity group, if that is what removed the last hosts.
+    """
     *earlier, last = refused.funnel
     if not earlier:
         return f"The shard {refused.shard} has no hosts."
     count = earlier[-1].left
     hosts = "host" if count == 1 else f"{count:,} hosts"
-    elsewhere = f", as {_ELSEWHERE}" if _ELSEWHERE in refused.message else ""
-    others = " The other shards of its route refused it too." if " Also, " in refused.message else ""
+    elsewhere = ", as the group is elsewhere" if group_shards and refused.shard not in group_shards else ""
+    others = " The other shards of its route refused it too." if shards_tried > 1 else ""
     return f"{last.step} removed the last {hosts} in the shard {refused.shard}{elsewhere}.{others}"
 
 
-def of_failure(cause: object) -> str:
+def describe_error(cause: object) -> str:
     text = str(cause)
     if (shortened := _ADDRESS.sub("", text)) != text:
         text = f"{shortened}; see the scheduler's log"

@@ -1,1 +1,1 @@
-"""The weighers that read what only Nova reports or asks. They skip native requests."""
+"""The weighers that need data which only Nova provides. They skip native requests."""

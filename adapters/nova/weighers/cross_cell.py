@@ -5,14 +5,14 @@ from shardsched.model.request import Request
 
 
 class CrossCellWeigher(Weigher):
-    """For a move that may leave its cell, prefers the hosts of that cell."""
+    """Prefers the hosts in an instance's current cell, for a move that may leave that cell."""
 
     multiplier_option = "cross_cell_move_weight_multiplier"
     options = (Option(multiplier_option, float, 1_000_000.0, "How strongly a move prefers to stay in its cell."),)
 
     def applies(self, request: Request) -> bool:
-        return terms_of(request).preferred_cell is not None
+        return PREFERRED_CELL in request.overrides.plugin_data
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        cell = terms_of(request).preferred_cell
+        [cell] = request.overrides.plugin_data[PREFERRED_CELL]
         return hosts.column((CrossCellWeigher, cell), lambda node: 1 if node.cell == cell else -1)

@@ -1,4 +1,4 @@
-"""Weighers of one figure that a compute reports."""
+"""Weighers that each read one value from a compute's report."""
 
 import numpy as np
 
@@ -8,16 +8,16 @@ from shardsched.engine.table.host_attributes import hypervisor_version
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
-_MOST_DEVICES = 100
+_MAX_DEVICES = 100
 
 
 class NovaWeigher(Weigher):
     def applies(self, request: Request) -> bool:
-        return request.terms is not None
+        return request.is_external
 
 
 class IoOpsWeigher(NovaWeigher):
-    """The builds, moves and snapshots that the host has under way."""
+    """Weighs hosts by the number of builds, moves and snapshots in progress."""
 
     multiplier_option = "io_ops_weight_multiplier"
     options = (Option(multiplier_option, float, -1.0, "How much a host's I/O operations count. Below 0 avoids them."),)
@@ -28,7 +28,7 @@ class IoOpsWeigher(NovaWeigher):
 
 
 class BuildFailureWeigher(NovaWeigher):
-    """The builds that have failed on the host since its last good one. They count against it."""
+    """Penalises a host for each build that has failed on it since its last successful build."""
 
     multiplier_option = "build_failure_weight_multiplier"
     options = (Option(multiplier_option, float, 1_000_000.0, "How much recent failed builds count against a host."),)
@@ -49,10 +49,10 @@ class HypervisorVersionWeigher(NovaWeigher):
 
 
 class PCIWeigher(NovaWeigher):
-    """Prefers the hosts with the fewest free PCI devices, which leaves the others to those who need them."""
+    """Prefers the hosts with the fewest free PCI devices, to keep the others for requests that need devices."""
 
     multiplier_option = "pci_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How strongly instances avoid hosts with free PCI devices.", 0),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return np.maximum(_MOST_DEVICES - hosts.gauge(FREE_PCI_DEVICES), 1)
+        return np.maximum(_MAX_DEVICES - hosts.gauge(FREE_PCI_DEVICES), 1)

@@ -15,7 +15,7 @@ _SETTING = Option(
 
 
 class ImagePropertiesWeigher(Weigher):
-    """How often the image's properties occur among the host's instances. An aggregate cannot turn it on."""
+    """Weighs hosts by how often the image's properties occur among their instances. Aggregates cannot enable it."""
 
     multiplier_option = _MULTIPLIER.name
     options = (_MULTIPLIER, _SETTING)
@@ -25,7 +25,7 @@ class ImagePropertiesWeigher(Weigher):
         self._ratios = dict(parse_ratios(self.settings[_SETTING.name]))
 
     def applies(self, request: Request) -> bool:
-        return request.terms is not None and bool(self.settings[_MULTIPLIER.name] and request.image.properties)
+        return request.is_external and bool(self.settings[_MULTIPLIER.name] and request.image.properties)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         total = np.zeros(len(hosts))

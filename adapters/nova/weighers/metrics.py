@@ -14,9 +14,10 @@ _UNAVAILABLE = Option("metrics_weight_of_unavailable", float, -10_000.0, "The va
 
 
 class MetricsWeigher(Weigher):
-    """The sum of the host's metrics, each times its ratio.
+    """Weighs hosts by the sum of their metrics, each multiplied by its ratio.
 
-    Where Nova fails the whole request for one host that lacks a required metric, this only ranks that host as such.
+    Nova fails the whole request if one host lacks a required metric. Here that host only gets the weight
+    `metrics_weight_of_unavailable`.
     """
 
     multiplier_option = "metrics_weight_multiplier"
@@ -32,7 +33,7 @@ class MetricsWeigher(Weigher):
         self._ratios = parse_ratios(self.settings[WEIGHT_SETTING.name])
 
     def applies(self, request: Request) -> bool:
-        return request.terms is not None and bool(self._ratios)
+        return request.is_external and bool(self._ratios)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         total, unavailable = np.zeros(len(hosts)), np.zeros(len(hosts), bool)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def parse_ratios(entries: Iterable[str]) -> list[tuple[str, float]]:
-    """Entries such as `cpu.percent=-1.0`. Like Nova, this passes over any other."""
+    """Parse entries such as `cpu.percent=-1.0`. Like Nova, ignore entries in any other form."""
     ratios = []
     for name, _, text in (entry.partition("=") for entry in entries):
         with contextlib.suppress(ValueError):

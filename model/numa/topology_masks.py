@@ -1,4 +1,4 @@
-"""A topology as masks, worked out once for all hosts of its kind."""
+"""A host topology as bit masks, computed once for all hosts with the same topology."""
 
 import functools
 from collections import Counter
@@ -12,7 +12,7 @@ from shardsched.model.numa.topology import CoreType, CpuKind, NumaNode, PoolSize
 
 
 class CoreGroup(NamedTuple):
-    """Cores that no request can tell apart. Each of `cores` is a mask of `threads` CPUs."""
+    """Cores that are interchangeable for every request. Each of `cores` is a mask of `threads` CPUs."""
 
     node: int
     cache: int
@@ -30,9 +30,11 @@ class HostDevice(NamedTuple):
 
 
 class HostTopologyMasks:
-    """Unless the sizes of the pools are fixed, every CPU that is not reserved is both `pinnable` and `sharable`.
+    """A topology's CPUs, memory and devices.
 
-    `nodes` has each NUMA node's CPUs, and `memory` the kilobytes of each node and size of page.
+    Without fixed pool sizes, every unreserved CPU is both `pinnable` and `sharable`.
+
+    `nodes` has each NUMA node's CPUs, and `memory` has the kilobytes of each node and page size.
     """
 
     def __init__(self, topology: Topology, sizes: PoolSizes | None) -> None:
@@ -53,7 +55,7 @@ class HostTopologyMasks:
         self.huge_kb = sum(kilobytes for (_, size), kilobytes in self.memory.items() if size)
         self.devices = tuple(device_slots(topology))
 
-    def cpus_that_are(self, core_type: CoreType | None, mhz: int) -> int:
+    def matching_cpus(self, core_type: CoreType | None, mhz: int) -> int:
         if not (core_type or mhz):
             return self.cpus
         return union(group.cpus for group in self.groups if core_type in (None, group.type) and group.mhz >= mhz)
@@ -62,17 +64,17 @@ class HostTopologyMasks:
         return any(kilobytes for (number, _), kilobytes in self.memory.items() if number == node)
 
     def in_whole_cores(self, cpus: int) -> int:
-        """Those of the CPUs whose siblings are all among them too."""
+        """Return the CPUs whose sibling threads are all in `cpus` too."""
         return union(core for group in self.groups if group.cpus & cpus for core in group.cores if core & cpus == core)
 
     def _divide(self, sizes: PoolSizes) -> tuple[int, int]:
         usable = self.cpus & ~self.reserved
         if sizes.exclusive is None and sizes.shared is None:
             return usable, usable
-        # A core from each node in turn, so that both sets are on every node and at most one core is split.
+        # Take a core from each node in turn, so that both sets span every node and at most one core is split.
         cores = (sorted(core for g in self.groups if g.node == node for core in g.cores) for node in self.nodes)
-        dealt = sorted(filter(None, chain(*zip_longest(*cores))), key=lambda core: not core & self.reserved)
-        order = [cpu for core in dealt for cpu in bits(core & usable)]
+        interleaved = sorted(filter(None, chain(*zip_longest(*cores))), key=lambda core: not core & self.reserved)
+        order = [cpu for core in interleaved for cpu in bits(core & usable)]
         shared = max(0, len(order) - (sizes.exclusive or 0)) if sizes.shared is None else sizes.shared
         return union(order[shared:][::-1][: sizes.exclusive]), union(order[:shared])
 
@@ -96,13 +98,13 @@ def device_slots(topology: Topology) -> Iterator[HostDevice]:
 
 
 def _groups(number: int, node: NumaNode) -> Iterator[CoreGroup]:
-    """A node that lists no cache clusters is one."""
+    """Group a NUMA node's cores. A node that lists no cache clusters counts as one cluster."""
     clusters = [mask_of(cluster) for cluster in node.cache_clusters] or [mask_of(chain(*node.cores))]
     kind_of = {cpu: kind for kind in node.cpu_kinds for cpu in kind.cpus}
-    alike: dict[tuple[int, CoreType, int, int], list[int]] = {}
+    cores_by_properties: dict[tuple[int, CoreType, int, int], list[int]] = {}
     for threads in sorted(node.cores, key=min):
         core, kind = mask_of(threads), kind_of.get(threads[0], CpuKind(()))
         cache = next(cluster for cluster in clusters if cluster & core)
-        alike.setdefault((cache, kind.type, kind.mhz, len(threads)), []).append(core)
-    for traits, cores in alike.items():
-        yield CoreGroup(number, *traits, tuple(cores), union(cores))
+        cores_by_properties.setdefault((cache, kind.type, kind.mhz, len(threads)), []).append(core)
+    for properties, cores in cores_by_properties.items():
+        yield CoreGroup(number, *properties, tuple(cores), union(cores))

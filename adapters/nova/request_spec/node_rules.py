@@ -1,0 +1,41 @@
+"""Translates Nova's restrictions on cells, nodes and aggregates into generic node rules."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from shardsched.adapters.nova.request_spec.resources import MemberOf
+from shardsched.model.overrides import NodeRule
+
+
+def build(
+    node_names: Sequence[str],
+    cell: str | None,
+    dead_cells: Sequence[str],
+    ignore_hosts: Sequence[str],
+    member_of: Sequence[MemberOf],
+) -> Iterator[NodeRule]:
+    if node_names:
+        yield NodeRule("host", "name", tuple(node_names), "none is the requested node")
+    # A request that is bound to a cell stays in it even if it is disabled.
+    if cell:
+        yield NodeRule("cell", "cell", (cell,), "none is in the instance's cell", narrows_spread=True)
+    else:
+        yield NodeRule("cell", "cell_status", ("enabled",), "each is in a disabled cell", narrows_spread=True)
+    if dead_cells:
+        reason = "each is in a cell whose database does not answer, so its state is unknown"
+        yield NodeRule("cell database", "cell", tuple(dead_cells), reason, negate=True, is_temporary=True)
+    if ignore_hosts:
+        hosts = tuple(host.lower() for host in ignore_hosts)
+        yield NodeRule("exclude", "lowercase_host", hosts, "the request excludes them all", negate=True, is_temporary=True)
+    for step, aggregates, is_forbidden in member_of:
+        reason = (
+            "each is in an aggregate that the request may not use"
+            if is_forbidden
+            else "none is in an aggregate that the request must use"
+        )
+        yield NodeRule(step, "aggregate", aggregates, reason, negate=is_forbidden, narrows_spread=True)
+
+
+def exclude_rejected(node_uuids: Iterable[str]) -> NodeRule:
+    """Return a rule that excludes the nodes on which Placement has rejected this request's claim."""
+    reason = "each has been tried, and could not be claimed"
+    return NodeRule("claim", "uuid", tuple(sorted(node_uuids)), reason, negate=True, is_temporary=True)

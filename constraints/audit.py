@@ -1,0 +1,82 @@
+"""The snapshot of the fleet against which constraints check placed instances."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import Node, PlacedInstance, ShardDelta
+from shardsched.model.labels.matching import MatchingInstances
+from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts, domain_of
+
+
+class Violation(NamedTuple):
+    """A constraint that a placed instance breaks. `detail` continues the instance's name, as in "is on ...".
+
+    `is_fault` is true if the scheduler's own claims caused it, rather than adoption, a release or a change to a host.
+    """
+
+    instance: str
+    host: str
+    rule: str
+    detail: str
+    is_fault: bool = False
+
+    @classmethod
+    def of(cls, placed: PlacedInstance, rule: str, detail: str, *, is_fault: bool) -> "Violation":
+        return cls(placed.instance, placed.host, rule, detail, is_fault)
+
+    @classmethod
+    def missing_label(cls, placed: PlacedInstance, rule: str, label: str) -> "Violation":
+        detail = f"is on {placed.host}, which lacks the label {quoted(label)}"
+        return cls.of(placed, rule, detail, is_fault=is_verified(placed))
+
+
+def is_verified(placed: PlacedInstance) -> bool:
+    """Return whether the scheduler checked the instance against its host's current attributes."""
+    return not placed.is_excused and placed.is_node_unchanged
+
+
+class FleetSnapshot:
+    """The instances of all shards, counted by topology domain."""
+
+    def __init__(self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]) -> None:
+        self.nodes = {node.id: node for nodes in nodes_by_shard.values() for node in nodes}
+        # These count all instances, those that the scheduler placed, and those for which `is_verified` is true.
+        self.all, self.scheduled, self.verified = TopologyCounts(), TopologyCounts(), TopologyCounts()
+        self.members_by_host: dict[str | None, Counter[str]] = {}
+        # By group key and policy, the number of verified members in each domain.
+        self.verified_members: dict[tuple[str | None, str], Counter[str | None]] = {}
+        self._nodes_by_shard = nodes_by_shard
+        self._tables: dict[str, HostTable] = {}
+        for placed in instances:
+            request, node = placed.request, self.nodes[placed.node_id]
+            self.all.add(request, node.host, node.labels)
+            if not placed.is_excused:
+                self.scheduled.add(request, node.host, node.labels)
+            if is_verified(placed):
+                self.verified.add(request, node.host, node.labels)
+            if group := request.group:
+                self.members_by_host.setdefault(request.group_key, Counter())[node.host] += 1
+                if is_verified(placed):
+                    by_domain = self.verified_members.setdefault((request.group_key, group.rule), Counter())
+                    by_domain[node.labels.get(group.over)] += 1
+
+    def host_table(self, shard: str) -> HostTable:
+        if shard not in self._tables:
+            self._tables[shard] = HostTable()
+            self._tables[shard].apply(ShardDelta(tuple(self._nodes_by_shard[shard])))
+        return self._tables[shard]
+
+    def group_counts(self, placed: PlacedInstance, over: str) -> Mapping[str, int]:
+        """Return the number of members of the instance's group in each domain."""
+        key = placed.request.group_key
+        return self.all.members(key, self.members_by_host[key], over).by_domain
+
+
+def other_matches(counts: TopologyCounts, term: AffinityTerm, placed: PlacedInstance, node: Node) -> MatchingInstances:
+    """Count the instances that match the term, leaving out `placed` itself."""
+    domain = domain_of(node.host, node.labels, term.over)
+    own = (domain,) if domain is not None and term.selector.matches(placed.request.labels) else ()
+    return MatchingInstances(term.over, counts.matching(term), own, term)

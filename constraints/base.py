@@ -1,0 +1,98 @@
+"""The base class of constraints, and what the claim transaction passes to them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from shardsched.constraints.audit import FleetSnapshot, Violation
+from shardsched.engine.framework.plugins import ALL_FILTER_WAIVERS, Filter
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import GroupMembers, Node, NodeUsage, PlacedInstance, Plan, Selection
+from shardsched.model.inventory import Resource
+from shardsched.model.labels.dependencies import Dependency
+from shardsched.model.labels.topology_counts import TopologyCounts
+from shardsched.model.overrides import Waiver
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
+
+NO_SETTINGS = Rules((), (), {})
+
+
+class ProposedClaim(NamedTuple):
+    """One instance of a plan, with the state that the claim transaction has read under its locks.
+
+    The transaction has checked that the node's version is unchanged, so `selection.node` is still current.
+    """
+
+    request: Request
+    plan: Plan
+    selection: Selection
+    is_enabled: bool
+    resources: Mapping[str, Resource]
+    usage: NodeUsage
+    group: GroupMembers
+    counts: TopologyCounts
+
+
+class Constraint:
+    """A rule that holds whatever filters a shard enables. A subclass overrides only the methods that it needs."""
+
+    # The constraint is skipped for a request that has one of these waivers.
+    waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
+
+    def validate(self, request: Request) -> None:
+        """Raise InvalidInput if the request's fields for this constraint are invalid."""
+
+    def applies(self, request: Request) -> bool:
+        """Return whether the request uses this constraint. If not, the methods below are not called."""
+        return True
+
+    def dependencies(self, request: Request) -> Iterable[Dependency]:
+        """Return the sets of other instances that the constraint counts. The claim reads and locks them."""
+        return ()
+
+    def prepare(self, hosts: HostTable, request: Request) -> None:
+        """Run before each search for hosts. It may raise Conflict."""
+
+    def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        """Return the filters for every request of this shape. They are cached until a host's attributes change."""
+        return ()
+
+    def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        """Return the filters that must be built anew for each search."""
+        return ()
+
+    def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
+        """Return the topology keys in which all instances must follow the first, each with its funnel step."""
+        return {}
+
+    def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
+        """Return the plan with any data that `allows` needs from the worker."""
+        return plan
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        """Check the constraint again at commit. A rule that reads only host attributes need not."""
+        return True
+
+    def needs_audit(self, request: Request, node: Node) -> bool:
+        """Return whether the audit must read such an instance. It always reads those that have dependencies."""
+        return False
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterable[Violation]:
+        """Yield the ways in which a placed instance breaks the constraint now."""
+        return ()
+
+    def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterable[str]:
+        """Yield the ways in which the request's whole group breaks it. Each text continues "the group X ..."."""
+        return ()
+
+
+class SimpleConstraint(Constraint, Filter):
+    """A constraint that is its own single filter."""
+
+    is_constraint = True
+
+    def __init__(self, rules: Rules = NO_SETTINGS) -> None:
+        Filter.__init__(self, rules)
+
+    def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        return (self,)

@@ -1,0 +1,1 @@
+"""Constraints on a host's free resources, CPUs and devices."""

@@ -1,0 +1,18 @@
+"""A host that is over capacity in any resource class takes no new instances."""
+
+from shardsched.constraints.base import SimpleConstraint
+
+
+class NotOverfull(SimpleConstraint):
+    name = "overfull"
+    is_count_based = True
+    waived_by = ALL_FILTER_WAIVERS | {Waiver.OVERFULL}
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.within_capacity
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "each already holds more of some resource than it has"
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        return not claim.usage.excess(claim.resources)

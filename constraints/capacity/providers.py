@@ -1,0 +1,38 @@
+"""Limits a request to the nodes whose nested or sharing providers can supply it, as its adapter reports them."""
+
+from shardsched.constraints.base import Constraint
+from shardsched.engine.framework.plugins import Filter
+
+
+class ProviderSlots(Constraint):
+    waived_by = frozenset()
+
+    def applies(self, request: Request) -> bool:
+        return request.overrides.provider_slots is not None
+
+    def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        return [ProviderSlotsFilter(hosts, request.overrides.provider_slots or {})]
+
+
+class ProviderSlotsFilter(Filter):
+    """Remembers each node's instance count at the start of a search, to tell how many slots the request has used."""
+
+    name = "providers"
+
+    def __init__(self, hosts: HostTable, slots_by_uuid: Mapping[str, int]) -> None:
+        rows_by_uuid = hosts.rows_by(_uuid)
+        slots = {row: count for uuid, count in slots_by_uuid.items() for row in rows_by_uuid.get(uuid, ())}
+        self._max_instances = np.array(hosts.instances)
+        self._max_instances[list(slots)] += list(slots.values())
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.instances < self._max_instances
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        overrides = request.overrides
+        needs = [f"{amount} {name}" for name, amount in overrides.provider_resources.items()]
+        return f"none has providers that can supply {', '.join([*needs, *overrides.provider_traits]) or 'the request'}"
+
+
+def _uuid(node: Node) -> str:
+    return node.uuid

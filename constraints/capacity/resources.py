@@ -1,0 +1,83 @@
+"""The request's `resources`: a host must allow each amount and have it free."""
+
+from shardsched.constraints.base import Constraint
+from shardsched.engine.framework.plugins import Filter
+
+
+class ResourceFit(Constraint):
+    waived_by = frozenset({Waiver.REBUILD})
+
+    def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        filters: list[Filter] = []
+        for resource_class, amount in request.resources.items():
+            if amount:
+                filters.append(UnitLimits(resource_class, amount))
+                if not (request.change and request.change.has_enough(resource_class)):
+                    filters.append(FreeCapacity(resource_class, amount))
+        return filters
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        change = claim.request.change
+        for name, amount in claim.request.resources.items():
+            if amount and not (change and change.has_enough(name)):
+                resource = claim.resources.get(name)
+                if not resource or not resource.allows(amount):
+                    return False
+                if claim.usage.unavailable(name) + amount > resource.capacity:
+                    return False
+        return True
+
+
+class _ResourceFilter(Filter):
+    def __init__(self, resource_class: str, amount: int) -> None:
+        self.resource_class, self.amount = resource_class, amount
+
+    @property
+    def name(self) -> str:
+        return self.resource_class
+
+
+class UnitLimits(_ResourceFilter):
+    """Passes the nodes that have the resource class, and whose min_unit, max_unit and step_size allow the amount."""
+
+    reads_use = False
+    waived_by = frozenset()
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.cached((UnitLimits, self.resource_class, self.amount), lambda: self._allowed(hosts))
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        largest = int(self._limit(hosts, "largest")[left].max())
+        if not largest:
+            known = {name for node in hosts.nodes for name in node.resources}
+            hint = "" if self.resource_class in known else suggestion(self.resource_class, known)
+            return f"none has any {self.name}{hint}"
+        if largest < self.amount:
+            return f"none lets one instance take {self.amount} {self.name}; the most is {largest}"
+        return f"{self.amount} {self.name} breaks the min_unit, max_unit or step_size of each"
+
+    def _allowed(self, hosts: HostTable) -> Mask:
+        allowed = (self._limit(hosts, "min_unit") <= self.amount) & (self.amount <= self._limit(hosts, "largest"))
+        steps = self._limit(hosts, "step_size")
+        if (has_step := steps > 1).any():
+            allowed[has_step] &= self.amount % steps[has_step] == 0
+        return read_only(allowed)
+
+    def _limit(self, hosts: HostTable, field: str) -> Vector:
+        name = self.resource_class
+        return hosts.column((UnitLimits, name, field), lambda node: getattr(node.resources.get(name), field, 0))
+
+
+class FreeCapacity(_ResourceFilter):
+    is_count_based = True
+    waived_by = frozenset({Waiver.SHRINK})
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.has_free(self.resource_class, self.amount)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        most = max(0, int(hosts.free(self.resource_class)[left].max()))
+        rows = np.flatnonzero(left & hosts.has_nominations).tolist()
+        nominated = sum(hosts.usage(row).nominated.get(self.resource_class, 0) for row in rows)
+        remark = f", since {nominated} are held for queued requests" if nominated else ""
+        return f"none has {self.amount} {self.name} free; the most is {most}{remark}"

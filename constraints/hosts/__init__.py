@@ -1,0 +1,1 @@
+"""Constraints on a host's own attributes."""

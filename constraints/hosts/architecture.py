@@ -1,0 +1,20 @@
+"""Each of the request's known images must have a build for the host's architecture, if the host reports one."""
+
+from shardsched.constraints.base import SimpleConstraint
+
+
+class Architecture(SimpleConstraint):
+    name = "architecture"
+    reads_use = False
+
+    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+        return bool(hosts.images.known(request))
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.images.bundle(hosts.images.known(request)).runs
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        present = sorted({hosts.nodes[row].architecture for row in left.nonzero()[0].tolist()})
+        builds = {name: hosts.images.architectures_of(name) for name in hosts.images.known(request)}
+        lacking = [f"{name} is built for {', '.join(has)}" for name, has in builds.items() if not {*present} <= {*has}]
+        return f"each is {' or '.join(present)}, and {' and '.join(lacking)}"

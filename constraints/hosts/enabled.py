@@ -1,0 +1,18 @@
+"""Only enabled hosts take new instances."""
+
+from shardsched.constraints.base import SimpleConstraint
+
+
+class ComputeFilter(SimpleConstraint):
+    name = "enabled"
+    reads_use = False
+    is_temporary = True
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.where(ComputeFilter, lambda node: node.enabled)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return "none is enabled"
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        return claim.is_enabled

@@ -1,0 +1,81 @@
+"""The request's `host_selector` and `host_preferences`, which match the labels of hosts."""
+
+from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
+from shardsched.constraints.base import SimpleConstraint
+from shardsched.model.labels.selectors import Requirement, Selector
+
+
+class HostSelector(SimpleConstraint):
+    name = "host_selector"
+    reads_use = False
+
+    def validate(self, request: Request) -> None:
+        if isinstance(request.host_selector, tuple):
+            if not request.host_selector:
+                raise InvalidInput("list at least one selector, or leave the field out", ("host_selector",))
+            check_each(request.host_selector, check_selector, ("host_selector",))
+        elif request.host_selector is not None:
+            check_at(("host_selector",), check_selector, request.host_selector)
+        if request.host_preferences:
+            check_each(request.host_preferences, _check_preference, ("host_preferences",))
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.host_selector)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return _matching_hosts(hosts, *selectors.alternatives(request.host_selector))
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        alternatives = selectors.alternatives(request.host_selector)
+        for requirement in alternatives[0].requirements if len(alternatives) == 1 else ():
+            if not (_matching_hosts(hosts, alone := Selector((requirement,))) & left).any():
+                if _matching_hosts(hosts, Selector((Requirement(requirement.key, "exists"),))).any():
+                    return f"none matches {quoted(str(alone))}"
+                return describe_missing_label(hosts, requirement.key)
+        return f"none matches {' or '.join(quoted(str(selector)) for selector in alternatives)}"
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        return _matches(claim.request, claim.selection.node)
+
+    def needs_audit(self, request: Request, node: Node) -> bool:
+        return True
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
+        if not _matches(placed.request, node):
+            detail = f"is on {node.host}, which its host_selector does not match"
+            yield Violation.of(placed, self.name, detail, is_fault=is_verified(placed))
+
+
+class HostPreferenceWeigher(PreferenceWeigher):
+    """Weighs a host by the sum of the weights of the `host_preferences` that it matches."""
+
+    multiplier_option = "host_preference_weight_multiplier"
+    options = (Option(multiplier_option, float, 2.0, "How much a request's host_preferences count.", 0),)
+    floor = 0.0
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.host_preferences)
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        total = np.zeros(len(hosts))
+        for preference in request.host_preferences:
+            total += preference.weight * _matching_hosts(hosts, selectors.parse(preference.selector))
+        return total
+
+
+def describe_missing_label(hosts: HostTable, key: str) -> str:
+    known = {name for node in hosts.nodes for name in node.labels}
+    return f"none has the label {quoted(key)}{'' if key in known else suggestion(key, known)}"
+
+
+def _matching_hosts(hosts: HostTable, *alternatives: Selector) -> Mask:
+    return hosts.where((HostSelector, alternatives), lambda node: selectors.any_matches(alternatives, node.labels))
+
+
+def _matches(request: Request, node: Node) -> bool:
+    return selectors.any_matches(selectors.alternatives(request.host_selector), node.labels)
+
+
+def _check_preference(preference: Preference) -> None:
+    check_weight(preference.weight)
+    check_at(("selector",), check_selector, preference.selector)

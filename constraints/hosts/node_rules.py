@@ -1,0 +1,53 @@
+"""The node rules that an adapter adds to a request, such as a required cell or aggregate."""
+
+from shardsched.constraints.base import Constraint
+from shardsched.engine.framework.plugins import Filter
+
+_INDEXED_FIELDS: dict[str, Callable[[Node], str]] = {
+    "name": lambda node: node.name or node.host,
+    "uuid": lambda node: node.uuid,
+    "lowercase_host": lambda node: node.host.lower(),
+}
+_SHARED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
+    "cell": lambda node: (node.cell,),
+    "cell_status": lambda node: ("disabled" if node.attributes.get(CELL_DISABLED) else "enabled",),
+    # A node that is not mirrored has no aggregate uuids, so its aggregates' names are used.
+    "aggregate": lambda node: node.attributes.get(MEMBER_OF, node.aggregates),
+}
+
+
+class NodeRules(Constraint):
+    """Applies the rules on the given fields. The registry lists it twice, to put the rules at two places in a funnel."""
+
+    waived_by = frozenset()
+
+    def __init__(self, *fields: str) -> None:
+        self._fields = fields
+
+    def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        own_rules = (rule for rule in request.overrides.node_rules if rule.field in self._fields)
+        return [NodeRuleFilter(rule) for rule in sorted(own_rules, key=lambda rule: rule.field == "aggregate")]
+
+
+class NodeRuleFilter(Filter):
+    reads_use = False
+
+    def __init__(self, rule: NodeRule) -> None:
+        self._rule, self.is_temporary = rule, rule.is_temporary
+        self.waived_by = frozenset([Waiver.REBUILD] if rule.field == "aggregate" else [])
+
+    @property
+    def name(self) -> str:
+        return self._rule.step
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        field, values = self._rule.field, frozenset(self._rule.values)
+        if field in _INDEXED_FIELDS:
+            matches = hosts.keyed(_INDEXED_FIELDS[field], values)
+        else:
+            read = _SHARED_FIELDS[field]
+            matches = hosts.where((NodeRuleFilter, field, values), lambda node: not values.isdisjoint(read(node)))
+        return ~matches if self._rule.negate else matches
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return self._rule.reason

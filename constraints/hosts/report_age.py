@@ -1,0 +1,23 @@
+"""The option `max_report_age`: a host that has not reported recently takes no new instances."""
+
+from shardsched.constraints.base import Constraint
+from shardsched.engine.framework.plugins import Filter
+
+
+class ReportAge(Constraint):
+    def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        return [ReportAgeFilter(rules)] if rules.max_report_age > 0 else []
+
+
+class ReportAgeFilter(Filter):
+    name = "silent"
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._seconds = rules.max_report_age
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.recently_reported()
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return f"none has reported in the last {self._seconds} s, which is the shard's max_report_age"

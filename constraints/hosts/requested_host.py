@@ -1,0 +1,25 @@
+"""The request's `host`: only the named host passes."""
+
+from shardsched.constraints.base import SimpleConstraint
+
+# Other requests wait while the closest name is searched for.
+_MAX_HOSTS_FOR_SUGGESTION = 1000
+
+
+class RequestedHost(SimpleConstraint):
+    name = "host"
+    reads_use = False
+    waived_by = frozenset()
+
+    def applies(self, request: Request) -> bool:
+        return request.host is not None
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return hosts.named([request.host or ""])
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        # Another system's tenants may not be allowed to know its host names.
+        if request.is_external:
+            return "none is the requested host"
+        names = (node.host for node in hosts.nodes) if len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION else ()
+        return f"none is named {quoted(request.host)}{suggestion(request.host or '', names)}"

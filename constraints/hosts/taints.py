@@ -1,0 +1,85 @@
+"""Taints: a host takes only requests that tolerate its NoSchedule and NoExecute taints."""
+
+from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
+from shardsched.constraints.base import SimpleConstraint
+from shardsched.model.errors import Path
+from shardsched.model.inventory import Host
+from shardsched.model.labels import taints
+
+_MAX_TAINTS_NAMED = 3
+_SOFT_EFFECTS = (taints.PREFER_NO_SCHEDULE,)
+
+
+class Taints(SimpleConstraint):
+    name = "taints"
+    reads_use = False
+
+    def validate(self, request: Request) -> None:
+        if request.tolerations:
+            check_each(request.tolerations, lambda text: check_name(text, ()), ("tolerations",))
+            check_each(request.tolerations, taints.parse_toleration, ("tolerations",))
+
+    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+        return _any_host_has(hosts, taints.BLOCKING_EFFECTS)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        tolerations = request.tolerations
+        return hosts.where((Taints, tolerations), lambda node: not _blocking(node.taints, tolerations))
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        reason = "each has a taint that the request does not tolerate"
+        # Another system's tenants may not be allowed to know for whom its hosts are reserved.
+        if request.is_external:
+            return reason
+        taint_sets = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}
+        found = sorted({taint for taint_set in taint_sets for taint in _blocking(taint_set, request.tolerations)})
+        more = f" and {len(found) - _MAX_TAINTS_NAMED} more" if len(found) > _MAX_TAINTS_NAMED else ""
+        return f"{reason}: {', '.join(found[:_MAX_TAINTS_NAMED])}{more}"
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        node_taints = claim.selection.node.taints
+        return not (node_taints and _blocking(node_taints, claim.request.tolerations))
+
+    def needs_audit(self, request: Request, node: Node) -> bool:
+        return bool(node.taints)
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
+        if node.taints and (blocking := _blocking(node.taints, placed.request.tolerations)):
+            detail = f"is on {node.host}, and does not tolerate {', '.join(blocking)}"
+            yield Violation.of(placed, self.name, detail, is_fault=is_verified(placed))
+
+
+class TaintTolerationWeigher(PreferenceWeigher):
+    """Prefers the hosts with the fewest PreferNoSchedule taints that the request does not tolerate."""
+
+    multiplier_option = "taint_toleration_weight_multiplier"
+    options = (Option(multiplier_option, float, 3.0, "How strongly PreferNoSchedule taints keep instances away.", 0),)
+
+    def multiplier(self, hosts: HostTable) -> float | Vector:
+        return super().multiplier(hosts) if _any_host_has(hosts, _SOFT_EFFECTS) else 0.0
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        tolerations = request.tolerations
+        return hosts.column(
+            (TaintTolerationWeigher, tolerations),
+            lambda node: -len(taints.untolerated(node.taints, tolerations, _SOFT_EFFECTS)),
+        )
+
+
+def check_taints(host: Host, path: Path) -> None:
+    for field, parse in (("taints", taints.parse_taint), ("conditions", taints.taint_of_condition)):
+        for index, text in enumerate(getattr(host, field)):
+            check_name(text, (*path, field, index))
+        check_each(getattr(host, field), parse, (*path, field))
+
+
+def _blocking(host_taints: tuple[str, ...], tolerations: tuple[str, ...]) -> tuple[str, ...]:
+    return taints.untolerated(host_taints, tolerations, taints.BLOCKING_EFFECTS)
+
+
+def _any_host_has(hosts: HostTable, effects: tuple[str, ...]) -> bool:
+    def is_tainted(node: Node) -> bool:
+        return bool(taints.untolerated(node.taints, (), effects))
+
+    key = _any_host_has, effects
+    return hosts.cached(key, lambda: bool(hosts.where(key, is_tainted).any()))

@@ -1,0 +1,1 @@
+"""Constraints that depend on where other instances are."""

@@ -1,0 +1,55 @@
+"""The request's `affinity`: a host's topology domain must have an instance with matching labels."""
+
+from shardsched.constraints.audit import FleetSnapshot, Violation, other_matches
+
+
+class InstanceAffinity(DomainAffinity):
+    name = "affinity"
+
+    def validate(self, request: Request) -> None:
+        if request.affinity:
+            check_each(request.affinity, lambda rule: check_term(request, rule), ("affinity",))
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.affinity)
+
+    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+        return bool(required_affinity(request))
+
+    def dependencies(self, request: Request) -> Iterator[Dependency]:
+        for rule in request.affinity:
+            is_required = rule.weight is None
+            # Even over hosts, a required term asks whether any shard has a match yet.
+            yield Dependency(is_required, is_required or rule.over != HOST, term_of(request, rule))
+
+    def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
+        return [matching_term(counts, request, term) for term in required_affinity(request)]
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
+        for term in required_affinity(placed.request):
+            others = other_matches(fleet.all, term, placed, node)
+            if (domain := domain_of(node.host, node.labels, term.over)) is None:
+                yield Violation.missing_label(placed, self.name, term.over)
+            elif not (others.count(domain) or others.would_be_first(placed.request)):
+                # This is not a fault, because the matching instances may have been released.
+                detail = f"is in the {term.over} {domain} with no {describe_term(term)}"
+                yield Violation.of(placed, self.name, detail, is_fault=False)
+
+
+class InstanceAffinityWeigher(PreferenceWeigher):
+    """Adds an affinity's weight, or subtracts an anti-affinity's, for each match in a host's domain."""
+
+    multiplier_option = "instance_affinity_weight_multiplier"
+    options = (Option(multiplier_option, float, 2.0, "How much preferred affinity and anti-affinity count.", 0),)
+
+    def applies(self, request: Request) -> bool:
+        return any(rule.weight for rule in (*request.affinity, *request.anti_affinity))
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        domains, total = hosts.domains, np.zeros(len(hosts))
+        for sign, rules in ((1, request.affinity), (-1, request.anti_affinity)):
+            for rule in rules:
+                if rule.weight:
+                    matches = matching_term(domains.topology_counts, request, term_of(request, rule))
+                    total += (sign * rule.weight * domains.counts(matches)).take(domains.codes(rule.over))
+        return total

@@ -1,0 +1,60 @@
+"""The request's `anti_affinity`, and that of placed instances: matching instances must not share a topology domain."""
+
+from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified, other_matches
+
+
+class InstanceAntiAffinity(DomainAntiAffinity):
+    name = "anti_affinity"
+    needs_label = False
+
+    def validate(self, request: Request) -> None:
+        if request.anti_affinity:
+            check_each(request.anti_affinity, lambda rule: check_term(request, rule), ("anti_affinity",))
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.anti_affinity)
+
+    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+        return bool(required_anti_affinity(request))
+
+    def dependencies(self, request: Request) -> Iterator[Dependency]:
+        for rule in request.anti_affinity:
+            yield Dependency(rule.weight is None, rule.over != HOST, term_of(request, rule))
+
+    def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
+        return [matching_term(counts, request, term) for term in required_anti_affinity(request)]
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
+        for term in required_anti_affinity(placed.request):
+            domain = domain_of(node.host, node.labels, term.over)
+            if other_matches(fleet.all, term, placed, node).count(domain):
+                # A host's name cannot change, but its labels may have changed since the instances were placed.
+                by_host = term.over == HOST
+                was_checked = not placed.is_excused if by_host else is_verified(placed)
+                checked = fleet.scheduled if by_host else fleet.verified
+                is_fault = was_checked and other_matches(checked, term, placed, node).count(domain) > 0
+                detail = f"shares the {term.over} {domain} with an {describe_term(term)}"
+                yield Violation.of(placed, self.name, detail, is_fault=is_fault)
+
+
+class ExistingAntiAffinity(DomainAntiAffinity):
+    """Keeps a labelled request out of the domains of placed instances whose anti-affinity matches it."""
+
+    name = "others' anti_affinity"
+    needs_label = False
+
+    def validate(self, request: Request) -> None:
+        if request.labels:
+            check_labels(request.labels, ("labels",))
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.labels)
+
+    def dependencies(self, request: Request) -> Iterator[Dependency]:
+        yield Dependency(is_required=True, spans_shards=True)
+
+    def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
+        return anti_affine_to(counts, request)
+
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
+        return f"each {holds} an instance that must be kept apart from {instance}"

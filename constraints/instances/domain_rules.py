@@ -1,0 +1,85 @@
+"""Base classes for constraints that require a topology domain to have, or not to have, certain instances."""
+
+from shardsched.constraints.base import SimpleConstraint
+from shardsched.model.labels.matching import MatchingInstances
+
+
+class _DomainRule(SimpleConstraint):
+
+    # If this is false, a host without the topology key's label passes.
+    needs_label = True
+
+    def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
+        """Return one set of instances for each of the request's rules."""
+        raise NotImplementedError
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        masks = [self._mask(hosts, request, matches) for matches in self._find_in_table(hosts, request)]
+        return functools.reduce(np.logical_and, masks) if masks else np.ones(len(hosts), bool)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        for matches in self._find_in_table(hosts, request):
+            if self.needs_label and not hosts.domains.codes(matches.over)[left].any():
+                return describe_missing_label(hosts, matches.over)
+            if not (left := left & self._mask(hosts, request, matches)).any():
+                break
+        holds = "holds" if matches.over == HOST else f"is in a {matches.over} that holds"
+        return self._describe(hosts, matches, holds, f"an {describe_term(matches.term)}" if matches.term else "a member")
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        node = claim.selection.node
+        for matches in self.find_matches(claim.counts, claim.request, claim.group):
+            domain = domain_of(node.host, node.labels, matches.over)
+            if (domain is None and self.needs_label) or not self._allows_domain(claim.request, matches, domain):
+                return False
+        return True
+
+    def _find_in_table(self, hosts: HostTable, request: Request) -> list[MatchingInstances]:
+        return self.find_matches(hosts.domains.topology_counts, request, hosts.group(request))
+
+    def _mask(self, hosts: HostTable, request: Request, matches: MatchingInstances) -> Mask:
+        raise NotImplementedError
+
+    def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
+        raise NotImplementedError
+
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
+        raise NotImplementedError
+
+
+class DomainAntiAffinity(_DomainRule):
+    """Passes the hosts whose domain has none of the instances that `find_matches` returns."""
+
+    def _mask(self, hosts: HostTable, request: Request, matches: MatchingInstances) -> Mask:
+        unoccupied = ~hosts.domains.occupied(matches)
+        return unoccupied & hosts.domains.has_label(matches.over) if self.needs_label else unoccupied
+
+    def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
+        return not matches.count(domain)
+
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
+        return f"each {holds} {instance}"
+
+
+class DomainAffinity(_DomainRule):
+    """Passes the hosts whose domain has one of the instances that `find_matches` returns."""
+
+    def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
+        return {each.over: self.name for each in self._find_in_table(hosts, request) if each.would_be_first(request)}
+
+    def _mask(self, hosts: HostTable, request: Request, matches: MatchingInstances) -> Mask:
+        domains = hosts.domains
+        return domains.has_label(matches.over) if matches.would_be_first(request) else domains.occupied(matches)
+
+    def _allows_domain(self, request: Request, matches: MatchingInstances, domain: str | None) -> bool:
+        return matches.count(domain) > 0 or matches.would_be_first(request)
+
+    def _describe(self, hosts: HostTable, matches: MatchingInstances, holds: str, instance: str) -> str:
+        if matches.is_empty:
+            return f"none {holds} {instance}; the project has no such instance in any {matches.over}"
+        elsewhere = "" if hosts.domains.occupied(matches).any() else "; those that do are in other shards"
+        return f"none {holds} {instance}{elsewhere}"
+
+
+def describe_term(term: AffinityTerm) -> str:
+    return f"instance that matches {quoted(str(term.selector))}"

@@ -1,0 +1,88 @@
+"""The group policy `affinity`: all members must be on one host, or in one topology domain."""
+
+from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
+from shardsched.constraints.base import SimpleConstraint
+
+_IN_TRANSIT = "the group is moving, and takes no member until that move is confirmed or reverted"
+
+
+class ServerGroupAffinityFilter(SimpleConstraint):
+    """Passes the host that has the group's members, or every host if the group has none yet."""
+
+    name = "group"
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None and request.group.requires_one_host
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        if hosts.group(request).is_in_transit:
+            return np.zeros(len(hosts), bool)
+        return hosts.members(request) > 0 if hosts.group(request).by_host else np.ones(len(hosts), bool)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if hosts.group(request).is_in_transit:
+            return _IN_TRANSIT
+        if hosts.members(request).any():
+            return "affinity needs the group's host, which an earlier step removed"
+        shards = ", ".join(sorted(set(hosts.group(request).shard_of.values())))
+        return f"affinity needs the group's host, and the group is elsewhere, in shard {shards}"
+
+    def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
+        return {HOST: self.name}
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        host, group = claim.selection.node.host, claim.group
+        if group.is_in_transit:
+            return False
+        return not group.by_host or host in group.by_host or host in claim.request.overrides.known_members
+
+    def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
+        if len(members_by_host) > 1:
+            yield f"has affinity, but is on {len(members_by_host)} hosts"
+
+
+class GroupDomainAffinity(DomainAffinity):
+    """Passes the hosts in the topology domain that has the group's members."""
+
+    name = "group"
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None and request.group.policy == "affinity" and request.group.over != HOST
+
+    def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
+        return [group_members(counts, request, group.by_host, group_of(request).over)]
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        if _is_in_transit(hosts.domains.topology_counts, request, hosts.group(request)):
+            return np.zeros(len(hosts), bool)
+        return super().passes(hosts, request)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        if _is_in_transit(hosts.domains.topology_counts, request, hosts.group(request)):
+            return _IN_TRANSIT
+        return super().reason(hosts, request, left)
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        return not _is_in_transit(claim.counts, claim.request, claim.group) and super().allows(claim)
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
+        group = group_of(placed.request)
+        counts = fleet.group_counts(placed, group.over)
+        if (domain := node.labels.get(group.over)) is None:
+            yield Violation.missing_label(placed, self.name, group.over)
+        elif domain != (main_domain := max(sorted(counts), key=counts.__getitem__)):
+            is_fault = is_verified(placed) and len(fleet.verified_members[placed.request.group_key, group.rule]) > 1
+            detail = f"is in the {group.over} {domain}, and the group {group.name} is in {main_domain}"
+            yield Violation.of(placed, self.name, detail, is_fault=is_fault)
+
+
+def is_split(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
+    """Return whether the request has an affinity group whose members are in more than one domain."""
+    if not (request.group and request.group.policy == "affinity"):
+        return False
+    return len(counts.members(request.group_key, members.by_host, request.group.over).by_domain) > 1
+
+
+def _is_in_transit(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
+    """Return whether a move puts the group in two domains. Either of them may turn out to be the wrong one."""
+    return members.is_moving and is_split(counts, request, members)

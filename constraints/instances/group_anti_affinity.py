@@ -1,0 +1,54 @@
+"""The group policy `anti-affinity` and `max_per_host`, which limit the members on one host or in one domain."""
+
+from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
+from shardsched.constraints.base import SimpleConstraint
+
+
+class ServerGroupAntiAffinityFilter(SimpleConstraint):
+    """Passes the hosts that have fewer members than `max_per_host`, which is 1 by default under anti-affinity."""
+
+    name = "group"
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None and request.group.host_limit is not None
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        is_below_limit, current_hosts = hosts.members(request) < _limit(request), request.overrides.current_hosts
+        return is_below_limit | hosts.named(current_hosts) if current_hosts else is_below_limit
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        return f"each already holds as many of the group's members as it may, which is {_limit(request)}"
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        host = claim.selection.node.host
+        return claim.group.by_host.get(host, 0) < _limit(claim.request) or host in claim.request.overrides.current_hosts
+
+    def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
+        for host, count in sorted(members_by_host.items()):
+            if count > _limit(request):
+                yield f"allows {_limit(request)} on a host, but has {count} on {host}"
+
+
+class GroupDomainAntiAffinity(DomainAntiAffinity):
+    """Passes the hosts whose topology domain has no member of the group."""
+
+    name = "group"
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None and request.group.policy == "anti-affinity" and request.group.over != HOST
+
+    def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
+        return [group_members(counts, request, group.by_host, group_of(request).over)]
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
+        group = group_of(placed.request)
+        if (domain := node.labels.get(group.over)) is None:
+            yield Violation.missing_label(placed, self.name, group.over)
+        elif fleet.group_counts(placed, group.over)[domain] > 1:
+            is_fault = is_verified(placed) and fleet.verified_members[placed.request.group_key, group.rule][domain] > 1
+            detail = f"shares the {group.over} {domain} with another member of the group {group.name}"
+            yield Violation.of(placed, self.name, detail, is_fault=is_fault)
+
+
+def _limit(request: Request) -> int:
+    return group_of(request).host_limit or 0

@@ -1,0 +1,53 @@
+"""The request's `group`: all members of a group must state the same policy."""
+
+from shardsched.constraints.base import Constraint
+from shardsched.model.errors import Conflict
+from shardsched.model.request import Group
+
+
+class GroupPolicy(Constraint):
+    waived_by = frozenset()
+
+    def validate(self, request: Request) -> None:
+        if not (group := request.group):
+            return
+        check_name(group.name, ("group", "name"))
+        if group.max_per_host is not None:
+            check_positive(group.max_per_host, ("group", "max_per_host"))
+        check_name(group.over, ("group", "over"))
+        if group.over != HOST and group.policy is None:
+            cause = "`over` needs a `policy`; to spread a group, use the request's `spread`"
+            raise InvalidInput(cause, ("group", "over"))
+        if group.over != HOST and group.policy == "anti-affinity" and (group.max_per_host or 1) > 1:
+            cause = f"anti-affinity over {quoted(group.over)} allows one member in each; to allow more, use `spread`"
+            raise InvalidInput(cause, ("group", "max_per_host"))
+
+    def applies(self, request: Request) -> bool:
+        return request.group is not None
+
+    def dependencies(self, request: Request) -> Iterator[Dependency]:
+        group = group_of(request)
+        yield Dependency(
+            is_required=group.policy in ("affinity", "anti-affinity"),
+            spans_shards=group.policy == "affinity" or group.over != HOST,
+            is_group=True,
+            needs_domains=group.over != HOST,
+        )
+
+    def prepare(self, hosts: HostTable, request: Request) -> None:
+        hosts.include_members(request, request.overrides.known_members)
+        if conflict := _find_conflict(request, hosts.group(request)):
+            raise Conflict(conflict)
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        return not _find_conflict(claim.request, claim.group)
+
+
+def group_of(request: Request) -> Group:
+    """Return the group of a request that is known to have one."""
+    assert request.group
+    return request.group
+
+
+def _find_conflict(request: Request, members: GroupMembers) -> str | None:
+    return None if Waiver.GROUP_POLICY in request.waivers else members.policy_conflict(group_of(request))

@@ -1,0 +1,170 @@
+"""The request's `spread`: instances must be distributed evenly over topology domains."""
+
+from msgspec.structs import replace
+
+from shardsched.constraints.audit import FleetSnapshot, Violation
+from shardsched.constraints.base import SimpleConstraint
+
+
+
+class TopologySpread(SimpleConstraint):
+    name = "spread"
+
+    def validate(self, request: Request) -> None:
+        def check(rule: Spread) -> None:
+            if rule.selector is None and request.group is None:
+                raise InvalidInput("it counts the members of the request's `group`; give one, or give this a `selector`")
+            check_term(request, rule)
+            check_positive(rule.max_skew, ("max_skew",))
+            check_positive(rule.min_domains, ("min_domains",))
+
+        if request.spread:
+            check_each(request.spread, check, ("spread",))
+
+    def applies(self, request: Request) -> bool:
+        return bool(request.spread)
+
+    def applies_in(self, hosts: HostTable, request: Request) -> bool:
+        return bool(_hard_rules(request))
+
+    def dependencies(self, request: Request) -> Iterator[Dependency]:
+        for rule in request.spread:
+            term = term_of(request, rule) if rule.selector else None
+            yield Dependency(not rule.soft, not rule.soft or rule.over != HOST, term, is_group=term is None)
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return functools.reduce(np.logical_and, (_within_skew(hosts, request, rule) for rule in _hard_rules(request)))
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        for rule in _hard_rules(request):
+            if not hosts.domains.codes(rule.over)[left].any():
+                return describe_missing_label(hosts, rule.over)
+            if not (left := left & _within_skew(hosts, request, rule)).any():
+                break
+        domains = _eligible_domains(hosts, request, rule.over).names
+        if len(domains) < rule.min_domains:
+            return f"with {len(domains)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
+        matches = _find_matches(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
+        emptiest = min(domains, key=matches.count)
+        # Another system's tenants may not be allowed to know its host names.
+        which = "" if request.is_external else f", {emptiest},"
+        return (
+            f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest{which} "
+            f"which holds {matches.count(emptiest)} and cannot take it"
+        )
+
+    def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
+        domains = {it.over: _eligible_domains(hosts, plan.request, it.over).names for it in _hard_rules(plan.request)}
+        return replace(plan, spread_domains=domains)
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        request, node = claim.request, claim.selection.node
+        for rule in _hard_rules(request):
+            if (domain := domain_of(node.host, node.labels, rule.over)) is None:
+                return False
+            matches = _find_matches(claim.counts, request, claim.group.by_host, rule)
+            if (count := matches.count(domain)) >= rule.max_skew:
+                domains = claim.plan.spread_domains.get(rule.over, ())
+                if count > _max_count(request, rule, matches, matches.fewest(domains), len(domains)):
+                    return False
+        return True
+
+    def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterator[Violation]:
+        request = placed.request
+        for rule in _hard_rules(request):
+            if (domain := domain_of(node.host, node.labels, rule.over)) is None:
+                yield Violation.missing_label(placed, self.name, rule.over)
+                continue
+            matches = _find_matches(fleet.all, request, fleet.members_by_host.get(request.group_key, {}), rule)
+            if (count := matches.count(domain)) <= rule.max_skew:
+                continue
+            domains = _eligible_domains(fleet.host_table(placed.shard), request, rule.over).names
+            fewest = matches.fewest(domains)
+            if count - matches.includes(request) > _max_count(request, rule, matches, fewest, len(domains)):
+                counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
+                detail = (
+                    f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
+                    f"counting each {counted}; its max_skew is {rule.max_skew}"
+                )
+                # This is not a fault, because a release or a new domain lowers the smallest count.
+                yield Violation.of(placed, self.name, detail, is_fault=False)
+
+
+class SpreadWeigher(PreferenceWeigher):
+    """Prefers the hosts that exceed a soft spread's skew by the least. A host without the label comes last."""
+
+    multiplier_option = "spread_weight_multiplier"
+    options = (Option(multiplier_option, float, 2.0, "How much a soft spread counts.", 0),)
+
+    def applies(self, request: Request) -> bool:
+        return any(rule.soft for rule in request.spread)
+
+    def weigh(self, hosts: HostTable, request: Request) -> Vector:
+        total = np.zeros(len(hosts))
+        for rule in request.spread:
+            if rule.soft:
+                codes, excess = hosts.domains.codes(rule.over), np.maximum(_excess_skew(hosts, request, rule), 0)
+                excess[NO_DOMAIN] = excess.max() + 1
+                total -= excess.take(codes)
+        return total
+
+
+class _EligibleDomains(NamedTuple):
+    codes: Codes
+    names: tuple[str, ...]
+
+
+@cached_per_request
+def _hard_rules(request: Request) -> list[Spread]:
+    return [rule for rule in request.spread if not rule.soft]
+
+
+def _find_matches(counts: TopologyCounts, request: Request, by_host: Mapping[str, int], rule: Spread) -> MatchingInstances:
+    if rule.selector is None:
+        return group_members(counts, request, by_host, rule.over)
+    return matching_term(counts, request, term_of(request, rule))
+
+
+def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewest: int, domains: int) -> int:
+    """Return the largest count at which a domain can take one more, given the `fewest` in any of the `domains`."""
+    return (fewest if domains >= rule.min_domains else 0) + rule.max_skew - matches.includes(request)
+
+
+def _excess_skew(hosts: HostTable, request: Request, rule: Spread) -> Vector:
+    """Return, by domain code, how far one more instance would exceed the skew. The rule holds at or below 0."""
+    matches = _find_matches(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
+    counts, codes = hosts.domains.counts(matches), _eligible_domains(hosts, request, rule.over).codes
+    fewest = int((eligible := counts[codes]).item(eligible.argmin())) if len(codes) else 0
+    return counts - _max_count(request, rule, matches, fewest, len(codes))
+
+
+def _within_skew(hosts: HostTable, request: Request, rule: Spread) -> Mask:
+    allowed = _excess_skew(hosts, request, rule) <= 0
+    allowed[NO_DOMAIN] = False
+    return allowed.take(hosts.domains.codes(rule.over))
+
+
+def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _EligibleDomains:
+    """Return the domains that have an enabled host of the requested kind, however full or tainted it is.
+
+    `host` and `exclude` are ignored, because naming a host would otherwise bypass the rule.
+    """
+
+    def find() -> _EligibleDomains:
+        filters: list[Filter] = [ComputeFilter(), RequiredTraits(), HostSelector()]
+        filters += [] if Waiver.ZONE in request.waivers else [Zone()]
+        filters += [NodeRuleFilter(rule) for rule in request.overrides.node_rules if rule.narrows_spread]
+        masks = [step.passes(hosts, request) for step in filters if step.applies(request)]
+        masks += [hosts.domains.has_label(label) for label in (over, *(rule.over for rule in _hard_rules(request)))]
+        codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
+        return _EligibleDomains(codes, hosts.domains.names(over, codes))
+
+    return hosts.cached((_eligible_domains, hosts.domains.numbering(over), _eligibility_key(request)), find)
+
+
+@cached_per_request
+def _eligibility_key(request: Request) -> bytes:
+    """Return every part of a request that `_eligible_domains` reads."""
+    labels = [rule.over for rule in _hard_rules(request)]
+    node_rules = [rule for rule in request.overrides.node_rules if rule.narrows_spread]
+    return canonical((labels, request.host_selector, request.zone, request.traits, node_rules, request.waivers))

@@ -1,0 +1,167 @@
+"""Lists every constraint, and runs them for validation, the engine, the claim and the audit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from shardsched.constraints.audit import FleetSnapshot, Violation
+from shardsched.constraints.base import Constraint
+from shardsched.constraints.capacity.numa import NumaFit
+from shardsched.constraints.capacity.overfull import NotOverfull
+from shardsched.constraints.capacity.providers import ProviderSlots
+from shardsched.constraints.capacity.resources import ResourceFit
+from shardsched.constraints.hosts.architecture import Architecture
+from shardsched.constraints.hosts.enabled import ComputeFilter
+from shardsched.constraints.hosts.exclude import ExcludedHosts
+from shardsched.constraints.hosts.host_selector import HostPreferenceWeigher, HostSelector
+from shardsched.constraints.hosts.node_rules import NodeRules
+from shardsched.constraints.hosts.report_age import ReportAge
+from shardsched.constraints.hosts.requested_host import RequestedHost
+from shardsched.constraints.hosts.taints import Taints, TaintTolerationWeigher
+from shardsched.constraints.hosts.traits import RequiredTraits
+from shardsched.constraints.hosts.zone import Zone
+from shardsched.constraints.instances.affinity import InstanceAffinity, InstanceAffinityWeigher
+from shardsched.constraints.instances.anti_affinity import ExistingAntiAffinity, InstanceAntiAffinity
+from shardsched.constraints.instances.group_affinity import GroupDomainAffinity, ServerGroupAffinityFilter
+from shardsched.constraints.instances.group_anti_affinity import GroupDomainAntiAffinity, ServerGroupAntiAffinityFilter
+from shardsched.constraints.instances.group_policy import GroupPolicy
+from shardsched.constraints.instances.spread import SpreadWeigher, TopologySpread
+from shardsched.engine.framework.plugins import Filter, Weigher
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
+from shardsched.model.fleet import Node, PlacedInstance, Plan
+from shardsched.model.labels.dependencies import Dependencies
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request, cached_per_request
+
+
+class ConstraintRegistry:
+    """Calls each method only on the constraints that override it, because most run for every request."""
+
+    def __init__(
+        self, candidates: Sequence[Constraint], fit: Sequence[Constraint], weighers: Sequence[type[Weigher]]
+    ) -> None:
+        self.weighers = weighers
+        self._candidates, self._fit = candidates, fit
+        self._overriding = {
+            method: [each for each in (*candidates, *fit) if getattr(type(each), method) is not default]
+            for method, default in vars(Constraint).items()
+            if callable(default)
+        }
+
+    def validate(self, request: Request) -> None:
+        for constraint in self._overriding["validate"]:
+            constraint.validate(request)
+
+    def dependencies(self, request: Request) -> Dependencies:
+        """Waivers are ignored here, because other instances' rules still count an instance that has one."""
+        constraints = [each for each in self._overriding["dependencies"] if each.applies(request)]
+        return Dependencies.of(dependency for each in constraints for dependency in each.dependencies(request))
+
+    def prepare(self, hosts: HostTable, request: Request) -> None:
+        for constraint in _select(self._overriding["prepare"], request):
+            constraint.prepare(hosts, request)
+
+    def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]:
+        """Return the constraints' filters merged with a shard's `optional` ones, in the order of the funnel."""
+        filters = [
+            *(step for each in _select(self._candidates, request) for step in each.filters(hosts, request, rules)),
+            *(step for step in optional if not step.reads_use),
+            *(step for each in _select(self._fit, request) for step in each.filters(hosts, request, rules)),
+            *(step for step in optional if step.reads_use),
+        ]
+        return [step for step in filters if step.waived_by.isdisjoint(request.waivers)]
+
+    def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]:
+        constraints = _select(self._overriding["request_filters"], request)
+        return [step for each in constraints for step in each.request_filters(hosts, request, rules)]
+
+    def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
+        constraints = reversed(_select(self._overriding["colocations"], request))
+        return {key: step for each in constraints for key, step in each.colocations(hosts, request).items()}
+
+    def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
+        for constraint in _select(self._overriding["add_to_plan"], plan.request):
+            plan = constraint.add_to_plan(hosts, plan)
+        return plan
+
+    def checked_at_commit(self, request: Request) -> list[Constraint]:
+        return _select(self._overriding["allows"], request)
+
+    def needs_audit(self, request: Request, node: Node) -> bool:
+        return dependencies_of(request).exist or any(
+            each.applies(request) and each.needs_audit(request, node) for each in self._overriding["needs_audit"]
+        )
+
+    def violations(
+        self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]
+    ) -> list[Violation]:
+        """Return the constraints that the instances of all shards break now.
+
+        Each instance is checked as if it alone were removed and requested again, so one move may fix several.
+        """
+        fleet = FleetSnapshot(instances, nodes_by_shard)
+        return [
+            violation
+            for placed in instances
+            for constraint in self._overriding["violations"]
+            if constraint.applies(placed.request)
+            for violation in constraint.violations(placed, fleet.nodes[placed.node_id], fleet)
+        ]
+
+    def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
+        for constraint in self._overriding["group_violations"]:
+            if constraint.applies(request):
+                yield from constraint.group_violations(request, members_by_host)
+
+
+def _select(constraints: Sequence[Constraint], request: Request) -> list[Constraint]:
+    if waivers := request.waivers:
+        return [each for each in constraints if each.waived_by.isdisjoint(waivers) and each.applies(request)]
+    return [each for each in constraints if each.applies(request)]
+
+
+# The order is that of a funnel. A refusal names the first step that leaves no host.
+CONSTRAINTS = ConstraintRegistry(
+    # These say where the request may go at all. The shard's filters on host attributes run after them.
+    candidates=(
+        RequestedHost(),
+        NodeRules("name", "cell", "cell_status"),
+        ComputeFilter(),
+        ReportAge(),
+        ExcludedHosts(),
+        Zone(),
+        NodeRules("lowercase_host", "uuid", "aggregate"),
+        RequiredTraits(),
+        Architecture(),
+        HostSelector(),
+        Taints(),
+    ),
+    # These say where it fits now. Affinity comes before capacity, so a refusal says when the required hosts are full.
+    fit=(
+        GroupPolicy(),
+        ServerGroupAffinityFilter(),
+        GroupDomainAffinity(),
+        InstanceAffinity(),
+        NumaFit(),
+        ResourceFit(),
+        ProviderSlots(),
+        NotOverfull(),
+        ServerGroupAntiAffinityFilter(),
+        GroupDomainAntiAffinity(),
+        InstanceAntiAffinity(),
+        ExistingAntiAffinity(),
+        TopologySpread(),
+    ),
+    weighers=(
+        TaintTolerationWeigher,
+        HostPreferenceWeigher,
+        InstanceAffinityWeigher,
+        SpreadWeigher,
+        TopologyPreferenceWeigher,
+    ),
+)
+
+
+@cached_per_request
+def dependencies_of(request: Request) -> Dependencies:
+    """Return the other instances that the request's placement depends on."""
+    return CONSTRAINTS.dependencies(request)

@@ -1,0 +1,70 @@
+"""Validation helpers for the request fields that several constraints have in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final, TypeVar
+
+from shardsched.model import limits
+from shardsched.model.errors import InvalidInput, Path, quoted
+from shardsched.model.labels import selectors
+from shardsched.model.labels.selectors import RawSelector
+from shardsched.model.labels.topology_counts import index_keys_of_term, term_of
+from shardsched.model.names import check_count, check_name
+from shardsched.model.request import Affinity, Request, Spread
+
+T = TypeVar("T")
+
+_MAX_WEIGHT: Final = 100
+
+
+def check_at(path: Path, check: Callable[[T], object], value: T) -> None:
+    try:
+        check(value)
+    except InvalidInput as error:
+        raise error.within(*path) from None
+
+
+def check_each(values: Sequence[T], check: Callable[[T], object], path: Path) -> None:
+    check_count(len(values), limits.RULES_PER_FIELD, "entries", path)
+    for index, value in enumerate(values):
+        check_at((*path, index), check, value)
+
+
+def check_labels(labels: Mapping[str, str], path: Path) -> None:
+    check_count(len(labels), limits.RULES_PER_FIELD, "labels", path)
+    for key, value in labels.items():
+        check_name(key, (*path, key))
+        if value:
+            check_name(value, (*path, key))
+
+
+def check_selector(raw: RawSelector) -> None:
+    if isinstance(raw, str):
+        check_count(len(raw), limits.SELECTOR_LENGTH, "characters a selector", ())
+        if not raw.isprintable():
+            raise InvalidInput(f"the selector {quoted(raw)} has a control character or is not valid Unicode")
+    else:
+        check_labels(raw, ())
+    if not selectors.parse(raw).requirements:
+        raise InvalidInput("a selector cannot be empty")
+
+
+def check_weight(weight: int | None) -> None:
+    if weight is not None and not 1 <= weight <= _MAX_WEIGHT:
+        raise InvalidInput(f"expected a whole number from 1 to {_MAX_WEIGHT}, got {quoted(weight)}", ("weight",))
+
+
+def check_positive(number: int, path: Path) -> None:
+    if not 1 <= number <= limits.AMOUNT:
+        raise InvalidInput(f"expected a whole number from 1 to {limits.AMOUNT:,}, got {quoted(number)}", path)
+
+
+def check_term(request: Request, rule: Affinity | Spread) -> None:
+    check_name(rule.over, ("over",))
+    if rule.selector is not None:
+        check_at(("selector",), check_selector, rule.selector)
+        if not (index_keys := index_keys_of_term(term_of(request, rule))):
+            cause = "this would match instances that have no labels; also name one that they have, as in app,app!=web"
+            raise InvalidInput(cause, ("selector",))
+        check_count(len(index_keys), limits.RULES_PER_FIELD, "values", ("selector",))
+    if isinstance(rule, Affinity):
+        check_weight(rule.weight)

@@ -1,0 +1,62 @@
+"""Describes which other instances a request's placement depends on.
+
+Each constraint declares its own dependencies. They decide what a worker reads, what a claim locks, and which
+requests of one call must wait for each other.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shardsched.model.labels.topology_counts import AffinityTerm
+
+
+class Dependency(NamedTuple):
+    """One set of instances that a rule counts.
+
+    The set is the instances that match `term`, or else the request's group if `is_group`. With neither, it is the
+    instances whose own anti-affinity matches the request's labels.
+    """
+
+    is_required: bool
+    # True if an instance in another shard can change the result. A host is in one shard, but a rack may be in several.
+    spans_shards: bool
+    term: AffinityTerm | None = None
+    is_group: bool = False
+    # False if the number of group members on each host is all that the rule needs.
+    needs_domains: bool = True
+
+
+class Dependencies(NamedTuple):
+    """The dependencies of all of a request's constraints, summarised for those who act on them."""
+
+    # True if the request depends on any other instance.
+    exist: bool = False
+    # True if the request needs counts by topology domain, beyond the number of group members on each host.
+    need_domains: bool = False
+    # True if such counts can rule a host out, rather than only lower its score.
+    restrict_domains: bool = False
+    count_group_by_domain: bool = False
+    group_spans_shards: bool = False
+    terms: tuple[AffinityTerm, ...] = ()
+    cross_shard_terms: tuple[AffinityTerm, ...] = ()
+    # The required terms among `cross_shard_terms`. A claim must lock these in every shard.
+    locked_terms: tuple[AffinityTerm, ...] = ()
+
+    @classmethod
+    def of(cls, dependencies: Iterable[Dependency]) -> "Dependencies":
+        if not (listed := list(dependencies)):
+            return NO_DEPENDENCIES
+        by_domain = [each for each in listed if each.needs_domains]
+        return cls(
+            exist=True,
+            need_domains=bool(by_domain),
+            restrict_domains=any(each.is_required for each in by_domain),
+            count_group_by_domain=any(each.is_group for each in by_domain),
+            group_spans_shards=any(each.is_group and each.spans_shards for each in listed),
+            terms=tuple(each.term for each in listed if each.term),
+            cross_shard_terms=tuple(each.term for each in listed if each.term and each.spans_shards),
+            locked_terms=tuple(each.term for each in listed if each.term and each.spans_shards and each.is_required),
+        )
+
+
+NO_DEPENDENCIES = Dependencies()

@@ -1,0 +1,81 @@
+"""Finds the instances that one of a request's rules counts, by topology domain."""
+
+from collections.abc import Callable, Collection, Mapping
+from itertools import repeat
+from typing import NamedTuple
+
+from shardsched.model.labels.topology_counts import (
+    AffinityTerm,
+    DomainCounts,
+    LabelSet,
+    TopologyCounts,
+    label_set_of,
+    matches_term,
+)
+from shardsched.model.request import Request
+
+
+class MatchingInstances(NamedTuple):
+    """The number of instances in each domain that match `term`, or that are group members if it is None."""
+
+    over: str
+    counts: DomainCounts
+    # The domains in which `counts` includes the instance that is being moved. It must not count against itself.
+    own_domains: tuple[str, ...] = ()
+    term: AffinityTerm | None = None
+
+    def count(self, domain: str | None) -> int:
+        count = 0 if domain is None else self.counts.by_domain.get(domain, 0)
+        return max(0, count - self.own_domains.count(domain)) if self.own_domains else count
+
+    def fewest(self, domains: Collection[str]) -> int:
+        counts = map(self.count, domains) if self.own_domains else map(self.counts.by_domain.get, domains, repeat(0))
+        return min(counts, default=0)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(map(self.count, self.counts.by_domain))
+
+    def includes(self, request: Request) -> bool:
+        """Return whether the request's own instances would be counted once they are placed."""
+        return self.term is None or self.term.selector.matches(request.labels)
+
+    def would_be_first(self, request: Request) -> bool:
+        """Return whether the request would be the first match. Affinity then allows any domain, or it never could."""
+        return self.is_empty and self.includes(request)
+
+
+def group_members(counts: TopologyCounts, request: Request, by_host: Mapping[str, int], over: str) -> MatchingInstances:
+    """Count the other members of the request's group, whose number on each host is `by_host`."""
+    own_hosts = [host for host in request.overrides.current_hosts if host in by_host]
+    return MatchingInstances(over, counts.members(request.group_key, by_host, over), _domains(counts, own_hosts, over))
+
+
+def matching_term(counts: TopologyCounts, request: Request, term: AffinityTerm) -> MatchingInstances:
+    own = _own_domains(counts, request, term.over, lambda labels: matches_term(labels, term)) if counts.moving else ()
+    return MatchingInstances(term.over, counts.matching(term), own, term)
+
+
+def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingInstances]:
+    """Count the placed instances whose required anti-affinity matches the request's labels, for each such term."""
+
+    def own_domains(term: AffinityTerm) -> tuple[str, ...]:
+        return _own_domains(counts, request, term.over, lambda labels: term in labels.anti_affinity)
+
+    if (label_set := label_set_of(request)) is None:
+        return []
+    return [
+        MatchingInstances(term.over, domain_counts, own_domains(term) if counts.moving else (), term)
+        for term, domain_counts in counts.anti_affine_to(label_set)
+    ]
+
+
+def _own_domains(
+    counts: TopologyCounts, request: Request, over: str, is_counted: Callable[[LabelSet], bool]
+) -> tuple[str, ...]:
+    hosts = [host for name in request.instances for labels, host in counts.moving.get(name, ()) if is_counted(labels)]
+    return _domains(counts, hosts, over)
+
+
+def _domains(counts: TopologyCounts, hosts: Collection[str], over: str) -> tuple[str, ...]:
+    return tuple(domain for host in hosts if (domain := counts.domain(host, over)) is not None) if hosts else ()
