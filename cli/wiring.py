@@ -102,7 +102,7 @@ def _open_local_client(settings: Settings) -> Iterator[Client]:
 def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
     from shardsched.shards.local import LocalWorkers
-    from shardsched.shards.plugin_check import require_usable
+    from shardsched.shards.framework_cache import require_usable
 
     require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
     with (

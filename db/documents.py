@@ -1,4 +1,4 @@
-"""The JSON that is stored in text columns."""
+"""Encodes and decodes the JSON that is stored in text columns."""
 
 import functools
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from shardsched.model.request import Request
 MoveOutcome = Literal["confirmed", "reverted", "lapsed"]
 
 
-class NodeFacts(msgspec.Struct, frozen=True, omit_defaults=True):
+class NodeAttributes(msgspec.Struct, frozen=True, omit_defaults=True):
     traits: frozenset[str] = frozenset()
     labels: dict[str, str] = {}
     attributes: dict[str, Any] = {}
@@ -27,12 +27,12 @@ class NodeFacts(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What changes have left on a claim.
+    """The record of resizes and moves in a claim's `note` column.
 
     A main claim has the ids of its last `operation` and its last `move`, that move's `outcome` once it has one, and the
-    hosts on which its build failed. A move's target has the rest: the `digest` of its order, the `growth` that its
-    project's quota counts, and the `charge` that it will have once it is confirmed. While plugins decide on a change of
-    any kind, a target keeps its room, and `deferred` has the claims that the instance will have if they allow it.
+    hosts on which its build failed. A move's destination has the other fields: the `digest` of the call, the `growth`
+    that counts against the quota, and the `charge` that it gets when confirmed. While plugins run for any kind of
+    change, a destination claim keeps the capacity, and `deferred` has the claims to write if they succeed.
     """
 
     operation: str = ""
@@ -50,19 +50,19 @@ _encoder = msgspec.json.Encoder(order="deterministic")
 _resources = msgspec.json.Decoder(dict[str, Resource])
 _amounts = msgspec.json.Decoder(dict[str, int])
 _notes = msgspec.json.Decoder(ChangeNote)
-_facts = msgspec.json.Decoder(NodeFacts)
+_attributes = msgspec.json.Decoder(NodeAttributes)
 _requests = msgspec.json.Decoder(Request)
 _assignments = msgspec.json.Decoder(Assignment)
 _topologies = msgspec.json.Decoder(Topology)
 
 decode_usage = msgspec.json.Decoder(NodeUsage).decode
-decode_start = msgspec.json.Decoder(StartupEstimate).decode
+decode_startup = msgspec.json.Decoder(StartupEstimate).decode
 decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 
 
 def encode(value: object) -> str:
-    """Equal values give equal text."""
+    """Encode a value as JSON. Equal values give equal text."""
     return _encoder.encode(value).decode()
 
 
@@ -75,27 +75,27 @@ def decode_assignment(text: str | None) -> Assignment | None:
 
 
 def placement_fields(assignment: str | None, start: str | None) -> dict[str, Any]:
-    """What a Placement says beyond its hosts, from those two columns of its claim."""
-    exact = public_fields(decode_assignment(assignment))
+    """Return the fields of a Placement other than its hosts, from these two columns of its claim."""
+    assigned = public_fields(decode_assignment(assignment))
     if not start:
-        return exact
-    estimate = decode_start(start)
-    return exact | {"needed_images": estimate.needed, "startup_seconds": estimate.seconds}
+        return assigned
+    estimate = decode_startup(start)
+    return assigned | {"needed_images": estimate.needed, "startup_seconds": estimate.seconds}
 
 
 def decode_note(text: str | None) -> ChangeNote:
     return _notes.decode(text) if text else ChangeNote()
 
 
-# A fleet has few kinds of host and of request, so these are shared, which saves both time and memory.
+# A fleet has few distinct hosts and requests, so caching the decoded values saves both time and memory.
 @functools.lru_cache(maxsize=1024)
 def decode_resources(text: str) -> Mapping[str, Resource]:
     return _resources.decode(text)
 
 
 @functools.lru_cache(maxsize=1024)
-def decode_facts(text: str) -> NodeFacts:
-    return _facts.decode(text)
+def decode_attributes(text: str) -> NodeAttributes:
+    return _attributes.decode(text)
 
 
 @functools.lru_cache(maxsize=1024)

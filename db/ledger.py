@@ -1,6 +1,9 @@
-"""The ledger as the rest of the product sees it. Each method is a transaction or a read, and is safe to repeat."""
+"""The ledger's interface to the rest of the product. Each method is one transaction or read, and is idempotent."""
 
 import copy
+from shardsched.db.claims import expiry
+from shardsched.db.affinity import groups
+from shardsched.db.affinity import related_instances as related
 import functools
 import itertools
 import time
@@ -9,12 +12,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from shardsched.db import scratch
-from shardsched.db.affinity import counts
+from shardsched.db.affinity import related_instances
 from shardsched.db.affinity.host_label_cache import HostLabelCache
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import adopt, commit, confirm, insert, quotas, release, status
 from shardsched.db.claims.holds import Holds
-from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.claims.provisional import ProvisionalClaims
 from shardsched.db.feed.shard_view import ShardView
 from shardsched.db.inventory import aggregates, numa, updates
@@ -46,9 +48,9 @@ from shardsched.model.quotas import Quotas, QuotaUsage
 from shardsched.model.request import Request
 from shardsched.model.resize import ConfirmOrRevert
 
-# Rolls grow with each kind and group that they are asked about.
-_ROLLS_SECONDS = 10.0
-_THROUGH_NOVA = {
+# A member cache grows with every label set and group that it reads, so it is replaced after this long.
+_MEMBER_CACHE_SECONDS = 10.0
+_NOVA_EQUIVALENTS = {
     "schedule": ("schedule", "server create"),
     "submit": ("submit", "server create"),
     "cancel": ("cancel", "server delete"),
@@ -69,23 +71,23 @@ _THROUGH_NOVA = {
 
 
 def refusal_in_nova_mode(action: str) -> InvalidInput:
-    """`action` is a key of `_THROUGH_NOVA`."""
-    name, instead = _THROUGH_NOVA[action]
+    """Return the error for an action that Nova mode does not allow. `action` is a key of `_NOVA_EQUIVALENTS`."""
+    name, instead = _NOVA_EQUIVALENTS[action]
     return InvalidInput(f"{name} is refused in Nova mode, where the fleet is Nova's; use `openstack {instead}`")
 
 
 class Ledger:
-    """Every method raises Unreachable when the database is away. Names and inventories must have been validated.
+    """The database of hosts and claims. Arguments must already be validated, and every method may raise Unreachable.
 
-    A ledger that is `mirrored` is a copy of Nova's fleet, which only the sync and holds may change.
-    `clock` is the time of day by which workers tell whether an image has arrived.
+    A `mirrored` ledger is a copy of Nova's fleet, which only the sync and holds may change. `clock` is the wall clock
+    by which workers tell whether an image has arrived.
     """
 
     def __init__(self, database: Database, *, mirrored: bool = False, clock: Callable[[], float] = time.time) -> None:
         self._database, self._clock = database, clock
-        self._atlas = HostLabelCache()
+        self._host_labels = HostLabelCache()
         self.mirrored = mirrored
-        self.leases = WorkerRegistrations(database)
+        self.workers = WorkerRegistrations(database)
         self.daemon_sets = DaemonSets(database)
         self.history = History(database)
         self.processes = Processes(database)
@@ -95,15 +97,15 @@ class Ledger:
 
     @property
     def queue(self) -> QueueStore:
-        return QueueStore(self._database, self._atlas)
+        return QueueStore(self._database, self._host_labels)
 
-    def require_own(self, action: str) -> None:
-        """Raises InvalidInput in a mirror."""
+    def require_not_mirrored(self, action: str) -> None:
+        """Raise InvalidInput if the ledger is a mirror."""
         if self.mirrored:
             raise refusal_in_nova_mode(action)
 
     def on_behalf_of(self, call: str | None) -> "Ledger":
-        """A ledger whose changes raise Abandoned if that copy of a call has been cancelled."""
+        """Return a ledger whose writes raise Abandoned if the call with this token has been cancelled."""
         if call is None:
             return self
         ledger = copy.copy(self)
@@ -122,61 +124,57 @@ class Ledger:
     def view(self, shard: str) -> ShardView:
         return ShardView(self._database, shard, self._clock)
 
-    def rolls(self, last: MemberCache | None = None) -> MemberCache:
-        """For a batch's `members`, `census` and `claim`, so that they need not each read the same.
+    def member_cache(self, last: MemberCache | None = None) -> MemberCache:
+        """Return the cache that a batch's `related_instances` and `claim` share.
 
-        The `last` batch's serve again while they are young, but not in a mirror, where they would seldom hold.
+        The `last` batch's cache is reused while it is young, except in a mirror, where it would seldom be valid.
         """
-        if last and not self.mirrored and time.monotonic() < last.made_at + _ROLLS_SECONDS:
+        if last and not self.mirrored and time.monotonic() < last.made_at + _MEMBER_CACHE_SECONDS:
             return last
-        return MemberCache(self._atlas)
+        return MemberCache(self._host_labels)
 
-    def members(self, requests: Sequence[Request], rolls: MemberCache | None = None) -> dict[str, GroupMembers]:
-        """Where the requests' groups are, by `Request.group_key`."""
-        if not any(request.group for request in requests):
-            return {}
-        return self._database.read(lambda connection: counts.members(connection, requests, rolls or self.rolls()))
+    def members(self, requests: Sequence[Request]) -> dict[str, GroupMembers]:
+        """Return the members of the requests' groups, by `Request.group_key`."""
+        keys = groups.keys_of(requests)
+        return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
 
-    def census(
-        self, requests: Sequence[Request], members: Mapping[str, GroupMembers], rolls: MemberCache
-    ) -> TopologyCounts:
-        """The instances that the requests' rules speak of, and those whose rules speak of them."""
-        if not any(request.has_neighbours for request in requests):
-            return TopologyCounts()
-        return self._database.read(lambda connection: counts.read(connection, requests, members, rolls))
+    def related_instances(self, requests: Sequence[Request], cache: MemberCache) -> related.RelatedInstances:
+        """Return the instances that the requests' constraints depend on."""
+        if not related.are_needed(requests):
+            return related.RelatedInstances({}, TopologyCounts())
+        return self._database.read(lambda connection: related.read(connection, requests, cache))
 
-    def budget(self, limits: Quotas) -> QuotaUsage:
-        """What those projects hold, in every shard."""
+    def quota_usage(self, limits: Quotas) -> QuotaUsage:
+        """Return the usage of these projects in all shards."""
         return self._database.read(lambda connection: quotas.read(connection, limits)) if limits else QuotaUsage({}, {})
 
     def claim(
         self,
         plans: Sequence[Plan],
-        authority: commit.FencingToken,
-        rolls: MemberCache | None = None,
-        presumed: OptimisticClaim | None = None,
+        token: commit.FencingToken,
+        member_cache: MemberCache | None = None,
     ) -> commit.PlanResult:
-        """The plans' requests must be one batch, as `leading_batch` cuts them."""
-        known = rolls or self.rolls()
-        verdict = self._database.write(lambda connection: commit.commit(connection, plans, authority, known, presumed))
-        if committed := list(itertools.compress(plans, verdict.accepted)):
-            known.count_own(committed, authority.shard, authority.lease.name, authority.head)
-        return verdict
+        """Commit plans whose requests form one batch, as `leading_batch` defines it."""
+        cache = member_cache or self.member_cache()
+        result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache))
+        if committed := list(itertools.compress(plans, result.accepted)):
+            cache.count_own(committed, token.shard, token.registration.name, token.head)
+        return result
 
     def why(self, name: str) -> list[Account]:
-        """The history of a request or an instance, with its place in the queue and any preemption of it."""
+        """Return the history of a request or an instance, including its tickets and any preemption of it."""
         return with_tickets(self.history.why(name), self.queue.concerning(name))
 
-    def standings(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
-        """How these disruption budgets stand, or all of them, by `Request.budget_key`."""
+    def disruption_statuses(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
+        """Return the status of these disruption budgets, or of all, by `Request.budget_key`."""
         return self._database.snapshot(lambda connection: disruptions.standings(connection, keys))
 
     def waiting(self) -> list[Waiter]:
-        """The queued requests, oldest first, with each gang as one, even if it is incomplete."""
+        """Return the queued requests, oldest first. Each gang is one waiter, even if it is incomplete."""
         return self._database.read(tickets.waiters)
 
     def find_previous_results(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
-        """For each request: its earlier placement, its conflict, Underway, or None if it is to be decided."""
+        """Return each request's previous placement, its conflict or InProgress, or None if it must be decided."""
         return (
             self._database.read(lambda connection: insert.find_previous_results(connection, requests))
             if requests
@@ -184,7 +182,7 @@ class Ledger:
         )
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
-        self.require_own("adopt")
+        self.require_not_mirrored("adopt")
         decisions: list[Decision] = []
         while remaining := requests[len(decisions) :]:
             try:
@@ -195,73 +193,69 @@ class Ledger:
         return decisions
 
     def release(self, instances: Sequence[str]) -> Released:
-        self.require_own("release")
+        self.require_not_mirrored("release")
         freed: set[str] = set()
-        for some in chunks(instances, limits.INSTANCES_PER_REQUEST):
-            freed |= self._database.write(functools.partial(release.release, instances=some))
+        for chunk in chunks(instances, limits.INSTANCES_PER_REQUEST):
+            freed |= self._database.write(functools.partial(release.release, instances=chunk))
         return Released(
             tuple(name for name in instances if name in freed), tuple(name for name in instances if name not in freed)
         )
 
-    def standing(self, instance: str, operation: str) -> status.InstanceStatus:
+    def instance_status(self, instance: str, operation: str) -> status.InstanceStatus:
         return self._database.snapshot(lambda connection: status.read(connection, instance, operation))
 
-    def settle(self, ending: ConfirmOrRevert, operation: str, instances: Sequence[str]) -> list[HistoryEntry]:
-        """Confirm or revert each of the instances, which must be distinct. Each entry has one's decision."""
-        self.require_own(ending)
-        settle = functools.partial(confirm.settle, ending=ending, operation=operation)
-        parts = (self._database.write(functools.partial(settle, instances=some)) for some in chunks(instances, 1000))
+    def confirm_or_revert(self, action: ConfirmOrRevert, operation: str, instances: Sequence[str]) -> list[HistoryEntry]:
+        """Confirm or revert the instances, which must be distinct. Each returned entry has one instance's decision."""
+        self.require_not_mirrored(action)
+        confirm_or_revert = functools.partial(confirm.settle, action=action, operation=operation)
+        parts = (self._database.write(functools.partial(confirm_or_revert, instances=chunk)) for chunk in chunks(instances, 1000))
         return [entry for part in parts for entry in part]
 
-    def lapse(self, *, noted: bool) -> int:
-        """End the leases and moves that have run out, and count them. If `noted`, `why` will tell of them."""
+    def expire(self, *, record_history: bool) -> int:
+        """End every claim, nomination and incomplete gang whose time is up. Return the number of leases and moves."""
         count = 0
-        while not self.mirrored and (due := self._database.read(confirm.due)):
-            if not (entries := self._database.write(functools.partial(confirm.lapse, instances=due))):
-                break
+        for entries in expiry.sweep(self._database, mirrored=self.mirrored):
             count += len(entries)
-            if noted:
+            if entries and record_history:
                 self.history.append(entries)
+        if not self.mirrored:
+            self.queue.expire()
         return count
 
     def unconfirmed(self) -> list[confirm.Unconfirmed]:
         return self._database.read(confirm.unconfirmed)
 
-    def report(self, listed: Inventory, memberships: Mapping[str, Membership] | None = None) -> Reported:
-        """Add or replace the hosts and aggregates, all or none. Check `conf:` metadata first, with `check_overrides`.
+    def report(self, inventory: Inventory, memberships: Mapping[str, Membership] | None = None) -> Reported:
+        """Add or replace hosts and aggregates, all or none. Validate `conf:` metadata first, with `check_overrides`.
 
-        `memberships` is for a format such as CSV, which lists no aggregates, and where each listed host speaks for
-        itself. Its `aggregates` become exactly those named, which are made if need be, but it stays in its shard
-        unless one of them names another. A `shard` takes it out of the aggregates of other shards and, if need be,
-        into one named after that shard. No other host and no metadata is touched.
+        `memberships` is for a format such as CSV, in which each host states its own membership. The host's aggregates
+        become exactly those named, and missing ones are created, but it stays in its shard unless one of them names
+        another. A `shard` removes it from other shards' aggregates and, if needed, adds it to one named after that
+        shard. No other host and no metadata changes.
         """
-        self.require_own("report")
-        return self._database.write_long(lambda connection: updates.report(connection, listed, memberships or {}))
+        self.require_not_mirrored("report")
+        return self._database.write_long(lambda connection: updates.report(connection, inventory, memberships or {}))
 
     def set_enabled(self, hosts: Sequence[str], enabled: bool) -> None:
-        """Raises InvalidInput for an unknown host, and then changes none."""
-        self.require_own("enable" if enabled else "disable")
+        """Enable or disable hosts. Raises InvalidInput for an unknown host, and then changes none."""
+        self.require_not_mirrored("enable" if enabled else "disable")
         self._database.write_long(lambda connection: updates.set_enabled(connection, hosts, enabled))
 
     def remove(
         self, hosts: Sequence[str], aggregate_names: Sequence[str] = (), set_names: Sequence[str] = ()
     ) -> Removed:
-        """Raises Conflict if a host holds instances, and then removes nothing. An unknown name is only reported."""
-        self.require_own("remove")
+        """Remove items, and report unknown names. Raises Conflict if a host has instances, and then removes nothing."""
+        self.require_not_mirrored("remove")
         removed = self._database.write_long(lambda it: updates.remove(it, hosts, aggregate_names, set_names))
         if set_names:
             self.daemon_sets.retire_orphans()
         return removed
 
-    def tidy(self, shard: str) -> None:
-        cleanup.tidy(self._database, shard)
-        self.provisional.expire()
-        if not self.mirrored:
-            cleanup.expire_holds(self._database)
-            self.queue.expire()
+    def clean_up(self, shard: str) -> None:
+        cleanup.delete_old_rows(self._database, shard)
 
     def copy_to(self, path: Path) -> float:
-        """Write everything to a new SQLite file, for `scratch.Scratch`, and say of which moment it is."""
+        """Copy the ledger to a new SQLite file for a `ScratchDatabase`, and return the time of the snapshot."""
         return scratch.copy(self._database, path)
 
     def dump(self) -> Inventory:
@@ -274,40 +268,42 @@ class Ledger:
         return self._database.read(lambda connection: listings.allocations(connection, marker, limit))
 
     def cpusets(self, host: str, sizes: PoolSizes | None) -> HostCpus:
-        """`sizes` are those that the host's shard fixes."""
+        """Return a host's CPU sets under its shard's pool `sizes`."""
         return self._database.snapshot(lambda connection: numa.host_cpus(connection, host, sizes))
 
     def instances_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
-        """For each id that is a placed instance's name, or else a placed request's id, its instances."""
+        """Return the instances of each id that is a placed instance's name, or else a placed request's id."""
         return self._database.read(lambda connection: listings.instances_of(connection, ids))
 
     def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]:
         return self._database.read(lambda connection: listings.shards_of_hosts(connection, hosts)) if hosts else {}
 
     def hosts_of(self, instances: Sequence[str]) -> dict[str, str]:
-        """Where each instance is placed, or else has a confirmed hold."""
+        """Return the host on which each instance is placed, or else has a confirmed hold."""
         return self._database.read(lambda connection: listings.hosts_of(connection, instances)) if instances else {}
 
     def aggregate_metadata(self) -> dict[str, dict[str, str]]:
-        """By each aggregate's uuid, or by its name if it has none."""
+        """Return each aggregate's metadata by its uuid, or by its name if it has none."""
         return self._database.snapshot(aggregates.metadata_by_uuid)
 
     def shard_names(self) -> set[str]:
         return self._database.read(listings.shard_names)
 
     def shard_aggregates(self) -> tuple[Aggregate, ...]:
-        """The aggregates that name a shard, with their metadata but not their hosts."""
+        """Return the aggregates that name a shard, with their metadata but not their hosts."""
         return self._database.snapshot(aggregates.defining)
 
     def hosts_in_several_shards(self) -> dict[str, str]:
-        """A warning for each such host."""
+        """Return a warning for each host whose aggregates name several shards."""
         return self._database.read(aggregates.in_several_shards)
 
     def summaries(self, also: Sequence[str] = ()) -> list[listings.ShardSummary]:
-        """A row for each shard that has hosts, aggregates or workers, for the default, and for those in `also`."""
-        workers = Counter(worker.shard for worker in self.leases.roster().workers)
-        return self._database.snapshot(lambda connection: listings.summaries(connection, workers, also))
+        """Return a row for each shard that has hosts, aggregates or workers, for the default shard, and for those in
+        `also`.
+        """
+        counts = Counter(worker.shard for worker in self.workers.list_live().workers)
+        return self._database.snapshot(lambda connection: listings.summaries(connection, counts, also))
 
-    def books(self) -> audit.AuditSnapshot:
-        """Everything, as it was at one moment, for `shardsched.shards.audit`."""
+    def audit_snapshot(self) -> audit.AuditSnapshot:
+        """Read the whole ledger in one snapshot, for the audit."""
         return self._database.snapshot(audit.read_snapshot)

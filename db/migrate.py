@@ -1,4 +1,4 @@
-"""Creating, upgrading and checking the schema."""
+"""Creates, upgrades and checks the schema."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _FOREIGN_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resour
 
 
 class Synced(NamedTuple):
-    """`before` is None if the database had no schema."""
+    """The result of `sync`. `before` is None if the database had no schema."""
 
     database: str
     before: str | None
@@ -22,7 +22,7 @@ class Synced(NamedTuple):
 
 
 def sync(url: str) -> Synced:
-    """Bring the database to this version's schema."""
+    """Upgrade the database to this version's schema."""
     database = Database(url)
     try:
         return _sync(database)
@@ -31,7 +31,7 @@ def sync(url: str) -> Synced:
 
 
 def require_current(database: Database) -> None:
-    """Refuse to work on any other schema than this version's. An SQLite file is brought up to it instead."""
+    """Raise InvalidInput unless the database has this version's schema. An SQLite file is upgraded instead."""
     if database.backend == "sqlite":
         _make_folder(database)
     found = database.read(_revision)
@@ -72,7 +72,7 @@ def _sync(database: Database) -> Synced:
 
 
 def _lock(connection: sa.Connection) -> None:
-    """Two syncs at once take turns. On SQLite the transaction sees to that."""
+    """Serialise concurrent syncs. On SQLite, the transaction already does."""
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
     elif connection.dialect.name == "mysql" and not _is_galera(connection):
@@ -80,7 +80,7 @@ def _lock(connection: sa.Connection) -> None:
 
 
 def _is_galera(connection: sa.Connection) -> bool:
-    """Galera has no named locks."""
+    """Return whether the server is part of a Galera cluster, which has no named locks."""
     row = connection.exec_driver_sql("SHOW VARIABLES LIKE 'wsrep_on'").first()
     return row is not None and row[1] == "ON"
 
@@ -101,9 +101,9 @@ def _refuse_newer(database: Database, found: str | None) -> None:
 
 
 def _refuse_foreign(database: Database, tables: set[str]) -> None:
-    for table, whose in _FOREIGN_TABLES.items():
+    for table, owner in _FOREIGN_TABLES.items():
         if table in tables:
-            raise InvalidInput(f"the database {database.where} is {whose}; give shardsched a database of its own")
+            raise InvalidInput(f"the database {database.where} is {owner}; give shardsched a database of its own")
     if clashing := sorted(tables.intersection(schema.metadata.tables)):
         raise InvalidInput(
             f"the database {database.where} already has tables named {', '.join(clashing)}, but no schema of ours; "

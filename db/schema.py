@@ -1,10 +1,10 @@
-"""The tables. Times are seconds since the epoch, by the database's clock."""
+"""The ledger's tables. Times are seconds since the epoch, on the database's clock."""
 
 import sqlalchemy as sa
 
 from shardsched.db.types import Document, Id, Name, sparse_index
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "shardsched_version"
 
 metadata = sa.MetaData(
@@ -16,7 +16,7 @@ metadata = sa.MetaData(
     }
 )
 
-# One row, which every change to the inventory takes first. No claim takes it.
+# One row, which every change to the inventory locks first. No claim locks it.
 fleet = sa.Table(
     "fleet",
     metadata,
@@ -24,9 +24,9 @@ fleet = sa.Table(
     sa.Column("version", sa.BigInteger, nullable=False),
 )
 
-# `shard` is the stored result of `aggregates.shard_of`. It is on this row because a claim must conflict with a
-# change of membership, and on Galera only two writes of one row conflict.
-# `version` is the fleet's version when anything but `usage` last changed.
+# `shard` is the stored result of `aggregates.shard_of`. It is in this row because a claim must conflict with a change
+# of membership, and on Galera only two writes to one row conflict. `version` is the fleet's version when anything but
+# `usage` last changed. `facts` is a `NodeAttributes`.
 nodes = sa.Table(
     "nodes",
     metadata,
@@ -69,15 +69,8 @@ aggregate_metadata = sa.Table(
     sa.Column("value", Document, nullable=False),
 )
 
-# The primary key is what stops an instance from being placed twice: a plain request always takes the same `slot`.
-# A hold's slot is named after its request, and a mirrored claim's after its node. See `claim_edits.State`.
-# `charge` is what the claim takes of its node, if not what its request asks for. A hold that is not confirmed by
-# `expires_at` lapses. Only a mirror pass numbered above `after_pass` may change one that is confirmed.
-# `assignment` is its exact CPUs, pages and devices, which count whatever its `charge`.
-# `request` is the request's shape. `excused` marks an instance that was adopted, or that joined an affinity group
-# which adoption had already split: what it breaks is not the scheduler's fault. For `tally`, see `db.quotas`.
-# `kind` is a key of `kinds`. `node_version` tells the audit whether the node's facts have changed since.
-# `note` is a `documents.Note`, once the instance has been changed.
+# One row for each claim. `db.claims.states` describes `state` and `slot`. A hold's slot is named after its request, and
+# a mirrored claim's after its node.
 claims = sa.Table(
     "claims",
     metadata,
@@ -87,21 +80,31 @@ claims = sa.Table(
     sa.Column("node_id", Id, nullable=False),
     sa.Column("request_id", Name(), nullable=False),
     sa.Column("fingerprint", Name(32), nullable=False),
+    # The request's shape.
     sa.Column("request", Document, nullable=False),
     sa.Column("group_key", Name(32)),
     sa.Column("group_rule", Name(340)),
+    # The key of the instance's label set in `kinds`.
     sa.Column("kind", Name(32)),
+    # This tells the audit whether the node's attributes have changed since the claim.
     sa.Column("node_version", sa.BigInteger),
     sa.Column("alternates", Document, nullable=False),
+    # True if the instance was adopted or forced, or joined an affinity group that was already split. The audit
+    # does not count its violations as faults.
     sa.Column("excused", sa.Boolean, nullable=False),
     sa.Column("alternate_ids", Document),
+    # What the claim takes from its node, if that differs from its request.
     sa.Column("charge", Document),
+    # The exact CPUs, pages and devices, which count whatever the `charge` is.
     sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
+    # Only a sync pass with a higher number may change a confirmed hold.
     sa.Column("after_pass", sa.BigInteger),
     sa.Column("start", Document),
+    # See `db.claims.quotas`.
     sa.Column("tally", Name(32)),
     sparse_index("claims", "tally"),
+    # A `ChangeNote`, once the instance has been resized or moved.
     sa.Column("note", Document),
     sa.Column("holder", Name(32)),
     sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
@@ -110,12 +113,12 @@ claims = sa.Table(
     sparse_index("claims", "gang_key"),
     sparse_index("claims", "budget_key"),
     sa.Index("ix_claims_state_node_id", "state", "node_id"),
-    # These two hold all that a census reads.
+    # These two indexes cover everything that `MemberCache` reads.
     sparse_index("claims", "group_key", "group_rule", "excused", "node_id"),
     sparse_index("claims", "kind", "node_id"),
 )
 
-# What rules can tell of some claims' instances, and the tags by which a selector finds it. See `db.kinds`.
+# The label sets of claims, and the tags by which selectors find them. See `db.affinity.label_index`.
 kinds = sa.Table(
     "kinds",
     metadata,
@@ -130,7 +133,7 @@ kind_tags = sa.Table(
     sa.Column("kind", Name(32), primary_key=True, index=True),
 )
 
-# A row for each request whose claims are still provisional. See `provisional`.
+# A row for each request whose claims are still provisional. See `db.claims.provisional`.
 holders = sa.Table(
     "holders",
     metadata,
@@ -139,8 +142,8 @@ holders = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# One row: the lease of the sync that mirrors another system's fleet, and the numbers of its passes.
-# `fresh_at` is when the last finished pass began. No claim takes this row.
+# One row, with the leadership of the sync that mirrors Nova and the numbers of its passes. `fresh_at` is when the last
+# finished pass began. No claim locks this row.
 mirror = sa.Table(
     "mirror",
     metadata,
@@ -156,7 +159,7 @@ mirror = sa.Table(
     sa.Column("trouble", Document),
 )
 
-# `version` is the fleet's version when the image last changed. A row is never deleted, so readers need only a cursor.
+# `version` is the fleet's version when the image last changed. Rows are never deleted, so a reader needs only a cursor.
 images = sa.Table(
     "images",
     metadata,
@@ -193,7 +196,7 @@ cancelled_calls = sa.Table(
     sa.Column("cancelled_at", sa.Double, nullable=False),
 )
 
-# What was lately released, so that a late copy of its request cannot bring it back.
+# Recent releases, so that a late copy of a request cannot place its instance again.
 releases = sa.Table(
     "releases",
     metadata,
@@ -202,7 +205,7 @@ releases = sa.Table(
     sa.Column("released_at", sa.Double, nullable=False, index=True),
 )
 
-# The resizes, moves and the like that were lately made, so that a late copy of one is not made again.
+# Recent resizes, moves, confirmations and reverts, so that a late copy of one is not applied again.
 operations = sa.Table(
     "operations",
     metadata,
@@ -212,8 +215,8 @@ operations = sa.Table(
     sa.Column("done_at", sa.Double, nullable=False, index=True),
 )
 
-# Rows to lock, one for each rule that spans nodes, such as a group's. They hold no state and can be deleted.
-# `parent` is set on a shard's own row of a label's scope. See `db.label_scopes`.
+# Lock rows, one for each group, label or quota. They hold no state and can be deleted. `turns` changes only to lock the
+# row. For `parent`, see `db.affinity.label_locks`.
 scopes = sa.Table(
     "scopes",
     metadata,
@@ -222,7 +225,7 @@ scopes = sa.Table(
     sa.Column("parent", Name(32), index=True),
 )
 
-# A worker's lease, and the head of its stream in `changes`.
+# Each worker's registration, and the head of its stream in `changes`.
 workers = sa.Table(
     "workers",
     metadata,
@@ -235,7 +238,7 @@ workers = sa.Table(
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# The head of a shard's stream of changes that no worker made: releases, adoptions and the inventory's.
+# The head of each shard's own stream, for changes that no worker made: releases, adoptions and inventory changes.
 shards = sa.Table(
     "shards",
     metadata,
@@ -243,7 +246,7 @@ shards = sa.Table(
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# A row per transaction and shard, listing the nodes that it changed.
+# The changelog. It has a row for each transaction and shard, which lists the nodes that changed.
 changes = sa.Table(
     "changes",
     metadata,
@@ -254,7 +257,7 @@ changes = sa.Table(
     sa.Column("node_ids", Document, nullable=False),
 )
 
-# A row for each lot of decisions that a router wrote. See `db.history`.
+# A row for each batch of decisions that a router wrote. See `db.reporting.history`.
 history = sa.Table(
     "history",
     metadata,
@@ -273,8 +276,8 @@ processes = sa.Table(
     sa.Column("profile", Document, nullable=False),
 )
 
-# One row. Whoever adds or withdraws tickets takes it first and stamps them with its `version`, so versions appear in
-# order. `issued` is the last ticket's number, and `runner` holds the lease to run the queue. No claim takes this row.
+# One row. A transaction that adds or cancels tickets locks it first and gives them its `version`, so versions appear in
+# order. `issued` is the last ticket's number, and `runner` is the router that runs the queue. No claim locks this row.
 queue_head = sa.Table(
     "queue_head",
     metadata,
@@ -285,8 +288,8 @@ queue_head = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# A row for each submitted request. `decision` is its latest. `due_at` is when its incomplete gang times out, or
-# else when room that it held for having waited long was taken back. `turns` only changes, to lock the row.
+# A row for each submitted request, with its latest `decision`. `due_at` is when its incomplete gang times out, or else
+# when its last nomination for waiting too long expired. `turns` changes only to lock the row.
 tickets = sa.Table(
     "tickets",
     metadata,
@@ -314,7 +317,7 @@ ticket_instances = sa.Table(
     sa.Column("ticket", sa.BigInteger, nullable=False, index=True),
 )
 
-# Room that is kept for a ticket which preempts, or else has waited long. A node's `usage` has the sum, as `held`.
+# Capacity that is nominated for a ticket which preempts or has waited too long. A node's `usage` has the sum.
 reservations = sa.Table(
     "reservations",
     metadata,
@@ -325,7 +328,7 @@ reservations = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# A ticket's victims. `request_id` is the victim's, and `members` is how many its disruption budget had at the time.
+# A ticket's victims. `request_id` is the victim's, and `members` is the size of its disruption budget at the time.
 evictions = sa.Table(
     "evictions",
     metadata,
@@ -339,7 +342,7 @@ evictions = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# Notifications that are still to be sent: a row for each transaction that caused some.
+# Notifications that have not been sent yet, with a row for each transaction that caused some.
 notices = sa.Table(
     "notices",
     metadata,

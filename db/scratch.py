@@ -1,4 +1,4 @@
-"""A copy of the ledger in an SQLite file, to try things on."""
+"""A temporary copy of the ledger in an SQLite file, for planning and simulation."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,21 +13,23 @@ from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.fleet import PlacedInstance
 
-# These tell of the processes and calls of the real deployment, which the copy does not have.
+# These tables describe the processes and calls of the real deployment, which the copy does not have.
 _LEFT_EMPTY: Final = ("cancelled_calls", "changes", "history", "notices", "processes", "releases", "shards", "workers")
-_ROWS_AT_ONCE: Final = 10_000
+_ROWS_PER_CHUNK: Final = 10_000
 _JULIAN_DAY_OF_1970: Final = 2440587.5
 
 
 class ScratchDatabase(Database):
-    """It is not durable, and its clock stands at `moment`, so that nothing lapses however long a trial takes."""
+    """A non-durable database whose clock is frozen at `frozen_time`, so that nothing expires however long a trial
+    takes.
+    """
 
-    def __init__(self, path: Path, moment: float) -> None:
-        self.moment = moment
+    def __init__(self, path: Path, frozen_time: float) -> None:
+        self.frozen_time = frozen_time
         super().__init__(sa.URL.create("sqlite", database=str(path)).render_as_string())
 
-    def take(self, counts: Mapping[int, int], resources: Mapping[str, int]) -> None:
-        """Count so many instances as being on each node, without the cost of a claim for each."""
+    def add_usage(self, counts: Mapping[int, int], resources: Mapping[str, int]) -> None:
+        """Add this many instances to each node's usage, without the cost of a claim for each."""
 
         def write(connection: sa.Connection) -> None:
             locked = node_locks.lock(connection, counts)
@@ -38,13 +40,13 @@ class ScratchDatabase(Database):
 
         self.write(write)
 
-    def free_held_room(self) -> None:
-        """Give up the room that is kept for queued requests."""
+    def free_nominations(self) -> None:
+        """Free all capacity that is nominated for queued requests."""
 
         def write(connection: sa.Connection) -> None:
             locked = node_locks.lock(connection, connection.scalars(sa.select(schema.reservations.c.node_id)))
             for node in locked.values():
-                node.usage.held = {}
+                node.usage.nominated = {}
             node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
             connection.execute(schema.reservations.delete())
             records.announce(connection, locked, locked)
@@ -60,26 +62,26 @@ class ScratchDatabase(Database):
         @sa.event.listens_for(engine, "connect")
         def prepare(connection: Any, _record: object) -> None:
             connection.execute("PRAGMA synchronous = OFF")
-            connection.create_function("julianday", 1, lambda _now: self.moment / 86_400 + _JULIAN_DAY_OF_1970)
+            connection.create_function("julianday", 1, lambda _now: self.frozen_time / 86_400 + _JULIAN_DAY_OF_1970)
 
         return engine
 
 
 def copy(source: Database, path: Path) -> float:
-    """Write the ledger as it is at one moment to a new file, and give that moment. The source is only read."""
+    """Copy a snapshot of the ledger to a new file, and return the snapshot's time. The source is only read."""
     target = ScratchDatabase(path, 0)
 
     def fill(reading: sa.Connection, writing: sa.Connection) -> float:
         schema.metadata.drop_all(writing)
         schema.metadata.create_all(writing)
-        # No late copy of a request ever reaches a trial, so it need not remember what was released.
+        # No late copy of a request ever reaches a trial, so it need not record releases.
         writing.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
         for table in schema.metadata.sorted_tables:
             if table.name not in _LEFT_EMPTY:
-                query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_AT_ONCE)
+                query = sa.select(table).order_by(*table.primary_key).execution_options(yield_per=_ROWS_PER_CHUNK)
                 with reading.execute(query) as rows:
-                    for some in rows.mappings().partitions():
-                        writing.execute(table.insert(), list(map(dict, some)))
+                    for chunk in rows.mappings().partitions():
+                        writing.execute(table.insert(), list(map(dict, chunk)))
         return read_clock(reading)
 
     try:

@@ -20,7 +20,10 @@ class Document(sa.Text):
 
 
 def sparse_index(table: str, column: str, *also: str) -> sa.Index:
-    """An index that rows without a value do not pay for, except on MySQL, which has no such thing."""
+    """Return a partial index that leaves out rows without a value.
+
+    MySQL has no partial indexes, so there it is a full one.
+    """
     has_value = sa.text(f"{column} IS NOT NULL")
     return sa.Index(f"ix_{table}_{column}", column, *also, sqlite_where=has_value, postgresql_where=has_value)
 

@@ -1,6 +1,6 @@
-"""Deciding which hosts. Pure: no RPC, SQL, global configuration or clock.
+"""The engine, which chooses hosts. It uses no RPC, SQL, global configuration or clock.
 
-What `__all__` lists is the public API for plugins, and is kept in every later version; the submodules are not.
+The names in `__all__` are the stable public API for plugins. The submodules are private.
 """
 
 from shardsched.engine.framework.extension_points import (

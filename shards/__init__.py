@@ -1,1 +1,1 @@
-"""The worker: keeps its shard's table fresh, decides and commits."""
+"""The worker, which keeps its shard's host table up to date, decides requests and commits their claims."""

@@ -1,4 +1,4 @@
-"""One request on a worker, and the reasons for which its answer can come later."""
+"""The state of one request while a worker handles it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,15 +11,18 @@ from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 from shardsched.shards.binding.binding_cycle import BindingCycle
 
-# An advisor must be asked; or the room is held, and permits and binds must run; or another copy is at that stage.
-Detour = AdviceRequest | BindingCycle | InProgress
+# A job waits for an advisor's answer, for its permit and bind plugins, or for another copy of its request that is at
+# that stage.
+WaitingFor = AdviceRequest | BindingCycle | InProgress
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """It may claim under the epoch of the `batch` that brought it, and before `deadline` on the database's clock.
+    """A request on a worker.
 
-    One that the worker has done with, and that has neither an answer nor a detour, is handed back to the router.
+    It may be claimed under its `batch`'s epoch, and before `deadline` on the database's clock.
+
+    A job that ends with no decision and nothing to wait for is returned to the router.
     """
 
     request: Request
@@ -27,16 +30,16 @@ class Job:
     deadline: float
     may_wait: bool
     attempts: int = 0
-    grounds: tuple[ScoreDetails, ...] = ()
-    counsel: AdvisorResults | None = None
-    reservation: BindingCycle | None = None
-    detour: Detour | None = None
-    answer: Decision | None = None
+    scores: tuple[ScoreDetails, ...] = ()
+    advice: AdvisorResults | None = None
+    binding_cycle: BindingCycle | None = None
+    waiting_for: WaitingFor | None = None
+    decision: Decision | None = None
 
     def unreserve(self) -> None:
-        if self.reservation:
-            self.reservation.undo()
-            self.reservation = None
+        if self.binding_cycle:
+            self.binding_cycle.unreserve()
+            self.binding_cycle = None
 
 
 def quotas_of(jobs: Sequence[Job]) -> Quotas:
@@ -44,9 +47,12 @@ def quotas_of(jobs: Sequence[Job]) -> Quotas:
     return {project: limits for batch in batches for project, limits in batch.quotas.items()}
 
 
-def answers_of(jobs: Sequence[Job | None], later: dict[int, str]) -> BatchResponse:
-    """None stands for a job that the worker does not know. Those in `later` may be changing, and are not read."""
-    ended = [None if index in later else job for index, job in enumerate(jobs)] if later else jobs
-    noted = any(job and job.batch.with_details for job in jobs)
-    notes = [encode_details((job.attempts, job.grounds)) if job else b"" for job in ended] if noted else []
-    return BatchResponse([job.answer if job else None for job in ended], notes, later)
+def build_response(jobs: Sequence[Job | None], receipts: dict[int, str]) -> BatchResponse:
+    """Build the response.
+
+    None is a job that the worker does not know. Jobs with a receipt are still running, and are not read.
+    """
+    finished = [None if index in receipts else job for index, job in enumerate(jobs)] if receipts else jobs
+    with_details = any(job and job.batch.with_details for job in jobs)
+    details = [encode_details((job.attempts, job.grounds)) if job else b"" for job in finished] if with_details else []
+    return BatchResponse([job.answer if job else None for job in finished], details, receipts)

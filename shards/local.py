@@ -1,4 +1,4 @@
-"""Workers inside the router's own process, for when there is no broker."""
+"""Runs workers inside the router's own process, for use without a broker."""
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +15,7 @@ from shardsched.shards.worker import Worker
 
 
 class LocalWorkers:
-    """One worker for each shard, started when the router first needs it. Other routers never see them."""
+    """Starts one worker for each shard when the router first needs it. Other routers never see these workers."""
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._ledger, self._settings = ledger, settings
@@ -27,8 +27,9 @@ class LocalWorkers:
             for shard in set(needed_shards).difference(self._running):
                 worker = Worker(shard, self._ledger, self._settings)
                 self._running[shard] = worker, WorkerPeriodicTasks(worker, self._ledger, lambda: None)
-                # A command seldom lives until the first periodic tidy.
-                self._running[shard][1].tidy()
+                # A command seldom runs long enough for the first periodic clean-up.
+                self._ledger.clean_up(shard)
+                worker.expire_claims()
             leases = [worker.lease for worker, _ in self._running.values()]
         return LiveWorkers(tuple(map(self._ledger.leases.current, leases)), self._ledger.now())
 
@@ -46,15 +47,15 @@ class LocalWorkers:
         for shard in shards:
             self._running[shard][0].catch_up()
 
-    def propose(self, worker: LiveWorker, ask: ProposeRequest) -> ProposeResponse:
-        return self._running[worker.shard][0].proposer.propose(ask)
+    def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse:
+        return self._running[worker.shard][0].proposer.propose(message)
 
-    def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
-        return self._running[worker.shard][0].proposer.bind(pledges)
+    def bind(self, worker: LiveWorker, tokens: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+        return self._running[worker.shard][0].proposer.bind(tokens)
 
     def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         self._running[worker.shard][0].proposer.conclude(placed)
 
     def close(self) -> None:
-        for _, upkeep in self._running.values():
-            upkeep.stop()
+        for _, tasks in self._running.values():
+            tasks.stop()

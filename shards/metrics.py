@@ -1,4 +1,4 @@
-"""What one worker counts. A router fetches it at each scrape, and adds the labels `shard` and `worker`."""
+"""One worker's Prometheus metrics. A router fetches them at each scrape, and adds the labels `shard` and `worker`."""
 
 import itertools
 import time
@@ -15,7 +15,7 @@ from shardsched.shards import plugin_metrics
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
 _ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PLUGIN_BUCKETS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1, 1)
-# A prime, so that the sample does not fall in step with a caller's pattern.
+# This is a prime, so that the sample does not line up with a pattern in the requests.
 _DECISIONS_PER_SAMPLE = 61
 
 
@@ -28,7 +28,7 @@ class WorkerMetrics:
         for result in _RESULTS:
             self._attempts.labels(result)
         self._lost_races = Counter(
-            "shardsched_lost_races", "Claims turned down because the ledger had changed meanwhile.", registry=registry
+            "shardsched_lost_races", "Claims that were rejected because the ledger had changed meanwhile.", registry=registry
         )
         self._attempt_seconds = Histogram(
             "shardsched_attempt_duration_seconds",
@@ -43,7 +43,7 @@ class WorkerMetrics:
             buckets=_PLUGIN_BUCKETS,
             registry=registry,
         )
-        self.lapsed = Counter("shardsched_lapsed", "Leases and moves that ran out unconfirmed.", registry=registry)
+        self.expired = Counter("shardsched_lapsed", "Leases and moves that expired unconfirmed.", registry=registry)
         self.table_nodes = Gauge("shardsched_table_nodes", "Nodes in the worker's table.", registry=registry)
         self.table_age = Gauge(
             "shardsched_table_age_seconds", "Time since the worker's table was last refreshed.", registry=registry
@@ -53,17 +53,17 @@ class WorkerMetrics:
         )
         self._unobserved = Counter(
             "shardsched_observations_missed",
-            "Answers that an observer failed on, or was too far behind to be told of.",
+            "Decisions that an observer failed on, or missed because it was too far behind.",
             ["plugin", "cause"],
             registry=registry,
         )
-        self.stopwatch = Stopwatch(time.perf_counter, self._timed)
+        self.stopwatch = Stopwatch(time.perf_counter, self._record_plugin_time)
         self._decisions = itertools.count()
 
-    def deciding(self) -> None:
+    def start_decision(self) -> None:
         self.stopwatch.running = next(self._decisions) % _DECISIONS_PER_SAMPLE == 0
 
-    def attempted(self, results: Mapping[str, int], seconds: float) -> None:
+    def record_attempts(self, results: Mapping[str, int], seconds: float) -> None:
         observe = self._attempt_seconds.observe
         for result, count in results.items():
             self._attempts.labels(result).inc(count)
@@ -71,17 +71,17 @@ class WorkerMetrics:
                 observe(seconds)
         self._lost_races.inc(results.get("lost_race", 0))
 
-    def unobserved(self, plugin: str, cause: str) -> None:
+    def record_missed_observation(self, plugin: str, cause: str) -> None:
         self._unobserved.labels(plugin, cause).inc()
 
-    def families(self, lineups: Mapping[str | None, Framework]) -> list[MetricFamily]:
-        """Ours, and those of the plugins of each profile."""
-        return plugin_metrics.gather(lineups) + [
+    def families(self, frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
+        """Return the worker's metrics and those of each profile's plugins."""
+        return plugin_metrics.gather(frameworks) + [
             MetricFamily(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
             for family in self._registry.collect()
         ]
 
-    def _timed(self, plugin: Plugin, seconds: float) -> None:
-        # By class, as some steps take their names from the request, and a caller could make any number of those.
+    def _record_plugin_time(self, plugin: Plugin, seconds: float) -> None:
+        # The label is the class name, because some filters take their names from the request and so are unbounded.
         kind = "filter" if isinstance(plugin, Filter) else "weigher"
         self._plugin_seconds.labels(type(plugin).__name__, kind).observe(seconds)

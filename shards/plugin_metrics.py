@@ -1,4 +1,4 @@
-"""The metrics that plugins add: Prometheus collectors, listed in a plugin's `metrics`."""
+"""Gathers the Prometheus collectors that plugins list in their `metrics`."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -13,19 +13,22 @@ _OUR_PREFIX = "shardsched_"
 _OUR_LABELS = ("shard", "worker", "profile")
 
 
-def gather(lineups: Mapping[str | None, Framework]) -> list[MetricFamily]:
-    """A plugin whose metrics are at fault loses them, and spoils no scrape."""
+def gather(frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
+    """Collect every plugin's metrics.
+
+    A plugin whose metrics are invalid is left out, so that the scrape still succeeds.
+    """
     families: dict[str, MetricFamily] = {}
-    shared: set[type] = set()
-    for profile, lineup in lineups.items():
-        for plugin in lineup.everyone:
-            # Each profile has an instance of its own, but the class's collectors count for all of them.
-            is_own = "metrics" in getattr(plugin, "__dict__", ())
-            if not is_own and type(plugin) in shared:
+    seen_classes: set[type] = set()
+    for profile, framework in frameworks.items():
+        for plugin in framework.everyone:
+            # Each profile has its own plugin instance, but collectors on the class are shared by all of them.
+            is_per_instance = "metrics" in getattr(plugin, "__dict__", ())
+            if not is_per_instance and type(plugin) in seen_classes:
                 continue
-            shared.add(type(plugin))
+            seen_classes.add(type(plugin))
             try:
-                for family in list(_families(plugin, {"profile": profile} if profile and is_own else {})):
+                for family in list(_families(plugin, {"profile": profile} if profile and is_per_instance else {})):
                     families.setdefault(family.name, family._replace(samples=[])).samples.extend(family.samples)
             except Exception as error:
                 LOG.warning("The metrics of the plugin %s are left out: %s", name_of(plugin), error)
@@ -44,5 +47,5 @@ def _families(plugin: Any, labels: dict[str, str]) -> Iterator[MetricFamily]:
 
 
 def _exported(labels: Mapping[str, object]) -> dict[str, str]:
-    """A label that clashes with one of ours is renamed, as Prometheus would."""
+    """Rename a label that clashes with one of ours, as Prometheus would."""
     return {f"exported_{name}" if name in _OUR_LABELS else name: str(value) for name, value in labels.items()}

@@ -1,4 +1,4 @@
-"""A worker on the broker."""
+"""The worker service, which serves one shard on the message broker."""
 
 import logging
 import threading
@@ -17,15 +17,15 @@ from shardsched.model.queue import proposals
 from shardsched.rpc import protocol
 from shardsched.rpc.server import start_server
 from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
-from shardsched.shards.plugin_check import require_usable
+from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
 
-# Each router has one batch at a time with a worker, and a call for each caller that waits on the siding.
-# Threads are started as needed.
+# Each router has one open `schedule` call to a worker, and one `collect` call for each caller that waits for a slow
+# plugin. Threads are started on demand.
 _THREADS = 8192
-# Long enough for every router to have reread who is alive.
+# This is long enough for every router to reread the live workers.
 _DRAIN_SECONDS = 0.8
 
 
@@ -44,33 +44,34 @@ class WorkerEndpoint:
     def explain(self, _context: object, request: str) -> str:
         return protocol.encode(self._worker.explain(protocol.decode_request(request)))
 
-    def propose(self, _context: object, ask: str) -> str:
-        return proposals.pack(self._worker.proposer.propose(proposals.unpack(ask, proposals.ProposeRequest)))
+    def propose(self, _context: object, message: str) -> str:
+        return proposals.pack(self._worker.proposer.propose(proposals.unpack(message, proposals.ProposeRequest)))
 
-    def bind(self, _context: object, pledges: list[str]) -> str:
-        return proposals.pack(self._worker.proposer.bind(pledges))
+    def bind(self, _context: object, tokens: list[str]) -> str:
+        return proposals.pack(self._worker.proposer.bind(tokens))
 
-    def conclude(self, _context: object, placed: dict[str, bool]) -> None:
-        self._worker.proposer.conclude(placed)
+    def finish(self, _context: object, placed: dict[str, bool]) -> None:
+        self._worker.proposer.finish(placed)
 
     def metrics(self, _context: object) -> str:
         return protocol.encode(self._worker.metrics())
 
 
 class WorkerService:
-    """Serves from when it is made until `stop`."""
+    """Serves from construction until `stop`."""
 
     def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._transport, self._ledger = transport, ledger
         self._topic = protocol.shard_topic(settings.router.topic, shard)
-        require_usable(settings.rules, [shard], ledger.shard_aggregates())
-        self._worker = Worker(shard, ledger, settings)
+        frameworks = FrameworkCache()
+        frameworks.require_usable(settings.rules, [shard], ledger.shard_aggregates())
+        self._worker = Worker(shard, ledger, settings, frameworks)
         self._server: Any = None
-        self._binding = threading.Lock()
-        self._upkeep = WorkerPeriodicTasks(self._worker, ledger, self._listen)
+        self._server_lock = threading.Lock()
+        self._tasks = WorkerPeriodicTasks(self._worker, ledger, self._listen)
         self._listen()
-        self._upkeep.advertise(True)
-        self._presence = ProcessHeartbeat(ledger.processes, self._profile)
+        self._tasks.advertise(True)
+        self._heartbeat = ProcessHeartbeat(ledger.processes, self._describe_process)
         LOG.info("Serving the shard %s as %s", shard, self._worker.lease.name)
 
     def reconfigure(self, settings: Settings) -> None:
@@ -79,26 +80,29 @@ class WorkerService:
             self._ledger.queue.stir(self._worker.shard)
 
     def stop(self) -> None:
-        """Finish the work in hand, and whatever routers send before they notice."""
-        self._upkeep.advertise(False)
+        """Finish the work in progress, and whatever routers send before they notice that the worker is stopping."""
+        self._tasks.advertise(False)
         time.sleep(_DRAIN_SECONDS)
         give_up_at = time.monotonic() + self._worker.settings.router.timeout
         while len(self._worker.siding) and time.monotonic() < give_up_at:
             time.sleep(_DRAIN_SECONDS)
-        with self._binding:
+        with self._server_lock:
             self._stop_listening()
-        self._upkeep.stop()
-        self._presence.close()
+        self._tasks.stop()
+        self._heartbeat.close()
 
-    def _profile(self) -> ProcessInfo:
-        """Only this shard's rules, since each shard may have a file of its own."""
+    def _describe_process(self) -> ProcessInfo:
+        """Describe this process.
+
+        It lists only this shard's rules, because each shard may have its own configuration file.
+        """
         settings, shard = self._worker.settings, self._worker.shard
-        own = summaries.of_shard(settings.rules, shard)
-        texts = summaries.of_rules(own) | {"topic": settings.router.topic}
-        return ProcessInfo("worker", settings.host, texts, summaries.sources(own), shard)
+        rules = summaries.of_shard(settings.rules, shard)
+        texts = summaries.of_rules(rules) | {"topic": settings.router.topic}
+        return ProcessInfo("worker", settings.host, texts, summaries.sources(rules), shard)
 
     def _listen(self) -> None:
-        with self._binding:
+        with self._server_lock:
             self._stop_listening()
             endpoints: list[object] = [WorkerEndpoint(self._worker)]
             self._server = start_server(

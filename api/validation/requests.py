@@ -38,8 +38,8 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
     request = coerce(raw, Request, bare=unquoted)
-    if request.is_external:
-        raise InvalidInput("unknown field 'terms'", ("terms",))
+    if request.overrides is not NO_OVERRIDES:
+        raise InvalidInput("unknown field 'overrides'", ("overrides",))
     if request.own_resources is not None:
         raise InvalidInput("unknown field 'own_resources'", ("own_resources",))
     if request.change is not None:

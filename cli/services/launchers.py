@@ -24,7 +24,7 @@ from shardsched.model.errors import InvalidInput, Unreachable
 from shardsched.model.inventory import Aggregate
 from shardsched.router.status.http_server import check_address
 from shardsched.rpc.library_patches import apply_patches
-from shardsched.shards.plugin_check import require_usable
+from shardsched.shards.framework_cache import require_usable
 from shardsched.shards.service import WorkerService
 
 LOG = logging.getLogger(__name__)

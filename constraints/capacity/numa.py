@@ -1,4 +1,6 @@
-"""Whether an instance fits a host's CPUs, memory nodes and devices, and not only its totals."""
+"""The request's `cpu_pools`, `memory` and `devices`: an instance must fit a host's topology, and not only its
+totals.
+"""
 
 import functools
 import math
@@ -17,58 +19,63 @@ from shardsched.model.numa.topology import MEMORY, VCPU, PoolSizes
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
-_HOSTS_NAMED = 2
+_MAX_HOSTS_NAMED = 2
 
 
-def part_steps(request: Request, rules: Rules, hosts: HostTable) -> list[Filter]:
-    """A plain request has none in a shard where no host reports a topology."""
-    demand = demand_of(request)
-    steps: list[Filter] = [NotHeld(rules), PartsFit(rules, demand)] if demand else []
-    if hosts.from_facts(part_steps, lambda: any(node.topology for node in hosts.nodes)):
-        steps += [] if demand else [InSharedSet(rules)]
-        steps.append(InOrdinaryPages(rules))
-    return steps
+class NumaFit(Constraint):
+    waived_by = frozenset()
+
+    def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
+        demand = demand_of(request)
+        filters: list[Filter] = [NotNominated(rules), AssignmentFits(rules, demand)] if demand else []
+        if hosts.cached(NumaFit, lambda: any(node.topology for node in hosts.nodes)):
+            filters += [] if demand else [SharedCpusFit(rules)]
+            filters.append(OrdinaryMemoryFits(rules))
+        return filters
+
+    def allows(self, claim: ProposedClaim) -> bool:
+        request, selection, usage = claim.request, claim.selection, claim.usage
+        if Waiver.SHRINK in request.waivers:
+            return selection.assignment is None or selection_fits(selection, usage, request.resources)
+        if usage.nominated and request.needs_assignment:
+            return False
+        # Where a compute puts a guest depends on everything else on it, so any change needs a new decision.
+        if selection.guest_state and selection.guest_state != (usage.numa_report, usage.numa.guests):
+            return False
+        return selection.node.topology is None or selection_fits(selection, usage, request.resources)
 
 
-def rooms(hosts: HostTable, sizes: PoolSizes | None) -> StateCache[HostNumaState | None]:
-    def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostNumaState | None]:
-        room = numa_state_of(node, usage, sizes)
-        return room and room.likeness, room
-
-    return hosts.alike((rooms, sizes), describe)
 
 
-def could_ever_fit(hosts: HostTable, demand: NumaDemand, sizes: PoolSizes | None) -> Mask:
-    """The nodes whose parts would do if they held nothing."""
-    would_do = functools.cache(lambda room: room is not None and fits(room, demand))
-    return hosts.where((could_ever_fit, demand, sizes), lambda node: would_do(numa_state_of(node, NodeUsage(), sizes)))
 
 
-class NotHeld(Filter):
-    """Held room is counted in amounts, which would not keep a queued request's CPUs or devices for it."""
+class NotNominated(Filter):
+    """Excludes hosts with nominated capacity, because an amount cannot keep specific CPUs or devices for a queued
+    request.
+    """
 
     name = "held"
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return ~hosts.holding
+        return ~hosts.has_nominations
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each is held for a queued request"
 
 
-class _PartFilter(Filter):
+class _TopologyFilter(Filter):
     name = "topology"
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self._sizes = rules.pool_sizes
 
-    def _room(self, hosts: HostTable, row: int) -> HostNumaState | None:
+    def _state(self, hosts: HostTable, row: int) -> HostNumaState | None:
         return numa_state_of(hosts.nodes[row], hosts.usage(row), self._sizes)
 
 
-class PartsFit(_PartFilter):
-    binds_shrink = True
+class AssignmentFits(_TopologyFilter):
+    waived_by = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD})
 
     def __init__(self, rules: Rules, demand: NumaDemand) -> None:
         super().__init__(rules)
@@ -76,74 +83,76 @@ class PartsFit(_PartFilter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         demand = self._demand
-        verdicts = rooms(hosts, self._sizes).answers(
-            (fits, demand), lambda some: [room is not None and fits(room, demand) for room in some]
+        fitting = numa_states(hosts, self._sizes).answers(
+            (fits, demand), lambda states: [state is not None and fits(state, demand) for state in states]
         )
-        return verdicts > 0
+        return fitting > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Tells of the hosts that come nearest, which are taken to be those with the most free."""
+        """Describe the hosts with the most free CPUs or devices, which are probably the closest to fitting."""
 
-        def plenty(room: HostNumaState | None) -> float:
-            if room is None:
+        def free_amount(state: HostNumaState | None) -> float:
+            if state is None:
                 return -1
-            return sum(room.devices.values()) if self._demand.devices else room.spare_cpus
+            return sum(state.devices.values()) if self._demand.devices else state.spare_cpus
 
-        free = rooms(hosts, self._sizes).answers((PartsFit, bool(self._demand.devices)), lambda it: [*map(plenty, it)])
+        free = numa_states(hosts, self._sizes).answers((AssignmentFits, bool(self._demand.devices)), lambda states: [*map(free_amount, states)])
         rows = left.nonzero()[0]
-        nearest = rows[(-free[rows]).argsort(kind="stable")[:_HOSTS_NAMED]].tolist()
-        told = [f"{hosts.nodes[row].host} {shortage(self._room(hosts, row), self._demand)}" for row in nearest]
-        return "; ".join(told)
+        nearest = rows[(-free[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
+        details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in nearest]
+        return "; ".join(details)
 
 
-class InSharedSet(_PartFilter):
-    """Plain VCPU runs on the CPUs that are neither reserved nor pinned."""
+class SharedCpusFit(_TopologyFilter):
+    """Passes the hosts with enough VCPU outside pools. That runs on the CPUs that are neither reserved nor pinned."""
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._free(hosts) >= request.resources.get(VCPU, 0)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        row = _roomiest(self._free(hosts), left)
-        room, host = self._room(hosts, row), hosts.nodes[row].host
-        if room is None or room.breaches:
-            return f"{host} {shortage(room, NumaDemand())}"
-        wanted, shared = request.resources.get(VCPU, 0), room.shared.bit_count()
+        row = _row_with_most_free(self._free(hosts), left)
+        state, host = self._state(hosts, row), hosts.nodes[row].host
+        if state is None or state.breaches:
+            return f"{host} {shortage(state, NumaDemand())}"
+        requested, shared = request.resources.get(VCPU, 0), state.shared.bit_count()
         return (
-            f"none has {wanted} VCPU free in its shared set; the most is {room.plain_free}, on {host}'s {shared} CPUs"
+            f"none has {requested} VCPU free in its shared set; the most is {state.plain_free}, on {host}'s {shared} CPUs"
         )
 
     def _free(self, hosts: HostTable) -> Vector:
         sizes = self._sizes
 
         def read(node: Node, usage: NodeUsage) -> float:
-            if (room := numa_state_of(node, usage, sizes)) is None:
+            if (state := numa_state_of(node, usage, sizes)) is None:
                 return math.inf
-            return -1 if room.breaches else room.plain_free
+            return -1 if state.breaches else state.plain_free
 
-        return hosts.by_state((InSharedSet, sizes), read)
+        return hosts.by_state((SharedCpusFit, sizes), read)
 
 
-class InOrdinaryPages(_PartFilter):
-    binds_shrink = True
+class OrdinaryMemoryFits(_TopologyFilter):
+    """Passes the hosts with enough memory outside their huge pages."""
+
+    waived_by = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD})
 
     def applies(self, request: Request) -> bool:
-        return request.wants_parts or not (request.change and request.change.shrinks)
+        return request.wants_parts or Waiver.SHRINK not in request.waivers
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return self._free(hosts) >= _ordinary(request)
+        return self._free(hosts) >= _ordinary_memory_mb(request)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         most = max(0, int(self._free(hosts)[left].max()))
-        return f"none has {math.ceil(_ordinary(request))} {MEMORY} free outside its huge pages; the most is {most}"
+        return f"none has {math.ceil(_ordinary_memory_mb(request))} {MEMORY} free outside its huge pages; the most is {most}"
 
     def _free(self, hosts: HostTable) -> Vector:
-        return hosts.by_state(InOrdinaryPages, ordinary_memory_free)
+        return hosts.by_state(OrdinaryMemoryFits, ordinary_memory_free)
 
 
-def _ordinary(request: Request) -> float:
+def _ordinary_memory_mb(request: Request) -> float:
     return request.resources.get(MEMORY, 0) - huge_kb(request) / 1024
 
 
-def _roomiest(free: Vector, left: Mask) -> int:
+def _row_with_most_free(free: Vector, left: Mask) -> int:
     rows = left.nonzero()[0]
     return int(rows[free[rows].argmax()])

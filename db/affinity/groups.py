@@ -1,4 +1,4 @@
-"""Groups, which span shards. Their members are simply the claims that carry their key."""
+"""Reads and locks server groups. A group spans shards, and its members are the claims that have its key."""
 
 from collections.abc import Collection, Iterable
 
@@ -10,15 +10,15 @@ from shardsched.db.sql.dialects import plus_one, upsert
 from shardsched.model.fleet import GroupMembers
 from shardsched.model.request import Request
 
-_PARTS = (claims.c.group_key, nodes.c.host, nodes.c.shard)
+_GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
 _RULES = (sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule))), sa.func.min(claims.c.group_rule))
 _MOVES = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))
-# An instance can have a hold and a mirrored claim on one host.
+# An instance can have both a hold and a mirrored claim on one host, so instances are counted distinctly.
 _MEMBERS = (
-    sa.select(*_PARTS, sa.func.count(claims.c.instance.distinct()), *_RULES, _MOVES)
+    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), *_RULES, _MOVES)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .where(claims.c.group_key.in_(sa.bindparam("keys", expanding=True)))
-    .group_by(*_PARTS)
+    .group_by(*_GROUP_BY)
 )
 _OTHER_MEMBERS = _MEMBERS.where(claims.c.instance != sa.bindparam("without"))
 
@@ -27,32 +27,31 @@ def keys_of(requests: Iterable[Request]) -> set[str]:
     return {key for request in requests if (key := request.group_key)}
 
 
-def changing(requests: Iterable[Request]) -> str | None:
-    """The instance that a batch resizes or moves, which must not count against itself."""
-    first = next(iter(requests), None)
-    return first.instances[0] if first and first.change else None
 
 
 def members(connection: sa.Connection, keys: Collection[str], without: str | None = None) -> dict[str, GroupMembers]:
-    """Where each group is. If adopted members state another rule than scheduled ones, the latter's holds."""
+    """Return each group's members.
+
+    If adopted members have another policy than scheduled ones, the scheduled ones' applies.
+    """
     groups = {key: GroupMembers() for key in keys}
     if keys:
         rows = connection.execute(
             _OTHER_MEMBERS if without else _MEMBERS, {"keys": list(keys), "without": without}
         ).all()
-        for key, host, shard, count, scheduled, stated, moves in sorted(
+        for key, host, shard, count, scheduled_policy, any_policy, moves in sorted(
             rows, key=lambda row: (not row[4], row[5] or "")
         ):
             group = groups[key]
             group.by_host[host] = group.by_host.get(host, 0) + count
             group.shard_of[host] = shard
-            group.rule = group.rule or scheduled or stated
+            group.rule = group.rule or scheduled_policy or any_policy
             group.is_moving = group.is_moving or bool(moves)
     return groups
 
 
 def lock(connection: sa.Connection, keys: Collection[str]) -> None:
-    """Keep other transactions from adding to the groups. The rows are changed, not just locked, for Galera's sake."""
+    """Lock the rows in `scopes` with these keys. They are updated, because Galera detects only conflicting writes."""
     if keys:
         upsert(
             connection, scopes, [{"key": key, "turns": 0} for key in sorted(keys)], {"turns": plus_one(scopes.c.turns)}

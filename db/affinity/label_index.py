@@ -1,7 +1,8 @@
 """The index from labels to claims.
 
-Instances that rules cannot tell apart are of one kind, and a claim names its kind. A kind is listed under each tag
-that it has, and under each that its anti-affinity shuns, so finding either side of a rule costs what matches.
+Each claim refers to its `LabelSet`, which is a row of the table `kinds`. The table `kind_tags` lists a label set under
+a tag for each of its labels ("has") and for each label that its anti-affinity selects ("shuns"). Finding either side of
+a rule therefore costs only as much as there are matches.
 """
 
 import functools
@@ -30,88 +31,83 @@ from shardsched.model.labels.topology_counts import (
 )
 from shardsched.model.request import HOST, Request, digest_of
 
-_FORGOTTEN_AT_ONCE: Final = 1000
-# Adoption breaks no rule by racing. It takes lanes only so that its kinds are not forgotten meanwhile.
+_MAX_DELETED: Final = 1000
+# Adoption ignores constraints, so it cannot lose a race. It locks only to keep its label sets from being deleted.
 _ADOPTION: Final = ""
 
-_LISTED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
+_TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
 _UNUSED = sa.select(kinds.c.key, kinds.c.description).where(~sa.exists().where(claims.c.kind == kinds.c.key))
 
 
 def key_of(request: Request) -> str | None:
-    kind = label_set_of(request) if request.labels or request.anti_affinity else None
-    return None if kind is None else _key(kind)
+    label_set = label_set_of(request)
+    return None if label_set is None else _key(label_set)
 
 
-def enter(connection: sa.Connection, requests: Iterable[Request], shard: str | None) -> None:
-    """Take the scopes of the requests' labels and hard rules, and list their kinds. With no shard, for adoption."""
-    concerned = [request for request in requests if request.has_neighbours]
-    stated = {kind for request in concerned if (kind := label_set_of(request))}
-    reaching = {question for request in concerned for question in _reaching(request)} if shard else ()
-    if stated or reaching:
-        here = {scope for kind in stated for scope in _scopes(kind)}
-        label_locks.lock(connection, shard or _ADOPTION, here, set(_having(reaching)))
-        _list(connection, {_key(kind): kind for kind in stated})
+def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard: str | None) -> None:
+    """Lock the requests' labels and cross-shard terms, and index their label sets. `shard` is None for adoption."""
+    dependent = [request for request in requests if dependencies_of(request).need_domains]
+    label_sets = {label_set for request in dependent if (label_set := label_set_of(request))}
+    cross_shard_terms = {term for request in dependent for term in dependencies_of(request).locked_terms} if shard else ()
+    if label_sets or cross_shard_terms:
+        own_tags = {scope for label_set in label_sets for scope in _tags_to_lock(label_set)}
+        label_locks.lock(connection, shard or _ADOPTION, own_tags, set(_selected_tags(cross_shard_terms)))
+        _insert(connection, {_key(label_set): label_set for label_set in label_sets})
 
 
-def concerning(
-    connection: sa.Connection, questions: Iterable[AffinityTerm], asking: Iterable[LabelSet]
+def find_label_sets(
+    connection: sa.Connection, terms: Iterable[AffinityTerm], own_label_sets: Iterable[LabelSet]
 ) -> dict[str, LabelSet]:
-    """By key, the kinds that may answer the questions, and those that may shun the kinds that are asking."""
-    tags = {*_having(questions), *(_tag_key("shuns", tag) for kind in asking for tag in index_keys_of_labels(kind))}
-    return {key: _decode(text) for key, text in rows_among(connection, _LISTED, kind_tags.c.tag, list(tags))}
+    """Return, by key, the label sets that may match the terms and those whose anti-affinity may match
+    `own_label_sets`.
+    """
+    tags = {*_selected_tags(terms), *(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set))}
+    return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, list(tags))}
 
 
-def forget_unused(database: Database) -> None:
-    if unused := database.read(lambda connection: connection.execute(_UNUSED.limit(_FORGOTTEN_AT_ONCE)).all()):
-        database.write(lambda connection: _forget(connection, {key: _decode(text) for key, text in unused}))
+def delete_unused(database: Database) -> None:
+    if unused := database.read(lambda connection: connection.execute(_UNUSED.limit(_MAX_DELETED)).all()):
+        database.write(lambda connection: _delete(connection, {key: _decode(text) for key, text in unused}))
 
 
-def _forget(connection: sa.Connection, unused: dict[str, LabelSet]) -> None:
-    # A claim of a kind holds all of its scopes, so any one of them keeps it out.
-    label_locks.lock(connection, _ADOPTION, set(), {_scopes(kind)[0] for kind in unused.values()})
+def _delete(connection: sa.Connection, unused: dict[str, LabelSet]) -> None:
+    # A claim locks all the tags of its label set, so locking any one of them excludes it.
+    label_locks.lock(connection, _ADOPTION, set(), {_tags_to_lock(label_set)[0] for label_set in unused.values()})
     for keys in chunks(sorted(key for key, _ in rows_among(connection, _UNUSED, kinds.c.key, list(unused)))):
         connection.execute(kinds.delete().where(kinds.c.key.in_(keys)))
         connection.execute(kind_tags.delete().where(kind_tags.c.kind.in_(keys)))
 
 
-def _list(connection: sa.Connection, stated: dict[str, LabelSet]) -> None:
-    known = {key for (key,) in rows_among(connection, sa.select(kinds.c.key), kinds.c.key, list(stated))}
-    if new := sorted(stated.keys() - known):
-        # Another shard may be listing the same kind.
-        described = [{"key": key, "description": encode(stated[key])} for key in new]
+def _insert(connection: sa.Connection, label_sets: dict[str, LabelSet]) -> None:
+    known = {key for (key,) in rows_among(connection, sa.select(kinds.c.key), kinds.c.key, list(label_sets))}
+    if new := sorted(label_sets.keys() - known):
+        # Another shard may be inserting the same label set.
+        described = [{"key": key, "description": encode(label_sets[key])} for key in new]
         upsert(connection, kinds, described, {"description": kinds.c.description})
-        tagged = [{"tag": tag, "kind": key} for key in new for tag in _listed_under(stated[key])]
+        tagged = [{"tag": tag, "kind": key} for key in new for tag in _tags_to_index(label_sets[key])]
         upsert(connection, kind_tags, tagged, {"kind": kind_tags.c.kind})
 
 
-def _reaching(request: Request) -> Sequence[AffinityTerm]:
-    """The hard rules that a claim in another shard could break. A host is in one shard."""
-    return [
-        *required_affinity(request),
-        *(question for question in required_anti_affinity(request) if question.over != HOST),
-        *(term_of(request, rule) for rule in request.spread if rule.selector and not rule.soft),
-    ]
 
 
 @functools.lru_cache(maxsize=16384)
 def _decode(text: str) -> LabelSet:
-    kind = msgspec.json.decode(text, type=LabelSet)
-    return interned(LabelSet(kind.project, kind.labels, tuple(map(interned, kind.shuns))))
+    label_set = msgspec.json.decode(text, type=LabelSet)
+    return interned(LabelSet(label_set.project, label_set.labels, tuple(map(interned, label_set.anti_affinity))))
 
 
 @functools.lru_cache(maxsize=4096)
-def _scopes(kind: LabelSet) -> Sequence[str]:
-    return [*(_tag_key("has", tag) for tag in index_keys_of_labels(kind)), *_having(kind.shuns)]
+def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
+    return [*(_tag_key("has", tag) for tag in index_keys_of_labels(label_set)), *_selected_tags(label_set.anti_affinity)]
 
 
-def _listed_under(kind: LabelSet) -> Collection[str]:
-    shunned = {_tag_key("shuns", tag) for question in kind.shuns for tag in index_keys_of_term(question)}
-    return sorted(shunned | {_tag_key("has", tag) for tag in index_keys_of_labels(kind)})
+def _tags_to_index(label_set: LabelSet) -> Collection[str]:
+    anti_affinity_tags = {_tag_key("shuns", tag) for term in label_set.anti_affinity for tag in index_keys_of_term(term)}
+    return sorted(anti_affinity_tags | {_tag_key("has", tag) for tag in index_keys_of_labels(label_set)})
 
 
-def _having(questions: Iterable[AffinityTerm]) -> Iterable[str]:
-    return (_tag_key("has", tag) for question in questions for tag in index_keys_of_term(question))
+def _selected_tags(terms: Iterable[AffinityTerm]) -> Iterable[str]:
+    return (_tag_key("has", tag) for term in terms for tag in index_keys_of_term(term))
 
 
 @functools.lru_cache(maxsize=16384)
@@ -120,5 +116,5 @@ def _tag_key(relation: str, tag: LabelIndexKey) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _key(kind: LabelSet) -> str:
-    return digest_of(kind)
+def _key(label_set: LabelSet) -> str:
+    return digest_of(label_set)

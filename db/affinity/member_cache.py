@@ -1,7 +1,8 @@
-"""Where the members of kinds and of large groups are, as a worker last read it.
+"""Caches the hosts of the instances in each label set and in each large group.
 
-A batch may ask about most of a fleet's instances, and a row for each would cost more than deciding it. So the
-database lists the nodes of a kind or a group in one value, from an index alone.
+A batch may depend on most of the fleet's instances, and reading a row for each would cost more than deciding it. The
+database therefore returns the nodes of a label set or a group as one string, from an index alone. Reusing the result
+makes a single request with affinity up to twice as fast (see "Optimizations" in docs/performance.md).
 """
 
 import time
@@ -20,85 +21,83 @@ from shardsched.db.schema import claims
 from shardsched.db.sql.database import rows_among
 from shardsched.model.fleet import GroupMembers, Plan
 
-# A second key, which no claim has. Asked for one alone, MariaDB sorts its rows, and takes ten times as long.
+# A second key, which no claim has. With only one key in the list, MariaDB sorts the rows and takes ten times as long.
 _NO_KEY = ""
 _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
-_OF_KINDS = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
-_ALIKE = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
-_OF_GROUPS = sa.select(*_ALIKE, _NODES, sa.func.max(claims.c.slot)).group_by(*_ALIKE)
+_NODES_BY_LABEL_SET = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
+_GROUP_BY = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
+_NODES_BY_GROUP = sa.select(*_GROUP_BY, _NODES, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
 
 
 class MemberCache:
-    """What it gives is the caller's own to change. It cannot tell of a transaction's uncommitted claims.
+    """One worker's cache. It returns copies, and it does not see a transaction's own uncommitted claims.
 
-    Whatever takes a scope to add a member also advances a stream. So a claim that finds, under its scopes' locks, no
-    stream of any shard advanced need not read again what its batch was decided on. Nor need the next batch, if the
-    only commit since is the worker's own.
+    Every transaction that adds a member also advances a changelog stream. If a claim finds under its locks that no
+    stream of any shard has advanced, the data that its batch was decided on is still current. The same holds for the
+    next batch, if the only commit since then is the worker's own.
     """
 
-    def __init__(self, atlas: HostLabelCache) -> None:
-        self.atlas, self.made_at = atlas, time.monotonic()
+    def __init__(self, hosts: HostLabelCache) -> None:
+        self.hosts, self.created_at = hosts, time.monotonic()
         self._heads: set[tuple[str, str, int]] = set()
-        self._uncovered: set[int] = set()
-        self._kinds: dict[str, dict[str, int]] = {}
+        self._unloaded_node_ids: set[int] = set()
+        self._label_sets: dict[str, dict[str, int]] = {}
         self._groups: dict[str, GroupMembers | None] = {}
 
-    def of_kinds(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[str, int]]:
-        """By host, for those of the kinds that have any instance."""
-        if unread := self._unread(connection, keys, self._kinds):
-            rows = rows_among(connection, _OF_KINDS, claims.c.kind, [*unread, _NO_KEY])
-            listed = self._by_host(connection, {key: _ids(text) for key, text in rows})
-            self._kinds |= {key: listed.get(key, {}) for key in unread}
-        return {key: by_host.copy() for key in keys if (by_host := self._kinds[key])}
+    def read_label_sets(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[str, int]]:
+        """Return the instance count on each host, for each of the label sets that has instances."""
+        if missing := self._missing_keys(connection, keys, self._label_sets):
+            rows = rows_among(connection, _NODES_BY_LABEL_SET, claims.c.kind, [*missing, _NO_KEY])
+            found = self._by_host(connection, {key: _ids(text) for key, text in rows})
+            self._label_sets |= {key: found.get(key, {}) for key in missing}
+        return {key: by_host.copy() for key in keys if (by_host := self._label_sets[key])}
 
-    def of_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, GroupMembers]:
-        """Those of the groups in which no member can have two claims, so that counting claims counts members.
+    def read_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, GroupMembers]:
+        """Return the groups in which no member can have two claims, so that counting claims counts members.
 
-        They come without `shard_of`, which the atlas has.
+        `shard_of` is left empty, because `hosts` has it.
         """
-        if unread := self._unread(connection, keys, self._groups):
-            self._groups |= dict.fromkeys(unread) | self._read_groups(connection, unread)
+        if missing := self._missing_keys(connection, keys, self._groups):
+            self._groups |= dict.fromkeys(missing) | self._query_groups(connection, missing)
         found = ((key, self._groups[key]) for key in keys)
-        return {key: GroupMembers(it.by_host.copy(), rule=it.rule) for key, it in found if it}
+        return {key: GroupMembers(each.by_host.copy(), rule=each.rule) for key, each in found if each}
 
-    def count_own(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
-        """These plans were committed as the entry after `head`."""
-        if (shard, stream, head) not in self._heads or any(it.request.change or it.request.terms for it in plans):
-            # After a restore, this commit might bring the heads back to those that are remembered.
+    def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
+        """Add the worker's own plans, which were committed as the changelog entry after `head`."""
+        if (shard, stream, head) not in self._heads or any(each.request.change or each.request.is_external for each in plans):
+            # Invalidate the cache. After a restore from backup, this commit could otherwise make the heads match by
+            # chance.
             self._heads = set()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
         for plan in plans:
             request = plan.request
-            of_kind, members = (
-                self._kinds.get(label_index.key_of(request) or ""),
+            by_host, members = (
+                self._label_sets.get(label_index.key_of(request) or ""),
                 self._groups.get(request.group_key or ""),
             )
-            for pick in plan.picks if of_kind is not None or members is not None else ():
-                self._uncovered.add(pick.node.id)
-                if of_kind is not None:
-                    of_kind[pick.node.host] = of_kind.get(pick.node.host, 0) + 1
+            for selection in plan.picks if by_host is not None or members is not None else ():
+                self._unloaded_node_ids.add(selection.node.id)
+                if by_host is not None:
+                    by_host[selection.node.host] = by_host.get(selection.node.host, 0) + 1
                 if members is not None and request.group:
-                    members.add(request.group, pick.node.host)
+                    members.add(request.group, selection.node.host)
 
-    def has_group(self, key: str) -> bool:
-        """Just after `of_groups`, the atlas then has its hosts as they are, since relabelling advances a stream."""
-        return self._groups.get(key) is not None
 
-    def _unread(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
+    def _missing_keys(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
         if not keys:
             return []
         if (heads := changelog.all_heads(connection)) != self._heads:
             self._heads = heads
-            self._kinds.clear()
+            self._label_sets.clear()
             self._groups.clear()
-        elif self._uncovered:
-            self.atlas.cover(connection, self._uncovered)
-        self._uncovered.clear()
+        elif self._unloaded_node_ids:
+            self.hosts.load(connection, self._unloaded_node_ids)
+        self._unloaded_node_ids.clear()
         return [key for key in keys if key not in known]
 
-    def _read_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, GroupMembers]:
-        rows = rows_among(connection, _OF_GROUPS, claims.c.group_key, [*keys, _NO_KEY])
+    def _query_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, GroupMembers]:
+        rows = rows_among(connection, _NODES_BY_GROUP, claims.c.group_key, [*keys, _NO_KEY])
         nodes_of: dict[str, list[int]] = {key: [] for key in keys}
         rules: dict[str, str | None] = {}
         for key, rule, _, text, _ in sorted(rows, key=lambda row: (row.excused, row.group_rule or "")):
@@ -107,19 +106,19 @@ class MemberCache:
         for key, *_, last_slot in rows:
             if last_slot != MAIN_SLOT:
                 nodes_of.pop(key, None)
-        return {key: GroupMembers(it, rule=rules.get(key)) for key, it in self._by_host(connection, nodes_of).items()}
+        return {key: GroupMembers(each, rule=rules.get(key)) for key, each in self._by_host(connection, nodes_of).items()}
 
     def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
-        """The atlas then has all those hosts as they now are."""
+        """Count the nodes by host. This also loads the current labels of those hosts into `hosts`."""
         if any(nodes_of.values()):
-            self.atlas.cover(connection, chain.from_iterable(nodes_of.values()))
-        # A node that has just been removed took its claims with it.
-        host_of = self.atlas.host_of.get
-        return {key: _counted(list(filter(None, map(host_of, node_ids)))) for key, node_ids in nodes_of.items()}
+            self.hosts.load(connection, chain.from_iterable(nodes_of.values()))
+        # A node that was just removed has no host here, and its claims are gone too.
+        host_of = self.hosts.host_of.get
+        return {key: _count_hosts(list(filter(None, map(host_of, node_ids)))) for key, node_ids in nodes_of.items()}
 
 
-def _counted(hosts: list[str]) -> dict[str, int]:
-    """Most have one instance to a host, for which there is a quicker way."""
+def _count_hosts(hosts: list[str]) -> dict[str, int]:
+    """Count the hosts. The usual case of one instance per host takes a faster path."""
     once = dict.fromkeys(hosts, 1)
     return once if len(once) == len(hosts) else dict(Counter(hosts))
 

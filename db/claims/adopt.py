@@ -1,4 +1,4 @@
-"""The transaction that records instances which are already running, whatever the rules say."""
+"""The transaction that records instances which are already running, without checking any constraint."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,34 +19,37 @@ from shardsched.model.request import Request
 
 
 def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
-    """No two requests may share an instance. Raises AlreadyAnswered if it raced with another claim of one."""
+    """Record the requests, which must not share an instance.
+
+    Raises AlreadyAnswered if another claim of one commits first.
+    """
     groups.lock(connection, groups.keys_of(requests))
     label_index.enter(connection, requests, None)
     hosts = list({request.host for request in requests})
     node_of = dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.id), nodes.c.host, hosts))
     locked = node_locks.lock(connection, node_of.values())
-    machines = numa.machines(connection, list(locked))
+    topologies = numa.machines(connection, list(locked))
     decisions: list[Decision] = []
     rows: list[dict[str, Any]] = []
     running: list[tuple[int, Request]] = []
-    for request, earlier in zip(requests, insert.find_previous_results(connection, requests), strict=True):
+    for request, previous in zip(requests, insert.find_previous_results(connection, requests), strict=True):
         node_id = node_of.get(request.host, 0)
-        if earlier:
-            decisions.append(earlier)
+        if previous:
+            decisions.append(previous)
         elif node := locked.get(node_id):
             try:
-                assignment = numa.adopted(request, machines.get(node_id), node.usage)
-            except InvalidInput as fault:
-                decisions.append(Failed.of(fault))
+                assignment = numa.adopted(request, topologies.get(node_id), node.usage)
+            except InvalidInput as error:
+                decisions.append(Failed.of(error))
                 continue
             node.usage.add(request.resources, len(request.instances))
             node.usage.assign(assignment, len(request.instances))
-            numa.excuse(machines.get(node_id), node.usage)
+            numa.excuse(topologies.get(node_id), node.usage)
             node.usage.excused = node.usage.excess(node.resources)
             rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), excused=True)
             running.append((node_id, request))
-            exact = public_fields(assignment)
-            placements = tuple(Placement(instance, request.host or "", (), **exact) for instance in request.instances)
+            assigned = public_fields(assignment)
+            placements = tuple(Placement(instance, request.host or "", (), **assigned) for instance in request.instances)
             decisions.append(Placed(node.shard, placements))
         else:
             decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))

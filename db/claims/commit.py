@@ -1,4 +1,6 @@
-"""The claim transaction, which judges workers' plans."""
+"""The claim transaction, which checks workers' plans against the ledger under locks and commits those that
+still fit.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
-from shardsched.db.affinity import counts, groups, label_index
+from shardsched.db.affinity import groups, label_index
+from shardsched.db.affinity import related_instances
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import insert, node_locks, provisional, quotas, resize
 from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.optimistic import OptimisticClaim, Outdated
 from shardsched.db.feed import changelog
 from shardsched.db.inventory import images
 from shardsched.db.schema import workers
@@ -18,7 +20,6 @@ from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.dialects import Now
 from shardsched.db.sql.pipeline import Pipeline, Reply, pipelined
 from shardsched.db.sql.prepared import PreparedStatement
-from shardsched.model import constraints
 from shardsched.model.fleet import GroupMembers, NodeUsage, Plan, Selection
 from shardsched.model.labels.topology_counts import TopologyCounts
 from shardsched.model.numa.host_state import admits
@@ -40,9 +41,11 @@ _ADVANCE = PreparedStatement(
 
 
 class FencingToken(NamedTuple):
-    """What a worker claims under: its lease, its work's epoch and deadline, the head of its stream, and quotas."""
+    """A worker's right to commit one batch: its registration, the batch's epoch and deadline, and the head of its
+    stream.
+    """
 
-    lease: WorkerRegistration
+    registration: WorkerRegistration
     epoch: int
     deadline: float
     head: int
@@ -50,18 +53,18 @@ class FencingToken(NamedTuple):
 
     @property
     def shard(self) -> str:
-        return self.lease.shard
+        return self.registration.shard
 
-    def sign(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
-        """Done last, so that the deadline is checked at the commit, and a revocation seldom has to wait."""
-        held = {"in_shard": self.shard, "stream": self.lease.name, "held_by": self.lease.owner}
-        advance = _ADVANCE.bind(pipeline.dialect, **held, sent_under=self.epoch, head=self.head, deadline=self.deadline)
+    def finish(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
+        """Check the token and log the changed nodes. This comes last, so that the deadline is checked at the commit."""
+        identity = {"in_shard": self.shard, "stream": self.registration.name, "held_by": self.registration.owner}
+        advance = _ADVANCE.bind(pipeline.dialect, **identity, sent_under=self.epoch, head=self.head, deadline=self.deadline)
         pipeline.run(advance, _require_advanced)
-        changelog.append(pipeline, self.shard, self.lease.name, self.head + 1, changelog.EntryKind.USAGE, changed)
+        changelog.append(pipeline, self.shard, self.registration.name, self.head + 1, changelog.EntryKind.USAGE, changed)
 
 
 class Committer(Protocol):
-    """Whoever answers for a claim: a worker by its Authority, or the queue."""
+    """The party that commits a claim, which is a worker with its FencingToken or else the queue."""
 
     @property
     def shard(self) -> str: ...
@@ -72,69 +75,59 @@ class Committer(Protocol):
     @property
     def quotas(self) -> Quotas: ...
 
-    def sign(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
-        """The last step, which logs the nodes that changed."""
+    def finish(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
+        """Run the transaction's last step, which logs the nodes that changed."""
 
 
 class PlanResult(NamedTuple):
-    """Whether each plan was committed, and the use that the nodes involved now have."""
+    """Whether each plan was committed, and the current usage of the nodes involved."""
 
     accepted: list[bool]
     usage: dict[int, NodeUsage]
 
 
 class StaleFencingToken(Exception):
-    """The deadline has passed, or the lease was revoked, or the worker has missed a commit of its own."""
+    """Raised when the deadline has passed, the epoch was raised, or the worker has missed one of its own commits."""
 
 
-def commit(
-    connection: sa.Connection,
-    plans: Sequence[Plan],
-    authority: Committer,
-    rolls: MemberCache,
-    presumed: OptimisticClaim | None = None,
-) -> PlanResult:
-    """Commit each plan that still holds, whole. Raises AlreadyAnswered or AuthorityLapsed, and then commits none.
-
-    A lone plan that is `presumed`, and is no change, is committed, or else it raises Outdated.
-    """
-    keys = groups.keys_of(plan.request for plan in plans)
-    groups.lock(connection, keys)
-    requests, shard = [plan.request for plan in plans], authority.shard
-    label_index.enter(connection, requests, shard)
-    budget = quotas.lock(connection, authority.quotas, requests)
-    members = counts.members(connection, requests, rolls)
-    neighbours = counts.read(connection, requests, members, rolls)
-    picked = (pick.node.id for plan in plans for pick in plan.picks)
-    nodes = presumed.locked() if presumed else node_locks.lock(connection, [*picked, *resize.sources(plans)])
-    rewrite = resize.ClaimChange.of(connection, plans, nodes)
-    if rewrite and not rewrite.main:
+def commit(connection: sa.Connection, plans: Sequence[Plan], committer: Committer, cache: MemberCache) -> PlanResult:
+    """Commit each plan that still fits as a whole. After AlreadyAnswered or StaleFencingToken, none is committed."""
+    requests, shard = [plan.request for plan in plans], committer.shard
+    groups.lock(connection, groups.keys_of(requests))
+    label_index.lock_and_index(connection, requests, shard)
+    quota_usage = quotas.lock(connection, committer.quotas, requests)
+    members, counts = related_instances.read(connection, requests, cache)
+    selected = (selection.node.id for plan in plans for selection in plan.selections)
+    nodes = node_locks.lock(connection, [*selected, *resize.source_nodes(plans)])
+    change = resize.ClaimChange.of(connection, plans, nodes)
+    if change and not change.main:
         raise insert.AlreadyAnswered
     accepted: list[bool] = []
     rows: list[dict[str, Any]] = []
     holds: list[dict[str, Any]] = []
     for plan in plans:
-        group = members.get(plan.request.group_key or "")
-        accepted.append(not budget.objection([plan.request]) and _take(plan, shard, nodes, group, neighbours))
-        if accepted[-1]:
-            budget.spend([plan.request])
-        if accepted[-1] and (terms := plan.request.terms):
-            excused = terms.forced or bool(terms.own_hosts) or _is_split(plan.request, group, neighbours)
-            holds += insert.hold_rows(plan, authority.deadline, excused=excused)
-        elif accepted[-1]:
-            rows += insert.plan_rows(plan, excused=_is_split(plan.request, group, neighbours))
-    if presumed and not all(accepted):
-        raise Outdated
-    if rewrite:
+        request = plan.request
+        group = members.get(request.group_key or "") or GroupMembers()
+        accepted.append(not quota_usage.find_excess([request]) and _add_plan(plan, shard, nodes, group, counts))
+        if not accepted[-1]:
+            continue
+        quota_usage.spend([request])
+        excused = is_split(counts, request, group)
+        if request.overrides.claim == "hold":
+            excused = excused or Waiver.FORCED_HOST in request.waivers or bool(request.overrides.current_hosts)
+            holds += insert.hold_rows(plan, committer.deadline, excused=excused)
+        else:
+            rows += insert.plan_rows(plan, excused=excused)
+    if change:
         if rows:
-            pulling = images.note_starts(connection, plans, rows)
-            touched = rewrite.write(rows[0], shard, plans[0].holder)
+            pulling = images.record_pulls(connection, plans, rows)
+            changed = change.write(rows[0], shard, plans[0].provisional)
             provisional.mark(connection, plans)
-            authority.sign(Pipeline(connection), touched)
-            images.announce(connection, nodes, pulling)
-        return PlanResult(accepted, rewrite.usage)
+            committer.finish(Pipeline(connection), changed)
+            images.log_changes(connection, nodes, pulling)
+        return PlanResult(accepted, change.usage)
     if rows or holds:
-        _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, authority, presumed)
+        _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, committer)
     return PlanResult(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
 
@@ -144,15 +137,13 @@ def _write(
     rows: list[dict[str, Any]],
     holds: list[dict[str, Any]],
     nodes: Mapping[int, LockedNode],
-    authority: Committer,
-    presumed: OptimisticClaim | None,
+    committer: Committer,
 ) -> None:
     changed = {row["node_id"] for row in rows + holds}
     pulling: set[int] = set()
     rows = insert.dated(connection, rows)
     with pipelined(connection) as pipeline:
-        write_usage = presumed.write_usage if presumed else node_locks.write_usage
-        write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
+        node_locks.write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
         if any(plan.picks[0].start for plan in plans):
             pipeline.flush()
             pulling = images.note_starts(connection, plans, rows)
@@ -163,69 +154,49 @@ def _write(
         if any(plan.holder for plan in plans):
             pipeline.flush()
             provisional.mark(connection, plans)
-        authority.sign(pipeline, changed)
+        committer.finish(pipeline, changed)
     images.announce(connection, nodes, pulling)
 
 
-def _take(
-    plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: GroupMembers | None, neighbours: TopologyCounts
+def _add_plan(
+    plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: GroupMembers, counts: TopologyCounts
 ) -> bool:
-    """Count the plan against the locked nodes and its group, if all of it fits."""
+    """Add the plan to the locked nodes' usage, its group and the counts, if every instance passes every check."""
     request = plan.request
-    if group and request.group and not request.terms and group.disagreement(request.group):
-        return False
+    constraints, is_shrink = CONSTRAINTS.checked_at_commit(request), Waiver.SHRINK in request.waivers
 
-    def count(pick: Selection, times: int) -> None:
-        nodes[pick.node.id].usage.add(request.resources, times)
-        nodes[pick.node.id].usage.assign(pick.assignment, times)
-        if group and request.group:
-            group.add(request.group, pick.node.host, times)
-        if group or request.labels or request.anti_affinity:
-            neighbours.add(request, pick.node.host, pick.node.labels, times)
-
-    for position, pick in enumerate(plan.picks):
-        allowed = group is None or group.admit_request(request, pick.node.host)
-        allowed = allowed and constraints.allow(plan, pick.node, group, neighbours)
-        if not (allowed and _fits(request, pick, shard, nodes.get(pick.node.id))):
-            for earlier in plan.picks[:position]:
-                count(earlier, -1)
+    def is_allowed(selection: Selection) -> bool:
+        node = nodes.get(selection.node.id)
+        # An unchanged version means that the filters saw the current attributes. Usage has no version and is checked
+        # as it is now, so a busy node that still has capacity loses no race.
+        if node is None or node.shard != shard or node.version != selection.node.version:
             return False
-        count(pick, 1)
-        nodes[pick.node.id].usage.outgrown = False
+        if node.usage.instances >= selection.instance_limit and not is_shrink:
+            return False
+        claim = ProposedClaim(request, plan, selection, node.enabled, node.resources, node.usage, group, counts)
+        return all(constraint.allows(claim) for constraint in constraints)
+
+    def add(selection: Selection, count: int) -> None:
+        node, usage = selection.node, nodes[selection.node.id].usage
+        usage.add(request.resources, count)
+        usage.assign(selection.assignment, count)
+        if request.group:
+            group.add(request.group, node.host, count)
+        if request.group or label_set_of(request):
+            related_instances.add(request, node.host, node.labels, count)
+
+    for position, selection in enumerate(plan.selections):
+        if not is_allowed(selection):
+            for earlier in plan.selections[:position]:
+                add(earlier, -1)
+            return False
+        add(selection, 1)
+        nodes[selection.node.id].usage.is_numa_excused = False
     return True
 
 
-def _fits(request: Request, pick: Selection, shard: str, node: LockedNode | None) -> bool:
-    # The version vouches for what the worker's filters read. Use is checked as it is, so a busy node loses no race.
-    if node is None or node.shard != shard or node.version != pick.node.version:
-        return False
-    if request.change and request.change.shrinks:
-        return pick.assignment is None or admits(pick, node.usage, request.resources)
-    terms = request.terms
-    if not (node.enabled or (terms and terms.forced)):
-        return False
-    if node.usage.instances >= pick.instance_limit or (not terms and node.usage.excess(node.resources)):
-        return False
-    if node.usage.held and request.wants_parts:
-        return False
-    for name, amount in request.resources.items():
-        resource = node.resources.get(name)
-        if request.change and request.change.has_enough(name):
-            continue
-        if amount and not (
-            resource and resource.allows(amount) and node.usage.unavailable(name) + amount <= resource.capacity
-        ):
-            return False
-    # Where a host will put a guest depends on all else that it holds, so any change to that calls for a new decision.
-    if pick.foreseen and pick.foreseen != (node.usage.report, node.usage.taken.guests):
-        return False
-    return pick.node.topology is None or admits(pick, node.usage, request.resources)
 
 
-def _is_split(request: Request, group: GroupMembers | None, neighbours: TopologyCounts) -> bool:
-    if not (group and request.group and request.group.policy == "affinity"):
-        return False
-    return len(neighbours.members(request.group_key, group.by_host, request.group.over).counts) > 1
 
 
 def _require_advanced(reply: Reply) -> None:

@@ -1,4 +1,4 @@
-"""Ending what is provisional: a lease or a move is confirmed, a move is reverted, and either can lapse."""
+"""Confirms leases and moves, and reverts moves."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,19 +18,16 @@ from shardsched.model.decision import Decision, Failed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.resize import ConfirmOrRevert
 
-_LAPSED_AT_ONCE: Final = 2000
-_PROVISIONAL = claims.c.state.in_([ClaimState.LEASED.value, ClaimState.TARGET.value])
-_DUE = sa.select(claims.c.instance).where(_PROVISIONAL, claims.c.expires_at < Now()).limit(_LAPSED_AT_ONCE)
 _NO_MOVE: Final[dict[MoveOutcome | None, str]] = {
     None: "is not moving",
     "confirmed": "is not moving: its last move was confirmed",
     "reverted": "is not moving: its last move was reverted",
-    "lapsed": "is not moving: its last move lapsed",
+    "lapsed": "is not moving: its last move expired",
 }
 
 
 class Unconfirmed(NamedTuple):
-    """A shard's leased instances, the moves that lead to it, and for how long the oldest of those has lasted."""
+    """A shard's number of unconfirmed leases and incoming moves, and the age of the oldest such move."""
 
     shard: str
     leases: int
@@ -38,68 +35,47 @@ class Unconfirmed(NamedTuple):
     oldest_move_seconds: float
 
 
-class _Settled(NamedTuple):
-    """`after` replaces the instance's claims, unless it is None."""
+class _Outcome(NamedTuple):
+    """The decision for one instance. `after` replaces the instance's claims, unless it is None."""
 
     decision: Decision
     after: Sequence[Claim] | None = None
 
 
 def not_placed(instance: str) -> str:
-    return f"{quoted(instance)} is not placed; it never was, or it was released, or its lease lapsed"
+    return f"{quoted(instance)} is not placed; it never was, or it was released, or its lease expired"
 
 
-def settle(
-    connection: sa.Connection, ending: ConfirmOrRevert, operation: str, instances: Sequence[str]
+def confirm_or_revert(
+    connection: sa.Connection, action: ConfirmOrRevert, operation: str, instances: Sequence[str]
 ) -> list[HistoryEntry]:
-    """What became of each of the instances, as the history has it."""
+    """Confirm or revert each instance, and return a history entry with its decision."""
     locked, found = records.lock_whole(connection, instances)
-    standings, now = status.of_claims(connection, found, operation), read_clock(connection)
-    settled = {name: _settle(ending, operation, name, standings.get(name, InstanceStatus()), now) for name in instances}
-    edited = {name: each.after for name, each in settled.items() if each.after is not None}
+    statuses, now = status.of_claims(connection, found, operation), read_clock(connection)
+    outcomes = {name: _decide(action, operation, name, statuses.get(name, InstanceStatus()), now) for name in instances}
+    edited = {name: each.after for name, each in outcomes.items() if each.after is not None}
     before = [claim for claim in found if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
-    changed = records.replace(connection, locked, before, (claim for some in edited.values() for claim in some))
-    status.remember(connection, operation, ending, edited, now)
+    changed = records.replace(connection, locked, before, (claim for new_claims in edited.values() for claim in new_claims))
+    status.remember(connection, operation, action, edited, now)
     records.announce(connection, locked, changed)
     mains = {
-        claim.instance: claim for claim in (*found, *(it for some in edited.values() for it in some)) if not claim.slot
+        claim.instance: claim for claim in (*found, *(it for new_claims in edited.values() for it in new_claims)) if not claim.slot
     }
-    return [_entry(ending, operation, name, mains.get(name), each.decision, now) for name, each in settled.items()]
+    return [history_entry(action, operation, name, mains.get(name), each.decision, now) for name, each in outcomes.items()]
 
 
-def due(connection: sa.Connection) -> Sequence[str]:
-    """Some of the instances whose lease or move has run out."""
-    return connection.scalars(_DUE).all()
 
 
-def lapse(connection: sa.Connection, instances: Sequence[str]) -> list[HistoryEntry]:
-    locked, found = records.lock_whole(connection, instances)
-    now = read_clock(connection)
-    before: list[Claim] = []
-    after: list[Claim] = []
-    entries = []
-    for name, (main, target, *_) in status.of_claims(connection, found, "").items():
-        if main and _is_late(main, now):
-            before += [each.claim for each in (main, target) if each]
-            entries.append(_entry("lapse", main.claim.request_id, name, main.claim, _too_late(main), now))
-        elif main and target and _is_late(target, now):
-            before += main.claim, target.claim
-            after.append(_ended(main.claim, main.claim, "", "lapsed"))
-            entries.append(
-                _entry("lapse", decode_note(main.claim.note).move, name, target.claim, _too_late(target), now)
-            )
-    records.announce(connection, locked, records.replace(connection, locked, before, after))
-    return entries
 
 
 def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
-    """A row for each shard that has any."""
-    located = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+    """Return a row for each shard that has unconfirmed leases or moves."""
+    on_host = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     leased = (
-        located.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value).group_by(nodes.c.shard)
+        on_host.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value).group_by(nodes.c.shard)
     )
     leases = Counter({shard: count for shard, count in connection.execute(leased)})  # noqa: C416
-    moving = located.add_columns(claims.c.note).where(
+    moving = on_host.add_columns(claims.c.note).where(
         claims.c.state == ClaimState.TARGET.value, claims.c.slot == TARGET_SLOT
     )
     ages: dict[str, list[float]] = {shard: [] for shard in leases}
@@ -108,30 +84,30 @@ def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
     return [Unconfirmed(shard, leases[shard], len(ages[shard]), max(ages[shard], default=0)) for shard in sorted(ages)]
 
 
-def _settle(ending: ConfirmOrRevert, operation: str, instance: str, stands: InstanceStatus, now: float) -> _Settled:
-    main, target, done, is_provisional = stands
+def _decide(action: ConfirmOrRevert, operation: str, instance: str, current: InstanceStatus, now: float) -> _Outcome:
+    main, target, completed_digest, is_provisional = current
     if main is None:
         return _conflict(not_placed(instance))
-    if done:
-        return _Settled(main.answer) if done == ending else _conflict(f"the id {quoted(operation)} is another call's")
+    if completed_digest:
+        return _Outcome(main.answer) if completed_digest == action else _conflict(f"the id {quoted(operation)} belongs to another call")
     if is_provisional:
         return _conflict(f"plugins are still deciding on {quoted(instance)}; wait for that answer")
-    if ending == "confirm" and _is_late(target or main, now):
-        return _conflict(_too_late(target or main).message)
-    if target and ending == "confirm":
-        return _Settled(target.answer, [_ended(main.claim, _arrived(target.claim), operation, "confirmed")])
+    if action == "confirm" and (target or main).claim.is_expired(now):
+        return _conflict(expiry_failure(target or main).message)
+    if target and action == "confirm":
+        return _Outcome(target.answer, [with_move_outcome(main.claim, _as_main_claim(target.claim), operation, "confirmed")])
     if target:
-        return _Settled(main.answer, [_ended(main.claim, main.claim, operation, "reverted")])
-    if main.claim.state == ClaimState.LEASED and ending == "confirm":
-        return _Settled(main.answer, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
-    # Nothing is left to do. That is success only if things are as the caller wants them.
+        return _Outcome(main.answer, [with_move_outcome(main.claim, main.claim, operation, "reverted")])
+    if main.claim.state == ClaimState.LEASED and action == "confirm":
+        return _Outcome(main.answer, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
+    # Nothing is left to do. That counts as success only if the instance is already in the requested state.
     outcome = decode_note(main.claim.note).outcome
-    if outcome in ((None, "confirmed") if ending == "confirm" else ("reverted", "lapsed")):
-        return _Settled(main.answer)
+    if outcome in ((None, "confirmed") if action == "confirm" else ("reverted", "lapsed")):
+        return _Outcome(main.answer)
     return _conflict(f"{quoted(instance)} is on {quoted(main.host)}, and {_NO_MOVE[outcome]}")
 
 
-def _arrived(target: Claim) -> Claim:
+def _as_main_claim(target: Claim) -> Claim:
     request = decode_shape(target.request)
     return target._replace(
         slot=MAIN_SLOT,
@@ -142,28 +118,26 @@ def _arrived(target: Claim) -> Claim:
     )
 
 
-def _ended(main: Claim, kept: Claim, operation: str, outcome: MoveOutcome) -> Claim:
+def with_move_outcome(main: Claim, kept: Claim, operation: str, outcome: MoveOutcome) -> Claim:
     note: ChangeNote = msgspec.structs.replace(decode_note(main.note), operation=operation, outcome=outcome)
     return kept._replace(note=encode(note))
 
 
-def _is_late(located: ClaimOnHost, now: float) -> bool:
-    return located.claim.expires_at is not None and located.claim.expires_at < now
 
 
-def _too_late(located: ClaimOnHost) -> Failed:
-    instance, host = quoted(located.claim.instance), quoted(located.host)
-    what = f"the move of {instance} to {host}" if located.claim.slot else f"the lease of {instance} on {host}"
-    return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{what} was not confirmed in time, and has lapsed", located.shard)
+def expiry_failure(on_host: ClaimOnHost) -> Failed:
+    instance, host = quoted(on_host.claim.instance), quoted(on_host.host)
+    what = f"the move of {instance} to {host}" if on_host.claim.slot else f"the lease of {instance} on {host}"
+    return Failed(ErrorCode.DEADLINE_EXCEEDED, f"{what} was not confirmed in time, and has expired", on_host.shard)
 
 
-def _conflict(message: str) -> _Settled:
-    return _Settled(Failed(ErrorCode.CONFLICT, message))
+def _conflict(message: str) -> _Outcome:
+    return _Outcome(Failed(ErrorCode.CONFLICT, message))
 
 
-def _entry(
+def history_entry(
     operation: str, name: str, instance: str, claim: Claim | None, decision: Decision, now: float
 ) -> HistoryEntry:
     shape = claim and decode_shape(claim.request)
-    asked = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
-    return HistoryEntry(name, (instance,), *asked, now, 0.0, (None, "it needs no shard", ()), [], decision, operation)
+    request_fields = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
+    return HistoryEntry(name, (instance,), *request_fields, now, 0.0, (None, "it needs no shard", ()), [], decision, operation)

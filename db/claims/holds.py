@@ -1,7 +1,7 @@
-"""Holds: claims that keep room, and a place in a group, until they are confirmed, dropped or expire.
+"""Holds, which are claims that keep capacity and a place in a group while an adapter claims them elsewhere.
 
-A worker takes one as it takes any claim. In a ledger of our own, confirming it places the instance there. In a
-mirror the other system has the last word, so a confirmed hold stays until a pass has seen the outcome.
+A worker commits a hold like any other claim. In our own ledger, confirming it places the instance. In a mirror,
+Placement is the record, so a confirmed hold stays until the sync has seen the allocation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ _CONFIRM = PreparedStatement(
 
 
 class NodeRef(NamedTuple):
-    """`zone` is None if none of the host's aggregates gives one."""
+    """A node's identity. `zone` is None if none of the host's aggregates has one."""
 
     id: int
     host: str
@@ -59,30 +59,30 @@ class Hold(NamedTuple):
 
 
 class Holds:
-    """A request names its holds by its id and its fingerprint. Every method is safe to repeat."""
+    """Reads and ends holds. A request's id and fingerprint identify its holds. Every method is idempotent."""
 
     def __init__(self, database: Database, *, mirrored: bool) -> None:
         self._database, self._mirrored = database, mirrored
 
     def find(self, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
-        """Where each request's instances were given room, in order, or None unless all still have it."""
+        """Return each request's holds in the order of its instances, or None unless every instance still has one."""
         return self._database.read(lambda connection: _find(connection, requests)) if requests else []
 
-    def confirm(self, requests: Sequence[Request], taken: Mapping[str, Amounts] | None = None) -> list[bool]:
-        """False for a request that has lost a hold; its others are left as they are.
+    def confirm(self, requests: Sequence[Request], allocated: Mapping[str, Amounts] | None = None) -> list[bool]:
+        """Confirm the holds. Return False for a request that has lost one, and leave its other holds unchanged.
 
-        `taken` has, by instance, what it really took of its node, where that is not what its request asked for.
+        `allocated` has the amounts that an instance really took from its node, if they differ from its request.
         """
         if not requests:
             return []
-        return self._database.write(lambda connection: self._confirm(connection, requests, taken or {}))
+        return self._database.write(lambda connection: self._confirm(connection, requests, allocated or {}))
 
-    def confirm_claimed(self, requests: Sequence[Request], taken: Mapping[str, Amounts]) -> None:
-        """The same for a mirror, whose other system has the claims, so that a lost hold is no matter."""
-        if taken:
-            self.confirm(requests, taken)
+    def confirm_claimed(self, requests: Sequence[Request], allocated: Mapping[str, Amounts]) -> None:
+        """Confirm holds in a mirror. Placement already has the allocations, so a lost hold does not matter."""
+        if allocated:
+            self.confirm(requests, allocated)
             return
-        # Holds that took what they asked for change no node, and so need only one statement.
+        # If the amounts are as requested, no node's usage changes and one statement is enough.
         named = {"instances": _instances(requests), "slots": [request.fingerprint for request in requests]}
         self._database.write(lambda connection: _CONFIRM.run(connection, **named))
 
@@ -91,7 +91,7 @@ class Holds:
             self._database.write(lambda connection: _drop(connection, requests))
 
     def nodes(self, *, hosts: Sequence[str] = (), uuids: Sequence[str] = ()) -> list[NodeRef]:
-        """The nodes of these hosts, and those with these uuids."""
+        """Return the nodes of these hosts, and the nodes with these uuids."""
 
         def read(connection: sa.Connection) -> list[NodeRef]:
             of_hosts = rows_among(connection, _REFS, nodes.c.host, hosts)
@@ -100,81 +100,76 @@ class Holds:
         return self._database.read(read)
 
     def reports(self, node_ids: Sequence[int]) -> dict[int, HostNumaReport]:
-        """What these nodes last said of their NUMA cells and PCI pools."""
+        """Return these nodes' last reports of their NUMA cells and PCI pools."""
         query = sa.select(nodes.c.id, nodes.c.usage)
         rows = self._database.read(lambda connection: rows_among(connection, query, nodes.c.id, node_ids))
         return {node_id: read_report(decode_usage(usage).report) for node_id, usage in rows}
 
     def nodes_named(self, host: str | None, name: str | None) -> list[NodeRef]:
-        """The nodes with this host, this name, or both. A host that none has exactly is looked for in any case."""
+        """Return the nodes with this host, this name, or both. If no host matches exactly, case is ignored."""
         query = _REFS.order_by(nodes.c.id) if name is None else _REFS.where(nodes.c.name == name)
 
         def read(connection: sa.Connection) -> Sequence[Any]:
             if host is None:
                 return connection.execute(query).all()
-            loosely = query.where(sa.func.lower(nodes.c.host) == host.lower())
-            return connection.execute(query.where(nodes.c.host == host)).all() or connection.execute(loosely).all()
+            ignoring_case = query.where(sa.func.lower(nodes.c.host) == host.lower())
+            return connection.execute(query.where(nodes.c.host == host)).all() or connection.execute(ignoring_case).all()
 
         return list(map(NodeRef._make, self._database.read(read)))
 
     def _confirm(
-        self, connection: sa.Connection, requests: Sequence[Request], taken: Mapping[str, Amounts]
+        self, connection: sa.Connection, requests: Sequence[Request], allocated: Mapping[str, Amounts]
     ) -> list[bool]:
         locked, before = records.lock(connection, _instances(requests))
-        made = _made_by(requests, before)
+        by_request = _claims_by_request(requests, before)
         after = {claim[:2]: claim for claim in before}
-        begun = passes_begun(connection) if self._mirrored else None
-        for hold in (claim for own in made for claim in own or () if claim.expires_at is not None):
-            charge = encode(taken[hold.instance]) if hold.instance in taken else hold.charge
-            confirmed = hold._replace(charge=charge, expires_at=None, after_pass=begun)
+        last_pass = passes_begun(connection) if self._mirrored else None
+        for hold in (claim for request_claims in by_request for claim in request_claims or () if claim.expires_at is not None):
+            charge = encode(allocated[hold.instance]) if hold.instance in allocated else hold.charge
+            confirmed = hold._replace(charge=charge, expires_at=None, after_pass=last_pass)
             if not self._mirrored:
                 after.pop(hold[:2], None)
                 confirmed = confirmed._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value)
             after[confirmed[:2]] = confirmed
         changed = records.replace(connection, locked, before, after.values(), excusing=self._mirrored)
         records.announce(connection, locked, changed)
-        return [own is not None for own in made]
+        return [request_claims is not None for request_claims in by_request]
 
 
-def expire(connection: sa.Connection, instances: Sequence[str], now: float) -> None:
-    """Not for a mirror, where only a pass can tell what became of a hold."""
-    locked, found = records.lock(connection, instances)
-    lapsed = [claim for claim in found if claim.expires_at is not None and claim.expires_at < now]
-    records.announce(connection, locked, records.replace(connection, locked, lapsed, ()))
 
 
 def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
     locked, found = records.lock(connection, _instances(requests))
     named = {(request.id, request.fingerprint) for request in requests}
-    going = [
+    dropped = [
         claim for claim in found if claim.state == ClaimState.HELD and (claim.request_id, claim.fingerprint) in named
     ]
-    records.announce(connection, locked, records.replace(connection, locked, going, ()))
+    records.announce(connection, locked, records.replace(connection, locked, dropped, ()))
 
 
 def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
-    made = _made_by(requests, records.read(connection, _instances(requests)))
-    ids = {each for own in made for claim in own or () for each in (claim.node_id, *_alternates(claim))}
+    by_request = _claims_by_request(requests, records.read(connection, _instances(requests)))
+    ids = {each for request_claims in by_request for claim in request_claims or () for each in (claim.node_id, *_alternates(claim))}
     rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
     refs = {row.id: NodeRef._make(row) for row in rows}
 
-    def held(claim: Claim) -> Hold:
+    def to_hold(claim: Claim) -> Hold:
         alternates = tuple(refs[each] for each in _alternates(claim) if each in refs)
         assignment = decode_assignment(claim.assignment)
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
         return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
 
-    return [tuple(map(held, own)) if own and all(claim.node_id in refs for claim in own) else None for own in made]
+    return [tuple(map(to_hold, request_claims)) if request_claims and all(claim.node_id in refs for claim in request_claims) else None for request_claims in by_request]
 
 
-def _made_by(requests: Sequence[Request], found: Sequence[Claim]) -> list[list[Claim] | None]:
-    by_maker = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in found}
-    made: list[list[Claim] | None] = []
+def _claims_by_request(requests: Sequence[Request], found: Sequence[Claim]) -> list[list[Claim] | None]:
+    by_key = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in found}
+    by_request: list[list[Claim] | None] = []
     for request in requests:
         fingerprint = request.fingerprint
         keys = [(request.id, fingerprint, instance) for instance in request.instances]
-        made.append([by_maker[key] for key in keys] if all(key in by_maker for key in keys) else None)
-    return made
+        by_request.append([by_key[key] for key in keys] if all(key in by_key for key in keys) else None)
+    return by_request
 
 
 def _alternates(claim: Claim) -> list[int]:

@@ -1,4 +1,4 @@
-"""Writing claims, and finding what was answered before."""
+"""Inserts claims, and finds the previous result of a repeated request."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
@@ -22,18 +22,18 @@ from shardsched.model.numa.assignment import Assignment
 from shardsched.model.request import Request
 
 LATE_COPY_SECONDS: Final = 600
-# How long after its request's deadline a hold may still be confirmed: a claim sent just in time can be slow to land.
+# A hold can be confirmed this long after its request's deadline, because a last-moment write to Placement may be slow.
 HOLD_GRACE_SECONDS: Final = 30
 
-_HELD = (
+_EXISTING_CLAIMS = (
     sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates, claims.c.start)
-    .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("lapsed"))
+    .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("is_expired"))
     .add_columns(claims.c.slot, claims.c.alternate_ids, claims.c.assignment, nodes.c.host, nodes.c.shard, nodes.c.uuid)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .outerjoin(holders, claims.c.holder == holders.c.token)
     .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
 )
-_SETTLED = prepared.PreparedStatement(
+_CONFIRMED_CLAIMS = prepared.PreparedStatement(
     sa.select(claims.c.fingerprint).where(
         claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != ClaimState.HELD.value
     )
@@ -47,15 +47,18 @@ _RELEASED = prepared.PreparedStatement(
 
 
 class AlreadyAnswered(Exception):
-    """Some request is a repeat or a conflict, so the transaction must be undone. `recall` tells which."""
+    """Raised to roll back a transaction in which some request is a repeat or a conflict.
+
+    `find_previous_results` tells which.
+    """
 
 
-# A node's id, the alternates, and the exact share of the node.
-Place = tuple[int, Sequence[str], Assignment | None]
+# A node's id, the alternate hosts, and the assignment on the node.
+ClaimLocation = tuple[int, Sequence[str], Assignment | None]
 
 
-def rows_for(request: Request, places: Sequence[Place], *, excused: bool) -> Iterator[dict[str, Any]]:
-    """A row per instance."""
+def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: bool) -> Iterator[dict[str, Any]]:
+    """Yield a claim row for each instance."""
     shared = {
         "request_id": request.id,
         "fingerprint": request.fingerprint,
@@ -68,53 +71,56 @@ def rows_for(request: Request, places: Sequence[Place], *, excused: bool) -> Ite
         "priority": request.priority,
         "gang_key": request.gang_key,
         "budget_key": request.budget_key,
-        "tally": None if request.terms else quotas.tally(request.project, request.resources),
+        "tally": None if Waiver.QUOTA in request.waivers else quotas.tally(request.project, request.resources),
     }
     if request.lease:
         shared["lease"] = request.lease
-    for instance, (node_id, alternates, assignment) in zip(request.instances, places, strict=True):
-        place = {"node_id": node_id, "alternates": encode(alternates), "assignment": encode_optional(assignment)}
-        yield {"instance": instance, **place, **shared}
+    for instance, (node_id, alternates, assignment) in zip(request.instances, locations, strict=True):
+        location = {"node_id": node_id, "alternates": encode(alternates), "assignment": encode_optional(assignment)}
+        yield {"instance": instance, **location, **shared}
 
 
 def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
-    places = [(pick.node.id, [node.host for node in pick.alternates], pick.assignment) for pick in plan.picks]
-    for pick, row in zip(plan.picks, rows_for(plan.request, places, excused=excused), strict=True):
-        row["node_version"] = pick.node.version
+    locations = [(selection.node.id, [node.host for node in selection.alternates], selection.assignment) for selection in plan.picks]
+    for selection, row in zip(plan.picks, rows_for(plan.request, locations, excused=excused), strict=True):
+        row["node_version"] = selection.node.version
         yield row
 
 
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
-    """The slot is the request's own, so a copy of it collides and another request for the instance does not."""
-    for pick, row in zip(plan.picks, plan_rows(plan, excused=excused), strict=True):
-        held = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
-        yield row | held | {"alternate_ids": encode([node.id for node in pick.alternates])}
+    """Yield a hold's rows. The slot is the request's fingerprint, so a repeat collides and another request does not."""
+    for selection, row in zip(plan.picks, plan_rows(plan, excused=excused), strict=True):
+        existing = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
+        yield row | existing | {"alternate_ids": encode([node.id for node in selection.alternates])}
 
 
 def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
-    def check(settled: Reply) -> None:
-        if not {row["fingerprint"] for row in rows}.isdisjoint(fingerprint for (fingerprint,) in settled.rows):
+    def check(confirmed: Reply) -> None:
+        if not {row["fingerprint"] for row in rows}.isdisjoint(fingerprint for (fingerprint,) in confirmed.rows):
             raise AlreadyAnswered
 
     insert(pipeline, rows)
-    # A hold that has been settled has another slot. The insert waited for any such change, so that none is missed.
-    pipeline.run(_SETTLED.bind(pipeline.dialect, instances=[row["instance"] for row in rows]), check)
+    # A confirmed hold has moved to another slot. The insert waited for any such change, so this query sees it.
+    pipeline.run(_CONFIRMED_CLAIMS.bind(pipeline.dialect, instances=[row["instance"] for row in rows]), check)
 
 
 def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
-    """The rows must be `dated`. Repeats are rare, so they are not looked for first: the primary key finds them."""
+    """Insert rows that `with_expiry_times` has prepared.
+
+    Repeats are rare, so the primary key detects them and no query does.
+    """
 
     def check(released: Reply) -> None:
         if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
             raise AlreadyAnswered
 
     pipeline.insert(claims, sorted(rows, key=itemgetter("instance")), clash=AlreadyAnswered)
-    # After the insert, which waited for any release of these instances, so that none is missed.
+    # This runs after the insert, which waited for any release of these instances, so it misses none.
     pipeline.run(_RELEASED.bind(pipeline.dialect, ids=list({row["request_id"] for row in rows})), check)
 
 
-def dated(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """With the time at which each lease ends in place of its length."""
+def with_expiry_times(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the rows with each lease's duration replaced by its expiry time."""
     if not any("lease" in row for row in rows):
         return rows
     now = read_clock(connection)
@@ -122,35 +128,36 @@ def dated(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[st
 
 
 def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
-    """A lease runs from its claim. Rows that are inserted together need the same columns."""
-    plain = {"state": ClaimState.PLACED.value, "expires_at": None, **row}
-    seconds = plain.pop("lease", None)
-    return plain | {"state": ClaimState.LEASED.value, "expires_at": now + seconds} if seconds else plain
+    """A lease starts at its claim. Every row gets the same columns, because they are inserted together."""
+    columns = {"state": ClaimState.PLACED.value, "expires_at": None, **row}
+    seconds = columns.pop("lease", None)
+    return columns | {"state": ClaimState.LEASED.value, "expires_at": now + seconds} if seconds else columns
 
 
 def find_previous_results(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
-    """For each request: its earlier placement, its conflict, or None if it is to be decided."""
-    # One statement, or a commit in between would show a request as half placed.
+    """Return each request's previous placement or its conflict, or None if it must be decided."""
+    # This is one statement, because a commit between two could make a request look half placed.
     instances = list({instance for request in requests for instance in request.instances})
-    rows = connection.execute(_HELD, {"instances": instances}).all()
+    rows = connection.execute(_EXISTING_CLAIMS, {"instances": instances}).all()
     released = set(map(tuple, _RELEASED.run(connection, ids=[request.id for request in requests])))
     main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
-    # Under terms, a different request for an instance that is placed is a move, so only a request's own claims count.
-    own: dict[str, dict[str, sa.Row[Any]]] = {}
+    # An adapter moves a placed instance by sending a different request, so for adapters only the request's own claims
+    # count.
+    by_fingerprint: dict[str, dict[str, sa.Row[Any]]] = {}
     for row in rows:
-        own.setdefault(row.fingerprint, {})[row.instance] = row
+        by_fingerprint.setdefault(row.fingerprint, {})[row.instance] = row
     alternate_ids = {each for row in rows if row.alternate_ids for each in decode_ids(row.alternate_ids)}
     uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, list(alternate_ids)))
     return [
         resize.recall(connection, request, request.change)
         if request.change
-        else _earlier_answer(request, own.get(request.fingerprint, {}) if request.terms else main, released, uuids)
+        else _previous_result(request, by_fingerprint.get(request.fingerprint, {}) if request.is_external else main, released, uuids)
         for request in requests
     ]
 
 
-def _earlier_answer(
-    request: Request, held: dict[str, sa.Row[Any]], released: set[tuple[str, str]], uuids: Mapping[int, str]
+def _previous_result(
+    request: Request, existing: dict[str, sa.Row[Any]], released: set[tuple[str, str]], uuids: Mapping[int, str]
 ) -> Placed | Failed | None:
     for instance in request.instances:
         if (request.id, instance) in released:
@@ -158,14 +165,14 @@ def _earlier_answer(
                 f"{quoted(instance)} was released in the last {LATE_COPY_SECONDS // 60} minutes, and this is a late "
                 f"copy of its request {quoted(request.id)}; to place it again, give the request a new id"
             )
-    found = [held[instance] for instance in request.instances if instance in held]
+    found = [existing[instance] for instance in request.instances if instance in existing]
     if not found:
         return None
     fingerprint = request.fingerprint
     for claim in found:
-        # What has lapsed is about to go, and is no ground for a conflict.
-        if claim.token and (claim.lapsed or claim.fingerprint == fingerprint):
-            message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its fate"
+        # An expired provisional claim is about to be deleted, so it is not a conflict.
+        if claim.token and (claim.is_expired or claim.fingerprint == fingerprint):
+            message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its outcome"
             return InProgress(ErrorCode.UNREACHABLE, message, claim.shard)
         if claim.fingerprint != fingerprint:
             return _conflict(
@@ -173,19 +180,19 @@ def _earlier_answer(
                 f"by the different request {quoted(claim.request_id)}; release it first"
             )
     if len(found) < len(request.instances):
-        gone = next(instance for instance in request.instances if instance not in held)
+        gone = next(instance for instance in request.instances if instance not in existing)
         return _conflict(f"this request was placed, and {quoted(gone)} has since been released; ask for it by itself")
     return Placed(found[0].shard, tuple(_placement(claim, uuids) for claim in found))
 
 
 def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
     hosts = decode_names(claim.alternates)
-    exact = placement_fields(claim.assignment, claim.start)
+    assigned = placement_fields(claim.assignment, claim.start)
     if claim.alternate_ids is None:
-        return Placement(claim.instance, claim.host, hosts, **exact)
+        return Placement(claim.instance, claim.host, hosts, **assigned)
     others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
-    still = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
-    return Placement(claim.instance, claim.host, tuple(still.values()), nodes=(claim.uuid, *still), **exact)
+    existing_alternates = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
+    return Placement(claim.instance, claim.host, tuple(existing_alternates.values()), nodes=(claim.uuid, *existing_alternates), **assigned)
 
 
 def _conflict(message: str) -> Failed:

@@ -1,4 +1,7 @@
-"""Locking nodes and writing their use. Every transaction takes scopes, nodes, claims and a stream, in that order."""
+"""Locks nodes and writes their usage.
+
+Every transaction locks `scopes`, nodes, claims and a changelog stream, in that order.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -13,7 +16,7 @@ from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 from shardsched.model.fleet import NodeUsage
 from shardsched.model.inventory import Resource
 
-# The server tries a CASE's branches one by one, so its cost grows with the square of this.
+# The server tries the branches of a CASE one by one, so the cost grows with the square of this number.
 _ROWS_PER_UPDATE = 250
 
 _LOCK = PreparedStatement(
@@ -21,7 +24,7 @@ _LOCK = PreparedStatement(
     .where(nodes.c.id.in_(sa.bindparam("ids", expanding=True)))
     .order_by(nodes.c.id)
     .with_for_update()
-    # A scan of a small table would wait for the rows of other shards.
+    # Without the hint, MySQL scans a small table and waits for other shards' rows.
     .with_hint(nodes, "FORCE INDEX (PRIMARY)", "mysql")
 )
 
@@ -50,7 +53,10 @@ def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> Non
 
 
 def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
-    """Write many locked nodes in one statement, built by hand because compiling it would cost more than running it."""
+    """Update many locked nodes in one statement.
+
+    It is built as text, because compiling it would cost more than running it.
+    """
     marker = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
     column = "`usage`" if pipeline.dialect.name == "mysql" else "usage"
     for ids in chunks(sorted(usage), _ROWS_PER_UPDATE):

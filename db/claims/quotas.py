@@ -1,8 +1,8 @@
-"""Counting what projects hold, and holding them to their quotas.
+"""Counts each project's usage, and enforces its quota.
 
-There is no running total, which every release would have to keep right, under whatever configuration it had. Each claim
-of a project has a `tally`: a digest of the project, then one of the amounts. So one range of an index counts a
-project's claims by size, whenever they were made, and a project with no quota takes no lock and costs no statement.
+There is no running total, because every release would have to maintain it under whatever configuration it ran with.
+Instead each claim has a `tally`, which is a digest of its project followed by a digest of its amounts. One index range
+then counts a project's claims by size, and a project without a quota takes no lock and costs no statement.
 """
 
 import functools
@@ -28,8 +28,8 @@ _SIZES = (
     .group_by(claims.c.tally)
     .subquery()
 )
-# One statement, so that a change which rewrites a claim meanwhile is counted once.
-_HELD = sa.select(_SIZES.c.tally, _SIZES.c.times, claims.c.slot, claims.c.request, claims.c.note).join_from(
+# This is one statement, so that a claim which is rewritten meanwhile is counted once.
+_USAGE = sa.select(_SIZES.c.tally, _SIZES.c.times, claims.c.slot, claims.c.request, claims.c.note).join_from(
     _SIZES, claims, (claims.c.instance == _SIZES.c.example) & (claims.c.tally == _SIZES.c.tally)
 )
 
@@ -39,28 +39,31 @@ def tally(project: str | None, amounts: Mapping[str, int]) -> str | None:
 
 
 def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
-    return QuotaUsage(quotas, {project: _held(connection, project) for project in quotas})
+    return QuotaUsage(quotas, {project: _project_usage(connection, project) for project in quotas})
 
 
 def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
-    """The budget of the requests' projects, to which no other transaction can now add. Take it after the groups."""
+    """Lock the requests' projects, so that no other transaction can add to their usage, and read it.
+
+    Lock groups first.
+    """
     limits = binding(quotas, requests)
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])
     return read(connection, limits)
 
 
-def objection(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> str | None:
-    """Why the requests, taken as a whole, are over quota. If they are not, that holds until this transaction ends."""
+def find_excess(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> str | None:
+    """Return a message if the requests together exceed a quota. Otherwise they fit until this transaction ends."""
     return lock(connection, quotas, requests).objection(requests)
 
 
-def _held(connection: sa.Connection, project: str) -> Counter[str]:
+def _project_usage(connection: sa.Connection, project: str) -> Counter[str]:
     span = {"first": _digest(project) + "0" * _DIGITS, "last": _digest(project) + "f" * _DIGITS}
-    held: Counter[str] = Counter()
-    for size in {row.tally: row for row in connection.execute(_HELD, span).all()}.values():
+    usage: Counter[str] = Counter()
+    for size in {row.tally: row for row in connection.execute(_USAGE, span).all()}.values():
         each = decode_note(size.note).growth if size.slot == TARGET_SLOT else decode_shape(size.request).resources
-        held.update({name: amount * size.times for name, amount in each.items()})
-    return held
+        usage.update({name: amount * size.times for name, amount in each.items()})
+    return usage
 
 
 @functools.lru_cache(maxsize=4096)

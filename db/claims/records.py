@@ -1,4 +1,4 @@
-"""Changing claims that exist, so that their nodes' use follows."""
+"""Reads, locks and replaces existing claims, and keeps their nodes' usage in step."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,23 +14,13 @@ from shardsched.db.feed import changelog
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import chunks
 
-# The slot of the claim that a plain request makes, of which an instance can therefore have only one.
-MAIN_SLOT: Final = ""
-# The slot of the destination that `move` holds.
-TARGET_SLOT: Final = "target"
 NO_CHARGE: Final = "{}"
 
 
-class ClaimState(StrEnum):
-    HELD = "held"  # Room that is kept while something else has its say.
-    PLACED = "placed"
-    LEASED = "leased"  # Placed, but only until `expires_at` unless it is confirmed.
-    TARGET = "target"  # Where the instance is going.
-    LEFT = "left"  # Room that is still taken where the instance no longer is.
 
 
 class Claim(NamedTuple):
-    """A row of `claims`."""
+    """A row of the table `claims`."""
 
     instance: str
     slot: str
@@ -62,9 +52,12 @@ class Claim(NamedTuple):
     def resources(self) -> Mapping[str, int] | None:
         return charged(self.request, self.charge)
 
+    def is_expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at < now
+
 
 def charged(request: str, charge: str | None) -> Mapping[str, int] | None:
-    """What a claim takes of its node. None if it takes nothing, not even a place in the count of instances."""
+    """Return the amounts that a claim takes from its node, or None if it does not even count as an instance."""
     return decode_shape(request).resources if charge is None else decode_amounts(charge) or None
 
 
@@ -77,36 +70,41 @@ _INSERT = claims.insert()
 
 
 def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
-    """In one statement, so that a commit in between cannot show half of a change."""
+    """Read the instances' claims in one statement, so that a concurrent commit cannot show half of a change."""
     return list(map(Claim._make, connection.execute(_CLAIMS, {"instances": instances}).all()))
 
 
 def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
-    """For after their nodes are locked. On Galera that is not enough: a move does not write the node that it leaves."""
+    """Read claims after locking their nodes.
+
+    Galera needs the claims locked too, as a move does not write its source node.
+    """
     query = _CLAIMS_LOCKED if connection.dialect.name == "mysql" else _CLAIMS
     return list(map(Claim._make, connection.execute(query, {"instances": instances}).all()))
 
 
-def lock_whole(connection: sa.Connection, instances: Sequence[str]) -> tuple[dict[int, LockedNode], list[Claim]]:
-    """As `lock`, but it follows an instance that was moved while this call waited, so that no claim is left behind."""
+def lock_following_moves(connection: sa.Connection, instances: Sequence[str]) -> tuple[dict[int, LockedNode], list[Claim]]:
+    """Like `lock`, but also lock the new node of an instance that moved while this call waited, so that no claim is
+    missed.
+    """
     nodes: dict[int, LockedNode] = {}
     tried: set[int] = set()
     found: list[Claim] = []
-    wanted = set(connection.scalars(_NODES, {"instances": instances}))
-    while wanted:
-        nodes |= node_locks.lock(connection, wanted)
-        tried |= wanted
+    to_lock = set(connection.scalars(_NODES, {"instances": instances}))
+    while to_lock:
+        nodes |= node_locks.lock(connection, to_lock)
+        tried |= to_lock
         found = read_for_update(connection, instances)
-        wanted = {claim.node_id for claim in found} - tried
+        to_lock = {claim.node_id for claim in found} - tried
     return nodes, [claim for claim in found if claim.node_id in nodes]
 
 
 def lock(
     connection: sa.Connection, instances: Sequence[str], also: Iterable[int] = ()
 ) -> tuple[dict[int, LockedNode], list[Claim]]:
-    """The instances' claims, with their nodes and the nodes in `also` locked."""
+    """Lock the instances' nodes and the nodes in `also`, and return them with the instances' claims."""
     nodes = node_locks.lock(connection, [*connection.scalars(_NODES, {"instances": instances}), *also])
-    # Read now that the locks keep these claims still. One on another node was made after this call began.
+    # The locks now keep these claims from changing. A claim on any other node was made after this call began.
     return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes] if nodes else []
 
 
@@ -118,55 +116,55 @@ def replace(
     *,
     excusing: bool = False,
 ) -> set[int]:
-    """Turn some locked claims into others, and say which nodes' use or members changed, for `announce`.
+    """Replace locked claims with others, and return the nodes whose usage or members changed, for `log_changes`.
 
-    With `excusing`, whatever then exceeds a node's capacity is not the scheduler's doing.
+    With `excusing`, any resulting usage above capacity is recorded as not caused by the scheduler.
     """
     old, new = set(before), set(after)
-    going, coming = old - new, new - old
-    was = {claim.node_id: encode(nodes[claim.node_id].usage) for claim in going | coming}
-    count(nodes, going, -1)
-    count(nodes, coming, 1)
-    for node_id in was:
+    removed, added = old - new, new - old
+    old_usage = {claim.node_id: encode(nodes[claim.node_id].usage) for claim in removed | added}
+    add_to_usage(nodes, removed, -1)
+    add_to_usage(nodes, added, 1)
+    for node_id in old_usage:
         usage = nodes[node_id].usage
         excess = usage.excess(nodes[node_id].resources) if excusing or usage.excused else {}
-        still = {name: min(most, excess[name]) for name, most in usage.excused.items() if name in excess}
-        usage.excused = excess if excusing else still
-    changed = {node_id for node_id, text in was.items() if encode(nodes[node_id].usage) != text}
+        still_excused = {name: min(most, excess[name]) for name, most in usage.excused.items() if name in excess}
+        usage.excused = excess if excusing else still_excused
+    changed = {node_id for node_id, text in old_usage.items() if encode(nodes[node_id].usage) != text}
     node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
-    _delete(connection, going)
-    if coming:
-        connection.execute(_INSERT, [claim._asdict() for claim in sorted(coming, key=lambda claim: claim[:2])])
-    # A claim that is charged nothing still counts in a census, which is kept until a stream advances.
-    left, joined = _members(going), _members(coming)
+    _delete(connection, removed)
+    if added:
+        connection.execute(_INSERT, [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
+    # A claim without a charge still counts for affinity, and workers cache those counts until a stream advances.
+    left, joined = _members(removed), _members(added)
     return changed | {node_id for node_id, _, _ in (left - joined) + (joined - left)}
 
 
-def _members(some: Iterable[Claim]) -> Counter[tuple[int, str | None, str | None]]:
-    return Counter((claim.node_id, claim.kind, claim.group_key) for claim in some if claim.kind or claim.group_key)
+def _members(listed: Iterable[Claim]) -> Counter[tuple[int, str | None, str | None]]:
+    return Counter((claim.node_id, claim.kind, claim.group_key) for claim in listed if claim.kind or claim.group_key)
 
 
-def count(nodes: Mapping[int, LockedNode], some: Iterable[Claim], times: int) -> None:
-    """Add claims to their nodes' use, or take them off it. Nothing is written."""
-    for claim in some:
+def add_to_usage(nodes: Mapping[int, LockedNode], listed: Iterable[Claim], times: int) -> None:
+    """Add claims to their nodes' usage in memory, or subtract them."""
+    for claim in listed:
         if (resources := claim.resources) is not None:
             nodes[claim.node_id].usage.add(resources, times)
         nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), times)
 
 
-def announce(connection: sa.Connection, nodes: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
+def log_changes(connection: sa.Connection, nodes: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
     shards = changelog.by_shard((node_id, nodes[node_id].shard) for node_id in changed)
     changelog.announce(connection, changelog.EntryKind.USAGE, shards)
 
 
-def _delete(connection: sa.Connection, going: Iterable[Claim]) -> None:
+def _delete(connection: sa.Connection, removed: Iterable[Claim]) -> None:
     by_slot: dict[str, list[str]] = {}
-    for claim in going:
+    for claim in removed:
         by_slot.setdefault(claim.slot, []).append(claim.instance)
     if main := by_slot.pop(MAIN_SLOT, None):
         connection.execute(_DELETE, {"instances": main, "in_slot": MAIN_SLOT})
     keys = sorted((instance, slot) for slot, instances in by_slot.items() for instance in instances)
-    for some in chunks(keys, 200):
-        # The first condition is for the index, which not every database uses for a list of pairs.
-        pairs = sa.tuple_(claims.c.instance, claims.c.slot).in_(some)
-        connection.execute(claims.delete().where(claims.c.instance.in_({key[0] for key in some}), pairs))
+    for listed in chunks(keys, 200):
+        # The first condition is for the index, because not every database uses it for a list of pairs.
+        pairs = sa.tuple_(claims.c.instance, claims.c.slot).in_(listed)
+        connection.execute(claims.delete().where(claims.c.instance.in_({key[0] for key in listed}), pairs))

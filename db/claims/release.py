@@ -1,4 +1,4 @@
-"""The transaction that frees instances."""
+"""The transaction that releases instances."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from shardsched.db.sql.dialects import Now, read_clock, upsert
 
 
 def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
-    """Free every claim of the instances, and say which had any."""
+    """Delete every claim of the instances, and return the instances that had any."""
     nodes, freed = records.lock_whole(connection, instances)
     if not freed:
         return set()

@@ -1,4 +1,4 @@
-"""The part of the claim transaction that turns an accepted plan into a resize, a move or a reschedule."""
+"""The part of the claim transaction that applies an accepted plan as a resize, a move or a reschedule."""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -22,7 +22,10 @@ _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 
 
 class ClaimChange:
-    """While the plan is judged, `nodes` leave out the instance's present claim. `main` is None if that has changed."""
+    """Removes the instance's current claim from `nodes` while the plan is checked.
+
+    `main` is None if that claim has changed.
+    """
 
     def __init__(
         self, connection: sa.Connection, request: Request, change: Change, nodes: Mapping[int, LockedNode]
@@ -30,7 +33,7 @@ class ClaimChange:
         self._connection, self._request, self._change = connection, request, change
         self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
         found = records.read_for_update(connection, request.instances)
-        self.main = next((it for it in found if it.slot == MAIN_SLOT and status.basis(it) == change.basis), None)
+        self.main = next((claim for claim in found if claim.slot == MAIN_SLOT and status.basis(claim) == change.basis), None)
         if self.main:
             records.count(nodes, [self.main], -1)
 
@@ -38,7 +41,7 @@ class ClaimChange:
     def of(
         cls, connection: sa.Connection, plans: Sequence[Plan], nodes: Mapping[int, LockedNode]
     ) -> "ClaimChange | None":
-        """A change is always alone in its batch."""
+        """Return the batch's change, if it is one. A change is always alone in its batch."""
         change = plans[0].request.change if plans else None
         return cls(connection, plans[0].request, change, nodes) if change else None
 
@@ -46,12 +49,16 @@ class ClaimChange:
     def usage(self) -> dict[int, NodeUsage]:
         return {node_id: node.usage for node_id, node in self._nodes.items()}
 
-    def write(self, row: Mapping[str, Any], shard: str, holder: ProvisionalToken | None) -> Collection[int]:
-        """Make the change, given the row that a new instance would get. Says which of the shard's nodes it touched."""
+    def write(self, row: Mapping[str, Any], shard: str, token: ProvisionalToken | None) -> Collection[int]:
+        """Apply the change, given the row that a new instance would get.
+
+        Return the nodes of this shard that changed.
+        """
         connection, change, old = self._connection, self._change, self.main
         assert old is not None
         now = read_clock(connection)
-        # It stays the claim of the request that placed it, so a repeat of that one is told where it is now.
+        # The claim keeps the identity of its original request, so a repeat of that request gets the instance's current
+        # host.
         new = Claim(**{"slot": MAIN_SLOT, "state": old.state, **row})._replace(
             request=change.shape,
             request_id=old.request_id,
@@ -59,7 +66,7 @@ class ClaimChange:
             group_key=old.group_key,
             group_rule=old.group_rule,
             gang_key=old.gang_key,
-            holder=holder.token if holder else old.holder,
+            holder=token.token if token else old.holder,
             expires_at=now + change.lease if change.lease else old.expires_at,
         )
         if new.node_id == old.node_id:
@@ -72,67 +79,71 @@ class ClaimChange:
             after = [old._replace(note=encode(note)), self._target(old, new, now)]
         else:
             after = [new._replace(note=encode(note))]
-        if holder:
-            # The old claim is rewritten all the same, so that whatever was planned on it is planned again.
-            waiting = msgspec.structs.replace(decode_note(old.note), operation=holder.token)
-            room = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
-            after = [old._replace(note=encode(waiting)), room]
+        if token:
+            # The old claim is still rewritten, so that any other change that was planned against it fails its digest
+            # check.
+            waiting = msgspec.structs.replace(decode_note(old.note), operation=token.token)
+            target = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
+            after = [old._replace(note=encode(waiting)), target]
         else:
             status.remember(connection, self._request.id, change.digest, [old.instance], now)
         changed = records.replace(connection, self._nodes, [old], after)
         elsewhere = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
-        # Room may have come free at the source, and the queue watches only the shards' own streams.
+        # Capacity may have been freed at the source, and the queue watches only the shards' own streams.
         records.announce(connection, self._nodes, elsewhere | (changed & {old.node_id}))
         return changed - elsewhere
 
     def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
-        """The quota, and a host that holds both ends, are charged the larger of the two sizes and not their sum."""
-        change, stays = self._change, new.node_id == old.node_id
+        """Build the destination's claim.
+
+        The quota, and a host with both claims, are charged the larger size and not the sum.
+        """
+        change, same_node = self._change, new.node_id == old.node_id
         note = ChangeNote(
             digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred
         )
-        was, wanted = decode_assignment(old.assignment), decode_assignment(new.assignment)
+        old_assignment, new_assignment = decode_assignment(old.assignment), decode_assignment(new.assignment)
         return new._replace(
-            assignment=encode(wanted.beyond(was)) if stays and was and wanted else new.assignment,
+            assignment=encode(new_assignment.beyond(old_assignment)) if same_node and old_assignment and new_assignment else new.assignment,
             slot=TARGET_SLOT,
             state=ClaimState.TARGET.value,
-            charge=encode(growth(old.resources or {}, new.resources or {})) if stays else new.charge,
+            charge=encode(growth(old.resources or {}, new.resources or {})) if same_node else new.charge,
             tally=quotas.tally(self._request.project, change.growth),
             note=encode(note),
         )
 
 
 def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> None:
-    """Make the changes that were waiting for these holders' plugins."""
-    tokens = {holder.token for holder in allowed}
-    names = [holder.instances[0] for holder in allowed]
-    if not (names := [it.instance for it in records.read(connection, names) if _awaits(it, tokens)]):
+    """Apply the changes that were waiting for these tokens' plugins."""
+    tokens = {provisional.token for provisional in allowed}
+    names = [provisional.instances[0] for provisional in allowed]
+    if not (names := [claim.instance for claim in records.read(connection, names) if _is_waiting_for(claim, tokens)]):
         return
     nodes, found = records.lock_whole(connection, names)
-    notes = {claim.instance: decode_note(claim.note) for claim in found if _awaits(claim, tokens)}
+    notes = {claim.instance: decode_note(claim.note) for claim in found if _is_waiting_for(claim, tokens)}
     after: list[Claim] = []
     for instance, note in sorted(notes.items()):
-        after += (made := _decode_claims(note.deferred or "[]"))
+        after += (deferred_claims := _decode_claims(note.deferred or "[]"))
         status.remember(
-            connection, decode_note(made[0].note).operation, note.digest, [instance], read_clock(connection)
+            connection, decode_note(deferred_claims[0].note).operation, note.digest, [instance], read_clock(connection)
         )
     before = [claim for claim in found if claim.instance in notes and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     records.announce(connection, nodes, records.replace(connection, nodes, before, after))
 
 
-def _awaits(claim: Claim, tokens: Collection[str]) -> bool:
+def _is_waiting_for(claim: Claim, tokens: Collection[str]) -> bool:
     return claim.slot == TARGET_SLOT and claim.holder in tokens
 
 
-def sources(plans: Sequence[Plan]) -> list[int]:
-    """The nodes that are locked besides those picked."""
+def source_nodes(plans: Sequence[Plan]) -> list[int]:
+    """Return the nodes that must be locked in addition to the selected ones."""
     return [change.node] if plans and (change := plans[0].request.change) else []
 
 
-def recall(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:
-    """The change's answer if it has just been made, a conflict if another came first, or else None."""
-    stands = status.read(connection, request.instances[0], request.id)
-    main, target = stands.main, stands.target
+def find_previous_result(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:
+    """Return the change's result if it was just made, a conflict if another change came first, or else None."""
+    current = status.read(connection, request.instances[0], request.id)
+    main, target = current.main, current.target
     if main and status.basis(main.claim) == change.basis:
         return None
     if main and decode_note(main.claim.note).operation == request.id:

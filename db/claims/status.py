@@ -1,4 +1,4 @@
-"""Where an instance stands: its claim, the target of its move, and what has lately been done to it."""
+"""Reads an instance's status: its claim, the destination of its move, and whether an operation has taken effect."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.dialects import Now, upsert
 from shardsched.model.decision import Placed, Placement
 
-REMEMBERED_SECONDS: Final = 600
+OPERATION_RETENTION_SECONDS: Final = 600
 
 
 class ClaimOnHost(NamedTuple):
@@ -23,57 +23,59 @@ class ClaimOnHost(NamedTuple):
     shard: str
 
     @property
-    def answer(self) -> Placed:
-        claim, exact = self.claim, placement_fields(self.claim.assignment, self.claim.start)
-        return Placed(self.shard, (Placement(claim.instance, self.host, decode_names(claim.alternates), **exact),))
+    def as_decision(self) -> Placed:
+        claim, assigned = self.claim, placement_fields(self.claim.assignment, self.claim.start)
+        return Placed(self.shard, (Placement(claim.instance, self.host, decode_names(claim.alternates), **assigned),))
 
 
 class InstanceStatus(NamedTuple):
-    """`done` is the digest of the operation that was asked about, if that has taken effect.
+    """`completed_digest` is the digest of the operation that was asked about, if that operation has taken effect.
 
-    `is_provisional` says that plugins are still deciding on the instance's placement, or on a change to it.
+    `is_provisional` is true while plugins are still running for the instance's placement or for a change to it.
     """
 
     main: ClaimOnHost | None = None
     target: ClaimOnHost | None = None
-    done: str | None = None
+    completed_digest: str | None = None
     is_provisional: bool = False
 
 
 def read(connection: sa.Connection, instance: str, operation: str) -> InstanceStatus:
-    """Call it in a snapshot."""
+    """Read one instance's status. The connection must be in a snapshot."""
     return of_claims(connection, records.read(connection, [instance]), operation).get(instance, InstanceStatus())
 
 
 def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str) -> dict[str, InstanceStatus]:
-    """For each instance that has any of the claims."""
+    """Return the status of each instance that has any of the claims."""
     named = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard)
-    places = {row.id: row for row in rows_among(connection, named, nodes.c.id, list({it.node_id for it in claims}))}
+    node_rows = {row.id: row for row in rows_among(connection, named, nodes.c.id, list({it.node_id for it in claims}))}
     located = {
-        (claim.instance, claim.slot): ClaimOnHost(claim, place.host, place.shard)
+        (claim.instance, claim.slot): ClaimOnHost(claim, node.host, node.shard)
         for claim in claims
-        if (place := places.get(claim.node_id))
+        if (node := node_rows.get(claim.node_id))
     }
     instances = list({claim.instance for claim in claims})
-    lately = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation)
-    done = dict(rows_among(connection, lately, operations.c.instance, instances))
+    recent = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation)
+    completed_digest = dict(rows_among(connection, recent, operations.c.instance, instances))
     tokens = list({claim.holder for claim in claims if claim.holder})
     undecided = {token for (token,) in rows_among(connection, sa.select(holders.c.token), holders.c.token, tokens)}
     waiting = {claim.instance for claim in claims if claim.holder in undecided}
     return {
         name: InstanceStatus(
-            located.get((name, MAIN_SLOT)), located.get((name, TARGET_SLOT)), done.get(name), name in waiting
+            located.get((name, MAIN_SLOT)), located.get((name, TARGET_SLOT)), completed_digest.get(name), name in waiting
         )
         for name in instances
     }
 
 
-def basis(main: Claim) -> str:
-    """Every change rewrites the note of the instance's main claim, so this differs after any."""
+def claim_digest(main: Claim) -> str:
+    """Return a digest of the main claim. Every change rewrites the claim's note, so the digest differs after each."""
     return hashlib.blake2b(encode(main).encode(), digest_size=16).hexdigest()
 
 
-def remember(connection: sa.Connection, operation: str, digest: str, instances: Iterable[str], now: float) -> None:
-    """So that a late copy of the operation does nothing, whatever has been done to the instances since."""
+def record_operation(connection: sa.Connection, operation: str, digest: str, instances: Iterable[str], now: float) -> None:
+    """Record a completed operation, so that a late copy of it does nothing whatever has happened to the instances
+    since.
+    """
     if rows := [{"instance": name, "id": operation, "digest": digest, "done_at": now} for name in sorted(instances)]:
         upsert(connection, operations, rows, {"done_at": Now()})

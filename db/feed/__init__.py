@@ -1,1 +1,1 @@
-"""The change log, and the view of a shard that a worker refreshes from it."""
+"""The changelog, and the view of a shard that a worker refreshes from it."""

@@ -1,8 +1,8 @@
-"""The log of which nodes changed, from which workers refresh.
+"""The changelog, which records the nodes that each transaction changed so that workers can refresh incrementally.
 
-One counter for all would serialise every commit, and auto-increment ids become visible out of order. So the log is
-many streams: one for each worker, and one more for each shard. A stream's head is a row that its writer holds until
-it commits, so its entries appear in order and without gaps, and a reader needs only a cursor for each stream.
+One counter would serialise every commit, and auto-increment ids become visible out of order. The log therefore has many
+streams: one for each worker, and one more for each shard. A stream's head is a row that its writer locks until it
+commits, so entries appear in order and without gaps, and a reader needs only one cursor per stream.
 """
 
 from collections.abc import Iterable, Mapping
@@ -35,21 +35,19 @@ _ALL_HEADS = prepared.PreparedStatement(
 
 class EntryKind(StrEnum):
     USAGE = "usage"
-    FACTS = "facts"
+    ATTRIBUTES = "facts"
     IMAGES = "images"
     EVERYTHING = "everything"
 
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
-    return dict(fetch(connection, reading_heads(connection.dialect, shard)))
+    return dict(fetch(connection, _HEADS.bind(connection.dialect, shard=shard)))
 
 
-def reading_heads(dialect: sa.Dialect, shard: str) -> prepared.BoundStatement:
-    return _HEADS.bind(dialect, shard=shard)
 
 
 def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:
-    """Of every shard's streams."""
+    """Return the head of every stream of every shard."""
     return set(fetch(connection, _ALL_HEADS.bind(connection.dialect)))
 
 
@@ -59,15 +57,18 @@ def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: EntryKin
     pipeline.insert(changes, [row])
 
 
-def announce(connection: sa.Connection, kind: EntryKind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
-    """Log a change on the shards' own streams, and give their new heads. Do it last, as it holds them to the commit."""
-    logged = {}
+def log_changes(connection: sa.Connection, kind: EntryKind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
+    """Log a change on the shards' own streams, and return their new heads.
+
+    Call this last, as it locks them until the commit.
+    """
+    new_heads = {}
     for shard in sorted(by_shard):
         upsert(connection, shards, [{"name": shard, "seq": 1}], {"seq": plus_one(shards.c.seq)})
         seq = connection.execute(sa.select(shards.c.seq).where(shards.c.name == shard)).scalar_one()
         append(Pipeline(connection), shard, SHARD_STREAM, seq, kind, by_shard[shard])
-        logged[shard] = seq
-    return logged
+        new_heads[shard] = seq
+    return new_heads
 
 
 def by_shard(shard_of: Iterable[tuple[int, str]]) -> dict[str, set[int]]:

@@ -1,4 +1,4 @@
-"""A worker's view of its shard, refreshed by deltas."""
+"""A worker's view of its shard, which it refreshes by reading the changelog."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,11 +36,15 @@ class ShardView:
         self._images_version = 0
 
     def refresh(self) -> ShardDelta:
-        """What has changed since the last call, up to at least the moment of this one. The first gives everything."""
+        """Return the changes since the last call, up to at least the start of this call.
+
+        The first call returns everything.
+        """
         heads, delta = self._database.read(self._read_usage)
         if delta is None:
-            # A node's version must belong to the aggregates that are read with it, or a claim would vouch for others.
-            heads, delta, self._images_version = self._database.snapshot(self._read_facts)
+            # Nodes and aggregates are read in one snapshot, because a node's version must match the aggregates that the
+            # filters see.
+            heads, delta, self._images_version = self._database.snapshot(self._read_attributes)
         if delta.images is not None:
             self._images = {image.name: image for image in delta.images}
         self._cursors = heads
@@ -49,7 +53,7 @@ class ShardView:
         return delta
 
     def silent(self, seconds: float) -> frozenset[int]:
-        """The nodes whose hosts have not reported for that long."""
+        """Return the nodes whose hosts have not reported for this long."""
         return self._database.read(lambda connection: host_reports.silent(connection, self._shard, seconds))
 
     @property
@@ -59,39 +63,39 @@ class ShardView:
     def head_of(self, stream: str) -> int:
         return self.heads.get(stream, 0)
 
-    def skip_own(self, stream: str) -> None:
-        """Pass over the entry that this worker has just committed, whose effect it knows."""
+    def skip_own_entry(self, stream: str) -> None:
+        """Advance past the entry that this worker has just committed, because its table already includes it."""
         if self._cursors is not None:
             self._cursors[stream] = self.head_of(stream) + 1
 
     def _read_usage(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
-        """The usual case, when only use has changed. Otherwise there is no delta."""
+        """Read the delta in the usual case that only usage has changed. Otherwise return None for it."""
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
         if EntryKind.FACTS in changed or EntryKind.EVERYTHING in changed:
             return heads, None
-        held = images.held(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
-        return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), held=held)
+        node_images = images.held(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
+        return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), node_images=node_images)
 
-    def _read_facts(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
+    def _read_attributes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
-        renewed = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.FACTS, set())
-        found, usage = read_shard(connection, self._shard, None if renewed is None else sorted(renewed))
-        removed = (self._node_ids if renewed is None else renewed).difference(usage)
-        if renewed is not None:
-            usage |= _usage(connection, changed.get(EntryKind.USAGE, set()) - renewed)
-        version, newer = images.known_since(connection, 0 if renewed is None else self._images_version)
+        updated_ids = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.FACTS, set())
+        found, usage = read_shard(connection, self._shard, None if updated_ids is None else sorted(updated_ids))
+        removed = (self._node_ids if updated_ids is None else updated_ids).difference(usage)
+        if updated_ids is not None:
+            usage |= _usage(connection, changed.get(EntryKind.USAGE, set()) - updated_ids)
+        version, newer = images.known_since(connection, 0 if updated_ids is None else self._images_version)
         known = None
-        if newer or renewed is None:
-            known = tuple((({} if renewed is None else self._images) | {each.name: each for each in newer}).values())
-        held = images.held(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
-        defining, daemons = aggregates.defining(connection, self._shard), daemon_sets.read(connection)
-        delta = ShardDelta(found, usage, tuple(removed), defining, images=known, held=held, daemon_sets=daemons)
+        if newer or updated_ids is None:
+            known = tuple((({} if updated_ids is None else self._images) | {each.name: each for each in newer}).values())
+        node_images = images.held(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
+        shard_aggregates, all_daemon_sets = aggregates.defining(connection, self._shard), daemon_sets.read(connection)
+        delta = ShardDelta(found, usage, tuple(removed), shard_aggregates, images=known, node_images=node_images, daemon_sets=all_daemon_sets)
         return heads, delta, version
 
     def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[EntryKind, set[int]]:
-        # A stream that has vanished took its changes with it: the database was restored from a backup.
+        # If a stream has vanished, the database was restored from a backup, so everything is read again.
         if self._cursors is None or self._cursors.keys() - heads.keys():
             return {EntryKind.EVERYTHING: set()}
         changed: dict[EntryKind, set[int]] = {}
@@ -100,7 +104,7 @@ class ShardView:
                 span = {"shard": self._shard, "stream": stream, "first": head - behind + 1, "last": head}
                 entries = connection.execute(_ENTRIES, span).all()
                 if len(entries) != behind:
-                    # The log was pruned past our cursor, or the database was restored from a backup.
+                    # The log was pruned past the cursor, or the database was restored from a backup.
                     return {EntryKind.EVERYTHING: set()}
                 for kind, node_ids in entries:
                     changed.setdefault(EntryKind(kind), set()).update(decode_ids(node_ids))
@@ -110,7 +114,7 @@ class ShardView:
 def read_shard(
     connection: sa.Connection, shard: str, node_ids: Sequence[int] | None = None
 ) -> tuple[tuple[Node, ...], dict[int, NodeUsage]]:
-    """The shard's nodes, or those of the given ones that are in it, with their use."""
+    """Read the shard's nodes with their usage, or only those of `node_ids` that are in the shard."""
     query = sa.select(nodes).where(nodes.c.shard == shard).order_by(nodes.c.id)
     rows = rows_among(connection, query, nodes.c.id, node_ids)
     names_of = aggregates.of_hosts(connection, list({row.host for row in rows}))
@@ -119,7 +123,7 @@ def read_shard(
     metadata = {names: _merge(known[name] for name in names) for names in combinations}
 
     def node(row: sa.Row[tuple[object, ...]]) -> Node:
-        facts, names = decode_facts(row.facts), combinations[names_of.get(row.host, ())]
+        attributes, names = decode_facts(row.facts), combinations[names_of.get(row.host, ())]
         return Node(
             id=row.id,
             host=sys.intern(row.host),
@@ -129,15 +133,15 @@ def read_shard(
             uuid=row.uuid,
             cell=row.cell,
             enabled=row.enabled,
-            traits=facts.traits,
-            labels=facts.labels,
-            attributes=facts.attributes,
+            traits=attributes.traits,
+            labels=attributes.labels,
+            attributes=attributes.attributes,
             aggregates=names,
             metadata=metadata[names],
-            taints=in_force(facts.taints, facts.conditions),
+            taints=in_force(attributes.taints, attributes.conditions),
             topology=decode_topology(row.topology),
-            architecture=facts.architecture,
-            bandwidth_mbps=facts.bandwidth_mbps,
+            architecture=attributes.architecture,
+            bandwidth_mbps=attributes.bandwidth_mbps,
         )
 
     return tuple(map(node, rows)), {row.id: decode_usage(row.usage) for row in rows}
@@ -151,9 +155,9 @@ def _usage(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, Node
     }
 
 
-def _merge(of_host: Iterable[Aggregate]) -> Metadata:
+def _merge(host_aggregates: Iterable[Aggregate]) -> Metadata:
     merged: dict[str, frozenset[str]] = {}
-    for aggregate in of_host:
+    for aggregate in host_aggregates:
         for key, value in aggregate.metadata.items():
             merged[key] = merged.get(key, frozenset()) | {value}
     return merged

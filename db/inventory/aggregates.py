@@ -1,4 +1,4 @@
-"""Aggregates, and the query that turns their membership into shards."""
+"""Reads and writes aggregates, and defines the query that derives a host's shard from them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,26 +9,28 @@ from shardsched.db.schema import aggregate_hosts, aggregate_metadata, aggregates
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
-_NAMES_A_SHARD = aggregate_metadata.c.key == SHARD_KEY
+_IS_SHARD_KEY = aggregate_metadata.c.key == SHARD_KEY
 _MEMBERSHIP = aggregate_hosts.join(
-    aggregate_metadata, (aggregate_hosts.c.aggregate_id == aggregate_metadata.c.aggregate_id) & _NAMES_A_SHARD
+    aggregate_metadata, (aggregate_hosts.c.aggregate_id == aggregate_metadata.c.aggregate_id) & _IS_SHARD_KEY
 )
 _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 
 
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
-    """The shard that a host's aggregates name, or the default if they name none or several."""
+    """Return an SQL expression for the shard that a host's aggregates name, or the default if they name none or
+    several.
+    """
     only = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
     return sa.func.coalesce(
         only.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host).scalar_subquery(), DEFAULT_SHARD
     )
 
 
-def in_several_shards(connection: sa.Connection, among: Sequence[str] | None = None) -> dict[str, str]:
-    """A warning for each host whose aggregates name more than one shard."""
+def in_several_shards(connection: sa.Connection, hosts: Sequence[str] | None = None) -> dict[str, str]:
+    """Return a warning for each host whose aggregates name more than one shard."""
     query = sa.select(aggregate_hosts.c.host, aggregate_metadata.c.value).select_from(_MEMBERSHIP)
     named: dict[str, set[str]] = {}
-    for host, shard in rows_among(connection, query, aggregate_hosts.c.host, among):
+    for host, shard in rows_among(connection, query, aggregate_hosts.c.host, hosts):
         named.setdefault(host, set()).add(shard)
     return {
         host: f"the host {host} is in the shards {' and '.join(sorted(shards))}, so it counts as in {DEFAULT_SHARD}"
@@ -40,7 +42,7 @@ def in_several_shards(connection: sa.Connection, among: Sequence[str] | None = N
 def read(
     connection: sa.Connection, names: Sequence[str] | None = None, *, with_hosts: bool = True
 ) -> dict[str, Aggregate]:
-    """The named aggregates, or all of them, in name order."""
+    """Return the named aggregates, or all of them, in name order."""
     listed = sa.select(aggregates.c.name)
     metadata: dict[str, dict[str, str]] = {}
     entries = listed.add_columns(aggregate_metadata.c.key, aggregate_metadata.c.value).outerjoin(aggregate_metadata)
@@ -54,15 +56,15 @@ def read(
     return {name: Aggregate(name, tuple(sorted(hosts.get(name, ()))), entries) for name, entries in metadata.items()}
 
 
-def defining(connection: sa.Connection, shard: str | None = None) -> tuple[Aggregate, ...]:
-    """The aggregates that name this shard, or any shard, without their hosts."""
-    query = sa.select(aggregates.c.name).join(aggregate_metadata).where(_NAMES_A_SHARD)
+def of_shard(connection: sa.Connection, shard: str | None = None) -> tuple[Aggregate, ...]:
+    """Return the aggregates that name this shard, or any shard, without their hosts."""
+    query = sa.select(aggregates.c.name).join(aggregate_metadata).where(_IS_SHARD_KEY)
     names = connection.scalars(query if shard is None else query.where(aggregate_metadata.c.value == shard)).all()
     return tuple(read(connection, names, with_hosts=False).values())
 
 
 def uuids(connection: sa.Connection) -> dict[str, str | None]:
-    """By name. Only a mirrored aggregate has one."""
+    """Return each aggregate's uuid by name. Only a mirrored aggregate has one."""
     return dict(connection.execute(sa.select(aggregates.c.name, aggregates.c.uuid)).all())
 
 
@@ -72,7 +74,7 @@ def metadata_by_uuid(connection: sa.Connection) -> dict[str, dict[str, str]]:
 
 
 def of_hosts(connection: sa.Connection, hosts: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """The names of each host's aggregates, in order. A host in none is left out."""
+    """Return the sorted names of each host's aggregates. A host in no aggregate is left out."""
     query = sa.select(aggregate_hosts.c.host, aggregates.c.name).join(aggregates)
     names: dict[str, list[str]] = {}
     for host, name in rows_among(connection, query, aggregate_hosts.c.host, hosts):
@@ -81,7 +83,7 @@ def of_hosts(connection: sa.Connection, hosts: Sequence[str]) -> dict[str, tuple
 
 
 def write(connection: sa.Connection, wanted: Sequence[Aggregate], present: Mapping[str, Aggregate]) -> None:
-    """Add or replace aggregates. `present` has those of them that exist, as they are."""
+    """Add or replace aggregates. `present` has the current state of those that exist."""
     if new := [{"name": aggregate.name} for aggregate in wanted if aggregate.name not in present]:
         connection.execute(aggregates.insert(), new)
     id_of = _ids(connection, [aggregate.name for aggregate in wanted])
@@ -90,8 +92,8 @@ def write(connection: sa.Connection, wanted: Sequence[Aggregate], present: Mappi
     for aggregate in wanted:
         key, before = id_of[aggregate.name], present.get(aggregate.name, Aggregate(aggregate.name))
         for leaving in chunks(sorted(set(before.hosts).difference(aggregate.hosts))):
-            its = aggregate_hosts.delete().where(aggregate_hosts.c.aggregate_id == key)
-            connection.execute(its.where(aggregate_hosts.c.host.in_(leaving)))
+            delete_hosts = aggregate_hosts.delete().where(aggregate_hosts.c.aggregate_id == key)
+            connection.execute(delete_hosts.where(aggregate_hosts.c.host.in_(leaving)))
         joining += [{"aggregate_id": key, "host": host} for host in set(aggregate.hosts).difference(before.hosts)]
         entries += [{"aggregate_id": key, "key": name, "value": value} for name, value in aggregate.metadata.items()]
     for ids in chunks(list(id_of.values())):

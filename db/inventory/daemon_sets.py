@@ -1,4 +1,4 @@
-"""The stored daemon sets. Their instances are ordinary claims, known by their names and their requests' ids."""
+"""Stores daemon sets. Their instances are ordinary claims, which are recognised by their names and request ids."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -17,20 +17,20 @@ from shardsched.model import limits
 from shardsched.model.inventory import DaemonSet
 from shardsched.model.names import check_count
 
-_RETIRED_AT_ONCE = 1000
+_MAX_RELEASED = 1000
 
 _decode = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(DaemonSet).decode)
 _DAEMONS = (
     sa.select(claims.c.instance, claims.c.request_id, nodes.c.id, nodes.c.version, claims.c.request)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-    # A range of the primary key.
+    # This condition is a range of the primary key.
     .where(claims.c.instance > rules.INSTANCE_PREFIX, claims.c.instance < rules.INSTANCE_PREFIX.replace(":", ";"))
     .where(claims.c.request_id.startswith(rules.REQUEST_PREFIX))
 )
 
 
 class Daemon(NamedTuple):
-    """A daemon set's claim. `version` is its node's, and `request` is as it is stored."""
+    """The claim of one daemon. `version` is its node's version, and `request` is the stored JSON."""
 
     instance: str
     request_id: str
@@ -51,22 +51,22 @@ class DaemonSets:
         return self._database.read(read)
 
     def placed(self, shard: str, hosts: Collection[str] | None) -> tuple[tuple[DaemonSet, ...], list[Daemon]]:
-        """The sets, and at the same moment their instances on those hosts of the shard, or on all."""
-        query, among = _DAEMONS.where(nodes.c.shard == shard), None if hosts is None else list(hosts)
+        """Return the daemon sets and, from the same snapshot, their instances on these hosts or on the whole shard."""
+        query, host_names = _DAEMONS.where(nodes.c.shard == shard), None if hosts is None else list(hosts)
         return self._database.snapshot(
-            lambda it: (read(it), list(map(Daemon._make, rows_among(it, query, nodes.c.host, among))))
+            lambda it: (read(it), list(map(Daemon._make, rows_among(it, query, nodes.c.host, host_names))))
         )
 
-    def retire(self, daemons: Sequence[Daemon]) -> None:
-        """Free these very claims, and not one that another worker has since put in its place."""
-        for some in chunks(daemons, _RETIRED_AT_ONCE):
-            self._database.write(functools.partial(_retire, daemons=some))
+    def release(self, daemons: Sequence[Daemon]) -> None:
+        """Delete exactly these claims, and not any that another worker has since made in their place."""
+        for chunk in chunks(daemons, _MAX_RELEASED):
+            self._database.write(functools.partial(_release, daemons=chunk))
 
-    def retire_orphans(self) -> None:
-        """Free the instances of the sets that have been removed."""
+    def release_orphans(self) -> None:
+        """Delete the instances of daemon sets that have been removed."""
         sets, found = self._database.snapshot(lambda it: (read(it), it.execute(_DAEMONS).all()))
         names = {each.name for each in sets}
-        self.retire([Daemon._make(row) for row in found if rules.set_name(row.instance) not in names])
+        self.release([Daemon._make(row) for row in found if rules.set_name(row.instance) not in names])
 
 
 def read(connection: sa.Connection) -> tuple[DaemonSet, ...]:
@@ -74,7 +74,7 @@ def read(connection: sa.Connection) -> tuple[DaemonSet, ...]:
 
 
 def put(connection: sa.Connection, wanted: Sequence[DaemonSet]) -> int:
-    """Add or replace sets, under the inventory's turn, and say how many differed."""
+    """Add or replace daemon sets, under the inventory lock. Return how many changed."""
     if not wanted:
         return 0
     present = {each.name: each for each in read(connection)}
@@ -86,28 +86,28 @@ def put(connection: sa.Connection, wanted: Sequence[DaemonSet]) -> int:
 
 
 def delete(connection: sa.Connection, names: Sequence[str]) -> list[str]:
-    """Gives those of the names that existed."""
-    going = [name for (name,) in rows_among(connection, sa.select(daemon_sets.c.name), daemon_sets.c.name, names)]
-    if going:
-        connection.execute(daemon_sets.delete().where(daemon_sets.c.name.in_(going)))
-    return going
+    """Delete daemon sets, and return the names that existed."""
+    removed = [name for (name,) in rows_among(connection, sa.select(daemon_sets.c.name), daemon_sets.c.name, names)]
+    if removed:
+        connection.execute(daemon_sets.delete().where(daemon_sets.c.name.in_(removed)))
+    return removed
 
 
 def every_shard(connection: sa.Connection) -> set[str]:
-    """Each that has ever had a host."""
+    """Return every shard that has ever had a host."""
     return set(connection.scalars(sa.select(shards.c.name)))
 
 
-def clear(connection: sa.Connection, locked: Mapping[int, LockedNode], node_ids: Collection[int]) -> None:
-    """Free the daemons on locked nodes that are about to be removed."""
+def release_on_nodes(connection: sa.Connection, locked: Mapping[int, LockedNode], node_ids: Collection[int]) -> None:
+    """Delete the daemons on locked nodes that are about to be removed."""
     occupied = [node_id for node_id in node_ids if locked[node_id].usage.instances]
-    for some in chunks(rows_among(connection, _DAEMONS, nodes.c.id, occupied)):
-        found = records.read(connection, [row.instance for row in some])
+    for chunk in chunks(rows_among(connection, _DAEMONS, nodes.c.id, occupied)):
+        found = records.read(connection, [row.instance for row in chunk])
         records.replace(connection, locked, [claim for claim in found if claim.node_id in node_ids], ())
 
 
-def _retire(connection: sa.Connection, daemons: Sequence[Daemon]) -> None:
+def _release(connection: sa.Connection, daemons: Sequence[Daemon]) -> None:
     locked, found = records.lock(connection, [daemon.instance for daemon in daemons])
     named = {(daemon.instance, daemon.request_id) for daemon in daemons}
-    going = [claim for claim in found if (claim.instance, claim.request_id) in named]
-    records.announce(connection, locked, records.replace(connection, locked, going, ()))
+    removed = [claim for claim in found if (claim.instance, claim.request_id) in named]
+    records.announce(connection, locked, records.replace(connection, locked, removed, ()))

@@ -1,4 +1,4 @@
-"""When each host last reported. It is kept off the nodes' rows, so that an agent's heartbeat waits for no claim."""
+"""Records when each host last reported. It has its own table, so that an agent's heartbeat never waits for a claim."""
 
 from collections.abc import Sequence
 
@@ -16,17 +16,17 @@ _SILENT = (
 )
 
 
-def note(connection: sa.Connection, hosts: Sequence[str]) -> None:
-    for some in chunks(hosts):
+def record(connection: sa.Connection, hosts: Sequence[str]) -> None:
+    for chunk in chunks(hosts):
         now = read_clock(connection)
-        upsert(connection, host_reports, [{"host": host, "reported_at": now} for host in some], {"reported_at": Now()})
+        upsert(connection, host_reports, [{"host": host, "reported_at": now} for host in chunk], {"reported_at": Now()})
 
 
-def forget(connection: sa.Connection, hosts: Sequence[str]) -> None:
-    for some in chunks(hosts):
-        connection.execute(host_reports.delete().where(host_reports.c.host.in_(some)))
+def delete(connection: sa.Connection, hosts: Sequence[str]) -> None:
+    for chunk in chunks(hosts):
+        connection.execute(host_reports.delete().where(host_reports.c.host.in_(chunk)))
 
 
 def silent(connection: sa.Connection, shard: str, seconds: float) -> frozenset[int]:
-    """The shard's nodes whose hosts last reported longer ago than that."""
+    """Return the shard's nodes whose hosts last reported more than `seconds` ago."""
     return frozenset(connection.scalars(_SILENT, {"shard": shard, "seconds": seconds}))

@@ -1,7 +1,7 @@
-"""The known images, and those that each node has or is getting.
+"""Stores the known images, and the images that each node has or is pulling.
 
-They are apart from a node's facts and use, so that an agent's report of them loses no race, and a claim that names
-none never reads them. A node's row guards its images.
+They are kept apart from a node's attributes and usage, so that reporting them makes no claim lose a race and a claim
+without images never reads them. The lock on a node's row also protects its images.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -24,24 +24,24 @@ from shardsched.model.inventory import Host
 from shardsched.model.request import Request
 
 _decode_image = msgspec.json.Decoder(KnownImage).decode
-_decode_held = msgspec.json.Decoder(dict[str, float]).decode
+_decode_node_images = msgspec.json.Decoder(dict[str, float]).decode
 
 
 def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[KnownImage]]:
-    """The images that were written after a version of the fleet, and the version to give next time."""
+    """Return the version to pass next time, and the images that were written after this fleet version."""
     query = sa.select(images.c.version, images.c.image).where(images.c.version > version).order_by(images.c.name)
     rows = connection.execute(query).all()
     return max((row.version for row in rows), default=version), [_decode_image(row.image) for row in rows]
 
 
-def held(connection: sa.Connection, node_ids: Collection[int]) -> dict[int, NodeImages]:
-    """For those of the nodes that ever had an image."""
+def of_nodes(connection: sa.Connection, node_ids: Collection[int]) -> dict[int, NodeImages]:
+    """Return the images of those nodes that have ever had any."""
     rows = rows_among(connection, sa.select(node_images), node_images.c.node_id, list(node_ids))
-    return {node_id: _decode_held(text) for node_id, text in rows}
+    return {node_id: _decode_node_images(text) for node_id, text in rows}
 
 
 def put_known(connection: sa.Connection, listed: Sequence[KnownImage], version: int) -> tuple[int, set[str]]:
-    """Add or replace images. Gives how many differed, and the shards to tell."""
+    """Add or replace images. Return how many changed, and the shards that must be notified."""
     texts = {image.name: encode(image) for image in listed}
     present = dict(rows_among(connection, sa.select(images.c.name, images.c.image), images.c.name, list(texts)))
     differing = [name for name, text in texts.items() if present.get(name) != text]
@@ -52,10 +52,10 @@ def put_known(connection: sa.Connection, listed: Sequence[KnownImage], version: 
 
 
 def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking: Collection[str]) -> dict[int, str]:
-    """Take each host's word for what it has, and give the hosts that this changed, by node, for `announce`.
+    """Store the images that the hosts report. Return the host of each node that changed.
 
-    A report may be older than a placement, so an image stays if it is not due yet and an instance there needs it.
-    `also_locking` are the hosts that the transaction will lock later, since nodes must be locked in one order.
+    A report may be older than a placement, so an image is kept if it is still being pulled for an instance there.
+    `also_locking` are the hosts that the transaction will lock later, because nodes must be locked in one order.
     """
     reported = {host.name: host.images for host in hosts if host.images is not None}
     if not reported:
@@ -64,41 +64,41 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
     host_of = dict(rows_among(connection, query, nodes.c.host, list({*reported, *also_locking})))
     node_locks.lock(connection, host_of)
     wanted = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
-    before, now = held(connection, wanted), read_clock(connection)
-    pulling = [node_id for node_id, has in before.items() if any(due > now for due in has.values())]
+    before, now = of_nodes(connection, wanted), read_clock(connection)
+    pulling = [node_id for node_id, node_state in before.items() if any(arrival > now for arrival in node_state.values())]
     shapes = sa.select(claims.c.node_id, claims.c.request).where(
         claims.c.state.in_([state.value for state in ClaimState])
     )
     for node_id, shape in rows_among(connection, shapes, claims.c.node_id, pulling):
         for name in images_of(decode_shape(shape)):
-            if (due := before[node_id].get(name, 0)) > now:
-                wanted[node_id].setdefault(name, due)
-    changed = {node_id: has for node_id, has in wanted.items() if has != before.get(node_id, {})}
+            if (arrival := before[node_id].get(name, 0)) > now:
+                wanted[node_id].setdefault(name, arrival)
+    changed = {node_id: node_state for node_id, node_state in wanted.items() if node_state != before.get(node_id, {})}
     _write(connection, changed)
     return {node_id: host_of[node_id] for node_id in changed}
 
 
-def note_starts(connection: sa.Connection, plans: Iterable[Plan], rows: Sequence[dict[str, Any]]) -> set[int]:
-    """Count the images of accepted plans as on their way, and say which nodes that changed.
+def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequence[dict[str, Any]]) -> set[int]:
+    """Record that the accepted plans' images are being pulled, and return the nodes that changed.
 
-    Each claim's row gains its estimate, so that a repeat gets the same.
+    This also adds the start-up estimate to each claim's row, so that a repeat gets the same one.
     """
     stored: dict[str, str] = {}
     awaited: dict[int, dict[str, float]] = {}
     for plan in plans:
         if plan.picks[0].start:
-            for instance, pick in zip(plan.request.instances, plan.picks, strict=True):
-                start = pick.start or StartupEstimate((), 0)
-                stored[instance] = encode(StartupEstimate(start.needed, start.seconds))
-                if start.awaited:
-                    awaited.setdefault(pick.node.id, {}).update(start.awaited)
+            for instance, selection in zip(plan.request.instances, plan.picks, strict=True):
+                startup = selection.start or StartupEstimate((), 0)
+                stored[instance] = encode(StartupEstimate(startup.needed, startup.seconds))
+                if startup.awaited:
+                    awaited.setdefault(selection.node.id, {}).update(startup.awaited)
     for row in rows if stored else ():
         row["start"] = stored.get(row["instance"])
     return _add(connection, awaited)
 
 
-def note_running(connection: sa.Connection, running: Sequence[tuple[int, Request]]) -> set[int]:
-    """A locked node on which a request's instances run has its images. Says which nodes that changed."""
+def record_running(connection: sa.Connection, running: Sequence[tuple[int, Request]]) -> set[int]:
+    """Record that locked nodes have the images of the instances that run on them. Return the nodes that changed."""
     named = list({name for _, request in running for name in images_of(request)})
     known = {name for (name,) in rows_among(connection, sa.select(images.c.name), images.c.name, named)}
     present: dict[int, dict[str, float]] = {}
@@ -107,22 +107,22 @@ def note_running(connection: sa.Connection, running: Sequence[tuple[int, Request
     return _add(connection, present)
 
 
-def announce(connection: sa.Connection, locked: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
+def log_changes(connection: sa.Connection, locked: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
     changelog.announce(
         connection, changelog.EntryKind.IMAGES, changelog.by_shard((each, locked[each].shard) for each in changed)
     )
 
 
-def forget(connection: sa.Connection, node_ids: Sequence[int]) -> None:
-    for some in chunks(node_ids):
-        connection.execute(node_images.delete().where(node_images.c.node_id.in_(some)))
+def delete_for_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
+    for chunk in chunks(node_ids):
+        connection.execute(node_images.delete().where(node_images.c.node_id.in_(chunk)))
 
 
-def _add(connection: sa.Connection, coming: Mapping[int, NodeImages]) -> set[int]:
-    before = held(connection, coming) if coming else {}
+def _add(connection: sa.Connection, added: Mapping[int, NodeImages]) -> set[int]:
+    before = of_nodes(connection, added) if added else {}
     changed = {
         node_id: {**more, **before.get(node_id, {})}
-        for node_id, more in coming.items()
+        for node_id, more in added.items()
         if more.keys() - before.get(node_id, {}).keys()
     }
     _write(connection, changed)
@@ -131,5 +131,5 @@ def _add(connection: sa.Connection, coming: Mapping[int, NodeImages]) -> set[int
 
 def _write(connection: sa.Connection, changed: Mapping[int, NodeImages]) -> None:
     if changed:
-        forget(connection, sorted(changed))
-        connection.execute(node_images.insert(), [{"node_id": it, "held": encode(has)} for it, has in changed.items()])
+        delete_for_nodes(connection, sorted(changed))
+        connection.execute(node_images.insert(), [{"node_id": it, "held": encode(node_state)} for it, node_state in changed.items()])

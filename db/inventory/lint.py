@@ -1,4 +1,4 @@
-"""What in an inventory is valid, but looks like a slip."""
+"""Finds values in an inventory that are valid but look like mistakes."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -9,8 +9,8 @@ from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host
 STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPGA", "PCI_DEVICE", "SRIOV_NET_VF")
 
 
-def about_hosts(hosts: Iterable[Host]) -> Iterator[str]:
-    """Each is told once, of the first host that has it."""
+def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
+    """Yield warnings about hosts. Each is given once, for the first host that it applies to."""
     classes: dict[str, str] = {}
     traits: dict[str, str] = {}
     for host in hosts:
@@ -28,14 +28,14 @@ def about_hosts(hosts: Iterable[Host]) -> Iterator[str]:
             yield f"the host {quoted(example)} has the trait {quoted(trait)}, which is not {quoted(trait.strip())}"
 
 
-def about_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
+def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
     for each in aggregates:
         for key in each.metadata:
-            folded, has = key.strip().lower(), f"the aggregate {quoted(each.name)} has the key {quoted(key)}"
+            folded, prefix = key.strip().lower(), f"the aggregate {quoted(each.name)} has the key {quoted(key)}"
             if SHARD_KEY not in each.metadata and set(folded) == set(SHARD_KEY):
-                yield f"{has} and no shard; did you mean {SHARD_KEY!r}?"
+                yield f"{prefix} and no shard; did you mean {SHARD_KEY!r}?"
             elif ZONE_KEY not in each.metadata and difflib.get_close_matches(folded, [ZONE_KEY], cutoff=0.85):
-                yield f"{has} and no zone; did you mean {ZONE_KEY!r}?"
+                yield f"{prefix} and no zone; did you mean {ZONE_KEY!r}?"
 
 
 def standard_class_near(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""From what each host says of its own membership, as a CSV row does, to whole aggregates."""
+"""Computes whole aggregates from the membership that each host states for itself, as a CSV row does."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,29 +7,32 @@ from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Inventory, Membership
 
 
-class Regrouped(NamedTuple):
+class MembershipChanges(NamedTuple):
     aggregates: list[Aggregate]
     warnings: list[str]
 
 
-def regroup(present: Mapping[str, Aggregate], inventory: Inventory, stated: Mapping[str, Membership]) -> Regrouped:
-    """The aggregates that the statements touch, as they should now be. Other hosts and all metadata stay."""
+def apply_memberships(present: Mapping[str, Aggregate], inventory: Inventory, membership: Mapping[str, Membership]) -> MembershipChanges:
+    """Return the new state of the aggregates that the memberships affect.
+
+    Other hosts and all metadata are unchanged.
+    """
     metadata = {name: aggregate.metadata for name, aggregate in present.items()}
     members = {name: set(aggregate.hosts) for name, aggregate in present.items()}
-    now_in: dict[str, set[str]] = {}
+    current: dict[str, set[str]] = {}
     for name, hosts in members.items():
-        for host in hosts.intersection(stated):
-            now_in.setdefault(host, set()).add(name)
+        for host in hosts.intersection(membership):
+            current.setdefault(host, set()).add(name)
     touched: set[str] = set()
     warnings = []
     for index, host in enumerate(host.name for host in inventory.hosts):
-        if host not in stated:
+        if host not in membership:
             continue
-        before = now_in.get(host, set())
+        before = current.get(host, set())
         try:
-            after = _wanted(stated[host], before, metadata)
-        except InvalidInput as fault:
-            raise fault.within("hosts", index) from None
+            after = _new_aggregates(membership[host], before, metadata)
+        except InvalidInput as error:
+            raise error.within("hosts", index) from None
         for name in sorted(before - after):
             members[name].remove(host)
             if lost := sorted(set(metadata[name]) - {SHARD_KEY}):
@@ -38,24 +41,24 @@ def regroup(present: Mapping[str, Aggregate], inventory: Inventory, stated: Mapp
             members.setdefault(name, set()).add(host)
         touched |= before | after
     changed = [Aggregate(name, tuple(sorted(members[name])), metadata.get(name, {})) for name in sorted(touched)]
-    return Regrouped(changed, warnings)
+    return MembershipChanges(changed, warnings)
 
 
-def _wanted(stated: Membership, before: set[str], metadata: dict[str, dict[str, str]]) -> set[str]:
+def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str, dict[str, str]]) -> set[str]:
     def shard(name: str) -> str | None:
         return metadata.get(name, {}).get(SHARD_KEY)
 
-    after = set(before if stated.aggregates is None else stated.aggregates)
+    after = set(before if membership.aggregates is None else membership.aggregates)
     if not any(map(shard, after)):
         after |= set(filter(shard, before))
-    if stated.shard is None or _shard_from({shard(name) for name in after}) == stated.shard:
+    if membership.shard is None or _shard_from({shard(name) for name in after}) == membership.shard:
         return after
-    for name in stated.aggregates or ():
-        if shard(name) not in (None, stated.shard):
-            raise InvalidInput(f"the aggregate {quoted(name)} is in the shard {shard(name)}, not {stated.shard}")
-    after = {name for name in after if shard(name) in (None, stated.shard)}
-    if stated.shard != DEFAULT_SHARD and not any(map(shard, after)):
-        after.add(_home(stated.shard, metadata))
+    for name in membership.aggregates or ():
+        if shard(name) not in (None, membership.shard):
+            raise InvalidInput(f"the aggregate {quoted(name)} is in the shard {shard(name)}, not {membership.shard}")
+    after = {name for name in after if shard(name) in (None, membership.shard)}
+    if membership.shard != DEFAULT_SHARD and not any(map(shard, after)):
+        after.add(_shard_aggregate(membership.shard, metadata))
     return after
 
 
@@ -64,8 +67,8 @@ def _shard_from(named: set[str | None]) -> str | None:
     return shards.pop() if len(shards) == 1 else DEFAULT_SHARD
 
 
-def _home(shard: str, metadata: dict[str, dict[str, str]]) -> str:
-    """The aggregate named after the shard. Joining any other would give the host its zone and tenants too."""
+def _shard_aggregate(shard: str, metadata: dict[str, dict[str, str]]) -> str:
+    """Return the aggregate named after the shard. Any other aggregate would also give the host its zone and tenants."""
     name = shard
     while metadata.setdefault(name, {SHARD_KEY: shard}).get(SHARD_KEY) != shard:
         name = f"shard-{name}"

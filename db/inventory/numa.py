@@ -1,4 +1,4 @@
-"""The ledger's dealings with hosts' CPUs, pages and devices, other than judging a pick."""
+"""Reads node topologies, builds the assignments of adopted instances, and reports a host's CPU sets."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,53 +23,56 @@ from shardsched.model.request import Request
 _NODES = sa.select(nodes.c.id, nodes.c.host, nodes.c.resources, nodes.c.topology)
 
 
-def machines(connection: sa.Connection, node_ids: Sequence[int]) -> dict[int, Node]:
-    """Those of the nodes that report a topology, with no more of their facts than judging their use takes."""
+def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[int, Node]:
+    """Return those of the nodes that have a topology, with only the attributes that checking their usage needs."""
     rows = rows_among(connection, _NODES.where(nodes.c.topology.is_not(None)), nodes.c.id, node_ids)
     return {row.id: _node(row) for row in rows}
 
 
 def excuse(node: Node | None, usage: NodeUsage) -> bool:
-    """After a change that was not the scheduler's doing. Says whether the usage must be saved."""
+    """Mark NUMA usage that no longer fits as not caused by the scheduler. Return whether the usage must be saved."""
     was, usage.outgrown = usage.outgrown, node is not None and bool(breaches(node, usage))
     return was != usage.outgrown
 
 
-def adopted(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
-    """What a running instance says that it has. Raises InvalidInput if the host has no such parts."""
+def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
+    """Build the assignment that an adopted instance states.
+
+    Raises InvalidInput if the host lacks those CPUs or devices.
+    """
     if not request.wants_parts:
         return None
-    if node is None or (room := numa_state_of(node, usage, None)) is None:
+    if node is None or (state := numa_state_of(node, usage, None)) is None:
         raise InvalidInput("it reports no `numa` topology, so it has no pools, memory nodes or devices", ("host",))
-    machine, grants = room.machine, []
+    masks, pools = state.machine, []
     for index, pool in enumerate(request.cpu_pools):
-        cpus = from_list(pool.cpuset) if pool.cpuset else machine.reserved
-        if missing := cpus & ~machine.cpus:
+        cpus = from_list(pool.cpuset) if pool.cpuset else masks.reserved
+        if missing := cpus & ~masks.cpus:
             raise InvalidInput(f"the host has no CPUs {to_list(missing)}", ("cpu_pools", index, "cpuset"))
-        grants.append(PoolCpus(pool.name, pool.type, pool.cpus, cpus, machine.cpus if pool.type == "shared" else 0))
-    pinned = Assignment(tuple(grants)).pinned
-    home = [number for number, cpus in machine.nodes.items() if cpus & pinned]
-    memory = tuple(sorted(_memory(request, room.memory, home, list(machine.nodes))))
-    assignment = Assignment(tuple(grants), memory, mask_of(home), tuple(_devices(request, machine)))
-    return assignment.sharing(room.shared & ~pinned)
+        pools.append(PoolCpus(pool.name, pool.type, pool.cpus, cpus, masks.cpus if pool.type == "shared" else 0))
+    pinned = Assignment(tuple(pools)).pinned
+    local_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
+    memory = tuple(sorted(_memory(request, state.memory, local_nodes, list(masks.nodes))))
+    assignment = Assignment(tuple(pools), memory, mask_of(local_nodes), tuple(_devices(request, masks)))
+    return assignment.sharing(state.shared & ~pinned)
 
 
 def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> HostCpus:
-    """Raises InvalidInput unless the host reports a topology."""
+    """Return a host's CPU sets. Raises InvalidInput unless the host has a topology."""
     row = connection.execute(_NODES.add_columns(nodes.c.usage).where(nodes.c.host == host)).first()
-    if row is None or (room := numa_state_of(_node(row), decode_usage(row.usage), sizes)) is None:
+    if row is None or (state := numa_state_of(_node(row), decode_usage(row.usage), sizes)) is None:
         raise InvalidInput(f"the host {quoted(host)} reports no `numa` topology")
-    # Every state is named for the sake of the index.
-    here = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
-    query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*here)
-    # While an instance has a second claim here, it still runs by the one that is placed.
+    # Listing every state lets the query use the index on state and node.
+    conditions = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
+    query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
+    # An instance with two claims on this host still runs with the placed one, so that one is sorted last.
     found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
-        claim.instance: assignment.sharing(room.shared).public_fields()["cpusets"]
+        claim.instance: assignment.sharing(state.shared).public_fields()["cpusets"]
         for claim in found
         if (assignment := decode_assignment(claim.assignment)) and assignment.pools
     }
-    return HostCpus(host, to_list(room.machine.reserved), to_list(room.shared), to_list(room.taken.pinned), cpusets)
+    return HostCpus(host, to_list(state.machine.reserved), to_list(state.shared), to_list(state.taken.pinned), cpusets)
 
 
 def _node(row: Any) -> Node:
@@ -77,21 +80,23 @@ def _node(row: Any) -> Node:
 
 
 def _memory(
-    request: Request, free: Mapping[tuple[int, int], int], home: Sequence[int], every: Sequence[int]
+    request: Request, free: Mapping[tuple[int, int], int], local_nodes: Sequence[int], all_nodes: Sequence[int]
 ) -> Iterator[tuple[tuple[int, int], int]]:
-    """It is not said where the memory is, so it is counted where the kernel would have found it: nearest first."""
-    for size, wanted in by_page_size(request) if home or request.memory else ():
-        taken, left = {}, wanted
-        for node in dict.fromkeys((*home, *every)):
-            taken[node] = max(0, min(left, free.get((node, size), 0)))
-            left -= taken[node]
+    """Adoption does not say where the memory is, so count it where the kernel would allocate it: on the nearest nodes
+    first.
+    """
+    for size, wanted in by_page_size(request) if local_nodes or request.memory else ():
+        by_node, left = {}, wanted
+        for node in dict.fromkeys((*local_nodes, *all_nodes)):
+            by_node[node] = max(0, min(left, free.get((node, size), 0)))
+            left -= by_node[node]
         if size:
-            taken[(home or every)[0]] += left
-        yield from (((node, size), kilobytes) for node, kilobytes in taken.items() if kilobytes)
+            by_node[(local_nodes or all_nodes)[0]] += left
+        yield from (((node, size), kilobytes) for node, kilobytes in by_node.items() if kilobytes)
 
 
-def _devices(request: Request, machine: HostTopologyMasks) -> Iterator[DeviceShare]:
-    slots = {slot.id: slot for slot in machine.devices}
+def _devices(request: Request, masks: HostTopologyMasks) -> Iterator[DeviceShare]:
+    slots = {slot.id: slot for slot in masks.devices}
     for index, wanted in enumerate(request.devices):
         for device in wanted.ids:
             if device not in slots or not wanted.matches(slots[device].model):

@@ -1,4 +1,7 @@
-"""The transactions that change hosts and aggregates. They run one at a time, and touch no claim but a daemon's."""
+"""The transactions that change hosts and aggregates.
+
+They run one at a time, and touch no claims except those of daemons.
+"""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,39 +24,39 @@ from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host
 from shardsched.model.listings import Removed, Reported
 from shardsched.model.names import check_count
 
-_WARNINGS_KEPT = 100
+_MAX_WARNINGS = 100
 
 
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
-    version = take_turn(connection)
+    version = lock_inventory(connection)
     wanted = [Aggregate(each.name, tuple(sorted(set(each.hosts))), each.metadata) for each in inventory.aggregates]
     warnings = list(lint.about_aggregates(wanted))
     if memberships:
-        regrouped, more = regroup(aggregates.read(connection), inventory, memberships)
-        wanted, warnings = wanted + regrouped, warnings + more
+        updated_aggregates, more = regroup(aggregates.read(connection), inventory, memberships)
+        wanted, warnings = wanted + updated_aggregates, warnings + more
     new, edits = _host_changes(connection, inventory.hosts)
-    # Not of hosts that are as they were, which agents report again and again.
+    # Unchanged hosts get no warnings, because agents report them again and again.
     warnings += lint.about_hosts([*new, *(host for host in inventory.hosts if host.name in edits)])
     _insert(connection, new)
     _require_members(connection, inventory)
     host_reports.note(connection, [host.name for host in inventory.hosts])
     touched, shards, differing = put_aggregates(connection, wanted)
     touched |= {host.name for host in new} | set(edits)
-    new_images, told = images.put_known(connection, inventory.images, version)
-    restocked = images.put_reported(connection, inventory.hosts, touched)
-    if revised := daemon_sets.put(connection, inventory.daemon_sets):
+    new_images, image_shards = images.put_known(connection, inventory.images, version)
+    image_changes = images.put_reported(connection, inventory.hosts, touched)
+    if changed_daemon_sets := daemon_sets.put(connection, inventory.daemon_sets):
         shards |= daemon_sets.every_shard(connection)
-    _publish(connection, version, touched, edits, shards | told, restocked=restocked)
+    _publish(connection, version, touched, edits, shards | image_shards, restocked=image_changes)
     warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
-    if len(warnings) > _WARNINGS_KEPT:
-        warnings[_WARNINGS_KEPT:] = [f"and {len(warnings) - _WARNINGS_KEPT:,} more warnings"]
-    changed = len({*(host.name for host in new), *edits, *restocked.values()}) + differing + new_images + revised
+    if len(warnings) > _MAX_WARNINGS:
+        warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
+    changed = len({*(host.name for host in new), *edits, *image_changes.values()}) + differing + new_images + changed_daemon_sets
     others = len(inventory.images), len(inventory.daemon_sets)
     return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), *others)
 
 
 def put_aggregates(connection: sa.Connection, wanted: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
-    """Add or replace aggregates. Gives the hosts and the shards to `publish`, and how many aggregates differed."""
+    """Add or replace aggregates. Return the hosts and shards to pass to `publish`, and how many aggregates changed."""
     present = aggregates.read(connection, [aggregate.name for aggregate in wanted])
     differing = [aggregate for aggregate in wanted if aggregate != present.get(aggregate.name)]
     aggregates.write(connection, differing, present)
@@ -68,7 +71,7 @@ def put_aggregates(connection: sa.Connection, wanted: Sequence[Aggregate]) -> tu
 
 
 def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) -> None:
-    version = take_turn(connection)
+    version = lock_inventory(connection)
     rows = rows_among(connection, sa.select(nodes.c.host, nodes.c.enabled), nodes.c.host, hosts)
     known = {row.host for row in rows}
     for host in hosts:
@@ -81,17 +84,17 @@ def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) 
 def remove(
     connection: sa.Connection, hosts: Sequence[str], aggregate_names: Sequence[str], set_names: Sequence[str]
 ) -> Removed:
-    version = take_turn(connection)
-    going = aggregates.read(connection, aggregate_names)
+    version = lock_inventory(connection)
+    removed_aggregates = aggregates.read(connection, aggregate_names)
     host_of = _nodes_of(connection, hosts)
-    members = {host for aggregate in going.values() for host in aggregate.hosts}
+    members = {host for aggregate in removed_aggregates.values() for host in aggregate.hosts}
     locked = node_locks.lock(connection, [*host_of, *_nodes_of(connection, list(members))])
     daemon_sets.clear(connection, locked, host_of.keys())
     for node_id, host in host_of.items():
         if count := locked[node_id].usage.instances:
-            held = "1 instance; release it" if count == 1 else f"{count} instances; release them"
-            raise Conflict(f"the host {quoted(host)} holds {held} first, or disable the host")
-    aggregates.delete(connection, list(going))
+            description = "1 instance; release it" if count == 1 else f"{count} instances; release them"
+            raise Conflict(f"the host {quoted(host)} holds {description} first, or disable the host")
+    aggregates.delete(connection, list(removed_aggregates))
     host_reports.forget(connection, hosts)
     images.forget(connection, list(host_of))
     for names in chunks(hosts):
@@ -99,31 +102,31 @@ def remove(
     for ids in chunks(list(host_of)):
         connection.execute(nodes.delete().where(nodes.c.id.in_(ids)))
     gone = [(node_id, locked[node_id].shard) for node_id in host_of]
-    ended = daemon_sets.delete(connection, set_names)
-    shards = _shards_named(going.values()) | (daemon_sets.every_shard(connection) if ended else set())
+    removed_sets = daemon_sets.delete(connection, set_names)
+    shards = _shards_named(removed_aggregates.values()) | (daemon_sets.every_shard(connection) if removed_sets else set())
     _publish(connection, version, members, {}, shards, gone)
     known = set(host_of.values())
-    unknown = [name for name in hosts if name not in known] + [name for name in aggregate_names if name not in going]
-    unknown += [name for name in set_names if name not in ended]
-    return Removed(tuple(name for name in hosts if name in known), tuple(going), tuple(unknown), tuple(ended))
+    unknown = [name for name in hosts if name not in known] + [name for name in aggregate_names if name not in removed_aggregates]
+    unknown += [name for name in set_names if name not in removed_sets]
+    return Removed(tuple(name for name in hosts if name in known), tuple(removed_aggregates), tuple(unknown), tuple(removed_sets))
 
 
-def take_turn(connection: sa.Connection) -> int:
+def lock_inventory(connection: sa.Connection) -> int:
     connection.execute(fleet.update().values(version=fleet.c.version + 1))
     version: int = connection.execute(sa.select(fleet.c.version)).scalar_one()
     return version
 
 
 def _columns(host: Host) -> dict[str, Any]:
-    marks = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
-    for_images = host.architecture or "", host.bandwidth_mbps or 0.0
-    facts = NodeFacts(frozenset(host.traits), host.labels, host.attributes, *marks, *for_images)
-    documents = {"resources": encode(host.resources), "facts": encode(facts)}
+    taint_fields = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
+    image_fields = host.architecture or "", host.bandwidth_mbps or 0.0
+    attributes = NodeFacts(frozenset(host.traits), host.labels, host.attributes, *taint_fields, *image_fields)
+    documents = {"resources": encode(host.resources), "facts": encode(attributes)}
     return documents | {"topology": encode_optional(host.topology), "enabled": host.enabled is not False}
 
 
 def _host_changes(connection: sa.Connection, hosts: Sequence[Host]) -> tuple[list[Host], dict[str, dict[str, Any]]]:
-    """The hosts that are new, and the columns of each that differs."""
+    """Return the new hosts, and the columns of each host that has changed."""
     query = sa.select(nodes.c.host, nodes.c.resources, nodes.c.facts, nodes.c.topology, nodes.c.enabled)
     present = {row.host: row for row in rows_among(connection, query, nodes.c.host, [host.name for host in hosts])}
     edits = {}
@@ -141,10 +144,10 @@ def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
     total = connection.execute(sa.select(sa.func.count()).select_from(nodes)).scalar_one() + len(hosts)
     check_count(total, limits.HOSTS, "hosts in the fleet", ("hosts",))
     blank = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(NodeUsage())}
-    for some in chunks(hosts):
+    for chunk in chunks(hosts):
         rows = [
             {"uuid": str(uuid.uuid4()), "host": host.name, "name": host.name, **blank, **_columns(host)}
-            for host in some
+            for host in chunk
         ]
         connection.execute(nodes.insert(), rows)
 
@@ -168,8 +171,8 @@ def _nodes_of(connection: sa.Connection, hosts: Sequence[str]) -> dict[int, str]
     return dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.host), nodes.c.host, hosts))
 
 
-def _shards_named(defining: Iterable[Aggregate]) -> set[str]:
-    return {aggregate.metadata[SHARD_KEY] for aggregate in defining if SHARD_KEY in aggregate.metadata}
+def _shards_named(shard_aggregates: Iterable[Aggregate]) -> set[str]:
+    return {aggregate.metadata[SHARD_KEY] for aggregate in shard_aggregates if SHARD_KEY in aggregate.metadata}
 
 
 def _publish(
@@ -179,10 +182,10 @@ def _publish(
     edits: Mapping[str, Mapping[str, Any]],
     shards: Iterable[str],
     gone: Sequence[tuple[int, str]] = (),
-    restocked: Collection[int] = (),
+    image_changes: Collection[int] = (),
 ) -> None:
     by_node = {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, list(hosts)).items()}
-    publish(connection, version, by_node, shards, gone, restocked)
+    publish(connection, version, by_node, shards, gone, image_changes)
 
 
 def publish(
@@ -191,11 +194,12 @@ def publish(
     edits: Mapping[int, Mapping[str, Any]],
     shards: Iterable[str],
     gone: Sequence[tuple[int, str]] = (),
-    restocked: Collection[int] = (),
+    image_changes: Collection[int] = (),
 ) -> None:
-    """Give the nodes their edits, shards and version, and tell each shard that has or had one, and `shards` too.
+    """Apply edits to nodes, update their shard and version, and log the change for their old and new shards and for
+    `shards`.
 
-    The nodes in `restocked` have other images than before.
+    `image_changes` are the nodes whose images changed.
     """
     locked = node_locks.lock(connection, edits)
     edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}
@@ -210,20 +214,20 @@ def publish(
     in_use = [
         node_id for node_id, columns in edited.items() if "topology" in columns and locked[node_id].usage.instances
     ]
-    for node_id, machine in numa.machines(connection, in_use).items():
-        if numa.excuse(machine, usage := excusing.get(node_id, locked[node_id].usage)):
+    for node_id, topology in numa.machines(connection, in_use).items():
+        if numa.excuse(topology, usage := excusing.get(node_id, locked[node_id].usage)):
             excusing[node_id] = usage
     node_locks.save_usage(connection, excusing)
     for ids in chunks(sorted(locked)):
-        restamp = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))
-        connection.execute(restamp.where(nodes.c.id.in_(ids)))
-    # A node that is only now being added was in no shard.
+        update_version = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))
+        connection.execute(update_version.where(nodes.c.id.in_(ids)))
+    # A node with version 0 is being added, so it was in no shard.
     before = [(node_id, node.shard) for node_id, node in locked.items() if node.version]
     after = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(locked))
     affected = {shard: set[int]() for shard in shards} | changelog.by_shard([*before, *after, *gone])
-    homes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(restocked))
-    with_images = changelog.by_shard(homes)
-    # Shard by shard, because streams must be taken in one order.
+    image_nodes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(image_changes))
+    with_images = changelog.by_shard(image_nodes)
+    # Streams must be locked in one order, so this goes shard by shard.
     for shard in sorted({*affected, *with_images}):
         for kind, by_shard in ((changelog.EntryKind.FACTS, affected), (changelog.EntryKind.IMAGES, with_images)):
             changelog.announce(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

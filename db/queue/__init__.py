@@ -1,1 +1,1 @@
-"""The durable queue. A transaction takes the head, then tickets, and then what a claim takes."""
+"""The durable queue. A transaction locks the queue's head, then tickets, and then whatever a claim locks."""

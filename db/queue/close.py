@@ -1,4 +1,4 @@
-"""The ways in which a ticket ends without being placed, and the end of a hold's time."""
+"""Ends tickets that the queue does not place, and expires nominations."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -15,82 +15,82 @@ from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 
-_ROWS_AT_ONCE: Final = 5000
+_MAX_DELETED: Final = 5000
 _IS_OVERDUE = (table.c.due_at <= Now()) & (table.c.status == TicketStatus.GATHERING.value)
-_LAPSED = sa.select(reservations.c.ticket).where(reservations.c.expires_at <= Now())
-_ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _LAPSED.exists())
+_EXPIRED_NOMINATIONS = sa.select(reservations.c.ticket).where(reservations.c.expires_at <= Now())
+_ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _EXPIRED_NOMINATIONS.exists())
 
 
 def cancel(connection: sa.Connection, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
-    """Withdraw those that are open, and say how each then stands."""
+    """Cancel the open tickets among these, and return the resulting state of each."""
     head = tickets.take_head(connection)
-    numbers = [stub.number for stub in tickets.named(connection, names).values() if stub.status.is_open]
+    numbers = [row.number for row in tickets.named(connection, names).values() if row.status.is_open]
     _close(connection, head, dict.fromkeys(numbers), gang_timeout)
     return tickets.outcomes(connection, names)
 
 
-def settle(connection: sa.Connection, answers: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
-    """End tickets whose instances were placed some other way, or never can be."""
-    _close(connection, tickets.take_head(connection), answers, gang_timeout)
+def finish(connection: sa.Connection, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
+    """End tickets whose instances were placed in some other way, or can never be placed."""
+    _close(connection, tickets.take_head(connection), results, gang_timeout)
 
 
 def expire(database: Database) -> None:
-    """Time out incomplete gangs, and end the holds whose time is up."""
-    any_overdue, any_lapsed = database.read(lambda connection: connection.execute(_ANYTHING_DUE).one())
+    """Time out incomplete gangs, and end expired nominations."""
+    any_overdue, any_expired = database.read(lambda connection: connection.execute(_ANYTHING_DUE).one())
     if any_overdue:
         database.write(_time_out)
-    if any_lapsed:
-        database.write(_lapse)
+    if any_expired:
+        database.write(_expire_nominations)
 
 
-def forget(database: Database, kept_seconds: float) -> None:
-    """Delete the oldest outcomes. A gang's members end at one moment, and so go together."""
+def delete_old(database: Database, kept_seconds: float) -> None:
+    """Delete the oldest finished tickets. A gang's members finish at the same time, so they are deleted together."""
     now = database.read(read_clock)
     is_old = table.c.finished_at < now - kept_seconds
-    cut_at = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at).offset(_ROWS_AT_ONCE).limit(1)
+    cut_at = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at).offset(_MAX_DELETED).limit(1)
 
     def delete(connection: sa.Connection) -> None:
         tickets.take_head(connection)
         cut = connection.scalar(cut_at)
-        going = sa.select(table.c.number).where(is_old if cut is None else table.c.finished_at <= cut)
-        for numbers in chunks(connection.scalars(going).all()):
+        old_tickets = sa.select(table.c.number).where(is_old if cut is None else table.c.finished_at <= cut)
+        for numbers in chunks(connection.scalars(old_tickets).all()):
             connection.execute(ticket_instances.delete().where(ticket_instances.c.ticket.in_(numbers)))
             connection.execute(table.delete().where(table.c.number.in_(numbers)))
 
-    is_forgotten = evictions.c.expires_at < now - max(kept_seconds, disruptions.REMEMBERED_SECONDS)
-    any_old = sa.select(sa.exists().where(is_old), sa.exists().where(is_forgotten))
+    is_old_victim = evictions.c.expires_at < now - max(kept_seconds, disruptions.REMEMBERED_SECONDS)
+    any_old = sa.select(sa.exists().where(is_old), sa.exists().where(is_old_victim))
     any_tickets, any_victims = database.read(lambda connection: connection.execute(any_old).one())
     if any_tickets:
         database.write(delete)
     if any_victims:
-        database.write(lambda connection: connection.execute(evictions.delete().where(is_forgotten)))
+        database.write(lambda connection: connection.execute(evictions.delete().where(is_old_victim)))
 
 
 def _close(
     connection: sa.Connection,
     head: tickets.QueueHead,
-    endings: Mapping[int, Placed | Failed | None],
+    outcomes: Mapping[int, Placed | Failed | None],
     gang_timeout: float,
 ) -> None:
-    """None cancels. What is left of a gang gathers again."""
-    keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, list(endings)) if key}
-    mates = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, list(keys))
-    still_open = [stub for stub in tickets.lock(connection, {*endings, *(n for (n,) in mates)}) if stub.status.is_open]
-    ended = [_ended(stub, endings[stub.number], head.now) for stub in still_open if stub.number in endings]
-    broken = {stub.request.gang_key for stub in ended if stub.request.gang}
-    bereft = [
-        stub._replace(status=TicketStatus.GATHERING, due_at=head.now + gang_timeout, decision=None)
-        for stub in still_open
-        if stub.number not in endings and stub.status is TicketStatus.WAITING and stub.request.gang_key in broken
+    """End tickets with these outcomes, where None cancels. The remaining members of a gang go back to gathering."""
+    keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, list(outcomes)) if key}
+    gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, list(keys))
+    still_open = [row for row in tickets.lock(connection, {*outcomes, *(n for (n,) in gang_members)}) if row.status.is_open]
+    ended = [_ended(row, outcomes[row.number], head.now) for row in still_open if row.number in outcomes]
+    broken = {row.request.gang_key for row in ended if row.request.gang}
+    regathering = [
+        row._replace(status=TicketStatus.GATHERING, due_at=head.now + gang_timeout, decision=None)
+        for row in still_open
+        if row.number not in outcomes and row.status is TicketStatus.WAITING and row.request.gang_key in broken
     ]
-    tickets.save(connection, ended + bereft, head.version)
-    notifications.post(connection, (stub.ticket(head.now) for stub in ended))
-    nominations.release(connection, [stub.number for stub in ended + bereft])
+    tickets.save(connection, ended + regathering, head.version)
+    notifications.post(connection, (row.ticket(head.now) for row in ended))
+    nominations.release(connection, [row.number for row in ended + regathering])
 
 
-def _ended(stub: TicketRow, ending: Placed | Failed | None, now: float) -> TicketRow:
-    status = {Placed: TicketStatus.PLACED, type(None): TicketStatus.CANCELLED}.get(type(ending), TicketStatus.ERROR)
-    return stub._replace(status=status, due_at=None, finished_at=now, decision=ending)
+def _ended(row: TicketRow, outcome: Placed | Failed | None, now: float) -> TicketRow:
+    status = {Placed: TicketStatus.PLACED, type(None): TicketStatus.CANCELLED}.get(type(outcome), TicketStatus.ERROR)
+    return row._replace(status=status, due_at=None, finished_at=now, decision=outcome)
 
 
 def _time_out(connection: sa.Connection) -> None:
@@ -101,18 +101,18 @@ def _time_out(connection: sa.Connection) -> None:
             f"only {len(members)} of the {size} members of the gang {quoted(name)} came in time ([queue] gang_timeout)"
         )
         failure = Failed(ErrorCode.DEADLINE_EXCEEDED, message)
-        ended += [_ended(stub, failure, head.now)._replace(status=TicketStatus.TIMED_OUT) for stub in members]
+        ended += [_ended(row, failure, head.now)._replace(status=TicketStatus.TIMED_OUT) for row in members]
     tickets.save(connection, ended, head.version)
-    notifications.post(connection, (stub.ticket(head.now) for stub in ended))
+    notifications.post(connection, (row.ticket(head.now) for row in ended))
 
 
-def _lapse(connection: sa.Connection) -> None:
-    stubs = tickets.lock(connection, set(connection.scalars(_LAPSED)))
+def _expire_nominations(connection: sa.Connection) -> None:
+    rows = tickets.lock(connection, set(connection.scalars(_EXPIRED_NOMINATIONS)))
     now = read_clock(connection)
-    holds = [hold for hold in nominations.read(connection, [stub.number for stub in stubs]) if hold.expires_at <= now]
-    drained = {hold.ticket for hold in holds if not hold.preempts}
-    tickets.save(connection, [stub._replace(due_at=now) for stub in stubs if stub.number in drained])
-    preempting = {hold.ticket for hold in holds if hold.preempts}
-    told = tickets.described(connection, [stub for stub in stubs if stub.number in preempting])
-    notifications.post(connection, (ticket for ticket in told if ticket.victims), "preemption.expired")
+    expired = [nomination for nomination in nominations.read(connection, [row.number for row in rows]) if nomination.expires_at <= now]
+    drained = {nomination.ticket for nomination in expired if not nomination.preempts}
+    tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in drained])
+    preempting = {nomination.ticket for nomination in expired if nomination.preempts}
+    described = tickets.described(connection, [row for row in rows if row.number in preempting])
+    notifications.post(connection, (ticket for ticket in described if ticket.victims), "preemption.expired")
     nominations.release(connection, drained | preempting)

@@ -1,4 +1,4 @@
-"""How disruption budgets stand, and which instances have been asked to go."""
+"""Reads the status of disruption budgets, and the instances that have been asked to stop."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -14,9 +14,9 @@ from shardsched.db.sql.dialects import Now
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.request import DisruptionBudget
 
-# For this long after its hold ended, a victim that went counts as missing from its budget, unless it is replaced.
-REMEMBERED_SECONDS: Final = 3600
-# For this long, a victim that did not go is not chosen again.
+# For this long after its nomination ends, a released victim counts as missing from its budget unless it is replaced.
+MISSING_SECONDS: Final = 3600
+# For this long, a victim that did not stop is not chosen again.
 SPARED_SECONDS: Final = 600
 
 IS_STILL_PLACED: Final = sa.exists().where(
@@ -27,7 +27,7 @@ IS_STILL_PLACED: Final = sa.exists().where(
 
 
 class NotifiedVictims(NamedTuple):
-    """Instances that are still placed: those whose time to go is running, and those that let it pass."""
+    """Victims that are still placed. `leaving` still have time to stop, and `spared` have let that time pass."""
 
     leaving: frozenset[str]
     spared: frozenset[str]
@@ -40,27 +40,27 @@ def notified(connection: sa.Connection) -> NotifiedVictims:
     return NotifiedVictims(leaving, frozenset(instance for instance, _ in rows) - leaving)
 
 
-def standings(connection: sa.Connection, keys: Collection[str] | None) -> dict[str, DisruptionStatus]:
-    among = None if keys is None else list(keys)
+def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> dict[str, DisruptionStatus]:
+    wanted_keys = None if keys is None else list(keys)
     query = sa.select(claims.c.budget_key, claims.c.instance, claims.c.state, claims.c.request)
-    rows = rows_among(connection, query.where(claims.c.budget_key.is_not(None)), claims.c.budget_key, among)
+    rows = rows_among(connection, query.where(claims.c.budget_key.is_not(None)), claims.c.budget_key, wanted_keys)
     if not rows:
         return {}
     leaving = notified(connection).leaving | {row.instance for row in rows if row.state == ClaimState.TARGET}
     placed = [row for row in rows if row.state in (ClaimState.PLACED, ClaimState.LEASED)]
     members = Counter(row.budget_key for row in placed)
-    going = Counter(row.budget_key for row in placed if row.instance in leaving)
-    stated: dict[str, set[DisruptionBudget]] = {}
+    leaving_counts = Counter(row.budget_key for row in placed if row.instance in leaving)
+    rules_by_key: dict[str, set[DisruptionBudget]] = {}
     for key, text in {(row.budget_key, row.request) for row in placed}:
         if budget := decode_shape(text).disruption_budget:
-            stated.setdefault(key, set()).add(budget)
+            rules_by_key.setdefault(key, set()).add(budget)
     before = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
-    before = before.where(evictions.c.expires_at > Now() - REMEMBERED_SECONDS, ~IS_STILL_PLACED)
+    before = before.where(evictions.c.expires_at > Now() - MISSING_SECONDS, ~IS_STILL_PLACED)
     missing = {
         key: min(gone, max(0, most - members[key]))
         for key, most, gone in connection.execute(before.group_by(evictions.c.budget_key))
     }
     return {
-        key: DisruptionStatus(frozenset(rules), members[key], going[key], missing.get(key, 0))
-        for key, rules in stated.items()
+        key: DisruptionStatus(frozenset(rules), members[key], leaving_counts[key], missing.get(key, 0))
+        for key, rules in rules_by_key.items()
     }

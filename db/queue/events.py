@@ -1,4 +1,6 @@
-"""What the queue's runner reads to keep up: new and withdrawn tickets, and changes that may help those that wait."""
+"""Polls the ledger for the queue's runner: new and cancelled tickets, and cluster events that may help waiting
+requests.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
@@ -17,7 +19,7 @@ from shardsched.db.sql.dialects import Now
 from shardsched.model.queue.proposals import Reservation
 from shardsched.model.queue.tickets import TicketStatus
 
-_PULSE = sa.select(
+_SUMMARY = sa.select(
     queue_head.c.version,
     Now(),
     sa.select(sa.func.sum(shards.c.seq)).scalar_subquery(),
@@ -29,28 +31,32 @@ _ENTRIES = sa.select(log.c.seq, log.c.kind, log.c.node_ids).where(
     log.c.stream == SHARD_STREAM,
     log.c.seq.between(sa.bindparam("first"), sa.bindparam("last")),
 )
-_STOCK = sa.select(nodes.c.resources, nodes.c.usage).where(nodes.c.enabled)
+_NODE_RESOURCES = sa.select(nodes.c.resources, nodes.c.usage).where(nodes.c.enabled)
 
 
 class ClusterEvents(NamedTuple):
-    """What happened between two looks.
+    """What happened between two polls. `changed_shards` had their hosts or rules changed.
 
-    `openings` has, for each shard in which something was freed, what each node involved has free, held room included.
+    `freed` has, for each shard in which something was released, the free amounts of each node involved, including
+    nominated capacity.
     """
 
-    renewed: frozenset[str]
-    openings: Mapping[str, list[dict[str, int]]]
+    changed_shards: frozenset[str]
+    freed: Mapping[str, list[dict[str, int]]]
     any_change: bool
 
 
 class QueueUpdate(NamedTuple):
-    """With `is_whole`, `stubs` are all that wait. Otherwise they are those that were stamped since the last look."""
+    """The result of one poll.
+
+    With `is_complete`, `rows` are all waiting tickets. Otherwise they are the changed ones.
+    """
 
     now: float
-    stubs: list[TicketRow]
-    is_whole: bool
-    holds: list[Reservation]
-    stirring: ClusterEvents
+    rows: list[TicketRow]
+    is_complete: bool
+    nominated: list[Reservation]
+    events: ClusterEvents
 
 
 class QueueWatcher:
@@ -59,53 +65,53 @@ class QueueWatcher:
         self._version: int | None = None
         self._totals: tuple[object, object] = (None, None)
         self._heads: dict[str, int] = {}
-        self._own: set[tuple[str, int]] = set()
+        self._skipped: set[tuple[str, int]] = set()
 
-    def pass_over(self, logged: Mapping[str, int]) -> None:
-        """These entries of the log are known to have freed nothing."""
-        self._own.update(each for each in logged.items() if each[1] > self._heads.get(each[0], 0))
+    def skip_entries(self, heads_by_shard: Mapping[str, int]) -> None:
+        """Ignore these changelog entries, which are known to have freed nothing."""
+        self._skipped.update(each for each in heads_by_shard.items() if each[1] > self._heads.get(each[0], 0))
 
-    def look(self, short_of_room: Callable[[], Collection[str]]) -> QueueUpdate:
-        """Openings are read only in the shards that are `short_of_room`."""
+    def poll(self, short_of_capacity: Callable[[], Collection[str]]) -> QueueUpdate:
+        """Read what has changed. Free amounts are read only for the shards that `short_of_capacity` returns."""
 
         def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
-            version, now, by_shards, by_workers, any_holds = connection.execute(_PULSE).one()
-            # A version that has gone back is that of a database restored from a backup.
-            is_whole = self._version is None or version < self._version
-            stubs: list[TicketRow] = []
+            version, now, by_shards, by_workers, any_nominations = connection.execute(_SUMMARY).one()
+            # If the version has gone back, the database was restored from a backup.
+            is_complete = self._version is None or version < self._version
+            rows: list[TicketRow] = []
             if version != self._version:
-                since = table.c.status == TicketStatus.WAITING.value if is_whole else table.c.version > self._version
-                stubs = tickets.read(connection, since, table.c.version <= version)
+                since = table.c.status == TicketStatus.WAITING.value if is_complete else table.c.version > self._version
+                rows = tickets.read(connection, since, table.c.version <= version)
             heads = self._heads if by_shards == self._totals[0] else dict(connection.execute(sa.select(shards)).all())
-            renewed, openings = (frozenset(), {}) if is_whole else self._changes(connection, heads, short_of_room)
-            stirring = ClusterEvents(renewed, openings, (by_shards, by_workers) != self._totals)
-            holds = nominations.read(connection) if any_holds else []
-            return version, (by_shards, by_workers), heads, QueueUpdate(now, stubs, is_whole, holds, stirring)
+            changed_shards, freed = (frozenset(), {}) if is_complete else self._changes(connection, heads, short_of_capacity)
+            events = ClusterEvents(changed_shards, freed, (by_shards, by_workers) != self._totals)
+            nominated = nominations.read(connection) if any_nominations else []
+            return version, (by_shards, by_workers), heads, QueueUpdate(now, rows, is_complete, nominated, events)
 
-        self._version, self._totals, self._heads, news = self._database.read(read)
-        self._own = {(shard, seq) for shard, seq in self._own if seq > self._heads.get(shard, 0)}
-        return news
+        self._version, self._totals, self._heads, update = self._database.read(read)
+        self._skipped = {(shard, seq) for shard, seq in self._skipped if seq > self._heads.get(shard, 0)}
+        return update
 
     def _changes(
-        self, connection: sa.Connection, heads: Mapping[str, int], short_of_room: Callable[[], Collection[str]]
+        self, connection: sa.Connection, heads: Mapping[str, int], short_of_capacity: Callable[[], Collection[str]]
     ) -> tuple[frozenset[str], dict[str, list[dict[str, int]]]]:
-        renewed, openings = set(), {}
+        changed_shards, freed = set(), {}
         for shard, head in heads.items():
             seen = self._heads.get(shard, 0)
-            if seen <= head and all((shard, seq) in self._own for seq in range(seen + 1, head + 1)):
+            if seen <= head and all((shard, seq) in self._skipped for seq in range(seen + 1, head + 1)):
                 continue
             entries = connection.execute(_ENTRIES, {"shard": shard, "first": seen + 1, "last": head}).all()
             if len(entries) != head - seen or any(entry.kind != EntryKind.USAGE for entry in entries):
-                renewed.add(shard)
-            others = (entry for entry in entries if (shard, entry.seq) not in self._own)
-            ids = {each for entry in others for each in decode_ids(entry.node_ids)} if shard in short_of_room() else ()
-            openings[shard] = _openings(connection, ids)
-        return frozenset(renewed), openings
+                changed_shards.add(shard)
+            others = (entry for entry in entries if (shard, entry.seq) not in self._skipped)
+            ids = {each for entry in others for each in decode_ids(entry.node_ids)} if shard in short_of_capacity() else ()
+            freed[shard] = _free_amounts(connection, ids)
+        return frozenset(changed_shards), freed
 
 
-def _openings(connection: sa.Connection, node_ids: Collection[int]) -> list[dict[str, int]]:
+def _free_amounts(connection: sa.Connection, node_ids: Collection[int]) -> list[dict[str, int]]:
     found = []
-    for stock, usage in {tuple(row) for row in rows_among(connection, _STOCK, nodes.c.id, list(node_ids))}:
+    for resources, usage in {tuple(row) for row in rows_among(connection, _NODE_RESOURCES, nodes.c.id, list(node_ids))}:
         used = decode_usage(usage).used
-        found.append({name: each.capacity - used.get(name, 0) for name, each in decode_resources(stock).items()})
+        found.append({name: each.capacity - used.get(name, 0) for name, each in decode_resources(resources).items()})
     return found

@@ -1,4 +1,4 @@
-"""The queue's part in `why`."""
+"""Adds queued requests to the history that `why` returns."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,9 +15,9 @@ Route = tuple[str | None, str, tuple[str, ...]]
 
 
 def entries_of(
-    placing: ProposedPlacement, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
+    placement: ProposedPlacement, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
 ) -> list[HistoryEntry]:
-    """For the history, which keeps why each instance got its host."""
+    """Return the history entries of a placement, which record why each instance got its host."""
     return [
         HistoryEntry(
             ticket.id,
@@ -32,27 +32,27 @@ def entries_of(
             Placed(shard, ticket.placements),
             "submit",
         )
-        for (shard, plan), ticket in zip(placing.plans.values(), tickets, strict=True)
+        for (shard, plan), ticket in zip(placement.plans.values(), tickets, strict=True)
     ]
 
 
 def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list[Account]:
-    """Each ticket goes with the account of its placement, or else becomes one."""
+    """Attach each ticket to the account of its placement, or else turn it into an account of its own."""
     merged = list(accounts)
     for ticket in tickets:
-        moment = (ticket.submitted_at or 0) + ticket.wait_seconds
+        finished_at = (ticket.submitted_at or 0) + ticket.wait_seconds
         same = [
             at
             for at, each in enumerate(merged)
-            if each.request_id == ticket.id and abs(each.answered_at - moment) < 1e-3
+            if each.request_id == ticket.id and abs(each.answered_at - finished_at) < 1e-3
         ]
         if same:
             merged[same[0]] = replace(merged[same[0]], ticket=ticket)
         else:
-            asked = ticket.id, ticket.instances, ticket.resources, None, ticket.project
-            routed = None, "it was queued", (), ()
+            request_fields = ticket.id, ticket.instances, ticket.resources, None, ticket.project
+            route_fields = None, "it was queued", (), ()
             merged.append(
-                Account(*asked, moment, ticket.wait_seconds, *routed, _decision(ticket), (), "submit", ticket)
+                Account(*request_fields, finished_at, ticket.wait_seconds, *route_fields, _decision(ticket), (), "submit", ticket)
             )
     return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
 

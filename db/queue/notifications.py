@@ -1,4 +1,7 @@
-"""Notifications, written in the transaction that they tell of and sent later, so that none is lost or made up."""
+"""The outbox for notifications.
+
+Each is stored in the transaction that causes it and sent later, so none is lost or false.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,20 +14,20 @@ from shardsched.db.schema import notices
 from shardsched.db.sql.database import Database
 from shardsched.model.queue.tickets import Ticket
 
-_ROWS_AT_ONCE = 20
+_MAX_ROWS = 20
 
 Send = Callable[[str, dict[str, Any]], None]
 
 
-def post(connection: sa.Connection, told: Iterable[Ticket], event: str | None = None) -> None:
-    """By default the event is named after each ticket's status."""
-    if events := [(event or f"request.{ticket.status.value}", ticket) for ticket in told]:
+def post(connection: sa.Connection, tickets: Iterable[Ticket], event: str | None = None) -> None:
+    """Store a notification for each ticket. By default the event is named after the ticket's status."""
+    if events := [(event or f"request.{ticket.status.value}", ticket) for ticket in tickets]:
         connection.execute(notices.insert(), {"events": encode(events)})
 
 
 def deliver(database: Database, send: Send) -> int:
-    """Send the oldest, and say how many. Whatever `send` raises leaves the rest for another time."""
-    oldest = sa.select(notices).order_by(notices.c.id).limit(_ROWS_AT_ONCE)
+    """Send the oldest notifications, and return how many rows were sent. If `send` raises, the rest stay stored."""
+    oldest = sa.select(notices).order_by(notices.c.id).limit(_MAX_ROWS)
     sent: list[int] = []
     try:
         for row in database.read(lambda connection: connection.execute(oldest).all()):

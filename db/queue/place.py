@@ -1,4 +1,7 @@
-"""The transaction that claims what workers have proposed and ends the tickets, each waiter whole or not at all."""
+"""The transaction that claims workers' proposals and ends their tickets.
+
+Each waiter is placed completely or not at all.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,21 +26,23 @@ from shardsched.model.quotas import Quotas
 
 
 class ProposedPlacement(NamedTuple):
-    """The shard and the plan of each of one waiter's tickets, by number, in the order in which they were decided."""
+    """The shard and plan for each of one waiter's tickets, by ticket number, in the order in which they were
+    decided.
+    """
 
     plans: Mapping[int, tuple[str, Plan]]
-    may_use: Collection[int] = ()
+    usable_tickets: Collection[int] = ()
 
     @property
-    def holders(self) -> list[ProvisionalToken]:
-        """If there are any, its claims are provisional until `confirm`."""
+    def provisional_tokens(self) -> list[ProvisionalToken]:
+        """The tokens of its provisional claims. If there are any, the placement is not final until `confirm`."""
         return [plan.holder for _, plan in self.plans.values() if plan.holder]
 
 
 class PlacementResult(NamedTuple):
-    """By each placing's index: the tickets that were placed, and those that had ended already. Any other lost a race.
+    """By placement index: the tickets that were `placed`, and those that had already `ended`. Any other lost a race.
 
-    A provisional placing has no tickets yet. `logged` has each shard's entry in the log, if it only took room.
+    A provisional placement has no tickets yet. `logged` has each shard's changelog entry, if that entry freed nothing.
     """
 
     placed: dict[int, list[Ticket]]
@@ -46,124 +51,129 @@ class PlacementResult(NamedTuple):
 
 
 class PartialPlacement(Exception):
-    """These placings got only some of their claims, or freed held room in vain, so the transaction must be undone."""
+    """Raised to roll back when these placements got only some of their claims, or displaced a nomination and then
+    failed.
+    """
 
     def __init__(self, indexes: Collection[int]) -> None:
         self.indexes = indexes
 
 
 @dataclass
-class _Signer:
-    """The tickets' rows are the fence, so no lease is checked."""
+class _QueueCommitter:
+    """The queue's Committer. The locks on the tickets' rows fence it, so it checks no epoch."""
 
     shard: str
     quotas: Quotas
     deadline: float
     changed: set[int]
 
-    def sign(self, _pipeline: Pipeline, changed: Iterable[int]) -> None:
+    def finish(self, _pipeline: Pipeline, changed: Iterable[int]) -> None:
         self.changed.update(changed)
 
 
 def place(
     connection: sa.Connection,
-    placings: Mapping[int, ProposedPlacement],
+    placements: Mapping[int, ProposedPlacement],
     limits: Quotas,
     deadline: float,
-    atlas: HostLabelCache,
+    host_labels: HostLabelCache,
 ) -> PlacementResult:
-    """Raises Torn or AlreadyAnswered. Past the deadline, workers' plugins take the plans for lost."""
-    stubs = _lock(connection, placings.values())
-    live = {index: placing for index, placing in placings.items() if placing.plans.keys() <= stubs.keys()}
+    """Claim the placements before the deadline, after which workers unreserve the plans.
+
+    Raises PartialPlacement or AlreadyAnswered.
+    """
+    rows = _lock(connection, placements.values())
+    live = {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}
     by_shard: dict[str, list[tuple[int, Plan]]] = {}
-    for index, placing in live.items():
-        for shard, plan in placing.plans.values():
+    for index, placement in live.items():
+        for shard, plan in placement.plans.values():
             by_shard.setdefault(shard, []).append((index, plan))
-    holds = nominations.read(connection, {n for placing in live.values() for n in (*placing.plans, *placing.may_use)})
-    freeing = {index: _freed_by(placing, holds) for index, placing in live.items()} if holds else {}
-    going = list({hold[:2]: hold for some in freeing.values() for hold in some}.values())
+    nominated = nominations.read(connection, {n for placement in live.values() for n in (*placement.plans, *placement.usable_tickets)})
+    displaced_by_index = {index: _displaced_by(placement, nominated) for index, placement in live.items()} if nominated else {}
+    displaced = list({capacity[:2]: capacity for items in displaced_by_index.values() for capacity in items}.values())
     freed: dict[str, set[int]] = {}
-    if going or len(by_shard) > 1:
-        # All at once and in the usual order, which one claim after another would not keep.
-        plans = [plan for some in by_shard.values() for _, plan in some]
+    if displaced or len(by_shard) > 1:
+        # Lock everything at once and in the usual order, which separate claims for each shard would not keep.
+        plans = [plan for items in by_shard.values() for _, plan in items]
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
         quotas.lock(connection, limits, [plan.request for plan in plans])
-        locked = node_locks.lock(connection, [*_nodes_of(plans), *(hold.node_id for hold in going)])
-        freed = changelog.by_shard((each, locked[each].shard) for each in nominations.free(connection, going, locked))
+        locked = node_locks.lock(connection, [*_nodes_of(plans), *(capacity.node_id for capacity in displaced)])
+        freed = changelog.by_shard((each, locked[each].shard) for each in nominations.free(connection, displaced, locked))
     won: set[int] = set()
     lost: set[int] = set()
     changed = {shard: set(node_ids) for shard, node_ids in freed.items()}
-    for shard, some in sorted(by_shard.items()):
-        signer = _Signer(shard, limits, deadline, changed.setdefault(shard, set()))
-        verdict = commit.commit(connection, [plan for _, plan in some], signer, MemberCache(atlas))
-        for (index, _), accepted in zip(some, verdict.accepted, strict=True):
+    for shard, items in sorted(by_shard.items()):
+        committer = _QueueCommitter(shard, limits, deadline, changed.setdefault(shard, set()))
+        result = commit.commit(connection, [plan for _, plan in items], committer, MemberCache(host_labels))
+        for (index, _), accepted in zip(items, result.accepted, strict=True):
             (won if accepted else lost).add(index)
-    if torn := {index for index in lost if index in won or freeing.get(index)}:
-        raise PartialPlacement(torn)
+    if partial := {index for index in lost if index in won or displaced_by_index.get(index)}:
+        raise PartialPlacement(partial)
     if (now := read_clock(connection)) >= deadline:
-        raise PartialPlacement(placings)
-    nominations.reprieve(connection, going)
-    final = {index: live[index] for index in sorted(won) if not live[index].holders}
+        raise PartialPlacement(placements)
+    nominations.reprieve(connection, displaced)
+    final = {index: live[index] for index in sorted(won) if not live[index].provisional_tokens}
     placed: dict[int, list[Ticket]] = {index: [] for index in won} | _finish(
-        connection, final, stubs, now, described=bool(going)
+        connection, final, rows, now, with_victims=bool(displaced)
     )
     logged = changelog.announce(
         connection, changelog.EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids}
     )
     return PlacementResult(
-        placed, placings.keys() - live.keys(), {shard: logged[shard] for shard in logged.keys() - freed.keys()}
+        placed, placements.keys() - live.keys(), {shard: logged[shard] for shard in logged.keys() - freed.keys()}
     )
 
 
-def confirm(connection: sa.Connection, placings: Mapping[int, ProposedPlacement]) -> PlacementResult:
-    """Make provisional placings final. Those that are not `placed` are left for the caller to drop."""
-    stubs = _lock(connection, placings.values())
-    live = {index: placing for index, placing in placings.items() if placing.plans.keys() <= stubs.keys()}
-    confirmed = iter(provisional.confirm(connection, [holder for each in live.values() for holder in each.holders]))
-    verdicts = {index: {next(confirmed) for _ in placing.holders} for index, placing in live.items()}
-    if torn := [index for index, verdict in verdicts.items() if len(verdict) > 1]:
-        raise PartialPlacement(torn)
-    final = {index: live[index] for index, verdict in verdicts.items() if True in verdict}
-    placed = _finish(connection, final, stubs, read_clock(connection), described=True)
-    return PlacementResult(placed, placings.keys() - live.keys(), {})
+def confirm(connection: sa.Connection, placements: Mapping[int, ProposedPlacement]) -> PlacementResult:
+    """Make provisional placements final. The caller must drop the claims of those that are not `placed`."""
+    rows = _lock(connection, placements.values())
+    live = {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}
+    confirmed = iter(provisional.confirm(connection, [token for each in live.values() for token in each.provisional_tokens]))
+    results = {index: {next(confirmed) for _ in placement.provisional_tokens} for index, placement in live.items()}
+    if partial := [index for index, result in results.items() if len(result) > 1]:
+        raise PartialPlacement(partial)
+    final = {index: live[index] for index, result in results.items() if True in result}
+    placed = _finish(connection, final, rows, read_clock(connection), with_victims=True)
+    return PlacementResult(placed, placements.keys() - live.keys(), {})
 
 
-def _lock(connection: sa.Connection, placings: Iterable[ProposedPlacement]) -> dict[int, TicketRow]:
-    numbers = {number for placing in placings for number in (*placing.plans, *placing.may_use)}
-    return {stub.number: stub for stub in tickets.lock(connection, numbers) if stub.status is TicketStatus.WAITING}
+def _lock(connection: sa.Connection, placements: Iterable[ProposedPlacement]) -> dict[int, TicketRow]:
+    numbers = {number for placement in placements for number in (*placement.plans, *placement.usable_tickets)}
+    return {row.number: row for row in tickets.lock(connection, numbers) if row.status is TicketStatus.WAITING}
 
 
 def _nodes_of(plans: Iterable[Plan]) -> set[int]:
-    return {pick.node.id for plan in plans for pick in plan.picks}
+    return {selection.node.id for plan in plans for selection in plan.picks}
 
 
-def _freed_by(placing: ProposedPlacement, holds: Sequence[Reservation]) -> list[Reservation]:
-    usable = [hold for hold in holds if hold.ticket in placing.plans or hold.ticket in placing.may_use]
-    return nominations.giving_way(usable, placing.plans, _nodes_of(plan for _, plan in placing.plans.values()))
+def _displaced_by(placement: ProposedPlacement, nominated: Sequence[Reservation]) -> list[Reservation]:
+    usable = [capacity for capacity in nominated if capacity.ticket in placement.plans or capacity.ticket in placement.usable_tickets]
+    return nominations.giving_way(usable, placement.plans, _nodes_of(plan for _, plan in placement.plans.values()))
 
 
 def _finish(
     connection: sa.Connection,
-    placings: Mapping[int, ProposedPlacement],
-    stubs: Mapping[int, TicketRow],
+    placements: Mapping[int, ProposedPlacement],
+    rows: Mapping[int, TicketRow],
     now: float,
     *,
-    described: bool,
+    with_victims: bool,
 ) -> dict[int, list[Ticket]]:
-    """`described` looks for their victims too."""
+    """Mark the tickets as placed and notify. With `with_victims`, the returned tickets list their victims."""
     ended = [
-        stubs[number]._replace(
+        rows[number]._replace(
             status=TicketStatus.PLACED,
             finished_at=now,
             due_at=None,
-            attempts=stubs[number].attempts + 1,
+            attempts=rows[number].attempts + 1,
             decision=Placed(shard, plan.placements),
         )
-        for placing in placings.values()
-        for number, (shard, plan) in placing.plans.items()
+        for placement in placements.values()
+        for number, (shard, plan) in placement.plans.items()
     ]
     tickets.save(connection, ended)
-    told = tickets.described(connection, ended) if described else [stub.ticket(now) for stub in ended]
-    notifications.post(connection, told)
-    each = iter(told)
-    return {index: [next(each) for _ in placing.plans] for index, placing in placings.items()}
+    finished = tickets.described(connection, ended) if with_victims else [row.ticket(now) for row in ended]
+    notifications.post(connection, finished)
+    each = iter(finished)
+    return {index: [next(each) for _ in placement.plans] for index, placement in placements.items()}

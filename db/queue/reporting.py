@@ -1,4 +1,4 @@
-"""The queue as operators see it: its size, and whether it keeps its promises."""
+"""Summarises the queue for operators, and audits its nominations, gangs and victims."""
 
 import statistics
 from collections import Counter
@@ -19,15 +19,17 @@ from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _TICKETS_SHOWN = 12
 _OUTCOMES_SAMPLED = 1000
-# Workers end a hold within 20 s of its time, if no router does.
+# Workers end an expired nomination within seconds, even if no router does.
 _OVERDUE_SECONDS = 60
 
 
 class QueueSummary(NamedTuple):
-    """`holding` counts tickets with held room, and `leaving` the victims that have not gone yet.
+    """The queue's size.
 
-    `first` are the oldest open tickets, those with held room before the others. `typical_wait` is the median time
-    from submit to placement, among the latest outcomes.
+    `holding` counts tickets with nominated capacity, and `leaving` counts victims that are still placed.
+
+    `first` are the oldest open tickets, with the nominated ones first. `typical_wait` is the median time from
+    submission to placement among the latest outcomes.
     """
 
     waiting: int
@@ -45,7 +47,7 @@ def summary(connection: sa.Connection) -> QueueSummary:
     counts = dict(connection.execute(counting).all())
     holding = sorted(set(connection.scalars(sa.select(reservations.c.ticket))))
     oldest = tickets.read(connection, IS_OPEN, limit=_TICKETS_SHOWN)
-    shown = {stub.number: stub for stub in (*tickets.numbered(connection, holding[:_TICKETS_SHOWN]), *oldest)}
+    shown = {row.number: row for row in (*tickets.numbered(connection, holding[:_TICKETS_SHOWN]), *oldest)}
     ended = sa.select(table.c.status, table.c.finished_at - table.c.submitted_at).where(
         table.c.finished_at.is_not(None)
     )
@@ -64,35 +66,38 @@ def summary(connection: sa.Connection) -> QueueSummary:
 
 
 def findings(connection: sa.Connection) -> list[Finding]:
-    return [*_of_holds(connection), *_of_gangs(connection), *_of_victims(connection)]
+    return [*_check_nominations(connection), *_check_gangs(connection), *_check_victims(connection)]
 
 
-def _of_holds(connection: sa.Connection) -> Iterator[Finding]:
-    holds, now = nominations.read(connection), read_clock(connection)
+def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
+    nominated, now = nominations.read(connection), read_clock(connection)
     recounted: dict[int, Counter[str]] = {}
-    for hold in holds:
-        recounted.setdefault(hold.node_id, Counter()).update(hold.amounts)
-    stated = nodes.c.usage.contains('"held"') | nodes.c.id.in_(sa.select(reservations.c.node_id))
-    for node_id, host, usage in connection.execute(sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(stated)):
-        if (stored := decode_usage(usage).held) != (actual := dict(+recounted.get(node_id, Counter()))):
+    for capacity in nominated:
+        recounted.setdefault(capacity.node_id, Counter()).update(capacity.amounts)
+    has_nomination = nodes.c.usage.contains('"held"') | nodes.c.id.in_(sa.select(reservations.c.node_id))
+    for node_id, host, usage in connection.execute(sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(has_nomination)):
+        if (stored := decode_usage(usage).nominated) != (actual := dict(+recounted.get(node_id, Counter()))):
             message = f"the host {host} is recorded as keeping {stored} for queued requests, but they hold {actual}"
             yield Finding("fault", "held", host, message)
-    stubs = {stub.number: stub for stub in tickets.numbered(connection, {hold.ticket for hold in holds})}
-    for number, expires_at in {hold.ticket: hold.expires_at for hold in holds}.items():
-        name = stubs[number].request.id if number in stubs else f"ticket {number}"
-        if number not in stubs or stubs[number].status is not TicketStatus.WAITING:
+    rows = {row.number: row for row in tickets.numbered(connection, {capacity.ticket for capacity in nominated})}
+    for number, expires_at in {capacity.ticket: capacity.expires_at for capacity in nominated}.items():
+        name = rows[number].request.id if number in rows else f"ticket {number}"
+        if number not in rows or rows[number].status is not TicketStatus.WAITING:
             yield Finding("fault", "held", name, f"room is held for {name}, which is not waiting for any")
         elif expires_at < now - _OVERDUE_SECONDS:
             yield Finding("notice", "held", name, f"the hold of {name} has expired, and ends when the queue next runs")
 
 
-def _of_gangs(connection: sa.Connection) -> Iterator[Finding]:
-    """The members of a gang change their status in one transaction, and so at one moment."""
-    lasting = table.c.status.in_([*tickets.OPEN, TicketStatus.PLACED.value])
-    moments: dict[tuple[object, ...], list[tickets.TicketRow]] = {}
-    for stub in tickets.read(connection, table.c.gang_key.is_not(None), lasting):
-        moments.setdefault((stub.request.gang_key, stub.status, stub.finished_at), []).append(stub)
-    for members in moments.values():
+def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
+    """Check that each gang's members changed status together.
+
+    They do so in one transaction, and so at the same time.
+    """
+    is_open_or_placed = table.c.status.in_([*tickets.OPEN, TicketStatus.PLACED.value])
+    by_transition: dict[tuple[object, ...], list[tickets.TicketRow]] = {}
+    for row in tickets.read(connection, table.c.gang_key.is_not(None), is_open_or_placed):
+        by_transition.setdefault((row.request.gang_key, row.status, row.finished_at), []).append(row)
+    for members in by_transition.values():
         gang, status = members[0].request.gang, members[0].status
         if gang and (len(members) == gang.size) == (status is TicketStatus.GATHERING):
             message = f"the gang {gang.name} has {len(members)} of its {gang.size} members {status.value}"
@@ -103,11 +108,11 @@ def _of_gangs(connection: sa.Connection) -> Iterator[Finding]:
         ~IS_PROVISIONAL,
         ~claims.c.excused,
     )
-    for stub in tickets.read(connection, IS_OPEN, table.c.gang_key.is_not(None), is_claimed):
-        message = f"{stub.request.id} has a claim, though its gang is still {stub.status.value}"
-        yield Finding("fault", "gang", stub.request.id, message)
+    for row in tickets.read(connection, IS_OPEN, table.c.gang_key.is_not(None), is_claimed):
+        message = f"{row.request.id} has a claim, though its gang is still {row.status.value}"
+        yield Finding("fault", "gang", row.request.id, message)
 
 
-def _of_victims(connection: sa.Connection) -> Iterator[Finding]:
+def _check_victims(connection: sa.Connection) -> Iterator[Finding]:
     for instance in sorted(disruptions.notified(connection).spared):
         yield Finding("notice", "victim", instance, f"{instance} was preempted, and was not released in time")

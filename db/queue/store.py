@@ -1,4 +1,4 @@
-"""The queue as the rest of the product sees it. Each method is a transaction or a read, and is safe to repeat."""
+"""The queue's interface to the rest of the product. Each method is one transaction or read, and is idempotent."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -38,49 +38,49 @@ from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
 from shardsched.model.request import Request
 
-RUNNER_LEASE_SECONDS: Final = 3.0
-_NAMES_AT_ONCE: Final = 1000
-_ROUTERS_AWAITED_SECONDS: Final = 86_400
+LEADERSHIP_SECONDS: Final = 3.0
+_NAMES_PER_TRANSACTION: Final = 1000
+_RECENT_ROUTER_SECONDS: Final = 86_400
 
 
 class PreemptionCandidates(NamedTuple):
-    """The instances that might be preempted, with the rest of their gangs, and what limits the choice."""
+    """The instances that might be preempted, with the other members of their gangs, and the limits on choosing them."""
 
-    tenants: list[PlacedInstance]
+    instances: list[PlacedInstance]
     notified: disruptions.NotifiedVictims
-    standings: dict[str, DisruptionStatus]
+    statuses: dict[str, DisruptionStatus]
 
 
 class QueueStore:
-    def __init__(self, database: Database, atlas: HostLabelCache) -> None:
-        self._database, self._atlas = database, atlas
+    def __init__(self, database: Database, host_labels: HostLabelCache) -> None:
+        self._database, self._host_labels = database, host_labels
 
-    def submit(self, requests: Sequence[Request], gang_timeout: float, most_open: int) -> list[Ticket]:
-        told: list[Ticket] = []
-        while remaining := requests[len(told) :]:
+    def submit(self, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:
+        results: list[Ticket] = []
+        while remaining := requests[len(results) :]:
             batch = remaining[: leading_batch(remaining)]
-            work = functools.partial(submit.submit, requests=batch, gang_timeout=gang_timeout, most_open=most_open)
-            told += self._database.write(work)
-        return told
+            work = functools.partial(submit.submit, requests=batch, gang_timeout=gang_timeout, most_open=max_open)
+            results += self._database.write(work)
+        return results
 
     def cancel(self, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
         work = functools.partial(close.cancel, gang_timeout=gang_timeout)
-        parts = (self._database.write(functools.partial(work, names=some)) for some in chunks(names, _NAMES_AT_ONCE))
+        parts = (self._database.write(functools.partial(work, names=chunk)) for chunk in chunks(names, _NAMES_PER_TRANSACTION))
         return [ticket for part in parts for ticket in part]
 
     def outcomes(self, names: Sequence[str]) -> list[Ticket]:
         return self._database.snapshot(lambda connection: tickets.outcomes(connection, names))
 
-    def concerning(self, name: str) -> list[Ticket]:
+    def tickets_for(self, name: str) -> list[Ticket]:
         return self._database.snapshot(lambda connection: tickets.concerning(connection, name))
 
     def pending(self, after: int, limit: int = PAGE_ROWS) -> Page[Ticket]:
-        """Oldest first. The marker is a number, to pass as `after`."""
+        """Return a page of open tickets, oldest first. The marker is a ticket number, to pass as `after`."""
 
         def read(connection: sa.Connection) -> Page[Ticket]:
-            stubs = tickets.read(connection, tickets.IS_OPEN, table.c.number > after, limit=limit + 1)
-            marker = str(stubs[limit - 1].number) if len(stubs) > limit else None
-            return Page(tuple(tickets.described(connection, stubs[:limit])), marker)
+            rows = tickets.read(connection, tickets.IS_OPEN, table.c.number > after, limit=limit + 1)
+            marker = str(rows[limit - 1].number) if len(rows) > limit else None
+            return Page(tuple(tickets.described(connection, rows[:limit])), marker)
 
         return self._database.snapshot(read)
 
@@ -97,36 +97,39 @@ class QueueStore:
     def expire(self) -> None:
         close.expire(self._database)
 
-    def forget(self, kept_seconds: float) -> None:
+    def delete_old(self, kept_seconds: float) -> None:
         close.forget(self._database, kept_seconds)
 
     def deliver(self, send: notifications.Send) -> int:
         return notifications.deliver(self._database, send)
 
-    def discard_notices(self) -> None:
-        """For a command with no broker. They are kept if routers have lately been running, to send them."""
+    def discard_notifications(self) -> None:
+        """Delete unsent notifications, for a command without a broker. They are kept if routers have run recently."""
         any_unsent = sa.select(sa.select(unsent.c.id).exists())
         if self._database.read(lambda connection: connection.scalar(any_unsent)) and not self.has_routers():
             self._database.write(lambda connection: connection.execute(unsent.delete()))
 
     def has_routers(self) -> bool:
-        """Whether a router has run the queue in the last day."""
-        lately = sa.select(queue_head.c.expires_at >= Now() - _ROUTERS_AWAITED_SECONDS)
-        return bool(self._database.read(lambda connection: connection.scalar(lately)))
+        """Return whether a router has run the queue in the last day."""
+        is_recent = sa.select(queue_head.c.expires_at >= Now() - _RECENT_ROUTER_SECONDS)
+        return bool(self._database.read(lambda connection: connection.scalar(is_recent)))
 
-    def stir(self, shard: str) -> None:
-        """Have the shard's waiting requests tried again, as when its rules have changed."""
+    def requeue_shard(self, shard: str) -> None:
+        """Make the runner retry the shard's waiting requests, for example after its rules have changed."""
         if self.has_open():
             self._database.write(
                 lambda connection: changelog.announce(connection, changelog.EntryKind.FACTS, {shard: ()})
             )
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:
-        """Take or renew the lease to run the queue. It only spares work: two runners at once break no promise."""
+        """Take or renew the leadership of the queue.
+
+        It only avoids duplicate work, as two runners at once are still correct.
+        """
         is_free = (queue_head.c.runner == runner) | (queue_head.c.expires_at <= Now())
         if not is_leading and not self._database.read(lambda connection: connection.scalar(sa.select(is_free))):
             return False
-        take = queue_head.update().where(is_free).values(runner=runner, expires_at=Now() + RUNNER_LEASE_SECONDS)
+        take = queue_head.update().where(is_free).values(runner=runner, expires_at=Now() + LEADERSHIP_SECONDS)
         return self._database.write(lambda connection: connection.execute(take).rowcount) > 0
 
     def resign(self, runner: str) -> None:
@@ -139,66 +142,66 @@ class QueueStore:
     def project_use(self) -> ProjectUse:
         return self._database.read(preemptible.read_project_usage)
 
-    def holds(self, numbers: Collection[int] | None = None) -> list[Reservation]:
-        """Of these tickets, or of all."""
+    def nominated(self, numbers: Collection[int] | None = None) -> list[Reservation]:
+        """Return the nominations of these tickets, or of all."""
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
-    def tenancy(self, shard: str, priority: int) -> PreemptionCandidates:
-        """For a preemptor of that priority."""
+    def preemption_candidates(self, shard: str, priority: int) -> PreemptionCandidates:
+        """Return what a preemptor with this priority could preempt in the shard."""
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
             found = preemptible.add_gang_members(
                 connection, preemptible.find_below_priority(connection, shard, priority)
             )
-            budgets = {key for tenant in found if (key := tenant.request.budget_key)}
+            budgets = {key for placed in found if (key := placed.request.budget_key)}
             return PreemptionCandidates(
                 found, disruptions.notified(connection), disruptions.standings(connection, budgets)
             )
 
         return self._database.snapshot(read)
 
-    def tenants_on(self, node_id: int) -> list[PlacedInstance]:
+    def instances_on(self, node_id: int) -> list[PlacedInstance]:
         return self._database.read(lambda connection: preemptible.find_on_node(connection, node_id))
 
-    def place(self, placings: Mapping[int, ProposedPlacement], limits: Quotas, deadline: float) -> PlacementResult:
-        """Raises AlreadyAnswered, and then places none."""
-        return self._whole(
-            functools.partial(place.place, limits=limits, deadline=deadline, atlas=self._atlas), placings
+    def place(self, placements: Mapping[int, ProposedPlacement], limits: Quotas, deadline: float) -> PlacementResult:
+        """Claim the placements. Raises AlreadyAnswered, and then places none."""
+        return self._retry_without_partial(
+            functools.partial(place.place, limits=limits, deadline=deadline, atlas=self._host_labels), placements
         )
 
-    def confirm(self, placings: Mapping[int, ProposedPlacement]) -> PlacementResult:
-        return self._whole(place.confirm, placings)
+    def confirm(self, placements: Mapping[int, ProposedPlacement]) -> PlacementResult:
+        return self._retry_without_partial(place.confirm, placements)
 
     def nominate(self, nomination: nominations.Nomination, limits: Quotas) -> bool:
-        """False if the ledger has changed so that it no longer holds."""
+        """Store a nomination. Return False if the ledger has changed so that it is no longer valid."""
         try:
             self._database.write(lambda connection: nominations.nominate(connection, nomination, limits))
         except nominations.StaleNomination:
             return False
         return True
 
-    def give_up_room(self, numbers: Collection[int]) -> None:
+    def release_nominations(self, numbers: Collection[int]) -> None:
         def write(connection: sa.Connection) -> None:
             nominations.release(connection, tickets.lock_waiting(connection, numbers))
 
         self._database.write(write)
 
     def record_refusals(self, refusals: Mapping[int, Refused | Failed]) -> set[int]:
-        """Count an attempt of each ticket, and say which are no longer waiting."""
+        """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
         if not refusals:
             return set()
         return self._database.write(lambda connection: tickets.record_refusals(connection, refusals))
 
-    def settle(self, answers: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
-        if answers:
-            self._database.write(lambda connection: close.settle(connection, answers, gang_timeout))
+    def finish(self, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
+        if results:
+            self._database.write(lambda connection: close.settle(connection, results, gang_timeout))
 
-    def _whole(
-        self, work: Callable[..., PlacementResult], placings: Mapping[int, ProposedPlacement]
+    def _retry_without_partial(
+        self, work: Callable[..., PlacementResult], placements: Mapping[int, ProposedPlacement]
     ) -> PlacementResult:
-        while placings:
+        while placements:
             try:
-                return self._database.write(functools.partial(work, placings=placings))
-            except place.PartialPlacement as torn:
-                placings = {index: each for index, each in placings.items() if index not in torn.indexes}
+                return self._database.write(functools.partial(work, placings=placements))
+            except place.PartialPlacement as partial:
+                placements = {index: each for index, each in placements.items() if index not in partial.indexes}
         return PlacementResult({}, set(), {})

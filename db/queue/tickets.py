@@ -1,4 +1,4 @@
-"""Reading, locking and rewriting tickets."""
+"""Reads, locks and updates tickets."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
@@ -22,7 +22,7 @@ _ROWS_PER_UPDATE = 250
 _decode_request = msgspec.json.Decoder(Request).decode
 _decode_decision = msgspec.json.Decoder(Decision).decode
 _decode_victim = msgspec.json.Decoder(Victim).decode
-_HELD = sa.select(reservations.c.ticket, nodes.c.host, reservations.c.expires_at).join_from(
+_NOMINATED_HOSTS = sa.select(reservations.c.ticket, nodes.c.host, reservations.c.expires_at).join_from(
     reservations, nodes, reservations.c.node_id == nodes.c.id
 )
 _VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).order_by(evictions.c.instance)
@@ -35,7 +35,7 @@ class QueueHead(NamedTuple):
 
 
 class TicketRow(NamedTuple):
-    """A row of `tickets`, decoded."""
+    """A decoded row of the table `tickets`."""
 
     number: int
     status: TicketStatus
@@ -48,12 +48,12 @@ class TicketRow(NamedTuple):
 
     def ticket(self, now: float, **details: Any) -> Ticket:
         request, decision = self.request, self.decision
-        told: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
         if isinstance(decision, Placed):
-            told = {"shard": decision.shard, "placements": decision.placements}
+            fields = {"shard": decision.shard, "placements": decision.placements}
         elif decision:
             funnel = decision.funnel if isinstance(decision, Refused) else ()
-            told = {"shard": decision.shard, "error": decision.error, "message": decision.message, "funnel": funnel}
+            fields = {"shard": decision.shard, "error": decision.error, "message": decision.message, "funnel": funnel}
         return Ticket(
             status=self.status,
             id=request.id,
@@ -65,102 +65,106 @@ class TicketRow(NamedTuple):
             submitted_at=self.submitted_at,
             wait_seconds=max(0.0, (self.finished_at or now) - self.submitted_at),
             attempts=self.attempts,
-            **told | details,
+            **fields | details,
         )
 
 
 def encode_request(request: Request) -> str:
-    """With its resources in the order that they were given, which the funnel follows."""
+    """Encode a request with its resources in their original order, which the funnel follows."""
     return msgspec.json.encode(request).decode()
 
 
-def take_head(connection: sa.Connection) -> QueueHead:
-    """Keep others from adding or withdrawing tickets, and get the version to stamp this transaction's with."""
+def lock_head(connection: sa.Connection) -> QueueHead:
+    """Lock the queue's head, so that nobody else can add or cancel tickets, and return the version for this
+    transaction.
+    """
     connection.execute(queue_head.update().values(version=plus_one(queue_head.c.version)))
     return QueueHead(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
 
 
 def lock(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
-    """The rows are changed, not just locked, for Galera's sake."""
-    for some in chunks(sorted(numbers)):
-        connection.execute(tickets.update().where(tickets.c.number.in_(some)).values(turns=plus_one(tickets.c.turns)))
-    return numbered(connection, numbers)
+    """Lock tickets. The rows are updated, because Galera detects only conflicting writes."""
+    for chunk in chunks(sorted(numbers)):
+        connection.execute(tickets.update().where(tickets.c.number.in_(chunk)).values(turns=plus_one(tickets.c.turns)))
+    return by_numbers(connection, numbers)
 
 
 def lock_waiting(connection: sa.Connection, numbers: Collection[int]) -> set[int]:
-    return {stub.number for stub in lock(connection, numbers) if stub.status is TicketStatus.WAITING}
+    return {ticket_row.number for ticket_row in lock(connection, numbers) if ticket_row.status is TicketStatus.WAITING}
 
 
-def save(connection: sa.Connection, stubs: Sequence[TicketRow], version: int | None = None) -> None:
-    """Rewrite locked tickets. A runner other than this one learns of it at once only if they get a `version`."""
+def save(connection: sa.Connection, ticket_rows: Sequence[TicketRow], version: int | None = None) -> None:
+    """Update locked tickets. Another router's runner notices the change at once only if `version` is given."""
     stamp = {} if version is None else {"version": version}
     rows = [
         {
-            "number": stub.number,
-            "status": stub.status.value,
-            "due_at": stub.due_at,
-            "finished_at": stub.finished_at,
-            "attempts": stub.attempts,
-            "decision": stub.decision and encode(stub.decision),
+            "number": ticket_row.number,
+            "status": ticket_row.status.value,
+            "due_at": ticket_row.due_at,
+            "finished_at": ticket_row.finished_at,
+            "attempts": ticket_row.attempts,
+            "decision": ticket_row.decision and encode(ticket_row.decision),
             **stamp,
         }
-        for stub in stubs
+        for ticket_row in ticket_rows
     ]
-    for some in chunks(rows, _ROWS_PER_UPDATE):
-        _update(connection, some)
+    for chunk in chunks(rows, _ROWS_PER_UPDATE):
+        _update(connection, chunk)
 
 
 def record_refusals(connection: sa.Connection, refusals: Mapping[int, Refused | Failed]) -> set[int]:
-    """Count an attempt of each, and say which are no longer waiting."""
-    waiting = [stub for stub in lock(connection, refusals) if stub.status is TicketStatus.WAITING]
-    save(connection, [stub._replace(attempts=stub.attempts + 1, decision=refusals[stub.number]) for stub in waiting])
-    return refusals.keys() - {stub.number for stub in waiting}
+    """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
+    waiting = [ticket_row for ticket_row in lock(connection, refusals) if ticket_row.status is TicketStatus.WAITING]
+    save(connection, [ticket_row._replace(attempts=ticket_row.attempts + 1, decision=refusals[ticket_row.number]) for ticket_row in waiting])
+    return refusals.keys() - {ticket_row.number for ticket_row in waiting}
 
 
 def read(connection: sa.Connection, *conditions: Any, limit: int | None = None) -> list[TicketRow]:
-    """In one statement, and oldest first."""
-    return _stubs(connection.execute(sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit)))
+    """Read tickets in one statement, oldest first."""
+    return _decode_rows(connection.execute(sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit)))
 
 
-def among(
+def read_where_in(
     connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any], *conditions: Any
 ) -> list[TicketRow]:
     rows = rows_among(connection, sa.select(tickets).where(*conditions), column, list(values))
-    return _stubs(sorted(rows, key=lambda row: row.number))
+    return _decode_rows(sorted(rows, key=lambda row: row.number))
 
 
-def numbered(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
-    return among(connection, tickets.c.number, numbers)
+def by_numbers(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
+    return read_where_in(connection, tickets.c.number, numbers)
 
 
 def of_instances(connection: sa.Connection, instances: Sequence[str]) -> dict[str, TicketRow]:
-    """The latest ticket of each instance that has one."""
+    """Return the latest ticket of each instance that has one."""
     numbers = dict(rows_among(connection, sa.select(ticket_instances), ticket_instances.c.instance, instances))
-    found = {stub.number: stub for stub in numbered(connection, set(numbers.values()))}
+    found = {ticket_row.number: ticket_row for ticket_row in by_numbers(connection, set(numbers.values()))}
     return {instance: found[number] for instance, number in numbers.items() if number in found}
 
 
 def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, TicketRow]:
-    """For each name, the latest ticket of the request with that id, or else of that instance."""
-    by_id = {stub.request.id: stub for stub in among(connection, tickets.c.request_id, names)}
+    """Return, for each name, the latest ticket of the request with that id, or else of the instance with that name."""
+    by_id = {ticket_row.request.id: ticket_row for ticket_row in read_where_in(connection, tickets.c.request_id, names)}
     return of_instances(connection, [name for name in names if name not in by_id]) | by_id
 
 
 def outcomes(connection: sa.Connection, names: Sequence[str]) -> list[Ticket]:
     found = named(connection, names)
-    told = dict(zip(found, described(connection, list(found.values())), strict=True))
-    return [told.get(name) or Ticket(status=TicketStatus.UNKNOWN, id=name) for name in names]
+    fields = dict(zip(found, to_tickets(connection, list(found.values())), strict=True))
+    return [fields.get(name) or Ticket(status=TicketStatus.UNKNOWN, id=name) for name in names]
 
 
-def concerning(connection: sa.Connection, name: str) -> list[Ticket]:
-    """The ticket of the request or instance, and those that took the instance as a victim, oldest first."""
+def tickets_for(connection: sa.Connection, name: str) -> list[Ticket]:
+    """Return the ticket of a request or an instance, and the tickets that chose the instance as a victim,
+    oldest first.
+    """
     preemptors = connection.scalars(sa.select(evictions.c.ticket).where(evictions.c.instance == name)).all()
-    own = [stub.number for stub in named(connection, [name]).values()]
-    return described(connection, numbered(connection, {*own, *preemptors}))
+    own = [ticket_row.number for ticket_row in named(connection, [name]).values()]
+    return to_tickets(connection, by_numbers(connection, {*own, *preemptors}))
 
 
 def with_victims(ticket: Ticket, names: Collection[str]) -> Ticket:
-    """The ticket with only those of its victims."""
+    """Return the ticket with only the named victims."""
     wanted = set(names)
     return msgspec.structs.replace(ticket, victims=tuple(each for each in ticket.victims if each.instance in wanted))
 
@@ -169,42 +173,42 @@ def waiters(connection: sa.Connection) -> list[Waiter]:
     return [waiter_of(members) for members in by_gang(read(connection, IS_OPEN))]
 
 
-def by_gang(stubs: Iterable[TicketRow]) -> list[list[TicketRow]]:
-    """Open tickets as they wait: the members of a gang together, and each other one alone."""
-    together: dict[object, list[TicketRow]] = {}
-    for stub in stubs:
-        together.setdefault(stub.request.gang_key or stub.number, []).append(stub)
-    return list(together.values())
+def by_gang(ticket_rows: Iterable[TicketRow]) -> list[list[TicketRow]]:
+    """Group tickets as they wait, with the members of a gang together and every other ticket alone."""
+    groups: dict[object, list[TicketRow]] = {}
+    for ticket_row in ticket_rows:
+        groups.setdefault(ticket_row.request.gang_key or ticket_row.number, []).append(ticket_row)
+    return list(groups.values())
 
 
 def waiter_of(members: Sequence[TicketRow]) -> Waiter:
-    requests = tuple(stub.request for stub in members)
+    requests = tuple(ticket_row.request for ticket_row in members)
     return Waiter(members[0].number, max(request.priority for request in requests), requests[0].project, requests)
 
 
-def described(connection: sa.Connection, stubs: Sequence[TicketRow]) -> list[Ticket]:
-    """With their held room, their victims, and how far their gangs have come."""
-    if not stubs:
+def to_tickets(connection: sa.Connection, ticket_rows: Sequence[TicketRow]) -> list[Ticket]:
+    """Convert rows to tickets, with their nominated hosts, their victims and the progress of their gangs."""
+    if not ticket_rows:
         return []
-    now, numbers = read_clock(connection), [stub.number for stub in stubs]
+    now, numbers = read_clock(connection), [ticket_row.number for ticket_row in ticket_rows]
     details: dict[int, dict[str, Any]] = {number: {} for number in numbers}
-    for number, host, until in sorted(rows_among(connection, _HELD, reservations.c.ticket, numbers)):
+    for number, host, until in sorted(rows_among(connection, _NOMINATED_HOSTS, reservations.c.ticket, numbers)):
         details[number] |= {"held": (*details[number].get("held", ()), host), "held_until": until}
     victims: dict[int, list[Victim]] = {}
     for number, text, is_placed in rows_among(connection, _VICTIMS, evictions.c.ticket, numbers):
         victims.setdefault(number, []).append(msgspec.structs.replace(_decode_victim(text), released=not is_placed))
-    gathering = [stub for stub in stubs if stub.status is TicketStatus.GATHERING]
+    gathering = [ticket_row for ticket_row in ticket_rows if ticket_row.status is TicketStatus.GATHERING]
     counts = sa.select(tickets.c.gang_key, sa.func.count()).where(IS_OPEN).group_by(tickets.c.gang_key)
     arrived = dict(rows_among(connection, counts, tickets.c.gang_key, list({s.request.gang_key for s in gathering})))
-    for stub in gathering:
-        size, left = stub.request.gang and stub.request.gang.size, max(0.0, (stub.due_at or now) - now)
-        message = f"its gang has {arrived.get(stub.request.gang_key)} of {size} members, and times out in {left:.0f} s"
-        details[stub.number]["message"] = message
-    return [stub.ticket(now, victims=tuple(victims.get(stub.number, ())), **details[stub.number]) for stub in stubs]
+    for ticket_row in gathering:
+        size, left = ticket_row.request.gang and ticket_row.request.gang.size, max(0.0, (ticket_row.due_at or now) - now)
+        message = f"its gang has {arrived.get(ticket_row.request.gang_key)} of {size} members, and times out in {left:.0f} s"
+        details[ticket_row.number]["message"] = message
+    return [ticket_row.ticket(now, victims=tuple(victims.get(ticket_row.number, ())), **details[ticket_row.number]) for ticket_row in ticket_rows]
 
 
 def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
-    """One statement, where MySQL's driver would send one a row. Built by hand, as `node_locks.save_usage` is."""
+    """Update rows in one statement, because MySQL's driver would send one for each row."""
     marker = "?" if connection.dialect.paramstyle == "qmark" else "%s"
     settings, values = [], []
     for name in rows[0].keys() - {"number"}:
@@ -220,7 +224,7 @@ def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> Non
     connection.exec_driver_sql(f"UPDATE tickets SET {', '.join(settings)} WHERE number IN ({listed})", tuple(values))
 
 
-def _stubs(rows: Iterable[Any]) -> list[TicketRow]:
+def _decode_rows(rows: Iterable[Any]) -> list[TicketRow]:
     return [
         TicketRow(
             row.number,

@@ -71,7 +71,7 @@ def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
             if claim.assignment and claim.node_id in usage:
                 usage[claim.node_id].assign(claim.assignment)
         current = next((it for it in instance_claims if it.state not in (ClaimState.TARGET, ClaimState.LEFT)), None)
-        if current and (node := nodes_by_id.get(current.node_id)) and _is_constrained(current, node):
+        if current and (node := nodes_by_id.get(current.node_id)) and CONSTRAINTS.needs_audit(current.request, node):
             constrained.append(current)
     claim_counts = [(examples[key], count) for key, count in counts.items()]
     for claim, count in claim_counts:
@@ -108,9 +108,6 @@ def _freeze(amounts: Mapping[str, int] | None) -> tuple[tuple[str, int], ...] | 
     return None if amounts is None else tuple(amounts.items())
 
 
-def _is_constrained(placed: PlacedInstance, node: Node) -> bool:
-    request = placed.request
-    return bool(node.taints or request.host_selector or request.group or request.has_neighbours)
 
 
 def _check_shard_membership(connection: sa.Connection) -> Iterator[Finding]:
@@ -168,29 +165,23 @@ def _format(usage: NodeUsage) -> str:
 def _check_group(members: list[tuple[PlacedInstance, int]]) -> Iterator[Finding]:
     request = members[0][0].request
     name = "/".join(filter(None, (request.project, request.group.name if request.group else None)))
-    if faults := _group_breaches([(member, count) for member, count in members if not member.is_excused]):
-        yield from (Finding("fault", "group", name, f"the group {name} {breach}") for breach in faults)
+    if faults := _group_violations([(member, count) for member, count in members if not member.is_excused]):
+        yield from (Finding("fault", "group", name, f"the group {name} {violation}") for violation in faults)
     else:
-        for breach in _group_breaches(members):
-            yield Finding("notice", "group", name, f"the group {name} {breach}, through adoption")
+        for violation in _group_violations(members):
+            yield Finding("notice", "group", name, f"the group {name} {violation}, through adoption")
 
 
-def _group_breaches(members: list[tuple[PlacedInstance, int]]) -> list[str]:
+def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     by_host: Counter[str] = Counter()
     for member, count in members:
         by_host[member.host] += count
-    stated = {group.rule: group for member, _ in members if (group := member.request.group)}
-    # Under Nova each member's flavor says what the group is over, so only the others must agree.
-    agreed = {group.rule for member, _ in members if (group := member.request.group) and not member.request.terms}
-    breaches = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
-    # A group's only member takes the group with it when it moves.
+    requests = {group.rule: member.request for member, _ in members if (group := member.request.group)}
+    # Under Nova, each member's flavor sets the topology key, so only members without that waiver must agree.
+    agreed = {group.rule for member, _ in members if (group := member.request.group) and Waiver.GROUP_POLICY not in member.request.waivers}
+    problems = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
+    # A group's only member takes the group with it when it moves, so it violates nothing.
     is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
-    for group in stated.values():
-        if group.binds_host and len(by_host) > 1 and not is_alone:
-            breaches.append(f"has affinity, but is on {len(by_host)} hosts")
-        breaches += [
-            f"allows {group.host_limit} on a host, but has {count} on {host}"
-            for host, count in sorted(by_host.items())
-            if group.host_limit and count > group.host_limit
-        ]
-    return breaches
+    for request in () if is_alone else requests.values():
+        problems += CONSTRAINTS.group_violations(request, by_host)
+    return problems

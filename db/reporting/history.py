@@ -1,7 +1,7 @@
-"""The history of decisions: a row for each lot that a router wrote, holding its entries in one packed document.
+"""Stores the history of decisions. Each row holds one batch of a router's entries in a compressed document.
 
-A row and an index entry for each request would cost about as much as its claim. Instead a row lists a checksum of
-each of its names, and a search, which is rare, scans those lists.
+A row and an index entry for each request would cost about as much as its claim. Instead a row lists a checksum of each
+request id and instance name, and a search, which is rare, scans those lists.
 """
 
 import base64
@@ -21,24 +21,27 @@ from shardsched.db.sql.database import Database
 from shardsched.model.decision import Decision, Failed, Placed, Refused, Share
 from shardsched.model.history import Account, Choice, RunnerUp, Visit, decode_details
 
-# The longest that a router keeps an entry before it starts to write it.
+# The longest that a router buffers an entry before it starts to write it.
 LINGER_SECONDS: Final = 0.25
 ACCOUNTS_SHOWN: Final = 20
-_ROWS_TRIMMED_AT_ONCE: Final = 20_000
+_MAX_TRIMMED_ROWS: Final = 20_000
 
 
 class StoredVisit(msgspec.Struct, array_like=True, gc=False):
-    """A Visit as it is stored. `note` is the worker's, still encoded."""
+    """The stored form of a Visit. `details` comes from the worker, and is still encoded."""
 
     shard: str
     worker: str | None
     resends: int
-    note: bytes
-    setback: Refused | Failed | None
+    details: bytes
+    failure: Refused | Failed | None
 
 
 class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
-    """An Account as it is stored. Of the request it has only these fields, so no hint or property is kept."""
+    """The stored form of an Account.
+
+    It has only these fields of the request, so no hint or image property is stored.
+    """
 
     request_id: str
     instances: tuple[str, ...]
@@ -47,8 +50,8 @@ class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
     project: str | None
     answered_at: float
     seconds: float
-    itinerary: tuple[str | None, str, tuple[str, ...]]
-    stops: list[StoredVisit]
+    route: tuple[str | None, str, tuple[str, ...]]
+    visits: list[StoredVisit]
     decision: Decision
     operation: str = "schedule"
 
@@ -72,24 +75,24 @@ class History:
         self._database.write(lambda connection: connection.execute(history.insert(), row))
 
     def trim(self, instances: int) -> None:
-        """Delete the oldest rows that are not needed to keep the decisions on that many instances."""
+        """Delete the oldest rows, keeping at least the decisions for this many instances."""
         total = sa.select(sa.func.sum(history.c.instances))
-        oldest = sa.select(history.c.id, history.c.instances).order_by(history.c.id).limit(_ROWS_TRIMMED_AT_ONCE)
+        oldest = sa.select(history.c.id, history.c.instances).order_by(history.c.id).limit(_MAX_TRIMMED_ROWS)
 
-        def last_to_go(connection: sa.Connection) -> int | None:
+        def last_row_to_delete(connection: sa.Connection) -> int | None:
             excess, last = int(connection.scalar(total) or 0) - instances, None
             for row_id, size in (
-                connection.execute(oldest.limit(min(excess, _ROWS_TRIMMED_AT_ONCE))) if excess > 0 else ()
+                connection.execute(oldest.limit(min(excess, _MAX_TRIMMED_ROWS))) if excess > 0 else ()
             ):
                 if (excess := excess - size) >= 0:
                     last = row_id
             return last
 
-        if (last := self._database.snapshot(last_to_go)) is not None:
+        if (last := self._database.snapshot(last_row_to_delete)) is not None:
             self._database.write(lambda connection: connection.execute(history.delete().where(history.c.id <= last)))
 
     def why(self, name: str) -> list[Account]:
-        """The latest answers to the requests with that id or instance, oldest first."""
+        """Return the latest accounts of the requests with this id or instance, oldest first."""
 
         def search() -> list[Account]:
             listed = history.c.checksums.contains(_checksums([name]))
@@ -103,14 +106,14 @@ class History:
         return found[::-1]
 
     def refusals(self, count: int) -> list[Account]:
-        """The latest, newest first."""
+        """Return the latest refusals, newest first."""
         return self._latest(history.c.refusals > 0, lambda entry: isinstance(entry.decision, Refused), count)
 
     def _latest(
         self, where: sa.ColumnElement[bool], wanted: Callable[[HistoryEntry], bool], count: int
     ) -> list[Account]:
         def entries(connection: sa.Connection) -> Iterator[HistoryEntry]:
-            # A write that is repeated after a lost connection can leave two copies.
+            # A write that is retried after a lost connection can leave two copies of a row.
             seen = set()
             rows = sa.select(history.c.id).where(where).order_by(history.c.id.desc()).limit(10 * count)
             for row_id in connection.scalars(rows).all():
@@ -129,8 +132,8 @@ def _checksums(names: Sequence[str]) -> str:
 
 def _account(entry: HistoryEntry) -> Account:
     choices: tuple[Choice, ...] = ()
-    if isinstance(entry.decision, Placed) and entry.stops and entry.stops[-1].note:
-        _, grounds = decode_details(entry.stops[-1].note)
+    if isinstance(entry.decision, Placed) and entry.visits and entry.visits[-1].details:
+        _, scores = decode_details(entry.visits[-1].details)
         choices = tuple(
             Choice(
                 placement.instance,
@@ -141,18 +144,18 @@ def _account(entry: HistoryEntry) -> Account:
                 tuple(Share(*share) for share in shares),
                 tuple(RunnerUp(*other) for other in others),
             )
-            for placement, (hosts, passed, shares, others) in zip(entry.decision.placements, grounds, strict=False)
+            for placement, (hosts, passed, shares, others) in zip(entry.decision.placements, scores, strict=False)
         )
-    asked = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
-    visits = tuple(map(_visit, entry.stops))
+    request_fields = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
+    visits = tuple(map(_visit, entry.visits))
     return Account(
-        *asked, entry.answered_at, entry.seconds, *entry.itinerary, visits, entry.decision, choices, entry.operation
+        *request_fields, entry.answered_at, entry.seconds, *entry.route, visits, entry.decision, choices, entry.operation
     )
 
 
-def _visit(stop: StoredVisit) -> Visit:
-    attempts = decode_details(stop.note)[0] if stop.note else 0
-    setback = stop.setback
-    error, message = (setback.error, setback.message) if setback else (None, "")
-    funnel = setback.funnel if isinstance(setback, Refused) else ()
-    return Visit(stop.shard, stop.worker, attempts, stop.resends, error, message, funnel)
+def _visit(visit: StoredVisit) -> Visit:
+    attempts = decode_details(visit.details)[0] if visit.details else 0
+    failure = visit.failure
+    error, message = (failure.error, failure.message) if failure else (None, "")
+    funnel = failure.funnel if isinstance(failure, Refused) else ()
+    return Visit(visit.shard, visit.worker, attempts, visit.resends, error, message, funnel)

@@ -1,4 +1,4 @@
-"""Reading the ledger for operators and for orchestrators that reconcile."""
+"""Lists hosts, allocations and shards, for operators and for orchestrators that reconcile their state."""
 
 import math
 from collections import Counter
@@ -27,7 +27,7 @@ from shardsched.model.numa.assignment import public_fields
 
 
 class ShardSummary(msgspec.Struct):
-    """`capacity` includes that of disabled hosts."""
+    """One shard's totals. `capacity` includes disabled hosts."""
 
     shard: str
     hosts: int = 0
@@ -39,7 +39,10 @@ class ShardSummary(msgspec.Struct):
 
 
 def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[HostRow]:
-    """A host with several nodes has the sum of their resources, and the traits of any."""
+    """Return a page of hosts.
+
+    A host with several nodes has the sum of their resources and the union of their traits.
+    """
     names = connection.scalars(
         sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or "")).order_by(nodes.c.host).limit(limit + 1)
     ).all()
@@ -48,37 +51,37 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
     nodes_of = _by_host(rows_among(connection, sa.select(nodes).order_by(nodes.c.name), nodes.c.host, shown))
 
     def row(name: str) -> HostRow:
-        its = nodes_of[name]
+        host_nodes = nodes_of[name]
         capacity: Counter[str] = Counter()
         used: Counter[str] = Counter()
         instances = 0
-        for node in its:
-            capacity.update({kind: resource.capacity for kind, resource in decode_resources(node.resources).items()})
+        for node in host_nodes:
+            capacity.update({resource_class: resource.capacity for resource_class, resource in decode_resources(node.resources).items()})
             usage = decode_usage(node.usage)
             used.update(usage.used)
             instances += usage.instances
-        facts = _facts_of(its)
+        attributes = _merge_attributes(host_nodes)
         return HostRow(
             name=name,
-            shard=its[0].shard,
-            enabled=any(node.enabled for node in its),
+            shard=host_nodes[0].shard,
+            enabled=any(node.enabled for node in host_nodes),
             instances=instances,
             capacity=dict(capacity),
             used=dict.fromkeys(capacity, 0) | dict(used),
-            traits=tuple(sorted(facts.traits)),
-            labels=facts.labels,
+            traits=tuple(sorted(attributes.traits)),
+            labels=attributes.labels,
             aggregates=names_of.get(name, ()),
-            taints=facts.taints,
-            conditions=facts.conditions,
+            taints=attributes.taints,
+            conditions=attributes.conditions,
         )
 
     return Page(tuple(map(row, shown)), shown[-1] if len(names) > limit else None)
 
 
 def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Page[Allocation]:
-    """An instance that is moving can have a row for each end, and then has both on one page.
+    """Return a page of allocations, without provisional claims.
 
-    A provisional claim has none, since its request may yet be refused.
+    A moving instance has two rows, always on the same page.
     """
     after = claims.c.instance > (marker or "")
     after &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
@@ -112,34 +115,34 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         request, resources = decode_shape(row.request), dict(charged(row.request, row.charge) or {})
         group = request.group.name if request.group else None
         owner = row.request_id, request.project, group, row.state, row.expires_at
-        exact = public_fields(decode_assignment(row.assignment))
-        items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, **exact))
+        assigned = public_fields(decode_assignment(row.assignment))
+        items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, **assigned))
     return Page(tuple(items), items[-1].instance if more and items else None)
 
 
 def dump(connection: sa.Connection) -> Inventory:
-    """An inventory has no nodes, so a host with several is written as their sum, and takes what any one would."""
+    """Return the whole inventory. A host with several nodes is written as their sum, with the loosest unit limits."""
     listed = []
-    held = images.held(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
-    for name, its in _by_host(connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()).items():
+    images_by_node = images.held(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
+    for name, host_nodes in _by_host(connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()).items():
         parts: dict[str, list[Resource]] = {}
-        for node in its:
-            for kind, resource in decode_resources(node.resources).items():
-                parts.setdefault(kind, []).append(resource)
-        resources, facts = {kind: _sum(each) for kind, each in parts.items()}, _facts_of(its)
-        enabled = any(node.enabled for node in its)
+        for node in host_nodes:
+            for resource_class, resource in decode_resources(node.resources).items():
+                parts.setdefault(resource_class, []).append(resource)
+        resources, attributes = {resource_class: _sum(each) for resource_class, each in parts.items()}, _merge_attributes(host_nodes)
+        enabled = any(node.enabled for node in host_nodes)
         listed.append(
             Host(
-                *(name, resources, tuple(sorted(facts.traits)), facts.labels, facts.attributes, enabled),
-                taints=facts.taints,
-                conditions=facts.conditions,
-                architecture=facts.architecture or None,
-                bandwidth_mbps=facts.bandwidth_mbps or None,
-                images=tuple(sorted(held.get(its[0].id, ()))) or None,
-                **(msgspec.structs.asdict(topology) if (topology := decode_topology(its[0].topology)) else {}),
+                *(name, resources, tuple(sorted(attributes.traits)), attributes.labels, attributes.attributes, enabled),
+                taints=attributes.taints,
+                conditions=attributes.conditions,
+                architecture=attributes.architecture or None,
+                bandwidth_mbps=attributes.bandwidth_mbps or None,
+                images=tuple(sorted(images_by_node.get(host_nodes[0].id, ()))) or None,
+                **(msgspec.structs.asdict(topology) if (topology := decode_topology(host_nodes[0].topology)) else {}),
             )
         )
-    # Nova lets an aggregate keep a host that has no node, which no inventory may.
+    # Nova allows an aggregate to list a host that has no node, but an inventory does not.
     known = {host.name for host in listed}
     grouped = [
         Aggregate(each.name, tuple(host for host in each.hosts if host in known), each.metadata)
@@ -156,9 +159,9 @@ def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
     return grouped
 
 
-def _facts_of(its: Sequence[Any]) -> NodeFacts:
-    """The traits of any of a host's nodes, and the labels and attributes on which all agree."""
-    first, *others = (decode_facts(node.facts) for node in its)
+def _merge_attributes(host_nodes: Sequence[Any]) -> NodeFacts:
+    """Merge a host's nodes into the union of their traits, and the labels and attributes on which they all agree."""
+    first, *others = (decode_facts(node.facts) for node in host_nodes)
     if not others:
         return first
     return NodeFacts(
@@ -186,7 +189,7 @@ def _sum(parts: Sequence[Resource]) -> Resource:
 
 
 def shard_names(connection: sa.Connection) -> set[str]:
-    """The shards that aggregates name, and the default."""
+    """Return the shards that aggregates name, and the default shard."""
     return {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates.defining(connection)}
 
 
@@ -194,8 +197,8 @@ def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[s
     found = {
         shard: ShardSummary(shard, workers=workers[shard]) for shard in {*shard_names(connection), *workers, *also}
     }
-    alike = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
-    for shard, resources, usage_text, count in connection.execute(sa.select(*alike, sa.func.count()).group_by(*alike)):
+    group_by = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
+    for shard, resources, usage_text, count in connection.execute(sa.select(*group_by, sa.func.count()).group_by(*group_by)):
         summary, usage = found.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
         summary.instances += usage.instances * count
         for name, resource in decode_resources(resources).items():
@@ -205,8 +208,8 @@ def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[s
             summary.used[name] = summary.used.get(name, 0) + used * count
     distinct = sa.func.count(nodes.c.host.distinct())
     disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
-    for shard, total, off in connection.execute(sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)):
-        found[shard].hosts, found[shard].disabled = total, off
+    for shard, total, disabled_count in connection.execute(sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)):
+        found[shard].hosts, found[shard].disabled = total, disabled_count
     return [found[shard] for shard in sorted(found)]
 
 
@@ -227,7 +230,7 @@ def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, s
 def instances_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:
     named = rows_among(connection, sa.select(claims.c.instance), claims.c.instance, ids)
     found = {instance: [instance] for (instance,) in named}
-    # No index serves this: it would slow every claim for the sake of a rare command.
+    # This query has no index, because one would slow every claim for the sake of a rare command.
     by_request = sa.select(claims.c.request_id, claims.c.instance).distinct().order_by(claims.c.instance)
     others = [name for name in ids if name not in found]
     for request_id, instance in rows_among(connection, by_request, claims.c.request_id, others):

@@ -1,7 +1,7 @@
-"""Copies of calls that their callers gave up on, and that must no longer take effect.
+"""Cancels copies of calls that their callers have abandoned, so that they can no longer take effect.
 
-A router does its own transactions only if they end with the call still wanted. For work that it hands to workers, a
-cancellation raises every worker's epoch, and a router reads the cancellations whenever it finds an epoch changed.
+A router checks at the end of each of its own transactions that the call is not cancelled. For work that it sends to
+workers, a cancellation raises every worker's epoch, and a router rereads the cancellations whenever an epoch changes.
 """
 
 from collections.abc import Collection
@@ -14,13 +14,13 @@ from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now, read_clock, upsert
 from shardsched.model.errors import Abandoned
 
-KEPT_SECONDS: Final = 86_400
+RETENTION_SECONDS: Final = 86_400
 
 _FIND = sa.select(cancelled_calls.c.token).where(cancelled_calls.c.token == sa.bindparam("token"))
 
 
 def cancel(database: Database, tokens: Collection[str]) -> None:
-    """When this returns, each of the calls has had all the effect that it ever will, or holds the locks for it."""
+    """Cancel calls. When this returns, each has either had all its effect already or holds the locks for it."""
 
     def record(connection: sa.Connection) -> None:
         now = read_clock(connection)
@@ -28,9 +28,9 @@ def cancel(database: Database, tokens: Collection[str]) -> None:
         upsert(connection, cancelled_calls, rows, {"cancelled_at": Now()})
 
     database.write(record)
-    # One at a time, so that waiting for a frozen worker's row keeps no other worker waiting.
-    everyone = sa.select(workers.c.shard, workers.c.name)
-    for shard, name in database.read(lambda connection: connection.execute(everyone).all()):
+    # Each worker is fenced in its own transaction, so that waiting for a frozen worker's row blocks no other worker.
+    all_workers = sa.select(workers.c.shard, workers.c.name)
+    for shard, name in database.read(lambda connection: connection.execute(all_workers).all()):
         fence = workers.update().where(workers.c.shard == shard, workers.c.name == name)
         _execute(database, fence.values(epoch=workers.c.epoch + 1))
 
@@ -39,14 +39,17 @@ def cancelled(connection: sa.Connection) -> frozenset[str]:
     return frozenset(connection.scalars(sa.select(cancelled_calls.c.token)))
 
 
-def require_wanted(connection: sa.Connection, token: str) -> None:
-    """Call it last in a transaction: a later copy then waits for this one's locks, and so comes after it."""
+def require_not_cancelled(connection: sa.Connection, token: str) -> None:
+    """Raise Abandoned if the call is cancelled.
+
+    Call this last, so that a later copy waits for this transaction's locks.
+    """
     if connection.scalar(_FIND, {"token": token}):
         raise Abandoned
 
 
-def forget_old(database: Database, now: float) -> None:
-    _execute(database, cancelled_calls.delete().where(cancelled_calls.c.cancelled_at < now - KEPT_SECONDS))
+def delete_old(database: Database, now: float) -> None:
+    _execute(database, cancelled_calls.delete().where(cancelled_calls.c.cancelled_at < now - RETENTION_SECONDS))
 
 
 def _execute(database: Database, statement: sa.Executable) -> None:

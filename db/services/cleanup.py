@@ -1,4 +1,4 @@
-"""Deleting what is no longer needed, a little at a time. Any worker may do it at any moment."""
+"""Deletes rows that are no longer needed, a limited number at a time. Any worker may do this at any moment."""
 
 from typing import Any, Final
 
@@ -19,47 +19,42 @@ from shardsched.db.sql.dialects import read_clock
 # A worker that falls further behind than this reloads its shard.
 ENTRIES_KEPT: Final = 2000
 DEAD_WORKER_SECONDS: Final = 86_400
-_ROWS_AT_ONCE: Final = 20_000
+_MAX_DELETED: Final = 20_000
 
 
-def tidy(database: Database, shard: str) -> None:
+def delete_old_rows(database: Database, shard: str) -> None:
     now = database.read(read_clock)
     for stream, head in database.read(lambda connection: changelog.heads(connection, shard)).items():
         if head > ENTRIES_KEPT:
             _delete(database, log, log.c.shard == shard, log.c.stream == stream, log.c.seq <= head - ENTRIES_KEPT)
     expired = releases.c.released_at < now - LATE_COPY_SECONDS
-    cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_ROWS_AT_ONCE)
+    cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_MAX_DELETED)
     cut = database.read(lambda connection: connection.scalar(cut_at.limit(1)))
     _delete(database, releases, expired if cut is None else releases.c.released_at <= cut)
     _delete(database, operations, operations.c.done_at < now - REMEMBERED_SECONDS)
     label_index.forget_unused(database)
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
-    empty = sa.select(scopes.c.key).where(no_member, no_label).limit(_ROWS_AT_ONCE)
+    empty = sa.select(scopes.c.key).where(no_member, no_label).limit(_MAX_DELETED)
     if keys := database.read(lambda connection: connection.scalars(empty).all()):
         _delete(database, scopes, scopes.c.key.in_(keys))
     cancellation.forget_old(database, now)
-    database.write(lambda connection: _forget_dead_workers(connection, shard, now))
+    database.write(lambda connection: _delete_dead_workers(connection, shard, now))
 
 
-def expire_holds(database: Database) -> None:
-    now = database.read(read_clock)
-    lapsed = sa.select(claims.c.instance).where(claims.c.state == ClaimState.HELD.value, claims.c.expires_at < now)
-    if instances := database.read(lambda connection: connection.scalars(lapsed.limit(_ROWS_AT_ONCE)).all()):
-        database.write(lambda connection: holds.expire(connection, instances, now))
 
 
 def _delete(database: Database, table: sa.Table, *conditions: Any) -> None:
     database.write(lambda connection: connection.execute(table.delete().where(*conditions)))
 
 
-def _forget_dead_workers(connection: sa.Connection, shard: str, now: float) -> None:
+def _delete_dead_workers(connection: sa.Connection, shard: str, now: float) -> None:
     long_dead = (workers.c.shard == shard) & (workers.c.expires_at < now - DEAD_WORKER_SECONDS)
-    forgotten = False
+    any_deleted = False
     for name in connection.scalars(sa.select(workers.c.name).where(long_dead)).all():
         if connection.execute(workers.delete().where(long_dead, workers.c.name == name)).rowcount:
             connection.execute(log.delete().where(log.c.shard == shard, log.c.stream == name))
-            forgotten = True
-    if forgotten:
-        # Nothing else would tell a worker that slept through those streams' entries.
+            any_deleted = True
+    if any_deleted:
+        # A worker that has not read those streams' last entries would otherwise never learn of them.
         changelog.announce(connection, changelog.EntryKind.EVERYTHING, {shard: ()})

@@ -1,4 +1,7 @@
-"""Which routers and workers are running, and with what. It is only for operators: no decision depends on it."""
+"""Lists the running routers and workers with their settings.
+
+It is only for operators, and no decision depends on it.
+"""
 
 import logging
 import os
@@ -23,9 +26,9 @@ _LISTED_SECONDS: Final = 8.0
 
 
 class ProcessInfo(msgspec.Struct, frozen=True):
-    """What a process says of itself. `settings` has, as text, those that its peers must share.
+    """A process's description of itself. `settings` has, as text, the settings that its peers must share.
 
-    `sources` says where each was set, unless it is a default. `routes` has the shards that each route names.
+    `sources` says where each setting was set, unless it is a default. `routes` has the shards that each route names.
     """
 
     role: Literal["router", "worker"]
@@ -49,11 +52,11 @@ class Processes:
     def running(self) -> list[ProcessInfo]:
         listed = sa.select(processes.c.profile).where(processes.c.expires_at > Now())
         texts = self._database.read(lambda connection: connection.scalars(listed).all())
-        profiles = (msgspec.json.decode(text, type=ProcessInfo) for text in texts)
-        return sorted(profiles, key=lambda each: (each.role, each.shard or "", each.host, each.pid))
+        infos = (msgspec.json.decode(text, type=ProcessInfo) for text in texts)
+        return sorted(infos, key=lambda each: (each.role, each.shard or "", each.host, each.pid))
 
-    def renew(self, key: str, profile: ProcessInfo) -> None:
-        values = {"profile": msgspec.json.encode(profile).decode(), "expires_at": Now() + _LISTED_SECONDS}
+    def renew(self, key: str, info: ProcessInfo) -> None:
+        values = {"profile": msgspec.json.encode(info).decode(), "expires_at": Now() + _LISTED_SECONDS}
 
         def write(connection: sa.Connection) -> None:
             if not connection.execute(processes.update().where(processes.c.id == key).values(values)).rowcount:
@@ -67,31 +70,28 @@ class Processes:
 
 
 class ProcessHeartbeat:
-    """Keeps this process listed until `close`. `describe` is asked each time, so the listing follows a reload."""
+    """Keeps this process listed until `close`.
+
+    `describe` is called at each renewal, so the listing follows a reload.
+    """
 
     def __init__(self, registry: Processes, describe: Callable[[], ProcessInfo]) -> None:
         self._registry, self._describe = registry, describe
         self._key = secrets.token_hex(16)
-        self._closing = threading.Event()
         self._renew()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._tasks = PeriodicTasks()
+        self._tasks.start("list this process", _RENEW_SECONDS, self._renew)
 
     def close(self) -> None:
-        self._closing.set()
-        self._thread.join(_RENEW_SECONDS)
+        # If the database is down or hangs, the entry stays until it expires.
+        if self._tasks.stop(_RENEW_SECONDS):
+            with suppress(SchedulerError):
+                self._registry.remove(self._key)
 
-    def _run(self) -> None:
-        while not self._closing.wait(_RENEW_SECONDS):
-            self._renew()
-        try:
-            self._registry.remove(self._key)
-        except SchedulerError as error:
-            LOG.debug("This process stays listed until its entry expires: %s", error)
 
     def _renew(self) -> None:
         try:
             self._registry.renew(self._key, self._describe())
         except SchedulerError as error:
-            # The leases report an outage of the database already.
+            # The workers' registrations already report a database outage.
             LOG.debug("Cannot list this process: %s", error)

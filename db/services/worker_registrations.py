@@ -1,7 +1,7 @@
-"""Which workers are alive, and the fence that stops one from claiming work that has gone elsewhere.
+"""Records which workers are alive, and fences a worker so that it cannot claim work that was sent elsewhere.
 
-Work is sent to a worker under its lease's `epoch`, and its claim commits only if the epoch is still that.
-A router raises the epoch before it sends the work again. Expiry only says whom to send to, so it can be wrong safely.
+Work is sent to a worker under its current `epoch`, and its claim commits only if the epoch is unchanged. A router
+raises the epoch before it resends the work. Expiry only decides where work is sent, so a wrong expiry is safe.
 """
 
 import itertools
@@ -15,11 +15,11 @@ from shardsched.db.schema import workers
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now, read_clock
 
-LEASE_SECONDS: Final = 3.0
+REGISTRATION_SECONDS: Final = 3.0
 
 
 class WorkerRegistration(NamedTuple):
-    """A worker's hold on its name."""
+    """A worker's ownership of its name."""
 
     shard: str
     name: str
@@ -43,10 +43,12 @@ class WorkerRegistrations:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def acquire(self, shard: str, host: str) -> WorkerRegistration:
-        """Take the host's first name that no live worker has. Names are reused, as each has a lasting broker queue.
+    def register(self, shard: str, host: str) -> WorkerRegistration:
+        """Take the host's first name that no live worker has.
 
-        Routers do not see the lease until it is renewed as addressable.
+        Names are reused, because each has a lasting broker queue.
+
+        Routers do not see the worker until it renews the registration as addressable.
         """
         owner = secrets.token_hex(16)
 
@@ -54,51 +56,54 @@ class WorkerRegistrations:
             listed = sa.select(workers.c.name, workers.c.expires_at > Now()).where(workers.c.shard == shard)
             alive = dict(connection.execute(listed).all())
             names = (f"worker-{number}@{host[:100]}" for number in itertools.count(1))
-            lease = WorkerRegistration(shard, next(name for name in names if not alive.get(name)), owner)
-            held = {"owner": owner, "addressable": False, "expires_at": Now() + LEASE_SECONDS}
-            if lease.name not in alive:
-                row = {"shard": shard, "name": lease.name, "epoch": 0, "seq": 0}
-                connection.execute(workers.insert().values(row | held))
-                return lease
-            lapsed = workers.update().where(_named(shard, lease.name), workers.c.expires_at <= Now())
-            return lease if connection.execute(lapsed.values(epoch=workers.c.epoch + 1, **held)).rowcount else None
+            registration = WorkerRegistration(shard, next(name for name in names if not alive.get(name)), owner)
+            owned = {"owner": owner, "addressable": False, "expires_at": Now() + REGISTRATION_SECONDS}
+            if registration.name not in alive:
+                row = {"shard": shard, "name": registration.name, "epoch": 0, "seq": 0}
+                connection.execute(workers.insert().values(row | owned))
+                return registration
+            expired = workers.update().where(_named(shard, registration.name), workers.c.expires_at <= Now())
+            return registration if connection.execute(expired.values(epoch=workers.c.epoch + 1, **owned)).rowcount else None
 
         while True:
             try:
-                if lease := self._database.write(take):
-                    return lease
+                if registration := self._database.write(take):
+                    return registration
             except IntegrityError:
                 continue
 
-    def renew(self, lease: WorkerRegistration, *, addressable: bool) -> bool:
-        """False if the lease lapsed and another worker took its name."""
-        return self._set_expiry(lease, Now() + LEASE_SECONDS, addressable)
+    def renew(self, registration: WorkerRegistration, *, addressable: bool) -> bool:
+        """Renew a registration. Return False if it expired and another worker took the name."""
+        return self._set_expiry(registration, Now() + REGISTRATION_SECONDS, addressable)
 
-    def surrender(self, lease: WorkerRegistration) -> None:
+    def unregister(self, registration: WorkerRegistration) -> None:
         """Free the name for the next worker."""
-        self._set_expiry(lease, Now() - 1.0, False)
+        self._set_expiry(registration, Now() - 1.0, False)
 
-    def revoke(self, worker: LiveWorker) -> None:
-        """When this returns, whatever was sent to the worker under that epoch is either committed or never will be."""
-        fence = workers.update().where(_named(worker.shard, worker.name), workers.c.epoch == worker.epoch)
-        self._database.write(lambda connection: connection.execute(fence.values(epoch=worker.epoch + 1)))
+    def fence(self, worker: LiveWorker) -> None:
+        """Raise a worker's epoch.
 
-    def current(self, lease: WorkerRegistration) -> LiveWorker:
-        """The lease as a router addresses it."""
-        epoch = sa.select(workers.c.epoch).where(_named(lease.shard, lease.name))
+        When this returns, work that was sent under the old epoch has committed or never will.
+        """
+        update = workers.update().where(_named(worker.shard, worker.name), workers.c.epoch == worker.epoch)
+        self._database.write(lambda connection: connection.execute(update.values(epoch=worker.epoch + 1)))
+
+    def current(self, registration: WorkerRegistration) -> LiveWorker:
+        """Return the worker as a router addresses it."""
+        epoch = sa.select(workers.c.epoch).where(_named(registration.shard, registration.name))
         return LiveWorker(
-            lease.shard, lease.name, self._database.read(lambda connection: connection.scalar(epoch)) or 0
+            registration.shard, registration.name, self._database.read(lambda connection: connection.scalar(epoch)) or 0
         )
 
-    def roster(self) -> LiveWorkers:
+    def list_live(self) -> LiveWorkers:
         def read(connection: sa.Connection) -> LiveWorkers:
             return LiveWorkers(tuple(map(LiveWorker._make, connection.execute(_LIVE).all())), read_clock(connection))
 
         return self._database.read(read)
 
-    def _set_expiry(self, lease: WorkerRegistration, expires_at: sa.ColumnElement[float], addressable: bool) -> bool:
-        held = workers.update().where(_named(lease.shard, lease.name), workers.c.owner == lease.owner)
-        update = held.values(expires_at=expires_at, addressable=addressable)
+    def _set_expiry(self, registration: WorkerRegistration, expires_at: sa.ColumnElement[float], addressable: bool) -> bool:
+        owned = workers.update().where(_named(registration.shard, registration.name), workers.c.owner == registration.owner)
+        update = owned.values(expires_at=expires_at, addressable=addressable)
         return self._database.write(lambda connection: connection.execute(update).rowcount) > 0
 
 

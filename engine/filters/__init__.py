@@ -1,1 +1,1 @@
-"""The filters. Those in `stated`, `terms`, `fit`, `enabled` and `groups` always apply; a shard chooses the rest."""
+"""The optional filters, which a shard enables by name. The rules that always apply are in `constraints`."""

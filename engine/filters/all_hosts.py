@@ -3,7 +3,7 @@ from shardsched.model.request import Request
 
 
 class AllHostsFilter(Filter):
-    """Removes no host. It is what to list for a shard that wants no filters."""
+    """Passes every host. A shard that wants no filters lists only this one."""
 
     def applies(self, request: Request) -> bool:
         return False

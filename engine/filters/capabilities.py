@@ -11,9 +11,9 @@ _ADDRESS_BITS = "hw:maxphysaddr_bits"
 
 
 class ComputeCapabilitiesFilter(Filter):
-    """Each `capabilities:a:b` extra spec is met by the value at that path in the host's attributes, or by a label.
+    """Matches each `capabilities:a:b` extra spec against the value at that path in the host's attributes, or a label.
 
-    An extra spec with no scope counts only on the hosts that have such an attribute or label.
+    An extra spec without a scope is checked only on hosts that have such an attribute or label.
     """
 
     reads_use = False
@@ -38,10 +38,10 @@ class ComputeCapabilitiesFilter(Filter):
 
 
 def _specs(request: Request) -> tuple[tuple[str, str], ...]:
-    written = request.flavor.extra_specs
-    specs = {key: spec for key, spec in written.items() if ":" not in key or key.startswith(_SCOPE)}
-    if _ADDRESS_BITS in written:
-        specs[f"{_SCOPE}cpu_info:maxphysaddr:bits"] = f">= {written[_ADDRESS_BITS]}"
+    extra_specs = request.flavor.extra_specs
+    specs = {key: spec for key, spec in extra_specs.items() if ":" not in key or key.startswith(_SCOPE)}
+    if _ADDRESS_BITS in extra_specs:
+        specs[f"{_SCOPE}cpu_info:maxphysaddr:bits"] = f">= {extra_specs[_ADDRESS_BITS]}"
     return tuple(specs.items())
 
 

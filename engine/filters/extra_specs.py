@@ -10,7 +10,7 @@ _SCOPE = "aggregate_instance_extra_specs:"
 
 
 class AggregateInstanceExtraSpecsFilter(Filter):
-    """Each extra spec that has no scope, or this filter's, is met by a value on the host's aggregates."""
+    """Matches extra specs that have no scope, or this filter's scope, against the metadata of the host's aggregates."""
 
     reads_use = False
 
@@ -18,14 +18,14 @@ class AggregateInstanceExtraSpecsFilter(Filter):
         return bool(_specs(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        first, *others = (_meeting(hosts, key, spec) for key, spec in _specs(request))
+        first, *others = (_matching_hosts(hosts, key, spec) for key, spec in _specs(request))
         for mask in others:
             first = first & mask
         return first
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         for key, spec in _specs(request):
-            if not (left & _meeting(hosts, key, spec)).any():
+            if not (left & _matching_hosts(hosts, key, spec)).any():
                 return f"none has aggregate metadata {quoted(key)} that meets {quoted(spec)}"
         return "none has aggregate metadata that meets all of the flavor's extra specs"
 
@@ -38,7 +38,7 @@ def _specs(request: Request) -> list[tuple[str, str]]:
     ]
 
 
-def _meeting(hosts: HostTable, key: str, spec: str) -> Mask:
+def _matching_hosts(hosts: HostTable, key: str, spec: str) -> Mask:
     return hosts.where_metadata(
         (AggregateInstanceExtraSpecsFilter, key, spec),
         lambda metadata: any(satisfies(value, spec) for value in listed(metadata, key)),

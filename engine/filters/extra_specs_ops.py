@@ -2,18 +2,18 @@
 
 import operator
 
-_ORDER = {
+_COMPARISONS = {
     "==": operator.eq,
     "!=": operator.ne,
     ">=": operator.ge,
     "<=": operator.le,
 }
-_ON_NUMBERS = _ORDER | {"=": operator.ge}
-_ON_TEXT = {f"s{sign}": compare for sign, compare in (_ORDER | {"<": operator.lt, ">": operator.gt}).items()}
+_NUMERIC_OPERATORS = _COMPARISONS | {"=": operator.ge}
+_STRING_OPERATORS = {f"s{sign}": compare for sign, compare in (_COMPARISONS | {"<": operator.lt, ">": operator.gt}).items()}
 
 
 def satisfies(value: str, spec: str) -> bool:
-    """Whether a host's value meets a spec. A spec that starts with no operator must equal the value."""
+    """Return whether a host's value satisfies a spec. A spec without an operator must equal the value."""
     sign, *operands = spec.split() or [""]
     if sign == "<or>":
         return value in operands[::2]
@@ -21,11 +21,11 @@ def satisfies(value: str, spec: str) -> bool:
         return bool(operands) and all(operand in value for operand in operands)
     if sign == "<in>":
         return bool(operands) and operands[0] in value
-    if sign in _ON_TEXT:
-        return bool(operands) and bool(_ON_TEXT[sign](value, operands[0]))
-    if sign in _ON_NUMBERS:
+    if sign in _STRING_OPERATORS:
+        return bool(operands) and bool(_STRING_OPERATORS[sign](value, operands[0]))
+    if sign in _NUMERIC_OPERATORS:
         try:
-            return bool(operands) and bool(_ON_NUMBERS[sign](float(value), float(operands[0])))
+            return bool(operands) and bool(_NUMERIC_OPERATORS[sign](float(value), float(operands[0])))
         except ValueError:
             return False
     return value == spec

@@ -1,4 +1,7 @@
-"""Nova's filters for guests with NUMA cells or PCI devices. The compute does the pinning, so they foresee it."""
+"""Nova's filters for guests with NUMA cells or PCI devices.
+
+They predict whether the compute's own fitting will succeed.
+"""
 
 from collections.abc import Hashable, Sequence
 
@@ -14,60 +17,60 @@ from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.numa.guest import DeviceProviders, Guest
 from shardsched.model.request import Request
 
-_HOSTS_NAMED = 2
+_MAX_HOSTS_NAMED = 2
 
 
 class _GuestFilter(Filter):
-    def _judged(self, guest: Guest) -> Guest | None:
-        """The part of the guest that this filter judges, if it has any."""
+    def _checked_part(self, guest: Guest) -> Guest | None:
+        """Return the part of the guest that this filter checks, or None if there is none."""
         raise NotImplementedError
 
     def applies(self, request: Request) -> bool:
-        return (guest := terms_of(request).guest) is not None and self._judged(guest) is not None
+        return (guest := request.overrides.guest) is not None and self._checked_part(guest) is not None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        guest, offers = self._guest(request), terms_of(request).device_offers
-        if offers is None:
+        guest, provider_devices = self._guest(request), request.overrides.provider_devices
+        if provider_devices is None:
             states = hosts.alike(PendingGuests, _describe)
-            return states.answers(guest, lambda some: [not lack(each, guest) for each in some]) > 0
-        verdicts = (
-            node.uuid in offers and not _lack(hosts, row, guest, offers[node.uuid])
+            return states.answers(guest, lambda distinct: [not lack(each, guest) for each in distinct]) > 0
+        results = (
+            node.uuid in provider_devices and not _find_shortage(hosts, row, guest, provider_devices[node.uuid])
             for row, node in enumerate(hosts.nodes)
         )
-        return np.fromiter(verdicts, bool, len(hosts))
+        return np.fromiter(results, bool, len(hosts))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        guest, offers = self._guest(request), terms_of(request).device_offers or {}
-        rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).report)[:_HOSTS_NAMED]
-        lacks = {hosts.nodes[row].host: _lack(hosts, row, guest, offers.get(hosts.nodes[row].uuid)) for row in rows}
-        return "; ".join(f"{host} {text or 'has no providers with such devices free'}" for host, text in lacks.items())
+        guest, provider_devices = self._guest(request), request.overrides.provider_devices or {}
+        rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).report)[:_MAX_HOSTS_NAMED]
+        reasons = {hosts.nodes[row].host: _find_shortage(hosts, row, guest, provider_devices.get(hosts.nodes[row].uuid)) for row in rows}
+        return "; ".join(f"{host} {text or 'has no providers with such devices free'}" for host, text in reasons.items())
 
     def _guest(self, request: Request) -> Guest:
-        return self._judged(terms_of(request).guest or Guest()) or Guest()
+        return self._checked_part(request.overrides.guest or Guest()) or Guest()
 
 
 class NUMATopologyFilter(_GuestFilter):
-    """The guest's cells fit the host's, with its devices and networks as near as it asks."""
+    """Passes the hosts whose NUMA cells can take the guest's, with the device and network affinity that it asks for."""
 
-    def _judged(self, guest: Guest) -> Guest | None:
+    def _checked_part(self, guest: Guest) -> Guest | None:
         return guest if guest.cells else None
 
 
 class PciPassthroughFilter(_GuestFilter):
-    """The host's pools have the guest's devices, wherever they are."""
+    """Passes the hosts whose PCI pools have the guest's devices, on any NUMA cell."""
 
-    def _judged(self, guest: Guest) -> Guest | None:
+    def _checked_part(self, guest: Guest) -> Guest | None:
         return Guest(devices=guest.devices) if guest.devices else None
 
 
 def _describe(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
-    prospect = PendingGuests.of(usage)
-    return prospect, prospect
+    pending = PendingGuests.of(usage)
+    return pending, pending
 
 
-def _lack(hosts: HostTable, row: int, guest: Guest, offered: Sequence[DeviceProviders] | None) -> str | None:
-    prospect, text = PendingGuests.of(hosts.usage(row)), None
-    for providers in offered or [()]:
-        if not (text := lack(prospect, replace(guest, providers=providers))):
+def _find_shortage(hosts: HostTable, row: int, guest: Guest, provider_choices: Sequence[DeviceProviders] | None) -> str | None:
+    pending, text = PendingGuests.of(hosts.usage(row)), None
+    for providers in provider_choices or [()]:
+        if not (text := lack(pending, replace(guest, providers=providers))):
             break
     return text

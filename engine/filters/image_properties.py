@@ -13,7 +13,7 @@ from shardsched.model.request import Request
 _DEFAULT_ARCHITECTURE = Option(
     "image_properties_default_architecture", str, None, "The architecture of an image that states none."
 )
-# For each property, the other names of its values.
+# The aliases of each property's values.
 _PROPERTIES = {
     "hw_architecture": dict.fromkeys(("i386", "i486", "i586", "x86_32", "x86_32p"), "i686") | {"amd64": "x86_64"},
     "img_hv_type": {"xapi": "xen"},
@@ -22,23 +22,24 @@ _PROPERTIES = {
 
 
 class ImagePropertiesFilter(Filter):
-    """One of the host's `supported_instances` covers the image's architecture, hypervisor type and VM mode.
+    """Passes the hosts whose `supported_instances` has the image's architecture, hypervisor type and VM mode.
 
-    That attribute is a list of such triples. A host that does not report it takes any image. An image that states
-    one of the three may also ask for a hypervisor version and a width of addresses, of hosts that report them.
+    That attribute is a list of such triples, and a host that does not report it takes any image. An image that has one
+    of the three properties may also require a hypervisor version and a physical address width, which are checked on the
+    hosts that report them.
     """
 
     options = (_DEFAULT_ARCHITECTURE,)
     reads_use = False
-    binds_rebuild = True
+    waived_by = IMAGE_FILTER_WAIVERS
 
     def applies(self, request: Request) -> bool:
-        return bool(self._wanted(request))
+        return bool(self._required(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        wanted = self._wanted(request)
+        required = self._required(request)
         versions, bits = map(request.image.properties.get, ("img_hv_requested_version", "hw_maxphysaddr_bits"))
-        mask = hosts.where((ImagePropertiesFilter, wanted), functools.partial(_supports, wanted))
+        mask = hosts.where((ImagePropertiesFilter, required), functools.partial(_supports, required))
         if versions:
             is_met = functools.cache(functools.partial(_version_meets, versions))
             mask = mask & hosts.where((_version_meets, versions), lambda node: is_met(hypervisor_version(node)))
@@ -51,32 +52,32 @@ class ImagePropertiesFilter(Filter):
         more = [
             name for name in ("img_hv_requested_version", "hw_maxphysaddr_bits") if name in request.image.properties
         ]
-        wanted = ", ".join(sorted({min(names) for names in self._wanted(request)}))
-        return f"none supports an image for {wanted}{''.join(f', with its {name}' for name in more)}"
+        required = ", ".join(sorted({min(names) for names in self._required(request)}))
+        return f"none supports an image for {required}{''.join(f', with its {name}' for name in more)}"
 
-    def _wanted(self, request: Request) -> frozenset[frozenset[str]]:
-        """For each property that the image states, the words that a host may use for its value."""
-        stated = {"hw_architecture": self.settings.get(_DEFAULT_ARCHITECTURE.name)} | request.image.properties
+    def _required(self, request: Request) -> frozenset[frozenset[str]]:
+        """Return, for each property that the image has, the names that a host may use for its value."""
+        properties = {"hw_architecture": self.settings.get(_DEFAULT_ARCHITECTURE.name)} | request.image.properties
         return frozenset(
             frozenset((value.lower(), aliases.get(value.lower(), value.lower())))
             for name, aliases in _PROPERTIES.items()
-            if (value := stated.get(name))
+            if (value := properties.get(name))
         )
 
 
-def _supports(wanted: frozenset[frozenset[str]], node: Node) -> bool:
+def _supports(required: frozenset[frozenset[str]], node: Node) -> bool:
     triples = node.attributes.get("supported_instances")
     if not isinstance(triples, list):
         return True
-    offered = ({str(word).lower() for word in triple} for triple in triples if isinstance(triple, list))
-    return any(all(names & words for names in wanted) for words in offered)
+    supported = ({str(word).lower() for word in triple} for triple in triples if isinstance(triple, list))
+    return any(all(names & words for names in required) for words in supported)
 
 
 def _version_meets(predicate: str, version: int) -> bool:
     if version <= 0:
         return True
     try:
-        # Each part of a version takes three digits of the number: 8002000 is 8.2.0.
+        # Each part of a version takes three digits of the number, so 8002000 is 8.2.0.
         return SpecifierSet(predicate).contains(f"{version:,}".replace(",", "."))
     except ValueError:
         return False

@@ -7,16 +7,16 @@ from shardsched.model.request import Request
 
 
 class AggregateMultiTenancyIsolation(Filter):
-    """A host whose aggregates have `filter_tenant_id*` keys takes only the projects that they list."""
+    """Restricts a host whose aggregates have `filter_tenant_id*` keys to the projects that those keys list."""
 
     reads_use = False
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        def admits(metadata: Metadata) -> bool:
+        def accepts(metadata: Metadata) -> bool:
             keys = [key for key in metadata if key.startswith("filter_tenant_id")]
             return not keys or any(request.project in listed(metadata, key) for key in keys)
 
-        return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project), admits)
+        return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return "each is kept for other projects"

@@ -1,4 +1,4 @@
-"""A cap on the instances that a host holds."""
+"""Filters that limit the number of instances on a host."""
 
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.table.aggregate_metadata import smallest_number
@@ -11,9 +11,10 @@ _LIMIT = Option("max_instances_per_host", int, 50, "The most instances that the 
 
 
 class NumInstancesFilter(Filter):
-    """The host holds fewer than `max_instances_per_host`."""
+    """Passes the hosts that have fewer than `max_instances_per_host` instances."""
 
     options = (_LIMIT,)
+    is_count_based = True
 
     def instance_limit(self, hosts: HostTable) -> Vector:
         limit = self.settings[_LIMIT.name]
@@ -27,7 +28,7 @@ class NumInstancesFilter(Filter):
 
 
 class AggregateNumInstancesFilter(NumInstancesFilter):
-    """The same, but a `max_instances_per_host` key on the host's aggregates wins."""
+    """Like NumInstancesFilter, but a `max_instances_per_host` key on the host's aggregates overrides the option."""
 
     def instance_limit(self, hosts: HostTable) -> Vector:
         return smallest_number(hosts, _LIMIT.name, self.settings[_LIMIT.name], int)

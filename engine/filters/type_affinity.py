@@ -9,7 +9,7 @@ _KEY = "instance_type"
 
 
 class AggregateTypeAffinityFilter(Filter):
-    """A host whose aggregates have an `instance_type` key takes only the flavors that it lists."""
+    """Restricts a host whose aggregates have an `instance_type` key to the flavors that the key lists."""
 
     reads_use = False
 
@@ -22,4 +22,4 @@ class AggregateTypeAffinityFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         flavor = f"the flavor {quoted(request.flavor.name)}" if request.flavor.name else "a request with no flavor"
-        return f"none's {_KEY} metadata allows {flavor}"
+        return f"none has {_KEY} metadata that allows {flavor}"

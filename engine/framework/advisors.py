@@ -1,7 +1,8 @@
-"""Deciding with slow advisors, without waiting for them.
+"""Lets the engine use slow Advisor plugins without waiting for them.
 
-A host that they have not been asked about passes nothing. So a first search fails, and names the hosts that only
-lacked their word; the worker asks, away from its deciding thread, and searches again with the answers.
+A host that an advisor has not been asked about does not pass. The first search therefore fails, and raises AdviceNeeded
+with the hosts that passed everything else. The worker asks the advisor outside its lock, and then searches again with
+the answers.
 """
 
 import math
@@ -21,19 +22,19 @@ from shardsched.model.errors import PluginFailed
 from shardsched.model.fleet import Node
 from shardsched.model.request import Request
 
-_REASONS_SHOWN = 3
+_MAX_REASONS_SHOWN = 3
 
 
 @dataclass
 class AdvisorResult:
-    """All that one advisor has said about one request, by host."""
+    """Everything that one advisor has answered about one request, by host."""
 
     passed: set[str] = field(default_factory=set)
     rejected: dict[str, str] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
 
 
-# By the advisor's name.
+# The results by advisor name.
 AdvisorResults = dict[str, AdvisorResult]
 
 
@@ -43,36 +44,36 @@ class AdviceRequest:
     request: Request
     nodes: tuple[Node, ...]
 
-    def ask(self, counsel: AdvisorResults | None) -> AdvisorResults:
-        """Adds the answer to the counsel. It touches no table, so any thread may. Raises PluginFailed."""
-        counsel = counsel or {}
+    def ask(self, advice: AdvisorResults | None) -> AdvisorResults:
+        """Call the advisor and add its answer to `advice`. Any thread may call this. Raises PluginFailed."""
+        advice = advice or {}
         name = name_of(self.advisor)
-        advice = run(self.advisor, self.advisor.advise, self.request, self.nodes, gives=Advice)
-        if not all(_is_finite(score) for score in advice.scores.values()):
+        answer = run(self.advisor, self.advisor.advise, self.request, self.nodes, gives=Advice)
+        if not all(_is_finite(score) for score in answer.scores.values()):
             raise PluginFailed.blaming(name, ValueError("advise() must give finite scores"))
-        heard = counsel.setdefault(name, AdvisorResult())
-        heard.passed.update(node.host for node in self.nodes if node.host not in advice.rejected)
-        heard.rejected.update(advice.rejected)
-        heard.scores.update(advice.scores)
-        return counsel
+        result = advice.setdefault(name, AdvisorResult())
+        result.passed.update(node.host for node in self.nodes if node.host not in answer.rejected)
+        result.rejected.update(answer.rejected)
+        result.scores.update(answer.scores)
+        return advice
 
 
 class AdviceNeeded(Exception):
-    """The search cannot go on until the question is answered. The table is as it was."""
+    """Raised when a search cannot continue until an advisor has answered. The host table is unchanged."""
 
-    def __init__(self, question: AdviceRequest) -> None:
-        self.question = question
+    def __init__(self, advice_request: AdviceRequest) -> None:
+        self.advice_request = advice_request
 
 
 class AdviceFilter(Filter, Weigher):
-    """One advisor's word so far, as the last filter and one more weigher."""
+    """Applies one advisor's answers so far, as the last filter and as an extra weigher."""
 
-    def __init__(self, advisor: Advisor, counsel: AdvisorResults, hosts: HostTable) -> None:
+    def __init__(self, advisor: Advisor, advice: AdvisorResults, hosts: HostTable) -> None:
         self._advisor = advisor
-        self._heard = heard = counsel.get(self.name) or AdvisorResult()
-        self._passed = hosts.named(heard.passed)
-        self._unasked = ~(self._passed | hosts.named(heard.rejected))
-        self.scores = np.array([heard.scores.get(node.host, 0.0) for node in hosts.nodes]) if heard.scores else None
+        self._result = result = advice.get(self.name) or AdvisorResult()
+        self._passed = hosts.named(result.passed)
+        self._unasked = ~(self._passed | hosts.named(result.rejected))
+        self.scores = np.array([result.scores.get(node.host, 0.0) for node in hosts.nodes]) if result.scores else None
 
     @property
     def name(self) -> str:
@@ -82,8 +83,8 @@ class AdviceFilter(Filter, Weigher):
         return self._passed
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        counts = Counter(self._heard.rejected.get(hosts.nodes[row].host, "") for row in left.nonzero()[0].tolist())
-        return "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(_REASONS_SHOWN))
+        counts = Counter(self._result.rejected.get(hosts.nodes[row].host, "") for row in left.nonzero()[0].tolist())
+        return "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(_MAX_REASONS_SHOWN))
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         return np.zeros(len(hosts)) if self.scores is None else self.scores
@@ -100,8 +101,8 @@ def _is_finite(score: object) -> bool:
     return isinstance(score, Real) and math.isfinite(score)
 
 
-def require_asked(advised: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
-    """Raises Unasked if one of the nodes that the other filters have `left` might yet pass."""
-    for step in advised:
+def require_asked(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
+    """Raise AdviceNeeded if an advisor has not been asked about a node that the other filters have `left`."""
+    for step in advice_filters:
         step.require_asked(hosts, request, left)
         left = left & step.passes(hosts, request)

@@ -1,4 +1,4 @@
-"""The scheduling cycle: filter, weigh and pick, once for each instance of a request."""
+"""The scheduling cycle: filter, weigh and select a host, once for each instance of a request."""
 
 import math
 import random
@@ -7,373 +7,315 @@ from itertools import chain, islice, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from shardsched.engine.filters.guest_numa import NUMATopologyFilter
-from shardsched.engine.filters.spread import compared_by
-from shardsched.engine.filters.terms import Offered
-from shardsched.engine.filters.together import NotGivenUp, first_steps_for
-from shardsched.engine.framework.advisors import AdviceFilter, AdvisorResults, require_asked
-from shardsched.engine.framework.drivers import DriverRun
-from shardsched.engine.framework.filter_chain import FilterChain, Funnel, steps_for
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.framework.pre_filters import pre_filtered
+from shardsched.engine.framework.advisors import require_asked
+from shardsched.engine.framework.plugins import ALL_FILTER_WAIVERS, Filter
 from shardsched.engine.framework.profile import Framework, applying, name_of, run
-from shardsched.engine.framework.resize import alternates_first, purpose, set_aside
-from shardsched.engine.framework.stopwatch import Stopwatch
-from shardsched.engine.numa.fitter import NumaFitter
-from shardsched.engine.scoring.ranking import rng_for
-from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, ScorerCaches
-from shardsched.engine.table.columns import Mask, Vector, read_only
-from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.table.startup_time import StartupEstimator
-from shardsched.model.decision import Candidate, FunnelStep, Refused, ShardTrial, Share
-from shardsched.model.errors import Conflict
+from shardsched.model.decision import Candidate, Refused, ShardTrial, Share
 from shardsched.model.fleet import Node, Plan, Selection
-from shardsched.model.history import ScoreDetails
-from shardsched.model.plugins import Rules
-from shardsched.model.request import Request
 
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2
 
 
-class _Shape(NamedTuple):
-    screen: FilterChain
+class _PreparedShape(NamedTuple):
+    """What the engine computes once for all requests of one shape."""
+
+    filters: FilterChain
     scorer: Scorer
     images: tuple[str, ...]
     fitter: NumaFitter
 
 
-class _Added(NamedTuple):
-    """What plugins have said about one request: the pre-filters' steps, and the advisors', which come last."""
+class _ExtraFilters(NamedTuple):
+    """The filters that are specific to one search. Those of the advisors run last."""
 
-    steps: Sequence[Filter] = ()
-    advised: Sequence[AdviceFilter] = ()
-
-
-_NOTHING_ADDED = _Added()
+    filters: Sequence[Filter] = ()
+    advisors: Sequence[AdviceFilter] = ()
 
 
-class _Miss(NamedTuple):
-    """The instance at `position` found no host, after those before it had taken `picked`."""
+class _PartialSearch(NamedTuple):
+    """A search in which an instance found no host, after the earlier ones had been given `selections`."""
 
-    position: int
     funnel: Funnel
-    picked: Sequence[Selection]
-
-
-class NoFit(NamedTuple):
-    """Why the instance at `position` found no host. It names no request, so it also serves others of the same shape."""
-
-    shard: str
-    position: int
-    funnel: tuple[FunnelStep, ...]
-    reason: str
-    remarks: tuple[str, ...] = ()
-
-    def with_remark(self, remark: str) -> "NoFit":
-        return self._replace(remarks=(*self.remarks, remark))
-
-    def to_refusal(self, request: Request) -> Refused:
-        if request.change:
-            subject = purpose(request, request.change, self.shard)
-        else:
-            subject = f"no host in shard {self.shard} for {request.instances[self.position]}"
-            if len(request.instances) > 1:
-                subject += f" (instance {self.position + 1} of {len(request.instances)})"
-        message = ". ".join((f"{subject}: {self.reason}", *self.remarks))
-        return Refused(shard=self.shard, message=message, funnel=self.funnel)
+    selections: Sequence[Selection]
 
 
 class Engine:
-    """Decides requests for one shard. A plan counts in the table, so later ones see it, until it is withdrawn."""
+    """Decides requests for one shard and profile. A plan counts in the host table until it is withdrawn."""
 
-    def __init__(
-        self,
-        shard: str,
-        hosts: HostTable,
-        rules: Rules,
-        watch: Stopwatch | None = None,
-        framework: Framework | None = None,
-    ) -> None:
-        self.notes_grounds = False
-        self._watch = watch
-        self._shard = shard
-        self._hosts = hosts
-        self.rules = rules
-        self.lineup = framework or Framework(rules)
-        self._filters, self._weighers = self.lineup.filters, self.lineup.weighers
-        self._adds_steps = bool(self.lineup.pre_filters or self.lineup.advisors)
-        self._estimator = StartupEstimator(rules.options)
-        self._kept = ScorerCaches()
-        self._facts_version = hosts.facts_version
+    def __init__(self, shard: str, hosts: HostTable, framework: Framework, stopwatch: Stopwatch | None = None) -> None:
+        self.framework, self.rules = framework, framework.rules
+        self.records_scores = False
+        self._shard, self._hosts, self._stopwatch = shard, hosts, stopwatch
+        self._constraints = framework.constraints
+        self._estimator = StartupEstimator(self.rules.options)
+        self._score_caches = new_score_caches()
+        self._attributes_version = hosts.attributes_version
 
     def decide(
-        self, request: Request, attempt: int = 0, counsel: AdvisorResults | None = None, *, is_new: bool = True
+        self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, *, is_new: bool = True
     ) -> Plan | Refused:
-        """Return the result of `search`, with a failure put into words."""
-        outcome = self.search(request, attempt, counsel, is_new=is_new and not attempt)
+        """Return the result of `search` as a plan or a refusal. The learned request mix counts it if it `is_new`."""
+        if is_new:
+            self.record_new(request)
+        outcome = self.search(request, attempt, advice)
         return outcome if isinstance(outcome, Plan) else outcome.to_refusal(request)
 
     def search(
-        self,
-        request: Request,
-        attempt: int = 0,
-        counsel: AdvisorResults | None = None,
-        steps: Sequence[Filter] = (),
-        *,
-        is_new: bool = False,
+        self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, filters: Sequence[Filter] = ()
     ) -> Plan | NoFit:
-        """Choose a host for each instance. Only a plan changes the table.
+        """Choose a host for each instance. The table changes only if the result is a plan.
 
-        `counsel` holds the advisors' answers so far, and `steps` are extra filters. The learned mix counts
-        only a request that `is_new`. Raises AdviceNeeded, PluginFailed, or Conflict if it contradicts its group.
+        `advice` holds the advisors' answers so far, and `filters` run in addition to the usual ones. Raises
+        AdviceNeeded, PluginFailed, or Conflict if the request contradicts its group's policy.
         """
         if request.change:
-            with set_aside(self._hosts, request.change):
-                return self._decide(request, attempt, counsel, steps, is_new=is_new)
-        return self._decide(request, attempt, counsel, steps, is_new=is_new)
+            with without_current_claim(self._hosts, request.change):
+                return self._search(request, attempt, advice, filters)
+        return self._search(request, attempt, advice, filters)
 
-    def _decide(
-        self, request: Request, attempt: int, counsel: AdvisorResults | None, steps: Sequence[Filter], *, is_new: bool
-    ) -> Plan | NoFit:
-        added = self._added(request, counsel) if self._adds_steps else _NOTHING_ADDED
-        if steps:
-            added = added._replace(steps=[*added.steps, *steps])
-        outcome, _ = self._search(request, attempt, added, is_new=is_new)
-        return outcome if isinstance(outcome, Plan) else self._no_fit(request, outcome)
+    def record_new(self, request: Request) -> None:
+        """Count a request in the learned request mix. A retry or a dry run must not be counted."""
+        self._hosts.mix.record(self._prepare_shape(request).fitter.request_type)
 
     def withdraw(self, plan: Plan) -> None:
-        self._give_back(plan.request, plan.picks)
+        self._undo(plan.request, plan.selections)
 
-    def explain(self, request: Request, counsel: AdvisorResults | None = None) -> ShardTrial:
-        added = self._added(request, counsel)
-        outcome, first_steps = self._search(request, 0, added)
-        if isinstance(outcome, _Miss):
+    def explain(self, request: Request, advice: AdvisorResults | None = None) -> ShardTrial:
+        extra = self._plugin_filters(request, advice)
+        outcome, first_filters = self._search_domains(request, 0, extra)
+        if isinstance(outcome, _PartialSearch):
             message = self._no_fit(request, outcome).to_refusal(request).message
             return ShardTrial(self._shard, False, message, outcome.funnel.steps, profile=self.rules.profile)
         self.withdraw(outcome)
-        screen, scorer = self._shape_of(request)[:2]
-        extra = [*added.steps, *self._own_steps(request), *first_steps, *added.advised]
-        funnel = screen.funnel(request, extra).steps
+        shape = self._prepare_shape(request)
+        filters = [*extra.filters, *self._request_filters(request), *first_filters, *extra.advisors]
+        funnel = shape.filters.funnel(request, filters).steps
         message = f"{funnel[-1].left} of the {funnel[0].left} hosts in shard {self._shard} can take it"
-        if driver := self.lineup.driver:
-            message += f", and the driver {name_of(driver)} proposes {outcome.picks[0].node.host}"
+        if driver := self.framework.driver:
+            message += f", and the driver {name_of(driver)} proposes {outcome.selections[0].node.host}"
             return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
-        fits = screen.passing(request, extra)
+        fits = shape.filters.passing(request, filters)
         self._pre_score(request, fits)
-        workings, best = ScoreBreakdown(), []
-        order = scorer.ranking(request, fits, rng_for(request, self.rules.random_seed, 0), workings, added.advised)
-        for row in islice(order, _HOSTS_EXPLAINED):
-            shares = tuple(Share(*share) for share in workings.shares(row))
+        breakdown, best = ScoreBreakdown(), []
+        rng = rng_for(request, self.rules.random_seed, 0)
+        for row in islice(shape.scorer.ranking(request, fits, rng, breakdown, extra.advisors), _HOSTS_EXPLAINED):
+            shares = tuple(Share(*share) for share in breakdown.shares(row))
             best.append(Candidate(self._hosts.nodes[row].host, math.fsum(part.share for part in shares), shares))
-        return ShardTrial(self._shard, True, message, funnel, tuple(best), workings.tied, self.rules.profile)
+        return ShardTrial(self._shard, True, message, funnel, tuple(best), breakdown.tied, self.rules.profile)
 
     def eligible(self, request: Request) -> Mask:
-        """The nodes that pass the filters which read only facts."""
-        return self._shape_of(request).screen.eligible
+        """Return the nodes that pass the filters which read only host attributes."""
+        return self._prepare_shape(request).filters.eligible
 
-    def passing(self, request: Request, steps: Sequence[Filter] = ()) -> Mask:
-        """The nodes that could take one instance now, unless an advisor or a driver objects."""
-        return self._shape_of(request).screen.passing(request, [*self._added(request, None).steps, *steps])
+    def passing(self, request: Request, filters: Sequence[Filter] = ()) -> Mask:
+        """Return the nodes that could take one instance now, without asking advisors or a driver."""
+        extra = [*self._plugin_filters(request, None).filters, *filters]
+        return self._prepare_shape(request).filters.passing(request, extra)
 
-    def room(self, request: Request) -> Vector | None:
-        """How many instances of the request each node can take, or None if only placing them would tell."""
-        if self._adds_steps or self.lineup.driver or self._own_steps(request):
+    def colocations(self, request: Request) -> dict[str, str]:
+        """Return the topology keys in which later instances must follow the request's first, with their steps."""
+        return self._constraints.colocations(self._hosts, request)
+
+    def instance_capacity(self, request: Request) -> Vector | None:
+        """Return how many instances of the request each node can take, or None if only placing them would tell."""
+        framework = self.framework
+        if framework.pre_filters or framework.advisors or framework.driver or self._request_filters(request):
             return None
-        return self._shape_of(request).screen.room(request)
+        return self._prepare_shape(request).filters.instance_capacity(request)
 
-    def objections(self, request: Request, node: Node) -> list[str]:
-        """The rules that an instance of the request breaks by being on the node, capacity and groups aside."""
-        screen, row = self._shape_of(request).screen, self._hosts.row_of(node)
-        too_many = self._hosts.instances[row] > screen.instance_limit(row)
-        return screen.objections(request, row) + (["max_instances_per_host"] if too_many else [])
+    def failed_filters(self, request: Request, node: Node) -> list[str]:
+        """Return the filters that an instance which is already on the node fails, other than capacity and groups."""
+        filters, row = self._prepare_shape(request).filters, self._hosts.row_of(node)
+        too_many = self._hosts.instances[row] > filters.instance_limit(row)
+        return filters.failed_attribute_filters(request, row) + (["max_instances_per_host"] if too_many else [])
 
-    def _added(self, request: Request, counsel: AdvisorResults | None) -> _Added:
-        if request.terms and (request.terms.forced or request.terms.rebuild):
-            return _NOTHING_ADDED
-        if request.change and request.change.shrinks:
-            return _NOTHING_ADDED
-        return _Added(
-            list(pre_filtered(self.lineup.pre_filters, self._hosts, request)),
-            [AdviceFilter(advisor, counsel or {}, self._hosts) for advisor in applying(self.lineup.advisors, request)],
+    def _search(
+        self, request: Request, attempt: int, advice: AdvisorResults | None, filters: Sequence[Filter]
+    ) -> Plan | NoFit:
+        extra = self._plugin_filters(request, advice)
+        if filters:
+            extra = extra._replace(filters=[*extra.filters, *filters])
+        outcome, _ = self._search_domains(request, attempt, extra)
+        return outcome if isinstance(outcome, Plan) else self._no_fit(request, outcome)
+
+    def _plugin_filters(self, request: Request, advice: AdvisorResults | None) -> _ExtraFilters:
+        pre_filters, advisors = self.framework.pre_filters, self.framework.advisors
+        if not (pre_filters or advisors) or request.waivers & ALL_FILTER_WAIVERS:
+            return _ExtraFilters()
+        return _ExtraFilters(
+            list(run_pre_filters(pre_filters, self._hosts, request)),
+            [AdviceFilter(advisor, advice or {}, self._hosts) for advisor in applying(advisors, request)],
         )
 
-    def _no_fit(self, request: Request, miss: _Miss) -> NoFit:
-        steps = miss.funnel.steps
+    def _request_filters(self, request: Request) -> list[Filter]:
+        return self._constraints.request_filters(self._hosts, request, self.rules)
+
+    def _no_fit(self, request: Request, partial: _PartialSearch) -> NoFit:
+        steps = partial.funnel.steps
         narrowing = [after for before, after in pairwise(steps) if after.left < before.left]
-        no_fit = NoFit(self._shard, miss.position, (steps[0], *narrowing), miss.funnel.reason)
-        for plugin in applying(self.lineup.post_filters, request):
+        no_fit = NoFit(self._shard, len(partial.selections), (steps[0], *narrowing), partial.funnel.reason)
+        for plugin in applying(self.framework.post_filters, request):
             refusal = no_fit.to_refusal(request)
-            if remark := run(plugin, plugin.post_filter, self._hosts, request, refusal, gives=str | None):
+            if remark := run(plugin, plugin.post_filter, self._hosts, request, refusal, returns=str | None):
                 no_fit = no_fit.with_remark(f"{name_of(plugin)}: {remark}")
         return no_fit
 
-    def _search(
-        self, request: Request, attempt: int, added: _Added, *, is_new: bool = False
-    ) -> tuple[Plan | _Miss, list[Filter]]:
-        """With the outcome come the steps that only its first pick had to pass."""
-        if request.group and request.terms:
-            self._hosts.include_members(request, request.terms.group_hosts)
-        elif request.group and (disagreement := self._hosts.group(request).disagreement(request.group)):
-            raise Conflict(disagreement)
-        shape = self._shape_of(request)
-        if is_new:
-            self._hosts.mix.note(shape.fitter.kind)
-        dice = rng_for(request, self.rules.random_seed, attempt)
-        first_steps = self._first_steps(request, shape.screen)
-        outcome = self._pick_all(request, shape, first_steps, added, dice)
-        # Under affinity the first pick binds the rest. If a plugin then stops them, another host may still do.
-        given_up: list[Node] = []
-        narrowed = first_steps
-        while first_steps and isinstance(outcome, _Miss) and outcome.picked:
-            given_up.append(outcome.picked[0].node)
-            narrowed = [*first_steps, NotGivenUp(self.rules, given_up)]
-            retry = self._pick_all(request, shape, narrowed, added, rng_for(request, self.rules.random_seed, attempt))
-            if isinstance(retry, _Miss) and not retry.picked:
+    def _search_domains(
+        self, request: Request, attempt: int, extra: _ExtraFilters
+    ) -> tuple[Plan | _PartialSearch, list[Filter]]:
+        """Return the outcome, and the filters that applied only to the first instance.
+
+        Under affinity the first instance decides the domain. If the others do not fit there, another domain is tried.
+        """
+        self._constraints.prepare(self._hosts, request)
+        shape = self._prepare_shape(request)
+        colocations = self.colocations(request) if len(request.instances) > 1 else {}
+        limits = shape.filters.instance_limits
+        first_filters: list[Filter] = [DomainFitsAll(over, step, limits) for over, step in colocations.items()]
+        outcome = self._select_all(request, attempt, shape, first_filters, extra)
+        tried: list[Node] = []
+        narrowed = first_filters
+        while colocations and isinstance(outcome, _PartialSearch) and outcome.selections:
+            tried.append(outcome.selections[0].node)
+            narrowed = [*first_filters, UntriedDomains(colocations, tried)]
+            retry = self._select_all(request, attempt, shape, narrowed, extra)
+            if isinstance(retry, _PartialSearch) and not retry.selections:
                 break
             outcome = retry
         return outcome, narrowed
 
-    def _own_steps(self, request: Request) -> list[Filter]:
-        """The steps that read what is no part of the request's shape."""
-        offers = request.terms.offers if request.terms else None
-        return [] if offers is None else [Offered(self.rules, self._hosts, offers)]
-
-    def _first_steps(self, request: Request, screen: FilterChain) -> list[Filter]:
-        if request.terms and (request.terms.forced or request.terms.rebuild):
-            return []
-        if len(request.instances) == 1:
-            return []
-        return first_steps_for(self._hosts, request, self.rules, screen.instance_limits)
-
-    def _pick_all(
-        self, request: Request, shape: _Shape, first_steps: Sequence[Filter], added: _Added, dice: random.Random
-    ) -> Plan | _Miss:
-        picks: list[Selection] = []
-        grounds: list[ScoreDetails] = []
+    def _select_all(
+        self,
+        request: Request,
+        attempt: int,
+        shape: _PreparedShape,
+        first_filters: Sequence[Filter],
+        extra: _ExtraFilters,
+    ) -> Plan | _PartialSearch:
+        hosts, rng = self._hosts, rng_for(request, self.rules.random_seed, attempt)
+        selections: list[Selection] = []
+        scores: list[ScoreDetails] = []
         plan = None
-        own_steps = [*added.steps, *self._own_steps(request)]
-        proposals = DriverRun(self.lineup.driver, self._hosts, request) if self.lineup.driver else None
+        own_filters = [*extra.filters, *self._request_filters(request)]
+        driver = DriverRun(self.framework.driver, hosts, request) if self.framework.driver else None
         try:
             for position in range(len(request.instances)):
-                extra = own_steps if position else [*own_steps, *first_steps]
-                workings = ScoreBreakdown()
-                order = self._order(request, shape, extra, added.advised, proposals, dice, workings)
-                shortlist = list(islice(order, self.rules.host_subset_size))
-                if not shortlist:
-                    return _Miss(
-                        position, self._dead_end(request, shape.screen, extra, added.advised, proposals), picks
-                    )
-                row = shortlist.pop(dice.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
-                start = self._estimator.start(self._hosts, shape.images, row) if shape.images else None
-                pick = Selection(self._hosts.nodes[row], shape.screen.claim_limit(row), start=start)
-                picks.append(shape.fitter.fitted(pick, request))
-                if self.notes_grounds:
-                    grounds.append((len(self._hosts), workings.passed, workings.shares(row), []))
-                self._hosts.add(picks[-1].node, request, 1, picks[-1].assignment)
-                if start:
-                    self._hosts.images.begin(picks[-1].node, start)
-            chosen = self._with_alternates(request, shape.fitter.settled(picks), chain(shortlist, order))
-            if self.notes_grounds:
-                grounds[-1][3].extend(self._runners_up(row, order, workings.drawn))
-            compared = compared_by(self._hosts, request) if request.spread else {}
-            plan = Plan(request, chosen, tuple(grounds), compared=compared)
+                filters = own_filters if position else [*own_filters, *first_filters]
+                breakdown = ScoreBreakdown()
+                ranking = self._rank(request, shape, filters, extra.advisors, driver, rng, breakdown)
+                if not (shortlist := list(islice(ranking, self.rules.host_subset_size))):
+                    return _PartialSearch(self._funnel(request, shape, filters, extra.advisors, driver), selections)
+                row = shortlist.pop(rng.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
+                startup = self._estimator.estimate(hosts, shape.images, row) if shape.images else None
+                selection = Selection(hosts.nodes[row], shape.filters.claim_limit(row), startup=startup)
+                selections.append(selection := shape.fitter.assign(selection, request))
+                if self.records_scores:
+                    scores.append((len(hosts), breakdown.passed, breakdown.shares(row), []))
+                hosts.add(selection.node, request, 1, selection.assignment)
+                if startup:
+                    hosts.images.start_pulls(selection.node, startup)
+            final = self._add_alternates(request, shape.fitter.update_shared_cpus(selections), chain(shortlist, ranking))
+            if self.records_scores:
+                scores[-1][3].extend(self._runners_up(row, ranking, breakdown.ranked_scores))
+            plan = self._constraints.add_to_plan(hosts, Plan(request, final, tuple(scores)))
             return plan
         finally:
             if plan is None:
-                self._give_back(request, picks)
+                self._undo(request, selections)
 
-    def _order(
+    def _rank(
         self,
         request: Request,
-        shape: _Shape,
-        extra: Sequence[Filter],
-        advised: Sequence[AdviceFilter],
-        proposals: DriverRun | None,
-        dice: random.Random,
-        workings: ScoreBreakdown,
+        shape: _PreparedShape,
+        filters: Sequence[Filter],
+        advisors: Sequence[AdviceFilter],
+        driver: DriverRun | None,
+        rng: random.Random,
+        breakdown: ScoreBreakdown,
     ) -> Iterator[int]:
-        if advised:
-            extra = [*extra, *advised]
-        fits = shape.screen.passing(request, extra)
-        workings.passed = int(np.count_nonzero(fits))
-        if not workings.passed:
+        """Return the rows that pass the filters, best first."""
+        if advisors:
+            filters = [*filters, *advisors]
+        fits = shape.filters.passing(request, filters)
+        breakdown.passed = int(np.count_nonzero(fits))
+        if not breakdown.passed:
             return iter(())
-        if proposals:
-
-            def objection(named: Mask) -> str:
-                return shape.screen.objection(request, extra, named)
-
-            return iter(proposals.rows(fits, objection))
-        if self.lineup.pre_scores:
+        if driver:
+            return iter(driver.rows(fits, lambda nodes: shape.filters.failing_filter(request, filters, nodes)))
+        if self.framework.pre_scores:
             self._pre_score(request, fits)
-        order = shape.scorer.ranking(request, fits, dice, workings, advised)
-        return alternates_first(self._hosts, request.change, fits, order) if request.change else order
+        ranking = shape.scorer.ranking(request, fits, rng, breakdown, advisors)
+        return alternates_first(self._hosts, request.change, fits, ranking) if request.change else ranking
 
     def _pre_score(self, request: Request, fits: Mask) -> None:
-        for plugin in applying(self.lineup.pre_scores, request):
+        for plugin in applying(self.framework.pre_scores, request):
             run(plugin, plugin.pre_score, self._hosts, request, read_only(fits))
 
-    def _dead_end(
+    def _funnel(
         self,
         request: Request,
-        screen: FilterChain,
-        extra: Sequence[Filter],
-        advised: Sequence[AdviceFilter],
-        proposals: DriverRun | None,
+        shape: _PreparedShape,
+        filters: Sequence[Filter],
+        advisors: Sequence[AdviceFilter],
+        driver: DriverRun | None,
     ) -> Funnel:
-        if advised:
-            require_asked(advised, self._hosts, request, screen.passing(request, extra))
-        return screen.funnel(request, [*extra, *advised, *([proposals.declining()] if proposals else [])])
+        """Explain why no host is left. Raises AdviceNeeded if that is only because an advisor has not been asked."""
+        if advisors:
+            require_asked(advisors, self._hosts, request, shape.filters.passing(request, filters))
+        return shape.filters.funnel(request, [*filters, *advisors, *([driver.as_empty_filter()] if driver else [])])
 
-    def _runners_up(self, chosen: int, order: Iterator[int], drawn: dict[int, float]) -> list[tuple[str, float]]:
-        """Finding alternates has usually drawn enough of the order already."""
-        while len(drawn) <= _RUNNERS_UP and next(order, None) is not None:
+    def _runners_up(self, chosen: int, ranking: Iterator[int], scores: dict[int, float]) -> list[tuple[str, float]]:
+        # Advancing the ranking adds to `scores`. Finding alternates has usually advanced it far enough.
+        while len(scores) <= _RUNNERS_UP and next(ranking, None) is not None:
             pass
-        drawn.pop(chosen, None)
-        return [(self._hosts.nodes[row].host, drawn[row]) for row in islice(drawn, _RUNNERS_UP)]
+        scores.pop(chosen, None)
+        return [(self._hosts.nodes[row].host, scores[row]) for row in islice(scores, _RUNNERS_UP)]
 
-    def _with_alternates(
-        self, request: Request, picks: Sequence[Selection], runners_up: Iterator[int]
+    def _add_alternates(
+        self, request: Request, selections: Sequence[Selection], ranking: Iterator[int]
     ) -> tuple[Selection, ...]:
-        """Give each pick the last instance's runners-up that are in its cell, and on no host that the request got."""
-        # One host may stand for all of a cloud's bare metal, so its other nodes will do unless a group objects.
-        place = attrgetter("id" if request.terms and not request.group else "host")
-        taken = {place(pick.node) for pick in picks}
-        by_cell: dict[str, list[Node]] = {pick.node.cell: [] for pick in picks}
-        wanted = self.rules.alternates * len(by_cell)
-        while wanted and (row := next(runners_up, None)) is not None:
+        """Give each selection the next best nodes in its cell, on hosts that the request did not get."""
+        # One Nova host may manage all of a cloud's bare-metal nodes, so its other nodes count unless there is a group.
+        identity = attrgetter("id" if request.is_external and not request.group else "host")
+        used = {identity(selection.node) for selection in selections}
+        by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in selections}
+        missing = self.rules.alternates * len(by_cell)
+        while missing and (row := next(ranking, None)) is not None:
             node = self._hosts.nodes[row]
-            found = by_cell.get(node.cell)
-            if found is not None and len(found) < self.rules.alternates and place(node) not in taken:
-                found.append(node)
-                wanted -= 1
-        return tuple([msgspec.structs.replace(pick, alternates=tuple(by_cell[pick.node.cell])) for pick in picks])
+            alternates = by_cell.get(node.cell)
+            if alternates is not None and len(alternates) < self.rules.alternates and identity(node) not in used:
+                alternates.append(node)
+                missing -= 1
+        return tuple([replace(each, alternates=tuple(by_cell[each.node.cell])) for each in selections])
 
-    def _give_back(self, request: Request, picks: Sequence[Selection]) -> None:
-        for pick in picks:
-            self._hosts.add(pick.node, request, -1, pick.assignment)
-            if pick.start:
-                self._hosts.images.undo(pick.node, pick.start)
+    def _undo(self, request: Request, selections: Sequence[Selection]) -> None:
+        for selection in selections:
+            self._hosts.add(selection.node, request, -1, selection.assignment)
+            if selection.startup:
+                self._hosts.images.cancel_pulls(selection.node, selection.startup)
 
-    def _shape_of(self, request: Request) -> _Shape:
-        if self._facts_version != self._hosts.facts_version:
-            self._facts_version = self._hosts.facts_version
-            self._kept = ScorerCaches()
+    def _prepare_shape(self, request: Request) -> _PreparedShape:
+        hosts = self._hosts
+        if self._attributes_version != hosts.attributes_version:
+            self._attributes_version = hosts.attributes_version
+            self._score_caches = new_score_caches()
 
-        def prepare() -> _Shape:
-            steps = steps_for(request, self.rules, self._filters, self._hosts)
-            screen = FilterChain(self._hosts, request, steps, self._watch)
-            scorer = Scorer(self._hosts, request, self._weighers, self._kept, self._watch)
-            limited = any(isinstance(step, NUMATopologyFilter) for step in steps)
-            fitter = NumaFitter(self._hosts, request, self.rules.pool_sizes, limited=limited)
-            return _Shape(screen, scorer, self._hosts.images.known(request), fitter)
+        def prepare() -> _PreparedShape:
+            filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)
+            limited = any(isinstance(step, NUMATopologyFilter) for step in filters)
+            return _PreparedShape(
+                FilterChain(hosts, request, filters, self._stopwatch),
+                Scorer(hosts, request, self.framework.weighers, self._score_caches, self._stopwatch),
+                hosts.images.known(request),
+                NumaFitter(hosts, request, self.rules.pool_sizes, limited=limited),
+            )
 
         change = request.change
-        waived = (change.shrinks, *change.growth) if change and change.stays else None
-        # The funnel follows the order in which the request lists its resources.
-        shape: _Shape = self._hosts.shapes.get((self, request.shape, waived, *request.resources), prepare)
+        in_place = (change.shrinks, *change.growth) if change and change.is_in_place else None
+        # The key includes the order of the resources, because the funnel follows it.
+        shape: _PreparedShape = hosts.shapes.get((self, request.shape, in_place, *request.resources), prepare)
         return shape

@@ -1,4 +1,4 @@
-"""Taking a driver's proposals in place of weighing, and holding each against the filters."""
+"""Runs a Driver plugin, which proposes hosts in place of the weighers, and checks each proposal against the filters."""
 
 from collections.abc import Callable, Iterator
 
@@ -21,15 +21,18 @@ class DriverRun:
         self._fits = np.zeros(0, bool)
         self._names: Iterator[str] | None = None
 
-    def rows(self, fits: Mask, objection: Callable[[Mask], str]) -> list[int]:
-        """The next instance's row, or none. `objection` names the step that leaves none of the given nodes."""
+    def rows(self, fits: Mask, failing_filter: Callable[[Mask], str]) -> list[int]:
+        """Return the row for the next instance, if the driver proposes one.
+
+        `failing_filter` names the filter that rejects some nodes.
+        """
         self._fits = fits
         if (host := run(self._driver, self.propose, gives=str | None)) is None:
             return []
         named = self._hosts.named([host])
         if not (named & fits).any():
-            why = f"does not pass {objection(named)}" if named.any() else "is not in the shard"
-            raise PluginFailed(f"the driver {name_of(self._driver)} proposed {quoted(host)}, which {why}")
+            cause = f"does not pass {failing_filter(named)}" if named.any() else "is not in the shard"
+            raise PluginFailed(f"the driver {name_of(self._driver)} proposed {quoted(host)}, which {cause}")
         return [int((named & fits).argmax())]
 
     def propose(self) -> str | None:
@@ -40,5 +43,5 @@ class DriverRun:
     def _allowed(self) -> Mask:
         return self._fits.copy()
 
-    def declining(self) -> PrecomputedFilter:
+    def as_empty_filter(self) -> PrecomputedFilter:
         return PrecomputedFilter(self._driver, np.zeros(len(self._hosts), bool), "the driver proposed none of them")

@@ -1,7 +1,7 @@
-"""The extension points other than filter and score. A plugin takes part in each one whose method it has.
+"""The extension points other than filter and score. A plugin takes part in each one whose method it defines.
 
-Those down to Reserve run on the worker's deciding thread, one decision at a time, and must be quick.
-Those from Advisor on run on other threads, several at once, and may block.
+The points up to Reserve run under the worker's lock, one decision at a time, and must be fast. The points from Advisor
+onwards run concurrently on other threads, and may block.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ class Reject:
 
 @dataclass(frozen=True)
 class Wait:
-    """Ask again shortly, and refuse the request if the answer is still this `seconds` after the first."""
+    """Asks the worker to call the plugin again shortly. The request is refused if it still waits after `seconds`."""
 
     seconds: float
     reason: str = "it was not permitted"
@@ -40,7 +40,10 @@ class Wait:
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """One try at placing a request: the node of each instance. Every step of that try gets the same object."""
+    """One attempt to place a request, with the node of each instance.
+
+    Every step of the attempt gets the same object.
+    """
 
     request: Request
     nodes: Mapping[str, Node]
@@ -48,7 +51,10 @@ class Binding:
 
 @dataclass(frozen=True)
 class Advice:
-    """By host: why each of `rejected` will not do, and what to add to the score of others."""
+    """An advisor's answer.
+
+    `rejected` has a reason for each host that fails, and `scores` are added to the hosts' scores.
+    """
 
     rejected: Mapping[str, str] = field(default_factory=dict)
     scores: Mapping[str, float] = field(default_factory=dict)
@@ -57,92 +63,98 @@ class Advice:
 @runtime_checkable
 class QueueOrder(Protocol):
     def queue_key(self, request: Request) -> Any:
-        """Of the requests that wait together, the one with the lowest key is decided first."""
+        """Return a sort key. Among requests that wait together, the one with the lowest key is decided first."""
 
 
 @runtime_checkable
 class TakeTurns(Protocol):
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterable[Waiter]:
-        """On the `[queue] order`: rearranges what `queue_key` has sorted, knowing what each project holds."""
+        """Reorder the waiters that `queue_key` has sorted, given each project's usage.
+
+        Only `[queue] order` calls this.
+        """
 
 
 @runtime_checkable
 class PreFilter(Protocol):
     def pre_filter(self, hosts: HostTable, request: Request) -> Mask | Reject | None:
-        """Runs once before a request's filters. A mask leaves only those nodes."""
+        """Run once before a request's filters. A returned mask limits the request to those nodes."""
 
 
 @runtime_checkable
 class PostFilter(Protocol):
     def post_filter(self, hosts: HostTable, request: Request, refusal: Refused) -> str | None:
-        """Runs when no host is left. Text, such as a remedy, is added to the refusal's message."""
+        """Run when no host is left. Returned text, such as a remedy, is added to the refusal's message."""
 
 
 @runtime_checkable
 class MakeRoom(Protocol):
     def make_room(self, vacancy: "Vacancy") -> "tuple[int, Sequence[Occupant]] | None":
-        """The post-filter of a queued request: a node's row, and which of its occupants to preempt."""
+        """Choose a node's row and the occupants to preempt there, for a queued request that found no host."""
 
 
 @runtime_checkable
 class PreScore(Protocol):
     def pre_score(self, hosts: HostTable, request: Request, passed: Mask) -> None:
-        """Runs for each instance, between the filters and the weighers."""
+        """Run for each instance, after the filters and before the weighers."""
 
 
 @runtime_checkable
 class Normalise(Protocol):
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
-        """On a weigher: turns what it weighed into scores, from 0 to 1 for the nodes that passed."""
+        """Convert a weigher's raw values into scores, from 0 to 1 for the nodes that passed."""
 
 
 @runtime_checkable
 class Driver(Protocol):
     def propose(self, hosts: HostTable, request: Request, allowed: Callable[[], Mask]) -> Iterable[str]:
-        """A host's name for each instance, in order. Fewer refuse the request.
+        """Return a host name for each instance, in order. Returning fewer refuses the request.
 
-        `allowed` gives the nodes that pass the filters. In a generator, it and `hosts` count the earlier proposals.
+        `allowed` returns the nodes that pass the filters. In a generator, it and `hosts` include the earlier proposals.
         """
 
 
 @runtime_checkable
 class Reserve(Protocol):
     def reserve(self, binding: Binding) -> Reject | None:
-        """Runs once hosts are picked, before the next request is decided."""
+        """Run after the hosts are chosen, and before the next request is decided."""
 
     def unreserve(self, binding: Binding) -> None:
-        """Runs once if `reserve` was called and the request is then not placed by this try."""
+        """Run once if `reserve` was called and this attempt then does not place the request."""
 
 
 @runtime_checkable
 class Advisor(Protocol):
     def advise(self, request: Request, nodes: Sequence[Node]) -> Advice:
-        """A filter and weigher that may be slow. `nodes` have passed every other filter."""
+        """Filter and score the `nodes`, which have passed every other filter. This may be slow."""
 
 
 @runtime_checkable
 class Permit(Protocol):
     def permit(self, binding: Binding) -> Reject | Wait | None:
-        """Runs while the ledger holds the room. None allows."""
+        """Run while the claims are provisional. Return None to allow the request."""
 
 
 @runtime_checkable
 class PreBind(Protocol):
     def pre_bind(self, binding: Binding) -> Reject | None:
-        """Runs once every permit has allowed."""
+        """Run after every permit plugin has allowed the request."""
 
 
 @runtime_checkable
 class Bind(Protocol):
     def bind(self, binding: Binding) -> Reject | None:
-        """Runs last. When every plugin's has returned None, the request is placed."""
+        """Run last. The request is placed when every plugin has returned None."""
 
 
 @runtime_checkable
 class Observer(Protocol):
     def observe(self, request: Request, decision: Decision) -> None:
-        """Is told of each answer afterwards, on copies. Collectors in the plugin's `metrics` appear in /metrics."""
+        """Receive a copy of each request and its decision, afterwards.
+
+        Collectors in the plugin's `metrics` appear in /metrics.
+        """
 
 
-# Those that a plugin listed in `plugins` can take part in.
-OF_PLUGINS = (QueueOrder, PreFilter, PostFilter, MakeRoom, PreScore, Reserve, Advisor, Permit, PreBind, Bind, Observer)
+# The extension points that a plugin listed in `plugins` can implement.
+PLUGIN_POINTS = (QueueOrder, PreFilter, PostFilter, MakeRoom, PreScore, Reserve, Advisor, Permit, PreBind, Bind, Observer)

@@ -1,4 +1,4 @@
-"""Running the filters for one shape of request."""
+"""Runs the filters for one shape of request."""
 
 import math
 from collections.abc import Sequence
@@ -26,75 +26,39 @@ from shardsched.model.errors import PluginFailed, quoted
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
-_ALWAYS_FIRST = (NamedHost, NamedNodes, InCell, CellAnswers, ComputeFilter, NotSilent, Excluded, NotLost, Zone)
-_ALWAYS_AFTER_AGGREGATES = (Traits, Architecture)
-# After the zone and the traits, but before the fit: if the group's host is full, the refusal should say so.
-_ALWAYS_AFFINITY = (ServerGroupAffinityFilter,)
-_ALWAYS_LAST = (NotOverfull, ServerGroupAntiAffinityFilter)
-_COUNTING = (EnoughFree, NotOverfull, NumInstancesFilter, AggregateNumInstancesFilter)
 
 
 class Funnel(NamedTuple):
-    """`reason` says why the last step left no host, and is empty if some are left."""
+    """The number of hosts left after each step. `reason` says why the last step left none, and is empty otherwise."""
 
     steps: tuple[FunnelStep, ...]
     reason: str
 
 
-def steps_for(request: Request, rules: Rules, chosen: Sequence[Filter], hosts: HostTable) -> list[Filter]:
-    """What the request states, with the shard's chosen filters: first where it may go at all, then where it fits."""
-    optional = [step for step in chosen if type(step) not in (*_ALWAYS_FIRST, *_ALWAYS_AFFINITY, *_ALWAYS_LAST)]
-    terms = request.terms
-    drawing, barring = neighbour_steps(request, rules) if request.has_neighbours else ((), ())
-    steps = [
-        *(kind(rules) for kind in _ALWAYS_FIRST),
-        *(InAggregates(rules, within) for within in (terms.within if terms else ())),
-        *(kind(rules) for kind in _ALWAYS_AFTER_AGGREGATES),
-        *label_steps(request, rules, hosts),
-        *(step for step in optional if not step.reads_use),
-        *(kind(rules) for kind in _ALWAYS_AFFINITY),
-        *drawing,
-        *part_steps(request, rules, hosts),
-        *(
-            kind(rules, resource_class, amount)
-            for resource_class, amount in request.resources.items()
-            if amount
-            for kind in (UnitAllowed, EnoughFree)
-            if not (kind is EnoughFree and request.change and request.change.has_enough(resource_class))
-        ),
-        *(kind(rules) for kind in _ALWAYS_LAST),
-        *barring,
-        *(step for step in optional if step.reads_use),
-    ]
-    if request.change and request.change.shrinks:
-        return [step for step in steps if step.binds_shrink]
-    if terms and terms.rebuild:
-        return [step for step in steps if step.binds_rebuild]
-    return [step for step in steps if step.binds_forced] if terms and terms.forced else steps
 
 
 class FilterChain:
-    """The filters that apply to a shape. What depends only on facts is worked out once, here."""
+    """The filters that apply to a shape. Those that read only host attributes run once, in the constructor."""
 
     def __init__(
-        self, hosts: HostTable, request: Request, steps: Sequence[Filter], watch: Stopwatch | None = None
+        self, hosts: HostTable, request: Request, steps: Sequence[Filter], stopwatch: Stopwatch | None = None
     ) -> None:
-        self._hosts, self._watch = hosts, watch
+        self._hosts, self._stopwatch = hosts, stopwatch
         self._steps: list[Filter] = []
-        self._changing: list[Filter] = []
-        self._fixed: list[Filter] = []
+        self._usage_filters: list[Filter] = []
+        self._attribute_filters: list[Filter] = []
         self.instance_limits: list[Vector] = []
         for step in steps:
             try:
                 if step.applies_in(hosts, request):
                     self._steps.append(step)
-                    (self._changing if step.reads_use_for(request) else self._fixed).append(step)
+                    (self._usage_filters if step.reads_use_for(request) else self._attribute_filters).append(step)
                     if (limit := step.instance_limit(hosts)) is not None:
                         self.instance_limits.append(np.broadcast_to(limit, len(hosts)))
             except Exception as error:
                 raise PluginFailed.blaming(step.name, error) from error
         self._eligible = np.ones(len(hosts), bool)
-        for step in self._fixed:
+        for step in self._attribute_filters:
             self._eligible &= self._run(step, request)
 
     @property
@@ -103,16 +67,16 @@ class FilterChain:
 
     def passing(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
         fits = self._eligible.copy()
-        for step in (*self._changing, *extra):
+        for step in (*self._usage_filters, *extra):
             fits &= self._run(step, request)
         return fits
 
     def funnel(self, request: Request, extra: Sequence[Filter] = ()) -> Funnel:
-        """How many nodes each step leaves, up to the one that leaves none."""
+        """Count the nodes that each step leaves, up to the first step that leaves none."""
         left = np.ones(len(self._hosts), bool)
         counts = [FunnelStep("shard", len(left))]
         if not len(left):
-            named = f", so none is named {quoted(request.host)}" if request.host and not request.terms else ""
+            named = f", so none is named {quoted(request.host)}" if request.host and not request.is_external else ""
             return Funnel(tuple(counts), f"it has no hosts{named}")
         for step in (*self._steps, *extra):
             after = left & self._run(step, request)
@@ -120,27 +84,29 @@ class FilterChain:
                 counts.pop()
             counts.append(FunnelStep(step.name, int(np.count_nonzero(after))))
             if not counts[-1].left:
-                return Funnel(tuple(counts), self._blame(step, request, left))
+                return Funnel(tuple(counts), self._describe_failure(step, request, left))
             left = after
         return Funnel(tuple(counts), "")
 
-    def objection(self, request: Request, extra: Sequence[Filter], nodes: Mask) -> str:
-        """The step that leaves none of the nodes."""
+    def failing_filter(self, request: Request, extra: Sequence[Filter], nodes: Mask) -> str:
+        """Return the name of the first step that rejects all of these nodes."""
         for step in (*self._steps, *extra):
             if not (nodes := nodes & self._run(step, request)).any():
                 return step.name
         return "the filters"
 
-    def objections(self, request: Request, row: int) -> list[str]:
-        """The steps that bar a node on its facts alone. Being disabled only bars new instances, so it is not one."""
+    def failed_attribute_filters(self, request: Request, row: int) -> list[str]:
+        """Return the steps that reject a node for its attributes alone, other than those that only stop new
+        instances.
+        """
         if self._eligible[row]:
             return []
-        fixed = (step for step in self._fixed if not isinstance(step, ComputeFilter))
-        return [step.name for step in fixed if not self._run(step, request)[row]]
+        lasting = (step for step in self._attribute_filters if not step.is_temporary)
+        return [step.name for step in lasting if not self._run(step, request)[row]]
 
-    def room(self, request: Request) -> Vector | None:
-        """How many instances each node can take, if the only steps that read use are those that count."""
-        if not all(type(step) in _COUNTING for step in self._changing):
+    def instance_capacity(self, request: Request) -> Vector | None:
+        """Return how many instances each node can take, or None if some filter's result does not follow from counts."""
+        if not all(step.is_count_based for step in self._usage_filters):
             return None
         bounds = [self._hosts.free(name) // amount for name, amount in request.resources.items() if amount]
         bounds += [np.ceil(limit - self._hosts.instances) for limit in self.instance_limits]
@@ -150,13 +116,13 @@ class FilterChain:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
     def claim_limit(self, row: int) -> float:
-        """The instance limit as the ledger can check it, which counts claims."""
+        """Return the instance limit in terms of claims, which is what the ledger counts."""
         return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _run(self, step: Filter, request: Request) -> Mask:
         try:
-            if self._watch and self._watch.running:
-                mask = np.asarray(self._watch.time(step, step.passes, self._hosts, request))
+            if self._stopwatch and self._stopwatch.running:
+                mask = np.asarray(self._stopwatch.time(step, step.passes, self._hosts, request))
             else:
                 mask = np.asarray(step.passes(self._hosts, request))
             if mask.dtype is self._eligible.dtype and mask.shape == self._eligible.shape:
@@ -167,7 +133,7 @@ class FilterChain:
             raise PluginFailed.blaming(step.name, error) from error
         return mask.astype(np.bool_, copy=False)
 
-    def _blame(self, step: Filter, request: Request, left: Mask) -> str:
+    def _describe_failure(self, step: Filter, request: Request, left: Mask) -> str:
         count = np.count_nonzero(left)
         try:
             reason = step.reason(self._hosts, request, left)

@@ -1,4 +1,4 @@
-"""Filters and weighers that look at one host at a time: simpler to write, and slower."""
+"""Base classes for filters and weighers that look at one host at a time. They are simpler to write, but slower."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from shardsched.model.request import Request
 
 
 class HostView:
-    """One row of the table. `node` has the rest of its facts."""
+    """One row of the host table. `node` has the host's other attributes."""
 
     __slots__ = ("_hosts", "_row", "node")
 

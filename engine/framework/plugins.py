@@ -1,4 +1,4 @@
-"""The base classes of plugins. A filter says which hosts may take an instance, and a weigher which are best."""
+"""The base classes of plugins. A filter says which hosts may take an instance, and a weigher says which are best."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -8,6 +8,11 @@ from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
+
+
+ALL_FILTER_WAIVERS = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD, Waiver.SHRINK})
+# A rebuild changes the image, so the filters that read the image still run.
+IMAGE_FILTER_WAIVERS = ALL_FILTER_WAIVERS - {Waiver.REBUILD}
 
 
 class Plugin:
@@ -20,55 +25,66 @@ class Plugin:
 
     @property
     def name(self) -> str:
-        """What funnels, explanations and errors call it."""
+        """The plugin's name in funnels, explanations and errors."""
         return type(self).__name__
 
     def applies(self, request: Request) -> bool:
-        """False skips the plugin for every request that differs from this one only in `id` and `instances`."""
+        """Return False to skip the plugin for every request that differs from this one only in `id` and `instances`."""
         return True
 
     def applies_in(self, hosts: HostTable, request: Request) -> bool:
-        """The same, for a filter or weigher that must look at the table's facts to tell."""
+        """Like `applies`, for a filter or weigher that must look at the hosts' attributes to tell."""
         return self.applies(request)
 
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True
-    """False promises that `passes` reads only the nodes' facts, and not `id` or `instances`, so it can be cached."""
+    """Set this to False if `passes` reads only host attributes, and not `id` or `instances`.
 
-    binds_forced: ClassVar[bool] = False
-    binds_rebuild: ClassVar[bool] = False
-    """Whether it applies when Nova forces a host, and when Nova rebuilds an instance where it is."""
+    Its result is then cached.
+    """
 
-    binds_shrink: ClassVar[bool] = False
-    """Whether it applies to a resize in place that asks for nothing more."""
+    waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
+    """The filter is skipped for a request that has one of these waivers."""
+    is_temporary: bool = False
+    """True if failing only stops new instances, and says nothing against those that are already on the node."""
+    is_count_based: ClassVar[bool] = False
+    """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""
+    is_constraint: ClassVar[bool] = False
+    """True if the filter always runs, so that listing it in `enabled_filters` changes nothing."""
 
     def reads_use_for(self, request: Request) -> bool:
-        """For a filter that reads use only for some requests."""
+        """Override this in a filter that reads usage only for some requests."""
         return self.reads_use
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        """True for each node that may take one more instance."""
+        """Return True for each node that may take one more instance."""
         raise NotImplementedError
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Why none of the nodes in `left` passed."""
+        """Say why none of the nodes in `left` passed."""
         return "none passes this filter"
 
     def instance_limit(self, hosts: HostTable) -> Vector | None:
-        """The most instances that `passes` lets each node hold. The claim rechecks it, so workers cannot race past."""
+        """Return the most instances that `passes` allows on each node.
+
+        The claim checks it again, so a race cannot exceed it.
+        """
         return None
 
 
 class Weigher(Plugin):
     multiplier_option: ClassVar[str | None] = None
-    """The one of `options` that is the multiplier. Aggregate metadata of that name overrides it, host by host."""
+    """The name of the option that is the multiplier. Aggregate metadata with that name overrides it for each host."""
 
     floor: ClassVar[float | None] = None
-    """The raw value that scores 0, with lower ones raised to it. By default, the lowest among the hosts that passed."""
+    """The raw value that scores 0.
+
+    Lower values also score 0. By default it is the lowest among the hosts that passed.
+    """
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        """A finite number for each node. Higher is better."""
+        """Return a finite number for each node. Higher is better."""
         raise NotImplementedError
 
     def multiplier(self, hosts: HostTable) -> float | Vector:

@@ -1,4 +1,4 @@
-"""What pre-filters said about one request, as steps of its funnel."""
+"""Turns the results of PreFilter plugins into steps of a request's funnel."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ from shardsched.model.request import Request
 
 
 class PrecomputedFilter(Filter):
-    """A step whose answer is already known."""
+    """A filter whose result is already known."""
 
     def __init__(self, plugin: object, mask: Mask, reason: str) -> None:
         self._name, self._mask, self._reason = name_of(plugin), mask, reason
@@ -29,11 +29,11 @@ class PrecomputedFilter(Filter):
         return self._reason
 
 
-def pre_filtered(pre_filters: Sequence[PreFilter], hosts: HostTable, request: Request) -> Iterator[Filter]:
+def run_pre_filters(pre_filters: Sequence[PreFilter], hosts: HostTable, request: Request) -> Iterator[Filter]:
     for plugin in applying(pre_filters, request):
-        ruling = run(plugin, plugin.pre_filter, hosts, request, gives=np.ndarray | Reject | None)
-        if isinstance(ruling, Reject):
-            yield PrecomputedFilter(plugin, np.zeros(len(hosts), bool), ruling.reason)
+        result = run(plugin, plugin.pre_filter, hosts, request, gives=np.ndarray | Reject | None)
+        if isinstance(result, Reject):
+            yield PrecomputedFilter(plugin, np.zeros(len(hosts), bool), result.reason)
             return
-        if ruling is not None:
-            yield PrecomputedFilter(plugin, ruling, "none is among its candidates")
+        if result is not None:
+            yield PrecomputedFilter(plugin, result, "none is among its candidates")

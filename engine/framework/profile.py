@@ -1,4 +1,4 @@
-"""One profile's plugins, built once and sorted by the points that they take part in."""
+"""Builds one profile's plugins, and sorts them by the extension points that they implement."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -16,9 +16,10 @@ T = TypeVar("T")
 
 
 class Framework:
-    """A class that is listed more than once is built once, so its points can share state. Raises PluginFailed."""
+    """The plugins of one profile. A class that is listed more than once is built once. Raises PluginFailed."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, constraints: ConstraintSet) -> None:
+        self.rules, self.constraints = rules, constraints
         built: dict[object, Any] = {}
 
         def build(kind: str, name: str) -> Any:
@@ -30,37 +31,36 @@ class Framework:
                 raise PluginFailed.blaming(name, error) from error
             return built[cls]
 
-        def having(point: type[Any]) -> list[Any]:
+        def implementing(point: type[Any]) -> list[Any]:
             return [plugin for plugin in built.values() if isinstance(plugin, point)]
 
-        self.filters: list[Filter] = [build(plugins.FILTERS, name) for name in rules.filters]
+        listed_filters = [build(plugins.FILTERS, name) for name in rules.filters]
+        self.filters: list[Filter] = [each for each in listed_filters if not each.is_constraint]
         self.weighers: list[Weigher] = [build(plugins.WEIGHERS, name) for name in rules.weighers if not rules.driver]
         others = [build(plugins.PLUGINS, name) for name in rules.plugins]
         self.filters += [each for each in others if isinstance(each, Filter) and each not in self.filters]
         self.weighers += [each for each in others if isinstance(each, Weigher) and each not in self.weighers]
         self.weighers += [
-            kind(rules) for kind in (*STATED, TopologyPreferenceWeigher) if kind not in built and not rules.driver
+            kind(rules) for kind in constraints.weighers if kind not in built and not rules.driver
         ]
         self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
-        self.everyone: list[object] = list(built.values())
-        self.queue_orders: list[extension_points.QueueOrder] = having(extension_points.QueueOrder)
-        self.pre_filters: list[extension_points.PreFilter] = having(extension_points.PreFilter)
-        self.post_filters: list[extension_points.PostFilter] = having(extension_points.PostFilter)
-        self.preemptors: list[extension_points.MakeRoom] = having(extension_points.MakeRoom)
-        self.pre_scores: list[extension_points.PreScore] = having(extension_points.PreScore)
-        self.advisors: list[extension_points.Advisor] = having(extension_points.Advisor)
-        self.reserves: list[extension_points.Reserve] = having(extension_points.Reserve)
-        self.permits: list[extension_points.Permit] = having(extension_points.Permit)
-        self.pre_binds: list[extension_points.PreBind] = having(extension_points.PreBind)
-        self.binds: list[extension_points.Bind] = having(extension_points.Bind)
-        self.observers: list[extension_points.Observer] = having(extension_points.Observer)
+        self.all_plugins: list[object] = list(built.values())
+        self.queue_orders: list[extension_points.QueueOrder] = implementing(extension_points.QueueOrder)
+        self.pre_filters: list[extension_points.PreFilter] = implementing(extension_points.PreFilter)
+        self.post_filters: list[extension_points.PostFilter] = implementing(extension_points.PostFilter)
+        self.preemptors: list[extension_points.MakeRoom] = implementing(extension_points.MakeRoom)
+        self.pre_scores: list[extension_points.PreScore] = implementing(extension_points.PreScore)
+        self.advisors: list[extension_points.Advisor] = implementing(extension_points.Advisor)
+        self.reserves: list[extension_points.Reserve] = implementing(extension_points.Reserve)
+        self.permits: list[extension_points.Permit] = implementing(extension_points.Permit)
+        self.pre_binds: list[extension_points.PreBind] = implementing(extension_points.PreBind)
+        self.binds: list[extension_points.Bind] = implementing(extension_points.Bind)
+        self.observers: list[extension_points.Observer] = implementing(extension_points.Observer)
         if rules.rehearsal:
             self.reserves, self.permits, self.pre_binds, self.binds, self.observers = [], [], [], [], []
-        self.follows_picks = bool(self.reserves or self.permits or self.pre_binds or self.binds)
-        # Such plugins act outside the table, so they are spared a repeat of a request that is placed.
-        self.reaches_out = self.follows_picks or bool(self.advisors)
-        # Whether a decision that is thrown away would have been heard of, or acted on.
-        self.is_discreet = not (self.reaches_out or self.post_filters or self.driver)
+        self.has_binding_cycle = bool(self.reserves or self.permits or self.pre_binds or self.binds)
+        # These plugins have side effects, so they must not be run for a repeat of a request that is already placed.
+        self.has_side_effects = self.has_binding_cycle or bool(self.advisors)
         for name, plugin in zip(rules.plugins, others, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
                 raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
@@ -69,8 +69,11 @@ class Framework:
         if rules.driver and not hasattr(self.driver, "propose"):
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
-    def in_order(self, waiting: Iterable[T], request_of: Callable[[T], Request]) -> list[T]:
-        """The first queue order counts most, and ties stay as they were. Raises PluginFailed."""
+    def sort_waiting(self, waiting: Iterable[T], request_of: Callable[[T], Request]) -> list[T]:
+        """Sort by the QueueOrder plugins.
+
+        The first plugin counts most, and ties keep their order. Raises PluginFailed.
+        """
         ordered = list(waiting)
         for plugin in reversed(self.queue_orders):
             try:
@@ -85,11 +88,11 @@ def name_of(plugin: object) -> str:
     return getattr(plugin, "name", type(plugin).__name__)
 
 
-def run(plugin: object, method: Callable[..., T], *arguments: object, gives: Any = object) -> T:
-    """Call a plugin's method. If it raises, or its result is not of the type `gives`, it is blamed by name."""
+def run(plugin: object, method: Callable[..., T], *arguments: object, returns: Any = object) -> T:
+    """Call a plugin's method. Raise PluginFailed if it raises, or if its result is not of the type `returns`."""
     try:
         result = method(*arguments)
-        if not isinstance(result, gives):
+        if not isinstance(result, returns):
             raise TypeError(f"{method.__name__}() cannot return {type(result).__name__}")
     except Exception as error:
         raise PluginFailed.blaming(name_of(plugin), error) from error

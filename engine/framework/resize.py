@@ -1,4 +1,4 @@
-"""What is different when the instance to be placed has a claim already."""
+"""The parts of a search that differ when the instance already has a claim."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +18,8 @@ def assignment_of(change: Change) -> Assignment | None:
 
 
 @contextmanager
-def set_aside(hosts: HostTable, change: Change) -> Iterator[None]:
-    """The instance does not stand in its own way. Its group is read without it in the first place."""
+def without_current_claim(hosts: HostTable, change: Change) -> Iterator[None]:
+    """Remove the instance's current usage from the table during a search. Its group was already read without it."""
     assignment = assignment_of(change)
     hosts.shift(change.node, change.charge, assignment, -1)
     try:
@@ -28,14 +28,8 @@ def set_aside(hosts: HostTable, change: Change) -> Iterator[None]:
         hosts.shift(change.node, change.charge, assignment, 1)
 
 
-def alternates_first(hosts: HostTable, change: Change, fits: Mask, order: Iterator[int]) -> Iterator[int]:
+def alternates_first(hosts: HostTable, change: Change, fits: Mask, ranking: Iterator[int]) -> Iterator[int]:
     rows = [row for host in change.alternates for row in (hosts.named([host]) & fits).nonzero()[0].tolist()]
-    return chain(rows, (row for row in order if row not in rows))
+    return chain(rows, (row for row in ranking if row not in rows))
 
 
-def purpose(request: Request, change: Change, shard: str) -> str:
-    """How a refusal begins."""
-    instance = request.instances[0]
-    if change.kind != "reschedule" and request.host == change.host:
-        return f"cannot resize {instance} on {change.host}, even with what it holds there"
-    return f"no host in shard {shard} to {change.kind} {instance} to, from {change.host}"

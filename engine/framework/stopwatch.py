@@ -1,4 +1,4 @@
-"""Timing plugins, by a clock that the engine is lent."""
+"""Times plugins with a clock that the worker supplies, because the engine has none."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Stopwatch:
-    """Plugins are timed only while `running`, which its owner sets for a sample of the decisions."""
+    """Times plugins while `running` is true. The worker sets it for a sample of the decisions."""
 
     def __init__(self, clock: Callable[[], float], record: Callable[[Plugin, float], None]) -> None:
         self.running = False

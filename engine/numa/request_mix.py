@@ -46,7 +46,7 @@ class RequestMix:
         self._drawn_from: list[tuple[RequestType, float]] = []
         self._outlook: Outlook | None = None
 
-    def note(self, kind: RequestType) -> None:
+    def record(self, kind: RequestType) -> None:
         self._counts[kind] = self._counts.get(kind, 0.0) + 1
         self._seen += 1
         if self._seen >= self._due:

@@ -1,1 +1,1 @@
-"""Deciding for queued requests: gangs, room that is made or waited for, and the order of the queue."""
+"""Decisions for queued requests: gangs, preemption, and the order of the queue."""

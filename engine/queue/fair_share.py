@@ -9,25 +9,25 @@ from shardsched.model.queue.tickets import ProjectUse, Waiter
 
 
 class FairShare(Priority):
-    """The next turn goes to the project whose largest share of any resource is smallest. Priority counts within it."""
+    """Gives the next turn to the project with the smallest dominant share. Within a project, priority decides."""
 
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterator[Waiter]:
-        lines: dict[str | None, deque[tuple[int, Waiter]]] = {}
-        for place, waiter in enumerate(waiters):
-            lines.setdefault(waiter.project, deque()).append((place, waiter))
-        used = {project: Counter(use.used.get(project, {})) for project in lines}
+        queues: dict[str | None, deque[tuple[int, Waiter]]] = {}
+        for position, waiter in enumerate(waiters):
+            queues.setdefault(waiter.project, deque()).append((position, waiter))
+        used = {project: Counter(use.used.get(project, {})) for project in queues}
 
-        def standing(project: str | None) -> tuple[float, int, str | None]:
-            return _dominant_share(used[project], use.capacity), lines[project][0][0], project
+        def sort_key(project: str | None) -> tuple[float, int, str | None]:
+            return _dominant_share(used[project], use.capacity), queues[project][0][0], project
 
-        turns = sorted(map(standing, lines))
+        turns = sorted(map(sort_key, queues))
         while turns:
             *_, project = heapq.heappop(turns)
-            _, waiter = lines[project].popleft()
+            _, waiter = queues[project].popleft()
             yield waiter
-            if lines[project]:
+            if queues[project]:
                 used[project].update(waiter.demand)
-                heapq.heappush(turns, standing(project))
+                heapq.heappush(turns, sort_key(project))
 
 
 def _dominant_share(used: Mapping[str, int], capacity: Mapping[str, int]) -> float:

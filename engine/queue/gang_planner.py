@@ -1,4 +1,4 @@
-"""Finding hosts for requests that get them together or not at all."""
+"""Finds hosts for requests that must be placed together or not at all."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsched.engine.filters.parts import could_ever_fit
-from shardsched.engine.filters.together import NotGivenUp, first_steps_for
 from shardsched.engine.framework.advisors import AdvisorResults
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.extension_points import MakeRoom
@@ -21,23 +20,26 @@ from shardsched.model.plugins import Rules
 from shardsched.model.queue.proposals import RequeueOn
 from shardsched.model.request import Request, total
 
-# Packing is greedy, so these bound the search for an order, and for a place to begin, under which all members fit.
-_ORDERS_TRIED = 8
-_BEGINNINGS_TRIED = 64
+# Packing is greedy, so the planner retries with other member orders and other first hosts, up to these limits.
+_MAX_ORDERS = 8
+_MAX_FIRST_DOMAINS = 64
 
 
-class Stuck(NamedTuple):
-    """`requests` found no host. The rest is about the first of them, and `began_on` is where the bid's first went."""
+class GangFailure(NamedTuple):
+    """The `requests` that found no host.
+
+    The other fields describe the first, except `first_node`, where the gang started.
+    """
 
     requests: list[Request]
-    refusal: Refused
-    lack: RequeueOn
+    no_fit: NoFit
+    requeue_on: RequeueOn
     could_reserve: bool
-    began_on: Node | None
+    first_node: Node | None
 
 
-class RoomForAll(Filter):
-    """For the first of several instances that must share a host."""
+class HostFitsGang(Filter):
+    """Passes the hosts with capacity for all of the gang's instances that must share one host."""
 
     name = "group"
 
@@ -46,7 +48,7 @@ class RoomForAll(Filter):
         self.amounts = amounts
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return _slots(hosts, hosts.free, self.amounts) >= 1
+        return count_fitting(hosts, hosts.free, self.amounts) >= 1
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         wanted = ", ".join(f"{amount} {name}" for name, amount in self.amounts.items())
@@ -54,111 +56,115 @@ class RoomForAll(Filter):
 
 
 class GangPlanner:
-    """`engine_of` gives a profile's engine, and `counsel` is what advisors have said, by request id."""
+    """Plans gangs on one shard.
+
+    `engine_of` returns a profile's engine, and `advice` has the advisors' answers by request id.
+    """
 
     def __init__(
-        self, hosts: HostTable, engine_of: Callable[[str | None], Engine], counsel: Mapping[str, AdvisorResults]
+        self, hosts: HostTable, engine_of: Callable[[str | None], Engine], advice: Mapping[str, AdvisorResults]
     ) -> None:
-        self.hosts, self._engine_of, self._counsel = hosts, engine_of, counsel
+        self.hosts, self._engine_of, self._advice = hosts, engine_of, advice
 
     def engine(self, request: Request) -> Engine:
         return self._engine_of(request.profile)
 
     @property
     def preemptors(self) -> Sequence[MakeRoom]:
-        """The shard's own, since any caller can name any profile."""
+        """The shard's own preemption plugins. A profile's are not used, because any caller can name any profile."""
         return self._engine_of(None).lineup.preemptors
 
     def eligible(self, request: Request) -> Mask:
-        """The nodes that it could go to, by their facts alone."""
+        """Return the nodes whose attributes and topology could take the request."""
         engine, demand = self.engine(request), demand_of(request)
         eligible = engine.eligible(request)
         return eligible & could_ever_fit(self.hosts, demand, engine.rules.pool_sizes) if demand else eligible
 
-    def decide(self, request: Request, steps: Sequence[Filter] = ()) -> Plan | Refused:
-        outcome = self.engine(request).search(request, 0, self._counsel.get(request.id), steps, is_new=True)
-        return outcome if isinstance(outcome, Plan) else outcome.to_refusal(request)
+    def search(self, request: Request, filters: Sequence[Filter] = ()) -> Plan | NoFit:
+        return self.engine(request).search(request, 0, self._advice.get(request.id), filters)
 
     def withdraw(self, plans: Iterable[Plan]) -> None:
         for plan in plans:
             self.engine(plan.request).withdraw(plan)
 
-    def room_for_all(self, requests: Sequence[Request], index: int) -> list[RoomForAll]:
-        """The step, if any, that the request at `index` needs for the sake of the later ones."""
+    def same_host_filters(self, requests: Sequence[Request], index: int) -> list[HostFitsGang]:
+        """Return the extra filter, if any, that the request at `index` needs so that later members can follow it."""
         request = requests[index]
         if not (request.group and request.group.binds_host) or self.hosts.group(request).by_host:
             return []
-        fellows = [other for other in requests[index:] if other.group_key == request.group_key]
-        return [RoomForAll(self.engine(request).rules, total(fellows))] if fellows[1:] else []
+        members = [other for other in requests[index:] if other.group_key == request.group_key]
+        return [HostFitsGang(self.engine(request).rules, total(members))] if members[1:] else []
 
-    def place(self, requests: Sequence[Request]) -> list[Plan] | Stuck:
-        """Plans come in the order of deciding, and count in the table. Raises what `Engine.decide` does."""
-        first = outcome = self._anywhere(requests)
+    def place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
+        """Plan every request, or none. The plans are in the order of deciding, and count in the table."""
+        first = outcome = self._try_domains(requests)
         order = list(requests)
-        for _ in range(min(len(order), _ORDERS_TRIED) - 1):
-            if not isinstance(outcome, Stuck):
+        for _ in range(min(len(order), _MAX_ORDERS) - 1):
+            if not isinstance(outcome, GangFailure):
                 break
-            stuck = {request.id for request in outcome.requests}
-            # Those that are hard to place choose first, unless they may be waiting for another member's company.
-            others = [request for request in order if request.id not in stuck]
-            anew = sorted(order, key=lambda it: (it.id in stuck) * (1 if draws_on(it, others) else -1))
-            if anew == order:
+            unplaced = {request.id for request in outcome.requests}
+            # Members that found no host go first, unless their affinity may need another member to be placed before
+            # them.
+            others = [request for request in order if request.id not in unplaced]
+            reordered = sorted(order, key=lambda member: (member.id in unplaced) * (1 if needs_other_member(member, others) else -1))
+            if reordered == order:
                 break
-            order = anew
-            outcome = self._anywhere(order)
-        return first if isinstance(outcome, Stuck) else outcome
+            order = reordered
+            outcome = self._try_domains(order)
+        return first if isinstance(outcome, GangFailure) else outcome
 
-    def _anywhere(self, requests: Sequence[Request]) -> list[Plan] | Stuck:
-        """Under affinity the first pick binds the rest, so a failure is tried again from another host or domain."""
-        first = outcome = self._in_order(requests, [])
-        if isinstance(first, Stuck) and first.began_on:
-            rules, given_up = self.engine(requests[0]).rules, list[Node]()
-            binds = first_steps_for(self.hosts, requests[0], rules, [])
-            while binds and isinstance(outcome, Stuck) and outcome.began_on and len(given_up) < _BEGINNINGS_TRIED:
-                given_up.append(outcome.began_on)
-                outcome = self._in_order(requests, [NotGivenUp(rules, given_up)])
-        return first if isinstance(outcome, Stuck) else outcome
+    def _try_domains(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
+        """Plan the requests in this order. Under affinity, retry a failure with the first member in another domain."""
+        first = outcome = self._try_order(requests, [])
+        if isinstance(first, GangFailure) and first.began_on:
+            topology_keys, tried = self.engine(requests[0]).colocations(requests[0]), list[Node]()
+            while topology_keys and isinstance(outcome, GangFailure) and outcome.began_on and len(tried) < _MAX_FIRST_DOMAINS:
+                tried.append(outcome.began_on)
+                outcome = self._try_order(requests, [UntriedDomains(topology_keys, tried)])
+        return first if isinstance(outcome, GangFailure) else outcome
 
-    def _in_order(self, requests: Sequence[Request], first_steps: Sequence[Filter]) -> list[Plan] | Stuck:
+    def _try_order(self, requests: Sequence[Request], first_filters: Sequence[Filter]) -> list[Plan] | GangFailure:
         plans: list[Plan] = []
-        stuck: Stuck | None = None
+        failure: GangFailure | None = None
         try:
             for index, request in enumerate(requests):
-                outcome = self.decide(request, [*(() if index else first_steps), *self.room_for_all(requests, index)])
+                outcome = self.search(request, [*(() if index else first_filters), *self.same_host_filters(requests, index)])
                 if isinstance(outcome, Plan):
                     plans.append(outcome)
-                elif stuck:
-                    stuck.requests.append(request)
+                elif failure:
+                    failure.requests.append(request)
                 else:
-                    stuck = Stuck([request], outcome, *self._lack(request), plans[0].picks[0].node if plans else None)
+                    failure = GangFailure([request], outcome, *self._classify_failure(request), plans[0].picks[0].node if plans else None)
         except BaseException:
             self.withdraw(plans)
             raise
-        if stuck:
+        if failure:
             self.withdraw(plans)
-        return stuck or plans
+        return failure or plans
 
-    def _lack(self, request: Request) -> tuple[RequeueOn, bool]:
-        """What a refused request waits for, and whether holding room as it comes free might help it."""
+    def _classify_failure(self, request: Request) -> tuple[RequeueOn, bool]:
+        """Return the event that a refused request should wait for, and whether nominating capacity as it frees up might
+        help.
+        """
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
         eligible = self.eligible(request)
-        if _slots(hosts, lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
+        if count_fitting(hosts, lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
             return RequeueOn.FACTS, False
-        slots = _slots(hosts, hosts.free, request.resources)[eligible]
+        slots = count_fitting(hosts, hosts.free, request.resources)[eligible]
         if slots.sum() < wanted:
             return RequeueOn.ROOM, True
-        lineup = engine.lineup
-        is_hidden = lineup.pre_filters or lineup.advisors or lineup.driver or not hosts.heard_from().all()
-        keeps_together = bool(request.group and request.group.policy == "affinity")
-        needs_room = keeps_together or not slots.all() or bool(has_parts(hosts)[eligible].any())
-        return RequeueOn.TIME if is_hidden else RequeueOn.CHANGE, needs_room
+        framework = engine.framework
+        has_external_cause = framework.pre_filters or framework.advisors or framework.driver or not hosts.heard_from().all()
+        has_affinity = bool(request.group and request.group.policy == "affinity")
+        could_reserve = has_affinity or not slots.all() or bool(has_topology(hosts)[eligible].any())
+        return RequeueOn.TIME if has_external_cause else RequeueOn.CHANGE, could_reserve
 
 
-def draws_on(request: Request, others: Sequence[Request]) -> bool:
-    """Whether it has a required affinity that one of the others would meet, and it would not itself."""
+def needs_other_member(request: Request, others: Sequence[Request]) -> bool:
+    """Return whether the request has a required affinity that one of the others satisfies and it does not itself."""
     return any(
-        not question.selector.matches(request.labels) and any(question.selector.matches(it.labels) for it in others)
-        for question in required_affinity(request)
+        not term.selector.matches(request.labels) and any(term.selector.matches(member.labels) for member in others)
+        for term in required_affinity(request)
     )
 
 
@@ -168,13 +174,8 @@ def capacity_of(hosts: HostTable, resource_class: str) -> Vector:
     )
 
 
-def _slots(hosts: HostTable, room: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
-    """How many times the amounts go into each node's room. A request for devices alone has no amounts."""
-    bounds = [room(name) // amount for name, amount in amounts.items() if amount]
-    slots: Vector = np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0)
-    return slots
 
 
-def has_parts(hosts: HostTable) -> Mask:
-    """The nodes on which amounts alone do not say whether an instance fits."""
-    return hosts.where(has_parts, lambda node: node.topology is not None)
+def has_topology(hosts: HostTable) -> Mask:
+    """Return the nodes with a NUMA topology, on which amounts alone do not say whether an instance fits."""
+    return hosts.where(has_topology, lambda node: node.topology is not None)

@@ -1,4 +1,6 @@
-"""Where a bid would go if some tenants were gone. They are taken out of the table, and the real filters are asked."""
+"""Finds where a gang would go if some instances were gone, by removing them from the table and running the real
+filters.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,114 +13,119 @@ from shardsched.engine.table.columns import Mask
 from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.request import Request
 
-_NODES_TRIED = 20
+_MAX_NODES = 20
 
 
-class Gap:
-    """One instance that has no host. `need` is what its node must have free."""
+class UnplacedInstance:
+    """One instance that found no host. `need` is what its node must have free."""
 
-    def __init__(self, bidder: GangPlanner, request: Request, steps: Sequence[RoomForAll]) -> None:
-        self.hosts, self.request = bidder.hosts, request
-        self.need = {name: n for name, n in (steps[0].amounts if steps else request.resources).items() if n}
-        self.eligible = bidder.eligible(request)
-        self._engine, self._steps = bidder.engine(request), steps
+    def __init__(self, planner: GangPlanner, request: Request, filters: Sequence[RoomForAll]) -> None:
+        self.hosts, self.request = planner.hosts, request
+        self.need = {name: n for name, n in (filters[0].amounts if filters else request.resources).items() if n}
+        self.eligible = planner.eligible(request)
+        self._engine, self._filters = planner.engine(request), filters
 
     def shortfall(self, row: int) -> dict[str, float]:
         return {name: short for name, amount in self.need.items() if (short := amount - self.hosts.free(name)[row]) > 0}
 
     def fits(self, row: int) -> bool:
-        return bool(self._engine.passing(self.request, self._steps)[row])
+        return bool(self._engine.passing(self.request, self._filters)[row])
 
 
 class PreemptionDryRun:
-    """`out` are the tenants that the table does not count for now, by name."""
+    """Removes instances from the table temporarily. `removed` has them by name."""
 
-    def __init__(self, bidder: GangPlanner) -> None:
-        self._bidder = bidder
-        self.out: dict[str, PlacedInstance] = {}
+    def __init__(self, planner: GangPlanner) -> None:
+        self._planner = planner
+        self.removed: dict[str, PlacedInstance] = {}
 
-    def take_out(self, tenants: Iterable[PlacedInstance]) -> None:
-        for tenant in tenants:
-            self.out[tenant.instance] = tenant
-            self._count(tenant, -1)
+    def remove(self, instances: Iterable[PlacedInstance]) -> None:
+        for placed in instances:
+            self.removed[placed.instance] = placed
+            self._count(placed, -1)
 
-    def put_back(self, tenants: Iterable[PlacedInstance]) -> None:
-        for tenant in tenants:
-            self._count(self.out.pop(tenant.instance), 1)
+    def restore(self, instances: Iterable[PlacedInstance]) -> None:
+        for placed in instances:
+            self._count(self.removed.pop(placed.instance), 1)
 
-    def place(self, requests: Sequence[Request], make_room: Callable[[Gap], bool]) -> list[Plan] | None:
-        """Instance by instance, with `make_room` taking tenants out for each that has no host. No plan is counted."""
-        bidder = self._bidder
-        # Those with the fewest hosts choose first, and those that need another's company last.
-        ordered = sorted(requests, key=lambda each: (draws_on(each, requests), bidder.eligible(each).sum()))
+    def place(self, requests: Sequence[Request], make_room: Callable[[UnplacedInstance], bool]) -> list[Plan] | None:
+        """Plan one instance at a time, and call `make_room` for each that finds no host.
+
+        The plans do not stay in the table.
+        """
+        planner = self._planner
+        # Requests with the fewest eligible hosts go first, and those that need another member go last.
+        ordered = sorted(requests, key=lambda each: (draws_on(each, requests), planner.eligible(each).sum()))
         singles = [msgspec.structs.replace(each, instances=(name,)) for each in ordered for name in each.instances]
         plans: list[Plan] = []
         try:
             for index, single in enumerate(singles):
-                steps = bidder.room_for_all(singles, index)
-                outcome = bidder.decide(single, steps)
-                if not isinstance(outcome, Plan) and make_room(Gap(bidder, single, steps)):
-                    outcome = bidder.decide(single, steps)
+                filters = planner.room_for_all(singles, index)
+                outcome = planner.search(single, filters)
+                if not isinstance(outcome, Plan) and make_room(UnplacedInstance(planner, single, filters)):
+                    outcome = planner.search(single, filters)
                 if not isinstance(outcome, Plan):
                     return None
                 plans.append(outcome)
         finally:
-            bidder.withdraw(plans)
-        picks = {plan.request.instances[0]: plan.picks[0] for plan in plans}
-        return [Plan(request, tuple(picks[name] for name in request.instances)) for request in requests]
+            planner.withdraw(plans)
+        selections = {plan.request.instances[0]: plan.picks[0] for plan in plans}
+        return [Plan(request, tuple(selections[name] for name in request.instances)) for request in requests]
 
-    def _count(self, tenant: PlacedInstance, times: int) -> None:
-        hosts = self._bidder.hosts
-        if node := hosts.node_with(tenant.node_id):
-            hosts.add(node, tenant.request, times, tenant.assignment)
+    def _count(self, placed: PlacedInstance, times: int) -> None:
+        hosts = self._planner.hosts
+        if node := hosts.node_with(placed.node_id):
+            hosts.add(node, placed.request, times, placed.assignment)
 
 
 @contextmanager
-def clearing(bidder: GangPlanner) -> Iterator[PreemptionDryRun]:
-    """The table is as it was afterwards."""
-    cleared = PreemptionDryRun(bidder)
+def start_dry_run(planner: GangPlanner) -> Iterator[PreemptionDryRun]:
+    """Yield a dry run, and restore the table afterwards."""
+    dry_run = PreemptionDryRun(planner)
     try:
-        yield cleared
+        yield dry_run
     finally:
-        cleared.put_back(list(cleared.out.values()))
+        dry_run.put_back(list(dry_run.removed.values()))
 
 
-def drained(
-    bidder: GangPlanner, requests: Sequence[Request], tenants_on: Callable[[int], Sequence[PlacedInstance]]
+def plan_after_drain(
+    planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
-    """The nodes that are nearest to having room, on which a request that has waited long keeps what comes free."""
-    hosts = bidder.hosts
+    """Plan on the nodes that are closest to fitting, so that a starving request can keep the capacity that frees up
+    there.
+    """
+    hosts = planner.hosts
 
-    def make_room(gap: Gap) -> bool:
-        # Its own group may well outlast it, so it waits for members to go only if nothing else would do.
-        group = gap.request.group
-        may_outwait = group is not None and group.policy != "affinity"
-        return clear(gap, gap.request.group_key) or (may_outwait and clear(gap, None))
+    def make_room(unplaced: UnplacedInstance) -> bool:
+        # Members of the request's own group may run for a long time, so it waits for them only as a last resort.
+        group = unplaced.request.group
+        may_wait_for_members = group is not None and group.policy != "affinity"
+        return free_a_node(unplaced, unplaced.request.group_key) or (may_wait_for_members and free_a_node(unplaced, None))
 
-    def clear(gap: Gap, spared_group: str | None) -> bool:
-        for row in _nearest(gap, gap.eligible & ~hosts.holding, gap.need)[:_NODES_TRIED]:
-            taken: list[PlacedInstance] = []
-            for tenant in tenants_on(hosts.nodes[row].id):
-                is_fellow = spared_group and tenant.request.group_key == spared_group
-                if tenant.instance not in cleared.out and not is_fellow:
-                    taken.append(tenant)
-                    cleared.take_out([tenant])
-                    if gap.fits(row):
+    def free_a_node(unplaced: UnplacedInstance, spared_group: str | None) -> bool:
+        for row in _nearest(unplaced, unplaced.eligible & ~hosts.has_nominations, unplaced.need)[:_MAX_NODES]:
+            removed_here: list[PlacedInstance] = []
+            for placed in instances_on(hosts.nodes[row].id):
+                is_spared = spared_group and placed.request.group_key == spared_group
+                if placed.instance not in dry_run.removed and not is_spared:
+                    removed_here.append(placed)
+                    dry_run.take_out([placed])
+                    if unplaced.fits(row):
                         return True
-            cleared.put_back(taken)
+            dry_run.put_back(removed_here)
         return False
 
-    with clearing(bidder) as cleared:
-        return cleared.place(requests, make_room)
+    with start_dry_run(planner) as dry_run:
+        return dry_run.place(requests, make_room)
 
 
-def _nearest(gap: Gap, among: Mask, need: Mapping[str, int]) -> list[int]:
-    """The rows that are short of room and large enough, by the share of themselves that would have to come free."""
-    distance = np.zeros(len(gap.hosts))
+def _nearest(unplaced: UnplacedInstance, among: Mask, need: Mapping[str, int]) -> list[int]:
+    """Return the rows that are large enough but too full, ordered by the share of their capacity that must free up."""
+    distance = np.zeros(len(unplaced.hosts))
     for name, amount in need.items():
-        capacity = capacity_of(gap.hosts, name)
+        capacity = capacity_of(unplaced.hosts, name)
         among = among & (capacity >= amount)
-        distance = np.maximum(distance, (amount - gap.hosts.free(name)) / np.maximum(capacity, 1))
-    rows = np.flatnonzero(among & ((distance > 0) | has_parts(gap.hosts)))
+        distance = np.maximum(distance, (amount - unplaced.hosts.free(name)) / np.maximum(capacity, 1))
+    rows = np.flatnonzero(among & ((distance > 0) | has_parts(unplaced.hosts)))
     nearest: list[int] = rows[np.argsort(distance[rows], kind="stable")].tolist()
     return nearest

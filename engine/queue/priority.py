@@ -3,7 +3,7 @@ from shardsched.model.request import Request
 
 
 class Priority(Plugin):
-    """Higher `priority` goes first. Ties go to the older request, as under any order."""
+    """Orders the queue by descending `priority`. Ties go to the older request."""
 
     def queue_key(self, request: Request) -> int:
         return -request.priority

@@ -1,4 +1,4 @@
-"""What a plugin that preempts is given, and the checks that hold whichever victims it picks."""
+"""The arguments of a MakeRoom plugin, and the checks that apply to whichever victims it chooses."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,90 +13,90 @@ from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
 from shardsched.model.request import Request
 
-# Each victim that might be spared costs a search for the whole bid.
-_MOST_DECISIONS_TO_SPARE = 2000
+# Checking whether one victim can be spared costs a search for the whole gang.
+_MAX_SEARCHES_TO_SPARE = 2000
 
 
 @dataclass(eq=False)
 class Occupant:
-    """What is preempted as one: an instance, or a whole gang. One that `is_leaving` is a victim already."""
+    """The unit of preemption, which is an instance or a whole gang. `is_leaving` is true if it is already a victim."""
 
-    tenants: Sequence[PlacedInstance]
+    instances: Sequence[PlacedInstance]
     priority: int
     is_leaving: bool
 
     def frees(self, node_id: int) -> Counter[str]:
         freed: Counter[str] = Counter()
-        for tenant in self.tenants:
-            if tenant.node_id == node_id:
-                freed.update(tenant.request.resources)
+        for placed in self.instances:
+            if placed.node_id == node_id:
+                freed.update(placed.request.resources)
         return freed
 
 
 class Eviction(NamedTuple):
-    """`closed` are the nodes on which something other than amounts stood in the way."""
+    """The victims and the plans that they make possible. On `whole_nodes`, the obstacle was not an amount."""
 
     plans: list[Plan]
     victims: list[PlacedInstance]
-    closed: list[int]
+    whole_nodes: list[int]
 
 
 class Occupancy:
-    """Who may be preempted. The victims of one bid count as leaving for the next."""
+    """The occupants that may be preempted, by node. The victims of one gang count as leaving for the next."""
 
     def __init__(
         self,
-        tenants: Iterable[PlacedInstance],
+        instances: Iterable[PlacedInstance],
         leaving: Collection[str],
         spared: Collection[str],
         budgets: Mapping[str, DisruptionStatus],
     ) -> None:
-        self.allowances = DisruptionsAllowed(budgets)
+        self.budgets_left = DisruptionsAllowed(budgets)
         self.by_node: dict[int, list[Occupant]] = {}
         self._leaving = set(leaving)
-        together: dict[object, list[PlacedInstance]] = {}
-        for tenant in tenants:
-            together.setdefault((tenant.request.gang_key,) if tenant.request.gang else tenant.instance, []).append(
-                tenant
+        by_gang: dict[object, list[PlacedInstance]] = {}
+        for placed in instances:
+            by_gang.setdefault((placed.request.gang_key,) if placed.request.gang else placed.instance, []).append(
+                placed
             )
-        for some in together.values():
-            if not any(tenant.instance in spared for tenant in some):
-                is_leaving = all(tenant.instance in leaving for tenant in some)
-                occupant = Occupant(some, max(tenant.request.priority for tenant in some), is_leaving)
-                for node_id in {tenant.node_id for tenant in some}:
+        for members in by_gang.values():
+            if not any(placed.instance in spared for placed in members):
+                is_leaving = all(placed.instance in leaving for placed in members)
+                occupant = Occupant(members, max(placed.request.priority for placed in members), is_leaving)
+                for node_id in {placed.node_id for placed in members}:
                     self.by_node.setdefault(node_id, []).append(occupant)
 
     def disrupted(self, occupants: Iterable[Occupant]) -> list[Request]:
         return [
-            each.request for occupant in occupants for each in occupant.tenants if each.instance not in self._leaving
+            each.request for occupant in occupants for each in occupant.instances if each.instance not in self._leaving
         ]
 
-    def evict(self, occupants: Sequence[Occupant]) -> None:
-        self.allowances.spend(self.disrupted(occupants))
+    def preempt(self, occupants: Sequence[Occupant]) -> None:
+        self.budgets_left.spend(self.disrupted(occupants))
         for occupant in occupants:
             occupant.is_leaving = True
-            self._leaving.update(tenant.instance for tenant in occupant.tenants)
+            self._leaving.update(placed.instance for placed in occupant.instances)
 
 
 class Vacancy:
-    """One instance of a queued request that has no host, and the occupants of a lower priority that could make room."""
+    """One instance of a queued request that found no host, and the lower-priority occupants that it could preempt."""
 
     def __init__(
-        self, gap: Gap, priority: int, occupancy: Occupancy, cleared: PreemptionDryRun, chosen: Sequence[Occupant]
+        self, unplaced: Gap, priority: int, occupancy: Occupancy, dry_run: PreemptionDryRun, chosen: Sequence[Occupant]
     ) -> None:
-        self.hosts, self.request = gap.hosts, gap.request
-        self._gap, self._priority, self._occupancy, self._cleared, self._chosen = (
-            gap,
+        self.hosts, self.request = unplaced.hosts, unplaced.request
+        self._unplaced, self._priority, self._occupancy, self._dry_run, self._chosen = (
+            unplaced,
             priority,
             occupancy,
-            cleared,
+            dry_run,
             chosen,
         )
-        self._on_trial: set[Occupant] = set()
+        self._removed: set[Occupant] = set()
 
     def rows(self) -> list[int]:
-        """The nodes that have occupants, and whose facts suit the request."""
-        eligible, hosts = self._gap.eligible, self.hosts
+        """Return the rows of the nodes that have occupants and whose attributes suit the request."""
+        eligible, hosts = self._unplaced.eligible, self.hosts
         nodes = filter(None, map(hosts.node_with, self._occupancy.by_node))
         return [row for row in map(hosts.row_of, nodes) if eligible[row]]
 
@@ -108,64 +108,64 @@ class Vacancy:
         ]
 
     def shortfall(self, row: int) -> dict[str, float]:
-        """The least that victims must free on the node."""
+        """Return the amounts that victims must free on the node."""
         self.try_without(())
-        return self._gap.shortfall(row)
+        return self._unplaced.shortfall(row)
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
-        """Whether disruption budgets do."""
+        """Return whether the disruption budgets allow these victims."""
         return not self._occupancy.allowances.broken_by(self._occupancy.disrupted([*self._chosen, *victims]))
 
     def fits_without(self, row: int, victims: Iterable[Occupant]) -> bool:
-        """Whether every filter would pass the node."""
+        """Return whether the node would pass every filter without these victims."""
         self.try_without(victims)
-        return self._gap.fits(row)
+        return self._unplaced.fits(row)
 
     def try_without(self, victims: Iterable[Occupant]) -> None:
-        """Take just these out of `hosts`."""
+        """Remove exactly these occupants from `hosts`, and restore any others."""
         wanted = set(victims)
-        self._cleared.put_back(tenant for each in self._on_trial - wanted for tenant in each.tenants)
-        self._cleared.take_out(tenant for each in wanted - self._on_trial for tenant in each.tenants)
-        self._on_trial = wanted
+        self._dry_run.restore(placed for each in self._removed - wanted for placed in each.instances)
+        self._dry_run.remove(placed for each in wanted - self._removed for placed in each.instances)
+        self._removed = wanted
 
 
-def evict(bidder: GangPlanner, requests: Sequence[Request], priority: int, occupancy: Occupancy) -> Eviction | None:
-    """The table is as it was afterwards. Raises what `Engine.decide` does."""
+def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, occupancy: Occupancy) -> Eviction | None:
+    """Choose victims for the requests, and restore the table afterwards. Raises the errors of `Engine.search`."""
     chosen: list[Occupant] = []
-    closed: set[int] = set()
+    whole_nodes: set[int] = set()
 
-    def make_room(gap: Gap) -> bool:
-        for plugin in applying(bidder.preemptors, gap.request):
-            vacancy = Vacancy(gap, priority, occupancy, cleared, chosen)
+    def make_room(unplaced: Gap) -> bool:
+        for plugin in applying(planner.preemptors, unplaced.request):
+            vacancy = Vacancy(unplaced, priority, occupancy, dry_run, chosen)
             found = run(plugin, plugin.make_room, vacancy, gives=tuple | None)
             vacancy.try_without(())
             if found:
-                row, victims = _checked(plugin, vacancy, found)
-                closed.update([] if gap.shortfall(row) else [bidder.hosts.nodes[row].id])
+                row, victims = _validate_choice(plugin, vacancy, found)
+                whole_nodes.update([] if unplaced.shortfall(row) else [planner.hosts.nodes[row].id])
                 vacancy.try_without(victims)
                 chosen.extend(victims)
                 return True
         return False
 
-    with clearing(bidder) as cleared:
-        if not (plans := cleared.place(requests, make_room)):
+    with clearing(planner) as dry_run:
+        if not (plans := dry_run.place(requests, make_room)):
             return None
-        instances = sum(len(request.instances) for request in requests)
-        if instances > 1 and instances * len(chosen) <= _MOST_DECISIONS_TO_SPARE:
-            # A victim for one instance may not be needed beside those for later ones.
+        count = sum(len(request.instances) for request in requests)
+        if count > 1 and count * len(chosen) <= _MAX_SEARCHES_TO_SPARE:
+            # A victim of an earlier instance may no longer be needed once the later instances have theirs.
             for occupant in sorted(chosen, key=lambda each: (each.is_leaving, -each.priority)):
-                cleared.put_back(occupant.tenants)
-                if fewer := cleared.place(requests, lambda _gap: False):
+                dry_run.restore(occupant.instances)
+                if fewer := dry_run.place(requests, lambda _unplaced: False):
                     plans = fewer
                     chosen.remove(occupant)
                 else:
-                    cleared.take_out(occupant.tenants)
+                    dry_run.remove(occupant.instances)
     occupancy.evict(chosen)
-    closed &= {pick.node.id for plan in plans for pick in plan.picks}
-    return Eviction(plans, [tenant for occupant in chosen for tenant in occupant.tenants], sorted(closed))
+    whole_nodes &= {selection.node.id for plan in plans for selection in plan.picks}
+    return Eviction(plans, [placed for occupant in chosen for placed in occupant.instances], sorted(whole_nodes))
 
 
-def _checked(plugin: object, vacancy: Vacancy, found: tuple[int, Sequence[Occupant]]) -> tuple[int, list[Occupant]]:
+def _validate_choice(plugin: object, vacancy: Vacancy, found: tuple[int, Sequence[Occupant]]) -> tuple[int, list[Occupant]]:
     try:
         row, victims = found[0], list(dict.fromkeys(found[1]))
         if not set(victims) <= set(vacancy.occupants(row)) or not vacancy.allows(victims):

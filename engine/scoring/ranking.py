@@ -1,4 +1,4 @@
-"""From scores to an order of hosts, with ties broken at random."""
+"""Orders hosts by score, and breaks ties at random."""
 
 import hashlib
 import math
@@ -11,12 +11,15 @@ import numpy as np
 from shardsched.engine.table.columns import Mask, Rows, Vector
 from shardsched.model.request import Request
 
-# Sums that are equal on paper can differ in their last bits.
-_TIE = 1e-12
+# Sums that are mathematically equal can differ in their last bits.
+_TIE_TOLERANCE = 1e-12
 
 
 def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
-    """With a seed, a request always rolls the same, whatever came before it. A retry rolls differently."""
+    """Return the generator for tie-breaks.
+
+    With a seed it depends only on the request and the attempt, so it can be replayed.
+    """
     if seed is None:
         return _UNSEEDED
     key = f"{seed} {attempt} {request.instances[0]}".encode()
@@ -24,7 +27,7 @@ def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
 
 
 def masked(totals: Vector, fits: Mask) -> Vector:
-    """A copy, with minus infinity for the nodes that do not fit. It writes to the fewer kind of row."""
+    """Return a copy of the totals with minus infinity for the nodes that do not fit."""
     if 2 * (count := np.count_nonzero(fits)) < len(totals):
         scores, rows = np.full(len(totals), -np.inf), fits.nonzero()[0]
         scores[rows] = totals[rows]
@@ -35,46 +38,39 @@ def masked(totals: Vector, fits: Mask) -> Vector:
     return scores
 
 
-def least_tying(score: float) -> float:
-    return score - _TIE * max(1.0, abs(score))
 
 
 def best_rows(scores: Vector) -> Rows:
-    """The rows that share the best score. There are none if nothing fits."""
+    """Return the rows that share the best score. The result is empty if no row fits."""
     best = scores.item(scores.argmax())
     if best == -math.inf:
         return np.zeros(0, np.intp)
-    return (scores >= least_tying(best)).nonzero()[0]
+    return (scores >= best - _TIE_TOLERANCE * max(1.0, abs(best))).nonzero()[0]
 
 
-def tiers(totals: Vector, fits: Mask, best: Rows | None = None) -> Iterator[Rows]:
-    """The rows that fit, by score, best first. The `best` may be known already, and usually no more are wanted."""
-    if best is not None:
-        yield best
+def tiers(totals: Vector, fits: Mask) -> Iterator[Rows]:
+    """Yield the rows that fit, grouped by equal score, best first."""
     scores = masked(totals, fits)
-    while True:
-        if best is not None:
-            scores[best] = -math.inf
-        if not len(best := best_rows(scores)):
-            return
+    while len(best := best_rows(scores)):
         yield best
+        scores[best] = -math.inf
 
 
-def ranked(by_score: Iterable[Rows], totals: Vector, dice: random.Random, drawn: dict[int, float]) -> Iterator[int]:
-    """Each tier in a random order. The rows that are taken are noted in `drawn`, with their scores."""
+def ranked(by_score: Iterable[Rows], totals: Vector, rng: random.Random, ranked_scores: dict[int, float]) -> Iterator[int]:
+    """Yield the rows of each tier in random order, and record each yielded row's score in `ranked_scores`."""
     for tier in by_score:
         remaining = len(tier)
-        # A shuffle that notes its swaps, since the rows may be thousands and are not ours to change.
+        # This is a lazy Fisher-Yates shuffle, because a tier may have thousands of rows and only a few are needed.
         swapped: dict[int, int] = {}
         while remaining:
-            index = dice.randrange(remaining)
+            index = rng.randrange(remaining)
             remaining -= 1
             row = tier.item(swapped.get(index, index))
             swapped[index] = swapped.get(remaining, remaining)
-            drawn[row] = totals.item(row)
+            ranked_scores[row] = totals.item(row)
             yield row
 
 
 _UNSEEDED = random.Random()
-# Or forked workers would all roll the same, and race for the same hosts.
+# Without this, forked workers would break ties in the same way and race for the same hosts.
 os.register_at_fork(after_in_child=_UNSEEDED.seed)

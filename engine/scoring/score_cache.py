@@ -1,7 +1,8 @@
-"""Every node's score under one scale, kept from one decision to the next, whatever their shapes.
+"""Caches every node's total score from one decision to the next.
 
-A decision changes one row, and seldom the extremes that scores are scaled by. So the next one rescores the rows that
-have changed, and gets to the last bit what scoring all of them would.
+A decision changes one row, and seldom the minimum and maximum that scores are normalised by. The next decision
+therefore rescores only the changed rows, with exactly the result of scoring all of them. That makes bulk scheduling
+about a tenth faster (see "Optimizations" in docs/performance.md).
 """
 
 from collections.abc import Sequence
@@ -13,9 +14,8 @@ from shardsched.engine.table.columns import ChangedRows, Vector
 
 
 class WeigherScores(NamedTuple):
-    """A weigher's raw values, and the two that normalise to 0 and 1, unless it has `normalised` them itself.
-
-    `low` is the weigher's floor if it `has_floor`, and else the least among the nodes that fit.
+    """A weigher's raw values, and the values that normalise to 0 and 1, unless the weigher has `normalised` them
+    itself.
     """
 
     name: str
@@ -23,23 +23,22 @@ class WeigherScores(NamedTuple):
     raw: Vector
     low: float
     high: float
-    has_floor: bool = False
     normalised: Vector | None = None
 
 
-def likeness(parts: Sequence[WeigherScores]) -> object:
-    """Equal for parts that give the same scores, for as long as their arrays are kept alive."""
+def cache_key(parts: Sequence[WeigherScores]) -> object:
+    """Return a key that is equal for parts that give the same scores, provided that their arrays stay alive."""
     return tuple(
         [
-            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high, has_floor)
-            for name, multiplier, raw, low, high, has_floor, _ in parts
+            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high)
+            for name, multiplier, raw, low, high, _ in parts
         ]
     )
 
 
 def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
     totals = np.zeros(rows)
-    for _, multiplier, raw, low, high, _, normalised in parts:
+    for _, multiplier, raw, low, high, normalised in parts:
         if high > low:
             part = np.maximum(raw, low)
             if low:
@@ -52,28 +51,23 @@ def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
 
 
 class ScoreCache:
-    """The parts' raw values must be columns that change only in the rows that the journal notes."""
+    """The totals for one normalisation. The raw values must be table columns, whose changes `changed_rows` logs."""
 
-    def __init__(self, parts: Sequence[WeigherScores], rows: int, journal: ChangedRows) -> None:
-        self.parts, self._journal, self._mark = parts, journal, journal.mark
+    def __init__(self, parts: Sequence[WeigherScores], rows: int, changed_rows: ChangedRows) -> None:
+        self.parts, self._changed_rows, self._position = parts, changed_rows, changed_rows.position
         self.totals = totals_of(parts, rows)
 
-    def catch_up(self) -> bool:
-        """Bring them up to date, unless that would be no quicker than starting anew."""
-        if (touched := self._journal.few_since(self._mark)) is None:
+    def update(self) -> bool:
+        """Rescore the changed rows. Return False if so many have changed that scoring all rows is faster."""
+        if (changed := self._changed_rows.since(self._position)) is None:
             return False
-        for row in touched:
+        for row in changed:
             total = 0.0
-            for _, multiplier, raw, low, high, _, _ in self.parts:
+            for _, multiplier, raw, low, high, _ in self.parts:
                 if high > low < (value := raw.item(row)):
                     factor = multiplier if isinstance(multiplier, float) else multiplier.item(row)
                     total += (value - low) * (factor / (high - low))
             self.totals[row] = total
-        self._mark = self._journal.mark
+        self._position = self._changed_rows.position
         return True
 
-    def is_within_scale(self, row: int) -> bool:
-        for _, _, raw, low, high, has_floor, _ in self.parts:
-            if not ((value := raw.item(row)) <= high and (has_floor or low <= value)):
-                return False
-        return True

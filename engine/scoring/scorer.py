@@ -1,4 +1,4 @@
-"""Running the weighers for one shape of request. One with no `normalise` of its own gets Nova's."""
+"""Runs the weighers for one shape of request. A weigher without a `normalise` method is normalised as in Nova."""
 
 import math
 import random
@@ -9,7 +9,6 @@ import numpy as np
 
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.framework.stopwatch import Stopwatch
-from shardsched.engine.scoring.best_hosts_cache import BestHostsCache
 from shardsched.engine.scoring.ranking import ranked, tiers
 from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, likeness, totals_of
 from shardsched.engine.table.columns import Key, LruCache, Mask, Rows, Vector, read_only
@@ -17,31 +16,28 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed
 from shardsched.model.request import Request
 
-_STANDINGS_KEPT = 24
+_MAX_SCORE_CACHES = 24
 
 
-class ScorerCaches:
-    """What an engine's scorers share until the facts change: standings by scale, and leads by their columns."""
-
-    def __init__(self) -> None:
-        self.standings: LruCache[ScoreCache] = LruCache(_STANDINGS_KEPT)
-        self.leads: LruCache[BestHostsCache] = LruCache(_STANDINGS_KEPT)
+def new_score_caches() -> LruCache[ScoreCache]:
+    """Return an empty cache, which an engine's scorers share until a host's attributes change."""
+    return LruCache(_MAX_SCORE_CACHES)
 
 
 class ScoreBreakdown:
-    """What went into one ranking. `raw` columns may be the table's own, so read it before the table changes."""
+    """The inputs of one ranking. The `raw` columns may be the table's own, so read them before the table changes."""
 
-    __slots__ = ("drawn", "parts", "passed", "tied")
+    __slots__ = ("parts", "passed", "ranked_scores", "tied")
 
     def __init__(self) -> None:
         self.passed = self.tied = 0
         self.parts: Sequence[WeigherScores] = ()
-        self.drawn: dict[int, float] = {}
+        self.ranked_scores: dict[int, float] = {}
 
     def shares(self, row: int) -> list[tuple[str, float, float, float]]:
-        """The fields of a Share for each weigher."""
+        """Return the fields of a Share for each weigher."""
         found = []
-        for name, multiplier, column, low, high, _, normalised in self.parts:
+        for name, multiplier, column, low, high, normalised in self.parts:
             factor, raw = multiplier if isinstance(multiplier, float) else multiplier.item(row), column.item(row)
             if normalised is None:
                 share = factor * (raw - low) / (high - low) if high > low < raw else 0.0
@@ -53,17 +49,17 @@ class ScoreBreakdown:
 
 
 class Scorer:
-    """The weighers that can change the order for a shape, each with its multiplier."""
+    """The weighers that can affect the order for one shape, each with its multiplier."""
 
     def __init__(
         self,
         hosts: HostTable,
         request: Request,
         weighers: Sequence[Weigher],
-        kept: ScorerCaches,
-        watch: Stopwatch | None = None,
+        score_caches: LruCache[ScoreCache],
+        stopwatch: Stopwatch | None = None,
     ) -> None:
-        self._hosts, self._kept, self._watch = hosts, kept, watch
+        self._hosts, self._score_caches, self._stopwatch = hosts, score_caches, stopwatch
         self._active: list[tuple[Weigher, float | Vector]] = []
         for weigher in weighers:
             try:
@@ -73,56 +69,50 @@ class Scorer:
                 raise PluginFailed.blaming(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
                 self._active.append((weigher, multiplier))
-        self._weighting = tuple((id(it), by if isinstance(by, float) else id(by)) for it, by in self._active)
 
     def ranking(
-        self, request: Request, fits: Mask, dice: random.Random, workings: ScoreBreakdown, extra: Sequence[Weigher] = ()
+        self, request: Request, fits: Mask, rng: random.Random, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
     ) -> Iterator[int]:
-        """The rows that fit, best first. There must be one."""
+        """Return the rows that fit, best first. At least one row must fit."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
-        raws = [self._raw(weigher, request) for weigher, _ in weighers]
-        # A lead keeps its parts alive, so no other array can come to have one of these ids.
-        key, best = (self._weighting, *map(id, raws)), None
-        if (lead := self._kept.leads.peek(key)) and lead.is_scale_of(fits):
-            workings.parts, totals, best = lead.standings.parts, lead.standings.totals, lead.best(fits)
-        else:
-            passed = _Passed(fits)
-            workings.parts = [_part(*weigher, raw, passed) for weigher, raw in zip(weighers, raws, strict=True)]
-            totals = self._totals(key, workings.parts, fits)
-        by_score = tiers(totals, fits, best)
+        passed = _PassingRows(fits)
+        breakdown.parts = [_score_weigher(weigher, factor, self._raw(weigher, request), passed) for weigher, factor in weighers]
+        totals = self._totals(breakdown.parts, fits)
+        by_score = tiers(totals, fits)
         best = next(by_score)
-        workings.tied = len(best)
-        return ranked(chain([best], by_score), totals, dice, workings.drawn)
+        breakdown.tied = len(best)
+        return ranked(chain([best], by_score), totals, rng, breakdown.drawn)
 
-    def _totals(self, key: Key, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
-        standings = self._kept.standings.peek(scale := likeness(parts))
-        if not (standings and standings.catch_up()):
-            # A plugin's own array is writeable, which is the quicker test.
+    def _totals(self, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
+        cache = self._score_caches.peek(key := likeness(parts))
+        if not (cache and cache.update()):
+            # A plugin's own array is writeable, so that cheap test comes first.
             may_be_owned = not any(part.normalised is not None or part.raw.flags.writeable for part in parts)
             if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
-            self._kept.standings.put(scale, standings := ScoreCache(parts, len(fits), self._hosts.journal))
-        lead = self._kept.leads.peek(key)
-        if not (lead and lead.standings is standings and lead.admit(fits)):
-            self._kept.leads.put(key, BestHostsCache(standings, fits, self._hosts.journal))
-        return standings.totals
+            self._score_caches.put(key, cache := ScoreCache(parts, len(fits), self._hosts.journal))
+
+        return cache.totals
 
     def _raw(self, weigher: Weigher, request: Request) -> Vector:
         try:
-            if self._watch and self._watch.running:
-                return np.asarray(self._watch.time(weigher, weigher.weigh, self._hosts, request), np.float64)
+            if self._stopwatch and self._stopwatch.running:
+                return np.asarray(self._stopwatch.time(weigher, weigher.weigh, self._hosts, request), np.float64)
             return np.asarray(weigher.weigh(self._hosts, request), np.float64)
         except Exception as error:
             raise PluginFailed.blaming(weigher.name, error) from error
 
 
-class _Passed:
+class _PassingRows:
     def __init__(self, fits: Mask) -> None:
         self.fits = fits
         self._rows: Rows | None = None
 
     def extreme(self, raw: Vector, *, largest: bool) -> float:
-        """Among the nodes that fit. Usually it is the overall one."""
+        """Return the minimum or maximum among the nodes that fit.
+
+        It is usually the overall one, which is faster to find.
+        """
         overall = raw.argmax() if largest else raw.argmin()
         if not math.isfinite(value := raw.item(overall)):
             raise ValueError(f"weigh() must give finite numbers, not {value}")
@@ -130,11 +120,11 @@ class _Passed:
             return value
         if self._rows is None:
             self._rows = self.fits.nonzero()[0]
-        some = raw[self._rows]
-        return some.item(some.argmax() if largest else some.argmin())
+        values = raw[self._rows]
+        return values.item(values.argmax() if largest else values.argmin())
 
 
-def _part(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _Passed) -> WeigherScores:
+def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _PassingRows) -> WeigherScores:
     fits = passed.fits
     try:
         if raw.shape != fits.shape:
@@ -147,7 +137,7 @@ def _part(weigher: Weigher, multiplier: float | Vector, raw: Vector, passed: _Pa
         low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
     except Exception as error:
         raise PluginFailed.blaming(weigher.name, error) from error
-    return WeigherScores(weigher.name, multiplier, raw, low, high, weigher.floor is not None)
+    return WeigherScores(weigher.name, multiplier, raw, low, high)
 
 
 def _checked(normalised: Vector, fits: Mask) -> Vector:
@@ -160,13 +150,13 @@ def _checked(normalised: Vector, fits: Mask) -> Vector:
 
 
 def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
-    """A plugin need not be hashable. It is kept with the value, so that its id is not reused."""
-    kept = hosts.from_facts(id(weigher), lambda: (weigher, _simplest(weigher.multiplier(hosts), len(hosts))))
-    return kept[1]
+    """Return a weigher's cached multiplier. The cache keeps the weigher alive, so that its id is not reused."""
+    _, multiplier = hosts.cached(id(weigher), lambda: (weigher, _scalar_if_uniform(weigher.multiplier(hosts), len(hosts))))
+    return multiplier
 
 
-def _simplest(multiplier: float | Vector, length: int) -> float | Vector:
-    """One number, where every node has the same."""
+def _scalar_if_uniform(multiplier: float | Vector, length: int) -> float | Vector:
+    """Reduce the multiplier to one number if every node has the same."""
     column = np.broadcast_to(np.asarray(multiplier, np.float64), length)
     if not length:
         return 0.0

@@ -1,4 +1,4 @@
-"""Reading aggregate metadata the way operators write it."""
+"""Parses lists and numbers in aggregate metadata."""
 
 import math
 
@@ -7,13 +7,13 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Metadata
 
 
-def listed(metadata: Metadata, key: str) -> set[str]:
-    """Every comma-separated value that a host's aggregates give the key."""
+def metadata_values(metadata: Metadata, key: str) -> set[str]:
+    """Return every comma-separated value that a host's aggregates give the key."""
     return {item.strip() for value in metadata.get(key, ()) for item in value.split(",")}
 
 
 def smallest_number(hosts: HostTable, key: str, default: float, kind: type[float] = float) -> Vector:
-    """For each node, the smallest of its aggregates' values for the key; the default if any is not of that kind."""
+    """Return each node's smallest value for the key, or the default if it has none or any of them is invalid."""
 
     def read(metadata: Metadata) -> float:
         try:

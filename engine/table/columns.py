@@ -1,4 +1,4 @@
-"""The array types, and the pieces from which a table keeps its columns up to date."""
+"""The array types, and the caches with which a table keeps its columns up to date."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -10,25 +10,25 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 Vector = NDArray[np.float64]
 Rows = NDArray[np.intp]
-# Anything hashable. mypy does not count a class as Hashable, and a plugin's own class makes a good key.
+# Any hashable value. It is not `Hashable` because mypy rejects a class there, and a plugin's class is a good key.
 Key = object
 
-# Beyond this, NumPy is quicker over all rows than Python over those that changed.
-_ROWS_NOTED = 16
+# If more rows than this have changed, NumPy recomputes all rows faster than Python updates the changed ones.
+_MAX_CHANGED_ROWS = 16
 
 Value = TypeVar("Value")
 Element = TypeVar("Element", bound=np.generic)
 
 
 def read_only(column: NDArray[Element]) -> NDArray[Element]:
-    """A view that follows the column, but through which a plugin cannot change it."""
+    """Return a view that shows changes to the column but cannot modify it."""
     view = column.view()
     view.flags.writeable = False
     return view
 
 
 class LruCache(Generic[Value]):
-    """Remembers the values most recently asked for. Keys come from requests, so their number needs a bound."""
+    """A least-recently-used cache. Keys come from requests, so their number needs a limit."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -50,7 +50,7 @@ class LruCache(Generic[Value]):
             self._values.popitem(last=False)
 
     def peek(self, key: Key) -> Value | None:
-        """Like `get`, but it makes nothing."""
+        """Return the cached value, or None."""
         if (value := self._values.get(key)) is not None:
             self._values.move_to_end(key)
         return value
@@ -69,7 +69,7 @@ class LruCache(Generic[Value]):
 
 
 class Column:
-    """One value per node, with the function that reads it, so that a change recomputes only its own rows."""
+    """One value for each node, with the function that computes it, so that a change recomputes only its own rows."""
 
     def __init__(self, read: Callable[[Any], Any], values: NDArray[Any]) -> None:
         self.read = read
@@ -81,38 +81,38 @@ class Column:
 
 
 class ChangedRows:
-    """The rows whose use changed lately. A reader keeps a `mark`, and asks what has come since."""
+    """A log of the rows whose usage changed recently. A reader remembers the `position` that it has seen."""
 
     def __init__(self) -> None:
-        self.mark = 0
+        self.position = 0
         self._rows: list[int] = []
 
-    def note(self, row: int) -> None:
-        self.mark += 1
+    def append(self, row: int) -> None:
+        self.position += 1
         self._rows.append(row)
-        if len(self._rows) == 2 * _ROWS_NOTED:
-            del self._rows[:_ROWS_NOTED]
+        if len(self._rows) == 2 * _MAX_CHANGED_ROWS:
+            del self._rows[:_MAX_CHANGED_ROWS]
 
-    def few_since(self, mark: int) -> list[int] | None:
-        """None if there have been too many."""
-        count = self.mark - mark
-        return None if count > _ROWS_NOTED else self._rows[len(self._rows) - count :]
+    def since(self, position: int) -> list[int] | None:
+        """Return the rows that changed after `position`, or None if there are too many."""
+        count = self.position - position
+        return None if count > _MAX_CHANGED_ROWS else self._rows[len(self._rows) - count :]
 
 
 class ThresholdMask:
-    """Where one of a table's columns has at least an amount."""
+    """A mask of the rows in which a column has at least `amount`, updated incrementally."""
 
-    def __init__(self, amount: float, journal: ChangedRows) -> None:
-        self._amount, self._journal, self._mark = amount, journal, journal.mark
+    def __init__(self, amount: float, changed_rows: ChangedRows) -> None:
+        self._amount, self._changed_rows, self._position = amount, changed_rows, changed_rows.mark
         self._column: Vector | None = None
         self._mask = self._view = np.zeros(0, bool)
 
     def of(self, column: Vector) -> Mask:
-        if column is not self._column or (touched := self._journal.few_since(self._mark)) is None:
+        if column is not self._column or (changed := self._changed_rows.few_since(self._position)) is None:
             self._column, self._mask = column, column >= self._amount
             self._view = read_only(self._mask)
         else:
-            for row in touched:
+            for row in changed:
                 self._mask[row] = column.item(row) >= self._amount
-        self._mark = self._journal.mark
+        self._position = self._changed_rows.mark
         return self._view

@@ -1,4 +1,7 @@
-"""A census as columns. Each domain of a label has a code, so a rule is judged once for a domain and not for a node."""
+"""Topology counts as columns.
+
+Each domain has an integer code, so a rule is evaluated once per domain and not per node.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -18,13 +21,13 @@ Codes = NDArray[np.intp]
 # The code of the nodes that lack the label. Its count is always 0.
 NO_DOMAIN: Final = 0
 
-# More than a request's spread can name, so that no numbering changes while it is judged.
-_LABELS_KEPT = limits.RULES_PER_FIELD + 1
-_VALUES_KEPT = 256
+# This exceeds the number of labels that one request's spread can name, so no numbering is evicted during a search.
+_MAX_NUMBERINGS = limits.RULES_PER_FIELD + 1
+_MAX_COUNT_ARRAYS = 256
 
 
 class _Numbering:
-    """A label's domains, numbered as they are met."""
+    """The codes of one label's domains, assigned in order of first appearance."""
 
     def __init__(self, over: str) -> None:
         self.over = over
@@ -34,72 +37,76 @@ class _Numbering:
         return self.code_of.setdefault(domain_of(node.host, node.labels, self.over), len(self.code_of))
 
 
-class _Counted:
-    """A tally by code, as of its first `seen` changes."""
+class _CountsByCode:
+    """Domain counts as an array indexed by code. It reflects the first `seen` changes to the counts."""
 
-    def __init__(self, tally: DomainCounts, domains: _Numbering, of_nodes: Codes, dtype: type[np.generic]) -> None:
-        self.domains, self.of_nodes, self.seen = domains, of_nodes, len(tally.changed)
+    def __init__(self, domain_counts: DomainCounts, domains: _Numbering, node_codes: Codes, dtype: type[np.generic]) -> None:
+        self.domains, self.node_codes, self.seen = domains, node_codes, len(domain_counts.changed)
         self.values = np.zeros(len(domains.code_of), dtype)
-        # Domains that only other shards have fall on NOWHERE.
-        codes = np.fromiter(map(domains.code_of.get, tally.counts, repeat(NO_DOMAIN)), np.intp, len(tally.counts))
-        self.values[codes] = True if dtype is np.bool_ else np.fromiter(tally.counts.values(), dtype, len(codes))
+        # Domains that exist only in other shards map to NO_DOMAIN.
+        codes = np.fromiter(map(domains.code_of.get, domain_counts.by_domain, repeat(NO_DOMAIN)), np.intp, len(domain_counts.by_domain))
+        self.values[codes] = True if dtype is np.bool_ else np.fromiter(domain_counts.by_domain.values(), dtype, len(codes))
         self.values[NO_DOMAIN] = 0
 
 
 class DomainColumns:
     def __init__(self, column: Callable[[Key, Callable[[Node], int]], Codes]) -> None:
-        self.census = TopologyCounts()
+        self.topology_counts = TopologyCounts()
         self._column = column
-        self._domains: LruCache[_Numbering] = LruCache(_LABELS_KEPT)
-        self._counted: LruCache[_Counted] = LruCache(_VALUES_KEPT)
+        self._domains: LruCache[_Numbering] = LruCache(_MAX_NUMBERINGS)
+        self._counted: LruCache[_CountsByCode] = LruCache(_MAX_COUNT_ARRAYS)
 
     def codes(self, over: str) -> Codes:
-        """The code of each node's domain."""
-        domains = self._of(over)
+        """Return the code of each node's domain."""
+        domains = self._numbering(over)
         return self._column(domains, domains.read)
 
+    def has_label(self, over: str) -> Mask:
+        labelled: Mask = self.codes(over) != NO_DOMAIN
+        return labelled
+
     def names(self, over: str, codes: Codes) -> tuple[str, ...]:
-        known = list(self._of(over).code_of)
+        known = list(self._numbering(over).code_of)
         return tuple(name for code in codes.tolist() if (name := known[code]) is not None)
 
-    def counts(self, company: MatchingInstances) -> Vector:
-        """By code. Do not change it."""
-        return self._by_code(company, np.float64)[0]
+    def counts(self, matches: MatchingInstances) -> Vector:
+        """Return the count of each domain, indexed by code. The caller must not modify it."""
+        return self._by_code(matches, np.float64)[0]
 
-    def beside(self, company: MatchingInstances) -> Mask:
-        """The nodes whose domain holds any."""
-        occupied, of_nodes = self._by_code(company, np.bool_)
-        return occupied.take(of_nodes)
+    def occupied(self, matches: MatchingInstances) -> Mask:
+        """Return the nodes whose domain has any matching instance."""
+        is_occupied, node_codes = self._by_code(matches, np.bool_)
+        return is_occupied.take(node_codes)
 
     def numbering(self, over: str) -> Key:
-        """The same for as long as the label's codes are."""
-        return self._of(over)
+        """Return a cache key that stays the same for as long as the label's codes do."""
+        return self._numbering(over)
 
-    def replace(self, census: TopologyCounts) -> None:
-        self.census = census
+    def replace(self, topology_counts: TopologyCounts) -> None:
+        self.topology_counts = topology_counts
         self._counted.clear()
 
-    def renew(self, nodes: Sequence[Node]) -> None:
-        """These nodes are new or have changed, and others may have gone."""
-        self.census.relabel({node.host: node.labels for node in nodes})
+    def update_nodes(self, nodes: Sequence[Node]) -> None:
+        """Take the labels of new or changed nodes, and discard the arrays that depend on the set of nodes."""
+        self.topology_counts.relabel({node.host: node.labels for node in nodes})
         self._counted.clear()
 
-    def _by_code(self, company: MatchingInstances, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
-        """With each node's code."""
-        tally, domains = company.tally, self._of(company.over)
-        if (counted := self._counted.peek((tally, dtype))) is None or counted.domains is not domains:
-            self._counted.put((tally, dtype), counted := _Counted(tally, domains, self.codes(company.over), dtype))
-        for domain in tally.changed[counted.seen :]:
+    def _by_code(self, matches: MatchingInstances, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
+        """Return the counts by code, and the code of each node."""
+        domain_counts, domains = matches.counts, self._numbering(matches.over)
+        if (counted := self._counted.peek((domain_counts, dtype))) is None or counted.domains is not domains:
+            self._counted.put((domain_counts, dtype), counted := _CountsByCode(domain_counts, domains, self.codes(matches.over), dtype))
+        for domain in domain_counts.changed[counted.seen :]:
             if code := domains.code_of.get(domain):
-                counted.values[code] = tally.counts.get(domain, 0)
-        counted.seen = len(tally.changed)
-        if not company.own:
+                counted.values[code] = domain_counts.by_domain.get(domain, 0)
+        counted.seen = len(domain_counts.changed)
+        if not matches.own_domains:
             return counted.values, counted.of_nodes
         values = counted.values.copy()
-        for domain in company.own:
+        for domain in matches.own_domains:
             if code := domains.code_of.get(domain):
-                values[code] = company.count(domain)
+                values[code] = matches.count(domain)
         return values, counted.of_nodes
 
-    def _of(self, over: str) -> _Numbering:
+    def _numbering(self, over: str) -> _Numbering:
         return self._domains.get(over, lambda: _Numbering(over))

@@ -1,4 +1,7 @@
-"""The figures that a mirrored node reports, brought up to date with the claims that it has not heard of yet."""
+"""Gauges are values that a mirrored node reports.
+
+This module adjusts them for claims that are newer than the report.
+"""
 
 from collections.abc import Mapping
 from typing import Final
@@ -8,8 +11,8 @@ from shardsched.model.fleet import NodeUsage
 _INSTANCES: Final = "instances"
 _COUNTED: Final = "counted:"
 
-# For each gauge that a claim moves: which part of the use moves it, and by how much a unit.
-_MOVED_BY: Final = {
+# For each gauge that a claim changes: the usage that it follows, and the change for each unit.
+_CHANGED_BY_CLAIMS: Final = {
     "free_ram_mb": ("MEMORY_MB", -1),
     "free_disk_mb": ("DISK_GB", -1024),
     "free_vcpus": ("VCPU", -1),
@@ -17,29 +20,29 @@ _MOVED_BY: Final = {
     "num_instances": (_INSTANCES, 1),
     "num_io_ops": (_INSTANCES, 1),
 }
-_OTHERS: Final = ("disk_mb_used", "failed_builds", "io_workload")
-_TALLIES: Final = ("num_proj_", "num_vm_", "num_task_", "num_os_type_")
+_OTHER_GAUGES: Final = ("disk_mb_used", "failed_builds", "io_workload")
+_COUNTER_PREFIXES: Final = ("num_proj_", "num_vm_", "num_task_", "num_os_type_")
 
 
 def is_gauge(name: str) -> bool:
-    """Whether a figure of this name changes with a node's use."""
-    return name in _MOVED_BY or name in _OTHERS or name.startswith(_TALLIES)
+    """Return whether a value with this name changes with a node's usage."""
+    return name in _CHANGED_BY_CLAIMS or name in _OTHER_GAUGES or name.startswith(_COUNTER_PREFIXES)
 
 
-def counted(used: Mapping[str, int], consumers: int) -> dict[str, float]:
-    """The gauges that say how much of a node's use its other gauges cover."""
+def usage_baseline(used: Mapping[str, int], consumers: int) -> dict[str, float]:
+    """Return gauges that record how much usage the node's other gauges already include."""
     amounts = {**used, _INSTANCES: consumers}
-    return {_COUNTED + part: amounts[part] for part, _ in _MOVED_BY.values() if amounts.get(part)}
+    return {_COUNTED + source: amounts[source] for source, _ in _CHANGED_BY_CLAIMS.values() if amounts.get(source)}
 
 
-def moves_with_claims(name: str) -> bool:
-    return name in _MOVED_BY
+def changes_with_claims(name: str) -> bool:
+    return name in _CHANGED_BY_CLAIMS
 
 
 def reported_free(usage: NodeUsage, resource_class: str) -> float | None:
-    """What the node says that it has free, in the class's own unit."""
-    for name, (part, step) in _MOVED_BY.items():
-        if part == resource_class and step < 0 and (value := reading(usage, name)) is not None:
+    """Return the free amount that the node reports, in the resource class's own unit."""
+    for name, (source, step) in _CHANGED_BY_CLAIMS.items():
+        if source == resource_class and step < 0 and (value := reading(usage, name)) is not None:
             return value / -step
     return None
 
@@ -50,10 +53,10 @@ def instances(usage: NodeUsage) -> float:
 
 
 def reading(usage: NodeUsage, name: str) -> float | None:
-    """None if the node does not report it."""
+    """Return a gauge's adjusted value, or None if the node does not report it."""
     value = usage.gauges.get(name)
-    if value is None or name not in _MOVED_BY:
+    if value is None or name not in _CHANGED_BY_CLAIMS:
         return value
-    part, step = _MOVED_BY[name]
-    now = usage.instances if part == _INSTANCES else usage.used.get(part, 0)
-    return value + step * (now - usage.gauges.get(_COUNTED + part, 0))
+    source, step = _CHANGED_BY_CLAIMS[name]
+    current = usage.instances if source == _INSTANCES else usage.used.get(source, 0)
+    return value + step * (current - usage.gauges.get(_COUNTED + source, 0))

@@ -1,4 +1,4 @@
-"""Looking a value up on a node by its path, as extra specs and queries do."""
+"""Looks up a value on a node by its path, as extra specs and JSON queries do."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,15 +13,18 @@ def changes_with_use(path: Sequence[str]) -> bool:
     return gauges.is_gauge(path[1] if path[0] == _STATS and len(path) > 1 else path[0])
 
 
-def fact_at(node: Node, path: Sequence[str], usage: NodeUsage | None = None) -> object:
-    """A gauge, an attribute or a label, or None. A step into text opens it as JSON, which is how CPUs are described."""
+def value_at(node: Node, path: Sequence[str], usage: NodeUsage | None = None) -> object:
+    """Return the gauge, attribute or label at a path, or None.
+
+    Text on the way is parsed as JSON, as `cpu_info` needs.
+    """
     if usage and usage.gauges and changes_with_use(path):
         among_stats = path[0] == _STATS
-        figure = gauges.reading(usage, path[-1]) if len(path) == 1 + among_stats else None
-        if figure is None:
+        gauge = gauges.reading(usage, path[-1]) if len(path) == 1 + among_stats else None
+        if gauge is None:
             return None
-        # A compute's stats are all text.
-        return str(int(figure)) if among_stats else int(figure)
+        # A compute reports all of its stats as text.
+        return str(int(gauge)) if among_stats else int(gauge)
     value = node.attributes.get(path[0], node.labels.get(path[0]))
     for step in path[1:]:
         if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Which images each node has or is getting, as columns."""
+"""Tracks which images each node has or is pulling, as columns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,45 +11,47 @@ from shardsched.model.fleet import Node, ShardDelta
 from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.request import Request
 
-# The start of the name of a mirrored node's gauge which says that its host's instances use an image, by that one's id.
+# The prefix of a mirrored node's gauge which says that its instances use an image. The image's id follows it.
 IN_USE: Final = "image in use:"
-_KEPT = 256
+_CACHE_SIZE = 256
 
 
-class Part(NamedTuple):
-    """The layers that exactly these images have in common, and their bytes for each node."""
+class SharedLayers(NamedTuple):
+    """The layers that exactly these images share, and their size for each node."""
 
     images: frozenset[str]
     size: Vector
 
 
-class Bundle(NamedTuple):
-    """Some known images: each one's bytes for each node, their layers with none twice, and where they all can run."""
+class ImageSet(NamedTuple):
+    """A set of known images: each one's size for each node, their distinct layers, and the nodes that can run
+    them all.
+    """
 
     sizes: Mapping[str, Vector]
-    parts: tuple[Part, ...]
-    runs: Mask
+    shared_layers: tuple[SharedLayers, ...]
+    runnable: Mask
 
 
 class ImageTable:
-    """The engine has no clock, so whoever refreshes the table sets `now`."""
+    """The images of a shard's nodes. The engine has no clock, so the worker sets `now` when it refreshes the table."""
 
     def __init__(self) -> None:
         self.now = 0.0
         self._builds: dict[str, dict[str, dict[str, int]]] = {}
-        self._users: dict[tuple[str, str], frozenset[str]] = {}
-        self._held: dict[int, NodeImages] = {}
-        self._holders: dict[str, dict[int, float]] = {}
+        self._images_by_layer: dict[tuple[str, str], frozenset[str]] = {}
+        self._images_by_node: dict[int, NodeImages] = {}
+        self._nodes_by_image: dict[str, dict[int, float]] = {}
         self._nodes: Sequence[Node] = ()
         self._row_of: Mapping[int, int] = {}
-        self._bundles: LruCache[Bundle] = LruCache(_KEPT)
-        self._due: LruCache[tuple[frozenset[str], Vector]] = LruCache(_KEPT)
+        self._image_sets: LruCache[ImageSet] = LruCache(_CACHE_SIZE)
+        self._arrivals: LruCache[tuple[frozenset[str], Vector]] = LruCache(_CACHE_SIZE)
         self._busy_until: Vector | None = None
         self._architectures: tuple[list[str], np.typing.NDArray[np.intp]] | None = None
 
     def known(self, request: Request) -> tuple[str, ...]:
-        """The request's images whose size is known, by their full names."""
-        if not self._builds or request.terms:
+        """Return the full names of the request's images whose size is known."""
+        if not self._builds or request.is_external:
             return ()
         return tuple(name for name in images_of(request) if name in self._builds)
 
@@ -57,99 +59,102 @@ class ImageTable:
         return sorted(self._builds[name])
 
     def layers(self, name: str, node: Node) -> Mapping[str, int]:
-        """The bytes of each layer that the node would have of a known image."""
+        """Return the size of each layer of a known image, for the node's architecture."""
         return self._build(name, node.architecture)[1]
 
     def on(self, node: Node) -> NodeImages:
-        return self._held.get(node.id, {})
+        return self._images_by_node.get(node.id, {})
 
-    def bundle(self, names: tuple[str, ...]) -> Bundle:
-        return self._bundles.get(names, lambda: self._bundle(names))
+    def image_set(self, names: tuple[str, ...]) -> ImageSet:
+        return self._image_sets.get(names, lambda: self._build_image_set(names))
 
-    def due(self, names: frozenset[str]) -> Vector:
-        """When each node has the first of the images: infinity if none is even on its way."""
+    def arrival(self, names: frozenset[str]) -> Vector:
+        """Return when each node will have the first of these images, or infinity if it is not pulling any."""
 
         def build() -> tuple[frozenset[str], Vector]:
             column = np.full(len(self._nodes), math.inf)
             for name in names:
-                if holders := self._holders.get(name):
-                    rows = [self._row_of[node_id] for node_id in holders]
-                    column[rows] = np.minimum(column[rows], list(holders.values()))
+                if arrivals := self._nodes_by_image.get(name):
+                    rows = [self._row_of[node_id] for node_id in arrivals]
+                    column[rows] = np.minimum(column[rows], list(arrivals.values()))
             return names, column
 
-        return self._due.get(names, build)[1]
+        return self._arrivals.get(names, build)[1]
 
     def busy_until(self) -> Vector:
-        """When each node should be done with the pulls that it has begun."""
+        """Return when each node is expected to finish the pulls that it has started."""
         if self._busy_until is None:
             self._busy_until = np.zeros(len(self._nodes))
-            for node_id, held in self._held.items():
-                self._busy_until[self._row_of[node_id]] = max(held.values(), default=0)
+            for node_id, images in self._images_by_node.items():
+                self._busy_until[self._row_of[node_id]] = max(images.values(), default=0)
         return self._busy_until
 
-    def begin(self, node: Node, start: StartupEstimate) -> None:
-        if start.needed:
-            self._hold(node.id, {**start.awaited, **self.on(node)})
+    def start_pulls(self, node: Node, startup: StartupEstimate) -> None:
+        if startup.needed:
+            self._set_images(node.id, {**startup.awaited, **self.on(node)})
 
-    def undo(self, node: Node, start: StartupEstimate) -> None:
-        if start.needed:
-            self._hold(node.id, {name: due for name, due in self.on(node).items() if name not in start.needed})
+    def cancel_pulls(self, node: Node, startup: StartupEstimate) -> None:
+        if startup.needed:
+            self._set_images(node.id, {name: arrival for name, arrival in self.on(node).items() if name not in startup.needed})
 
     def apply(self, delta: ShardDelta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
-        """`nodes` and `row_of` are the host table's, with the delta applied."""
+        """Apply a delta. `nodes` and `row_of` belong to the host table, which has already applied it."""
         if delta.nodes or delta.removed or delta.images is not None:
             self._nodes, self._row_of = nodes, row_of
-            self._bundles.clear()
-            self._due.clear()
+            self._image_sets.clear()
+            self._arrivals.clear()
             self._busy_until = self._architectures = None
         if delta.images is not None:
             self._index(delta.images)
-        for node_id in self._held.keys() & delta.removed if delta.removed else ():
-            self._hold(node_id, {})
-        for node_id, held in delta.held.items():
+        for node_id in self._images_by_node.keys() & delta.removed if delta.removed else ():
+            self._set_images(node_id, {})
+        for node_id, images in delta.node_images.items():
             if node_id in row_of:
-                self._hold(node_id, held)
+                self._set_images(node_id, images)
 
     def _index(self, images: Sequence[KnownImage]) -> None:
         self._builds = {image.name: builds for image in images if (builds := image.builds)}
-        users: dict[tuple[str, str], set[str]] = {}
+        image_names: dict[tuple[str, str], set[str]] = {}
         for name, builds in self._builds.items():
             for architecture, layers in builds.items():
                 for digest in layers:
-                    users.setdefault((architecture, digest), set()).add(name)
-        self._users = {key: frozenset(names) for key, names in users.items()}
+                    image_names.setdefault((architecture, digest), set()).add(name)
+        self._images_by_layer = {key: frozenset(names) for key, names in image_names.items()}
 
-    def _hold(self, node_id: int, held: NodeImages) -> None:
-        before = self._held.pop(node_id, {})
-        if held:
-            self._held[node_id] = held
-        if not (changed := {name for name, _ in before.items() ^ held.items()}):
+    def _set_images(self, node_id: int, images: NodeImages) -> None:
+        before = self._images_by_node.pop(node_id, {})
+        if images:
+            self._images_by_node[node_id] = images
+        if not (changed := {name for name, _ in before.items() ^ images.items()}):
             return
         for name in changed:
-            if name in held:
-                self._holders.setdefault(name, {})[node_id] = held[name]
+            if name in images:
+                self._nodes_by_image.setdefault(name, {})[node_id] = images[name]
             else:
-                del self._holders[name][node_id]
-        for names, column in self._due.values():
+                del self._nodes_by_image[name][node_id]
+        for names, column in self._arrivals.values():
             if not names.isdisjoint(changed):
-                column[self._row_of[node_id]] = min((held[name] for name in names & held.keys()), default=math.inf)
+                column[self._row_of[node_id]] = min((images[name] for name in names & images.keys()), default=math.inf)
         if self._busy_until is not None:
-            self._busy_until[self._row_of[node_id]] = max(held.values(), default=0)
+            self._busy_until[self._row_of[node_id]] = max(images.values(), default=0)
 
     def _build(self, name: str, architecture: str) -> tuple[str, Mapping[str, int]]:
-        """A node that states no architecture is taken to pull the largest build."""
+        """Return the image's build for an architecture.
+
+        A node that reports none is assumed to pull the largest build.
+        """
         builds = self._builds[name]
         if architecture not in builds:
             architecture = max(sorted(builds), key=lambda each: sum(builds[each].values()))
         return architecture, builds[architecture]
 
-    def _bundle(self, names: tuple[str, ...]) -> Bundle:
+    def _build_image_set(self, names: tuple[str, ...]) -> ImageSet:
         if self._architectures is None:
             found, codes = np.unique([node.architecture for node in self._nodes], return_inverse=True)
             self._architectures = found.tolist(), codes
         architectures, codes = self._architectures
         sizes = {name: np.zeros(len(architectures)) for name in names}
-        parts: dict[frozenset[str], Vector] = {}
+        shared_layers: dict[frozenset[str], Vector] = {}
         for code, architecture in enumerate(architectures):
             distinct: dict[tuple[str, str], int] = {}
             for name in names:
@@ -157,10 +162,10 @@ class ImageTable:
                 sizes[name][code] = sum(layers.values())
                 distinct |= {(built_for, digest): size for digest, size in layers.items()}
             for layer, size in distinct.items():
-                parts.setdefault(self._users[layer], np.zeros(len(architectures)))[code] += size
-        runs = np.array([not each or all(each in self._builds[name] for name in names) for each in architectures], bool)
-        return Bundle(
+                shared_layers.setdefault(self._images_by_layer[layer], np.zeros(len(architectures)))[code] += size
+        runnable = np.array([not each or all(each in self._builds[name] for name in names) for each in architectures], bool)
+        return ImageSet(
             {name: size[codes] for name, size in sizes.items()},
-            tuple(Part(users, size[codes]) for users, size in parts.items()),
-            runs[codes],
+            tuple(SharedLayers(image_names, size[codes]) for image_names, size in shared_layers.items()),
+            runnable[codes],
         )

@@ -1,4 +1,4 @@
-"""How long an instance takes to start: the wait for pulls under way, its own pull, unpacking, and a base time."""
+"""Estimates an instance's start-up time: the wait for earlier pulls, its own pull, unpacking, and a base time."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,72 +17,73 @@ BYTES_PER_MEGABIT = 125_000
 BYTES_PER_MEGABYTE = 1_000_000
 
 
-def parameter(metadata: Metadata, option: Option, settings: Mapping[str, Any]) -> float:
-    """The smallest sound value that a host's aggregates give one of the STARTUP_OPTIONS, or else the configured one."""
+def startup_parameter(metadata: Metadata, option: Option, settings: Mapping[str, Any]) -> float:
+    """Return the smallest valid value that a host's aggregates give a start-up option, or else the configured value."""
     try:
-        stated = [float(text) for text in metadata.get(option.name, ())]
+        values = [float(text) for text in metadata.get(option.name, ())]
     except ValueError:
-        stated = []
+        values = []
     default = option.default if settings.get(option.name) is None else settings[option.name]
-    return min((value for value in stated if (option.minimum or 0) <= value < np.inf), default=float(default))
+    return min((value for value in values if (option.minimum or 0) <= value < np.inf), default=float(default))
 
 
 def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
-    return bool(request.terms.image_bytes if request.terms else hosts.images.known(request))
+    image = request.overrides.image
+    return bool(image.size if image else hosts.images.known(request))
 
 
 class StartupEstimator:
-    """Pulls on one host are taken to follow one another, which ends the last when sharing the link would."""
+    """Assumes that a host pulls one image at a time. The last pull then ends when it would if they shared the link."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
-        self._facts_version = -1
+        self._attributes_version = -1
         self._base: Vector = np.zeros(0)
-        self._seconds_a_byte: Vector = np.zeros(0)
+        self._seconds_per_byte: Vector = np.zeros(0)
 
     def seconds(self, hosts: HostTable, request: Request) -> Vector:
-        """For each node. The request must have an image of known size."""
+        """Return the start-up time on each node. The request must have an image of known size."""
         self._refresh(hosts)
-        if terms := request.terms:
-            is_missing: Mask = hosts.gauge(f"{IN_USE}{terms.image_id}") == 0
-            return self._base + is_missing * self._seconds_a_byte * terms.image_bytes
+        if image := request.overrides.image:
+            is_missing: Mask = hosts.gauge(f"{IN_USE}{image.id}") == 0
+            return self._base + is_missing * self._seconds_per_byte * image.size
         return self._base + self._until_unpacked(hosts, hosts.images.known(request), slice(None))
 
-    def start(self, hosts: HostTable, names: tuple[str, ...], row: int) -> StartupEstimate:
-        """Of an instance with these known images, on one node."""
+    def estimate(self, hosts: HostTable, names: tuple[str, ...], row: int) -> StartupEstimate:
+        """Estimate the start-up of an instance with these known images on one node."""
         self._refresh(hosts)
         images = hosts.images
-        held = images.on(hosts.nodes[row])
-        if all(held.get(name, np.inf) <= images.now for name in names):
+        present = images.on(hosts.nodes[row])
+        if all(present.get(name, np.inf) <= images.now for name in names):
             return StartupEstimate((), round(self._base.item(row), 3))
         wait = self._until_unpacked(hosts, names, slice(row, row + 1)).item()
-        needed = tuple(name for name in names if name not in held)
-        awaited = {name: held.get(name, images.now + wait) for name in names}
+        needed = tuple(name for name in names if name not in present)
+        awaited = {name: present.get(name, images.now + wait) for name in names}
         return StartupEstimate(needed, round(self._base.item(row) + wait, 3), awaited)
 
     def _until_unpacked(self, hosts: HostTable, names: tuple[str, ...], rows: slice) -> Vector:
         images = hosts.images
         busy_until = images.busy_until()[rows]
         missing, ready = np.zeros(len(busy_until)), np.full(len(busy_until), images.now)
-        for part in images.bundle(names).parts:
-            due, size = images.due(part.images)[rows], part.size[rows]
-            is_missing = due == np.inf
+        for layers in images.bundle(names).parts:
+            arrival, size = images.due(layers.images)[rows], layers.size[rows]
+            is_missing = arrival == np.inf
             missing += size * is_missing
-            np.maximum(ready, np.where(is_missing, busy_until, due), out=ready, where=size > 0)
-        seconds: Vector = ready - images.now + missing * self._seconds_a_byte[rows]
+            np.maximum(ready, np.where(is_missing, busy_until, arrival), out=ready, where=size > 0)
+        seconds: Vector = ready - images.now + missing * self._seconds_per_byte[rows]
         return seconds
 
     def _refresh(self, hosts: HostTable) -> None:
-        if self._facts_version != hosts.facts_version:
-            self._facts_version = hosts.facts_version
-            self._base, unpacking, usual = (self._column(hosts, it) for it in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH))
-            own = hosts.column(_bandwidth, _bandwidth)
-            link = np.where(own > 0, own, usual)
-            self._seconds_a_byte = 1 / (link * BYTES_PER_MEGABIT) + 1 / (unpacking * BYTES_PER_MEGABYTE)
+        if self._attributes_version != hosts.facts_version:
+            self._attributes_version = hosts.facts_version
+            self._base, unpacking, default_bandwidth = (self._column(hosts, option) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH))
+            reported_bandwidth = hosts.column(_bandwidth, _bandwidth)
+            link = np.where(reported_bandwidth > 0, reported_bandwidth, default_bandwidth)
+            self._seconds_per_byte = 1 / (link * BYTES_PER_MEGABIT) + 1 / (unpacking * BYTES_PER_MEGABYTE)
 
     def _column(self, hosts: HostTable, option: Option) -> Vector:
-        key = (parameter, option.name, self._settings.get(option.name))
-        return hosts.by_metadata(key, lambda metadata: parameter(metadata, option, self._settings))
+        key = (startup_parameter, option.name, self._settings.get(option.name))
+        return hosts.by_metadata(key, lambda metadata: startup_parameter(metadata, option, self._settings))
 
 
 def _bandwidth(node: Node) -> float:

@@ -1,1 +1,1 @@
-"""The weighers, under the names that Nova gives them."""
+"""The optional weighers. Those that Nova also has keep Nova's names."""

@@ -1,4 +1,4 @@
-"""Weighers of how full a host would be with the instance on it, each from 0 to 100."""
+"""Weighers that score how full a host would be with the instance on it, from 0 to 100."""
 
 import math
 from collections.abc import Sequence
@@ -84,17 +84,17 @@ class _FullnessWeigher(Weigher):
         capacity = np.array([_capacity(hosts, name) for name in classes])
         left = np.array([hosts.free(name) - request.resources.get(name, 0) for name in classes])
         fullness = np.minimum(1 - left / np.maximum(capacity, 1), 1)
-        # A class that a host lacks is left out of its average.
+        # A resource class that a host lacks is left out of its average.
         shares = np.array([[self._weights[name]] for name in classes]) * (capacity > 0)
         total = shares.sum(axis=0)
         return self._score(fullness, shares / np.where(total > 0, total, 1))
 
     def _score(self, fullness: Vector, shares: Vector) -> Vector:
-        """Both have a row for each class and a column for each node."""
+        """Return each node's score. Both arguments have a row for each resource class and a column for each node."""
         raise NotImplementedError
 
     def _classes(self, request: Request) -> list[str]:
-        """An idle GPU should neither draw nor repel an instance that has no use for it."""
+        """Return the classes to weigh. An idle GPU must not attract or repel an instance that does not use one."""
         return [name for name in self._weights if name in _ALWAYS_WEIGHED or request.resources.get(name)]
 
 
@@ -119,7 +119,7 @@ class MostAllocatedWeigher(_FullnessWeigher):
 
 
 class UtilizationCurveWeigher(_FullnessWeigher):
-    """Reads each class's score off `utilization_curve`."""
+    """Scores each resource class by its position on `utilization_curve`."""
 
     multiplier_option = "utilization_curve_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much UtilizationCurveWeigher counts."), _RESOURCES, _CURVE)
@@ -140,7 +140,7 @@ class BalancedAllocationWeigher(_FullnessWeigher):
     _classes_option = _BALANCED
 
     def applies(self, request: Request) -> bool:
-        # Instances that change no host's balance would all go to the same one.
+        # Instances that affect no host's balance would otherwise all go to the same host.
         return any(request.resources.get(name) for name in self._weights)
 
     def _score(self, fullness: Vector, shares: Vector) -> Vector:

@@ -1,10 +1,9 @@
-"""A group's soft policies."""
+"""Weighers for a group's soft policies."""
 
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.table.columns import Vector
 from shardsched.engine.table.domains import NO_DOMAIN
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.labels.domain_rules import fellows
 from shardsched.model.plugins import Option
 from shardsched.model.request import HOST, Request
 
@@ -36,10 +35,10 @@ class ServerGroupSoftAntiAffinityWeigher(Weigher):
 
 
 def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
-    """A host without the label that the group is over comes last."""
+    """Return the signed member count of each node's domain. A host without the group's label comes last."""
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
     domains, over = hosts.domains, request.group.over
-    counts = 0 + sign * domains.counts(fellows(domains.census, request, hosts.group(request).by_host, over))
+    counts = 0 + sign * domains.counts(group_members(domains.topology_counts, request, hosts.group(request).by_host, over))
     counts[NO_DOMAIN] = counts.min() - 1
     return counts.take(domains.codes(over))

@@ -1,4 +1,4 @@
-"""Weighers of the images that a host already has."""
+"""Weighers that prefer hosts which already have an instance's images."""
 
 import numpy as np
 
@@ -12,17 +12,17 @@ from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
 _MIB = 2**20
-_LEAST_THAT_COUNTS = 23 * _MIB
-_MOST_FOR_AN_IMAGE = 1000 * _MIB
-# Keeps a start of no time at all from dividing by zero.
-_INSTANT = 0.001
+_MIN_BYTES = 23 * _MIB
+_MAX_BYTES_PER_IMAGE = 1000 * _MIB
+# This prevents a division by zero for a start-up time of zero.
+_EPSILON_SECONDS = 0.001
 
 
 class StartupTimeWeigher(Weigher):
-    """The estimated seconds to start, negated.
+    """Prefers the hosts with the shortest estimated start-up time.
 
-    A host scores its speed as a share of the fastest's, less the slowest's share. So a start that is ten times sooner
-    is worth 0.9, and one that is a hundredth sooner is worth 0.01 and does not outweigh free room.
+    A host's score is its speed minus the slowest host's, as a share of the fastest host's. A start that is ten times
+    sooner is worth 0.9, and one that is 1% sooner is worth 0.01, which does not outweigh free capacity.
     """
 
     multiplier_option = "startup_time_weight_multiplier"
@@ -39,13 +39,15 @@ class StartupTimeWeigher(Weigher):
         return -self._estimator.seconds(hosts, request)
 
     def normalise(self, raw: Vector, fits: Mask) -> Vector:
-        speed = 1 / (_INSTANT - raw)
+        speed = 1 / (_EPSILON_SECONDS - raw)
         fitting = speed[fits]
         return (speed - float(fitting.min())) / float(fitting.max())
 
 
 class ImageLocalityWeigher(Weigher):
-    """kube-scheduler's score from 0 to 100: the bytes of whole images held, each times the share of nodes that do."""
+    """Computes kube-scheduler's score from 0 to 100: the size of each image that a host has, times the share of nodes
+    that have it.
+    """
 
     multiplier_option = "image_locality_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much it counts that a host has the images."),)
@@ -54,17 +56,17 @@ class ImageLocalityWeigher(Weigher):
         return has_image_of_known_size(hosts, request)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        held: list[tuple[Mask, Vector | int]]
-        if terms := request.terms:
-            held, count = [(hosts.gauge(f"{IN_USE}{terms.image_id}") > 0, terms.image_bytes)], 1
+        images: list[tuple[Mask, Vector | int]]
+        if image := request.overrides.image:
+            images, count = [(hosts.gauge(f"{IN_USE}{image.id}") > 0, image.size)], 1
         else:
             sizes, count = hosts.images.bundle(hosts.images.known(request)).sizes, len(images_of(request))
-            held = [(hosts.images.due(frozenset([name])) < np.inf, size) for name, size in sizes.items()]
+            images = [(hosts.images.due(frozenset([name])) < np.inf, size) for name, size in sizes.items()]
         total = np.zeros(len(hosts))
-        for holders, size in held:
-            total += holders * np.trunc(size * (np.count_nonzero(holders) / len(hosts)))
-        most = _MOST_FOR_AN_IMAGE * count
-        return 100 * (np.clip(total, _LEAST_THAT_COUNTS, most) - _LEAST_THAT_COUNTS) // (most - _LEAST_THAT_COUNTS)
+        for has_image, size in images:
+            total += has_image * np.trunc(size * (np.count_nonzero(has_image) / len(hosts)))
+        max_bytes = _MAX_BYTES_PER_IMAGE * count
+        return 100 * (np.clip(total, _MIN_BYTES, max_bytes) - _MIN_BYTES) // (max_bytes - _MIN_BYTES)
 
     def normalise(self, raw: Vector, fits: Mask) -> Vector:
         return raw / 100

@@ -6,7 +6,7 @@ from shardsched.model.request import Request
 
 
 class NumInstancesWeigher(Weigher):
-    """The instances that the host holds."""
+    """Weighs hosts by their number of instances."""
 
     multiplier_option = "num_instances_weight_multiplier"
     options = (

@@ -1,4 +1,4 @@
-"""Weighers that look at how an instance would be laid out on each host."""
+"""Weighers that look at how an instance would be laid out on each host's topology."""
 
 from collections.abc import Hashable, Sequence
 
@@ -17,19 +17,19 @@ from shardsched.model.numa.topology import VCPU
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
-_ROOMS_KEPT = 16_384
+_MAX_CACHED_STATES = 16_384
 
-State = tuple[HostNumaState | None, dict[str, int]]
+HostState = tuple[HostNumaState | None, dict[str, int]]
 
 
-class _PartWeigher(Weigher):
+class _TopologyWeigher(Weigher):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self._sizes = rules.pool_sizes
 
 
-class TopologyPreferenceWeigher(_PartWeigher):
-    """The share that a host can meet of what the request prefers of its CPUs and memory, bursts among it."""
+class TopologyPreferenceWeigher(_TopologyWeigher):
+    """Scores the share of the request's CPU and memory preferences, including bursts, that a host can meet."""
 
     multiplier_option = "topology_preference_weight_multiplier"
     options = (Option(multiplier_option, float, 10.0, "How much a request's preferences for its CPU pools count."),)
@@ -40,53 +40,59 @@ class TopologyPreferenceWeigher(_PartWeigher):
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         if (demand := demand_of(request)) is None:
             return np.zeros(len(hosts))
-        wished = len(demand.wishes) + len(demand.bursts)
+        preference_count = len(demand.wishes) + len(demand.bursts)
 
-        def met(room: HostNumaState | None) -> float:
-            return 1 - layouts(room, demand).missed / wished if room else 0.0
+        def met(state: HostNumaState | None) -> float:
+            return 1 - layouts(state, demand).missed / preference_count if state else 0.0
 
-        return rooms(hosts, self._sizes).answers((layouts, demand), lambda some: [*map(met, some)])
+        return rooms(hosts, self._sizes).answers((layouts, demand), lambda distinct: [*map(met, distinct)])
 
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
         return raw
 
 
-class FragmentationWeigher(_PartWeigher):
-    """How the instance would change what the requests that usually come can use of the host. It is at most 0."""
+class FragmentationWeigher(_TopologyWeigher):
+    """Scores how the instance would change the host's usefulness to the usual mix of requests.
+
+    The result is at most 0.
+    """
 
     multiplier_option = "fragmentation_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much it counts to leave room that usual requests can use."),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        sizes, outlook, kind = self._sizes, hosts.mix.outlook, kind_of(request)
-        typical: LruCache[HostNumaState] = LruCache(_ROOMS_KEPT)
+        sizes, outlook, request_type = self._sizes, hosts.mix.outlook, kind_of(request)
+        representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
-        def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, State]:
-            # One room stands for all that are like it, so that it is laid out once whatever else their hosts have free.
-            own, free = numa_state_of(node, usage, sizes), free_amounts(node, usage)
-            room = own and typical.get(own.likeness, lambda: own)
-            return (room and room.likeness, *free.items()), (room, free)
+        def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
+            # One state represents all equivalent ones, so that it is laid out once whatever else their hosts have free.
+            actual, free = numa_state_of(node, usage, sizes), free_amounts(node, usage)
+            state = actual and representatives.get(actual.likeness, lambda: actual)
+            return (state and state.likeness, *free.items()), (state, free)
 
         states = hosts.alike((FragmentationWeigher, sizes), describe)
-        return states.answers(kind, lambda some: _change(outlook, kind, some), since=outlook)
+        return states.answers(request_type, lambda distinct: _usefulness_change(outlook, request_type, distinct), since=outlook)
 
 
-def _change(outlook: Outlook, kind: RequestType, states: Sequence[State]) -> Vector:
-    """For each state, what its best layout does to its worth."""
+def _usefulness_change(outlook: Outlook, request_type: RequestType, states: Sequence[HostState]) -> Vector:
+    """Return, for each state, how its best layout changes its usefulness."""
     free = outlook.amounts([amounts for _, amounts in states])
-    afters = [_afters(room, kind) for room, _ in states]
-    counts = [len(each) for each in afters]
-    left = np.repeat(free - outlook.amounts([dict(kind.resources)]), counts, axis=0)
-    worth = outlook.worth([after for each in afters for after in each], left)
+    outcome_states = [_states_after(state, request_type) for state, _ in states]
+    counts = [len(each) for each in outcome_states]
+    left = np.repeat(free - outlook.amounts([dict(request_type.resources)]), counts, axis=0)
+    worth = outlook.worth([after for each in outcome_states for after in each], left)
     best = np.maximum.reduceat(worth, np.cumsum([0, *counts[:-1]]))
-    change: Vector = np.round(best - outlook.worth([room for room, _ in states], free), 9)
+    change: Vector = np.round(best - outlook.worth([state for state, _ in states], free), 9)
     return change
 
 
-def _afters(room: HostNumaState | None, kind: RequestType) -> Sequence[HostNumaState | None]:
-    """A host that does not fit needs a score too, although nobody reads it."""
-    if room is None:
+def _states_after(state: HostNumaState | None, request_type: RequestType) -> Sequence[HostNumaState | None]:
+    """Return the states after each possible layout.
+
+    A host that does not fit also needs one, although its score is unused.
+    """
+    if state is None:
         return (None,)
-    if kind.demand is None:
-        return (room.after(None, dict(kind.resources).get(VCPU, 0)),)
-    return [outcome.after for outcome in outcomes(room, kind.demand)] or (room,)
+    if request_type.demand is None:
+        return (state.after(None, dict(request_type.resources).get(VCPU, 0)),)
+    return [outcome.after for outcome in outcomes(state, request_type.demand)] or (state,)

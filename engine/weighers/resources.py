@@ -1,4 +1,4 @@
-"""Weighers of what a host has free. A positive multiplier spreads instances, and a negative one stacks them."""
+"""Weighers of a host's free resources. A positive multiplier spreads instances, and a negative one stacks them."""
 
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.table.columns import Vector
@@ -9,7 +9,7 @@ from shardsched.model.request import Request
 
 
 class RAMWeigher(Weigher):
-    """Free MEMORY_MB, without overcommit."""
+    """Weighs hosts by free MEMORY_MB, without overcommit."""
 
     multiplier_option = "ram_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much free memory counts. Below 0, instances stack."),)
@@ -20,7 +20,7 @@ class RAMWeigher(Weigher):
 
 
 class CPUWeigher(Weigher):
-    """Free VCPU, with overcommit."""
+    """Weighs hosts by free VCPU, with overcommit."""
 
     multiplier_option = "cpu_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much free VCPU counts. Below 0, instances stack."),)
@@ -31,7 +31,7 @@ class CPUWeigher(Weigher):
 
 
 class DiskWeigher(Weigher):
-    """Free DISK_GB, without overcommit."""
+    """Weighs hosts by free DISK_GB, without overcommit."""
 
     multiplier_option = "disk_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much free disk counts. Below 0, instances stack."),)
@@ -46,5 +46,5 @@ def _physical(resource: Resource) -> float:
 
 
 def _overcommitted(resource: Resource) -> float:
-    # Not `capacity`: Nova's weigher counts reserved CPUs as used, after the ratio.
+    # This differs from `capacity`, because Nova's weigher subtracts reserved CPUs after applying the ratio.
     return resource.total * resource.allocation_ratio - resource.reserved

@@ -1,4 +1,6 @@
-"""Telling observers of answers: afterwards, on another thread and on copies, so that they can change nothing."""
+"""Passes decisions to Observer plugins afterwards, on a separate thread and as copies, so that they cannot affect
+scheduling.
+"""
 
 import copy
 import logging
@@ -14,41 +16,43 @@ from shardsched.model.request import Request
 
 LOG = logging.getLogger(__name__)
 
-_MOST_WAITING = 20_000
-_CLOSING_SECONDS = 5.0
+_MAX_WAITING = 20_000
+_CLOSE_TIMEOUT_SECONDS = 5.0
 
 
 class ObserverRunner:
-    """`missed` is given an observer's name, and why it did not take in an answer: `behind` or `failed`."""
+    """`on_missed` is called with an observer's name and the cause when it misses a decision, which is `behind` or
+    `failed`.
+    """
 
-    def __init__(self, missed: Callable[[str, str], None]) -> None:
-        self._missed = missed
+    def __init__(self, on_missed: Callable[[str, str], None]) -> None:
+        self._on_missed = on_missed
         self._waiting: queue.SimpleQueue[tuple[Sequence[Observer], Request, Decision] | None] = queue.SimpleQueue()
-        self._complained: set[str] = set()
+        self._logged_failures: set[str] = set()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def tell(self, observers: Sequence[Observer], request: Request, decision: Decision) -> None:
-        if self._waiting.qsize() < _MOST_WAITING:
+    def notify(self, observers: Sequence[Observer], request: Request, decision: Decision) -> None:
+        if self._waiting.qsize() < _MAX_WAITING:
             self._waiting.put((observers, request, decision))
             return
         for observer in observers:
-            self._missed(name_of(observer), "behind")
+            self._on_missed(name_of(observer), "behind")
 
     def close(self) -> None:
         self._waiting.put(None)
-        self._thread.join(_CLOSING_SECONDS)
+        self._thread.join(_CLOSE_TIMEOUT_SECONDS)
 
     def _run(self) -> None:
-        while news := self._waiting.get():
-            observers, request, decision = news
+        while item := self._waiting.get():
+            observers, request, decision = item
             for observer in observers:
                 try:
-                    # A decision has nothing in it that can be changed.
-                    if applying([observer], own := copy.deepcopy(request)):
-                        run(observer, observer.observe, own, decision)
+                    # A decision is immutable, so only the request is copied.
+                    if applying([observer], request_copy := copy.deepcopy(request)):
+                        run(observer, observer.observe, request_copy, decision)
                 except PluginFailed as error:
-                    self._missed(name := name_of(observer), "failed")
-                    level = logging.DEBUG if name in self._complained else logging.ERROR
+                    self._on_missed(name := name_of(observer), "failed")
+                    level = logging.DEBUG if name in self._logged_failures else logging.ERROR
                     LOG.log(level, "Request %r: %s", request.id, error, exc_info=True)
-                    self._complained.add(name)
+                    self._logged_failures.add(name)

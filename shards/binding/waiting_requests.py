@@ -1,7 +1,8 @@
-"""Where a worker's slow requests wait, each on a thread of its own, while its batches go by.
+"""Runs the requests that wait for a slow plugin, each on its own thread, so that the worker can continue with other
+batches.
 
-The router is given a receipt for each, and comes back for the answer. What the threads need of the ledger or of the
-deciding thread they ask for together, so that a thousand of them cost about what one batch does.
+The router gets a receipt for each such request and collects its decision later. The threads' calls to the ledger and to
+the worker are coalesced, so that a thousand of them cost about as much as one batch.
 """
 
 import contextlib
@@ -26,14 +27,14 @@ LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MOST_WAITING = 3000
+_MAX_WAITING = 3000
 _PAUSE_SECONDS = 0.1
-# An answer that no router has come for is forgotten this long after its deadline.
-_KEPT_SECONDS = 10.0
+# A decision that no router collects is discarded this long after its deadline.
+_UNCOLLECTED_SECONDS = 10.0
 
 
-class Desk(Protocol):
-    """The worker. Each method but `ended` waits for its turn."""
+class JobWorker(Protocol):
+    """What this module needs from the worker. `resume` and `unreserve` take the worker's lock."""
 
     shard: str
 
@@ -41,32 +42,34 @@ class Desk(Protocol):
 
     def unreserve(self, jobs: Sequence[Job]) -> None: ...
 
-    def ended(self, jobs: Sequence[Job]) -> None: ...
+    def report_finished(self, jobs: Sequence[Job]) -> None: ...
 
 
 class WaitingRequests:
-    def __init__(self, desk: Desk, ledger: Ledger) -> None:
-        self._desk, self._ledger = desk, ledger
+    def __init__(self, worker: JobWorker, ledger: Ledger) -> None:
+        self._worker, self._ledger = worker, ledger
         self._lock = threading.Lock()
-        # From the monotonic clock to the database's. It only says when to stop waiting: the ledger minds the deadline.
+        # The offset from the monotonic clock to the database's. It only says when to stop waiting, as the ledger
+        # enforces the deadline.
         self._clock_offset = time.time() - time.monotonic()
-        # By receipt: the jobs that are running, with who waits for each, and those that have ended, with until when.
+        # By receipt: each running job with the events of its collectors, and each finished job with the time to discard
+        # it.
         self._running: dict[str, tuple[Job, list[threading.Event]]] = {}
-        self._ended: dict[str, tuple[Job, float]] = {}
-        self._holding: dict[ProvisionalToken, BindingCycle] = {}
-        self._resume, self._unreserve = _for_all(desk.resume), _for_all(desk.unreserve)
-        self._recall = Coalescer(ledger.find_previous_results)
-        self._confirm, self._drop = Coalescer(ledger.provisional.confirm), _for_all(ledger.provisional.drop)
+        self._finished: dict[str, tuple[Job, float]] = {}
+        self._provisional: dict[ProvisionalToken, BindingCycle] = {}
+        self._resume, self._unreserve = _coalesce(worker.resume), _coalesce(worker.unreserve)
+        self._find_previous_result = Coalescer(ledger.find_previous_results)
+        self._confirm, self._drop = Coalescer(ledger.provisional.confirm), _coalesce(ledger.provisional.drop)
 
     def __len__(self) -> int:
         return len(self._running)
 
     @property
-    def has_room(self) -> bool:
-        return len(self._running) < _MOST_WAITING
+    def has_capacity(self) -> bool:
+        return len(self._running) < _MAX_WAITING
 
     def take(self, jobs: Sequence[Job]) -> dict[int, str]:
-        """Take over the jobs that have a detour, and give their receipts."""
+        """Take over the jobs that are waiting for something, and return their receipts by index."""
         if not (receipts := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.detour}):
             return {}
         with self._lock:
@@ -79,113 +82,114 @@ class WaitingRequests:
             for index, receipt in receipts.items():
                 job = jobs[index]
                 try:
-                    _start(self._see_through, receipt, job, job.deadline - clock_offset)
+                    start_daemon_thread(self._run_job, receipt, job, job.deadline - clock_offset)
                 except RuntimeError as error:
-                    # Nothing renews its hold, which therefore lapses.
-                    job.answer = Failed(ErrorCode.OVERLOADED, f"the worker {error}", self._desk.shard)
-                    self._end(receipt, job, job.deadline - clock_offset)
+                    # Nothing renews the job's provisional claims, so they expire.
+                    job.answer = Failed(ErrorCode.OVERLOADED, f"the worker {error}", self._worker.shard)
+                    self._finish(receipt, job, job.deadline - clock_offset)
 
-        # Starting many threads takes a while, and the rest of the batch has its answers now.
-        _start(start_all)
+        # Starting many threads takes time, and the rest of the batch can be answered now.
+        start_daemon_thread(start_all)
         return receipts
 
     def collect(self, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        """Waits until one of the jobs has ended. One that is not known here is handed back."""
-        news = threading.Event()
+        """Wait until one of the jobs has finished.
+
+        An unknown receipt gets no decision, so the router resends its request.
+        """
+        finished = threading.Event()
         with self._lock:
-            watched = [self._running[receipt][1] for receipt in receipts if receipt in self._running]
-            for watchers in watched:
-                watchers.append(news)
-        if len(watched) == len(receipts):
-            news.wait(timeout)
+            collector_lists = [self._running[receipt][1] for receipt in receipts if receipt in self._running]
+            for collectors in collector_lists:
+                collectors.append(finished)
+        if len(collector_lists) == len(receipts):
+            finished.wait(timeout)
         with self._lock:
-            for watchers in watched:
-                watchers.remove(news)
-            later = {index: receipt for index, receipt in enumerate(receipts) if receipt in self._running}
-            return answers_of([self._ended.pop(receipt, (None, 0.0))[0] for receipt in receipts], later)
+            for collectors in collector_lists:
+                collectors.remove(finished)
+            unfinished = {index: receipt for index, receipt in enumerate(receipts) if receipt in self._running}
+            return answers_of([self._finished.pop(receipt, (None, 0.0))[0] for receipt in receipts], unfinished)
 
     def renew(self) -> None:
-        """Call it several times in `HOLD_SECONDS`."""
+        """Renew the provisional claims. Call this several times within `PROVISIONAL_SECONDS`."""
         now = time.monotonic()
         with self._lock:
-            self._ended = {receipt: kept for receipt, kept in self._ended.items() if kept[1] > now}
-            holding = dict(self._holding)
-        if holding:
-            for reservation, is_held in zip(
-                holding.values(), self._ledger.provisional.renew(list(holding)), strict=True
+            self._finished = {receipt: entry for receipt, entry in self._finished.items() if entry[1] > now}
+            provisional = dict(self._provisional)
+        if provisional:
+            for cycle, is_renewed in zip(
+                provisional.values(), self._ledger.provisional.renew(list(provisional)), strict=True
             ):
-                if not is_held:
-                    reservation.lost.set()
+                if not is_renewed:
+                    cycle.lost.set()
 
-    def _see_through(self, receipt: str, job: Job, deadline: float) -> None:
+    def _run_job(self, receipt: str, job: Job, deadline: float) -> None:
         try:
-            while detour := job.detour:
+            while waiting_for := job.detour:
                 job.detour = None
-                if isinstance(detour, AdviceRequest):
-                    job.counsel = detour.ask(job.counsel)
-                elif isinstance(detour, InProgress):
+                if isinstance(waiting_for, AdviceRequest):
+                    job.counsel = waiting_for.ask(job.counsel)
+                elif isinstance(waiting_for, InProgress):
                     self._await_other_copy(job, deadline)
                 else:
-                    self._bind(job, detour, deadline)
+                    self._bind(job, waiting_for, deadline)
                 if job.answer is None and time.monotonic() < deadline:
                     self._resume(job)
         except Unreachable as error:
-            LOG.warning("Handing back request %r: %s", job.request.id, error)
+            LOG.warning("Returning request %r to the router: %s", job.request.id, error)
         except Exception as error:
             LOG.exception("Request %r: %s", job.request.id, error)
             failure = error if isinstance(error, SchedulerError) else SchedulerError("a worker failed; see its log")
-            job.answer = job.answer or Failed.of(failure, self._desk.shard)
+            job.answer = job.answer or Failed.of(failure, self._worker.shard)
         finally:
-            self._end(receipt, job, deadline)
+            self._finish(receipt, job, deadline)
 
     def _await_other_copy(self, job: Job, deadline: float) -> None:
         while time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
-            if not isinstance(earlier := self._recall(job.request), InProgress):
-                job.answer = earlier
+            if not isinstance(previous := self._find_previous_result(job.request), InProgress):
+                job.answer = previous
                 return
 
-    def _bind(self, job: Job, reservation: BindingCycle, deadline: float) -> None:
-        """It leaves the job with no answer if the room was lost on the way."""
-        plan = reservation.plan
-        assert plan.holder
+    def _bind(self, job: Job, cycle: BindingCycle, deadline: float) -> None:
+        """Run the permit and bind plugins.
+
+        If the provisional claims are lost meanwhile, the job is left without a decision.
+        """
+        plan, token = cycle.plan, cycle.plan.provisional
+        assert token
         with self._lock:
-            self._holding[plan.holder] = reservation
+            self._provisional[token] = cycle
         try:
-            job.answer = reservation.permit_and_bind(deadline)
-            if job.answer is None and _persist(self._confirm, plan.holder, deadline):
-                job.answer, job.reservation = Placed(self._desk.shard, plan.placements), None
+            job.answer = cycle.permit_and_bind(deadline)
+            if job.answer is None and _retry_until(deadline, lambda: self._confirm(token)):
+                job.answer, job.reservation = Placed(self._worker.shard, plan.placements), None
                 return
         except Interrupted:
             pass
-        except PluginFailed as error:
-            LOG.exception("Request %r: %s", job.request.id, error)
-            job.answer = Failed.of(error, self._desk.shard)
+
         finally:
             with self._lock:
-                del self._holding[plan.holder]
-        # Plugins first, so that none hears of the next try, on any worker, before it has heard the end of this one.
+                del self._provisional[token]
+        # Unreserve before dropping the claims, so that plugins see this attempt end before any worker starts the next.
         self._unreserve(job)
-        _persist(self._drop, plan.holder, deadline)
+        _retry_until(deadline, lambda: self._drop(token))
 
-    def _end(self, receipt: str, job: Job, deadline: float) -> None:
+    def _finish(self, receipt: str, job: Job, deadline: float) -> None:
         try:
             if job.reservation:
                 self._unreserve(job)
-            self._desk.ended([job])
+            self._worker.report_finished([job])
         finally:
             with self._lock:
-                self._ended[receipt] = job, deadline + _KEPT_SECONDS
-                for watcher in self._running.pop(receipt)[1]:
-                    watcher.set()
+                self._finished[receipt] = job, deadline + _UNCOLLECTED_SECONDS
+                for collector in self._running.pop(receipt)[1]:
+                    collector.set()
 
 
-def _start(work: Callable[..., None], *arguments: object) -> None:
-    # A plugin that never returns must not keep the process from ending.
-    threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
-def _for_all(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
+def _coalesce(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
     def with_results(items: Sequence[T]) -> list[None]:
         work(items)
         return [None] * len(items)
@@ -193,12 +197,6 @@ def _for_all(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
     return Coalescer(with_results)
 
 
-def _persist(write: Callable[[ProvisionalToken], T], holder: ProvisionalToken, deadline: float) -> T:
-    """A bind may have changed the world, so a short outage of the database does not undo it."""
-    while True:
-        try:
-            return write(holder)
-        except Unreachable:
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(_PAUSE_SECONDS)
+def _retry_until(deadline: float, write: Callable[[], T]) -> T:
+    """Retry through a short database outage, because a bind may already have had effects elsewhere."""
+    return retry(write, Unreachable, Backoff(_PAUSE_SECONDS, deadline=deadline))

@@ -1,4 +1,6 @@
-"""Plans that were offered to the queue, and of which this worker's plugins must hear the end."""
+"""Tracks the plans that were proposed to the queue, until this worker's plugins have been told whether each
+was placed.
+"""
 
 import logging
 import secrets
@@ -17,77 +19,71 @@ from shardsched.model.queue.proposals import Proposal, ProposeRequest
 from shardsched.model.request import Request
 from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
 
-LOG = logging.getLogger(__name__)
 
-# After the ask's deadline nothing more is claimed, so the ledger can say what became of a pledge that is left over.
+# Nothing is claimed after a proposal's deadline, so after this grace period the ledger shows whether it was placed.
 _GRACE_SECONDS = 2.0
 
 
 class PendingBinding(NamedTuple):
-    """`deadline` is on the monotonic clock."""
+    """A proposed plan's binding cycle. `deadline` is on the monotonic clock."""
 
-    reservation: BindingCycle
-    lineup: Framework
+    cycle: BindingCycle
+    framework: Framework
     deadline: float
 
 
 class PendingBindings:
-    def __init__(self, shard: str, tell: Callable[[Sequence[Observer], Request, Placed], None]) -> None:
-        self._shard, self._tell = shard, tell
-        self._open: dict[str, PendingBinding] = {}
+    def __init__(self, shard: str, notify: Callable[[Sequence[Observer], Request, Placed], None]) -> None:
+        self._shard, self._notify = shard, notify
+        self._pending: dict[str, PendingBinding] = {}
 
-    def make(self, offer: Proposal, lineups: Sequence[Framework], ask: ProposeRequest) -> Proposal:
-        """Run the reserve step, in the worker's turn. The offer gets its pledges, or becomes a refusal."""
-        made: dict[str, PendingBinding] = {}
+    def reserve(self, proposal: Proposal, frameworks: Sequence[Framework], message: ProposeRequest) -> Proposal:
+        """Run the reserve plugins, under the worker's lock.
+
+        Return the proposal with its binding tokens, or a refusal.
+        """
+        reserved: dict[str, PendingBinding] = {}
         try:
-            for plan, lineup in zip(offer.plans, lineups, strict=True):
-                if lineup.follows_picks or lineup.observers:
-                    reservation = BindingCycle(self._shard, lineup, plan)
-                    made[secrets.token_hex(16)] = PendingBinding(reservation, lineup, time.monotonic() + ask.seconds)
-                    if refusal := reservation.reserve():
+            for plan, framework in zip(proposal.plans, frameworks, strict=True):
+                if framework.follows_picks or framework.observers:
+                    cycle = BindingCycle(self._shard, framework, plan)
+                    reserved[secrets.token_hex(16)] = PendingBinding(cycle, framework, time.monotonic() + message.seconds)
+                    if refusal := cycle.reserve():
                         return Proposal(refusal=refusal, stuck=(plan.request.id,))
-            self._open |= made
+            self._pending |= reserved
         finally:
-            for token in made.keys() - self._open.keys():
-                made[token].reservation.undo()
-        must_bind = any(pledge.reservation.is_slow for pledge in made.values())
-        return replace(offer, pledges=tuple(made), must_bind=must_bind) if made else offer
+            for token in reserved.keys() - self._pending.keys():
+                reserved[token].cycle.unreserve()
+        must_bind = any(pending.cycle.is_slow for pending in reserved.values())
+        return replace(proposal, pledges=tuple(reserved), must_bind=must_bind) if reserved else proposal
 
     def bind(self, tokens: Sequence[str]) -> dict[str, Refused | Failed]:
-        """Run the permits and binds side by side, outside the worker's turn, and say which did not succeed."""
-        lost = Failed(ErrorCode.DEADLINE_EXCEEDED, "its permits and binds did not finish in time", self._shard)
-        endings: dict[str, Refused | Failed | None] = dict.fromkeys(tokens, lost)
+        """Run the permit and bind plugins concurrently, outside the worker's lock. Return the failures by token."""
+        timed_out = Failed(ErrorCode.DEADLINE_EXCEEDED, "its permits and binds did not finish in time", self._shard)
+        outcomes: dict[str, Refused | Failed | None] = dict.fromkeys(tokens, timed_out)
 
-        def bind_one(token: str, pledge: PendingBinding) -> None:
-            try:
-                endings[token] = pledge.reservation.permit_and_bind(pledge.deadline)
-            except Interrupted:
-                pass
-            except PluginFailed as error:
-                LOG.exception("Request %r: %s", pledge.reservation.plan.request.id, error)
-                endings[token] = Failed.of(error, self._shard)
+        def bind_one(token: str, pending: PendingBinding) -> None:
+            with suppress(Interrupted):
+                outcomes[token] = pending.cycle.permit_and_bind(pending.deadline)
 
-        known = [(token, pledge) for token in tokens if (pledge := self._open.get(token))]
-        # A plugin that never returns must not keep the process from ending.
-        threads = [threading.Thread(target=bind_one, args=each, daemon=True) for each in known]
-        for thread in threads:
-            thread.start()
-        for thread, (_, pledge) in zip(threads, known, strict=True):
-            thread.join(max(0, pledge.deadline - time.monotonic()))
-        return {token: ending for token, ending in endings.items() if ending}
+        known = [(token, pending) for token in tokens if (pending := self._pending.get(token))]
+        threads = [start_daemon_thread(bind_one, *each) for each in known]
+        for thread, (_, pending) in zip(threads, known, strict=True):
+            thread.join(max(0, pending.deadline - time.monotonic()))
+        return {token: outcome for token, outcome in outcomes.items() if outcome}
 
-    def conclude(self, placed: Mapping[str, bool]) -> None:
-        """In the worker's turn."""
+    def finish(self, placed: Mapping[str, bool]) -> None:
+        """Notify observers of the placed plans and unreserve the others. Call this under the worker's lock."""
         for token, is_placed in placed.items():
-            if pledge := self._open.pop(token, None):
-                plan = pledge.reservation.plan
+            if pending := self._pending.pop(token, None):
+                plan = pending.cycle.plan
                 if is_placed:
-                    self._tell(pledge.lineup.observers, plan.request, Placed(self._shard, plan.placements))
+                    self._notify(pending.framework.observers, plan.request, Placed(self._shard, plan.placements))
                 else:
-                    pledge.reservation.lost.set()
-                    pledge.reservation.undo()
+                    pending.cycle.lost.set()
+                    pending.cycle.unreserve()
 
     def overdue(self) -> dict[str, BindingCycle]:
-        """Those whose router has died, or could not reach this worker."""
+        """Return the bindings whose router has died or could not reach this worker."""
         before = time.monotonic() - _GRACE_SECONDS
-        return {token: pledge.reservation for token, pledge in self._open.copy().items() if pledge.deadline < before}
+        return {token: pending.cycle for token, pending in self._pending.copy().items() if pending.deadline < before}

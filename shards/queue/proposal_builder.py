@@ -1,4 +1,7 @@
-"""A worker's answer to one ask from the queue. It claims nothing, and leaves the table as it found it."""
+"""Builds a worker's proposals for one message from the queue.
+
+It claims nothing, and leaves the host table unchanged.
+"""
 
 import functools
 import logging
@@ -24,7 +27,7 @@ from shardsched.model.queue.proposals import (
     RequeueOn,
     Reservation,
     SchedulingUnit,
-    kind_of,
+    shapes_of,
 )
 from shardsched.model.request import Request
 from shardsched.shards.queue.pending_bindings import PendingBindings
@@ -32,175 +35,182 @@ from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
 
-# Searches for victims are slow, and other callers wait for the worker meanwhile.
-_SEARCHES_PER_ASK = 16
+# A search for victims is slow, and other callers wait for the worker meanwhile.
+_MAX_PREEMPTION_SEARCHES = 16
 
 
 class ProposalBuilder:
-    """Use it on a fresh table, in the worker's turn. If it leaves `questions`, ask them and begin again."""
+    """Use this on a fresh table, under the worker's lock. If it leaves `advice_requests`, ask them and start again."""
 
     def __init__(
         self,
         shard: str,
         state: ShardState,
         queue: QueueStore,
-        pledges: PendingBindings,
-        ask: ProposeRequest,
-        counsel: Mapping[str, AdvisorResults],
+        bindings: PendingBindings,
+        message: ProposeRequest,
+        advice: Mapping[str, AdvisorResults],
     ) -> None:
-        self.questions: list[AdviceRequest] = []
-        self._shard, self._state, self._queue, self._pledges, self._ask = shard, state, queue, pledges, ask
-        self._bidder = GangPlanner(state.hosts, self._engine, counsel)
-        usable = {number for bid in ask.bids for number in bid.may_use}
-        self._holds = queue.holds(usable) if usable else []
-        self._refused: dict[object, tuple[SchedulingUnit, Proposal]] = {}
+        self.advice_requests: list[AdviceRequest] = []
+        self._shard, self._state, self._queue, self._bindings, self._message = shard, state, queue, bindings, message
+        self._planner = GangPlanner(state.hosts, self._engine, advice)
+        usable = {number for unit in message.bids for number in unit.may_use}
+        self._nominations = queue.nominations(usable) if usable else []
+        self._refused: dict[object, _CachedRefusal] = {}
         self._searches = 0
         self._undo = ExitStack()
 
-    def offers(self) -> ProposeResponse:
-        offers: list[Proposal | None] = []
+    def build(self) -> ProposeResponse:
+        proposals: list[Proposal | None] = []
         with self._undo:
-            for bid in self._ask.bids:
-                # Once one is put off, so are the rest, or they might take its room.
-                offers.append(self._offer(bid) if self._searches < _SEARCHES_PER_ASK else None)
-                if self._ask.apart:
+            for unit in self._message.bids:
+                # Once one unit is postponed, so are the rest, because they might take its capacity.
+                proposals.append(self._propose(unit) if self._searches < _MAX_PREEMPTION_SEARCHES else None)
+                if self._message.apart:
                     self._undo.close()
-            return ProposeResponse(offers, self._most_free())
+            return ProposeResponse(proposals, self._most_free())
 
     def _engine(self, profile: str | None) -> Engine:
         engine = self._state.engine(profile)
-        engine.notes_grounds = self._ask.noted
+        engine.notes_grounds = self._message.noted
         return engine
 
-    def _offer(self, bid: SchedulingUnit) -> Proposal | None:
-        key = kind_of(bid.requests), bid.may_use, bid.may_preempt, bid.may_reserve
-        if like := self._refused.get(key):
-            return _readdressed(*like, bid)
-        usable = [hold for hold in self._holds if hold.ticket in bid.may_use]
-        self._count_holds(usable, -1)
-        self._count_elsewhere(bid.elsewhere)
+    def _propose(self, unit: SchedulingUnit) -> Proposal | None:
+        if cached := self._refused.get(_refusal_key(unit)):
+            return cached.for_unit(unit)
+        usable = [nomination for nomination in self._nominations if nomination.ticket in unit.may_use]
+        self._count_nominations(usable, -1)
+        self._count_other_shards(unit.elsewhere)
         try:
-            offer = self._decide(bid)
-        except AdviceNeeded as unasked:
-            self.questions.append(unasked.question)
+            proposal = self._decide(unit)
+        except AdviceNeeded as needed:
+            self.advice_requests.append(needed.advice_request)
             return None
         except (Conflict, InvalidInput, PluginFailed) as error:
             if isinstance(error, PluginFailed):
-                LOG.exception("Request %r: %s", bid.requests[0].id, error)
-            lack = RequeueOn.CHANGE if isinstance(error, Conflict) else RequeueOn.TIME
-            return Proposal(refusal=Failed.of(error, self._shard), lack=lack)
+                LOG.exception("Request %r: %s", unit.requests[0].id, error)
+            requeue_on = RequeueOn.CHANGE if isinstance(error, Conflict) else RequeueOn.TIME
+            return Proposal(refusal=Failed.of(error, self._shard), lack=requeue_on)
         finally:
-            self._count_holds(usable, 1)
-        if not offer.plans:
-            if offer.binds_kind:
-                self._refused[key] = bid, offer
-        elif usable and not self._ask.apart:
-            self._give_way(
-                giving_way(usable, bid.tickets, {pick.node.id for each in offer.plans for pick in each.picks})
+            self._count_nominations(usable, 1)
+        if proposal.plans and usable and not self._message.apart:
+            self._displace(
+                giving_way(usable, unit.tickets, {selection.node.id for each in proposal.plans for selection in each.picks})
             )
-        return offer
+        return proposal
 
-    def _decide(self, bid: SchedulingUnit) -> Proposal:
-        outcome = self._bidder.place(bid.requests)
+    def _decide(self, unit: SchedulingUnit) -> Proposal:
+        outcome = self._planner.place(unit.requests)
         if isinstance(outcome, Stuck):
-            return self._make_room(bid, outcome)
-        with ExitStack() as unless_pledged:
-            unless_pledged.callback(self._bidder.withdraw, outcome)
-            offer = Proposal(tuple(outcome))
-            if not self._ask.apart:
-                offer = self._pledges.make(
-                    offer, [self._bidder.engine(plan.request).lineup for plan in outcome], self._ask
+            return self._handle_no_fit(unit, outcome)
+        with ExitStack() as unless_proposed:
+            unless_proposed.callback(self._planner.withdraw, outcome)
+            proposal = Proposal(tuple(outcome))
+            if not self._message.apart:
+                proposal = self._bindings.reserve(
+                    proposal, [self._planner.engine(plan.request).lineup for plan in outcome], self._message
                 )
-            if offer.plans:
-                self._undo.push(unless_pledged.pop_all())
-            return offer
+            if proposal.plans:
+                self._undo.push(unless_proposed.pop_all())
+            return proposal
 
-    def _make_room(self, bid: SchedulingUnit, stuck: Stuck) -> Proposal:
-        could_preempt = stuck.lack > RequeueOn.FACTS and bool(self._bidder.preemptors)
-        ids = [request.id for request in stuck.requests]
-        offer = Proposal(
-            refusal=stuck.refusal,
-            # Any change may leave fewer victims to find, or a budget with more to allow.
-            lack=max(stuck.lack, RequeueOn.CHANGE) if could_preempt else stuck.lack,
+    def _handle_no_fit(self, unit: SchedulingUnit, failure: Stuck) -> Proposal:
+        could_preempt = failure.lack > RequeueOn.FACTS and bool(self._planner.preemptors)
+        no_fit, ids = failure.no_fit, [request.id for request in failure.requests]
+        proposal = Proposal(
+            refusal=failure.no_fit.to_refusal(failure.requests[0]),
+            # After any change, fewer victims may be needed or a disruption budget may allow more.
+            lack=max(failure.lack, RequeueOn.CHANGE) if could_preempt else failure.lack,
             stuck=tuple(ids),
-            binds_kind=stuck.lack <= RequeueOn.ROOM,
+            binds_kind=failure.lack <= RequeueOn.ROOM,
             could_preempt=could_preempt,
-            could_reserve=stuck.could_reserve,
-            holds_in_vain=self._holds_in_vain(bid),
+            could_reserve=failure.could_reserve,
+            holds_in_vain=self._has_stale_nomination(unit),
         )
-        if could_preempt and bid.may_preempt and self._occupancy.by_node:
+        if could_preempt and unit.may_preempt and self._occupancy.by_node:
             self._searches += 1
-            if eviction := evict(self._bidder, bid.requests, bid.priority, self._occupancy):
-                return self._holding(replace(offer, victims=tuple(eviction.victims)), eviction.plans, eviction.closed)
-            remark = "No instances of a lower priority that may be preempted would make room"
-            offer = replace(offer, refusal=replace(stuck.refusal, message=f"{stuck.refusal.message}. {remark}"))
-        may_drain = stuck.could_reserve and bid.may_reserve
-        if may_drain and (plans := drained(self._bidder, bid.requests, functools.cache(self._queue.tenants_on))):
-            return self._holding(offer, plans, ())
-        return offer
+            if eviction := evict(self._planner, unit.requests, unit.priority, self._occupancy):
+                return self._nominate(replace(proposal, victims=tuple(eviction.victims)), eviction.plans, eviction.closed)
+            no_fit = no_fit.with_remark("No instances of a lower priority that may be preempted would make room")
+            proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
+        may_drain = failure.could_reserve and unit.may_reserve
+        if may_drain and (plans := drained(self._planner, unit.requests, functools.cache(self._queue.instances_on))):
+            return self._nominate(proposal, plans, ())
+        if proposal.applies_to_shape:
+            self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
+        return proposal
 
-    def _holds_in_vain(self, bid: SchedulingUnit) -> bool:
+    def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
         hosts = self._state.hosts
-        own = (hold for hold in self._holds if hold.preempts and hold.ticket in bid.tickets)
-        rows = [hosts.row_of(node) for hold in own if (node := hosts.node_with(hold.node_id))]
-        return any(not any(self._bidder.eligible(each)[row] for each in bid.requests) for row in rows)
+        own = (nomination for nomination in self._nominations if nomination.preempts and nomination.ticket in unit.tickets)
+        rows = [hosts.row_of(node) for nomination in own if (node := hosts.node_with(nomination.node_id))]
+        return any(not any(self._planner.eligible(each)[row] for each in unit.requests) for row in rows)
 
     @functools.cached_property
     def _occupancy(self) -> Occupancy:
-        tenancy = self._queue.tenancy(self._shard, max(bid.priority for bid in self._ask.bids if bid.may_preempt))
-        return Occupancy(tenancy.tenants, *tenancy.notified, tenancy.standings)
+        candidates = self._queue.preemption_candidates(self._shard, max(unit.priority for unit in self._message.bids if unit.may_preempt))
+        return Occupancy(candidates.instances, *candidates.notified, candidates.standings)
 
-    def _holding(self, offer: Proposal, plans: Sequence[Plan], closed: Iterable[int]) -> Proposal:
-        """Offer to hold the room, and keep it from the later bids, as the ledger soon will."""
+    def _nominate(self, proposal: Proposal, plans: Sequence[Plan], whole_nodes: Iterable[int]) -> Proposal:
+        """Propose to nominate the capacity, and keep it from the later units as the ledger soon will."""
         hosts = self._state.hosts
-        # No amount would keep the right CPUs, pages and devices free.
-        closed = sorted({*closed, *(pick.node.id for plan in plans for pick in plan.picks if pick.node.topology)})
-        room = [(pick.node, plan.request.resources) for plan in plans for pick in plan.picks]
-        whole = filter(None, map(hosts.node_with, closed))
-        room += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
-        for node, amounts in room:
-            hosts.hold(node, amounts)
-            self._undo.callback(hosts.hold, node, amounts, -1)
-        return replace(offer, plans=tuple(plans), closed=tuple(closed))
+        # An amount cannot keep specific CPUs, pages and devices free, so a node with a topology is set aside whole.
+        whole_nodes = sorted({*whole_nodes, *(selection.node.id for plan in plans for selection in plan.picks if selection.node.topology)})
+        nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.picks]
+        whole = filter(None, map(hosts.node_with, whole_nodes))
+        nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
+        for node, amounts in nominated:
+            hosts.nominate(node, amounts)
+            self._undo.callback(hosts.nominate, node, amounts, -1)
+        return replace(proposal, plans=tuple(plans), whole_nodes=tuple(whole_nodes))
 
-    def _give_way(self, going: Sequence[Reservation]) -> None:
-        self._holds = [hold for hold in self._holds if hold not in going]
+    def _displace(self, displaced: Sequence[Reservation]) -> None:
+        self._nominations = [nomination for nomination in self._nominations if nomination not in displaced]
         self._refused.clear()
-        self._count_holds(going, -1)
-        self._undo.callback(self._count_holds, going, 1)
+        self._count_nominations(displaced, -1)
+        self._undo.callback(self._count_nominations, displaced, 1)
 
-    def _count_holds(self, holds: Iterable[Reservation], times: int) -> None:
+    def _count_nominations(self, nominations: Iterable[Reservation], times: int) -> None:
         hosts = self._state.hosts
-        for hold in holds:
-            if node := hosts.node_with(hold.node_id):
-                hosts.hold(node, hold.amounts, times)
+        for nomination in nominations:
+            if node := hosts.node_with(nomination.node_id):
+                hosts.nominate(node, nomination.amounts, times)
 
-    def _count_elsewhere(self, plans: Iterable[Plan]) -> None:
-        """Groups and selectors span shards. What is known of them is read anew for the next ask."""
+    def _count_other_shards(self, plans: Iterable[Plan]) -> None:
+        """Count other shards' plans in groups and topology counts.
+
+        Those are read again for the next message, so no undo is needed.
+        """
         hosts = self._state.hosts
         for plan in plans:
-            for pick in plan.picks:
+            for selection in plan.picks:
                 if plan.request.group:
-                    hosts.group(plan.request).add(plan.request.group, pick.node.host)
-                    hosts.group(plan.request).shard_of.setdefault(pick.node.host, "another")
-                hosts.domains.census.add(plan.request, pick.node.host, pick.node.labels)
+                    hosts.group(plan.request).add(plan.request.group, selection.node.host)
+                    hosts.group(plan.request).shard_of.setdefault(selection.node.host, "another")
+                hosts.domains.census.add(plan.request, selection.node.host, selection.node.labels)
 
     def _most_free(self) -> dict[str, float]:
         hosts = self._state.hosts
-        names = {name for bid, _ in self._refused.values() for each in bid.requests for name in each.resources}
-        # A request of a higher priority may be able to use held room.
-        if not len(hosts) or hosts.holding.any():
+        names = {name for cached in self._refused.values() for each in cached.unit.requests for name in each.resources}
+        # A request with a higher priority may be able to use nominated capacity.
+        if not len(hosts) or hosts.has_nominations.any():
             return {}
         return {name: float(hosts.free(name).max()) for name in names}
 
 
-def _readdressed(like: SchedulingUnit, offer: Proposal, bid: SchedulingUnit) -> Proposal:
-    """The refusal of one bid, as that of another of its kind."""
-    pairs: dict[str, tuple[Request, Request]] = {a.id: (a, b) for a, b in zip(like.requests, bid.requests, strict=True)}
-    refusal, (theirs, ours) = offer.refusal, pairs[offer.stuck[0]]
-    assert isinstance(refusal, Refused)
-    head, tail = refusal.message.split(" for ", 1)
-    names = zip(theirs.instances, ours.instances, strict=True)
-    tail = next((new + tail[len(old) :] for old, new in names if tail.startswith((f"{old}:", f"{old} ("))), tail)
-    stuck = tuple(pairs[each][1].id for each in offer.stuck)
-    return replace(offer, refusal=replace(refusal, message=f"{head} for {tail}"), stuck=stuck)
+class _CachedRefusal(NamedTuple):
+    """A refused unit. Later units with the same shapes get the same refusal without a search."""
+
+    unit: SchedulingUnit
+    proposal: Proposal
+    no_fit: NoFit
+
+    def for_unit(self, unit: SchedulingUnit) -> Proposal:
+        counterparts = {cached.id: request for cached, request in zip(self.unit.requests, unit.requests, strict=True)}
+        unplaced = [counterparts[request_id] for request_id in self.proposal.unplaced_ids]
+        refusal = self.no_fit.to_refusal(unplaced[0])
+        return replace(self.proposal, refusal=refusal, unplaced_ids=tuple(request.id for request in unplaced))
+
+
+def _refusal_key(unit: SchedulingUnit) -> object:
+    return shapes_of(unit.requests), unit.usable_tickets, unit.may_preempt, unit.may_reserve

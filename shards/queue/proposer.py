@@ -1,4 +1,6 @@
-"""What a worker does for the queue."""
+"""The worker's side of the queue: it proposes hosts, and runs the binding plugins for the plans that the
+queue claims.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,74 +17,66 @@ from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder
 from shardsched.shards.state import ShardState
 
-_ADVISORS_AT_ONCE = 32
 
 
 class Proposer:
-    """`turn` gives the worker's turn, `prepare` freshens its table for some requests, and `tell` its observers."""
+    """`lock` takes the worker's lock, `prepare` refreshes its table for some requests, and `notify` calls its
+    observers.
+    """
 
     def __init__(
         self,
         shard: str,
         state: ShardState,
         ledger: Ledger,
-        turn: Callable[[], AbstractContextManager[None]],
+        lock: Callable[[], AbstractContextManager[None]],
         prepare: Callable[[Sequence[Request]], None],
-        tell: Callable[[Sequence[Observer], Request, Placed], None],
+        notify: Callable[[Sequence[Observer], Request, Placed], None],
     ) -> None:
-        self._shard, self._state, self._ledger, self._turn, self._prepare = shard, state, ledger, turn, prepare
-        self._pledges = PendingBindings(shard, tell)
+        self._shard, self._state, self._ledger, self._lock, self._prepare = shard, state, ledger, lock, prepare
+        self._bindings = PendingBindings(shard, notify)
 
-    def propose(self, ask: ProposeRequest) -> ProposeResponse:
-        requests = [each for bid in ask.bids for each in (*bid.requests, *(plan.request for plan in bid.elsewhere))]
-        counsel: dict[str, AdvisorResults] = {}
-        failures: dict[str, Failed] = {}
+    def propose(self, message: ProposeRequest) -> ProposeResponse:
+        units = message.units
+        requests = [each for unit in units for each in (*unit.requests, *(it.request for it in unit.other_shard_plans))]
+        new_requests = [request for unit in units if unit.is_new for request in unit.requests]
+
+        def attempt(advice: CollectedAdvice) -> tuple[ProposeResponse, Sequence[AdviceRequest]]:
+            with self._lock():
+                self._prepare(requests)
+                while new_requests:
+                    self._state.record_new(new_requests.pop(0))
+                queue = self._ledger.queue
+                builder = ProposalBuilder(self._shard, self._state, queue, self._bindings, message, advice.results)
+                response = builder.build()
+                if needed := [each for each in builder.advice_requests if each.request.id not in advice.failures]:
+                    tokens = (token for each in response.proposals if each for token in each.binding_tokens)
+                    self._bindings.finish(dict.fromkeys(tokens, False))
+                return response, needed
+
         try:
-            while True:
-                with self._turn():
-                    self._prepare(requests)
-                    offering = ProposalBuilder(
-                        self._shard, self._state, self._ledger.queue, self._pledges, ask, counsel
-                    )
-                    offers = offering.offers()
-                    if not (questions := [each for each in offering.questions if each.request.id not in failures]):
-                        return _with_failures(ask, offers, failures)
-                    self._pledges.conclude({token: False for each in offers.offers if each for token in each.pledges})
-                self._consult(questions, counsel, failures)
+            response, failures = decide_with_advice(attempt)
         except SchedulerError as error:
-            return ProposeResponse([Proposal(refusal=Failed.of(error, self._shard))] * len(ask.bids))
+            return ProposeResponse([Proposal(refusal=Failed.of(error, self._shard))] * len(units))
+        for index, unit in enumerate(units if failures else ()):
+            failure = next((failures[each.id] for each in unit.requests if each.id in failures), None)
+            if failure and response.proposals[index] is None:
+                response.proposals[index] = Proposal(refusal=Failed.of(failure, self._shard))
+        return response
 
     def bind(self, tokens: Sequence[str]) -> dict[str, Refused | Failed]:
-        return self._pledges.bind(tokens)
+        return self._bindings.bind(tokens)
 
-    def conclude(self, placed: Mapping[str, bool]) -> None:
-        with self._turn():
-            self._pledges.conclude(placed)
+    def finish(self, placed: Mapping[str, bool]) -> None:
+        with self._lock():
+            self._bindings.finish(placed)
 
-    def conclude_overdue(self) -> None:
-        if overdue := self._pledges.overdue():
-            plans = {token: reservation.plan for token, reservation in overdue.items()}
-            earlier = self._ledger.find_previous_results([plan.request for plan in plans.values()])
-            pairs = zip(plans.items(), earlier, strict=True)
-            self.conclude({token: answer == Placed(self._shard, plan.placements) for (token, plan), answer in pairs})
-
-    def _consult(
-        self, questions: Sequence[AdviceRequest], counsel: dict[str, AdvisorResults], failures: dict[str, Failed]
-    ) -> None:
-        def consult(question: AdviceRequest) -> None:
-            name = question.request.id
-            try:
-                counsel[name] = question.ask(counsel.get(name))
-            except PluginFailed as error:
-                failures[name] = Failed.of(error, self._shard)
-
-        with ThreadPoolExecutor(_ADVISORS_AT_ONCE, "advisor") as pool:
-            list(pool.map(consult, questions))
+    def finish_overdue(self) -> None:
+        if overdue := self._bindings.overdue():
+            plans = {token: cycle.plan for token, cycle in overdue.items()}
+            previous_results = self._ledger.find_previous_results([plan.request for plan in plans.values()])
+            pairs = zip(plans.items(), previous_results, strict=True)
+            self.finish({token: result == Placed(self._shard, plan.placements) for (token, plan), result in pairs})
 
 
-def _with_failures(ask: ProposeRequest, offers: ProposeResponse, failures: Mapping[str, Failed]) -> ProposeResponse:
-    for index, bid in enumerate(ask.bids if failures else ()):
-        failure = next((failures[each.id] for each in bid.requests if each.id in failures), None)
-        if failure and offers.offers[index] is None:
-            offers.offers[index] = Proposal(refusal=failure)
-    return offers
+

@@ -20,7 +20,7 @@ from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 from shardsched.router.status import warnings
-from shardsched.shards.plugin_check import fault_in
+from shardsched.shards.framework_cache import fault_in
 
 
 class _DatabaseState(NamedTuple):

@@ -13,7 +13,7 @@ from shardsched.api import ErrorCode, InvalidInput, Placed
 from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import build_database, open_scheduler
 from shardsched.db import schema
-from shardsched.db.affinity import counts
+from shardsched.db.affinity import related_instances
 
 RACKS = {"a1": "a", "a2": "a", "b1": "b", "b2": "b"}
 WEB, DB = {"app": "web"}, {"app": "db"}
@@ -83,7 +83,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
     cloud.client.report({"aggregates": [shard("other", ["a2", "b2"])]})
     cloud.client.schedule_many([request(f"old-{name}", host=name, labels=WEB) for name in ("b1", "b2")])
     worker, has_read, may_go_on = StaleWorker(cloud), threading.Event(), threading.Event()
-    read, verdicts = counts.read, []
+    read, verdicts = related_instances.read, []
 
     def pausing(*arguments):
         counted = read(*arguments)

@@ -1,4 +1,4 @@
-"""A shard's nodes, and the columns that depend on their facts alone."""
+"""A shard's nodes, and the columns that depend only on their attributes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,24 +11,26 @@ from shardsched.model.fleet import Metadata, Node
 
 T = TypeVar("T")
 
-COLUMNS_KEPT = 128
-_VALUES_KEPT = 256
+MAX_CACHED_COLUMNS = 128
+_MAX_CACHED_VALUES = 256
 
 
-class FactTable:
-    """A column is built when it is first asked for and then kept up to date, so a `key` must cover everything
-    that its function depends on, other than the node.
+class NodeTable:
+    """The part of the host table that does not change with usage.
+
+    A column is built on first use and then kept up to date, so its `key` must include everything that its function
+    depends on, other than the node.
     """
 
     def __init__(self) -> None:
-        self.facts_version = 0
+        self.attributes_version = 0
         self._nodes: list[Node] = []
         self._row_of_id: dict[int, int] = {}
         self._rows_of_host: dict[str, list[int]] = {}
-        self._facts: LruCache[Column] = LruCache(COLUMNS_KEPT)
-        self._from_metadata: LruCache[NDArray[Any]] = LruCache(COLUMNS_KEPT)
+        self._attribute_columns: LruCache[Column] = LruCache(MAX_CACHED_COLUMNS)
+        self._from_metadata: LruCache[NDArray[Any]] = LruCache(MAX_CACHED_COLUMNS)
         self._metadata_codes: dict[frozenset[tuple[str, frozenset[str]]], int] = {}
-        self._derived: LruCache[Any] = LruCache(_VALUES_KEPT)
+        self._derived: LruCache[Any] = LruCache(_MAX_CACHED_VALUES)
         self._indexes: dict[Callable[[Node], str], dict[str, list[int]]] = {}
         self._silent: frozenset[int] = frozenset()
 
@@ -40,50 +42,50 @@ class FactTable:
         return self._nodes
 
     def column(self, key: Key, read: Callable[[Node], float]) -> Vector:
-        """A number for each node."""
-        return self._fact_column(key, read, np.float64)
+        """Return a number for each node."""
+        return self._attribute_column(key, read, np.float64)
 
     def where(self, key: Key, test: Callable[[Node], bool]) -> Mask:
-        """The nodes that pass a test of their facts."""
-        return self._fact_column(key, test, np.bool_)
+        """Return the nodes whose attributes pass a test."""
+        return self._attribute_column(key, test, np.bool_)
 
     def by_metadata(self, key: Key, read: Callable[[Metadata], float]) -> Vector:
-        """A number for each node from its aggregates' metadata, read once for all nodes that share it."""
+        """Return a number for each node from its aggregates' metadata.
+
+        `read` is called once for each distinct metadata.
+        """
         return self._metadata_column(key, read, np.float64)
 
     def where_metadata(self, key: Key, test: Callable[[Metadata], bool]) -> Mask:
-        """The nodes whose aggregates' metadata passes a test."""
+        """Return the nodes whose aggregates' metadata passes a test."""
         return self._metadata_column(key, test, np.bool_)
 
     def distinct_metadata(self) -> list[Metadata]:
-        """Each different metadata that some node has."""
+        """Return each distinct metadata that some node has."""
         codes = np.unique(self._node_codes())
         known = list(self._metadata_codes)
         return [dict(known[code]) for code in codes.tolist()]
 
-    def from_facts(self, key: Key, derive: Callable[[], T]) -> T:
-        """Any value that depends only on the key and the nodes' facts."""
+    def cached(self, key: Key, derive: Callable[[], T]) -> T:
+        """Return a value that depends only on the key and the nodes' attributes.
+
+        It is cached until an attribute changes.
+        """
         value: T = self._derived.get(key, derive)
         return value
 
-    def sum_by_host(self, values: Vector) -> Vector:
-        """For each node, the sum of the values of all its host's nodes."""
-        if len(self._rows_of_host) == len(self):
-            return values
-        sums = values.copy()
-        for rows in self._rows_of_host.values():
-            if len(rows) > 1:
-                sums[rows] = values[rows].sum()
-        return sums
 
     def named(self, hosts: Iterable[str]) -> Mask:
-        """The nodes of the given hosts."""
+        """Return the nodes of the given hosts."""
         mask = np.zeros(len(self), bool)
         mask[[row for host in hosts for row in self._rows_of_host.get(host, ())]] = True
         return mask
 
     def rows_by(self, key_of: Callable[[Node], str]) -> Mapping[str, list[int]]:
-        """The rows of the nodes with each key. `key_of` must be a module-level function."""
+        """Return the rows of the nodes with each key.
+
+        `key_of` must be a long-lived function, because it identifies the index.
+        """
         if key_of not in self._indexes:
             index: dict[str, list[int]] = {}
             for row, node in enumerate(self._nodes):
@@ -92,7 +94,7 @@ class FactTable:
         return self._indexes[key_of]
 
     def keyed(self, key_of: Callable[[Node], str], keys: Iterable[str]) -> Mask:
-        """The nodes that have one of the keys."""
+        """Return the nodes that have one of the keys."""
         index, mask = self.rows_by(key_of), np.zeros(len(self), bool)
         mask[[row for key in keys for row in index.get(key, ())]] = True
         return mask
@@ -104,20 +106,20 @@ class FactTable:
         row = self._row_of_id.get(node_id)
         return None if row is None else self._nodes[row]
 
-    def heard_from(self) -> Mask:
-        """False for the nodes that were last said to be silent."""
+    def recently_reported(self) -> Mask:
+        """Return False for the nodes that were last passed to `set_silent`."""
         silent = self._silent
         return self.where(("silent", silent), lambda node: node.id not in silent)
 
     def set_silent(self, node_ids: frozenset[int]) -> None:
         if node_ids != self._silent:
-            self._facts.forget((np.bool_, ("silent", self._silent)))
+            self._attribute_columns.forget((np.bool_, ("silent", self._silent)))
             self._silent = node_ids
 
-    def _renew(self, removed: Iterable[int], nodes: Sequence[Node]) -> None:
+    def _update_nodes(self, removed: Iterable[int], nodes: Sequence[Node]) -> None:
         self._remove(removed)
         self._put(nodes)
-        self.facts_version += 1
+        self.attributes_version += 1
         for stale in (self._from_metadata, self._derived, self._indexes):
             stale.clear()
 
@@ -131,13 +133,13 @@ class FactTable:
             column.replace(np.pad(column.values, (0, count)))
 
     def _all_columns(self) -> list[Column]:
-        return list(self._facts.values())
+        return list(self._attribute_columns.values())
 
-    def _fact_column(self, key: Key, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
+    def _attribute_column(self, key: Key, read: Callable[[Node], Any], dtype: type[np.generic]) -> NDArray[Any]:
         def build() -> Column:
             return Column(read, np.fromiter(map(read, self._nodes), dtype, len(self)))
 
-        return self._facts.get((dtype, key), build).view
+        return self._attribute_columns.get((dtype, key), build).view
 
     def _metadata_column(self, key: Key, read: Callable[[Metadata], Any], dtype: type[np.generic]) -> NDArray[Any]:
         def build() -> Any:
@@ -148,7 +150,7 @@ class FactTable:
         return self._from_metadata.get((dtype, key), build)
 
     def _node_codes(self) -> NDArray[np.intp]:
-        return self._fact_column("metadata code", self._code_of, np.intp)
+        return self._attribute_column("metadata code", self._code_of, np.intp)
 
     def _code_of(self, node: Node) -> int:
         return self._metadata_codes.setdefault(frozenset(node.metadata.items()), len(self._metadata_codes))
@@ -173,16 +175,17 @@ class FactTable:
         if len(self) > before:
             self._add_rows(len(self) - before)
         if len(self._metadata_codes) > 2 * len(self):
-            # Most codes are for metadata that no host has any more.
+            # Most codes are for metadata that no host has any more, so start again.
             self._metadata_codes.clear()
-            self._facts.clear()
+            self._attribute_columns.clear()
         rows = [self._row_of_id[node.id] for node in nodes]
-        for key, column in self._facts.items():
+        for key, column in self._attribute_columns.items():
             try:
                 column.values[rows] = [column.read(node) for node in nodes]
             except Exception:
-                # The function is a plugin's. It will raise again when it is next asked, and be blamed by name.
-                self._facts.forget(key)
+                # The function belongs to a plugin. It will raise again on its next use, where the error can name the
+                # plugin.
+                self._attribute_columns.forget(key)
 
     def _index(self, node: Node, row: int) -> None:
         self._row_of_id[node.id] = row

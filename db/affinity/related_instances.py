@@ -1,0 +1,75 @@
+"""Reads the instances that some requests' constraints depend on, from all shards."""
+
+from shardsched.db.affinity import groups, label_index
+from shardsched.db.schema import claims
+
+_CLAIMS = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
+
+
+class RelatedInstances(NamedTuple):
+    """The members of the requests' groups by group key, and the counts by topology domain."""
+
+    groups: dict[str, GroupMembers]
+    counts: TopologyCounts
+
+
+def are_needed(requests: Sequence[Request]) -> bool:
+    return any(dependencies_of(request).exist for request in requests)
+
+
+def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCache) -> RelatedInstances:
+    members, cached_keys = _read_groups(connection, requests, cache)
+    if not (dependent := [request for request in requests if dependencies_of(request).need_domains]):
+        return RelatedInstances(members, TopologyCounts())
+    hosts, label_sets = cache.hosts, _relevant_label_sets(connection, dependent)
+    by_label_set = cache.read_label_sets(connection, label_sets)
+    # The cache has just loaded the labels of the hosts that it returned. Other groups' hosts are loaded here.
+    uncached = groups.keys_of(it for it in dependent if dependencies_of(it).count_group_by_domain) - cached_keys
+    host_lists = [*(members[key].by_host for key in uncached), *(it.overrides.known_members for it in dependent)]
+    if any(host_lists):
+        hosts.load(connection, hosts=chain.from_iterable(host_lists))
+    counts = TopologyCounts(hosts.labels)
+    for key, by_host in by_label_set.items():
+        counts.add_label_set(label_sets[key], by_host)
+    may_be_placed = [name for it in dependent if by_label_set and (it.is_external or it.change) for name in it.instances]
+    for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, may_be_placed):
+        if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
+            counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))
+    return RelatedInstances(members, counts)
+
+
+def _read_groups(
+    connection: sa.Connection, requests: Sequence[Request], cache: MemberCache
+) -> tuple[dict[str, GroupMembers], set[str]]:
+    """Return the members of each group, and the keys of the groups that came from the cache."""
+    keys = groups.keys_of(requests)
+    if requests and requests[0].change:
+        # An instance that is being resized or moved must not count against itself.
+        return groups.members(connection, keys, without=requests[0].instances[0]), set()
+    # Groups that are counted by domain can be large, and the cache reads those faster.
+    large = groups.keys_of(it for it in requests if dependencies_of(it).count_group_by_domain and not it.is_external)
+    cached = cache.read_groups(connection, large)
+    for key in groups.keys_of(it for it in requests if it.group and it.group.prefers_colocation) & cached.keys():
+        cached[key].shard_of = {host: cache.hosts.shard_of[host] for host in cached[key].by_host}
+    return cached | groups.members(connection, keys - cached.keys()), set(cached)
+
+
+def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, LabelSet]:
+    """Return the label sets that match the requests' terms, and those whose anti-affinity may match the requests."""
+    terms = {term for request in requests for term in dependencies_of(request).terms}
+    own_label_sets = {label_set for request in requests if request.labels and (label_set := label_set_of(request))}
+    own_keys = {key for label_set in own_label_sets for key in index_keys_of_labels(label_set)}
+    terms_by_key: dict[LabelIndexKey, list[AffinityTerm]] = {}
+    for term in terms:
+        for index_key in index_keys_of_term(term):
+            terms_by_key.setdefault(index_key, []).append(term)
+
+    # The index matches only one requirement of a selector, so the others are checked here.
+    def is_relevant(label_set: LabelSet) -> bool:
+        candidates = (term for key in index_keys_of_labels(label_set) for term in terms_by_key.get(key, ()))
+        return any(matches_term(label_set, term) for term in candidates) or any(
+            key in own_keys for term in label_set.anti_affinity for key in index_keys_of_term(term)
+        )
+
+    found = label_index.find_label_sets(connection, terms, own_label_sets)
+    return {key: label_set for key, label_set in found.items() if is_relevant(label_set)}

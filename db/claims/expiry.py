@@ -1,0 +1,56 @@
+"""The one sweep that deletes every kind of claim that was not confirmed in time. `states` has the life cycle."""
+
+from shardsched.db.claims import confirm, provisional, records, status
+from shardsched.db.schema import claims, holders
+from shardsched.db.sql.database import Database, chunks
+from shardsched.model.limits import INSTANCES_PER_REQUEST
+
+_MAX_ROWS: Final = 1000
+_EXPIRING_STATES = [state.value for state in (ClaimState.HELD, ClaimState.LEASED, ClaimState.TARGET)]
+_EXPIRED_CLAIMS = (
+    sa.select(claims.c.instance).where(claims.c.state.in_(_EXPIRING_STATES), claims.c.expires_at < Now()).limit(_MAX_ROWS)
+)
+_EXPIRED_TOKENS = sa.select(holders.c.token).where(holders.c.expires_at <= Now()).limit(_MAX_ROWS)
+
+
+def sweep(database: Database, *, mirrored: bool) -> Iterator[list[HistoryEntry]]:
+    """Delete the expired claims of all shards. Yield each transaction's history entries for leases and moves."""
+
+    def find_expired(connection: sa.Connection) -> tuple[Sequence[str], Sequence[str]]:
+        return connection.scalars(_EXPIRED_TOKENS).all(), () if mirrored else connection.scalars(_EXPIRED_CLAIMS).all()
+
+    while any(expired := database.read(find_expired)):
+        entries, any_deleted = database.write(lambda connection: _expire(connection, *expired, mirrored=mirrored))  # noqa: B023
+        yield entries
+        if not any_deleted or max(map(len, expired)) < _MAX_ROWS:
+            return
+
+
+def _expire(
+    connection: sa.Connection, tokens: Sequence[str], instances: Sequence[str], *, mirrored: bool
+) -> tuple[list[HistoryEntry], bool]:
+    expired_tokens = provisional.delete_expired(connection, tokens)
+    entries: list[HistoryEntry] = []
+    any_deleted = bool(expired_tokens)
+    for names in chunks(sorted({*instances, *chain.from_iterable(expired_tokens.values())}), INSTANCES_PER_REQUEST):
+        nodes, found = records.lock_following_moves(connection, names)
+        now = read_clock(connection)
+        removed = {claim for claim in found if claim.holder in expired_tokens}
+        rewritten: list[Claim] = []
+        remaining = [] if mirrored else [claim for claim in found if claim not in removed]
+        removed.update(claim for claim in remaining if claim.state == ClaimState.HELD and claim.is_expired(now))
+        for name, (main, target, *_) in status.of_claims(connection, remaining, "").items():
+            if main and main.claim.is_expired(now):
+                removed.update(each.claim for each in (main, target) if each)
+                entries.append(_history_entry(main.claim.request_id, name, main, now))
+            elif main and target and target.claim.is_expired(now):
+                removed.update((main.claim, target.claim))
+                rewritten.append(confirm.with_move_outcome(main.claim, main.claim, "", "lapsed"))
+                entries.append(_history_entry(decode_note(main.claim.note).move, name, target, now))
+        records.log_changes(connection, nodes, records.replace(connection, nodes, removed, rewritten))
+        any_deleted = any_deleted or bool(removed)
+    return entries, any_deleted
+
+
+def _history_entry(request_id: str, instance: str, expired: ClaimOnHost, now: float) -> HistoryEntry:
+    return confirm.history_entry("lapse", request_id, instance, expired.claim, confirm.expiry_failure(expired), now)

@@ -1,0 +1,58 @@
+"""Filters for the first of several instances that must share a host or a topology domain.
+
+The first instance decides where the others go, so it must choose a domain that can take them all.
+"""
+
+from shardsched.engine.framework.plugins import Filter
+
+
+class DomainFitsAll(Filter):
+    """Passes the hosts whose domain has free capacity for all of the request's instances."""
+
+    def __init__(self, over: str, name: str, instance_limits: Sequence[Vector]) -> None:
+        self._over, self._name, self._instance_limits = over, name, instance_limits
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        return self._capacity(hosts, request) >= len(request.instances)
+
+    def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
+        most = int(self._capacity(hosts, request)[left].max())
+        where = "on one host" if self._over == HOST else f"in one {self._over}"
+        return f"affinity needs all {len(request.instances)} instances {where}, and the most that fit is {most}"
+
+    def _capacity(self, hosts: HostTable, request: Request) -> Vector:
+        by_node = count_fitting(hosts, hosts.free, request.resources)
+        for limit in self._instance_limits:
+            by_node = np.minimum(by_node, np.maximum(limit - hosts.instances, 0))
+        codes = hosts.domains.codes(self._over)
+        capacity: Vector = np.bincount(codes, by_node).astype(np.float64).take(codes)
+        if self._over == HOST and request.group and request.group.host_limit:
+            capacity = np.minimum(capacity, request.group.host_limit - hosts.members(request))
+        return capacity
+
+
+class UntriedDomains(Filter):
+    """Excludes the domains in which an earlier attempt placed the first instance and then could not place the rest."""
+
+    name = "group"
+
+    def __init__(self, topology_keys: Collection[str], tried_nodes: Sequence[Node]) -> None:
+        self._topology_keys, self._tried_nodes = topology_keys, tried_nodes
+
+    def passes(self, hosts: HostTable, request: Request) -> Mask:
+        columns = [hosts.domains.codes(over) for over in self._topology_keys]
+        left = np.ones(len(hosts), bool)
+        for row in map(hosts.row_of, self._tried_nodes):
+            left &= functools.reduce(np.logical_or, (codes != codes[row] for codes in columns))
+        return left
+
+
+def count_fitting(hosts: HostTable, available: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
+    """Return how often the amounts fit into what each node has `available`. It is unlimited without amounts."""
+    bounds = [available(name) // amount for name, amount in amounts.items() if amount]
+    counts: Vector = np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0)
+    return counts

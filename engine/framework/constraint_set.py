@@ -1,0 +1,17 @@
+"""The interface through which the engine runs the constraints. `constraints.registry` implements it."""
+
+from shardsched.engine.framework.plugins import Filter, Weigher
+
+
+class ConstraintSet(Protocol):
+    weighers: Sequence[type[Weigher]]
+
+    def prepare(self, hosts: HostTable, request: Request) -> None: ...
+
+    def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]: ...
+
+    def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]: ...
+
+    def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]: ...
+
+    def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan: ...

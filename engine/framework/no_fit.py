@@ -1,0 +1,27 @@
+"""The result of a search that found no host, as data from which the refusal's text is made."""
+
+
+class NoFit(NamedTuple):
+    """Why the instance at `position` found no host. It names no request, so it serves every request of one shape."""
+
+    shard: str
+    position: int
+    funnel: tuple[FunnelStep, ...]
+    reason: str
+    remarks: tuple[str, ...] = ()
+
+    def with_remark(self, remark: str) -> "NoFit":
+        return self._replace(remarks=(*self.remarks, remark))
+
+    def to_refusal(self, request: Request) -> Refused:
+        message = ". ".join((f"{self._subject(request)}: {self.reason}", *self.remarks))
+        return Refused(shard=self.shard, message=message, funnel=self.funnel)
+
+    def _subject(self, request: Request) -> str:
+        instance, count = request.instances[self.position], len(request.instances)
+        if not (change := request.change):
+            which = f" (instance {self.position + 1} of {count})" if count > 1 else ""
+            return f"no host in shard {self.shard} for {instance}{which}"
+        if change.kind != "reschedule" and request.host == change.host:
+            return f"cannot resize {instance} on {change.host}, even with what it holds there"
+        return f"no host in shard {self.shard} to {change.kind} {instance} to, from {change.host}"

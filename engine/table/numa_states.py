@@ -1,0 +1,21 @@
+"""Groups a table's nodes by NUMA state, so that each distinct state is fitted only once."""
+
+import functools
+
+from shardsched.engine.numa.layouts import fits
+
+
+def numa_states(hosts: HostTable, sizes: PoolSizes | None) -> StateCache[HostNumaState | None]:
+    def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostNumaState | None]:
+        state = numa_state_of(node, usage, sizes)
+        return state and state.equivalence_key, state
+
+    return hosts.distinct_states((numa_states, sizes), describe)
+
+
+def fits_when_empty(hosts: HostTable, demand: NumaDemand, sizes: PoolSizes | None) -> Mask:
+    """Return the nodes whose topology could take the demand if they had no instances."""
+    state_fits = functools.cache(lambda state: state is not None and fits(state, demand))
+    return hosts.where(
+        (fits_when_empty, demand, sizes), lambda node: state_fits(numa_state_of(node, NodeUsage(), sizes))
+    )

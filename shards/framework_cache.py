@@ -1,0 +1,34 @@
+"""Builds a shard's plugins, and checks that they can be built. Options that are each valid may conflict together."""
+
+from shardsched.conf.rules import resolve
+
+
+class FrameworkCache:
+    """Keeps each built Framework, so that checking settings and then using them builds the plugins only once."""
+
+    def __init__(self) -> None:
+        self._frameworks: list[Framework] = []
+
+    def get(self, rules: Rules) -> Framework:
+        """Raises PluginFailed."""
+        if (framework := next((each for each in self._frameworks if each.rules == rules), None)) is None:
+            self._frameworks.append(framework := Framework(rules, CONSTRAINTS))
+        return framework
+
+    def keep_only(self, is_current: Callable[[Rules], bool]) -> None:
+        self._frameworks = [each for each in self._frameworks if is_current(each.rules)]
+
+    def find_error(
+        self, settings: RuleSettings, shard: str, aggregates: Sequence[Aggregate], profile: str | None = None
+    ) -> str | None:
+        try:
+            self.get(resolve(settings, shard, aggregates, profile).rules)
+        except PluginFailed as error:
+            return str(error)
+        return None
+
+    def require_usable(self, settings: RuleSettings, shards: Iterable[str], aggregates: Sequence[Aggregate]) -> None:
+        """Raise InvalidInput if the files are wrong. Wrong `conf:` metadata is no error, as a worker ignores it."""
+        for shard in sorted(shards):
+            if self.find_error(settings, shard, aggregates) and (error := self.find_error(settings, shard, ())):
+                raise InvalidInput(f"in the shard {shard}, {error}")
