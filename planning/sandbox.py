@@ -116,13 +116,13 @@ class Sandbox:
 
     def with_overhead(self, request: Request) -> Request:
         """A request that comes from the ledger or from Nova has it already."""
-        lacks_it = request.runtime_class and request.own_resources is None and request.terms is None
+        lacks_it = request.runtime_class and request.own_resources is None and not request.is_external
         return with_overhead(request, self.settings.router.runtime_classes) if lacks_it else request
 
     def schedule(self, requests: Sequence[Request]) -> list[Decision]:
         """Raises InvalidInput for a request that `schedule` would not take, and SchedulerError if a plugin fails."""
         decisions: list[Decision] = []
-        if any(request.terms and request.terms.offers is not None for request in requests):
+        if any(request.overrides.provider_slots is not None for request in requests):
             decisions += map(self._schedule_offered, requests)
         else:
             for some in chunks(requests, limits.REQUESTS_PER_CALL):
@@ -188,10 +188,10 @@ class Sandbox:
 
     def _schedule_offered(self, request: Request) -> Decision:
         """Placement never hears of a trial, so what it offered from other providers is counted down here."""
-        if (terms := request.terms) is None or terms.offers is None:
+        if (slots := request.overrides.provider_slots) is None:
             return self.router.schedule([self.with_overhead(request)])[0]
-        left = dict(Counter(terms.offers) - Counter(self.offers_taken.values()))
-        [decision] = self.router.schedule([replace(request, terms=replace(terms, offers=left))])
+        left = dict(Counter(slots) - Counter(self.offers_taken.values()))
+        [decision] = self.router.schedule([request.with_overrides(provider_slots=left)])
         if isinstance(decision, Placed):
             self.offers_taken |= {each.instance: each.nodes[0] for each in decision.placements}
         return decision

@@ -85,7 +85,7 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
     if main is None:
         raise Conflict(not_placed(operation.instance))
     old = decode_shape(main.claim.request)
-    if old.terms:
+    if old.is_external:
         raise Conflict(f"{name} was placed through Nova's methods, so only they can change it")
     if main.claim.request_id.startswith(REQUEST_PREFIX) and operation.instance.startswith(INSTANCE_PREFIX):
         raise Conflict(f"{name} belongs to a daemon set; change the set instead")
@@ -96,13 +96,13 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
     if completed_digest:
         return _result_of_repeat(operation, completed_digest, main, target, is_resized=is_resized)
     if target and decode_note(target.claim.note).digest == operation.digest:
-        return target.answer
+        return target.as_decision
     if target:
         raise Conflict(f"{name} is moving to {quoted(target.host)}; confirm or revert that first")
     if operation.kind == "move" and main.claim.state == ClaimState.LEASED:
         raise Conflict(f"{name} has a lease that is not confirmed; confirm it first, or reschedule it")
     if not is_resized and (operation.kind == "resize" or operation.host == main.host):
-        return main.answer
+        return main.as_decision
     if operation.host == main.host and main.claim.assignment:
         raise Conflict(f"{name} has exact CPUs or devices, so it cannot hold two sizes on one host; use resize")
     return _build_request(operation, main, old, new, is_resized=is_resized)
@@ -116,9 +116,9 @@ def _result_of_repeat(
         raise Conflict(f"the id {quoted(operation.id)} belongs to another call")
     note = decode_note(main.claim.note)
     if operation.kind == "move" and note.move == operation.id and note.outcome in (None, "confirmed"):
-        return (target or main).answer
+        return (target or main).as_decision
     if operation.kind != "move" and not is_resized:
-        return main.answer
+        return main.as_decision
     raise Conflict(
         f"the {operation.kind} {quoted(operation.id)} of {quoted(operation.instance)} was made, and has since been "
         "undone or overtaken; to make it again, give it a new id"
@@ -139,7 +139,7 @@ def _build_request(
     change = Change(
         operation.kind,
         operation.digest,
-        status.basis(claim),
+        status.claim_digest(claim),
         claim.node_id,
         main.host,
         dict(claim.resources or {}),

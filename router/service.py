@@ -31,14 +31,14 @@ _THREADS = 8192
 class RpcWorkerClient:
     """The WorkerClient that calls workers over the broker."""
 
-    def __init__(self, transport: Any, topic: str, leases: WorkerRegistrations) -> None:
-        self._topic, self._leases = topic, leases
+    def __init__(self, transport: Any, topic: str, registrations: WorkerRegistrations) -> None:
+        self._topic, self._registrations = topic, registrations
         target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=0)
         self._routers = self._client.prepare(topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
     def list_workers(self, needed_shards: Collection[str]) -> LiveWorkers:
-        return self._leases.roster()
+        return self._registrations.roster()
 
     def schedule(self, worker: LiveWorker, batch: protocol.BatchRequest, timeout: float) -> protocol.BatchResponse:
         return protocol.decode_batch_response(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
@@ -55,14 +55,14 @@ class RpcWorkerClient:
         )
         return trial
 
-    def propose(self, worker: LiveWorker, ask: ProposeRequest) -> ProposeResponse:
-        return unpack(self._call(worker, ask.seconds, "propose", ask=pack(ask)), ProposeResponse)
+    def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse:
+        return unpack(self._call(worker, message.seconds, "propose", message=pack(message)), ProposeResponse)
 
-    def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
-        return unpack(self._call(worker, timeout + 1, "bind", pledges=list(pledges)), dict[str, Refused | Failed])
+    def bind(self, worker: LiveWorker, tokens: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+        return unpack(self._call(worker, timeout + 1, "bind", tokens=list(tokens)), dict[str, Refused | Failed])
 
-    def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
-        self._call(worker, timeout, "conclude", placed=dict(placed))
+    def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+        self._call(worker, timeout, "finish", placed=dict(placed))
 
     def metrics(self, worker: LiveWorker, timeout: float) -> list[protocol.MetricFamily]:
         return protocol.decode_metric_families(self._call(worker, timeout, "metrics"))
@@ -103,7 +103,7 @@ class RouterService:
         self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: Callable[[Router], Frontend]
     ) -> None:
         topic = settings.router.topic
-        self._settings, workers = settings, RpcWorkerClient(transport, topic, ledger.leases)
+        self._settings, workers = settings, RpcWorkerClient(transport, topic, ledger.workers)
         self._router = Router(settings.router, ledger, workers)
         # oslo.messaging also listens on TOPIC.SERVER. No shard name contains "@", so this cannot be a shard's topic.
         name = f"router@{settings.host}"

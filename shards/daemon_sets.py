@@ -63,7 +63,7 @@ class DaemonSetController:
         try:
             requests = self._reconcile(self._state.hosts, settings.runtime_classes)
             for chunk in chunks(requests, limits.REQUESTS_PER_CALL):
-                epoch, deadline = self._ledger.leases.current(registration).epoch, self._ledger.now() + settings.timeout
+                epoch, deadline = self._ledger.workers.current(registration).epoch, self._ledger.now() + settings.timeout
                 batch = BatchRequest(tuple(chunk), epoch, deadline, quotas=binding(settings.quotas, chunk))
                 for request, decision in zip(chunk, decide(batch), strict=True):
                     self._log_outcome(request, decision)

@@ -31,7 +31,7 @@ class LocalWorkers:
                 self._ledger.clean_up(shard)
                 worker.expire_claims()
             leases = [worker.lease for worker, _ in self._running.values()]
-        return LiveWorkers(tuple(map(self._ledger.leases.current, leases)), self._ledger.now())
+        return LiveWorkers(tuple(map(self._ledger.workers.current, leases)), self._ledger.now())
 
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].schedule(batch)

@@ -11,7 +11,7 @@ class Architecture(SimpleConstraint):
         return bool(hosts.images.known(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        return hosts.images.bundle(hosts.images.known(request)).runs
+        return hosts.images.image_set(hosts.images.known(request)).runnable
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         present = sorted({hosts.nodes[row].architecture for row in left.nonzero()[0].tolist()})

@@ -76,7 +76,7 @@ class MemberCache:
                 self._label_sets.get(label_index.key_of(request) or ""),
                 self._groups.get(request.group_key or ""),
             )
-            for selection in plan.picks if by_host is not None or members is not None else ():
+            for selection in plan.selections if by_host is not None or members is not None else ():
                 self._unloaded_node_ids.add(selection.node.id)
                 if by_host is not None:
                     by_host[selection.node.host] = by_host.get(selection.node.host, 0) + 1

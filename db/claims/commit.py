@@ -144,7 +144,7 @@ def _write(
     rows = insert.dated(connection, rows)
     with pipelined(connection) as pipeline:
         node_locks.write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
-        if any(plan.picks[0].start for plan in plans):
+        if any(plan.selections[0].start for plan in plans):
             pipeline.flush()
             pulling = images.note_starts(connection, plans, rows)
         if rows:

@@ -81,15 +81,15 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: b
 
 
 def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
-    locations = [(selection.node.id, [node.host for node in selection.alternates], selection.assignment) for selection in plan.picks]
-    for selection, row in zip(plan.picks, rows_for(plan.request, locations, excused=excused), strict=True):
+    locations = [(selection.node.id, [node.host for node in selection.alternates], selection.assignment) for selection in plan.selections]
+    for selection, row in zip(plan.selections, rows_for(plan.request, locations, excused=excused), strict=True):
         row["node_version"] = selection.node.version
         yield row
 
 
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
     """Yield a hold's rows. The slot is the request's fingerprint, so a repeat collides and another request does not."""
-    for selection, row in zip(plan.picks, plan_rows(plan, excused=excused), strict=True):
+    for selection, row in zip(plan.selections, plan_rows(plan, excused=excused), strict=True):
         existing = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
         yield row | existing | {"alternate_ids": encode([node.id for node in selection.alternates])}
 

@@ -72,7 +72,7 @@ class ShardView:
         """Read the delta in the usual case that only usage has changed. Otherwise return None for it."""
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
-        if EntryKind.FACTS in changed or EntryKind.EVERYTHING in changed:
+        if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
             return heads, None
         node_images = images.held(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
         return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), node_images=node_images)
@@ -80,7 +80,7 @@ class ShardView:
     def _read_attributes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
-        updated_ids = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.FACTS, set())
+        updated_ids = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.ATTRIBUTES, set())
         found, usage = read_shard(connection, self._shard, None if updated_ids is None else sorted(updated_ids))
         removed = (self._node_ids if updated_ids is None else updated_ids).difference(usage)
         if updated_ids is not None:

@@ -86,8 +86,8 @@ def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequenc
     stored: dict[str, str] = {}
     awaited: dict[int, dict[str, float]] = {}
     for plan in plans:
-        if plan.picks[0].start:
-            for instance, selection in zip(plan.request.instances, plan.picks, strict=True):
+        if plan.selections[0].start:
+            for instance, selection in zip(plan.request.instances, plan.selections, strict=True):
                 startup = selection.start or StartupEstimate((), 0)
                 stored[instance] = encode(StartupEstimate(startup.needed, startup.seconds))
                 if startup.awaited:

@@ -229,5 +229,5 @@ def publish(
     with_images = changelog.by_shard(image_nodes)
     # Streams must be locked in one order, so this goes shard by shard.
     for shard in sorted({*affected, *with_images}):
-        for kind, by_shard in ((changelog.EntryKind.FACTS, affected), (changelog.EntryKind.IMAGES, with_images)):
+        for kind, by_shard in ((changelog.EntryKind.ATTRIBUTES, affected), (changelog.EntryKind.IMAGES, with_images)):
             changelog.announce(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

@@ -94,8 +94,7 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[Reservation]) ->
     staying = {(number, instance) for number, instance, gang, is_placed in rows if is_placed and gang not in broken}
     if not staying:
         return
-    rows = tickets.numbered(connection, {number for number, _ in staying})
-    described = tickets.described(connection, rows)
+    described = tickets.to_tickets(connection, tickets.by_numbers(connection, {number for number, _ in staying}))
     chosen = (evictions.c.ticket == sa.bindparam("of_ticket")) & (evictions.c.instance == sa.bindparam("of_instance"))
     keys = [{"of_ticket": number, "of_instance": instance} for number, instance in sorted(staying)]
     connection.execute(evictions.delete().where(chosen), keys)
@@ -114,7 +113,7 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     groups.lock(connection, budgets)
     if quotas.objection(connection, limits, [plan.request for plan in plans.values()]):
         raise StaleNomination
-    wanted = {selection.node.id for plan in plans.values() for selection in plan.picks}
+    wanted = {selection.node.id for plan in plans.values() for selection in plan.selections}
     existing = read(connection, {*plans, *nomination.usable_tickets})
     displaced = displaced_by(existing, plans, wanted)
     locked = node_locks.lock(
@@ -146,7 +145,7 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
 
 def _amounts_by_node(plan: Plan, locked: Mapping[int, LockedNode]) -> dict[int, Counter[str]]:
     amounts_by_ticket: dict[int, Counter[str]] = {}
-    for selection in plan.picks:
+    for selection in plan.selections:
         if (node := locked.get(selection.node.id)) is None or node.version != selection.node.version:
             raise StaleNomination
         amounts_by_ticket.setdefault(selection.node.id, Counter()).update(plan.request.resources)
@@ -183,7 +182,7 @@ def _require_numa_fit(
     """Check NUMA fit again, because a CPU or device that was free when the victims were chosen may have been claimed
     since.
     """
-    selections = [(plan.request, selection) for plan in plans for selection in plan.picks if selection.node.topology]
+    selections = [(plan.request, selection) for plan in plans for selection in plan.selections if selection.node.topology]
     after = {selection.node.id: copy.deepcopy(locked[selection.node.id].usage) for _, selection in selections}
     for victim in victims:
         if usage := after.get(victim.node_id):

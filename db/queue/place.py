@@ -144,7 +144,7 @@ def _lock(connection: sa.Connection, placements: Iterable[ProposedPlacement]) ->
 
 
 def _nodes_of(plans: Iterable[Plan]) -> set[int]:
-    return {selection.node.id for plan in plans for selection in plan.picks}
+    return {selection.node.id for plan in plans for selection in plan.selections}
 
 
 def _displaced_by(placement: ProposedPlacement, nominated: Sequence[Reservation]) -> list[Reservation]:

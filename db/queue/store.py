@@ -118,7 +118,7 @@ class QueueStore:
         """Make the runner retry the shard's waiting requests, for example after its rules have changed."""
         if self.has_open():
             self._database.write(
-                lambda connection: changelog.announce(connection, changelog.EntryKind.FACTS, {shard: ()})
+                lambda connection: changelog.announce(connection, changelog.EntryKind.ATTRIBUTES, {shard: ()})
             )
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:

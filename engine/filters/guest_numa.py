@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from shardsched.engine.filters.terms import terms_of
+
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.numa.guest.in_flight import PendingGuests, lack
 from shardsched.engine.table.columns import Mask

@@ -14,9 +14,9 @@ from shardsched.engine.filters.labels import label_steps
 from shardsched.engine.filters.neighbours import neighbour_steps
 from shardsched.engine.filters.num_instances import AggregateNumInstancesFilter, NumInstancesFilter
 from shardsched.engine.filters.parts import part_steps
-from shardsched.engine.filters.silence import NotSilent
+
 from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
-from shardsched.engine.filters.terms import CellAnswers, InAggregates, InCell, NamedNodes, NotLost
+, InAggregates, InCell, NamedNodes, NotLost
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.framework.stopwatch import Stopwatch
 from shardsched.engine.table.columns import Mask, Vector, read_only

@@ -134,7 +134,7 @@ class GangPlanner:
                 elif failure:
                     failure.requests.append(request)
                 else:
-                    failure = GangFailure([request], outcome, *self._classify_failure(request), plans[0].picks[0].node if plans else None)
+                    failure = GangFailure([request], outcome, *self._classify_failure(request), plans[0].selections[0].node if plans else None)
         except BaseException:
             self.withdraw(plans)
             raise
@@ -149,15 +149,15 @@ class GangPlanner:
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
         eligible = self.eligible(request)
         if count_fitting(hosts, lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
-            return RequeueOn.FACTS, False
+            return RequeueOn.HOST_CHANGE, False
         slots = count_fitting(hosts, hosts.free, request.resources)[eligible]
         if slots.sum() < wanted:
-            return RequeueOn.ROOM, True
+            return RequeueOn.FREE_CAPACITY, True
         framework = engine.framework
         has_external_cause = framework.pre_filters or framework.advisors or framework.driver or not hosts.heard_from().all()
         has_affinity = bool(request.group and request.group.policy == "affinity")
         could_reserve = has_affinity or not slots.all() or bool(has_topology(hosts)[eligible].any())
-        return RequeueOn.TIME if has_external_cause else RequeueOn.CHANGE, could_reserve
+        return RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE, could_reserve
 
 
 def needs_other_member(request: Request, others: Sequence[Request]) -> bool:

@@ -69,7 +69,7 @@ class PreemptionDryRun:
                 plans.append(outcome)
         finally:
             planner.withdraw(plans)
-        selections = {plan.request.instances[0]: plan.picks[0] for plan in plans}
+        selections = {plan.request.instances[0]: plan.selections[0] for plan in plans}
         return [Plan(request, tuple(selections[name] for name in request.instances)) for request in requests]
 
     def _count(self, placed: PlacedInstance, times: int) -> None:

@@ -161,7 +161,7 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
                 else:
                     dry_run.remove(occupant.instances)
     occupancy.evict(chosen)
-    whole_nodes &= {selection.node.id for plan in plans for selection in plan.picks}
+    whole_nodes &= {selection.node.id for plan in plans for selection in plan.selections}
     return Eviction(plans, [placed for occupant in chosen for placed in occupant.instances], sorted(whole_nodes))
 
 

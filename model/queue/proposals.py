@@ -78,7 +78,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
 
     plans: tuple[Plan, ...] = ()
     refusal: Refused | Failed | None = None
-    requeue_on: RequeueOn = RequeueOn.TIME
+    requeue_on: RequeueOn = RequeueOn.BACKOFF
     # The ids of the requests that found no host.
     unplaced_ids: tuple[str, ...] = ()
     # True if every unit with the same shapes would be refused too.

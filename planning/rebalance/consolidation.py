@@ -59,7 +59,7 @@ def _empty(mover: Mover, host: str, choices: Sequence[set[str]], at_odds: set[st
         if not has_moved or layout.shard_of[layout.host_of(each.instance)] != shard:
             mover.take_back(kept)
             return False
-    projects = {each.request.project for each in leaving if each.request.group or each.request.has_neighbours}
+    projects = {each.request.project for each in leaving if dependencies_of(each.request).exist}
     if projects and not at_odds.issuperset(layout.at_odds(projects)):
         mover.take_back(kept)
     return len(mover) > kept

@@ -75,7 +75,7 @@ class Mover:
         """Undo all but the first so many."""
         while len(self._begun) > keeping:
             _, before, request = self._begun.pop()
-            if request.terms:
+            if request.is_external:
                 self._sandbox.ledger.holds.drop([request])
                 self._sandbox.offers_taken.pop(before.instance, None)
             else:
@@ -85,6 +85,6 @@ class Mover:
 
     def _request(self, occupant: PlacedInstance) -> Request:
         name = self._sandbox.new_name()
-        if terms := occupant.request.terms:
-            return replace(occupant.request, id=name, terms=replace(terms, claim="hold"))
+        if occupant.request.is_external:
+            return replace(occupant.request, id=name).with_overrides(claim="hold")
         return resize.request_for(ChangeRequest("move", occupant.instance, name), self._sandbox.ledger)

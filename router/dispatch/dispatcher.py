@@ -24,7 +24,7 @@ MAX_WORKER_CALLS = 4096
 
 class Dispatcher:
     def __init__(self, settings: RouterSettings, workers: WorkerClient, ledger: Ledger, max_worker_calls: int) -> None:
-        self.settings, self.workers, self._leases = settings, workers, ledger.leases
+        self.settings, self.workers, self._registrations = settings, workers, ledger.workers
         self.registry = WorkerRegistry(workers, ledger.cancelled)
         self.registry.refresh()
         self._executor = ThreadPoolExecutor(max_worker_calls, "dispatch")
@@ -34,7 +34,7 @@ class Dispatcher:
 
     def queue_for(self, shard: str) -> ShardQueue:
         return self._queues.get(shard) or self._queues.setdefault(
-            shard, ShardQueue(shard, lambda: self.settings, self.workers, self.registry, self._leases, self._spawn)
+            shard, ShardQueue(shard, lambda: self.settings, self.workers, self.registry, self._registrations, self._spawn)
         )
 
     def submit(self, batch: ShardBatch) -> None:

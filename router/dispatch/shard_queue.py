@@ -56,11 +56,11 @@ class ShardQueue:
         settings: Callable[[], RouterSettings],
         workers: WorkerClient,
         registry: WorkerRegistry,
-        leases: WorkerRegistrations,
+        registrations: WorkerRegistrations,
         spawn: Callable[[Callable[[], None]], None],
     ) -> None:
         self._shard, self._settings = shard, settings
-        self._workers, self._registry, self._leases, self._spawn = workers, registry, leases, spawn
+        self._workers, self._registry, self._registrations, self._spawn = workers, registry, registrations, spawn
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
         self._collecting: set[ShardBatch] = set()
@@ -262,7 +262,7 @@ class ShardQueue:
             time.sleep(_FENCE_DELAY_SECONDS)
             try:
                 backoff = Backoff(_FENCE_RETRY_SECONDS, deadline=give_up_at)
-                retry(lambda: self._leases.revoke(worker), SchedulerError, backoff)
+                retry(lambda: self._registrations.fence(worker), SchedulerError, backoff)
             except SchedulerError as error:
                 # The batches have expired by now, so they are not sent again.
                 for batch in batches:

@@ -23,10 +23,10 @@ class WorkerClient(Protocol):
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
 
-    def propose(self, worker: LiveWorker, ask: ProposeRequest) -> ProposeResponse: ...
+    def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse: ...
 
-    def bind(self, worker: LiveWorker, pledges: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
-        """Run the permits and binds of offered plans, and say which did not succeed."""
+    def bind(self, worker: LiveWorker, tokens: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+        """Run the permit and bind plugins of proposed plans, and return the failures by binding token."""
 
-    def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
-        """Tell whether each pledged plan was placed."""
+    def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+        """Tell the worker whether each proposed plan was placed."""

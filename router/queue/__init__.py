@@ -1,1 +1,1 @@
-"""Running the durable queue. Its state is in the ledger, and whichever router holds the lease does the work."""
+"""Runs the durable queue. Its state is in the ledger, and the router that is the leader does the work."""

@@ -1,4 +1,4 @@
-"""One round for some entries: ask their shards, then claim, hold room, or write down why not."""
+"""One attempt for a batch of entries: ask their shards for proposals, then claim, nominate, or record the refusals."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -21,21 +21,24 @@ from shardsched.model.quotas import binding
 from shardsched.router.queue.entry import QueueEntry, Setback
 from shardsched.router.queue.proposal_client import ProposalClient
 
-_MOST_LOSSES = 20
-_REPEATS_RECORDED = 100
+_MAX_LOST_RACES = 20
+_MAX_REPEATS_STORED = 100
 
 
-class Leave(NamedTuple):
-    """What one entry may do. `holds` are its own, and `reserve_seconds` is 0 unless it may hold room to drain."""
+class NominationRights(NamedTuple):
+    """What one entry may do with nominated capacity.
 
-    may_use: tuple[int, ...] = ()
-    holds: Sequence[Reservation] = ()
+    `nominated` is its own, and `reserve_seconds` is 0 unless it may wait for a drain.
+    """
+
+    usable_tickets: tuple[int, ...] = ()
+    nominated: Sequence[Reservation] = ()
     reserve_seconds: float = 0.0
 
 
 @dataclass
 class AttemptResult:
-    """What became of `entries`. One that is neither placed, ended nor refused goes on with its trip."""
+    """The outcome for `entries`. An entry that is not placed, ended or refused continues with its next shard."""
 
     entries: list[QueueEntry]
     placed: dict[QueueEntry, tuple[ProposedPlacement, list[Ticket]]] = field(default_factory=dict)
@@ -44,245 +47,251 @@ class AttemptResult:
     logged: dict[str, int] = field(default_factory=dict)
     most_free: dict[str, dict[str, float]] = field(default_factory=dict)
     workers: dict[str, str] = field(default_factory=dict)
-    changed_holds: bool = False
+    changed_nominations: bool = False
     failed: bool = False
 
 
 class Attempt:
-    """It runs on a thread of its own, and has its entries' trips to itself. `now` is the database's time."""
+    """Runs on its own thread, and is the only user of its entries' progress. `now` is on the database's clock."""
 
     def __init__(
         self,
-        leaves: Mapping[QueueEntry, Leave],
+        rights_by_entry: Mapping[QueueEntry, NominationRights],
         ledger: Ledger,
-        liaison: ProposalClient,
+        client: ProposalClient,
         settings: RouterSettings,
         now: float,
     ) -> None:
-        self._leaves, self._ledger, self._liaison, self._settings = leaves, ledger, liaison, settings
+        self._rights, self._ledger, self._client, self._settings = rights_by_entry, ledger, client, settings
         self._queue, self._deadline = ledger.queue, now + settings.timeout
-        self._limits = binding(settings.quotas, (each for entry in leaves for each in entry.waiter.requests))
-        self._landing = AttemptResult(list(leaves))
-        self._offers: dict[QueueEntry, dict[str, Proposal | None]] = {}
+        self._limits = binding(settings.quotas, (each for entry in rights_by_entry for each in entry.waiter.requests))
+        self._result = AttemptResult(list(rights_by_entry))
+        self._proposals: dict[QueueEntry, dict[str, Proposal | None]] = {}
 
-    def refuse(self, setbacks: Mapping[QueueEntry, Setback]) -> AttemptResult:
-        """For entries that no shard need be asked about."""
-        self._landing.refused |= {entry: setbacks[entry] for entry in self._unanswered()}
-        self._record(self._landing)
-        return self._landing
+    def refuse(self, failures: Mapping[QueueEntry, Setback]) -> AttemptResult:
+        """Record failures for entries that need no shard to be asked."""
+        self._result.refused |= {entry: failures[entry] for entry in self._unplaced_entries()}
+        self._store_refusals(self._result)
+        return self._result
 
-    def fly(self, shards: Sequence[str], land_early: Callable[[AttemptResult], None], *, apart: bool) -> AttemptResult:
-        """`land_early` is given the others while some wait for permits and binds. `apart` only weeds out."""
-        landing = self._landing
+    def run(self, shards: Sequence[str], report_early: Callable[[AttemptResult], None], *, check_only: bool) -> AttemptResult:
+        """Run the attempt. With `check_only`, find the entries that cannot fit and claim nothing.
+
+        If some entries must wait for permit and bind plugins, `report_early` first gets the result for the others.
+        """
+        result = self._result
         try:
-            self._ask(self._unanswered(), shards, apart=apart)
-            held = self._weed() if apart else self._act()
-            self._record(landing)
-            if held:
-                landing.entries = [entry for entry in landing.entries if entry not in held]
-                land_early(landing)
-                landing = self._bind(held)
-            return landing
+            self._request_proposals(self._unplaced_entries(), shards, apart=check_only)
+            provisional = self._refuse_infeasible() if check_only else self._apply_proposals()
+            self._store_refusals(result)
+            if provisional:
+                result.entries = [entry for entry in result.entries if entry not in provisional]
+                report_early(result)
+                result = self._bind(provisional)
+            return result
         finally:
-            self._conclude({**self._landing.placed, **landing.placed})
+            self._finish_bindings({**self._result.placed, **result.placed})
 
-    def _unanswered(self) -> list[QueueEntry]:
-        """The others have instances that were placed some other way, and their tickets end here."""
-        entries, landing = list(self._leaves), self._landing
-        earlier = iter(
+    def _unplaced_entries(self) -> list[QueueEntry]:
+        """Return the entries that still need hosts. End the tickets of those that were placed in some other way."""
+        entries, result = list(self._rights), self._result
+        previous_results = iter(
             self._ledger.find_previous_results([each for entry in entries for each in entry.waiter.requests])
         )
         answers: dict[int, Placed | Failed] = {}
         for entry in entries:
-            for stub in entry.stubs.values():
-                if isinstance(answer := next(earlier), InProgress):
-                    landing.refused[entry] = Setback(Failed(answer.error, answer.message), RequeueOn.TIME)
+            for row in entry.stubs.values():
+                if isinstance(answer := next(previous_results), InProgress):
+                    result.refused[entry] = Setback(Failed(answer.error, answer.message), RequeueOn.BACKOFF)
                 elif answer:
-                    alone = Failed(ErrorCode.CONFLICT, f"{quoted(stub.request.id)} was adopted apart from its gang")
-                    answers[stub.number] = alone if stub.request.gang and isinstance(answer, Placed) else answer
-                    landing.ended.add(entry)
+                    alone = Failed(ErrorCode.CONFLICT, f"{quoted(row.request.id)} was adopted apart from its gang")
+                    answers[row.number] = alone if row.request.gang and isinstance(answer, Placed) else answer
+                    result.ended.add(entry)
         self._queue.settle(answers, self._settings.queue.gang_timeout)
-        return [entry for entry in entries if entry not in landing.ended and entry not in landing.refused]
+        return [entry for entry in entries if entry not in result.ended and entry not in result.refused]
 
-    def _ask(self, entries: Sequence[QueueEntry], shards: Sequence[str], *, apart: bool) -> None:
-        self._offers = {entry: {} for entry in entries}
+    def _request_proposals(self, entries: Sequence[QueueEntry], shards: Sequence[str], *, check_only: bool) -> None:
+        self._proposals = {entry: {} for entry in entries}
         for shard in sorted(shards):
-            # A gang that one shard cannot take need not trouble the next.
+            # A gang that one shard has refused is not sent to the next.
             if asked := [
-                entry for entry in entries if all(each and each.plans for each in self._offers[entry].values())
+                entry for entry in entries if all(each and each.plans for each in self._proposals[entry].values())
             ]:
-                bids = tuple(self._bid(entry, shard, apart=apart) for entry in asked)
-                offers = self._liaison.propose(
-                    shard, ProposeRequest(bids, self._settings.timeout, self._settings.history_size > 0, apart)
+                units = tuple(self._build_unit(entry, shard, apart=check_only) for entry in asked)
+                response = self._client.propose(
+                    shard, ProposeRequest(units, self._settings.timeout, self._settings.history_size > 0, check_only)
                 )
-                for entry, offer in zip(asked, offers.offers, strict=True):
-                    self._offers[entry][shard] = offer
-                if len(shards) == 1 and not apart:
-                    self._landing.most_free[shard] = offers.most_free
-        self._landing.workers = self._liaison.names()
+                for entry, proposal in zip(asked, response.proposals, strict=True):
+                    self._proposals[entry][shard] = proposal
+                if len(shards) == 1 and not check_only:
+                    self._result.most_free[shard] = response.most_free
+        self._result.workers = self._client.names()
 
-    def _bid(self, entry: QueueEntry, shard: str, *, apart: bool) -> SchedulingUnit:
-        trip, leave = entry.journey, self._leaves[entry]
-        forces = trip.forcing and not apart and not any(hold.preempts for hold in leave.holds)
-        elsewhere = tuple(plan for offer in self._offers[entry].values() if offer for plan in offer.plans)
-        asked = trip.requests_in(shard), entry.numbers, entry.waiter.priority, elsewhere, leave.may_use
-        return SchedulingUnit(*asked, may_preempt=forces, may_reserve=forces and leave.reserve_seconds > 0)
+    def _build_unit(self, entry: QueueEntry, shard: str, *, check_only: bool) -> SchedulingUnit:
+        progress, rights = entry.journey, self._rights[entry]
+        may_make_room = progress.forcing and not check_only and not any(capacity.preempts for capacity in rights.nominated)
+        other_shard_plans = tuple(plan for proposal in self._proposals[entry].values() if proposal for plan in proposal.plans)
+        is_new = not entry.was_tried_before and shard not in entry.asked_shards
+        entry.asked_shards.add(shard)
+        fields = progress.requests_in(shard), entry.numbers, entry.waiter.priority, other_shard_plans, rights.usable_tickets
+        return SchedulingUnit(*fields, may_preempt=may_make_room, may_reserve=may_make_room and rights.reserve_seconds > 0, is_new=is_new)
 
-    def _weed(self) -> dict[QueueEntry, ProposedPlacement]:
-        for entry, offers in self._offers.items():
-            refusals = [each for each in offers.values() if each and each.refusal]
-            may_reserve = self._leaves[entry].reserve_seconds > 0
+    def _refuse_infeasible(self) -> dict[QueueEntry, ProposedPlacement]:
+        for entry, proposals in self._proposals.items():
+            refusals = [each for each in proposals.values() if each and each.refusal]
+            may_reserve = self._rights[entry].reserve_seconds > 0
             if refusals and not any(each.could_preempt or (each.could_reserve and may_reserve) for each in refusals):
-                self._take_refusal(entry)
+                self._handle_refusal(entry)
             else:
                 entry.journey.is_screened = True
         return {}
 
-    def _act(self) -> dict[QueueEntry, ProposedPlacement]:
-        """Gives those whose claims are provisional."""
+    def _apply_proposals(self) -> dict[QueueEntry, ProposedPlacement]:
+        """Claim, nominate or refuse each entry. Return the entries whose claims are provisional."""
         answered = {
             entry: present
-            for entry, offers in self._offers.items()
-            if len(present := {shard: offer for shard, offer in offers.items() if offer}) == len(offers)
+            for entry, proposals in self._proposals.items()
+            if len(present := {shard: proposal for shard, proposal in proposals.items() if proposal}) == len(proposals)
         }
-        planned = {entry: offers for entry, offers in answered.items() if all(each.plans for each in offers.values())}
-        fitting = [entry for entry, offers in planned.items() if not any(each.refusal for each in offers.values())]
-        placings = {entry: self._placing(entry, planned[entry]) for entry in fitting}
-        held, is_sound = self._claim(placings)
-        for entry in [each for each in planned if each not in placings] if is_sound else ():
-            is_sound = is_sound and self._nominate(entry, planned[entry])
-        if not is_sound:
-            # A refusal that counted on a plan which then lost may not be true.
-            self._landing.most_free.clear()
-        for entry in [each for each in answered if each not in planned] if is_sound else ():
-            self._take_refusal(entry)
-        return held
+        planned = {entry: proposals for entry, proposals in answered.items() if all(each.plans for each in proposals.values())}
+        fitting = [entry for entry, proposals in planned.items() if not any(each.refusal for each in proposals.values())]
+        placements = {entry: self._build_placement(entry, planned[entry]) for entry in fitting}
+        provisional, all_succeeded = self._claim(placements)
+        for entry in [each for each in planned if each not in placements] if all_succeeded else ():
+            all_succeeded = all_succeeded and self._nominate(entry, planned[entry])
+        if not all_succeeded:
+            # A refusal may be wrong if it counted an earlier plan that then lost its race.
+            self._result.most_free.clear()
+        for entry in [each for each in answered if each not in planned] if all_succeeded else ():
+            self._handle_refusal(entry)
+        return provisional
 
-    def _placing(self, entry: QueueEntry, offers: Mapping[str, Proposal]) -> ProposedPlacement:
+    def _build_placement(self, entry: QueueEntry, proposals: Mapping[str, Proposal]) -> ProposedPlacement:
         def claimed(plan: Plan) -> Plan:
-            if not any(offer.must_bind for offer in offers.values()):
+            if not any(proposal.must_bind for proposal in proposals.values()):
                 return plan
-            return replace(plan, holder=ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline))
+            return replace(plan, provisional=ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline))
 
         plans = {
             entry.stubs[plan.request.id].number: (shard, claimed(plan))
-            for shard, offer in offers.items()
-            for plan in offer.plans
+            for shard, proposal in proposals.items()
+            for plan in proposal.plans
         }
-        return ProposedPlacement(plans, self._leaves[entry].may_use)
+        return ProposedPlacement(plans, self._rights[entry].usable_tickets)
 
     def _claim(
-        self, placings: Mapping[QueueEntry, ProposedPlacement]
+        self, placements: Mapping[QueueEntry, ProposedPlacement]
     ) -> tuple[dict[QueueEntry, ProposedPlacement], bool]:
         try:
-            outcome = self._queue.place({e.number: each for e, each in placings.items()}, self._limits, self._deadline)
+            outcome = self._queue.place({e.number: each for e, each in placements.items()}, self._limits, self._deadline)
         except AlreadyAnswered:
             outcome = PlacementResult({}, set(), {})
-        self._landing.logged = outcome.logged
-        self._landing.changed_holds |= any(each.may_use for each in placings.values())
-        held = {entry: each for entry, each in placings.items() if each.holders and entry.number in outcome.placed}
-        self._take(outcome, {entry: each for entry, each in placings.items() if entry not in held}, self._landing)
-        return held, len(outcome.placed) == len(placings)
+        self._result.logged = outcome.logged
+        self._result.changed_nominations |= any(each.usable_tickets for each in placements.values())
+        provisional = {entry: each for entry, each in placements.items() if each.holders and entry.number in outcome.placed}
+        self._record_placements(outcome, {entry: each for entry, each in placements.items() if entry not in provisional}, self._result)
+        return provisional, len(outcome.placed) == len(placements)
 
-    def _take(
-        self, outcome: PlacementResult, placings: Mapping[QueueEntry, ProposedPlacement], landing: AttemptResult
+    def _record_placements(
+        self, outcome: PlacementResult, placements: Mapping[QueueEntry, ProposedPlacement], result: AttemptResult
     ) -> None:
-        for entry, placing in placings.items():
+        for entry, placement in placements.items():
             if entry.number in outcome.placed:
-                landing.placed[entry] = placing, outcome.placed[entry.number]
+                result.placed[entry] = placement, outcome.placed[entry.number]
             elif entry.number in outcome.ended:
-                landing.ended.add(entry)
+                result.ended.add(entry)
             else:
-                self._lose(entry, landing)
+                self._record_lost_race(entry, result)
 
-    def _lose(self, entry: QueueEntry, landing: AttemptResult) -> None:
+    def _record_lost_race(self, entry: QueueEntry, result: AttemptResult) -> None:
         entry.journey.losses += 1
-        if entry.journey.losses >= _MOST_LOSSES:
-            message = f"the ledger turned down {_MOST_LOSSES} plans in a row, as others took the room first"
-            landing.refused[entry] = Setback(Failed(ErrorCode.CONFLICT, message), RequeueOn.TIME)
+        if entry.journey.losses >= _MAX_LOST_RACES:
+            message = f"{_MAX_LOST_RACES} plans in a row lost a race, because other requests took the capacity first"
+            result.refused[entry] = Setback(Failed(ErrorCode.CONFLICT, message), RequeueOn.BACKOFF)
 
-    def _nominate(self, entry: QueueEntry, offers: Mapping[str, Proposal]) -> bool:
-        leave, victims = self._leaves[entry], {v.instance: v for offer in offers.values() for v in offer.victims}
+    def _nominate(self, entry: QueueEntry, proposals: Mapping[str, Proposal]) -> bool:
+        rights, victims = self._rights[entry], {v.instance: v for proposal in proposals.values() for v in proposal.victims}
         nomination = Nomination(
-            {entry.stubs[plan.request.id].number: plan for offer in offers.values() for plan in offer.plans},
+            {entry.stubs[plan.request.id].number: plan for proposal in proposals.values() for plan in proposal.plans},
             list(victims.values()),
-            [node_id for offer in offers.values() for node_id in offer.closed],
-            [node_id for offer in offers.values() if offer.refusal and not offer.victims for node_id in _nodes(offer)],
-            leave.may_use,
-            self._settings.queue.preemption_hold if victims else leave.reserve_seconds,
+            [node_id for proposal in proposals.values() for node_id in proposal.closed],
+            [node_id for proposal in proposals.values() if proposal.refusal and not proposal.victims for node_id in _nodes(proposal)],
+            rights.usable_tickets,
+            self._settings.queue.preemption_hold if victims else rights.reserve_seconds,
         )
         if not self._queue.nominate(nomination, self._limits):
-            self._lose(entry, self._landing)
+            self._record_lost_race(entry, self._result)
             return False
-        for shard, offer in offers.items():
-            if offer.refusal:
-                entry.journey.note(shard, offer)
-        self._landing.refused[entry] = entry.journey.setback()._replace(binds_kind=False)
-        self._landing.changed_holds = True
+        for shard, proposal in proposals.items():
+            if proposal.refusal:
+                entry.journey.note(shard, proposal)
+        self._result.refused[entry] = entry.journey.to_failure()._replace(applies_to_shape=False)
+        self._result.changed_nominations = True
         return True
 
-    def _take_refusal(self, entry: QueueEntry) -> None:
-        shard, offer = next((s, each) for s, each in self._offers[entry].items() if each and not each.plans)
-        if offer.holds_in_vain:
-            self._give_up_room(entry)
-        if not entry.journey.move_on(shard, offer):
-            self._landing.refused[entry] = setback = entry.journey.setback()
-            leave = self._leaves[entry]
-            if leave.holds and leave.reserve_seconds and setback.lack is not RequeueOn.TIME:
-                self._give_up_room(entry)
+    def _handle_refusal(self, entry: QueueEntry) -> None:
+        shard, proposal = next((s, each) for s, each in self._proposals[entry].items() if each and not each.plans)
+        if proposal.holds_in_vain:
+            self._release_nominations(entry)
+        if not entry.journey.move_on(shard, proposal):
+            self._result.refused[entry] = failure = entry.journey.to_failure()
+            rights = self._rights[entry]
+            if rights.nominated and rights.reserve_seconds and failure.lack is not RequeueOn.BACKOFF:
+                self._release_nominations(entry)
 
-    def _give_up_room(self, entry: QueueEntry) -> None:
+    def _release_nominations(self, entry: QueueEntry) -> None:
         self._queue.give_up_room(entry.numbers)
-        self._landing.changed_holds = True
+        self._result.changed_nominations = True
 
-    def _record(self, landing: AttemptResult) -> None:
-        news: dict[QueueEntry, Refused | Failed] = {}
-        for entry, setback in landing.refused.items():
-            if setback.lack is RequeueOn.QUOTA and self._leaves[entry].holds:
-                self._give_up_room(entry)
-            # Thousands may be refused again and again for one cause that no worker was asked about.
-            is_old = setback.cost_nothing and getattr(entry.reason, "error", None) == setback.decision.error
-            if not is_old or len(news) < _REPEATS_RECORDED:
-                news[entry] = setback.decision
-        gone = self._queue.record_refusals({number: why for entry, why in news.items() for number in entry.numbers})
-        for entry, decision in news.items():
+    def _store_refusals(self, result: AttemptResult) -> None:
+        to_store: dict[QueueEntry, Refused | Failed] = {}
+        for entry, failure in result.refused.items():
+            if failure.lack is RequeueOn.RELEASE and self._rights[entry].nominated:
+                self._release_nominations(entry)
+            # Thousands of entries may be refused repeatedly for one cause without asking a worker, so those writes are
+            # limited.
+            is_repeat = failure.cost_nothing and getattr(entry.reason, "error", None) == failure.decision.error
+            if not is_repeat or len(to_store) < _MAX_REPEATS_STORED:
+                to_store[entry] = failure.decision
+        gone = self._queue.record_refusals({number: decision for entry, decision in to_store.items() for number in entry.numbers})
+        for entry, decision in to_store.items():
             entry.reason = decision
             if not gone.isdisjoint(entry.numbers):
-                landing.ended.add(entry)
+                result.ended.add(entry)
 
-    def _bind(self, held: Mapping[QueueEntry, ProposedPlacement]) -> AttemptResult:
-        landing = AttemptResult(list(held), workers=self._landing.workers)
-        holders = [holder for placing in held.values() for holder in placing.holders]
-        pledges = {entry: self._pledges(entry) for entry in held}
+    def _bind(self, provisional: Mapping[QueueEntry, ProposedPlacement]) -> AttemptResult:
+        result = AttemptResult(list(provisional), workers=self._result.workers)
+        provisional_tokens = [token for placement in provisional.values() for token in placement.holders]
+        tokens_by_entry = {entry: self._binding_tokens(entry) for entry in provisional}
         try:
-            everyone = {token: shard for each in pledges.values() for token, shard in each.items()}
-            endings = self._liaison.bind(everyone, lambda: self._ledger.provisional.renew(holders))
-            for entry, tokens in pledges.items():
-                ending = next((endings[token] for token in tokens if token in endings), None)
-                if ending and not entry.journey.move_on(ending.shard or "", Proposal(refusal=ending)):
-                    landing.refused[entry] = entry.journey.setback()
-            bound = {entry: each for entry, each in held.items() if endings.keys().isdisjoint(pledges[entry])}
-            self._take(self._queue.confirm({entry.number: each for entry, each in bound.items()}), bound, landing)
+            shard_by_token = {token: shard for each in tokens_by_entry.values() for token, shard in each.items()}
+            bind_failures = self._client.bind(shard_by_token, lambda: self._ledger.provisional.renew(provisional_tokens))
+            for entry, tokens in tokens_by_entry.items():
+                bind_failure = next((bind_failures[token] for token in tokens if token in bind_failures), None)
+                if bind_failure and not entry.journey.move_on(bind_failure.shard or "", Proposal(refusal=bind_failure)):
+                    result.refused[entry] = entry.journey.to_failure()
+            bound = {entry: each for entry, each in provisional.items() if bind_failures.keys().isdisjoint(tokens_by_entry[entry])}
+            self._record_placements(self._queue.confirm({entry.number: each for entry, each in bound.items()}), bound, result)
         finally:
-            # Plugins first, so that none hears of the next try before it has heard the end of this one.
-            self._conclude({**self._landing.placed, **landing.placed})
-            if dropped := [each for entry in held.keys() - landing.placed.keys() for each in held[entry].holders]:
+            # Unreserve before dropping the claims, so that plugins see this attempt end before the next one starts.
+            self._finish_bindings({**self._result.placed, **result.placed})
+            if dropped := [each for entry in provisional.keys() - result.placed.keys() for each in provisional[entry].holders]:
                 self._ledger.provisional.drop(dropped)
-        self._record(landing)
-        return landing
+        self._store_refusals(result)
+        return result
 
-    def _pledges(self, entry: QueueEntry) -> dict[str, str]:
-        """Each with its shard."""
-        return {token: shard for shard, offer in self._offers[entry].items() if offer for token in offer.pledges}
+    def _binding_tokens(self, entry: QueueEntry) -> dict[str, str]:
+        """Return the shard of each of the entry's binding tokens."""
+        return {token: shard for shard, proposal in self._proposals[entry].items() if proposal for token in proposal.pledges}
 
-    def _conclude(self, placed: Mapping[QueueEntry, object]) -> None:
-        verdicts: dict[str, dict[str, bool]] = {}
-        for entry in self._offers:
-            for token, shard in self._pledges(entry).items():
-                verdicts.setdefault(shard, {})[token] = entry in placed
-        self._offers = {}
-        self._liaison.conclude(verdicts)
+    def _finish_bindings(self, placed: Mapping[QueueEntry, object]) -> None:
+        outcomes: dict[str, dict[str, bool]] = {}
+        for entry in self._proposals:
+            for token, shard in self._binding_tokens(entry).items():
+                outcomes.setdefault(shard, {})[token] = entry in placed
+        self._proposals = {}
+        self._client.finish(outcomes)
 
 
-def _nodes(offer: Proposal) -> list[int]:
-    return [pick.node.id for plan in offer.plans for pick in plan.picks]
+def _nodes(proposal: Proposal) -> list[int]:
+    return [selection.node.id for plan in proposal.plans for selection in plan.selections]

@@ -1,4 +1,6 @@
-"""Which entries go to which shards now, so that none overtakes an earlier one and no shard waits for a slow one."""
+"""Chooses the entries to send to each shard now, so that none overtakes an earlier one and no shard waits for a slow
+one.
+"""
 
 import copy
 import math
@@ -10,23 +12,23 @@ from shardsched.model import limits
 from shardsched.model.quotas import QuotaUsage
 from shardsched.router.queue.entry import QueueEntry
 
-_ENTRIES_PER_FLIGHT = 500
-_BYTES_PER_FLIGHT = 4 * 2**20
+_MAX_ENTRIES = 500
+_MAX_BYTES = 4 * 2**20
 
 
 @dataclass(eq=False)
-class Manifest:
-    """Many entries for one shard, or one gang for several."""
+class AttemptBatch:
+    """The entries of one attempt: many entries for one shard, or one gang for several shards."""
 
     shards: frozenset[str]
     entries: list[QueueEntry] = field(default_factory=list)
     instances: int = 0
     size: int = 0
 
-    def admit(self, entry: QueueEntry) -> bool:
+    def try_add(self, entry: QueueEntry) -> bool:
         instances = self.instances + sum(count for _, count in entry.kind)
         size = self.size + sum(len(shape) for shape, _ in entry.kind)
-        is_full = len(self.entries) == _ENTRIES_PER_FLIGHT or size > _BYTES_PER_FLIGHT
+        is_full = len(self.entries) == _MAX_ENTRIES or size > _MAX_BYTES
         if self.entries and (is_full or instances > limits.INSTANCES_PER_REQUEST):
             return False
         self.entries.append(entry)
@@ -34,79 +36,79 @@ class Manifest:
         return True
 
 
-def quota_keepers(entries: Iterable[QueueEntry], budget: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
-    """For each project, the oldest that arrived before `since` and lacks only quota that could yet come free."""
-    keepers: dict[str | None, QueueEntry] = {}
-    unused = QuotaUsage(budget.limits, defaultdict(Counter))
+def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
+    """Return each project's oldest entry that arrived before `since` and lacks only quota that could still be freed."""
+    starved: dict[str | None, QueueEntry] = {}
+    unused = QuotaUsage(usage.limits, defaultdict(Counter))
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
         requests = entry.waiter.requests
-        if entry.waiter.project not in keepers and budget.objection(requests) and not unused.objection(requests):
-            keepers[entry.waiter.project] = entry
-    return keepers
+        if entry.waiter.project not in starved and usage.objection(requests) and not unused.objection(requests):
+            starved[entry.waiter.project] = entry
+    return starved
 
 
-def board(
+def build_batches(
     ordered: Sequence[QueueEntry],
-    away: Iterable[QueueEntry],
+    in_flight: Iterable[QueueEntry],
     busy: Collection[str],
     slow: Collection[str],
-    budget: QuotaUsage,
+    usage: QuotaUsage,
     preemptors: Collection[QueueEntry],
     yields_to: Callable[[QueueEntry], QueueEntry | None],
-) -> tuple[list[Manifest], dict[QueueEntry, str]]:
-    """The flights to start, and why each entry that is over its quota is.
+) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
+    """Return the batches to start, and a message for each entry that is over its quota.
 
-    `slow` are those of the `busy` shards that nobody should wait for any longer. `preemptors` have had victims
-    announced, so the quota that they will need is kept from the rest of the queue. `yields_to` gives the long waiter,
-    if any, for which an entry must leave its project's quota.
+    `slow` are the `busy` shards that other entries should no longer wait for. `preemptors` have announced victims, so
+    the quota that they will need is kept from the rest of the queue. `yields_to` returns the starving entry, if any,
+    for which an entry must leave its project's quota.
     """
-    manifests: dict[frozenset[str], Manifest] = {}
+    batches: dict[frozenset[str], AttemptBatch] = {}
     over_quota: dict[QueueEntry, str] = {}
-    closed, used = set(busy), set[str]()
-    unpledged = QuotaUsage(budget.limits, copy.deepcopy(budget.used))
-    unpledged.spend([each for entry in preemptors for each in entry.waiter.requests])
-    promised = QuotaUsage(budget.limits, copy.deepcopy(unpledged.used))
-    # For each shard, the highest priority that may yet come to it.
+    blocked, used = set(busy), set[str]()
+    with_preemptors = QuotaUsage(usage.limits, copy.deepcopy(usage.used))
+    with_preemptors.spend([each for entry in preemptors for each in entry.waiter.requests])
+    with_earlier_entries = QuotaUsage(usage.limits, copy.deepcopy(with_preemptors.used))
+    # For each shard, the highest priority of an entry that may still fall back to it.
     awaited: dict[str, int] = {}
 
     def expect(entry: QueueEntry, shards: Iterable[str]) -> None:
         for shard in shards:
             awaited[shard] = max(entry.waiter.priority, awaited.get(shard, entry.waiter.priority))
 
-    for entry in away:
+    for entry in in_flight:
         if entry.journey.shards.isdisjoint(slow):
             expect(entry, entry.journey.later_shards)
-            promised.spend(() if entry in preemptors else entry.waiter.requests)
+            with_earlier_entries.spend(() if entry in preemptors else entry.waiter.requests)
     for entry in ordered:
-        trip, requests = entry.journey, () if entry in preemptors else entry.waiter.requests
-        shards = frozenset(trip.shards)
-        if objection := budget.objection(entry.waiter.requests) or (requests and _kept(entry, unpledged, yields_to)):
-            over_quota[entry] = objection
+        progress, requests = entry.journey, () if entry in preemptors else entry.waiter.requests
+        shards = frozenset(progress.shards)
+        if excess := usage.objection(entry.waiter.requests) or (requests and _find_reserved_quota(entry, with_preemptors, yields_to)):
+            over_quota[entry] = excess
             continue
         if not shards.isdisjoint(slow):
             continue
-        expect(entry, trip.later_shards - shards)
-        if promised.objection(requests):
-            # Whether it is over its quota depends on what becomes of those before it.
+        expect(entry, progress.later_shards - shards)
+        if with_earlier_entries.objection(requests):
+            # Whether this entry is over its quota depends on the outcome of the earlier ones.
             expect(entry, shards)
             continue
-        promised.spend(requests)
-        is_clear = closed.isdisjoint(shards) and all(awaited.get(s, -math.inf) <= entry.waiter.priority for s in shards)
-        is_clear = is_clear and (shards in manifests or used.isdisjoint(shards))
-        if is_clear and manifests.setdefault(shards, Manifest(shards)).admit(entry):
+        with_earlier_entries.spend(requests)
+        can_send = blocked.isdisjoint(shards) and all(awaited.get(s, -math.inf) <= entry.waiter.priority for s in shards)
+        can_send = can_send and (shards in batches or used.isdisjoint(shards))
+        if can_send and batches.setdefault(shards, AttemptBatch(shards)).admit(entry):
             used |= shards
         else:
-            is_clear = False
-        if not is_clear or len(shards) > 1:
-            closed |= shards
-    return list(manifests.values()), over_quota
+            can_send = False
+        if not can_send or len(shards) > 1:
+            blocked |= shards
+    return list(batches.values()), over_quota
 
 
-def _kept(entry: QueueEntry, unpledged: QuotaUsage, yields_to: Callable[[QueueEntry], QueueEntry | None]) -> str | None:
-    """Why the entry may not have quota that is free."""
-    if objection := unpledged.objection(entry.waiter.requests):
-        return f"{objection}, counting the room that is held for its preemptors"
-    if keeper := yields_to(entry):
-        keeper.keeps_quota = True
-        return f"what comes free of its project's quota is kept for {keeper.waiter.requests[0].id!r}"
+def _find_reserved_quota(entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: Callable[[QueueEntry], QueueEntry | None]) -> str | None:
+    """Return why the entry may not use quota that is free, if it may not."""
+    if excess := with_preemptors.objection(entry.waiter.requests):
+        return f"{excess}, counting the room that is held for its preemptors"
+    if starved_entry := yields_to(entry):
+        starved_entry.keeps_quota = True
+        return f"what comes free of its project's quota is kept for {starved_entry.waiter.requests[0].id!r}"
     return None

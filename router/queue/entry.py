@@ -1,4 +1,4 @@
-"""A waiter in the runner's memory, and one attempt's way through its shards."""
+"""The runner's in-memory state of one waiter, and of its current attempt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,120 +8,134 @@ from shardsched.db.queue.events import ClusterEvents
 from shardsched.db.queue.tickets import TicketRow, waiter_of
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import ErrorCode
-from shardsched.model.queue.proposals import Proposal, RequeueOn, kind_of
+from shardsched.model.queue.proposals import Proposal, RequeueOn, shapes_of
 from shardsched.model.request import Request
 from shardsched.router.routing.routed_request import ShardOrder, combine_refusals
 
 
-class Setback(NamedTuple):
-    """How an attempt failed, and what the next one waits for in `shards`.
+class AttemptFailure(NamedTuple):
+    """Why an attempt failed, and the event in `shards` that the next attempt waits for.
 
-    `binds_kind` is as in an Offer. `reservable` are the shards in which holding room might help.
-    One that `cost_nothing` took no worker's time.
+    `applies_to_shape` is as in a Proposal. `reservable` are the shards in which nominating capacity might help.
+    `used_no_worker` is true if the attempt took no worker's time.
     """
 
     decision: Refused | Failed
-    lack: RequeueOn
+    requeue_on: RequeueOn
     shards: frozenset[str] = frozenset()
-    binds_kind: bool = False
+    applies_to_shape: bool = False
     reservable: frozenset[str] = frozenset()
-    cost_nothing: bool = False
+    used_no_worker: bool = False
 
 
-class Trip:
-    """Every shard of the itinerary is asked for free room before any is asked to make room, which is `forcing`."""
+class ShardProgress:
+    """One attempt's progress through its requests' shards, with the same fallback rules as `schedule`.
 
-    def __init__(self, requests: Sequence[Request], itineraries: Sequence[ShardOrder]) -> None:
-        self.requests = [each.apply_profile(request) for request, each in zip(requests, itineraries, strict=True)]
-        self.itineraries = {request.id: each for request, each in zip(requests, itineraries, strict=True)}
-        self.forcing = not any(each.shards[1:] for each in itineraries)
-        self.is_screened = False
-        self.losses = 0
-        self._left = {name: each.shards for name, each in self.itineraries.items()}
+    Every shard is first asked for free capacity. Only a second pass, with `may_make_room`, may preempt or nominate.
+    """
+
+    def __init__(self, requests: Sequence[Request], orders: Sequence[ShardOrder]) -> None:
+        self.routed = list(map(RoutedRequest.start, requests, orders))
+        self.may_make_room = not any(order.shards[1:] for order in orders)
+        self.is_checked = False
+        self.lost_races = 0
         self._refusals: dict[str, Proposal] = {}
 
     @property
     def shards(self) -> set[str]:
-        return {left[0] for left in self._left.values()}
+        return {routed.shards[0] for routed in self.routed}
 
     @property
     def later_shards(self) -> set[str]:
-        return {shard for left in self._left.values() for shard in left[1:]}
+        return {shard for routed in self.routed for shard in routed.shards[1:]}
 
     @property
-    def has_begun(self) -> bool:
+    def has_started(self) -> bool:
         return bool(self._refusals)
 
     def requests_in(self, shard: str) -> tuple[Request, ...]:
-        return tuple(request for request in self.requests if self._left[request.id][0] == shard)
+        return tuple(routed.request for routed in self.routed if routed.shards[0] == shard)
 
-    def move_on(self, shard: str, offer: Proposal) -> bool:
-        """Take a refusal, and say whether there is anywhere left to try."""
-        self.note(shard, offer)
-        if isinstance(offer.refusal, Failed) and offer.refusal.error is not ErrorCode.SHARD_UNAVAILABLE:
+    def fall_back(self, shard: str, proposal: Proposal) -> bool:
+        """Record a refusal, and return whether there is anything left to try."""
+        self.record_refusal(shard, proposal)
+        if not (refusal := proposal.refusal) or not allows_fallback(refusal):
             return False
-        movable = [request.id for request in self.requests_in(shard) if self._left[request.id][1:]]
-        # If those that are stuck have nowhere else to go, the others may make way.
-        if moving := [name for name in movable if name in offer.stuck] or movable:
-            self._left |= {name: self._left[name][1:] for name in moving}
+        movable = [each for each in self.routed if each.shards[0] == shard and each.can_fall_back(refusal)]
+        # If the unplaced requests have no other shard, moving the others may make room for them.
+        if moving := [each for each in movable if each.request.id in proposal.unplaced_ids] or movable:
+            for routed in moving:
+                routed.fall_back()
             return True
-        if self.forcing or not any(each.could_preempt or each.could_reserve for each in self._refusals.values()):
+        if self.may_make_room or not any(each.could_preempt or each.could_reserve for each in self._refusals.values()):
             return False
-        self.forcing, self._left = True, {name: each.shards for name, each in self.itineraries.items()}
+        self.may_make_room = True
+        for routed in self.routed:
+            routed.shards = routed.order.shards
         return True
 
-    def note(self, shard: str, offer: Proposal) -> None:
-        self._refusals[shard] = offer
+    def record_refusal(self, shard: str, proposal: Proposal) -> None:
+        self._refusals[shard] = proposal
 
-    def setback(self) -> Setback:
-        offers = self._refusals
-        decision = combine_refusals([offer.refusal for offer in offers.values() if offer.refusal])
-        unserved = all(each.refusal and each.refusal.error is ErrorCode.SHARD_UNAVAILABLE for each in offers.values())
-        return Setback(
-            decision,
-            max(offer.lack for offer in offers.values()),
-            frozenset(offers),
-            all(offer.binds_kind for offer in offers.values()),
-            frozenset(shard for shard, offer in offers.items() if offer.could_reserve),
-            unserved,
+    def to_failure(self) -> AttemptFailure:
+        proposals = self._refusals
+        refusals = [proposal.refusal for proposal in proposals.values() if proposal.refusal]
+        return AttemptFailure(
+            combine_refusals(refusals),
+            max(proposal.requeue_on for proposal in proposals.values()),
+            frozenset(proposals),
+            all(proposal.applies_to_shape for proposal in proposals.values()),
+            frozenset(shard for shard, proposal in proposals.items() if proposal.could_reserve),
+            all(refusal.error is ErrorCode.SHARD_UNAVAILABLE for refusal in refusals),
         )
 
 
 @dataclass(eq=False, slots=True)
-class Standing:
-    """Where an entry is in its wait. `setback` is None until its first attempt, and again once it is out of date."""
+class BackoffState:
+    """An entry's backoff state.
 
-    setback: Setback | None = None
+    `failure` is None before its first attempt, and again once the failure is out of date.
+    """
+
+    failure: AttemptFailure | None = None
     failures: int = 0
     due: float = 0.0
-    parked_at: float = 0.0
-    berths: list[dict[int, "QueueEntry"]] = field(default_factory=list)
-    missed: list[ClusterEvents] = field(default_factory=list)
+    unschedulable_since: float = 0.0
+    # The indexes of unschedulable entries that this entry is in.
+    indexes: list[dict[int, "QueueEntry"]] = field(default_factory=list)
+    # The events that happened during the current attempt.
+    missed_events: list[ClusterEvents] = field(default_factory=list)
 
 
 class QueueEntry:
-    """Times are the database's. `since` is when it began to wait for a turn at holding room."""
+    """One request or gang in the queue. Times are on the database's clock.
+
+    `since` is when the entry began to wait for its turn to have capacity nominated.
+    """
 
     def __init__(self, members: Sequence[TicketRow]) -> None:
         self.waiter = waiter_of(members)
-        self.stubs = {stub.request.id: stub for stub in members}
-        self.numbers = tuple(stub.number for stub in members)
-        self.kind = kind_of(self.waiter.requests)
-        self.arrived_at = max(stub.submitted_at for stub in members)
-        self.since = max(stub.due_at or stub.submitted_at for stub in members)
-        self.reason = members[0].decision
-        self.standing = Standing()
-        self.itineraries: Sequence[ShardOrder] | None = None
-        self.trip: Trip | None = None
+        self.rows = {row.request.id: row for row in members}
+        self.numbers = tuple(row.number for row in members)
+        self.shapes = shapes_of(self.waiter.requests)
+        self.arrived_at = max(row.submitted_at for row in members)
+        self.since = max(row.due_at or row.submitted_at for row in members)
+        self.last_decision = members[0].decision
+        self.backoff = BackoffState()
+        self.shard_orders: Sequence[ShardOrder] | None = None
+        self.progress: ShardProgress | None = None
         self.may_reserve = False
-        self.keeps_quota = False
+        self.has_quota_reserved = False
+        # The shards whose learned request mix has counted the entry.
+        self.asked_shards: set[str] = set()
+        self.was_tried_before = members[0].attempts > 0
 
     @property
     def number(self) -> int:
         return self.waiter.number
 
     @property
-    def journey(self) -> Trip:
-        """Of an entry that has been routed."""
-        assert self.trip
-        return self.trip
+    def current_attempt(self) -> ShardProgress:
+        """The current attempt of an entry that has been routed."""
+        assert self.progress
+        return self.progress

@@ -1,4 +1,4 @@
-"""What the router that runs the queue counts."""
+"""The queue's Prometheus metrics, which the leading router counts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ class QueueMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self.leading = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
         self._attempts = Counter(
-            "shardsched_queue_attempts", "Tries at a queued request or gang, by result.", ["result"], registry=registry
+            "shardsched_queue_attempts", "Attempts at a queued request or gang, by result.", ["result"], registry=registry
         )
         self._events = Counter(
             "shardsched_queue_events", "Outcomes and preemptions that were announced.", ["event"], registry=registry
@@ -25,15 +25,15 @@ class QueueMetrics:
             "shardsched_queue_wait_seconds", "From submit to placement.", buckets=_WAIT_BUCKETS, registry=registry
         )
         self._victims = Counter("shardsched_preemption_victims", "Instances announced as victims.", registry=registry)
-        self.attempted(0, 0)
+        self.record_attempts(0, 0)
         for event in _EVENTS:
             self._events.labels(event)
 
-    def attempted(self, placed: int, refused: int) -> None:
+    def record_attempts(self, placed: int, refused: int) -> None:
         self._attempts.labels("placed").inc(placed)
         self._attempts.labels("refused").inc(refused)
 
-    def told(self, event: str, ticket: Mapping[str, Any]) -> None:
+    def record_notification(self, event: str, ticket: Mapping[str, Any]) -> None:
         self._events.labels(event).inc()
         if event == "request.placed":
             self._wait.observe(ticket["wait_seconds"])

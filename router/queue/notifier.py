@@ -1,4 +1,4 @@
-"""Sending the queue's notifications through oslo.messaging."""
+"""Sends the queue's notifications through oslo.messaging."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from shardsched.model.errors import Unreachable
 from shardsched.rpc.transport import SEND_RETRIES
 
 
-class _Witness(oslo_messaging.transport.NotificationTransport):  # type: ignore[misc]
-    """The library's drivers only log a failure to send, and the notification would be lost."""
+class _CheckedTransport(oslo_messaging.transport.NotificationTransport):  # type: ignore[misc]
+    """Remembers a failure to send. The library's drivers only log it, so the notification would be lost."""
 
     failure: Exception | None = None
 
@@ -22,15 +22,15 @@ class _Witness(oslo_messaging.transport.NotificationTransport):  # type: ignore[
 
 
 class Notifier:
-    """As `[oslo_messaging_notifications]` says, except that the driver is messagingv2 unless another is named."""
+    """Follows `[oslo_messaging_notifications]`, except that the default driver is messagingv2."""
 
     def __init__(self, conf: cfg.ConfigOpts, host: str) -> None:
-        self._transport = _Witness(oslo_messaging.get_notification_transport(conf)._driver)
+        self._transport = _CheckedTransport(oslo_messaging.get_notification_transport(conf)._driver)
         driver = None if conf.oslo_messaging_notifications.driver else "messagingv2"
         self._notifier = oslo_messaging.Notifier(self._transport, f"shardsched.{host}", driver, retry=SEND_RETRIES)
 
     def send(self, event: str, payload: dict[str, Any]) -> None:
-        """Raises Unreachable. Only one thread may call it."""
+        """Send one notification, or raise Unreachable. Only one thread may call this."""
         self._transport.failure = None
         self._notifier.info({}, event, payload)
         if self._transport.failure:

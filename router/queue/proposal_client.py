@@ -1,4 +1,4 @@
-"""One flight's dealings with workers. It keeps to the worker of each shard that made the offers."""
+"""Makes one attempt's calls to workers. After a proposal, later calls for that shard go to the same worker."""
 
 import logging
 import random
@@ -18,56 +18,50 @@ LOG = logging.getLogger(__name__)
 
 
 class ProposalClient:
-    def __init__(self, workers: WorkerClient, directory: WorkerRegistry, timeout: float) -> None:
-        self._workers, self._directory, self._timeout = workers, directory, timeout
-        self._asked: dict[str, LiveWorker] = {}
+    def __init__(self, dispatcher: Dispatcher, timeout: float) -> None:
+        self._dispatcher, self._workers, self._timeout = dispatcher, dispatcher.workers, timeout
+        self._proposers: dict[str, LiveWorker] = {}
 
-    def names(self) -> dict[str, str]:
-        return {shard: worker.name for shard, worker in self._asked.items()}
+    def worker_names(self) -> dict[str, str]:
+        return {shard: worker.name for shard, worker in self._proposers.items()}
 
-    def propose(self, shard: str, ask: ProposeRequest) -> ProposeResponse:
-        """An offer claims nothing, so another worker can be asked without a fence."""
-        failure = Failed(ErrorCode.SHARD_UNAVAILABLE, f"the shard {shard} has no live worker", shard)
-        if not self._directory.live_workers(shard):
-            self._directory.refresh([shard])
-        deadline, live = time.monotonic() + self._timeout, self._directory.live_workers(shard)
-        for worker in random.sample(live, len(live)):
-            try:
-                self._asked[shard] = worker
-                return self._workers.propose(worker, ask)
-            except Unreachable as error:
-                LOG.warning("The worker %s of shard %s made the queue no offer: %s", worker.name, shard, error)
-                self._directory.mark_suspect(worker)
-                failure = Failed(ErrorCode.DEADLINE_EXCEEDED, f"the shard {shard} made no offer: {error}", shard)
-            except Exception as error:
-                LOG.exception("The worker %s of shard %s failed on queued requests", worker.name, shard)
-                message = f"a worker of the shard {shard} failed: {error}".splitlines()[0]
-                failure = Failed(ErrorCode.INTERNAL_ERROR, message, shard)
-            if time.monotonic() > deadline:
-                break
-        return ProposeResponse([Proposal(refusal=failure)] * len(ask.bids))
+    def propose(self, shard: str, message: ProposeRequest) -> ProposeResponse:
+        def call(worker: LiveWorker, _timeout: float) -> ProposeResponse:
+            self._proposers[shard] = worker
+            return self._workers.propose(worker, message)
+
+        response = self._dispatcher.queue_for(shard).query(call, time.monotonic() + self._timeout)
+        if isinstance(response, Failed):
+            return ProposeResponse([Proposal(refusal=response)] * len(message.units))
+        return response
 
     def bind(self, shard_of: Mapping[str, str], renew: Callable[[], object]) -> dict[str, Refused | Failed]:
-        """The pledges that did not succeed. `renew` keeps their provisional claims meanwhile."""
+        """Run the binding plugins and return the failures by token.
+
+        `renew` keeps the provisional claims alive meanwhile.
+        """
 
         def bind_in(shard: str) -> dict[str, Refused | Failed]:
-            pledges = [token for token, its in shard_of.items() if its == shard]
+            tokens = [token for token, token_shard in shard_of.items() if token_shard == shard]
             try:
-                return self._workers.bind(self._asked[shard], pledges, self._timeout)
+                return self._workers.bind(self._proposers[shard], tokens, self._timeout)
             except SchedulerError as error:
-                return dict.fromkeys(pledges, Failed.of(error, shard))
+                return dict.fromkeys(tokens, Failed.of(error, shard))
 
         shards = set(shard_of.values())
         with ThreadPoolExecutor(len(shards), "bind") as pool:
             calls = [pool.submit(bind_in, shard) for shard in shards]
             while wait(calls, HOLD_SECONDS / 5).not_done:
                 renew()
-        return {token: ending for call in calls for token, ending in call.result().items()}
+        return {token: failure for call in calls for token, failure in call.result().items()}
 
-    def conclude(self, verdicts: Mapping[str, Mapping[str, bool]]) -> None:
-        """A worker that is not told finds out from the ledger, once the time for claiming has passed."""
-        for shard, placed in verdicts.items():
+    def finish(self, outcomes: Mapping[str, Mapping[str, bool]]) -> None:
+        """Tell workers which plans were placed.
+
+        A worker that is not told reads that from the ledger after the deadline.
+        """
+        for shard, placed in outcomes.items():
             try:
-                self._workers.conclude(self._asked[shard], placed, self._timeout)
+                self._workers.finish(self._proposers[shard], placed, self._timeout)
             except SchedulerError as error:
-                LOG.warning("Cannot tell the shard %s what became of its offers: %s", shard, error)
+                LOG.warning("Cannot tell the shard %s the outcome of its proposals: %s", shard, error)

@@ -1,4 +1,4 @@
-"""Running the queue: look at the ledger, start flights, and take in what they bring back."""
+"""The queue's main loop: poll the ledger, start attempts, and apply their results."""
 
 import functools
 import logging
@@ -21,7 +21,7 @@ from shardsched.model.quotas import QuotaUsage, binding, over_quota
 from shardsched.router.queue.attempt import Attempt, AttemptResult, Leave
 from shardsched.router.queue.batching import Manifest, board, quota_keepers
 from shardsched.router.queue.entry import QueueEntry, Setback, Trip
-from shardsched.router.queue.ordering import Ordering
+from shardsched.router.queue.ordering import QueueSorter
 from shardsched.router.queue.proposal_client import ProposalClient
 from shardsched.router.queue.scheduling_queue import SchedulingQueue
 from shardsched.router.router import Router
@@ -29,88 +29,88 @@ from shardsched.router.routing.routed_request import ShardOrder
 
 LOG = logging.getLogger(__name__)
 
-# A shard that has kept a flight for this long holds up nothing but its own entries.
-_PATIENCE_SECONDS = 1.0
+# If an attempt on a shard takes this long, entries for other shards stop waiting for it.
+_SLOW_SHARD_SECONDS = 1.0
 _REVIEW_SECONDS = 1.0
 
-# Room that is held for a long waiter yields to higher priorities, until it has waited this many times `reserve_after`.
-_YIELDS_TIMES_AS_LONG = 10
+# Higher priorities may use a starving entry's nominated capacity until it has waited this many times `reserve_after`.
+_YIELD_FACTOR = 10
 _PROMOTIONS_PER_COMMAND = 8
-_REFUSED_AT_ONCE = 1000
+_REFUSALS_PER_ATTEMPT = 1000
 
 
-class Runner:
-    """All that it keeps is read from the ledger, so it can be dropped at any moment. One thread drives it."""
+class QueueRunner:
+    """Runs the queue on one thread. All of its state is read from the ledger, so it can be discarded at any time."""
 
     def __init__(self, router: Router, ledger: Ledger, rules: RuleSettings) -> None:
         self.placed = 0
         self._router, self._ledger, self._rules, self._settings = router, ledger, rules, router.settings
-        self._backlog, self._watch = SchedulingQueue(router.settings.queue), ledger.queue.watch()
-        self._ordering = self._new_ordering()
+        self._queue, self._watcher = SchedulingQueue(router.settings.queue), ledger.queue.watch()
+        self._sorter = self._new_sorter()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy: dict[str, tuple[Manifest, float]] = {}
-        self._flights = 0
+        self._attempt_count = 0
         self._clock_offset = self._reviewed_at = 0.0
-        self._roster: set[tuple[str, str]] = set()
-        self._is_hurried = self._has_changed = False
+        self._known_workers: set[tuple[str, str]] = set()
+        self._ignores_backoff = self._has_changed = False
 
-    def poke(self) -> None:
-        """End the present `step`'s wait. Any thread may call it."""
+    def wake(self) -> None:
+        """End the wait in `step`. Any thread may call this."""
         self._events.put(lambda: None)
 
     def step(self, seconds: float) -> None:
-        """Do what is due, and wait up to that long for something to happen."""
-        self._look()
-        if self._backlog:
+        """Start the attempts that are due, and wait up to `seconds` for an event."""
+        self._poll()
+        if self._queue:
             self._follow_changes()
             if self._now() > self._reviewed_at + _REVIEW_SECONDS:
                 self._reviewed_at = self._now()
-                self._backlog.review(self._now())
+                self._queue.review(self._now())
             self._dispatch()
         self._await_events(seconds)
 
-    def run_out(self) -> None:
-        """Try everything, ignoring backoff, until nothing more fits."""
-        self._is_hurried, promotions = True, 0
-        self._look()
+    def run_until_idle(self) -> None:
+        """Try every entry, ignoring backoff, until nothing more fits."""
+        self._ignores_backoff, promotions = True, 0
+        self._poll()
         while True:
             self._dispatch()
-            if self._flights:
+            if self._attempt_count:
                 self._await_events(None)
             elif self._has_changed:
                 self._has_changed = False
-                self._look()
-            elif (promotions := promotions + 1) > _PROMOTIONS_PER_COMMAND or not self._backlog.review(self._now()):
+                self._poll()
+            elif (promotions := promotions + 1) > _PROMOTIONS_PER_COMMAND or not self._queue.review(self._now()):
                 return
 
     def finish(self, seconds: float) -> None:
-        """Let the flights land."""
+        """Wait for the attempts in progress."""
         give_up_at = time.monotonic() + seconds
-        while self._flights and (left := give_up_at - time.monotonic()) > 0:
+        while self._attempt_count and (left := give_up_at - time.monotonic()) > 0:
             self._await_events(left)
 
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset
 
-    def _new_ordering(self) -> Ordering:
+    def _new_sorter(self) -> QueueSorter:
         rules = resolve(self._rules, DEFAULT_SHARD, ()).rules
-        return Ordering(self._settings.queue.order, rules, self._ledger.queue.project_use)
+        return QueueSorter(self._settings.queue.order, rules, self._ledger.queue.project_use)
 
-    def _look(self) -> None:
-        news = self._watch.look(self._backlog.short_of_room)
-        self._clock_offset = news.now - time.monotonic()
-        self._backlog.learn(news)
+    def _poll(self) -> None:
+        update = self._watcher.poll(self._queue.short_of_room)
+        self._clock_offset = update.now - time.monotonic()
+        self._queue.learn(update)
 
     def _follow_changes(self) -> None:
-        """A reload or a new worker may help any request."""
-        settings, roster = self._router.settings, self._router.dispatcher.registry.worker_keys()
+        """Retry waiting entries after a reload or when a shard has a new worker, because either may help them."""
+        settings, workers = self._router.settings, self._router.dispatcher.registry.worker_keys()
         if settings != self._settings:
-            self._settings, self._backlog.settings = settings, settings.queue
-            self._ordering = self._new_ordering()
-            self._backlog.wake_all(None)
-        elif newcomers := roster - self._roster:
-            self._backlog.wake_all({shard for shard, _ in newcomers})
-        self._roster = roster
+            self._settings, self._queue.settings = settings, settings.queue
+            self._sorter = self._new_sorter()
+            self._queue.wake_all(None)
+        elif newcomers := workers - self._known_workers:
+            self._queue.wake_all({shard for shard, _ in newcomers})
+        self._known_workers = workers
 
     def _await_events(self, seconds: float | None) -> None:
         try:
@@ -122,65 +122,70 @@ class Runner:
             return
 
     def _dispatch(self) -> None:
-        backlog, now = self._backlog, self._now()
+        scheduling_queue, now = self._queue, self._now()
         entries = self._ready(now)
         if all(entry.trip and entry.trip.shards <= self._busy.keys() for entry in entries):
             return
         unrouted = self._route(entries)
-        ordered = self._ordering.arrange([entry for entry in entries if entry not in unrouted])
+        ordered = self._sorter.arrange([entry for entry in entries if entry not in unrouted])
         while ordered and not self._is_due(ordered[-1], now):
             ordered.pop()
-        away = [entry for manifest in {each for each, _ in self._busy.values()} for entry in manifest.entries]
-        requests = (each for entry in (*away, *ordered) for each in entry.waiter.requests)
-        budget = self._ledger.budget(binding(self._settings.quotas, requests))
+        in_flight = [entry for batch in {each for each, _ in self._busy.values()} for entry in batch.entries]
+        requests = (each for entry in (*in_flight, *ordered) for each in entry.waiter.requests)
+        quota_usage = self._ledger.budget(binding(self._settings.quotas, requests))
         slow = (
-            () if self._is_hurried else {s for s, (_, since) in self._busy.items() if since < now - _PATIENCE_SECONDS}
+            () if self._ignores_backoff else {s for s, (_, since) in self._busy.items() if since < now - _SLOW_SHARD_SECONDS}
         )
-        manifests, objections = board(
-            ordered, away, self._busy, slow, budget, backlog.preemptors(), self._yielding(budget, now)
+        batches, excesses = board(
+            ordered, in_flight, self._busy, slow, quota_usage, scheduling_queue.preemptors(), self._starved_entry_finder(quota_usage, now)
         )
-        refused = unrouted | {entry: _over_quota(entry, objection) for entry, objection in objections.items()}
-        for start in range(0, len(refused), _REFUSED_AT_ONCE):
-            some = dict(list(refused.items())[start : start + _REFUSED_AT_ONCE])
-            self._start(Manifest(frozenset(), list(some)), some, now)
-        for manifest in manifests:
-            self._start(manifest, {}, now)
+        refused = unrouted | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
+        for start in range(0, len(refused), _REFUSALS_PER_ATTEMPT):
+            chunk = dict(list(refused.items())[start : start + _REFUSALS_PER_ATTEMPT])
+            self._start(Manifest(frozenset(), list(chunk)), chunk, now)
+        for batch in batches:
+            self._start(batch, {}, now)
         for entry in entries:
-            if entry.number in backlog.awake and not self._is_due(entry, now):
+            if entry.number in scheduling_queue.awake and not self._is_due(entry, now):
                 entry.trip = None
 
-    def _yielding(self, budget: QuotaUsage, now: float) -> Callable[[QueueEntry], QueueEntry | None]:
+    def _starved_entry_finder(self, quota_usage: QuotaUsage, now: float) -> Callable[[QueueEntry], QueueEntry | None]:
         after = self._settings.queue.reserve_after
-        waiting = (*self._backlog.short_of_quota(), *self._backlog.awake.values())
-        keepers = quota_keepers(waiting, budget, now - after) if after and budget.limits else {}
+        waiting = (*self._queue.short_of_quota(), *self._queue.awake.values())
+        starved = quota_keepers(waiting, quota_usage, now - after) if after and quota_usage.limits else {}
 
         def yields_to(entry: QueueEntry) -> QueueEntry | None:
-            keeper = keepers.get(entry.waiter.project)
-            if keeper is None or self._may_overtake(entry, keeper, now):
+            starved_entry = starved.get(entry.waiter.project)
+            if starved_entry is None or self._may_overtake(entry, starved_entry, now):
                 return None
-            return keeper if budget.shares_a_limit(entry.waiter.requests, keeper.waiter.requests) else None
+            return starved_entry if quota_usage.shares_a_limit(entry.waiter.requests, starved_entry.waiter.requests) else None
 
         return yields_to
 
-    def _may_overtake(self, entry: QueueEntry, holder: QueueEntry, now: float) -> bool:
-        is_young = now < holder.arrived_at + _YIELDS_TIMES_AS_LONG * self._settings.queue.reserve_after
-        return is_young and holder.waiter.priority < entry.waiter.priority
+    def _may_overtake(self, entry: QueueEntry, owner: QueueEntry, now: float) -> bool:
+        is_young = now < owner.arrived_at + _YIELD_FACTOR * self._settings.queue.reserve_after
+        return is_young and owner.waiter.priority < entry.waiter.priority
 
     def _is_due(self, entry: QueueEntry, now: float) -> bool:
-        if not self._is_hurried:
+        if not self._ignores_backoff:
             return entry.standing.due <= now
         return not entry.standing.due or not _waits_for_time(entry)
 
     def _ready(self, now: float) -> list[QueueEntry]:
-        """Those that are due, and those that only their backoff would let a later one overtake."""
-        awake = self._backlog.awake.values()
-        due = [entry for entry in awake if (entry.standing.due <= now or self._is_hurried) and self._is_due(entry, now)]
-        if not due or self._is_hurried or not self._backlog.is_at_leisure(now):
+        """Return the entries that are due, and those that a later entry would overtake only because of their
+        backoff.
+        """
+        awake = self._queue.awake.values()
+        due = [entry for entry in awake if (entry.standing.due <= now or self._ignores_backoff) and self._is_due(entry, now)]
+        if not due or self._ignores_backoff or not self._queue.is_at_leisure(now):
             return due
         return due + [entry for entry in awake if entry.standing.due > now and not _waits_for_time(entry)]
 
     def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, Setback]:
-        """Give each a trip, or else say why it has none. Where a host or a group is may have changed."""
+        """Route the entries, and return the failures.
+
+        An entry with a host or a group is routed again, as those may have moved.
+        """
         starting = [entry for entry in entries if entry.trip is None]
         unknown = [e for e in starting if e.itineraries is None or any(r.host or r.group for r in e.waiter.requests)]
         found = iter(self._router.routes.choose_shards([each for entry in unknown for each in entry.waiter.requests]))
@@ -189,95 +194,95 @@ class Runner:
             own = [next(found) for _ in entry.numbers]
             entry.itineraries = [each for each in own if isinstance(each, ShardOrder)]
             if failure := next((each for each in own if isinstance(each, Failed)), None):
-                entry.itineraries, failed[entry] = None, Setback(failure, RequeueOn.TIME, cost_nothing=True)
+                entry.itineraries, failed[entry] = None, Setback(failure, RequeueOn.BACKOFF, cost_nothing=True)
         for entry in starting:
             if entry.itineraries:
                 entry.trip = Trip(entry.waiter.requests, entry.itineraries)
         return failed
 
-    def _start(self, manifest: Manifest, refused: Mapping[QueueEntry, Setback], now: float) -> None:
-        # A turn that goes to a request which cannot fit would count against its project, so those are found first.
-        unscreened = [entry for entry in manifest.entries if not refused and not entry.journey.is_screened]
-        apart = (
-            self._ordering.takes_turns and bool(unscreened) and len({e.waiter.project for e in manifest.entries}) > 1
+    def _start(self, batch: Manifest, refused: Mapping[QueueEntry, Setback], now: float) -> None:
+        # Under fair share, a turn given to a request that cannot fit would count against its project, so those are
+        # found first.
+        unchecked = [entry for entry in batch.entries if not refused and not entry.journey.is_screened]
+        check_only = (
+            self._sorter.takes_turns and bool(unchecked) and len({e.waiter.project for e in batch.entries}) > 1
         )
-        if apart:
-            manifest.entries = unscreened
-        dispatcher = self._router.dispatcher
-        liaison = ProposalClient(dispatcher.workers, dispatcher.registry, self._settings.timeout)
-        leaves = {entry: self._leave(entry, now) for entry in manifest.entries}
-        flight = Attempt(leaves, self._ledger, liaison, self._settings, now)
+        if check_only:
+            batch.entries = unchecked
+        client = ProposalClient(self._router.dispatcher, self._settings.timeout)
+        rights = {entry: self._nomination_rights(entry, now) for entry in batch.entries}
+        attempt = Attempt(rights, self._ledger, client, self._settings, now)
 
-        aloft = set(manifest.entries)
+        unfinished = set(batch.entries)
 
-        def land(landing: AttemptResult, *, is_last: bool = False) -> None:
-            aloft.difference_update(landing.entries)
-            self._events.put(functools.partial(self._land, manifest, landing, is_last=is_last))
+        def report(result: AttemptResult, *, is_last: bool = False) -> None:
+            unfinished.difference_update(result.entries)
+            self._events.put(functools.partial(self._apply_result, batch, result, is_last=is_last))
 
         def run() -> None:
             try:
-                landing = flight.refuse(refused) if refused else flight.fly(list(manifest.shards), land, apart=apart)
+                result = attempt.refuse(refused) if refused else attempt.run(list(batch.shards), report, apart=check_only)
             except Exception as error:
-                (LOG.warning if isinstance(error, SchedulerError) else LOG.exception)("The queue is held up: %s", error)
+                (LOG.warning if isinstance(error, SchedulerError) else LOG.exception)("A queue attempt failed: %s", error)
                 failure = Failed.of(error if isinstance(error, SchedulerError) else SchedulerError(str(error)))
-                setbacks = dict.fromkeys(aloft, Setback(failure, RequeueOn.TIME, cost_nothing=True))
-                landing = AttemptResult(list(aloft), refused=setbacks, failed=True)
-            land(landing, is_last=True)
+                failures = dict.fromkeys(unfinished, Setback(failure, RequeueOn.BACKOFF, cost_nothing=True))
+                result = AttemptResult(list(unfinished), refused=failures, failed=True)
+            report(result, is_last=True)
 
-        self._backlog.depart(manifest.entries)
-        self._busy |= dict.fromkeys(manifest.shards, (manifest, now))
-        self._flights += 1
-        # A worker that never answers must not keep the process from ending.
+        self._queue.depart(batch.entries)
+        self._busy |= dict.fromkeys(batch.shards, (batch, now))
+        self._attempt_count += 1
+        # A worker that never answers must not keep the process alive.
         threading.Thread(target=run, name="queue", daemon=True).start()
 
-    def _leave(self, entry: QueueEntry, now: float) -> Leave:
-        backlog, settings = self._backlog, self._settings.queue
-        if not backlog.holds and not entry.may_reserve:
+    def _nomination_rights(self, entry: QueueEntry, now: float) -> Leave:
+        scheduling_queue, settings = self._queue, self._settings.queue
+        if not scheduling_queue.nominated and not entry.may_reserve:
             return Leave()
-        own, usable = backlog.holds_of(entry), set[int]()
-        for number, (hold, *_) in backlog.holds.items():
-            holder = None if hold.preempts else backlog.entry_of(number)
-            if holder and self._may_overtake(entry, holder, now):
-                usable.update(holder.numbers)
-        # If the hosts have changed, what it holds may be the wrong room.
+        own, usable = scheduling_queue.nominations_of(entry), set[int]()
+        for number, (capacity, *_) in scheduling_queue.nominated.items():
+            owner = None if capacity.preempts else scheduling_queue.entry_of(number)
+            if owner and self._may_overtake(entry, owner, now):
+                usable.update(owner.numbers)
+        # If the hosts have changed, the entry's nomination may be on the wrong nodes.
         is_outdated = bool(own) and not own[0].preempts and entry.standing.setback is None
-        # As long again as it has waited, so that it outlasts any tenant in the end.
+        # The nomination lasts as long as the entry has waited, so that it eventually outlasts any instance.
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_reserve or is_outdated else 0.0
-        return Leave(tuple(sorted(usable | {hold.ticket for hold in own})), own, seconds)
+        return Leave(tuple(sorted(usable | {capacity.ticket for capacity in own})), own, seconds)
 
-    def _land(self, manifest: Manifest, landing: AttemptResult, *, is_last: bool) -> None:
-        backlog, now = self._backlog, self._now()
-        self._flights -= is_last
-        self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not manifest}
-        self._watch.pass_over(landing.logged)
-        self._has_changed |= bool(landing.placed or landing.ended) or landing.changed_holds
-        if landing.changed_holds or landing.failed:
-            self._reread_holds(now)
-        missed = list(landing.entries[0].standing.missed) if landing.entries else []
-        for entry in (*landing.placed, *landing.ended):
-            backlog.remove(entry)
-        back = [entry for entry in landing.entries if backlog.come_back(entry)]
-        backlog.park({entry: landing.refused[entry] for entry in back if entry in landing.refused}, now)
-        for shard, most_free in landing.most_free.items():
-            backlog.park_hopeless(shard, most_free, missed, now)
-        for entry, (placing, tickets) in landing.placed.items():
+    def _apply_result(self, batch: Manifest, result: AttemptResult, *, is_last: bool) -> None:
+        scheduling_queue, now = self._queue, self._now()
+        self._attempt_count -= is_last
+        self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
+        self._watcher.pass_over(result.logged)
+        self._has_changed |= bool(result.placed or result.ended) or result.changed_nominations
+        if result.changed_nominations or result.failed:
+            self._reread_nominations(now)
+        missed_events = list(result.entries[0].standing.missed) if result.entries else []
+        for entry in (*result.placed, *result.ended):
+            scheduling_queue.remove(entry)
+        returned = [entry for entry in result.entries if scheduling_queue.come_back(entry)]
+        scheduling_queue.park({entry: result.refused[entry] for entry in returned if entry in result.refused}, now)
+        for shard, most_free in result.most_free.items():
+            scheduling_queue.park_hopeless(shard, most_free, missed_events, now)
+        for entry, (placement, tickets) in result.placed.items():
             self.placed += len(tickets)
-            self._ordering.placed(entry.waiter)
-            routes = {name: each[:3] for name, each in entry.journey.itineraries.items()}
-            self._router.recorder.add(entries_of(placing, tickets, routes, landing.workers))
-        self._router.metrics.queue.attempted(len(landing.placed), len(landing.refused))
+            self._sorter.placed(entry.waiter)
+            routes = {routed.request.id: routed.order[:3] for routed in entry.journey.routed}
+            self._router.recorder.add(entries_of(placement, tickets, routes, result.workers))
+        self._router.metrics.queue.attempted(len(result.placed), len(result.refused))
 
-    def _reread_holds(self, now: float) -> None:
+    def _reread_nominations(self, now: float) -> None:
         try:
-            self._backlog.learn_holds(self._ledger.queue.holds(), now)
+            self._queue.learn_holds(self._ledger.queue.nominated(), now)
         except SchedulerError as error:
-            LOG.debug("The held room is read again with the next look: %s", error)
+            LOG.debug("Cannot read the nominations until the next poll: %s", error)
 
 
 def _waits_for_time(entry: QueueEntry) -> bool:
-    return entry.standing.setback is not None and entry.standing.setback.lack is RequeueOn.TIME
+    return entry.standing.setback is not None and entry.standing.setback.lack is RequeueOn.BACKOFF
 
 
-def _over_quota(entry: QueueEntry, objection: str) -> Setback:
-    refusal = over_quota(min(entry.journey.shards), 0, objection)
-    return Setback(replace(refusal, funnel=()), RequeueOn.QUOTA, cost_nothing=True)
+def _over_quota(entry: QueueEntry, excess: str) -> Setback:
+    refusal = over_quota(min(entry.journey.shards), 0, excess)
+    return Setback(replace(refusal, funnel=()), RequeueOn.RELEASE, cost_nothing=True)

@@ -1,4 +1,4 @@
-"""The queue inside a router service: whichever router has the lease runs it, and sends its notifications."""
+"""Runs the queue inside a router service. The leading router runs it and sends its notifications."""
 
 import contextlib
 import logging
@@ -17,60 +17,42 @@ from shardsched.router.router import Router
 
 LOG = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _RENEW_SECONDS = RUNNER_LEASE_SECONDS / 4
-_TIDY_SECONDS = 20.0
+_CLEAN_UP_SECONDS = 20.0
 _FINISH_SECONDS = 5.0
 
 
 class QueueService:
-    """Runs from when it is made until `close`. `send` raises a SchedulerError if the broker did not take it."""
+    """Runs from construction until `close`.
+
+    `send` must raise a SchedulerError if the broker does not accept a notification.
+    """
 
     def __init__(self, router: Router, ledger: Ledger, settings: Callable[[], Settings], send: Send) -> None:
         self._router, self._ledger, self._settings, self._send = router, ledger, settings, send
         self._name = secrets.token_hex(16)
         self._runner: Runner | None = None
         self._is_leading = False
-        self._closing = threading.Event()
-        # A thread each, so that neither a long round nor a broker that is away lets the lease lapse.
-        self._threads = [
-            threading.Thread(target=self._repeat, args=chore, name="queue", daemon=True)
-            for chore in (
-                (self._renew, _RENEW_SECONDS),
-                (self._run, 0.0),
-                (self._announce, 2 * _LOOK_SECONDS),
-                (self._tidy, _TIDY_SECONDS),
-            )
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._tasks = tasks = PeriodicTasks()
+        self._closing = tasks.stopping
+        tasks.start("renew the queue's leadership", _RENEW_SECONDS, self._renew, run_at_once=True)
+        tasks.start("run the queue", 0.0, self._run, run_at_once=True)
+        tasks.start("send notifications", 2 * _POLL_SECONDS, self._send_notifications, run_at_once=True)
+        tasks.start("delete old tickets", _CLEAN_UP_SECONDS, self._delete_old_tickets, run_at_once=True)
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         if runner := self._runner:
             runner.poke()
 
     def close(self) -> None:
         self._closing.set()
-        self.poke()
-        for thread in self._threads:
-            thread.join(_FINISH_SECONDS)
-        if self._runner and not any(thread.is_alive() for thread in self._threads):
+        self.wake()
+        if self._tasks.stop(_FINISH_SECONDS) and self._runner:
             self._runner.finish(_FINISH_SECONDS)
         with contextlib.suppress(SchedulerError):
             self._ledger.queue.resign(self._name)
 
-    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
-        is_failing = False
-        while not self._closing.is_set():
-            try:
-                chore()
-                is_failing = False
-            except Exception as error:
-                if not is_failing:
-                    log = LOG.warning if isinstance(error, SchedulerError) else LOG.exception
-                    log("The queue is held up: %s", error)
-                is_failing = True
-            self._closing.wait(max(seconds, _RENEW_SECONDS) if is_failing else seconds)
 
     def _renew(self) -> None:
         was_leading, self._is_leading = (
@@ -86,19 +68,19 @@ class QueueService:
     def _run(self) -> None:
         if not self._is_leading:
             self._runner = None
-            self._closing.wait(_LOOK_SECONDS)
+            self._closing.wait(_POLL_SECONDS)
             return
         runner = self._runner = self._runner or Runner(self._router, self._ledger, self._settings().rules)
         try:
-            runner.step(_LOOK_SECONDS)
+            runner.step(_POLL_SECONDS)
         except SchedulerError:
             raise
         except Exception:
-            # Its memory may be half changed, and the ledger has all that a new one needs.
+            # The runner's state may be inconsistent, and a new one can read everything from the ledger.
             self._runner = None
             raise
 
-    def _announce(self) -> None:
+    def _send_notifications(self) -> None:
         def send(event: str, payload: dict[str, Any]) -> None:
             self._send(event, payload)
             self._router.metrics.queue.told(event, payload)
@@ -106,6 +88,6 @@ class QueueService:
         while self._is_leading and not self._closing.is_set() and self._ledger.queue.deliver(send):
             pass
 
-    def _tidy(self) -> None:
+    def _delete_old_tickets(self) -> None:
         if self._is_leading:
             self._ledger.queue.forget(self._router.settings.queue.keep_outcomes)

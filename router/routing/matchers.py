@@ -79,12 +79,12 @@ class ImageMatcher(GlobMatcher):
 
 class TraitsMatcher(GlobMatcher):
     def read(self, request: Request) -> Iterable[str | None]:
-        return request.traits.required + (request.terms.other_traits if request.terms else ())
+        return request.traits.required + request.overrides.provider_traits
 
 
 class ResourcesMatcher(GlobMatcher):
     def read(self, request: Request) -> Iterable[str | None]:
-        resources = request.resources | request.terms.other_resources if request.terms else request.resources
+        resources = request.resources | request.overrides.provider_resources
         return (name for name, amount in resources.items() if amount)
 
 

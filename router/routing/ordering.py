@@ -1,7 +1,8 @@
 """Sends one call's requests to their shards in parallel, with the same results as if they were sent one by one.
 
-A request waits for an earlier one that may still fall back to its shard, or that shares an instance, an affinity group
-or a nearly used quota with it. Only a request that waits for a slow plugin can be overtaken in its own shard.
+A request waits for an earlier one that may still fall back to its shard, or that shares an instance with it. It also
+waits for one in another shard if either depends on the other through a constraint or a nearly used quota. Only a
+request that waits for a slow plugin can be overtaken in its own shard.
 """
 
 import queue
@@ -55,26 +56,44 @@ def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) ->
     """Return, by shard, the requests that need not wait for an earlier one."""
     ready: dict[str, list[RoutedRequest]] = {}
     instances: set[str] = set()
-    # For each affinity group and each project, the shards to which its earlier requests may still go.
-    group_shards: dict[str | None, set[str]] = {}
-    quota_shards: dict[str | None, set[str]] = {}
+    dependencies = _CrossShardDependencies() if len({s for routed in undecided for s in routed.shards}) > 1 else None
     for routed in undecided:
         request, shard = routed.request, routed.shards[0]
         is_ready = not routed.is_deferred and shard not in blocked_shards and instances.isdisjoint(request.instances)
-        if request.group and request.group.policy == "affinity":
-            earlier_shards = group_shards.setdefault(request.group_key, set())
-            is_ready = is_ready and earlier_shards <= {shard}
-            earlier_shards.update(routed.shards)
-        if routed.short_of_quota:
-            earlier_shards = quota_shards.setdefault(request.project, set())
-            is_ready = is_ready and earlier_shards <= {shard}
-            earlier_shards.update(routed.shards)
+        if dependencies and not dependencies.add(routed) <= {shard}:
+            is_ready = False
         if is_ready:
             ready.setdefault(shard, []).append(routed)
         if not routed.is_deferred:
             blocked_shards.update(routed.shards[1:] if is_ready else routed.shards)
         instances.update(request.instances)
     return ready
+
+
+class _CrossShardDependencies:
+    """Tracks the shards of earlier requests by the groups, labels and quotas that they count or are counted in."""
+
+    def __init__(self) -> None:
+        self._readers: dict[Hashable, set[str]] = {}
+        self._writers: dict[Hashable, set[str]] = {}
+
+    def add(self, routed: RoutedRequest) -> set[str]:
+        """Add a request, and return the shards of the earlier ones that it depends on or that depend on it."""
+        request, dependencies = routed.request, dependencies_of(routed.request)
+        reads: list[Hashable] = [key for term in dependencies.cross_shard_terms for key in index_keys_of_term(term)]
+        writes: list[Hashable] = list(index_keys_of_labels(labels)) if (labels := label_set_of(request)) else []
+        if request.group:
+            writes.append(request.group_key)
+            reads += [request.group_key] if dependencies.group_spans_shards else []
+        if routed.short_of_quota:
+            reads.append(("quota", request.project))
+            writes.append(("quota", request.project))
+        shards = {shard for key in reads for shard in self._writers.get(key, ())}
+        shards.update(shard for key in writes for shard in self._readers.get(key, ()))
+        for keys, shards_by_key in ((reads, self._readers), (writes, self._writers)):
+            for key in keys:
+                shards_by_key.setdefault(key, set()).update(routed.shards)
+        return shards
 
 
 def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:

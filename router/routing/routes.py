@@ -125,7 +125,7 @@ def _source_host(request: Request) -> str | None:
     """Return the host that a moving instance is leaving, if its shard should be tried first."""
     if request.change and not request.host:
         return None if request.change.is_resized else request.change.host
-    return request.terms.present_host if request.terms and not request.host else None
+    return None if request.host else request.overrides.source_host
 
 
 def _prefer_source_shard(

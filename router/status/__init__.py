@@ -1,1 +1,1 @@
-"""The read-only listener: health, metrics and the status page."""
+"""The read-only HTTP listener, which serves health, metrics and the status page."""

@@ -1,4 +1,4 @@
-"""Asking things that may never answer."""
+"""Runs calls that may hang in background threads, so that the listener can time out on them."""
 
 import math
 import threading
@@ -13,9 +13,9 @@ T = TypeVar("T")
 
 
 class BackgroundCalls:
-    """Runs each question in a thread. Whoever asks one that is still open shares it, so a hang costs one thread.
+    """Concurrent requests for one key share a call, so a hang costs one thread.
 
-    An answer is given again for `fresh_seconds`, so that visitors cannot load the database or the workers.
+    A result is cached for `fresh_seconds`, so that HTTP clients cannot overload the database or the workers.
     """
 
     def __init__(self, fresh_seconds: float) -> None:
@@ -24,29 +24,29 @@ class BackgroundCalls:
         self._latest: dict[Hashable, Future[Any]] = {}
         self._stale_at: dict[Hashable, float] = {}
 
-    def ask(self, key: Hashable, question: Callable[[], T]) -> Future[T]:
+    def submit(self, key: Hashable, call: Callable[[], T]) -> Future[T]:
         with self._lock:
             now = time.monotonic()
-            for stale in [each for each, moment in self._stale_at.items() if moment <= now]:
+            for stale in [each for each, stale_at in self._stale_at.items() if stale_at <= now]:
                 del self._latest[stale], self._stale_at[stale]
             if key not in self._latest:
                 self._latest[key], self._stale_at[key] = Future(), math.inf
-                # A daemon, unlike a pool's thread, cannot keep the process from ending.
-                threading.Thread(target=self._run, args=(key, question, self._latest[key]), daemon=True).start()
+                # A daemon thread, unlike a pool's thread, cannot keep the process alive.
+                threading.Thread(target=self._run, args=(key, call, self._latest[key]), daemon=True).start()
             return self._latest[key]
 
-    def _run(self, key: Hashable, question: Callable[[], T], answer: Future[T]) -> None:
+    def _run(self, key: Hashable, call: Callable[[], T], future: Future[T]) -> None:
         try:
-            answer.set_result(question())
+            future.set_result(call())
         except Exception as error:
-            answer.set_exception(error)
+            future.set_exception(error)
         with self._lock:
             self._stale_at[key] = time.monotonic() + self._fresh_seconds
 
 
-def awaited(answer: Future[T], who: str, deadline: float) -> T:
-    """Raises what the question raised, or Unreachable at the deadline."""
+def wait_for(future: Future[T], callee: str, deadline: float) -> T:
+    """Return the call's result or raise its error. Raises Unreachable at the deadline."""
     try:
-        return answer.result(max(0, deadline - time.monotonic()))
+        return future.result(max(0, deadline - time.monotonic()))
     except TimeoutError:
-        raise Unreachable(f"{who} did not answer in time") from None
+        raise Unreachable(f"{callee} did not answer in time") from None

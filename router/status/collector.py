@@ -1,4 +1,4 @@
-"""Gathering what the listener shows. Whatever fails to answer costs only its own part."""
+"""Collects the data that the listener shows. A source that fails to answer leaves only its own part empty."""
 
 import functools
 import time
@@ -17,7 +17,7 @@ from shardsched.rpc.protocol import MetricFamily
 
 T = TypeVar("T")
 
-# A scrape waits for the ledger and then for the workers, within Prometheus's default timeout of 10 s.
+# A scrape waits for the ledger and then for the workers, and must end within Prometheus's default timeout of 10 s.
 _LEDGER_SECONDS = 5.0
 _ANSWER_SECONDS = 2.0
 _FRESH_SECONDS = 0.5
@@ -25,7 +25,7 @@ _REFUSALS_SHOWN = 12
 
 
 class Broker(Protocol):
-    """Both methods raise a SchedulerError when they get no answer."""
+    """The calls that the collector makes over the broker. Both raise a SchedulerError if they get no reply."""
 
     def metrics(self, worker: LiveWorker, timeout: float) -> list[MetricFamily]: ...
 
@@ -33,15 +33,15 @@ class Broker(Protocol):
 
 
 class Health(NamedTuple):
-    """What is wrong with each part, or None."""
+    """An error message for each component, or None if it is healthy."""
 
     database: str | None
     broker: str | None
     router: str | None
 
     @property
-    def troubles(self) -> list[str]:
-        return [trouble for trouble in self if trouble]
+    def errors(self) -> list[str]:
+        return [error_message for error_message in self if error_message]
 
 
 class StatusCollector:
@@ -49,51 +49,51 @@ class StatusCollector:
         self.settings = settings
         self.is_serving = False
         self._ledger, self._broker = ledger, broker
-        self._inquiries = BackgroundCalls(_FRESH_SECONDS)
+        self._calls = BackgroundCalls(_FRESH_SECONDS)
 
     def health(self) -> Health:
         deadline = time.monotonic() + _ANSWER_SECONDS
         database, broker = (
-            self._inquiries.ask("clock", self._ledger.now),
-            self._inquiries.ask("broker", self._broker.probe),
+            self._calls.ask("clock", self._ledger.now),
+            self._calls.ask("broker", self._broker.probe),
         )
         return Health(
-            _trouble(database, "the database", deadline),
-            _trouble(broker, "the broker", deadline),
+            _describe_error(database, "the database", deadline),
+            _describe_error(broker, "the broker", deadline),
             None if self.is_serving else "the router is starting or stopping, and takes no calls",
         )
 
-    def survey(self) -> Survey | None:
+    def deployment_status(self) -> Survey | None:
         return self._read("survey", lambda: Survey.of(self._ledger, self.settings()))
 
     def refusals(self) -> list[Account] | None:
         return self._read("refusals", lambda: self._ledger.history.refusals(_REFUSALS_SHOWN))
 
     def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
-        """None for a worker that has a lease but did not answer."""
-        roster = self._read("roster", self._ledger.leases.roster)
+        """Return each live worker's metrics, or None for a worker that did not answer."""
+        live = self._read("roster", self._ledger.workers.roster)
         deadline = time.monotonic() + _ANSWER_SECONDS
-        asked = {
-            worker: self._inquiries.ask(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
-            for worker in (roster.workers if roster else ())
+        futures = {
+            worker: self._calls.ask(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
+            for worker in (live.workers if live else ())
         }
-        return {worker: _or_none(answer, deadline) for worker, answer in asked.items()}
+        return {worker: _or_none(future, deadline) for worker, future in futures.items()}
 
     def _read(self, key: str, read: Callable[[], T]) -> T | None:
-        return _or_none(self._inquiries.ask(key, read), time.monotonic() + _LEDGER_SECONDS)
+        return _or_none(self._calls.ask(key, read), time.monotonic() + _LEDGER_SECONDS)
 
 
-def _or_none(answer: Future[T], deadline: float) -> T | None:
+def _or_none(future: Future[T], deadline: float) -> T | None:
     try:
-        return awaited(answer, "it", deadline)
+        return awaited(future, "it", deadline)
     except SchedulerError:
         return None
 
 
-def _trouble(answer: Future[T], who: str, deadline: float) -> str | None:
+def _describe_error(future: Future[T], component: str, deadline: float) -> str | None:
     try:
-        awaited(answer, who, deadline)
+        awaited(future, component, deadline)
     except SchedulerError as error:
         # The error's own text may name a database user, and the listener has no authentication.
-        return f"{who} does not answer" if error.code == "unreachable" else f"{who} fails; see the router's log"
+        return f"{component} does not answer" if error.code == "unreachable" else f"{component} fails; see the router's log"
     return None

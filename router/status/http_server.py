@@ -1,4 +1,4 @@
-"""The HTTP server."""
+"""The HTTP server for health, metrics and the status page."""
 
 import logging
 import socket
@@ -16,7 +16,7 @@ from shardsched.router.status.metrics import RouterMetrics
 
 LOG = logging.getLogger(__name__)
 
-_MOST_CONNECTIONS = 64
+_MAX_CONNECTIONS = 64
 
 
 class _Reply(NamedTuple):
@@ -26,14 +26,14 @@ class _Reply(NamedTuple):
 
 
 class Listener:
-    """Serves from when it is made until `close`. Raises InvalidInput if it cannot have the address."""
+    """Serves from construction until `close`. Raises InvalidInput if it cannot bind the address."""
 
-    def __init__(self, address: tuple[str, int], observer: StatusCollector, metrics: RouterMetrics) -> None:
+    def __init__(self, address: tuple[str, int], collector: StatusCollector, metrics: RouterMetrics) -> None:
         self._server = _bind(address)
         self._server.pages = {
-            "/": lambda: _Reply(page.render(observer), "text/html; charset=utf-8"),
-            "/metrics": lambda: _Reply(prometheus.render(observer, metrics), prometheus.CONTENT_TYPE),
-            "/healthz": lambda: _health(observer),
+            "/": lambda: _Reply(page.render(collector), "text/html; charset=utf-8"),
+            "/metrics": lambda: _Reply(prometheus.render(collector, metrics), prometheus.CONTENT_TYPE),
+            "/healthz": lambda: _health(collector),
         }
         threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
@@ -45,38 +45,43 @@ class Listener:
 
 
 def check_address(address: tuple[str, int]) -> None:
-    """For a parent process, so that it stops at once rather than restart a child that cannot listen."""
+    """Check that the address can be bound, so that a parent process stops instead of restarting a child that cannot
+    listen.
+    """
     _bind(address).server_close()
 
 
-def _health(observer: StatusCollector) -> _Reply:
-    if troubles := observer.health().troubles:
-        return _Reply("".join(f"{trouble}\n" for trouble in troubles).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
+def _health(collector: StatusCollector) -> _Reply:
+    if errors := collector.health().troubles:
+        return _Reply("".join(f"{trouble}\n" for trouble in errors).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
     return _Reply(b"ok\n")
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """Not http.server's, which looks its own name up in DNS as it binds."""
+    """A threading TCP server.
+
+    That of `http.server` is not used, because it looks up its own name in DNS when it binds.
+    """
 
     allow_reuse_address = daemon_threads = True
-    request_queue_size = _MOST_CONNECTIONS
+    request_queue_size = _MAX_CONNECTIONS
     pages: Mapping[str, Callable[[], _Reply]]
 
     def __init__(self, family: socket.AddressFamily, address: Any) -> None:
         self.address_family = family
-        self._room = threading.BoundedSemaphore(_MOST_CONNECTIONS)
+        self._connection_slots = threading.BoundedSemaphore(_MAX_CONNECTIONS)
         super().__init__(address, _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
+        return self._connection_slots.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
             super().finish_request(request, client_address)
         except OSError as error:
-            LOG.debug("A visitor left: %s", error)
+            LOG.debug("An HTTP client disconnected: %s", error)
         finally:
-            self._room.release()
+            self._connection_slots.release()
 
 
 def _bind(address: tuple[str, int]) -> _Server:
@@ -100,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
             )
         except Exception:
             LOG.exception("Cannot show %r", self.path)
-            reply = _Reply(b"It failed; see the router's log.\n", status=HTTPStatus.INTERNAL_SERVER_ERROR)
+            reply = _Reply(b"The request failed; see the router's log.\n", status=HTTPStatus.INTERNAL_SERVER_ERROR)
         self._send(reply)
 
     def _refuse(self) -> None:

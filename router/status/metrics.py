@@ -1,4 +1,4 @@
-"""What one router counts. Shards are those of routes and hosts, so callers cannot add label values."""
+"""One router's Prometheus metrics. Shard labels come from routes and hosts, so callers cannot add label values."""
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ class RouterMetrics:
             registry=registry,
         )
         self._fallbacks = Counter(
-            "shardsched_fallbacks", "Requests that went on from a shard to another.", ["shard"], registry=registry
+            "shardsched_fallbacks", "Requests that fell back from a shard to another.", ["shard"], registry=registry
         )
         self._resends = Counter(
             "shardsched_resends", "Requests taken back from a worker undecided.", ["shard"], registry=registry
@@ -54,8 +54,8 @@ class RouterMetrics:
             "shardsched_history_dropped", "Requests that could not be written to the history.", registry=registry
         )
 
-    def expect(self, shard: str) -> None:
-        """Start the shard's counters at zero, since Prometheus sees no increase in a series' first value."""
+    def add_shard(self, shard: str) -> None:
+        """Start a shard's counters at zero, because Prometheus does not count a series' first value as an increase."""
         if shard not in self._known:
             self._known.add(shard)
             for result in _RESULTS:
@@ -63,36 +63,36 @@ class RouterMetrics:
             for metric in (self._seconds, self._fallbacks, self._resends):
                 metric.labels(shard)
 
-    def answered(self, trips: Sequence[RoutedRequest], seconds: float) -> None:
+    def record_decisions(self, results: Sequence[RoutedRequest], seconds: float) -> None:
         results = Tally(
             (decision.shard or "", "placed" if isinstance(decision, Placed) else decision.error.value)
-            for trip in trips
-            if (decision := trip.decision)
+            for routed in results
+            if (decision := routed.decision)
         )
         for (shard, result), count in results.items():
             self._requests.labels(shard, result).inc(count)
             observe = self._seconds.labels(shard).observe
             for _ in range(count):
                 observe(seconds)
-        for trip in trips:
-            for stop in trip.visits:
-                if stop.resends:
-                    self._resends.labels(stop.shard).inc(stop.resends)
-                if stop is not trip.visits[-1]:
-                    self._fallbacks.labels(stop.shard).inc()
+        for routed in results:
+            for visit in routed.visits:
+                if visit.resends:
+                    self._resends.labels(visit.shard).inc(visit.resends)
+                if visit is not routed.visits[-1]:
+                    self._fallbacks.labels(visit.shard).inc()
 
-    def changed(self, operation: str, decisions: Sequence[Decision]) -> None:
+    def record_changes(self, operation: str, decisions: Sequence[Decision]) -> None:
         for decision in decisions:
             self._changes.labels(operation, "placed" if isinstance(decision, Placed) else decision.error.value).inc()
 
-    def malformed(self) -> None:
+    def record_invalid_request(self) -> None:
         self._requests.labels("", ErrorCode.INVALID_REQUEST.value).inc()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._registry.collect()
         loads = dict.fromkeys(list(self._known), Load(0, 0, 0)) | dict(self._loads())
-        for field, (name, meaning) in _LOAD.items():
-            family = GaugeMetricFamily(name, meaning, labels=["shard"])
+        for field, (name, help_text) in _LOAD.items():
+            family = GaugeMetricFamily(name, help_text, labels=["shard"])
             for shard, load in sorted(loads.items()):
                 family.add_metric([shard], getattr(load, field))
             yield family

@@ -1,4 +1,4 @@
-"""What a router service shows of itself: its entry among the processes, and its listener if it has one."""
+"""A router service's monitoring: its entry in the list of processes, and its HTTP listener if one is configured."""
 
 from collections.abc import Callable
 
@@ -13,26 +13,26 @@ from shardsched.router.status.warnings import destinations
 
 
 class Monitoring:
-    """`settings` gives the present ones. Until `set_serving`, the router reports itself as not healthy."""
+    """`settings` returns the current settings. The router reports itself as unhealthy until `set_serving` is called."""
 
     def __init__(
         self, ledger: Ledger, broker: Broker, metrics: RouterMetrics, settings: Callable[[], Settings]
     ) -> None:
         self._settings, self._metrics = settings, metrics
-        self._observer = StatusCollector(ledger, broker, settings)
+        self._collector = StatusCollector(ledger, broker, settings)
         address = settings().status_listen
-        self._listener = Listener(address, self._observer, metrics) if address else None
-        self._presence = ProcessHeartbeat(ledger.processes, self._profile)
+        self._listener = Listener(address, self._collector, metrics) if address else None
+        self._heartbeat = ProcessHeartbeat(ledger.processes, self._describe_process)
 
     def set_serving(self, is_serving: bool) -> None:
-        self._observer.is_serving = is_serving
+        self._collector.is_serving = is_serving
 
     def close(self) -> None:
         if self._listener:
             self._listener.close()
-        self._presence.close()
+        self._heartbeat.close()
 
-    def _profile(self) -> ProcessInfo:
+    def _describe_process(self) -> ProcessInfo:
         settings = self._settings()
         routes = destinations(settings.router.routes)
         for shards in routes.values():

@@ -1,4 +1,4 @@
-"""The status page. It has no script and fetches nothing, and its policy tells the browser to allow neither."""
+"""Renders the status page. It has no script and fetches nothing, and its content security policy forbids both."""
 
 import base64
 import datetime
@@ -20,7 +20,7 @@ from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.warnings import Survey
 
-_USUAL = ("VCPU", "MEMORY_MB", "DISK_GB")
+_STANDARD_COLUMNS = ("VCPU", "MEMORY_MB", "DISK_GB")
 _FILES = resources.files(__package__)
 _STYLE = _FILES.joinpath("page.css").read_text("utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
@@ -36,43 +36,45 @@ class _Option(NamedTuple):
     source: str
 
 
-def render(observer: StatusCollector) -> bytes:
-    health, settings = observer.health(), observer.settings()
-    survey = None if health.database else observer.survey()
-    shards = survey.shards if survey else []
+def render(collector: StatusCollector) -> bytes:
+    health, settings = collector.health(), collector.settings()
+    deployment = None if health.database else collector.survey()
+    shards = deployment.shards if deployment else []
     text = _TEMPLATE.render(
         style=Markup(_STYLE),
         now=time.time(),
         settings=settings,
-        troubles=health.troubles + ["the ledger could not be read in time"] * (not survey and not health.database),
-        survey=survey,
+        errors=health.troubles + ["the ledger could not be read in time"] * (not deployment and not health.database),
+        deployment=deployment,
         shards=shards,
         columns=_columns(shards),
-        options={each.shard: _options(survey, each.shard, settings) for each in shards if survey},
-        mistakes=warnings.find(survey, settings) if survey else [],
-        refusals=observer.refusals() if survey else None,
+        options={each.shard: _options(deployment, each.shard, settings) for each in shards if deployment},
+        sharding_warnings=warnings.find(deployment, settings) if deployment else [],
+        refusals=collector.refusals() if deployment else None,
     )
     return text.encode(errors="replace")
 
 
 def _columns(shards: Iterable[ShardSummary]) -> list[str]:
-    """The resource classes that get a column. The others share one."""
+    """Return the resource classes that get their own column. The others share one."""
     seen = Counter(name for shard in shards for name in shard.capacity)
-    return [name for name in _USUAL if name in seen] or [name for name, _ in seen.most_common(len(_USUAL))]
+    return [name for name in _STANDARD_COLUMNS if name in seen] or [name for name, _ in seen.most_common(len(_STANDARD_COLUMNS))]
 
 
-def _options(survey: Survey, shard: str, settings: Settings) -> list[_Option]:
-    """As a running worker has them, since the shard may have a file that this router has never seen."""
-    if workers := survey.workers(shard):
+def _options(deployment: Survey, shard: str, settings: Settings) -> list[_Option]:
+    """Return a shard's options as a running worker reports them, because it may use a file that this router has not
+    seen.
+    """
+    if workers := deployment.workers(shard):
         texts, sources = workers[0].settings, workers[0].sources
     else:
-        own = summaries.of_shard(settings.rules, shard)
-        texts, sources = summaries.of_rules(own), summaries.sources(own)
-    # Only their names, which `conf:profile` must be among. What they set has entries of its own.
+        rules = summaries.of_shard(settings.rules, shard)
+        texts, sources = summaries.of_rules(rules), summaries.sources(rules)
+    # Only the profiles' names are needed, to validate `conf:profile`. Their options are listed separately.
     profiles: dict[str, dict[str, Setting]] = {
         name.partition("profile:")[2]: {} for name in texts if "profile:" in name
     }
-    with_metadata = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, survey.aggregates).settings
+    with_metadata = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
     metadata = {name: each for name, each in with_metadata.items() if each is not settings.rules.base.get(name)}
     texts, sources = texts | summaries.of_rules(metadata), sources | summaries.sources(metadata)
     names = sorted(texts.keys() - {"topic"}, key=lambda name: (name not in sources, name))
@@ -87,7 +89,7 @@ def _short(amount: float) -> str:
 
 
 def _visible(value: object) -> object:
-    """Spell out characters that would hide in a name or turn the text around it."""
+    """Escape characters that would be invisible in a name or would change the direction of the text."""
     if type(value) is str and not value.isprintable():
         return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in value)
     return value
@@ -99,7 +101,7 @@ ENVIRONMENT = jinja2.Environment(
 ENVIRONMENT.filters |= {
     "number": "{:,}".format,
     "short": _short,
-    "utc": lambda moment: f"{datetime.datetime.fromtimestamp(moment, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC",
+    "utc": lambda timestamp: f"{datetime.datetime.fromtimestamp(timestamp, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC",
     "matches": summaries.format_matchers,
     "digest": summaries.digest,
 }

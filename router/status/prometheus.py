@@ -1,4 +1,4 @@
-"""`/metrics`: this router's own, the ledger's, and every live worker's."""
+"""Renders `/metrics` from this router's metrics, the ledger, and every live worker's metrics."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,104 +17,104 @@ from shardsched.rpc.protocol import MetricFamily
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # An inventory may have any number of custom classes.
 _CLASSES_PER_SHARD = 50
-_MISTAKES_PER_KIND = 50
+_MAX_WARNINGS_PER_KIND = 50
 
 
-class _Gathered:
+class _FamilyCollector:
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
     def collect(self) -> Iterator[Metric]:
         for family in self._families:
-            # They would double the counters' series, and Prometheus's text format has no use for them.
+            # The `_created` samples would double the number of series, and Prometheus's text format does not use them.
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family
 
 
-def render(observer: StatusCollector, own: RouterMetrics) -> bytes:
-    health, settings = observer.health(), observer.settings()
+def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
+    health, settings = collector.health(), collector.settings()
     families = [
         _gauge("database_up", "Whether this router can read the ledger.", [], [((), not health.database)]),
         _gauge("broker_up", "Whether this router can send to the broker.", [], [((), not health.broker)]),
     ]
     if not health.database:
-        families += _of_workers(observer.worker_metrics())
-        if survey := observer.survey():
-            families += _of_ledger(survey, settings)
+        families += _worker_metrics(collector.worker_metrics())
+        if deployment := collector.survey():
+            families += _ledger_metrics(deployment, settings)
     registry = CollectorRegistry()
-    registry.register(_Gathered([*own.collect(), *families]))
+    registry.register(_FamilyCollector([*router_metrics.collect(), *families]))
     return generate_latest(registry)
 
 
-def _of_ledger(survey: Survey, settings: Settings) -> Iterator[Metric]:
-    for name, meaning, field in (
+def _ledger_metrics(deployment: Survey, settings: Settings) -> Iterator[Metric]:
+    for name, help_text, field in (
         ("hosts", "Hosts in the shard.", "hosts"),
         ("hosts_disabled", "Hosts in the shard that are disabled.", "disabled"),
-        ("workers", "Workers that hold a lease on the shard.", "workers"),
+        ("workers", "Live workers of the shard.", "workers"),
         ("instances", "Instances on the shard's hosts.", "instances"),
     ):
-        yield _gauge(name, meaning, ["shard"], (([each.shard], getattr(each, field)) for each in survey.shards))
-    for name, meaning in (
+        yield _gauge(name, help_text, ["shard"], (([each.shard], getattr(each, field)) for each in deployment.shards))
+    for name, help_text in (
         ("capacity", "What the shard's hosts can hold of a resource class, with overcommit and disabled hosts."),
         ("used", "What instances take of a resource class."),
     ):
         amounts = (
             ([each.shard, resource], getattr(each, name).get(resource, 0))
-            for each in survey.shards
+            for each in deployment.shards
             for resource in sorted(each.capacity, key=lambda it: (it.startswith("CUSTOM_"), it))[:_CLASSES_PER_SHARD]
         )
-        yield _gauge(f"resource_{name}", meaning, ["shard", "resource"], amounts)
-    yield from _of_claims(survey)
-    queue = survey.queue
+        yield _gauge(f"resource_{name}", help_text, ["shard", "resource"], amounts)
+    yield from _claim_metrics(deployment)
+    queue = deployment.queue
     states = ((["waiting"], queue.waiting), (["gathering"], queue.gathering))
     yield _gauge("queue_requests", "Submitted requests that are in the queue.", ["status"], states)
-    for name, meaning, value in (
+    for name, help_text, value in (
         ("queue_oldest_seconds", "How long the oldest request in the queue has waited.", queue.oldest_seconds),
         ("queue_holding", "Queued requests for which room is held.", queue.holding),
         ("queue_unsent", "Transactions whose notifications are still to be sent.", queue.unsent),
         ("preemption_victims_leaving", "Victims that have not been released yet.", queue.leaving),
     ):
-        yield _gauge(name, meaning, [], [((), value)])
-    running = Counter((process.role, process.version) for process in survey.processes)
+        yield _gauge(name, help_text, [], [((), value)])
+    running = Counter((process.role, process.version) for process in deployment.processes)
     yield _gauge("processes", "Routers and workers that are running.", ["role", "version"], running.items())
-    found = warnings.find(survey, settings)
+    found = warnings.find(deployment, settings)
     named = Counter(
         (kind, subject)
         for kind in warnings.KINDS
-        for subject in [mistake.subject for mistake in found if mistake.kind == kind][:_MISTAKES_PER_KIND]
+        for subject in [warning.subject for warning in found if warning.kind == kind][:_MAX_WARNINGS_PER_KIND]
     )
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], named.items())
 
 
-def _of_claims(survey: Survey) -> Iterator[Metric]:
-    pending = {each.shard: each for each in survey.unconfirmed}
-    for name, meaning, field in (
+def _claim_metrics(deployment: Survey) -> Iterator[Metric]:
+    pending = {each.shard: each for each in deployment.unconfirmed}
+    for name, help_text, field in (
         ("leases", "Instances whose lease is not yet confirmed.", "leases"),
         ("moves", "Moves to the shard that are neither confirmed nor reverted.", "moves"),
         ("oldest_move_seconds", "For how long the oldest of those moves has lasted.", "oldest_move_seconds"),
     ):
-        values = (([each.shard], getattr(pending.get(each.shard), field, 0)) for each in survey.shards)
-        yield _gauge(name, meaning, ["shard"], values)
-    labels, quotas = ["project", "resource"], survey.budget.rows()
+        values = (([each.shard], getattr(pending.get(each.shard), field, 0)) for each in deployment.shards)
+        yield _gauge(name, help_text, ["shard"], values)
+    labels, quotas = ["project", "resource"], deployment.quota_usage.rows()
     yield _gauge("quota_used", "What a project holds of a limited class.", labels, ((r[:2], r[2]) for r in quotas))
     yield _gauge("quota_limit", "The most that a project may hold.", labels, ((r[:2], r[3]) for r in quotas))
 
 
-def _of_workers(answers: Mapping[LiveWorker, list[MetricFamily] | None]) -> Iterator[Metric]:
-    heard = (((worker.shard, worker.name), families is not None) for worker, families in answers.items())
-    yield _gauge("worker_up", "Whether a worker that holds a lease answered this scrape.", ["shard", "worker"], heard)
+def _worker_metrics(answers: Mapping[LiveWorker, list[MetricFamily] | None]) -> Iterator[Metric]:
+    is_up = (((worker.shard, worker.name), families is not None) for worker, families in answers.items())
+    yield _gauge("worker_up", "Whether a registered worker answered this scrape.", ["shard", "worker"], is_up)
     merged: dict[str, Metric] = {}
     for worker, families in answers.items():
-        who = {"shard": worker.shard, "worker": worker.name}
-        for name, meaning, kind, samples in families or ():
-            family = merged.setdefault(name, Metric(name, meaning, kind))
+        worker_labels = {"shard": worker.shard, "worker": worker.name}
+        for name, help_text, kind, samples in families or ():
+            family = merged.setdefault(name, Metric(name, help_text, kind))
             for sample, labels, value in samples:
-                family.add_sample(sample, who | labels, value)
+                family.add_sample(sample, worker_labels | labels, value)
     yield from merged.values()
 
 
-def _gauge(name: str, meaning: str, labels: Sequence[str], values: Iterable[tuple[Sequence[str], float]]) -> Metric:
-    family = GaugeMetricFamily(f"shardsched_{name}", meaning, labels=labels)
+def _gauge(name: str, help_text: str, labels: Sequence[str], values: Iterable[tuple[Sequence[str], float]]) -> Metric:
+    family = GaugeMetricFamily(f"shardsched_{name}", help_text, labels=labels)
     for label_values, value in values:
         family.add_metric(label_values, value)
     return family

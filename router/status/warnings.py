@@ -1,4 +1,4 @@
-"""Mistakes in sharding that stop nothing, and so would go unseen."""
+"""Finds mistakes in sharding that cause no error, and so would otherwise go unnoticed."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
@@ -30,35 +30,38 @@ KINDS: Final = (
     "versions_differ",
     "settings_differ",
 )
-_NAMED_AT_MOST: Final = 10
+_MAX_HOSTS_NAMED: Final = 10
 _STALE_SECONDS: Final = 60
 
 
 class ShardingWarning(msgspec.Struct, frozen=True):
-    """`subject` is the shard, host or aggregate at fault, or else `routers`, `processes`, `nova` or empty."""
+    """One warning.
+
+    `subject` is the shard, host or aggregate concerned, or else `routers`, `processes`, `nova` or empty.
+    """
 
     kind: str
     subject: str
     message: str
 
 
-class Survey(NamedTuple):
-    """The deployment as its ledger shows it. `doubled` has a warning for each host that is in several shards.
+class DeploymentStatus(NamedTuple):
+    """The deployment as its ledger shows it. `mirror` is None outside Nova mode.
 
-    `mirror` is None outside Nova mode.
+    `multi_shard_hosts` has a warning for each host that is in several shards.
     """
 
     shards: list[ShardSummary]
     aggregates: tuple[Aggregate, ...]
-    doubled: Mapping[str, str]
+    multi_shard_hosts: Mapping[str, str]
     processes: list[ProcessInfo]
     mirror: MirrorStatus | None
-    budget: QuotaUsage
+    quota_usage: QuotaUsage
     unconfirmed: Sequence[Unconfirmed]
     queue: QueueSummary
 
     @classmethod
-    def of(cls, ledger: Ledger, settings: Settings) -> "Survey":
+    def of(cls, ledger: Ledger, settings: Settings) -> "DeploymentStatus":
         processes = ledger.processes.running()
         routed = (
             *destinations(settings.router.routes).values(),
@@ -66,11 +69,11 @@ class Survey(NamedTuple):
         )
         named = {*settings.rules.shards, *(shard for shards in routed for shard in shards)}
         shards, aggregates = ledger.summaries(sorted(named)), ledger.shard_aggregates()
-        doubled = ledger.hosts_in_several_shards()
+        multi_shard_hosts = ledger.hosts_in_several_shards()
         status = ledger.mirror.status()
         mirror = status if ledger.mirrored or status.last_started else None
-        budget = ledger.budget(settings.router.quotas)
-        return cls(shards, aggregates, doubled, processes, mirror, budget, ledger.unconfirmed(), ledger.queue.summary())
+        quota_usage = ledger.budget(settings.router.quotas)
+        return cls(shards, aggregates, multi_shard_hosts, processes, mirror, quota_usage, ledger.unconfirmed(), ledger.queue.summary())
 
     @property
     def routers(self) -> list[ProcessInfo]:
@@ -81,7 +84,7 @@ class Survey(NamedTuple):
 
 
 def destinations(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
-    """The shards of each route that a request can come to. The name '' is for requests that match none."""
+    """Return the shards of each reachable route. The name '' stands for requests that match no route."""
     found = {}
     for route in routes:
         found[route.name] = (*route.shards, *route.fallback)
@@ -90,98 +93,102 @@ def destinations(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
     return found | {"": (DEFAULT_SHARD,)}
 
 
-def find(survey: Survey, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
-    """`as_running` takes the routes of the routers that run, if any do, since this machine's files may have none."""
-    tables = [router.routes for router in survey.routers if as_running] or [destinations(settings.router.routes)]
+def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
+    """Return the warnings.
+
+    With `as_running`, use the running routers' routes, because this machine's files may have none.
+    """
+    tables = [router.routes for router in deployment.routers if as_running] or [destinations(settings.router.routes)]
     found = [
-        *_in_routes(survey, tables),
-        *_in_aggregates(survey, settings),
-        *(ShardingWarning("host_in_several_shards", host, warning) for host, warning in survey.doubled.items()),
-        *(_in_mirror(survey, survey.mirror) if survey.mirror else ()),
-        *_among_processes(survey),
+        *_in_routes(deployment, tables),
+        *_in_aggregates(deployment, settings),
+        *(ShardingWarning("host_in_several_shards", host, warning) for host, warning in deployment.doubled.items()),
+        *(_in_mirror(deployment, deployment.mirror) if deployment.mirror else ()),
+        *_among_processes(deployment),
     ]
     listed = []
     for kind in KINDS:
-        alike = [mistake for mistake in found if mistake.kind == kind]
+        same_kind = [warning for warning in found if warning.kind == kind]
         # One wrong aggregate can put thousands of hosts in two shards.
-        most = _NAMED_AT_MOST if kind == "host_in_several_shards" else len(alike)
-        listed += alike[:most]
-        if alike[most:]:
-            listed.append(ShardingWarning(kind, "", f"{len(alike) - most:,} more hosts are in several shards"))
+        limit = _MAX_HOSTS_NAMED if kind == "host_in_several_shards" else len(same_kind)
+        listed += same_kind[:limit]
+        if same_kind[limit:]:
+            listed.append(ShardingWarning(kind, "", f"{len(same_kind) - limit:,} more hosts are in several shards"))
     return listed
 
 
-def _in_routes(survey: Survey, tables: Sequence[Mapping[str, Sequence[str]]]) -> Iterator[ShardingWarning]:
-    stocked = [summary.shard for summary in survey.shards if summary.hosts]
-    for summary in survey.shards:
+def _in_routes(deployment: DeploymentStatus, tables: Sequence[Mapping[str, Sequence[str]]]) -> Iterator[ShardingWarning]:
+    shards_with_hosts = [summary.shard for summary in deployment.shards if summary.hosts]
+    for summary in deployment.shards:
         shard = summary.shard
         routes = sorted({name for table in tables for name, shards in table.items() if shard in shards})
-        if summary.hosts and not routes and not _fault_in(shard):
+        if summary.hosts and not routes and not _shard_name_error(shard):
             message = f"no route reaches the shard {shard}, so its hosts take only requests that name them"
             yield ShardingWarning("unreached_shard", shard, f"{message}; add a route with `shard = {shard}`")
         elif not summary.hosts and (named := [name for name in routes if name]):
-            lead = f"the route {named[0]} leads" if len(named) == 1 else f"the routes {', '.join(named)} lead"
-            mend = suggestion(shard, stocked) or f"; put some in an aggregate with `{SHARD_KEY}: {shard}`"
-            yield ShardingWarning("empty_shard", shard, f"{lead} to the shard {shard}, which has no hosts{mend}")
+            subject = f"the route {named[0]} leads" if len(named) == 1 else f"the routes {', '.join(named)} lead"
+            advice = suggestion(shard, shards_with_hosts) or f"; put some in an aggregate with `{SHARD_KEY}: {shard}`"
+            yield ShardingWarning("empty_shard", shard, f"{subject} to the shard {shard}, which has no hosts{advice}")
 
 
-def _in_aggregates(survey: Survey, settings: Settings) -> Iterator[ShardingWarning]:
-    for aggregate in survey.aggregates:
-        if fault := _fault_in(aggregate.metadata[SHARD_KEY]):
+def _in_aggregates(deployment: DeploymentStatus, settings: Settings) -> Iterator[ShardingWarning]:
+    for aggregate in deployment.aggregates:
+        if error := _shard_name_error(aggregate.metadata[SHARD_KEY]):
             yield ShardingWarning(
-                "bad_shard_name", aggregate.name, f"on the aggregate {quoted(aggregate.name)}, {fault}"
+                "bad_shard_name", aggregate.name, f"on the aggregate {quoted(aggregate.name)}, {error}"
             )
-    for shard in sorted({aggregate.metadata[SHARD_KEY] for aggregate in survey.aggregates}):
-        for warning in resolve(settings.rules, shard, survey.aggregates).warnings:
+    for shard in sorted({aggregate.metadata[SHARD_KEY] for aggregate in deployment.aggregates}):
+        for warning in resolve(settings.rules, shard, deployment.aggregates).warnings:
             yield ShardingWarning("bad_conf_metadata", shard, f"in the shard {shard}, {warning}")
 
 
-def _in_mirror(survey: Survey, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
-    told = set(survey.doubled.values())
-    yield from (ShardingWarning("bad_in_nova", "nova", warning) for warning in mirror.warnings if warning not in told)
+def _in_mirror(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
+    reported = set(deployment.doubled.values())
+    yield from (ShardingWarning("bad_in_nova", "nova", warning) for warning in mirror.warnings if warning not in reported)
     yield from (
-        ShardingWarning("dead_cell", cell, f"leaving out the hosts of {why}") for cell, why in mirror.dead_cells.items()
+        ShardingWarning("dead_cell", cell, f"leaving out the hosts of {cause}") for cell, cause in mirror.dead_cells.items()
     )
-    # Before the switch nothing keeps it fresh, and nothing depends on it.
-    if survey.processes and (mirror.error or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
+    # Before the switch to shardsched, nothing refreshes the mirror and nothing depends on it.
+    if deployment.processes and (mirror.error or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
 
 
-def _fault_in(shard: str) -> str | None:
+def _shard_name_error(shard: str) -> str | None:
     try:
         check_shard_name(shard)
-    except InvalidInput as fault:
-        return fault.cause
+    except InvalidInput as error:
+        return error.cause
     return None
 
 
-def _among_processes(survey: Survey) -> Iterator[ShardingWarning]:
-    if split := _split(survey.processes, [process.version for process in survey.processes]):
-        yield ShardingWarning("versions_differ", "processes", f"processes run different versions: {split}")
-    # Workers of different shards are not peers: each shard may have a file of its own.
-    peers = [("routers", "the routers", survey.routers)]
-    peers += [(each.shard, f"the workers of {each.shard}", survey.workers(each.shard)) for each in survey.shards]
+def _among_processes(deployment: DeploymentStatus) -> Iterator[ShardingWarning]:
+    if differing := _describe_differences(deployment.processes, [process.version for process in deployment.processes]):
+        yield ShardingWarning("versions_differ", "processes", f"processes run different versions: {differing}")
+    # Workers of different shards are not compared, because each shard may have its own file.
+    peers = [("routers", "the routers", deployment.routers)]
+    peers += [(each.shard, f"the workers of {each.shard}", deployment.workers(each.shard)) for each in deployment.shards]
     for subject, who, group in peers:
-        # An option that only some have is a matter of version or plugins, and shows in a list that they all have.
+        # An option that only some processes have comes from a different version or plugin, which is reported
+        # separately.
         shared = sorted(set.intersection(*(set(process.settings) for process in group))) if group else []
-        splits = {name: _split(group, [process.settings[name] for process in group]) for name in shared}
-        if differences := [f"{name} is {split}" for name, split in splits.items() if split]:
-            message = f"{who} have different settings: {'; '.join(differences)}. Mend the files, and send SIGHUP"
+        by_option = {name: _describe_differences(group, [process.settings[name] for process in group]) for name in shared}
+        if differences := [f"{name} is {differing}" for name, differing in by_option.items() if differing]:
+            message = f"{who} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
             yield ShardingWarning("settings_differ", subject, message)
-    topics = [process.settings.get("topic", "") for process in survey.processes]
-    if len({router.settings.get("topic") for router in survey.routers}) == 1 and (
-        split := _split(survey.processes, topics)
+    topics = [process.settings.get("topic", "") for process in deployment.processes]
+    if len({router.settings.get("topic") for router in deployment.routers}) == 1 and (
+        differing := _describe_differences(deployment.processes, topics)
     ):
-        yield ShardingWarning("settings_differ", "processes", f"routers and workers use different topics: {split}")
+        yield ShardingWarning("settings_differ", "processes", f"routers and workers use different topics: {differing}")
 
 
-def _split(processes: Sequence[ProcessInfo], values: Sequence[str]) -> str:
-    """Who has which value, or nothing if all agree."""
-    holders: dict[str, list[str]] = {}
+def _describe_differences(processes: Sequence[ProcessInfo], values: Sequence[str]) -> str:
+    """Describe which processes have which value, or return an empty string if they all agree."""
+    names_by_value: dict[str, list[str]] = {}
     for process, value in zip(processes, values, strict=True):
-        holders.setdefault(value, []).append(process.name)
+        names_by_value.setdefault(value, []).append(process.name)
     parts = [
         f"{value or 'empty'} on {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}"
-        for value, names in sorted(holders.items())
+        for value, names in sorted(names_by_value.items())
     ]
     return ", but ".join(parts) if len(parts) > 1 else ""

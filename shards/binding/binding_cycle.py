@@ -27,7 +27,7 @@ class BindingCycle:
 
     def __init__(self, shard: str, framework: Framework, plan: Plan) -> None:
         request = plan.request
-        nodes = {instance: selection.node for instance, selection in zip(request.instances, plan.picks, strict=True)}
+        nodes = {instance: selection.node for instance, selection in zip(request.instances, plan.selections, strict=True)}
         self.plan = plan
         self.claims_lost = threading.Event()
         self._shard, self._binding = shard, Binding(request, MappingProxyType(nodes))
@@ -104,7 +104,7 @@ class BindingCycle:
     def _refusal(self, plugin: object, reason: str) -> Refused:
         name, instances = name_of(plugin), self.plan.request.instances
         message = f"{name} turned down the hosts that shard {self._shard} picked for {instances[0]}: {reason}"
-        picked = len({selection.node.id for selection in self.plan.picks})
+        picked = len({selection.node.id for selection in self.plan.selections})
         return Refused(shard=self._shard, message=message, funnel=(FunnelStep("picked", picked), FunnelStep(name, 0)))
 
 

@@ -89,13 +89,13 @@ class ProposalBuilder:
         except (Conflict, InvalidInput, PluginFailed) as error:
             if isinstance(error, PluginFailed):
                 LOG.exception("Request %r: %s", unit.requests[0].id, error)
-            requeue_on = RequeueOn.CHANGE if isinstance(error, Conflict) else RequeueOn.TIME
+            requeue_on = RequeueOn.ANY_CHANGE if isinstance(error, Conflict) else RequeueOn.BACKOFF
             return Proposal(refusal=Failed.of(error, self._shard), lack=requeue_on)
         finally:
             self._count_nominations(usable, 1)
         if proposal.plans and usable and not self._message.apart:
             self._displace(
-                giving_way(usable, unit.tickets, {selection.node.id for each in proposal.plans for selection in each.picks})
+                giving_way(usable, unit.tickets, {selection.node.id for each in proposal.plans for selection in each.selections})
             )
         return proposal
 
@@ -115,14 +115,14 @@ class ProposalBuilder:
             return proposal
 
     def _handle_no_fit(self, unit: SchedulingUnit, failure: Stuck) -> Proposal:
-        could_preempt = failure.lack > RequeueOn.FACTS and bool(self._planner.preemptors)
+        could_preempt = failure.lack > RequeueOn.HOST_CHANGE and bool(self._planner.preemptors)
         no_fit, ids = failure.no_fit, [request.id for request in failure.requests]
         proposal = Proposal(
             refusal=failure.no_fit.to_refusal(failure.requests[0]),
             # After any change, fewer victims may be needed or a disruption budget may allow more.
-            lack=max(failure.lack, RequeueOn.CHANGE) if could_preempt else failure.lack,
+            lack=max(failure.lack, RequeueOn.ANY_CHANGE) if could_preempt else failure.lack,
             stuck=tuple(ids),
-            binds_kind=failure.lack <= RequeueOn.ROOM,
+            binds_kind=failure.lack <= RequeueOn.FREE_CAPACITY,
             could_preempt=could_preempt,
             could_reserve=failure.could_reserve,
             holds_in_vain=self._has_stale_nomination(unit),
@@ -155,8 +155,8 @@ class ProposalBuilder:
         """Propose to nominate the capacity, and keep it from the later units as the ledger soon will."""
         hosts = self._state.hosts
         # An amount cannot keep specific CPUs, pages and devices free, so a node with a topology is set aside whole.
-        whole_nodes = sorted({*whole_nodes, *(selection.node.id for plan in plans for selection in plan.picks if selection.node.topology)})
-        nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.picks]
+        whole_nodes = sorted({*whole_nodes, *(selection.node.id for plan in plans for selection in plan.selections if selection.node.topology)})
+        nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
         whole = filter(None, map(hosts.node_with, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
         for node, amounts in nominated:
@@ -183,7 +183,7 @@ class ProposalBuilder:
         """
         hosts = self._state.hosts
         for plan in plans:
-            for selection in plan.picks:
+            for selection in plan.selections:
                 if plan.request.group:
                     hosts.group(plan.request).add(plan.request.group, selection.node.host)
                     hosts.group(plan.request).shard_of.setdefault(selection.node.host, "another")

@@ -5,7 +5,7 @@ import ipaddress
 import numpy as np
 
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.engine.filters.terms import terms_of
+
 from shardsched.model.fleet import Node
 from shardsched.model.request import Request
 

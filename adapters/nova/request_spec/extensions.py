@@ -7,7 +7,6 @@ import msgspec
 
 from shardsched.adapters.nova.request_spec import constraints
 from shardsched.adapters.nova.request_spec.cloud import Unsupported
-from shardsched.api.validation.constraints import check_constraints
 from shardsched.api.validation.runtime_classes import RuntimeClasses, overhead_of
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.request import Request
@@ -53,7 +52,7 @@ def apply_extensions(request: Request) -> Request:
                     raise Unsupported(f"the {noun} {quoted(key)} is not known{hint}")
                 try:
                     request = known[key](request, (value,) if isinstance(value, str) else value)
-                    check_constraints(request)
+                    CONSTRAINTS.validate(request)
                 except InvalidInput as error:
                     raise Unsupported(f"the {noun} {quoted(key)} is not valid: {error.cause}") from None
     return request

@@ -40,7 +40,7 @@ def require_ready(ledger: Ledger, settings: NovaSettings) -> None:
         raise Unreachable(str(error)) from None
     ledger.mirror.wait_for_pass(time.monotonic() + _MIRROR_TIMEOUT_SECONDS)
     shards, backoff = ledger.shard_names(), Backoff(0.1, deadline=time.monotonic() + _WORKERS_TIMEOUT_SECONDS)
-    while not shards <= (served := {worker.shard for worker in ledger.leases.roster().workers}):
+    while not shards <= (served := {worker.shard for worker in ledger.workers.roster().workers}):
         if not backoff.pause():
             if served:
                 return

@@ -15,7 +15,6 @@ from shardsched.conf.settings import RouterSettings
 from shardsched.db.claims.holds import Hold, Holds
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
-from shardsched.model.labels.domain_rules import has_hard_rules
 from shardsched.model.numa.guest import Guest
 from shardsched.model.request import Request
 
@@ -174,9 +173,9 @@ class DestinationSelector:
                 raise NodesUnusable(())
             holds, chosen = self._claim(call, translation, found)
         # Nova claims an alternate without asking again, and its late group check does not know these constraints.
-        gives_alternates = call.wants_alternates and not has_hard_rules(translation.request)
+        gives_alternates = call.wants_alternates and not dependencies_of(translation.request).restrict_domains
         # Nova also cannot be told which of an alternate's providers have devices near the guest's cells.
-        gives_alternates = gives_alternates and not (translation.terms.device_offers and call.spec.numa_topology.cells)
+        gives_alternates = gives_alternates and not (translation.overrides.provider_devices and call.spec.numa_topology.cells)
         choices = [
             [choice, *(_alternates(translation, each) if gives_alternates else ())]
             for choice, each in zip(chosen, holds, strict=True)
@@ -225,7 +224,7 @@ class DestinationSelector:
 
 
 def _alternates(translation: Translation, holds: Hold) -> list[Choice]:
-    offers = translation.terms.offers
+    offers = translation.overrides.provider_slots
     nodes = [node for node in holds.alternates if offers is None or node.uuid in offers]
     return [Choice(node, translation.allocations([node.uuid])[0]) for node in nodes]
 

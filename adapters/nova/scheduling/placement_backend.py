@@ -59,13 +59,13 @@ class PlacementBackend:
         return f"The hosts of {count} whose database does not answer were left out." if dead else ""
 
     def check_hosts(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
-        if translation.terms.rebuild:
+        if translation.is_rebuild:
             return holds
         nodes = [node for each in holds for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
         unusable = {
             host
             for host, reason in self._services.find_unavailable(nodes).items()
-            if reason is not Unavailable.FORCED_DOWN or not translation.terms.forced
+            if reason is not Unavailable.FORCED_DOWN or Waiver.FORCED_HOST not in translation.overrides.waivers
         }
         if unusable:
             self._request_sync()
@@ -110,7 +110,7 @@ class PlacementBackend:
                     "this repeats a request that is placed, and its ports' providers are not on record"
                 )
             return [_as_request(self._writer.holdings(each.instance, call.deadline).shares) for each in holds]
-        offers, nodes = translation.terms.offers, [each.node.uuid for each in holds]
+        offers, nodes = translation.overrides.provider_slots, [each.node.uuid for each in holds]
         if offers is not None and (gone := set(nodes) - offers.keys()):
             raise Lost(list(gone))
         guests = [each.guest for each in holds]

@@ -1,5 +1,5 @@
 from shardsched.engine import HostTable, Vector, Weigher
-from shardsched.engine.filters.terms import terms_of
+
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 

@@ -63,10 +63,10 @@ def plan(args: Namespace) -> int:
 
 def _require_foreseeable(boot: Request, *, has_kinds: bool) -> None:
     """Only Placement and the computes know what a host that Nova does not have yet would offer."""
-    if boot.terms and (boot.terms.offers is not None or boot.terms.guest):
+    if boot.overrides.provider_slots is not None or boot.overrides.guest:
         cause = "`plan` cannot foresee the NUMA cells, PCI devices or nested providers that this flavor needs"
         raise InvalidInput(f"{cause}; `capacity` says how many fit now")
-    if boot.terms and has_kinds and any(not within.barred for within in boot.terms.within):
+    if has_kinds and any(rule.field == "aggregate" and not rule.negate for rule in boot.overrides.node_rules):
         raise InvalidInput("this boot needs a zone or an aggregate of Nova's, and the hosts of --kinds are in none")
 
 

@@ -69,7 +69,7 @@ class Cloud:
 
     def place(self, translation):
         outcome = self.engine.decide(translation.request)
-        return outcome if isinstance(outcome, Refused) else [pick.node.name for pick in outcome.picks]
+        return outcome if isinstance(outcome, Refused) else [pick.node.name for pick in outcome.selections]
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_each_instance_sees_those_before_it_although_the_compute_has_not(cloud):
 
 def test_the_instance_limit_goes_by_what_the_compute_reports(cloud):
     nearly = cloud({"a": {"stats": '{"num_instances": "49"}'}}, "enabled_filters = NumInstancesFilter")
-    assert nearly.engine.decide(nearly.translate(spec()).request).picks[0].instance_limit == 1
+    assert nearly.engine.decide(nearly.translate(spec()).request).selections[0].instance_limit == 1
     assert nearly.place(nearly.translate(spec())).funnel[-1].step == "NumInstancesFilter"
 
 

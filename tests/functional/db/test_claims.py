@@ -65,7 +65,7 @@ def test_nothing_is_claimed_past_the_deadline_or_after_a_revocation(cloud):
     worker = StaleWorker(cloud)
     with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"), seconds=-0.01)
-    cloud.ledger.leases.revoke(cloud.ledger.leases.current(worker.lease))
+    cloud.ledger.workers.revoke(cloud.ledger.workers.current(worker.lease))
     with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"))
     assert cloud.placed() == {}

@@ -50,7 +50,7 @@ def test_the_claim_turns_down_plans_that_were_made_on_stale_state(deploy, databa
     cloud, dice, verdicts = deploy(database_url), random.Random(0), Counter()
     cloud.client.report({"hosts": HOSTS})
     ledger, rules = cloud.ledger, resolve(cloud.loaded.settings.rules, "default", ()).rules
-    lease = ledger.leases.acquire("default", "racer")
+    lease = ledger.workers.acquire("default", "racer")
     for turn in range(12):
         view, plans = ledger.view("default"), []
         for racer in range(5):

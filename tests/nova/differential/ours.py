@@ -81,7 +81,7 @@ class Ours:
         nodes = []
         while isinstance(plan := engine.decide(translation.request), Plan):
             engine.withdraw(plan)
-            nodes.append(plan.picks[0].node)
+            nodes.append(plan.selections[0].node)
             translation = translation.without([nodes[-1].uuid])
         return Outcome([node.name for node in nodes], trial.best[0].score if trial.fits else None, trial.message)
 

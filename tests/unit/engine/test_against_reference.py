@@ -145,20 +145,20 @@ class Story:
             self.seen[outcome.funnel[-1].step] += 1
             return
         together = (request.group and request.group.policy == "affinity") or request.affinity
-        assert trial.best[0].host == outcome.picks[0].node.host
-        for position, pick in enumerate(outcome.picks):
+        assert trial.best[0].host == outcome.selections[0].node.host
+        for position, pick in enumerate(outcome.selections):
             scores = reference.scores(request)
             assert pick.node.id in scores
             # The first pick of several under affinity is made among the hosts that can take them all.
-            if position or len(outcome.picks) == 1 or not together:
+            if position or len(outcome.selections) == 1 or not together:
                 assert scores[pick.node.id] == pytest.approx(max(scores.values()))
                 if not position:
                     assert trial.best[0].score == pytest.approx(max(scores.values()))
                     assert trial.funnel[-1].left == len(scores)
             reference.add(pick.node, request)
-        taken = {pick.node.host for pick in outcome.picks}
+        taken = {pick.node.host for pick in outcome.selections}
         others = [scores[node.id] for node in reference.nodes if node.id in scores and node.host not in taken]
-        alternates = [scores[node.id] for node in outcome.picks[-1].alternates]
+        alternates = [scores[node.id] for node in outcome.selections[-1].alternates]
         assert alternates == pytest.approx(sorted(others, reverse=True)[:2])
         self.plans.append(outcome)
         self.seen["placed"] += 1
@@ -333,7 +333,7 @@ class ConstrainedStory(Story):
                 is_node_unchanged=self.hosts.nodes[self.hosts.row_of(pick.node)] is pick.node,
             )
             for plan in self.plans
-            for name, pick in zip(plan.request.instances, plan.picks, strict=True)
+            for name, pick in zip(plan.request.instances, plan.selections, strict=True)
         ]
         found = find_violations(residents, {"s": self.hosts.nodes})
         self.seen.update(f"breach of {breach.rule}" for breach in found)

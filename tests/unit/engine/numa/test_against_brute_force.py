@@ -102,7 +102,7 @@ def test_the_fit_agrees_with_brute_force(seed):
             assert isinstance(outcome, Plan) == reference.fits(asked), case
             outcomes[type(outcome).__name__] += 1
             if isinstance(outcome, Plan):
-                (pick,) = outcome.picks
+                (pick,) = outcome.selections
                 assert pick.assignment is None or reference.accepts(asked, pick.assignment), case
                 assert admits(pick, before, outcome.request.resources), case
                 plans[name], reference.held[name] = outcome, (asked, pick.assignment)

@@ -1,4 +1,4 @@
-"""Putting entries in the order that the `[queue] order` plugin gives."""
+"""Sorts queue entries with the plugin that `[queue] order` names."""
 
 import logging
 import time
@@ -13,13 +13,13 @@ from shardsched.router.queue.entry import QueueEntry
 
 LOG = logging.getLogger(__name__)
 
-# Counting every project's use scans the claims. If that is slow, it may take only a small share of the time.
+# Counting every project's usage scans the claims. If a scan is slow, its result is reused for this many times as long.
 _QUICK_SECONDS = 0.05
-_KEPT_TIMES_AS_LONG = 20
+_REUSE_FACTOR = 20
 
 
-class Ordering:
-    """If the plugin fails, higher priority goes first, and then older."""
+class QueueSorter:
+    """Calls the queue-order plugin. If the plugin fails, entries are sorted by priority and then by age."""
 
     def __init__(self, name: str, rules: Rules, read_use: Callable[[], ProjectUse]) -> None:
         self._name, self._read_use = name, read_use
@@ -31,10 +31,10 @@ class Ordering:
             self._plugin = plugins.installed(plugins.PLUGINS).classes[name](rules)
         except Exception as error:
             self._plugin = None
-            self._blame(error)
+            self._log_failure(error)
         self.takes_turns = hasattr(self._plugin, "take_turns")
 
-    def arrange(self, entries: Sequence[QueueEntry]) -> list[QueueEntry]:
+    def sort(self, entries: Sequence[QueueEntry]) -> list[QueueEntry]:
         if len(entries) < 2:
             return list(entries)
         use = self._use() if self.takes_turns and len({entry.waiter.project for entry in entries}) > 1 else None
@@ -47,22 +47,22 @@ class Ordering:
             turns: Iterable[Waiter] = self._plugin.take_turns([entry.waiter for entry in ordered], use)
             return [*(left.pop(waiter.number) for waiter in turns), *left.values()]
         except Exception as error:
-            self._blame(error)
+            self._log_failure(error)
             return sorted(entries, key=lambda entry: (-entry.waiter.priority, entry.number))
 
-    def placed(self, waiter: Waiter) -> None:
+    def record_placed(self, waiter: Waiter) -> None:
         if self.takes_turns:
             self._used.setdefault(waiter.project, Counter()).update(waiter.demand)
 
     def _use(self) -> ProjectUse:
-        if (began := time.monotonic()) >= self._stale_at:
+        if (started := time.monotonic()) >= self._stale_at:
             capacity, used = self._read_use()
             self._capacity, self._used = Counter(capacity), {project: Counter(each) for project, each in used.items()}
-            seconds = time.monotonic() - began
-            self._stale_at = began + (seconds > _QUICK_SECONDS) * seconds * _KEPT_TIMES_AS_LONG
+            seconds = time.monotonic() - started
+            self._stale_at = started + (seconds > _QUICK_SECONDS) * seconds * _REUSE_FACTOR
         return ProjectUse(self._capacity, self._used)
 
-    def _blame(self, error: Exception) -> None:
+    def _log_failure(self, error: Exception) -> None:
         if not self._has_failed:
             LOG.error("Ordering the queue by priority and age: %s", PluginFailed.blaming(self._name, error))
         self._has_failed = True
