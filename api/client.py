@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import msgspec
 
-from shardsched.api.validation.resize import new_id
 from shardsched.model import limits
 from shardsched.model.decision import Decision, Explanation, Failed
 from shardsched.model.errors import Conflict, ErrorCode, InvalidInput, SchedulerError, Unreachable
 from shardsched.model.history import Account
 from shardsched.model.inventory import Inventory
 from shardsched.model.listings import Allocation, HostCpus, HostRow, Page, Released, Removed, Reported, all_rows
+from shardsched.model.names import new_id
 from shardsched.model.queue.tickets import Ticket
 from shardsched.model.request import Flavor, Request
 from shardsched.rpc import protocol

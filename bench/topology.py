@@ -129,7 +129,7 @@ def allocated(hosts, pods, policy, seed):
     rules = Rules((), ("FragmentationWeigher",) * (policy == "fragmentation"), OPTIONS, alternates=0, random_seed=seed)
     engine = Engine("bench", table_of(hosts), rules)
     if policy == "best fit":
-        engine.lineup.weighers.append(BestFit(rules))
+        engine.framework.weighers.append(BestFit(rules))
     placed = (pod for number, pod in enumerate(arrivals) if isinstance(engine.decide(named(pod, number)), Plan))
     return 100 * sum(map(gpu_milli, placed)) / capacity
 

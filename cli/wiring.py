@@ -94,15 +94,15 @@ def _open_local_client(settings: Settings) -> Iterator[Client]:
     with open_ledger(settings) as ledger, _open_local_router(settings, ledger) as router:
         endpoint = Endpoint(router, ledger, lambda: settings.rules)
         channel = _DirectChannel(endpoint, lambda: _run_queue(settings, ledger, router))
-        yield Client._over(channel)
+        yield Client._from_channel(channel)
         channel.run_queue_if_needed()
 
 
 @contextmanager
 def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
-    from shardsched.shards.local import LocalWorkers
     from shardsched.shards.framework_cache import require_usable
+    from shardsched.shards.local import LocalWorkers
 
     require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
     with (
@@ -116,15 +116,15 @@ def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
     """Try to place the queued requests. An error is only a warning, because the command's own work is done."""
     try:
         if ledger.queue.has_open():
-            from shardsched.router.queue.runner import Runner
+            from shardsched.router.queue.runner import QueueRunner
 
             ledger.queue.expire()
-            runner = Runner(router, ledger, settings.rules)
-            runner.run_out()
+            runner = QueueRunner(router, ledger, settings.rules)
+            runner.run_until_idle()
             if runner.placed:
                 messages.note(f"The queue ran, and placed {runner.placed:,} request{'s' * (runner.placed > 1)}.")
-        ledger.queue.discard_notices()
-        ledger.queue.forget(settings.router.queue.keep_outcomes)
+        ledger.queue.discard_notifications()
+        ledger.queue.delete_old(settings.router.queue.keep_outcomes)
     except SchedulerError as error:
         messages.warn(f"the queue could not be run: {error}")
 

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from shardsched.conf.parsing.problems import quote_masked
 from shardsched.model import plugins
-from shardsched.model.errors import in_one_message, suggestion
+from shardsched.model.errors import join_messages, suggestion
 from shardsched.model.plugins import DRIVERS, FILTERS, PLUGINS, WEIGHERS, InstalledPlugins, Option
 
 ALL_WEIGHERS: Final = "all_weighers"
@@ -101,7 +101,7 @@ def _validate_names(names: Iterable[str], group: str, noun: str) -> tuple[str, .
     installed = catalog().plugins_by_group
     names = tuple(dict.fromkeys(names))
     if unusable_names := [name for name in names if name not in installed[group].classes]:
-        raise ValueError(in_one_message(_explain_unusable(name, installed, group, noun) for name in unusable_names))
+        raise ValueError(join_messages(_explain_unusable(name, installed, group, noun) for name in unusable_names))
     return names
 
 

@@ -56,5 +56,5 @@ def _find_matcher_error(name: str, patterns: tuple[str, ...]) -> str | None:
     except ValueError as error:
         return str(error) or "the matcher rejects these values"
     except Exception as error:  # A plugin can raise any exception.
-        return str(PluginFailed.blaming(name, error))
+        return str(PluginFailed.from_error(name, error))
     return None

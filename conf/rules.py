@@ -62,7 +62,7 @@ def resolve(rules: RuleSettings, shard: str, aggregates: Iterable[Aggregate], pr
         profile=options.pop("profile"),
         pool_sizes=None if pool_sizes == PoolSizes() else pool_sizes,
         options=options,
-        rehearsal=rules.rehearsal,
+        is_dry_run=rules.rehearsal,
     )
     return ShardRules(resolved_rules, settings, tuple(warnings))
 

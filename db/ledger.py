@@ -1,9 +1,6 @@
 """The ledger's interface to the rest of the product. Each method is one transaction or read, and is idempotent."""
 
 import copy
-from shardsched.db.claims import expiry
-from shardsched.db.affinity import groups
-from shardsched.db.affinity import related_instances as related
 import functools
 import itertools
 import time
@@ -12,10 +9,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from shardsched.db import scratch
-from shardsched.db.affinity import related_instances
+from shardsched.db.affinity import groups
+from shardsched.db.affinity import related_instances as related
 from shardsched.db.affinity.host_label_cache import HostLabelCache
 from shardsched.db.affinity.member_cache import MemberCache
-from shardsched.db.claims import adopt, commit, confirm, insert, quotas, release, status
+from shardsched.db.claims import adopt, commit, confirm, expiry, insert, quotas, release, status
 from shardsched.db.claims.holds import Holds
 from shardsched.db.claims.provisional import ProvisionalClaims
 from shardsched.db.feed.shard_view import ShardView
@@ -109,7 +107,7 @@ class Ledger:
         if call is None:
             return self
         ledger = copy.copy(self)
-        ledger._database = self._database.checked_by(functools.partial(cancellation.require_wanted, token=call))
+        ledger._database = self._database.checked_by(functools.partial(cancellation.require_not_cancelled, token=call))
         return ledger
 
     def cancel(self, calls: Sequence[str]) -> None:
@@ -129,7 +127,7 @@ class Ledger:
 
         The `last` batch's cache is reused while it is young, except in a mirror, where it would seldom be valid.
         """
-        if last and not self.mirrored and time.monotonic() < last.made_at + _MEMBER_CACHE_SECONDS:
+        if last and not self.mirrored and time.monotonic() < last.created_at + _MEMBER_CACHE_SECONDS:
             return last
         return MemberCache(self._host_labels)
 
@@ -158,16 +156,16 @@ class Ledger:
         cache = member_cache or self.member_cache()
         result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache))
         if committed := list(itertools.compress(plans, result.accepted)):
-            cache.count_own(committed, token.shard, token.registration.name, token.head)
+            cache.add_committed(committed, token.shard, token.registration.name, token.head)
         return result
 
     def why(self, name: str) -> list[Account]:
         """Return the history of a request or an instance, including its tickets and any preemption of it."""
-        return with_tickets(self.history.why(name), self.queue.concerning(name))
+        return with_tickets(self.history.why(name), self.queue.tickets_for(name))
 
     def disruption_statuses(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
         """Return the status of these disruption budgets, or of all, by `Request.budget_key`."""
-        return self._database.snapshot(lambda connection: disruptions.standings(connection, keys))
+        return self._database.snapshot(lambda connection: disruptions.read_statuses(connection, keys))
 
     def waiting(self) -> list[Waiter]:
         """Return the queued requests, oldest first. Each gang is one waiter, even if it is incomplete."""
@@ -204,11 +202,16 @@ class Ledger:
     def instance_status(self, instance: str, operation: str) -> status.InstanceStatus:
         return self._database.snapshot(lambda connection: status.read(connection, instance, operation))
 
-    def confirm_or_revert(self, action: ConfirmOrRevert, operation: str, instances: Sequence[str]) -> list[HistoryEntry]:
+    def confirm_or_revert(
+        self, action: ConfirmOrRevert, operation: str, instances: Sequence[str]
+    ) -> list[HistoryEntry]:
         """Confirm or revert the instances, which must be distinct. Each returned entry has one instance's decision."""
         self.require_not_mirrored(action)
-        confirm_or_revert = functools.partial(confirm.settle, action=action, operation=operation)
-        parts = (self._database.write(functools.partial(confirm_or_revert, instances=chunk)) for chunk in chunks(instances, 1000))
+        confirm_or_revert = functools.partial(confirm.confirm_or_revert, action=action, operation=operation)
+        parts = (
+            self._database.write(functools.partial(confirm_or_revert, instances=chunk))
+            for chunk in chunks(instances, 1000)
+        )
         return [entry for part in parts for entry in part]
 
     def expire(self, *, record_history: bool) -> int:
@@ -248,7 +251,7 @@ class Ledger:
         self.require_not_mirrored("remove")
         removed = self._database.write_long(lambda it: updates.remove(it, hosts, aggregate_names, set_names))
         if set_names:
-            self.daemon_sets.retire_orphans()
+            self.daemon_sets.release_orphans()
         return removed
 
     def clean_up(self, shard: str) -> None:
@@ -291,7 +294,7 @@ class Ledger:
 
     def shard_aggregates(self) -> tuple[Aggregate, ...]:
         """Return the aggregates that name a shard, with their metadata but not their hosts."""
-        return self._database.snapshot(aggregates.defining)
+        return self._database.snapshot(aggregates.of_shard)
 
     def hosts_in_several_shards(self) -> dict[str, str]:
         """Return a warning for each host whose aggregates name several shards."""

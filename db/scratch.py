@@ -36,7 +36,7 @@ class ScratchDatabase(Database):
             for node_id, node in locked.items():
                 node.usage.add(resources, counts[node_id])
             node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
-            records.announce(connection, locked, locked)
+            records.log_changes(connection, locked, locked)
 
         self.write(write)
 
@@ -49,7 +49,7 @@ class ScratchDatabase(Database):
                 node.usage.nominated = {}
             node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
             connection.execute(schema.reservations.delete())
-            records.announce(connection, locked, locked)
+            records.log_changes(connection, locked, locked)
 
         self.write(write)
 

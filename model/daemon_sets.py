@@ -17,7 +17,11 @@ REQUEST_PREFIX: Final = "daemon-set-"
 
 def instance_name(name: str, host: str) -> str:
     full_name = f"{INSTANCE_PREFIX}{name}@{host}"
-    return full_name if len(full_name) <= limits.NAME_LENGTH else full_name[: limits.NAME_LENGTH - 16] + _digest(full_name.encode())
+    return (
+        full_name
+        if len(full_name) <= limits.NAME_LENGTH
+        else full_name[: limits.NAME_LENGTH - 16] + _digest(full_name.encode())
+    )
 
 
 def set_name(instance: str) -> str:
@@ -29,7 +33,13 @@ def revision(daemon_set: DaemonSet) -> str:
 
     It changes with the instances' size or labels, but not with the choice of hosts.
     """
-    template = (daemon_set.resources, daemon_set.project, daemon_set.labels, daemon_set.runtime_class, daemon_set.priority)
+    template = (
+        daemon_set.resources,
+        daemon_set.project,
+        daemon_set.labels,
+        daemon_set.runtime_class,
+        daemon_set.priority,
+    )
     return REQUEST_PREFIX + _digest(msgspec.json.encode((template, daemon_set.tolerations), order="deterministic"))
 
 

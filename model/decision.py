@@ -38,6 +38,7 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defau
 
 class FunnelStep(msgspec.Struct, frozen=True):
     """One filter in a funnel, and how many hosts were `left` after it."""
+
     step: str
     left: int
 
@@ -58,6 +59,7 @@ class Refused(msgspec.Struct, frozen=True, kw_only=True, tag_field="status", tag
 
 class Failed(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="status", tag="error"):
     """The answer when a request could not be decided."""
+
     error: ErrorCode
     message: str
     shard: str | None = None

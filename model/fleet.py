@@ -69,7 +69,9 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
         return self.used.get(resource_class, 0) + self.nominated.get(resource_class, 0)
 
     def nominate(self, amounts: Mapping[str, int], count: int = 1) -> None:
-        totals = {name: self.nominated.get(name, 0) + amounts.get(name, 0) * count for name in (*self.nominated, *amounts)}
+        totals = {
+            name: self.nominated.get(name, 0) + amounts.get(name, 0) * count for name in (*self.nominated, *amounts)
+        }
         self.nominated = {name: total for name, total in totals.items() if total}
 
     def add(self, resources: Mapping[str, int], count: int = 1) -> None:
@@ -89,7 +91,9 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
 
     def excess(self, inventory: Mapping[str, Resource]) -> dict[str, int]:
         """Return the usage of each resource class that is over capacity."""
-        return {name: used for name, used in self.used.items() if name not in inventory or used > inventory[name].capacity}
+        return {
+            name: used for name, used in self.used.items() if name not in inventory or used > inventory[name].capacity
+        }
 
 
 class ShardDelta(msgspec.Struct, frozen=True):
@@ -127,8 +131,6 @@ class GroupMembers(msgspec.Struct):
         An affinity group then accepts no member, as either host may be the wrong one.
         """
         return self.is_moving and len(self.by_host) > 1
-
-
 
     def add(self, group: Group, host: str, count: int = 1) -> None:
         if total := self.by_host.get(host, 0) + count:
@@ -215,10 +217,12 @@ class Plan(msgspec.Struct, frozen=True):
                 instance,
                 selection.node.host,
                 tuple(node.host for node in selection.alternates),
-                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates)) if self.request.is_external else (),
+                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates))
+                if self.request.is_external
+                else (),
                 **public_fields(selection.assignment),
-                needed_images=selection.start.needed if selection.start else None,
-                startup_seconds=selection.start.seconds if selection.start else None,
+                needed_images=selection.startup.needed if selection.startup else None,
+                startup_seconds=selection.startup.seconds if selection.startup else None,
             )
             for instance, selection in zip(self.request.instances, self.selections, strict=True)
         )

@@ -30,7 +30,9 @@ BANDWIDTH: Final = Option(
 BASE_SPREAD: Final = Option(
     "startup_base_spread", float, 0.0, "In a simulation, the standard deviation of the logarithm of the base time.", 0
 )
-PULL_SPREAD: Final = Option("startup_pull_spread", float, 0.0, "Like startup_base_spread, for the time to pull and unpack.", 0)
+PULL_SPREAD: Final = Option(
+    "startup_pull_spread", float, 0.0, "Like startup_base_spread, for the time to pull and unpack.", 0
+)
 STARTUP_OPTIONS: Final = (BASE_SECONDS, UNPACK_RATE, BANDWIDTH, BASE_SPREAD, PULL_SPREAD)
 
 
@@ -56,7 +58,9 @@ class KnownImage(InputStruct, frozen=True):
         for architecture in {*self.size, *self.layers}:
             layers = {layer.digest: layer.size for layer in self.layers.get(architecture, ())}
             rest = self.size.get(architecture, 0) - sum(layers.values())
-            layers_by_architecture[architecture] = layers | {f"\0{self.name}": rest} if rest > 0 or not layers else layers
+            layers_by_architecture[architecture] = (
+                layers | {f"\0{self.name}": rest} if rest > 0 or not layers else layers
+            )
         return layers_by_architecture
 
 

@@ -1,6 +1,7 @@
 """Validates names and counts, and generates ids."""
 
 import re
+import secrets
 
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted

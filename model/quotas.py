@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from shardsched.model.decision import FunnelStep, Refused
 from shardsched.model.errors import ErrorCode, quoted
+from shardsched.model.overrides import Waiver
 from shardsched.model.request import Request
 
 # The limits by project, and then by resource class.

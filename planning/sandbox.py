@@ -23,7 +23,7 @@ from shardsched.model import limits
 from shardsched.model.decision import Decision, Failed, Placed, ShardTrial
 from shardsched.model.errors import ErrorCode, InvalidInput, SchedulerError
 from shardsched.model.inventory import Inventory, Membership
-from shardsched.model.queue.proposals import kind_of
+from shardsched.model.queue.proposals import shapes_of
 from shardsched.model.request import Request
 from shardsched.router.router import Router
 from shardsched.router.routing.routes import RouteTable
@@ -88,7 +88,7 @@ class Sandbox:
     def __init__(self, database: scratch.ScratchDatabase, settings: Settings) -> None:
         self.database, self.settings = database, settings
         self.elapsed = 0.0
-        self.ledger = Ledger(database, clock=lambda: database.moment + self.elapsed)
+        self.ledger = Ledger(database, clock=lambda: database.frozen_time + self.elapsed)
         self.workers = LocalWorkers(self.ledger, settings)
         # One batch at a time, so that shards never race and a seed always gives the same result.
         self.router = Router(settings.router, self.ledger, self.workers, max_worker_calls=1)
@@ -151,13 +151,13 @@ class Sandbox:
         """
         outcomes: dict[int, list[Decision]] = {}
         hopeless: set[object] = set()
-        untried = (index for index, unit in enumerate(units) if not hopeless or kind_of(unit) not in hopeless)
+        untried = (index for index, unit in enumerate(units) if not hopeless or shapes_of(unit) not in hopeless)
         size = _FIRST_TRY
         while indexes := list(itertools.islice(untried, size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
             # With affinity or a spread, placing one request can make room for another.
-            hopeless.update(kind_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
+            hopeless.update(shapes_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 

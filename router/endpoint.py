@@ -90,14 +90,14 @@ class Endpoint:
 
     @_rpc_method
     def schedule(self, call: CallContext, request: object) -> object:
-        self._ledger.require_own("schedule")
+        self._ledger.require_not_mirrored("schedule")
         return self._router.schedule(
             [self._parse_and_count_errors(request)], call.deadline, call.token, resent=call.resent
         )[0]
 
     @_rpc_method
     def schedule_many(self, call: CallContext, requests: object) -> object:
-        self._ledger.require_own("schedule")
+        self._ledger.require_not_mirrored("schedule")
         decide = functools.partial(
             self._router.schedule, deadline=call.deadline, call_token=call.token, resent=call.resent
         )
@@ -115,31 +115,31 @@ class Endpoint:
 
     @_rpc_method
     def submit(self, call: CallContext, requests: object) -> object:
-        self._ledger.require_own("submit")
+        self._ledger.require_not_mirrored("submit")
         queue, settings = self._ledger.on_behalf_of(call.token).queue, self._router.settings.queue
-        accept = functools.partial(queue.submit, gang_timeout=settings.gang_timeout, most_open=settings.max_waiting)
+        accept = functools.partial(queue.submit, gang_timeout=settings.gang_timeout, max_open=settings.max_waiting)
         items = _require_list(requests)
         results = _handle_each(call, items, self._parse_and_count_errors, accept)
         self._on_submit()
         return [
-            Ticket.turned_away(result, _printable_id(item)) if isinstance(result, Failed) else result
+            Ticket.rejected(result, _printable_id(item)) if isinstance(result, Failed) else result
             for item, result in zip(items, results, strict=True)
         ]
 
     @_rpc_method
     def cancel(self, call: CallContext, ids: object) -> object:
-        self._ledger.require_own("cancel")
+        self._ledger.require_not_mirrored("cancel")
         queue = self._ledger.on_behalf_of(call.token).queue
         return queue.cancel(_parse_ids(ids), self._router.settings.queue.gang_timeout)
 
     @_rpc_method
     def outcome(self, call: CallContext, ids: object) -> object:
-        self._ledger.require_own("outcome")
+        self._ledger.require_not_mirrored("outcome")
         return self._ledger.queue.outcomes(_parse_ids(ids))
 
     @_rpc_method
     def pending(self, call: CallContext, marker: object = None, limit: object = None) -> object:
-        self._ledger.require_own("pending")
+        self._ledger.require_not_mirrored("pending")
         after, rows = _parse_page(marker, limit)
         return self._ledger.queue.pending(_parse_ticket_marker(after), rows)
 
@@ -255,7 +255,7 @@ class Endpoint:
         try:
             return self._parse(raw)
         except InvalidInput:
-            self._router.metrics.malformed()
+            self._router.metrics.record_invalid_request()
             raise
 
 

@@ -9,14 +9,14 @@ from shardsched.api.validation.resize import ChangeRequest
 from shardsched.concurrency.retry import Backoff
 from shardsched.db.claims import status
 from shardsched.db.claims.confirm import not_placed
-from shardsched.db.claims.records import ClaimState
+from shardsched.db.claims.states import ClaimState
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
 from shardsched.db.documents import decode_names, decode_note, decode_shape
 from shardsched.db.ledger import Ledger
 from shardsched.model.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import Conflict, ErrorCode, quoted
-from shardsched.model.numa.resize import sizes_of_parts
+from shardsched.model.numa.resize import pool_and_device_sizes
 from shardsched.model.request import Request
 from shardsched.model.resize import Change, ConfirmOrRevert, growth
 from shardsched.router.call import CallContext
@@ -26,9 +26,9 @@ _POLL_SECONDS = 0.1
 
 
 def resize_or_move(router: Router, ledger: Ledger, operation: ChangeRequest, call: CallContext) -> Decision:
-    ledger.require_own(operation.kind)
+    ledger.require_not_mirrored(operation.kind)
     decision = _schedule(router, ledger, operation, call)
-    router.metrics.changed(operation.kind, [decision])
+    router.metrics.record_changes(operation.kind, [decision])
     return decision
 
 
@@ -40,26 +40,26 @@ def confirm_or_revert(
     instances: Sequence[str],
     call: CallContext,
 ) -> list[Decision]:
-    entries = ledger.on_behalf_of(call.token).settle(action, operation_id, instances)
+    entries = ledger.on_behalf_of(call.token).confirm_or_revert(action, operation_id, instances)
     decisions = [entry.decision for entry in entries]
-    router.metrics.changed(action, decisions)
+    router.metrics.record_changes(action, decisions)
     router.recorder.add(entries)
     return decisions
 
 
 def request_for(operation: ChangeRequest, ledger: Ledger) -> Request:
     """Return the request that would carry out a new operation, for a planner to adjust. Raises Conflict."""
-    if isinstance(outcome := _prepare(operation, ledger.standing(operation.instance, operation.id)), Placed):
+    if isinstance(outcome := _prepare(operation, ledger.instance_status(operation.instance, operation.id)), Placed):
         raise Conflict(f"the {operation.kind} of {quoted(operation.instance)} has nothing to do")
     return outcome
 
 
 def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: CallContext) -> Decision:
-    current, backoff = ledger.standing(operation.instance, operation.id), Backoff(_POLL_SECONDS)
+    current, backoff = ledger.instance_status(operation.instance, operation.id), Backoff(_POLL_SECONDS)
     while time.monotonic() < call.deadline:
         if current.is_provisional:
             backoff.pause()
-            current = ledger.standing(operation.instance, operation.id)
+            current = ledger.instance_status(operation.instance, operation.id)
             continue
         try:
             outcome = _prepare(operation, current)
@@ -71,7 +71,7 @@ def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: Ca
         if isinstance(decision, Placed) or decision.error is not ErrorCode.CONFLICT:
             return decision
         # If another call changed the instance first, try again from the state that it left.
-        previous, current = current, ledger.standing(operation.instance, operation.id)
+        previous, current = current, ledger.instance_status(operation.instance, operation.id)
         if current == previous:
             return decision
     message = f"{quoted(operation.instance)} was being changed until the deadline; repeat the call to learn its outcome"
@@ -91,7 +91,9 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
         raise Conflict(f"{name} belongs to a daemon set; change the set instead")
     new = operation.applied_to(old)
     is_resized = (
-        new.resources != old.resources or new.flavor != old.flavor or sizes_of_parts(new) != sizes_of_parts(old)
+        new.resources != old.resources
+        or new.flavor != old.flavor
+        or pool_and_device_sizes(new) != pool_and_device_sizes(old)
     )
     if completed_digest:
         return _result_of_repeat(operation, completed_digest, main, target, is_resized=is_resized)
@@ -134,7 +136,7 @@ def _build_request(
     if not in_place and (operation.kind == "move" or claim.excused):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)
-    grows = bool(extra_resources or growth(sizes_of_parts(old), sizes_of_parts(new)))
+    grows = bool(extra_resources or growth(pool_and_device_sizes(old), pool_and_device_sizes(new)))
     is_reschedule = operation.kind == "reschedule"
     change = Change(
         operation.kind,
@@ -147,7 +149,7 @@ def _build_request(
         new.shape.decode(),
         growth=extra_resources,
         is_resized=is_resized,
-        stays=in_place,
+        is_in_place=in_place,
         shrinks=in_place and not grows and new.flavor == old.flavor,
         alternates=decode_names(claim.alternates) if is_reschedule else (),
         lease=old.lease if is_reschedule and claim.state == ClaimState.LEASED else operation.lease,

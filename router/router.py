@@ -11,7 +11,7 @@ from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Decision, Explanation, Failed, InProgress, Placed, ShardTrial
 from shardsched.model.errors import ErrorCode, SchedulerError
 from shardsched.model.history import Account, ids_of
-from shardsched.model.quotas import binding, over_quota
+from shardsched.model.quotas import applicable_quotas, over_quota
 from shardsched.model.request import Request
 from shardsched.router.dispatch.dispatcher import MAX_WORKER_CALLS, Dispatcher
 from shardsched.router.dispatch.pacing import Pacer
@@ -127,20 +127,26 @@ class Router:
         return results
 
     def _record(self, results: Sequence[RoutedRequest], seconds: float) -> None:
-        self.metrics.answered(results, seconds)
+        self.metrics.record_decisions(results, seconds)
         self.recorder.record(results, seconds)
 
     def _mark_short_of_quota(self, requests: Sequence[RoutedRequest]) -> None:
-        if len(requests) > 1 and (limits := binding(self.settings.quotas, (routed.request for routed in requests))):
-            usage = self._ledger.budget(limits)
+        if len(requests) > 1 and (
+            limits := applicable_quotas(self.settings.quotas, (routed.request for routed in requests))
+        ):
+            usage = self._ledger.quota_usage(limits)
             for project in limits:
                 in_project = [routed for routed in requests if routed.request.project == project]
-                if usage.objection(routed.request for routed in in_project):
+                if usage.find_excess(routed.request for routed in in_project):
                     for routed in in_project:
                         routed.short_of_quota = True
 
     def _apply_quota(self, request: Request, trial: ShardTrial) -> ShardTrial:
-        if not (excess := self._ledger.budget(binding(self.settings.quotas, [request])).objection([request])):
+        if not (
+            excess := self._ledger.quota_usage(applicable_quotas(self.settings.quotas, [request])).find_excess(
+                [request]
+            )
+        ):
             return trial
         refusal = over_quota(trial.shard, trial.funnel[0].left if trial.funnel else 0, excess)
         return ShardTrial(trial.shard, False, refusal.message, refusal.funnel, profile=trial.profile)

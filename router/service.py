@@ -38,7 +38,7 @@ class RpcWorkerClient:
         self._routers = self._client.prepare(topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION)
 
     def list_workers(self, needed_shards: Collection[str]) -> LiveWorkers:
-        return self._registrations.roster()
+        return self._registrations.list_live()
 
     def schedule(self, worker: LiveWorker, batch: protocol.BatchRequest, timeout: float) -> protocol.BatchResponse:
         return protocol.decode_batch_response(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
@@ -147,4 +147,4 @@ class RouterService:
     def _start_queue(self, transport: Any, ledger: Ledger) -> Callable[[], None]:
         notifier = self._queue_resources.enter_context(closing(Notifier(transport.conf, self._settings.host)))
         queue = QueueService(self._router, ledger, lambda: self._settings, notifier.send)
-        return self._queue_resources.enter_context(closing(queue)).poke
+        return self._queue_resources.enter_context(closing(queue)).wake

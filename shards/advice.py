@@ -1,6 +1,12 @@
 """Repeats a decision until the advisors have answered everything that it needs. Proposals and `explain` use this."""
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
+
+from shardsched.engine.framework.advisors import AdviceRequest, AdvisorResults
+from shardsched.model.errors import PluginFailed
 
 T = TypeVar("T")
 

@@ -11,12 +11,17 @@ import msgspec
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
+from shardsched.constraints.hosts.host_selector import HostSelector
+from shardsched.constraints.hosts.taints import Taints
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db.ledger import Ledger
 from shardsched.db.reporting.audit import AuditSnapshot, Finding, ShardSnapshot, check
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import plugins
 from shardsched.model.fleet import PlacedInstance, ShardDelta
+from shardsched.model.overrides import Waiver
 from shardsched.model.quotas import Quotas
 
 
@@ -33,7 +38,7 @@ class AuditReport(msgspec.Struct, frozen=True):
 
 
 def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) -> AuditReport:
-    snapshot = ledger.books()
+    snapshot = ledger.audit_snapshot()
     findings = [*check(snapshot), *_check_quotas(snapshot.claim_counts, quotas or {}), *ledger.queue.findings()]
     for shard, state in snapshot.shards.items():
         # A mirror does not know what its instances requested.
@@ -63,13 +68,13 @@ def _check_quotas(claim_counts: Sequence[tuple[PlacedInstance, int]], quotas: Qu
                 yield Finding("notice", "quota", project, message)
 
 
-
-
 def _check_constraints(snapshot: AuditSnapshot) -> Iterator[Finding]:
     instances_by_violation: dict[tuple[str, str, bool], list[str]] = {}
     nodes_by_shard = {shard: state.nodes for shard, state in snapshot.shards.items()}
     for violation in CONSTRAINTS.violations(snapshot.constrained_instances, nodes_by_shard):
-        instances_by_violation.setdefault((violation.rule, violation.detail, violation.is_fault), []).append(violation.instance)
+        instances_by_violation.setdefault((violation.rule, violation.detail, violation.is_fault), []).append(
+            violation.instance
+        )
     for (rule, detail, is_fault), (first, *others) in instances_by_violation.items():
         more = f" (and so for {len(others):,} more)" if others else ""
         yield Finding("fault" if is_fault else "notice", rule, first, f"{first} {detail}{more}")
@@ -97,7 +102,7 @@ def _check_filters(
     # Sort by shape, so that the engine prepares each shape once.
     for claim, count in sorted(here, key=lambda pair: id(pair[0].request)):
         node = node_of[claim.node_id]
-        failed = engine(claim.request.profile).objections(claim.request, node)
+        failed = engine(claim.request.profile).failed_filters(claim.request, node)
         if broken := [step for step in failed if step not in (HostSelector.name, Taints.name)]:
             subject = claim.instance + (f" and {count - 1} like it" if count > 1 else "")
             sizes = claim.request.resources

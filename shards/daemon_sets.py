@@ -22,7 +22,7 @@ from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import InvalidInput
 from shardsched.model.fleet import Node, ShardDelta
 from shardsched.model.inventory import DaemonSet
-from shardsched.model.quotas import binding
+from shardsched.model.quotas import applicable_quotas
 from shardsched.model.request import Request
 from shardsched.model.resize import growth
 from shardsched.rpc.protocol import BatchRequest
@@ -49,7 +49,6 @@ class DaemonSetController:
         self._last_warnings: dict[str, str] = {}
         state.watchers.append(self._on_delta)
 
-
     def place(
         self,
         settings: RouterSettings,
@@ -63,8 +62,11 @@ class DaemonSetController:
         try:
             requests = self._reconcile(self._state.hosts, settings.runtime_classes)
             for chunk in chunks(requests, limits.REQUESTS_PER_CALL):
-                epoch, deadline = self._ledger.workers.current(registration).epoch, self._ledger.now() + settings.timeout
-                batch = BatchRequest(tuple(chunk), epoch, deadline, quotas=binding(settings.quotas, chunk))
+                epoch, deadline = (
+                    self._ledger.workers.current(registration).epoch,
+                    self._ledger.now() + settings.timeout,
+                )
+                batch = BatchRequest(tuple(chunk), epoch, deadline, quotas=applicable_quotas(settings.quotas, chunk))
                 for request, decision in zip(chunk, decide(batch), strict=True):
                     self._log_outcome(request, decision)
         finally:
@@ -81,7 +83,7 @@ class DaemonSetController:
         """Release the daemons that should not run, and return a request for each missing one that has capacity."""
         is_resync = time.monotonic() >= (self._resync_at or 0.0)
         for resources, full_hosts in () if is_resync else self._without_capacity.values():
-            fitting = hosts.from_facts((DaemonSetController, full_hosts), functools.partial(hosts.named, full_hosts))
+            fitting = hosts.cached((DaemonSetController, full_hosts), functools.partial(hosts.named, full_hosts))
             self._changed.update(_hosts_at(hosts, fitting & _has_capacity(hosts, resources)))
         if not (is_resync or self._changed):
             return []
@@ -90,7 +92,7 @@ class DaemonSetController:
         rows = range(len(hosts)) if host_names is None else hosts.named(host_names).nonzero()[0].tolist()
         nodes = {hosts.nodes[row].id: hosts.nodes[row] for row in rows} if sets else {}
         if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, hosts, classes)):
-            self._ledger.daemon_sets.retire(unwanted)
+            self._ledger.daemon_sets.release(unwanted)
             # Their replacements need the freed capacity.
             self._state.refresh()
             return self._reconcile(hosts, classes)
@@ -102,7 +104,9 @@ class DaemonSetController:
         self._changed = set()
         return requests
 
-    def _can_grow(self, hosts: HostTable, classes: RuntimeClasses, daemon: Daemon, daemon_set: DaemonSet, node: Node) -> bool:
+    def _can_grow(
+        self, hosts: HostTable, classes: RuntimeClasses, daemon: Daemon, daemon_set: DaemonSet, node: Node
+    ) -> bool:
         """Return whether a daemon's new size fits.
 
         If not, the old one stays, because other requests could take its capacity.
@@ -139,15 +143,17 @@ class DaemonSetController:
         lacking = [
             node
             for node in nodes.values()
-            if rules.instance_name(daemon_set.name, node.host) not in present and rules.wants(daemon_set, node)
+            if rules.instance_name(daemon_set.name, node.host) not in present and rules.should_run_on(daemon_set, node)
         ]
         _, full_hosts = self._without_capacity.pop(daemon_set.name, (resources, frozenset[str]()))
-        full_hosts = (full_hosts - self._changed).union(node.host for node in lacking if not has_capacity[hosts.row_of(node)])
+        full_hosts = (full_hosts - self._changed).union(
+            node.host for node in lacking if not has_capacity[hosts.row_of(node)]
+        )
         if full_hosts:
             self._without_capacity[daemon_set.name] = resources, full_hosts
             self._warn_once(daemon_set.name, f"no room on {len(full_hosts):,} of its hosts, such as {min(full_hosts)}")
         # The id is new each time, because a released daemon's request would otherwise be rejected as a late copy.
-        request_id = f"{rules.edition(daemon_set)}-{secrets.token_hex(8)}"
+        request_id = f"{rules.revision(daemon_set)}-{secrets.token_hex(8)}"
         fitting = (node.host for node in lacking if node.host not in full_hosts)
         return [with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in fitting]
 
@@ -163,7 +169,7 @@ def _unwanted(
     nodes: Mapping[int, Node],
     can_grow: Callable[[Daemon, DaemonSet, Node], bool],
 ) -> list[Daemon]:
-    revisions = {each.name: (each, rules.edition(each)) for each in sets}
+    revisions = {each.name: (each, rules.revision(each)) for each in sets}
 
     def stays(daemon: Daemon) -> bool:
         daemon_set, revision = revisions.get(rules.set_name(daemon.instance), (None, ""))
@@ -174,13 +180,15 @@ def _unwanted(
         if node is None or node.version != daemon.version:
             return True
         is_current = daemon.request_id.startswith(revision)
-        return rules.keeps(daemon_set, node) and (is_current or not can_grow(daemon, daemon_set, node))
+        return rules.should_stay_on(daemon_set, node) and (is_current or not can_grow(daemon, daemon_set, node))
 
     return [daemon for daemon in placed if not stays(daemon)]
 
 
 def _has_capacity(hosts: HostTable, resources: Mapping[str, int]) -> Mask:
-    has_capacity: Mask = np.logical_and.reduce([hosts.free(name) >= amount for name, amount in resources.items() if amount])
+    has_capacity: Mask = np.logical_and.reduce(
+        [hosts.free(name) >= amount for name, amount in resources.items() if amount]
+    )
     return has_capacity
 
 

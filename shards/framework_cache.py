@@ -1,6 +1,14 @@
 """Builds a shard's plugins, and checks that they can be built. Options that are each valid may conflict together."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 from shardsched.conf.rules import resolve
+from shardsched.conf.settings import RuleSettings
+from shardsched.constraints.registry import CONSTRAINTS
+from shardsched.engine.framework.profile import Framework
+from shardsched.model.errors import InvalidInput, PluginFailed
+from shardsched.model.inventory import Aggregate
+from shardsched.model.plugins import Rules
 
 
 class FrameworkCache:

@@ -54,5 +54,5 @@ def build_response(jobs: Sequence[Job | None], receipts: dict[int, str]) -> Batc
     """
     finished = [None if index in receipts else job for index, job in enumerate(jobs)] if receipts else jobs
     with_details = any(job and job.batch.with_details for job in jobs)
-    details = [encode_details((job.attempts, job.grounds)) if job else b"" for job in finished] if with_details else []
-    return BatchResponse([job.answer if job else None for job in finished], details, receipts)
+    details = [encode_details((job.attempts, job.scores)) if job else b"" for job in finished] if with_details else []
+    return BatchResponse([job.decision if job else None for job in finished], details, receipts)

@@ -30,14 +30,14 @@ class LocalWorkers:
                 # A command seldom runs long enough for the first periodic clean-up.
                 self._ledger.clean_up(shard)
                 worker.expire_claims()
-            leases = [worker.lease for worker, _ in self._running.values()]
+            leases = [worker.registration for worker, _ in self._running.values()]
         return LiveWorkers(tuple(map(self._ledger.workers.current, leases)), self._ledger.now())
 
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].schedule(batch)
 
     def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        return self._running[worker.shard][0].siding.collect(receipts, timeout)
+        return self._running[worker.shard][0].waiting.collect(receipts, timeout)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         return self._running[worker.shard][0].explain(request)
@@ -45,7 +45,7 @@ class LocalWorkers:
     def catch_up(self, shards: Collection[str]) -> None:
         self.list_workers(shards)
         for shard in shards:
-            self._running[shard][0].catch_up()
+            self._running[shard][0].refresh_if_idle()
 
     def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse:
         return self._running[worker.shard][0].proposer.propose(message)
@@ -54,7 +54,7 @@ class LocalWorkers:
         return self._running[worker.shard][0].proposer.bind(tokens)
 
     def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
-        self._running[worker.shard][0].proposer.conclude(placed)
+        self._running[worker.shard][0].proposer.finish(placed)
 
     def close(self) -> None:
         for _, tasks in self._running.values():

@@ -28,7 +28,9 @@ class WorkerMetrics:
         for result in _RESULTS:
             self._attempts.labels(result)
         self._lost_races = Counter(
-            "shardsched_lost_races", "Claims that were rejected because the ledger had changed meanwhile.", registry=registry
+            "shardsched_lost_races",
+            "Claims that were rejected because the ledger had changed meanwhile.",
+            registry=registry,
         )
         self._attempt_seconds = Histogram(
             "shardsched_attempt_duration_seconds",

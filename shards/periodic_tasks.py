@@ -1,5 +1,15 @@
 """A worker's periodic tasks: renew its registration and provisional claims, refresh its table, and clean the ledger."""
 
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from shardsched.concurrency.periodic import PeriodicTasks
+from shardsched.db.claims.provisional import PROVISIONAL_SECONDS
+from shardsched.db.ledger import Ledger
+from shardsched.db.services.worker_registrations import REGISTRATION_SECONDS
+from shardsched.model.errors import SchedulerError
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)

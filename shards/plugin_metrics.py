@@ -21,7 +21,7 @@ def gather(frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
     families: dict[str, MetricFamily] = {}
     seen_classes: set[type] = set()
     for profile, framework in frameworks.items():
-        for plugin in framework.everyone:
+        for plugin in framework.all_plugins:
             # Each profile has its own plugin instance, but collectors on the class are shared by all of them.
             is_per_instance = "metrics" in getattr(plugin, "__dict__", ())
             if not is_per_instance and type(plugin) in seen_classes:

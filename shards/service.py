@@ -16,8 +16,8 @@ from shardsched.model.errors import SchedulerError
 from shardsched.model.queue import proposals
 from shardsched.rpc import protocol
 from shardsched.rpc.server import start_server
-from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
 from shardsched.shards.framework_cache import FrameworkCache
+from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
 from shardsched.shards.worker import Worker
 
 LOG = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class WorkerEndpoint:
         return protocol.encode(self._worker.schedule(protocol.decode_batch_request(batch)))
 
     def collect(self, _context: object, receipts: list[str], seconds: float) -> str:
-        return protocol.encode(self._worker.siding.collect(receipts, seconds))
+        return protocol.encode(self._worker.waiting.collect(receipts, seconds))
 
     def explain(self, _context: object, request: str) -> str:
         return protocol.encode(self._worker.explain(protocol.decode_request(request)))
@@ -70,21 +70,21 @@ class WorkerService:
         self._server_lock = threading.Lock()
         self._tasks = WorkerPeriodicTasks(self._worker, ledger, self._listen)
         self._listen()
-        self._tasks.advertise(True)
+        self._tasks.set_addressable(True)
         self._heartbeat = ProcessHeartbeat(ledger.processes, self._describe_process)
-        LOG.info("Serving the shard %s as %s", shard, self._worker.lease.name)
+        LOG.info("Serving the shard %s as %s", shard, self._worker.registration.name)
 
     def reconfigure(self, settings: Settings) -> None:
         self._worker.reconfigure(settings)
         with suppress(SchedulerError):
-            self._ledger.queue.stir(self._worker.shard)
+            self._ledger.queue.requeue_shard(self._worker.shard)
 
     def stop(self) -> None:
         """Finish the work in progress, and whatever routers send before they notice that the worker is stopping."""
-        self._tasks.advertise(False)
+        self._tasks.set_addressable(False)
         time.sleep(_DRAIN_SECONDS)
         give_up_at = time.monotonic() + self._worker.settings.router.timeout
-        while len(self._worker.siding) and time.monotonic() < give_up_at:
+        while len(self._worker.waiting) and time.monotonic() < give_up_at:
             time.sleep(_DRAIN_SECONDS)
         with self._server_lock:
             self._stop_listening()
@@ -106,7 +106,7 @@ class WorkerService:
             self._stop_listening()
             endpoints: list[object] = [WorkerEndpoint(self._worker)]
             self._server = start_server(
-                self._transport, self._topic, self._worker.lease.name, endpoints, _THREADS, "direct"
+                self._transport, self._topic, self._worker.registration.name, endpoints, _THREADS, "direct"
             )
 
     def _stop_listening(self) -> None:

@@ -13,16 +13,24 @@ from shardsched.engine.framework.profile import Framework
 from shardsched.engine.framework.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput, PluginFailed
-from shardsched.model.fleet import Plan, ShardDelta
+from shardsched.model.fleet import ShardDelta
 from shardsched.model.inventory import Aggregate
 from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 from shardsched.shards.framework_cache import FrameworkCache
 
 LOG = logging.getLogger(__name__)
 
 
 class ShardState:
-    def __init__(self, shard: str, view: ShardView, settings: RuleSettings, frameworks: FrameworkCache, stopwatch: Stopwatch | None) -> None:
+    def __init__(
+        self,
+        shard: str,
+        view: ShardView,
+        settings: RuleSettings,
+        frameworks: FrameworkCache,
+        stopwatch: Stopwatch | None,
+    ) -> None:
         self.view = view
         self.hosts = HostTable()
         self.watchers: list[Callable[[ShardDelta], None]] = []
@@ -61,8 +69,6 @@ class ShardState:
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent(self.view.silent(seconds))
 
-
-
     def engine(self, profile: str | None = None) -> Engine:
         """Return a profile's engine, by default the shard's own.
 
@@ -97,7 +103,11 @@ class ShardState:
         resolved = resolve(settings, self._shard, aggregates)
         for warning in resolved.warnings:
             LOG.warning("%s", warning)
-        if resolved.rules != self._rules and aggregates and (error := self._frameworks.find_error(settings, self._shard, aggregates)):
+        if (
+            resolved.rules != self._rules
+            and aggregates
+            and (error := self._frameworks.find_error(settings, self._shard, aggregates))
+        ):
             LOG.error("Ignoring the `conf:` metadata of the shard %s, because with it %s", self._shard, error)
             last_good = self._resolved_from[1]
             aggregates = () if self._frameworks.find_error(settings, self._shard, last_good) else last_good

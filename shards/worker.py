@@ -15,7 +15,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.claims.commit import FencingToken, StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest, AdvisorResults
+from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest
 from shardsched.engine.framework.cycle import Engine
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Decision, Failed, InProgress, Placed, Refused, ShardTrial
@@ -25,11 +25,13 @@ from shardsched.model.history import ids_of
 from shardsched.model.quotas import Quotas, QuotaUsage, over_quota
 from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
+from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.binding.binding_cycle import BindingCycle
 from shardsched.shards.binding.observers import ObserverRunner
 from shardsched.shards.binding.waiting_requests import WaitingRequests
 from shardsched.shards.daemon_sets import DaemonSetController
-from shardsched.shards.job import Job, answers_of, quotas_of
+from shardsched.shards.framework_cache import FrameworkCache
+from shardsched.shards.job import Job, build_response, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
@@ -47,18 +49,22 @@ _RESULTS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "
 class Worker:
     """Decides one batch at a time, on the thread that delivers it."""
 
-    def __init__(self, shard: str, ledger: Ledger, settings: Settings, frameworks: FrameworkCache | None = None) -> None:
+    def __init__(
+        self, shard: str, ledger: Ledger, settings: Settings, frameworks: FrameworkCache | None = None
+    ) -> None:
         self.shard, self.settings = shard, settings
         self._ledger, self._member_cache = ledger, ledger.member_cache()
         self._metrics = WorkerMetrics()
-        self._state = ShardState(shard, ledger.view(shard), settings.rules, frameworks or FrameworkCache(), self._metrics.stopwatch)
+        self._state = ShardState(
+            shard, ledger.view(shard), settings.rules, frameworks or FrameworkCache(), self._metrics.stopwatch
+        )
         self._daemons = DaemonSetController(shard, ledger, self._state)
         self._lock = threading.Lock()
         self._busy_since: float | None = None
         self._state.refresh()
         self.registration = ledger.workers.register(shard, settings.host)
         self.waiting = WaitingRequests(self, ledger)
-        self._observers = ObserverRunner(self._metrics.unobserved)
+        self._observers = ObserverRunner(self._metrics.record_missed_observation)
         self.proposer = Proposer(shard, self._state, ledger, self._locked, self._prepare, self._observers.notify)
 
     @property
@@ -72,14 +78,14 @@ class Worker:
         self.settings = settings
 
     def schedule(self, batch: BatchRequest) -> BatchResponse:
-        may_wait = batch.may_wait and self.waiting.has_room
+        may_wait = batch.may_wait and self.waiting.has_capacity
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
         jobs = [
             Job(request, batch, deadline, may_wait) for request, deadline in zip(batch.requests, deadlines, strict=True)
         ]
         self._decide_batch(jobs)
         self.report_finished(jobs)
-        return answers_of(jobs, self.waiting.take(jobs))
+        return build_response(jobs, self.waiting.take(jobs))
 
     def resume(self, jobs: Sequence[Job]) -> None:
         """Decide jobs again after they have waited for a plugin. They may come from different batches."""
@@ -98,20 +104,20 @@ class Worker:
     def report_finished(self, jobs: Sequence[Job]) -> None:
         """Log finished jobs and pass them to Observer plugins."""
         is_logged = LOG.isEnabledFor(logging.DEBUG)
-        if not is_logged and not any(framework.observers for framework in self._state.all_built().values()):
+        if not is_logged and not any(framework.observers for framework in self._state.built_frameworks().values()):
             return
         for job in jobs:
-            if job.answer:
-                LOG.debug("Request %r, in attempt %d: %r", job.request.id, job.attempts, job.answer)
-                if (framework := self._state.built(job.request.profile)) and framework.observers:
-                    self._observers.notify(framework.observers, job.request, job.answer)
+            if job.decision:
+                LOG.debug("Request %r, in attempt %d: %r", job.request.id, job.attempts, job.decision)
+                if (framework := self._state.built_framework(job.request.profile)) and framework.observers:
+                    self._observers.notify(framework.observers, job.request, job.decision)
 
     def metrics(self) -> list[MetricFamily]:
         """Return the metrics. This does not take the worker's lock, so it works while the worker is busy or stuck."""
         self._metrics.table_nodes.set(len(self._state.hosts))
         self._metrics.table_age.set(time.monotonic() - self._state.refreshed_at)
         self._metrics.deferred.set(len(self.waiting))
-        return self._metrics.families(self._state.all_built())
+        return self._metrics.families(self._state.built_frameworks())
 
     def expire_claims(self) -> None:
         self._metrics.expired.inc(self._ledger.expire(record_history=self.settings.router.history_size > 0))
@@ -167,13 +173,16 @@ class Worker:
             try:
                 self._decide_all(jobs)
             except StaleFencingToken:
-                LOG.info("Returning requests %s to the router, because they were cancelled or are past their deadline", _ids(_pending(jobs)))
+                LOG.info(
+                    "Returning requests %s to the router, because they were cancelled or are past their deadline",
+                    _ids(_pending(jobs)),
+                )
             except Unreachable as error:
                 LOG.warning("Returning requests %s to the router: %s", _ids(_pending(jobs)), error)
             except Exception:
                 # These jobs will never be run, so their provisional claims will expire.
                 for job in jobs:
-                    job.detour = None
+                    job.waiting_for = None
                 raise
             finally:
                 for job in _pending(jobs):
@@ -184,14 +193,14 @@ class Worker:
 
         The caller holds the lock, and nobody collects a job that must wait.
         """
-        jobs = [Job(request, batch, batch.deadline, self.waiting.has_room) for request in batch.requests]
+        jobs = [Job(request, batch, batch.deadline, self.waiting.has_capacity) for request in batch.requests]
         try:
             self._decide_all(jobs)
         finally:
             for job in _pending(jobs):
                 job.unreserve()
         self.report_finished(jobs)
-        return answers_of(jobs, self.waiting.take(jobs)).decisions
+        return build_response(jobs, self.waiting.take(jobs)).decisions
 
     def _decide_all(self, pending: list[Job]) -> None:
         attempt = rounds_without_progress = 0
@@ -203,10 +212,9 @@ class Worker:
                 self._run_round(pending, attempt, results)
             finally:
                 results["handed_back"] = len(pending) - results.total()
-                self._metrics.attempted(results, time.monotonic() - started)
+                self._metrics.record_attempts(results, time.monotonic() - started)
             before, pending = len(pending), _pending(pending)
             attempt, rounds_without_progress = attempt + 1, 0 if len(pending) < before else rounds_without_progress + 1
-
 
     def _run_round(self, pending: list[Job], attempt: int, results: Counter[str]) -> None:
         for job in pending:
@@ -230,11 +238,11 @@ class Worker:
             elif job not in committed:
                 any_lost = True
                 results["lost_race"] += job not in unclaimed
-            elif outcome.holder:
-                job.detour, job.grounds = job.reservation, outcome.grounds
+            elif outcome.provisional:
+                job.waiting_for, job.scores = job.binding_cycle, outcome.scores
                 results["deferred"] += 1
             else:
-                job.answer, job.grounds = Placed(self.shard, outcome.placements), outcome.grounds
+                job.decision, job.scores = Placed(self.shard, outcome.placements), outcome.scores
                 results["placed"] += 1
         # A repeat gets its first decision, even if it would not fit a second time.
         previous = self._ledger.find_previous_results([job.request for job in unclaimed])
@@ -246,8 +254,12 @@ class Worker:
 
         Repeats are answered here if they would otherwise reach plugins with side effects.
         """
-        frameworks = {profile: self._state.find_framework(profile) for profile in {job.request.profile for job in pending}}
-        if with_side_effects := {profile for profile, framework in frameworks.items() if framework and framework.reaches_out}:
+        frameworks = {
+            profile: self._state.find_framework(profile) for profile in {job.request.profile for job in pending}
+        }
+        if with_side_effects := {
+            profile for profile, framework in frameworks.items() if framework and framework.has_side_effects
+        }:
             checked = [job for job in pending if job.request.profile in with_side_effects]
             for job, previous_result in zip(
                 checked, self._ledger.find_previous_results([job.request for job in checked]), strict=True
@@ -264,18 +276,18 @@ class Worker:
 
     def _decide(self, job: Job, attempt: int, quota_usage: QuotaUsage) -> Plan | Decision | AdviceRequest:
         request = job.request
-        if excess := quota_usage.objection([request]):
+        if excess := quota_usage.find_excess([request]):
             return over_quota(self.shard, len(self._state.hosts), excess)
-        self._metrics.deciding()
+        self._metrics.start_decision()
         try:
             engine = self._state.engine(request.profile)
-            engine.notes_grounds = job.batch.with_details
+            engine.records_scores = job.batch.with_details
             outcome = engine.decide(request, attempt, job.advice, is_new=job.attempts == 1)
             if isinstance(outcome, Plan) and request.overrides.claim == "none":
                 engine.withdraw(outcome)
-                job.grounds = outcome.grounds
+                job.scores = outcome.scores
                 return Placed(self.shard, outcome.placements)
-            if engine.lineup.follows_picks and isinstance(outcome, Plan):
+            if engine.framework.has_binding_cycle and isinstance(outcome, Plan):
                 outcome = self._reserve(job, engine, outcome)
         except AdviceNeeded as needed:
             return needed.advice_request if job.may_wait else Failed.of(self._too_many_waiting(), self.shard)
@@ -292,8 +304,8 @@ class Worker:
         """Run the reserve plugins. Unless the result is a plan, the given plan is withdrawn."""
         outcome: Plan | Refused | None = None
         try:
-            job.reservation = cycle = BindingCycle(self.shard, engine.lineup, plan)
-            if cycle.is_slow:
+            job.binding_cycle = cycle = BindingCycle(self.shard, engine.framework, plan)
+            if cycle.may_block:
                 if not job.may_wait:
                     raise self._too_many_waiting()
                 token = ProvisionalToken(secrets.token_hex(16), job.request.instances, job.deadline)
@@ -333,7 +345,7 @@ class Worker:
 
 
 def _pending(jobs: Sequence[Job]) -> list[Job]:
-    return [job for job in jobs if job.answer is None and job.detour is None]
+    return [job for job in jobs if job.decision is None and job.waiting_for is None]
 
 
 def _ids(jobs: Sequence[Job]) -> str:
@@ -347,7 +359,7 @@ def _finish_unclaimed(job: Job, previous: Placed | Failed | None, own_outcome: D
     """
     outcome = previous or own_outcome
     if isinstance(outcome, AdviceRequest) or (isinstance(outcome, InProgress) and job.may_wait):
-        job.detour = outcome
+        job.waiting_for = outcome
         return "deferred"
-    job.answer = outcome
+    job.decision = outcome
     return "repeated" if isinstance(previous, Placed) else _RESULTS.get(type(outcome), "error")

@@ -36,7 +36,7 @@ class FieldReader:
 
     def get(self, name: str, value_type: type[T], default: T) -> T:
         try:
-            return default if (raw := self.get_raw(name)) is None else coerce(raw, value_type, bare=self._bare)
+            return default if (raw := self.get_raw(name)) is None else coerce(raw, value_type, unquoted=self._bare)
         except InvalidInput as error:
             raise error.within(*self.path_of(name)) from None
 

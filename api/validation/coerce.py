@@ -105,7 +105,11 @@ def _convert_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> 
     if raw is None and len(others) < len(kinds):
         return None
     form = isinstance(raw, list | tuple), isinstance(raw, dict)
-    same_form = (option for option in others if (isinstance(option, inspect.VarTupleType), isinstance(option, inspect.DictType)) == form)
+    same_form = (
+        option
+        for option in others
+        if (isinstance(option, inspect.VarTupleType), isinstance(option, inspect.DictType)) == form
+    )
     return _convert(raw, next(same_form, others[0]), path)
 
 
@@ -121,7 +125,9 @@ def _convert_struct(raw: object, kind: inspect.StructType, path: Path) -> object
         if field.required and raw.get(name) is None:
             raise InvalidInput(f"the field {name!r} is missing", path)
     return {
-        str(key): _convert(value, fields[key].type, (*path, str(key))) for key, value in raw.items() if value is not None
+        str(key): _convert(value, fields[key].type, (*path, str(key)))
+        for key, value in raw.items()
+        if value is not None
     }
 
 

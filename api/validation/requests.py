@@ -9,15 +9,17 @@ from typing import Any
 import msgspec
 
 from shardsched.api.validation.coerce import coerce, plain_json
-from shardsched.constraints.hosts.taints import check_taints
 from shardsched.api.validation.images import with_full_names
 from shardsched.api.validation.topology import check_adoption_fields, check_topology, with_pools_counted
+from shardsched.constraints.hosts.taints import check_taints
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model import limits
 from shardsched.model.daemon_sets import request_for
 from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory, Resource
 from shardsched.model.names import check_count, check_name
-from shardsched.model.request import Group, Request
+from shardsched.model.overrides import NO_OVERRIDES
+from shardsched.model.request import Request
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 
@@ -37,7 +39,7 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
     """Validate one request, and give it an id if it has none."""
     if isinstance(raw, dict) and raw.get("resources") is None and (raw.get("cpu_pools") or raw.get("devices")):
         raw = raw | {"resources": {}}
-    request = coerce(raw, Request, bare=unquoted)
+    request = coerce(raw, Request, unquoted=unquoted)
     if request.overrides is not NO_OVERRIDES:
         raise InvalidInput("unknown field 'overrides'", ("overrides",))
     if request.own_resources is not None:
@@ -48,10 +50,10 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
     if not request.id:
         request = msgspec.structs.replace(request, id=f"req-{secrets.token_hex(16)}")
     _check_instances(request.instances)
-    if request.wants_parts:
+    if request.needs_assignment:
         request = with_pools_counted(request)
         check_adoption_fields(request, adopting=adopting)
-    _check_amounts(request.resources, may_be_none=bool(request.devices))
+    _check_amounts(request.resources, may_be_empty=bool(request.devices))
     for path, name in (
         (("id",), request.id),
         (("project",), request.project),
@@ -79,7 +81,7 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
 
 def parse_inventory(raw: object, *, unquoted: bool = False) -> Inventory:
     """Validate an inventory. The ledger checks later that the aggregates' hosts exist."""
-    inventory = coerce(_expand_totals(raw), Inventory, bare=unquoted)
+    inventory = coerce(_expand_totals(raw), Inventory, unquoted=unquoted)
     _check_unique([host.name for host in inventory.hosts], ("hosts",))
     _check_unique([aggregate.name for aggregate in inventory.aggregates], ("aggregates",))
     for index, host in enumerate(inventory.hosts):
@@ -154,8 +156,6 @@ def _check_amounts(resources: Mapping[str, int], *, may_be_empty: bool = False) 
         raise InvalidInput("ask for more than 0 of at least one resource, such as VCPU", ("resources",))
 
 
-
-
 def _check_queue_fields(request: Request) -> None:
     if abs(request.priority) > limits.PRIORITY:
         cause = f"expected a whole number from {-limits.PRIORITY:,} to {limits.PRIORITY:,}"
@@ -170,7 +170,9 @@ def _check_queue_fields(request: Request) -> None:
         _check_range(budget.min_available, 0, ("disruption_budget", "min_available"))
         _check_range(budget.max_unavailable or 0, 0, ("disruption_budget", "max_unavailable"))
         if budget.max_unavailable is None and not budget.min_available:
-            raise InvalidInput("the budget limits nothing; give max_unavailable or min_available", ("disruption_budget",))
+            raise InvalidInput(
+                "the budget limits nothing; give max_unavailable or min_available", ("disruption_budget",)
+            )
 
 
 def _check_free_form(request: Request) -> None:
@@ -206,7 +208,9 @@ def _expand_totals(raw: object) -> object:
         if not isinstance(host, dict) or not isinstance(host.get("resources"), dict):
             return host
         inventories = host["resources"].items()
-        return host | {"resources": {name: value if isinstance(value, dict) else {"total": value} for name, value in inventories}}
+        return host | {
+            "resources": {name: value if isinstance(value, dict) else {"total": value} for name, value in inventories}
+        }
 
     return raw | {"hosts": [expand(host) for host in raw["hosts"]]}
 

@@ -1,6 +1,5 @@
 """Validates the arguments of `resize`, `move` and `reschedule`."""
 
-import secrets
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from shardsched.api.validation.coerce import coerce, plain_json
 from shardsched.api.validation.requests import check_amount, check_lease, parse_request
 from shardsched.model.errors import InvalidInput
-from shardsched.model.names import check_name
+from shardsched.model.names import check_name, new_id
 from shardsched.model.numa.resize import resized
 from shardsched.model.request import Flavor, InputStruct, Request, digest_of
 from shardsched.model.resize import ChangeKind, growth
@@ -73,5 +72,3 @@ def parse_id(raw: object, operation: str) -> str:
         raise InvalidInput("expected text", ("id",))
     check_name(raw, ("id",))
     return raw
-
-

@@ -10,7 +10,6 @@ from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import Host
 from shardsched.model.names import check_count, check_name
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
-from shardsched.model.numa.topology_masks import device_slots, node_id
 from shardsched.model.numa.topology import (
     MEMORY,
     VCPU,
@@ -21,11 +20,15 @@ from shardsched.model.numa.topology import (
     NumaNode,
     Topology,
 )
+from shardsched.model.numa.topology_masks import device_slots, node_id
 from shardsched.model.request import Request
 
 _MAX_MHZ = 1_000_000
 _ATTRIBUTES = ("same_cache", "near_devices", "core_type", "min_mhz")
-_UNSUPPORTED_FIELDS = {"shared": ("spread", "siblings", "cpuset"), "system": ("spread", "siblings", "cpuset", *_ATTRIBUTES)}
+_UNSUPPORTED_FIELDS = {
+    "shared": ("spread", "siblings", "cpuset"),
+    "system": ("spread", "siblings", "cpuset", *_ATTRIBUTES),
+}
 _BLANK_POOL = CpuPool("", "shared", 0)
 
 
@@ -77,7 +80,9 @@ def check_adoption_fields(request: Request, *, adopting: bool) -> None:
     """Require `cpuset` and device `ids` when adopting, and reject them otherwise."""
     pools = ((index, pool) for index, pool in enumerate(request.cpu_pools) if pool.type == "exclusive")
     adoption_fields = [(("cpu_pools", index, "cpuset"), pool.cpuset is not None) for index, pool in pools]
-    adoption_fields += [(("devices", index, "ids"), bool(devices_wanted.ids)) for index, devices_wanted in enumerate(request.devices)]
+    adoption_fields += [
+        (("devices", index, "ids"), bool(devices_wanted.ids)) for index, devices_wanted in enumerate(request.devices)
+    ]
     for path, is_given in adoption_fields:
         if is_given and not adopting:
             raise InvalidInput("this is only for adopting; the scheduler chooses the CPUs and the devices", path)
@@ -95,7 +100,9 @@ def _check_node(node: NumaNode, others: int, path: Path) -> int:
     if not all(node.cores):
         raise InvalidInput("a core needs at least one CPU", (*path, "cores"))
     cores = [mask_of(core) for core in node.cores]
-    if node.cache_clusters and (missing := cpus & ~_check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))):
+    if node.cache_clusters and (
+        missing := cpus & ~_check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))
+    ):
         raise InvalidInput(f"no cluster has the CPUs {to_list(missing)}", (*path, "cache_clusters"))
     _check_core_sets([kind.cpus for kind in node.cpu_kinds], cores, (*path, "cpu_kinds"))
     for index, kind in enumerate(node.cpu_kinds):
@@ -163,7 +170,9 @@ def _check_devices(devices_wanted: DevicesWanted, path: Path) -> None:
     _check_range(devices_wanted.milli, 1, WHOLE_DEVICE, (*path, "milli"))
     _check_unique(devices_wanted.ids, "device", (*path, "ids"))
     if devices_wanted.ids and len(devices_wanted.ids) != devices_wanted.count:
-        raise InvalidInput(f"{len(devices_wanted.ids)} are listed, but `count` is {devices_wanted.count}", (*path, "ids"))
+        raise InvalidInput(
+            f"{len(devices_wanted.ids)} are listed, but `count` is {devices_wanted.count}", (*path, "ids")
+        )
 
 
 def _check_pages(pages: HugePages, minimum: int, path: Path) -> None:

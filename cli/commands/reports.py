@@ -34,7 +34,7 @@ def allocations(args: Namespace) -> int:
 def status(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with Progress("Reading shards"), open_ledger(settings) as ledger:
-        survey = warnings.Survey.of(ledger, settings)
+        survey = warnings.DeploymentStatus.of(ledger, settings)
     if args.format == "json":
         print_json(msgspec.structs.asdict(shard) | {"routers": len(survey.routers)} for shard in survey.shards)
     else:

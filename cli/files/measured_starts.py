@@ -46,7 +46,7 @@ class _Sizes:
     def of(self, image: str, host: str) -> int:
         if self._builds is None:
             inventory = self._inventory()
-            self._builds = {each.name: each.builds for each in inventory.images}
+            self._builds = {each.name: each.layers_by_architecture for each in inventory.images}
             self._architectures = {each.name: each.architecture for each in inventory.hosts}
         if not (builds := self._builds.get(image_name(image))):
             mend = "list it under `images` in the inventory, or add a column `bytes`"
@@ -59,7 +59,7 @@ def _pulled(cells: CsvRecord, host: str, sizes: _Sizes) -> int:
     if not (present := cells.text("image_present")) and not cells.text("bytes"):
         raise InvalidInput("say in `image_present` whether the host had the image, or in `bytes` how much it pulled")
     try:
-        if present and coerce(UnquotedText(present), bool, bare=True):
+        if present and coerce(UnquotedText(present), bool, unquoted=True):
             return 0
     except InvalidInput as fault:
         raise fault.within("image_present") from None

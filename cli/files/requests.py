@@ -18,7 +18,7 @@ def read_requests(
     """Every request of a file, in order, or the first fault. `check` may raise `InvalidInput` for a request too."""
 
     def read(raw: object, bare: bool) -> Request:
-        request = parse_request(raw, bare=bare, adopting=adopting)
+        request = parse_request(raw, unquoted=bare, adopting=adopting)
         if check:
             check(request)
         return request

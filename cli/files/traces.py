@@ -65,14 +65,14 @@ def _own_events(source: InputFile) -> list[Arrival | Departure]:
             raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
         rest = dict(raw)
         timed = ("at",) if "release" in rest else ("at", "duration")
-        timing = coerce({key: rest.pop(key) for key in timed if key in rest}, _Timing, bare=bare)
+        timing = coerce({key: rest.pop(key) for key in timed if key in rest}, _Timing, unquoted=bare)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
             if seconds is not None and (math.isnan(seconds) or not 0 <= seconds <= LONGEST_SECONDS):
                 raise InvalidInput(f"expected seconds from 0 to {LONGEST_SECONDS:,}, got {seconds:g}", (key,))
         now = now if timing.at is None else timing.at
         if "release" in rest:
-            names = list(coerce(rest, _Release, bare=bare).release)
+            names = list(coerce(rest, _Release, unquoted=bare).release)
             return Departure(now, parse_names(names, "release", limits.INSTANCES_PER_REQUEST))
-        return Arrival(now, parse_request(rest, bare=bare), timing.duration)
+        return Arrival(now, parse_request(rest, unquoted=bare), timing.duration)
 
     return read_entries(source, read)

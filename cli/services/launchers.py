@@ -170,4 +170,4 @@ class _ServiceGroup:
         backoff, shards_without_workers = Backoff(0.1, deadline=time.monotonic() + _WORKER_START_TIMEOUT), set(shards)
         while shards_without_workers and backoff.pause():
             with suppress(Unreachable):
-                shards_without_workers -= {worker.shard for worker in self._ledger.workers.roster().workers}
+                shards_without_workers -= {worker.shard for worker in self._ledger.workers.list_live().workers}

@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from shardsched.adapters.nova.check.replay import Replay
-from shardsched.adapters.nova.check.stored_specs import Stored
+from shardsched.adapters.nova.check.stored_specs import StoredSpecs
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.mirror.service import SyncService
-from shardsched.adapters.nova.placement.client import Placement
+from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.service import NovaFrontend, require_ready
 from shardsched.adapters.nova.rpc.topic_check import refuse_a_clouds_topic
@@ -43,7 +43,7 @@ def require_nova_mode(settings: Settings, command: str) -> NovaSettings:
 def check_before_routing(loaded: Loaded) -> None:
     """Raise if a router must not start. No connection is left open, so the process can fork afterwards."""
     if nova := loaded.settings.nova:
-        Placement(nova.placement)  # The constructor validates the [placement] options.
+        PlacementClient(nova.placement)  # The constructor validates the [placement] options.
         with closing(NovaDatabases(nova)) as databases:
             databases.check_schemas()
         return
@@ -94,9 +94,9 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
     """Refresh the mirror, and yield a Replay that uses a router and workers in this process, without the broker."""
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings))
-        stored = Stored(stack.enter_context(closing(NovaDatabases(nova))))
+        stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
         translator = Translator(
-            ledger, nova, Placement(nova.placement), stored, lambda: settings.router.runtime_classes
+            ledger, nova, PlacementClient(nova.placement), stored, lambda: settings.router.runtime_classes
         )
         _refresh_mirror(ledger, settings)
         workers = stack.enter_context(closing(LocalWorkers(ledger, settings)))

@@ -2,20 +2,21 @@
 totals.
 """
 
-import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Sequence
 
+from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.numa.demand import NumaDemand, demand_of
 from shardsched.engine.numa.layouts import fits
 from shardsched.engine.numa.reasons import shortage
 from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.table.state_cache import StateCache
+from shardsched.engine.table.numa_states import numa_states
 from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.numa.host_state import HostNumaState, huge_kb, numa_state_of, ordinary_memory_free
-from shardsched.model.numa.topology import MEMORY, VCPU, PoolSizes
+from shardsched.model.numa.host_state import HostNumaState, huge_kb, numa_state_of, ordinary_memory_free, selection_fits
+from shardsched.model.numa.topology import MEMORY, VCPU
+from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
@@ -43,10 +44,6 @@ class NumaFit(Constraint):
         if selection.guest_state and selection.guest_state != (usage.numa_report, usage.numa.guests):
             return False
         return selection.node.topology is None or selection_fits(selection, usage, request.resources)
-
-
-
-
 
 
 class NotNominated(Filter):
@@ -83,7 +80,7 @@ class AssignmentFits(_TopologyFilter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         demand = self._demand
-        fitting = numa_states(hosts, self._sizes).answers(
+        fitting = numa_states(hosts, self._sizes).evaluate(
             (fits, demand), lambda states: [state is not None and fits(state, demand) for state in states]
         )
         return fitting > 0
@@ -96,7 +93,9 @@ class AssignmentFits(_TopologyFilter):
                 return -1
             return sum(state.devices.values()) if self._demand.devices else state.spare_cpus
 
-        free = numa_states(hosts, self._sizes).answers((AssignmentFits, bool(self._demand.devices)), lambda states: [*map(free_amount, states)])
+        free = numa_states(hosts, self._sizes).evaluate(
+            (AssignmentFits, bool(self._demand.devices)), lambda states: [*map(free_amount, states)]
+        )
         rows = left.nonzero()[0]
         nearest = rows[(-free[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
         details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in nearest]
@@ -112,12 +111,10 @@ class SharedCpusFit(_TopologyFilter):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         row = _row_with_most_free(self._free(hosts), left)
         state, host = self._state(hosts, row), hosts.nodes[row].host
-        if state is None or state.breaches:
+        if state is None or state.violations:
             return f"{host} {shortage(state, NumaDemand())}"
         requested, shared = request.resources.get(VCPU, 0), state.shared.bit_count()
-        return (
-            f"none has {requested} VCPU free in its shared set; the most is {state.plain_free}, on {host}'s {shared} CPUs"
-        )
+        return f"none has {requested} VCPU free in its shared set; the most is {state.unpooled_free}, on {host}'s {shared} CPUs"
 
     def _free(self, hosts: HostTable) -> Vector:
         sizes = self._sizes
@@ -125,7 +122,7 @@ class SharedCpusFit(_TopologyFilter):
         def read(node: Node, usage: NodeUsage) -> float:
             if (state := numa_state_of(node, usage, sizes)) is None:
                 return math.inf
-            return -1 if state.breaches else state.plain_free
+            return -1 if state.violations else state.unpooled_free
 
         return hosts.by_state((SharedCpusFit, sizes), read)
 
@@ -136,7 +133,7 @@ class OrdinaryMemoryFits(_TopologyFilter):
     waived_by = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD})
 
     def applies(self, request: Request) -> bool:
-        return request.wants_parts or Waiver.SHRINK not in request.waivers
+        return request.needs_assignment or Waiver.SHRINK not in request.waivers
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._free(hosts) >= _ordinary_memory_mb(request)

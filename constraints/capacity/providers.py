@@ -1,7 +1,16 @@
 """Limits a request to the nodes whose nested or sharing providers can supply it, as its adapter reports them."""
 
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
 from shardsched.constraints.base import Constraint
 from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Node
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 
 class ProviderSlots(Constraint):

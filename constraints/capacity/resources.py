@@ -1,7 +1,17 @@
 """The request's `resources`: a host must allow each amount and have it free."""
 
-from shardsched.constraints.base import Constraint
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask, Vector, read_only
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import suggestion
+from shardsched.model.overrides import Waiver
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 
 class ResourceFit(Constraint):

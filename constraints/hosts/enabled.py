@@ -1,6 +1,9 @@
 """Only enabled hosts take new instances."""
 
-from shardsched.constraints.base import SimpleConstraint
+from shardsched.constraints.base import ProposedClaim, SimpleConstraint
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.request import Request
 
 
 class ComputeFilter(SimpleConstraint):

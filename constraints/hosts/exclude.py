@@ -1,6 +1,10 @@
 """The request's `exclude`: the listed hosts do not pass."""
 
 from shardsched.constraints.base import SimpleConstraint
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.overrides import Waiver
+from shardsched.model.request import Request
 
 
 class ExcludedHosts(SimpleConstraint):

@@ -1,8 +1,21 @@
 """The request's `host_selector` and `host_preferences`, which match the labels of hosts."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
-from shardsched.constraints.base import SimpleConstraint
+from shardsched.constraints.base import ProposedClaim, SimpleConstraint
+from shardsched.constraints.preferences import PreferenceWeigher
+from shardsched.constraints.validation import check_at, check_each, check_selector, check_weight
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import InvalidInput, quoted, suggestion
+from shardsched.model.fleet import Node, PlacedInstance
+from shardsched.model.labels import selectors
 from shardsched.model.labels.selectors import Requirement, Selector
+from shardsched.model.plugins import Option
+from shardsched.model.request import Preference, Request
 
 
 class HostSelector(SimpleConstraint):

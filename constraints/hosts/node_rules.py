@@ -1,7 +1,15 @@
 """The node rules that an adapter adds to a request, such as a required cell or aggregate."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 from shardsched.constraints.base import Constraint
 from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF, Node
+from shardsched.model.overrides import NodeRule, Waiver
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 _INDEXED_FIELDS: dict[str, Callable[[Node], str]] = {
     "name": lambda node: node.name or node.host,

@@ -1,7 +1,13 @@
 """The option `max_report_age`: a host that has not reported recently takes no new instances."""
 
+from collections.abc import Sequence
+
 from shardsched.constraints.base import Constraint
 from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 
 class ReportAge(Constraint):

@@ -1,6 +1,10 @@
 """The request's `host`: only the named host passes."""
 
 from shardsched.constraints.base import SimpleConstraint
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted, suggestion
+from shardsched.model.request import Request
 
 # Other requests wait while the closest name is searched for.
 _MAX_HOSTS_FOR_SUGGESTION = 1000

@@ -1,10 +1,20 @@
 """Taints: a host takes only requests that tolerate its NoSchedule and NoExecute taints."""
 
+from collections.abc import Iterator
+
 from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
-from shardsched.constraints.base import SimpleConstraint
+from shardsched.constraints.base import ProposedClaim, SimpleConstraint
+from shardsched.constraints.preferences import PreferenceWeigher
+from shardsched.constraints.validation import check_each
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import Path
+from shardsched.model.fleet import Node, PlacedInstance
 from shardsched.model.inventory import Host
 from shardsched.model.labels import taints
+from shardsched.model.names import check_name
+from shardsched.model.plugins import Option
+from shardsched.model.request import Request
 
 _MAX_TAINTS_NAMED = 3
 _SOFT_EFFECTS = (taints.PREFER_NO_SCHEDULE,)

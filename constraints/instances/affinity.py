@@ -1,6 +1,21 @@
 """The request's `affinity`: a host's topology domain must have an instance with matching labels."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from shardsched.constraints.audit import FleetSnapshot, Violation, other_matches
+from shardsched.constraints.instances.domain_rules import DomainAffinity, describe_term
+from shardsched.constraints.preferences import PreferenceWeigher
+from shardsched.constraints.validation import check_each, check_term
+from shardsched.engine.table.columns import Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
+from shardsched.model.labels.dependencies import Dependency
+from shardsched.model.labels.matching import MatchingInstances, matching_term
+from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, required_affinity, term_of
+from shardsched.model.plugins import Option
+from shardsched.model.request import HOST, Request
 
 
 class InstanceAffinity(DomainAffinity):

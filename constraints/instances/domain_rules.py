@@ -1,11 +1,22 @@
 """Base classes for constraints that require a topology domain to have, or not to have, certain instances."""
 
-from shardsched.constraints.base import SimpleConstraint
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from shardsched.constraints.base import ProposedClaim, SimpleConstraint
+from shardsched.constraints.hosts.host_selector import describe_missing_label
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import quoted
+from shardsched.model.fleet import GroupMembers
 from shardsched.model.labels.matching import MatchingInstances
+from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts, domain_of
+from shardsched.model.request import HOST, Request
 
 
 class _DomainRule(SimpleConstraint):
-
     # If this is false, a host without the topology key's label passes.
     needs_label = True
 
@@ -24,7 +35,9 @@ class _DomainRule(SimpleConstraint):
             if not (left := left & self._mask(hosts, request, matches)).any():
                 break
         holds = "holds" if matches.over == HOST else f"is in a {matches.over} that holds"
-        return self._describe(hosts, matches, holds, f"an {describe_term(matches.term)}" if matches.term else "a member")
+        return self._describe(
+            hosts, matches, holds, f"an {describe_term(matches.term)}" if matches.term else "a member"
+        )
 
     def allows(self, claim: ProposedClaim) -> bool:
         node = claim.selection.node

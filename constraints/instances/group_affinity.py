@@ -1,7 +1,19 @@
 """The group policy `affinity`: all members must be on one host, or in one topology domain."""
 
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
 from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
-from shardsched.constraints.base import SimpleConstraint
+from shardsched.constraints.base import ProposedClaim, SimpleConstraint
+from shardsched.constraints.instances.domain_rules import DomainAffinity
+from shardsched.constraints.instances.group_policy import group_of
+from shardsched.engine.table.columns import Mask
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
+from shardsched.model.labels.matching import MatchingInstances, group_members
+from shardsched.model.labels.topology_counts import TopologyCounts
+from shardsched.model.request import HOST, Request
 
 _IN_TRANSIT = "the group is moving, and takes no member until that move is confirmed or reverted"
 

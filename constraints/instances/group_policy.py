@@ -1,8 +1,16 @@
 """The request's `group`: all members of a group must state the same policy."""
 
-from shardsched.constraints.base import Constraint
-from shardsched.model.errors import Conflict
-from shardsched.model.request import Group
+from collections.abc import Iterator
+
+from shardsched.constraints.base import Constraint, ProposedClaim
+from shardsched.constraints.validation import check_positive
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import Conflict, InvalidInput, quoted
+from shardsched.model.fleet import GroupMembers
+from shardsched.model.labels.dependencies import Dependency
+from shardsched.model.names import check_name
+from shardsched.model.overrides import Waiver
+from shardsched.model.request import HOST, Group, Request
 
 
 class GroupPolicy(Constraint):

@@ -1,10 +1,35 @@
 """The request's `spread`: instances must be distributed evenly over topology domains."""
 
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
 from msgspec.structs import replace
 
 from shardsched.constraints.audit import FleetSnapshot, Violation
-from shardsched.constraints.base import SimpleConstraint
-
+from shardsched.constraints.base import ProposedClaim, SimpleConstraint
+from shardsched.constraints.hosts.enabled import ComputeFilter
+from shardsched.constraints.hosts.host_selector import HostSelector, describe_missing_label
+from shardsched.constraints.hosts.node_rules import NodeRuleFilter
+from shardsched.constraints.hosts.traits import RequiredTraits
+from shardsched.constraints.hosts.zone import Zone
+from shardsched.constraints.instances.domain_rules import describe_term
+from shardsched.constraints.instances.group_policy import group_of
+from shardsched.constraints.preferences import PreferenceWeigher
+from shardsched.constraints.validation import check_each, check_positive, check_term
+from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.domains import NO_DOMAIN, Codes
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.errors import InvalidInput
+from shardsched.model.fleet import Node, PlacedInstance, Plan
+from shardsched.model.labels.dependencies import Dependency
+from shardsched.model.labels.matching import MatchingInstances, group_members, matching_term
+from shardsched.model.labels.topology_counts import TopologyCounts, domain_of, term_of
+from shardsched.model.overrides import Waiver
+from shardsched.model.plugins import Option
+from shardsched.model.request import HOST, Request, Spread, cached_per_request, canonical
 
 
 class TopologySpread(SimpleConstraint):
@@ -13,7 +38,9 @@ class TopologySpread(SimpleConstraint):
     def validate(self, request: Request) -> None:
         def check(rule: Spread) -> None:
             if rule.selector is None and request.group is None:
-                raise InvalidInput("it counts the members of the request's `group`; give one, or give this a `selector`")
+                raise InvalidInput(
+                    "it counts the members of the request's `group`; give one, or give this a `selector`"
+                )
             check_term(request, rule)
             check_positive(rule.max_skew, ("max_skew",))
             check_positive(rule.min_domains, ("min_domains",))
@@ -119,7 +146,9 @@ def _hard_rules(request: Request) -> list[Spread]:
     return [rule for rule in request.spread if not rule.soft]
 
 
-def _find_matches(counts: TopologyCounts, request: Request, by_host: Mapping[str, int], rule: Spread) -> MatchingInstances:
+def _find_matches(
+    counts: TopologyCounts, request: Request, by_host: Mapping[str, int], rule: Spread
+) -> MatchingInstances:
     if rule.selector is None:
         return group_members(counts, request, by_host, rule.over)
     return matching_term(counts, request, term_of(request, rule))

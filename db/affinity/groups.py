@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import TARGET_SLOT
+from shardsched.db.claims.states import TARGET_SLOT
 from shardsched.db.schema import claims, nodes, scopes
 from shardsched.db.sql.dialects import plus_one, upsert
 from shardsched.model.fleet import GroupMembers
@@ -25,8 +25,6 @@ _OTHER_MEMBERS = _MEMBERS.where(claims.c.instance != sa.bindparam("without"))
 
 def keys_of(requests: Iterable[Request]) -> set[str]:
     return {key for request in requests if (key := request.group_key)}
-
-
 
 
 def members(connection: sa.Connection, keys: Collection[str], without: str | None = None) -> dict[str, GroupMembers]:

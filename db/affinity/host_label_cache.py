@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from shardsched.db.documents import decode_facts
+from shardsched.db.documents import decode_attributes
 from shardsched.db.schema import fleet, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.model.labels.host_labels import HostLabels
@@ -43,7 +43,9 @@ class HostLabelCache:
             rows += rows_among(connection, _NODES, nodes.c.host, list(set(hosts).difference(self.shard_of)))
             if rows:
                 # Host names are interned, as in a worker's table, so that lookups there succeed on identity.
-                self.labels = self.labels.updated({sys.intern(row.host): decode_facts(row.facts).labels for row in rows})
+                self.labels = self.labels.updated(
+                    {sys.intern(row.host): decode_attributes(row.facts).labels for row in rows}
+                )
             for node_id, name, shard, _ in rows:
                 host = sys.intern(name)
                 self.shard_of[host], self.host_of[node_id] = shard, host

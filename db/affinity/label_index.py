@@ -12,6 +12,7 @@ from typing import Final
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db.affinity import label_locks
 from shardsched.db.documents import encode
 from shardsched.db.schema import claims, kind_tags, kinds
@@ -25,11 +26,8 @@ from shardsched.model.labels.topology_counts import (
     index_keys_of_term,
     interned,
     label_set_of,
-    required_affinity,
-    required_anti_affinity,
-    term_of,
 )
-from shardsched.model.request import HOST, Request, digest_of
+from shardsched.model.request import Request, digest_of
 
 _MAX_DELETED: Final = 1000
 # Adoption ignores constraints, so it cannot lose a race. It locks only to keep its label sets from being deleted.
@@ -48,7 +46,9 @@ def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard
     """Lock the requests' labels and cross-shard terms, and index their label sets. `shard` is None for adoption."""
     dependent = [request for request in requests if dependencies_of(request).need_domains]
     label_sets = {label_set for request in dependent if (label_set := label_set_of(request))}
-    cross_shard_terms = {term for request in dependent for term in dependencies_of(request).locked_terms} if shard else ()
+    cross_shard_terms = (
+        {term for request in dependent for term in dependencies_of(request).locked_terms} if shard else ()
+    )
     if label_sets or cross_shard_terms:
         own_tags = {scope for label_set in label_sets for scope in _tags_to_lock(label_set)}
         label_locks.lock(connection, shard or _ADOPTION, own_tags, set(_selected_tags(cross_shard_terms)))
@@ -61,7 +61,10 @@ def find_label_sets(
     """Return, by key, the label sets that may match the terms and those whose anti-affinity may match
     `own_label_sets`.
     """
-    tags = {*_selected_tags(terms), *(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set))}
+    tags = {
+        *_selected_tags(terms),
+        *(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set)),
+    }
     return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, list(tags))}
 
 
@@ -88,8 +91,6 @@ def _insert(connection: sa.Connection, label_sets: dict[str, LabelSet]) -> None:
         upsert(connection, kind_tags, tagged, {"kind": kind_tags.c.kind})
 
 
-
-
 @functools.lru_cache(maxsize=16384)
 def _decode(text: str) -> LabelSet:
     label_set = msgspec.json.decode(text, type=LabelSet)
@@ -98,11 +99,16 @@ def _decode(text: str) -> LabelSet:
 
 @functools.lru_cache(maxsize=4096)
 def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
-    return [*(_tag_key("has", tag) for tag in index_keys_of_labels(label_set)), *_selected_tags(label_set.anti_affinity)]
+    return [
+        *(_tag_key("has", tag) for tag in index_keys_of_labels(label_set)),
+        *_selected_tags(label_set.anti_affinity),
+    ]
 
 
 def _tags_to_index(label_set: LabelSet) -> Collection[str]:
-    anti_affinity_tags = {_tag_key("shuns", tag) for term in label_set.anti_affinity for tag in index_keys_of_term(term)}
+    anti_affinity_tags = {
+        _tag_key("shuns", tag) for term in label_set.anti_affinity for tag in index_keys_of_term(term)
+    }
     return sorted(anti_affinity_tags | {_tag_key("has", tag) for tag in index_keys_of_labels(label_set)})
 
 

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
 from shardsched.db.affinity.host_label_cache import HostLabelCache
-from shardsched.db.claims.records import MAIN_SLOT
+from shardsched.db.claims.states import MAIN_SLOT
 from shardsched.db.documents import decode_ids
 from shardsched.db.feed import changelog
 from shardsched.db.schema import claims
@@ -64,7 +64,9 @@ class MemberCache:
 
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed as the changelog entry after `head`."""
-        if (shard, stream, head) not in self._heads or any(each.request.change or each.request.is_external for each in plans):
+        if (shard, stream, head) not in self._heads or any(
+            each.request.change or each.request.is_external for each in plans
+        ):
             # Invalidate the cache. After a restore from backup, this commit could otherwise make the heads match by
             # chance.
             self._heads = set()
@@ -82,7 +84,6 @@ class MemberCache:
                     by_host[selection.node.host] = by_host.get(selection.node.host, 0) + 1
                 if members is not None and request.group:
                     members.add(request.group, selection.node.host)
-
 
     def _missing_keys(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
         if not keys:
@@ -106,7 +107,9 @@ class MemberCache:
         for key, *_, last_slot in rows:
             if last_slot != MAIN_SLOT:
                 nodes_of.pop(key, None)
-        return {key: GroupMembers(each, rule=rules.get(key)) for key, each in self._by_host(connection, nodes_of).items()}
+        return {
+            key: GroupMembers(each, rule=rules.get(key)) for key, each in self._by_host(connection, nodes_of).items()
+        }
 
     def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
         """Count the nodes by host. This also loads the current labels of those hosts into `hosts`."""

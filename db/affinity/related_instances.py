@@ -1,7 +1,28 @@
 """Reads the instances that some requests' constraints depend on, from all shards."""
 
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db.affinity import groups, label_index
+from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.schema import claims
+from shardsched.db.sql.database import rows_among
+from shardsched.model.fleet import GroupMembers
+from shardsched.model.labels.topology_counts import (
+    AffinityTerm,
+    LabelIndexKey,
+    LabelSet,
+    TopologyCounts,
+    index_keys_of_labels,
+    index_keys_of_term,
+    label_set_of,
+    matches_term,
+)
+from shardsched.model.request import Request
 
 _CLAIMS = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
 
@@ -31,7 +52,9 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     counts = TopologyCounts(hosts.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
-    may_be_placed = [name for it in dependent if by_label_set and (it.is_external or it.change) for name in it.instances]
+    may_be_placed = [
+        name for it in dependent if by_label_set and (it.is_external or it.change) for name in it.instances
+    ]
     for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, may_be_placed):
         if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
             counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))

@@ -24,11 +24,11 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
     Raises AlreadyAnswered if another claim of one commits first.
     """
     groups.lock(connection, groups.keys_of(requests))
-    label_index.enter(connection, requests, None)
+    label_index.lock_and_index(connection, requests, None)
     hosts = list({request.host for request in requests})
     node_of = dict(rows_among(connection, sa.select(nodes.c.host, nodes.c.id), nodes.c.host, hosts))
     locked = node_locks.lock(connection, node_of.values())
-    topologies = numa.machines(connection, list(locked))
+    topologies = numa.read_topologies(connection, list(locked))
     decisions: list[Decision] = []
     rows: list[dict[str, Any]] = []
     running: list[tuple[int, Request]] = []
@@ -38,7 +38,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             decisions.append(previous)
         elif node := locked.get(node_id):
             try:
-                assignment = numa.adopted(request, topologies.get(node_id), node.usage)
+                assignment = numa.adopted_assignment(request, topologies.get(node_id), node.usage)
             except InvalidInput as error:
                 decisions.append(Failed.of(error))
                 continue
@@ -49,15 +49,17 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), excused=True)
             running.append((node_id, request))
             assigned = public_fields(assignment)
-            placements = tuple(Placement(instance, request.host or "", (), **assigned) for instance in request.instances)
+            placements = tuple(
+                Placement(instance, request.host or "", (), **assigned) for instance in request.instances
+            )
             decisions.append(Placed(node.shard, placements))
         else:
             decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))
     if rows:
         changed = {row["node_id"]: locked[row["node_id"]] for row in rows}
         node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
-        insert.insert(Pipeline(connection), insert.dated(connection, rows))
+        insert.insert(Pipeline(connection), insert.with_expiry_times(connection, rows))
         shards = changelog.by_shard((node_id, node.shard) for node_id, node in changed.items())
-        changelog.announce(connection, changelog.EntryKind.USAGE, shards)
-        images.announce(connection, locked, images.note_running(connection, running))
+        changelog.log_changes(connection, changelog.EntryKind.USAGE, shards)
+        images.log_changes(connection, locked, images.record_running(connection, running))
     return decisions

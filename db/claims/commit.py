@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
-from shardsched.db.affinity import groups, label_index
-from shardsched.db.affinity import related_instances
+from shardsched.constraints.base import ProposedClaim
+from shardsched.constraints.instances.group_affinity import is_split
+from shardsched.constraints.registry import CONSTRAINTS
+from shardsched.db.affinity import groups, label_index, related_instances
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import insert, node_locks, provisional, quotas, resize
 from shardsched.db.claims.node_locks import LockedNode
@@ -21,10 +23,9 @@ from shardsched.db.sql.dialects import Now
 from shardsched.db.sql.pipeline import Pipeline, Reply, pipelined
 from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.fleet import GroupMembers, NodeUsage, Plan, Selection
-from shardsched.model.labels.topology_counts import TopologyCounts
-from shardsched.model.numa.host_state import admits
+from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
+from shardsched.model.overrides import Waiver
 from shardsched.model.quotas import Quotas
-from shardsched.model.request import Request
 
 _ADVANCE = PreparedStatement(
     workers.update()
@@ -58,9 +59,13 @@ class FencingToken(NamedTuple):
     def finish(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
         """Check the token and log the changed nodes. This comes last, so that the deadline is checked at the commit."""
         identity = {"in_shard": self.shard, "stream": self.registration.name, "held_by": self.registration.owner}
-        advance = _ADVANCE.bind(pipeline.dialect, **identity, sent_under=self.epoch, head=self.head, deadline=self.deadline)
+        advance = _ADVANCE.bind(
+            pipeline.dialect, **identity, sent_under=self.epoch, head=self.head, deadline=self.deadline
+        )
         pipeline.run(advance, _require_advanced)
-        changelog.append(pipeline, self.shard, self.registration.name, self.head + 1, changelog.EntryKind.USAGE, changed)
+        changelog.append(
+            pipeline, self.shard, self.registration.name, self.head + 1, changelog.EntryKind.USAGE, changed
+        )
 
 
 class Committer(Protocol):
@@ -141,21 +146,21 @@ def _write(
 ) -> None:
     changed = {row["node_id"] for row in rows + holds}
     pulling: set[int] = set()
-    rows = insert.dated(connection, rows)
+    rows = insert.with_expiry_times(connection, rows)
     with pipelined(connection) as pipeline:
         node_locks.write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
-        if any(plan.selections[0].start for plan in plans):
+        if any(plan.selections[0].startup for plan in plans):
             pipeline.flush()
-            pulling = images.note_starts(connection, plans, rows)
+            pulling = images.record_pulls(connection, plans, rows)
         if rows:
             insert.insert(pipeline, rows)
         if holds:
             insert.insert_holds(pipeline, holds)
-        if any(plan.holder for plan in plans):
+        if any(plan.provisional for plan in plans):
             pipeline.flush()
             provisional.mark(connection, plans)
         committer.finish(pipeline, changed)
-    images.announce(connection, nodes, pulling)
+    images.log_changes(connection, nodes, pulling)
 
 
 def _add_plan(
@@ -193,10 +198,6 @@ def _add_plan(
         add(selection, 1)
         nodes[selection.node.id].usage.is_numa_excused = False
     return True
-
-
-
-
 
 
 def _require_advanced(reply: Reply) -> None:

@@ -8,7 +8,8 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claims import quotas, records, status
-from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim, ClaimState
+from shardsched.db.claims.records import Claim
+from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
 from shardsched.db.documents import ChangeNote, MoveOutcome, decode_note, decode_shape, encode
 from shardsched.db.reporting.history import HistoryEntry
@@ -50,22 +51,24 @@ def confirm_or_revert(
     connection: sa.Connection, action: ConfirmOrRevert, operation: str, instances: Sequence[str]
 ) -> list[HistoryEntry]:
     """Confirm or revert each instance, and return a history entry with its decision."""
-    locked, found = records.lock_whole(connection, instances)
+    locked, found = records.lock_following_moves(connection, instances)
     statuses, now = status.of_claims(connection, found, operation), read_clock(connection)
     outcomes = {name: _decide(action, operation, name, statuses.get(name, InstanceStatus()), now) for name in instances}
     edited = {name: each.after for name, each in outcomes.items() if each.after is not None}
     before = [claim for claim in found if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
-    changed = records.replace(connection, locked, before, (claim for new_claims in edited.values() for claim in new_claims))
-    status.remember(connection, operation, action, edited, now)
-    records.announce(connection, locked, changed)
+    changed = records.replace(
+        connection, locked, before, (claim for new_claims in edited.values() for claim in new_claims)
+    )
+    status.record_operation(connection, operation, action, edited, now)
+    records.log_changes(connection, locked, changed)
     mains = {
-        claim.instance: claim for claim in (*found, *(it for new_claims in edited.values() for it in new_claims)) if not claim.slot
+        claim.instance: claim
+        for claim in (*found, *(it for new_claims in edited.values() for it in new_claims))
+        if not claim.slot
     }
-    return [history_entry(action, operation, name, mains.get(name), each.decision, now) for name, each in outcomes.items()]
-
-
-
-
+    return [
+        history_entry(action, operation, name, mains.get(name), each.decision, now) for name, each in outcomes.items()
+    ]
 
 
 def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
@@ -89,21 +92,27 @@ def _decide(action: ConfirmOrRevert, operation: str, instance: str, current: Ins
     if main is None:
         return _conflict(not_placed(instance))
     if completed_digest:
-        return _Outcome(main.answer) if completed_digest == action else _conflict(f"the id {quoted(operation)} belongs to another call")
+        return (
+            _Outcome(main.as_decision)
+            if completed_digest == action
+            else _conflict(f"the id {quoted(operation)} belongs to another call")
+        )
     if is_provisional:
         return _conflict(f"plugins are still deciding on {quoted(instance)}; wait for that answer")
     if action == "confirm" and (target or main).claim.is_expired(now):
         return _conflict(expiry_failure(target or main).message)
     if target and action == "confirm":
-        return _Outcome(target.answer, [with_move_outcome(main.claim, _as_main_claim(target.claim), operation, "confirmed")])
+        return _Outcome(
+            target.as_decision, [with_move_outcome(main.claim, _as_main_claim(target.claim), operation, "confirmed")]
+        )
     if target:
-        return _Outcome(main.answer, [with_move_outcome(main.claim, main.claim, operation, "reverted")])
+        return _Outcome(main.as_decision, [with_move_outcome(main.claim, main.claim, operation, "reverted")])
     if main.claim.state == ClaimState.LEASED and action == "confirm":
-        return _Outcome(main.answer, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
+        return _Outcome(main.as_decision, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
     # Nothing is left to do. That counts as success only if the instance is already in the requested state.
     outcome = decode_note(main.claim.note).outcome
     if outcome in ((None, "confirmed") if action == "confirm" else ("reverted", "lapsed")):
-        return _Outcome(main.answer)
+        return _Outcome(main.as_decision)
     return _conflict(f"{quoted(instance)} is on {quoted(main.host)}, and {_NO_MOVE[outcome]}")
 
 
@@ -123,8 +132,6 @@ def with_move_outcome(main: Claim, kept: Claim, operation: str, outcome: MoveOut
     return kept._replace(note=encode(note))
 
 
-
-
 def expiry_failure(on_host: ClaimOnHost) -> Failed:
     instance, host = quoted(on_host.claim.instance), quoted(on_host.host)
     what = f"the move of {instance} to {host}" if on_host.claim.slot else f"the lease of {instance} on {host}"
@@ -140,4 +147,6 @@ def history_entry(
 ) -> HistoryEntry:
     shape = claim and decode_shape(claim.request)
     request_fields = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
-    return HistoryEntry(name, (instance,), *request_fields, now, 0.0, (None, "it needs no shard", ()), [], decision, operation)
+    return HistoryEntry(
+        name, (instance,), *request_fields, now, 0.0, (None, "it needs no shard", ()), [], decision, operation
+    )

@@ -1,14 +1,28 @@
 """The one sweep that deletes every kind of claim that was not confirmed in time. `states` has the life cycle."""
 
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Final
+
+import sqlalchemy as sa
+
 from shardsched.db.claims import confirm, provisional, records, status
+from shardsched.db.claims.records import Claim
+from shardsched.db.claims.states import ClaimState
+from shardsched.db.claims.status import ClaimOnHost
+from shardsched.db.documents import decode_note
+from shardsched.db.reporting.history import HistoryEntry
 from shardsched.db.schema import claims, holders
 from shardsched.db.sql.database import Database, chunks
+from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.limits import INSTANCES_PER_REQUEST
 
 _MAX_ROWS: Final = 1000
 _EXPIRING_STATES = [state.value for state in (ClaimState.HELD, ClaimState.LEASED, ClaimState.TARGET)]
 _EXPIRED_CLAIMS = (
-    sa.select(claims.c.instance).where(claims.c.state.in_(_EXPIRING_STATES), claims.c.expires_at < Now()).limit(_MAX_ROWS)
+    sa.select(claims.c.instance)
+    .where(claims.c.state.in_(_EXPIRING_STATES), claims.c.expires_at < Now())
+    .limit(_MAX_ROWS)
 )
 _EXPIRED_TOKENS = sa.select(holders.c.token).where(holders.c.expires_at <= Now()).limit(_MAX_ROWS)
 
@@ -20,7 +34,7 @@ def sweep(database: Database, *, mirrored: bool) -> Iterator[list[HistoryEntry]]
         return connection.scalars(_EXPIRED_TOKENS).all(), () if mirrored else connection.scalars(_EXPIRED_CLAIMS).all()
 
     while any(expired := database.read(find_expired)):
-        entries, any_deleted = database.write(lambda connection: _expire(connection, *expired, mirrored=mirrored))  # noqa: B023
+        entries, any_deleted = database.write(lambda connection: _expire(connection, *expired, mirrored=mirrored))
         yield entries
         if not any_deleted or max(map(len, expired)) < _MAX_ROWS:
             return

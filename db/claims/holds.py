@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.claims import records
-from shardsched.db.claims.records import MAIN_SLOT, Claim, ClaimState
+from shardsched.db.claims.records import Claim
+from shardsched.db.claims.states import MAIN_SLOT, ClaimState
 from shardsched.db.documents import decode_assignment, decode_ids, decode_usage, encode
 from shardsched.db.mirror.state import passes_begun
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
@@ -103,7 +104,7 @@ class Holds:
         """Return these nodes' last reports of their NUMA cells and PCI pools."""
         query = sa.select(nodes.c.id, nodes.c.usage)
         rows = self._database.read(lambda connection: rows_among(connection, query, nodes.c.id, node_ids))
-        return {node_id: read_report(decode_usage(usage).report) for node_id, usage in rows}
+        return {node_id: read_report(decode_usage(usage).numa_report) for node_id, usage in rows}
 
     def nodes_named(self, host: str | None, name: str | None) -> list[NodeRef]:
         """Return the nodes with this host, this name, or both. If no host matches exactly, case is ignored."""
@@ -113,7 +114,9 @@ class Holds:
             if host is None:
                 return connection.execute(query).all()
             ignoring_case = query.where(sa.func.lower(nodes.c.host) == host.lower())
-            return connection.execute(query.where(nodes.c.host == host)).all() or connection.execute(ignoring_case).all()
+            return (
+                connection.execute(query.where(nodes.c.host == host)).all() or connection.execute(ignoring_case).all()
+            )
 
         return list(map(NodeRef._make, self._database.read(read)))
 
@@ -124,7 +127,9 @@ class Holds:
         by_request = _claims_by_request(requests, before)
         after = {claim[:2]: claim for claim in before}
         last_pass = passes_begun(connection) if self._mirrored else None
-        for hold in (claim for request_claims in by_request for claim in request_claims or () if claim.expires_at is not None):
+        for hold in (
+            claim for request_claims in by_request for claim in request_claims or () if claim.expires_at is not None
+        ):
             charge = encode(allocated[hold.instance]) if hold.instance in allocated else hold.charge
             confirmed = hold._replace(charge=charge, expires_at=None, after_pass=last_pass)
             if not self._mirrored:
@@ -132,10 +137,8 @@ class Holds:
                 confirmed = confirmed._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value)
             after[confirmed[:2]] = confirmed
         changed = records.replace(connection, locked, before, after.values(), excusing=self._mirrored)
-        records.announce(connection, locked, changed)
+        records.log_changes(connection, locked, changed)
         return [request_claims is not None for request_claims in by_request]
-
-
 
 
 def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
@@ -144,12 +147,17 @@ def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
     dropped = [
         claim for claim in found if claim.state == ClaimState.HELD and (claim.request_id, claim.fingerprint) in named
     ]
-    records.announce(connection, locked, records.replace(connection, locked, dropped, ()))
+    records.log_changes(connection, locked, records.replace(connection, locked, dropped, ()))
 
 
 def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
     by_request = _claims_by_request(requests, records.read(connection, _instances(requests)))
-    ids = {each for request_claims in by_request for claim in request_claims or () for each in (claim.node_id, *_alternates(claim))}
+    ids = {
+        each
+        for request_claims in by_request
+        for claim in request_claims or ()
+        for each in (claim.node_id, *_alternates(claim))
+    }
     rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
     refs = {row.id: NodeRef._make(row) for row in rows}
 
@@ -159,7 +167,12 @@ def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
         return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
 
-    return [tuple(map(to_hold, request_claims)) if request_claims and all(claim.node_id in refs for claim in request_claims) else None for request_claims in by_request]
+    return [
+        tuple(map(to_hold, request_claims))
+        if request_claims and all(claim.node_id in refs for claim in request_claims)
+        else None
+        for request_claims in by_request
+    ]
 
 
 def _claims_by_request(requests: Sequence[Request], found: Sequence[Claim]) -> list[list[Claim] | None]:

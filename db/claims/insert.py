@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
 from shardsched.db.claims import quotas, resize
-from shardsched.db.claims.records import MAIN_SLOT, ClaimState
+from shardsched.db.claims.states import MAIN_SLOT, ClaimState
 from shardsched.db.documents import decode_ids, decode_names, encode, encode_optional, placement_fields
 from shardsched.db.schema import claims, holders, nodes, releases
 from shardsched.db.sql import prepared
@@ -19,6 +19,7 @@ from shardsched.model.decision import Failed, InProgress, Placed, Placement
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.fleet import Plan
 from shardsched.model.numa.assignment import Assignment
+from shardsched.model.overrides import Waiver
 from shardsched.model.request import Request
 
 LATE_COPY_SECONDS: Final = 600
@@ -81,7 +82,10 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: b
 
 
 def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
-    locations = [(selection.node.id, [node.host for node in selection.alternates], selection.assignment) for selection in plan.selections]
+    locations = [
+        (selection.node.id, [node.host for node in selection.alternates], selection.assignment)
+        for selection in plan.selections
+    ]
     for selection, row in zip(plan.selections, rows_for(plan.request, locations, excused=excused), strict=True):
         row["node_version"] = selection.node.version
         yield row
@@ -90,7 +94,11 @@ def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
     """Yield a hold's rows. The slot is the request's fingerprint, so a repeat collides and another request does not."""
     for selection, row in zip(plan.selections, plan_rows(plan, excused=excused), strict=True):
-        existing = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
+        existing = {
+            "slot": row["fingerprint"],
+            "state": ClaimState.HELD.value,
+            "expires_at": deadline + HOLD_GRACE_SECONDS,
+        }
         yield row | existing | {"alternate_ids": encode([node.id for node in selection.alternates])}
 
 
@@ -149,9 +157,11 @@ def find_previous_results(connection: sa.Connection, requests: Sequence[Request]
     alternate_ids = {each for row in rows if row.alternate_ids for each in decode_ids(row.alternate_ids)}
     uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, list(alternate_ids)))
     return [
-        resize.recall(connection, request, request.change)
+        resize.find_previous_result(connection, request, request.change)
         if request.change
-        else _previous_result(request, by_fingerprint.get(request.fingerprint, {}) if request.is_external else main, released, uuids)
+        else _previous_result(
+            request, by_fingerprint.get(request.fingerprint, {}) if request.is_external else main, released, uuids
+        )
         for request in requests
     ]
 
@@ -192,7 +202,13 @@ def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
         return Placement(claim.instance, claim.host, hosts, **assigned)
     others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
     existing_alternates = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
-    return Placement(claim.instance, claim.host, tuple(existing_alternates.values()), nodes=(claim.uuid, *existing_alternates), **assigned)
+    return Placement(
+        claim.instance,
+        claim.host,
+        tuple(existing_alternates.values()),
+        nodes=(claim.uuid, *existing_alternates),
+        **assigned,
+    )
 
 
 def _conflict(message: str) -> Failed:

@@ -17,6 +17,7 @@ from shardsched.db.documents import decode_names, encode
 from shardsched.db.schema import claims, holders
 from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
+from shardsched.model import limits
 from shardsched.model.fleet import Plan, ProvisionalToken
 
 PROVISIONAL_SECONDS: Final = 5.0
@@ -34,12 +35,18 @@ def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
 
     A resize or move marks its own new claim, because the instance's existing claim must stay final.
     """
-    if not (pending := [(plan.request, plan.holder) for plan in plans if plan.holder]):
+    if not (pending := [(plan.request, plan.provisional) for plan in plans if plan.provisional]):
         return
     now = read_clock(connection)
     rows, marks = [], []
     for request, provisional in pending:
-        rows.append({"token": provisional.token, "instances": encode(provisional.instances), "expires_at": _expiry(provisional, now)})
+        rows.append(
+            {
+                "token": provisional.token,
+                "instances": encode(provisional.instances),
+                "expires_at": _expiry(provisional, now),
+            }
+        )
         shared = {"of_request": request.fingerprint, "token": provisional.token}
         if not request.change:
             marks += [{"of_instance": instance, **shared} for instance in provisional.instances]
@@ -65,7 +72,6 @@ class ProvisionalClaims:
     def drop(self, pending: Sequence[ProvisionalToken]) -> None:
         tokens = [provisional.token for provisional in pending]
         self._database.write(lambda connection: _drop(connection, _lock(connection, tokens)))
-
 
 
 def delete_expired(connection: sa.Connection, tokens: Collection[str]) -> dict[str, tuple[str, ...]]:
@@ -101,7 +107,9 @@ def _live(connection: sa.Connection, tokens: Collection[str]) -> set[str]:
 
 
 def _renew(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> list[bool]:
-    valid = _live(connection, _lock(connection, [provisional.token for provisional in pending])) & _complete_tokens(connection, pending)
+    valid = _live(connection, _lock(connection, [provisional.token for provisional in pending])) & _complete_tokens(
+        connection, pending
+    )
     now = read_clock(connection)
     by_expiry: dict[float, list[str]] = {}
     for provisional in pending:
@@ -125,10 +133,12 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
 
 def _drop(connection: sa.Connection, locked: dict[str, str]) -> None:
     _delete(connection, locked)
-    for chunk in chunks(sorted({name for listed in locked.values() for name in decode_names(listed)}), limits.INSTANCES_PER_REQUEST):
+    for chunk in chunks(
+        sorted({name for listed in locked.values() for name in decode_names(listed)}), limits.INSTANCES_PER_REQUEST
+    ):
         nodes, found = records.lock(connection, chunk)
         dropped = [claim for claim in found if claim.holder in locked]
-        records.announce(connection, nodes, records.replace(connection, nodes, dropped, ()))
+        records.log_changes(connection, nodes, records.replace(connection, nodes, dropped, ()))
 
 
 def _delete(connection: sa.Connection, tokens: Collection[str]) -> None:

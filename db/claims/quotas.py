@@ -14,10 +14,10 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups
-from shardsched.db.claims.records import TARGET_SLOT
+from shardsched.db.claims.states import TARGET_SLOT
 from shardsched.db.documents import decode_note, decode_shape
 from shardsched.db.schema import claims
-from shardsched.model.quotas import Quotas, QuotaUsage, binding
+from shardsched.model.quotas import Quotas, QuotaUsage, applicable_quotas
 from shardsched.model.request import Request
 
 _DIGITS: Final = 16
@@ -47,14 +47,14 @@ def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request])
 
     Lock groups first.
     """
-    limits = binding(quotas, requests)
+    limits = applicable_quotas(quotas, requests)
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])
     return read(connection, limits)
 
 
 def find_excess(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> str | None:
     """Return a message if the requests together exceed a quota. Otherwise they fit until this transaction ends."""
-    return lock(connection, quotas, requests).objection(requests)
+    return lock(connection, quotas, requests).find_excess(requests)
 
 
 def _project_usage(connection: sa.Connection, project: str) -> Counter[str]:

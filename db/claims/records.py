@@ -2,21 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from enum import StrEnum
 from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
 from shardsched.db.claims import node_locks
 from shardsched.db.claims.node_locks import LockedNode
+from shardsched.db.claims.states import MAIN_SLOT
 from shardsched.db.documents import decode_amounts, decode_assignment, decode_shape, encode
 from shardsched.db.feed import changelog
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import chunks
 
 NO_CHARGE: Final = "{}"
-
-
 
 
 class Claim(NamedTuple):
@@ -83,7 +81,9 @@ def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list
     return list(map(Claim._make, connection.execute(query, {"instances": instances}).all()))
 
 
-def lock_following_moves(connection: sa.Connection, instances: Sequence[str]) -> tuple[dict[int, LockedNode], list[Claim]]:
+def lock_following_moves(
+    connection: sa.Connection, instances: Sequence[str]
+) -> tuple[dict[int, LockedNode], list[Claim]]:
     """Like `lock`, but also lock the new node of an instance that moved while this call waited, so that no claim is
     missed.
     """
@@ -154,7 +154,7 @@ def add_to_usage(nodes: Mapping[int, LockedNode], listed: Iterable[Claim], times
 
 def log_changes(connection: sa.Connection, nodes: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
     shards = changelog.by_shard((node_id, nodes[node_id].shard) for node_id in changed)
-    changelog.announce(connection, changelog.EntryKind.USAGE, shards)
+    changelog.log_changes(connection, changelog.EntryKind.USAGE, shards)
 
 
 def _delete(connection: sa.Connection, removed: Iterable[Claim]) -> None:

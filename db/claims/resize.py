@@ -9,7 +9,8 @@ import sqlalchemy as sa
 
 from shardsched.db.claims import quotas, records, status
 from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim, ClaimState
+from shardsched.db.claims.records import Claim
+from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.documents import ChangeNote, decode_assignment, decode_note, encode
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.decision import Failed, Placed
@@ -33,9 +34,12 @@ class ClaimChange:
         self._connection, self._request, self._change = connection, request, change
         self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
         found = records.read_for_update(connection, request.instances)
-        self.main = next((claim for claim in found if claim.slot == MAIN_SLOT and status.basis(claim) == change.basis), None)
+        self.main = next(
+            (claim for claim in found if claim.slot == MAIN_SLOT and status.claim_digest(claim) == change.claim_digest),
+            None,
+        )
         if self.main:
-            records.count(nodes, [self.main], -1)
+            records.add_to_usage(nodes, [self.main], -1)
 
     @classmethod
     def of(
@@ -86,11 +90,11 @@ class ClaimChange:
             target = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
             after = [old._replace(note=encode(waiting)), target]
         else:
-            status.remember(connection, self._request.id, change.digest, [old.instance], now)
+            status.record_operation(connection, self._request.id, change.digest, [old.instance], now)
         changed = records.replace(connection, self._nodes, [old], after)
         elsewhere = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
         # Capacity may have been freed at the source, and the queue watches only the shards' own streams.
-        records.announce(connection, self._nodes, elsewhere | (changed & {old.node_id}))
+        records.log_changes(connection, self._nodes, elsewhere | (changed & {old.node_id}))
         return changed - elsewhere
 
     def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
@@ -104,7 +108,9 @@ class ClaimChange:
         )
         old_assignment, new_assignment = decode_assignment(old.assignment), decode_assignment(new.assignment)
         return new._replace(
-            assignment=encode(new_assignment.beyond(old_assignment)) if same_node and old_assignment and new_assignment else new.assignment,
+            assignment=encode(new_assignment.minus(old_assignment))
+            if same_node and old_assignment and new_assignment
+            else new.assignment,
             slot=TARGET_SLOT,
             state=ClaimState.TARGET.value,
             charge=encode(growth(old.resources or {}, new.resources or {})) if same_node else new.charge,
@@ -119,16 +125,16 @@ def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> No
     names = [provisional.instances[0] for provisional in allowed]
     if not (names := [claim.instance for claim in records.read(connection, names) if _is_waiting_for(claim, tokens)]):
         return
-    nodes, found = records.lock_whole(connection, names)
+    nodes, found = records.lock_following_moves(connection, names)
     notes = {claim.instance: decode_note(claim.note) for claim in found if _is_waiting_for(claim, tokens)}
     after: list[Claim] = []
     for instance, note in sorted(notes.items()):
         after += (deferred_claims := _decode_claims(note.deferred or "[]"))
-        status.remember(
+        status.record_operation(
             connection, decode_note(deferred_claims[0].note).operation, note.digest, [instance], read_clock(connection)
         )
     before = [claim for claim in found if claim.instance in notes and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
-    records.announce(connection, nodes, records.replace(connection, nodes, before, after))
+    records.log_changes(connection, nodes, records.replace(connection, nodes, before, after))
 
 
 def _is_waiting_for(claim: Claim, tokens: Collection[str]) -> bool:
@@ -144,8 +150,8 @@ def find_previous_result(connection: sa.Connection, request: Request, change: Ch
     """Return the change's result if it was just made, a conflict if another change came first, or else None."""
     current = status.read(connection, request.instances[0], request.id)
     main, target = current.main, current.target
-    if main and status.basis(main.claim) == change.basis:
+    if main and status.claim_digest(main.claim) == change.claim_digest:
         return None
     if main and decode_note(main.claim.note).operation == request.id:
-        return (target or main).answer
+        return (target or main).as_decision
     return Failed(ErrorCode.CONFLICT, f"{quoted(request.instances[0])} was changed or released meanwhile")

@@ -7,7 +7,8 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.claims import records
-from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, Claim
+from shardsched.db.claims.records import Claim
+from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT
 from shardsched.db.documents import decode_names, encode, placement_fields
 from shardsched.db.schema import holders, nodes, operations
 from shardsched.db.sql.database import rows_among
@@ -62,7 +63,10 @@ def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str
     waiting = {claim.instance for claim in claims if claim.holder in undecided}
     return {
         name: InstanceStatus(
-            located.get((name, MAIN_SLOT)), located.get((name, TARGET_SLOT)), completed_digest.get(name), name in waiting
+            located.get((name, MAIN_SLOT)),
+            located.get((name, TARGET_SLOT)),
+            completed_digest.get(name),
+            name in waiting,
         )
         for name in instances
     }
@@ -73,7 +77,9 @@ def claim_digest(main: Claim) -> str:
     return hashlib.blake2b(encode(main).encode(), digest_size=16).hexdigest()
 
 
-def record_operation(connection: sa.Connection, operation: str, digest: str, instances: Iterable[str], now: float) -> None:
+def record_operation(
+    connection: sa.Connection, operation: str, digest: str, instances: Iterable[str], now: float
+) -> None:
     """Record a completed operation, so that a late copy of it does nothing whatever has happened to the instances
     since.
     """

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from shardsched.db.documents import decode_facts, decode_ids, decode_resources, decode_topology, decode_usage
+from shardsched.db.documents import decode_attributes, decode_ids, decode_resources, decode_topology, decode_usage
 from shardsched.db.feed import changelog
 from shardsched.db.feed.changelog import EntryKind
 from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images
@@ -15,7 +15,7 @@ from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.model.fleet import Metadata, Node, NodeUsage, ShardDelta
 from shardsched.model.images import KnownImage
 from shardsched.model.inventory import Aggregate
-from shardsched.model.labels.taints import in_force
+from shardsched.model.labels.taints import effective_taints
 
 _ENTRIES = sa.select(log.c.kind, log.c.node_ids).where(
     log.c.shard == sa.bindparam("shard"),
@@ -74,7 +74,7 @@ class ShardView:
         changed = self._changed(connection, heads)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
             return heads, None
-        node_images = images.held(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
+        node_images = images.images(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
         return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), node_images=node_images)
 
     def _read_attributes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
@@ -88,10 +88,20 @@ class ShardView:
         version, newer = images.known_since(connection, 0 if updated_ids is None else self._images_version)
         known = None
         if newer or updated_ids is None:
-            known = tuple((({} if updated_ids is None else self._images) | {each.name: each for each in newer}).values())
-        node_images = images.held(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
-        shard_aggregates, all_daemon_sets = aggregates.defining(connection, self._shard), daemon_sets.read(connection)
-        delta = ShardDelta(found, usage, tuple(removed), shard_aggregates, images=known, node_images=node_images, daemon_sets=all_daemon_sets)
+            known = tuple(
+                (({} if updated_ids is None else self._images) | {each.name: each for each in newer}).values()
+            )
+        node_images = images.images(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
+        shard_aggregates, all_daemon_sets = aggregates.of_shard(connection, self._shard), daemon_sets.read(connection)
+        delta = ShardDelta(
+            found,
+            usage,
+            tuple(removed),
+            shard_aggregates,
+            images=known,
+            node_images=node_images,
+            daemon_sets=all_daemon_sets,
+        )
         return heads, delta, version
 
     def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[EntryKind, set[int]]:
@@ -123,7 +133,7 @@ def read_shard(
     metadata = {names: _merge(known[name] for name in names) for names in combinations}
 
     def node(row: sa.Row[tuple[object, ...]]) -> Node:
-        attributes, names = decode_facts(row.facts), combinations[names_of.get(row.host, ())]
+        attributes, names = decode_attributes(row.facts), combinations[names_of.get(row.host, ())]
         return Node(
             id=row.id,
             host=sys.intern(row.host),
@@ -138,7 +148,7 @@ def read_shard(
             attributes=attributes.attributes,
             aggregates=names,
             metadata=metadata[names],
-            taints=in_force(attributes.taints, attributes.conditions),
+            taints=effective_taints(attributes.taints, attributes.conditions),
             topology=decode_topology(row.topology),
             architecture=attributes.architecture,
             bandwidth_mbps=attributes.bandwidth_mbps,

@@ -110,4 +110,4 @@ def _release(connection: sa.Connection, daemons: Sequence[Daemon]) -> None:
     locked, found = records.lock(connection, [daemon.instance for daemon in daemons])
     named = {(daemon.instance, daemon.request_id) for daemon in daemons}
     removed = [claim for claim in found if (claim.instance, claim.request_id) in named]
-    records.announce(connection, locked, records.replace(connection, locked, removed, ()))
+    records.log_changes(connection, locked, records.replace(connection, locked, removed, ()))

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from shardsched.db.claims import node_locks
 from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.records import ClaimState
+from shardsched.db.claims.states import ClaimState
 from shardsched.db.documents import decode_shape, encode
 from shardsched.db.feed import changelog
 from shardsched.db.schema import claims, images, node_images, nodes
@@ -65,7 +65,9 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
     node_locks.lock(connection, host_of)
     wanted = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
     before, now = of_nodes(connection, wanted), read_clock(connection)
-    pulling = [node_id for node_id, node_state in before.items() if any(arrival > now for arrival in node_state.values())]
+    pulling = [
+        node_id for node_id, node_state in before.items() if any(arrival > now for arrival in node_state.values())
+    ]
     shapes = sa.select(claims.c.node_id, claims.c.request).where(
         claims.c.state.in_([state.value for state in ClaimState])
     )
@@ -86,9 +88,9 @@ def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequenc
     stored: dict[str, str] = {}
     awaited: dict[int, dict[str, float]] = {}
     for plan in plans:
-        if plan.selections[0].start:
+        if plan.selections[0].startup:
             for instance, selection in zip(plan.request.instances, plan.selections, strict=True):
-                startup = selection.start or StartupEstimate((), 0)
+                startup = selection.startup or StartupEstimate((), 0)
                 stored[instance] = encode(StartupEstimate(startup.needed, startup.seconds))
                 if startup.awaited:
                     awaited.setdefault(selection.node.id, {}).update(startup.awaited)
@@ -108,7 +110,7 @@ def record_running(connection: sa.Connection, running: Sequence[tuple[int, Reque
 
 
 def log_changes(connection: sa.Connection, locked: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
-    changelog.announce(
+    changelog.log_changes(
         connection, changelog.EntryKind.IMAGES, changelog.by_shard((each, locked[each].shard) for each in changed)
     )
 
@@ -132,4 +134,6 @@ def _add(connection: sa.Connection, added: Mapping[int, NodeImages]) -> set[int]
 def _write(connection: sa.Connection, changed: Mapping[int, NodeImages]) -> None:
     if changed:
         delete_for_nodes(connection, sorted(changed))
-        connection.execute(node_images.insert(), [{"node_id": it, "held": encode(node_state)} for it, node_state in changed.items()])
+        connection.execute(
+            node_images.insert(), [{"node_id": it, "held": encode(node_state)} for it, node_state in changed.items()]
+        )

@@ -12,7 +12,9 @@ class MembershipChanges(NamedTuple):
     warnings: list[str]
 
 
-def apply_memberships(present: Mapping[str, Aggregate], inventory: Inventory, membership: Mapping[str, Membership]) -> MembershipChanges:
+def apply_memberships(
+    present: Mapping[str, Aggregate], inventory: Inventory, membership: Mapping[str, Membership]
+) -> MembershipChanges:
     """Return the new state of the aggregates that the memberships affect.
 
     Other hosts and all metadata are unchanged.

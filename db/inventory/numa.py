@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import ClaimState
+from shardsched.db.claims.states import ClaimState
 from shardsched.db.documents import decode_assignment, decode_resources, decode_topology, decode_usage
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
@@ -15,9 +15,9 @@ from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.listings import HostCpus
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
-from shardsched.model.numa.host_state import breaches, by_page_size, numa_state_of
-from shardsched.model.numa.topology_masks import HostTopologyMasks
+from shardsched.model.numa.host_state import by_page_size, numa_state_of, violations
 from shardsched.model.numa.topology import PoolSizes
+from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.request import Request
 
 _NODES = sa.select(nodes.c.id, nodes.c.host, nodes.c.resources, nodes.c.topology)
@@ -31,8 +31,8 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
 
 def excuse(node: Node | None, usage: NodeUsage) -> bool:
     """Mark NUMA usage that no longer fits as not caused by the scheduler. Return whether the usage must be saved."""
-    was, usage.outgrown = usage.outgrown, node is not None and bool(breaches(node, usage))
-    return was != usage.outgrown
+    was, usage.is_numa_excused = usage.is_numa_excused, node is not None and bool(violations(node, usage))
+    return was != usage.is_numa_excused
 
 
 def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
@@ -40,11 +40,11 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
 
     Raises InvalidInput if the host lacks those CPUs or devices.
     """
-    if not request.wants_parts:
+    if not request.needs_assignment:
         return None
     if node is None or (state := numa_state_of(node, usage, None)) is None:
         raise InvalidInput("it reports no `numa` topology, so it has no pools, memory nodes or devices", ("host",))
-    masks, pools = state.machine, []
+    masks, pools = state.masks, []
     for index, pool in enumerate(request.cpu_pools):
         cpus = from_list(pool.cpuset) if pool.cpuset else masks.reserved
         if missing := cpus & ~masks.cpus:
@@ -54,7 +54,7 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
     local_nodes = [number for number, cpus in masks.nodes.items() if cpus & pinned]
     memory = tuple(sorted(_memory(request, state.memory, local_nodes, list(masks.nodes))))
     assignment = Assignment(tuple(pools), memory, mask_of(local_nodes), tuple(_devices(request, masks)))
-    return assignment.sharing(state.shared & ~pinned)
+    return assignment.with_shared_cpus(state.shared & ~pinned)
 
 
 def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> HostCpus:
@@ -68,11 +68,13 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     # An instance with two claims on this host still runs with the placed one, so that one is sorted last.
     found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
-        claim.instance: assignment.sharing(state.shared).public_fields()["cpusets"]
+        claim.instance: assignment.with_shared_cpus(state.shared).public_fields()["cpusets"]
         for claim in found
         if (assignment := decode_assignment(claim.assignment)) and assignment.pools
     }
-    return HostCpus(host, to_list(state.machine.reserved), to_list(state.shared), to_list(state.taken.pinned), cpusets)
+    return HostCpus(
+        host, to_list(state.masks.reserved), to_list(state.shared), to_list(state.numa_usage.pinned), cpusets
+    )
 
 
 def _node(row: Any) -> Node:

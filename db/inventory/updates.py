@@ -11,10 +11,10 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claims import node_locks
-from shardsched.db.documents import NodeFacts, decode_resources, encode, encode_optional
+from shardsched.db.documents import NodeAttributes, decode_resources, encode, encode_optional
 from shardsched.db.feed import changelog
 from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images, lint, numa
-from shardsched.db.inventory.memberships import regroup
+from shardsched.db.inventory.memberships import apply_memberships
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model import limits
@@ -30,27 +30,32 @@ _MAX_WARNINGS = 100
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
     version = lock_inventory(connection)
     wanted = [Aggregate(each.name, tuple(sorted(set(each.hosts))), each.metadata) for each in inventory.aggregates]
-    warnings = list(lint.about_aggregates(wanted))
+    warnings = list(lint.check_aggregates(wanted))
     if memberships:
-        updated_aggregates, more = regroup(aggregates.read(connection), inventory, memberships)
+        updated_aggregates, more = apply_memberships(aggregates.read(connection), inventory, memberships)
         wanted, warnings = wanted + updated_aggregates, warnings + more
     new, edits = _host_changes(connection, inventory.hosts)
     # Unchanged hosts get no warnings, because agents report them again and again.
-    warnings += lint.about_hosts([*new, *(host for host in inventory.hosts if host.name in edits)])
+    warnings += lint.check_hosts([*new, *(host for host in inventory.hosts if host.name in edits)])
     _insert(connection, new)
     _require_members(connection, inventory)
-    host_reports.note(connection, [host.name for host in inventory.hosts])
+    host_reports.record(connection, [host.name for host in inventory.hosts])
     touched, shards, differing = put_aggregates(connection, wanted)
     touched |= {host.name for host in new} | set(edits)
     new_images, image_shards = images.put_known(connection, inventory.images, version)
     image_changes = images.put_reported(connection, inventory.hosts, touched)
     if changed_daemon_sets := daemon_sets.put(connection, inventory.daemon_sets):
         shards |= daemon_sets.every_shard(connection)
-    _publish(connection, version, touched, edits, shards | image_shards, restocked=image_changes)
+    _publish(connection, version, touched, edits, shards | image_shards, image_changes=image_changes)
     warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
     if len(warnings) > _MAX_WARNINGS:
         warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
-    changed = len({*(host.name for host in new), *edits, *image_changes.values()}) + differing + new_images + changed_daemon_sets
+    changed = (
+        len({*(host.name for host in new), *edits, *image_changes.values()})
+        + differing
+        + new_images
+        + changed_daemon_sets
+    )
     others = len(inventory.images), len(inventory.daemon_sets)
     return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), *others)
 
@@ -89,26 +94,32 @@ def remove(
     host_of = _nodes_of(connection, hosts)
     members = {host for aggregate in removed_aggregates.values() for host in aggregate.hosts}
     locked = node_locks.lock(connection, [*host_of, *_nodes_of(connection, list(members))])
-    daemon_sets.clear(connection, locked, host_of.keys())
+    daemon_sets.release_on_nodes(connection, locked, host_of.keys())
     for node_id, host in host_of.items():
         if count := locked[node_id].usage.instances:
             description = "1 instance; release it" if count == 1 else f"{count} instances; release them"
             raise Conflict(f"the host {quoted(host)} holds {description} first, or disable the host")
     aggregates.delete(connection, list(removed_aggregates))
-    host_reports.forget(connection, hosts)
-    images.forget(connection, list(host_of))
+    host_reports.delete(connection, hosts)
+    images.delete_for_nodes(connection, list(host_of))
     for names in chunks(hosts):
         connection.execute(aggregate_hosts.delete().where(aggregate_hosts.c.host.in_(names)))
     for ids in chunks(list(host_of)):
         connection.execute(nodes.delete().where(nodes.c.id.in_(ids)))
     gone = [(node_id, locked[node_id].shard) for node_id in host_of]
     removed_sets = daemon_sets.delete(connection, set_names)
-    shards = _shards_named(removed_aggregates.values()) | (daemon_sets.every_shard(connection) if removed_sets else set())
+    shards = _shards_named(removed_aggregates.values()) | (
+        daemon_sets.every_shard(connection) if removed_sets else set()
+    )
     _publish(connection, version, members, {}, shards, gone)
     known = set(host_of.values())
-    unknown = [name for name in hosts if name not in known] + [name for name in aggregate_names if name not in removed_aggregates]
+    unknown = [name for name in hosts if name not in known] + [
+        name for name in aggregate_names if name not in removed_aggregates
+    ]
     unknown += [name for name in set_names if name not in removed_sets]
-    return Removed(tuple(name for name in hosts if name in known), tuple(removed_aggregates), tuple(unknown), tuple(removed_sets))
+    return Removed(
+        tuple(name for name in hosts if name in known), tuple(removed_aggregates), tuple(unknown), tuple(removed_sets)
+    )
 
 
 def lock_inventory(connection: sa.Connection) -> int:
@@ -120,7 +131,7 @@ def lock_inventory(connection: sa.Connection) -> int:
 def _columns(host: Host) -> dict[str, Any]:
     taint_fields = tuple(sorted(set(host.taints))), tuple(sorted(set(host.conditions)))
     image_fields = host.architecture or "", host.bandwidth_mbps or 0.0
-    attributes = NodeFacts(frozenset(host.traits), host.labels, host.attributes, *taint_fields, *image_fields)
+    attributes = NodeAttributes(frozenset(host.traits), host.labels, host.attributes, *taint_fields, *image_fields)
     documents = {"resources": encode(host.resources), "facts": encode(attributes)}
     return documents | {"topology": encode_optional(host.topology), "enabled": host.enabled is not False}
 
@@ -214,7 +225,7 @@ def publish(
     in_use = [
         node_id for node_id, columns in edited.items() if "topology" in columns and locked[node_id].usage.instances
     ]
-    for node_id, topology in numa.machines(connection, in_use).items():
+    for node_id, topology in numa.read_topologies(connection, in_use).items():
         if numa.excuse(topology, usage := excusing.get(node_id, locked[node_id].usage)):
             excusing[node_id] = usage
     node_locks.save_usage(connection, excusing)
@@ -230,4 +241,4 @@ def publish(
     # Streams must be locked in one order, so this goes shard by shard.
     for shard in sorted({*affected, *with_images}):
         for kind, by_shard in ((changelog.EntryKind.ATTRIBUTES, affected), (changelog.EntryKind.IMAGES, with_images)):
-            changelog.announce(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})
+            changelog.log_changes(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.claims import records
-from shardsched.db.claims.records import NO_CHARGE, Claim, ClaimState
+from shardsched.db.claims.records import NO_CHARGE, Claim
+from shardsched.db.claims.states import ClaimState
 from shardsched.db.documents import encode
 from shardsched.db.mirror.state import SyncPass
 from shardsched.db.schema import claims
@@ -104,7 +105,7 @@ def write(
         # A node can be missing only if another sync has taken over, and then this transaction will not commit.
         if claim.node_id in locked
     ]
-    records.announce(connection, locked, records.replace(connection, locked, before, after, excusing=True))
+    records.log_changes(connection, locked, records.replace(connection, locked, before, after, excusing=True))
     return _filter_held(before)
 
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from shardsched.db import schema
 from shardsched.db.claims import node_locks, records
-from shardsched.db.claims.records import ClaimState
+from shardsched.db.claims.states import ClaimState
 from shardsched.db.documents import decode_usage, encode
 from shardsched.db.inventory import aggregates, updates
 from shardsched.db.schema import claims, nodes
@@ -55,14 +55,14 @@ def read(connection: sa.Connection) -> StoredFleet:
         record = NodeRecord._make(columns)
         stored.nodes[record.uuid] = _to_stored_node(node_id, record)
         usage = decode_usage(usage_json)
-        stored.gauges[node_id], stored.reports[node_id] = usage.gauges, usage.report
+        stored.gauges[node_id], stored.reports[node_id] = usage.gauges, usage.numa_report
     return stored
 
 
 def put_aggregates(
     connection: sa.Connection, changed: Sequence[Aggregate], uuids: Mapping[str, str], removed: Sequence[str]
 ) -> None:
-    version = updates.take_turn(connection)
+    version = updates.lock_inventory(connection)
     # Removed aggregates are emptied first, so that their hosts and shards are reported as changed.
     emptied = [Aggregate(name) for name in removed]
     hosts, shards, _ = updates.put_aggregates(connection, [*changed, *emptied])
@@ -78,7 +78,7 @@ def put_nodes(
     connection: sa.Connection, records: Sequence[NodeRecord], gauges: Mapping[str, dict[str, float]]
 ) -> dict[str, StoredNode]:
     """Add or update nodes by uuid. An existing node must keep its host and name. `gauges` apply only to new nodes."""
-    version = updates.take_turn(connection)
+    version = updates.lock_inventory(connection)
     query, uuids = sa.select(nodes.c.uuid, nodes.c.id), [record.uuid for record in records]
     existing_ids = dict(rows_among(connection, query, nodes.c.uuid, uuids))
     rows = [
@@ -103,7 +103,7 @@ def put_nodes(
 
 def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
     """Delete the nodes and their claims."""
-    version = updates.take_turn(connection)
+    version = updates.lock_inventory(connection)
     locked = node_locks.lock(connection, node_ids)
     # Listing every state lets the query use the index whose first column is `state`.
     in_any_state = claims.c.state.in_([state.value for state in ClaimState])
@@ -125,7 +125,7 @@ def _put_usage_field(connection: sa.Connection, field: str, values: Mapping[int,
     for node_id, node in locked.items():
         setattr(node.usage, field, values[node_id])
     node_locks.save_usage(connection, {node_id: node.usage for node_id, node in locked.items()})
-    records.announce(connection, locked, locked)
+    records.log_changes(connection, locked, locked)
 
 
 def _mutable_columns(record: NodeRecord) -> dict[str, object]:

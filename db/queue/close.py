@@ -23,7 +23,7 @@ _ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _EXPIRED_NOMINATIONS.e
 
 def cancel(connection: sa.Connection, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
     """Cancel the open tickets among these, and return the resulting state of each."""
-    head = tickets.take_head(connection)
+    head = tickets.lock_head(connection)
     numbers = [row.number for row in tickets.named(connection, names).values() if row.status.is_open]
     _close(connection, head, dict.fromkeys(numbers), gang_timeout)
     return tickets.outcomes(connection, names)
@@ -31,7 +31,7 @@ def cancel(connection: sa.Connection, names: Sequence[str], gang_timeout: float)
 
 def finish(connection: sa.Connection, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
     """End tickets whose instances were placed in some other way, or can never be placed."""
-    _close(connection, tickets.take_head(connection), results, gang_timeout)
+    _close(connection, tickets.lock_head(connection), results, gang_timeout)
 
 
 def expire(database: Database) -> None:
@@ -50,14 +50,14 @@ def delete_old(database: Database, kept_seconds: float) -> None:
     cut_at = sa.select(table.c.finished_at).where(is_old).order_by(table.c.finished_at).offset(_MAX_DELETED).limit(1)
 
     def delete(connection: sa.Connection) -> None:
-        tickets.take_head(connection)
+        tickets.lock_head(connection)
         cut = connection.scalar(cut_at)
         old_tickets = sa.select(table.c.number).where(is_old if cut is None else table.c.finished_at <= cut)
         for numbers in chunks(connection.scalars(old_tickets).all()):
             connection.execute(ticket_instances.delete().where(ticket_instances.c.ticket.in_(numbers)))
             connection.execute(table.delete().where(table.c.number.in_(numbers)))
 
-    is_old_victim = evictions.c.expires_at < now - max(kept_seconds, disruptions.REMEMBERED_SECONDS)
+    is_old_victim = evictions.c.expires_at < now - max(kept_seconds, disruptions.MISSING_SECONDS)
     any_old = sa.select(sa.exists().where(is_old), sa.exists().where(is_old_victim))
     any_tickets, any_victims = database.read(lambda connection: connection.execute(any_old).one())
     if any_tickets:
@@ -73,9 +73,13 @@ def _close(
     gang_timeout: float,
 ) -> None:
     """End tickets with these outcomes, where None cancels. The remaining members of a gang go back to gathering."""
-    keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, list(outcomes)) if key}
+    keys = {
+        key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, list(outcomes)) if key
+    }
     gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, list(keys))
-    still_open = [row for row in tickets.lock(connection, {*outcomes, *(n for (n,) in gang_members)}) if row.status.is_open]
+    still_open = [
+        row for row in tickets.lock(connection, {*outcomes, *(n for (n,) in gang_members)}) if row.status.is_open
+    ]
     ended = [_ended(row, outcomes[row.number], head.now) for row in still_open if row.number in outcomes]
     broken = {row.request.gang_key for row in ended if row.request.gang}
     regathering = [
@@ -94,7 +98,7 @@ def _ended(row: TicketRow, outcome: Placed | Failed | None, now: float) -> Ticke
 
 
 def _time_out(connection: sa.Connection) -> None:
-    head, ended = tickets.take_head(connection), []
+    head, ended = tickets.lock_head(connection), []
     for members in tickets.by_gang(tickets.read(connection, _IS_OVERDUE)):
         name, size = (gang.name, gang.size) if (gang := members[0].request.gang) else ("", 0)
         message = (
@@ -109,10 +113,14 @@ def _time_out(connection: sa.Connection) -> None:
 def _expire_nominations(connection: sa.Connection) -> None:
     rows = tickets.lock(connection, set(connection.scalars(_EXPIRED_NOMINATIONS)))
     now = read_clock(connection)
-    expired = [nomination for nomination in nominations.read(connection, [row.number for row in rows]) if nomination.expires_at <= now]
+    expired = [
+        nomination
+        for nomination in nominations.read(connection, [row.number for row in rows])
+        if nomination.expires_at <= now
+    ]
     drained = {nomination.ticket for nomination in expired if not nomination.preempts}
     tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in drained])
     preempting = {nomination.ticket for nomination in expired if nomination.preempts}
-    described = tickets.described(connection, [row for row in rows if row.number in preempting])
+    described = tickets.to_tickets(connection, [row for row in rows if row.number in preempting])
     notifications.post(connection, (ticket for ticket in described if ticket.victims), "preemption.expired")
     nominations.release(connection, drained | preempting)

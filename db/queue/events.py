@@ -16,7 +16,7 @@ from shardsched.db.schema import nodes, queue_head, reservations, shards, worker
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.dialects import Now
-from shardsched.model.queue.proposals import Reservation
+from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import TicketStatus
 
 _SUMMARY = sa.select(
@@ -55,7 +55,7 @@ class QueueUpdate(NamedTuple):
     now: float
     rows: list[TicketRow]
     is_complete: bool
-    nominated: list[Reservation]
+    nominated: list[NominatedCapacity]
     events: ClusterEvents
 
 
@@ -83,7 +83,9 @@ class QueueWatcher:
                 since = table.c.status == TicketStatus.WAITING.value if is_complete else table.c.version > self._version
                 rows = tickets.read(connection, since, table.c.version <= version)
             heads = self._heads if by_shards == self._totals[0] else dict(connection.execute(sa.select(shards)).all())
-            changed_shards, freed = (frozenset(), {}) if is_complete else self._changes(connection, heads, short_of_capacity)
+            changed_shards, freed = (
+                (frozenset(), {}) if is_complete else self._changes(connection, heads, short_of_capacity)
+            )
             events = ClusterEvents(changed_shards, freed, (by_shards, by_workers) != self._totals)
             nominated = nominations.read(connection) if any_nominations else []
             return version, (by_shards, by_workers), heads, QueueUpdate(now, rows, is_complete, nominated, events)
@@ -104,7 +106,11 @@ class QueueWatcher:
             if len(entries) != head - seen or any(entry.kind != EntryKind.USAGE for entry in entries):
                 changed_shards.add(shard)
             others = (entry for entry in entries if (shard, entry.seq) not in self._skipped)
-            ids = {each for entry in others for each in decode_ids(entry.node_ids)} if shard in short_of_capacity() else ()
+            ids = (
+                {each for entry in others for each in decode_ids(entry.node_ids)}
+                if shard in short_of_capacity()
+                else ()
+            )
             freed[shard] = _free_amounts(connection, ids)
         return frozenset(changed_shards), freed
 

@@ -28,7 +28,7 @@ def entries_of(
             (ticket.submitted_at or 0) + ticket.wait_seconds,
             ticket.wait_seconds,
             routes[ticket.id],
-            [StoredVisit(shard, workers.get(shard), 0, encode_details((ticket.attempts, plan.grounds)), None)],
+            [StoredVisit(shard, workers.get(shard), 0, encode_details((ticket.attempts, plan.scores)), None)],
             Placed(shard, ticket.placements),
             "submit",
         )
@@ -52,7 +52,16 @@ def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list
             request_fields = ticket.id, ticket.instances, ticket.resources, None, ticket.project
             route_fields = None, "it was queued", (), ()
             merged.append(
-                Account(*request_fields, finished_at, ticket.wait_seconds, *route_fields, _decision(ticket), (), "submit", ticket)
+                Account(
+                    *request_fields,
+                    finished_at,
+                    ticket.wait_seconds,
+                    *route_fields,
+                    _decision(ticket),
+                    (),
+                    "submit",
+                    ticket,
+                )
             )
     return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
 

@@ -16,9 +16,9 @@ from shardsched.db.schema import evictions, nodes, reservations
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.fleet import PlacedInstance, Plan
-from shardsched.model.numa.host_state import admits
+from shardsched.model.numa.host_state import selection_fits
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
-from shardsched.model.queue.proposals import Reservation
+from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import Victim
 from shardsched.model.quotas import Quotas
 
@@ -47,21 +47,25 @@ class StaleNomination(Exception):
     """Raised to roll back a nomination when the ledger is no longer as the worker saw it."""
 
 
-def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> list[Reservation]:
+def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
     rows = rows_among(connection, _NOMINATIONS, reservations.c.ticket, None if numbers is None else list(numbers))
     return [
-        Reservation(row.ticket, row.node_id, row.shard, decode_amounts(row.amounts), row.preempts, row.expires_at)
+        NominatedCapacity(row.ticket, row.node_id, row.shard, decode_amounts(row.amounts), row.preempts, row.expires_at)
         for row in rows
     ]
 
 
-def displaced_by(existing: Sequence[Reservation], own: Collection[int], wanted: Collection[int]) -> list[Reservation]:
+def displaced_by(
+    existing: Sequence[NominatedCapacity], own: Collection[int], wanted: Collection[int]
+) -> list[NominatedCapacity]:
     """Return the nominations that a waiter replaces: its own, and all the others if it wants any of their nodes."""
     in_the_way = any(capacity.node_id in wanted for capacity in existing if capacity.ticket not in own)
     return [capacity for capacity in existing if in_the_way or capacity.ticket in own]
 
 
-def free(connection: sa.Connection, existing: Sequence[Reservation], locked: Mapping[int, LockedNode]) -> set[int]:
+def free(
+    connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: Mapping[int, LockedNode]
+) -> set[int]:
     """Delete nominations whose tickets and nodes are locked, and return the nodes that changed."""
     changed = {capacity.node_id for capacity in existing if capacity.node_id in locked}
     for capacity in existing:
@@ -79,10 +83,10 @@ def release(connection: sa.Connection, numbers: Collection[int]) -> None:
         locked = node_locks.lock(connection, (capacity.node_id for capacity in existing))
         changed = free(connection, existing, locked)
         withdraw_victims(connection, existing)
-        records.announce(connection, locked, changed)
+        records.log_changes(connection, locked, changed)
 
 
-def withdraw_victims(connection: sa.Connection, ended: Sequence[Reservation]) -> None:
+def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacity]) -> None:
     """Tell the victims of nominations that ended early that they may stay, unless that would leave only part
     of a gang.
     """
@@ -111,7 +115,7 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
         raise StaleNomination
     budgets = {key for victim in victims if (key := victim.request.budget_key)}
     groups.lock(connection, budgets)
-    if quotas.objection(connection, limits, [plan.request for plan in plans.values()]):
+    if quotas.find_excess(connection, limits, [plan.request for plan in plans.values()]):
         raise StaleNomination
     wanted = {selection.node.id for plan in plans.values() for selection in plan.selections}
     existing = read(connection, {*plans, *nomination.usable_tickets})
@@ -124,7 +128,9 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     _require_capacity(amounts_by_ticket, locked, victims, set(nomination.draining) if victims else wanted)
     if victims:
         _require_numa_fit(plans.values(), locked, victims, nomination.draining)
-    earlier_expiries = [capacity.expires_at for capacity in existing if capacity.ticket in plans and not (victims or capacity.preempts)]
+    earlier_expiries = [
+        capacity.expires_at for capacity in existing if capacity.ticket in plans and not (victims or capacity.preempts)
+    ]
     expires_at = min(earlier_expiries, default=read_clock(connection) + nomination.seconds)
     for node_id in nomination.whole_nodes:
         first = next(amounts for by_node in amounts_by_ticket.values() if (amounts := by_node.get(node_id)) is not None)
@@ -140,7 +146,7 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     )
     if victims:
         _announce_victims(connection, min(plans), victims, budgets, expires_at)
-    records.announce(connection, locked, changed | wanted)
+    records.log_changes(connection, locked, changed | wanted)
 
 
 def _amounts_by_node(plan: Plan, locked: Mapping[int, LockedNode]) -> dict[int, Counter[str]]:
@@ -182,7 +188,9 @@ def _require_numa_fit(
     """Check NUMA fit again, because a CPU or device that was free when the victims were chosen may have been claimed
     since.
     """
-    selections = [(plan.request, selection) for plan in plans for selection in plan.selections if selection.node.topology]
+    selections = [
+        (plan.request, selection) for plan in plans for selection in plan.selections if selection.node.topology
+    ]
     after = {selection.node.id: copy.deepcopy(locked[selection.node.id].usage) for _, selection in selections}
     for victim in victims:
         if usage := after.get(victim.node_id):
@@ -190,7 +198,9 @@ def _require_numa_fit(
             usage.assign(victim.assignment, -1)
     for request, selection in selections:
         usage = after[selection.node.id]
-        if selection.node.id not in draining and (usage.nominated or not admits(selection, usage, request.resources)):
+        if selection.node.id not in draining and (
+            usage.nominated or not selection_fits(selection, usage, request.resources)
+        ):
             raise StaleNomination
         usage.add(request.resources)
         usage.assign(selection.assignment)
@@ -205,7 +215,7 @@ def _announce_victims(
 ) -> None:
     names = [victim.instance for victim in victims]
     present = preemptible.add_gang_members(connection, preemptible.find_by_name(connection, names))
-    notified, statuses = disruptions.notified(connection), disruptions.standings(connection, budgets)
+    notified, statuses = disruptions.notified(connection), disruptions.read_statuses(connection, budgets)
     disrupted = [victim.request for victim in victims if victim.instance not in notified.leaving]
     if {_identity(each) for each in present} != {_identity(each) for each in victims}:
         raise StaleNomination
@@ -227,7 +237,7 @@ def _announce_victims(
         for victim in victims
     ]
     connection.execute(evictions.insert(), rows)
-    [ticket] = tickets.described(connection, tickets.numbered(connection, [number]))
+    [ticket] = tickets.to_tickets(connection, tickets.by_numbers(connection, [number]))
     notifications.post(connection, [tickets.with_victims(ticket, names)], "preemption.announced")
 
 

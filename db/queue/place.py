@@ -20,7 +20,7 @@ from shardsched.db.sql.dialects import read_clock
 from shardsched.db.sql.pipeline import Pipeline
 from shardsched.model.decision import Placed
 from shardsched.model.fleet import Plan, ProvisionalToken
-from shardsched.model.queue.proposals import Reservation
+from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 from shardsched.model.quotas import Quotas
 
@@ -36,7 +36,7 @@ class ProposedPlacement(NamedTuple):
     @property
     def provisional_tokens(self) -> list[ProvisionalToken]:
         """The tokens of its provisional claims. If there are any, the placement is not final until `confirm`."""
-        return [plan.holder for _, plan in self.plans.values() if plan.holder]
+        return [plan.provisional for _, plan in self.plans.values() if plan.provisional]
 
 
 class PlacementResult(NamedTuple):
@@ -89,8 +89,12 @@ def place(
     for index, placement in live.items():
         for shard, plan in placement.plans.values():
             by_shard.setdefault(shard, []).append((index, plan))
-    nominated = nominations.read(connection, {n for placement in live.values() for n in (*placement.plans, *placement.usable_tickets)})
-    displaced_by_index = {index: _displaced_by(placement, nominated) for index, placement in live.items()} if nominated else {}
+    nominated = nominations.read(
+        connection, {n for placement in live.values() for n in (*placement.plans, *placement.usable_tickets)}
+    )
+    displaced_by_index = (
+        {index: _displaced_by(placement, nominated) for index, placement in live.items()} if nominated else {}
+    )
     displaced = list({capacity[:2]: capacity for items in displaced_by_index.values() for capacity in items}.values())
     freed: dict[str, set[int]] = {}
     if displaced or len(by_shard) > 1:
@@ -99,7 +103,9 @@ def place(
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
         quotas.lock(connection, limits, [plan.request for plan in plans])
         locked = node_locks.lock(connection, [*_nodes_of(plans), *(capacity.node_id for capacity in displaced)])
-        freed = changelog.by_shard((each, locked[each].shard) for each in nominations.free(connection, displaced, locked))
+        freed = changelog.by_shard(
+            (each, locked[each].shard) for each in nominations.free(connection, displaced, locked)
+        )
     won: set[int] = set()
     lost: set[int] = set()
     changed = {shard: set(node_ids) for shard, node_ids in freed.items()}
@@ -112,12 +118,12 @@ def place(
         raise PartialPlacement(partial)
     if (now := read_clock(connection)) >= deadline:
         raise PartialPlacement(placements)
-    nominations.reprieve(connection, displaced)
+    nominations.withdraw_victims(connection, displaced)
     final = {index: live[index] for index in sorted(won) if not live[index].provisional_tokens}
     placed: dict[int, list[Ticket]] = {index: [] for index in won} | _finish(
         connection, final, rows, now, with_victims=bool(displaced)
     )
-    logged = changelog.announce(
+    logged = changelog.log_changes(
         connection, changelog.EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids}
     )
     return PlacementResult(
@@ -129,7 +135,9 @@ def confirm(connection: sa.Connection, placements: Mapping[int, ProposedPlacemen
     """Make provisional placements final. The caller must drop the claims of those that are not `placed`."""
     rows = _lock(connection, placements.values())
     live = {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}
-    confirmed = iter(provisional.confirm(connection, [token for each in live.values() for token in each.provisional_tokens]))
+    confirmed = iter(
+        provisional.confirm(connection, [token for each in live.values() for token in each.provisional_tokens])
+    )
     results = {index: {next(confirmed) for _ in placement.provisional_tokens} for index, placement in live.items()}
     if partial := [index for index, result in results.items() if len(result) > 1]:
         raise PartialPlacement(partial)
@@ -147,9 +155,13 @@ def _nodes_of(plans: Iterable[Plan]) -> set[int]:
     return {selection.node.id for plan in plans for selection in plan.selections}
 
 
-def _displaced_by(placement: ProposedPlacement, nominated: Sequence[Reservation]) -> list[Reservation]:
-    usable = [capacity for capacity in nominated if capacity.ticket in placement.plans or capacity.ticket in placement.usable_tickets]
-    return nominations.giving_way(usable, placement.plans, _nodes_of(plan for _, plan in placement.plans.values()))
+def _displaced_by(placement: ProposedPlacement, nominated: Sequence[NominatedCapacity]) -> list[NominatedCapacity]:
+    usable = [
+        capacity
+        for capacity in nominated
+        if capacity.ticket in placement.plans or capacity.ticket in placement.usable_tickets
+    ]
+    return nominations.displaced_by(usable, placement.plans, _nodes_of(plan for _, plan in placement.plans.values()))
 
 
 def _finish(
@@ -173,7 +185,7 @@ def _finish(
         for number, (shard, plan) in placement.plans.items()
     ]
     tickets.save(connection, ended)
-    finished = tickets.described(connection, ended) if with_victims else [row.ticket(now) for row in ended]
+    finished = tickets.to_tickets(connection, ended) if with_victims else [row.ticket(now) for row in ended]
     notifications.post(connection, finished)
     each = iter(finished)
     return {index: [next(each) for _ in placement.plans] for index, placement in placements.items()}

@@ -47,7 +47,7 @@ def summary(connection: sa.Connection) -> QueueSummary:
     counts = dict(connection.execute(counting).all())
     holding = sorted(set(connection.scalars(sa.select(reservations.c.ticket))))
     oldest = tickets.read(connection, IS_OPEN, limit=_TICKETS_SHOWN)
-    shown = {row.number: row for row in (*tickets.numbered(connection, holding[:_TICKETS_SHOWN]), *oldest)}
+    shown = {row.number: row for row in (*tickets.by_numbers(connection, holding[:_TICKETS_SHOWN]), *oldest)}
     ended = sa.select(table.c.status, table.c.finished_at - table.c.submitted_at).where(
         table.c.finished_at.is_not(None)
     )
@@ -61,7 +61,7 @@ def summary(connection: sa.Connection) -> QueueSummary:
         connection.execute(sa.select(sa.func.count()).select_from(notices)).scalar_one(),
         read_clock(connection) - oldest[0].submitted_at if oldest else 0.0,
         statistics.median(waits) if waits else None,
-        tickets.described(connection, list(shown.values())[:_TICKETS_SHOWN]),
+        tickets.to_tickets(connection, list(shown.values())[:_TICKETS_SHOWN]),
     )
 
 
@@ -75,11 +75,13 @@ def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
     for capacity in nominated:
         recounted.setdefault(capacity.node_id, Counter()).update(capacity.amounts)
     has_nomination = nodes.c.usage.contains('"held"') | nodes.c.id.in_(sa.select(reservations.c.node_id))
-    for node_id, host, usage in connection.execute(sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(has_nomination)):
+    for node_id, host, usage in connection.execute(
+        sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(has_nomination)
+    ):
         if (stored := decode_usage(usage).nominated) != (actual := dict(+recounted.get(node_id, Counter()))):
             message = f"the host {host} is recorded as keeping {stored} for queued requests, but they hold {actual}"
             yield Finding("fault", "held", host, message)
-    rows = {row.number: row for row in tickets.numbered(connection, {capacity.ticket for capacity in nominated})}
+    rows = {row.number: row for row in tickets.by_numbers(connection, {capacity.ticket for capacity in nominated})}
     for number, expires_at in {capacity.ticket: capacity.expires_at for capacity in nominated}.items():
         name = rows[number].request.id if number in rows else f"ticket {number}"
         if number not in rows or rows[number].status is not TicketStatus.WAITING:

@@ -33,7 +33,7 @@ from shardsched.model.fleet import PlacedInstance
 from shardsched.model.limits import PAGE_ROWS
 from shardsched.model.listings import Page
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
-from shardsched.model.queue.proposals import Reservation
+from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import ProjectUse, Ticket
 from shardsched.model.quotas import Quotas
 from shardsched.model.request import Request
@@ -59,20 +59,23 @@ class QueueStore:
         results: list[Ticket] = []
         while remaining := requests[len(results) :]:
             batch = remaining[: leading_batch(remaining)]
-            work = functools.partial(submit.submit, requests=batch, gang_timeout=gang_timeout, most_open=max_open)
+            work = functools.partial(submit.submit, requests=batch, gang_timeout=gang_timeout, max_open=max_open)
             results += self._database.write(work)
         return results
 
     def cancel(self, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
         work = functools.partial(close.cancel, gang_timeout=gang_timeout)
-        parts = (self._database.write(functools.partial(work, names=chunk)) for chunk in chunks(names, _NAMES_PER_TRANSACTION))
+        parts = (
+            self._database.write(functools.partial(work, names=chunk))
+            for chunk in chunks(names, _NAMES_PER_TRANSACTION)
+        )
         return [ticket for part in parts for ticket in part]
 
     def outcomes(self, names: Sequence[str]) -> list[Ticket]:
         return self._database.snapshot(lambda connection: tickets.outcomes(connection, names))
 
     def tickets_for(self, name: str) -> list[Ticket]:
-        return self._database.snapshot(lambda connection: tickets.concerning(connection, name))
+        return self._database.snapshot(lambda connection: tickets.tickets_for(connection, name))
 
     def pending(self, after: int, limit: int = PAGE_ROWS) -> Page[Ticket]:
         """Return a page of open tickets, oldest first. The marker is a ticket number, to pass as `after`."""
@@ -80,7 +83,7 @@ class QueueStore:
         def read(connection: sa.Connection) -> Page[Ticket]:
             rows = tickets.read(connection, tickets.IS_OPEN, table.c.number > after, limit=limit + 1)
             marker = str(rows[limit - 1].number) if len(rows) > limit else None
-            return Page(tuple(tickets.described(connection, rows[:limit])), marker)
+            return Page(tuple(tickets.to_tickets(connection, rows[:limit])), marker)
 
         return self._database.snapshot(read)
 
@@ -98,7 +101,7 @@ class QueueStore:
         close.expire(self._database)
 
     def delete_old(self, kept_seconds: float) -> None:
-        close.forget(self._database, kept_seconds)
+        close.delete_old(self._database, kept_seconds)
 
     def deliver(self, send: notifications.Send) -> int:
         return notifications.deliver(self._database, send)
@@ -118,7 +121,7 @@ class QueueStore:
         """Make the runner retry the shard's waiting requests, for example after its rules have changed."""
         if self.has_open():
             self._database.write(
-                lambda connection: changelog.announce(connection, changelog.EntryKind.ATTRIBUTES, {shard: ()})
+                lambda connection: changelog.log_changes(connection, changelog.EntryKind.ATTRIBUTES, {shard: ()})
             )
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:
@@ -142,7 +145,7 @@ class QueueStore:
     def project_use(self) -> ProjectUse:
         return self._database.read(preemptible.read_project_usage)
 
-    def nominated(self, numbers: Collection[int] | None = None) -> list[Reservation]:
+    def nominated(self, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
         """Return the nominations of these tickets, or of all."""
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
@@ -155,7 +158,7 @@ class QueueStore:
             )
             budgets = {key for placed in found if (key := placed.request.budget_key)}
             return PreemptionCandidates(
-                found, disruptions.notified(connection), disruptions.standings(connection, budgets)
+                found, disruptions.notified(connection), disruptions.read_statuses(connection, budgets)
             )
 
         return self._database.snapshot(read)
@@ -166,7 +169,7 @@ class QueueStore:
     def place(self, placements: Mapping[int, ProposedPlacement], limits: Quotas, deadline: float) -> PlacementResult:
         """Claim the placements. Raises AlreadyAnswered, and then places none."""
         return self._retry_without_partial(
-            functools.partial(place.place, limits=limits, deadline=deadline, atlas=self._host_labels), placements
+            functools.partial(place.place, limits=limits, deadline=deadline, host_labels=self._host_labels), placements
         )
 
     def confirm(self, placements: Mapping[int, ProposedPlacement]) -> PlacementResult:
@@ -194,7 +197,7 @@ class QueueStore:
 
     def finish(self, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
         if results:
-            self._database.write(lambda connection: close.settle(connection, results, gang_timeout))
+            self._database.write(lambda connection: close.finish(connection, results, gang_timeout))
 
     def _retry_without_partial(
         self, work: Callable[..., PlacementResult], placements: Mapping[int, ProposedPlacement]

@@ -20,7 +20,7 @@ from shardsched.model.request import Request
 
 def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout: float, max_open: int) -> list[Ticket]:
     """Submit requests that form one batch, as `leading_batch` defines it."""
-    head = tickets.take_head(connection)
+    head = tickets.lock_head(connection)
     submission = _Submission(connection, requests, head, gang_timeout, max_open)
     # The claims are read after the tickets, so that a request which is placed meanwhile is found in one or the other.
     previous = insert.find_previous_results(connection, requests)
@@ -29,9 +29,9 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
     repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= head.issued]
     gathering = [row for row in rows.values() if row.status is TicketStatus.GATHERING]
     detailed = {row.number: row for row in (*repeated, *gathering)}
-    described = dict(zip(detailed, tickets.described(connection, list(detailed.values())), strict=True))
+    described = dict(zip(detailed, tickets.to_tickets(connection, list(detailed.values())), strict=True))
     return [
-        Ticket.turned_away(answer, request.id)
+        Ticket.rejected(answer, request.id)
         if isinstance(answer, Failed)
         else described.get(answer) or rows[answer].ticket(head.now)
         for request, answer in zip(requests, answers, strict=True)
@@ -40,14 +40,21 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
 
 class _Submission:
     def __init__(
-        self, connection: sa.Connection, requests: Sequence[Request], head: tickets.QueueHead, timeout: float, max_open: int
+        self,
+        connection: sa.Connection,
+        requests: Sequence[Request],
+        head: tickets.QueueHead,
+        timeout: float,
+        max_open: int,
     ) -> None:
         self._head, self._gang_timeout, self._max_open = head, timeout, max_open
         self._by_instance = tickets.of_instances(connection, [name for each in requests for name in each.instances])
-        same_id = tickets.among(connection, table.c.request_id, {request.id for request in requests}, IS_OPEN)
+        same_id = tickets.read_where_in(connection, table.c.request_id, {request.id for request in requests}, IS_OPEN)
         self._by_id = {row.request.id: row for row in same_id}
         self._gangs: dict[str | None, list[TicketRow]] = {}
-        for row in tickets.among(connection, table.c.gang_key, {r.gang_key for r in requests if r.gang}, IS_OPEN):
+        for row in tickets.read_where_in(
+            connection, table.c.gang_key, {r.gang_key for r in requests if r.gang}, IS_OPEN
+        ):
             self._gangs.setdefault(row.request.gang_key, []).append(row)
         self._answered: dict[int, TicketRow] = {}
         self._issued = head.issued
@@ -59,7 +66,11 @@ class _Submission:
         known = [self._by_id.get(request.id), *(self._by_instance.get(name) for name in request.instances)]
         for row in known:
             if row and row.status.is_open:
-                return self._repeat(row) if row.request.fingerprint == request.fingerprint else _duplicate_conflict(request, row)
+                return (
+                    self._repeat(row)
+                    if row.request.fingerprint == request.fingerprint
+                    else _duplicate_conflict(request, row)
+                )
         if isinstance(previous, Placed):
             last = known[1]
             if last and last.status is TicketStatus.PLACED and last.request.fingerprint == request.fingerprint:

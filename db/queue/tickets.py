@@ -115,13 +115,21 @@ def save(connection: sa.Connection, ticket_rows: Sequence[TicketRow], version: i
 def record_refusals(connection: sa.Connection, refusals: Mapping[int, Refused | Failed]) -> set[int]:
     """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
     waiting = [ticket_row for ticket_row in lock(connection, refusals) if ticket_row.status is TicketStatus.WAITING]
-    save(connection, [ticket_row._replace(attempts=ticket_row.attempts + 1, decision=refusals[ticket_row.number]) for ticket_row in waiting])
+    save(
+        connection,
+        [
+            ticket_row._replace(attempts=ticket_row.attempts + 1, decision=refusals[ticket_row.number])
+            for ticket_row in waiting
+        ],
+    )
     return refusals.keys() - {ticket_row.number for ticket_row in waiting}
 
 
 def read(connection: sa.Connection, *conditions: Any, limit: int | None = None) -> list[TicketRow]:
     """Read tickets in one statement, oldest first."""
-    return _decode_rows(connection.execute(sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit)))
+    return _decode_rows(
+        connection.execute(sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit))
+    )
 
 
 def read_where_in(
@@ -201,10 +209,18 @@ def to_tickets(connection: sa.Connection, ticket_rows: Sequence[TicketRow]) -> l
     counts = sa.select(tickets.c.gang_key, sa.func.count()).where(IS_OPEN).group_by(tickets.c.gang_key)
     arrived = dict(rows_among(connection, counts, tickets.c.gang_key, list({s.request.gang_key for s in gathering})))
     for ticket_row in gathering:
-        size, left = ticket_row.request.gang and ticket_row.request.gang.size, max(0.0, (ticket_row.due_at or now) - now)
-        message = f"its gang has {arrived.get(ticket_row.request.gang_key)} of {size} members, and times out in {left:.0f} s"
+        size, left = (
+            ticket_row.request.gang and ticket_row.request.gang.size,
+            max(0.0, (ticket_row.due_at or now) - now),
+        )
+        message = (
+            f"its gang has {arrived.get(ticket_row.request.gang_key)} of {size} members, and times out in {left:.0f} s"
+        )
         details[ticket_row.number]["message"] = message
-    return [ticket_row.ticket(now, victims=tuple(victims.get(ticket_row.number, ())), **details[ticket_row.number]) for ticket_row in ticket_rows]
+    return [
+        ticket_row.ticket(now, victims=tuple(victims.get(ticket_row.number, ())), **details[ticket_row.number])
+        for ticket_row in ticket_rows
+    ]
 
 
 def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -7,7 +7,8 @@ from typing import Final, Literal, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import MAIN_SLOT, TARGET_SLOT, ClaimState
+from shardsched.constraints.registry import CONSTRAINTS
+from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.documents import decode_note
 from shardsched.db.feed.shard_view import read_shard
 from shardsched.db.inventory import aggregates
@@ -17,7 +18,8 @@ from shardsched.db.sql.dialects import read_clock
 from shardsched.model.fleet import Node, NodeUsage, PlacedInstance
 from shardsched.model.inventory import Aggregate
 from shardsched.model.numa.assignment import NO_NUMA_USAGE
-from shardsched.model.numa.host_state import breaches, in_words
+from shardsched.model.numa.host_state import describe_usage, violations
+from shardsched.model.overrides import Waiver
 
 _LONG_MOVE_SECONDS: Final = 3600
 
@@ -53,7 +55,7 @@ class AuditSnapshot(NamedTuple):
 
 def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
     shards = {
-        shard: ShardSnapshot(*read_shard(connection, shard), aggregates.defining(connection, shard))
+        shard: ShardSnapshot(*read_shard(connection, shard), aggregates.of_shard(connection, shard))
         for shard in connection.scalars(sa.select(nodes.c.shard).distinct().order_by(nodes.c.shard)).all()
     }
     findings = [*_check_shard_membership(connection), *_check_moves(connection)]
@@ -108,8 +110,6 @@ def _freeze(amounts: Mapping[str, int] | None) -> tuple[tuple[str, int], ...] | 
     return None if amounts is None else tuple(amounts.items())
 
 
-
-
 def _check_shard_membership(connection: sa.Connection) -> Iterator[Finding]:
     for host, warning in aggregates.in_several_shards(connection).items():
         yield Finding("notice", "shard", host, warning)
@@ -145,16 +145,18 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
             yield report("notice", "capacity", f"{problem}; it shrank or had instances adopted")
         else:
             yield report("fault", "capacity", problem)
-    if stored.taken != actual.taken:
-        problem = f"is recorded as having given out {in_words(stored.taken)}"
-        yield report("fault", "usage", f"{problem}, but its claims have {in_words(actual.taken)}")
-    for problem in breaches(node, actual):
-        if stored.outgrown:
+    if stored.numa != actual.numa:
+        problem = f"is recorded as having given out {describe_usage(stored.numa)}"
+        yield report("fault", "usage", f"{problem}, but its claims have {describe_usage(actual.numa)}")
+    for problem in violations(node, actual):
+        if stored.is_numa_excused:
             yield report("notice", "topology", f"{problem}; it changed or had instances adopted")
         else:
             yield report("fault", "topology", problem)
-    if node.topology is None and actual.taken != NO_NUMA_USAGE:
-        yield report("notice", "topology", f"no longer reports a topology, but has given out {in_words(actual.taken)}")
+    if node.topology is None and actual.numa != NO_NUMA_USAGE:
+        yield report(
+            "notice", "topology", f"no longer reports a topology, but has given out {describe_usage(actual.numa)}"
+        )
 
 
 def _format(usage: NodeUsage) -> str:
@@ -178,7 +180,11 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
         by_host[member.host] += count
     requests = {group.rule: member.request for member, _ in members if (group := member.request.group)}
     # Under Nova, each member's flavor sets the topology key, so only members without that waiver must agree.
-    agreed = {group.rule for member, _ in members if (group := member.request.group) and Waiver.GROUP_POLICY not in member.request.waivers}
+    agreed = {
+        group.rule
+        for member, _ in members
+        if (group := member.request.group) and Waiver.GROUP_POLICY not in member.request.waivers
+    }
     problems = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
     # A group's only member takes the group with it when it moves, so it violates nothing.
     is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)

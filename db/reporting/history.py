@@ -81,9 +81,7 @@ class History:
 
         def last_row_to_delete(connection: sa.Connection) -> int | None:
             excess, last = int(connection.scalar(total) or 0) - instances, None
-            for row_id, size in (
-                connection.execute(oldest.limit(min(excess, _MAX_TRIMMED_ROWS))) if excess > 0 else ()
-            ):
+            for row_id, size in connection.execute(oldest.limit(min(excess, _MAX_TRIMMED_ROWS))) if excess > 0 else ():
                 if (excess := excess - size) >= 0:
                     last = row_id
             return last
@@ -149,7 +147,14 @@ def _account(entry: HistoryEntry) -> Account:
     request_fields = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
     visits = tuple(map(_visit, entry.visits))
     return Account(
-        *request_fields, entry.answered_at, entry.seconds, *entry.route, visits, entry.decision, choices, entry.operation
+        *request_fields,
+        entry.answered_at,
+        entry.seconds,
+        *entry.route,
+        visits,
+        entry.decision,
+        choices,
+        entry.operation,
     )
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.db.claims.records import NO_CHARGE, TARGET_SLOT, ClaimState, charged
+from shardsched.db.claims.records import NO_CHARGE, charged
+from shardsched.db.claims.states import TARGET_SLOT, ClaimState
 from shardsched.db.documents import (
-    NodeFacts,
+    NodeAttributes,
     decode_assignment,
-    decode_facts,
+    decode_attributes,
     decode_resources,
     decode_shape,
     decode_topology,
@@ -56,7 +57,12 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
         used: Counter[str] = Counter()
         instances = 0
         for node in host_nodes:
-            capacity.update({resource_class: resource.capacity for resource_class, resource in decode_resources(node.resources).items()})
+            capacity.update(
+                {
+                    resource_class: resource.capacity
+                    for resource_class, resource in decode_resources(node.resources).items()
+                }
+            )
             usage = decode_usage(node.usage)
             used.update(usage.used)
             instances += usage.instances
@@ -123,13 +129,18 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
 def dump(connection: sa.Connection) -> Inventory:
     """Return the whole inventory. A host with several nodes is written as their sum, with the loosest unit limits."""
     listed = []
-    images_by_node = images.held(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
-    for name, host_nodes in _by_host(connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()).items():
+    images_by_node = images.images(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
+    for name, host_nodes in _by_host(
+        connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()
+    ).items():
         parts: dict[str, list[Resource]] = {}
         for node in host_nodes:
             for resource_class, resource in decode_resources(node.resources).items():
                 parts.setdefault(resource_class, []).append(resource)
-        resources, attributes = {resource_class: _sum(each) for resource_class, each in parts.items()}, _merge_attributes(host_nodes)
+        resources, attributes = (
+            {resource_class: _sum(each) for resource_class, each in parts.items()},
+            _merge_attributes(host_nodes),
+        )
         enabled = any(node.enabled for node in host_nodes)
         listed.append(
             Host(
@@ -148,7 +159,7 @@ def dump(connection: sa.Connection) -> Inventory:
         Aggregate(each.name, tuple(host for host in each.hosts if host in known), each.metadata)
         for each in aggregates.read(connection).values()
     ]
-    sized = tuple(each for each in images.known_since(connection)[1] if each.builds)
+    sized = tuple(each for each in images.known_since(connection)[1] if each.layers_by_architecture)
     return Inventory(tuple(listed), tuple(grouped), sized, daemon_sets.read(connection))
 
 
@@ -159,12 +170,12 @@ def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
     return grouped
 
 
-def _merge_attributes(host_nodes: Sequence[Any]) -> NodeFacts:
+def _merge_attributes(host_nodes: Sequence[Any]) -> NodeAttributes:
     """Merge a host's nodes into the union of their traits, and the labels and attributes on which they all agree."""
-    first, *others = (decode_facts(node.facts) for node in host_nodes)
+    first, *others = (decode_attributes(node.facts) for node in host_nodes)
     if not others:
         return first
-    return NodeFacts(
+    return NodeAttributes(
         first.traits.union(*(other.traits for other in others)),
         {key: value for key, value in first.labels.items() if all(other.labels.get(key) == value for other in others)},
         {key: value for key, value in first.attributes.items() if all(o.attributes.get(key) == value for o in others)},
@@ -190,7 +201,7 @@ def _sum(parts: Sequence[Resource]) -> Resource:
 
 def shard_names(connection: sa.Connection) -> set[str]:
     """Return the shards that aggregates name, and the default shard."""
-    return {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates.defining(connection)}
+    return {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates.of_shard(connection)}
 
 
 def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[str]) -> list[ShardSummary]:
@@ -198,7 +209,9 @@ def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[s
         shard: ShardSummary(shard, workers=workers[shard]) for shard in {*shard_names(connection), *workers, *also}
     }
     group_by = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
-    for shard, resources, usage_text, count in connection.execute(sa.select(*group_by, sa.func.count()).group_by(*group_by)):
+    for shard, resources, usage_text, count in connection.execute(
+        sa.select(*group_by, sa.func.count()).group_by(*group_by)
+    ):
         summary, usage = found.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
         summary.instances += usage.instances * count
         for name, resource in decode_resources(resources).items():
@@ -208,7 +221,9 @@ def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[s
             summary.used[name] = summary.used.get(name, 0) + used * count
     distinct = sa.func.count(nodes.c.host.distinct())
     disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
-    for shard, total, disabled_count in connection.execute(sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)):
+    for shard, total, disabled_count in connection.execute(
+        sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)
+    ):
         found[shard].hosts, found[shard].disabled = total, disabled_count
     return [found[shard] for shard in sorted(found)]
 

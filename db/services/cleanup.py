@@ -5,10 +5,8 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
-from shardsched.db.claims import holds
 from shardsched.db.claims.insert import LATE_COPY_SECONDS
-from shardsched.db.claims.records import ClaimState
-from shardsched.db.claims.status import REMEMBERED_SECONDS
+from shardsched.db.claims.status import OPERATION_RETENTION_SECONDS
 from shardsched.db.feed import changelog
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import claims, kind_tags, operations, releases, scopes, workers
@@ -31,17 +29,15 @@ def delete_old_rows(database: Database, shard: str) -> None:
     cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_MAX_DELETED)
     cut = database.read(lambda connection: connection.scalar(cut_at.limit(1)))
     _delete(database, releases, expired if cut is None else releases.c.released_at <= cut)
-    _delete(database, operations, operations.c.done_at < now - REMEMBERED_SECONDS)
-    label_index.forget_unused(database)
+    _delete(database, operations, operations.c.done_at < now - OPERATION_RETENTION_SECONDS)
+    label_index.delete_unused(database)
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
     empty = sa.select(scopes.c.key).where(no_member, no_label).limit(_MAX_DELETED)
     if keys := database.read(lambda connection: connection.scalars(empty).all()):
         _delete(database, scopes, scopes.c.key.in_(keys))
-    cancellation.forget_old(database, now)
+    cancellation.delete_old(database, now)
     database.write(lambda connection: _delete_dead_workers(connection, shard, now))
-
-
 
 
 def _delete(database: Database, table: sa.Table, *conditions: Any) -> None:
@@ -57,4 +53,4 @@ def _delete_dead_workers(connection: sa.Connection, shard: str, now: float) -> N
             any_deleted = True
     if any_deleted:
         # A worker that has not read those streams' last entries would otherwise never learn of them.
-        changelog.announce(connection, changelog.EntryKind.EVERYTHING, {shard: ()})
+        changelog.log_changes(connection, changelog.EntryKind.EVERYTHING, {shard: ()})

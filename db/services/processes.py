@@ -6,14 +6,15 @@ It is only for operators, and no decision depends on it.
 import logging
 import os
 import secrets
-import threading
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Final, Literal
 
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.db.schema import processes
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import Now
@@ -87,7 +88,6 @@ class ProcessHeartbeat:
         if self._tasks.stop(_RENEW_SECONDS):
             with suppress(SchedulerError):
                 self._registry.remove(self._key)
-
 
     def _renew(self) -> None:
         try:

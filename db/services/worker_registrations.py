@@ -63,7 +63,11 @@ class WorkerRegistrations:
                 connection.execute(workers.insert().values(row | owned))
                 return registration
             expired = workers.update().where(_named(shard, registration.name), workers.c.expires_at <= Now())
-            return registration if connection.execute(expired.values(epoch=workers.c.epoch + 1, **owned)).rowcount else None
+            return (
+                registration
+                if connection.execute(expired.values(epoch=workers.c.epoch + 1, **owned)).rowcount
+                else None
+            )
 
         while True:
             try:
@@ -101,8 +105,12 @@ class WorkerRegistrations:
 
         return self._database.read(read)
 
-    def _set_expiry(self, registration: WorkerRegistration, expires_at: sa.ColumnElement[float], addressable: bool) -> bool:
-        owned = workers.update().where(_named(registration.shard, registration.name), workers.c.owner == registration.owner)
+    def _set_expiry(
+        self, registration: WorkerRegistration, expires_at: sa.ColumnElement[float], addressable: bool
+    ) -> bool:
+        owned = workers.update().where(
+            _named(registration.shard, registration.name), workers.c.owner == registration.owner
+        )
         update = owned.values(expires_at=expires_at, addressable=addressable)
         return self._database.write(lambda connection: connection.execute(update).rowcount) > 0
 

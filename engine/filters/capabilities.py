@@ -1,7 +1,7 @@
 from shardsched.engine.filters.extra_specs_ops import satisfies
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.table.columns import Mask
-from shardsched.engine.table.host_attributes import changes_with_use, fact_at
+from shardsched.engine.table.host_attributes import changes_with_use, value_at
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.request import Request
@@ -50,5 +50,5 @@ def _path(key: str) -> list[str]:
 
 
 def _meets(node: Node, usage: NodeUsage | None, key: str, spec: str) -> bool:
-    value = fact_at(node, _path(key), usage)
+    value = value_at(node, _path(key), usage)
     return not key.startswith(_SCOPE) if value is None else satisfies(str(value), spec)

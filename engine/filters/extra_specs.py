@@ -1,6 +1,6 @@
 from shardsched.engine.filters.extra_specs_ops import satisfies
 from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.engine.table.aggregate_metadata import metadata_values
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
@@ -41,5 +41,5 @@ def _specs(request: Request) -> list[tuple[str, str]]:
 def _matching_hosts(hosts: HostTable, key: str, spec: str) -> Mask:
     return hosts.where_metadata(
         (AggregateInstanceExtraSpecsFilter, key, spec),
-        lambda metadata: any(satisfies(value, spec) for value in listed(metadata, key)),
+        lambda metadata: any(satisfies(value, spec) for value in metadata_values(metadata, key)),
     )

@@ -9,7 +9,9 @@ _COMPARISONS = {
     "<=": operator.le,
 }
 _NUMERIC_OPERATORS = _COMPARISONS | {"=": operator.ge}
-_STRING_OPERATORS = {f"s{sign}": compare for sign, compare in (_COMPARISONS | {"<": operator.lt, ">": operator.gt}).items()}
+_STRING_OPERATORS = {
+    f"s{sign}": compare for sign, compare in (_COMPARISONS | {"<": operator.lt, ">": operator.gt}).items()
+}
 
 
 def satisfies(value: str, spec: str) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.numa.guest.in_flight import PendingGuests, lack
 from shardsched.engine.table.columns import Mask
@@ -31,8 +30,8 @@ class _GuestFilter(Filter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         guest, provider_devices = self._guest(request), request.overrides.provider_devices
         if provider_devices is None:
-            states = hosts.alike(PendingGuests, _describe)
-            return states.answers(guest, lambda distinct: [not lack(each, guest) for each in distinct]) > 0
+            states = hosts.distinct_states(PendingGuests, _describe)
+            return states.evaluate(guest, lambda distinct: [not lack(each, guest) for each in distinct]) > 0
         results = (
             node.uuid in provider_devices and not _find_shortage(hosts, row, guest, provider_devices[node.uuid])
             for row, node in enumerate(hosts.nodes)
@@ -41,9 +40,14 @@ class _GuestFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         guest, provider_devices = self._guest(request), request.overrides.provider_devices or {}
-        rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).report)[:_MAX_HOSTS_NAMED]
-        reasons = {hosts.nodes[row].host: _find_shortage(hosts, row, guest, provider_devices.get(hosts.nodes[row].uuid)) for row in rows}
-        return "; ".join(f"{host} {text or 'has no providers with such devices free'}" for host, text in reasons.items())
+        rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).numa_report)[:_MAX_HOSTS_NAMED]
+        reasons = {
+            hosts.nodes[row].host: _find_shortage(hosts, row, guest, provider_devices.get(hosts.nodes[row].uuid))
+            for row in rows
+        }
+        return "; ".join(
+            f"{host} {text or 'has no providers with such devices free'}" for host, text in reasons.items()
+        )
 
     def _guest(self, request: Request) -> Guest:
         return self._checked_part(request.overrides.guest or Guest()) or Guest()
@@ -68,7 +72,9 @@ def _describe(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
     return pending, pending
 
 
-def _find_shortage(hosts: HostTable, row: int, guest: Guest, provider_choices: Sequence[DeviceProviders] | None) -> str | None:
+def _find_shortage(
+    hosts: HostTable, row: int, guest: Guest, provider_choices: Sequence[DeviceProviders] | None
+) -> str | None:
     pending, text = PendingGuests.of(hosts.usage(row)), None
     for providers in provider_choices or [()]:
         if not (text := lack(pending, replace(guest, providers=providers))):

@@ -2,9 +2,9 @@ import functools
 
 from packaging.specifiers import SpecifierSet
 
-from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.framework.plugins import IMAGE_FILTER_WAIVERS, Filter
 from shardsched.engine.table.columns import Mask
-from shardsched.engine.table.host_attributes import fact_at, hypervisor_version
+from shardsched.engine.table.host_attributes import hypervisor_version, value_at
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node
 from shardsched.model.plugins import Option
@@ -84,5 +84,5 @@ def _version_meets(predicate: str, version: int) -> bool:
 
 
 def _address_bits(node: Node) -> float:
-    bits = fact_at(node, ("cpu_info", "maxphysaddr", "bits"))
+    bits = value_at(node, ("cpu_info", "maxphysaddr", "bits"))
     return bits if isinstance(bits, int) else 0

@@ -1,5 +1,5 @@
 from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.engine.table.aggregate_metadata import metadata_values
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Metadata
@@ -14,7 +14,7 @@ class AggregateMultiTenancyIsolation(Filter):
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         def accepts(metadata: Metadata) -> bool:
             keys = [key for key in metadata if key.startswith("filter_tenant_id")]
-            return not keys or any(request.project in listed(metadata, key) for key in keys)
+            return not keys or any(request.project in metadata_values(metadata, key) for key in keys)
 
         return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project), accepts)
 

@@ -1,5 +1,5 @@
 from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.engine.table.aggregate_metadata import metadata_values
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
@@ -17,7 +17,7 @@ class AggregateTypeAffinityFilter(Filter):
         flavor = request.flavor.name
         return hosts.where_metadata(
             (AggregateTypeAffinityFilter, flavor),
-            lambda metadata: _KEY not in metadata or flavor in listed(metadata, _KEY),
+            lambda metadata: _KEY not in metadata or flavor in metadata_values(metadata, _KEY),
         )
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:

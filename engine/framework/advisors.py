@@ -48,9 +48,9 @@ class AdviceRequest:
         """Call the advisor and add its answer to `advice`. Any thread may call this. Raises PluginFailed."""
         advice = advice or {}
         name = name_of(self.advisor)
-        answer = run(self.advisor, self.advisor.advise, self.request, self.nodes, gives=Advice)
+        answer = run(self.advisor, self.advisor.advise, self.request, self.nodes, returns=Advice)
         if not all(_is_finite(score) for score in answer.scores.values()):
-            raise PluginFailed.blaming(name, ValueError("advise() must give finite scores"))
+            raise PluginFailed.from_error(name, ValueError("advise() must give finite scores"))
         result = advice.setdefault(name, AdvisorResult())
         result.passed.update(node.host for node in self.nodes if node.host not in answer.rejected)
         result.rejected.update(answer.rejected)

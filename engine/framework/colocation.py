@@ -3,7 +3,16 @@
 The first instance decides where the others go, so it must choose a domain that can take them all.
 """
 
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
 from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Node
+from shardsched.model.request import HOST, Request
 
 
 class DomainFitsAll(Filter):

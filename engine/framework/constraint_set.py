@@ -1,6 +1,13 @@
 """The interface through which the engine runs the constraints. `constraints.registry` implements it."""
 
+from collections.abc import Sequence
+from typing import Protocol
+
 from shardsched.engine.framework.plugins import Filter, Weigher
+from shardsched.engine.table.host_table import HostTable
+from shardsched.model.fleet import Plan
+from shardsched.model.plugins import Rules
+from shardsched.model.request import Request
 
 
 class ConstraintSet(Protocol):

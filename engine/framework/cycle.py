@@ -10,11 +10,27 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from shardsched.engine.framework.advisors import require_asked
+from shardsched.engine.filters.guest_numa import NUMATopologyFilter
+from shardsched.engine.framework.advisors import AdviceFilter, AdvisorResults, require_asked
+from shardsched.engine.framework.colocation import DomainFitsAll, UntriedDomains
+from shardsched.engine.framework.drivers import DriverRun
+from shardsched.engine.framework.filter_chain import FilterChain, Funnel
+from shardsched.engine.framework.no_fit import NoFit
+from shardsched.engine.framework.numa_fitter import NumaFitter
 from shardsched.engine.framework.plugins import ALL_FILTER_WAIVERS, Filter
+from shardsched.engine.framework.pre_filters import run_pre_filters
 from shardsched.engine.framework.profile import Framework, applying, name_of, run
+from shardsched.engine.framework.resize import alternates_first, without_current_claim
+from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.engine.scoring.ranking import rng_for
+from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, new_score_caches
+from shardsched.engine.table.columns import Mask, Vector, read_only
+from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Candidate, Refused, ShardTrial, Share
 from shardsched.model.fleet import Node, Plan, Selection
+from shardsched.model.history import ScoreDetails
+from shardsched.model.request import Request
 
 _HOSTS_EXPLAINED = 5
 _RUNNERS_UP = 2
@@ -218,7 +234,9 @@ class Engine:
                 hosts.add(selection.node, request, 1, selection.assignment)
                 if startup:
                     hosts.images.start_pulls(selection.node, startup)
-            final = self._add_alternates(request, shape.fitter.update_shared_cpus(selections), chain(shortlist, ranking))
+            final = self._add_alternates(
+                request, shape.fitter.update_shared_cpus(selections), chain(shortlist, ranking)
+            )
             if self.records_scores:
                 scores[-1][3].extend(self._runners_up(row, ranking, breakdown.ranked_scores))
             plan = self._constraints.add_to_plan(hosts, Plan(request, final, tuple(scores)))

@@ -27,7 +27,7 @@ class DriverRun:
         `failing_filter` names the filter that rejects some nodes.
         """
         self._fits = fits
-        if (host := run(self._driver, self.propose, gives=str | None)) is None:
+        if (host := run(self._driver, self.propose, returns=str | None)) is None:
             return []
         named = self._hosts.named([host])
         if not (named & fits).any():

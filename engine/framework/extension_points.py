@@ -157,4 +157,16 @@ class Observer(Protocol):
 
 
 # The extension points that a plugin listed in `plugins` can implement.
-PLUGIN_POINTS = (QueueOrder, PreFilter, PostFilter, MakeRoom, PreScore, Reserve, Advisor, Permit, PreBind, Bind, Observer)
+PLUGIN_POINTS = (
+    QueueOrder,
+    PreFilter,
+    PostFilter,
+    MakeRoom,
+    PreScore,
+    Reserve,
+    Advisor,
+    Permit,
+    PreBind,
+    Bind,
+    Observer,
+)

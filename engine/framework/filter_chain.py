@@ -6,26 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.engine.filters.architecture import Architecture
-from shardsched.engine.filters.enabled import ComputeFilter
-from shardsched.engine.filters.fit import EnoughFree, NotOverfull, UnitAllowed
-from shardsched.engine.filters.groups import ServerGroupAffinityFilter, ServerGroupAntiAffinityFilter
-from shardsched.engine.filters.labels import label_steps
-from shardsched.engine.filters.neighbours import neighbour_steps
-from shardsched.engine.filters.num_instances import AggregateNumInstancesFilter, NumInstancesFilter
-from shardsched.engine.filters.parts import part_steps
-
-from shardsched.engine.filters.stated import Excluded, NamedHost, Traits, Zone
-, InAggregates, InCell, NamedNodes, NotLost
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.framework.stopwatch import Stopwatch
 from shardsched.engine.table.columns import Mask, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.decision import FunnelStep
 from shardsched.model.errors import PluginFailed, quoted
-from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
-
 
 
 class Funnel(NamedTuple):
@@ -33,8 +20,6 @@ class Funnel(NamedTuple):
 
     steps: tuple[FunnelStep, ...]
     reason: str
-
-
 
 
 class FilterChain:
@@ -56,7 +41,7 @@ class FilterChain:
                     if (limit := step.instance_limit(hosts)) is not None:
                         self.instance_limits.append(np.broadcast_to(limit, len(hosts)))
             except Exception as error:
-                raise PluginFailed.blaming(step.name, error) from error
+                raise PluginFailed.from_error(step.name, error) from error
         self._eligible = np.ones(len(hosts), bool)
         for step in self._attribute_filters:
             self._eligible &= self._run(step, request)
@@ -130,7 +115,7 @@ class FilterChain:
             if mask.shape != (len(self._hosts),) or (mask.size and mask.dtype != np.bool_):
                 raise TypeError(f"passes() must give {len(self._hosts)} booleans, not {mask.shape} of {mask.dtype}")
         except Exception as error:
-            raise PluginFailed.blaming(step.name, error) from error
+            raise PluginFailed.from_error(step.name, error) from error
         return mask.astype(np.bool_, copy=False)
 
     def _describe_failure(self, step: Filter, request: Request, left: Mask) -> str:
@@ -138,5 +123,5 @@ class FilterChain:
         try:
             reason = step.reason(self._hosts, request, left)
         except Exception as error:
-            raise PluginFailed.blaming(step.name, error) from error
+            raise PluginFailed.from_error(step.name, error) from error
         return f"{step.name} removed the last {'host' if count == 1 else f'{count} hosts'}: {reason}"

@@ -1,5 +1,10 @@
 """The result of a search that found no host, as data from which the refusal's text is made."""
 
+from typing import NamedTuple
+
+from shardsched.model.decision import FunnelStep, Refused
+from shardsched.model.request import Request
+
 
 class NoFit(NamedTuple):
     """Why the instance at `position` found no host. It names no request, so it serves every request of one shape."""

@@ -62,15 +62,19 @@ class NumaFitter:
     def _with_shared_set(self, selection: Selection) -> Selection:
         state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._sizes)
         return msgspec.structs.replace(
-            selection, assignment=state and selection.assignment and selection.assignment.sharing(state.shared)
+            selection, assignment=state and selection.assignment and selection.assignment.with_shared_cpus(state.shared)
         )
 
-    def _best_assignment(self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None) -> Assignment:
+    def _best_assignment(
+        self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None
+    ) -> Assignment:
         outlook = self._hosts.mix.outlook
-        tie_breaks = TieBreaks(current, outlook.prized(state.machine))
+        tie_breaks = TieBreaks(current, outlook.prized(state.masks))
         candidates = outcomes(state, demand, tie_breaks)
         if len(candidates) == 1:
             return candidates[0].assignment
         free = free_amounts(self._hosts.nodes[row], self._hosts.usage(row))
         left = outlook.amounts([{name: amount - self._resources.get(name, 0) for name, amount in free.items()}])
-        return candidates[int(outlook.worth([candidate.after for candidate in candidates], left).round(9).argmax())].assignment
+        return candidates[
+            int(outlook.worth([candidate.after for candidate in candidates], left).round(9).argmax())
+        ].assignment

@@ -6,9 +6,9 @@ from typing import ClassVar
 from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
-
 
 ALL_FILTER_WAIVERS = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD, Waiver.SHRINK})
 # A rebuild changes the image, so the filters that read the image still run.

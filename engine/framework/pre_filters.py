@@ -31,7 +31,7 @@ class PrecomputedFilter(Filter):
 
 def run_pre_filters(pre_filters: Sequence[PreFilter], hosts: HostTable, request: Request) -> Iterator[Filter]:
     for plugin in applying(pre_filters, request):
-        result = run(plugin, plugin.pre_filter, hosts, request, gives=np.ndarray | Reject | None)
+        result = run(plugin, plugin.pre_filter, hosts, request, returns=np.ndarray | Reject | None)
         if isinstance(result, Reject):
             yield PrecomputedFilter(plugin, np.zeros(len(hosts), bool), result.reason)
             return

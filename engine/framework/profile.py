@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from shardsched.engine.framework import extension_points
+from shardsched.engine.framework.constraint_set import ConstraintSet
 from shardsched.engine.framework.plugins import Filter, Weigher
-from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
-from shardsched.engine.weighers.preferences import STATED
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
 from shardsched.model.plugins import Rules
@@ -28,7 +27,7 @@ class Framework:
                 if cls not in built:
                     built[cls] = cls(rules)
             except Exception as error:
-                raise PluginFailed.blaming(name, error) from error
+                raise PluginFailed.from_error(name, error) from error
             return built[cls]
 
         def implementing(point: type[Any]) -> list[Any]:
@@ -40,9 +39,7 @@ class Framework:
         others = [build(plugins.PLUGINS, name) for name in rules.plugins]
         self.filters += [each for each in others if isinstance(each, Filter) and each not in self.filters]
         self.weighers += [each for each in others if isinstance(each, Weigher) and each not in self.weighers]
-        self.weighers += [
-            kind(rules) for kind in constraints.weighers if kind not in built and not rules.driver
-        ]
+        self.weighers += [kind(rules) for kind in constraints.weighers if kind not in built and not rules.driver]
         self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
         self.all_plugins: list[object] = list(built.values())
         self.queue_orders: list[extension_points.QueueOrder] = implementing(extension_points.QueueOrder)
@@ -56,7 +53,7 @@ class Framework:
         self.pre_binds: list[extension_points.PreBind] = implementing(extension_points.PreBind)
         self.binds: list[extension_points.Bind] = implementing(extension_points.Bind)
         self.observers: list[extension_points.Observer] = implementing(extension_points.Observer)
-        if rules.rehearsal:
+        if rules.is_dry_run:
             self.reserves, self.permits, self.pre_binds, self.binds, self.observers = [], [], [], [], []
         self.has_binding_cycle = bool(self.reserves or self.permits or self.pre_binds or self.binds)
         # These plugins have side effects, so they must not be run for a repeat of a request that is already placed.
@@ -64,7 +61,7 @@ class Framework:
         for name, plugin in zip(rules.plugins, others, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
                 raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
-            if not isinstance(plugin, (Filter, Weigher, *extension_points.OF_PLUGINS)):
+            if not isinstance(plugin, (Filter, Weigher, *extension_points.PLUGIN_POINTS)):
                 raise PluginFailed(f"the plugin {name} has no method of an extension point, such as bind()")
         if rules.driver and not hasattr(self.driver, "propose"):
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
@@ -80,7 +77,7 @@ class Framework:
                 keys = [plugin.queue_key(request_of(each)) for each in ordered]
                 ordered = [ordered[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
             except Exception as error:
-                raise PluginFailed.blaming(name_of(plugin), error) from error
+                raise PluginFailed.from_error(name_of(plugin), error) from error
         return ordered
 
 
@@ -95,7 +92,7 @@ def run(plugin: object, method: Callable[..., T], *arguments: object, returns: A
         if not isinstance(result, returns):
             raise TypeError(f"{method.__name__}() cannot return {type(result).__name__}")
     except Exception as error:
-        raise PluginFailed.blaming(name_of(plugin), error) from error
+        raise PluginFailed.from_error(name_of(plugin), error) from error
     return result
 
 

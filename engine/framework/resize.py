@@ -9,7 +9,6 @@ import msgspec
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.numa.assignment import Assignment
-from shardsched.model.request import Request
 from shardsched.model.resize import Change
 
 
@@ -21,15 +20,13 @@ def assignment_of(change: Change) -> Assignment | None:
 def without_current_claim(hosts: HostTable, change: Change) -> Iterator[None]:
     """Remove the instance's current usage from the table during a search. Its group was already read without it."""
     assignment = assignment_of(change)
-    hosts.shift(change.node, change.charge, assignment, -1)
+    hosts.adjust_usage(change.node, change.charge, assignment, -1)
     try:
         yield
     finally:
-        hosts.shift(change.node, change.charge, assignment, 1)
+        hosts.adjust_usage(change.node, change.charge, assignment, 1)
 
 
 def alternates_first(hosts: HostTable, change: Change, fits: Mask, ranking: Iterator[int]) -> Iterator[int]:
     rows = [row for host in change.alternates for row in (hosts.named([host]) & fits).nonzero()[0].tolist()]
     return chain(rows, (row for row in ranking if row not in rows))
-
-

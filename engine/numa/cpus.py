@@ -8,8 +8,8 @@ from shardsched.engine.numa.partitions import SearchBudget
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import bits
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.topology_masks import CoreGroup
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
+from shardsched.model.numa.topology_masks import CoreGroup
 
 
 class CpuRequirement(NamedTuple):
@@ -117,7 +117,7 @@ def _groups_in_order(room: HostNumaState, part: CpuRequirement, taste: TieBreaks
     within = part.within
     groups = [
         (group, [core for core in whole if core & within == core])
-        for group, whole in zip(room.machine.groups, room.whole_cores, strict=True)
+        for group, whole in zip(room.masks.groups, room.whole_cores, strict=True)
         if group.cpus & within
     ]
     if len(groups) > 1:

@@ -59,7 +59,7 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
 
 def demand_of(request: Request) -> NumaDemand | None:
     """None for a plain request."""
-    if not request.wants_parts:
+    if not request.needs_assignment:
         return None
     pools = request.cpu_pools
     wishes = [wish for index, pool in enumerate(pools) for wish in _wishes(index, pool)]

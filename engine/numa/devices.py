@@ -7,8 +7,8 @@ from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.partitions import SearchBudget, splits
 from shardsched.model.decision import DeviceShare
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.topology_masks import HostDevice, HostTopologyMasks
 from shardsched.model.numa.topology import DevicesWanted
+from shardsched.model.numa.topology_masks import HostDevice, HostTopologyMasks
 
 
 @functools.lru_cache(maxsize=4096)
@@ -31,7 +31,7 @@ def choices(
     entry, taken = wanted[0], {share.id for share in chosen}
     kept = {share.id for share in taste.now.devices} if taste.now else set()
     alike: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
-    for slot in of_model(room.machine, entry):
+    for slot in of_model(room.masks, entry):
         if (free := room.devices[slot.id]) >= entry.milli and slot.node in nodes and slot.id not in taken:
             alike.setdefault((slot.id not in kept, free, slot.node, slot.model), []).append(slot)
     classes = [alike[key] for key in sorted(alike)]

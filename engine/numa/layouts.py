@@ -74,7 +74,7 @@ def _kept(way: Assignment, now: Assignment | None) -> float:
 
 def _nodes_used(room: HostNumaState, way: Assignment) -> set[int]:
     cpus = union(pool.cpus | pool.within for pool in way.pools if pool.type != "system")
-    return {node for node, own in room.machine.nodes.items() if own & cpus} | {share.node for share in way.devices}
+    return {node for node, own in room.masks.nodes.items() if own & cpus} | {share.node for share in way.devices}
 
 
 def _slack(way: Assignment, after: HostNumaState) -> tuple[int, ...]:
@@ -82,8 +82,8 @@ def _slack(way: Assignment, after: HostNumaState) -> tuple[int, ...]:
     nodes = _nodes_used(after, way) or {node for (node, _), _ in way.memory}
     return (
         sum(after.devices[share.id] for share in way.devices),
-        sum(after.devices[slot.id] for slot in after.machine.devices if slot.node in nodes),
-        sum(map(after.unpromised_on, nodes)),
+        sum(after.devices[slot.id] for slot in after.masks.devices if slot.node in nodes),
+        sum(map(after.unguaranteed_on, nodes)),
         sum(free for (node, _), free in after.memory.items() if node in nodes),
     )
 

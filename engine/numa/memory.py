@@ -17,8 +17,8 @@ def place_memory(room: HostNumaState, demand: NumaDemand, home: Set[int]) -> Pla
     for size, kilobytes in demand.memory:
         unit = size or 1024
         wanted = kilobytes // unit
-        free = {node: room.memory.get((node, size), 0) // unit for node in room.machine.nodes}
-        nodes = interleaved_over(room.machine, size, home) if demand.policy == "interleaved" else home
+        free = {node: room.memory.get((node, size), 0) // unit for node in room.masks.nodes}
+        nodes = interleaved_over(room.masks, size, home) if demand.policy == "interleaved" else home
         parts = levelled(wanted, {node: free[node] for node in sorted(nodes)})
         if demand.policy == "preferred" and (short := wanted - sum(parts.values())):
             parts |= levelled(short, {node: left for node, left in free.items() if node not in home})

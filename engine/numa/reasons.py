@@ -8,7 +8,7 @@ from shardsched.engine.numa.devices import of_model
 from shardsched.engine.numa.memory import interleaved_over
 from shardsched.engine.numa.search import LayoutSearch, eligible, too_large
 from shardsched.model.errors import quoted, suggestion
-from shardsched.model.numa.host_state import HostNumaState, in_pages
+from shardsched.model.numa.host_state import HostNumaState, describe_memory
 from shardsched.model.numa.topology import WHOLE_DEVICE, DevicesWanted
 
 _NODES_NAMED = 8
@@ -18,15 +18,15 @@ def shortage(room: HostNumaState | None, demand: NumaDemand) -> str:
     """The end of a sentence about a host that the demand does not fit."""
     if room is None:
         return "reports no `numa` topology"
-    if room.breaches:
-        return room.breaches[0]
+    if room.violations:
+        return room.violations[0]
     search = LayoutSearch(room, demand, demand, TieBreaks())
     if next(search.layouts(), None) is None and search.gave_up:
         return "has more ways to lay the instance out than are tried, and none of those tried fits"
     if lack := next(_of_host(room, demand), None):
         return lack
     lacks = [
-        f"{lack} on NUMA node {node}" for node in room.machine.nodes if (lack := next(_of_node(room, demand, node), ""))
+        f"{lack} on NUMA node {node}" for node in room.masks.nodes if (lack := next(_of_node(room, demand, node), ""))
     ]
     if not lacks:
         return _shared_set(room, demand)
@@ -36,7 +36,7 @@ def shortage(room: HostNumaState | None, demand: NumaDemand) -> str:
 
 def _of_host(room: HostNumaState, demand: NumaDemand) -> Iterator[str]:
     """What no choice of nodes can mend."""
-    machine = room.machine
+    machine = room.masks
     for wanted in demand.devices:
         if not of_model(machine, wanted):
             models = {slot.model for slot in machine.devices}
@@ -58,12 +58,12 @@ def _of_host(room: HostNumaState, demand: NumaDemand) -> Iterator[str]:
     for size, kilobytes in demand.memory:
         free = {node: room.memory.get((node, size), 0) // (size or 1024) for node in machine.nodes}
         if (size or demand.policy != "preferred") and sum(free.values()) * (size or 1024) < kilobytes:
-            yield f"has {sum(free.values())} of the {in_pages(kilobytes, size)} needed ({_by_node(free)})"
+            yield f"has {sum(free.values())} of the {describe_memory(kilobytes, size)} needed ({_by_node(free)})"
 
 
 def _of_node(room: HostNumaState, demand: NumaDemand, node: int) -> Iterator[str]:
     """What the node lacks for its share of the instance."""
-    machine = room.machine
+    machine = room.masks
     pools = [pool for pool in demand.pools if pool.type != "system"]
     seated = [(pool, -(-pool.cpus // pool.spread)) for pool in pools if not _spans(room, pool)]
     for pool, cpus in seated:
@@ -79,15 +79,15 @@ def _of_node(room: HostNumaState, demand: NumaDemand, node: int) -> Iterator[str
         unit = size or 1024
         share = -(-kilobytes // unit // (len(over) if over else spread))
         if (not over or node in over) and (free := room.memory.get((node, size), 0) // unit) < share:
-            yield f"{free} of the {in_pages(share * unit, size)} needed"
-    if (wanted_cpus := sum(cpus for _, cpus in seated)) > (free := room.unpromised_on(node)):
+            yield f"{free} of the {describe_memory(share * unit, size)} needed"
+    if (wanted_cpus := sum(cpus for _, cpus in seated)) > (free := room.unguaranteed_on(node)):
         yield f"{free} of the {wanted_cpus} CPUs that the pools need together"
 
 
 def _shared_set(room: HostNumaState, demand: NumaDemand) -> str:
     owed = sum(count for _, count in room.guarantees(demand.plain))
     wanted = sum(pool.cpus for pool in demand.pools if pool.type != "system")
-    free = {node: (cpus & room.shared).bit_count() for node, cpus in room.machine.nodes.items()}
+    free = {node: (cpus & room.shared).bit_count() for node, cpus in room.masks.nodes.items()}
     if wanted and owed:
         has = f"has {sum(free.values())} CPUs in its shared set ({_by_node(free)}) and must keep {owed} for their users"
         return f"{has}, so it cannot spare the {wanted} that the pools need"
@@ -97,19 +97,19 @@ def _shared_set(room: HostNumaState, demand: NumaDemand) -> str:
 
 
 def _spans(room: HostNumaState, pool: PoolDemand) -> bool:
-    return not pool.same_cache and (pool.type == "shared" or too_large(room.machine, pool))
+    return not pool.same_cache and (pool.type == "shared" or too_large(room.masks, pool))
 
 
 def _cpus_free(room: HostNumaState, pool: PoolDemand, node: int) -> int:
-    machine = room.machine
+    machine = room.masks
     usable = room.shared if pool.type == "shared" else room.in_whole_cores if pool.whole else room.free
     places = machine.caches[node] if pool.same_cache else (machine.nodes[node],)
     free = max(((place & usable & eligible(machine, pool)).bit_count() for place in places), default=0)
-    return min(free, room.unpromised_on(node))
+    return min(free, room.unguaranteed_on(node))
 
 
 def _devices_free(room: HostNumaState, wanted: DevicesWanted, node: int) -> int:
-    return sum(slot.node == node and room.devices[slot.id] >= wanted.milli for slot in of_model(room.machine, wanted))
+    return sum(slot.node == node and room.devices[slot.id] >= wanted.milli for slot in of_model(room.masks, wanted))
 
 
 def _cpus(pool: PoolDemand, count: int) -> str:

@@ -11,8 +11,8 @@ from shardsched.engine.numa.search import too_large
 from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.model.numa.cpu_lists import union
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.numa.topology import VCPU, DevicesWanted
+from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.request import Request
 
 _KINDS_WEIGHED = 128
@@ -135,18 +135,18 @@ class Outlook:
                 total += self._usable_milli(room) / self._mean_milli
             return total
 
-        return self._usable.get(room.likeness, usable)
+        return self._usable.get(room.equivalence_key, usable)
 
     def _usable_milli(self, room: HostNumaState) -> Vector:
-        free = np.array([room.devices[slot.id] for slot in room.machine.devices], np.float64)
-        fitting = self._machine(room.machine).matching & (free >= self._milli[:, None])
+        free = np.array([room.devices[slot.id] for slot in room.masks.devices], np.float64)
+        fitting = self._machine(room.masks).matching & (free >= self._milli[:, None])
         in_pieces = free - free % np.maximum(self._milli, 1)[:, None]
         usable: Vector = (fitting * in_pieces).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
         return usable
 
     def _usable_cpus(self, room: HostNumaState) -> Vector:
-        known = self._machine(room.machine)
-        nodes = room.machine.nodes
+        known = self._machine(room.masks)
+        nodes = room.masks.nodes
         threads = [room.pinnable_on(node, room.free) for node in nodes]
         in_cores = [room.pinnable_on(node, room.in_whole_cores) for node in nodes]
         usable = np.zeros(len(self._share))
@@ -177,7 +177,7 @@ class _OfMachine:
         self.spanning = [bool(pool and too_large(machine, pool)) for pool in pools]
         matches = [[bool(wanted and wanted.matches(slot.model)) for slot in machine.devices] for wanted in devices]
         self.matching: Mask = np.array(matches, bool).reshape(len(devices), len(machine.devices))
-        self.prized = union(machine.cpus_that_are(p.core_type, p.mhz) for p in pools if p and (p.core_type or p.mhz))
+        self.prized = union(machine.matching_cpus(p.core_type, p.mhz) for p in pools if p and (p.core_type or p.mhz))
 
 
 def _exclusive(demand: NumaDemand) -> list[PoolDemand]:

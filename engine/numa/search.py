@@ -14,8 +14,8 @@ from shardsched.model.decision import DeviceShare
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.host_state import HostNumaState
-from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
+from shardsched.model.numa.topology_masks import HostTopologyMasks
 
 # Of one node, or else of the whole host. They come best first, so more would seldom change the choice.
 _LAYOUTS_COMPARED = 16
@@ -31,7 +31,7 @@ class PoolPlacement(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def eligible(machine: HostTopologyMasks, pool: PoolDemand) -> int:
     """The CPUs that the pool could have on an empty host."""
-    cpus = machine.cpus_that_are(pool.core_type, pool.mhz)
+    cpus = machine.matching_cpus(pool.core_type, pool.mhz)
     if pool.type != "exclusive":
         return cpus
     return machine.in_whole_cores(cpus & machine.pinnable) if pool.whole else cpus & machine.pinnable
@@ -49,14 +49,14 @@ class LayoutSearch:
 
     def __init__(self, room: HostNumaState, demand: NumaDemand, stated: NumaDemand, taste: TieBreaks) -> None:
         self.gave_up = False
-        self._room, self._machine, self._demand, self._stated, self._taste = room, room.machine, demand, stated, taste
+        self._room, self._machine, self._demand, self._stated, self._taste = room, room.masks, demand, stated, taste
         self._owed = room.guarantees(demand.plain)
         self._effort = SearchBudget()
 
     def layouts(self) -> Iterator[Assignment]:
         """Those that are all on one node, if there are any."""
         room, nodes = self._room, tuple(self._machine.nodes)
-        if room.breaches or sum(pool.cpus for pool in self._demand.pools if pool.type == "system") > room.system_free:
+        if room.violations or sum(pool.cpus for pool in self._demand.pools if pool.type == "system") > room.system_free:
             return
         found = False
         for node in nodes:

@@ -3,22 +3,21 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from shardsched.engine.filters.parts import could_ever_fit
 from shardsched.engine.framework.advisors import AdvisorResults
+from shardsched.engine.framework.colocation import UntriedDomains, count_fitting
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.extension_points import MakeRoom
+from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.numa.demand import demand_of
 from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.decision import Refused
+from shardsched.engine.table.numa_states import fits_when_empty
 from shardsched.model.fleet import Node, Plan
 from shardsched.model.labels.topology_counts import required_affinity
 from shardsched.model.plugins import Rules
 from shardsched.model.queue.proposals import RequeueOn
-from shardsched.model.request import Request, total
+from shardsched.model.request import Request, total_resources
 
 # Packing is greedy, so the planner retries with other member orders and other first hosts, up to these limits.
 _MAX_ORDERS = 8
@@ -72,13 +71,13 @@ class GangPlanner:
     @property
     def preemptors(self) -> Sequence[MakeRoom]:
         """The shard's own preemption plugins. A profile's are not used, because any caller can name any profile."""
-        return self._engine_of(None).lineup.preemptors
+        return self._engine_of(None).framework.preemptors
 
     def eligible(self, request: Request) -> Mask:
         """Return the nodes whose attributes and topology could take the request."""
         engine, demand = self.engine(request), demand_of(request)
         eligible = engine.eligible(request)
-        return eligible & could_ever_fit(self.hosts, demand, engine.rules.pool_sizes) if demand else eligible
+        return eligible & fits_when_empty(self.hosts, demand, engine.rules.pool_sizes) if demand else eligible
 
     def search(self, request: Request, filters: Sequence[Filter] = ()) -> Plan | NoFit:
         return self.engine(request).search(request, 0, self._advice.get(request.id), filters)
@@ -90,10 +89,10 @@ class GangPlanner:
     def same_host_filters(self, requests: Sequence[Request], index: int) -> list[HostFitsGang]:
         """Return the extra filter, if any, that the request at `index` needs so that later members can follow it."""
         request = requests[index]
-        if not (request.group and request.group.binds_host) or self.hosts.group(request).by_host:
+        if not (request.group and request.group.requires_one_host) or self.hosts.group(request).by_host:
             return []
         members = [other for other in requests[index:] if other.group_key == request.group_key]
-        return [HostFitsGang(self.engine(request).rules, total(members))] if members[1:] else []
+        return [HostFitsGang(self.engine(request).rules, total_resources(members))] if members[1:] else []
 
     def place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
         """Plan every request, or none. The plans are in the order of deciding, and count in the table."""
@@ -106,7 +105,9 @@ class GangPlanner:
             # Members that found no host go first, unless their affinity may need another member to be placed before
             # them.
             others = [request for request in order if request.id not in unplaced]
-            reordered = sorted(order, key=lambda member: (member.id in unplaced) * (1 if needs_other_member(member, others) else -1))
+            reordered = sorted(
+                order, key=lambda member: (member.id in unplaced) * (1 if needs_other_member(member, others) else -1)
+            )
             if reordered == order:
                 break
             order = reordered
@@ -116,10 +117,15 @@ class GangPlanner:
     def _try_domains(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
         """Plan the requests in this order. Under affinity, retry a failure with the first member in another domain."""
         first = outcome = self._try_order(requests, [])
-        if isinstance(first, GangFailure) and first.began_on:
+        if isinstance(first, GangFailure) and first.first_node:
             topology_keys, tried = self.engine(requests[0]).colocations(requests[0]), list[Node]()
-            while topology_keys and isinstance(outcome, GangFailure) and outcome.began_on and len(tried) < _MAX_FIRST_DOMAINS:
-                tried.append(outcome.began_on)
+            while (
+                topology_keys
+                and isinstance(outcome, GangFailure)
+                and outcome.first_node
+                and len(tried) < _MAX_FIRST_DOMAINS
+            ):
+                tried.append(outcome.first_node)
                 outcome = self._try_order(requests, [UntriedDomains(topology_keys, tried)])
         return first if isinstance(outcome, GangFailure) else outcome
 
@@ -128,13 +134,20 @@ class GangPlanner:
         failure: GangFailure | None = None
         try:
             for index, request in enumerate(requests):
-                outcome = self.search(request, [*(() if index else first_filters), *self.same_host_filters(requests, index)])
+                outcome = self.search(
+                    request, [*(() if index else first_filters), *self.same_host_filters(requests, index)]
+                )
                 if isinstance(outcome, Plan):
                     plans.append(outcome)
                 elif failure:
                     failure.requests.append(request)
                 else:
-                    failure = GangFailure([request], outcome, *self._classify_failure(request), plans[0].selections[0].node if plans else None)
+                    failure = GangFailure(
+                        [request],
+                        outcome,
+                        *self._classify_failure(request),
+                        plans[0].selections[0].node if plans else None,
+                    )
         except BaseException:
             self.withdraw(plans)
             raise
@@ -154,7 +167,9 @@ class GangPlanner:
         if slots.sum() < wanted:
             return RequeueOn.FREE_CAPACITY, True
         framework = engine.framework
-        has_external_cause = framework.pre_filters or framework.advisors or framework.driver or not hosts.heard_from().all()
+        has_external_cause = (
+            framework.pre_filters or framework.advisors or framework.driver or not hosts.recently_reported().all()
+        )
         has_affinity = bool(request.group and request.group.policy == "affinity")
         could_reserve = has_affinity or not slots.all() or bool(has_topology(hosts)[eligible].any())
         return RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE, could_reserve
@@ -172,8 +187,6 @@ def capacity_of(hosts: HostTable, resource_class: str) -> Vector:
     return hosts.column(
         (capacity_of, resource_class), lambda node: getattr(node.resources.get(resource_class), "capacity", 0)
     )
-
-
 
 
 def has_topology(hosts: HostTable) -> Mask:

@@ -19,7 +19,9 @@ _NO_COST: Cost = (float("-inf"), 0, 0)
 class Preemption(Plugin):
     def make_room(self, vacancy: Vacancy) -> tuple[int, Sequence[Occupant]] | None:
         best: tuple[Cost, int, list[Occupant]] | None = None
-        for candidate in sorted(islice(_candidate_nodes(vacancy), _MAX_NODES), key=lambda candidate: candidate.least_cost):
+        for candidate in sorted(
+            islice(_candidate_nodes(vacancy), _MAX_NODES), key=lambda candidate: candidate.least_cost
+        ):
             if best and best[0] <= candidate.least_cost:
                 break
             if (victims := candidate.victims()) and (best is None or _cost(victims) < best[0]):
@@ -88,7 +90,9 @@ class _CandidateNode:
         return self._covers(removed) and self._vacancy.fits_without(self.row, removed)
 
     def _covers(self, removed: Collection[Occupant]) -> bool:
-        return all(sum(self._frees[each][name] for each in removed) >= missing for name, missing in self._shortfall.items())
+        return all(
+            sum(self._frees[each][name] for each in removed) >= missing for name, missing in self._shortfall.items()
+        )
 
     def _fewest(self, pool: Sequence[Occupant]) -> int:
         counts = [1]
@@ -112,13 +116,13 @@ class _CandidateNode:
 def _candidate_nodes(vacancy: Vacancy) -> Iterator[_CandidateNode]:
     occupied = [(row, occupants) for row in vacancy.rows() if (occupants := vacancy.occupants(row))]
     occupied.sort(key=lambda pair: min((not each.is_leaving, each.priority) for each in pair[1]))
-    return (candidate for pair in occupied if (candidate := _CandidateNode(vacancy, *pair)).is_promising)
+    return (candidate for pair in occupied if (candidate := _CandidateNode(vacancy, *pair)).could_fit)
 
 
 def _cost(victims: Collection[Occupant]) -> Cost:
-    priorities = [each.priority for each in victims if not each.is_leaving for _ in each.tenants]
+    priorities = [each.priority for each in victims if not each.is_leaving for _ in each.instances]
     return (max(priorities), len(priorities), sum(priorities)) if priorities else _NO_COST
 
 
 def _has_budget(occupant: Occupant) -> bool:
-    return any(placed.request.disruption_budget for placed in occupant.tenants)
+    return any(placed.request.disruption_budget for placed in occupant.instances)

@@ -8,7 +8,13 @@ from contextlib import contextmanager
 import msgspec
 import numpy as np
 
-from shardsched.engine.queue.gang_planner import GangPlanner, RoomForAll, capacity_of, draws_on, has_parts
+from shardsched.engine.queue.gang_planner import (
+    GangPlanner,
+    HostFitsGang,
+    capacity_of,
+    has_topology,
+    needs_other_member,
+)
 from shardsched.engine.table.columns import Mask
 from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.request import Request
@@ -19,7 +25,7 @@ _MAX_NODES = 20
 class UnplacedInstance:
     """One instance that found no host. `need` is what its node must have free."""
 
-    def __init__(self, planner: GangPlanner, request: Request, filters: Sequence[RoomForAll]) -> None:
+    def __init__(self, planner: GangPlanner, request: Request, filters: Sequence[HostFitsGang]) -> None:
         self.hosts, self.request = planner.hosts, request
         self.need = {name: n for name, n in (filters[0].amounts if filters else request.resources).items() if n}
         self.eligible = planner.eligible(request)
@@ -55,12 +61,12 @@ class PreemptionDryRun:
         """
         planner = self._planner
         # Requests with the fewest eligible hosts go first, and those that need another member go last.
-        ordered = sorted(requests, key=lambda each: (draws_on(each, requests), planner.eligible(each).sum()))
+        ordered = sorted(requests, key=lambda each: (needs_other_member(each, requests), planner.eligible(each).sum()))
         singles = [msgspec.structs.replace(each, instances=(name,)) for each in ordered for name in each.instances]
         plans: list[Plan] = []
         try:
             for index, single in enumerate(singles):
-                filters = planner.room_for_all(singles, index)
+                filters = planner.same_host_filters(singles, index)
                 outcome = planner.search(single, filters)
                 if not isinstance(outcome, Plan) and make_room(UnplacedInstance(planner, single, filters)):
                     outcome = planner.search(single, filters)
@@ -85,7 +91,7 @@ def start_dry_run(planner: GangPlanner) -> Iterator[PreemptionDryRun]:
     try:
         yield dry_run
     finally:
-        dry_run.put_back(list(dry_run.removed.values()))
+        dry_run.restore(list(dry_run.removed.values()))
 
 
 def plan_after_drain(
@@ -100,7 +106,9 @@ def plan_after_drain(
         # Members of the request's own group may run for a long time, so it waits for them only as a last resort.
         group = unplaced.request.group
         may_wait_for_members = group is not None and group.policy != "affinity"
-        return free_a_node(unplaced, unplaced.request.group_key) or (may_wait_for_members and free_a_node(unplaced, None))
+        return free_a_node(unplaced, unplaced.request.group_key) or (
+            may_wait_for_members and free_a_node(unplaced, None)
+        )
 
     def free_a_node(unplaced: UnplacedInstance, spared_group: str | None) -> bool:
         for row in _nearest(unplaced, unplaced.eligible & ~hosts.has_nominations, unplaced.need)[:_MAX_NODES]:
@@ -109,10 +117,10 @@ def plan_after_drain(
                 is_spared = spared_group and placed.request.group_key == spared_group
                 if placed.instance not in dry_run.removed and not is_spared:
                     removed_here.append(placed)
-                    dry_run.take_out([placed])
+                    dry_run.remove([placed])
                     if unplaced.fits(row):
                         return True
-            dry_run.put_back(removed_here)
+            dry_run.restore(removed_here)
         return False
 
     with start_dry_run(planner) as dry_run:
@@ -126,6 +134,6 @@ def _nearest(unplaced: UnplacedInstance, among: Mask, need: Mapping[str, int]) -
         capacity = capacity_of(unplaced.hosts, name)
         among = among & (capacity >= amount)
         distance = np.maximum(distance, (amount - unplaced.hosts.free(name)) / np.maximum(capacity, 1))
-    rows = np.flatnonzero(among & ((distance > 0) | has_parts(unplaced.hosts)))
+    rows = np.flatnonzero(among & ((distance > 0) | has_topology(unplaced.hosts)))
     nearest: list[int] = rows[np.argsort(distance[rows], kind="stable")].tolist()
     return nearest

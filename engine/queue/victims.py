@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardsched.engine.framework.profile import applying, name_of, run
 from shardsched.engine.queue.gang_planner import GangPlanner
-from shardsched.engine.queue.preemption_dry_run import Gap, PreemptionDryRun, clearing
+from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun, UnplacedInstance, start_dry_run
 from shardsched.model.errors import PluginFailed
 from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
@@ -82,7 +82,12 @@ class Vacancy:
     """One instance of a queued request that found no host, and the lower-priority occupants that it could preempt."""
 
     def __init__(
-        self, unplaced: Gap, priority: int, occupancy: Occupancy, dry_run: PreemptionDryRun, chosen: Sequence[Occupant]
+        self,
+        unplaced: UnplacedInstance,
+        priority: int,
+        occupancy: Occupancy,
+        dry_run: PreemptionDryRun,
+        chosen: Sequence[Occupant],
     ) -> None:
         self.hosts, self.request = unplaced.hosts, unplaced.request
         self._unplaced, self._priority, self._occupancy, self._dry_run, self._chosen = (
@@ -114,7 +119,7 @@ class Vacancy:
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
         """Return whether the disruption budgets allow these victims."""
-        return not self._occupancy.allowances.broken_by(self._occupancy.disrupted([*self._chosen, *victims]))
+        return not self._occupancy.budgets_left.broken_by(self._occupancy.disrupted([*self._chosen, *victims]))
 
     def fits_without(self, row: int, victims: Iterable[Occupant]) -> bool:
         """Return whether the node would pass every filter without these victims."""
@@ -134,10 +139,10 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
     chosen: list[Occupant] = []
     whole_nodes: set[int] = set()
 
-    def make_room(unplaced: Gap) -> bool:
+    def make_room(unplaced: UnplacedInstance) -> bool:
         for plugin in applying(planner.preemptors, unplaced.request):
             vacancy = Vacancy(unplaced, priority, occupancy, dry_run, chosen)
-            found = run(plugin, plugin.make_room, vacancy, gives=tuple | None)
+            found = run(plugin, plugin.make_room, vacancy, returns=tuple | None)
             vacancy.try_without(())
             if found:
                 row, victims = _validate_choice(plugin, vacancy, found)
@@ -147,7 +152,7 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
                 return True
         return False
 
-    with clearing(planner) as dry_run:
+    with start_dry_run(planner) as dry_run:
         if not (plans := dry_run.place(requests, make_room)):
             return None
         count = sum(len(request.instances) for request in requests)
@@ -160,16 +165,18 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
                     chosen.remove(occupant)
                 else:
                     dry_run.remove(occupant.instances)
-    occupancy.evict(chosen)
+    occupancy.preempt(chosen)
     whole_nodes &= {selection.node.id for plan in plans for selection in plan.selections}
     return Eviction(plans, [placed for occupant in chosen for placed in occupant.instances], sorted(whole_nodes))
 
 
-def _validate_choice(plugin: object, vacancy: Vacancy, found: tuple[int, Sequence[Occupant]]) -> tuple[int, list[Occupant]]:
+def _validate_choice(
+    plugin: object, vacancy: Vacancy, found: tuple[int, Sequence[Occupant]]
+) -> tuple[int, list[Occupant]]:
     try:
         row, victims = found[0], list(dict.fromkeys(found[1]))
         if not set(victims) <= set(vacancy.occupants(row)) or not vacancy.allows(victims):
             raise ValueError("make_room() must pick among the row's occupants, and within disruption budgets")
     except (TypeError, ValueError, IndexError) as error:
-        raise PluginFailed.blaming(name_of(plugin), error) from error
+        raise PluginFailed.from_error(name_of(plugin), error) from error
     return row, victims

@@ -38,8 +38,6 @@ def masked(totals: Vector, fits: Mask) -> Vector:
     return scores
 
 
-
-
 def best_rows(scores: Vector) -> Rows:
     """Return the rows that share the best score. The result is empty if no row fits."""
     best = scores.item(scores.argmax())
@@ -56,7 +54,9 @@ def tiers(totals: Vector, fits: Mask) -> Iterator[Rows]:
         scores[best] = -math.inf
 
 
-def ranked(by_score: Iterable[Rows], totals: Vector, rng: random.Random, ranked_scores: dict[int, float]) -> Iterator[int]:
+def ranked(
+    by_score: Iterable[Rows], totals: Vector, rng: random.Random, ranked_scores: dict[int, float]
+) -> Iterator[int]:
     """Yield the rows of each tier in random order, and record each yielded row's score in `ranked_scores`."""
     for tier in by_score:
         remaining = len(tier)

@@ -70,4 +70,3 @@ class ScoreCache:
             self.totals[row] = total
         self._position = self._changed_rows.position
         return True
-

@@ -10,8 +10,8 @@ import numpy as np
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.framework.stopwatch import Stopwatch
 from shardsched.engine.scoring.ranking import ranked, tiers
-from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, likeness, totals_of
-from shardsched.engine.table.columns import Key, LruCache, Mask, Rows, Vector, read_only
+from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, cache_key, totals_of
+from shardsched.engine.table.columns import LruCache, Mask, Rows, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed
 from shardsched.model.request import Request
@@ -66,7 +66,7 @@ class Scorer:
                 applies = weigher.applies_in(hosts, request)
                 multiplier = _multiplier(hosts, weigher) if applies else 0.0
             except Exception as error:
-                raise PluginFailed.blaming(weigher.name, error) from error
+                raise PluginFailed.from_error(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
                 self._active.append((weigher, multiplier))
 
@@ -76,21 +76,23 @@ class Scorer:
         """Return the rows that fit, best first. At least one row must fit."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
         passed = _PassingRows(fits)
-        breakdown.parts = [_score_weigher(weigher, factor, self._raw(weigher, request), passed) for weigher, factor in weighers]
+        breakdown.parts = [
+            _score_weigher(weigher, factor, self._raw(weigher, request), passed) for weigher, factor in weighers
+        ]
         totals = self._totals(breakdown.parts, fits)
         by_score = tiers(totals, fits)
         best = next(by_score)
         breakdown.tied = len(best)
-        return ranked(chain([best], by_score), totals, rng, breakdown.drawn)
+        return ranked(chain([best], by_score), totals, rng, breakdown.ranked_scores)
 
     def _totals(self, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
-        cache = self._score_caches.peek(key := likeness(parts))
+        cache = self._score_caches.peek(key := cache_key(parts))
         if not (cache and cache.update()):
             # A plugin's own array is writeable, so that cheap test comes first.
             may_be_owned = not any(part.normalised is not None or part.raw.flags.writeable for part in parts)
             if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
-            self._score_caches.put(key, cache := ScoreCache(parts, len(fits), self._hosts.journal))
+            self._score_caches.put(key, cache := ScoreCache(parts, len(fits), self._hosts.changed_rows))
 
         return cache.totals
 
@@ -100,7 +102,7 @@ class Scorer:
                 return np.asarray(self._stopwatch.time(weigher, weigher.weigh, self._hosts, request), np.float64)
             return np.asarray(weigher.weigh(self._hosts, request), np.float64)
         except Exception as error:
-            raise PluginFailed.blaming(weigher.name, error) from error
+            raise PluginFailed.from_error(weigher.name, error) from error
 
 
 class _PassingRows:
@@ -136,7 +138,7 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
         high = passed.extreme(raw, largest=True)
         low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
     except Exception as error:
-        raise PluginFailed.blaming(weigher.name, error) from error
+        raise PluginFailed.from_error(weigher.name, error) from error
     return WeigherScores(weigher.name, multiplier, raw, low, high)
 
 
@@ -151,7 +153,9 @@ def _checked(normalised: Vector, fits: Mask) -> Vector:
 
 def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
     """Return a weigher's cached multiplier. The cache keeps the weigher alive, so that its id is not reused."""
-    _, multiplier = hosts.cached(id(weigher), lambda: (weigher, _scalar_if_uniform(weigher.multiplier(hosts), len(hosts))))
+    _, multiplier = hosts.cached(
+        id(weigher), lambda: (weigher, _scalar_if_uniform(weigher.multiplier(hosts), len(hosts)))
+    )
     return multiplier
 
 

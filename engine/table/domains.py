@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardsched.engine.table.columns import Key, LruCache, Mask, Vector
 from shardsched.model import limits
 from shardsched.model.fleet import Node
-from shardsched.model.labels.domain_rules import MatchingInstances
+from shardsched.model.labels.matching import MatchingInstances
 from shardsched.model.labels.topology_counts import DomainCounts, TopologyCounts, domain_of
 
 Codes = NDArray[np.intp]
@@ -40,12 +40,18 @@ class _Numbering:
 class _CountsByCode:
     """Domain counts as an array indexed by code. It reflects the first `seen` changes to the counts."""
 
-    def __init__(self, domain_counts: DomainCounts, domains: _Numbering, node_codes: Codes, dtype: type[np.generic]) -> None:
+    def __init__(
+        self, domain_counts: DomainCounts, domains: _Numbering, node_codes: Codes, dtype: type[np.generic]
+    ) -> None:
         self.domains, self.node_codes, self.seen = domains, node_codes, len(domain_counts.changed)
         self.values = np.zeros(len(domains.code_of), dtype)
         # Domains that exist only in other shards map to NO_DOMAIN.
-        codes = np.fromiter(map(domains.code_of.get, domain_counts.by_domain, repeat(NO_DOMAIN)), np.intp, len(domain_counts.by_domain))
-        self.values[codes] = True if dtype is np.bool_ else np.fromiter(domain_counts.by_domain.values(), dtype, len(codes))
+        codes = np.fromiter(
+            map(domains.code_of.get, domain_counts.by_domain, repeat(NO_DOMAIN)), np.intp, len(domain_counts.by_domain)
+        )
+        self.values[codes] = (
+            True if dtype is np.bool_ else np.fromiter(domain_counts.by_domain.values(), dtype, len(codes))
+        )
         self.values[NO_DOMAIN] = 0
 
 
@@ -95,18 +101,21 @@ class DomainColumns:
         """Return the counts by code, and the code of each node."""
         domain_counts, domains = matches.counts, self._numbering(matches.over)
         if (counted := self._counted.peek((domain_counts, dtype))) is None or counted.domains is not domains:
-            self._counted.put((domain_counts, dtype), counted := _CountsByCode(domain_counts, domains, self.codes(matches.over), dtype))
+            self._counted.put(
+                (domain_counts, dtype),
+                counted := _CountsByCode(domain_counts, domains, self.codes(matches.over), dtype),
+            )
         for domain in domain_counts.changed[counted.seen :]:
             if code := domains.code_of.get(domain):
                 counted.values[code] = domain_counts.by_domain.get(domain, 0)
         counted.seen = len(domain_counts.changed)
         if not matches.own_domains:
-            return counted.values, counted.of_nodes
+            return counted.values, counted.node_codes
         values = counted.values.copy()
         for domain in matches.own_domains:
             if code := domains.code_of.get(domain):
                 values[code] = matches.count(domain)
-        return values, counted.of_nodes
+        return values, counted.node_codes
 
     def _numbering(self, over: str) -> _Numbering:
         return self._domains.get(over, lambda: _Numbering(over))

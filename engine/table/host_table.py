@@ -10,12 +10,12 @@ from shardsched.engine.numa.request_mix import RequestMix
 from shardsched.engine.table import gauges
 from shardsched.engine.table.columns import ChangedRows, Column, Key, LruCache, Mask, ThresholdMask, Vector, read_only
 from shardsched.engine.table.domains import DomainColumns
-from shardsched.engine.table.node_table import MAX_CACHED_COLUMNS, NodeTable
 from shardsched.engine.table.images import ImageTable
+from shardsched.engine.table.node_table import MAX_CACHED_COLUMNS, NodeTable
 from shardsched.engine.table.state_cache import State, StateCache
 from shardsched.model.fleet import GroupMembers, Node, NodeUsage, ShardDelta
 from shardsched.model.inventory import Resource
-from shardsched.model.labels.topology_counts import TopologyCounts
+from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.request import Request
 
@@ -87,7 +87,7 @@ class HostTable(NodeTable):
             value = gauges.reading(self._usage[row], name)
             return missing if value is None else value
 
-        columns = self._states if gauges.moves_with_claims(name) else self._gauges
+        columns = self._states if gauges.changes_with_claims(name) else self._gauges
         return columns.get((HostTable, name, repr(missing)), lambda: self._usage_column(read)).view
 
     def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
@@ -119,12 +119,13 @@ class HostTable(NodeTable):
         key = request.group_key or ""
         return self._groups.get(key) or self._groups.setdefault(key, GroupMembers())
 
-
     def usage(self, row: int) -> NodeUsage:
         """Return a node's usage. The caller must not modify it."""
         return self._usage[row]
 
-    def distinct_states(self, key: Key, describe: Callable[[Node, NodeUsage], tuple[Hashable, State]]) -> StateCache[State]:
+    def distinct_states(
+        self, key: Key, describe: Callable[[Node, NodeUsage], tuple[Hashable, State]]
+    ) -> StateCache[State]:
         """Group the nodes by state, so that a costly result is computed once for each state.
 
         `describe` must not raise.
@@ -187,7 +188,9 @@ class HostTable(NodeTable):
         self._usage[row].nominate(amounts, count)
         self._reread(row, self._usage_columns())
 
-    def adjust_usage(self, node_id: int, resources: Mapping[str, int], assignment: Assignment | None, count: int) -> None:
+    def adjust_usage(
+        self, node_id: int, resources: Mapping[str, int], assignment: Assignment | None, count: int
+    ) -> None:
         """Change only a node's usage, if the node is in this shard."""
         if (row := self._row_of_id.get(node_id)) is not None:
             usage = copy.deepcopy(self._usage[row])

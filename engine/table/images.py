@@ -95,7 +95,9 @@ class ImageTable:
 
     def cancel_pulls(self, node: Node, startup: StartupEstimate) -> None:
         if startup.needed:
-            self._set_images(node.id, {name: arrival for name, arrival in self.on(node).items() if name not in startup.needed})
+            self._set_images(
+                node.id, {name: arrival for name, arrival in self.on(node).items() if name not in startup.needed}
+            )
 
     def apply(self, delta: ShardDelta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
         """Apply a delta. `nodes` and `row_of` belong to the host table, which has already applied it."""
@@ -113,7 +115,7 @@ class ImageTable:
                 self._set_images(node_id, images)
 
     def _index(self, images: Sequence[KnownImage]) -> None:
-        self._builds = {image.name: builds for image in images if (builds := image.builds)}
+        self._builds = {image.name: builds for image in images if (builds := image.layers_by_architecture)}
         image_names: dict[tuple[str, str], set[str]] = {}
         for name, builds in self._builds.items():
             for architecture, layers in builds.items():
@@ -163,7 +165,9 @@ class ImageTable:
                 distinct |= {(built_for, digest): size for digest, size in layers.items()}
             for layer, size in distinct.items():
                 shared_layers.setdefault(self._images_by_layer[layer], np.zeros(len(architectures)))[code] += size
-        runnable = np.array([not each or all(each in self._builds[name] for name in names) for each in architectures], bool)
+        runnable = np.array(
+            [not each or all(each in self._builds[name] for name in names) for each in architectures], bool
+        )
         return ImageSet(
             {name: size[codes] for name, size in sizes.items()},
             tuple(SharedLayers(image_names, size[codes]) for image_names, size in shared_layers.items()),

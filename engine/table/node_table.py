@@ -74,7 +74,6 @@ class NodeTable:
         value: T = self._derived.get(key, derive)
         return value
 
-
     def named(self, hosts: Iterable[str]) -> Mask:
         """Return the nodes of the given hosts."""
         mask = np.zeros(len(self), bool)

@@ -65,8 +65,8 @@ class StartupEstimator:
         images = hosts.images
         busy_until = images.busy_until()[rows]
         missing, ready = np.zeros(len(busy_until)), np.full(len(busy_until), images.now)
-        for layers in images.bundle(names).parts:
-            arrival, size = images.due(layers.images)[rows], layers.size[rows]
+        for layers in images.image_set(names).shared_layers:
+            arrival, size = images.arrival(layers.images)[rows], layers.size[rows]
             is_missing = arrival == np.inf
             missing += size * is_missing
             np.maximum(ready, np.where(is_missing, busy_until, arrival), out=ready, where=size > 0)
@@ -74,9 +74,11 @@ class StartupEstimator:
         return seconds
 
     def _refresh(self, hosts: HostTable) -> None:
-        if self._attributes_version != hosts.facts_version:
-            self._attributes_version = hosts.facts_version
-            self._base, unpacking, default_bandwidth = (self._column(hosts, option) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH))
+        if self._attributes_version != hosts.attributes_version:
+            self._attributes_version = hosts.attributes_version
+            self._base, unpacking, default_bandwidth = (
+                self._column(hosts, option) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)
+            )
             reported_bandwidth = hosts.column(_bandwidth, _bandwidth)
             link = np.where(reported_bandwidth > 0, reported_bandwidth, default_bandwidth)
             self._seconds_per_byte = 1 / (link * BYTES_PER_MEGABIT) + 1 / (unpacking * BYTES_PER_MEGABYTE)

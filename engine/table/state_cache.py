@@ -42,8 +42,8 @@ class StateCache(Column, Generic[State]):
         if len(self._states) > 2 * len(self.values) + _SPARE_STATES:
             self._drop_unused_states()
         cached = self._results.get(key, lambda: _Results(np.zeros(0), version))
-        if cached.since is not version:
-            cached.values, cached.since = np.zeros(0), version
+        if cached.version is not version:
+            cached.values, cached.version = np.zeros(0), version
         if (missing := len(self._states) - len(cached.values)) > 0:
             cached.values = np.concatenate([cached.values, np.full(missing + len(self._states) // 4, np.nan)])
         known = cached.values

@@ -4,6 +4,7 @@ from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.table.columns import Vector
 from shardsched.engine.table.domains import NO_DOMAIN
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model.labels.matching import group_members
 from shardsched.model.plugins import Option
 from shardsched.model.request import HOST, Request
 
@@ -39,6 +40,8 @@ def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
     domains, over = hosts.domains, request.group.over
-    counts = 0 + sign * domains.counts(group_members(domains.topology_counts, request, hosts.group(request).by_host, over))
+    counts = 0 + sign * domains.counts(
+        group_members(domains.topology_counts, request, hosts.group(request).by_host, over)
+    )
     counts[NO_DOMAIN] = counts.min() - 1
     return counts.take(domains.codes(over))

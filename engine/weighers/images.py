@@ -60,8 +60,8 @@ class ImageLocalityWeigher(Weigher):
         if image := request.overrides.image:
             images, count = [(hosts.gauge(f"{IN_USE}{image.id}") > 0, image.size)], 1
         else:
-            sizes, count = hosts.images.bundle(hosts.images.known(request)).sizes, len(images_of(request))
-            images = [(hosts.images.due(frozenset([name])) < np.inf, size) for name, size in sizes.items()]
+            sizes, count = hosts.images.image_set(hosts.images.known(request)).sizes, len(images_of(request))
+            images = [(hosts.images.arrival(frozenset([name])) < np.inf, size) for name, size in sizes.items()]
         total = np.zeros(len(hosts))
         for has_image, size in images:
             total += has_image * np.trunc(size * (np.count_nonzero(has_image) / len(hosts)))

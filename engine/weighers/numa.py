@@ -4,13 +4,13 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from shardsched.engine.filters.parts import rooms
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.numa.demand import demand_of
 from shardsched.engine.numa.layouts import layouts, outcomes
 from shardsched.engine.numa.request_mix import Outlook, RequestType, kind_of
 from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.engine.table.host_table import HostTable
+from shardsched.engine.table.numa_states import numa_states
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.model.numa.topology import VCPU
@@ -45,7 +45,7 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
         def met(state: HostNumaState | None) -> float:
             return 1 - layouts(state, demand).missed / preference_count if state else 0.0
 
-        return rooms(hosts, self._sizes).answers((layouts, demand), lambda distinct: [*map(met, distinct)])
+        return numa_states(hosts, self._sizes).evaluate((layouts, demand), lambda distinct: [*map(met, distinct)])
 
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
         return raw
@@ -67,11 +67,13 @@ class FragmentationWeigher(_TopologyWeigher):
         def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
             # One state represents all equivalent ones, so that it is laid out once whatever else their hosts have free.
             actual, free = numa_state_of(node, usage, sizes), free_amounts(node, usage)
-            state = actual and representatives.get(actual.likeness, lambda: actual)
-            return (state and state.likeness, *free.items()), (state, free)
+            state = actual and representatives.get(actual.equivalence_key, lambda: actual)
+            return (state and state.equivalence_key, *free.items()), (state, free)
 
-        states = hosts.alike((FragmentationWeigher, sizes), describe)
-        return states.answers(request_type, lambda distinct: _usefulness_change(outlook, request_type, distinct), since=outlook)
+        states = hosts.distinct_states((FragmentationWeigher, sizes), describe)
+        return states.evaluate(
+            request_type, lambda distinct: _usefulness_change(outlook, request_type, distinct), version=outlook
+        )
 
 
 def _usefulness_change(outlook: Outlook, request_type: RequestType, states: Sequence[HostState]) -> Vector:

@@ -72,5 +72,6 @@ def untolerated(taints: tuple[str, ...], tolerations: tuple[str, ...], effects: 
     return tuple(
         text
         for text in taints
-        if (taint := parse_taint(text)).effect in effects and not any(toleration.tolerates(taint) for toleration in parsed)
+        if (taint := parse_taint(text)).effect in effects
+        and not any(toleration.tolerates(taint) for toleration in parsed)
     )

@@ -136,12 +136,19 @@ class TopologyCounts:
         """The label set and current host of each instance that is being moved."""
 
     def domain(self, host: str, over: str) -> str | None:
-        return domain_of(host, self._label_overrides[host] if host in self._label_overrides else self._host_labels.labels(host), over)
+        return domain_of(
+            host, self._label_overrides[host] if host in self._label_overrides else self._host_labels.labels(host), over
+        )
 
     def matching(self, term: AffinityTerm) -> DomainCounts:
         index_keys = index_keys_of_term(term)
         if (domain_counts := self._matching.get(index_keys[0], {}).get(term)) is None:
-            label_sets = [label_set for index_key in index_keys for label_set in self._label_sets.get(index_key, ()) if matches_term(label_set, term)]
+            label_sets = [
+                label_set
+                for index_key in index_keys
+                for label_set in self._label_sets.get(index_key, ())
+                if matches_term(label_set, term)
+            ]
             domain_counts = self._count_by_domain([self._hosts_of[label_set] for label_set in label_sets], term.over)
             for index_key in index_keys:
                 self._matching.setdefault(index_key, {})[term] = domain_counts
@@ -197,8 +204,15 @@ class TopologyCounts:
         else:
             for host, count in by_host.items():
                 hosts[host] = hosts.get(host, 0) + count
-        affected = [each for index_key in index_keys for each in self._matching.get(index_key, {}).items() if matches_term(label_set, each[0])]
-        affected += [(term, self._anti_affinity_counts[term]) for term in anti_affinity if term in self._anti_affinity_counts]
+        affected = [
+            each
+            for index_key in index_keys
+            for each in self._matching.get(index_key, {}).items()
+            if matches_term(label_set, each[0])
+        ]
+        affected += [
+            (term, self._anti_affinity_counts[term]) for term in anti_affinity if term in self._anti_affinity_counts
+        ]
         for term, domain_counts in affected:
             for host, count in by_host.items():
                 domain_counts.add(self.domain(host, term.over), count)

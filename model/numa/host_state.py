@@ -9,9 +9,9 @@ import msgspec
 from shardsched.model.fleet import Node, NodeUsage, Selection
 from shardsched.model.numa.assignment import ORDINARY_PAGES, Assignment, NumaUsage
 from shardsched.model.numa.cpu_lists import to_list
-from shardsched.model.numa.topology_masks import HostTopologyMasks, topology_masks
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology import MEMORY, VCPU, WHOLE_DEVICE, PoolSizes
+from shardsched.model.numa.topology_masks import HostTopologyMasks, topology_masks
 from shardsched.model.request import Request
 
 
@@ -63,7 +63,17 @@ class HostNumaState:
         )
         devices = tuple(sorted((each.model, each.node, self.devices[each.id]) for each in masks.devices))
         return _EquivalenceKey(
-            (masks, cpus, devices, numa_usage.shared, numa_usage.system, numa_usage.memory, self.unpooled, self.ratio, self.violations)
+            (
+                masks,
+                cpus,
+                devices,
+                numa_usage.shared,
+                numa_usage.system,
+                numa_usage.memory,
+                self.unpooled,
+                self.ratio,
+                self.violations,
+            )
         )
 
     @functools.cached_property
@@ -149,8 +159,8 @@ def violations(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> 
     if state is None:
         return ()
     if (left := ordinary_memory_free(node, usage)) < 0:
-        return (*state.breaches, f"is short of {math.ceil(-left)} MB of memory outside its huge pages")
-    return state.breaches
+        return (*state.violations, f"is short of {math.ceil(-left)} MB of memory outside its huge pages")
+    return state.violations
 
 
 def selection_fits(selection: Selection, usage: NodeUsage, resources: Mapping[str, int]) -> bool:
@@ -168,7 +178,9 @@ def describe_usage(numa_usage: NumaUsage) -> str:
     parts = [f"the CPUs {to_list(layer)}" for layer in numa_usage.layers]
     parts += [f"{count} shared CPUs within {to_list(mask)}" for mask, count in numa_usage.shared]
     parts += [f"{numa_usage.pooled} VCPU in pools"] if numa_usage.pooled else []
-    parts += [f"{describe_memory(kilobytes, size)} on NUMA node {node}" for (node, size), kilobytes in numa_usage.memory]
+    parts += [
+        f"{describe_memory(kilobytes, size)} on NUMA node {node}" for (node, size), kilobytes in numa_usage.memory
+    ]
     parts += [f"{milli} thousandths of {device}" for device, milli in numa_usage.devices]
     parts += [f"{count} of the guest {guest}" for guest, count in numa_usage.guests]
     return ", ".join(parts) or "nothing"

@@ -8,7 +8,7 @@ import msgspec
 
 from shardsched.model.decision import Failed, FunnelStep, Placement
 from shardsched.model.errors import ErrorCode
-from shardsched.model.request import Gang, Request, total
+from shardsched.model.request import Gang, Request, total_resources
 
 
 class TicketStatus(StrEnum):
@@ -76,7 +76,7 @@ class Waiter(NamedTuple):
 
     @property
     def demand(self) -> dict[str, int]:
-        return total(self.requests)
+        return total_resources(self.requests)
 
 
 class ProjectUse(NamedTuple):

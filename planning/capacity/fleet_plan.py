@@ -82,7 +82,7 @@ def plan_fleet(
     def fresh() -> Iterator[Sandbox]:
         with snapshot.sandbox(settings) as sandbox:
             # The room is held for requests that are about to be scheduled.
-            sandbox.database.free_held_room()
+            sandbox.database.free_nominations()
             if aggregates.aggregates:
                 sandbox.ledger.report(aggregates)
             yield sandbox
@@ -141,7 +141,7 @@ def _spare(trial: Trial, question: Question, tried: Callable[[int], None]) -> It
     layout = mover.layout
     for decision in itertools.chain(*trial.outcomes):
         for placement in decision.placements if isinstance(decision, Placed) else ():
-            layout.put(layout.occupants[placement.instance]._replace(is_final=False))
+            layout.put(layout.instances[placement.instance]._replace(is_final=False))
     new = {host.name for hosts in trial.added.values() for host in hosts}
     yield from (Spare(host, layout.shard_of[host], []) for host in unused_hosts(layout) if host not in new)
     before = 0

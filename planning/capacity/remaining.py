@@ -70,9 +70,9 @@ def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
     if routed.project in sandbox.settings.router.quotas:
         return taken
     for shard, state in sandbox.shards().items():
-        if shard in shards and (room := state.engine(routed.profile).room(routed)) is not None:
+        if shard in shards and (room := state.engine(routed.profile).instance_capacity(routed)) is not None:
             counts = {node.id: int(fits) for node, fits in zip(state.hosts.nodes, room.tolist(), strict=True) if fits}
-            sandbox.database.take(counts, routed.resources)
+            sandbox.database.add_usage(counts, routed.resources)
             taken[shard] = sum(counts.values())
     return taken
 

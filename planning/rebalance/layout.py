@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shardsched.constraints.registry import CONSTRAINTS, dependencies_of
 from shardsched.db.sql.database import chunks
-
-
 from shardsched.model.daemon_sets import INSTANCE_PREFIX
 from shardsched.model.fleet import Node, PlacedInstance
 from shardsched.model.request import Request
 from shardsched.planning.sandbox import Sandbox
-
 
 
 class Cause(NamedTuple):
@@ -77,7 +75,7 @@ class PlannedFleet:
                     detail = f"is in the shard {shard}, and its route leads to {', '.join(sorted(shards))}"
                     causes[each.instance] = Cause("shard", detail)
                     continue
-                steps = self.shards[shard].engine(request.profile).objections(replace(request, host=None), node)
+                steps = self.shards[shard].engine(request.profile).failed_filters(replace(request, host=None), node)
                 # The instance limit stops new instances, and says nothing against those that are already there.
                 if steps := [step for step in steps if step != "max_instances_per_host"]:
                     causes[each.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
@@ -99,7 +97,7 @@ class PlannedFleet:
         main_host = max(sorted(counts), key=counts.__getitem__)
         for instance in members:
             group, host = self.instances[instance].request.group, self.host_of(instance)
-            if group and group.binds_host and host != main_host:
+            if group and group.requires_one_host and host != main_host:
                 yield instance, Cause("group", f"is on {host}, and the group {group.name} is on {main_host}")
             elif group and group.host_limit and counts[host] > group.host_limit:
                 yield instance, Cause("group", f"is one of {counts[host]} members of the group {group.name} on {host}")
@@ -116,8 +114,6 @@ class PlannedFleet:
 
     def is_pinned(self, placed: PlacedInstance) -> bool:
         return not placed.is_excused and placed.request.host == self.nodes[placed.node_id].host
-
-
 
 
 def _shape(placed: PlacedInstance) -> int:

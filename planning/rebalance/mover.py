@@ -15,7 +15,7 @@ from shardsched.model.decision import Placed
 from shardsched.model.fleet import PlacedInstance
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
 from shardsched.model.request import Request
-from shardsched.planning.rebalance.layout import Cause, Layout
+from shardsched.planning.rebalance.layout import Cause, PlannedFleet
 from shardsched.planning.sandbox import Sandbox
 from shardsched.router import resize
 
@@ -41,8 +41,8 @@ class Mover:
 
     def __init__(self, sandbox: Sandbox, asked: Mapping[str, Request] | None = None) -> None:
         self._sandbox = sandbox
-        self.layout = Layout(sandbox, asked)
-        self.allowances = DisruptionsAllowed(sandbox.ledger.standings())
+        self.layout = PlannedFleet(sandbox, asked)
+        self.allowances = DisruptionsAllowed(sandbox.ledger.disruption_statuses())
         self._begun: list[_Begun] = []
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ class Mover:
 
     def start(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
         """Move it to the host that the scheduler picks, but for those to `avoid`. Or else say why not."""
-        occupant, source = self.layout.occupants[instance], self.layout.host_of(instance)
+        occupant, source = self.layout.instances[instance], self.layout.host_of(instance)
         if not occupant.is_final:
             return "it is moving or not yet confirmed, or what it asked for is not known"
         if budget := self.allowances.broken_by([occupant.request]):
@@ -79,7 +79,7 @@ class Mover:
                 self._sandbox.ledger.holds.drop([request])
                 self._sandbox.offers_taken.pop(before.instance, None)
             else:
-                self._sandbox.ledger.settle("revert", self._sandbox.new_name(), [before.instance])
+                self._sandbox.ledger.confirm_or_revert("revert", self._sandbox.new_name(), [before.instance])
             self.allowances.spend([before.request], -1)
             self.layout.put(before)
 

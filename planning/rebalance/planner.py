@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from shardsched.planning.rebalance.consolidation import empty_hosts
-from shardsched.planning.rebalance.layout import Cause, Layout
+from shardsched.planning.rebalance.layout import Cause, PlannedFleet
 from shardsched.planning.rebalance.mover import Move, Mover
 
 
@@ -48,7 +48,7 @@ def rebalance(mover: Mover, aims: Aims, tried: Callable[[int], None]) -> Proposa
     causes = {
         instance: Cause("drain", f"is on {host}, which is {'to be drained' if host in aims.drain else 'disabled'}")
         for host in draining
-        for instance in sorted(layout.on[host])
+        for instance in sorted(layout.instances_on[host])
     }
     leaving = _leaving(layout, aims.drain)
     misplaced = layout.misplaced()
@@ -66,7 +66,7 @@ def rebalance(mover: Mover, aims: Aims, tried: Callable[[int], None]) -> Proposa
                 # A move would otherwise try its present shard first.
                 avoid.update(node.host for node in layout.shards[layout.shard_of[layout.host_of(instance)]].hosts.nodes)
             note(instance, cause, mover.start(instance, cause, avoid))
-    at_odds = layout.at_odds()
+    at_odds = layout.in_conflict()
     for instance in list(at_odds):
         if instance in at_odds and instance not in stuck and len(mover) < aims.most_moves:
             note(instance, at_odds[instance], _mend(mover, instance, at_odds, aims.drain))
@@ -76,9 +76,9 @@ def rebalance(mover: Mover, aims: Aims, tried: Callable[[int], None]) -> Proposa
     return Proposal(mover.moves, leaving + still, emptied, len(mover) >= aims.most_moves)
 
 
-def _leaving(layout: Layout, hosts: Collection[str]) -> list[Stuck]:
+def _leaving(layout: PlannedFleet, hosts: Collection[str]) -> list[Stuck]:
     """Those that already move off the hosts. Until that ends, the host is not empty."""
-    sources = ((each.instance, layout.nodes.get(each.source_node_id or 0)) for each in layout.occupants.values())
+    sources = ((each.instance, layout.nodes.get(each.source_node_id or 0)) for each in layout.instances.values())
     return [
         Stuck(name, node.host, "drain", f"is on {node.host}, which is to be drained", "its move is not yet confirmed")
         for name, node in sources
@@ -88,14 +88,14 @@ def _leaving(layout: Layout, hosts: Collection[str]) -> list[Stuck]:
 
 def _mend(mover: Mover, instance: str, at_odds: dict[str, Cause], avoid: Collection[str]) -> str | None:
     """Move it if it is then at odds with nobody, and nobody new is. Keeps `at_odds` up to date."""
-    occupants, kept = mover.layout.occupants, len(mover)
+    occupants, kept = mover.layout.instances, len(mover)
     if obstacle := mover.start(instance, at_odds[instance], avoid):
         return obstacle
     project = occupants[instance].request.project
-    after = mover.layout.at_odds([project])
+    after = mover.layout.in_conflict([project])
     if worse := next((name for name in after if name == instance or name not in at_odds), None):
         mover.take_back(kept)
-        return f"after the best move, {worse} {after[worse].how}"
+        return f"after the best move, {worse} {after[worse].detail}"
     for name in [name for name in at_odds if occupants[name].request.project == project]:
         del at_odds[name]
     at_odds.update(after)

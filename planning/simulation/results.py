@@ -178,7 +178,7 @@ class Gauge:
 
 
 def _devices_taken(_node: Node, usage: NodeUsage) -> float:
-    return sum(milli for _, milli in usage.taken.devices)
+    return sum(milli for _, milli in usage.numa.devices)
 
 
 def _has_room(free: Mapping[str, Vector], size: Iterable[tuple[str, int]]) -> Mask:

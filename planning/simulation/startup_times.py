@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardsched.engine.table.images import ImageTable
-from shardsched.engine.table.startup_time import BYTES_PER_MEGABIT, BYTES_PER_MEGABYTE, parameter
+from shardsched.engine.table.startup_time import BYTES_PER_MEGABIT, BYTES_PER_MEGABYTE, startup_parameter
 from shardsched.model.fleet import Node
 from shardsched.model.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
 from shardsched.model.request import Request
@@ -71,7 +71,7 @@ class Starts:
         state, node, held = self._found[name]
         images, settings = state.hosts.images, state.engine().rules.options
         base, base_spread, unpacking, pull_spread, usual = (
-            parameter(node.metadata, option, settings)
+            startup_parameter(node.metadata, option, settings)
             for option in (BASE_SECONDS, BASE_SPREAD, UNPACK_RATE, PULL_SPREAD, BANDWIDTH)
         )
         known = images.known(Request((), {}, images=held))

@@ -34,7 +34,8 @@ class Dispatcher:
 
     def queue_for(self, shard: str) -> ShardQueue:
         return self._queues.get(shard) or self._queues.setdefault(
-            shard, ShardQueue(shard, lambda: self.settings, self.workers, self.registry, self._registrations, self._spawn)
+            shard,
+            ShardQueue(shard, lambda: self.settings, self.workers, self.registry, self._registrations, self._spawn),
         )
 
     def submit(self, batch: ShardBatch) -> None:

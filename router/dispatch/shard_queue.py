@@ -21,7 +21,7 @@ from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.model.history import ids_of
-from shardsched.model.quotas import binding
+from shardsched.model.quotas import applicable_quotas
 from shardsched.router.dispatch.shard_batch import Receipt, ShardBatch
 from shardsched.router.dispatch.worker_client import WorkerClient
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
@@ -208,7 +208,7 @@ class ShardQueue:
             worker.epoch,
             to_database_time(deadline),
             with_details=settings.history_size > 0,
-            quotas=binding(settings.quotas, requests),
+            quotas=applicable_quotas(settings.quotas, requests),
             deadlines=tuple(to_database_time(batch.deadline) for batch, _ in slots) if len(batches) > 1 else (),
             may_wait=len(self._collecting) < settings.max_calls_per_shard,
         )

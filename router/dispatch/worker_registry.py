@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from shardsched.db.services.worker_registrations import LEASE_SECONDS, LiveWorker
+from shardsched.db.services.worker_registrations import REGISTRATION_SECONDS, LiveWorker
 from shardsched.model.errors import SchedulerError
 from shardsched.router.dispatch.worker_client import WorkerClient
 
@@ -46,7 +46,7 @@ class WorkerRegistry:
                     LOG.warning("Cannot read which workers are alive: %s", error)
                 self.last_error, self._outage_at = str(error), time.monotonic()
                 return
-            if time.monotonic() - self._read_started_at > LEASE_SECONDS / 2:
+            if time.monotonic() - self._read_started_at > REGISTRATION_SECONDS / 2:
                 self._outage_at = time.monotonic()
             by_shard: dict[str, list[LiveWorker]] = {}
             for worker in live.workers:
@@ -56,7 +56,7 @@ class WorkerRegistry:
     @property
     def is_reliable(self) -> bool:
         """False during and just after a database outage or stall, because healthy workers' leases expire then."""
-        return not self.last_error and time.monotonic() - self._outage_at > LEASE_SECONDS
+        return not self.last_error and time.monotonic() - self._outage_at > REGISTRATION_SECONDS
 
     def worker_keys(self) -> set[tuple[str, str]]:
         """Return the shard and name of every live worker."""

@@ -15,10 +15,10 @@ from shardsched.db.queue.place import PlacementResult, ProposedPlacement
 from shardsched.model.decision import Failed, InProgress, Placed, Refused
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.fleet import Plan, ProvisionalToken
-from shardsched.model.queue.proposals import Proposal, ProposeRequest, RequeueOn, Reservation, SchedulingUnit
+from shardsched.model.queue.proposals import NominatedCapacity, Proposal, ProposeRequest, RequeueOn, SchedulingUnit
 from shardsched.model.queue.tickets import Ticket
-from shardsched.model.quotas import binding
-from shardsched.router.queue.entry import QueueEntry, Setback
+from shardsched.model.quotas import applicable_quotas
+from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 from shardsched.router.queue.proposal_client import ProposalClient
 
 _MAX_LOST_RACES = 20
@@ -32,7 +32,7 @@ class NominationRights(NamedTuple):
     """
 
     usable_tickets: tuple[int, ...] = ()
-    nominated: Sequence[Reservation] = ()
+    nominated: Sequence[NominatedCapacity] = ()
     reserve_seconds: float = 0.0
 
 
@@ -43,7 +43,7 @@ class AttemptResult:
     entries: list[QueueEntry]
     placed: dict[QueueEntry, tuple[ProposedPlacement, list[Ticket]]] = field(default_factory=dict)
     ended: set[QueueEntry] = field(default_factory=set)
-    refused: dict[QueueEntry, Setback] = field(default_factory=dict)
+    refused: dict[QueueEntry, AttemptFailure] = field(default_factory=dict)
     logged: dict[str, int] = field(default_factory=dict)
     most_free: dict[str, dict[str, float]] = field(default_factory=dict)
     workers: dict[str, str] = field(default_factory=dict)
@@ -64,24 +64,28 @@ class Attempt:
     ) -> None:
         self._rights, self._ledger, self._client, self._settings = rights_by_entry, ledger, client, settings
         self._queue, self._deadline = ledger.queue, now + settings.timeout
-        self._limits = binding(settings.quotas, (each for entry in rights_by_entry for each in entry.waiter.requests))
+        self._limits = applicable_quotas(
+            settings.quotas, (each for entry in rights_by_entry for each in entry.waiter.requests)
+        )
         self._result = AttemptResult(list(rights_by_entry))
         self._proposals: dict[QueueEntry, dict[str, Proposal | None]] = {}
 
-    def refuse(self, failures: Mapping[QueueEntry, Setback]) -> AttemptResult:
+    def refuse(self, failures: Mapping[QueueEntry, AttemptFailure]) -> AttemptResult:
         """Record failures for entries that need no shard to be asked."""
         self._result.refused |= {entry: failures[entry] for entry in self._unplaced_entries()}
         self._store_refusals(self._result)
         return self._result
 
-    def run(self, shards: Sequence[str], report_early: Callable[[AttemptResult], None], *, check_only: bool) -> AttemptResult:
+    def run(
+        self, shards: Sequence[str], report_early: Callable[[AttemptResult], None], *, check_only: bool
+    ) -> AttemptResult:
         """Run the attempt. With `check_only`, find the entries that cannot fit and claim nothing.
 
         If some entries must wait for permit and bind plugins, `report_early` first gets the result for the others.
         """
         result = self._result
         try:
-            self._request_proposals(self._unplaced_entries(), shards, apart=check_only)
+            self._request_proposals(self._unplaced_entries(), shards, check_only=check_only)
             provisional = self._refuse_infeasible() if check_only else self._apply_proposals()
             self._store_refusals(result)
             if provisional:
@@ -100,14 +104,14 @@ class Attempt:
         )
         answers: dict[int, Placed | Failed] = {}
         for entry in entries:
-            for row in entry.stubs.values():
+            for row in entry.rows.values():
                 if isinstance(answer := next(previous_results), InProgress):
-                    result.refused[entry] = Setback(Failed(answer.error, answer.message), RequeueOn.BACKOFF)
+                    result.refused[entry] = AttemptFailure(Failed(answer.error, answer.message), RequeueOn.BACKOFF)
                 elif answer:
                     alone = Failed(ErrorCode.CONFLICT, f"{quoted(row.request.id)} was adopted apart from its gang")
                     answers[row.number] = alone if row.request.gang and isinstance(answer, Placed) else answer
                     result.ended.add(entry)
-        self._queue.settle(answers, self._settings.queue.gang_timeout)
+        self._queue.finish(answers, self._settings.queue.gang_timeout)
         return [entry for entry in entries if entry not in result.ended and entry not in result.refused]
 
     def _request_proposals(self, entries: Sequence[QueueEntry], shards: Sequence[str], *, check_only: bool) -> None:
@@ -117,7 +121,7 @@ class Attempt:
             if asked := [
                 entry for entry in entries if all(each and each.plans for each in self._proposals[entry].values())
             ]:
-                units = tuple(self._build_unit(entry, shard, apart=check_only) for entry in asked)
+                units = tuple(self._build_unit(entry, shard, check_only=check_only) for entry in asked)
                 response = self._client.propose(
                     shard, ProposeRequest(units, self._settings.timeout, self._settings.history_size > 0, check_only)
                 )
@@ -125,16 +129,28 @@ class Attempt:
                     self._proposals[entry][shard] = proposal
                 if len(shards) == 1 and not check_only:
                     self._result.most_free[shard] = response.most_free
-        self._result.workers = self._client.names()
+        self._result.workers = self._client.worker_names()
 
     def _build_unit(self, entry: QueueEntry, shard: str, *, check_only: bool) -> SchedulingUnit:
-        progress, rights = entry.journey, self._rights[entry]
-        may_make_room = progress.forcing and not check_only and not any(capacity.preempts for capacity in rights.nominated)
-        other_shard_plans = tuple(plan for proposal in self._proposals[entry].values() if proposal for plan in proposal.plans)
+        progress, rights = entry.current_attempt, self._rights[entry]
+        may_make_room = (
+            progress.may_make_room and not check_only and not any(capacity.preempts for capacity in rights.nominated)
+        )
+        other_shard_plans = tuple(
+            plan for proposal in self._proposals[entry].values() if proposal for plan in proposal.plans
+        )
         is_new = not entry.was_tried_before and shard not in entry.asked_shards
         entry.asked_shards.add(shard)
-        fields = progress.requests_in(shard), entry.numbers, entry.waiter.priority, other_shard_plans, rights.usable_tickets
-        return SchedulingUnit(*fields, may_preempt=may_make_room, may_reserve=may_make_room and rights.reserve_seconds > 0, is_new=is_new)
+        fields = (
+            progress.requests_in(shard),
+            entry.numbers,
+            entry.waiter.priority,
+            other_shard_plans,
+            rights.usable_tickets,
+        )
+        return SchedulingUnit(
+            *fields, may_preempt=may_make_room, may_reserve=may_make_room and rights.reserve_seconds > 0, is_new=is_new
+        )
 
     def _refuse_infeasible(self) -> dict[QueueEntry, ProposedPlacement]:
         for entry, proposals in self._proposals.items():
@@ -143,7 +159,7 @@ class Attempt:
             if refusals and not any(each.could_preempt or (each.could_reserve and may_reserve) for each in refusals):
                 self._handle_refusal(entry)
             else:
-                entry.journey.is_screened = True
+                entry.current_attempt.is_checked = True
         return {}
 
     def _apply_proposals(self) -> dict[QueueEntry, ProposedPlacement]:
@@ -153,8 +169,12 @@ class Attempt:
             for entry, proposals in self._proposals.items()
             if len(present := {shard: proposal for shard, proposal in proposals.items() if proposal}) == len(proposals)
         }
-        planned = {entry: proposals for entry, proposals in answered.items() if all(each.plans for each in proposals.values())}
-        fitting = [entry for entry, proposals in planned.items() if not any(each.refusal for each in proposals.values())]
+        planned = {
+            entry: proposals for entry, proposals in answered.items() if all(each.plans for each in proposals.values())
+        }
+        fitting = [
+            entry for entry, proposals in planned.items() if not any(each.refusal for each in proposals.values())
+        ]
         placements = {entry: self._build_placement(entry, planned[entry]) for entry in fitting}
         provisional, all_succeeded = self._claim(placements)
         for entry in [each for each in planned if each not in placements] if all_succeeded else ():
@@ -170,10 +190,12 @@ class Attempt:
         def claimed(plan: Plan) -> Plan:
             if not any(proposal.must_bind for proposal in proposals.values()):
                 return plan
-            return replace(plan, provisional=ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline))
+            return replace(
+                plan, provisional=ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline)
+            )
 
         plans = {
-            entry.stubs[plan.request.id].number: (shard, claimed(plan))
+            entry.rows[plan.request.id].number: (shard, claimed(plan))
             for shard, proposal in proposals.items()
             for plan in proposal.plans
         }
@@ -183,13 +205,21 @@ class Attempt:
         self, placements: Mapping[QueueEntry, ProposedPlacement]
     ) -> tuple[dict[QueueEntry, ProposedPlacement], bool]:
         try:
-            outcome = self._queue.place({e.number: each for e, each in placements.items()}, self._limits, self._deadline)
+            outcome = self._queue.place(
+                {e.number: each for e, each in placements.items()}, self._limits, self._deadline
+            )
         except AlreadyAnswered:
             outcome = PlacementResult({}, set(), {})
         self._result.logged = outcome.logged
         self._result.changed_nominations |= any(each.usable_tickets for each in placements.values())
-        provisional = {entry: each for entry, each in placements.items() if each.holders and entry.number in outcome.placed}
-        self._record_placements(outcome, {entry: each for entry, each in placements.items() if entry not in provisional}, self._result)
+        provisional = {
+            entry: each
+            for entry, each in placements.items()
+            if each.provisional_tokens and entry.number in outcome.placed
+        }
+        self._record_placements(
+            outcome, {entry: each for entry, each in placements.items() if entry not in provisional}, self._result
+        )
         return provisional, len(outcome.placed) == len(placements)
 
     def _record_placements(
@@ -204,18 +234,26 @@ class Attempt:
                 self._record_lost_race(entry, result)
 
     def _record_lost_race(self, entry: QueueEntry, result: AttemptResult) -> None:
-        entry.journey.losses += 1
-        if entry.journey.losses >= _MAX_LOST_RACES:
+        entry.current_attempt.lost_races += 1
+        if entry.current_attempt.lost_races >= _MAX_LOST_RACES:
             message = f"{_MAX_LOST_RACES} plans in a row lost a race, because other requests took the capacity first"
-            result.refused[entry] = Setback(Failed(ErrorCode.CONFLICT, message), RequeueOn.BACKOFF)
+            result.refused[entry] = AttemptFailure(Failed(ErrorCode.CONFLICT, message), RequeueOn.BACKOFF)
 
     def _nominate(self, entry: QueueEntry, proposals: Mapping[str, Proposal]) -> bool:
-        rights, victims = self._rights[entry], {v.instance: v for proposal in proposals.values() for v in proposal.victims}
+        rights, victims = (
+            self._rights[entry],
+            {v.instance: v for proposal in proposals.values() for v in proposal.victims},
+        )
         nomination = Nomination(
-            {entry.stubs[plan.request.id].number: plan for proposal in proposals.values() for plan in proposal.plans},
+            {entry.rows[plan.request.id].number: plan for proposal in proposals.values() for plan in proposal.plans},
             list(victims.values()),
-            [node_id for proposal in proposals.values() for node_id in proposal.closed],
-            [node_id for proposal in proposals.values() if proposal.refusal and not proposal.victims for node_id in _nodes(proposal)],
+            [node_id for proposal in proposals.values() for node_id in proposal.whole_nodes],
+            [
+                node_id
+                for proposal in proposals.values()
+                if proposal.refusal and not proposal.victims
+                for node_id in _nodes(proposal)
+            ],
             rights.usable_tickets,
             self._settings.queue.preemption_hold if victims else rights.reserve_seconds,
         )
@@ -224,65 +262,86 @@ class Attempt:
             return False
         for shard, proposal in proposals.items():
             if proposal.refusal:
-                entry.journey.note(shard, proposal)
-        self._result.refused[entry] = entry.journey.to_failure()._replace(applies_to_shape=False)
+                entry.current_attempt.record_refusal(shard, proposal)
+        self._result.refused[entry] = entry.current_attempt.to_failure()._replace(applies_to_shape=False)
         self._result.changed_nominations = True
         return True
 
     def _handle_refusal(self, entry: QueueEntry) -> None:
         shard, proposal = next((s, each) for s, each in self._proposals[entry].items() if each and not each.plans)
-        if proposal.holds_in_vain:
+        if proposal.has_stale_nomination:
             self._release_nominations(entry)
-        if not entry.journey.move_on(shard, proposal):
-            self._result.refused[entry] = failure = entry.journey.to_failure()
+        if not entry.current_attempt.fall_back(shard, proposal):
+            self._result.refused[entry] = failure = entry.current_attempt.to_failure()
             rights = self._rights[entry]
-            if rights.nominated and rights.reserve_seconds and failure.lack is not RequeueOn.BACKOFF:
+            if rights.nominated and rights.reserve_seconds and failure.requeue_on is not RequeueOn.BACKOFF:
                 self._release_nominations(entry)
 
     def _release_nominations(self, entry: QueueEntry) -> None:
-        self._queue.give_up_room(entry.numbers)
+        self._queue.release_nominations(entry.numbers)
         self._result.changed_nominations = True
 
     def _store_refusals(self, result: AttemptResult) -> None:
         to_store: dict[QueueEntry, Refused | Failed] = {}
         for entry, failure in result.refused.items():
-            if failure.lack is RequeueOn.RELEASE and self._rights[entry].nominated:
+            if failure.requeue_on is RequeueOn.RELEASE and self._rights[entry].nominated:
                 self._release_nominations(entry)
             # Thousands of entries may be refused repeatedly for one cause without asking a worker, so those writes are
             # limited.
-            is_repeat = failure.cost_nothing and getattr(entry.reason, "error", None) == failure.decision.error
+            is_repeat = failure.used_no_worker and getattr(entry.last_decision, "error", None) == failure.decision.error
             if not is_repeat or len(to_store) < _MAX_REPEATS_STORED:
                 to_store[entry] = failure.decision
-        gone = self._queue.record_refusals({number: decision for entry, decision in to_store.items() for number in entry.numbers})
+        gone = self._queue.record_refusals(
+            {number: decision for entry, decision in to_store.items() for number in entry.numbers}
+        )
         for entry, decision in to_store.items():
-            entry.reason = decision
+            entry.last_decision = decision
             if not gone.isdisjoint(entry.numbers):
                 result.ended.add(entry)
 
     def _bind(self, provisional: Mapping[QueueEntry, ProposedPlacement]) -> AttemptResult:
         result = AttemptResult(list(provisional), workers=self._result.workers)
-        provisional_tokens = [token for placement in provisional.values() for token in placement.holders]
+        provisional_tokens = [token for placement in provisional.values() for token in placement.provisional_tokens]
         tokens_by_entry = {entry: self._binding_tokens(entry) for entry in provisional}
         try:
             shard_by_token = {token: shard for each in tokens_by_entry.values() for token, shard in each.items()}
-            bind_failures = self._client.bind(shard_by_token, lambda: self._ledger.provisional.renew(provisional_tokens))
+            bind_failures = self._client.bind(
+                shard_by_token, lambda: self._ledger.provisional.renew(provisional_tokens)
+            )
             for entry, tokens in tokens_by_entry.items():
                 bind_failure = next((bind_failures[token] for token in tokens if token in bind_failures), None)
-                if bind_failure and not entry.journey.move_on(bind_failure.shard or "", Proposal(refusal=bind_failure)):
-                    result.refused[entry] = entry.journey.to_failure()
-            bound = {entry: each for entry, each in provisional.items() if bind_failures.keys().isdisjoint(tokens_by_entry[entry])}
-            self._record_placements(self._queue.confirm({entry.number: each for entry, each in bound.items()}), bound, result)
+                if bind_failure and not entry.current_attempt.fall_back(
+                    bind_failure.shard or "", Proposal(refusal=bind_failure)
+                ):
+                    result.refused[entry] = entry.current_attempt.to_failure()
+            bound = {
+                entry: each
+                for entry, each in provisional.items()
+                if bind_failures.keys().isdisjoint(tokens_by_entry[entry])
+            }
+            self._record_placements(
+                self._queue.confirm({entry.number: each for entry, each in bound.items()}), bound, result
+            )
         finally:
             # Unreserve before dropping the claims, so that plugins see this attempt end before the next one starts.
             self._finish_bindings({**self._result.placed, **result.placed})
-            if dropped := [each for entry in provisional.keys() - result.placed.keys() for each in provisional[entry].holders]:
+            if dropped := [
+                each
+                for entry in provisional.keys() - result.placed.keys()
+                for each in provisional[entry].provisional_tokens
+            ]:
                 self._ledger.provisional.drop(dropped)
         self._store_refusals(result)
         return result
 
     def _binding_tokens(self, entry: QueueEntry) -> dict[str, str]:
         """Return the shard of each of the entry's binding tokens."""
-        return {token: shard for shard, proposal in self._proposals[entry].items() if proposal for token in proposal.pledges}
+        return {
+            token: shard
+            for shard, proposal in self._proposals[entry].items()
+            if proposal
+            for token in proposal.binding_tokens
+        }
 
     def _finish_bindings(self, placed: Mapping[QueueEntry, object]) -> None:
         outcomes: dict[str, dict[str, bool]] = {}

@@ -26,8 +26,8 @@ class AttemptBatch:
     size: int = 0
 
     def try_add(self, entry: QueueEntry) -> bool:
-        instances = self.instances + sum(count for _, count in entry.kind)
-        size = self.size + sum(len(shape) for shape, _ in entry.kind)
+        instances = self.instances + sum(count for _, count in entry.shapes)
+        size = self.size + sum(len(shape) for shape, _ in entry.shapes)
         is_full = len(self.entries) == _MAX_ENTRIES or size > _MAX_BYTES
         if self.entries and (is_full or instances > limits.INSTANCES_PER_REQUEST):
             return False
@@ -42,7 +42,7 @@ def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: 
     unused = QuotaUsage(usage.limits, defaultdict(Counter))
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
         requests = entry.waiter.requests
-        if entry.waiter.project not in starved and usage.objection(requests) and not unused.objection(requests):
+        if entry.waiter.project not in starved and usage.find_excess(requests) and not unused.find_excess(requests):
             starved[entry.waiter.project] = entry
     return starved
 
@@ -76,26 +76,30 @@ def build_batches(
             awaited[shard] = max(entry.waiter.priority, awaited.get(shard, entry.waiter.priority))
 
     for entry in in_flight:
-        if entry.journey.shards.isdisjoint(slow):
-            expect(entry, entry.journey.later_shards)
+        if entry.current_attempt.shards.isdisjoint(slow):
+            expect(entry, entry.current_attempt.later_shards)
             with_earlier_entries.spend(() if entry in preemptors else entry.waiter.requests)
     for entry in ordered:
-        progress, requests = entry.journey, () if entry in preemptors else entry.waiter.requests
+        progress, requests = entry.current_attempt, () if entry in preemptors else entry.waiter.requests
         shards = frozenset(progress.shards)
-        if excess := usage.objection(entry.waiter.requests) or (requests and _find_reserved_quota(entry, with_preemptors, yields_to)):
+        if excess := usage.find_excess(entry.waiter.requests) or (
+            requests and _find_reserved_quota(entry, with_preemptors, yields_to)
+        ):
             over_quota[entry] = excess
             continue
         if not shards.isdisjoint(slow):
             continue
         expect(entry, progress.later_shards - shards)
-        if with_earlier_entries.objection(requests):
+        if with_earlier_entries.find_excess(requests):
             # Whether this entry is over its quota depends on the outcome of the earlier ones.
             expect(entry, shards)
             continue
         with_earlier_entries.spend(requests)
-        can_send = blocked.isdisjoint(shards) and all(awaited.get(s, -math.inf) <= entry.waiter.priority for s in shards)
+        can_send = blocked.isdisjoint(shards) and all(
+            awaited.get(s, -math.inf) <= entry.waiter.priority for s in shards
+        )
         can_send = can_send and (shards in batches or used.isdisjoint(shards))
-        if can_send and batches.setdefault(shards, AttemptBatch(shards)).admit(entry):
+        if can_send and batches.setdefault(shards, AttemptBatch(shards)).try_add(entry):
             used |= shards
         else:
             can_send = False
@@ -104,11 +108,13 @@ def build_batches(
     return list(batches.values()), over_quota
 
 
-def _find_reserved_quota(entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: Callable[[QueueEntry], QueueEntry | None]) -> str | None:
+def _find_reserved_quota(
+    entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: Callable[[QueueEntry], QueueEntry | None]
+) -> str | None:
     """Return why the entry may not use quota that is free, if it may not."""
-    if excess := with_preemptors.objection(entry.waiter.requests):
+    if excess := with_preemptors.find_excess(entry.waiter.requests):
         return f"{excess}, counting the room that is held for its preemptors"
     if starved_entry := yields_to(entry):
-        starved_entry.keeps_quota = True
+        starved_entry.has_quota_reserved = True
         return f"what comes free of its project's quota is kept for {starved_entry.waiter.requests[0].id!r}"
     return None

@@ -10,7 +10,7 @@ from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.proposals import Proposal, RequeueOn, shapes_of
 from shardsched.model.request import Request
-from shardsched.router.routing.routed_request import ShardOrder, combine_refusals
+from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, allows_fallback, combine_refusals
 
 
 class AttemptFailure(NamedTuple):

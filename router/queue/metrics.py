@@ -16,7 +16,10 @@ class QueueMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self.leading = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
         self._attempts = Counter(
-            "shardsched_queue_attempts", "Attempts at a queued request or gang, by result.", ["result"], registry=registry
+            "shardsched_queue_attempts",
+            "Attempts at a queued request or gang, by result.",
+            ["result"],
+            registry=registry,
         )
         self._events = Counter(
             "shardsched_queue_events", "Outcomes and preemptions that were announced.", ["event"], registry=registry

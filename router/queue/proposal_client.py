@@ -1,18 +1,16 @@
 """Makes one attempt's calls to workers. After a proposal, later calls for that shard go to the same worker."""
 
 import logging
-import random
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from shardsched.db.claims.provisional import HOLD_SECONDS
+from shardsched.db.claims.provisional import PROVISIONAL_SECONDS
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
+from shardsched.model.errors import SchedulerError
 from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse
-from shardsched.router.dispatch.worker_client import WorkerClient
-from shardsched.router.dispatch.worker_registry import WorkerRegistry
+from shardsched.router.dispatch.dispatcher import Dispatcher
 
 LOG = logging.getLogger(__name__)
 
@@ -51,7 +49,7 @@ class ProposalClient:
         shards = set(shard_of.values())
         with ThreadPoolExecutor(len(shards), "bind") as pool:
             calls = [pool.submit(bind_in, shard) for shard in shards]
-            while wait(calls, HOLD_SECONDS / 5).not_done:
+            while wait(calls, PROVISIONAL_SECONDS / 5).not_done:
                 renew()
         return {token: failure for call in calls for token, failure in call.result().items()}
 

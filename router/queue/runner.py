@@ -17,13 +17,13 @@ from shardsched.model.decision import Failed
 from shardsched.model.errors import SchedulerError
 from shardsched.model.inventory import DEFAULT_SHARD
 from shardsched.model.queue.proposals import RequeueOn
-from shardsched.model.quotas import QuotaUsage, binding, over_quota
-from shardsched.router.queue.attempt import Attempt, AttemptResult, Leave
-from shardsched.router.queue.batching import Manifest, board, quota_keepers
-from shardsched.router.queue.entry import QueueEntry, Setback, Trip
-from shardsched.router.queue.ordering import QueueSorter
+from shardsched.model.quotas import QuotaUsage, applicable_quotas, over_quota
+from shardsched.router.queue.attempt import Attempt, AttemptResult, NominationRights
+from shardsched.router.queue.batching import AttemptBatch, build_batches, find_quota_starved
+from shardsched.router.queue.entry import AttemptFailure, QueueEntry, ShardProgress
 from shardsched.router.queue.proposal_client import ProposalClient
 from shardsched.router.queue.scheduling_queue import SchedulingQueue
+from shardsched.router.queue.sorting import QueueSorter
 from shardsched.router.router import Router
 from shardsched.router.routing.routed_request import ShardOrder
 
@@ -48,7 +48,7 @@ class QueueRunner:
         self._queue, self._watcher = SchedulingQueue(router.settings.queue), ledger.queue.watch()
         self._sorter = self._new_sorter()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._busy: dict[str, tuple[Manifest, float]] = {}
+        self._busy: dict[str, tuple[AttemptBatch, float]] = {}
         self._attempt_count = 0
         self._clock_offset = self._reviewed_at = 0.0
         self._known_workers: set[tuple[str, str]] = set()
@@ -97,9 +97,9 @@ class QueueRunner:
         return QueueSorter(self._settings.queue.order, rules, self._ledger.queue.project_use)
 
     def _poll(self) -> None:
-        update = self._watcher.poll(self._queue.short_of_room)
+        update = self._watcher.poll(self._queue.short_of_capacity)
         self._clock_offset = update.now - time.monotonic()
-        self._queue.learn(update)
+        self._queue.apply_update(update)
 
     def _follow_changes(self) -> None:
         """Retry waiting entries after a reload or when a shard has a new worker, because either may help them."""
@@ -124,41 +124,53 @@ class QueueRunner:
     def _dispatch(self) -> None:
         scheduling_queue, now = self._queue, self._now()
         entries = self._ready(now)
-        if all(entry.trip and entry.trip.shards <= self._busy.keys() for entry in entries):
+        if all(entry.progress and entry.progress.shards <= self._busy.keys() for entry in entries):
             return
         unrouted = self._route(entries)
-        ordered = self._sorter.arrange([entry for entry in entries if entry not in unrouted])
+        ordered = self._sorter.sort([entry for entry in entries if entry not in unrouted])
         while ordered and not self._is_due(ordered[-1], now):
             ordered.pop()
         in_flight = [entry for batch in {each for each, _ in self._busy.values()} for entry in batch.entries]
         requests = (each for entry in (*in_flight, *ordered) for each in entry.waiter.requests)
-        quota_usage = self._ledger.budget(binding(self._settings.quotas, requests))
+        quota_usage = self._ledger.quota_usage(applicable_quotas(self._settings.quotas, requests))
         slow = (
-            () if self._ignores_backoff else {s for s, (_, since) in self._busy.items() if since < now - _SLOW_SHARD_SECONDS}
+            ()
+            if self._ignores_backoff
+            else {s for s, (_, since) in self._busy.items() if since < now - _SLOW_SHARD_SECONDS}
         )
-        batches, excesses = board(
-            ordered, in_flight, self._busy, slow, quota_usage, scheduling_queue.preemptors(), self._starved_entry_finder(quota_usage, now)
+        batches, excesses = build_batches(
+            ordered,
+            in_flight,
+            self._busy,
+            slow,
+            quota_usage,
+            scheduling_queue.preemptors(),
+            self._starved_entry_finder(quota_usage, now),
         )
         refused = unrouted | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
         for start in range(0, len(refused), _REFUSALS_PER_ATTEMPT):
             chunk = dict(list(refused.items())[start : start + _REFUSALS_PER_ATTEMPT])
-            self._start(Manifest(frozenset(), list(chunk)), chunk, now)
+            self._start(AttemptBatch(frozenset(), list(chunk)), chunk, now)
         for batch in batches:
             self._start(batch, {}, now)
         for entry in entries:
-            if entry.number in scheduling_queue.awake and not self._is_due(entry, now):
-                entry.trip = None
+            if entry.number in scheduling_queue.active and not self._is_due(entry, now):
+                entry.progress = None
 
     def _starved_entry_finder(self, quota_usage: QuotaUsage, now: float) -> Callable[[QueueEntry], QueueEntry | None]:
         after = self._settings.queue.reserve_after
-        waiting = (*self._queue.short_of_quota(), *self._queue.awake.values())
-        starved = quota_keepers(waiting, quota_usage, now - after) if after and quota_usage.limits else {}
+        waiting = (*self._queue.short_of_quota(), *self._queue.active.values())
+        starved = find_quota_starved(waiting, quota_usage, now - after) if after and quota_usage.limits else {}
 
         def yields_to(entry: QueueEntry) -> QueueEntry | None:
             starved_entry = starved.get(entry.waiter.project)
             if starved_entry is None or self._may_overtake(entry, starved_entry, now):
                 return None
-            return starved_entry if quota_usage.shares_a_limit(entry.waiter.requests, starved_entry.waiter.requests) else None
+            return (
+                starved_entry
+                if quota_usage.shares_a_limit(entry.waiter.requests, starved_entry.waiter.requests)
+                else None
+            )
 
         return yields_to
 
@@ -168,45 +180,48 @@ class QueueRunner:
 
     def _is_due(self, entry: QueueEntry, now: float) -> bool:
         if not self._ignores_backoff:
-            return entry.standing.due <= now
-        return not entry.standing.due or not _waits_for_time(entry)
+            return entry.backoff.due <= now
+        return not entry.backoff.due or not _waits_for_time(entry)
 
     def _ready(self, now: float) -> list[QueueEntry]:
         """Return the entries that are due, and those that a later entry would overtake only because of their
         backoff.
         """
-        awake = self._queue.awake.values()
-        due = [entry for entry in awake if (entry.standing.due <= now or self._ignores_backoff) and self._is_due(entry, now)]
-        if not due or self._ignores_backoff or not self._queue.is_at_leisure(now):
+        awake = self._queue.active.values()
+        due = [
+            entry for entry in awake if (entry.backoff.due <= now or self._ignores_backoff) and self._is_due(entry, now)
+        ]
+        if not due or self._ignores_backoff or not self._queue.is_below_retry_rate(now):
             return due
-        return due + [entry for entry in awake if entry.standing.due > now and not _waits_for_time(entry)]
+        return due + [entry for entry in awake if entry.backoff.due > now and not _waits_for_time(entry)]
 
-    def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, Setback]:
+    def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, AttemptFailure]:
         """Route the entries, and return the failures.
 
         An entry with a host or a group is routed again, as those may have moved.
         """
-        starting = [entry for entry in entries if entry.trip is None]
-        unknown = [e for e in starting if e.itineraries is None or any(r.host or r.group for r in e.waiter.requests)]
+        starting = [entry for entry in entries if entry.progress is None]
+        unknown = [e for e in starting if e.shard_orders is None or any(r.host or r.group for r in e.waiter.requests)]
         found = iter(self._router.routes.choose_shards([each for entry in unknown for each in entry.waiter.requests]))
-        failed: dict[QueueEntry, Setback] = {}
+        failed: dict[QueueEntry, AttemptFailure] = {}
         for entry in unknown:
             own = [next(found) for _ in entry.numbers]
-            entry.itineraries = [each for each in own if isinstance(each, ShardOrder)]
+            entry.shard_orders = [each for each in own if isinstance(each, ShardOrder)]
             if failure := next((each for each in own if isinstance(each, Failed)), None):
-                entry.itineraries, failed[entry] = None, Setback(failure, RequeueOn.BACKOFF, cost_nothing=True)
+                entry.shard_orders, failed[entry] = (
+                    None,
+                    AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True),
+                )
         for entry in starting:
-            if entry.itineraries:
-                entry.trip = Trip(entry.waiter.requests, entry.itineraries)
+            if entry.shard_orders:
+                entry.progress = ShardProgress(entry.waiter.requests, entry.shard_orders)
         return failed
 
-    def _start(self, batch: Manifest, refused: Mapping[QueueEntry, Setback], now: float) -> None:
+    def _start(self, batch: AttemptBatch, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
         # Under fair share, a turn given to a request that cannot fit would count against its project, so those are
         # found first.
-        unchecked = [entry for entry in batch.entries if not refused and not entry.journey.is_screened]
-        check_only = (
-            self._sorter.takes_turns and bool(unchecked) and len({e.waiter.project for e in batch.entries}) > 1
-        )
+        unchecked = [entry for entry in batch.entries if not refused and not entry.current_attempt.is_checked]
+        check_only = self._sorter.takes_turns and bool(unchecked) and len({e.waiter.project for e in batch.entries}) > 1
         if check_only:
             batch.entries = unchecked
         client = ProposalClient(self._router.dispatcher, self._settings.timeout)
@@ -221,68 +236,76 @@ class QueueRunner:
 
         def run() -> None:
             try:
-                result = attempt.refuse(refused) if refused else attempt.run(list(batch.shards), report, apart=check_only)
+                result = (
+                    attempt.refuse(refused)
+                    if refused
+                    else attempt.run(list(batch.shards), report, check_only=check_only)
+                )
             except Exception as error:
-                (LOG.warning if isinstance(error, SchedulerError) else LOG.exception)("A queue attempt failed: %s", error)
+                (LOG.warning if isinstance(error, SchedulerError) else LOG.exception)(
+                    "A queue attempt failed: %s", error
+                )
                 failure = Failed.of(error if isinstance(error, SchedulerError) else SchedulerError(str(error)))
-                failures = dict.fromkeys(unfinished, Setback(failure, RequeueOn.BACKOFF, cost_nothing=True))
+                failures = dict.fromkeys(unfinished, AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True))
                 result = AttemptResult(list(unfinished), refused=failures, failed=True)
             report(result, is_last=True)
 
-        self._queue.depart(batch.entries)
+        self._queue.start_attempt(batch.entries)
         self._busy |= dict.fromkeys(batch.shards, (batch, now))
         self._attempt_count += 1
         # A worker that never answers must not keep the process alive.
         threading.Thread(target=run, name="queue", daemon=True).start()
 
-    def _nomination_rights(self, entry: QueueEntry, now: float) -> Leave:
+    def _nomination_rights(self, entry: QueueEntry, now: float) -> NominationRights:
         scheduling_queue, settings = self._queue, self._settings.queue
         if not scheduling_queue.nominated and not entry.may_reserve:
-            return Leave()
+            return NominationRights()
         own, usable = scheduling_queue.nominations_of(entry), set[int]()
         for number, (capacity, *_) in scheduling_queue.nominated.items():
             owner = None if capacity.preempts else scheduling_queue.entry_of(number)
             if owner and self._may_overtake(entry, owner, now):
                 usable.update(owner.numbers)
         # If the hosts have changed, the entry's nomination may be on the wrong nodes.
-        is_outdated = bool(own) and not own[0].preempts and entry.standing.setback is None
+        is_outdated = bool(own) and not own[0].preempts and entry.backoff.failure is None
         # The nomination lasts as long as the entry has waited, so that it eventually outlasts any instance.
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_reserve or is_outdated else 0.0
-        return Leave(tuple(sorted(usable | {capacity.ticket for capacity in own})), own, seconds)
+        return NominationRights(tuple(sorted(usable | {capacity.ticket for capacity in own})), own, seconds)
 
-    def _apply_result(self, batch: Manifest, result: AttemptResult, *, is_last: bool) -> None:
+    def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last: bool) -> None:
         scheduling_queue, now = self._queue, self._now()
         self._attempt_count -= is_last
         self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
-        self._watcher.pass_over(result.logged)
+        self._watcher.skip_entries(result.logged)
         self._has_changed |= bool(result.placed or result.ended) or result.changed_nominations
         if result.changed_nominations or result.failed:
             self._reread_nominations(now)
-        missed_events = list(result.entries[0].standing.missed) if result.entries else []
+        missed_events = list(result.entries[0].backoff.missed_events) if result.entries else []
         for entry in (*result.placed, *result.ended):
             scheduling_queue.remove(entry)
-        returned = [entry for entry in result.entries if scheduling_queue.come_back(entry)]
-        scheduling_queue.park({entry: result.refused[entry] for entry in returned if entry in result.refused}, now)
+        returned = [entry for entry in result.entries if scheduling_queue.end_attempt(entry)]
+        scheduling_queue.mark_unschedulable(
+            {entry: result.refused[entry] for entry in returned if entry in result.refused}, now
+        )
         for shard, most_free in result.most_free.items():
-            scheduling_queue.park_hopeless(shard, most_free, missed_events, now)
+            scheduling_queue.mark_still_short(shard, most_free, missed_events, now)
         for entry, (placement, tickets) in result.placed.items():
             self.placed += len(tickets)
-            self._sorter.placed(entry.waiter)
-            routes = {routed.request.id: routed.order[:3] for routed in entry.journey.routed}
+            self._sorter.record_placed(entry.waiter)
+            routes = {routed.request.id: routed.order[:3] for routed in entry.current_attempt.routed}
             self._router.recorder.add(entries_of(placement, tickets, routes, result.workers))
-        self._router.metrics.queue.attempted(len(result.placed), len(result.refused))
+        self._router.metrics.queue.record_attempts(len(result.placed), len(result.refused))
 
     def _reread_nominations(self, now: float) -> None:
         try:
-            self._queue.learn_holds(self._ledger.queue.nominated(), now)
+            self._queue.set_nominated(self._ledger.queue.nominated(), now)
         except SchedulerError as error:
             LOG.debug("Cannot read the nominations until the next poll: %s", error)
 
 
 def _waits_for_time(entry: QueueEntry) -> bool:
-    return entry.standing.setback is not None and entry.standing.setback.lack is RequeueOn.BACKOFF
+    return entry.backoff.failure is not None and entry.backoff.failure.requeue_on is RequeueOn.BACKOFF
 
 
-def _over_quota(entry: QueueEntry, excess: str) -> Setback:
-    refusal = over_quota(min(entry.journey.shards), 0, excess)
-    return Setback(replace(refusal, funnel=()), RequeueOn.RELEASE, cost_nothing=True)
+def _over_quota(entry: QueueEntry, excess: str) -> AttemptFailure:
+    refusal = over_quota(min(entry.current_attempt.shards), 0, excess)
+    return AttemptFailure(replace(refusal, funnel=()), RequeueOn.RELEASE, used_no_worker=True)

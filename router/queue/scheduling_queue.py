@@ -11,9 +11,9 @@ from shardsched.conf.settings import QueueSettings
 from shardsched.db.queue.events import ClusterEvents, QueueUpdate
 from shardsched.db.queue.tickets import by_gang
 from shardsched.model.decision import Refused
-from shardsched.model.queue.proposals import RequeueOn, Reservation
+from shardsched.model.queue.proposals import NominatedCapacity, RequeueOn
 from shardsched.model.queue.tickets import TicketStatus
-from shardsched.router.queue.entry import QueueEntry, Setback
+from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 
 # Workers are asked about at most this many repeatedly failing shapes per second.
 _RETRIES_PER_SECOND = 50
@@ -28,7 +28,7 @@ class SchedulingQueue:
         self.settings = settings
         self.active: dict[int, QueueEntry] = {}
         self.in_flight: dict[int, QueueEntry] = {}
-        self.nominated: dict[int, list[Reservation]] = {}
+        self.nominated: dict[int, list[NominatedCapacity]] = {}
         self._by_ticket: dict[int, QueueEntry] = {}
         self._unschedulable: dict[int, QueueEntry] = {}
         self._by_event: dict[RequeueOn, dict[int, QueueEntry]] = {RequeueOn.RELEASE: {}, RequeueOn.ANY_CHANGE: {}}
@@ -43,8 +43,12 @@ class SchedulingQueue:
     def entry_of(self, ticket: int) -> QueueEntry | None:
         return self._by_ticket.get(ticket)
 
-    def nominations_of(self, entry: QueueEntry) -> list[Reservation]:
-        return [capacity for number in entry.numbers for capacity in self.nominated.get(number, ())] if self.nominated else []
+    def nominations_of(self, entry: QueueEntry) -> list[NominatedCapacity]:
+        return (
+            [capacity for number in entry.numbers for capacity in self.nominated.get(number, ())]
+            if self.nominated
+            else []
+        )
 
     def preemptors(self) -> set[QueueEntry]:
         owners = (self._by_ticket.get(number) for number, nominated in self.nominated.items() if nominated[0].preempts)
@@ -53,22 +57,24 @@ class SchedulingQueue:
     def short_of_capacity(self) -> set[str]:
         """Return the shards in which freed capacity could help an entry."""
         unschedulable = {shard for shard, by_class in self._short_of_capacity.items() if any(by_class.values())}
-        return unschedulable.union(*(routed.order.shards for entry in self._mid_attempt() for routed in entry.journey.routed))
+        return unschedulable.union(
+            *(routed.order.shards for entry in self._mid_attempt() for routed in entry.current_attempt.routed)
+        )
 
     def is_below_retry_rate(self, now: float) -> bool:
         """Return whether retries are below their rate limit, so that an entry may be tried before its backoff ends."""
         return self._rate_limited_until < now + 1
 
     def apply_update(self, update: QueueUpdate) -> None:
-        stale = self._by_ticket if update.is_whole else [row.number for row in update.stubs]
+        stale = self._by_ticket if update.is_complete else [row.number for row in update.rows]
         for entry in {self._by_ticket[number] for number in stale if number in self._by_ticket}:
             self.remove(entry)
-        for members in by_gang(row for row in update.stubs if row.status is TicketStatus.WAITING):
+        for members in by_gang(row for row in update.rows if row.status is TicketStatus.WAITING):
             entry = QueueEntry(members)
             self.active[entry.number] = entry
             self._by_ticket.update(dict.fromkeys(entry.numbers, entry))
         self.set_nominated(update.nominated, update.now)
-        self._apply_events(update.stirring)
+        self._apply_events(update.events)
 
     def short_of_quota(self) -> Iterable[QueueEntry]:
         return self._by_event[RequeueOn.RELEASE].values()
@@ -92,58 +98,67 @@ class SchedulingQueue:
         if self.in_flight.get(entry.number) is not entry:
             return False
         self.active[entry.number] = self.in_flight.pop(entry.number)
-        entry.standing.due = 0.0
+        entry.backoff.due = 0.0
         return True
 
-    def mark_unschedulable(self, refused: Mapping[QueueEntry, Setback], now: float) -> None:
+    def mark_unschedulable(self, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
         """Mark returned entries as unschedulable, along with active entries of the same shape, which would fail too."""
-        by_shape: dict[object, tuple[QueueEntry, Setback, list[ClusterEvents]]] = {}
+        by_shape: dict[object, tuple[QueueEntry, AttemptFailure, list[ClusterEvents]]] = {}
         for entry, failure in refused.items():
-            missed_events = entry.standing.missed
-            is_shared = failure.binds_kind and not entry.may_reserve and not self.nominations_of(entry)
+            missed_events = entry.backoff.missed_events
+            is_shared = failure.applies_to_shape and not entry.may_reserve and not self.nominations_of(entry)
             same_shape = by_shape.get(entry.shapes) if is_shared else None
-            self._record_failure(entry, failure, now, missed_events, same_shape[0].standing.due if same_shape else None)
+            self._record_failure(entry, failure, now, missed_events, same_shape[0].backoff.due if same_shape else None)
             if is_shared:
                 by_shape.setdefault(entry.shapes, (entry, failure, missed_events))
         for entry in [each for each in self.active.values() if each.shapes in by_shape] if by_shape else ():
             first, failure, missed_events = by_shape[entry.shapes]
-            if entry.reason and entry not in refused and not entry.may_reserve and not self.nominations_of(entry):
-                self._record_failure(entry, failure, now, missed_events, first.standing.due)
+            if (
+                entry.last_decision
+                and entry not in refused
+                and not entry.may_reserve
+                and not self.nominations_of(entry)
+            ):
+                self._record_failure(entry, failure, now, missed_events, first.backoff.due)
 
     def mark_still_short(
         self, shard: str, most_free: Mapping[str, float], missed_events: Sequence[ClusterEvents], now: float
     ) -> None:
         """Mark entries as unschedulable again if other requests have taken the capacity that they were woken for."""
-        if not most_free or any(shard in each.openings for each in missed_events):
+        if not most_free or any(shard in each.freed for each in missed_events):
             return
         for entry in list(self.active.values()):
-            failure = entry.standing.setback
-            is_short = failure and failure.lack is RequeueOn.FREE_CAPACITY and failure.shards == {shard}
+            failure = entry.backoff.failure
+            is_short = failure and failure.requeue_on is RequeueOn.FREE_CAPACITY and failure.shards == {shard}
             if failure and is_short and not entry.may_reserve and not _might_fit(entry, most_free, math.inf):
-                entry.trip = None
+                entry.progress = None
                 self._add_to_indexes(entry, failure, now)
 
     def wake_all(self, shards: Set[str] | None) -> None:
         """Wake every entry after a reload, or with `shards` those that failed in shards which have new workers."""
         self._rate_limited_until = 0.0
         for entry in set(self._by_ticket.values()):
-            failure = entry.standing.setback
+            failure = entry.backoff.failure
             if shards is None or (failure and not shards.isdisjoint(failure.shards)):
-                entry.itineraries, entry.standing.due = None, 0.0
-                self._wake(entry, afresh=True)
+                entry.shard_orders, entry.backoff.due = None, 0.0
+                self._wake(entry, forget_failure=True)
 
     def review(self, now: float) -> bool:
         """Wake entries that have been unschedulable too long, and let each shard's longest waiter nominate capacity."""
         for entry in [
-            each for each in self._unschedulable.values() if each.standing.parked_at < now - _MAX_UNSCHEDULABLE_SECONDS
+            each
+            for each in self._unschedulable.values()
+            if each.backoff.unschedulable_since < now - _MAX_UNSCHEDULABLE_SECONDS
         ]:
-            self._wake(entry, afresh=True)
+            self._wake(entry, forget_failure=True)
         if not (after := self.settings.reserve_after):
             return False
-        reserved_shards = {capacity.shard for nominated in self.nominated.values() for capacity in nominated if not capacity.preempts}
+        reserved_shards = {
+            capacity.shard for nominated in self.nominated.values() for capacity in nominated if not capacity.preempts
+        }
         starving = []
         for entry in (*self._unschedulable.values(), *self.active.values(), *self.in_flight.values()):
-            if (failure := entry.standing.setback) and entry.may_reserve:
+            if (failure := entry.backoff.failure) and entry.may_reserve:
                 reserved_shards |= failure.reservable
             elif failure and failure.reservable and entry.since <= now - after and entry.number not in self.in_flight:
                 starving.append((entry.since, entry.number, entry, failure.reservable))
@@ -151,13 +166,17 @@ class SchedulingQueue:
         for _, _, entry, shards in sorted(starving):
             nominated = self.nominations_of(entry)
             # An entry that has a nomination is retried too, because other hosts may now be closer to fitting it.
-            if not any(capacity.preempts for capacity in nominated) if nominated else reserved_shards.isdisjoint(shards):
+            if (
+                not any(capacity.preempts for capacity in nominated)
+                if nominated
+                else reserved_shards.isdisjoint(shards)
+            ):
                 reserved_shards |= shards
-                entry.may_reserve, entry.standing.due, promoted = True, 0.0, True
+                entry.may_reserve, entry.backoff.due, promoted = True, 0.0, True
                 self._wake(entry)
         return promoted
 
-    def set_nominated(self, nominated: Sequence[Reservation], now: float) -> None:
+    def set_nominated(self, nominated: Sequence[NominatedCapacity], now: float) -> None:
         before, self.nominated = self.nominated, {}
         for capacity in nominated:
             self.nominated.setdefault(capacity.ticket, []).append(capacity)
@@ -165,13 +184,13 @@ class SchedulingQueue:
             if entry := self._by_ticket.get(number):
                 # An entry whose nomination was displaced by a higher priority keeps its turn.
                 entry.since = now if before[number][0].expires_at <= now else entry.arrived_at
-                entry.standing.due = 0.0
-                self._wake(entry, afresh=True)
+                entry.backoff.due = 0.0
+                self._wake(entry, forget_failure=True)
 
     def _mid_attempt(self) -> list[QueueEntry]:
         """Return the entries in the middle of an attempt, whose refusals may be out of date by the time it ends."""
-        started = (entry for entry in self.active.values() if entry.trip and entry.trip.has_begun)
-        return [*(entry for entry in self.in_flight.values() if entry.trip), *started]
+        started = (entry for entry in self.active.values() if entry.progress and entry.progress.has_started)
+        return [*(entry for entry in self.in_flight.values() if entry.progress), *started]
 
     def _not_in_flight(self) -> list[QueueEntry]:
         return [*self._unschedulable.values(), *self.active.values()]
@@ -180,80 +199,87 @@ class SchedulingQueue:
         if not events.any_change:
             return
         for entry in self._mid_attempt():
-            entry.standing.missed.append(events)
+            entry.backoff.missed_events.append(events)
         woken = [
             *self._by_event[RequeueOn.ANY_CHANGE].values(),
-            *(self._by_event[RequeueOn.RELEASE].values() if events.openings else ()),
+            *(self._by_event[RequeueOn.RELEASE].values() if events.freed else ()),
         ]
-        for shard, free_amounts in events.openings.items():
+        for shard, free_amounts in events.freed.items():
             most = _largest_amounts(free_amounts)
             for name, entries in self._short_of_capacity[shard].items() if free_amounts else ():
                 if most.get(name, 0) >= self._smallest_need[shard, name]:
                     woken += [entry for entry in entries.values() if _might_fit(entry, most, 0)]
-        for entry in [each for each in self._not_in_flight() if _shards_changed(each, events)] if events.renewed else ():
-            self._wake(entry, afresh=True)
+        for entry in (
+            [each for each in self._not_in_flight() if _shards_changed(each, events)] if events.changed_shards else ()
+        ):
+            self._wake(entry, forget_failure=True)
         for entry in woken:
             self._wake(entry)
 
     def _record_failure(
-        self, entry: QueueEntry, failure: Setback, now: float, missed_events: Sequence[ClusterEvents], due: float | None
+        self,
+        entry: QueueEntry,
+        failure: AttemptFailure,
+        now: float,
+        missed_events: Sequence[ClusterEvents],
+        due: float | None,
     ) -> None:
-        backoff, settings, nominated = entry.standing, self.settings, self.nominations_of(entry)
+        backoff, settings, nominated = entry.backoff, self.settings, self.nominations_of(entry)
         backoff.failures += 1
-        if failure.lack is not RequeueOn.RELEASE:
+        if failure.requeue_on is not RequeueOn.RELEASE:
             self._release_reserved_quota(entry)
         if due is None:
             doublings = 0 if nominated else min(backoff.failures - 1, 32)
             due = now + min(
                 settings.initial_backoff * 2**doublings, max(settings.max_backoff, settings.initial_backoff)
             )
-            if backoff.failures > 1 and not (failure.cost_nothing or nominated):
+            if backoff.failures > 1 and not (failure.used_no_worker or nominated):
                 self._rate_limited_until = max(self._rate_limited_until, now) + 1 / _RETRIES_PER_SECOND
                 due = max(due, self._rate_limited_until) if backoff.failures > 2 else due
-        if any(capacity.preempts for capacity in nominated) and failure.lack is not RequeueOn.BACKOFF:
+        if any(capacity.preempts for capacity in nominated) and failure.requeue_on is not RequeueOn.BACKOFF:
             failure, due = failure._replace(requeue_on=RequeueOn.FREE_CAPACITY), now
         if entry.may_reserve:
             entry.may_reserve, entry.since = False, now
-        backoff.due, backoff.missed, entry.trip = due, [], None
+        backoff.due, backoff.missed_events, entry.progress = due, [], None
         self._add_to_indexes(entry, failure, now)
         for events in missed_events:
             if _shards_changed(entry, events):
-                self._wake(entry, afresh=True)
+                self._wake(entry, forget_failure=True)
             elif _is_helped(entry, failure, events):
                 self._wake(entry)
 
-    def _add_to_indexes(self, entry: QueueEntry, failure: Setback, now: float) -> None:
-        backoff = entry.standing
-        backoff.setback, backoff.parked_at = failure, now
-        if failure.lack is RequeueOn.BACKOFF:
+    def _add_to_indexes(self, entry: QueueEntry, failure: AttemptFailure, now: float) -> None:
+        backoff = entry.backoff
+        backoff.failure, backoff.unschedulable_since = failure, now
+        if failure.requeue_on is RequeueOn.BACKOFF:
             return
         del self.active[entry.number]
-        backoff.berths = [self._unschedulable]
-        if failure.lack is RequeueOn.FREE_CAPACITY:
+        backoff.indexes = [self._unschedulable]
+        if failure.requeue_on is RequeueOn.FREE_CAPACITY:
             name, amount = _scarcest(entry, failure)
             for shard in failure.shards:
                 index = self._short_of_capacity[shard][name]
                 self._smallest_need[shard, name] = min(amount, self._smallest_need[shard, name]) if index else amount
-                backoff.berths.append(index)
-        elif failure.lack is not RequeueOn.HOST_CHANGE:
-            backoff.berths.append(self._by_event[failure.lack])
-        for index in backoff.berths:
+                backoff.indexes.append(index)
+        elif failure.requeue_on is not RequeueOn.HOST_CHANGE:
+            backoff.indexes.append(self._by_event[failure.requeue_on])
+        for index in backoff.indexes:
             index[entry.number] = entry
 
     def _release_reserved_quota(self, entry: QueueEntry) -> None:
-        if entry.keeps_quota:
-            entry.keeps_quota = False
+        if entry.has_quota_reserved:
+            entry.has_quota_reserved = False
             for other in list(self.short_of_quota()):
                 self._wake(other)
 
     def _wake(self, entry: QueueEntry, *, forget_failure: bool = False) -> None:
         if forget_failure:
-            entry.standing.setback = None
+            entry.backoff.failure = None
         if self._remove_from_indexes(entry):
             self.active[entry.number] = entry
 
     def _remove_from_indexes(self, entry: QueueEntry) -> bool:
-        indexes, entry.standing.berths = entry.standing.berths, []
+        indexes, entry.backoff.indexes = entry.backoff.indexes, []
         for index in indexes:
             del index[entry.number]
         return bool(indexes)
@@ -261,19 +287,21 @@ class SchedulingQueue:
 
 def _shards_changed(entry: QueueEntry, events: ClusterEvents) -> bool:
     """Return whether the hosts or rules of the entry's shards changed. A requested host may appear in any shard."""
-    failure = entry.standing.setback
-    if not (failure and events.renewed):
+    failure = entry.backoff.failure
+    if not (failure and events.changed_shards):
         return False
-    return not events.renewed.isdisjoint(failure.shards) or any(each.host for each in entry.waiter.requests)
+    return not events.changed_shards.isdisjoint(failure.shards) or any(each.host for each in entry.waiter.requests)
 
 
-def _is_helped(entry: QueueEntry, failure: Setback, events: ClusterEvents) -> bool:
-    if failure.lack is RequeueOn.FREE_CAPACITY:
-        return any(_might_fit(entry, _largest_amounts(events.openings.get(shard, ())), 0) for shard in failure.shards)
-    return failure.lack is RequeueOn.ANY_CHANGE or (failure.lack is RequeueOn.RELEASE and bool(events.openings))
+def _is_helped(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents) -> bool:
+    if failure.requeue_on is RequeueOn.FREE_CAPACITY:
+        return any(_might_fit(entry, _largest_amounts(events.freed.get(shard, ())), 0) for shard in failure.shards)
+    return failure.requeue_on is RequeueOn.ANY_CHANGE or (
+        failure.requeue_on is RequeueOn.RELEASE and bool(events.freed)
+    )
 
 
-def _scarcest(entry: QueueEntry, failure: Setback) -> tuple[str, int]:
+def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
     """Return the resource class that left no host, and one instance's amount.
 
     A gang has none, as any capacity may help it.

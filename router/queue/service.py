@@ -3,22 +3,22 @@
 import contextlib
 import logging
 import secrets
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.queue.notifications import Send
-from shardsched.db.queue.store import RUNNER_LEASE_SECONDS
+from shardsched.db.queue.store import LEADERSHIP_SECONDS
 from shardsched.model.errors import SchedulerError
-from shardsched.router.queue.runner import Runner
+from shardsched.router.queue.runner import QueueRunner
 from shardsched.router.router import Router
 
 LOG = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
-_RENEW_SECONDS = RUNNER_LEASE_SECONDS / 4
+_RENEW_SECONDS = LEADERSHIP_SECONDS / 4
 _CLEAN_UP_SECONDS = 20.0
 _FINISH_SECONDS = 5.0
 
@@ -32,7 +32,7 @@ class QueueService:
     def __init__(self, router: Router, ledger: Ledger, settings: Callable[[], Settings], send: Send) -> None:
         self._router, self._ledger, self._settings, self._send = router, ledger, settings, send
         self._name = secrets.token_hex(16)
-        self._runner: Runner | None = None
+        self._runner: QueueRunner | None = None
         self._is_leading = False
         self._tasks = tasks = PeriodicTasks()
         self._closing = tasks.stopping
@@ -43,7 +43,7 @@ class QueueService:
 
     def wake(self) -> None:
         if runner := self._runner:
-            runner.poke()
+            runner.wake()
 
     def close(self) -> None:
         self._closing.set()
@@ -52,7 +52,6 @@ class QueueService:
             self._runner.finish(_FINISH_SECONDS)
         with contextlib.suppress(SchedulerError):
             self._ledger.queue.resign(self._name)
-
 
     def _renew(self) -> None:
         was_leading, self._is_leading = (
@@ -70,7 +69,7 @@ class QueueService:
             self._runner = None
             self._closing.wait(_POLL_SECONDS)
             return
-        runner = self._runner = self._runner or Runner(self._router, self._ledger, self._settings().rules)
+        runner = self._runner = self._runner or QueueRunner(self._router, self._ledger, self._settings().rules)
         try:
             runner.step(_POLL_SECONDS)
         except SchedulerError:
@@ -83,11 +82,11 @@ class QueueService:
     def _send_notifications(self) -> None:
         def send(event: str, payload: dict[str, Any]) -> None:
             self._send(event, payload)
-            self._router.metrics.queue.told(event, payload)
+            self._router.metrics.queue.record_notification(event, payload)
 
         while self._is_leading and not self._closing.is_set() and self._ledger.queue.deliver(send):
             pass
 
     def _delete_old_tickets(self) -> None:
         if self._is_leading:
-            self._ledger.queue.forget(self._router.settings.queue.keep_outcomes)
+            self._ledger.queue.delete_old(self._router.settings.queue.keep_outcomes)

@@ -7,12 +7,14 @@ request that waits for a slow plugin can be overtaken in its own shard.
 
 import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db.reporting.history import StoredVisit
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode
+from shardsched.model.labels.topology_counts import index_keys_of_labels, index_keys_of_term, label_set_of
 from shardsched.router.dispatch.shard_batch import Receipt, ShardBatch
 from shardsched.router.routing.routed_request import RoutedRequest, combine_refusals
 

@@ -8,7 +8,7 @@ import msgspec
 
 from shardsched.db.reporting.history import StoredVisit
 from shardsched.model.decision import Decision, Failed, Refused
-from shardsched.model.errors import ErrorCode, in_one_message
+from shardsched.model.errors import ErrorCode, join_messages
 from shardsched.model.request import Request
 
 
@@ -73,4 +73,4 @@ def combine_refusals(refusals: Sequence[Refused | Failed]) -> Refused | Failed:
     failures = [refusal for refusal in refusals if isinstance(refusal, Failed)]
     main = failures[-1] if failures else refusals[0]
     others = [refusal.message for refusal in refusals if refusal is not main]
-    return msgspec.structs.replace(main, message=in_one_message([main.message, *others])) if others else main
+    return msgspec.structs.replace(main, message=join_messages([main.message, *others])) if others else main

@@ -38,7 +38,7 @@ class _CompiledRoute:
                 if not matcher.matches(request):
                     return False
             except Exception as error:
-                raise PluginFailed.blaming(f"{key} (of the route {self.config.name})", error) from error
+                raise PluginFailed.from_error(f"{key} (of the route {self.config.name})", error) from error
         return True
 
     def shard_order(self, rotation: int) -> ShardOrder:
@@ -104,7 +104,7 @@ def _order_for_host(host: str, shard: str, route: _CompiledRoute | Failed | None
 
 
 def _has_group_affinity(request: Request) -> bool:
-    return request.group is not None and request.group.draws_together
+    return request.group is not None and request.group.prefers_colocation
 
 
 def _order_for_group(request: Request, members: GroupMembers, route: _CompiledRoute) -> ShardOrder:

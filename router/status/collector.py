@@ -11,8 +11,8 @@ from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
 from shardsched.model.history import Account
-from shardsched.router.status.background_calls import BackgroundCalls, awaited
-from shardsched.router.status.warnings import Survey
+from shardsched.router.status.background_calls import BackgroundCalls, wait_for
+from shardsched.router.status.warnings import DeploymentStatus
 from shardsched.rpc.protocol import MetricFamily
 
 T = TypeVar("T")
@@ -54,8 +54,8 @@ class StatusCollector:
     def health(self) -> Health:
         deadline = time.monotonic() + _ANSWER_SECONDS
         database, broker = (
-            self._calls.ask("clock", self._ledger.now),
-            self._calls.ask("broker", self._broker.probe),
+            self._calls.submit("clock", self._ledger.now),
+            self._calls.submit("broker", self._broker.probe),
         )
         return Health(
             _describe_error(database, "the database", deadline),
@@ -63,37 +63,41 @@ class StatusCollector:
             None if self.is_serving else "the router is starting or stopping, and takes no calls",
         )
 
-    def deployment_status(self) -> Survey | None:
-        return self._read("survey", lambda: Survey.of(self._ledger, self.settings()))
+    def deployment_status(self) -> DeploymentStatus | None:
+        return self._read("survey", lambda: DeploymentStatus.of(self._ledger, self.settings()))
 
     def refusals(self) -> list[Account] | None:
         return self._read("refusals", lambda: self._ledger.history.refusals(_REFUSALS_SHOWN))
 
     def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
         """Return each live worker's metrics, or None for a worker that did not answer."""
-        live = self._read("roster", self._ledger.workers.roster)
+        live = self._read("roster", self._ledger.workers.list_live)
         deadline = time.monotonic() + _ANSWER_SECONDS
         futures = {
-            worker: self._calls.ask(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
+            worker: self._calls.submit(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
             for worker in (live.workers if live else ())
         }
         return {worker: _or_none(future, deadline) for worker, future in futures.items()}
 
     def _read(self, key: str, read: Callable[[], T]) -> T | None:
-        return _or_none(self._calls.ask(key, read), time.monotonic() + _LEDGER_SECONDS)
+        return _or_none(self._calls.submit(key, read), time.monotonic() + _LEDGER_SECONDS)
 
 
 def _or_none(future: Future[T], deadline: float) -> T | None:
     try:
-        return awaited(future, "it", deadline)
+        return wait_for(future, "it", deadline)
     except SchedulerError:
         return None
 
 
 def _describe_error(future: Future[T], component: str, deadline: float) -> str | None:
     try:
-        awaited(future, component, deadline)
+        wait_for(future, component, deadline)
     except SchedulerError as error:
         # The error's own text may name a database user, and the listener has no authentication.
-        return f"{component} does not answer" if error.code == "unreachable" else f"{component} fails; see the router's log"
+        return (
+            f"{component} does not answer"
+            if error.code == "unreachable"
+            else f"{component} fails; see the router's log"
+        )
     return None

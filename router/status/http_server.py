@@ -52,7 +52,7 @@ def check_address(address: tuple[str, int]) -> None:
 
 
 def _health(collector: StatusCollector) -> _Reply:
-    if errors := collector.health().troubles:
+    if errors := collector.health().errors:
         return _Reply("".join(f"{trouble}\n" for trouble in errors).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
     return _Reply(b"ok\n")
 

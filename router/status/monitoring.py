@@ -37,5 +37,5 @@ class Monitoring:
         routes = destinations(settings.router.routes)
         for shards in routes.values():
             for shard in shards:
-                self._metrics.expect(shard)
+                self._metrics.add_shard(shard)
         return ProcessInfo("router", settings.host, summaries.of_router(settings.router), routes=routes)

@@ -18,7 +18,7 @@ from shardsched.conf.settings import RuleSettings, Setting, Settings
 from shardsched.db.reporting.listings import ShardSummary
 from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
-from shardsched.router.status.warnings import Survey
+from shardsched.router.status.warnings import DeploymentStatus
 
 _STANDARD_COLUMNS = ("VCPU", "MEMORY_MB", "DISK_GB")
 _FILES = resources.files(__package__)
@@ -38,13 +38,13 @@ class _Option(NamedTuple):
 
 def render(collector: StatusCollector) -> bytes:
     health, settings = collector.health(), collector.settings()
-    deployment = None if health.database else collector.survey()
+    deployment = None if health.database else collector.deployment_status()
     shards = deployment.shards if deployment else []
     text = _TEMPLATE.render(
         style=Markup(_STYLE),
         now=time.time(),
         settings=settings,
-        errors=health.troubles + ["the ledger could not be read in time"] * (not deployment and not health.database),
+        errors=health.errors + ["the ledger could not be read in time"] * (not deployment and not health.database),
         deployment=deployment,
         shards=shards,
         columns=_columns(shards),
@@ -58,10 +58,12 @@ def render(collector: StatusCollector) -> bytes:
 def _columns(shards: Iterable[ShardSummary]) -> list[str]:
     """Return the resource classes that get their own column. The others share one."""
     seen = Counter(name for shard in shards for name in shard.capacity)
-    return [name for name in _STANDARD_COLUMNS if name in seen] or [name for name, _ in seen.most_common(len(_STANDARD_COLUMNS))]
+    return [name for name in _STANDARD_COLUMNS if name in seen] or [
+        name for name, _ in seen.most_common(len(_STANDARD_COLUMNS))
+    ]
 
 
-def _options(deployment: Survey, shard: str, settings: Settings) -> list[_Option]:
+def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_Option]:
     """Return a shard's options as a running worker reports them, because it may use a file that this router has not
     seen.
     """

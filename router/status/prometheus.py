@@ -11,7 +11,7 @@ from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.router.status import warnings
 from shardsched.router.status.collector import StatusCollector
 from shardsched.router.status.metrics import RouterMetrics
-from shardsched.router.status.warnings import Survey
+from shardsched.router.status.warnings import DeploymentStatus
 from shardsched.rpc.protocol import MetricFamily
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,14 +39,14 @@ def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
     ]
     if not health.database:
         families += _worker_metrics(collector.worker_metrics())
-        if deployment := collector.survey():
+        if deployment := collector.deployment_status():
             families += _ledger_metrics(deployment, settings)
     registry = CollectorRegistry()
     registry.register(_FamilyCollector([*router_metrics.collect(), *families]))
     return generate_latest(registry)
 
 
-def _ledger_metrics(deployment: Survey, settings: Settings) -> Iterator[Metric]:
+def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterator[Metric]:
     for name, help_text, field in (
         ("hosts", "Hosts in the shard.", "hosts"),
         ("hosts_disabled", "Hosts in the shard that are disabled.", "disabled"),
@@ -86,7 +86,7 @@ def _ledger_metrics(deployment: Survey, settings: Settings) -> Iterator[Metric]:
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], named.items())
 
 
-def _claim_metrics(deployment: Survey) -> Iterator[Metric]:
+def _claim_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:
     pending = {each.shard: each for each in deployment.unconfirmed}
     for name, help_text, field in (
         ("leases", "Instances whose lease is not yet confirmed.", "leases"),

@@ -72,8 +72,17 @@ class DeploymentStatus(NamedTuple):
         multi_shard_hosts = ledger.hosts_in_several_shards()
         status = ledger.mirror.status()
         mirror = status if ledger.mirrored or status.last_started else None
-        quota_usage = ledger.budget(settings.router.quotas)
-        return cls(shards, aggregates, multi_shard_hosts, processes, mirror, quota_usage, ledger.unconfirmed(), ledger.queue.summary())
+        quota_usage = ledger.quota_usage(settings.router.quotas)
+        return cls(
+            shards,
+            aggregates,
+            multi_shard_hosts,
+            processes,
+            mirror,
+            quota_usage,
+            ledger.unconfirmed(),
+            ledger.queue.summary(),
+        )
 
     @property
     def routers(self) -> list[ProcessInfo]:
@@ -102,7 +111,10 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
     found = [
         *_in_routes(deployment, tables),
         *_in_aggregates(deployment, settings),
-        *(ShardingWarning("host_in_several_shards", host, warning) for host, warning in deployment.doubled.items()),
+        *(
+            ShardingWarning("host_in_several_shards", host, warning)
+            for host, warning in deployment.multi_shard_hosts.items()
+        ),
         *(_in_mirror(deployment, deployment.mirror) if deployment.mirror else ()),
         *_among_processes(deployment),
     ]
@@ -117,7 +129,9 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
     return listed
 
 
-def _in_routes(deployment: DeploymentStatus, tables: Sequence[Mapping[str, Sequence[str]]]) -> Iterator[ShardingWarning]:
+def _in_routes(
+    deployment: DeploymentStatus, tables: Sequence[Mapping[str, Sequence[str]]]
+) -> Iterator[ShardingWarning]:
     shards_with_hosts = [summary.shard for summary in deployment.shards if summary.hosts]
     for summary in deployment.shards:
         shard = summary.shard
@@ -143,10 +157,13 @@ def _in_aggregates(deployment: DeploymentStatus, settings: Settings) -> Iterator
 
 
 def _in_mirror(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
-    reported = set(deployment.doubled.values())
-    yield from (ShardingWarning("bad_in_nova", "nova", warning) for warning in mirror.warnings if warning not in reported)
+    reported = set(deployment.multi_shard_hosts.values())
     yield from (
-        ShardingWarning("dead_cell", cell, f"leaving out the hosts of {cause}") for cell, cause in mirror.dead_cells.items()
+        ShardingWarning("bad_in_nova", "nova", warning) for warning in mirror.warnings if warning not in reported
+    )
+    yield from (
+        ShardingWarning("dead_cell", cell, f"leaving out the hosts of {cause}")
+        for cell, cause in mirror.dead_cells.items()
     )
     # Before the switch to shardsched, nothing refreshes the mirror and nothing depends on it.
     if deployment.processes and (mirror.error or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
@@ -166,12 +183,16 @@ def _among_processes(deployment: DeploymentStatus) -> Iterator[ShardingWarning]:
         yield ShardingWarning("versions_differ", "processes", f"processes run different versions: {differing}")
     # Workers of different shards are not compared, because each shard may have its own file.
     peers = [("routers", "the routers", deployment.routers)]
-    peers += [(each.shard, f"the workers of {each.shard}", deployment.workers(each.shard)) for each in deployment.shards]
+    peers += [
+        (each.shard, f"the workers of {each.shard}", deployment.workers(each.shard)) for each in deployment.shards
+    ]
     for subject, who, group in peers:
         # An option that only some processes have comes from a different version or plugin, which is reported
         # separately.
         shared = sorted(set.intersection(*(set(process.settings) for process in group))) if group else []
-        by_option = {name: _describe_differences(group, [process.settings[name] for process in group]) for name in shared}
+        by_option = {
+            name: _describe_differences(group, [process.settings[name] for process in group]) for name in shared
+        }
         if differences := [f"{name} is {differing}" for name, differing in by_option.items() if differing]:
             message = f"{who} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
             yield ShardingWarning("settings_differ", subject, message)

@@ -27,7 +27,9 @@ class BindingCycle:
 
     def __init__(self, shard: str, framework: Framework, plan: Plan) -> None:
         request = plan.request
-        nodes = {instance: selection.node for instance, selection in zip(request.instances, plan.selections, strict=True)}
+        nodes = {
+            instance: selection.node for instance, selection in zip(request.instances, plan.selections, strict=True)
+        }
         self.plan = plan
         self.claims_lost = threading.Event()
         self._shard, self._binding = shard, Binding(request, MappingProxyType(nodes))
@@ -47,7 +49,7 @@ class BindingCycle:
     def reserve(self) -> Refused | None:
         for plugin in self._reserves:
             self._reserved.append(plugin)
-            if rejected := run(plugin, plugin.reserve, self._binding, gives=Reject | None):
+            if rejected := run(plugin, plugin.reserve, self._binding, returns=Reject | None):
                 return self._refusal(plugin, rejected.reason)
         return None
 
@@ -83,7 +85,7 @@ class BindingCycle:
         while True:
             waits: list[tuple[Permit, Wait]] = []
             for plugin in permits:
-                result = run(plugin, plugin.permit, self._binding, gives=Reject | Wait | None)
+                result = run(plugin, plugin.permit, self._binding, returns=Reject | Wait | None)
                 if isinstance(result, Reject):
                     return self._refusal(plugin, result.reason)
                 if result:

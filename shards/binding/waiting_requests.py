@@ -14,14 +14,15 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from shardsched.concurrency.coalescer import Coalescer
+from shardsched.concurrency.retry import Backoff, retry
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advisors import AdviceRequest
 from shardsched.model.decision import Failed, InProgress, Placed
-from shardsched.model.errors import ErrorCode, PluginFailed, SchedulerError, Unreachable
+from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.model.fleet import ProvisionalToken
 from shardsched.rpc.protocol import BatchResponse
-from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
-from shardsched.shards.job import Job, answers_of
+from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted, start_daemon_thread
+from shardsched.shards.job import Job, build_response
 
 LOG = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class WaitingRequests:
 
     def take(self, jobs: Sequence[Job]) -> dict[int, str]:
         """Take over the jobs that are waiting for something, and return their receipts by index."""
-        if not (receipts := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.detour}):
+        if not (receipts := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.waiting_for}):
             return {}
         with self._lock:
             self._running |= {receipt: (jobs[index], []) for index, receipt in receipts.items()}
@@ -85,7 +86,7 @@ class WaitingRequests:
                     start_daemon_thread(self._run_job, receipt, job, job.deadline - clock_offset)
                 except RuntimeError as error:
                     # Nothing renews the job's provisional claims, so they expire.
-                    job.answer = Failed(ErrorCode.OVERLOADED, f"the worker {error}", self._worker.shard)
+                    job.decision = Failed(ErrorCode.OVERLOADED, f"the worker {error}", self._worker.shard)
                     self._finish(receipt, job, job.deadline - clock_offset)
 
         # Starting many threads takes time, and the rest of the batch can be answered now.
@@ -108,7 +109,7 @@ class WaitingRequests:
             for collectors in collector_lists:
                 collectors.remove(finished)
             unfinished = {index: receipt for index, receipt in enumerate(receipts) if receipt in self._running}
-            return answers_of([self._finished.pop(receipt, (None, 0.0))[0] for receipt in receipts], unfinished)
+            return build_response([self._finished.pop(receipt, (None, 0.0))[0] for receipt in receipts], unfinished)
 
     def renew(self) -> None:
         """Renew the provisional claims. Call this several times within `PROVISIONAL_SECONDS`."""
@@ -121,26 +122,26 @@ class WaitingRequests:
                 provisional.values(), self._ledger.provisional.renew(list(provisional)), strict=True
             ):
                 if not is_renewed:
-                    cycle.lost.set()
+                    cycle.claims_lost.set()
 
     def _run_job(self, receipt: str, job: Job, deadline: float) -> None:
         try:
-            while waiting_for := job.detour:
-                job.detour = None
+            while waiting_for := job.waiting_for:
+                job.waiting_for = None
                 if isinstance(waiting_for, AdviceRequest):
-                    job.counsel = waiting_for.ask(job.counsel)
+                    job.advice = waiting_for.ask(job.advice)
                 elif isinstance(waiting_for, InProgress):
                     self._await_other_copy(job, deadline)
                 else:
                     self._bind(job, waiting_for, deadline)
-                if job.answer is None and time.monotonic() < deadline:
+                if job.decision is None and time.monotonic() < deadline:
                     self._resume(job)
         except Unreachable as error:
             LOG.warning("Returning request %r to the router: %s", job.request.id, error)
         except Exception as error:
             LOG.exception("Request %r: %s", job.request.id, error)
             failure = error if isinstance(error, SchedulerError) else SchedulerError("a worker failed; see its log")
-            job.answer = job.answer or Failed.of(failure, self._worker.shard)
+            job.decision = job.decision or Failed.of(failure, self._worker.shard)
         finally:
             self._finish(receipt, job, deadline)
 
@@ -148,7 +149,7 @@ class WaitingRequests:
         while time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
             if not isinstance(previous := self._find_previous_result(job.request), InProgress):
-                job.answer = previous
+                job.decision = previous
                 return
 
     def _bind(self, job: Job, cycle: BindingCycle, deadline: float) -> None:
@@ -161,9 +162,9 @@ class WaitingRequests:
         with self._lock:
             self._provisional[token] = cycle
         try:
-            job.answer = cycle.permit_and_bind(deadline)
-            if job.answer is None and _retry_until(deadline, lambda: self._confirm(token)):
-                job.answer, job.reservation = Placed(self._worker.shard, plan.placements), None
+            job.decision = cycle.permit_and_bind(deadline)
+            if job.decision is None and _retry_until(deadline, lambda: self._confirm(token)):
+                job.decision, job.binding_cycle = Placed(self._worker.shard, plan.placements), None
                 return
         except Interrupted:
             pass
@@ -177,7 +178,7 @@ class WaitingRequests:
 
     def _finish(self, receipt: str, job: Job, deadline: float) -> None:
         try:
-            if job.reservation:
+            if job.binding_cycle:
                 self._unreserve(job)
             self._worker.report_finished([job])
         finally:
@@ -185,8 +186,6 @@ class WaitingRequests:
                 self._finished[receipt] = job, deadline + _UNCOLLECTED_SECONDS
                 for collector in self._running.pop(receipt)[1]:
                     collector.set()
-
-
 
 
 def _coalesce(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:

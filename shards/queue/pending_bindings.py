@@ -2,11 +2,10 @@
 was placed.
 """
 
-import logging
 import secrets
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,11 +13,10 @@ from msgspec.structs import replace
 from shardsched.engine.framework.extension_points import Observer
 from shardsched.engine.framework.profile import Framework
 from shardsched.model.decision import Failed, Placed, Refused
-from shardsched.model.errors import ErrorCode, PluginFailed
+from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.proposals import Proposal, ProposeRequest
 from shardsched.model.request import Request
-from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
-
+from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted, start_daemon_thread
 
 # Nothing is claimed after a proposal's deadline, so after this grace period the ledger shows whether it was placed.
 _GRACE_SECONDS = 2.0
@@ -45,16 +43,18 @@ class PendingBindings:
         reserved: dict[str, PendingBinding] = {}
         try:
             for plan, framework in zip(proposal.plans, frameworks, strict=True):
-                if framework.follows_picks or framework.observers:
+                if framework.has_binding_cycle or framework.observers:
                     cycle = BindingCycle(self._shard, framework, plan)
-                    reserved[secrets.token_hex(16)] = PendingBinding(cycle, framework, time.monotonic() + message.seconds)
+                    reserved[secrets.token_hex(16)] = PendingBinding(
+                        cycle, framework, time.monotonic() + message.seconds
+                    )
                     if refusal := cycle.reserve():
-                        return Proposal(refusal=refusal, stuck=(plan.request.id,))
+                        return Proposal(refusal=refusal, unplaced_ids=(plan.request.id,))
             self._pending |= reserved
         finally:
             for token in reserved.keys() - self._pending.keys():
                 reserved[token].cycle.unreserve()
-        must_bind = any(pending.cycle.is_slow for pending in reserved.values())
+        must_bind = any(pending.cycle.may_block for pending in reserved.values())
         return replace(proposal, pledges=tuple(reserved), must_bind=must_bind) if reserved else proposal
 
     def bind(self, tokens: Sequence[str]) -> dict[str, Refused | Failed]:
@@ -80,7 +80,7 @@ class PendingBindings:
                 if is_placed:
                     self._notify(pending.framework.observers, plan.request, Placed(self._shard, plan.placements))
                 else:
-                    pending.cycle.lost.set()
+                    pending.cycle.claims_lost.set()
                     pending.cycle.unreserve()
 
     def overdue(self) -> dict[str, BindingCycle]:

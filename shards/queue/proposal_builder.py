@@ -7,29 +7,30 @@ import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.db.queue.nominations import giving_way
+from shardsched.db.queue.nominations import displaced_by
 from shardsched.db.queue.store import QueueStore
 from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest, AdvisorResults
 from shardsched.engine.framework.cycle import Engine
-from shardsched.engine.queue.gang_planner import GangPlanner, Stuck
-from shardsched.engine.queue.preemption_dry_run import drained
-from shardsched.engine.queue.victims import Occupancy, evict
-from shardsched.model.decision import Failed, Refused
+from shardsched.engine.framework.no_fit import NoFit
+from shardsched.engine.queue.gang_planner import GangFailure, GangPlanner
+from shardsched.engine.queue.preemption_dry_run import plan_after_drain
+from shardsched.engine.queue.victims import Occupancy, preempt
+from shardsched.model.decision import Failed
 from shardsched.model.errors import Conflict, InvalidInput, PluginFailed
 from shardsched.model.fleet import Plan
 from shardsched.model.queue.proposals import (
+    NominatedCapacity,
     Proposal,
     ProposeRequest,
     ProposeResponse,
     RequeueOn,
-    Reservation,
     SchedulingUnit,
     shapes_of,
 )
-from shardsched.model.request import Request
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.state import ShardState
 
@@ -54,8 +55,8 @@ class ProposalBuilder:
         self.advice_requests: list[AdviceRequest] = []
         self._shard, self._state, self._queue, self._bindings, self._message = shard, state, queue, bindings, message
         self._planner = GangPlanner(state.hosts, self._engine, advice)
-        usable = {number for unit in message.bids for number in unit.may_use}
-        self._nominations = queue.nominations(usable) if usable else []
+        usable = {number for unit in message.units for number in unit.usable_tickets}
+        self._nominations = queue.nominated(usable) if usable else []
         self._refused: dict[object, _CachedRefusal] = {}
         self._searches = 0
         self._undo = ExitStack()
@@ -63,24 +64,24 @@ class ProposalBuilder:
     def build(self) -> ProposeResponse:
         proposals: list[Proposal | None] = []
         with self._undo:
-            for unit in self._message.bids:
+            for unit in self._message.units:
                 # Once one unit is postponed, so are the rest, because they might take its capacity.
                 proposals.append(self._propose(unit) if self._searches < _MAX_PREEMPTION_SEARCHES else None)
-                if self._message.apart:
+                if self._message.check_only:
                     self._undo.close()
             return ProposeResponse(proposals, self._most_free())
 
     def _engine(self, profile: str | None) -> Engine:
         engine = self._state.engine(profile)
-        engine.notes_grounds = self._message.noted
+        engine.records_scores = self._message.with_details
         return engine
 
     def _propose(self, unit: SchedulingUnit) -> Proposal | None:
         if cached := self._refused.get(_refusal_key(unit)):
             return cached.for_unit(unit)
-        usable = [nomination for nomination in self._nominations if nomination.ticket in unit.may_use]
+        usable = [nomination for nomination in self._nominations if nomination.ticket in unit.usable_tickets]
         self._count_nominations(usable, -1)
-        self._count_other_shards(unit.elsewhere)
+        self._count_other_shards(unit.other_shard_plans)
         try:
             proposal = self._decide(unit)
         except AdviceNeeded as needed:
@@ -90,51 +91,59 @@ class ProposalBuilder:
             if isinstance(error, PluginFailed):
                 LOG.exception("Request %r: %s", unit.requests[0].id, error)
             requeue_on = RequeueOn.ANY_CHANGE if isinstance(error, Conflict) else RequeueOn.BACKOFF
-            return Proposal(refusal=Failed.of(error, self._shard), lack=requeue_on)
+            return Proposal(refusal=Failed.of(error, self._shard), requeue_on=requeue_on)
         finally:
             self._count_nominations(usable, 1)
-        if proposal.plans and usable and not self._message.apart:
+        if proposal.plans and usable and not self._message.check_only:
             self._displace(
-                giving_way(usable, unit.tickets, {selection.node.id for each in proposal.plans for selection in each.selections})
+                displaced_by(
+                    usable,
+                    unit.tickets,
+                    {selection.node.id for each in proposal.plans for selection in each.selections},
+                )
             )
         return proposal
 
     def _decide(self, unit: SchedulingUnit) -> Proposal:
         outcome = self._planner.place(unit.requests)
-        if isinstance(outcome, Stuck):
+        if isinstance(outcome, GangFailure):
             return self._handle_no_fit(unit, outcome)
         with ExitStack() as unless_proposed:
             unless_proposed.callback(self._planner.withdraw, outcome)
             proposal = Proposal(tuple(outcome))
-            if not self._message.apart:
+            if not self._message.check_only:
                 proposal = self._bindings.reserve(
-                    proposal, [self._planner.engine(plan.request).lineup for plan in outcome], self._message
+                    proposal, [self._planner.engine(plan.request).framework for plan in outcome], self._message
                 )
             if proposal.plans:
                 self._undo.push(unless_proposed.pop_all())
             return proposal
 
-    def _handle_no_fit(self, unit: SchedulingUnit, failure: Stuck) -> Proposal:
-        could_preempt = failure.lack > RequeueOn.HOST_CHANGE and bool(self._planner.preemptors)
+    def _handle_no_fit(self, unit: SchedulingUnit, failure: GangFailure) -> Proposal:
+        could_preempt = failure.requeue_on > RequeueOn.HOST_CHANGE and bool(self._planner.preemptors)
         no_fit, ids = failure.no_fit, [request.id for request in failure.requests]
         proposal = Proposal(
             refusal=failure.no_fit.to_refusal(failure.requests[0]),
             # After any change, fewer victims may be needed or a disruption budget may allow more.
-            lack=max(failure.lack, RequeueOn.ANY_CHANGE) if could_preempt else failure.lack,
-            stuck=tuple(ids),
-            binds_kind=failure.lack <= RequeueOn.FREE_CAPACITY,
+            requeue_on=max(failure.requeue_on, RequeueOn.ANY_CHANGE) if could_preempt else failure.requeue_on,
+            unplaced_ids=tuple(ids),
+            applies_to_shape=failure.requeue_on <= RequeueOn.FREE_CAPACITY,
             could_preempt=could_preempt,
             could_reserve=failure.could_reserve,
-            holds_in_vain=self._has_stale_nomination(unit),
+            has_stale_nomination=self._has_stale_nomination(unit),
         )
         if could_preempt and unit.may_preempt and self._occupancy.by_node:
             self._searches += 1
-            if eviction := evict(self._planner, unit.requests, unit.priority, self._occupancy):
-                return self._nominate(replace(proposal, victims=tuple(eviction.victims)), eviction.plans, eviction.closed)
+            if eviction := preempt(self._planner, unit.requests, unit.priority, self._occupancy):
+                return self._nominate(
+                    replace(proposal, victims=tuple(eviction.victims)), eviction.plans, eviction.whole_nodes
+                )
             no_fit = no_fit.with_remark("No instances of a lower priority that may be preempted would make room")
             proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
         may_drain = failure.could_reserve and unit.may_reserve
-        if may_drain and (plans := drained(self._planner, unit.requests, functools.cache(self._queue.instances_on))):
+        if may_drain and (
+            plans := plan_after_drain(self._planner, unit.requests, functools.cache(self._queue.instances_on))
+        ):
             return self._nominate(proposal, plans, ())
         if proposal.applies_to_shape:
             self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
@@ -142,20 +151,29 @@ class ProposalBuilder:
 
     def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
         hosts = self._state.hosts
-        own = (nomination for nomination in self._nominations if nomination.preempts and nomination.ticket in unit.tickets)
+        own = (
+            nomination for nomination in self._nominations if nomination.preempts and nomination.ticket in unit.tickets
+        )
         rows = [hosts.row_of(node) for nomination in own if (node := hosts.node_with(nomination.node_id))]
         return any(not any(self._planner.eligible(each)[row] for each in unit.requests) for row in rows)
 
     @functools.cached_property
     def _occupancy(self) -> Occupancy:
-        candidates = self._queue.preemption_candidates(self._shard, max(unit.priority for unit in self._message.bids if unit.may_preempt))
-        return Occupancy(candidates.instances, *candidates.notified, candidates.standings)
+        candidates = self._queue.preemption_candidates(
+            self._shard, max(unit.priority for unit in self._message.units if unit.may_preempt)
+        )
+        return Occupancy(candidates.instances, *candidates.notified, candidates.statuses)
 
     def _nominate(self, proposal: Proposal, plans: Sequence[Plan], whole_nodes: Iterable[int]) -> Proposal:
         """Propose to nominate the capacity, and keep it from the later units as the ledger soon will."""
         hosts = self._state.hosts
         # An amount cannot keep specific CPUs, pages and devices free, so a node with a topology is set aside whole.
-        whole_nodes = sorted({*whole_nodes, *(selection.node.id for plan in plans for selection in plan.selections if selection.node.topology)})
+        whole_nodes = sorted(
+            {
+                *whole_nodes,
+                *(selection.node.id for plan in plans for selection in plan.selections if selection.node.topology),
+            }
+        )
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
         whole = filter(None, map(hosts.node_with, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
@@ -164,13 +182,13 @@ class ProposalBuilder:
             self._undo.callback(hosts.nominate, node, amounts, -1)
         return replace(proposal, plans=tuple(plans), whole_nodes=tuple(whole_nodes))
 
-    def _displace(self, displaced: Sequence[Reservation]) -> None:
+    def _displace(self, displaced: Sequence[NominatedCapacity]) -> None:
         self._nominations = [nomination for nomination in self._nominations if nomination not in displaced]
         self._refused.clear()
         self._count_nominations(displaced, -1)
         self._undo.callback(self._count_nominations, displaced, 1)
 
-    def _count_nominations(self, nominations: Iterable[Reservation], times: int) -> None:
+    def _count_nominations(self, nominations: Iterable[NominatedCapacity], times: int) -> None:
         hosts = self._state.hosts
         for nomination in nominations:
             if node := hosts.node_with(nomination.node_id):
@@ -187,7 +205,7 @@ class ProposalBuilder:
                 if plan.request.group:
                     hosts.group(plan.request).add(plan.request.group, selection.node.host)
                     hosts.group(plan.request).shard_of.setdefault(selection.node.host, "another")
-                hosts.domains.census.add(plan.request, selection.node.host, selection.node.labels)
+                hosts.domains.topology_counts.add(plan.request, selection.node.host, selection.node.labels)
 
     def _most_free(self) -> dict[str, float]:
         hosts = self._state.hosts

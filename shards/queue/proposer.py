@@ -3,20 +3,19 @@ queue claims.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.advisors import AdviceRequest, AdvisorResults
+from shardsched.engine.framework.advisors import AdviceRequest
 from shardsched.engine.framework.extension_points import Observer
 from shardsched.model.decision import Failed, Placed, Refused
-from shardsched.model.errors import PluginFailed, SchedulerError
+from shardsched.model.errors import SchedulerError
 from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse
 from shardsched.model.request import Request
+from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposal_builder import ProposalBuilder
 from shardsched.shards.state import ShardState
-
 
 
 class Proposer:
@@ -77,6 +76,3 @@ class Proposer:
             previous_results = self._ledger.find_previous_results([plan.request for plan in plans.values()])
             pairs = zip(plans.items(), previous_results, strict=True)
             self.finish({token: result == Placed(self._shard, plan.placements) for (token, plan), result in pairs})
-
-
-

@@ -174,7 +174,7 @@ def test_the_host_limit_holds(read, monkeypatch, text):
 
 def test_a_column_that_may_be_misread_gets_a_warning(read):
     file = read("name,VCPUS,rack,CUSTOM_X\na,1,7,1\n")
-    [label], [near] = file.warnings, lint.about_hosts(file.inventory.hosts)
+    [label], [near] = file.warnings, lint.check_hosts(file.inventory.hosts)
     assert "did you mean 'VCPU'" in near
     assert "'label:rack'" in label
 

@@ -112,7 +112,7 @@ class Deployment(contextlib.ExitStack):
         wait_until(answers, "a router")
 
     def live_workers(self, shard):
-        return [worker for worker in self.ledger.workers.roster().workers if worker.shard == shard]
+        return [worker for worker in self.ledger.workers.list_live().workers if worker.shard == shard]
 
     def run_sql(self, statement):
         """Change the ledger behind the scheduler's back."""

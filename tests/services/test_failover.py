@@ -9,7 +9,7 @@ from harness.deployments import host, hosts_of, request, wait_until
 from harness.stage import SteadyLoad, fleet, routes, to
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.api.validation.requests import parse_request
-from shardsched.db.claims.provisional import HOLD_SECONDS
+from shardsched.db.claims.provisional import PROVISIONAL_SECONDS
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +140,7 @@ def test_a_worker_that_is_killed_in_a_bind_frees_the_room_and_another_places_the
 def test_a_bind_keeps_its_room_for_as_long_as_it_runs_and_a_stopping_worker_sees_it_through(stage):
     answer, pid = stage.hold(on_pair("patient", profile="binding"), "bind")
     stage.process(pid).terminate()
-    time.sleep(HOLD_SECONDS + 1)
+    time.sleep(PROVISIONAL_SECONDS + 1)
     stage.open_gates()
     assert hosts_of(answer.result()) == [stage.placed()["patient"]]
     [visit] = stage.client.why("patient")[-1].visits

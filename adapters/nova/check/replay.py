@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.check.stored_specs import Server, Stored
+from shardsched.adapters.nova.check.stored_specs import Server, StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.request_spec.cloud import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
@@ -39,7 +39,7 @@ class Replay:
     """Replays specs without claiming anything. `route` returns the shards that a request's route allows."""
 
     ledger: Ledger
-    stored: Stored
+    stored: StoredSpecs
     translator: Translator
     route: Callable[[Request], Sequence[str]]
     explain: Callable[[Request], Explanation | Failed]
@@ -56,7 +56,7 @@ class Replay:
 
     def boot(self, flavor: str, project: str | None, zone: str | None) -> Request:
         """Return the request that would boot one server of the flavor. Raises InvalidInput."""
-        spec = replace(self.stored.boot_of(flavor), project_id=project, availability_zone=zone)
+        spec = replace(self.stored.boot_spec(flavor), project_id=project, availability_zone=zone)
         try:
             translation = self.translation(spec)
         except Refusal as refusal:
@@ -80,7 +80,9 @@ class Replay:
             problems = self._find_problems(server, spec, shard)
             yield [ReplayFinding(server.uuid, server.name, server.host, shard, *problem) for problem in problems]
 
-    def _find_problems(self, server: Server, spec: RequestSpec | Refusal, shard: str | None) -> Iterator[tuple[ReplayProblem, str]]:
+    def _find_problems(
+        self, server: Server, spec: RequestSpec | Refusal, shard: str | None
+    ) -> Iterator[tuple[ReplayProblem, str]]:
         if isinstance(spec, Refusal):
             yield "unsupported", str(spec)
             return

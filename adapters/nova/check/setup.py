@@ -5,7 +5,7 @@ from contextlib import closing
 
 from shardsched.adapters.nova import keystone
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.placement.client import Placement
+from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.conf.parsing.problems import Problem
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError, Unreachable
@@ -23,7 +23,7 @@ def check_connections(settings: NovaSettings) -> list[Problem]:
 
     checks: list[Callable[[], object]] = [
         check_databases,
-        lambda: Placement(settings.placement).check(),
+        lambda: PlacementClient(settings.placement).check(),
     ]
     if settings.requests.query_placement_for_routed_network_aggregates:
         checks.append(lambda: keystone.connect("neutron", "network", settings.neutron))

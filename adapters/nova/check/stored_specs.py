@@ -11,7 +11,13 @@ from msgspec.structs import replace
 
 from shardsched.adapters.nova.databases.connections import table
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.objects.request_spec import DestinationCell, Destination, RequestSpec, read_spec
+from shardsched.adapters.nova.objects.request_spec import (
+    Destination,
+    DestinationCell,
+    NovaFlavor,
+    RequestSpec,
+    read_spec,
+)
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
@@ -47,7 +53,11 @@ class StoredSpecs:
         """Return all undeleted servers, or those with this uuid or name, and an error for each cell that cannot be
         read.
         """
-        query = _LIVE.where((_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid)) if name_or_uuid else _LIVE
+        query = (
+            _LIVE.where((_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid))
+            if name_or_uuid
+            else _LIVE
+        )
         servers: list[Server] = []
         errors = []
         for cell in self._databases.list_cells(with_cell0=name_or_uuid is not None):

@@ -5,7 +5,6 @@ import ipaddress
 import numpy as np
 
 from shardsched.engine import Filter, HostTable, Mask
-
 from shardsched.model.fleet import Node
 from shardsched.model.request import Request
 
@@ -57,7 +56,9 @@ class SimpleCIDRAffinityFilter(Filter):
             addresses = hosts.column(_ipv4_number, _ipv4_number)
             return (int(network.network_address) <= addresses) & (addresses <= int(network.broadcast_address))
         # An IPv6 address is too wide for a column of numbers.
-        return hosts.where((type(self), network), lambda node: (address := _address(node)) is not None and address in network)
+        return hosts.where(
+            (type(self), network), lambda node: (address := _address(node)) is not None and address in network
+        )
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         if (network := _network(request)) is None:

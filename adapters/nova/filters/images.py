@@ -1,7 +1,8 @@
 """Filters that reserve hosts for certain images."""
 
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.engine.table.aggregate_metadata import listed
+from shardsched.engine.framework.plugins import IMAGE_FILTER_WAIVERS
+from shardsched.engine.table.aggregate_metadata import metadata_values
 from shardsched.model.fleet import Metadata
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
@@ -37,7 +38,7 @@ class AggregateImagePropertiesIsolation(Filter):
         properties = self._image_properties(request)
 
         def accepts(metadata: Metadata) -> bool:
-            return all(key not in metadata or value in listed(metadata, key) for key, value in properties)
+            return all(key not in metadata or value in metadata_values(metadata, key) for key, value in properties)
 
         return hosts.where_metadata((AggregateImagePropertiesIsolation, properties), accepts)
 
@@ -67,8 +68,12 @@ class IsolatedHostsFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return (
-            "the image is isolated, and none is an isolated host" if self._is_isolated(request) else "each is kept for isolated images"
+            "the image is isolated, and none is an isolated host"
+            if self._is_isolated(request)
+            else "each is kept for isolated images"
         )
 
     def _is_isolated(self, request: Request) -> bool:
-        return (request.overrides.image.id if request.overrides.image else request.image.name) in self.settings[_IMAGES.name]
+        return (request.overrides.image.id if request.overrides.image else request.image.name) in self.settings[
+            _IMAGES.name
+        ]

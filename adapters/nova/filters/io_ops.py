@@ -16,7 +16,7 @@ class IoOpsFilter(Filter):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         # Builds never finish in a dry run, so the limit would look like a lack of capacity.
-        self._is_enabled = not rules.rehearsal
+        self._is_enabled = not rules.is_dry_run
 
     def applies(self, request: Request) -> bool:
         return self._is_enabled and request.is_external

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.engine.table.host_attributes import fact_at
+from shardsched.engine.table.host_attributes import value_at
 from shardsched.model import limits
 from shardsched.model.errors import quoted
 from shardsched.model.fleet import Node, NodeUsage
@@ -82,7 +82,7 @@ def _compile(expression: Any, depth: int) -> _Expression:
         raise ValueError(f"more than {limits.NESTING} levels of nesting")
     if isinstance(expression, str) and expression.startswith("$"):
         path = expression[1:].split(".")
-        return lambda node, usage: fact_at(node, path, usage)
+        return lambda node, usage: value_at(node, path, usage)
     if not expression or not isinstance(expression, list):
         constant = True if expression == [] else None if expression == "" else expression
         return lambda node, usage: constant

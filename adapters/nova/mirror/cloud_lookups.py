@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Final
 
-from shardsched.adapters.nova.request_spec.cloud import CloudAggregate, NamedNode, Overview
+from shardsched.adapters.nova.request_spec.cloud import CloudAggregate, CloudOverview, NamedNode
 from shardsched.db.ledger import Ledger
 
 _CACHE_SECONDS: Final = 0.2
@@ -16,7 +16,7 @@ class LedgerCloud:
         self._ledger, self._cache_seconds = ledger, cache_seconds
         self._aggregates: tuple[int, tuple[CloudAggregate, ...]] = (-1, ())
 
-    def overview(self) -> Overview:
+    def overview(self) -> CloudOverview:
         status = self._ledger.mirror.cached_status(self._cache_seconds)
         version, aggregates = self._aggregates
         if version != status.fleet_version:
@@ -24,7 +24,7 @@ class LedgerCloud:
             self._aggregates = status.fleet_version, aggregates
         findings = status.findings
         off_root, dead_cells = frozenset(findings.off_root_classes), tuple(findings.dead_cells)
-        return Overview(aggregates, off_root, findings.oldest_compute_version, dead_cells, findings.pins_on_vcpu)
+        return CloudOverview(aggregates, off_root, findings.oldest_compute_version, dead_cells, findings.pins_on_vcpu)
 
     def nodes_named(self, host: str | None, node: str | None) -> Sequence[NamedNode]:
         return [NamedNode(ref.host, ref.name, ref.uuid) for ref in self._ledger.holds.nodes_named(host, node)]

@@ -14,7 +14,7 @@ from shardsched.adapters.nova.mirror.readers.cell_monitor import CellMonitor
 from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.adapters.nova.mirror.readers.placement_database import PlacementCache
 from shardsched.conf.settings import NovaSettings
-from shardsched.db.documents import NodeFacts, encode
+from shardsched.db.documents import NodeAttributes, encode
 from shardsched.db.mirror.claims import ObservedInstance
 from shardsched.db.mirror.nodes import NodeRecord, StoredNode
 from shardsched.engine.table.images import IN_USE
@@ -88,7 +88,7 @@ class CloudState:
             enabled = bool(service.up and not service.disabled and not service.forced_down)
             resources = encode(root.resources if root else {})
             labels, taints = self._labels_by_host.get(row.host, LabelsAndTaints({}, ()))
-            document = encode(NodeFacts(root.traits if root else frozenset(), labels, attributes, taints))
+            document = encode(NodeAttributes(root.traits if root else frozenset(), labels, attributes, taints))
             return NodeRecord(uuid, row.host, row.hypervisor_hostname or "", mapping.uuid, enabled, resources, document)
         return None
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
-from shardsched.adapters.nova.request_spec.images import current_names
+from shardsched.adapters.nova.request_spec.images import normalize_properties
 from shardsched.engine.table import gauges as gauge_names
 from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF
 
@@ -74,7 +74,7 @@ def build_gauges(row: Mapping[str, Any], *, allocated: Mapping[str, int], consum
     }
     if devices := _count_free_devices(row["pci_stats"]):
         gauges[FREE_PCI_DEVICES] = devices
-    return gauges | _parse_metrics(row["metrics"]) | gauge_names.counted(allocated, consumers)
+    return gauges | _parse_metrics(row["metrics"]) | gauge_names.usage_baseline(allocated, consumers)
 
 
 def build_image_gauges(system_metadata: Iterable[Mapping[str, str]]) -> dict[str, float]:
@@ -85,7 +85,7 @@ def build_image_gauges(system_metadata: Iterable[Mapping[str, str]]) -> dict[str
     counts: Counter[str] = Counter()
     for metadata in system_metadata:
         image = {key.removeprefix("image_"): value for key, value in metadata.items() if key.startswith("image_")}
-        counts.update(image_gauge(key, value) for key, value in current_names(image).items())
+        counts.update(image_gauge(key, value) for key, value in normalize_properties(image).items())
     return dict(counts)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shardsched.adapters.nova.request_spec.cloud import Refusal
-from shardsched.adapters.nova.request_spec.images import current_names
+from shardsched.adapters.nova.request_spec.images import normalize_properties
 
 _DATA_KEY = "nova_object.data"
 
@@ -172,7 +172,7 @@ def _convert_legacy_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]
     hints = properties.get("scheduler_hints", {}).items()
     fields = {
         "flavor": spec.get("instance_type"),
-        "image": image | {"properties": current_names(image.get("properties", {}))},
+        "image": image | {"properties": normalize_properties(image.get("properties", {}))},
         "num_instances": spec.get("num_instances"),
         "instance_uuid": instance.get("uuid"),
         "pci_requests": {"requests": devices} if isinstance(devices, list) else devices,

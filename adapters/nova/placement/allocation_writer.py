@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardsched.adapters.nova.placement.client import (
-    Claim,
-    ConsumerChanged,
-    PlacementRejected,
+    AllocationWrite,
     ConsumerAllocations,
-    Placement,
+    ConsumerChanged,
+    PlacementClient,
+    PlacementRejected,
     ProviderBusy,
 )
 from shardsched.adapters.nova.placement.write_batcher import WriteBatcher
@@ -22,11 +22,13 @@ _MIN_READ_TIMEOUT_SECONDS = 2.0
 
 
 class AllocationWriter:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: PlacementClient) -> None:
         self._placement = placement
         self._batcher = WriteBatcher(placement)
 
-    def write(self, claims: Sequence[Claim], deadline: float, request_id: str | None, *, read_first: bool) -> None:
+    def write(
+        self, claims: Sequence[AllocationWrite], deadline: float, request_id: str | None, *, read_first: bool
+    ) -> None:
         """Write all allocations. Raises PlacementRejected if none was written, or Unreachable if that is unknown.
 
         A boot's consumers are new, so it needs no read before its write. Every write includes the consumer's
@@ -57,12 +59,12 @@ class AllocationWriter:
         self._batcher.await_turn(deadline)
 
     def get_allocations(self, consumer: str, deadline: float) -> ConsumerAllocations:
-        return self._placement.holdings(consumer, max(_MIN_READ_TIMEOUT_SECONDS, deadline - time.monotonic()))
+        return self._placement.get_allocations(consumer, max(_MIN_READ_TIMEOUT_SECONDS, deadline - time.monotonic()))
 
     def close(self) -> None:
         self._batcher.close()
 
-    def _merge_with_existing(self, claims: Sequence[Claim], deadline: float) -> list[Claim]:
+    def _merge_with_existing(self, claims: Sequence[AllocationWrite], deadline: float) -> list[AllocationWrite]:
         """Add each consumer's existing allocations, and skip the consumers that already have the new ones.
 
         An evacuated instance keeps its source allocation. A provider that both hosts share is allocated once.
@@ -70,7 +72,7 @@ class AllocationWriter:
         needed = []
         for claim in claims:
             existing = self.get_allocations(claim.consumer, deadline)
-            if not claim.shares.keys() <= existing.shares.keys():
-                merged = {**claim.shares, **existing.shares}
-                needed.append(replace(claim, shares=merged, generation=existing.generation))
+            if not claim.amounts_by_provider.keys() <= existing.amounts_by_provider.keys():
+                merged = {**claim.amounts_by_provider, **existing.amounts_by_provider}
+                needed.append(replace(claim, amounts_by_provider=merged, generation=existing.generation))
         return needed

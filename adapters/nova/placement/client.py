@@ -74,7 +74,9 @@ class PlacementClient:
 
     def get_allocations(self, consumer: str, timeout: float) -> ConsumerAllocations:
         body = self._get(f"/allocations/{consumer}", timeout)
-        amounts_by_provider = {provider: allocation["resources"] for provider, allocation in body["allocations"].items()}
+        amounts_by_provider = {
+            provider: allocation["resources"] for provider, allocation in body["allocations"].items()
+        }
         return ConsumerAllocations(amounts_by_provider, body.get("consumer_generation"))
 
     def candidates(self, query: str, timeout: float) -> Any:
@@ -89,7 +91,9 @@ class PlacementClient:
         """Write all of the allocations atomically. Raises PlacementRejected."""
         body = {
             claim.consumer: {
-                "allocations": {provider: {"resources": amounts} for provider, amounts in claim.shares.items()},
+                "allocations": {
+                    provider: {"resources": amounts} for provider, amounts in claim.amounts_by_provider.items()
+                },
                 "project_id": claim.project,
                 "user_id": claim.user,
                 "consumer_generation": claim.generation,
@@ -161,4 +165,6 @@ def _to_rejection(response: Response) -> PlacementRejected:
     LOG.warning("Placement answered %d: %s", response.status_code, _parse_error(response)[1])
     if response.status_code in (401, 403):
         return PlacementRejected(f"Placement refused the credentials in [placement] with status {response.status_code}")
-    return PlacementRejected(f"Placement refused the request with status {response.status_code}; see the scheduler's log")
+    return PlacementRejected(
+        f"Placement refused the request with status {response.status_code}; see the scheduler's log"
+    )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from shardsched.adapters.nova.placement.client import Claim, PlacementRejected, NoCapacity, Placement
+from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, PlacementClient, PlacementRejected
 
 # Few concurrent calls give large batches. More senders start only when a full batch is waiting.
 _NORMAL_SENDERS = 2
@@ -24,21 +24,21 @@ class WriteExpired(PlacementRejected):
 
 @dataclass(eq=False)
 class _PendingWrite:
-    claims: Sequence[Claim]
+    claims: Sequence[AllocationWrite]
     deadline: float
     request_id: str | None
     result: Future[None] = field(default_factory=Future)
 
 
 class WriteBatcher:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: PlacementClient) -> None:
         self._placement = placement
         self._lock = threading.Condition()
         self._waiting: deque[_PendingWrite] = deque()
         self._senders = 0
         self._threads = ThreadPoolExecutor(_MAX_SENDERS, "placement")
 
-    def write(self, claims: Sequence[Claim], deadline: float, request_id: str | None = None) -> None:
+    def write(self, claims: Sequence[AllocationWrite], deadline: float, request_id: str | None = None) -> None:
         """Write the allocations atomically. Another request in the same batch never makes this write fail."""
         write = _PendingWrite(claims, deadline, request_id)
         with self._lock:
@@ -106,7 +106,7 @@ class WriteBatcher:
 def _split(writes: list[_PendingWrite], error: PlacementRejected) -> tuple[list[_PendingWrite], list[_PendingWrite]]:
     """Split a rejected batch in two. Writes that use the provider that Placement named, if any, go second."""
     provider = error.provider if isinstance(error, NoCapacity) else None
-    suspects = [write for write in writes if any(provider in claim.shares for claim in write.claims)]
+    suspects = [write for write in writes if any(provider in claim.amounts_by_provider for claim in write.claims)]
     if 0 < len(suspects) < len(writes):
         return [write for write in writes if write not in suspects], suspects
     return writes[: len(writes) // 2], writes[len(writes) // 2 :]

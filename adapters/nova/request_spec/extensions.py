@@ -8,6 +8,7 @@ import msgspec
 from shardsched.adapters.nova.request_spec import constraints
 from shardsched.adapters.nova.request_spec.cloud import Unsupported
 from shardsched.api.validation.runtime_classes import RuntimeClasses, overhead_of
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.request import Request
 

@@ -25,7 +25,9 @@ def build(
         yield NodeRule("cell database", "cell", tuple(dead_cells), reason, negate=True, is_temporary=True)
     if ignore_hosts:
         hosts = tuple(host.lower() for host in ignore_hosts)
-        yield NodeRule("exclude", "lowercase_host", hosts, "the request excludes them all", negate=True, is_temporary=True)
+        yield NodeRule(
+            "exclude", "lowercase_host", hosts, "the request excludes them all", negate=True, is_temporary=True
+        )
     for step, aggregates, is_forbidden in member_of:
         reason = (
             "each is in an aggregate that the request may not use"

@@ -7,13 +7,12 @@ import os_traits  # type: ignore[import-untyped, unused-ignore]
 from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import Networks, Overview, Refusal
-from shardsched.adapters.nova.request_spec.features import asked, switched_on, trait_for
-from shardsched.adapters.nova.request_spec.resources import ResourceRequest
+from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NetworkServices, Refusal
+from shardsched.adapters.nova.request_spec.features import get_feature, is_feature_enabled, trait_for
+from shardsched.adapters.nova.request_spec.resources import MemberOf, ResourceRequest
 from shardsched.adapters.nova.request_spec.routed_networks import segment_aggregates
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model.inventory import ZONE_KEY
-from shardsched.model.overrides import MemberOf
 
 _STANDARD_TRAITS = frozenset(os_traits.get_traits())
 _FIRST_VERSION_WITH_OWNER = 73
@@ -32,9 +31,9 @@ _TPM_SECRETS = {name: f"COMPUTE_SECURITY_TPM_SECRET_SECURITY_{name.upper()}" for
 
 class PrefilterContext(NamedTuple):
     spec: RequestSpec
-    cloud: Overview
+    cloud: CloudOverview
     settings: NovaRequestSettings
-    networks: Networks | None
+    networks: NetworkServices | None
 
 
 def apply_prefilters(resource_request: ResourceRequest, context: PrefilterContext) -> None:
@@ -71,7 +70,9 @@ def _zone(resource_request: ResourceRequest, context: PrefilterContext) -> None:
 
 def _image_type(resource_request: ResourceRequest, context: PrefilterContext) -> None:
     if context.settings.query_placement_for_image_type_support and not context.spec.is_bfv:
-        resource_request.root_required |= {f"COMPUTE_IMAGE_TYPE_{context.spec.image.disk_format}".upper()} & _STANDARD_TRAITS
+        resource_request.root_required |= {
+            f"COMPUTE_IMAGE_TYPE_{context.spec.image.disk_format}".upper()
+        } & _STANDARD_TRAITS
 
 
 def _compute_status(resource_request: ResourceRequest, context: PrefilterContext) -> None:
@@ -110,7 +111,7 @@ def _accelerators(resource_request: ResourceRequest, context: PrefilterContext) 
 
 
 def _packed_virtqueue(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if switched_on(context.spec, "hw:virtio_packed_ring"):
+    if is_feature_enabled(context.spec, "hw:virtio_packed_ring"):
         resource_request.root_required.add("COMPUTE_NET_VIRTIO_PACKED")
 
 
@@ -134,20 +135,22 @@ def _remote_managed_ports(resource_request: ResourceRequest, context: PrefilterC
 
 
 def _ephemeral_encryption(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if switched_on(context.spec, "hw:ephemeral_encryption"):
+    if is_feature_enabled(context.spec, "hw:ephemeral_encryption"):
         resource_request.root_required.add("COMPUTE_EPHEMERAL_ENCRYPTION")
         if trait := trait_for(context.spec, "hw:ephemeral_encryption_format", _ENCRYPTION_FORMATS):
             resource_request.root_required.add(trait)
 
 
 def _virtio_sound(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if asked(context.spec, "hw:sound_model") == "virtio":
+    if get_feature(context.spec, "hw:sound_model") == "virtio":
         resource_request.root_required.add("COMPUTE_SOUND_MODEL_VIRTIO")
 
 
 def _tpm_secret_security(resource_request: ResourceRequest, context: PrefilterContext) -> None:
     spec = context.spec
-    if asked(spec, "hw:tpm_version") and (trait := trait_for(spec, "hw:tpm_secret_security", _TPM_SECRETS, "user")):
+    if get_feature(spec, "hw:tpm_version") and (
+        trait := trait_for(spec, "hw:tpm_secret_security", _TPM_SECRETS, "user")
+    ):
         resource_request.root_required.add(trait)
 
 

@@ -3,7 +3,7 @@
 import copy
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
@@ -12,7 +12,6 @@ from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestS
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.request_spec.features import add_features
 from shardsched.adapters.nova.request_spec.pinning import pinned_resources, thread_policy
-
 
 _GROUP_SPEC = re.compile(r"(resources|trait)([a-zA-Z0-9_-]{1,64})?:(.*)")
 _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
@@ -67,7 +66,9 @@ class ResourceRequest:
         main = copy.copy(self.main)
         main.in_tree = in_tree
         main.aggregates = tuple(rule.aggregates for rule in self.member_of if not rule.is_forbidden)
-        main.forbidden_aggregates = frozenset(uuid for rule in self.member_of if rule.is_forbidden for uuid in rule.aggregates)
+        main.forbidden_aggregates = frozenset(
+            uuid for rule in self.member_of if rule.is_forbidden for uuid in rule.aggregates
+        )
         for suffix, group in {"": main, **self.suffixed}.items():
             forbidden = ",".join(sorted(group.forbidden_aggregates))
             pairs += [
@@ -90,7 +91,9 @@ def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: 
     request.same_subtree = level.same_subtree
     request.member_of += [MemberOf("aggregates", tuple(uuids.split(","))) for uuids in destination.aggregates]
     if destination.forbidden_aggregates:
-        request.member_of.append(MemberOf("aggregates", tuple(sorted(destination.forbidden_aggregates)), is_forbidden=True))
+        request.member_of.append(
+            MemberOf("aggregates", tuple(sorted(destination.forbidden_aggregates)), is_forbidden=True)
+        )
     _add_extra_specs(request, spec.flavor.extra_specs)
     groups_of_flavor = len(request.suffixed)
     request.main.required_traits.update(spec.image.properties.get("traits_required", ()))
@@ -146,7 +149,9 @@ def _add_sizes(request: ResourceRequest, spec: RequestSpec) -> None:
     swap_gb = -(-flavor.swap // 1024)
     disk = flavor.ephemeral_gb + swap_gb + (0 if spec.is_bfv else flavor.root_gb)
     sizes = {"VCPU": 0 if "PCPU" in requested else flavor.vcpus, "MEMORY_MB": flavor.memory_mb, "DISK_GB": disk}
-    request.main.resources = {name: size for name, size in sizes.items() if name not in requested} | request.main.resources
+    request.main.resources = {
+        name: size for name, size in sizes.items() if name not in requested
+    } | request.main.resources
 
 
 def _drop_zeros(request: ResourceRequest) -> None:

@@ -4,14 +4,14 @@ from typing import Any
 from urllib.parse import quote
 
 from shardsched.adapters.nova.objects.request_spec import NetworkRequest
-from shardsched.adapters.nova.request_spec.cloud import Networks, Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.cloud import NetworkServices, Refusal, Unsupported
 from shardsched.model.errors import quoted
 
 # In a network request, these values mean "no network" or "allocate one automatically".
 _NO_NETWORK = (None, "", "none", "auto")
 
 
-def segment_aggregates(request: NetworkRequest, services: Networks | None) -> tuple[str, ...]:
+def segment_aggregates(request: NetworkRequest, services: NetworkServices | None) -> tuple[str, ...]:
     """Return the aggregates whose hosts reach the port or network. The result is empty if the network is not routed."""
     if not request.port_id and request.network_id in _NO_NETWORK:
         return ()
@@ -26,7 +26,7 @@ def segment_aggregates(request: NetworkRequest, services: Networks | None) -> tu
     return tuple(sorted(set(uuids)))
 
 
-def _segments(request: NetworkRequest, services: Networks) -> set[str]:
+def _segments(request: NetworkRequest, services: NetworkServices) -> set[str]:
     def get(path: str, name: str, key: str) -> Any:
         if (body := services.neutron(f"/v2.0/{path}{quote(name, safe='')}")) is None:
             raise Refusal(f"Neutron does not know the network or port {quoted(_id_of(request))}")

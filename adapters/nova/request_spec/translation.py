@@ -1,18 +1,16 @@
 """Translates a RequestSpec into a request for the router, and the chosen nodes back into allocation requests."""
 
 import dataclasses
-from shardsched.adapters.nova.request_spec import node_rules
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast, get_args
 
-from msgspec.structs import replace
-
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.placement.candidates import AllocationRequest, Candidates
-from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, Networks, Refusal, Unsupported
-from shardsched.adapters.nova.request_spec.extensions import extended, overhead
+from shardsched.adapters.nova.request_spec import node_rules
+from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, NetworkServices, Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.extensions import apply_extensions, overhead
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import cpu_policy
 from shardsched.adapters.nova.request_spec.prefilters import PrefilterContext, apply_prefilters
@@ -22,7 +20,7 @@ from shardsched.conf.settings import NovaRequestSettings
 from shardsched.model import limits
 from shardsched.model.errors import quoted
 from shardsched.model.numa.guest import Guest
-from shardsched.model.overrides import Terms
+from shardsched.model.overrides import ExternalImage, Overrides, Waiver
 from shardsched.model.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 
 # These keys of `Overrides.plugin_data` are read by the Nova filters and weighers.
@@ -78,7 +76,6 @@ class Translation:
         return [{"allocations": {node: {"resources": dict(resources)}}, "mappings": {"": [node]}} for node in nodes]
 
 
-
 def translate(
     spec: RequestSpec,
     instance_uuids: Sequence[str] | None,
@@ -86,7 +83,7 @@ def translate(
     request_id: str,
     cloud: Cloud,
     settings: NovaRequestSettings,
-    networks: Networks | None = None,
+    networks: NetworkServices | None = None,
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
     """Translate a spec. Raises Refusal or its subclass Unsupported.
@@ -96,15 +93,22 @@ def translate(
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
     if rebuild:
-        resource_requests = [ResourceRequest(RequestGroup(resources=build_resource_request(spec, rebuild=True).resources))]
+        resource_requests = [
+            ResourceRequest(RequestGroup(resources=build_resource_request(spec, rebuild=True).resources))
+        ]
     else:
-        resource_requests = _build_resource_requests(PrefilterContext(spec, overview, settings, networks), runtime_classes or {})
+        resource_requests = _build_resource_requests(
+            PrefilterContext(spec, overview, settings, networks), runtime_classes or {}
+        )
     primary = resource_requests[0]
     if not (resources := primary.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")
 
     # The mirror has only each node's own inventory, so Placement decides about whatever other providers might supply.
-    provider_classes = {*overview.off_root_classes, *(name for group in primary.suffixed.values() for name in group.resources)}
+    provider_classes = {
+        *overview.off_root_classes,
+        *(name for group in primary.suffixed.values() for name in group.resources),
+    }
     provider_classes |= {"PCPU"} if len(resource_requests) > 1 else set()
     uses_root_only = rebuild or (not primary.suffixed and provider_classes.isdisjoint(resources))
     required, forbidden = primary.root_required, primary.root_forbidden
@@ -144,8 +148,14 @@ def translate(
         group=_group(spec),
         overrides=overrides,
     )
-    queries = () if uses_root_only else tuple(each.query(in_tree=named_nodes[0].uuid if len(named_nodes) == 1 else None) for each in resource_requests)
-    return Translation(extended(_with_instance_hosts(request, spec, cloud)), spec, queries)
+    queries = (
+        ()
+        if uses_root_only
+        else tuple(
+            each.query(in_tree=named_nodes[0].uuid if len(named_nodes) == 1 else None) for each in resource_requests
+        )
+    )
+    return Translation(apply_extensions(_with_instance_hosts(request, spec, cloud)), spec, queries)
 
 
 def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:

@@ -9,14 +9,13 @@ from typing import Any
 
 from keystoneauth1 import exceptions
 from keystoneauth1.adapter import Adapter
-from msgspec.structs import replace
 
 from shardsched.adapters.nova import keystone
-from shardsched.adapters.nova.check.stored_specs import Stored
+from shardsched.adapters.nova.check.stored_specs import StoredSpecs
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
-from shardsched.adapters.nova.placement.client import Placement
-from shardsched.adapters.nova.request_spec.cloud import Networks
+from shardsched.adapters.nova.placement.client import PlacementClient
+from shardsched.adapters.nova.request_spec.cloud import NetworkServices
 from shardsched.adapters.nova.request_spec.translation import Translation, translate
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaSettings
@@ -31,8 +30,8 @@ class Translator:
         self,
         ledger: Ledger,
         settings: NovaSettings,
-        placement: Placement,
-        stored_specs: Stored,
+        placement: PlacementClient,
+        stored_specs: StoredSpecs,
         runtime_classes: Callable[[], RuntimeClasses],
     ) -> None:
         self.cloud = LedgerCloud(ledger)
@@ -40,7 +39,7 @@ class Translator:
         self._request_settings = settings.requests
         self._networks = None
         if self._request_settings.query_placement_for_routed_network_aggregates:
-            self._networks = Networks(
+            self._networks = NetworkServices(
                 functools.partial(_get, "Neutron", keystone.connect("neutron", "network", settings.neutron)),
                 functools.partial(placement.find, timeout=_LOOKUP_SECONDS),
             )
@@ -63,7 +62,9 @@ class Translator:
         )
         if translation.queries:
             seconds = max(1.0, deadline - time.monotonic())
-            translation = translation.offered([self._placement.candidates(query, seconds) for query in translation.queries])
+            translation = translation.with_candidates(
+                [self._placement.candidates(query, seconds) for query in translation.queries]
+            )
         request = translation.request
         if (
             spec.requested_destination.cell

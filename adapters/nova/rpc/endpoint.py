@@ -14,8 +14,7 @@ from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.adapters.nova.rpc import selections
 from shardsched.adapters.nova.rpc.errors import NoValidHost, raise_to_caller
 from shardsched.adapters.nova.scheduling import tenant_messages
-from shardsched.adapters.nova.scheduling.destination_selector import Call, DestinationSelector, NoHost
-from shardsched.model.decision import Refused
+from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, NoHost, SelectCall
 from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ class SchedulerEndpoint:
         request_id = _read_id(context, "request_id") or f"req-{uuid.uuid4()}"
         try:
             spec = read_legacy_spec(request_spec, filter_properties) if spec_obj is None else read_spec(spec_obj)
-            call = Call(
+            call = SelectCall(
                 spec,
                 _parse_uuids(instance_uuids),
                 request_id,
@@ -61,7 +60,7 @@ class SchedulerEndpoint:
                 deadline=deadline,
                 global_id=_read_id(context, "global_request_id") or request_id,
             )
-            choices = self._selector.book(call)
+            choices = self._selector.select(call)
         except Exception as error:
             raise_to_caller(NoValidHost(_describe_failure(error, request_id)))
         LOG.debug("Request %s got %r", request_id, [ranked[0].node.name for ranked in choices])
@@ -108,6 +107,6 @@ def _describe_failure(error: Exception, request_id: str) -> str:
         return f"{error.tenant_message} {error.note}".rstrip()
     if isinstance(error, Refusal | SchedulerError):
         LOG.warning("Request %s failed: %s", request_id, error)
-        return tenant_messages.of_failure(error)
+        return tenant_messages.describe_error(error)
     LOG.error("Request %s failed", request_id, exc_info=error)
     return f"The scheduler failed with {type(error).__name__}; see its log."

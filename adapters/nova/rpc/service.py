@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
-from shardsched.adapters.nova.check.stored_specs import Stored
+from shardsched.adapters.nova.check.stored_specs import StoredSpecs
 from shardsched.adapters.nova.databases.connections import open_cell0
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.jobs.host_discovery import HostDiscovery
@@ -15,7 +15,7 @@ from shardsched.adapters.nova.placement.client import PlacementClient, Placement
 from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.endpoint import SchedulerEndpoint
 from shardsched.adapters.nova.rpc.topic_check import BaseApi
-from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, Scheduling
+from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, SchedulingRouter
 from shardsched.adapters.nova.scheduling.ledger_backend import LedgerBackend
 from shardsched.adapters.nova.scheduling.placement_backend import PlacementBackend
 from shardsched.concurrency.periodic import PeriodicTasks
@@ -40,7 +40,7 @@ def require_ready(ledger: Ledger, settings: NovaSettings) -> None:
         raise Unreachable(str(error)) from None
     ledger.mirror.wait_for_pass(time.monotonic() + _MIRROR_TIMEOUT_SECONDS)
     shards, backoff = ledger.shard_names(), Backoff(0.1, deadline=time.monotonic() + _WORKERS_TIMEOUT_SECONDS)
-    while not shards <= (served := {worker.shard for worker in ledger.workers.roster().workers}):
+    while not shards <= (served := {worker.shard for worker in ledger.workers.list_live().workers}):
         if not backoff.pause():
             if served:
                 return
@@ -50,7 +50,7 @@ def require_ready(ledger: Ledger, settings: NovaSettings) -> None:
 class NovaFrontend:
     """The Nova endpoints that a router serves on its topic, and the connections and threads that they need."""
 
-    def __init__(self, transport: Any, ledger: Ledger, settings: Settings, router: Scheduling) -> None:
+    def __init__(self, transport: Any, ledger: Ledger, settings: Settings, router: SchedulingRouter) -> None:
         nova = settings.nova
         nova_protocol = nova is not None or settings.router.nova_protocol
         self.endpoints: list[object] = [BaseApi(nova_protocol=nova_protocol, nova_mode=nova is not None)]
@@ -76,7 +76,7 @@ class NovaFrontend:
     def _start_nova_mode(self, transport: Any, ledger: Ledger, nova: NovaSettings, host: str) -> PlacementBackend:
         enter = self._resources.enter_context
         placement, databases = PlacementClient(nova.placement), enter(closing(NovaDatabases(nova)))
-        translator = Translator(ledger, nova, placement, Stored(databases), self._runtime_classes)
+        translator = Translator(ledger, nova, placement, StoredSpecs(databases), self._runtime_classes)
         writer, checker = enter(closing(AllocationWriter(placement))), enter(closing(ServiceChecker(nova)))
         record, tasks = ServiceRecord(enter(closing(open_cell0(nova))), host), PeriodicTasks()
         self._resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)

@@ -1,7 +1,5 @@
 """Handles one `select_destinations` call: schedules the request, claims the chosen hosts and confirms their holds."""
 
-import random
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,9 +7,12 @@ from typing import Protocol
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.request_spec.cloud import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
-from shardsched.adapters.nova.rpc.selections import Choice, Choices, Limits
+from shardsched.adapters.nova.rpc.selections import NodeSelection, NodeSelections, NumaLimits
+from shardsched.adapters.nova.scheduling import tenant_messages
 from shardsched.concurrency.coalescer import Coalescer
+from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import RouterSettings
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db.claims.holds import Hold, Holds
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
@@ -74,7 +75,7 @@ class ClaimBackend(Protocol):
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host has."""
 
-    def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Choice]:
+    def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
         """Claim the hosts and confirm the holds.
 
         After Unreachable the outcome is unknown. After any other error, nothing is claimed.
@@ -102,7 +103,7 @@ class DestinationSelector:
         self._router, self._holds, self._backend = router, holds, backend
         self._find = Coalescer(holds.find)
 
-    def select(self, call: SelectCall) -> Choices:
+    def select(self, call: SelectCall) -> NodeSelections:
         """Return the hosts of each instance, and record the outcome for `why`. Raises NoHost or SchedulerError."""
         instances = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
         tracked = self._router.track(Request(instances, {}, call.request_id, project=call.project))
@@ -125,7 +126,7 @@ class DestinationSelector:
         finally:
             tracked.end()
 
-    def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> Choices:
+    def _select_with_retries(self, call: SelectCall, tracked: TrackedCall) -> NodeSelections:
         rejected: set[str] = set()
         rejections, refreshes, note = 0, 0, ""
         # Nova never repeats a call, so transient errors are retried here.
@@ -138,7 +139,7 @@ class DestinationSelector:
                     raise SchedulerError("the chosen hosts kept filling up or going out of service") from None
                 rejected.update(unusable.nodes)
                 if (rejections := rejections + 1) % _REJECTIONS_PER_REFRESH == 0:
-                    self._backend.catch_up(call.deadline)
+                    self._backend.wait_for_sync(call.deadline)
                 continue
             except Unreachable:
                 if not backoff.pause():
@@ -149,25 +150,27 @@ class DestinationSelector:
             # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
             if isinstance(outcome, Unsupported) or (refreshes and not rejected) or refreshes == _MAX_REFRESHES:
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), note)
-            refreshes, note = refreshes + 1, self._backend.catch_up(call.deadline)
+            refreshes, note = refreshes + 1, self._backend.wait_for_sync(call.deadline)
             rejected.clear()
 
-    def _attempt(self, call: SelectCall, rejected: set[str], tracked: TrackedCall) -> Choices | Refused | Refusal:
+    def _attempt(
+        self, call: SelectCall, rejected: set[str], tracked: TrackedCall
+    ) -> NodeSelections | Refused | Refusal:
         try:
             translation = self._backend.translate(call)
         except Refusal as refusal:
             return refusal
         if rejected:
-            translation = translation.without(rejected)
+            translation = translation.excluding(rejected)
         decision = tracked.schedule(translation.request, call.deadline)
         if isinstance(decision, Failed):
             raise (_TransientRouterFailure if decision.error in _TRANSIENT_ERRORS else _RouterFailure)(decision.message)
         if isinstance(decision, Refused):
             return decision
-        if translation.terms.claim == "none":
-            holds = self._backend.vet(call, translation, self._look_up_nodes(decision))
+        if translation.overrides.claim == "none":
+            holds = self._backend.check_hosts(call, translation, self._look_up_nodes(decision))
             allocations = translation.allocations([each.node.uuid for each in holds])
-            chosen: Sequence[Choice] = list(map(Choice, (each.node for each in holds), allocations))
+            chosen: Sequence[NodeSelection] = list(map(NodeSelection, (each.node for each in holds), allocations))
         else:
             if (found := self._find(translation.request)) is None:
                 raise NodesUnusable(())
@@ -175,12 +178,14 @@ class DestinationSelector:
         # Nova claims an alternate without asking again, and its late group check does not know these constraints.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).restrict_domains
         # Nova also cannot be told which of an alternate's providers have devices near the guest's cells.
-        gives_alternates = gives_alternates and not (translation.overrides.provider_devices and call.spec.numa_topology.cells)
+        gives_alternates = gives_alternates and not (
+            translation.overrides.provider_devices and call.spec.numa_topology.cells
+        )
         choices = [
             [choice, *(_alternates(translation, each) if gives_alternates else ())]
             for choice, each in zip(chosen, holds, strict=True)
         ]
-        guest = holds[0].guest or translation.terms.guest
+        guest = holds[0].guest or translation.overrides.guest
         return self._with_limits(choices, guest) if guest and guest.cells and guest.limited else choices
 
     def _describe_for_tenant(self, call: SelectCall, refusal: Refused | Refusal, tracked: TrackedCall) -> str:
@@ -191,9 +196,11 @@ class DestinationSelector:
             group_shards = {node.shard for node in self._holds.nodes(hosts=list(group.hosts))}
         return tenant_messages.describe_refusal(refusal, group_shards, shards_tried=len(tracked.refusals))
 
-    def _with_limits(self, choices: Choices, guest: Guest) -> Choices:
+    def _with_limits(self, choices: NodeSelections, guest: Guest) -> NodeSelections:
         reports = self._holds.reports(list({choice.node.id for ranked in choices for choice in ranked}))
-        limits = {key: Limits(it.cpu_ratio, it.ram_ratio, guest.networks) for key, it in reports.items() if it.cells}
+        limits = {
+            key: NumaLimits(it.cpu_ratio, it.ram_ratio, guest.networks) for key, it in reports.items() if it.cells
+        }
         return [[choice._replace(limits=limits.get(choice.node.id)) for choice in ranked] for ranked in choices]
 
     def _look_up_nodes(self, decision: Placed) -> tuple[Hold, ...]:
@@ -210,9 +217,9 @@ class DestinationSelector:
 
     def _claim(
         self, call: SelectCall, translation: Translation, holds: Sequence[Hold]
-    ) -> tuple[Sequence[Hold], Sequence[Choice]]:
+    ) -> tuple[Sequence[Hold], Sequence[NodeSelection]]:
         try:
-            holds = self._backend.vet(call, translation, holds)
+            holds = self._backend.check_hosts(call, translation, holds)
             return holds, self._backend.claim(call, translation, holds)
         except Unreachable:
             # The hold is kept so that a retry gets the same hosts. Without a retry, the sync resolves it from
@@ -223,9 +230,7 @@ class DestinationSelector:
             raise
 
 
-def _alternates(translation: Translation, holds: Hold) -> list[Choice]:
+def _alternates(translation: Translation, holds: Hold) -> list[NodeSelection]:
     offers = translation.overrides.provider_slots
     nodes = [node for node in holds.alternates if offers is None or node.uuid in offers]
-    return [Choice(node, translation.allocations([node.uuid])[0]) for node in nodes]
-
-
+    return [NodeSelection(node, translation.allocations([node.uuid])[0]) for node in nodes]

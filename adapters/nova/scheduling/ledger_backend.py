@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.request_spec.cloud import Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation, translate
-from shardsched.adapters.nova.rpc.selections import Choice
-from shardsched.adapters.nova.scheduling.destination_selector import Call, Lost
+from shardsched.adapters.nova.rpc.selections import NodeSelection
+from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.db.claims.holds import Hold
@@ -23,7 +23,7 @@ class LedgerBackend:
     def aggregates_changed(self) -> None:
         """Do nothing, because the ledger's aggregates do not come from Nova."""
 
-    def translate(self, call: Call) -> Translation:
+    def translate(self, call: SelectCall) -> Translation:
         # Outside Nova mode the fleet has no cells, so the requested cell is ignored.
         spec = replace(call.spec, requested_destination=replace(call.spec.requested_destination, cell=None))
         translation = translate(
@@ -34,7 +34,7 @@ class LedgerBackend:
             settings=NovaRequestSettings(),
             runtime_classes=self._runtime_classes(),
         )
-        if translation.terms.guest or "PCPU" in translation.request.resources:
+        if translation.overrides.guest or "PCPU" in translation.request.resources:
             raise Unsupported("NUMATopologyFilter and PciPassthroughFilter need computes' reports, and so Nova mode")
         if translation.queries:
             raise Unsupported("the request has groups of resources, which need Placement and so Nova mode")
@@ -43,11 +43,11 @@ class LedgerBackend:
     def wait_for_sync(self, deadline: float) -> str:
         return ""
 
-    def check_hosts(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
+    def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         return holds
 
-    def claim(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Choice]:
+    def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
         if self._ledger.holds.confirm([translation.request]) != [True]:
-            raise Lost(())
+            raise NodesUnusable(())
         allocations = translation.allocations([hold.node.uuid for hold in holds])
-        return [Choice(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]
+        return [NodeSelection(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]

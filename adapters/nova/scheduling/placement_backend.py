@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
 from shardsched.adapters.nova.placement.candidates import AllocationRequest
-from shardsched.adapters.nova.placement.client import Claim, NoCapacity, Shares
+from shardsched.adapters.nova.placement.client import AllocationWrite, AmountsByProvider, NoCapacity
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.request_spec.translator import Translator
-from shardsched.adapters.nova.rpc.selections import Choice
-from shardsched.adapters.nova.scheduling.destination_selector import Call, Lost
+from shardsched.adapters.nova.rpc.selections import NodeSelection
+from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
 from shardsched.concurrency.coalescer import Coalescer
 from shardsched.db.claims.holds import Amounts, Hold
 from shardsched.db.ledger import Ledger
@@ -20,6 +20,7 @@ from shardsched.db.mirror.state import StaleMirror
 from shardsched.model.errors import SchedulerError
 from shardsched.model.history import ids_of
 from shardsched.model.inventory import ZONE_KEY
+from shardsched.model.overrides import Waiver
 from shardsched.model.request import Request
 
 LOG = logging.getLogger(__name__)
@@ -30,7 +31,12 @@ _AGGREGATES_SECONDS = 10.0
 
 class PlacementBackend:
     def __init__(
-        self, ledger: Ledger, translator: Translator, writer: AllocationWriter, services: ServiceChecker, default_zone: str
+        self,
+        ledger: Ledger,
+        translator: Translator,
+        writer: AllocationWriter,
+        services: ServiceChecker,
+        default_zone: str,
     ) -> None:
         self._ledger, self._translator, self._writer, self._services = ledger, translator, writer, services
         self._default_zone = default_zone
@@ -41,7 +47,7 @@ class PlacementBackend:
         self._aggregate_changes += 1
         self._request_sync()
 
-    def translate(self, call: Call) -> Translation:
+    def translate(self, call: SelectCall) -> Translation:
         if call.instances:
             self._writer.await_turn(call.deadline)
         # An unknown zone or isolation restricts nothing, so a lagging mirror would cause a wrong placement rather than
@@ -58,7 +64,7 @@ class PlacementBackend:
         count = "one cell" if dead == 1 else f"{dead} cells"
         return f"The hosts of {count} whose database does not answer were left out." if dead else ""
 
-    def check_hosts(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
+    def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         if translation.is_rebuild:
             return holds
         nodes = [node for each in holds for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
@@ -71,20 +77,22 @@ class PlacementBackend:
             self._request_sync()
         on_unusable_host = [each for each in holds if each.node.host in unusable and not each.confirmed]
         # An earlier copy of the request may have claimed this host. Choosing another would then claim twice.
-        if on_unusable_host and not (translation.terms.claim == "hold" and self._is_in_placement(call, on_unusable_host[0])):
-            raise Lost([each.node.uuid for each in on_unusable_host])
+        if on_unusable_host and not (
+            translation.overrides.claim == "hold" and self._is_in_placement(call, on_unusable_host[0])
+        ):
+            raise NodesUnusable([each.node.uuid for each in on_unusable_host])
         return [
             each._replace(alternates=tuple(node for node in each.alternates if node.host not in unusable))
             for each in holds
         ]
 
-    def claim(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> Sequence[Choice]:
+    def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
         if not call.project or not call.user:
             raise SchedulerError("the request names no project or no user to own the allocation")
         is_repeat = all(each.confirmed for each in holds)
         allocations = self._allocations(call, translation, holds)
         claims = [
-            Claim(each.instance, _amounts_by_provider(allocation), call.project, call.user)
+            AllocationWrite(each.instance, _amounts_by_provider(allocation), call.project, call.user)
             for each, allocation in zip(holds, allocations, strict=True)
         ]
         # Only an evacuation already has allocations, and it always excludes its current host.
@@ -94,30 +102,39 @@ class PlacementBackend:
         except NoCapacity as refusal:
             self._request_sync()
             pairs = zip(holds, claims, strict=True)
-            named = [each.node.uuid for each, claim in pairs if refusal.provider in claim.shares]
-            raise Lost(named or [each.node.uuid for each in holds]) from None
+            named = [each.node.uuid for each, claim in pairs if refusal.provider in claim.amounts_by_provider]
+            raise NodesUnusable(named or [each.node.uuid for each in holds]) from None
         if not is_repeat:
             pairs = zip(holds, claims, strict=True)
-            taken = {each.instance: claim.shares[each.node.uuid] for each, claim in pairs if translation.candidates}
+            taken = {
+                each.instance: claim.amounts_by_provider[each.node.uuid]
+                for each, claim in pairs
+                if translation.candidates
+            }
             self._confirm((translation.request, taken))
-        return [Choice(each.node, allocation) for each, allocation in zip(holds, allocations, strict=True)]
+        return [NodeSelection(each.node, allocation) for each, allocation in zip(holds, allocations, strict=True)]
 
-    def _allocations(self, call: Call, translation: Translation, holds: Sequence[Hold]) -> list[AllocationRequest]:
+    def _allocations(
+        self, call: SelectCall, translation: Translation, holds: Sequence[Hold]
+    ) -> list[AllocationRequest]:
         if translation.candidates and self._is_in_placement(call, holds[0]):
             # The first copy's claim may have used up the devices, so the candidates cannot be used to rebuild it.
             if call.spec.requested_resources:
                 raise SchedulerError(
                     "this repeats a request that is placed, and its ports' providers are not on record"
                 )
-            return [_as_request(self._writer.holdings(each.instance, call.deadline).shares) for each in holds]
+            return [
+                _as_request(self._writer.get_allocations(each.instance, call.deadline).amounts_by_provider)
+                for each in holds
+            ]
         offers, nodes = translation.overrides.provider_slots, [each.node.uuid for each in holds]
         if offers is not None and (gone := set(nodes) - offers.keys()):
-            raise Lost(list(gone))
+            raise NodesUnusable(list(gone))
         guests = [each.guest for each in holds]
         return [allocation for allocation in translation.allocations(nodes, guests) if allocation]
 
-    def _is_in_placement(self, call: Call, holds: Hold) -> bool:
-        return holds.node.uuid in self._writer.holdings(holds.instance, call.deadline).shares
+    def _is_in_placement(self, call: SelectCall, holds: Hold) -> bool:
+        return holds.node.uuid in self._writer.get_allocations(holds.instance, call.deadline).amounts_by_provider
 
     def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
         """Confirm the holds. A failure is only logged, because Placement has the claims and the sync will find them."""
@@ -140,10 +157,10 @@ class PlacementBackend:
             self._ledger.mirror.request_pass()
 
 
-def _amounts_by_provider(allocation: AllocationRequest) -> Shares:
+def _amounts_by_provider(allocation: AllocationRequest) -> AmountsByProvider:
     return {provider: share["resources"] for provider, share in allocation["allocations"].items()}
 
 
-def _as_request(shares: Shares) -> AllocationRequest:
+def _as_request(shares: AmountsByProvider) -> AllocationRequest:
     allocations = {provider: {"resources": amounts} for provider, amounts in shares.items()}
     return {"allocations": allocations, "mappings": {"": sorted(shares)}}

@@ -1,6 +1,7 @@
 """Builds the message that Nova shows to a tenant as a server's fault. It names no host and no other tenant."""
 
 import re
+from collections.abc import Collection
 
 from shardsched.model.decision import Refused
 

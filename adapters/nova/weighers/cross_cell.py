@@ -1,5 +1,5 @@
+from shardsched.adapters.nova.request_spec.translation import PREFERRED_CELL
 from shardsched.engine import HostTable, Vector, Weigher
-
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 

@@ -42,9 +42,9 @@ def check(args: Namespace) -> int:
     shards = configured_shards(settings)
     aggregates = database_state.survey.aggregates if database_state.survey else ()
     if settings.nova:
-        from shardsched.adapters.nova.check.setup import problems_of
+        from shardsched.adapters.nova.check.setup import check_connections
 
-        problems += problems_of(settings.nova)
+        problems += check_connections(settings.nova)
     if database_state.survey:
         status_warnings = warnings.find(database_state.survey, settings)
         shards_in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
@@ -101,7 +101,7 @@ def _read_database(settings: Settings) -> _DatabaseState:
         ledger = Ledger(database, mirrored=settings.nova is not None)
         if ledger.mirrored and ledger.mirror.status().age is None:
             return _DatabaseState(database.where, "the mirror is empty until `nova check` or `serve` has run", None)
-        return _DatabaseState(database.where, "", warnings.Survey.of(ledger, settings))
+        return _DatabaseState(database.where, "", warnings.DeploymentStatus.of(ledger, settings))
     except SchedulerError as error:
         return _DatabaseState(database.where, f"conf: metadata is not shown: {error}", None)
     finally:

@@ -6,8 +6,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.check.replay import Finding
-from shardsched.adapters.nova.check.stored_specs import Stored
+from shardsched.adapters.nova.check.replay import ReplayFinding
+from shardsched.adapters.nova.check.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.request_spec.cloud import Refusal
 from shardsched.cli.configuration import load_configuration
@@ -33,7 +33,7 @@ def sync(args: Namespace) -> int:
 
 def check(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    findings: list[Finding] = []
+    findings: list[ReplayFinding] = []
     with nova_wiring.open_replay(settings, nova_wiring.require_nova_mode(settings, "`nova check`")) as replay:
         replay.translator.check_placement()
         servers, cell_errors = replay.stored.servers()
@@ -70,10 +70,10 @@ def explain(args: Namespace) -> int:
     return exit_status_for_explanation(explanation)
 
 
-def _load_request_spec(args: Namespace, stored: Stored) -> RequestSpec:
+def _load_request_spec(args: Namespace, stored: StoredSpecs) -> RequestSpec:
     if args.instance is None:
-        return replace(stored.boot_of(args.flavor), project_id=args.project, availability_zone=args.zone)
-    servers, cell_errors = stored.servers(named=args.instance)
+        return replace(stored.boot_spec(args.flavor), project_id=args.project, availability_zone=args.zone)
+    servers, cell_errors = stored.servers(name_or_uuid=args.instance)
     if len(servers) > 1:
         uuids = ", ".join(server.uuid for server in servers[:5])
         raise InvalidInput(f"{len(servers)} servers are named {quoted(args.instance)}; give a uuid, such as {uuids}")
@@ -87,7 +87,7 @@ def _load_request_spec(args: Namespace, stored: Stored) -> RequestSpec:
     return spec
 
 
-def _draw_findings(findings: list[Finding], server_count: int) -> None:
+def _draw_findings(findings: list[ReplayFinding], server_count: int) -> None:
     screen = Screen()
     rows: list[list[TableCell]] = [
         [

@@ -58,7 +58,7 @@ def _summarize_daemon_sets(ledger: Ledger) -> list[dict[str, Any]]:
                 node.host
                 for node in nodes
                 if daemon_sets.instance_name(daemon_set.name, node.host) not in placed_instances
-                and daemon_sets.wants(daemon_set, node)
+                and daemon_sets.should_run_on(daemon_set, node)
             ),
         }
         for daemon_set in stored_sets

@@ -37,8 +37,10 @@ def rebalance(args: Namespace) -> int:
     ):
         mover = Mover(sandbox, present.asked())
         for host in args.drain:
-            if host not in mover.layout.on:
-                raise InvalidInput(f"--drain: no host is named {quoted(host)}{suggestion(host, mover.layout.on)}")
+            if host not in mover.layout.instances_on:
+                raise InvalidInput(
+                    f"--drain: no host is named {quoted(host)}{suggestion(host, mover.layout.instances_on)}"
+                )
         aims = planner.Aims(args.limit, frozenset(args.drain), not args.no_pack)
         proposal = planner.rebalance(mover, aims, progress.advance)
     if args.format == "json":

@@ -12,7 +12,7 @@ from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
 from shardsched.cli.views.output import Heading, Screen, abbreviate, plural, print_bytes, print_json
 from shardsched.cli.wiring import open_ledger
-from shardsched.engine.table.startup_time import parameter
+from shardsched.engine.table.startup_time import startup_parameter
 from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
 from shardsched.model.inventory import Inventory
 from shardsched.planning.simulation import startup_fit
@@ -35,7 +35,9 @@ def fit(args: Namespace) -> int:
         [it for path in paths for it in read_measured_starts(path, inventory)] for paths in (args.files, args.check)
     )
     options = {name: setting.value for name, setting in settings.rules.base.items()}
-    base, unpacking, mbps = (parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH))
+    base, unpacking, mbps = (
+        startup_parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)
+    )
     fitted = startup_fit.fit(starts, Fitted("", (), 0, 0, base, unpacking, mbps))
     if unseen := {start.host_class for start in others} - {each.host_class for each in fitted}:
         messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unseen))}")

@@ -50,7 +50,7 @@ def submit(args: Namespace) -> int:
 def pending(args: Namespace) -> int:
     tickets: list[Ticket] = []
     with Progress("Reading the queue"), open_ledger(load_configuration(args).settings) as ledger:
-        ledger.require_own("pending")
+        ledger.require_not_mirrored("pending")
         marker: str | None = "0"
         while marker:
             page = ledger.queue.pending(int(marker))
@@ -65,7 +65,7 @@ def pending(args: Namespace) -> int:
 def outcome(args: Namespace) -> int:
     ids = parse_names(args.ids, "ID", len(args.ids))
     with Progress("Reading the queue"), open_ledger(load_configuration(args).settings) as ledger:
-        ledger.require_own("outcome")
+        ledger.require_not_mirrored("outcome")
         tickets = ledger.queue.outcomes(ids)
     _print_tickets(args, tickets)
     return Exit.REFUSED if any(ticket.status in _FAILED_STATUSES for ticket in tickets) else Exit.DONE

@@ -141,7 +141,7 @@ def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
         case "traits" | "taints" | "conditions" | "images":
             host[column.kind] = csv_cells.read_traits(cell)
         case "enabled":
-            host["enabled"] = coerce(UnquotedText(cell), bool, bare=True)
+            host["enabled"] = coerce(UnquotedText(cell), bool, unquoted=True)
         case "shard":
             host["shard"] = csv_cells.unguard(cell)
             check_shard_name(host["shard"])

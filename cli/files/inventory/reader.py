@@ -72,7 +72,7 @@ def _from_document(source: InputFile) -> InventoryFile:
 
 def _parse(raw: object, bare: bool, locate: Callable[[InvalidInput], InvalidInput]) -> Inventory:
     try:
-        return parse_inventory(raw, bare=bare)
+        return parse_inventory(raw, unquoted=bare)
     except InvalidInput as fault:
         raise locate(fault) from None
 

@@ -21,7 +21,7 @@ class PendingGuests(NamedTuple):
 
     @classmethod
     def of(cls, usage: NodeUsage) -> "PendingGuests":
-        return cls(usage.report, usage.taken.guests)
+        return cls(usage.numa_report, usage.numa.guests)
 
 
 def lack(prospect: PendingGuests, guest: Guest) -> str | None:

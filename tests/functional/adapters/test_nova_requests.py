@@ -7,7 +7,7 @@ import pytest
 
 from shardsched.adapters.nova.mirror import node_attributes
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
-from shardsched.adapters.nova.request_spec.cloud import NamedNode, Overview, Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NamedNode, Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import translate
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf import loading, rules
@@ -55,7 +55,7 @@ class Cloud:
         self.engine = Engine("default", self.hosts, rules.resolve(settings.rules, "default", ()).rules)
 
     def overview(self):
-        return Overview(off_root_classes=frozenset({"VGPU"}))
+        return CloudOverview(off_root_classes=frozenset({"VGPU"}))
 
     def nodes_named(self, host, node):
         return [NamedNode(each.host, each.name, each.uuid) for each in self.hosts.nodes if each.host == host]
@@ -65,7 +65,7 @@ class Cloud:
 
     def translate(self, asked, count=1, request_id="req", **switches):
         uuids = [f"vm{number}" for number in range(count)]
-        return translate(asked, uuids, request_id=request_id, cloud=self, switches=NovaRequestSettings(**switches))
+        return translate(asked, uuids, request_id=request_id, cloud=self, settings=NovaRequestSettings(**switches))
 
     def place(self, translation):
         outcome = self.engine.decide(translation.request)

@@ -11,7 +11,7 @@ from shardsched.api import Client, ErrorCode, InvalidInput, SchedulerError, Tick
 
 def client_that_is_told(error):
     answer = {"status": "error", "error": error, "message": "why", "added_later": 1}
-    return Client._over(SimpleNamespace(call=lambda *_: answer))
+    return Client._from_channel(SimpleNamespace(call=lambda *_: answer))
 
 
 def test_an_error_code_of_a_later_version_is_passed_on():

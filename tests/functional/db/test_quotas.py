@@ -76,8 +76,8 @@ def test_requests_can_be_judged_as_a_whole(cloud):
     members = [parse_request(shop(name, vcpu=4)) for name in "xyz"]
     limits = cloud.loaded.settings.router.quotas
     with closing(build_database(cloud.loaded.settings)) as database:
-        assert database.write(lambda connection: quotas.objection(connection, limits, members[:2])) is None
-        assert "needs 12 more" in database.write(lambda connection: quotas.objection(connection, limits, members))
+        assert database.write(lambda connection: quotas.find_excess(connection, limits, members[:2])) is None
+        assert "needs 12 more" in database.write(lambda connection: quotas.find_excess(connection, limits, members))
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,6 @@ def test_an_adapters_hold_passes_the_permits_first(using):
     settings = cloud.loaded.settings
     workers = cloud.enter_context(contextlib.closing(LocalWorkers(cloud.ledger, settings)))
     router = cloud.enter_context(contextlib.closing(Router(settings.router, cloud.ledger, workers)))
-    asked = [Request((name,), {"VCPU": 1}, name, profile="slow", terms=Terms()) for name in ("barred", "welcome")]
+    asked = [Request((name,), {"VCPU": 1}, name, profile="slow", overrides=Terms()) for name in ("barred", "welcome")]
     assert [type(each) for each in router.schedule(asked)] == [Refused, Placed]
     assert (cloud.ledger.holds.confirm(asked), list(cloud.placed()), cloud.used()) == ([False, True], ["welcome"], 1)

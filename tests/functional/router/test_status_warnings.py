@@ -21,7 +21,7 @@ def cloud(deploy):
 
 def found(cloud, **options):
     settings = cloud.loaded.settings
-    listed = warnings.find(warnings.Survey.of(cloud.ledger, settings), settings, **options)
+    listed = warnings.find(warnings.DeploymentStatus.of(cloud.ledger, settings), settings, **options)
     return [(mistake.kind, mistake.subject) for mistake in listed]
 
 

@@ -8,7 +8,7 @@ import requests
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import Sync
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
-from shardsched.adapters.nova.request_spec.cloud import Networks, Refusal
+from shardsched.adapters.nova.request_spec.cloud import NetworkServices, Refusal
 from shardsched.adapters.nova.request_spec.translation import translate
 from shardsched.conf import loading, rules
 from shardsched.db import migrate
@@ -38,7 +38,7 @@ class Ours:
         migrate.sync(self._url)
         self._database = Database(self._url)
         self._ledger = Ledger(self._database, mirrored=True)
-        self._networks = Networks(lambda path: _get(neutron_url + path), fleet.placement.get)
+        self._networks = NetworkServices(lambda path: _get(neutron_url + path), fleet.placement.get)
         sync = Sync(self._ledger, self._load({"filter_scheduler": {"image_props_weight_multiplier": 1}}))
         try:
             assert not sync.run_pass().dead_cells
@@ -74,7 +74,7 @@ class Ours:
                     raise
                 # The product refuses a request whose query Placement turns down.
                 return Outcome([], None, str(error))
-            translation = translation.offered(bodies)
+            translation = translation.with_candidates(bodies)
         self._hosts.set_groups(self._ledger.members([translation.request]))
         trial = engine.explain(translation.request)
         # Turning each choice down in turn draws out every node that passes.
@@ -82,7 +82,7 @@ class Ours:
         while isinstance(plan := engine.decide(translation.request), Plan):
             engine.withdraw(plan)
             nodes.append(plan.selections[0].node)
-            translation = translation.without([nodes[-1].uuid])
+            translation = translation.excluding([nodes[-1].uuid])
         return Outcome([node.name for node in nodes], trial.best[0].score if trial.fits else None, trial.message)
 
     def _load(self, written):

@@ -63,7 +63,7 @@ class Mirrored(contextlib.ExitStack):
 
     def request(self, *instances, vcpu=1, host=None, group=None, **terms):
         terms = Terms(dead_cells=tuple(self.ledger.mirror.status().dead_cells), **terms)
-        return Request(instances, {"VCPU": vcpu}, f"req-{new_uuid()}", host=host, group=group, terms=terms)
+        return Request(instances, {"VCPU": vcpu}, f"req-{new_uuid()}", host=host, group=group, overrides=terms)
 
     def schedule(self, request):
         return self.router.schedule([request], time.monotonic() + 30)[0]

@@ -205,9 +205,9 @@ def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
         if plans and dice.random() < 0.2:
             engine.withdraw(plans.pop(dice.randrange(len(plans))))
         if dice.random() < 0.1:
-            hosts.hold(dice.choice(nodes), {"VCPU": 1})
+            hosts.nominate(dice.choice(nodes), {"VCPU": 1})
         if dice.random() < 0.1:
-            hosts.shift(dice.choice(nodes).id, {"MEMORY_MB": 2}, None, 1)
+            hosts.adjust_usage(dice.choice(nodes).id, {"MEMORY_MB": 2}, None, 1)
         request = replace(dice.choice(shapes), instances=(f"i{number}",))
         assert engine.explain(request) == Engine("s", hosts, rules).explain(request)
         if isinstance(outcome := engine.decide(request), Plan):
@@ -224,7 +224,7 @@ def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_tab
     hosts, plans = HostTable(), []
     hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
     engine = Engine("s", hosts, rules)
-    engine.notes_grounds = True
+    engine.records_scores = True
     for number in range(90):
         while plans and dice.random() < 0.25:
             engine.withdraw(plans.pop(dice.randrange(len(plans))))
@@ -237,7 +237,7 @@ def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_tab
         copied, used = HostTable(), enumerate(map(hosts.usage, range(len(nodes))))
         copied.apply(ShardDelta(tuple(nodes), {row: replace(it, used=it.used.copy()) for row, it in used}))
         new = Engine("s", copied, rules)
-        new.notes_grounds = True
+        new.records_scores = True
         outcome = engine.decide(request)
         assert outcome == new.decide(request)
         if isinstance(outcome, Plan):
@@ -317,10 +317,10 @@ class ConstrainedStory(Story):
     def check_recheck(self, request):
         """The claim's test of a single node agrees with the reference on every node, and not only on the best."""
         reference, hosts = self.reference, self.hosts
-        plan = Plan(request, (), compared=compared_by(hosts, request))
+        plan = Plan(request, (), spread_domains=compared_by(hosts, request))
         for node in reference.nodes:
             expected = plainly.suits_labels(reference, node, request) and plainly.suits_others(reference, node, request)
-            assert constraints.allow(plan, node, hosts.group(request), hosts.domains.census) == expected
+            assert constraints.allow(plan, node, hosts.group(request), hosts.domains.topology_counts) == expected
 
     def check_audit(self):
         residents = [

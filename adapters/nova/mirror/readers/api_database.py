@@ -8,7 +8,7 @@ from shardsched.adapters.nova.mirror.readers.change_tracker import TableCache
 from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 from shardsched.db.mirror.claims import GroupMembership
 from shardsched.model.inventory import Aggregate
-from shardsched.model.request import Group, Policy, foreign_group_key
+from shardsched.model.request import Group, Policy, external_group_key
 
 
 class ApiCache:
@@ -44,7 +44,7 @@ class ApiCache:
         group, row = self._groups.rows.get(group_id), self._policy_by_group.get(group_id)
         if group is None or row is None or row.policy not in get_args(Policy):
             return None
-        return GroupMembership(foreign_group_key(group.uuid), Group(group.uuid, row.policy, _max_per_host(row.rules)))
+        return GroupMembership(external_group_key(group.uuid), Group(group.uuid, row.policy, _max_per_host(row.rules)))
 
     def aggregates(self) -> dict[str, Aggregate]:
         """Return the aggregates by uuid. One with a missing or duplicate name is named after its uuid."""

@@ -14,7 +14,7 @@ from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.numa.partitions import splits
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
-from shardsched.model.numa.host_state import admits
+from shardsched.model.numa.host_state import selection_fits
 from shardsched.model.numa.shared_cpus import covers
 from shardsched.model.plugins import Rules
 
@@ -104,7 +104,7 @@ def test_the_fit_agrees_with_brute_force(seed):
             if isinstance(outcome, Plan):
                 (pick,) = outcome.selections
                 assert pick.assignment is None or reference.accepts(asked, pick.assignment), case
-                assert admits(pick, before, outcome.request.resources), case
+                assert selection_fits(pick, before, outcome.request.resources), case
                 plans[name], reference.held[name] = outcome, (asked, pick.assignment)
         for plan in plans.values():
             engine.withdraw(plan)

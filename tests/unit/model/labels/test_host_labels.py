@@ -24,4 +24,4 @@ def test_each_snapshot_counts_under_its_own_labels():
         snapshots.append((snapshot.updated(update), labels_by_host | update))
     for snapshot, labels_by_host in snapshots:
         counts = TopologyCounts(snapshot).members("group", dict.fromkeys(labels_by_host, 1), "rack")
-        assert counts.counts == Counter(labels["rack"] for labels in labels_by_host.values() if labels)
+        assert counts.by_domain == Counter(labels["rack"] for labels in labels_by_host.values() if labels)
