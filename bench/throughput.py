@@ -16,7 +16,9 @@ import rig
 
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
 
 FLAVORS = [(1, 2048, 20), (2, 4096, 40), (4, 8192, 80), (8, 16384, 160)]
@@ -114,7 +116,7 @@ def engine_microseconds(cloud):
     """One decision with its alternates, under the default rules, on the fleet as the rounds left it."""
     hosts = HostTable()
     hosts.apply(cloud.ledger.view("default").refresh())
-    engine = Engine("default", hosts, resolve(cloud.loaded.settings.rules, "default", ()).rules)
+    engine = Engine("default", hosts, Framework(resolve(cloud.loaded.settings.rules, "default", ()).rules, CONSTRAINTS))
     return 1000 * rig.median_ms(engine.decide, [parse_request(request) for request in requests(3000)])
 
 

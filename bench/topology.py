@@ -14,9 +14,11 @@ import numpy as np
 
 from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.cli.files.traces import read_trace
-from shardsched.conf.plugin_catalog import catalog, weigher_names
+from shardsched.conf.plugin_catalog import catalog, resolve_weighers
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine import Weigher
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
 from shardsched.model.plugins import Rules
@@ -67,7 +69,9 @@ class Churn:
 
     def __init__(self, hosts, sizes, per_host, *, pinned):
         self.table, self.dice = table_of(two_node_hosts(hosts, with_topology=pinned)), random.Random(0)
-        self.engine = Engine("bench", self.table, Rules((), weigher_names(["all_weighers"]), OPTIONS))
+        self.engine = Engine(
+            "bench", self.table, Framework(Rules((), resolve_weighers(["all_weighers"]), OPTIONS), CONSTRAINTS)
+        )
         self.shapes, self.plans = list(shapes(sizes, pinned=pinned)), []
         for _ in range(hosts * per_host):
             self.decide()
@@ -109,7 +113,7 @@ class BestFit(Weigher):
 
     def weigh(self, hosts, request):
         def gpu_free(node, usage):
-            return 1000 * node.topology.numa[0].devices[0].count - sum(milli for _, milli in usage.taken.devices)
+            return 1000 * node.topology.numa[0].devices[0].count - sum(milli for _, milli in usage.numa.devices)
 
         return -(hosts.free("CPU_MILLI") / 128_000 + hosts.by_state(BestFit, gpu_free) / 8000)
 
@@ -127,7 +131,7 @@ def allocated(hosts, pods, policy, seed):
         arrivals.append(copy)
         demand += gpu_milli(copy)
     rules = Rules((), ("FragmentationWeigher",) * (policy == "fragmentation"), OPTIONS, alternates=0, random_seed=seed)
-    engine = Engine("bench", table_of(hosts), rules)
+    engine = Engine("bench", table_of(hosts), Framework(rules, CONSTRAINTS))
     if policy == "best fit":
         engine.framework.weighers.append(BestFit(rules))
     placed = (pod for number, pod in enumerate(arrivals) if isinstance(engine.decide(named(pod, number)), Plan))

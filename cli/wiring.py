@@ -35,8 +35,7 @@ def open_ledger(settings: Settings) -> Iterator[Ledger]:
         ledger = Ledger(database, mirrored=settings.nova is not None)
         if settings.transport_url is None:
             # Without a broker there are no workers running, so each command expires claims and tickets itself.
-            ledger.lapse(noted=settings.router.history_size > 0)
-            ledger.queue.expire()
+            ledger.expire(record_history=settings.router.history_size > 0)
         yield ledger
 
 
@@ -101,10 +100,10 @@ def _open_local_client(settings: Settings) -> Iterator[Client]:
 @contextmanager
 def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]:
     from shardsched.router.router import Router
-    from shardsched.shards.framework_cache import require_usable
+    from shardsched.shards.framework_cache import FrameworkCache
     from shardsched.shards.local import LocalWorkers
 
-    require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
+    FrameworkCache().require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
     with (
         closing(LocalWorkers(ledger, settings)) as workers,
         closing(Router(settings.router, ledger, workers)) as router,

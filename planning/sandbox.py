@@ -27,6 +27,7 @@ from shardsched.model.queue.proposals import shapes_of
 from shardsched.model.request import Request
 from shardsched.router.router import Router
 from shardsched.router.routing.routes import RouteTable
+from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.local import LocalWorkers
 from shardsched.shards.state import ShardState
 
@@ -177,7 +178,9 @@ class Sandbox:
     def shards(self) -> dict[str, ShardState]:
         """Each shard as a worker would now see it, to read from."""
         for shard in self.ledger.shard_names().difference(self._states):
-            self._states[shard] = ShardState(shard, self.ledger.view(shard), self.settings.rules, None)
+            self._states[shard] = ShardState(
+                shard, self.ledger.view(shard), self.settings.rules, FrameworkCache(), None
+            )
         for state in self._states.values():
             state.refresh()
         return dict(sorted(self._states.items()))

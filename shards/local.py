@@ -53,7 +53,7 @@ class LocalWorkers:
     def bind(self, worker: LiveWorker, tokens: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
         return self._running[worker.shard][0].proposer.bind(tokens)
 
-    def conclude(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
+    def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         self._running[worker.shard][0].proposer.finish(placed)
 
     def close(self) -> None:

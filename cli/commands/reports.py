@@ -44,16 +44,16 @@ def status(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _draw_status(survey: warnings.Survey, *, has_broker: bool) -> None:
+def _draw_status(survey: warnings.DeploymentStatus, *, has_broker: bool) -> None:
     screen = Screen()
     draw_shards(screen, survey.shards, needs_workers=has_broker)
     for counts in survey.unconfirmed:
         screen.line(
             f"Not yet confirmed in {counts.shard}: {plural(counts.leases, 'lease')}, {plural(counts.moves, 'move')}."
         )
-    if survey.budget.limits:
+    if survey.quota_usage.limits:
         screen.line()
-        draw_quotas(screen, survey.budget)
+        draw_quotas(screen, survey.quota_usage)
     if survey.queue.first:
         screen.line()
         queued = survey.queue.waiting + survey.queue.gathering

@@ -24,7 +24,7 @@ from shardsched.model.errors import InvalidInput, Unreachable
 from shardsched.model.inventory import Aggregate
 from shardsched.router.status.http_server import check_address
 from shardsched.rpc.library_patches import apply_patches
-from shardsched.shards.framework_cache import require_usable
+from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.service import WorkerService
 
 LOG = logging.getLogger(__name__)
@@ -164,7 +164,7 @@ class _ServiceGroup:
         aggregates: tuple[Aggregate, ...] = ()
         with suppress(Unreachable):
             aggregates = self._ledger.shard_aggregates()
-        require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
+        FrameworkCache().require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
 
     def _wait_for_workers(self, shards: Iterable[str]) -> None:
         backoff, shards_without_workers = Backoff(0.1, deadline=time.monotonic() + _WORKER_START_TIMEOUT), set(shards)

@@ -66,7 +66,8 @@ def _format_status(ticket: Ticket) -> Styled:
 
 def _format_detail(ticket: Ticket) -> str:
     if ticket.status is TicketStatus.PLACED:
-        return f"on {abbreviate(list(dict.fromkeys(placement.host for placement in ticket.placements)))}, in shard {ticket.shard}"
+        hosts = list(dict.fromkeys(placement.host for placement in ticket.placements))
+        return f"on {abbreviate(hosts)}, in shard {ticket.shard}"
     if ticket.status is TicketStatus.UNKNOWN:
         return "no request or instance of that name was submitted, or its outcome has expired"
     if not ticket.held:

@@ -30,7 +30,8 @@ def _copy_oslo_db_opt(name: str, opt_type: types.ConfigType[Any], help_text: str
 DATABASE_OPTS: Final = index_opts(
     _connection_opt(
         "SQLAlchemy URL of shardsched's database, such as mysql+pymysql://USER:PASSWORD@HOST/shardsched or "
-        "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. If unset, an SQLite file in the user's data folder is used."
+        "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. "
+        "The default is an SQLite file in the user's data folder."
     ),
     _copy_oslo_db_opt("connection_parameters", types.String(), "Query parameters to add to the URL, as in a=1&b=2."),
     _copy_oslo_db_opt(

@@ -33,7 +33,7 @@ class ReferenceExpander:
                 # In a password, the text after the $ is part of the secret.
                 subject = "a $ in the value" if is_secret or mask_password(text) != text else f"${name[:80]}"
                 raise ValueError(
-                    f"{subject} is read as the name of an option, but there is no such option; write $$ for a dollar sign"
+                    f"{subject} is read as the name of an option, but there is none; write $$ for a dollar sign"
                 )
             target_section, opt = target
             if opt.secret and not is_secret:

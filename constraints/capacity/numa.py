@@ -114,7 +114,8 @@ class SharedCpusFit(_TopologyFilter):
         if state is None or state.violations:
             return f"{host} {shortage(state, NumaDemand())}"
         requested, shared = request.resources.get(VCPU, 0), state.shared.bit_count()
-        return f"none has {requested} VCPU free in its shared set; the most is {state.unpooled_free}, on {host}'s {shared} CPUs"
+        most = f"the most is {state.unpooled_free}, on {host}'s {shared} CPUs"
+        return f"none has {requested} VCPU free in its shared set; {most}"
 
     def _free(self, hosts: HostTable) -> Vector:
         sizes = self._sizes
@@ -140,7 +141,8 @@ class OrdinaryMemoryFits(_TopologyFilter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         most = max(0, int(self._free(hosts)[left].max()))
-        return f"none has {math.ceil(_ordinary_memory_mb(request))} {MEMORY} free outside its huge pages; the most is {most}"
+        requested = math.ceil(_ordinary_memory_mb(request))
+        return f"none has {requested} {MEMORY} free outside its huge pages; the most is {most}"
 
     def _free(self, hosts: HostTable) -> Vector:
         return hosts.by_state(OrdinaryMemoryFits, ordinary_memory_free)

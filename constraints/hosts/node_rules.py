@@ -25,7 +25,7 @@ _SHARED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
 
 
 class NodeRules(Constraint):
-    """Applies the rules on the given fields. The registry lists it twice, to put the rules at two places in a funnel."""
+    """Applies the rules on the given fields. The registry lists it twice, for two positions in a funnel."""
 
     waived_by = frozenset()
 

@@ -188,7 +188,7 @@ def _add_plan(
         if request.group:
             group.add(request.group, node.host, count)
         if request.group or label_set_of(request):
-            related_instances.add(request, node.host, node.labels, count)
+            counts.add(request, node.host, node.labels, count)
 
     for position, selection in enumerate(plan.selections):
         if not is_allowed(selection):

@@ -1,6 +1,6 @@
 """Provisional claims, which take capacity but are not a decision until the permit and bind plugins have succeeded.
 
-Such a claim has a token in its `provisional` column, and is provisional for as long as that token has a row in `holders`.
+Such a claim has a token in its `holder` column, and is provisional for as long as that token has a row in `holders`.
 The transaction that deletes the row decides the outcome. The claim takes its usual slot, so no other request can claim
 the instance meanwhile. The worker renews the row, but never past the request's deadline, so neither a dead worker nor a
 hung plugin can keep the capacity.

@@ -74,7 +74,7 @@ class ShardView:
         changed = self._changed(connection, heads)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:
             return heads, None
-        node_images = images.images(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
+        node_images = images.of_nodes(connection, changed[EntryKind.IMAGES]) if EntryKind.IMAGES in changed else {}
         return heads, ShardDelta(usage=_usage(connection, changed.get(EntryKind.USAGE, ())), node_images=node_images)
 
     def _read_attributes(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta, int]:
@@ -91,7 +91,7 @@ class ShardView:
             known = tuple(
                 (({} if updated_ids is None else self._images) | {each.name: each for each in newer}).values()
             )
-        node_images = images.images(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
+        node_images = images.of_nodes(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
         shard_aggregates, all_daemon_sets = aggregates.of_shard(connection, self._shard), daemon_sets.read(connection)
         delta = ShardDelta(
             found,

@@ -43,7 +43,7 @@ class ObservedInstance(NamedTuple):
 def reconcile(
     instance: str, stored: Sequence[Claim], observed: ObservedInstance, sync_pass: SyncPass, dead_nodes: Set[int]
 ) -> set[Claim]:
-    """Return the claims that an instance should have. `dead_nodes` are in unreadable Nova cells, so their claims stay."""
+    """Return the claims that an instance should have. Claims on `dead_nodes`, in unreadable Nova cells, are kept."""
     desired: set[Claim] = set()
     mirrored = {claim.node_id: claim for claim in stored if claim.state != ClaimState.HELD}
     origins = dict(mirrored)

@@ -129,7 +129,7 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
 def dump(connection: sa.Connection) -> Inventory:
     """Return the whole inventory. A host with several nodes is written as their sum, with the loosest unit limits."""
     listed = []
-    images_by_node = images.images(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
+    images_by_node = images.of_nodes(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
     for name, host_nodes in _by_host(
         connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()
     ).items():

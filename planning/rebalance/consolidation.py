@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from shardsched.constraints.registry import dependencies_of
-from shardsched.engine.filters.fit import room_for
+from shardsched.engine.framework.colocation import count_fitting
 from shardsched.engine.table.columns import Mask
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.layout import Cause, PlannedFleet
@@ -86,7 +86,7 @@ def _has_room(layout: PlannedFleet, instance: str, among: Mask) -> bool:
     occupant = layout.instances[instance]
     node = layout.nodes[occupant.node_id]
     hosts = layout.shards[layout.shard_of[node.host]].hosts
-    fits = among & (room_for(hosts, occupant.request, ()) >= 1)
+    fits = among & (count_fitting(hosts, hosts.free, occupant.request.resources) >= 1)
     fits[hosts.row_of(node)] = False
     return bool(fits.any())
 

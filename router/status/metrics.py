@@ -64,12 +64,12 @@ class RouterMetrics:
                 metric.labels(shard)
 
     def record_decisions(self, results: Sequence[RoutedRequest], seconds: float) -> None:
-        results = Tally(
+        counts = Tally(
             (decision.shard or "", "placed" if isinstance(decision, Placed) else decision.error.value)
             for routed in results
             if (decision := routed.decision)
         )
-        for (shard, result), count in results.items():
+        for (shard, result), count in counts.items():
             self._requests.labels(shard, result).inc(count)
             observe = self._seconds.labels(shard).observe
             for _ in range(count):

@@ -12,7 +12,7 @@ from compatibility.installations import CHECKOUT, Installation, pip_install
 
 
 def parse_interface(text):
-    """Return a (section, owner, name) for each name in the lists of docs/interface.md. A method's name is its signature."""
+    """Return a (section, owner, name) for each name in docs/interface.md. A method's name is its signature."""
     names = set()
     for section, block in re.findall(r"^## ([^\n]*)\n\n```text\n(.*?)\n```", text, re.MULTILINE | re.DOTALL):
         for line in block.replace("\n    ", " ").splitlines():

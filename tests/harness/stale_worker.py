@@ -11,7 +11,7 @@ class StaleWorker:
     def __init__(self, cloud):
         self.ledger = cloud.ledger
         self.nodes = {node.host: node for node in cloud.ledger.view("default").refresh().nodes}
-        self.lease = cloud.ledger.workers.acquire("default", "stale")
+        self.lease = cloud.ledger.workers.register("default", "stale")
         self.head = 0
 
     def plan(self, asked, *hosts, limit=100):

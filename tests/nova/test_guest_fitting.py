@@ -14,7 +14,7 @@ from nova.pci.stats import PciDeviceStats
 from nova.virt import hardware
 from oslo_serialization import jsonutils
 
-from shardsched.adapters.nova.mirror.node_numa import report_of
+from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
 from shardsched.adapters.nova.objects.request_spec import NumaTopology, read_spec
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import topology_of
@@ -45,7 +45,7 @@ class Compute:
         return bool(fit)
 
     def report(self):
-        return report_of(machines.columns(self.cells, self.devices.to_device_pools_obj()) | RATIOS)
+        return parse_numa_report(machines.columns(self.cells, self.devices.to_device_pools_obj()) | RATIOS)
 
 
 def random_spec(dice):

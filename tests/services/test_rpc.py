@@ -143,13 +143,13 @@ def test_a_shard_with_no_worker_fails_alone_and_serves_as_soon_as_it_has_one(clo
 def test_serve_runs_a_router_and_every_shards_workers(deploy, transport_url):
     cloud = deploy(transport_url=transport_url, config=ROUTES)
     serving = cloud.start("serve", "--workers", "2")
-    wait_until(lambda: len(cloud.ledger.workers.roster().workers) == 4, "the workers")
+    wait_until(lambda: len(cloud.ledger.workers.list_live().workers) == 4, "the workers")
     cloud.wait_for_router()
     cloud.client.report({"hosts": [host("a")], "aggregates": [shard("ssd", "a")]})
     assert hosts_of(cloud.client.schedule(request("i", flavor={"name": "lonely"}))) == ["a"]
     serving.send_signal(signal.SIGINT)
     assert serving.wait() == 0
-    assert cloud.ledger.workers.roster().workers == ()
+    assert cloud.ledger.workers.list_live().workers == ()
     assert "Traceback" not in serving.log.read_text()
 
 

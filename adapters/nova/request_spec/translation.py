@@ -27,7 +27,7 @@ from shardsched.model.request import Flavor, Group, Image, Policy, Request, Trai
 PREFERRED_CELL = "preferred_cell"
 # Nova enforces quotas and group membership itself, and treats zones as aggregates. Placement lets a node that is over
 # capacity in one class take a request for other classes.
-_NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
+NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
 
@@ -125,7 +125,7 @@ def translate(
     overrides = Overrides(
         claim="hold" if instance_uuids and not rebuild else "none",
         idempotency_key=digest_of(spec),
-        waivers=_NOVA_WAIVERS.union([Waiver.FORCED_HOST] * is_forced, [Waiver.REBUILD] * rebuild),
+        waivers=NOVA_WAIVERS.union([Waiver.FORCED_HOST] * is_forced, [Waiver.REBUILD] * rebuild),
         node_rules=tuple(rules),
         plugin_data={PREFERRED_CELL: (cell,)} if cell and destination.allow_cross_cell_move else {},
         provider_slots=None if uses_root_only else {},

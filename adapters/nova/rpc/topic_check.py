@@ -55,7 +55,7 @@ def refuse_a_clouds_topic(transport: Any, topic: str) -> None:
 
 
 def _count_consumers(transport: Any, queue: str) -> int:
-    """Count through oslo.messaging's private API, because probing a queue with no consumers would wait for a timeout."""
+    """Count through oslo.messaging's private API, because probing a queue without consumers would time out."""
     if not hasattr(transport._driver, "_get_connection"):
         return 0
     with transport._driver._get_connection("listen") as connection:

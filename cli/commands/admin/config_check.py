@@ -20,7 +20,7 @@ from shardsched.db.sql.database import Database
 from shardsched.model.errors import SchedulerError
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 from shardsched.router.status import warnings
-from shardsched.shards.framework_cache import fault_in
+from shardsched.shards.framework_cache import FrameworkCache
 
 
 class _DatabaseState(NamedTuple):
@@ -28,7 +28,7 @@ class _DatabaseState(NamedTuple):
 
     location: str
     problem: str
-    survey: warnings.Survey | None
+    survey: warnings.DeploymentStatus | None
 
 
 def check(args: Namespace) -> int:
@@ -80,7 +80,7 @@ def _find_plugin_problems(
     for profile in (None, *rules.profiles):
         failures: dict[str, list[str]] = {}
         for shard in shards:
-            if fault := fault_in(rules, shard, aggregates, profile):
+            if fault := FrameworkCache().find_error(rules, shard, aggregates, profile):
                 failures.setdefault(fault, []).append(shard)
         is_error = profile is None or sum(map(len, failures.values())) == len(shards)
         for message, failed_shards in failures.items():

@@ -5,7 +5,7 @@ import random
 import pytest
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.mirror.readers.change_tracker import Copy
+from shardsched.adapters.nova.mirror.readers.change_tracker import TableCache
 
 THINGS = sa.Table(
     "things",
@@ -21,7 +21,7 @@ THINGS = sa.Table(
 def test_a_copy_follows_any_edits_and_fetches_only_what_changed(server, request):
     engine = sa.create_engine(request.getfixturevalue(server).new_database(), poolclass=sa.NullPool)
     THINGS.create(engine)
-    copy = Copy(THINGS.c.id, [THINGS.c.near, THINGS.c.far], THINGS.c.deleted == 0)
+    copy = TableCache(THINGS.c.id, [THINGS.c.near, THINGS.c.far], THINGS.c.deleted == 0)
     generator, live = random.Random(1), {}
     # Some ids share a bucket, and they come in no order.
     ids = [base + 2039 * step for base in range(1, 6) for step in range(4)]

@@ -6,13 +6,16 @@ import msgspec
 import pytest
 
 from shardsched.adapters.nova.mirror import node_attributes
+from shardsched.adapters.nova.mirror.readers.cell_database import NODE_COLUMNS
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NamedNode, Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import translate
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf import loading, rules
 from shardsched.conf.settings import NovaRequestSettings
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.decision import Refused
@@ -21,7 +24,7 @@ from shardsched.model.fleet import Node, NodeUsage, ShardDelta
 from shardsched.model.inventory import Resource
 from shardsched.model.request import Request
 
-ROW = dict.fromkeys(node_attributes.COLUMNS) | {
+ROW = dict.fromkeys(NODE_COLUMNS) | {
     "vcpus": 8,
     "memory_mb": 8192,
     "free_ram_mb": 8192,
@@ -48,11 +51,13 @@ class Cloud:
         nodes, usage = [], {}
         for number, (name, columns) in enumerate(rows.items()):
             row, host = ROW | columns, name.partition("/")[0]
-            facts = node_attributes.attributes(row, member_of=())
+            facts = node_attributes.build_attributes(row, member_of=())
             nodes.append(Node(number, host, STOCK, name=name, uuid=name, attributes=facts))
-            usage[number] = NodeUsage(gauges=node_attributes.gauges(row, allocated={}, consumers=0))
+            usage[number] = NodeUsage(gauges=node_attributes.build_gauges(row, allocated={}, consumers=0))
         self.hosts.apply(ShardDelta(tuple(nodes), usage))
-        self.engine = Engine("default", self.hosts, rules.resolve(settings.rules, "default", ()).rules)
+        self.engine = Engine(
+            "default", self.hosts, Framework(rules.resolve(settings.rules, "default", ()).rules, CONSTRAINTS)
+        )
 
     def overview(self):
         return CloudOverview(off_root_classes=frozenset({"VGPU"}))
@@ -96,7 +101,7 @@ def test_a_numa_guest_can_be_rebuilt_on_its_full_host(cloud):
     assert full.place(full.translate(spec(force_hosts=["a"]), 8)) == ["a"] * 8
     hints = {"_nova_check_type": ["rebuild"]}
     rebuild = full.translate(spec(numa_topology=wrapped(cells=[{}]), force_hosts=["a"], scheduler_hints=hints))
-    assert (full.place(rebuild), rebuild.terms.claim, rebuild.allocations(["a"])) == (["a"], "none", [None])
+    assert (full.place(rebuild), rebuild.overrides.claim, rebuild.allocations(["a"])) == (["a"], "none", [None])
 
 
 @pytest.mark.parametrize("raw", [None, [], wrapped(), wrapped(flavor=wrapped(vcpus="many", memory_mb=1))])
@@ -118,15 +123,15 @@ def test_the_old_dicts_carry_a_group_and_devices(cloud):
     group = {"group_updated": True, "group_policies": ["affinity"], "group_hosts": ["b"], "group_members": []}
     two = cloud({"a": {}, "b": {}})
     translation = two.translate(read_legacy_spec(old, group), 0)
-    assert (two.place(translation), translation.terms.claim) == (["b", "b"], "none")
+    assert (two.place(translation), translation.overrides.claim) == (["b", "b"], "none")
     old["instance_properties"]["pci_requests"] = '[{"count": 1}]'
-    assert [wanted.count for wanted in two.translate(read_legacy_spec(old, {})).terms.guest.devices] == [1]
+    assert [wanted.count for wanted in two.translate(read_legacy_spec(old, {})).overrides.guest.devices] == [1]
 
 
 def test_a_cells_passwords_are_not_kept(cloud):
     cell = wrapped(uuid="cell1", transport_url="rabbit://u:hunter2@h/", database_connection="mysql://u:hunter2@h/c")
     translation = cloud({"a": {}}).translate(spec(requested_destination=wrapped(cell=cell)))
-    assert translation.terms.cell == "cell1"
+    assert [rule.values for rule in translation.overrides.node_rules if rule.step == "cell"] == [("cell1",)]
     assert "hunter2" not in repr(translation)
 
 
@@ -134,16 +139,16 @@ def test_terms_reach_a_worker_but_no_caller_can_set_them(cloud):
     request = cloud({"a": {}}).translate(spec(force_hosts=["a"])).request
     sent = msgspec.json.encode(request)
     assert msgspec.json.decode(sent, type=Request) == request
-    for terms in (json.loads(sent)["terms"], {}, 7):
-        with pytest.raises(InvalidInput, match="unknown field 'terms'"):
-            parse_request({"instances": ["vm"], "resources": {"VCPU": 1}, "terms": terms})
+    for overrides in (json.loads(sent)["overrides"], {}, 7):
+        with pytest.raises(InvalidInput, match="unknown field 'overrides'"):
+            parse_request({"instances": ["vm"], "resources": {"VCPU": 1}, "overrides": overrides})
 
 
 def test_a_repeat_is_the_same_id_and_spec_whatever_was_looked_up(cloud):
     one, asked = cloud({"a": {}}), spec(scheduler_hints={"same_host": ["friend"]})
     first = one.translate(asked).request.fingerprint
     one.residents["friend"] = "a"
-    assert one.translate(asked).without(["a"]).request.fingerprint == first
+    assert one.translate(asked).excluding(["a"]).request.fingerprint == first
     assert one.translate(asked, request_id="other").request.fingerprint != first
     assert one.translate(spec()).request.fingerprint != first
 
@@ -187,8 +192,8 @@ def test_instances_get_different_devices_and_no_more_than_there_are(cloud):
     }
     two, asked = cloud({"a": {}, "b": {}}), spec({"resources:VGPU": "1"})
     assert two.place(two.translate(asked)).funnel[-1].step == "providers", "nothing is offered until Placement is asked"
-    assert two.place(two.translate(asked, 3).offered([body])).funnel[-1].step == "providers"
-    pair = two.translate(asked, 2).offered([body])
+    assert two.place(two.translate(asked, 3).with_candidates([body])).funnel[-1].step == "providers"
+    pair = two.translate(asked, 2).with_candidates([body])
     assert pair.allocations(two.place(pair)) == body["allocation_requests"]
 
 
@@ -201,8 +206,8 @@ def test_a_malformed_query_is_named_and_passes_no_host(cloud, query):
 def test_a_boot_changes_a_nodes_gauges_and_not_its_facts():
     stats = {"num_instances": "1", "io_workload": "1", "num_proj_p": "1", "num_vm_building": "1"}
     after = ROW | {"stats": json.dumps(stats), "free_ram_mb": 1, "vcpus_used": 1, "local_gb_used": 1, "free_disk_gb": 1}
-    assert node_attributes.attributes(after, member_of=()) == node_attributes.attributes(ROW, member_of=())
-    assert node_attributes.gauges(after, allocated={}, consumers=0)["num_io_ops"] == 1
+    assert node_attributes.build_attributes(after, member_of=()) == node_attributes.build_attributes(ROW, member_of=())
+    assert node_attributes.build_gauges(after, allocated={}, consumers=0)["num_io_ops"] == 1
 
 
 def test_novas_weighers_stay_out_of_a_native_explanation(cloud):

@@ -1,4 +1,4 @@
-"""A claim spares round trips where it can. None of that may change what it decides."""
+"""The caches and batched statements that save a claim round trips must not change its result."""
 
 import sqlite3
 from contextlib import closing
@@ -13,7 +13,6 @@ from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import open_scheduler
 from shardsched.db import schema
 from shardsched.db.claims.commit import FencingToken
-from shardsched.db.claims.optimistic import OptimisticClaim, Outdated
 from shardsched.db.documents import encode
 from shardsched.model.fleet import NodeUsage
 
@@ -49,24 +48,6 @@ def test_a_lone_request_in_a_quiet_shard_sees_what_happened_just_before_it(cloud
     assert cloud.client.schedule(request("quiet-0-0", vcpu=2)).error is ErrorCode.CONFLICT
 
 
-def test_a_presumed_claim_is_held_to_the_real_row_even_if_no_stream_tells_of_a_change(cloud):
-    worker, view = StaleWorker(cloud), cloud.ledger.view("default")
-    view.refresh()
-    plan = worker.plan(request("i"), "a")
-    presumed = OptimisticClaim("default", view.heads, worker.nodes["a"], encode(NodeUsage()))
-    of_a = schema.nodes.update().where(schema.nodes.c.host == "a")
-    for column, changed, was in (
-        ("usage", encode(NodeUsage({"VCPU": 8}, 1)), encode(NodeUsage())),
-        ("enabled", False, True),
-    ):
-        cloud.run_sql(of_a.values({column: changed}))
-        with pytest.raises(Outdated):
-            claim(worker, plan, presumed=presumed)
-        assert cloud.placed() == {}
-        cloud.run_sql(of_a.values({column: was}))
-    assert claim(worker, plan, presumed=presumed) == [True]
-
-
 apart_by_rack = pytest.mark.parametrize(
     "rules",
     [
@@ -93,11 +74,11 @@ def test_the_next_batch_counts_the_workers_own_claims_and_everyone_elses_changes
 
 @apart_by_rack
 def test_a_claim_sees_a_member_that_came_after_its_batch_was_decided(cloud, rules):
-    worker, rolls = StaleWorker(cloud), cloud.ledger.rolls()
-    plan = replace(worker.plan(request("late", **rules), "a"), compared={"rack": ("a", "b")})
-    cloud.ledger.census([plan.request], cloud.ledger.members([plan.request], rolls), rolls)
+    worker, cache = StaleWorker(cloud), cloud.ledger.member_cache()
+    plan = replace(worker.plan(request("late", **rules), "a"), spread_domains={"rack": ("a", "b")})
+    cloud.ledger.related_instances([plan.request], cache)
     cloud.client.schedule(request("first", host="a", **rules))
-    assert claim(worker, plan, rolls=rolls) == [False]
+    assert claim(worker, plan, cache=cache) == [False]
 
 
 def test_the_next_batch_no_longer_counts_a_reverted_move_that_took_no_room(cloud):
@@ -138,7 +119,7 @@ def test_a_claim_counts_on_the_right_host_when_a_restore_has_given_its_id_to_ano
     for vcpu in (2, 3):
         cloud.client.report({"hosts": [host("old", vcpu=vcpu)]})
     cloud.client.schedule(request("lost", host="old", **rules))
-    cloud.ledger.census([parse_request(request("any", **rules))], {}, cloud.ledger.rolls())
+    cloud.ledger.related_instances([parse_request(request("any", **rules))], cloud.ledger.member_cache())
     copy("backup", "live")
     with open_scheduler(cloud.loaded) as restarted:
         restarted.report({"hosts": [host("new")]})
@@ -156,3 +137,18 @@ def test_a_claim_that_is_too_long_for_one_statement_is_still_all_or_nothing(clou
     assert cloud.placed().keys() == {names[-1]}
     placed = hosts_of(cloud.client.schedule(request(*names[:-1], **awkward)))
     assert hosts_of(cloud.client.schedule(request(*names[:-1], **awkward))) == placed
+
+
+def test_a_claim_checks_the_nodes_row_even_if_the_changelog_shows_no_change(cloud):
+    worker = StaleWorker(cloud)
+    plan = worker.plan(request("i"), "a")
+    update = schema.nodes.update().where(schema.nodes.c.host == "a")
+    for column, changed, original in (
+        ("usage", encode(NodeUsage({"VCPU": 8}, 1)), encode(NodeUsage())),
+        ("enabled", False, True),
+    ):
+        cloud.run_sql(update.values({column: changed}))
+        assert claim(worker, plan) == [False]
+        assert cloud.placed() == {}
+        cloud.run_sql(update.values({column: original}))
+    assert claim(worker, plan) == [True]

@@ -65,7 +65,7 @@ def test_nothing_is_claimed_past_the_deadline_or_after_a_revocation(cloud):
     worker = StaleWorker(cloud)
     with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"), seconds=-0.01)
-    cloud.ledger.workers.revoke(cloud.ledger.workers.current(worker.lease))
+    cloud.ledger.workers.fence(cloud.ledger.workers.current(worker.lease))
     with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"))
     assert cloud.placed() == {}
@@ -117,7 +117,7 @@ def test_a_request_id_is_free_again_after_ten_minutes(cloud):
     cloud.client.release(["i"])
     assert is_conflict(cloud.client.schedule(asked))
     cloud.run_sql(aged)
-    cloud.ledger.tidy("default")
+    cloud.ledger.clean_up("default")
     assert database.read(lambda connection: connection.execute(sa.select(schema.releases)).all()) == []
 
 

@@ -92,7 +92,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
             may_go_on.wait(1)
         return counted
 
-    monkeypatch.setattr(counts, "read", pausing)
+    monkeypatch.setattr(related_instances, "read", pausing)
     plan = worker.plan(request("web", labels=WEB), "a1")
     paused = threading.Thread(target=lambda: verdicts.extend(worker.claim(plan)))
     paused.start()
@@ -116,10 +116,10 @@ def test_kinds_and_scopes_go_when_their_instances_have(any_cloud):
             return [len(database.read(lambda it, of=table: it.execute(sa.select(of)).all())) for table in tables]
 
     cloud.client.schedule_many([request("shy", anti_affinity=SHY, host="a1"), request("web", labels=WEB)])
-    cloud.ledger.tidy("default")
+    cloud.ledger.clean_up("default")
     assert cloud.client.schedule(request("late", labels=WEB, host="a2")).funnel[-1].step == "others' anti_affinity"
     cloud.client.release(["shy", "web"])
-    cloud.ledger.tidy("default")
+    cloud.ledger.clean_up("default")
     assert rows() == [0, 0, 0]
 
 

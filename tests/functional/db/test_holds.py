@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from harness.deployments import host, hosts_of, request
 from shardsched.api import ErrorCode, Refused
-from shardsched.model.overrides import Terms
+from shardsched.model.overrides import Overrides
 from shardsched.model.request import Request
 from shardsched.router.router import Router
 from shardsched.shards.local import LocalWorkers
@@ -25,7 +25,7 @@ def cloud(deploy, database_url):
 
 
 def held(name, *instances, on, vcpu=2):
-    return Request(instances, {"VCPU": vcpu}, name, host=on, overrides=Terms())
+    return Request(instances, {"VCPU": vcpu}, name, host=on, overrides=Overrides(claim="hold"))
 
 
 def used(cloud):
@@ -60,5 +60,5 @@ def test_a_hold_that_nobody_confirms_expires(cloud):
     cloud.hold(held("current", "z", on="b"))
     with sa.create_engine(cloud.database_url, poolclass=sa.NullPool).begin() as connection:
         connection.execute(sa.text("UPDATE claims SET expires_at = 1 WHERE request_id = 'forgotten'"))
-    cloud.ledger.tidy("default")
+    cloud.ledger.clean_up("default")
     assert used(cloud) == {"a": 0, "b": 2}

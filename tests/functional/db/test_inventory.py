@@ -161,7 +161,7 @@ def test_a_view_recovers_when_the_log_is_pruned_past_it(cloud, monkeypatch):
         cloud.client.schedule(request(name, host=name))
     cloud.client.remove(["d"])
     monkeypatch.setattr(cleanup, "ENTRIES_KEPT", 1)
-    cloud.ledger.tidy("default")
+    cloud.ledger.clean_up("default")
     nodes, usage = follower.refresh()
     assert {node.host: usage[key].instances for key, node in nodes.items()} == {"a": 1, "b": 1, "c": 1}
 
@@ -173,5 +173,5 @@ def test_a_view_recovers_when_a_long_dead_worker_is_forgotten(deploy, cloud):
     with deploy(cloud.database_url, audited=False) as brief:
         brief.client.schedule(request("i"))
     cloud.run_sql(schema.workers.update().values(expires_at=0))
-    cloud.ledger.tidy("default")
+    cloud.ledger.clean_up("default")
     assert [usage.instances for usage in follower.refresh()[1].values()] == [1]

@@ -9,8 +9,10 @@ from harness.machines import cpus_in, machine, pool, pooled
 from shardsched.api import Placed, Refused
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db.claims.commit import FencingToken
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Plan
 
@@ -50,13 +52,17 @@ def test_the_claim_turns_down_plans_that_were_made_on_stale_state(deploy, databa
     cloud, dice, verdicts = deploy(database_url), random.Random(0), Counter()
     cloud.client.report({"hosts": HOSTS})
     ledger, rules = cloud.ledger, resolve(cloud.loaded.settings.rules, "default", ()).rules
-    lease = ledger.workers.acquire("default", "racer")
+    lease = ledger.workers.register("default", "racer")
     for turn in range(12):
         view, plans = ledger.view("default"), []
         for racer in range(5):
             table = HostTable()
             table.apply(ledger.view("default").refresh())
-            plans.append(Engine("default", table, rules).decide(parse_request(some_request(dice, f"{turn}-{racer}"))))
+            plans.append(
+                Engine("default", table, Framework(rules, CONSTRAINTS)).decide(
+                    parse_request(some_request(dice, f"{turn}-{racer}"))
+                )
+            )
         view.refresh()
         if plans := [plan for plan in plans if isinstance(plan, Plan)]:
             authority = FencingToken(lease, 0, ledger.now() + 60, view.head_of(lease.name))

@@ -9,7 +9,7 @@ from harness.deployments import host, hosts_of, request, shard, wait_until
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.cli.wiring import open_scheduler
 from shardsched.engine import Advice, Plugin, Reject, Wait
-from shardsched.model.overrides import Terms
+from shardsched.model.overrides import Overrides
 from shardsched.model.request import Request
 from shardsched.router.router import Router
 from shardsched.shards.local import LocalWorkers
@@ -163,6 +163,9 @@ def test_an_adapters_hold_passes_the_permits_first(using):
     settings = cloud.loaded.settings
     workers = cloud.enter_context(contextlib.closing(LocalWorkers(cloud.ledger, settings)))
     router = cloud.enter_context(contextlib.closing(Router(settings.router, cloud.ledger, workers)))
-    asked = [Request((name,), {"VCPU": 1}, name, profile="slow", overrides=Terms()) for name in ("barred", "welcome")]
+    asked = [
+        Request((name,), {"VCPU": 1}, name, profile="slow", overrides=Overrides(claim="hold"))
+        for name in ("barred", "welcome")
+    ]
     assert [type(each) for each in router.schedule(asked)] == [Refused, Placed]
     assert (cloud.ledger.holds.confirm(asked), list(cloud.placed()), cloud.used()) == ([False, True], ["welcome"], 1)

@@ -82,7 +82,7 @@ def test_a_bad_shard_name_that_came_in_unchecked(cloud, capsys):
 
 def test_what_the_mirror_left_out(cloud, capsys):
     mirror = cloud.ledger.mirror
-    mirror.finish(mirror.begin(mirror.acquire()), SyncFindings(warnings=("'SSD' is no shard name",)))
+    mirror.finish(mirror.begin(mirror.register()), SyncFindings(warnings=("'SSD' is no shard name",)))
     assert found(cloud) == [("bad_in_nova", "nova")]
     assert_commands_say(cloud, capsys, "'SSD' is no shard name")
 
@@ -112,16 +112,16 @@ def test_status_on_a_machine_with_no_routes_goes_by_the_running_routers(cloud):
 
 @pytest.mark.parametrize(("name", "value"), [("api_token", "{}"), ("endpoint", "https://me:{}@inventory/")])
 def test_a_plugins_credential_is_compared_but_not_shown(name, value):
-    one, other = (summaries.as_text(name, value.format(secret)) for secret in ("hunter2", "hunter3"))
+    one, other = (summaries.format_value(name, value.format(secret)) for secret in ("hunter2", "hunter3"))
     assert one != other
     assert "hunter" not in one
 
 
 def test_a_dead_cell_shows_and_so_does_a_mirror_that_services_depend_on_and_nothing_keeps(cloud):
     mirror = cloud.ledger.mirror
-    owner = mirror.acquire()
+    owner = mirror.register()
     mirror.finish(mirror.begin(owner), SyncFindings(dead_cells={"c2": "the cell c2, which does not answer"}))
-    mirror.surrender(owner)
+    mirror.unregister(owner)
     assert found(cloud) == [("dead_cell", "c2")]
     announce(cloud, ProcessInfo("worker", "m", {}, {}, "ssd"))
     assert found(cloud) == [("stale_mirror", "nova"), ("dead_cell", "c2")]

@@ -6,15 +6,17 @@ from typing import NamedTuple
 import requests
 
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
-from shardsched.adapters.nova.mirror.sync import Sync
+from shardsched.adapters.nova.mirror.sync import MirrorSync
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
 from shardsched.adapters.nova.request_spec.cloud import NetworkServices, Refusal
 from shardsched.adapters.nova.request_spec.translation import translate
 from shardsched.conf import loading, rules
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db import migrate
 from shardsched.db.ledger import Ledger
 from shardsched.db.sql.database import Database
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Plan
 from stack.clients import ApiError
@@ -39,7 +41,7 @@ class Ours:
         self._database = Database(self._url)
         self._ledger = Ledger(self._database, mirrored=True)
         self._networks = NetworkServices(lambda path: _get(neutron_url + path), fleet.placement.get)
-        sync = Sync(self._ledger, self._load({"filter_scheduler": {"image_props_weight_multiplier": 1}}))
+        sync = MirrorSync(self._ledger, self._load({"filter_scheduler": {"image_props_weight_multiplier": 1}}))
         try:
             assert not sync.run_pass().dead_cells
         finally:
@@ -55,7 +57,9 @@ class Ours:
 
     def judge(self, written, calls):
         settings = self._load(written)
-        engine = Engine("default", self._hosts, rules.resolve(settings.rules, "default", ()).rules)
+        engine = Engine(
+            "default", self._hosts, Framework(rules.resolve(settings.rules, "default", ()).rules, CONSTRAINTS)
+        )
         switches = settings.nova.requests
         return [self._judge(engine, switches, call) for call in calls]
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
+from shardsched.adapters.nova.request_spec import node_rules
 from shardsched.api import Refused
 from stack.clients import ApiError
 from stack.fleet import Aggregate, Host, uuid_of
@@ -97,7 +98,7 @@ def test_placement_settles_the_holds_of_a_router_that_died(mirror):
     mirror.run_pass()
     assert mirror.used() == {"a": 1, "b": 1}
     mirror.expire_holds()
-    mirror.ledger.tidy("default")
+    mirror.ledger.clean_up("default")
     assert mirror.used() == {"a": 1, "b": 1}
     mirror.run_pass()
     assert mirror.used() == {"a": 1}
@@ -123,20 +124,20 @@ def test_an_allocation_is_counted_when_the_hold_that_stood_for_it_is_dropped(mir
 
 
 def test_a_repeat_has_the_same_id_and_spec_and_anything_else_is_a_move(mirror, vm):
-    request = mirror.request(vm, digest="spec")
+    request = mirror.request(vm, idempotency_key="spec")
     first = mirror.schedule(request)
     host, other = first.placements[0].host, first.placements[0].alternates[0]
     assert first.placements[0].nodes == (uuid_of(host), uuid_of(other))
-    steering = msgspec.structs.replace(request.terms, lost_nodes=(uuid_of(host),))
+    retry = request.with_overrides(node_rules=(node_rules.exclude_rejected([uuid_of(host)]),))
     for step in (lambda: mirror.book(request), lambda: mirror.run(vm, host)):
         step()
         mirror.run_pass()
-        assert mirror.schedule(request) == mirror.schedule(msgspec.structs.replace(request, terms=steering)) == first
+        assert mirror.schedule(request) == mirror.schedule(retry) == first
     assert mirror.states(vm) == [(host, "placed")]
     [(held,)] = mirror.ledger.holds.find([request])
     assert {node.host: node.zone for node in (held.node, *held.alternates)} == {"a": "az1", "b": None}
     assert (held.node.host, held.node.cell, held.confirmed) == (host, uuid_of("cell1"), True)
-    other_spec = msgspec.structs.replace(request, terms=msgspec.structs.replace(request.terms, digest="other"))
+    other_spec = request.with_overrides(idempotency_key="other")
     for move in (other_spec, msgspec.structs.replace(request, id="req-other")):
         assert mirror.ledger.holds.find([move]) == [None]
         assert mirror.hold(msgspec.structs.replace(move, exclude=(host,))) == other
@@ -165,7 +166,7 @@ def test_a_resize_in_place_is_held_until_the_instance_has_its_size(mirror, vm, o
     group, migration = running_on_a(mirror, vm), new_uuid()
     mirror.run(vm, "a", "resize_prep")
     mirror.allocate(vm, {}, **{migration: {"a": ONE}})
-    mirror.book(mirror.request(vm, vcpu=2, host="a", group=group, own_hosts=("a",)))
+    mirror.book(mirror.request(vm, vcpu=2, host="a", group=group, current_hosts=("a",)))
     mirror.run_pass()
     assert (mirror.used(), mirror.members(group)) == ({"a": 3}, {"a": 1})
     assert ("a", "held") in mirror.states(vm)

@@ -189,8 +189,12 @@ def test_the_cells_tell_at_once_of_a_host_that_the_mirror_thinks_usable(quick_mi
     mirror.sql("cell1", "UPDATE services SET deleted = id WHERE host = 'c'")
     mirror.sql("cell2", "UPDATE services SET forced_down = 1")
     with contextlib.closing(service_check.ServiceChecker(mirror.settings.nova)) as checker:
-        found = checker.unusable(mirror.ledger.holds.nodes(hosts=list("abcd")))
-    assert found == {"a": service_check.DISABLED, "b": service_check.FORCED_DOWN, "c": service_check.DELETED}
+        found = checker.find_unavailable(mirror.ledger.holds.nodes(hosts=list("abcd")))
+    assert found == {
+        "a": service_check.Unavailable.DISABLED,
+        "b": service_check.Unavailable.FORCED_DOWN,
+        "c": service_check.Unavailable.DELETED,
+    }
     mirror.run_pass()
     assert {name: row.enabled for name, row in mirror.hosts().items()} == {"a": False, "b": False, "d": True}
 
@@ -213,7 +217,9 @@ def test_a_dead_cell_affects_only_its_own_hosts_and_keeps_its_password(mirror_of
         assert mirror.schedule(mirror.request(new_uuid(), host="b")).funnel[-1].step == "cell database"
         assert mirror.hold(mirror.request(new_uuid())) == "a"
         with contextlib.closing(service_check.ServiceChecker(mirror.settings.nova)) as checker:
-            assert checker.unusable(mirror.ledger.holds.nodes(hosts=["a", "b"])) == {"b": service_check.CELL_DEAD}
+            assert checker.find_unavailable(mirror.ledger.holds.nodes(hosts=["a", "b"])) == {
+                "b": service_check.Unavailable.CELL_DEAD
+            }
         assert PASSWORD not in caplog.text + repr(contents(mirror)) + repr(mirror.in_ledger("SELECT * FROM mirror"))
         mirror.delete(uuid_of("on-b"), "cell2")
         mirror.run_pass()

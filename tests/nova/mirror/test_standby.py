@@ -107,13 +107,13 @@ def test_a_stale_mirror_names_the_database_that_is_away(quick_mirror_of):
     state.wait_for_pass(soon())
     mirror.sql("placement", "RENAME TABLE allocations TO away")
     try:
-        wait_until(lambda: state.status().trouble, "the failure")
+        wait_until(lambda: state.status().error, "the failure")
         with pytest.raises(StaleMirror, match=r"is stale.*\[placement_database\]"):
             state.wait_for_pass(soon(0.1))
         assert mirror.hosts()["a"].enabled
     finally:
         mirror.sql("placement", "RENAME TABLE away TO allocations")
-    assert state.wait_for_pass(soon()).trouble is None
+    assert state.wait_for_pass(soon()).error is None
 
 
 def test_a_standby_takes_over_from_a_frozen_process_within_ten_seconds(mirror_on, mariadb, tmp_path):

@@ -8,11 +8,13 @@ import pytest
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
-from shardsched.adapters.nova.mirror.sync import Sync
+from shardsched.adapters.nova.mirror.sync import MirrorSync
+from shardsched.adapters.nova.request_spec import node_rules
+from shardsched.adapters.nova.request_spec.translation import NOVA_WAIVERS
 from shardsched.cli.wiring import open_ledger
 from shardsched.conf.loading import load
 from shardsched.db.migrate import sync
-from shardsched.model.overrides import Terms
+from shardsched.model.overrides import Overrides
 from shardsched.model.request import Group, Request
 from shardsched.router.router import Router
 from shardsched.shards.audit import audit
@@ -49,7 +51,7 @@ class Mirrored(contextlib.ExitStack):
         self.router = self.enter_context(contextlib.closing(Router(self.settings.router, self.ledger, workers)))
 
     def new_sync(self):
-        return self.enter_context(contextlib.closing(Sync(self.ledger, self.settings)))
+        return self.enter_context(contextlib.closing(MirrorSync(self.ledger, self.settings)))
 
     def run_pass(self, after_reading=None):
         """`after_reading` happens when the pass has read the cloud, and has yet to write."""
@@ -61,9 +63,10 @@ class Mirrored(contextlib.ExitStack):
                 stack.callback(delattr, cloud, "refresh")
             return self.sync.run_pass()
 
-    def request(self, *instances, vcpu=1, host=None, group=None, **terms):
-        terms = Terms(dead_cells=tuple(self.ledger.mirror.status().dead_cells), **terms)
-        return Request(instances, {"VCPU": vcpu}, f"req-{new_uuid()}", host=host, group=group, overrides=terms)
+    def request(self, *instances, vcpu=1, host=None, group=None, **fields):
+        rules = tuple(node_rules.build((), None, tuple(self.ledger.mirror.status().dead_cells), (), ()))
+        overrides = Overrides(claim="hold", waivers=NOVA_WAIVERS, node_rules=rules, **fields)
+        return Request(instances, {"VCPU": vcpu}, f"req-{new_uuid()}", host=host, group=group, overrides=overrides)
 
     def schedule(self, request):
         return self.router.schedule([request], time.monotonic() + 30)[0]

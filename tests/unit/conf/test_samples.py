@@ -7,7 +7,7 @@ from pathlib import Path
 from oslo_config import generator
 
 from shardsched.conf import loading
-from shardsched.conf.opts import options
+from shardsched.conf.opts import registry
 from shardsched.model import plugins
 
 ROOT = Path(__file__).parents[3]
@@ -40,7 +40,7 @@ def test_the_example_has_rules_for_each_shard_that_it_routes_to():
 
 def test_the_reference_names_every_option_and_plugin():
     page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "kubernetes.md"))
-    names = [opt.dest for _, opts in options.list_opts() for opt in opts]
+    names = [opt.dest for _, opts in registry.list_opts() for opt in opts]
     for kind in (plugins.FILTERS, plugins.WEIGHERS, plugins.MATCHERS):
         names += plugins.installed(kind).classes
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -13,12 +13,16 @@ from harness import reference_constraints as plainly
 from harness.reference import FILTERS, WEIGHERS, Reference
 from harness.reference_constraints import ALLOCATION, OPTIONS
 from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request, Resource, Spread, Traits
-from shardsched.engine.filters.spread import compared_by
+from shardsched.constraints.base import ProposedClaim
+from shardsched.constraints.hosts.host_selector import HostSelector
+from shardsched.constraints.hosts.taints import Taints
+from shardsched.constraints.instances.domain_rules import DomainAffinity, DomainAntiAffinity
+from shardsched.constraints.instances.spread import TopologySpread
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.violations import find_violations
-from shardsched.model import constraints
-from shardsched.model.fleet import Node, NodeUsage, PlacedInstance, Plan, ShardDelta
+from shardsched.model.fleet import Node, NodeUsage, PlacedInstance, Plan, Selection, ShardDelta
 from shardsched.model.plugins import Rules
 
 METADATA = {
@@ -95,7 +99,7 @@ class Story:
         self.dice, self.ids, self.plans, self.seen = dice, itertools.count(1), [], Counter()
         self.reference = Reference([], make_rules(dice))
         self.hosts = HostTable()
-        self.engine = Engine("s", self.hosts, self.reference.rules)
+        self.engine = Engine("s", self.hosts, Framework(self.reference.rules, CONSTRAINTS))
         self.put([self.make_node(next(self.ids)) for _ in range(dice.randrange(7))])
 
     def make_node(self, node_id):
@@ -200,7 +204,10 @@ def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
     rules = dataclasses.replace(rules, weighers=tuple(name for name in rules.weighers if name not in ALLOCATION))
     nodes = [make_node(dice, node_id) for node_id in range(1, 60)]
     hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
-    engine, shapes = Engine("s", hosts, rules), [replace(make_request(dice, 0), group=None) for _ in range(3)]
+    engine, shapes = (
+        Engine("s", hosts, Framework(rules, CONSTRAINTS)),
+        [replace(make_request(dice, 0), group=None) for _ in range(3)],
+    )
     for number in range(60):
         if plans and dice.random() < 0.2:
             engine.withdraw(plans.pop(dice.randrange(len(plans))))
@@ -209,7 +216,7 @@ def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
         if dice.random() < 0.1:
             hosts.adjust_usage(dice.choice(nodes).id, {"MEMORY_MB": 2}, None, 1)
         request = replace(dice.choice(shapes), instances=(f"i{number}",))
-        assert engine.explain(request) == Engine("s", hosts, rules).explain(request)
+        assert engine.explain(request) == Engine("s", hosts, Framework(rules, CONSTRAINTS)).explain(request)
         if isinstance(outcome := engine.decide(request), Plan):
             plans.append(outcome)
 
@@ -223,7 +230,7 @@ def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_tab
     nodes = [Node(row, f"h{row}", dice.choice(sizes), traits=frozenset(dice.choice("XY"))) for row in range(24)]
     hosts, plans = HostTable(), []
     hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
-    engine = Engine("s", hosts, rules)
+    engine = Engine("s", hosts, Framework(rules, CONSTRAINTS))
     engine.records_scores = True
     for number in range(90):
         while plans and dice.random() < 0.25:
@@ -236,7 +243,7 @@ def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_tab
         )
         copied, used = HostTable(), enumerate(map(hosts.usage, range(len(nodes))))
         copied.apply(ShardDelta(tuple(nodes), {row: replace(it, used=it.used.copy()) for row, it in used}))
-        new = Engine("s", copied, rules)
+        new = Engine("s", copied, Framework(rules, CONSTRAINTS))
         new.records_scores = True
         outcome = engine.decide(request)
         assert outcome == new.decide(request)
@@ -317,10 +324,15 @@ class ConstrainedStory(Story):
     def check_recheck(self, request):
         """The claim's test of a single node agrees with the reference on every node, and not only on the best."""
         reference, hosts = self.reference, self.hosts
-        plan = Plan(request, (), spread_domains=compared_by(hosts, request))
+        plan = CONSTRAINTS.add_to_plan(hosts, Plan(request, ()))
+        # The reference functions below cover labels and domains, and not capacity or a group's limits on one host.
+        kinds = (HostSelector, Taints, DomainAffinity, DomainAntiAffinity, TopologySpread)
+        checked = [each for each in CONSTRAINTS.checked_at_commit(request) if isinstance(each, kinds)]
+        group, counts = hosts.group(request), hosts.domains.topology_counts
         for node in reference.nodes:
             expected = plainly.suits_labels(reference, node, request) and plainly.suits_others(reference, node, request)
-            assert constraints.allow(plan, node, hosts.group(request), hosts.domains.topology_counts) == expected
+            claim = ProposedClaim(request, plan, Selection(node, 1), True, node.resources, NodeUsage(), group, counts)
+            assert all(constraint.allows(claim) for constraint in checked) == expected
 
     def check_audit(self):
         residents = [
@@ -335,7 +347,7 @@ class ConstrainedStory(Story):
             for plan in self.plans
             for name, pick in zip(plan.request.instances, plan.selections, strict=True)
         ]
-        found = find_violations(residents, {"s": self.hosts.nodes})
+        found = CONSTRAINTS.violations(residents, {"s": self.hosts.nodes})
         self.seen.update(f"breach of {breach.rule}" for breach in found)
         assert not [breach for breach in found if breach.is_fault and breach.rule != "group"]
         on_wrong_host = {breach.instance for breach in found if breach.rule in ("host_selector", "taints")}

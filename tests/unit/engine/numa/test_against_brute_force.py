@@ -10,7 +10,9 @@ import pytest
 from harness import brute_force
 from shardsched.api.validation.requests import parse_inventory, parse_request
 from shardsched.conf.plugin_catalog import catalog
+from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
+from shardsched.engine.framework.profile import Framework
 from shardsched.engine.numa.partitions import splits
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
@@ -90,7 +92,7 @@ def test_the_fit_agrees_with_brute_force(seed):
         (host,), reference = parse_inventory({"hosts": [listed]}).hosts, brute_force.Host(listed)
         table, usage, plans = HostTable(), NodeUsage(), {}
         table.apply(ShardDelta((Node(1, "h", host.resources, topology=host.topology),), {1: usage}))
-        engine = Engine("default", table, Rules((), (), options))
+        engine = Engine("default", table, Framework(Rules((), (), options), CONSTRAINTS))
         for name in map(str, range(12)):
             if plans and dice.random() < 0.4:
                 engine.withdraw(plans.pop(gone := dice.choice(sorted(plans))))
