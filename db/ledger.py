@@ -150,10 +150,10 @@ class Ledger:
         self,
         plans: Sequence[Plan],
         token: commit.FencingToken,
-        member_cache: MemberCache | None = None,
+        cache: MemberCache | None = None,
     ) -> commit.PlanResult:
         """Commit plans whose requests form one batch, as `leading_batch` defines it."""
-        cache = member_cache or self.member_cache()
+        cache = cache or self.member_cache()
         result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache))
         if committed := list(itertools.compress(plans, result.accepted)):
             cache.add_committed(committed, token.shard, token.registration.name, token.head)

@@ -1,1 +1,1 @@
-"""Saying what would happen, by running the real router and workers on a copy of the ledger."""
+"""Predicts what the scheduler would do, by running the real router and workers on a copy of the ledger."""

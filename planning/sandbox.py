@@ -1,4 +1,4 @@
-"""The real router and workers, under the real configuration, on a copy of the ledger."""
+"""Runs the real router and workers, with the real configuration, on a copy of the ledger."""
 
 import contextlib
 import dataclasses
@@ -32,21 +32,21 @@ from shardsched.shards.local import LocalWorkers
 from shardsched.shards.state import ShardState
 
 _TIMEOUT_SECONDS: Final = 86_400.0
-_FIRST_TRY: Final = 8
-MADE_UP_NAME: Final = re.compile(r"shardsched-trial-\d+")
-# Any other error says that the trial went wrong, and not that the request found no room.
-_ANSWERS: Final = (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA, ErrorCode.CONFLICT, ErrorCode.INVALID_REQUEST)
+_FIRST_BATCH_SIZE: Final = 8
+GENERATED_NAME: Final = re.compile(r"shardsched-trial-\d+")
+# Any other error means that the trial itself failed, rather than that the request was refused.
+_EXPECTED_ERRORS: Final = (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA, ErrorCode.CONFLICT, ErrorCode.INVALID_REQUEST)
 
 
 class Snapshot(NamedTuple):
-    """The ledger at one moment. Any number of trials can start from it."""
+    """A copy of the ledger at one moment. Any number of sandboxes can start from it."""
 
     path: Path
     moment: float
 
     @contextlib.contextmanager
     def sandbox(self, settings: Settings, seed: int = 0) -> Iterator["Sandbox"]:
-        """`seed` breaks ties, unless the configuration has a `random_seed`."""
+        """Open a sandbox on a private copy. `seed` breaks ties, unless the configuration sets `random_seed`."""
         rules = dataclasses.replace(settings.rules, rehearsal=True)
         if rules.base["random_seed"].value is None:
             rules = dataclasses.replace(rules, base={**rules.base, "random_seed": Setting(seed, "the trial")})
@@ -71,7 +71,7 @@ def snapshot_of(ledger: Ledger) -> Iterator[Snapshot]:
 
 @contextlib.contextmanager
 def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | None = None) -> Iterator[Snapshot]:
-    """Of a fleet that holds nothing yet."""
+    """Create a snapshot of a fleet with this inventory and no instances."""
     with (
         tempfile.TemporaryDirectory(prefix="shardsched-") as folder,
         contextlib.closing(scratch.ScratchDatabase(Path(folder, "empty.db"), 0)) as database,
@@ -84,86 +84,96 @@ def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | Non
 
 
 class Sandbox:
-    """Plugins that act on a placement or hear of it do not run here. `elapsed` moves the workers' time of day."""
+    """A router and workers on a scratch database.
+
+    Binding and observer plugins do not run here. `elapsed` advances the workers' wall clock.
+    """
 
     def __init__(self, database: scratch.ScratchDatabase, settings: Settings) -> None:
         self.database, self.settings = database, settings
         self.elapsed = 0.0
         self.ledger = Ledger(database, clock=lambda: database.frozen_time + self.elapsed)
         self.workers = LocalWorkers(self.ledger, settings)
-        # One batch at a time, so that shards never race and a seed always gives the same result.
+        # The router sends one batch at a time, so that shards never race and a seed always gives the same result.
         self.router = Router(settings.router, self.ledger, self.workers, max_worker_calls=1)
         self._routing = RouteTable(settings.router.routes, self.ledger)
         self._states: dict[str, ShardState] = {}
         self._numbers = itertools.count()
-        # The node of each instance that has taken one of Placement's offers.
-        self.offers_taken: dict[str, str] = {}
+        # The node of each instance that uses one of Placement's allocation candidates.
+        self.provider_slots_used: dict[str, str] = {}
 
     def place_daemons(self) -> None:
-        """On hosts that lack theirs, as running workers would have by now."""
+        """Place daemons on the hosts that lack them, as running workers would have done."""
         if self.ledger.daemon_sets.stored():
             self.workers.catch_up(self.ledger.shard_names())
 
     def new_name(self) -> str:
-        """For an instance or a call."""
+        """Return an unused name for an instance or a request."""
         return f"shardsched-trial-{next(self._numbers)}"
 
     def routed(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
-        """Each request under its route's profile, with the shards that it may go to."""
+        """Yield each request with its route's profile applied, and the shards that it may go to."""
         for request, order in zip(requests, self._routing.choose_shards(requests), strict=True):
             if isinstance(order, Failed):
                 raise SchedulerError(order.message)
             yield order.apply_profile(request), order.shards
 
     def with_overhead(self, request: Request) -> Request:
-        """A request that comes from the ledger or from Nova has it already."""
-        lacks_it = request.runtime_class and request.own_resources is None and not request.is_external
-        return with_overhead(request, self.settings.router.runtime_classes) if lacks_it else request
+        """Add the runtime class's overhead. A request from the ledger or from Nova already includes it."""
+        needs_overhead = request.runtime_class and request.own_resources is None and not request.is_external
+        return with_overhead(request, self.settings.router.runtime_classes) if needs_overhead else request
 
     def schedule(self, requests: Sequence[Request]) -> list[Decision]:
-        """Raises InvalidInput for a request that `schedule` would not take, and SchedulerError if a plugin fails."""
+        """Schedule the requests. Raise InvalidInput for an invalid request, and SchedulerError if a plugin fails."""
         decisions: list[Decision] = []
         if any(request.overrides.provider_slots is not None for request in requests):
-            decisions += map(self._schedule_offered, requests)
+            decisions += map(self._schedule_with_provider_slots, requests)
         else:
             for some in chunks(requests, limits.REQUESTS_PER_CALL):
                 decisions += self.router.schedule(list(map(self.with_overhead, some)))
         for decision in decisions:
-            if isinstance(decision, Failed) and decision.error not in _ANSWERS:
+            if isinstance(decision, Failed) and decision.error not in _EXPECTED_ERRORS:
                 raise SchedulerError(decision.message)
             if isinstance(decision, Failed) and decision.error is ErrorCode.INVALID_REQUEST:
                 raise InvalidInput(decision.message)
         return decisions
 
     def schedule_all(self, units: Sequence[Sequence[Request]]) -> list[list[Decision]]:
-        """Each unit is one request or a gang's members. For a gang that is not placed whole, gives only its refusal."""
+        """Schedule each unit, which is one request or a gang.
+
+        A gang that is not fully placed returns only its refusal.
+        """
         outcomes: list[list[Decision]] = []
-        for is_alone, run in itertools.groupby(units, lambda unit: unit[0].gang is None):
-            if is_alone:
+        for is_single, run in itertools.groupby(units, lambda unit: unit[0].gang is None):
+            if is_single:
                 outcomes += ([decision] for decision in self.schedule([request for (request,) in run]))
             else:
                 outcomes += map(self._schedule_gang, run)
         return outcomes
 
     def schedule_what_fits(self, units: Sequence[Sequence[Request]]) -> dict[int, list[Decision]]:
-        """The same, for many that are alike and have little room: once one is refused, its like are not tried.
+        """Schedule units like `schedule_all`, but skip those identical to a refused one.
 
-        Gives the outcome of each that was tried, by its index.
+        Return the decisions of each unit that was tried, keyed by its index.
         """
         outcomes: dict[int, list[Decision]] = {}
-        hopeless: set[object] = set()
-        untried = (index for index, unit in enumerate(units) if not hopeless or shapes_of(unit) not in hopeless)
-        size = _FIRST_TRY
+        refused_shapes: set[object] = set()
+        untried = (
+            index for index, unit in enumerate(units) if not refused_shapes or shapes_of(unit) not in refused_shapes
+        )
+        size = _FIRST_BATCH_SIZE
         while indexes := list(itertools.islice(untried, size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
-            # With affinity or a spread, placing one request can make room for another.
-            hopeless.update(shapes_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
+            # With affinity or spread, placing one request can make another one feasible.
+            refused_shapes.update(
+                shapes_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit)
+            )
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 
     def explain_in(self, shard: str, request: Request) -> ShardTrial:
-        """The request must have been `routed`."""
+        """Explain a request, which must come from `routed`, in one shard."""
         worker = next(each for each in self.workers.list_workers([shard]).workers if each.shard == shard)
         trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
         return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)
@@ -173,10 +183,10 @@ class Sandbox:
         instances = [each.instance for decision in placed for each in decision.placements]
         self.ledger.release(instances)
         for instance in instances:
-            self.offers_taken.pop(instance, None)
+            self.provider_slots_used.pop(instance, None)
 
     def shards(self) -> dict[str, ShardState]:
-        """Each shard as a worker would now see it, to read from."""
+        """Return each shard's current state, as a worker would see it. Callers must not change it."""
         for shard in self.ledger.shard_names().difference(self._states):
             self._states[shard] = ShardState(
                 shard, self.ledger.view(shard), self.settings.rules, FrameworkCache(), None
@@ -189,14 +199,16 @@ class Sandbox:
         self.router.close()
         self.workers.close()
 
-    def _schedule_offered(self, request: Request) -> Decision:
-        """Placement never hears of a trial, so what it offered from other providers is counted down here."""
+    def _schedule_with_provider_slots(self, request: Request) -> Decision:
+        """Placement does not see a sandbox's claims, so this method counts the use of its allocation
+        candidates itself.
+        """
         if (slots := request.overrides.provider_slots) is None:
             return self.router.schedule([self.with_overhead(request)])[0]
-        left = dict(Counter(slots) - Counter(self.offers_taken.values()))
+        left = dict(Counter(slots) - Counter(self.provider_slots_used.values()))
         [decision] = self.router.schedule([request.with_overrides(provider_slots=left)])
         if isinstance(decision, Placed):
-            self.offers_taken |= {each.instance: each.nodes[0] for each in decision.placements}
+            self.provider_slots_used |= {each.instance: each.nodes[0] for each in decision.placements}
         return decision
 
     def _schedule_gang(self, members: Sequence[Request]) -> list[Decision]:

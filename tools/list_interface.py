@@ -26,8 +26,8 @@ _DATA = (
         fleet_plan.FleetPlan,
         results.Figures,
         planner.Stuck,
-        startup_fit.Fitted,
-        startup_fit.Errors,
+        startup_fit.StartupParameters,
+        startup_fit.FitErrors,
     ),
 )
 _COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}

@@ -1,1 +1,1 @@
-"""Inventories and requests as files: reading them as people write them, and writing them back."""
+"""Reads inventories, requests and traces from files, and writes inventories."""

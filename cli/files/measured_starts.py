@@ -1,4 +1,4 @@
-"""Measured starts from CSV, in our own columns or as faas-sim's benchmark writes them."""
+"""Reads measured start times from CSV, with shardsched's columns or those of the faas-sim benchmark."""
 
 import re
 from collections.abc import Callable
@@ -10,18 +10,21 @@ from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.images import image_name
 from shardsched.model.inventory import Inventory
 from shardsched.model.names import check_name
-from shardsched.planning.simulation.startup_fit import Measured
+from shardsched.planning.simulation.startup_fit import MeasuredStart
 
-# faas-sim writes Python's own text for a pair of names and for a shaped link.
+# faas-sim writes the Python `repr` of a pair of names and of a rate-limited link.
 _FIRST_OF_PAIR = re.compile(r"\(\s*'([^']*)'\s*,.*\)")
 _SHAPED_LINK = re.compile(r"Bandwidth\(\s*mbit\s*=\s*(\d{1,9}(?:\.\d{1,9})?)[,)].*", re.IGNORECASE)
 
 
-def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[Measured]:
-    """`inventory` is asked for sizes and architectures only if a cold start has no `bytes`. Failures are left out."""
-    source, sizes = read_input_file(path), _Sizes(inventory)
+def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[MeasuredStart]:
+    """Return the successful starts.
 
-    def read(cells: CsvRecord) -> Measured | None:
+    `inventory` is called, for image sizes and architectures, only if a cold start has no `bytes`.
+    """
+    source, sizes = read_input_file(path), _ImageSizes(inventory)
+
+    def read(cells: CsvRecord) -> MeasuredStart | None:
         if cells.text("status").lower() not in ("", "passed"):
             return None
         host = pair[1] if (pair := _FIRST_OF_PAIR.fullmatch(cells.required("host"))) else cells.text("host")
@@ -30,14 +33,14 @@ def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[
             check_name(name, (column,))
         if not (seconds := cells.number("duration")):
             raise InvalidInput("a start cannot take 0 seconds", ("duration",))
-        return Measured(host, host_class, _pulled(cells, host, sizes), _mbps(cells), seconds)
+        return MeasuredStart(host, host_class, _pulled(cells, host, sizes), _mbps(cells), seconds)
 
     if not (starts := [start for start in read_records(source, ("duration", "host"), read) if start]):
         raise InvalidInput(f"{source.name} holds no start that succeeded")
     return starts
 
 
-class _Sizes:
+class _ImageSizes:
     def __init__(self, inventory: Callable[[], Inventory]) -> None:
         self._inventory = inventory
         self._builds: dict[str, dict[str, dict[str, int]]] | None = None
@@ -49,21 +52,21 @@ class _Sizes:
             self._builds = {each.name: each.layers_by_architecture for each in inventory.images}
             self._architectures = {each.name: each.architecture for each in inventory.hosts}
         if not (builds := self._builds.get(image_name(image))):
-            mend = "list it under `images` in the inventory, or add a column `bytes`"
-            raise InvalidInput(f"the size of the image {quoted(image)} is not known; {mend}")
+            advice = "list it under `images` in the inventory, or add a column `bytes`"
+            raise InvalidInput(f"the size of the image {quoted(image)} is not known; {advice}")
         sizes = {architecture: sum(layers.values()) for architecture, layers in builds.items()}
         return sizes.get(self._architectures.get(host) or "", max(sizes.values()))
 
 
-def _pulled(cells: CsvRecord, host: str, sizes: _Sizes) -> int:
+def _pulled(cells: CsvRecord, host: str, sizes: _ImageSizes) -> int:
     if not (present := cells.text("image_present")) and not cells.text("bytes"):
         raise InvalidInput("say in `image_present` whether the host had the image, or in `bytes` how much it pulled")
     try:
         if present and coerce(UnquotedText(present), bool, unquoted=True):
             return 0
-    except InvalidInput as fault:
-        raise fault.within("image_present") from None
-    return cells.whole("bytes") if cells.text("bytes") else sizes.of(cells.required("image"), host)
+    except InvalidInput as error:
+        raise error.within("image_present") from None
+    return cells.integer("bytes") if cells.text("bytes") else sizes.of(cells.required("image"), host)
 
 
 def _mbps(cells: CsvRecord) -> float | None:

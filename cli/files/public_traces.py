@@ -1,4 +1,7 @@
-"""The public traces, as they are published. A request's flavor is `large.N` from 4 CPUs up, and else `small.N`."""
+"""Reads the public Azure, Huawei and Alibaba traces in their published formats.
+
+A request's flavor is `large.N` if it has at least 4 CPUs, and `small.N` otherwise.
+"""
 
 import random
 from collections.abc import Callable, Iterator
@@ -17,28 +20,32 @@ from shardsched.model.names import check_count
 from shardsched.model.request import Request
 from shardsched.planning.simulation.trace import Arrival
 
-# The trace does not say what a fault domain is, so it is taken as a wish to be apart.
+# The trace does not define a fault domain, so it is treated as soft anti-affinity.
 _HUAWEI_POLICIES: Final = {
     "affinity": "affinity",
     "anti-affinity": "anti-affinity",
     "fault_domain": "soft-anti-affinity",
 }
-_LARGE_FROM: Final = 4
+_MIN_LARGE_VCPUS: Final = 4
 
 
 class PublicTrace(NamedTuple):
-    """`arrivals` takes a seed. `hosts_file` lies beside the trace's own, which in its folder is named `usual_file`."""
+    """The reader of one public trace.
+
+    `arrivals` takes the file and a seed. `default_file` is the trace's file name in its published folder, and
+    `hosts_file` is in the same folder.
+    """
 
     credit: str
-    usual_file: str
+    default_file: str
     recognises: Callable[[InputFile], bool]
     arrivals: Callable[[InputFile, int], list[Arrival]]
     hosts_file: str | None = None
     hosts: Callable[[InputFile], Inventory] | None = None
 
 
-def _machine(name: str, vcpu: int, gigabytes: float, **fields: object) -> Request:
-    flavor = {"name": f"{'large' if vcpu >= _LARGE_FROM else 'small'}.{vcpu}"}
+def _vm_request(name: str, vcpu: int, gigabytes: float, **fields: object) -> Request:
+    flavor = {"name": f"{'large' if vcpu >= _MIN_LARGE_VCPUS else 'small'}.{vcpu}"}
     resources = {"VCPU": vcpu, "MEMORY_MB": round(gigabytes * 1024)}
     return parse_request({"instances": [name], "resources": resources, "flavor": flavor, **fields})
 
@@ -49,22 +56,22 @@ def _is_azure(source: InputFile) -> bool:
 
 
 def _pairs(source: InputFile, read: Callable[[str, str], Any]) -> Iterator[tuple[int, Any]]:
-    """Azure's files all have two words a line."""
+    """Parse one of Azure's files, all of which have two fields on each line."""
     for number, line in enumerate(source.text.split("\n"), 1):
         try:
             if words := line.split():
                 yield number, read(words[0], "".join(words[1:]))
         except (ValueError, InvalidInput):
-            raise source.fault(number, f"this is not a line of Azure's trace: {quoted(line)}") from None
+            raise source.error_at(number, f"this is not a line of Azure's trace: {quoted(line)}") from None
 
 
 def _azure_flavor(size: str, letter: str) -> tuple[str, Request]:
     vcpu, gigabytes = size.split(",")
-    return letter, _machine(letter, int(vcpu), float(gigabytes))
+    return letter, _vm_request(letter, int(vcpu), float(gigabytes))
 
 
 def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
-    """The trace gives only the bin of each lifetime, so one is drawn from it."""
+    """Read Azure's arrivals. The trace gives only a range for each lifetime, so a value is drawn from that range."""
     path = Path(source.name)
     version = path.name.partition(".")[0]
     ends = next(iter(sorted(path.parent.glob(f"{path.stem}.c*.txt"))), path.with_suffix(".c2100000.txt"))
@@ -77,10 +84,10 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     for _, (seconds, name) in _pairs(bins, lambda seconds, name: (int(seconds), name)):
         lifetimes.setdefault(f"U{name}", []).append(seconds)
     ending = dict(line for _, line in _pairs(lives, lambda moment, tokens: (int(moment), tokens.split(","))))
-    dice, arrivals = random.Random(seed), []
+    rng, arrivals = random.Random(seed), []
     for number, (moment, letters) in _pairs(source, lambda moment, tokens: (int(moment), tokens.split(","))):
         if len(letters) != len(ending.get(moment, ())):
-            raise source.fault(number, f"{lives.name} does not have a lifetime for each of these arrivals")
+            raise source.error_at(number, f"{lives.name} does not have a lifetime for each of these arrivals")
         tenant = 0
         for position, (letter, life) in enumerate(zip(letters, ending[moment], strict=True)):
             if letter == "|":
@@ -88,14 +95,17 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
             elif letter in flavors and (life in lifetimes or life.startswith("C")):
                 name = f"az-{moment}-{position}"
                 request = replace(flavors[letter], instances=(name,), id=name, project=f"t{tenant}")
-                arrivals.append(Arrival(moment, request, dice.choice(lifetimes[life]) if life[0] == "U" else None))
+                arrivals.append(Arrival(moment, request, rng.choice(lifetimes[life]) if life[0] == "U" else None))
             else:
-                raise source.fault(number, f"unknown flavor or lifetime: {quoted(letter)}, {quoted(life)}")
+                raise source.error_at(number, f"unknown flavor or lifetime: {quoted(letter)}, {quoted(life)}")
     return arrivals
 
 
 def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
-    """It has no times, so one arrives each second, and none leaves. Each is pinned, on its number of NUMA nodes."""
+    """Read Huawei's arrivals, each pinned to its number of NUMA nodes.
+
+    The trace has no times, so one request arrives each second and none departs.
+    """
     arrivals: list[Arrival] = []
 
     def read(cells: CsvRecord) -> None:
@@ -103,11 +113,11 @@ def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
         if strategy and strategy not in _HUAWEI_POLICIES:
             raise InvalidInput(f"unknown strategy {quoted(strategy)}; expected {', '.join(_HUAWEI_POLICIES)}")
         if strategy:
-            group = {"name": f"{strategy}-{cells.whole('group')}", "policy": _HUAWEI_POLICIES[strategy]}
-        vcpu, gigabytes = cells.whole("flavor_vcpus"), cells.number("flavor_ram")
-        pools = [{"name": "guest", "type": "exclusive", "cpus": vcpu, "spread": cells.whole("numa")}]
+            group = {"name": f"{strategy}-{cells.integer('group')}", "policy": _HUAWEI_POLICIES[strategy]}
+        vcpu, gigabytes = cells.integer("flavor_vcpus"), cells.number("flavor_ram")
+        pools = [{"name": "guest", "type": "exclusive", "cpus": vcpu, "spread": cells.integer("numa")}]
         fields = {"group": group, "cpu_pools": pools, "memory": {"policy": "bound"}}
-        arrivals.append(Arrival(len(arrivals), _machine(f"vm-{len(arrivals)}", vcpu, gigabytes, **fields)))
+        arrivals.append(Arrival(len(arrivals), _vm_request(f"vm-{len(arrivals)}", vcpu, gigabytes, **fields)))
 
     read_records(source, ("flavor_vcpus", "flavor_ram", "numa"), read)
     return arrivals
@@ -115,9 +125,9 @@ def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
 
 def _huawei_hosts(source: InputFile) -> Inventory:
     def read(cells: CsvRecord) -> dict[str, object]:
-        first, second = (cells.whole(f"cpu{node}") for node in (1, 2))
+        first, second = (cells.integer(f"cpu{node}") for node in (1, 2))
         check_count(first + second, limits.CPUS, "CPUs a host", ())
-        megabytes = [cells.whole(f"ram{node}") * 1024 for node in (1, 2)]
+        megabytes = [cells.integer(f"ram{node}") * 1024 for node in (1, 2)]
         cores = [[cpu] for cpu in range(first + second)]
         numa = [
             {"cores": cores[:first], "memory_mb": megabytes[0]},
@@ -130,13 +140,13 @@ def _huawei_hosts(source: InputFile) -> Inventory:
 
 
 def _alibaba_resources(cells: CsvRecord) -> dict[str, int]:
-    return {"CPU_MILLI": cells.whole("cpu_milli"), "MEMORY_MB": cells.whole("memory_mib")}
+    return {"CPU_MILLI": cells.integer("cpu_milli"), "MEMORY_MB": cells.integer("memory_mib")}
 
 
 def _alibaba_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
     def read(cells: CsvRecord) -> Arrival:
-        count, at = cells.whole("num_gpu"), cells.number("creation_time")
-        devices = [{"model": "*", "count": count, "milli": cells.whole("gpu_milli")}] if count else []
+        count, at = cells.integer("num_gpu"), cells.number("creation_time")
+        devices = [{"model": "*", "count": count, "milli": cells.integer("gpu_milli")}] if count else []
         pod = {"instances": [cells.required("name")], "resources": _alibaba_resources(cells), "devices": devices}
         if cells.text("gpu_spec"):
             pod["host_selector"] = f"gpu in ({cells.text('gpu_spec').replace('|', ',')})"
@@ -149,7 +159,7 @@ def _alibaba_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
 def _alibaba_hosts(source: InputFile) -> Inventory:
     def read(cells: CsvRecord) -> dict[str, object]:
         host: dict[str, object] = {"name": cells.required("sn"), "resources": _alibaba_resources(cells)}
-        if count := cells.whole("gpu"):
+        if count := cells.integer("gpu"):
             model = cells.required("model")
             host |= {"numa": [{"devices": [{"model": model, "count": count}]}], "labels": {"gpu": model}}
         return host

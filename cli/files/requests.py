@@ -1,4 +1,4 @@
-"""Requests from JSON Lines, JSON or YAML."""
+"""Reads requests from JSON Lines, JSON or YAML."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,10 +15,10 @@ T = TypeVar("T")
 def read_requests(
     path: str, check: Callable[[Request], None] | None = None, *, adopting: bool = False
 ) -> list[Request]:
-    """Every request of a file, in order, or the first fault. `check` may raise `InvalidInput` for a request too."""
+    """Return the file's requests in order, or raise InvalidInput for the first error. `check` may raise it too."""
 
-    def read(raw: object, bare: bool) -> Request:
-        request = parse_request(raw, unquoted=bare, adopting=adopting)
+    def read(raw: object, unquoted: bool) -> Request:
+        request = parse_request(raw, unquoted=unquoted, adopting=adopting)
         if check:
             check(request)
         return request
@@ -27,7 +27,10 @@ def read_requests(
 
 
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
-    """Each document, or each item of one that is a list. `read` is told whether its scalars are bare, as in YAML."""
+    """Call `read` for each document, or for each item of a document that is a list.
+
+    Its second argument says whether scalars may be unquoted, as in YAML.
+    """
     documents = read_documents(source)
     if not documents:
         raise InvalidInput(f"{source.name} holds no requests")
@@ -36,7 +39,9 @@ def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T
         is_list = isinstance(document.value, list)
         for index, raw in enumerate(document.value if is_list else [document.value]):
             try:
-                entries.append(read(raw, document.bare))
-            except InvalidInput as fault:
-                raise source.fault(document.line_of((index, *fault.path) if is_list else fault.path), fault) from None
+                entries.append(read(raw, document.unquoted))
+            except InvalidInput as error:
+                raise source.error_at(
+                    document.line_of((index, *error.path) if is_list else error.path), error
+                ) from None
     return entries

@@ -1,4 +1,4 @@
-"""A trace in our own format, which is requests with times, or in a public one's."""
+"""Reads a trace, either in shardsched's format of requests with times or in the format of a public trace."""
 
 import math
 from collections.abc import Callable
@@ -15,11 +15,11 @@ from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import Inventory
 from shardsched.model.request import InputStruct
-from shardsched.planning.simulation.trace import LONGEST_SECONDS, Arrival, Departure, Trace
+from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival, Departure, Trace
 
 
 class TraceFile(NamedTuple):
-    """`hosts` reads those that were published with the trace."""
+    """A trace, and a function that reads the hosts published with it, if there are any."""
 
     trace: Trace
     hosts: Callable[[], Inventory] | None = None
@@ -35,8 +35,8 @@ class _Release(InputStruct, frozen=True):
 
 
 def read_trace(path: str, seed: int = 0) -> TraceFile:
-    """`path` may be a public trace's folder. Events keep the file's order where their times are equal."""
-    source = read_input_file(_usual_file(Path(path)) if Path(path).is_dir() else path)
+    """Read a trace from a file or from a public trace's folder. Events with equal times keep the file's order."""
+    source = read_input_file(_default_file(Path(path)) if Path(path).is_dir() else path)
     is_ours = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
     public = None if is_ours else next((each for each in PUBLIC_TRACES if each.recognises(source)), None)
     events = sorted(public.arrivals(source, seed) if public else _own_events(source), key=lambda event: event.at)
@@ -49,8 +49,8 @@ def read_trace(path: str, seed: int = 0) -> TraceFile:
     return TraceFile(trace)
 
 
-def _usual_file(folder: Path) -> str:
-    names = [each.usual_file for each in PUBLIC_TRACES]
+def _default_file(folder: Path) -> str:
+    names = [each.default_file for each in PUBLIC_TRACES]
     if found := next((folder / name for name in names if (folder / name).is_file()), None):
         return str(found)
     raise InvalidInput(f"{folder} is a folder with none of {', '.join(names)}; name the trace's file")
@@ -59,20 +59,20 @@ def _usual_file(folder: Path) -> str:
 def _own_events(source: InputFile) -> list[Arrival | Departure]:
     now = 0.0
 
-    def read(raw: object, bare: bool) -> Arrival | Departure:
+    def read(raw: object, unquoted: bool) -> Arrival | Departure:
         nonlocal now
         if not isinstance(raw, dict):
             raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
         rest = dict(raw)
         timed = ("at",) if "release" in rest else ("at", "duration")
-        timing = coerce({key: rest.pop(key) for key in timed if key in rest}, _Timing, unquoted=bare)
+        timing = coerce({key: rest.pop(key) for key in timed if key in rest}, _Timing, unquoted=unquoted)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
-            if seconds is not None and (math.isnan(seconds) or not 0 <= seconds <= LONGEST_SECONDS):
-                raise InvalidInput(f"expected seconds from 0 to {LONGEST_SECONDS:,}, got {seconds:g}", (key,))
+            if seconds is not None and (math.isnan(seconds) or not 0 <= seconds <= MAX_SECONDS):
+                raise InvalidInput(f"expected seconds from 0 to {MAX_SECONDS:,}, got {seconds:g}", (key,))
         now = now if timing.at is None else timing.at
         if "release" in rest:
-            names = list(coerce(rest, _Release, unquoted=bare).release)
+            names = list(coerce(rest, _Release, unquoted=unquoted).release)
             return Departure(now, parse_names(names, "release", limits.INSTANCES_PER_REQUEST))
-        return Arrival(now, parse_request(rest, unquoted=bare), timing.duration)
+        return Arrival(now, parse_request(rest, unquoted=unquoted), timing.duration)
 
     return read_entries(source, read)

@@ -7,7 +7,7 @@ from shardsched.cli.views.output import Heading, Screen, Styled, TableCell, plur
 from shardsched.cli.views.resources import format_resources
 from shardsched.planning.capacity.fleet_plan import FleetPlan
 from shardsched.planning.capacity.remaining import Capacity
-from shardsched.planning.rebalance.planner import Proposal
+from shardsched.planning.rebalance.planner import RebalancePlan
 
 _MOST_LISTED: Final = 20
 
@@ -57,12 +57,12 @@ def draw_plan(screen: Screen, plan: FleetPlan) -> None:
         screen.table(["HOST", "SHARD", "MOVES"], rows, indent=2)
 
 
-def draw_proposal(screen: Screen, proposal: Proposal, *, is_applied: bool) -> None:
+def draw_proposal(screen: Screen, proposal: RebalancePlan, *, is_applied: bool) -> None:
     if moves := proposal.moves:
         rows = ([it.instance, it.source, it.destination, it.reason, f"it {it.detail}"] for it in moves)
         screen.table(["INSTANCE", "FROM", "TO", "REASON", "DETAIL"], rows)
         freed = f", of which packing empties {plural(len(proposal.emptied), 'host')}" if proposal.emptied else ""
-        more = " That is the limit, so there may be more." if proposal.is_cut_short else ""
+        more = " That is the limit, so there may be more." if proposal.reached_limit else ""
         screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if is_applied else " Nothing was changed.")
     else:
         screen.line("No move to propose.")

@@ -204,7 +204,7 @@ class QueueStore:
     ) -> PlacementResult:
         while placements:
             try:
-                return self._database.write(functools.partial(work, placings=placements))
+                return self._database.write(functools.partial(work, placements=placements))
             except place.PartialPlacement as partial:
                 placements = {index: each for index, each in placements.items() if index not in partial.indexes}
         return PlacementResult({}, set(), {})

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.numa.guest.in_flight import PendingGuests, lack
+from shardsched.engine.numa.guest.in_flight import PendingGuests, failure_reason
 from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage
@@ -31,7 +31,7 @@ class _GuestFilter(Filter):
         guest, provider_devices = self._guest(request), request.overrides.provider_devices
         if provider_devices is None:
             states = hosts.distinct_states(PendingGuests, _describe)
-            return states.evaluate(guest, lambda distinct: [not lack(each, guest) for each in distinct]) > 0
+            return states.evaluate(guest, lambda distinct: [not failure_reason(each, guest) for each in distinct]) > 0
         results = (
             node.uuid in provider_devices and not _find_shortage(hosts, row, guest, provider_devices[node.uuid])
             for row, node in enumerate(hosts.nodes)
@@ -77,6 +77,6 @@ def _find_shortage(
 ) -> str | None:
     pending, text = PendingGuests.of(hosts.usage(row)), None
     for providers in provider_choices or [()]:
-        if not (text := lack(pending, replace(guest, providers=providers))):
+        if not (text := failure_reason(pending, replace(guest, providers=providers))):
             break
     return text

@@ -10,8 +10,8 @@ from shardsched.engine.framework.resize import assignment_of
 from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.demand import NumaDemand
 from shardsched.engine.numa.guest.in_flight import PendingGuests, with_providers
-from shardsched.engine.numa.layouts import outcomes
-from shardsched.engine.numa.request_mix import kind_of
+from shardsched.engine.numa.layouts import best_layouts
+from shardsched.engine.numa.request_mix import request_type_of
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Selection
 from shardsched.model.numa.assignment import Assignment
@@ -29,7 +29,7 @@ class NumaFitter:
 
     def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None, *, limited: bool) -> None:
         self._hosts, self._sizes, self._resources = hosts, sizes, request.resources
-        self.request_type = kind_of(request)
+        self.request_type = request_type_of(request)
         guest = request.overrides.guest
         self._guest = guest and msgspec.structs.replace(guest, limited=limited)
 
@@ -57,7 +57,7 @@ class NumaFitter:
         pending = PendingGuests.of(self._hosts.usage(self._hosts.row_of(selection.node)))
         if provider_devices := request.overrides.provider_devices:
             guest = with_providers(pending, guest, provider_devices.get(selection.node.uuid, ()))
-        return msgspec.structs.replace(selection, assignment=Assignment(guest=as_text(guest)), foreseen=pending)
+        return msgspec.structs.replace(selection, assignment=Assignment(guest=as_text(guest)), guest_state=pending)
 
     def _with_shared_set(self, selection: Selection) -> Selection:
         state = numa_state_of(selection.node, self._hosts.usage(self._hosts.row_of(selection.node)), self._sizes)
@@ -68,13 +68,13 @@ class NumaFitter:
     def _best_assignment(
         self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None
     ) -> Assignment:
-        outlook = self._hosts.mix.outlook
-        tie_breaks = TieBreaks(current, outlook.prized(state.masks))
-        candidates = outcomes(state, demand, tie_breaks)
+        outlook = self._hosts.mix.snapshot
+        tie_breaks = TieBreaks(current, outlook.scarce_cpus(state.masks))
+        candidates = best_layouts(state, demand, tie_breaks)
         if len(candidates) == 1:
             return candidates[0].assignment
         free = free_amounts(self._hosts.nodes[row], self._hosts.usage(row))
         left = outlook.amounts([{name: amount - self._resources.get(name, 0) for name, amount in free.items()}])
         return candidates[
-            int(outlook.worth([candidate.after for candidate in candidates], left).round(9).argmax())
+            int(outlook.usable_capacity([candidate.after for candidate in candidates], left).round(9).argmax())
         ].assignment

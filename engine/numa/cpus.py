@@ -1,4 +1,4 @@
-"""Choosing which CPUs, once it is settled how many come from where."""
+"""Chooses which CPUs to pin, after the layout search has decided how many come from each NUMA node."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -13,7 +13,10 @@ from shardsched.model.numa.topology_masks import CoreGroup
 
 
 class CpuRequirement(NamedTuple):
-    """At least `cpus` CPUs to pin within the mask. With `whole`, every thread of as few cores as have that many."""
+    """A need for at least `cpus` pinned CPUs from the mask `within`.
+
+    With `whole`, it takes every thread of the fewest cores that have that many threads.
+    """
 
     within: int
     cpus: int
@@ -21,79 +24,95 @@ class CpuRequirement(NamedTuple):
 
 
 class TieBreaks(NamedTuple):
-    """What breaks ties: keep what the instance has `now`, and spare the CPUs that other requests have `prized`."""
+    """Preferences among equal layouts: keep the instance's `current` assignment, and avoid the `scarce` CPUs that other
+    requests require.
+    """
 
-    now: Assignment | None = None
-    prized: int = 0
+    current: Assignment | None = None
+    scarce: int = 0
 
 
 def pin(
-    room: HostNumaState,
+    state: HostNumaState,
     parts: Sequence[CpuRequirement],
-    owed: Sequence[SharedCpuDemand],
-    taste: TieBreaks,
-    effort: SearchBudget,
-    gone: int = 0,
+    shared_demands: Sequence[SharedCpuDemand],
+    tie_breaks: TieBreaks,
+    budget: SearchBudget,
+    taken_cpus: int = 0,
 ) -> list[int] | None:
-    """The CPUs of each part, such that the shared set can still give what is `owed`. Whole cores must come first."""
-    left = (room.free | room.shared) & ~gone
+    """Return a CPU mask for each requirement, or None if the shared CPU set could then not meet `shared_demands`.
+
+    Requirements for whole cores must come first in `parts`.
+    """
+    left = (state.free | state.shared) & ~taken_cpus
     if not parts:
-        return [] if gone or covers(left, owed) else None
+        return [] if taken_cpus or covers(left, shared_demands) else None
     part, rest = parts[0], parts[1:]
-    others = [*((each.within, each.cpus) for each in rest), *owed]
+    others = [*((each.within, each.cpus) for each in rest), *shared_demands]
     part = CpuRequirement(part.within & left, part.cpus, part.whole)
-    for cpus in _whole_cores(room, part, others, taste) if part.whole else _threads(room, part, left, others, taste):
-        effort.spend()
+    for cpus in (
+        _whole_cores(state, part, others, tie_breaks) if part.whole else _threads(state, part, left, others, tie_breaks)
+    ):
+        budget.spend()
         if cpus.bit_count() < part.cpus:
             return None
-        if covers(left & ~cpus, others) and (later := pin(room, rest, owed, taste, effort, gone | cpus)) is not None:
+        if (
+            covers(left & ~cpus, others)
+            and (later := pin(state, rest, shared_demands, tie_breaks, budget, taken_cpus | cpus)) is not None
+        ):
             return [cpus, *later]
     return None
 
 
 def _whole_cores(
-    room: HostNumaState, part: CpuRequirement, others: Sequence[SharedCpuDemand], taste: TieBreaks
+    state: HostNumaState, part: CpuRequirement, others: Sequence[SharedCpuDemand], tie_breaks: TieBreaks
 ) -> Iterator[int]:
-    cores = [core for _, whole in _groups_in_order(room, part, taste) for core in whole]
-    if taste.now:
-        pinned = taste.now.pinned
+    cores = [core for _, whole in _groups_in_order(state, part, tie_breaks) for core in whole]
+    if tie_breaks.current:
+        pinned = tie_breaks.current.pinned
         cores.sort(key=lambda core: not core & pinned)
-    yield _enough(cores, part.cpus)
-    # The best cores were needed by something else. Cores that nothing else tells apart need only be counted.
-    alike: dict[tuple[int, ...], list[int]] = {}
+    yield _take_until(cores, part.cpus)
+    # Another requirement needs the best cores. Cores that are equivalent for all other requirements form a class, so
+    # only the number taken from each class matters.
+    equivalent: dict[tuple[int, ...], list[int]] = {}
     for core in cores:
-        alike.setdefault((core.bit_count(), *(bool(core & mask) for mask, _ in others)), []).append(core)
-    yield from _some_of_each(list(alike.values()), part.cpus)
+        equivalent.setdefault((core.bit_count(), *(bool(core & mask) for mask, _ in others)), []).append(core)
+    yield from _class_combinations(list(equivalent.values()), part.cpus)
 
 
-def _some_of_each(classes: Sequence[Sequence[int]], wanted: int) -> Iterator[int]:
+def _class_combinations(classes: Sequence[Sequence[int]], wanted: int) -> Iterator[int]:
     if wanted <= 0:
         yield 0
     elif sum(len(cores) * cores[0].bit_count() for cores in classes) >= wanted:
         cores, threads = classes[0], classes[0][0].bit_count()
         for count in range(min(len(cores), -(-wanted // threads)), -1, -1):
-            for rest in _some_of_each(classes[1:], wanted - count * threads):
+            for rest in _class_combinations(classes[1:], wanted - count * threads):
                 yield sum(cores[:count]) | rest
 
 
 def _threads(
-    room: HostNumaState, part: CpuRequirement, left: int, others: Sequence[SharedCpuDemand], taste: TieBreaks
+    state: HostNumaState, part: CpuRequirement, left: int, others: Sequence[SharedCpuDemand], tie_breaks: TieBreaks
 ) -> Iterator[int]:
     def in_order() -> Iterator[int]:
-        kept = taste.now.pinned & part.within if taste.now else 0
+        kept = tie_breaks.current.pinned & part.within if tie_breaks.current else 0
         given = kept.bit_count()
         yield from bits(kept)
-        for group, whole in _groups_in_order(room, part._replace(within=part.within & ~kept), taste):
-            # Threads whose siblings are taken go first, but only as many as save a core from being broken.
+        for group, whole in _groups_in_order(state, part._replace(within=part.within & ~kept), tie_breaks):
+            # Threads whose siblings are already taken come first, but only as many as avoid splitting a free core.
             cpus = group.cpus & part.within & ~kept
-            loose, wanted = list(bits(cpus & ~sum(whole))), part.cpus - given
-            broken = min(len(whole), max(0, -(-(wanted - len(loose)) // group.threads)))
-            first = max(0, wanted - broken * group.threads)
-            yield from chain(loose[:first], *map(bits, whole[:broken]), loose[first:], *map(bits, whole[broken:]))
+            single_threads, wanted = list(bits(cpus & ~sum(whole))), part.cpus - given
+            split_cores = min(len(whole), max(0, -(-(wanted - len(single_threads)) // group.threads)))
+            first = max(0, wanted - split_cores * group.threads)
+            yield from chain(
+                single_threads[:first],
+                *map(bits, whole[:split_cores]),
+                single_threads[first:],
+                *map(bits, whole[split_cores:]),
+            )
             given += cpus.bit_count()
 
-    yield _enough(in_order(), part.cpus)
-    # Passing over each CPU that the others cannot do without finds a way whenever there is one.
+    yield _take_until(in_order(), part.cpus)
+    # The first choice failed. Skipping each CPU that another requirement needs finds a solution whenever one exists.
     chosen, wanted = 0, part.cpus
     for cpu in in_order():
         if covers(left & ~chosen & ~cpu, [(part.within, wanted - 1), *others]):
@@ -103,7 +122,7 @@ def _threads(
                 return
 
 
-def _enough(pieces: Sequence[int] | Iterator[int], wanted: int) -> int:
+def _take_until(pieces: Sequence[int] | Iterator[int], wanted: int) -> int:
     cpus = 0
     for piece in pieces:
         cpus |= piece
@@ -112,12 +131,17 @@ def _enough(pieces: Sequence[int] | Iterator[int], wanted: int) -> int:
     return cpus
 
 
-def _groups_in_order(room: HostNumaState, part: CpuRequirement, taste: TieBreaks) -> list[tuple[CoreGroup, list[int]]]:
-    """With their whole free cores. The fullest cache cluster that has enough is first; failing that, the emptiest."""
+def _groups_in_order(
+    state: HostNumaState, part: CpuRequirement, tie_breaks: TieBreaks
+) -> list[tuple[CoreGroup, list[int]]]:
+    """Return the core groups, each with its whole free cores.
+
+    The fullest cache cluster that has enough CPUs comes first. If none has enough, the emptiest comes first.
+    """
     within = part.within
     groups = [
         (group, [core for core in whole if core & within == core])
-        for group, whole in zip(room.masks.groups, room.whole_cores, strict=True)
+        for group, whole in zip(state.masks.groups, state.whole_cores, strict=True)
         if group.cpus & within
     ]
     if len(groups) > 1:
@@ -125,7 +149,7 @@ def _groups_in_order(room: HostNumaState, part: CpuRequirement, taste: TieBreaks
 
         def rank(group: CoreGroup) -> tuple[bool, bool, int]:
             free = (group.cache & usable).bit_count()
-            return bool(group.cpus & taste.prized), free < part.cpus, free if free >= part.cpus else -free
+            return bool(group.cpus & tie_breaks.scarce), free < part.cpus, free if free >= part.cpus else -free
 
         groups.sort(key=lambda pair: rank(pair[0]))
     return groups

@@ -1,4 +1,4 @@
-"""What one instance needs of a machine's parts, apart from what it would merely like."""
+"""Splits a request's CPU pools, devices and memory into hard requirements and soft preferences."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,10 @@ from shardsched.model.request import Request
 
 
 class PoolDemand(NamedTuple):
-    """`amount` is what was asked for, and `cpus` what is being tried, which a burst raises."""
+    """The requirements of one CPU pool.
+
+    `amount` is the requested number of CPUs, and `cpus` is the number being tried, which is larger for a burst.
+    """
 
     name: str
     type: PoolType
@@ -25,7 +28,10 @@ class PoolDemand(NamedTuple):
 
 
 class SoftPreference(NamedTuple):
-    """A preference, as the value that would make it a need. With no `pool`, the field is the demand's own."""
+    """A preference, as the field value that would turn it into a requirement.
+
+    If `pool` is None, the field belongs to the NumaDemand.
+    """
 
     pool: int | None
     field: str
@@ -33,9 +39,10 @@ class SoftPreference(NamedTuple):
 
 
 class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
-    """`memory` has the kilobytes in each size of page, and `plain` is the VCPU that is in no pool.
+    """What one instance needs from a host's NUMA topology.
 
-    `choosy` says that the request states some preference, rather than having only the default one for near memory.
+    `memory` has the kilobytes for each page size, and `plain` is the VCPU that belongs to no pool. `has_preferences` is
+    false if the only preference is the default one for local memory.
     """
 
     pools: tuple[PoolDemand, ...] = ()
@@ -43,13 +50,13 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
     memory: tuple[tuple[int, int], ...] = ()
     policy: str = "preferred"
     plain: int = 0
-    wishes: tuple[SoftPreference, ...] = ()
+    preferences: tuple[SoftPreference, ...] = ()
     bursts: tuple[SoftPreference, ...] = ()
-    choosy: bool = False
+    has_preferences: bool = False
 
-    def granting(self, *wishes: SoftPreference) -> "NumaDemand":
+    def with_required(self, *preferences: SoftPreference) -> "NumaDemand":
         pools, own = list(self.pools), {}
-        for pool, field, value in wishes:
+        for pool, field, value in preferences:
             if pool is None:
                 own[field] = value
             else:
@@ -58,34 +65,43 @@ class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
 
 
 def demand_of(request: Request) -> NumaDemand | None:
-    """None for a plain request."""
+    """Return the request's demand, or None if the request needs no assignment of CPUs, memory or devices."""
     if not request.needs_assignment:
         return None
     pools = request.cpu_pools
-    wishes = [wish for index, pool in enumerate(pools) for wish in _wishes(index, pool)]
+    preferences = [preference for index, pool in enumerate(pools) for preference in _pool_preferences(index, pool)]
     bursts = [
         SoftPreference(index, "cpus", pool.burst)
         for index, pool in enumerate(pools)
         if pool.type == "exclusive" and (pool.burst or 0) > pool.cpus
     ]
-    choosy, policy = bool(wishes or bursts), (request.memory or Memory()).policy
+    has_preferences, policy = bool(preferences or bursts), (request.memory or Memory()).policy
     memory = by_page_size(request) if request.memory or any(pool.type != "system" for pool in pools) else ()
     if memory and policy == "preferred":
-        wishes.append(SoftPreference(None, "policy", "bound"))
-        choosy = choosy or request.memory is not None
+        preferences.append(SoftPreference(None, "policy", "bound"))
+        has_preferences = has_preferences or request.memory is not None
     plain = request.resources.get(VCPU, 0) - sum(pool.cpus for pool in pools)
-    return NumaDemand(tuple(map(_need, pools)), request.devices, memory, policy, plain, (*wishes,), (*bursts,), choosy)
+    return NumaDemand(
+        tuple(map(_pool_demand, pools)),
+        request.devices,
+        memory,
+        policy,
+        plain,
+        (*preferences,),
+        (*bursts,),
+        has_preferences,
+    )
 
 
-def _need(pool: CpuPool) -> PoolDemand:
+def _pool_demand(pool: CpuPool) -> PoolDemand:
     required = (strength == "required" for strength in (pool.siblings, pool.same_cache, pool.near_devices))
     whole, same_cache, near = required
     kind = pool.core_type.required, pool.min_mhz.required or 0
     return PoolDemand(pool.name, pool.type, pool.cpus, pool.cpus, pool.spread, whole, same_cache, near, *kind)
 
 
-def _wishes(index: int, pool: CpuPool) -> list[SoftPreference]:
-    """In the order in which they are granted."""
+def _pool_preferences(index: int, pool: CpuPool) -> list[SoftPreference]:
+    """Return the pool's preferences, the most important first."""
     preferred = {
         "near": pool.near_devices == "preferred",
         "core_type": pool.core_type.preferred,

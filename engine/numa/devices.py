@@ -1,4 +1,4 @@
-"""Choosing devices. Those of one model on one node with the same share free need only be counted."""
+"""Chooses devices. Devices with the same model, NUMA node and free share are treated as interchangeable."""
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -12,31 +12,31 @@ from shardsched.model.numa.topology_masks import HostDevice, HostTopologyMasks
 
 
 @functools.lru_cache(maxsize=4096)
-def of_model(machine: HostTopologyMasks, wanted: DevicesWanted) -> tuple[HostDevice, ...]:
-    return tuple(slot for slot in machine.devices if wanted.matches(slot.model))
+def matching_devices(topology: HostTopologyMasks, wanted: DevicesWanted) -> tuple[HostDevice, ...]:
+    return tuple(device for device in topology.devices if wanted.matches(device.model))
 
 
 def choices(
-    room: HostNumaState,
+    state: HostNumaState,
     wanted: Sequence[DevicesWanted],
     nodes: Collection[int],
-    taste: TieBreaks,
-    effort: SearchBudget,
+    tie_breaks: TieBreaks,
+    budget: SearchBudget,
     chosen: tuple[DeviceShare, ...] = (),
 ) -> Iterator[tuple[DeviceShare, ...]]:
-    """Each different way to give every entry devices of its own on those nodes, the fullest devices first."""
+    """Yield each distinct way to give every entry its own devices on the NUMA nodes, the fullest devices first."""
     if not wanted:
         yield chosen
         return
     entry, taken = wanted[0], {share.id for share in chosen}
-    kept = {share.id for share in taste.now.devices} if taste.now else set()
-    alike: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
-    for slot in of_model(room.masks, entry):
-        if (free := room.devices[slot.id]) >= entry.milli and slot.node in nodes and slot.id not in taken:
-            alike.setdefault((slot.id not in kept, free, slot.node, slot.model), []).append(slot)
-    classes = [alike[key] for key in sorted(alike)]
-    for counts in splits(entry.count, [len(slots) for slots in classes]):
-        effort.spend()
-        slots = (slot for slots, count in zip(classes, counts, strict=True) for slot in slots[:count])
-        shares = (*chosen, *(DeviceShare(*slot, entry.milli) for slot in slots))
-        yield from choices(room, wanted[1:], nodes, taste, effort, shares)
+    kept = {share.id for share in tie_breaks.current.devices} if tie_breaks.current else set()
+    equivalent: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
+    for device in matching_devices(state.masks, entry):
+        if (free := state.devices[device.id]) >= entry.milli and device.node in nodes and device.id not in taken:
+            equivalent.setdefault((device.id not in kept, free, device.node, device.model), []).append(device)
+    classes = [equivalent[key] for key in sorted(equivalent)]
+    for counts in splits(entry.count, [len(devices) for devices in classes]):
+        budget.spend()
+        devices = (device for devices, count in zip(classes, counts, strict=True) for device in devices[:count])
+        shares = (*chosen, *(DeviceShare(*device, entry.milli) for device in devices))
+        yield from choices(state, wanted[1:], nodes, tie_breaks, budget, shares)

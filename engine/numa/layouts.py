@@ -1,4 +1,4 @@
-"""The best ways to lay an instance out on one host, with as many of its preferences as can be had."""
+"""Finds an instance's best layouts on one host, meeting as many of its preferences as possible."""
 
 import functools
 from typing import NamedTuple
@@ -11,97 +11,112 @@ from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import union
 from shardsched.model.numa.host_state import HostNumaState
 
-_NO_TASTE = TieBreaks()
+_NO_TIE_BREAKS = TieBreaks()
 
 
 class Layouts(NamedTuple):
-    """`missed` counts the preferences that they do not meet; part of a burst counts in part."""
+    """Equally good assignments.
 
-    ways: tuple[Assignment, ...]
+    `missed` counts the preferences that they do not meet, and a partial burst counts as a fraction.
+    """
+
+    assignments: tuple[Assignment, ...]
     missed: float = 0.0
 
 
-class Outcome(NamedTuple):
+class LayoutResult(NamedTuple):
     assignment: Assignment
     after: HostNumaState
 
 
-def fits(room: HostNumaState, demand: NumaDemand) -> bool:
-    return _first(room, demand, demand) is not None
+def fits(state: HostNumaState, demand: NumaDemand) -> bool:
+    return _first_layout(state, demand, demand) is not None
 
 
 @functools.lru_cache(maxsize=16_384)
-def outcomes(room: HostNumaState, demand: NumaDemand, taste: TieBreaks = _NO_TASTE) -> tuple[Outcome, ...]:
-    """The layouts that are best for the instance itself, with what each leaves. The tightest fit is first."""
-    ways = layouts(room, demand, taste).ways
-    if len(ways) > 1:
-        ranks = [(-_kept(way, taste.now), len(_nodes_used(room, way))) for way in ways]
+def best_layouts(
+    state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS
+) -> tuple[LayoutResult, ...]:
+    """Return the layouts that are best for the instance, each with the host's resulting state.
+
+    The tightest fit is first.
+    """
+    assignments = layouts(state, demand, tie_breaks).assignments
+    if len(assignments) > 1:
+        ranks = [
+            (-_retention_score(assignment, tie_breaks.current), len(_nodes_used(state, assignment)))
+            for assignment in assignments
+        ]
         best = min(ranks)
-        ways = tuple(way for way, rank in zip(ways, ranks, strict=True) if rank == best)
-    found = (Outcome(way, room.after(way, demand.plain)) for way in ways)
-    return tuple(sorted(found, key=lambda outcome: _slack(*outcome)) if len(ways) > 1 else found)
+        assignments = tuple(assignment for assignment, rank in zip(assignments, ranks, strict=True) if rank == best)
+    found = (LayoutResult(assignment, state.after(assignment, demand.plain)) for assignment in assignments)
+    return tuple(sorted(found, key=lambda result: _remaining_capacity(*result)) if len(assignments) > 1 else found)
 
 
-def layouts(room: HostNumaState, demand: NumaDemand, taste: TieBreaks = _NO_TASTE) -> Layouts:
-    """There are some whenever the demand `fits`."""
-    granted, missed = demand.granting(*demand.wishes), 0.0
-    if not demand.bursts and (ways := tuple(LayoutSearch(room, granted, demand, taste).layouts())):
-        return Layouts(ways)
-    if not (found := _first(room, demand, demand)):
+def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
+    """Return the layouts that meet the most preferences. There is at least one whenever the demand `fits`."""
+    tightened, missed = demand.with_required(*demand.preferences), 0.0
+    if not demand.bursts and (assignments := tuple(LayoutSearch(state, tightened, demand, tie_breaks).layouts())):
+        return Layouts(assignments)
+    if not (found := _first_layout(state, demand, demand)):
         return Layouts(())
-    granted = demand
-    for wish in demand.wishes:
-        if better := _first(room, granted.granting(wish), demand):
-            granted, found = granted.granting(wish), better
+    tightened = demand
+    for preference in demand.preferences:
+        if better := _first_layout(state, tightened.with_required(preference), demand):
+            tightened, found = tightened.with_required(preference), better
         else:
             missed += 1
-    for wish in demand.bursts:
-        cpus, better = _largest_burst(room, granted, demand, wish)
-        granted, found = granted.granting(wish._replace(value=cpus)), better or found
-        missed += 1 - cpus / wish.value
-    # A search that keeps to a taste may run out of effort where one that does not has succeeded.
-    return Layouts(tuple(LayoutSearch(room, granted, demand, taste).layouts()) or (found,), missed)
+    for preference in demand.bursts:
+        cpus, better = _largest_burst(state, tightened, demand, preference)
+        tightened, found = tightened.with_required(preference._replace(value=cpus)), better or found
+        missed += 1 - cpus / preference.value
+    # A search with tie-breaks can exhaust its budget even though the search without them succeeded.
+    return Layouts(tuple(LayoutSearch(state, tightened, demand, tie_breaks).layouts()) or (found,), missed)
 
 
-def _kept(way: Assignment, now: Assignment | None) -> float:
-    """How much of what the instance has it would keep. A device counts for more than any number of CPUs."""
-    if now is None:
+def _retention_score(assignment: Assignment, current: Assignment | None) -> float:
+    """Score how much of its current assignment the instance would keep. One device outweighs any number of CPUs."""
+    if current is None:
         return 0
-    devices = len({share.id for share in way.devices} & {share.id for share in now.devices})
-    nodes = (way.memory_nodes & now.memory_nodes).bit_count()
-    return (devices * limits.CPUS + (way.pinned & now.pinned).bit_count()) * limits.NUMA_NODES + nodes
+    devices = len({share.id for share in assignment.devices} & {share.id for share in current.devices})
+    nodes = (assignment.memory_nodes & current.memory_nodes).bit_count()
+    return (devices * limits.CPUS + (assignment.pinned & current.pinned).bit_count()) * limits.NUMA_NODES + nodes
 
 
-def _nodes_used(room: HostNumaState, way: Assignment) -> set[int]:
-    cpus = union(pool.cpus | pool.within for pool in way.pools if pool.type != "system")
-    return {node for node, own in room.masks.nodes.items() if own & cpus} | {share.node for share in way.devices}
+def _nodes_used(state: HostNumaState, assignment: Assignment) -> set[int]:
+    cpus = union(pool.cpus | pool.within for pool in assignment.pools if pool.type != "system")
+    return {node for node, own in state.masks.nodes.items() if own & cpus} | {
+        share.node for share in assignment.devices
+    }
 
 
-def _slack(way: Assignment, after: HostNumaState) -> tuple[int, ...]:
-    """What stays free of the devices that it uses, and then of its nodes."""
-    nodes = _nodes_used(after, way) or {node for (node, _), _ in way.memory}
+def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[int, ...]:
+    """Return a sort key: the free share of the devices used, then the free devices, CPUs and memory of the NUMA nodes
+    used.
+    """
+    nodes = _nodes_used(after, assignment) or {node for (node, _), _ in assignment.memory}
     return (
-        sum(after.devices[share.id] for share in way.devices),
+        sum(after.devices[share.id] for share in assignment.devices),
         sum(after.devices[slot.id] for slot in after.masks.devices if slot.node in nodes),
         sum(map(after.unguaranteed_on, nodes)),
         sum(free for (node, _), free in after.memory.items() if node in nodes),
     )
 
 
-def _first(room: HostNumaState, demand: NumaDemand, stated: NumaDemand) -> Assignment | None:
-    return next(LayoutSearch(room, demand, stated, _NO_TASTE).layouts(), None)
+def _first_layout(state: HostNumaState, demand: NumaDemand, original: NumaDemand) -> Assignment | None:
+    return next(LayoutSearch(state, demand, original, _NO_TIE_BREAKS).layouts(), None)
 
 
 def _largest_burst(
-    room: HostNumaState, granted: NumaDemand, stated: NumaDemand, wish: SoftPreference
+    state: HostNumaState, tightened: NumaDemand, original: NumaDemand, preference: SoftPreference
 ) -> tuple[int, Assignment | None]:
-    index = wish.pool or 0
-    low, high, best = granted.pools[index].cpus, wish.value, None
+    index = preference.pool or 0
+    low, high, best = tightened.pools[index].cpus, preference.value, None
     trying = high
     while low < high:
-        found = _first(room, granted.granting(wish._replace(value=trying)), stated)
-        # Rounding up to whole cores must not carry it past the burst.
-        if found and found.pools[index].cpus.bit_count() <= wish.value:
+        found = _first_layout(state, tightened.with_required(preference._replace(value=trying)), original)
+        # Rounding up to whole cores must not exceed the burst limit.
+        if found and found.pools[index].cpus.bit_count() <= preference.value:
             low, best = trying, found
         else:
             high = trying - 1

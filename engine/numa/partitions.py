@@ -1,19 +1,22 @@
-"""The ways to divide an amount, and a bound on how many are tried."""
+"""Enumerates the ways to divide an amount into parts, and limits how many steps a search may take."""
 
 from collections.abc import Iterator, Sequence
 
-_STEPS = 2000
+_MAX_STEPS = 2000
 
 
 class SearchBudgetExhausted(Exception):
-    """The search has tried as many ways as it may."""
+    """The search has used all of its steps."""
 
 
 class SearchBudget:
-    """Fitting is bin packing, so only a bound keeps one odd request on one odd host from stalling a worker."""
+    """A limit on the steps of one search.
+
+    Fitting is a bin-packing problem, so without a limit one unusual request on one unusual host could stall a worker.
+    """
 
     def __init__(self) -> None:
-        self._left = _STEPS
+        self._left = _MAX_STEPS
 
     def spend(self) -> None:
         self._left -= 1
@@ -21,33 +24,37 @@ class SearchBudget:
             raise SearchBudgetExhausted
 
 
-def splits(total: int, most: Sequence[int], least: int = 0) -> Iterator[tuple[int, ...]]:
-    """Every way to divide the total into parts within the bounds, starting with the one that fills the first parts."""
-    if min(most, default=least) < least or not least * len(most) <= total <= sum(most):
+def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Iterator[tuple[int, ...]]:
+    """Yield every way to divide the total into parts within the bounds, starting with the one that fills the first
+    parts.
+    """
+    if min(upper_bounds, default=lower_bound) < lower_bound or not lower_bound * len(upper_bounds) <= total <= sum(
+        upper_bounds
+    ):
         return
-    parts, start, left = [least] * len(most), 0, total - least * len(most)
+    parts, start, left = [lower_bound] * len(upper_bounds), 0, total - lower_bound * len(upper_bounds)
     while True:
-        for index in range(start, len(most)):
-            parts[index] = least + min(left, most[index] - least)
-            left -= parts[index] - least
+        for index in range(start, len(upper_bounds)):
+            parts[index] = lower_bound + min(left, upper_bounds[index] - lower_bound)
+            left -= parts[index] - lower_bound
         yield tuple(parts)
-        # Move one from the last part that can give it to those after it, and fill those anew.
-        room = 0
-        for index in reversed(range(len(most))):
-            if parts[index] > least and room > left:
+        # Take one unit from the last part that can give it to the parts after it, and refill those parts.
+        spare = 0
+        for index in reversed(range(len(upper_bounds))):
+            if parts[index] > lower_bound and spare > left:
                 parts[index] -= 1
                 start, left = index + 1, left + 1
                 break
-            left += parts[index] - least
-            room += most[index] - least
+            left += parts[index] - lower_bound
+            spare += upper_bounds[index] - lower_bound
         else:
             return
 
 
-def levelled(total: int, most: dict[int, int]) -> dict[int, int]:
-    """The total divided as evenly as the bounds allow. If they are too small, the parts come to less."""
+def divide_evenly(total: int, upper_bounds: dict[int, int]) -> dict[int, int]:
+    """Divide the total as evenly as the upper bounds allow. If the bounds are too small, the parts sum to less."""
     parts = {}
-    for position, key in enumerate(sorted(most, key=most.__getitem__)):
-        parts[key] = max(0, min(most[key], total // (len(most) - position)))
+    for position, key in enumerate(sorted(upper_bounds, key=upper_bounds.__getitem__)):
+        parts[key] = max(0, min(upper_bounds[key], total // (len(upper_bounds) - position)))
         total -= parts[key]
     return parts

@@ -1,4 +1,4 @@
-"""The requests that usually come, learnt from those seen so far, and how much of a host they could use."""
+"""Learns the mix of request types that a shard receives, and estimates how much of a host that mix can use."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardsched.engine.numa.demand import NumaDemand, PoolDemand, demand_of
-from shardsched.engine.numa.search import too_large
+from shardsched.engine.numa.search import exceeds_one_node
 from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.model.numa.cpu_lists import union
 from shardsched.model.numa.host_state import HostNumaState
@@ -15,169 +15,173 @@ from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.request import Request
 
-_KINDS_WEIGHED = 128
-_KINDS_COUNTED = 1024
-# A new outlook makes every host's score stale, so it is drawn ever more seldom, up to this many requests apart.
+_MAX_TYPES_WEIGHED = 128
+_MAX_TYPES_COUNTED = 1024
+# A new snapshot invalidates every host's score, so the interval between snapshots doubles, up to this many requests.
 _LONGEST_PERIOD = 4096
-_FADING = 0.75
-# Parts that one kind would run out of other resources before filling are lost only in part, as other kinds come too.
-_STRANDING = 0.3
-_MANY = 1e9
-_ONE = 1 - 1e-12
-_ROOMS_KEPT = 16_384
-_MACHINES_KEPT = 1024
+_DECAY = 0.75
+# Capacity that one request type strands is only partly lost, because other types can still use it.
+_STRANDED_PENALTY = 0.3
+_UNLIMITED = 1e9
+_ALMOST_ONE = 1 - 1e-12
+_STATE_CACHE_SIZE = 16_384
+_TOPOLOGY_CACHE_SIZE = 1024
 
 
 class RequestType(msgspec.Struct, frozen=True, cache_hash=True):
-    """All of a request that bears on whether it fits."""
+    """The parts of a request that decide whether it fits."""
 
     resources: tuple[tuple[str, int], ...]
     demand: NumaDemand | None
 
 
-def kind_of(request: Request) -> RequestType:
+def request_type_of(request: Request) -> RequestType:
     return RequestType(tuple(sorted(request.resources.items())), demand_of(request))
 
 
 class RequestMix:
     def __init__(self) -> None:
         self._counts: dict[RequestType, float] = {}
-        self._seen = self._due = 0
-        self._drawn_from: list[tuple[RequestType, float]] = []
-        self._outlook: Outlook | None = None
+        self._seen = self._next_snapshot_at = 0
+        self._snapshot_counts: list[tuple[RequestType, float]] = []
+        self._snapshot: MixSnapshot | None = None
 
-    def record(self, kind: RequestType) -> None:
-        self._counts[kind] = self._counts.get(kind, 0.0) + 1
+    def record(self, request_type: RequestType) -> None:
+        self._counts[request_type] = self._counts.get(request_type, 0.0) + 1
         self._seen += 1
-        if self._seen >= self._due:
-            commonest = sorted(self._counts.items(), key=lambda counted: -counted[1])[:_KINDS_COUNTED]
-            self._drawn_from, self._outlook = commonest[:_KINDS_WEIGHED], None
-            self._due = self._seen + min(self._seen, _LONGEST_PERIOD)
-            fading = _FADING if self._seen >= _LONGEST_PERIOD else 1.0
-            self._counts = {kind: count * fading for kind, count in commonest}
+        if self._seen >= self._next_snapshot_at:
+            most_common = sorted(self._counts.items(), key=lambda counted: -counted[1])[:_MAX_TYPES_COUNTED]
+            self._snapshot_counts, self._snapshot = most_common[:_MAX_TYPES_WEIGHED], None
+            self._next_snapshot_at = self._seen + min(self._seen, _LONGEST_PERIOD)
+            decay = _DECAY if self._seen >= _LONGEST_PERIOD else 1.0
+            self._counts = {request_type: count * decay for request_type, count in most_common}
 
     @property
-    def outlook(self) -> "Outlook":
-        if self._outlook is None:
-            self._outlook = Outlook(self._drawn_from)
-        return self._outlook
+    def snapshot(self) -> "MixSnapshot":
+        if self._snapshot is None:
+            self._snapshot = MixSnapshot(self._snapshot_counts)
+        return self._snapshot
 
 
-class Outlook:
-    """The mix at one moment, as arrays with an element for each kind.
+class MixSnapshot:
+    """The request mix at one moment, as arrays with one element for each request type.
 
-    A kind that pins CPUs or takes devices can use only those that are free in pieces of its size. If no kind does,
-    each can use a host's free VCPU. In both cases it can use nothing of a host that lacks one of its resources,
-    and less of one that would run out of them first.
+    A type that pins CPUs or takes devices can only use free CPUs or devices in multiples of its size. If no type does
+    so, each type can use a host's free VCPU. In both cases a type can use nothing on a host that lacks one of its
+    resources, and less on a host where one of its resources would run out first.
     """
 
     def __init__(self, counts: Sequence[tuple[RequestType, float]]) -> None:
-        kinds = [kind for kind, _ in counts]
+        request_types = [request_type for request_type, _ in counts]
         self._share = np.array([count for _, count in counts]) / (sum(count for _, count in counts) or 1)
-        self._classes = sorted({name for kind in kinds for name, _ in kind.resources})
-        needs = self.amounts([dict(kind.resources) for kind in kinds]).T[:, None, :]
-        self._per_unit, self._unneeded = (needs > 0) / np.maximum(needs, 1), (needs == 0) * _MANY
-        demands = [kind.demand or NumaDemand() for kind in kinds]
+        self._classes = sorted({name for request_type in request_types for name, _ in request_type.resources})
+        needs = self.amounts([dict(request_type.resources) for request_type in request_types]).T[:, None, :]
+        self._per_unit, self._unneeded = (needs > 0) / np.maximum(needs, 1), (needs == 0) * _UNLIMITED
+        demands = [request_type.demand or NumaDemand() for request_type in request_types]
         self._pools = [max(_exclusive(each), key=lambda pool: pool.cpus, default=None) for each in demands]
         self._devices = [max(each.devices, key=lambda it: it.count * it.milli, default=None) for each in demands]
         self._pages = [each.memory[0] if each.memory and each.policy != "preferred" else None for each in demands]
         self._count = np.array([wanted.count if wanted else 0 for wanted in self._devices])
         self._milli = np.array([wanted.milli if wanted else 0 for wanted in self._devices])
-        # CPUs and devices are added up in units of what the average request takes of them.
+        # CPUs and devices are summed in units of the average request's use of each.
         self._mean_cpus = float(self._share @ [pool.cpus if pool else 0 for pool in self._pools])
         self._mean_milli = float(self._share @ (self._count * self._milli))
         if self._mean_cpus or self._mean_milli:
             cpus = np.array([pool.cpus if pool else 0 for pool in self._pools])
             self._size = cpus / (self._mean_cpus or 1) + self._count * self._milli / (self._mean_milli or 1)
         else:
-            self._size = np.array([dict(kind.resources).get(VCPU, _MANY) for kind in kinds], np.float64)
-        self._usable: LruCache[Vector] = LruCache(_ROOMS_KEPT)
-        self._of_machine: LruCache[_OfMachine] = LruCache(_MACHINES_KEPT)
+            self._size = np.array(
+                [dict(request_type.resources).get(VCPU, _UNLIMITED) for request_type in request_types], np.float64
+            )
+        self._usable: LruCache[Vector] = LruCache(_STATE_CACHE_SIZE)
+        self._topology_facts: LruCache[_TopologyFacts] = LruCache(_TOPOLOGY_CACHE_SIZE)
 
     def amounts(self, each: Sequence[Mapping[str, float]]) -> NDArray[np.float64]:
-        """A row for each map, with a column for each resource class that the mix uses."""
+        """Return a matrix with a row for each mapping and a column for each resource class that the mix uses."""
         listed = [[amounts.get(name, 0) for name in self._classes] for amounts in each]
         return np.array(listed, np.float64).reshape(len(each), len(self._classes))
 
-    def worth(self, rooms: Sequence[HostNumaState | None], free: NDArray[np.float64]) -> Vector:
-        """How much of each host the next request can be expected to be able to use.
+    def usable_capacity(self, states: Sequence[HostNumaState | None], free: NDArray[np.float64]) -> Vector:
+        """Return how much of each host the next request is expected to be able to use.
 
-        `free` is from `amounts`, with a row for each room or one for all.
+        `free` comes from `amounts`, with one row for each state or one row for all of them.
         """
-        # How many of each kind the host's resources would allow.
-        copies = (np.maximum(free, 0).T[:, :, None] * self._per_unit + self._unneeded).min(axis=0, initial=_MANY)
+        # The number of instances of each type that the host's resources allow.
+        copies = (np.maximum(free, 0).T[:, :, None] * self._per_unit + self._unneeded).min(axis=0, initial=_UNLIMITED)
         usable: NDArray[np.float64]
         if self._mean_cpus or self._mean_milli or not self._classes:
-            usable = np.array([self._usable_of(room) for room in rooms])
+            usable = np.array([self._usable_of(state) for state in states])
         else:
             main = self._classes.index(VCPU) if VCPU in self._classes else 0
-            usable = np.broadcast_to(free[:, [main]], (len(rooms), len(self._share)))
+            usable = np.broadcast_to(free[:, [main]], (len(states), len(self._share)))
         stranded = np.maximum(usable - copies * self._size, 0)
-        worth: Vector = ((usable - _STRANDING * stranded) * (copies >= _ONE)) @ self._share
-        return worth
+        usable_capacity: Vector = ((usable - _STRANDED_PENALTY * stranded) * (copies >= _ALMOST_ONE)) @ self._share
+        return usable_capacity
 
-    def prized(self, machine: HostTopologyMasks) -> int:
-        """The CPUs of a type or a frequency that some kind insists on."""
-        return self._machine(machine).prized
+    def scarce_cpus(self, topology: HostTopologyMasks) -> int:
+        """Return the CPUs with a core type or frequency that some request type requires."""
+        return self._facts_of(topology).scarce_cpus
 
-    def _machine(self, machine: HostTopologyMasks) -> "_OfMachine":
-        return self._of_machine.get(machine, lambda: _OfMachine(machine, self._pools, self._devices))
+    def _facts_of(self, topology: HostTopologyMasks) -> "_TopologyFacts":
+        return self._topology_facts.get(topology, lambda: _TopologyFacts(topology, self._pools, self._devices))
 
-    def _usable_of(self, room: HostNumaState | None) -> Vector:
-        if room is None:
+    def _usable_of(self, state: HostNumaState | None) -> Vector:
+        if state is None:
             return np.zeros(len(self._share))
 
         def usable() -> Vector:
             total = np.zeros(len(self._share))
             if self._mean_cpus:
-                total += self._usable_cpus(room) / self._mean_cpus
+                total += self._usable_cpus(state) / self._mean_cpus
             if self._mean_milli:
-                total += self._usable_milli(room) / self._mean_milli
+                total += self._usable_milli(state) / self._mean_milli
             return total
 
-        return self._usable.get(room.equivalence_key, usable)
+        return self._usable.get(state.equivalence_key, usable)
 
-    def _usable_milli(self, room: HostNumaState) -> Vector:
-        free = np.array([room.devices[slot.id] for slot in room.masks.devices], np.float64)
-        fitting = self._machine(room.masks).matching & (free >= self._milli[:, None])
+    def _usable_milli(self, state: HostNumaState) -> Vector:
+        free = np.array([state.devices[device.id] for device in state.masks.devices], np.float64)
+        fitting = self._facts_of(state.masks).matching & (free >= self._milli[:, None])
         in_pieces = free - free % np.maximum(self._milli, 1)[:, None]
         usable: Vector = (fitting * in_pieces).sum(axis=1) * (fitting.sum(axis=1) >= self._count)
         return usable
 
-    def _usable_cpus(self, room: HostNumaState) -> Vector:
-        known = self._machine(room.masks)
-        nodes = room.masks.nodes
-        threads = [room.pinnable_on(node, room.free) for node in nodes]
-        in_cores = [room.pinnable_on(node, room.in_whole_cores) for node in nodes]
+    def _usable_cpus(self, state: HostNumaState) -> Vector:
+        facts = self._facts_of(state.masks)
+        nodes = state.masks.nodes
+        threads = [state.pinnable_on(node, state.free) for node in nodes]
+        in_cores = [state.pinnable_on(node, state.in_whole_cores) for node in nodes]
         usable = np.zeros(len(self._share))
         for index, pool in enumerate(self._pools):
             if pool is None:
                 continue
             free = in_cores if pool.whole else threads
-            if known.spanning[index]:
+            if facts.spanning[index]:
                 copies = sum(free) // pool.cpus
             else:
                 each = [cpus * pool.spread // pool.cpus for cpus in free]
                 if pages := self._pages[index]:
                     size, kilobytes = pages
-                    held = (room.memory.get((node, size), 0) * pool.spread // kilobytes for node in nodes)
+                    held = (state.memory.get((node, size), 0) * pool.spread // kilobytes for node in nodes)
                     each = list(map(min, each, held))
-                # Each copy of a pool that spreads needs a piece on several different nodes.
+                # Each instance of a spread pool needs CPUs on several different NUMA nodes.
                 copies = sum(each) if pool.spread == 1 else min(sum(each) // pool.spread, sum(each) - max(each))
-            usable[index] = min(copies, room.spare_cpus // pool.cpus) * pool.cpus
+            usable[index] = min(copies, state.spare_cpus // pool.cpus) * pool.cpus
         return usable
 
 
-class _OfMachine:
-    """What an outlook needs to know of one kind of machine."""
+class _TopologyFacts:
+    """What a snapshot precomputes for one host topology."""
 
     def __init__(
-        self, machine: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]
+        self, topology: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]
     ) -> None:
-        self.spanning = [bool(pool and too_large(machine, pool)) for pool in pools]
-        matches = [[bool(wanted and wanted.matches(slot.model)) for slot in machine.devices] for wanted in devices]
-        self.matching: Mask = np.array(matches, bool).reshape(len(devices), len(machine.devices))
-        self.prized = union(machine.matching_cpus(p.core_type, p.mhz) for p in pools if p and (p.core_type or p.mhz))
+        self.spanning = [bool(pool and exceeds_one_node(topology, pool)) for pool in pools]
+        matches = [[bool(wanted and wanted.matches(device.model)) for device in topology.devices] for wanted in devices]
+        self.matching: Mask = np.array(matches, bool).reshape(len(devices), len(topology.devices))
+        self.scarce_cpus = union(
+            topology.matching_cpus(p.core_type, p.mhz) for p in pools if p and (p.core_type or p.mhz)
+        )
 
 
 def _exclusive(demand: NumaDemand) -> list[PoolDemand]:

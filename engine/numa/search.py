@@ -1,4 +1,4 @@
-"""Every different way to lay an instance out on one host: first devices, then nodes, memory and at last CPUs."""
+"""Enumerates an instance's layouts on one host. It chooses devices first, then NUMA nodes, then memory, then CPUs."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -17,97 +17,119 @@ from shardsched.model.numa.host_state import HostNumaState
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
-# Of one node, or else of the whole host. They come best first, so more would seldom change the choice.
+# This limit applies to each NUMA node and to the whole host. The best layouts come first, so more would rarely change
+# the choice.
 _LAYOUTS_COMPARED = 16
 
 
 class PoolPlacement(NamedTuple):
-    """The nodes of a pool, and on each the CPUs that it may have."""
+    """The NUMA nodes of a CPU pool, and the mask of CPUs that it may use on each."""
 
     nodes: tuple[int, ...]
     masks: tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=4096)
-def eligible(machine: HostTopologyMasks, pool: PoolDemand) -> int:
-    """The CPUs that the pool could have on an empty host."""
-    cpus = machine.matching_cpus(pool.core_type, pool.mhz)
+def eligible_cpus(topology: HostTopologyMasks, pool: PoolDemand) -> int:
+    """Return the CPUs that the pool could use on an empty host."""
+    cpus = topology.matching_cpus(pool.core_type, pool.mhz)
     if pool.type != "exclusive":
         return cpus
-    return machine.in_whole_cores(cpus & machine.pinnable) if pool.whole else cpus & machine.pinnable
+    return topology.in_whole_cores(cpus & topology.pinnable) if pool.whole else cpus & topology.pinnable
 
 
 @functools.lru_cache(maxsize=4096)
-def too_large(machine: HostTopologyMasks, pool: PoolDemand) -> bool:
-    """Whether no node could hold the pool even if it were empty."""
-    cpus = eligible(machine, pool)
-    return pool.spread == 1 and all((node & cpus).bit_count() < pool.cpus for node in machine.nodes.values())
+def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
+    """Return whether the pool is too large for every single NUMA node, even on an empty host."""
+    cpus = eligible_cpus(topology, pool)
+    return pool.spread == 1 and all((node & cpus).bit_count() < pool.cpus for node in topology.nodes.values())
 
 
 class LayoutSearch:
-    """`stated` is the demand before any wish was granted. A wish never lets a pool leave its one node."""
+    """One bounded search for layouts.
 
-    def __init__(self, room: HostNumaState, demand: NumaDemand, stated: NumaDemand, taste: TieBreaks) -> None:
+    `original` is the demand before any preference became a requirement. It decides whether a pool may span NUMA nodes,
+    so that a preference never causes that.
+    """
+
+    def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, tie_breaks: TieBreaks) -> None:
         self.gave_up = False
-        self._room, self._machine, self._demand, self._stated, self._taste = room, room.masks, demand, stated, taste
-        self._owed = room.guarantees(demand.plain)
-        self._effort = SearchBudget()
+        self._state, self._topology, self._demand, self._original, self._tie_breaks = (
+            state,
+            state.masks,
+            demand,
+            original,
+            tie_breaks,
+        )
+        self._shared_demands = state.guarantees(demand.plain)
+        self._budget = SearchBudget()
 
     def layouts(self) -> Iterator[Assignment]:
-        """Those that are all on one node, if there are any."""
-        room, nodes = self._room, tuple(self._machine.nodes)
-        if room.violations or sum(pool.cpus for pool in self._demand.pools if pool.type == "system") > room.system_free:
+        """Yield the layouts on a single NUMA node, and layouts across nodes if there are none or if the instance is
+        being resized.
+        """
+        state, nodes = self._state, tuple(self._topology.nodes)
+        if (
+            state.violations
+            or sum(pool.cpus for pool in self._demand.pools if pool.type == "system") > state.system_free
+        ):
             return
         found = False
         for node in nodes:
-            for layout in self._bounded((node,)):
+            for layout in self._limited_layouts_on((node,)):
                 found = True
                 yield layout
-        if len(nodes) > 1 and (not found or self._taste.now):
-            yield from self._bounded(nodes)
+        if len(nodes) > 1 and (not found or self._tie_breaks.current):
+            yield from self._limited_layouts_on(nodes)
 
-    def _bounded(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
-        self._effort = SearchBudget()
+    def _limited_layouts_on(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
+        self._budget = SearchBudget()
         try:
-            yield from islice(self._within(nodes), _LAYOUTS_COMPARED)
+            yield from islice(self._layouts_on(nodes), _LAYOUTS_COMPARED)
         except SearchBudgetExhausted:
             self.gave_up = True
 
-    def _within(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
-        for shares in devices.choices(self._room, self._demand.devices, nodes, self._taste, self._effort):
+    def _layouts_on(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
+        for shares in devices.choices(self._state, self._demand.devices, nodes, self._tie_breaks, self._budget):
             near = {share.node for share in shares}
-            for seats in self._seatings(nodes, near, (), self._owed):
-                if layout := self._completed(nodes, seats, shares):
+            for placements in self._place_pools(nodes, near, (), self._shared_demands):
+                if layout := self._to_assignment(nodes, placements, shares):
                     yield layout
 
-    def _seatings(
-        self, nodes: tuple[int, ...], near: set[int], seats: tuple[PoolPlacement, ...], owed: list[SharedCpuDemand]
+    def _place_pools(
+        self,
+        nodes: tuple[int, ...],
+        near: set[int],
+        placements: tuple[PoolPlacement, ...],
+        shared_demands: list[SharedCpuDemand],
     ) -> Iterator[tuple[PoolPlacement, ...]]:
-        if len(seats) == len(self._demand.pools):
-            yield seats
+        if len(placements) == len(self._demand.pools):
+            yield placements
             return
-        pool, room = self._demand.pools[len(seats)], self._room
+        pool, state = self._demand.pools[len(placements)], self._state
         if pool.type == "system":
-            yield from self._seatings(nodes, near, (*seats, PoolPlacement((), ())), owed)
+            yield from self._place_pools(nodes, near, (*placements, PoolPlacement((), ())), shared_demands)
             return
-        usable = room.shared if pool.type == "shared" else room.in_whole_cores if pool.whole else room.free
-        for seat in self._seats(pool, self._stated.pools[len(seats)], nodes, usable):
-            self._effort.spend()
-            if pool.near and not near.issubset(seat.nodes):
+        usable = state.shared if pool.type == "shared" else state.in_whole_cores if pool.whole else state.free
+        for placement in self._pool_placements(pool, self._original.pools[len(placements)], nodes, usable):
+            self._budget.spend()
+            if pool.near and not near.issubset(placement.nodes):
                 continue
-            with_it = [*owed, (union(seat.masks) & usable, pool.cpus)]
-            if covers(room.free | room.shared, with_it):
-                yield from self._seatings(nodes, near, (*seats, seat), with_it)
+            extended = [*shared_demands, (union(placement.masks) & usable, pool.cpus)]
+            if covers(state.free | state.shared, extended):
+                yield from self._place_pools(nodes, near, (*placements, placement), extended)
 
-    def _seats(
-        self, pool: PoolDemand, stated: PoolDemand, nodes: tuple[int, ...], usable: int
+    def _pool_placements(
+        self, pool: PoolDemand, original: PoolDemand, nodes: tuple[int, ...], usable: int
     ) -> Iterator[PoolPlacement]:
-        machine, cpus = self._machine, eligible(self._machine, pool)
-        spans = not pool.same_cache and len(nodes) > 1 and (pool.type == "shared" or too_large(machine, stated))
+        topology, cpus = self._topology, eligible_cpus(self._topology, pool)
+        spans = (
+            not pool.same_cache and len(nodes) > 1 and (pool.type == "shared" or exceeds_one_node(topology, original))
+        )
         least = 1 if spans else pool.cpus // pool.spread
         places: dict[int, list[int]] = {}
         for node in nodes:
-            masks = (mask & cpus for mask in (machine.caches[node] if pool.same_cache else (machine.nodes[node],)))
+            masks = (mask & cpus for mask in (topology.caches[node] if pool.same_cache else (topology.nodes[node],)))
             if enough := [mask for mask in masks if (mask & usable).bit_count() >= least]:
                 places[node] = sorted(enough, key=lambda mask: (mask & usable).bit_count())
         order = sorted(places, key=lambda node: -(places[node][-1] & usable).bit_count()) if spans else list(places)
@@ -116,57 +138,71 @@ class LayoutSearch:
                 for chosen in combinations(order, size):
                     yield from (PoolPlacement(chosen, masks) for masks in product(*(places[node] for node in chosen)))
 
-    def _completed(
-        self, nodes: tuple[int, ...], seats: Sequence[PoolPlacement], shares: tuple[DeviceShare, ...]
+    def _to_assignment(
+        self, nodes: tuple[int, ...], placements: Sequence[PoolPlacement], shares: tuple[DeviceShare, ...]
     ) -> Assignment | None:
-        room, demand = self._room, self._demand
-        seated = list(zip(demand.pools, seats, strict=True))
-        home = _nodes_of(seated, "exclusive") or _nodes_of(seated, "shared") or {share.node for share in shares}
-        if not home and len(nodes) > 1 and demand.policy == "bound" and not fits_no_node(self._machine, demand):
+        state, demand = self._state, self._demand
+        placed_pools = list(zip(demand.pools, placements, strict=True))
+        local_nodes = (
+            _nodes_of(placed_pools, "exclusive")
+            or _nodes_of(placed_pools, "shared")
+            or {share.node for share in shares}
+        )
+        if not local_nodes and len(nodes) > 1 and demand.policy == "bound" and not fits_no_node(self._topology, demand):
             return None
-        if (memory := place_memory(room, demand, home or set(nodes))) is None:
+        if (memory := place_memory(state, demand, local_nodes or set(nodes))) is None:
             return None
-        shared = [(union(seat.masks) & self._machine.sharable, p.cpus) for p, seat in seated if p.type == "shared"]
-        exclusive = [(pool, seat) for pool, seat in seated if pool.type == "exclusive"]
-        if (pinned := self._pinned(exclusive, [], [*self._owed, *shared])) is None:
+        shared = [
+            (union(placement.masks) & self._topology.sharable, p.cpus)
+            for p, placement in placed_pools
+            if p.type == "shared"
+        ]
+        exclusive = [(pool, placement) for pool, placement in placed_pools if pool.type == "exclusive"]
+        if (pinned := self._pin_pools(exclusive, [], [*self._shared_demands, *shared])) is None:
             return None
-        left = room.shared & ~union(pinned.values())
+        left = state.shared & ~union(pinned.values())
 
-        def grant(pool: PoolDemand, seat: PoolPlacement) -> PoolCpus:
+        def pool_cpus(pool: PoolDemand, placement: PoolPlacement) -> PoolCpus:
             if pool.type == "shared":
-                return PoolCpus(pool.name, pool.type, pool.amount, union(seat.masks) & left, union(seat.masks))
-            return PoolCpus(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._machine.reserved))
+                return PoolCpus(
+                    pool.name, pool.type, pool.amount, union(placement.masks) & left, union(placement.masks)
+                )
+            return PoolCpus(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._topology.reserved))
 
-        local = mask_of(node for node in home if self._machine.has_memory(node)) if demand.pools else 0
-        return Assignment(tuple(grant(*pair) for pair in seated), memory, local, shares)
+        local = mask_of(node for node in local_nodes if self._topology.has_memory(node)) if demand.pools else 0
+        return Assignment(tuple(pool_cpus(*pair) for pair in placed_pools), memory, local, shares)
 
-    def _pinned(
+    def _pin_pools(
         self,
-        seated: Sequence[tuple[PoolDemand, PoolPlacement]],
+        placed_pools: Sequence[tuple[PoolDemand, PoolPlacement]],
         parts: list[tuple[str, CpuRequirement]],
-        owed: Sequence[SharedCpuDemand],
+        shared_demands: Sequence[SharedCpuDemand],
     ) -> dict[str, int] | None:
-        """Each exclusive pool's CPUs, by the first division of the pools over their nodes that works."""
-        room = self._room
-        if not seated:
+        """Return each exclusive pool's CPUs, using the first division of the pools over their NUMA nodes that works."""
+        state = self._state
+        if not placed_pools:
             parts = sorted(parts, key=lambda named: not named[1].whole)
-            if (found := pin(room, [part for _, part in parts], owed, self._taste, self._effort)) is None:
+            if (
+                found := pin(state, [part for _, part in parts], shared_demands, self._tie_breaks, self._budget)
+            ) is None:
                 return None
             pinned: dict[str, int] = {}
             for (name, _), cpus in zip(parts, found, strict=True):
                 pinned[name] = pinned.get(name, 0) | cpus
             return pinned
-        pool, seat = seated[0]
-        most = [(mask & (room.in_whole_cores if pool.whole else room.free)).bit_count() for mask in seat.masks]
+        pool, placement = placed_pools[0]
+        most = [(mask & (state.in_whole_cores if pool.whole else state.free)).bit_count() for mask in placement.masks]
         if pool.spread > 1:
             most = [min(free, -(-pool.cpus // pool.spread)) for free in most]
         for counts in splits(pool.cpus, most, pool.cpus // pool.spread if pool.spread > 1 else 1):
-            self._effort.spend()
-            own = [(pool.name, CpuRequirement(*place, pool.whole)) for place in zip(seat.masks, counts, strict=True)]
-            if (later := self._pinned(seated[1:], [*parts, *own], owed)) is not None:
+            self._budget.spend()
+            own = [
+                (pool.name, CpuRequirement(*place, pool.whole)) for place in zip(placement.masks, counts, strict=True)
+            ]
+            if (later := self._pin_pools(placed_pools[1:], [*parts, *own], shared_demands)) is not None:
                 return later
         return None
 
 
-def _nodes_of(seated: Sequence[tuple[PoolDemand, PoolPlacement]], kind: str) -> set[int]:
-    return {node for pool, seat in seated if pool.type == kind for node in seat.nodes}
+def _nodes_of(placed_pools: Sequence[tuple[PoolDemand, PoolPlacement]], kind: str) -> set[int]:
+    return {node for pool, placement in placed_pools if pool.type == kind for node in placement.nodes}

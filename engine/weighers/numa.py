@@ -6,8 +6,8 @@ import numpy as np
 
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.numa.demand import demand_of
-from shardsched.engine.numa.layouts import layouts, outcomes
-from shardsched.engine.numa.request_mix import Outlook, RequestType, kind_of
+from shardsched.engine.numa.layouts import best_layouts, layouts
+from shardsched.engine.numa.request_mix import MixSnapshot, RequestType, request_type_of
 from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import numa_states
@@ -35,12 +35,12 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
     options = (Option(multiplier_option, float, 10.0, "How much a request's preferences for its CPU pools count."),)
 
     def applies(self, request: Request) -> bool:
-        return (demand := demand_of(request)) is not None and demand.choosy
+        return (demand := demand_of(request)) is not None and demand.has_preferences
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         if (demand := demand_of(request)) is None:
             return np.zeros(len(hosts))
-        preference_count = len(demand.wishes) + len(demand.bursts)
+        preference_count = len(demand.preferences) + len(demand.bursts)
 
         def met(state: HostNumaState | None) -> float:
             return 1 - layouts(state, demand).missed / preference_count if state else 0.0
@@ -61,7 +61,7 @@ class FragmentationWeigher(_TopologyWeigher):
     options = (Option(multiplier_option, float, 1.0, "How much it counts to leave room that usual requests can use."),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        sizes, outlook, request_type = self._sizes, hosts.mix.outlook, kind_of(request)
+        sizes, outlook, request_type = self._sizes, hosts.mix.snapshot, request_type_of(request)
         representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
         def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
@@ -76,15 +76,15 @@ class FragmentationWeigher(_TopologyWeigher):
         )
 
 
-def _usefulness_change(outlook: Outlook, request_type: RequestType, states: Sequence[HostState]) -> Vector:
+def _usefulness_change(outlook: MixSnapshot, request_type: RequestType, states: Sequence[HostState]) -> Vector:
     """Return, for each state, how its best layout changes its usefulness."""
     free = outlook.amounts([amounts for _, amounts in states])
     outcome_states = [_states_after(state, request_type) for state, _ in states]
     counts = [len(each) for each in outcome_states]
     left = np.repeat(free - outlook.amounts([dict(request_type.resources)]), counts, axis=0)
-    worth = outlook.worth([after for each in outcome_states for after in each], left)
+    worth = outlook.usable_capacity([after for each in outcome_states for after in each], left)
     best = np.maximum.reduceat(worth, np.cumsum([0, *counts[:-1]]))
-    change: Vector = np.round(best - outlook.worth([state for state, _ in states], free), 9)
+    change: Vector = np.round(best - outlook.usable_capacity([state for state, _ in states], free), 9)
     return change
 
 
@@ -97,4 +97,4 @@ def _states_after(state: HostNumaState | None, request_type: RequestType) -> Seq
         return (None,)
     if request_type.demand is None:
         return (state.after(None, dict(request_type.resources).get(VCPU, 0)),)
-    return [outcome.after for outcome in outcomes(state, request_type.demand)] or (state,)
+    return [outcome.after for outcome in best_layouts(state, request_type.demand)] or (state,)

@@ -1,4 +1,4 @@
-"""What an autoscaler needs: the hosts to add for some requests, and the hosts that can be done without."""
+"""Plans a fleet for an autoscaler: the hosts to add for a list of requests, and the hosts that can be removed."""
 
 import itertools
 import math
@@ -13,29 +13,31 @@ from shardsched.conf.settings import Settings
 from shardsched.model.decision import Placed
 from shardsched.model.inventory import Inventory, Membership
 from shardsched.model.request import Request
-from shardsched.planning.capacity.host_types import Kind, kinds_in, kinds_listed
-from shardsched.planning.capacity.scale_up import Growth, Trial, Unit
+from shardsched.planning.capacity.host_types import HostType, host_types_from, host_types_in
+from shardsched.planning.capacity.scale_up import ScaleUpPlanner, Trial, Unit
 from shardsched.planning.rebalance.consolidation import empty_hosts, unused_hosts
 from shardsched.planning.rebalance.mover import Move, Mover
-from shardsched.planning.sandbox import MADE_UP_NAME, Sandbox, Snapshot
+from shardsched.planning.sandbox import GENERATED_NAME, Sandbox, Snapshot
 from shardsched.planning.simulation.results import supply_of
 
 
-class Question(NamedTuple):
-    """`requests` come after those that wait. `kinds` has a host for each kind, or else the fleet's own will do.
+class PlanInput(NamedTuple):
+    """The input of `plan_fleet`.
 
-    The search ends once `most_emptied` hosts that are in use can be emptied. For `asked`, see Layout.
+    `requests` are scheduled after the queued requests. `host_types` has one example host for each type, and defaults to
+    the fleet's own hosts. The search stops once it has emptied `max_emptied` hosts that are in use. PlannedFleet
+    describes `move_requests`.
     """
 
     requests: Sequence[Request]
-    most_emptied: int
-    kinds: Inventory | None = None
+    max_emptied: int
+    host_types: Inventory | None = None
     memberships: Mapping[str, Membership] | None = None
-    asked: Mapping[str, Request] | None = None
+    move_requests: Mapping[str, Request] | None = None
 
 
 class Addition(msgspec.Struct, frozen=True):
-    """`count` hosts that are `like` the one of that name."""
+    """A recommendation to add `count` copies of the host named in `like`."""
 
     like: str
     count: int
@@ -49,8 +51,8 @@ class Unplaced(msgspec.Struct, frozen=True):
     message: str
 
 
-class Spare(msgspec.Struct, frozen=True):
-    """A host that holds nothing but daemons after the `moves`."""
+class RemovableHost(msgspec.Struct, frozen=True):
+    """A host that runs only daemons after the `moves`."""
 
     host: str
     shard: str
@@ -58,59 +60,72 @@ class Spare(msgspec.Struct, frozen=True):
 
 
 class FleetPlan(msgspec.Struct, frozen=True):
-    """Of the `requests`, `waiting` are from the queue. All but the `unplaced` fit once the hosts are added."""
+    """The result of `plan_fleet`.
+
+    `requests` counts all requests, of which `waiting` came from the queue. Once the hosts are added, all but the
+    `unplaced` fit.
+    """
 
     requests: int
     waiting: int
     add: list[Addition]
     unplaced: list[Unplaced]
-    empty: list[Spare]
+    empty: list[RemovableHost]
 
 
 def plan_fleet(
-    snapshot: Snapshot, settings: Settings, question: Question, tried: Callable[[int], None]
+    snapshot: Snapshot, settings: Settings, plan_input: PlanInput, report_progress: Callable[[int], None]
 ) -> tuple[FleetPlan, Inventory]:
-    """The inventory is the new hosts, with the aggregates that they join."""
+    """Return the plan, and an inventory of the new hosts with the aggregates that they join."""
     with snapshot.sandbox(settings) as sandbox:
-        waiters = sorted(sandbox.ledger.waiting(), key=lambda waiter: (-waiter.priority, waiter.number))
-        waiting = [request for waiter in waiters for request in waiter.requests]
-        units, unplaced = _units([*waiting, *question.requests])
+        queued = sorted(sandbox.ledger.waiting(), key=lambda entry: (-entry.priority, entry.number))
+        waiting = [request for entry in queued for request in entry.requests]
+        units, unplaced = _units([*waiting, *plan_input.requests])
         fleet = sandbox.ledger.dump()
-        kinds, aggregates = _kinds(sandbox, fleet, question, [*waiting, *question.requests])
+        host_types, aggregates = _host_types(sandbox, fleet, plan_input, [*waiting, *plan_input.requests])
 
     @contextmanager
-    def fresh() -> Iterator[Sandbox]:
+    def open_sandbox() -> Iterator[Sandbox]:
         with snapshot.sandbox(settings) as sandbox:
-            # The room is held for requests that are about to be scheduled.
+            # Nominations reserve capacity for queued requests, which the plan schedules itself.
             sandbox.database.free_nominations()
             if aggregates.aggregates:
                 sandbox.ledger.report(aggregates)
             yield sandbox
 
-    growth = Growth(fresh, kinds, {host.name for host in fleet.hosts}, units, tried)
-    with growth.trial(growth.needed()) as trial:
+    planner = ScaleUpPlanner(open_sandbox, host_types, {host.name for host in fleet.hosts}, units, report_progress)
+    with planner.trial(planner.needed()) as trial:
         for unit, (decision, *_) in zip(units, trial.outcomes, strict=True):
             if not isinstance(decision, Placed):
-                unplaced += (Unplaced(it.instances, MADE_UP_NAME.sub("it", decision.message)) for it in unit)
+                unplaced += (Unplaced(it.instances, GENERATED_NAME.sub("it", decision.message)) for it in unit)
         shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added.values()])
         add = [
-            Addition(kinds[kind].model.name, len(hosts), shard_of[new.name], supply_of(new), kinds[kind].aggregates)
-            for kind, hosts in trial.added.items()
+            Addition(
+                host_types[type_index].model.name,
+                len(hosts),
+                shard_of[new.name],
+                supply_of(new),
+                host_types[type_index].aggregates,
+            )
+            for type_index, hosts in trial.added.items()
             for new in hosts[:1]
         ]
-        plan = FleetPlan(len(waiting) + len(question.requests), len(waiting), add, unplaced, [])
-        plan.empty.extend(_spare(trial, question, tried))
+        plan = FleetPlan(len(waiting) + len(plan_input.requests), len(waiting), add, unplaced, [])
+        plan.empty.extend(_removable_hosts(trial, plan_input, report_progress))
         return plan, _as_inventory(trial)
 
 
 def _units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
-    """Each gang goes where its first member is. One that lacks members waits for them, and not for hosts."""
-    together: dict[object, list[Request]] = {}
+    """Group the requests into scheduling units, with each gang at its first member's position.
+
+    An incomplete gang is reported as unplaced, because more hosts would not help it.
+    """
+    by_unit: dict[object, list[Request]] = {}
     for request in {request.fingerprint: request for request in requests}.values():
-        together.setdefault(request.gang_key or request.fingerprint, []).append(request)
+        by_unit.setdefault(request.gang_key or request.fingerprint, []).append(request)
     units: list[Unit] = []
     unplaced: list[Unplaced] = []
-    for members in together.values():
+    for members in by_unit.values():
         if (gang := members[0].gang) and len(members) < gang.size:
             message = f"the gang {gang.name} has only {len(members)} of its {gang.size} members"
             unplaced += (Unplaced(member.instances, message) for member in members)
@@ -119,34 +134,42 @@ def _units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
     return units, unplaced
 
 
-def _kinds(
-    sandbox: Sandbox, fleet: Inventory, question: Question, requests: Sequence[Request]
-) -> tuple[list[Kind], Inventory]:
-    """With the aggregates that they need and the fleet lacks. One that the fleet has stays as it is."""
-    if question.kinds is None:
+def _host_types(
+    sandbox: Sandbox, fleet: Inventory, plan_input: PlanInput, requests: Sequence[Request]
+) -> tuple[list[HostType], Inventory]:
+    """Return the host types, and the aggregates that they need and the fleet lacks.
+
+    Existing aggregates are not changed.
+    """
+    if plan_input.host_types is None:
         nodes = Counter(node.host for state in sandbox.shards().values() for node in state.hosts.nodes)
-        return kinds_in(fleet, requests, {host for host, count in nodes.items() if count > 1}), Inventory()
+        return host_types_in(fleet, requests, {host for host, count in nodes.items() if count > 1}), Inventory()
     known = {each.name: each for each in fleet.aggregates}
     listed = [
-        msgspec.structs.replace(known.get(each.name, each), hosts=each.hosts) for each in question.kinds.aggregates
+        msgspec.structs.replace(known.get(each.name, each), hosts=each.hosts)
+        for each in plan_input.host_types.aggregates
     ]
-    sandbox.ledger.report(Inventory(question.kinds.hosts, tuple(listed)), question.memberships)
+    sandbox.ledger.report(Inventory(plan_input.host_types.hosts, tuple(listed)), plan_input.memberships)
     after = sandbox.ledger.dump()
     new = (msgspec.structs.replace(each, hosts=()) for each in after.aggregates if each.name not in known)
-    return kinds_listed(question.kinds.hosts, after), Inventory(aggregates=tuple(new))
+    return host_types_from(plan_input.host_types.hosts, after), Inventory(aggregates=tuple(new))
 
 
-def _spare(trial: Trial, question: Question, tried: Callable[[int], None]) -> Iterator[Spare]:
-    mover = Mover(trial.sandbox, question.asked)
-    layout = mover.layout
+def _removable_hosts(
+    trial: Trial, plan_input: PlanInput, report_progress: Callable[[int], None]
+) -> Iterator[RemovableHost]:
+    mover = Mover(trial.sandbox, plan_input.move_requests)
+    fleet_state = mover.fleet
     for decision in itertools.chain(*trial.outcomes):
         for placement in decision.placements if isinstance(decision, Placed) else ():
-            layout.put(layout.instances[placement.instance]._replace(is_final=False))
+            fleet_state.put(fleet_state.instances[placement.instance]._replace(is_final=False))
     new = {host.name for hosts in trial.added.values() for host in hosts}
-    yield from (Spare(host, layout.shard_of[host], []) for host in unused_hosts(layout) if host not in new)
+    yield from (
+        RemovableHost(host, fleet_state.shard_of[host], []) for host in unused_hosts(fleet_state) if host not in new
+    )
     before = 0
-    for host in itertools.islice(empty_hosts(mover, (), math.inf, tried), question.most_emptied):
-        yield Spare(host, layout.shard_of[host], mover.moves[before:])
+    for host in itertools.islice(empty_hosts(mover, (), math.inf, report_progress), plan_input.max_emptied):
+        yield RemovableHost(host, fleet_state.shard_of[host], mover.moves[before:])
         before = len(mover)
 
 

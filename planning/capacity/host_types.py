@@ -1,4 +1,4 @@
-"""The kinds of host that could be added, each known by one host that new ones are copies of."""
+"""Finds the types of host that a plan may add. Each type is defined by one example host, which new hosts copy."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,47 +11,50 @@ from shardsched.model import limits
 from shardsched.model.inventory import Host, Inventory
 from shardsched.model.request import Request
 
-_ROOM_FOR_A_NUMBER = 16
+_SUFFIX_LENGTH = 16
 
 
-class Kind(NamedTuple):
-    """New hosts join the `aggregates`, and with them a shard and a zone."""
+class HostType(NamedTuple):
+    """An example host, and the aggregates that its copies join. The aggregates decide their shard and zone."""
 
     model: Host
     aggregates: tuple[str, ...]
 
     def copies(self, taken: Collection[str]) -> Iterator[Host]:
-        stem = self.model.name[: limits.NAME_LENGTH - _ROOM_FOR_A_NUMBER]
+        stem = self.model.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH]
         names = (f"{stem}-new-{number}" for number in itertools.count(1))
         for name in (name for name in names if name not in taken):
             labels = {key: name if value == self.model.name else value for key, value in self.model.labels.items()}
             yield replace(self.model, name=name, labels=labels, enabled=None)
 
 
-def kinds_listed(hosts: Sequence[Host], fleet: Inventory) -> list[Kind]:
-    """Each host is a kind. `fleet` has their aggregates."""
-    joined = _memberships(fleet)
-    return [Kind(host, tuple(joined.get(host.name, ()))) for host in hosts]
+def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
+    """Return one type for each host. `fleet` supplies their aggregates."""
+    aggregates_of_host = _memberships(fleet)
+    return [HostType(host, tuple(aggregates_of_host.get(host.name, ()))) for host in hosts]
 
 
-def kinds_in(fleet: Inventory, requests: Sequence[Request], left_out: Collection[str]) -> list[Kind]:
-    """Of the enabled hosts. A label tells two apart only if a request or a daemon set may speak of it."""
-    spoken = b"".join({request.shape for request in requests}) + msgspec.json.encode(fleet.daemon_sets)
+def host_types_in(fleet: Inventory, requests: Sequence[Request], excluded: Collection[str]) -> list[HostType]:
+    """Return the distinct types among the enabled hosts.
+
+    A label distinguishes two types only if a request or a daemon set mentions its key.
+    """
+    mentioned = b"".join({request.shape for request in requests}) + msgspec.json.encode(fleet.daemon_sets)
     keys = {key for host in fleet.hosts for key in host.labels}
-    telling = {key for key in keys if msgspec.json.encode(key)[1:-1] in spoken}
-    usable = [host for host in fleet.hosts if host.enabled and host.name not in left_out]
-    kinds: dict[bytes, Kind] = {}
-    for host, aggregates in kinds_listed(usable, fleet):
+    relevant_keys = {key for key in keys if msgspec.json.encode(key)[1:-1] in mentioned}
+    usable = [host for host in fleet.hosts if host.enabled and host.name not in excluded]
+    host_types: dict[bytes, HostType] = {}
+    for host, aggregates in host_types_from(usable, fleet):
         model = replace(host, conditions=(), images=None)
-        labels = {key: value for key, value in host.labels.items() if key in telling and value != host.name}
-        likeness = replace(model, name="", labels=labels, attributes={}), aggregates
-        kinds.setdefault(msgspec.json.encode(likeness, order="deterministic"), Kind(model, aggregates))
-    return list(kinds.values())
+        labels = {key: value for key, value in host.labels.items() if key in relevant_keys and value != host.name}
+        signature = replace(model, name="", labels=labels, attributes={}), aggregates
+        host_types.setdefault(msgspec.json.encode(signature, order="deterministic"), HostType(model, aggregates))
+    return list(host_types.values())
 
 
 def _memberships(fleet: Inventory) -> Mapping[str, list[str]]:
-    joined: dict[str, list[str]] = {}
+    aggregates_of_host: dict[str, list[str]] = {}
     for aggregate in sorted(fleet.aggregates, key=lambda aggregate: aggregate.name):
         for host in aggregate.hosts:
-            joined.setdefault(host, []).append(aggregate.name)
-    return joined
+            aggregates_of_host.setdefault(host, []).append(aggregate.name)
+    return aggregates_of_host

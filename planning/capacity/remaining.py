@@ -1,4 +1,4 @@
-"""How many more of a request fit, found by placing copies of it until one is refused."""
+"""Counts how many more copies of a request fit, by placing copies in a sandbox until one is refused."""
 
 import itertools
 from collections import Counter
@@ -12,18 +12,19 @@ from shardsched.model import limits
 from shardsched.model.decision import Failed, FunnelStep, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.request import Request
-from shardsched.planning.sandbox import MADE_UP_NAME, Sandbox
+from shardsched.planning.sandbox import GENERATED_NAME, Sandbox
 
-# Counting stops here unless the rest can be worked out, since a request can be too small to ever fill a fleet.
-MOST_PLACED: Final = 200_000
-_FIRST_TRY: Final = 16
+# Counting by placement stops at this many instances, because a very small request might never fill the fleet.
+MAX_PLACED: Final = 200_000
+_FIRST_BATCH_SIZE: Final = 16
 
 
 class Capacity(msgspec.Struct, frozen=True):
-    """Of the request whose first is `instance`. `fits` counts whole copies of it, and `by_shard` where they would go.
+    """The remaining capacity for the request whose first instance is `instance`.
 
-    `limited_by` is the resource or rule that stops the most hosts, and `stopped` has how many each one stops.
-    `at_least` is set if the counting stopped first.
+    `fits` counts whole copies of the request, and `by_shard` says where they would go. `stopped` counts the hosts that
+    each resource or rule excludes, and `limited_by` is the one that excludes the most. `at_least` is set if counting
+    stopped before the fleet was full.
     """
 
     instance: str
@@ -37,26 +38,29 @@ class Capacity(msgspec.Struct, frozen=True):
 
 
 def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None]) -> Capacity:
-    """It fills the sandbox. `advance` is told of the copies as they are counted."""
+    """Count the copies that fit, which fills the sandbox.
+
+    `advance` is called with the number of copies as they are counted.
+    """
     name, size = request.instances[0], len(request.instances)
     shape = replace(sandbox.with_overhead(request), gang=None, lease=None)
 
     def copy() -> Request:
         return replace(shape, id=sandbox.new_name(), instances=tuple(sandbox.new_name() for _ in range(size)))
 
-    before = _removed(sandbox, copy())
+    before = _hosts_removed_by_step(sandbox, copy())
     by_shard: Counter[str] = Counter()
-    batch, placed = _FIRST_TRY, 0
-    while placed < MOST_PLACED:
+    batch, placed = _FIRST_BATCH_SIZE, 0
+    while placed < MAX_PLACED:
         decisions = sandbox.schedule([copy() for _ in range(batch)])
         by_shard.update(decision.shard for decision in decisions if isinstance(decision, Placed))
         advance(sum(isinstance(decision, Placed) for decision in decisions))
         if not isinstance(last := decisions[-1], Placed):
-            stopped = _what_ran_out(before, _removed(sandbox, copy()), last)
-            message = MADE_UP_NAME.sub("the next", last.message)
+            stopped = _limiting_steps(before, _hosts_removed_by_step(sandbox, copy()), last)
+            message = GENERATED_NAME.sub("the next", last.message)
             fits = by_shard.total()
             return Capacity(name, fits, fits * size, dict(by_shard), next(iter(stopped), None), stopped, message)
-        if batch == _FIRST_TRY and size == 1:
+        if batch == _FIRST_BATCH_SIZE and size == 1:
             by_shard += _fill_by_arithmetic(sandbox, copy())
         placed, batch = placed + batch * size, max(1, min(2 * batch + 1, limits.REQUESTS_PER_CALL // size))
     fits = by_shard.total()
@@ -64,21 +68,26 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
 
 
 def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
-    """Where no host's room depends on what goes elsewhere, take it all at once. Gives what each shard took."""
+    """Fill in one step each shard whose hosts' capacities are independent of each other.
+
+    Return the count for each shard.
+    """
     [(routed, shards)] = sandbox.routed([request])
     taken: Counter[str] = Counter()
     if routed.project in sandbox.settings.router.quotas:
         return taken
     for shard, state in sandbox.shards().items():
-        if shard in shards and (room := state.engine(routed.profile).instance_capacity(routed)) is not None:
-            counts = {node.id: int(fits) for node, fits in zip(state.hosts.nodes, room.tolist(), strict=True) if fits}
+        if shard in shards and (capacities := state.engine(routed.profile).instance_capacity(routed)) is not None:
+            counts = {
+                node.id: int(fits) for node, fits in zip(state.hosts.nodes, capacities.tolist(), strict=True) if fits
+            }
             sandbox.database.add_usage(counts, routed.resources)
             taken[shard] = sum(counts.values())
     return taken
 
 
-def _removed(sandbox: Sandbox, request: Request) -> Counter[str]:
-    """How many hosts each step takes away, in all the shards that the request may go to."""
+def _hosts_removed_by_step(sandbox: Sandbox, request: Request) -> Counter[str]:
+    """Count the hosts that each filter step removes, over all shards that the request may be routed to."""
     [(routed, shards)] = sandbox.routed([request])
     removed: Counter[str] = Counter()
     for shard in shards:
@@ -88,8 +97,11 @@ def _removed(sandbox: Sandbox, request: Request) -> Counter[str]:
     return removed
 
 
-def _what_ran_out(before: Counter[str], after: Counter[str], refusal: Refused | Failed) -> dict[str, int]:
-    """The steps that came to stop more hosts, the most first. If nothing ever fitted, the one that left none."""
+def _limiting_steps(before: Counter[str], after: Counter[str], refusal: Refused | Failed) -> dict[str, int]:
+    """Return the steps that remove more hosts than at the start, largest first.
+
+    If nothing fitted at all, return the step that removed the last hosts.
+    """
     funnel: Sequence[FunnelStep] = refusal.funnel if isinstance(refusal, Refused) else ()
     if refusal.error is ErrorCode.NO_VALID_HOST and (grown := after - before):
         return dict(grown.most_common())

@@ -1,7 +1,7 @@
-"""Which hosts to add, so that scheduling some requests in order places them all.
+"""Chooses the hosts to add so that a list of requests, scheduled in order, can all be placed.
 
-Hosts are chosen greedily, for what is refused. Then the whole is tried from the start, since with the new hosts there
-the earlier requests may go elsewhere, and what it turns out not to need is taken away again.
+The planner adds hosts greedily for the refused requests. It then schedules the whole list again, because the new hosts
+can change where earlier requests go. Finally it removes the hosts that turn out to be unnecessary.
 """
 
 import bisect
@@ -15,20 +15,20 @@ from shardsched.model.decision import Decision, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.inventory import Host, Inventory, Membership
 from shardsched.model.request import Request
-from shardsched.planning.capacity.host_types import Kind
+from shardsched.planning.capacity.host_types import HostType
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.simulation.results import demand_of, supply_of
 
-# A request, or a gang's members.
+# One request, or all members of a gang.
 Unit = Sequence[Request]
-# How many hosts of each kind, by its index.
+# The number of hosts of each type, keyed by the type's index.
 Counts = Counter[int]
 
-_MOST_ROUNDS: Final = 16
+_MAX_ROUNDS: Final = 16
 
 
 class Trial(NamedTuple):
-    """A sandbox that has the `added` hosts, by kind, and has then been given the units."""
+    """The result of scheduling all units in a sandbox that has the `added` hosts, which are keyed by type."""
 
     sandbox: Sandbox
     added: Mapping[int, Sequence[Host]]
@@ -39,73 +39,89 @@ class Trial(NamedTuple):
         return {index for index, decisions in enumerate(self.outcomes) if not isinstance(decisions[0], Placed)}
 
 
-class _Taste(NamedTuple):
-    """What some more hosts did for the refused units: which were `placed`, on which hosts, and how full they got."""
+class _Probe(NamedTuple):
+    """The effect of adding a few hosts: the refused units that were `placed`, the hosts `used`, and how full those
+    became.
+    """
 
     fullness: float
     placed: Collection[int]
     used: Counts
 
 
-class Growth:
-    """`fresh` gives a sandbox of the fleet as it is, whose hosts' names are `taken`. `tried` is told of each step."""
+class ScaleUpPlanner:
+    """Searches for the fewest hosts to add.
+
+    `open_sandbox` opens a sandbox of the current fleet, whose host names are `taken`. `report_progress` is called after
+    each trial.
+    """
 
     def __init__(
         self,
-        fresh: Callable[[], AbstractContextManager[Sandbox]],
-        kinds: Sequence[Kind],
+        open_sandbox: Callable[[], AbstractContextManager[Sandbox]],
+        host_types: Sequence[HostType],
         taken: Collection[str],
         units: Sequence[Unit],
-        tried: Callable[[int], None],
+        report_progress: Callable[[int], None],
     ) -> None:
-        self._fresh, self._kinds, self._taken, self._units, self._tried = fresh, kinds, taken, units, tried
+        self._open_sandbox, self._host_types, self._taken, self._units, self._report_progress = (
+            open_sandbox,
+            host_types,
+            taken,
+            units,
+            report_progress,
+        )
 
     def needed(self) -> Counts:
         counts: Counts = Counter()
-        for attempt in range(_MOST_ROUNDS + 1):
+        for attempt in range(_MAX_ROUNDS + 1):
             with self.trial(counts) as trial:
                 unplaced = trial.unplaced
-                more = self._for_the_refused(trial) if attempt < _MOST_ROUNDS else Counter()
+                more = self._hosts_for_refused(trial) if attempt < _MAX_ROUNDS else Counter()
             if not more:
                 break
-            # Where weighers spread, earlier requests may take each host that is meant for a later one.
-            counts.update({kind: count * 2 ** max(0, attempt - 1) for kind, count in more.items()})
-        for kind in sorted(counts, key=counts.__getitem__):
-            counts[kind] = self._fewest(counts, kind, unplaced)
+            # The count grows exponentially, because weighers that spread can give earlier requests the hosts meant for
+            # later ones.
+            counts.update({type_index: count * 2 ** max(0, attempt - 1) for type_index, count in more.items()})
+        for type_index in sorted(counts, key=counts.__getitem__):
+            counts[type_index] = self._minimum_count(counts, type_index, unplaced)
         return +counts
 
     @contextmanager
     def trial(self, counts: Counts) -> Iterator[Trial]:
-        with self._fresh() as sandbox:
+        with self._open_sandbox() as sandbox:
             added = self._add(sandbox, counts, self._taken)
             yield Trial(sandbox, added, sandbox.schedule_all(self._units))
-        self._tried(1)
+        self._report_progress(1)
 
-    def _fewest(self, counts: Counts, kind: int, unplaced: set[int]) -> int:
-        def will_do(count: int) -> bool:
-            with self.trial(Counter({**counts, kind: count})) as trial:
+    def _minimum_count(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
+        def is_enough(count: int) -> bool:
+            with self.trial(Counter({**counts, type_index: count})) as trial:
                 return trial.unplaced <= unplaced
 
-        most = counts[kind]
-        # Most often none is to spare, which one trial shows.
-        return bisect.bisect_left(range(most - 1), True, key=will_do) if will_do(most - 1) else most
+        most = counts[type_index]
+        # Usually no host can be removed, and one trial shows that.
+        return bisect.bisect_left(range(most - 1), True, key=is_enough) if is_enough(most - 1) else most
 
-    def _for_the_refused(self, trial: Trial) -> Counts:
+    def _hosts_for_refused(self, trial: Trial) -> Counts:
         sandbox, chosen = trial.sandbox, Counter[int]()
         taken = {*self._taken, *(host.name for hosts in trial.added.values() for host in hosts)}
-        left = [self._units[index] for index in sorted(trial.unplaced) if _lacks_a_host(trial.outcomes[index][0])]
-        useful = list(range(len(self._kinds)))
+        left = [self._units[index] for index in sorted(trial.unplaced) if _is_no_valid_host(trial.outcomes[index][0])]
+        useful = list(range(len(self._host_types)))
         while left:
-            tastes = {kind: taste for kind in useful if (taste := self._taste(sandbox, [kind], left, taken))}
-            useful = list(tastes)
-            best = max(tastes.values(), key=lambda taste: (taste.fullness, len(taste.placed)), default=None)
-            # A gang or a spread may need several kinds at once.
-            if not (best := best or self._taste(sandbox, range(len(self._kinds)), left, taken)):
+            probes = {
+                type_index: probe for type_index in useful if (probe := self._probe(sandbox, [type_index], left, taken))
+            }
+            useful = list(probes)
+            best = max(probes.values(), key=lambda probe: (probe.fullness, len(probe.placed)), default=None)
+            # A gang or a spread constraint may need several host types at once.
+            if not (best := best or self._probe(sandbox, range(len(self._host_types)), left, taken)):
                 break
-            # Half of what the rest would take at this rate, so that the last few hosts can be of another kind.
+            # Add half of what the remaining units would need at this rate, so that the last few hosts can be of another
+            # type.
             served = {_shapes(left[index]) for index in best.placed}
             times = max(1, sum(_shapes(unit) in served for unit in left) // len(best.placed) // 2)
-            counts = Counter({kind: count * times for kind, count in best.used.items()})
+            counts = Counter({type_index: count * times for type_index, count in best.used.items()})
             taken.update(host.name for hosts in self._add(sandbox, counts, taken).values() for host in hosts)
             if not (placed := _placed(sandbox.schedule_what_fits(left))):
                 break
@@ -113,26 +129,31 @@ class Growth:
             left = [unit for index, unit in enumerate(left) if index not in placed]
         return chosen
 
-    def _taste(self, sandbox: Sandbox, kinds: Collection[int], units: Sequence[Unit], taken: set[str]) -> _Taste | None:
-        """With the fewest hosts of each of the kinds, by powers of two, that place something. It leaves no trace."""
-        count, largest = 1, max(map(_hosts_at_most, units))
-        while kinds and count < 2 * largest:
-            added = self._add(sandbox, Counter(dict.fromkeys(kinds, count)), taken)
+    def _probe(
+        self, sandbox: Sandbox, host_types: Collection[int], units: Sequence[Unit], taken: set[str]
+    ) -> _Probe | None:
+        """Try 1, 2, 4… hosts of each given type until some unit is placed. The sandbox is restored afterwards."""
+        count, largest = 1, max(map(_instance_count, units))
+        while host_types and count < 2 * largest:
+            added = self._add(sandbox, Counter(dict.fromkeys(host_types, count)), taken)
             placed = _placed(sandbox.schedule_what_fits(units))
             sandbox.release(itertools.chain(*placed.values()))
             sandbox.ledger.remove([host.name for hosts in added.values() for host in hosts])
-            self._tried(1)
+            self._report_progress(1)
             if placed:
-                return _tasted(added, units, placed)
+                return _to_probe(added, units, placed)
             count *= 2
         return None
 
     def _add(self, sandbox: Sandbox, counts: Counts, taken: Collection[str]) -> dict[int, list[Host]]:
         added = {
-            kind: list(itertools.islice(self._kinds[kind].copies(taken), counts[kind])) for kind in sorted(+counts)
+            type_index: list(itertools.islice(self._host_types[type_index].copies(taken), counts[type_index]))
+            for type_index in sorted(+counts)
         }
         joining = {
-            host.name: Membership(aggregates=self._kinds[kind].aggregates) for kind in added for host in added[kind]
+            host.name: Membership(aggregates=self._host_types[type_index].aggregates)
+            for type_index in added
+            for host in added[type_index]
         }
         if added:
             sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), joining)
@@ -140,19 +161,19 @@ class Growth:
         return added
 
 
-def _tasted(added: Mapping[int, Sequence[Host]], units: Sequence[Unit], placed: Mapping[int, list[Placed]]) -> _Taste:
-    on = {each.host for decisions in placed.values() for decision in decisions for each in decision.placements}
-    # A new host can help without being used, as one more domain of a spread.
-    used = {kind: [host for host in hosts if host.name in on] for kind, hosts in added.items()}
-    used = used if any(used.values()) else {kind: list(hosts) for kind, hosts in added.items()}
+def _to_probe(added: Mapping[int, Sequence[Host]], units: Sequence[Unit], placed: Mapping[int, list[Placed]]) -> _Probe:
+    used_hosts = {each.host for decisions in placed.values() for decision in decisions for each in decision.placements}
+    # A new host can help without being used, by adding a domain to a spread constraint.
+    used = {type_index: [host for host in hosts if host.name in used_hosts] for type_index, hosts in added.items()}
+    used = used if any(used.values()) else {type_index: list(hosts) for type_index, hosts in added.items()}
     demand, supply = Counter[str](), Counter[str]()
     for request in (request for index in placed for request in units[index]):
         demand.update({name: amount * len(request.instances) for name, amount in demand_of(request).items()})
     for host in itertools.chain(*used.values()):
         supply.update(supply_of(host))
     shares = [min(1, demand[name] / amount) for name, amount in (+supply).items()]
-    counts = Counter({kind: len(hosts) for kind, hosts in used.items() if hosts})
-    return _Taste(round(sum(shares) / (len(shares) or 1), 6), placed.keys(), counts)
+    counts = Counter({type_index: len(hosts) for type_index, hosts in used.items() if hosts})
+    return _Probe(round(sum(shares) / (len(shares) or 1), 6), placed.keys(), counts)
 
 
 def _placed(outcomes: Mapping[int, Sequence[Decision]]) -> dict[int, list[Placed]]:
@@ -160,11 +181,11 @@ def _placed(outcomes: Mapping[int, Sequence[Decision]]) -> dict[int, list[Placed
     return {index: decisions for index, decisions in placed.items() if decisions}
 
 
-def _lacks_a_host(decision: Decision) -> bool:
+def _is_no_valid_host(decision: Decision) -> bool:
     return isinstance(decision, Refused) and decision.error is ErrorCode.NO_VALID_HOST
 
 
-def _hosts_at_most(unit: Unit) -> int:
+def _instance_count(unit: Unit) -> int:
     return sum(len(request.instances) for request in unit)
 
 

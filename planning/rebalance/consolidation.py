@@ -1,4 +1,4 @@
-"""Finding hosts that can be emptied, all at once, into the other hosts of their shards that are in use."""
+"""Finds hosts whose instances can all move, at the same time, to other used hosts in the same shard."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -11,69 +11,78 @@ from shardsched.planning.rebalance.layout import Cause, PlannedFleet
 from shardsched.planning.rebalance.mover import Mover
 
 
-def unused_hosts(layout: PlannedFleet) -> list[str]:
-    """Those that will hold nothing but daemons, and keep no room for a queued request."""
-    holding = _holding(layout)
-    return sorted(host for host, instances in layout.instances_on.items() if not instances and host not in holding)
+def unused_hosts(fleet: PlannedFleet) -> list[str]:
+    """Return the hosts that will run only daemons and have no capacity nominated for a queued request."""
+    nominated = _nominated_hosts(fleet)
+    return sorted(host for host, instances in fleet.instances_on.items() if not instances and host not in nominated)
 
 
 def empty_hosts(
-    mover: Mover, closed: Collection[str], most_moves: float, tried: Callable[[int], None]
+    mover: Mover, excluded: Collection[str], max_moves: float, report_progress: Callable[[int], None]
 ) -> Iterator[str]:
-    """Each host, the emptiest first, once the mover has moved all its instances. None go to the `closed` ones."""
-    layout, holding = mover.layout, _holding(mover.layout)
-    at_odds = set(layout.in_conflict())
-    used = {host: _use_of(layout, host) for host in layout.instances_on}
-    sizes = {host: _size_of(layout, host) for host in layout.instances_on}
-    in_use = [host for host in sorted(layout.instances_on) if layout.instances_on[host] and host not in closed]
+    """Move all instances off each host that can be emptied, emptiest first, and yield that host.
+
+    No instance moves to an `excluded` host.
+    """
+    fleet, nominated = mover.fleet, _nominated_hosts(mover.fleet)
+    violating = set(fleet.in_conflict())
+    used = {host: _use_of(fleet, host) for host in fleet.instances_on}
+    sizes = {host: _size_of(fleet, host) for host in fleet.instances_on}
+    in_use = [host for host in sorted(fleet.instances_on) if fleet.instances_on[host] and host not in excluded]
     in_use.sort(key=lambda host: max((used[host][name] / size for name, size in (+sizes[host]).items()), default=1))
     in_shard: dict[str, list[str]] = {}
     for host in reversed(in_use):
-        in_shard.setdefault(layout.shard_of[host], []).append(host)
-    # The fullest hosts that could hold it all. What goes elsewhere first would keep that host from being emptied.
-    keepers = {shard: _enough(hosts, used, sizes) for shard, hosts in in_shard.items()}
-    open_hosts = {shard: layout.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
+        in_shard.setdefault(fleet.shard_of[host], []).append(host)
+    # Prefer the fullest hosts that could hold everything. An instance moved elsewhere would stop that host being
+    # emptied.
+    preferred = {shard: _hosts_to_keep(hosts, used, sizes) for shard, hosts in in_shard.items()}
+    open_hosts = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
     for host in in_use:
-        tried(1)
-        shard = layout.shard_of[host]
-        if host in holding or len(mover) + len(layout.instances_on[host]) > most_moves or not _is_movable(mover, host):
+        report_progress(1)
+        shard = fleet.shard_of[host]
+        if host in nominated or len(mover) + len(fleet.instances_on[host]) > max_moves or not _is_movable(mover, host):
             continue
-        if not all(_has_room(layout, name, open_hosts[shard]) for name in layout.instances_on[host]):
+        if not all(_has_room(fleet, name, open_hosts[shard]) for name in fleet.instances_on[host]):
             continue
-        others = {other for other in in_shard[shard] if other != host and layout.instances_on[other]}
-        # Unless a keeper is to spare, the totals alone rule it out.
-        if len(keepers[shard]) <= len(others) and _empty(mover, host, [keepers[shard] & others, others], at_odds):
+        others = {other for other in in_shard[shard] if other != host and fleet.instances_on[other]}
+        # If the other hosts are fewer than those needed to hold everything, this host cannot be emptied.
+        if len(preferred[shard]) <= len(others) and _try_to_empty(
+            mover, host, [preferred[shard] & others, others], violating
+        ):
             yield host
 
 
-def _empty(mover: Mover, host: str, choices: Sequence[set[str]], at_odds: set[str]) -> bool:
-    """All or none. `choices` are the hosts that may take its instances, the better ones first."""
-    layout, kept = mover.layout, len(mover)
-    shard, cause = layout.shard_of[host], Cause("pack", f"is on {host}, which can be emptied")
-    all_hosts = {node.host for node in layout.shards[shard].hosts.nodes}
-    leaving = [layout.instances[name] for name in sorted(layout.instances_on[host])]
+def _try_to_empty(mover: Mover, host: str, choices: Sequence[set[str]], violating: set[str]) -> bool:
+    """Move all of the host's instances or none.
+
+    `choices` are the sets of allowed destinations, the preferred set first.
+    """
+    fleet, moves_before = mover.fleet, len(mover)
+    shard, cause = fleet.shard_of[host], Cause("pack", f"is on {host}, which can be emptied")
+    all_hosts = {node.host for node in fleet.shards[shard].hosts.nodes}
+    leaving = [fleet.instances[name] for name in sorted(fleet.instances_on[host])]
     for each in sorted(leaving, key=lambda each: -sum(each.request.resources.values())):
         group = each.request.group
-        apart = layout.hosts_of_group(each) if group and group.policy == "soft-anti-affinity" else set()
+        apart = fleet.hosts_of_group(each) if group and group.policy == "soft-anti-affinity" else set()
         avoided = dict.fromkeys(frozenset(all_hosts - (hosts - apart)) for hosts in choices)
         has_moved = any(mover.start(each.instance, cause, avoid) is None for avoid in avoided)
-        if not has_moved or layout.shard_of[layout.host_of(each.instance)] != shard:
-            mover.take_back(kept)
+        if not has_moved or fleet.shard_of[fleet.host_of(each.instance)] != shard:
+            mover.undo_after(moves_before)
             return False
     projects = {each.request.project for each in leaving if dependencies_of(each.request).exist}
-    if projects and not at_odds.issuperset(layout.in_conflict(projects)):
-        mover.take_back(kept)
-    return len(mover) > kept
+    if projects and not violating.issuperset(fleet.in_conflict(projects)):
+        mover.undo_after(moves_before)
+    return len(mover) > moves_before
 
 
 def _is_movable(mover: Mover, host: str) -> bool:
-    layout = mover.layout
-    occupants = [layout.instances[name] for name in layout.instances_on[host]]
+    fleet = mover.fleet
+    instances = [fleet.instances[name] for name in fleet.instances_on[host]]
     return (
-        len(layout.nodes_of[host]) == 1
-        and all(each.is_final and not layout.is_pinned(each) for each in occupants)
-        and not any(_prefers_apart(each.request) for each in occupants)
-        and not mover.allowances.broken_by(each.request for each in occupants)
+        len(fleet.nodes_of[host]) == 1
+        and all(each.is_final and not fleet.is_pinned(each) for each in instances)
+        and not any(_prefers_apart(each.request) for each in instances)
+        and not mover.allowances.broken_by(each.request for each in instances)
     )
 
 
@@ -81,18 +90,18 @@ def _prefers_apart(request: Request) -> bool:
     return any(rule.soft for rule in request.spread) or any(rule.weight for rule in request.anti_affinity)
 
 
-def _has_room(layout: PlannedFleet, instance: str, among: Mask) -> bool:
-    """On another host, before any move. It spares a trial that can only fail."""
-    occupant = layout.instances[instance]
-    node = layout.nodes[occupant.node_id]
-    hosts = layout.shards[layout.shard_of[node.host]].hosts
-    fits = among & (count_fitting(hosts, hosts.free, occupant.request.resources) >= 1)
+def _has_room(fleet: PlannedFleet, instance: str, among: Mask) -> bool:
+    """Return whether another host has the resources before any move. This avoids trials that are certain to fail."""
+    placed = fleet.instances[instance]
+    node = fleet.nodes[placed.node_id]
+    hosts = fleet.shards[fleet.shard_of[node.host]].hosts
+    fits = among & (count_fitting(hosts, hosts.free, placed.request.resources) >= 1)
     fits[hosts.row_of(node)] = False
     return bool(fits.any())
 
 
-def _enough(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: dict[str, Counter[str]]) -> set[str]:
-    """The first of the hosts that have, in sum, what all of them use."""
+def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: dict[str, Counter[str]]) -> set[str]:
+    """Return the first hosts whose total capacity covers the total usage of all the hosts."""
     wanted = sum((used[host] for host in hosts), Counter[str]())
     chosen = set()
     for host in hosts:
@@ -102,17 +111,15 @@ def _enough(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: dict[str
     return chosen
 
 
-def _use_of(layout: PlannedFleet, host: str) -> Counter[str]:
-    return sum(
-        (Counter(layout.instances[name].request.resources) for name in layout.instances_on[host]), Counter[str]()
-    )
+def _use_of(fleet: PlannedFleet, host: str) -> Counter[str]:
+    return sum((Counter(fleet.instances[name].request.resources) for name in fleet.instances_on[host]), Counter[str]())
 
 
-def _size_of(layout: PlannedFleet, host: str) -> Counter[str]:
-    each = (Counter({name: it.capacity for name, it in node.resources.items()}) for node in layout.nodes_of[host])
+def _size_of(fleet: PlannedFleet, host: str) -> Counter[str]:
+    each = (Counter({name: it.capacity for name, it in node.resources.items()}) for node in fleet.nodes_of[host])
     return sum(each, Counter[str]())
 
 
-def _holding(layout: PlannedFleet) -> set[str]:
-    tables = (state.hosts for state in layout.shards.values())
+def _nominated_hosts(fleet: PlannedFleet) -> set[str]:
+    tables = (state.hosts for state in fleet.shards.values())
     return {hosts.nodes[row].host for hosts in tables for row in hosts.has_nominations.nonzero()[0].tolist()}

@@ -1,7 +1,7 @@
-"""Trying moves in a sandbox.
+"""Tries moves in a sandbox.
 
-Each holds its destination and keeps its source, as a real one does until it is confirmed. So a list of them can be
-started one after another without waiting for any to end.
+Like a real unconfirmed move, each one claims its destination and keeps its source. The resulting moves can therefore be
+started one after another, without waiting for any to finish.
 """
 
 from collections.abc import Collection, Mapping
@@ -21,7 +21,7 @@ from shardsched.router import resize
 
 
 class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination": "to"}):
-    """`reason` is `drain`, `pack`, `shard`, or the step of a funnel that no longer holds."""
+    """A planned move. `reason` is `drain`, `pack`, `shard`, or the filter step that the instance no longer passes."""
 
     instance: str
     source: str
@@ -30,61 +30,64 @@ class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination":
     detail: str
 
 
-class _Begun(NamedTuple):
+class _StartedMove(NamedTuple):
     move: Move
     before: PlacedInstance
     request: Request
 
 
 class Mover:
-    """For `asked`, see Layout."""
+    """Starts and undoes moves in a sandbox, and tracks the resulting fleet. PlannedFleet describes `move_requests`."""
 
-    def __init__(self, sandbox: Sandbox, asked: Mapping[str, Request] | None = None) -> None:
+    def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
         self._sandbox = sandbox
-        self.layout = PlannedFleet(sandbox, asked)
+        self.fleet = PlannedFleet(sandbox, move_requests)
         self.allowances = DisruptionsAllowed(sandbox.ledger.disruption_statuses())
-        self._begun: list[_Begun] = []
+        self._started: list[_StartedMove] = []
 
     def __len__(self) -> int:
-        return len(self._begun)
+        return len(self._started)
 
     @property
     def moves(self) -> list[Move]:
-        return [begun.move for begun in self._begun]
+        return [started.move for started in self._started]
 
     def start(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
-        """Move it to the host that the scheduler picks, but for those to `avoid`. Or else say why not."""
-        occupant, source = self.layout.instances[instance], self.layout.host_of(instance)
-        if not occupant.is_final:
+        """Move the instance to the host that the scheduler picks, excluding those in `avoid`.
+
+        Return the reason if that fails.
+        """
+        placed, source = self.fleet.instances[instance], self.fleet.host_of(instance)
+        if not placed.is_final:
             return "it is moving or not yet confirmed, or what it asked for is not known"
-        if budget := self.allowances.broken_by([occupant.request]):
+        if budget := self.allowances.broken_by([placed.request]):
             return f"the disruption budget {budget.name} allows no more for now"
-        request = self._request(occupant)
+        request = self._request(placed)
         request = replace(request, exclude=(*request.exclude, *sorted(avoid)))
         [decision] = self._sandbox.schedule([request])
         if not isinstance(decision, Placed):
             return decision.message
         destination = decision.placements[0].host
-        self.allowances.spend([occupant.request])
-        node_id, shard = self.layout.nodes_of[destination][0].id, self.layout.shard_of[destination]
-        self.layout.put(occupant._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
-        self._begun.append(_Begun(Move(instance, source, destination, *cause), occupant, request))
+        self.allowances.spend([placed.request])
+        node_id, shard = self.fleet.nodes_of[destination][0].id, self.fleet.shard_of[destination]
+        self.fleet.put(placed._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
+        self._started.append(_StartedMove(Move(instance, source, destination, *cause), placed, request))
         return None
 
-    def take_back(self, keeping: int) -> None:
-        """Undo all but the first so many."""
-        while len(self._begun) > keeping:
-            _, before, request = self._begun.pop()
+    def undo_after(self, count: int) -> None:
+        """Undo all moves except the first `count`."""
+        while len(self._started) > count:
+            _, before, request = self._started.pop()
             if request.is_external:
                 self._sandbox.ledger.holds.drop([request])
-                self._sandbox.offers_taken.pop(before.instance, None)
+                self._sandbox.provider_slots_used.pop(before.instance, None)
             else:
                 self._sandbox.ledger.confirm_or_revert("revert", self._sandbox.new_name(), [before.instance])
             self.allowances.spend([before.request], -1)
-            self.layout.put(before)
+            self.fleet.put(before)
 
-    def _request(self, occupant: PlacedInstance) -> Request:
+    def _request(self, placed: PlacedInstance) -> Request:
         name = self._sandbox.new_name()
-        if occupant.request.is_external:
-            return replace(occupant.request, id=name).with_overrides(claim="hold")
-        return resize.request_for(ChangeRequest("move", occupant.instance, name), self._sandbox.ledger)
+        if placed.request.is_external:
+            return replace(placed.request, id=name).with_overrides(claim="hold")
+        return resize.request_for(ChangeRequest("move", placed.instance, name), self._sandbox.ledger)

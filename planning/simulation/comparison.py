@@ -1,40 +1,40 @@
-"""The figures of several configurations as rows of text, for the terminal and the report alike."""
+"""Formats the results of several configurations as table rows, for both the terminal and the HTML report."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Final, NamedTuple
 
-from shardsched.planning.simulation.results import Figures, Outcome, Record, Times
+from shardsched.planning.simulation.results import DurationSummary, Figures, ShardResults, SimulationResult
 
 _CAUSES_SHOWN: Final = 5
 _NONE: Final = "-"
 
 
-class Part(NamedTuple):
-    """A shard, or with no `shard` the whole fleet, under each configuration."""
+class Section(NamedTuple):
+    """The results of one shard under each configuration. If `shard` is None, they cover the whole fleet."""
 
     shard: str | None
-    records: Sequence[Record]
+    records: Sequence[ShardResults]
 
 
-def parts_of(outcomes: Sequence[Outcome]) -> list[Part]:
-    """The whole fleet, and then each shard unless there is only one."""
+def sections_of(outcomes: Sequence[SimulationResult]) -> list[Section]:
+    """Return a section for the whole fleet, followed by one for each shard if there are several."""
     shards = sorted({shard for outcome in outcomes for shard in outcome.shards})
-    each = [Part(shard, [outcome.shards.get(shard, Record()) for outcome in outcomes]) for shard in shards]
-    return [Part(None, [outcome.whole for outcome in outcomes]), *(each if shards[1:] else ())]
+    each = [Section(shard, [outcome.shards.get(shard, ShardResults()) for outcome in outcomes]) for shard in shards]
+    return [Section(None, [outcome.whole for outcome in outcomes]), *(each if shards[1:] else ())]
 
 
-def rows_of(part: Part) -> list[list[str]]:
-    """A label and then a cell for each configuration. What the trace never gave rise to is left out."""
-    columns = [record.figures() for record in part.records]
-    return [[label, *map(cell, columns)] for label, cell in _measures(columns)]
+def rows_of(section: Section) -> list[list[str]]:
+    """Return rows of a label and one cell for each configuration. Rows that do not apply to the trace are omitted."""
+    columns = [record.figures() for record in section.records]
+    return [[label, *map(cell, columns)] for label, cell in _row_formats(columns)]
 
 
-def share(fraction: float | None) -> str:
-    """Only everything is 100%."""
+def format_percent(fraction: float | None) -> str:
+    """Format a fraction as a percentage, without rounding anything less than 1 up to 100%."""
     return _NONE if fraction is None else f"{min(fraction, 0.9999) if fraction < 1 else fraction:.2%}"
 
 
-def size(amount: float) -> str:
+def format_bytes(amount: float) -> str:
     for unit, suffix in ((1e15, "PB"), (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if amount >= unit:
             return f"{amount / unit:.4g} {suffix}"
@@ -44,10 +44,10 @@ def size(amount: float) -> str:
 _Cell = Callable[[Figures], str]
 
 
-def _measures(columns: Sequence[Figures]) -> Iterator[tuple[str, _Cell]]:
+def _row_formats(columns: Sequence[Figures]) -> Iterator[tuple[str, _Cell]]:
     yield "Hosts", lambda it: f"{it.hosts:,}"
     yield "Requests", lambda it: f"{it.requests:,}"
-    yield "Accepted", lambda it: share(it.acceptance)
+    yield "Accepted", lambda it: format_percent(it.acceptance)
     for cause in dict.fromkeys(cause for it in columns for cause in list(it.refused_by)[:_CAUSES_SHOWN]):
         yield f"Refused by {cause}", _refusals(cause)
     yield "Hosts in use, mean", lambda it: f"{it.hosts_in_use:,.1f}"
@@ -59,7 +59,7 @@ def _measures(columns: Sequence[Figures]) -> Iterator[tuple[str, _Cell]]:
     if any(it.startup_seconds for it in columns):
         yield from _seconds("Start-up", lambda it: it.startup_seconds)
         yield "Starts that pulled", lambda it: f"{it.cold_starts:,}"
-        yield "Pulled", lambda it: size(it.bytes_pulled)
+        yield "Pulled", lambda it: format_bytes(it.bytes_pulled)
 
 
 def _refusals(cause: str) -> _Cell:
@@ -67,10 +67,10 @@ def _refusals(cause: str) -> _Cell:
 
 
 def _shares(name: str) -> Iterator[tuple[str, _Cell]]:
-    yield f"{name} used, mean", lambda it: share(it.use.get(name))
-    yield f"{name} stranded, mean", lambda it: share(it.stranded.get(name))
+    yield f"{name} used, mean", lambda it: format_percent(it.use.get(name))
+    yield f"{name} stranded, mean", lambda it: format_percent(it.stranded.get(name))
 
 
-def _seconds(label: str, read: Callable[[Figures], Times | None]) -> Iterator[tuple[str, _Cell]]:
+def _seconds(label: str, read: Callable[[Figures], DurationSummary | None]) -> Iterator[tuple[str, _Cell]]:
     yield f"{label}, mean", lambda it: f"{times.mean:,.1f} s" if (times := read(it)) else _NONE
     yield f"{label}, 95th percentile", lambda it: f"{times.p95:,.1f} s" if (times := read(it)) else _NONE

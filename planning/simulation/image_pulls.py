@@ -1,17 +1,23 @@
-"""Pulls in virtual time. Those of one host share its link equally, and all share the registry's, max-min fairly."""
+"""Simulates image pulls in virtual time.
+
+A host's pulls share its link equally, and all pulls share the registry's link with max-min fairness.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
-# Less than this is rounding, not bytes left to pull.
-_NOTHING: Final = 1e-3
+# A remainder below this many bytes is a rounding error.
+_EPSILON_BYTES: Final = 1e-3
 
 
 @dataclass(eq=False)
 class Pull:
-    """Some layers on their way to a host. Each of `waiting` is called with the time when they will be unpacked."""
+    """A download of some layers to a host.
+
+    Each callback in `waiting` receives the time at which they will be unpacked.
+    """
 
     left: float
     unpack_seconds: float
@@ -20,10 +26,10 @@ class Pull:
 
 
 @dataclass(eq=False)
-class Store:
-    """One host's layers, each with the pull that brings it. It unpacks one pull at a time."""
+class LayerStore:
+    """The layers on one host, each with the pull that downloads it. A host unpacks one pull at a time."""
 
-    bytes_a_second: float
+    bytes_per_second: float
     layers: dict[str, Pull | None]
     unpacking_until: float = 0.0
 
@@ -32,58 +38,62 @@ class Store:
 
 
 class Network:
-    def __init__(self, registry_bytes_a_second: float) -> None:
+    def __init__(self, registry_bytes_per_second: float) -> None:
         self.now = 0.0
-        self._registry = registry_bytes_a_second
-        self._active: dict[Store, list[Pull]] = {}
-        self._rates: dict[Store, float] | None = None
+        self._registry = registry_bytes_per_second
+        self._active: dict[LayerStore, list[Pull]] = {}
+        self._rates: dict[LayerStore, float] | None = None
 
-    def begin(self, store: Store, layers: Mapping[str, int], unpack_seconds: float) -> None:
+    def begin(self, store: LayerStore, layers: Mapping[str, int], unpack_seconds: float) -> None:
         pull = Pull(sum(layers.values()), unpack_seconds)
         store.layers.update(dict.fromkeys(layers, pull))
         self._active.setdefault(store, []).append(pull)
         self._rates = None
 
-    def next_arrival(self) -> float:
-        """When the next pull will have all its bytes."""
-        rates = self._shares()
+    def next_completion(self) -> float:
+        """Return the time at which the next pull finishes downloading."""
+        rates = self._pull_rates()
         waits = (min(pull.left for pull in pulls) / rates[store] for store, pulls in self._active.items())
         return self.now + min(waits, default=math.inf)
 
     def advance(self, until: float) -> None:
-        while self._active and (self.now < until or self.next_arrival() <= until):
-            arrival = self.next_arrival()
-            for store, pull in list(self._flow(min(arrival, until), is_arrival=arrival <= until)):
+        while self._active and (self.now < until or self.next_completion() <= until):
+            completion = self.next_completion()
+            for store, pull in list(self._transfer(min(completion, until), completes_pull=completion <= until)):
                 pull.ready_at = store.unpacking_until = max(self.now, store.unpacking_until) + pull.unpack_seconds
-                for tell in pull.waiting:
-                    tell(pull.ready_at)
+                for callback in pull.waiting:
+                    callback(pull.ready_at)
                 pull.waiting.clear()
         self.now = until
 
-    def _flow(self, until: float, *, is_arrival: bool) -> Iterator[tuple[Store, Pull]]:
-        """Move the bytes at the present rates, and give the pulls that end."""
-        rates = self._shares()
+    def _transfer(self, until: float, *, completes_pull: bool) -> Iterator[tuple[LayerStore, Pull]]:
+        """Transfer bytes at the current rates, and yield the pulls that finish."""
+        rates = self._pull_rates()
         seconds = until - self.now
-        if is_arrival:
-            # Not the difference of two times, which can round to nothing and leave the first pull unfinished for ever.
+        if completes_pull:
+            # The difference of two times could round to zero and leave the first pull unfinished for ever, so compute
+            # it directly.
             seconds = min(min(pull.left for pull in pulls) / rates[store] for store, pulls in self._active.items())
         self.now = until
         for store, pulls in list(self._active.items()):
             for pull in list(pulls):
                 before, pull.left = pull.left, pull.left - rates[store] * seconds
-                if pull.left <= max(_NOTHING, before * 1e-12):
+                if pull.left <= max(_EPSILON_BYTES, before * 1e-12):
                     pulls.remove(pull)
                     self._rates = None
                     yield store, pull
             if not pulls:
                 del self._active[store]
 
-    def _shares(self) -> dict[Store, float]:
-        """The bytes a second of each pull of each host. What one cannot use of an equal share goes to the others."""
+    def _pull_rates(self) -> dict[LayerStore, float]:
+        """Return each host's rate per pull, in bytes per second.
+
+        Bandwidth that one host cannot use goes to the others.
+        """
         if self._rates is None:
             self._rates = {}
             spare, flows = self._registry, sum(map(len, self._active.values()))
-            for store, pulls in sorted(self._active.items(), key=lambda item: item[0].bytes_a_second / len(item[1])):
-                rate = self._rates[store] = min(store.bytes_a_second / len(pulls), spare / flows)
+            for store, pulls in sorted(self._active.items(), key=lambda item: item[0].bytes_per_second / len(item[1])):
+                rate = self._rates[store] = min(store.bytes_per_second / len(pulls), spare / flows)
                 spare, flows = spare - rate * len(pulls), flows - len(pulls)
         return self._rates

@@ -1,4 +1,4 @@
-"""What a simulation notes as it goes, and the figures that it comes to."""
+"""Collects samples during a simulation and computes its summary figures."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,13 +15,16 @@ from shardsched.model.inventory import Host
 from shardsched.model.numa.topology import WHOLE_DEVICE
 from shardsched.model.request import Request
 
-# In thousandths of a device, of any model.
+# Devices of all models count as one resource class, in thousandths of a device.
 DEVICES: Final = "devices"
-_SIZES_KEPT: Final = 32
+_MAX_SIZES: Final = 32
 
 
 class Sample(NamedTuple):
-    """A shard, or the sum of several, at one moment. The counts from `placed` on are since the start."""
+    """The state of one shard, or the sum of several, at one moment.
+
+    `placed`, `refused` and `bytes_pulled` are cumulative.
+    """
 
     capacity: Counter[str]
     used: Counter[str]
@@ -36,7 +39,7 @@ class Sample(NamedTuple):
         return amounts.get(resource_class, 0) / (self.capacity[resource_class] or 1)
 
 
-class Times(msgspec.Struct, frozen=True):
+class DurationSummary(msgspec.Struct, frozen=True):
     mean: float
     median: float
     p95: float
@@ -44,10 +47,11 @@ class Times(msgspec.Struct, frozen=True):
 
 
 class Figures(msgspec.Struct, frozen=True):
-    """`use`, `stranded` and `hosts_in_use` are means over the trace's span, the first two as shares of capacity.
+    """The summary of a simulation.
 
-    `waited` counts the placed requests that had to wait, and `wait_seconds` is over all placed ones. `startup_seconds`
-    and `cold_starts` are over the instances that have a known image.
+    `use`, `stranded` and `hosts_in_use` are means over the trace, the first two as fractions of capacity. `waited`
+    counts the placed requests that had to wait, and `wait_seconds` covers all placed requests. `startup_seconds` and
+    `cold_starts` cover the instances whose image is known.
     """
 
     hosts: int
@@ -59,15 +63,18 @@ class Figures(msgspec.Struct, frozen=True):
     stranded: dict[str, float]
     hosts_in_use: float
     waited: int
-    wait_seconds: Times | None
-    startup_seconds: Times | None
+    wait_seconds: DurationSummary | None
+    startup_seconds: DurationSummary | None
     cold_starts: int
     bytes_pulled: int
 
 
 @dataclass
-class Record:
-    """A request counts in the shard that placed it, or else in the first that refused it."""
+class ShardResults:
+    """The data collected for one shard.
+
+    A request counts in the shard that placed it, or else in the first that refused it.
+    """
 
     hosts: int = 0
     waiting: int = 0
@@ -79,7 +86,7 @@ class Record:
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
-    def of_all(cls, records: Sequence["Record"]) -> "Record":
+    def of_all(cls, records: Sequence["ShardResults"]) -> "ShardResults":
         whole = cls(samples=list(map(_sum, zip(*(record.samples for record in records), strict=True))))
         for record in records:
             whole.hosts += record.hosts
@@ -92,7 +99,7 @@ class Record:
 
     @property
     def classes(self) -> list[str]:
-        """Those of which something was ever in use."""
+        """The resource classes that were in use at some time."""
         return sorted({name for sample in self.samples for name in +sample.used})
 
     def figures(self) -> Figures:
@@ -115,34 +122,34 @@ class Record:
         )
 
 
-class Outcome(NamedTuple):
-    """Of one configuration. `times` are those of every record's samples, in seconds from the trace's first event."""
+class SimulationResult(NamedTuple):
+    """The results of one configuration. `times` are the sample times, in seconds from the trace's first event."""
 
     configuration: str
     times: Sequence[float]
-    shards: dict[str, Record]
-    whole: Record
+    shards: dict[str, ShardResults]
+    whole: ShardResults
     decisions: int
 
 
 def demand_of(request: Request) -> dict[str, int]:
-    """What one instance takes, with its devices as a class of their own."""
+    """Return the resources of one instance, with its devices as an extra resource class."""
     devices = sum(wanted.count * wanted.milli for wanted in request.devices)
     return {name: amount for name, amount in (*request.resources.items(), (DEVICES, devices)) if amount}
 
 
 def supply_of(host: Host | Node) -> dict[str, int]:
-    """The same for what a host can hold."""
+    """Return the capacity of a host, with its devices as an extra resource class."""
     supply = {name: resource.capacity for name, resource in host.resources.items()}
     devices = sum(device.count for node in host.topology.numa for device in node.devices) if host.topology else 0
     return supply | {DEVICES: devices * WHOLE_DEVICE} if devices else supply
 
 
-class Gauge:
-    """Reads a shard's use, and how much of what is free the trace's requests cannot take.
+class UsageSampler:
+    """Samples a shard's usage and its stranded capacity.
 
-    Free room is stranded for a request when it is on a host that lacks something else that the request needs. The
-    figure is the mean over the trace's commonest sizes, leaving out those that no host of the shard could ever take.
+    Free capacity is stranded for a request if its host lacks another resource that the request needs. The sample is the
+    mean over the trace's most common request sizes, ignoring sizes that no host of the shard could ever hold.
     """
 
     def __init__(self, hosts: HostTable, sizes: Counter[tuple[tuple[str, int], ...]]) -> None:
@@ -156,22 +163,22 @@ class Gauge:
             for size, count in sizes.most_common()
             if size and classes.issuperset(dict(size)) and _has_room(self._capacity, size).any()
         )
-        self._sizes = [each for each, _ in zip(possible, range(_SIZES_KEPT), strict=False)]
+        self._sizes = [each for each, _ in zip(possible, range(_MAX_SIZES), strict=False)]
 
     @staticmethod
     def sizes_of(requests: Iterable[Request]) -> Counter[tuple[tuple[str, int], ...]]:
         return Counter(tuple(demand_of(request).items()) for request in requests)
 
-    def sample(self, record: Record) -> Sample:
+    def sample(self, record: ShardResults) -> Sample:
         free = {name: self._hosts.free(name) for name in self._capacity if name != DEVICES}
         if DEVICES in self._capacity:
             free[DEVICES] = self._capacity[DEVICES] - self._hosts.by_state(_devices_taken, _devices_taken)
-        useless = sum((count * ~_has_room(free, size) for size, count in self._sizes), np.zeros(len(self._hosts)))
-        useless *= self._enabled / (sum(count for _, count in self._sizes) or 1)
+        unusable = sum((count * ~_has_room(free, size) for size, count in self._sizes), np.zeros(len(self._hosts)))
+        unusable *= self._enabled / (sum(count for _, count in self._sizes) or 1)
         return Sample(
             Counter({name: int(column.sum()) for name, column in self._capacity.items()}),
             Counter({name: int((column - free[name]).sum()) for name, column in self._capacity.items()}),
-            Counter({name: round(float(np.maximum(column, 0) @ useless)) for name, column in free.items()}),
+            Counter({name: round(float(np.maximum(column, 0) @ unusable)) for name, column in free.items()}),
             int(np.count_nonzero(self._hosts.instances)),
             *(record.waiting, len(record.waits), record.refused_by.total(), record.bytes_pulled),
         )
@@ -194,7 +201,9 @@ def _mean(values: Iterable[float]) -> float:
     return round(float(np.mean(list(values))), 6)
 
 
-def _times(seconds: Sequence[float]) -> Times | None:
+def _times(seconds: Sequence[float]) -> DurationSummary | None:
     if not seconds:
         return None
-    return Times(*(round(float(each), 3) for each in (np.mean(seconds), *np.percentile(seconds, (50, 95, 100)))))
+    return DurationSummary(
+        *(round(float(each), 3) for each in (np.mean(seconds), *np.percentile(seconds, (50, 95, 100))))
+    )

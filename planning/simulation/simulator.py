@@ -1,4 +1,4 @@
-"""Replaying a trace in virtual time. Whatever arrives at one moment goes to the router as one call."""
+"""Replays a trace in virtual time. All requests that arrive at the same time go to the router in one call."""
 
 import functools
 import heapq
@@ -17,15 +17,18 @@ from shardsched.model.inventory import DEFAULT_SHARD
 from shardsched.model.request import Request
 from shardsched.planning.sandbox import Sandbox
 from shardsched.planning.simulation.image_pulls import Network
-from shardsched.planning.simulation.results import Gauge, Outcome, Record
-from shardsched.planning.simulation.startup_times import Starts
+from shardsched.planning.simulation.results import ShardResults, SimulationResult, UsageSampler
+from shardsched.planning.simulation.startup_times import StartupSimulator
 from shardsched.planning.simulation.trace import Arrival, Departure, Trace
 
 SAMPLES: Final = 200
 
 
-class Conditions(NamedTuple):
-    """A refused request waits for `patience` seconds. With a `step`, the scheduler acts only that often."""
+class SimulationOptions(NamedTuple):
+    """The options of a run.
+
+    A refused request waits for `patience` seconds. If `step` is set, the scheduler runs only at that interval.
+    """
 
     seed: int = 0
     patience: float = 0.0
@@ -34,8 +37,8 @@ class Conditions(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Asked:
-    """A request, or a gang's members, from the moment when the last arrived. `shard` and `cause` are its refusal's."""
+class _PendingUnit:
+    """A request, or a gang whose last member arrived at `at`. `shard` and `cause` come from its latest refusal."""
 
     arrivals: list[Arrival]
     at: float
@@ -48,164 +51,173 @@ class _Asked:
 
 
 def simulate(
-    sandbox: Sandbox, name: str, trace: Trace, conditions: Conditions, advance: Callable[[int], None]
-) -> Outcome:
-    """`advance` is told of the trace's events as they are passed."""
-    return _Replay(sandbox, trace, conditions).run(name, advance)
+    sandbox: Sandbox, name: str, trace: Trace, options: SimulationOptions, advance: Callable[[int], None]
+) -> SimulationResult:
+    """Replay the trace. `advance` is called with the number of events processed."""
+    return _Replay(sandbox, trace, options).run(name, advance)
 
 
 class _Replay:
-    """Its times count from the trace's first event."""
+    """One run of a trace. Times are in seconds from the trace's first event."""
 
-    def __init__(self, sandbox: Sandbox, trace: Trace, conditions: Conditions) -> None:
-        self._sandbox, self._conditions = sandbox, conditions
+    def __init__(self, sandbox: Sandbox, trace: Trace, options: SimulationOptions) -> None:
+        self._sandbox, self._options = sandbox, options
         self._events, self._origin = deque(trace.events), trace.events[0].at
         self._times = np.linspace(0, trace.events[-1].at - self._origin, SAMPLES + 1).tolist()
         self._unsampled = deque(self._times)
         shards = sandbox.shards()
-        sizes = Gauge.sizes_of(sandbox.with_overhead(arrival.request) for arrival in trace.arrivals)
-        self._gauges = {shard: Gauge(state.hosts, sizes) for shard, state in shards.items()}
-        self._records = {shard: Record(len({it.host for it in state.hosts.nodes})) for shard, state in shards.items()}
-        self._network = Network(conditions.registry_mbps * BYTES_PER_MEGABIT)
-        self._starts = Starts(shards, self._network, conditions.seed)
-        # When each instance leaves, with its placement's number, since its name may be used again after a departure.
+        sizes = UsageSampler.sizes_of(sandbox.with_overhead(arrival.request) for arrival in trace.arrivals)
+        self._samplers = {shard: UsageSampler(state.hosts, sizes) for shard, state in shards.items()}
+        self._records = {
+            shard: ShardResults(len({it.host for it in state.hosts.nodes})) for shard, state in shards.items()
+        }
+        self._network = Network(options.registry_mbps * BYTES_PER_MEGABIT)
+        self._startups = StartupSimulator(shards, self._network, options.seed)
+        # This heap has each instance's end time and placement number. The number is needed because names can be reused.
         self._leaving: list[tuple[float, int, str]] = []
         self._running: dict[str, int] = {}
-        self._waiting: list[_Asked] = []
-        self._unsettled: set[str] = set()
+        self._waiting: list[_PendingUnit] = []
+        self._pending_names: set[str] = set()
         self._gangs: dict[str | None, list[Arrival]] = {}
         self._decisions = self._placements = 0
 
-    def run(self, name: str, advance: Callable[[int], None]) -> Outcome:
+    def run(self, name: str, advance: Callable[[int], None]) -> SimulationResult:
         while self._events or self._waiting:
             now = self._next_moment()
             self._sample(before=now)
             self._network.advance(now)
             self._sandbox.elapsed = now
             count = len(self._events)
-            self._act(now)
+            self._process_events(now)
             advance(count - len(self._events))
         self._sample(before=math.inf)
         self._network.advance(math.inf)
         for members in self._gangs.values():
-            self._give_up(_Asked(members, 0))
+            self._give_up(_PendingUnit(members, 0))
         shards = {shard: record for shard, record in sorted(self._records.items()) if record.hosts or record.refused_by}
-        return Outcome(name, self._times, shards, Record.of_all(list(self._records.values())), self._decisions)
+        return SimulationResult(
+            name, self._times, shards, ShardResults.of_all(list(self._records.values())), self._decisions
+        )
 
     def _next_moment(self) -> float:
-        """A departure matters only to who waits and to the next sample, so otherwise it goes with the next arrival."""
+        """Return the next time at which to act.
+
+        If no request is waiting, departures are processed with the next arrival.
+        """
         due = [self._events[0].at - self._origin] if self._events else []
         if self._waiting:
-            due += [self._waiting[0].at + self._conditions.patience, self._network.next_arrival()]
+            due += [self._waiting[0].at + self._options.patience, self._network.next_completion()]
             due += [self._leaving[0][0]] if self._leaving else []
-        step = self._conditions.step
+        step = self._options.step
         return max(min(due), math.ceil(min(due) / step) * step) if step else min(due)
 
-    def _act(self, now: float) -> None:
-        arrived: list[_Asked] = []
+    def _process_events(self, now: float) -> None:
+        arrived: list[_PendingUnit] = []
         names: set[str] = set()
-        gone = self._due(now)
+        finished = self._pop_finished(now)
         while self._events and self._events[0].at - self._origin <= now:
             if isinstance(event := self._events[0], Arrival):
-                arrived += self._gathered(self._distinct(event))
+                arrived += self._complete_units(self._with_unused_names(event))
                 names.update(event.request.instances)
             elif not names.isdisjoint(event.instances):
-                # It must wait until they are placed.
+                # This departure names instances that have just arrived, so it must wait until they are placed.
                 break
             else:
-                gone += self._departing(event)
+                finished += self._departing(event)
             self._events.popleft()
-        if gone:
-            self._sandbox.ledger.release(gone)
+        if finished:
+            self._sandbox.ledger.release(finished)
             self._retry(now)
-        outcomes = self._sandbox.schedule_all([asked.requests for asked in arrived])
-        for asked, decisions in zip(arrived, outcomes, strict=True):
-            if not self._settle(asked, decisions, now):
-                self._waiting.append(asked)
-                self._record(asked.shard).waiting += len(asked.arrivals)
-        self._stop_waiting(lambda asked: asked.at + self._conditions.patience <= now, self._give_up)
+        outcomes = self._sandbox.schedule_all([unit.requests for unit in arrived])
+        for unit, decisions in zip(arrived, outcomes, strict=True):
+            if not self._record_decisions(unit, decisions, now):
+                self._waiting.append(unit)
+                self._record(unit.shard).waiting += len(unit.arrivals)
+        self._stop_waiting(lambda unit: unit.at + self._options.patience <= now, self._give_up)
 
-    def _due(self, now: float) -> list[str]:
-        gone = []
+    def _pop_finished(self, now: float) -> list[str]:
+        finished = []
         while self._leaving and self._leaving[0][0] <= now:
             _, number, instance = heapq.heappop(self._leaving)
             if self._running.get(instance) == number:
                 del self._running[instance]
-                gone.append(instance)
-        return gone
+                finished.append(instance)
+        return finished
 
-    def _distinct(self, arrival: Arrival) -> Arrival:
-        """Under a name that is still in use, it would be taken for a repeat, and get no room of its own."""
+    def _with_unused_names(self, arrival: Arrival) -> Arrival:
+        """Rename instances whose names are still in use, which the scheduler would otherwise treat as a repeated
+        request.
+        """
         request = arrival.request
-        if any(name in self._running or name in self._unsettled for name in request.instances):
+        if any(name in self._running or name in self._pending_names for name in request.instances):
             request = replace(request, instances=tuple(self._sandbox.new_name() for _ in request.instances))
             arrival = arrival._replace(request=request)
-        self._unsettled.update(request.instances)
+        self._pending_names.update(request.instances)
         return arrival
 
-    def _gathered(self, arrival: Arrival) -> list[_Asked]:
+    def _complete_units(self, arrival: Arrival) -> list[_PendingUnit]:
         members, gang = [arrival], arrival.request.gang
         if gang:
             self._gangs.setdefault(key := arrival.request.gang_key, []).append(arrival)
             if len(self._gangs[key]) < gang.size:
                 return []
             members = self._gangs.pop(key)
-        return [_Asked(members, arrival.at - self._origin)]
+        return [_PendingUnit(members, arrival.at - self._origin)]
 
     def _departing(self, departure: Departure) -> list[str]:
-        """It may name instances that were there before the trace, or that still wait."""
+        """Process a departure, which may name instances that predate the trace or are still waiting."""
         names = set(departure.instances)
-        self._stop_waiting(lambda asked: any(names & {*it.instances} for it in asked.requests), self._give_up)
+        self._stop_waiting(lambda unit: any(names & {*it.instances} for it in unit.requests), self._give_up)
         for instance in names:
             self._running.pop(instance, None)
         return list(departure.instances)
 
     def _retry(self, now: float) -> None:
-        """Higher priority goes first, then older."""
-        ordered = sorted(self._waiting, key=lambda asked: -asked.arrivals[0].request.priority)
-        outcomes = self._sandbox.schedule_what_fits([asked.requests for asked in ordered])
+        """Retry the waiting requests, by priority and then by age."""
+        ordered = sorted(self._waiting, key=lambda unit: -unit.arrivals[0].request.priority)
+        outcomes = self._sandbox.schedule_what_fits([unit.requests for unit in ordered])
         placed = {ordered[index] for index, decisions in outcomes.items() if isinstance(decisions[0], Placed)}
-        self._stop_waiting(placed.__contains__, lambda asked: None)
+        self._stop_waiting(placed.__contains__, lambda unit: None)
         for index, decisions in outcomes.items():
             if ordered[index] in placed:
-                self._settle(ordered[index], decisions, now)
+                self._record_decisions(ordered[index], decisions, now)
             else:
                 self._decisions += 1
 
-    def _stop_waiting(self, has_ended: Callable[[_Asked], bool], then: Callable[[_Asked], None]) -> None:
+    def _stop_waiting(self, has_ended: Callable[[_PendingUnit], bool], then: Callable[[_PendingUnit], None]) -> None:
         still = []
-        for asked in self._waiting:
-            if has_ended(asked):
-                self._record(asked.shard).waiting -= len(asked.arrivals)
-                then(asked)
+        for unit in self._waiting:
+            if has_ended(unit):
+                self._record(unit.shard).waiting -= len(unit.arrivals)
+                then(unit)
             else:
-                still.append(asked)
+                still.append(unit)
         self._waiting = still
 
-    def _give_up(self, asked: _Asked) -> None:
-        self._record(asked.shard).refused_by[asked.cause] += len(asked.arrivals)
-        self._unsettled.difference_update(*(request.instances for request in asked.requests))
+    def _give_up(self, unit: _PendingUnit) -> None:
+        self._record(unit.shard).refused_by[unit.cause] += len(unit.arrivals)
+        self._pending_names.difference_update(*(request.instances for request in unit.requests))
 
-    def _settle(self, asked: _Asked, decisions: Sequence[Decision], now: float) -> bool:
-        """Says whether it was placed."""
-        self._decisions += len(asked.arrivals)
-        for arrival, decision in zip(asked.arrivals, decisions, strict=False):
+    def _record_decisions(self, unit: _PendingUnit, decisions: Sequence[Decision], now: float) -> bool:
+        """Record the unit's decisions, and return whether it was placed."""
+        self._decisions += len(unit.arrivals)
+        for arrival, decision in zip(unit.arrivals, decisions, strict=False):
             if not isinstance(decision, Placed):
-                asked.shard = decision.shard or DEFAULT_SHARD
-                asked.cause = _cause(decision) if isinstance(decision, Refused) else decision.error.value
+                unit.shard = decision.shard or DEFAULT_SHARD
+                unit.cause = _cause(decision) if isinstance(decision, Refused) else decision.error.value
                 return False
             record = self._records[decision.shard]
             record.waits.append(now - (arrival.at - self._origin))
             for each in decision.placements:
                 self._placements += 1
-                self._unsettled.discard(each.instance)
+                self._pending_names.discard(each.instance)
                 self._running[each.instance] = self._placements
                 leave = functools.partial(self._leave, each.instance, self._placements, arrival.duration)
                 if each.startup_seconds is None:
                     leave(now)
                     continue
                 started = functools.partial(_started, record, now, leave)
-                pulled = self._starts.begin(each.instance, arrival.request, each.host, started)
+                pulled = self._startups.begin(each.instance, arrival.request, each.host, started)
                 record.bytes_pulled += pulled
                 record.cold_starts += pulled > 0
         return True
@@ -219,12 +231,12 @@ class _Replay:
             at = self._unsampled.popleft()
             if at > self._network.now and not self._waiting:
                 self._network.advance(at)
-                self._sandbox.ledger.release(self._due(at))
+                self._sandbox.ledger.release(self._pop_finished(at))
             self._sandbox.shards()
-            for shard, gauge in self._gauges.items():
-                self._records[shard].samples.append(gauge.sample(self._records[shard]))
+            for shard, sampler in self._samplers.items():
+                self._records[shard].samples.append(sampler.sample(self._records[shard]))
 
-    def _record(self, shard: str) -> Record:
+    def _record(self, shard: str) -> ShardResults:
         return self._records[shard if shard in self._records else DEFAULT_SHARD]
 
 
@@ -232,6 +244,6 @@ def _cause(refusal: Refused) -> str:
     return refusal.funnel[-1].step if refusal.funnel[1:] else "no hosts"
 
 
-def _started(record: Record, placed_at: float, leave: Callable[[float], None], at: float) -> None:
+def _started(record: ShardResults, placed_at: float, leave: Callable[[float], None], at: float) -> None:
     record.startups.append(at - placed_at)
     leave(at)

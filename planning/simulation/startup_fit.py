@@ -1,4 +1,4 @@
-"""Learning each class of host's start-up parameters from measured starts."""
+"""Fits the start-up parameters of each host class to measured start times."""
 
 import math
 import statistics
@@ -11,13 +11,13 @@ from shardsched.engine.table.startup_time import BYTES_PER_MEGABIT, BYTES_PER_ME
 from shardsched.model.images import BANDWIDTH, BASE_SECONDS, BASE_SPREAD, PULL_SPREAD, UNPACK_RATE
 from shardsched.model.inventory import Aggregate
 
-# The median absolute deviation of a normal distribution, times this, is its standard deviation.
+# This factor converts a normal distribution's median absolute deviation to its standard deviation.
 _MAD_TO_DEVIATION: Final = 1.4826
 _FASTEST_UNPACKING: Final = 100_000 * BYTES_PER_MEGABYTE
 
 
-class Measured(NamedTuple):
-    """One start. `pulled` is 0 if the host had the image, and `mbps` None if the link's speed is not known."""
+class MeasuredStart(NamedTuple):
+    """One measured start. `pulled` is 0 if the host had the image, and `mbps` is None if the link speed is unknown."""
 
     host: str
     host_class: str
@@ -26,8 +26,12 @@ class Measured(NamedTuple):
     seconds: float
 
 
-class Fitted(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
-    """`bandwidth_mbps` is for the hosts that state none. A spread is the standard deviation of a time's logarithm."""
+class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
+    """The parameters of one host class.
+
+    `bandwidth_mbps` applies to hosts that report no bandwidth. A spread is the standard deviation of the logarithm of a
+    time.
+    """
 
     host_class: str
     hosts: tuple[str, ...]
@@ -40,33 +44,33 @@ class Fitted(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
     pull_spread: float = 0.0
 
     @property
-    def outruns_its_link(self) -> bool:
-        """Whether its cold starts leave no time for unpacking, which means that a size or a bandwidth is wrong."""
+    def is_faster_than_link(self) -> bool:
+        """Whether the cold starts leave no time for unpacking, which means that a size or a bandwidth is wrong."""
         return self.unpack_mb_per_second * BYTES_PER_MEGABYTE >= _FASTEST_UNPACKING
 
-    def pull_seconds(self, start: Measured) -> float:
+    def pull_seconds(self, start: MeasuredStart) -> float:
         link = (start.mbps or self.bandwidth_mbps) * BYTES_PER_MEGABIT
         return start.pulled / link + start.pulled / (self.unpack_mb_per_second * BYTES_PER_MEGABYTE)
 
-    def error(self, start: Measured) -> float:
-        """How far off the estimate is, as a share of the measured time."""
+    def error(self, start: MeasuredStart) -> float:
+        """Return the estimate's error as a fraction of the measured time."""
         return abs(self.base_seconds + self.pull_seconds(start) - start.seconds) / start.seconds
 
     def as_aggregate(self) -> Aggregate:
-        """It has only what was measured, so that the configuration supplies the rest."""
-        learnt = {BASE_SECONDS: self.base_seconds, BASE_SPREAD: self.base_spread} if self.warm_starts else {}
+        """Return an aggregate with only the measured parameters, so that the configuration supplies the others."""
+        measured = {BASE_SECONDS: self.base_seconds, BASE_SPREAD: self.base_spread} if self.warm_starts else {}
         if self.cold_starts:
-            learnt |= {
+            measured |= {
                 UNPACK_RATE: self.unpack_mb_per_second,
                 BANDWIDTH: self.bandwidth_mbps,
                 PULL_SPREAD: self.pull_spread,
             }
-        metadata = {option.name: f"{value:g}" for option, value in learnt.items()}
+        metadata = {option.name: f"{value:g}" for option, value in measured.items()}
         return Aggregate(f"startup-{self.host_class}", self.hosts, metadata)
 
 
-class Errors(msgspec.Struct, frozen=True):
-    """The median error as a share of the measured time, or None where there was no such start."""
+class FitErrors(msgspec.Struct, frozen=True):
+    """The median errors as fractions of the measured time. An error is None if there was no start of that kind."""
 
     warm_starts: int
     cold_starts: int
@@ -74,31 +78,34 @@ class Errors(msgspec.Struct, frozen=True):
     cold_error: float | None
 
 
-def fit(starts: Iterable[Measured], defaults: Fitted) -> list[Fitted]:
-    """`defaults` stand for what a class's starts cannot tell. Medians are used, since some starts stall for long."""
-    by_class: dict[str, list[Measured]] = {}
+def fit(starts: Iterable[MeasuredStart], defaults: StartupParameters) -> list[StartupParameters]:
+    """Fit each host class, using `defaults` for the parameters that its starts do not determine.
+
+    The fit uses medians, because some starts stall for a long time.
+    """
+    by_class: dict[str, list[MeasuredStart]] = {}
     for start in starts:
         by_class.setdefault(start.host_class, []).append(start)
     return [_fit_class(name, by_class[name], defaults) for name in sorted(by_class)]
 
 
-def errors(fitted: Iterable[Fitted], starts: Sequence[Measured]) -> Errors:
-    """Starts of other classes are left out."""
+def errors(fitted: Iterable[StartupParameters], starts: Sequence[MeasuredStart]) -> FitErrors:
+    """Return the median errors over the starts, ignoring those whose class was not fitted."""
     by_class = {each.host_class: each for each in fitted}
     warm, cold = (
         [by_class[it.host_class].error(it) for it in starts if it.host_class in by_class and bool(it.pulled) == is_cold]
         for is_cold in (False, True)
     )
-    return Errors(len(warm), len(cold), *(round(statistics.median(it), 4) if it else None for it in (warm, cold)))
+    return FitErrors(len(warm), len(cold), *(round(statistics.median(it), 4) if it else None for it in (warm, cold)))
 
 
-def _fit_class(name: str, starts: Sequence[Measured], defaults: Fitted) -> Fitted:
+def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupParameters) -> StartupParameters:
     warm = [start.seconds for start in starts if not start.pulled]
     cold = [start for start in starts if start.pulled]
     base = statistics.median(warm) if warm else defaults.base_seconds
     unpacking, mbps = _rates(cold, base, defaults) if cold else (defaults.unpack_mb_per_second, defaults.bandwidth_mbps)
     hosts = tuple(sorted({start.host for start in starts}))
-    fitted = Fitted(name, hosts, len(warm), len(cold), *map(_rounded, (base, unpacking, mbps)))
+    fitted = StartupParameters(name, hosts, len(warm), len(cold), *map(_rounded, (base, unpacking, mbps)))
     return msgspec.structs.replace(
         fitted,
         base_spread=_spread([seconds / base for seconds in warm]),
@@ -106,24 +113,27 @@ def _fit_class(name: str, starts: Sequence[Measured], defaults: Fitted) -> Fitte
     )
 
 
-def _rates(cold: Sequence[Measured], base: float, defaults: Fitted) -> tuple[float, float]:
-    """The starts on links of known speed give the unpacking rate, and the others then give the usual link's."""
+def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParameters) -> tuple[float, float]:
+    """Return the unpacking rate, from starts with a known link speed, and the default bandwidth, from the
+    other starts.
+    """
 
-    def beyond_the_link(starts: Sequence[Measured], usual_mbps: float) -> float:
-        """The seconds a byte that make the sum of the relative errors least."""
-        each = [(it.seconds - base) / it.pulled - 1 / ((it.mbps or usual_mbps) * BYTES_PER_MEGABIT) for it in starts]
+    def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
+        """Return the seconds per byte, beyond the download time, that minimize the sum of relative errors."""
+        each = [(it.seconds - base) / it.pulled - 1 / ((it.mbps or default_mbps) * BYTES_PER_MEGABIT) for it in starts]
         return _weighted_median(each, [it.pulled / it.seconds for it in starts])
 
     stated, unstated = [start for start in cold if start.mbps], [start for start in cold if not start.mbps]
     mbps = defaults.bandwidth_mbps
-    if unstated and (whole := beyond_the_link(unstated, math.inf)) > 0:
-        if stated and (on_the_link := whole - max(beyond_the_link(stated, mbps), 0)) > 0:
-            mbps = 1 / (on_the_link * BYTES_PER_MEGABIT)
+    if unstated and (whole := time_beyond_download(unstated, math.inf)) > 0:
+        if stated and (download_time := whole - max(time_beyond_download(stated, mbps), 0)) > 0:
+            mbps = 1 / (download_time * BYTES_PER_MEGABIT)
         elif whole <= 1 / (mbps * BYTES_PER_MEGABIT):
-            # Faster than the usual link allows. Only the sum is known, so each gets half.
+            # The starts are faster than the default bandwidth allows. Only the total time is known, so each phase gets
+            # half.
             mbps = 2 / (whole * BYTES_PER_MEGABIT)
-    seconds_a_byte = max(beyond_the_link(cold, mbps), 1 / _FASTEST_UNPACKING)
-    return max(1 / (seconds_a_byte * BYTES_PER_MEGABYTE), UNPACK_RATE.minimum or 0), max(mbps, BANDWIDTH.minimum or 0)
+    seconds_per_byte = max(time_beyond_download(cold, mbps), 1 / _FASTEST_UNPACKING)
+    return max(1 / (seconds_per_byte * BYTES_PER_MEGABYTE), UNPACK_RATE.minimum or 0), max(mbps, BANDWIDTH.minimum or 0)
 
 
 def _weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:

@@ -1,15 +1,15 @@
-"""What a simulation replays. Times are seconds, from any origin."""
+"""The events that a simulation replays. Times are in seconds from an arbitrary origin."""
 
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from shardsched.model.request import Request
 
-LONGEST_SECONDS: Final = 10**10
+MAX_SECONDS: Final = 10**10
 
 
 class Arrival(NamedTuple):
-    """Each instance runs for `duration` once it has started, or else until a departure names it."""
+    """A request's arrival. Each instance runs for `duration` after it starts, or until a departure names it."""
 
     at: float
     request: Request
@@ -22,7 +22,7 @@ class Departure(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """`events` are in the order of their times. `credit` says whose a public trace is."""
+    """A list of events in time order. `credit` names the source of a public trace."""
 
     name: str
     events: Sequence[Arrival | Departure]

@@ -55,7 +55,7 @@ class PendingBindings:
             for token in reserved.keys() - self._pending.keys():
                 reserved[token].cycle.unreserve()
         must_bind = any(pending.cycle.may_block for pending in reserved.values())
-        return replace(proposal, pledges=tuple(reserved), must_bind=must_bind) if reserved else proposal
+        return replace(proposal, binding_tokens=tuple(reserved), must_bind=must_bind) if reserved else proposal
 
     def bind(self, tokens: Sequence[str]) -> dict[str, Refused | Failed]:
         """Run the permit and bind plugins concurrently, outside the worker's lock. Return the failures by token."""

@@ -168,7 +168,7 @@ class Story:
     def _wait(self):
         """Long enough for every lease to lapse, and perhaps for holds to expire and gangs to time out."""
         self._cloud.run_sql(claims.update().where(claims.c.expires_at.is_not(None)).values(expires_at=1))
-        self.seen["lapse"] += self._cloud.ledger.lapse(noted=False)
+        self.seen["lapse"] += self._cloud.ledger.expire(record_history=False)
         self._running = {name: each for name, each in self._running.items() if not each.is_leased}
         for each in self._running.values():
             each.target = None

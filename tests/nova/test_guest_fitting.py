@@ -18,7 +18,7 @@ from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
 from shardsched.adapters.nova.objects.request_spec import NumaTopology, read_spec
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import topology_of
-from shardsched.engine.numa.guest.fit import admitted
+from shardsched.engine.numa.guest.fit import fit_guest
 from stack.rpc import request_spec
 
 HOSTS = int(os.environ.get("GUEST_FITTING_HOSTS", "60"))
@@ -83,7 +83,7 @@ def test_we_foresee_what_a_compute_gives_each_guest(packs):
         for _ in range(GUESTS_A_HOST):
             spec, before = random_spec(dice), compute.report()
             guest = guest_of(as_read(spec), packs=packs)
-            foreseen = admitted(before, guest)
+            foreseen = fit_guest(before, guest)
             try:
                 fits = compute.claim(spec)
             except exception.CPUPinningInvalid:

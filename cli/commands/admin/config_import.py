@@ -20,9 +20,9 @@ def import_config(args: Namespace) -> int:
         raise InvalidInput(f"{file.name} must contain one {expected}, but contains {len(configurations) or 'none'}")
     [(source, document)] = configurations
     try:
-        imported = translate(document.value, bare=document.bare)
+        imported = translate(document.value, bare=document.unquoted)
     except InvalidInput as error:
-        raise source.fault(document.line_of(error.path), error) from None
+        raise source.error_at(document.line_of(error.path), error) from None
     omissions = sorted(
         (document.line_of(path) if path else 0, str(InvalidInput(reason, path))) for path, reason in imported.omissions
     )

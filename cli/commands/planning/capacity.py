@@ -1,4 +1,4 @@
-"""`capacity` and `plan`."""
+"""The `capacity` and `plan` commands."""
 
 from argparse import Namespace
 
@@ -17,16 +17,16 @@ from shardsched.conf.settings import Settings
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput
 from shardsched.model.request import Request
-from shardsched.planning.capacity.fleet_plan import Question, plan_fleet
+from shardsched.planning.capacity.fleet_plan import PlanInput, plan_fleet
 from shardsched.planning.capacity.remaining import capacity as count_capacity
 
 
 def capacity(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    requests, found = _given(args, settings), []
-    with Progress("Counting") as progress, open_current_fleet(settings) as present:
-        for request in requests or present.boots(args.flavor, args.project, args.zone, None):
-            with present.snapshot.sandbox(settings) as sandbox:
+    requests, found = _read_request_file(args, settings), []
+    with Progress("Counting") as progress, open_current_fleet(settings) as fleet:
+        for request in requests or fleet.flavor_requests(args.flavor, args.project, args.zone, None):
+            with fleet.snapshot.sandbox(settings) as sandbox:
                 found.append(count_capacity(sandbox, request, progress.advance))
     if args.format == "json":
         print_json(found)
@@ -40,17 +40,17 @@ def plan(args: Namespace) -> int:
     require_between("--empty", args.empty, 0, limits.HOSTS)
     require_between("--count", args.count, 1, limits.HOSTS)
     if args.count and not args.flavor:
-        raise InvalidInput("--count goes only with --flavor")
-    requests = _given(args, settings)
+        raise InvalidInput("--count requires --flavor")
+    requests = _read_request_file(args, settings)
     kinds = read_checked_inventory(args.kinds, settings) if args.kinds else None
-    with Progress("Planning") as progress, open_current_fleet(settings) as present:
+    with Progress("Planning") as progress, open_current_fleet(settings) as fleet:
         if args.flavor:
-            requests = present.boots(args.flavor, args.project, args.zone, args.count or 1)
-            _require_foreseeable(requests[0], has_kinds=kinds is not None)
-        question = Question(requests, args.empty, asked=present.asked(wanted=args.empty > 0))
+            requests = fleet.flavor_requests(args.flavor, args.project, args.zone, args.count or 1)
+            _require_predictable(requests[0], has_kinds=kinds is not None)
+        plan_input = PlanInput(requests, args.empty, move_requests=fleet.move_requests(read_servers=args.empty > 0))
         if kinds:
-            question = question._replace(kinds=kinds.inventory, memberships=kinds.memberships)
-        result, inventory = plan_fleet(present.snapshot, settings, question, progress.advance)
+            plan_input = plan_input._replace(host_types=kinds.inventory, memberships=kinds.memberships)
+        result, inventory = plan_fleet(fleet.snapshot, settings, plan_input, progress.advance)
     if args.format == "json":
         print_json([result])
     elif args.format == "yaml":
@@ -61,18 +61,18 @@ def plan(args: Namespace) -> int:
     return Exit.REFUSED if result.unplaced else Exit.DONE
 
 
-def _require_foreseeable(boot: Request, *, has_kinds: bool) -> None:
-    """Only Placement and the computes know what a host that Nova does not have yet would offer."""
-    if boot.overrides.provider_slots is not None or boot.overrides.guest:
-        cause = "`plan` cannot foresee the NUMA cells, PCI devices or nested providers that this flavor needs"
+def _require_predictable(request: Request, *, has_kinds: bool) -> None:
+    """Refuse a flavor whose fit on a new host only Placement and nova-compute could determine."""
+    if request.overrides.provider_slots is not None or request.overrides.guest:
+        cause = "`plan` cannot predict the NUMA cells, PCI devices or nested providers that this flavor needs"
         raise InvalidInput(f"{cause}; `capacity` says how many fit now")
-    if has_kinds and any(rule.field == "aggregate" and not rule.negate for rule in boot.overrides.node_rules):
-        raise InvalidInput("this boot needs a zone or an aggregate of Nova's, and the hosts of --kinds are in none")
+    if has_kinds and any(rule.field == "aggregate" and not rule.negate for rule in request.overrides.node_rules):
+        raise InvalidInput("this request needs a Nova zone or aggregate, but the hosts from --kinds are in none")
 
 
-def _given(args: Namespace, settings: Settings) -> list[Request]:
+def _read_request_file(args: Namespace, settings: Settings) -> list[Request]:
     if args.flavor is None and (args.project or args.zone):
-        raise InvalidInput("--project and --zone go only with --flavor")
+        raise InvalidInput("--project and --zone require --flavor")
     if args.flavor is not None and settings.nova is None:
         raise InvalidInput("--flavor needs Nova mode: pass nova.conf, which sets [api_database] connection")
 

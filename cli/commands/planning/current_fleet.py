@@ -1,4 +1,4 @@
-"""What the commands that say what would happen have in common."""
+"""Opens a snapshot of the current fleet for the planning commands."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,26 +18,28 @@ if TYPE_CHECKING:
 
 
 class CurrentFleet(NamedTuple):
-    """The fleet as it is now. In Nova mode, `nova` reads what Nova knows of its flavors and servers."""
+    """A snapshot of the current fleet. In Nova mode, `nova` reads Nova's flavors and servers."""
 
     snapshot: Snapshot
     nova: "Replay | None" = None
 
-    def boots(self, flavor: str, project: str | None, zone: str | None, count: int | None) -> list[Request]:
-        """Requests for servers of one of Nova's flavors: so many, or else one that is named after it."""
+    def flavor_requests(self, flavor: str, project: str | None, zone: str | None, count: int | None) -> list[Request]:
+        """Return `count` requests for servers of a Nova flavor, or one request named after the flavor if `count` is
+        None.
+        """
         if self.nova is None:
             return []
         request = self.nova.boot(flavor, project, zone)
         names = [f"{request.instances[0]}-{number + 1}" for number in range(count or 0)]
         return [replace(request, id=name, instances=(name,)) for name in names] or [request]
 
-    def asked(self, *, wanted: bool = True) -> dict[str, Request] | None:
-        """In Nova mode, the request that would move each server."""
+    def move_requests(self, *, read_servers: bool = True) -> dict[str, Request] | None:
+        """Return the request that Nova would send to move each server, or None outside Nova mode."""
         if self.nova is None:
             return None
-        servers, troubles = self.nova.stored.servers() if wanted else ([], [])
-        for trouble in troubles:
-            messages.warn(f"its servers are left where they are: {trouble}")
+        servers, errors = self.nova.stored.servers() if read_servers else ([], [])
+        for error in errors:
+            messages.warn(f"some servers are not considered for moves: {error}")
         return dict(self.nova.evacuations(servers))
 
 
@@ -53,6 +55,6 @@ def open_current_fleet(settings: Settings) -> Iterator[CurrentFleet]:
         yield CurrentFleet(snapshot, replay)
 
 
-def require_between(option: str, value: float | None, least: float, most: float) -> None:
-    if value is not None and not least <= value <= most:
-        raise InvalidInput(f"{option} takes a number from {least:,} to {most:,.0f}, got {value:g}")
+def require_between(option: str, value: float | None, minimum: float, maximum: float) -> None:
+    if value is not None and not minimum <= value <= maximum:
+        raise InvalidInput(f"{option} takes a number from {minimum:,} to {maximum:,.0f}, got {value:g}")

@@ -1,4 +1,4 @@
-"""`rebalance`."""
+"""The `rebalance` command."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -27,32 +27,32 @@ def rebalance(args: Namespace) -> int:
     require_between("--limit", args.limit, 1, limits.INSTANCES_PER_REQUEST)
     check_lease(args.lease)
     if args.lease and not args.apply:
-        raise InvalidInput("--lease goes only with --apply")
+        raise InvalidInput("--lease requires --apply")
     if args.apply and settings.nova:
         raise refusal_in_nova_mode("move")
     with (
         Progress("Trying moves") as progress,
-        open_current_fleet(settings) as present,
-        present.snapshot.sandbox(settings) as sandbox,
+        open_current_fleet(settings) as fleet,
+        fleet.snapshot.sandbox(settings) as sandbox,
     ):
-        mover = Mover(sandbox, present.asked())
+        mover = Mover(sandbox, fleet.move_requests())
         for host in args.drain:
-            if host not in mover.layout.instances_on:
+            if host not in mover.fleet.instances_on:
                 raise InvalidInput(
-                    f"--drain: no host is named {quoted(host)}{suggestion(host, mover.layout.instances_on)}"
+                    f"--drain: no host is named {quoted(host)}{suggestion(host, mover.fleet.instances_on)}"
                 )
-        aims = planner.Aims(args.limit, frozenset(args.drain), not args.no_pack)
-        proposal = planner.rebalance(mover, aims, progress.advance)
+        options = planner.RebalanceOptions(args.limit, frozenset(args.drain), not args.no_pack)
+        plan = planner.rebalance(mover, options, progress.advance)
     if args.format == "json":
-        print_json([*proposal.moves, *proposal.stuck])
+        print_json([*plan.moves, *plan.stuck])
     else:
-        draw_proposal(Screen(), proposal, is_applied=args.apply)
-    status = _start(loaded, proposal.moves, args.lease) if args.apply and proposal.moves else Exit.DONE
-    return max(status, Exit.REFUSED if any(each.host in args.drain for each in proposal.stuck) else Exit.DONE)
+        draw_proposal(Screen(), plan, is_applied=args.apply)
+    status = _start_moves(loaded, plan.moves, args.lease) if args.apply and plan.moves else Exit.DONE
+    return max(status, Exit.REFUSED if any(each.host in args.drain for each in plan.stuck) else Exit.DONE)
 
 
-def _start(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:
-    """It stops at the first that fails, since the later ones may count on it."""
+def _start_moves(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:
+    """Start the moves in order. Stop at the first failure, because later moves may depend on it."""
     status, started = Exit.DONE, 0
     try:
         with Progress("Starting moves", len(moves)) as progress, open_scheduler(loaded) as client:

@@ -1,4 +1,4 @@
-"""`simulate`."""
+"""The `simulate` command."""
 
 import math
 import time
@@ -25,17 +25,17 @@ from shardsched.model.images import images_of
 from shardsched.model.inventory import Host, Inventory, Resource
 from shardsched.planning.sandbox import Snapshot, snapshot_from
 from shardsched.planning.simulation import report, simulator
-from shardsched.planning.simulation.comparison import parts_of, rows_of
-from shardsched.planning.simulation.results import Outcome
-from shardsched.planning.simulation.simulator import Conditions
-from shardsched.planning.simulation.trace import LONGEST_SECONDS, Trace
+from shardsched.planning.simulation.comparison import rows_of, sections_of
+from shardsched.planning.simulation.results import SimulationResult
+from shardsched.planning.simulation.simulator import SimulationOptions
+from shardsched.planning.simulation.trace import MAX_SECONDS, Trace
 
-_PLAIN_HOST = {"VCPU": Resource(48), "MEMORY_MB": Resource(192 * 1024)}
+_DEFAULT_HOST_RESOURCES = {"VCPU": Resource(48), "MEMORY_MB": Resource(192 * 1024)}
 
 
 def simulate(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    conditions = _conditions(args)
+    options = _simulation_options(args)
     configurations = {"current": settings} | dict(_compared(args))
     if args.report and (Path(args.report).is_dir() or not Path(args.report).parent.is_dir()):
         raise InvalidInput(f"--report: {args.report} is not a file in a folder that exists")
@@ -43,25 +43,25 @@ def simulate(args: Namespace) -> int:
         file = read_trace(args.trace, args.seed)
     trace = file.trace.without_departures() if args.fill else file.trace
     outcomes = []
-    with ExitStack() as parts:
+    with ExitStack() as stack:
         with Progress("Copying the fleet"):
-            snapshot = _fleet(args, settings, file, parts)
+            snapshot = _open_snapshot(args, settings, file, stack)
         started = time.monotonic()
         for name, each in configurations.items():
-            doing = f"Simulating {messages.escape_unprintable(name)}"
-            with Progress(doing, len(trace.events)) as progress, snapshot.sandbox(each, args.seed) as sandbox:
+            title = f"Simulating {messages.escape_unprintable(name)}"
+            with Progress(title, len(trace.events)) as progress, snapshot.sandbox(each, args.seed) as sandbox:
                 if not sandbox.ledger.hosts(limit=1).items:
                     raise InvalidInput("the fleet has no hosts; load some, or pass --inventory FILE or --hosts N")
-                outcomes.append(simulator.simulate(sandbox, name, trace, conditions, progress.advance))
+                outcomes.append(simulator.simulate(sandbox, name, trace, options, progress.advance))
         seconds = time.monotonic() - started
-    setting = _in_words(trace, conditions, outcomes[0])
+    description = _describe(trace, options, outcomes[0])
     if args.report:
-        Path(args.report).write_text(report.render(trace, outcomes, setting), "utf-8")
+        Path(args.report).write_text(report.render(trace, outcomes, description), "utf-8")
     _warn_of_unknown_images(trace, outcomes[0])
     if args.format == "json":
         print_json(map(_as_json, outcomes))
     else:
-        _draw(trace, setting, outcomes)
+        _draw(trace, description, outcomes)
     decisions = sum(outcome.decisions for outcome in outcomes)
     messages.note(f"{plural(decisions, 'decision')} in {seconds:,.1f} s: {decisions / seconds:,.0f} a second.")
     if args.report:
@@ -69,21 +69,24 @@ def simulate(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _warn_of_unknown_images(trace: Trace, outcome: Outcome) -> None:
+def _warn_of_unknown_images(trace: Trace, outcome: SimulationResult) -> None:
     if outcome.whole.waits and not outcome.whole.startups and any(images_of(it.request) for it in trace.arrivals):
         messages.warn("the simulated fleet lists none of the trace's images, so there are no start-up times")
 
 
-def _conditions(args: Namespace) -> Conditions:
-    require_between("--patience", args.patience, 0, LONGEST_SECONDS)
-    require_between("--step", args.step or None, 0.001, LONGEST_SECONDS)
+def _simulation_options(args: Namespace) -> SimulationOptions:
+    require_between("--patience", args.patience, 0, MAX_SECONDS)
+    require_between("--step", args.step or None, 0.001, MAX_SECONDS)
     require_between("--registry-mbps", args.registry_mbps, 0.001, 1e9)
     require_between("--hosts", args.hosts, 1, limits.HOSTS)
-    return Conditions(args.seed, args.patience, args.registry_mbps or math.inf, args.step)
+    return SimulationOptions(args.seed, args.patience, args.registry_mbps or math.inf, args.step)
 
 
 def _compared(args: Namespace) -> Iterator[tuple[str, Settings]]:
-    """Each is named after its file, by the whole path if the last part would not tell it apart."""
+    """Yield each configuration to compare, named after its file.
+
+    The full path is used if the file name is not unique.
+    """
     stems = ["current", *(Path(path).stem for path in args.compare)]
     known = set(loading.load(args.config_files, args.config_dirs).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):
@@ -94,46 +97,48 @@ def _compared(args: Namespace) -> Iterator[tuple[str, Settings]]:
         yield (stem if stems.count(stem) == 1 else str(Path(path).absolute())), loaded.settings
 
 
-def _fleet(args: Namespace, settings: Settings, file: TraceFile, parts: ExitStack) -> Snapshot:
-    made: AbstractContextManager[Snapshot]
+def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: ExitStack) -> Snapshot:
+    snapshot: AbstractContextManager[Snapshot]
     if args.inventory:
         listed = read_checked_inventory(args.inventory, settings)
         try:
-            return parts.enter_context(snapshot_from(listed.inventory, listed.memberships))
-        except InvalidInput as fault:
-            raise listed.locate(fault) from None
+            return stack.enter_context(snapshot_from(listed.inventory, listed.memberships))
+        except InvalidInput as error:
+            raise listed.locate(error) from None
     if args.hosts:
-        made = snapshot_from(Inventory(tuple(Host(f"host-{number}", _PLAIN_HOST) for number in range(args.hosts))))
+        snapshot = snapshot_from(
+            Inventory(tuple(Host(f"host-{number}", _DEFAULT_HOST_RESOURCES) for number in range(args.hosts)))
+        )
     elif file.hosts:
-        made = snapshot_from(file.hosts())
+        snapshot = snapshot_from(file.hosts())
     else:
-        return parts.enter_context(open_current_fleet(settings)).snapshot
-    return parts.enter_context(made)
+        return stack.enter_context(open_current_fleet(settings)).snapshot
+    return stack.enter_context(snapshot)
 
 
-def _in_words(trace: Trace, conditions: Conditions, outcome: Outcome) -> str:
+def _describe(trace: Trace, options: SimulationOptions, outcome: SimulationResult) -> str:
     words = f"{plural(len(trace.arrivals), 'request')} arriving over {outcome.times[-1]:,.0f} s"
-    words += f" on {plural(outcome.whole.hosts, 'host')}, with seed {conditions.seed}"
-    if conditions.patience:
-        words += f"; a refused request waits up to {conditions.patience:,g} s"
-    if conditions.registry_mbps < math.inf:
-        words += f"; the registry gives {conditions.registry_mbps:,g} Mbit/s"
+    words += f" on {plural(outcome.whole.hosts, 'host')}, with seed {options.seed}"
+    if options.patience:
+        words += f"; a refused request waits up to {options.patience:,g} s"
+    if options.registry_mbps < math.inf:
+        words += f"; the registry gives {options.registry_mbps:,g} Mbit/s"
     return words + "."
 
 
-def _as_json(outcome: Outcome) -> dict[str, object]:
+def _as_json(outcome: SimulationResult) -> dict[str, object]:
     shards = {shard: record.figures() for shard, record in outcome.shards.items()}
     whole = msgspec.structs.asdict(outcome.whole.figures())
     return {"configuration": outcome.configuration, "decisions": outcome.decisions, **whole, "shards": shards}
 
 
-def _draw(trace: Trace, setting: str, outcomes: Sequence[Outcome]) -> None:
+def _draw(trace: Trace, description: str, outcomes: Sequence[SimulationResult]) -> None:
     screen = Screen()
-    screen.line(f"{trace.name}: {setting}")
-    for part in parts_of(outcomes):
+    screen.line(f"{trace.name}: {description}")
+    for section in sections_of(outcomes):
         screen.line()
-        title = f"SHARD {part.shard}" if part.shard else "THE WHOLE FLEET"
-        screen.table([title, *(Heading(outcome.configuration, "right") for outcome in outcomes)], rows_of(part))
+        title = f"SHARD {section.shard}" if section.shard else "THE WHOLE FLEET"
+        screen.table([title, *(Heading(outcome.configuration, "right") for outcome in outcomes)], rows_of(section))
     if trace.credit:
         screen.line()
         screen.line(f"The trace: {trace.credit}.")

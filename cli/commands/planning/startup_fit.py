@@ -1,4 +1,4 @@
-"""`startup fit`."""
+"""The `startup fit` command."""
 
 import functools
 from argparse import Namespace
@@ -16,9 +16,9 @@ from shardsched.engine.table.startup_time import startup_parameter
 from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
 from shardsched.model.inventory import Inventory
 from shardsched.planning.simulation import startup_fit
-from shardsched.planning.simulation.startup_fit import Errors, Fitted
+from shardsched.planning.simulation.startup_fit import FitErrors, StartupParameters
 
-_FIGURES = ("HOSTS", "WARM", "COLD", "BASE S", "SPREAD", "UNPACK MB/S", "USUAL MBPS", "SPREAD", "COLD ERROR")
+_COLUMNS = ("HOSTS", "WARM", "COLD", "BASE S", "SPREAD", "UNPACK MB/S", "USUAL MBPS", "SPREAD", "COLD ERROR")
 
 
 def fit(args: Namespace) -> int:
@@ -31,42 +31,44 @@ def fit(args: Namespace) -> int:
         with open_ledger(settings) as ledger:
             return ledger.dump()
 
-    starts, others = (
+    starts, check_starts = (
         [it for path in paths for it in read_measured_starts(path, inventory)] for paths in (args.files, args.check)
     )
     options = {name: setting.value for name, setting in settings.rules.base.items()}
     base, unpacking, mbps = (
         startup_parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)
     )
-    fitted = startup_fit.fit(starts, Fitted("", (), 0, 0, base, unpacking, mbps))
-    if unseen := {start.host_class for start in others} - {each.host_class for each in fitted}:
+    fitted = startup_fit.fit(starts, StartupParameters("", (), 0, 0, base, unpacking, mbps))
+    if unseen := {start.host_class for start in check_starts} - {each.host_class for each in fitted}:
         messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unseen))}")
-    if too_fast := [each.host_class for each in fitted if each.outruns_its_link]:
+    if too_fast := [each.host_class for each in fitted if each.is_faster_than_link]:
         messages.warn(f"{abbreviate(too_fast)} started faster than the link allows; check the bandwidths and sizes")
-    errors = startup_fit.errors(fitted, others or starts)
+    errors = startup_fit.errors(fitted, check_starts or starts)
     if args.format == "json":
-        print_json([{"classes": fitted, "checked" if others else "fitted": errors}])
+        print_json([{"classes": fitted, "checked" if check_starts else "fitted": errors}])
     elif args.format == "yaml":
         print_bytes([to_yaml(Inventory(aggregates=tuple(each.as_aggregate() for each in fitted))).encode()])
-        messages.note(_summary(errors, is_check=bool(others)))
+        messages.note(_summary(errors, is_check=bool(check_starts)))
     else:
-        _draw(fitted, [startup_fit.errors([each], others or starts) for each in fitted])
-        Screen().line(_summary(errors, is_check=bool(others)), " To use the classes, load what --format yaml prints.")
+        _draw(fitted, [startup_fit.errors([each], check_starts or starts) for each in fitted])
+        Screen().line(
+            _summary(errors, is_check=bool(check_starts)), " To use the classes, load what --format yaml prints."
+        )
     return Exit.DONE
 
 
-def _draw(fitted: Sequence[Fitted], errors: Sequence[Errors]) -> None:
-    def row(each: Fitted, error: Errors) -> list[str | int]:
+def _draw(fitted: Sequence[StartupParameters], errors: Sequence[FitErrors]) -> None:
+    def row(each: StartupParameters, error: FitErrors) -> list[str | int]:
         warm = [f"{figure:g}" if each.warm_starts else "-" for figure in (each.base_seconds, each.base_spread)]
         cold = (each.unpack_mb_per_second, each.bandwidth_mbps, each.pull_spread)
         counts = (len(each.hosts), each.warm_starts, each.cold_starts)
         shown = [f"{figure:g}" if each.cold_starts else "-" for figure in cold]
         return [each.host_class, *counts, *warm, *shown, "-" if error.cold_error is None else f"{error.cold_error:.1%}"]
 
-    Screen().table(["CLASS", *(Heading(title, "right") for title in _FIGURES)], map(row, fitted, errors))
+    Screen().table(["CLASS", *(Heading(title, "right") for title in _COLUMNS)], map(row, fitted, errors))
 
 
-def _summary(errors: Errors, *, is_check: bool) -> str:
+def _summary(errors: FitErrors, *, is_check: bool) -> str:
     kinds = (
         ("cold start", errors.cold_starts, errors.cold_error),
         ("warm start", errors.warm_starts, errors.warm_error),

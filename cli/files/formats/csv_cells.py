@@ -1,4 +1,4 @@
-"""The values in CSV cells: numbers, lists, and text that a spreadsheet must not run."""
+"""Reads and writes CSV cell values: numbers, lists, and text that a spreadsheet must not run as a formula."""
 
 import re
 from decimal import Decimal
@@ -15,28 +15,30 @@ _SCIENTIFIC = re.compile(r"\d[.,]?(\d{0,30})[eE]\+?(\d{1,2})", re.ASCII)
 _TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 
 
-def heads_totals(cell: str) -> bool:
+def is_totals_label(cell: str) -> bool:
     return _TOTALS.fullmatch(cell) is not None
 
 
-def guard(text: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would take for a formula, or our reader for a comment."""
+def escape_formula(text: str) -> str:
+    """Prefix an apostrophe to text that a spreadsheet would read as a formula, or that the CSV reader would read as a
+    comment.
+    """
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def unguard(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def read_number(cell: str) -> int | float:
-    """A number in any common notation, unless two notations would read it differently."""
+    """Parse a number in any common notation. Raise InvalidInput if two notations would give different values."""
     if _PLAIN.fullmatch(cell):
         return int(cell)
     if _AMBIGUOUS.fullmatch(cell):
         whole, fraction = re.split("[.,]", cell)
         small = f"{whole}.{fraction}0" if int(fraction) else whole
-        mend = f"write {whole}{fraction} if the mark groups thousands, or {small} if it is a decimal mark"
-        raise InvalidInput(f"{quoted(cell)} is ambiguous; {mend}")
+        advice = f"write {whole}{fraction} if the mark groups thousands, or {small} if it is a decimal mark"
+        raise InvalidInput(f"{quoted(cell)} is ambiguous; {advice}")
     if _DECIMAL.fullmatch(cell):
         return _exact(cell)
     if grouped := _GROUPED.fullmatch(cell):
@@ -54,11 +56,11 @@ def write_number(number: float) -> str:
 
 
 def read_list(cell: str) -> list[str]:
-    return list(dict.fromkeys(unguard(item) for part in _LIST_SEPARATOR.split(cell) if (item := part.strip())))
+    return list(dict.fromkeys(unescape_formula(item) for part in _LIST_SEPARATOR.split(cell) if (item := part.strip())))
 
 
 def read_traits(cell: str) -> list[str]:
-    """Placement's traits hold no spaces, so in a cell with no other separator a space is one."""
+    """Parse a list of traits. Traits contain no spaces, so spaces separate them if the cell has no other separator."""
     return read_list(cell if _LIST_SEPARATOR.search(cell) else ";".join(cell.split()))
 
 
@@ -70,8 +72,8 @@ def read_names(cell: str) -> list[str]:
 
 
 def write_list(items: list[str] | tuple[str, ...]) -> str:
-    # Each item is guarded, because where the list separator is `;` a spreadsheet gives each a cell of its own.
-    text = ";".join(guard(item) for item in items)
+    # Each item is escaped, because a spreadsheet whose separator is `;` puts each item in its own cell.
+    text = ";".join(escape_formula(item) for item in items)
     return f"{text};" if len(items) == 1 and len(text.split()) > 1 else text
 
 

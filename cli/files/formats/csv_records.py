@@ -1,10 +1,10 @@
-"""A CSV file whose rows are records, read by the names of its columns."""
+"""Reads the rows of a CSV file as records, whose cells are looked up by column name."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
-from shardsched.cli.files.formats.csv_cells import heads_totals, read_number, underscored
+from shardsched.cli.files.formats.csv_cells import is_totals_label, read_number, underscored
 from shardsched.cli.files.formats.csv_table import find_table, first_row
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.model.errors import InvalidInput, quoted, suggestion
@@ -16,7 +16,7 @@ _DECIMAL_COMMA = re.compile(r"\d{1,15},(\d{1,2}|\d{4,30})", re.ASCII)
 
 
 class CsvRecord:
-    """One row. A column that the file lacks reads as empty."""
+    """One row. A column that is missing from the file reads as empty."""
 
     def __init__(self, by_column: Mapping[str, str], *, has_decimal_commas: bool) -> None:
         self._by_column, self._has_decimal_commas = by_column, has_decimal_commas
@@ -30,11 +30,11 @@ class CsvRecord:
         return cell
 
     def number(self, column: str) -> float:
-        """A measurement, in which a point is a decimal mark unless the file uses commas for that. Not negative."""
+        """Return a non-negative number. A point is a decimal mark, unless the file uses decimal commas."""
         cell = self.required(column)
         return float(cell) if _DECIMAL_POINT.fullmatch(cell) and not self._has_decimal_commas else self._amount(column)
 
-    def whole(self, column: str) -> int:
+    def integer(self, column: str) -> int:
         if not isinstance(amount := self._amount(column), int):
             raise InvalidInput(f"column {quoted(column)}: expected a whole number, got {amount}")
         return amount
@@ -43,8 +43,8 @@ class CsvRecord:
         cell = self.required(column)
         try:
             amount = read_number(cell)
-        except InvalidInput as fault:
-            raise InvalidInput(f"column {quoted(column)}: {fault.cause}") from None
+        except InvalidInput as error:
+            raise InvalidInput(f"column {quoted(column)}: {error.cause}") from None
         if amount < 0:
             raise InvalidInput(f"column {quoted(column)}: expected 0 or more, got {amount}")
         return amount
@@ -55,19 +55,24 @@ def has_column(source: InputFile, column: str) -> bool:
 
 
 def read_records(source: InputFile, required: Collection[str], read: Callable[[CsvRecord], T]) -> list[T]:
-    """`required` are in lower case, and the first marks the header. `read` may raise InvalidInput."""
+    """Call `read` for each row. It may raise InvalidInput.
+
+    `required` has lower-case column names, and its first one identifies the header row.
+    """
     table = find_table(source, next(iter(required)))
     header = table.header if table else first_row(source)
     columns = [underscored(cell.lower()) for cell in header.cells]
     missing = [column for column in required if column not in columns]
     if missing or table is None:
         hint = suggestion(missing[0], columns).replace("did you mean", "is it") if missing else ""
-        raise source.fault(header.line, f"expected a header with the columns {', '.join(missing or required)}{hint}")
+        raise source.error_at(header.line, f"expected a header with the columns {', '.join(missing or required)}{hint}")
     if repeated := next((column for column in columns if column and columns.count(column) > 1), None):
-        raise source.fault(header.line, f"the column {quoted(repeated)} is there twice; keep one")
+        raise source.error_at(header.line, f"the column {quoted(repeated)} appears twice; keep one")
     rows = [row for row in table.rows if row.cells != header.cells and not row.cells[0].startswith("#")]
-    if rows[1:] and heads_totals(name := rows[-1].cells[0]):
-        raise source.fault(rows[-1].line, f"{quoted(name)} looks like a row of totals; remove it, or else move it up")
+    if rows[1:] and is_totals_label(name := rows[-1].cells[0]):
+        raise source.error_at(
+            rows[-1].line, f"{quoted(name)} looks like a row of totals; remove it, or else move it up"
+        )
     needed = [columns.index(column) for column in required]
     cells = (row.cells[index] for row in rows for index in needed if index < len(row.cells))
     commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
@@ -77,6 +82,6 @@ def read_records(source: InputFile, required: Collection[str], read: Callable[[C
             if len(row.cells) > len(columns):
                 raise InvalidInput(f"{len(row.cells)} cells, but the header has {len(columns)}")
             records.append(read(CsvRecord(dict(zip(columns, row.cells, strict=False)), has_decimal_commas=commas)))
-        except InvalidInput as fault:
-            raise source.fault(row.line, fault) from None
+        except InvalidInput as error:
+            raise source.error_at(row.line, error) from None
     return records

@@ -1,4 +1,4 @@
-"""Find the table in a CSV file: its separator, its header and its rows."""
+"""Finds the table in a CSV file: its separator, its header and its rows."""
 
 import csv
 import re
@@ -13,7 +13,7 @@ SEPARATORS = (",", ";", "\t", "|")
 
 _LINES_BEFORE_HEADER = 50
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
-_FILLED_LINE = re.compile(r"[^\s,;|][^\n]*")
+_NON_BLANK_LINE = re.compile(r"[^\s,;|][^\n]*")
 _DECLARED_SEPARATOR = re.compile(r'\s*"?sep=([^\w\n"])', re.IGNORECASE)
 _PADDING_AFTER_QUOTE = re.compile(r"(?<=\")[ \xa0]++(?=[,;\t|\n]|\Z)")
 _INVISIBLE = "\u200b\ufeff"
@@ -21,7 +21,7 @@ _INVISIBLE = "\u200b\ufeff"
 
 @dataclass(frozen=True)
 class Row:
-    """`cells` have no padding, and end with the last that is not empty."""
+    """One row. `cells` are stripped of whitespace, and trailing empty cells are removed."""
 
     line: int
     cells: list[str]
@@ -29,7 +29,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """`title` is what stands above the header, and `rows` what stands below it, blank rows aside."""
+    """A table. `title` has the rows above the header, and `rows` has the non-blank rows below it."""
 
     title: list[Row]
     header: Row
@@ -37,12 +37,14 @@ class Table:
 
 
 def find_table(source: InputFile, key_column: str) -> Table | None:
-    """The table whose header is the first row that has `key_column` and more, if there is such a row near the top."""
+    """Return the table whose header is the first row with `key_column` and another column, or None if no
+    early row has.
+    """
     declared = _DECLARED_SEPARATOR.match(source.text)
     separators = (declared[1],) if declared else SEPARATORS
-    for filled in islice(_FILLED_LINE.finditer(source.text), _LINES_BEFORE_HEADER):
-        start = source.text.rfind("\n", 0, filled.start()) + 1
-        text = source.text[start : filled.end()]
+    for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER):
+        start = source.text.rfind("\n", 0, non_blank.start()) + 1
+        text = source.text[start : non_blank.end()]
         if key_column not in text.lower():
             continue
         splits = {separator: _split(text, separator) for separator in separators}
@@ -55,9 +57,9 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
 
 
 def first_row(source: InputFile) -> Row:
-    """The row most like a header, for a message about a file that has none."""
-    found = list(islice(_FILLED_LINE.finditer(source.text), _LINES_BEFORE_HEADER))
-    splits = ((_split(filled[0], separator), filled.start()) for filled in found for separator in SEPARATORS)
+    """Return the row that looks most like a header, for the error message about a missing header."""
+    found = list(islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER))
+    splits = ((_split(non_blank[0], separator), non_blank.start()) for non_blank in found for separator in SEPARATORS)
     cells, offset = max(splits, key=lambda split: len(split[0]), default=([], 0))
     return Row(source.line_at(offset), cells)
 
@@ -71,8 +73,8 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _title(text: str, separator: str) -> Iterator[Row]:
-    for filled in _FILLED_LINE.finditer(text):
-        yield Row(text.count("\n", 0, filled.start()) + 1, _split(filled[0], separator))
+    for non_blank in _NON_BLANK_LINE.finditer(text):
+        yield Row(text.count("\n", 0, non_blank.start()) + 1, _split(non_blank[0], separator))
 
 
 def _rows(source: InputFile, start: int, separator: str) -> Iterator[Row]:
@@ -88,11 +90,11 @@ def _rows(source: InputFile, start: int, separator: str) -> Iterator[Row]:
                 yield Row(line, cells)
             line = first + reader.line_num
     except csv.Error as error:
-        raise _quoting_fault(source, line, str(error)) from None
+        raise _quoting_error(source, line, str(error)) from None
 
 
 def _unpad_quotes(line: str) -> str:
-    """Drop the spaces in `"a" ,b`, which a strict reader refuses. After an odd count of quotes they are text."""
+    """Remove the spaces in `"a" ,b`, which a strict reader rejects. Spaces inside quotes are kept."""
     if '"' not in line:
         return line
     quotes = seen = 0
@@ -110,11 +112,11 @@ def _strip(cell: str) -> str:
     return cell.strip().strip(_INVISIBLE).strip()
 
 
-def _quoting_fault(source: InputFile, line: int, problem: str) -> InvalidInput:
+def _quoting_error(source: InputFile, line: int, problem: str) -> InvalidInput:
     if "field limit" in problem:
         cause = f"a cell is over the limit of {csv.field_size_limit():,} characters; is a quote left open?"
     elif "end of data" in problem:
         cause = "a quote is opened in this row and never closed"
     else:
         cause = 'a quoted cell goes on after its closing quote; inside quotes, write a quote as ""'
-    return source.fault(line, cause)
+    return source.error_at(line, cause)

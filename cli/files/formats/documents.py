@@ -1,4 +1,4 @@
-"""Choose between JSON and YAML, by a file's name or else by its content."""
+"""Reads a file as JSON or YAML, depending on its name or else on its content."""
 
 import re
 
@@ -18,7 +18,7 @@ def read_documents(source: InputFile) -> list[Document]:
         return list(read_json(source))
     if not _OPENS_WITH_BRACKET.match(source.text):
         return list(read_yaml(source))
-    # YAML's flow style opens with a bracket too. JSON goes first because it is read much faster.
+    # YAML's flow style also starts with a bracket. JSON is tried first because it parses much faster.
     try:
         return list(read_json(source))
     except NotJson as not_json:

@@ -1,4 +1,4 @@
-"""A file's text, whatever its encoding and line ends, and faults that point into it."""
+"""Reads a file as text with normalized encoding and line endings, and creates errors that name a line in it."""
 
 import os
 import pathlib
@@ -24,7 +24,7 @@ _NOT_TEXT = {
 
 @dataclass(frozen=True)
 class InputFile:
-    """`text` has no byte order mark, and every line of it ends in a line feed alone."""
+    """A file's name and text. The text has no byte order mark, and its lines end in a single line feed."""
 
     name: str
     text: str
@@ -36,25 +36,25 @@ class InputFile:
     def line_at(self, offset: int) -> int:
         return self.text.count("\n", 0, offset) + 1
 
-    def fault(self, line: int, cause: object) -> InvalidInput:
+    def error_at(self, line: int, cause: object) -> InvalidInput:
         return InvalidInput(f"{self.name}, line {line}: {cause}")
 
 
 @dataclass(frozen=True)
 class Document:
-    """One top-level value of a JSON or YAML file.
+    """One top-level value of a JSON or YAML file. `unquoted` is true for YAML, whose scalars may have no quotes.
 
-    `line_of` gives the line of a path, or of as much of the path as exists. It reads the text again,
-    so that good files pay nothing for the positions that only a fault needs.
+    `line_of` returns the line of a path, or of the longest existing prefix of it. It parses the text again, so that a
+    valid file does not pay for positions that only an error needs.
     """
 
     value: Any
-    bare: bool
+    unquoted: bool
     line_of: Callable[[Path], int]
 
 
 def read_input_file(path: str) -> InputFile:
-    """Read a file, or standard input for `-`."""
+    """Read a file, or standard input if the path is `-`."""
     name = "standard input" if path == STDIN else path
     try:
         if path != STDIN:
@@ -81,20 +81,22 @@ def _decode(name: str, data: bytes) -> InputFile:
             raise InvalidInput(f"{name} {cause}")
     encoding = encoding_of(data)
     try:
-        source = InputFile(name, _tidy(data.decode(encoding)))
+        source = InputFile(name, _normalize(data.decode(encoding)))
     except UnicodeDecodeError as error:
-        # Legacy code pages cannot be told apart, and a wrong guess would silently rename a host.
-        before = InputFile(name, _tidy(data[: error.start].decode(encoding, "replace")))
+        # Legacy code pages cannot be detected, and a wrong guess would silently rename a host.
+        before = InputFile(name, _normalize(data[: error.start].decode(encoding, "replace")))
         cause = f"the byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; save the file as UTF-8"
-        raise before.fault(before.line_at(len(before.text)), cause) from None
+        raise before.error_at(before.line_at(len(before.text)), cause) from None
     if (offset := source.text.find("\0")) >= 0:
-        raise source.fault(source.line_at(offset), "a NUL character; this is not a text file")
+        raise source.error_at(source.line_at(offset), "a NUL character; this is not a text file")
     if fence := _MARKDOWN_FENCE.match(source.text):
-        raise source.fault(source.line_at(fence.end()), "a Markdown fence; remove the lines of ``` around the content")
+        raise source.error_at(
+            source.line_at(fence.end()), "a Markdown fence; remove the lines of ``` around the content"
+        )
     return source
 
 
-def _tidy(text: str) -> str:
-    # Files joined with `cat` have a mark at the start of each part, and DOS tools end a file with Ctrl-Z.
+def _normalize(text: str) -> str:
+    # Files joined with `cat` have a byte order mark at the start of each part, and DOS tools end a file with Ctrl-Z.
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")

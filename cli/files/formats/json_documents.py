@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, read alike as a series of values."""
+"""Reads JSON and JSON Lines, both as a sequence of values."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from shardsched.model.errors import InvalidInput, Path, quoted
 
 _BETWEEN_VALUES = re.compile(r"(?:\s++|(?:#|//).*+)*+")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]++')
-_MENDS = (
+_SYNTAX_HINTS = (
     (re.compile(r"//|/\*|#"), "JSON has no comments; remove it, or use YAML"),
     (re.compile("['\u2018\u2019\u201c\u201d]"), 'JSON takes straight double quotes (")'),
     (re.compile(r"(True|False|None)\b"), "JSON spells these true, false and null"),
@@ -21,7 +21,7 @@ _MENDS = (
 
 
 class NotJson(InvalidInput):
-    """The text breaks JSON's grammar, so it may be in another format."""
+    """The text is not valid JSON, so it may be in another format."""
 
 
 class _RepeatedKey(Exception):
@@ -35,11 +35,11 @@ def read_json(source: InputFile) -> Iterator[Document]:
         try:
             value, end = decoder.raw_decode(source.text, start)
         except json.JSONDecodeError as error:
-            raise NotJson(str(source.fault(error.lineno, _syntax_cause(source, start, error)))) from None
+            raise NotJson(str(source.error_at(error.lineno, _syntax_cause(source, start, error)))) from None
         except (_RepeatedKey, RecursionError, ValueError):
-            raise _structural_fault(source, start) from None
+            raise _structural_error(source, start) from None
         if _is_too_deep(value):
-            raise _structural_fault(source, start)
+            raise _structural_error(source, start)
         yield Document(value, False, functools.partial(_line_of, source, start))
         start = _skip(source.text, end)
 
@@ -75,17 +75,17 @@ def _syntax_cause(source: InputFile, start: int, error: json.JSONDecodeError) ->
     cause = f"not valid JSON at column {error.colno}: {problem[0].lower()}{problem[1:]}"
     if source.text.startswith(("]", "}"), error.pos) and source.text[start : error.pos].rstrip().endswith(","):
         return f"{cause}; remove the comma before the closing bracket"
-    for pattern, mend in _MENDS:
+    for pattern, hint in _SYNTAX_HINTS:
         if pattern.match(source.text, error.pos):
-            return f"{cause}; {mend}"
+            return f"{cause}; {hint}"
     began = source.line_at(start)
     return cause if began == error.lineno else f"{cause} (in the value that starts on line {began})"
 
 
 def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
-    """Each value within the one at `start`: its path, its offset (its key's, if it has one) and its first token.
+    """Yield the path, offset and first token of each value inside the one at `start`.
 
-    The path is one list that changes as the walk goes on.
+    The offset is that of the value's key, if it has one. The same path list is reused and changes between values.
     """
     path: list[str | int] = []
     in_object: list[bool] = []
@@ -119,18 +119,20 @@ def _line_of(source: InputFile, start: int, wanted: Path) -> int:
     return source.line_at(found)
 
 
-def _structural_fault(source: InputFile, start: int) -> InvalidInput:
-    """Find what the decoder stumbled on. It says neither what nor where."""
+def _structural_error(source: InputFile, start: int) -> InvalidInput:
+    """Locate the repeated key, deep nesting or long number that stopped the decoder, which reports no position for
+    them.
+    """
     siblings: list[dict[str | int, int]] = []
     for path, offset, token in _walk(source.text, start):
         del siblings[len(path) :]
         if path and isinstance(path[-1], str) and (first := siblings[-1].setdefault(path[-1], offset)) != offset:
             cause = f"the key {quoted(path[-1])} is given twice (first on line {source.line_at(first)}); keep one"
-            return source.fault(source.line_at(offset), cause)
+            return source.error_at(source.line_at(offset), cause)
         if token in ("{", "["):
             if len(path) >= limits.NESTING:
-                return source.fault(source.line_at(offset), TOO_DEEP)
+                return source.error_at(source.line_at(offset), TOO_DEEP)
             siblings.append({})
         elif len(token) > limits.NAME_LENGTH and not token.startswith('"'):
-            return source.fault(source.line_at(offset), f"the number {quoted(token)} is too long")
-    return source.fault(source.line_at(start), "a value here cannot be read")
+            return source.error_at(source.line_at(offset), f"the number {quoted(token)} is too long")
+    return source.error_at(source.line_at(start), "a value here cannot be read")

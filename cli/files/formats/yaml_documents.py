@@ -1,7 +1,7 @@
-"""YAML, built from the parser's events.
+"""Builds YAML values from the parser's events.
 
-PyYAML's own loader would let a repeated key win silently, turn a host named `no` or `007` into
-something else, and recurse without a limit.
+PyYAML's own loader would silently accept a repeated key, convert a host named `no` or `007` to another type, and
+recurse without a limit.
 """
 
 import functools
@@ -22,7 +22,7 @@ _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = frozenset({"!", f"{_CORE}str"})
 _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
 
-# Aliases may make a file this much larger: ample for a template that every host shares, far too little for a bomb.
+# These limit how far aliases may expand a file. They allow a template shared by every host, but not an alias bomb.
 _FREE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4
@@ -35,15 +35,15 @@ class _Anchored(NamedTuple):
 
 
 def read_yaml(source: InputFile) -> Iterator[Document]:
-    """The documents that are not empty."""
+    """Yield the file's non-empty documents."""
     try:
         yield from _Builder(source).documents()
     except yaml.MarkedYAMLError as error:
-        raise _syntax_fault(source, error) from None
+        raise _syntax_error(source, error) from None
     except yaml.reader.ReaderError as error:
         character = chr(error.character) if isinstance(error.character, int) else error.character
         line = source.line_at(max(source.text.find(character), 0))
-        raise source.fault(line, f"YAML does not allow the character {quoted(character)}") from None
+        raise source.error_at(line, f"YAML does not allow the character {quoted(character)}") from None
 
 
 class _Builder:
@@ -78,16 +78,16 @@ class _Builder:
     def _alias(self, event: Any, depth: int) -> Any:
         anchored = self._anchors.get(event.anchor)
         if anchored is None:
-            raise self._fault(event, f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it")
+            raise self._error_at(event, f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it")
         self._descend(event, depth + anchored.height)
         self._size += anchored.size
         if self._size > self._size_limit:
-            raise self._fault(event, f"aliases expand this file past its limit of {self._size_limit // 2**20} MB")
+            raise self._error_at(event, f"aliases expand this file past its limit of {self._size_limit // 2**20} MB")
         return anchored.value
 
     def _build(self, event: Any, depth: int) -> Any:
         if event.tag not in _KNOWN_TAGS:
-            raise self._fault(event, f"the tag {quoted(event.tag.replace(_CORE, '!!'))} is not supported")
+            raise self._error_at(event, f"the tag {quoted(event.tag.replace(_CORE, '!!'))} is not supported")
         self._size += _NODE_SIZE
         if type(event) is yaml.ScalarEvent:
             text = event.value
@@ -109,9 +109,9 @@ class _Builder:
         while type(event := self._next()) is not yaml.MappingEndEvent:
             key = self._node(event, depth)
             if not isinstance(key, str):
-                raise self._fault(event, "a key must be text")
+                raise self._error_at(event, "a key must be text")
             if key in entries:
-                raise self._fault(event, f"the key {quoted(key)} is given twice; keep one")
+                raise self._error_at(event, f"the key {quoted(key)} is given twice; keep one")
             value = self._node(self._next(), depth)
             if key == "<<" and isinstance(key, UnquotedText):
                 self._merge(event, value, merged)
@@ -122,26 +122,26 @@ class _Builder:
     def _merge(self, event: Any, templates: Any, merged: dict[str, Any]) -> None:
         for template in templates if isinstance(templates, list) else [templates]:
             if not isinstance(template, dict):
-                raise self._fault(event, "`<<` takes a map or a list of maps")
+                raise self._error_at(event, "`<<` takes a map or a list of maps")
             for key, value in template.items():
                 merged.setdefault(key, value)
 
     def _descend(self, event: Any, depth: int) -> None:
         if depth > self._deepest:
             if depth > limits.NESTING:
-                raise self._fault(event, TOO_DEEP)
+                raise self._error_at(event, TOO_DEEP)
             self._deepest = depth
 
-    def _fault(self, event: Any, cause: str) -> InvalidInput:
-        return self._source.fault(event.start_mark.line + 1, cause)
+    def _error_at(self, event: Any, cause: str) -> InvalidInput:
+        return self._source.error_at(event.start_mark.line + 1, cause)
 
 
-def _syntax_fault(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInput:
+def _syntax_error(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInput:
     cause = f"not valid YAML: {error.problem}"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    # The parser reads ahead, so a limit of its own can strike before ours.
+    # The parser reads ahead, so it can reach its own nesting limit before this module reaches its limit.
     if "nesting depth" in cause:
-        return source.fault(line, TOO_DEEP)
+        return source.error_at(line, TOO_DEEP)
     if error.context_mark and error.context_mark.line + 1 != line:
         cause += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     text = source.text.split("\n", line)[line - 1 : line]
@@ -149,7 +149,7 @@ def _syntax_fault(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInpu
         cause += "; indent with spaces, not tabs"
     elif (space := source.text.find(":\xa0")) >= 0:
         cause += f"; line {source.line_at(space)} has a no-break space after a colon, where YAML needs a plain one"
-    return source.fault(line, cause)
+    return source.error_at(line, cause)
 
 
 def _line_of(source: InputFile, document: int, wanted: Path) -> int:
@@ -168,7 +168,7 @@ def _line_of(source: InputFile, document: int, wanted: Path) -> int:
 
 
 def _child(events: Iterator[Any], parent: Any, step: str | int) -> tuple[int, Any] | None:
-    """Advance to one child of the collection that has just begun, and give its line and first event."""
+    """Advance to one child of the collection that has just started, and return its line and first event."""
     if not isinstance(parent, yaml.CollectionStartEvent):
         return None
     for index, first in enumerate(events):

@@ -1,10 +1,10 @@
-"""What each column of an inventory's CSV means."""
+"""Interprets the column headings of an inventory CSV file."""
 
 import difflib
 import re
 from dataclasses import dataclass
 
-from shardsched.cli.files.formats.csv_cells import underscored, unguard
+from shardsched.cli.files.formats.csv_cells import underscored, unescape_formula
 from shardsched.db.inventory.lint import STANDARD_CLASSES, standard_class_near
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.inventory import Resource
@@ -20,7 +20,10 @@ _WORDS = re.compile(r"[\w -]+", re.ASCII)
 
 @dataclass(frozen=True)
 class Column:
-    """`kind` is one of `FIELDS`, or `label` with a `key`, or `resource` with its class as `key` and a `field`."""
+    """A column's meaning.
+
+    `kind` is one of `FIELDS`, or `label` with a `key`, or `resource` with a class in `key` and a `field`.
+    """
 
     kind: str
     key: str = ""
@@ -28,12 +31,12 @@ class Column:
 
 
 def read_heading(heading: str) -> Column:
-    heading = unguard(heading)
+    heading = unescape_formula(heading)
     if (plain := underscored(heading.lower())) in FIELDS:
         return Column(plain)
     prefix, colon, rest = (part.strip() for part in heading.partition(":"))
     if colon and prefix.lower() == "label":
-        # Keys are case-sensitive, but `LABEL:RACK` is a whole header in another case.
+        # Label keys are case-sensitive, but `LABEL:RACK` suggests that the whole header was converted to upper case.
         return Column("label", rest if prefix == "label" else rest.lower())
     if colon:
         field = underscored(rest.lower())
@@ -42,7 +45,7 @@ def read_heading(heading: str) -> Column:
             forms = f"write label:KEY, or CLASS:FIELD with one of {', '.join(RESOURCE_FIELDS)}"
             raise InvalidInput(f"unknown column {quoted(heading)}{hint or f'; {forms}'}")
         return Column("resource", _resource_class(prefix), field)
-    if _is_near(heading.lower(), FIELDS) and not heading.upper().startswith("CUSTOM_"):
+    if _is_similar(heading.lower(), FIELDS) and not heading.upper().startswith("CUSTOM_"):
         raise InvalidInput(f"unknown column {quoted(heading)}{suggestion(heading, FIELDS)}")
     return Column("resource", _resource_class(heading), "total")
 
@@ -53,13 +56,13 @@ def write_heading(column: Column) -> str:
     return f"label:{column.key}" if column.kind == "label" else column.kind
 
 
-def doubt(heading: str, column: Column) -> str | None:
-    """A warning for a column that counts as a resource class but may not be meant as that one."""
+def heading_warning(heading: str, column: Column) -> str | None:
+    """Return a warning if a column is read as a custom resource class but was probably meant as something else."""
     if column.field != "total" or column.key in STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
         return None
     warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"
     if standard_class_near(column.key):
-        # The ledger warns of that, in any format.
+        # The ledger warns about misspelled standard classes, whatever the file format.
         return None
     return f"{warning}; for a label write {quoted(f'label:{heading}')}" if heading != column.key else None
 
@@ -68,5 +71,5 @@ def _resource_class(heading: str) -> str:
     return underscored(heading.upper()) if _WORDS.fullmatch(heading) else heading
 
 
-def _is_near(word: str, known: tuple[str, ...]) -> bool:
+def _is_similar(word: str, known: tuple[str, ...]) -> bool:
     return bool(difflib.get_close_matches(word[:255], known, n=1, cutoff=0.8))

@@ -1,4 +1,4 @@
-"""An inventory from CSV: a row per host."""
+"""Reads an inventory from CSV, with one row for each host."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from shardsched.cli.files.formats import csv_cells
 from shardsched.cli.files.formats.csv_table import Row, Table, first_row
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.cli.files.formats.json_documents import read_json
-from shardsched.cli.files.inventory.csv_columns import FIELDS, Column, doubt, read_heading
+from shardsched.cli.files.inventory.csv_columns import FIELDS, Column, heading_warning, read_heading
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted, suggestion
 from shardsched.model.inventory import DEFAULT_SHARD, Membership
@@ -23,7 +23,7 @@ _AGGREGATES = Column("aggregates")
 
 @dataclass
 class Sheet:
-    """The rows of a file. `hosts` are yet to be validated, and `lines` has the line of each."""
+    """The parsed rows of a file. `hosts` are not yet validated, and `lines` has the line number of each."""
 
     source: InputFile
     hosts: list[dict[str, Any]] = field(default_factory=list)
@@ -31,11 +31,11 @@ class Sheet:
     lines: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def locate(self, fault: InvalidInput) -> InvalidInput:
-        match fault.path:
+    def locate(self, error: InvalidInput) -> InvalidInput:
+        match error.path:
             case ("hosts", int(index), *inner) if index < len(self.lines):
-                return self.source.fault(self.lines[index], f"{_column_at(tuple(inner))}{fault.cause}")
-        return InvalidInput(f"{self.source.name}: {fault}")
+                return self.source.error_at(self.lines[index], f"{_column_at(tuple(inner))}{error.cause}")
+        return InvalidInput(f"{self.source.name}: {error}")
 
 
 def read_sheet(source: InputFile, table: Table) -> Sheet:
@@ -44,15 +44,15 @@ def read_sheet(source: InputFile, table: Table) -> Sheet:
     _check_title(source, table)
     rows = list(islice(_host_rows(table, name_is_first=columns[0] == Column("name")), limits.HOSTS + 1))
     if len(rows) > limits.HOSTS:
-        raise source.fault(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
+        raise source.error_at(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
     for row in rows:
         try:
             _add_row(sheet, table.header, columns, row)
-        except InvalidInput as fault:
-            raise source.fault(row.line, fault) from None
-    if len(sheet.hosts) > 1 and csv_cells.heads_totals(name := sheet.hosts[-1]["name"]):
+        except InvalidInput as error:
+            raise source.error_at(row.line, error) from None
+    if len(sheet.hosts) > 1 and csv_cells.is_totals_label(name := sheet.hosts[-1]["name"]):
         cause = f"{quoted(name)} looks like a row of totals; remove it, or move it up if it is a host"
-        raise source.fault(sheet.lines[-1], cause)
+        raise source.error_at(sheet.lines[-1], cause)
     return sheet
 
 
@@ -60,7 +60,9 @@ def missing_header(source: InputFile) -> InvalidInput:
     row = first_row(source)
     near = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
     hint = f"; rename {quoted(near)} to 'name'" if near and near != "name" else ""
-    return source.fault(row.line, f"expected a header with `name` and a column per resource class, such as VCPU{hint}")
+    return source.error_at(
+        row.line, f"expected a header with `name` and a column per resource class, such as VCPU{hint}"
+    )
 
 
 def _host_rows(table: Table, *, name_is_first: bool) -> Iterator[Row]:
@@ -79,27 +81,27 @@ def _read_header(sheet: Sheet, header: Row) -> list[Column | None]:
     for heading in header.cells:
         try:
             column = read_heading(heading) if heading else None
-        except InvalidInput as fault:
-            raise sheet.source.fault(header.line, fault) from None
+        except InvalidInput as error:
+            raise sheet.source.error_at(header.line, error) from None
         columns.append(column)
         if column is None:
             continue
         if column in headings:
             cause = f"{quoted(headings[column])} and {quoted(heading)} are the same column; keep one"
-            raise sheet.source.fault(header.line, cause)
+            raise sheet.source.error_at(header.line, cause)
         headings[column] = heading
-        if warning := doubt(heading, column):
+        if warning := heading_warning(heading, column):
             sheet.warnings.append(f"{sheet.source.name}, line {header.line}: {warning}")
     return columns
 
 
 def _check_title(source: InputFile, table: Table) -> None:
-    """A host that was sorted above the header must not pass for a title."""
+    """Reject a host row above the header, as sorting can produce, instead of ignoring it as a title."""
     width = sum(map(bool, table.header.cells))
     for row in table.title:
         if len(row.cells) > width / 2 and any(cell.isdigit() for cell in row.cells):
             cause = f"this looks like a host, but the header is below it on line {table.header.line}; move or remove it"
-            raise source.fault(row.line, cause)
+            raise source.error_at(row.line, cause)
 
 
 def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) -> None:
@@ -114,8 +116,8 @@ def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) 
             raise InvalidInput(f"column {index + 1} holds {quoted(cell)} but has no heading; name it or remove it")
         try:
             _set_cell(host, column, cell)
-        except InvalidInput as fault:
-            raise InvalidInput(f"column {quoted(header.cells[index])}: {fault.cause}") from None
+        except InvalidInput as error:
+            raise InvalidInput(f"column {quoted(header.cells[index])}: {error.cause}") from None
     if "name" not in host:
         raise InvalidInput("the row has no name")
     if Column("images") in columns:
@@ -133,17 +135,17 @@ def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
         case "resource":
             host["resources"].setdefault(column.key, {})[column.field] = _read_amount(column, cell)
         case "name" | "architecture":
-            host[column.kind] = csv_cells.unguard(cell)
+            host[column.kind] = csv_cells.unescape_formula(cell)
         case "bandwidth_mbps":
             host[column.kind] = csv_cells.read_number(cell)
         case "label":
-            host["labels"][column.key] = csv_cells.unguard(cell)
+            host["labels"][column.key] = csv_cells.unescape_formula(cell)
         case "traits" | "taints" | "conditions" | "images":
             host[column.kind] = csv_cells.read_traits(cell)
         case "enabled":
             host["enabled"] = coerce(UnquotedText(cell), bool, unquoted=True)
         case "shard":
-            host["shard"] = csv_cells.unguard(cell)
+            host["shard"] = csv_cells.unescape_formula(cell)
             check_shard_name(host["shard"])
         case "aggregates":
             host["aggregates"] = tuple(csv_cells.read_names(cell))

@@ -1,4 +1,4 @@
-"""An inventory as CSV. Every host loads back as it was, or the dump is refused."""
+"""Writes an inventory as CSV. It refuses to write a file from which any host would load differently."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ from shardsched.cli.views.output import abbreviate
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 
-# A spreadsheet that expects another separator would start a cell here, in the middle of ours.
+# A spreadsheet that expects another separator would split the cell here and find a formula.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _EMPTY_FLEET = {Column("name"), Column("shard")}
@@ -24,21 +24,21 @@ _NAMES_IN_A_WARNING = 5
 
 
 def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
-    """The text, and warnings about what it leaves out of the aggregates."""
-    joined: dict[str, list[Aggregate]] = defaultdict(list)
+    """Return the CSV text, and warnings about the data that CSV cannot represent."""
+    aggregates_of_host: dict[str, list[Aggregate]] = defaultdict(list)
     for aggregate in inventory.aggregates:
         for name in aggregate.hosts:
-            joined[name].append(aggregate)
-    rows = [_row(host, joined[host.name]) for host in inventory.hosts]
+            aggregates_of_host[name].append(aggregate)
+    rows = [_row(host, aggregates_of_host[host.name]) for host in inventory.hosts]
     columns = sorted({column for row in rows for column in row} or _EMPTY_FLEET, key=_position)
     for column in columns:
         _check_heading(column)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(csv_cells.guard(write_heading(column)) for column in columns)
+    writer.writerow(csv_cells.escape_formula(write_heading(column)) for column in columns)
     writer.writerows([row.get(column, "") for column in columns] for row in rows)
     _check_loads_back(text.getvalue(), inventory)
-    return text.getvalue(), _left_out(inventory)
+    return text.getvalue(), _omission_warnings(inventory)
 
 
 def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
@@ -47,8 +47,8 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
         raise _cannot_hold(f"the host {quoted(host.name)}, which is in the shards {' and '.join(shards)}")
     names = [aggregate.name for aggregate in aggregates]
     row = {
-        Column("name"): csv_cells.guard(host.name),
-        Column("shard"): csv_cells.guard(shards[0] if shards else DEFAULT_SHARD),
+        Column("name"): csv_cells.escape_formula(host.name),
+        Column("shard"): csv_cells.escape_formula(shards[0] if shards else DEFAULT_SHARD),
         Column("aggregates"): csv_cells.write_list(names),
         Column("enabled"): "" if host.enabled is None else str(host.enabled).lower(),
         Column("traits"): csv_cells.write_list(host.traits),
@@ -58,12 +58,12 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
     for name, resource in host.resources.items():
         for field, amount in msgspec.to_builtins(resource).items():
             row[Column("resource", name, field)] = csv_cells.write_number(amount)
-    row |= {Column("label", key): csv_cells.guard(value) for key, value in host.labels.items()}
+    row |= {Column("label", key): csv_cells.escape_formula(value) for key, value in host.labels.items()}
     for kind, listed in (("taints", host.taints), ("conditions", host.conditions), ("images", host.images)):
         if listed:
             row[Column(kind)] = csv_cells.write_list(listed)
     if host.architecture:
-        row[Column("architecture")] = csv_cells.guard(host.architecture)
+        row[Column("architecture")] = csv_cells.escape_formula(host.architecture)
     if host.bandwidth_mbps:
         row[Column("bandwidth_mbps")] = csv_cells.write_number(host.bandwidth_mbps)
     if host.attributes:
@@ -80,7 +80,7 @@ def _position(column: Column) -> tuple[int, str, int]:
 
 
 def _check_heading(column: Column) -> None:
-    heading = csv_cells.guard(write_heading(column))
+    heading = csv_cells.escape_formula(write_heading(column))
     try:
         reads_back = read_heading(heading.strip()) == column
     except InvalidInput:
@@ -92,8 +92,8 @@ def _check_heading(column: Column) -> None:
 def _check_loads_back(text: str, inventory: Inventory) -> None:
     try:
         hosts = parse_inventory_file(InputFile("dump.csv", text)).inventory.hosts
-    except InvalidInput as fault:
-        raise _cannot_hold(f"this fleet ({fault})") from None
+    except InvalidInput as error:
+        raise _cannot_hold(f"this fleet ({error})") from None
     for host, read in zip(inventory.hosts, hosts, strict=True):
         loaded = msgspec.structs.replace(read, images=read.images or None)
         if host != loaded:
@@ -101,8 +101,11 @@ def _check_loads_back(text: str, inventory: Inventory) -> None:
             raise _cannot_hold(f"the {field} of the host {quoted(host.name)}, {quoted(getattr(host, field))}")
 
 
-def _left_out(inventory: Inventory) -> list[str]:
-    """A row names its host's aggregates, so their metadata and the empty ones have no place."""
+def _omission_warnings(inventory: Inventory) -> list[str]:
+    """Return warnings about omitted data.
+
+    Rows describe hosts, so aggregate metadata, empty aggregates and the like are lost.
+    """
     losses = {
         "the metadata of these aggregates": [
             each.name for each in inventory.aggregates if each.metadata not in ({}, {SHARD_KEY: each.name})
@@ -112,13 +115,13 @@ def _left_out(inventory: Inventory) -> list[str]:
         "these daemon sets": [each.name for each in inventory.daemon_sets],
     }
     return [
-        f"CSV cannot hold {what}: {_some(names)}; for a full copy use --format yaml"
+        f"CSV cannot hold {what}: {_list_names(names)}; for a full copy use --format yaml"
         for what, names in losses.items()
         if names
     ]
 
 
-def _some(names: list[str]) -> str:
+def _list_names(names: list[str]) -> str:
     return abbreviate(list(map(quoted, names)), _NAMES_IN_A_WARNING)
 
 

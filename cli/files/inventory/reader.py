@@ -1,4 +1,4 @@
-"""An inventory from YAML, JSON or CSV."""
+"""Reads an inventory from YAML, JSON or CSV."""
 
 import re
 from collections.abc import Callable
@@ -24,9 +24,9 @@ _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 
 @dataclass(frozen=True)
 class InventoryFile:
-    """`memberships` are a CSV's `shard` and `aggregates` cells.
+    """A parsed inventory file. `memberships` come from a CSV file's `shard` and `aggregates` columns.
 
-    `locate` gives a fault that is found later the file's name and the line of its path.
+    `locate` adds the file name and line number to an error that is found later.
     """
 
     inventory: Inventory
@@ -61,28 +61,28 @@ def _from_document(source: InputFile) -> InventoryFile:
     document, *others = documents
     if others:
         cause = "a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
-        raise source.fault(others[0].line_of(()), cause)
+        raise source.error_at(others[0].line_of(()), cause)
     line_of = document.line_of
 
-    def locate(fault: InvalidInput) -> InvalidInput:
-        return source.fault(line_of(fault.path), fault)
+    def locate(error: InvalidInput) -> InvalidInput:
+        return source.error_at(line_of(error.path), error)
 
-    return InventoryFile(_parse(document.value, document.bare, locate), locate)
+    return InventoryFile(_parse(document.value, document.unquoted, locate), locate)
 
 
-def _parse(raw: object, bare: bool, locate: Callable[[InvalidInput], InvalidInput]) -> Inventory:
+def _parse(raw: object, unquoted: bool, locate: Callable[[InvalidInput], InvalidInput]) -> Inventory:
     try:
-        return parse_inventory(raw, unquoted=bare)
-    except InvalidInput as fault:
-        raise locate(fault) from None
+        return parse_inventory(raw, unquoted=unquoted)
+    except InvalidInput as error:
+        raise locate(error) from None
 
 
 def read_checked_inventory(path: str, settings: Settings) -> InventoryFile:
-    """Also held to the settings: its `conf:` metadata and its runtime classes."""
+    """Read an inventory, and check its `conf:` metadata and runtime classes against the settings."""
     file = read_inventory(path)
     try:
         check_overrides(file.inventory)
         check_runtime_classes(file.inventory, settings.router.runtime_classes)
-    except InvalidInput as fault:
-        raise file.locate(fault) from None
+    except InvalidInput as error:
+        raise file.locate(error) from None
     return file

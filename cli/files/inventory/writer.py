@@ -1,4 +1,4 @@
-"""An inventory as YAML or JSON, in the form that is shortest to read and loads back the same."""
+"""Writes an inventory as YAML or JSON, in the shortest form that loads back unchanged."""
 
 import itertools
 import re
@@ -12,16 +12,16 @@ from shardsched.model.inventory import Inventory
 
 _Emitter: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
-# Text that no YAML reader takes for a number, a date, a truth value or nothing.
-_PLAINLY_TEXT = re.compile(r"(?!(?:y|n|yes|no|on|off|true|false|null)$)[a-z_][\w./-]*", re.IGNORECASE | re.ASCII)
-_MOST_ITEMS_ON_A_LINE = 8
+# This matches text that no YAML parser reads as a number, a date, a boolean or null.
+_SAFE_UNQUOTED = re.compile(r"(?!(?:y|n|yes|no|on|off|true|false|null)$)[a-z_][\w./-]*", re.IGNORECASE | re.ASCII)
+_MAX_ITEMS_PER_LINE = 8
 
 
 def to_builtins(inventory: Inventory) -> dict[str, Any]:
     hosts = msgspec.to_builtins(inventory.hosts)
     for host in hosts:
-        stock = host["resources"].items()
-        host["resources"] = {name: has["total"] if len(has) == 1 else has for name, has in stock}
+        resources = host["resources"].items()
+        host["resources"] = {name: fields["total"] if len(fields) == 1 else fields for name, fields in resources}
     others = {"images": inventory.images, "daemon_sets": inventory.daemon_sets}
     listed = {key: msgspec.to_builtins(values) for key, values in others.items() if values}
     return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)} | listed
@@ -55,10 +55,10 @@ def _events(value: Any, depth: int) -> Iterator[yaml.Event]:
 
 def _fits_a_line(children: Collection[Any], depth: int) -> bool:
     is_flat = not any(isinstance(child, dict | list | tuple) for child in children)
-    return depth > 2 and is_flat and len(children) <= _MOST_ITEMS_ON_A_LINE
+    return depth > 2 and is_flat and len(children) <= _MAX_ITEMS_PER_LINE
 
 
 def _scalar(value: object) -> yaml.ScalarEvent:
     if isinstance(value, str):
-        return yaml.ScalarEvent(None, None, (True, True), value, style=None if _PLAINLY_TEXT.fullmatch(value) else '"')
+        return yaml.ScalarEvent(None, None, (True, True), value, style=None if _SAFE_UNQUOTED.fullmatch(value) else '"')
     return yaml.ScalarEvent(None, None, (True, True), "null" if value is None else str(value).lower())

@@ -1,5 +1,5 @@
-"""Foreseeing where a host that does its own pinning will put a guest.
+"""Predicts where a host that does its own pinning, such as nova-compute, will put a guest.
 
-The rest of `fitting` looks for the best layout. Here only the host's own choice counts, good or bad, because that is
-what the next guest will find.
+The rest of `engine.numa` searches for the best layout. This package reproduces the host's own choice, even a poor one,
+because the next guest has to fit into what that choice leaves.
 """

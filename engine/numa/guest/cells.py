@@ -1,4 +1,4 @@
-"""One of a guest's cells on one of a host's."""
+"""Fits one guest NUMA cell onto one host NUMA cell."""
 
 from itertools import islice
 
@@ -16,14 +16,17 @@ from shardsched.model.numa.guest import (
 )
 
 
-def seated(host: HostCell, cell: GuestCell, emulators: int, limits: HostNumaReport | None) -> HostCell | str:
-    """The host's cell with the guest's on it, or what it lacks. `limits` has the ratios, if they apply."""
+def fit_cell(host: HostCell, cell: GuestCell, emulators: int, limits: HostNumaReport | None) -> HostCell | str:
+    """Return the host cell with the guest cell added, or the reason why it does not fit.
+
+    `limits` supplies the allocation ratios, and is None if they do not apply.
+    """
     pages = _pages_after(host, cell)
     if isinstance(pages, str):
         return pages
-    if lack := _shared_lack(host, cell, limits):
-        return lack
-    pinned = 0 if cell.dedicated is None else _pinned(host, cell.dedicated, cell.thread_policy, emulators)
+    if reason := _shared_cpu_shortage(host, cell, limits):
+        return reason
+    pinned = 0 if cell.dedicated is None else _pin_cpus(host, cell.dedicated, cell.thread_policy, emulators)
     if isinstance(pinned, str):
         return pinned
     used = {"shared_used": host.shared_used + cell.shared, "memory_used": host.memory_used + cell.memory_mb}
@@ -31,7 +34,9 @@ def seated(host: HostCell, cell: GuestCell, emulators: int, limits: HostNumaRepo
 
 
 def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
-    """The guest's cell with the size of page that this host's would give it, if it left the size open."""
+    """Return the guest cell with the page size that this host cell would give it, if the guest asked for no
+    exact size.
+    """
     if (cell.page_kb or 0) < 0 and not isinstance(after := _pages_after(host, cell), str):
         taken = (now.size_kb for now, before in zip(after, host.pages, strict=True) if now is not before)
         return replace(cell, page_kb=next(taken))
@@ -39,22 +44,26 @@ def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
 
 
 def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
-    # Only a guest that neither pins CPUs nor names a size of page may overcommit memory.
+    # Only a guest that neither pins CPUs nor requests a page size may overcommit memory.
     overcommits = cell.dedicated is None and not cell.page_kb
     if not host.pages and not cell.page_kb:
-        room = host.memory_mb - (0 if overcommits else host.memory_used)
-        return () if cell.memory_mb <= room else f"needs {cell.memory_mb} MB of memory and has {max(0, room)} free"
-    kilobytes, lacks = cell.memory_mb * 1024, []
+        available = host.memory_mb - (0 if overcommits else host.memory_used)
+        return (
+            ()
+            if cell.memory_mb <= available
+            else f"needs {cell.memory_mb} MB of memory and has {max(0, available)} free"
+        )
+    kilobytes, reasons = cell.memory_mb * 1024, []
     for pages in reversed(_sizes_allowed(host, cell.page_kb or SMALL_PAGES)):
         count, rest = divmod(kilobytes, pages.size_kb)
-        room = pages.total if overcommits else pages.free
+        available = pages.total if overcommits else pages.free
         if rest:
-            lacks.append(f"cannot divide {cell.memory_mb} MB into pages of {pages.size_kb} kB")
-        elif count > room:
-            lacks.append(f"needs {count} pages of {pages.size_kb} kB and has {max(0, room)} free")
+            reasons.append(f"cannot divide {cell.memory_mb} MB into pages of {pages.size_kb} kB")
+        elif count > available:
+            reasons.append(f"needs {count} pages of {pages.size_kb} kB and has {max(0, available)} free")
         else:
             return tuple(replace(each, free=each.free - count) if each is pages else each for each in host.pages)
-    return ", or ".join(lacks) or "has no pages of the size that is needed"
+    return ", or ".join(reasons) or "has no pages of the size that is needed"
 
 
 def _sizes_allowed(host: HostCell, wanted: int) -> tuple[PagePool, ...]:
@@ -62,7 +71,7 @@ def _sizes_allowed(host: HostCell, wanted: int) -> tuple[PagePool, ...]:
     return named.get(wanted, tuple(pages for pages in host.pages if pages.size_kb == wanted))
 
 
-def _shared_lack(host: HostCell, cell: GuestCell, limits: HostNumaReport | None) -> str | None:
+def _shared_cpu_shortage(host: HostCell, cell: GuestCell, limits: HostNumaReport | None) -> str | None:
     cpus = host.shared.bit_count()
     if cell.shared > cpus:
         return f"needs {cell.shared} shared CPUs and has {cpus}"
@@ -75,14 +84,14 @@ def _shared_lack(host: HostCell, cell: GuestCell, limits: HostNumaReport | None)
     return None
 
 
-def _pinned(host: HostCell, cpus: int, policy: str | None, emulators: int) -> int | str:
+def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulators: int) -> int | str:
     free = host.free
     if cpus + emulators > free.bit_count():
         return f"needs {cpus + emulators} dedicated CPUs and has {free.bit_count()} free"
     if policy == "isolate":
-        return _isolated(host, cpus, emulators)
+        return _pin_isolated(host, cpus, emulators)
     open_cores = [list(bits(core & free)) for core in host.cores if core & free]
-    # As many threads of each core as will still yield enough.
+    # Use the largest number of threads per core that still yields enough CPUs.
     for threads in range(max(map(len, open_cores), default=0), 1 if policy == "require" else 0, -1):
         offered = [cpu for core in open_cores if len(core) >= threads for cpu in core[:threads]]
         if len(offered) >= cpus:
@@ -97,8 +106,8 @@ def _pinned(host: HostCell, cpus: int, policy: str | None, emulators: int) -> in
     return own if own.bit_count() == cpus + emulators else "reports too few cores for its dedicated CPUs"
 
 
-def _isolated(host: HostCell, cpus: int, emulators: int) -> int | str:
-    """A core for each CPU, with its siblings left idle."""
+def _pin_isolated(host: HostCell, cpus: int, emulators: int) -> int | str:
+    """Pin one whole core for each CPU and leave its siblings idle, as the `isolate` thread policy requires."""
     threads = max((core.bit_count() for core in host.cores), default=1)
     if threads > 1 and host.dedicated != host.shared:
         return "has sibling threads, which the thread policy isolate forbids"

@@ -1,4 +1,4 @@
-"""Whether a host can take a guest as well as those that are on their way to it, in whichever order they arrive."""
+"""Checks that a host can build a new guest and the guests in flight to it, in any order of arrival."""
 
 from collections.abc import Iterable, Sequence
 from itertools import permutations
@@ -6,59 +6,68 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.engine.numa.guest.fit import admitted
+from shardsched.engine.numa.guest.fit import fit_guest
 from shardsched.model.fleet import NodeUsage
 from shardsched.model.numa.guest import DeviceProviders, Guest, HostNumaReport, read_guest, read_report
 
-_MOST_IN_EVERY_ORDER = 4
+_MAX_GUESTS_FOR_ALL_ORDERS = 4
 
 
 class PendingGuests(NamedTuple):
-    """A node's last report, and how many of each guest it has been given since. Both are as they are stored."""
+    """A node's last NUMA report, and a count of each guest placed on it since. Both are in their stored text form."""
 
     report: str
-    coming: tuple[tuple[str, int], ...]
+    in_flight: tuple[tuple[str, int], ...]
 
     @classmethod
     def of(cls, usage: NodeUsage) -> "PendingGuests":
         return cls(usage.numa_report, usage.numa.guests)
 
 
-def lack(prospect: PendingGuests, guest: Guest) -> str | None:
-    """Why the host might fail to build this guest, or one that is on its way, as the end of a sentence about it."""
-    report = read_report(prospect.report)
-    coming = _still_to_fit(report, prospect)
-    for order in _orders([*coming, guest]):
+def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
+    """Return the reason why the host might fail to build this guest or one in flight, or None if all of them fit."""
+    report = read_report(pending.report)
+    in_flight = _still_to_fit(report, pending)
+    for order in _arrival_orders([*in_flight, guest]):
         state = report
         for each in order:
-            if isinstance(after := admitted(state, each), str):
-                return f"{after}, counting {len(coming)} in flight" if coming else after
+            if isinstance(after := fit_guest(state, each), str):
+                return f"{after}, counting {len(in_flight)} in flight" if in_flight else after
             state = after
     return None
 
 
-def with_providers(prospect: PendingGuests, guest: Guest, offered: Sequence[DeviceProviders]) -> Guest:
-    """With the first of Placement's offers that suits all of the guest, or failing that its devices."""
-    bound = [replace(guest, providers=providers) for providers in offered]
-    suited = (each for each in bound if not lack(prospect, each))
-    supplied = (each for each in bound if not lack(prospect, replace(each, cells=())))
-    return next(suited, None) or next(supplied, None) or next(iter(bound), guest)
+def with_providers(pending: PendingGuests, guest: Guest, candidates: Sequence[DeviceProviders]) -> Guest:
+    """Bind the guest to the first of Placement's candidates on which it fits.
+
+    If there is none, use the first candidate that has the guest's devices, and otherwise the first candidate.
+    """
+    bound = [replace(guest, providers=providers) for providers in candidates]
+    fitting = (each for each in bound if not failure_reason(pending, each))
+    with_devices = (each for each in bound if not failure_reason(pending, replace(each, cells=())))
+    return next(fitting, None) or next(with_devices, None) or next(iter(bound), guest)
 
 
-def _still_to_fit(report: HostNumaReport, prospect: PendingGuests) -> list[Guest]:
-    """One that does not fit even now is in the report already, or was forced on the host and will fail."""
+def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
+    """Return the guests in flight that still fit.
+
+    Any other is already in the report, or was forced onto the host and will fail.
+    """
     guests = []
-    for text, count in prospect.coming:
+    for text, count in pending.in_flight:
         for guest in [read_guest(text)] * count:
-            if not isinstance(after := admitted(report, guest), str):
+            if not isinstance(after := fit_guest(report, guest), str):
                 report = after
                 guests.append(guest)
     return guests
 
 
-def _orders(guests: Sequence[Guest]) -> Iterable[Sequence[Guest]]:
-    """The given one is first. Of many guests, each kind is tried at the front and at the back."""
-    if len(guests) <= _MOST_IN_EVERY_ORDER:
+def _arrival_orders(guests: Sequence[Guest]) -> Iterable[Sequence[Guest]]:
+    """Return the arrival orders to check, starting with the given one.
+
+    For a few guests, these are all orders. For more, each distinct guest is tried first and last.
+    """
+    if len(guests) <= _MAX_GUESTS_FOR_ALL_ORDERS:
         return dict.fromkeys(permutations(guests))
     ends = ((kind, end) for kind in dict.fromkeys(guests) for end in (False, True))
     moved = (tuple(sorted(guests, key=kind.__eq__, reverse=end)) for kind, end in ends)

@@ -95,7 +95,7 @@ def test_a_policy_is_read_bare_or_from_a_config_map(run, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("kind: Pod\n", "must hold one KubeSchedulerConfiguration or Policy"),
+        ("kind: Pod\n", "must contain one KubeSchedulerConfiguration or Policy"),
         (HEAD.replace("/v1", "/v9"), "line 1: apiVersion: expected"),
         (HEAD + "profiles: {a: b}\n", "line 3: profiles: expected a list"),
         (HEAD + "profiles: [{}, {}]\n", "two profiles are named"),

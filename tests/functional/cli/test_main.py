@@ -43,7 +43,7 @@ def test_version(run):
         ("status --fromat json", "did you mean '--format'"),
         ("status --format jsno", "did you mean 'json'"),
         ("worker --shard a --workers 0", "above 0"),
-        ("worker --shard SSD", "no shard name"),
+        ("worker --shard SSD", "not a shard name"),
         ("schedule missing.json", "cannot read missing.json"),
         ("inventory load .", "directory"),
         ("--config-file missing.conf status", "missing.conf"),

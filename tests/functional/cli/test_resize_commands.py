@@ -52,11 +52,11 @@ def test_a_lease_lapses_with_no_service_running(run):
         ("resize vm --set VCPU=-1", None, "CLASS=AMOUNT"),
         ("resize vm --set VCPU=1 --set VCPU=2", None, "twice"),
         ("resize vm --set VCPU=0", None, "more than 0"),
-        ("move vm --spec a=b", None, "goes with --flavor"),
+        ("move vm --spec a=b", None, "requires --flavor"),
         ("move vm --lease 99999999", None, "lease: expected from 1"),
         ("schedule", [request("new", lease=0)], "lease: expected from 1"),
         ("schedule", [request("new", change={})], "unknown field 'change'"),
-        ("adopt", [request("new", host="small", lease=5)], "takes no lease"),
+        ("adopt", [request("new", host="small", lease=5)], "cannot have a lease"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(run, command, file, complaint):

@@ -71,7 +71,7 @@ def test_a_claim_rechecks_every_hard_rule_against_what_another_shard_placed(any_
         assert hosts_of(cloud.client.schedule(request(f"first-{number}", host="a2", **first, **project))) == ["a2"]
         asked = [(request(f"{name}-{number}", **second, **project), name) for name in ("a1", "b1")]
         asked.sort(key=lambda each: each[1] == allowed)
-        plans = [replace(worker.plan(*each), compared={"rack": ("a", "b")}) for each in asked]
+        plans = [replace(worker.plan(*each), spread_domains={"rack": ("a", "b")}) for each in asked]
         assert worker.claim(*plans) == [False, True], second
     assert cloud.findings() == ()
 
@@ -255,7 +255,7 @@ def test_a_daemon_set_follows_its_hosts_and_its_own_changes(any_cloud):
 @pytest.mark.parametrize(
     ("fields", "fault"),
     [
-        ({"host_selector": "rack in a"}, "host_selector: 'rack in a' is no selector"),
+        ({"host_selector": "rack in a"}, "host_selector: 'rack in a' is not a selector"),
         ({"host_selector": []}, "at least one selector"),
         ({"host_selector": {}}, "cannot be empty"),
         ({"host_selector": "cores>many"}, "compares with a whole number"),

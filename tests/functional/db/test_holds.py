@@ -60,5 +60,5 @@ def test_a_hold_that_nobody_confirms_expires(cloud):
     cloud.hold(held("current", "z", on="b"))
     with sa.create_engine(cloud.database_url, poolclass=sa.NullPool).begin() as connection:
         connection.execute(sa.text("UPDATE claims SET expires_at = 1 WHERE request_id = 'forgotten'"))
-    cloud.ledger.clean_up("default")
+    cloud.ledger.expire(record_history=False)
     assert used(cloud) == {"a": 0, "b": 2}

@@ -40,7 +40,7 @@ def test_aggregates_decide_the_shard(cloud):
         (shard("x", ["New"]), r"aggregates\[0\].hosts\[0\]: no host is named 'New'; did you mean 'new'"),
         (shard("x", ["new"], **{"conf:ram_weight_multiplier": "heavy"}), "heavy"),
         (shard("x", ["new"], **{"conf:ram_weight_multipler": "1"}), "did you mean"),
-        (shard("SSD", ["new"]), "no shard name"),
+        (shard("SSD", ["new"]), "not a shard name"),
     ],
 )
 def test_a_bad_report_changes_nothing(cloud, aggregate, cause):

@@ -180,9 +180,9 @@ def test_a_lease_lapses_unless_it_is_confirmed(cloud, client):
     client.resize("lost", {"VCPU": 2})
     client.move("plain", host="c", lease=600)
     assert hosts_of(client.confirm(["kept"])[0]) == ["a"]
-    assert cloud.ledger.lapse(noted=True) == 0
+    assert cloud.ledger.expire(record_history=True) == 0
     run_out(cloud)
-    assert ["lapsed" in each.message for each in client.confirm(["lost", "plain"])] == [True, True]
+    assert ["has expired" in each.message for each in client.confirm(["lost", "plain"])] == [True, True]
     wait_until(lambda: "lapse" in [account.operation for account in client.why("lost")], "the lease to lapse")
     assert (used(cloud), cloud.placed()) == ({"a": 1, "b": 1}, {"kept": "a", "plain": "b"})
 

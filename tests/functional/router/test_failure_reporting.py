@@ -107,7 +107,7 @@ def crash():
 
 def test_an_error_while_fencing_is_logged_and_frees_the_worker(parts, caplog):
     before_next_call(parts.workers, "schedule", away)
-    before_next_call(parts.ledger.workers, "revoke", crash)
+    before_next_call(parts.ledger.workers, "fence", crash)
     assert schedule(parts, "x").error is ErrorCode.INTERNAL_ERROR
     assert "RuntimeError: out of order" in caplog.text
     assert hosts_of(schedule(parts, "y"))

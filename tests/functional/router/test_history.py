@@ -87,7 +87,7 @@ def test_with_the_history_off_nothing_is_stored(deploy, capsys):
     cloud.client.schedule(request("x"))
     assert main(cloud.arguments("why", "x")) == 1
     assert "is placed" in (error := capsys.readouterr().err)
-    assert "it is off" in error
+    assert "the history is disabled" in error
     assert stored(cloud, schema.history.c.id) == []
 
 

@@ -77,14 +77,14 @@ def test_metadata_that_disagrees(cloud, capsys):
 def test_a_bad_shard_name_that_came_in_unchecked(cloud, capsys):
     cloud.ledger.report(Inventory(aggregates=(Aggregate("rack", ("a",), {"shard": "Big Ones"}),)))
     assert found(cloud) == [("bad_shard_name", "rack")]
-    assert_commands_say(cloud, capsys, "'Big Ones' is no shard name")
+    assert_commands_say(cloud, capsys, "'Big Ones' is not a shard name")
 
 
 def test_what_the_mirror_left_out(cloud, capsys):
     mirror = cloud.ledger.mirror
-    mirror.finish(mirror.begin(mirror.register()), SyncFindings(warnings=("'SSD' is no shard name",)))
+    mirror.finish_pass(mirror.begin_pass(mirror.acquire_lease()), SyncFindings(warnings=("'SSD' is not a shard name",)))
     assert found(cloud) == [("bad_in_nova", "nova")]
-    assert_commands_say(cloud, capsys, "'SSD' is no shard name")
+    assert_commands_say(cloud, capsys, "'SSD' is not a shard name")
 
 
 def test_only_peers_must_agree_on_settings_but_all_on_the_version(cloud, capsys):
@@ -119,9 +119,9 @@ def test_a_plugins_credential_is_compared_but_not_shown(name, value):
 
 def test_a_dead_cell_shows_and_so_does_a_mirror_that_services_depend_on_and_nothing_keeps(cloud):
     mirror = cloud.ledger.mirror
-    owner = mirror.register()
-    mirror.finish(mirror.begin(owner), SyncFindings(dead_cells={"c2": "the cell c2, which does not answer"}))
-    mirror.unregister(owner)
+    owner = mirror.acquire_lease()
+    mirror.finish_pass(mirror.begin_pass(owner), SyncFindings(dead_cells={"c2": "the cell c2, which does not answer"}))
+    mirror.release_lease(owner)
     assert found(cloud) == [("dead_cell", "c2")]
     announce(cloud, ProcessInfo("worker", "m", {}, {}, "ssd"))
     assert found(cloud) == [("stale_mirror", "nova"), ("dead_cell", "c2")]

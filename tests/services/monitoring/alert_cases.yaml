@@ -1,5 +1,5 @@
 # For `promtool test rules`.
-rule_files: [../../etc/alerts.yaml]
+rule_files: [../../../etc/alerts.yaml]
 tests:
   - name: a healthy deployment, seen by two routers, with an empty default shard
     interval: 1m

@@ -55,7 +55,7 @@ def install(home, monkeypatch):
         (site / "extra-1.0.dist-info").mkdir(parents=True)
         (site / "extra-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 1.0\n")
         (site / "extra-1.0.dist-info/entry_points.txt").write_text(entry_points)
-        (site / "extra.py").write_text("from shardsched.api.plugins import Option\n" + textwrap.dedent(source))
+        (site / "extra.py").write_text("from shardsched.api import Option\n" + textwrap.dedent(source))
         monkeypatch.syspath_prepend(site)
         forget()
 

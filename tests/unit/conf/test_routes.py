@@ -30,7 +30,7 @@ def test_routes_come_in_the_listed_order(load):
         ("fast", "zone = a", 3, True, "add shard = NAME"),
         ("fast", "shard =", 4, True, "add shard = NAME"),
         ("fast", "shard = SSD", 4, True, "did you mean 'ssd'?"),
-        ("fast", "shard = a\nfallback = b c", 5, True, "no shard name"),
+        ("fast", "shard = a\nfallback = b c", 5, True, "not a shard name"),
         ("fast", "shard = a\nfallback = a", 5, True, "keep one"),
         ("fast", "shard = a\nflavour = a", 5, True, "did you mean 'flavor'?"),
         ("fast", "shard = a\nflavor =", 5, True, "would match nothing"),

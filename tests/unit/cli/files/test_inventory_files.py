@@ -113,7 +113,7 @@ def test_untidy_csv_reads_as_the_clean_file(read, text):
         ("f.csv", 'name,VCPU,label:x\na,1,"two\nlines"\na,2\n', 4, "'a' is listed twice"),
         ("f.csv", 'name,VCPU,label:x\na,1,"open\nb,1,\n', 2, "never closed"),
         ("f.csv", "name,VCPU,aggregates\na,1,rack 1\n", 2, "'rack;1' for several"),
-        ("f.csv", "name,VCPU,shard\na,1,SSD\n", 2, "no shard name"),
+        ("f.csv", "name,VCPU,shard\na,1,SSD\n", 2, "not a shard name"),
         ("f.csv", "name,VCPU\n,1\n", 2, "no name"),
         ("f.csv", "name,VCPU\nZürich,1\n".encode("cp1252"), 2, "save the file as UTF-8"),
         ("f.yaml", YAML.replace("labels", "lables"), 7, "did you mean 'labels'"),
