@@ -1,4 +1,4 @@
-"""Plain requests' bulk rate in this checkout, as a ratio to an earlier commit's. One process each, on SQLite."""
+"""Compares this checkout's bulk rate for plain requests with an earlier commit's, in one process each on SQLite."""
 
 import argparse
 import itertools
@@ -23,16 +23,16 @@ def serve_rounds(site, folder):
     config, names = Path(folder, "bench.conf"), itertools.count()
     config.write_text(f"[database]\nconnection = sqlite:///{folder}/ledger.db\n")
     with wiring.open_scheduler(load([str(config)], [folder])) as client:
-        stock = {"VCPU": 128, "MEMORY_MB": 524288}
-        client.report({"hosts": [{"name": f"host-{number}", "resources": stock} for number in range(HOSTS)]})
+        resources = {"VCPU": 128, "MEMORY_MB": 524288}
+        client.report({"hosts": [{"name": f"host-{number}", "resources": resources} for number in range(HOSTS)]})
         for _ in sys.stdin:
             began = time.perf_counter()
             for _ in range(CALLS):
                 size = {"VCPU": 2, "MEMORY_MB": 4096}
-                asked = [{"instances": [f"vm-{next(names)}"], "resources": size} for _ in range(REQUESTS)]
-                assert all(decision.placements for decision in client.schedule_many(asked))
+                requests = [{"instances": [f"vm-{next(names)}"], "resources": size} for _ in range(REQUESTS)]
+                assert all(decision.placements for decision in client.schedule_many(requests))
             seconds = time.perf_counter() - began
-            # The history is written afterwards, and must not run into the other side's round.
+            # The history is written after the reply, and must not overlap the other process's round.
             time.sleep(0.4)
             print(seconds, flush=True)
 
@@ -63,9 +63,9 @@ def main():
             command = [sys.executable, "-I", __file__, "--serve", site, tempfile.mkdtemp(dir=scratch)]
             return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-        with start(install(args.commit, Path(scratch))) as then, start("") as now:
-            _warm_up, *rounds = ((rate(then), rate(now)) for _ in range(args.rounds + 1))
-    ratios = [ours / theirs for theirs, ours in rounds]
+        with start(install(args.commit, Path(scratch))) as old, start("") as new:
+            _warm_up, *rounds = ((rate(old), rate(new)) for _ in range(args.rounds + 1))
+    ratios = [new_rate / old_rate for old_rate, new_rate in rounds]
     before, after = map(statistics.median, zip(*rounds, strict=True))
     print(f"{HOSTS:,} hosts, medians of {args.rounds} rounds: {before:,.0f}/s at {args.commit}, {after:,.0f}/s here")
     print(f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")

@@ -1,7 +1,7 @@
-"""The bulk rate of requests with each constraint, beside that of plain ones in the same round, on RabbitMQ and MariaDB.
+"""Compares the bulk rate of requests with each constraint with that of plain requests, on RabbitMQ and MariaDB.
 
-The instances that are placed beforehand belong to apps, and so does each constrained request, at random. So every
-batch asks about most of the fleet's instances. What a round places is released before the next.
+The existing instances belong to apps, and each constrained request belongs to a random one of them. Every batch
+therefore depends on most of the fleet's instances. Each round's instances are released before the next round.
 """
 
 import argparse
@@ -10,12 +10,12 @@ import statistics
 import sys
 import time
 
-import rig
+import timing
 from throughput import fleet, new_request, require_placed
 
 CALLS = 2
 
-_dice = random.Random(0)
+_rng = random.Random(0)
 
 
 def of_app(app):
@@ -39,31 +39,33 @@ def hosts(count):
 
 
 def fill(client, instances, apps):
-    """Each app is spread over the racks, with no two of its instances on a host."""
+    """Place the existing instances. Each app is spread over the racks, with at most one instance on a host."""
     for app in range(apps):
         rules = KINDS["spread"](app) | KINDS["anti-affinity"](app)
-        asked = new_request(instances // apps) | rules | {"resources": {"VCPU": 1, "MEMORY_MB": 2048, "DISK_GB": 20}}
-        require_placed([client.call({}, "schedule", request=asked)])
+        sent = new_request(instances // apps) | rules | {"resources": {"VCPU": 1, "MEMORY_MB": 2048, "DISK_GB": 20}}
+        require_placed([client.call({}, "schedule", request=sent)])
 
 
 def measure(client, kind, apps):
-    """Placements a second, and the CPU time of the router and the worker for each."""
-    calls = [[new_request() | KINDS[kind](_dice.randrange(apps)) for _ in range(1000)] for _ in range(CALLS)]
-    before = rig.own_cpu_seconds()
-    rate = rig.calls_a_second(lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2)
-    cpu = rig.own_cpu_seconds() - before
+    """Return the placements per second, and the router's and worker's CPU time per placement."""
+    calls = [[new_request() | KINDS[kind](_rng.randrange(apps)) for _ in range(1000)] for _ in range(CALLS)]
+    before = timing.own_cpu_seconds()
+    rate = timing.calls_per_second(
+        lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2
+    )
+    cpu = timing.own_cpu_seconds() - before
     client.call({}, "release", instances=[request["instances"][0] for some in calls for request in some])
-    # The worker reads the release before the next measurement begins.
+    # This call makes the worker read the release before the next measurement begins.
     client.call({}, "explain", request=new_request())
     return 1000 * rate, 1000 * cpu / CALLS
 
 
 def one_rule_ms(client, size):
-    """What an affinity costs by how many instances match it, beside all the others."""
+    """Return the latency of a request whose affinity matches `size` instances."""
     label = {"probe": str(size)}
     require_placed([client.call({}, "schedule", request=new_request(size) | {"labels": label})])
-    asked = [new_request() | {"affinity": [{"selector": label, "over": "rack"}]} for _ in range(30)]
-    return rig.median_ms(lambda request: require_placed([client.call({}, "schedule", request=request)]), asked)
+    sent = [new_request() | {"affinity": [{"selector": label, "over": "rack"}]} for _ in range(30)]
+    return timing.median_ms(lambda request: require_placed([client.call({}, "schedule", request=request)]), sent)
 
 
 def main():
@@ -73,15 +75,15 @@ def main():
     parser.add_argument("--apps", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with rig.deployment() as cloud:
+    with timing.deployment() as cloud:
         cloud.start_all(default=1)
         cloud.client.report({"hosts": list(hosts(args.hosts))})
-        client, started = rig.bare_client(cloud.transport_url), time.monotonic()
+        client, started = timing.bare_client(cloud.transport_url), time.monotonic()
         fill(client, args.instances, args.apps)
-        print(f"{args.hosts:,} hosts, {args.instances:,} instances in {args.apps:,} apps, {rig.describe_machine()}")
+        print(f"{args.hosts:,} hosts, {args.instances:,} instances in {args.apps:,} apps, {timing.describe_machine()}")
         print(f"Placing those took {time.monotonic() - started:.0f} s. Medians of {args.rounds} rounds:")
         _warm_up, *rounds = (
-            {kind: measure(client, kind, args.apps) for kind in _dice.sample(list(KINDS), len(KINDS))}
+            {kind: measure(client, kind, args.apps) for kind in _rng.sample(list(KINDS), len(KINDS))}
             for _ in range(args.rounds + 1)
         )
         for kind in KINDS:
@@ -93,7 +95,9 @@ def main():
                 f"{max(ratios):.2f})  target at least 0.5: {'met' if ratio >= 0.5 else 'MISSED'}"
             )
         plain = [new_request() for _ in range(30)]
-        print(f"One plain request: {rig.median_ms(lambda it: client.call({}, 'schedule', request=it), plain):.1f} ms")
+        print(
+            f"One plain request: {timing.median_ms(lambda it: client.call({}, 'schedule', request=it), plain):.1f} ms"
+        )
         for size in (10, 1000, 5000):
             print(f"One with affinity to {size:,} instances: {one_rule_ms(client, size):.1f} ms", flush=True)
         if faults := [finding for finding in cloud.findings() if finding.level == "fault"]:

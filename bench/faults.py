@@ -1,10 +1,10 @@
-"""Send requests while workers and routers are killed and frozen, and the broker and the database restarted.
+"""Send requests while workers and routers are killed and frozen, and the broker and the database are restarted.
 
-Then hold the ledger to the callers' own record: every placement that was answered is on that host, nothing is placed
-twice, nothing else is left claimed, nothing that the queue accepted is lost, no gang is partly placed, and the audit is
-clean. The exit status is 1 if any of that fails.
+Then compare the ledger with the callers' own record: every placement that was reported is on that host, nothing is
+placed twice, nothing else is left claimed, nothing that the queue accepted is lost, no gang is partly placed, and the
+audit is clean. The exit status is 1 if any of these checks fails.
 
-The seed fixes the faults, their victims and each caller's dice. Where in a request a fault lands is left to chance.
+The seed determines the faults, their targets and each caller's requests, but not the exact timing of a fault.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import sys
 import time
 from collections import Counter
 
-import rig
+import timing
 
 from harness import faults
 from harness.servers import MariaDB, PostgreSQL
@@ -21,26 +21,26 @@ from harness.servers import MariaDB, PostgreSQL
 DATABASES = {"mariadb": MariaDB, "postgresql": PostgreSQL}
 
 
-def listed(counts):
+def format_counts(counts):
     return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items())) or "none"
 
 
 def run(name, options):
     plan, started = faults.full_plan(options.seed), time.monotonic()
 
-    def tell(round_of_faults):
+    def log_round(round_of_faults):
         print(f"{time.monotonic() - started:5.0f} s  {', '.join(map(str, round_of_faults))}", file=sys.stderr)
 
-    with rig.deployment(faults.CONFIG, DATABASES[name]) as cloud:
+    with timing.deployment(faults.CONFIG, DATABASES[name]) as cloud:
         try:
-            result = faults.run(cloud, cloud.broker, cloud.database, options.requests, plan, options.seed, tell)
+            result = faults.run(cloud, cloud.broker, cloud.database, options.requests, plan, options.seed, log_round)
         finally:
             if options.logs:
                 shutil.copytree(cloud.folder, f"{options.logs}/{name}", dirs_exist_ok=True)
     print(f"\n{name}: {options.requests:,} requests in {time.monotonic() - started:.0f} s, seed {options.seed}")
-    print("  faults:", listed(Counter(f"{fault.action} {fault.target}" for each in plan for fault in each)))
-    print("  outcomes:", listed(result.outcomes))
-    print("  errors that callers saw:", listed(result.errors))
+    print("  faults:", format_counts(Counter(f"{fault.action} {fault.target}" for each in plan for fault in each)))
+    print("  outcomes:", format_counts(result.outcomes))
+    print("  errors that callers saw:", format_counts(result.errors))
     print(f"  longest delay: {result.longest_delay:.1f} s")
     print(f"  violations: {len(result.violations)}", *result.violations[:50], sep="\n    ", flush=True)
     return not result.violations
@@ -53,7 +53,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--logs", metavar="FOLDER", help="keep the services' logs there")
     options = parser.parse_args()
-    print(rig.describe_machine())
+    print(timing.describe_machine())
     passed = [run(name, options) for name in options.database or DATABASES]
     return 0 if all(passed) else 1
 

@@ -1,4 +1,4 @@
-"""What a pass of `nova sync` costs, against reading the whole cloud anew.
+"""Compares the cost of an incremental `nova sync` pass with that of reading the whole cloud.
 
 It needs Nova and Placement installed beside shardsched, as in tox's `nova` environment.
 """
@@ -16,10 +16,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "nova"
 import stack  # noqa: F401  # isort: skip
 
 import psutil
-from rig import describe_machine
+from timing import describe_machine
 
 from harness.servers import MariaDB, RabbitMQ
-from stack.fleet import like_hosts
+from stack.fleet import identical_hosts
 from stack.mirrored import Mirrored, new_uuid
 from stack.seeded import SeededFleet
 
@@ -28,7 +28,7 @@ CHANGES = 100
 
 
 def timed(mirror, server):
-    """Seconds on the clock, of the sync's CPU, and of the database server's."""
+    """Run a pass, and return its elapsed seconds, the sync's CPU seconds and the database server's CPU seconds."""
 
     def now():
         return time.perf_counter(), time.process_time(), sum(server.cpu_times()[:2])
@@ -45,9 +45,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     print(describe_machine())
-    hosts, generator = like_hosts(args.hosts), random.Random(0)
+    hosts, rng = identical_hosts(args.hosts), random.Random(0)
     running = [(instance.uuid, host.cell) for host in hosts for instance in host.instances]
-    generator.shuffle(running)
+    rng.shuffle(running)
     print(f"{args.hosts:,} hosts, {len(running):,} instances")
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -64,7 +64,7 @@ def main():
                     mirror.sql(cell, "UPDATE services SET last_seen_up = UTC_TIMESTAMP()")
 
             def boots():
-                first, *others = ({new_uuid(): {host.name: SIZE}} for host in generator.sample(hosts, CHANGES))
+                first, *others = ({new_uuid(): {host.name: SIZE}} for host in rng.sample(hosts, CHANGES))
                 mirror.allocate(*first.popitem(), **{key: value for each in others for key, value in each.items()})
 
             def boots_and_deletions():
@@ -89,8 +89,8 @@ def main():
                 for _ in range(rounds):
                     change()
                     figures.append(timed(mirror, server))
-                clock, ours, theirs = map(statistics.median, zip(*figures, strict=True))
-                print(f"{name:32}{clock:10.2f}{ours:12.3f}{theirs:14.2f}", flush=True)
+                clock, sync_cpu, server_cpu = map(statistics.median, zip(*figures, strict=True))
+                print(f"{name:32}{clock:10.2f}{sync_cpu:12.3f}{server_cpu:14.2f}", flush=True)
             if faults := mirror.faults():
                 raise SystemExit(f"the audit found faults: {faults[:3]}")
 

@@ -1,10 +1,10 @@
-"""The baseline: an oslo.messaging server that does nothing. It ends when its standard input closes."""
+"""The benchmarks' baseline: an oslo.messaging server that does nothing. It exits when its standard input closes."""
 
 import os
 import sys
 
 import oslo_messaging
-from rig import bare_transport
+from timing import bare_transport
 
 
 class Endpoint:

@@ -1,4 +1,4 @@
-"""nova-scheduler and shardsched on the same fleet in one run, with Nova's own client and real claims in Placement.
+"""Compares nova-scheduler and shardsched on the same fleet, with Nova's own client and real claims in Placement.
 
 It needs Nova and Placement installed beside shardsched, as in tox's `nova` environment.
 """
@@ -19,22 +19,22 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "nova"
 
 import stack  # noqa: F401  # isort: skip
 
-import rig
+import timing
 
 from harness.servers import MariaDB, RabbitMQ
-from stack.fleet import like_hosts
-from stack.ours import Shardsched
+from stack.fleet import identical_hosts
 from stack.rpc import SchedulerClient, request_spec
 from stack.schedulers import stock_scheduler
 from stack.seeded import SeededFleet
+from stack.shardsched_service import Shardsched
 
-# By the number of hosts: how many times stock's requests a second, and how many times lower a median latency.
+# For each number of hosts, the target ratios to nova-scheduler in request rate and in median latency.
 TARGETS = {1000: (40, 15), 10_000: (150, 50)}
 PROCESSES = 2
-# Enough to keep each busy. With more, stock's calls at 10,000 hosts wait until they time out.
+# These numbers keep each scheduler busy. With more callers, nova-scheduler's calls time out at 10,000 hosts.
 STOCK_CALLERS, OUR_CALLERS = 4, 64
-FEWEST_TIMED_ALONE, MOST_TIMED_ALONE = 5, 200
-PROGRAMS = {"gunicorn": "Placement", "nova-scheduler": "nova-scheduler", ": nova sync": "sync"} | rig.PROGRAMS
+MIN_LATENCY_SAMPLES, MAX_LATENCY_SAMPLES = 5, 200
+PROGRAMS = {"gunicorn": "Placement", "nova-scheduler": "nova-scheduler", ": nova sync": "sync"} | timing.PROGRAMS
 
 
 class Figures(NamedTuple):
@@ -47,27 +47,30 @@ class Figures(NamedTuple):
 class Caller:
     def __init__(self, client):
         self._client = client
-        self.booked = {}
+        self.allocated = {}
 
     def boot(self, spec=None):
-        """Returns the seconds that the call took. A refusal ends the benchmark."""
+        """Schedule one server and return the call's duration in seconds. A refusal ends the benchmark."""
         spec = spec or request_spec()
         started = time.perf_counter()
         [[chosen, *_]] = self._client.select(spec)
         took = time.perf_counter() - started
-        self.booked[spec.instance_uuid] = chosen.compute_node_uuid
+        self.allocated[spec.instance_uuid] = chosen.compute_node_uuid
         return took
 
 
 def median_ms(caller, seconds):
     until, timings = time.monotonic() + seconds, []
-    while len(timings) < FEWEST_TIMED_ALONE or (time.monotonic() < until and len(timings) < MOST_TIMED_ALONE):
+    while len(timings) < MIN_LATENCY_SAMPLES or (time.monotonic() < until and len(timings) < MAX_LATENCY_SAMPLES):
         timings.append(caller.boot())
     return 1000 * statistics.median(timings)
 
 
 def per_second(caller, callers, seconds, specs):
-    """Callers stop asking after `seconds`, or at the last spec. Each one's rate counts up to its last answer."""
+    """Return the total request rate.
+
+    Callers stop after `seconds` or at the last spec, and each is timed to its last reply.
+    """
     turns, started = itertools.count(), time.monotonic()
 
     def keep_booting(_):
@@ -81,17 +84,17 @@ def per_second(caller, callers, seconds, specs):
         return sum(pool.map(keep_booting, range(callers)))
 
 
-def settle_up(fleet, booked):
-    """Check that Placement holds each request on the host that was answered, then free them all for the next run."""
+def verify_and_release(fleet, allocated):
+    """Check that Placement has each allocation on the host that was returned, then delete them all for the next run."""
     held = (
         "SELECT DISTINCT consumer_id, p.uuid FROM allocations JOIN resource_providers p ON p.id = resource_provider_id"
     )
     with fleet.connect("placement") as placement:
-        claims = placement.exec_driver_sql(f"{held} WHERE consumer_id IN %s", (list(booked),)).all()
-        if sorted(map(tuple, claims)) != sorted(booked.items()):
+        claims = placement.exec_driver_sql(f"{held} WHERE consumer_id IN %s", (list(allocated),)).all()
+        if sorted(map(tuple, claims)) != sorted(allocated.items()):
             sys.exit("Placement's allocations are not the answers that were given")
-        placement.exec_driver_sql("DELETE FROM allocations WHERE consumer_id IN %s", (list(booked),))
-        placement.exec_driver_sql("DELETE FROM consumers WHERE uuid IN %s", (list(booked),))
+        placement.exec_driver_sql("DELETE FROM allocations WHERE consumer_id IN %s", (list(allocated),))
+        placement.exec_driver_sql("DELETE FROM consumers WHERE uuid IN %s", (list(allocated),))
 
 
 def measure(fleet, client, hosts, callers, seconds):
@@ -102,22 +105,23 @@ def measure(fleet, client, hosts, callers, seconds):
     latency = median_ms(caller, seconds / 2)
     # The emptiest hosts have room for 32 and the fullest for 16, so nothing is refused.
     specs = [request_spec() for _ in range(min(60 * callers, 10 * len(hosts)))]
-    earlier, spent = len(caller.booked), rig.cpu_seconds(PROGRAMS)
+    earlier, spent = len(caller.allocated), timing.cpu_seconds(PROGRAMS)
     rate = per_second(caller, callers, seconds, specs)
-    spent = rig.cpu_seconds(PROGRAMS) - spent
-    cpu_ms = {name: 1000 * seconds / (len(caller.booked) - earlier) for name, seconds in spent.items()}
-    settle_up(fleet, caller.booked)
-    return Figures(latency, rate, len(caller.booked), cpu_ms)
+    spent = timing.cpu_seconds(PROGRAMS) - spent
+    cpu_ms = {name: 1000 * seconds / (len(caller.allocated) - earlier) for name, seconds in spent.items()}
+    verify_and_release(fleet, caller.allocated)
+    return Figures(latency, rate, len(caller.allocated), cpu_ms)
 
 
 def compare(fleet, count, seconds, rounds):
-    """Stock's figures and ours, in each round. Only one of the two runs at a time."""
-    hosts = like_hosts(count)
+    """Yield nova-scheduler's and shardsched's figures for each round. Only one of the two runs at a time."""
+    hosts = identical_hosts(count)
     fleet.seed(hosts)
     with SchedulerClient(fleet) as client:
         for _ in range(rounds):
             with stock_scheduler(fleet, workers=PROCESSES):
-                # As computes do. Otherwise stock would query each host's instances for every request.
+                # Computes send these lists too. Without them, nova-scheduler would query each host's instances for
+                # every request.
                 client.announce(hosts)
                 stock = measure(fleet, client, hosts, STOCK_CALLERS, seconds)
             with Shardsched(fleet):
@@ -133,7 +137,7 @@ def report(count, rounds):
     for (name, field, ratios), target in zip(rows, TARGETS.get(count, (None, None)), strict=True):
         theirs, own = (statistics.median(getattr(each, field) for each in side) for side in zip(*rounds, strict=True))
         verdict = f"target {target}: {'met' if statistics.median(ratios) >= target else 'MISSED'}" if target else ""
-        print(f"{name:<20}{theirs:>10.2f}{own:>12.2f}  {rig.spread(ratios)}  {verdict}")
+        print(f"{name:<20}{theirs:>10.2f}{own:>12.2f}  {timing.format_ratios(ratios)}  {verdict}")
     for name, side in zip(("stock", "shardsched"), zip(*rounds, strict=True), strict=True):
         spent = sum((Counter(each.cpu_ms) for each in side), Counter())
         shares = ", ".join(f"{program} {ms / len(side):.1f}" for program, ms in spent.most_common())
@@ -149,7 +153,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=15, help="of load on each scheduler (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print(f"{rig.describe_machine()}, load {os.getloadavg()[0]:.1f}")
+    print(f"{timing.describe_machine()}, load {os.getloadavg()[0]:.1f}")
     print(f"{PROCESSES} processes each of nova-scheduler and Placement; one router and one worker of shardsched")
     print(f"Latency with one caller; rate with {STOCK_CALLERS} callers for stock and {OUR_CALLERS} for shardsched")
     with (

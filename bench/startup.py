@@ -1,7 +1,7 @@
-"""What each weigher of images does to start-up times, by `shardsched simulate` on a made-up fleet and trace.
+"""Compares start-up times under each image weigher, using `shardsched simulate` on a synthetic fleet and trace.
 
-The fleet has 40 hosts on links of 100 Mbit/s and 20 on 1,000. There are 40 images of 200 to 900 MB, in four families
-that each share a layer of 150 MB, and the n-th is asked for 1/n as often as the first.
+The fleet has 40 hosts with 100 Mbit/s links and 20 with 1,000 Mbit/s. There are 40 images of 200 to 900 MB, in four
+families that each share a layer of 150 MB. The n-th image is requested 1/n as often as the first.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import rig  # noqa: F401
+import timing  # noqa: F401
 
 from harness.deployments import COMMAND, host, request
 
@@ -23,22 +23,22 @@ SPREADS = "startup_base_spread = 0.2\nstartup_pull_spread = 0.2\n"
 
 
 def simulate(seed, requests):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     images = [
         {
             "name": f"app-{number}",
-            "size": {"amd64": dice.randint(200, 900) * MEGABYTE},
+            "size": {"amd64": rng.randint(200, 900) * MEGABYTE},
             "layers": {"amd64": [{"digest": f"base-{number % 4}", "size": 150 * MEGABYTE}]},
         }
         for number in range(40)
     ]
     hosts = [host(f"host-{n}", 16, 65536, bandwidth_mbps=100 if n < 40 else 1000) for n in range(60)]
     Path("fleet.json").write_text(json.dumps({"hosts": hosts, "images": images}))
-    asked = dice.choices(images, [1 / (number + 1) for number in range(len(images))], k=requests)
+    requested = rng.choices(images, [1 / (number + 1) for number in range(len(images))], k=requests)
     size = {"resources": {"VCPU": 2, "MEMORY_MB": 8192}}
     trace = [
-        request(f"vm-{n}", at=2 * n, duration=dice.expovariate(1 / 600), image={"name": image["name"]}, **size)
-        for n, image in enumerate(asked)
+        request(f"vm-{n}", at=2 * n, duration=rng.expovariate(1 / 600), image={"name": image["name"]}, **size)
+        for n, image in enumerate(requested)
     ]
     Path("trace.json").write_text(json.dumps(trace))
     for name, listed in WEIGHERS.items():

@@ -1,4 +1,4 @@
-"""Rates and latency on RabbitMQ and MariaDB, each beside a no-op oslo.messaging call in the same round."""
+"""Measures rates and latency on RabbitMQ and MariaDB, each against a no-op oslo.messaging call in the same round."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import rig
+import timing
 
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
@@ -23,21 +23,21 @@ from shardsched.engine.table.host_table import HostTable
 
 FLAVORS = [(1, 2048, 20), (2, 4096, 40), (4, 8192, 80), (8, 16384, 160)]
 _numbers = itertools.count()
-_dice = random.Random(0)
+_rng = random.Random(0)
 
 
 def fleet(size):
     sizes = [(64, 262144, 4000), (96, 393216, 6000), (128, 524288, 8000)]
     for number in range(size):
-        vcpu, memory, disk = _dice.choice(sizes)
+        vcpu, memory, disk = _rng.choice(sizes)
         resources = {"VCPU": {"total": vcpu, "allocation_ratio": 4.0}, "MEMORY_MB": memory, "DISK_GB": disk}
         yield {"name": f"host-{number:06}", "resources": resources, "labels": {"rack": f"r{number // 40}"}}
 
 
 def new_request(instances=1):
-    vcpu, memory, disk = _dice.choice(FLAVORS)
+    vcpu, memory, disk = _rng.choice(FLAVORS)
     return {
-        "instances": [f"vm-{_dice.getrandbits(64):016x}-{next(_numbers)}" for _ in range(instances)],
+        "instances": [f"vm-{_rng.getrandbits(64):016x}-{next(_numbers)}" for _ in range(instances)],
         "resources": {"VCPU": vcpu, "MEMORY_MB": memory, "DISK_GB": disk},
         "flavor": {"name": f"m{vcpu}"},
     }
@@ -58,28 +58,30 @@ def measure_round(scheduler, baseline):
         require_placed(scheduler.call({}, "schedule_many", requests=some))
 
     def in_bulk(call, calls):
-        return 1000 * rig.calls_a_second(call, calls, callers=2)
+        return 1000 * timing.calls_per_second(call, calls, callers=2)
 
     figures = {"cpu": {}}
     for name, measure, call, arguments, placements in (
-        ("noop_ms", rig.median_ms, nothing, requests(200), 200),
-        ("one_ms", rig.median_ms, schedule, requests(200), 200),
-        ("noop_rate", rig.calls_a_second, nothing, requests(1000), 1000),
-        ("rate", rig.calls_a_second, schedule, requests(1000), 1000),
+        ("noop_ms", timing.median_ms, nothing, requests(200), 200),
+        ("one_ms", timing.median_ms, schedule, requests(200), 200),
+        ("noop_rate", timing.calls_per_second, nothing, requests(1000), 1000),
+        ("rate", timing.calls_per_second, schedule, requests(1000), 1000),
         ("bulk_rate", in_bulk, schedule_many, [requests(1000) for _ in range(8)], 8000),
-        ("large_ms", rig.median_ms, schedule, [new_request(1000) for _ in range(3)], 3000),
+        ("large_ms", timing.median_ms, schedule, [new_request(1000) for _ in range(3)], 3000),
     ):
-        before = rig.cpu_seconds()
+        before = timing.cpu_seconds()
         figures[name] = measure(call, arguments)
-        # The history is written after the answer. It counts here, and must not run into the next baseline.
+        # The history is written after the reply. Its cost counts here, and must not overlap the next baseline.
         time.sleep(0.4)
-        figures["cpu"][name] = Counter({who: 1e6 * it / placements for who, it in (rig.cpu_seconds() - before).items()})
+        figures["cpu"][name] = Counter(
+            {who: 1e6 * it / placements for who, it in (timing.cpu_seconds() - before).items()}
+        )
     return figures
 
 
 def compare_history(cloud, rounds):
-    """The bulk rate with the history on and off in turn, on the same processes. Each round swaps which goes first."""
-    router, client = cloud.processes[0], rig.bare_client(cloud.transport_url)
+    """Compare the bulk rate with the history on and off, on the same processes. The order alternates between rounds."""
+    router, client = cloud.processes[0], timing.bare_client(cloud.transport_url)
 
     def measure(setting):
         reloads = router.log.read_text().count("Reloaded")
@@ -87,13 +89,13 @@ def compare_history(cloud, rounds):
         router.send_signal(signal.SIGHUP)
         while router.log.read_text().count("Reloaded") == reloads:
             time.sleep(0.05)
-        calls, before = [requests(1000) for _ in range(6)], rig.own_cpu_seconds()
-        rate = rig.calls_a_second(
+        calls, before = [requests(1000) for _ in range(6)], timing.own_cpu_seconds()
+        rate = timing.calls_per_second(
             lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2
         )
-        # The last of the history is written after the last answer.
+        # The last history entries are written after the last reply.
         time.sleep(0.5)
-        return 1000 * rate, 1000 * (rig.own_cpu_seconds() - before) / len(calls)
+        return 1000 * rate, 1000 * (timing.own_cpu_seconds() - before) / len(calls)
 
     settings = ["", "history_size = 0"]
     _warm_up, *pairs = ({each: measure(each) for each in settings[:: (-1) ** turn]} for turn in range(rounds + 1))
@@ -113,15 +115,15 @@ def require_placed(decisions):
 
 
 def engine_microseconds(cloud):
-    """One decision with its alternates, under the default rules, on the fleet as the rounds left it."""
+    """Time one decision with its alternates, under the default rules, on the fleet as the rounds left it."""
     hosts = HostTable()
     hosts.apply(cloud.ledger.view("default").refresh())
     engine = Engine("default", hosts, Framework(resolve(cloud.loaded.settings.rules, "default", ()).rules, CONSTRAINTS))
-    return 1000 * rig.median_ms(engine.decide, [parse_request(request) for request in requests(3000)])
+    return 1000 * timing.median_ms(engine.decide, [parse_request(request) for request in requests(3000)])
 
 
 def numpy_microseconds(size):
-    """The least that such a decision can cost: three comparisons, three normalised sums and an argmax."""
+    """Time a lower bound for a decision: three comparisons, three normalised sums and an argmax."""
     free = np.random.default_rng(0).uniform(0, 100, (3, size))
 
     def decide(_):
@@ -129,7 +131,7 @@ def numpy_microseconds(size):
         scores = sum(column / (column * fits).max() for column in free)
         free[:, np.where(fits, scores, -1).argmax()] -= 1
 
-    return 1000 * rig.median_ms(decide, range(3000))
+    return 1000 * timing.median_ms(decide, range(3000))
 
 
 def report(rounds, engine, numpy, megabytes):
@@ -148,7 +150,7 @@ def report(rounds, engine, numpy, megabytes):
     row("one request for 1,000 instances", "ms", "large_ms", "noop_ms", "at most 100", lambda ratio: ratio <= 100)
     print(f"{'one decision in the engine':36} {engine:8.1f} us  bare NumPy {numpy:.1f}, target at most 500")
     print(f"{'worker, peak resident memory':36} {megabytes:8.1f} MB  target under 200")
-    programs = ["callers", *rig.PROGRAMS.values()]
+    programs = ["callers", *timing.PROGRAMS.values()]
     print(f"{'CPU, us a call or a placement':30}", *(f"{program:>9}" for program in programs))
     for name in rounds[0]["cpu"]:
         costs = (statistics.median(each["cpu"][name][program] for each in rounds) for program in programs)
@@ -162,23 +164,23 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--history", action="store_true", help="only compare the bulk rate with and without history")
     args = parser.parse_args()
-    with rig.deployment() as cloud:
+    with timing.deployment() as cloud:
         url = cloud.transport_url
         _, worker, *_ = cloud.start_all(default=args.workers)
         cloud.client.report({"hosts": list(fleet(args.hosts))})
         if args.history:
-            print(f"{args.hosts:,} hosts, {args.workers} worker(s), {rig.describe_machine()}")
+            print(f"{args.hosts:,} hosts, {args.workers} worker(s), {timing.describe_machine()}")
             compare_history(cloud, args.rounds)
             return
         noop = [sys.executable, Path(__file__).with_name("noop_server.py"), url]
         with subprocess.Popen(noop, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
             server.stdout.readline()
-            clients = rig.bare_client(url), rig.bare_client(url, "noop", None)
+            clients = timing.bare_client(url), timing.bare_client(url, "noop", None)
             started = time.monotonic()
             _warm_up, *rounds = (measure_round(*clients) for _ in range(args.rounds + 1))
-        print(f"{args.hosts:,} hosts, {args.workers} worker(s), {rig.describe_machine()}")
+        print(f"{args.hosts:,} hosts, {args.workers} worker(s), {timing.describe_machine()}")
         print(f"Medians of {args.rounds} rounds, after one to warm up ({time.monotonic() - started:.0f} s in all)")
-        report(rounds, engine_microseconds(cloud), numpy_microseconds(args.hosts), rig.peak_megabytes(worker))
+        report(rounds, engine_microseconds(cloud), numpy_microseconds(args.hosts), timing.peak_megabytes(worker))
         if findings := cloud.findings():
             sys.exit(f"the audit found {findings[0]}")
 

@@ -1,4 +1,4 @@
-"""What CPU pools and devices cost, and how tightly devices are packed. It drives the engine alone.
+"""Measures the engine's cost for CPU pools and devices, and how tightly it packs devices.
 
 Alibaba's trace is from hkust-adsl/kubernetes-scheduler-simulator (Weng et al., USENIX ATC 2023).
 """
@@ -29,10 +29,10 @@ ROUNDS = 5
 
 
 def table_of(hosts):
-    listed, alike = parse_inventory({"hosts": hosts}).hosts, {}
-    # The ledger hands a worker one object for all equal topologies.
+    listed, interned = parse_inventory({"hosts": hosts}).hosts, {}
+    # The ledger also gives a worker one shared object for all equal topologies.
     nodes = tuple(
-        Node(number, host.name, host.resources, topology=alike.setdefault(host.topology, host.topology))
+        Node(number, host.name, host.resources, topology=interned.setdefault(host.topology, host.topology))
         for number, host in enumerate(listed)
     )
     table = HostTable()
@@ -45,14 +45,14 @@ def named(shape, name):
 
 
 def two_node_hosts(count, *, with_topology):
-    """Two nodes of 16 cores with two threads each."""
+    """Return hosts that have two NUMA nodes of 16 cores, with two threads per core."""
     numa = [{"cores": [[c, c + 32] for c in range(node * 16, node * 16 + 16)], "memory_mb": 131072} for node in (0, 1)]
     layout = {"numa": numa, "reserved_cpus": [0, 32]} if with_topology else {}
     return [{"name": f"h{n}", "resources": {"VCPU": 64, "MEMORY_MB": 262144}} | layout for n in range(count)]
 
 
 def shapes(sizes, *, pinned):
-    """With an application and its sidecar, or the same as plain resources."""
+    """Yield requests with CPU pools for an application and its sidecar, or with the same plain resources."""
     for cpus, gigabytes in sizes:
         pools = [
             {"name": "app", "type": "exclusive", "cpus": cpus, "siblings": "required"},
@@ -65,10 +65,10 @@ def shapes(sizes, *, pinned):
 
 
 class Churn:
-    """A shard that holds a steady number of instances: a random one leaves for each that comes."""
+    """A shard with a constant number of instances, in which a random instance is released for each new one."""
 
     def __init__(self, hosts, sizes, per_host, *, pinned):
-        self.table, self.dice = table_of(two_node_hosts(hosts, with_topology=pinned)), random.Random(0)
+        self.table, self.rng = table_of(two_node_hosts(hosts, with_topology=pinned)), random.Random(0)
         self.engine = Engine(
             "bench", self.table, Framework(Rules((), resolve_weighers(["all_weighers"]), OPTIONS), CONSTRAINTS)
         )
@@ -77,16 +77,16 @@ class Churn:
             self.decide()
 
     def decide(self):
-        plan = self.engine.decide(self.dice.choice(self.shapes))
+        plan = self.engine.decide(self.rng.choice(self.shapes))
         assert isinstance(plan, Plan), plan
         self.plans.append(plan)
 
     def microseconds(self, decisions):
-        """Of CPU time for each decision, and for the table's part in the release that goes with it."""
+        """Return the CPU microseconds per decision, including the host table's update for the matching release."""
         started = time.process_time()
         for _ in range(decisions):
             self.decide()
-            at = self.dice.randrange(len(self.plans))
+            at = self.rng.randrange(len(self.plans))
             self.plans[-1], self.plans[at] = self.plans[at], self.plans[-1]
             self.engine.withdraw(self.plans.pop())
         return (time.process_time() - started) / decisions * 1e6
@@ -109,7 +109,7 @@ def decisions(hosts, count):
 
 
 class BestFit(Weigher):
-    """The paper's baseline: the least left of CPU and GPU, each as a share of the largest node's."""
+    """The paper's baseline, which prefers the least remaining CPU and GPU, each as a share of the largest node's."""
 
     def weigh(self, hosts, request):
         def gpu_free(node, usage):
@@ -123,11 +123,13 @@ def gpu_milli(pod):
 
 
 def allocated(hosts, pods, policy, seed):
-    """The share of the GPUs that is allocated once the pods, with random copies, have asked for 130% of them."""
-    dice, capacity = random.Random(seed), sum(host["numa"][0]["devices"][0].get("count", 1) for host in hosts) * 1000
-    arrivals = dice.sample(pods, len(pods))
+    """Return the percentage of GPUs allocated after the pods and random copies of them have requested 130% of
+    the GPUs.
+    """
+    rng, capacity = random.Random(seed), sum(host["numa"][0]["devices"][0].get("count", 1) for host in hosts) * 1000
+    arrivals = rng.sample(pods, len(pods))
     demand = sum(map(gpu_milli, arrivals))
-    while demand + gpu_milli(copy := dice.choice(pods)) <= DEMAND_OVER_CAPACITY * capacity:
+    while demand + gpu_milli(copy := rng.choice(pods)) <= DEMAND_OVER_CAPACITY * capacity:
         arrivals.append(copy)
         demand += gpu_milli(copy)
     rules = Rules((), ("FragmentationWeigher",) * (policy == "fragmentation"), OPTIONS, alternates=0, random_seed=seed)

@@ -1,7 +1,7 @@
-"""Replay public traces from a bare oslo.messaging client, through a router and two shards of two workers, onto MariaDB.
+"""Replays public traces from a plain oslo.messaging client, on a router, two shards of two workers, and MariaDB.
 
-Huawei's is from mdl1104/Dataset-for-topology-aware-VM-placement (CC0). Azure's is the VM table of the Azure Public
-Dataset V1 (Cortez et al., SOSP 2017; CC BY 4.0), as processed in huaweicloud/trace_generation_rnn.
+Huawei's trace is from mdl1104/Dataset-for-topology-aware-VM-placement (CC0). Azure's is the VM table of the Azure
+Public Dataset V1 (Cortez et al., SOSP 2017; CC BY 4.0), as processed in huaweicloud/trace_generation_rnn.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
-import rig
+import timing
 
 from shardsched.cli.files.traces import read_trace
 
@@ -35,10 +35,10 @@ CALLERS = 4
 
 
 class Replay:
-    """The caller's own record, to hold against the ledger's."""
+    """Sends a trace's calls and records the replies, to compare them with the ledger at the end."""
 
     def __init__(self, cloud):
-        self.cloud, self.client = cloud, rig.bare_client(cloud.transport_url)
+        self.cloud, self.client = cloud, timing.bare_client(cloud.transport_url)
         self.where, self.outcomes, self.released, self.started = {}, Counter(), 0, time.monotonic()
 
     def load(self, hosts):
@@ -114,7 +114,7 @@ def main():
     args = parser.parse_args()
     if not (args.huawei or args.azure):
         parser.error("name the folder of at least one trace")
-    with rig.deployment(CONFIG) as cloud:
+    with timing.deployment(CONFIG) as cloud:
         cloud.start_all(large=2, small=2)
         if args.huawei:
             huawei(cloud, args.huawei, "C1")

@@ -1,6 +1,6 @@
-"""The rate of placeable requests while unplaceable ones wait in the queue, beside their rate with the queue empty.
+"""Compares the rate of placeable requests with an empty queue and with many unplaceable requests waiting.
 
-What a call places is released before the next, so that the queue keeps being told of free room.
+Each call's instances are released before the next call, so that the queue keeps being notified of free capacity.
 """
 
 import argparse
@@ -9,25 +9,25 @@ import statistics
 import sys
 import time
 
-import rig
+import timing
 from throughput import fleet, new_request, requests
 
 from harness.deployments import wait_until
 from shardsched.api import Placed
 
 CALLS, SIZE = 4, 1000
-_dice = random.Random(0)
+_rng = random.Random(0)
 
 
 def unplaceable():
-    """Of many sizes, and for four reasons."""
-    asked = new_request() | {"priority": _dice.randrange(3), "project": f"p{_dice.randrange(20)}"}
-    return _dice.choice(
+    """Return a request that cannot be placed. These have many sizes and four different causes."""
+    sent = new_request() | {"priority": _rng.randrange(3), "project": f"p{_rng.randrange(20)}"}
+    return _rng.choice(
         [
-            asked | {"resources": {"VCPU": _dice.randrange(200, 400)}},
-            asked | {"resources": asked["resources"] | {"VGPU": 1}},
-            asked | {"traits": {"required": [f"CUSTOM_{_dice.randrange(50)}"]}},
-            asked | {"host_selector": f"rack=nowhere-{_dice.randrange(50)}"},
+            sent | {"resources": {"VCPU": _rng.randrange(200, 400)}},
+            sent | {"resources": sent["resources"] | {"VGPU": 1}},
+            sent | {"traits": {"required": [f"CUSTOM_{_rng.randrange(50)}"]}},
+            sent | {"host_selector": f"rack=nowhere-{_rng.randrange(50)}"},
         ]
     )
 
@@ -47,8 +47,8 @@ def submitted(client, some):
 def rate(client, place):
     seconds = 0
     for some in [requests(SIZE) for _ in range(CALLS)]:
-        seconds += rig.seconds(lambda some: place(client, some), some)
-        client.release([asked["instances"][0] for asked in some])
+        seconds += timing.seconds(lambda some: place(client, some), some)
+        client.release([sent["instances"][0] for sent in some])
     return CALLS * SIZE / seconds
 
 
@@ -59,7 +59,7 @@ def rates(client, waiting):
     found = rate(client, scheduled), rate(client, submitted)
     if any(ticket.status != "cancelled" for ticket in client.cancel(ids)):
         sys.exit("an unplaceable request did not wait")
-    # The cancellations are announced afterwards, which must not run into the next measurement.
+    # The notifications of the cancellations are sent afterwards, and must not overlap the next measurement.
     time.sleep(waiting / 1000)
     return found
 
@@ -70,16 +70,18 @@ def main():
     parser.add_argument("--waiting", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    with rig.deployment("[oslo_messaging_notifications]\ndriver = noop\n") as cloud:
+    with timing.deployment("[oslo_messaging_notifications]\ndriver = noop\n") as cloud:
         cloud.start_all(default=1)
         cloud.client.report({"hosts": list(fleet(args.hosts))})
         scheduled(cloud.client, requests(SIZE))
         rounds = [(rates(cloud.client, 0), rates(cloud.client, args.waiting)) for _ in range(args.rounds)]
-    print(f"{args.hosts:,} hosts, {rig.describe_machine()}; medians of {args.rounds} rounds")
+    print(f"{args.hosts:,} hosts, {timing.describe_machine()}; medians of {args.rounds} rounds")
     for index, way in enumerate(("schedule_many", "submit, until placed")):
         usual, beside = (statistics.median(each[side][index] for each in rounds) for side in (0, 1))
         ratios = [full[index] / empty[index] for empty, full in rounds]
-        print(f"{way:22} {usual:6,.0f} /s, and {beside:6,.0f} /s with {args.waiting:,} waiting: {rig.spread(ratios)}")
+        print(
+            f"{way:22} {usual:6,.0f} /s, and {beside:6,.0f} /s with {args.waiting:,} waiting: {timing.format_ratios(ratios)}"
+        )
 
 
 if __name__ == "__main__":

@@ -32,19 +32,20 @@ def source_folders() -> list[str]:
     return folders
 
 
-def lay_out(stage: Path) -> None:
+def copy_source(copy_root: Path) -> None:
     caches = shutil.ignore_patterns("__pycache__")
     for folder in source_folders():
-        shutil.copytree(ROOT / folder, stage / "shardsched" / folder, ignore=caches)
-    shutil.copytree(ROOT / "tools", stage / "tools", ignore=caches)
-    # A regular package wins over an installed shardsched, which a namespace package would be merged with.
-    (stage / "shardsched" / "__init__.py").touch()
+        shutil.copytree(ROOT / folder, copy_root / "shardsched" / folder, ignore=caches)
+    shutil.copytree(ROOT / "tools", copy_root / "tools", ignore=caches)
+    # A regular package takes precedence over an installed shardsched, whereas a namespace package would be merged with
+    # it.
+    (copy_root / "shardsched" / "__init__.py").touch()
 
 
-def passes(check: str, stage: Path) -> bool:
+def passes(check: str, copy_root: Path) -> bool:
     program, *arguments = CHECKS[check]
     command = [Path(sys.executable).parent / program, *arguments]
-    done = subprocess.run(command, cwd=stage, stdout=subprocess.PIPE, text=True, check=False)
+    done = subprocess.run(command, cwd=copy_root, stdout=subprocess.PIPE, text=True, check=False)
     print(re.sub(r"^shardsched/", "", done.stdout, flags=re.MULTILINE), end="", flush=True)
     return done.returncode == 0
 
@@ -53,9 +54,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", nargs="?", choices=CHECKS, help="run only this check")
     chosen = parser.parse_args().check
-    with tempfile.TemporaryDirectory() as stage:
-        lay_out(Path(stage))
-        results = [passes(check, Path(stage)) for check in ([chosen] if chosen else CHECKS)]
+    with tempfile.TemporaryDirectory() as copy_root:
+        copy_source(Path(copy_root))
+        results = [passes(check, Path(copy_root)) for check in ([chosen] if chosen else CHECKS)]
     return 0 if all(results) else 1
 
 

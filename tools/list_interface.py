@@ -1,4 +1,4 @@
-"""Print the lists of docs/interface.md, from the installed package. A test holds the page to them."""
+"""Print the lists of docs/interface.md from the installed package. A test compares that page with this output."""
 
 import argparse
 import importlib
@@ -30,9 +30,11 @@ _DATA = (
         startup_fit.FitErrors,
     ),
 )
+# These classes' names are not public, but the page keeps the headings under which their fields were released.
+_HEADINGS = {"RemovableHost": "Spare", "DurationSummary": "Times", "StartupParameters": "Fitted", "FitErrors": "Errors"}
 _COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}
-# Of these, plugins may use only some members. Of the other classes they may use all.
-_KEPT_MEMBERS = {
+# Only the listed members of these classes are public. All members of the other classes are public.
+_PUBLIC_MEMBERS = {
     "Filter": "passes reads_use reason",
     "HostTable": "by_metadata column free instances members nodes where where_metadata",
     "Node": "aggregates architecture attributes enabled host id labels metadata name resources taints traits",
@@ -83,18 +85,18 @@ def _data() -> Iterator[str]:
     found: dict[str, list[str]] = {}
     for kind in msgspec.inspect.multi_type_info(_DATA):
         _structs(kind, found)
-    yield from (_line(name, fields) for name, fields in found.items())
+    yield from (_line(_HEADINGS.get(name, name), fields) for name, fields in found.items())
     yield _line("Page", listings.Page.__struct_fields__)
     yield _line("error", api.ErrorCode)
     yield _line("a ticket's status", api.TicketStatus)
 
 
 def _members(kind: type) -> Iterator[str]:
-    """Its own or those that are kept, each with its parameters if it is a method. One that has gone is left out."""
-    made = getattr(getattr(vars(kind).get("__init__"), "__code__", None), "co_names", ())
-    kept = _KEPT_MEMBERS.get(kind.__name__)
-    declared = {*(dir(kind) if kept else vars(kind)), *vars(kind).get("__annotations__", ())}
-    for name in sorted(declared.union(made).intersection(kept.split()) if kept else declared):
+    """Yield the class's public members that still exist, with the parameters of each method."""
+    assigned = getattr(getattr(vars(kind).get("__init__"), "__code__", None), "co_names", ())
+    public = _PUBLIC_MEMBERS.get(kind.__name__)
+    declared = {*(dir(kind) if public else vars(kind)), *vars(kind).get("__annotations__", ())}
+    for name in sorted(declared.union(assigned).intersection(public.split()) if public else declared):
         if inspect.isfunction(member := inspect.getattr_static(kind, name, None)) and not name.startswith("_"):
             yield f"{name}({','.join(list(inspect.signature(member).parameters)[1:])})"
         elif not name.startswith("_"):

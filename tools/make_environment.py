@@ -1,4 +1,4 @@
-"""Make or update a virtual environment, then become a program in it. The slow path of environment.sh."""
+"""Create or update a virtual environment, then exec a program in it. environment.sh calls this only when needed."""
 
 import fcntl
 import importlib.util
@@ -19,7 +19,8 @@ def say(message: str) -> None:
 
 
 def run_step(command: list[str], lock: IO[str], failure: str) -> None:
-    # Stdin and stdout belong to the program. The step shares the lock, which it must keep if we are killed.
+    # Stdin and stdout belong to the program. The step inherits the lock, so that it stays held if this process is
+    # killed.
     step = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=[lock.fileno()], check=False)
     if step.returncode != 0:
         raise SetupFailed(failure)
@@ -50,7 +51,7 @@ def prepare(root: Path, venv: Path, requirement: str, program: str) -> None:
         if installed == wanted:
             return
 
-        # Until the stamp is back, the environment counts as broken, and the next run starts it afresh.
+        # Without the stamp the environment counts as broken, so an interrupted run is redone from the start.
         stamp.unlink(missing_ok=True)
         if installed.startswith(origin):
             say(f"setup.cfg has changed; updating {venv} ...")
@@ -58,13 +59,13 @@ def prepare(root: Path, venv: Path, requirement: str, program: str) -> None:
             say(f"Installing {program} in {venv}; this happens once ...")
             create(venv, lock)
         pip = [str(python), "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-input"]
-        run_step([*pip, requirement], lock, "pip failed, as shown above. Mend that and run this again.")
+        run_step([*pip, requirement], lock, "pip failed, as shown above. Fix that and run this again.")
         stamp.write_bytes(wanted)
 
 
 def main() -> int:
     root, venv, requirement, program, *arguments = sys.argv[1:]
-    # As an exception, the signal also ends the step that is running.
+    # Raising an exception for the signal also terminates the running step.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
         prepare(Path(root), Path(venv), requirement, program)

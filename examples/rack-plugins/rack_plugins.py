@@ -10,7 +10,7 @@ from shardsched.router import Matcher
 class RackFilter(HostFilter):
     """Keeps a request with the hint `rack` in that rack."""
 
-    reads_use = False  # It reads only facts, so its answer is cached for each shape of request.
+    reads_use = False  # The filter does not read usage, so its result is cached for each request shape.
 
     def applies(self, request):
         return "rack" in request.hints
@@ -30,13 +30,13 @@ class CoolWeigher(Weigher):
 
 
 class MinInstancesMatcher(Matcher):
-    """Matches a request for at least so many instances."""
+    """Matches a request that has at least the configured number of instances."""
 
     def __init__(self, values):
-        self.least = int(values[0])
+        self.minimum = int(values[0])
 
     def matches(self, request):
-        return len(request.instances) >= self.least
+        return len(request.instances) >= self.minimum
 
 
 class ProjectCounter(Plugin):

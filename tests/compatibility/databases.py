@@ -12,7 +12,7 @@ def connect(url):
         yield connection
 
 
-class NovaDatabases:
+class Databases:
     """Makes databases of one kind. `server` is None for SQLite."""
 
     def __init__(self, server, tmp_path_factory):

@@ -8,7 +8,7 @@ import pytest
 from compatibility import ledger_contents as contents
 from compatibility.answers import find_differences, read_everything, read_reports, repeat_requests
 from compatibility.command_line import CommandLine, request
-from compatibility.databases import NovaDatabases, count_values, run_sql
+from compatibility.databases import Databases, count_values, run_sql
 from compatibility.installations import OLD_SCHEMA
 from compatibility.ledger_contents import CONFIG, NOVA_CONFIG
 from compatibility.old_ledger import run_old_script, write_ledger
@@ -40,6 +40,7 @@ class OldLedgers:
         for statement in statements:
             run_sql(url, statement)
         cli = self.command_line(self._current, config.format(url=url))
+        cli.database_url = url
         [synced] = cli("db sync")
         assert synced["before"] == OLD_SCHEMA
         return cli
@@ -48,7 +49,7 @@ class OldLedgers:
 @pytest.fixture(scope="module", params=["sqlite", "mariadb", "postgresql"])
 def ledgers(request, old, current, tmp_path_factory):
     server = None if request.param == "sqlite" else request.getfixturevalue(request.param)
-    return OldLedgers(old, current, NovaDatabases(server, tmp_path_factory), tmp_path_factory)
+    return OldLedgers(old, current, Databases(server, tmp_path_factory), tmp_path_factory)
 
 
 @pytest.fixture
@@ -153,3 +154,19 @@ def test_old_claims_that_are_not_final_expire(ledgers):
     assert find_differences(final_rows, cli("allocations")) == []
     assert cli.used_vcpus()["destination"] == 2
     assert cli("audit")[0]["faults"] == 0
+
+
+def test_the_first_release_refuses_an_upgraded_ledger(old, cli):
+    result = old.run(*cli.options, "allocations")
+    assert result.status != 0
+    assert "0002" in result.err
+
+
+def test_the_migration_leaves_no_request_in_the_old_format(ledgers):
+    cli = ledgers.upgrade_copy(ledgers.nova_url, NOVA_CONFIG)
+    before, after = (
+        [json.loads(text) for (text,) in run_sql(url, "SELECT request FROM claims")]
+        for url in (ledgers.nova_url, cli.database_url)
+    )
+    assert sum("overrides" in each for each in after) == sum("terms" in each for each in before) > 0
+    assert not any("terms" in each for each in after)

@@ -1,1 +1,1 @@
-"""What the tests and the benchmarks share."""
+"""Servers, deployments, workloads and reference implementations that the tests and the benchmarks share."""

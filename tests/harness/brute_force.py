@@ -1,4 +1,4 @@
-"""The rules of docs/topology.md on plain sets, by trying everything. It shares no code with the product."""
+"""Checks the rules of docs/topology.md by exhaustive search over plain sets. It shares no code with the scheduler."""
 
 import math
 from collections import Counter
@@ -15,16 +15,16 @@ def subsets(items):
     return (frozenset(some) for size in range(1, len(items) + 1) for some in combinations(items, size))
 
 
-def can_serve(cpus, promises):
-    """Hall's condition, over every subset of the promises."""
+def can_serve(cpus, demands):
+    """Check Hall's condition over every subset of the shared CPU demands."""
     return all(
-        sum(promises[index][1] for index in some) <= len(cpus & set().union(*(promises[index][0] for index in some)))
-        for some in subsets(range(len(promises)))
+        sum(demands[index][1] for index in some) <= len(cpus & set().union(*(demands[index][0] for index in some)))
+        for some in subsets(range(len(demands)))
     )
 
 
 class Host:
-    """A host as the inventory gives it. `held` has a request and its assignment for each instance."""
+    """A host from an inventory. `held` has the request and the assignment of each instance on it."""
 
     def __init__(self, listed):
         self.numa, self.held = listed["numa"], {}
@@ -47,7 +47,7 @@ class Host:
         )
 
     def accepts(self, request, assignment):
-        """Whether the product's own choice is among the right ones."""
+        """Return whether the scheduler's assignment is a valid one."""
         sets = {pool.name: members(pool.within or pool.cpus) for pool in assignment.pools if pool.type != "system"}
         ids = iter(share.id for share in assignment.devices)
         devices = [[next(ids) for _ in range(each["count"])] for each in request["devices"]]
@@ -59,23 +59,26 @@ class Host:
         )
 
     def allows(self, request, sets, devices):
-        """`sets` has the CPUs of each exclusive pool, and those within which each shared pool runs."""
-        pinned, promises, plain, system = [], [], 0, 0
+        """Return whether the layout is valid.
+
+        `sets` has each exclusive pool's CPUs, and the CPUs that each shared pool may run on.
+        """
+        pinned, demands, plain, system = [], [], 0, 0
         earlier = [
             (r, {g.name: members(g.within or g.cpus) for g in a.pools} if a else {}) for r, a in self.held.values()
         ]
-        for asked, its in (*earlier, (request, sets)):
-            pools = asked["cpu_pools"]
-            pinned += [cpu for pool in pools if pool["type"] == "exclusive" for cpu in its[pool["name"]]]
-            promises += [(its[pool["name"]], pool["cpus"]) for pool in pools if pool["type"] == "shared"]
+        for each_request, pool_sets in (*earlier, (request, sets)):
+            pools = each_request["cpu_pools"]
+            pinned += [cpu for pool in pools if pool["type"] == "exclusive" for cpu in pool_sets[pool["name"]]]
+            demands += [(pool_sets[pool["name"]], pool["cpus"]) for pool in pools if pool["type"] == "shared"]
             system += sum(pool["cpus"] for pool in pools if pool["type"] == "system")
-            plain += asked["resources"]["VCPU"] - sum(pool["cpus"] for pool in pools)
+            plain += each_request["resources"]["VCPU"] - sum(pool["cpus"] for pool in pools)
         if len(set(pinned)) < len(pinned) or system > len(self.reserved) * self.ratio:
             return False
         return (
-            self._devices_do(request, sets, devices)
-            and self._memory_does(request, sets, devices)
-            and can_serve(self.usable - set(pinned), [*promises, (self.usable, math.ceil(plain / self.ratio))])
+            self._devices_fit(request, sets, devices)
+            and self._memory_fits(request, sets, devices)
+            and can_serve(self.usable - set(pinned), [*demands, (self.usable, math.ceil(plain / self.ratio))])
         )
 
     def _options(self, pool):
@@ -128,7 +131,7 @@ class Host:
     def _nodes_of(self, cpus):
         return {at for at, own in enumerate(self.nodes) if own & cpus}
 
-    def _devices_do(self, request, sets, devices):
+    def _devices_fit(self, request, sets, devices):
         used = Counter()
         for _, assignment in self.held.values():
             for share in assignment.devices if assignment else ():
@@ -154,22 +157,28 @@ class Host:
             free.subtract(dict(assignment.memory) if assignment else {})
         return free
 
-    def _memory_does(self, request, sets, devices):
+    def _memory_fits(self, request, sets, devices):
         if not (memory := request.get("memory")):
             return True
         size = 2048 if "huge_pages" in memory else 0
         unit, everywhere = size or 1024, range(len(self.nodes))
         wanted, free = request["resources"]["MEMORY_MB"] * 1024 // unit, self._memory_free()
-        homes = [
+        nodes_by_pool_type = [
             {at for pool in request["cpu_pools"] if pool["type"] == kind for at in self._nodes_of(sets[pool["name"]])}
             for kind in ("exclusive", "shared")
         ]
-        home = homes[0] or homes[1] or {self.devices[each][1] for each in chain(*devices)}
+        local_nodes = (
+            nodes_by_pool_type[0] or nodes_by_pool_type[1] or {self.devices[each][1] for each in chain(*devices)}
+        )
         if memory["policy"] == "preferred":
             return not size or sum(free[at, size] for at in everywhere) >= wanted * unit
         if memory["policy"] == "bound":
-            return sum(free[at, size] for at in home) >= wanted * unit
-        over = home if len(home) > 1 else [at for at in everywhere if not size or self.numa[at]["huge_pages"]]
+            return sum(free[at, size] for at in local_nodes) >= wanted * unit
+        over = (
+            local_nodes
+            if len(local_nodes) > 1
+            else [at for at in everywhere if not size or self.numa[at]["huge_pages"]]
+        )
         least, extra = divmod(wanted, len(over) or 1)
         has = [free[at, size] // unit for at in over]
         return bool(over) and min(has) >= least and sum(each > least for each in has) >= extra

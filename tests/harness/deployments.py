@@ -1,4 +1,4 @@
-"""A scheduler to test: inside the test's process, or as real processes on a broker."""
+"""Creates a scheduler to test, either inside the test's process or as real processes on a broker."""
 
 import contextlib
 import os
@@ -44,9 +44,10 @@ def wait_until(condition, what, seconds=60):
 
 
 class Deployment(contextlib.ExitStack):
-    """A configuration file and a ledger. With no `transport_url`, `client` runs the router and workers itself.
+    """A configuration file and a ledger. Without a `transport_url`, `client` runs the router and the workers itself.
 
-    Its processes, though not this one, have the packages in `site`. Unless it `forks`, each is a new interpreter.
+    The service processes can import the packages in `site`, but the test's process cannot. They are forked, unless
+    `forks` is false.
     """
 
     forks = True
@@ -76,7 +77,7 @@ class Deployment(contextlib.ExitStack):
         return [*python, f"import sys; sys.path.append({str(self.site)!r}); {code}", *self.arguments(*arguments)]
 
     def start(self, *arguments, env=None):
-        """Start a service. Its output goes to the file `log` of the process."""
+        """Start a service, whose output goes to the file in the returned process's `log` attribute."""
         log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
         env = os.environ | (env or {})
         with log.open("w") as output:
@@ -115,7 +116,7 @@ class Deployment(contextlib.ExitStack):
         return [worker for worker in self.ledger.workers.list_live().workers if worker.shard == shard]
 
     def run_sql(self, statement):
-        """Change the ledger behind the scheduler's back."""
+        """Run a statement on the ledger, bypassing the scheduler."""
         with contextlib.closing(build_database(self.loaded.settings)) as database:
             database.write(lambda connection: connection.execute(statement))
 
@@ -124,7 +125,7 @@ class Deployment(contextlib.ExitStack):
         return audit(self.ledger, settings.rules, settings.router.quotas).findings
 
     def placed(self):
-        """Each instance's host, by the ledger."""
+        """Return each instance's host according to the ledger."""
         page = self.ledger.allocations()
         found = list(page.items)
         while page.marker:

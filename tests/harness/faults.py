@@ -1,4 +1,4 @@
-"""A fault run: callers send their mix while services are killed and frozen, and the servers restarted."""
+"""Runs a mixed workload while services are killed and frozen, and while the broker and the database restart."""
 
 import random
 import signal
@@ -11,12 +11,12 @@ from harness import callers
 from shardsched.api import Client
 
 CONFIG = f"[router]\nroutes = fast, any\ntimeout = 30\n{callers.ROUTES}"
-ROUTERS = WORKERS_A_SHARD = 2
+ROUTERS = WORKERS_PER_SHARD = 2
 CLIENTS, CALLERS = 4, 16
 
 
 class Fault(NamedTuple):
-    """`action` is kill, stop (in good order) or freeze. `seconds` pass before the target is started or woken."""
+    """One fault. `action` is kill, stop (gracefully) or freeze. The target is restarted or resumed after `seconds`."""
 
     action: str
     target: str
@@ -26,14 +26,15 @@ class Fault(NamedTuple):
         return f"{self.action} {self.target}" + (f" for {self.seconds:g} s" if self.seconds else "")
 
 
-# A lease and an idle transaction last 3 s, silence is borne for 4 s, and a request's deadline is 30 s.
+# A worker's lease and an idle transaction last 3 s, a silent worker is fenced after 4 s, and a request times out after
+# 30 s.
 SHORT, LONG, PAST_DEADLINE = 1.5, 6.0, 33.0
-_OF_SERVICES = [
+_SERVICE_FAULTS = [
     Fault(action, target, seconds)
     for target in ("worker", "router")
     for action, seconds in (("kill", 0), ("kill", 0), ("stop", 0), ("freeze", SHORT), ("freeze", 3.5), ("freeze", LONG))
 ]
-_OF_SERVERS = [Fault(action, target) for target in ("database", "broker") for action in ("kill", "stop")]
+_SERVER_FAULTS = [Fault(action, target) for target in ("database", "broker") for action in ("kill", "stop")]
 
 BRIEF_PLAN = [
     [Fault("kill", "worker"), Fault("freeze", "router", LONG), Fault("freeze", "worker", SHORT)],
@@ -43,12 +44,12 @@ BRIEF_PLAN = [
 
 
 def full_plan(seed):
-    """Rounds of faults that strike together. Each kind of fault comes at least twice."""
-    choose = random.Random(seed)
-    rounds = [[fault, choose.choice(_OF_SERVICES)] for fault in _OF_SERVICES + _OF_SERVERS * 2]
-    rounds += [[fault] for fault in _OF_SERVICES]
+    """Return rounds of simultaneous faults. Each kind of fault occurs at least twice."""
+    rng = random.Random(seed)
+    rounds = [[fault, rng.choice(_SERVICE_FAULTS)] for fault in _SERVICE_FAULTS + _SERVER_FAULTS * 2]
+    rounds += [[fault] for fault in _SERVICE_FAULTS]
     rounds += [[Fault("freeze", "worker", PAST_DEADLINE), Fault("freeze", "router", PAST_DEADLINE)]]
-    choose.shuffle(rounds)
+    rng.shuffle(rounds)
     return rounds
 
 
@@ -60,21 +61,21 @@ class Result(NamedTuple):
 
 
 class _Services:
-    """The processes of a deployment, and the servers under it, as things to break."""
+    """Injects faults into a deployment's processes, broker and database."""
 
     def __init__(self, cloud, servers, seed):
         self._cloud, self._servers, self._random = cloud, servers, random.Random(seed)
-        workers = [("worker", "--shard", name) for name in callers.SHARDS] * WORKERS_A_SHARD
+        workers = [("worker", "--shard", name) for name in callers.SHARDS] * WORKERS_PER_SHARD
         self._commands = [("router",)] * ROUTERS + workers
         self._running = [cloud.start(*command) for command in self._commands]
 
     def wait_until_serving(self):
-        """Fails if a process has ended by itself."""
+        """Wait until every service is serving. Fail if one has exited unexpectedly."""
         for process in self._running:
             self._cloud.wait_for_log(process, "Serving the ")
 
-    def victims(self, faults):
-        """A different process for each fault."""
+    def choose_targets(self, faults):
+        """Choose a different process for each fault."""
         free = self._random.sample(range(len(self._commands)), len(self._commands))
         chosen = [None] * len(faults)
         for position, fault in enumerate(faults):
@@ -83,17 +84,17 @@ class _Services:
                 free.remove(chosen[position])
         return chosen
 
-    def inflict(self, fault, slot, before_mending):
+    def inject(self, fault, slot, before_recovery):
         if slot is None:
             server = self._servers[fault.target]
             server.kill() if fault.action == "kill" else server.stop()
-            before_mending()
+            before_recovery()
             server.start()
             return
         process = self._running[slot]
         process.send_signal({"kill": signal.SIGKILL, "stop": signal.SIGTERM, "freeze": signal.SIGSTOP}[fault.action])
         time.sleep(fault.seconds)
-        before_mending()
+        before_recovery()
         if fault.action == "freeze":
             process.send_signal(signal.SIGCONT)
         else:
@@ -101,7 +102,7 @@ class _Services:
             self._running[slot] = self._cloud.start(*self._commands[slot])
 
     def drain(self):
-        """Routers first, so that whatever copy of a call is still on its way has had its chance to do harm."""
+        """Stop all services, routers first, so that any duplicate call still in flight reaches a worker."""
         for processes in (self._running[:ROUTERS], self._running[ROUTERS:]):
             for process in processes:
                 process.terminate()
@@ -109,41 +110,41 @@ class _Services:
                 assert process.wait(90) == 0, process.log.read_text()[-4000:]
 
 
-def run(cloud, broker, database, requests, plan, seed, tell=lambda _faults: None):
-    """`cloud` must have been made with CONFIG. Each round gets a share of the requests before, during and after it."""
+def run(cloud, broker, database, requests, plan, seed, on_round=lambda _faults: None):
+    """Run the plan on a deployment configured with CONFIG. Requests are sent before, during and after each round."""
     services = _Services(cloud, {"broker": broker, "database": database}, seed)
     services.wait_until_serving()
     cloud.client.report(callers.fleet_for(requests))
     clients = [cloud.enter_context(Client(cloud.transport_url)) for _ in range(CLIENTS)]
-    crowd = [callers.Caller(str(number), clients[number % CLIENTS], seed) for number in range(CALLERS)]
-    allowance, share = callers.Allowance(), requests // len(plan) // 4
-    with ThreadPoolExecutor(CALLERS) as calling, ThreadPoolExecutor() as breaking:
-        calls = [calling.submit(caller.run, allowance) for caller in crowd]
+    all_callers = [callers.Caller(str(number), clients[number % CLIENTS], seed) for number in range(CALLERS)]
+    budget, share = callers.RequestBudget(), requests // len(plan) // 4
+    with ThreadPoolExecutor(CALLERS) as calling, ThreadPoolExecutor() as injecting:
+        calls = [calling.submit(caller.run, budget) for caller in all_callers]
         left = requests
         try:
             for faults in plan:
-                tell(faults)
-                allowance.grant(3 * share)
-                # Strike when the callers are at full speed.
-                allowance.wait_until_left(2 * share, 60)
+                on_round(faults)
+                budget.grant(3 * share)
+                # Inject the faults when the callers are at full speed.
+                budget.wait_until_left(2 * share, 60)
                 part = share // len(faults)
-                strikes = [
-                    breaking.submit(services.inflict, fault, slot, lambda part=part: allowance.grant(part))
-                    for fault, slot in zip(faults, services.victims(faults), strict=True)
+                injections = [
+                    injecting.submit(services.inject, fault, slot, lambda part=part: budget.grant(part))
+                    for fault, slot in zip(faults, services.choose_targets(faults), strict=True)
                 ]
-                for strike in strikes:
-                    strike.result()
+                for injection in injections:
+                    injection.result()
                 left -= 3 * share + part * len(faults)
                 services.wait_until_serving()
-                allowance.wait_until_left(0, 60)
+                budget.wait_until_left(0, 60)
         finally:
-            allowance.grant(left, final=True)
+            budget.grant(left, final=True)
         for call in calls:
             call.result()
     services.drain()
     return Result(
-        sum((caller.outcomes for caller in crowd), Counter()),
-        sum((caller.errors for caller in crowd), Counter()),
-        max(caller.longest_delay for caller in crowd),
-        callers.violations(crowd, cloud),
+        sum((caller.outcomes for caller in all_callers), Counter()),
+        sum((caller.errors for caller in all_callers), Counter()),
+        max(caller.longest_delay for caller in all_callers),
+        callers.violations(all_callers, cloud),
     )

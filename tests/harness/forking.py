@@ -1,4 +1,4 @@
-"""Starting services quickly. Their imports take seconds, so each is forked from a process that has done them."""
+"""Starts services quickly, by forking them from a process that has already done their slow imports."""
 
 import contextlib
 import multiprocessing
@@ -22,10 +22,10 @@ _FORKING.set_forkserver_preload(
 
 
 class Forked:
-    """The command `shardsched` in a session of its own, with the methods of a Popen that the tests use."""
+    """The `shardsched` command in its own process session, with the subset of Popen's methods that the tests use."""
 
     def __init__(self, arguments, log, env, site):
-        self._process = _FORKING.Process(target=_be_the_command, args=(arguments, log, env, site))
+        self._process = _FORKING.Process(target=_run_command, args=(arguments, log, env, site))
         self._process.start()
         self.pid = self._process.pid
 
@@ -50,7 +50,7 @@ class Forked:
         self._process.kill()
 
 
-def _be_the_command(arguments, log, env, site):
+def _run_command(arguments, log, env, site):
     from shardsched.cli.main import main
 
     os.setsid()

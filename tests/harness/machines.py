@@ -1,10 +1,10 @@
-"""Hosts with a topology, and requests for their parts."""
+"""Builds hosts with a NUMA topology, and requests with CPU pools."""
 
 
-def machine(name, nodes=2, cores=4, threads=2, memory=8192, each=None, **fields):
-    """CPUs are numbered as Linux does: every core's first thread, then every core's second.
+def numa_host(name, nodes=2, cores=4, threads=2, memory=8192, each=None, **fields):
+    """Return a host whose CPUs are numbered as in Linux: every core's first thread, then every core's second.
 
-    `each` has more fields for each NUMA node.
+    `each` has extra fields for each NUMA node.
     """
     total = nodes * cores
     numa = [
@@ -22,17 +22,17 @@ def pool(cpus, name="app", kind="exclusive", **fields):
     return {"name": name, "type": kind, "cpus": cpus} | fields
 
 
-def pooled(instance, *pools, memory_mb=0, **fields):
+def pool_request(instance, *pools, memory_mb=0, **fields):
     return {"instances": [instance], "cpu_pools": list(pools), "resources": {"MEMORY_MB": memory_mb}} | fields
 
 
 def cpus_in(text):
-    """Written apart from the product's own reader of the format."""
+    """Parse a CPU list, independently of the scheduler's own parser."""
     ranges = ([int(end) for end in part.split("-")] for part in text.split(",") if part)
     return {cpu for ends in ranges for cpu in range(ends[0], ends[-1] + 1)}
 
 
-def only(decision):
+def only_placement(decision):
     assert hasattr(decision, "placements"), decision
     (placement,) = decision.placements
     return placement

@@ -1,4 +1,4 @@
-"""Reading a router's listener, as Prometheus and as a browser do."""
+"""Reads a router's status server, as Prometheus and a browser do."""
 
 import http.client
 import os
@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 LISTEN = "[status]\nlisten = 127.0.0.1:0\n"
 
 
-class Site:
+class StatusClient:
     def __init__(self, cloud, router):
         cloud.wait_for_log(router, "The status page is at")
         self.port = int(re.search(r"page is at http://127.0.0.1:(\d+)/", router.log.read_text())[1])
@@ -39,7 +39,7 @@ class Site:
 
 
 def browse(url, *options):
-    """What Chromium prints, and its console."""
+    """Open the URL in Chromium, and return its output and its console messages."""
     browser = program("chromium", "chromium-browser")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         command = [

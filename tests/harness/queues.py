@@ -1,4 +1,4 @@
-"""Short ways to submit work, see how it stands, and make its time pass."""
+"""Helpers that submit requests, read their tickets and advance the queue's time."""
 
 from harness.deployments import request
 from shardsched.db.schema import evictions, reservations, tickets
@@ -23,12 +23,12 @@ def member(name, gang, size, **fields):
 
 
 def statuses(cloud, *names):
-    """With no broker, asking runs the queue if anything has changed."""
+    """Return the tickets' statuses. Without a broker, this call runs the queue if anything has changed."""
     return [ticket.status.value for ticket in cloud.client.outcome(names)]
 
 
 def submit(cloud, *requests):
-    """Each request's ticket, after the queue has run."""
+    """Submit the requests, and return their tickets after the queue has run."""
     cloud.client.submit(requests)
     return cloud.client.outcome([each["instances"][0] for each in requests])
 
@@ -42,7 +42,7 @@ def victims_of(ticket):
 
 
 def pass_time(cloud, seconds):
-    """Move the queue's times into the past, and have it run again."""
+    """Move the queue's timestamps into the past, and run the queue again."""
     earlier = {name: tickets.c[name] - seconds for name in ("submitted_at", "due_at", "finished_at")}
     cloud.run_sql(tickets.update().values(earlier))
     for table in (reservations, evictions):
@@ -51,9 +51,9 @@ def pass_time(cloud, seconds):
     list(cloud.client.pending())
 
 
-def notices(cloud):
-    """The events that are still to be sent, each with its ticket."""
+def unsent_notifications(cloud):
+    """Return the unsent notifications, each with its ticket."""
     sent = []
-    while cloud.ledger.queue.deliver(lambda *notice: sent.append(notice)):
+    while cloud.ledger.queue.deliver(lambda *notification: sent.append(notification)):
         pass
     return sent

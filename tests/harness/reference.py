@@ -1,4 +1,4 @@
-"""The rules of placement written the plain, slow way, sharing no code with the engine."""
+"""A simple, slow implementation of the placement rules, which shares no code with the engine."""
 
 from collections import Counter
 
@@ -31,7 +31,7 @@ class Reference:
     def scores(self, request):
         nodes = self.passing(request)
         totals = dict.fromkeys((node.id for node in nodes), 0.0)
-        for name in {*self.rules.weighers, *constraints.STATED} if nodes else ():
+        for name in {*self.rules.weighers, *constraints.PREFERENCE_WEIGHERS} if nodes else ():
             option, has_floor, weigh = WEIGHERS[name]
             raw = {node.id: weigh(self, node, request) for node in nodes}
             if has_floor:
@@ -42,7 +42,7 @@ class Reference:
         return totals
 
     def can_place(self, request, count):
-        """By trying every way."""
+        """Return whether `count` instances fit, by trying every assignment."""
         if not count:
             return True
         for node in self.passing(request):
@@ -60,7 +60,7 @@ class Reference:
             return self.rules.options[key]
 
 
-def as_stated(_, node, request):
+def meets_requirements(_, node, request):
     return (
         node.enabled
         and request.host in (None, node.host)
@@ -91,7 +91,7 @@ def is_not_overfull(state, node, _):
     return all(state.used(node, name) <= capacity(name) for _, request in state.placed for name in request.resources)
 
 
-def suits_group(state, node, request):
+def passes_group(state, node, request):
     if request.group is None:
         return True
     members = state.members(request)
@@ -113,13 +113,13 @@ def meets(value, spec):
     return value == spec
 
 
-def suits_filters(state, node, request):
+def passes_filters(state, node, request):
     tenants = [item for key in node.metadata if key.startswith("filter_tenant_id") for item in values(node, key)]
     flavors = values(node, "instance_type")
     specs = {
         key.replace("aggregate_instance_extra_specs:", ""): spec for key, spec in request.flavor.extra_specs.items()
     }
-    verdicts = {
+    results = {
         "NumInstancesFilter": state.instances(node) < state.rules.options["max_instances_per_host"],
         "AggregateNumInstancesFilter": state.instances(node) < state.number(node, "max_instances_per_host", int),
         "AggregateMultiTenancyIsolation": not tenants or request.project in tenants,
@@ -128,7 +128,7 @@ def suits_filters(state, node, request):
             ":" in key or any(meets(value, spec) for value in values(node, key)) for key, spec in specs.items()
         ),
     }
-    return all(verdicts[name] for name in state.rules.filters)
+    return all(results[name] for name in state.rules.filters)
 
 
 def unused(name, *, overcommit=False):
@@ -144,20 +144,20 @@ def soft(policy, sign):
     def weigh(state, node, request):
         if not request.group or request.group.policy != policy:
             return 0
-        members = constraints.company(state, request, request.group.over)
+        members = constraints.matching_domains(state, request, request.group.over)
         return constraints.last_if_unlabelled(state, node, request.group.over, lambda it: sign * members.count(it))
 
     return weigh
 
 
 CHECKS = (
-    as_stated,
+    meets_requirements,
     fits,
     is_not_overfull,
-    suits_group,
-    suits_filters,
-    constraints.suits_labels,
-    constraints.suits_others,
+    passes_group,
+    passes_filters,
+    constraints.passes_labels,
+    constraints.passes_affinity_and_spread,
 )
 FILTERS = (
     "NumInstancesFilter",
@@ -167,8 +167,8 @@ FILTERS = (
     "AggregateInstanceExtraSpecsFilter",
 )
 WEIGHERS = {
-    **constraints.STATED,
-    **constraints.ALLOCATION,
+    **constraints.PREFERENCE_WEIGHERS,
+    **constraints.ALLOCATION_WEIGHERS,
     "RAMWeigher": ("ram_weight_multiplier", True, unused("MEMORY_MB")),
     "CPUWeigher": ("cpu_weight_multiplier", True, unused("VCPU", overcommit=True)),
     "DiskWeigher": ("disk_weight_multiplier", True, unused("DISK_GB")),

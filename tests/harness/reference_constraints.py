@@ -1,4 +1,4 @@
-"""Selectors, taints, affinity and spread written the plain, slow way, sharing no code with the engine."""
+"""A simple, slow implementation of selectors, taints, affinity and spread, which shares no code with the engine."""
 
 import re
 import statistics
@@ -28,7 +28,7 @@ def selected(node, request):
 
 
 def untolerated(node, request):
-    """The effects of the taints that no toleration matches."""
+    """Return the effects of the taints that no toleration matches."""
     effects = []
     for taint in node.taints:
         pair, effect = taint.split(":")
@@ -42,8 +42,10 @@ def domain(node, over):
     return node.host if over == "host" else node.labels.get(over)
 
 
-def company(state, request, over, selector=None):
-    """The domain of each placed instance that matches, or else that is in the request's group."""
+def matching_domains(state, request, over, selector=None):
+    """Return the domain of each placed instance that matches the selector or, without one, is in the
+    request's group.
+    """
 
     def counts(other):
         if selector is None:
@@ -65,50 +67,50 @@ def skew(state, node, request, rule):
             and all(domain(other, each.over) for each in request.spread if each == rule or not each.soft)
         )
 
-    counted = company(state, request, rule.over, rule.selector)
+    counted = matching_domains(state, request, rule.over, rule.selector)
     eligible = {domain(other, rule.over) for other in state.nodes if is_eligible(other)}
     fewest = min(map(counted.count, eligible)) if len(eligible) >= rule.min_domains else 0
     itself = rule.selector is None or matches(rule.selector, request.labels)
     return counted.count(domain(node, rule.over)) + itself - fewest
 
 
-def suits_labels(_, node, request):
+def passes_labels(_, node, request):
     return selected(node, request) and set(untolerated(node, request)) <= {"PreferNoSchedule"}
 
 
-def suits_others(state, node, request):
+def passes_affinity_and_spread(state, node, request):
     def joins(over, selector=None):
-        others = company(state, request, over, selector)
+        others = matching_domains(state, request, over, selector)
         begins = not others and (selector is None or matches(selector, request.labels))
         return domain(node, over) is not None and (begins or domain(node, over) in others)
 
-    verdicts = [joins(rule.over, rule.selector) for rule in request.affinity if not rule.weight]
-    verdicts += [
-        domain(node, rule.over) not in company(state, request, rule.over, rule.selector)
+    results = [joins(rule.over, rule.selector) for rule in request.affinity if not rule.weight]
+    results += [
+        domain(node, rule.over) not in matching_domains(state, request, rule.over, rule.selector)
         for rule in request.anti_affinity
         if not rule.weight
     ]
-    verdicts += [
+    results += [
         domain(on, rule.over) is None or domain(on, rule.over) != domain(node, rule.over)
         for on, other in state.placed
         for rule in other.anti_affinity
         if not rule.weight and other.project == request.project and matches(rule.selector, request.labels)
     ]
-    verdicts += [
+    results += [
         domain(node, rule.over) is not None and skew(state, node, request, rule) <= rule.max_skew
         for rule in request.spread
         if not rule.soft
     ]
     group = request.group
     if group and group.over != "host" and group.policy == "affinity":
-        verdicts.append(joins(group.over))
+        results.append(joins(group.over))
     if group and group.over != "host" and group.policy == "anti-affinity":
-        verdicts.append(domain(node, group.over) not in (None, *company(state, request, group.over)))
-    return all(verdicts)
+        results.append(domain(node, group.over) not in (None, *matching_domains(state, request, group.over)))
+    return all(results)
 
 
 def last_if_unlabelled(state, node, over, value):
-    """Worse by one than the worst domain, and than an empty one."""
+    """Score a host without the topology label one point below the worst domain and below an empty domain."""
     if domain(node, over) is not None:
         return value(domain(node, over))
     return min(map(value, [None, *(domain(other, over) for other in state.nodes)])) - 1
@@ -124,7 +126,7 @@ def by_host_preferences(_, node, request):
 
 def by_affinity(state, node, request):
     return sum(
-        sign * rule.weight * company(state, request, rule.over, rule.selector).count(domain(node, rule.over))
+        sign * rule.weight * matching_domains(state, request, rule.over, rule.selector).count(domain(node, rule.over))
         for sign, rules in ((1, request.affinity), (-1, request.anti_affinity))
         for rule in rules
         if rule.weight
@@ -133,7 +135,7 @@ def by_affinity(state, node, request):
 
 def by_spread(state, node, request):
     def score(rule):
-        counted = company(state, request, rule.over, rule.selector)
+        counted = matching_domains(state, request, rule.over, rule.selector)
         rest = skew(state, node, request, rule) - counted.count(domain(node, rule.over)) - rule.max_skew
         return last_if_unlabelled(state, node, rule.over, lambda each: -max(0, counted.count(each) + rest))
 
@@ -161,13 +163,13 @@ OPTIONS = {
     "balanced_allocation_resources": ("VCPU", "MEMORY_MB"),
     "utilization_curve": ("0:0", "50:10", "100:0"),
 }
-STATED = {
+PREFERENCE_WEIGHERS = {
     "TaintTolerationWeigher": ("taint_toleration_weight_multiplier", False, by_taints),
     "HostPreferenceWeigher": ("host_preference_weight_multiplier", True, by_host_preferences),
     "InstanceAffinityWeigher": ("instance_affinity_weight_multiplier", False, by_affinity),
     "SpreadWeigher": ("spread_weight_multiplier", False, by_spread),
 }
-ALLOCATION = {
+ALLOCATION_WEIGHERS = {
     "LeastAllocatedWeigher": (
         "least_allocated_weight_multiplier",
         True,

@@ -1,4 +1,4 @@
-"""A worker that claims without deciding, to test the ledger's own judgement."""
+"""A worker that commits claims without running the engine, to test the checks at commit."""
 
 from shardsched.api.validation.requests import parse_request
 from shardsched.db.claims.commit import FencingToken
@@ -6,7 +6,7 @@ from shardsched.model.fleet import Plan, Selection
 
 
 class StaleWorker:
-    """Claims whatever it is told to, on the hosts as they were when it was made."""
+    """Claims the hosts that a test names, using the state that it read when it was created."""
 
     def __init__(self, cloud):
         self.ledger = cloud.ledger
@@ -14,8 +14,8 @@ class StaleWorker:
         self.lease = cloud.ledger.workers.register("default", "stale")
         self.head = 0
 
-    def plan(self, asked, *hosts, limit=100):
-        return Plan(parse_request(asked), tuple(Selection(self.nodes[name], limit) for name in hosts))
+    def plan(self, raw_request, *hosts, limit=100):
+        return Plan(parse_request(raw_request), tuple(Selection(self.nodes[name], limit) for name in hosts))
 
     def claim(self, *plans, seconds=30):
         accepted = self.ledger.claim(

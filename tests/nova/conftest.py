@@ -3,16 +3,16 @@
 import pytest
 
 from stack.cloud import Cloud
-from stack.ours import Shardsched
 from stack.schedulers import stock_scheduler
 from stack.seeded import SeededFleet
+from stack.shardsched_service import Shardsched
 
-# Each takes a deployment and gives a `stack.schedulers.Scheduler`, not yet started.
+# Each factory takes a deployment and returns a `stack.schedulers.Scheduler` that is not yet started.
 SCHEDULERS = {"stock": stock_scheduler, "shardsched": Shardsched}
 
 
 def pytest_itemcollected(item):
-    # Each of the two deployments is slow to start, so each is started once, side by side.
+    # Both deployments are slow to start, so each is started once, in its own test process.
     item.add_marker(pytest.mark.xdist_group("cloud" if "cloud" in item.fixturenames else "fleet"))
 
 

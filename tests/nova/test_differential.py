@@ -13,22 +13,22 @@ from collections import Counter
 
 import pytest
 from differential import cases, fleets, neutron
-from differential.ours import Ours
+from differential.shardsched_side import ShardschedEvaluator
 from nova.scheduler import filters, request_filter, weights
 
 from stack.deployment import environment, write_conf
 
 CASES = int(os.environ.get("DIFFERENTIAL_CASES", "200"))
-CASES_A_FLEET = min(200, CASES // 4)
-CASES_A_CONFIGURATION = 5
-# In how many cases each rule must tell. Counting costs more of Placement's time than the case, so it stops there.
-ENOUGH = 20 if CASES >= 2000 else 1
+CASES_PER_FLEET = min(200, CASES // 4)
+CASES_PER_CONFIGURATION = 5
+# Each rule must affect the outcome in this many cases. Counting is expensive in Placement, so it stops at this number.
+MIN_CASES_PER_RULE = 20 if CASES >= 2000 else 1
 
-# It removes no host, by design.
-CANNOT_TELL = {"AllHostsFilter"}
+# This rule removes no host, by design.
+NEVER_DECISIVE = {"AllHostsFilter"}
 RULES = {
     rule.__name__ for rule in (*request_filter.ALL_REQUEST_FILTERS, *filters.all_filters(), *weights.all_weighers())
-} - CANNOT_TELL
+} - NEVER_DECISIVE
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def disagreement(theirs, ours):
     if set(ours.ranking) != scores.keys():
         ranked = set(ours.ranking)
         return f"only stock passes {sorted(scores.keys() - ranked)}, only we {sorted(ranked - scores.keys())}"
-    # Stock does not weigh a lone host.
+    # nova-scheduler does not weigh a single host.
     if len(scores) > 1:
         best = pytest.approx(max(scores.values()), abs=1e-6, rel=0)
         if ours.best_score != best or scores[ours.ranking[0]] != best:
@@ -75,25 +75,25 @@ def disagreement(theirs, ours):
 
 
 @pytest.mark.timeout(100 + 3 * CASES)
-def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
-    told, passing, faults, stock_at_odds = Counter(), [], [], 0
+def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
+    decisive, passing, faults, stock_at_odds = Counter(), [], [], 0
     report = fleet.folder / "differences.json"
-    for number in range(3 * CASES // CASES_A_FLEET):
-        # It goes on past its number of cases only for a rule that has not told yet.
-        if number * CASES_A_FLEET >= CASES and all(told[rule] >= ENOUGH for rule in RULES):
+    for number in range(3 * CASES // CASES_PER_FLEET):
+        # The test runs beyond its number of cases only for a rule that has not yet affected an outcome.
+        if number * CASES_PER_FLEET >= CASES and all(decisive[rule] >= MIN_CASES_PER_RULE for rule in RULES):
             break
-        dice, plain_dice = random.Random(number), random.Random(f"plain {number}")
-        hosts = fleets.seed(fleet, dice, number)
+        rng, plain_dice = random.Random(number), random.Random(f"plain {number}")
+        hosts = fleets.seed(fleet, rng, number)
         instances = {host.name: [instance.uuid for instance in host.instances] for host in hosts}
-        with Ours(fleet, neutron_url) as ours:
-            for _ in range(CASES_A_FLEET // CASES_A_CONFIGURATION):
-                settings = cases.settings(dice, hosts, fleets.pins_on_vcpu(number))
-                calls = [cases.call(dice, hosts) for _ in range(CASES_A_CONFIGURATION)]
+        with ShardschedEvaluator(fleet, neutron_url) as ours:
+            for _ in range(CASES_PER_FLEET // CASES_PER_CONFIGURATION):
+                settings = cases.settings(rng, hosts, fleets.pins_on_vcpu(number))
+                calls = [cases.call(rng, hosts) for _ in range(CASES_PER_CONFIGURATION)]
                 calls.append(cases.plain_call(plain_dice))
-                uncovered = [rule for rule in RULES if told[rule] < ENOUGH]
+                uncovered = [rule for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE]
                 verdicts = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)
-                for call, theirs, outcome in zip(calls, verdicts, ours.judge(settings, calls), strict=True):
-                    told.update(theirs["telling"])
+                for call, theirs, outcome in zip(calls, verdicts, ours.evaluate(settings, calls), strict=True):
+                    decisive.update(theirs["telling"])
                     passing.append(len(theirs["scores"]))
                     if fault := disagreement(theirs, outcome):
                         alone = {"settings": settings, "instances": instances, "calls": [call], "uncovered": []}
@@ -102,14 +102,16 @@ def test_we_pass_and_prefer_the_hosts_that_nova_does(fleet, stock, neutron_url):
                             continue
                         faults.append({"fault": fault, "why": outcome.why, "fleet": number, **settings, **call})
                         report.write_text(json.dumps(faults))
-        seldom = {rule: told[rule] for rule in RULES if told[rule] < ENOUGH}
-        print(f"{len(passing)} cases, {len(faults)} differ; seldom told: {seldom}", flush=True)
+        seldom = {rule: decisive[rule] for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE}
+        print(f"{len(passing)} cases, {len(faults)} differ; seldom decisive: {seldom}", flush=True)
 
     choices = sum(count > 1 for count in passing)
-    print(f"{len(passing)} cases: {passing.count(0)} refused, {choices} with a choice, {len(faults)} differ. {told}")
+    print(
+        f"{len(passing)} cases: {passing.count(0)} refused, {choices} with a choice, {len(faults)} differ. {decisive}"
+    )
     print(f"Apart from those, in {stock_at_odds} stock passes a host whose compute would refuse the guest")
     assert stock_at_odds <= len(passing) // 1000
     assert [fault["fault"] for fault in faults] == [], f"the cases are in {report}"
     assert len(passing) >= CASES
     assert choices > len(passing) / 2
-    assert {rule: told[rule] for rule in RULES if told[rule] < ENOUGH} == {}
+    assert {rule: decisive[rule] for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE} == {}

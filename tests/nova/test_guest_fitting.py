@@ -1,4 +1,7 @@
-"""Claims in flight are only worth counting if we foresee each compute's choice, so Nova's own fitting is the judge."""
+"""Compares the predicted fit of guests with Nova's own fitting.
+
+Counting guests in flight depends on that prediction.
+"""
 
 import json
 import os
@@ -22,17 +25,17 @@ from shardsched.engine.numa.guest.fit import fit_guest
 from stack.rpc import request_spec
 
 HOSTS = int(os.environ.get("GUEST_FITTING_HOSTS", "60"))
-GUESTS_A_HOST = 6
+GUESTS_PER_HOST = 6
 RATIOS = {"cpu_allocation_ratio": 2.0, "ram_allocation_ratio": 1.5}
 PACKING = "packing_host_numa_cells_allocation_strategy"
 
 
 class Compute:
-    """What nova-compute does when it claims."""
+    """Fits and accounts for guests as nova-compute does when it claims."""
 
-    def __init__(self, dice):
-        self.cells = machines.topology(dice, dice.choice(["split", "split", "legacy", "shared"]))
-        self.devices = PciDeviceStats(self.cells, machines.pools(dice, len(self.cells)))
+    def __init__(self, rng):
+        self.cells = machines.topology(rng, rng.choice(["split", "split", "legacy", "shared"]))
+        self.devices = PciDeviceStats(self.cells, machines.pools(rng, len(self.cells)))
 
     def claim(self, spec):
         limits, requests = objects.NUMATopologyLimits(**RATIOS), spec.pci_requests.requests
@@ -48,13 +51,13 @@ class Compute:
         return parse_numa_report(machines.columns(self.cells, self.devices.to_device_pools_obj()) | RATIOS)
 
 
-def random_spec(dice):
-    vcpus, ram = dice.choice([1, 2, 4, 4, 6]), dice.choice([512, 2048, 4096])
-    spec = request_spec(vcpus=vcpus, ram=ram, extra_specs=machines.extra_specs(dice, vcpus, ram))
-    if dice.random() < 0.4:
-        machines.add_devices(dice, spec)
-    if dice.random() < 0.2:
-        machines.add_networks(dice, spec)
+def random_spec(rng):
+    vcpus, ram = rng.choice([1, 2, 4, 4, 6]), rng.choice([512, 2048, 4096])
+    spec = request_spec(vcpus=vcpus, ram=ram, extra_specs=machines.extra_specs(rng, vcpus, ram))
+    if rng.random() < 0.4:
+        machines.add_devices(rng, spec)
+    if rng.random() < 0.2:
+        machines.add_networks(rng, spec)
     return spec
 
 
@@ -63,7 +66,7 @@ def as_read(spec):
 
 
 def outline(report):
-    """Nova drops a pool that is empty, and takes any of a core's threads."""
+    """Normalise a report for comparison. Nova drops an empty pool, and takes any of a core's threads."""
     cells = [(replace(it, pinned=0), [(core & it.pinned).bit_count() for core in it.cores]) for it in report.cells]
     return cells, [pool for pool in report.pools if pool.free]
 
@@ -75,19 +78,20 @@ def packs(request):
     nova.conf.CONF.clear_override(PACKING, "compute")
 
 
-def test_we_foresee_what_a_compute_gives_each_guest(packs):
+def test_each_guests_predicted_fit_matches_the_computes(packs):
     verdicts, faults = Counter(), []
     for seed in range(HOSTS):
-        dice = random.Random(seed)
-        compute = Compute(dice)
-        for _ in range(GUESTS_A_HOST):
-            spec, before = random_spec(dice), compute.report()
+        rng = random.Random(seed)
+        compute = Compute(rng)
+        for _ in range(GUESTS_PER_HOST):
+            spec, before = random_spec(rng), compute.report()
             guest = guest_of(as_read(spec), packs=packs)
             foreseen = fit_guest(before, guest)
             try:
                 fits = compute.claim(spec)
             except exception.CPUPinningInvalid:
-                # Nova's fit passed, and its own accounting then broke, as when it isolates an emulator on a used core.
+                # Nova's fit passed but its own accounting then failed, as when it isolates an emulator thread on a used
+                # core.
                 break
             verdicts[fits] += 1
             if isinstance(foreseen, str) == fits or (fits and outline(foreseen) != outline(compute.report())):
@@ -97,8 +101,8 @@ def test_we_foresee_what_a_compute_gives_each_guest(packs):
 
 
 def test_a_flavor_alone_gets_the_cells_that_nova_api_gives_it():
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(100):
-        spec = as_read(random_spec(dice))
+        spec = as_read(random_spec(rng))
         ours = replace(spec, numa_topology=topology_of(replace(spec, numa_topology=NumaTopology())))
         assert guest_of(ours, packs=False) == guest_of(spec, packs=False)

@@ -1,4 +1,4 @@
-"""A cloud's servers go through their whole lives, and Placement holds exactly what it should after each step."""
+"""Takes servers through their whole life cycle, and checks Placement's allocations after each step."""
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -7,15 +7,15 @@ import pytest
 
 from stack.clients import TOKEN, eventually
 from stack.fleet import PROJECT, uuid_of
-from stack.ours import Shardsched, trial_router
 from stack.schedulers import consumers, stock_scheduler
+from stack.shardsched_service import Shardsched, trial_router
 
 SMALL = {"VCPU": 1, "MEMORY_MB": 512, "DISK_GB": 1}
 LARGE = {"VCPU": 2, "MEMORY_MB": 1024, "DISK_GB": 2}
 SSD_HOSTS = {"ssd1", "ssd2"}
 DEFAULT_HOSTS = {"hdd1", "hdd2", "rack1"}
 SETTINGS = {
-    # A name apart from nova-scheduler's, so that the row in `services` can only be ours.
+    # This name differs from nova-scheduler's, so that the row in `services` can only be shardsched's.
     "DEFAULT": {"host": "ours", "debug": True},
     "scheduler": {"discover_hosts_in_cells_interval": 1},
     "router": {"routes": "gpu, ssd", "timeout": 300},
@@ -24,8 +24,8 @@ SETTINGS = {
 }
 
 
-class Story:
-    """Keeps its own account of the whole cloud's allocations, so that a stray one fails the step that made it."""
+class ExpectedAllocations:
+    """Tracks the allocations that the whole cloud should have, so that a stray one fails the step that made it."""
 
     def __init__(self, cloud):
         self.cloud = cloud
@@ -39,7 +39,7 @@ class Story:
 
     def check(self, changes):
         self.expected = {consumer: held for consumer, held in (self.expected | changes).items() if held}
-        # A compute gives back an allocation just after it has reported the server's new state.
+        # A compute deletes an allocation just after it has reported the server's new state.
         eventually(self.cloud.placement.all_allocations, lambda found: found == self.expected)
 
     def check_active(self, *servers, size=SMALL, also=None):
@@ -66,8 +66,8 @@ class Story:
 
 
 @pytest.fixture
-def story(cloud):
-    return Story(cloud)
+def expected(cloud):
+    return ExpectedAllocations(cloud)
 
 
 def make_shards(nova):
@@ -76,11 +76,11 @@ def make_shards(nova):
     nova.new_aggregate("gpu", ["gpu1"], {"shard": "gpu"})
 
 
-def check_before_the_switch(story, ours, old_timer, stray):
-    """Stock is still the scheduler. `stray` is a plain server that it put on what has become an SSD shard's host."""
-    nova, cloud = story.nova, story.cloud
-    lone = nova.boot(story.gpu, name="lone")
-    story.check_active(lone, also={lone.id: {"gpu1": SMALL, "gpu1_card0": {"VGPU": 1}}})
+def check_before_the_switch(expected, ours, old_timer, stray):
+    """nova-scheduler is still active. `stray` is a plain server that it put on a host that is now in the SSD shard."""
+    nova, cloud = expected.nova, expected.cloud
+    lone = nova.boot(expected.gpu, name="lone")
+    expected.check_active(lone, also={lone.id: {"gpu1": SMALL, "gpu1_card0": {"VGPU": 1}}})
     listening = consumers(cloud.transport_url, "scheduler")
     assert ours.run("config", "check").returncode == 0
     found = {(row["instance"], row["problem"]): row for row in ours.rows("nova", "check", status=1)}
@@ -89,31 +89,31 @@ def check_before_the_switch(story, ours, old_timer, stray):
 
     [moving] = ours.rows("explain", "--instance", old_timer.id)
     assert (moving["shard"], [best["host"] for best in moving["best"]]) == ("ssd", [*SSD_HOSTS - {old_timer.host}])
-    [booting] = ours.rows("explain", "--flavor", story.gpu, "--project", PROJECT)
+    [booting] = ours.rows("explain", "--flavor", expected.gpu, "--project", PROJECT)
     assert (booting["route"], booting["best"][0]["host"]) == ("gpu", "gpu1")
 
-    plan_on_the_mirror(story, ours, old_timer, stray)
+    plan_on_the_mirror(expected, ours, old_timer, stray)
     assert consumers(cloud.transport_url, "scheduler") == listening
     assert "ours" not in nova.services("nova-scheduler")
-    story.delete(lone)
+    expected.delete(lone)
 
 
-def plan_on_the_mirror(story, ours, old_timer, stray):
-    # The card has four, and one server has taken one.
-    [counted] = ours.rows("capacity", "--flavor", story.gpu, "--project", PROJECT)
+def plan_on_the_mirror(expected, ours, old_timer, stray):
+    # The card has four vGPUs, and one server has taken one.
+    [counted] = ours.rows("capacity", "--flavor", expected.gpu, "--project", PROJECT)
     assert (counted["fits"], counted["by_shard"]) == (3, {"gpu": 3})
     moves = {row["instance"]: row["to"] for row in ours.rows("rebalance", "--no-pack", "--drain", "ssd1")}
     assert (moves[old_timer.id], moves[stray.id] in {"hdd1", "hdd2"}) == ("ssd2", True)
-    [plan] = ours.rows("plan", "--flavor", story.ssd_large, "--count", "200", "--empty", "0")
+    [plan] = ours.rows("plan", "--flavor", expected.ssd_large, "--count", "200", "--empty", "0")
     assert ({each["shard"] for each in plan["add"]}, plan["unplaced"]) == ({"ssd"}, [])
-    trace = story.cloud.folder / "trace.json"
+    trace = expected.cloud.folder / "trace.json"
     trace.write_text('{"instances": ["a"], "resources": {"VCPU": 1}}')
     assert ours.rows("simulate", str(trace))[0]["placed"] == 1
-    story.check({})
+    expected.check({})
 
 
 def a_trial_stays_off_the_queue(cloud):
-    # With another exchange it would still share the queue.
+    # With another exchange, the router would still share the queue.
     done = trial_router(cloud, cloud.folder, control_exchange="trial")
     assert done.returncode == 2, done.stdout + done.stderr
     assert done.stderr.startswith("error: a nova-scheduler")
@@ -131,13 +131,13 @@ def side_jobs(cloud):
     assert eventually(cell_of_gpu1) == "cell2"
 
 
-def cut_over_under_load(story, old, new):
+def cut_over_under_load(expected, old, new):
     """Swap schedulers while boots keep coming, with at least one boot wholly on either side of the swap."""
     booted, done = [], Event()
 
     def keep_booting():
         while not done.wait(0.2) and len(booted) < 100:
-            booted.append(story.nova.boot(story.small))
+            booted.append(expected.nova.boot(expected.small))
 
     with ThreadPoolExecutor() as pool:
         load = pool.submit(keep_booting)
@@ -150,109 +150,109 @@ def cut_over_under_load(story, old, new):
         finally:
             done.set()
         load.result()
-    story.check_active(*booted)
-    story.delete(*booted)
+    expected.check_active(*booted)
+    expected.delete(*booted)
 
 
-def boots(story):
-    nova = story.nova
+def boots(expected):
+    nova = expected.nova
     # The default shard spreads, and the SSD shard stacks.
-    spread = nova.boot_many(story.small, 3)
+    spread = nova.boot_many(expected.small, 3)
     assert len({server.node for server in spread}) == 3
     assert {server.host for server in spread} <= DEFAULT_HOSTS
-    story.check_active(*spread)
-    stacked = nova.boot_many(story.ssd_small, 3)
+    expected.check_active(*spread)
+    stacked = nova.boot_many(expected.ssd_small, 3)
     assert {server.host for server in stacked} == {"ssd1"}
-    story.check_active(*stacked)
+    expected.check_active(*stacked)
 
-    with_gpu = nova.boot(story.gpu)
+    with_gpu = nova.boot(expected.gpu)
     assert with_gpu.host == "gpu1"
-    story.check_active(with_gpu, also={with_gpu.id: {"gpu1": SMALL, "gpu1_card0": {"VGPU": 1}}})
+    expected.check_active(with_gpu, also={with_gpu.id: {"gpu1": SMALL, "gpu1_card0": {"VGPU": 1}}})
     # Three of these four would fit, and none may be kept.
-    story.check_refused(*nova.boot_many(story.gpu, 4))
+    expected.check_refused(*nova.boot_many(expected.gpu, 4))
 
-    on_a_node = nova.boot(story.small, host="rack1", hypervisor_hostname="rack1-b")
+    on_a_node = nova.boot(expected.small, host="rack1", hypervisor_hostname="rack1-b")
     assert (on_a_node.host, on_a_node.node) == ("rack1", "rack1-b")
-    story.check_active(on_a_node)
+    expected.check_active(on_a_node)
 
 
-def groups(story):
-    nova = story.nova
+def groups(expected):
+    nova = expected.nova
     apart = {"group": nova.new_group("anti-affinity")}
-    members = nova.boot_many(story.ssd_small, 2, hints=apart)
+    members = nova.boot_many(expected.ssd_small, 2, hints=apart)
     assert {member.host for member in members} == SSD_HOSTS
-    story.check_active(*members)
-    story.check_refused(nova.boot(story.ssd_small, hints=apart))
+    expected.check_active(*members)
+    expected.check_refused(nova.boot(expected.ssd_small, hints=apart))
 
     apart = {"group": nova.new_group("anti-affinity")}
     with ThreadPoolExecutor() as pool:
-        members = list(pool.map(lambda _: nova.boot(story.small, hints=apart), DEFAULT_HOSTS))
+        members = list(pool.map(lambda _: nova.boot(expected.small, hints=apart), DEFAULT_HOSTS))
     assert {member.host for member in members} == DEFAULT_HOSTS
-    story.check_active(*members)
+    expected.check_active(*members)
 
     together = {"group": nova.new_group("affinity")}
-    members = [*nova.boot_many(story.small, 2, hints=together), nova.boot(story.small, hints=together)]
+    members = [*nova.boot_many(expected.small, 2, hints=together), nova.boot(expected.small, hints=together)]
     assert len({member.host for member in members}) == 1
-    story.check_active(*members)
+    expected.check_active(*members)
 
 
-def moves(story, server):
-    nova = story.nova
-    resized = nova.resize(server, story.ssd_large)
-    migration = story.check_moving(server, resized, SMALL, LARGE)
-    story.check_active(nova.confirm(resized), size=LARGE, also={migration: None})
+def moves(expected, server):
+    nova = expected.nova
+    resized = nova.resize(server, expected.ssd_large)
+    migration = expected.check_moving(server, resized, SMALL, LARGE)
+    expected.check_active(nova.confirm(resized), size=LARGE, also={migration: None})
 
     migrated = nova.migrate(resized)
-    migration = story.check_moving(resized, migrated, LARGE, LARGE)
+    migration = expected.check_moving(resized, migrated, LARGE, LARGE)
     reverted = nova.revert(migrated)
     assert reverted.host == resized.host
-    story.check_active(reverted, size=LARGE, also={migration: None})
+    expected.check_active(reverted, size=LARGE, also={migration: None})
 
     moved = nova.live_migrate(reverted)
     assert {moved.host, reverted.host} == SSD_HOSTS
-    story.check_active(moved, size=LARGE)
+    expected.check_active(moved, size=LARGE)
     return moved
 
 
-def a_stray_keeps_its_shard_until_it_is_resized(story, stray):
-    nova = story.nova
+def a_stray_keeps_its_shard_until_it_is_resized(expected, stray):
+    nova = expected.nova
     migrated = nova.migrate(stray)
     assert migrated.host == "ssd2"
-    migration = story.check_moving(stray, migrated, SMALL, SMALL)
-    story.check_active(nova.confirm(migrated), also={migration: None})
+    migration = expected.check_moving(stray, migrated, SMALL, SMALL)
+    expected.check_active(nova.confirm(migrated), also={migration: None})
 
     resized = nova.resize(migrated, nova.new_flavor(vcpus=2, ram=1024, disk=2))
     assert resized.host in {"hdd1", "hdd2"}
-    migration = story.check_moving(migrated, resized, SMALL, LARGE)
-    story.check_active(nova.confirm(resized), size=LARGE, also={migration: None})
+    migration = expected.check_moving(migrated, resized, SMALL, LARGE)
+    expected.check_active(nova.confirm(resized), size=LARGE, also={migration: None})
 
 
-def rebuild_and_shelve(story, server):
-    nova = story.nova
-    image = story.cloud.new_image(name="newer")
+def rebuild_and_shelve(expected, server):
+    nova = expected.nova
+    image = expected.cloud.new_image(name="newer")
     rebuilt = nova.rebuild(server, image)
     assert (rebuilt.host, rebuilt.image) == (server.host, image)
-    story.check_active(rebuilt, size=LARGE)
+    expected.check_active(rebuilt, size=LARGE)
 
     assert nova.shelve(rebuilt).status == "SHELVED_OFFLOADED"
-    story.check({server.id: None})
+    expected.check({server.id: None})
     unshelved = nova.unshelve(rebuilt)
     assert unshelved.host in SSD_HOSTS
-    story.check_active(unshelved, size=LARGE)
+    expected.check_active(unshelved, size=LARGE)
     return unshelved
 
 
-def evacuate(story, server):
-    nova = story.nova
-    story.cloud.kill(server.host)
+def evacuate(expected, server):
+    nova = expected.nova
+    expected.cloud.kill(server.host)
     nova.update_service(server.host, forced_down=True)
     evacuated = nova.evacuate(server)
     assert {evacuated.host, server.host} == SSD_HOSTS
-    # The dead host's share stays until that host is back and has cleaned up.
-    story.check_active(evacuated, also={server.id: {server.node: LARGE, evacuated.node: LARGE}})
-    story.cloud.start_compute(server.host)
+    # The dead host's allocation stays until that host is back and has cleaned up.
+    expected.check_active(evacuated, also={server.id: {server.node: LARGE, evacuated.node: LARGE}})
+    expected.cloud.start_compute(server.host)
     nova.update_service(server.host, forced_down=False)
-    story.check_active(evacuated, size=LARGE)
+    expected.check_active(evacuated, size=LARGE)
 
 
 @pytest.fixture
@@ -263,28 +263,28 @@ def ours(cloud):
 
 
 @pytest.mark.timeout(1200)
-def test_the_lives_of_servers(story, ours):
-    cloud, nova = story.cloud, story.nova
-    # As most clouds have it, and as it drops the calls that reach it while it stops.
+def test_servers_go_through_their_whole_life_cycle(expected, ours):
+    cloud, nova = expected.cloud, expected.nova
+    # Most clouds have this setting, with which nova-scheduler drops the calls that reach it while it stops.
     with stock_scheduler(cloud, settings={"oslo_messaging_rabbit": {"use_queue_manager": False}}) as stock:
-        old_timer, stray = nova.boot(story.ssd_small, host="ssd1"), nova.boot(story.small, host="ssd1")
-        story.check_active(old_timer, stray)
+        old_timer, stray = nova.boot(expected.ssd_small, host="ssd1"), nova.boot(expected.small, host="ssd1")
+        expected.check_active(old_timer, stray)
         make_shards(nova)
         a_trial_stays_off_the_queue(cloud)
-        check_before_the_switch(story, ours, old_timer, stray)
-        cut_over_under_load(story, stock, ours)
+        check_before_the_switch(expected, ours, old_timer, stray)
+        cut_over_under_load(expected, stock, ours)
 
         assert consumers(cloud.transport_url, "scheduler") == 1
         side_jobs(cloud)
-        boots(story)
-        groups(story)
-        a_stray_keeps_its_shard_until_it_is_resized(story, stray)
-        evacuate(story, rebuild_and_shelve(story, moves(story, old_timer)))
+        boots(expected)
+        groups(expected)
+        a_stray_keeps_its_shard_until_it_is_resized(expected, stray)
+        evacuate(expected, rebuild_and_shelve(expected, moves(expected, old_timer)))
         assert ours.run("audit").returncode == 0
 
-        cut_over_under_load(story, ours, stock)
-    story.delete(*nova.servers())
-    assert story.expected == {}
+        cut_over_under_load(expected, ours, stock)
+    expected.delete(*nova.servers())
+    assert expected.expected == {}
     kept = ours.log.read_text() + ours.ledger_text()
     assert [secret for secret in (TOKEN, *cloud.cell_transport_urls.values()) if secret in kept] == []
     assert "Traceback" not in kept

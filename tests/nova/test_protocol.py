@@ -15,12 +15,12 @@ from nova import baserpc, context, exception, objects
 
 from stack.clients import TOKEN, eventually
 from stack.fleet import PROJECT, USER, Aggregate, Host, Instance, uuid_of
-from stack.ours import Shardsched, trial_router
-from stack.relay import Relay
+from stack.placement_proxy import PlacementProxy
 from stack.rpc import SchedulerClient, request_spec, server_group
+from stack.shardsched_service import Shardsched, trial_router
 
 SIZE = {"VCPU": 2, "MEMORY_MB": 2048, "DISK_GB": 20}
-STRANGER = "7" * 32
+OTHER_PROJECT = "7" * 32
 EVACUEE, RESIDENT = uuid_of("evacuee"), uuid_of("resident")
 
 
@@ -66,14 +66,14 @@ def running(fleet):
     ]
     aggregates = [
         Aggregate("edge", ["any0", "any2"], {"availability_zone": "edge"}),
-        Aggregate("theirs", ["private0", "private1"], {"filter_tenant_id": STRANGER}),
+        Aggregate("theirs", ["private0", "private1"], {"filter_tenant_id": OTHER_PROJECT}),
         Aggregate("rack-a", ["rack0", "rack1", "rack2"], {"shardsched:label:rack": "a"}),
         Aggregate("rack-b", ["rack3"], {"shardsched:label:rack": "b"}),
         Aggregate("ml", ["rack4"], {"shardsched:taints": "dedicated=ml:NoSchedule"}),
     ]
     fleet.seed(hosts, aggregates)
     filters = "ComputeFilter, AggregateMultiTenancyIsolation, ServerGroupAntiAffinityFilter, ServerGroupAffinityFilter"
-    with Relay(fleet.placement.url) as relay:
+    with PlacementProxy(fleet.placement.url) as relay:
         settings = {
             "DEFAULT": {"debug": True},
             "router": {"timeout": 300},
@@ -100,7 +100,7 @@ def refusal(nova, spec, instances=None):
 
 
 def fill(nova, host):
-    """Take a small host's room as a compute or a conductor would, without telling the scheduler."""
+    """Use up a small host's capacity as a compute or a conductor would, without telling the scheduler."""
     consumer = str(uuid.uuid4())
     owner = {"project_id": PROJECT, "user_id": USER, "consumer_generation": None, "consumer_type": "INSTANCE"}
     nova.placement.call(
@@ -150,7 +150,7 @@ def test_each_version_is_answered_and_claims_only_with_uuids(nova, version):
     assert nova.placement.allocations(spec.instance_uuid) == ({"any2": SIZE} if version >= "4.4" else {})
 
 
-def test_casts_and_ping_are_taken_and_a_later_version_is_not(nova):
+def test_casts_and_ping_are_accepted_and_a_later_version_is_rejected(nova):
     api, ctxt = nova.client.api, new_context()
     aggregate = objects.Aggregate(id=99, uuid=str(uuid.uuid4()), name="new", hosts=[], metadata={})
     api.update_aggregates(ctxt, [aggregate])
@@ -243,11 +243,11 @@ def test_a_failed_multi_create_leaves_nothing_and_a_release_is_noticed_at_once(n
 def test_a_multi_create_that_loses_a_host_in_placement_leaves_nothing(nova):
     taken = []
 
-    def beaten(_body, forward):
+    def lose_race(_body, forward):
         taken.extend(() if taken else [fill(nova, "race0")])
         return forward()
 
-    nova.relay.on_write = beaten
+    nova.relay.on_write = lose_race
     instances = new_uuids(2)
     refusal(nova, spec_for("race"), instances)
     assert taken
@@ -267,7 +267,7 @@ def test_waiting_claims_go_together_and_one_loser_fails_no_other(nova):
 
     with ThreadPoolExecutor(11) as threads:
         try:
-            # The first two fill both flights, so that the others have to wait.
+            # The first two claims occupy both connections to Placement, so that the others have to wait.
             answers = []
             for spec in specs[:2]:
                 answers.append(threads.submit(nova.client.select, spec))
@@ -287,7 +287,7 @@ def test_waiting_claims_go_together_and_one_loser_fails_no_other(nova):
 
 
 @pytest.mark.parametrize("lands", [True, False])
-def test_a_claim_whose_answer_is_lost_books_one_host(nova, lands):
+def test_a_claim_whose_response_is_lost_allocates_one_host(nova, lands):
     def hang_up_once(_body, forward):
         nova.relay.reset()
         if lands:
@@ -311,7 +311,7 @@ def test_a_repeat_gets_the_same_host_before_and_after_a_mirror_pass(nova, name, 
     first = ask()
     held = nova.placement.allocations(spec.instance_uuid)
     assert ask() == first
-    refusal(nova, spec_for("private"))  # Which waits for a pass.
+    refusal(nova, spec_for("private"))  # This call waits for a mirror pass.
     assert ask() == first
     assert nova.placement.allocations(spec.instance_uuid) == held
 
@@ -332,7 +332,7 @@ def test_a_rebuild_claims_nothing(nova):
 
 
 @pytest.mark.parametrize("column", ["disabled", "forced_down"])
-def test_a_host_taken_out_just_before_is_never_chosen(nova, column):
+def test_a_host_disabled_just_before_the_request_is_never_chosen(nova, column):
     for out, other in (("off0", "off1"), ("off1", "off0")):
         with nova.fleet.connect("cell1") as cell:
             cell.exec_driver_sql("UPDATE services SET disabled = 0, forced_down = 0")
@@ -350,8 +350,8 @@ def test_placements_refusal_of_our_credentials_arrives_as_no_valid_host(nova):
 
 
 @contextlib.contextmanager
-def inner_hop(transport_url):
-    """Gives a function that returns what has been sent to workers since."""
+def worker_messages(transport_url):
+    """Return a function that returns the messages sent to workers since this call."""
     url = urlsplit(transport_url)
     with amqp.Connection(f"{url.hostname}:{url.port}", url.username, url.password, virtual_host=url.path[1:]) as broker:
         channel = broker.channel()
@@ -367,7 +367,7 @@ def test_the_token_and_the_cells_passwords_are_not_logged_stored_or_sent_on(nova
     )
     del malformed.flavor.vcpus
     nova.relay.reset()
-    with inner_hop(nova.fleet.transport_url) as sent:
+    with worker_messages(nova.fleet.transport_url) as sent:
         nova.client.select(placed)
         with pytest.raises(exception.NoValidHost) as caught:
             nova.client.select(refused)

@@ -3,7 +3,7 @@
 import pytest
 from nova import exception
 
-from stack.fleet import Aggregate, Host, Instance, like_hosts, uuid_of
+from stack.fleet import Aggregate, Host, Instance, identical_hosts, uuid_of
 from stack.rpc import SchedulerClient, request_spec, server_group
 
 SIZE = {"VCPU": 2, "MEMORY_MB": 2048, "DISK_GB": 20}
@@ -12,7 +12,7 @@ SIZE = {"VCPU": 2, "MEMORY_MB": 2048, "DISK_GB": 20}
 def test_requests_find_the_seeded_hosts(fleet, make_scheduler):
     resident = Instance(uuid_of("resident"), SIZE | {"VGPU": 1})
     hosts = [
-        *like_hosts(20),
+        *identical_hosts(20),
         Host("gold", "cell2", traits=("CUSTOM_GOLD",)),
         Host("off", traits=("CUSTOM_GOLD",), service={"disabled": True}),
         Host("down", traits=("CUSTOM_GOLD",), service={"forced_down": True}),

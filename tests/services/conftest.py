@@ -1,4 +1,4 @@
-"""Servers that a test may stop, and deployments that can be held in mid-request."""
+"""Servers that a test may stop, and deployments that can be paused in the middle of a request."""
 
 import contextlib
 
@@ -10,7 +10,10 @@ from shardsched.api.validation.requests import parse_inventory
 
 @pytest.fixture(scope="package")
 def _breakable(rabbitmq, mariadb, postgresql):
-    """It asks for the shared servers only to be skipped as they are, when one is not installed."""
+    """Return a fixture for a private server.
+
+    It requests the shared server only to be skipped if that is not installed.
+    """
     with contextlib.ExitStack() as stack:
         servers = {kind: kind() for kind in (RabbitMQ, MariaDB, PostgreSQL)}
         for server in servers.values():
@@ -39,16 +42,18 @@ def own_postgresql(_breakable):
 
 
 @pytest.fixture(scope="session")
-def make_stage(tmp_path_factory, rabbitmq, mariadb):
-    """Makes a Stage, which checks as it ends that its audit has no fault."""
-    # Late, for the reason that `deploy` gives.
-    from harness.stage import Stage
+def make_deployment(tmp_path_factory, rabbitmq, mariadb):
+    """Make a PausableDeployment, whose audit must find no fault at the end of the test."""
+    # This import is late for the same reason as in the `deploy` fixture.
+    from harness.pausable import PausableDeployment
 
     @contextlib.contextmanager
     def make(config, inventory):
-        with Stage(tmp_path_factory.mktemp("stage"), mariadb.new_database(), rabbitmq.new_vhost(), config) as stage:
-            stage.ledger.report(parse_inventory(inventory))
-            yield stage
-            assert [found for found in stage.findings() if found.level == "fault"] == []
+        with PausableDeployment(
+            tmp_path_factory.mktemp("stage"), mariadb.new_database(), rabbitmq.new_vhost(), config
+        ) as deployment:
+            deployment.ledger.report(parse_inventory(inventory))
+            yield deployment
+            assert [found for found in deployment.findings() if found.level == "fault"] == []
 
     return make

@@ -13,7 +13,7 @@ CONFIG = "[router]\nroutes = any\n[route:any]\nshard = left, right\n"
 RACKS = 4
 ROUNDS = 6
 CAT, DOG = {"pet": "cat"}, {"pet": "dog"}
-# For each rule: what a request says, and how many ask.
+# Each rule has the request's fields and the number of requests.
 RULES = {
     "apart": ({"group": {"name": "apart", "policy": "anti-affinity", "over": "rack"}}, 6),
     "together": ({"group": {"name": "together", "policy": "affinity", "over": "rack"}}, 4),
@@ -33,7 +33,7 @@ def test_racing_workers_break_no_constraint(deploy, database_url, transport_url)
 
 
 @pytest.mark.timeout(400)
-def test_nor_do_they_through_different_servers_of_a_galera_cluster(galera, deploy, transport_url):
+def test_workers_on_different_galera_servers_break_no_constraint(galera, deploy, transport_url):
     urls = galera.new_database()
     cloud = deploy(urls[0], transport_url, CONFIG)
     commands = [("router",), ("worker", "--shard", "left"), ("worker", "--shard", "right")]
@@ -50,9 +50,9 @@ def check_races(cloud):
     daemons = [{"name": "logs", "resources": {"VCPU": 1}}]
     aggregates = [shard(side, some) for side, some in names.items()]
     cloud.client.report({"hosts": hosts, "aggregates": aggregates, "daemon_sets": daemons})
-    shuffle, asked = random.Random(1).shuffle, []
+    shuffle, sent = random.Random(1).shuffle, []
     for project in range(ROUNDS):
-        # Rules reach only their own project, so each round is a new race from nothing.
+        # Rules apply only within a project, so a new project makes each round independent.
         for rules in (["apart"], ["together"], ["even"], ["flock"], ["loner"], ["cat", "dog"]):
             rivals = [
                 request(f"{rule}/{project}/{number}", project=str(project), **RULES[rule][0])
@@ -60,9 +60,9 @@ def check_races(cloud):
                 for number in range(RULES[rule][1])
             ]
             shuffle(rivals)
-            asked += rivals
+            sent += rivals
     with ThreadPoolExecutor(8) as callers:
-        assert {type(decision) for decision in callers.map(cloud.client.schedule, asked)} == {Placed, Refused}
+        assert {type(decision) for decision in callers.map(cloud.client.schedule, sent)} == {Placed, Refused}
 
     where = cloud.placed()
     for project in range(ROUNDS):

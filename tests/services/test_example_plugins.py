@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from harness.deployments import Deployment, wait_until
-from harness.monitoring import LISTEN, Site
+from harness.monitoring import LISTEN, StatusClient
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 EXAMPLE = CHECKOUT / "examples" / "rack-plugins"
@@ -21,7 +21,7 @@ def output_of(command):
 
 
 class WithExample(Deployment):
-    """Its processes, though not this one, have the package and its configuration."""
+    """A deployment whose service processes have the example package and its configuration."""
 
     def arguments(self, *arguments):
         return super().arguments("--config-file", str(EXAMPLE / "racks.conf"), *arguments)
@@ -34,7 +34,7 @@ def test_each_plugin_of_the_installed_package_takes_effect(tmp_path, transport_u
     config = f"{LISTEN}[profile:pack]\ncpu_weight_multiplier = -7\n"
     with WithExample(tmp_path, f"sqlite:///{tmp_path / 'ledger.db'}", transport_url, config) as cloud:
         output_of(cloud.command("inventory", "load", str(EXAMPLE / "fleet.csv")))
-        site = Site(cloud, cloud.start("serve"))
+        site = StatusClient(cloud, cloud.start("serve"))
         wait_until(lambda: cloud.live_workers("default") and cloud.live_workers("batch"), "the workers")
         lines = (EXAMPLE / "requests.jsonl").read_text().splitlines()
         decisions = cloud.client.schedule_many([json.loads(line) for line in lines])

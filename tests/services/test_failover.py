@@ -6,142 +6,142 @@ import time
 import pytest
 
 from harness.deployments import host, hosts_of, request, wait_until
-from harness.stage import SteadyLoad, fleet, routes, to
+from harness.pausable import SteadyLoad, flavor_request, fleet, routes
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.api.validation.requests import parse_request
 from shardsched.db.claims.provisional import PROVISIONAL_SECONDS
 
 
 @pytest.fixture(scope="module")
-def shared(make_stage):
+def shared(make_deployment):
     inventory = fleet("pair", "lone", "unmanned")
     inventory["hosts"].append(host("tiny", vcpu=1))
     inventory["aggregates"][0]["hosts"].append("tiny")
-    with make_stage(routes(pair=None, lone="pair", unmanned="pair"), inventory) as stage:
-        yield stage
+    with make_deployment(routes(pair=None, lone="pair", unmanned="pair"), inventory) as deployment:
+        yield deployment
 
 
 @pytest.fixture
-def stage(shared):
+def deployment(shared):
     shared.reset(routers=2, pair=2, lone=1)
     return shared
 
 
 def on_pair(instance, **fields):
-    return to("pair", instance, exclude=["tiny"], **fields)
+    return flavor_request("pair", instance, exclude=["tiny"], **fields)
 
 
-def fill_tiny(stage):
-    """Straight into the ledger, so that no process has to be awake for it."""
-    assert hosts_of(stage.ledger.adopt([parse_request(request("filler", host="tiny"))])[0]) == ["tiny"]
+def fill_tiny(deployment):
+    """Fill the host by writing to the ledger directly, so that no process needs to be running."""
+    assert hosts_of(deployment.ledger.adopt([parse_request(request("filler", host="tiny"))])[0]) == ["tiny"]
 
 
-def test_a_killed_workers_request_goes_to_another(stage):
-    answer, pid = stage.hold(on_pair("survivor"))
-    stage.process(pid).kill()
-    assert hosts_of(answer.result()) == [stage.placed()["survivor"]]
+def test_a_killed_workers_request_goes_to_another(deployment):
+    answer, pid = deployment.hold(on_pair("survivor"))
+    deployment.process(pid).kill()
+    assert hosts_of(answer.result()) == [deployment.placed()["survivor"]]
 
 
-def test_a_frozen_worker_loses_its_request_and_cannot_place_it_late(stage):
-    answer, pid = stage.hold(request("late", host="tiny", id="req-late"))
-    fill_tiny(stage)
-    frozen = stage.process(pid)
+def test_a_frozen_worker_loses_its_request_and_cannot_place_it_later(deployment):
+    answer, pid = deployment.hold(request("late", host="tiny", id="req-late"))
+    fill_tiny(deployment)
+    frozen = deployment.process(pid)
     frozen.send_signal(signal.SIGSTOP)
     assert isinstance(answer.result(), Refused)
 
-    # It wakes with a plan that fits, well before the request's deadline.
-    stage.ledger.release(["filler"])
-    stage.open_gates()
+    # The worker resumes with a plan that fits, well before the request's deadline.
+    deployment.ledger.release(["filler"])
+    deployment.open_gates()
     frozen.send_signal(signal.SIGCONT)
-    wait_until(lambda: "req-late" in frozen.log.read_text() or "late" in stage.placed(), "the worker to finish")
-    assert "late" not in stage.placed()
+    wait_until(lambda: "req-late" in frozen.log.read_text() or "late" in deployment.placed(), "the worker to finish")
+    assert "late" not in deployment.placed()
 
 
-def test_a_shard_with_no_worker_falls_back_but_one_that_timed_out_does_not(stage):
-    assert stage.client.schedule(to("unmanned", "fell-back", exclude=["tiny"])).shard == "pair"
+def test_a_shard_with_no_worker_falls_back_but_one_that_timed_out_does_not(deployment):
+    assert deployment.client.schedule(flavor_request("unmanned", "fell-back", exclude=["tiny"])).shard == "pair"
 
-    answer, pid = stage.hold(to("lone", "timed-out"))
-    stage.process(pid).send_signal(signal.SIGSTOP)
+    answer, pid = deployment.hold(flavor_request("lone", "timed-out"))
+    deployment.process(pid).send_signal(signal.SIGSTOP)
     assert (answer.result().error, answer.result().shard) == (ErrorCode.SHARD_UNAVAILABLE, "lone")
-    assert "timed-out" not in stage.placed()
+    assert "timed-out" not in deployment.placed()
 
 
-def test_the_client_asks_again_when_its_router_is_killed(stage):
-    answer, pid = stage.hold(on_pair("asked-again"), "matcher")
-    stage.process(pid).kill()
-    assert hosts_of(answer.result()) == [stage.placed()["asked-again"]]
+def test_the_client_retries_when_its_router_is_killed(deployment):
+    answer, pid = deployment.hold(on_pair("asked-again"), "matcher")
+    deployment.process(pid).kill()
+    assert hosts_of(answer.result()) == [deployment.placed()["asked-again"]]
 
 
-def test_a_frozen_routers_copy_of_a_refused_request_places_nothing(stage):
-    fill_tiny(stage)
-    answer, pid = stage.hold(request("refused", host="tiny", id="req-refused"), "matcher")
-    frozen = stage.process(pid)
+def test_a_frozen_routers_copy_of_a_refused_request_places_nothing(deployment):
+    fill_tiny(deployment)
+    answer, pid = deployment.hold(request("refused", host="tiny", id="req-refused"), "matcher")
+    frozen = deployment.process(pid)
     frozen.send_signal(signal.SIGSTOP)
     assert isinstance(answer.result(), Refused)
 
-    stage.ledger.release(["filler"])
-    stage.open_gates()
+    deployment.ledger.release(["filler"])
+    deployment.open_gates()
     frozen.send_signal(signal.SIGCONT)
     finish(frozen)
-    assert "refused" not in stage.placed()
+    assert "refused" not in deployment.placed()
 
 
-def test_a_frozen_routers_copy_of_a_release_frees_nothing(stage):
+def test_a_frozen_routers_copy_of_a_release_frees_nothing(deployment):
     names = ["again-1", "again-2"]
-    stage.client.schedule_many([on_pair(name) for name in names])
-    frozen, _ = stage.running("router")
+    deployment.client.schedule_many([on_pair(name) for name in names])
+    frozen, _ = deployment.running("router")
     frozen.send_signal(signal.SIGSTOP)
     started = time.monotonic()
-    # The broker deals calls to the routers in turn, so one of these two goes to the frozen one first.
+    # The broker distributes calls round-robin, so one of these two goes to the frozen router first.
     for name in names:
-        assert stage.client.release([name]).released == (name,)
+        assert deployment.client.release([name]).released == (name,)
     assert time.monotonic() - started > 3, "no call went to the frozen router"
 
-    assert {type(each) for each in stage.client.schedule_many([on_pair(name) for name in names])} == {Placed}
+    assert {type(each) for each in deployment.client.schedule_many([on_pair(name) for name in names])} == {Placed}
     frozen.send_signal(signal.SIGCONT)
     for _ in range(10):
-        stage.client.ping()
+        deployment.client.ping()
     finish(frozen)
-    assert stage.placed().keys() >= set(names)
+    assert deployment.placed().keys() >= set(names)
 
 
 def finish(process):
-    """Once it has ended, it has done all that it was ever going to."""
+    """Resume and stop the process. Once it has exited, it can have no further effect."""
     process.terminate()
     assert process.wait(90) == 0
 
 
 @pytest.mark.parametrize("plugin", ["filter", "matcher"], ids=["worker", "router"])
-def test_sigterm_finishes_the_work_in_hand(stage, plugin):
-    with SteadyLoad(stage, on_pair):
-        answer, pid = stage.hold(on_pair(f"in-hand-{plugin}"), plugin)
-        stopping = stage.process(pid)
+def test_sigterm_finishes_the_requests_in_progress(deployment, plugin):
+    with SteadyLoad(deployment, on_pair):
+        answer, pid = deployment.hold(on_pair(f"in-hand-{plugin}"), plugin)
+        stopping = deployment.process(pid)
         stopping.terminate()
         time.sleep(2)
         assert stopping.poll() is None
         assert not answer.done()
-        stage.open_gates()
+        deployment.open_gates()
         assert isinstance(answer.result(), Placed)
         assert stopping.wait(90) == 0
 
 
-def test_a_worker_that_is_killed_in_a_bind_frees_the_room_and_another_places_the_request(stage):
+def test_a_worker_killed_during_a_bind_frees_the_capacity_and_another_places_the_request(deployment):
     def used():
-        return sum(row.used["VCPU"] for row in stage.ledger.hosts().items)
+        return sum(row.used["VCPU"] for row in deployment.ledger.hosts().items)
 
     before = used()
-    answer, pid = stage.hold(on_pair("rebound", profile="binding"), "bind")
-    assert (used(), "rebound" in stage.placed()) == (before + 1, False)
-    stage.process(pid).kill()
-    assert hosts_of(answer.result()) == [stage.placed()["rebound"]]
+    answer, pid = deployment.hold(on_pair("rebound", profile="binding"), "bind")
+    assert (used(), "rebound" in deployment.placed()) == (before + 1, False)
+    deployment.process(pid).kill()
+    assert hosts_of(answer.result()) == [deployment.placed()["rebound"]]
     assert used() == before + 1
 
 
-def test_a_bind_keeps_its_room_for_as_long_as_it_runs_and_a_stopping_worker_sees_it_through(stage):
-    answer, pid = stage.hold(on_pair("patient", profile="binding"), "bind")
-    stage.process(pid).terminate()
+def test_a_bind_keeps_its_capacity_while_it_runs_and_a_stopping_worker_finishes_it(deployment):
+    answer, pid = deployment.hold(on_pair("patient", profile="binding"), "bind")
+    deployment.process(pid).terminate()
     time.sleep(PROVISIONAL_SECONDS + 1)
-    stage.open_gates()
-    assert hosts_of(answer.result()) == [stage.placed()["patient"]]
-    [visit] = stage.client.why("patient")[-1].visits
-    assert (visit.attempts, visit.resends, stage.process(pid).wait(60)) == (1, 0, 0)
+    deployment.open_gates()
+    assert hosts_of(answer.result()) == [deployment.placed()["patient"]]
+    [visit] = deployment.client.why("patient")[-1].visits
+    assert (visit.attempts, visit.resends, deployment.process(pid).wait(60)) == (1, 0, 0)

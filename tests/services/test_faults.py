@@ -1,4 +1,4 @@
-"""The short form of bench/faults.py."""
+"""A short version of bench/faults.py."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def test_the_ledger_matches_the_callers_record_after_every_kind_of_fault(deploy,
 def test_the_check_notices_a_lost_placement_and_a_stray_claim(deploy):
     cloud = deploy(config=faults.CONFIG)
     cloud.client.report(callers.fleet_for(1000))
-    caller, allowance = callers.Caller("a", cloud.client, seed=1), callers.Allowance()
+    caller, allowance = callers.Caller("a", cloud.client, seed=1), callers.RequestBudget()
     allowance.grant(30, final=True)
     caller.run(allowance)
     assert callers.violations([caller], cloud) == []

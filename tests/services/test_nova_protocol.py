@@ -42,7 +42,7 @@ def select(conductor, spec_obj, instance, request_id=None):
 
 def test_with_nova_protocol_the_ledger_places_moves_and_refuses(deploy, transport_url, conductor):
     cloud = deploy(transport_url=transport_url, config=ROUTED)
-    # A second router is no nova-scheduler to the first.
+    # The first router must not mistake a second one for nova-scheduler.
     cloud.start_all(default=1)
     cloud.start_all()
     cloud.client.report({"hosts": [host("a"), host("b"), host("fast")], "aggregates": [shard("ssd", ["fast"])]})
@@ -61,11 +61,11 @@ def test_with_nova_protocol_the_ledger_places_moves_and_refuses(deploy, transpor
     with pytest.raises(oslo_messaging.RemoteError, match="VCPU removed the last 2 hosts") as caught:
         select(conductor, spec(vcpus=9), str(uuid.uuid4()), "req-big")
     assert caught.value.exc_type == "NoValidHost"
-    # It was decided twice, and Nova was told once.
+    # The request was decided twice, and Nova got one reply.
     [account] = wait_until(lambda: cloud.client.why("req-big"), "the history")
     assert account.decision.funnel[-1].step == "VCPU"
 
-    # Nova never asks again, so its call waits for the shard's first worker.
+    # Nova never retries, so its call waits for the shard's first worker.
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(select, conductor, spec("ssd.small"), str(uuid.uuid4()))
         cloud.start_all(routers=0, ssd=1)
@@ -79,7 +79,7 @@ def test_at_the_deadline_a_failure_arrives_as_no_valid_host(deploy, transport_ur
     assert caught.value.exc_type == "NoValidHost"
 
 
-def test_without_it_novas_calls_are_turned_away_and_leave_no_thread(deploy, transport_url, conductor):
+def test_without_nova_protocol_novas_calls_are_rejected_and_leave_no_thread(deploy, transport_url, conductor):
     [router] = deploy(transport_url=transport_url).start_all()
     calls = 40
     before = psutil.Process(router.pid).num_threads()

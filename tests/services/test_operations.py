@@ -1,4 +1,4 @@
-"""The procedures of docs/operations.md."""
+"""Runs the procedures of docs/operations.md."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from amqp.exceptions import AccessRefused, NotFound
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
-from harness.stage import ROOMY, SteadyLoad
+from harness.pausable import HUGE_VCPU, SteadyLoad
 from shardsched.api import Client, Placed, Refused
 from shardsched.rpc import protocol
 from shardsched.rpc.transport import open_transport
@@ -29,40 +29,40 @@ def needs_ssd(instance):
     return request(instance, flavor={"name": "ssd.small"}, traits={"required": ["CUSTOM_SSD"]})
 
 
-def test_adding_a_shard_and_moving_a_host_refuse_no_request(make_stage):
-    """The host that moves is the only one that suits the load, so any gap would show."""
-    hosts = [host("plain", ROOMY), host("only", ROOMY, traits=["CUSTOM_SSD"])]
-    with make_stage("", {"hosts": hosts}) as stage:
-        stage.reset(default=1, ssd=1, fast=1)
-        routers = stage.running("router")
-        with SteadyLoad(stage, needs_ssd, callers=8) as load:
-            stage.reload(route("default", "ssd"), routers)
+def test_adding_a_shard_and_moving_a_host_refuse_no_request(make_deployment):
+    """The host that moves is the only feasible one for the load, so any gap would cause a refusal."""
+    hosts = [host("plain", HUGE_VCPU), host("only", HUGE_VCPU, traits=["CUSTOM_SSD"])]
+    with make_deployment("", {"hosts": hosts}) as deployment:
+        deployment.reset(default=1, ssd=1, fast=1)
+        routers = deployment.running("router")
+        with SteadyLoad(deployment, needs_ssd, callers=8) as load:
+            deployment.reload(route("default", "ssd"), routers)
             assert load.go_on().shard == "default"
-            stage.client.report({"aggregates": [shard("ssd", ["only"])]})
+            deployment.client.report({"aggregates": [shard("ssd", ["only"])]})
             assert load.go_on().shard == "ssd"
-            stage.reload(route("ssd"), routers)
+            deployment.reload(route("ssd"), routers)
             load.go_on()
 
-            stage.reload(route("ssd", "fast"), routers)
-            stage.client.report({"aggregates": [shard("ssd", []), shard("fast", ["only"])]})
+            deployment.reload(route("ssd", "fast"), routers)
+            deployment.client.report({"aggregates": [shard("ssd", []), shard("fast", ["only"])]})
             assert load.go_on().shard == "fast"
-            stage.reload(route("fast"), routers)
+            deployment.reload(route("fast"), routers)
 
 
-def test_running_workers_follow_a_restore(make_stage):
-    with make_stage("", {"hosts": [host("h1", vcpu=2)]}) as stage:
-        stage.reset(default=1)
-        url = sa.make_url(stage.database_url)
+def test_running_workers_follow_a_restore(make_deployment):
+    with make_deployment("", {"hosts": [host("h1", vcpu=2)]}) as deployment:
+        deployment.reset(default=1)
+        url = sa.make_url(deployment.database_url)
         server = ["--no-defaults", f"--host={url.host}", f"--port={url.port}", "--user=root", url.database]
-        assert isinstance(stage.client.schedule(request("older")), Placed)
+        assert isinstance(deployment.client.schedule(request("older")), Placed)
         backup = subprocess.check_output(["mariadb-dump", *server, "--single-transaction"])
-        assert isinstance(stage.client.schedule(request("newer")), Placed)
-        assert isinstance(stage.client.schedule(request("extra")), Refused)
+        assert isinstance(deployment.client.schedule(request("newer")), Placed)
+        assert isinstance(deployment.client.schedule(request("extra")), Refused)
 
         subprocess.run(["mariadb", *server], input=backup, check=True)
-        wait_until(lambda: stage.live_workers("default"), "the worker's lease")
-        assert stage.placed() == {"older": "h1"}
-        assert hosts_of(stage.client.schedule(request("extra"))) == ["h1"]
+        wait_until(lambda: deployment.live_workers("default"), "the worker's lease")
+        assert deployment.placed() == {"older": "h1"}
+        assert hosts_of(deployment.client.schedule(request("extra"))) == ["h1"]
 
 
 def test_the_broker_permissions_let_a_caller_reach_the_routers_and_nothing_else(deploy, rabbitmq, transport_url):

@@ -50,7 +50,7 @@ def test_workers_race_through_different_servers_of_a_galera_cluster(galera, depl
     for process in [cloud.start(*command, env={"OS_DATABASE__CONNECTION": url}) for command, url in services]:
         cloud.wait_for_log(process, "Serving the ")
     check_races(cloud)
-    # Otherwise the servers never raced, and nothing was shown.
+    # Otherwise the servers never raced, and the test proves nothing.
     assert sum(galera.counts("wsrep_local_cert_failures") + galera.counts("wsrep_local_bf_aborts")) > 0
 
 
@@ -78,8 +78,8 @@ def check_races(cloud):
     }
     grouped = [
         request(f"{name}-{number}", group={"name": name} | rule)
-        for name, (rule, asked, _) in groups.items()
-        for number in range(asked)
+        for name, (rule, sent, _) in groups.items()
+        for number in range(sent)
     ]
     shuffle(grouped)
     decisions = race(cloud, grouped)
@@ -89,7 +89,7 @@ def check_races(cloud):
     assert on_hosts["pairs"] == dict.fromkeys(names, 2)
     assert list(on_hosts["together"].values()) == [6]
 
-    # Then twice the room that is left, with every request sent twice at once.
+    # Then request twice the remaining capacity, sending every request twice at once.
     singles = [request(f"single-{number}") for number in range(2 * (20 * 16 - len(where)))]
     filling = [copy for single in singles for copy in (single, single)]
     decisions += race(cloud, filling)
@@ -98,12 +98,12 @@ def check_races(cloud):
     assert {decision.error for decision in decisions if isinstance(decision, Refused)} == {ErrorCode.NO_VALID_HOST}
     where = cloud.placed()
     assert Counter(where.values()) == dict.fromkeys(names, 16)
-    for asked, decision in zip(grouped + filling, decisions, strict=True):
+    for sent, decision in zip(grouped + filling, decisions, strict=True):
         answered = decision.placements[0].host if isinstance(decision, Placed) else None
-        assert answered == where.get(asked["instances"][0])
+        assert answered == where.get(sent["instances"][0])
     assert cloud.findings() == ()
 
-    # With exactly as many instances as there is room for, a single refusal would be a false one.
+    # The instances exactly fill the capacity, so any refusal would be wrong.
     cloud.client.release(list(where))
     exact = race(cloud, [request(f"a-{number}", f"b-{number}") for number in range(60)])
     exact += race(cloud, [request(f"c-{number}") for number in range(20 * 16 - 120)])

@@ -1,4 +1,4 @@
-"""SIGHUP under load, and the parents that look after workers."""
+"""Tests SIGHUP under load, and the processes that supervise workers."""
 
 import functools
 
@@ -6,95 +6,98 @@ import psutil
 import pytest
 
 from harness.deployments import host, hosts_of, shard, wait_until
-from harness.stage import ROOMY, SteadyLoad, fleet, routes, to
+from harness.pausable import HUGE_VCPU, SteadyLoad, flavor_request, fleet, routes
 from shardsched.api import Placed
 
 CONFIG = routes(blue=None, green=None)
 REROUTED = CONFIG.replace("shard = blue", "shard = green")
 STACKING = "[shard:{}]\nram_weight_multiplier = -1\n"
 KEPT = "Not reloading, and keeping the old settings"
-on_blue = functools.partial(to, "blue")
+on_blue = functools.partial(flavor_request, "blue")
 
 
 def inventory():
-    """In each shard, the usual rules choose NAME-big and stacking ones NAME-small."""
+    """In each shard, the default weighers choose NAME-big and stacking weighers choose NAME-small."""
     sizes = {"big": 1 << 20, "small": 1 << 10}
     names = ("blue", "green")
     return {
-        "hosts": [host(f"{name}-{size}", ROOMY, memory) for name in names for size, memory in sizes.items()],
+        "hosts": [host(f"{name}-{size}", HUGE_VCPU, memory) for name in names for size, memory in sizes.items()],
         "aggregates": [shard(name, [f"{name}-{size}" for size in sizes]) for name in names],
     }
 
 
 @pytest.fixture
-def stage(make_stage):
-    with make_stage(CONFIG, inventory()) as stage:
-        yield stage
+def deployment(make_deployment):
+    with make_deployment(CONFIG, inventory()) as deployment:
+        yield deployment
 
 
-def spoil(stage, config):
-    """A good change and a mistake in one file."""
-    stage.configure(config)
-    with stage.config_file.open("a") as file:
+def write_invalid_config(deployment, config):
+    """Write a file that has both a valid change and an error."""
+    deployment.configure(config)
+    with deployment.config_file.open("a") as file:
         file.write("[scheduler]\nmax_atempts = 2\n")
 
 
-def test_a_router_and_a_worker_take_a_good_file_and_leave_a_bad_one(stage):
-    stage.reset(blue=1, green=1)
-    with SteadyLoad(stage, on_blue) as load:
+def test_a_router_and_a_worker_load_a_valid_file_and_ignore_an_invalid_one(deployment):
+    deployment.reset(blue=1, green=1)
+    with SteadyLoad(deployment, on_blue) as load:
         assert hosts_of(load.go_on()) == ["blue-big"]
-        spoil(stage, REROUTED + STACKING.format("blue"))
-        stage.hang_up(stage.running(), KEPT)
-        assert all("max_atempts" in process.log.read_text() for process in stage.running())
-        assert hosts_of(load.go_on()) == ["blue-big"]
-
-        stage.configure(CONFIG + "[shard:blue]\nplugins = HTTPExtender\n")
-        stage.hang_up(stage.running("blue"), "set extender_url")
+        write_invalid_config(deployment, REROUTED + STACKING.format("blue"))
+        deployment.hang_up(deployment.running(), KEPT)
+        assert all("max_atempts" in process.log.read_text() for process in deployment.running())
         assert hosts_of(load.go_on()) == ["blue-big"]
 
-        stage.reload(CONFIG + STACKING.format("blue"), stage.running("blue"))
+        deployment.configure(CONFIG + "[shard:blue]\nplugins = HTTPExtender\n")
+        deployment.hang_up(deployment.running("blue"), "set extender_url")
+        assert hosts_of(load.go_on()) == ["blue-big"]
+
+        deployment.reload(CONFIG + STACKING.format("blue"), deployment.running("blue"))
         assert hosts_of(load.go_on()) == ["blue-small"]
-        stage.reload(REROUTED, stage.running("router"))
+        deployment.reload(REROUTED, deployment.running("router"))
         assert hosts_of(load.go_on()) == ["green-big"]
 
 
-def test_serve_reloads_its_children_grows_with_the_fleet_and_stops_in_order(stage):
-    serve = stage.start("serve")
+def test_serve_reloads_its_children_grows_with_the_fleet_and_stops_in_order(deployment):
+    serve = deployment.start("serve")
     wait_until(lambda: serve.log.read_text().count("Serving the ") == 4, "a router and three shards' workers")
-    with SteadyLoad(stage, on_blue) as load:
-        spoil(stage, REROUTED)
-        stage.hang_up([serve], KEPT)
+    with SteadyLoad(deployment, on_blue) as load:
+        write_invalid_config(deployment, REROUTED)
+        deployment.hang_up([serve], KEPT)
         assert hosts_of(load.go_on()) == ["blue-big"]
 
-        stage.configure(REROUTED + STACKING.format("green"))
-        stage.hang_up([serve], "Reloaded the configuration", times=4)
+        deployment.configure(REROUTED + STACKING.format("green"))
+        deployment.hang_up([serve], "Reloaded the configuration", times=4)
         assert hosts_of(load.go_on()) == ["green-small"]
 
-        stage.client.report(fleet("new"))
-        wait_until(lambda: stage.live_workers("new"), "a worker for the new shard")
-        wait_until(lambda: isinstance(stage.client.schedule(to("any", "newcomer", host="new-1")), Placed), "its use")
+        deployment.client.report(fleet("new"))
+        wait_until(lambda: deployment.live_workers("new"), "a worker for the new shard")
+        wait_until(
+            lambda: isinstance(deployment.client.schedule(flavor_request("any", "newcomer", host="new-1")), Placed),
+            "its use",
+        )
 
     # A call that the router has not yet passed on still needs the workers.
-    answer, _ = stage.hold(on_blue("last"), "matcher")
+    answer, _ = deployment.hold(on_blue("last"), "matcher")
     children = psutil.Process(serve.pid).children()
     serve.terminate()
     assert psutil.wait_procs(children, timeout=2)[0] == []
-    stage.open_gates()
+    deployment.open_gates()
     assert hosts_of(answer.result()) == ["green-small"]
     assert serve.wait(90) == 0
     assert not any(child.is_running() for child in children)
 
 
 @pytest.mark.timeout(200)
-def test_a_parent_replaces_a_dead_worker_and_its_workers_end_with_it(stage):
-    # The router comes first, and says so until there is a worker.
-    stage.reset()
-    assert stage.client.schedule(on_blue("early")).error == "shard_unavailable"
-    parent = stage.start("worker", "--shard", "blue", "--workers", "2")
+def test_a_parent_replaces_a_dead_worker_and_its_workers_end_with_it(deployment):
+    # The router starts first, and reports the shard as unavailable until there is a worker.
+    deployment.reset()
+    assert deployment.client.schedule(on_blue("early")).error == "shard_unavailable"
+    parent = deployment.start("worker", "--shard", "blue", "--workers", "2")
     wait_until(lambda: parent.log.read_text().count("Serving the shard") == 2, "two workers")
     children = psutil.Process(parent.pid).children
 
-    with SteadyLoad(stage, on_blue):
+    with SteadyLoad(deployment, on_blue):
         dead, spared = children()
         dead.kill()
         wait_until(lambda: parent.log.read_text().count("Serving the shard") == 3, "another worker")

@@ -3,16 +3,16 @@
 import signal
 
 from harness.deployments import host, hosts_of, request, shard, wait_until
-from harness.monitoring import LISTEN, Site
+from harness.monitoring import LISTEN, StatusClient
 from shardsched.api import ErrorCode
 
 PROJECT = "<b>Shop"
 
 
-def test_changes_and_a_reloaded_quota_show_on_the_listener(deploy, mariadb, transport_url):
+def test_changes_and_a_reloaded_quota_show_on_the_status_server(deploy, mariadb, transport_url):
     cloud = deploy(mariadb.new_database(), transport_url, LISTEN)
     router, *_ = cloud.start_all(default=1, ssd=1)
-    client, site = cloud.client, Site(cloud, router)
+    client, site = cloud.client, StatusClient(cloud, router)
     client.report({"hosts": [host("a"), host("b"), host("s")], "aggregates": [shard("ssd", ["s"])]})
     client.schedule_many([request("vm", vcpu=3, project=PROJECT), request("x", lease=600), request("y", lease=1)])
 

@@ -1,15 +1,15 @@
-"""The broker and the database, away when the services start and restarted under them."""
+"""Tests a broker and a database that are down when the services start, and that restart while they run."""
 
 import pytest
 
 from harness.deployments import host, hosts_of, request
-from harness.stage import ROOMY, SteadyLoad
+from harness.pausable import HUGE_VCPU, SteadyLoad
 
 NO_BROKER, NO_DATABASE = "Connection failed", "Waiting: cannot reach the database"
 
 
 @pytest.mark.timeout(400)
-def test_services_start_before_their_servers_and_ride_out_restarts(own_broker, own_postgresql, deploy):
+def test_services_start_before_their_servers_and_survive_restarts(own_broker, own_postgresql, deploy):
     cloud = deploy(own_postgresql.new_database(), own_broker.new_vhost())
     own_broker.kill()
     own_postgresql.stop()
@@ -25,7 +25,7 @@ def test_services_start_before_their_servers_and_ride_out_restarts(own_broker, o
     own_postgresql.start()
     for process in (router, worker):
         cloud.wait_for_log(process, "Serving the ")
-    cloud.client.report({"hosts": [host("h1", vcpu=ROOMY)]})
+    cloud.client.report({"hosts": [host("h1", vcpu=HUGE_VCPU)]})
     assert hosts_of(cloud.client.schedule(request("first"))) == ["h1"]
 
     with SteadyLoad(cloud, request) as load:

@@ -1,4 +1,4 @@
-"""The RPC contract, from a client made of oslo.messaging alone."""
+"""Tests the RPC contract from a plain oslo.messaging client."""
 
 import json
 import signal
@@ -115,10 +115,10 @@ def test_bad_input_is_refused_by_name(call, method, arguments, cause):
 
 def test_a_call_takes_a_thousand_requests_and_the_client_any_number(cloud, call):
     cloud.client.report({"hosts": [host("a", vcpu=2000)]})
-    asked = [request(f"i{number}") for number in range(1001)]
-    assert all("limit of 1,000 requests" in each["message"] for each in call("schedule_many", requests=asked))
+    sent = [request(f"i{number}") for number in range(1001)]
+    assert all("limit of 1,000 requests" in each["message"] for each in call("schedule_many", requests=sent))
     assert cloud.placed() == {}
-    assert [hosts_of(decision) for decision in cloud.client.schedule_many(asked)] == [["a"]] * 1001
+    assert [hosts_of(decision) for decision in cloud.client.schedule_many(sent)] == [["a"]] * 1001
     assert len(list(cloud.client.allocations())) == 1001
 
 
@@ -158,8 +158,8 @@ def test_the_client_says_when_no_router_has_ever_listened(transport_url):
         client.ping()
 
 
-def test_only_the_queues_that_others_share_wait_for_acknowledgements(cloud, call, rabbitmq):
-    """Our changes to the library's private parts would otherwise lapse unnoticed in a later version of it."""
+def test_only_shared_queues_wait_for_acknowledgements(cloud, call, rabbitmq):
+    """Without this test, a later version of the library could silently disable the patches to its private parts."""
     call("explain", request=request("vm"))
     listed = rabbitmq.control(
         "list_consumers", "-p", cloud.transport_url.rpartition("/")[2], "queue_name", "ack_required"
@@ -170,8 +170,8 @@ def test_only_the_queues_that_others_share_wait_for_acknowledgements(cloud, call
     assert "false" in {waits[name] for name in waits if name.startswith("reply_")}
 
 
-def test_a_router_sends_its_calls_as_the_library_does(cloud, call):
-    """It has a shorter way of its own, from its second call on."""
+def test_a_routers_messages_equal_those_that_the_library_would_send(cloud, call):
+    """From its second call on, a router builds its messages without the library."""
     call("explain", request=request("vm"))
     with kombu.Connection(cloud.transport_url.replace("rabbit://", "amqp://")) as connection:
         channel = connection.channel()

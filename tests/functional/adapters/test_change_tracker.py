@@ -1,4 +1,4 @@
-"""Following a table by the sum of its rows' hashes."""
+"""Tests the detection of a table's changes from the sums of its row hashes."""
 
 import random
 
@@ -18,12 +18,12 @@ THINGS = sa.Table(
 
 
 @pytest.mark.parametrize("server", ["mariadb", "postgresql"])
-def test_a_copy_follows_any_edits_and_fetches_only_what_changed(server, request):
+def test_a_table_cache_follows_any_edits_and_fetches_only_changed_rows(server, request):
     engine = sa.create_engine(request.getfixturevalue(server).new_database(), poolclass=sa.NullPool)
     THINGS.create(engine)
     copy = TableCache(THINGS.c.id, [THINGS.c.near, THINGS.c.far], THINGS.c.deleted == 0)
     generator, live = random.Random(1), {}
-    # Some ids share a bucket, and they come in no order.
+    # Some ids share a bucket, and they arrive in random order.
     ids = [base + 2039 * step for base in range(1, 6) for step in range(4)]
     with engine.connect() as connection:
         for _ in range(150):

@@ -1,4 +1,6 @@
-"""What the comparison with Nova cannot show: refusals, several instances, holds, and what is kept out."""
+"""Tests what the differential test with Nova cannot: refusals, multi-create, holds, and data that must not be
+stored.
+"""
 
 import json
 
@@ -42,7 +44,7 @@ def spec(extra_specs=None, **fields):
 
 
 class Cloud:
-    """Nodes named HOST or HOST/NODE, each with the columns in which it differs."""
+    """A fleet of nodes named HOST or HOST/NODE, each given with the columns that differ from the default row."""
 
     def __init__(self, folder, rows, config="", residents=None):
         (folder / "rules.conf").write_text(f"[filter_scheduler]\n{config}")
@@ -68,9 +70,9 @@ class Cloud:
     def hosts_of(self, instances):
         return {instance: host for instance, host in self.residents.items() if instance in instances}
 
-    def translate(self, asked, count=1, request_id="req", **switches):
+    def translate(self, sent, count=1, request_id="req", **switches):
         uuids = [f"vm{number}" for number in range(count)]
-        return translate(asked, uuids, request_id=request_id, cloud=self, settings=NovaRequestSettings(**switches))
+        return translate(sent, uuids, request_id=request_id, cloud=self, settings=NovaRequestSettings(**switches))
 
     def place(self, translation):
         outcome = self.engine.decide(translation.request)
@@ -91,9 +93,9 @@ def cloud(tmp_path):
         (spec(requested_networks=wrapped(objects=[wrapped(network_id="net")])), "Neutron"),
     ],
 )
-def test_what_is_unsupported_is_refused_by_name(cloud, asked, named):
+def test_an_unsupported_feature_is_refused_by_name(cloud, sent, named):
     with pytest.raises(Unsupported, match=named):
-        cloud({"a": {}}).translate(asked, query_placement_for_routed_network_aggregates=True)
+        cloud({"a": {}}).translate(sent, query_placement_for_routed_network_aggregates=True)
 
 
 def test_a_numa_guest_can_be_rebuilt_on_its_full_host(cloud):
@@ -113,12 +115,12 @@ def test_a_malformed_spec_is_a_refusal(raw):
 
 
 def test_a_flavor_and_an_image_that_disagree_are_refused(cloud):
-    asked = spec({"hw:tpm_version": "2.0"}, image=wrapped(properties=wrapped(hw_tpm_version="1.2")))
+    sent = spec({"hw:tpm_version": "2.0"}, image=wrapped(properties=wrapped(hw_tpm_version="1.2")))
     with pytest.raises(Refusal, match="hw:tpm_version"):
-        cloud({"a": {}}).translate(asked)
+        cloud({"a": {}}).translate(sent)
 
 
-def test_the_old_dicts_carry_a_group_and_devices(cloud):
+def test_legacy_request_dicts_carry_a_group_and_devices(cloud):
     old = {"instance_type": {"vcpus": 1, "memory_mb": 1}, "instance_properties": {"uuid": "vm"}, "num_instances": 2}
     group = {"group_updated": True, "group_policies": ["affinity"], "group_hosts": ["b"], "group_members": []}
     two = cloud({"a": {}, "b": {}})
@@ -128,14 +130,14 @@ def test_the_old_dicts_carry_a_group_and_devices(cloud):
     assert [wanted.count for wanted in two.translate(read_legacy_spec(old, {})).overrides.guest.devices] == [1]
 
 
-def test_a_cells_passwords_are_not_kept(cloud):
+def test_a_cells_passwords_are_not_stored(cloud):
     cell = wrapped(uuid="cell1", transport_url="rabbit://u:hunter2@h/", database_connection="mysql://u:hunter2@h/c")
     translation = cloud({"a": {}}).translate(spec(requested_destination=wrapped(cell=cell)))
     assert [rule.values for rule in translation.overrides.node_rules if rule.step == "cell"] == [("cell1",)]
     assert "hunter2" not in repr(translation)
 
 
-def test_terms_reach_a_worker_but_no_caller_can_set_them(cloud):
+def test_overrides_reach_a_worker_but_callers_cannot_set_them(cloud):
     request = cloud({"a": {}}).translate(spec(force_hosts=["a"])).request
     sent = msgspec.json.encode(request)
     assert msgspec.json.decode(sent, type=Request) == request
@@ -144,16 +146,16 @@ def test_terms_reach_a_worker_but_no_caller_can_set_them(cloud):
             parse_request({"instances": ["vm"], "resources": {"VCPU": 1}, "overrides": overrides})
 
 
-def test_a_repeat_is_the_same_id_and_spec_whatever_was_looked_up(cloud):
-    one, asked = cloud({"a": {}}), spec(scheduler_hints={"same_host": ["friend"]})
-    first = one.translate(asked).request.fingerprint
+def test_a_repeat_is_recognised_by_its_id_and_spec_regardless_of_lookups(cloud):
+    one, sent = cloud({"a": {}}), spec(scheduler_hints={"same_host": ["friend"]})
+    first = one.translate(sent).request.fingerprint
     one.residents["friend"] = "a"
-    assert one.translate(asked).excluding(["a"]).request.fingerprint == first
-    assert one.translate(asked, request_id="other").request.fingerprint != first
+    assert one.translate(sent).excluding(["a"]).request.fingerprint == first
+    assert one.translate(sent, request_id="other").request.fingerprint != first
     assert one.translate(spec()).request.fingerprint != first
 
 
-def test_each_instance_sees_those_before_it_although_the_compute_has_not(cloud):
+def test_each_instance_counts_earlier_ones_that_the_compute_has_not_yet_reported(cloud):
     three = cloud({"a": {}, "b": {}, "c": {"free_ram_mb": 1024}}, "weight_classes = RAMWeigher")
     assert sorted(three.place(three.translate(spec(), 6))) == ["a"] * 3 + ["b"] * 3
     busy = cloud({"a": {"stats": '{"io_workload": "6"}'}}, "enabled_filters = IoOpsFilter")
@@ -161,13 +163,13 @@ def test_each_instance_sees_those_before_it_although_the_compute_has_not(cloud):
     assert busy.place(busy.translate(spec(), 2)) == ["a", "a"]
 
 
-def test_the_instance_limit_goes_by_what_the_compute_reports(cloud):
+def test_the_instance_limit_uses_the_count_that_the_compute_reports(cloud):
     nearly = cloud({"a": {"stats": '{"num_instances": "49"}'}}, "enabled_filters = NumInstancesFilter")
     assert nearly.engine.decide(nearly.translate(spec()).request).selections[0].instance_limit == 1
     assert nearly.place(nearly.translate(spec())).funnel[-1].step == "NumInstancesFilter"
 
 
-def test_members_that_only_the_request_knows_of_count_with_its_own_picks(cloud):
+def test_group_members_listed_in_the_request_are_counted_with_its_own_selections(cloud):
     two = cloud({"a": {}, "b": {}}, residents={"old": "a"})
     group = wrapped(uuid="g", policy="anti-affinity", members=["old"], _rules={"max_server_per_host": "2"})
     assert isinstance(two.place(two.translate(spec(instance_group=group), 4)), Refused)
@@ -190,10 +192,10 @@ def test_instances_get_different_devices_and_no_more_than_there_are(cloud):
         "provider_summaries": {"a": provider(None, {"VCPU": 8}), **{gpu: provider("a", {"VGPU": 1}) for gpu in "xy"}},
         "allocation_requests": [{"allocations": shares | {gpu: {"resources": {"VGPU": 1}}}} for gpu in "xy"],
     }
-    two, asked = cloud({"a": {}, "b": {}}), spec({"resources:VGPU": "1"})
-    assert two.place(two.translate(asked)).funnel[-1].step == "providers", "nothing is offered until Placement is asked"
-    assert two.place(two.translate(asked, 3).with_candidates([body])).funnel[-1].step == "providers"
-    pair = two.translate(asked, 2).with_candidates([body])
+    two, sent = cloud({"a": {}, "b": {}}), spec({"resources:VGPU": "1"})
+    assert two.place(two.translate(sent)).funnel[-1].step == "providers", "nothing is offered until Placement is asked"
+    assert two.place(two.translate(sent, 3).with_candidates([body])).funnel[-1].step == "providers"
+    pair = two.translate(sent, 2).with_candidates([body])
     assert pair.allocations(two.place(pair)) == body["allocation_requests"]
 
 

@@ -1,4 +1,4 @@
-"""The typed client's own part: what it makes of arguments, and of a later version's answers."""
+"""Tests how the typed client converts its arguments and reads a later version's replies."""
 
 import copy
 from types import SimpleNamespace
@@ -9,13 +9,13 @@ from harness.deployments import host, hosts_of, request
 from shardsched.api import Client, ErrorCode, InvalidInput, SchedulerError, TicketStatus
 
 
-def client_that_is_told(error):
+def client_with_reply(error):
     answer = {"status": "error", "error": error, "message": "why", "added_later": 1}
     return Client._from_channel(SimpleNamespace(call=lambda *_: answer))
 
 
 def test_an_error_code_of_a_later_version_is_passed_on():
-    failure = client_that_is_told("from_the_future").schedule(request("vm"))
+    failure = client_with_reply("from_the_future").schedule(request("vm"))
     assert (failure.error, failure.error.value, failure.message) == ("from_the_future", "from_the_future", "why")
     assert "from_the_future" not in list(ErrorCode)
     assert copy.deepcopy(failure) == failure
@@ -25,11 +25,11 @@ def test_an_error_code_of_a_later_version_is_passed_on():
 @pytest.mark.parametrize("call", [Client.ping, lambda client: client.release(["vm"])], ids=["ping", "release"])
 def test_a_raised_error_has_its_code(call, code):
     with pytest.raises(SchedulerError, match="why") as raised:
-        call(client_that_is_told(code))
+        call(client_with_reply(code))
     assert raised.value.code == code
 
 
-def test_a_list_may_be_any_iterable_but_not_one_item(deploy, tmp_path):
+def test_a_list_argument_accepts_any_iterable_but_not_a_single_item(deploy, tmp_path):
     client = deploy(f"sqlite:///{tmp_path}/ledger.db").client
     client.report({"hosts": [host("h")]})
     assert [hosts_of(each) for each in client.schedule_many(request(name) for name in "ab")] == [["h"], ["h"]]

@@ -18,7 +18,7 @@ CONFIGURATION = "[router]\nroutes = ssd\n[route:ssd]\nflavor = ssd.*\nshard = ss
 
 
 @dataclass
-class Ran:
+class CommandResult:
     status: int
     out: str
     err: str
@@ -41,7 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
             Path("input").write_text(file if isinstance(file, str) else "\n".join(map(json.dumps, file)))
             arguments = (*arguments, "input")
         status = main([*command.split(), *arguments])
-        return Ran(status, *capsys.readouterr())
+        return CommandResult(status, *capsys.readouterr())
 
     return run
 

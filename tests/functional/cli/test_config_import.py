@@ -1,4 +1,4 @@
-"""`config import`, and what `config check` says of profiles."""
+"""Tests `config import`, and the checks of profiles in `config check`."""
 
 import json
 import textwrap
@@ -45,13 +45,13 @@ def test_imported_profiles_pass_the_check_and_place_as_they_did_in_kubernetes(ru
     (tmp_path / "shardsched.conf").write_text(ran.out)
     check = run("config check")
     assert (check.status, "Profile bin-packing" in check.out) == (0, True)
-    asked = {"resources": {"VCPU": 2, "MEMORY_MB": 4096}}
-    both = [{"instances": ["spread"], **asked}, {"instances": ["packed"], "profile": "bin-packing", **asked}]
+    sent = {"resources": {"VCPU": 2, "MEMORY_MB": 4096}}
+    both = [{"instances": ["spread"], **sent}, {"instances": ["packed"], "profile": "bin-packing", **sent}]
     assert "Shard default, profile bin-packing" in run("explain", file=both).out
     assert [row["placements"][0]["host"] for row in run("schedule -f json", file=both).rows] == ["large", "small"]
 
 
-def test_weights_and_arguments_carry_over_and_the_rest_is_named(run):
+def test_weights_and_arguments_are_imported_and_unsupported_settings_are_reported(run):
     sections, left = imported(run, SAMPLE + "podMaxBackoffSeconds: 3\n")
     usual, packing = sections["profile:default-scheduler"], sections["profile:bin-packing"]
     assert sections["filter_scheduler"] == {"profile": "default-scheduler"}

@@ -35,7 +35,7 @@ def test_a_csv_dump_says_what_it_leaves_out_and_loading_it_changes_nothing(run):
     assert run("inventory load -f json", file=dumped.out).rows[0]["changed"] == 0
 
 
-def test_a_csv_row_speaks_only_for_its_own_host(run):
+def test_a_csv_row_changes_only_its_own_host(run):
     run("inventory load", file="name,VCPU,shard,aggregates\nssd-2,8,ssd,fast\ngpu-1,8,gpu,\n")
     run("inventory load", file="name;VCPU;shard\ngpu-2;8;gpu\n")
     assert aggregates(run) == {
@@ -60,7 +60,7 @@ NEW_HOST = "hosts: [{name: new, resources: {VCPU: 1}}]\naggregates:\n- name: x\n
         ("name,VCPU,shard,aggregates\nnew,1,,\nnewer,1,gpu,fast\n", 3, "in the shard ssd"),
     ],
 )
-def test_a_fault_that_only_the_ledger_can_see_has_its_line_and_changes_nothing(run, file, line, cause):
+def test_an_error_found_by_the_ledger_names_its_line_and_changes_nothing(run, file, line, cause):
     before = run("inventory dump").out
     ran = run("inventory load", file=file)
     assert (ran.status, ran.out) == (2, "")
@@ -69,7 +69,7 @@ def test_a_fault_that_only_the_ledger_can_see_has_its_line_and_changes_nothing(r
     assert run("inventory dump").out == before
 
 
-def test_maintenance(run):
+def test_hosts_can_be_disabled_enabled_and_removed(run):
     run("schedule", file=ON_SMALL)
     assert run("host disable small large").status == 0
     assert run("host enable large").status == 0
@@ -80,7 +80,7 @@ def test_maintenance(run):
     assert hosts(run, "instances") == {"small": 1, "ssd-1": 0}
 
 
-def test_host_list_shows_use_and_can_keep_to_a_shard(run):
+def test_host_list_shows_usage_and_can_filter_by_shard(run):
     run("schedule", file=ON_SMALL)
     assert run("host list").out.splitlines()[2].split()[:6] == ["small", "default", "enabled", "1", "4/4", "100%"]
     assert [row["name"] for row in run("host list --shard ssd -f json").rows] == ["ssd-1"]
@@ -121,12 +121,12 @@ def test_audit_passes_a_shrunken_host_and_fails_a_damaged_ledger(run):
 
 
 @pytest.mark.usefixtures("fleet")
-def test_a_plugin_that_cannot_be_built_is_bad_configuration_but_its_metadata_stops_no_request(run):
-    asked = [{"instances": ["a"], "resources": {"VCPU": 1}, "host": "ssd-1"}]
+def test_a_plugin_that_cannot_be_built_fails_the_config_check_but_not_requests_if_set_in_metadata(run):
+    sent = [{"instances": ["a"], "resources": {"VCPU": 1}, "host": "ssd-1"}]
     run("inventory load", file="aggregates: [{name: x, metadata: {shard: ssd, 'conf:plugins': HTTPExtender}}]")
-    assert (run("schedule", file=asked).status, run("config check").status) == (0, 2)
+    assert (run("schedule", file=sent).status, run("config check").status) == (0, 2)
     Path("shardsched.conf").write_text("[filter_scheduler]\nplugins = HTTPExtender\n")
-    ran = run("schedule", file=asked)
+    ran = run("schedule", file=sent)
     assert (ran.status, "set extender_url" in ran.err, "Traceback" in ran.err) == (2, True, False)
 
 
@@ -134,7 +134,7 @@ def test_a_misspelt_shard_key_is_a_warning(run):
     assert "did you mean 'shard'" in run("inventory load", file="aggregates: [{name: x, metadata: {Shrad: ssd}}]").err
 
 
-def test_beside_routers_a_command_with_only_the_database_leaves_the_queue_to_them(run, deploy):
+def test_a_database_only_command_does_not_run_the_queue_while_routers_are_running(run, deploy):
     cloud = deploy()
     cloud.client.submit([{"instances": ["a"], "resources": {"VCPU": 1}}])
     assert cloud.ledger.queue.lead("a router", is_leading=False)

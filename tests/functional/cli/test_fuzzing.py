@@ -1,4 +1,4 @@
-"""Damaged files and calls get a named error, never a crash. FUZZ_ROUNDS=5000 goes deeper."""
+"""Damaged files and calls get a clear error and never cause a crash. Set FUZZ_ROUNDS=5000 for a longer run."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.deployments import request, shard
-from harness.machines import machine, pool
+from harness.machines import numa_host, pool
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
 ETC = Path(__file__).parents[3] / "etc"
@@ -35,7 +35,9 @@ RICH = request(
 )
 PARTS = {"devices": [{"model": "gpu", "count": 2}], "huge_pages": [{"size_kb": 2048, "count": 2}]}
 FLEET = {
-    "hosts": [machine("h", each=[PARTS, PARTS], labels={"rack": "a"}, taints=["k=v:NoSchedule"], attributes={"a": 1})],
+    "hosts": [
+        numa_host("h", each=[PARTS, PARTS], labels={"rack": "a"}, taints=["k=v:NoSchedule"], attributes={"a": 1})
+    ],
     "aggregates": [shard("default", ["h"], **{"conf:ram_weight_multiplier": "2"})],
     "images": [{"name": "web:1", "size": {"amd64": 9}, "layers": {"amd64": [{"digest": "d", "size": 3}]}}],
     "daemon_sets": [{"name": "d", "resources": {"MEMORY_MB": 1}, "host_selector": "rack"}],
@@ -57,7 +59,7 @@ CALLS = {
     **{name: {"ids": ["old"]} for name in ("outcome", "cancel")},
     **{name: {"marker": "1", "limit": 5} for name in ("hosts", "allocations", "pending")},
 }
-ODD = [
+ODD_VALUES = [
     None,
     True,
     0,
@@ -75,8 +77,8 @@ ODD = [
     "é" * 300,
     "9" * 5000,
 ]
-ODD += ["%s {0} ' \" \\", "((", "*", "1-", "²", [], [None], [[]], {}, {"": 1}, {"a": {"b": []}}]
-SCRAPS = [
+ODD_VALUES += ["%s {0} ' \" \\", "((", "*", "1-", "²", [], [None], [[]], {}, {"": 1}, {"a": {"b": []}}]
+FRAGMENTS = [
     *"\0\t\n\r\"'#$&*,-.:;<=>?@[\\]{|}!%²\ufeff",
     "9" * 5000,
     "1e999",
@@ -108,13 +110,13 @@ def places(value):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_damaged_file_is_read_or_named(run, name):
-    (command, text), dice, statuses = FILES[name], random.Random(name), set()
+def test_a_damaged_file_is_read_or_gives_a_clear_error(run, name):
+    (command, text), rng, statuses = FILES[name], random.Random(name), set()
     for _ in range(ROUNDS):
         damaged = text
-        for _ in range(dice.randint(1, 2)):
-            at = dice.randrange(len(damaged))
-            damaged = damaged[:at] + dice.choice(SCRAPS) + damaged[at + dice.choice([0, 1, 4]) :]
+        for _ in range(rng.randint(1, 2)):
+            at = rng.randrange(len(damaged))
+            damaged = damaged[:at] + rng.choice(FRAGMENTS) + damaged[at + rng.choice([0, 1, 4]) :]
         Path(name).write_text(damaged)
         ran = run(command, name)
         statuses.add(ran.status)
@@ -124,16 +126,16 @@ def test_a_damaged_file_is_read_or_named(run, name):
 
 
 @pytest.mark.parametrize("method", CALLS)
-def test_a_call_with_an_odd_value_is_answered(deploy, caplog, method):
-    cloud, dice = deploy(), random.Random(method)
+def test_a_call_with_an_unexpected_value_is_answered(deploy, caplog, method):
+    cloud, rng = deploy(), random.Random(method)
     cloud.client.report(FLEET)
     cloud.client.adopt([request("old", host="h")])
     call = cloud.client._channel.call
     assert "invalid_request" not in str(call(method, CALLS[method]))
     for _ in range(min(3 * ROUNDS, 8 * len(list(places(CALLS[method]))) * ROUNDS // 40)):
         arguments = copy.deepcopy(CALLS[method])
-        holder, key = dice.choice(list(places(arguments)))
-        holder[key] = dice.choice(ODD)
+        holder, key = rng.choice(list(places(arguments)))
+        holder[key] = rng.choice(ODD_VALUES)
         answer = json.dumps(call(method, arguments), allow_nan=False)
         assert "internal_error" not in answer, (arguments, caplog.text)
         assert "plugin_failed" not in answer, (arguments, caplog.text)

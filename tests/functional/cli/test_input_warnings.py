@@ -1,4 +1,4 @@
-"""Input that is valid, or nearly, but cannot be what was meant."""
+"""Tests input that is valid or nearly valid, but is unlikely to be what the user meant."""
 
 import json
 
@@ -21,13 +21,13 @@ def on(host, instance="vm"):
         ({"aggregates": [{"name": "z", "metadata": {"availabilty_zone": "1"}}]}, "did you mean 'availability_zone'?"),
     ],
 )
-def test_a_likely_slip_in_an_inventory_is_loaded_with_a_warning(run, inventory, warning):
+def test_a_likely_typo_in_an_inventory_is_loaded_with_a_warning(run, inventory, warning):
     ran = run("inventory load -f json", file=json.dumps(inventory))
     [told] = ran.rows[0]["warnings"]
     assert (ran.status, warning in told, warning in ran.err) == (0, True, True)
 
 
-def test_a_class_of_ones_own_is_no_slip(run):
+def test_a_custom_resource_class_causes_no_warning(run):
     hosts = [{"name": "a", "resources": {"CUSTOM_VCPU": 1, "LICENCES": 2, "VCPU": 1}}]
     assert run("inventory load -f json", file=json.dumps({"hosts": hosts})).rows[0]["warnings"] == []
 
@@ -40,11 +40,11 @@ def test_a_file_that_names_an_unknown_host_adopts_nothing(run):
     assert run("allocations -f json").rows == []
 
 
-def test_a_refusal_names_the_host_that_is_not_there(run):
+def test_a_refusal_names_an_unknown_host(run):
     assert "so none is named 'ssd-1'" in run("schedule -f json", file=[on("ssd-1")]).rows[0]["message"]
     run("inventory load", file=FLEET)
     assert "'ssd-1'; did you mean 'ssd-01'?" in run("schedule -f json", file=[on("ssd-1")]).rows[0]["message"]
 
 
-def test_format_before_the_command_is_told_where_to_go(run):
+def test_format_before_the_command_gives_an_error_that_says_where_it_belongs(run):
     assert "--format goes after the command" in run("--format json status").err

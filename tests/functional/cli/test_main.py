@@ -30,7 +30,7 @@ def test_help_imports_no_library(run):
     assert not [name for name in (b"sqlalchemy", b"oslo_", b"numpy", b"rich", b"msgspec") if name in done.stderr]
 
 
-def test_version(run):
+def test_version_is_printed(run):
     assert run("--version").out.startswith("shardsched 0.")
 
 
@@ -50,14 +50,14 @@ def test_version(run):
         ("--config-file missing.conf serve", "missing.conf"),
     ],
 )
-def test_a_mistake_is_status_2_with_its_cause(run, command, cause):
+def test_bad_input_exits_with_status_2_and_its_cause(run, command, cause):
     ran = run(command)
     assert (ran.status, ran.out) == (2, "")
     assert cause in ran.err
 
 
 @pytest.mark.parametrize("command", ["status", "db sync", "release a", "host list"])
-def test_an_unreachable_database_is_status_3_and_keeps_its_password(run, closed_port, command):
+def test_an_unreachable_database_is_status_3_and_hides_its_password(run, closed_port, command):
     Path("a.conf").write_text(f"[database]\nconnection = mysql+pymysql://u:hunter2@127.0.0.1:{closed_port}/x\n")
     ran = run(f"--config-file a.conf {command}")
     assert ran.status == 3
@@ -94,7 +94,7 @@ def test_demo_ignores_the_users_configuration_and_leaves_nothing(run, monkeypatc
     assert not (tmp_path / "data").exists()
 
 
-def test_config_check_shows_every_mistake(run):
+def test_config_check_shows_every_error(run):
     Path("a.conf").write_text("[router]\ntimeuot = 5\n")
     Path("b.conf").write_text("[filter_scheduler]\n\nenabled_filters = ComputFilter\n")
     ran = run("--config-file a.conf config check --config-file b.conf --format json")
@@ -124,7 +124,7 @@ def test_a_closed_pipe_ends_a_command_quietly(form):
 
 
 @pytest.mark.usefixtures("fleet")
-def test_ctrl_c_says_how_far_a_file_had_come():
+def test_ctrl_c_reports_how_much_of_a_file_was_processed():
     requests = ({"instances": [f"i{number}"], "resources": {"VCPU": 99}} for number in range(3000))
     Path("many.jsonl").write_text("\n".join(map(json.dumps, requests)))
     # A shell starts background jobs with the signal ignored, and children inherit that.

@@ -24,7 +24,7 @@ def test_requests_are_decided_in_order_and_a_repeat_gets_the_same_hosts(run):
     assert again[5] == "4 requests: 3 placed, 1 refused."
 
 
-def test_one_bad_request_keeps_the_whole_file_out(run):
+def test_one_bad_request_rejects_the_whole_file(run):
     ran = run("schedule", file=[request("a"), request("b", zonee="az1")])
     assert (ran.status, ran.out) == (2, "")
     assert "input, line 2" in ran.err
@@ -64,7 +64,7 @@ def test_release_takes_instances_and_request_ids_and_an_unknown_one_is_no_error(
     assert run("release d").out == "Released 1 instance.\n"
 
 
-def test_adopt_records_what_runs_whatever_the_rules_say(run):
+def test_adopt_records_running_instances_regardless_of_the_rules(run):
     assert "line 2: the field 'host' is missing" in run("adopt", file=[request("a", host="small"), request("b")]).err
     assert placed(run) == {}
     assert run("adopt", file=[request("a", vcpu=99, host="small")]).status == 0

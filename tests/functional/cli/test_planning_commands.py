@@ -1,4 +1,4 @@
-"""What `capacity`, `plan` and `rebalance` predict is what the scheduler then does."""
+"""The scheduler does what `capacity`, `plan` and `rebalance` predict."""
 
 import random
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness.deployments import host, request, shard
-from harness.machines import machine, pool
+from harness.machines import numa_host, pool
 
 CONFIG = """
 [router]
@@ -52,7 +52,7 @@ def statuses(run, requests):
     ],
 )
 def test_as_many_fit_as_capacity_says(cloud, fields, size, limited_by):
-    cloud("inventory load", file=[{"hosts": [machine("m")]}])
+    cloud("inventory load", file=[{"hosts": [numa_host("m")]}])
     cloud("schedule", file=[request("old", vcpu=3, host="a1")])
 
     def copy(number):
@@ -68,9 +68,9 @@ def test_as_many_fit_as_capacity_says(cloud, fields, size, limited_by):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_hosts_that_plan_adds_take_the_requests(cloud, seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     kinds = [{}, {}, SSD, APART]
-    requests = [request(f"vm-{n}", vcpu=dice.choice([1, 2, 4, 6]), **dice.choice(kinds)) for n in range(24)]
+    requests = [request(f"vm-{n}", vcpu=rng.choice([1, 2, 4, 6]), **rng.choice(kinds)) for n in range(24)]
     [plan] = cloud("plan -f json", file=requests).rows
     assert (plan["unplaced"], where(cloud)) == ([], {})
     wanted = sum(each["resources"]["VCPU"] for each in requests)
@@ -79,7 +79,7 @@ def test_the_hosts_that_plan_adds_take_the_requests(cloud, seed):
     assert set(statuses(cloud, requests)) == {"placed"}
 
 
-def test_plan_serves_the_queue_with_the_kinds_on_offer_and_names_what_no_host_would_help(cloud):
+def test_plan_covers_queued_requests_with_the_given_host_types_and_reports_unplaceable_ones(cloud):
     gang = [request(f"job-{n}", vcpu=12, gang={"name": "job", "size": 3}) for n in range(3)]
     cloud("submit", file=[*gang, request("huge", vcpu=99)])
     Path("kinds.csv").write_text("name,VCPU\nsmall,8\nlarge,24\n")
@@ -101,8 +101,8 @@ def test_the_hosts_that_plan_would_empty_can_be_emptied(cloud):
     assert cloud("host remove", *(spare["host"] for spare in plan["empty"])).status == 0
 
 
-def settle(run, *options):
-    """Apply and confirm until nothing is proposed, and give each round's moves."""
+def rebalance_until_stable(run, *options):
+    """Apply and confirm moves until none is proposed, and return each round's moves."""
     rounds = []
     while '"to":' in (ran := run("rebalance -f json --apply", *options)).out:
         moves = [row for row in ran.rows if "to" in row]
@@ -114,7 +114,7 @@ def settle(run, *options):
     return rounds
 
 
-def test_rebalance_mends_each_kind_of_rule_and_then_proposes_nothing(cloud):
+def test_rebalance_repairs_each_kind_of_violation_and_then_proposes_nothing(cloud):
     even = {"group": {"name": "even"}, "spread": [{"over": "rack"}]}
     shy = {"labels": {"app": "db"}, "anti_affinity": [{"selector": "app=db"}]}
     strays = [request("tainted", host="a2"), request("astray", host="s1")]
@@ -124,16 +124,16 @@ def test_rebalance_mends_each_kind_of_rule_and_then_proposes_nothing(cloud):
     before = where(cloud)
     assert cloud("rebalance --no-pack").out.endswith("Nothing was changed.\n")
     assert where(cloud) == before
-    moves = [move for each in settle(cloud, "--no-pack") for move in each]
+    moves = [move for each in rebalance_until_stable(cloud, "--no-pack") for move in each]
     assert sorted(move["reason"] for move in moves) == ["anti_affinity", "shard", "spread", "taints"]
     assert cloud("audit -f json").rows[0]["findings"] == []
 
 
-def test_a_drain_keeps_to_the_disruption_budget_and_names_what_cannot_move(cloud):
+def test_a_drain_respects_the_disruption_budget_and_reports_what_cannot_move(cloud):
     budget = {"disruption_budget": {"name": "db", "max_unavailable": 1}}
     cloud("adopt", file=[request("db-1", "db-2", host="a1", **budget), request("x", host="a1", host_selector="only")])
     cloud("host disable a1")
-    assert [len(moves) for moves in settle(cloud, "--no-pack")] == [1, 1]
+    assert [len(moves) for moves in rebalance_until_stable(cloud, "--no-pack")] == [1, 1]
     assert [name for name, at in where(cloud).items() if at == "a1"] == ["x"]
     assert "x is on a1, which is disabled, but" in cloud("rebalance").out
     ran = cloud("rebalance --no-pack -f json --drain a1")
@@ -154,19 +154,19 @@ def test_a_host_is_not_drained_until_its_moves_are_confirmed(cloud):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_packing_frees_hosts_and_comes_to_an_end(run, seed):
-    dice = random.Random(seed)
+def test_packing_empties_hosts_and_terminates(run, seed):
+    rng = random.Random(seed)
     run("inventory load", file=[{"hosts": [host(f"h{number}") for number in range(8)]}])
     run(
         "schedule",
-        file=[request(f"vm-{n}", vcpu=dice.randint(1, 3), **dice.choice([{}] * 4 + [APART])) for n in range(14)],
+        file=[request(f"vm-{n}", vcpu=rng.randint(1, 3), **rng.choice([{}] * 4 + [APART])) for n in range(14)],
     )
-    assert settle(run, "--limit", "4")
+    assert rebalance_until_stable(run, "--limit", "4")
     assert len(set(where(run).values())) <= 6
     assert run("audit").status == 0
 
 
-def test_packing_leaves_apart_what_prefers_to_be(cloud):
+def test_packing_respects_soft_anti_affinity(cloud):
     cloud("schedule", file=[request("x", "y", group={"name": "g"}, spread=[{"over": "rack", "soft": True}])])
     assert len(set(where(cloud).values())) == 2
     assert cloud("rebalance -f json").rows == []

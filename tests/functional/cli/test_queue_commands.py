@@ -23,7 +23,7 @@ def waiting(run):
         ("maintenance", "host enable small", None),
     ],
 )
-def test_a_command_that_makes_room_runs_the_queue(run, blocked_by, command, file):
+def test_a_command_that_frees_capacity_runs_the_queue(run, blocked_by, command, file):
     if blocked_by == "tenant":
         run("schedule", file=[request("tenant", vcpu=4, host="small")])
     else:
@@ -34,12 +34,12 @@ def test_a_command_that_makes_room_runs_the_queue(run, blocked_by, command, file
     assert (waiting(run), run("outcome vm -f json").rows[0]["placements"][0]["host"]) == ([], "small")
 
 
-def test_every_report_covers_what_waits(run):
+def test_every_report_includes_queued_requests(run):
     with Path("shardsched.conf").open("a") as file:
         file.write(PREEMPTING)
     run("schedule", file=[request("low", vcpu=4, host="small")])
-    asked = [request("huge", vcpu=99), member("half", "job", 2), request("urgent", host="small", priority=5)]
-    assert "3 requests: 2 waiting, 1 gathering" in run("submit", file=asked).out
+    sent = [request("huge", vcpu=99), member("half", "job", 2), request("urgent", host="small", priority=5)]
+    assert "3 requests: 2 waiting, 1 gathering" in run("submit", file=sent).out
     assert waiting(run) == ["urgent", "huge", "half"]
     table = " ".join(run("pending").out.split())
     assert [text in table for text in ("ATTEMPTS", "99 VCPU", "1 of 2 members", "when low is released")] == [True] * 4
@@ -71,7 +71,7 @@ def test_bad_input_is_named_and_nothing_is_queued(run, command, bad, complaint):
     assert waiting(run) == run("allocations -f json").rows == []
 
 
-def test_the_room_of_a_daemon_set_that_is_removed_goes_to_the_queue(run):
+def test_capacity_freed_by_removing_a_daemon_set_goes_to_the_queue(run):
     size = {"resources": {"VCPU": 2}}
     run("inventory load", file=[{"hosts": [{"name": "h", **size}], "daemon_sets": [{"name": "logs", **size}]}])
     assert run("submit -f json", file=[{"instances": ["job"], "host": "h", **size}]).rows[0]["status"] == "waiting"

@@ -36,7 +36,7 @@ def test_an_instance_grows_moves_and_is_accounted_for(run):
     assert "1 instance on 3 hosts: 0 faults, 0 notices" in run("audit").out
 
 
-def test_a_lease_lapses_with_no_service_running(run):
+def test_a_lease_expires_with_no_service_running(run):
     run("schedule", file=[request("short", lease=1), request("x", "y", id="long", lease=600)])
     assert run("confirm long").status == 0
     assert "name one of them" in run("move long").err

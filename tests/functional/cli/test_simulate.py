@@ -24,7 +24,7 @@ def simulate(run):
     return simulate
 
 
-def test_departures_make_room_and_a_patient_request_waits_for_them(simulate):
+def test_departures_free_capacity_for_a_waiting_request(simulate):
     trace = [
         request("a", vcpu=4, at=0, duration=100),
         request("b", vcpu=4, at=0),
@@ -106,7 +106,7 @@ def test_the_public_traces_are_read_as_they_are_published(run, name):
         ("a,b\n1,2\n", "input"),
     ],
 )
-def test_a_bad_trace_is_named(run, trace, cause):
+def test_a_bad_trace_gives_a_clear_error(run, trace, cause):
     ran = run("simulate --hosts 1", file=trace)
     assert (ran.status, ran.out) == (2, "")
     assert cause in ran.err
@@ -124,6 +124,6 @@ def test_the_report_is_one_file_that_a_browser_draws_and_names_stay_text(run, tm
     assert "75.00%" in page
 
 
-def test_a_name_that_comes_again_while_it_is_in_use_needs_room_of_its_own(simulate):
+def test_an_instance_name_that_is_reused_while_running_needs_its_own_capacity(simulate):
     trace = [request("vm", vcpu=4, at=at, duration=100) for at in (0, 0, 1, 200)]
     assert simulate(trace)[0]["placed"] == 3

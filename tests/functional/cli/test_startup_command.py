@@ -13,13 +13,15 @@ images:
 
 
 def measured(seed):
-    """As faas-sim writes them, from a base of 4 s, 2 MB/s of unpacking and a usual link of 80 Mbit/s."""
-    dice, rows = random.Random(seed), ["function,bandwidth,host,image,image_present,status,duration"]
+    """Return starts in faas-sim's format, generated with a base of 4 s, unpacking at 2 MB/s and a default link of 80
+    Mbit/s.
+    """
+    rng, rows = random.Random(seed), ["function,bandwidth,host,image,image_present,status,duration"]
     for mbit in [None, 10, 100] * 200:
         link = f'"Bandwidth(mbit={mbit}, delay=1, deviation=1)"' if mbit else "None"
         start = f"t,{link},\"('pi-1', 'cluster-pi-1')\",web:latest"
-        rows.append(f"{start},True,passed,{4 * dice.lognormvariate(0, 0.2)}")
-        rows.append(f"{start},False,passed,{4 + (800 / (mbit or 80) + 50) * dice.lognormvariate(0, 0.05)}")
+        rows.append(f"{start},True,passed,{4 * rng.lognormvariate(0, 0.2)}")
+        rows.append(f"{start},False,passed,{4 + (800 / (mbit or 80) + 50) * rng.lognormvariate(0, 0.05)}")
     return "\n".join([*rows, f"{start},False,passed,9000", f"{start},False,failed,0"])
 
 
@@ -44,7 +46,7 @@ def test_a_fit_finds_the_parameters_and_placements_then_use_them(run):
     assert "pulls docker.io/library/web:latest" in run("schedule", file=[request]).out
 
 
-def test_a_fit_that_the_link_could_not_have_carried_is_warned_of(run):
+def test_a_fit_faster_than_the_link_allows_gives_a_warning(run):
     ran = run("startup fit", file="host,duration,bytes,bandwidth\nedge,30,500000000,80")
     assert "edge started faster than the link allows" in ran.err
 
@@ -68,7 +70,7 @@ def test_bad_measurements_are_refused(run, text, cause):
 
 
 @pytest.mark.parametrize("form", ["yaml", "json", "csv"])
-def test_what_hosts_say_of_images_survives_a_dump(run, form):
+def test_host_image_data_survives_a_dump(run, form):
     run("inventory load", file=INVENTORY)
     dumped = run("inventory dump -f", form)
     assert all(word in dumped.out for word in ("amd64", "40", "docker.io/library/other:latest"))

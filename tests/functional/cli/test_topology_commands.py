@@ -1,4 +1,4 @@
-"""`inventory discover` and `host cpusets`, and a topology on its way through files."""
+"""Tests `inventory discover`, `host cpusets`, and the dump and load of a topology."""
 
 import os
 
@@ -89,7 +89,7 @@ def test_this_machine_is_discovered(run):
     assert {cpu for node in host["numa"] for core in node.get("cores", ()) for cpu in core} >= os.sched_getaffinity(0)
 
 
-def test_mistakes_are_named(run, fleet):
+def test_errors_name_their_cause(run, fleet):
     for command, words in [
         ("inventory discover --sysfs nowhere", "lists no CPUs"),
         ("inventory discover --reserved-cpus 3-1", "--reserved-cpus: expected a list"),

@@ -29,7 +29,7 @@ def claim(worker, plan, **known):
     return worker.ledger.claim([plan], authority, **known).accepted
 
 
-def test_a_lone_request_in_a_quiet_shard_sees_what_happened_just_before_it(cloud):
+def test_a_single_request_in_an_idle_shard_sees_the_change_just_before_it(cloud):
     def place_on_a_until_quiet(turn):
         for number in range(2):
             assert hosts_of(cloud.client.schedule(request(f"quiet-{turn}-{number}", host="a"))) == ["a"]
@@ -81,7 +81,7 @@ def test_a_claim_sees_a_member_that_came_after_its_batch_was_decided(cloud, rule
     assert claim(worker, plan, cache=cache) == [False]
 
 
-def test_the_next_batch_no_longer_counts_a_reverted_move_that_took_no_room(cloud):
+def test_the_next_batch_no_longer_counts_a_reverted_move_that_used_no_capacity(cloud):
     client, even = cloud.client, {"labels": {"app": "db"}, "spread": [{"selector": "app=db", "over": "rack"}]}
     client.schedule(request("x", vcpu=2, host="a", **even))
     assert isinstance(client.move("x", host="a", resources={"VCPU": 1}), Placed)

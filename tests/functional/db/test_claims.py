@@ -1,4 +1,4 @@
-"""The claim transaction, given plans that were made on state which has since changed."""
+"""Tests the commit of plans that were made on state which has since changed."""
 
 import threading
 
@@ -22,7 +22,7 @@ def cloud(deploy, database_url):
     return cloud
 
 
-def test_a_claim_is_judged_by_real_fit_and_one_loser_does_not_undo_the_rest(cloud):
+def test_a_claim_is_checked_against_current_usage_and_one_failure_does_not_undo_the_others(cloud):
     worker = StaleWorker(cloud)
     cloud.client.schedule(request("rival", vcpu=3, host="a"))
     both, fits, too_late = request("i", "j", vcpu=2), request("k"), request("l")
@@ -61,7 +61,7 @@ def test_a_claim_rechecks_groups_and_the_cap_on_instances(cloud):
     ) == [False, False, False, False, True]
 
 
-def test_nothing_is_claimed_past_the_deadline_or_after_a_revocation(cloud):
+def test_nothing_is_claimed_after_the_deadline_or_after_fencing(cloud):
     worker = StaleWorker(cloud)
     with pytest.raises(StaleFencingToken):
         worker.claim(worker.plan(request("i"), "a"), seconds=-0.01)
@@ -71,14 +71,14 @@ def test_nothing_is_claimed_past_the_deadline_or_after_a_revocation(cloud):
     assert cloud.placed() == {}
 
 
-def test_an_instance_is_never_claimed_twice_nor_brought_back_by_a_late_copy(cloud):
-    worker, asked = StaleWorker(cloud), request("i", id="r", exclude=["b"])
-    cloud.client.schedule(asked)
+def test_an_instance_is_never_claimed_twice_or_restored_by_a_late_duplicate(cloud):
+    worker, sent = StaleWorker(cloud), request("i", id="r", exclude=["b"])
+    cloud.client.schedule(sent)
     with pytest.raises(AlreadyAnswered):
-        worker.claim(worker.plan(asked, "b"))
+        worker.claim(worker.plan(sent, "b"))
     cloud.client.release(["i"])
     with pytest.raises(AlreadyAnswered):
-        worker.claim(worker.plan(asked, "b"))
+        worker.claim(worker.plan(sent, "b"))
     assert cloud.placed() == {}
 
 
@@ -86,42 +86,42 @@ def is_conflict(decision):
     return isinstance(decision, Failed) and decision.error is ErrorCode.CONFLICT
 
 
-def test_repeats_conflicts_and_late_copies(cloud):
-    client, asked = cloud.client, request("i", "j", vcpu=4, id="first")
-    placed = client.schedule(asked)
-    assert client.schedule(asked) == client.schedule(asked | {"id": "second"}) == placed
-    assert hosts_of(client.schedule(asked | {"instances": ["j", "i"]})) == hosts_of(placed)[::-1]
-    assert is_conflict(client.schedule(asked | {"resources": {"VCPU": 1}}))
+def test_repeats_get_the_same_hosts_and_conflicts_and_late_duplicates_are_refused(cloud):
+    client, sent = cloud.client, request("i", "j", vcpu=4, id="first")
+    placed = client.schedule(sent)
+    assert client.schedule(sent) == client.schedule(sent | {"id": "second"}) == placed
+    assert hosts_of(client.schedule(sent | {"instances": ["j", "i"]})) == hosts_of(placed)[::-1]
+    assert is_conflict(client.schedule(sent | {"resources": {"VCPU": 1}}))
     assert is_conflict(client.schedule(request("i", "new", vcpu=4)))
 
     refused = request("k", vcpu=4, id="third")
     assert client.schedule(refused).error is ErrorCode.NO_VALID_HOST
     assert client.release(["i", "never-heard-of"]).unknown == ("never-heard-of",)
-    assert is_conflict(client.schedule(asked | {"id": "fourth"}))
+    assert is_conflict(client.schedule(sent | {"id": "fourth"}))
     assert hosts_of(client.schedule(refused)) == hosts_of(placed)[:1]
 
     client.release(["j", "k"])
-    assert "late copy" in client.schedule(asked).message
-    assert hosts_of(client.schedule(asked | {"id": "fifth"}))
+    assert "late copy" in client.schedule(sent).message
+    assert hosts_of(client.schedule(sent | {"id": "fifth"}))
 
 
 def test_a_request_id_is_free_again_after_ten_minutes(cloud):
-    asked = request("i", id="r")
-    cloud.client.schedule(asked)
+    sent = request("i", id="r")
+    cloud.client.schedule(sent)
     cloud.client.release(["i"])
     aged = schema.releases.update().values(released_at=schema.releases.c.released_at - insert.LATE_COPY_SECONDS)
     database = Database(cloud.database_url)
     cloud.callback(database.close)
     cloud.run_sql(aged)
-    assert hosts_of(cloud.client.schedule(asked))
+    assert hosts_of(cloud.client.schedule(sent))
     cloud.client.release(["i"])
-    assert is_conflict(cloud.client.schedule(asked))
+    assert is_conflict(cloud.client.schedule(sent))
     cloud.run_sql(aged)
     cloud.ledger.clean_up("default")
     assert database.read(lambda connection: connection.execute(sa.select(schema.releases)).all()) == []
 
 
-def test_a_repeat_in_a_batch_does_not_take_the_room_of_those_after_it(cloud):
+def test_a_repeat_in_a_batch_does_not_use_the_capacity_of_later_requests(cloud):
     first = request("i", vcpu=2, host="a")
     cloud.client.schedule(first)
     decisions = cloud.client.schedule_many([first, request("j", vcpu=2, host="a"), first, request("j")])
@@ -129,7 +129,7 @@ def test_a_repeat_in_a_batch_does_not_take_the_room_of_those_after_it(cloud):
     assert is_conflict(decisions[3])
 
 
-def test_a_group_keeps_one_rule_while_it_has_members(cloud):
+def test_a_group_keeps_one_policy_while_it_has_members(cloud):
     cloud.client.schedule(request("i", group={"name": "g", "policy": "anti-affinity"}))
     other = request("j", group={"name": "g", "policy": "affinity"})
     assert "has members under anti-affinity" in cloud.client.schedule(other).message
@@ -139,15 +139,15 @@ def test_a_group_keeps_one_rule_while_it_has_members(cloud):
 
 def test_the_largest_request_is_placed_repeated_and_released(cloud):
     cloud.client.report({"hosts": [host(f"h{number}", vcpu=40) for number in range(300)]})
-    asked = request(*(f"i{number}" for number in range(10_000)))
-    placed = cloud.client.schedule(asked)
+    sent = request(*(f"i{number}" for number in range(10_000)))
+    placed = cloud.client.schedule(sent)
     assert len(hosts_of(placed)) == 10_000
-    assert cloud.client.schedule(asked) == placed
-    assert len(cloud.client.release(asked["instances"]).released) == 10_000
+    assert cloud.client.schedule(sent) == placed
+    assert len(cloud.client.release(sent["instances"]).released) == 10_000
 
 
 @pytest.mark.parametrize("server", ["mariadb", "postgresql"])
-def test_a_frozen_transaction_loses_its_locks_and_holds_up_no_other_host(deploy, request, server):
+def test_a_frozen_transaction_loses_its_locks_and_blocks_no_other_host(deploy, request, server):
     cloud = deploy(request.getfixturevalue(server).new_database())
     cloud.client.report({"hosts": [host("a"), host("b")]})
     node_id, locked, thawed = StaleWorker(cloud).nodes["a"].id, threading.Event(), threading.Event()

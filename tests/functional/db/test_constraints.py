@@ -1,4 +1,4 @@
-"""Constraints through the client and the ledger: what is placed, what a stale claim loses, and what the audit says."""
+"""Tests constraints through the client and the ledger: placements, rejected stale claims, and audit findings."""
 
 import contextlib
 import threading
@@ -17,8 +17,8 @@ from shardsched.db.affinity import related_instances
 
 RACKS = {"a1": "a", "a2": "a", "b1": "b", "b2": "b"}
 WEB, DB = {"app": "web"}, {"app": "db"}
-SHY = [{"selector": WEB, "over": "rack"}]
-EVEN = {"group": {"name": "g"}, "spread": [{"over": "rack"}]}
+ANTI_AFFINE = [{"selector": WEB, "over": "rack"}]
+SPREAD = {"group": {"name": "g"}, "spread": [{"over": "rack"}]}
 KATA = "[runtime_class:kata]\noverhead = MEMORY_MB:256\n"
 
 
@@ -55,23 +55,23 @@ def test_a_claim_rechecks_every_hard_rule_against_what_another_shard_placed(any_
     worker = StaleWorker(cloud)
     apart, together = ({"name": policy, "policy": policy, "over": "rack"} for policy in ("anti-affinity", "affinity"))
     near = {"labels": DB, "affinity": [{"selector": DB, "over": "rack"}]}
-    # What is in rack a first, what then asks, and the rack that it may have.
+    # Each case has the instance already in rack a, the new request, and the rack that the request may use.
     cases = [
-        ({"labels": WEB}, {"anti_affinity": SHY}, "b1"),
-        ({"anti_affinity": SHY}, {"labels": WEB}, "b1"),
+        ({"labels": WEB}, {"anti_affinity": ANTI_AFFINE}, "b1"),
+        ({"anti_affinity": ANTI_AFFINE}, {"labels": WEB}, "b1"),
         (near, near, "a1"),
         ({"group": apart}, {"group": apart}, "b1"),
         ({"group": together}, {"group": together}, "a1"),
-        (EVEN, EVEN, "b1"),
+        (SPREAD, SPREAD, "b1"),
         ({"labels": WEB}, {"labels": WEB, "spread": [{"over": "rack", "selector": WEB}]}, "b1"),
         ({}, {"host_selector": "rack!=a"}, "b1"),
     ]
     for number, (first, second, allowed) in enumerate(cases):
         project = {"project": f"p{number}"}
         assert hosts_of(cloud.client.schedule(request(f"first-{number}", host="a2", **first, **project))) == ["a2"]
-        asked = [(request(f"{name}-{number}", **second, **project), name) for name in ("a1", "b1")]
-        asked.sort(key=lambda each: each[1] == allowed)
-        plans = [replace(worker.plan(*each), spread_domains={"rack": ("a", "b")}) for each in asked]
+        sent = [(request(f"{name}-{number}", **second, **project), name) for name in ("a1", "b1")]
+        sent.sort(key=lambda each: each[1] == allowed)
+        plans = [replace(worker.plan(*each), spread_domains={"rack": ("a", "b")}) for each in sent]
         assert worker.claim(*plans) == [False, True], second
     assert cloud.findings() == ()
 
@@ -102,12 +102,12 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
         with contextlib.closing(build_database(cloud.loaded.settings)) as database:
             free = database.write(lambda it: it.scalars(keys.with_for_update(skip_locked=True)).all())
         assert len(free) == 2, "the other shard's rows for app=web and for app"
-    refusal = cloud.client.schedule(request("shy", host="a2", anti_affinity=SHY))
+    refusal = cloud.client.schedule(request("shy", host="a2", anti_affinity=ANTI_AFFINE))
     paused.join()
     assert (verdicts, refusal.funnel[-1].step) == ([True], "anti_affinity")
 
 
-def test_kinds_and_scopes_go_when_their_instances_have(any_cloud):
+def test_label_sets_and_lock_scopes_are_deleted_with_their_last_instance(any_cloud):
     cloud = any_cloud
 
     def rows():
@@ -115,7 +115,7 @@ def test_kinds_and_scopes_go_when_their_instances_have(any_cloud):
             tables = (schema.kinds, schema.kind_tags, schema.scopes)
             return [len(database.read(lambda it, of=table: it.execute(sa.select(of)).all())) for table in tables]
 
-    cloud.client.schedule_many([request("shy", anti_affinity=SHY, host="a1"), request("web", labels=WEB)])
+    cloud.client.schedule_many([request("shy", anti_affinity=ANTI_AFFINE, host="a1"), request("web", labels=WEB)])
     cloud.ledger.clean_up("default")
     assert cloud.client.schedule(request("late", labels=WEB, host="a2")).funnel[-1].step == "others' anti_affinity"
     cloud.client.release(["shy", "web"])
@@ -123,16 +123,16 @@ def test_kinds_and_scopes_go_when_their_instances_have(any_cloud):
     assert rows() == [0, 0, 0]
 
 
-def test_a_census_of_many_instances_is_whole_and_follows_a_relabelling(any_cloud):
+def test_counts_of_many_instances_are_complete_and_follow_a_label_change(any_cloud):
     cloud = any_cloud
     cloud.client.report({"hosts": [racked(name, vcpu=1000) for name in RACKS]})
-    many = request(*(f"i{number}" for number in range(801)), labels=WEB, **EVEN)
+    many = request(*(f"i{number}" for number in range(801)), labels=WEB, **SPREAD)
     emptier = min("ab", key=racks_of(cloud.client.schedule(many)).count)
-    assert racks_of(cloud.client.schedule(request("next", **EVEN))) == [emptier]
-    assert cloud.client.schedule(request("shy", anti_affinity=SHY)).funnel[-1].step == "anti_affinity"
+    assert racks_of(cloud.client.schedule(request("next", **SPREAD))) == [emptier]
+    assert cloud.client.schedule(request("shy", anti_affinity=ANTI_AFFINE)).funnel[-1].step == "anti_affinity"
     cloud.client.report({"hosts": [racked(name, vcpu=1000, labels={"rack": "z"}) for name in ("a1", "a2")]})
     cloud.client.report({"hosts": [racked("a3")]})
-    assert hosts_of(cloud.client.schedule(request("shy", anti_affinity=SHY))) == ["a3"]
+    assert hosts_of(cloud.client.schedule(request("shy", anti_affinity=ANTI_AFFINE))) == ["a3"]
 
 
 @pytest.mark.parametrize(
@@ -142,24 +142,32 @@ def test_a_census_of_many_instances_is_whole_and_follows_a_relabelling(any_cloud
         ({"host_selector": "rack,rack=z"}, "host_selector", "none matches 'rack=z'"),
         ({"host": "t1"}, "taints", "does not tolerate: DiskPressure:NoSchedule, dedicated=ml:NoSchedule"),
         ({"affinity": [{"selector": DB}]}, "affinity", "the project has no such instance in any host"),
-        ({"host": "a2", "anti_affinity": SHY}, "anti_affinity", "is in a rack that holds an instance that matches"),
+        (
+            {"host": "a2", "anti_affinity": ANTI_AFFINE},
+            "anti_affinity",
+            "is in a rack that holds an instance that matches",
+        ),
         ({"host": "a1", "labels": {"noisy": ""}}, "others' anti_affinity", "must be kept apart from"),
-        ({"host": "a2", **EVEN}, "spread", "more than 1 ahead of the emptiest, b, which holds 0"),
+        ({"host": "a2", **SPREAD}, "spread", "more than 1 ahead of the emptiest, b, which holds 0"),
         ({"group": {"name": "r", "policy": "affinity", "over": "row"}}, "group", "none has the label 'row'"),
     ],
 )
 def test_a_refusal_and_an_explanation_name_the_constraint(cloud, fields, step, reason):
     cloud.client.report({"hosts": [racked("t1", taints=["dedicated=ml:NoSchedule"], conditions=["DiskPressure"])]})
-    cloud.client.schedule(request("web", host="a1", labels=WEB, anti_affinity=[{"selector": "noisy"}], **EVEN))
+    cloud.client.schedule(request("web", host="a1", labels=WEB, anti_affinity=[{"selector": "noisy"}], **SPREAD))
     for answer in (cloud.client.schedule(request("i", **fields)), cloud.client.explain(request("i", **fields))):
         assert answer.funnel[-1].step == step
         assert reason in answer.message
 
 
-def test_preferences_count_whatever_the_shard_lists(deploy):
+def test_preferences_apply_regardless_of_the_shards_weighers(deploy):
     cloud = loaded(deploy(config="[filter_scheduler]\nweight_classes = LeastAllocatedWeigher\n"))
     cloud.client.report({"hosts": [racked("b1", taints=["old:PreferNoSchedule"])]})
-    soft = {"group": {"name": "g"}, "spread": [{"over": "rack", "soft": True}], "affinity": [SHY[0] | {"weight": 1}]}
+    soft = {
+        "group": {"name": "g"},
+        "spread": [{"over": "rack", "soft": True}],
+        "affinity": [ANTI_AFFINE[0] | {"weight": 1}],
+    }
     best = cloud.client.explain(request("i", host_preferences=[{"selector": "rack=b"}], **soft)).best[0]
     kinds = ["LeastAllocated", "TaintToleration", "HostPreference", "InstanceAffinity", "Spread"]
     assert (best.host, [share.weigher for share in best.shares]) == ("b2", [f"{kind}Weigher" for kind in kinds])
@@ -174,7 +182,7 @@ def test_a_rollout_counts_only_its_own_generation(cloud):
     assert racks_of(cloud.client.schedule(generation("2", *"wxyz"))) == list("aabb")
 
 
-def test_several_that_keep_together_begin_where_all_fit(cloud):
+def test_instances_with_affinity_start_in_a_domain_where_all_fit(cloud):
     cloud.client.report({"hosts": [racked("c1", vcpu=12, memory=99999)]})
     group = {"name": "g", "policy": "affinity", "over": "rack"}
     assert len(set(racks_of(cloud.client.schedule(request(*"wxyz", vcpu=4, group=group))))) == 1
@@ -182,10 +190,10 @@ def test_several_that_keep_together_begin_where_all_fit(cloud):
     assert "all 5 instances in one rack, and the most that fit is 4" in refusal.message
 
 
-def test_the_audit_blames_the_scheduler_only_for_what_its_claims_judged(deploy):
+def test_the_audit_reports_a_fault_only_for_rules_that_the_commit_checked(deploy):
     cloud = loaded(deploy(audited=False))
     apart = {"name": "g", "policy": "anti-affinity", "over": "rack"}
-    first = request("shy", host="a1", anti_affinity=SHY, group=apart)
+    first = request("shy", host="a1", anti_affinity=ANTI_AFFINE, group=apart)
     cloud.client.schedule_many([first, request("web", host="b1", labels=WEB, group=apart, host_selector="rack=b")])
     assert found(cloud) == []
     checks = ["anti_affinity", "group", "host_selector"]
@@ -200,20 +208,20 @@ def test_the_audit_blames_the_scheduler_only_for_what_its_claims_judged(deploy):
 
     cloud.client.release(["shy", "web"])
     cloud.client.adopt(
-        [request("x", "y", host="a1", labels=WEB, anti_affinity=SHY, affinity=[{"selector": DB}], **EVEN)]
+        [request("x", "y", host="a1", labels=WEB, anti_affinity=ANTI_AFFINE, affinity=[{"selector": DB}], **SPREAD)]
     )
     assert found(cloud) == [("notice", check) for check in ("affinity", "anti_affinity", "spread")]
 
 
-def test_overhead_is_claimed_and_a_repeat_outlives_a_change_to_it(cloud):
-    asked = request("i", runtime_class="kata")
-    placed = cloud.client.schedule(asked)
+def test_overhead_is_claimed_and_a_repeat_still_matches_after_it_changes(cloud):
+    sent = request("i", runtime_class="kata")
+    placed = cloud.client.schedule(sent)
     assert [each.resources for each in cloud.client.allocations()] == [{"VCPU": 1, "MEMORY_MB": 256}]
     unknown = cloud.client.schedule(request("j", runtime_class="kta"))
     assert (unknown.error, "did you mean 'kata'" in unknown.message) == (ErrorCode.INVALID_REQUEST, True)
     cloud.configure(KATA.replace("256", "99999"))
     with open_scheduler(cloud.loaded) as client:
-        assert client.schedule(asked) == placed
+        assert client.schedule(sent) == placed
         assert client.schedule(request("j", runtime_class="kata")).funnel[-1].step == "MEMORY_MB"
         client.release(["i"])
     assert not any(amount for row in cloud.client.hosts() for amount in row.used.values())
@@ -224,7 +232,7 @@ def test_a_daemon_set_follows_its_hosts_and_its_own_changes(any_cloud):
     logs = {"name": "logs", "resources": {"VCPU": 2}, "host_selector": "rack!=b"}
 
     def daemons():
-        # Any request makes the shard's worker look.
+        # Any request makes the shard's worker refresh its state.
         client.schedule(request("never", vcpu=99))
         return {it.host: it.resources["VCPU"] for it in client.allocations() if it.instance == f"daemon:logs@{it.host}"}
 
@@ -263,7 +271,7 @@ def test_a_daemon_set_follows_its_hosts_and_its_own_changes(any_cloud):
         ({"anti_affinity": [{"selector": "app!=web"}]}, "anti_affinity[0].selector: this would match instances"),
         ({"affinity": [{"selector": "a", "weight": 0}]}, "affinity[0].weight: expected a whole number from 1 to 100"),
         ({"spread": [{"over": "rack"}]}, "spread[0]: it counts the members of the request's `group`"),
-        (EVEN | {"spread": [{"over": "rack", "maxSkew": 1}]}, "did you mean 'max_skew'"),
+        (SPREAD | {"spread": [{"over": "rack", "maxSkew": 1}]}, "did you mean 'max_skew'"),
         ({"group": {"name": "g", "over": "rack"}}, "`over` needs a `policy`"),
         ({"own_resources": {"VCPU": 1}}, "unknown field 'own_resources'"),
     ],

@@ -1,4 +1,4 @@
-"""Holds in a ledger of our own, where confirming one places its instance."""
+"""Tests holds outside Nova mode, where confirming a hold places its instance."""
 
 import contextlib
 
@@ -20,7 +20,7 @@ def cloud(deploy, database_url):
     settings = cloud.loaded.settings
     workers = cloud.enter_context(contextlib.closing(LocalWorkers(cloud.ledger, settings)))
     router = cloud.enter_context(contextlib.closing(Router(settings.router, cloud.ledger, workers)))
-    cloud.hold = lambda asked: router.schedule([asked])[0]
+    cloud.hold = lambda sent: router.schedule([sent])[0]
     return cloud
 
 

@@ -1,4 +1,4 @@
-"""Hosts, aggregates, shards and their views."""
+"""Tests hosts, aggregates, shards and the workers' views of them."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +49,7 @@ def test_a_bad_report_changes_nothing(cloud, aggregate, cause):
     assert shards(cloud) == {}
 
 
-def test_a_report_keeps_maintenance_and_allocations(cloud):
+def test_a_report_keeps_the_disabled_state_and_allocations(cloud):
     cloud.client.report({"hosts": [host("a")]})
     cloud.client.schedule(request("i", vcpu=2))
     cloud.ledger.set_enabled(["a"], False)
@@ -59,7 +59,7 @@ def test_a_report_keeps_maintenance_and_allocations(cloud):
     assert (row.enabled, row.used["VCPU"], row.capacity["VCPU"]) == (False, 2, 16)
 
 
-def test_a_host_that_shrinks_below_its_use_takes_nothing_and_is_a_notice(cloud):
+def test_a_host_that_shrinks_below_its_usage_accepts_nothing_and_is_an_audit_notice(cloud):
     cloud.client.report({"hosts": [host("a")]})
     cloud.client.schedule(request("i", "j", "k", vcpu=2))
     cloud.client.report({"hosts": [host("a", vcpu=3)]})
@@ -93,7 +93,7 @@ def test_adoption_ignores_the_rules_and_the_audit_says_so(cloud):
     assert cloud.client.schedule(request("m")).error == "no_valid_host"
 
 
-def test_the_audit_finds_what_was_broken_behind_the_ledgers_back(deploy, database_url):
+def test_the_audit_finds_corruption_from_direct_database_edits(deploy, database_url):
     cloud = deploy(database_url, audited=False)
     cloud.client.report({"hosts": [host("a", vcpu=2), host("b", vcpu=2)]})
     cloud.client.schedule(request("i", "j", vcpu=2, group={"name": "g", "policy": "anti-affinity"}))
@@ -104,7 +104,7 @@ def test_the_audit_finds_what_was_broken_behind_the_ledgers_back(deploy, databas
 
 
 class Follower:
-    """What a worker would know, from a view's deltas alone."""
+    """Builds the state that a worker would have from a view's deltas alone."""
 
     def __init__(self, view):
         self.view, self.nodes, self.usage = view, {}, {}
@@ -135,13 +135,13 @@ def test_a_view_misses_nothing_while_others_commit_in_any_order(deploy, database
     clouds[0].client.report({"hosts": [host(name, vcpu=100) for name in names]})
 
     def churn(number):
-        client, dice = clouds[number].client, random.Random(number)
+        client, rng = clouds[number].client, random.Random(number)
         for step in range(40):
             client.schedule(request(f"{number}-{step}"))
-            if dice.random() < 0.4:
-                client.release([f"{number}-{dice.randrange(step + 1)}"])
-            if dice.random() < 0.2:
-                client.report({"aggregates": [shard("away", dice.sample(names, 3))]})
+            if rng.random() < 0.4:
+                client.release([f"{number}-{rng.randrange(step + 1)}"])
+            if rng.random() < 0.2:
+                client.report({"aggregates": [shard("away", rng.sample(names, 3))]})
 
     follower = Follower(clouds[0].ledger.view("default"))
     with ThreadPoolExecutor() as pool:
@@ -166,7 +166,7 @@ def test_a_view_recovers_when_the_log_is_pruned_past_it(cloud, monkeypatch):
     assert {node.host: usage[key].instances for key, node in nodes.items()} == {"a": 1, "b": 1, "c": 1}
 
 
-def test_a_view_recovers_when_a_long_dead_worker_is_forgotten(deploy, cloud):
+def test_a_view_recovers_when_an_expired_worker_is_deleted(deploy, cloud):
     cloud.client.report({"hosts": [host("a")]})
     follower = Follower(cloud.ledger.view("default"))
     follower.refresh()

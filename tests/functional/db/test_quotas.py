@@ -45,16 +45,16 @@ def test_a_quota_holds_across_shards_until_something_is_released(cloud):
 
 def test_a_calls_requests_use_the_quota_in_order(cloud):
     sizes = [1, 1, 1, 6, 5, 1, 1]
-    asked = [shop(f"vm-{at}", vcpu=size, **(SSD if at == 4 else {})) for at, size in enumerate(sizes)]
-    placed = [isinstance(decision, Placed) for decision in cloud.client.schedule_many(asked)]
+    sent = [shop(f"vm-{at}", vcpu=size, **(SSD if at == 4 else {})) for at, size in enumerate(sizes)]
+    placed = [isinstance(decision, Placed) for decision in cloud.client.schedule_many(sent)]
     assert placed == [True, True, True, True, False, True, False]
 
 
 def test_racing_schedulers_fill_a_quota_exactly(cloud):
     with ExitStack() as stack, ThreadPoolExecutor(8) as callers:
         clients = [stack.enter_context(open_scheduler(cloud.loaded)) for _ in range(4)]
-        asked = [(clients[at % 4], shop(f"vm-{at}", **(SSD if at % 3 else {}))) for at in range(32)]
-        decisions = list(callers.map(lambda pair: pair[0].schedule(pair[1]), asked))
+        sent = [(clients[at % 4], shop(f"vm-{at}", **(SSD if at % 3 else {}))) for at in range(32)]
+        decisions = list(callers.map(lambda pair: pair[0].schedule(pair[1]), sent))
     assert len(cloud.placed()) == 10
     assert [each.error for each in decisions if not isinstance(each, Placed)] == [ErrorCode.OVER_QUOTA] * 22
 
@@ -72,7 +72,7 @@ def test_a_new_quota_counts_what_is_already_there(deploy, database_url):
     assert (notice.level, notice.check, notice.subject) == ("notice", "quota", "Shop")
 
 
-def test_requests_can_be_judged_as_a_whole(cloud):
+def test_several_requests_can_be_checked_against_a_quota_together(cloud):
     members = [parse_request(shop(name, vcpu=4)) for name in "xyz"]
     limits = cloud.loaded.settings.router.quotas
     with closing(build_database(cloud.loaded.settings)) as database:
@@ -91,6 +91,6 @@ def test_requests_can_be_judged_as_a_whole(cloud):
         ("", "has no limits"),
     ],
 )
-def test_a_bad_quota_is_named(deploy, text, complaint):
+def test_a_bad_quota_gives_a_clear_error(deploy, text, complaint):
     with pytest.raises(InvalidInput, match=complaint):
         deploy(config=f"[quota:shop]\n{text}\n")

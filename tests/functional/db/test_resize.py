@@ -39,8 +39,8 @@ def client(cloud):
 
 
 @pytest.fixture
-def rivals(cloud):
-    """Runs each piece of work at once, through schedulers that share only the database."""
+def concurrently(cloud):
+    """Return a function that runs callables concurrently, on schedulers that share only the database."""
     with ExitStack() as stack, ThreadPoolExecutor(4) as threads:
         clients = [stack.enter_context(open_scheduler(cloud.loaded)) for _ in range(4)]
         yield lambda *works: list(threads.map(lambda work, client: work(client), works, clients))
@@ -54,11 +54,11 @@ def states(cloud):
     return [(each.instance, each.host, each.state) for each in cloud.client.allocations()]
 
 
-def run_out(cloud):
+def expire_leases(cloud):
     cloud.run_sql(claims.update().where(claims.c.expires_at.is_not(None)).values(expires_at=1))
 
 
-def test_a_resize_needs_room_only_for_the_difference(cloud, client):
+def test_a_resize_needs_capacity_only_for_the_difference(cloud, client):
     first = request("vm", vcpu=5, host="a", **APART)
     client.schedule_many([first, request("other", host="a")])
     assert hosts_of(client.resize("vm", {"VCPU": 7})) == hosts_of(client.resize("vm", {"VCPU": 7})) == ["a"]
@@ -71,7 +71,7 @@ def test_a_resize_needs_room_only_for_the_difference(cloud, client):
     assert [account.operation for account in client.why("vm")] == ["schedule", "resize", "resize", "schedule"]
 
 
-def test_an_instance_can_shrink_on_a_host_that_takes_nothing_more(cloud, client):
+def test_an_instance_can_shrink_on_a_host_that_accepts_nothing_new(cloud, client):
     client.schedule(request("vm", vcpu=8, host="a"))
     client.report({"hosts": [host("a", vcpu=5, enabled=False)]})
     assert isinstance(client.resize("vm", {"VCPU": 4}), Placed)
@@ -79,7 +79,7 @@ def test_an_instance_can_shrink_on_a_host_that_takes_nothing_more(cloud, client)
     assert (used(cloud), cloud.findings()) == ({"a": 4}, ())
 
 
-def test_a_move_holds_both_ends_until_it_ends(cloud, client):
+def test_a_move_claims_both_hosts_until_it_is_confirmed_or_reverted(cloud, client):
     client.adopt([request("vm", vcpu=2, host="a")])
     [there] = hosts_of(client.move("vm", resources={"VCPU": 3}))
     assert hosts_of(client.move("vm", resources={"VCPU": 3})) == [there]
@@ -96,7 +96,7 @@ def test_a_move_holds_both_ends_until_it_ends(cloud, client):
     assert (used(cloud), states(cloud), cloud.findings()) == ({"b": 3}, [("vm", "b", "placed")], ())
 
 
-def test_a_move_that_stays_holds_the_larger_of_each_class(cloud, client):
+def test_a_move_on_the_same_host_claims_the_larger_amount_of_each_class(cloud, client):
     client.schedule(request("vm", resources={"VCPU": 5, "MEMORY_MB": 100}, host="a", **APART))
     assert hosts_of(client.move("vm", host="a", resources={"VCPU": 8, "MEMORY_MB": 50})) == ["a"]
     assert (next(client.hosts()).used, cloud.findings()) == ({"VCPU": 8, "MEMORY_MB": 100}, ())
@@ -142,7 +142,7 @@ def test_a_reschedule_takes_the_alternates_and_never_goes_back(cloud, client):
     assert used(cloud) == {new: 8, first.alternates[1]: 1}
 
 
-def test_a_late_copy_does_nothing(cloud, client):
+def test_a_late_duplicate_does_nothing(cloud, client):
     client.schedule(request("vm", host="a"))
     client.move("vm", host="b", id="move")
     client.confirm(["vm"], id="confirm")
@@ -173,7 +173,7 @@ def test_a_quota_counts_a_changing_instance_once_at_its_larger_size(cloud, clien
     assert isinstance(client.move("vm"), Placed)
 
 
-def test_a_lease_lapses_unless_it_is_confirmed(cloud, client):
+def test_a_lease_expires_unless_it_is_confirmed(cloud, client):
     client.schedule_many([request("kept", "lost", host="a", lease=600), request("plain", host="b")])
     assert [state for _, _, state in states(cloud)] == ["leased", "leased", "placed"]
     assert client.move("lost").error is ErrorCode.CONFLICT
@@ -181,34 +181,34 @@ def test_a_lease_lapses_unless_it_is_confirmed(cloud, client):
     client.move("plain", host="c", lease=600)
     assert hosts_of(client.confirm(["kept"])[0]) == ["a"]
     assert cloud.ledger.expire(record_history=True) == 0
-    run_out(cloud)
+    expire_leases(cloud)
     assert ["has expired" in each.message for each in client.confirm(["lost", "plain"])] == [True, True]
     wait_until(lambda: "lapse" in [account.operation for account in client.why("lost")], "the lease to lapse")
     assert (used(cloud), cloud.placed()) == ({"a": 1, "b": 1}, {"kept": "a", "plain": "b"})
 
 
-def test_concurrent_moves_respect_their_group(cloud, client, rivals):
+def test_concurrent_moves_respect_their_group(cloud, client, concurrently):
     client.schedule_many([request("x", host="a", **APART), request("y", host="b", **APART)])
     for _ in range(3):
-        answers = rivals(*(lambda rival, name=name: rival.move(name) for name in "xyxy"))
+        answers = concurrently(*(lambda rival, name=name: rival.move(name) for name in "xyxy"))
         assert sorted(type(each).__name__ for each in answers) == ["Placed", "Placed", "Refused", "Refused"]
         assert used(cloud) == {"a": 1, "b": 1, "c": 1}
         client.revert(["x", "y"])
 
 
-def test_racing_copies_of_a_reschedule_swap_once(client, rivals):
+def test_concurrent_duplicates_of_a_reschedule_move_the_instance_once(client, concurrently):
     [first] = client.schedule(request("vm")).placements
-    answers = rivals(*[lambda rival: rival.reschedule("vm", id="once")] * 4)
+    answers = concurrently(*[lambda rival: rival.reschedule("vm", id="once")] * 4)
     assert [hosts_of(each) for each in answers] == [[first.alternates[0]]] * 4
 
 
-def test_racing_changes_keep_every_promise(cloud, rivals):
+def test_concurrent_changes_keep_every_guarantee(cloud, concurrently):
     def churn(seed):
         def work(client):
-            dice = random.Random(seed)
+            rng = random.Random(seed)
             for _ in range(25):
-                name, size = dice.choice("xyz"), {"VCPU": dice.randint(1, 4)}
-                answer = dice.choice(
+                name, size = rng.choice("xyz"), {"VCPU": rng.randint(1, 4)}
+                answer = rng.choice(
                     [
                         lambda name, size: client.schedule(request(name, project="shop", **APART)),
                         client.resize,
@@ -224,7 +224,7 @@ def test_racing_changes_keep_every_promise(cloud, rivals):
 
         return work
 
-    rivals(*map(churn, range(4)))
+    concurrently(*map(churn, range(4)))
 
 
 @pytest.mark.parametrize("change", ["move", "reschedule"])

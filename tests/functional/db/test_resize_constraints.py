@@ -27,7 +27,7 @@ def cloud(deploy):
         {"labels": {"app": "db"}, "spread": [{"selector": {"app": "db"}, "over": "rack"}]},
     ],
 )
-def test_an_instance_is_kept_from_the_others_but_not_from_itself(cloud, apart):
+def test_anti_affinity_excludes_other_instances_but_not_the_moving_one(cloud, apart):
     client = cloud.client
     client.schedule_many([request("x", host="a1", **apart), request("y", host="b1", **apart)])
     assert isinstance(client.resize("x", {"VCPU": 2}), Placed)
@@ -80,7 +80,7 @@ def test_a_change_counts_only_once_its_permits_allow_it(monkeypatch, deploy, dat
     assert (cloud.placed(), cloud.findings()) == ({"vm": "a"}, ())
 
 
-def test_a_mirror_refuses_each_by_name(deploy, monkeypatch):
+def test_nova_mode_refuses_each_change_by_name(deploy, monkeypatch):
     monkeypatch.setattr(wiring, "Ledger", lambda database, mirrored: Ledger(database, mirrored=True))
     client = deploy(audited=False).client
     answers = {
@@ -98,7 +98,7 @@ def test_a_mirror_refuses_each_by_name(deploy, monkeypatch):
             getattr(client, name)(["x"])
 
 
-def test_a_resize_is_not_held_to_company_that_has_gone(cloud):
+def test_a_resize_ignores_affinity_to_instances_that_are_gone(cloud):
     client, near = cloud.client, {"affinity": [{"selector": "app=db"}]}
     client.schedule_many([request("db", labels={"app": "db"}), request("web", **near)])
     client.release(["db"])

@@ -44,7 +44,7 @@ def test_a_schema_from_a_later_version_is_left_alone(database_url):
 
 
 @pytest.mark.parametrize(("table", "cause"), [("compute_nodes", "is Nova's"), ("nodes", "already has tables named")])
-def test_sync_refuses_a_database_that_is_not_ours(database_url, table, cause):
+def test_sync_refuses_a_database_of_another_application(database_url, table, cause):
     run_sql(database_url, f"CREATE TABLE {table} (id INTEGER)")
     with pytest.raises(InvalidInput, match=cause):
         sync(database_url)
@@ -76,6 +76,6 @@ def test_names_compare_byte_for_byte(deploy, database_url):
 def test_the_other_postgresql_driver_works_too(deploy, postgresql):
     client = deploy(postgresql.new_database().replace("+psycopg", "+psycopg2")).client
     client.report({"hosts": [host("a")]})
-    asked = request("i", group={"name": "g", "policy": "affinity"})
-    assert client.schedule(asked) == client.schedule(asked)
+    sent = request("i", group={"name": "g", "policy": "affinity"})
+    assert client.schedule(sent) == client.schedule(sent)
     assert client.release(["i"]).released == ("i",)

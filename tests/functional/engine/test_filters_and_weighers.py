@@ -1,4 +1,4 @@
-"""Filters, weighers and refusals, as a caller meets them."""
+"""Tests filters, weighers and refusals through the client."""
 
 from collections import Counter
 
@@ -35,7 +35,7 @@ def funnel(decision):
         ("", "", True),
     ],
 )
-def test_spec_operators(value, spec, expected):
+def test_extra_spec_operators_match_as_in_nova(value, spec, expected):
     assert satisfies(value, spec) is expected
 
 
@@ -57,11 +57,11 @@ def test_a_refusal_counts_the_hosts_lost_at_each_step(deploy):
     ("asked", "hint"),
     [({"resources": {"vcpu": 1}}, "did you mean 'VCPU'?"), ({"zone": "az-1"}, "did you mean 'az1'?")],
 )
-def test_a_refusal_suggests_what_was_misspelt(deploy, asked, hint):
+def test_a_refusal_suggests_what_was_misspelt(deploy, sent, hint):
     client = deploy().client
     zone = {"name": "z", "hosts": ["a"], "metadata": {"availability_zone": "az1"}}
     client.report({"hosts": [host("a")], "aggregates": [zone]})
-    assert hint in client.schedule(request("i") | asked).message
+    assert hint in client.schedule(request("i") | sent).message
 
 
 def test_overcommit_never_lets_one_instance_exceed_its_host(deploy):
@@ -73,7 +73,7 @@ def test_overcommit_never_lets_one_instance_exceed_its_host(deploy):
     assert funnel(client.schedule(request("k")))[-1] == ("VCPU", 0)
 
 
-def test_what_a_request_states_holds_whatever_filters_are_enabled(deploy):
+def test_request_constraints_apply_regardless_of_the_enabled_filters(deploy):
     client = deploy(config="[filter_scheduler]\nenabled_filters = AllHostsFilter\n").client
     client.report({"hosts": [host("a"), host("off", enabled=False)]})
     apart = {"name": "g", "policy": "anti-affinity"}
@@ -89,7 +89,7 @@ def test_a_refused_request_leaves_nothing_counted(deploy):
     assert set(cloud.placed()) == {"l", "m"}
 
 
-def test_affinity_passes_over_the_best_host_if_not_all_would_fit_there(deploy):
+def test_affinity_skips_the_best_host_if_not_all_instances_fit_there(deploy):
     client = deploy().client
     client.report({"hosts": [host("roomy", vcpu=2, memory=10**6), host("wide", vcpu=3, memory=1)]})
     assert hosts_of(client.schedule(request("i", "j", "k", group={"name": "g", "policy": "affinity"}))) == ["wide"] * 3

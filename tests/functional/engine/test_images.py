@@ -24,7 +24,7 @@ IMAGES = [
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """The workers' time of day, which stands still unless a test moves it."""
+    """The workers' wall clock, which only the test advances."""
     stopped = types.SimpleNamespace(
         now=time.time() + 600,
     )
@@ -52,7 +52,7 @@ def ask(client, *instances, images=("web",), **fields):
         ("web:2@sha256:ab", "docker.io/library/web@sha256:ab"),
     ],
 )
-def test_names_are_read_as_docker_reads_them(written, full):
+def test_image_names_are_normalised_as_in_docker(written, full):
     assert image_name(written) == image_name(full) == full
 
 
@@ -70,7 +70,7 @@ def test_architectures_take_dockers_names():
     ]
 
 
-def test_images_come_with_a_placement_and_stay_until_a_report_says_otherwise(deploy, database_url):
+def test_images_are_added_by_a_placement_and_kept_until_a_report_omits_them(deploy, database_url):
     cloud = deploy(database_url)
     client, one = cloud.client, host("a", architecture="x86_64", bandwidth_mbps=80)
     client.report({"hosts": [one], "images": IMAGES})
@@ -79,7 +79,7 @@ def test_images_come_with_a_placement_and_stay_until_a_report_says_otherwise(dep
     assert starts(first) == [((WEB,), 62), ((), 62)]
     assert ask(client, "w1", "w2") == first
     with open_scheduler(cloud.loaded) as other_worker:
-        # It queues behind that pull, and needs only the 200 MB that are its own.
+        # This pull queues behind the first one, and needs only the 200 MB that the images do not share.
         assert starts(ask(other_worker, "p", images=["api"])) == [((API,), 62 + 24)]
     client.release(["p"])
     client.report({"hosts": [one]})
@@ -93,7 +93,7 @@ def test_images_come_with_a_placement_and_stay_until_a_report_says_otherwise(dep
     assert starts(ask(client, "both", images=["web", "api", "unknown"])) == [((WEB, API), 2 + 70 + 14)]
 
 
-def test_a_pull_that_is_due_counts_as_done(deploy, clock):
+def test_a_pull_counts_as_finished_after_its_estimated_time(deploy, clock):
     client = deploy(config="[filter_scheduler]\nstartup_base_seconds = 7").client
     client.report({"hosts": [host("a")], "images": [{"name": "web", "size": {"amd64": MB}}]})
     assert ask(client, "w1").placements[0].startup_seconds == 7.028
@@ -153,19 +153,19 @@ def test_an_adopted_instance_has_its_image_and_a_host_keeps_its_images_in_anothe
 
 
 def test_missing_bytes_are_those_of_the_layers_that_no_held_image_has(deploy):
-    dice, client = random.Random(1), deploy(config="[filter_scheduler]\nstartup_base_seconds = 0").client
-    layers = {f"l{number}": dice.randint(1, 50) * MB for number in range(8)}
-    images = {f"i{number}": dice.sample(sorted(layers), 3) for number in range(6)}
+    rng, client = random.Random(1), deploy(config="[filter_scheduler]\nstartup_base_seconds = 0").client
+    layers = {f"l{number}": rng.randint(1, 50) * MB for number in range(8)}
+    images = {f"i{number}": rng.sample(sorted(layers), 3) for number in range(6)}
     known = [
         {"name": name, "layers": {"amd64": [{"digest": each, "size": layers[each]} for each in its]}}
         for name, its in images.items()
     ]
     client.report({"images": known})
     for _ in range(15):
-        held = {name: dice.sample(sorted(images), dice.randint(0, 3)) for name in dice.sample("abcde", 5)}
-        client.remove(hosts=[dice.choice("abcde")])
+        held = {name: rng.sample(sorted(images), rng.randint(0, 3)) for name in rng.sample("abcde", 5)}
+        client.remove(hosts=[rng.choice("abcde")])
         client.report({"hosts": [host(name, images=has) for name, has in held.items()]})
-        wanted = dice.sample(sorted(images), 2)
+        wanted = rng.sample(sorted(images), 2)
         for candidate in client.explain(request("x", images=wanted)).best:
             have = {layer for name in held[candidate.host] for layer in images[name]}
             missing = sum(layers[layer] for layer in {it for name in wanted for it in images[name]} - have)

@@ -5,7 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.deployments import request
-from harness.machines import cpus_in, machine, pool, pooled
+from harness.machines import cpus_in, numa_host, pool, pool_request
 from shardsched.api import Placed, Refused
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf.rules import resolve
@@ -17,17 +17,17 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Plan
 
 PARTS = {"huge_pages": [{"size_kb": 2048, "count": 8}], "devices": [{"model": "gpu", "count": 2}]}
-HOSTS = [machine(name, each=[PARTS, PARTS], reserved_cpus=[0, 8]) for name in ("a", "b")]
+HOSTS = [numa_host(name, each=[PARTS, PARTS], reserved_cpus=[0, 8]) for name in ("a", "b")]
 
 
-def some_request(dice, name):
-    if dice.random() < 0.2:
-        return request(name, vcpu=dice.randint(1, 3))
-    pools = [pool(dice.randint(1, 3), siblings=dice.choice([None, "required"]), burst=dice.choice([None, 4]))]
-    pools += [pool(1, "side", "shared")] * dice.randrange(2)
-    memory = dice.choice([None, {"policy": "bound", "huge_pages": {"size_kb": 2048}}])
-    devices = [{"model": "gpu", "milli": dice.choice([400, 1000])}] * dice.randrange(2)
-    return pooled(name, *pools, memory_mb=10, memory=memory, devices=devices)
+def some_request(rng, name):
+    if rng.random() < 0.2:
+        return request(name, vcpu=rng.randint(1, 3))
+    pools = [pool(rng.randint(1, 3), siblings=rng.choice([None, "required"]), burst=rng.choice([None, 4]))]
+    pools += [pool(1, "side", "shared")] * rng.randrange(2)
+    memory = rng.choice([None, {"policy": "bound", "huge_pages": {"size_kb": 2048}}])
+    devices = [{"model": "gpu", "milli": rng.choice([400, 1000])}] * rng.randrange(2)
+    return pool_request(name, *pools, memory_mb=10, memory=memory, devices=devices)
 
 
 def check_nothing_is_given_twice(client):
@@ -47,9 +47,9 @@ def check_nothing_is_given_twice(client):
     return allocations
 
 
-def test_the_claim_turns_down_plans_that_were_made_on_stale_state(deploy, database_url):
+def test_the_commit_rejects_plans_made_on_stale_state(deploy, database_url):
     """Each plan is made on a view that is some claims old, so every run has the same races."""
-    cloud, dice, verdicts = deploy(database_url), random.Random(0), Counter()
+    cloud, rng, verdicts = deploy(database_url), random.Random(0), Counter()
     cloud.client.report({"hosts": HOSTS})
     ledger, rules = cloud.ledger, resolve(cloud.loaded.settings.rules, "default", ()).rules
     lease = ledger.workers.register("default", "racer")
@@ -60,7 +60,7 @@ def test_the_claim_turns_down_plans_that_were_made_on_stale_state(deploy, databa
             table.apply(ledger.view("default").refresh())
             plans.append(
                 Engine("default", table, Framework(rules, CONSTRAINTS)).decide(
-                    parse_request(some_request(dice, f"{turn}-{racer}"))
+                    parse_request(some_request(rng, f"{turn}-{racer}"))
                 )
             )
         view.refresh()
@@ -68,23 +68,23 @@ def test_the_claim_turns_down_plans_that_were_made_on_stale_state(deploy, databa
             authority = FencingToken(lease, 0, ledger.now() + 60, view.head_of(lease.name))
             verdicts.update(ledger.claim(plans, authority).accepted)
         placed = check_nothing_is_given_twice(cloud.client)
-        cloud.client.release([each.instance for each in placed if dice.random() < 0.3])
+        cloud.client.release([each.instance for each in placed if rng.random() < 0.3])
     assert min(verdicts[True], verdicts[False]) >= 5
 
 
-def test_racing_workers_never_give_a_part_twice(deploy, database_url):
+def test_racing_workers_never_assign_a_cpu_page_or_device_twice(deploy, database_url):
     clouds = [deploy(database_url) for _ in range(3)]
     clouds[0].client.report({"hosts": HOSTS})
 
     def churn(number):
-        dice, client, answers = random.Random(number), clouds[number].client, {}
+        rng, client, answers = random.Random(number), clouds[number].client, {}
         for step in range(25):
-            decision = client.schedule(some_request(dice, name := f"{number}-{step}"))
+            decision = client.schedule(some_request(rng, name := f"{number}-{step}"))
             assert isinstance(decision, Placed | Refused), decision
             if isinstance(decision, Placed):
                 answers[name] = decision.placements[0].cpusets
             if len(answers) > 3:
-                client.release([gone := dice.choice(sorted(answers))])
+                client.release([gone := rng.choice(sorted(answers))])
                 del answers[gone]
             assert clouds[number].findings() == ()
         return answers

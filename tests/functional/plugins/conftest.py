@@ -20,14 +20,14 @@ def using(monkeypatch, deploy):
         cloud.client.report({"hosts": [host("a", vcpu=4, labels={"rack": "r1"}), host("b", vcpu=4)]})
         cloud.used = lambda: sum(row.used["VCPU"] for row in cloud.ledger.hosts().items)
         cloud.background = cloud.enter_context(ThreadPoolExecutor(8)).submit
-        cloud.begin = lambda asked: cloud.background(cloud.client.schedule, asked)
+        cloud.begin = lambda sent: cloud.background(cloud.client.schedule, sent)
         return cloud
 
     return make
 
 
 class Gate:
-    """A place in a plugin at which requests stop until the test opens it."""
+    """A barrier in a plugin, at which requests wait until the test opens it."""
 
     def __init__(self):
         self.arrived, self._open = [], threading.Event()

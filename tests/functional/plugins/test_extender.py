@@ -57,7 +57,7 @@ def extended(using, server):
     return make
 
 
-def test_it_filters_scores_and_binds_in_kube_schedulers_messages(extended, server):
+def test_the_extender_filters_scores_and_binds_with_kube_schedulers_messages(extended, server):
     cloud = extended(VERBS + "extender_weight = 5\n")
     cloud.client.report({"hosts": [host("c", vcpu=64)]})
     server.answers = {
@@ -65,8 +65,8 @@ def test_it_filters_scores_and_binds_in_kube_schedulers_messages(extended, serve
         "prioritize": [{"Host": "b", "Score": 10}, {"Host": "c", "Score": 1}],
         "bind": {"Error": ""},
     }
-    asked = request("web-1", "web-2", project="shop") | {"resources": {"VCPU": 3, "MEMORY_MB": 512}}
-    assert hosts_of(cloud.client.schedule(asked)) == ["b", "c"]
+    sent = request("web-1", "web-2", project="shop") | {"resources": {"VCPU": 3, "MEMORY_MB": 512}}
+    assert hosts_of(cloud.client.schedule(sent)) == ["b", "c"]
     paths, (filtering, scoring, *binds) = zip(*server.heard, strict=True)
     assert paths == ("/ext/filter", "/ext/prioritize", "/ext/bind", "/ext/bind")
     pod, [a, *_] = filtering["Pod"], filtering["Nodes"]["items"]
@@ -78,7 +78,7 @@ def test_it_filters_scores_and_binds_in_kube_schedulers_messages(extended, serve
     assert (binds[1]["PodName"], binds[1]["Node"]) == ("web-2", "c")
 
 
-def test_its_reasons_reach_the_caller_in_any_spelling_and_only_for_its_resources(extended, server):
+def test_the_extenders_reasons_reach_the_caller_and_it_is_called_only_for_its_resources(extended, server):
     options = "extender_node_cache_capable = true\nextender_managed_resources = VGPU:nvidia.com/gpu\n"
     cloud = extended(VERBS + options)
     cloud.client.report({"hosts": [{"name": name, "resources": {"VGPU": 1}} for name in ("g1", "g2")]})
@@ -114,7 +114,7 @@ DELAYS = [(lambda handler: None, "did not answer within 0.5 s"), (drip, "did not
 
 @pytest.mark.parametrize("fail_open", [False, True])
 @pytest.mark.parametrize(("faults", "seconds"), [(FAULTS, 30), (DELAYS, 0.5)], ids=["nonsense", "silence"])
-def test_it_fails_open_or_closed(extended, server, fail_open, faults, seconds):
+def test_the_extender_fails_open_or_closed(extended, server, fail_open, faults, seconds):
     cloud = extended(f"extender_filter_verb = filter\nextender_timeout = {seconds}\nextender_fail_open = {fail_open}\n")
     for number, (server.answers["filter"], cause) in enumerate(faults):
         decision = cloud.client.schedule(request(f"vm-{number}"))
@@ -123,7 +123,7 @@ def test_it_fails_open_or_closed(extended, server, fail_open, faults, seconds):
     assert {path for path, _ in server.heard} == {"/ext/filter"}
 
 
-def test_a_bind_that_cannot_be_sent_frees_its_room_and_shows_no_address(extended):
+def test_a_bind_that_cannot_be_sent_frees_its_capacity_and_hides_the_address(extended):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         cloud = extended("extender_bind_verb = bind\n", deaf.getsockname()[1])
@@ -132,7 +132,7 @@ def test_a_bind_that_cannot_be_sent_frees_its_room_and_shows_no_address(extended
     assert failure.message.endswith("on bind, it cannot be reached")
 
 
-def test_failing_open_does_not_overrule_a_bind_that_says_no(extended, server):
+def test_failing_open_does_not_override_a_rejected_bind(extended, server):
     cloud = extended("extender_bind_verb = bind\nextender_fail_open = true\n")
     server.answers["bind"] = {"Error": "the device is gone"}
     refusal = cloud.client.schedule(request("vm"))

@@ -13,14 +13,14 @@ def slow(*instances, **fields):
     return request(*instances, profile="slow", **fields)
 
 
-def test_the_points_run_in_order_and_a_repeat_reaches_none_that_act(using):
+def test_extension_points_run_in_order_and_a_repeat_runs_none_with_side_effects(using):
     calls = []
 
-    def noting(name, result=None):
+    def recording(name, result=None):
         return lambda self, *arguments: calls.append(name) or result
 
     names = ["pre_filter", "pre_score", "reserve", "unreserve", "permit", "pre_bind", "bind", "observe"]
-    cloud = using(type("Everywhere", (Plugin,), {name: noting(name) for name in names}))
+    cloud = using(type("Everywhere", (Plugin,), {name: recording(name) for name in names}))
     first = cloud.client.schedule(slow("vm"))
     wait_until(lambda: "observe" in calls, "the observer")
     assert calls == [name for name in names if name != "unreserve"]
@@ -30,19 +30,19 @@ def test_the_points_run_in_order_and_a_repeat_reaches_none_that_act(using):
     assert cloud.client.why("vm")[0].choices[0].host == hosts_of(first)[0]
 
 
-def test_a_pre_filter_narrows_or_rejects_and_a_post_filter_adds_a_remedy(using):
-    class Picky(Plugin):
+def test_a_pre_filter_narrows_or_rejects_and_a_post_filter_adds_advice(using):
+    class Rejecting(Plugin):
         def pre_filter(self, hosts, request):
             return Reject("it has no project") if request.project is None else hosts.named(["b"])
 
         def post_filter(self, hosts, request, refusal):
             return f"ask for less than {request.resources['VCPU']}"
 
-    cloud = using(Picky)
+    cloud = using(Rejecting)
     assert hosts_of(cloud.client.schedule(slow("1", "2", "3", project="p"))) == ["b"] * 3
     refusal = cloud.client.schedule(slow("4"))
-    assert refusal.funnel[-1].step == "Picky"
-    assert refusal.message.endswith("it has no project. Picky: ask for less than 1")
+    assert refusal.funnel[-1].step == "Rejecting"
+    assert refusal.message.endswith("it has no project. Rejecting: ask for less than 1")
 
 
 def test_a_per_host_weigher_can_normalise_for_itself(using):
@@ -58,7 +58,7 @@ def test_a_per_host_weigher_can_normalise_for_itself(using):
 
 
 @pytest.mark.parametrize("point", ["reserve", "permit", "pre_bind", "bind"])
-def test_a_step_that_rejects_or_breaks_frees_the_room_and_undoes_each_reservation(using, point):
+def test_a_plugin_that_rejects_or_raises_frees_the_capacity_and_undoes_each_reservation(using, point):
     held = []
 
     class Counting(Plugin):
@@ -87,33 +87,33 @@ def test_a_step_that_rejects_or_breaks_frees_the_room_and_undoes_each_reservatio
 
 
 def test_an_advisor_is_asked_once_about_the_hosts_that_passed(using):
-    asked = []
+    sent = []
 
-    class Oracle(Plugin):
+    class ScoringAdvisor(Plugin):
         def advise(self, request, nodes):
-            asked.append(sorted(node.host for node in nodes))
+            sent.append(sorted(node.host for node in nodes))
             return Advice({"a": "too noisy"}, {"b": 9.0})
 
-    cloud = using(Oracle)
+    cloud = using(ScoringAdvisor)
     cloud.client.report({"hosts": [host("c", vcpu=64), host("small", vcpu=1)]})
     assert hosts_of(cloud.client.schedule(slow("1", "2", "3", vcpu=2))) == ["b", "b", "c"]
-    assert asked == [["a", "b", "c"]]
+    assert sent == [["a", "b", "c"]]
     assert "too noisy" in cloud.client.schedule(slow("4", host="a")).message
-    assert cloud.client.explain(slow("5", vcpu=2)).funnel[-1].step == "Oracle"
+    assert cloud.client.explain(slow("5", vcpu=2)).funnel[-1].step == "ScoringAdvisor"
 
 
 def test_an_observer_can_change_nothing_and_may_be_slow_or_broken(using, gate):
-    class Meddler(Plugin):
+    class MutatingObserver(Plugin):
         def observe(self, request, decision):
             request.resources["VCPU"] = 99
             gate.pass_through(request.instances[0])
             raise RuntimeError
 
-    class Witness(Plugin):
+    class RecordingObserver(Plugin):
         def observe(self, request, decision):
             seen.append((request.resources["VCPU"], type(decision)))
 
-    seen, cloud = [], using(Meddler, Witness)
+    seen, cloud = [], using(MutatingObserver, RecordingObserver)
     assert [type(cloud.client.schedule(slow(name, vcpu=4))) for name in "xyz"] == [Placed, Placed, Refused]
     gate.open()
     wait_until(lambda: len(seen) == 3, "the observers")
@@ -121,11 +121,11 @@ def test_an_observer_can_change_nothing_and_may_be_slow_or_broken(using, gate):
 
 
 def test_a_driver_picks_but_cannot_break_a_rule(using):
-    class Told(Plugin):
+    class ScriptedDriver(Plugin):
         def propose(self, hosts, request, allowed):
             return request.hints["on"]
 
-    cloud = using(Told, kind=plugins.DRIVERS)
+    cloud = using(ScriptedDriver, kind=plugins.DRIVERS)
 
     def propose(name, *hosts):
         return cloud.client.schedule(slow(f"{name}1", f"{name}2", vcpu=3, hints={"on": list(hosts)}))
@@ -168,7 +168,7 @@ shard = batch
         ({"flavor": {"name": "batch"}, "profile": "SPREAD"}, "spread", "batch-large"),
     ],
 )
-def test_a_requests_profile_wins_over_its_routes_and_that_over_its_shards(deploy, fields, profile, chosen):
+def test_a_requests_profile_overrides_its_routes_which_overrides_its_shards(deploy, fields, profile, chosen):
     client = deploy(config=PROFILES).client
     hosts = [host(prefix + name, vcpu) for prefix in ("", "batch-") for name, vcpu in (("small", 4), ("large", 64))]
     client.report({"hosts": hosts, "aggregates": [shard("batch", ["batch-small", "batch-large"])]})
@@ -182,7 +182,7 @@ def test_an_unknown_profile_fails_alone_and_by_name(using):
     assert "did you mean 'pack'" in wrong.message
 
 
-def test_a_queue_order_says_which_of_a_batch_gets_the_last_room(using):
+def test_the_queue_sort_plugin_decides_which_request_of_a_batch_gets_the_last_capacity(using):
     class LargestFirst(Plugin):
         def queue_key(self, request):
             return -request.resources["VCPU"]
@@ -190,3 +190,22 @@ def test_a_queue_order_says_which_of_a_batch_gets_the_last_room(using):
     cloud = using(LargestFirst, config="[filter_scheduler]\nprofile = slow\n")
     decisions = cloud.client.schedule_many([request("small"), request("large-1", "large-2", vcpu=4)])
     assert [type(decision) for decision in decisions] == [Refused, Placed]
+
+
+def test_a_plugin_is_built_once_for_its_settings(using):
+    built = []
+
+    class Counted(Plugin):
+        def __init__(self, settings):
+            super().__init__(settings)
+            built.append(self)
+
+        def bind(self, binding):
+            pass
+
+    cloud = using(Counted)
+    assert hosts_of(cloud.client.schedule(request("first", profile="slow")))
+    count = len(built)
+    cloud.client.report({"hosts": [host("c")], "aggregates": [{"name": "rack", "hosts": ["c"]}]})
+    assert hosts_of(cloud.client.schedule(request("second", profile="slow")))
+    assert len(built) == count == 1

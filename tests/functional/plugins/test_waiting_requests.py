@@ -1,4 +1,4 @@
-"""Requests that wait for a plugin hold up no other, and keep every promise."""
+"""Requests that wait for a plugin delay no other request, and keep every guarantee."""
 
 import contextlib
 import time
@@ -30,7 +30,7 @@ def stopping_at(point, gate, result=None):
 
 
 @pytest.mark.parametrize("point", ["advise", "permit", "bind"])
-def test_a_slow_step_holds_up_neither_its_batch_nor_the_next(using, gate, point):
+def test_a_slow_plugin_delays_neither_its_batch_nor_the_next(using, gate, point):
     cloud = using(stopping_at(point, gate))
     call = cloud.background(cloud.client.schedule_many, [slow("held"), request("plain"), slow("quick")])
     wait_until(lambda: gate.arrived and cloud.placed().keys() == {"plain", "quick"}, "the rest of the batch")
@@ -40,7 +40,7 @@ def test_a_slow_step_holds_up_neither_its_batch_nor_the_next(using, gate, point)
     assert [type(decision) for decision in call.result()] == [Placed] * 3
 
 
-def test_while_a_bind_runs_its_room_and_its_instance_are_taken_and_a_repeat_waits(using, gate, database_url):
+def test_during_a_bind_the_capacity_and_the_instance_are_claimed_and_a_repeat_waits(using, gate, database_url):
     cloud = using(stopping_at("bind", gate), database_url=database_url)
     first = cloud.begin(slow("held", vcpu=4, host="a"))
     wait_until(lambda: gate.arrived, "the bind")
@@ -56,7 +56,7 @@ def test_while_a_bind_runs_its_room_and_its_instance_are_taken_and_a_repeat_wait
     assert (gate.arrived, cloud.placed(), cloud.used()) == (["held"], {"held": "a"}, 4)
 
 
-def test_a_repeat_that_waited_on_a_refusal_is_decided_anew(using, gate, database_url):
+def test_a_repeat_that_waited_for_a_refused_request_is_decided_again(using, gate, database_url):
     cloud = using(stopping_at("bind", gate, Reject("no")), database_url=database_url)
     first = cloud.begin(slow("held"))
     wait_until(lambda: gate.arrived, "the bind")
@@ -75,20 +75,20 @@ def test_a_release_during_a_bind_is_final_for_the_whole_request(using, gate, dat
     assert (answer.result().error, cloud.placed(), cloud.used()) == (ErrorCode.CONFLICT, {}, 0)
 
 
-def test_a_bind_that_outlasts_the_deadline_loses_its_room_and_places_nothing(using, gate):
+def test_a_bind_that_outlasts_the_deadline_loses_its_capacity_and_places_nothing(using, gate):
     undone = []
 
-    class Keeper(Plugin):
+    class Reserving(Plugin):
         def reserve(self, binding):
             return None
 
         def unreserve(self, binding):
             undone.append(binding)
 
-    cloud = using(Keeper, stopping_at("bind", gate))
+    cloud = using(Reserving, stopping_at("bind", gate))
     cloud.configure("[profile:slow]\nplugins = Keeper, Stopper\n[router]\ntimeout = 4\n")
     with open_scheduler(cloud.loaded) as hasty:
-        # Its worker starts now, and not within the request's time.
+        # This starts the worker now, so that its start-up does not count against the request's timeout.
         hasty.explain(slow("held"))
         assert hasty.schedule(slow("held")).error is ErrorCode.DEADLINE_EXCEEDED
         wait_until(lambda: cloud.used() == 0, "the room to lapse")
@@ -110,7 +110,7 @@ def test_a_permit_waits_for_its_partner_or_times_out(using):
     routes = "[router]\nroutes = r\n[route:r]\nflavor = far\nshard = full\nfallback = default\n"
     cloud = using(Pairs, config=routes)
     cloud.client.report({"hosts": [host("tiny", vcpu=1)], "aggregates": [shard("full", ["tiny"])]})
-    # The second comes to the first one's shard only after a refusal elsewhere.
+    # The second request reaches the first one's shard only after a refusal elsewhere.
     pair = [slow("x", hints={"with": "y", "for": "40"}), slow("y", vcpu=2, hints={"with": "x", "for": "40"})]
     pair[1]["flavor"] = {"name": "far"}
     assert [type(each) for each in cloud.client.schedule_many(pair)] == [Placed, Placed]
@@ -121,7 +121,7 @@ def test_a_permit_waits_for_its_partner_or_times_out(using):
     assert cloud.used() == 3
 
 
-def test_waiting_calls_are_bounded_apart_from_plain_ones(using, gate):
+def test_calls_that_wait_for_plugins_have_a_separate_limit(using, gate):
     cloud = using(stopping_at("bind", gate), config="[router]\nmax_calls_per_shard = 1\n")
     first = cloud.begin(slow("held"))
     wait_until(lambda: gate.arrived, "the bind")
@@ -134,7 +134,7 @@ def test_waiting_calls_are_bounded_apart_from_plain_ones(using, gate):
     assert hosts_of(first.result())
 
 
-def test_racing_workers_with_binds_that_often_fail_leave_exactly_what_they_answered(using, database_url):
+def test_racing_workers_with_failing_binds_leave_exactly_the_placements_that_they_reported(using, database_url):
     class Flaky(Plugin):
         def advise(self, request, nodes):
             return Advice()
@@ -144,10 +144,10 @@ def test_racing_workers_with_binds_that_often_fail_leave_exactly_what_they_answe
 
     cloud = using(Flaky, database_url=database_url)
     cloud.client.report({"hosts": [host("a", vcpu=20), host("b", vcpu=20)]})
-    asked = [slow(f"vm-{number}") for number in range(60)]
+    sent = [slow(f"vm-{number}") for number in range(60)]
     with open_scheduler(cloud.loaded) as other:
-        theirs = cloud.background(other.schedule_many, asked[::-1])
-        decisions = cloud.client.schedule_many(asked) + theirs.result()
+        theirs = cloud.background(other.schedule_many, sent[::-1])
+        decisions = cloud.client.schedule_many(sent) + theirs.result()
     assert {type(each) for each in decisions} == {Placed, Refused}
     told = {(each.instance, each.host) for found in decisions for each in getattr(found, "placements", ())}
     assert told == set(cloud.placed().items())
@@ -155,17 +155,17 @@ def test_racing_workers_with_binds_that_often_fail_leave_exactly_what_they_answe
 
 
 def test_an_adapters_hold_passes_the_permits_first(using):
-    class Bouncer(Plugin):
+    class RejectingPermit(Plugin):
         def permit(self, binding):
             return Reject("no") if binding.request.id == "barred" else None
 
-    cloud = using(Bouncer)
+    cloud = using(RejectingPermit)
     settings = cloud.loaded.settings
     workers = cloud.enter_context(contextlib.closing(LocalWorkers(cloud.ledger, settings)))
     router = cloud.enter_context(contextlib.closing(Router(settings.router, cloud.ledger, workers)))
-    asked = [
+    sent = [
         Request((name,), {"VCPU": 1}, name, profile="slow", overrides=Overrides(claim="hold"))
         for name in ("barred", "welcome")
     ]
-    assert [type(each) for each in router.schedule(asked)] == [Refused, Placed]
-    assert (cloud.ledger.holds.confirm(asked), list(cloud.placed()), cloud.used()) == ([False, True], ["welcome"], 1)
+    assert [type(each) for each in router.schedule(sent)] == [Refused, Placed]
+    assert (cloud.ledger.holds.confirm(sent), list(cloud.placed()), cloud.used()) == ([False, True], ["welcome"], 1)

@@ -79,7 +79,7 @@ def test_the_python_examples_place_their_instances(deploy, transport_url):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_links_lead_somewhere(page):
+def test_all_links_resolve(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path

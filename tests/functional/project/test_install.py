@@ -25,7 +25,7 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A repository of the files as they are now, committed or not, less those that git ignores."""
+    """Return a repository of the current files, committed or not, without those that git ignores."""
     if not shutil.which("git"):
         pytest.skip("git is not installed; on Debian or Ubuntu: sudo apt-get install git")
     folder = tmp_path_factory.mktemp("repository")
@@ -39,7 +39,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
-    """Built by way of the source distribution, which is thereby tested too."""
+    """Return a wheel built from the source distribution, which tests that too."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--no-isolation", f"--outdir={folder}", repository, cwd=folder)
     [built] = folder.glob("*.whl")
@@ -48,7 +48,7 @@ def wheel(repository, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, repository, tmp_path_factory):
-    """The command, in a new environment that borrows every package of this one but shardsched."""
+    """Return the command, installed in a new environment that shares every package of this one except shardsched."""
     folder = tmp_path_factory.mktemp("venv")
     venv.create(folder, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
@@ -66,7 +66,7 @@ def shardsched(installed, tmp_path):
     return lambda *arguments: run(installed, *arguments, cwd=tmp_path, env={"HOME": str(tmp_path), "PATH": os.defpath})
 
 
-def test_the_wheel_holds_every_file_of_every_source_folder_and_nothing_else(wheel, repository):
+def test_the_wheel_contains_exactly_the_files_of_the_source_folders(wheel, repository):
     folders = [marker.parent.name for marker in repository.glob("*/py.typed")]
     sources = {f"shardsched/{name}" for name in run("git", "ls-files", *folders, cwd=repository).splitlines()}
     with zipfile.ZipFile(wheel) as archive:

@@ -1,4 +1,4 @@
-"""tools/run, tried on a stand-in project that installs offline, and the test servers' promises."""
+"""Tests tools/run on a small project that installs offline, and tests the private servers."""
 
 import json
 import os
@@ -19,7 +19,7 @@ TESTS = Path(__file__).resolve().parents[2]
 
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
-# Counts its builds, and hangs or fails in them while a file says so.
+# This build backend counts its builds, and hangs or fails while a marker file exists.
 BACKEND = """
 import time, zipfile
 from pathlib import Path
@@ -91,7 +91,7 @@ class Project:
         )
 
     def becomes_the_program(self, process):
-        """Check that the process turned into the program, with all that it was given, and return its stderr."""
+        """Check that the process exec'd the program with all its arguments, and return its stderr."""
         stdout, stderr = process.communicate("some input")
         assert process.returncode == 7, stderr
         given = {"arguments": process.args[1:], "cwd": str(self.elsewhere), "pid": process.pid, "stdin": "some input"}
@@ -117,8 +117,8 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
-def test_run_installs_once_again_when_setup_cfg_changes_and_again_after_trouble(project):
-    """One story, since each new environment takes many seconds."""
+def test_run_installs_once_and_again_after_a_setup_cfg_change_or_a_failed_install(project):
+    """This is one long test, because each new environment takes many seconds to create."""
     for process in [project.start("two words", "", "*"), project.start("--help")]:
         project.becomes_the_program(process)
     assert project.builds == 1
@@ -162,7 +162,7 @@ def test_run_says_how_to_get_the_venv_module(project):
 
 @pytest.mark.parametrize("kind", [MariaDB, PostgreSQL])
 def test_a_database_server_keeps_its_data_through_a_crash_and_leaves_nothing(kind, request):
-    request.getfixturevalue(kind.__name__.lower())  # Skips where it is not installed.
+    request.getfixturevalue(kind.__name__.lower())  # This skips the test if the server is not installed.
     before = set(psutil.Process().children(recursive=True))
     with kind() as server:
         engine = sqlalchemy.create_engine(server.new_database(), poolclass=sqlalchemy.NullPool)

@@ -6,7 +6,7 @@ from shardsched.api import ErrorCode
 from shardsched.db.schema import tickets
 
 
-def test_a_gang_holds_nothing_until_all_of_it_fits_in_every_shard(make, database_url):
+def test_a_gang_claims_nothing_until_all_of_it_fits_in_every_shard(make, database_url):
     cloud = make(database_url=database_url)
     [head] = submit(cloud, member("head", "job", 3, vcpu=2))
     assert (head.status, "1 of 3" in head.message) == ("gathering", True)
@@ -40,7 +40,7 @@ def test_an_incomplete_gang_times_out_and_its_name_can_be_used_again(make, datab
     assert [each.status for each in submit(cloud, member("one", "job", 2), member("two", "job", 2))] == ["placed"] * 2
 
 
-def test_a_gang_that_loses_a_member_gathers_again(make):
+def test_a_gang_that_loses_a_member_becomes_incomplete_again(make):
     cloud = make()
     submit(cloud, member("fits", "job", 2), member("huge", "job", 2, vcpu=9))
     cloud.client.cancel(["huge"])
@@ -78,7 +78,7 @@ def test_a_member_falls_back_without_the_others(make):
     assert sorted(hosts_of(each)[0] for each in gang) == ["a", "b", "g"]
 
 
-def test_a_gangs_groups_hold_between_its_members(make):
+def test_group_policies_apply_between_a_gangs_members(make):
     cloud = make()
     cloud.client.schedule_many([request("on-a", vcpu=1, host="a"), request("on-b", vcpu=3, host="b")])
     together = {"group": {"name": "near", "policy": "affinity"}}
@@ -97,7 +97,7 @@ def test_the_audit_notices_a_gang_that_is_partly_placed(deploy):
     assert {(each.level, each.check) for each in cloud.findings()} == {("fault", "gang")}
 
 
-def test_a_member_may_arrive_before_the_one_that_it_must_be_near(make):
+def test_a_member_may_arrive_before_the_one_that_it_has_affinity_to(make):
     near, far = (
         member("near", "job", 2, affinity=[{"selector": "app=db"}]),
         member("db", "job", 2, labels={"app": "db"}),

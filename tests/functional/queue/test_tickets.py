@@ -8,7 +8,7 @@ from shardsched.api import ErrorCode, Refused
 from shardsched.model.errors import InvalidInput
 
 
-def test_a_request_waits_with_its_reason_and_is_placed_when_room_comes(make, database_url):
+def test_a_request_waits_with_its_reason_and_is_placed_when_capacity_is_freed(make, database_url):
     cloud = make(database_url=database_url)
     first, second = submit(cloud, request("first", vcpu=8, **GPU), request("second", vcpu=4, id="req-2", **GPU))
     assert (hosts_of(first), second.status, second.attempts) == (["g"], "waiting", 1)
@@ -35,7 +35,7 @@ def test_higher_priority_goes_first_and_then_older(make):
     assert order == ["blocker", "high", "old", "new", "low"]
 
 
-def test_priority_holds_over_a_fallback(make):
+def test_priority_also_applies_in_a_fallback_shard(make):
     cloud = make()
     cloud.client.schedule_many([request("full-g", vcpu=8, **GPU), request("full-a", vcpu=8)])
     low, high = submit(cloud, request("low", vcpu=8), request("high", vcpu=8, priority=1, flavor={"name": "spill"}))
@@ -43,7 +43,7 @@ def test_priority_holds_over_a_fallback(make):
 
 
 @pytest.mark.parametrize(("order", "shares"), [("Priority", [10, 0]), ("FairShare", [2, 8])])
-def test_fair_share_gives_turns_to_the_project_that_holds_least(make, order, shares):
+def test_fair_share_prefers_the_project_that_uses_least(make, order, shares):
     cloud = make(f"[queue]\norder = {order}\n")
     cloud.client.schedule(request("held", vcpu=6, project="greedy"))
     projects = ("greedy", "modest")
@@ -51,7 +51,7 @@ def test_fair_share_gives_turns_to_the_project_that_holds_least(make, order, sha
     assert [sum(name.startswith(project) for name in cloud.placed()) for project in projects] == shares
 
 
-def test_repeats_conflicts_and_cancelling(make, database_url):
+def test_submit_handles_repeats_conflicts_and_cancellation(make, database_url):
     cloud = make(database_url=database_url)
     big = request("big", vcpu=9, id="req-big")
     submit(cloud, big, request("small"))
@@ -81,7 +81,7 @@ def test_a_queued_instance_that_is_placed_another_way_ends_its_ticket(make):
     assert (ticket_of(cloud, "vm").error, list(cloud.client.pending())) == (ErrorCode.CONFLICT, [])
 
 
-def test_a_bad_request_fails_alone_and_a_full_queue_says_so(make):
+def test_a_bad_request_fails_alone_and_a_full_queue_is_reported(make):
     cloud = make("[queue]\nmax_waiting = 2\n")
     bad, *rest = cloud.client.submit([request("bad", prioritty=1), *(request(f"vm-{n}", vcpu=9) for n in range(3))])
     assert (bad.error, "priority" in bad.message) == (ErrorCode.INVALID_REQUEST, True)
@@ -90,7 +90,7 @@ def test_a_bad_request_fails_alone_and_a_full_queue_says_so(make):
         cloud.client.cancel("vm-0")
 
 
-def test_a_request_over_its_quota_waits_for_the_project_to_hold_less(make):
+def test_a_request_over_its_quota_waits_until_the_project_uses_less(make):
     cloud = make("[quota:shop]\nlimits = VCPU:4\n")
     first, second = submit(cloud, request("one", vcpu=3, project="shop"), request("two", vcpu=3, project="shop", **GPU))
     assert (first.status, second.status, second.error) == ("placed", "waiting", ErrorCode.OVER_QUOTA)
@@ -98,7 +98,7 @@ def test_a_request_over_its_quota_waits_for_the_project_to_hold_less(make):
     assert statuses(cloud, "two") == ["placed"]
 
 
-def test_a_queued_request_can_be_leased_and_its_outcome_is_forgotten_in_time(make):
+def test_a_queued_request_can_be_leased_and_its_outcome_expires(make):
     cloud = make("[queue]\nkeep_outcomes = 100\n")
     submit(cloud, request("vm", lease=600))
     assert [each.state for each in cloud.client.allocations()] == ["leased"]
@@ -117,7 +117,7 @@ def test_a_large_request_does_not_starve_behind_a_stream_of_small_ones(make, res
     assert statuses(cloud, "large") == [status]
 
 
-def test_held_room_is_kept_from_schedule_and_given_back_by_cancel(make, database_url):
+def test_reserved_capacity_is_unavailable_to_schedule_and_freed_by_cancel(make, database_url):
     cloud = make(database_url=database_url)
     submit(cloud, request("tenant", vcpu=2, **GPU), request("large", vcpu=8, **GPU), request("never", vcpu=9))
     pass_time(cloud, 61)
@@ -128,7 +128,7 @@ def test_held_room_is_kept_from_schedule_and_given_back_by_cancel(make, database
     assert hosts_of(cloud.client.schedule(request("small", **GPU))) == ["g"]
 
 
-def test_held_room_yields_to_a_higher_priority_but_not_for_ever(make):
+def test_reserved_capacity_yields_to_higher_priority_for_a_limited_time(make):
     cloud = make()
     submit(cloud, request("tenant", vcpu=2, **GPU), request("large", vcpu=8, **GPU))
     pass_time(cloud, 61)
@@ -145,7 +145,7 @@ def test_held_room_yields_to_a_higher_priority_but_not_for_ever(make):
     [{"group": {"name": "g", "policy": "soft-anti-affinity"}} | GPU, {"project": "shop"}],
     ids=["group", "quota"],
 )
-def test_nor_does_it_starve_behind_its_own_group_or_under_its_quota(make, fields):
+def test_a_request_does_not_starve_behind_its_own_group_or_under_its_quota(make, fields):
     cloud = make("[quota:shop]\nlimits = VCPU:8\n")
     submit(cloud, *(request(f"small-{n}", vcpu=4, **fields) for n in range(2)), request("large", vcpu=8, **fields))
     pass_time(cloud, 61)

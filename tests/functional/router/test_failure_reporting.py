@@ -1,4 +1,4 @@
-"""What the history and the metrics say when things go wrong between a real router and a real worker."""
+"""Tests what the history and the metrics report after failures between a real router and a real worker."""
 
 import logging
 import threading
@@ -48,7 +48,7 @@ def totals(families):
     }
 
 
-def away():
+def raise_unreachable():
     raise Unreachable("it is away")
 
 
@@ -71,15 +71,15 @@ def test_a_lost_race_is_a_second_attempt(parts):
     assert counted["attempts_total", "placed"] == 1
 
 
-def test_work_that_is_taken_back_is_counted_and_logged_by_id(parts, caplog):
-    before_next_call(parts.workers, "schedule", away)
+def test_requests_taken_from_a_failed_worker_are_counted_and_logged_by_id(parts, caplog):
+    before_next_call(parts.workers, "schedule", raise_unreachable)
     assert hosts_of(schedule(parts, "x"))
     assert parts.router.why("x")[0].visits[0].resends == 1
     assert totals(parts.router.metrics.collect())["resends_total", None] == 1
     assert ["req-x" in each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING] == [True]
 
 
-def test_work_shows_as_in_hand_or_waiting(parts):
+def test_requests_are_reported_as_in_progress_or_waiting(parts):
     def load():
         counted = totals(parts.router.metrics.collect())
         return [counted.get((name, None)) for name in ("requests_in_hand", "requests_waiting", "calls_in_hand")]
@@ -94,8 +94,8 @@ def test_work_shows_as_in_hand_or_waiting(parts):
     assert load() == [0, 0, 0]
 
 
-def test_the_history_waits_out_an_outage_of_the_database(parts, caplog):
-    before_next_call(parts.ledger.history, "append", away)
+def test_history_is_written_after_a_database_outage_ends(parts, caplog):
+    before_next_call(parts.ledger.history, "append", raise_unreachable)
     assert hosts_of(schedule(parts, "x"))
     assert len(wait_until(lambda: parts.ledger.history.why("x"), "the history to be written")) == 1
     assert "Cannot write the history" in caplog.text
@@ -106,7 +106,7 @@ def crash():
 
 
 def test_an_error_while_fencing_is_logged_and_frees_the_worker(parts, caplog):
-    before_next_call(parts.workers, "schedule", away)
+    before_next_call(parts.workers, "schedule", raise_unreachable)
     before_next_call(parts.ledger.workers, "fence", crash)
     assert schedule(parts, "x").error is ErrorCode.INTERNAL_ERROR
     assert "RuntimeError: out of order" in caplog.text

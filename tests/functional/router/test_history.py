@@ -18,7 +18,7 @@ FLEET = {
 SSD = {"name": "ssd.small"}
 
 
-def stocked(cloud):
+def with_fleet(cloud):
     cloud.client.report(FLEET)
     return cloud
 
@@ -29,11 +29,11 @@ def stored(cloud, column):
         return connection.scalars(sa.select(column)).all()
 
 
-def test_a_placement_is_told_with_the_numbers_that_explain_gave_before_it(deploy, database_url):
-    client = stocked(deploy(database_url, config=ROUTES)).client
-    asked = request("vm é%_", vcpu=4, id="req-1", flavor=SSD, project="shop")
-    foreseen = client.explain(asked)
-    decision = client.schedule(asked)
+def test_why_shows_the_scores_that_explain_gave_before_the_placement(deploy, database_url):
+    client = with_fleet(deploy(database_url, config=ROUTES)).client
+    sent = request("vm é%_", vcpu=4, id="req-1", flavor=SSD, project="shop")
+    foreseen = client.explain(sent)
+    decision = client.schedule(sent)
 
     [account] = client.why("vm é%_")
 
@@ -53,8 +53,8 @@ def test_a_placement_is_told_with_the_numbers_that_explain_gave_before_it(deploy
     assert client.why("vm") == []
 
 
-def test_each_instance_has_its_own_choice_and_runners_up_need_no_alternates(deploy):
-    client = stocked(deploy(config="[scheduler]\nmax_attempts = 1\n")).client
+def test_each_instance_has_its_own_scores_and_runners_up_need_no_alternates(deploy):
+    client = with_fleet(deploy(config="[scheduler]\nmax_attempts = 1\n")).client
     decision = client.schedule(request("x", "y", vcpu=2, group={"name": "g", "policy": "anti-affinity"}))
     [account] = client.why("y")
     assert [(each.instance, each.passed) for each in account.choices] == [("x", 3), ("y", 2)]
@@ -62,18 +62,18 @@ def test_each_instance_has_its_own_choice_and_runners_up_need_no_alternates(depl
     assert [each.host for each in account.choices[1].runners_up] == ["a"]
 
 
-def test_every_answer_for_an_instance_is_told_in_order(deploy):
-    client = stocked(deploy()).client
-    asked = [request("x", vcpu=99), request("x"), request("x"), request("x", vcpu=2)]
-    decisions = [client.schedule(each) for each in asked]
+def test_every_decision_for_an_instance_is_listed_in_order(deploy):
+    client = with_fleet(deploy()).client
+    sent = [request("x", vcpu=99), request("x"), request("x"), request("x", vcpu=2)]
+    decisions = [client.schedule(each) for each in sent]
     accounts = client.why("x")
     assert [account.decision for account in accounts] == decisions
     assert [account.visits[0].error for account in accounts] == ["no_valid_host", None, None, "conflict"]
     assert [len(account.choices) for account in accounts] == [0, 1, 0, 0]
 
 
-def test_the_history_keeps_the_latest_and_no_more(deploy, database_url):
-    cloud = stocked(deploy(database_url, config="[router]\nhistory_size = 50\n"))
+def test_the_history_keeps_only_the_latest_entries(deploy, database_url):
+    cloud = with_fleet(deploy(database_url, config="[router]\nhistory_size = 50\n"))
     for start in range(0, 300, 60):
         cloud.client.schedule_many([request(f"vm-{number}", vcpu=99) for number in range(start, start + 60)])
     assert cloud.client.why("vm-299")
@@ -83,7 +83,7 @@ def test_the_history_keeps_the_latest_and_no_more(deploy, database_url):
 
 
 def test_with_the_history_off_nothing_is_stored(deploy, capsys):
-    cloud = stocked(deploy(config="[router]\nhistory_size = 0\n"))
+    cloud = with_fleet(deploy(config="[router]\nhistory_size = 0\n"))
     cloud.client.schedule(request("x"))
     assert main(cloud.arguments("why", "x")) == 1
     assert "is placed" in (error := capsys.readouterr().err)
@@ -92,7 +92,7 @@ def test_with_the_history_off_nothing_is_stored(deploy, capsys):
 
 
 def test_hints_and_properties_are_not_stored(deploy):
-    cloud = stocked(deploy())
+    cloud = with_fleet(deploy())
     secret = {"token": "hunter2"}
     cloud.client.schedule(request("web-1", hints=secret, image={"properties": secret}))
     [packed] = wait_until(lambda: stored(cloud, schema.history.c.entries), "the history to be written")
@@ -108,7 +108,7 @@ def test_a_bad_id_is_refused(deploy, name):
 
 
 def test_the_command_needs_no_router(deploy, capsys, transport_url):
-    cloud = stocked(deploy(config=ROUTES))
+    cloud = with_fleet(deploy(config=ROUTES))
     [chosen] = hosts_of(cloud.client.schedule(request("[bold]x", vcpu=4, id="req-1", flavor=SSD)))
     cloud.configure(f"[DEFAULT]\ntransport_url = {transport_url}\n")
 
@@ -122,8 +122,8 @@ def test_the_command_needs_no_router(deploy, capsys, transport_url):
     assert "'other' names no instance or request" in capsys.readouterr().err
 
 
-def test_both_hops_log_a_request_with_its_id(deploy, caplog):
-    client = stocked(deploy()).client
+def test_router_and_worker_both_log_a_request_with_its_id(deploy, caplog):
+    client = with_fleet(deploy()).client
     caplog.set_level(logging.DEBUG, "shardsched")
     for name, vcpu in (("req-placed", 1), ("req-refused", 99)):
         caplog.clear()

@@ -33,7 +33,7 @@ def cloud_with(deploy, routes, vcpu=2, shards=("a", "b", "c")):
         ("project = p\nzone = z", {"project": "p", "zone": "z"}, {"project": "p"}),
     ],
 )
-def test_what_each_key_of_a_route_reads(deploy, key, matching, other):
+def test_each_route_key_matches_its_request_field(deploy, key, matching, other):
     client = cloud_with(deploy, {"r": f"{key}\nshard = a"}).client
     assert client.schedule(request("i") | matching).shard == "a"
     assert client.schedule(request("j") | other).shard == "default"
@@ -41,8 +41,8 @@ def test_what_each_key_of_a_route_reads(deploy, key, matching, other):
 
 def test_the_first_route_that_matches_wins_unless_a_host_is_named(deploy):
     client = cloud_with(deploy, {"one": "project = p\nshard = a", "two": "shard = b"}).client
-    asked = [request("i", project="p"), request("j"), request("k", project="p", host="c"), request("l", host="x")]
-    decisions = client.schedule_many(asked)
+    sent = [request("i", project="p"), request("j"), request("k", project="p", host="c"), request("l", host="x")]
+    decisions = client.schedule_many(sent)
     assert [decision.shard for decision in decisions] == ["a", "b", "c", "b"]
     assert decisions[3].funnel[-1].step == "host"
 
@@ -84,24 +84,24 @@ def test_groups_span_shards(deploy):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_calls_requests_are_decided_as_if_one_by_one(deploy, seed):
     routes = {"one": "flavor = x\nshard = a\nfallback = b, default", "two": "flavor = y\nshard = b\nfallback = a"}
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     groups = [None, None, {"name": "g", "policy": "affinity"}, {"name": "h", "policy": "anti-affinity"}]
-    asked = [
+    sent = [
         request(
-            f"i{dice.randrange(30)}",
+            f"i{rng.randrange(30)}",
             id=f"r{number}",
-            vcpu=dice.choice([1, 2, 3]),
-            flavor={"name": dice.choice("xyz")},
-            group=dice.choice(groups),
+            vcpu=rng.choice([1, 2, 3]),
+            flavor={"name": rng.choice("xyz")},
+            group=rng.choice(groups),
         )
         for number in range(40)
     ]
     together, apart = (cloud_with(deploy, routes, vcpu=10).client for _ in range(2))
 
-    def gist(decision):
+    def summary(decision):
         return getattr(decision, "error", None) or hosts_of(decision)
 
-    assert list(map(gist, together.schedule_many(asked))) == [gist(apart.schedule(each)) for each in asked]
+    assert list(map(summary, together.schedule_many(sent))) == [summary(apart.schedule(each)) for each in sent]
 
 
 def test_explain_shows_the_route_and_each_weighers_share_and_claims_nothing(deploy):
@@ -116,3 +116,26 @@ def test_explain_shows_the_route_and_each_weighers_share_and_claims_nothing(depl
     assert shares == {"big": {"CPUWeigher": 1, "RAMWeigher": 0.5}, "default": {"CPUWeigher": 0.5, "RAMWeigher": 1}}
     assert explained.tied == 2
     assert cloud.placed() == {}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"affinity": [{"selector": "app=db", "over": "rack"}]},
+        {"anti_affinity": [{"selector": "app=db", "over": "rack"}]},
+        {"spread": [{"selector": "app=db", "over": "rack", "max_skew": 1}], "labels": {"app": "db"}},
+    ],
+    ids=["affinity", "anti_affinity", "spread"],
+)
+def test_a_later_request_counts_an_earlier_one_of_the_same_call_in_another_shard(deploy, rule):
+    # Without its rule, the later request prefers the rack that the rule forbids.
+    allowed = "b-r1" if "affinity" in rule else "b-r2"
+    cloud = deploy(config="[router]\nroutes = b\n[route:b]\nflavor = b\nshard = b\n")
+    in_b = [host(name, vcpu=8 if name == allowed else 64, labels={"rack": name[2:]}) for name in ("b-r1", "b-r2")]
+    hosts = [host("default-r1", vcpu=1000, labels={"rack": "r1"}), *in_b]
+    cloud.client.report({"hosts": hosts, "aggregates": [shard("b", ["b-r1", "b-r2"])]})
+    # The long batch makes the earlier request's shard the slower of the two.
+    fillers = [request(f"filler-{number}") for number in range(500)]
+    earlier, later = request("db", labels={"app": "db"}), request("later", flavor={"name": "b"}, **rule)
+    *_, first, second = cloud.client.schedule_many([*fillers, earlier, later])
+    assert (hosts_of(first), hosts_of(second)) == (["default-r1"], [allowed])

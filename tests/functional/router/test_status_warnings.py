@@ -36,7 +36,7 @@ def announce(cloud, *profiles):
         cloud.ledger.processes.renew(str(number), profile)
 
 
-def test_a_sound_deployment_has_none(cloud):
+def test_a_healthy_deployment_has_no_warnings(cloud):
     assert found(cloud) == []
 
 
@@ -48,25 +48,25 @@ def test_a_sound_deployment_has_none(cloud):
         (ROUTE.replace("flavor = ssd.*\n", ""), [("unreached_shard", "default")], "reaches the shard default"),
     ],
 )
-def test_routes_that_miss(cloud, capsys, config, expected, text):
+def test_routes_that_do_not_match_the_shards_are_reported(cloud, capsys, config, expected, text):
     cloud.configure(config)
     assert found(cloud) == expected
     assert_commands_say(cloud, capsys, text)
 
 
-def test_a_host_in_two_shards(cloud, capsys):
+def test_a_host_in_two_shards_is_reported(cloud, capsys):
     cloud.client.report({"aggregates": [shard("gpu", ["t"])]})
     assert found(cloud) == [("host_in_several_shards", "t")]
     assert_commands_say(cloud, capsys, "the host t is in the shards gpu and ssd")
 
 
-def test_a_great_many_such_hosts_are_counted(cloud, capsys):
+def test_many_hosts_in_two_shards_are_counted_rather_than_listed(cloud, capsys):
     names = [f"h{number}" for number in range(25)]
     cloud.client.report({"hosts": list(map(host, names)), "aggregates": [shard("x", names), shard("y", names)]})
     assert_commands_say(cloud, capsys, "15 more hosts are in several shards")
 
 
-def test_metadata_that_disagrees(cloud, capsys):
+def test_conflicting_metadata_is_reported(cloud, capsys):
     option = "conf:ram_weight_multiplier"
     aggregates = [shard("ssd", [], **{option: value}) | {"name": f"with{value}"} for value in "12"]
     cloud.client.report({"aggregates": aggregates})
@@ -74,20 +74,20 @@ def test_metadata_that_disagrees(cloud, capsys):
     assert_commands_say(cloud, capsys, f"'with1' and aggregate 'with2' disagree on {option}")
 
 
-def test_a_bad_shard_name_that_came_in_unchecked(cloud, capsys):
+def test_an_invalid_shard_name_in_the_ledger_is_reported(cloud, capsys):
     cloud.ledger.report(Inventory(aggregates=(Aggregate("rack", ("a",), {"shard": "Big Ones"}),)))
     assert found(cloud) == [("bad_shard_name", "rack")]
     assert_commands_say(cloud, capsys, "'Big Ones' is not a shard name")
 
 
-def test_what_the_mirror_left_out(cloud, capsys):
+def test_the_mirrors_warnings_are_reported(cloud, capsys):
     mirror = cloud.ledger.mirror
     mirror.finish_pass(mirror.begin_pass(mirror.acquire_lease()), SyncFindings(warnings=("'SSD' is not a shard name",)))
     assert found(cloud) == [("bad_in_nova", "nova")]
     assert_commands_say(cloud, capsys, "'SSD' is not a shard name")
 
 
-def test_only_peers_must_agree_on_settings_but_all_on_the_version(cloud, capsys):
+def test_settings_are_compared_between_peers_and_versions_between_all_processes(cloud, capsys):
     def worker(name, machine, size):
         return ProcessInfo("worker", machine, {"host_subset_size": size, "topic": "t"}, shard=name, pid=1)
 
@@ -104,7 +104,7 @@ def test_only_peers_must_agree_on_settings_but_all_on_the_version(cloud, capsys)
     assert found(cloud) == [("settings_differ", "processes")]
 
 
-def test_status_on_a_machine_with_no_routes_goes_by_the_running_routers(cloud):
+def test_status_without_configured_routes_uses_those_of_the_running_routers(cloud):
     announce(cloud, ProcessInfo("router", "m", {}, routes=warnings.destinations(cloud.loaded.settings.router.routes)))
     cloud.configure("")
     assert found(cloud, as_running=True) == []
@@ -117,7 +117,7 @@ def test_a_plugins_credential_is_compared_but_not_shown(name, value):
     assert "hunter" not in one
 
 
-def test_a_dead_cell_shows_and_so_does_a_mirror_that_services_depend_on_and_nothing_keeps(cloud):
+def test_a_dead_cell_and_a_mirror_without_a_sync_process_are_reported(cloud):
     mirror = cloud.ledger.mirror
     owner = mirror.acquire_lease()
     mirror.finish_pass(mirror.begin_pass(owner), SyncFindings(dead_cells={"c2": "the cell c2, which does not answer"}))

@@ -1,4 +1,4 @@
-"""The life of a private server: its folder, its ports and its processes."""
+"""Manages a private server's folder, ports and processes."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 
-# Below the range that the kernel lends to outgoing connections, one of which could take a stopped server's port.
+# These are below the kernel's ephemeral ports, so that no outgoing connection can take a stopped server's port.
 _PORTS = range(20000, 32768)
 _reservations = []
 
@@ -25,13 +25,13 @@ class NotInstalled(Exception):
 
 
 class ServerFailed(Exception):
-    """A server did not come up. The message ends with its log."""
+    """A server did not start. The message ends with its log."""
 
 
 def free_port():
     """Return a free loopback TCP port that no other caller, in any process, is given while this process lives."""
     for port in random.SystemRandom().sample(_PORTS, 200):
-        # Holding the UDP port of the same number is the reservation, and it ends with the process.
+        # Binding the UDP port of the same number reserves the port until this process exits.
         reservation = socket.socket(type=socket.SOCK_DGRAM)
         try:
             reservation.bind((LOOPBACK, port))
@@ -51,7 +51,7 @@ def is_listening(port):
 
 
 def find_program(name, package, folders=()):
-    """Look in `folders` and then on PATH: Debian keeps servers' programs off a normal user's PATH."""
+    """Find a program in `folders` or else on PATH. Debian keeps servers' programs off a normal user's PATH."""
     found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ.get("PATH", os.defpath)]))
     if found is None:
         raise NotInstalled(f"{name} is not installed; on Debian or Ubuntu: sudo apt-get install {package}")
@@ -69,7 +69,7 @@ class Process:
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, **popen_options
             )
         self.pid = self._child.pid
-        # The guard's input closes when this process ends, however it ends.
+        # The guard kills the program when its input closes, which happens however this process exits.
         self._guard = subprocess.Popen(
             ["sh", "-c", f"read -r _; kill -s KILL -- -{self.pid}"],
             stdin=subprocess.PIPE,
@@ -91,33 +91,33 @@ class Process:
                 raise self._failure(f"was not ready after {timeout} s")
             time.sleep(0.05)
 
-    def stop(self, stop_signal=signal.SIGTERM, patience=30):
-        """Ask the program to end, then kill whatever is left of it."""
-        family = self._family()
+    def stop(self, stop_signal=signal.SIGTERM, timeout=30):
+        """Signal the program to stop, wait for it, and then kill any of its processes that remain."""
+        processes = self._process_tree()
         self._child.send_signal(stop_signal)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(patience)
-        self._end(family + self._family())
+            self._child.wait(timeout)
+        self._kill_all(processes + self._process_tree())
 
     def kill(self):
-        self._end(self._family())
+        self._kill_all(self._process_tree())
 
-    def _family(self):
-        """The program and its descendants, some of which leave its process group."""
+    def _process_tree(self):
+        """Return the program's process and its descendants, some of which leave its process group."""
         if self.running:
             with contextlib.suppress(psutil.NoSuchProcess):
                 leader = psutil.Process(self.pid)
                 return [leader, *leader.children(recursive=True)]
         return []
 
-    def _end(self, family):
-        for member in family:
+    def _kill_all(self, processes):
+        for member in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         self._guard.stdin.close()
         self._guard.wait()
         self._child.wait()
-        while any(map(_is_alive, family)):
+        while any(map(_is_alive, processes)):
             time.sleep(0.01)
 
     def _failure(self, what):
@@ -148,7 +148,7 @@ class Server:
         self._process = None
 
     def start(self):
-        """Return once the server answers. Does nothing if it is running."""
+        """Start the server unless it is running, and return once it accepts connections."""
         if self._process is not None:
             return
         try:
@@ -157,19 +157,19 @@ class Server:
                 self.folder = Path(self._temporary.name)
                 self._initialise()
             self._process = self._launch()
-            self._process.wait_until(self._answers)
+            self._process.wait_until(self._is_ready)
         except BaseException:
             self.close()
             raise
 
     def stop(self):
-        """Shut down in good order."""
+        """Shut the server down gracefully."""
         if self._process is not None:
             self._process.stop(self.stop_signal)
             self._process = None
 
     def kill(self):
-        """End at once, as in a crash."""
+        """Kill the server, as in a crash."""
         if self._process is not None:
             self._process.kill()
             self._process = None
@@ -179,7 +179,7 @@ class Server:
         self.start()
 
     def close(self):
-        """End the server and delete its data."""
+        """Kill the server and delete its data."""
         self.kill()
         if self._temporary is not None:
             self._temporary.cleanup()
@@ -204,5 +204,5 @@ class Server:
     def _launch(self):
         raise NotImplementedError
 
-    def _answers(self):
+    def _is_ready(self):
         raise NotImplementedError

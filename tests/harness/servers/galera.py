@@ -1,4 +1,4 @@
-"""A private Galera cluster, every server of which takes writes."""
+"""A private Galera cluster in which every server accepts writes."""
 
 import contextlib
 import os
@@ -12,8 +12,8 @@ from harness.servers.sql import MariaDB
 
 _PROVIDERS = [Path(folder, "galera", "libgalera_smm.so") for folder in ("/usr/lib", "/usr/lib64")]
 
-# Galera's own methods of state transfer listen on every address. Here each member starts from a copy of the same blank
-# data and catches up from the donor's cache, so all that is left to transfer is the word to go ahead.
+# Galera's own state transfer methods listen on every address. Here each member starts from a copy of the same empty
+# data and catches up from the donor's cache, so this script only signals that the transfer is complete.
 _HANDSHAKE = """#!/bin/sh
 for argument; do
     case $previous in --role) role=$argument ;; --gtid) state=$argument ;; esac
@@ -32,9 +32,9 @@ fi
 
 
 class _Member(MariaDB):
-    def __init__(self, provider, founder=None):
+    def __init__(self, provider, first_member=None):
         super().__init__()
-        self._provider, self._founder = provider, founder
+        self._provider, self._first_member = provider, first_member
         self._group_port, self._catch_up_port = free_port(), free_port()
 
     def status(self, name):
@@ -43,17 +43,17 @@ class _Member(MariaDB):
             return cursor.fetchone()[1]
 
     def _initialise(self):
-        if self._founder:
-            shutil.copytree(self._founder.folder / "blank", self.folder / "data")
+        if self._first_member:
+            shutil.copytree(self._first_member.folder / "blank", self.folder / "data")
         else:
             self._run([self._installer, *super()._options(), "--auth-root-authentication-method=normal"])
-            # One run gives the data the cluster's identity.
+            # Running the server once writes the cluster's UUID into the data.
             self._process = self._launch()
-            self._process.wait_until(self._answers)
+            self._process.wait_until(self._is_ready)
             self.stop()
             shutil.copytree(self.folder / "data", self.folder / "blank")
         script = self.folder / "wsrep_sst_shared"
-        script.write_text(_HANDSHAKE.format(note=(self._founder or self).folder / "state"))
+        script.write_text(_HANDSHAKE.format(note=(self._first_member or self).folder / "state"))
         script.chmod(0o755)
 
     def _environment(self):
@@ -65,12 +65,12 @@ class _Member(MariaDB):
             "ist.recv_addr": f"{LOOPBACK}:{self._catch_up_port}",
             "ist.recv_bind": f"{LOOPBACK}:{self._catch_up_port}",
             "gcache.size": "16M",
-            # A member that is starved of processor time must not be voted out.
+            # These timeouts keep a member that is short of CPU time from being evicted.
             "evs.suspect_timeout": "PT30S",
             "evs.inactive_timeout": "PT60S",
             "evs.install_timeout": "PT45S",
         }
-        peer = f"{LOOPBACK}:{self._founder._group_port}" if self._founder else ""
+        peer = f"{LOOPBACK}:{self._first_member._group_port}" if self._first_member else ""
         return [
             *super()._options(),
             "--binlog-format=ROW",
@@ -84,7 +84,7 @@ class _Member(MariaDB):
             "--wsrep-sst-method=shared",
         ]
 
-    def _answers(self):
+    def _is_ready(self):
         try:
             return self.status("wsrep_local_state_comment") == "Synced"
         except pymysql.OperationalError:
@@ -97,8 +97,8 @@ class Galera(contextlib.ExitStack):
         provider = next(filter(Path.exists, _PROVIDERS), None)
         if provider is None:
             raise NotInstalled("Galera is not installed; on Debian or Ubuntu: sudo apt-get install galera-4")
-        founder = _Member(provider)
-        self.members = [founder, *(_Member(provider, founder) for _ in range(size - 1))]
+        first_member = _Member(provider)
+        self.members = [first_member, *(_Member(provider, first_member) for _ in range(size - 1))]
 
     def __enter__(self):
         with contextlib.ExitStack() as started:
@@ -114,5 +114,5 @@ class Galera(contextlib.ExitStack):
         return [url.replace(f":{first.port}/", f":{member.port}/") for member in self.members]
 
     def counts(self, name):
-        """One of Galera's counters, such as `wsrep_local_commits`, on each member."""
+        """Return one of Galera's counters, such as `wsrep_local_commits`, from each member."""
         return [int(member.status(name)) for member in self.members]

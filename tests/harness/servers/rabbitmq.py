@@ -10,9 +10,9 @@ from harness.servers.base import LOOPBACK, Process, Server, find_program, free_p
 
 
 class RabbitMQ(Server):
-    """One node with no plugins, its own port mapper, and the user guest/guest. `durable` changes nothing here.
+    """One node with no plugins, its own port mapper, and the user guest/guest. `durable` has no effect.
 
-    rabbitmqctl is slow whatever it does, so virtual hosts are made `vhosts` at a time. Each slows a restart.
+    Every rabbitmqctl call is slow, so virtual hosts are created `vhosts` at a time. Each one makes a restart slower.
     """
 
     def __init__(self, *, durable=False, vhosts=3):
@@ -34,7 +34,7 @@ class RabbitMQ(Server):
         return f"rabbit://guest:guest@{LOOPBACK}:{self.port}/"
 
     def new_vhost(self):
-        """Return the transport URL of a virtual host that nobody has used."""
+        """Return the transport URL of an unused virtual host."""
         if not self._unused_vhosts:
             vhosts = self._next_vhosts()
             self._run([self._control, "import_definitions", self._define(vhosts, "more.json")], env=self._environment())
@@ -92,7 +92,7 @@ class RabbitMQ(Server):
             "LANG": "C.UTF-8",
             "ERL_EPMD_PORT": str(self._epmd_port),
             "ERL_EPMD_ADDRESS": LOOPBACK,
-            # For every Erlang machine, the tools' included: start no port mapper, listen on loopback, never spin.
+            # No Erlang VM, including those of the tools, may start a port mapper, listen beyond loopback, or busy-wait.
             "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} "
             "+sbwt none +sbwtdcpu none +sbwtdio none",
             "RABBITMQ_NODENAME": f"test{self.port}@localhost",
@@ -112,7 +112,7 @@ class RabbitMQ(Server):
         self._port_mapper.wait_until(lambda: is_listening(self._epmd_port))
         return Process([self._server], log, cwd=self.folder, env=self._environment())
 
-    def _answers(self):
+    def _is_ready(self):
         return self._opens("/")
 
     def _opens(self, vhost):

@@ -33,7 +33,7 @@ class MariaDB(Server):
         return pymysql.connect(host=LOOPBACK, port=self.port, user="root", ssl_disabled=True)
 
     def _options(self):
-        # A server that starts deletes every temporary table in its tmpdir, those of other servers too.
+        # A starting server deletes every temporary table in its tmpdir, so servers must not share one.
         options = [
             "--no-defaults",
             f"--datadir={self.folder / 'data'}",
@@ -62,7 +62,7 @@ class MariaDB(Server):
             f"--port={self.port}",
             "--socket=socket",
             f"--max-connections={MAX_CONNECTIONS}",
-            # As Debian configures it: a collation that ignores case and trailing spaces.
+            # This is Debian's default, a collation that ignores case and trailing spaces.
             "--character-set-server=utf8mb4",
             "--collation-server=utf8mb4_general_ci",
         ]
@@ -71,7 +71,7 @@ class MariaDB(Server):
     def _environment(self):
         return os.environ
 
-    def _answers(self):
+    def _is_ready(self):
         try:
             self._connect().close()
         except pymysql.OperationalError:
@@ -101,7 +101,7 @@ class PostgreSQL(Server):
 
     def close(self):
         if self._process is not None:
-            self._process.stop(signal.SIGQUIT)  # As quick as killing it, and it frees its shared memory.
+            self._process.stop(signal.SIGQUIT)  # This is as quick as SIGKILL, and frees the shared memory.
             self._process = None
         super().close()
 
@@ -129,7 +129,7 @@ class PostgreSQL(Server):
         command = [self._server, "-D", "data", *(f"--{name}={value}" for name, value in settings.items())]
         return Process(command, self.folder / "log", cwd=self.folder, **self._account)
 
-    def _answers(self):
+    def _is_ready(self):
         try:
             self._connect().close()
         except psycopg.OperationalError:

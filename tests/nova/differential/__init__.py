@@ -1,1 +1,1 @@
-"""Generated fleets, settings and requests, and what stock Nova and shardsched each make of them."""
+"""Generates fleets, settings and requests, and evaluates them with both nova-scheduler's code and shardsched."""

@@ -13,7 +13,7 @@ from stack.fleet import CELLS, uuid_of
 from stack.rpc import request_spec, server_group
 
 _ALWAYS = ("ComputeFilter", "ServerGroupAffinityFilter", "ServerGroupAntiAffinityFilter")
-# Each other filter's chance of being enabled. Those that remove hosts from every request are rarer.
+# This is each other filter's chance of being enabled. Those that remove hosts for every request are rarer.
 _FILTERS = {
     **dict.fromkeys(("ComputeCapabilitiesFilter", "ImagePropertiesFilter", "JsonFilter"), 0.9),
     **dict.fromkeys(("SameHostFilter", "DifferentHostFilter", "SimpleCIDRAffinityFilter"), 0.9),
@@ -35,7 +35,7 @@ _IMAGES = [uuid_of(f"image{number}") for number in range(6)]
 _METAL = {f"resources:{name}": "0" for name in ("VCPU", "MEMORY_MB", "DISK_GB")} | {"resources:CUSTOM_METAL": "1"}
 _VULKAN = "HW_GPU_API_VULKAN"
 
-# Each row has a chance, and then the extra specs of which one set is taken.
+# Each row has a probability, and alternative sets of extra specs of which one is chosen.
 _EXTRA_SPECS = [
     (0.12, [{"trait:CUSTOM_GOLD": "required"}, {"trait:CUSTOM_GOLD": "forbidden"}, {"trait:CUSTOM_GOLD": "maybe"}]),
     (0.05, [{"trait:HW_CPU_X86_AVX2": "required", "trait:CUSTOM_GOLD": "required"}]),
@@ -122,44 +122,45 @@ _QUERIES = [
 ]
 
 
-def settings(dice, hosts, pins_on_vcpu):
-    """As {section: {option: value}}."""
-    filters = [*_ALWAYS, *(name for name, chance in _FILTERS.items() if dice.random() < chance)]
+def settings(rng, hosts, pins_on_vcpu):
+    """Return random settings, as {section: {option: value}}."""
+    filters = [*_ALWAYS, *(name for name, chance in _FILTERS.items() if rng.random() < chance)]
     multipliers = {
-        f"{stem}_weight_multiplier": dice.choice(
+        f"{stem}_weight_multiplier": rng.choice(
             [0.0, 4.0, 8.0, 8.0] if "aff" in stem else [0.0, 0.5, 2.0, 4.0, *([] if stem == "pci" else [-2.0])]
         )
         for stem in MULTIPLIERS
-        if dice.random() < 0.6
+        if rng.random() < 0.6
     }
     if "cross_cell_move_weight_multiplier" in multipliers:
         multipliers["cross_cell_move_weight_multiplier"] *= 4  # Few requests may leave their cell.
-    # Stock's weigher makes two queries a host, so it is on seldom, and then strongly.
-    multipliers["image_props_weight_multiplier"] = dice.choice([8.0, -8.0, *[0.0] * 10])
+    # Nova's weigher makes two queries for each host, so it is enabled rarely, and then with a large multiplier.
+    multipliers["image_props_weight_multiplier"] = rng.choice([8.0, -8.0, *[0.0] * 10])
     rules = {
         "enabled_filters": filters,
-        "max_io_ops_per_host": dice.choice([3, 5]),
-        "max_instances_per_host": dice.choice([5, 6]),
-        "isolated_hosts": [host.name for host in dice.sample(hosts, 7)],
-        "isolated_images": _IMAGES[: dice.choice([0, 1, 2])],
-        "restrict_isolated_hosts_to_isolated_images": dice.random() < 0.7,
-        "image_props_weight_setting": dice.choice([[], ["os_distro=2", "hw_boot_menu=-1"]]),
+        "max_io_ops_per_host": rng.choice([3, 5]),
+        "max_instances_per_host": rng.choice([5, 6]),
+        "isolated_hosts": [host.name for host in rng.sample(hosts, 7)],
+        "isolated_images": _IMAGES[: rng.choice([0, 1, 2])],
+        "restrict_isolated_hosts_to_isolated_images": rng.random() < 0.7,
+        "image_props_weight_setting": rng.choice([[], ["os_distro=2", "hw_boot_menu=-1"]]),
     }
-    if dice.random() < 0.1:
+    if rng.random() < 0.1:
         rules["image_properties_default_architecture"] = "x86_64"
-    if dice.random() < 0.1:
+    if rng.random() < 0.1:
         rules["aggregate_image_properties_isolation_namespace"] = "os"
         rules["aggregate_image_properties_isolation_separator"] = "_"
     metrics = {
         "weight_multiplier": multipliers.pop("metrics_weight_multiplier", 1.0),
-        "weight_setting": dice.choice([[], ["cpu.percent=-1.0"], ["cpu.percent=1", "cpu.frequency=2.5", "garbled"]]),
+        "weight_setting": rng.choice([[], ["cpu.percent=-1.0"], ["cpu.percent=1", "cpu.frequency=2.5", "garbled"]]),
         # Stock fails a request outright if a host that passed lacks a required metric.
         "required": "MetricsFilter" in filters,
-        "weight_of_unavailable": dice.choice([-10000.0, -20.0]),
+        "weight_of_unavailable": rng.choice([-10000.0, -20.0]),
     }
-    switches = {name: dice.random() < chance for name, chance in _SWITCHES.items()}
-    # With the filter off, stock's second query sends pinned guests to hosts that cannot pin. We then make none.
-    no_fallback = dice.random() < 0.3 or not (pins_on_vcpu or "NUMATopologyFilter" in filters)
+    switches = {name: rng.random() < chance for name, chance in _SWITCHES.items()}
+    # With the filter off, Nova's second query sends pinned guests to hosts that cannot pin. shardsched makes no such
+    # query.
+    no_fallback = rng.random() < 0.3 or not (pins_on_vcpu or "NUMATopologyFilter" in filters)
     return {
         "filter_scheduler": rules | multipliers,
         "metrics": metrics,
@@ -168,118 +169,118 @@ def settings(dice, hosts, pins_on_vcpu):
     }
 
 
-def call(dice, hosts):
-    """The arguments of select_destinations, as they cross the wire."""
-    vcpus, ram = dice.choice([1, 2, 4, 8]), dice.choice([512, 2048, 8192])
-    cells = machines.extra_specs(dice, vcpus, ram) if dice.random() < 0.14 else {}
-    # nova-api turns away a flavor that counts its CPUs in two ways.
-    others = {key: value for key, value in _draw(dice, _EXTRA_SPECS).items() if not (cells and key.endswith(":VCPU"))}
+def call(rng, hosts):
+    """Return the serialised arguments of a random select_destinations call."""
+    vcpus, ram = rng.choice([1, 2, 4, 8]), rng.choice([512, 2048, 8192])
+    cells = machines.extra_specs(rng, vcpus, ram) if rng.random() < 0.14 else {}
+    # nova-api rejects a flavor that specifies its CPUs in two ways.
+    others = {key: value for key, value in _draw(rng, _EXTRA_SPECS).items() if not (cells and key.endswith(":VCPU"))}
     spec = request_spec(
         vcpus=vcpus,
         ram=ram,
-        disk=dice.choice([0, 20, 20, 20, 25, 150]),
-        flavor=dice.choice(FLAVORS),
-        extra_specs=_METAL if dice.random() < 0.04 else others | cells,
-        image_properties=(properties := _draw(dice, _IMAGE_PROPERTIES)),
-        instance_uuid=str(uuid.UUID(int=dice.getrandbits(128))),
-        project_id=dice.choice(PROJECTS),
-        availability_zone=dice.choice([*ZONES, "nova", *[None] * 20]),
-        is_bfv=dice.random() < 0.15,
+        disk=rng.choice([0, 20, 20, 20, 25, 150]),
+        flavor=rng.choice(FLAVORS),
+        extra_specs=_METAL if rng.random() < 0.04 else others | cells,
+        image_properties=(properties := _draw(rng, _IMAGE_PROPERTIES)),
+        instance_uuid=str(uuid.UUID(int=rng.getrandbits(128))),
+        project_id=rng.choice(PROJECTS),
+        availability_zone=rng.choice([*ZONES, "nova", *[None] * 20]),
+        is_bfv=rng.random() < 0.15,
         scheduler_hints={},
     )
-    spec.flavor.ephemeral_gb, spec.flavor.swap = dice.choice([(0, 0), (0, 0), (10, 0), (0, 1500)])
-    spec.image.id, spec.image.disk_format = dice.choice(_IMAGES), dice.choice(["raw", "qcow2", "qcow2"])
+    spec.flavor.ephemeral_gb, spec.flavor.swap = rng.choice([(0, 0), (0, 0), (10, 0), (0, 1500)])
+    spec.image.id, spec.image.disk_format = rng.choice(_IMAGES), rng.choice(["raw", "qcow2", "qcow2"])
     residents = [(instance.uuid, host) for host in hosts for instance in host.instances]
-    _add_hints(dice, spec, residents)
-    if dice.random() < 0.35:
-        _add_group(dice, spec, residents)
-    if dice.random() < 0.05:
+    _add_hints(rng, spec, residents)
+    if rng.random() < 0.35:
+        _add_group(rng, spec, residents)
+    if rng.random() < 0.05:
         return _wire(_as_legacy(spec, properties))
-    _add_destination(dice, spec, hosts)
-    _add_ports(dice, spec)
-    if dice.random() < (0.4 if cells else 0.05):
-        machines.add_devices(dice, spec, in_placement=dice.random() < 0.3)
-    if cells and dice.random() < 0.3:
-        machines.add_networks(dice, spec)
+    _add_destination(rng, spec, hosts)
+    _add_ports(rng, spec)
+    if rng.random() < (0.4 if cells else 0.05):
+        machines.add_devices(rng, spec, in_placement=rng.random() < 0.3)
+    if cells and rng.random() < 0.3:
+        machines.add_networks(rng, spec)
     return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [spec.instance_uuid]})
 
 
-def plain_call(dice):
-    """A boot that asks for nothing but room, as most do. Many hosts pass, so it is the weighers that it tries."""
-    sizes = {"vcpus": dice.choice([1, 2]), "ram": dice.choice([512, 2048]), "flavor": dice.choice(FLAVORS)}
-    instance = str(uuid.UUID(int=dice.getrandbits(128)))
-    spec = request_spec(**sizes, instance_uuid=instance, project_id=dice.choice(PROJECTS), scheduler_hints={})
+def plain_call(rng):
+    """Return a boot that requests only resources, as most do. Many hosts pass, so it exercises the weighers."""
+    sizes = {"vcpus": rng.choice([1, 2]), "ram": rng.choice([512, 2048]), "flavor": rng.choice(FLAVORS)}
+    instance = str(uuid.UUID(int=rng.getrandbits(128)))
+    spec = request_spec(**sizes, instance_uuid=instance, project_id=rng.choice(PROJECTS), scheduler_hints={})
     return _wire({"spec_obj": spec.obj_to_primitive(), "instance_uuids": [instance]})
 
 
-def _draw(dice, table):
-    return {key: value for chance, rows in table if dice.random() < chance for key, value in dice.choice(rows).items()}
+def _draw(rng, table):
+    return {key: value for chance, rows in table if rng.random() < chance for key, value in rng.choice(rows).items()}
 
 
-def _add_hints(dice, spec, residents):
+def _add_hints(rng, spec, residents):
     for hint, count in (("same_host", 10), ("different_host", 16)):
-        if dice.random() < 0.06:
+        if rng.random() < 0.06:
             spec.scheduler_hints[hint] = [
-                instance for instance, _ in dice.sample(residents, dice.choice([1, count, count]))
+                instance for instance, _ in rng.sample(residents, rng.choice([1, count, count]))
             ]
-    if dice.random() < 0.06:
-        spec.scheduler_hints |= {"build_near_host_ip": ["127.0.1.9"]} | dice.choice([{}, {"cidr": ["/28"]}])
-    if dice.random() < 0.08:
-        spec.scheduler_hints["query"] = [json.dumps(dice.choice(_QUERIES))]
+    if rng.random() < 0.06:
+        spec.scheduler_hints |= {"build_near_host_ip": ["127.0.1.9"]} | rng.choice([{}, {"cidr": ["/28"]}])
+    if rng.random() < 0.08:
+        spec.scheduler_hints["query"] = [json.dumps(rng.choice(_QUERIES))]
 
 
-def _add_group(dice, spec, residents):
-    policy = dice.choice(["affinity", "anti-affinity", *["soft-affinity", "soft-anti-affinity"] * 2])
-    members = dice.sample(residents, dice.choice([0, 1, 4, 8] if policy == "affinity" else [8, 25]))
-    if members and dice.random() < 0.3:
-        spec.instance_uuid = members[0][0]  # A move.
-    rules = {"max_server_per_host": 2} if policy == "anti-affinity" and dice.random() < 0.3 else {}
+def _add_group(rng, spec, residents):
+    policy = rng.choice(["affinity", "anti-affinity", *["soft-affinity", "soft-anti-affinity"] * 2])
+    members = rng.sample(residents, rng.choice([0, 1, 4, 8] if policy == "affinity" else [8, 25]))
+    if members and rng.random() < 0.3:
+        spec.instance_uuid = members[0][0]  # Make the request a move.
+    rules = {"max_server_per_host": 2} if policy == "anti-affinity" and rng.random() < 0.3 else {}
     uuids, hosts = [spec.instance_uuid, *(each for each, _ in members)], sorted({host.name for _, host in members})
     spec.instance_group = server_group(policy, members=uuids, hosts=hosts, **rules)
 
 
-def _add_destination(dice, spec, hosts):
-    host = hosts[-1] if "resources:CUSTOM_METAL" in spec.flavor.extra_specs else dice.choice(hosts[:-1])
-    node = dice.choice(host.nodes)
+def _add_destination(rng, spec, hosts):
+    host = hosts[-1] if "resources:CUSTOM_METAL" in spec.flavor.extra_specs else rng.choice(hosts[:-1])
+    node = rng.choice(host.nodes)
 
     def cell(name):
         return objects.CellMapping(uuid=uuid_of(name))
 
-    match dice.choice(["move", "cross-cell", "cross-cell", "forced", "requested", "rebuild", *["boot"] * 16]):
+    match rng.choice(["move", "cross-cell", "cross-cell", "forced", "requested", "rebuild", *["boot"] * 16]):
         case "move" | "cross-cell" as kind:
-            spec.ignore_hosts = [each.name.lower() for each in dice.sample(hosts, 3)]
+            spec.ignore_hosts = [each.name.lower() for each in rng.sample(hosts, 3)]
             spec.requested_destination = objects.Destination(
-                cell=cell(dice.choice(CELLS)), allow_cross_cell_move=kind == "cross-cell"
+                cell=cell(rng.choice(CELLS)), allow_cross_cell_move=kind == "cross-cell"
             )
         case "forced":
             ways = [([host.name], None), ([host.name], [node]), (None, [node]), (["nowhere"], None)]
-            spec.force_hosts, spec.force_nodes = dice.choice(ways)
+            spec.force_hosts, spec.force_nodes = rng.choice(ways)
         case "requested":
-            spec.requested_destination = objects.Destination(host=host.name, node=dice.choice([node, None]))
+            spec.requested_destination = objects.Destination(host=host.name, node=rng.choice([node, None]))
         case "rebuild":
             spec.force_hosts, spec.force_nodes = [host.name], [node]
             spec.requested_destination = objects.Destination(cell=cell(host.cell))
             spec.scheduler_hints["_nova_check_type"] = ["rebuild"]
-        case _ if dice.random() < 0.04:
+        case _ if rng.random() < 0.04:
             either = ",".join(map(uuid_of, SEGMENTS))
             spec.requested_destination = objects.Destination(aggregates=[either], forbidden_aggregates={uuid_of("hdd")})
 
 
-def _add_ports(dice, spec):
-    if dice.random() < 0.12:
+def _add_ports(rng, spec):
+    if rng.random() < 0.12:
         ways = [{"network_id": ROUTED_NETWORK}, {"network_id": FLAT_NETWORK}]
         ways += [{"port_id": ADDRESSED_PORT}, {"port_id": BARE_PORT}]
-        spec.requested_networks = objects.NetworkRequestList(objects=[objects.NetworkRequest(**dice.choice(ways))])
-    elif dice.random() < 0.04:
+        spec.requested_networks = objects.NetworkRequestList(objects=[objects.NetworkRequest(**rng.choice(ways))])
+    elif rng.random() < 0.04:
         spec.requested_networks = objects.NetworkRequestList(objects=[objects.NetworkRequest(port_id=REMOTE_PORT)])
-        machines.add_request(dice, spec, [{"physical_network": dice.choice(["blue", None]), "remote_managed": "True"}])
-    if dice.random() < 0.04:
-        traits = set(dice.choice([[], [_VULKAN]]))
+        machines.add_request(rng, spec, [{"physical_network": rng.choice(["blue", None]), "remote_managed": "True"}])
+    if rng.random() < 0.04:
+        traits = set(rng.choice([[], [_VULKAN]]))
         spec.requested_resources = [
             objects.RequestGroup(requester_id=f"port{number}", resources={"VGPU": 1}, required_traits=traits)
-            for number in range(dice.choice([1, 2]))
+            for number in range(rng.choice([1, 2]))
         ]
-        if len(spec.requested_resources) == 2 and dice.random() < 0.5:
+        if len(spec.requested_resources) == 2 and rng.random() < 0.5:
             spec.request_level_params = objects.RequestLevelParams(same_subtree=[["port0", "port1"]])
 
 
@@ -292,7 +293,7 @@ def _as_legacy(spec, image_properties):
         "instance_properties": {"uuid": spec.instance_uuid, "numa_topology": cells, **owner},
         "instance_type": {name: getattr(spec.flavor, name) for name in sizes},
     }
-    # Stock cannot read a group from the dicts: its affinity filter wants a field that they do not fill.
+    # Nova cannot read a group from the legacy dicts, because its affinity filter needs a field that they do not fill.
     return {"request_spec": request, "filter_properties": {"scheduler_hints": spec.scheduler_hints}}
 
 

@@ -1,4 +1,4 @@
-"""Small random fleets in which every rule has something to choose between."""
+"""Generates small random fleets in which every rule has hosts to distinguish."""
 
 import json
 
@@ -26,70 +26,70 @@ _LIKELY_TRAITS = (
 _HOSTS = 26
 
 
-def seed(fleet, dice, number):
-    """Replace the fleet, and return its hosts. By its number, a fleet has shared storage or some other oddity."""
+def seed(fleet, rng, number):
+    """Replace the fleet, and return its hosts. The fleet's number selects a special feature, such as shared storage."""
     shared_disk, old_compute, closed_cell = (number % 5 == turn for turn in (1, 2, 3))
-    hosts = [_host(dice, index, shared_disk) for index in range(_HOSTS)]
+    hosts = [_host(rng, index, shared_disk) for index in range(_HOSTS)]
     for host in hosts:
-        _add_parts(dice, host, [None, "shared", *["split"] * 4, *["legacy"] * 2 * pins_on_vcpu(number)])
+        _add_parts(rng, host, [None, "shared", *["split"] * 4, *["legacy"] * 2 * pins_on_vcpu(number)])
     hosts[0].service["disabled"] = True
     hosts[1].service["forced_down"] = True
     hosts[2].service["last_seen_up"] = "2001-01-01 00:00:00"
     if old_compute:
         hosts[3].service["version"] = 72
     hosts.append(_ironic())
-    fleet.seed(hosts, _aggregates(dice, hosts))
+    fleet.seed(hosts, _aggregates(rng, hosts))
     with fleet.connect("api") as connection:
         connection.exec_driver_sql("UPDATE cell_mappings SET disabled = %s WHERE name = %s", (closed_cell, CELLS[1]))
-    _add_images(fleet, dice, hosts)
-    _add_providers(fleet, dice, hosts, shared_disk)
+    _add_images(fleet, rng, hosts)
+    _add_providers(fleet, rng, hosts, shared_disk)
     return hosts
 
 
-def _host(dice, index, shared_disk):
+def _host(rng, index, shared_disk):
     name = f"Host{index}" if index % 7 == 0 else f"host{index}"
     resources = {
-        "VCPU": {"total": dice.choice([8, 16, 32]), "allocation_ratio": dice.choice([1.0, 1.5, 4.0])},
+        "VCPU": {"total": rng.choice([8, 16, 32]), "allocation_ratio": rng.choice([1.0, 1.5, 4.0])},
         "MEMORY_MB": {
-            "total": dice.choice([16384, 32768, 65536]),
-            "reserved": dice.choice([0, 512]),
-            "allocation_ratio": dice.choice([1.0, 1.5]),
+            "total": rng.choice([16384, 32768, 65536]),
+            "reserved": rng.choice([0, 512]),
+            "allocation_ratio": rng.choice([1.0, 1.5]),
         },
-        "DISK_GB": {"total": dice.choice([200, 400, 1000]), "step_size": dice.choice([1] * 9 + [10])},
+        "DISK_GB": {"total": rng.choice([200, 400, 1000]), "step_size": rng.choice([1] * 9 + [10])},
     }
     if shared_disk and index % 3 == 0:
         del resources["DISK_GB"]
-    if dice.random() < 0.7:
+    if rng.random() < 0.7:
         resources["MEM_ENCRYPTION_CONTEXT"] = 4
-    if dice.random() < 0.5:
-        resources["CUSTOM_LICENCE"] = {"total": 8, "min_unit": dice.choice([1, 2]), "max_unit": dice.choice([2, 8])}
-    children = {f"gpu{n}": {"VGPU": dice.choice([1, 2])} for n in range(dice.choice([0, 1, 2]))}
+    if rng.random() < 0.5:
+        resources["CUSTOM_LICENCE"] = {"total": 8, "min_unit": rng.choice([1, 2]), "max_unit": rng.choice([2, 8])}
+    children = {f"gpu{n}": {"VGPU": rng.choice([1, 2])} for n in range(rng.choice([0, 1, 2]))}
     instances = []
-    for count in range(dice.randint(0, 6)):
-        size = {"VCPU": dice.choice([1, 2]), "MEMORY_MB": dice.choice([1024, 4096]), "DISK_GB": 20, "VGPU": 1}
-        has = {*resources, *(["VGPU"] if children and not count and dice.random() < 0.4 else [])}
+    for count in range(rng.randint(0, 6)):
+        size = {"VCPU": rng.choice([1, 2]), "MEMORY_MB": rng.choice([1024, 4096]), "DISK_GB": 20, "VGPU": 1}
+        has = {*resources, *(["VGPU"] if children and not count and rng.random() < 0.4 else [])}
         instances.append(Instance(uuid_of(f"{name}.{count}"), {key: size[key] for key in size if key in has}))
-    traits = tuple(trait for trait in _LIKELY_TRAITS if dice.random() < 0.75)
-    reported = _reported(dice, index, len(instances))
+    traits = tuple(trait for trait in _LIKELY_TRAITS if rng.random() < 0.75)
+    reported = _reported(rng, index, len(instances))
     return Host(name, CELLS[index % 2], (), resources, traits, children, instances, compute_node=reported)
 
 
-def _reported(dice, index, instances):
-    """What the compute says, which need not agree with Placement."""
+def _reported(rng, index, instances):
+    """Return what the compute reports, which need not agree with Placement."""
     stats = {
-        "num_instances": max(0, instances + dice.choice([0, 0, 0, 1, -1])),
-        "io_workload": dice.choice([0, 0, 1, 2, 3, 5]),
-        "failed_builds": dice.choice([0, 0, 0, 1, 2]),
+        "num_instances": max(0, instances + rng.choice([0, 0, 0, 1, -1])),
+        "io_workload": rng.choice([0, 0, 1, 2, 3, 5]),
+        "failed_builds": rng.choice([0, 0, 0, 1, 2]),
         f"num_proj_{PROJECTS[0]}": instances,
-        "rack": dice.choice(["r1", "r2"]),
+        "rack": rng.choice(["r1", "r2"]),
     }
     cpu = {
-        "vendor": dice.choice(["Intel", "AMD"]),
-        "features": dice.sample(["aes", "avx", "sse4"], 2),
-        "topology": {"cores": dice.choice([4, 8])},
-        "maxphysaddr": {"bits": dice.choice([40, 46])},
+        "vendor": rng.choice(["Intel", "AMD"]),
+        "features": rng.sample(["aes", "avx", "sse4"], 2),
+        "topology": {"cores": rng.choice([4, 8])},
+        "maxphysaddr": {"bits": rng.choice([40, 46])},
     }
-    metrics = [("cpu.percent", round(dice.random(), 3)), ("cpu.frequency", dice.choice([20, 24, 32]))]
+    metrics = [("cpu.percent", round(rng.random(), 3)), ("cpu.frequency", rng.choice([20, 24, 32]))]
     metrics = [
         {"name": name, "value": value, "timestamp": "2025-01-01T00:00:00", "source": "x"} for name, value in metrics
     ]
@@ -97,24 +97,24 @@ def _reported(dice, index, instances):
     columns = {
         "stats": json.dumps({key: str(value) for key, value in stats.items()}),
         "cpu_info": json.dumps(cpu),
-        "metrics": json.dumps(metrics[: dice.choice([2] * 8 + [1, 0])]),
-        "supported_instances": json.dumps(dice.choice([[x86]] * 4 + [[x86, arm]] * 3 + [[arm], []])),
-        "hypervisor_version": dice.choice([6002000, 8000000, 9001000]),
+        "metrics": json.dumps(metrics[: rng.choice([2] * 8 + [1, 0])]),
+        "supported_instances": json.dumps(rng.choice([[x86]] * 4 + [[x86, arm]] * 3 + [[arm], []])),
+        "hypervisor_version": rng.choice([6002000, 8000000, 9001000]),
         "host_ip": f"127.0.{index % 2}.{index + 1}",
     }
-    if dice.random() < 0.3:
-        columns["disk_available_least"] = dice.choice([None, -5, 50, 5000])
-    if dice.random() < 0.2:
-        columns["free_ram_mb"] = dice.randint(-4096, 40000)
+    if rng.random() < 0.3:
+        columns["disk_available_least"] = rng.choice([None, -5, 50, 5000])
+    if rng.random() < 0.2:
+        columns["free_ram_mb"] = rng.randint(-4096, 40000)
     return columns
 
 
-def _add_parts(dice, host, kinds):
-    """NUMA cells and PCI pools, with the inventories and the trait that a compute would report for them."""
-    kind = dice.choice(kinds)
-    cells = machines.topology(dice, kind) if kind else None
-    cards = {f"card{number}": {machines.CARD_CLASS: 2} for number in range(dice.choice([0, 0, 2, 3]))}
-    pools = machines.pools(dice, len(cells or ()), [uuid_of(f"{host.name}_{card}") for card in cards])
+def _add_parts(rng, host, kinds):
+    """Add NUMA cells and PCI pools, with the inventories and the trait that a compute would report for them."""
+    kind = rng.choice(kinds)
+    cells = machines.topology(rng, kind) if kind else None
+    cards = {f"card{number}": {machines.CARD_CLASS: 2} for number in range(rng.choice([0, 0, 2, 3]))}
+    pools = machines.pools(rng, len(cells or ()), [uuid_of(f"{host.name}_{card}") for card in cards])
     host.children |= cards
     host.compute_node |= machines.columns(cells, pools)
     if kind == "split":
@@ -139,13 +139,13 @@ def _ironic():
     return Host("ironic", nodes=nodes, resources={"CUSTOM_METAL": 1}, instances=[tenant], compute_node=reported)
 
 
-def _aggregates(dice, hosts):
+def _aggregates(rng, hosts):
     names = [host.name for host in hosts]
 
     def some(name, count, **metadata):
-        return Aggregate(name, dice.sample(names, count), metadata)
+        return Aggregate(name, rng.sample(names, count), metadata)
 
-    shuffled = dice.sample(names, len(names))
+    shuffled = rng.sample(names, len(names))
     return [
         Aggregate("east1", shuffled[:8], {"availability_zone": ZONES[0]}),
         Aggregate("east2", shuffled[8:14], {"availability_zone": ZONES[0]}),
@@ -164,18 +164,18 @@ def _aggregates(dice, hosts):
         some("loose", 8, max_io_ops_per_host="9", max_instances_per_host="20"),
         some("garbled", 2, max_io_ops_per_host="1.5", max_instances_per_host="few", ram_weight_multiplier="x"),
         *(
-            some(f"weights{n}", 6, **{f"{stem}_weight_multiplier": dice.choice(["0", "-1.5", "3"]) for stem in stems})
-            for n, stems in enumerate(dice.sample(MULTIPLIERS, 5) for _ in range(3))
+            some(f"weights{n}", 6, **{f"{stem}_weight_multiplier": rng.choice(["0", "-1.5", "3"]) for stem in stems})
+            for n, stems in enumerate(rng.sample(MULTIPLIERS, 5) for _ in range(3))
         ),
         *(some(segment, 12) for segment in SEGMENTS),
         Aggregate("storage", names[:20]),
     ]
 
 
-def _add_images(fleet, dice, hosts):
+def _add_images(fleet, rng, hosts):
     for cell in CELLS:
         rows = [
-            (instance.uuid, key, dice.choice(values))
+            (instance.uuid, key, rng.choice(values))
             for host in hosts
             if host.cell == cell
             for instance in host.instances
@@ -187,8 +187,8 @@ def _add_images(fleet, dice, hosts):
             connection.exec_driver_sql(f"INSERT INTO instance_system_metadata ({columns}) VALUES (%s, %s, %s, 0)", rows)
 
 
-def _add_providers(fleet, dice, hosts, shared_disk):
-    """What others than nova-compute tell Placement."""
+def _add_providers(fleet, rng, hosts, shared_disk):
+    """Add the providers that services other than nova-compute create in Placement."""
 
     def put(name, part, value):
         path = f"/resource_providers/{uuid_of(name)}"
@@ -201,8 +201,8 @@ def _add_providers(fleet, dice, hosts, shared_disk):
     if shared_disk:
         put("storage", "inventories", {"DISK_GB": {"total": 5000}})
         put("storage", "traits", ["MISC_SHARES_VIA_AGGREGATE"])
-    for host in dice.sample(hosts[4:-1], 2):
-        put(host.name, "traits", list(host.traits))  # Without OWNER_NOVA.
+    for host in rng.sample(hosts[4:-1], 2):
+        put(host.name, "traits", list(host.traits))  # This provider lacks OWNER_NOVA.
     for host in hosts[::2]:
         if "gpu0" in host.children:
             put(f"{host.name}_gpu0", "traits", ["HW_GPU_API_VULKAN"])

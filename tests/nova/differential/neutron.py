@@ -1,4 +1,4 @@
-"""As much of Neutron as routed networks and remote-managed ports need."""
+"""A stub of the Neutron calls that routed networks and remote-managed ports need."""
 
 import contextlib
 import json
@@ -42,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving():
-    """Gives its URL."""
+    """Run the stub, and yield its URL."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:

@@ -1,11 +1,13 @@
-"""Nova's own scheduler, stopped short of the claim. It runs by itself, since Nova's configuration is global.
+"""Evaluates cases with Nova's own scheduler, without claiming.
 
-Each line in has settings and calls. Each line out has, for each call, the score of every node that passed, and the
-pre-filters, filters and weighers that made a difference.
+It is a separate process, as Nova's configuration is global.
 
-NUMATopologyFilter fits one guest object once for each of a host's allocation candidates, and fitting changes it. So a
-second try can pass a host that the first turned down, and whose compute would too. With `as_computes`, each try gets
-a guest of its own.
+Each input line has settings and calls. Each output line has, for each call, the score of every node that passed, and
+the pre-filters, filters and weighers that affected the outcome.
+
+NUMATopologyFilter fits the same guest object once for each of a host's allocation candidates, and fitting changes it. A
+second try can therefore pass a host that the first try and the compute would reject. With `as_computes`, each try gets
+its own copy of the guest.
 """
 
 import stack  # noqa: F401  # isort: skip
@@ -29,7 +31,7 @@ CONF = nova.conf.CONF
 
 
 class Weighed(Exception):
-    """Carries the outcome out past the code that would claim."""
+    """Raised with the outcome, to skip the code that would claim."""
 
 
 class Scheduler(manager.SchedulerManager):
@@ -40,16 +42,18 @@ class Scheduler(manager.SchedulerManager):
         self._candidates = allocation_requests or {}
         passed = self._filtered(hosts, spec)
         scores = {each.obj.nodename: each.weight for each in self.host_manager.get_weighed_hosts(passed, spec)}
-        raise Weighed(scores, self._telling_filters(hosts, passed, spec) + self._telling_weighers(passed, scores, spec))
+        raise Weighed(
+            scores, self._decisive_filters(hosts, passed, spec) + self._decisive_weighers(passed, scores, spec)
+        )
 
     def _filtered(self, hosts, spec):
         for host in hosts:
-            # The filters prune these.
+            # The filters modify these lists.
             host.allocation_candidates = list(self._candidates.get(host.uuid, ()))
         return list(self.host_manager.get_filtered_hosts(hosts, spec, 0) or ())
 
-    def _telling_filters(self, hosts, passed, spec):
-        """Those without which another host would have passed."""
+    def _decisive_filters(self, hosts, passed, spec):
+        """Return the filters without which another host would have passed."""
         host_manager, telling = self.host_manager, []
         enabled, removed = host_manager.enabled_filters, [host for host in hosts if host not in passed]
         try:
@@ -61,8 +65,8 @@ class Scheduler(manager.SchedulerManager):
             host_manager.enabled_filters = enabled
         return telling
 
-    def _telling_weighers(self, passed, scores, spec):
-        """Those without which none of the winners would have won."""
+    def _decisive_weighers(self, passed, scores, spec):
+        """Return the weighers without which none of the best hosts would have been best."""
         telling = []
         for weigher in self.host_manager.weighers:
             if len(passed) > 1 and type(weigher).__name__ in self.uncovered:
@@ -71,8 +75,8 @@ class Scheduler(manager.SchedulerManager):
                 telling += [] if _winners(scores) & _winners(without) else [type(weigher).__name__]
         return telling
 
-    def telling_prefilters(self, ctxt, read_spec):
-        """Those without which Placement would have offered more nodes."""
+    def decisive_prefilters(self, ctxt, read_spec):
+        """Return the pre-filters without which Placement would have offered more nodes."""
 
         def demand(left_out):
             spec = read_spec()
@@ -108,13 +112,13 @@ def _winners(scores):
     return {node for node, score in scores.items() if score >= max(scores.values()) - 1e-7}
 
 
-def _judge(scheduler, call):
+def _evaluate(scheduler, call):
     ctxt = context.RequestContext(USER, PROJECT, is_admin=False, roles=["member"], auth_token=TOKEN)
 
     def read_spec():
         if "spec_obj" not in call:
             spec = objects.RequestSpec.from_primitives(ctxt, call["request_spec"], call["filter_properties"])
-            spec.is_bfv = False  # The dicts cannot say, and one pre-filter raises if it is unset.
+            spec.is_bfv = False  # The legacy dicts have no such field, and one pre-filter raises if it is unset.
             return spec
         spec = objects.RequestSpec.obj_from_primitive(call["spec_obj"], ctxt)
         if (destination := spec.requested_destination) and "cell" in destination:
@@ -123,7 +127,7 @@ def _judge(scheduler, call):
 
     try:
         scheduler.select_destinations(ctxt, spec_obj=read_spec())
-    except oslo_messaging.ExpectedException:  # NoValidHost, as the RPC server is handed it.
+    except oslo_messaging.ExpectedException:  # This is NoValidHost, wrapped for the RPC server.
         scores, telling = {}, []
     except TypeError as error:
         # Stock crashes when Placement refuses its second query for pinned CPUs, so no host passes.
@@ -135,7 +139,7 @@ def _judge(scheduler, call):
     return {"scores": scores, "telling": telling + scheduler.telling_prefilters(ctxt, read_spec)}
 
 
-def _fitting_afresh():
+def _fit_copies():
     fit = hardware.numa_fit_instance_to_host
 
     def fit_a_copy(host, guest, *arguments, **options):
@@ -150,7 +154,7 @@ def _start(settings, instances):
             CONF.set_override(name, value, section)
     scheduler = Scheduler()
     for host, uuids in instances.items():
-        # What a compute's casts would have told it, which saves a query for each host and request.
+        # This is what the computes' casts would have reported. It saves a query for each host and request.
         known = {uuid: objects.Instance(uuid=uuid, image_ref=None) for uuid in uuids}
         scheduler.host_manager._instance_info[host] = {"instances": known, "updated": True}
     return scheduler
@@ -165,8 +169,8 @@ def main():
         batch = json.loads(line)
         scheduler = _start(batch["settings"], batch["instances"])
         scheduler.uncovered = batch["uncovered"]
-        with _fitting_afresh() if batch.get("as_computes") else contextlib.nullcontext():
-            print(json.dumps([_judge(scheduler, call) for call in batch["calls"]]), flush=True)
+        with _fit_copies() if batch.get("as_computes") else contextlib.nullcontext():
+            print(json.dumps([_evaluate(scheduler, call) for call in batch["calls"]]), flush=True)
         for section, options in batch["settings"].items():
             for name in options:
                 CONF.clear_override(name, section)

@@ -24,7 +24,7 @@ def mirror_on(fleet, tmp_path):
 
 @pytest.fixture
 def ledger_url(request, tmp_path):
-    """On MariaDB, like Nova's own databases, unless the test is marked `on_every_database`."""
+    """The ledger is on MariaDB, like Nova's own databases, unless the test is marked `on_every_database`."""
     kind = getattr(request, "param", "mariadb")
     return f"sqlite:///{tmp_path / 'ledger.db'}" if kind == "sqlite" else request.getfixturevalue(kind).new_database()
 
@@ -36,5 +36,5 @@ def mirror_of(mirror_on, ledger_url):
 
 @pytest.fixture
 def quick_mirror_of(mirror_on, tmp_path):
-    """For what does not depend on the kind of ledger."""
+    """A mirror on SQLite, for tests that do not depend on the ledger's database."""
     return lambda *arguments, **options: mirror_on(f"sqlite:///{tmp_path / 'ledger.db'}", *arguments, **options)

@@ -1,4 +1,4 @@
-"""Holds, in each order in which a claim, a pass, a move and a crash can come."""
+"""Tests holds under each order of a claim, a mirror pass, a move and a crash."""
 
 import random
 import threading
@@ -58,7 +58,7 @@ def test_a_boot_counts_once_at_every_step(mirror, vm):
     assert (mirror.used(), mirror.members(group), mirror.states(vm)) == ({}, {}, [])
 
 
-def test_a_hold_judges_groups_and_goes_when_placement_refuses(mirror, vm):
+def test_a_hold_counts_for_groups_and_is_dropped_when_placement_refuses(mirror, vm):
     group = mirror.group("anti-affinity")
     first, second = (mirror.request(each, vcpu=2, host="a", group=group) for each in (vm, new_uuid()))
     mirror.hold(first)
@@ -90,7 +90,7 @@ def test_a_hold_that_is_dropped_and_taken_again_during_a_pass_survives_it(mirror
 
 
 @on_every_database
-def test_placement_settles_the_holds_of_a_router_that_died(mirror):
+def test_placement_decides_the_holds_of_a_router_that_died(mirror):
     claimed, unclaimed = mirror.request(new_uuid(), host="a"), mirror.request(new_uuid(), host="b")
     mirror.hold(claimed)
     mirror.hold(unclaimed)
@@ -162,7 +162,7 @@ def test_a_pending_move_keeps_both_hosts_for_its_group(mirror, vm):
 
 
 @pytest.mark.parametrize("outcome", [TWO, ONE], ids=["finished", "failed"])
-def test_a_resize_in_place_is_held_until_the_instance_has_its_size(mirror, vm, outcome):
+def test_a_resize_in_place_is_held_until_the_instance_has_its_new_size(mirror, vm, outcome):
     group, migration = running_on_a(mirror, vm), new_uuid()
     mirror.run(vm, "a", "resize_prep")
     mirror.allocate(vm, {}, **{migration: {"a": ONE}})
@@ -176,7 +176,7 @@ def test_a_resize_in_place_is_held_until_the_instance_has_its_size(mirror, vm, o
     assert (mirror.used(), mirror.states(vm)) == ({"a": outcome["VCPU"]}, [("a", "placed")])
 
 
-def test_an_evacuated_instance_leaves_its_room_behind_but_not_its_group(mirror, vm):
+def test_an_evacuated_instance_keeps_its_source_allocation_but_not_its_group_membership_there(mirror, vm):
     group = running_on_a(mirror, vm)
     request = mirror.request(vm, host="b", group=group)
     mirror.hold(request)
@@ -199,7 +199,7 @@ def test_a_hold_ends_when_the_conductor_moves_on_to_an_alternate(mirror, vm):
     assert (mirror.used(), mirror.members(group)) == ({"b": 1}, {"b": 1})
 
 
-def test_a_confirmation_counts_what_was_really_taken(mirror, vm):
+def test_a_confirmation_counts_the_resources_that_were_really_claimed(mirror, vm):
     request = mirror.request(vm, host="a")
     mirror.hold(request)
     mirror.ledger.holds.confirm([request], {vm: {"VCPU": 1, "MEMORY_MB": 512}})

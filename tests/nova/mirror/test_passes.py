@@ -1,4 +1,4 @@
-"""What a pass notices, and what it leaves alone."""
+"""Tests which changes a mirror pass detects, and what it leaves unchanged."""
 
 import contextlib
 import logging
@@ -45,7 +45,7 @@ def cell2_at(mirror, url):
 
 
 @on_every_database
-def test_it_mirrors_hosts_of_every_cell_with_their_nodes_and_use(mirror_of):
+def test_a_pass_mirrors_the_hosts_of_every_cell_with_their_nodes_and_usage(mirror_of):
     ironic = Host("ironic", nodes=("n1", "n2"), resources={"CUSTOM_GOLD": 1}, traits=("CUSTOM_RAID",))
     ironic.instances = [Instance(new_uuid(), {"CUSTOM_GOLD": 1})]
     gpu = Host("gpu", resources=small(), children={"card": {"VGPU": 2}})
@@ -104,7 +104,7 @@ def test_a_boot_changes_gauges_and_not_the_nodes_version(mirror_of):
 
 
 @on_every_database
-def test_it_follows_inventories_traits_aggregates_and_nodes(mirror_of):
+def test_a_pass_follows_inventories_traits_aggregates_and_nodes(mirror_of):
     mirror = mirror_of([*two_cells(), Host("c", resources=small())])
     placement, provider = mirror.fleet.placement, f"/resource_providers/{uuid_of('b')}"
     generation = lambda: {"resource_provider_generation": placement.get(provider)["generation"]}  # noqa: E731
@@ -183,7 +183,7 @@ def test_the_images_in_use_follow_a_rebuild(quick_mirror_of):
         assert [name for name in mirror.gauges("a") if name.startswith("image in use")] == [f"image in use:{image}"]
 
 
-def test_the_cells_tell_at_once_of_a_host_that_the_mirror_thinks_usable(quick_mirror_of):
+def test_the_cell_is_asked_directly_about_a_host_that_the_mirror_considers_usable(quick_mirror_of):
     mirror = quick_mirror_of([*two_cells(), Host("c"), Host("d")])
     mirror.sql("cell1", "UPDATE services SET disabled = 1 WHERE host = 'a'")
     mirror.sql("cell1", "UPDATE services SET deleted = id WHERE host = 'c'")
@@ -199,7 +199,7 @@ def test_the_cells_tell_at_once_of_a_host_that_the_mirror_thinks_usable(quick_mi
     assert {name: row.enabled for name, row in mirror.hosts().items()} == {"a": False, "b": False, "d": True}
 
 
-def test_a_dead_cell_affects_only_its_own_hosts_and_keeps_its_password(mirror_of, caplog):
+def test_a_dead_cell_affects_only_its_own_hosts_and_hides_its_password(mirror_of, caplog):
     caplog.set_level(logging.DEBUG)
     mirror = mirror_of(two_cells())
     group = mirror.group("anti-affinity", uuid_of("on-b"))
@@ -228,7 +228,7 @@ def test_a_dead_cell_affects_only_its_own_hosts_and_keeps_its_password(mirror_of
 
 def test_a_cell_that_hangs_is_dead_until_it_answers(quick_mirror_of, monkeypatch):
     mirror = quick_mirror_of(two_cells())
-    monkeypatch.setattr(cell_monitor, "ANSWER_SECONDS", 1.5)
+    monkeypatch.setattr(cell_monitor, "CELL_TIMEOUT_SECONDS", 1.5)
     with mirror.fleet.connect("cell2") as blocker:
         blocker.exec_driver_sql("LOCK TABLES compute_nodes WRITE")
         mirror.delete(uuid_of("on-a"))
@@ -243,7 +243,7 @@ def test_a_cell_that_hangs_is_dead_until_it_answers(quick_mirror_of, monkeypatch
 
 def test_a_cell_that_is_silent_from_the_start_does_not_hold_up_the_first_pass(quick_mirror_of, monkeypatch):
     mirror = quick_mirror_of(two_cells(), filled=False)
-    monkeypatch.setattr(cell_monitor, "ANSWER_SECONDS", 1.5)
+    monkeypatch.setattr(cell_monitor, "CELL_TIMEOUT_SECONDS", 1.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1]
         with cell2_at(mirror, f"mysql+pymysql://nova:{PASSWORD}@127.0.0.1:{port}/cell2"):
@@ -262,7 +262,7 @@ def test_a_cells_url_may_be_a_template_and_a_bad_one_is_not_quoted(quick_mirror_
 
 
 @pytest.mark.parametrize("database", ["api", "cell2", "placement"])
-def test_it_stops_at_a_schema_that_it_does_not_know(quick_mirror_of, database):
+def test_the_sync_stops_at_an_unknown_schema(quick_mirror_of, database):
     mirror = quick_mirror_of(two_cells())
     mirror.sql(database, "UPDATE alembic_version SET version_num = CONCAT('new', version_num)")
     try:
@@ -274,18 +274,18 @@ def test_it_stops_at_a_schema_that_it_does_not_know(quick_mirror_of, database):
     assert mirror.used() == {"a": 1, "b": 2}
 
 
-def test_what_would_go_behind_novas_back_is_refused_by_name(quick_mirror_of, tmp_path, capsys):
+def test_changes_that_would_bypass_nova_are_refused_by_name(quick_mirror_of, tmp_path, capsys):
     mirror = quick_mirror_of(two_cells())
     before = contents(mirror)
     options = [part for file in mirror.files for part in ("--config-file", file)]
-    (asked := tmp_path / "request.json").write_text('{"instances": ["x"], "resources": {"VCPU": 1}, "host": "a"}')
+    (sent := tmp_path / "request.json").write_text('{"instances": ["x"], "resources": {"VCPU": 1}, "host": "a"}')
     (fleet := tmp_path / "fleet.json").write_text('{"hosts": [{"name": "z", "resources": {"VCPU": 1}}]}')
     for *command, argument in (
         *(("host", verb, "a") for verb in ("enable", "disable", "remove")),
         ("inventory", "load", fleet),
-        ("schedule", asked),
-        ("adopt", asked),
-        ("submit", asked),
+        ("schedule", sent),
+        ("adopt", sent),
+        ("submit", sent),
         ("cancel", "x"),
         ("outcome", "x"),
         ("release", uuid_of("on-a")),
@@ -299,7 +299,7 @@ def test_what_would_go_behind_novas_back_is_refused_by_name(quick_mirror_of, tmp
         assert main([*options, *command]) == 0, command
 
 
-def test_it_will_not_mirror_over_a_fleet_of_our_own(quick_mirror_of):
+def test_the_sync_refuses_a_ledger_that_has_a_native_fleet(quick_mirror_of):
     mirror = quick_mirror_of(two_cells(), filled=False)
     mirror.ledger.mirrored = False
     mirror.ledger.report(parse_inventory({"hosts": [{"name": "ours", "resources": {"VCPU": 1}}]}))

@@ -1,4 +1,4 @@
-"""One active sync, and waiting for it."""
+"""Tests that only one sync is active, and that requests can wait for its passes."""
 
 import signal
 import subprocess
@@ -35,7 +35,7 @@ def start_sync(mirror, log):
 
 
 @on_every_database
-def test_a_sync_that_wakes_deposed_writes_nothing(mirror_of):
+def test_a_sync_that_lost_its_lease_writes_nothing(mirror_of):
     mirror = mirror_of(full_host())
     standby = mirror.new_sync()
     assert not standby.take_over()
@@ -51,7 +51,7 @@ def test_a_sync_that_wakes_deposed_writes_nothing(mirror_of):
     with pytest.raises(LeadershipLost):
         mirror.run_pass()
     assert mirror.used() == {"a": 2}
-    # Back in office, it must not trust what it remembers of the ledger.
+    # When the sync regains the lease, it must not trust its cached view of the ledger.
     mirror.sql("cell1", "UPDATE services SET disabled = 1")
     standby.run_pass()
     standby.step_down()
@@ -69,14 +69,14 @@ def test_a_pass_that_fails_half_way_loses_nothing(mirror_of):
     assert mirror.used() == {}
 
 
-def test_a_pass_that_had_begun_does_not_end_the_wait(mirror_of):
+def test_a_pass_that_had_already_begun_does_not_end_the_wait(mirror_of):
     mirror = mirror_of(full_host())
     state, waits = mirror.ledger.mirror, []
     with ThreadPoolExecutor() as pool:
 
         def begin_waiting():
             waits.append(pool.submit(state.wait_for_pass, soon()))
-            wait_until(lambda: state.status().wanted, "the wish for a pass")
+            wait_until(lambda: state.status().last_requested, "the request for a pass")
 
         mirror.run_pass(after_reading=begin_waiting)
         with pytest.raises(TimeoutError):
@@ -99,7 +99,7 @@ def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):
     assert mirror.hold(request) == "a"
 
 
-def test_a_stale_mirror_names_the_database_that_is_away(quick_mirror_of):
+def test_a_stale_mirror_names_the_unreachable_database(quick_mirror_of):
     mirror = quick_mirror_of(full_host())
     mirror.sync.step_down()
     state = mirror.ledger.mirror

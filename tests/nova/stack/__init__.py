@@ -1,6 +1,6 @@
-"""Unmodified Nova and Placement on the private servers: a whole cloud (`cloud`), or a seeded fleet (`seeded`).
+"""Runs unmodified Nova and Placement on private servers, as a whole cloud (`cloud`) or a seeded fleet (`seeded`).
 
-Import this package before `nova`, in every process.
+Every process must import this package before `nova`.
 """
 
 import os

@@ -1,10 +1,10 @@
-"""nova-api, for gunicorn."""
+"""The WSGI application of nova-api, for gunicorn."""
 
 import sys
 
 
 def application():
-    del sys.argv[1:]  # Nova would take gunicorn's options for its own.
+    del sys.argv[1:]  # Nova would otherwise parse gunicorn's options.
     from nova.wsgi import osapi_compute
 
     return osapi_compute.application

@@ -1,4 +1,4 @@
-"""The compute and Placement APIs, as an administrator uses them."""
+"""Administrator clients of the compute and Placement APIs."""
 
 import time
 import uuid
@@ -18,7 +18,7 @@ class ApiError(Exception):
 
 
 def eventually(read, accept=bool, timeout=60):
-    """Return the first result of `read()` that is accepted. Nova finishes most work after it has answered."""
+    """Poll `read()` and return its first accepted result. Nova finishes most work after it has replied."""
     deadline = time.monotonic() + timeout
     while not accept(result := read()):
         assert time.monotonic() < deadline, f"after {timeout} s, still {result!r}"
@@ -27,7 +27,7 @@ def eventually(read, accept=bool, timeout=60):
 
 
 class _Api:
-    """Safe to share between threads."""
+    """A thread-safe HTTP client."""
 
     def __init__(self, url, headers):
         self.url = url
@@ -35,7 +35,7 @@ class _Api:
 
     def call(self, method, path, body=None):
         with requests.Session() as session:
-            session.trust_env = False  # No proxy.
+            session.trust_env = False  # Ignore proxy settings.
             response = session.request(method, self.url + path, json=body, headers=self._headers, timeout=90)
         if not response.ok:
             raise ApiError(response)
@@ -44,7 +44,7 @@ class _Api:
     def get(self, path):
         return self.call("GET", path)
 
-    def answers(self):
+    def is_up(self):
         try:
             self.get("/")
         except requests.ConnectionError:
@@ -57,16 +57,16 @@ class Placement(_Api):
         super().__init__(url, {"X-Auth-Token": "admin", "OpenStack-API-Version": "placement 1.39"})
 
     def providers(self):
-        """{uuid: name}"""
+        """Return {uuid: name}."""
         return {found["uuid"]: found["name"] for found in self.get("/resource_providers")["resource_providers"]}
 
     def allocations(self, consumer):
-        """{provider name: {resource class: amount}}"""
+        """Return {provider name: {resource class: amount}}."""
         held = self.get(f"/allocations/{consumer}")["allocations"]
         return {self.get(f"/resource_providers/{key}")["name"]: share["resources"] for key, share in held.items()}
 
     def all_allocations(self):
-        """{consumer: {provider name: {resource class: amount}}}, at the cost of a call for each provider."""
+        """Return {consumer: {provider name: {resource class: amount}}}. This makes one call for each provider."""
         consumers = {}
         for provider, name in self.providers().items():
             for consumer, share in self.get(f"/resource_providers/{provider}/allocations")["allocations"].items():
@@ -79,7 +79,7 @@ class Placement(_Api):
 
 @dataclass(frozen=True)
 class Server:
-    """A server as it was when it was read."""
+    """A server's state at the time when it was read."""
 
     id: str
     status: str
@@ -91,7 +91,10 @@ class Server:
 
 
 class Compute(_Api):
-    """Each operation on a server waits until Nova is done with it, and returns the server as it then is."""
+    """The compute API.
+
+    Each operation on a server waits until Nova has finished it, and returns the server's new state.
+    """
 
     def __init__(self, url, image):
         identity = {"X-Auth-Token": TOKEN, "X-User-Id": USER, "X-Project-Id": PROJECT, "X-Roles": "admin,member,reader"}
@@ -118,18 +121,18 @@ class Compute(_Api):
         return aggregate
 
     def set_aggregate_metadata(self, aggregate, metadata):
-        """A value of None removes its key."""
+        """Update an aggregate's metadata. A value of None removes its key."""
         self.call("POST", f"/os-aggregates/{aggregate}/action", {"set_metadata": {"metadata": metadata}})
 
     def add_to_aggregate(self, aggregate, host):
         self.call("POST", f"/os-aggregates/{aggregate}/action", {"add_host": {"host": host}})
 
     def services(self, binary="nova-compute"):
-        """{host: service}"""
+        """Return {host: service}."""
         return {service["host"]: service for service in self.get(f"/os-services?binary={binary}")["services"]}
 
     def update_service(self, host, **changes):
-        """Takes status="enabled" or "disabled", and forced_down."""
+        """Update a compute service's `status` ("enabled" or "disabled") or `forced_down`."""
         self.call("PUT", f"/os-services/{self.services()[host]['id']}", changes)
 
     def servers(self, query="all_tenants=1"):
@@ -142,16 +145,16 @@ class Compute(_Api):
         return eventually(lambda: self.show(server_id), lambda found: found.status != "BUILD" and not found.task)
 
     def migrations(self, server):
-        """The server's moves, oldest first."""
+        """Return the server's migrations, oldest first."""
         return sorted(self.get(f"/os-migrations?instance_uuid={server.id}")["migrations"], key=lambda move: move["id"])
 
     def boot(self, flavor, **options):
-        """A refused server comes back with the status ERROR and a fault."""
+        """Boot a server. A refused server is returned with the status ERROR and a fault."""
         return self.wait(self._create(flavor, **options)["server"]["id"])
 
     def boot_many(self, flavor, count, **options):
         reservation = self._create(flavor, min_count=count, return_reservation_id=True, **options)["reservation_id"]
-        # A server on its way from the API's database to its cell's can be missing from a listing.
+        # A server that is moving from the API database to its cell's can be missing from a listing.
         listed = eventually(lambda: self.servers(f"reservation_id={reservation}"), lambda found: len(found) == count)
         return [self.wait(server.id) for server in listed]
 
@@ -182,7 +185,7 @@ class Compute(_Api):
 
     def shelve(self, server):
         self.act(server, "shelve")
-        # Offloading follows as a task of its own, and the host is cleared last.
+        # Offloading runs as a separate task, which clears the host last.
         return eventually(lambda: self.wait(server.id), lambda found: found.host is None)
 
     def unshelve(self, server, **destination):
@@ -191,8 +194,8 @@ class Compute(_Api):
     def delete(self, *servers):
         for server in servers:
             self.call("DELETE", f"/servers/{server.id}")
-        doomed = {server.id for server in servers}
-        eventually(self.servers, lambda left: doomed.isdisjoint(server.id for server in left))
+        deleted_ids = {server.id for server in servers}
+        eventually(self.servers, lambda left: deleted_ids.isdisjoint(server.id for server in left))
 
     def act(self, server, action, arguments=None):
         self.call("POST", f"/servers/{server.id}/action", {action: arguments})

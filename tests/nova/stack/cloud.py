@@ -1,4 +1,4 @@
-"""A whole cloud but for its scheduler: nova-api, a super-conductor, and two cells of fake computes."""
+"""A whole cloud without a scheduler: nova-api, a super-conductor, and two cells of fake computes."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ from stack.fleet import Host, uuid_of
 from stack.schedulers import consumers
 from stack.stubs import Stubs
 
-# A move stays in its cell, so cell1 has room for two shards with two hosts each.
+# A move stays in its cell, so cell1 has enough hosts for two shards of two.
 HOSTS = (
     Host("ssd1", traits=("STORAGE_DISK_SSD",)),
     Host("ssd2", traits=("STORAGE_DISK_SSD",)),
@@ -24,7 +24,7 @@ HOSTS = (
 
 
 class Cloud(Deployment):
-    """`compute` is the client of its API. Each cell has a conductor and a virtual host of its own."""
+    """A running cloud. `compute` is its API client. Each cell has its own conductor and virtual host."""
 
     def __init__(self, *arguments, hosts=HOSTS, **options):
         super().__init__(*arguments, **options)
@@ -39,7 +39,7 @@ class Cloud(Deployment):
         return self._stubs.add_image(**fields)["id"]
 
     def start_compute(self, name):
-        """Bring back a compute that `kill(name)` ended. Its fake hypervisor has forgotten its guests."""
+        """Restart a compute that `kill(name)` ended. Its fake hypervisor has lost its guests."""
         self._spawn_compute(self.hosts[name])
         self._await_compute(self.hosts[name])
 
@@ -70,10 +70,10 @@ class Cloud(Deployment):
         for host in self.hosts.values():
             self._await_compute(host)
         self.manage("cell_v2", "discover_hosts")
-        self.processes["nova-api"].wait_until(self.compute.answers)
+        self.processes["nova-api"].wait_until(self.compute.is_up)
 
     def _spawn_api(self):
-        # Nova has no mode without Keystone. With the token check gone, it believes the client's identity headers.
+        # Nova has no mode without Keystone. Without the token middleware, it trusts the client's identity headers.
         pipelines = Path(sysconfig.get_path("data"), "etc/nova/api-paste.ini").read_text()
         (self.folder / "api-paste.ini").write_text(pipelines.replace(" osprofiler authtoken ", " "))
         command = self._gunicorn(self._api_port, "--threads=16", "stack.api_wsgi:application()")

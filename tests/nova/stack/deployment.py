@@ -1,4 +1,4 @@
-"""What every Nova deployment has: its databases, virtual hosts, nova.conf and Placement."""
+"""The parts that every Nova deployment has: databases, virtual hosts, nova.conf and Placement."""
 
 import configparser
 import contextlib
@@ -18,7 +18,7 @@ from stack.fleet import CELLS, uuid_of
 
 
 def write_conf(path, *layers):
-    """Write {section: {option: value}} mappings as one file; the later mapping wins."""
+    """Write {section: {option: value}} mappings as one file. Later mappings take precedence."""
     parser = configparser.RawConfigParser(default_section="none")
     for layer in layers:
         parser.read_dict(layer)
@@ -28,13 +28,13 @@ def write_conf(path, *layers):
 
 
 def environment(**more):
-    """For a child process: it can import this package, and sees no proxy or OS_* setting of the user's."""
+    """Return a child process's environment, in which it can import this package and sees no proxy or OS_* variables."""
     stack_parent = Path(__file__).resolve().parent.parent
     return {"PATH": os.defpath, "PYTHONPATH": str(stack_parent), "PYTHONWARNINGS": "ignore", **more}
 
 
 def launcher(program, *arguments):
-    """The command line of an installed program, such as nova-manage."""
+    """Return the command line of an installed program, such as nova-manage."""
     return [sys.executable, "-P", "-m", "stack.launch", program, *map(str, arguments)]
 
 
@@ -92,12 +92,12 @@ class Deployment:
 
     @contextlib.contextmanager
     def connect(self, database):
-        """A transaction in one of `databases`."""
+        """Open a transaction in one of `databases`."""
         with sqlalchemy.create_engine(self.databases[database], poolclass=sqlalchemy.NullPool).begin() as connection:
             yield connection
 
     def _shared_settings(self):
-        """What controllers and computes have in common."""
+        """Return the settings that controllers and computes share."""
         return {
             "DEFAULT": {"host": "controller", "my_ip": "127.0.0.1", "state_path": self.folder},
             "oslo_concurrency": {"lock_path": self.folder},
@@ -137,7 +137,7 @@ class Deployment:
         self._run(launcher("placement-manage", "--config-file", conf, "db", "sync"))
         command = self._gunicorn(self._placement_port, f"--workers={self._placement_workers}")
         command.append("placement.wsgi.api:application")
-        self.spawn("placement", command, OS_PLACEMENT_CONFIG_DIR=str(self.folder)).wait_until(self.placement.answers)
+        self.spawn("placement", command, OS_PLACEMENT_CONFIG_DIR=str(self.folder)).wait_until(self.placement.is_up)
 
     @staticmethod
     def _gunicorn(port, *options):

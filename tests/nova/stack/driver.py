@@ -19,7 +19,7 @@ class Driver(fake.FakeDriver):
         super().__init__(virtapi)
 
     def instance_exists(self, instance):
-        # The fake never forgets a guest that has moved away, and would refuse to take it back in an evacuation.
+        # The fake driver never forgets a guest that has moved away, and would refuse to take it back in an evacuation.
         return False
 
     def get_available_nodes(self, refresh=False):
@@ -29,7 +29,7 @@ class Driver(fake.FakeDriver):
         return {uuid_of(node): node for node in self._described.nodes}
 
     def get_available_resource(self, nodename):
-        # The fake's own figure for the least free disk is 0, which would silence DiskWeigher.
+        # The fake driver reports 0 for disk_available_least, which would disable DiskWeigher.
         return super().get_available_resource(nodename) | {"uuid": uuid_of(nodename), "disk_available_least": None}
 
     def update_provider_tree(self, provider_tree, nodename, allocations=None):

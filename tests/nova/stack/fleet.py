@@ -1,4 +1,4 @@
-"""Descriptions of hosts, from which either running computes or database rows are made."""
+"""Host descriptions, from which the tests create either running computes or database rows."""
 
 import random
 import uuid
@@ -10,13 +10,13 @@ CELLS = ("cell1", "cell2")
 
 
 def uuid_of(name):
-    """The uuid of the cell, node, provider or seeded aggregate of this name."""
+    """Return the UUID of the cell, node, provider or seeded aggregate with this name."""
     return str(uuid.uuid5(uuid.NAMESPACE_DNS, name))
 
 
 @dataclass
 class Instance:
-    """An instance that a seeded host already holds, on its first node."""
+    """An existing instance on a seeded host's first node."""
 
     uuid: str
     resources: dict
@@ -37,7 +37,7 @@ class Host:
     resources: dict = field(default_factory=lambda: {"VCPU": 64, "MEMORY_MB": 262144, "DISK_GB": 2000})
     traits: tuple = ()
     children: dict = field(default_factory=dict)
-    # The rest is for seeded fleets only. The last two override columns of `services` and `compute_nodes`.
+    # The remaining fields are for seeded fleets only. The last two override columns of `services` and `compute_nodes`.
     instances: list = field(default_factory=list)
     service: dict = field(default_factory=dict)
     compute_node: dict = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Aggregate:
 
 
 def inventory_of(resources):
-    """Spell `resources` out as Placement does."""
+    """Expand `resources` into Placement's full inventory fields."""
     inventory = {}
     for name, given in resources.items():
         fields = given if isinstance(given, dict) else {"total": given}
@@ -63,15 +63,15 @@ def inventory_of(resources):
     return inventory
 
 
-def like_hosts(count, *, most_instances=8, seed=0):
-    """Hosts of one size, in each cell by turns, that hold from none to `most_instances` instances each."""
-    generator = random.Random(seed)
+def identical_hosts(count, *, max_instances=8, seed=0):
+    """Return identical hosts that alternate between the cells, each with up to `max_instances` instances."""
+    rng = random.Random(seed)
     size = {"VCPU": 4, "MEMORY_MB": 8192, "DISK_GB": 40}
     return [
         Host(
             f"host{number:05}",
             CELLS[number % len(CELLS)],
-            instances=[Instance(uuid_of(f"{number}.{i}"), size) for i in range(generator.randint(0, most_instances))],
+            instances=[Instance(uuid_of(f"{number}.{i}"), size) for i in range(rng.randint(0, max_instances))],
         )
         for number in range(count)
     ]

@@ -1,4 +1,6 @@
-"""`python -m stack.launch PROGRAM ARGS` runs an installed command, with the precautions of this package."""
+"""`python -m stack.launch PROGRAM ARGS` runs an installed command after importing `stack`, which keeps Nova on
+loopback.
+"""
 
 import sys
 from importlib import metadata

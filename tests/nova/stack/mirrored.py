@@ -1,4 +1,4 @@
-"""A mirror of a seeded fleet, whose passes the test runs, and the writes that Nova's own services would make."""
+"""A mirror of a seeded fleet whose sync passes the test runs itself, with helpers that write as Nova's services do."""
 
 import contextlib
 import time
@@ -37,11 +37,11 @@ class Mirrored(contextlib.ExitStack):
     def __init__(self, fleet, folder, ledger_url, settings=None):
         super().__init__()
         self.fleet = fleet
-        ours = {
+        own_settings = {
             "shardsched_database": {"connection": ledger_url},
             "placement_database": {"connection": fleet.databases["placement"]},
         }
-        self.files = [str(fleet.nova_conf), str(write_conf(folder / "shardsched.conf", ours, settings or {}))]
+        self.files = [str(fleet.nova_conf), str(write_conf(folder / "shardsched.conf", own_settings, settings or {}))]
         self.settings = load(self.files).settings
         sync(ledger_url)
         self.ledger = self.enter_context(open_ledger(self.settings))
@@ -54,7 +54,7 @@ class Mirrored(contextlib.ExitStack):
         return self.enter_context(contextlib.closing(MirrorSync(self.ledger, self.settings)))
 
     def run_pass(self, after_reading=None):
-        """`after_reading` happens when the pass has read the cloud, and has yet to write."""
+        """Run one sync pass. `after_reading` is called after the pass has read the cloud and before it writes."""
         cloud = self.sync._cloud
         with contextlib.ExitStack() as stack:
             if after_reading:
@@ -72,13 +72,13 @@ class Mirrored(contextlib.ExitStack):
         return self.router.schedule([request], time.monotonic() + 30)[0]
 
     def hold(self, request):
-        """The host of the first instance."""
+        """Hold capacity for the request, and return the host of its first instance."""
         decision = self.schedule(request)
         assert hasattr(decision, "placements"), decision
         return decision.placements[0].host
 
-    def book(self, request):
-        """Hold, claim and confirm, as a router does."""
+    def hold_and_confirm(self, request):
+        """Hold capacity, claim it in Placement and confirm the hold, as a router does."""
         host = self.hold(request)
         self.allocate(request.instances[0], {host: request.resources})
         assert self.ledger.holds.confirm([request]) == [True]
@@ -102,7 +102,7 @@ class Mirrored(contextlib.ExitStack):
         return self.ledger.members([request])[request.group_key].by_host
 
     def states(self, instance):
-        """(host, state) for each of its claims."""
+        """Return (host, state) for each of the instance's claims."""
         query = "SELECT host, state FROM claims JOIN nodes ON nodes.id = node_id WHERE instance = :instance"
         return sorted(map(tuple, self.in_ledger(query, instance=instance)))
 
@@ -135,7 +135,7 @@ class Mirrored(contextlib.ExitStack):
         self.fleet.placement.call("POST", "/allocations", body)
 
     def run(self, instance, host, task=None, cell="cell1"):
-        """The instance's row, as its compute leaves it."""
+        """Write the instance's row as its compute would."""
         self.sql(
             cell,
             "INSERT INTO instances (uuid, host, node, task_state, project_id, deleted) "

@@ -1,4 +1,4 @@
-"""Calls to the scheduler as a conductor makes them, with Nova's own client and objects."""
+"""Calls the scheduler as a conductor does, with Nova's own client and objects."""
 
 import uuid
 
@@ -14,7 +14,10 @@ objects.register_all()
 
 
 def request_spec(*, vcpus=2, ram=2048, disk=20, flavor="small", extra_specs=None, image_properties=None, **fields):
-    """A RequestSpec as nova-api builds one for a boot. `fields` are then set on it, such as `availability_zone`."""
+    """Return a RequestSpec as nova-api builds one for a boot.
+
+    `fields`, such as `availability_zone`, are then set on it.
+    """
     sizes = {"vcpus": vcpus, "memory_mb": ram, "root_gb": disk, "ephemeral_gb": 0, "swap": 0}
     flavor = objects.Flavor(id=1, flavorid=flavor, name=flavor, extra_specs=extra_specs or {}, **sizes)
     image = {"id": str(uuid.UUID(int=1)), "name": "image", "disk_format": "raw", "properties": image_properties or {}}
@@ -36,7 +39,7 @@ def request_spec(*, vcpus=2, ram=2048, disk=20, flavor="small", extra_specs=None
 
 
 def server_group(policy, *, members=(), hosts=(), **rules):
-    """The `instance_group` of a request, as the conductor fills it in."""
+    """Return a request's `instance_group`, as the conductor fills it in."""
     identity = {"uuid": str(uuid.uuid4()), "name": policy, "project_id": PROJECT, "user_id": USER}
     rules = {name: str(value) for name, value in rules.items()}
     return objects.InstanceGroup(
@@ -49,7 +52,10 @@ def _context(project):
 
 
 class SchedulerClient:
-    """A context manager, safe to share between threads. It sets Nova's global configuration: open one at a time."""
+    """A thread-safe client and context manager.
+
+    It sets Nova's global configuration, so only one may be open at a time.
+    """
 
     def __init__(self, deployment):
         config.parse_args(["client"], default_config_files=[str(deployment.nova_conf)], configure_db=False)
@@ -66,10 +72,13 @@ class SchedulerClient:
         )
 
     def announce(self, hosts):
-        """Cast each host's instances, as its compute would. Until then, stock queries them on every request."""
+        """Cast each host's instance list, as its compute would.
+
+        Until then, nova-scheduler queries it on every request.
+        """
         for host in hosts:
             instances = objects.InstanceList(objects=[objects.Instance(uuid=each.uuid) for each in host.instances])
-            # Stock does not believe a host's first list unless it has at least two instances.
+            # nova-scheduler ignores a host's first list unless it has at least two instances.
             for _ in range(1 if len(instances) > 1 else 2):
                 self.api.update_instance_info(_context(PROJECT), host.name, instances)
 

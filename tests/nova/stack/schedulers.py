@@ -1,4 +1,4 @@
-"""Whatever answers on a deployment's `scheduler` topic."""
+"""Starts and stops the scheduler that serves a deployment's `scheduler` topic."""
 
 import uuid
 from pathlib import Path
@@ -10,7 +10,7 @@ from stack.deployment import launcher, write_conf
 
 
 def consumers(transport_url, queue):
-    """How many processes take messages from a queue."""
+    """Return the number of consumers of a queue."""
     url = urlsplit(transport_url)
     with amqp.Connection(f"{url.hostname}:{url.port}", url.username, url.password, virtual_host=url.path[1:]) as broker:
         try:
@@ -20,9 +20,9 @@ def consumers(transport_url, queue):
 
 
 class Scheduler:
-    """Any command that serves the topic, such as `shardsched ... serve`. A context manager.
+    """A context manager for any command that serves the topic, such as `shardsched serve`.
 
-    `start` returns once `listeners` more processes take requests, so one scheduler can start before another stops.
+    `start` returns once `listeners` more processes are consuming, so one scheduler can start before another stops.
     """
 
     def __init__(self, deployment, name, command, *, listeners=1):
@@ -36,7 +36,7 @@ class Scheduler:
         self._deployment.spawn(self._name, self._command).wait_until(lambda: self._consumers() >= expected)
 
     def stop(self):
-        """Let it finish the requests that it has taken."""
+        """Stop the scheduler gracefully, letting it finish the requests that it has received."""
         if self._name in self._deployment.processes:
             self._deployment.stop(self._name)
 
@@ -52,7 +52,7 @@ class Scheduler:
 
 
 def stock_scheduler(deployment, *, settings=None, workers=1):
-    """nova-scheduler, with `settings` on top of the deployment's nova.conf."""
+    """Return nova-scheduler, configured with `settings` on top of the deployment's nova.conf."""
     name = f"nova-scheduler-{uuid.uuid4().hex[:8]}"
     # By default, a stopping oslo.messaging server acknowledges and drops the calls that reach it between `stop` and
     # the deletion of its fanout queue. With the queue manager it deletes nothing, and they go back to the queue.

@@ -1,4 +1,4 @@
-"""A fleet that exists only as rows in Nova's and Placement's databases. Nothing but Placement runs."""
+"""A fleet that exists only as rows in Nova's and Placement's databases. Placement is the only service that runs."""
 
 import collections
 import datetime
@@ -10,7 +10,7 @@ from nova.objects.service import SERVICE_VERSION
 from stack.deployment import Deployment
 from stack.fleet import CELLS, USER, inventory_of, uuid_of
 
-_USUAL_TRAITS = ("COMPUTE_NODE", "COMPUTE_IMAGE_TYPE_RAW", "OWNER_NOVA")
+_DEFAULT_TRAITS = ("COMPUTE_NODE", "COMPUTE_IMAGE_TYPE_RAW", "OWNER_NOVA")
 _CELL_TABLES = ("services", "compute_nodes", "instances")
 _TABLES = {
     "api": ("host_mappings", "instance_mappings", "aggregates", "aggregate_hosts", "aggregate_metadata"),
@@ -26,7 +26,8 @@ class SeededFleet(Deployment):
     def seed(self, hosts, aggregates=()):
         """Replace the fleet and every allocation. nova-scheduler reads aggregates once, so start it afterwards.
 
-        Ids start again from 1, which no real cloud does: whatever mirrors these databases should start afresh too.
+        Row ids restart from 1, which never happens in a real cloud, so any mirror of these databases must also be
+        recreated.
         """
         children = [resources for host in hosts for resources in host.children.values()]
         classes = {name for resources in [*(host.resources for host in hosts), *children] for name in resources}
@@ -77,7 +78,7 @@ def _replace(connection, table, rows):
 
 
 class _Rows:
-    """The rows that real computes and nova-api would have written."""
+    """Builds the rows that real computes and nova-api would have written."""
 
     def __init__(self, class_ids, trait_ids, cell_ids):
         self.tables = collections.defaultdict(list)
@@ -102,7 +103,7 @@ class _Rows:
             "deleted": 0,
         } | host.service
         service_id = self._add(host.cell, "services", **service)
-        traits = {*_USUAL_TRAITS, *host.traits, *(["COMPUTE_STATUS_DISABLED"] if service["disabled"] else [])}
+        traits = {*_DEFAULT_TRAITS, *host.traits, *(["COMPUTE_STATUS_DISABLED"] if service["disabled"] else [])}
         for node in host.nodes:
             instances = host.instances if node == host.nodes[0] else []
             columns = _compute_node(host, node, instances) | {"updated_at": self._now} | host.compute_node
@@ -161,7 +162,7 @@ class _Rows:
         return len(rows)
 
     def _link(self, table, **columns):
-        """Add a row of Placement's that nothing refers to by id."""
+        """Add a row to a Placement table whose ids nothing refers to."""
         self.tables["placement", table].append({"created_at": self._now, **columns})
 
 

@@ -1,4 +1,4 @@
-"""As much of Glance and Neutron as servers without networks need."""
+"""Stubs of the Glance and Neutron calls that servers without networks need."""
 
 import json
 import threading
@@ -25,7 +25,7 @@ _IMAGE = {
     "created_at": "2025-01-01T00:00:00Z",
     "updated_at": "2025-01-01T00:00:00Z",
 }
-# Nova takes whatever the schema does not list for a property of the image.
+# Nova treats every field that the schema does not list as an image property.
 _SCHEMA = {"name": "image", "properties": {name: {} for name in _IMAGE}, "additionalProperties": {"type": "string"}}
 
 
@@ -57,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._reply(HTTPStatus.OK, _SCHEMA)
             case ["GET", "v2", "images", image] if image in images:
                 self._reply(HTTPStatus.OK, images[image])
-            case ["POST", "v2", "images"]:  # The snapshot of a shelved server.
+            case ["POST", "v2", "images"]:  # Shelving a server uploads a snapshot.
                 self._reply(HTTPStatus.CREATED, self.server.add_image(**json.loads(body)))
             case ["DELETE", "v2", "images", image] if images.pop(image, None):
                 self._reply(HTTPStatus.NO_CONTENT)

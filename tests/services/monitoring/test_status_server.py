@@ -1,4 +1,4 @@
-"""Real routers and workers, watched through the listener."""
+"""Observes real routers and workers through the status server."""
 
 import html
 import re
@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from harness.deployments import Deployment, host, request, shard, wait_until
-from harness.monitoring import LISTEN, Site, program
+from harness.monitoring import LISTEN, StatusClient, program
 from harness.servers import PostgreSQL
 from shardsched.conf.loading import check
 
@@ -36,7 +36,7 @@ def cloud(tmp_path_factory, rabbitmq, postgresql):
         hosts = [host("a", 1000), host("b", 1000), host("s", 2), host("l")]
         fast = shard("ssd", ["s"], **{"conf:host_subset_size": "3"}) | {"name": HOSTILE}
         cloud.client.report({"hosts": hosts, "aggregates": [fast, shard("lost", ["l"])]})
-        cloud.site = Site(cloud, cloud.router)
+        cloud.site = StatusClient(cloud, cloud.router)
         with ThreadPoolExecutor(8) as callers:
             list(callers.map(cloud.client.schedule, [request(f"vm-{number}") for number in range(200)]))
         cloud.client.schedule(request("fell-back", vcpu=4, flavor=SSD))
@@ -116,7 +116,7 @@ def test_the_page_in_a_browser(cloud):
     assert re.findall(r'<rect x="[^"]*" width="([\d.]+)%"', funnel) == ["100.0", "0.0"]
 
 
-def test_it_is_read_only_and_shows_no_credentials(cloud):
+def test_the_status_server_is_read_only_and_shows_no_credentials(cloud):
     site = cloud.site
     assert (site.fetch("/healthz").status, site.fetch("/healthz").text) == (200, "ok\n")
     assert [site.fetch("/", method).status for method in ("HEAD", "POST", "PUT", "DELETE")] == [200, 405, 405, 405]
@@ -126,7 +126,7 @@ def test_it_is_read_only_and_shows_no_credentials(cloud):
     assert "://" not in page.text
 
 
-def test_a_silent_visitor_delays_no_other(cloud):
+def test_an_idle_connection_delays_no_other(cloud):
     with socket.create_connection(("127.0.0.1", cloud.site.port)) as silent:
         assert cloud.site.fetch("/healthz").status == 200
         silent.setblocking(False)
@@ -168,11 +168,11 @@ def test_a_frozen_worker_costs_only_its_own_series(cloud):
     wait_until(lambda: cloud.site.scrape().total("worker_up") == 3, "the worker to be back")
 
 
-def test_it_follows_a_reload_and_reports_an_outage_of_the_database(deploy, transport_url):
+def test_the_status_server_follows_a_reload_and_reports_a_database_outage(deploy, transport_url):
     with PostgreSQL() as server:
         cloud = deploy(server.new_database(), transport_url, LISTEN, audited=False)
         [router] = cloud.start_all()
-        site = Site(cloud, router)
+        site = StatusClient(cloud, router)
         cloud.configure(LISTEN + ROUTES)
         router.send_signal(signal.SIGHUP)
         wait_until(lambda: site.scrape().matching("sharding_mistakes", subject="ssd"), "the new route")

@@ -11,7 +11,7 @@ from shardsched.model import plugins
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """An empty home and working folder, out of reach of this machine's own configuration."""
+    """Give the test an empty home and working folder, so that it cannot read this machine's configuration."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_DATA_HOME", raising=False)

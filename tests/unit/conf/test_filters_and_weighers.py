@@ -1,4 +1,4 @@
-"""Each shard's filters and weighers."""
+"""Tests the configuration of each shard's filters and weighers."""
 
 import pytest
 
@@ -28,7 +28,7 @@ def test_the_defaults_are_novas(rules_of):
     assert (rules.options["ram_weight_multiplier"], rules.options["max_instances_per_host"]) == (1.0, 50)
 
 
-def test_metadata_beats_the_shards_section_which_beats_the_common_one(rules_of):
+def test_aggregate_metadata_overrides_the_shard_section_which_overrides_the_common_section(rules_of):
     resolved = rules_of(
         "[shard:ssd]\nram_weight_multiplier = 2\ncpu_weight_multiplier = 2\nrandom_seed = 0\n"
         "[filter_scheduler]\nram_weight_multiplier = 5\ncpu_weight_multiplier = 5\ndisk_weight_multiplier = 5\n"
@@ -47,7 +47,7 @@ def test_metadata_beats_the_shards_section_which_beats_the_common_one(rules_of):
     assert (rules.options["ram_weight_multiplier"], resolved.warnings) == (-3, ())
 
 
-def test_of_aggregates_that_disagree_the_first_valid_by_name_wins(rules_of):
+def test_the_first_valid_aggregate_by_name_wins_a_disagreement(rules_of):
     values = {"d": "2.0", "c": "3", "b": "2", "a": "nan"}
     resolved = rules_of("", *(aggregate(name, ram_weight_multiplier=text) for name, text in values.items()))
     assert resolved.settings["ram_weight_multiplier"] == Setting(2, "aggregate 'b'")
@@ -67,7 +67,7 @@ def test_of_aggregates_that_disagree_the_first_valid_by_name_wins(rules_of):
         ("conf:weight_classes", "RamWeigher", "did you mean 'RAMWeigher'?"),
     ],
 )
-def test_a_bad_override_is_refused_when_loaded_and_skipped_when_met(rules_of, key, text, says):
+def test_a_bad_override_is_refused_at_load_and_ignored_at_run_time(rules_of, key, text, says):
     bad = Aggregate("bad", metadata={"shard": "ssd", key: text})
     with pytest.raises(InvalidInput) as raised:
         check_overrides(Inventory(aggregates=(aggregate("good", max_attempts="5"), bad)))

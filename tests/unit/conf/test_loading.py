@@ -1,4 +1,4 @@
-"""Where settings come from, and what the libraries are handed."""
+"""Tests where settings are read from, and which options are passed to the libraries."""
 
 import socket
 import subprocess
@@ -14,7 +14,7 @@ from shardsched.conf.settings import DatabaseSettings, RouterSettings
 from shardsched.model.errors import InvalidInput
 
 
-def test_with_no_file_all_is_local_and_nothing_is_created(home, monkeypatch):
+def test_without_a_config_file_the_defaults_are_local_and_nothing_is_created(home, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(home / "data"))
     settings = loading.load().settings
     assert settings.transport_url is None
@@ -32,7 +32,7 @@ def test_a_data_folder_that_looks_like_an_escape_is_kept(home, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "dirs"), [([], []), (["a.conf"], []), ([], ["d"]), (["b.conf", "a.conf"], []), (["a.conf"], ["d"])]
 )
-def test_files_are_found_and_ranked_as_oslo_does(write, files, dirs):
+def test_files_are_found_and_ordered_as_in_oslo_config(write, files, dirs):
     for name in (
         *(".shardsched/shardsched.conf", ".shardsched/shardsched.conf.d/x.conf"),
         *("a.conf", "b.conf", "d/2.conf", "d/1.conf", "d/3.conf.bak", "d/.4.conf"),
@@ -47,7 +47,7 @@ def test_files_are_found_and_ranked_as_oslo_does(write, files, dirs):
     assert loaded.settings.router.topic == oslo.router.topic
 
 
-def test_every_mistake_is_listed_in_order_even_an_overridden_one(write):
+def test_every_error_is_listed_in_order_even_if_it_is_overridden(write):
     write("[router]\ntimeout = soon\nnonsense\n[databse]", "a.conf")
     write("[router]\ntimeout = 1\nroutes = x", "d/b.conf")
     with pytest.raises(InvalidInput) as raised:
@@ -86,14 +86,14 @@ def test_the_environment_overrides_files_and_is_checked(load, problems, monkeypa
 @pytest.mark.parametrize(
     ("written", "meant"), [("pa$$word", "pa$word"), (r"pa\$host", "pa$host"), ("a$$$$b", "a$$b"), ("a;1$", "a;1$")]
 )
-def test_a_password_reaches_the_library_as_meant(load, written, meant):
+def test_a_password_reaches_the_library_unchanged(load, written, meant):
     loaded = load(f"[DEFAULT]\ntransport_url = rabbit://me:{written}@127.0.0.1:1,me:b@[::1]:2/")
     assert loaded.oslo.transport_url == loaded.settings.transport_url
     assert oslo_messaging.TransportURL.parse(loaded.oslo).hosts[0].password == meant
     assert meant not in repr(loaded)
 
 
-def test_the_libraries_get_their_options_in_a_private_object(load):
+def test_library_options_go_into_a_private_config_object(load):
     loaded = load("""
         [DEFAULT]
         host = node-1
@@ -114,7 +114,7 @@ def test_the_libraries_get_their_options_in_a_private_object(load):
     assert oslo.control_exchange == "nova"
 
 
-def test_a_bad_reload_leaves_the_earlier_settings_whole(load):
+def test_a_failed_reload_keeps_the_earlier_settings(load):
     first = load("[DEFAULT]\ndebug = true\n[router]\ntimeout = 1")
     with pytest.raises(InvalidInput):
         load("[DEFAULT]\ndebug = perhaps")
@@ -123,7 +123,7 @@ def test_a_bad_reload_leaves_the_earlier_settings_whole(load):
 
 
 @pytest.mark.parametrize(("query", "joined"), [("", "?b=2"), ("?a=1", "?a=1&b=2")])
-def test_database_options(load, query, joined):
+def test_database_options_are_read_and_checked(load, query, joined):
     url = "mysql+pymysql://me:p/w#?@127.0.0.1:3306/db"
     database = load(f"[database]\nconnection = {url}{query}\nconnection_parameters = b=2\nmax_pool_size = 9")
     assert database.settings.database == DatabaseSettings(url + joined, max_pool_size=9)

@@ -1,4 +1,4 @@
-"""A real nova.conf beside a file of ours."""
+"""Tests loading a real nova.conf together with a shardsched file."""
 
 import pytest
 
@@ -58,7 +58,7 @@ available_filters = nova.scheduler.filters.all_filters
 track_instance_changes = false
 ram_weight_multiplier = -1.0
 """
-OURS = """\
+SHARDSCHED_CONF = """\
 [shardsched_database]
 connection = mysql+pymysql://shardsched:db-secret@db/shardsched  # a comment, in our file
 
@@ -69,7 +69,7 @@ connection = mysql+pymysql://reader:db-secret@db/placement
 
 @pytest.fixture
 def check(write):
-    def check(nova="", ours="", *, base=OURS):
+    def check(nova="", ours="", *, base=SHARDSCHED_CONF):
         loaded, problems = loading.check([write(NOVA_CONF + nova, "nova.conf"), write(base + ours)])
         assert "secret" not in f"{problems} {loaded}"
         return loaded, problems
@@ -77,7 +77,7 @@ def check(write):
     return check
 
 
-def test_it_takes_what_a_scheduler_needs_and_leaves_the_rest_alone(check):
+def test_only_the_scheduler_options_of_nova_conf_are_read(check):
     loaded, problems = check()
     assert problems == []
     settings, nova = loaded.settings, loaded.settings.nova
@@ -107,14 +107,14 @@ def test_it_takes_what_a_scheduler_needs_and_leaves_the_rest_alone(check):
         ("[oslo_messaging_notifications]\ndriver = messagingv2", "does not send", False),
     ],
 )
-def test_what_cannot_be_honoured_is_named_with_its_line(check, nova, says, is_error):
+def test_an_unsupported_option_is_reported_with_its_line(check, nova, says, is_error):
     _, [problem] = check(f"{nova}\n")
     assert says in problem.message
     assert (problem.file, problem.line) == ("nova.conf", len((NOVA_CONF + nova).splitlines()))
     assert problem.is_error == is_error
 
 
-def test_our_file_can_set_aside_what_nova_conf_asks_for(check):
+def test_the_shardsched_file_can_override_nova_conf(check):
     nova = "available_filters = acme.filters.Licence\nenabled_filters = Licence\n"
     ours = "[filter_scheduler]\navailable_filters = nova.scheduler.filters.all_filters\nenabled_filters = ComputeFilter"
     loaded, problems = check(nova, ours)
@@ -122,13 +122,13 @@ def test_our_file_can_set_aside_what_nova_conf_asks_for(check):
     assert loaded.settings.rules.base["enabled_filters"].value == ("ComputeFilter",)
 
 
-def test_our_own_file_stays_strict(check):
+def test_the_shardsched_file_is_still_checked_strictly(check):
     _, [problem] = check(ours="[DEFAULT]\ndebgu = true\n")
     assert problem.is_error
     assert "did you mean 'debug'" in problem.message
 
 
-def test_credentials_can_stand_in_a_section_of_their_own(check):
+def test_credentials_can_be_in_a_separate_auth_section(check):
     loaded, problems = check("[placement]\nauth_section = service_login\n[service_login]\nusername = nova\n")
     assert problems == []
     assert loaded.settings.nova.placement["username"] == "nova"
@@ -141,26 +141,28 @@ def test_the_metrics_section_sets_the_metrics_plugins_options(check):
     assert (base["metrics_weight_multiplier"].value, base["metrics_required"].value) == (2.0, False)
 
 
-def test_both_further_databases_are_required(check):
+def test_the_ledger_and_placement_databases_are_required(check):
     _, problems = check(base="")
     assert ["[shardsched_database]" in problem.message for problem in problems] == [True, False]
     assert "[placement_database] connection" in problems[1].message
 
 
 def test_the_ledger_cannot_be_one_of_novas_databases(check):
-    _, [problem] = check(base=OURS.replace("shardsched:db-secret@db/shardsched", "nova:db-secret@db/nova_cell0"))
+    _, [problem] = check(
+        base=SHARDSCHED_CONF.replace("shardsched:db-secret@db/shardsched", "nova:db-secret@db/nova_cell0")
+    )
     assert "a database of its own" in problem.message
 
 
 def test_a_forgotten_nova_conf_is_an_error(problems):
-    assert ["pass nova.conf too" in problem.message for problem in problems(OURS)] == [True, True]
+    assert ["pass nova.conf too" in problem.message for problem in problems(SHARDSCHED_CONF)] == [True, True]
 
 
 def test_a_quota_is_refused(check):
-    _, problems = check(ours=OURS + "[quota:shop]\nlimits = VCPU:1\n")
+    _, problems = check(ours=SHARDSCHED_CONF + "[quota:shop]\nlimits = VCPU:1\n")
     assert ["is refused in Nova mode" in str(problem) for problem in problems if problem.is_error] == [True]
 
 
-def test_so_is_a_report_age_that_would_do_nothing(check):
-    _, problems = check(ours=OURS + "[shard:a]\nmax_report_age = 5\n")
+def test_max_report_age_is_refused(check):
+    _, problems = check(ours=SHARDSCHED_CONF + "[shard:a]\nmax_report_age = 5\n")
     assert ["service_down_time" in str(problem) for problem in problems if problem.is_error] == [True]

@@ -39,7 +39,7 @@ def test_routes_come_in_the_listed_order(load):
         ("fast, b", "shard = a\n[route:b]\nzone = a\nshard = b", 3, False, "list it last"),
     ],
 )
-def test_a_faulty_route_is_named(problems, routes, body, line, is_error, says):
+def test_an_invalid_route_is_reported(problems, routes, body, line, is_error, says):
     (problem,) = problems(f"[router]\nroutes = {routes}\n[route:fast]\n{body}")
     assert (problem.line, problem.is_error) == (line, is_error)
     assert says in problem.message

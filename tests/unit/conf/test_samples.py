@@ -1,4 +1,4 @@
-"""The files in etc/, and the reference page."""
+"""Tests the files in etc/ and the configuration reference."""
 
 import re
 import socket
@@ -14,11 +14,11 @@ ROOT = Path(__file__).parents[3]
 SAMPLE = ROOT / "etc/shardsched.conf.sample"
 
 
-def test_the_sample_is_current_on_any_machine(home, monkeypatch):
+def test_the_sample_file_is_up_to_date_on_any_machine(home, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "another-machine")
     generator.main(["--config-file", str(ROOT / "etc/generator.conf"), "--output-file", "fresh"])
-    mend = "the sample is stale; run: oslo-config-generator --config-file etc/generator.conf"
-    assert SAMPLE.read_text() == (home / "fresh").read_text(), mend
+    advice = "the sample is stale; run: oslo-config-generator --config-file etc/generator.conf"
+    assert SAMPLE.read_text() == (home / "fresh").read_text(), advice
 
 
 def test_the_samples_values_are_the_defaults(load):

@@ -1,4 +1,4 @@
-"""Files as people and their editors write them."""
+"""Tests configuration files as people and their editors really write them."""
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -98,7 +98,7 @@ ROUTE = "[router]\nroutes = a\n[route:a]\nshard = a\n"
         (ROUTE + "hints = a=1\n  zone=2", 6, "end the line above with a comma"),
     ],
 )
-def test_a_mistake_is_named_once_with_its_line_and_mend(problems, content, line, says):
+def test_an_error_is_reported_once_with_its_line_and_a_fix(problems, content, line, says):
     (problem,) = problems(content)
     assert (problem.file, problem.line, problem.is_error) == ("s.conf", line, True)
     assert says in problem.message
@@ -113,7 +113,7 @@ def test_a_mistake_is_named_once_with_its_line_and_mend(problems, content, line,
         ("[DEFAULT]\nrpc_thread_pool_size = 9", "write executor_thread_pool_size"),
     ],
 )
-def test_a_harmless_slip_is_a_warning(load, content, says):
+def test_a_harmless_error_is_only_a_warning(load, content, says):
     (warning,) = load(content).warnings
     assert says in warning.message
     assert not warning.is_error

@@ -1,4 +1,6 @@
-"""Generated fleets and requests, with hosts changing in between, decided by the engine and by the reference."""
+"""Compares the engine with the reference implementation, on generated fleets and requests with host changes
+in between.
+"""
 
 import dataclasses
 import itertools
@@ -11,7 +13,7 @@ from msgspec.structs import replace
 
 from harness import reference_constraints as plainly
 from harness.reference import FILTERS, WEIGHERS, Reference
-from harness.reference_constraints import ALLOCATION, OPTIONS
+from harness.reference_constraints import ALLOCATION_WEIGHERS, OPTIONS
 from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request, Resource, Spread, Traits
 from shardsched.constraints.base import ProposedClaim
 from shardsched.constraints.hosts.host_selector import HostSelector
@@ -45,68 +47,68 @@ GROUPS = [
 ]
 
 
-def seldom(dice, choices, usual=None, chance=0.15):
-    return dice.choice(choices) if dice.random() < chance else usual
+def rarely(rng, choices, usual=None, chance=0.15):
+    return rng.choice(choices) if rng.random() < chance else usual
 
 
-def make_node(dice, node_id):
+def make_node(rng, node_id):
     def resource(totals):
         return Resource(
-            total=dice.choice(totals),
-            reserved=seldom(dice, [1, 2], 0),
-            allocation_ratio=seldom(dice, [0.5, 1.5, 4.0], 1.0, 0.4),
-            min_unit=seldom(dice, [2], 1, 0.05),
-            max_unit=seldom(dice, [2, 64], None, 0.1),
-            step_size=seldom(dice, [2], 1, 0.05),
+            total=rng.choice(totals),
+            reserved=rarely(rng, [1, 2], 0),
+            allocation_ratio=rarely(rng, [0.5, 1.5, 4.0], 1.0, 0.4),
+            min_unit=rarely(rng, [2], 1, 0.05),
+            max_unit=rarely(rng, [2, 64], None, 0.1),
+            step_size=rarely(rng, [2], 1, 0.05),
         )
 
     resources = {"VCPU": resource([4, 8, 16]), "MEMORY_MB": resource([8, 16, 32])}
-    resources |= {name: resource([2, 10]) for name in ("DISK_GB", "VGPU") if dice.random() < 0.6}
-    metadata = {key: frozenset(dice.choices(choices, k=2)) for key, choices in METADATA.items() if dice.random() < 0.3}
-    traits = frozenset(trait for trait in "XY" if dice.random() < 0.5)
+    resources |= {name: resource([2, 10]) for name in ("DISK_GB", "VGPU") if rng.random() < 0.6}
+    metadata = {key: frozenset(rng.choices(choices, k=2)) for key, choices in METADATA.items() if rng.random() < 0.3}
+    traits = frozenset(trait for trait in "XY" if rng.random() < 0.5)
     # Every fourth node shares its host with the one before it.
     host = f"h{node_id - (node_id % 4 == 0)}"
-    return Node(node_id, host, resources, enabled=dice.random() < 0.9, traits=traits, metadata=metadata)
+    return Node(node_id, host, resources, enabled=rng.random() < 0.9, traits=traits, metadata=metadata)
 
 
-def make_request(dice, number):
-    resources = {"VCPU": dice.choice([1, 2, 4]), "MEMORY_MB": dice.choice([0, 2, 4])}
+def make_request(rng, number):
+    resources = {"VCPU": rng.choice([1, 2, 4]), "MEMORY_MB": rng.choice([0, 2, 4])}
     return Request(
-        instances=tuple(f"i{number}-{each}" for each in range(dice.choice([1, 1, 2, 3]))),
-        resources=resources | seldom(dice, [{"DISK_GB": 2}, {"VGPU": 1}], {}, 0.3),
-        flavor=Flavor(dice.choice([None, "small", "large"]), seldom(dice, SPECS, {})),
-        project=dice.choice(["a", "b"]),
-        zone=seldom(dice, ["az1", "az2", "nowhere"]),
-        traits=seldom(dice, [Traits(("X",)), Traits((), ("Y",)), Traits(("X",), ("Y",))], Traits()),
-        host=seldom(dice, ["h1", "h2"], None, 0.05),
-        exclude=seldom(dice, [("h1",), ("h2", "h3")], ()),
-        group=seldom(dice, GROUPS, None, 0.6),
+        instances=tuple(f"i{number}-{each}" for each in range(rng.choice([1, 1, 2, 3]))),
+        resources=resources | rarely(rng, [{"DISK_GB": 2}, {"VGPU": 1}], {}, 0.3),
+        flavor=Flavor(rng.choice([None, "small", "large"]), rarely(rng, SPECS, {})),
+        project=rng.choice(["a", "b"]),
+        zone=rarely(rng, ["az1", "az2", "nowhere"]),
+        traits=rarely(rng, [Traits(("X",)), Traits((), ("Y",)), Traits(("X",), ("Y",))], Traits()),
+        host=rarely(rng, ["h1", "h2"], None, 0.05),
+        exclude=rarely(rng, [("h1",), ("h2", "h3")], ()),
+        group=rarely(rng, GROUPS, None, 0.6),
     )
 
 
-def make_rules(dice):
-    options = {option: dice.choice([-1.0, 0.0, 1.0, 2.5]) for option, _, _ in WEIGHERS.values()}
+def make_rules(rng):
+    options = {option: rng.choice([-1.0, 0.0, 1.0, 2.5]) for option, _, _ in WEIGHERS.values()}
     return Rules(
-        filters=tuple(name for name in FILTERS if dice.random() < 0.4),
-        weighers=tuple(name for name in WEIGHERS if dice.random() < (0.2 if name in ALLOCATION else 0.8)),
-        options=options | OPTIONS | {"max_instances_per_host": dice.choice([2, 4])},
+        filters=tuple(name for name in FILTERS if rng.random() < 0.4),
+        weighers=tuple(name for name in WEIGHERS if rng.random() < (0.2 if name in ALLOCATION_WEIGHERS else 0.8)),
+        options=options | OPTIONS | {"max_instances_per_host": rng.choice([2, 4])},
         random_seed=1,
     )
 
 
-class Story:
-    def __init__(self, dice):
-        self.dice, self.ids, self.plans, self.seen = dice, itertools.count(1), [], Counter()
-        self.reference = Reference([], make_rules(dice))
+class Scenario:
+    def __init__(self, rng):
+        self.rng, self.ids, self.plans, self.seen = rng, itertools.count(1), [], Counter()
+        self.reference = Reference([], make_rules(rng))
         self.hosts = HostTable()
         self.engine = Engine("s", self.hosts, Framework(self.reference.rules, CONSTRAINTS))
-        self.put([self.make_node(next(self.ids)) for _ in range(dice.randrange(7))])
+        self.put([self.make_node(next(self.ids)) for _ in range(rng.randrange(7))])
 
     def make_node(self, node_id):
-        return make_node(self.dice, node_id)
+        return make_node(self.rng, node_id)
 
     def make_request(self, number):
-        return make_request(self.dice, number)
+        return make_request(self.rng, number)
 
     def is_searched_in_full(self, request):
         return True
@@ -122,16 +124,16 @@ class Story:
         self.hosts.apply(ShardDelta(tuple(nodes), usage))
 
     def change_fleet(self):
-        nodes, dice = self.reference.nodes, self.dice
+        nodes, rng = self.reference.nodes, self.rng
         empty = [node for node in nodes if not self.reference.instances(node)]
-        if empty and dice.random() < 0.3:
-            nodes.remove(gone := dice.choice(empty))
+        if empty and rng.random() < 0.3:
+            nodes.remove(gone := rng.choice(empty))
             self.hosts.apply(ShardDelta(removed=(gone.id,)))
         else:
-            self.put([self.make_node(dice.choice(nodes).id if nodes and dice.random() < 0.5 else next(self.ids))])
+            self.put([self.make_node(rng.choice(nodes).id if nodes and rng.random() < 0.5 else next(self.ids))])
 
     def withdraw(self):
-        plan = self.plans.pop(self.dice.randrange(len(self.plans)))
+        plan = self.plans.pop(self.rng.randrange(len(self.plans)))
         self.engine.withdraw(plan)
         self.reference.placed = [each for each in self.reference.placed if each[1] is not plan.request]
 
@@ -153,7 +155,7 @@ class Story:
         for position, pick in enumerate(outcome.selections):
             scores = reference.scores(request)
             assert pick.node.id in scores
-            # The first pick of several under affinity is made among the hosts that can take them all.
+            # With affinity, the first of several instances goes to a host that can take all of them.
             if position or len(outcome.selections) == 1 or not together:
                 assert scores[pick.node.id] == pytest.approx(max(scores.values()))
                 if not position:
@@ -169,7 +171,7 @@ class Story:
 
     def run(self):
         for number in range(25):
-            roll = self.dice.random()
+            roll = self.rng.random()
             if roll < 0.15:
                 self.change_fleet()
             elif roll < 0.25 and self.plans:
@@ -185,8 +187,8 @@ def test_the_engine_decides_as_the_reference_does():
 
     @settings(max_examples=300)
     @given(st.randoms(use_true_random=True))
-    def check(dice):
-        story = Story(dice)
+    def check(rng):
+        story = Scenario(rng)
         story.run()
         seen.update(story.seen)
 
@@ -198,24 +200,26 @@ def test_the_engine_decides_as_the_reference_does():
 
 @settings(max_examples=40)
 @given(st.randoms(use_true_random=True))
-def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
+def test_cached_scores_equal_those_of_a_new_engine(rng):
     hosts, plans = HostTable(), []
-    rules = make_rules(dice)
-    rules = dataclasses.replace(rules, weighers=tuple(name for name in rules.weighers if name not in ALLOCATION))
-    nodes = [make_node(dice, node_id) for node_id in range(1, 60)]
+    rules = make_rules(rng)
+    rules = dataclasses.replace(
+        rules, weighers=tuple(name for name in rules.weighers if name not in ALLOCATION_WEIGHERS)
+    )
+    nodes = [make_node(rng, node_id) for node_id in range(1, 60)]
     hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
     engine, shapes = (
         Engine("s", hosts, Framework(rules, CONSTRAINTS)),
-        [replace(make_request(dice, 0), group=None) for _ in range(3)],
+        [replace(make_request(rng, 0), group=None) for _ in range(3)],
     )
     for number in range(60):
-        if plans and dice.random() < 0.2:
-            engine.withdraw(plans.pop(dice.randrange(len(plans))))
-        if dice.random() < 0.1:
-            hosts.nominate(dice.choice(nodes), {"VCPU": 1})
-        if dice.random() < 0.1:
-            hosts.adjust_usage(dice.choice(nodes).id, {"MEMORY_MB": 2}, None, 1)
-        request = replace(dice.choice(shapes), instances=(f"i{number}",))
+        if plans and rng.random() < 0.2:
+            engine.withdraw(plans.pop(rng.randrange(len(plans))))
+        if rng.random() < 0.1:
+            hosts.nominate(rng.choice(nodes), {"VCPU": 1})
+        if rng.random() < 0.1:
+            hosts.adjust_usage(rng.choice(nodes).id, {"MEMORY_MB": 2}, None, 1)
+        request = replace(rng.choice(shapes), instances=(f"i{number}",))
         assert engine.explain(request) == Engine("s", hosts, Framework(rules, CONSTRAINTS)).explain(request)
         if isinstance(outcome := engine.decide(request), Plan):
             plans.append(outcome)
@@ -223,23 +227,23 @@ def test_scores_that_are_kept_between_decisions_are_those_of_a_new_engine(dice):
 
 @settings(max_examples=60)
 @given(st.randoms(use_true_random=True))
-def test_a_long_run_on_hosts_that_tie_is_decided_as_by_a_new_engine_on_a_new_table_each_time(dice):
+def test_a_long_run_with_tied_hosts_matches_a_new_engine_for_each_decision(rng):
     weighers = ("RAMWeigher", "CPUWeigher", "NumInstancesWeigher")
-    rules = dataclasses.replace(make_rules(dice), filters=(), weighers=weighers)
+    rules = dataclasses.replace(make_rules(rng), filters=(), weighers=weighers)
     sizes = [{"VCPU": Resource(cpus), "MEMORY_MB": Resource(16, allocation_ratio=1.5)} for cpus in (8, 8, 12)]
-    nodes = [Node(row, f"h{row}", dice.choice(sizes), traits=frozenset(dice.choice("XY"))) for row in range(24)]
+    nodes = [Node(row, f"h{row}", rng.choice(sizes), traits=frozenset(rng.choice("XY"))) for row in range(24)]
     hosts, plans = HostTable(), []
     hosts.apply(ShardDelta(tuple(nodes), {node.id: NodeUsage() for node in nodes}))
     engine = Engine("s", hosts, Framework(rules, CONSTRAINTS))
     engine.records_scores = True
     for number in range(90):
-        while plans and dice.random() < 0.25:
-            engine.withdraw(plans.pop(dice.randrange(len(plans))))
+        while plans and rng.random() < 0.25:
+            engine.withdraw(plans.pop(rng.randrange(len(plans))))
         request = Request(
-            instances=tuple(f"i{number}-{each}" for each in range(seldom(dice, [3], 1))),
-            resources={"VCPU": dice.choice([1, 3]), "MEMORY_MB": dice.choice([0, 2, 7])},
-            traits=seldom(dice, [Traits(("X",))], Traits()),
-            exclude=tuple(node.host for node in dice.sample(nodes, seldom(dice, [1, 20], 0, 0.4))),
+            instances=tuple(f"i{number}-{each}" for each in range(rarely(rng, [3], 1))),
+            resources={"VCPU": rng.choice([1, 3]), "MEMORY_MB": rng.choice([0, 2, 7])},
+            traits=rarely(rng, [Traits(("X",))], Traits()),
+            exclude=tuple(node.host for node in rng.sample(nodes, rarely(rng, [1, 20], 0, 0.4))),
         )
         copied, used = HostTable(), enumerate(map(hosts.usage, range(len(nodes))))
         copied.apply(ShardDelta(tuple(nodes), {row: replace(it, used=it.used.copy()) for row, it in used}))
@@ -266,52 +270,55 @@ DOMAIN_GROUPS = [
 ]
 
 
-class ConstrainedStory(Story):
+class ConstrainedScenario(Scenario):
     def make_node(self, node_id):
-        dice, rack = self.dice, self.dice.randrange(3)
-        labels = seldom(dice, [{}], {"rack": f"r{rack}", "row": "aab"[rack]}) | seldom(
-            dice, [{"ssd": "1"}, {"ssd": "2"}, {"ssd": "yes"}], {}, 0.6
+        rng, rack = self.rng, self.rng.randrange(3)
+        labels = rarely(rng, [{}], {"rack": f"r{rack}", "row": "aab"[rack]}) | rarely(
+            rng, [{"ssd": "1"}, {"ssd": "2"}, {"ssd": "yes"}], {}, 0.6
         )
-        resources = {"VCPU": Resource(dice.choice([4, 8, 16])), "MEMORY_MB": Resource(dice.choice([8, 32]))}
-        taints = tuple(taint for taint in TAINTS if dice.random() < 0.15)
-        facts = {"enabled": dice.random() < 0.9, "traits": frozenset(seldom(dice, ["X"], "", 0.7)), "taints": taints}
+        resources = {"VCPU": Resource(rng.choice([4, 8, 16])), "MEMORY_MB": Resource(rng.choice([8, 32]))}
+        taints = tuple(taint for taint in TAINTS if rng.random() < 0.15)
+        facts = {"enabled": rng.random() < 0.9, "traits": frozenset(rarely(rng, ["X"], "", 0.7)), "taints": taints}
         return Node(node_id, f"h{node_id}", resources, labels=labels, **facts)
 
     def make_request(self, number):
-        dice = self.dice
+        rng = self.rng
 
         def some(make, chance):
-            return tuple(make() for _ in range(2) if dice.random() < chance)
+            return tuple(make() for _ in range(2) if rng.random() < chance)
 
         def over():
-            return dice.choice(["host", "rack", "rack", "row"])
+            return rng.choice(["host", "rack", "rack", "row"])
 
         def affinity():
-            return Affinity(dice.choice(SELECTORS), over(), seldom(dice, [1, 50], None, 0.4))
+            return Affinity(rng.choice(SELECTORS), over(), rarely(rng, [1, 50], None, 0.4))
 
         def spread():
-            selector = dice.choice(SELECTORS) if group is None or dice.random() < 0.3 else None
-            return Spread(over(), dice.choice([1, 1, 2]), dice.random() < 0.3, selector, seldom(dice, [3], 1))
+            selector = rng.choice(SELECTORS) if group is None or rng.random() < 0.3 else None
+            return Spread(over(), rng.choice([1, 1, 2]), rng.random() < 0.3, selector, rarely(rng, [3], 1))
 
-        group = seldom(dice, DOMAIN_GROUPS, None, 0.4)
+        group = rarely(rng, DOMAIN_GROUPS, None, 0.4)
         return Request(
-            instances=tuple(f"i{number}-{each}" for each in range(dice.choice([1, 1, 2, 3]))),
-            resources={"VCPU": dice.choice([1, 2]), "MEMORY_MB": dice.choice([0, 2])},
-            project=seldom(dice, ["b"], "a"),
-            traits=seldom(dice, [Traits(("X",))], Traits()),
-            exclude=seldom(dice, [("h1",)], ()),
+            instances=tuple(f"i{number}-{each}" for each in range(rng.choice([1, 1, 2, 3]))),
+            resources={"VCPU": rng.choice([1, 2]), "MEMORY_MB": rng.choice([0, 2])},
+            project=rarely(rng, ["b"], "a"),
+            traits=rarely(rng, [Traits(("X",))], Traits()),
+            exclude=rarely(rng, [("h1",)], ()),
             group=group,
-            labels=seldom(dice, [{"app": "web"}, {"app": "db"}], {}, 0.8) | seldom(dice, [{"tier": "2"}], {}, 0.3),
-            host_selector=seldom(dice, [*HOST_SELECTORS, ("ssd=1", "rack=r2")], None, 0.2),
-            host_preferences=some(lambda: Preference(dice.choice(HOST_SELECTORS), dice.choice([1, 30])), 0.1),
-            tolerations=some(lambda: dice.choice(TOLERATIONS), 0.4),
+            labels=rarely(rng, [{"app": "web"}, {"app": "db"}], {}, 0.8) | rarely(rng, [{"tier": "2"}], {}, 0.3),
+            host_selector=rarely(rng, [*HOST_SELECTORS, ("ssd=1", "rack=r2")], None, 0.2),
+            host_preferences=some(lambda: Preference(rng.choice(HOST_SELECTORS), rng.choice([1, 30])), 0.1),
+            tolerations=some(lambda: rng.choice(TOLERATIONS), 0.4),
             affinity=some(affinity, 0.12),
             anti_affinity=some(affinity, 0.12),
             spread=some(spread, 0.15),
         )
 
     def is_searched_in_full(self, request):
-        """Under a hard spread beside another hard rule, an earlier instance's host can be what leaves none."""
+        """Return whether the engine tries every assignment.
+
+        With a hard spread and another hard rule, an early choice can leave no host.
+        """
         hard = [rule for rule in request.spread if not rule.soft]
         hard += [rule for rule in (*request.affinity, *request.anti_affinity) if not rule.weight]
         count = len(hard) + bool(request.group and request.group.policy in ("affinity", "anti-affinity"))
@@ -322,7 +329,9 @@ class ConstrainedStory(Story):
         super().decide(request)
 
     def check_recheck(self, request):
-        """The claim's test of a single node agrees with the reference on every node, and not only on the best."""
+        """Check that the commit's test of a single node agrees with the reference on every node, not only on
+        the best.
+        """
         reference, hosts = self.reference, self.hosts
         plan = CONSTRAINTS.add_to_plan(hosts, Plan(request, ()))
         # The reference functions below cover labels and domains, and not capacity or a group's limits on one host.
@@ -330,7 +339,9 @@ class ConstrainedStory(Story):
         checked = [each for each in CONSTRAINTS.checked_at_commit(request) if isinstance(each, kinds)]
         group, counts = hosts.group(request), hosts.domains.topology_counts
         for node in reference.nodes:
-            expected = plainly.suits_labels(reference, node, request) and plainly.suits_others(reference, node, request)
+            expected = plainly.passes_labels(reference, node, request) and plainly.passes_affinity_and_spread(
+                reference, node, request
+            )
             claim = ProposedClaim(request, plan, Selection(node, 1), True, node.resources, NodeUsage(), group, counts)
             assert all(constraint.allows(claim) for constraint in checked) == expected
 
@@ -353,7 +364,7 @@ class ConstrainedStory(Story):
         on_wrong_host = {breach.instance for breach in found if breach.rule in ("host_selector", "taints")}
         nodes = {node.id: node for node in self.hosts.nodes}
         assert on_wrong_host == {
-            it.instance for it in residents if not plainly.suits_labels(None, nodes[it.node_id], it.request)
+            it.instance for it in residents if not plainly.passes_labels(None, nodes[it.node_id], it.request)
         }
 
 
@@ -362,8 +373,8 @@ def test_the_engine_the_claim_and_the_audit_judge_constraints_as_the_reference_d
 
     @settings(max_examples=150)
     @given(st.randoms(use_true_random=True))
-    def check(dice):
-        story = ConstrainedStory(dice)
+    def check(rng):
+        story = ConstrainedScenario(rng)
         story.run()
         story.check_audit()
         seen.update(story.seen)

@@ -64,7 +64,7 @@ def read(tmp_path, monkeypatch):
         lambda text: "# The fleet\n" + text.rstrip(),
     ],
 )
-def test_every_format_is_known_by_its_content_however_it_was_saved(read, text, save):
+def test_each_format_is_detected_from_its_content_in_any_encoding(read, text, save):
     assert read(save(text)).inventory == Inventory(HOSTS)
 
 
@@ -138,7 +138,7 @@ def test_untidy_csv_reads_as_the_clean_file(read, text):
         ("f.yaml", "a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, 2, "32 levels"),
     ],
 )
-def test_a_fault_names_its_file_line_and_cause(read, name, content, line, cause):
+def test_an_error_names_its_file_line_and_cause(read, name, content, line, cause):
     with pytest.raises(InvalidInput) as fault:
         read(content, name)
     assert str(fault.value).startswith(f"{name}, line {line}: ")
@@ -158,7 +158,7 @@ def test_an_alias_bomb_is_refused(read):
         read("\n".join(["l0: &l0 x", *levels]), "bomb.yaml")
 
 
-def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+def test_a_file_over_the_size_limit_is_refused_without_being_read(tmp_path):
     with (tmp_path / "big.csv").open("wb") as sparse:
         sparse.truncate(limits.FILE_BYTES + 1)
     with pytest.raises(InvalidInput, match="256 MB"):
@@ -166,7 +166,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 
 
 @pytest.mark.parametrize("text", [CSV, YAML, JSON], ids=["csv", "yaml", "json"])
-def test_the_host_limit_holds(read, monkeypatch, text):
+def test_too_many_hosts_are_refused(read, monkeypatch, text):
     monkeypatch.setattr(limits, "HOSTS", 1)
     with pytest.raises(InvalidInput, match="limit of 1 hosts"):
         read(text)
@@ -207,7 +207,7 @@ hosts = st.builds(
 
 @settings(max_examples=150)
 @given(hosts, names, st.dictionaries(names, texts, max_size=2))
-def test_a_dump_loads_back_the_same_or_csv_says_that_it_cannot(host, aggregate, metadata):
+def test_a_dump_loads_back_unchanged_or_is_refused_as_csv(host, aggregate, metadata):
     fleet = Inventory((host,), (Aggregate(aggregate, (host.name,), metadata),))
     assert parse_inventory_file(InputFile("f.yaml", writer.to_yaml(fleet))).inventory == fleet
     assert parse_inventory(writer.to_builtins(fleet)) == fleet

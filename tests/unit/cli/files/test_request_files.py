@@ -52,14 +52,14 @@ def test_every_form_gives_the_same_requests_in_order(read, text):
         (f"---\n---\n{BLOCK.format('a')}---\n{BLOCK.format('b').replace('1', '1.5')}", 11, "whole number"),
     ],
 )
-def test_a_fault_names_its_line_and_cause(read, text, line, cause):
+def test_an_error_names_its_line_and_cause(read, text, line, cause):
     with pytest.raises(InvalidInput) as fault:
         read(text)
     assert str(fault.value).startswith(f"requests, line {line}: ")
     assert cause in str(fault.value)
 
 
-def test_a_file_with_nothing_in_it_is_a_mistake_but_an_empty_list_is_not(read):
+def test_an_empty_file_is_an_error_but_an_empty_list_is_not(read):
     assert read("[]") == []
     with pytest.raises(InvalidInput, match="holds no requests"):
         read("# later\n")

@@ -1,4 +1,4 @@
-"""When the calls that a shard's failure ends together are answered, by a clock that stands still."""
+"""Tests the pacing of replies to calls that fail together, with a fixed clock."""
 
 from types import SimpleNamespace
 
@@ -22,13 +22,13 @@ def pause(monkeypatch):
     return pause_of
 
 
-def test_calls_that_fail_together_are_answered_apart_but_none_is_kept_long(pause):
+def test_calls_that_fail_together_are_answered_at_intervals_with_a_bounded_delay(pause):
     pauses = [pause() for _ in range(300)]
     assert pauses[:3] == pytest.approx([0, 0.015, 0.03])
     assert 1.9 < max(pauses) <= 2
 
 
-def test_a_call_that_failed_at_once_or_is_near_its_deadline_does_not_wait_its_turn(pause):
+def test_a_call_that_failed_at_once_or_is_near_its_deadline_is_not_delayed(pause):
     pause()
     assert (pause(waited=0.01), pause(left=0.01)) == (0, 0)
     assert pause() == pytest.approx(0.015)

@@ -1,4 +1,4 @@
-"""Plugins that raise or hang when a test tells them to. `harness.stage` installs a copy for its processes."""
+"""Plugins that raise or block when a test tells them to. `harness.pausable` installs a copy for its processes."""
 
 import os
 import time
@@ -17,7 +17,7 @@ def _misbehave(kind, request):
         raise RuntimeError("out of order")
     held = GATES / f"{name}.{kind}.{os.getpid()}"
     try:
-        # Only the first process to come is held.
+        # The rename ensures that only the first process to arrive blocks.
         (GATES / f"{name}.{kind}").rename(held)
     except FileNotFoundError:
         return
@@ -25,24 +25,24 @@ def _misbehave(kind, request):
         time.sleep(0.02)
 
 
-class TroubleFilter(Filter):
+class FaultFilter(Filter):
     def passes(self, hosts, request):
         _misbehave("filter", request)
         return np.ones(len(hosts), dtype=bool)
 
 
-class TroubleWeigher(Weigher):
+class FaultWeigher(Weigher):
     def weigh(self, hosts, request):
         _misbehave("weigher", request)
         return np.zeros(len(hosts))
 
 
-class TroubleBind(Plugin):
+class FaultBind(Plugin):
     def bind(self, binding):
         _misbehave("bind", binding.request)
 
 
-class TroubleMatcher:
+class FaultMatcher:
     def __init__(self, values):
         pass
 

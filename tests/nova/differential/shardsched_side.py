@@ -1,4 +1,4 @@
-"""shardsched's side: the real configuration, mirror, translation and engine, stopped short of the claim."""
+"""Evaluates cases with shardsched's real configuration, mirror, translation and engine, without claiming."""
 
 import tempfile
 from typing import NamedTuple
@@ -31,8 +31,8 @@ class Outcome(NamedTuple):
     why: str
 
 
-class Ours:
-    """A context manager, with a mirror of the fleet as it is now."""
+class ShardschedEvaluator:
+    """A context manager that evaluates cases on a mirror of the current fleet."""
 
     def __init__(self, fleet, neutron_url):
         self._fleet = fleet
@@ -55,15 +55,15 @@ class Ours:
     def __exit__(self, *exception):
         self._database.close()
 
-    def judge(self, written, calls):
+    def evaluate(self, written, calls):
         settings = self._load(written)
         engine = Engine(
             "default", self._hosts, Framework(rules.resolve(settings.rules, "default", ()).rules, CONSTRAINTS)
         )
         switches = settings.nova.requests
-        return [self._judge(engine, switches, call) for call in calls]
+        return [self._evaluate(engine, switches, call) for call in calls]
 
-    def _judge(self, engine, switches, call):
+    def _evaluate(self, engine, switches, call):
         spec = read_spec(call["spec_obj"]) if "spec_obj" in call else read_legacy_spec(**call)
         context = {"cloud": LedgerCloud(self._ledger), "switches": switches, "networks": self._networks}
         try:
@@ -76,12 +76,12 @@ class Ours:
             except ApiError as error:
                 if error.status != 400:
                     raise
-                # The product refuses a request whose query Placement turns down.
+                # shardsched refuses a request whose query Placement rejects.
                 return Outcome([], None, str(error))
             translation = translation.with_candidates(bodies)
         self._hosts.set_groups(self._ledger.members([translation.request]))
         trial = engine.explain(translation.request)
-        # Turning each choice down in turn draws out every node that passes.
+        # Excluding each chosen node in turn lists every node that passes.
         nodes = []
         while isinstance(plan := engine.decide(translation.request), Plan):
             engine.withdraw(plan)
@@ -104,5 +104,5 @@ class Ours:
 
 def _get(url):
     with requests.Session() as session:
-        session.trust_env = False  # No proxy.
+        session.trust_env = False  # Ignore proxy settings.
         return session.get(url, timeout=30).json()

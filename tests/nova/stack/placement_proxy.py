@@ -1,4 +1,4 @@
-"""A relay in front of Placement, through which a test sees the scheduler's calls and upsets them."""
+"""An HTTP proxy in front of Placement, through which a test observes the scheduler's calls and injects failures."""
 
 import http.client
 import json
@@ -7,8 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 
-class Relay(ThreadingHTTPServer):
-    """`calls` lists (method, path, body). `on_write(body, forward)` gives a POST's answer, or None to hang up."""
+class PlacementProxy(ThreadingHTTPServer):
+    """The proxy.
+
+    `calls` lists (method, path, body). `on_write(body, forward)` returns a POST's response, or None to disconnect.
+    """
 
     def __init__(self, placement_url):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -27,7 +30,7 @@ class Relay(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def relay(self):
+    def proxy(self):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = json.loads(data) if data else None
         self.server.calls.append((self.command, self.path, body))
@@ -48,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(answer[1])
 
-    do_GET = do_POST = relay  # noqa: N815
+    do_GET = do_POST = proxy  # noqa: N815
 
     def log_message(self, *arguments):
         pass

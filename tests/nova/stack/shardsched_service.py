@@ -1,4 +1,6 @@
-"""shardsched as a deployment's scheduler, configured as an operator would: nova.conf, and one file of its own."""
+"""Runs shardsched as a deployment's scheduler, configured as an operator would: with nova.conf and one file
+of its own.
+"""
 
 import json
 import subprocess
@@ -14,7 +16,10 @@ COMMAND = [sys.executable, "-I", "-c", "import sys; from shardsched.cli.main imp
 
 
 class Shardsched(Scheduler):
-    """`serve`, on a new ledger. `settings`, as {section: {option: value}}, goes into its own file."""
+    """`shardsched serve` on a new ledger.
+
+    `settings`, as {section: {option: value}}, goes into shardsched's own file.
+    """
 
     def __init__(self, deployment, *, settings=None):
         name = f"shardsched_{uuid.uuid4().hex[:8]}"
@@ -33,7 +38,7 @@ class Shardsched(Scheduler):
         assert synced.returncode == 0, synced.stderr
 
     def run(self, *arguments):
-        """Run another command to its end."""
+        """Run another shardsched command and wait for it."""
         command = [*self._program, *arguments]
         return subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=120, check=False)
 
@@ -43,7 +48,7 @@ class Shardsched(Scheduler):
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     def ledger_text(self):
-        """Every value in every table of the ledger."""
+        """Return every value in every table of the ledger, as text."""
         with sqlalchemy.create_engine(self.ledger_url, poolclass=sqlalchemy.NullPool).connect() as connection:
             tables = connection.exec_driver_sql("SHOW TABLES").scalars().all()
             rows = [row for table in tables for row in connection.exec_driver_sql(f"SELECT * FROM `{table}`")]
@@ -51,7 +56,7 @@ class Shardsched(Scheduler):
 
 
 def trial_router(deployment, folder, **general):
-    """Run a router on the deployment's broker but outside Nova mode. It is expected to end by itself."""
+    """Run a router on the deployment's broker but outside Nova mode. The router is expected to exit by itself."""
     settings = {
         "DEFAULT": {"transport_url": deployment.transport_url, **general},
         "database": {"connection": f"sqlite:///{folder}/trial.db"},

@@ -1,4 +1,4 @@
-"""What the benchmarks share: private servers with their default durability, a deployment on them, and timing."""
+"""Shared by the benchmarks: a deployment on private servers with their default durability, and timing functions."""
 
 import contextlib
 import logging
@@ -27,13 +27,13 @@ logging.getLogger("oslo").setLevel(logging.CRITICAL)
 logging.getLogger("oslo_messaging").setLevel(logging.CRITICAL)
 
 CALLERS = 32
-# By a word in their command lines.
+# Each program is recognised by a word in its command line.
 PROGRAMS = {"mariadbd": "MariaDB", "beam.smp": "RabbitMQ", "noop_": "no-op", " router": "router", " worker": "worker"}
 
 
 @contextlib.contextmanager
 def deployment(config="", database=MariaDB, kind=Deployment):
-    """Yields a Deployment, whose `broker` and `database` are its servers."""
+    """Yield a Deployment, with its servers in the attributes `broker` and `database`."""
     with (
         tempfile.TemporaryDirectory() as folder,
         RabbitMQ(durable=True) as broker,
@@ -51,7 +51,7 @@ def bare_transport(url):
 
 
 def bare_client(url, topic="scheduler", namespace="shardsched"):
-    """A client made of oslo.messaging alone."""
+    """Return a plain oslo.messaging client."""
     target = oslo_messaging.Target(exchange="nova", topic=topic, namespace=namespace, version="1.0")
     return oslo_messaging.get_rpc_client(bare_transport(url), target)
 
@@ -66,7 +66,7 @@ def median_ms(call, arguments):
     return 1000 * statistics.median(seconds(call, argument) for argument in arguments)
 
 
-def calls_a_second(call, arguments, callers=CALLERS):
+def calls_per_second(call, arguments, callers=CALLERS):
     with ThreadPoolExecutor(callers) as pool:
         return len(arguments) / seconds(lambda _: list(pool.map(call, arguments)), None)
 
@@ -80,12 +80,12 @@ def describe_machine():
     return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
 
 
-def spread(ratios):
+def format_ratios(ratios):
     return f"{statistics.median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def cpu_seconds(programs=PROGRAMS):
-    """What this process and each kind of its descendants have used so far."""
+    """Return the CPU seconds used so far by this process and by each kind of its descendants."""
     spent = Counter(callers=time.process_time())
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
