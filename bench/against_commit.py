@@ -1,7 +1,11 @@
-"""Compares this checkout's bulk rate for plain requests with an earlier commit's, in one process each on SQLite."""
+"""Compares this checkout's rates with an earlier commit's, on two deployments that are measured in alternating rounds.
+
+Each has one router and one worker on the same RabbitMQ and MariaDB. The exit status is 1 if a ratio is below 0.9.
+"""
 
 import argparse
-import itertools
+import contextlib
+import random
 import statistics
 import subprocess
 import sys
@@ -9,67 +13,118 @@ import tempfile
 import time
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parent.parent
-HOSTS, CALLS, REQUESTS = 5000, 2, 1000
+import timing
+from constrained_requests import KINDS, fill, hosts
+from throughput import new_request, require_placed
 
+from compatibility.installations import CHECKOUT, Installation, create_environment, pip_install
+from harness.deployments import wait_until
+from harness.servers import MariaDB, RabbitMQ
 
-def serve_rounds(site, folder):
-    """For each line of input, place some thousands of instances and print the seconds that it took."""
-    sys.path[:0] = [site] if site else []
-    from shardsched.cli import wiring
-    from shardsched.conf.loading import load
-
-    assert wiring.__file__.startswith(site or str(CHECKOUT)), wiring.__file__
-    config, names = Path(folder, "bench.conf"), itertools.count()
-    config.write_text(f"[database]\nconnection = sqlite:///{folder}/ledger.db\n")
-    with wiring.open_scheduler(load([str(config)], [folder])) as client:
-        resources = {"VCPU": 128, "MEMORY_MB": 524288}
-        client.report({"hosts": [{"name": f"host-{number}", "resources": resources} for number in range(HOSTS)]})
-        for _ in sys.stdin:
-            began = time.perf_counter()
-            for _ in range(CALLS):
-                size = {"VCPU": 2, "MEMORY_MB": 4096}
-                requests = [{"instances": [f"vm-{next(names)}"], "resources": size} for _ in range(REQUESTS)]
-                assert all(decision.placements for decision in client.schedule_many(requests))
-            seconds = time.perf_counter() - began
-            # The history is written after the reply, and must not overlap the other process's round.
-            time.sleep(0.4)
-            print(seconds, flush=True)
+MIN_RATIO = 0.9
+APPS, INSTANCES = 100, 20_000
 
 
 def install(commit, folder):
+    """Install the commit in a new environment, and return its interpreter."""
     source, site = folder / "source", folder / "site"
     source.mkdir()
     archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x"], cwd=source, input=archive, check=True)
-    offline = ["--quiet", "--no-index", "--no-build-isolation", "--no-deps"]
-    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
-    return str(site)
+    pip_install(source, site)
+    return create_environment(folder / "environment", site)
 
 
-def rate(side):
-    print(file=side.stdin, flush=True)
-    return CALLS * REQUESTS / float(side.stdout.readline())
+def deploy(stack, python, broker, database, fleet):
+    """Start a router and a worker with the interpreter's shardsched, load the fleet, and return a client."""
+    folder, url = Path(stack.enter_context(tempfile.TemporaryDirectory())), broker.new_vhost()
+    (folder / "shardsched.conf").write_text(
+        f"[DEFAULT]\ntransport_url = {url}\n[database]\nconnection = {database.new_database()}\n"
+        "[oslo_messaging_notifications]\ndriver = noop\n"
+    )
+    options = ["--config-file", folder / "shardsched.conf"]
+    installation = stack.enter_context(Installation(python, folder))
+    assert installation.run(*options, "db", "sync").status == 0
+    for command in (["router"], ["worker", "--shard", "default"]):
+        log = folder / f"{command[0]}.log"
+        stack.enter_context(installation.service(*options, *command, log=log))
+        wait_until(lambda log=log: "Serving the " in log.read_text(), command[0])
+    client = timing.bare_client(url)
+    client.call({}, "report", inventory={"hosts": fleet})
+    fill(client, INSTANCES, APPS)
+    return client
+
+
+def single_calls(callers):
+    def run(client, requests):
+        timing.calls_per_second(lambda it: require_placed([client.call({}, "schedule", request=it)]), requests, callers)
+
+    return run
+
+
+def in_bulk(client, requests):
+    calls = [requests[first : first + 1000] for first in range(0, len(requests), 1000)]
+    timing.calls_per_second(lambda some: require_placed(client.call({}, "schedule_many", requests=some)), calls, 2)
+
+
+def through_the_queue(client, requests):
+    ids = [ticket["id"] for ticket in client.call({}, "submit", requests=requests)]
+    wait_until(lambda: client.call({}, "outcome", ids=ids[-1:])[0]["status"] == "placed", "the queue")
+
+
+# Each workload has a function that sends the requests, their kind, their number and the instances in each.
+WORKLOADS = {
+    "schedule, one caller": (single_calls(1), "plain", 150, 1),
+    "schedule, 32 callers": (single_calls(32), "plain", 500, 1),
+    "schedule_many": (in_bulk, "plain", 4000, 1),
+    "1,000 instances a request": (single_calls(1), "plain", 3, 1000),
+    "submit, until placed": (through_the_queue, "plain", 1000, 1),
+    **{f"schedule_many, {kind}": (in_bulk, kind, 2000, 1) for kind in KINDS if kind != "plain"},
+}
+
+
+def measure(client, send, requests):
+    """Return the requests placed per second, and release them."""
+    seconds = timing.seconds(lambda _: send(client, requests), None)
+    client.call({}, "release", instances=[name for request in requests for name in request["instances"]])
+    # The history and the release are processed after the reply, and must not overlap the next measurement.
+    client.call({}, "explain", request=new_request())
+    time.sleep(0.3)
+    return len(requests) / seconds
+
+
+def compare(clients, workload, rounds):
+    """Yield the old and the new rate of each round. Both get the same requests, and the order alternates."""
+    send, kind, count, instances = workload
+    rng = random.Random(0)
+    for number in range(rounds):
+        requests = [new_request(instances) | KINDS[kind](rng.randrange(APPS)) for _ in range(count)]
+        rates = {client: measure(client, send, requests) for client in clients[:: (-1) ** number]}
+        yield [rates[client] for client in clients]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--hosts", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", choices=WORKLOADS, action="append", metavar="WORKLOAD")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def start(site):
-            command = [sys.executable, "-I", __file__, "--serve", site, tempfile.mkdtemp(dir=scratch)]
-            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-        with start(install(args.commit, Path(scratch))) as old, start("") as new:
-            _warm_up, *rounds = ((rate(old), rate(new)) for _ in range(args.rounds + 1))
-    ratios = [new_rate / old_rate for old_rate, new_rate in rounds]
-    before, after = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{HOSTS:,} hosts, medians of {args.rounds} rounds: {before:,.0f}/s at {args.commit}, {after:,.0f}/s here")
-    print(f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"{args.hosts:,} hosts, {INSTANCES:,} instances, {timing.describe_machine()}; {args.rounds} rounds")
+    medians = []
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(kind(durable=True)) for kind in (RabbitMQ, MariaDB)]
+        old_python = install(args.commit, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        fleet = list(hosts(args.hosts))
+        clients = [deploy(stack, python, *servers, fleet) for python in (old_python, sys.executable)]
+        for name in args.only or WORKLOADS:
+            _warm_up, *rounds = compare(clients, WORKLOADS[name], args.rounds + 1)
+            ratios = [new / old for old, new in rounds]
+            medians.append(statistics.median(ratios))
+            old, new = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{name:30} {old:8,.1f} /s then, {new:8,.1f} /s now  {timing.format_ratios(ratios)}", flush=True)
+    return int(min(medians) < MIN_RATIO)
 
 
 if __name__ == "__main__":
-    serve_rounds(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()
+    sys.exit(main())

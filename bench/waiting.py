@@ -79,9 +79,8 @@ def main():
     for index, way in enumerate(("schedule_many", "submit, until placed")):
         usual, beside = (statistics.median(each[side][index] for each in rounds) for side in (0, 1))
         ratios = [full[index] / empty[index] for empty, full in rounds]
-        print(
-            f"{way:22} {usual:6,.0f} /s, and {beside:6,.0f} /s with {args.waiting:,} waiting: {timing.format_ratios(ratios)}"
-        )
+        figures = f"{usual:6,.0f} /s, and {beside:6,.0f} /s with {args.waiting:,} waiting"
+        print(f"{way:22} {figures}: {timing.format_ratios(ratios)}")
 
 
 if __name__ == "__main__":

@@ -45,11 +45,6 @@ class Group(InputStruct, frozen=True):
     over: str = HOST
 
     @property
-    def has_domain_policy(self) -> bool:
-        """True for a hard policy over a host label, such as a rack."""
-        return self.over != HOST and self.policy in ("affinity", "anti-affinity")
-
-    @property
     def requires_one_host(self) -> bool:
         """True if all members must be on one host."""
         return self.policy == "affinity" and self.over == HOST

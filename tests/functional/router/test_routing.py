@@ -134,8 +134,8 @@ def test_a_later_request_counts_an_earlier_one_of_the_same_call_in_another_shard
     in_b = [host(name, vcpu=8 if name == allowed else 64, labels={"rack": name[2:]}) for name in ("b-r1", "b-r2")]
     hosts = [host("default-r1", vcpu=1000, labels={"rack": "r1"}), *in_b]
     cloud.client.report({"hosts": hosts, "aggregates": [shard("b", ["b-r1", "b-r2"])]})
-    # The long batch makes the earlier request's shard the slower of the two.
-    fillers = [request(f"filler-{number}") for number in range(500)]
+    # The fillers make the later request's shard start first, and the earlier request's shard finish last.
+    fillers = [request("first", vcpu=0, flavor={"name": "b"}), *(request(f"filler-{n}") for n in range(500))]
     earlier, later = request("db", labels={"app": "db"}), request("later", flavor={"name": "b"}, **rule)
     *_, first, second = cloud.client.schedule_many([*fillers, earlier, later])
     assert (hosts_of(first), hosts_of(second)) == (["default-r1"], [allowed])
