@@ -23,7 +23,7 @@ from shardsched.engine.framework.profile import Framework, applying, name_of, ru
 from shardsched.engine.framework.resize import alternates_first, without_current_claim
 from shardsched.engine.framework.stopwatch import Stopwatch
 from shardsched.engine.scoring.ranking import rng_for
-from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, new_score_caches
+from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, ScoringCaches
 from shardsched.engine.table.columns import Mask, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
@@ -68,7 +68,7 @@ class Engine:
         self._shard, self._hosts, self._stopwatch = shard, hosts, stopwatch
         self._constraints = framework.constraints
         self._estimator = StartupEstimator(self.rules.options)
-        self._score_caches = new_score_caches()
+        self._score_caches = ScoringCaches()
         self._attributes_version = hosts.attributes_version
 
     def decide(
@@ -320,7 +320,7 @@ class Engine:
         hosts = self._hosts
         if self._attributes_version != hosts.attributes_version:
             self._attributes_version = hosts.attributes_version
-            self._score_caches = new_score_caches()
+            self._score_caches = ScoringCaches()
 
         def prepare() -> _PreparedShape:
             filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)

@@ -43,12 +43,20 @@ def best_rows(scores: Vector) -> Rows:
     best = scores.item(scores.argmax())
     if best == -math.inf:
         return np.zeros(0, np.intp)
-    return (scores >= best - _TIE_TOLERANCE * max(1.0, abs(best))).nonzero()[0]
+    return (scores >= lowest_tied_score(best)).nonzero()[0]
 
 
-def tiers(totals: Vector, fits: Mask) -> Iterator[Rows]:
-    """Yield the rows that fit, grouped by equal score, best first."""
+def lowest_tied_score(best: float) -> float:
+    return best - _TIE_TOLERANCE * max(1.0, abs(best))
+
+
+def tiers(totals: Vector, fits: Mask, first: Rows | None = None) -> Iterator[Rows]:
+    """Yield the rows that fit, grouped by equal score, best first. `first` is the best group, if it is known."""
+    if first is not None:
+        yield first
     scores = masked(totals, fits)
+    if first is not None:
+        scores[first] = -math.inf
     while len(best := best_rows(scores)):
         yield best
         scores[best] = -math.inf

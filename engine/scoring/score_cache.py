@@ -14,8 +14,9 @@ from shardsched.engine.table.columns import ChangedRows, Vector
 
 
 class WeigherScores(NamedTuple):
-    """A weigher's raw values, and the values that normalise to 0 and 1, unless the weigher has `normalised` them
-    itself.
+    """A weigher's raw values, and the `low` and `high` values that normalise to 0 and 1.
+
+    `low` is the weigher's floor if it `has_floor`. `normalised` is set instead if the weigher normalises for itself.
     """
 
     name: str
@@ -23,6 +24,7 @@ class WeigherScores(NamedTuple):
     raw: Vector
     low: float
     high: float
+    has_floor: bool = False
     normalised: Vector | None = None
 
 
@@ -30,15 +32,15 @@ def cache_key(parts: Sequence[WeigherScores]) -> object:
     """Return a key that is equal for parts that give the same scores, provided that their arrays stay alive."""
     return tuple(
         [
-            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high)
-            for name, multiplier, raw, low, high, _ in parts
+            (name, multiplier if isinstance(multiplier, float) else id(multiplier), id(raw), low, high, has_floor)
+            for name, multiplier, raw, low, high, has_floor, _ in parts
         ]
     )
 
 
 def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
     totals = np.zeros(rows)
-    for _, multiplier, raw, low, high, normalised in parts:
+    for _, multiplier, raw, low, high, _, normalised in parts:
         if high > low:
             part = np.maximum(raw, low)
             if low:
@@ -63,7 +65,7 @@ class ScoreCache:
             return False
         for row in changed:
             total = 0.0
-            for _, multiplier, raw, low, high, _ in self.parts:
+            for _, multiplier, raw, low, high, _, _ in self.parts:
                 if high > low < (value := raw.item(row)):
                     factor = multiplier if isinstance(multiplier, float) else multiplier.item(row)
                     total += (value - low) * (factor / (high - low))

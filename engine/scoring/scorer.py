@@ -2,13 +2,14 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 
 from shardsched.engine.framework.plugins import Weigher
 from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.engine.scoring.best_hosts_cache import BestHostsCache
 from shardsched.engine.scoring.ranking import ranked, tiers
 from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, cache_key, totals_of
 from shardsched.engine.table.columns import LruCache, Mask, Rows, Vector, read_only
@@ -19,9 +20,12 @@ from shardsched.model.request import Request
 _MAX_SCORE_CACHES = 24
 
 
-def new_score_caches() -> LruCache[ScoreCache]:
-    """Return an empty cache, which an engine's scorers share until a host's attributes change."""
-    return LruCache(_MAX_SCORE_CACHES)
+class ScoringCaches:
+    """The caches that an engine's scorers share until a host's attributes change."""
+
+    def __init__(self) -> None:
+        self.scores: LruCache[ScoreCache] = LruCache(_MAX_SCORE_CACHES)
+        self.best_hosts: LruCache[BestHostsCache] = LruCache(_MAX_SCORE_CACHES)
 
 
 class ScoreBreakdown:
@@ -37,7 +41,7 @@ class ScoreBreakdown:
     def shares(self, row: int) -> list[tuple[str, float, float, float]]:
         """Return the fields of a Share for each weigher."""
         found = []
-        for name, multiplier, column, low, high, normalised in self.parts:
+        for name, multiplier, column, low, high, _, normalised in self.parts:
             factor, raw = multiplier if isinstance(multiplier, float) else multiplier.item(row), column.item(row)
             if normalised is None:
                 share = factor * (raw - low) / (high - low) if high > low < raw else 0.0
@@ -56,10 +60,10 @@ class Scorer:
         hosts: HostTable,
         request: Request,
         weighers: Sequence[Weigher],
-        score_caches: LruCache[ScoreCache],
+        caches: ScoringCaches,
         stopwatch: Stopwatch | None = None,
     ) -> None:
-        self._hosts, self._score_caches, self._stopwatch = hosts, score_caches, stopwatch
+        self._hosts, self._caches, self._stopwatch = hosts, caches, stopwatch
         self._active: list[tuple[Weigher, float | Vector]] = []
         for weigher in weighers:
             try:
@@ -69,31 +73,39 @@ class Scorer:
                 raise PluginFailed.from_error(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
                 self._active.append((weigher, multiplier))
+        self._weights_key = tuple((id(it), by if isinstance(by, float) else id(by)) for it, by in self._active)
 
     def ranking(
         self, request: Request, fits: Mask, rng: random.Random, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
     ) -> Iterator[int]:
         """Return the rows that fit, best first. At least one row must fit."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
-        passed = _PassingRows(fits)
-        breakdown.parts = [
-            _score_weigher(weigher, factor, self._raw(weigher, request), passed) for weigher, factor in weighers
-        ]
-        totals = self._totals(breakdown.parts, fits)
-        by_score = tiers(totals, fits)
+        raws = [self._raw(weigher, request) for weigher, _ in weighers]
+        # A cache entry keeps its arrays alive, so no other array can get one of these ids.
+        key, best = (self._weights_key, *map(id, raws)), None
+        if (cache := self._caches.best_hosts.peek(key)) and cache.covers(fits):
+            breakdown.parts, totals, best = cache.scores.parts, cache.scores.totals, cache.best(fits)
+        else:
+            passed = _PassingRows(fits)
+            breakdown.parts = [_score_weigher(*each, raw, passed) for each, raw in zip(weighers, raws, strict=True)]
+            totals = self._totals(key, breakdown.parts, fits)
+        by_score = tiers(totals, fits, best)
         best = next(by_score)
         breakdown.tied = len(best)
         return ranked(chain([best], by_score), totals, rng, breakdown.ranked_scores)
 
-    def _totals(self, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
-        cache = self._score_caches.peek(key := cache_key(parts))
+    def _totals(self, best_hosts_key: Hashable, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
+        cache = self._caches.scores.peek(key := cache_key(parts))
         if not (cache and cache.update()):
             # A plugin's own array is writeable, so that cheap test comes first.
             may_be_owned = not any(part.normalised is not None or part.raw.flags.writeable for part in parts)
             if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
-            self._score_caches.put(key, cache := ScoreCache(parts, len(fits), self._hosts.changed_rows))
+            self._caches.scores.put(key, cache := ScoreCache(parts, len(fits), self._hosts.changed_rows))
 
+        best_hosts = self._caches.best_hosts.peek(best_hosts_key)
+        if not (best_hosts and best_hosts.scores is cache and best_hosts.extend(fits)):
+            self._caches.best_hosts.put(best_hosts_key, BestHostsCache(cache, fits, self._hosts.changed_rows))
         return cache.totals
 
     def _raw(self, weigher: Weigher, request: Request) -> Vector:
@@ -139,7 +151,7 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
         low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
     except Exception as error:
         raise PluginFailed.from_error(weigher.name, error) from error
-    return WeigherScores(weigher.name, multiplier, raw, low, high)
+    return WeigherScores(weigher.name, multiplier, raw, low, high, weigher.floor is not None)
 
 
 def _checked(normalised: Vector, fits: Mask) -> Vector:

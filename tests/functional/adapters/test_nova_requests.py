@@ -85,7 +85,7 @@ def cloud(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("asked", "named"),
+    ("sent", "named"),
     [
         (spec({"shardsched:sprinkle": "rack"}), "shardsched:sprinkle"),
         (spec(scheduler_hints={"shardsched:near": ["a"]}), "shardsched:near"),

@@ -54,7 +54,7 @@ def test_a_refusal_counts_the_hosts_lost_at_each_step(deploy):
 
 
 @pytest.mark.parametrize(
-    ("asked", "hint"),
+    ("sent", "hint"),
     [({"resources": {"vcpu": 1}}, "did you mean 'VCPU'?"), ({"zone": "az-1"}, "did you mean 'az1'?")],
 )
 def test_a_refusal_suggests_what_was_misspelt(deploy, sent, hint):

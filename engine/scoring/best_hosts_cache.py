@@ -1,0 +1,79 @@
+"""Caches the normalisation range and the best-scoring nodes from one decision to the next.
+
+The minimum, maximum and best nodes of a set are also those of any subset that contains them. A decision whose feasible
+nodes are such a subset need not scan every score. That matters most when filters exclude the highest-scoring hosts (see
+"Optimizations" in docs/performance.md). The result equals a full scan's, except within rounding error of a tie.
+"""
+
+import numpy as np
+
+from shardsched.engine.scoring.ranking import best_rows, lowest_tied_score, masked
+from shardsched.engine.scoring.score_cache import ScoreCache
+from shardsched.engine.table.columns import ChangedRows, Mask, Rows
+
+_UNKNOWN: Rows = np.zeros(0, np.intp)
+
+
+class BestHostsCache:
+    """Tracks the nodes whose values lie in the range that `scores` was normalised by, and the best of them."""
+
+    def __init__(self, scores: ScoreCache, fits: Mask, changed_rows: ChangedRows) -> None:
+        self.scores, self._changed_rows, self._position = scores, changed_rows, changed_rows.position
+        self._in_range = fits.copy()
+        self._extremes = [(part.raw, part.high) for part in scores.parts]
+        self._extremes += [(part.raw, part.low) for part in scores.parts if not part.has_floor]
+        self._rows_of_extremes = [0] * len(self._extremes)
+        self._best, self._best_score = _UNKNOWN, 0.0
+
+    def extend(self, fits: Mask) -> bool:
+        """Add nodes that were found to have the same range. Return False if the cache is no longer valid."""
+        if is_valid := self._update():
+            self._in_range |= fits
+            self._best = _UNKNOWN
+        return is_valid
+
+    def covers(self, fits: Mask) -> bool:
+        """Return whether these nodes are known to have the cached range. The update costs most, so it comes last."""
+        return not np.count_nonzero(fits > self._in_range) and self._has_extremes(fits) and self._update()
+
+    def best(self, fits: Mask) -> Rows | None:
+        """Return the best of the nodes, which the cache must cover, or None if that needs a full scan."""
+        if not len(self._best):
+            scores = masked(self.scores.totals, self._in_range)
+            self._best = best_rows(scores)
+            self._best_score = scores.item(self._best.item(0))
+        fitting = fits.take(self._best)
+        if (count := np.count_nonzero(fitting)) == len(fitting):
+            return self._best
+        return self._best[fitting] if count else None
+
+    def _has_extremes(self, fits: Mask) -> bool:
+        for index, (column, value) in enumerate(self._extremes):
+            row = self._rows_of_extremes[index]
+            if not (fits.item(row) and column.item(row) == value):
+                matching = (column == value) & fits
+                row = self._rows_of_extremes[index] = int(matching.argmax())
+                if not matching.item(row):
+                    return False
+        return True
+
+    def _update(self) -> bool:
+        if (changed := self._changed_rows.since(self._position)) is None or not self.scores.update():
+            return False
+        for row in filter(self._in_range.item, changed):
+            for _, _, raw, low, high, has_floor, _ in self.scores.parts:
+                if not ((value := raw.item(row)) <= high and (has_floor or low <= value)):
+                    return False
+            if len(self._best):
+                self._update_best(row)
+        self._position = self._changed_rows.position
+        return True
+
+    def _update_best(self, row: int) -> None:
+        index, total = int(self._best.searchsorted(row)), self.scores.totals.item(row)
+        was_best = index < len(self._best) and self._best.item(index) == row
+        if total < lowest_tied_score(self._best_score):
+            if was_best:
+                self._best = np.concatenate((self._best[:index], self._best[index + 1 :]))
+        elif total > self._best_score or not was_best:
+            self._best = _UNKNOWN
