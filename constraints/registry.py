@@ -71,7 +71,8 @@ class ConstraintRegistry:
         return [step for step in filters if step.waived_by.isdisjoint(request.waivers)]
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]:
-        constraints = _select(self._overriding["request_filters"], request)
+        if not (constraints := _select(self._overriding["request_filters"], request)):
+            return []
         return [step for each in constraints for step in each.request_filters(hosts, request, rules)]
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:

@@ -15,6 +15,7 @@ from shardsched.db.affinity.host_label_cache import HostLabelCache
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import adopt, commit, confirm, expiry, insert, quotas, release, status
 from shardsched.db.claims.holds import Holds
+from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.claims.provisional import ProvisionalClaims
 from shardsched.db.feed.shard_view import ShardView
 from shardsched.db.inventory import aggregates, numa, updates
@@ -151,10 +152,11 @@ class Ledger:
         plans: Sequence[Plan],
         token: commit.FencingToken,
         cache: MemberCache | None = None,
+        optimistic: OptimisticClaim | None = None,
     ) -> commit.PlanResult:
         """Commit plans whose requests form one batch, as `leading_batch` defines it."""
         cache = cache or self.member_cache()
-        result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache))
+        result = self._database.write(lambda connection: commit.commit(connection, plans, token, cache, optimistic))
         if committed := list(itertools.compress(plans, result.accepted)):
             cache.add_committed(committed, token.shard, token.registration.name, token.head)
         return result

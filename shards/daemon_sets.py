@@ -49,6 +49,11 @@ class DaemonSetController:
         self._last_warnings: dict[str, str] = {}
         state.watchers.append(self._on_delta)
 
+    @property
+    def is_active(self) -> bool:
+        """Whether `place` may have anything to do."""
+        return self._resync_at is not None
+
     def place(
         self,
         settings: RouterSettings,
@@ -56,7 +61,7 @@ class DaemonSetController:
         decide: Callable[[BatchRequest], Sequence[Decision | None]],
     ) -> bool:
         """Remove and place daemons as needed, and return whether any request was decided. The table must be fresh."""
-        if self._resync_at is None or self._is_placing:
+        if not self.is_active or self._is_placing:
             return False
         self._is_placing = True
         try:

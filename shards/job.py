@@ -30,6 +30,8 @@ class Job:
     deadline: float
     may_wait: bool
     attempts: int = 0
+    # True until the engine has counted the request in its learned mix.
+    is_new: bool = True
     scores: tuple[ScoreDetails, ...] = ()
     advice: AdvisorResults | None = None
     binding_cycle: BindingCycle | None = None

@@ -35,7 +35,7 @@ class ShardState:
         self.hosts = HostTable()
         self.watchers: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
-        self._frameworks = frameworks
+        self._frameworks, self._was_unchanged = frameworks, False
         self._shard, self._stopwatch = shard, stopwatch
         self._settings = settings
         self._rules = resolve(settings, shard, ()).rules
@@ -54,7 +54,9 @@ class ShardState:
         self._settings = settings
 
     def refresh(self) -> None:
+        heads = dict(self.view.heads)
         delta = self.view.refresh()
+        self._was_unchanged = heads == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()
         for watcher in self.watchers:
@@ -68,6 +70,11 @@ class ShardState:
             self._apply_settings(*sources)
         if seconds := self._rules.max_report_age:
             self.hosts.set_silent(self.view.silent(seconds))
+
+    def skip_refresh(self) -> bool:
+        """Return whether the next refresh is likely to find nothing, so that an optimistic claim can replace it."""
+        self.hosts.images.now = self.view.clock()
+        return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
 
     def engine(self, profile: str | None = None) -> Engine:
         """Return a profile's engine, by default the shard's own.

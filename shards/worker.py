@@ -12,8 +12,10 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from shardsched.conf.settings import Settings
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db.claims.commit import FencingToken, StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
+from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advisors import AdviceNeeded, AdviceRequest
 from shardsched.engine.framework.cycle import Engine
@@ -171,7 +173,8 @@ class Worker:
         """Decide jobs that form one batch under one epoch."""
         with self._locked():
             try:
-                self._decide_all(jobs)
+                if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
+                    self._decide_all(jobs)
             except StaleFencingToken:
                 LOG.info(
                     "Returning requests %s to the router, because they were cancelled or are past their deadline",
@@ -201,6 +204,27 @@ class Worker:
                 job.unreserve()
         self.report_finished(jobs)
         return build_response(jobs, self.waiting.take(jobs)).decisions
+
+    def _place_optimistically(self, job: Job) -> bool:
+        """Try to place a plain request without refreshing the table. Any outcome but a placement is discarded."""
+        request, state, started = job.request, self._state, time.monotonic()
+        reads_more = dependencies_of(request).exist or request.change or request.is_external or job.batch.quotas
+        if reads_more or len(request.instances) > 1 or self._daemons.is_active or not state.skip_refresh():
+            return False
+        framework = state.built_framework(request.profile)
+        # These plugins would observe a decision that may be discarded.
+        if not framework or framework.has_side_effects or framework.post_filters or framework.driver:
+            return False
+        if not isinstance(plan := self._decide(job, 0, QuotaUsage({}, {})), Plan):
+            return False
+        usage = state.hosts.usage(state.hosts.row_of(plan.selections[0].node))
+        try:
+            self._commit({job: plan}, {}, OptimisticClaim.of(self.shard, state.view.heads, plan, usage))
+        except (StaleCopy, AlreadyAnswered):
+            return False
+        job.decision, job.scores, job.attempts = Placed(self.shard, plan.placements), plan.scores, job.attempts + 1
+        self._metrics.record_attempts(Counter(placed=1), time.monotonic() - started)
+        return True
 
     def _decide_all(self, pending: list[Job]) -> None:
         attempt = rounds_without_progress = 0
@@ -282,7 +306,8 @@ class Worker:
         try:
             engine = self._state.engine(request.profile)
             engine.records_scores = job.batch.with_details
-            outcome = engine.decide(request, attempt, job.advice, is_new=job.attempts == 1)
+            is_new, job.is_new = job.is_new, False
+            outcome = engine.decide(request, attempt, job.advice, is_new=is_new)
             if isinstance(outcome, Plan) and request.overrides.claim == "none":
                 engine.withdraw(outcome)
                 job.scores = outcome.scores
@@ -320,7 +345,7 @@ class Worker:
     def _too_many_waiting(self) -> Overloaded:
         return Overloaded(f"the shard {self.shard} has too many requests that wait for plugins; try again later")
 
-    def _commit(self, plans: dict[Job, Plan], quotas: Quotas) -> set[Job]:
+    def _commit(self, plans: dict[Job, Plan], quotas: Quotas, optimistic: OptimisticClaim | None = None) -> set[Job]:
         """Commit the plans and return the jobs that the ledger accepted.
 
         The other plans are always withdrawn from the table.
@@ -332,7 +357,7 @@ class Worker:
         try:
             epoch, deadline = next(iter(plans)).batch.epoch, min(job.deadline for job in plans)
             fencing_token = FencingToken(registration, epoch, deadline, state.view.head_of(registration.name), quotas)
-            result = self._ledger.claim(list(plans.values()), fencing_token, self._member_cache)
+            result = self._ledger.claim(list(plans.values()), fencing_token, self._member_cache, optimistic)
             committed = {job for job, accepted in zip(plans, result.accepted, strict=True) if accepted}
         finally:
             for job in plans.keys() - committed:

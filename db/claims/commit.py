@@ -1,6 +1,4 @@
-"""The claim transaction, which checks workers' plans against the ledger under locks and commits those that
-still fit.
-"""
+"""The claim transaction, which rechecks workers' plans under locks and commits those that still fit."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +13,7 @@ from shardsched.db.affinity import groups, label_index, related_instances
 from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import insert, node_locks, provisional, quotas, resize
 from shardsched.db.claims.node_locks import LockedNode
+from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.feed import changelog
 from shardsched.db.inventory import images
 from shardsched.db.schema import workers
@@ -42,9 +41,7 @@ _ADVANCE = PreparedStatement(
 
 
 class FencingToken(NamedTuple):
-    """A worker's right to commit one batch: its registration, the batch's epoch and deadline, and the head of its
-    stream.
-    """
+    """A worker's right to commit one batch. `head` is the position of the worker's changelog stream."""
 
     registration: WorkerRegistration
     epoch: int
@@ -95,15 +92,22 @@ class StaleFencingToken(Exception):
     """Raised when the deadline has passed, the epoch was raised, or the worker has missed one of its own commits."""
 
 
-def commit(connection: sa.Connection, plans: Sequence[Plan], committer: Committer, cache: MemberCache) -> PlanResult:
-    """Commit each plan that still fits as a whole. After AlreadyAnswered or StaleFencingToken, none is committed."""
+def commit(
+    connection: sa.Connection,
+    plans: Sequence[Plan],
+    committer: Committer,
+    cache: MemberCache,
+    optimistic: OptimisticClaim | None = None,
+) -> PlanResult:
+    """Commit each plan that still fits as a whole. If this raises, none is committed."""
     requests, shard = [plan.request for plan in plans], committer.shard
     groups.lock(connection, groups.keys_of(requests))
     label_index.lock_and_index(connection, requests, shard)
     quota_usage = quotas.lock(connection, committer.quotas, requests)
     members, counts = related_instances.read(connection, requests, cache)
     selected = (selection.node.id for plan in plans for selection in plan.selections)
-    nodes = node_locks.lock(connection, [*selected, *resize.source_nodes(plans)])
+    node_ids = [*selected, *resize.source_nodes(plans)]
+    nodes = optimistic.as_locked() if optimistic else node_locks.lock(connection, node_ids)
     change = resize.ClaimChange.of(connection, plans, nodes)
     if change and not change.main:
         raise insert.AlreadyAnswered
@@ -123,6 +127,8 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], committer: Committe
             holds += insert.hold_rows(plan, committer.deadline, excused=excused)
         else:
             rows += insert.plan_rows(plan, excused=excused)
+    if optimistic and not all(accepted):
+        raise StaleCopy
     if change:
         if rows:
             pulling = images.record_pulls(connection, plans, rows)
@@ -132,7 +138,7 @@ def commit(connection: sa.Connection, plans: Sequence[Plan], committer: Committe
             images.log_changes(connection, nodes, pulling)
         return PlanResult(accepted, change.usage)
     if rows or holds:
-        _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, committer)
+        _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, committer, optimistic)
     return PlanResult(accepted, {node_id: node.usage for node_id, node in nodes.items()})
 
 
@@ -143,12 +149,14 @@ def _write(
     holds: list[dict[str, Any]],
     nodes: Mapping[int, LockedNode],
     committer: Committer,
+    optimistic: OptimisticClaim | None,
 ) -> None:
     changed = {row["node_id"] for row in rows + holds}
     pulling: set[int] = set()
     rows = insert.with_expiry_times(connection, rows)
     with pipelined(connection) as pipeline:
-        node_locks.write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
+        write_usage = optimistic.write_usage if optimistic else node_locks.write_usage
+        write_usage(pipeline, {node_id: nodes[node_id].usage for node_id in changed})
         if any(plan.selections[0].startup for plan in plans):
             pipeline.flush()
             pulling = images.record_pulls(connection, plans, rows)

@@ -19,7 +19,7 @@ from shardsched.db.sql.pipeline import Pipeline, fetch
 
 SHARD_STREAM: Final = ""
 
-_HEADS = prepared.PreparedStatement(
+HEADS = prepared.PreparedStatement(
     sa.union_all(
         sa.select(workers.c.name, workers.c.seq).where(workers.c.shard == sa.bindparam("shard")),
         sa.select(sa.literal_column("''"), shards.c.seq).where(shards.c.name == sa.bindparam("shard")),
@@ -41,7 +41,7 @@ class EntryKind(StrEnum):
 
 
 def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
-    return dict(fetch(connection, _HEADS.bind(connection.dialect, shard=shard)))
+    return dict(fetch(connection, HEADS.bind(connection.dialect, shard=shard)))
 
 
 def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:

@@ -52,6 +52,9 @@ class _ExtraFilters(NamedTuple):
     advisors: Sequence[AdviceFilter] = ()
 
 
+_NO_EXTRA_FILTERS = _ExtraFilters()
+
+
 class _PartialSearch(NamedTuple):
     """A search in which an instance found no host, after the earlier ones had been given `selections`."""
 
@@ -161,7 +164,7 @@ class Engine:
     def _plugin_filters(self, request: Request, advice: AdvisorResults | None) -> _ExtraFilters:
         pre_filters, advisors = self.framework.pre_filters, self.framework.advisors
         if not (pre_filters or advisors) or request.waivers & ALL_FILTER_WAIVERS:
-            return _ExtraFilters()
+            return _NO_EXTRA_FILTERS
         return _ExtraFilters(
             list(run_pre_filters(pre_filters, self._hosts, request)),
             [AdviceFilter(advisor, advice or {}, self._hosts) for advisor in applying(advisors, request)],

@@ -13,6 +13,7 @@ from shardsched.api.validation.requests import parse_request
 from shardsched.cli.wiring import open_scheduler
 from shardsched.db import schema
 from shardsched.db.claims.commit import FencingToken
+from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.documents import encode
 from shardsched.model.fleet import NodeUsage
 
@@ -25,8 +26,8 @@ def cloud(deploy, database_url):
 
 
 def claim(worker, plan, **known):
-    authority = FencingToken(worker.lease, 0, worker.ledger.now() + 30, worker.head)
-    return worker.ledger.claim([plan], authority, **known).accepted
+    token = FencingToken(worker.lease, 0, worker.ledger.now() + 30, worker.head)
+    return worker.ledger.claim([plan], token, **known).accepted
 
 
 def test_a_single_request_in_an_idle_shard_sees_the_change_just_before_it(cloud):
@@ -142,6 +143,9 @@ def test_a_claim_that_is_too_long_for_one_statement_is_still_all_or_nothing(clou
 def test_a_claim_checks_the_nodes_row_even_if_the_changelog_shows_no_change(cloud):
     worker = StaleWorker(cloud)
     plan = worker.plan(request("i"), "a")
+    view = cloud.ledger.view("default")
+    view.refresh()
+    optimistic = OptimisticClaim("default", view.heads, worker.nodes["a"], encode(NodeUsage()))
     update = schema.nodes.update().where(schema.nodes.c.host == "a")
     for column, changed, original in (
         ("usage", encode(NodeUsage({"VCPU": 8}, 1)), encode(NodeUsage())),
@@ -149,6 +153,8 @@ def test_a_claim_checks_the_nodes_row_even_if_the_changelog_shows_no_change(clou
     ):
         cloud.run_sql(update.values({column: changed}))
         assert claim(worker, plan) == [False]
+        with pytest.raises(StaleCopy):
+            claim(worker, plan, optimistic=optimistic)
         assert cloud.placed() == {}
         cloud.run_sql(update.values({column: original}))
-    assert claim(worker, plan) == [True]
+    assert claim(worker, plan, optimistic=optimistic) == [True]

@@ -86,7 +86,7 @@ def test_a_bind_that_outlasts_the_deadline_loses_its_capacity_and_places_nothing
             undone.append(binding)
 
     cloud = using(Reserving, stopping_at("bind", gate))
-    cloud.configure("[profile:slow]\nplugins = Keeper, Stopper\n[router]\ntimeout = 4\n")
+    cloud.configure("[profile:slow]\nplugins = Reserving, Stopper\n[router]\ntimeout = 4\n")
     with open_scheduler(cloud.loaded) as hasty:
         # This starts the worker now, so that its start-up does not count against the request's timeout.
         hasty.explain(slow("held"))

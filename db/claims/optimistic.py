@@ -1,0 +1,66 @@
+"""Commits a single claim from the worker's copy of its node, without reading or locking the node first.
+
+The write updates the node's row only if the row still equals that copy, and is rolled back if the shard has any change
+that the worker has not read. This saves two round trips (see "Optimizations" in docs/performance.md).
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shardsched.db.claims.node_locks import LockedNode
+from shardsched.db.documents import decode_usage, encode
+from shardsched.db.feed import changelog
+from shardsched.db.schema import nodes
+from shardsched.db.sql.pipeline import Pipeline, Reply
+from shardsched.db.sql.prepared import PreparedStatement
+from shardsched.model.fleet import Node, NodeUsage, Plan
+
+_COMPARED = ("id", "shard", "version", "enabled", "usage")
+_COMPARE_AND_SWAP = PreparedStatement(
+    nodes.update()
+    .where(*(nodes.c[name] == sa.bindparam(f"old_{name}") for name in _COMPARED))
+    .values(usage=sa.bindparam("new_usage"))
+)
+
+
+class StaleCopy(Exception):
+    """The ledger differs from the worker's copy, so the transaction must be rolled back."""
+
+
+class OptimisticClaim(NamedTuple):
+    """The worker's copy of the shard's changelog heads, and of one node with its encoded usage before the claim."""
+
+    shard: str
+    heads: Mapping[str, int]
+    node: Node
+    usage: str
+
+    @classmethod
+    def of(cls, shard: str, heads: Mapping[str, int], plan: Plan, usage_after: NodeUsage) -> "OptimisticClaim":
+        [selection], usage = plan.selections, decode_usage(encode(usage_after))
+        usage.add(plan.request.resources, -1)
+        usage.assign(selection.assignment, -1)
+        return cls(shard, heads, selection.node, encode(usage))
+
+    def as_locked(self) -> dict[int, LockedNode]:
+        node = self.node
+        return {node.id: LockedNode(self.shard, node.enabled, node.version, node.resources, decode_usage(self.usage))}
+
+    def write_usage(self, pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
+        """Write the node's new usage. Raises StaleCopy, at the latest when the pipeline is flushed."""
+        node = self.node
+        old = zip(_COMPARED, (node.id, self.shard, node.version, node.enabled, self.usage), strict=True)
+        values = {f"old_{name}": value for name, value in old} | {"new_usage": encode(usage[node.id])}
+        pipeline.run(_COMPARE_AND_SWAP.bind(pipeline.dialect, **values), _require_match)
+        pipeline.run(changelog.HEADS.bind(pipeline.dialect, shard=self.shard), self._require_same_heads)
+
+    def _require_same_heads(self, reply: Reply) -> None:
+        if dict(reply.rows) != self.heads:
+            raise StaleCopy
+
+
+def _require_match(reply: Reply) -> None:
+    if not reply.matched:
+        raise StaleCopy
