@@ -43,7 +43,7 @@ class Constraint:
         """Raise InvalidInput if the request's fields for this constraint are invalid."""
 
     def applies(self, request: Request) -> bool:
-        """Return whether the request uses this constraint. If not, the methods below are not called."""
+        """Return whether requests of this shape use the constraint. If not, the methods below are not called."""
         return True
 
     def dependencies(self, request: Request) -> Iterable[Dependency]:

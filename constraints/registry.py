@@ -29,8 +29,11 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
 from shardsched.model.fleet import Node, PlacedInstance, Plan
 from shardsched.model.labels.dependencies import Dependencies
+from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request, cached_per_request
+
+_MAX_CACHED_SHAPES, _MAX_CACHED_SHAPE_BYTES = 4096, 4096
 
 
 class ConstraintRegistry:
@@ -41,6 +44,7 @@ class ConstraintRegistry:
     ) -> None:
         self.weighers = weighers
         self._candidates, self._fit = candidates, fit
+        self._by_shape: dict[tuple[bytes, frozenset[Waiver]], dict[str, list[Constraint]]] = {}
         self._overriding = {
             method: [each for each in (*candidates, *fit) if getattr(type(each), method) is not default]
             for method, default in vars(Constraint).items()
@@ -53,11 +57,11 @@ class ConstraintRegistry:
 
     def dependencies(self, request: Request) -> Dependencies:
         """Waivers are ignored here, because other instances' rules still count an instance that has one."""
-        constraints = [each for each in self._overriding["dependencies"] if each.applies(request)]
-        return Dependencies.of(dependency for each in constraints for dependency in each.dependencies(request))
+        constraints = self._selected(request)["dependencies"]
+        return Dependencies.of([dependency for each in constraints for dependency in each.dependencies(request)])
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
-        for constraint in _select(self._overriding["prepare"], request):
+        for constraint in self._selected(request)["prepare"]:
             constraint.prepare(hosts, request)
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]:
@@ -71,21 +75,20 @@ class ConstraintRegistry:
         return [step for step in filters if step.waived_by.isdisjoint(request.waivers)]
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]:
-        if not (constraints := _select(self._overriding["request_filters"], request)):
-            return []
+        constraints = self._selected(request)["request_filters"]
         return [step for each in constraints for step in each.request_filters(hosts, request, rules)]
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
-        constraints = reversed(_select(self._overriding["colocations"], request))
+        constraints = reversed(self._selected(request)["colocations"])
         return {key: step for each in constraints for key, step in each.colocations(hosts, request).items()}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
-        for constraint in _select(self._overriding["add_to_plan"], plan.request):
+        for constraint in self._selected(plan.request)["add_to_plan"]:
             plan = constraint.add_to_plan(hosts, plan)
         return plan
 
     def checked_at_commit(self, request: Request) -> list[Constraint]:
-        return _select(self._overriding["allows"], request)
+        return self._selected(request)["allows"]
 
     def needs_audit(self, request: Request, node: Node) -> bool:
         return dependencies_of(request).exist or any(
@@ -113,11 +116,20 @@ class ConstraintRegistry:
             if constraint.applies(request):
                 yield from constraint.group_violations(request, members_by_host)
 
+    def _selected(self, request: Request) -> Mapping[str, list[Constraint]]:
+        """Return the constraints that apply to the request, by method. The result is cached by the request's shape."""
+        if (selected := self._by_shape.get(key := (request.shape, request.waivers))) is None:
+            selected = {method: _select(constraints, request) for method, constraints in self._overriding.items()}
+            selected["dependencies"] = [each for each in self._overriding["dependencies"] if each.applies(request)]
+            if len(self._by_shape) >= _MAX_CACHED_SHAPES:
+                self._by_shape.clear()
+            if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:
+                self._by_shape[key] = selected
+        return selected
+
 
 def _select(constraints: Sequence[Constraint], request: Request) -> list[Constraint]:
-    if waivers := request.waivers:
-        return [each for each in constraints if each.waived_by.isdisjoint(waivers) and each.applies(request)]
-    return [each for each in constraints if each.applies(request)]
+    return [each for each in constraints if each.waived_by.isdisjoint(request.waivers) and each.applies(request)]
 
 
 # The order is that of a funnel. A refusal names the first step that leaves no host.

@@ -188,7 +188,8 @@ class Request(InputStruct, frozen=True, dict=True):
         """The request as canonical JSON, without its id, its instances and other data that is specific to one call."""
         shared = self
         if self.is_external:
-            shared = self.with_overrides(idempotency_key="", provider_slots=None, provider_devices=None)
+            slots = self.overrides.provider_slots and {}
+            shared = self.with_overrides(idempotency_key="", provider_slots=slots, provider_devices=None)
         return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
 
     @property
