@@ -1,6 +1,6 @@
 """Sends several SQL statements to the server in one round trip, where the driver allows it.
 
-A round trip costs more than any statement of a small claim, so this makes a single `schedule` call about a sixth
+A round trip costs more than any statement of a small claim, so this makes a single `schedule` call about a tenth
 faster (see "Optimizations" in docs/performance.md). Only known versions of PyMySQL get it. With any other driver the
 statements run one at a time through SQLAlchemy.
 """

@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its list of public names is the product's."""
+"""The manual's examples run, its links resolve, and its list of public names matches the code."""
 
 import json
 import re
@@ -13,9 +13,9 @@ from harness.deployments import host
 from shardsched.cli.main import main
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# The others' commands need a server or a cloud, or go on from a story that is not shown.
-STORIES = ("README", "constraints", "queue", "planning", "changes")
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+# The shell examples of the other pages need a server or a cloud, or depend on steps that are not shown.
+SELF_CONTAINED = ("README", "constraints", "queue", "planning", "changes")
 
 
 def blocks(page):
@@ -37,7 +37,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-def tell(run, script):
+def run_script(run, script):
     options = []
     for line in script.splitlines():
         words = shlex.split(line, comments=True)
@@ -49,20 +49,37 @@ def tell(run, script):
             assert run(*options, *words[1:]) == ("too-big" in line), line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def is_runnable(page, kind, text):
+    if kind == "sh":
+        return page.stem in SELF_CONTAINED and "serve " not in text.replace("server ", "")
+    if kind == "ini":
+        return page.stem not in ("README", "nova", "plugins")
+    starts = {"yaml": ("hosts:", "images:", "daemon_sets:"), "csv": ("name,",), "json": ('{"instances"', '{"id"')}
+    return text.startswith(starts.get(kind, ()))
+
+
+EXAMPLES = {page.stem: found for page in PAGES if (found := [it for it in blocks(page) if is_runnable(page, *it)])}
+
+
+def test_each_page_with_examples_is_covered():
+    with_none = {"CONTRIBUTING", "architecture", "commands", "interface", "performance", "release-notes"}
+    # These pages' examples need a cloud or an installed package, which tests/nova and tests/services set up.
+    tested_elsewhere = {"nova", "plugins"}
+    assert {page.stem for page in PAGES} - EXAMPLES.keys() == with_none | tested_elsewhere
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_the_examples_work(run, page):
-    for kind, text in blocks(page):
-        if (kind == "yaml" and re.match("(hosts|images|daemon_sets):", text)) or (
-            kind == "csv" and text.startswith("name,")
-        ):
+    for kind, text in EXAMPLES[page]:
+        if kind in ("yaml", "csv"):
             assert run("inventory", "load", "-", text=text) == 0
-        elif kind == "json" and text.startswith(('{"instances"', '{"id"')):
-            is_placeable = page.stem in ("constraints", "topology")
+        elif kind == "json":
+            is_placeable = page in ("constraints", "topology")
             assert run("schedule" if is_placeable else "submit", "-", "-f", "json", text=text) == 0, text
-        elif kind == "ini" and page.stem not in ("README", "nova", "plugins"):
+        elif kind == "ini":
             assert run("--config-file", "-", "config", "check", text=text) == 0, text
-        elif kind == "sh" and page.stem in STORIES and "serve " not in text.replace("server ", ""):
-            tell(run, text)
+        else:
+            run_script(run, text)
 
 
 def test_the_python_examples_place_their_instances(deploy, transport_url):
@@ -89,7 +106,7 @@ def test_all_links_resolve(page):
 
 
 def test_the_public_interface_is_the_one_that_is_listed():
-    """To add to it, paste the tool's output into the page. Nothing may be taken away or renamed."""
+    """To add a name, paste the tool's output into the page. Nothing may be removed or renamed."""
     listed = subprocess.check_output([sys.executable, "-I", ROOT / "tools/list_interface.py"], text=True)
     page = (ROOT / "docs/interface.md").read_text()
     assert page[page.index("\n## ") :].splitlines() == listed.splitlines()
