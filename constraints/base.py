@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsched.constraints.audit import FleetSnapshot, Violation
-from shardsched.engine.framework.plugins import ALL_FILTER_WAIVERS, Filter
+from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import GroupMembers, Node, NodeUsage, PlacedInstance, Plan, Selection
 from shardsched.model.inventory import Resource

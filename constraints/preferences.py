@@ -1,8 +1,8 @@
 """The base class of the weighers for a request's preferences. They run whatever `weight_classes` lists."""
 
-from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.aggregate_metadata import smallest_number
-from shardsched.engine.table.columns import Vector
 from shardsched.engine.table.host_table import HostTable
 
 

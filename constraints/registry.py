@@ -24,7 +24,7 @@ from shardsched.constraints.instances.group_affinity import GroupDomainAffinity,
 from shardsched.constraints.instances.group_anti_affinity import GroupDomainAntiAffinity, ServerGroupAntiAffinityFilter
 from shardsched.constraints.instances.group_policy import GroupPolicy
 from shardsched.constraints.instances.spread import SpreadWeigher, TopologySpread
-from shardsched.engine.framework.plugins import Filter, Weigher
+from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.weighers.numa import TopologyPreferenceWeigher
 from shardsched.model.fleet import Node, PlacedInstance, Plan

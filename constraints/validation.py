@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final, TypeVar
 
-from shardsched.model import limits
+from shardsched.model import limits, selectors
 from shardsched.model.errors import InvalidInput, Path, quoted
-from shardsched.model.labels import selectors
-from shardsched.model.labels.selectors import RawSelector
 from shardsched.model.labels.topology_counts import index_keys_of_term, term_of
 from shardsched.model.names import check_count, check_name
 from shardsched.model.request import Affinity, Request, Spread
+from shardsched.model.selectors import RawSelector
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from shardsched.db import scratch
+from shardsched.db import cleanup, scratch
 from shardsched.db.affinity import groups
 from shardsched.db.affinity import related_instances as related
 from shardsched.db.affinity.host_label_cache import HostLabelCache
@@ -17,16 +17,17 @@ from shardsched.db.claims import adopt, commit, confirm, expiry, insert, quotas,
 from shardsched.db.claims.holds import Holds
 from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.claims.provisional import ProvisionalClaims
-from shardsched.db.feed.shard_view import ShardView
-from shardsched.db.inventory import aggregates, numa, updates
+from shardsched.db.history import History, HistoryEntry
+from shardsched.db.inventory import aggregates, updates
 from shardsched.db.inventory.daemon_sets import DaemonSets
+from shardsched.db.inventory.shard_view import ShardView
 from shardsched.db.mirror.state import MirrorState
+from shardsched.db.nodes import numa
 from shardsched.db.queue import disruptions, tickets
 from shardsched.db.queue.history import with_tickets
 from shardsched.db.queue.store import QueueStore
 from shardsched.db.reporting import audit, listings
-from shardsched.db.reporting.history import History, HistoryEntry
-from shardsched.db.services import cancellation, cleanup
+from shardsched.db.services import cancellation
 from shardsched.db.services.processes import Processes
 from shardsched.db.services.worker_registrations import WorkerRegistrations
 from shardsched.db.sql.database import Database, chunks

@@ -7,7 +7,8 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from shardsched.db import schema
-from shardsched.db.claims import node_locks, records
+from shardsched.db.claims import records
+from shardsched.db.nodes import node_locks
 from shardsched.db.reporting import placed_instances
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import read_clock

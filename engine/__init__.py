@@ -3,7 +3,9 @@
 The names in `__all__` are the stable public API for plugins. The submodules are private.
 """
 
-from shardsched.engine.framework.extension_points import (
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter, Plugin, Weigher
+from shardsched.engine.plugins.extension_points import (
     Advice,
     Advisor,
     Bind,
@@ -23,10 +25,8 @@ from shardsched.engine.framework.extension_points import (
     TakeTurns,
     Wait,
 )
-from shardsched.engine.framework.per_host import HostFilter, HostView, HostWeigher
-from shardsched.engine.framework.plugins import Filter, Plugin, Weigher
+from shardsched.engine.plugins.per_host import HostFilter, HostView, HostWeigher
 from shardsched.engine.queue.victims import Occupant, Vacancy
-from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node
 from shardsched.model.plugins import Rules

@@ -5,10 +5,10 @@ from typing import Final
 
 import msgspec
 
-from shardsched.model import limits
+from shardsched.model import limits, selectors
 from shardsched.model.fleet import Node
 from shardsched.model.inventory import ZONE_KEY, DaemonSet
-from shardsched.model.labels import selectors, taints
+from shardsched.model.labels import taints
 from shardsched.model.request import Request
 
 INSTANCE_PREFIX: Final = "daemon:"

@@ -6,7 +6,6 @@ from typing import Any, Final, NamedTuple
 import msgspec
 
 from shardsched.model.decision import Placement
-from shardsched.model.history import ScoreDetails
 from shardsched.model.images import KnownImage, NodeImages, StartupEstimate
 from shardsched.model.inventory import Aggregate, DaemonSet, Resource
 from shardsched.model.numa.assignment import NO_NUMA_USAGE, Assignment, NumaUsage, public_fields
@@ -196,6 +195,10 @@ class ProvisionalToken(NamedTuple):
     token: str
     instances: tuple[str, ...]
     deadline: float
+
+
+# The number of hosts in the shard, the number that passed, the fields of each Share, and the fields of each RunnerUp.
+ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ import msgspec
 
 from shardsched.model.decision import Decision, FunnelStep, Share
 from shardsched.model.errors import ErrorCode
+from shardsched.model.fleet import ScoreDetails
 from shardsched.model.queue.tickets import Ticket
 from shardsched.model.request import Request
 
@@ -75,8 +76,6 @@ class Account(msgspec.Struct, frozen=True):
 # The types below are built for every request, so they are plain tuples. They are converted to the types above only for
 # `why`.
 
-# The number of hosts in the shard, the number that passed, the fields of each Share, and the fields of each RunnerUp.
-ScoreDetails = tuple[int, int, list[tuple[str, float, float, float]], list[tuple[str, float]]]
 # A worker's number of attempts at one request, and the scores of each instance that it placed.
 DecisionDetails = tuple[int, tuple[ScoreDetails, ...]]
 

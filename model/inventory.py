@@ -3,9 +3,9 @@
 from typing import Any, Final
 
 from shardsched.model.images import KnownImage
-from shardsched.model.labels.selectors import RawSelector
 from shardsched.model.numa.topology import NumaNode, PoolSizes, Topology
 from shardsched.model.request import InputStruct, Traits
+from shardsched.model.selectors import RawSelector
 
 DEFAULT_SHARD: Final = "default"
 SHARD_KEY: Final = "shard"

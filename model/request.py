@@ -7,10 +7,10 @@ from typing import Any, Final, Literal, TypeVar
 
 import msgspec
 
-from shardsched.model.labels.selectors import RawSelector
 from shardsched.model.numa.topology import CpuPool, DevicesWanted, Memory
 from shardsched.model.overrides import NO_OVERRIDES, Overrides, Waiver
 from shardsched.model.resize import Change
+from shardsched.model.selectors import RawSelector
 
 T = TypeVar("T")
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from shardsched.db.reporting.history import LINGER_SECONDS, History, HistoryEntry
+from shardsched.db.history import LINGER_SECONDS, History, HistoryEntry
 from shardsched.model.decision import Placed
 from shardsched.model.errors import ErrorCode, SchedulerError
 from shardsched.router.routing.routed_request import RoutedRequest

@@ -7,18 +7,18 @@ import msgspec
 
 from shardsched.api.validation.resize import ChangeRequest
 from shardsched.concurrency.retry import Backoff
+from shardsched.db.claim_states import ClaimState
 from shardsched.db.claims import status
 from shardsched.db.claims.confirm import not_placed
-from shardsched.db.claims.states import ClaimState
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
 from shardsched.db.documents import decode_names, decode_note, decode_shape
 from shardsched.db.ledger import Ledger
 from shardsched.model.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import Conflict, ErrorCode, quoted
-from shardsched.model.numa.resize import pool_and_device_sizes
 from shardsched.model.request import Request
 from shardsched.model.resize import Change, ConfirmOrRevert, growth
+from shardsched.model.resize_pools import pool_and_device_sizes
 from shardsched.router.call import CallContext
 from shardsched.router.router import Router
 

@@ -14,7 +14,7 @@ from shardsched.db.inventory.daemon_sets import Daemon
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.database import chunks
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model import daemon_sets as rules
 from shardsched.model import limits

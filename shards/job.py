@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from shardsched.engine.framework.advisors import AdviceRequest, AdvisorResults
 from shardsched.model.decision import Decision, InProgress
-from shardsched.model.history import ScoreDetails, encode_details
+from shardsched.model.fleet import ScoreDetails
+from shardsched.model.history import encode_details
 from shardsched.model.quotas import Quotas
 from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse

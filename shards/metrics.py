@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from shardsched.engine.framework.plugins import Filter, Plugin
 from shardsched.engine.framework.profile import Framework
-from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.engine.plugins.base import Filter, Plugin
+from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.rpc.protocol import MetricFamily
 from shardsched.shards import plugin_metrics
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
-from shardsched.db.feed.shard_view import ShardView
+from shardsched.db.inventory.shard_view import ShardView
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
-from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput, PluginFailed
 from shardsched.model.fleet import ShardDelta

@@ -30,13 +30,13 @@ from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.binding.binding_cycle import BindingCycle
 from shardsched.shards.binding.observers import ObserverRunner
-from shardsched.shards.binding.waiting_requests import WaitingRequests
 from shardsched.shards.daemon_sets import DaemonSetController
 from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.job import Job, build_response, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
+from shardsched.shards.waiting_requests import WaitingRequests
 
 LOG = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from shardsched.adapters.kubernetes.extender_http import (
     TLSFiles,
     validate_url,
 )
-from shardsched.engine.framework.extension_points import Advice, Binding, Reject
-from shardsched.engine.framework.plugins import Plugin
+from shardsched.engine.plugins.base import Plugin
+from shardsched.engine.plugins.extension_points import Advice, Binding, Reject
 from shardsched.model.errors import quoted
 from shardsched.model.fleet import Node
 from shardsched.model.plugins import Option, Rules

@@ -9,13 +9,13 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from shardsched.adapters.nova.check.replay import Replay
-from shardsched.adapters.nova.check.stored_specs import StoredSpecs
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.mirror.service import SyncService
+from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.placement.client import PlacementClient
-from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.service import NovaFrontend, require_ready
 from shardsched.adapters.nova.rpc.topic_check import refuse_a_clouds_topic
+from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.cli.wiring import open_ledger
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.loading import Loaded

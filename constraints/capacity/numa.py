@@ -6,15 +6,21 @@ import math
 from collections.abc import Sequence
 
 from shardsched.constraints.base import Constraint, ProposedClaim
-from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.numa.demand import NumaDemand, demand_of
+from shardsched.engine.numa.host_state import (
+    HostNumaState,
+    huge_kb,
+    numa_state_of,
+    ordinary_memory_free,
+    selection_fits,
+)
 from shardsched.engine.numa.layouts import fits
 from shardsched.engine.numa.reasons import shortage
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import numa_states
 from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.numa.host_state import HostNumaState, huge_kb, numa_state_of, ordinary_memory_free, selection_fits
 from shardsched.model.numa.topology import MEMORY, VCPU
 from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules

@@ -1,8 +1,8 @@
 """A host that is over capacity in any resource class takes no new instances."""
 
 from shardsched.constraints.base import ProposedClaim, SimpleConstraint
-from shardsched.engine.framework.plugins import ALL_FILTER_WAIVERS
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
+from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.overrides import Waiver
 from shardsched.model.request import Request

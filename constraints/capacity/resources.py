@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardsched.constraints.base import Constraint, ProposedClaim
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.columns import Mask, Vector, read_only
+from shardsched.engine.columns import Mask, Vector, read_only
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import suggestion
 from shardsched.model.overrides import Waiver

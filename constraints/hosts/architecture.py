@@ -1,7 +1,7 @@
 """Each of the request's known images must have a build for the host's architecture, if the host reports one."""
 
 from shardsched.constraints.base import SimpleConstraint
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.request import Request
 

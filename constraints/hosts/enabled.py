@@ -1,7 +1,7 @@
 """Only enabled hosts take new instances."""
 
 from shardsched.constraints.base import ProposedClaim, SimpleConstraint
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.request import Request
 

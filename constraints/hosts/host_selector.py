@@ -8,14 +8,14 @@ from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
 from shardsched.constraints.base import ProposedClaim, SimpleConstraint
 from shardsched.constraints.preferences import PreferenceWeigher
 from shardsched.constraints.validation import check_at, check_each, check_selector, check_weight
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
+from shardsched.model import selectors
 from shardsched.model.errors import InvalidInput, quoted, suggestion
 from shardsched.model.fleet import Node, PlacedInstance
-from shardsched.model.labels import selectors
-from shardsched.model.labels.selectors import Requirement, Selector
 from shardsched.model.plugins import Option
 from shardsched.model.request import Preference, Request
+from shardsched.model.selectors import Requirement, Selector
 
 
 class HostSelector(SimpleConstraint):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from shardsched.constraints.base import Constraint
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF, Node
 from shardsched.model.overrides import NodeRule, Waiver

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from shardsched.constraints.base import Constraint
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request

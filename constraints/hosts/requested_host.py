@@ -1,7 +1,7 @@
 """The request's `host`: only the named host passes."""
 
 from shardsched.constraints.base import SimpleConstraint
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted, suggestion
 from shardsched.model.request import Request

@@ -6,7 +6,7 @@ from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
 from shardsched.constraints.base import ProposedClaim, SimpleConstraint
 from shardsched.constraints.preferences import PreferenceWeigher
 from shardsched.constraints.validation import check_each
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import Path
 from shardsched.model.fleet import Node, PlacedInstance

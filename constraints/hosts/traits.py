@@ -1,7 +1,7 @@
 """The request's `traits`: a host must have all the required traits and none of the forbidden ones."""
 
 from shardsched.constraints.base import SimpleConstraint
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.overrides import Waiver
 from shardsched.model.request import Request

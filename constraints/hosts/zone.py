@@ -1,8 +1,8 @@
 """The request's `zone`: only hosts in an aggregate with that availability zone pass."""
 
 from shardsched.constraints.base import SimpleConstraint
-from shardsched.engine.framework.plugins import ALL_FILTER_WAIVERS
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
+from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted, suggestion
 from shardsched.model.inventory import ZONE_KEY

@@ -8,7 +8,7 @@ from shardsched.constraints.audit import FleetSnapshot, Violation, other_matches
 from shardsched.constraints.instances.domain_rules import DomainAffinity, describe_term
 from shardsched.constraints.preferences import PreferenceWeigher
 from shardsched.constraints.validation import check_each, check_term
-from shardsched.engine.table.columns import Vector
+from shardsched.engine.columns import Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.dependencies import Dependency

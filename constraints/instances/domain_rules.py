@@ -7,7 +7,7 @@ import numpy as np
 
 from shardsched.constraints.base import ProposedClaim, SimpleConstraint
 from shardsched.constraints.hosts.host_selector import describe_missing_label
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.fleet import GroupMembers

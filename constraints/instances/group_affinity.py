@@ -8,7 +8,7 @@ from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
 from shardsched.constraints.base import ProposedClaim, SimpleConstraint
 from shardsched.constraints.instances.domain_rules import DomainAffinity
 from shardsched.constraints.instances.group_policy import group_of
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import GroupMembers, Node, PlacedInstance
 from shardsched.model.labels.matching import MatchingInstances, group_members

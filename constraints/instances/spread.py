@@ -18,8 +18,8 @@ from shardsched.constraints.instances.domain_rules import describe_term
 from shardsched.constraints.instances.group_policy import group_of
 from shardsched.constraints.preferences import PreferenceWeigher
 from shardsched.constraints.validation import check_each, check_positive, check_term
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.domains import NO_DOMAIN, Codes
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import InvalidInput

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.states import TARGET_SLOT
+from shardsched.db.claim_states import TARGET_SLOT
 from shardsched.db.schema import claims, nodes, scopes
 from shardsched.db.sql.dialects import plus_one, upsert
 from shardsched.model.fleet import GroupMembers

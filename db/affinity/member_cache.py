@@ -14,9 +14,9 @@ import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
 from shardsched.db.affinity.host_label_cache import HostLabelCache
-from shardsched.db.claims.states import MAIN_SLOT
+from shardsched.db.claim_states import MAIN_SLOT
 from shardsched.db.documents import decode_ids
-from shardsched.db.feed import changelog
+from shardsched.db.nodes import changelog
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import rows_among
 from shardsched.model.fleet import GroupMembers, Plan

@@ -6,9 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups, label_index
-from shardsched.db.claims import insert, node_locks
-from shardsched.db.feed import changelog
-from shardsched.db.inventory import images, numa
+from shardsched.db.claims import insert
+from shardsched.db.nodes import changelog, images, node_locks, numa
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.pipeline import Pipeline

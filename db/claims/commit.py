@@ -11,11 +11,10 @@ from shardsched.constraints.instances.group_affinity import is_split
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db.affinity import groups, label_index, related_instances
 from shardsched.db.affinity.member_cache import MemberCache
-from shardsched.db.claims import insert, node_locks, provisional, quotas, resize
-from shardsched.db.claims.node_locks import LockedNode
+from shardsched.db.claims import insert, provisional, quotas, resize
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
-from shardsched.db.feed import changelog
-from shardsched.db.inventory import images
+from shardsched.db.nodes import changelog, images, node_locks
+from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import workers
 from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.dialects import Now

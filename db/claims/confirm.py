@@ -7,12 +7,12 @@ from typing import Final, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.db.claim_states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.claims import quotas, records, status
 from shardsched.db.claims.records import Claim
-from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.claims.status import ClaimOnHost, InstanceStatus
 from shardsched.db.documents import ChangeNote, MoveOutcome, decode_note, decode_shape, encode
-from shardsched.db.reporting.history import HistoryEntry
+from shardsched.db.history import HistoryEntry
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.decision import Decision, Failed

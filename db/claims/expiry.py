@@ -6,12 +6,12 @@ from typing import Final
 
 import sqlalchemy as sa
 
+from shardsched.db.claim_states import ClaimState
 from shardsched.db.claims import confirm, provisional, records, status
 from shardsched.db.claims.records import Claim
-from shardsched.db.claims.states import ClaimState
 from shardsched.db.claims.status import ClaimOnHost
 from shardsched.db.documents import decode_note
-from shardsched.db.reporting.history import HistoryEntry
+from shardsched.db.history import HistoryEntry
 from shardsched.db.schema import claims, holders
 from shardsched.db.sql.database import Database, chunks
 from shardsched.db.sql.dialects import Now, read_clock

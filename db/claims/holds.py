@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.claims import records
 from shardsched.db.claims.records import Claim
-from shardsched.db.claims.states import MAIN_SLOT, ClaimState
 from shardsched.db.documents import decode_assignment, decode_ids, decode_usage, encode
-from shardsched.db.mirror.state import passes_begun
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, claims, mirror, nodes
 from shardsched.db.sql.database import Database, rows_among
 from shardsched.db.sql.prepared import PreparedStatement
@@ -126,7 +125,7 @@ class Holds:
         locked, before = records.lock(connection, _instances(requests))
         by_request = _claims_by_request(requests, before)
         after = {claim[:2]: claim for claim in before}
-        last_pass = passes_begun(connection) if self._mirrored else None
+        last_pass = connection.scalar(sa.select(mirror.c.begun)) if self._mirrored else None
         for hold in (
             claim for request_claims in by_request for claim in request_claims or () if claim.expires_at is not None
         ):

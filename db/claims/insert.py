@@ -7,8 +7,8 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
+from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.claims import quotas, resize
-from shardsched.db.claims.states import MAIN_SLOT, ClaimState
 from shardsched.db.documents import decode_ids, decode_names, encode, encode_optional, placement_fields
 from shardsched.db.schema import claims, holders, nodes, releases
 from shardsched.db.sql import prepared

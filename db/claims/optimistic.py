@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.node_locks import LockedNode
 from shardsched.db.documents import decode_usage, encode
-from shardsched.db.feed import changelog
+from shardsched.db.nodes import changelog
+from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import nodes
 from shardsched.db.sql.pipeline import Pipeline, Reply
 from shardsched.db.sql.prepared import PreparedStatement

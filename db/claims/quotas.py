@@ -14,7 +14,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups
-from shardsched.db.claims.states import TARGET_SLOT
+from shardsched.db.claim_states import TARGET_SLOT
 from shardsched.db.documents import decode_note, decode_shape
 from shardsched.db.schema import claims
 from shardsched.model.quotas import Quotas, QuotaUsage, applicable_quotas

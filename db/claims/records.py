@@ -6,11 +6,10 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db.claims import node_locks
-from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.states import MAIN_SLOT
+from shardsched.db.claim_states import MAIN_SLOT
 from shardsched.db.documents import decode_amounts, decode_assignment, decode_shape, encode
-from shardsched.db.feed import changelog
+from shardsched.db.nodes import changelog, node_locks
+from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import chunks
 

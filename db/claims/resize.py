@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.db.claim_states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.claims import quotas, records, status
-from shardsched.db.claims.node_locks import LockedNode
 from shardsched.db.claims.records import Claim
-from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.documents import ChangeNote, decode_assignment, decode_note, encode
+from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted

@@ -6,9 +6,9 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
+from shardsched.db.claim_states import MAIN_SLOT, TARGET_SLOT
 from shardsched.db.claims import records
 from shardsched.db.claims.records import Claim
-from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT
 from shardsched.db.documents import decode_names, encode, placement_fields
 from shardsched.db.schema import holders, nodes, operations
 from shardsched.db.sql.database import rows_among

@@ -8,8 +8,8 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claims import records
-from shardsched.db.claims.node_locks import LockedNode
 from shardsched.db.documents import decode_shape, encode
+from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import claims, daemon_sets, nodes, shards
 from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.model import daemon_sets as rules

@@ -10,11 +10,10 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.db.claims import node_locks
 from shardsched.db.documents import NodeAttributes, decode_resources, encode, encode_optional
-from shardsched.db.feed import changelog
-from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images, lint, numa
+from shardsched.db.inventory import aggregates, daemon_sets, host_reports, lint
 from shardsched.db.inventory.memberships import apply_memberships
+from shardsched.db.nodes import changelog, images, node_locks, numa
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model import limits

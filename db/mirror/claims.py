@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from shardsched.db.claim_states import ClaimState
 from shardsched.db.claims import records
 from shardsched.db.claims.records import NO_CHARGE, Claim
-from shardsched.db.claims.states import ClaimState
 from shardsched.db.documents import encode
 from shardsched.db.mirror.state import SyncPass
 from shardsched.db.schema import claims

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db import schema
-from shardsched.db.claims import node_locks, records
-from shardsched.db.claims.states import ClaimState
+from shardsched.db.claim_states import ClaimState
+from shardsched.db.claims import records
 from shardsched.db.documents import decode_usage, encode
 from shardsched.db.inventory import aggregates, updates
+from shardsched.db.nodes import node_locks
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.model.fleet import NodeUsage

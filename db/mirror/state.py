@@ -175,11 +175,6 @@ class MirrorState:
 _STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
 
 
-def passes_begun(connection: sa.Connection) -> int:
-    begun: int = connection.execute(sa.select(mirror.c.begun)).scalar_one()
-    return begun
-
-
 def _update_as_owner(connection: sa.Connection, lease_owner: str, /, **values: object) -> None:
     """Update the row or raise LeadershipLost. `turns` always changes, because Galera detects only write conflicts."""
     update = mirror.update().where(mirror.c.owner == lease_owner).values(turns=plus_one(mirror.c.turns), **values)

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.states import MAIN_SLOT, ClaimState
+from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.documents import decode_shape
 from shardsched.db.schema import claims, evictions
 from shardsched.db.sql.database import rows_among

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.documents import decode_ids, decode_resources, decode_usage
-from shardsched.db.feed.changelog import SHARD_STREAM, EntryKind
+from shardsched.db.nodes.changelog import SHARD_STREAM, EntryKind
 from shardsched.db.queue import nominations, tickets
 from shardsched.db.queue.tickets import TicketRow
 from shardsched.db.schema import changes as log

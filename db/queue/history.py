@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from shardsched.db.history import HistoryEntry, StoredVisit
 from shardsched.db.queue.place import ProposedPlacement
-from shardsched.db.reporting.history import HistoryEntry, StoredVisit
 from shardsched.model.decision import Decision, Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.history import Account, encode_details

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups
-from shardsched.db.claims import node_locks, quotas, records
-from shardsched.db.claims.node_locks import LockedNode
+from shardsched.db.claims import quotas, records
 from shardsched.db.documents import decode_amounts, encode
+from shardsched.db.nodes import node_locks
+from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.queue import disruptions, notifications, preemptible, tickets
 from shardsched.db.schema import evictions, nodes, reservations
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
+from shardsched.engine.numa.host_state import selection_fits
 from shardsched.model.fleet import PlacedInstance, Plan
-from shardsched.model.numa.host_state import selection_fits
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed
 from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import Victim

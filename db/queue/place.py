@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from shardsched.db.affinity import groups
 from shardsched.db.affinity.host_label_cache import HostLabelCache
 from shardsched.db.affinity.member_cache import MemberCache
-from shardsched.db.claims import commit, node_locks, provisional, quotas
-from shardsched.db.feed import changelog
+from shardsched.db.claims import commit, provisional, quotas
+from shardsched.db.nodes import changelog, node_locks
 from shardsched.db.queue import nominations, notifications, tickets
 from shardsched.db.queue.tickets import TicketRow
 from shardsched.db.sql.dialects import read_clock

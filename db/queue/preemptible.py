@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.states import MAIN_SLOT
+from shardsched.db.claim_states import MAIN_SLOT
 from shardsched.db.documents import decode_resources, decode_shape
 from shardsched.db.reporting import placed_instances
 from shardsched.db.reporting.placed_instances import IS_PROVISIONAL

@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.affinity.host_label_cache import HostLabelCache
-from shardsched.db.feed import changelog
+from shardsched.db.nodes import changelog
 from shardsched.db.queue import (
     close,
     disruptions,

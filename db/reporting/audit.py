@@ -8,17 +8,17 @@ import msgspec
 import sqlalchemy as sa
 
 from shardsched.constraints.registry import CONSTRAINTS
-from shardsched.db.claims.states import MAIN_SLOT, TARGET_SLOT, ClaimState
+from shardsched.db.claim_states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.documents import decode_note
-from shardsched.db.feed.shard_view import read_shard
 from shardsched.db.inventory import aggregates
+from shardsched.db.inventory.shard_view import read_shard
 from shardsched.db.reporting import placed_instances
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.dialects import read_clock
+from shardsched.engine.numa.host_state import describe_usage, violations
 from shardsched.model.fleet import Node, NodeUsage, PlacedInstance
 from shardsched.model.inventory import Aggregate
 from shardsched.model.numa.assignment import NO_NUMA_USAGE
-from shardsched.model.numa.host_state import describe_usage, violations
 from shardsched.model.overrides import Waiver
 
 _LONG_MOVE_SECONDS: Final = 3600

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.db.claim_states import TARGET_SLOT, ClaimState
 from shardsched.db.claims.records import NO_CHARGE, charged
-from shardsched.db.claims.states import TARGET_SLOT, ClaimState
 from shardsched.db.documents import (
     NodeAttributes,
     decode_assignment,
@@ -19,7 +19,8 @@ from shardsched.db.documents import (
     decode_topology,
     decode_usage,
 )
-from shardsched.db.inventory import aggregates, daemon_sets, images
+from shardsched.db.inventory import aggregates, daemon_sets
+from shardsched.db.nodes import images
 from shardsched.db.schema import claims, holders, node_images, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource

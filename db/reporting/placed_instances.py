@@ -6,7 +6,7 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.states import TARGET_SLOT, ClaimState
+from shardsched.db.claim_states import TARGET_SLOT, ClaimState
 from shardsched.db.documents import decode_amounts, decode_assignment, decode_note, decode_shape
 from shardsched.db.schema import claims, holders, nodes
 from shardsched.model.fleet import PlacedInstance

@@ -1,4 +1,4 @@
-from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.plugins.base import Filter
 from shardsched.model.request import Request
 
 

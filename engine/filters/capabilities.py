@@ -1,6 +1,6 @@
+from shardsched.engine.columns import Mask
 from shardsched.engine.filters.extra_specs_ops import satisfies
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_attributes import changes_with_use, value_at
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.columns import Mask
 from shardsched.engine.numa.guest.in_flight import PendingGuests, failure_reason
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.numa.guest import DeviceProviders, Guest

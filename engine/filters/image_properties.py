@@ -2,8 +2,8 @@ import functools
 
 from packaging.specifiers import SpecifierSet
 
-from shardsched.engine.framework.plugins import IMAGE_FILTER_WAIVERS, Filter
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
+from shardsched.engine.plugins.base import IMAGE_FILTER_WAIVERS, Filter
 from shardsched.engine.table.host_attributes import hypervisor_version, value_at
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node

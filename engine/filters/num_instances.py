@@ -1,8 +1,8 @@
 """Filters that limit the number of instances on a host."""
 
-from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import smallest_number
-from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request

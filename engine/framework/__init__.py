@@ -1,1 +1,1 @@
-"""The scheduling cycle and its extension points."""
+"""The scheduling cycle, which runs a profile's plugins."""

@@ -13,10 +13,10 @@ from numbers import Real
 
 import numpy as np
 
-from shardsched.engine.framework.extension_points import Advice, Advisor
-from shardsched.engine.framework.plugins import Filter, Weigher
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.framework.profile import name_of, run
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter, Weigher
+from shardsched.engine.plugins.extension_points import Advice, Advisor
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed
 from shardsched.model.fleet import Node

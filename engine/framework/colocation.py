@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node
 from shardsched.model.request import HOST, Request

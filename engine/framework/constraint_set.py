@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from shardsched.engine.framework.plugins import Filter, Weigher
+from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Plan
 from shardsched.model.plugins import Rules

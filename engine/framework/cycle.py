@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from shardsched.engine.columns import Mask, Vector, read_only
 from shardsched.engine.filters.guest_numa import NUMATopologyFilter
 from shardsched.engine.framework.advisors import AdviceFilter, AdvisorResults, require_asked
 from shardsched.engine.framework.colocation import DomainFitsAll, UntriedDomains
@@ -17,19 +18,17 @@ from shardsched.engine.framework.drivers import DriverRun
 from shardsched.engine.framework.filter_chain import FilterChain, Funnel
 from shardsched.engine.framework.no_fit import NoFit
 from shardsched.engine.framework.numa_fitter import NumaFitter
-from shardsched.engine.framework.plugins import ALL_FILTER_WAIVERS, Filter
 from shardsched.engine.framework.pre_filters import run_pre_filters
 from shardsched.engine.framework.profile import Framework, applying, name_of, run
 from shardsched.engine.framework.resize import alternates_first, without_current_claim
-from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter
+from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.scoring.ranking import rng_for
 from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, ScoringCaches
-from shardsched.engine.table.columns import Mask, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Candidate, Refused, ShardTrial, Share
-from shardsched.model.fleet import Node, Plan, Selection
-from shardsched.model.history import ScoreDetails
+from shardsched.model.fleet import Node, Plan, ScoreDetails, Selection
 from shardsched.model.request import Request
 
 _HOSTS_EXPLAINED = 5

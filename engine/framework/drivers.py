@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from shardsched.engine.framework.extension_points import Driver
+from shardsched.engine.columns import Mask
 from shardsched.engine.framework.pre_filters import PrecomputedFilter
 from shardsched.engine.framework.profile import name_of, run
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.plugins.extension_points import Driver
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed, quoted
 from shardsched.model.request import Request

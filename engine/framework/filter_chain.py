@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Filter
-from shardsched.engine.framework.stopwatch import Stopwatch
-from shardsched.engine.table.columns import Mask, Vector, read_only
+from shardsched.engine.columns import Mask, Vector, read_only
+from shardsched.engine.plugins.base import Filter
+from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.decision import FunnelStep
 from shardsched.model.errors import PluginFailed, quoted

@@ -10,13 +10,13 @@ from shardsched.engine.framework.resize import assignment_of
 from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.demand import NumaDemand
 from shardsched.engine.numa.guest.in_flight import PendingGuests, with_providers
+from shardsched.engine.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.engine.numa.layouts import best_layouts
 from shardsched.engine.numa.request_mix import request_type_of
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Selection
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.guest import Guest, as_text
-from shardsched.model.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.request import Request
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shardsched.engine.framework.extension_points import PreFilter, Reject
-from shardsched.engine.framework.plugins import Filter
+from shardsched.engine.columns import Mask
 from shardsched.engine.framework.profile import applying, name_of, run
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.plugins.base import Filter
+from shardsched.engine.plugins.extension_points import PreFilter, Reject
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.request import Request
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from shardsched.engine.framework import extension_points
 from shardsched.engine.framework.constraint_set import ConstraintSet
-from shardsched.engine.framework.plugins import Filter, Weigher
+from shardsched.engine.plugins import extension_points
+from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
 from shardsched.model.plugins import Rules

@@ -6,7 +6,7 @@ from itertools import chain
 
 import msgspec
 
-from shardsched.engine.table.columns import Mask
+from shardsched.engine.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.resize import Change

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.partitions import SearchBudget
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import bits
-from shardsched.model.numa.host_state import HostNumaState
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology_masks import CoreGroup
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from shardsched.model.numa.host_state import by_page_size
+from shardsched.engine.numa.host_state import by_page_size
 from shardsched.model.numa.topology import VCPU, CoreType, CpuPool, DevicesWanted, Memory, PoolType
 from shardsched.model.request import Request
 

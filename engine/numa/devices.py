@@ -4,9 +4,9 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 
 from shardsched.engine.numa.cpus import TieBreaks
+from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.partitions import SearchBudget, splits
 from shardsched.model.decision import DeviceShare
-from shardsched.model.numa.host_state import HostNumaState
 from shardsched.model.numa.topology import DevicesWanted
 from shardsched.model.numa.topology_masks import HostDevice, HostTopologyMasks
 

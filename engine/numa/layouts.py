@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.demand import NumaDemand, SoftPreference
+from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.search import LayoutSearch
 from shardsched.model import limits
 from shardsched.model.numa.assignment import Assignment
 from shardsched.model.numa.cpu_lists import union
-from shardsched.model.numa.host_state import HostNumaState
 
 _NO_TIE_BREAKS = TieBreaks()
 

@@ -3,9 +3,9 @@
 from collections.abc import Set
 
 from shardsched.engine.numa.demand import NumaDemand
+from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.partitions import divide_evenly
 from shardsched.model.numa.assignment import ORDINARY_PAGES
-from shardsched.model.numa.host_state import HostNumaState
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
 MemoryByNode = tuple[tuple[tuple[int, int], int], ...]

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from shardsched.engine.numa.cpus import TieBreaks
 from shardsched.engine.numa.demand import NumaDemand, PoolDemand
 from shardsched.engine.numa.devices import matching_devices
+from shardsched.engine.numa.host_state import HostNumaState, describe_memory
 from shardsched.engine.numa.memory import interleaved_over
 from shardsched.engine.numa.search import LayoutSearch, eligible_cpus, exceeds_one_node
 from shardsched.model.errors import quoted, suggestion
-from shardsched.model.numa.host_state import HostNumaState, describe_memory
 from shardsched.model.numa.topology import WHOLE_DEVICE, DevicesWanted
 
 _MAX_NODES_LISTED = 8

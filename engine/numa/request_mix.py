@@ -6,11 +6,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from shardsched.engine.columns import LruCache, Mask, Vector
 from shardsched.engine.numa.demand import NumaDemand, PoolDemand, demand_of
+from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.search import exceeds_one_node
-from shardsched.engine.table.columns import LruCache, Mask, Vector
 from shardsched.model.numa.cpu_lists import union
-from shardsched.model.numa.host_state import HostNumaState
 from shardsched.model.numa.topology import VCPU, DevicesWanted
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.request import Request

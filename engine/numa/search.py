@@ -8,12 +8,12 @@ from typing import NamedTuple
 from shardsched.engine.numa import devices
 from shardsched.engine.numa.cpus import CpuRequirement, TieBreaks, pin
 from shardsched.engine.numa.demand import NumaDemand, PoolDemand
+from shardsched.engine.numa.host_state import HostNumaState
 from shardsched.engine.numa.memory import fits_no_node, place_memory
 from shardsched.engine.numa.partitions import SearchBudget, SearchBudgetExhausted, splits
 from shardsched.model.decision import DeviceShare
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import mask_of, union
-from shardsched.model.numa.host_state import HostNumaState
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 

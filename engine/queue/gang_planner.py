@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.framework.advisors import AdvisorResults
 from shardsched.engine.framework.colocation import UntriedDomains, count_fitting
 from shardsched.engine.framework.cycle import Engine
-from shardsched.engine.framework.extension_points import MakeRoom
 from shardsched.engine.framework.no_fit import NoFit
-from shardsched.engine.framework.plugins import Filter
 from shardsched.engine.numa.demand import demand_of
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter
+from shardsched.engine.plugins.extension_points import MakeRoom
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import fits_when_empty
 from shardsched.model.fleet import Node, Plan

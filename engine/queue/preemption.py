@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, chain, combinations, islice
 
-from shardsched.engine.framework.plugins import Plugin
+from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.queue.victims import Occupant, Vacancy
 
 # The choice is optimal within these limits. Nodes with the lowest-priority occupants are examined first.

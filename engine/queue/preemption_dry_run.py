@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import msgspec
 import numpy as np
 
+from shardsched.engine.columns import Mask
 from shardsched.engine.queue.gang_planner import (
     GangPlanner,
     HostFitsGang,
@@ -15,7 +16,6 @@ from shardsched.engine.queue.gang_planner import (
     has_topology,
     needs_other_member,
 )
-from shardsched.engine.table.columns import Mask
 from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.request import Request
 

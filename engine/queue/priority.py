@@ -1,4 +1,4 @@
-from shardsched.engine.framework.plugins import Plugin
+from shardsched.engine.plugins.base import Plugin
 from shardsched.model.request import Request
 
 

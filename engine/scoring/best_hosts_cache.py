@@ -7,9 +7,9 @@ nodes are such a subset need not scan every score. That matters most when filter
 
 import numpy as np
 
+from shardsched.engine.columns import ChangedRows, Mask, Rows
 from shardsched.engine.scoring.ranking import best_rows, lowest_tied_score, masked
 from shardsched.engine.scoring.score_cache import ScoreCache
-from shardsched.engine.table.columns import ChangedRows, Mask, Rows
 
 _UNKNOWN: Rows = np.zeros(0, np.intp)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shardsched.engine.table.columns import Mask, Rows, Vector
+from shardsched.engine.columns import Mask, Rows, Vector
 from shardsched.model.request import Request
 
 # Sums that are mathematically equal can differ in their last bits.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardsched.engine.table.columns import ChangedRows, Vector
+from shardsched.engine.columns import ChangedRows, Vector
 
 
 class WeigherScores(NamedTuple):

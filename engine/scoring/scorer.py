@@ -7,12 +7,12 @@ from itertools import chain
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Weigher
-from shardsched.engine.framework.stopwatch import Stopwatch
+from shardsched.engine.columns import LruCache, Mask, Rows, Vector, read_only
+from shardsched.engine.plugins.base import Weigher
+from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.scoring.best_hosts_cache import BestHostsCache
 from shardsched.engine.scoring.ranking import ranked, tiers
 from shardsched.engine.scoring.score_cache import ScoreCache, WeigherScores, cache_key, totals_of
-from shardsched.engine.table.columns import LruCache, Mask, Rows, Vector, read_only
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import PluginFailed
 from shardsched.model.request import Request

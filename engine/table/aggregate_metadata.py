@@ -2,7 +2,7 @@
 
 import math
 
-from shardsched.engine.table.columns import Vector
+from shardsched.engine.columns import Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Metadata
 

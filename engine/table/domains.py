@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.table.columns import Key, LruCache, Mask, Vector
+from shardsched.engine.columns import Key, LruCache, Mask, Vector
 from shardsched.model import limits
 from shardsched.model.fleet import Node
 from shardsched.model.labels.matching import MatchingInstances

@@ -6,9 +6,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from shardsched.engine.columns import ChangedRows, Column, Key, LruCache, Mask, ThresholdMask, Vector, read_only
 from shardsched.engine.numa.request_mix import RequestMix
 from shardsched.engine.table import gauges
-from shardsched.engine.table.columns import ChangedRows, Column, Key, LruCache, Mask, ThresholdMask, Vector, read_only
 from shardsched.engine.table.domains import DomainColumns
 from shardsched.engine.table.images import ImageTable
 from shardsched.engine.table.node_table import MAX_CACHED_COLUMNS, NodeTable

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from shardsched.engine.table.columns import LruCache, Mask, Vector
+from shardsched.engine.columns import LruCache, Mask, Vector
 from shardsched.model.fleet import Node, ShardDelta
 from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.request import Request

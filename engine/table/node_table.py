@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardsched.engine.table.columns import Column, Key, LruCache, Mask, Vector, read_only
+from shardsched.engine.columns import Column, Key, LruCache, Mask, Vector, read_only
 from shardsched.model.fleet import Metadata, Node
 
 T = TypeVar("T")

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Hashable
 
+from shardsched.engine.columns import Mask
 from shardsched.engine.numa.demand import NumaDemand
+from shardsched.engine.numa.host_state import HostNumaState, numa_state_of
 from shardsched.engine.numa.layouts import fits
-from shardsched.engine.table.columns import Mask
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.state_cache import StateCache
 from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.numa.host_state import HostNumaState, numa_state_of
 from shardsched.model.numa.topology import PoolSizes
 
 

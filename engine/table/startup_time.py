@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.fleet import Metadata, Node

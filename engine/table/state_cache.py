@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from shardsched.engine.table.columns import Column, Key, LruCache, Vector
+from shardsched.engine.columns import Column, Key, LruCache, Vector
 
 _MAX_CACHED_FUNCTIONS = 256
 _SPARE_STATES = 4096

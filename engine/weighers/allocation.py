@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Weigher
-from shardsched.engine.table.columns import Vector
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.fleet import Node

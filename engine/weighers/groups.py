@@ -1,7 +1,7 @@
 """Weighers for a group's soft policies."""
 
-from shardsched.engine.framework.plugins import Weigher
-from shardsched.engine.table.columns import Vector
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.domains import NO_DOMAIN
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.labels.matching import group_members

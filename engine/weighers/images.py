@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Weigher
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
 from shardsched.engine.table.startup_time import StartupEstimator, has_image_of_known_size

@@ -1,5 +1,5 @@
-from shardsched.engine.framework.plugins import Weigher
-from shardsched.engine.table.columns import Vector
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request

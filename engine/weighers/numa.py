@@ -4,15 +4,15 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Weigher
+from shardsched.engine.columns import LruCache, Mask, Vector
 from shardsched.engine.numa.demand import demand_of
+from shardsched.engine.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.engine.numa.layouts import best_layouts, layouts
 from shardsched.engine.numa.request_mix import MixSnapshot, RequestType, request_type_of
-from shardsched.engine.table.columns import LruCache, Mask, Vector
+from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import numa_states
 from shardsched.model.fleet import Node, NodeUsage
-from shardsched.model.numa.host_state import HostNumaState, free_amounts, numa_state_of
 from shardsched.model.numa.topology import VCPU
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request

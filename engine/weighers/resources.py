@@ -1,7 +1,7 @@
 """Weighers of a host's free resources. A positive multiplier spreads instances, and a negative one stacks them."""
 
-from shardsched.engine.framework.plugins import Weigher
-from shardsched.engine.table.columns import Vector
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.inventory import Resource
 from shardsched.model.plugins import Option

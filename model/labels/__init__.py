@@ -1,1 +1,1 @@
-"""Label selectors, taints, and counts of labelled instances by topology domain."""
+"""Taints, matching by labels, and counts of labelled instances by topology domain."""

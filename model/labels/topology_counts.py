@@ -12,10 +12,10 @@ from typing import TypeVar, cast
 
 import msgspec
 
-from shardsched.model.labels import selectors
+from shardsched.model import selectors
 from shardsched.model.labels.host_labels import HostLabels, Labels
-from shardsched.model.labels.selectors import Selector
 from shardsched.model.request import HOST, Affinity, Request, Spread, cached_per_request
+from shardsched.model.selectors import Selector
 
 T = TypeVar("T", bound=Hashable)
 # A project, a label key, and the label's value or None for any value. Selectors find instances through these keys.

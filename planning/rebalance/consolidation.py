@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from shardsched.constraints.registry import dependencies_of
+from shardsched.engine.columns import Mask
 from shardsched.engine.framework.colocation import count_fitting
-from shardsched.engine.table.columns import Mask
 from shardsched.model.request import Request
 from shardsched.planning.rebalance.layout import Cause, PlannedFleet
 from shardsched.planning.rebalance.mover import Mover

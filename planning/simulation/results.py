@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 import msgspec
 import numpy as np
 
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.inventory import Host

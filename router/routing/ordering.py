@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 
 from shardsched.constraints.registry import dependencies_of
-from shardsched.db.reporting.history import StoredVisit
+from shardsched.db.history import StoredVisit
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode

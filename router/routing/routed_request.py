@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardsched.db.reporting.history import StoredVisit
+from shardsched.db.history import StoredVisit
 from shardsched.model.decision import Decision, Failed, Refused
 from shardsched.model.errors import ErrorCode, join_messages
 from shardsched.model.request import Request

@@ -10,8 +10,8 @@ from shardsched.model.decision import Decision, Placed
 from shardsched.model.errors import ErrorCode
 from shardsched.model.resize import OPERATIONS
 from shardsched.router.dispatch.shard_queue import Load
-from shardsched.router.queue.metrics import QueueMetrics
 from shardsched.router.routing.routed_request import RoutedRequest
+from shardsched.router.status.queue_metrics import QueueMetrics
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _RESULTS = ("placed", *(code.value for code in ErrorCode))

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from types import MappingProxyType
 
-from shardsched.engine.framework.extension_points import Binding, Permit, Reject, Reserve, Wait
 from shardsched.engine.framework.profile import Framework, applying, name_of, run
+from shardsched.engine.plugins.extension_points import Binding, Permit, Reject, Reserve, Wait
 from shardsched.model.decision import Failed, FunnelStep, Refused
 from shardsched.model.errors import ErrorCode, PluginFailed
 from shardsched.model.fleet import Plan

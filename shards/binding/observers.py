@@ -8,8 +8,8 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 
-from shardsched.engine.framework.extension_points import Observer
 from shardsched.engine.framework.profile import applying, name_of, run
+from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Decision
 from shardsched.model.errors import PluginFailed
 from shardsched.model.request import Request

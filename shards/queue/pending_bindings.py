@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardsched.engine.framework.extension_points import Observer
 from shardsched.engine.framework.profile import Framework
+from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.proposals import Proposal, ProposeRequest

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advisors import AdviceRequest
-from shardsched.engine.framework.extension_points import Observer
+from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import SchedulerError
 from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Filter, Plugin, Weigher
+from shardsched.engine.plugins.base import Filter, Plugin, Weigher
 
 GATES = Path(__file__).parent / "gates"
 

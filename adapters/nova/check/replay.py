@@ -9,11 +9,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.check.stored_specs import Server, StoredSpecs
+from shardsched.adapters.nova.mirror.stored_specs import Server, StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import Refusal, Unsupported
+from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
-from shardsched.adapters.nova.request_spec.translator import Translator
+from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.db.ledger import Ledger
 from shardsched.model import limits
 from shardsched.model.decision import Explanation, Failed

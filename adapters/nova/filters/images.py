@@ -1,7 +1,7 @@
 """Filters that reserve hosts for certain images."""
 
 from shardsched.engine import Filter, HostTable, Mask
-from shardsched.engine.framework.plugins import IMAGE_FILTER_WAIVERS
+from shardsched.engine.plugins.base import IMAGE_FILTER_WAIVERS
 from shardsched.engine.table.aggregate_metadata import metadata_values
 from shardsched.model.fleet import Metadata
 from shardsched.model.plugins import Option

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
-from shardsched.adapters.nova.request_spec.images import normalize_properties
+from shardsched.adapters.nova.objects.image_properties import normalize_properties
 from shardsched.engine.table import gauges as gauge_names
 from shardsched.model.fleet import CELL_DISABLED, MEMBER_OF
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from shardsched.adapters.nova.request_spec.cloud import Refusal
-from shardsched.adapters.nova.request_spec.images import normalize_properties
+from shardsched.adapters.nova.objects.image_properties import normalize_properties
+from shardsched.adapters.nova.refusals import Refusal
 
 _DATA_KEY = "nova_object.data"
 

@@ -1,19 +1,8 @@
-"""The lookups that translating a RequestSpec needs, and the errors that it can raise."""
+"""The lookups that translating a RequestSpec needs."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
-
-
-class Refusal(Exception):
-    """Raised when no host can take the request.
-
-    The message is shown to the tenant, so it names no other host or tenant.
-    """
-
-
-class Unsupported(Refusal):
-    """Raised when the request needs a feature that is not implemented. The message names the feature."""
 
 
 class CloudAggregate(NamedTuple):

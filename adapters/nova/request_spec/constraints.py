@@ -6,9 +6,8 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from shardsched.model import limits
+from shardsched.model import limits, selectors
 from shardsched.model.errors import InvalidInput, quoted
-from shardsched.model.labels import selectors
 from shardsched.model.names import check_count
 from shardsched.model.request import HOST, Affinity, Preference, Request, Spread
 

@@ -5,8 +5,8 @@ from typing import Final
 
 import msgspec
 
+from shardsched.adapters.nova.refusals import Unsupported
 from shardsched.adapters.nova.request_spec import constraints
-from shardsched.adapters.nova.request_spec.cloud import Unsupported
 from shardsched.api.validation.runtime_classes import RuntimeClasses, overhead_of
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model.errors import InvalidInput, quoted, suggestion

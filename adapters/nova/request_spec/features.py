@@ -8,7 +8,7 @@ from typing import Any
 from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.refusals import Refusal
 from shardsched.model.errors import quoted
 
 _SECURE_BOOT = {"required": "COMPUTE_SECURITY_UEFI_SECURE_BOOT", "optional": None, "disabled": None}

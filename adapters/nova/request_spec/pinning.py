@@ -3,7 +3,7 @@
 from oslo_utils.strutils import bool_from_string, string_to_bytes
 
 from shardsched.adapters.nova.objects.request_spec import NumaCell, NumaTopology, RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.refusals import Refusal
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.numa.cpu_lists import from_list, numbers_in
 from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES

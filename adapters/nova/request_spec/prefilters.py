@@ -7,7 +7,8 @@ import os_traits  # type: ignore[import-untyped, unused-ignore]
 from oslo_utils.strutils import bool_from_string
 
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NetworkServices, Refusal
+from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NetworkServices
 from shardsched.adapters.nova.request_spec.features import get_feature, is_feature_enabled, trait_for
 from shardsched.adapters.nova.request_spec.resources import MemberOf, ResourceRequest
 from shardsched.adapters.nova.request_spec.routed_networks import segment_aggregates

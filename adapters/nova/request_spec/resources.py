@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.request_spec.features import add_features
 from shardsched.adapters.nova.request_spec.pinning import pinned_resources, thread_policy
 

@@ -4,7 +4,8 @@ from typing import Any
 from urllib.parse import quote
 
 from shardsched.adapters.nova.objects.request_spec import NetworkRequest
-from shardsched.adapters.nova.request_spec.cloud import NetworkServices, Refusal, Unsupported
+from shardsched.adapters.nova.refusals import Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.cloud import NetworkServices
 from shardsched.model.errors import quoted
 
 # In a network request, these values mean "no network" or "allocate one automatically".

@@ -8,8 +8,9 @@ from typing import Any, cast, get_args
 
 from shardsched.adapters.nova.objects.request_spec import RequestGroup, RequestSpec
 from shardsched.adapters.nova.placement.candidates import AllocationRequest, Candidates
+from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec import node_rules
-from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, NetworkServices, Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.cloud import Cloud, NamedNode, NetworkServices
 from shardsched.adapters.nova.request_spec.extensions import apply_extensions, overhead
 from shardsched.adapters.nova.request_spec.guest import guest_of
 from shardsched.adapters.nova.request_spec.pinning import cpu_policy

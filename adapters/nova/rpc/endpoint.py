@@ -10,10 +10,9 @@ from typing import Any
 import oslo_messaging
 
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
-from shardsched.adapters.nova.request_spec.cloud import Refusal
-from shardsched.adapters.nova.rpc import selections
+from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.rpc.errors import NoValidHost, raise_to_caller
-from shardsched.adapters.nova.scheduling import tenant_messages
+from shardsched.adapters.nova.scheduling import selections, tenant_messages
 from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, NoHost, SelectCall
 from shardsched.model.errors import SchedulerError
 

@@ -4,20 +4,20 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
-from shardsched.adapters.nova.check.stored_specs import StoredSpecs
 from shardsched.adapters.nova.databases.connections import open_cell0
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.jobs.host_discovery import HostDiscovery
 from shardsched.adapters.nova.jobs.service_record import ServiceRecord
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker
+from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
 from shardsched.adapters.nova.placement.client import PlacementClient, PlacementRejected
-from shardsched.adapters.nova.request_spec.translator import Translator
 from shardsched.adapters.nova.rpc.endpoint import SchedulerEndpoint
 from shardsched.adapters.nova.rpc.topic_check import BaseApi
 from shardsched.adapters.nova.scheduling.destination_selector import DestinationSelector, SchedulingRouter
 from shardsched.adapters.nova.scheduling.ledger_backend import LedgerBackend
 from shardsched.adapters.nova.scheduling.placement_backend import PlacementBackend
+from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.concurrency.periodic import PeriodicTasks
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import NovaRequestSettings, NovaSettings, Settings

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import Refusal, Unsupported
+from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
-from shardsched.adapters.nova.rpc.selections import NodeSelection, NodeSelections, NumaLimits
 from shardsched.adapters.nova.scheduling import tenant_messages
+from shardsched.adapters.nova.scheduling.selections import NodeSelection, NodeSelections, NumaLimits
 from shardsched.concurrency.coalescer import Coalescer
 from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import RouterSettings

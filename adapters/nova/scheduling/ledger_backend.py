@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
-from shardsched.adapters.nova.request_spec.cloud import Unsupported
+from shardsched.adapters.nova.refusals import Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation, translate
-from shardsched.adapters.nova.rpc.selections import NodeSelection
 from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
+from shardsched.adapters.nova.scheduling.selections import NodeSelection
 from shardsched.api.validation.runtime_classes import RuntimeClasses
 from shardsched.conf.settings import NovaRequestSettings
 from shardsched.db.claims.holds import Hold

@@ -10,9 +10,9 @@ from shardsched.adapters.nova.placement.allocation_writer import AllocationWrite
 from shardsched.adapters.nova.placement.candidates import AllocationRequest
 from shardsched.adapters.nova.placement.client import AllocationWrite, AmountsByProvider, NoCapacity
 from shardsched.adapters.nova.request_spec.translation import Translation
-from shardsched.adapters.nova.request_spec.translator import Translator
-from shardsched.adapters.nova.rpc.selections import NodeSelection
 from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
+from shardsched.adapters.nova.scheduling.selections import NodeSelection
+from shardsched.adapters.nova.scheduling.translator import Translator
 from shardsched.concurrency.coalescer import Coalescer
 from shardsched.db.claims.holds import Amounts, Hold
 from shardsched.db.ledger import Ledger

@@ -7,9 +7,9 @@ from collections import Counter
 from msgspec.structs import replace
 
 from shardsched.adapters.nova.check.replay import ReplayFinding
-from shardsched.adapters.nova.check.stored_specs import StoredSpecs
+from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
-from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.refusals import Refusal
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.services import launchers
 from shardsched.cli.services import nova as nova_wiring

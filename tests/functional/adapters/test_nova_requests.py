@@ -10,7 +10,8 @@ import pytest
 from shardsched.adapters.nova.mirror import node_attributes
 from shardsched.adapters.nova.mirror.readers.cell_database import NODE_COLUMNS
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
-from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NamedNode, Refusal, Unsupported
+from shardsched.adapters.nova.refusals import Refusal, Unsupported
+from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NamedNode
 from shardsched.adapters.nova.request_spec.translation import translate
 from shardsched.api.validation.requests import parse_request
 from shardsched.conf import loading, rules

@@ -9,9 +9,10 @@ from harness.deployments import host, hosts_of, request, shard
 from harness.stale_worker import StaleWorker
 from shardsched.api import ErrorCode, Failed
 from shardsched.db import schema
-from shardsched.db.claims import insert, node_locks
+from shardsched.db.claims import insert
 from shardsched.db.claims.commit import StaleFencingToken
 from shardsched.db.claims.insert import AlreadyAnswered
+from shardsched.db.nodes import node_locks
 from shardsched.db.sql.database import Database
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from harness.deployments import host, hosts_of, request, shard
 from shardsched.api import Conflict, InvalidInput
-from shardsched.db import schema
-from shardsched.db.services import cleanup
+from shardsched.db import cleanup, schema
 
 
 @pytest.fixture

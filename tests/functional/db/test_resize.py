@@ -9,7 +9,7 @@ import pytest
 from harness.deployments import host, hosts_of, request, shard, wait_until
 from shardsched.api import ErrorCode, Placed, Refused
 from shardsched.cli.wiring import open_scheduler
-from shardsched.db.claims import node_locks
+from shardsched.db.nodes import node_locks
 from shardsched.db.schema import claims
 
 CONFIG = """

@@ -6,7 +6,7 @@ from harness.deployments import host, hosts_of, request
 from shardsched.api import ErrorCode, InvalidInput, Placed, Refused
 from shardsched.cli import wiring
 from shardsched.db.ledger import Ledger
-from shardsched.engine.framework.extension_points import Reject
+from shardsched.engine.plugins.extension_points import Reject
 from shardsched.model import plugins
 
 RACKS = {"hosts": [host(name, labels={"rack": name[0]}) for name in ("a1", "a2", "b1", "c1")]}

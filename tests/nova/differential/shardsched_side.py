@@ -8,7 +8,8 @@ import requests
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
 from shardsched.adapters.nova.mirror.sync import MirrorSync
 from shardsched.adapters.nova.objects.request_spec import read_legacy_spec, read_spec
-from shardsched.adapters.nova.request_spec.cloud import NetworkServices, Refusal
+from shardsched.adapters.nova.refusals import Refusal
+from shardsched.adapters.nova.request_spec.cloud import NetworkServices
 from shardsched.adapters.nova.request_spec.translation import translate
 from shardsched.conf import loading, rules
 from shardsched.constraints.registry import CONSTRAINTS

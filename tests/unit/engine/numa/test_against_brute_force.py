@@ -13,10 +13,10 @@ from shardsched.conf.plugin_catalog import catalog
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.engine.framework.cycle import Engine
 from shardsched.engine.framework.profile import Framework
+from shardsched.engine.numa.host_state import selection_fits
 from shardsched.engine.numa.partitions import splits
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node, NodeUsage, Plan, ShardDelta
-from shardsched.model.numa.host_state import selection_fits
 from shardsched.model.numa.shared_cpus import covers
 from shardsched.model.plugins import Rules
 

@@ -18,7 +18,7 @@ from shardsched.adapters.nova.objects.request_spec import (
     RequestSpec,
     read_spec,
 )
-from shardsched.adapters.nova.request_spec.cloud import Refusal
+from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.model.errors import InvalidInput, SchedulerError, quoted, suggestion

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shardsched.db.affinity import label_index
 from shardsched.db.claims.insert import LATE_COPY_SECONDS
 from shardsched.db.claims.status import OPERATION_RETENTION_SECONDS
-from shardsched.db.feed import changelog
+from shardsched.db.nodes import changelog
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import claims, kind_tags, operations, releases, scopes, workers
 from shardsched.db.services import cancellation

@@ -11,8 +11,8 @@ from keystoneauth1 import exceptions
 from keystoneauth1.adapter import Adapter
 
 from shardsched.adapters.nova import keystone
-from shardsched.adapters.nova.check.stored_specs import StoredSpecs
 from shardsched.adapters.nova.mirror.cloud_lookups import LedgerCloud
+from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.placement.client import PlacementClient
 from shardsched.adapters.nova.request_spec.cloud import NetworkServices

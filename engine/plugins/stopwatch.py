@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from shardsched.engine.framework.plugins import Plugin
+from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.request import Request
 

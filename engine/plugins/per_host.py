@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shardsched.engine.framework.plugins import Filter, Weigher
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.plugins.base import Filter, Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import Node
 from shardsched.model.request import Request

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from shardsched.engine.table.columns import Mask, Vector
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.decision import Decision, Refused
 from shardsched.model.fleet import Node

@@ -10,11 +10,10 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from shardsched.db.claims import node_locks
-from shardsched.db.claims.node_locks import LockedNode
-from shardsched.db.claims.states import ClaimState
+from shardsched.db.claim_states import ClaimState
 from shardsched.db.documents import decode_shape, encode
-from shardsched.db.feed import changelog
+from shardsched.db.nodes import changelog, node_locks
+from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import claims, images, node_images, nodes
 from shardsched.db.sql.database import chunks, rows_among
 from shardsched.db.sql.dialects import read_clock

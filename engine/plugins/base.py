@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.aggregate_metadata import smallest_number
-from shardsched.engine.table.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Option, Rules

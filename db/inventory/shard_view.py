@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import sqlalchemy as sa
 
 from shardsched.db.documents import decode_attributes, decode_ids, decode_resources, decode_topology, decode_usage
-from shardsched.db.feed import changelog
-from shardsched.db.feed.changelog import EntryKind
-from shardsched.db.inventory import aggregates, daemon_sets, host_reports, images
+from shardsched.db.inventory import aggregates, daemon_sets, host_reports
+from shardsched.db.nodes import changelog, images
+from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import changes as log
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import Database, chunks, rows_among

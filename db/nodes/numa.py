@@ -5,17 +5,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shardsched.db.claims.states import ClaimState
+from shardsched.db.claim_states import ClaimState
 from shardsched.db.documents import decode_assignment, decode_resources, decode_topology, decode_usage
 from shardsched.db.schema import claims, nodes
 from shardsched.db.sql.database import rows_among
+from shardsched.engine.numa.host_state import by_page_size, numa_state_of, violations
 from shardsched.model.decision import DeviceShare
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.fleet import Node, NodeUsage
 from shardsched.model.listings import HostCpus
 from shardsched.model.numa.assignment import Assignment, PoolCpus
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
-from shardsched.model.numa.host_state import by_page_size, numa_state_of, violations
 from shardsched.model.numa.topology import PoolSizes
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 from shardsched.model.request import Request

@@ -1,5 +1,5 @@
 """Converts image properties from Glance's form, which old conductors send and instances store, to Nova's
-current form.
+current one.
 """
 
 from collections.abc import Mapping

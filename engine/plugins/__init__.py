@@ -1,0 +1,1 @@
+"""The base classes and protocols that plugins implement."""
