@@ -123,9 +123,7 @@ def gpu_milli(pod):
 
 
 def allocated(hosts, pods, policy, seed):
-    """Return the percentage of GPUs allocated after the pods and random copies of them have requested 130% of
-    the GPUs.
-    """
+    """Return the percentage of GPUs allocated once the pods and random copies have requested 130% of them."""
     rng, capacity = random.Random(seed), sum(host["numa"][0]["devices"][0].get("count", 1) for host in hosts) * 1000
     arrivals = rng.sample(pods, len(pods))
     demand = sum(map(gpu_milli, arrivals))

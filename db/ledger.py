@@ -304,9 +304,7 @@ class Ledger:
         return self._database.read(aggregates.in_several_shards)
 
     def summaries(self, also: Sequence[str] = ()) -> list[listings.ShardSummary]:
-        """Return a row for each shard that has hosts, aggregates or workers, for the default shard, and for those in
-        `also`.
-        """
+        """Return a row for each shard that has hosts, aggregates or workers, is the default, or is in `also`."""
         counts = Counter(worker.shard for worker in self.workers.list_live().workers)
         return self._database.snapshot(lambda connection: listings.summaries(connection, counts, also))
 

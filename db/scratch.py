@@ -21,9 +21,7 @@ _JULIAN_DAY_OF_1970: Final = 2440587.5
 
 
 class ScratchDatabase(Database):
-    """A non-durable database whose clock is frozen at `frozen_time`, so that nothing expires however long a trial
-    takes.
-    """
+    """A non-durable database whose clock is fixed at `frozen_time`, so that nothing expires during a trial."""
 
     def __init__(self, path: Path, frozen_time: float) -> None:
         self.frozen_time = frozen_time

@@ -35,9 +35,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Rules:
-    """One shard's scheduling settings: its plugins by entry point name, and the value of every installed plugin's
-    options.
-    """
+    """One shard's scheduling settings: its plugins by entry point name, and the value of every plugin option."""
 
     filters: tuple[str, ...]
     weighers: tuple[str, ...]

@@ -84,9 +84,7 @@ class Affinity(InputStruct, frozen=True):
 
 
 class Spread(InputStruct, frozen=True):
-    """Spreads the request's group, or with a `selector` the project's matching instances, evenly over
-    topology domains.
-    """
+    """Spreads the request's group, or the instances that match `selector`, evenly over topology domains."""
 
     over: str
     max_skew: int = 1

@@ -40,9 +40,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     is_resized: bool = False
     is_in_place: bool = False
     shrinks: bool = False
-    """True if the instance stays on its host and needs nothing more, so that the host's other rules cannot
-    refuse it.
-    """
+    """True if the instance stays on its host and needs nothing more, so the host's rules cannot refuse it."""
 
     alternates: tuple[str, ...] = ()
     """Hosts that are chosen before all others if they still pass the filters."""
@@ -51,9 +49,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     """Seconds until the new claim expires."""
 
     def has_enough(self, resource_class: str) -> bool:
-        """Return whether the instance already has enough of the resource class, so that free capacity does
-        not matter.
-        """
+        """Return whether the instance already has as much of the resource class as it now needs."""
         return self.is_in_place and resource_class not in self.growth
 
 

@@ -200,9 +200,7 @@ class Sandbox:
         self.workers.close()
 
     def _schedule_with_provider_slots(self, request: Request) -> Decision:
-        """Placement does not see a sandbox's claims, so this method counts the use of its allocation
-        candidates itself.
-        """
+        """Schedule one request, counting the use of allocation candidates here because Placement cannot."""
         if (slots := request.overrides.provider_slots) is None:
             return self.router.schedule([self.with_overhead(request)])[0]
         left = dict(Counter(slots) - Counter(self.provider_slots_used.values()))

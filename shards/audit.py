@@ -1,6 +1,4 @@
-"""Runs the audit: the ledger's recount, and a check of each placed instance against its constraints and its shard's
-filters.
-"""
+"""Runs the audit, which recounts the ledger and checks each instance against its constraints and filters."""
 
 import dataclasses
 import functools

@@ -1,5 +1,4 @@
-"""Runs the requests that wait for a slow plugin, each on its own thread, so that the worker can continue with other
-batches.
+"""Runs each request that waits for a slow plugin on its own thread, so that other batches can continue.
 
 The router gets a receipt for each such request and collects its decision later. The threads' calls to the ledger and to
 the worker are coalesced, so that a thousand of them cost about as much as one batch.

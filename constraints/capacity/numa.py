@@ -1,6 +1,4 @@
-"""The request's `cpu_pools`, `memory` and `devices`: an instance must fit a host's topology, and not only its
-totals.
-"""
+"""The request's `cpu_pools`, `memory` and `devices`: an instance must fit the host's NUMA topology."""
 
 import math
 from collections.abc import Sequence
@@ -53,9 +51,7 @@ class NumaFit(Constraint):
 
 
 class NotNominated(Filter):
-    """Excludes hosts with nominated capacity, because an amount cannot keep specific CPUs or devices for a queued
-    request.
-    """
+    """Excludes hosts with nominated capacity, because a nomination does not name specific CPUs or devices."""
 
     name = "held"
 

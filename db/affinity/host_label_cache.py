@@ -1,6 +1,4 @@
-"""Caches the host, shard and labels of nodes in any shard, so that counting instances by domain need not read them
-again.
-"""
+"""Caches the host, shard and labels of nodes in any shard, for counting instances by domain."""
 
 import sys
 import threading

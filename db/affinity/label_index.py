@@ -58,9 +58,7 @@ def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard
 def find_label_sets(
     connection: sa.Connection, terms: Iterable[AffinityTerm], own_label_sets: Iterable[LabelSet]
 ) -> dict[str, LabelSet]:
-    """Return, by key, the label sets that may match the terms and those whose anti-affinity may match
-    `own_label_sets`.
-    """
+    """Return the label sets that may match the terms, or whose anti-affinity may match `own_label_sets`."""
     tags = {
         *_selected_tags(terms),
         *(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set)),

@@ -83,9 +83,7 @@ def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list
 def lock_following_moves(
     connection: sa.Connection, instances: Sequence[str]
 ) -> tuple[dict[int, LockedNode], list[Claim]]:
-    """Like `lock`, but also lock the new node of an instance that moved while this call waited, so that no claim is
-    missed.
-    """
+    """Like `lock`, but also lock the new node of any instance that moved while this call waited."""
     nodes: dict[int, LockedNode] = {}
     tried: set[int] = set()
     found: list[Claim] = []

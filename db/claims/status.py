@@ -80,8 +80,6 @@ def claim_digest(main: Claim) -> str:
 def record_operation(
     connection: sa.Connection, operation: str, digest: str, instances: Iterable[str], now: float
 ) -> None:
-    """Record a completed operation, so that a late copy of it does nothing whatever has happened to the instances
-    since.
-    """
+    """Record a completed operation, so that a delayed duplicate of it does nothing."""
     if rows := [{"instance": name, "id": operation, "digest": digest, "done_at": now} for name in sorted(instances)]:
         upsert(connection, operations, rows, {"done_at": Now()})

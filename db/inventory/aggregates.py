@@ -17,9 +17,7 @@ _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 
 
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
-    """Return an SQL expression for the shard that a host's aggregates name, or the default if they name none or
-    several.
-    """
+    """Return SQL for the one shard that a host's aggregates name, or else for the default shard."""
     only = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
     return sa.func.coalesce(
         only.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host).scalar_subquery(), DEFAULT_SHARD

@@ -206,10 +206,10 @@ def publish(
     gone: Sequence[tuple[int, str]] = (),
     image_changes: Collection[int] = (),
 ) -> None:
-    """Apply edits to nodes, update their shard and version, and log the change for their old and new shards and for
-    `shards`.
+    """Apply edits to nodes, and update their shard and version.
 
-    `image_changes` are the nodes whose images changed.
+    The change is logged for their old and new shards and for `shards`. `image_changes` are the nodes whose images
+    changed.
     """
     locked = node_locks.lock(connection, edits)
     edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}

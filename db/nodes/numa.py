@@ -84,9 +84,7 @@ def _node(row: Any) -> Node:
 def _memory(
     request: Request, free: Mapping[tuple[int, int], int], local_nodes: Sequence[int], all_nodes: Sequence[int]
 ) -> Iterator[tuple[tuple[int, int], int]]:
-    """Adoption does not say where the memory is, so count it where the kernel would allocate it: on the nearest nodes
-    first.
-    """
+    """Count an adopted instance's memory where the kernel would allocate it, on the nearest nodes first."""
     for size, wanted in by_page_size(request) if local_nodes or request.memory else ():
         by_node, left = {}, wanted
         for node in dict.fromkeys((*local_nodes, *all_nodes)):

@@ -1,6 +1,4 @@
-"""Polls the ledger for the queue's runner: new and cancelled tickets, and cluster events that may help waiting
-requests.
-"""
+"""Polls the ledger for new and cancelled tickets, and for cluster events that may help waiting requests."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple

@@ -29,11 +29,10 @@ _NOMINATIONS = sa.select(reservations, nodes.c.shard).outerjoin_from(
 
 
 class Nomination(NamedTuple):
-    """The plan for each ticket of one waiter, by ticket number, for when `victims` have gone or enough capacity has
-    drained.
+    """A plan for each ticket of one waiter, by ticket number, that will fit once capacity is freed.
 
     `usable_tickets` are those whose nominated capacity the plans counted on. `whole_nodes` are set aside entirely. The
-    `draining` nodes need not have enough capacity yet, even without the victims.
+    `draining` nodes need not have enough capacity yet, even without the `victims`.
     """
 
     plans: Mapping[int, Plan]
@@ -88,9 +87,7 @@ def release(connection: sa.Connection, numbers: Collection[int]) -> None:
 
 
 def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacity]) -> None:
-    """Tell the victims of nominations that ended early that they may stay, unless that would leave only part
-    of a gang.
-    """
+    """Tell the victims of withdrawn nominations that they may stay, unless only part of a gang would remain."""
     if not (numbers := list({capacity.ticket for capacity in ended if capacity.preempts})):
         return
     running = sa.select(evictions.c.ticket, evictions.c.instance, evictions.c.gang_key, disruptions.IS_STILL_PLACED)
@@ -186,9 +183,7 @@ def _require_numa_fit(
     victims: Sequence[PlacedInstance],
     draining: Collection[int],
 ) -> None:
-    """Check NUMA fit again, because a CPU or device that was free when the victims were chosen may have been claimed
-    since.
-    """
+    """Check NUMA fit again, because a CPU or device may have been claimed since the victims were chosen."""
     selections = [
         (plan.request, selection) for plan in plans for selection in plan.selections if selection.node.topology
     ]

@@ -26,9 +26,7 @@ from shardsched.model.quotas import Quotas
 
 
 class ProposedPlacement(NamedTuple):
-    """The shard and plan for each of one waiter's tickets, by ticket number, in the order in which they were
-    decided.
-    """
+    """The shard and plan for each of one waiter's tickets, by ticket number, in the order of their decisions."""
 
     plans: Mapping[int, tuple[str, Plan]]
     usable_tickets: Collection[int] = ()
@@ -51,9 +49,7 @@ class PlacementResult(NamedTuple):
 
 
 class PartialPlacement(Exception):
-    """Raised to roll back when these placements got only some of their claims, or displaced a nomination and then
-    failed.
-    """
+    """Raised to roll back placements that were only partly claimed, or that displaced a nomination and failed."""
 
     def __init__(self, indexes: Collection[int]) -> None:
         self.indexes = indexes

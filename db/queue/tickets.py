@@ -75,9 +75,7 @@ def encode_request(request: Request) -> str:
 
 
 def lock_head(connection: sa.Connection) -> QueueHead:
-    """Lock the queue's head, so that nobody else can add or cancel tickets, and return the version for this
-    transaction.
-    """
+    """Lock the queue's head against other submissions and cancellations, and return this transaction's version."""
     connection.execute(queue_head.update().values(version=plus_one(queue_head.c.version)))
     return QueueHead(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
 
@@ -163,9 +161,7 @@ def outcomes(connection: sa.Connection, names: Sequence[str]) -> list[Ticket]:
 
 
 def tickets_for(connection: sa.Connection, name: str) -> list[Ticket]:
-    """Return the ticket of a request or an instance, and the tickets that chose the instance as a victim,
-    oldest first.
-    """
+    """Return the ticket of a request or instance, and those that chose the instance as a victim, oldest first."""
     preemptors = connection.scalars(sa.select(evictions.c.ticket).where(evictions.c.instance == name)).all()
     own = [ticket_row.number for ticket_row in named(connection, [name]).values()]
     return to_tickets(connection, by_numbers(connection, {*own, *preemptors}))

@@ -81,9 +81,7 @@ class FilterChain:
         return "the filters"
 
     def failed_attribute_filters(self, request: Request, row: int) -> list[str]:
-        """Return the steps that reject a node for its attributes alone, other than those that only stop new
-        instances.
-        """
+        """Return the attribute filters that reject a node, except those that only stop new instances."""
         if self._eligible[row]:
             return []
         lasting = (step for step in self._attribute_filters if not step.is_temporary)

@@ -1,6 +1,4 @@
-"""Assigns exact CPUs, memory and devices on the chosen host, in the way that leaves it most useful to later
-requests.
-"""
+"""Assigns exact CPUs, memory and devices on the chosen host, leaving as much as possible for later requests."""
 
 from collections.abc import Sequence
 
@@ -46,9 +44,7 @@ class NumaFitter:
         return msgspec.structs.replace(selection, assignment=assignment, pool_sizes=self._sizes)
 
     def update_shared_cpus(self, selections: Sequence[Selection]) -> Sequence[Selection]:
-        """Update the shared pools of a request's earlier instances, because later ones may have pinned some of their
-        CPUs.
-        """
+        """Update the shared pools of a request's earlier instances, whose CPUs later ones may have pinned."""
         if len(selections) == 1 or self.request_type.demand is None:
             return selections
         return [self._with_shared_set(selection) for selection in selections]

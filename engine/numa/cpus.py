@@ -24,9 +24,7 @@ class CpuRequirement(NamedTuple):
 
 
 class TieBreaks(NamedTuple):
-    """Preferences among equal layouts: keep the instance's `current` assignment, and avoid the `scarce` CPUs that other
-    requests require.
-    """
+    """Preferences among equal layouts: keep the `current` assignment, and avoid CPUs that are `scarce`."""
 
     current: Assignment | None = None
     scarce: int = 0

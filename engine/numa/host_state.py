@@ -53,9 +53,7 @@ class HostNumaState:
 
     @functools.cached_property
     def equivalence_key(self) -> Hashable:
-        """A key that is equal for two states that can take the same requests, even if different cores or devices are
-        free.
-        """
+        """A key that is equal for states that can take the same requests, whichever cores or devices are free."""
         masks, numa_usage = self.masks, self.numa_usage
         cpus = tuple(
             (len(whole), (group.cpus & self.free).bit_count(), (group.cpus & self.shared).bit_count())
@@ -83,9 +81,7 @@ class HostNumaState:
         return max(0, min(self.free.bit_count(), (self.free | self.shared).bit_count() - demands))
 
     def unguaranteed_on(self, node: int) -> int:
-        """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to shared pools that are
-        bound to it.
-        """
+        """Return how many of a NUMA node's CPUs are neither pinned nor guaranteed to shared pools on it."""
         cpus = self.masks.nodes[node]
         guaranteed = sum(count for mask, count in self.numa_usage.shared if mask & cpus == mask)
         return (cpus & (self.free | self.shared)).bit_count() - guaranteed

@@ -91,9 +91,7 @@ def _nodes_used(state: HostNumaState, assignment: Assignment) -> set[int]:
 
 
 def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[int, ...]:
-    """Return a sort key: the free share of the devices used, then the free devices, CPUs and memory of the NUMA nodes
-    used.
-    """
+    """Return a sort key of what stays free on the devices used, and then on the NUMA nodes used."""
     nodes = _nodes_used(after, assignment) or {node for (node, _), _ in assignment.memory}
     return (
         sum(after.devices[share.id] for share in assignment.devices),

@@ -25,9 +25,7 @@ class SearchBudget:
 
 
 def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Iterator[tuple[int, ...]]:
-    """Yield every way to divide the total into parts within the bounds, starting with the one that fills the first
-    parts.
-    """
+    """Yield every division of the total into parts within the bounds. The first one fills the first parts."""
     if min(upper_bounds, default=lower_bound) < lower_bound or not lower_bound * len(upper_bounds) <= total <= sum(
         upper_bounds
     ):

@@ -15,9 +15,7 @@ _MAX_NODES_LISTED = 8
 
 
 def shortage(state: HostNumaState | None, demand: NumaDemand) -> str:
-    """Return the reason why the demand does not fit, as a predicate whose subject is the host, such as "has 2 of the
-    4…".
-    """
+    """Return why the demand does not fit, as text that continues a sentence whose subject is the host."""
     if state is None:
         return "reports no `numa` topology"
     if state.violations:

@@ -65,9 +65,7 @@ class LayoutSearch:
         self._budget = SearchBudget()
 
     def layouts(self) -> Iterator[Assignment]:
-        """Yield the layouts on a single NUMA node, and layouts across nodes if there are none or if the instance is
-        being resized.
-        """
+        """Yield the layouts on one NUMA node, and then those across nodes if there were none or it is a resize."""
         state, nodes = self._state, tuple(self._topology.nodes)
         if (
             state.violations

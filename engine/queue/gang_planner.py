@@ -156,9 +156,7 @@ class GangPlanner:
         return failure or plans
 
     def _classify_failure(self, request: Request) -> tuple[RequeueOn, bool]:
-        """Return the event that a refused request should wait for, and whether nominating capacity as it frees up might
-        help.
-        """
+        """Return the event that a refused request should wait for, and whether a nomination might help it."""
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
         eligible = self.eligible(request)
         if count_fitting(hosts, lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:

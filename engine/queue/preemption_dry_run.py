@@ -1,6 +1,4 @@
-"""Finds where a gang would go if some instances were gone, by removing them from the table and running the real
-filters.
-"""
+"""Finds where a gang would fit without some instances, by removing them from the table and running the filters."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -97,9 +95,7 @@ def start_dry_run(planner: GangPlanner) -> Iterator[PreemptionDryRun]:
 def plan_after_drain(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
-    """Plan on the nodes that are closest to fitting, so that a starving request can keep the capacity that frees up
-    there.
-    """
+    """Plan on the nodes that are closest to fitting, so that a starving request can reserve capacity there."""
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:

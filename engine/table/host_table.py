@@ -214,9 +214,7 @@ class HostTable(NodeTable):
                 self._reread(row, columns)
 
     def owns(self, values: Vector) -> bool:
-        """Return whether an array is one of the table's columns, whose changes `attributes_version` and `changed_rows`
-        track.
-        """
+        """Return whether an array is one of the table's own columns, whose changes the table tracks."""
         return any(values is column.view for column in self._all_columns())
 
     def _reread(self, row: int, columns: Sequence[Column]) -> None:

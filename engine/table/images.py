@@ -24,9 +24,7 @@ class SharedLayers(NamedTuple):
 
 
 class ImageSet(NamedTuple):
-    """A set of known images: each one's size for each node, their distinct layers, and the nodes that can run
-    them all.
-    """
+    """A set of known images, with their sizes on each node, their layers, and the nodes that can run them all."""
 
     sizes: Mapping[str, Vector]
     shared_layers: tuple[SharedLayers, ...]

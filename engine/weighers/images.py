@@ -45,9 +45,7 @@ class StartupTimeWeigher(Weigher):
 
 
 class ImageLocalityWeigher(Weigher):
-    """Computes kube-scheduler's score from 0 to 100: the size of each image that a host has, times the share of nodes
-    that have it.
-    """
+    """kube-scheduler's score: the size of each image on a host, times the share of nodes that have it."""
 
     multiplier_option = "image_locality_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much it counts that a host has the images."),)

@@ -155,9 +155,7 @@ class TopologyCounts:
         return domain_counts
 
     def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
-        """Return each required anti-affinity term that matches the label set, with the counts of the instances that
-        have the term.
-        """
+        """Return each required anti-affinity term that matches the label set, with the counts of its owners."""
         found = []
         for index_key in index_keys_of_labels(label_set):
             for term, label_sets in self._anti_affinity_index.get(index_key, {}).items():

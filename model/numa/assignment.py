@@ -51,9 +51,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
         return msgspec.structs.replace(self, pools=tuple(pools))
 
     def minus(self, old: "Assignment") -> "Assignment":
-        """Return what this assignment needs in addition to `old`, so that the two add up to the larger of
-        each amount.
-        """
+        """Return what this assignment needs in addition to `old`, for each amount in which it is larger."""
         before, memory = {pool.name: pool for pool in old.pools}, dict(old.memory)
         milli = {device.id: device.milli for device in old.devices}
 

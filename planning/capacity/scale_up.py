@@ -40,9 +40,7 @@ class Trial(NamedTuple):
 
 
 class _Probe(NamedTuple):
-    """The effect of adding a few hosts: the refused units that were `placed`, the hosts `used`, and how full those
-    became.
-    """
+    """The effect of adding a few hosts: the units that were `placed`, the hosts `used`, and their fullness."""
 
     fullness: float
     placed: Collection[int]

@@ -145,9 +145,7 @@ class _Replay:
         return finished
 
     def _with_unused_names(self, arrival: Arrival) -> Arrival:
-        """Rename instances whose names are still in use, which the scheduler would otherwise treat as a repeated
-        request.
-        """
+        """Rename instances whose names are still in use, so that the request is not treated as a repeat."""
         request = arrival.request
         if any(name in self._running or name in self._pending_names for name in request.instances):
             request = replace(request, instances=tuple(self._sandbox.new_name() for _ in request.instances))

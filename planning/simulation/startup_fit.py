@@ -114,9 +114,7 @@ def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupPara
 
 
 def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParameters) -> tuple[float, float]:
-    """Return the unpacking rate, from starts with a known link speed, and the default bandwidth, from the
-    other starts.
-    """
+    """Return the unpacking rate, from starts with a known link speed, and the bandwidth, from the others."""
 
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
         """Return the seconds per byte, beyond the download time, that minimize the sum of relative errors."""

@@ -1,6 +1,4 @@
-"""Chooses the entries to send to each shard now, so that none overtakes an earlier one and no shard waits for a slow
-one.
-"""
+"""Chooses the entries to send to each shard, so that none overtakes another and no shard waits for a slow one."""
 
 import copy
 import math

@@ -184,9 +184,7 @@ class QueueRunner:
         return not entry.backoff.due or not _waits_for_time(entry)
 
     def _ready(self, now: float) -> list[QueueEntry]:
-        """Return the entries that are due, and those that a later entry would overtake only because of their
-        backoff.
-        """
+        """Return the entries that are due, and those in backoff that a later entry would otherwise overtake."""
         awake = self._queue.active.values()
         due = [
             entry for entry in awake if (entry.backoff.due <= now or self._ignores_backoff) and self._is_due(entry, now)

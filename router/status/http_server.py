@@ -45,9 +45,7 @@ class Listener:
 
 
 def check_address(address: tuple[str, int]) -> None:
-    """Check that the address can be bound, so that a parent process stops instead of restarting a child that cannot
-    listen.
-    """
+    """Check that the address can be bound, so that a parent does not keep restarting a child that cannot listen."""
     _bind(address).server_close()
 
 

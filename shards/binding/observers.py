@@ -1,6 +1,4 @@
-"""Passes decisions to Observer plugins afterwards, on a separate thread and as copies, so that they cannot affect
-scheduling.
-"""
+"""Passes copies of decisions to Observer plugins on a separate thread, so that they cannot affect scheduling."""
 
 import copy
 import logging
@@ -21,9 +19,7 @@ _CLOSE_TIMEOUT_SECONDS = 5.0
 
 
 class ObserverRunner:
-    """`on_missed` is called with an observer's name and the cause when it misses a decision, which is `behind` or
-    `failed`.
-    """
+    """Runs observers. When one misses a decision, `on_missed` gets its name and the cause: `behind` or `failed`."""
 
     def __init__(self, on_missed: Callable[[str, str], None]) -> None:
         self._on_missed = on_missed

@@ -1,6 +1,4 @@
-"""Tracks the plans that were proposed to the queue, until this worker's plugins have been told whether each
-was placed.
-"""
+"""Tracks the plans proposed to the queue, until the worker's plugins are told whether each was placed."""
 
 import secrets
 import time

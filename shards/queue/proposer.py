@@ -1,6 +1,4 @@
-"""The worker's side of the queue: it proposes hosts, and runs the binding plugins for the plans that the
-queue claims.
-"""
+"""The worker's side of the queue, which proposes hosts and runs the binding plugins for claimed plans."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,9 +17,7 @@ from shardsched.shards.state import ShardState
 
 
 class Proposer:
-    """`lock` takes the worker's lock, `prepare` refreshes its table for some requests, and `notify` calls its
-    observers.
-    """
+    """`lock` takes the worker's lock, `prepare` refreshes its table, and `notify` calls its observers."""
 
     def __init__(
         self,

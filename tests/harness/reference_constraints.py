@@ -43,9 +43,7 @@ def domain(node, over):
 
 
 def matching_domains(state, request, over, selector=None):
-    """Return the domain of each placed instance that matches the selector or, without one, is in the
-    request's group.
-    """
+    """Return the domain of each placed instance that matches the selector, or else is in the request's group."""
 
     def counts(other):
         if selector is None:

@@ -50,9 +50,7 @@ class StoredSpecs:
         self._databases, self._api = databases, databases.api
 
     def servers(self, name_or_uuid: str | None = None) -> tuple[list[Server], list[str]]:
-        """Return all undeleted servers, or those with this uuid or name, and an error for each cell that cannot be
-        read.
-        """
+        """Return the live servers, or those with this uuid or name, and an error for each unreadable cell."""
         query = (
             _LIVE.where((_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid))
             if name_or_uuid

@@ -1,6 +1,4 @@
-"""Converts image properties from Glance's form, which old conductors send and instances store, to Nova's
-current one.
-"""
+"""Converts image properties from Glance's form, which old conductors and instances use, to Nova's form."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -20,9 +20,7 @@ def is_totals_label(cell: str) -> bool:
 
 
 def escape_formula(text: str) -> str:
-    """Prefix an apostrophe to text that a spreadsheet would read as a formula, or that the CSV reader would read as a
-    comment.
-    """
+    """Prefix an apostrophe to text that would be read as a spreadsheet formula or as a comment."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 

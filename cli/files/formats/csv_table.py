@@ -37,9 +37,7 @@ class Table:
 
 
 def find_table(source: InputFile, key_column: str) -> Table | None:
-    """Return the table whose header is the first row with `key_column` and another column, or None if no
-    early row has.
-    """
+    """Return the table whose header has `key_column` and another column, or None if no early row does."""
     declared = _DECLARED_SEPARATOR.match(source.text)
     separators = (declared[1],) if declared else SEPARATORS
     for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER):

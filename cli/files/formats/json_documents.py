@@ -120,9 +120,7 @@ def _line_of(source: InputFile, start: int, wanted: Path) -> int:
 
 
 def _structural_error(source: InputFile, start: int) -> InvalidInput:
-    """Locate the repeated key, deep nesting or long number that stopped the decoder, which reports no position for
-    them.
-    """
+    """Locate a repeated key, deep nesting or a long number. The decoder reports no position for these."""
     siblings: list[dict[str | int, int]] = []
     for path, offset, token in _walk(source.text, start):
         del siblings[len(path) :]

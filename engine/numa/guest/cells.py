@@ -34,9 +34,7 @@ def fit_cell(host: HostCell, cell: GuestCell, emulators: int, limits: HostNumaRe
 
 
 def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
-    """Return the guest cell with the page size that this host cell would give it, if the guest asked for no
-    exact size.
-    """
+    """Return the guest cell with the page size that this host cell would choose, if it has no exact size."""
     if (cell.page_kb or 0) < 0 and not isinstance(after := _pages_after(host, cell), str):
         taken = (now.size_kb for now, before in zip(after, host.pages, strict=True) if now is not before)
         return replace(cell, page_kb=next(taken))

@@ -48,9 +48,7 @@ def _matches(pool: PciPool, spec: Tags) -> bool:
 def _apply_affinity(
     report: HostNumaReport, pools: Sequence[PciPool], usable: list[int], wanted: GuestPciRequest, cells: Collection[int]
 ) -> list[int]:
-    """Apply the PCI NUMA affinity policy, which says which other cells may supply devices when the guest's cells have
-    too few.
-    """
+    """Return the pools that the PCI NUMA affinity policy allows for a guest on these cells."""
 
     def on(places: Collection[int | None]) -> list[int]:
         return [index for index in usable if pools[index].cell in places]

@@ -1,6 +1,4 @@
-"""Tests what the differential test with Nova cannot: refusals, multi-create, holds, and data that must not be
-stored.
-"""
+"""Tests what the differential test cannot: refusals, multi-create, holds, and data that must not be stored."""
 
 import json
 

@@ -13,9 +13,7 @@ images:
 
 
 def measured(seed):
-    """Return starts in faas-sim's format, generated with a base of 4 s, unpacking at 2 MB/s and a default link of 80
-    Mbit/s.
-    """
+    """Return starts in faas-sim's format, for a base of 4 s, unpacking at 2 MB/s and a link of 80 Mbit/s."""
     rng, rows = random.Random(seed), ["function,bandwidth,host,image,image_present,status,duration"]
     for mbit in [None, 10, 100] * 200:
         link = f'"Bandwidth(mbit={mbit}, delay=1, deviation=1)"' if mbit else "None"

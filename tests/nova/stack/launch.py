@@ -1,6 +1,4 @@
-"""`python -m stack.launch PROGRAM ARGS` runs an installed command after importing `stack`, which keeps Nova on
-loopback.
-"""
+"""`python -m stack.launch PROGRAM ARGS` runs an installed command with Nova kept on loopback."""
 
 import sys
 from importlib import metadata

@@ -1,6 +1,4 @@
-"""Runs shardsched as a deployment's scheduler, configured as an operator would: with nova.conf and one file
-of its own.
-"""
+"""Runs shardsched as a deployment's scheduler, configured with nova.conf and one file of its own."""
 
 import json
 import subprocess

@@ -1,6 +1,4 @@
-"""Compares the engine with the reference implementation, on generated fleets and requests with host changes
-in between.
-"""
+"""Compares the engine with the reference implementation, on generated fleets, requests and host changes."""
 
 import dataclasses
 import itertools
@@ -329,9 +327,7 @@ class ConstrainedScenario(Scenario):
         super().decide(request)
 
     def check_recheck(self, request):
-        """Check that the commit's test of a single node agrees with the reference on every node, not only on
-        the best.
-        """
+        """Check that the commit's test of a node agrees with the reference on every node, not only the best."""
         reference, hosts = self.reference, self.hosts
         plan = CONSTRAINTS.add_to_plan(hosts, Plan(request, ()))
         # The reference functions below cover labels and domains, and not capacity or a group's limits on one host.
