@@ -37,9 +37,9 @@ class Channel(Protocol):
 class Client:
     """Calls a router. A client can be shared between threads, but not across a fork.
 
-    `schedule`, `explain`, `resize`, `move` and `reschedule` return a failure as `Failed`. So do methods that answer for
-    each item of a list, unless the whole call fails. In that case, and for all other methods, a SchedulerError is
-    raised.
+    `schedule`, `explain`, `resize`, `move` and `reschedule` return a failure as `Failed`. Methods that take a list
+    report a failure for each item, and raise SchedulerError if the whole call fails. All other methods raise
+    SchedulerError.
 
     A call is sent again if its router dies or the broker restarts. It raises Unreachable if no answer arrives within
     `timeout`. The call may then have taken effect, and it is safe to repeat.
@@ -120,7 +120,7 @@ class Client:
     ) -> Decision:
         """Change the amounts of these resource classes on the instance's current host.
 
-        Calls with the same `id` are repeats.
+        A second call with the same `id` is a retry.
         """
         return self._change("resize", id, instance=instance, resources=resources, flavor=flavor)
 
@@ -134,7 +134,7 @@ class Client:
         lease: int | None = None,
         id: str | None = None,  # noqa: A002
     ) -> Decision:
-        """Claim a destination for the instance until `confirm` or `revert`, or for `lease` seconds."""
+        """Claim a destination, and keep it until `confirm` or `revert`, or for `lease` seconds."""
         return self._change("move", id, instance=instance, host=host, resources=resources, flavor=flavor, lease=lease)
 
     def reschedule(self, instance: str, *, id: str | None = None) -> Decision:  # noqa: A002
@@ -186,7 +186,7 @@ class Client:
         return msgspec.convert(self._channel.call(method, {"request": msgspec.to_builtins(request)}), kind)
 
     def _change(self, method: str, operation: str | None, **arguments: Any) -> Decision:
-        # The id is generated here, so that the router recognises a resent call as a repeat.
+        # The id is generated here, so that the router recognizes a resent call as a repeat.
         answer = self._channel.call(method, msgspec.to_builtins(arguments) | {"id": operation or new_id(method)})
         decision: Decision = msgspec.convert(answer, Decision)
         return decision

@@ -123,7 +123,7 @@ def engine_microseconds(cloud):
 
 
 def numpy_microseconds(size):
-    """Time a lower bound for a decision: three comparisons, three normalised sums and an argmax."""
+    """Time a lower bound for a decision: three comparisons, three normalized sums and an argmax."""
     free = np.random.default_rng(0).uniform(0, 100, (3, size))
 
     def decide(_):

@@ -27,7 +27,7 @@ logging.getLogger("oslo").setLevel(logging.CRITICAL)
 logging.getLogger("oslo_messaging").setLevel(logging.CRITICAL)
 
 CALLERS = 32
-# Each program is recognised by a word in its command line.
+# Each program is recognized by a word in its command line.
 PROGRAMS = {"mariadbd": "MariaDB", "beam.smp": "RabbitMQ", "noop_": "no-op", " router": "router", " worker": "worker"}
 
 

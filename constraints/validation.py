@@ -38,7 +38,7 @@ def check_labels(labels: Mapping[str, str], path: Path) -> None:
 
 def check_selector(raw: RawSelector) -> None:
     if isinstance(raw, str):
-        check_count(len(raw), limits.SELECTOR_LENGTH, "characters a selector", ())
+        check_count(len(raw), limits.SELECTOR_LENGTH, "characters in a selector", ())
         if not raw.isprintable():
             raise InvalidInput(f"the selector {quoted(raw)} has a control character or is not valid Unicode")
     else:

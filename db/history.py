@@ -40,7 +40,7 @@ class StoredVisit(msgspec.Struct, array_like=True, gc=False):
 class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
     """The stored form of an Account.
 
-    It has only these fields of the request, so no hint or image property is stored.
+    The entry has only these fields of the request, so no hint or image property is stored.
     """
 
     request_id: str

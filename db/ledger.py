@@ -73,7 +73,7 @@ _NOVA_EQUIVALENTS = {
 def refusal_in_nova_mode(action: str) -> InvalidInput:
     """Return the error for an action that Nova mode does not allow. `action` is a key of `_NOVA_EQUIVALENTS`."""
     name, instead = _NOVA_EQUIVALENTS[action]
-    return InvalidInput(f"{name} is refused in Nova mode, where the fleet is Nova's; use `openstack {instead}`")
+    return InvalidInput(f"{name} is refused in Nova mode, where Nova manages the fleet; use `openstack {instead}`")
 
 
 class Ledger:
@@ -303,10 +303,10 @@ class Ledger:
         """Return a warning for each host whose aggregates name several shards."""
         return self._database.read(aggregates.in_several_shards)
 
-    def summaries(self, also: Sequence[str] = ()) -> list[listings.ShardSummary]:
-        """Return a row for each shard that has hosts, aggregates or workers, is the default, or is in `also`."""
+    def summaries(self, extra_shards: Sequence[str] = ()) -> list[listings.ShardSummary]:
+        """Return a row for each shard with hosts, aggregates or workers, for the default and for `extra_shards`."""
         counts = Counter(worker.shard for worker in self.workers.list_live().workers)
-        return self._database.snapshot(lambda connection: listings.summaries(connection, counts, also))
+        return self._database.snapshot(lambda connection: listings.summaries(connection, counts, extra_shards))
 
     def audit_snapshot(self) -> audit.AuditSnapshot:
         """Read the whole ledger in one snapshot, for the audit."""

@@ -106,7 +106,7 @@ def _refuse_foreign(database: Database, tables: set[str]) -> None:
             raise InvalidInput(f"the database {database.where} is {owner}; give shardsched a database of its own")
     if clashing := sorted(tables.intersection(schema.metadata.tables)):
         raise InvalidInput(
-            f"the database {database.where} already has tables named {', '.join(clashing)}, but no schema of ours; "
+            f"the database {database.where} already has tables named {', '.join(clashing)}, but no shardsched schema; "
             "give shardsched an empty database"
         )
 

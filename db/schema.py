@@ -196,7 +196,7 @@ cancelled_calls = sa.Table(
     sa.Column("cancelled_at", sa.Double, nullable=False),
 )
 
-# Recent releases, so that a late copy of a request cannot place its instance again.
+# Recent releases, so that a delayed duplicate of a request cannot place its instance again.
 releases = sa.Table(
     "releases",
     metadata,
@@ -205,7 +205,7 @@ releases = sa.Table(
     sa.Column("released_at", sa.Double, nullable=False, index=True),
 )
 
-# Recent resizes, moves, confirmations and reverts, so that a late copy of one is not applied again.
+# Recent resizes, moves, confirmations and reverts, so that a delayed duplicate is not applied again.
 operations = sa.Table(
     "operations",
     metadata,

@@ -73,7 +73,7 @@ def copy(source: Database, path: Path) -> float:
     def fill(reading: sa.Connection, writing: sa.Connection) -> float:
         schema.metadata.drop_all(writing)
         schema.metadata.create_all(writing)
-        # No late copy of a request ever reaches a trial, so it need not record releases.
+        # No delayed duplicate of a request ever reaches a trial, so it need not record releases.
         writing.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
         for table in schema.metadata.sorted_tables:
             if table.name not in _LEFT_EMPTY:

@@ -45,7 +45,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.worker }} of the shard {{ $labels.shard }} holds a lease but does not answer."
+          summary: "{{ $labels.worker }} of the shard {{ $labels.shard }} is registered but does not answer."
 
       - alert: ShardschedTableStale
         expr: min by (shard, worker) (shardsched_table_age_seconds) > 30
@@ -59,7 +59,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The shard {{ $labels.shard }} keeps turning requests away as overloaded.
+          summary: The shard {{ $labels.shard }} keeps rejecting requests as overloaded.
 
       - alert: ShardschedSlow
         expr: histogram_quantile(0.99, sum by (shard, le) (rate(shardsched_request_duration_seconds_bucket[5m]))) > 5

@@ -77,7 +77,7 @@ Decision = Placed | Refused | Failed
 
 
 class Share(msgspec.Struct, frozen=True):
-    """One weigher's contribution to a host's score. `share` is `multiplier` times `raw` normalised to 0..1."""
+    """One weigher's contribution to a host's score. `share` is `multiplier` times `raw` normalized to 0..1."""
 
     weigher: str
     raw: float

@@ -22,10 +22,10 @@ _ARCHITECTURES: Final = {
 # Each of these can also be set in aggregate metadata, for a class of hosts. The option applies to all other hosts.
 BASE_SECONDS: Final = Option("startup_base_seconds", float, 2.0, "Seconds to start when the host has the images.", 0)
 UNPACK_RATE: Final = Option(
-    "startup_unpack_mb_per_second", float, 50.0, "Megabytes of pulled image that a host unpacks in a second.", 0.001
+    "startup_unpack_mb_per_second", float, 50.0, "Megabytes of pulled image that a host unpacks per second.", 0.001
 )
 BANDWIDTH: Final = Option(
-    "startup_bandwidth_mbps", float, 1000.0, "The bandwidth to the registry of a host that states none.", 0.001
+    "startup_bandwidth_mbps", float, 1000.0, "The registry bandwidth to assume if a host reports none.", 0.001
 )
 BASE_SPREAD: Final = Option(
     "startup_base_spread", float, 0.0, "In a simulation, the standard deviation of the logarithm of the base time.", 0

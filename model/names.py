@@ -19,7 +19,7 @@ def check_name(name: str, path: Path) -> None:
         return
     if not name or name.isspace():
         raise InvalidInput("a name cannot be empty", path)
-    check_count(len(name), limits.NAME_LENGTH, "characters a name", path)
+    check_count(len(name), limits.NAME_LENGTH, "characters in a name", path)
     if _UNPRINTABLE.search(name):
         raise InvalidInput(f"the name {quoted(name)} has a control character or is not valid Unicode", path)
 

@@ -248,7 +248,7 @@ class Endpoint:
         if request.host is None:
             raise InvalidInput("the field 'host' is missing; adopting needs the host where the instances run")
         if request.lease is not None:
-            raise InvalidInput("an instance that is already running takes no lease", ("lease",))
+            raise InvalidInput("an instance that is already running cannot have a lease", ("lease",))
         return request
 
     def _parse_and_count_errors(self, raw: object) -> Request:
@@ -279,7 +279,7 @@ def _parse_page(marker: object, limit: object) -> tuple[str | None, int]:
     rows = _DEFAULT_PAGE_ROWS if page.limit is None else page.limit
     if rows < 1:
         raise InvalidInput("a page needs at least one row", ("limit",))
-    check_count(rows, limits.PAGE_ROWS, "rows a page", ("limit",))
+    check_count(rows, limits.PAGE_ROWS, "rows per page", ("limit",))
     return page.marker, rows
 
 
@@ -308,7 +308,7 @@ def _handle_each(
     handle: Callable[[Sequence[Request]], list[T]],
 ) -> list[T | Failed]:
     """Pass the valid requests to `handle` together, and return a result for each item. An invalid one fails alone."""
-    check_count(len(items), limits.REQUESTS_PER_CALL, "requests a call", ("requests",))
+    check_count(len(items), limits.REQUESTS_PER_CALL, "requests per call", ("requests",))
 
     def try_parse(item: object) -> Request | Failed:
         try:

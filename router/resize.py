@@ -123,7 +123,7 @@ def _result_of_repeat(
         return main.as_decision
     raise Conflict(
         f"the {operation.kind} {quoted(operation.id)} of {quoted(operation.instance)} was made, and has since been "
-        "undone or overtaken; to make it again, give it a new id"
+        "undone or superseded; to make it again, give it a new id"
     )
 
 

@@ -122,7 +122,7 @@ class DaemonSetController:
             return False
         more = growth(daemon.resources, wanted)
         if not (fits := all(hosts.free(name)[hosts.row_of(node)] >= amount for name, amount in more.items())):
-            self._warn_once(daemon.instance, f"no room on {node.host} for its new size, so the old one stays")
+            self._warn_once(daemon.instance, f"no capacity on {node.host} for its new size, so the old one stays")
         return fits
 
     def _log_outcome(self, request: Request, decision: Decision | None) -> None:
@@ -156,8 +156,10 @@ class DaemonSetController:
         )
         if full_hosts:
             self._without_capacity[daemon_set.name] = resources, full_hosts
-            self._warn_once(daemon_set.name, f"no room on {len(full_hosts):,} of its hosts, such as {min(full_hosts)}")
-        # The id is new each time, because a released daemon's request would otherwise be rejected as a late copy.
+            self._warn_once(
+                daemon_set.name, f"no capacity on {len(full_hosts):,} of its hosts, such as {min(full_hosts)}"
+            )
+        # The id is new each time, or a released daemon would be rejected as a delayed duplicate.
         request_id = f"{rules.revision(daemon_set)}-{secrets.token_hex(8)}"
         fitting = (node.host for node in lacking if node.host not in full_hosts)
         return [with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in fitting]

@@ -21,7 +21,7 @@ WaitingFor = AdviceRequest | BindingCycle | InProgress
 class Job:
     """A request on a worker.
 
-    It may be claimed under its `batch`'s epoch, and before `deadline` on the database's clock.
+    The job may be claimed under its `batch`'s epoch, and before `deadline` on the database's clock.
 
     A job that ends with no decision and nothing to wait for is returned to the router.
     """

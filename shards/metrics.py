@@ -34,13 +34,13 @@ class WorkerMetrics:
         )
         self._attempt_seconds = Histogram(
             "shardsched_attempt_duration_seconds",
-            "From reading the ledger to the commit. Requests that are decided together each count the whole time.",
+            "Seconds from reading the ledger to the commit. Each request of a batch counts the whole time.",
             buckets=_ATTEMPT_BUCKETS,
             registry=registry,
         )
         self._plugin_seconds = Histogram(
             "shardsched_plugin_duration_seconds",
-            "One run of a filter or weigher over all hosts, in a sample of the decisions.",
+            "Seconds for one run of a filter or weigher, in a sample of the decisions.",
             ["plugin", "kind"],
             buckets=_PLUGIN_BUCKETS,
             registry=registry,

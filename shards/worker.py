@@ -177,13 +177,13 @@ class Worker:
                     self._decide_all(jobs)
             except StaleFencingToken:
                 LOG.info(
-                    "Returning requests %s to the router, because they were cancelled or are past their deadline",
+                    "Returning requests %s to the router, after a cancellation, a deadline or a missed commit",
                     _ids(_pending(jobs)),
                 )
             except Unreachable as error:
                 LOG.warning("Returning requests %s to the router: %s", _ids(_pending(jobs)), error)
             except Exception:
-                # These jobs will never be run, so their provisional claims will expire.
+                # These jobs will not be resumed. Their provisional claims are left to expire.
                 for job in jobs:
                     job.waiting_for = None
                 raise
@@ -194,7 +194,7 @@ class Worker:
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
         """Decide the daemon set controller's requests.
 
-        The caller holds the lock, and nobody collects a job that must wait.
+        The caller holds the lock, and no router collects the result of a deferred daemon job.
         """
         jobs = [Job(request, batch, batch.deadline, self.waiting.has_capacity) for request in batch.requests]
         try:
@@ -206,7 +206,7 @@ class Worker:
         return build_response(jobs, self.waiting.take(jobs)).decisions
 
     def _place_optimistically(self, job: Job) -> bool:
-        """Try to place a plain request without refreshing the table. Any outcome but a placement is discarded."""
+        """Try to place a simple request without refreshing the table. Any outcome but a placement is discarded."""
         request, state, started = job.request, self._state, time.monotonic()
         reads_more = dependencies_of(request).exist or request.change or request.is_external or job.batch.quotas
         if reads_more or len(request.instances) > 1 or self._daemons.is_active or not state.skip_refresh():
@@ -268,7 +268,7 @@ class Worker:
             else:
                 job.decision, job.scores = Placed(self.shard, outcome.placements), outcome.scores
                 results["placed"] += 1
-        # A repeat gets its first decision, even if it would not fit a second time.
+        # A repeated request gets its original decision, even if it would not fit a second time.
         previous = self._ledger.find_previous_results([job.request for job in unclaimed])
         for (job, own_outcome), previous_result in zip(unclaimed.items(), previous, strict=True):
             results[_finish_unclaimed(job, previous_result, own_outcome)] += 1
@@ -276,7 +276,7 @@ class Worker:
     def _order_jobs(self, pending: list[Job], results: Counter[str]) -> list[Job]:
         """Return the jobs in queue order.
 
-        Repeats are answered here if they would otherwise reach plugins with side effects.
+        Repeated requests are answered here if they would otherwise reach plugins with side effects.
         """
         frameworks = {
             profile: self._state.find_framework(profile) for profile in {job.request.profile for job in pending}
@@ -343,12 +343,12 @@ class Worker:
                 job.unreserve()
 
     def _too_many_waiting(self) -> Overloaded:
-        return Overloaded(f"the shard {self.shard} has too many requests that wait for plugins; try again later")
+        return Overloaded(f"the shard {self.shard} has too many requests waiting for plugins; try again later")
 
     def _commit(self, plans: dict[Job, Plan], quotas: Quotas, optimistic: OptimisticClaim | None = None) -> set[Job]:
         """Commit the plans and return the jobs that the ledger accepted.
 
-        The other plans are always withdrawn from the table.
+        Uncommitted plans are withdrawn from the host table, even after an error.
         """
         if not plans:
             return set()

@@ -15,10 +15,10 @@ class FieldReader:
     Field names are case-insensitive, as they were in Go when Policy files were in use.
     """
 
-    def __init__(self, raw: object, path: Path = (), *, bare: bool) -> None:
+    def __init__(self, raw: object, path: Path = (), *, unquoted: bool) -> None:
         if not isinstance(raw, dict | None):
             raise InvalidInput("expected a map", path)
-        self.path, self._bare = path, bare
+        self.path, self._unquoted = path, unquoted
         self._raw = {str(key).lower(): (str(key), value) for key, value in (raw or {}).items() if value is not None}
         self._requested: dict[str, str] = {}
         self._children: list[FieldReader] = []
@@ -36,7 +36,7 @@ class FieldReader:
 
     def get(self, name: str, value_type: type[T], default: T) -> T:
         try:
-            return default if (raw := self.get_raw(name)) is None else coerce(raw, value_type, unquoted=self._bare)
+            return default if (raw := self.get_raw(name)) is None else coerce(raw, value_type, unquoted=self._unquoted)
         except InvalidInput as error:
             raise error.within(*self.path_of(name)) from None
 
@@ -46,14 +46,15 @@ class FieldReader:
         return value
 
     def get_map(self, name: str) -> "FieldReader":
-        self._children.append(FieldReader(self.get_raw(name), self.path_of(name), bare=self._bare))
+        self._children.append(FieldReader(self.get_raw(name), self.path_of(name), unquoted=self._unquoted))
         return self._children[-1]
 
     def get_maps(self, name: str) -> list["FieldReader"]:
         if not isinstance(raw := self.get_raw(name), list | None):
             raise InvalidInput("expected a list", self.path_of(name))
         readers = [
-            FieldReader(item, (*self.path_of(name), index), bare=self._bare) for index, item in enumerate(raw or ())
+            FieldReader(item, (*self.path_of(name), index), unquoted=self._unquoted)
+            for index, item in enumerate(raw or ())
         ]
         self._children += readers
         return readers

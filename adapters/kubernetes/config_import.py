@@ -28,13 +28,13 @@ class ImportResult(NamedTuple):
 
 def kind_of(raw: object) -> object:
     """Return the document's `kind`. A Policy may omit it, and is then recognized by its fields."""
-    fields = FieldReader(raw if isinstance(raw, dict) else None, bare=False)
+    fields = FieldReader(raw if isinstance(raw, dict) else None, unquoted=False)
     return fields.get_raw("kind") or ("Policy" if "predicates" in fields or "priorities" in fields else None)
 
 
-def translate(raw: object, *, bare: bool) -> ImportResult:
+def translate(raw: object, *, unquoted: bool) -> ImportResult:
     """Convert a document whose kind is in KINDS. Raises InvalidInput."""
-    root = FieldReader(raw, bare=bare)
+    root = FieldReader(raw, unquoted=unquoted)
     root.get_raw("kind")
     omissions: list[Omission] = []
     if kind_of(raw) == "Policy":
@@ -61,7 +61,7 @@ def _build_profiles(root: FieldReader, omissions: list[Omission]) -> dict[str, P
             f"expected {_API_GROUP} and one of {supported}, got {quoted(api_version)}", root.path_of("apiVersion")
         )
     builders: dict[str, ProfileBuilder] = {}
-    for profile in root.get_maps("profiles") or [FieldReader(None, bare=False)]:
+    for profile in root.get_maps("profiles") or [FieldReader(None, unquoted=False)]:
         try:
             name = normalize_profile_name(profile.get("schedulerName", str, _DEFAULT_PROFILE))
         except ValueError as error:

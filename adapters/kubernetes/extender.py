@@ -63,10 +63,13 @@ class HTTPExtender(Plugin):
             "The verb that binds an instance to its host, if any.",
             check=_validate_verb,
         ),
-        Option("extender_weight", float, 1.0, "What the extender's best score, 10, adds to a host's."),
+        Option("extender_weight", float, 1.0, "The amount that the extender's best score, 10, adds to a host's score."),
         Option("extender_timeout", float, 5.0, "Seconds that each call to the extender may take.", 0.001),
         Option(
-            "extender_fail_open", bool, False, "Go on without the extender when it fails, rather than fail the request."
+            "extender_fail_open",
+            bool,
+            False,
+            "Whether to ignore the extender when it fails, rather than fail the request.",
         ),
         Option("extender_node_cache_capable", bool, False, "Send the hosts' names, rather than whole Node objects."),
         Option(
@@ -76,8 +79,8 @@ class HTTPExtender(Plugin):
             "Call the extender only for requests with one of these classes, each as CLASS or CLASS:KUBERNETES_NAME.",
             check=_parse_managed_resources,
         ),
-        Option("extender_ca_file", str, None, "The certificates that vouch for the extender. Unset, the system's."),
-        Option("extender_cert_file", str, None, "A client certificate to show the extender."),
+        Option("extender_ca_file", str, None, "The CA certificates for the extender. The default is the system's."),
+        Option("extender_cert_file", str, None, "A client certificate to present to the extender."),
         Option("extender_key_file", str, None, "The client certificate's key, if that is in a file of its own."),
     )
 

@@ -15,7 +15,7 @@ from shardsched.model.names import check_count, check_name
 T = TypeVar("T")
 
 
-def with_full_names(inventory: Inventory) -> Inventory:
+def validate_and_normalize_images(inventory: Inventory) -> Inventory:
     for index, aggregate in enumerate(inventory.aggregates):
         _check_startup_metadata(aggregate, ("aggregates", index, "metadata"))
     images: dict[str, KnownImage] = {}
@@ -29,7 +29,7 @@ def with_full_names(inventory: Inventory) -> Inventory:
 
 def _normalize_host(host: Host, path: Path) -> Host:
     if host.bandwidth_mbps is not None and not 0.001 <= host.bandwidth_mbps <= limits.AMOUNT:
-        cause = f"expected megabits a second, from 0.001 up, got {host.bandwidth_mbps}"
+        cause = f"expected 0.001 to {limits.AMOUNT:,} Mbit/s, got {host.bandwidth_mbps}"
         raise InvalidInput(cause, (*path, "bandwidth_mbps"))
     if host.architecture is not None:
         host = replace(host, architecture=_architecture(host.architecture, (*path, "architecture")))
@@ -42,7 +42,9 @@ def _normalize_host(host: Host, path: Path) -> Host:
 
 def _normalize_image(image: KnownImage, path: Path) -> KnownImage:
     check_name(image.name, (*path, "name"))
-    check_count(len(name := image_name(image.name)), limits.NAME_LENGTH, "characters a full name", (*path, "name"))
+    check_count(
+        len(name := image_name(image.name)), limits.NAME_LENGTH, "characters in a full image name", (*path, "name")
+    )
     for architecture, size in image.size.items():
         _check_size(size, (*path, "size", architecture))
     sizes = _by_architecture(image.size, (*path, "size"))
@@ -52,7 +54,7 @@ def _normalize_image(image: KnownImage, path: Path) -> KnownImage:
             _check_size(layer.size, (*path, "layers", architecture, index, "size"))
         total = sum({layer.digest: layer.size for layer in layers}.values())
         if total > (size := sizes.get(architecture_name(architecture), total)):
-            cause = f"the layers come to {total:,} bytes, which is more than the image's size of {size:,}"
+            cause = f"the layers total {total:,} bytes, which is more than the image's size of {size:,}"
             raise InvalidInput(cause, (*path, "layers", architecture))
     return KnownImage(name, sizes, _by_architecture(image.layers, (*path, "layers")))
 
@@ -85,5 +87,5 @@ def _check_startup_metadata(aggregate: Aggregate, path: Path) -> None:
             except ValueError:
                 is_valid = False
             if not is_valid:
-                cause = f"expected a number from {option.minimum} up, got {quoted(text)}"
+                cause = f"expected a number of at least {option.minimum}, got {quoted(text)}"
                 raise InvalidInput(cause, (*path, option.name))

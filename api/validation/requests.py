@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shardsched.api.validation.coerce import coerce, plain_json
-from shardsched.api.validation.images import with_full_names
+from shardsched.api.validation.images import validate_and_normalize_images
 from shardsched.api.validation.topology import check_adoption_fields, check_topology, with_pools_counted
 from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
@@ -67,7 +67,7 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
         if name is not None:
             check_name(name, path)
     _check_names(request.exclude, ("exclude",))
-    check_count(len(request.images), limits.IMAGES_PER_REQUEST, "images a request", ("images",))
+    check_count(len(request.images), limits.IMAGES_PER_REQUEST, "images per request", ("images",))
     _check_names(request.images, ("images",))
     _check_names(request.traits.required, ("traits", "required"))
     _check_names(request.traits.forbidden, ("traits", "forbidden"))
@@ -75,7 +75,7 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
         raise InvalidInput(f"{quoted(min(both))} is both required and forbidden", ("traits",))
     _check_queue_fields(request)
     CONSTRAINTS.validate(request)
-    _check_free_form(request)
+    _check_size_and_nova_keys(request)
     return request
 
 
@@ -92,7 +92,7 @@ def parse_inventory(raw: object, *, unquoted: bool = False) -> Inventory:
     _check_unique([daemon_set.name for daemon_set in inventory.daemon_sets], ("daemon_sets",))
     for index, daemon_set in enumerate(inventory.daemon_sets):
         _check_daemon_set(daemon_set, ("daemon_sets", index))
-    return with_full_names(inventory)
+    return validate_and_normalize_images(inventory)
 
 
 def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
@@ -101,7 +101,7 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
         names = coerce(raw, tuple[str, ...])
     except InvalidInput as error:
         raise error.within(argument) from None
-    check_count(len(names), maximum, "names a call", (argument,))
+    check_count(len(names), maximum, "names per call", (argument,))
     _check_names(names, (argument,))
     return tuple(dict.fromkeys(names))
 
@@ -113,13 +113,13 @@ def check_amount(name: str, amount: int) -> None:
 
 def check_lease(seconds: int | None) -> None:
     if seconds is not None and not 1 <= seconds <= limits.LEASE_SECONDS:
-        raise InvalidInput(f"expected from 1 to {limits.LEASE_SECONDS:,} seconds, got {quoted(seconds)}", ("lease",))
+        raise InvalidInput(f"expected 1 to {limits.LEASE_SECONDS:,} seconds, got {quoted(seconds)}", ("lease",))
 
 
 def check_shard_name(name: str, path: Path = ()) -> None:
     if not _SHARD_NAME.fullmatch(name):
         raise InvalidInput(f"{quoted(name)} is not a shard name: use lower-case letters, digits, - and _", path)
-    check_count(len(name), limits.SHARD_NAME_LENGTH, "characters a shard name", path)
+    check_count(len(name), limits.SHARD_NAME_LENGTH, "characters in a shard name", path)
 
 
 def _check_names(names: Iterable[str], path: Path) -> None:
@@ -139,7 +139,7 @@ def _check_instances(instances: Sequence[str]) -> None:
     path = ("instances",)
     if not instances:
         raise InvalidInput("name at least one instance", path)
-    check_count(len(instances), limits.INSTANCES_PER_REQUEST, "instances a request", path)
+    check_count(len(instances), limits.INSTANCES_PER_REQUEST, "instances per request", path)
     _check_names(instances, path)
     _check_unique(instances, path)
 
@@ -153,7 +153,7 @@ def _check_amounts(resources: Mapping[str, int], *, may_be_empty: bool = False) 
     for name, amount in resources.items():
         check_amount(name, amount)
     if not (may_be_empty or any(resources.values())):
-        raise InvalidInput("ask for more than 0 of at least one resource, such as VCPU", ("resources",))
+        raise InvalidInput("request a positive amount of at least one resource, such as VCPU", ("resources",))
 
 
 def _check_queue_fields(request: Request) -> None:
@@ -163,7 +163,7 @@ def _check_queue_fields(request: Request) -> None:
     if gang := request.gang:
         check_name(gang.name, ("gang", "name"))
         if not 1 <= gang.size <= limits.GANG_MEMBERS:
-            cause = f"expected from 1 to {limits.GANG_MEMBERS:,} requests, got {quoted(gang.size)}"
+            cause = f"expected 1 to {limits.GANG_MEMBERS:,} requests, got {quoted(gang.size)}"
             raise InvalidInput(cause, ("gang", "size"))
     if budget := request.disruption_budget:
         check_name(budget.name, ("disruption_budget", "name"))
@@ -175,20 +175,25 @@ def _check_queue_fields(request: Request) -> None:
             )
 
 
-def _check_free_form(request: Request) -> None:
+def _check_size_and_nova_keys(request: Request) -> None:
     try:
         size = len(request.shape)
     except UnicodeEncodeError:
         raise InvalidInput("an extra spec, image property or hint is not valid Unicode") from None
-    check_count(size, limits.REQUEST_BYTES, "bytes a request, its instances aside", ())
-    check_count(size * len(request.instances), limits.STORED_BYTES_PER_REQUEST, "bytes of request times instances", ())
+    check_count(size, limits.REQUEST_BYTES, "bytes per request, excluding instance names", ())
+    check_count(
+        size * len(request.instances),
+        limits.STORED_BYTES_PER_REQUEST,
+        "stored bytes (request size times instance count)",
+        (),
+    )
     for key in request.hints:
         if key in _NOVA_HINTS:
-            raise InvalidInput(f"this hint of Nova's is not enforced here; {_NOVA_HINTS[key]}", ("hints", key))
+            raise InvalidInput(f"this Nova scheduler hint is not enforced here; {_NOVA_HINTS[key]}", ("hints", key))
     for key, value in request.flavor.extra_specs.items():
         if (spec := _NOVA_SPEC.fullmatch(key)) and not _is_also_in_request(request, spec[1], spec[2], value):
             field = "resources" if spec[1] == "resources" else "traits"
-            cause = f"this extra spec of Nova's is not enforced here; state it in the request's `{field}`"
+            cause = f"this Nova extra spec is not enforced here; state it in the request's `{field}`"
             raise InvalidInput(cause, ("flavor", "extra_specs", key))
 
 

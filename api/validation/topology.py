@@ -38,13 +38,13 @@ def check_topology(host: Host, path: Path) -> None:
             if getattr(host, field):
                 raise InvalidInput("this needs `numa`, which lists the host's cores", (*path, field))
         return
-    check_count(len(host.numa), limits.NUMA_NODES, "NUMA nodes a host", (*path, "numa"))
+    check_count(len(host.numa), limits.NUMA_NODES, "NUMA nodes per host", (*path, "numa"))
     cpus = 0
     for position, node in enumerate(host.numa):
         cpus |= _check_node(node, cpus, (*path, "numa", position))
     _check_unique((node_id(node, position) for position, node in enumerate(host.numa)), "NUMA node", (*path, "numa"))
     devices = sum(device.count for node in host.numa for device in node.devices)
-    check_count(devices, limits.DEVICES, "devices a host", (*path, "numa"))
+    check_count(devices, limits.DEVICES, "devices per host", (*path, "numa"))
     _check_unique((slot.id for slot in device_slots(Topology(host.numa))), "device", (*path, "numa"))
     reserved = _cpus(host.reserved_cpus, 0, (*path, "reserved_cpus"))
     if invalid := reserved & ~cpus:
@@ -57,7 +57,7 @@ def check_topology(host: Host, path: Path) -> None:
 
 def with_pools_counted(request: Request) -> Request:
     """Validate the request's pools, memory and devices, and add them to `resources` where it does not list them."""
-    check_count(len(request.cpu_pools), limits.CPU_POOLS, "pools an instance", ("cpu_pools",))
+    check_count(len(request.cpu_pools), limits.CPU_POOLS, "pools per instance", ("cpu_pools",))
     check_count(len(request.devices), limits.DEVICE_ENTRIES, "entries in `devices`", ("devices",))
     for index, pool in enumerate(request.cpu_pools):
         _check_pool(pool, bool(request.devices), ("cpu_pools", index))
@@ -113,7 +113,7 @@ def _check_node(node: NumaNode, others: int, path: Path) -> int:
         _check_pages(pages, 0, (*path, "huge_pages", index))
     _check_unique((pages.size_kb for pages in node.huge_pages), "size", (*path, "huge_pages"))
     if (huge := sum(pages.kilobytes for pages in node.huge_pages)) > node.memory_mb * 1024:
-        cause = f"they come to {-(-huge // 1024)} MB, but memory_mb, which includes them, is {node.memory_mb}"
+        cause = f"the huge pages total {-(-huge // 1024)} MB, but memory_mb, which includes them, is {node.memory_mb}"
         raise InvalidInput(cause, (*path, "huge_pages"))
     for index, device in enumerate(node.devices):
         check_name(device.model, (*path, "devices", index, "model"))
@@ -159,7 +159,7 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
     if len({pool.core_type.required, pool.core_type.preferred} - {None}) > 1:
         raise InvalidInput("one type is required, so another cannot be preferred", (*path, "core_type"))
     if pool.near_devices and not has_devices:
-        raise InvalidInput("the request has no `devices` to be near", (*path, "near_devices"))
+        raise InvalidInput("this needs the request to have `devices`", (*path, "near_devices"))
     if pool.cpuset is not None and from_list(pool.cpuset, (*path, "cpuset")).bit_count() < pool.cpus:
         raise InvalidInput(f"{quoted(pool.cpuset)} has fewer than the pool's {pool.cpus} CPUs", (*path, "cpuset"))
 

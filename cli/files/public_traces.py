@@ -38,7 +38,7 @@ class PublicTrace(NamedTuple):
 
     credit: str
     default_file: str
-    recognises: Callable[[InputFile], bool]
+    recognizes: Callable[[InputFile], bool]
     arrivals: Callable[[InputFile, int], list[Arrival]]
     hosts_file: str | None = None
     hosts: Callable[[InputFile], Inventory] | None = None
@@ -126,7 +126,7 @@ def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
 def _huawei_hosts(source: InputFile) -> Inventory:
     def read(cells: CsvRecord) -> dict[str, object]:
         first, second = (cells.integer(f"cpu{node}") for node in (1, 2))
-        check_count(first + second, limits.CPUS, "CPUs a host", ())
+        check_count(first + second, limits.CPUS, "CPUs per host", ())
         megabytes = [cells.integer(f"ram{node}") * 1024 for node in (1, 2)]
         cores = [[cpu] for cpu in range(first + second)]
         numa = [

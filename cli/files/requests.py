@@ -29,7 +29,7 @@ def read_requests(
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
     """Call `read` for each document, or for each item of a document that is a list.
 
-    Its second argument says whether scalars may be unquoted, as in YAML.
+    The second argument to `read` says whether scalars may be unquoted, as in YAML.
     """
     documents = read_documents(source)
     if not documents:

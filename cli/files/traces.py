@@ -38,7 +38,7 @@ def read_trace(path: str, seed: int = 0) -> TraceFile:
     """Read a trace from a file or from a public trace's folder. Events with equal times keep the file's order."""
     source = read_input_file(_default_file(Path(path)) if Path(path).is_dir() else path)
     is_ours = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
-    public = None if is_ours else next((each for each in PUBLIC_TRACES if each.recognises(source)), None)
+    public = None if is_ours else next((each for each in PUBLIC_TRACES if each.recognizes(source)), None)
     events = sorted(public.arrivals(source, seed) if public else _own_events(source), key=lambda event: event.at)
     trace = Trace(Path(source.name).name, events, public.credit if public else "")
     if not trace.arrivals:

@@ -59,7 +59,7 @@ class NotNominated(Filter):
         return ~hosts.has_nominations
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each is held for a queued request"
+        return "each is reserved for a queued request"
 
 
 class _TopologyFilter(Filter):

@@ -17,7 +17,7 @@ class NotOverfull(SimpleConstraint):
         return hosts.within_capacity
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each already holds more of some resource than it has"
+        return "each is already over capacity in some resource"
 
     def allows(self, claim: ProposedClaim) -> bool:
         return not claim.usage.excess(claim.resources)

@@ -89,5 +89,5 @@ class FreeCapacity(_ResourceFilter):
         most = max(0, int(hosts.free(self.resource_class)[left].max()))
         rows = np.flatnonzero(left & hosts.has_nominations).tolist()
         nominated = sum(hosts.usage(row).nominated.get(self.resource_class, 0) for row in rows)
-        remark = f", since {nominated} are held for queued requests" if nominated else ""
+        remark = f", since {nominated} are reserved for queued requests" if nominated else ""
         return f"none has {self.amount} {self.name} free; the most is {most}{remark}"

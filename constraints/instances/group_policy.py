@@ -27,7 +27,7 @@ class GroupPolicy(Constraint):
             cause = "`over` needs a `policy`; to spread a group, use the request's `spread`"
             raise InvalidInput(cause, ("group", "over"))
         if group.over != HOST and group.policy == "anti-affinity" and (group.max_per_host or 1) > 1:
-            cause = f"anti-affinity over {quoted(group.over)} allows one member in each; to allow more, use `spread`"
+            cause = f"anti-affinity over {quoted(group.over)} allows one member per domain; to allow more, use `spread`"
             raise InvalidInput(cause, ("group", "max_per_host"))
 
     def applies(self, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Serialises the claim of a labelled instance with any claim whose required term could match it.
+"""Serializes the claim of a labelled instance with any claim whose required term could match it.
 
 If there were one lock row per label, a label that all instances have would serialise every shard. Each shard therefore
 has its own child row for the label, and an instance locks only that. A term that spans shards locks the label's parent

@@ -115,7 +115,7 @@ def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
 def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
     """Insert rows that `with_expiry_times` has prepared.
 
-    Repeats are rare, so the primary key detects them and no query does.
+    Repeated requests are rare, so the primary key detects them and no query does.
     """
 
     def check(released: Reply) -> None:
@@ -191,7 +191,7 @@ def _previous_result(
             )
     if len(found) < len(request.instances):
         gone = next(instance for instance in request.instances if instance not in existing)
-        return _conflict(f"this request was placed, and {quoted(gone)} has since been released; ask for it by itself")
+        return _conflict(f"this request was placed, and {quoted(gone)} has since been released; request it separately")
     return Placed(found[0].shard, tuple(_placement(claim, uuids) for claim in found))
 
 

@@ -1,4 +1,4 @@
-"""Stores daemon sets. Their instances are ordinary claims, which are recognised by their names and request ids."""
+"""Stores daemon sets. Their instances are ordinary claims, which are recognized by their names and request ids."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Records when each host last reported. It has its own table, so that an agent's heartbeat never waits for a claim."""
+"""Records when each host last reported, in a separate table so that an agent's heartbeat never waits for a claim."""
 
 from collections.abc import Sequence
 
@@ -27,6 +27,6 @@ def delete(connection: sa.Connection, hosts: Sequence[str]) -> None:
         connection.execute(host_reports.delete().where(host_reports.c.host.in_(chunk)))
 
 
-def silent(connection: sa.Connection, shard: str, seconds: float) -> frozenset[int]:
+def silent_node_ids(connection: sa.Connection, shard: str, seconds: float) -> frozenset[int]:
     """Return the shard's nodes whose hosts last reported more than `seconds` ago."""
     return frozenset(connection.scalars(_SILENT, {"shard": shard, "seconds": seconds}))

@@ -22,7 +22,7 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
             traits.setdefault(trait, host.name)
     for name, example in classes.items():
         if meant := standard_class_near(name):
-            yield f"the host {quoted(example)} has a class of your own, {quoted(name)}; did you mean {meant!r}?"
+            yield f"the host {quoted(example)} has the custom class {quoted(name)}; did you mean {meant!r}?"
     for trait, example in traits.items():
         if _is_padded(trait):
             yield f"the host {quoted(example)} has the trait {quoted(trait)}, which is not {quoted(trait.strip())}"

@@ -54,7 +54,7 @@ class ShardView:
 
     def silent(self, seconds: float) -> frozenset[int]:
         """Return the nodes whose hosts have not reported for this long."""
-        return self._database.read(lambda connection: host_reports.silent(connection, self._shard, seconds))
+        return self._database.read(lambda connection: host_reports.silent_node_ids(connection, self._shard, seconds))
 
     @property
     def heads(self) -> Mapping[str, int]:

@@ -35,7 +35,7 @@ _ALL_HEADS = prepared.PreparedStatement(
 
 class EntryKind(StrEnum):
     USAGE = "usage"
-    ATTRIBUTES = "facts"
+    ATTRIBUTES = "facts"  # The stored value is the name of the nodes' column.
     IMAGES = "images"
     EVERYTHING = "everything"
 
@@ -58,7 +58,7 @@ def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: EntryKin
 def log_changes(connection: sa.Connection, kind: EntryKind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
     """Log a change on the shards' own streams, and return their new heads.
 
-    Call this last, as it locks them until the commit.
+    Call this last, because it locks the streams until the commit.
     """
     new_heads = {}
     for shard in sorted(by_shard):

@@ -101,9 +101,7 @@ def _time_out(connection: sa.Connection) -> None:
     head, ended = tickets.lock_head(connection), []
     for members in tickets.by_gang(tickets.read(connection, _IS_OVERDUE)):
         name, size = (gang.name, gang.size) if (gang := members[0].request.gang) else ("", 0)
-        message = (
-            f"only {len(members)} of the {size} members of the gang {quoted(name)} came in time ([queue] gang_timeout)"
-        )
+        message = f"only {len(members)} of {size} members of the gang {quoted(name)} came within [queue] gang_timeout"
         failure = Failed(ErrorCode.DEADLINE_EXCEEDED, message)
         ended += [_ended(row, failure, head.now)._replace(status=TicketStatus.TIMED_OUT) for row in members]
     tickets.save(connection, ended, head.version)

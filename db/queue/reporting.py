@@ -1,4 +1,4 @@
-"""Summarises the queue for operators, and audits its nominations, gangs and victims."""
+"""Summarizes the queue for operators, and audits its nominations, gangs and victims."""
 
 import statistics
 from collections import Counter
@@ -85,9 +85,11 @@ def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
     for number, expires_at in {capacity.ticket: capacity.expires_at for capacity in nominated}.items():
         name = rows[number].request.id if number in rows else f"ticket {number}"
         if number not in rows or rows[number].status is not TicketStatus.WAITING:
-            yield Finding("fault", "held", name, f"room is held for {name}, which is not waiting for any")
+            yield Finding("fault", "held", name, f"capacity is reserved for {name}, which is no longer waiting")
         elif expires_at < now - _OVERDUE_SECONDS:
-            yield Finding("notice", "held", name, f"the hold of {name} has expired, and ends when the queue next runs")
+            yield Finding(
+                "notice", "held", name, f"the reservation of {name} has expired, and ends when the queue next runs"
+            )
 
 
 def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:

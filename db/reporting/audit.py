@@ -146,7 +146,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
         else:
             yield report("fault", "capacity", problem)
     if stored.numa != actual.numa:
-        problem = f"is recorded as having given out {describe_usage(stored.numa)}"
+        problem = f"is recorded as having allocated {describe_usage(stored.numa)}"
         yield report("fault", "usage", f"{problem}, but its claims have {describe_usage(actual.numa)}")
     for problem in violations(node, actual):
         if stored.is_numa_excused:
@@ -155,7 +155,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
             yield report("fault", "topology", problem)
     if node.topology is None and actual.numa != NO_NUMA_USAGE:
         yield report(
-            "notice", "topology", f"no longer reports a topology, but has given out {describe_usage(actual.numa)}"
+            "notice", "topology", f"no longer reports a topology, but has allocated {describe_usage(actual.numa)}"
         )
 
 

@@ -205,9 +205,10 @@ def shard_names(connection: sa.Connection) -> set[str]:
     return {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates.of_shard(connection)}
 
 
-def summaries(connection: sa.Connection, workers: Counter[str], also: Sequence[str]) -> list[ShardSummary]:
+def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
     found = {
-        shard: ShardSummary(shard, workers=workers[shard]) for shard in {*shard_names(connection), *workers, *also}
+        shard: ShardSummary(shard, workers=workers[shard])
+        for shard in {*shard_names(connection), *workers, *extra_shards}
     }
     group_by = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
     for shard, resources, usage_text, count in connection.execute(
@@ -246,7 +247,7 @@ def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, s
 def instances_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:
     named = rows_among(connection, sa.select(claims.c.instance), claims.c.instance, ids)
     found = {instance: [instance] for (instance,) in named}
-    # This query has no index, because one would slow every claim for the sake of a rare command.
+    # request_id has no index, because one would slow every claim for the sake of a rare command.
     by_request = sa.select(claims.c.request_id, claims.c.instance).distinct().order_by(claims.c.instance)
     others = [name for name in ids if name not in found]
     for request_id, instance in rows_among(connection, by_request, claims.c.request_id, others):

@@ -19,4 +19,4 @@ class AggregateMultiTenancyIsolation(Filter):
         return hosts.where_metadata((AggregateMultiTenancyIsolation, request.project), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each is kept for other projects"
+        return "each is reserved for other projects"

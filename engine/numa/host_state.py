@@ -120,7 +120,7 @@ class HostNumaState:
                 yield f"is short of {describe_memory(-left, size)} on NUMA node {node}"
         for device, left in self.devices.items():
             if left < 0:
-                yield f"has given out {-left} thousandths more of the device {device} than it has"
+                yield f"has allocated {-left} thousandths more of the device {device} than it has"
 
 
 class _EquivalenceKey(msgspec.Struct, frozen=True, cache_hash=True):

@@ -1,7 +1,7 @@
 """The extension points other than filter and score. A plugin takes part in each one whose method it defines.
 
-The points up to Reserve run under the worker's lock, one decision at a time, and must be fast. The points from Advisor
-onwards run concurrently on other threads, and may block.
+Advisor, Permit, PreBind, Bind and Observer run concurrently on other threads, and may block. TakeTurns runs in the
+router, on the queue's order. The others run under the worker's lock, one decision at a time, and must be fast.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ class Reject:
 
 @dataclass(frozen=True)
 class Wait:
-    """Asks the worker to call the plugin again shortly. The request is refused if it still waits after `seconds`."""
+    """Asks the worker to call the plugin again shortly. A request still waiting is refused after `seconds`."""
 
     seconds: float
     reason: str = "it was not permitted"
@@ -71,7 +71,7 @@ class TakeTurns(Protocol):
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterable[Waiter]:
         """Reorder the waiters that `queue_key` has sorted, given each project's usage.
 
-        Only `[queue] order` calls this.
+        This is called only on the plugin that `[queue] order` names.
         """
 
 
@@ -110,7 +110,7 @@ class Driver(Protocol):
     def propose(self, hosts: HostTable, request: Request, allowed: Callable[[], Mask]) -> Iterable[str]:
         """Return a host name for each instance, in order. Returning fewer refuses the request.
 
-        `allowed` returns the nodes that pass the filters. In a generator, it and `hosts` include the earlier proposals.
+        `allowed()` returns the nodes that pass the filters. It and `hosts` reflect the hosts already yielded.
         """
 
 

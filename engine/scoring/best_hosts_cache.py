@@ -1,4 +1,4 @@
-"""Caches the normalisation range and the best-scoring nodes from one decision to the next.
+"""Caches the normalization range and the best-scoring nodes from one decision to the next.
 
 The minimum, maximum and best nodes of a set are also those of any subset that contains them. A decision whose feasible
 nodes are such a subset need not scan every score. That matters most when filters exclude the highest-scoring hosts (see
@@ -15,7 +15,7 @@ _UNKNOWN: Rows = np.zeros(0, np.intp)
 
 
 class BestHostsCache:
-    """Tracks the nodes whose values lie in the range that `scores` was normalised by, and the best of them."""
+    """Tracks the nodes whose values lie in the range that `scores` was normalized by, and the best of them."""
 
     def __init__(self, scores: ScoreCache, fits: Mask, changed_rows: ChangedRows) -> None:
         self.scores, self._changed_rows, self._position = scores, changed_rows, changed_rows.position

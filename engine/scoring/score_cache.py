@@ -1,6 +1,6 @@
 """Caches every node's total score from one decision to the next.
 
-A decision changes one row, and seldom the minimum and maximum that scores are normalised by. The next decision
+A decision changes one row, and seldom the minimum and maximum that scores are normalized by. The next decision
 therefore rescores only the changed rows, with exactly the result of scoring all of them. That makes bulk scheduling
 about a tenth faster (see "Optimizations" in docs/performance.md).
 """
@@ -16,7 +16,7 @@ from shardsched.engine.columns import ChangedRows, Vector
 class WeigherScores(NamedTuple):
     """A weigher's raw values, and the `low` and `high` values that normalise to 0 and 1.
 
-    `low` is the weigher's floor if it `has_floor`. `normalised` is set instead if the weigher normalises for itself.
+    `low` is the weigher's floor if it `has_floor`. `normalized` is set instead if the weigher normalizes for itself.
     """
 
     name: str
@@ -25,7 +25,7 @@ class WeigherScores(NamedTuple):
     low: float
     high: float
     has_floor: bool = False
-    normalised: Vector | None = None
+    normalized: Vector | None = None
 
 
 def cache_key(parts: Sequence[WeigherScores]) -> object:
@@ -40,20 +40,20 @@ def cache_key(parts: Sequence[WeigherScores]) -> object:
 
 def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
     totals = np.zeros(rows)
-    for _, multiplier, raw, low, high, _, normalised in parts:
+    for _, multiplier, raw, low, high, _, normalized in parts:
         if high > low:
             part = np.maximum(raw, low)
             if low:
                 part -= low
             part *= multiplier / (high - low)
             totals += part
-        elif normalised is not None:
-            totals += multiplier * normalised
+        elif normalized is not None:
+            totals += multiplier * normalized
     return totals
 
 
 class ScoreCache:
-    """The totals for one normalisation. The raw values must be table columns, whose changes `changed_rows` logs."""
+    """The totals for one normalization. The raw values must be table columns, whose changes `changed_rows` logs."""
 
     def __init__(self, parts: Sequence[WeigherScores], rows: int, changed_rows: ChangedRows) -> None:
         self.parts, self._changed_rows, self._position = parts, changed_rows, changed_rows.position

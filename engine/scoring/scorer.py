@@ -1,4 +1,4 @@
-"""Runs the weighers for one shape of request. A weigher without a `normalise` method is normalised as in Nova."""
+"""Runs the weighers for one shape of request. A weigher without a `normalise` method is normalized as in Nova."""
 
 import math
 import random
@@ -41,12 +41,12 @@ class ScoreBreakdown:
     def shares(self, row: int) -> list[tuple[str, float, float, float]]:
         """Return the fields of a Share for each weigher."""
         found = []
-        for name, multiplier, column, low, high, _, normalised in self.parts:
+        for name, multiplier, column, low, high, _, normalized in self.parts:
             factor, raw = multiplier if isinstance(multiplier, float) else multiplier.item(row), column.item(row)
-            if normalised is None:
+            if normalized is None:
                 share = factor * (raw - low) / (high - low) if high > low < raw else 0.0
             else:
-                share = factor * normalised.item(row)
+                share = factor * normalized.item(row)
             # Adding 0.0 turns -0.0 into 0.0.
             found.append((name, raw, factor, share + 0.0))
         return found
@@ -98,7 +98,7 @@ class Scorer:
         cache = self._caches.scores.peek(key := cache_key(parts))
         if not (cache and cache.update()):
             # A plugin's own array is writeable, so that cheap test comes first.
-            may_be_owned = not any(part.normalised is not None or part.raw.flags.writeable for part in parts)
+            may_be_owned = not any(part.normalized is not None or part.raw.flags.writeable for part in parts)
             if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
             self._caches.scores.put(key, cache := ScoreCache(parts, len(fits), self._hosts.changed_rows))
@@ -125,7 +125,7 @@ class _PassingRows:
     def extreme(self, raw: Vector, *, largest: bool) -> float:
         """Return the minimum or maximum among the nodes that fit.
 
-        It is usually the overall one, which is faster to find.
+        That usually equals the extreme over all nodes, which is faster to find.
         """
         overall = raw.argmax() if largest else raw.argmin()
         if not math.isfinite(value := raw.item(overall)):
@@ -145,7 +145,7 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
             raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
         if normalise := getattr(weigher, "normalise", None):
             return WeigherScores(
-                weigher.name, multiplier, raw, 0.0, 0.0, normalised=_checked(normalise(raw, read_only(fits)), fits)
+                weigher.name, multiplier, raw, 0.0, 0.0, normalized=_checked(normalise(raw, read_only(fits)), fits)
             )
         high = passed.extreme(raw, largest=True)
         low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
@@ -154,10 +154,10 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
     return WeigherScores(weigher.name, multiplier, raw, low, high, weigher.floor is not None)
 
 
-def _checked(normalised: Vector, fits: Mask) -> Vector:
-    if np.shape(normalised) != fits.shape:
-        raise TypeError(f"normalise() must give {len(fits)} numbers, not {np.shape(normalised)}")
-    scores = np.where(fits, normalised, 0.0)
+def _checked(normalized: Vector, fits: Mask) -> Vector:
+    if np.shape(normalized) != fits.shape:
+        raise TypeError(f"normalise() must give {len(fits)} numbers, not {np.shape(normalized)}")
+    scores = np.where(fits, normalized, 0.0)
     if not np.isfinite(scores).all():
         raise ValueError("normalise() must give finite numbers for the hosts that passed")
     return scores

@@ -1,4 +1,4 @@
-"""Gauges are values that a mirrored node reports.
+"""Gauges are usage figures that nova-compute reports, such as free_ram_mb.
 
 This module adjusts them for claims that are newer than the report.
 """
@@ -11,7 +11,7 @@ from shardsched.model.fleet import NodeUsage
 _INSTANCES: Final = "instances"
 _COUNTED: Final = "counted:"
 
-# For each gauge that a claim changes: the usage that it follows, and the change for each unit.
+# For each gauge that a claim changes: the resource class that it tracks, and its change per unit claimed.
 _CHANGED_BY_CLAIMS: Final = {
     "free_ram_mb": ("MEMORY_MB", -1),
     "free_disk_mb": ("DISK_GB", -1024),
@@ -42,17 +42,17 @@ def changes_with_claims(name: str) -> bool:
 def reported_free(usage: NodeUsage, resource_class: str) -> float | None:
     """Return the free amount that the node reports, in the resource class's own unit."""
     for name, (source, step) in _CHANGED_BY_CLAIMS.items():
-        if source == resource_class and step < 0 and (value := reading(usage, name)) is not None:
+        if source == resource_class and step < 0 and (value := adjusted_value(usage, name)) is not None:
             return value / -step
     return None
 
 
 def instances(usage: NodeUsage) -> float:
-    reported = reading(usage, "num_instances") if usage.gauges else None
+    reported = adjusted_value(usage, "num_instances") if usage.gauges else None
     return usage.instances if reported is None else reported
 
 
-def reading(usage: NodeUsage, name: str) -> float | None:
+def adjusted_value(usage: NodeUsage, name: str) -> float | None:
     """Return a gauge's adjusted value, or None if the node does not report it."""
     value = usage.gauges.get(name)
     if value is None or name not in _CHANGED_BY_CLAIMS:

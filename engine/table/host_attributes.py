@@ -20,7 +20,7 @@ def value_at(node: Node, path: Sequence[str], usage: NodeUsage | None = None) ->
     """
     if usage and usage.gauges and changes_with_use(path):
         among_stats = path[0] == _STATS
-        gauge = gauges.reading(usage, path[-1]) if len(path) == 1 + among_stats else None
+        gauge = gauges.adjusted_value(usage, path[-1]) if len(path) == 1 + among_stats else None
         if gauge is None:
             return None
         # A compute reports all of its stats as text.

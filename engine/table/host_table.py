@@ -84,7 +84,7 @@ class HostTable(NodeTable):
         """Return a value that mirrored nodes report, such as `failed_builds`."""
 
         def read(row: int) -> float:
-            value = gauges.reading(self._usage[row], name)
+            value = gauges.adjusted_value(self._usage[row], name)
             return missing if value is None else value
 
         columns = self._states if gauges.changes_with_claims(name) else self._gauges

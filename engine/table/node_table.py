@@ -69,7 +69,7 @@ class NodeTable:
     def cached(self, key: Key, derive: Callable[[], T]) -> T:
         """Return a value that depends only on the key and the nodes' attributes.
 
-        It is cached until an attribute changes.
+        The result is cached until an attribute changes.
         """
         value: T = self._derived.get(key, derive)
         return value

@@ -53,7 +53,7 @@ _RESOURCES = Option(
     "allocation_resources",
     list,
     ("VCPU", "MEMORY_MB"),
-    "What the least allocated, most allocated and utilization curve weighers average, as CLASS or CLASS:WEIGHT.",
+    "The classes that the allocation and utilization curve weighers average, as CLASS or CLASS:WEIGHT.",
     check=_weights,
 )
 _BALANCED = Option(

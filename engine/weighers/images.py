@@ -48,7 +48,7 @@ class ImageLocalityWeigher(Weigher):
     """kube-scheduler's score: the size of each image on a host, times the share of nodes that have it."""
 
     multiplier_option = "image_locality_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How much it counts that a host has the images."),)
+    options = (Option(multiplier_option, float, 1.0, "The weight of having the request's images."),)
 
     def applies_in(self, hosts: HostTable, request: Request) -> bool:
         return has_image_of_known_size(hosts, request)

@@ -58,7 +58,7 @@ class FragmentationWeigher(_TopologyWeigher):
     """
 
     multiplier_option = "fragmentation_weight_multiplier"
-    options = (Option(multiplier_option, float, 1.0, "How much it counts to leave room that usual requests can use."),)
+    options = (Option(multiplier_option, float, 1.0, "The weight of leaving capacity that typical requests can use."),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         sizes, outlook, request_type = self._sizes, hosts.mix.snapshot, request_type_of(request)

@@ -56,7 +56,7 @@ def taint_of_condition(condition: str) -> str:
     if not re.fullmatch(r"\w[\w./-]*", condition):
         raise InvalidInput(f"expected one word, such as DiskPressure, got {quoted(condition)}")
     if condition == "Ready":
-        raise InvalidInput("a condition keeps instances away, so list only what is wrong, such as NotReady")
+        raise InvalidInput("every condition blocks new instances, so list only problems, such as NotReady")
     return f"{condition}:{NO_SCHEDULE}"
 
 

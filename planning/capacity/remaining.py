@@ -64,7 +64,7 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
             by_shard += _fill_by_arithmetic(sandbox, copy())
         placed, batch = placed + batch * size, max(1, min(2 * batch + 1, limits.REQUESTS_PER_CALL // size))
     fits = by_shard.total()
-    return Capacity(name, fits, fits * size, dict(by_shard), None, {}, "there is room for more", at_least=True)
+    return Capacity(name, fits, fits * size, dict(by_shard), None, {}, "more would fit", at_least=True)
 
 
 def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
@@ -100,7 +100,7 @@ def _hosts_removed_by_step(sandbox: Sandbox, request: Request) -> Counter[str]:
 def _limiting_steps(before: Counter[str], after: Counter[str], refusal: Refused | Failed) -> dict[str, int]:
     """Return the steps that remove more hosts than at the start, largest first.
 
-    If nothing fitted at all, return the step that removed the last hosts.
+    If there is no such step, return the step that removed the last hosts.
     """
     funnel: Sequence[FunnelStep] = refusal.funnel if isinstance(refusal, Refused) else ()
     if refusal.error is ErrorCode.NO_VALID_HOST and (grown := after - before):

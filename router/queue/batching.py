@@ -111,8 +111,8 @@ def _find_reserved_quota(
 ) -> str | None:
     """Return why the entry may not use quota that is free, if it may not."""
     if excess := with_preemptors.find_excess(entry.waiter.requests):
-        return f"{excess}, counting the room that is held for its preemptors"
+        return f"{excess}, counting the capacity reserved for its preemptors"
     if starved_entry := yields_to(entry):
         starved_entry.has_quota_reserved = True
-        return f"what comes free of its project's quota is kept for {starved_entry.waiter.requests[0].id!r}"
+        return f"its project's freed quota is reserved for {starved_entry.waiter.requests[0].id!r}"
     return None

@@ -62,7 +62,7 @@ class ShardProgress:
         if not (refusal := proposal.refusal) or not allows_fallback(refusal):
             return False
         movable = [each for each in self.routed if each.shards[0] == shard and each.can_fall_back(refusal)]
-        # If the unplaced requests have no other shard, moving the others may make room for them.
+        # If the unplaced requests have no other shard, moving the others may free capacity for them.
         if moving := [each for each in movable if each.request.id in proposal.unplaced_ids] or movable:
             for routed in moving:
                 routed.fall_back()

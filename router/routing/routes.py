@@ -26,7 +26,7 @@ class _CompiledRoute:
         self.round_robin = itertools.count()
         self._matchers: dict[str, Matcher] = {key: classes[key](values) for key, values in config.match.items()}
         conditions = " and ".join(f"{key} matches {', '.join(values)}" for key, values in config.match.items())
-        self._reason = conditions or "it takes every request"
+        self._reason = conditions or "it matches every request"
 
     @property
     def all_shards(self) -> tuple[str, ...]:

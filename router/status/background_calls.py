@@ -1,4 +1,4 @@
-"""Runs calls that may hang in background threads, so that the listener can time out on them."""
+"""Runs calls that may hang in background threads, so that the status server can stop waiting for them."""
 
 import math
 import threading

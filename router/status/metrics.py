@@ -32,7 +32,7 @@ class RouterMetrics:
         )
         self._seconds = Histogram(
             "shardsched_request_duration_seconds",
-            "From a request's arrival at the router to its answer.",
+            "Seconds from a request's arrival at the router to its reply.",
             ["shard"],
             buckets=_BUCKETS,
             registry=registry,
@@ -44,7 +44,10 @@ class RouterMetrics:
             "shardsched_resends", "Requests taken back from a worker undecided.", ["shard"], registry=registry
         )
         self._changes = Counter(
-            "shardsched_changes", "Resizes, moves and the like, by result.", ["operation", "result"], registry=registry
+            "shardsched_changes",
+            "Resizes, moves, reschedules, confirmations and reverts, by result.",
+            ["operation", "result"],
+            registry=registry,
         )
         for operation in OPERATIONS:
             for result in _RESULTS:

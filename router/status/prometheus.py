@@ -55,8 +55,8 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     ):
         yield _gauge(name, help_text, ["shard"], (([each.shard], getattr(each, field)) for each in deployment.shards))
     for name, help_text in (
-        ("capacity", "What the shard's hosts can hold of a resource class, with overcommit and disabled hosts."),
-        ("used", "What instances take of a resource class."),
+        ("capacity", "The shard's capacity of a resource class, including overcommit and disabled hosts."),
+        ("used", "The shard's usage of a resource class."),
     ):
         amounts = (
             ([each.shard, resource], getattr(each, name).get(resource, 0))
@@ -70,7 +70,7 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     yield _gauge("queue_requests", "Submitted requests that are in the queue.", ["status"], states)
     for name, help_text, value in (
         ("queue_oldest_seconds", "How long the oldest request in the queue has waited.", queue.oldest_seconds),
-        ("queue_holding", "Queued requests for which room is held.", queue.holding),
+        ("queue_holding", "Queued requests for which capacity is reserved.", queue.holding),
         ("queue_unsent", "Transactions whose notifications are still to be sent.", queue.unsent),
         ("preemption_victims_leaving", "Victims that have not been released yet.", queue.leaving),
     ):
@@ -91,13 +91,15 @@ def _claim_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:
     for name, help_text, field in (
         ("leases", "Instances whose lease is not yet confirmed.", "leases"),
         ("moves", "Moves to the shard that are neither confirmed nor reverted.", "moves"),
-        ("oldest_move_seconds", "For how long the oldest of those moves has lasted.", "oldest_move_seconds"),
+        ("oldest_move_seconds", "The age of the oldest of those moves.", "oldest_move_seconds"),
     ):
         values = (([each.shard], getattr(pending.get(each.shard), field, 0)) for each in deployment.shards)
         yield _gauge(name, help_text, ["shard"], values)
     labels, quotas = ["project", "resource"], deployment.quota_usage.rows()
-    yield _gauge("quota_used", "What a project holds of a limited class.", labels, ((r[:2], r[2]) for r in quotas))
-    yield _gauge("quota_limit", "The most that a project may hold.", labels, ((r[:2], r[3]) for r in quotas))
+    yield _gauge(
+        "quota_used", "A project's usage of a class that its quota limits.", labels, ((r[:2], r[2]) for r in quotas)
+    )
+    yield _gauge("quota_limit", "A project's quota for a class.", labels, ((r[:2], r[3]) for r in quotas))
 
 
 def _worker_metrics(answers: Mapping[LiveWorker, list[MetricFamily] | None]) -> Iterator[Metric]:

@@ -17,7 +17,7 @@ class QueueMetrics:
         self.leading = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
         self._attempts = Counter(
             "shardsched_queue_attempts",
-            "Attempts at a queued request or gang, by result.",
+            "Attempts to place a queued request or gang, by result.",
             ["result"],
             registry=registry,
         )
@@ -25,9 +25,14 @@ class QueueMetrics:
             "shardsched_queue_events", "Outcomes and preemptions that were announced.", ["event"], registry=registry
         )
         self._wait = Histogram(
-            "shardsched_queue_wait_seconds", "From submit to placement.", buckets=_WAIT_BUCKETS, registry=registry
+            "shardsched_queue_wait_seconds",
+            "Seconds from submission to placement.",
+            buckets=_WAIT_BUCKETS,
+            registry=registry,
         )
-        self._victims = Counter("shardsched_preemption_victims", "Instances announced as victims.", registry=registry)
+        self._victims = Counter(
+            "shardsched_preemption_victims", "Instances announced for preemption.", registry=registry
+        )
         self.record_attempts(0, 0)
         for event in _EVENTS:
             self._events.labels(event)

@@ -162,7 +162,7 @@ def _in_mirror(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[S
         ShardingWarning("bad_in_nova", "nova", warning) for warning in mirror.warnings if warning not in reported
     )
     yield from (
-        ShardingWarning("dead_cell", cell, f"leaving out the hosts of {cause}")
+        ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cause}")
         for cell, cause in mirror.dead_cells.items()
     )
     # Before the switch to shardsched, nothing refreshes the mirror and nothing depends on it.

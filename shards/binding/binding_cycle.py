@@ -105,7 +105,7 @@ class BindingCycle:
 
     def _refusal(self, plugin: object, reason: str) -> Refused:
         name, instances = name_of(plugin), self.plan.request.instances
-        message = f"{name} turned down the hosts that shard {self._shard} picked for {instances[0]}: {reason}"
+        message = f"{name} rejected the hosts that shard {self._shard} picked for {instances[0]}: {reason}"
         picked = len({selection.node.id for selection in self.plan.selections})
         return Refused(shard=self._shard, message=message, funnel=(FunnelStep("picked", picked), FunnelStep(name, 0)))
 

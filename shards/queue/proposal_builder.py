@@ -138,7 +138,9 @@ class ProposalBuilder:
                 return self._nominate(
                     replace(proposal, victims=tuple(eviction.victims)), eviction.plans, eviction.whole_nodes
                 )
-            no_fit = no_fit.with_remark("No instances of a lower priority that may be preempted would make room")
+            no_fit = no_fit.with_remark(
+                "No instances of a lower priority that may be preempted would free enough capacity"
+            )
             proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
         may_drain = failure.could_reserve and unit.may_reserve
         if may_drain and (

@@ -62,7 +62,7 @@ class SimpleCIDRAffinityFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         if (network := _network(request)) is None:
-            return "the hints build_near_host_ip and cidr do not make a network"
+            return "the hints build_near_host_ip and cidr are not a valid network"
         return f"none has an address in {network}"
 
 

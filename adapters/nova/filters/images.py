@@ -13,7 +13,9 @@ _NAMESPACE = Option(
     None,
     "If set, AggregateImagePropertiesIsolation reads only the keys that start with this and the separator.",
 )
-_SEPARATOR = Option("aggregate_image_properties_isolation_separator", str, ".", "What follows that namespace in a key.")
+_SEPARATOR = Option(
+    "aggregate_image_properties_isolation_separator", str, ".", "The separator between that namespace and a key."
+)
 _HOSTS = Option("isolated_hosts", list, (), "The hosts that IsolatedHostsFilter sets apart.")
 _IMAGES = Option("isolated_images", list, (), "The ids of the images that may run only on the isolated hosts.")
 _RESTRICT = Option(
@@ -43,7 +45,7 @@ class AggregateImagePropertiesIsolation(Filter):
         return hosts.where_metadata((AggregateImagePropertiesIsolation, properties), accepts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return "each is kept for images with other properties"
+        return "each is reserved for images with other properties"
 
     def _image_properties(self, request: Request) -> tuple[tuple[str, str], ...]:
         namespace = self.settings[_NAMESPACE.name]
@@ -70,7 +72,7 @@ class IsolatedHostsFilter(Filter):
         return (
             "the image is isolated, and none is an isolated host"
             if self._is_isolated(request)
-            else "each is kept for isolated images"
+            else "each is reserved for isolated images"
         )
 
     def _is_isolated(self, request: Request) -> bool:

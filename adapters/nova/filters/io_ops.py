@@ -5,7 +5,9 @@ from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
-_LIMIT = Option("max_io_ops_per_host", int, 8, "The IoOps filters pass hosts with fewer operations under way.", 0)
+_LIMIT = Option(
+    "max_io_ops_per_host", int, 8, "The IoOps filters reject hosts with this many operations in progress.", 0
+)
 
 
 class IoOpsFilter(Filter):

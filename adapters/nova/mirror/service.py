@@ -99,7 +99,7 @@ class SyncService:
         self._tasks.stopping.wait(_STANDBY_SECONDS)
 
     def _log_new_warnings(self, findings: SyncFindings) -> None:
-        warnings = {*findings.warnings, *(f"leaving out the hosts of {why}" for why in findings.dead_cells.values())}
+        warnings = {*findings.warnings, *(f"ignoring the hosts of {why}" for why in findings.dead_cells.values())}
         for warning in sorted(warnings - self._logged):
             LOG.warning("%s", warning)
         self._logged = warnings

@@ -50,7 +50,7 @@ class StoredSpecs:
         self._databases, self._api = databases, databases.api
 
     def servers(self, name_or_uuid: str | None = None) -> tuple[list[Server], list[str]]:
-        """Return the live servers, or those with this uuid or name, and an error for each unreadable cell."""
+        """Return undeleted servers, or those with this uuid or name, and an error for each unreadable cell."""
         query = (
             _LIVE.where((_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid))
             if name_or_uuid
@@ -99,7 +99,9 @@ class StoredSpecs:
         pairs = sa.select(_EXTRA_SPECS.c["key"], _EXTRA_SPECS.c.value).where(_EXTRA_SPECS.c.flavor_id == row.id)
         extra_specs = {key: value for key, value in self._api.read(lambda connection: connection.execute(pairs).all())}  # noqa: C416
         if "pci_passthrough:alias" in extra_specs:
-            raise InvalidInput("only nova-api knows what this flavor's PCI aliases mean; explain one of its servers")
+            raise InvalidInput(
+                "only nova-api knows what this flavor's PCI aliases mean; run `explain` on a server that has it"
+            )
         try:
             spec = read_spec({"flavor": row._asdict() | {"extra_specs": extra_specs}, "instance_uuid": row.name})
             return replace(spec, numa_topology=topology_of(spec))

@@ -29,9 +29,9 @@ class AllocationWriter:
     def write(
         self, claims: Sequence[AllocationWrite], deadline: float, request_id: str | None, *, read_first: bool
     ) -> None:
-        """Write all allocations. Raises PlacementRejected if none was written, or Unreachable if that is unknown.
+        """Write all allocations or none. Raises PlacementRejected, or Unreachable if the outcome is unknown.
 
-        A boot's consumers are new, so it needs no read before its write. Every write includes the consumer's
+        A new server has no allocations, so a boot needs no `read_first`. Every write includes the consumer's
         generation, so a retry is safe: at most one attempt succeeds.
         """
         backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, deadline=deadline)
@@ -55,8 +55,8 @@ class AllocationWriter:
                 raise no_response or last_error
             read_first = read_first or not isinstance(last_error, ProviderBusy)
 
-    def await_turn(self, deadline: float) -> None:
-        self._batcher.await_turn(deadline)
+    def pause_if_backlogged(self, deadline: float) -> None:
+        self._batcher.pause_if_backlogged(deadline)
 
     def get_allocations(self, consumer: str, deadline: float) -> ConsumerAllocations:
         return self._placement.get_allocations(consumer, max(_MIN_READ_TIMEOUT_SECONDS, deadline - time.monotonic()))

@@ -49,7 +49,7 @@ class WriteBatcher:
                 self._threads.submit(self._run_sender)
         write.result.result()
 
-    def await_turn(self, deadline: float) -> None:
+    def pause_if_backlogged(self, deadline: float) -> None:
         """Wait briefly while writes are queued. This costs a request little, and lets it be scheduled in a batch."""
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:

@@ -56,7 +56,7 @@ class ResourceRequest:
     def query(self, in_tree: str | None) -> str:
         """Return the query string for GET /allocation_candidates.
 
-        It has no limit, because a refusal must cover every host.
+        The query has no limit, because a refusal must cover every host.
         """
         pairs: list[tuple[str, Any]] = [
             ("group_policy", self.group_policy),

@@ -17,7 +17,7 @@ def segment_aggregates(request: NetworkRequest, services: NetworkServices | None
     if not request.port_id and request.network_id in _NO_NETWORK:
         return ()
     if services is None:
-        raise Unsupported("query_placement_for_routed_network_aggregates is set, but there is no way to ask Neutron")
+        raise Unsupported("query_placement_for_routed_network_aggregates is set, but Neutron is not configured")
     uuids: list[str] = []
     for segment in _segments(request, services):
         found = services.placement(f"/resource_providers/{quote(segment, safe='')}/aggregates")

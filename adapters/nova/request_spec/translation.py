@@ -24,7 +24,7 @@ from shardsched.model.numa.guest import Guest
 from shardsched.model.overrides import ExternalImage, Overrides, Waiver
 from shardsched.model.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 
-# These keys of `Overrides.plugin_data` are read by the Nova filters and weighers.
+# This key of `Overrides.plugin_data` is read by the Nova filters and weighers.
 PREFERRED_CELL = "preferred_cell"
 # Nova enforces quotas and group membership itself, and treats zones as aggregates. Placement lets a node that is over
 # capacity in one class take a request for other classes.
@@ -105,7 +105,7 @@ def translate(
     if not (resources := primary.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")
 
-    # The mirror has only each node's own inventory, so Placement decides about whatever other providers might supply.
+    # The mirror has only root providers, so Placement is queried for any class that other providers might supply.
     provider_classes = {
         *overview.off_root_classes,
         *(name for group in primary.suffixed.values() for name in group.resources),
@@ -182,14 +182,14 @@ def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...
         first = spec.instance_uuid or "instance"
         return (first, *(f"{first}+{number}" for number in range(1, count)))
     if not isinstance(uuids, list | tuple) or not all(isinstance(uuid, str) for uuid in uuids) or len({*uuids}) < count:
-        raise Refusal("instance_uuids must be a list of different uuids")
+        raise Refusal("instance_uuids must be a list of distinct uuids")
     return tuple(uuids)
 
 
 def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
     """Return the nodes, all of one host, that a requested or forced destination allows.
 
-    It is empty without a destination.
+    The list is empty if the spec names no destination.
     """
     host = spec.requested_destination.host or next(iter(spec.force_hosts), None)
     node = spec.requested_destination.node or next(iter(spec.force_nodes), None)
@@ -213,7 +213,7 @@ def _group(spec: RequestSpec) -> Group | None:
         return None
     if policy not in get_args(Policy):
         raise Unsupported(f"the server group's policy {quoted(policy)} is not known")
-    # Version 4.0 may leave the uuid out.
+    # Scheduler RPC API 4.0 may leave the uuid out.
     name = group.uuid or next(iter(spec.scheduler_hints.get("group", ())), None) or spec.instance_uuid
     max_per_host = group.rules.get("max_server_per_host") if policy == "anti-affinity" else None
     return Group(name, cast(Policy, policy), max_per_host)

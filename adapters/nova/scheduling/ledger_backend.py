@@ -35,9 +35,11 @@ class LedgerBackend:
             runtime_classes=self._runtime_classes(),
         )
         if translation.overrides.guest or "PCPU" in translation.request.resources:
-            raise Unsupported("NUMATopologyFilter and PciPassthroughFilter need computes' reports, and so Nova mode")
+            raise Unsupported(
+                "NUMATopologyFilter and PciPassthroughFilter need the computes' reports, which only Nova mode has"
+            )
         if translation.queries:
-            raise Unsupported("the request has groups of resources, which need Placement and so Nova mode")
+            raise Unsupported("the request has groups of resources, which need Placement and therefore Nova mode")
         return translation
 
     def wait_for_sync(self, deadline: float) -> str:

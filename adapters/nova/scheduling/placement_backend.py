@@ -49,7 +49,7 @@ class PlacementBackend:
 
     def translate(self, call: SelectCall) -> Translation:
         if call.instances:
-            self._writer.await_turn(call.deadline)
+            self._writer.pause_if_backlogged(call.deadline)
         # An unknown zone or isolation restricts nothing, so a lagging mirror would cause a wrong placement rather than
         # a refusal.
         changes = self._aggregate_changes

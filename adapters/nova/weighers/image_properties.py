@@ -7,10 +7,16 @@ from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
 _MULTIPLIER = Option(
-    "image_props_weight_multiplier", float, 0.0, "Above 0 gathers like images, below 0 spreads them, and 0 is off."
+    "image_props_weight_multiplier",
+    float,
+    0.0,
+    "Above 0 packs similar images, below 0 spreads them, and 0 disables this.",
 )
 _SETTING = Option(
-    "image_props_weight_setting", list, (), "How much each image property counts, as os_distro=2. Empty, each counts 1."
+    "image_props_weight_setting",
+    list,
+    (),
+    "The weight of each image property, as in os_distro=2. If empty, each has weight 1.",
 )
 
 

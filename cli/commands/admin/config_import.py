@@ -20,7 +20,7 @@ def import_config(args: Namespace) -> int:
         raise InvalidInput(f"{file.name} must contain one {expected}, but contains {len(configurations) or 'none'}")
     [(source, document)] = configurations
     try:
-        imported = translate(document.value, bare=document.unquoted)
+        imported = translate(document.value, unquoted=document.unquoted)
     except InvalidInput as error:
         raise source.error_at(document.line_of(error.path), error) from None
     omissions = sorted(
@@ -37,7 +37,7 @@ def import_config(args: Namespace) -> int:
         lines += ["", f"[{name}]", *(f"{key} = {text.replace('$', '$$')}".rstrip() for key, text in options.items())]
     print("\n".join(lines))
     if notes:
-        messages.warn(f"not everything was carried over; the output's first comment lists {len(notes)} differences")
+        messages.warn("not everything was carried over; the output's first comment lists the differences")
     return Exit.DONE
 
 

@@ -25,7 +25,9 @@ def capacity(args: Namespace) -> int:
     settings = load_configuration(args).settings
     requests, found = _read_request_file(args, settings), []
     with Progress("Counting") as progress, open_current_fleet(settings) as fleet:
-        for request in requests or fleet.flavor_requests(args.flavor, args.project, args.zone, None):
+        if args.flavor is not None:
+            requests = fleet.flavor_requests(args.flavor, args.project, args.zone, None)
+        for request in requests:
             with fleet.snapshot.sandbox(settings) as sandbox:
                 found.append(count_capacity(sandbox, request, progress.advance))
     if args.format == "json":
@@ -46,7 +48,7 @@ def plan(args: Namespace) -> int:
     with Progress("Planning") as progress, open_current_fleet(settings) as fleet:
         if args.flavor:
             requests = fleet.flavor_requests(args.flavor, args.project, args.zone, args.count or 1)
-            _require_predictable(requests[0], has_kinds=kinds is not None)
+            _require_predictable(requests[0], has_host_types=kinds is not None)
         plan_input = PlanInput(requests, args.empty, move_requests=fleet.move_requests(read_servers=args.empty > 0))
         if kinds:
             plan_input = plan_input._replace(host_types=kinds.inventory, memberships=kinds.memberships)
@@ -61,13 +63,13 @@ def plan(args: Namespace) -> int:
     return Exit.REFUSED if result.unplaced else Exit.DONE
 
 
-def _require_predictable(request: Request, *, has_kinds: bool) -> None:
+def _require_predictable(request: Request, *, has_host_types: bool) -> None:
     """Refuse a flavor whose fit on a new host only Placement and nova-compute could determine."""
     if request.overrides.provider_slots is not None or request.overrides.guest:
         cause = "`plan` cannot predict the NUMA cells, PCI devices or nested providers that this flavor needs"
         raise InvalidInput(f"{cause}; `capacity` says how many fit now")
-    if has_kinds and any(rule.field == "aggregate" and not rule.negate for rule in request.overrides.node_rules):
-        raise InvalidInput("this request needs a Nova zone or aggregate, but the hosts from --kinds are in none")
+    if has_host_types and any(rule.field == "aggregate" and not rule.negate for rule in request.overrides.node_rules):
+        raise InvalidInput("this request needs a Nova zone or aggregate, but the hosts from --kinds are not in any")
 
 
 def _read_request_file(args: Namespace, settings: Settings) -> list[Request]:

@@ -63,7 +63,7 @@ def simulate(args: Namespace) -> int:
     else:
         _draw(trace, description, outcomes)
     decisions = sum(outcome.decisions for outcome in outcomes)
-    messages.note(f"{plural(decisions, 'decision')} in {seconds:,.1f} s: {decisions / seconds:,.0f} a second.")
+    messages.note(f"{plural(decisions, 'decision')} in {seconds:,.1f} s: {decisions / seconds:,.0f} per second.")
     if args.report:
         messages.note(f"The report is in {args.report}.")
     return Exit.DONE

@@ -52,7 +52,7 @@ def _parse_new_size(args: Namespace) -> dict[str, Any]:
     resources: dict[str, int] = {}
     for item in (item for option_value in args.set for item in option_value.split(",")):
         if not (match := _RESOURCE_AMOUNT.fullmatch(item)):
-            raise InvalidInput(f"--set takes CLASS=AMOUNT with a whole amount, such as VCPU=8, got {quoted(item)}")
+            raise InvalidInput(f"--set takes CLASS=AMOUNT with a whole number, such as VCPU=8, got {quoted(item)}")
         if match[1] in resources:
             raise InvalidInput(f"--set names {quoted(match[1])} twice; keep one")
         resources[match[1]] = int(match[2])
@@ -107,7 +107,7 @@ def _call_and_print(args: Namespace, names: Sequence[str], call: _ClientCall, su
 def _resolve_request_ids(loaded: Loaded, decisions_by_name: dict[str, Decision]) -> dict[str, list[str]]:
     """Return the instances of each rejected name that is really a request id.
 
-    This needs the database. It is tried second, so that a user who gives instance names needs only the broker.
+    This needs the database. Instance names are tried first, so that a user who gives them needs only the broker.
     """
     unknown = [
         name for name, decision in decisions_by_name.items() if getattr(decision, "error", None) is ErrorCode.CONFLICT

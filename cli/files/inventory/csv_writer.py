@@ -16,7 +16,7 @@ from shardsched.cli.views.output import abbreviate
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory
 
-# A spreadsheet that expects another separator would split the cell here and find a formula.
+# A spreadsheet that expects another separator would split the cell, and read the rest as a formula.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _EMPTY_FLEET = {Column("name"), Column("shard")}
@@ -70,7 +70,7 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
         row[Column("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
     for column, cell in row.items():
         if _INNER_FORMULA.search(cell) or _CONTROL.search(cell):
-            raise _cannot_hold(f"{quoted(cell)} safely, in {write_heading(column)} of the host {quoted(host.name)}")
+            raise _cannot_hold(f"the unsafe text {quoted(cell)} in {write_heading(column)} of {quoted(host.name)}")
     return row
 
 

@@ -155,7 +155,7 @@ class Server:
             if self._temporary is None:
                 self._temporary = tempfile.TemporaryDirectory(prefix=f"shardsched-{type(self).__name__.lower()}-")
                 self.folder = Path(self._temporary.name)
-                self._initialise()
+                self._initialize()
             self._process = self._launch()
             self._process.wait_until(self._is_ready)
         except BaseException:
@@ -198,7 +198,7 @@ class Server:
             raise ServerFailed(f"{command[0]} exited with status {done.returncode}:\n{done.stdout}{done.stderr}")
         return done.stdout
 
-    def _initialise(self):
+    def _initialize(self):
         raise NotImplementedError
 
     def _launch(self):

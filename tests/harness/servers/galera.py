@@ -42,7 +42,7 @@ class _Member(MariaDB):
             cursor.execute("SHOW GLOBAL STATUS WHERE Variable_name = %s", (name,))
             return cursor.fetchone()[1]
 
-    def _initialise(self):
+    def _initialize(self):
         if self._first_member:
             shutil.copytree(self._first_member.folder / "blank", self.folder / "data")
         else:

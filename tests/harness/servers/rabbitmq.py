@@ -73,7 +73,7 @@ class RabbitMQ(Server):
         path.write_text(json.dumps(definitions | more))
         return path
 
-    def _initialise(self):
+    def _initialize(self):
         self._unused_vhosts = self._next_vhosts()
         guest = {"name": "guest", "password": "guest", "tags": "administrator"}
         definitions = self._define(["/", *self._unused_vhosts], "definitions.json", users=[guest])

@@ -50,7 +50,7 @@ class MariaDB(Server):
             ]
         return options
 
-    def _initialise(self):
+    def _initialize(self):
         self._run([self._installer, *self._options(), "--auth-root-authentication-method=normal", "--skip-test-db"])
 
     def _launch(self):
@@ -108,7 +108,7 @@ class PostgreSQL(Server):
     def _connect(self):
         return psycopg.connect(host=LOOPBACK, port=self.port, user="postgres", dbname="postgres", autocommit=True)
 
-    def _initialise(self):
+    def _initialize(self):
         if self._account:
             os.chown(self.folder, self._account["user"], self._account["group"])
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]

@@ -170,7 +170,7 @@ def settings(rng, hosts, pins_on_vcpu):
 
 
 def call(rng, hosts):
-    """Return the serialised arguments of a random select_destinations call."""
+    """Return the serialized arguments of a random select_destinations call."""
     vcpus, ram = rng.choice([1, 2, 4, 8]), rng.choice([512, 2048, 8192])
     cells = machines.extra_specs(rng, vcpus, ram) if rng.random() < 0.14 else {}
     # nova-api rejects a flavor that specifies its CPUs in two ways.
