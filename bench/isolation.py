@@ -70,7 +70,7 @@ def frozen(deployment):
 
 @contextlib.contextmanager
 def stuck(deployment):
-    answer, _ = deployment.hold(flavor_request("neighbour", uuid.uuid4().hex))
+    answer, _ = deployment.block_request(flavor_request("neighbour", uuid.uuid4().hex))
     yield "neighbour"
     deployment.open_gates()
     answer.result()

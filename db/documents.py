@@ -29,9 +29,9 @@ class NodeAttributes(msgspec.Struct, frozen=True, omit_defaults=True):
 class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """The record of resizes and moves in a claim's `note` column.
 
-    A main claim has the ids of its last `operation` and its last `move`, that move's `outcome` once it has one, and the
-    hosts on which its build failed. A move's destination has the other fields: the `digest` of the call, the `growth`
-    that counts against the quota, and the `charge` that it gets when confirmed. While plugins run for any kind of
+    A main claim's note has the ids of its last `operation` and its last `move`, that move's `outcome` once it has one,
+    and the hosts on which its build failed. A destination's note has the other fields: the `digest` of the call, the
+    `growth` that counts against the quota, and the `charge` that it gets when confirmed. While plugins run for any
     change, a destination claim keeps the capacity, and `deferred` has the claims to write if they succeed.
     """
 
@@ -75,7 +75,7 @@ def decode_assignment(text: str | None) -> Assignment | None:
 
 
 def placement_fields(assignment: str | None, start: str | None) -> dict[str, Any]:
-    """Return the fields of a Placement other than its hosts, from these two columns of its claim."""
+    """Return the fields of a Placement other than its hosts, from its claim's assignment and start-up estimate."""
     assigned = public_fields(decode_assignment(assignment))
     if not start:
         return assigned
@@ -87,7 +87,7 @@ def decode_note(text: str | None) -> ChangeNote:
     return _notes.decode(text) if text else ChangeNote()
 
 
-# A fleet has few distinct hosts and requests, so caching the decoded values saves both time and memory.
+# Many hosts and requests have identical JSON, so caching the decoded values saves both time and memory.
 @functools.lru_cache(maxsize=1024)
 def decode_resources(text: str) -> Mapping[str, Resource]:
     return _resources.decode(text)

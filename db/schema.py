@@ -69,7 +69,7 @@ aggregate_metadata = sa.Table(
     sa.Column("value", Document, nullable=False),
 )
 
-# One row for each claim. `db.claims.states` describes `state` and `slot`. A hold's slot is named after its request, and
+# One row for each claim. `db.claim_states` describes `state` and `slot`. A hold's slot is named after its request, and
 # a mirrored claim's after its node.
 claims = sa.Table(
     "claims",
@@ -257,7 +257,7 @@ changes = sa.Table(
     sa.Column("node_ids", Document, nullable=False),
 )
 
-# A row for each batch of decisions that a router wrote. See `db.reporting.history`.
+# A row for each batch of decisions that a router wrote. See `db.history`.
 history = sa.Table(
     "history",
     metadata,

@@ -22,7 +22,7 @@ class Waiver(StrEnum):
     # A node that is over capacity in a class that the request does not use may still take it.
     OVERFULL = "overfull"
     QUOTA = "quota"
-    # The members of a group may state different policies.
+    # The members of a group may have different policies.
     GROUP_POLICY = "group_policy"
 
 

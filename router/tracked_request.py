@@ -26,7 +26,7 @@ class TrackedRequest:
 
     @property
     def refusals(self) -> Sequence[Refused | Failed]:
-        """The reply of each shard that did not place the request in the last `schedule`, in the order of trying."""
+        """The replies of the shards that did not place the request in the last `schedule`, first tried first."""
         return self._routed.refusals
 
     def schedule(self, request: Request, deadline: float) -> Decision:

@@ -30,8 +30,8 @@ class LocalWorkers:
                 # A command seldom runs long enough for the first periodic clean-up.
                 self._ledger.clean_up(shard)
                 worker.expire_claims()
-            leases = [worker.registration for worker, _ in self._running.values()]
-        return LiveWorkers(tuple(map(self._ledger.workers.current, leases)), self._ledger.now())
+            registrations = [worker.registration for worker, _ in self._running.values()]
+        return LiveWorkers(tuple(map(self._ledger.workers.current, registrations)), self._ledger.now())
 
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].schedule(batch)

@@ -14,13 +14,14 @@ from typing import Protocol, TypeVar
 
 from shardsched.concurrency.coalescer import Coalescer
 from shardsched.concurrency.retry import Backoff, retry
+from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advisors import AdviceRequest
 from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
 from shardsched.model.fleet import ProvisionalToken
 from shardsched.rpc.protocol import BatchResponse
-from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted, start_daemon_thread
+from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
 from shardsched.shards.job import Job, build_response
 
 LOG = logging.getLogger(__name__)
@@ -49,11 +50,11 @@ class WaitingRequests:
     def __init__(self, worker: JobWorker, ledger: Ledger) -> None:
         self._worker, self._ledger = worker, ledger
         self._lock = threading.Lock()
-        # The offset from the monotonic clock to the database's. It only says when to stop waiting, as the ledger
-        # enforces the deadline.
+        # The offset from the monotonic clock to the database's. It only decides when to stop waiting,
+        # because the ledger enforces the deadline.
         self._clock_offset = time.time() - time.monotonic()
-        # By receipt: each running job with the events of its collectors, and each finished job with the time to discard
-        # it.
+        # By receipt: each running job with an event for each `collect` call that waits for it, and each finished
+        # job with the time to discard it.
         self._running: dict[str, tuple[Job, list[threading.Event]]] = {}
         self._finished: dict[str, tuple[Job, float]] = {}
         self._provisional: dict[ProvisionalToken, BindingCycle] = {}
@@ -83,13 +84,16 @@ class WaitingRequests:
                 job = jobs[index]
                 try:
                     start_daemon_thread(self._run_job, receipt, job, job.deadline - clock_offset)
-                except RuntimeError as error:
+                except RuntimeError:
                     # Nothing renews the job's provisional claims, so they expire.
-                    job.decision = Failed(ErrorCode.OVERLOADED, f"the worker {error}", self._worker.shard)
+                    job.decision = Failed(ErrorCode.OVERLOADED, "the worker is out of threads", self._worker.shard)
                     self._finish(receipt, job, job.deadline - clock_offset)
 
         # Starting many threads takes time, and the rest of the batch can be answered now.
-        start_daemon_thread(start_all)
+        try:
+            start_daemon_thread(start_all)
+        except RuntimeError:
+            start_all()
         return receipts
 
     def collect(self, receipts: Sequence[str], timeout: float) -> BatchResponse:

@@ -5,15 +5,15 @@ import logging
 import os
 import queue
 import signal
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack
 from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
 
 from shardsched.cli.wiring import open_ledger
 from shardsched.concurrency.retry import Backoff, retry
+from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.loading import Loaded
 from shardsched.conf.reloading import carry_over
 from shardsched.conf.settings import Settings
@@ -101,7 +101,8 @@ def run(
     """Run a service until the process receives SIGTERM or SIGINT, or its parent exits."""
     # Ctrl-C is also delivered to child processes. They ignore it, so that the parent controls the shutdown order.
     signals, resources = SignalQueue(ignored=signal.SIGINT if parent_pid else None), ExitStack()
-    starting = _run_in_background(
+    # Start-up and shutdown block while the broker is down, and this thread must keep handling signals.
+    starting = run_in_thread(
         lambda: retry_until_reachable(lambda: _open_service(loaded, settings, start_service, resources))
     )
     wants_reload = False
@@ -119,7 +120,7 @@ def run(
                 LOG.info("Reloaded the configuration")
     if not wait([starting], timeout=2).done:
         _exit_now(0)
-    stopping = _run_in_background(resources.close)
+    stopping = run_in_thread(resources.close)
     deadline = time.monotonic() + settings.router.timeout + _STOPPING_MARGIN_SECONDS
     while not stopping.done():
         # A second Ctrl-C forces the exit.
@@ -139,20 +140,6 @@ def _open_service(loaded: Loaded, settings: Settings, start_service: ServiceFact
         stack.callback(service.stop)
         resources.push(stack.pop_all())
     return service
-
-
-def _run_in_background(work: Callable[[], T]) -> Future[T]:
-    """Run `work` in a thread. Start-up and shutdown block while the broker is down, but signals must be handled."""
-    future: Future[T] = Future()
-
-    def run_work() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run_work, daemon=True).start()
-    return future
 
 
 def _exit_now(status: int) -> NoReturn:

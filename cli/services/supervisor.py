@@ -1,7 +1,8 @@
-"""Keeping child processes running.
+"""Starts child processes and restarts those that exit.
 
-cotyledon, and oslo.service on top of it, stop all children at once, which would take the workers from under a
-router that is finishing its calls. They also signal the whole process group, a `tee` in the same pipeline included.
+cotyledon, and oslo.service on top of it, stop all children at once, which would stop the workers while a
+router still needs them to finish its calls. They also signal the whole process group, which can include
+a `tee` in the same pipeline.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-# A child that exits sooner than this is restarted after a delay. The delay doubles, up to this same value.
+# A child that keeps exiting sooner than this is restarted after 0, 1, 2, 4... seconds, up to this same value.
 _STABLE_SECONDS = 10.0
 
 

@@ -29,7 +29,7 @@ def index_opts(*opts: cfg.Opt) -> dict[str, cfg.Opt]:
 
 
 def parse(opt: cfg.Opt, text: str) -> Any:
-    """Return the option's value, with lists as tuples. Raise ValueError, whose message contains no password."""
+    """Return the option's value, with lists as tuples. Raises ValueError, whose message contains no password."""
     text = text.strip()
     if isinstance(opt.type, types.List):
         return _validate(opt, _split_list(text))

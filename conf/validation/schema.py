@@ -38,7 +38,7 @@ class Schema:
         self._keystoneauth_sections = {*nova.KEYSTONEAUTH_SECTIONS, *auth_sections} if nova_mode else set()
 
     def find_section(self, header: str) -> str:
-        """Return the section's lookup key. Raise UnknownNameError, or ValueError for a bad name after a prefix."""
+        """Return the section's lookup key. Raises UnknownNameError, or ValueError for a bad name after a prefix."""
         if header == "DEFAULT":
             return header
         kind, colon, name = (part.strip() for part in header.partition(":"))
@@ -51,7 +51,7 @@ class Schema:
         raise UnknownNameError(f"unknown section {quote_masked(header)}{self._suggest_section(mask_password(header))}")
 
     def find_opt(self, section: str, key: str) -> cfg.Opt:
-        """Return the option, whose `dest` differs from `key` if that name is deprecated. Raise UnknownNameError."""
+        """Return the option. Its `dest` differs from `key` if `key` is a deprecated name. Raises UnknownNameError."""
         for opts in self._iter_opt_tables(section):
             if key in opts:
                 return opts[key]

@@ -43,7 +43,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
                 continue
             node.usage.add(request.resources, len(request.instances))
             node.usage.assign(assignment, len(request.instances))
-            numa.excuse(topologies.get(node_id), node.usage)
+            numa.update_numa_excused(topologies.get(node_id), node.usage)
             node.usage.excused = node.usage.excess(node.resources)
             rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), excused=True)
             running.append((node_id, request))

@@ -1,4 +1,4 @@
-"""The one sweep that deletes every kind of claim that was not confirmed in time. `states` has the life cycle."""
+"""Deletes every kind of claim that was not confirmed in time. `db.claim_states` describes the life cycle."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Iterator
 
+import os_resource_classes  # type: ignore[import-untyped, unused-ignore]
+
 from shardsched.model.errors import quoted
 from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, Host
 
@@ -15,7 +17,7 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
     traits: dict[str, str] = {}
     for host in hosts:
         if _is_padded(host.name):
-            yield f"the host {quoted(host.name)} is not {quoted(host.name.strip())}, as white space counts in a name"
+            yield f"the host name {quoted(host.name)} has white space; did you mean {quoted(host.name.strip())}?"
         for name in host.resources:
             classes.setdefault(name, host.name)
         for trait in host.traits:
@@ -25,7 +27,7 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
             yield f"the host {quoted(example)} has the custom class {quoted(name)}; did you mean {meant!r}?"
     for trait, example in traits.items():
         if _is_padded(trait):
-            yield f"the host {quoted(example)} has the trait {quoted(trait)}, which is not {quoted(trait.strip())}"
+            yield f"the host {quoted(example)} has the trait {quoted(trait)}; did you mean {quoted(trait.strip())}?"
 
 
 def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
@@ -39,7 +41,7 @@ def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
 
 
 def standard_class_near(name: str) -> str | None:
-    if name in STANDARD_CLASSES or name.startswith("CUSTOM_"):
+    if name in os_resource_classes.STANDARDS or name.startswith("CUSTOM_"):
         return None
     return next(iter(difflib.get_close_matches(name.strip().upper()[:255], STANDARD_CLASSES, 1, 0.7)), None)
 

@@ -1,4 +1,4 @@
-"""Computes whole aggregates from the membership that each host states for itself, as a CSV row does."""
+"""Computes whole aggregates from the membership that each host lists for itself, as a CSV row does."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

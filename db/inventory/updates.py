@@ -225,7 +225,7 @@ def publish(
         node_id for node_id, columns in edited.items() if "topology" in columns and locked[node_id].usage.instances
     ]
     for node_id, topology in numa.read_topologies(connection, in_use).items():
-        if numa.excuse(topology, usage := excusing.get(node_id, locked[node_id].usage)):
+        if numa.update_numa_excused(topology, usage := excusing.get(node_id, locked[node_id].usage)):
             excusing[node_id] = usage
     node_locks.save_usage(connection, excusing)
     for ids in chunks(sorted(locked)):

@@ -29,21 +29,21 @@ def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[
     return {row.id: _node(row) for row in rows}
 
 
-def excuse(node: Node | None, usage: NodeUsage) -> bool:
-    """Mark NUMA usage that no longer fits as not caused by the scheduler. Return whether the usage must be saved."""
+def update_numa_excused(node: Node | None, usage: NodeUsage) -> bool:
+    """Set `is_numa_excused` to whether the NUMA usage exceeds the topology. Return whether the flag changed."""
     was, usage.is_numa_excused = usage.is_numa_excused, node is not None and bool(violations(node, usage))
     return was != usage.is_numa_excused
 
 
 def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
-    """Build the assignment that an adopted instance states.
+    """Build an adopted instance's assignment from the CPUs and devices that its request names.
 
     Raises InvalidInput if the host lacks those CPUs or devices.
     """
     if not request.needs_assignment:
         return None
     if node is None or (state := numa_state_of(node, usage, None)) is None:
-        raise InvalidInput("it reports no `numa` topology, so it has no pools, memory nodes or devices", ("host",))
+        raise InvalidInput("the host has no `numa` topology, so no pools, memory nodes or devices", ("host",))
     masks, pools = state.masks, []
     for index, pool in enumerate(request.cpu_pools):
         cpus = from_list(pool.cpuset) if pool.cpuset else masks.reserved
@@ -65,7 +65,7 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     # Listing every state lets the query use the index on state and node.
     conditions = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
-    # An instance with two claims on this host still runs with the placed one, so that one is sorted last.
+    # An instance with two claims on this host still runs with the placed one, which sorts last and so wins.
     found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
         claim.instance: assignment.with_shared_cpus(state.shared).public_fields()["cpusets"]

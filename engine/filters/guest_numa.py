@@ -54,7 +54,7 @@ class _GuestFilter(Filter):
 
 
 class NUMATopologyFilter(_GuestFilter):
-    """Passes the hosts whose NUMA cells can take the guest's, with the device and network affinity that it asks for."""
+    """Passes the hosts whose NUMA cells fit the guest's cells, with the requested device and network affinity."""
 
     def _checked_part(self, guest: Guest) -> Guest | None:
         return guest if guest.cells else None

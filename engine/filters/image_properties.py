@@ -53,7 +53,7 @@ class ImagePropertiesFilter(Filter):
             name for name in ("img_hv_requested_version", "hw_maxphysaddr_bits") if name in request.image.properties
         ]
         required = ", ".join(sorted({min(names) for names in self._required(request)}))
-        return f"none supports an image that needs {required}{''.join(f' and its {name}' for name in more)}"
+        return f"none supports an image that needs {required}{''.join(f' and sets {name}' for name in more)}"
 
     def _required(self, request: Request) -> frozenset[frozenset[str]]:
         """Return, for each property that the image has, the names that a host may use for its value."""

@@ -95,7 +95,7 @@ class GangPlanner:
         return [HostFitsGang(self.engine(request).rules, total_resources(members))] if members[1:] else []
 
     def place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
-        """Plan every request, or none. The plans are in the order of deciding, and count in the table."""
+        """Plan every request, or none. The plans are in decision order, and their usage is in the table."""
         first = outcome = self._try_domains(requests)
         order = list(requests)
         for _ in range(min(len(order), _MAX_ORDERS) - 1):

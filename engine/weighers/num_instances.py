@@ -10,7 +10,7 @@ class NumInstancesWeigher(Weigher):
 
     multiplier_option = "num_instances_weight_multiplier"
     options = (
-        Option(multiplier_option, float, 0.0, "How much a host's instances count. Above 0 stacks, below 0 spreads."),
+        Option(multiplier_option, float, 0.0, "The weight of the instance count. Above 0 stacks, below 0 spreads."),
     )
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:

@@ -10,7 +10,7 @@ _MAX_INDEXES = 16
 
 
 class HostLabels:
-    """Immutable, so threads can share it and one count sees one set of labels.
+    """A snapshot is immutable, so threads can share it while they count.
 
     An update does not copy every host. It goes into the small map `recent`, which overrides the indexed labels and is
     merged into them once its size exceeds the square root of theirs.

@@ -19,7 +19,7 @@ class _Host(NamedTuple):
     store: LayerStore
     base: float
     base_spread: float
-    unpacking: float
+    unpack_rate: float
     pull_spread: float
 
 
@@ -51,10 +51,12 @@ class StartupSimulator:
         }
         if size := sum((missing := host.store.missing(layers)).values()):
             download_seconds = size / host.store.bytes_per_second
-            # The measured spread covers the whole pull. The download is simulated exactly, so all variation goes to
+            # The measured variation covers the whole pull. The download is simulated exactly, so it all goes to
             # unpacking.
             self._network.begin(
-                host.store, missing, max(0, pull_factor * (download_seconds + size / host.unpacking) - download_seconds)
+                host.store,
+                missing,
+                max(0, pull_factor * (download_seconds + size / host.unpack_rate) - download_seconds),
             )
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}
         times = [self._network.now]
@@ -76,11 +78,11 @@ class StartupSimulator:
     def _host(self, name: str) -> _Host:
         state, node, present = self._initial_state[name]
         images, settings = state.hosts.images, state.engine().rules.options
-        base, base_spread, unpacking, pull_spread, default_mbps = (
+        base, base_spread, unpack_rate, pull_spread, default_mbps = (
             startup_parameter(node.metadata, option, settings)
             for option in (BASE_SECONDS, BASE_SPREAD, UNPACK_RATE, PULL_SPREAD, BANDWIDTH)
         )
         known = images.known(Request((), {}, images=present))
         layers = dict.fromkeys(digest for image in known for digest in images.layers(image, node))
         store = LayerStore((node.bandwidth_mbps or default_mbps) * BYTES_PER_MEGABIT, layers)
-        return _Host(node, images, store, base, base_spread, unpacking * BYTES_PER_MEGABYTE, pull_spread)
+        return _Host(node, images, store, base, base_spread, unpack_rate * BYTES_PER_MEGABYTE, pull_spread)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from shardsched.concurrency.threads import run_in_thread
 from shardsched.model.errors import Unreachable
 
 T = TypeVar("T")
 
 
 class BackgroundCalls:
-    """Concurrent requests for one key share a call, so a hang costs one thread.
+    """Runs calls by key. Concurrent requests for one key share a call, so a hang costs one thread.
 
     A result is cached for `fresh_seconds`, so that HTTP clients cannot overload the database or the workers.
     """
@@ -30,18 +31,15 @@ class BackgroundCalls:
             for stale in [each for each, stale_at in self._stale_at.items() if stale_at <= now]:
                 del self._latest[stale], self._stale_at[stale]
             if key not in self._latest:
-                self._latest[key], self._stale_at[key] = Future(), math.inf
-                # A daemon thread, unlike a pool's thread, cannot keep the process alive.
-                threading.Thread(target=self._run, args=(key, call, self._latest[key]), daemon=True).start()
+                self._latest[key], self._stale_at[key] = run_in_thread(lambda: self._run(key, call)), math.inf
             return self._latest[key]
 
-    def _run(self, key: Hashable, call: Callable[[], T], future: Future[T]) -> None:
+    def _run(self, key: Hashable, call: Callable[[], T]) -> T:
         try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-        with self._lock:
-            self._stale_at[key] = time.monotonic() + self._fresh_seconds
+            return call()
+        finally:
+            with self._lock:
+                self._stale_at[key] = time.monotonic() + self._fresh_seconds
 
 
 def wait_for(future: Future[T], callee: str, deadline: float) -> T:

@@ -35,9 +35,9 @@ class Broker(Protocol):
 class Health(NamedTuple):
     """An error message for each component, or None if it is healthy."""
 
-    database: str | None
-    broker: str | None
-    router: str | None
+    database_error: str | None
+    broker_error: str | None
+    router_error: str | None
 
     @property
     def errors(self) -> list[str]:

@@ -38,13 +38,13 @@ class _Option(NamedTuple):
 
 def render(collector: StatusCollector) -> bytes:
     health, settings = collector.health(), collector.settings()
-    deployment = None if health.database else collector.deployment_status()
+    deployment = None if health.database_error else collector.deployment_status()
     shards = deployment.shards if deployment else []
     text = _TEMPLATE.render(
         style=Markup(_STYLE),
         now=time.time(),
         settings=settings,
-        errors=health.errors + ["the ledger could not be read in time"] * (not deployment and not health.database),
+        errors=health.errors + ["the ledger could not be read in time"] * (not (deployment or health.database_error)),
         deployment=deployment,
         shards=shards,
         columns=_columns(shards),

@@ -34,10 +34,10 @@ class _FamilyCollector:
 def render(collector: StatusCollector, router_metrics: RouterMetrics) -> bytes:
     health, settings = collector.health(), collector.settings()
     families = [
-        _gauge("database_up", "Whether this router can read the ledger.", [], [((), not health.database)]),
-        _gauge("broker_up", "Whether this router can send to the broker.", [], [((), not health.broker)]),
+        _gauge("database_up", "Whether this router can read the ledger.", [], [((), not health.database_error)]),
+        _gauge("broker_up", "Whether this router can send to the broker.", [], [((), not health.broker_error)]),
     ]
-    if not health.database:
+    if not health.database_error:
         families += _worker_metrics(collector.worker_metrics())
         if deployment := collector.deployment_status():
             families += _ledger_metrics(deployment, settings)
@@ -64,7 +64,7 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
             for resource in sorted(each.capacity, key=lambda it: (it.startswith("CUSTOM_"), it))[:_CLASSES_PER_SHARD]
         )
         yield _gauge(f"resource_{name}", help_text, ["shard", "resource"], amounts)
-    yield from _claim_metrics(deployment)
+    yield from _claim_and_quota_metrics(deployment)
     queue = deployment.queue
     states = ((["waiting"], queue.waiting), (["gathering"], queue.gathering))
     yield _gauge("queue_requests", "Submitted requests that are in the queue.", ["status"], states)
@@ -86,12 +86,12 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], named.items())
 
 
-def _claim_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:
+def _claim_and_quota_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:
     pending = {each.shard: each for each in deployment.unconfirmed}
     for name, help_text, field in (
         ("leases", "Instances whose lease is not yet confirmed.", "leases"),
         ("moves", "Moves to the shard that are neither confirmed nor reverted.", "moves"),
-        ("oldest_move_seconds", "The age of the oldest of those moves.", "oldest_move_seconds"),
+        ("oldest_move_seconds", "The age of the oldest unconfirmed move to the shard.", "oldest_move_seconds"),
     ):
         values = (([each.shard], getattr(pending.get(each.shard), field, 0)) for each in deployment.shards)
         yield _gauge(name, help_text, ["shard"], values)

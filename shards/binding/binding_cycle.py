@@ -108,10 +108,3 @@ class BindingCycle:
         message = f"{name} rejected the hosts that shard {self._shard} picked for {instances[0]}: {reason}"
         picked = len({selection.node.id for selection in self.plan.selections})
         return Refused(shard=self._shard, message=message, funnel=(FunnelStep("picked", picked), FunnelStep(name, 0)))
-
-
-def start_daemon_thread(task: Callable[..., None], *arguments: object) -> threading.Thread:
-    """Start a thread that cannot keep the process alive, because a plugin may never return."""
-    thread = threading.Thread(target=task, args=arguments, daemon=True)
-    thread.start()
-    return thread

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.engine.framework.profile import Framework
 from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.queue.proposals import Proposal, ProposeRequest
 from shardsched.model.request import Request
-from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted, start_daemon_thread
+from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
 
 # Nothing is claimed after a proposal's deadline, so after this grace period the ledger shows whether it was placed.
 _GRACE_SECONDS = 2.0

@@ -159,7 +159,7 @@ class RandomOperations:
             instance = self._running[name]
             action = self._rng.choice(["confirm", "revert"]) if instance.target else "confirm"
             assert self._succeeded(action, *getattr(self._client, action)([name]))
-            instance.host, instance.vcpu = instance.ends[-1 if action == "confirm" else 0]
+            instance.host, instance.vcpu = instance.claims[-1 if action == "confirm" else 0]
             instance.target, instance.is_leased = None, False
 
     def _reschedule(self):
@@ -210,7 +210,7 @@ class RandomOperations:
 
     def _check_ledger(self):
         rows = list(self._client.allocations())
-        expected = [(name, *end) for name, each in self._running.items() for end in each.ends]
+        expected = [(name, *end) for name, each in self._running.items() for end in each.claims]
         assert sorted((row.instance, row.host, row.resources["VCPU"]) for row in rows) == sorted(expected)
         pinned = [cpu for row in rows for cpus in row.cpusets.values() for cpu in cpus_in(cpus)]
         assert len(pinned) == len(set(pinned))
@@ -221,8 +221,8 @@ class RandomOperations:
         assert self._charged() <= QUOTA
         groups = {}
         for each in self._running.values():
-            if group := each.asked.get("group"):
-                groups.setdefault((each.asked["project"], group["policy"]), []).append([at for at, _ in each.ends])
+            if group := each.sent.get("group"):
+                groups.setdefault((each.sent["project"], group["policy"]), []).append([at for at, _ in each.claims])
         for (_, policy), members in groups.items():
             hosts = list(itertools.chain(*members))
             if policy == "anti-affinity":
@@ -235,11 +235,11 @@ class RandomOperations:
             gang_members = [each for each in self._tickets.values() if ticket.gang and each.gang == ticket.gang]
             names = {victim.instance for victim in ticket.victims}
             for victim in new:
-                sent = self._running[victim.instance].asked
+                sent = self._running[victim.instance].sent
                 assert sent["priority"] < max(each.priority for each in (ticket, *gang_members))
                 if gang := sent.get("gang"):
-                    assert {name for name, each in self._running.items() if each.asked.get("gang") == gang} <= names
-            leaving = [self._running[victim.instance].asked for victim in new]
+                    assert {name for name, each in self._running.items() if each.sent.get("gang") == gang} <= names
+            leaving = [self._running[victim.instance].sent for victim in new]
             assert max(Counter(it["project"] for it in leaving if "disruption_budget" in it).values(), default=0) <= 1
 
     def _check_no_needless_waiting(self):
@@ -263,11 +263,11 @@ class RandomOperations:
             assert ticket.message, ticket
 
     def _used(self):
-        return sum((Counter({at: vcpu}) for each in self._running.values() for at, vcpu in each.ends), Counter())
+        return sum((Counter({at: vcpu}) for each in self._running.values() for at, vcpu in each.claims), Counter())
 
     def _charged(self):
-        charged = (each for each in self._running.values() if each.asked["project"] == "shop")
-        return sum(max(vcpu for _, vcpu in each.ends) for each in charged)
+        charged = (each for each in self._running.values() if each.sent["project"] == "shop")
+        return sum(max(vcpu for _, vcpu in each.claims) for each in charged)
 
 
 def _unreleased_victims(ticket):
@@ -275,4 +275,4 @@ def _unreleased_victims(ticket):
 
 
 def _is_plain(instance):
-    return "cpu_pools" not in instance.asked
+    return "cpu_pools" not in instance.sent

@@ -37,13 +37,13 @@ def fill_tiny(deployment):
 
 
 def test_a_killed_workers_request_goes_to_another(deployment):
-    answer, pid = deployment.hold(on_pair("survivor"))
+    answer, pid = deployment.block_request(on_pair("survivor"))
     deployment.process(pid).kill()
     assert hosts_of(answer.result()) == [deployment.placed()["survivor"]]
 
 
 def test_a_frozen_worker_loses_its_request_and_cannot_place_it_later(deployment):
-    answer, pid = deployment.hold(request("late", host="tiny", id="req-late"))
+    answer, pid = deployment.block_request(request("late", host="tiny", id="req-late"))
     fill_tiny(deployment)
     frozen = deployment.process(pid)
     frozen.send_signal(signal.SIGSTOP)
@@ -60,21 +60,21 @@ def test_a_frozen_worker_loses_its_request_and_cannot_place_it_later(deployment)
 def test_a_shard_with_no_worker_falls_back_but_one_that_timed_out_does_not(deployment):
     assert deployment.client.schedule(flavor_request("unmanned", "fell-back", exclude=["tiny"])).shard == "pair"
 
-    answer, pid = deployment.hold(flavor_request("lone", "timed-out"))
+    answer, pid = deployment.block_request(flavor_request("lone", "timed-out"))
     deployment.process(pid).send_signal(signal.SIGSTOP)
     assert (answer.result().error, answer.result().shard) == (ErrorCode.SHARD_UNAVAILABLE, "lone")
     assert "timed-out" not in deployment.placed()
 
 
 def test_the_client_retries_when_its_router_is_killed(deployment):
-    answer, pid = deployment.hold(on_pair("asked-again"), "matcher")
+    answer, pid = deployment.block_request(on_pair("asked-again"), "matcher")
     deployment.process(pid).kill()
     assert hosts_of(answer.result()) == [deployment.placed()["asked-again"]]
 
 
 def test_a_frozen_routers_copy_of_a_refused_request_places_nothing(deployment):
     fill_tiny(deployment)
-    answer, pid = deployment.hold(request("refused", host="tiny", id="req-refused"), "matcher")
+    answer, pid = deployment.block_request(request("refused", host="tiny", id="req-refused"), "matcher")
     frozen = deployment.process(pid)
     frozen.send_signal(signal.SIGSTOP)
     assert isinstance(answer.result(), Refused)
@@ -114,7 +114,7 @@ def finish(process):
 @pytest.mark.parametrize("plugin", ["filter", "matcher"], ids=["worker", "router"])
 def test_sigterm_finishes_the_requests_in_progress(deployment, plugin):
     with SteadyLoad(deployment, on_pair):
-        answer, pid = deployment.hold(on_pair(f"in-hand-{plugin}"), plugin)
+        answer, pid = deployment.block_request(on_pair(f"in-hand-{plugin}"), plugin)
         stopping = deployment.process(pid)
         stopping.terminate()
         time.sleep(2)
@@ -130,7 +130,7 @@ def test_a_worker_killed_during_a_bind_frees_the_capacity_and_another_places_the
         return sum(row.used["VCPU"] for row in deployment.ledger.hosts().items)
 
     before = used()
-    answer, pid = deployment.hold(on_pair("rebound", profile="binding"), "bind")
+    answer, pid = deployment.block_request(on_pair("rebound", profile="binding"), "bind")
     assert (used(), "rebound" in deployment.placed()) == (before + 1, False)
     deployment.process(pid).kill()
     assert hosts_of(answer.result()) == [deployment.placed()["rebound"]]
@@ -138,7 +138,7 @@ def test_a_worker_killed_during_a_bind_frees_the_capacity_and_another_places_the
 
 
 def test_a_bind_keeps_its_capacity_while_it_runs_and_a_stopping_worker_finishes_it(deployment):
-    answer, pid = deployment.hold(on_pair("patient", profile="binding"), "bind")
+    answer, pid = deployment.block_request(on_pair("patient", profile="binding"), "bind")
     deployment.process(pid).terminate()
     time.sleep(PROVISIONAL_SECONDS + 1)
     deployment.open_gates()

@@ -37,15 +37,15 @@ def test_adding_a_shard_and_moving_a_host_refuse_no_request(make_deployment):
         routers = deployment.running("router")
         with SteadyLoad(deployment, needs_ssd, callers=8) as load:
             deployment.reload(route("default", "ssd"), routers)
-            assert load.go_on().shard == "default"
+            assert load.wait_for_replies().shard == "default"
             deployment.client.report({"aggregates": [shard("ssd", ["only"])]})
-            assert load.go_on().shard == "ssd"
+            assert load.wait_for_replies().shard == "ssd"
             deployment.reload(route("ssd"), routers)
-            load.go_on()
+            load.wait_for_replies()
 
             deployment.reload(route("ssd", "fast"), routers)
             deployment.client.report({"aggregates": [shard("ssd", []), shard("fast", ["only"])]})
-            assert load.go_on().shard == "fast"
+            assert load.wait_for_replies().shard == "fast"
             deployment.reload(route("fast"), routers)
 
 

@@ -39,7 +39,7 @@ def bare_client(deployment, timeout):
 
 
 def test_by_default_a_shard_takes_32_calls_with_4000_requests(deployment):
-    first, _ = deployment.hold(flavor_request("sick", "first-of-many"))
+    first, _ = deployment.block_request(flavor_request("sick", "first-of-many"))
     batches = [[flavor_request("sick", f"many-{call}-{number}") for number in range(125)] for call in range(32)]
     calls = [deployment.background(deployment.client.schedule_many, batch) for batch in batches]
     assert isinstance(deployment.client.schedule(flavor_request("well", "behind-many")), Placed)
@@ -49,7 +49,7 @@ def test_by_default_a_shard_takes_32_calls_with_4000_requests(deployment):
 
 def test_calls_beyond_the_limit_are_rejected_while_the_rest_wait(deployment):
     deployment.reload(CONFIG + "max_calls_per_shard = 4\n")
-    first, _ = deployment.hold(flavor_request("sick", "call-0"))
+    first, _ = deployment.block_request(flavor_request("sick", "call-0"))
     calls = [
         first,
         *(deployment.background(deployment.client.schedule, flavor_request("sick", f"call-{n}")) for n in range(1, 10)),
@@ -62,7 +62,7 @@ def test_calls_beyond_the_limit_are_rejected_while_the_rest_wait(deployment):
 
 def test_requests_beyond_the_limit_are_rejected_in_that_shard_only(deployment):
     deployment.reload(CONFIG + "max_requests_per_shard = 10\n")
-    first, _ = deployment.hold(flavor_request("sick", "bulk"))
+    first, _ = deployment.block_request(flavor_request("sick", "bulk"))
     decisions = deployment.client.schedule_many(
         [flavor_request(name, f"bulk-{name}-{n}") for name in ("sick", "well") for n in range(10)]
     )
@@ -74,7 +74,7 @@ def test_requests_beyond_the_limit_are_rejected_in_that_shard_only(deployment):
 def test_a_resent_call_gets_its_placement_although_the_shard_is_overloaded(deployment):
     deployment.reload(CONFIG + "max_calls_per_shard = 1\n")
     [placement] = deployment.client.schedule(flavor_request("sick", "resent")).placements
-    first, _ = deployment.hold(flavor_request("sick", "fills-the-shard"))
+    first, _ = deployment.block_request(flavor_request("sick", "fills-the-shard"))
     bare, context = bare_client(deployment, 60), {protocol.ABANDONED_KEY: ["the-first-copy"]}
     old, new = bare.call(
         context, "schedule_many", requests=[flavor_request("sick", "resent"), flavor_request("sick", "never-placed")]
@@ -87,7 +87,7 @@ def test_a_resent_call_gets_its_placement_although_the_shard_is_overloaded(deplo
 
 def test_floods_to_a_hung_shard_and_a_dead_one_do_not_affect_the_others(deployment):
     bound = deployment.loaded.settings.router.max_calls_per_shard
-    first, _ = deployment.hold(flavor_request("sick", "flood"))
+    first, _ = deployment.block_request(flavor_request("sick", "flood"))
     bare = bare_client(deployment, 100)
     hung = [
         deployment.background(bare.call, {}, "schedule", request=flavor_request("sick", f"flood-{n}"))
@@ -106,7 +106,7 @@ def test_floods_to_a_hung_shard_and_a_dead_one_do_not_affect_the_others(deployme
 
 def test_a_request_that_hangs_past_its_deadline_claims_nothing(deployment):
     deployment.reload(CONFIG + "timeout = 5\n")
-    answer, pid = deployment.hold(flavor_request("sick", "overdue", id="req-overdue"))
+    answer, pid = deployment.block_request(flavor_request("sick", "overdue", id="req-overdue"))
     assert answer.result().error is ErrorCode.DEADLINE_EXCEEDED
     deployment.open_gates()
     log = deployment.process(pid).log
@@ -128,7 +128,7 @@ def test_a_plugin_that_raises_fails_its_own_request_and_not_its_batch(deployment
 
 def test_a_disconnected_caller_delays_no_other(deployment):
     """The library retries each reply to a missing queue, and the router has only 30 connections for replies."""
-    first, _ = deployment.hold(flavor_request("sick", "gone"))
+    first, _ = deployment.block_request(flavor_request("sick", "gone"))
     leaving, names = bare_client(deployment, 3), {f"gone-{number}" for number in range(60)}
     for call in [
         deployment.background(leaving.call, {}, "schedule", request=flavor_request("sick", name)) for name in names

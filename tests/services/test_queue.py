@@ -144,7 +144,7 @@ def test_a_gang_is_placed_only_when_all_its_binds_have_ended(deployment):
     deployment.client.submit(
         [member(n, "bound", 2, flavor={"name": at}, profile="binding") for n, at in members.items()]
     )
-    deployment.held_at(gate)
+    deployment.wait_until_blocked(gate)
     deployment.client.submit([flavor_request("right", "meanwhile")])
     deployment.listener.wait_for("request.placed", "meanwhile")
     assert (statuses(deployment, *members), list(deployment.placed())) == (["waiting"] * 2, ["meanwhile"])
@@ -156,7 +156,7 @@ def test_a_gang_is_placed_only_when_all_its_binds_have_ended(deployment):
 def test_a_stuck_shard_delays_no_other_and_another_router_takes_over(deployment):
     gate = deployment.gate("stuck")
     deployment.client.submit([flavor_request("left", "stuck")])
-    deployment.held_at(gate)
+    deployment.wait_until_blocked(gate)
     deployment.client.submit([flavor_request("left", "behind"), flavor_request("right", "elsewhere")])
     deployment.listener.wait_for("request.placed", "elsewhere")
     [router] = deployment.running("router")

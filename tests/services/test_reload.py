@@ -42,20 +42,20 @@ def write_invalid_config(deployment, config):
 def test_a_router_and_a_worker_load_a_valid_file_and_ignore_an_invalid_one(deployment):
     deployment.reset(blue=1, green=1)
     with SteadyLoad(deployment, on_blue) as load:
-        assert hosts_of(load.go_on()) == ["blue-big"]
+        assert hosts_of(load.wait_for_replies()) == ["blue-big"]
         write_invalid_config(deployment, REROUTED + STACKING.format("blue"))
-        deployment.hang_up(deployment.running(), KEPT)
+        deployment.send_sighup(deployment.running(), KEPT)
         assert all("max_atempts" in process.log.read_text() for process in deployment.running())
-        assert hosts_of(load.go_on()) == ["blue-big"]
+        assert hosts_of(load.wait_for_replies()) == ["blue-big"]
 
         deployment.configure(CONFIG + "[shard:blue]\nplugins = HTTPExtender\n")
-        deployment.hang_up(deployment.running("blue"), "set extender_url")
-        assert hosts_of(load.go_on()) == ["blue-big"]
+        deployment.send_sighup(deployment.running("blue"), "set extender_url")
+        assert hosts_of(load.wait_for_replies()) == ["blue-big"]
 
         deployment.reload(CONFIG + STACKING.format("blue"), deployment.running("blue"))
-        assert hosts_of(load.go_on()) == ["blue-small"]
+        assert hosts_of(load.wait_for_replies()) == ["blue-small"]
         deployment.reload(REROUTED, deployment.running("router"))
-        assert hosts_of(load.go_on()) == ["green-big"]
+        assert hosts_of(load.wait_for_replies()) == ["green-big"]
 
 
 def test_serve_reloads_its_children_grows_with_the_fleet_and_stops_in_order(deployment):
@@ -63,12 +63,12 @@ def test_serve_reloads_its_children_grows_with_the_fleet_and_stops_in_order(depl
     wait_until(lambda: serve.log.read_text().count("Serving the ") == 4, "a router and three shards' workers")
     with SteadyLoad(deployment, on_blue) as load:
         write_invalid_config(deployment, REROUTED)
-        deployment.hang_up([serve], KEPT)
-        assert hosts_of(load.go_on()) == ["blue-big"]
+        deployment.send_sighup([serve], KEPT)
+        assert hosts_of(load.wait_for_replies()) == ["blue-big"]
 
         deployment.configure(REROUTED + STACKING.format("green"))
-        deployment.hang_up([serve], "Reloaded the configuration", times=4)
-        assert hosts_of(load.go_on()) == ["green-small"]
+        deployment.send_sighup([serve], "Reloaded the configuration", times=4)
+        assert hosts_of(load.wait_for_replies()) == ["green-small"]
 
         deployment.client.report(fleet("new"))
         wait_until(lambda: deployment.live_workers("new"), "a worker for the new shard")
@@ -78,7 +78,7 @@ def test_serve_reloads_its_children_grows_with_the_fleet_and_stops_in_order(depl
         )
 
     # A call that the router has not yet passed on still needs the workers.
-    answer, _ = deployment.hold(on_blue("last"), "matcher")
+    answer, _ = deployment.block_request(on_blue("last"), "matcher")
     children = psutil.Process(serve.pid).children()
     serve.terminate()
     assert psutil.wait_procs(children, timeout=2)[0] == []

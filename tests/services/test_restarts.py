@@ -31,5 +31,5 @@ def test_services_start_before_their_servers_and_survive_restarts(own_broker, ow
     with SteadyLoad(cloud, request) as load:
         for server in (own_postgresql, own_broker):
             server.restart()
-            load.go_on()
+            load.wait_for_replies()
     assert (router.poll(), worker.poll()) == (None, None)

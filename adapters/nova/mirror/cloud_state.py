@@ -97,8 +97,10 @@ class CloudState:
             allocated, consumers = self.placement.usage(uuid)
             gauges = node_attributes.build_gauges(row._asdict(), allocated=allocated, consumers=consumers)
             instances = cell.instances_by_host.get(row.host, ())
-            if cell.images:
-                gauges |= node_attributes.build_image_gauges(cell.images.get(instance, {}) for instance in instances)
+            if cell.image_properties:
+                gauges |= node_attributes.build_image_gauges(
+                    cell.image_properties.get(instance, {}) for instance in instances
+                )
             if cell.image_ids:
                 gauges |= {IN_USE + image_id: 1.0 for image_id in filter(None, map(cell.image_ids.get, instances))}
             return gauges

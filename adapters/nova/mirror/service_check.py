@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import SourceDatabase, open_api, open_cell, read_cell_mappings
-from shardsched.adapters.nova.mirror.readers.cell_database import IS_COMPUTE, run_in_thread, services
+from shardsched.adapters.nova.mirror.readers.cell_database import IS_COMPUTE, services
 from shardsched.adapters.nova.mirror.readers.cell_monitor import CELL_TIMEOUT_SECONDS
+from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.claims.holds import NodeRef
 from shardsched.db.sql.database import rows_among

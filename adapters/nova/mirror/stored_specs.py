@@ -28,8 +28,11 @@ _GROUPS = table("instance_groups", "id uuid")
 _MEMBERS = table("instance_group_member", "group_id instance_uuid")
 _FLAVORS = table("flavors", "id flavorid name vcpus memory_mb root_gb ephemeral_gb swap")
 _EXTRA_SPECS = table("flavor_extra_specs", "flavor_id key value")
-_INSTANCES = table("instances", "uuid display_name host deleted")
-_LIVE = sa.select(_INSTANCES.c.uuid, _INSTANCES.c.display_name, _INSTANCES.c.host).where(_INSTANCES.c.deleted == 0)
+_INSTANCES = table("instances", "uuid display_name host hidden deleted")
+# During a cross-cell resize an instance exists in both cells, and is hidden in one.
+_LIVE = sa.select(_INSTANCES.c.uuid, _INSTANCES.c.display_name, _INSTANCES.c.host).where(
+    _INSTANCES.c.deleted == 0, _INSTANCES.c.hidden.is_not(True)
+)
 _GROUP_MEMBERS = sa.select(_GROUPS.c.uuid, _MEMBERS.c.instance_uuid).select_from(
     _GROUPS.outerjoin(_MEMBERS, _MEMBERS.c.group_id == _GROUPS.c.id)
 )

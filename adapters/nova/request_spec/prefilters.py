@@ -1,4 +1,4 @@
-"""Nova's request pre-filters. Each adds required traits or aggregates to a resource request."""
+"""Nova's request pre-filters. Each adds traits or aggregates to a resource request."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -46,8 +46,8 @@ def apply_prefilters(resource_request: ResourceRequest, context: PrefilterContex
 def _tenant(resource_request: ResourceRequest, context: PrefilterContext) -> None:
     if not context.settings.limit_tenants_to_placement_aggregate:
         return
-    # Nova's database ignores case when it compares values. Unlike the filter, the pre-filter accepts no list of
-    # projects.
+    # Nova's database ignores case when it compares values. Unlike AggregateMultiTenancyIsolation, the
+    # pre-filter does not accept a comma-separated list of projects.
     project = (context.spec.project_id or "").lower()
     tenant_aggregates = tuple(
         aggregate.uuid
@@ -101,7 +101,7 @@ def _image_metadata(resource_request: ResourceRequest, context: PrefilterContext
         return
     image = context.spec.image.properties
     traits = {f"{stem}_{image[key]}".replace("-", "_").upper() for key, stem in _IMAGE_TRAITS.items() if key in image}
-    # As in Nova, one value that has no trait cancels them all.
+    # As in Nova, if any value has no standard trait, none of these traits is required.
     if traits <= _STANDARD_TRAITS:
         resource_request.root_required |= traits
 
@@ -126,7 +126,7 @@ def _routed_networks(resource_request: ResourceRequest, context: PrefilterContex
 def _remote_managed_ports(resource_request: ResourceRequest, context: PrefilterContext) -> None:
     """Read `remote_managed` from the ports' PCI requests.
 
-    Nova asks Neutron instead, but nova-api has already done that.
+    Nova asks Neutron, but nova-api has put the answer in the PCI requests.
     """
     spec = context.spec
     if any(network.port_id for network in spec.requested_networks.objects):

@@ -66,7 +66,7 @@ class Translation:
     ) -> Sequence[AllocationRequest | None]:
         """Return the allocation request of an instance on each of these nodes, or None for a rebuild.
 
-        Pass the chosen nodes' uuids together and in order, and each alternate's by itself. `guests` are the guests as
+        Pass all chosen nodes in one call, in order, and each alternate in its own call. `guests` are the guests as
         they were fitted to those nodes.
         """
         if self.is_rebuild:
@@ -160,15 +160,15 @@ def translate(
 
 
 def _build_resource_requests(context: PrefilterContext, runtime_classes: RuntimeClasses) -> list[ResourceRequest]:
-    """Return alternative resource requests. A compute without `cpu_dedicated_set` pins CPUs but counts them as VCPU."""
+    """Return the resource request, and a VCPU fallback for computes that pin CPUs without `cpu_dedicated_set`."""
     spec = context.spec
     resource_requests = [build_resource_request(spec)]
     may_pin_on_vcpu = context.cloud.pins_on_vcpu or spec.force_hosts or spec.force_nodes
     if may_pin_on_vcpu and cpu_policy(spec) == "dedicated" and not context.settings.disable_fallback_pcpu_query:
         resource_requests.append(build_resource_request(spec, pinning=False))
     if added := overhead(spec.flavor.extra_specs, runtime_classes):
-        for primary in resource_requests:
-            primary.main.resources = Counter(primary.main.resources) + Counter(added)
+        for each in resource_requests:
+            each.main.resources = Counter(each.main.resources) + Counter(added)
     first = resource_requests[0]
     apply_prefilters(first, context)
     return [first, *(dataclasses.replace(first, main=other.main) for other in resource_requests[1:])]

@@ -19,7 +19,7 @@ from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host
 # A spreadsheet that expects another separator would split the cell, and read the rest as a formula.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_EMPTY_FLEET = {Column("name"), Column("shard")}
+_EMPTY_FLEET_COLUMNS = {Column("name"), Column("shard")}
 _NAMES_IN_A_WARNING = 5
 
 
@@ -30,7 +30,7 @@ def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
         for name in aggregate.hosts:
             aggregates_of_host[name].append(aggregate)
     rows = [_row(host, aggregates_of_host[host.name]) for host in inventory.hosts]
-    columns = sorted({column for row in rows for column in row} or _EMPTY_FLEET, key=_position)
+    columns = sorted({column for row in rows for column in row} or _EMPTY_FLEET_COLUMNS, key=_position)
     for column in columns:
         _check_heading(column)
     text = io.StringIO()

@@ -16,8 +16,8 @@ def on(host, instance="vm"):
     [
         ({"hosts": [{"name": "a", "resources": {"MEMROY_MB": 1}}]}, "'MEMROY_MB'; did you mean 'MEMORY_MB'?"),
         ({"hosts": [{"name": "a", "resources": {"vcpu": 1}}]}, "'vcpu'; did you mean 'VCPU'?"),
-        ({"hosts": [{"name": "a ", "resources": {"VCPU": 1}}]}, "'a ' is not 'a'"),
-        ({"hosts": [{"name": "a", "resources": {"VCPU": 1}, "traits": [" X"]}]}, "' X', which is not 'X'"),
+        ({"hosts": [{"name": "a ", "resources": {"VCPU": 1}}]}, "'a ' has white space; did you mean 'a'?"),
+        ({"hosts": [{"name": "a", "resources": {"VCPU": 1}, "traits": [" X"]}]}, "' X'; did you mean 'X'?"),
         ({"aggregates": [{"name": "z", "metadata": {"availabilty_zone": "1"}}]}, "did you mean 'availability_zone'?"),
     ],
 )
@@ -28,7 +28,7 @@ def test_a_likely_typo_in_an_inventory_is_loaded_with_a_warning(run, inventory, 
 
 
 def test_a_custom_resource_class_causes_no_warning(run):
-    hosts = [{"name": "a", "resources": {"CUSTOM_VCPU": 1, "LICENCES": 2, "VCPU": 1}}]
+    hosts = [{"name": "a", "resources": {"CUSTOM_VCPU": 1, "LICENCES": 2, "NUMA_MEMORY_MB": 1, "VCPU": 1}}]
     assert run("inventory load -f json", file=json.dumps({"hosts": hosts})).rows[0]["warnings"] == []
 
 

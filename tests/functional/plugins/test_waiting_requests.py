@@ -12,6 +12,7 @@ from shardsched.engine import Advice, Plugin, Reject, Wait
 from shardsched.model.overrides import Overrides
 from shardsched.model.request import Request
 from shardsched.router.router import Router
+from shardsched.shards import waiting_requests
 from shardsched.shards.local import LocalWorkers
 
 
@@ -169,3 +170,17 @@ def test_an_adapters_hold_passes_the_permits_first(using):
     ]
     assert [type(each) for each in router.schedule(sent)] == [Refused, Placed]
     assert (cloud.ledger.holds.confirm(sent), list(cloud.placed()), cloud.used()) == ([False, True], ["welcome"], 1)
+
+
+def test_a_worker_that_cannot_start_threads_rejects_only_the_requests_that_would_wait(using, monkeypatch):
+    class Binder(Plugin):
+        def bind(self, binding):
+            pass
+
+    def out_of_threads(*_):
+        raise RuntimeError("can't start new thread")
+
+    cloud = using(Binder)
+    monkeypatch.setattr(waiting_requests, "start_daemon_thread", out_of_threads)
+    waiting, plain = cloud.client.schedule_many([request("waits", profile="slow"), request("plain")])
+    assert (waiting.error, type(plain)) == (ErrorCode.OVERLOADED, Placed)

@@ -119,7 +119,7 @@ def test_the_command_needs_no_router(deploy, capsys, transport_url):
     assert main(cloud.arguments("why", "req-1", "--format", "json")) == 0
     assert capsys.readouterr().out.startswith('{"request_id":"req-1"')
     assert main(cloud.arguments("why", "other")) == 1
-    assert "'other' names no instance or request" in capsys.readouterr().err
+    assert "'other' matches no instance or request" in capsys.readouterr().err
 
 
 def test_router_and_worker_both_log_a_request_with_its_id(deploy, caplog):

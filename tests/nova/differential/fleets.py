@@ -118,7 +118,7 @@ def _add_parts(rng, host, kinds):
     host.children |= cards
     host.compute_node |= machines.columns(cells, pools)
     if kind == "split":
-        host.resources["PCPU"] = sum(len(cell.pcpuset) for cell in cells.services)
+        host.resources["PCPU"] = sum(len(cell.pcpuset) for cell in cells.cells)
     if cells and cells.has_threads:
         host.traits += ("HW_CPU_HYPERTHREADING",)
 

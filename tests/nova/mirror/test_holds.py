@@ -74,7 +74,7 @@ def test_a_hold_counts_for_groups_and_is_dropped_when_placement_refuses(mirror, 
 def test_a_pass_that_began_before_the_claim_leaves_the_hold_alone(mirror, vm):
     request = mirror.request(vm, host="a")
     mirror.hold(request)
-    mirror.run_pass(after_reading=lambda: mirror.book(request))
+    mirror.run_pass(after_reading=lambda: mirror.hold_and_confirm(request))
     assert (mirror.used(), mirror.states(vm)) == ({"a": 1}, [("a", "held")])
     mirror.fleet.placement.release(vm)
     mirror.run_pass()
@@ -83,9 +83,9 @@ def test_a_pass_that_began_before_the_claim_leaves_the_hold_alone(mirror, vm):
 
 def test_a_hold_that_is_dropped_and_taken_again_during_a_pass_survives_it(mirror, vm):
     request = mirror.request(vm, host="a")
-    mirror.book(request)
+    mirror.hold_and_confirm(request)
     mirror.fleet.placement.release(vm)
-    mirror.run_pass(after_reading=lambda: (mirror.ledger.holds.drop([request]), mirror.book(request)))
+    mirror.run_pass(after_reading=lambda: (mirror.ledger.holds.drop([request]), mirror.hold_and_confirm(request)))
     assert mirror.used() == {"a": 1}
 
 
@@ -109,7 +109,7 @@ def test_a_late_confirmation_beats_a_pass_that_saw_no_allocation(mirror, vm):
     request = mirror.request(vm, host="a")
     mirror.hold(request)
     mirror.expire_holds()
-    mirror.run_pass(after_reading=lambda: mirror.book(request))
+    mirror.run_pass(after_reading=lambda: mirror.hold_and_confirm(request))
     assert mirror.used() == {"a": 1}
 
 
@@ -129,7 +129,7 @@ def test_a_repeat_has_the_same_id_and_spec_and_anything_else_is_a_move(mirror, v
     host, other = first.placements[0].host, first.placements[0].alternates[0]
     assert first.placements[0].nodes == (uuid_of(host), uuid_of(other))
     retry = request.with_overrides(node_rules=(node_rules.exclude_rejected([uuid_of(host)]),))
-    for step in (lambda: mirror.book(request), lambda: mirror.run(vm, host)):
+    for step in (lambda: mirror.hold_and_confirm(request), lambda: mirror.run(vm, host)):
         step()
         mirror.run_pass()
         assert mirror.schedule(request) == mirror.schedule(retry) == first
@@ -146,7 +146,7 @@ def test_a_repeat_has_the_same_id_and_spec_and_anything_else_is_a_move(mirror, v
 def test_a_pending_move_keeps_both_hosts_for_its_group(mirror, vm):
     group, migration = running_on_a(mirror, vm), new_uuid()
     mirror.allocate(vm, {}, **{migration: {"a": ONE}})
-    assert mirror.book(mirror.request(vm, vcpu=2, host="b", group=group)) == "b"
+    assert mirror.hold_and_confirm(mirror.request(vm, vcpu=2, host="b", group=group)) == "b"
     mirror.run(vm, "a", "resize_prep")
     mirror.run_pass()
     assert (mirror.used(), mirror.members(group)) == ({"a": 1, "b": 2}, {"a": 1, "b": 1})
@@ -166,7 +166,7 @@ def test_a_resize_in_place_is_held_until_the_instance_has_its_new_size(mirror, v
     group, migration = running_on_a(mirror, vm), new_uuid()
     mirror.run(vm, "a", "resize_prep")
     mirror.allocate(vm, {}, **{migration: {"a": ONE}})
-    mirror.book(mirror.request(vm, vcpu=2, host="a", group=group, current_hosts=("a",)))
+    mirror.hold_and_confirm(mirror.request(vm, vcpu=2, host="a", group=group, current_hosts=("a",)))
     mirror.run_pass()
     assert (mirror.used(), mirror.members(group)) == ({"a": 3}, {"a": 1})
     assert ("a", "held") in mirror.states(vm)
@@ -192,7 +192,7 @@ def test_an_evacuated_instance_keeps_its_source_allocation_but_not_its_group_mem
 
 def test_a_hold_ends_when_the_conductor_moves_on_to_an_alternate(mirror, vm):
     group = mirror.group("anti-affinity", vm)
-    mirror.book(mirror.request(vm, host="a", group=group))
+    mirror.hold_and_confirm(mirror.request(vm, host="a", group=group))
     mirror.run_pass()
     mirror.allocate(vm, {"b": ONE})
     mirror.run_pass()
@@ -213,7 +213,7 @@ def test_boots_and_deletions_that_race_with_passes_break_no_group(mirror_of):
     group, finished = mirror.group("anti-affinity", *instances), threading.Event()
 
     def boot(instance):
-        host = mirror.book(mirror.request(instance, group=group))
+        host = mirror.hold_and_confirm(mirror.request(instance, group=group))
         if random.Random(host).random() < 0.5:
             mirror.run(instance, host)
         return host

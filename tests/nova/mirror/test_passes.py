@@ -9,8 +9,10 @@ import pytest
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import UnknownSchema
+from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
 from shardsched.adapters.nova.mirror import service_check
 from shardsched.adapters.nova.mirror.readers import cell_monitor
+from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.api import InvalidInput
 from shardsched.api.validation.requests import parse_inventory
 from shardsched.cli.main import main
@@ -306,3 +308,12 @@ def test_the_sync_refuses_a_ledger_that_has_a_native_fleet(quick_mirror_of):
     with pytest.raises(InvalidInput, match="hosts that are not Nova's"):
         mirror.run_pass()
     assert list(mirror.hosts()) == ["ours"]
+
+
+def test_a_server_in_a_cross_cell_resize_is_listed_once(quick_mirror_of):
+    mirror = quick_mirror_of(two_cells())
+    mirror.run(uuid_of("on-a"), "b", cell="cell2")
+    mirror.sql("cell2", "UPDATE instances SET hidden = 1 WHERE uuid = :uuid", uuid=uuid_of("on-a"))
+    with contextlib.closing(NovaDatabases(mirror.settings.nova)) as databases:
+        servers, errors = StoredSpecs(databases).servers(uuid_of("on-a"))
+    assert ([server.host for server in servers], errors) == (["a"], [])

@@ -82,7 +82,7 @@ def test_a_pass_that_had_already_begun_does_not_end_the_wait(mirror_of):
         with pytest.raises(TimeoutError):
             waits[0].result(0.2)
         mirror.run_pass()
-        assert waits[0].result().finished == 3
+        assert waits[0].result().last_finished == 3
 
 
 def test_waiting_for_a_pass_turns_a_stale_refusal_into_a_host(mirror_of):

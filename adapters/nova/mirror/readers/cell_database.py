@@ -2,9 +2,7 @@
 
 import datetime
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
 
@@ -12,9 +10,7 @@ from shardsched.adapters.nova.databases.connections import SourceDatabase, table
 from shardsched.adapters.nova.mirror.readers.change_tracker import RowChanges, TableCache
 from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
 
-T = TypeVar("T")
-
-# An instance has one of these task states from before it is scheduled until its resize finishes or fails.
+# An instance has one of these task states from before its resize is scheduled until the resize ends.
 _RESIZE_TASK_STATES: Final = ("resize_prep", "resize_migrating", "resize_migrated", "resize_finish")
 
 NODE_COLUMNS: Final = (
@@ -35,7 +31,7 @@ class CellChanges(NamedTuple):
     services: RowChanges
     nodes: RowChanges
     instances: RowChanges
-    images: RowChanges
+    image_properties: RowChanges
     image_ids: RowChanges
 
 
@@ -61,7 +57,7 @@ class CellCache:
         self._instances = TableCache(instance.id, columns, instance.deleted == 0, visible, hash_columns=hash_columns)
         entry = _metadata.c
         is_image_property = entry["key"].startswith("image_", autoescape=True)
-        self._images = TableCache(
+        self._image_properties = TableCache(
             entry.id, [entry.instance_uuid, entry["key"], entry.value], entry.deleted == 0, is_image_property
         )
         self._image_ids = TableCache(instance.id, [instance.uuid, instance.image_ref], instance.deleted == 0, visible)
@@ -73,7 +69,7 @@ class CellCache:
         self.node_by_name: dict[tuple[str, str], str] = {}
         self.oldest_version: int | None = None
         self.instances_by_host: dict[str, set[str]] = {}
-        self.images: dict[str, dict[str, str]] = {}
+        self.image_properties: dict[str, dict[str, str]] = {}
 
     def read(self, connected: threading.Event, *, with_images: bool) -> CellChanges:
         def read(connection: sa.Connection) -> CellChanges:
@@ -84,7 +80,7 @@ class CellCache:
                 self._services.read_changes(connection, window),
                 self._nodes.read_changes(connection),
                 self._instances.read_changes(connection),
-                self._images.read_changes(connection) if with_images else RowChanges(),
+                self._image_properties.read_changes(connection) if with_images else RowChanges(),
                 self._image_ids.read_changes(connection) if with_images else RowChanges(),
             )
 
@@ -106,14 +102,14 @@ class CellCache:
         before, after = self._instances.update(changes.instances)
         _reindex(self.instances, self.instances_by_host, before, after)
         dirty.instances.update(row.uuid for row in (*before, *after))
-        hosts = {row.host for row in (*before, *after)} if self.images or self.image_ids else set()
-        before, after = self._images.update(changes.images)
+        hosts = {row.host for row in (*before, *after)} if self.image_properties or self.image_ids else set()
+        before, after = self._image_properties.update(changes.image_properties)
         for row in before:
-            self.images[row.instance_uuid].pop(row.key, None)
-            if not self.images[row.instance_uuid]:
-                del self.images[row.instance_uuid]
+            self.image_properties[row.instance_uuid].pop(row.key, None)
+            if not self.image_properties[row.instance_uuid]:
+                del self.image_properties[row.instance_uuid]
         for row in after:
-            self.images.setdefault(row.instance_uuid, {})[row.key] = row.value
+            self.image_properties.setdefault(row.instance_uuid, {})[row.key] = row.value
         instance_uuids = {row.instance_uuid for row in (*before, *after)}
         before, after = self._image_ids.update(changes.image_ids)
         for row in before:
@@ -122,20 +118,6 @@ class CellCache:
         instance_uuids.update(row.uuid for row in (*before, *after))
         hosts.update(self.instances[uuid].host for uuid in instance_uuids if uuid in self.instances)
         dirty.gauges.update(uuid for host in hosts for uuid in self.nodes_by_host.get(host, ()))
-
-
-def run_in_thread(work: Callable[[], T]) -> Future[T]:
-    """Run `work` on a daemon thread. A pool's threads would stop the process from exiting while a database hangs."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _reindex(by_uuid: dict[str, Any], by_host: dict[str, set[str]], before: Any, after: Any) -> None:

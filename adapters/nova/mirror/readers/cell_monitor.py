@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from typing import Final
 
 from shardsched.adapters.nova.databases.connections import CellMapping, MissingSchema, UnknownSchema, open_cell
-from shardsched.adapters.nova.mirror.readers.cell_database import CellCache, CellChanges, run_in_thread
+from shardsched.adapters.nova.mirror.readers.cell_database import CellCache, CellChanges
 from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
 
