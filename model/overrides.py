@@ -1,7 +1,7 @@
 """What an adapter such as Nova's can add to a request. It is internal, so callers and files cannot set it."""
 
 from enum import StrEnum
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 
@@ -76,6 +76,13 @@ class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     image: ExternalImage | None = None
     # Data for the adapter's own filters and weighers.
     plugin_data: dict[str, tuple[str, ...]] = {}
+
+    def __reduce_ex__(self, _protocol: object) -> Any:
+        # msgspec omits a default only if it is the same object, so a copied request must keep NO_OVERRIDES itself.
+        return "NO_OVERRIDES" if self is NO_OVERRIDES else self.__reduce__()
+
+    def __deepcopy__(self, _memo: object) -> "Overrides":
+        return self
 
 
 NO_OVERRIDES: Final = Overrides()

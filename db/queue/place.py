@@ -94,7 +94,7 @@ def place(
     displaced = list({capacity[:2]: capacity for items in displaced_by_index.values() for capacity in items}.values())
     freed: dict[str, set[int]] = {}
     if displaced or len(by_shard) > 1:
-        # Lock everything at once and in the usual order, which separate claims for each shard would not keep.
+        # Lock all shards' groups, quotas and nodes first, because a claim for each shard would lock them out of order.
         plans = [plan for items in by_shard.values() for _, plan in items]
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
         quotas.lock(connection, limits, [plan.request for plan in plans])

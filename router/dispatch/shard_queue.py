@@ -89,14 +89,15 @@ class ShardQueue:
 
         The call must claim nothing, because a worker that does not reply is not fenced.
         """
-        backoff = Backoff(_QUERY_RETRY_SECONDS)
+        backoff, failed = Backoff(_QUERY_RETRY_SECONDS), set[str]()
         while (timeout := deadline - time.monotonic()) > 0:
             if not self._registry.live_workers(self._shard):
                 self._registry.refresh([self._shard])
             with self._lock:
                 if not (workers := self._registry.live_workers(self._shard)):
                     return self._no_live_worker()
-                worker = self._choose_worker(workers)
+                untried = [each for each in workers if each.name not in failed]
+                worker = self._choose_worker(untried or workers)
                 self._open_queries[worker.name] += 1
             try:
                 return call(worker, timeout)
@@ -105,7 +106,10 @@ class ShardQueue:
                 self._registry.mark_suspect(worker)
             except Exception as error:
                 LOG.exception("The worker %s of shard %s failed", worker.name, self._shard)
-                return self._internal_error(error)
+                if len(untried) <= 1:
+                    return self._internal_error(error)
+                failed.add(worker.name)
+                continue
             finally:
                 with self._lock:
                     self._open_queries[worker.name] -= 1

@@ -133,7 +133,7 @@ def test_gangs_time_out_and_nominations_expire_without_any_call(deployment):
     deployment.reload(f"{CONFIG}gang_timeout = 0.2\npreemption_hold = 0.2\n")
     deployment.client.schedule(request("stubborn", vcpu=8, host="r"))
     deployment.client.submit([member("lonely", "pair", 2), request("hopeful", host="r", priority=9)])
-    assert "only 1 of the 2" in deployment.listener.wait_for("request.timed_out", "lonely")["message"]
+    assert "only 1 of 2" in deployment.listener.wait_for("request.timed_out", "lonely")["message"]
     deployment.listener.wait_for("preemption.expired", "hopeful")
     assert ticket_of(deployment, "hopeful").held == ()
 

@@ -1,12 +1,13 @@
 """Tests how the typed client converts its arguments and reads a later version's replies."""
 
 import copy
+import pickle
 from types import SimpleNamespace
 
 import pytest
 
 from harness.deployments import host, hosts_of, request
-from shardsched.api import Client, ErrorCode, InvalidInput, SchedulerError, TicketStatus
+from shardsched.api import Client, ErrorCode, InvalidInput, Request, SchedulerError, TicketStatus
 
 
 def client_with_reply(error):
@@ -37,3 +38,10 @@ def test_a_list_argument_accepts_any_iterable_but_not_a_single_item(deploy, tmp_
     for method in (client.schedule_many, client.adopt, client.submit):
         with pytest.raises(InvalidInput, match="requests: expected a list, got one item"):
             method(request("c"))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])  # noqa: S301
+def test_a_copied_request_is_accepted(deploy, duplicate):
+    client = deploy().client
+    client.report({"hosts": [host("a")]})
+    assert hosts_of(client.schedule(duplicate(Request(("vm",), {"VCPU": 1})))) == ["a"]

@@ -120,3 +120,24 @@ def test_the_history_thread_survives_an_unexpected_error(parts, caplog, method):
     wait_until(lambda: "out of order" in caplog.text, "the error to be logged")
     schedule(parts, "y")
     wait_until(lambda: parts.ledger.history.why("y"), "the history to be written")
+
+
+@pytest.mark.parametrize("healthy_workers", [0, 1])
+def test_a_query_goes_to_another_worker_after_an_error(parts, monkeypatch, healthy_workers):
+    list_workers, explain, asked = parts.workers.list_workers, parts.workers.explain, []
+
+    def with_a_second_worker(shards):
+        live = list_workers(["default"])
+        return live._replace(workers=[*live.workers, live.workers[0]._replace(name="second")])
+
+    def fail_at_first(worker, *arguments):
+        asked.append(worker.name)
+        if len(asked) <= 2 - healthy_workers:
+            crash()
+        return explain(list_workers([]).workers[0], *arguments)
+
+    monkeypatch.setattr(parts.workers, "list_workers", with_a_second_worker)
+    monkeypatch.setattr(parts.workers, "explain", fail_at_first)
+    explanation = parts.router.explain(parse_request(request("x")))
+    assert len(set(asked)) == len(asked) == 2
+    assert getattr(explanation, "fits", False) == bool(healthy_workers)
