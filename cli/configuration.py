@@ -1,16 +1,33 @@
-"""Loads the configuration files that the command line specifies."""
+"""Loads the configuration files that the command line specifies, and sets up logging for short-lived commands."""
 
+import functools
+import logging
 from argparse import Namespace
+from collections.abc import Callable
 
-from shardsched.cli.logs import set_up_command_logging
 from shardsched.cli.views import messages
 from shardsched.conf import loading
 from shardsched.conf.settings import Settings
 from shardsched.model.inventory import DEFAULT_SHARD
 
 
+class _StderrHandler(logging.Handler):
+    """Prints log records as warnings. Library warnings only concern service operators, so they are dropped."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("shardsched"):
+            messages.warn(self.format(record))
+        elif record.levelno >= logging.ERROR:
+            messages.warn(record.getMessage())
+
+
+def config_loader(args: Namespace) -> Callable[[], loading.Loaded]:
+    """Return the function with which a service loads and reloads its configuration. Services log with oslo.log."""
+    return functools.partial(loading.load, args.config_files, args.config_dirs)
+
+
 def load_configuration(args: Namespace) -> loading.Loaded:
-    set_up_command_logging()
+    logging.basicConfig(format="%(message)s", handlers=[_StderrHandler()])
     loaded = loading.load(args.config_files, args.config_dirs)
     for warning in loaded.warnings:
         messages.warn(warning)

@@ -1,7 +1,7 @@
 """Builds the ledger and the scheduler client that a command uses, from the configuration."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from shardsched.api.client import Client
@@ -20,12 +20,9 @@ if TYPE_CHECKING:
 
 
 def build_database(settings: Settings) -> Database:
-    return Database(
-        settings.database.url,
-        pool_size=settings.database.max_pool_size,
-        max_overflow=settings.database.max_overflow,
-        recycle_seconds=settings.database.connection_recycle_time,
-    )
+    url, pool_size, overflow = settings.database.url, settings.database.max_pool_size, settings.database.max_overflow
+    recycle_seconds = settings.database.connection_recycle_time
+    return Database(url, pool_size=pool_size, max_overflow=overflow, recycle_seconds=recycle_seconds)
 
 
 @contextmanager
@@ -39,15 +36,6 @@ def open_ledger(settings: Settings) -> Iterator[Ledger]:
         yield ledger
 
 
-def _place_daemons(ledger: Ledger, settings: Settings) -> None:
-    """Place missing daemon set instances. With a broker, the running workers do this."""
-    if ledger.daemon_sets.stored():
-        from shardsched.shards.local import LocalWorkers
-
-        with closing(LocalWorkers(ledger, settings)) as workers:
-            workers.catch_up(ledger.shard_names())
-
-
 @contextmanager
 def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
     """Open the ledger to change the inventory. Without a broker, then place daemons and run the queue."""
@@ -57,18 +45,19 @@ def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
         # and lack their routes and quotas.
         if settings.transport_url is not None or ledger.queue.has_routers():
             return
-        _place_daemons(ledger, settings)
+        if ledger.daemon_sets.stored():
+            from shardsched.shards.local import LocalWorkers
+
+            with closing(LocalWorkers(ledger, settings)) as workers:
+                workers.catch_up(ledger.shard_names())
         if ledger.queue.has_open():
             with _open_local_router(settings, ledger) as router:
                 _run_queue(settings, ledger, router)
 
 
-@contextmanager
-def open_scheduler(loaded: Loaded) -> Iterator[Client]:
-    """Yield a scheduler client. Without a broker, the router and the workers run in this process."""
-    has_broker = loaded.settings.transport_url is not None
-    with _open_rpc_client(loaded) if has_broker else _open_local_client(loaded.settings) as client:
-        yield client
+def open_scheduler(loaded: Loaded) -> AbstractContextManager[Client]:
+    """Open a scheduler client. Without a broker, the router and the workers run in this process."""
+    return _open_local_client(loaded.settings) if loaded.settings.transport_url is None else _open_rpc_client(loaded)
 
 
 @contextmanager
@@ -104,10 +93,8 @@ def _open_local_router(settings: Settings, ledger: Ledger) -> Iterator["Router"]
     from shardsched.shards.local import LocalWorkers
 
     FrameworkCache().require_usable(settings.rules, configured_shards(settings), ledger.shard_aggregates())
-    with (
-        closing(LocalWorkers(ledger, settings)) as workers,
-        closing(Router(settings.router, ledger, workers)) as router,
-    ):
+    workers = LocalWorkers(ledger, settings)
+    with closing(workers), closing(Router(settings.router, ledger, workers)) as router:
         yield router
 
 

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -54,10 +55,8 @@ class Snapshot(NamedTuple):
         trial = dataclasses.replace(settings, transport_url=None, nova=None, rules=rules, router=routing)
         with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
             path = shutil.copyfile(self.path, Path(folder, "trial.db"))
-            with (
-                contextlib.closing(scratch.ScratchDatabase(path, self.moment)) as database,
-                contextlib.closing(Sandbox(database, trial)) as sandbox,
-            ):
+            database = scratch.ScratchDatabase(path, self.moment)
+            with closing(database), closing(Sandbox(database, trial)) as sandbox:
                 sandbox.place_daemons()
                 yield sandbox
 
@@ -74,7 +73,7 @@ def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | Non
     """Create a snapshot of a fleet with this inventory and no instances."""
     with (
         tempfile.TemporaryDirectory(prefix="shardsched-") as folder,
-        contextlib.closing(scratch.ScratchDatabase(Path(folder, "empty.db"), 0)) as database,
+        closing(scratch.ScratchDatabase(Path(folder, "empty.db"), 0)) as database,
     ):
         require_current(database)
         ledger = Ledger(database)
@@ -84,14 +83,11 @@ def snapshot_from(inventory: Inventory, memberships: dict[str, Membership] | Non
 
 
 class Sandbox:
-    """A router and workers on a scratch database.
-
-    Binding and observer plugins do not run here. `elapsed` advances the workers' wall clock.
-    """
+    """A router and workers on a scratch database. Binding and observer plugins do not run here."""
 
     def __init__(self, database: scratch.ScratchDatabase, settings: Settings) -> None:
         self.database, self.settings = database, settings
-        self.elapsed = 0.0
+        self.elapsed = 0.0  # Seconds added to the workers' wall clock.
         self.ledger = Ledger(database, clock=lambda: database.frozen_time + self.elapsed)
         self.workers = LocalWorkers(self.ledger, settings)
         # The router sends one batch at a time, so that shards never race and a seed always gives the same result.
@@ -129,8 +125,8 @@ class Sandbox:
         if any(request.overrides.provider_slots is not None for request in requests):
             decisions += map(self._schedule_with_provider_slots, requests)
         else:
-            for some in chunks(requests, limits.REQUESTS_PER_CALL):
-                decisions += self.router.schedule(list(map(self.with_overhead, some)))
+            for batch in chunks(requests, limits.REQUESTS_PER_CALL):
+                decisions += self.router.schedule(list(map(self.with_overhead, batch)))
         for decision in decisions:
             if isinstance(decision, Failed) and decision.error not in _EXPECTED_ERRORS:
                 raise SchedulerError(decision.message)
@@ -139,10 +135,7 @@ class Sandbox:
         return decisions
 
     def schedule_all(self, units: Sequence[Sequence[Request]]) -> list[list[Decision]]:
-        """Schedule each unit, which is one request or a gang.
-
-        A gang that is not fully placed returns only its refusal.
-        """
+        """Schedule each unit, which is one request or a gang. A gang that is not fully placed has only its refusal."""
         outcomes: list[list[Decision]] = []
         for is_single, run in itertools.groupby(units, lambda unit: unit[0].gang is None):
             if is_single:
@@ -152,23 +145,16 @@ class Sandbox:
         return outcomes
 
     def schedule_what_fits(self, units: Sequence[Sequence[Request]]) -> dict[int, list[Decision]]:
-        """Schedule units like `schedule_all`, but skip those identical to a refused one.
-
-        Return the decisions of each unit that was tried, keyed by its index.
-        """
+        """Schedule units like `schedule_all`, but skip those identical to a refused one. Key the decisions by index."""
         outcomes: dict[int, list[Decision]] = {}
-        refused_shapes: set[object] = set()
-        untried = (
-            index for index, unit in enumerate(units) if not refused_shapes or shapes_of(unit) not in refused_shapes
-        )
+        skipped: set[object] = set()
+        untried = (index for index, unit in enumerate(units) if not skipped or shapes_of(unit) not in skipped)
         size = _FIRST_BATCH_SIZE
         while indexes := list(itertools.islice(untried, size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
             # With affinity or spread, placing one request can make another one feasible.
-            refused_shapes.update(
-                shapes_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit)
-            )
+            skipped.update(shapes_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 
@@ -188,9 +174,8 @@ class Sandbox:
     def shards(self) -> dict[str, ShardState]:
         """Return each shard's current state, as a worker would see it. Callers must not change it."""
         for shard in self.ledger.shard_names().difference(self._states):
-            self._states[shard] = ShardState(
-                shard, self.ledger.view(shard), self.settings.rules, FrameworkCache(), None
-            )
+            view = self.ledger.view(shard)
+            self._states[shard] = ShardState(shard, view, self.settings.rules, FrameworkCache(), None)
         for state in self._states.values():
             state.refresh()
         return dict(sorted(self._states.items()))

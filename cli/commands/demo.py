@@ -1,11 +1,9 @@
 """The `demo` command, which schedules sample requests on a sample fleet in a temporary database."""
 
-import contextlib
 import dataclasses
 import os
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sqlalchemy import URL
@@ -20,10 +18,9 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf import loading
 from shardsched.conf.settings import DatabaseSettings
-from shardsched.model.decision import Decision, Failed, Refused
+from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import SchedulerError
 from shardsched.model.listings import all_rows
-from shardsched.model.request import Request
 
 
 def demo(args: Namespace) -> int:
@@ -34,7 +31,10 @@ def demo(args: Namespace) -> int:
             ledger.report(demo_data.build_fleet())
             with open_scheduler(loaded) as client:
                 decisions = client.schedule_many(requests)
-                refused = _find_refused(requests, decisions)
+                if failed := next((decision for decision in decisions if isinstance(decision, Failed)), None):
+                    raise SchedulerError(f"the demo failed with {failed.error}: {failed.message}")
+                pairs = zip(requests, decisions, strict=True)
+                refused = [request for request, decision in pairs if isinstance(decision, Refused)]
                 explanations = [client.explain(request) for request in refused]
             hosts = list(all_rows(ledger.hosts))
     if args.format == "json":
@@ -55,13 +55,6 @@ def demo(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _find_refused(requests: Sequence[Request], decisions: Sequence[Decision]) -> list[Request]:
-    for decision in decisions:
-        if isinstance(decision, Failed):
-            raise SchedulerError(f"the demo failed with {decision.error}: {decision.message}")
-    return [request for request, decision in zip(requests, decisions, strict=True) if isinstance(decision, Refused)]
-
-
 def _draw_heading(screen: Screen, text: str) -> None:
     screen.line()
     screen.line(Styled(text, "bold cyan"))
@@ -70,17 +63,11 @@ def _draw_heading(screen: Screen, text: str) -> None:
 def _load_demo_configuration(folder: Path) -> loading.Loaded:
     """Load only the demo's configuration. Passing both a file and a directory disables the default locations."""
     (folder / "demo.conf").write_text(demo_data.CONFIGURATION)
-    with _without_oslo_variables():
-        loaded = loading.load([os.devnull], [str(folder)])
-    database = DatabaseSettings(URL.create("sqlite", database=str(folder / "demo.sqlite")).render_as_string())
-    return dataclasses.replace(loaded, settings=dataclasses.replace(loaded.settings, database=database))
-
-
-@contextlib.contextmanager
-def _without_oslo_variables() -> Iterator[None]:
-    """Unset the OS_* variables, which override the files and could send the demo's requests to a real broker."""
+    # OS_* variables override the files, and could send the demo's requests to a real broker.
     saved_variables = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OS_")}
     try:
-        yield
+        loaded = loading.load([os.devnull], [str(folder)])
     finally:
         os.environ.update(saved_variables)
+    database = DatabaseSettings(URL.create("sqlite", database=str(folder / "demo.sqlite")).render_as_string())
+    return dataclasses.replace(loaded, settings=dataclasses.replace(loaded.settings, database=database))

@@ -41,18 +41,13 @@ def build_fleet() -> Inventory:
         "ssd": (4, {"VCPU": 64, "MEMORY_MB": 262_144, "DISK_GB": 2_000}),
         "gpu": (3, {"VCPU": 48, "MEMORY_MB": 393_216, "DISK_GB": 4_000, "VGPU": 4}),
     }
-    names = {
-        host_type: [f"{host_type}-{number:02}" for number in range(1, count + 1)]
-        for host_type, (count, _) in host_types.items()
-    }
-    hosts: list[dict[str, Any]] = [
-        {"name": name, "resources": resources, "enabled": name != "gpu-03"}
-        for host_type, (_, resources) in host_types.items()
-        for name in names[host_type]
-    ]
-    aggregates = [
-        {"name": host_type, "hosts": names[host_type], "metadata": {"shard": host_type}} for host_type in ("ssd", "gpu")
-    ]
+    hosts: list[dict[str, Any]] = []
+    aggregates = []
+    for host_type, (count, resources) in host_types.items():
+        names = [f"{host_type}-{number:02}" for number in range(1, count + 1)]
+        hosts += [{"name": name, "resources": resources, "enabled": name != "gpu-03"} for name in names]
+        if host_type != "hdd":
+            aggregates.append({"name": host_type, "hosts": names, "metadata": {"shard": host_type}})
     return parse_inventory({"hosts": hosts, "aggregates": aggregates})
 
 

@@ -34,42 +34,39 @@ def allocations(args: Namespace) -> int:
 def status(args: Namespace) -> int:
     settings = load_configuration(args).settings
     with Progress("Reading shards"), open_ledger(settings) as ledger:
-        survey = warnings.DeploymentStatus.of(ledger, settings)
+        deployment = warnings.DeploymentStatus.of(ledger, settings)
     if args.format == "json":
-        print_json(msgspec.structs.asdict(shard) | {"routers": len(survey.routers)} for shard in survey.shards)
+        print_json(msgspec.structs.asdict(shard) | {"routers": len(deployment.routers)} for shard in deployment.shards)
     else:
-        _draw_status(survey, has_broker=settings.transport_url is not None)
-    for warning in warnings.find(survey, settings, as_running=True):
+        _draw_status(deployment, has_broker=settings.transport_url is not None)
+    for warning in warnings.find(deployment, settings, as_running=True):
         messages.warn(warning.message)
     return Exit.DONE
 
 
-def _draw_status(survey: warnings.DeploymentStatus, *, has_broker: bool) -> None:
+def _draw_status(deployment: warnings.DeploymentStatus, *, has_broker: bool) -> None:
     screen = Screen()
-    draw_shards(screen, survey.shards, needs_workers=has_broker)
-    for counts in survey.unconfirmed:
-        screen.line(
-            f"Not yet confirmed in {counts.shard}: {plural(counts.leases, 'lease')}, {plural(counts.moves, 'move')}."
-        )
-    if survey.quota_usage.limits:
+    draw_shards(screen, deployment.shards, needs_workers=has_broker)
+    for counts in deployment.unconfirmed:
+        leases, moves = plural(counts.leases, "lease"), plural(counts.moves, "move")
+        screen.line(f"Not yet confirmed in {counts.shard}: {leases}, {moves}.")
+    if deployment.quota_usage.limits:
         screen.line()
-        draw_quotas(screen, survey.quota_usage)
-    if survey.queue.first:
+        draw_quotas(screen, deployment.quota_usage)
+    if deployment.queue.first:
         screen.line()
-        queued = survey.queue.waiting + survey.queue.gathering
+        queued = deployment.queue.waiting + deployment.queue.gathering
         screen.line(f"{plural(queued, 'request')} in the queue; see `shardsched pending`.")
-    if survey.routers:
+    if deployment.routers:
         screen.line()
-        draw_routers(screen, survey.routers)
+        draw_routers(screen, deployment.routers)
     if not has_broker:
         messages.note("No broker is configured, so workers run inside each command.")
         return
-    if not survey.routers:
+    if not deployment.routers:
         messages.warn("no router is running; run `shardsched router` or `shardsched serve`")
-    if unserved_shards := [shard.shard for shard in survey.shards if shard.hosts and not shard.workers]:
-        messages.warn(
-            f"no worker serves {', '.join(unserved_shards)}; run `shardsched worker --shard NAME` or `shardsched serve`"
-        )
+    if unserved := ", ".join(shard.shard for shard in deployment.shards if shard.hosts and not shard.workers):
+        messages.warn(f"no worker serves {unserved}; run `shardsched worker --shard NAME` or `shardsched serve`")
 
 
 def why(args: Namespace) -> int:
@@ -112,10 +109,7 @@ def audit(args: Namespace) -> int:
         screen = Screen()
         if report.findings:
             colours = {"fault": "red", "notice": "yellow"}
-            rows = (
-                (Styled(finding.level, colours[finding.level]), finding.check, finding.message)
-                for finding in report.findings
-            )
+            rows = ((Styled(each.level, colours[each.level]), each.check, each.message) for each in report.findings)
             screen.table(["LEVEL", "CHECK", "FINDING"], rows)
         checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
         screen.line(f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}.")

@@ -18,10 +18,7 @@ _SHAPED_LINK = re.compile(r"Bandwidth\(\s*mbit\s*=\s*(\d{1,9}(?:\.\d{1,9})?)[,)]
 
 
 def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[MeasuredStart]:
-    """Return the successful starts.
-
-    `inventory` is called, for image sizes and architectures, only if a cold start has no `bytes`.
-    """
+    """Return the successful starts. `inventory` is called, for image sizes, only if a cold start has no `bytes`."""
     source, sizes = read_input_file(path), _ImageSizes(inventory)
 
     def read(cells: CsvRecord) -> MeasuredStart | None:
@@ -33,7 +30,7 @@ def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[
             check_name(name, (column,))
         if not (seconds := cells.number("duration")):
             raise InvalidInput("a start cannot take 0 seconds", ("duration",))
-        return MeasuredStart(host, host_class, _pulled(cells, host, sizes), _mbps(cells), seconds)
+        return MeasuredStart(host, host_class, _bytes_pulled(cells, host, sizes), _mbps(cells), seconds)
 
     if not (starts := [start for start in read_records(source, ("duration", "host"), read) if start]):
         raise InvalidInput(f"{source.name} holds no start that succeeded")
@@ -58,7 +55,7 @@ class _ImageSizes:
         return sizes.get(self._architectures.get(host) or "", max(sizes.values()))
 
 
-def _pulled(cells: CsvRecord, host: str, sizes: _ImageSizes) -> int:
+def _bytes_pulled(cells: CsvRecord, host: str, sizes: _ImageSizes) -> int:
     if not (present := cells.text("image_present")) and not cells.text("bytes"):
         raise InvalidInput("say in `image_present` whether the host had the image, or in `bytes` how much it pulled")
     try:

@@ -11,7 +11,8 @@ from typing import Any, Final, NamedTuple
 from msgspec.structs import replace
 
 from shardsched.api.validation.requests import parse_inventory, parse_request
-from shardsched.cli.files.formats.csv_records import CsvRecord, has_column, read_records
+from shardsched.cli.files.formats.csv_records import CsvRecord, read_records
+from shardsched.cli.files.formats.csv_table import find_table
 from shardsched.cli.files.formats.input_file import InputFile, read_input_file
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, quoted
@@ -20,12 +21,8 @@ from shardsched.model.names import check_count
 from shardsched.model.request import Request
 from shardsched.planning.simulation.trace import Arrival
 
-# The trace does not define a fault domain, so it is treated as soft anti-affinity.
-_HUAWEI_POLICIES: Final = {
-    "affinity": "affinity",
-    "anti-affinity": "anti-affinity",
-    "fault_domain": "soft-anti-affinity",
-}
+# Huawei's trace does not define a fault domain, so it is treated as soft anti-affinity.
+_POLICIES: Final = {"affinity": "affinity", "anti-affinity": "anti-affinity", "fault_domain": "soft-anti-affinity"}
 _MIN_LARGE_VCPUS: Final = 4
 
 
@@ -55,7 +52,7 @@ def _is_azure(source: InputFile) -> bool:
     return moment.isdecimal() and letters[:1].islower() and letters[1:2] in (",", "\n", "")
 
 
-def _pairs(source: InputFile, read: Callable[[str, str], Any]) -> Iterator[tuple[int, Any]]:
+def _read_pairs(source: InputFile, read: Callable[[str, str], Any]) -> Iterator[tuple[int, Any]]:
     """Parse one of Azure's files, all of which have two fields on each line."""
     for number, line in enumerate(source.text.split("\n"), 1):
         try:
@@ -75,17 +72,15 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     path = Path(source.name)
     version = path.name.partition(".")[0]
     ends = next(iter(sorted(path.parent.glob(f"{path.stem}.c*.txt"))), path.with_suffix(".c2100000.txt"))
-    sizes, bins, lives = (
-        read_input_file(str(path.with_name(name)))
-        for name in ("flav_map.txt", f"{version}.interval_map.txt", ends.name)
-    )
-    flavors = dict(flavor for _, flavor in _pairs(sizes, _azure_flavor))
+    file_names = ("flav_map.txt", f"{version}.interval_map.txt", ends.name)
+    sizes, bins, lives = (read_input_file(str(path.with_name(name))) for name in file_names)
+    flavors = dict(flavor for _, flavor in _read_pairs(sizes, _azure_flavor))
     lifetimes: dict[str, list[int]] = {}
-    for _, (seconds, name) in _pairs(bins, lambda seconds, name: (int(seconds), name)):
+    for _, (seconds, name) in _read_pairs(bins, lambda seconds, name: (int(seconds), name)):
         lifetimes.setdefault(f"U{name}", []).append(seconds)
-    ending = dict(line for _, line in _pairs(lives, lambda moment, tokens: (int(moment), tokens.split(","))))
+    ending = dict(line for _, line in _read_pairs(lives, lambda moment, tokens: (int(moment), tokens.split(","))))
     rng, arrivals = random.Random(seed), []
-    for number, (moment, letters) in _pairs(source, lambda moment, tokens: (int(moment), tokens.split(","))):
+    for number, (moment, letters) in _read_pairs(source, lambda moment, tokens: (int(moment), tokens.split(","))):
         if len(letters) != len(ending.get(moment, ())):
             raise source.error_at(number, f"{lives.name} does not have a lifetime for each of these arrivals")
         tenant = 0
@@ -102,21 +97,19 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
 
 
 def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
-    """Read Huawei's arrivals, each pinned to its number of NUMA nodes.
-
-    The trace has no times, so one request arrives each second and none departs.
-    """
+    """Read Huawei's arrivals, each pinned to its number of NUMA nodes."""
     arrivals: list[Arrival] = []
 
     def read(cells: CsvRecord) -> None:
         strategy, group = cells.text("strategy"), None
-        if strategy and strategy not in _HUAWEI_POLICIES:
-            raise InvalidInput(f"unknown strategy {quoted(strategy)}; expected {', '.join(_HUAWEI_POLICIES)}")
+        if strategy and strategy not in _POLICIES:
+            raise InvalidInput(f"unknown strategy {quoted(strategy)}; expected {', '.join(_POLICIES)}")
         if strategy:
-            group = {"name": f"{strategy}-{cells.integer('group')}", "policy": _HUAWEI_POLICIES[strategy]}
+            group = {"name": f"{strategy}-{cells.integer('group')}", "policy": _POLICIES[strategy]}
         vcpu, gigabytes = cells.integer("flavor_vcpus"), cells.number("flavor_ram")
         pools = [{"name": "guest", "type": "exclusive", "cpus": vcpu, "spread": cells.integer("numa")}]
         fields = {"group": group, "cpu_pools": pools, "memory": {"policy": "bound"}}
+        # The trace has no times, so one request arrives each second and none departs.
         arrivals.append(Arrival(len(arrivals), _vm_request(f"vm-{len(arrivals)}", vcpu, gigabytes, **fields)))
 
     read_records(source, ("flavor_vcpus", "flavor_ram", "numa"), read)
@@ -127,13 +120,10 @@ def _huawei_hosts(source: InputFile) -> Inventory:
     def read(cells: CsvRecord) -> dict[str, object]:
         first, second = (cells.integer(f"cpu{node}") for node in (1, 2))
         check_count(first + second, limits.CPUS, "CPUs per host", ())
-        megabytes = [cells.integer(f"ram{node}") * 1024 for node in (1, 2)]
+        sizes_mb = [cells.integer(f"ram{node}") * 1024 for node in (1, 2)]
         cores = [[cpu] for cpu in range(first + second)]
-        numa = [
-            {"cores": cores[:first], "memory_mb": megabytes[0]},
-            {"cores": cores[first:], "memory_mb": megabytes[1]},
-        ]
-        return {"resources": {"VCPU": len(cores), "MEMORY_MB": sum(megabytes)}, "numa": numa}
+        numa = [{"cores": cores[:first], "memory_mb": sizes_mb[0]}, {"cores": cores[first:], "memory_mb": sizes_mb[1]}]
+        return {"resources": {"VCPU": len(cores), "MEMORY_MB": sum(sizes_mb)}, "numa": numa}
 
     hosts = read_records(source, ("cpu1", "ram1", "cpu2", "ram2"), read)
     return parse_inventory({"hosts": [{"name": f"host-{row}", **host} for row, host in enumerate(hosts)]})
@@ -176,7 +166,7 @@ AZURE: Final = PublicTrace(
 HUAWEI: Final = PublicTrace(
     "mdl1104/Dataset-for-topology-aware-VM-placement (CC0)",
     "VM_data_C1.csv",
-    lambda source: has_column(source, "flavor_vcpus"),
+    lambda source: find_table(source, "flavor_vcpus") is not None,
     _huawei_arrivals,
     "PM_res.csv",
     _huawei_hosts,
@@ -184,7 +174,7 @@ HUAWEI: Final = PublicTrace(
 ALIBABA: Final = PublicTrace(
     "Alibaba's GPU trace of 2023 (Weng et al., USENIX ATC 2023), from hkust-adsl/kubernetes-scheduler-simulator",
     "openb_pod_list_default.csv",
-    lambda source: has_column(source, "gpu_milli"),
+    lambda source: find_table(source, "gpu_milli") is not None,
     _alibaba_arrivals,
     "openb_node_list_gpu_node.csv",
     _alibaba_hosts,

@@ -10,11 +10,10 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.request import Request
 
 T = TypeVar("T")
+RequestCheck = Callable[[Request], None]
 
 
-def read_requests(
-    path: str, check: Callable[[Request], None] | None = None, *, adopting: bool = False
-) -> list[Request]:
+def read_requests(path: str, check: RequestCheck | None = None, *, adopting: bool = False) -> list[Request]:
     """Return the file's requests in order, or raise InvalidInput for the first error. `check` may raise it too."""
 
     def read(raw: object, unquoted: bool) -> Request:
@@ -27,12 +26,8 @@ def read_requests(
 
 
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
-    """Call `read` for each document, or for each item of a document that is a list.
-
-    The second argument to `read` says whether scalars may be unquoted, as in YAML.
-    """
-    documents = read_documents(source)
-    if not documents:
+    """Call `read` with each document, or each item of a list document, and whether its scalars may be unquoted."""
+    if not (documents := read_documents(source)):
         raise InvalidInput(f"{source.name} holds no requests")
     entries = []
     for document in documents:
@@ -41,7 +36,6 @@ def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T
             try:
                 entries.append(read(raw, document.unquoted))
             except InvalidInput as error:
-                raise source.error_at(
-                    document.line_of((index, *error.path) if is_list else error.path), error
-                ) from None
+                path = (index, *error.path) if is_list else error.path
+                raise source.error_at(document.line_of(path), error) from None
     return entries

@@ -1,6 +1,5 @@
 """Reads a trace, either in shardsched's format of requests with times or in the format of a public trace."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -37,9 +36,9 @@ class _Release(InputStruct, frozen=True):
 def read_trace(path: str, seed: int = 0) -> TraceFile:
     """Read a trace from a file or from a public trace's folder. Events with equal times keep the file's order."""
     source = read_input_file(_default_file(Path(path)) if Path(path).is_dir() else path)
-    is_ours = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
-    public = None if is_ours else next((each for each in PUBLIC_TRACES if each.recognizes(source)), None)
-    events = sorted(public.arrivals(source, seed) if public else _own_events(source), key=lambda event: event.at)
+    is_document = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
+    public = None if is_document else next((each for each in PUBLIC_TRACES if each.recognizes(source)), None)
+    events = sorted(public.arrivals(source, seed) if public else _read_events(source), key=lambda event: event.at)
     trace = Trace(Path(source.name).name, events, public.credit if public else "")
     if not trace.arrivals:
         raise InvalidInput(f"{source.name} holds no requests")
@@ -56,7 +55,7 @@ def _default_file(folder: Path) -> str:
     raise InvalidInput(f"{folder} is a folder with none of {', '.join(names)}; name the trace's file")
 
 
-def _own_events(source: InputFile) -> list[Arrival | Departure]:
+def _read_events(source: InputFile) -> list[Arrival | Departure]:
     now = 0.0
 
     def read(raw: object, unquoted: bool) -> Arrival | Departure:
@@ -67,7 +66,7 @@ def _own_events(source: InputFile) -> list[Arrival | Departure]:
         timed = ("at",) if "release" in rest else ("at", "duration")
         timing = coerce({key: rest.pop(key) for key in timed if key in rest}, _Timing, unquoted=unquoted)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
-            if seconds is not None and (math.isnan(seconds) or not 0 <= seconds <= MAX_SECONDS):
+            if seconds is not None and not 0 <= seconds <= MAX_SECONDS:  # This also rejects NaN.
                 raise InvalidInput(f"expected seconds from 0 to {MAX_SECONDS:,}, got {seconds:g}", (key,))
         now = now if timing.at is None else timing.at
         if "release" in rest:

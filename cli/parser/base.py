@@ -59,10 +59,7 @@ class CommandGroup:
 
     def _add_parser(self, name: str, summary: str, epilog: str | None) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
-        parser: argparse.ArgumentParser = self._subparsers.add_parser(
-            name, help=summary, description=description, epilog=epilog
-        )
-        return parser
+        return self._subparsers.add_parser(name, help=summary, description=description, epilog=epilog)
 
 
 def add_config_options(parser: argparse.ArgumentParser, dest_prefix: str = "") -> None:

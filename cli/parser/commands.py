@@ -1,8 +1,8 @@
-"""Defines the commands, their arguments and their help. It imports no large library, so that `--help` is fast."""
+"""Defines the commands, their arguments and their help. Import no large library here, so that `--help` is fast."""
 
 import argparse
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from shardsched.cli.parser.base import REQUEST_FILE_HELP, CommandGroup, Parser, add_config_options
 from shardsched.cli.parser.planning import add_planning_commands
@@ -108,24 +108,13 @@ def _add_fleet_commands(commands: CommandGroup) -> None:
     inventory = commands.add_group("inventory", "load, dump or discover hosts and aggregates")
     load = inventory.add("load", "fleet.inventory:load", "add or replace hosts and aggregates", _INVENTORY_EPILOG)
     load.add_argument("file", metavar="FILE", help="YAML, JSON or CSV; - for standard input")
-    inventory.add(
-        "dump",
-        "fleet.inventory:dump",
-        "print the inventory in a form that `load` accepts",
-        None,
-        ("yaml", "json", "csv"),
-    )
-    discover = inventory.add(
-        "discover",
-        "fleet.discover:discover",
-        "print an inventory of this machine, with its NUMA topology",
-        None,
-        ("yaml", "json"),
-    )
+    text = "print the inventory in a form that `load` accepts"
+    inventory.add("dump", "fleet.inventory:dump", text, formats=("yaml", "json", "csv"))
+    text = "print an inventory of this machine, with its NUMA topology"
+    discover = inventory.add("discover", "fleet.discover:discover", text, formats=("yaml", "json"))
     discover.add_argument("--name", help="the host's name (default: this machine's hostname)")
-    discover.add_argument(
-        "--reserved-cpus", metavar="LIST", default="", help="CPUs kept for the system, as in 0-1,32-33"
-    )
+    text = "CPUs kept for the system, as in 0-1,32-33"
+    discover.add_argument("--reserved-cpus", metavar="LIST", default="", help=text)
     discover.add_argument("--sysfs", metavar="DIR", default="/sys", help="where sysfs is mounted (default: /sys)")
 
     host = commands.add_group("host", "list, enable, disable or remove hosts")
@@ -140,9 +129,8 @@ def _add_fleet_commands(commands: CommandGroup) -> None:
     ):
         host.add(name, f"fleet.hosts:{name}", summary).add_argument("names", metavar="NAME", nargs="+", help="a host")
 
-    daemons = commands.add_group(
-        "daemon-set", "list or remove daemon sets, which run an instance on every matching host"
-    )
+    text = "list or remove daemon sets, which run an instance on every matching host"
+    daemons = commands.add_group("daemon-set", text)
     daemons.add("list", "fleet.daemon_sets:list_daemon_sets", "list daemon sets and the hosts where they are missing")
     remove = daemons.add("remove", "fleet.daemon_sets:remove", "remove daemon sets and release their instances")
     remove.add_argument("names", metavar="NAME", nargs="+", help="a daemon set")
@@ -154,28 +142,19 @@ def _add_scheduling_commands(commands: CommandGroup) -> None:
         ("adopt", "scheduling.schedule:adopt", "record instances that are already running", _ADOPT_EPILOG),
     ):
         commands.add(name, run, summary, epilog).add_argument("file", metavar="FILE", help=REQUEST_FILE_HELP)
-    _add_explain_command(commands)
-    release = commands.add(
-        "release", "scheduling.schedule:release", "release instances; unknown names are not an error"
-    )
-    release.add_argument(
-        "ids", metavar="ID", nargs="+", help="an instance name, or a request id to release all of its instances"
-    )
-
-
-def _add_explain_command(commands: CommandGroup) -> None:
-    summary = "show how requests would be scheduled, without claiming anything"
-    explain = commands.add("explain", "scheduling.explain:explain", summary, _SCHEDULE_EPILOG)
+    text = "show how requests would be scheduled, without claiming anything"
+    explain = commands.add("explain", "scheduling.schedule:explain", text, _SCHEDULE_EPILOG)
     subject = explain.add_mutually_exclusive_group(required=True)
     subject.add_argument("file", metavar="FILE", nargs="?", help=REQUEST_FILE_HELP)
-    subject.add_argument(
-        "--instance",
-        metavar="ID",
-        help="explain evacuating this Nova server (uuid or name), or booting it if it has no host",
-    )
+    text = "explain evacuating this Nova server (uuid or name), or booting it if it has no host"
+    subject.add_argument("--instance", metavar="ID", help=text)
     subject.add_argument("--flavor", metavar="NAME", help="explain booting a server with this Nova flavor (name or id)")
     explain.add_argument("--project", metavar="ID", help="with --flavor: the server's project")
     explain.add_argument("--zone", metavar="NAME", help="with --flavor: the availability zone")
+    text = "release instances; unknown names are not an error"
+    release = commands.add("release", "scheduling.schedule:release", text)
+    text = "an instance name, or a request id to release all of its instances"
+    release.add_argument("ids", metavar="ID", nargs="+", help=text)
 
 
 def _add_resize_commands(commands: CommandGroup) -> None:
@@ -192,35 +171,25 @@ def _add_resize_commands(commands: CommandGroup) -> None:
     for parser in (resize, move, reschedule):
         parser.add_argument("name", metavar="ID", help="an instance name, or the id of a single-instance request")
     for parser in (confirm, revert):
-        parser.add_argument(
-            "names", metavar="ID", nargs="+", help="an instance name, or a request id for all of its instances"
-        )
+        text = "an instance name, or a request id for all of its instances"
+        parser.add_argument("names", metavar="ID", nargs="+", help=text)
     for parser in (resize, move):
-        repeatable: dict[str, Any] = {"action": "append", "default": []}
-        parser.add_argument(
-            "--set", metavar="CLASS=AMOUNT", help="a new amount, or 0 to remove; repeatable", **repeatable
-        )
+        text = "a new amount, or 0 to remove; repeatable"
+        parser.add_argument("--set", metavar="CLASS=AMOUNT", action="append", default=[], help=text)
         parser.add_argument("--flavor", metavar="NAME", help="a new flavor; the old flavor's extra specs are dropped")
-        parser.add_argument(
-            "--spec", metavar="KEY=VALUE", help="an extra spec of the new flavor; repeatable", **repeatable
-        )
+        text = "an extra spec of the new flavor; repeatable"
+        parser.add_argument("--spec", metavar="KEY=VALUE", action="append", default=[], help=text)
     move.add_argument("--host", metavar="NAME", help="move to this host only")
-    move.add_argument(
-        "--lease",
-        metavar="SECONDS",
-        type=_parse_positive_int,
-        help="revert the move if it is not confirmed within this time",
-    )
+    text = "revert the move if it is not confirmed within this time"
+    move.add_argument("--lease", metavar="SECONDS", type=_parse_positive_int, help=text)
     for parser in (resize, move, reschedule, confirm, revert):
-        parser.add_argument(
-            "--id", metavar="NAME", help="an idempotency key: repeating the command with it has no effect"
-        )
+        text = "an idempotency key: repeating the command with it has no effect"
+        parser.add_argument("--id", metavar="NAME", help=text)
 
 
 def _add_queue_commands(commands: CommandGroup) -> None:
-    submit = commands.add(
-        "submit", "scheduling.queue:submit", "queue the requests in a file until they can be placed", _SUBMIT_EPILOG
-    )
+    text = "queue the requests in a file until they can be placed"
+    submit = commands.add("submit", "scheduling.queue:submit", text, _SUBMIT_EPILOG)
     submit.add_argument("file", metavar="FILE", help=REQUEST_FILE_HELP)
     commands.add("pending", "scheduling.queue:pending", "list queued requests, with the reason why each is waiting")
     for name, summary in (("outcome", "show the status of submitted requests"), ("cancel", "cancel queued requests")):
@@ -238,35 +207,27 @@ def _add_report_commands(commands: CommandGroup) -> None:
 
 def _add_admin_commands(commands: CommandGroup) -> None:
     config = commands.add_group("config", "check the configuration, or import a kube-scheduler configuration")
-    config.add(
-        "check", "admin.config_check:check", "list all problems, and show each shard's settings and their sources"
-    )
-    config_import = config.add(
-        "import", "admin.config_import:import_config", "convert a kube-scheduler configuration to profiles"
-    )
+    text = "list all problems, and show each shard's settings and their sources"
+    config.add("check", "admin.config_check:check", text)
+    text = "convert a kube-scheduler configuration to profiles"
+    config_import = config.add("import", "admin.config_import:import_config", text)
     config_import.add_argument("file", metavar="FILE", help="a KubeSchedulerConfiguration or a Policy; - for stdin")
     database = commands.add_group("db", "create or upgrade the database's schema")
     database.add("sync", "admin.database:sync", "create or upgrade the schema")
 
     nova = commands.add_group("nova", "check a Nova cloud before replacing nova-scheduler, or mirror it")
     nova.add("check", "admin.nova:check", "replay Nova's stored request specs and list the servers that have a problem")
-    nova.add(
-        "sync", "admin.nova:sync", "keep the mirror of Nova's databases up to date; `serve` also does this", formats=()
-    )
+    text = "keep the mirror of Nova's databases up to date; `serve` also does this"
+    nova.add("sync", "admin.nova:sync", text, formats=())
 
     serve = commands.add("serve", "admin.services:serve", "run a router and every shard's workers", formats=())
     commands.add("router", "admin.services:router", "run a router", formats=())
     worker = commands.add("worker", "admin.services:worker", "run one shard's workers", formats=())
     worker.add_argument("--shard", metavar="NAME", required=True, help="the shard to serve")
-    serve.add_argument(
-        "--workers", metavar="N", type=_parse_positive_int, default=1, help="workers per shard (default: 1)"
-    )
-    worker.add_argument(
-        "--workers",
-        metavar="N",
-        type=_parse_positive_int,
-        help="supervise N worker processes (default: run one worker in this process)",
-    )
+    text = "workers per shard (default: 1)"
+    serve.add_argument("--workers", metavar="N", type=_parse_positive_int, default=1, help=text)
+    text = "supervise N worker processes (default: run one worker in this process)"
+    worker.add_argument("--workers", metavar="N", type=_parse_positive_int, help=text)
 
 
 def _parse_positive_int(text: str) -> int:

@@ -36,6 +36,8 @@ _PREFETCH_COUNT = 8
 # How long a reply waits for a missing reply queue to reappear. The wait occupies a thread and delays shutdown.
 _MISSING_REPLY_QUEUE_TIMEOUT = 15
 
+_ShardLister = Callable[[Ledger, Settings], set[str]]
+
 
 def run_router(load_config: ConfigLoader) -> int:
     loaded = _set_up_process(load_config)
@@ -71,7 +73,8 @@ def serve(load_config: ConfigLoader, workers_per_shard: int) -> int:
             shards |= ledger.shard_names()
         return shards
 
-    other_services = {**nova.get_extra_services(loaded.settings), _ROUTER: nova.start_router}
+    other_services: dict[str, ServiceFactory] = {"nova sync": nova.SyncProcess} if loaded.settings.nova else {}
+    other_services[_ROUTER] = nova.start_router
     return _ServiceGroup(loaded, load_config, workers_per_shard, list_shards).run(other_services)
 
 
@@ -85,12 +88,11 @@ def _set_up_process(load_config: ConfigLoader) -> Loaded:
         )
     log.setup(loaded.oslo, "shardsched")
     apply_patches()
-    set_default(loaded.oslo, "oslo_messaging_rabbit", "rabbit_qos_prefetch_count", _PREFETCH_COUNT)
+    set_rabbit_default = functools.partial(set_default, loaded.oslo, "oslo_messaging_rabbit")
+    set_rabbit_default("rabbit_qos_prefetch_count", _PREFETCH_COUNT)
     if loaded.settings.nova is None:
         # Nova never retries a call, so Nova mode keeps the library's default of one minute.
-        set_default(
-            loaded.oslo, "oslo_messaging_rabbit", "kombu_missing_consumer_retry_timeout", _MISSING_REPLY_QUEUE_TIMEOUT
-        )
+        set_rabbit_default("kombu_missing_consumer_retry_timeout", _MISSING_REPLY_QUEUE_TIMEOUT)
     for warning in loaded.warnings:
         LOG.warning("%s", warning)
     return loaded
@@ -102,17 +104,11 @@ def _read_shard_names(settings: Settings) -> set[str]:
 
 
 class _ServiceGroup:
-    """Supervises the workers of every shard, and any other services. It polls `list_shards` to find new shards."""
+    """Supervises the workers of every shard, and any other services. `list_shards` is polled for new shards."""
 
-    def __init__(
-        self,
-        loaded: Loaded,
-        load_config: ConfigLoader,
-        workers_per_shard: int,
-        list_shards: Callable[[Ledger, Settings], set[str]],
-    ) -> None:
+    def __init__(self, loaded: Loaded, load_config: ConfigLoader, workers: int, list_shards: _ShardLister) -> None:
         self._loaded, self._settings, self._load_config = loaded, loaded.settings, load_config
-        self._workers_per_shard, self._list_shards = workers_per_shard, list_shards
+        self._workers_per_shard, self._list_shards = workers, list_shards
         self._database = build_database(loaded.settings)
         self._ledger = Ledger(self._database)
         self._supervisor = Supervisor(before_fork=self._database.close)
@@ -136,11 +132,9 @@ class _ServiceGroup:
                     self._supervisor.stop(names, self._settings.router.timeout + 15)
         return 0
 
-    def _add_child(self, name: str, start_service: ServiceFactory) -> None:
+    def _add_child(self, name: str, start: ServiceFactory) -> None:
         parent = os.getpid()
-        self._supervisor.add(
-            name, lambda: process.run(self._loaded, self._settings, self._load_config, start_service, parent)
-        )
+        self._supervisor.add(name, lambda: process.run(self._loaded, self._settings, self._load_config, start, parent))
 
     def _start_missing_children(self) -> set[str]:
         """Start workers for new shards and restart the children that have exited. Return the new shards."""

@@ -4,7 +4,7 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -76,11 +76,6 @@ class SyncProcess:
             raise self._service.failure
 
 
-def get_extra_services(settings: Settings) -> dict[str, Callable[[Any, Ledger, Settings], Any]]:
-    """Return the additional services that `serve` runs, by name. They must outlive the router."""
-    return {"nova sync": SyncProcess} if settings.nova else {}
-
-
 def read_shard_names(settings: Settings) -> set[str]:
     """Return the shards that Nova's aggregates name. The ledger has them only after the mirror's first pass."""
     if settings.nova is None:
@@ -95,9 +90,8 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings))
         stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
-        translator = Translator(
-            ledger, nova, PlacementClient(nova.placement), stored, lambda: settings.router.runtime_classes
-        )
+        placement = PlacementClient(nova.placement)
+        translator = Translator(ledger, nova, placement, stored, lambda: settings.router.runtime_classes)
         _refresh_mirror(ledger, settings)
         workers = stack.enter_context(closing(LocalWorkers(ledger, settings)))
         router = stack.enter_context(closing(Router(settings.router, ledger, workers)))

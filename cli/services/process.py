@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import ExitStack
-from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from shardsched.cli.wiring import open_ledger
 from shardsched.concurrency.retry import Backoff, retry
@@ -31,12 +31,8 @@ _STOPPING_MARGIN_SECONDS = 10
 
 
 class Service(Protocol):
-    def stop(self) -> None: ...
-
-
-@runtime_checkable
-class Reloadable(Protocol):
     def reconfigure(self, settings: Settings) -> None: ...
+    def stop(self) -> None: ...
 
 
 ServiceFactory = Callable[[Any, Ledger, Settings], Service]
@@ -49,9 +45,7 @@ class SignalQueue:
     def __init__(self, ignored: int | None = None) -> None:
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         for signum in SIGNALS:
-            signal.signal(
-                signum, signal.SIG_IGN if signum == ignored else lambda received, _: self._signals.put(received)
-            )
+            signal.signal(signum, signal.SIG_IGN if signum == ignored else lambda number, _: self._signals.put(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     def next(self, timeout: float = _POLL_SECONDS) -> int | None:
@@ -92,19 +86,13 @@ def reload_settings(load_config: ConfigLoader, current: Settings, apply: Callabl
 
 
 def run(
-    loaded: Loaded,
-    settings: Settings,
-    load_config: ConfigLoader,
-    start_service: ServiceFactory,
-    parent_pid: int | None = None,
+    loaded: Loaded, settings: Settings, load_config: ConfigLoader, start: ServiceFactory, parent_pid: int | None = None
 ) -> int:
     """Run a service until the process receives SIGTERM or SIGINT, or its parent exits."""
     # Ctrl-C is also delivered to child processes. They ignore it, so that the parent controls the shutdown order.
     signals, resources = SignalQueue(ignored=signal.SIGINT if parent_pid else None), ExitStack()
     # Start-up and shutdown block while the broker is down, and this thread must keep handling signals.
-    starting = run_in_thread(
-        lambda: retry_until_reachable(lambda: _open_service(loaded, settings, start_service, resources))
-    )
+    starting = run_in_thread(lambda: retry_until_reachable(lambda: _open_service(loaded, settings, start, resources)))
     wants_reload = False
     while (signum := signals.next(_POLL_SECONDS if starting.done() else 0.05)) in (None, signal.SIGHUP):
         if parent_pid not in (None, os.getppid()):
@@ -113,9 +101,7 @@ def run(
         service = starting.result() if starting.done() else None
         if service is not None and wants_reload:
             wants_reload = False
-            if isinstance(service, Reloadable) and (
-                new_settings := reload_settings(load_config, settings, service.reconfigure)
-            ):
+            if new_settings := reload_settings(load_config, settings, service.reconfigure):
                 settings = new_settings
                 LOG.info("Reloaded the configuration")
     if not wait([starting], timeout=2).done:

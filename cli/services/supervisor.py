@@ -37,7 +37,7 @@ class _Child:
 
 
 class Supervisor:
-    """Forks the children, so its process must be single-threaded. `before_fork` must close any open connections."""
+    """Forks the children. The calling process must have one thread, and `before_fork` must close its connections."""
 
     def __init__(self, before_fork: Callable[[], None]) -> None:
         self._before_fork = before_fork
@@ -51,7 +51,6 @@ class Supervisor:
         self._children.setdefault(name, _Child(target))
 
     def start_missing(self) -> None:
-        """Start each child that is not running."""
         now = time.monotonic()
         for name, child in self._children.items():
             if child.process and not child.process.is_alive():

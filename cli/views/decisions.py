@@ -15,8 +15,7 @@ class DecisionTable:
     """A table to which rows are appended as decisions arrive. `success_label` is the status of a successful request."""
 
     def __init__(self, screen: Screen, success_label: str = "placed") -> None:
-        self._screen = screen
-        self._success_label = success_label
+        self._screen, self._success_label = screen, success_label
         self._outcome_counts: Counter[str] = Counter()
 
     def add(self, requests: Sequence[Request], decisions: Sequence[Decision]) -> None:
@@ -35,37 +34,25 @@ class DecisionTable:
         if isinstance(decision, Placed):
             self._outcome_counts[self._success_label] += 1
             for placement in decision.placements:
-                alternates = f"alternates: {', '.join(placement.alternates)}" if placement.alternates else ""
-                detail = Styled(
-                    "; ".join(
-                        filter(None, (*_describe_cpus_and_devices(placement), _describe_startup(placement), alternates))
-                    ),
-                    "dim",
-                )
+                detail = Styled("; ".join(_describe(placement)), "dim")
                 yield placement.instance, Styled(self._success_label, "green"), decision.shard, placement.host, detail
         elif isinstance(decision, Refused):
             self._outcome_counts["refused"] += 1
-            yield format_instances(request), Styled("refused", "yellow"), decision.shard, "-", decision.message
+            yield abbreviate(request.instances, 1), Styled("refused", "yellow"), decision.shard, "-", decision.message
         else:
             self._outcome_counts["failed"] += 1
             status = Styled(decision.error.value, "red")
-            yield format_instances(request), status, decision.shard or "-", "-", decision.message
+            yield abbreviate(request.instances, 1), status, decision.shard or "-", "-", decision.message
 
 
-def _describe_startup(placement: Placement) -> str:
-    if placement.startup_seconds is None:
-        return ""
-    pulls = f", pulls {', '.join(placement.needed_images)}" if placement.needed_images else ""
-    return f"starts in {placement.startup_seconds:,.1f} s{pulls}"
-
-
-def _describe_cpus_and_devices(placement: Placement) -> Iterator[str]:
+def _describe(placement: Placement) -> Iterator[str]:
     yield from (f"{pool} on CPUs {cpus}" for pool, cpus in placement.cpusets.items())
     if placement.memory_nodes:
         yield f"memory on nodes {placement.memory_nodes}"
     for device in placement.devices:
         yield device.id if device.milli == WHOLE_DEVICE else f"{device.milli}/{WHOLE_DEVICE} of {device.id}"
-
-
-def format_instances(request: Request) -> str:
-    return abbreviate(request.instances, 1)
+    if placement.startup_seconds is not None:
+        pulls = f", pulls {', '.join(placement.needed_images)}" if placement.needed_images else ""
+        yield f"starts in {placement.startup_seconds:,.1f} s{pulls}"
+    if placement.alternates:
+        yield f"alternates: {', '.join(placement.alternates)}"

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from shardsched.cli.views.decisions import format_instances
 from shardsched.cli.views.messages import Exit, exit_status_for
-from shardsched.cli.views.output import Heading, Screen, Styled, TableCell
+from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate
 from shardsched.cli.views.resources import format_resources
 from shardsched.model.decision import Candidate, Explanation, Failed, FunnelStep, ShardTrial
 from shardsched.model.request import Request
@@ -17,12 +16,12 @@ def exit_status_for_explanation(explanation: Explanation | Failed) -> Exit:
 
 
 def draw_explanation(screen: Screen, request: Request, explanation: Explanation | Failed) -> None:
-    screen.line(Styled("Request  ", "bold"), f"{format_instances(request)}: {format_resources(request.resources)}")
+    screen.field("Request", f"{abbreviate(request.instances, 1)}: {format_resources(request.resources)}")
     if isinstance(explanation, Failed):
-        screen.line(Styled("Result   ", "bold"), Styled(explanation.error.value, "red"), f": {explanation.message}")
+        screen.field("Result", Styled(explanation.error.value, "red"), f": {explanation.message}")
         return
-    screen.line(Styled("Route    ", "bold"), explanation.route_reason)
-    screen.line(Styled("Shards   ", "bold"), ", then ".join(explanation.shards))
+    screen.field("Route", explanation.route_reason)
+    screen.field("Shards", ", then ".join(explanation.shards))
     order = {shard: index for index, shard in enumerate(explanation.shards)}
     trials: list[Explanation | ShardTrial] = [explanation, *explanation.others]
     for trial in sorted(trials, key=lambda trial: order.get(trial.shard, len(order))):
@@ -36,10 +35,8 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
     screen.line(Styled(f"Shard {trial.shard}{profile}: ", "bold"), verdict)
     screen.line(f"  {trial.message}")
     if trial.funnel:
-        screen.line()
         draw_funnel(screen, trial.funnel)
     if trial.best:
-        screen.line()
         draw_best_hosts(screen, trial.best)
         if trial.tied > 1:
             screen.line(Styled(f"  {trial.tied:,} hosts have the best score; one is picked at random.", "dim"))
@@ -53,7 +50,8 @@ def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
         bar = Styled(screen.bar(step.left / total_hosts), "cyan") if step.left else Styled("none left", "red")
         rows.append([step.step, removed, step.left, bar])
         before = step.left
-    screen.table(["STEP", Heading("REMOVED", "right"), Heading("HOSTS LEFT", "right"), ""], rows, indent=2)
+    screen.line()
+    screen.table(["STEP", RightAligned("REMOVED"), RightAligned("HOSTS LEFT"), ""], rows, indent=2)
 
 
 def draw_best_hosts(screen: Screen, best: Sequence[Candidate]) -> None:
@@ -67,6 +65,7 @@ def draw_best_hosts(screen: Screen, best: Sequence[Candidate]) -> None:
     for candidate in best:
         shares = {share.weigher: f"{share.share:z.3f} ({share.raw:z,.10g})" for share in candidate.shares}
         rows.append([candidate.host, f"{candidate.score:z.3f}", *(shares.get(name, "") for name in multipliers)])
-    screen.table(["BEST HOSTS", *(Heading(title, "right") for title in ("SCORE", *titles))], rows, indent=2)
+    screen.line()
+    screen.table(["BEST HOSTS", *(RightAligned(title) for title in ("SCORE", *titles))], rows, indent=2)
     if multipliers:
         screen.line(Styled("  Each weigher's share of the score, with its raw value in brackets.", "dim"))

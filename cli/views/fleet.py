@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardsched.cli.views.output import Heading, Screen, Styled, TableCell, format_time
+from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, format_time
 from shardsched.cli.views.resources import UsageColumns, format_resources
 from shardsched.conf.summaries import digest
 from shardsched.db.reporting.listings import ShardSummary
@@ -10,24 +10,16 @@ from shardsched.db.services.processes import ProcessInfo
 from shardsched.model.listings import Allocation, HostCpus, HostRow
 from shardsched.model.quotas import QuotaUsage
 
-_DISABLED = Styled("disabled", "yellow")
-
 
 def draw_hosts(screen: Screen, hosts: Sequence[HostRow]) -> None:
     usage = UsageColumns(host.capacity for host in hosts)
     taint_headings = ["TAINTS"] if any(host.taints or host.conditions for host in hosts) else []
-    rows = (
-        [
-            host.name,
-            host.shard,
-            "enabled" if host.enabled else _DISABLED,
-            host.instances,
-            *usage.cells(host.used, host.capacity),
-            *([", ".join((*host.conditions, *host.taints)) or "-"] if taint_headings else []),
-        ]
-        for host in hosts
-    )
-    screen.table(["HOST", "SHARD", "STATE", Heading("INSTANCES", "right"), *usage.headings, *taint_headings], rows)
+    rows: list[list[TableCell]] = []
+    for host in hosts:
+        state = "enabled" if host.enabled else Styled("disabled", "yellow")
+        taints = [", ".join((*host.conditions, *host.taints)) or "-"] if taint_headings else []
+        rows.append([host.name, host.shard, state, host.instances, *usage.cells(host.used, host.capacity), *taints])
+    screen.table(["HOST", "SHARD", "STATE", RightAligned("INSTANCES"), *usage.headings, *taint_headings], rows)
 
 
 def draw_cpusets(screen: Screen, cpusets: HostCpus) -> None:
@@ -43,31 +35,22 @@ def draw_shards(screen: Screen, shards: Sequence[ShardSummary], *, needs_workers
         workers = Styled("0", "red") if needs_workers and shard.hosts and not shard.workers else shard.workers
         counts = shard.hosts, shard.disabled, workers, shard.instances
         rows.append([shard.shard, *counts, *usage.cells(shard.used, shard.capacity)])
-    count_headings = (Heading(title, "right") for title in ("HOSTS", "DISABLED", "WORKERS", "INSTANCES"))
+    count_headings = (RightAligned(title) for title in ("HOSTS", "DISABLED", "WORKERS", "INSTANCES"))
     screen.table(["SHARD", *count_headings, *usage.headings], rows)
 
 
 def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
-    screen.table(
-        ["ROUTER", "VERSION", "SETTINGS"],
-        ([router.name, router.version, digest(router.settings)] for router in routers),
-    )
+    rows = ([router.name, router.version, digest(router.settings)] for router in routers)
+    screen.table(["ROUTER", "VERSION", "SETTINGS"], rows)
 
 
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:
     has_states = any(allocation.state != "placed" for allocation in allocations)
-    rows = (
-        [
-            allocation.instance,
-            allocation.host,
-            allocation.shard,
-            allocation.project or "-",
-            allocation.group or "-",
-            format_resources(allocation.resources),
-        ]
-        + ([_format_state(allocation)] if has_states else [])
-        for allocation in allocations
-    )
+    rows = []
+    for each in allocations:
+        row = [each.instance, each.host, each.shard, each.project or "-", each.group or "-"]
+        state = each.state if each.expires_at is None else f"{each.state} until {format_time(each.expires_at)}"
+        rows.append([*row, format_resources(each.resources)] + [state] * has_states)
     screen.table(["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"] + ["STATE"] * has_states, rows)
 
 
@@ -75,9 +58,3 @@ def draw_quotas(screen: Screen, quota_usage: QuotaUsage) -> None:
     usage = UsageColumns(quota_usage.limits.values())
     rows = ([name, *usage.cells(quota_usage.used[name], limits)] for name, limits in sorted(quota_usage.limits.items()))
     screen.table(["QUOTA", *usage.headings], rows)
-
-
-def _format_state(allocation: Allocation) -> str:
-    if allocation.expires_at is None:
-        return allocation.state
-    return f"{allocation.state} until {format_time(allocation.expires_at)}"

@@ -29,17 +29,15 @@ def draw_account(screen: Screen, account: Account, queried_name: str) -> None:
     success_label = SUCCESS_LABELS.get(account.operation, "placed")
     result = Styled(success_label, "green") if isinstance(decision, Placed) else Styled(decision.error.value, "yellow")
     title = "Request" if account.operation in ("schedule", "submit") else account.operation.capitalize()
-    screen.line(
-        Styled(f"{title:8} ", "bold"), f"{account.request_id}, for {instances}: {format_resources(account.resources)}"
-    )
+    screen.field(title, f"{account.request_id}, for {instances}: {format_resources(account.resources)}")
     duration = "" if account.ticket else f", in {1000 * account.seconds:,.1f} ms"
-    screen.line(Styled("Result   ", "bold"), result, f" at {format_time(account.answered_at)}{duration}")
+    screen.field("Result", result, f" at {format_time(account.answered_at)}{duration}")
     if account.ticket:
         draw_queue_wait(screen, account.ticket, queried_name)
     if account.operation not in ("confirm", "revert", "lapse"):
-        screen.line(Styled("Route    ", "bold"), route)
+        screen.field("Route", route)
     if account.shards:
-        screen.line(Styled("Shards   ", "bold"), ", then ".join(account.shards))
+        screen.field("Shards", ", then ".join(account.shards))
     for visit in account.visits:
         screen.line()
         _draw_visit(screen, visit)
@@ -59,14 +57,11 @@ def _draw_visit(screen: Screen, visit: Visit) -> None:
     if visit.message:
         screen.line(f"  {visit.message}")
     if visit.funnel and visit.funnel[0].left:
-        screen.line()
         draw_funnel(screen, visit.funnel)
 
 
 def _draw_placement(screen: Screen, account: Account, decision: Placed, queried_name: str) -> None:
-    placements = [
-        placement for placement in decision.placements if placement.instance == queried_name
-    ] or decision.placements
+    placements = [each for each in decision.placements if each.instance == queried_name] or decision.placements
     choices = {choice.instance: choice for choice in account.choices}
     for placement in placements[:_MAX_CHOICES]:
         if choice := choices.get(placement.instance):
@@ -82,6 +77,5 @@ def _draw_placement(screen: Screen, account: Account, decision: Placed, queried_
 def _draw_choice(screen: Screen, choice: Choice) -> None:
     passed = f"{choice.passed:,} of {plural(choice.hosts, 'host')} passed"
     screen.line(f"  {choice.instance} went to ", Styled(choice.host, "bold"), f"; {passed}.")
-    screen.line()
     runners_up = (Candidate(other.host, other.score, ()) for other in choice.runners_up)
     draw_best_hosts(screen, [Candidate(choice.host, choice.score, choice.shares), *runners_up])

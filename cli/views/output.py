@@ -1,12 +1,10 @@
 """Writes lines, tables and JSON to stdout."""
 
 import functools
-import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
 
 import msgspec
 from rich.cells import cell_len
@@ -24,10 +22,8 @@ class Styled:
     style: str
 
 
-@dataclass(frozen=True)
-class Heading:
-    title: str
-    align: Literal["left", "right"] = "left"
+class RightAligned(str):
+    """The heading of a right-aligned table column."""
 
 
 TableCell = str | int | Styled
@@ -36,6 +32,14 @@ TableCell = str | int | Styled
 def print_json(values: Iterable[object]) -> None:
     """Print one JSON object per line, in UTF-8 regardless of the locale."""
     print_bytes(map(encode_json_line, values))
+
+
+def print_result(output_format: str, result: object, summary: str) -> None:
+    """Print the result if the format is JSON, and otherwise its summary."""
+    if output_format == "json":
+        print_json([result])
+    else:
+        Screen().line(summary)
 
 
 def print_bytes(parts: Iterable[bytes]) -> None:
@@ -63,31 +67,33 @@ class Screen:
         self._console = Console(highlight=False, soft_wrap=True)
         self._cached_escape_codes = functools.cache(self._get_escape_codes)
         self._widths: list[int] = []
-        self._headings: Sequence[Heading] = ()
+        self._headings: Sequence[str] = ()
         self._indent = ""
 
     def line(self, *parts: TableCell) -> None:
         sys.stdout.write("".join(self._apply_style(part, _format_cell(part)) for part in parts) + "\n")
         sys.stdout.flush()
 
-    def table(self, headings: Sequence[str | Heading], rows: Iterable[Sequence[TableCell]], indent: int = 0) -> None:
-        self._headings = [Heading(heading) if isinstance(heading, str) else heading for heading in headings]
-        self._widths = [0] * len(headings)
-        self._indent = " " * indent
-        self.append_rows(itertools.chain([[Styled(heading.title, "bold") for heading in self._headings]], rows))
+    def field(self, title: str, *parts: TableCell) -> None:
+        """Print a line that starts with a bold title of fixed width."""
+        self.line(Styled(f"{title:8} ", "bold"), *parts)
+
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[TableCell]], indent: int = 0) -> None:
+        self._headings, self._widths, self._indent = headings, [0] * len(headings), " " * indent
+        self.append_rows([[Styled(heading, "bold") for heading in headings], *rows])
 
     def append_rows(self, rows: Iterable[Sequence[TableCell]]) -> None:
         """Print more rows of the most recent table."""
         measured_rows = [[(cell, text := _format_cell(cell), _display_width(text)) for cell in row] for row in rows]
         for index, column in enumerate(zip(*measured_rows, strict=True)):
             self._widths[index] = max(self._widths[index], *(width for _, _, width in column))
-        if self._headings[-1].align == "left":
+        if not isinstance(self._headings[-1], RightAligned):
             self._widths[-1] = 0
         for row in measured_rows:
             cells = []
             for (cell, text, width), column_width, heading in zip(row, self._widths, self._headings, strict=True):
                 styled_text, padding = self._apply_style(cell, text), " " * (column_width - width)
-                cells.append(padding + styled_text if heading.align == "right" else styled_text + padding)
+                cells.append(padding + styled_text if isinstance(heading, RightAligned) else styled_text + padding)
             sys.stdout.write(f"{self._indent}{'  '.join(cells).rstrip(' ')}\n")
         sys.stdout.flush()
 

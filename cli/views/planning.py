@@ -1,34 +1,28 @@
-"""What `capacity`, `plan` and `rebalance` have found, for people."""
+"""Prints the results of `capacity`, `plan` and `rebalance`."""
 
 from collections.abc import Sequence
 from typing import Final
 
-from shardsched.cli.views.output import Heading, Screen, Styled, TableCell, plural
+from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, plural
 from shardsched.cli.views.resources import format_resources
 from shardsched.planning.capacity.fleet_plan import FleetPlan
 from shardsched.planning.capacity.remaining import Capacity
 from shardsched.planning.rebalance.planner import RebalancePlan
 
-_MOST_LISTED: Final = 20
+_MAX_LINES: Final = 20
 
 
-def draw_capacities(screen: Screen, found: Sequence[Capacity]) -> None:
+def draw_capacities(screen: Screen, capacities: Sequence[Capacity]) -> None:
     def row(each: Capacity) -> list[TableCell]:
         fits = f"{'over ' * each.at_least}{each.fits:,}"
         shards = ", ".join(f"{shard} {number:,}" for shard, number in each.by_shard.items())
         causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in each.stopped.items())
         return [each.instance, fits if each.fits else Styled(fits, "red"), each.instances, shards or "-", causes or "-"]
 
-    headings: list[str | Heading] = [
-        "REQUEST",
-        Heading("FITS", "right"),
-        Heading("INSTANCES", "right"),
-        "BY SHARD",
-        "RUNS OUT",
-    ]
-    screen.table(headings, map(row, found))
-    for each in found:
-        # The step `topology` stands for several parts, of which the refusal names the one that ran out.
+    headings = ["REQUEST", RightAligned("FITS"), RightAligned("INSTANCES"), "BY SHARD", "RUNS OUT"]
+    screen.table(headings, map(row, capacities))
+    for each in capacities:
+        # The `topology` step covers several resources, and only the refusal message says which one ran out.
         if not each.fits or "topology" in each.stopped:
             screen.line(f"{each.instance}: {each.message}")
 
@@ -46,8 +40,8 @@ def draw_plan(screen: Screen, plan: FleetPlan) -> None:
     screen.line(summarize_plan(plan))
     if plan.add:
         rows: list[list[TableCell]] = [[it.count, it.like, it.shard, format_resources(it.resources)] for it in plan.add]
-        screen.table([Heading("ADD", "right"), "LIKE", "SHARD", "RESOURCES"], rows, indent=2)
-    _some_lines(screen, [f"{each.instances[0]}: {each.message}" for each in plan.unplaced])
+        screen.table([RightAligned("ADD"), "LIKE", "SHARD", "RESOURCES"], rows, indent=2)
+    _draw_first_lines(screen, [f"{each.instances[0]}: {each.message}" for each in plan.unplaced])
     screen.line(f"{plural(len(plan.empty), 'host') if plan.empty else 'No host'} could be emptied.")
     if plan.empty:
         rows = [
@@ -59,7 +53,7 @@ def draw_plan(screen: Screen, plan: FleetPlan) -> None:
 
 def draw_proposal(screen: Screen, proposal: RebalancePlan, *, is_applied: bool) -> None:
     if moves := proposal.moves:
-        rows = ([it.instance, it.source, it.destination, it.reason, f"it {it.detail}"] for it in moves)
+        rows = ([move.instance, move.source, move.destination, move.reason, f"it {move.detail}"] for move in moves)
         screen.table(["INSTANCE", "FROM", "TO", "REASON", "DETAIL"], rows)
         freed = f", of which packing empties {plural(len(proposal.emptied), 'host')}" if proposal.emptied else ""
         more = " That is the limit, so there may be more." if proposal.reached_limit else ""
@@ -67,12 +61,12 @@ def draw_proposal(screen: Screen, proposal: RebalancePlan, *, is_applied: bool) 
     else:
         screen.line("No move to propose.")
     if proposal.stuck:
-        screen.line(Styled(f"{plural(len(proposal.stuck), 'instance')} should move and cannot:", "yellow"))
-        _some_lines(screen, [f"{each.instance} {each.detail}, but {each.obstacle}" for each in proposal.stuck])
+        screen.line(Styled(f"{plural(len(proposal.stuck), 'instance')} should move but cannot:", "yellow"))
+        _draw_first_lines(screen, [f"{each.instance} {each.detail}, but {each.obstacle}" for each in proposal.stuck])
 
 
-def _some_lines(screen: Screen, lines: Sequence[str]) -> None:
-    for line in lines[:_MOST_LISTED]:
+def _draw_first_lines(screen: Screen, lines: Sequence[str]) -> None:
+    for line in lines[:_MAX_LINES]:
         screen.line(f"  {line}")
-    if lines[_MOST_LISTED:]:
-        screen.line(f"  and {len(lines) - _MOST_LISTED:,} more; --format json has them all")
+    if len(lines) > _MAX_LINES:
+        screen.line(f"  and {len(lines) - _MAX_LINES:,} more; --format json has them all")

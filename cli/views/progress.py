@@ -13,17 +13,14 @@ _DELAY_SECONDS = 0.4
 
 
 class Progress:
-    """A spinner, or a bar when `total` is known. It is erased when the work ends."""
+    """A spinner, or a bar when `total` is known. The display is erased when the work ends."""
 
     def __init__(self, description: str, total: int | None = None, *, hidden: bool = False) -> None:
-        columns: list[progress.ProgressColumn] = [
+        bar = [] if total is None else [progress.BarColumn(), progress.MofNCompleteColumn()]
+        self._display = progress.Progress(
             progress.SpinnerColumn("line"),
             progress.TextColumn("{task.description}", markup=False),
-        ]
-        if total is not None:
-            columns += [progress.BarColumn(), progress.MofNCompleteColumn()]
-        self._display = progress.Progress(
-            *columns,
+            *bar,
             progress.TimeElapsedColumn(),
             console=Console(stderr=True),
             transient=True,

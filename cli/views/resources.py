@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from shardsched.cli.views.output import Heading, Styled, TableCell
+from shardsched.cli.views.output import RightAligned, Styled, TableCell
 
 _STANDARD_CLASS_ORDER = {"VCPU": 0, "MEMORY_MB": 1, "DISK_GB": 2}
 _MAX_COLUMNS = 6
@@ -25,10 +25,7 @@ class UsageColumns:
         class_counts = Counter(name for capacity in capacities for name in capacity)
         self._classes = sort_resource_classes(name for name, _ in class_counts.most_common(_MAX_COLUMNS))
         self._has_other_classes = len(class_counts) > _MAX_COLUMNS
-
-    @property
-    def headings(self) -> list[Heading]:
-        return [Heading(name, "right") for name in self._classes] + [Heading("OTHER")] * self._has_other_classes
+        self.headings = [*map(RightAligned, self._classes), *(["OTHER"] if self._has_other_classes else [])]
 
     def cells(self, used: Mapping[str, int], capacity: Mapping[str, int]) -> Sequence[TableCell]:
         cells = [_format_usage(used.get(name, 0), capacity.get(name)) for name in self._classes]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardsched.cli.views.explanation import draw_funnel
-from shardsched.cli.views.output import Heading, Screen, Styled, TableCell, abbreviate, format_time, plural
+from shardsched.cli.views.output import RightAligned, Screen, Styled, TableCell, abbreviate, format_time, plural
 from shardsched.cli.views.resources import format_resources
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 
@@ -14,37 +14,29 @@ _COLOURS = {
     TicketStatus.ERROR: "red",
     TicketStatus.TIMED_OUT: "red",
 }
-_NUMBER_HEADINGS = [Heading(title, "right") for title in ("PRIORITY", "WAITED", "ATTEMPTS")]
+_NUMBER_HEADINGS = [RightAligned(title) for title in ("PRIORITY", "WAITED", "ATTEMPTS")]
 
 
 def draw_tickets(screen: Screen, tickets: Sequence[Ticket]) -> None:
     def build_row(ticket: Ticket) -> list[TableCell]:
         numbers: list[TableCell] = [ticket.priority, _format_duration(ticket.wait_seconds), ticket.attempts]
         number_cells = numbers if ticket.submitted_at else ["-"] * len(numbers)
-        return [
-            ticket.id,
-            abbreviate(ticket.instances, 1) or "-",
-            _format_status(ticket),
-            *number_cells,
-            _format_detail(ticket),
-        ]
+        instances = abbreviate(ticket.instances, 1) or "-"
+        return [ticket.id, instances, _format_status(ticket), *number_cells, _format_detail(ticket)]
 
     screen.table(["REQUEST", "INSTANCES", "STATUS", *_NUMBER_HEADINGS, "DETAIL"], map(build_row, tickets))
 
 
 def draw_ticket(screen: Screen, ticket: Ticket, queried_name: str) -> None:
     """Print a ticket for which the history has no scheduling attempt."""
-    screen.line(
-        Styled("Request  ", "bold"),
-        f"{ticket.id}, for {abbreviate(ticket.instances, 1)}: {format_resources(ticket.resources)}",
-    )
-    screen.line(Styled("Result   ", "bold"), _format_status(ticket))
+    instances = abbreviate(ticket.instances, 1)
+    screen.field("Request", f"{ticket.id}, for {instances}: {format_resources(ticket.resources)}")
+    screen.field("Result", _format_status(ticket))
     draw_queue_wait(screen, ticket, queried_name)
     if detail := _format_detail(ticket):
         screen.line()
         screen.line(f"  {detail}")
     if ticket.funnel and ticket.funnel[0].left:
-        screen.line()
         draw_funnel(screen, ticket.funnel)
 
 
@@ -52,12 +44,10 @@ def draw_queue_wait(screen: Screen, ticket: Ticket, queried_name: str) -> None:
     gang = f", in the gang {ticket.gang.name} of {ticket.gang.size}" if ticket.gang else ""
     wait = f"{'has waited' if ticket.status.is_open else 'waited'} {_format_duration(ticket.wait_seconds)}"
     submission = f"{format_time(ticket.submitted_at or 0)} with priority {ticket.priority}{gang}"
-    screen.line(Styled("Queued   ", "bold"), f"at {submission}; {wait}, over {plural(ticket.attempts, 'attempt')}")
+    screen.field("Queued", f"at {submission}; {wait}, over {plural(ticket.attempts, 'attempt')}")
     for victim in [victim for victim in ticket.victims if victim.instance == queried_name] or ticket.victims:
         state = "released" if victim.released else "not released yet"
-        screen.line(
-            Styled("Victim   ", "bold"), f"{victim.instance} on {victim.host}, of priority {victim.priority}: {state}"
-        )
+        screen.field("Victim", f"{victim.instance} on {victim.host}, of priority {victim.priority}: {state}")
 
 
 def _format_status(ticket: Ticket) -> Styled:
@@ -73,12 +63,9 @@ def _format_detail(ticket: Ticket) -> str:
     if not ticket.held:
         return ticket.message
     nomination = f"capacity is reserved on {abbreviate(ticket.held)} until {format_time(ticket.held_until or 0)}"
-    unreleased = [victim.instance for victim in ticket.victims if not victim.released]
-    return (
-        f"{nomination}, for use when {abbreviate(unreleased)} {'are' if unreleased[1:] else 'is'} released"
-        if unreleased
-        else f"{nomination}; {ticket.message}"
-    )
+    if unreleased := [victim.instance for victim in ticket.victims if not victim.released]:
+        return f"{nomination}, for use when {abbreviate(unreleased)} {'are' if unreleased[1:] else 'is'} released"
+    return f"{nomination}; {ticket.message}"
 
 
 def _format_duration(seconds: float) -> str:

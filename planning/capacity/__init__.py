@@ -1,1 +1,1 @@
-"""Works out how much still fits, and which hosts to add."""
+"""Computes how much still fits, and which hosts to add."""

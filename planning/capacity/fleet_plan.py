@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from shardsched.conf.settings import Settings
 from shardsched.model.decision import Placed
@@ -25,8 +26,8 @@ class PlanInput(NamedTuple):
     """The input of `plan_fleet`.
 
     `requests` are scheduled after the queued requests. `host_types` has one example host for each type, and defaults to
-    the fleet's own hosts. The search stops once it has emptied `max_emptied` hosts that are in use. PlannedFleet
-    describes `move_requests`.
+    the fleet's own hosts. The search stops once it has emptied `max_emptied` hosts that are in use. For
+    `move_requests`, see PlannedFleet.
     """
 
     requests: Sequence[Request]
@@ -60,11 +61,7 @@ class RemovableHost(msgspec.Struct, frozen=True):
 
 
 class FleetPlan(msgspec.Struct, frozen=True):
-    """The result of `plan_fleet`.
-
-    `requests` counts all requests, of which `waiting` came from the queue. Once the hosts are added, all but the
-    `unplaced` fit.
-    """
+    """`requests` counts all requests, `waiting` those from the queue. With the new hosts, all but `unplaced` fit."""
 
     requests: int
     waiting: int
@@ -80,9 +77,10 @@ def plan_fleet(
     with snapshot.sandbox(settings) as sandbox:
         queued = sorted(sandbox.ledger.waiting(), key=lambda entry: (-entry.priority, entry.number))
         waiting = [request for entry in queued for request in entry.requests]
-        units, unplaced = _units([*waiting, *plan_input.requests])
+        requests = [*waiting, *plan_input.requests]
+        units, unplaced = _group_into_units(requests)
         fleet = sandbox.ledger.dump()
-        host_types, aggregates = _host_types(sandbox, fleet, plan_input, [*waiting, *plan_input.requests])
+        host_types, aggregates = _host_types(sandbox, fleet, plan_input, requests)
 
     @contextmanager
     def open_sandbox() -> Iterator[Sandbox]:
@@ -99,27 +97,16 @@ def plan_fleet(
             if not isinstance(decision, Placed):
                 unplaced += (Unplaced(it.instances, GENERATED_NAME.sub("it", decision.message)) for it in unit)
         shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added.values()])
-        add = [
-            Addition(
-                host_types[type_index].model.name,
-                len(hosts),
-                shard_of[new.name],
-                supply_of(new),
-                host_types[type_index].aggregates,
-            )
-            for type_index, hosts in trial.added.items()
-            for new in hosts[:1]
-        ]
-        plan = FleetPlan(len(waiting) + len(plan_input.requests), len(waiting), add, unplaced, [])
-        plan.empty.extend(_removable_hosts(trial, plan_input, report_progress))
-        return plan, _as_inventory(trial)
+        additions = []
+        for type_index, hosts in trial.added.items():
+            (model, aggregate_names), new = host_types[type_index], hosts[0]
+            additions.append(Addition(model.name, len(hosts), shard_of[new.name], supply_of(new), aggregate_names))
+        removable = list(_removable_hosts(trial, plan_input, report_progress))
+        return FleetPlan(len(requests), len(waiting), additions, unplaced, removable), _as_inventory(trial)
 
 
-def _units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
-    """Group the requests into scheduling units, with each gang at its first member's position.
-
-    An incomplete gang is reported as unplaced, because more hosts would not help it.
-    """
+def _group_into_units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
+    """Put each gang at its first member's position. An incomplete gang is unplaced, as more hosts would not help it."""
     by_unit: dict[object, list[Request]] = {}
     for request in {request.fingerprint: request for request in requests}.values():
         by_unit.setdefault(request.gang_key or request.fingerprint, []).append(request)
@@ -137,39 +124,29 @@ def _units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
 def _host_types(
     sandbox: Sandbox, fleet: Inventory, plan_input: PlanInput, requests: Sequence[Request]
 ) -> tuple[list[HostType], Inventory]:
-    """Return the host types, and the aggregates that they need and the fleet lacks.
-
-    Existing aggregates are not changed.
-    """
+    """Return the host types, and the aggregates that they need and the fleet lacks. Existing ones are not changed."""
     if plan_input.host_types is None:
         nodes = Counter(node.host for state in sandbox.shards().values() for node in state.hosts.nodes)
         return host_types_in(fleet, requests, {host for host, count in nodes.items() if count > 1}), Inventory()
     known = {each.name: each for each in fleet.aggregates}
-    listed = [
-        msgspec.structs.replace(known.get(each.name, each), hosts=each.hosts)
-        for each in plan_input.host_types.aggregates
-    ]
+    listed = [replace(known.get(each.name, each), hosts=each.hosts) for each in plan_input.host_types.aggregates]
     sandbox.ledger.report(Inventory(plan_input.host_types.hosts, tuple(listed)), plan_input.memberships)
     after = sandbox.ledger.dump()
-    new = (msgspec.structs.replace(each, hosts=()) for each in after.aggregates if each.name not in known)
+    new = (replace(each, hosts=()) for each in after.aggregates if each.name not in known)
     return host_types_from(plan_input.host_types.hosts, after), Inventory(aggregates=tuple(new))
 
 
-def _removable_hosts(
-    trial: Trial, plan_input: PlanInput, report_progress: Callable[[int], None]
-) -> Iterator[RemovableHost]:
+def _removable_hosts(trial: Trial, plan_input: PlanInput, advance: Callable[[int], None]) -> Iterator[RemovableHost]:
     mover = Mover(trial.sandbox, plan_input.move_requests)
-    fleet_state = mover.fleet
+    fleet = mover.fleet
     for decision in itertools.chain(*trial.outcomes):
         for placement in decision.placements if isinstance(decision, Placed) else ():
-            fleet_state.put(fleet_state.instances[placement.instance]._replace(is_final=False))
+            fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
     new = {host.name for hosts in trial.added.values() for host in hosts}
-    yield from (
-        RemovableHost(host, fleet_state.shard_of[host], []) for host in unused_hosts(fleet_state) if host not in new
-    )
+    yield from (RemovableHost(host, fleet.shard_of[host], []) for host in unused_hosts(fleet) if host not in new)
     before = 0
-    for host in itertools.islice(empty_hosts(mover, (), math.inf, report_progress), plan_input.max_emptied):
-        yield RemovableHost(host, fleet_state.shard_of[host], mover.moves[before:])
+    for host in itertools.islice(empty_hosts(mover, (), math.inf, advance), plan_input.max_emptied):
+        yield RemovableHost(host, fleet.shard_of[host], mover.moves[before:])
         before = len(mover)
 
 

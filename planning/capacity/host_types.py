@@ -1,7 +1,7 @@
 """Finds the types of host that a plan may add. Each type is defined by one example host, which new hosts copy."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -30,15 +30,16 @@ class HostType(NamedTuple):
 
 def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
     """Return one type for each host. `fleet` supplies their aggregates."""
-    aggregates_of_host = _memberships(fleet)
+    aggregates_of_host: dict[str, list[str]] = {}
+    for aggregate in sorted(fleet.aggregates, key=lambda aggregate: aggregate.name):
+        for name in aggregate.hosts:
+            aggregates_of_host.setdefault(name, []).append(aggregate.name)
     return [HostType(host, tuple(aggregates_of_host.get(host.name, ()))) for host in hosts]
 
 
 def host_types_in(fleet: Inventory, requests: Sequence[Request], excluded: Collection[str]) -> list[HostType]:
-    """Return the distinct types among the enabled hosts.
-
-    A label distinguishes two types only if a request or a daemon set mentions its key.
-    """
+    """Return the distinct types among the enabled hosts."""
+    # A label distinguishes two types only if a request or a daemon set mentions its key.
     mentioned = b"".join({request.shape for request in requests}) + msgspec.json.encode(fleet.daemon_sets)
     keys = {key for host in fleet.hosts for key in host.labels}
     relevant_keys = {key for key in keys if msgspec.json.encode(key)[1:-1] in mentioned}
@@ -50,11 +51,3 @@ def host_types_in(fleet: Inventory, requests: Sequence[Request], excluded: Colle
         signature = replace(model, name="", labels=labels, attributes={}), aggregates
         host_types.setdefault(msgspec.json.encode(signature, order="deterministic"), HostType(model, aggregates))
     return list(host_types.values())
-
-
-def _memberships(fleet: Inventory) -> Mapping[str, list[str]]:
-    aggregates_of_host: dict[str, list[str]] = {}
-    for aggregate in sorted(fleet.aggregates, key=lambda aggregate: aggregate.name):
-        for host in aggregate.hosts:
-            aggregates_of_host.setdefault(host, []).append(aggregate.name)
-    return aggregates_of_host

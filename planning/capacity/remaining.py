@@ -38,10 +38,7 @@ class Capacity(msgspec.Struct, frozen=True):
 
 
 def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None]) -> Capacity:
-    """Count the copies that fit, which fills the sandbox.
-
-    `advance` is called with the number of copies as they are counted.
-    """
+    """Count the copies that fit, which fills the sandbox. `advance` is called with each batch's number of copies."""
     name, size = request.instances[0], len(request.instances)
     shape = replace(sandbox.with_overhead(request), gang=None, lease=None)
 
@@ -68,19 +65,15 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
 
 
 def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
-    """Fill in one step each shard whose hosts' capacities are independent of each other.
-
-    Return the count for each shard.
-    """
+    """Fill in one step each shard whose hosts' capacities are independent, and return the count for each shard."""
     [(routed, shards)] = sandbox.routed([request])
     taken: Counter[str] = Counter()
     if routed.project in sandbox.settings.router.quotas:
         return taken
     for shard, state in sandbox.shards().items():
         if shard in shards and (capacities := state.engine(routed.profile).instance_capacity(routed)) is not None:
-            counts = {
-                node.id: int(fits) for node, fits in zip(state.hosts.nodes, capacities.tolist(), strict=True) if fits
-            }
+            node_capacities = zip(state.hosts.nodes, capacities.tolist(), strict=True)
+            counts = {node.id: int(fits) for node, fits in node_capacities if fits}
             sandbox.database.add_usage(counts, routed.resources)
             taken[shard] = sum(counts.values())
     return taken
@@ -98,10 +91,7 @@ def _hosts_removed_by_step(sandbox: Sandbox, request: Request) -> Counter[str]:
 
 
 def _limiting_steps(before: Counter[str], after: Counter[str], refusal: Refused | Failed) -> dict[str, int]:
-    """Return the steps that remove more hosts than at the start, largest first.
-
-    If there is no such step, return the step that removed the last hosts.
-    """
+    """Return the steps that remove more hosts than at the start, largest first, or else the refusal's last step."""
     funnel: Sequence[FunnelStep] = refusal.funnel if isinstance(refusal, Refused) else ()
     if refusal.error is ErrorCode.NO_VALID_HOST and (grown := after - before):
         return dict(grown.most_common())

@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from shardsched.model.decision import Decision, Placed, Refused
@@ -47,28 +48,15 @@ class _Probe(NamedTuple):
     used: Counts
 
 
+@dataclass
 class ScaleUpPlanner:
-    """Searches for the fewest hosts to add.
+    """Searches for the fewest hosts to add. `open_sandbox` opens the current fleet, whose host names are `taken`."""
 
-    `open_sandbox` opens a sandbox of the current fleet, whose host names are `taken`. `report_progress` is called after
-    each trial.
-    """
-
-    def __init__(
-        self,
-        open_sandbox: Callable[[], AbstractContextManager[Sandbox]],
-        host_types: Sequence[HostType],
-        taken: Collection[str],
-        units: Sequence[Unit],
-        report_progress: Callable[[int], None],
-    ) -> None:
-        self._open_sandbox, self._host_types, self._taken, self._units, self._report_progress = (
-            open_sandbox,
-            host_types,
-            taken,
-            units,
-            report_progress,
-        )
+    open_sandbox: Callable[[], AbstractContextManager[Sandbox]]
+    host_types: Sequence[HostType]
+    taken: Collection[str]
+    units: Sequence[Unit]
+    report_progress: Callable[[int], None]
 
     def needed(self) -> Counts:
         counts: Counts = Counter()
@@ -78,8 +66,7 @@ class ScaleUpPlanner:
                 more = self._hosts_for_refused(trial) if attempt < _MAX_ROUNDS else Counter()
             if not more:
                 break
-            # The count grows exponentially, because weighers that spread can give earlier requests the hosts meant for
-            # later ones.
+            # Grow exponentially, because weighers that spread can give earlier requests the hosts meant for later ones.
             counts.update({type_index: count * 2 ** max(0, attempt - 1) for type_index, count in more.items()})
         for type_index in sorted(counts, key=counts.__getitem__):
             counts[type_index] = self._minimum_count(counts, type_index, unplaced)
@@ -87,10 +74,10 @@ class ScaleUpPlanner:
 
     @contextmanager
     def trial(self, counts: Counts) -> Iterator[Trial]:
-        with self._open_sandbox() as sandbox:
-            added = self._add(sandbox, counts, self._taken)
-            yield Trial(sandbox, added, sandbox.schedule_all(self._units))
-        self._report_progress(1)
+        with self.open_sandbox() as sandbox:
+            added = self._add(sandbox, counts, self.taken)
+            yield Trial(sandbox, added, sandbox.schedule_all(self.units))
+        self.report_progress(1)
 
     def _minimum_count(self, counts: Counts, type_index: int, unplaced: set[int]) -> int:
         def is_enough(count: int) -> bool:
@@ -103,20 +90,17 @@ class ScaleUpPlanner:
 
     def _hosts_for_refused(self, trial: Trial) -> Counts:
         sandbox, chosen = trial.sandbox, Counter[int]()
-        taken = {*self._taken, *(host.name for hosts in trial.added.values() for host in hosts)}
-        left = [self._units[index] for index in sorted(trial.unplaced) if _is_no_valid_host(trial.outcomes[index][0])]
-        useful = list(range(len(self._host_types)))
+        taken = {*self.taken, *(host.name for hosts in trial.added.values() for host in hosts)}
+        left = [self.units[index] for index in sorted(trial.unplaced) if _is_no_valid_host(trial.outcomes[index][0])]
+        useful = all_types = list(range(len(self.host_types)))
         while left:
-            probes = {
-                type_index: probe for type_index in useful if (probe := self._probe(sandbox, [type_index], left, taken))
-            }
+            probes = {index: probe for index in useful if (probe := self._probe(sandbox, [index], left, taken))}
             useful = list(probes)
             best = max(probes.values(), key=lambda probe: (probe.fullness, len(probe.placed)), default=None)
             # A gang or a spread constraint may need several host types at once.
-            if not (best := best or self._probe(sandbox, range(len(self._host_types)), left, taken)):
+            if not (best := best or self._probe(sandbox, all_types, left, taken)):
                 break
-            # Add half of what the remaining units would need at this rate, so that the last few hosts can be of another
-            # type.
+            # Add half of what the remaining units need at this rate, so that the last hosts can be of another type.
             served = {_shapes(left[index]) for index in best.placed}
             times = max(1, sum(_shapes(unit) in served for unit in left) // len(best.placed) // 2)
             counts = Counter({type_index: count * times for type_index, count in best.used.items()})
@@ -127,32 +111,27 @@ class ScaleUpPlanner:
             left = [unit for index, unit in enumerate(left) if index not in placed]
         return chosen
 
-    def _probe(
-        self, sandbox: Sandbox, host_types: Collection[int], units: Sequence[Unit], taken: set[str]
-    ) -> _Probe | None:
+    def _probe(self, sandbox: Sandbox, types: Collection[int], units: Sequence[Unit], taken: set[str]) -> _Probe | None:
         """Try 1, 2, 4… hosts of each given type until some unit is placed. The sandbox is restored afterwards."""
-        count, largest = 1, max(map(_instance_count, units))
-        while host_types and count < 2 * largest:
-            added = self._add(sandbox, Counter(dict.fromkeys(host_types, count)), taken)
+        count, largest = 1, max(sum(len(request.instances) for request in unit) for unit in units)
+        while types and count < 2 * largest:
+            added = self._add(sandbox, Counter(dict.fromkeys(types, count)), taken)
             placed = _placed(sandbox.schedule_what_fits(units))
             sandbox.release(itertools.chain(*placed.values()))
             sandbox.ledger.remove([host.name for hosts in added.values() for host in hosts])
-            self._report_progress(1)
+            self.report_progress(1)
             if placed:
                 return _to_probe(added, units, placed)
             count *= 2
         return None
 
     def _add(self, sandbox: Sandbox, counts: Counts, taken: Collection[str]) -> dict[int, list[Host]]:
-        added = {
-            type_index: list(itertools.islice(self._host_types[type_index].copies(taken), counts[type_index]))
-            for type_index in sorted(+counts)
-        }
-        joining = {
-            host.name: Membership(aggregates=self._host_types[type_index].aggregates)
-            for type_index in added
-            for host in added[type_index]
-        }
+        added: dict[int, list[Host]] = {}
+        joining: dict[str, Membership] = {}
+        for type_index in sorted(+counts):
+            host_type = self.host_types[type_index]
+            added[type_index] = list(itertools.islice(host_type.copies(taken), counts[type_index]))
+            joining |= {host.name: Membership(aggregates=host_type.aggregates) for host in added[type_index]}
         if added:
             sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), joining)
             sandbox.place_daemons()
@@ -181,10 +160,6 @@ def _placed(outcomes: Mapping[int, Sequence[Decision]]) -> dict[int, list[Placed
 
 def _is_no_valid_host(decision: Decision) -> bool:
     return isinstance(decision, Refused) and decision.error is ErrorCode.NO_VALID_HOST
-
-
-def _instance_count(unit: Unit) -> int:
-    return sum(len(request.instances) for request in unit)
 
 
 def _shapes(unit: Unit) -> tuple[bytes, ...]:

@@ -18,45 +18,37 @@ def unused_hosts(fleet: PlannedFleet) -> list[str]:
 
 
 def empty_hosts(
-    mover: Mover, excluded: Collection[str], max_moves: float, report_progress: Callable[[int], None]
+    mover: Mover, excluded: Collection[str], max_moves: float, advance: Callable[[int], None]
 ) -> Iterator[str]:
-    """Move all instances off each host that can be emptied, emptiest first, and yield that host.
-
-    No instance moves to an `excluded` host.
-    """
+    """Empty and yield each host whose instances can all move, least full first. `excluded` hosts are never used."""
     fleet, nominated = mover.fleet, _nominated_hosts(mover.fleet)
     violating = set(fleet.in_conflict())
-    used = {host: _use_of(fleet, host) for host in fleet.instances_on}
-    sizes = {host: _size_of(fleet, host) for host in fleet.instances_on}
+    used = {host: _usage_of(fleet, host) for host in fleet.instances_on}
+    sizes = {host: _capacity_of(fleet, host) for host in fleet.instances_on}
     in_use = [host for host in sorted(fleet.instances_on) if fleet.instances_on[host] and host not in excluded]
     in_use.sort(key=lambda host: max((used[host][name] / size for name, size in (+sizes[host]).items()), default=1))
     in_shard: dict[str, list[str]] = {}
     for host in reversed(in_use):
         in_shard.setdefault(fleet.shard_of[host], []).append(host)
-    # Prefer the fullest hosts that could hold everything. An instance moved elsewhere would stop that host being
-    # emptied.
+    # Prefer the fullest hosts that could hold everything. A move to any other host would stop it from being emptied.
     preferred = {shard: _hosts_to_keep(hosts, used, sizes) for shard, hosts in in_shard.items()}
     open_hosts = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
     for host in in_use:
-        report_progress(1)
+        advance(1)
         shard = fleet.shard_of[host]
         if host in nominated or len(mover) + len(fleet.instances_on[host]) > max_moves or not _is_movable(mover, host):
             continue
         if not all(_has_room(fleet, name, open_hosts[shard]) for name in fleet.instances_on[host]):
             continue
         others = {other for other in in_shard[shard] if other != host and fleet.instances_on[other]}
+        choices = [preferred[shard] & others, others]
         # If the other hosts are fewer than those needed to hold everything, this host cannot be emptied.
-        if len(preferred[shard]) <= len(others) and _try_to_empty(
-            mover, host, [preferred[shard] & others, others], violating
-        ):
+        if len(preferred[shard]) <= len(others) and _try_to_empty(mover, host, choices, violating):
             yield host
 
 
 def _try_to_empty(mover: Mover, host: str, choices: Sequence[set[str]], violating: set[str]) -> bool:
-    """Move all of the host's instances or none.
-
-    `choices` are the sets of allowed destinations, the preferred set first.
-    """
+    """Move all of the host's instances or none. `choices` are the sets of allowed destinations, best first."""
     fleet, moves_before = mover.fleet, len(mover)
     shard, cause = fleet.shard_of[host], Cause("pack", f"is on {host}, which can be emptied")
     all_hosts = {node.host for node in fleet.shards[shard].hosts.nodes}
@@ -91,7 +83,7 @@ def _prefers_apart(request: Request) -> bool:
 
 
 def _has_room(fleet: PlannedFleet, instance: str, among: Mask) -> bool:
-    """Return whether another host has the resources before any move. This avoids trials that are certain to fail."""
+    """Return whether another host has the resources before any move. If none has, a trial is certain to fail."""
     placed = fleet.instances[instance]
     node = fleet.nodes[placed.node_id]
     hosts = fleet.shards[fleet.shard_of[node.host]].hosts
@@ -111,13 +103,13 @@ def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: d
     return chosen
 
 
-def _use_of(fleet: PlannedFleet, host: str) -> Counter[str]:
+def _usage_of(fleet: PlannedFleet, host: str) -> Counter[str]:
     return sum((Counter(fleet.instances[name].request.resources) for name in fleet.instances_on[host]), Counter[str]())
 
 
-def _size_of(fleet: PlannedFleet, host: str) -> Counter[str]:
-    each = (Counter({name: it.capacity for name, it in node.resources.items()}) for node in fleet.nodes_of[host])
-    return sum(each, Counter[str]())
+def _capacity_of(fleet: PlannedFleet, host: str) -> Counter[str]:
+    nodes = (Counter({name: each.capacity for name, each in node.resources.items()}) for node in fleet.nodes_of[host])
+    return sum(nodes, Counter[str]())
 
 
 def _nominated_hosts(fleet: PlannedFleet) -> set[str]:

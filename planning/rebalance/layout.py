@@ -15,7 +15,7 @@ from shardsched.planning.sandbox import Sandbox
 
 
 class Cause(NamedTuple):
-    """Why an instance should move. `rule` is for programs, and `detail` continues the instance's name in a sentence."""
+    """Why an instance should move. `rule` is machine-readable, and `detail` is text to follow the instance's name."""
 
     rule: str
     detail: str
@@ -24,7 +24,7 @@ class Cause(NamedTuple):
 class PlannedFleet:
     """The planned fleet. Daemons never move and block no drain, so they count only for other instances' rules.
 
-    In a mirror, `move_requests` has the request that Nova would send to move each instance.
+    In Nova mode, `move_requests` has the request that Nova would send to move each instance.
     """
 
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
@@ -35,9 +35,8 @@ class PlannedFleet:
         self.nodes_of: dict[str, list[Node]] = {}
         for node in self.nodes.values():
             self.nodes_of.setdefault(node.host, []).append(node)
-        self.instances = {
-            each.instance: each for each in sandbox.database.list_instances() if each.node_id in self.nodes
-        }
+        placed = sandbox.database.list_instances()
+        self.instances = {each.instance: each for each in placed if each.node_id in self.nodes}
         for instance, each in self.instances.items() if move_requests is not None else ():
             request = move_requests and move_requests.get(instance)
             self.instances[instance] = each._replace(request=request) if request else each._replace(is_final=False)
@@ -65,9 +64,9 @@ class PlannedFleet:
         """Return the instances whose own shard or host no longer suits them, regardless of other instances."""
         causes: dict[str, Cause] = {}
         final = (each for each in self.instances.values() if each.is_final)
-        # Sort by shape, so that the engine prepares each shape once.
-        listed = sorted((it for it in final if not it.instance.startswith(INSTANCE_PREFIX)), key=_shape)
-        for chunk in chunks(listed):
+        movable = (each for each in final if not each.instance.startswith(INSTANCE_PREFIX))
+        # Keep the instances that share a Request object together, so that the engine prepares each request once.
+        for chunk in chunks(sorted(movable, key=lambda each: id(each.request))):
             routed = self._sandbox.routed([self._as_new(each) for each in chunk])
             for each, (request, shards) in zip(chunk, routed, strict=True):
                 node = self.nodes[each.node_id]
@@ -76,7 +75,7 @@ class PlannedFleet:
                     causes[each.instance] = Cause("shard", detail)
                     continue
                 steps = self.shards[shard].engine(request.profile).failed_filters(replace(request, host=None), node)
-                # The instance limit stops new instances, and says nothing against those that are already there.
+                # The instance limit applies only to new instances, not to those that are already on the host.
                 if steps := [step for step in steps if step != "max_instances_per_host"]:
                     causes[each.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
         return dict(sorted(causes.items()))
@@ -92,7 +91,7 @@ class PlannedFleet:
         return {name: cause for name, cause in sorted(causes.items()) if not name.startswith(INSTANCE_PREFIX)}
 
     def _group_conflicts(self, members: list[str]) -> Iterator[tuple[str, Cause]]:
-        """Check the group policies over hosts, which only adoption and forced hosts can violate."""
+        """Yield the violations of a server group's policy, which only adoption and forced hosts can cause."""
         counts = Counter(map(self.host_of, members))
         main_host = max(sorted(counts), key=counts.__getitem__)
         for instance in members:
@@ -103,10 +102,7 @@ class PlannedFleet:
                 yield instance, Cause("group", f"is one of {counts[host]} members of the group {group.name} on {host}")
 
     def _as_new(self, placed: PlacedInstance) -> Request:
-        """Return the instance's request as if it were new.
-
-        A requested host counts only if the instance is still on it.
-        """
+        """Return the instance's request as if it were new. A requested host counts only if the instance is on it."""
         request = placed.request
         if request.is_external:
             return request.with_overrides(source_host=None)
@@ -114,7 +110,3 @@ class PlannedFleet:
 
     def is_pinned(self, placed: PlacedInstance) -> bool:
         return not placed.is_excused and placed.request.host == self.nodes[placed.node_id].host
-
-
-def _shape(placed: PlacedInstance) -> int:
-    return id(placed.request)

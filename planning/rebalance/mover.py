@@ -37,7 +37,7 @@ class _StartedMove(NamedTuple):
 
 
 class Mover:
-    """Starts and undoes moves in a sandbox, and tracks the resulting fleet. PlannedFleet describes `move_requests`."""
+    """Starts and undoes moves in a sandbox, and tracks the resulting fleet. For `move_requests`, see PlannedFleet."""
 
     def __init__(self, sandbox: Sandbox, move_requests: Mapping[str, Request] | None = None) -> None:
         self._sandbox = sandbox
@@ -53,10 +53,7 @@ class Mover:
         return [started.move for started in self._started]
 
     def start(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
-        """Move the instance to the host that the scheduler picks, excluding those in `avoid`.
-
-        Return the reason if that fails.
-        """
+        """Move the instance to the scheduler's choice of the hosts not in `avoid`, or return why it cannot move."""
         placed, source = self.fleet.instances[instance], self.fleet.host_of(instance)
         if not placed.is_final:
             return "it is moving or not yet confirmed, or what it asked for is not known"

@@ -33,10 +33,7 @@ class Stuck(msgspec.Struct, frozen=True):
 
 
 class RebalancePlan(NamedTuple):
-    """The planned moves.
-
-    `emptied` are the hosts that packing frees, and `reached_limit` says that `max_moves` was reached.
-    """
+    """`emptied` are the hosts that packing frees, and `reached_limit` says whether there are `max_moves` moves."""
 
     moves: list[Move]
     stuck: list[Stuck]
@@ -75,15 +72,12 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
             record_attempt(instance, violating[instance], _repair(mover, instance, violating, options.drain))
     may_pack = options.pack and len(mover) < options.max_moves
     emptied = list(empty_hosts(mover, set(draining), options.max_moves, report_progress)) if may_pack else []
-    still = [each for name, each in stuck.items() if name in causes or name in misplaced or name in violating]
-    return RebalancePlan(mover.moves, leaving + still, emptied, len(mover) >= options.max_moves)
+    unresolved = [each for name, each in stuck.items() if name in causes or name in misplaced or name in violating]
+    return RebalancePlan(mover.moves, leaving + unresolved, emptied, len(mover) >= options.max_moves)
 
 
 def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuck]:
-    """Return the instances that are already moving off the hosts.
-
-    A host is not empty until those moves are confirmed.
-    """
+    """Return the instances that are moving off the hosts. A host is not empty until those moves are confirmed."""
     sources = ((each.instance, fleet.nodes.get(each.source_node_id or 0)) for each in fleet.instances.values())
     return [
         Stuck(name, node.host, "drain", f"is on {node.host}, which is to be drained", "its move is not yet confirmed")
@@ -93,10 +87,7 @@ def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuc
 
 
 def _repair(mover: Mover, instance: str, violating: dict[str, Cause], avoid: Collection[str]) -> str | None:
-    """Move the instance if that ends its violation and causes no new one, and update `violating`.
-
-    Otherwise return the reason.
-    """
+    """Move the instance and update `violating` if that ends its violation and causes no new one, or return why not."""
     instances, moves_before = mover.fleet.instances, len(mover)
     if obstacle := mover.start(instance, violating[instance], avoid):
         return obstacle

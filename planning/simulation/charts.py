@@ -21,10 +21,7 @@ class Axis(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """A chart ready to draw.
-
-    Each tick is a position and its text. `lines` has the SVG `points` of each configuration.
-    """
+    """A chart to draw. Each tick is a position and its text. `lines` has the SVG `points` of each configuration."""
 
     title: str
     x_title: str

@@ -19,8 +19,8 @@ class Section(NamedTuple):
 def sections_of(outcomes: Sequence[SimulationResult]) -> list[Section]:
     """Return a section for the whole fleet, followed by one for each shard if there are several."""
     shards = sorted({shard for outcome in outcomes for shard in outcome.shards})
-    each = [Section(shard, [outcome.shards.get(shard, ShardResults()) for outcome in outcomes]) for shard in shards]
-    return [Section(None, [outcome.whole for outcome in outcomes]), *(each if shards[1:] else ())]
+    by_shard = [Section(shard, [outcome.shards.get(shard, ShardResults()) for outcome in outcomes]) for shard in shards]
+    return [Section(None, [outcome.whole for outcome in outcomes]), *(by_shard if len(shards) > 1 else ())]
 
 
 def rows_of(section: Section) -> list[list[str]]:
@@ -49,28 +49,28 @@ def _row_formats(columns: Sequence[Figures]) -> Iterator[tuple[str, _Cell]]:
     yield "Requests", lambda it: f"{it.requests:,}"
     yield "Accepted", lambda it: format_percent(it.acceptance)
     for cause in dict.fromkeys(cause for it in columns for cause in list(it.refused_by)[:_CAUSES_SHOWN]):
-        yield f"Refused by {cause}", _refusals(cause)
+        yield f"Refused by {cause}", _refusal_cell(cause)
     yield "Hosts in use, mean", lambda it: f"{it.hosts_in_use:,.1f}"
     for name in dict.fromkeys(name for it in columns for name in it.use):
-        yield from _shares(name)
+        yield from _usage_rows(name)
     if any(it.waited for it in columns):
         yield "Had to wait", lambda it: f"{it.waited:,}"
-        yield from _seconds("Wait", lambda it: it.wait_seconds)
+        yield from _duration_rows("Wait", lambda it: it.wait_seconds)
     if any(it.startup_seconds for it in columns):
-        yield from _seconds("Start-up", lambda it: it.startup_seconds)
+        yield from _duration_rows("Start-up", lambda it: it.startup_seconds)
         yield "Starts that pulled", lambda it: f"{it.cold_starts:,}"
         yield "Pulled", lambda it: format_bytes(it.bytes_pulled)
 
 
-def _refusals(cause: str) -> _Cell:
+def _refusal_cell(cause: str) -> _Cell:
     return lambda it: f"{it.refused_by.get(cause, 0):,}"
 
 
-def _shares(name: str) -> Iterator[tuple[str, _Cell]]:
+def _usage_rows(name: str) -> Iterator[tuple[str, _Cell]]:
     yield f"{name} used, mean", lambda it: format_percent(it.use.get(name))
     yield f"{name} stranded, mean", lambda it: format_percent(it.stranded.get(name))
 
 
-def _seconds(label: str, read: Callable[[Figures], DurationSummary | None]) -> Iterator[tuple[str, _Cell]]:
+def _duration_rows(label: str, read: Callable[[Figures], DurationSummary | None]) -> Iterator[tuple[str, _Cell]]:
     yield f"{label}, mean", lambda it: f"{times.mean:,.1f} s" if (times := read(it)) else _NONE
     yield f"{label}, 95th percentile", lambda it: f"{times.p95:,.1f} s" if (times := read(it)) else _NONE

@@ -14,10 +14,7 @@ _EPSILON_BYTES: Final = 1e-3
 
 @dataclass(eq=False)
 class Pull:
-    """A download of some layers to a host.
-
-    Each callback in `waiting` receives the time at which they will be unpacked.
-    """
+    """A download of some layers to a host. Each callback in `waiting` receives the time when unpacking will end."""
 
     left: float
     unpack_seconds: float
@@ -71,8 +68,7 @@ class Network:
         rates = self._pull_rates()
         seconds = until - self.now
         if completes_pull:
-            # The difference of two times could round to zero and leave the first pull unfinished for ever, so compute
-            # it directly.
+            # `until - self.now` could round to zero and leave the first pull unfinished for ever.
             seconds = min(min(pull.left for pull in pulls) / rates[store] for store, pulls in self._active.items())
         self.now = until
         for store, pulls in list(self._active.items()):
@@ -86,10 +82,7 @@ class Network:
                 del self._active[store]
 
     def _pull_rates(self) -> dict[LayerStore, float]:
-        """Return each host's rate per pull, in bytes per second.
-
-        Bandwidth that one host cannot use goes to the others.
-        """
+        """Return each host's bytes per second for one pull. Bandwidth that one host cannot use goes to the others."""
         if self._rates is None:
             self._rates = {}
             spare, flows = self._registry, sum(map(len, self._active.values()))

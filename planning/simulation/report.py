@@ -23,10 +23,8 @@ _QUANTILES: Final = np.linspace(0, 1, 201)
 def render(trace: Trace, outcomes: Sequence[SimulationResult], description: str) -> str:
     """Return the report. `description` is a sentence that says what was simulated."""
     template = ENVIRONMENT.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
-    sections = [
-        (section.shard, rows_of(section), list(_charts(section, outcomes[0].times)))
-        for section in sections_of(outcomes)
-    ]
+    times = outcomes[0].times
+    sections = [(section.shard, rows_of(section), list(_charts(section, times))) for section in sections_of(outcomes)]
     names = [outcome.configuration for outcome in outcomes]
     return template.render(trace=trace, description=description, names=names, sections=sections, frame=charts)
 
@@ -53,19 +51,11 @@ def _charts(section: Section, times: Sequence[float]) -> Iterator[Chart]:
         yield from of_class(name)
     if any(any(record.waits) or any(it.waiting for it in record.samples) for record in section.records):
         yield over_time("Requests waiting", lambda it: it.waiting, _COUNT)
-        yield chart(
-            "Placed within",
-            [_distribution(record.waits) for record in section.records],
-            _number_axis("seconds"),
-            _SHARE,
-        )
+        waits = [_distribution(record.waits) for record in section.records]
+        yield chart("Placed within", waits, _number_axis("seconds"), _SHARE)
     if any(record.startups for record in section.records):
-        yield chart(
-            "Started within",
-            [_distribution(record.startups) for record in section.records],
-            _number_axis("seconds"),
-            _SHARE,
-        )
+        startups = [_distribution(record.startups) for record in section.records]
+        yield chart("Started within", startups, _number_axis("seconds"), _SHARE)
         yield over_time("Pulled so far", lambda it: it.bytes_pulled, _BYTES)
 
 

@@ -1,5 +1,6 @@
 """Collects samples during a simulation and computes its summary figures."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,10 +22,7 @@ _MAX_SIZES: Final = 32
 
 
 class Sample(NamedTuple):
-    """The state of one shard, or the sum of several, at one moment.
-
-    `placed`, `refused` and `bytes_pulled` are cumulative.
-    """
+    """The state of one or more shards at one moment. `placed`, `refused` and `bytes_pulled` are cumulative."""
 
     capacity: Counter[str]
     used: Counter[str]
@@ -71,10 +69,7 @@ class Figures(msgspec.Struct, frozen=True):
 
 @dataclass
 class ShardResults:
-    """The data collected for one shard.
-
-    A request counts in the shard that placed it, or else in the first that refused it.
-    """
+    """One shard's data. A request counts in the shard that placed it, or else in the first that refused it."""
 
     hosts: int = 0
     waiting: int = 0
@@ -115,8 +110,8 @@ class ShardResults:
             stranded={name: _mean(each.share(each.stranded, name) for each in self.samples) for name in self.classes},
             hosts_in_use=_mean(sample.hosts_in_use for sample in self.samples),
             waited=sum(seconds > 0 for seconds in self.waits),
-            wait_seconds=_times(self.waits),
-            startup_seconds=_times(self.startups),
+            wait_seconds=_summarize_durations(self.waits),
+            startup_seconds=_summarize_durations(self.startups),
             cold_starts=self.cold_starts,
             bytes_pulled=self.bytes_pulled,
         )
@@ -163,7 +158,7 @@ class UsageSampler:
             for size, count in sizes.most_common()
             if size and classes.issuperset(dict(size)) and _has_room(self._capacity, size).any()
         )
-        self._sizes = [each for each, _ in zip(possible, range(_MAX_SIZES), strict=False)]
+        self._sizes = list(itertools.islice(possible, _MAX_SIZES))
 
     @staticmethod
     def sizes_of(requests: Iterable[Request]) -> Counter[tuple[tuple[str, int], ...]]:
@@ -201,9 +196,8 @@ def _mean(values: Iterable[float]) -> float:
     return round(float(np.mean(list(values))), 6)
 
 
-def _times(seconds: Sequence[float]) -> DurationSummary | None:
+def _summarize_durations(seconds: Sequence[float]) -> DurationSummary | None:
     if not seconds:
         return None
-    return DurationSummary(
-        *(round(float(each), 3) for each in (np.mean(seconds), *np.percentile(seconds, (50, 95, 100))))
-    )
+    figures = (np.mean(seconds), *np.percentile(seconds, (50, 95, 100)))
+    return DurationSummary(*(round(float(figure), 3) for figure in figures))

@@ -25,10 +25,7 @@ SAMPLES: Final = 200
 
 
 class SimulationOptions(NamedTuple):
-    """The options of a run.
-
-    A refused request waits for `patience` seconds. If `step` is set, the scheduler runs only at that interval.
-    """
+    """A refused request waits for `patience` seconds. If `step` is set, the scheduler runs only at that interval."""
 
     seed: int = 0
     patience: float = 0.0
@@ -50,14 +47,7 @@ class _PendingUnit:
         return [arrival.request for arrival in self.arrivals]
 
 
-def simulate(
-    sandbox: Sandbox, name: str, trace: Trace, options: SimulationOptions, advance: Callable[[int], None]
-) -> SimulationResult:
-    """Replay the trace. `advance` is called with the number of events processed."""
-    return _Replay(sandbox, trace, options).run(name, advance)
-
-
-class _Replay:
+class Simulation:
     """One run of a trace. Times are in seconds from the trace's first event."""
 
     def __init__(self, sandbox: Sandbox, trace: Trace, options: SimulationOptions) -> None:
@@ -68,13 +58,12 @@ class _Replay:
         shards = sandbox.shards()
         sizes = UsageSampler.sizes_of(sandbox.with_overhead(arrival.request) for arrival in trace.arrivals)
         self._samplers = {shard: UsageSampler(state.hosts, sizes) for shard, state in shards.items()}
-        self._records = {
-            shard: ShardResults(len({it.host for it in state.hosts.nodes})) for shard, state in shards.items()
-        }
+        host_counts = {shard: len({node.host for node in state.hosts.nodes}) for shard, state in shards.items()}
+        self._records = {shard: ShardResults(count) for shard, count in host_counts.items()}
         self._network = Network(options.registry_mbps * BYTES_PER_MEGABIT)
         self._startups = StartupSimulator(shards, self._network, options.seed)
         # This heap has each instance's end time and placement number. The number is needed because names can be reused.
-        self._leaving: list[tuple[float, int, str]] = []
+        self._end_times: list[tuple[float, int, str]] = []
         self._running: dict[str, int] = {}
         self._waiting: list[_PendingUnit] = []
         self._pending_names: set[str] = set()
@@ -82,6 +71,7 @@ class _Replay:
         self._decisions = self._placements = 0
 
     def run(self, name: str, advance: Callable[[int], None]) -> SimulationResult:
+        """Replay the trace. `advance` is called with the number of events processed."""
         while self._events or self._waiting:
             now = self._next_moment()
             self._sample(before=now)
@@ -95,19 +85,15 @@ class _Replay:
         for members in self._gangs.values():
             self._give_up(_PendingUnit(members, 0))
         shards = {shard: record for shard, record in sorted(self._records.items()) if record.hosts or record.refused_by}
-        return SimulationResult(
-            name, self._times, shards, ShardResults.of_all(list(self._records.values())), self._decisions
-        )
+        whole = ShardResults.of_all(list(self._records.values()))
+        return SimulationResult(name, self._times, shards, whole, self._decisions)
 
     def _next_moment(self) -> float:
-        """Return the next time at which to act.
-
-        If no request is waiting, departures are processed with the next arrival.
-        """
+        """Return the next time to act. If no request is waiting, departures are processed with the next arrival."""
         due = [self._events[0].at - self._origin] if self._events else []
         if self._waiting:
             due += [self._waiting[0].at + self._options.patience, self._network.next_completion()]
-            due += [self._leaving[0][0]] if self._leaving else []
+            due += [self._end_times[0][0]] if self._end_times else []
         step = self._options.step
         return max(min(due), math.ceil(min(due) / step) * step) if step else min(due)
 
@@ -137,8 +123,8 @@ class _Replay:
 
     def _pop_finished(self, now: float) -> list[str]:
         finished = []
-        while self._leaving and self._leaving[0][0] <= now:
-            _, number, instance = heapq.heappop(self._leaving)
+        while self._end_times and self._end_times[0][0] <= now:
+            _, number, instance = heapq.heappop(self._end_times)
             if self._running.get(instance) == number:
                 del self._running[instance]
                 finished.append(instance)
@@ -202,7 +188,7 @@ class _Replay:
         for arrival, decision in zip(unit.arrivals, decisions, strict=False):
             if not isinstance(decision, Placed):
                 unit.shard = decision.shard or DEFAULT_SHARD
-                unit.cause = _cause(decision) if isinstance(decision, Refused) else decision.error.value
+                unit.cause = _refusal_cause(decision) if isinstance(decision, Refused) else decision.error.value
                 return False
             record = self._records[decision.shard]
             record.waits.append(now - (arrival.at - self._origin))
@@ -222,7 +208,7 @@ class _Replay:
 
     def _leave(self, instance: str, number: int, duration: float | None, started_at: float) -> None:
         if duration is not None:
-            heapq.heappush(self._leaving, (started_at + duration, number, instance))
+            heapq.heappush(self._end_times, (started_at + duration, number, instance))
 
     def _sample(self, before: float) -> None:
         while self._unsampled and self._unsampled[0] < before:
@@ -238,7 +224,7 @@ class _Replay:
         return self._records[shard if shard in self._records else DEFAULT_SHARD]
 
 
-def _cause(refusal: Refused) -> str:
+def _refusal_cause(refusal: Refused) -> str:
     return refusal.funnel[-1].step if refusal.funnel[1:] else "no hosts"
 
 

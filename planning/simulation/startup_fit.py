@@ -60,11 +60,8 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
         """Return an aggregate with only the measured parameters, so that the configuration supplies the others."""
         measured = {BASE_SECONDS: self.base_seconds, BASE_SPREAD: self.base_spread} if self.warm_starts else {}
         if self.cold_starts:
-            measured |= {
-                UNPACK_RATE: self.unpack_mb_per_second,
-                BANDWIDTH: self.bandwidth_mbps,
-                PULL_SPREAD: self.pull_spread,
-            }
+            measured |= {UNPACK_RATE: self.unpack_mb_per_second, BANDWIDTH: self.bandwidth_mbps}
+            measured[PULL_SPREAD] = self.pull_spread
         metadata = {option.name: f"{value:g}" for option, value in measured.items()}
         return Aggregate(f"startup-{self.host_class}", self.hosts, metadata)
 
@@ -79,10 +76,7 @@ class FitErrors(msgspec.Struct, frozen=True):
 
 
 def fit(starts: Iterable[MeasuredStart], defaults: StartupParameters) -> list[StartupParameters]:
-    """Fit each host class, using `defaults` for the parameters that its starts do not determine.
-
-    The fit uses medians, because some starts stall for a long time.
-    """
+    """Fit each host class with medians, because some starts stall. Unmeasured parameters come from `defaults`."""
     by_class: dict[str, list[MeasuredStart]] = {}
     for start in starts:
         by_class.setdefault(start.host_class, []).append(start)
@@ -92,10 +86,9 @@ def fit(starts: Iterable[MeasuredStart], defaults: StartupParameters) -> list[St
 def errors(fitted: Iterable[StartupParameters], starts: Sequence[MeasuredStart]) -> FitErrors:
     """Return the median errors over the starts, ignoring those whose class was not fitted."""
     by_class = {each.host_class: each for each in fitted}
-    warm, cold = (
-        [by_class[it.host_class].error(it) for it in starts if it.host_class in by_class and bool(it.pulled) == is_cold]
-        for is_cold in (False, True)
-    )
+    checked = [start for start in starts if start.host_class in by_class]
+    warm = [by_class[start.host_class].error(start) for start in checked if not start.pulled]
+    cold = [by_class[start.host_class].error(start) for start in checked if start.pulled]
     return FitErrors(len(warm), len(cold), *(round(statistics.median(it), 4) if it else None for it in (warm, cold)))
 
 
@@ -106,11 +99,9 @@ def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupPara
     unpacking, mbps = _rates(cold, base, defaults) if cold else (defaults.unpack_mb_per_second, defaults.bandwidth_mbps)
     hosts = tuple(sorted({start.host for start in starts}))
     fitted = StartupParameters(name, hosts, len(warm), len(cold), *map(_rounded, (base, unpacking, mbps)))
-    return msgspec.structs.replace(
-        fitted,
-        base_spread=_spread([seconds / base for seconds in warm]),
-        pull_spread=_spread([(it.seconds - base) / fitted.pull_seconds(it) for it in cold if it.seconds > base]),
-    )
+    pull_spread = _spread([(it.seconds - base) / fitted.pull_seconds(it) for it in cold if it.seconds > base])
+    base_spread = _spread([seconds / base for seconds in warm])
+    return msgspec.structs.replace(fitted, base_spread=base_spread, pull_spread=pull_spread)
 
 
 def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParameters) -> tuple[float, float]:
@@ -127,8 +118,7 @@ def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParamete
         if stated and (download_time := whole - max(time_beyond_download(stated, mbps), 0)) > 0:
             mbps = 1 / (download_time * BYTES_PER_MEGABIT)
         elif whole <= 1 / (mbps * BYTES_PER_MEGABIT):
-            # The starts are faster than the default bandwidth allows. Only the total time is known, so each phase gets
-            # half.
+            # The starts are faster than the default bandwidth allows. Only the total is known, so each phase gets half.
             mbps = 2 / (whole * BYTES_PER_MEGABIT)
     seconds_per_byte = max(time_beyond_download(cold, mbps), 1 / _FASTEST_UNPACKING)
     return max(1 / (seconds_per_byte * BYTES_PER_MEGABYTE), UNPACK_RATE.minimum or 0), max(mbps, BANDWIDTH.minimum or 0)

@@ -36,28 +36,18 @@ class StartupSimulator:
         self._hosts: dict[str, _Host] = {}
 
     def begin(self, instance: str, request: Request, host_name: str, started: Callable[[float], None]) -> int:
-        """Start an instance and return the number of bytes pulled for it.
-
-        `started` is called, now or later, with the time at which the instance will be running.
-        """
+        """Start an instance and return the bytes pulled. `started` gets, now or later, the time when it is running."""
         host = self._hosts.get(host_name) or self._hosts.setdefault(host_name, self._host(host_name))
         # The seed includes the name, so that an instance gets the same random factors under each configuration.
         rng = random.Random(f"{self._seed} {instance}")
         base, pull_factor = host.base * rng.lognormvariate(0, host.base_spread), rng.lognormvariate(0, host.pull_spread)
-        layers = {
-            digest: size
-            for name in host.images.known(request)
-            for digest, size in host.images.layers(name, host.node).items()
-        }
+        images = (host.images.layers(name, host.node) for name in host.images.known(request))
+        layers = {digest: size for image in images for digest, size in image.items()}
         if size := sum((missing := host.store.missing(layers)).values()):
             download_seconds = size / host.store.bytes_per_second
-            # The measured variation covers the whole pull. The download is simulated exactly, so it all goes to
-            # unpacking.
-            self._network.begin(
-                host.store,
-                missing,
-                max(0, pull_factor * (download_seconds + size / host.unpack_rate) - download_seconds),
-            )
+            # The measured variation covers the whole pull. Downloads are simulated exactly, so unpacking gets it all.
+            pull_seconds = pull_factor * (download_seconds + size / host.unpack_rate)
+            self._network.begin(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}
         times = [self._network.now]
 

@@ -24,11 +24,11 @@ from shardsched.shards.framework_cache import FrameworkCache
 
 
 class _DatabaseState(NamedTuple):
-    """What was read from the database. If it could not be read, `survey` is None and `problem` says why."""
+    """What was read from the database. If it could not be read, `status` is None and `problem` says why."""
 
     location: str
     problem: str
-    survey: warnings.DeploymentStatus | None
+    status: warnings.DeploymentStatus | None = None
 
 
 def check(args: Namespace) -> int:
@@ -40,29 +40,26 @@ def check(args: Namespace) -> int:
     with Progress("Reading the database"):
         database_state = _read_database(settings)
     shards = configured_shards(settings)
-    aggregates = database_state.survey.aggregates if database_state.survey else ()
+    aggregates = database_state.status.aggregates if database_state.status else ()
     if settings.nova:
         from shardsched.adapters.nova.check.setup import check_connections
 
         problems += check_connections(settings.nova)
-    if database_state.survey:
-        status_warnings = warnings.find(database_state.survey, settings)
+    if database_state.status:
+        status_warnings = warnings.find(database_state.status, settings)
         shards_in_fleet = {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates}
-        unused_shards = (
-            shards - shards_in_fleet - {warning.subject for warning in status_warnings if warning.kind == "empty_shard"}
-        )
-        problems += [
-            _database_warning(f"no aggregate names the shard {name}, so it has no hosts")
-            for name in sorted(unused_shards)
-        ]
-        problems += [_database_warning(warning.message) for warning in status_warnings]
+        reported_empty = {warning.subject for warning in status_warnings if warning.kind == "empty_shard"}
+        unused_shards = sorted(shards - shards_in_fleet - reported_empty)
+        texts = [f"no aggregate names the shard {name}, so it has no hosts" for name in unused_shards]
+        texts += [warning.message for warning in status_warnings]
+        problems += [Problem("database", None, text, is_error=False) for text in texts]
         shards |= shards_in_fleet
     rules_by_shard = {shard: resolve(settings.rules, shard, aggregates) for shard in sorted(shards)}
-    problems += _find_plugin_problems(settings.rules, list(rules_by_shard), aggregates)
+    problems += _plugin_problems(settings.rules, list(rules_by_shard), aggregates)
     if args.format == "json":
         print_json({"shard": shard, "settings": rules.settings} for shard, rules in rules_by_shard.items())
         print_json({"profile": name, "settings": overrides} for name, overrides in settings.rules.profiles.items())
-        if database_state.survey is None:
+        if database_state.status is None:
             messages.warn(database_state.problem)
     else:
         _draw_configuration(loaded, database_state, rules_by_shard)
@@ -70,18 +67,14 @@ def check(args: Namespace) -> int:
     return Exit.BAD_INPUT if any(problem.is_error for problem in problems) else Exit.DONE
 
 
-def _find_plugin_problems(
-    rules: RuleSettings, shards: Sequence[str], aggregates: Sequence[Aggregate]
-) -> Iterator[Problem]:
-    """Build each shard's plugins as a worker would, and yield the failures.
-
-    A profile that fails in only some shards gives a warning, because it may be meant for the others.
-    """
+def _plugin_problems(rules: RuleSettings, shards: Sequence[str], aggregates: Sequence[Aggregate]) -> Iterator[Problem]:
+    """Build each shard's plugins as a worker would, and yield the failures."""
     for profile in (None, *rules.profiles):
         failures: dict[str, list[str]] = {}
         for shard in shards:
             if fault := FrameworkCache().find_error(rules, shard, aggregates, profile):
                 failures.setdefault(fault, []).append(shard)
+        # A profile that fails in only some shards gives a warning, because it may be meant for the others.
         is_error = profile is None or sum(map(len, failures.values())) == len(shards)
         for message, failed_shards in failures.items():
             subject = f"shard {', '.join(failed_shards)}" + (f" with the profile {profile}" if profile else "")
@@ -93,31 +86,23 @@ def _read_database(settings: Settings) -> _DatabaseState:
     database = Database(settings.database.url)
     try:
         if database.backend == "sqlite" and not Path(database.where).exists():
-            return _DatabaseState(
-                database.where, "the database does not exist yet, so there is no conf: metadata", None
-            )
+            return _DatabaseState(database.where, "the database does not exist yet, so there is no conf: metadata")
         if database.backend != "sqlite":
             require_current(database)
         ledger = Ledger(database, mirrored=settings.nova is not None)
         if ledger.mirrored and ledger.mirror.status().age is None:
-            return _DatabaseState(database.where, "the mirror is empty until `nova check` or `serve` has run", None)
+            return _DatabaseState(database.where, "the mirror is empty until `nova check` or `serve` has run")
         return _DatabaseState(database.where, "", warnings.DeploymentStatus.of(ledger, settings))
     except SchedulerError as error:
-        return _DatabaseState(database.where, f"conf: metadata is not shown: {error}", None)
+        return _DatabaseState(database.where, f"conf: metadata is not shown: {error}")
     finally:
         database.close()
 
 
-def _database_warning(message: str) -> Problem:
-    return Problem("database", None, message, is_error=False)
-
-
 def _print_problems(args: Namespace, problems: list[Problem]) -> None:
     if args.format == "json":
-        print_json(
-            {"severity": problem.severity, "file": problem.file, "line": problem.line, "message": problem.message}
-            for problem in problems
-        )
+        fields = ("severity", "file", "line", "message")
+        print_json({field: getattr(problem, field) for field in fields} for problem in problems)
         return
     screen = Screen()
     for problem in problems:
@@ -126,21 +111,12 @@ def _print_problems(args: Namespace, problems: list[Problem]) -> None:
     screen.line(f"{plural(errors, 'error')}, {plural(len(problems) - errors, 'warning')}.")
 
 
-def _draw_configuration(
-    loaded: loading.Loaded, database_state: _DatabaseState, rules_by_shard: Mapping[str, ShardRules]
-) -> None:
+def _draw_configuration(loaded: loading.Loaded, state: _DatabaseState, shard_rules: Mapping[str, ShardRules]) -> None:
     screen, settings = Screen(), loaded.settings
     broker = f"configured, topic {settings.router.topic}" if settings.transport_url else "none; commands run in process"
-    for title, text in (
-        ("Files", ", ".join(loaded.files) or "none; all settings are defaults"),
-        ("Broker", broker),
-        (
-            "Database",
-            f"{database_state.location} ({database_state.problem})"
-            if database_state.problem
-            else database_state.location,
-        ),
-    ):
+    files = ", ".join(loaded.files) or "none; all settings are defaults"
+    database = f"{state.location} ({state.problem})" if state.problem else state.location
+    for title, text in (("Files", files), ("Broker", broker), ("Database", database)):
         screen.line(Styled(f"{title:<10}", "bold"), text)
     screen.line()
     routes = [
@@ -155,10 +131,8 @@ def _draw_configuration(
     screen.table(["ROUTE", "SHARD", "FALLBACK", "MATCHES"], [*routes, ["-", DEFAULT_SHARD, "-", "any other request"]])
     screen.line()
     _draw_settings(screen, "Every shard", settings.rules.base)
-    for shard, rules in rules_by_shard.items():
-        overrides = {
-            name: setting for name, setting in rules.settings.items() if setting != settings.rules.base.get(name)
-        }
+    for shard, rules in shard_rules.items():
+        overrides = {name: value for name, value in rules.settings.items() if value != settings.rules.base.get(name)}
         _draw_settings(screen, f"Shard {shard}", overrides)
     for name, profile in settings.rules.profiles.items():
         _draw_settings(screen, f"Profile {name}", profile)

@@ -23,9 +23,8 @@ def import_config(args: Namespace) -> int:
         imported = translate(document.value, unquoted=document.unquoted)
     except InvalidInput as error:
         raise source.error_at(document.line_of(error.path), error) from None
-    omissions = sorted(
-        (document.line_of(path) if path else 0, str(InvalidInput(reason, path))) for path, reason in imported.omissions
-    )
+    errors = (InvalidInput(reason, path) for path, reason in imported.omissions)
+    omissions = sorted((document.line_of(error.path) if error.path else 0, str(error)) for error in errors)
     if args.format == "json":
         print_json({"section": name, "options": options} for name, options in imported.sections.items())
         print_json({"line": line or None, "not_carried_over": text} for line, text in omissions)
@@ -49,6 +48,4 @@ def _find_configurations(source: InputFile) -> Iterator[tuple[InputFile, Documen
             for key, text in data.items():
                 if isinstance(text, str) and any(word in text for word in (*KINDS, "predicates", "priorities")):
                     entry = InputFile(f"{source.name}, entry {key}", text)
-                    yield from (
-                        (entry, embedded) for embedded in read_documents(entry) if kind_of(embedded.value) in KINDS
-                    )
+                    yield from ((entry, inner) for inner in read_documents(entry) if kind_of(inner.value) in KINDS)

@@ -1,6 +1,5 @@
 """The commands that need Nova mode: `nova check`, `nova sync`, and `explain` with --instance or --flavor."""
 
-import functools
 from argparse import Namespace
 from collections import Counter
 
@@ -10,15 +9,14 @@ from shardsched.adapters.nova.check.replay import ReplayFinding
 from shardsched.adapters.nova.mirror.stored_specs import StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal
-from shardsched.cli.configuration import load_configuration
+from shardsched.cli.configuration import config_loader, load_configuration
 from shardsched.cli.services import launchers
 from shardsched.cli.services import nova as nova_wiring
 from shardsched.cli.views import messages
 from shardsched.cli.views.explanation import draw_explanation, exit_status_for_explanation
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Screen, Styled, TableCell, plural, print_json
+from shardsched.cli.views.output import Screen, Styled, plural, print_json
 from shardsched.cli.views.progress import Progress
-from shardsched.conf import loading
 from shardsched.model.decision import Failed
 from shardsched.model.errors import ErrorCode, InvalidInput, Unreachable, quoted
 
@@ -26,7 +24,7 @@ _PROBLEM_LABELS = {"unsupported": "unsupported", "cannot_evacuate": "cannot be e
 
 
 def sync(args: Namespace) -> int:
-    load = functools.partial(loading.load, args.config_files, args.config_dirs)
+    load = config_loader(args)
     nova_wiring.require_nova_mode(load().settings, "`nova sync`")
     return launchers.run_service(load, nova_wiring.SyncProcess)
 
@@ -61,7 +59,7 @@ def explain(args: Namespace) -> int:
         if args.format == "json":
             print_json([Failed(ErrorCode.NO_VALID_HOST, str(refusal))])
         else:
-            Screen().line(Styled("Result   ", "bold"), Styled(ErrorCode.NO_VALID_HOST.value, "red"), f": {refusal}")
+            Screen().field("Result", Styled(ErrorCode.NO_VALID_HOST.value, "red"), f": {refusal}")
         return Exit.REFUSED
     if args.format == "json":
         print_json([explanation])
@@ -78,9 +76,8 @@ def _load_request_spec(args: Namespace, stored: StoredSpecs) -> RequestSpec:
         uuids = ", ".join(server.uuid for server in servers[:5])
         raise InvalidInput(f"{len(servers)} servers are named {quoted(args.instance)}; give a uuid, such as {uuids}")
     if not servers:
-        raise (
-            Unreachable(cell_errors[0]) if cell_errors else InvalidInput(f"Nova has no server {quoted(args.instance)}")
-        )
+        not_found = InvalidInput(f"Nova has no server {quoted(args.instance)}")
+        raise Unreachable(cell_errors[0]) if cell_errors else not_found
     [(_, spec)] = stored.specs(servers)
     if isinstance(spec, Refusal):
         raise spec
@@ -89,17 +86,9 @@ def _load_request_spec(args: Namespace, stored: StoredSpecs) -> RequestSpec:
 
 def _draw_findings(findings: list[ReplayFinding], server_count: int) -> None:
     screen = Screen()
-    rows: list[list[TableCell]] = [
-        [
-            finding.instance,
-            finding.name,
-            finding.host or "-",
-            Styled(_PROBLEM_LABELS[finding.problem], "yellow"),
-            finding.detail,
-        ]
-        for finding in findings
-    ]
-    if rows:
+    if findings:
+        labels = {problem: Styled(label, "yellow") for problem, label in _PROBLEM_LABELS.items()}
+        rows = ((each.instance, each.name, each.host or "-", labels[each.problem], each.detail) for each in findings)
         screen.table(["INSTANCE", "NAME", "HOST", "PROBLEM", "DETAIL"], rows)
         screen.line()
     totals = Counter[str](finding.problem for finding in findings)

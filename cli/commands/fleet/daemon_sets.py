@@ -7,7 +7,7 @@ from shardsched.api.validation.requests import parse_names
 from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Heading, Screen, abbreviate, plural, print_json
+from shardsched.cli.views.output import RightAligned, Screen, abbreviate, plural, print_json, print_result
 from shardsched.cli.views.resources import format_resources
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.db.ledger import Ledger
@@ -25,7 +25,7 @@ def list_daemon_sets(args: Namespace) -> int:
             [row["name"], format_resources(row["resources"]), row["placed"], abbreviate(row["missing"], 3) or "-"]
             for row in rows
         )
-        Screen().table(["DAEMON SET", "RESOURCES", Heading("PLACED", "right"), "MISSING ON"], cells)
+        Screen().table(["DAEMON SET", "RESOURCES", RightAligned("PLACED"), "MISSING ON"], cells)
     else:
         messages.note("No daemon sets. Add some under `daemon_sets` in a file for `shardsched inventory load`.")
     return Exit.DONE
@@ -37,10 +37,7 @@ def remove(args: Namespace) -> int:
         result = ledger.remove((), (), names)
     for name in result.unknown:
         messages.warn(f"no daemon set is named {quoted(name)}")
-    if args.format == "json":
-        print_json([result])
-    else:
-        Screen().line(f"Removed {plural(len(result.daemon_sets), 'daemon set')}.")
+    print_result(args.format, result, f"Removed {plural(len(result.daemon_sets), 'daemon set')}.")
     return Exit.DONE
 
 
@@ -48,18 +45,12 @@ def _summarize_daemon_sets(ledger: Ledger) -> list[dict[str, Any]]:
     stored_sets = ledger.daemon_sets.stored()
     shards = sorted(ledger.shard_names()) if stored_sets else []
     nodes = [node for shard in shards for node in ledger.view(shard).refresh().nodes]
-    placed_instances = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.placed(shard, None)[1]}
-    return [
-        {
-            "name": daemon_set.name,
-            "resources": daemon_set.resources,
-            "placed": sum(daemon_sets.set_name(instance) == daemon_set.name for instance in placed_instances),
-            "missing": sorted(
-                node.host
-                for node in nodes
-                if daemon_sets.instance_name(daemon_set.name, node.host) not in placed_instances
-                and daemon_sets.should_run_on(daemon_set, node)
-            ),
-        }
-        for daemon_set in stored_sets
-    ]
+    placed = {daemon.instance for shard in shards for daemon in ledger.daemon_sets.placed(shard, None)[1]}
+    rows = []
+    for daemon_set in stored_sets:
+        name = daemon_set.name
+        count = sum(daemon_sets.set_name(instance) == name for instance in placed)
+        without_daemon = (node for node in nodes if daemon_sets.instance_name(name, node.host) not in placed)
+        missing = sorted(node.host for node in without_daemon if daemon_sets.should_run_on(daemon_set, node))
+        rows.append({"name": name, "resources": daemon_set.resources, "placed": count, "missing": missing})
+    return rows

@@ -18,15 +18,11 @@ from shardsched.model.numa.topology import MEMORY, VCPU
 
 def discover(args: Namespace) -> int:
     numa = sysfs.discover(Path(args.sysfs))
-    host = Host(
-        socket.gethostname() if args.name is None else args.name,
-        {
-            VCPU: Resource(sum(len(core) for cell in numa for core in cell.cores)),
-            MEMORY: Resource(sum(cell.memory_mb for cell in numa)),
-        },
-        numa=numa,
-        reserved_cpus=numbers_in(from_list(args.reserved_cpus, ("--reserved-cpus",))),
-    )
+    name = socket.gethostname() if args.name is None else args.name
+    cpus = sum(len(core) for cell in numa for core in cell.cores)
+    resources = {VCPU: Resource(cpus), MEMORY: Resource(sum(cell.memory_mb for cell in numa))}
+    reserved_cpus = numbers_in(from_list(args.reserved_cpus, ("--reserved-cpus",)))
+    host = Host(name, resources, numa=numa, reserved_cpus=reserved_cpus)
     inventory = parse_inventory(msgspec.to_builtins(Inventory((host,))))
     print_bytes([encode_json_line(to_builtins(inventory)) if args.format == "json" else to_yaml(inventory).encode()])
     return Exit.DONE

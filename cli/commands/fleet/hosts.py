@@ -7,7 +7,7 @@ from shardsched.cli.configuration import load_configuration
 from shardsched.cli.views import messages
 from shardsched.cli.views.fleet import draw_cpusets, draw_hosts
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Screen, plural, print_json
+from shardsched.cli.views.output import Screen, plural, print_json, print_result
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.model import limits
@@ -57,10 +57,7 @@ def remove(args: Namespace) -> int:
         result = ledger.remove(names)
     for name in result.unknown:
         messages.warn(f"no host is named {quoted(name)}")
-    if args.format == "json":
-        print_json([result])
-    else:
-        Screen().line(f"Removed {plural(len(result.hosts), 'host')}.")
+    print_result(args.format, result, f"Removed {plural(len(result.hosts), 'host')}.")
     return Exit.DONE
 
 

@@ -10,7 +10,7 @@ from shardsched.cli.files.inventory.reader import read_checked_inventory
 from shardsched.cli.files.inventory.writer import to_builtins, to_yaml
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Screen, encode_json_line, plural, print_bytes, print_json
+from shardsched.cli.views.output import encode_json_line, plural, print_bytes, print_result
 from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_ledger_for_update
 from shardsched.model.errors import InvalidInput
@@ -28,14 +28,11 @@ def load(args: Namespace) -> int:
     result = msgspec.structs.replace(result, warnings=(*file.warnings, *result.warnings))
     for warning in result.warnings:
         messages.warn(warning)
-    if args.format == "json":
-        print_json([result])
-    else:
-        summary = f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}"
-        for number, noun in ((result.images, "image"), (result.daemon_sets, "daemon set")):
-            if number:
-                summary = f"{plural(number, noun)}, {summary}"
-        Screen().line(f"Loaded {summary}; {f'{result.changed:,} new or changed' if result.changed else 'no change'}.")
+    optional_counts = {"daemon set": result.daemon_sets, "image": result.images}
+    counts = [plural(count, noun) for noun, count in optional_counts.items() if count]
+    counts.append(f"{plural(result.hosts, 'host')} and {plural(result.aggregates, 'aggregate')}")
+    changes = f"{result.changed:,} new or changed" if result.changed else "no change"
+    print_result(args.format, result, f"Loaded {', '.join(counts)}; {changes}.")
     return Exit.DONE
 
 

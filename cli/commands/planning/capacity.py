@@ -23,17 +23,17 @@ from shardsched.planning.capacity.remaining import capacity as count_capacity
 
 def capacity(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    requests, found = _read_request_file(args, settings), []
+    requests, capacities = _read_request_file(args, settings), []
     with Progress("Counting") as progress, open_current_fleet(settings) as fleet:
         if args.flavor is not None:
             requests = fleet.flavor_requests(args.flavor, args.project, args.zone, None)
         for request in requests:
             with fleet.snapshot.sandbox(settings) as sandbox:
-                found.append(count_capacity(sandbox, request, progress.advance))
+                capacities.append(count_capacity(sandbox, request, progress.advance))
     if args.format == "json":
-        print_json(found)
+        print_json(capacities)
     else:
-        draw_capacities(Screen(), found)
+        draw_capacities(Screen(), capacities)
     return Exit.DONE
 
 

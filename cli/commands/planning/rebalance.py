@@ -30,17 +30,13 @@ def rebalance(args: Namespace) -> int:
         raise InvalidInput("--lease requires --apply")
     if args.apply and settings.nova:
         raise refusal_in_nova_mode("move")
-    with (
-        Progress("Trying moves") as progress,
-        open_current_fleet(settings) as fleet,
-        fleet.snapshot.sandbox(settings) as sandbox,
-    ):
+    progress = Progress("Trying moves")
+    with progress, open_current_fleet(settings) as fleet, fleet.snapshot.sandbox(settings) as sandbox:
         mover = Mover(sandbox, fleet.move_requests())
         for host in args.drain:
             if host not in mover.fleet.instances_on:
-                raise InvalidInput(
-                    f"--drain: no host is named {quoted(host)}{suggestion(host, mover.fleet.instances_on)}"
-                )
+                hint = suggestion(host, mover.fleet.instances_on)
+                raise InvalidInput(f"--drain: no host is named {quoted(host)}{hint}")
         options = planner.RebalanceOptions(args.limit, frozenset(args.drain), not args.no_pack)
         plan = planner.rebalance(mover, options, progress.advance)
     if args.format == "json":

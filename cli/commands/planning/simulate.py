@@ -4,7 +4,7 @@ import math
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -15,7 +15,7 @@ from shardsched.cli.files.inventory.reader import read_checked_inventory
 from shardsched.cli.files.traces import TraceFile, read_trace
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Heading, Screen, plural, print_json
+from shardsched.cli.views.output import RightAligned, Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
 from shardsched.conf import loading
 from shardsched.conf.settings import Settings
@@ -24,10 +24,10 @@ from shardsched.model.errors import InvalidInput
 from shardsched.model.images import images_of
 from shardsched.model.inventory import Host, Inventory, Resource
 from shardsched.planning.sandbox import Snapshot, snapshot_from
-from shardsched.planning.simulation import report, simulator
+from shardsched.planning.simulation import report
 from shardsched.planning.simulation.comparison import rows_of, sections_of
 from shardsched.planning.simulation.results import SimulationResult
-from shardsched.planning.simulation.simulator import SimulationOptions
+from shardsched.planning.simulation.simulator import Simulation, SimulationOptions
 from shardsched.planning.simulation.trace import MAX_SECONDS, Trace
 
 _DEFAULT_HOST_RESOURCES = {"VCPU": Resource(48), "MEMORY_MB": Resource(192 * 1024)}
@@ -36,9 +36,9 @@ _DEFAULT_HOST_RESOURCES = {"VCPU": Resource(48), "MEMORY_MB": Resource(192 * 102
 def simulate(args: Namespace) -> int:
     settings = load_configuration(args).settings
     options = _simulation_options(args)
-    configurations = {"current": settings} | dict(_compared(args))
+    configurations = {"current": settings} | dict(_load_compared(args))
     if args.report and (Path(args.report).is_dir() or not Path(args.report).parent.is_dir()):
-        raise InvalidInput(f"--report: {args.report} is not a file in a folder that exists")
+        raise InvalidInput(f"--report: {args.report} is not a file in an existing directory")
     with Progress.reading(args.trace):
         file = read_trace(args.trace, args.seed)
     trace = file.trace.without_departures() if args.fill else file.trace
@@ -47,17 +47,19 @@ def simulate(args: Namespace) -> int:
         with Progress("Copying the fleet"):
             snapshot = _open_snapshot(args, settings, file, stack)
         started = time.monotonic()
-        for name, each in configurations.items():
+        for name, variant in configurations.items():
             title = f"Simulating {messages.escape_unprintable(name)}"
-            with Progress(title, len(trace.events)) as progress, snapshot.sandbox(each, args.seed) as sandbox:
+            with Progress(title, len(trace.events)) as progress, snapshot.sandbox(variant, args.seed) as sandbox:
                 if not sandbox.ledger.hosts(limit=1).items:
                     raise InvalidInput("the fleet has no hosts; load some, or pass --inventory FILE or --hosts N")
-                outcomes.append(simulator.simulate(sandbox, name, trace, options, progress.advance))
+                outcomes.append(Simulation(sandbox, trace, options).run(name, progress.advance))
         seconds = time.monotonic() - started
     description = _describe(trace, options, outcomes[0])
     if args.report:
         Path(args.report).write_text(report.render(trace, outcomes, description), "utf-8")
-    _warn_of_unknown_images(trace, outcomes[0])
+    whole = outcomes[0].whole
+    if whole.waits and not whole.startups and any(images_of(arrival.request) for arrival in trace.arrivals):
+        messages.warn("the simulated fleet lists none of the trace's images, so there are no start-up times")
     if args.format == "json":
         print_json(map(_as_json, outcomes))
     else:
@@ -69,11 +71,6 @@ def simulate(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _warn_of_unknown_images(trace: Trace, outcome: SimulationResult) -> None:
-    if outcome.whole.waits and not outcome.whole.startups and any(images_of(it.request) for it in trace.arrivals):
-        messages.warn("the simulated fleet lists none of the trace's images, so there are no start-up times")
-
-
 def _simulation_options(args: Namespace) -> SimulationOptions:
     require_between("--patience", args.patience, 0, MAX_SECONDS)
     require_between("--step", args.step or None, 0.001, MAX_SECONDS)
@@ -82,11 +79,8 @@ def _simulation_options(args: Namespace) -> SimulationOptions:
     return SimulationOptions(args.seed, args.patience, args.registry_mbps or math.inf, args.step)
 
 
-def _compared(args: Namespace) -> Iterator[tuple[str, Settings]]:
-    """Yield each configuration to compare, named after its file.
-
-    The full path is used if the file name is not unique.
-    """
+def _load_compared(args: Namespace) -> Iterator[tuple[str, Settings]]:
+    """Yield each --compare configuration, named after its file, or after its full path if that name is not unique."""
     stems = ["current", *(Path(path).stem for path in args.compare)]
     known = set(loading.load(args.config_files, args.config_dirs).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):
@@ -98,7 +92,6 @@ def _compared(args: Namespace) -> Iterator[tuple[str, Settings]]:
 
 
 def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: ExitStack) -> Snapshot:
-    snapshot: AbstractContextManager[Snapshot]
     if args.inventory:
         listed = read_checked_inventory(args.inventory, settings)
         try:
@@ -106,14 +99,11 @@ def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: 
         except InvalidInput as error:
             raise listed.locate(error) from None
     if args.hosts:
-        snapshot = snapshot_from(
-            Inventory(tuple(Host(f"host-{number}", _DEFAULT_HOST_RESOURCES) for number in range(args.hosts)))
-        )
-    elif file.hosts:
-        snapshot = snapshot_from(file.hosts())
-    else:
-        return stack.enter_context(open_current_fleet(settings)).snapshot
-    return stack.enter_context(snapshot)
+        hosts = tuple(Host(f"host-{number}", _DEFAULT_HOST_RESOURCES) for number in range(args.hosts))
+        return stack.enter_context(snapshot_from(Inventory(hosts)))
+    if file.hosts:
+        return stack.enter_context(snapshot_from(file.hosts()))
+    return stack.enter_context(open_current_fleet(settings)).snapshot
 
 
 def _describe(trace: Trace, options: SimulationOptions, outcome: SimulationResult) -> str:
@@ -122,7 +112,7 @@ def _describe(trace: Trace, options: SimulationOptions, outcome: SimulationResul
     if options.patience:
         words += f"; a refused request waits up to {options.patience:,g} s"
     if options.registry_mbps < math.inf:
-        words += f"; the registry gives {options.registry_mbps:,g} Mbit/s"
+        words += f"; the registry bandwidth is {options.registry_mbps:,g} Mbit/s"
     return words + "."
 
 
@@ -138,7 +128,7 @@ def _draw(trace: Trace, description: str, outcomes: Sequence[SimulationResult]) 
     for section in sections_of(outcomes):
         screen.line()
         title = f"SHARD {section.shard}" if section.shard else "THE WHOLE FLEET"
-        screen.table([title, *(Heading(outcome.configuration, "right") for outcome in outcomes)], rows_of(section))
+        screen.table([title, *(RightAligned(outcome.configuration) for outcome in outcomes)], rows_of(section))
     if trace.credit:
         screen.line()
         screen.line(f"The trace: {trace.credit}.")

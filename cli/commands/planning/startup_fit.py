@@ -10,7 +10,7 @@ from shardsched.cli.files.inventory.writer import to_yaml
 from shardsched.cli.files.measured_starts import read_measured_starts
 from shardsched.cli.views import messages
 from shardsched.cli.views.messages import Exit
-from shardsched.cli.views.output import Heading, Screen, abbreviate, plural, print_bytes, print_json
+from shardsched.cli.views.output import RightAligned, Screen, abbreviate, plural, print_bytes, print_json
 from shardsched.cli.wiring import open_ledger
 from shardsched.engine.table.startup_time import startup_parameter
 from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
@@ -31,29 +31,25 @@ def fit(args: Namespace) -> int:
         with open_ledger(settings) as ledger:
             return ledger.dump()
 
-    starts, check_starts = (
-        [it for path in paths for it in read_measured_starts(path, inventory)] for paths in (args.files, args.check)
-    )
+    starts = [start for path in args.files for start in read_measured_starts(path, inventory)]
+    check_starts = [start for path in args.check for start in read_measured_starts(path, inventory)]
     options = {name: setting.value for name, setting in settings.rules.base.items()}
-    base, unpacking, mbps = (
-        startup_parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)
-    )
-    fitted = startup_fit.fit(starts, StartupParameters("", (), 0, 0, base, unpacking, mbps))
+    defaults = [startup_parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)]
+    fitted = startup_fit.fit(starts, StartupParameters("", (), 0, 0, *defaults))
     if unseen := {start.host_class for start in check_starts} - {each.host_class for each in fitted}:
         messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unseen))}")
     if too_fast := [each.host_class for each in fitted if each.is_faster_than_link]:
         messages.warn(f"{abbreviate(too_fast)} started faster than the link allows; check the bandwidths and sizes")
     errors = startup_fit.errors(fitted, check_starts or starts)
+    summary = _summary(errors, is_check=bool(check_starts))
     if args.format == "json":
         print_json([{"classes": fitted, "checked" if check_starts else "fitted": errors}])
     elif args.format == "yaml":
         print_bytes([to_yaml(Inventory(aggregates=tuple(each.as_aggregate() for each in fitted))).encode()])
-        messages.note(_summary(errors, is_check=bool(check_starts)))
+        messages.note(summary)
     else:
         _draw(fitted, [startup_fit.errors([each], check_starts or starts) for each in fitted])
-        Screen().line(
-            _summary(errors, is_check=bool(check_starts)), " To use the classes, load what --format yaml prints."
-        )
+        Screen().line(summary, " To use the classes, load what --format yaml prints.")
     return Exit.DONE
 
 
@@ -65,14 +61,12 @@ def _draw(fitted: Sequence[StartupParameters], errors: Sequence[FitErrors]) -> N
         shown = [f"{figure:g}" if each.cold_starts else "-" for figure in cold]
         return [each.host_class, *counts, *warm, *shown, "-" if error.cold_error is None else f"{error.cold_error:.1%}"]
 
-    Screen().table(["CLASS", *(Heading(title, "right") for title in _COLUMNS)], map(row, fitted, errors))
+    Screen().table(["CLASS", *map(RightAligned, _COLUMNS)], map(row, fitted, errors))
 
 
 def _summary(errors: FitErrors, *, is_check: bool) -> str:
-    kinds = (
-        ("cold start", errors.cold_starts, errors.cold_error),
-        ("warm start", errors.warm_starts, errors.warm_error),
-    )
-    parts = [f"{error:.1%} over {plural(number, kind)}" for kind, number, error in kinds if error is not None]
+    cold = ("cold start", errors.cold_starts, errors.cold_error)
+    warm = ("warm start", errors.warm_starts, errors.warm_error)
+    parts = [f"{error:.1%} over {plural(number, kind)}" for kind, number, error in (cold, warm) if error is not None]
     which = "that were not fitted" if is_check else "that were fitted"
     return f"Median error on the starts {which}: {', '.join(parts) or 'none to check'}."

@@ -23,7 +23,7 @@ _FAILED_STATUSES = (TicketStatus.ERROR, TicketStatus.TIMED_OUT, TicketStatus.UNK
 def submit(args: Namespace) -> int:
     loaded = load_standalone_configuration(args, "submit")
     with Progress.reading(args.file):
-        requests = read_requests(args.file, None)
+        requests = read_requests(args.file)
     tickets: list[Ticket] = []
     with Progress("Submitting", len(requests)) as progress, open_scheduler(loaded) as client:
         try:
@@ -77,10 +77,8 @@ def cancel(args: Namespace) -> int:
     with Progress("Cancelling"), open_scheduler(loaded) as client:
         tickets = client.cancel(ids)
     _print_tickets(args, tickets)
-    if placed := [ticket for ticket in tickets if ticket.status is TicketStatus.PLACED]:
-        messages.warn(
-            f"{plural(len(placed), 'request')} had already been placed; release them with `shardsched release ID`"
-        )
+    if placed := sum(ticket.status is TicketStatus.PLACED for ticket in tickets):
+        messages.warn(f"{plural(placed, 'request')} had already been placed; release them with `shardsched release ID`")
     return Exit.REFUSED if placed else Exit.DONE
 
 

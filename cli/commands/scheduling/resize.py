@@ -73,20 +73,15 @@ def _resize_or_move(args: Namespace, kind: ChangeKind, **arguments: Any) -> int:
             raise InvalidInput(f"the request {quoted(args.name)} has {len(names)} instances; name one of them")
         return [getattr(client, kind)(names[0], id=change_request.id, **arguments)]
 
-    return _call_and_print(args, [change_request.instance], call, SUCCESS_LABELS[kind])
+    return _call_and_print(args, [change_request.instance], kind, call)
 
 
 def _confirm_or_revert(args: Namespace, action: ConfirmOrRevert) -> int:
     names, operation_id = parse_names(args.names, "ID", len(args.names)), parse_id(args.id, action)
-    return _call_and_print(
-        args,
-        names,
-        lambda client, instances: getattr(client, action)(instances, id=operation_id),
-        SUCCESS_LABELS[action],
-    )
+    return _call_and_print(args, names, action, lambda client, ids: getattr(client, action)(ids, id=operation_id))
 
 
-def _call_and_print(args: Namespace, names: Sequence[str], call: _ClientCall, success_label: str) -> int:
+def _call_and_print(args: Namespace, names: Sequence[str], action: str, call: _ClientCall) -> int:
     loaded = load_configuration(args)
     with Progress("Waiting for the scheduler"), open_scheduler(loaded) as client:
         decisions_by_name = dict(zip(names, call(client, names), strict=True))
@@ -100,19 +95,16 @@ def _call_and_print(args: Namespace, names: Sequence[str], call: _ClientCall, su
     elif failures and failures[0].error is ErrorCode.INVALID_REQUEST:
         raise InvalidInput(failures[0].message)
     else:
-        DecisionTable(Screen(), success_label).add([Request((name,), {}) for name in decisions_by_name], decisions)
+        requests = [Request((name,), {}) for name in decisions_by_name]
+        DecisionTable(Screen(), SUCCESS_LABELS[action]).add(requests, decisions)
     return max((exit_status_for(failure.error) for failure in failures), default=Exit.DONE)
 
 
-def _resolve_request_ids(loaded: Loaded, decisions_by_name: dict[str, Decision]) -> dict[str, list[str]]:
-    """Return the instances of each rejected name that is really a request id.
-
-    This needs the database. Instance names are tried first, so that a user who gives them needs only the broker.
-    """
-    unknown = [
-        name for name, decision in decisions_by_name.items() if getattr(decision, "error", None) is ErrorCode.CONFLICT
-    ]
+def _resolve_request_ids(loaded: Loaded, decisions: dict[str, Decision]) -> dict[str, list[str]]:
+    """Return the instances of each rejected name that is really a request id."""
+    unknown = [name for name, decision in decisions.items() if getattr(decision, "error", None) is ErrorCode.CONFLICT]
     if not unknown:
         return {}
+    # This needs the database. Instance names are tried first, so that a user who gives them needs only the broker.
     with open_ledger(loaded.settings) as ledger:
         return {name: instances for name, instances in ledger.instances_of(unknown).items() if instances != [name]}

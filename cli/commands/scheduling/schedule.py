@@ -1,16 +1,16 @@
-"""The `schedule`, `adopt` and `release` commands."""
+"""The `schedule`, `explain`, `adopt` and `release` commands."""
 
 import functools
-import itertools
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from shardsched.api.client import Client
 from shardsched.api.validation.requests import parse_names
 from shardsched.cli.configuration import load_configuration
-from shardsched.cli.files.requests import read_requests
+from shardsched.cli.files.requests import RequestCheck, read_requests
 from shardsched.cli.views import messages
 from shardsched.cli.views.decisions import DecisionTable
+from shardsched.cli.views.explanation import draw_explanation, exit_status_for_explanation
 from shardsched.cli.views.messages import Exit, exit_status_for
 from shardsched.cli.views.output import Screen, plural, print_json
 from shardsched.cli.views.progress import Progress
@@ -18,7 +18,7 @@ from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import Loaded
 from shardsched.db.ledger import refusal_in_nova_mode
 from shardsched.model import limits
-from shardsched.model.decision import Decision, Placed
+from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host
 from shardsched.model.listings import Released
 from shardsched.model.request import Request
@@ -27,31 +27,53 @@ from shardsched.model.request import Request
 _INSTANCES_PER_CALL = 5_000
 _BYTES_PER_CALL = 4 * 2**20
 
-_ClientMethod = Callable[[Client, Sequence[Request]], Sequence[Decision]]
-
 
 def schedule(args: Namespace) -> int:
-    return _place_requests(
-        args,
-        load_standalone_configuration(args, "schedule"),
-        Client.schedule_many,
-        "Scheduling",
-        "placed",
-        _reject_gang,
-    )
+    return _place_requests(args, load_standalone_configuration(args, "schedule"), _reject_gang, adopting=False)
+
+
+def explain(args: Namespace) -> int:
+    if args.flavor is None and (args.project or args.zone):
+        raise InvalidInput("--project and --zone require --flavor")
+    if args.file is None:
+        from shardsched.cli.commands.admin.nova import explain as explain_in_nova
+
+        return explain_in_nova(args)
+    loaded = load_configuration(args)
+    requests = read_requests(args.file)
+    screen, status = Screen(), Exit.DONE
+    with Progress("Explaining", len(requests)) as progress, open_scheduler(loaded) as client:
+        for index, request in enumerate(requests):
+            explanation = client.explain(request)
+            progress.advance(1)
+            with progress.paused():
+                if args.format == "json":
+                    print_json([explanation])
+                else:
+                    if index:
+                        screen.line()
+                    draw_explanation(screen, request, explanation)
+            status = max(status, exit_status_for_explanation(explanation))
+    return status
 
 
 def adopt(args: Namespace) -> int:
     loaded = load_standalone_configuration(args, "adopt")
 
     @functools.cache
-    def get_host_names() -> set[str]:
+    def host_names() -> set[str]:
         with open_scheduler(loaded) as client:
             return {host.name for host in client.hosts()}
 
-    return _place_requests(
-        args, loaded, Client.adopt, "Adopting", "adopted", lambda request: _validate_adoption(request, get_host_names)
-    )
+    def check(request: Request) -> None:
+        if request.host is None:
+            raise InvalidInput("the field 'host' is missing; it says where the instances already run")
+        if request.lease is not None:
+            raise InvalidInput("an instance that is already running cannot have a lease", ("lease",))
+        if request.host not in host_names():
+            raise unknown_host(request.host, host_names(), ("host",))
+
+    return _place_requests(args, loaded, check, adopting=True)
 
 
 def release(args: Namespace) -> int:
@@ -61,13 +83,9 @@ def release(args: Namespace) -> int:
         result = _release_in_batches(client, ids)
         if result.unknown:
             instances_by_request = _resolve_request_ids(loaded, result.unknown)
-            request_result = _release_in_batches(
-                client, list(itertools.chain.from_iterable(instances_by_request.values()))
-            )
-            result = Released(
-                result.released + request_result.released,
-                tuple(name for name in result.unknown if name not in instances_by_request),
-            )
+            instances = [name for names in instances_by_request.values() for name in names]
+            unknown = tuple(name for name in result.unknown if name not in instances_by_request)
+            result = Released(result.released + _release_in_batches(client, instances).released, unknown)
     if args.format == "json":
         print_json([result])
         return Exit.DONE
@@ -78,10 +96,7 @@ def release(args: Namespace) -> int:
 
 
 def _resolve_request_ids(loaded: Loaded, ids: Sequence[str]) -> dict[str, list[str]]:
-    """Return the instances of each request id.
-
-    This needs the database. It is tried second, so that a user who gives instance names needs only the broker.
-    """
+    """Return the instances of each request id. Call this last, so that instance names need only the broker."""
     try:
         with open_ledger(loaded.settings) as ledger:
             return ledger.instances_of(ids)
@@ -93,10 +108,8 @@ def _resolve_request_ids(loaded: Loaded, ids: Sequence[str]) -> dict[str, list[s
 def _release_in_batches(client: Client, names: Sequence[str]) -> Released:
     starts = range(0, len(names), _INSTANCES_PER_CALL)
     results = [client.release(names[start : start + _INSTANCES_PER_CALL]) for start in starts]
-    return Released(
-        tuple(name for result in results for name in result.released),
-        tuple(name for result in results for name in result.unknown),
-    )
+    released = tuple(name for result in results for name in result.released)
+    return Released(released, tuple(name for result in results for name in result.unknown))
 
 
 def _reject_gang(request: Request) -> None:
@@ -104,36 +117,19 @@ def _reject_gang(request: Request) -> None:
         raise InvalidInput("a gang's members wait for each other, so use `shardsched submit`", ("gang",))
 
 
-def _validate_adoption(request: Request, get_host_names: Callable[[], set[str]]) -> None:
-    if request.host is None:
-        raise InvalidInput("the field 'host' is missing; it says where the instances already run")
-    if request.lease is not None:
-        raise InvalidInput("an instance that is already running cannot have a lease", ("lease",))
-    if request.host not in get_host_names():
-        raise unknown_host(request.host, get_host_names(), ("host",))
-
-
 def load_standalone_configuration(args: Namespace, action: str) -> Loaded:
-    """Load the configuration, and reject `action` in Nova mode.
-
-    A router would reject it too, but nova-scheduler may be the service that is listening on the topic.
-    """
+    """Load the configuration, and reject `action` in Nova mode."""
     loaded = load_configuration(args)
+    # A router would reject the action too, but nova-scheduler may be the service that is listening on the topic.
     if loaded.settings.nova:
         raise refusal_in_nova_mode(action)
     return loaded
 
 
-def _place_requests(
-    args: Namespace,
-    loaded: Loaded,
-    method: _ClientMethod,
-    progress_label: str,
-    success_label: str,
-    validate: Callable[[Request], None] | None,
-) -> int:
+def _place_requests(args: Namespace, loaded: Loaded, check: RequestCheck, *, adopting: bool) -> int:
     with Progress.reading(args.file):
-        requests = read_requests(args.file, validate, adopting=method is Client.adopt)
+        requests = read_requests(args.file, check, adopting=adopting)
+    progress_label, success_label = ("Adopting", "adopted") if adopting else ("Scheduling", "placed")
     screen = Screen()
     table = DecisionTable(screen, success_label)
     statuses: set[Exit] = set()
@@ -141,9 +137,10 @@ def _place_requests(
     with Progress(progress_label, len(requests)) as progress, open_scheduler(loaded) as client:
         try:
             for batch in split_into_batches(requests):
-                decisions = method(client, batch)
+                decisions = client.adopt(batch) if adopting else client.schedule_many(batch)
                 answered += len(batch)
-                statuses.update(map(_get_exit_status, decisions))
+                for decision in decisions:
+                    statuses.add(Exit.DONE if isinstance(decision, Placed) else exit_status_for(decision.error))
                 progress.advance(len(batch))
                 with progress.paused():
                     if args.format == "json":
@@ -152,10 +149,8 @@ def _place_requests(
                         table.add(batch, decisions)
         except (SchedulerError, KeyboardInterrupt, OSError) as error:
             if answered < len(requests):
-                error.add_note(
-                    f"{answered:,} of {plural(len(requests), 'request')} had been answered. "
-                    "It is safe to run the file again: placed instances keep their hosts."
-                )
+                progress_note = f"{answered:,} of {plural(len(requests), 'request')} had been answered"
+                error.add_note(f"{progress_note}. It is safe to run the file again: placed instances keep their hosts.")
             raise
     if args.format != "json":
         screen.line(table.summarize())
@@ -168,15 +163,10 @@ def split_into_batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
     for request in requests:
         request_instances, request_size = len(request.instances), len(request.shape)
         instance_count, size = instance_count + request_instances, size + request_size
-        if batch and (
-            len(batch) == limits.REQUESTS_PER_CALL or instance_count > _INSTANCES_PER_CALL or size > _BYTES_PER_CALL
-        ):
+        is_too_large = instance_count > _INSTANCES_PER_CALL or size > _BYTES_PER_CALL
+        if batch and (len(batch) == limits.REQUESTS_PER_CALL or is_too_large):
             yield batch
             batch, instance_count, size = [], request_instances, request_size
         batch.append(request)
     if batch:
         yield batch
-
-
-def _get_exit_status(decision: Decision) -> Exit:
-    return Exit.DONE if isinstance(decision, Placed) else exit_status_for(decision.error)

@@ -38,13 +38,13 @@ def read_number(cell: str) -> int | float:
         advice = f"write {whole}{fraction} if the mark groups thousands, or {small} if it is a decimal mark"
         raise InvalidInput(f"{quoted(cell)} is ambiguous; {advice}")
     if _DECIMAL.fullmatch(cell):
-        return _exact(cell)
+        return _parse_decimal(cell)
     if grouped := _GROUPED.fullmatch(cell):
-        return _exact(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}")
+        return _parse_decimal(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}")
     if scientific := _SCIENTIFIC.fullmatch(cell):
         if len(scientific[1]) < int(scientific[2]):
             raise InvalidInput(f"{quoted(cell)} may have been rounded by a spreadsheet; write all of its digits")
-        return _exact(cell)
+        return _parse_decimal(cell)
     raise InvalidInput(f"expected a number with no unit, got {quoted(cell)}")
 
 
@@ -75,7 +75,7 @@ def write_list(items: list[str] | tuple[str, ...]) -> str:
     return f"{text};" if len(items) == 1 and len(text.split()) > 1 else text
 
 
-def _exact(text: str) -> int | float:
+def _parse_decimal(text: str) -> int | float:
     number = Decimal(text.replace(",", "."))
     return int(number) if number == int(number) else float(number)
 

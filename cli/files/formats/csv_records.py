@@ -50,15 +50,8 @@ class CsvRecord:
         return amount
 
 
-def has_column(source: InputFile, column: str) -> bool:
-    return find_table(source, column) is not None
-
-
 def read_records(source: InputFile, required: Collection[str], read: Callable[[CsvRecord], T]) -> list[T]:
-    """Call `read` for each row. It may raise InvalidInput.
-
-    `required` has lower-case column names, and its first one identifies the header row.
-    """
+    """Call `read` for each row. `required` has lower-case column names, of which the first identifies the header."""
     table = find_table(source, next(iter(required)))
     header = table.header if table else first_row(source)
     columns = [underscored(cell.lower()) for cell in header.cells]
@@ -70,9 +63,8 @@ def read_records(source: InputFile, required: Collection[str], read: Callable[[C
         raise source.error_at(header.line, f"the column {quoted(repeated)} appears twice; keep one")
     rows = [row for row in table.rows if row.cells != header.cells and not row.cells[0].startswith("#")]
     if rows[1:] and is_totals_label(name := rows[-1].cells[0]):
-        raise source.error_at(
-            rows[-1].line, f"{quoted(name)} looks like a row of totals; remove it, or else move it up"
-        )
+        cause = f"{quoted(name)} looks like a row of totals; remove it, or else move it up"
+        raise source.error_at(rows[-1].line, cause)
     needed = [columns.index(column) for column in required]
     cells = (row.cells[index] for row in rows for index in needed if index < len(row.cells))
     commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in cells)

@@ -3,8 +3,8 @@
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.model.errors import InvalidInput
@@ -19,16 +19,14 @@ _PADDING_AFTER_QUOTE = re.compile(r"(?<=\")[ \xa0]++(?=[,;\t|\n]|\Z)")
 _INVISIBLE = "\u200b\ufeff"
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """One row. `cells` are stripped of whitespace, and trailing empty cells are removed."""
 
     line: int
     cells: list[str]
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """A table. `title` has the rows above the header, and `rows` has the non-blank rows below it."""
 
     title: list[Row]
@@ -37,7 +35,7 @@ class Table:
 
 
 def find_table(source: InputFile, key_column: str) -> Table | None:
-    """Return the table whose header has `key_column` and another column, or None if no early row does."""
+    """Return the table whose header has `key_column` and another column, or None if the first lines have none."""
     declared = _DECLARED_SEPARATOR.match(source.text)
     separators = (declared[1],) if declared else SEPARATORS
     for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER):
@@ -50,7 +48,7 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
         if fitting:
             separator = max(fitting, key=lambda separator: len(splits[separator]))
             rows = _rows(source, start, separator)
-            return Table(list(_title(source.text[:start], separator)), next(rows), rows)
+            return Table(list(_title_rows(source.text[:start], separator)), next(rows), rows)
     return None
 
 
@@ -70,7 +68,7 @@ def _split(line: str, separator: str) -> list[str]:
     return [text.lower() for cell in cells if (text := _strip(cell))]
 
 
-def _title(text: str, separator: str) -> Iterator[Row]:
+def _title_rows(text: str, separator: str) -> Iterator[Row]:
     for non_blank in _NON_BLANK_LINE.finditer(text):
         yield Row(text.count("\n", 0, non_blank.start()) + 1, _split(non_blank[0], separator))
 
@@ -116,5 +114,5 @@ def _quoting_error(source: InputFile, line: int, problem: str) -> InvalidInput:
     elif "end of data" in problem:
         cause = "a quote is opened in this row and never closed"
     else:
-        cause = 'a quoted cell goes on after its closing quote; inside quotes, write a quote as ""'
+        cause = 'a quoted cell continues after its closing quote; inside quotes, write a quote as ""'
     return source.error_at(line, cause)

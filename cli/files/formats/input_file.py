@@ -5,8 +5,7 @@ import pathlib
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from shardsched.conf.encodings import encoding_of
 from shardsched.model import limits
@@ -22,8 +21,7 @@ _NOT_TEXT = {
 }
 
 
-@dataclass(frozen=True)
-class InputFile:
+class InputFile(NamedTuple):
     """A file's name and text. The text has no byte order mark, and its lines end in a single line feed."""
 
     name: str
@@ -40,12 +38,11 @@ class InputFile:
         return InvalidInput(f"{self.name}, line {line}: {cause}")
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(NamedTuple):
     """One top-level value of a JSON or YAML file. `unquoted` is true for YAML, whose scalars may have no quotes.
 
-    `line_of` returns the line of a path, or of the longest existing prefix of it. It parses the text again, so that a
-    valid file does not pay for positions that only an error needs.
+    `line_of` returns the line of a path, or of the longest existing prefix of it. It parses the text again, because
+    only an error message needs positions.
     """
 
     value: Any
@@ -72,7 +69,7 @@ def _read_bounded(name: str, stream: BinaryIO, known_size: int) -> bytes:
         data = stream.read(limits.FILE_BYTES + 1)
         if len(data) <= limits.FILE_BYTES:
             return data
-    raise InvalidInput(f"{name} is over the limit of {limits.FILE_BYTES // 2**20} MB a file")
+    raise InvalidInput(f"{name} is over the limit of {limits.FILE_BYTES // 2**20} MB per file")
 
 
 def _decode(name: str, data: bytes) -> InputFile:
@@ -90,9 +87,8 @@ def _decode(name: str, data: bytes) -> InputFile:
     if (offset := source.text.find("\0")) >= 0:
         raise source.error_at(source.line_at(offset), "a NUL character; this is not a text file")
     if fence := _MARKDOWN_FENCE.match(source.text):
-        raise source.error_at(
-            source.line_at(fence.end()), "a Markdown fence; remove the lines of ``` around the content"
-        )
+        cause = "a Markdown fence; remove the lines of ``` around the content"
+        raise source.error_at(source.line_at(fence.end()), cause)
     return source
 
 

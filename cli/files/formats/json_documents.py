@@ -29,7 +29,7 @@ class _RepeatedKey(Exception):
 
 
 def read_json(source: InputFile) -> Iterator[Document]:
-    decoder = json.JSONDecoder(object_pairs_hook=_unique)
+    decoder = json.JSONDecoder(object_pairs_hook=_reject_repeated_keys)
     start = _skip(source.text, 0)
     while start < len(source.text):
         try:
@@ -49,7 +49,7 @@ def _skip(text: str, offset: int) -> int:
     return gap.end() if gap else offset
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) < len(pairs):
         raise _RepeatedKey
@@ -59,12 +59,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _is_too_deep(value: object) -> bool:
     level: list[Any] = [[value]]
     for _ in range(limits.NESTING + 1):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
+        children = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
+        level = [child for child in children if type(child) is dict or type(child) is list]
         if not level:
             return False
     return True

@@ -23,7 +23,7 @@ _TEXT_TAGS = frozenset({"!", f"{_CORE}str"})
 _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
 
 # These limit how far aliases may expand a file. They allow a template shared by every host, but not an alias bomb.
-_FREE_EXPANSION = 4 * 2**20
+_BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4
 
@@ -52,15 +52,14 @@ class _Builder:
         self._next = _Parser(source.text).get_event
         self._anchors: dict[str, _Anchored] = {}
         self._size = 0
-        self._size_limit = min(limits.FILE_BYTES, _FREE_EXPANSION + _EXPANSION_RATIO * len(source.text))
+        self._size_limit = min(limits.FILE_BYTES, _BASE_EXPANSION + _EXPANSION_RATIO * len(source.text))
         self._deepest = 0
 
     def documents(self) -> Iterator[Document]:
         number = 0
         while not isinstance(event := self._next(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent):
-                value = self._node(self._next(), 0)
-                if value is not None:
+                if (value := self._node(self._next(), 0)) is not None:
                     yield Document(value, True, functools.partial(_line_of, self._source, number))
                 number += 1
 
@@ -76,8 +75,7 @@ class _Builder:
         return value
 
     def _alias(self, event: Any, depth: int) -> Any:
-        anchored = self._anchors.get(event.anchor)
-        if anchored is None:
+        if (anchored := self._anchors.get(event.anchor)) is None:
             raise self._error_at(event, f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it")
         self._descend(event, depth + anchored.height)
         self._size += anchored.size
@@ -160,8 +158,7 @@ def _line_of(source: InputFile, document: int, wanted: Path) -> int:
     node: Any = next(events)
     line: int = node.start_mark.line
     for step in wanted:
-        child = _child(events, node, step)
-        if child is None:
+        if (child := _child(events, node, step)) is None:
             break
         line, node = child
     return line + 1

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardsched.cli.files.formats.csv_cells import underscored, unescape_formula
 from shardsched.db.inventory.lint import STANDARD_CLASSES, standard_class_near
@@ -18,12 +18,8 @@ RESOURCE_FIELDS = Resource.__struct_fields__
 _WORDS = re.compile(r"[\w -]+", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Column:
-    """A column's meaning.
-
-    `kind` is one of `FIELDS`, or `label` with a `key`, or `resource` with a class in `key` and a `field`.
-    """
+class Column(NamedTuple):
+    """`kind` is one of `FIELDS`, or `label` with a `key`, or `resource` with a class in `key` and a `field`."""
 
     kind: str
     key: str = ""
@@ -45,7 +41,8 @@ def read_heading(heading: str) -> Column:
             forms = f"write label:KEY, or CLASS:FIELD with one of {', '.join(RESOURCE_FIELDS)}"
             raise InvalidInput(f"unknown column {quoted(heading)}{hint or f'; {forms}'}")
         return Column("resource", _resource_class(prefix), field)
-    if _is_similar(heading.lower(), FIELDS) and not heading.upper().startswith("CUSTOM_"):
+    resembles_field = difflib.get_close_matches(heading.lower()[:255], FIELDS, n=1, cutoff=0.8)
+    if resembles_field and not heading.upper().startswith("CUSTOM_"):
         raise InvalidInput(f"unknown column {quoted(heading)}{suggestion(heading, FIELDS)}")
     return Column("resource", _resource_class(heading), "total")
 
@@ -60,16 +57,12 @@ def heading_warning(heading: str, column: Column) -> str | None:
     """Return a warning if a column is read as a custom resource class but was probably meant as something else."""
     if column.field != "total" or column.key in STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
         return None
-    warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"
-    if standard_class_near(column.key):
-        # The ledger warns about misspelled standard classes, whatever the file format.
+    # The ledger warns about misspelled standard classes, whatever the file format.
+    if heading == column.key or standard_class_near(column.key):
         return None
-    return f"{warning}; for a label write {quoted(f'label:{heading}')}" if heading != column.key else None
+    warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"
+    return f"{warning}; for a label write {quoted(f'label:{heading}')}"
 
 
 def _resource_class(heading: str) -> str:
     return underscored(heading.upper()) if _WORDS.fullmatch(heading) else heading
-
-
-def _is_similar(word: str, known: tuple[str, ...]) -> bool:
-    return bool(difflib.get_close_matches(word[:255], known, n=1, cutoff=0.8))

@@ -17,9 +17,6 @@ from shardsched.model.errors import InvalidInput, Path, quoted, suggestion
 from shardsched.model.inventory import DEFAULT_SHARD, Membership
 from shardsched.model.names import check_name
 
-_SHARD = Column("shard")
-_AGGREGATES = Column("aggregates")
-
 
 @dataclass
 class Sheet:
@@ -60,9 +57,8 @@ def missing_header(source: InputFile) -> InvalidInput:
     row = first_row(source)
     near = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
     hint = f"; rename {quoted(near)} to 'name'" if near and near != "name" else ""
-    return source.error_at(
-        row.line, f"expected a header with `name` and a column per resource class, such as VCPU{hint}"
-    )
+    cause = f"expected a header with `name` and a column per resource class, such as VCPU{hint}"
+    return source.error_at(row.line, cause)
 
 
 def _host_rows(table: Table, *, name_is_first: bool) -> Iterator[Row]:
@@ -122,8 +118,8 @@ def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) 
         raise InvalidInput("the row has no name")
     if Column("images") in columns:
         host.setdefault("images", ())
-    shard = host.pop("shard", DEFAULT_SHARD if _SHARD in columns else None)
-    aggregates = host.pop("aggregates", () if _AGGREGATES in columns else None)
+    shard = host.pop("shard", DEFAULT_SHARD if Column("shard") in columns else None)
+    aggregates = host.pop("aggregates", () if Column("aggregates") in columns else None)
     if shard is not None or aggregates is not None:
         sheet.memberships[host["name"]] = Membership(shard, aggregates)
     sheet.hosts.append(host)
@@ -157,7 +153,7 @@ def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
 
 def _read_amount(column: Column, cell: str) -> int | float:
     if cell[0].isalpha() or cell == "-":
-        hint = suggestion(column.key, FIELDS) or "; leave the cell empty for none, or head a column of text label:KEY"
+        hint = suggestion(column.key, FIELDS) or "; leave the cell empty for none, or name a text column label:KEY"
         raise InvalidInput(f"expected an amount of the resource class {column.key}, got {quoted(cell)}{hint}")
     return csv_cells.read_number(cell)
 

@@ -1,4 +1,4 @@
-"""Writes an inventory as CSV. It refuses to write a file from which any host would load differently."""
+"""Writes an inventory as CSV, and raises InvalidInput if any host would load back differently."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _EMPTY_FLEET_COLUMNS = {Column("name"), Column("shard")}
-_NAMES_IN_A_WARNING = 5
+_MAX_NAMES_SHOWN = 5
 
 
 def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
@@ -44,7 +44,7 @@ def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
 def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
     shards = sorted({each.metadata[SHARD_KEY] for each in aggregates if SHARD_KEY in each.metadata})
     if len(shards) > 1:
-        raise _cannot_hold(f"the host {quoted(host.name)}, which is in the shards {' and '.join(shards)}")
+        raise _unsupported(f"the host {quoted(host.name)}, which is in the shards {' and '.join(shards)}")
     names = [aggregate.name for aggregate in aggregates]
     row = {
         Column("name"): csv_cells.escape_formula(host.name),
@@ -54,7 +54,7 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
         Column("traits"): csv_cells.write_list(host.traits),
     }
     if csv_cells.read_names(row[Column("aggregates")]) != names:
-        raise _cannot_hold(f"the names of the aggregates {quoted(names)}")
+        raise _unsupported(f"the names of the aggregates {quoted(names)}")
     for name, resource in host.resources.items():
         for field, amount in msgspec.to_builtins(resource).items():
             row[Column("resource", name, field)] = csv_cells.write_number(amount)
@@ -70,7 +70,7 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
         row[Column("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
     for column, cell in row.items():
         if _INNER_FORMULA.search(cell) or _CONTROL.search(cell):
-            raise _cannot_hold(f"the unsafe text {quoted(cell)} in {write_heading(column)} of {quoted(host.name)}")
+            raise _unsupported(f"the unsafe text {quoted(cell)} in {write_heading(column)} of {quoted(host.name)}")
     return row
 
 
@@ -86,44 +86,33 @@ def _check_heading(column: Column) -> None:
     except InvalidInput:
         reads_back = False
     if not reads_back or _INNER_FORMULA.search(heading):
-        raise _cannot_hold(f"the {'label' if column.kind == 'label' else 'resource class'} {quoted(column.key)}")
+        raise _unsupported(f"the {'label' if column.kind == 'label' else 'resource class'} {quoted(column.key)}")
 
 
 def _check_loads_back(text: str, inventory: Inventory) -> None:
     try:
         hosts = parse_inventory_file(InputFile("dump.csv", text)).inventory.hosts
     except InvalidInput as error:
-        raise _cannot_hold(f"this fleet ({error})") from None
+        raise _unsupported(f"this fleet ({error})") from None
     for host, read in zip(inventory.hosts, hosts, strict=True):
         loaded = msgspec.structs.replace(read, images=read.images or None)
         if host != loaded:
             field = next(name for name in host.__struct_fields__ if getattr(host, name) != getattr(loaded, name))
-            raise _cannot_hold(f"the {field} of the host {quoted(host.name)}, {quoted(getattr(host, field))}")
+            raise _unsupported(f"the {field} of the host {quoted(host.name)}, {quoted(getattr(host, field))}")
 
 
 def _omission_warnings(inventory: Inventory) -> list[str]:
-    """Return warnings about omitted data.
-
-    Rows describe hosts, so aggregate metadata, empty aggregates and the like are lost.
-    """
+    """Return warnings about the data that is lost because each row describes a host."""
+    with_metadata = [each.name for each in inventory.aggregates if each.metadata not in ({}, {SHARD_KEY: each.name})]
     losses = {
-        "the metadata of these aggregates": [
-            each.name for each in inventory.aggregates if each.metadata not in ({}, {SHARD_KEY: each.name})
-        ],
+        "the metadata of these aggregates": with_metadata,
         "these aggregates, which have no hosts": [each.name for each in inventory.aggregates if not each.hosts],
         "the sizes of these images": [image.name for image in inventory.images],
         "these daemon sets": [each.name for each in inventory.daemon_sets],
     }
-    return [
-        f"CSV cannot hold {what}: {_list_names(names)}; for a full copy use --format yaml"
-        for what, names in losses.items()
-        if names
-    ]
+    listed = {what: abbreviate(list(map(quoted, names)), _MAX_NAMES_SHOWN) for what, names in losses.items() if names}
+    return [f"CSV cannot hold {what}: {names}; for a full copy use --format yaml" for what, names in listed.items()]
 
 
-def _list_names(names: list[str]) -> str:
-    return abbreviate(list(map(quoted, names)), _NAMES_IN_A_WARNING)
-
-
-def _cannot_hold(what: str) -> InvalidInput:
+def _unsupported(what: str) -> InvalidInput:
     return InvalidInput(f"CSV cannot hold {what}; use --format yaml")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardsched.api.validation.requests import parse_inventory
 from shardsched.api.validation.runtime_classes import check_runtime_classes
@@ -22,8 +22,7 @@ _OPENS_AS_DOCUMENT = re.compile(
 _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 
 
-@dataclass(frozen=True)
-class InventoryFile:
+class InventoryFile(NamedTuple):
     """A parsed inventory file. `memberships` come from a CSV file's `shard` and `aggregates` columns.
 
     `locate` adds the file name and line number to an error that is found later.
@@ -55,17 +54,15 @@ def parse_inventory_file(source: InputFile) -> InventoryFile:
 
 
 def _from_document(source: InputFile) -> InventoryFile:
-    documents = read_documents(source)
-    if not documents:
+    if not (documents := read_documents(source)):
         raise InvalidInput(f"{source.name} is empty")
     document, *others = documents
     if others:
         cause = "a second document; an inventory is one map, with a list of `hosts` and a list of `aggregates`"
         raise source.error_at(others[0].line_of(()), cause)
-    line_of = document.line_of
 
     def locate(error: InvalidInput) -> InvalidInput:
-        return source.error_at(line_of(error.path), error)
+        return source.error_at(document.line_of(error.path), error)
 
     return InventoryFile(_parse(document.value, document.unquoted, locate), locate)
 

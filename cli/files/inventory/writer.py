@@ -28,11 +28,9 @@ def to_builtins(inventory: Inventory) -> dict[str, Any]:
 
 
 def to_yaml(inventory: Inventory) -> str:
-    stream = itertools.chain(
-        [yaml.StreamStartEvent(), yaml.DocumentStartEvent()],
-        _events(to_builtins(inventory), 0),
-        [yaml.DocumentEndEvent(), yaml.StreamEndEvent()],
-    )
+    stream_start = [yaml.StreamStartEvent(), yaml.DocumentStartEvent()]
+    stream_end = [yaml.DocumentEndEvent(), yaml.StreamEndEvent()]
+    stream = itertools.chain(stream_start, _events(to_builtins(inventory), 0), stream_end)
     text: str = yaml.emit(stream, Dumper=_Emitter, allow_unicode=True, width=120)
     return text
 
