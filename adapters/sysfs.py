@@ -33,13 +33,13 @@ def discover(root: Path) -> tuple[NumaNode, ...]:
     if not folders:
         # The kernel was built without NUMA support.
         memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
-        return (cpus.read_numa_node(0, cpus.online, memory_mb, root / "kernel/mm", (device for _, device in devices)),)
+        return (cpus.read_node(0, cpus.online, memory_mb, root / "kernel/mm", (device for _, device in devices)),)
     nodes = []
     for node_id, folder in sorted(folders.items()):
         total = _MEMORY_TOTAL.search(_read_text(folder / "meminfo"))
         local_devices = (device for node, device in devices if (node if node in folders else min(folders)) == node_id)
         online = _read_cpu_mask(folder / "cpulist") & cpus.online
-        nodes.append(cpus.read_numa_node(node_id, online, int(total[1]) >> 10 if total else 0, folder, local_devices))
+        nodes.append(cpus.read_node(node_id, online, int(total[1]) >> 10 if total else 0, folder, local_devices))
     return tuple(nodes)
 
 
@@ -48,22 +48,17 @@ class _CpuReader:
         self._folder = root / "devices/system/cpu"
         self.online = _read_cpu_mask(self._folder / "online")
         self._atom_cpus = _read_cpu_mask(root / "devices/cpu_atom/cpus")
-        self._max_capacity = max(
-            (self._read_attribute(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0
-        )
+        self._max_capacity = max((self._read_number(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0)
 
-    def read_numa_node(
-        self, node_id: int, cpu_mask: int, memory_mb: int, folder: Path, devices: Iterable[Device]
-    ) -> NumaNode:
-        cores, remaining = [], cpu_mask
-        for cpu in numbers_in(cpu_mask):
+    def read_node(self, node_id: int, mask: int, memory_mb: int, folder: Path, devices: Iterable[Device]) -> NumaNode:
+        cores, remaining = [], mask
+        for cpu in numbers_in(mask):
             if remaining >> cpu & 1:
-                threads = (
-                    _read_cpu_mask(self._folder / f"cpu{cpu}/topology/thread_siblings_list") | 1 << cpu
-                ) & remaining
+                siblings = _read_cpu_mask(self._folder / f"cpu{cpu}/topology/thread_siblings_list")
+                threads = (siblings | 1 << cpu) & remaining
                 cores.append(numbers_in(threads))
                 remaining &= ~threads
-        sockets = {self._read_attribute(core[0], "topology/physical_package_id") for core in cores}
+        sockets = {self._read_number(core[0], "topology/physical_package_id") for core in cores}
         clusters, kinds = _group_cpus(cores, self._last_level_cache), _group_cpus(cores, self._core_kind)
         return NumaNode(
             cores=tuple(cores),
@@ -83,15 +78,11 @@ class _CpuReader:
         return max(caches, default=(0, 0))[1]
 
     def _core_kind(self, cpu: int) -> tuple[CoreType, int]:
-        is_efficiency = (
-            self._atom_cpus >> cpu & 1
-            or 0 < self._read_attribute(cpu, "cpu_capacity") < _EFFICIENCY_CORE_RATIO * self._max_capacity
-        )
-        return "efficiency" if is_efficiency else "performance", max(
-            0, self._read_attribute(cpu, "cpufreq/cpuinfo_max_freq")
-        ) // 1000
+        is_slow = 0 < self._read_number(cpu, "cpu_capacity") < _EFFICIENCY_CORE_RATIO * self._max_capacity
+        max_mhz = max(0, self._read_number(cpu, "cpufreq/cpuinfo_max_freq")) // 1000
+        return "efficiency" if self._atom_cpus >> cpu & 1 or is_slow else "performance", max_mhz
 
-    def _read_attribute(self, cpu: int, name: str) -> int:
+    def _read_number(self, cpu: int, name: str) -> int:
         return _read_int(self._folder / f"cpu{cpu}" / name)
 
 

@@ -10,10 +10,7 @@ Result = TypeVar("Result")
 
 
 class Coalescer(Generic[Item, Result]):
-    """Calls `work` with a batch of items.
-
-    The first caller runs the batch for all who arrived while the previous batch ran.
-    """
+    """Calls `work` with the items that arrived while the previous batch ran. The batch's first caller runs it."""
 
     def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
         self._work = work

@@ -12,7 +12,7 @@ T = TypeVar("T")
 class Backoff:
     """The pauses between the attempts of one operation. `deadline` is on the monotonic clock.
 
-    Pauses double from `first` up to `longest` seconds, with full jitter so that rivals do not retry together.
+    Pauses double from `first` up to `longest` seconds, with full jitter so that callers do not retry together.
     Without `longest`, every pause lasts exactly `first` seconds.
     """
 

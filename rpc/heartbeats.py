@@ -6,7 +6,6 @@ falls behind.
 """
 
 import contextlib
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardsched.concurrency.periodic import PeriodicTasks
+from shardsched.concurrency.threads import start_daemon_thread
 
 _CHECK_SECONDS = 0.2
 _OVERDUE_CALLS_PER_THREAD = 16
@@ -63,7 +63,7 @@ class HeartbeatSender:
                 self._send_queue.append(call)
         if self._send_queue:
             for _ in range(1 + overdue_count // _OVERDUE_CALLS_PER_THREAD):
-                threading.Thread(target=self._send_queued, daemon=True).start()
+                start_daemon_thread(self._send_queued)
 
     def _send_queued(self) -> None:
         with contextlib.suppress(IndexError):

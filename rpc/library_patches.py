@@ -26,7 +26,6 @@ _READ_BYTES = 16_384
 # The properties that kombu gives each message.
 _PROPERTIES = {"content_type": "application/json", "content_encoding": "utf-8", "delivery_mode": 2, "priority": 0}
 
-
 _patched = threading.Event()
 
 

@@ -37,9 +37,7 @@ class RouterClient:
         self._has_connected = False
         self._unanswered_tokens: set[str] = set()
         self._lock = threading.Lock()
-        target = oslo_messaging.Target(
-            exchange=exchange, topic=topic, namespace=protocol.NAMESPACE, version=protocol.VERSION
-        )
+        target = oslo_messaging.Target(exchange, topic, namespace=protocol.NAMESPACE, version=protocol.VERSION)
         options = oslo_messaging.TransportOptions(at_least_once=True)
         self._client = oslo_messaging.get_rpc_client(transport, target, retry=SEND_RETRIES, transport_options=options)
 

@@ -13,8 +13,7 @@ from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable
 
 # By default oslo.messaging retries a send for ever, and a call's timeout starts only after the send has succeeded.
 SEND_RETRIES = 2
-# By default the pause between reconnections grows to 30 s, so a service could stay down that long after the broker
-# is back.
+# By default the pause between reconnections grows to 30 s, so a service could recover that long after the broker.
 _MAX_RECONNECT_PAUSE_SECONDS = 2
 
 

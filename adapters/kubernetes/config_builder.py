@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from typing import Final
 
 from shardsched.adapters.kubernetes.config_fields import FieldReader
 from shardsched.adapters.kubernetes.extender_messages import STANDARD_RESOURCES
@@ -14,15 +14,12 @@ from shardsched.model.errors import InvalidInput, Path, quoted
 # These weighers run even if `weight_classes` omits them, so only a multiplier of 0 disables one.
 _ALWAYS_ON: Final = ("TaintTolerationWeigher", "HostPreferenceWeigher", "InstanceAffinityWeigher", "SpreadWeigher")
 _CLASS_BY_NAME: Final = {name: rc for rc, (name, _) in STANDARD_RESOURCES.items()} | {"nvidia.com/gpu": "VGPU"}
+_VERBS: Final = ("filter", "prioritize", "bind")
 _SECONDS_PER_UNIT: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART: Final = r"(\d{1,20}(?:\.\d{1,20})?)(ns|us|µs|ms|s|m|h)"
 
-
-class Omission(NamedTuple):
-    """A setting that could not be imported, or could not be imported exactly."""
-
-    path: Path
-    reason: str
+# The path of a setting that could not be imported exactly or at all, and the reason.
+Omission = tuple[Path, str]
 
 
 class ProfileBuilder:
@@ -37,7 +34,7 @@ class ProfileBuilder:
             self.options[self._weighers[name].multiplier_option] = "0"
 
     def omit(self, path: Path, reason: str) -> None:
-        self._omissions.append(Omission(path, reason))
+        self._omissions.append((path, reason))
 
     def add_weigher(self, weigher: str, weight: int, path: Path) -> None:
         if weight < 0:
@@ -61,15 +58,12 @@ class ProfileBuilder:
             self._set_option(option, ", ".join(weights), parent.path_of("resources"))
 
     def set_utilization_curve(self, parent: FieldReader) -> None:
-        points = [
-            f"{point.get('utilization', int, 0)}:{point.get('score', int, 0)}" for point in parent.get_maps("shape")
-        ]
-        self._set_option("utilization_curve", ", ".join(points), parent.path_of("shape"))
+        shape = parent.get_maps("shape")
+        curve = ", ".join(f"{point.get('utilization', int, 0)}:{point.get('score', int, 0)}" for point in shape)
+        self._set_option("utilization_curve", curve, parent.path_of("shape"))
 
     def add_extender(self, extender: FieldReader) -> None:
-        verbs = {
-            verb: text for verb in ("filter", "prioritize", "bind") if (text := extender.get(f"{verb}Verb", str, ""))
-        }
+        verbs = {verb: text for verb in _VERBS if (text := extender.get(f"{verb}Verb", str, ""))}
         if not verbs or "plugins" in self.options:
             reason = "a profile can have only one extender" if verbs else "it has no filter, prioritize or bind verb"
             self.omit(extender.path, reason)
@@ -83,10 +77,8 @@ class ProfileBuilder:
         if "prioritize" in verbs:
             self._set_option("extender_weight", weight, extender.path_of("weight"))
             if not ignorable:
-                self.omit(
-                    extender.path_of("prioritizeVerb"),
-                    "a scoring error fails the request, unless extender_fail_open is set",
-                )
+                reason = "a scoring error fails the request, unless extender_fail_open is set"
+                self.omit(extender.path_of("prioritizeVerb"), reason)
         if seconds := _read_timeout(extender):
             self._set_option("extender_timeout", f"{seconds:g}", extender.path_of("httpTimeout"))
         self.options["extender_fail_open"] = str(ignorable).lower()
@@ -100,15 +92,13 @@ class ProfileBuilder:
                 self.omit(tls.path_of(f"{kind}Data"), f"save the data to a file and set extender_{kind}_file")
         skips_verification = extender.get("enableHTTPS", bool, False) and "caFile" not in tls and "caData" not in tls
         if (tls.get("insecure", bool, False) or skips_verification) and url.startswith("https:"):
-            self.omit(
-                extender.path_of("urlPrefix"), "the extender's certificate is always verified; set extender_ca_file"
-            )
+            reason = "the extender's certificate is always verified; set extender_ca_file"
+            self.omit(extender.path_of("urlPrefix"), reason)
 
     def _set_managed_resources(self, resources: Sequence[FieldReader], path: Path) -> None:
         if names := [resource.require_text("name") for resource in resources]:
-            self._set_option(
-                "extender_managed_resources", ", ".join(f"{_to_resource_class(name)}:{name}" for name in names), path
-            )
+            pairs = ", ".join(f"{_to_resource_class(name)}:{name}" for name in names)
+            self._set_option("extender_managed_resources", pairs, path)
         for resource in resources:
             if resource.get("ignoredByScheduler", bool, False):
                 self.omit(resource.path_of("ignoredByScheduler"), "every resource is enforced, so hosts must list it")

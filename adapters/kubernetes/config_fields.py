@@ -10,10 +10,7 @@ T = TypeVar("T")
 
 
 class FieldReader:
-    """Reader for one map. Its methods raise InvalidInput.
-
-    Field names are case-insensitive, as they were in Go when Policy files were in use.
-    """
+    """Reads one map. Field names are case-insensitive, as Go read them in Policy files. Methods raise InvalidInput."""
 
     def __init__(self, raw: object, path: Path = (), *, unquoted: bool) -> None:
         if not isinstance(raw, dict | None):
@@ -52,10 +49,8 @@ class FieldReader:
     def get_maps(self, name: str) -> list["FieldReader"]:
         if not isinstance(raw := self.get_raw(name), list | None):
             raise InvalidInput("expected a list", self.path_of(name))
-        readers = [
-            FieldReader(item, (*self.path_of(name), index), unquoted=self._unquoted)
-            for index, item in enumerate(raw or ())
-        ]
+        path = self.path_of(name)
+        readers = [FieldReader(item, (*path, index), unquoted=self._unquoted) for index, item in enumerate(raw or ())]
         self._children += readers
         return readers
 
@@ -67,9 +62,7 @@ class FieldReader:
         """Yield the path of each unread field at any depth, with a spelling suggestion or an empty string."""
         for lowercase, (name, _) in self._raw.items():
             if lowercase not in self._requested:
-                yield (
-                    (*self.path, name),
-                    suggestion(name, (field for field in self._requested.values() if field not in self)),
-                )
+                absent_fields = (field for field in self._requested.values() if field not in self)
+                yield (*self.path, name), suggestion(name, absent_fields)
         for child in self._children:
             yield from child.unread_fields()

@@ -47,7 +47,7 @@ def translate(raw: object, *, unquoted: bool) -> ImportResult:
         for extender in root.get_maps("extenders"):
             builder.add_extender(extender)
     for path, hint in root.unread_fields():
-        omissions.append(Omission(path, _OMISSION_REASONS.get(str(path[-1]), f"it has no equivalent{hint}")))
+        omissions.append((path, _OMISSION_REASONS.get(str(path[-1]), f"it has no equivalent{hint}")))
     sections = {"filter_scheduler": {"profile": _DEFAULT_PROFILE}} if _DEFAULT_PROFILE in builders else {}
     sections |= {f"profile:{name}": builder.options for name, builder in builders.items()}
     return ImportResult(sections, list(dict.fromkeys(omissions)))
@@ -56,10 +56,8 @@ def translate(raw: object, *, unquoted: bool) -> ImportResult:
 def _build_profiles(root: FieldReader, omissions: list[Omission]) -> dict[str, ProfileBuilder]:
     api_version = root.require_text("apiVersion")
     if (version := api_version.removeprefix(_API_GROUP)) not in config_profile.DEFAULT_WEIGHTS:
-        supported = ", ".join(config_profile.DEFAULT_WEIGHTS)
-        raise InvalidInput(
-            f"expected {_API_GROUP} and one of {supported}, got {quoted(api_version)}", root.path_of("apiVersion")
-        )
+        expected = f"{_API_GROUP} and one of {', '.join(config_profile.DEFAULT_WEIGHTS)}"
+        raise InvalidInput(f"expected {expected}, got {quoted(api_version)}", root.path_of("apiVersion"))
     builders: dict[str, ProfileBuilder] = {}
     for profile in root.get_maps("profiles") or [FieldReader(None, unquoted=False)]:
         try:

@@ -28,13 +28,8 @@ _ALWAYS_ENFORCED: Final = {
     "affinity": ("MatchInterPodAffinity",),
     "spread": ("EvenPodsSpread",),
 }
-_NODE_CONDITION_PREDICATES: Final = (
-    "CheckNodeUnschedulable",
-    "CheckNodeCondition",
-    "CheckNodeMemoryPressure",
-    "CheckNodeDiskPressure",
-    "CheckNodePIDPressure",
-)
+_PRESSURE_PREDICATES: Final = ("CheckNodeMemoryPressure", "CheckNodeDiskPressure", "CheckNodePIDPressure")
+_NODE_CONDITION_PREDICATES: Final = ("CheckNodeUnschedulable", "CheckNodeCondition", *_PRESSURE_PREDICATES)
 
 
 def translate(policy: FieldReader, builder: ProfileBuilder) -> None:
@@ -63,9 +58,8 @@ def _check_predicates(policy: FieldReader, builder: ProfileBuilder) -> None:
         elif name == "GeneralPredicates":
             builder.omit(predicate.path, "the port check in GeneralPredicates has no equivalent")
     if unlisted := [rule for rule, names in _ALWAYS_ENFORCED.items() if listed.isdisjoint(names)]:
-        builder.omit(
-            policy.path_of("predicates"), f"these are not listed, but are always enforced: {', '.join(unlisted)}"
-        )
+        reason = f"these are not listed, but are always enforced: {', '.join(unlisted)}"
+        builder.omit(policy.path_of("predicates"), reason)
 
 
 def _translate_priority(priority: FieldReader, builder: ProfileBuilder) -> None:

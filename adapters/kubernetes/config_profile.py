@@ -27,28 +27,17 @@ _LEGACY_STRATEGY_PLUGINS: Final = {
     "NodeResourcesMostAllocated": "MostAllocated",
     "RequestedToCapacityRatio": "RequestedToCapacityRatio",
 }
-_WEIGHTS_SINCE_V1BETA3: Final = dict.fromkeys((*_WEIGHERS, _FIT), 1) | {
-    "TaintToleration": 3,
-    "NodeAffinity": 2,
-    "PodTopologySpread": 2,
-    "InterPodAffinity": 2,
-}
 _WEIGHTS_BEFORE_V1BETA3: Final = dict.fromkeys(_WEIGHERS, 1) | {"PodTopologySpread": 2}
+_RAISED_IN_V1BETA3: Final = {"TaintToleration": 3, "NodeAffinity": 2, "InterPodAffinity": 2}
+_WEIGHTS_SINCE_V1BETA3: Final = _WEIGHTS_BEFORE_V1BETA3 | _RAISED_IN_V1BETA3 | {_FIT: 1}
 DEFAULT_WEIGHTS: Final = {
     "v1": _WEIGHTS_SINCE_V1BETA3,
     "v1beta3": _WEIGHTS_SINCE_V1BETA3,
     "v1beta2": _WEIGHTS_BEFORE_V1BETA3 | {_FIT: 1},
     "v1beta1": _WEIGHTS_BEFORE_V1BETA3 | {"NodeResourcesLeastAllocated": 1},
 }
-_ALWAYS_ENFORCED: Final = (
-    _FIT,
-    "NodeName",
-    "NodeUnschedulable",
-    "TaintToleration",
-    "NodeAffinity",
-    "PodTopologySpread",
-    "InterPodAffinity",
-)
+_CONSTRAINT_PLUGINS: Final = ("TaintToleration", "NodeAffinity", "PodTopologySpread", "InterPodAffinity")
+_ALWAYS_ENFORCED: Final = (_FIT, "NodeName", "NodeUnschedulable", *_CONSTRAINT_PLUGINS)
 _SUPPORTED_PLUGINS: Final = {*_ALWAYS_ENFORCED, *_WEIGHERS, *_LEGACY_STRATEGY_PLUGINS, "PrioritySort", "DefaultBinder"}
 _EXTENSION_POINTS: Final = (
     *("multiPoint", "preEnqueue", "queueSort", "preFilter", "filter", "postFilter"),
@@ -78,14 +67,9 @@ def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> No
     plugins = profile.get_map("plugins")
     plugin_sets = {name: _read_plugin_set(plugins.get_map(name)) for name in _EXTENSION_POINTS}
     multi_point = plugin_sets["multiPoint"]
-    unsupported = {
-        name: plugin
-        for plugin_set in plugin_sets.values()
-        for name, plugin in plugin_set.enabled.items()
-        if name not in _SUPPORTED_PLUGINS
-    }
-    for name, plugin in unsupported.items():
-        if name != "DefaultPreemption":
+    enabled = {name: plugin for plugin_set in plugin_sets.values() for name, plugin in plugin_set.enabled.items()}
+    for name, plugin in enabled.items():
+        if name not in _SUPPORTED_PLUGINS and name != "DefaultPreemption":
             builder.omit(plugin.path, f"the plugin {quoted(name)} has no equivalent")
     filters, post_filters = plugin_sets["filter"], plugin_sets["postFilter"]
     if disabled := [name for name in _ALWAYS_ENFORCED if not _is_enabled(name, multi_point, filters)]:

@@ -5,18 +5,12 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from shardsched.adapters.kubernetes import extender_messages as messages
-from shardsched.adapters.kubernetes.extender_http import (
-    MAX_CALLS,
-    ExtenderClient,
-    ExtenderUnavailable,
-    TLSFiles,
-    validate_url,
-)
+from shardsched.adapters.kubernetes.extender_http import MAX_CALLS, ExtenderClient, ExtenderUnavailable, validate_url
 from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.plugins.extension_points import Advice, Binding, Reject
 from shardsched.model.errors import quoted
@@ -31,6 +25,9 @@ T = TypeVar("T")
 _VERB = re.compile(r"[\w.~-]+(/[\w.~-]+)*", re.ASCII)
 _MAX_REASON_LENGTH = 300
 _SECONDS_BETWEEN_WARNINGS = 10.0
+_BIND_HELP = "The verb that binds an instance to its host, if any."
+_FAIL_OPEN_HELP = "Whether to ignore the extender when it fails, rather than fail the request."
+_MANAGED_HELP = "Call the extender only for requests with one of these classes, each as CLASS or CLASS:KUBERNETES_NAME."
 
 
 def _validate_verb(text: str) -> None:
@@ -56,29 +53,12 @@ class HTTPExtender(Plugin):
         Option("extender_url", str, None, "The URL to which HTTPExtender appends its verbs.", check=validate_url),
         Option("extender_filter_verb", str, None, "The verb that filters hosts, if any.", check=_validate_verb),
         Option("extender_prioritize_verb", str, None, "The verb that scores hosts, if any.", check=_validate_verb),
-        Option(
-            "extender_bind_verb",
-            str,
-            None,
-            "The verb that binds an instance to its host, if any.",
-            check=_validate_verb,
-        ),
+        Option("extender_bind_verb", str, None, _BIND_HELP, check=_validate_verb),
         Option("extender_weight", float, 1.0, "The amount that the extender's best score, 10, adds to a host's score."),
         Option("extender_timeout", float, 5.0, "Seconds that each call to the extender may take.", 0.001),
-        Option(
-            "extender_fail_open",
-            bool,
-            False,
-            "Whether to ignore the extender when it fails, rather than fail the request.",
-        ),
+        Option("extender_fail_open", bool, False, _FAIL_OPEN_HELP),
         Option("extender_node_cache_capable", bool, False, "Send the hosts' names, rather than whole Node objects."),
-        Option(
-            "extender_managed_resources",
-            list,
-            (),
-            "Call the extender only for requests with one of these classes, each as CLASS or CLASS:KUBERNETES_NAME.",
-            check=_parse_managed_resources,
-        ),
+        Option("extender_managed_resources", list, (), _MANAGED_HELP, check=_parse_managed_resources),
         Option("extender_ca_file", str, None, "The CA certificates for the extender. The default is the system's."),
         Option("extender_cert_file", str, None, "A client certificate to present to the extender."),
         Option("extender_key_file", str, None, "The client certificate's key, if that is in a file of its own."),
@@ -86,25 +66,18 @@ class HTTPExtender(Plugin):
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        self._config: dict[str, Any] = {
-            option.name.removeprefix("extender_"): self.settings[option.name] for option in self.options
-        }
-        config = self._config
+        config = {option.name.removeprefix("extender_"): self.settings[option.name] for option in self.options}
         if not config["url"] or not (config["filter_verb"] or config["prioritize_verb"] or config["bind_verb"]):
-            raise ValueError(
-                "set extender_url, and at least one of extender_filter_verb, extender_prioritize_verb and "
-                "extender_bind_verb"
-            )
-        self._client = ExtenderClient(
-            config["url"], config["timeout"], TLSFiles(config["ca_file"], config["cert_file"], config["key_file"])
-        )
+            verb_options = "extender_filter_verb, extender_prioritize_verb and extender_bind_verb"
+            raise ValueError(f"set extender_url, and at least one of {verb_options}")
+        tls_files = config["ca_file"], config["cert_file"], config["key_file"]
+        self._config, self._client = config, ExtenderClient(config["url"], config["timeout"], *tls_files)
         self._managed_resources = _parse_managed_resources(config["managed_resources"])
         self._resource_names = {name: alias for name, alias in self._managed_resources.items() if alias}
         self._node_cache: dict[str, tuple[Node, msgspec.Raw]] = {}
         self._advise_slots, self._bind_slots = (threading.Semaphore(MAX_CALLS), threading.Semaphore(MAX_CALLS))
         self._next_warning_at = 0.0
-        # The plugin implements only the extension points that have a verb, so that a filter alone needs no provisional
-        # claim.
+        # Only extension points with a verb are implemented, so that filtering alone needs no provisional claim.
         if config["filter_verb"] or config["prioritize_verb"]:
             self.advise = self._advise
         if config["bind_verb"]:
@@ -127,22 +100,15 @@ class HTTPExtender(Plugin):
         return Advice(rejected, {host: score * self._config["weight"] for host, score in scores.items()})
 
     def _bind(self, binding: Binding) -> Reject | None:
-        def parse(body: bytes) -> Reject | None:
-            # A rejected bind is not a failure of the extender, so `extender_fail_open` does not apply.
-            try:
-                messages.check_bind_result(body)
-            except messages.ErrorResponse as error:
-                return Reject(str(error)[:_MAX_REASON_LENGTH])
-            return None
-
         # The wait is limited, because the provisional claim could expire during a long one.
         if not self._bind_slots.acquire(timeout=self._config["timeout"]):
             raise ExtenderFailed(f"it has been busy with {MAX_CALLS} other binds for {self._config['timeout']:g} s")
         try:
             for instance, node in binding.nodes.items():
                 message = messages.build_binding_args(binding.request, instance, node.host)
-                if rejected := self._call(self._config["bind_verb"], message, parse):
-                    return rejected
+                # A rejected bind is not a failure of the extender, so `extender_fail_open` does not apply.
+                if reason := self._call(self._config["bind_verb"], message, messages.parse_bind_error):
+                    return Reject(reason[:_MAX_REASON_LENGTH])
         finally:
             self._bind_slots.release()
         return None

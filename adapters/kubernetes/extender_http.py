@@ -2,7 +2,7 @@
 
 import ssl
 import time
-from typing import Final, NamedTuple
+from typing import Final
 
 import msgspec
 import urllib3
@@ -10,19 +10,14 @@ import urllib3
 MAX_CALLS: Final = 64
 _MAX_RESPONSE_MB: Final = 256
 _CHUNK_BYTES: Final = 1 << 16
+_HEADERS: Final = {"Content-Type": "application/json"}
 
 
 class ExtenderUnavailable(Exception):
     """Raised when a call gets no usable response. Callers see the message, so it omits the URL and the body."""
 
 
-class TLSFiles(NamedTuple):
-    ca_file: str | None
-    cert_file: str | None
-    key_file: str | None
-
-
-def validate_url(url: str) -> str:
+def validate_url(url: str) -> None:
     """Raise ValueError for an invalid URL. The message does not quote the URL, which may contain a password."""
     try:
         parts = urllib3.util.parse_url(url)
@@ -30,26 +25,20 @@ def validate_url(url: str) -> str:
         parts = urllib3.util.Url()
     if parts.scheme not in ("http", "https") or not parts.host or parts.auth or parts.query or parts.fragment:
         raise ValueError("expected http://HOST:PORT/PATH or the same with https, and no user, password or query")
-    return url
 
 
 class ExtenderClient:
-    def __init__(self, url: str, timeout: float, tls: TLSFiles) -> None:
+    def __init__(self, url: str, timeout: float, ca: str | None, cert: str | None, key: str | None) -> None:
         self._path, self._timeout = (urllib3.util.parse_url(url).path or "").rstrip("/"), timeout
-        tls_args = {"ssl_context": _create_ssl_context(tls)} if url.lower().startswith("https:") else {}
+        tls_args = {"ssl_context": _create_ssl_context(ca, cert, key)} if url.lower().startswith("https:") else {}
         self._pool = urllib3.connection_from_url(url, maxsize=2 * MAX_CALLS, retries=False, **tls_args)
 
     def post(self, verb: str, message: object) -> bytes:
         body, deadline = msgspec.json.encode(message), time.monotonic() + self._timeout
+        path, timeout = f"{self._path}/{verb}", urllib3.Timeout(total=self._timeout)
         try:
             response = self._pool.urlopen(
-                "POST",
-                f"{self._path}/{verb}",
-                body,
-                {"Content-Type": "application/json"},
-                redirect=False,
-                timeout=urllib3.Timeout(total=self._timeout),
-                preload_content=False,
+                "POST", path, body, _HEADERS, redirect=False, timeout=timeout, preload_content=False
             )
             try:
                 return _read_body(response, deadline)
@@ -82,12 +71,13 @@ def _read_body(response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
     return bytes(body)
 
 
-def _create_ssl_context(tls: TLSFiles) -> ssl.SSLContext:
+def _create_ssl_context(ca_file: str | None, cert_file: str | None, key_file: str | None) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=tls.ca_file)
-        if tls.cert_file:
+        context = ssl.create_default_context(cafile=ca_file)
+        if cert_file:
             # The empty password stops OpenSSL from asking for one on the terminal.
-            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+            context.load_cert_chain(cert_file, key_file, password="")
     except OSError as error:
-        raise ValueError(f"cannot use {', '.join(filter(None, tls))}: {error.strerror or error}") from None
+        files = ", ".join(filter(None, (ca_file, cert_file, key_file)))
+        raise ValueError(f"cannot use {files}: {error.strerror or error}") from None
     return context

@@ -25,11 +25,8 @@ class ErrorResponse(Exception):
 def build_pod(request: Request, resource_names: Mapping[str, str]) -> dict[str, Any]:
     """Describe the request's first instance. `resource_names` maps other resource classes to Kubernetes names."""
     amounts = _to_quantities(request.resources, resource_names)
-    container = {
-        "name": "instance",
-        "image": request.image.name or "",
-        "resources": {"requests": amounts, "limits": amounts},
-    }
+    resources = {"requests": amounts, "limits": amounts}
+    container = {"name": "instance", "image": request.image.name or "", "resources": resources}
     annotations = {key: value if isinstance(value, str) else ",".join(value) for key, value in request.hints.items()}
     annotations |= {"shardsched/request": request.id, "shardsched/flavor": request.flavor.name or ""}
     name, namespace, uid = _pod_identity(request, request.instances[0])
@@ -38,12 +35,9 @@ def build_pod(request: Request, resource_names: Mapping[str, str]) -> dict[str, 
 
 
 def build_node(host: Node, resource_names: Mapping[str, str]) -> dict[str, Any]:
-    status = {
-        "capacity": _to_quantities({name: resource.total for name, resource in host.resources.items()}, resource_names),
-        "allocatable": _to_quantities(
-            {name: resource.capacity for name, resource in host.resources.items()}, resource_names
-        ),
-    }
+    capacity = _to_quantities({name: resource.total for name, resource in host.resources.items()}, resource_names)
+    allocatable = _to_quantities({name: resource.capacity for name, resource in host.resources.items()}, resource_names)
+    status = {"capacity": capacity, "allocatable": allocatable}
     labels = {"kubernetes.io/hostname": host.host, **host.labels}
     return {"metadata": {"name": host.host, "labels": labels}, "spec": {}, "status": status}
 
@@ -59,7 +53,7 @@ def parse_filter_result(body: bytes, hosts: Collection[str]) -> dict[str, str]:
     if result.error:
         raise ErrorResponse(result.error)
     if result.nodenames is None:
-        items = (_convert(result.nodes or {}, _NodeList).items) or []
+        items = _convert(result.nodes or {}, _NodeList).items or []
         kept = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}
     else:
         kept = set(result.nodenames)
@@ -75,10 +69,9 @@ def parse_priorities(body: bytes) -> dict[str, float]:
     return {entry.host: entry.score / _MAX_PRIORITY for entry in priorities}
 
 
-def check_bind_result(body: bytes) -> None:
-    """Raise ErrorResponse if the bind was rejected, or ValueError if the response is malformed."""
-    if error := _convert(msgspec.json.decode(body), _ExtenderResult).error:
-        raise ErrorResponse(error)
+def parse_bind_error(body: bytes) -> str | None:
+    """Return the reason if the extender rejected the bind. Raises ValueError."""
+    return _convert(msgspec.json.decode(body), _ExtenderResult).error
 
 
 class _ExtenderResult(msgspec.Struct):
@@ -111,9 +104,8 @@ class _HostPriority(msgspec.Struct):
 
 def _convert(raw: object, struct_type: type[T]) -> T:
     """Convert JSON to a struct, ignoring the case of field names as Go does. Extenders differ in the case they use."""
-    return msgspec.convert(
-        {key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else raw, struct_type
-    )
+    fields = {key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else raw
+    return msgspec.convert(fields, struct_type)
 
 
 def _pod_identity(request: Request, instance: str) -> tuple[str, str, str]:

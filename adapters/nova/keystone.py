@@ -26,9 +26,10 @@ def connect(section: str, service_type: str, options: Mapping[str, str]) -> Adap
         for opt in opts:
             _register_and_set(conf, section, opt, options)
         auth = loading.load_auth_from_conf_options(conf, section)
-        session = loading.load_session_from_conf_options(
-            conf, section, auth=auth, session=_pooled_session(), app_name="shardsched"
-        )
+        pool = requests.Session()
+        for scheme in ("http://", "https://"):
+            pool.mount(scheme, TCPKeepAliveAdapter(pool_maxsize=_POOL_SIZE))
+        session = loading.load_session_from_conf_options(conf, section, auth=auth, session=pool, app_name="shardsched")
         return loading.load_adapter_from_conf_options(conf, section, session=session, raise_exc=False)
     except (exceptions.ClientException, TypeError) as error:
         raise InvalidInput(f"[{section}]: {' '.join(str(error).split())}") from None
@@ -43,10 +44,3 @@ def _register_and_set(conf: cfg.ConfigOpts, section: str, opt: cfg.Opt, options:
             conf.set_override(opt.dest, text.replace("$", r"\$"), section)
         except ValueError:
             raise InvalidInput(f"[{section}] {opt.dest}: expected a valid {opt.type.type_name}") from None
-
-
-def _pooled_session() -> requests.Session:
-    session = requests.Session()
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, TCPKeepAliveAdapter(pool_maxsize=_POOL_SIZE))
-    return session

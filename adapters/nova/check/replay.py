@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from shardsched.adapters.nova.mirror.stored_specs import Server, StoredSpecs
+from shardsched.adapters.nova.mirror.stored_specs import Server, SpecOrRefusal, StoredSpecs
 from shardsched.adapters.nova.objects.request_spec import RequestSpec
 from shardsched.adapters.nova.refusals import Refusal, Unsupported
 from shardsched.adapters.nova.request_spec.translation import Translation
@@ -61,7 +61,7 @@ class Replay:
             translation = self.translation(spec)
         except Refusal as refusal:
             raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
-        # A planner places many copies of this request, so the providers' slots are counted beyond one instance.
+        # A planner places many copies of this request, so count how many instances each node's providers can take.
         slots = translation.candidates.offers(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
         return translation.request.with_overrides(claim="hold", provider_slots=slots)
 
@@ -73,31 +73,27 @@ class Replay:
                     yield server.uuid, self.translation(spec).request
 
     def findings(self, servers: Sequence[Server]) -> Iterator[list[ReplayFinding]]:
-        """Yield the findings of each server. Each is tried as if it were the only one to move."""
+        """Yield the findings of each server. Each server is replayed as if it were the only one to move."""
         shards = self.ledger.shards_of_hosts(sorted({server.host for server in servers if server.host}))
         for server, spec in self.stored.specs(servers):
             shard = shards.get(server.host or "")
-            problems = self._find_problems(server, spec, shard)
+            problems = self._problems(server, spec, shard)
             yield [ReplayFinding(server.uuid, server.name, server.host, shard, *problem) for problem in problems]
 
-    def _find_problems(
-        self, server: Server, spec: RequestSpec | Refusal, shard: str | None
-    ) -> Iterator[tuple[ReplayProblem, str]]:
+    def _problems(self, server: Server, spec: SpecOrRefusal, shard: str | None) -> Iterator[tuple[ReplayProblem, str]]:
         if isinstance(spec, Refusal):
             yield "unsupported", str(spec)
             return
         try:
-            translation = self.translation(spec)
-        except Unsupported as refusal:
-            yield "unsupported", str(refusal)
-            return
+            request = self.translation(spec).request
         except Refusal as refusal:
-            if server.host:
+            if isinstance(refusal, Unsupported):
+                yield "unsupported", str(refusal)
+            elif server.host:
                 yield "cannot_evacuate", str(refusal)
             return
         if server.host is None:
             return
-        request = translation.request
         answer = self.explain(request)
         if isinstance(answer, Failed):
             raise SchedulerError(f"cannot replay {server.uuid}: {answer.message}")

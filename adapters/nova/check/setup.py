@@ -12,19 +12,13 @@ from shardsched.model.errors import SchedulerError, Unreachable
 
 
 def check_connections(settings: NovaSettings) -> list[Problem]:
-    """Run read-only checks.
-
-    An unreachable service is only a warning, because the files may be checked from anywhere.
-    """
+    """Run read-only checks. An unreachable service is only a warning, because the command may run on any machine."""
 
     def check_databases() -> None:
         with closing(NovaDatabases(settings)) as databases:
             databases.check_schemas()
 
-    checks: list[Callable[[], object]] = [
-        check_databases,
-        lambda: PlacementClient(settings.placement).check(),
-    ]
+    checks: list[Callable[[], object]] = [check_databases, lambda: PlacementClient(settings.placement).check()]
     if settings.requests.query_placement_for_routed_network_aggregates:
         checks.append(lambda: keystone.connect("neutron", "network", settings.neutron))
     problems = []

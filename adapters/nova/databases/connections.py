@@ -61,7 +61,7 @@ class SourceDatabase:
     """One of Nova's or Placement's databases. Error messages name it by `label` and never include credentials."""
 
     def __init__(self, label: str, url: str, schema: SupportedSchema) -> None:
-        self._schema = schema
+        self._label, self._schema, self._checked = label, schema, False
         try:
             parsed = sa.make_url(url)
             if parsed.get_backend_name() in ("mysql", "mariadb"):
@@ -74,14 +74,12 @@ class SourceDatabase:
             raise InvalidInput(f"{label} is not the URL of a MySQL, MariaDB or PostgreSQL database") from None
         if self._database.backend == "sqlite":
             raise InvalidInput(f"{label} is an SQLite file; only MySQL, MariaDB and PostgreSQL can be mirrored")
-        self._label = label
-        self._checked = False
 
     def read(self, work: Callable[[sa.Connection], T]) -> T:
         return self._run(self._database.read, work)
 
     def snapshot(self, work: Callable[[sa.Connection], T]) -> T:
-        """Read in one snapshot. Raises UnknownSchema, which is checked each time because clouds are upgraded live."""
+        """Read in one snapshot. Raises UnknownSchema: every call checks the schema, because upgrades happen live."""
 
         def checked(connection: sa.Connection) -> T:
             self._check_schema(connection)

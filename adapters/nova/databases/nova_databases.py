@@ -4,39 +4,31 @@ from contextlib import closing
 
 import sqlalchemy as sa
 
-from shardsched.adapters.nova.databases.connections import (
-    CellMapping,
-    SourceDatabase,
-    open_api,
-    open_cell,
-    open_placement,
-    read_cell_mappings,
-    table,
-)
+from shardsched.adapters.nova.databases import connections
 from shardsched.api.validation.requests import check_shard_name
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import InvalidInput
 from shardsched.model.inventory import SHARD_KEY
 
-_METADATA = table("aggregate_metadata", "key value")
+_METADATA = connections.table("aggregate_metadata", "key value")
 
 
 class NovaDatabases:
     def __init__(self, settings: NovaSettings) -> None:
         self._settings = settings
-        self.api = open_api(settings)
+        self.api = connections.open_api(settings)
 
     def check_schemas(self) -> None:
         """Raise InvalidInput unless the mirror supports the API database and the Placement database."""
         self.api.snapshot(lambda _connection: None)
-        with closing(open_placement(self._settings)) as placement:
+        with closing(connections.open_placement(self._settings)) as placement:
             placement.snapshot(lambda _connection: None)
 
-    def list_cells(self, *, with_cell0: bool = False) -> list[CellMapping]:
-        return self.api.read(lambda connection: read_cell_mappings(connection, with_cell0=with_cell0))
+    def list_cells(self, *, with_cell0: bool = False) -> list[connections.CellMapping]:
+        return self.api.read(lambda connection: connections.read_cell_mappings(connection, with_cell0=with_cell0))
 
-    def open_cell(self, cell: CellMapping) -> SourceDatabase:
-        return open_cell(cell, self._settings)
+    def open_cell(self, cell: connections.CellMapping) -> connections.SourceDatabase:
+        return connections.open_cell(cell, self._settings)
 
     def shard_names(self) -> set[str]:
         """Return the valid shard names in aggregate metadata. The sync reports the invalid ones."""

@@ -8,8 +8,6 @@ from shardsched.engine import Filter, HostTable, Mask
 from shardsched.model.fleet import Node
 from shardsched.model.request import Request
 
-_Network = ipaddress.IPv4Network | ipaddress.IPv6Network
-
 
 class SameHostFilter(Filter):
     """Passes the hosts that have one of the instances in the hint `same_host`."""
@@ -56,9 +54,8 @@ class SimpleCIDRAffinityFilter(Filter):
             addresses = hosts.column(_ipv4_number, _ipv4_number)
             return (int(network.network_address) <= addresses) & (addresses <= int(network.broadcast_address))
         # An IPv6 address is too wide for a column of numbers.
-        return hosts.where(
-            (type(self), network), lambda node: (address := _address(node)) is not None and address in network
-        )
+        key = type(self), network
+        return hosts.where(key, lambda node: (address := _address(node)) is not None and address in network)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         if (network := _network(request)) is None:
@@ -66,7 +63,7 @@ class SimpleCIDRAffinityFilter(Filter):
         return f"none has an address in {network}"
 
 
-def _network(request: Request) -> _Network | None:
+def _network(request: Request) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
     try:
         return ipaddress.ip_network(f"{request.hints['build_near_host_ip']}{request.hints.get('cidr', '/24')}", False)
     except ValueError:

@@ -7,20 +7,14 @@ from shardsched.model.fleet import Metadata
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
-_NAMESPACE = Option(
-    "aggregate_image_properties_isolation_namespace",
-    str,
-    None,
-    "If set, AggregateImagePropertiesIsolation reads only the keys that start with this and the separator.",
-)
-_SEPARATOR = Option(
-    "aggregate_image_properties_isolation_separator", str, ".", "The separator between that namespace and a key."
-)
+_PREFIX_HELP = "If set, AggregateImagePropertiesIsolation reads only the keys that start with this and the separator."
+_NAMESPACE = Option("aggregate_image_properties_isolation_namespace", str, None, _PREFIX_HELP)
+_SEPARATOR_HELP = "The separator between that namespace and a key."
+_SEPARATOR = Option("aggregate_image_properties_isolation_separator", str, ".", _SEPARATOR_HELP)
 _HOSTS = Option("isolated_hosts", list, (), "The hosts that IsolatedHostsFilter sets apart.")
 _IMAGES = Option("isolated_images", list, (), "The ids of the images that may run only on the isolated hosts.")
-_RESTRICT = Option(
-    "restrict_isolated_hosts_to_isolated_images", bool, True, "Whether the isolated hosts take no other image."
-)
+_RESTRICT_HELP = "Whether the isolated hosts take no other image."
+_RESTRICT = Option("restrict_isolated_hosts_to_isolated_images", bool, True, _RESTRICT_HELP)
 
 # Nova treats a false flag or a zero as if the property were not set.
 _UNSET_VALUES = ("", "False", "0")
@@ -69,13 +63,10 @@ class IsolatedHostsFilter(Filter):
         return isolated if self._is_isolated(request) else ~isolated
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return (
-            "the image is isolated, and none is an isolated host"
-            if self._is_isolated(request)
-            else "each is reserved for isolated images"
-        )
+        if self._is_isolated(request):
+            return "the image is isolated, and none is an isolated host"
+        return "each is reserved for isolated images"
 
     def _is_isolated(self, request: Request) -> bool:
-        return (request.overrides.image.id if request.overrides.image else request.image.name) in self.settings[
-            _IMAGES.name
-        ]
+        image = request.overrides.image.id if request.overrides.image else request.image.name
+        return image in self.settings[_IMAGES.name]

@@ -5,9 +5,8 @@ from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
-_LIMIT = Option(
-    "max_io_ops_per_host", int, 8, "The IoOps filters reject hosts with this many operations in progress.", 0
-)
+_LIMIT_HELP = "The IoOps filters reject hosts with this many operations in progress."
+_LIMIT = Option("max_io_ops_per_host", int, 8, _LIMIT_HELP, 0)
 
 
 class IoOpsFilter(Filter):
@@ -27,7 +26,7 @@ class IoOpsFilter(Filter):
         return hosts.gauge("num_io_ops") < self._limit(hosts)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        return f"each already has its {_LIMIT.name} under way"
+        return f"each has reached {_LIMIT.name}"
 
     def _limit(self, hosts: HostTable) -> float | Vector:
         return float(self.settings[_LIMIT.name])

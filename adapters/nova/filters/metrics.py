@@ -3,8 +3,7 @@ import math
 import numpy as np
 
 from shardsched.adapters.nova.mirror.node_attributes import METRIC
-from shardsched.adapters.nova.weighers.metrics import WEIGHT_SETTING
-from shardsched.adapters.nova.weighers.ratios import parse_ratios
+from shardsched.adapters.nova.weighers.metrics import WEIGHT_SETTING, parse_ratios
 from shardsched.engine import Filter, HostTable, Mask
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request

@@ -1,7 +1,7 @@
 """Validates the metadata of Nova's aggregates, and derives host labels and taints from it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Final, NamedTuple
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -16,10 +16,7 @@ _PREFIX: Final = "shardsched:"
 _LABEL_PREFIX: Final = f"{_PREFIX}label:"
 _TAINTS_KEY: Final = f"{_PREFIX}taints"
 
-
-class LabelsAndTaints(NamedTuple):
-    labels: dict[str, str]
-    taints: tuple[str, ...]
+LabelsAndTaints = tuple[dict[str, str], tuple[str, ...]]
 
 
 def drop_invalid_metadata(aggregate: Aggregate, previous: Mapping[str, str], warnings: list[str]) -> Aggregate:
@@ -66,8 +63,8 @@ def labels_by_host(aggregates: Iterable[Aggregate], warnings: list[str]) -> dict
         labels = {key.removeprefix(_LABEL_PREFIX): metadata[key] for key in metadata if key.startswith(_LABEL_PREFIX)}
         new_taints = _split_commas(metadata.get(_TAINTS_KEY, ""))
         for host in aggregate.hosts if labels or new_taints else ():
-            old_labels, old_taints = by_host.get(host, LabelsAndTaints({}, ()))
-            by_host[host] = LabelsAndTaints(labels | old_labels, tuple(sorted({*old_taints, *new_taints})))
+            old_labels, old_taints = by_host.get(host, ({}, ()))
+            by_host[host] = labels | old_labels, tuple(sorted({*old_taints, *new_taints}))
             warnings += [
                 f"the host {quoted(host)} keeps the label {quoted(f'{key}={old_labels[key]}')}, "
                 f"although the aggregate {quoted(aggregate.name)} sets it to {quoted(value)}"

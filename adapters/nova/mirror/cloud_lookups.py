@@ -1,26 +1,23 @@
 """Answers the queries of RequestSpec translation from the ledger."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Final
 
-from shardsched.adapters.nova.request_spec.cloud import CloudAggregate, CloudOverview, NamedNode
+from shardsched.adapters.nova.request_spec.cloud import CloudOverview, NamedNode
 from shardsched.db.ledger import Ledger
-
-_CACHE_SECONDS: Final = 0.2
 
 
 class LedgerCloud:
-    """Cloud lookups on a mirror or on a standalone ledger. After `wait_for_pass`, they reflect that sync pass."""
+    """Cloud lookups on a mirror or on a standalone ledger. After `wait_for_pass`, they include that pass's changes."""
 
-    def __init__(self, ledger: Ledger, cache_seconds: float = _CACHE_SECONDS) -> None:
+    def __init__(self, ledger: Ledger, cache_seconds: float = 0.2) -> None:
         self._ledger, self._cache_seconds = ledger, cache_seconds
-        self._aggregates: tuple[int, tuple[CloudAggregate, ...]] = (-1, ())
+        self._aggregates: tuple[int, tuple[tuple[str, Mapping[str, str]], ...]] = (-1, ())
 
     def overview(self) -> CloudOverview:
         status = self._ledger.mirror.cached_status(self._cache_seconds)
         version, aggregates = self._aggregates
         if version != status.fleet_version:
-            aggregates = tuple(map(CloudAggregate._make, self._ledger.aggregate_metadata().items()))
+            aggregates = tuple(self._ledger.aggregate_metadata().items())
             self._aggregates = status.fleet_version, aggregates
         findings = status.findings
         off_root, dead_cells = frozenset(findings.off_root_classes), tuple(findings.dead_cells)

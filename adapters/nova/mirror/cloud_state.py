@@ -11,7 +11,7 @@ from shardsched.adapters.nova.mirror.node_numa import parse_numa_report
 from shardsched.adapters.nova.mirror.readers.api_database import ApiCache
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache
 from shardsched.adapters.nova.mirror.readers.cell_monitor import CellMonitor
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
 from shardsched.adapters.nova.mirror.readers.placement_database import PlacementCache
 from shardsched.conf.settings import NovaSettings
 from shardsched.db.documents import NodeAttributes, encode
@@ -78,16 +78,13 @@ class CloudState:
         """Build the node's ledger row. Return None unless a live cell has both the node and its compute service."""
         for monitor, cell, row in self._find_node_rows(uuid):
             service, mapping, root = cell.services[row.host], monitor.mapping, self.placement.root(uuid)
+            fields, member_of, state = row._asdict(), self.placement.aggregates(uuid), service._asdict()
             attributes = node_attributes.build_attributes(
-                row._asdict(),
-                member_of=self.placement.aggregates(uuid),
-                cell_uuid=mapping.uuid,
-                cell_disabled=mapping.disabled,
-                service=service._asdict(),
+                fields, member_of=member_of, cell_uuid=mapping.uuid, cell_disabled=mapping.disabled, service=state
             )
             enabled = bool(service.up and not service.disabled and not service.forced_down)
             resources = encode(root.resources if root else {})
-            labels, taints = self._labels_by_host.get(row.host, LabelsAndTaints({}, ()))
+            labels, taints = self._labels_by_host.get(row.host, ({}, ()))
             document = encode(NodeAttributes(root.traits if root else frozenset(), labels, attributes, taints))
             return NodeRecord(uuid, row.host, row.hypervisor_hostname or "", mapping.uuid, enabled, resources, document)
         return None
@@ -98,9 +95,7 @@ class CloudState:
             gauges = node_attributes.build_gauges(row._asdict(), allocated=allocated, consumers=consumers)
             instances = cell.instances_by_host.get(row.host, ())
             if cell.image_properties:
-                gauges |= node_attributes.build_image_gauges(
-                    cell.image_properties.get(instance, {}) for instance in instances
-                )
+                gauges |= node_attributes.build_image_gauges(cell.image_properties.get(key, {}) for key in instances)
             if cell.image_ids:
                 gauges |= {IN_USE + image_id: 1.0 for image_id in filter(None, map(cell.image_ids.get, instances))}
             return gauges
@@ -116,8 +111,7 @@ class CloudState:
         allocations: dict[int, Counter[str]] = {}
         for root, on_root, resource_class, used in self.placement.allocations(instance):
             if node := stored.get(root):
-                # Only the root provider's inventory is mirrored, but a nested allocation still links the instance to
-                # the node.
+                # Only the root's inventory is mirrored, but a nested allocation still links the instance to the node.
                 allocations.setdefault(node.id, Counter()).update({resource_class: used} if on_root else {})
         membership = self.api.membership(instance)
         for _, cell in self._live_cells:

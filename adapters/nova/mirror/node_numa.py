@@ -81,5 +81,5 @@ def _parse_pools(text: str | None) -> tuple[PciPool, ...]:
 
 def _convert_pool(pool: Mapping[str, Any]) -> PciPool:
     fields = {key: value for key, value in pool.items() if key not in ("count", "numa_node", "tags")}
-    cell = None if "numa_node" not in pool else int(pool["numa_node"])
+    cell = int(pool["numa_node"]) if "numa_node" in pool else None
     return PciPool(max(0, int(pool["count"])), tags_of(fields | pool.get("tags", {})), cell)

@@ -40,8 +40,7 @@ class ServiceChecker:
     """Thread-safe. Concurrent checks of one Nova cell share a query, which starts after they were all requested."""
 
     def __init__(self, settings: NovaSettings) -> None:
-        self._settings = settings
-        self._api = open_api(settings)
+        self._settings, self._api = settings, open_api(settings)
         self._sources: dict[str, SourceDatabase] = {}
         self._lock = threading.Lock()
         self._pending: dict[str, _PendingQuery] = {}
@@ -102,8 +101,8 @@ class ServiceChecker:
 
     def _get_source(self, cell: str) -> SourceDatabase:
         if cell not in self._sources:
-            mapping = next((mapping for mapping in self._api.read(read_cell_mappings) if mapping.uuid == cell), None)
-            if mapping is None:
+            mappings = {mapping.uuid: mapping for mapping in self._api.read(read_cell_mappings)}
+            if cell not in mappings:
                 raise Unreachable(f"no cell has the uuid {cell}")
-            self._sources[cell] = open_cell(mapping, self._settings)
+            self._sources[cell] = open_cell(mappings[cell], self._settings)
         return self._sources[cell]

@@ -11,13 +11,8 @@ from msgspec.structs import replace
 
 from shardsched.adapters.nova.databases.connections import table
 from shardsched.adapters.nova.databases.nova_databases import NovaDatabases
-from shardsched.adapters.nova.objects.request_spec import (
-    Destination,
-    DestinationCell,
-    NovaFlavor,
-    RequestSpec,
-    read_spec,
-)
+from shardsched.adapters.nova.objects import request_spec
+from shardsched.adapters.nova.objects.request_spec import NovaFlavor, RequestSpec, read_spec
 from shardsched.adapters.nova.refusals import Refusal
 from shardsched.adapters.nova.request_spec.pinning import topology_of
 from shardsched.db.sql.database import chunks, rows_among
@@ -38,6 +33,8 @@ _GROUP_MEMBERS = sa.select(_GROUPS.c.uuid, _MEMBERS.c.instance_uuid).select_from
 )
 _PAGE_SIZE = 500
 
+SpecOrRefusal = RequestSpec | Refusal
+
 
 class Server(NamedTuple):
     """A Nova server. `host` is None if it is shelved or was never scheduled."""
@@ -54,11 +51,8 @@ class StoredSpecs:
 
     def servers(self, name_or_uuid: str | None = None) -> tuple[list[Server], list[str]]:
         """Return undeleted servers, or those with this uuid or name, and an error for each unreadable cell."""
-        query = (
-            _LIVE.where((_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid))
-            if name_or_uuid
-            else _LIVE
-        )
+        matches = (_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid)
+        query = _LIVE.where(matches) if name_or_uuid else _LIVE
         servers: list[Server] = []
         errors = []
         for cell in self._databases.list_cells(with_cell0=name_or_uuid is not None):
@@ -71,16 +65,12 @@ class StoredSpecs:
                 servers += (Server(uuid, name or "", host, cell.uuid) for uuid, name, host in rows)
         return sorted(servers, key=lambda server: (server.host or "", server.uuid)), errors
 
-    def specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, RequestSpec | Refusal]]:
+    def specs(self, servers: Sequence[Server]) -> Iterator[tuple[Server, SpecOrRefusal]]:
         """Yield each server with its evacuation spec if it is on a host, and otherwise with its boot spec."""
         for page in chunks(servers, _PAGE_SIZE):
             specs = self._specs([server.uuid for server in page])
-            groups = {
-                spec.instance_group.uuid
-                for spec in specs.values()
-                if isinstance(spec, RequestSpec) and spec.instance_group
-            }
-            members = self._members([uuid for uuid in groups if uuid])
+            groups = (spec.instance_group for spec in specs.values() if isinstance(spec, RequestSpec))
+            members = self._members(list({group.uuid for group in groups if group and group.uuid}))
             for server in page:
                 spec = specs.get(server.uuid) or Refusal("Nova has no stored RequestSpec for the server")
                 yield server, _as_sent(spec, server, members) if isinstance(spec, RequestSpec) else spec
@@ -91,10 +81,7 @@ class StoredSpecs:
         return spec.flavor if isinstance(spec, RequestSpec) else None
 
     def boot_spec(self, flavor: str) -> RequestSpec:
-        """Return a boot spec for the flavor with this name or id, and an image without properties.
-
-        Raises InvalidInput.
-        """
+        """Return a boot spec for the flavor with this name or id, with no image properties. Raises InvalidInput."""
         rows = self._api.snapshot(lambda connection: connection.execute(sa.select(_FLAVORS)).all())
         row = next((row for row in rows if row.flavorid == flavor), None)
         if not (row := row or next((row for row in rows if row.name == flavor), None)):
@@ -102,31 +89,26 @@ class StoredSpecs:
         pairs = sa.select(_EXTRA_SPECS.c["key"], _EXTRA_SPECS.c.value).where(_EXTRA_SPECS.c.flavor_id == row.id)
         extra_specs = {key: value for key, value in self._api.read(lambda connection: connection.execute(pairs).all())}  # noqa: C416
         if "pci_passthrough:alias" in extra_specs:
-            raise InvalidInput(
-                "only nova-api knows what this flavor's PCI aliases mean; run `explain` on a server that has it"
-            )
+            cause = "only nova-api knows what this flavor's PCI aliases mean; run `explain` on a server that has it"
+            raise InvalidInput(cause)
         try:
             spec = read_spec({"flavor": row._asdict() | {"extra_specs": extra_specs}, "instance_uuid": row.name})
             return replace(spec, numa_topology=topology_of(spec))
         except Refusal as refusal:
             raise InvalidInput(str(refusal)) from None
 
-    def _specs(self, instances: Sequence[str]) -> dict[str, RequestSpec | Refusal]:
-        rows = self._api.read(
-            lambda connection: rows_among(connection, sa.select(_SPECS), _SPECS.c.instance_uuid, instances)
-        )
+    def _specs(self, instances: Sequence[str]) -> dict[str, SpecOrRefusal]:
+        rows = self._api.read(lambda conn: rows_among(conn, sa.select(_SPECS), _SPECS.c.instance_uuid, instances))
         return {instance: _parse(text) for instance, text in rows}
 
     def _members(self, groups: Sequence[str]) -> dict[str, list[str]]:
         members: dict[str, list[str]] = defaultdict(list)
-        for group, member in self._api.read(
-            lambda connection: rows_among(connection, _GROUP_MEMBERS, _GROUPS.c.uuid, groups)
-        ):
+        for group, member in self._api.read(lambda conn: rows_among(conn, _GROUP_MEMBERS, _GROUPS.c.uuid, groups)):
             members[group] += [member] if member else []
         return dict(members)
 
 
-def _parse(text: str) -> RequestSpec | Refusal:
+def _parse(text: str) -> SpecOrRefusal:
     try:
         return read_spec(msgspec.json.decode(text))
     except msgspec.DecodeError:
@@ -142,5 +124,5 @@ def _as_sent(spec: RequestSpec, server: Server, members: dict[str, list[str]]) -
     spec = replace(spec, instance_uuid=server.uuid, num_instances=1, instance_group=group)
     if server.host is None:
         return spec
-    destination = Destination(cell=DestinationCell(server.cell))
+    destination = request_spec.Destination(cell=request_spec.DestinationCell(server.cell))
     return replace(spec, ignore_hosts=(server.host,), force_hosts=(), force_nodes=(), requested_destination=destination)

@@ -7,7 +7,7 @@ from typing import Final, TypeVar
 from shardsched.adapters.nova.mirror.aggregate_metadata import drop_invalid_metadata, labels_by_host
 from shardsched.adapters.nova.mirror.cloud_state import CloudState
 from shardsched.adapters.nova.mirror.node_numa import NO_REPORT
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
 from shardsched.conf.settings import Settings
 from shardsched.db.inventory import aggregates
 from shardsched.db.ledger import Ledger
@@ -59,7 +59,7 @@ class MirrorSync:
         return self.owner is not None
 
     def run_pass(self) -> SyncFindings:
-        """Raises LeadershipLost if another sync is active, Unreachable, or InvalidInput for a fatal error."""
+        """Run a pass. Raises LeadershipLost if another sync is active, Unreachable, or a fatal InvalidInput."""
         if not self.take_over():
             raise LeadershipLost
         try:
@@ -82,8 +82,7 @@ class MirrorSync:
 
     def _write(self, sync_pass: SyncPass) -> SyncFindings:
         cloud, dirty = self._cloud, self._cloud.dirty
-        # The cache is cleared until the pass succeeds, because after a failure it is unknown which writes were
-        # committed.
+        # The cache is unset until the pass succeeds, because a failure leaves it unknown which writes were committed.
         stored, self._stored = self._stored, None
         if stored is None:
             stored, dirty.everything = self._load_stored_fleet(), True
@@ -124,11 +123,8 @@ class MirrorSync:
             current[aggregate.name] = drop_invalid_metadata(aggregate, previous.get(uuid, {}), warnings)
             uuids[aggregate.name] = uuid
         self._cloud.set_host_labels(labels_by_host(current.values(), warnings))
-        changed = [
-            aggregate
-            for name, aggregate in current.items()
-            if (aggregate, uuids[name]) != (stored.aggregates.get(name), stored.aggregate_uuids.get(name))
-        ]
+        old = {name: (aggregate, stored.aggregate_uuids[name]) for name, aggregate in stored.aggregates.items()}
+        changed = [aggregate for name, aggregate in current.items() if (aggregate, uuids[name]) != old.get(name)]
         removed = [name for name in stored.aggregates if name not in current]
         if changed or removed:
             self._commit(sync_pass, nodes.put_aggregates, changed, uuids, removed)
@@ -211,13 +207,8 @@ class MirrorSync:
         return held_instances
 
     def _write_gauges(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> None:
-        changed = {
-            node.id: gauges
-            for uuid in dirty.gauges
-            if (node := stored.nodes.get(uuid))
-            and (gauges := self._cloud.gauges(uuid)) is not None
-            and gauges != stored.gauges[node.id]
-        }
+        current = ((node.id, self._cloud.gauges(uuid)) for uuid in dirty.gauges if (node := stored.nodes.get(uuid)))
+        changed = {key: gauges for key, gauges in current if gauges is not None and gauges != stored.gauges[key]}
         for node_ids in chunks(sorted(changed), _NODE_BATCH):
             self._commit(sync_pass, nodes.put_gauges, {node_id: changed[node_id] for node_id in node_ids})
         stored.gauges.update(changed)

@@ -136,7 +136,7 @@ class RequestSpec(msgspec.Struct, frozen=True):
 
 
 def read_spec(spec_obj: object) -> RequestSpec:
-    """Parse a RequestSpec from an RPC call or from the `request_specs` table. Raises RequestRefused."""
+    """Parse a RequestSpec from an RPC call or from the `request_specs` table. Raises Refusal."""
     try:
         return msgspec.convert(unwrap(spec_obj), RequestSpec, strict=False)
     except (msgspec.ValidationError, RecursionError) as error:
@@ -144,7 +144,7 @@ def read_spec(spec_obj: object) -> RequestSpec:
 
 
 def read_legacy_spec(request_spec: object, filter_properties: object) -> RequestSpec:
-    """Parse the two dicts that RPC version 4.0 sends instead of a RequestSpec. Raises RequestRefused."""
+    """Parse the two dicts that RPC version 4.0 sends instead of a RequestSpec. Raises Refusal."""
     try:
         return read_spec(_convert_legacy_dicts(unwrap(request_spec), unwrap(filter_properties) or {}))
     except (AttributeError, TypeError, ValueError, RecursionError):

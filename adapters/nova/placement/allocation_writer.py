@@ -4,14 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardsched.adapters.nova.placement.client import (
-    AllocationWrite,
-    ConsumerAllocations,
-    ConsumerChanged,
-    PlacementClient,
-    PlacementRejected,
-    ProviderBusy,
-)
+from shardsched.adapters.nova.placement import client
+from shardsched.adapters.nova.placement.client import AllocationWrite, PlacementRejected
 from shardsched.adapters.nova.placement.write_batcher import WriteBatcher
 from shardsched.concurrency.retry import Backoff
 from shardsched.model.errors import Unreachable
@@ -22,13 +16,10 @@ _MIN_READ_TIMEOUT_SECONDS = 2.0
 
 
 class AllocationWriter:
-    def __init__(self, placement: PlacementClient) -> None:
-        self._placement = placement
-        self._batcher = WriteBatcher(placement)
+    def __init__(self, placement: client.PlacementClient) -> None:
+        self._placement, self.batcher = placement, WriteBatcher(placement)
 
-    def write(
-        self, claims: Sequence[AllocationWrite], deadline: float, request_id: str | None, *, read_first: bool
-    ) -> None:
+    def write(self, claims: Sequence[AllocationWrite], deadline: float, request_id: str, *, read_first: bool) -> None:
         """Write all allocations or none. Raises PlacementRejected, or Unreachable if the outcome is unknown.
 
         A new server has no allocations, so a boot needs no `read_first`. Every write includes the consumer's
@@ -40,9 +31,9 @@ class AllocationWriter:
             last_error: PlacementRejected | Unreachable
             try:
                 if needed := self._merge_with_existing(claims, deadline) if read_first else claims:
-                    self._batcher.write(needed, deadline, request_id)
+                    self.batcher.write(needed, deadline, request_id)
                 return
-            except (ConsumerChanged, ProviderBusy) as error:
+            except (client.ConsumerChanged, client.ProviderBusy) as error:
                 last_error = error
             except Unreachable as error:
                 last_error = no_response = error
@@ -53,16 +44,10 @@ class AllocationWriter:
                 last_error = no_response
             if not backoff.pause():
                 raise no_response or last_error
-            read_first = read_first or not isinstance(last_error, ProviderBusy)
+            read_first = read_first or not isinstance(last_error, client.ProviderBusy)
 
-    def pause_if_backlogged(self, deadline: float) -> None:
-        self._batcher.pause_if_backlogged(deadline)
-
-    def get_allocations(self, consumer: str, deadline: float) -> ConsumerAllocations:
+    def get_allocations(self, consumer: str, deadline: float) -> client.ConsumerAllocations:
         return self._placement.get_allocations(consumer, max(_MIN_READ_TIMEOUT_SECONDS, deadline - time.monotonic()))
-
-    def close(self) -> None:
-        self._batcher.close()
 
     def _merge_with_existing(self, claims: Sequence[AllocationWrite], deadline: float) -> list[AllocationWrite]:
         """Add each consumer's existing allocations, and skip the consumers that already have the new ones.

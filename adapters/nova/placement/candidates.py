@@ -15,15 +15,12 @@ _ProviderUsage = Counter[tuple[str, str]]
 class Candidates:
     """Responses to GET /allocation_candidates, grouped by compute node. Earlier responses are preferred."""
 
-    def __init__(self, bodies: Sequence[Mapping[str, Any]], devices: Sequence[PciRequest] = ()) -> None:
+    def __init__(self, bodies: Sequence[Mapping[str, Any]], devices: Sequence[PciRequest]) -> None:
         self._devices = devices
         self._providers = {uuid: provider for body in bodies for uuid, provider in body["provider_summaries"].items()}
         self._by_node: dict[str, list[AllocationRequest]] = {}
-        nodes = {
-            uuid
-            for uuid, provider in self._providers.items()
-            if not provider.get("parent_provider_uuid") and "MISC_SHARES_VIA_AGGREGATE" not in provider["traits"]
-        }
+        roots = {uuid: each for uuid, each in self._providers.items() if not each.get("parent_provider_uuid")}
+        nodes = {uuid for uuid, root in roots.items() if "MISC_SHARES_VIA_AGGREGATE" not in root["traits"]}
         for candidate in (candidate for body in bodies for candidate in body["allocation_requests"]):
             for uuid in nodes.intersection(candidate["allocations"]):
                 self._by_node.setdefault(uuid, []).append(candidate)
@@ -40,9 +37,7 @@ class Candidates:
             return None
         return {node: tuple(dict.fromkeys(map(self._device_providers, self._by_node[node]))) for node in self._by_node}
 
-    def allocations(
-        self, nodes: Iterable[str], device_providers: Iterable[DeviceProviders] = ()
-    ) -> list[AllocationRequest]:
+    def allocations(self, nodes: Iterable[str], device_providers: Iterable[DeviceProviders]) -> list[AllocationRequest]:
         """Choose an allocation request for one instance on each node in turn, avoiding providers that are used up.
 
         `device_providers` gives, for each instance, the entry of `device_offers` that suits its NUMA cells.

@@ -74,10 +74,7 @@ class PlacementClient:
 
     def get_allocations(self, consumer: str, timeout: float) -> ConsumerAllocations:
         body = self._get(f"/allocations/{consumer}", timeout)
-        amounts_by_provider = {
-            provider: allocation["resources"] for provider, allocation in body["allocations"].items()
-        }
-        return ConsumerAllocations(amounts_by_provider, body.get("consumer_generation"))
+        return ConsumerAllocations(amounts_of(body), body.get("consumer_generation"))
 
     def candidates(self, query: str, timeout: float) -> Any:
         return self._get(f"/allocation_candidates?{query}", timeout)
@@ -87,13 +84,11 @@ class PlacementClient:
         response = self._send("GET", path, timeout)
         return None if response.status_code == 404 else _parse_body(response)
 
-    def write(self, claims: Sequence[AllocationWrite], timeout: float, request_id: str | None = None) -> None:
+    def write(self, claims: Sequence[AllocationWrite], timeout: float, request_id: str | None) -> None:
         """Write all of the allocations atomically. Raises PlacementRejected."""
         body = {
             claim.consumer: {
-                "allocations": {
-                    provider: {"resources": amounts} for provider, amounts in claim.amounts_by_provider.items()
-                },
+                "allocations": as_allocations(claim.amounts_by_provider),
                 "project_id": claim.project,
                 "user_id": claim.user,
                 "consumer_generation": claim.generation,
@@ -122,19 +117,13 @@ class PlacementClient:
         headers = {"Accept": "application/json", "OpenStack-API-Version": f"placement {MICROVERSION}"}
         if body:
             headers["Content-Type"] = "application/json"
+        timeout = min(timeout, self._api.session.timeout or timeout)
         try:
             response: Response = self._api.request(
-                path,
-                method,
-                data=body,
-                headers=headers,
-                global_request_id=request_id,
-                timeout=min(timeout, self._api.session.timeout or timeout),
-                log=False,
+                path, method, data=body, headers=headers, global_request_id=request_id, timeout=timeout, log=False
             )
         except exceptions.ClientException as error:
-            # The library's message contains addresses, so it goes to the log and not into the fault that the tenant
-            # sees.
+            # The library's message contains addresses, so it is logged and left out of the fault that the tenant sees.
             LOG.warning("A call to Placement failed: %s", error)
             if isinstance(error, exceptions.HTTPClientError | exceptions.AuthPluginException):
                 raise PlacementRejected("Keystone refused the credentials in [placement]") from None
@@ -142,6 +131,14 @@ class PlacementClient:
         if response.status_code >= 500:
             raise Unreachable(f"Placement failed with status {response.status_code}")
         return response
+
+
+def amounts_of(body: Mapping[str, Any]) -> AmountsByProvider:
+    return {provider: allocation["resources"] for provider, allocation in body["allocations"].items()}
+
+
+def as_allocations(amounts_by_provider: AmountsByProvider) -> dict[str, Any]:
+    return {provider: {"resources": amounts} for provider, amounts in amounts_by_provider.items()}
 
 
 def _parse_body(response: Response) -> Any:
@@ -162,9 +159,8 @@ def _parse_error(response: Response) -> tuple[str, str]:
 
 
 def _to_rejection(response: Response) -> PlacementRejected:
-    LOG.warning("Placement answered %d: %s", response.status_code, _parse_error(response)[1])
-    if response.status_code in (401, 403):
-        return PlacementRejected(f"Placement refused the credentials in [placement] with status {response.status_code}")
-    return PlacementRejected(
-        f"Placement refused the request with status {response.status_code}; see the scheduler's log"
-    )
+    status = response.status_code
+    LOG.warning("Placement answered %d: %s", status, _parse_error(response)[1])
+    if status in (401, 403):
+        return PlacementRejected(f"Placement refused the credentials in [placement] with status {status}")
+    return PlacementRejected(f"Placement refused the request with status {status}; see the scheduler's log")

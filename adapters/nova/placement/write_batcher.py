@@ -1,4 +1,4 @@
-"""Combines concurrent allocation writes into one call to Placement, where a call costs far more than a consumer."""
+"""Combines concurrent allocation writes into one call, which costs Placement far less than one call for each."""
 
 import threading
 import time
@@ -18,15 +18,11 @@ _MIN_TIMEOUT_SECONDS = 10.0
 _MAX_THROTTLE_SECONDS = 0.5
 
 
-class WriteExpired(PlacementRejected):
-    """Raised when the deadline passes before the write is sent."""
-
-
 @dataclass(eq=False)
 class _PendingWrite:
     claims: Sequence[AllocationWrite]
     deadline: float
-    request_id: str | None
+    request_id: str
     result: Future[None] = field(default_factory=Future)
 
 
@@ -38,7 +34,7 @@ class WriteBatcher:
         self._senders = 0
         self._threads = ThreadPoolExecutor(_MAX_SENDERS, "placement")
 
-    def write(self, claims: Sequence[AllocationWrite], deadline: float, request_id: str | None = None) -> None:
+    def write(self, claims: Sequence[AllocationWrite], deadline: float, request_id: str) -> None:
         """Write the allocations atomically. Another request in the same batch never makes this write fail."""
         write = _PendingWrite(claims, deadline, request_id)
         with self._lock:
@@ -50,7 +46,7 @@ class WriteBatcher:
         write.result.result()
 
     def pause_if_backlogged(self, deadline: float) -> None:
-        """Wait briefly while writes are queued. This costs a request little, and lets it be scheduled in a batch."""
+        """Wait briefly if writes are queued. The request would wait anyway, and can now be scheduled in a batch."""
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:
                 self._lock.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))
@@ -82,17 +78,16 @@ class WriteBatcher:
         now = time.monotonic()
         for write in writes:
             if write.deadline <= now:
-                write.result.set_exception(
-                    WriteExpired("Placement is too slow, and the request timed out in the queue")
-                )
+                expired = PlacementRejected("Placement is too slow, and the request timed out in the queue")
+                write.result.set_exception(expired)
         if not (writes := [write for write in writes if write.deadline > now]):
             return
         timeout = max(_MIN_TIMEOUT_SECONDS, *(write.deadline - now for write in writes))
         try:
             claims = [claim for write in writes for claim in write.claims]
-            self._placement.write(claims, timeout, None if writes[1:] else writes[0].request_id)
+            self._placement.write(claims, timeout, writes[0].request_id if len(writes) == 1 else None)
         except Exception as error:
-            if isinstance(error, PlacementRejected) and writes[1:]:
+            if isinstance(error, PlacementRejected) and len(writes) > 1:
                 for part in _split(writes, error):
                     self._send(part)
             else:

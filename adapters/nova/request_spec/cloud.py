@@ -5,13 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 
-class CloudAggregate(NamedTuple):
-    """An aggregate's uuid and metadata. Outside Nova mode, its name is used as the uuid."""
-
-    uuid: str
-    metadata: Mapping[str, str]
-
-
 class NamedNode(NamedTuple):
     host: str
     name: str
@@ -20,17 +13,16 @@ class NamedNode(NamedTuple):
 
 @dataclass(frozen=True)
 class CloudOverview:
-    """The facts about the whole cloud that every request reads.
+    """The facts about the whole cloud that every request reads."""
 
-    `off_root_classes` are the resource classes that some nested or sharing provider has in its inventory.
-    `oldest_compute_version` is the lowest `services.version` of any nova-compute. `pins_on_vcpu` is true if some
-    compute can pin CPUs although it has no PCPU inventory.
-    """
-
-    aggregates: tuple[CloudAggregate, ...] = ()
+    # The uuid and metadata of each aggregate. Outside Nova mode, an aggregate's name is used as its uuid.
+    aggregates: tuple[tuple[str, Mapping[str, str]], ...] = ()
+    # The resource classes that some nested or sharing provider has in its inventory.
     off_root_classes: frozenset[str] = frozenset()
+    # The lowest `services.version` of any nova-compute.
     oldest_compute_version: int = 0
     dead_cells: tuple[str, ...] = ()
+    # Whether some compute can pin CPUs although it has no PCPU inventory.
     pins_on_vcpu: bool = False
 
 
@@ -45,13 +37,9 @@ class Cloud(Protocol):
         """Return the host of each of these instances that has one. Only groups and hints need this."""
 
 
-GetJson = Callable[[str], Mapping[str, Any] | None]
-"""A function that GETs a path from a service and returns the JSON body, or None for a 404."""
-
-
 @dataclass(frozen=True)
 class NetworkServices:
-    """The services that routed networks need. `neutron` takes paths such as /v2.0/ports/ID."""
+    """For routed networks. Each function GETs a path such as /v2.0/ports/ID, and returns JSON, or None for a 404."""
 
-    neutron: GetJson
-    placement: GetJson
+    neutron: Callable[[str], Mapping[str, Any] | None]
+    placement: Callable[[str], Mapping[str, Any] | None]

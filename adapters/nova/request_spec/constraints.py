@@ -30,10 +30,7 @@ def labels(request: Request, values: Values) -> Request:
 
 
 def host_selector(request: Request, values: Values) -> Request:
-    """Add a host selector.
-
-    Selectors within a value are ORed and values are ANDed, so a hint can only narrow the flavor's.
-    """
+    """Add a host selector. Values are ANDed, so a hint only narrows the flavor's. Selectors in one value are ORed."""
     any_of = [str(selector) for selector in selectors.alternatives(request.host_selector)]
     for value in values:
         alternatives = list(_split_items((value,)))
@@ -78,7 +75,7 @@ def group_over(request: Request, values: Values) -> Request:
     if others:
         raise InvalidInput("name one label")
     if request.group.over not in (HOST, over):
-        raise InvalidInput(f"the flavor keeps the group over {quoted(request.group.over)}")
+        raise InvalidInput(f"the flavor already sets the group's label to {quoted(request.group.over)}")
     return replace(request, group=replace(request.group, over=over))
 
 
@@ -87,11 +84,12 @@ def flavor_group_over(request: Request, values: Values) -> Request:
 
 
 def runtime_class(request: Request, values: Values) -> Request:
-    """Record the runtime class.
-
-    The resources already include its overhead, because Placement must be asked for that too.
-    """
+    """Record the runtime class. The resources already include its overhead, because Placement must allocate it too."""
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
+
+
+def profile(request: Request, values: Values) -> Request:
+    return replace(request, profile=values[0].strip())
 
 
 def _parse_affinities(values: Values) -> Iterator[Affinity]:

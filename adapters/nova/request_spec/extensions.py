@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
-import msgspec
-
 from shardsched.adapters.nova.refusals import Unsupported
 from shardsched.adapters.nova.request_spec import constraints
 from shardsched.api.validation.runtime_classes import RuntimeClasses, overhead_of
@@ -14,13 +12,8 @@ from shardsched.model.request import Request
 
 PREFIX: Final = "shardsched:"
 
+# An extension returns the request with one key's values applied, or raises Refusal or InvalidInput.
 Extension = Callable[[Request, tuple[str, ...]], Request]
-"""A function that returns the request with one key's values applied, or raises Refusal or InvalidInput."""
-
-
-def _profile(request: Request, values: tuple[str, ...]) -> Request:
-    return msgspec.structs.replace(request, profile=values[0].strip())
-
 
 HINTS: Final[Mapping[str, Extension]] = {
     "shardsched:labels": constraints.labels,
@@ -36,7 +29,7 @@ EXTRA_SPECS: Final[Mapping[str, Extension]] = {
     **HINTS,
     "shardsched:spread": constraints.flavor_spread,
     "shardsched:group_over": constraints.flavor_group_over,
-    "shardsched:profile": _profile,
+    "shardsched:profile": constraints.profile,
     "shardsched:tolerations": constraints.tolerations,
     constraints.RUNTIME_CLASS: constraints.runtime_class,
 }

@@ -25,10 +25,7 @@ _MEMORY_ENCRYPTION = {
 
 
 def get_feature(spec: RequestSpec, key: str) -> Any:
-    """Return the value of an extra spec such as `hw:tpm_model`, or of its image property.
-
-    Raises Refusal if they differ.
-    """
+    """Return the value of an extra spec such as `hw:tpm_model` or its image property. Raises Refusal if they differ."""
     flavor_value, image_value = _flavor_and_image_values(spec, key)
     if flavor_value and image_value and flavor_value != image_value:
         raise _conflict_error(key)
@@ -43,8 +40,7 @@ def is_feature_enabled(spec: RequestSpec, key: str) -> bool:
 
 
 def trait_for(spec: RequestSpec, key: str, traits: Mapping[str, str | None], default: str | None = None) -> str | None:
-    value = get_feature(spec, key) or default
-    if value is None:
+    if (value := get_feature(spec, key) or default) is None:
         return None
     if not isinstance(value, str) or value not in traits:
         raise Refusal(f"{key} is {quoted(value)}, which is not one of {', '.join(traits)}")

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from shardsched.adapters.nova.request_spec.resources import MemberOf
 from shardsched.model.overrides import NodeRule
 
+_IN_FORBIDDEN_AGGREGATE = "each is in an aggregate that the request may not use"
+_NOT_IN_REQUIRED_AGGREGATE = "none is in an aggregate that the request must use"
+
 
 def build(
     node_names: Sequence[str],
@@ -15,7 +18,7 @@ def build(
 ) -> Iterator[NodeRule]:
     if node_names:
         yield NodeRule("host", "name", tuple(node_names), "none is the requested node")
-    # A request that is bound to a cell stays in it even if it is disabled.
+    # A request that is bound to a cell stays there even if the cell is disabled.
     if cell:
         yield NodeRule("cell", "cell", (cell,), "none is in the instance's cell", narrows_spread=True)
     else:
@@ -24,16 +27,10 @@ def build(
         reason = "each is in a cell whose database does not answer, so its state is unknown"
         yield NodeRule("cell database", "cell", tuple(dead_cells), reason, negate=True, is_temporary=True)
     if ignore_hosts:
-        hosts = tuple(host.lower() for host in ignore_hosts)
-        yield NodeRule(
-            "exclude", "lowercase_host", hosts, "the request excludes them all", negate=True, is_temporary=True
-        )
+        hosts, reason = tuple(host.lower() for host in ignore_hosts), "the request excludes them all"
+        yield NodeRule("exclude", "lowercase_host", hosts, reason, negate=True, is_temporary=True)
     for step, aggregates, is_forbidden in member_of:
-        reason = (
-            "each is in an aggregate that the request may not use"
-            if is_forbidden
-            else "none is in an aggregate that the request must use"
-        )
+        reason = _IN_FORBIDDEN_AGGREGATE if is_forbidden else _NOT_IN_REQUIRED_AGGREGATE
         yield NodeRule(step, "aggregate", aggregates, reason, negate=is_forbidden, narrows_spread=True)
 
 

@@ -1,4 +1,4 @@
-"""Works out a flavor's dedicated vCPUs, and the NUMA topology that nova-api would build for it."""
+"""Computes a flavor's dedicated vCPUs, and the NUMA topology that nova-api would build for it."""
 
 from oslo_utils.strutils import bool_from_string, string_to_bytes
 
@@ -56,10 +56,7 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
 
 
 def _dedicated(spec: RequestSpec) -> int:
-    """Return the mask of dedicated vCPUs.
-
-    Under a mixed policy without a dedicated mask, they are the real-time vCPUs.
-    """
+    """Return the mask of dedicated vCPUs. A mixed policy without a dedicated mask dedicates the real-time vCPUs."""
     specs = spec.flavor.extra_specs
     if cpu_policy(spec) == "dedicated":
         return _all_vcpus(spec)

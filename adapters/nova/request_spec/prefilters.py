@@ -1,6 +1,6 @@
-"""Nova's request pre-filters. Each adds traits or aggregates to a resource request."""
+"""Nova's request pre-filters. They add traits and aggregates to a resource request."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import os_traits  # type: ignore[import-untyped, unused-ignore]
@@ -37,146 +37,81 @@ class PrefilterContext(NamedTuple):
     networks: NetworkServices | None
 
 
-def apply_prefilters(resource_request: ResourceRequest, context: PrefilterContext) -> None:
+def apply_prefilters(request: ResourceRequest, context: PrefilterContext) -> None:
     """Run every pre-filter. Raises Refusal."""
-    for prefilter in _PREFILTERS:
-        prefilter(resource_request, context)
-
-
-def _tenant(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if not context.settings.limit_tenants_to_placement_aggregate:
-        return
-    # Nova's database ignores case when it compares values. Unlike AggregateMultiTenancyIsolation, the
-    # pre-filter does not accept a comma-separated list of projects.
-    project = (context.spec.project_id or "").lower()
-    tenant_aggregates = tuple(
-        aggregate.uuid
-        for aggregate in context.cloud.aggregates
-        if any(
-            key.startswith("filter_tenant_id") and text.lower() == project for key, text in aggregate.metadata.items()
-        )
-    )
-    if tenant_aggregates:
-        resource_request.member_of.append(MemberOf("tenant", tenant_aggregates))
-    elif context.settings.placement_aggregate_required_for_tenants:
-        raise Refusal("the project has no aggregate, and placement_aggregate_required_for_tenants is set")
-
-
-def _zone(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if zone := (context.spec.availability_zone or "").lower():
-        aggregates = context.cloud.aggregates
-        if uuids := tuple(each.uuid for each in aggregates if each.metadata.get(ZONE_KEY, "").lower() == zone):
-            resource_request.member_of.append(MemberOf("zone", uuids))
-
-
-def _image_type(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if context.settings.query_placement_for_image_type_support and not context.spec.is_bfv:
-        resource_request.root_required |= {
-            f"COMPUTE_IMAGE_TYPE_{context.spec.image.disk_format}".upper()
-        } & _STANDARD_TRAITS
-
-
-def _compute_status(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    resource_request.root_forbidden.add("COMPUTE_STATUS_DISABLED")
-
-
-def _isolated_aggregates(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if not context.settings.enable_isolated_aggregate_filtering:
-        return
-    requested = {f"trait:{trait}".lower() for trait in resource_request.group_traits}
-    forbidden = tuple(
-        aggregate.uuid
-        for aggregate in context.cloud.aggregates
-        if any(
-            text.lower() == "required" and key.lower().startswith("trait:") and key.lower() not in requested
-            for key, text in aggregate.metadata.items()
-        )
-    )
-    if forbidden:
-        resource_request.member_of.append(MemberOf("isolated aggregates", forbidden, is_forbidden=True))
-
-
-def _image_metadata(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if not context.settings.image_metadata_prefilter:
-        return
-    image = context.spec.image.properties
-    traits = {f"{stem}_{image[key]}".replace("-", "_").upper() for key, stem in _IMAGE_TRAITS.items() if key in image}
-    # As in Nova, if any value has no standard trait, none of these traits is required.
-    if traits <= _STANDARD_TRAITS:
-        resource_request.root_required |= traits
-
-
-def _accelerators(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if context.spec.flavor.extra_specs.get("accel:device_profile"):
-        resource_request.root_required.add("COMPUTE_ACCELERATORS")
-
-
-def _packed_virtqueue(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if is_feature_enabled(context.spec, "hw:virtio_packed_ring"):
-        resource_request.root_required.add("COMPUTE_NET_VIRTIO_PACKED")
-
-
-def _routed_networks(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if context.settings.query_placement_for_routed_network_aggregates:
-        for network in context.spec.requested_networks.objects:
-            if uuids := segment_aggregates(network, context.networks):
-                resource_request.member_of.append(MemberOf("routed network", uuids))
-
-
-def _remote_managed_ports(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    """Read `remote_managed` from the ports' PCI requests.
-
-    Nova asks Neutron, but nova-api has put the answer in the PCI requests.
-    """
-    spec = context.spec
-    if any(network.port_id for network in spec.requested_networks.objects):
-        of_ports = (tags for request in spec.pci_requests.requests if not request.alias_name for tags in request.spec)
-        if any(bool_from_string(tags.get("remote_managed")) for tags in of_ports):
-            resource_request.root_required.add("COMPUTE_REMOTE_MANAGED_PORTS")
-
-
-def _ephemeral_encryption(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if is_feature_enabled(context.spec, "hw:ephemeral_encryption"):
-        resource_request.root_required.add("COMPUTE_EPHEMERAL_ENCRYPTION")
-        if trait := trait_for(context.spec, "hw:ephemeral_encryption_format", _ENCRYPTION_FORMATS):
-            resource_request.root_required.add(trait)
-
-
-def _virtio_sound(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if get_feature(context.spec, "hw:sound_model") == "virtio":
-        resource_request.root_required.add("COMPUTE_SOUND_MODEL_VIRTIO")
-
-
-def _tpm_secret_security(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    spec = context.spec
-    if get_feature(spec, "hw:tpm_version") and (
-        trait := trait_for(spec, "hw:tpm_secret_security", _TPM_SECRETS, "user")
-    ):
-        resource_request.root_required.add(trait)
-
-
-def _owner(resource_request: ResourceRequest, context: PrefilterContext) -> None:
-    if context.cloud.oldest_compute_version >= _FIRST_VERSION_WITH_OWNER:
-        resource_request.root_required.add("OWNER_NOVA")
-        aliases = tuple(it.request_id for it in context.spec.pci_requests.requests if it.alias_name and it.request_id)
-        for suffix, group in resource_request.suffixed.items():
+    spec, cloud, settings, networks = context
+    request.member_of += _aggregate_rules(context, request.group_traits)
+    request.root_forbidden.add("COMPUTE_STATUS_DISABLED")
+    request.root_required.update(_image_and_device_traits(spec, settings))
+    if settings.query_placement_for_routed_network_aggregates:
+        for network in spec.requested_networks.objects:
+            if uuids := segment_aggregates(network, networks):
+                request.member_of.append(MemberOf("routed network", uuids))
+    if _has_remote_managed_port(spec):
+        request.root_required.add("COMPUTE_REMOTE_MANAGED_PORTS")
+    request.root_required.update(filter(None, _feature_traits(spec)))
+    if cloud.oldest_compute_version >= _FIRST_VERSION_WITH_OWNER:
+        request.root_required.add("OWNER_NOVA")
+        aliases = tuple(pci.request_id for pci in spec.pci_requests.requests if pci.alias_name and pci.request_id)
+        for suffix, group in request.suffixed.items():
             if suffix.startswith(aliases):
                 group.required_traits.add("OWNER_NOVA")
 
 
-_PREFILTERS: tuple[Callable[[ResourceRequest, PrefilterContext], None], ...] = (
-    _tenant,
-    _zone,
-    _image_type,
-    _compute_status,
-    _isolated_aggregates,
-    _image_metadata,
-    _accelerators,
-    _packed_virtqueue,
-    _routed_networks,
-    _remote_managed_ports,
-    _ephemeral_encryption,
-    _virtio_sound,
-    _tpm_secret_security,
-    _owner,
-)
+def _aggregate_rules(context: PrefilterContext, traits: set[str]) -> Iterator[MemberOf]:
+    spec, aggregates, settings = context.spec, context.cloud.aggregates, context.settings
+    if settings.limit_tenants_to_placement_aggregate:
+        project = (spec.project_id or "").lower()
+        if uuids := tuple(uuid for uuid, metadata in aggregates if _lists_project(metadata, project)):
+            yield MemberOf("tenant", uuids)
+        elif settings.placement_aggregate_required_for_tenants:
+            raise Refusal("the project has no aggregate, and placement_aggregate_required_for_tenants is set")
+    zone = (spec.availability_zone or "").lower()
+    if zone and (uuids := tuple(uuid for uuid, metadata in aggregates if metadata.get(ZONE_KEY, "").lower() == zone)):
+        yield MemberOf("zone", uuids)
+    if settings.enable_isolated_aggregate_filtering:
+        requested = {f"trait:{trait}".lower() for trait in traits}
+        if uuids := tuple(uuid for uuid, metadata in aggregates if _requires_other_trait(metadata, requested)):
+            yield MemberOf("isolated aggregates", uuids, is_forbidden=True)
+
+
+def _lists_project(metadata: Mapping[str, str], project: str) -> bool:
+    # Nova's database ignores case. Unlike AggregateMultiTenancyIsolation, this accepts no comma-separated list.
+    return any(key.startswith("filter_tenant_id") and text.lower() == project for key, text in metadata.items())
+
+
+def _requires_other_trait(metadata: Mapping[str, str], requested: set[str]) -> bool:
+    required = (key.lower() for key, text in metadata.items() if text.lower() == "required")
+    return any(key.startswith("trait:") and key not in requested for key in required)
+
+
+def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -> Iterator[str]:
+    if settings.query_placement_for_image_type_support and not spec.is_bfv:
+        yield from {f"COMPUTE_IMAGE_TYPE_{spec.image.disk_format}".upper()} & _STANDARD_TRAITS
+    if settings.image_metadata_prefilter:
+        image = spec.image.properties
+        names = (f"{stem}_{image[key]}" for key, stem in _IMAGE_TRAITS.items() if key in image)
+        # As in Nova, if any value has no standard trait, none of these traits is required.
+        if (traits := {name.replace("-", "_").upper() for name in names}) <= _STANDARD_TRAITS:
+            yield from traits
+    if spec.flavor.extra_specs.get("accel:device_profile"):
+        yield "COMPUTE_ACCELERATORS"
+    if is_feature_enabled(spec, "hw:virtio_packed_ring"):
+        yield "COMPUTE_NET_VIRTIO_PACKED"
+
+
+def _has_remote_managed_port(spec: RequestSpec) -> bool:
+    """Read `remote_managed` from the ports' PCI requests. Nova asks Neutron, but nova-api put the answer there."""
+    has_port = any(network.port_id for network in spec.requested_networks.objects)
+    port_tags = (tags for request in spec.pci_requests.requests if not request.alias_name for tags in request.spec)
+    return has_port and any(bool_from_string(tags.get("remote_managed")) for tags in port_tags)
+
+
+def _feature_traits(spec: RequestSpec) -> Iterator[str | None]:
+    if is_feature_enabled(spec, "hw:ephemeral_encryption"):
+        yield "COMPUTE_EPHEMERAL_ENCRYPTION"
+        yield trait_for(spec, "hw:ephemeral_encryption_format", _ENCRYPTION_FORMATS)
+    if get_feature(spec, "hw:sound_model") == "virtio":
+        yield "COMPUTE_SOUND_MODEL_VIRTIO"
+    if get_feature(spec, "hw:tpm_version"):
+        yield trait_for(spec, "hw:tpm_secret_security", _TPM_SECRETS, "user")

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -18,7 +19,7 @@ _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
 
 
 class MemberOf(NamedTuple):
-    """Aggregates of which a node must be in one, or in none if `is_forbidden`. `step` names the rule in a funnel."""
+    """A node must be in one of the aggregates, or in none if `is_forbidden`. `step` names the rule in a funnel."""
 
     step: str
     aggregates: tuple[str, ...]
@@ -54,21 +55,16 @@ class ResourceRequest:
         return {trait for group in self.groups for trait in group.required_traits}
 
     def query(self, in_tree: str | None) -> str:
-        """Return the query string for GET /allocation_candidates.
-
-        The query has no limit, because a refusal must cover every host.
-        """
+        """Return the query for GET /allocation_candidates. It has no limit, because a refusal must cover every host."""
         pairs: list[tuple[str, Any]] = [
             ("group_policy", self.group_policy),
             ("root_required", _traits(self.root_required, self.root_forbidden)),
             *(("same_subtree", ",".join(sorted(suffixes))) for suffixes in self.same_subtree),
         ]
-        main = copy.copy(self.main)
+        main, forbidding = copy.copy(self.main), [rule for rule in self.member_of if rule.is_forbidden]
         main.in_tree = in_tree
         main.aggregates = tuple(rule.aggregates for rule in self.member_of if not rule.is_forbidden)
-        main.forbidden_aggregates = frozenset(
-            uuid for rule in self.member_of if rule.is_forbidden for uuid in rule.aggregates
-        )
+        main.forbidden_aggregates = frozenset(uuid for rule in forbidding for uuid in rule.aggregates)
         for suffix, group in {"": main, **self.suffixed}.items():
             forbidden = ",".join(sorted(group.forbidden_aggregates))
             pairs += [
@@ -82,18 +78,13 @@ class ResourceRequest:
 
 
 def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: bool = False) -> ResourceRequest:
-    """Build the request, before pre-filters.
-
-    Without `pinning`, dedicated CPUs are requested as VCPU. Raises Refusal.
-    """
+    """Build the request before pre-filters. Without `pinning`, dedicated CPUs are requested as VCPU. Raises Refusal."""
     level, destination = spec.request_level_params, spec.requested_destination
     request = ResourceRequest(root_required=set(level.root_required), root_forbidden=set(level.root_forbidden))
     request.same_subtree = level.same_subtree
     request.member_of += [MemberOf("aggregates", tuple(uuids.split(","))) for uuids in destination.aggregates]
-    if destination.forbidden_aggregates:
-        request.member_of.append(
-            MemberOf("aggregates", tuple(sorted(destination.forbidden_aggregates)), is_forbidden=True)
-        )
+    if forbidden := tuple(sorted(destination.forbidden_aggregates)):
+        request.member_of.append(MemberOf("aggregates", forbidden, is_forbidden=True))
     _add_extra_specs(request, spec.flavor.extra_specs)
     groups_of_flavor = len(request.suffixed)
     request.main.required_traits.update(spec.image.properties.get("traits_required", ()))
@@ -115,10 +106,7 @@ def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: 
 
 
 def _add_extra_specs(request: ResourceRequest, extra_specs: dict[str, str]) -> None:
-    """Add `resources` and `trait` extra specs.
-
-    Like Nova, ignore unknown classes, invalid amounts and invalid trait values.
-    """
+    """Add `resources` and `trait` extra specs. Like Nova, ignore unknown classes and invalid amounts or values."""
     if extra_specs.get("group_policy") in ("none", "isolate"):
         request.group_policy = extra_specs["group_policy"]
     for key, value in extra_specs.items():
@@ -127,8 +115,9 @@ def _add_extra_specs(request: ResourceRequest, extra_specs: dict[str, str]) -> N
         kind, suffix, name = match.groups()
         group = request.suffixed.setdefault(suffix, RequestGroup(suffix)) if suffix else request.main
         if kind == "resources":
-            if (name in _STANDARD_CLASSES or name.startswith("CUSTOM_")) and (amount := _amount(value)) >= 0:
-                group.resources[name] = amount
+            with suppress(ValueError):
+                if (name in _STANDARD_CLASSES or name.startswith("CUSTOM_")) and (amount := int(value)) >= 0:
+                    group.resources[name] = amount
         elif value == "required":
             group.required_traits.add(name)
         elif value == "forbidden":
@@ -149,26 +138,16 @@ def _add_sizes(request: ResourceRequest, spec: RequestSpec) -> None:
     swap_gb = -(-flavor.swap // 1024)
     disk = flavor.ephemeral_gb + swap_gb + (0 if spec.is_bfv else flavor.root_gb)
     sizes = {"VCPU": 0 if "PCPU" in requested else flavor.vcpus, "MEMORY_MB": flavor.memory_mb, "DISK_GB": disk}
-    request.main.resources = {
-        name: size for name, size in sizes.items() if name not in requested
-    } | request.main.resources
+    missing = {name: size for name, size in sizes.items() if name not in requested}
+    request.main.resources = missing | request.main.resources
 
 
 def _drop_zeros(request: ResourceRequest) -> None:
     for group in request.groups:
         group.resources = {name: amount for name, amount in group.resources.items() if amount > 0}
-    request.suffixed = {
-        suffix: group
-        for suffix, group in request.suffixed.items()
-        if group.resources or group.required_traits or group.forbidden_traits or group.aggregates
-    }
-
-
-def _amount(text: str) -> int:
-    try:
-        return int(text)
-    except ValueError:
-        return -1
+    for suffix, group in list(request.suffixed.items()):
+        if not (group.resources or group.required_traits or group.forbidden_traits or group.aggregates):
+            del request.suffixed[suffix]
 
 
 def _traits(required: set[str], forbidden: set[str]) -> str:

@@ -18,19 +18,20 @@ def segment_aggregates(request: NetworkRequest, services: NetworkServices | None
         return ()
     if services is None:
         raise Unsupported("query_placement_for_routed_network_aggregates is set, but Neutron is not configured")
-    uuids: list[str] = []
-    for segment in _segments(request, services):
+    uuids: set[str] = set()
+    subject = f"network or port {quoted(request.port_id or request.network_id)}"
+    for segment in _segments(request, services, subject):
         found = services.placement(f"/resource_providers/{quote(segment, safe='')}/aggregates")
         if not found or not found["aggregates"]:
-            raise Refusal(f"a segment of the routed network or port {quoted(_id_of(request))} has no aggregate")
-        uuids += found["aggregates"]
-    return tuple(sorted(set(uuids)))
+            raise Refusal(f"a segment of the routed {subject} has no aggregate")
+        uuids.update(found["aggregates"])
+    return tuple(sorted(uuids))
 
 
-def _segments(request: NetworkRequest, services: NetworkServices) -> set[str]:
+def _segments(request: NetworkRequest, services: NetworkServices, subject: str) -> set[str]:
     def get(path: str, name: str, key: str) -> Any:
         if (body := services.neutron(f"/v2.0/{path}{quote(name, safe='')}")) is None:
-            raise Refusal(f"Neutron does not know the network or port {quoted(_id_of(request))}")
+            raise Refusal(f"Neutron does not know the {subject}")
         return body[key]
 
     network = request.network_id or ""
@@ -41,7 +42,3 @@ def _segments(request: NetworkRequest, services: NetworkServices) -> set[str]:
         if port["fixed_ips"]:
             return {get("subnets/", port["fixed_ips"][0]["subnet_id"], "subnet").get("segment_id")} - {None}
     return {subnet.get("segment_id") for subnet in get("subnets?network_id=", network, "subnets")} - {None}
-
-
-def _id_of(request: NetworkRequest) -> str | None:
-    return request.port_id or request.network_id

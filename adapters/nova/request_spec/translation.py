@@ -31,6 +31,7 @@ PREFERRED_CELL = "preferred_cell"
 NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")
+_Guests = Sequence[Guest | None]
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,7 @@ class Translation:
         rules = (*self.overrides.node_rules, node_rules.exclude_rejected(nodes))
         return dataclasses.replace(self, request=self.request.with_overrides(node_rules=rules))
 
-    def allocations(
-        self, nodes: Sequence[str], guests: Sequence[Guest | None] = ()
-    ) -> Sequence[AllocationRequest | None]:
+    def allocations(self, nodes: Sequence[str], guests: _Guests = ()) -> Sequence[AllocationRequest | None]:
         """Return the allocation request of an instance on each of these nodes, or None for a rebuild.
 
         Pass all chosen nodes in one call, in order, and each alternate in its own call. `guests` are the guests as
@@ -87,29 +86,21 @@ def translate(
     networks: NetworkServices | None = None,
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
-    """Translate a spec. Raises Refusal or its subclass Unsupported.
-
-    The result depends on `cloud`, so translate again after the mirror has been refreshed.
-    """
+    """Translate a spec. Raises Refusal. The result depends on `cloud`, so translate again after a mirror refresh."""
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
     if rebuild:
-        resource_requests = [
-            ResourceRequest(RequestGroup(resources=build_resource_request(spec, rebuild=True).resources))
-        ]
+        group = RequestGroup(resources=build_resource_request(spec, rebuild=True).resources)
+        resource_requests = [ResourceRequest(group)]
     else:
-        resource_requests = _build_resource_requests(
-            PrefilterContext(spec, overview, settings, networks), runtime_classes or {}
-        )
+        context = PrefilterContext(spec, overview, settings, networks)
+        resource_requests = _build_resource_requests(context, runtime_classes or {})
     primary = resource_requests[0]
     if not (resources := primary.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")
 
     # The mirror has only root providers, so Placement is queried for any class that other providers might supply.
-    provider_classes = {
-        *overview.off_root_classes,
-        *(name for group in primary.suffixed.values() for name in group.resources),
-    }
+    provider_classes = overview.off_root_classes.union(*(group.resources for group in primary.suffixed.values()))
     provider_classes |= {"PCPU"} if len(resource_requests) > 1 else set()
     uses_root_only = rebuild or (not primary.suffixed and provider_classes.isdisjoint(resources))
     required, forbidden = primary.root_required, primary.root_forbidden
@@ -149,13 +140,8 @@ def translate(
         group=_group(spec),
         overrides=overrides,
     )
-    queries = (
-        ()
-        if uses_root_only
-        else tuple(
-            each.query(in_tree=named_nodes[0].uuid if len(named_nodes) == 1 else None) for each in resource_requests
-        )
-    )
+    in_tree = named_nodes[0].uuid if len(named_nodes) == 1 else None
+    queries = () if uses_root_only else tuple(each.query(in_tree) for each in resource_requests)
     return Translation(apply_extensions(_with_instance_hosts(request, spec, cloud)), spec, queries)
 
 
@@ -187,22 +173,14 @@ def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...
 
 
 def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
-    """Return the nodes, all of one host, that a requested or forced destination allows.
-
-    The list is empty if the spec names no destination.
-    """
+    """Return the nodes, all of one host, that a requested or forced destination allows, or [] if there is neither."""
     host = spec.requested_destination.host or next(iter(spec.force_hosts), None)
     node = spec.requested_destination.node or next(iter(spec.force_nodes), None)
     if not host and not node:
         return []
     forced_hosts = {name.lower() for name in spec.force_hosts}
-    found = [
-        each
-        for each in cloud.nodes_named(host, node)
-        if (not forced_hosts or each.host.lower() in forced_hosts)
-        and (not spec.force_nodes or each.name in spec.force_nodes)
-    ]
-    if not found:
+    found = [each for each in cloud.nodes_named(host, node) if not forced_hosts or each.host.lower() in forced_hosts]
+    if not (found := [each for each in found if not spec.force_nodes or each.name in spec.force_nodes]):
         raise Refusal(f"No such host - host: {host} node: {node} ")
     return [each for each in found if each.host == found[0].host]
 

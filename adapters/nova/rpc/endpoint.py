@@ -47,18 +47,12 @@ class SchedulerEndpoint:
     ) -> object:
         deadline = time.monotonic() + self._timeout()
         request_id = _read_id(context, "request_id") or f"req-{uuid.uuid4()}"
+        global_id = _read_id(context, "global_request_id") or request_id
         try:
             spec = read_legacy_spec(request_spec, filter_properties) if spec_obj is None else read_spec(spec_obj)
-            call = SelectCall(
-                spec,
-                _parse_uuids(instance_uuids),
-                request_id,
-                project=spec.project_id or context.get("project_id"),
-                user=spec.user_id or context.get("user_id"),
-                wants_alternates=return_objects and return_alternates,
-                deadline=deadline,
-                global_id=_read_id(context, "global_request_id") or request_id,
-            )
+            project, user = spec.project_id or context.get("project_id"), spec.user_id or context.get("user_id")
+            instances, wants_alternates = _parse_uuids(instance_uuids), return_objects and return_alternates
+            call = SelectCall(spec, instances, request_id, project, user, wants_alternates, deadline, global_id)
             choices = self._selector.select(call)
         except Exception as error:
             raise_to_caller(NoValidHost(_describe_failure(error, request_id)))
@@ -71,8 +65,7 @@ class SchedulerEndpoint:
     def delete_aggregate(self, _context: object, aggregate: object) -> None:
         self._aggregates_changed()
 
-    # These casts are ignored. The mirror reads instances from the cell databases, which also works for a cell with its
-    # own broker.
+    # These casts are ignored. The mirror reads the cell databases, which also works for a cell with its own broker.
 
     def update_instance_info(self, _context: object, host_name: object, instance_info: object) -> None:
         pass
@@ -92,11 +85,9 @@ def _read_id(context: Mapping[str, Any], key: str) -> str | None:
 def _parse_uuids(value: object) -> list[str] | None:
     if not value:
         return None
-    if not isinstance(value, list | tuple) or not all(
-        isinstance(each, str) and _UUID.fullmatch(each) for each in value
-    ):
-        raise Refusal("instance_uuids must be a list of uuids")
-    return [each.lower() for each in value]
+    if isinstance(value, list | tuple) and all(isinstance(each, str) and _UUID.fullmatch(each) for each in value):
+        return [each.lower() for each in value]
+    raise Refusal("instance_uuids must be a list of uuids")
 
 
 def _describe_failure(error: Exception, request_id: str) -> str:

@@ -59,11 +59,8 @@ class NovaFrontend:
         if not nova_protocol:
             return
         with self._resources:
-            backend: PlacementBackend | LedgerBackend
-            if nova:
-                backend = self._start_nova_mode(transport, ledger, nova, settings.host)
-            else:
-                backend = LedgerBackend(ledger, self._runtime_classes)
+            placement_backend = self._start_nova_mode(transport, ledger, nova, settings.host) if nova else None
+            backend = placement_backend or LedgerBackend(ledger, self._runtime_classes)
             zone = (nova.requests if nova else NovaRequestSettings()).default_availability_zone
             selector = DestinationSelector(router, ledger.holds, backend)
             endpoint = SchedulerEndpoint(selector, lambda: router.settings.timeout, zone, backend.aggregates_changed)
@@ -77,7 +74,8 @@ class NovaFrontend:
         enter = self._resources.enter_context
         placement, databases = PlacementClient(nova.placement), enter(closing(NovaDatabases(nova)))
         translator = Translator(ledger, nova, placement, StoredSpecs(databases), self._runtime_classes)
-        writer, checker = enter(closing(AllocationWriter(placement))), enter(closing(ServiceChecker(nova)))
+        writer, checker = AllocationWriter(placement), enter(closing(ServiceChecker(nova)))
+        self._resources.callback(writer.batcher.close)
         record, tasks = ServiceRecord(enter(closing(open_cell0(nova))), host), PeriodicTasks()
         self._resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)
         if nova.report_interval:

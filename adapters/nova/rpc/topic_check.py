@@ -13,7 +13,7 @@ from shardsched.rpc import protocol
 _PROBE: Final = "shardsched: who is there?"
 _STANDALONE_SERVICE: Final = "shardsched"
 _PROBE_TIMEOUT = 10
-# The broker delivers to consumers in turn, and other traffic takes some turns, so one probe each is too few.
+# The broker delivers round-robin, interleaved with other traffic, so one probe for each consumer could miss some.
 _PROBES_PER_CONSUMER = 3
 _MAX_PROBES = 192
 
@@ -39,8 +39,7 @@ class BaseApi:
 
 def refuse_a_clouds_topic(transport: Any, topic: str) -> None:
     """Raise InvalidInput if nova-scheduler, or a router in Nova mode, consumes from the topic's queue."""
-    probes = min(_PROBES_PER_CONSUMER * _count_consumers(transport, topic), _MAX_PROBES)
-    if not probes:
+    if not (probes := min(_PROBES_PER_CONSUMER * _count_consumers(transport, topic), _MAX_PROBES)):
         return
     # A queue's name does not include the exchange, so a different control_exchange would still share the queue.
     exchanges = {transport.conf.control_exchange, protocol.EXCHANGE}
@@ -55,7 +54,7 @@ def refuse_a_clouds_topic(transport: Any, topic: str) -> None:
 
 
 def _count_consumers(transport: Any, queue: str) -> int:
-    """Count through oslo.messaging's private API, because probing a queue without consumers would time out."""
+    """Count consumers through oslo.messaging's private API, because a probe of a queue with none would time out."""
     if not hasattr(transport._driver, "_get_connection"):
         return 0
     with transport._driver._get_connection("listen") as connection:

@@ -24,6 +24,8 @@ _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 _REJECTIONS_PER_REFRESH = 4
 _MAX_REFRESHES = 3
+# The router returns Refused, and the translation raises Refusal.
+_AnyRefusal = Refused | Refusal
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class SelectCall:
     user: str | None
     wants_alternates: bool
     deadline: float
-    global_id: str | None = None
+    global_id: str
 
 
 class NodesUnusable(Exception):
@@ -70,22 +72,19 @@ class ClaimBackend(Protocol):
     def translate(self, call: SelectCall) -> Translation: ...
 
     def wait_for_sync(self, deadline: float) -> str:
-        """Wait until the ledger shows everything that happened before this call. Return a note about what it lacks."""
+        """Wait until the ledger shows everything that happened before this call. Return a note on omitted cells."""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
-        """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host has."""
+        """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host is out of service."""
 
     def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
-        """Claim the hosts and confirm the holds.
-
-        After Unreachable the outcome is unknown. After any other error, nothing is claimed.
-        """
+        """Claim the hosts and confirm the holds. Unreachable leaves the outcome unknown; other errors claim nothing."""
 
 
 class NoHost(Exception):
     """Raised when no host can take the request. The exception's text is for the log."""
 
-    def __init__(self, refusal: Refused | Refusal, tenant_message: str, note: str) -> None:
+    def __init__(self, refusal: _AnyRefusal, tenant_message: str, note: str) -> None:
         super().__init__(refusal.message if isinstance(refusal, Refused) else str(refusal))
         self.refusal, self.tenant_message, self.note = refusal, tenant_message, note
 
@@ -110,15 +109,14 @@ class DestinationSelector:
         try:
             return self._select_with_retries(call, tracked)
         except NoHost as error:
-            # A Refused is the router's last decision, which is recorded as it is, with its funnel.
+            # A Refused is the router's last decision, which the tracked call already has, with its funnel.
             if not isinstance(error.refusal, Refused):
                 is_unsupported = isinstance(error.refusal, Unsupported)
                 tracked.fail(ErrorCode.INVALID_REQUEST if is_unsupported else ErrorCode.NO_VALID_HOST, str(error))
             raise
-        except _RouterFailure:
-            raise
         except SchedulerError as error:
-            tracked.fail(error.code, str(error))
+            if not isinstance(error, _RouterFailure):
+                tracked.fail(error.code, str(error))
             raise
         except Exception as error:
             tracked.fail(ErrorCode.INTERNAL_ERROR, f"the router failed with {type(error).__name__}; see its log")
@@ -145,7 +143,7 @@ class DestinationSelector:
                 if not backoff.pause():
                     raise
                 continue
-            if not isinstance(outcome, Refused | Refusal):
+            if not isinstance(outcome, _AnyRefusal):
                 return outcome
             # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
             if isinstance(outcome, Unsupported) or (refreshes and not rejected) or refreshes == _MAX_REFRESHES:
@@ -153,9 +151,7 @@ class DestinationSelector:
             refreshes, note = refreshes + 1, self._backend.wait_for_sync(call.deadline)
             rejected.clear()
 
-    def _attempt(
-        self, call: SelectCall, rejected: set[str], tracked: TrackedCall
-    ) -> NodeSelections | Refused | Refusal:
+    def _attempt(self, call: SelectCall, rejected: set[str], tracked: TrackedCall) -> NodeSelections | _AnyRefusal:
         try:
             translation = self._backend.translate(call)
         except Refusal as refusal:
@@ -174,13 +170,20 @@ class DestinationSelector:
         else:
             if (found := self._find(translation.request)) is None:
                 raise NodesUnusable(())
-            holds, chosen = self._claim(call, translation, found)
+            try:
+                holds = self._backend.check_hosts(call, translation, found)
+                chosen = self._backend.claim(call, translation, holds)
+            except (NodesUnusable, SchedulerError) as error:
+                # After Unreachable the hold is kept, so that a retry gets the same hosts. Without a retry, the sync
+                # resolves it from Placement's allocations.
+                if not isinstance(error, Unreachable):
+                    self._holds.drop([translation.request])
+                raise
         # Nova claims an alternate without asking again, and its late group check does not know these constraints.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).restrict_domains
         # Nova also cannot be told which of an alternate's providers have devices near the guest's cells.
-        gives_alternates = gives_alternates and not (
-            translation.overrides.provider_devices and call.spec.numa_topology.cells
-        )
+        if translation.overrides.provider_devices and call.spec.numa_topology.cells:
+            gives_alternates = False
         choices = [
             [choice, *(_alternates(translation, each) if gives_alternates else ())]
             for choice, each in zip(chosen, holds, strict=True)
@@ -188,7 +191,7 @@ class DestinationSelector:
         guest = holds[0].guest or translation.overrides.guest
         return self._with_limits(choices, guest) if guest and guest.cells and guest.limited else choices
 
-    def _describe_for_tenant(self, call: SelectCall, refusal: Refused | Refusal, tracked: TrackedCall) -> str:
+    def _describe_for_tenant(self, call: SelectCall, refusal: _AnyRefusal, tracked: TrackedCall) -> str:
         if not isinstance(refusal, Refused):
             return tenant_messages.describe_error(refusal)
         group, group_shards = call.spec.instance_group, set()
@@ -198,9 +201,8 @@ class DestinationSelector:
 
     def _with_limits(self, choices: NodeSelections, guest: Guest) -> NodeSelections:
         reports = self._holds.reports(list({choice.node.id for ranked in choices for choice in ranked}))
-        limits = {
-            key: NumaLimits(it.cpu_ratio, it.ram_ratio, guest.networks) for key, it in reports.items() if it.cells
-        }
+        reports = {node_id: report for node_id, report in reports.items() if report.cells}
+        limits = {key: NumaLimits(each.cpu_ratio, each.ram_ratio, guest.networks) for key, each in reports.items()}
         return [[choice._replace(limits=limits.get(choice.node.id)) for choice in ranked] for ranked in choices]
 
     def _look_up_nodes(self, decision: Placed) -> tuple[Hold, ...]:
@@ -208,29 +210,11 @@ class DestinationSelector:
         nodes = {node.uuid: node for node in self._holds.nodes(uuids=list(uuids))}
         if gone := uuids - nodes.keys():
             raise NodesUnusable(list(gone))
-        return tuple(
-            Hold(
-                placement.instance, nodes[placement.nodes[0]], tuple(nodes[uuid] for uuid in placement.nodes[1:]), False
-            )
-            for placement in decision.placements
-        )
-
-    def _claim(
-        self, call: SelectCall, translation: Translation, holds: Sequence[Hold]
-    ) -> tuple[Sequence[Hold], Sequence[NodeSelection]]:
-        try:
-            holds = self._backend.check_hosts(call, translation, holds)
-            return holds, self._backend.claim(call, translation, holds)
-        except Unreachable:
-            # The hold is kept so that a retry gets the same hosts. Without a retry, the sync resolves it from
-            # Placement's allocations.
-            raise
-        except (NodesUnusable, SchedulerError):
-            self._holds.drop([translation.request])
-            raise
+        ranked = ((each.instance, [nodes[uuid] for uuid in each.nodes]) for each in decision.placements)
+        return tuple(Hold(instance, node, tuple(alternates), False) for instance, (node, *alternates) in ranked)
 
 
-def _alternates(translation: Translation, holds: Hold) -> list[NodeSelection]:
+def _alternates(translation: Translation, hold: Hold) -> list[NodeSelection]:
     offers = translation.overrides.provider_slots
-    nodes = [node for node in holds.alternates if offers is None or node.uuid in offers]
+    nodes = [node for node in hold.alternates if offers is None or node.uuid in offers]
     return [NodeSelection(node, translation.allocations([node.uuid])[0]) for node in nodes]

@@ -26,18 +26,13 @@ class LedgerBackend:
     def translate(self, call: SelectCall) -> Translation:
         # Outside Nova mode the fleet has no cells, so the requested cell is ignored.
         spec = replace(call.spec, requested_destination=replace(call.spec.requested_destination, cell=None))
+        cloud, settings, classes = self._cloud, NovaRequestSettings(), self._runtime_classes()
         translation = translate(
-            spec,
-            call.instances,
-            request_id=call.request_id,
-            cloud=self._cloud,
-            settings=NovaRequestSettings(),
-            runtime_classes=self._runtime_classes(),
+            spec, call.instances, request_id=call.request_id, cloud=cloud, settings=settings, runtime_classes=classes
         )
         if translation.overrides.guest or "PCPU" in translation.request.resources:
-            raise Unsupported(
-                "NUMATopologyFilter and PciPassthroughFilter need the computes' reports, which only Nova mode has"
-            )
+            filters = "NUMATopologyFilter and PciPassthroughFilter"
+            raise Unsupported(f"{filters} need the computes' reports, which only Nova mode has")
         if translation.queries:
             raise Unsupported("the request has groups of resources, which need Placement and therefore Nova mode")
         return translation

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from shardsched.adapters.nova.mirror.service_check import ServiceChecker, Unavailable
 from shardsched.adapters.nova.placement.allocation_writer import AllocationWriter
 from shardsched.adapters.nova.placement.candidates import AllocationRequest
-from shardsched.adapters.nova.placement.client import AllocationWrite, AmountsByProvider, NoCapacity
+from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, amounts_of, as_allocations
 from shardsched.adapters.nova.request_spec.translation import Translation
 from shardsched.adapters.nova.scheduling.destination_selector import NodesUnusable, SelectCall
 from shardsched.adapters.nova.scheduling.selections import NodeSelection
@@ -31,15 +31,10 @@ _AGGREGATES_SECONDS = 10.0
 
 class PlacementBackend:
     def __init__(
-        self,
-        ledger: Ledger,
-        translator: Translator,
-        writer: AllocationWriter,
-        services: ServiceChecker,
-        default_zone: str,
+        self, ledger: Ledger, translator: Translator, writer: AllocationWriter, checker: ServiceChecker, zone: str
     ) -> None:
-        self._ledger, self._translator, self._writer, self._services = ledger, translator, writer, services
-        self._default_zone = default_zone
+        self._ledger, self._translator, self._writer, self._checker = ledger, translator, writer, checker
+        self._default_zone = zone
         self._confirm = Coalescer(self._confirm_all)
         self._aggregate_changes = self._synced_aggregate_changes = 0
 
@@ -49,9 +44,8 @@ class PlacementBackend:
 
     def translate(self, call: SelectCall) -> Translation:
         if call.instances:
-            self._writer.pause_if_backlogged(call.deadline)
-        # An unknown zone or isolation restricts nothing, so a lagging mirror would cause a wrong placement rather than
-        # a refusal.
+            self._writer.batcher.pause_if_backlogged(call.deadline)
+        # An unknown zone or isolation restricts nothing, so a stale mirror would misplace the instance, not refuse it.
         changes = self._aggregate_changes
         if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
             with contextlib.suppress(StaleMirror):
@@ -68,19 +62,14 @@ class PlacementBackend:
         if translation.is_rebuild:
             return holds
         nodes = [node for each in holds for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
-        unusable = {
-            host
-            for host, reason in self._services.find_unavailable(nodes).items()
-            if reason is not Unavailable.FORCED_DOWN or Waiver.FORCED_HOST not in translation.overrides.waivers
-        }
-        if unusable:
+        reasons = self._checker.find_unavailable(nodes)
+        waived = Unavailable.FORCED_DOWN if Waiver.FORCED_HOST in translation.overrides.waivers else None
+        if unusable := {host for host, reason in reasons.items() if reason is not waived}:
             self._request_sync()
-        on_unusable_host = [each for each in holds if each.node.host in unusable and not each.confirmed]
+        unfit = [each for each in holds if each.node.host in unusable and not each.confirmed]
         # An earlier copy of the request may have claimed this host. Choosing another would then claim twice.
-        if on_unusable_host and not (
-            translation.overrides.claim == "hold" and self._is_in_placement(call, on_unusable_host[0])
-        ):
-            raise NodesUnusable([each.node.uuid for each in on_unusable_host])
+        if unfit and not (translation.overrides.claim == "hold" and self._is_in_placement(call, unfit[0])):
+            raise NodesUnusable([each.node.uuid for each in unfit])
         return [
             each._replace(alternates=tuple(node for node in each.alternates if node.host not in unusable))
             for each in holds
@@ -92,25 +81,21 @@ class PlacementBackend:
         is_repeat = all(each.confirmed for each in holds)
         allocations = self._allocations(call, translation, holds)
         claims = [
-            AllocationWrite(each.instance, _amounts_by_provider(allocation), call.project, call.user)
+            AllocationWrite(each.instance, amounts_of(allocation), call.project, call.user)
             for each, allocation in zip(holds, allocations, strict=True)
         ]
         # Only an evacuation already has allocations, and it always excludes its current host.
         read_first = is_repeat or (len(claims) == 1 and bool(call.spec.ignore_hosts))
+        pairs = list(zip(holds, claims, strict=True))
         try:
             self._writer.write(claims, call.deadline, call.global_id, read_first=read_first)
         except NoCapacity as refusal:
             self._request_sync()
-            pairs = zip(holds, claims, strict=True)
             named = [each.node.uuid for each, claim in pairs if refusal.provider in claim.amounts_by_provider]
             raise NodesUnusable(named or [each.node.uuid for each in holds]) from None
         if not is_repeat:
-            pairs = zip(holds, claims, strict=True)
-            taken = {
-                each.instance: claim.amounts_by_provider[each.node.uuid]
-                for each, claim in pairs
-                if translation.candidates
-            }
+            from_candidates = pairs if translation.candidates else []
+            taken = {each.instance: claim.amounts_by_provider[each.node.uuid] for each, claim in from_candidates}
             self._confirm((translation.request, taken))
         return [NodeSelection(each.node, allocation) for each, allocation in zip(holds, allocations, strict=True)]
 
@@ -120,21 +105,17 @@ class PlacementBackend:
         if translation.candidates and self._is_in_placement(call, holds[0]):
             # The first copy's claim may have used up the devices, so the candidates cannot be used to rebuild it.
             if call.spec.requested_resources:
-                raise SchedulerError(
-                    "this repeats a request that is placed, and its ports' providers are not on record"
-                )
-            return [
-                _as_request(self._writer.get_allocations(each.instance, call.deadline).amounts_by_provider)
-                for each in holds
-            ]
+                raise SchedulerError("the request was already placed, and its ports' providers were not recorded")
+            written = (self._writer.get_allocations(each.instance, call.deadline).amounts_by_provider for each in holds)
+            return [{"allocations": as_allocations(amounts), "mappings": {"": sorted(amounts)}} for amounts in written]
         offers, nodes = translation.overrides.provider_slots, [each.node.uuid for each in holds]
         if offers is not None and (gone := set(nodes) - offers.keys()):
             raise NodesUnusable(list(gone))
         guests = [each.guest for each in holds]
         return [allocation for allocation in translation.allocations(nodes, guests) if allocation]
 
-    def _is_in_placement(self, call: SelectCall, holds: Hold) -> bool:
-        return holds.node.uuid in self._writer.get_allocations(holds.instance, call.deadline).amounts_by_provider
+    def _is_in_placement(self, call: SelectCall, hold: Hold) -> bool:
+        return hold.node.uuid in self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider
 
     def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
         """Confirm the holds. A failure is only logged, because Placement has the claims and the sync will find them."""
@@ -150,17 +131,8 @@ class PlacementBackend:
         if not zone or zone == self._default_zone:
             return False
         aggregates = self._translator.cloud.overview().aggregates
-        return all(aggregate.metadata.get(ZONE_KEY, "").lower() != zone.lower() for aggregate in aggregates)
+        return all(metadata.get(ZONE_KEY, "").lower() != zone.lower() for _, metadata in aggregates)
 
     def _request_sync(self) -> None:
         with contextlib.suppress(SchedulerError):
             self._ledger.mirror.request_pass()
-
-
-def _amounts_by_provider(allocation: AllocationRequest) -> AmountsByProvider:
-    return {provider: share["resources"] for provider, share in allocation["allocations"].items()}
-
-
-def _as_request(shares: AmountsByProvider) -> AllocationRequest:
-    allocations = {provider: {"resources": amounts} for provider, amounts in shares.items()}
-    return {"allocations": allocations, "mappings": {"": sorted(shares)}}

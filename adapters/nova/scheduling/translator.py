@@ -1,10 +1,10 @@
 """Translates a RequestSpec, and makes the lookups in the mirror, Placement and Neutron that the translation needs."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from keystoneauth1 import exceptions
@@ -36,13 +36,11 @@ class Translator:
     ) -> None:
         self.cloud = LedgerCloud(ledger)
         self._placement, self._stored_specs, self._runtime_classes = placement, stored_specs, runtime_classes
-        self._request_settings = settings.requests
-        self._networks = None
-        if self._request_settings.query_placement_for_routed_network_aggregates:
-            self._networks = NetworkServices(
-                functools.partial(_get, "Neutron", keystone.connect("neutron", "network", settings.neutron)),
-                functools.partial(placement.find, timeout=_LOOKUP_SECONDS),
-            )
+        networks = None
+        if settings.requests.query_placement_for_routed_network_aggregates:
+            neutron = partial(_get_from_neutron, keystone.connect("neutron", "network", settings.neutron))
+            networks = NetworkServices(neutron, partial(placement.find, timeout=_LOOKUP_SECONDS))
+        self._translate = partial(translate, cloud=self.cloud, settings=settings.requests, networks=networks)
 
     def check_placement(self) -> None:
         self._placement.check(_LOOKUP_SECONDS)
@@ -51,34 +49,19 @@ class Translator:
         self, spec: RequestSpec, instances: Sequence[str] | None, request_id: str, deadline: float
     ) -> Translation:
         """Translate a spec and fetch its allocation candidates. Raises Refusal or SchedulerError."""
-        translation = translate(
-            spec,
-            instances,
-            request_id=request_id,
-            cloud=self.cloud,
-            settings=self._request_settings,
-            networks=self._networks,
-            runtime_classes=self._runtime_classes(),
-        )
+        translation = self._translate(spec, instances, request_id=request_id, runtime_classes=self._runtime_classes())
         if translation.queries:
             seconds = max(1.0, deadline - time.monotonic())
-            translation = translation.with_candidates(
-                [self._placement.candidates(query, seconds) for query in translation.queries]
-            )
+            bodies = [self._placement.candidates(query, seconds) for query in translation.queries]
+            translation = translation.with_candidates(bodies)
         request = translation.request
-        if (
-            spec.requested_destination.cell
-            and not request.host
-            and (host := self._find_source_host(spec, request.instances[0]))
-        ):
+        moves_to_any_host = spec.requested_destination.cell and not request.host
+        if moves_to_any_host and (host := self._find_source_host(spec, request.instances[0])):
             request = request.with_overrides(source_host=host)
         return dataclasses.replace(translation, request=request)
 
     def _find_source_host(self, spec: RequestSpec, instance: str) -> str | None:
-        """Return the host that a move leaves.
-
-        Return None for a resize, which follows its new flavor's route, or if there is no host.
-        """
+        """Return the host that a move leaves, if any, or None for a resize, which follows its new flavor's route."""
         host = self.cloud.hosts_of([instance]).get(instance)
         with suppress(Unreachable):
             if host and (old := self._stored_specs.flavor_of(instance)) and old.name != spec.flavor.name:
@@ -86,11 +69,11 @@ class Translator:
         return host
 
 
-def _get(name: str, service: Adapter, path: str) -> Mapping[str, Any] | None:
+def _get_from_neutron(neutron: Adapter, path: str) -> Mapping[str, Any] | None:
     try:
-        response = service.get(path, timeout=_LOOKUP_SECONDS, log=False)
+        response = neutron.get(path, timeout=_LOOKUP_SECONDS, log=False)
         if response.status_code not in (200, 404):
-            raise SchedulerError(f"{name} answered with status {response.status_code}")
+            raise SchedulerError(f"Neutron answered with status {response.status_code}")
         return response.json() if response.ok else None
     except (exceptions.ClientException, ValueError) as error:
-        raise Unreachable(f"{name} did not answer ({type(error).__name__})") from None
+        raise Unreachable(f"Neutron did not answer ({type(error).__name__})") from None

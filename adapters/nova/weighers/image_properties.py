@@ -1,23 +1,15 @@
 import numpy as np
 
 from shardsched.adapters.nova.mirror.node_attributes import image_gauge
-from shardsched.adapters.nova.weighers.ratios import parse_ratios
+from shardsched.adapters.nova.weighers.metrics import parse_ratios
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
-_MULTIPLIER = Option(
-    "image_props_weight_multiplier",
-    float,
-    0.0,
-    "Above 0 packs similar images, below 0 spreads them, and 0 disables this.",
-)
-_SETTING = Option(
-    "image_props_weight_setting",
-    list,
-    (),
-    "The weight of each image property, as in os_distro=2. If empty, each has weight 1.",
-)
+_MULTIPLIER_HELP = "Above 0 packs similar images, below 0 spreads them, and 0 disables this."
+_MULTIPLIER = Option("image_props_weight_multiplier", float, 0.0, _MULTIPLIER_HELP)
+_SETTING_HELP = "The weight of each image property, as in os_distro=2. If empty, each has weight 1."
+_SETTING = Option("image_props_weight_setting", list, (), _SETTING_HELP)
 
 
 class ImagePropertiesWeigher(Weigher):

@@ -1,16 +1,28 @@
+import contextlib
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from shardsched.adapters.nova.mirror.node_attributes import METRIC
-from shardsched.adapters.nova.weighers.ratios import parse_ratios
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
 WEIGHT_SETTING = Option("metrics_weight_setting", list, (), "The metrics to weigh and their ratios, as cpu.percent=-1.")
+_MULTIPLIER = Option("metrics_weight_multiplier", float, 1.0, "How much the metrics count.")
 _REQUIRED = Option("metrics_required", bool, True, "Whether a missing metric matters even where its ratio is 0.")
 _UNAVAILABLE = Option("metrics_weight_of_unavailable", float, -10_000.0, "The value of a host that lacks a metric.")
+
+
+def parse_ratios(entries: Iterable[str]) -> list[tuple[str, float]]:
+    """Parse entries such as `cpu.percent=-1.0`. Like Nova, ignore entries in any other form."""
+    ratios = []
+    for name, _, text in (entry.partition("=") for entry in entries):
+        with contextlib.suppress(ValueError):
+            if name and math.isfinite(ratio := float(text)):
+                ratios.append((name, ratio))
+    return ratios
 
 
 class MetricsWeigher(Weigher):
@@ -20,13 +32,8 @@ class MetricsWeigher(Weigher):
     `metrics_weight_of_unavailable`.
     """
 
-    multiplier_option = "metrics_weight_multiplier"
-    options = (
-        Option(multiplier_option, float, 1.0, "How much the metrics count."),
-        WEIGHT_SETTING,
-        _REQUIRED,
-        _UNAVAILABLE,
-    )
+    multiplier_option = _MULTIPLIER.name
+    options = (_MULTIPLIER, WEIGHT_SETTING, _REQUIRED, _UNAVAILABLE)
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)

@@ -4,8 +4,7 @@ import json
 from typing import Any, get_args
 
 from shardsched.adapters.nova.databases.connections import SourceDatabase, table
-from shardsched.adapters.nova.mirror.readers.change_tracker import TableCache
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, TableCache
 from shardsched.db.mirror.claims import GroupMembership
 from shardsched.model.inventory import Aggregate
 from shardsched.model.request import Group, Policy, external_group_key

@@ -7,8 +7,7 @@ from typing import Any, Final, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import SourceDatabase, table
-from shardsched.adapters.nova.mirror.readers.change_tracker import RowChanges, TableCache
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet, RowChanges, TableCache
 
 # An instance has one of these task states from before its resize is scheduled until the resize ends.
 _RESIZE_TASK_STATES: Final = ("resize_prep", "resize_migrating", "resize_migrated", "resize_finish")
@@ -49,17 +48,15 @@ class CellCache:
         self._services = TableCache(service.id, columns, IS_COMPUTE)
         self._nodes = TableCache(_nodes.c.id, [_nodes.c[name] for name in NODE_COLUMNS], _nodes.c.deleted == 0)
         resizing = instance.task_state.in_(_RESIZE_TASK_STATES).label("resizing")
-        # During a cross-cell resize the instance exists in both cells, and is hidden in the one where it is not
-        # running.
+        # During a cross-cell resize the instance exists in both cells, and is hidden in the one that does not run it.
         visible = instance.hidden.is_(None) | (instance.hidden == sa.false())
         columns = [instance.uuid, instance.host, instance.node, instance.project_id, resizing]
         hash_columns = [instance.host, instance.node, resizing]
         self._instances = TableCache(instance.id, columns, instance.deleted == 0, visible, hash_columns=hash_columns)
         entry = _metadata.c
         is_image_property = entry["key"].startswith("image_", autoescape=True)
-        self._image_properties = TableCache(
-            entry.id, [entry.instance_uuid, entry["key"], entry.value], entry.deleted == 0, is_image_property
-        )
+        columns = [entry.instance_uuid, entry["key"], entry.value]
+        self._image_properties = TableCache(entry.id, columns, entry.deleted == 0, is_image_property)
         self._image_ids = TableCache(instance.id, [instance.uuid, instance.image_ref], instance.deleted == 0, visible)
         self.image_ids: dict[str, str] = {}
         self.services: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from typing import Final
 
 from shardsched.adapters.nova.databases.connections import CellMapping, MissingSchema, UnknownSchema, open_cell
 from shardsched.adapters.nova.mirror.readers.cell_database import CellCache, CellChanges
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import DirtySet
 from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import NovaSettings
 from shardsched.model.errors import SchedulerError
@@ -24,17 +24,16 @@ class CellMonitor:
     """Reads one Nova cell. If this pass could not read it, `error` says why and `cache` keeps its last contents."""
 
     def __init__(self, mapping: CellMapping, settings: NovaSettings) -> None:
-        self.mapping = mapping
+        self.mapping, self._settings = mapping, settings
         self.cache: CellCache | None = None
         self.error: str | None = None
-        self._settings = settings
         self._pending: Future[CellChanges] | None = None
         self._connected = threading.Event()
         self._started_at = 0.0
         self._started_this_pass = self._was_read = self._responsive = False
 
     def start_read(self, dirty: DirtySet, *, with_images: bool) -> None:
-        """Start a read unless one is still running. This and `finish_read` raise UnknownSchema."""
+        """Start a read unless one is still running. Raises UnknownSchema, as `finish_read` does."""
         if self._pending and self._pending.done():
             self._apply_result(dirty)
         self._started_this_pass = self._pending is None

@@ -5,6 +5,7 @@ out of order. Instead the server sums a hash of each row, and only the rows that
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 import sqlalchemy as sa
@@ -13,6 +14,19 @@ from shardsched.db.sql.database import chunks
 
 # The bucket count is prime, so that ids with a fixed step, as on Galera, still use every bucket.
 _BUCKETS: Final = 2039
+_Column = sa.ColumnElement[Any]
+
+
+@dataclass
+class DirtySet:
+    """The uuids that changed in the cloud and are not yet written to the ledger. A failed sync pass keeps them."""
+
+    nodes: set[str] = field(default_factory=set)
+    # The nodes whose gauges may have changed even if nothing else did.
+    gauges: set[str] = field(default_factory=set)
+    instances: set[str] = field(default_factory=set)
+    aggregates: bool = False
+    everything: bool = True
 
 
 class RowChanges(NamedTuple):
@@ -23,17 +37,10 @@ class RowChanges(NamedTuple):
 
 
 class ChangeTracker:
-    """Tracks the given columns of the rows that match a condition, and ignores all other columns.
-
-    If fewer columns are enough to detect a change, pass them as `hash_columns`.
-    """
+    """Tracks `columns` of the rows that match `where`. Pass `hash_columns` if fewer columns reveal every change."""
 
     def __init__(
-        self,
-        key: sa.ColumnElement[int],
-        columns: Sequence[sa.ColumnElement[Any]],
-        *where: sa.ColumnElement[bool],
-        hash_columns: Sequence[sa.ColumnElement[Any]] | None = None,
+        self, key: _Column, columns: Sequence[_Column], *where: _Column, hash_columns: Sequence[_Column] | None = None
     ) -> None:
         self._key, self._columns, self._where = key, columns, where
         self._hash_columns = [key, *(columns if hash_columns is None else hash_columns)]
@@ -92,7 +99,7 @@ class TableCache(ChangeTracker):
         return old_rows, changes.rows
 
 
-def _row_hash(dialect: str, columns: Sequence[sa.ColumnElement[Any]]) -> sa.ColumnElement[int]:
+def _row_hash(dialect: str, columns: Sequence[_Column]) -> sa.ColumnElement[int]:
     # CONCAT_WS skips NULLs, so without separators a value that moves to an adjacent NULL column would hash the same.
     parts = [part for column in columns for part in (column, sa.literal_column("'|'"))]
     text = sa.func.concat_ws(sa.literal_column("''"), *parts[:-1])

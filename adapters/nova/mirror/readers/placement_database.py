@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shardsched.adapters.nova.databases.connections import SourceDatabase, table
-from shardsched.adapters.nova.mirror.readers.change_tracker import ChangeTracker, RowChanges, TableCache
-from shardsched.adapters.nova.mirror.readers.dirty_set import DirtySet
+from shardsched.adapters.nova.mirror.readers.change_tracker import ChangeTracker, DirtySet, RowChanges, TableCache
 from shardsched.db.sql.database import rows_among
 from shardsched.model.inventory import Resource
 
 _providers = table("resource_providers", "id uuid generation root_provider_id")
 _allocations = table("allocations", "id resource_provider_id resource_class_id consumer_id used")
-_inventories = table(
-    "inventories", "resource_provider_id resource_class_id total reserved allocation_ratio min_unit max_unit step_size"
-)
+_INVENTORY_FIELDS = "total reserved allocation_ratio min_unit max_unit step_size"
+_inventories = table("inventories", f"resource_provider_id resource_class_id {_INVENTORY_FIELDS}")
 _classes = table("resource_classes", "id name")
 _traits = table("traits", "id name")
 _provider_traits = table("resource_provider_traits", "resource_provider_id trait_id")
@@ -95,12 +93,9 @@ class PlacementCache:
 
     def classes_off_root(self) -> set[str]:
         """Return the resource classes that some nested or sharing provider has in its inventory."""
-        return {
-            name
-            for key, provider in self._providers.items()
-            if provider.root != key or "MISC_SHARES_VIA_AGGREGATE" in provider.traits
-            for name in provider.resources
-        }
+        providers = self._providers.items()
+        off_root = (each for key, each in providers if each.root != key or "MISC_SHARES_VIA_AGGREGATE" in each.traits)
+        return {name for provider in off_root for name in provider.resources}
 
     def consumers(self) -> Collection[str]:
         return self._by_consumer.keys()
@@ -132,9 +127,8 @@ class PlacementCache:
         names = {row.id: row.name for row in (*self._classes.rows.values(), *classes.rows)}
         details = _read_providers(connection, providers.rows, names, everything=not self._providers)
         allocations, links = self._allocations.read_changes(connection), self._links.read_changes(connection)
-        return _PlacementChanges(
-            providers, details, allocations, links, classes, self._aggregates.read_changes(connection)
-        )
+        aggregates = self._aggregates.read_changes(connection)
+        return _PlacementChanges(providers, details, allocations, links, classes, aggregates)
 
     def _apply_allocations(self, changes: RowChanges, dirty: DirtySet) -> None:
         self._allocations.accept(changes)
