@@ -68,9 +68,7 @@ def check(
         nova=nova_mode.build_settings(sections) if in_nova_mode else None,
     )
     file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
-    problems = sorted(
-        dict.fromkeys(problems), key=lambda problem: (file_order.get(problem.file, -1), problem.line or 0)
-    )
+    problems = sorted(dict.fromkeys(problems), key=lambda each: (file_order.get(each.file, -1), each.line or 0))
     if any(problem.is_error for problem in problems):
         return None, problems
     if in_nova_mode:

@@ -33,11 +33,9 @@ def is_nova_file(blocks: Sequence[Block]) -> bool:
 
 
 def build_settings(sections: Sections) -> NovaSettings:
-    values: dict[str, Any] = {
-        key: sections[name].values.get(key, opt.default)
-        for name, opts in nova.OPTS_BY_SECTION.items()
-        for key, opt in opts.items()
-    }
+    values: dict[str, Any] = {}
+    for name, opts in nova.OPTS_BY_SECTION.items():
+        values |= {key: sections[name].values.get(key, opt.default) for key, opt in opts.items()}
     down_time, report_interval = values["service_down_time"], values["report_interval"]
     return NovaSettings(
         api_database=build_database_settings(sections["api_database"].values),

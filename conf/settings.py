@@ -66,15 +66,12 @@ class Setting:
 
 @dataclass(frozen=True)
 class RuleSettings:
-    """The filter and weigher options. `base` has all of them, and `shards` and `profiles` have only overrides.
-
-    `rehearsal` marks a simulation, which skips the plugins that act on a placement or observe it.
-    """
+    """The filter and weigher options. `base` has all of them, and `shards` and `profiles` have only overrides."""
 
     base: Mapping[str, Setting]
     shards: Mapping[str, Mapping[str, Setting]]
     profiles: Mapping[str, Mapping[str, Setting]] = field(default_factory=dict)
-    rehearsal: bool = False
+    rehearsal: bool = False  # True in a simulation, which skips the plugins that act on a placement or observe it.
 
 
 @dataclass(frozen=True)
@@ -94,14 +91,10 @@ class NovaRequestSettings:
 
 @dataclass(frozen=True)
 class NovaSettings:
-    """Settings of the Nova deployment that shardsched serves.
-
-    `cell0_database` is Nova's `[database]`, which fills in the URL templates of Nova cells. `placement` and `neutron`
-    hold the keystoneauth options of those sections, as text.
-    """
+    """Settings of the Nova deployment. `placement` and `neutron` hold those sections' keystoneauth options as text."""
 
     api_database: DatabaseSettings
-    cell0_database: DatabaseSettings
+    cell0_database: DatabaseSettings  # Nova's `[database]`, which fills in the URL templates of Nova cells.
     placement_database: DatabaseSettings
     placement: Mapping[str, str] = field(default_factory=dict, repr=False)
     neutron: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -113,16 +106,12 @@ class NovaSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """All settings of a process.
-
-    `transport_url` is None when the router and the workers run inside the command's own process. `database` is always
-    shardsched's own database. `nova` is set only in Nova mode. `status_listen` is a host and a port.
-    """
+    """All settings of a process."""
 
     host: str
-    transport_url: str | None = field(repr=False)
-    database: DatabaseSettings
+    transport_url: str | None = field(repr=False)  # None if the router and workers run in the command's own process.
+    database: DatabaseSettings  # Always shardsched's own database.
     router: RouterSettings
     rules: RuleSettings
-    nova: NovaSettings | None = None
-    status_listen: tuple[str, int] | None = None
+    nova: NovaSettings | None = None  # Set only in Nova mode.
+    status_listen: tuple[str, int] | None = None  # A host and a port.

@@ -31,13 +31,11 @@ def parse_tokens(context: object) -> CallTokens:
 
 class CallContext(NamedTuple):
     token: str | None
-    # On the monotonic clock.
-    deadline: float
+    deadline: float  # On the monotonic clock.
     waits_for_database: bool
-    # True if an earlier copy of the call may have taken effect.
-    resent: bool = False
+    resent: bool = False  # True if an earlier copy of the call may have taken effect.
 
     def retry(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt`. If the call waits for the database, retry until the deadline while that is unreachable."""
+        """Call `attempt`. With `waits_for_database`, retry until the deadline while the database is unreachable."""
         deadline = self.deadline if self.waits_for_database else 0
         return retry(attempt, Unreachable, Backoff(_RETRY_SECONDS, deadline=deadline))

@@ -1,10 +1,10 @@
 """The router's RPC methods. They take and return plain JSON, and return failures as data instead of raising them."""
 
-import functools
 import inspect
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import msgspec
@@ -32,6 +32,8 @@ from shardsched.rpc import protocol
 LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Parser = Callable[[object], Request]
+_Handler = Callable[[Sequence[Request]], list[T]]
 
 _DEFAULT_PAGE_ROWS = 1000
 
@@ -42,7 +44,7 @@ def _rpc_method(handler: Callable[..., object]) -> Callable[..., Any]:
     accepted = [parameter.name for parameter in parameters]
     required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
-    @functools.wraps(handler)
+    @wraps(handler)
     def method(endpoint: "Endpoint", context: object, /, **arguments: object) -> Any:
         try:
             for name in arguments.keys() - accepted:
@@ -83,24 +85,19 @@ class Endpoint:
         waits_for_database: bool = False,
         on_submit: Callable[[], None] = lambda: None,
     ) -> None:
-        self._rules = rules
+        self._router, self._ledger, self._rules = router, ledger, rules
         self._waits_for_database, self._on_submit = waits_for_database, on_submit
-        self._router = router
-        self._ledger = ledger
 
     @_rpc_method
     def schedule(self, call: CallContext, request: object) -> object:
         self._ledger.require_not_mirrored("schedule")
-        return self._router.schedule(
-            [self._parse_and_count_errors(request)], call.deadline, call.token, resent=call.resent
-        )[0]
+        parsed = self._parse_and_count_errors(request)
+        return self._router.schedule([parsed], call.deadline, call.token, resent=call.resent)[0]
 
     @_rpc_method
     def schedule_many(self, call: CallContext, requests: object) -> object:
         self._ledger.require_not_mirrored("schedule")
-        decide = functools.partial(
-            self._router.schedule, deadline=call.deadline, call_token=call.token, resent=call.resent
-        )
+        decide = partial(self._router.schedule, deadline=call.deadline, call_token=call.token, resent=call.resent)
         return _decide_each(call, requests, self._parse_and_count_errors, decide)
 
     @_rpc_method
@@ -117,7 +114,7 @@ class Endpoint:
     def submit(self, call: CallContext, requests: object) -> object:
         self._ledger.require_not_mirrored("submit")
         queue, settings = self._ledger.on_behalf_of(call.token).queue, self._router.settings.queue
-        accept = functools.partial(queue.submit, gang_timeout=settings.gang_timeout, max_open=settings.max_waiting)
+        accept = partial(queue.submit, gang_timeout=settings.gang_timeout, max_open=settings.max_waiting)
         items = _require_list(requests)
         results = _handle_each(call, items, self._parse_and_count_errors, accept)
         self._on_submit()
@@ -233,9 +230,11 @@ class Endpoint:
         self, call: CallContext, action: ConfirmOrRevert, instances: object, raw_id: object
     ) -> list[Decision]:
         names, operation_id = parse_names(instances, "instances", limits.NAMES_PER_CALL), parse_id(raw_id, action)
-        decisions = call.retry(
-            lambda: resize.confirm_or_revert(self._router, self._ledger, action, operation_id, names, call)
-        )
+        ledger = self._ledger.on_behalf_of(call.token)
+        entries = call.retry(lambda: ledger.confirm_or_revert(action, operation_id, names))
+        decisions = [entry.decision for entry in entries]
+        self._router.metrics.record_changes(action, decisions)
+        self._router.recorder.add(entries)
         # An instance that is listed twice gets its decision at both positions.
         by_name = dict(zip(names, decisions, strict=True))
         return [by_name[name] for name in coerce(instances, tuple[str, ...])]
@@ -301,12 +300,7 @@ def _require_list(raw: object) -> Sequence[object]:
     return raw
 
 
-def _handle_each(
-    call: CallContext,
-    items: Sequence[object],
-    parse: Callable[[object], Request],
-    handle: Callable[[Sequence[Request]], list[T]],
-) -> list[T | Failed]:
+def _handle_each(call: CallContext, items: Sequence[object], parse: _Parser, handle: _Handler[T]) -> list[T | Failed]:
     """Pass the valid requests to `handle` together, and return a result for each item. An invalid one fails alone."""
     check_count(len(items), limits.REQUESTS_PER_CALL, "requests per call", ("requests",))
 
@@ -321,12 +315,7 @@ def _handle_each(
     return [item if isinstance(item, Failed) else next(results) for item in parsed]
 
 
-def _decide_each(
-    call: CallContext,
-    raw: object,
-    parse: Callable[[object], Request],
-    decide: Callable[[Sequence[Request]], list[Decision]],
-) -> list[Decision]:
+def _decide_each(call: CallContext, raw: object, parse: _Parser, decide: _Handler[Decision]) -> list[Decision]:
     """Return a decision for each request. If the whole call fails, every request gets that failure."""
     items = _require_list(raw)
     try:

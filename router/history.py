@@ -108,7 +108,7 @@ class HistoryRecorder:
         return count, instances
 
     def _run(self) -> None:
-        """Flush whenever there are entries, and once more on closing. An idle router's thread never wakes."""
+        """Flush whenever there are entries, and once more on closing. The thread sleeps while the router is idle."""
         is_failing = is_last = False
         while not is_last:
             self._flush_needed.wait()

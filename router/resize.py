@@ -1,7 +1,6 @@
 """Turns a resize, move or reschedule into a request, which is then routed, decided and claimed like any other."""
 
 import time
-from collections.abc import Sequence
 
 import msgspec
 
@@ -17,7 +16,7 @@ from shardsched.model.daemon_sets import INSTANCE_PREFIX, REQUEST_PREFIX
 from shardsched.model.decision import Decision, Failed, Placed
 from shardsched.model.errors import Conflict, ErrorCode, quoted
 from shardsched.model.request import Request
-from shardsched.model.resize import Change, ConfirmOrRevert, growth
+from shardsched.model.resize import Change, growth
 from shardsched.model.resize_pools import pool_and_device_sizes
 from shardsched.router.call import CallContext
 from shardsched.router.router import Router
@@ -30,21 +29,6 @@ def resize_or_move(router: Router, ledger: Ledger, operation: ChangeRequest, cal
     decision = _schedule(router, ledger, operation, call)
     router.metrics.record_changes(operation.kind, [decision])
     return decision
-
-
-def confirm_or_revert(
-    router: Router,
-    ledger: Ledger,
-    action: ConfirmOrRevert,
-    operation_id: str,
-    instances: Sequence[str],
-    call: CallContext,
-) -> list[Decision]:
-    entries = ledger.on_behalf_of(call.token).confirm_or_revert(action, operation_id, instances)
-    decisions = [entry.decision for entry in entries]
-    router.metrics.record_changes(action, decisions)
-    router.recorder.add(entries)
-    return decisions
 
 
 def request_for(operation: ChangeRequest, ledger: Ledger) -> Request:
@@ -90,11 +74,8 @@ def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Pla
     if main.claim.request_id.startswith(REQUEST_PREFIX) and operation.instance.startswith(INSTANCE_PREFIX):
         raise Conflict(f"{name} belongs to a daemon set; change the set instead")
     new = operation.applied_to(old)
-    is_resized = (
-        new.resources != old.resources
-        or new.flavor != old.flavor
-        or pool_and_device_sizes(new) != pool_and_device_sizes(old)
-    )
+    pools_or_devices_differ = pool_and_device_sizes(new) != pool_and_device_sizes(old)
+    is_resized = new.resources != old.resources or new.flavor != old.flavor or pools_or_devices_differ
     if completed_digest:
         return _result_of_repeat(operation, completed_digest, main, target, is_resized=is_resized)
     if target and decode_note(target.claim.note).digest == operation.digest:
@@ -131,8 +112,8 @@ def _build_request(
     operation: ChangeRequest, main: ClaimOnHost, old: Request, new: Request, *, is_resized: bool
 ) -> Request:
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
-    # The stored `host` only said where to start, or where an adopted instance ran. It still applies only when an
-    # instance that asked for that host is rescheduled.
+    # The stored `host` applied only to the first placement or the adoption. It is kept only when an instance that
+    # requested that host is rescheduled.
     if not in_place and (operation.kind == "move" or claim.excused):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)

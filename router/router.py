@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from shardsched.conf.settings import RouterSettings
 from shardsched.db.ledger import Ledger
 from shardsched.model.batching import leading_batch
-from shardsched.model.decision import Decision, Explanation, Failed, InProgress, Placed, ShardTrial
+from shardsched.model.decision import Decision, Explanation, Failed, InProgress, Placed, Refused, ShardTrial
 from shardsched.model.errors import ErrorCode, SchedulerError
 from shardsched.model.history import Account, ids_of
 from shardsched.model.quotas import applicable_quotas, over_quota
@@ -21,7 +21,6 @@ from shardsched.router.routing.ordering import decide_in_order
 from shardsched.router.routing.routed_request import RoutedRequest, allows_fallback
 from shardsched.router.routing.routes import RouteTable
 from shardsched.router.status.metrics import RouterMetrics
-from shardsched.router.tracked_request import TrackedRequest
 
 LOG = logging.getLogger(__name__)
 
@@ -37,9 +36,8 @@ class Router:
         self.routes = RouteTable(settings.routes, ledger)
         self.dispatcher = Dispatcher(settings, workers, ledger, max_worker_calls)
         self.metrics = RouterMetrics(self.dispatcher.loads)
-        self.recorder = HistoryRecorder(
-            ledger.history, lambda: self.settings.history_size, self.metrics.history_dropped.inc
-        )
+        count_dropped = self.metrics.history_dropped.inc
+        self.recorder = HistoryRecorder(ledger.history, lambda: self.settings.history_size, count_dropped)
 
     def reconfigure(self, settings: RouterSettings) -> None:
         """Apply new settings. Calls in progress keep their routes and deadlines."""
@@ -69,8 +67,8 @@ class Router:
         self._record(results, time.monotonic() - started)
         return [routed.decision for routed in results if routed.decision]
 
-    def track(self, placeholder: Request) -> TrackedRequest:
-        return TrackedRequest(placeholder, self._decide, self._record)
+    def track(self, placeholder: Request) -> "TrackedRequest":
+        return TrackedRequest(self, placeholder)
 
     def why(self, name: str) -> list[Account]:
         with contextlib.suppress(SchedulerError):
@@ -112,18 +110,15 @@ class Router:
     def _decide(
         self, requests: Sequence[Request], deadline: float, call_token: str | None = None, *, resent: bool = False
     ) -> list[RoutedRequest]:
-        results = [
-            RoutedRequest.start(request, _reject_gang_member(request) or order)
-            for request, order in zip(requests, self.routes.choose_shards(requests), strict=True)
-        ]
+        orders = zip(requests, self.routes.choose_shards(requests), strict=True)
+        results = [RoutedRequest.start(request, _reject_gang_member(request) or order) for request, order in orders]
         self._mark_short_of_quota(results)
         started = time.monotonic()
         decide_in_order(results, self.dispatcher.submit, deadline, call_token)
         if results and all(routed.is_unverified for routed in results):
             self._pacer.wait_for_turn(started, deadline)
-        self._verify_failures(
-            [routed for routed in results if routed.is_unverified or (resent and isinstance(routed.decision, Failed))]
-        )
+        uncertain = [each for each in results if each.is_unverified or (resent and isinstance(each.decision, Failed))]
+        self._verify_failures(uncertain)
         return results
 
     def _record(self, results: Sequence[RoutedRequest], seconds: float) -> None:
@@ -131,9 +126,7 @@ class Router:
         self.recorder.record(results, seconds)
 
     def _mark_short_of_quota(self, requests: Sequence[RoutedRequest]) -> None:
-        if len(requests) > 1 and (
-            limits := applicable_quotas(self.settings.quotas, (routed.request for routed in requests))
-        ):
+        if len(requests) > 1 and (limits := applicable_quotas(self.settings.quotas, (r.request for r in requests))):
             usage = self._ledger.quota_usage(limits)
             for project in limits:
                 in_project = [routed for routed in requests if routed.request.project == project]
@@ -142,11 +135,8 @@ class Router:
                         routed.short_of_quota = True
 
     def _apply_quota(self, request: Request, trial: ShardTrial) -> ShardTrial:
-        if not (
-            excess := self._ledger.quota_usage(applicable_quotas(self.settings.quotas, [request])).find_excess(
-                [request]
-            )
-        ):
+        usage = self._ledger.quota_usage(applicable_quotas(self.settings.quotas, [request]))
+        if not (excess := usage.find_excess([request])):
             return trial
         refusal = over_quota(trial.shard, trial.funnel[0].left if trial.funnel else 0, excess)
         return ShardTrial(trial.shard, False, refusal.message, refusal.funnel, profile=trial.profile)
@@ -180,6 +170,35 @@ class Router:
                 else:
                     routed.decision = previous or routed.decision
             failed = failed[count:]
+
+
+class TrackedRequest:
+    """A request that may be scheduled several times and may still fail afterwards, as one from Nova can.
+
+    The metrics and the history get only its final outcome. If it is never scheduled, `placeholder` represents it there.
+    """
+
+    def __init__(self, router: Router, placeholder: Request) -> None:
+        self._router, self._started = router, time.monotonic()
+        self._routed = RoutedRequest(placeholder, ())
+
+    @property
+    def refusals(self) -> Sequence[Refused | Failed]:
+        """The replies of the shards that did not place the request in the last `schedule`, in the order tried."""
+        return self._routed.refusals
+
+    def schedule(self, request: Request, deadline: float) -> Decision:
+        [self._routed] = self._router._decide([request], deadline)
+        assert self._routed.decision
+        return self._routed.decision
+
+    def fail(self, code: ErrorCode, message: str) -> None:
+        """Replace the last decision with a failure that has another cause."""
+        previous = self._routed.decision
+        self._routed.decision = Failed(code, message, previous.shard if previous else None)
+
+    def end(self) -> None:
+        self._router._record([self._routed], time.monotonic() - self._started)
 
 
 def _reject_gang_member(request: Request) -> Failed | None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 import oslo_messaging
 
@@ -45,14 +45,12 @@ class RpcWorkerClient:
 
     def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.BatchResponse:
         # The worker's timeout is the shorter one, so a missing reply still means that the worker is down.
-        return protocol.decode_batch_response(
-            self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
-        )
+        reply = self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
+        return protocol.decode_batch_response(reply)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
-        trial: ShardTrial | Failed = protocol.decode_trial(
-            self._call(worker, timeout, "explain", request=protocol.encode(request))
-        )
+        reply = self._call(worker, timeout, "explain", request=protocol.encode(request))
+        trial: ShardTrial | Failed = protocol.decode_trial(reply)
         return trial
 
     def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse:
@@ -74,10 +72,8 @@ class RpcWorkerClient:
 
     def _call(self, worker: LiveWorker, timeout: float, method: str, **arguments: object) -> Any:
         topic = protocol.shard_topic(self._topic, worker.shard)
-        monitor_timeout = protocol.CALL_MONITOR_SECONDS if timeout > protocol.CALL_MONITOR_SECONDS else None
-        client = self._client.prepare(
-            topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=monitor_timeout
-        )
+        monitor = protocol.CALL_MONITOR_SECONDS if timeout > protocol.CALL_MONITOR_SECONDS else None
+        client = self._client.prepare(topic=topic, server=worker.name, timeout=timeout, call_monitor_timeout=monitor)
         with translate_errors("worker"):
             return client.call({}, method, **arguments)
 
@@ -116,17 +112,13 @@ class RouterService:
             on_failure.push(self._queue_resources)
             wake_queue = self._start_queue(transport, ledger) if settings.nova is None else lambda: None
             on_failure.pop_all()
-        endpoints = [
-            _NamespacedEndpoint(
-                self._router, ledger, lambda: self._settings.rules, waits_for_database=True, on_submit=wake_queue
-            ),
-            *self._frontend.endpoints,
-        ]
+        endpoint = _NamespacedEndpoint(
+            self._router, ledger, lambda: self._settings.rules, waits_for_database=True, on_submit=wake_queue
+        )
         # nova-scheduler drops the calls that reach it while it stops. As the preferred consumer this router gets
         # every call, so stopping nova-scheduler fails no boot.
-        self._server = start_server(
-            transport, topic, name, endpoints, _THREADS, "preferred" if settings.nova else "peer"
-        )
+        role: Final = "preferred" if settings.nova else "peer"
+        self._server = start_server(transport, topic, name, [endpoint, *self._frontend.endpoints], _THREADS, role)
         self._monitoring.set_serving(True)
         LOG.info("Serving the topic %s as %s", topic, name)
 

@@ -22,6 +22,8 @@ from shardsched.model.fleet import PlacedInstance, ShardDelta
 from shardsched.model.overrides import Waiver
 from shardsched.model.quotas import Quotas
 
+_ClaimCounts = Sequence[tuple[PlacedInstance, int]]
+
 
 class AuditReport(msgspec.Struct, frozen=True):
     """The result of an audit. `hosts` and `instances` count what was checked, and faults are listed before notices."""
@@ -38,27 +40,24 @@ class AuditReport(msgspec.Struct, frozen=True):
 def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) -> AuditReport:
     snapshot = ledger.audit_snapshot()
     findings = [*check(snapshot), *_check_quotas(snapshot.claim_counts, quotas or {}), *ledger.queue.findings()]
-    for shard, state in snapshot.shards.items():
-        # A mirror does not know what its instances requested.
-        findings += () if ledger.mirrored else _check_filters(shard, state, snapshot.claim_counts, settings)
-    findings += () if ledger.mirrored else _check_constraints(snapshot)
-    return AuditReport(
-        hosts=len({node.host for state in snapshot.shards.values() for node in state.nodes}),
-        instances=sum(
-            count for claim, count in snapshot.claim_counts if claim.charge is not None and claim.growth is None
-        ),
-        findings=tuple(sorted(findings, key=lambda finding: (finding.level, finding.check, finding.subject))),
-    )
+    # A mirror does not know what its instances requested.
+    if not ledger.mirrored:
+        for shard, state in snapshot.shards.items():
+            findings += _check_filters(shard, state, snapshot.claim_counts, settings)
+        findings += _check_constraints(snapshot)
+    hosts = {node.host for state in snapshot.shards.values() for node in state.nodes}
+    counts = (count for claim, count in snapshot.claim_counts if claim.charge is not None and claim.growth is None)
+    findings.sort(key=lambda finding: (finding.level, finding.check, finding.subject))
+    return AuditReport(len(hosts), sum(counts), tuple(findings))
 
 
-def _check_quotas(claim_counts: Sequence[tuple[PlacedInstance, int]], quotas: Quotas) -> Iterator[Finding]:
+def _check_quotas(claim_counts: _ClaimCounts, quotas: Quotas) -> Iterator[Finding]:
     """Report projects over quota as notices, because a quota can be lowered and adoption ignores it."""
     usage: dict[str | None, Counter[str]] = {project: Counter() for project in quotas}
     for claim, count in claim_counts:
         if claim.request.project in usage and Waiver.QUOTA not in claim.request.waivers:
             each = claim.request.resources if claim.growth is None else claim.growth
-            amounts = {name: amount * count for name, amount in each.items()}
-            usage[claim.request.project].update(amounts)
+            usage[claim.request.project].update({name: amount * count for name, amount in each.items()})
     for project, limits in quotas.items():
         for name, limit in limits.items():
             if (used := usage[project][name]) > limit:
@@ -70,17 +69,14 @@ def _check_constraints(snapshot: AuditSnapshot) -> Iterator[Finding]:
     instances_by_violation: dict[tuple[str, str, bool], list[str]] = {}
     nodes_by_shard = {shard: state.nodes for shard, state in snapshot.shards.items()}
     for violation in CONSTRAINTS.violations(snapshot.constrained_instances, nodes_by_shard):
-        instances_by_violation.setdefault((violation.rule, violation.detail, violation.is_fault), []).append(
-            violation.instance
-        )
+        key = violation.rule, violation.detail, violation.is_fault
+        instances_by_violation.setdefault(key, []).append(violation.instance)
     for (rule, detail, is_fault), (first, *others) in instances_by_violation.items():
         more = f" (and so for {len(others):,} more)" if others else ""
         yield Finding("fault" if is_fault else "notice", rule, first, f"{first} {detail}{more}")
 
 
-def _check_filters(
-    shard: str, state: ShardSnapshot, claim_counts: Sequence[tuple[PlacedInstance, int]], settings: RuleSettings
-) -> Iterator[Finding]:
+def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, settings: RuleSettings) -> Iterator[Finding]:
     """Report instances that fail a filter as notices, because hosts and settings may change after placement."""
     hosts = HostTable()
     hosts.apply(ShardDelta(state.nodes, state.usage))
@@ -96,7 +92,7 @@ def _check_filters(
         return Engine(shard, hosts, Framework(dataclasses.replace(rules, plugins=filters, driver=None), CONSTRAINTS))
 
     node_of = {node.id: node for node in state.nodes}
-    here = ((claim, count) for claim, count in claim_counts if claim.node_id in node_of)
+    here = ((claim, count) for claim, count in claims if claim.node_id in node_of)
     # Sort by shape, so that the engine prepares each shape once.
     for claim, count in sorted(here, key=lambda pair: id(pair[0].request)):
         node = node_of[claim.node_id]
@@ -105,6 +101,5 @@ def _check_filters(
             subject = claim.instance + (f" and {count - 1} like it" if count > 1 else "")
             sizes = claim.request.resources
             steps = (f"the host's bounds on taking {sizes[step]} {step}" if step in sizes else step for step in broken)
-            yield Finding(
-                "notice", "rules", claim.instance, f"{subject} on {node.host} would not pass {', '.join(steps)}"
-            )
+            message = f"{subject} on {node.host} would not pass {', '.join(steps)}"
+            yield Finding("notice", "rules", claim.instance, message)

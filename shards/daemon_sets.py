@@ -30,16 +30,18 @@ from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
 
-# Changes to hosts and daemon sets are handled at once. This periodic resync is for instances that were released or
-# refused.
+# Changes to hosts and daemon sets are handled at once. The periodic resync replaces released or refused instances.
 _RESYNC_SECONDS = 10.0
+
+_Decide = Callable[[BatchRequest], Sequence[Decision | None]]
+_CanGrow = Callable[[Daemon, DaemonSet, Node], bool]
 
 
 class DaemonSetController:
     """Every worker of a shard runs one controller. If two race, the second one's request is treated as a repeat."""
 
-    def __init__(self, shard: str, ledger: Ledger, state: ShardState) -> None:
-        self._shard, self._ledger, self._state = shard, ledger, state
+    def __init__(self, ledger: Ledger, state: ShardState) -> None:
+        self._shard, self._ledger, self._state = state.shard, ledger, state
         self._is_placing = False
         self._sets: tuple[DaemonSet, ...] | None = None
         self._resync_at: float | None = None
@@ -54,26 +56,22 @@ class DaemonSetController:
         """Whether `place` may have anything to do."""
         return self._resync_at is not None
 
-    def place(
-        self,
-        settings: RouterSettings,
-        registration: WorkerRegistration,
-        decide: Callable[[BatchRequest], Sequence[Decision | None]],
-    ) -> bool:
+    def place(self, settings: RouterSettings, registration: WorkerRegistration, decide: _Decide) -> bool:
         """Remove and place daemons as needed, and return whether any request was decided. The table must be fresh."""
         if not self.is_active or self._is_placing:
             return False
         self._is_placing = True
         try:
-            requests = self._reconcile(self._state.hosts, settings.runtime_classes)
+            requests = self._reconcile(settings.runtime_classes)
             for chunk in chunks(requests, limits.REQUESTS_PER_CALL):
-                epoch, deadline = (
-                    self._ledger.workers.current(registration).epoch,
-                    self._ledger.now() + settings.timeout,
-                )
+                epoch = self._ledger.workers.current(registration).epoch
+                deadline = self._ledger.now() + settings.timeout
                 batch = BatchRequest(tuple(chunk), epoch, deadline, quotas=applicable_quotas(settings.quotas, chunk))
                 for request, decision in zip(chunk, decide(batch), strict=True):
-                    self._log_outcome(request, decision)
+                    if isinstance(decision, Refused | Failed):
+                        self._warn_once(request.instances[0], decision.message)
+                    else:
+                        self._last_warnings.pop(request.instances[0], None)
         finally:
             self._is_placing = False
         return bool(requests)
@@ -84,81 +82,62 @@ class DaemonSetController:
         if self._sets:
             self._changed.update(node.host for node in delta.nodes)
 
-    def _reconcile(self, hosts: HostTable, classes: RuntimeClasses) -> list[Request]:
+    def _reconcile(self, classes: RuntimeClasses) -> list[Request]:
         """Release the daemons that should not run, and return a request for each missing one that has capacity."""
-        is_resync = time.monotonic() >= (self._resync_at or 0.0)
+        hosts, is_resync = self._state.hosts, time.monotonic() >= (self._resync_at or 0.0)
         for resources, full_hosts in () if is_resync else self._without_capacity.values():
-            fitting = hosts.cached((DaemonSetController, full_hosts), functools.partial(hosts.named, full_hosts))
-            self._changed.update(_hosts_at(hosts, fitting & _has_capacity(hosts, resources)))
+            was_full = hosts.cached((DaemonSetController, full_hosts), functools.partial(hosts.named, full_hosts))
+            freed_rows = (was_full & _has_capacity(hosts, resources)).nonzero()[0].tolist()
+            self._changed.update(hosts.nodes[row].host for row in freed_rows)
         if not (is_resync or self._changed):
             return []
         host_names = None if is_resync else self._changed
         sets, placed = self._ledger.daemon_sets.placed(self._shard, host_names)
         rows = range(len(hosts)) if host_names is None else hosts.named(host_names).nonzero()[0].tolist()
         nodes = {hosts.nodes[row].id: hosts.nodes[row] for row in rows} if sets else {}
-        if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, hosts, classes)):
+        if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, classes)):
             self._ledger.daemon_sets.release(unwanted)
             # Their replacements need the freed capacity.
             self._state.refresh()
-            return self._reconcile(hosts, classes)
+            return self._reconcile(classes)
         if is_resync:
             self._without_capacity.clear()
             self._resync_at = time.monotonic() + _RESYNC_SECONDS if self._sets else None
         present = {daemon.instance for daemon in placed}
-        requests = [request for each in sets for request in self._missing(each, hosts, nodes, present, classes)]
+        requests = [request for each in sets for request in self._missing(each, nodes, present, classes)]
         self._changed = set()
         return requests
 
-    def _can_grow(
-        self, hosts: HostTable, classes: RuntimeClasses, daemon: Daemon, daemon_set: DaemonSet, node: Node
-    ) -> bool:
-        """Return whether a daemon's new size fits.
-
-        If not, the old one stays, because other requests could take its capacity.
-        """
+    def _can_grow(self, classes: RuntimeClasses, daemon: Daemon, daemon_set: DaemonSet, node: Node) -> bool:
+        """Return whether a daemon's new size fits. If not, the old daemon stays, so that it keeps its capacity."""
         try:
             wanted = with_overhead(rules.request_for(daemon_set, ""), classes).resources
         except InvalidInput:
             return False
-        more = growth(daemon.resources, wanted)
+        hosts, more = self._state.hosts, growth(daemon.resources, wanted)
         if not (fits := all(hosts.free(name)[hosts.row_of(node)] >= amount for name, amount in more.items())):
             self._warn_once(daemon.instance, f"no capacity on {node.host} for its new size, so the old one stays")
         return fits
 
-    def _log_outcome(self, request: Request, decision: Decision | None) -> None:
-        if isinstance(decision, Refused | Failed):
-            self._warn_once(request.instances[0], decision.message)
-        else:
-            self._last_warnings.pop(request.instances[0], None)
-
     def _missing(
-        self,
-        daemon_set: DaemonSet,
-        hosts: HostTable,
-        nodes: Mapping[int, Node],
-        present: set[str],
-        classes: RuntimeClasses,
+        self, daemon_set: DaemonSet, nodes: Mapping[int, Node], present: set[str], classes: RuntimeClasses
     ) -> list[Request]:
+        hosts = self._state.hosts
         try:
             resources = with_overhead(rules.request_for(daemon_set, ""), classes).resources
         except InvalidInput as error:
             self._warn_once(daemon_set.name, str(error))
             return []
         has_capacity = _has_capacity(hosts, resources)
-        lacking = [
-            node
-            for node in nodes.values()
-            if rules.instance_name(daemon_set.name, node.host) not in present and rules.should_run_on(daemon_set, node)
-        ]
+        absent = (node for node in nodes.values() if rules.instance_name(daemon_set.name, node.host) not in present)
+        lacking = [node for node in absent if rules.should_run_on(daemon_set, node)]
         _, full_hosts = self._without_capacity.pop(daemon_set.name, (resources, frozenset[str]()))
-        full_hosts = (full_hosts - self._changed).union(
-            node.host for node in lacking if not has_capacity[hosts.row_of(node)]
-        )
+        newly_full = (node.host for node in lacking if not has_capacity[hosts.row_of(node)])
+        full_hosts = (full_hosts - self._changed).union(newly_full)
         if full_hosts:
             self._without_capacity[daemon_set.name] = resources, full_hosts
-            self._warn_once(
-                daemon_set.name, f"no capacity on {len(full_hosts):,} of its hosts, such as {min(full_hosts)}"
-            )
+            message = f"no capacity on {len(full_hosts):,} of its hosts, such as {min(full_hosts)}"
+            self._warn_once(daemon_set.name, message)
         # The id is new each time, or a released daemon would be rejected as a delayed duplicate.
         request_id = f"{rules.revision(daemon_set)}-{secrets.token_hex(8)}"
         fitting = (node.host for node in lacking if node.host not in full_hosts)
@@ -171,10 +150,7 @@ class DaemonSetController:
 
 
 def _unwanted(
-    sets: Sequence[DaemonSet],
-    placed: Sequence[Daemon],
-    nodes: Mapping[int, Node],
-    can_grow: Callable[[Daemon, DaemonSet, Node], bool],
+    sets: Sequence[DaemonSet], placed: Sequence[Daemon], nodes: Mapping[int, Node], can_grow: _CanGrow
 ) -> list[Daemon]:
     revisions = {each.name: (each, rules.revision(each)) for each in sets}
 
@@ -193,11 +169,5 @@ def _unwanted(
 
 
 def _has_capacity(hosts: HostTable, resources: Mapping[str, int]) -> Mask:
-    has_capacity: Mask = np.logical_and.reduce(
-        [hosts.free(name) >= amount for name, amount in resources.items() if amount]
-    )
-    return has_capacity
-
-
-def _hosts_at(hosts: HostTable, mask: Mask) -> list[str]:
-    return [hosts.nodes[row].host for row in mask.nonzero()[0].tolist()]
+    fits: Mask = np.logical_and.reduce([hosts.free(name) >= amount for name, amount in resources.items() if amount])
+    return fits

@@ -1,4 +1,4 @@
-"""Builds a shard's plugins, and checks that they can be built. Options that are each valid may conflict together."""
+"""Builds a shard's plugins, and checks that they can be built. Individually valid options may still conflict."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -18,7 +18,7 @@ class FrameworkCache:
         self._frameworks: list[Framework] = []
 
     def get(self, rules: Rules) -> Framework:
-        """Raises PluginFailed."""
+        """Return the framework for the rules, building it if necessary. Raises PluginFailed."""
         if (framework := next((each for each in self._frameworks if each.rules == rules), None)) is None:
             self._frameworks.append(framework := Framework(rules, CONSTRAINTS))
         return framework

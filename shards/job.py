@@ -12,16 +12,13 @@ from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 from shardsched.shards.binding.binding_cycle import BindingCycle
 
-# A job waits for an advisor's answer, for its permit and bind plugins, or for another copy of its request that is at
-# that stage.
+# A job waits for an advisor, for its permit and bind plugins, or for those of another copy of its request.
 WaitingFor = AdviceRequest | BindingCycle | InProgress
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """A request on a worker.
-
-    The job may be claimed under its `batch`'s epoch, and before `deadline` on the database's clock.
+    """A request on a worker, which may be claimed under `batch.epoch` and before `deadline` on the database's clock.
 
     A job that ends with no decision and nothing to wait for is returned to the router.
     """
@@ -31,8 +28,7 @@ class Job:
     deadline: float
     may_wait: bool
     attempts: int = 0
-    # True until the engine has counted the request in its learned mix.
-    is_new: bool = True
+    is_new: bool = True  # True until the engine has counted the request in its learned request mix.
     scores: tuple[ScoreDetails, ...] = ()
     advice: AdvisorResults | None = None
     binding_cycle: BindingCycle | None = None
@@ -51,10 +47,7 @@ def quotas_of(jobs: Sequence[Job]) -> Quotas:
 
 
 def build_response(jobs: Sequence[Job | None], receipts: dict[int, str]) -> BatchResponse:
-    """Build the response.
-
-    None is a job that the worker does not know. Jobs with a receipt are still running, and are not read.
-    """
+    """Build the response. None stands for an unknown job. Jobs with a receipt are still running, and are not read."""
     finished = [None if index in receipts else job for index, job in enumerate(jobs)] if receipts else jobs
     with_details = any(job and job.batch.with_details for job in jobs)
     details = [encode_details((job.attempts, job.scores)) if job else b"" for job in finished] if with_details else []

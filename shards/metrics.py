@@ -1,17 +1,24 @@
 """One worker's Prometheus metrics. A router fetches them at each scrape, and adds the labels `shard` and `worker`."""
 
 import itertools
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from shardsched.engine.framework.profile import Framework
+from shardsched.engine.framework.profile import Framework, name_of
 from shardsched.engine.plugins.base import Filter, Plugin
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.rpc.protocol import MetricFamily
-from shardsched.shards import plugin_metrics
 
+LOG = logging.getLogger(__name__)
+
+# Plugins' metrics may not use this prefix, and their labels with these names are renamed.
+_OUR_PREFIX = "shardsched_"
+_OUR_LABELS = ("shard", "worker", "profile")
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
 _ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PLUGIN_BUCKETS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1, 1)
@@ -21,44 +28,24 @@ _DECISIONS_PER_SAMPLE = 61
 
 class WorkerMetrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        self._attempts = Counter(
-            "shardsched_attempts", "Times that a worker decided a request, by result.", ["result"], registry=registry
-        )
+        self._registry = CollectorRegistry()
+        counter = partial(Counter, namespace="shardsched", registry=self._registry)
+        gauge = partial(Gauge, namespace="shardsched", registry=self._registry)
+        histogram = partial(Histogram, namespace="shardsched", registry=self._registry)
+        self._attempts = counter("attempts", "Times that a worker decided a request, by result.", ["result"])
         for result in _RESULTS:
             self._attempts.labels(result)
-        self._lost_races = Counter(
-            "shardsched_lost_races",
-            "Claims that were rejected because the ledger had changed meanwhile.",
-            registry=registry,
-        )
-        self._attempt_seconds = Histogram(
-            "shardsched_attempt_duration_seconds",
-            "Seconds from reading the ledger to the commit. Each request of a batch counts the whole time.",
-            buckets=_ATTEMPT_BUCKETS,
-            registry=registry,
-        )
-        self._plugin_seconds = Histogram(
-            "shardsched_plugin_duration_seconds",
-            "Seconds for one run of a filter or weigher, in a sample of the decisions.",
-            ["plugin", "kind"],
-            buckets=_PLUGIN_BUCKETS,
-            registry=registry,
-        )
-        self.expired = Counter("shardsched_lapsed", "Leases and moves that expired unconfirmed.", registry=registry)
-        self.table_nodes = Gauge("shardsched_table_nodes", "Nodes in the worker's table.", registry=registry)
-        self.table_age = Gauge(
-            "shardsched_table_age_seconds", "Time since the worker's table was last refreshed.", registry=registry
-        )
-        self.deferred = Gauge(
-            "shardsched_requests_deferred", "Requests that wait for an advisor, a permit or a bind.", registry=registry
-        )
-        self._unobserved = Counter(
-            "shardsched_observations_missed",
-            "Decisions that an observer failed on, or missed because it was too far behind.",
-            ["plugin", "cause"],
-            registry=registry,
-        )
+        self._lost_races = counter("lost_races", "Claims that were rejected because the ledger had changed meanwhile.")
+        help_text = "Seconds from reading the ledger to the commit. Each request of a batch counts the whole time."
+        self._attempt_seconds = histogram("attempt_duration_seconds", help_text, buckets=_ATTEMPT_BUCKETS)
+        help_text = "Seconds for one run of a filter or weigher, in a sample of the decisions."
+        self._plugin_time = histogram("plugin_duration_seconds", help_text, ["plugin", "kind"], buckets=_PLUGIN_BUCKETS)
+        self.expired = counter("lapsed", "Leases and moves that expired unconfirmed.")
+        self.table_nodes = gauge("table_nodes", "Nodes in the worker's table.")
+        self.table_age = gauge("table_age_seconds", "Time since the worker's table was last refreshed.")
+        self.deferred = gauge("requests_deferred", "Requests that wait for an advisor, a permit or a bind.")
+        help_text = "Decisions that an observer failed on, or missed because it was too far behind."
+        self._unobserved = counter("observations_missed", help_text, ["plugin", "cause"])
         self.stopwatch = Stopwatch(time.perf_counter, self._record_plugin_time)
         self._decisions = itertools.count()
 
@@ -78,7 +65,7 @@ class WorkerMetrics:
 
     def families(self, frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
         """Return the worker's metrics and those of each profile's plugins."""
-        return plugin_metrics.gather(frameworks) + [
+        return _gather_plugin_metrics(frameworks) + [
             MetricFamily(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
             for family in self._registry.collect()
         ]
@@ -86,4 +73,37 @@ class WorkerMetrics:
     def _record_plugin_time(self, plugin: Plugin, seconds: float) -> None:
         # The label is the class name, because some filters take their names from the request and so are unbounded.
         kind = "filter" if isinstance(plugin, Filter) else "weigher"
-        self._plugin_seconds.labels(type(plugin).__name__, kind).observe(seconds)
+        self._plugin_time.labels(type(plugin).__name__, kind).observe(seconds)
+
+
+def _gather_plugin_metrics(frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
+    """Read the collectors in each plugin's `metrics`. A plugin with invalid ones is skipped, so the scrape succeeds."""
+    families: dict[str, MetricFamily] = {}
+    seen_classes: set[type] = set()
+    for profile, framework in frameworks.items():
+        for plugin in framework.all_plugins:
+            # Each profile has its own plugin instance, but collectors on the class are shared by all of them.
+            is_per_instance = "metrics" in getattr(plugin, "__dict__", ())
+            if not is_per_instance and type(plugin) in seen_classes:
+                continue
+            seen_classes.add(type(plugin))
+            try:
+                for family in list(_families_of(plugin, {"profile": profile} if profile and is_per_instance else {})):
+                    families.setdefault(family.name, family._replace(samples=[])).samples.extend(family.samples)
+            except Exception as error:
+                LOG.warning("The metrics of the plugin %s are left out: %s", name_of(plugin), error)
+    return list(families.values())
+
+
+def _families_of(plugin: Any, labels: dict[str, str]) -> Iterator[MetricFamily]:
+    for collector in getattr(plugin, "metrics", ()):
+        for family in collector.collect():
+            if family.name.startswith(_OUR_PREFIX):
+                raise ValueError(f"{family.name} must not begin with {_OUR_PREFIX}")
+            samples = [(each.name, _exported(each.labels) | labels, float(each.value)) for each in family.samples]
+            yield MetricFamily(family.name, str(family.documentation), family.type, samples)
+
+
+def _exported(labels: Mapping[str, object]) -> dict[str, str]:
+    """Rename a label that clashes with one of ours, as Prometheus would."""
+    return {f"exported_{name}" if name in _OUR_LABELS else name: str(value) for name, value in labels.items()}

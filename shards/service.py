@@ -25,8 +25,7 @@ LOG = logging.getLogger(__name__)
 # Each router has one open `schedule` call to a worker, and one `collect` call for each caller that waits for a slow
 # plugin. Threads are started on demand.
 _THREADS = 8192
-# This is long enough for every router to reread the live workers.
-_DRAIN_SECONDS = 0.8
+_DRAIN_SECONDS = 0.8  # Long enough for every router to reread the live workers.
 
 
 class WorkerEndpoint:
@@ -92,10 +91,7 @@ class WorkerService:
         self._heartbeat.close()
 
     def _describe_process(self) -> ProcessInfo:
-        """Describe this process.
-
-        It lists only this shard's rules, because each shard may have its own configuration file.
-        """
+        """Describe this process with only its own shard's rules, as each shard may have its own configuration file."""
         settings, shard = self._worker.settings, self._worker.shard
         rules = summaries.of_shard(settings.rules, shard)
         texts = summaries.of_rules(rules) | {"topic": settings.router.topic}
@@ -105,9 +101,8 @@ class WorkerService:
         with self._server_lock:
             self._stop_listening()
             endpoints: list[object] = [WorkerEndpoint(self._worker)]
-            self._server = start_server(
-                self._transport, self._topic, self._worker.registration.name, endpoints, _THREADS, "direct"
-            )
+            name = self._worker.registration.name
+            self._server = start_server(self._transport, self._topic, name, endpoints, _THREADS, "direct")
 
     def _stop_listening(self) -> None:
         if self._server is not None:

@@ -36,21 +36,16 @@ class ShardState:
         self.watchers: list[Callable[[ShardDelta], None]] = []
         self.refreshed_at = time.monotonic()
         self._frameworks, self._was_unchanged = frameworks, False
-        self._shard, self._stopwatch = shard, stopwatch
-        self._settings = settings
+        self.shard, self._settings, self._stopwatch = shard, settings, stopwatch
         self._rules = resolve(settings, shard, ()).rules
         self._aggregates: tuple[Aggregate, ...] = ()
         self._resolved_from: tuple[RuleSettings, tuple[Aggregate, ...]] = settings, ()
         self._last_seen: tuple[RuleSettings, tuple[Aggregate, ...]] = self._resolved_from
-        # The engines by profile name.
-        self._engines: dict[str | None, Engine] = {}
+        self._engines: dict[str | None, Engine] = {}  # By profile name.
 
     def reconfigure(self, settings: RuleSettings) -> None:
-        """Use new settings from the next refresh.
-
-        Raises InvalidInput if they are unusable, and then keeps the old ones.
-        """
-        self._frameworks.require_usable(settings, [self._shard], self._aggregates)
+        """Use new settings from the next refresh. If they are unusable, raise InvalidInput and keep the old ones."""
+        self._frameworks.require_usable(settings, [self.shard], self._aggregates)
         self._settings = settings
 
     def refresh(self) -> None:
@@ -77,14 +72,11 @@ class ShardState:
         return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
 
     def engine(self, profile: str | None = None) -> Engine:
-        """Return a profile's engine, by default the shard's own.
-
-        Raises InvalidInput for an unknown profile, or PluginFailed.
-        """
+        """Return a profile's engine, or the shard's own. Raises InvalidInput (unknown profile) or PluginFailed."""
         name = self._rules.profile if profile is None else profile.lower()
         if (engine := self._engines.get(name)) is None:
             framework = self._frameworks.get(self._rules_of(profile))
-            engine = self._engines[name] = Engine(self._shard, self.hosts, framework, self._stopwatch)
+            engine = self._engines[name] = Engine(self.shard, self.hosts, framework, self._stopwatch)
         return engine
 
     def record_new(self, request: Request) -> None:
@@ -107,18 +99,15 @@ class ShardState:
         return {name: engine.framework for name, engine in self._engines.copy().items()}
 
     def _apply_settings(self, settings: RuleSettings, aggregates: tuple[Aggregate, ...]) -> None:
-        resolved = resolve(settings, self._shard, aggregates)
+        resolved = resolve(settings, self.shard, aggregates)
         for warning in resolved.warnings:
             LOG.warning("%s", warning)
-        if (
-            resolved.rules != self._rules
-            and aggregates
-            and (error := self._frameworks.find_error(settings, self._shard, aggregates))
-        ):
-            LOG.error("Ignoring the `conf:` metadata of the shard %s, because with it %s", self._shard, error)
+        needs_check = resolved.rules != self._rules and aggregates
+        if needs_check and (error := self._frameworks.find_error(settings, self.shard, aggregates)):
+            LOG.error("Ignoring the `conf:` metadata of the shard %s, because with it %s", self.shard, error)
             last_good = self._resolved_from[1]
-            aggregates = () if self._frameworks.find_error(settings, self._shard, last_good) else last_good
-            resolved = resolve(settings, self._shard, aggregates)
+            aggregates = () if self._frameworks.find_error(settings, self.shard, last_good) else last_good
+            resolved = resolve(settings, self.shard, aggregates)
         self._resolved_from, self._rules = (settings, aggregates), resolved.rules
         # Plugins may keep state, so they are rebuilt only if their own rules have changed.
         self._engines = {name: engine for name, engine in self._engines.items() if self._is_current(engine.rules)}
@@ -126,7 +115,7 @@ class ShardState:
 
     def _rules_of(self, profile: str | None) -> Rules:
         settings, aggregates = self._resolved_from
-        return resolve(settings, self._shard, aggregates, profile).rules
+        return resolve(settings, self.shard, aggregates, profile).rules
 
     def _is_current(self, rules: Rules) -> bool:
         try:

@@ -30,8 +30,7 @@ T = TypeVar("T")
 
 _MAX_WAITING = 3000
 _PAUSE_SECONDS = 0.1
-# A decision that no router collects is discarded this long after its deadline.
-_UNCOLLECTED_SECONDS = 10.0
+_UNCOLLECTED_SECONDS = 10.0  # A decision that no router collects is discarded this long after its deadline.
 
 
 class JobWorker(Protocol):
@@ -97,10 +96,7 @@ class WaitingRequests:
         return receipts
 
     def collect(self, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        """Wait until one of the jobs has finished.
-
-        An unknown receipt gets no decision, so the router resends its request.
-        """
+        """Wait until one job finishes. An unknown receipt gets no decision, so the router resends its request."""
         finished = threading.Event()
         with self._lock:
             collector_lists = [self._running[receipt][1] for receipt in receipts if receipt in self._running]
@@ -121,9 +117,8 @@ class WaitingRequests:
             self._finished = {receipt: entry for receipt, entry in self._finished.items() if entry[1] > now}
             provisional = dict(self._provisional)
         if provisional:
-            for cycle, is_renewed in zip(
-                provisional.values(), self._ledger.provisional.renew(list(provisional)), strict=True
-            ):
+            renewed = self._ledger.provisional.renew(list(provisional))
+            for cycle, is_renewed in zip(provisional.values(), renewed, strict=True):
                 if not is_renewed:
                     cycle.claims_lost.set()
 
@@ -156,10 +151,7 @@ class WaitingRequests:
                 return
 
     def _bind(self, job: Job, cycle: BindingCycle, deadline: float) -> None:
-        """Run the permit and bind plugins.
-
-        If the provisional claims are lost meanwhile, the job is left without a decision.
-        """
+        """Run the permit and bind plugins. If the provisional claims are lost meanwhile, the job gets no decision."""
         plan, token = cycle.plan, cycle.plan.provisional
         assert token
         with self._lock:
@@ -171,7 +163,6 @@ class WaitingRequests:
                 return
         except Interrupted:
             pass
-
         finally:
             with self._lock:
                 del self._provisional[token]

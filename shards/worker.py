@@ -40,8 +40,8 @@ from shardsched.shards.waiting_requests import WaitingRequests
 
 LOG = logging.getLogger(__name__)
 
-# After this many rounds in a row without a decision, the remaining requests go back to the router, which enforces their
-# deadlines.
+# After this many rounds in a row without a decision, the remaining requests are returned to the router, which
+# enforces their deadlines.
 _MAX_ROUNDS_WITHOUT_PROGRESS = 20
 _BACKOFF_SECONDS = 0.002
 # The metric label of an attempt that did not end in a new claim.
@@ -51,23 +51,20 @@ _RESULTS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "
 class Worker:
     """Decides one batch at a time, on the thread that delivers it."""
 
-    def __init__(
-        self, shard: str, ledger: Ledger, settings: Settings, frameworks: FrameworkCache | None = None
-    ) -> None:
+    def __init__(self, shard: str, ledger: Ledger, settings: Settings, cache: FrameworkCache | None = None) -> None:
         self.shard, self.settings = shard, settings
         self._ledger, self._member_cache = ledger, ledger.member_cache()
         self._metrics = WorkerMetrics()
-        self._state = ShardState(
-            shard, ledger.view(shard), settings.rules, frameworks or FrameworkCache(), self._metrics.stopwatch
-        )
-        self._daemons = DaemonSetController(shard, ledger, self._state)
+        frameworks = cache or FrameworkCache()
+        self._state = ShardState(shard, ledger.view(shard), settings.rules, frameworks, self._metrics.stopwatch)
+        self._daemons = DaemonSetController(ledger, self._state)
         self._lock = threading.Lock()
         self._busy_since: float | None = None
         self._state.refresh()
         self.registration = ledger.workers.register(shard, settings.host)
         self.waiting = WaitingRequests(self, ledger)
         self._observers = ObserverRunner(self._metrics.record_missed_observation)
-        self.proposer = Proposer(shard, self._state, ledger, self._locked, self._prepare, self._observers.notify)
+        self.proposer = Proposer(self._state, ledger, self._locked, self._prepare, self._observers.notify)
 
     @property
     def busy_seconds(self) -> float:
@@ -82,9 +79,7 @@ class Worker:
     def schedule(self, batch: BatchRequest) -> BatchResponse:
         may_wait = batch.may_wait and self.waiting.has_capacity
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
-        jobs = [
-            Job(request, batch, deadline, may_wait) for request, deadline in zip(batch.requests, deadlines, strict=True)
-        ]
+        jobs = [Job(each, batch, deadline, may_wait) for each, deadline in zip(batch.requests, deadlines, strict=True)]
         self._decide_batch(jobs)
         self.report_finished(jobs)
         return build_response(jobs, self.waiting.take(jobs))
@@ -162,7 +157,7 @@ class Worker:
                 self._busy_since = None
 
     def _prepare(self, requests: Sequence[Request]) -> None:
-        """Read the ledger. This happens after the requests arrived, so that a refusal is never based on older state."""
+        """Read the ledger after the requests have arrived, so that a refusal is never based on older state."""
         self._state.refresh()
         self._member_cache = self._ledger.member_cache(self._member_cache)
         groups, counts = self._ledger.related_instances(requests, self._member_cache)
@@ -176,10 +171,8 @@ class Worker:
                 if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
                     self._decide_all(jobs)
             except StaleFencingToken:
-                LOG.info(
-                    "Returning requests %s to the router, after a cancellation, a deadline or a missed commit",
-                    _ids(_pending(jobs)),
-                )
+                cause = "a cancellation, a deadline or a missed commit"
+                LOG.info("Returning requests %s to the router, after %s", _ids(_pending(jobs)), cause)
             except Unreachable as error:
                 LOG.warning("Returning requests %s to the router: %s", _ids(_pending(jobs)), error)
             except Exception:
@@ -192,10 +185,7 @@ class Worker:
                     job.unreserve()
 
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
-        """Decide the daemon set controller's requests.
-
-        The caller holds the lock, and no router collects the result of a deferred daemon job.
-        """
+        """Decide the daemon set controller's requests, with the lock held. No router collects the deferred ones."""
         jobs = [Job(request, batch, batch.deadline, self.waiting.has_capacity) for request in batch.requests]
         try:
             self._decide_all(jobs)
@@ -274,20 +264,12 @@ class Worker:
             results[_finish_unclaimed(job, previous_result, own_outcome)] += 1
 
     def _order_jobs(self, pending: list[Job], results: Counter[str]) -> list[Job]:
-        """Return the jobs in queue order.
-
-        Repeated requests are answered here if they would otherwise reach plugins with side effects.
-        """
-        frameworks = {
-            profile: self._state.find_framework(profile) for profile in {job.request.profile for job in pending}
-        }
-        if with_side_effects := {
-            profile for profile, framework in frameworks.items() if framework and framework.has_side_effects
-        }:
+        """Return the jobs in queue order, after answering repeats that would reach plugins with side effects."""
+        frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in pending}}
+        if with_side_effects := {name for name, each in frameworks.items() if each and each.has_side_effects}:
             checked = [job for job in pending if job.request.profile in with_side_effects]
-            for job, previous_result in zip(
-                checked, self._ledger.find_previous_results([job.request for job in checked]), strict=True
-            ):
+            previous = self._ledger.find_previous_results([job.request for job in checked])
+            for job, previous_result in zip(checked, previous, strict=True):
                 if previous_result:
                     results[_finish_unclaimed(job, previous_result, None)] += 1
             pending = _pending(pending)
@@ -346,10 +328,7 @@ class Worker:
         return Overloaded(f"the shard {self.shard} has too many requests waiting for plugins; try again later")
 
     def _commit(self, plans: dict[Job, Plan], quotas: Quotas, optimistic: OptimisticClaim | None = None) -> set[Job]:
-        """Commit the plans and return the jobs that the ledger accepted.
-
-        Uncommitted plans are withdrawn from the host table, even after an error.
-        """
+        """Commit the plans and return the accepted jobs. The other plans are withdrawn, even after an error."""
         if not plans:
             return set()
         state, registration = self._state, self.registration
@@ -378,10 +357,7 @@ def _ids(jobs: Sequence[Job]) -> str:
 
 
 def _finish_unclaimed(job: Job, previous: Placed | Failed | None, own_outcome: Decision | AdviceRequest | None) -> str:
-    """Give a job that claimed nothing its previous result, or else its own outcome.
-
-    Return the label for the metrics.
-    """
+    """Give a job that claimed nothing its previous result, or else its own outcome. Return the metric label."""
     outcome = previous or own_outcome
     if isinstance(outcome, AdviceRequest) or (isinstance(outcome, InProgress) and job.may_wait):
         job.waiting_for = outcome

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 import platformdirs
-from oslo_config import cfg, types
+from oslo_config import cfg
+from oslo_config.types import ConfigType, Integer, String
 from oslo_db.options import database_opts  # type: ignore[import-untyped, unused-ignore]
 
 from shardsched.conf.parsing.sources import PROJECT
@@ -16,45 +17,35 @@ from shardsched.conf.settings import DatabaseSettings
 OSLO_DB_OPTS: Final = index_opts(*database_opts)
 
 
-def _connection_opt(help_text: str) -> cfg.Opt:
-    return ValidatedOpt("connection", validate_database_url, secret=True, help=help_text)
+def _connection_opts(help_text: str) -> dict[str, cfg.Opt]:
+    return index_opts(ValidatedOpt("connection", validate_database_url, secret=True, help=help_text))
 
 
-def _copy_oslo_db_opt(name: str, opt_type: types.ConfigType[Any], help_text: str) -> cfg.Opt:
+def _oslo_opt(name: str, opt_type: ConfigType[Any], help_text: str) -> cfg.Opt:
     """Return a copy of an oslo.db option with our own help text, and with a type that checks its range."""
     opt = copy.copy(OSLO_DB_OPTS[name])
     opt.type, opt.help = opt_type, help_text
     return opt
 
 
-DATABASE_OPTS: Final = index_opts(
-    _connection_opt(
-        "SQLAlchemy URL of shardsched's database, such as mysql+pymysql://USER:PASSWORD@HOST/shardsched or "
-        "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. "
-        "The default is an SQLite file in the user's data folder."
-    ),
-    _copy_oslo_db_opt("connection_parameters", types.String(), "Query parameters to add to the URL, as in a=1&b=2."),
-    _copy_oslo_db_opt(
-        "max_pool_size", types.Integer(min=0), "Number of connections that a process keeps open. 0 means no limit."
-    ),
-    _copy_oslo_db_opt(
-        "max_overflow", types.Integer(min=-1), "Number of extra connections allowed under load. -1 means no limit."
-    ),
-    _copy_oslo_db_opt(
-        "connection_recycle_time",
-        types.Integer(min=-1),
-        "Seconds after which a connection is replaced. -1 means never.",
+DATABASE_OPTS: Final = _connection_opts(
+    "SQLAlchemy URL of shardsched's database, such as mysql+pymysql://USER:PASSWORD@HOST/shardsched or "
+    "postgresql+psycopg://USER:PASSWORD@HOST/shardsched. The default is an SQLite file in the user's data folder."
+) | index_opts(
+    _oslo_opt("connection_parameters", String(), "Query parameters to add to the URL, as in a=1&b=2."),
+    _oslo_opt("max_pool_size", Integer(min=0), "Number of connections that a process keeps open. 0 means no limit."),
+    _oslo_opt("max_overflow", Integer(min=-1), "Number of extra connections allowed under load. -1 means no limit."),
+    _oslo_opt(
+        "connection_recycle_time", Integer(min=-1), "Seconds after which a connection is replaced. -1 means never."
     ),
 )
 
 # These sections also accept the other options of [database].
 NOVA_MODE_SECTIONS: Final = {
-    "api_database": index_opts(_connection_opt("URL of Nova's API database. Setting it enables Nova mode.")),
-    "placement_database": index_opts(
-        _connection_opt("In Nova mode, the URL of Placement's database. It is only read.")
-    ),
-    "shardsched_database": index_opts(
-        _connection_opt("In Nova mode, the URL of shardsched's database, because [database] is then Nova's cell0.")
+    "api_database": _connection_opts("URL of Nova's API database. Setting it enables Nova mode."),
+    "placement_database": _connection_opts("In Nova mode, the URL of Placement's database. It is only read."),
+    "shardsched_database": _connection_opts(
+        "In Nova mode, the URL of shardsched's database, because [database] is then Nova's cell0."
     ),
 }
 

@@ -26,7 +26,7 @@ def _parse_address(text: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def _queue_seconds_opt(name: str, minimum: float, help_text: str) -> cfg.Opt:
+def _seconds_opt(name: str, minimum: float, help_text: str) -> cfg.Opt:
     return cfg.FloatOpt(name, default=getattr(QueueSettings, name), min=minimum, max=365 * 86_400, help=help_text)
 
 
@@ -105,20 +105,18 @@ QUEUE_OPTS: Final = index_opts(
         default=QueueSettings.order,
         help="The plugin that sorts the queued requests: Priority, FairShare, or one of your own.",
     ),
-    _queue_seconds_opt(
+    _seconds_opt(
         "initial_backoff", 0.01, "Seconds before a refused request is retried. The delay doubles with each refusal."
     ),
-    _queue_seconds_opt("max_backoff", 0.01, "Maximum number of seconds before a refused request is retried."),
-    _queue_seconds_opt(
+    _seconds_opt("max_backoff", 0.01, "Maximum number of seconds before a refused request is retried."),
+    _seconds_opt(
         "reserve_after",
         0,
         "Seconds of waiting after which a request may reserve capacity as it becomes free. One request at a time "
         "can do so in each shard. 0 disables reservations, which lets small requests starve a large one.",
     ),
-    _queue_seconds_opt(
-        "gang_timeout", 0.01, "Seconds after its first member arrives that an incomplete gang times out."
-    ),
-    _queue_seconds_opt(
+    _seconds_opt("gang_timeout", 0.01, "Seconds after its first member arrives that an incomplete gang times out."),
+    _seconds_opt(
         "preemption_hold", 0.01, "Seconds for which capacity is reserved for a preemptor while its victims are removed."
     ),
     cfg.IntOpt(
@@ -127,7 +125,7 @@ QUEUE_OPTS: Final = index_opts(
         min=1,
         help="Maximum number of requests in the queue. Further requests fail with `overloaded`.",
     ),
-    _queue_seconds_opt("keep_outcomes", 1, "Seconds for which the outcome of a submitted request can be polled."),
+    _seconds_opt("keep_outcomes", 1, "Seconds for which the outcome of a submitted request can be polled."),
 )
 
 STATUS_OPTS: Final = index_opts(

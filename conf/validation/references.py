@@ -32,9 +32,8 @@ class ReferenceExpander:
             if not (target := self._find_target(section, name)):
                 # In a password, the text after the $ is part of the secret.
                 subject = "a $ in the value" if is_secret or mask_password(text) != text else f"${name[:80]}"
-                raise ValueError(
-                    f"{subject} is read as the name of an option, but there is none; write $$ for a dollar sign"
-                )
+                cause = f"{subject} is read as the name of an option, but there is none"
+                raise ValueError(f"{cause}; write $$ for a dollar sign")
             target_section, opt = target
             if opt.secret and not is_secret:
                 raise ValueError(f"${name} may hold a password, so it cannot be used here")

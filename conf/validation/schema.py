@@ -29,11 +29,8 @@ class Schema:
             named_sections.QUOTA_PREFIX: named_sections.QUOTA_OPTS,
             named_sections.RUNTIME_CLASS_PREFIX: named_sections.RUNTIME_CLASS_OPTS,
         }
-        metrics_opts = {
-            name.removeprefix(nova.METRICS_PREFIX): opt
-            for name, opt in self._fixed_sections["filter_scheduler"].items()
-            if name.startswith(nova.METRICS_PREFIX)
-        }
+        opts, prefix = self._fixed_sections["filter_scheduler"], nova.METRICS_PREFIX
+        metrics_opts = {name.removeprefix(prefix): opt for name, opt in opts.items() if name.startswith(prefix)}
         self._nova_sections = nova.OPTS_BY_SECTION | {"metrics": metrics_opts} if nova_mode else {}
         self._keystoneauth_sections = {*nova.KEYSTONEAUTH_SECTIONS, *auth_sections} if nova_mode else set()
 

@@ -88,7 +88,7 @@ def merge_blocks(
         final = final_assignments[assignment.section, assignment.opt.dest]
         # Skipping Nova's overridden values lets shardsched's own file replace one that shardsched does not support.
         if not assignment.from_nova or final is assignment or (assignment.opt.multi and final.from_nova):
-            _store_value(assignment, expander, sections[assignment.section], problems)
+            problems += _store_value(assignment, expander, sections[assignment.section])
     return sections
 
 
@@ -125,17 +125,16 @@ def _find_duplicates(assignments: list[_Assignment]) -> Iterator[Problem]:
             yield report(f"{assignment.label} is already set on line {first.location.line}; keep one of the two")
 
 
-def _store_value(
-    assignment: _Assignment, expander: ReferenceExpander, section: Section, problems: list[Problem]
-) -> None:
+def _store_value(assignment: _Assignment, expander: ReferenceExpander, section: Section) -> Iterator[Problem]:
+    """Parse the assignment into the section, and yield its problems."""
     opt, location = assignment.opt, assignment.entry.location
     section.locations[opt.dest] = location
     try:
         value = values.parse(opt, expander.expand(assignment.section, assignment.entry.text, opt.secret))
     except ValueError as error:
-        problems.append(location.error(f"{assignment.label}: {error}"))
+        yield location.error(f"{assignment.label}: {error}")
         return
     if value is None and opt.secret and not assignment.from_nova:
         # This is probably an unfilled template, and the default is a completely different database or broker.
-        problems.append(location.warning(f"{assignment.label} is empty, so it counts as unset; set or remove it"))
+        yield location.warning(f"{assignment.label} is empty, so it counts as unset; set or remove it")
     section.values[opt.dest] = (*section.values.get(opt.dest, ()), value) if opt.multi else value

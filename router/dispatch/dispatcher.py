@@ -1,7 +1,5 @@
 """Keeps a separate queue for each shard, so that a slow or dead shard delays no other."""
 
-import logging
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from shardsched.concurrency.periodic import PeriodicTasks
@@ -15,8 +13,6 @@ from shardsched.router.dispatch.shard_queue import Load, ShardQueue
 from shardsched.router.dispatch.worker_client import WorkerClient
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 
-LOG = logging.getLogger(__name__)
-
 _POLL_SECONDS = 0.4
 # Threads are started on demand, one for each call that this router has open to a worker.
 MAX_WORKER_CALLS = 4096
@@ -24,8 +20,8 @@ MAX_WORKER_CALLS = 4096
 
 class Dispatcher:
     def __init__(self, settings: RouterSettings, workers: WorkerClient, ledger: Ledger, max_worker_calls: int) -> None:
-        self.settings, self.workers, self._registrations = settings, workers, ledger.workers
-        self.registry = WorkerRegistry(workers, ledger.cancelled)
+        self.settings, self.workers = settings, workers
+        self.registry = WorkerRegistry(workers, ledger)
         self.registry.refresh()
         self._executor = ThreadPoolExecutor(max_worker_calls, "dispatch")
         self._queues: dict[str, ShardQueue] = {}
@@ -33,10 +29,9 @@ class Dispatcher:
         self._tasks.start("poll for live workers", _POLL_SECONDS, self._poll)
 
     def queue_for(self, shard: str) -> ShardQueue:
-        return self._queues.get(shard) or self._queues.setdefault(
-            shard,
-            ShardQueue(shard, lambda: self.settings, self.workers, self.registry, self._registrations, self._spawn),
-        )
+        if shard not in self._queues:
+            self._queues.setdefault(shard, ShardQueue(shard, lambda: self.settings, self.registry, self._executor))
+        return self._queues[shard]
 
     def submit(self, batch: ShardBatch) -> None:
         self.queue_for(batch.shard).submit(batch)
@@ -60,13 +55,3 @@ class Dispatcher:
         self.registry.refresh()
         for queue in list(self._queues.values()):
             queue.dispatch()
-
-    def _spawn(self, task: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                task()
-            except Exception:
-                # Nobody reads the executor's future, so the error would otherwise be lost.
-                LOG.exception("A dispatch thread failed")
-
-        self._executor.submit(run)

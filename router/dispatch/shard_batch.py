@@ -28,16 +28,13 @@ class ShardBatch:
 
     shard: str
     requests: Sequence[Request]
-    # On the monotonic clock.
-    deadline: float
+    deadline: float  # On the monotonic clock.
     on_done: Callable[["ShardBatch"], None]
-    # The caller can cancel the batch by this token.
-    call_token: str | None = None
+    call_token: str | None = None  # The caller can cancel the batch by this token.
     receipts: dict[int, Receipt] = field(default_factory=dict)
     decisions: dict[int, Decision] = field(default_factory=dict)
     failure: Failed | None = None
-    # True if a worker was sent the batch and never replied.
-    timed_out: bool = False
+    timed_out: bool = False  # True if a worker was sent the batch and never replied.
     last_error: str | None = None
     # The remaining fields are for the history.
     last_worker: str | None = None

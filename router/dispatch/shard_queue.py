@@ -10,20 +10,20 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from shardsched.concurrency.retry import Backoff, retry
 from shardsched.conf.settings import RouterSettings
-from shardsched.db.services.worker_registrations import LiveWorker, WorkerRegistrations
+from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.model.history import ids_of
 from shardsched.model.quotas import applicable_quotas
 from shardsched.router.dispatch.shard_batch import Receipt, ShardBatch
-from shardsched.router.dispatch.worker_client import WorkerClient
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
@@ -37,12 +37,11 @@ _FENCE_DELAY_SECONDS = 0.05
 _FENCE_RETRY_SECONDS = 0.25
 _QUERY_RETRY_SECONDS = 0.4
 
-# A request, given as its batch and its index in that batch.
-_Slot = tuple[ShardBatch, int]
+_Slot = tuple[ShardBatch, int]  # A request, given as its batch and its index in that batch.
 
 
 class Load(NamedTuple):
-    """The number of requests that are queued, of requests that are with workers, and of calls that brought them."""
+    """A shard's numbers of queued requests, of requests sent to workers, and of open calls from clients."""
 
     waiting: int
     in_flight: int
@@ -51,16 +50,10 @@ class Load(NamedTuple):
 
 class ShardQueue:
     def __init__(
-        self,
-        shard: str,
-        settings: Callable[[], RouterSettings],
-        workers: WorkerClient,
-        registry: WorkerRegistry,
-        registrations: WorkerRegistrations,
-        spawn: Callable[[Callable[[], None]], None],
+        self, shard: str, settings: Callable[[], RouterSettings], registry: WorkerRegistry, executor: Executor
     ) -> None:
-        self._shard, self._settings = shard, settings
-        self._workers, self._registry, self._registrations, self._spawn = workers, registry, registrations, spawn
+        self._shard, self._settings, self._executor = shard, settings, executor
+        self._workers, self._registry = registry.client, registry
         self._lock = threading.Lock()
         self._waiting: deque[ShardBatch] = deque()
         self._collecting: set[ShardBatch] = set()
@@ -157,8 +150,18 @@ class ShardQueue:
                 self._busy_workers.add(worker.name)
                 self._spawn(partial(self._send, worker, self._take_batches()))
 
+    def _spawn(self, task: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                task()
+            except Exception:
+                # Nothing reads the executor's future, so the error would otherwise be lost.
+                LOG.exception("A dispatch thread failed")
+
+        self._executor.submit(run)
+
     def _choose_worker(self, workers: Sequence[LiveWorker]) -> LiveWorker:
-        """Prefer a worker with no open call, and then the last one used, because it has the freshest host table."""
+        """Prefer a worker with no open call, and then the last one used, which has the freshest host table."""
 
         def rank(worker: LiveWorker) -> tuple[bool, bool, float]:
             is_in_use = worker.name in self._busy_workers or self._open_queries[worker.name] > 0
@@ -266,7 +269,7 @@ class ShardQueue:
             time.sleep(_FENCE_DELAY_SECONDS)
             try:
                 backoff = Backoff(_FENCE_RETRY_SECONDS, deadline=give_up_at)
-                retry(lambda: self._registrations.fence(worker), SchedulerError, backoff)
+                retry(lambda: self._registry.fence(worker), SchedulerError, backoff)
             except SchedulerError as error:
                 # The batches have expired by now, so they are not sent again.
                 for batch in batches:

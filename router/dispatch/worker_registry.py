@@ -4,8 +4,9 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
+from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import REGISTRATION_SECONDS, LiveWorker
 from shardsched.model.errors import SchedulerError
 from shardsched.router.dispatch.worker_client import WorkerClient
@@ -16,10 +17,10 @@ _SUSPECT_SECONDS = 10.0
 
 
 class WorkerRegistry:
-    def __init__(self, client: WorkerClient, read_cancelled_calls: Callable[[], frozenset[str]]) -> None:
+    def __init__(self, client: WorkerClient, ledger: Ledger) -> None:
         self.cancelled_calls: frozenset[str] = frozenset()
         self.last_error: str | None = None
-        self._client, self._read_cancelled_calls = client, read_cancelled_calls
+        self.client, self._ledger = client, ledger
         self._workers: tuple[LiveWorker, ...] | None = None
         self._by_shard: dict[str, list[LiveWorker]] = {}
         self._suspect_until: dict[tuple[str, str], float] = {}
@@ -35,12 +36,12 @@ class WorkerRegistry:
                 return
             self._read_started_at = time.monotonic()
             try:
-                live = self._client.list_workers(needed_shards)
+                live = self.client.list_workers(needed_shards)
                 # The local clock is read after the database's, so that a converted deadline errs on the early side.
                 self._clock_offset = live.now - time.monotonic()
                 # A cancellation raises every epoch. It must be read before any work is sent under a new epoch.
                 if live.workers != self._workers:
-                    self.cancelled_calls, self._workers = self._read_cancelled_calls(), live.workers
+                    self.cancelled_calls, self._workers = self._ledger.cancelled(), live.workers
             except SchedulerError as error:
                 if not self.last_error:
                     LOG.warning("Cannot read which workers are alive: %s", error)
@@ -55,7 +56,7 @@ class WorkerRegistry:
 
     @property
     def is_reliable(self) -> bool:
-        """False during and just after a database outage or stall, because healthy workers' leases expire then."""
+        """False during and just after a database outage or stall, when healthy workers' registrations expire."""
         return not self.last_error and time.monotonic() - self._outage_at > REGISTRATION_SECONDS
 
     def worker_keys(self) -> set[tuple[str, str]]:
@@ -69,6 +70,9 @@ class WorkerRegistry:
 
     def mark_suspect(self, worker: LiveWorker) -> None:
         self._suspect_until[_key(worker)] = time.monotonic() + _SUSPECT_SECONDS
+
+    def fence(self, worker: LiveWorker) -> None:
+        self._ledger.workers.fence(worker)
 
     def to_database_time(self, monotonic_time: float) -> float:
         return monotonic_time + self._clock_offset

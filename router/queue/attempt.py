@@ -1,7 +1,7 @@
 """One attempt for a batch of entries: ask their shards for proposals, then claim, nominate, or record the refusals."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,12 +24,12 @@ from shardsched.router.queue.proposal_client import ProposalClient
 _MAX_LOST_RACES = 20
 _MAX_REPEATS_STORED = 100
 
+_Placements = dict[QueueEntry, ProposedPlacement]
+_Rights = Mapping[QueueEntry, "NominationRights"]
+
 
 class NominationRights(NamedTuple):
-    """What one entry may do with nominated capacity.
-
-    `nominated` is its own, and `reserve_seconds` is 0 unless it may wait for a drain.
-    """
+    """The nominations that an entry may use, its own nominations, and how long it may reserve freed capacity."""
 
     usable_tickets: tuple[int, ...] = ()
     nominated: Sequence[NominatedCapacity] = ()
@@ -55,19 +55,13 @@ class Attempt:
     """Runs on its own thread, and is the only user of its entries' progress. `now` is on the database's clock."""
 
     def __init__(
-        self,
-        rights_by_entry: Mapping[QueueEntry, NominationRights],
-        ledger: Ledger,
-        client: ProposalClient,
-        settings: RouterSettings,
-        now: float,
+        self, rights: _Rights, ledger: Ledger, client: ProposalClient, settings: RouterSettings, now: float
     ) -> None:
-        self._rights, self._ledger, self._client, self._settings = rights_by_entry, ledger, client, settings
+        self._rights, self._ledger, self._client, self._settings = rights, ledger, client, settings
         self._queue, self._deadline = ledger.queue, now + settings.timeout
-        self._limits = applicable_quotas(
-            settings.quotas, (each for entry in rights_by_entry for each in entry.waiter.requests)
-        )
-        self._result = AttemptResult(list(rights_by_entry))
+        self._requests = [each for entry in rights for each in entry.waiter.requests]
+        self._limits = applicable_quotas(settings.quotas, self._requests)
+        self._result = AttemptResult(list(rights))
         self._proposals: dict[QueueEntry, dict[str, Proposal | None]] = {}
 
     def refuse(self, failures: Mapping[QueueEntry, AttemptFailure]) -> AttemptResult:
@@ -76,9 +70,7 @@ class Attempt:
         self._store_refusals(self._result)
         return self._result
 
-    def run(
-        self, shards: Sequence[str], report_early: Callable[[AttemptResult], None], *, check_only: bool
-    ) -> AttemptResult:
+    def run(self, shards: Set[str], report_early: Callable[[AttemptResult], None], check_only: bool) -> AttemptResult:
         """Run the attempt. With `check_only`, find the entries that cannot fit and claim nothing.
 
         If some entries must wait for permit and bind plugins, `report_early` first gets the result for the others.
@@ -99,9 +91,7 @@ class Attempt:
     def _unplaced_entries(self) -> list[QueueEntry]:
         """Return the entries that still need hosts. End the tickets of those that were placed in some other way."""
         entries, result = list(self._rights), self._result
-        previous_results = iter(
-            self._ledger.find_previous_results([each for entry in entries for each in entry.waiter.requests])
-        )
+        previous_results = iter(self._ledger.find_previous_results(self._requests))
         answers: dict[int, Placed | Failed] = {}
         for entry in entries:
             for row in entry.rows.values():
@@ -114,17 +104,14 @@ class Attempt:
         self._queue.finish(answers, self._settings.queue.gang_timeout)
         return [entry for entry in entries if entry not in result.ended and entry not in result.refused]
 
-    def _request_proposals(self, entries: Sequence[QueueEntry], shards: Sequence[str], *, check_only: bool) -> None:
+    def _request_proposals(self, entries: Sequence[QueueEntry], shards: Set[str], *, check_only: bool) -> None:
         self._proposals = {entry: {} for entry in entries}
         for shard in sorted(shards):
             # A gang that one shard has refused is not sent to the next.
-            if asked := [
-                entry for entry in entries if all(each and each.plans for each in self._proposals[entry].values())
-            ]:
+            if asked := [entry for entry in entries if _all_have_plans(self._proposals[entry].values())]:
                 units = tuple(self._build_unit(entry, shard, check_only=check_only) for entry in asked)
-                response = self._client.propose(
-                    shard, ProposeRequest(units, self._settings.timeout, self._settings.history_size > 0, check_only)
-                )
+                message = ProposeRequest(units, self._settings.timeout, self._settings.history_size > 0, check_only)
+                response = self._client.propose(shard, message)
                 for entry, proposal in zip(asked, response.proposals, strict=True):
                     self._proposals[entry][shard] = proposal
                 if len(shards) == 1 and not check_only:
@@ -133,26 +120,22 @@ class Attempt:
 
     def _build_unit(self, entry: QueueEntry, shard: str, *, check_only: bool) -> SchedulingUnit:
         progress, rights = entry.current_attempt, self._rights[entry]
-        may_make_room = (
-            progress.may_make_room and not check_only and not any(capacity.preempts for capacity in rights.nominated)
-        )
-        other_shard_plans = tuple(
-            plan for proposal in self._proposals[entry].values() if proposal for plan in proposal.plans
-        )
+        is_preempting = any(capacity.preempts for capacity in rights.nominated)
+        may_make_room = progress.may_make_room and not check_only and not is_preempting
         is_new = not entry.was_tried_before and shard not in entry.asked_shards
         entry.asked_shards.add(shard)
-        fields = (
+        return SchedulingUnit(
             progress.requests_in(shard),
             entry.numbers,
             entry.waiter.priority,
-            other_shard_plans,
-            rights.usable_tickets,
-        )
-        return SchedulingUnit(
-            *fields, may_preempt=may_make_room, may_reserve=may_make_room and rights.reserve_seconds > 0, is_new=is_new
+            other_shard_plans=tuple(plan for each in self._proposals[entry].values() if each for plan in each.plans),
+            usable_tickets=rights.usable_tickets,
+            may_preempt=may_make_room,
+            may_reserve=may_make_room and rights.reserve_seconds > 0,
+            is_new=is_new,
         )
 
-    def _refuse_infeasible(self) -> dict[QueueEntry, ProposedPlacement]:
+    def _refuse_infeasible(self) -> _Placements:
         for entry, proposals in self._proposals.items():
             refusals = [each for each in proposals.values() if each and each.refusal]
             may_reserve = self._rights[entry].reserve_seconds > 0
@@ -162,19 +145,13 @@ class Attempt:
                 entry.current_attempt.is_checked = True
         return {}
 
-    def _apply_proposals(self) -> dict[QueueEntry, ProposedPlacement]:
+    def _apply_proposals(self) -> _Placements:
         """Claim, nominate or refuse each entry. Return the entries whose claims are provisional."""
-        answered = {
-            entry: present
-            for entry, proposals in self._proposals.items()
-            if len(present := {shard: proposal for shard, proposal in proposals.items() if proposal}) == len(proposals)
-        }
-        planned = {
-            entry: proposals for entry, proposals in answered.items() if all(each.plans for each in proposals.values())
-        }
-        fitting = [
-            entry for entry, proposals in planned.items() if not any(each.refusal for each in proposals.values())
-        ]
+        # An entry that any shard has postponed is left for the next attempt.
+        complete = {entry: by_shard for entry, by_shard in self._proposals.items() if all(by_shard.values())}
+        answered = {entry: {shard: each for shard, each in complete[entry].items() if each} for entry in complete}
+        planned = {entry: proposals for entry, proposals in answered.items() if _all_have_plans(proposals.values())}
+        fitting = [entry for entry in planned if not any(each.refusal for each in planned[entry].values())]
         placements = {entry: self._build_placement(entry, planned[entry]) for entry in fitting}
         provisional, all_succeeded = self._claim(placements)
         for entry in [each for each in planned if each not in placements] if all_succeeded else ():
@@ -190,9 +167,8 @@ class Attempt:
         def claimed(plan: Plan) -> Plan:
             if not any(proposal.must_bind for proposal in proposals.values()):
                 return plan
-            return replace(
-                plan, provisional=ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline)
-            )
+            token = ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline)
+            return replace(plan, provisional=token)
 
         plans = {
             entry.rows[plan.request.id].number: (shard, claimed(plan))
@@ -201,30 +177,22 @@ class Attempt:
         }
         return ProposedPlacement(plans, self._rights[entry].usable_tickets)
 
-    def _claim(
-        self, placements: Mapping[QueueEntry, ProposedPlacement]
-    ) -> tuple[dict[QueueEntry, ProposedPlacement], bool]:
+    def _claim(self, placements: _Placements) -> tuple[_Placements, bool]:
+        """Claim the placements. Return the provisional ones, and whether every claim succeeded."""
+        by_number = {entry.number: placement for entry, placement in placements.items()}
         try:
-            outcome = self._queue.place(
-                {e.number: each for e, each in placements.items()}, self._limits, self._deadline
-            )
+            outcome = self._queue.place(by_number, self._limits, self._deadline)
         except AlreadyAnswered:
             outcome = PlacementResult({}, set(), {})
         self._result.logged = outcome.logged
         self._result.changed_nominations |= any(each.usable_tickets for each in placements.values())
-        provisional = {
-            entry: each
-            for entry, each in placements.items()
-            if each.provisional_tokens and entry.number in outcome.placed
-        }
-        self._record_placements(
-            outcome, {entry: each for entry, each in placements.items() if entry not in provisional}, self._result
-        )
+        claimed = {entry: each for entry, each in placements.items() if entry.number in outcome.placed}
+        provisional = {entry: each for entry, each in claimed.items() if each.provisional_tokens}
+        final = {entry: each for entry, each in placements.items() if entry not in provisional}
+        self._record_placements(outcome, final, self._result)
         return provisional, len(outcome.placed) == len(placements)
 
-    def _record_placements(
-        self, outcome: PlacementResult, placements: Mapping[QueueEntry, ProposedPlacement], result: AttemptResult
-    ) -> None:
+    def _record_placements(self, outcome: PlacementResult, placements: _Placements, result: AttemptResult) -> None:
         for entry, placement in placements.items():
             if entry.number in outcome.placed:
                 result.placed[entry] = placement, outcome.placed[entry.number]
@@ -240,20 +208,14 @@ class Attempt:
             result.refused[entry] = AttemptFailure(Failed(ErrorCode.CONFLICT, message), RequeueOn.BACKOFF)
 
     def _nominate(self, entry: QueueEntry, proposals: Mapping[str, Proposal]) -> bool:
-        rights, victims = (
-            self._rights[entry],
-            {v.instance: v for proposal in proposals.values() for v in proposal.victims},
-        )
+        rights = self._rights[entry]
+        victims = {victim.instance: victim for proposal in proposals.values() for victim in proposal.victims}
+        draining = [plan for each in proposals.values() if each.refusal and not each.victims for plan in each.plans]
         nomination = Nomination(
             {entry.rows[plan.request.id].number: plan for proposal in proposals.values() for plan in proposal.plans},
             list(victims.values()),
             [node_id for proposal in proposals.values() for node_id in proposal.whole_nodes],
-            [
-                node_id
-                for proposal in proposals.values()
-                if proposal.refusal and not proposal.victims
-                for node_id in _nodes(proposal)
-            ],
+            [selection.node.id for plan in draining for selection in plan.selections],
             rights.usable_tickets,
             self._settings.queue.preemption_hold if victims else rights.reserve_seconds,
         )
@@ -286,62 +248,46 @@ class Attempt:
         for entry, failure in result.refused.items():
             if failure.requeue_on is RequeueOn.RELEASE and self._rights[entry].nominated:
                 self._release_nominations(entry)
-            # Thousands of entries may be refused repeatedly for one cause without asking a worker, so those writes are
-            # limited.
+            # Thousands of entries may be refused again for the same cause without asking a worker, so limit the writes.
             is_repeat = failure.used_no_worker and getattr(entry.last_decision, "error", None) == failure.decision.error
             if not is_repeat or len(to_store) < _MAX_REPEATS_STORED:
                 to_store[entry] = failure.decision
-        gone = self._queue.record_refusals(
-            {number: decision for entry, decision in to_store.items() for number in entry.numbers}
-        )
+        by_ticket = {number: decision for entry, decision in to_store.items() for number in entry.numbers}
+        gone = self._queue.record_refusals(by_ticket)
         for entry, decision in to_store.items():
             entry.last_decision = decision
             if not gone.isdisjoint(entry.numbers):
                 result.ended.add(entry)
 
-    def _bind(self, provisional: Mapping[QueueEntry, ProposedPlacement]) -> AttemptResult:
+    def _bind(self, provisional: _Placements) -> AttemptResult:
         result = AttemptResult(list(provisional), workers=self._result.workers)
         provisional_tokens = [token for placement in provisional.values() for token in placement.provisional_tokens]
         tokens_by_entry = {entry: self._binding_tokens(entry) for entry in provisional}
         try:
             shard_by_token = {token: shard for each in tokens_by_entry.values() for token, shard in each.items()}
-            bind_failures = self._client.bind(
-                shard_by_token, lambda: self._ledger.provisional.renew(provisional_tokens)
-            )
+            failures = self._client.bind(shard_by_token, lambda: self._ledger.provisional.renew(provisional_tokens))
+            bound: _Placements = {}
             for entry, tokens in tokens_by_entry.items():
-                bind_failure = next((bind_failures[token] for token in tokens if token in bind_failures), None)
-                if bind_failure and not entry.current_attempt.fall_back(
-                    bind_failure.shard or "", Proposal(refusal=bind_failure)
-                ):
+                failure = next((failures[token] for token in tokens if token in failures), None)
+                if failure is None:
+                    bound[entry] = provisional[entry]
+                elif not entry.current_attempt.fall_back(failure.shard or "", Proposal(refusal=failure)):
                     result.refused[entry] = entry.current_attempt.to_failure()
-            bound = {
-                entry: each
-                for entry, each in provisional.items()
-                if bind_failures.keys().isdisjoint(tokens_by_entry[entry])
-            }
-            self._record_placements(
-                self._queue.confirm({entry.number: each for entry, each in bound.items()}), bound, result
-            )
+            outcome = self._queue.confirm({entry.number: each for entry, each in bound.items()})
+            self._record_placements(outcome, bound, result)
         finally:
             # Unreserve before dropping the claims, so that plugins see this attempt end before the next one starts.
             self._finish_bindings({**self._result.placed, **result.placed})
-            if dropped := [
-                each
-                for entry in provisional.keys() - result.placed.keys()
-                for each in provisional[entry].provisional_tokens
-            ]:
+            unplaced = provisional.keys() - result.placed.keys()
+            if dropped := [token for entry in unplaced for token in provisional[entry].provisional_tokens]:
                 self._ledger.provisional.drop(dropped)
         self._store_refusals(result)
         return result
 
     def _binding_tokens(self, entry: QueueEntry) -> dict[str, str]:
         """Return the shard of each of the entry's binding tokens."""
-        return {
-            token: shard
-            for shard, proposal in self._proposals[entry].items()
-            if proposal
-            for token in proposal.binding_tokens
-        }
+        proposals = self._proposals[entry]
+        return {token: shard for shard, proposal in proposals.items() if proposal for token in proposal.binding_tokens}
 
     def _finish_bindings(self, placed: Mapping[QueueEntry, object]) -> None:
         outcomes: dict[str, dict[str, bool]] = {}
@@ -352,5 +298,5 @@ class Attempt:
         self._client.finish(outcomes)
 
 
-def _nodes(proposal: Proposal) -> list[int]:
-    return [selection.node.id for plan in proposal.plans for selection in plan.selections]
+def _all_have_plans(proposals: Iterable[Proposal | None]) -> bool:
+    return all(proposal and proposal.plans for proposal in proposals)

@@ -12,6 +12,7 @@ from shardsched.router.queue.entry import QueueEntry
 
 _MAX_ENTRIES = 500
 _MAX_BYTES = 4 * 2**20
+_YieldsTo = Callable[[QueueEntry], QueueEntry | None]
 
 
 @dataclass(eq=False)
@@ -52,7 +53,7 @@ def build_batches(
     slow: Collection[str],
     usage: QuotaUsage,
     preemptors: Collection[QueueEntry],
-    yields_to: Callable[[QueueEntry], QueueEntry | None],
+    yields_to: _YieldsTo,
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
     """Return the batches to start, and a message for each entry that is over its quota.
 
@@ -80,9 +81,10 @@ def build_batches(
     for entry in ordered:
         progress, requests = entry.current_attempt, () if entry in preemptors else entry.waiter.requests
         shards = frozenset(progress.shards)
-        if excess := usage.find_excess(entry.waiter.requests) or (
-            requests and _find_reserved_quota(entry, with_preemptors, yields_to)
-        ):
+        excess = usage.find_excess(entry.waiter.requests)
+        if not excess and requests:
+            excess = _find_reserved_quota(entry, with_preemptors, yields_to)
+        if excess:
             over_quota[entry] = excess
             continue
         if not shards.isdisjoint(slow):
@@ -93,23 +95,17 @@ def build_batches(
             expect(entry, shards)
             continue
         with_earlier_entries.spend(requests)
-        can_send = blocked.isdisjoint(shards) and all(
-            awaited.get(s, -math.inf) <= entry.waiter.priority for s in shards
-        )
-        can_send = can_send and (shards in batches or used.isdisjoint(shards))
-        if can_send and batches.setdefault(shards, AttemptBatch(shards)).try_add(entry):
+        is_outranked = any(awaited.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
+        is_free = blocked.isdisjoint(shards) and (shards in batches or used.isdisjoint(shards))
+        if is_added := is_free and not is_outranked and batches.setdefault(shards, AttemptBatch(shards)).try_add(entry):
             used |= shards
-        else:
-            can_send = False
-        if not can_send or len(shards) > 1:
+        if not is_added or len(shards) > 1:
             blocked |= shards
     return list(batches.values()), over_quota
 
 
-def _find_reserved_quota(
-    entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: Callable[[QueueEntry], QueueEntry | None]
-) -> str | None:
-    """Return why the entry may not use quota that is free, if it may not."""
+def _find_reserved_quota(entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: _YieldsTo) -> str | None:
+    """Return a message if the free quota that the entry needs is reserved for another entry."""
     if excess := with_preemptors.find_excess(entry.waiter.requests):
         return f"{excess}, counting the capacity reserved for its preemptors"
     if starved_entry := yields_to(entry):

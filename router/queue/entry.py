@@ -16,8 +16,8 @@ from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, 
 class AttemptFailure(NamedTuple):
     """Why an attempt failed, and the event in `shards` that the next attempt waits for.
 
-    `applies_to_shape` is as in a Proposal. `reservable` are the shards in which nominating capacity might help.
-    `used_no_worker` is true if the attempt took no worker's time.
+    `applies_to_shape` means that entries of the same shapes would fail too. `reservable` lists the shards in which
+    nominating capacity might help. `used_no_worker` is true if the attempt took no worker's time.
     """
 
     decision: Refused | Failed
@@ -92,10 +92,7 @@ class ShardProgress:
 
 @dataclass(eq=False, slots=True)
 class BackoffState:
-    """An entry's backoff state.
-
-    `failure` is None before its first attempt, and again once the failure is out of date.
-    """
+    """An entry's backoff state. `failure` is None before the first attempt, and once the failure is out of date."""
 
     failure: AttemptFailure | None = None
     failures: int = 0
@@ -103,36 +100,28 @@ class BackoffState:
     unschedulable_since: float = 0.0
     # The indexes of unschedulable entries that this entry is in.
     indexes: list[dict[int, "QueueEntry"]] = field(default_factory=list)
-    # The events that happened during the current attempt.
-    missed_events: list[ClusterEvents] = field(default_factory=list)
+    missed_events: list[ClusterEvents] = field(default_factory=list)  # The events during the current attempt.
 
 
 class QueueEntry:
-    """One request or gang in the queue. Times are on the database's clock.
-
-    `since` is when the entry began to wait for its turn to have capacity nominated.
-    """
+    """One request or gang in the queue. Times are on the database's clock."""
 
     def __init__(self, members: Sequence[TicketRow]) -> None:
         self.waiter = waiter_of(members)
+        self.number = self.waiter.number
         self.rows = {row.request.id: row for row in members}
         self.numbers = tuple(row.number for row in members)
         self.shapes = shapes_of(self.waiter.requests)
         self.arrived_at = max(row.submitted_at for row in members)
+        # When the entry began to wait for its turn to have capacity nominated.
         self.since = max(row.due_at or row.submitted_at for row in members)
         self.last_decision = members[0].decision
         self.backoff = BackoffState()
         self.shard_orders: Sequence[ShardOrder] | None = None
         self.progress: ShardProgress | None = None
-        self.may_reserve = False
-        self.has_quota_reserved = False
-        # The shards whose learned request mix has counted the entry.
-        self.asked_shards: set[str] = set()
+        self.may_reserve = self.has_quota_reserved = False
+        self.asked_shards: set[str] = set()  # The shards whose learned request mix has counted the entry.
         self.was_tried_before = members[0].attempts > 0
-
-    @property
-    def number(self) -> int:
-        return self.waiter.number
 
     @property
     def current_attempt(self) -> ShardProgress:

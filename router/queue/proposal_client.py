@@ -34,10 +34,7 @@ class ProposalClient:
         return response
 
     def bind(self, shard_of: Mapping[str, str], renew: Callable[[], object]) -> dict[str, Refused | Failed]:
-        """Run the binding plugins and return the failures by token.
-
-        `renew` keeps the provisional claims alive meanwhile.
-        """
+        """Run the binding plugins and return the failures by token. `renew` keeps the provisional claims alive."""
 
         def bind_in(shard: str) -> dict[str, Refused | Failed]:
             tokens = [token for token, token_shard in shard_of.items() if token_shard == shard]
@@ -54,10 +51,7 @@ class ProposalClient:
         return {token: failure for call in calls for token, failure in call.result().items()}
 
     def finish(self, outcomes: Mapping[str, Mapping[str, bool]]) -> None:
-        """Tell workers which plans were placed.
-
-        A worker that is not told reads that from the ledger after the deadline.
-        """
+        """Tell workers which plans were placed. A worker that is not told reads the ledger after the deadline."""
         for shard, placed in outcomes.items():
             try:
                 self._workers.finish(self._proposers[shard], placed, self._timeout)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import queue
 import threading
 import time
@@ -35,7 +36,7 @@ _REVIEW_SECONDS = 1.0
 
 # Higher priorities may use a starving entry's nominated capacity until it has waited this many times `reserve_after`.
 _YIELD_FACTOR = 10
-_PROMOTIONS_PER_COMMAND = 8
+_MAX_IDLE_REVIEWS = 8
 _REFUSALS_PER_ATTEMPT = 1000
 
 
@@ -71,7 +72,7 @@ class QueueRunner:
 
     def run_until_idle(self) -> None:
         """Try every entry, ignoring backoff, until nothing more fits."""
-        self._ignores_backoff, promotions = True, 0
+        self._ignores_backoff, reviews = True, 0
         self._poll()
         while True:
             self._dispatch()
@@ -80,7 +81,7 @@ class QueueRunner:
             elif self._has_changed:
                 self._has_changed = False
                 self._poll()
-            elif (promotions := promotions + 1) > _PROMOTIONS_PER_COMMAND or not self._queue.review(self._now()):
+            elif (reviews := reviews + 1) > _MAX_IDLE_REVIEWS or not self._queue.review(self._now()):
                 return
 
     def finish(self, seconds: float) -> None:
@@ -133,20 +134,10 @@ class QueueRunner:
         in_flight = [entry for batch in {each for each, _ in self._busy.values()} for entry in batch.entries]
         requests = (each for entry in (*in_flight, *ordered) for each in entry.waiter.requests)
         quota_usage = self._ledger.quota_usage(applicable_quotas(self._settings.quotas, requests))
-        slow = (
-            ()
-            if self._ignores_backoff
-            else {s for s, (_, since) in self._busy.items() if since < now - _SLOW_SHARD_SECONDS}
-        )
-        batches, excesses = build_batches(
-            ordered,
-            in_flight,
-            self._busy,
-            slow,
-            quota_usage,
-            scheduling_queue.preemptors(),
-            self._starved_entry_finder(quota_usage, now),
-        )
+        slow_before = -math.inf if self._ignores_backoff else now - _SLOW_SHARD_SECONDS
+        slow = {shard for shard, (_, since) in self._busy.items() if since < slow_before}
+        preemptors, yields_to = scheduling_queue.preemptors(), self._starved_entry_finder(quota_usage, now)
+        batches, excesses = build_batches(ordered, in_flight, self._busy, slow, quota_usage, preemptors, yields_to)
         refused = unrouted | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
         for start in range(0, len(refused), _REFUSALS_PER_ATTEMPT):
             chunk = dict(list(refused.items())[start : start + _REFUSALS_PER_ATTEMPT])
@@ -166,11 +157,8 @@ class QueueRunner:
             starved_entry = starved.get(entry.waiter.project)
             if starved_entry is None or self._may_overtake(entry, starved_entry, now):
                 return None
-            return (
-                starved_entry
-                if quota_usage.shares_a_limit(entry.waiter.requests, starved_entry.waiter.requests)
-                else None
-            )
+            competes = quota_usage.shares_a_limit(entry.waiter.requests, starved_entry.waiter.requests)
+            return starved_entry if competes else None
 
         return yields_to
 
@@ -185,19 +173,16 @@ class QueueRunner:
 
     def _ready(self, now: float) -> list[QueueEntry]:
         """Return the entries that are due, and those in backoff that a later entry would otherwise overtake."""
-        awake = self._queue.active.values()
-        due = [
-            entry for entry in awake if (entry.backoff.due <= now or self._ignores_backoff) and self._is_due(entry, now)
-        ]
-        if not due or self._ignores_backoff or not self._queue.is_below_retry_rate(now):
+        active = self._queue.active.values()
+        if self._ignores_backoff:
+            return [entry for entry in active if self._is_due(entry, now)]
+        due = [entry for entry in active if entry.backoff.due <= now]
+        if not due or not self._queue.is_below_retry_rate(now):
             return due
-        return due + [entry for entry in awake if entry.backoff.due > now and not _waits_for_time(entry)]
+        return due + [entry for entry in active if entry.backoff.due > now and not _waits_for_time(entry)]
 
     def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, AttemptFailure]:
-        """Route the entries, and return the failures.
-
-        An entry with a host or a group is routed again, as those may have moved.
-        """
+        """Route the entries and return the failures. One with a host or group is rerouted, as those may have moved."""
         starting = [entry for entry in entries if entry.progress is None]
         unknown = [e for e in starting if e.shard_orders is None or any(r.host or r.group for r in e.waiter.requests)]
         found = iter(self._router.routes.choose_shards([each for entry in unknown for each in entry.waiter.requests]))
@@ -206,18 +191,15 @@ class QueueRunner:
             own = [next(found) for _ in entry.numbers]
             entry.shard_orders = [each for each in own if isinstance(each, ShardOrder)]
             if failure := next((each for each in own if isinstance(each, Failed)), None):
-                entry.shard_orders, failed[entry] = (
-                    None,
-                    AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True),
-                )
+                entry.shard_orders = None
+                failed[entry] = AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True)
         for entry in starting:
             if entry.shard_orders:
                 entry.progress = ShardProgress(entry.waiter.requests, entry.shard_orders)
         return failed
 
     def _start(self, batch: AttemptBatch, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
-        # Under fair share, a turn given to a request that cannot fit would count against its project, so those are
-        # found first.
+        # Under fair share, first find the requests that cannot fit, so that they do not use up their project's turns.
         unchecked = [entry for entry in batch.entries if not refused and not entry.current_attempt.is_checked]
         check_only = self._sorter.takes_turns and bool(unchecked) and len({e.waiter.project for e in batch.entries}) > 1
         if check_only:
@@ -225,7 +207,6 @@ class QueueRunner:
         client = ProposalClient(self._router.dispatcher, self._settings.timeout)
         rights = {entry: self._nomination_rights(entry, now) for entry in batch.entries}
         attempt = Attempt(rights, self._ledger, client, self._settings, now)
-
         unfinished = set(batch.entries)
 
         def report(result: AttemptResult, *, is_last: bool = False) -> None:
@@ -234,15 +215,10 @@ class QueueRunner:
 
         def run() -> None:
             try:
-                result = (
-                    attempt.refuse(refused)
-                    if refused
-                    else attempt.run(list(batch.shards), report, check_only=check_only)
-                )
+                result = attempt.refuse(refused) if refused else attempt.run(batch.shards, report, check_only)
             except Exception as error:
-                (LOG.warning if isinstance(error, SchedulerError) else LOG.exception)(
-                    "A queue attempt failed: %s", error
-                )
+                log = LOG.warning if isinstance(error, SchedulerError) else LOG.exception
+                log("A queue attempt failed: %s", error)
                 failure = Failed.of(error if isinstance(error, SchedulerError) else SchedulerError(str(error)))
                 failures = dict.fromkeys(unfinished, AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True))
                 result = AttemptResult(list(unfinished), refused=failures, failed=True)
@@ -276,14 +252,16 @@ class QueueRunner:
         self._watcher.skip_entries(result.logged)
         self._has_changed |= bool(result.placed or result.ended) or result.changed_nominations
         if result.changed_nominations or result.failed:
-            self._reread_nominations(now)
+            try:
+                scheduling_queue.set_nominated(self._ledger.queue.nominated(), now)
+            except SchedulerError as error:
+                LOG.debug("Cannot read the nominations until the next poll: %s", error)
         missed_events = list(result.entries[0].backoff.missed_events) if result.entries else []
         for entry in (*result.placed, *result.ended):
             scheduling_queue.remove(entry)
         returned = [entry for entry in result.entries if scheduling_queue.end_attempt(entry)]
-        scheduling_queue.mark_unschedulable(
-            {entry: result.refused[entry] for entry in returned if entry in result.refused}, now
-        )
+        refused = {entry: result.refused[entry] for entry in returned if entry in result.refused}
+        scheduling_queue.mark_unschedulable(refused, now)
         for shard, most_free in result.most_free.items():
             scheduling_queue.mark_still_short(shard, most_free, missed_events, now)
         for entry, (placement, tickets) in result.placed.items():
@@ -292,12 +270,6 @@ class QueueRunner:
             routes = {routed.request.id: routed.order[:3] for routed in entry.current_attempt.routed}
             self._router.recorder.add(entries_of(placement, tickets, routes, result.workers))
         self._router.metrics.queue.record_attempts(len(result.placed), len(result.refused))
-
-    def _reread_nominations(self, now: float) -> None:
-        try:
-            self._queue.set_nominated(self._ledger.queue.nominated(), now)
-        except SchedulerError as error:
-            LOG.debug("Cannot read the nominations until the next poll: %s", error)
 
 
 def _waits_for_time(entry: QueueEntry) -> bool:

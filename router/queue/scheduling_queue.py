@@ -1,7 +1,4 @@
-"""Tracks which entries wait for which events.
-
-An entry is active, in flight, or unschedulable until an event wakes it.
-"""
+"""Tracks the queue's entries. Each is active, in flight, or unschedulable until a cluster event wakes it."""
 
 import math
 from collections import defaultdict
@@ -19,6 +16,7 @@ from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 _RETRIES_PER_SECOND = 50
 # An unschedulable entry is retried after this long, in case something changed that the ledger does not show.
 _MAX_UNSCHEDULABLE_SECONDS = 300
+_Missed = Sequence[ClusterEvents]
 
 
 class SchedulingQueue:
@@ -44,11 +42,9 @@ class SchedulingQueue:
         return self._by_ticket.get(ticket)
 
     def nominations_of(self, entry: QueueEntry) -> list[NominatedCapacity]:
-        return (
-            [capacity for number in entry.numbers for capacity in self.nominated.get(number, ())]
-            if self.nominated
-            else []
-        )
+        if not self.nominated:
+            return []
+        return [capacity for number in entry.numbers for capacity in self.nominated.get(number, ())]
 
     def preemptors(self) -> set[QueueEntry]:
         owners = (self._by_ticket.get(number) for number, nominated in self.nominated.items() if nominated[0].preempts)
@@ -57,9 +53,8 @@ class SchedulingQueue:
     def short_of_capacity(self) -> set[str]:
         """Return the shards in which freed capacity could help an entry."""
         unschedulable = {shard for shard, by_class in self._short_of_capacity.items() if any(by_class.values())}
-        return unschedulable.union(
-            *(routed.order.shards for entry in self._mid_attempt() for routed in entry.current_attempt.routed)
-        )
+        in_attempts = (routed for entry in self._mid_attempt() for routed in entry.current_attempt.routed)
+        return unschedulable.union(*(routed.order.shards for routed in in_attempts))
 
     def is_below_retry_rate(self, now: float) -> bool:
         """Return whether retries are below their rate limit, so that an entry may be tried before its backoff ends."""
@@ -102,30 +97,23 @@ class SchedulingQueue:
         return True
 
     def mark_unschedulable(self, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
-        """Mark returned entries as unschedulable, along with active entries of the same shape, which would fail too."""
+        """Mark refused entries as unschedulable, along with active entries of the same shape, which would fail too."""
         by_shape: dict[object, tuple[QueueEntry, AttemptFailure, list[ClusterEvents]]] = {}
         for entry, failure in refused.items():
             missed_events = entry.backoff.missed_events
-            is_shared = failure.applies_to_shape and not entry.may_reserve and not self.nominations_of(entry)
+            is_shared = failure.applies_to_shape and not self._uses_nominations(entry)
             same_shape = by_shape.get(entry.shapes) if is_shared else None
             self._record_failure(entry, failure, now, missed_events, same_shape[0].backoff.due if same_shape else None)
             if is_shared:
                 by_shape.setdefault(entry.shapes, (entry, failure, missed_events))
         for entry in [each for each in self.active.values() if each.shapes in by_shape] if by_shape else ():
             first, failure, missed_events = by_shape[entry.shapes]
-            if (
-                entry.last_decision
-                and entry not in refused
-                and not entry.may_reserve
-                and not self.nominations_of(entry)
-            ):
+            if entry.last_decision and entry not in refused and not self._uses_nominations(entry):
                 self._record_failure(entry, failure, now, missed_events, first.backoff.due)
 
-    def mark_still_short(
-        self, shard: str, most_free: Mapping[str, float], missed_events: Sequence[ClusterEvents], now: float
-    ) -> None:
+    def mark_still_short(self, shard: str, most_free: Mapping[str, float], missed: _Missed, now: float) -> None:
         """Mark entries as unschedulable again if other requests have taken the capacity that they were woken for."""
-        if not most_free or any(shard in each.freed for each in missed_events):
+        if not most_free or any(shard in each.freed for each in missed):
             return
         for entry in list(self.active.values()):
             failure = entry.backoff.failure
@@ -145,17 +133,12 @@ class SchedulingQueue:
 
     def review(self, now: float) -> bool:
         """Wake entries that have been unschedulable too long, and let each shard's longest waiter nominate capacity."""
-        for entry in [
-            each
-            for each in self._unschedulable.values()
-            if each.backoff.unschedulable_since < now - _MAX_UNSCHEDULABLE_SECONDS
-        ]:
+        cutoff = now - _MAX_UNSCHEDULABLE_SECONDS
+        for entry in [each for each in self._unschedulable.values() if each.backoff.unschedulable_since < cutoff]:
             self._wake(entry, forget_failure=True)
         if not (after := self.settings.reserve_after):
             return False
-        reserved_shards = {
-            capacity.shard for nominated in self.nominated.values() for capacity in nominated if not capacity.preempts
-        }
+        reserved_shards = {each.shard for owned in self.nominated.values() for each in owned if not each.preempts}
         starving = []
         for entry in (*self._unschedulable.values(), *self.active.values(), *self.in_flight.values()):
             if (failure := entry.backoff.failure) and entry.may_reserve:
@@ -166,11 +149,7 @@ class SchedulingQueue:
         for _, _, entry, shards in sorted(starving):
             nominated = self.nominations_of(entry)
             # An entry that has a nomination is retried too, because other hosts may now be closer to fitting it.
-            if (
-                not any(capacity.preempts for capacity in nominated)
-                if nominated
-                else reserved_shards.isdisjoint(shards)
-            ):
+            if not any(each.preempts for each in nominated) if nominated else reserved_shards.isdisjoint(shards):
                 reserved_shards |= shards
                 entry.may_reserve, entry.backoff.due, promoted = True, 0.0, True
                 self._wake(entry)
@@ -192,37 +171,28 @@ class SchedulingQueue:
         started = (entry for entry in self.active.values() if entry.progress and entry.progress.has_started)
         return [*(entry for entry in self.in_flight.values() if entry.progress), *started]
 
-    def _not_in_flight(self) -> list[QueueEntry]:
-        return [*self._unschedulable.values(), *self.active.values()]
+    def _uses_nominations(self, entry: QueueEntry) -> bool:
+        return entry.may_reserve or bool(self.nominations_of(entry))
 
     def _apply_events(self, events: ClusterEvents) -> None:
         if not events.any_change:
             return
         for entry in self._mid_attempt():
             entry.backoff.missed_events.append(events)
-        woken = [
-            *self._by_event[RequeueOn.ANY_CHANGE].values(),
-            *(self._by_event[RequeueOn.RELEASE].values() if events.freed else ()),
-        ]
+        woken = [*self._by_event[RequeueOn.ANY_CHANGE].values(), *(self.short_of_quota() if events.freed else ())]
         for shard, free_amounts in events.freed.items():
             most = _largest_amounts(free_amounts)
             for name, entries in self._short_of_capacity[shard].items() if free_amounts else ():
                 if most.get(name, 0) >= self._smallest_need[shard, name]:
                     woken += [entry for entry in entries.values() if _might_fit(entry, most, 0)]
-        for entry in (
-            [each for each in self._not_in_flight() if _shards_changed(each, events)] if events.changed_shards else ()
-        ):
-            self._wake(entry, forget_failure=True)
+        for entry in [*self._unschedulable.values(), *self.active.values()] if events.changed_shards else ():
+            if _shards_changed(entry, events):
+                self._wake(entry, forget_failure=True)
         for entry in woken:
             self._wake(entry)
 
     def _record_failure(
-        self,
-        entry: QueueEntry,
-        failure: AttemptFailure,
-        now: float,
-        missed_events: Sequence[ClusterEvents],
-        due: float | None,
+        self, entry: QueueEntry, failure: AttemptFailure, now: float, missed: _Missed, due: float | None
     ) -> None:
         backoff, settings, nominated = entry.backoff, self.settings, self.nominations_of(entry)
         backoff.failures += 1
@@ -230,9 +200,8 @@ class SchedulingQueue:
             self._release_reserved_quota(entry)
         if due is None:
             doublings = 0 if nominated else min(backoff.failures - 1, 32)
-            due = now + min(
-                settings.initial_backoff * 2**doublings, max(settings.max_backoff, settings.initial_backoff)
-            )
+            longest = max(settings.max_backoff, settings.initial_backoff)
+            due = now + min(settings.initial_backoff * 2**doublings, longest)
             if backoff.failures > 1 and not (failure.used_no_worker or nominated):
                 self._rate_limited_until = max(self._rate_limited_until, now) + 1 / _RETRIES_PER_SECOND
                 due = max(due, self._rate_limited_until) if backoff.failures > 2 else due
@@ -242,7 +211,7 @@ class SchedulingQueue:
             entry.may_reserve, entry.since = False, now
         backoff.due, backoff.missed_events, entry.progress = due, [], None
         self._add_to_indexes(entry, failure, now)
-        for events in missed_events:
+        for events in missed:
             if _shards_changed(entry, events):
                 self._wake(entry, forget_failure=True)
             elif _is_helped(entry, failure, events):
@@ -296,16 +265,11 @@ def _shards_changed(entry: QueueEntry, events: ClusterEvents) -> bool:
 def _is_helped(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents) -> bool:
     if failure.requeue_on is RequeueOn.FREE_CAPACITY:
         return any(_might_fit(entry, _largest_amounts(events.freed.get(shard, ())), 0) for shard in failure.shards)
-    return failure.requeue_on is RequeueOn.ANY_CHANGE or (
-        failure.requeue_on is RequeueOn.RELEASE and bool(events.freed)
-    )
+    return bool(events.freed) if failure.requeue_on is RequeueOn.RELEASE else failure.requeue_on is RequeueOn.ANY_CHANGE
 
 
 def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that left no host, and one instance's amount.
-
-    A gang has none, as any capacity may help it.
-    """
+    """Return the resource class that left no host, and its amount. A gang has none, as any capacity may help it."""
     request, *others = entry.waiter.requests
     funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
     name = funnel[-1].step if funnel and not others else ""
@@ -320,7 +284,5 @@ def _largest_amounts(free_amounts: Iterable[Mapping[str, int]]) -> dict[str, flo
 
 
 def _might_fit(entry: QueueEntry, free: Mapping[str, float], unlisted: float) -> bool:
-    return any(
-        all(amount <= max(0, free.get(name, unlisted)) for name, amount in request.resources.items())
-        for request in entry.waiter.requests
-    )
+    needs = (request.resources.items() for request in entry.waiter.requests)
+    return any(all(amount <= max(0, free.get(name, unlisted)) for name, amount in need) for need in needs)

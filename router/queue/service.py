@@ -24,10 +24,7 @@ _FINISH_SECONDS = 5.0
 
 
 class QueueService:
-    """Runs from construction until `close`.
-
-    `send` must raise a SchedulerError if the broker does not accept a notification.
-    """
+    """Runs from construction until `close`. `send` must raise a SchedulerError if a notification is not sent."""
 
     def __init__(self, router: Router, ledger: Ledger, settings: Callable[[], Settings], send: Send) -> None:
         self._router, self._ledger, self._settings, self._send = router, ledger, settings, send
@@ -54,10 +51,8 @@ class QueueService:
             self._ledger.queue.resign(self._name)
 
     def _renew(self) -> None:
-        was_leading, self._is_leading = (
-            self._is_leading,
-            self._ledger.queue.lead(self._name, is_leading=self._is_leading),
-        )
+        was_leading = self._is_leading
+        self._is_leading = self._ledger.queue.lead(self._name, is_leading=was_leading)
         self._router.metrics.queue.leading.set(self._is_leading)
         if self._is_leading != was_leading:
             LOG.info("This router %s the queue", "runs" if self._is_leading else "no longer runs")

@@ -13,7 +13,7 @@ from shardsched.router.queue.entry import QueueEntry
 
 LOG = logging.getLogger(__name__)
 
-# Counting every project's usage scans the claims. If a scan is slow, its result is reused for this many times as long.
+# Counting every project's usage scans the claims. A slow scan's result is reused for _REUSE_FACTOR times its duration.
 _QUICK_SECONDS = 0.05
 _REUSE_FACTOR = 20
 

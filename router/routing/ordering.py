@@ -106,11 +106,11 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
     routed.resends, routed.timed_out = routed.resends + resends, routed.timed_out or batch.timed_out
     if routed.is_deferred or (result := decision or batch.failure) is None:
         return
+    refusal = None if isinstance(result, Placed) else result
+    routed.visits.append(StoredVisit(batch.shard, worker, routed.resends, scores, refusal))
     if isinstance(result, Placed):
-        routed.visits.append(StoredVisit(batch.shard, worker, routed.resends, scores, None))
         routed.decision = result
         return
-    routed.visits.append(StoredVisit(batch.shard, worker, routed.resends, scores, result))
     routed.refusals.append(result)
     if isinstance(decision, Failed) or result.error is ErrorCode.OVER_QUOTA:
         routed.decision = result

@@ -29,18 +29,15 @@ class ShardOrder(NamedTuple):
 @dataclass(eq=False, slots=True)
 class RoutedRequest:
     request: Request
-    # The shards that remain to be tried, starting with the current one.
-    shards: tuple[str, ...]
+    shards: tuple[str, ...]  # The shards that remain to be tried, starting with the current one.
     order: ShardOrder = ShardOrder(None, "it could not be routed", ())  # noqa: RUF009
     decision: Decision | None = None
     refusals: list[Refused | Failed] = field(default_factory=list)
     visits: list[StoredVisit] = field(default_factory=list)
     # True if `decision` is the router's own failure, reached without any worker having read the ledger.
     is_unverified: bool = False
-    # True if the project's quota does not cover everything that the call asks for.
-    short_of_quota: bool = False
-    # True while the request waits on a worker for a slow plugin.
-    is_deferred: bool = False
+    short_of_quota: bool = False  # True if the project's quota does not cover everything that the call asks for.
+    is_deferred: bool = False  # True while the request waits on a worker for a slow plugin.
     # These two describe the current shard only.
     resends: int = 0
     timed_out: bool = False
@@ -53,9 +50,8 @@ class RoutedRequest:
 
     def can_fall_back(self, refusal: Refused | Failed) -> bool:
         """Return whether the request may try its next shard. A worker that timed out may already have placed it."""
-        return (
-            len(self.shards) > 1 and allows_fallback(refusal) and not (self.timed_out and isinstance(refusal, Failed))
-        )
+        may_be_placed = self.timed_out and isinstance(refusal, Failed)
+        return len(self.shards) > 1 and allows_fallback(refusal) and not may_be_placed
 
     def fall_back(self) -> None:
         self.shards, self.resends, self.timed_out = self.shards[1:], 0, False

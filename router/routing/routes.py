@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from shardsched.conf.settings import Route
 from shardsched.db.ledger import Ledger
@@ -23,14 +23,11 @@ class _CompiledRoute:
     def __init__(self, config: Route) -> None:
         classes = plugins.installed(plugins.MATCHERS).classes
         self.config = config
+        self.all_shards = (*config.shards, *config.fallback)
         self.round_robin = itertools.count()
         self._matchers: dict[str, Matcher] = {key: classes[key](values) for key, values in config.match.items()}
         conditions = " and ".join(f"{key} matches {', '.join(values)}" for key, values in config.match.items())
         self._reason = conditions or "it matches every request"
-
-    @property
-    def all_shards(self) -> tuple[str, ...]:
-        return (*self.config.shards, *self.config.fallback)
 
     def matches(self, request: Request) -> bool:
         for key, matcher in self._matchers.items():
@@ -59,17 +56,13 @@ class RouteTable:
 
         The ledger is read only for a named host, for a move, or for an affinity group that has a choice of shards.
         """
-        routes = [self._match(request) for request in requests]
+        matches = [(request, self._match(request)) for request in requests]
         hosts = {host for request in requests for host in (request.host, _source_host(request)) if host}
         shard_by_host = self._ledger.shards_of_hosts(list(hosts))
-        groups = self._ledger.members(
-            [
-                request
-                for request, route in zip(requests, routes, strict=True)
-                if isinstance(route, _CompiledRoute) and _has_group_affinity(request) and len(route.all_shards) > 1
-            ]
-        )
-        totals = Counter(route for route in routes if isinstance(route, _CompiledRoute))
+        routed = [(request, route) for request, route in matches if isinstance(route, _CompiledRoute)]
+        with_choice = [request for request, route in routed if _has_group_affinity(request) and route.all_shards[1:]]
+        groups = self._ledger.members(with_choice)
+        totals = Counter(route for _, route in routed)
         first_rotation = {route: next(route.round_robin) for route in totals}
         seen: Counter[_CompiledRoute] = Counter()
 
@@ -85,10 +78,7 @@ class RouteTable:
             seen[route] += 1
             return route.shard_order(first_rotation[route] + block)
 
-        return [
-            _prefer_source_shard(choose(request, route), request, shard_by_host)
-            for request, route in zip(requests, routes, strict=True)
-        ]
+        return [_prefer_source_shard(choose(request, route), request, shard_by_host) for request, route in matches]
 
     def _match(self, request: Request) -> _CompiledRoute | Failed | None:
         try:
@@ -128,11 +118,9 @@ def _source_host(request: Request) -> str | None:
     return None if request.host else request.overrides.source_host
 
 
-def _prefer_source_shard(
-    order: ShardOrder | Failed, request: Request, shard_by_host: Mapping[str, str]
-) -> ShardOrder | Failed:
-    """Try a moving instance's current shard first. It may predate the routes, and should keep its kind of host."""
-    source = shard_by_host.get(_source_host(request) or "")
+def _prefer_source_shard(order: ShardOrder | Failed, request: Request, shard_of: dict[str, str]) -> ShardOrder | Failed:
+    """Try a moving instance's current shard first, so that it keeps its kind of host even if the routes changed."""
+    source = shard_of.get(_source_host(request) or "")
     if source is None or isinstance(order, Failed) or order.shards[0] == source:
         return order
     shards = tuple(dict.fromkeys((source, *order.shards)))

@@ -1,17 +1,19 @@
 """Collects the data that the listener shows. A source that fails to answer leaves only its own part empty."""
 
 import functools
+import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from shardsched.concurrency.threads import run_in_thread
 from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.errors import SchedulerError
 from shardsched.model.history import Account
-from shardsched.router.status.background_calls import BackgroundCalls, wait_for
 from shardsched.router.status.warnings import DeploymentStatus
 from shardsched.rpc.protocol import MetricFamily
 
@@ -20,7 +22,7 @@ T = TypeVar("T")
 # A scrape waits for the ledger and then for the workers, and must end within Prometheus's default timeout of 10 s.
 _LEDGER_SECONDS = 5.0
 _ANSWER_SECONDS = 2.0
-_FRESH_SECONDS = 0.5
+_FRESH_SECONDS = 0.5  # Results are cached this long, so that HTTP clients cannot overload the database or the workers.
 _REFUSALS_SHOWN = 12
 
 
@@ -49,14 +51,12 @@ class StatusCollector:
         self.settings = settings
         self.is_serving = False
         self._ledger, self._broker = ledger, broker
-        self._calls = BackgroundCalls(_FRESH_SECONDS)
+        self._calls = _BackgroundCalls()
 
     def health(self) -> Health:
         deadline = time.monotonic() + _ANSWER_SECONDS
-        database, broker = (
-            self._calls.submit("clock", self._ledger.now),
-            self._calls.submit("broker", self._broker.probe),
-        )
+        database = self._calls.submit("clock", self._ledger.now)
+        broker = self._calls.submit("broker", self._broker.probe)
         return Health(
             _describe_error(database, "the database", deadline),
             _describe_error(broker, "the broker", deadline),
@@ -64,14 +64,14 @@ class StatusCollector:
         )
 
     def deployment_status(self) -> DeploymentStatus | None:
-        return self._read("survey", lambda: DeploymentStatus.of(self._ledger, self.settings()))
+        return self._read("deployment", lambda: DeploymentStatus.of(self._ledger, self.settings()))
 
     def refusals(self) -> list[Account] | None:
         return self._read("refusals", lambda: self._ledger.history.refusals(_REFUSALS_SHOWN))
 
     def worker_metrics(self) -> dict[LiveWorker, list[MetricFamily] | None]:
         """Return each live worker's metrics, or None for a worker that did not answer."""
-        live = self._read("roster", self._ledger.workers.list_live)
+        live = self._read("workers", self._ledger.workers.list_live)
         deadline = time.monotonic() + _ANSWER_SECONDS
         futures = {
             worker: self._calls.submit(worker[:2], functools.partial(self._broker.metrics, worker, _ANSWER_SECONDS))
@@ -83,21 +83,43 @@ class StatusCollector:
         return _or_none(self._calls.submit(key, read), time.monotonic() + _LEDGER_SECONDS)
 
 
+class _BackgroundCalls:
+    """Runs calls that may hang in threads. Concurrent requests for one key share a call, so a hang costs one thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._latest: dict[Hashable, Future[Any]] = {}
+        self._stale_at: dict[Hashable, float] = {}
+
+    def submit(self, key: Hashable, call: Callable[[], T]) -> Future[T]:
+        with self._lock:
+            now = time.monotonic()
+            for stale in [each for each, stale_at in self._stale_at.items() if stale_at <= now]:
+                del self._latest[stale], self._stale_at[stale]
+            if key not in self._latest:
+                self._latest[key], self._stale_at[key] = run_in_thread(lambda: self._run(key, call)), math.inf
+            return self._latest[key]
+
+    def _run(self, key: Hashable, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        finally:
+            with self._lock:
+                self._stale_at[key] = time.monotonic() + _FRESH_SECONDS
+
+
 def _or_none(future: Future[T], deadline: float) -> T | None:
     try:
-        return wait_for(future, "it", deadline)
-    except SchedulerError:
+        return future.result(max(0, deadline - time.monotonic()))
+    except (SchedulerError, TimeoutError):
         return None
 
 
 def _describe_error(future: Future[T], component: str, deadline: float) -> str | None:
     try:
-        wait_for(future, component, deadline)
-    except SchedulerError as error:
+        future.result(max(0, deadline - time.monotonic()))
+    except (SchedulerError, TimeoutError) as error:
         # The error's own text may name a database user, and the listener has no authentication.
-        return (
-            f"{component} does not answer"
-            if error.code == "unreachable"
-            else f"{component} fails; see the router's log"
-        )
+        is_unreachable = not isinstance(error, SchedulerError) or error.code == "unreachable"
+        return f"{component} does not answer" if is_unreachable else f"{component} fails; see the router's log"
     return None

@@ -21,8 +21,12 @@ _MAX_CONNECTIONS = 64
 
 class _Reply(NamedTuple):
     body: bytes
-    kind: str = "text/plain; charset=utf-8"
+    content_type: str = "text/plain; charset=utf-8"
     status: HTTPStatus = HTTPStatus.OK
+
+
+def _not_found() -> _Reply:
+    return _Reply(b"There are /, /metrics and /healthz.\n", status=HTTPStatus.NOT_FOUND)
 
 
 class Listener:
@@ -51,15 +55,12 @@ def check_address(address: tuple[str, int]) -> None:
 
 def _health(collector: StatusCollector) -> _Reply:
     if errors := collector.health().errors:
-        return _Reply("".join(f"{trouble}\n" for trouble in errors).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
+        return _Reply("".join(f"{error}\n" for error in errors).encode(), status=HTTPStatus.SERVICE_UNAVAILABLE)
     return _Reply(b"ok\n")
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """A threading TCP server.
-
-    That of `http.server` is not used, because it looks up its own name in DNS when it binds.
-    """
+    """Replaces `http.server.ThreadingHTTPServer`, which looks up its own name in DNS when it binds."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS
@@ -96,11 +97,9 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 5
 
     def do_GET(self) -> None:
-        render = self.server.pages.get(self.path.partition("?")[0])
+        render = self.server.pages.get(self.path.partition("?")[0], _not_found)
         try:
-            reply = (
-                render() if render else _Reply(b"There are /, /metrics and /healthz.\n", status=HTTPStatus.NOT_FOUND)
-            )
+            reply = render()
         except Exception:
             LOG.exception("Cannot show %r", self.path)
             reply = _Reply(b"The request failed; see the router's log.\n", status=HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -120,15 +119,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, reply: _Reply) -> None:
         self.send_response(reply.status)
-        for name, value in (
-            ("Content-Type", reply.kind),
-            ("Content-Length", str(len(reply.body))),
-            ("Content-Security-Policy", page.POLICY),
-            ("X-Content-Type-Options", "nosniff"),
-            ("Cache-Control", "no-store"),
-            ("Allow", "GET, HEAD"),
-        ):
-            self.send_header(name, value)
+        self.send_header("Content-Type", reply.content_type)
+        self.send_header("Content-Length", str(len(reply.body)))
+        self.send_header("Content-Security-Policy", page.POLICY)
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Cache-Control", "no-store")
+        self.send_header("Allow", "GET, HEAD")
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(reply.body)

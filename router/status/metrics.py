@@ -2,8 +2,10 @@
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from shardsched.model.decision import Decision, Placed
@@ -11,7 +13,6 @@ from shardsched.model.errors import ErrorCode
 from shardsched.model.resize import OPERATIONS
 from shardsched.router.dispatch.shard_queue import Load
 from shardsched.router.routing.routed_request import RoutedRequest
-from shardsched.router.status.queue_metrics import QueueMetrics
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _RESULTS = ("placed", *(code.value for code in ErrorCode))
@@ -20,6 +21,11 @@ _LOAD = {
     "in_flight": ("shardsched_requests_in_hand", "Requests that the router has sent to a worker."),
     "calls": ("shardsched_calls_in_hand", "Calls that count against max_calls_per_shard."),
 }
+_EVENTS = (
+    *(f"request.{status}" for status in ("placed", "cancelled", "timed_out", "error")),
+    *(f"preemption.{step}" for step in ("announced", "withdrawn", "expired")),
+)
+_WAIT_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 4 * 3600, 24 * 3600)
 
 
 class RouterMetrics:
@@ -27,35 +33,20 @@ class RouterMetrics:
         self._loads = loads
         self._known: set[str] = set()
         self._registry = registry = CollectorRegistry()
-        self._requests = Counter(
-            "shardsched_requests", "Requests answered, by result.", ["shard", "result"], registry=registry
-        )
-        self._seconds = Histogram(
-            "shardsched_request_duration_seconds",
-            "Seconds from a request's arrival at the router to its reply.",
-            ["shard"],
-            buckets=_BUCKETS,
-            registry=registry,
-        )
-        self._fallbacks = Counter(
-            "shardsched_fallbacks", "Requests that fell back from a shard to another.", ["shard"], registry=registry
-        )
-        self._resends = Counter(
-            "shardsched_resends", "Requests taken back from a worker undecided.", ["shard"], registry=registry
-        )
-        self._changes = Counter(
-            "shardsched_changes",
-            "Resizes, moves, reschedules, confirmations and reverts, by result.",
-            ["operation", "result"],
-            registry=registry,
-        )
+        counter = partial(Counter, namespace="shardsched", registry=registry)
+        self._requests = counter("requests", "Requests answered, by result.", ["shard", "result"])
+        histogram = partial(Histogram, namespace="shardsched", registry=registry)
+        help_text = "Seconds from a request's arrival at the router to its reply."
+        self._seconds = histogram("request_duration_seconds", help_text, ["shard"], buckets=_BUCKETS)
+        self._fallbacks = counter("fallbacks", "Requests that fell back from a shard to another.", ["shard"])
+        self._resends = counter("resends", "Requests taken back from a worker undecided.", ["shard"])
+        help_text = "Resizes, moves, reschedules, confirmations and reverts, by result."
+        self._changes = counter("changes", help_text, ["operation", "result"])
         for operation in OPERATIONS:
             for result in _RESULTS:
                 self._changes.labels(operation, result)
         self.queue = QueueMetrics(registry)
-        self.history_dropped = Counter(
-            "shardsched_history_dropped", "Requests that could not be written to the history.", registry=registry
-        )
+        self.history_dropped = counter("history_dropped", "Requests that could not be written to the history.")
 
     def add_shard(self, shard: str) -> None:
         """Start a shard's counters at zero, because Prometheus does not count a series' first value as an increase."""
@@ -67,11 +58,7 @@ class RouterMetrics:
                 metric.labels(shard)
 
     def record_decisions(self, results: Sequence[RoutedRequest], seconds: float) -> None:
-        counts = Tally(
-            (decision.shard or "", "placed" if isinstance(decision, Placed) else decision.error.value)
-            for routed in results
-            if (decision := routed.decision)
-        )
+        counts = Tally((each.decision.shard or "", _result_label(each.decision)) for each in results if each.decision)
         for (shard, result), count in counts.items():
             self._requests.labels(shard, result).inc(count)
             observe = self._seconds.labels(shard).observe
@@ -86,7 +73,7 @@ class RouterMetrics:
 
     def record_changes(self, operation: str, decisions: Sequence[Decision]) -> None:
         for decision in decisions:
-            self._changes.labels(operation, "placed" if isinstance(decision, Placed) else decision.error.value).inc()
+            self._changes.labels(operation, _result_label(decision)).inc()
 
     def record_invalid_request(self) -> None:
         self._requests.labels("", ErrorCode.INVALID_REQUEST.value).inc()
@@ -99,3 +86,34 @@ class RouterMetrics:
             for shard, load in sorted(loads.items()):
                 family.add_metric([shard], getattr(load, field))
             yield family
+
+
+class QueueMetrics:
+    """The queue's metrics, which only the leading router counts."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.leading = Gauge("shardsched_queue_runner", "Whether this router runs the queue.", registry=registry)
+        counter = partial(Counter, namespace="shardsched", registry=registry)
+        self._attempts = counter("queue_attempts", "Attempts to place a queued request or gang, by result.", ["result"])
+        self._events = counter("queue_events", "Outcomes and preemptions that were announced.", ["event"])
+        histogram = partial(Histogram, namespace="shardsched", registry=registry)
+        self._wait = histogram("queue_wait_seconds", "Seconds from submission to placement.", buckets=_WAIT_BUCKETS)
+        self._victims = counter("preemption_victims", "Instances announced for preemption.")
+        self.record_attempts(0, 0)
+        for event in _EVENTS:
+            self._events.labels(event)
+
+    def record_attempts(self, placed: int, refused: int) -> None:
+        self._attempts.labels("placed").inc(placed)
+        self._attempts.labels("refused").inc(refused)
+
+    def record_notification(self, event: str, ticket: Mapping[str, Any]) -> None:
+        self._events.labels(event).inc()
+        if event == "request.placed":
+            self._wait.observe(ticket["wait_seconds"])
+        elif event == "preemption.announced":
+            self._victims.inc(len(ticket["victims"]))
+
+
+def _result_label(decision: Decision) -> str:
+    return "placed" if isinstance(decision, Placed) else decision.error.value

@@ -40,11 +40,12 @@ def render(collector: StatusCollector) -> bytes:
     health, settings = collector.health(), collector.settings()
     deployment = None if health.database_error else collector.deployment_status()
     shards = deployment.shards if deployment else []
+    is_too_slow = not (deployment or health.database_error)
     text = _TEMPLATE.render(
         style=Markup(_STYLE),
         now=time.time(),
         settings=settings,
-        errors=health.errors + ["the ledger could not be read in time"] * (not (deployment or health.database_error)),
+        errors=health.errors + (["the ledger could not be read in time"] if is_too_slow else []),
         deployment=deployment,
         shards=shards,
         columns=_columns(shards),
@@ -58,9 +59,8 @@ def render(collector: StatusCollector) -> bytes:
 def _columns(shards: Iterable[ShardSummary]) -> list[str]:
     """Return the resource classes that get their own column. The others share one."""
     seen = Counter(name for shard in shards for name in shard.capacity)
-    return [name for name in _STANDARD_COLUMNS if name in seen] or [
-        name for name, _ in seen.most_common(len(_STANDARD_COLUMNS))
-    ]
+    most_common = [name for name, _ in seen.most_common(len(_STANDARD_COLUMNS))]
+    return [name for name in _STANDARD_COLUMNS if name in seen] or most_common
 
 
 def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_Option]:
@@ -71,9 +71,7 @@ def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> li
         rules = summaries.of_shard(settings.rules, shard)
         texts, sources = summaries.of_rules(rules), summaries.sources(rules)
     # Only the profiles' names are needed, to validate `conf:profile`. Their options are listed separately.
-    profiles: dict[str, dict[str, Setting]] = {
-        name.partition("profile:")[2]: {} for name in texts if "profile:" in name
-    }
+    profiles: dict[str, dict[str, Setting]] = {key.partition("profile:")[2]: {} for key in texts if "profile:" in key}
     with_metadata = resolve(RuleSettings(settings.rules.base, {}, profiles), shard, deployment.aggregates).settings
     metadata = {name: each for name, each in with_metadata.items() if each is not settings.rules.base.get(name)}
     texts, sources = texts | summaries.of_rules(metadata), sources | summaries.sources(metadata)

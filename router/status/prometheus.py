@@ -78,11 +78,9 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     running = Counter((process.role, process.version) for process in deployment.processes)
     yield _gauge("processes", "Routers and workers that are running.", ["role", "version"], running.items())
     found = warnings.find(deployment, settings)
-    named = Counter(
-        (kind, subject)
-        for kind in warnings.KINDS
-        for subject in [warning.subject for warning in found if warning.kind == kind][:_MAX_WARNINGS_PER_KIND]
-    )
+    named: Counter[tuple[str, str]] = Counter()
+    for kind in warnings.KINDS:
+        named.update([(kind, warning.subject) for warning in found if warning.kind == kind][:_MAX_WARNINGS_PER_KIND])
     yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], named.items())
 
 
@@ -96,10 +94,10 @@ def _claim_and_quota_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:
         values = (([each.shard], getattr(pending.get(each.shard), field, 0)) for each in deployment.shards)
         yield _gauge(name, help_text, ["shard"], values)
     labels, quotas = ["project", "resource"], deployment.quota_usage.rows()
-    yield _gauge(
-        "quota_used", "A project's usage of a class that its quota limits.", labels, ((r[:2], r[2]) for r in quotas)
-    )
-    yield _gauge("quota_limit", "A project's quota for a class.", labels, ((r[:2], r[3]) for r in quotas))
+    usage = (([project, resource], used) for project, resource, used, _ in quotas)
+    yield _gauge("quota_used", "A project's usage of a class that its quota limits.", labels, usage)
+    limits = (([project, resource], limit) for project, resource, _, limit in quotas)
+    yield _gauge("quota_limit", "A project's quota for a class.", labels, limits)
 
 
 def _worker_metrics(answers: Mapping[LiveWorker, list[MetricFamily] | None]) -> Iterator[Metric]:

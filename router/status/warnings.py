@@ -32,13 +32,11 @@ KINDS: Final = (
 )
 _MAX_HOSTS_NAMED: Final = 10
 _STALE_SECONDS: Final = 60
+_Destinations = Mapping[str, Sequence[str]]
 
 
 class ShardingWarning(msgspec.Struct, frozen=True):
-    """One warning.
-
-    `subject` is the shard, host or aggregate concerned, or else `routers`, `processes`, `nova` or empty.
-    """
+    """`subject` is the shard, host or aggregate concerned, or else `routers`, `processes`, `nova` or empty."""
 
     kind: str
     subject: str
@@ -46,16 +44,13 @@ class ShardingWarning(msgspec.Struct, frozen=True):
 
 
 class DeploymentStatus(NamedTuple):
-    """The deployment as its ledger shows it. `mirror` is None outside Nova mode.
-
-    `multi_shard_hosts` has a warning for each host that is in several shards.
-    """
+    """The deployment as its ledger shows it."""
 
     shards: list[ShardSummary]
     aggregates: tuple[Aggregate, ...]
-    multi_shard_hosts: Mapping[str, str]
+    multi_shard_hosts: Mapping[str, str]  # A warning for each host that is in several shards.
     processes: list[ProcessInfo]
-    mirror: MirrorStatus | None
+    mirror: MirrorStatus | None  # None outside Nova mode.
     quota_usage: QuotaUsage
     unconfirmed: Sequence[Unconfirmed]
     queue: QueueSummary
@@ -63,23 +58,16 @@ class DeploymentStatus(NamedTuple):
     @classmethod
     def of(cls, ledger: Ledger, settings: Settings) -> "DeploymentStatus":
         processes = ledger.processes.running()
-        routed = (
-            *destinations(settings.router.routes).values(),
-            *(each for p in processes for each in p.routes.values()),
-        )
-        named = {*settings.rules.shards, *(shard for shards in routed for shard in shards)}
-        shards, aggregates = ledger.summaries(sorted(named)), ledger.shard_aggregates()
-        multi_shard_hosts = ledger.hosts_in_several_shards()
-        status = ledger.mirror.status()
-        mirror = status if ledger.mirrored or status.last_started else None
-        quota_usage = ledger.quota_usage(settings.router.quotas)
+        tables = [destinations(settings.router.routes), *(process.routes for process in processes)]
+        named = {*settings.rules.shards, *(shard for table in tables for shards in table.values() for shard in shards)}
+        mirror = ledger.mirror.status()
         return cls(
-            shards,
-            aggregates,
-            multi_shard_hosts,
+            ledger.summaries(sorted(named)),
+            ledger.shard_aggregates(),
+            ledger.hosts_in_several_shards(),
             processes,
-            mirror,
-            quota_usage,
+            mirror if ledger.mirrored or mirror.last_started else None,
+            ledger.quota_usage(settings.router.quotas),
             ledger.unconfirmed(),
             ledger.queue.summary(),
         )
@@ -103,18 +91,12 @@ def destinations(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
 
 
 def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
-    """Return the warnings.
-
-    With `as_running`, use the running routers' routes, because this machine's files may have none.
-    """
+    """Return the warnings. `as_running` uses the running routers' routes, as this machine's files may have none."""
     tables = [router.routes for router in deployment.routers if as_running] or [destinations(settings.router.routes)]
     found = [
         *_in_routes(deployment, tables),
         *_in_aggregates(deployment, settings),
-        *(
-            ShardingWarning("host_in_several_shards", host, warning)
-            for host, warning in deployment.multi_shard_hosts.items()
-        ),
+        *(ShardingWarning("host_in_several_shards", host, text) for host, text in deployment.multi_shard_hosts.items()),
         *(_in_mirror(deployment, deployment.mirror) if deployment.mirror else ()),
         *_among_processes(deployment),
     ]
@@ -129,9 +111,7 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
     return listed
 
 
-def _in_routes(
-    deployment: DeploymentStatus, tables: Sequence[Mapping[str, Sequence[str]]]
-) -> Iterator[ShardingWarning]:
+def _in_routes(deployment: DeploymentStatus, tables: Sequence[_Destinations]) -> Iterator[ShardingWarning]:
     shards_with_hosts = [summary.shard for summary in deployment.shards if summary.hosts]
     for summary in deployment.shards:
         shard = summary.shard
@@ -148,9 +128,8 @@ def _in_routes(
 def _in_aggregates(deployment: DeploymentStatus, settings: Settings) -> Iterator[ShardingWarning]:
     for aggregate in deployment.aggregates:
         if error := _shard_name_error(aggregate.metadata[SHARD_KEY]):
-            yield ShardingWarning(
-                "bad_shard_name", aggregate.name, f"on the aggregate {quoted(aggregate.name)}, {error}"
-            )
+            message = f"on the aggregate {quoted(aggregate.name)}, {error}"
+            yield ShardingWarning("bad_shard_name", aggregate.name, message)
     for shard in sorted({aggregate.metadata[SHARD_KEY] for aggregate in deployment.aggregates}):
         for warning in resolve(settings.rules, shard, deployment.aggregates).warnings:
             yield ShardingWarning("bad_conf_metadata", shard, f"in the shard {shard}, {warning}")
@@ -158,13 +137,9 @@ def _in_aggregates(deployment: DeploymentStatus, settings: Settings) -> Iterator
 
 def _in_mirror(deployment: DeploymentStatus, mirror: MirrorStatus) -> Iterator[ShardingWarning]:
     reported = set(deployment.multi_shard_hosts.values())
-    yield from (
-        ShardingWarning("bad_in_nova", "nova", warning) for warning in mirror.warnings if warning not in reported
-    )
-    yield from (
-        ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cause}")
-        for cell, cause in mirror.dead_cells.items()
-    )
+    yield from (ShardingWarning("bad_in_nova", "nova", text) for text in mirror.warnings if text not in reported)
+    for cell, cause in mirror.dead_cells.items():
+        yield ShardingWarning("dead_cell", cell, f"ignoring the hosts of {cause}")
     # Before the switch to shardsched, nothing refreshes the mirror and nothing depends on it.
     if deployment.processes and (mirror.error or not mirror.active or (mirror.age or 0) > _STALE_SECONDS):
         yield ShardingWarning("stale_mirror", "nova", mirror.stale_message)
@@ -183,23 +158,18 @@ def _among_processes(deployment: DeploymentStatus) -> Iterator[ShardingWarning]:
         yield ShardingWarning("versions_differ", "processes", f"processes run different versions: {differing}")
     # Workers of different shards are not compared, because each shard may have its own file.
     peers = [("routers", "the routers", deployment.routers)]
-    peers += [
-        (each.shard, f"the workers of {each.shard}", deployment.workers(each.shard)) for each in deployment.shards
-    ]
+    shards = [summary.shard for summary in deployment.shards]
+    peers += [(shard, f"the workers of {shard}", deployment.workers(shard)) for shard in shards]
     for subject, who, group in peers:
-        # An option that only some processes have comes from a different version or plugin, which is reported
-        # separately.
+        # An option that only some processes have is due to another version or plugin, which is reported separately.
         shared = sorted(set.intersection(*(set(process.settings) for process in group))) if group else []
-        by_option = {
-            name: _describe_differences(group, [process.settings[name] for process in group]) for name in shared
-        }
+        by_option = {name: _describe_differences(group, [each.settings[name] for each in group]) for name in shared}
         if differences := [f"{name} is {differing}" for name, differing in by_option.items() if differing]:
             message = f"{who} have different settings: {'; '.join(differences)}. Fix the files, and send SIGHUP"
             yield ShardingWarning("settings_differ", subject, message)
     topics = [process.settings.get("topic", "") for process in deployment.processes]
-    if len({router.settings.get("topic") for router in deployment.routers}) == 1 and (
-        differing := _describe_differences(deployment.processes, topics)
-    ):
+    routers_agree = len({router.settings.get("topic") for router in deployment.routers}) == 1
+    if routers_agree and (differing := _describe_differences(deployment.processes, topics)):
         yield ShardingWarning("settings_differ", "processes", f"routers and workers use different topics: {differing}")
 
 

@@ -27,18 +27,16 @@ class BindingCycle:
 
     def __init__(self, shard: str, framework: Framework, plan: Plan) -> None:
         request = plan.request
-        nodes = {
-            instance: selection.node for instance, selection in zip(request.instances, plan.selections, strict=True)
-        }
+        nodes = {name: selection.node for name, selection in zip(request.instances, plan.selections, strict=True)}
         self.plan = plan
         self.claims_lost = threading.Event()
         self._shard, self._binding = shard, Binding(request, MappingProxyType(nodes))
         self._reserves = applying(framework.reserves, request)
         self._permits = applying(framework.permits, request)
         self._binds: list[tuple[object, Callable[[Binding], Reject | None]]] = [
-            (each, each.pre_bind) for each in applying(framework.pre_binds, request)
+            *((each, each.pre_bind) for each in applying(framework.pre_binds, request)),
+            *((each, each.bind) for each in applying(framework.binds, request)),
         ]
-        self._binds += [(each, each.bind) for each in applying(framework.binds, request)]
         self._reserved: list[Reserve] = []
 
     @property
@@ -77,10 +75,7 @@ class BindingCycle:
         return None
 
     def _await_permits(self, deadline: float) -> Refused | Failed | None:
-        """Poll all permit plugins in each round, so that their waits overlap.
-
-        A plugin that has allowed is not asked again.
-        """
+        """Poll the permit plugins together, so that their waits overlap. One that has allowed is not asked again."""
         started, pause, permits = time.monotonic(), _FIRST_PAUSE_SECONDS, self._permits
         while True:
             waits: list[tuple[Permit, Wait]] = []

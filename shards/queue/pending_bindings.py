@@ -13,6 +13,7 @@ from shardsched.engine.framework.profile import Framework
 from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
+from shardsched.model.fleet import Plan
 from shardsched.model.queue.proposals import Proposal, ProposeRequest
 from shardsched.model.request import Request
 from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
@@ -35,18 +36,14 @@ class PendingBindings:
         self._pending: dict[str, PendingBinding] = {}
 
     def reserve(self, proposal: Proposal, frameworks: Sequence[Framework], message: ProposeRequest) -> Proposal:
-        """Run the reserve plugins, under the worker's lock.
-
-        Return the proposal with its binding tokens, or a refusal.
-        """
+        """Run the reserve plugins under the worker's lock. Return the proposal with binding tokens, or a refusal."""
         reserved: dict[str, PendingBinding] = {}
         try:
             for plan, framework in zip(proposal.plans, frameworks, strict=True):
                 if framework.has_binding_cycle or framework.observers:
                     cycle = BindingCycle(self._shard, framework, plan)
-                    reserved[secrets.token_hex(16)] = PendingBinding(
-                        cycle, framework, time.monotonic() + message.seconds
-                    )
+                    deadline = time.monotonic() + message.seconds
+                    reserved[secrets.token_hex(16)] = PendingBinding(cycle, framework, deadline)
                     if refusal := cycle.reserve():
                         return Proposal(refusal=refusal, unplaced_ids=(plan.request.id,))
             self._pending |= reserved
@@ -82,7 +79,7 @@ class PendingBindings:
                     pending.cycle.claims_lost.set()
                     pending.cycle.unreserve()
 
-    def overdue(self) -> dict[str, BindingCycle]:
-        """Return the bindings whose router has died or could not reach this worker."""
+    def overdue(self) -> dict[str, Plan]:
+        """Return the plans whose router has died or could not reach this worker."""
         before = time.monotonic() - _GRACE_SECONDS
-        return {token: pending.cycle for token, pending in self._pending.copy().items() if pending.deadline < before}
+        return {token: each.cycle.plan for token, each in self._pending.copy().items() if each.deadline < before}

@@ -1,12 +1,9 @@
-"""Builds a worker's proposals for one message from the queue.
+"""Builds a worker's proposals for one message from the queue, without claiming or changing the host table."""
 
-It claims nothing, and leaves the host table unchanged.
-"""
-
-import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -38,22 +35,17 @@ LOG = logging.getLogger(__name__)
 
 # A search for victims is slow, and other callers wait for the worker meanwhile.
 _MAX_PREEMPTION_SEARCHES = 16
+_Advice = Mapping[str, AdvisorResults]
 
 
 class ProposalBuilder:
-    """Use this on a fresh table, under the worker's lock. If it leaves `advice_requests`, ask them and start again."""
+    """Needs a fresh table and the worker's lock. If `build` fills `advice_requests`, ask the advisors and retry."""
 
     def __init__(
-        self,
-        shard: str,
-        state: ShardState,
-        queue: QueueStore,
-        bindings: PendingBindings,
-        message: ProposeRequest,
-        advice: Mapping[str, AdvisorResults],
+        self, state: ShardState, queue: QueueStore, bindings: PendingBindings, message: ProposeRequest, advice: _Advice
     ) -> None:
         self.advice_requests: list[AdviceRequest] = []
-        self._shard, self._state, self._queue, self._bindings, self._message = shard, state, queue, bindings, message
+        self._state, self._queue, self._bindings, self._message = state, queue, bindings, message
         self._planner = GangPlanner(state.hosts, self._engine, advice)
         usable = {number for unit in message.units for number in unit.usable_tickets}
         self._nominations = queue.nominated(usable) if usable else []
@@ -91,17 +83,12 @@ class ProposalBuilder:
             if isinstance(error, PluginFailed):
                 LOG.exception("Request %r: %s", unit.requests[0].id, error)
             requeue_on = RequeueOn.ANY_CHANGE if isinstance(error, Conflict) else RequeueOn.BACKOFF
-            return Proposal(refusal=Failed.of(error, self._shard), requeue_on=requeue_on)
+            return Proposal(refusal=Failed.of(error, self._state.shard), requeue_on=requeue_on)
         finally:
             self._count_nominations(usable, 1)
         if proposal.plans and usable and not self._message.check_only:
-            self._displace(
-                displaced_by(
-                    usable,
-                    unit.tickets,
-                    {selection.node.id for each in proposal.plans for selection in each.selections},
-                )
-            )
+            node_ids = {selection.node.id for plan in proposal.plans for selection in plan.selections}
+            self._displace(displaced_by(usable, unit.tickets, node_ids))
         return proposal
 
     def _decide(self, unit: SchedulingUnit) -> Proposal:
@@ -112,21 +99,20 @@ class ProposalBuilder:
             unless_proposed.callback(self._planner.withdraw, outcome)
             proposal = Proposal(tuple(outcome))
             if not self._message.check_only:
-                proposal = self._bindings.reserve(
-                    proposal, [self._planner.engine(plan.request).framework for plan in outcome], self._message
-                )
+                frameworks = [self._planner.engine(plan.request).framework for plan in outcome]
+                proposal = self._bindings.reserve(proposal, frameworks, self._message)
             if proposal.plans:
                 self._undo.push(unless_proposed.pop_all())
             return proposal
 
     def _handle_no_fit(self, unit: SchedulingUnit, failure: GangFailure) -> Proposal:
         could_preempt = failure.requeue_on > RequeueOn.HOST_CHANGE and bool(self._planner.preemptors)
-        no_fit, ids = failure.no_fit, [request.id for request in failure.requests]
+        no_fit = failure.no_fit
         proposal = Proposal(
-            refusal=failure.no_fit.to_refusal(failure.requests[0]),
+            refusal=no_fit.to_refusal(failure.requests[0]),
             # After any change, fewer victims may be needed or a disruption budget may allow more.
             requeue_on=max(failure.requeue_on, RequeueOn.ANY_CHANGE) if could_preempt else failure.requeue_on,
-            unplaced_ids=tuple(ids),
+            unplaced_ids=tuple(request.id for request in failure.requests),
             applies_to_shape=failure.requeue_on <= RequeueOn.FREE_CAPACITY,
             could_preempt=could_preempt,
             could_reserve=failure.could_reserve,
@@ -135,17 +121,13 @@ class ProposalBuilder:
         if could_preempt and unit.may_preempt and self._occupancy.by_node:
             self._searches += 1
             if eviction := preempt(self._planner, unit.requests, unit.priority, self._occupancy):
-                return self._nominate(
-                    replace(proposal, victims=tuple(eviction.victims)), eviction.plans, eviction.whole_nodes
-                )
-            no_fit = no_fit.with_remark(
-                "No instances of a lower priority that may be preempted would free enough capacity"
-            )
+                proposal = replace(proposal, victims=tuple(eviction.victims))
+                return self._nominate(proposal, eviction.plans, eviction.whole_nodes)
+            remark = "No instances of a lower priority that may be preempted would free enough capacity"
+            no_fit = no_fit.with_remark(remark)
             proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
         may_drain = failure.could_reserve and unit.may_reserve
-        if may_drain and (
-            plans := plan_after_drain(self._planner, unit.requests, functools.cache(self._queue.instances_on))
-        ):
+        if may_drain and (plans := plan_after_drain(self._planner, unit.requests, cache(self._queue.instances_on))):
             return self._nominate(proposal, plans, ())
         if proposal.applies_to_shape:
             self._refused[_refusal_key(unit)] = _CachedRefusal(unit, proposal, no_fit)
@@ -153,30 +135,22 @@ class ProposalBuilder:
 
     def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
         hosts = self._state.hosts
-        own = (
-            nomination for nomination in self._nominations if nomination.preempts and nomination.ticket in unit.tickets
-        )
+        own = (each for each in self._nominations if each.preempts and each.ticket in unit.tickets)
         rows = [hosts.row_of(node) for nomination in own if (node := hosts.node_with(nomination.node_id))]
         return any(not any(self._planner.eligible(each)[row] for each in unit.requests) for row in rows)
 
-    @functools.cached_property
+    @cached_property
     def _occupancy(self) -> Occupancy:
-        candidates = self._queue.preemption_candidates(
-            self._shard, max(unit.priority for unit in self._message.units if unit.may_preempt)
-        )
+        priority = max(unit.priority for unit in self._message.units if unit.may_preempt)
+        candidates = self._queue.preemption_candidates(self._state.shard, priority)
         return Occupancy(candidates.instances, *candidates.notified, candidates.statuses)
 
     def _nominate(self, proposal: Proposal, plans: Sequence[Plan], whole_nodes: Iterable[int]) -> Proposal:
         """Propose to nominate the capacity, and keep it from the later units as the ledger soon will."""
         hosts = self._state.hosts
-        # An amount cannot keep specific CPUs, pages and devices free, so a node with a topology is set aside whole.
-        whole_nodes = sorted(
-            {
-                *whole_nodes,
-                *(selection.node.id for plan in plans for selection in plan.selections if selection.node.topology),
-            }
-        )
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
+        # An amount cannot keep specific CPUs, pages and devices free, so a node with a topology is set aside whole.
+        whole_nodes = sorted({*whole_nodes, *(node.id for node, _ in nominated if node.topology)})
         whole = filter(None, map(hosts.node_with, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
         for node, amounts in nominated:
@@ -197,10 +171,7 @@ class ProposalBuilder:
                 hosts.nominate(node, nomination.amounts, times)
 
     def _count_other_shards(self, plans: Iterable[Plan]) -> None:
-        """Count other shards' plans in groups and topology counts.
-
-        Those are read again for the next message, so no undo is needed.
-        """
+        """Add other shards' plans to the group and topology counts. Each message rereads those, so there is no undo."""
         hosts = self._state.hosts
         for plan in plans:
             for selection in plan.selections:

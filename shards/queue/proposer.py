@@ -21,15 +21,14 @@ class Proposer:
 
     def __init__(
         self,
-        shard: str,
         state: ShardState,
         ledger: Ledger,
         lock: Callable[[], AbstractContextManager[None]],
         prepare: Callable[[Sequence[Request]], None],
         notify: Callable[[Sequence[Observer], Request, Placed], None],
     ) -> None:
-        self._shard, self._state, self._ledger, self._lock, self._prepare = shard, state, ledger, lock, prepare
-        self._bindings = PendingBindings(shard, notify)
+        self._shard, self._state, self._ledger, self._lock, self._prepare = state.shard, state, ledger, lock, prepare
+        self._bindings = PendingBindings(state.shard, notify)
 
     def propose(self, message: ProposeRequest) -> ProposeResponse:
         units = message.units
@@ -41,8 +40,7 @@ class Proposer:
                 self._prepare(requests)
                 while new_requests:
                     self._state.record_new(new_requests.pop(0))
-                queue = self._ledger.queue
-                builder = ProposalBuilder(self._shard, self._state, queue, self._bindings, message, advice.results)
+                builder = ProposalBuilder(self._state, self._ledger.queue, self._bindings, message, advice.results)
                 response = builder.build()
                 if needed := [each for each in builder.advice_requests if each.request.id not in advice.failures]:
                     tokens = (token for each in response.proposals if each for token in each.binding_tokens)
@@ -67,8 +65,7 @@ class Proposer:
             self._bindings.finish(placed)
 
     def finish_overdue(self) -> None:
-        if overdue := self._bindings.overdue():
-            plans = {token: cycle.plan for token, cycle in overdue.items()}
+        if plans := self._bindings.overdue():
             previous_results = self._ledger.find_previous_results([plan.request for plan in plans.values()])
             pairs = zip(plans.items(), previous_results, strict=True)
             self.finish({token: result == Placed(self._shard, plan.placements) for (token, plan), result in pairs})
