@@ -1,10 +1,12 @@
-"""The base class of constraints, and what the claim transaction passes to them."""
+"""The base classes of constraints and preferences, and what the claim transaction passes to a constraint."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardsched.constraints.audit import FleetSnapshot, Violation
-from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter
+from shardsched.engine.columns import Vector
+from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter, Weigher
+from shardsched.engine.table.aggregate_metadata import smallest_number
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import GroupMembers, Node, NodeUsage, PlacedInstance, Plan, Selection
 from shardsched.model.inventory import Resource
@@ -51,7 +53,7 @@ class Constraint:
         return ()
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
-        """Run before each search for hosts. It may raise Conflict."""
+        """Run before each search for hosts. This may raise Conflict."""
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
         """Return the filters for every request of this shape. They are cached until a host's attributes change."""
@@ -62,7 +64,7 @@ class Constraint:
         return ()
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        """Return the topology keys in which all instances must follow the first, each with its funnel step."""
+        """Return the topology keys whose domain all instances must share, each with its funnel step."""
         return {}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
@@ -82,7 +84,7 @@ class Constraint:
         return ()
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterable[str]:
-        """Yield the ways in which the request's whole group breaks it. Each text continues "the group X ..."."""
+        """Yield the ways in which the whole group breaks the constraint. Each text continues "the group X ..."."""
         return ()
 
 
@@ -96,3 +98,11 @@ class SimpleConstraint(Constraint, Filter):
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
         return (self,)
+
+
+class PreferenceWeigher(Weigher):
+    """A weigher for one of a request's preferences. It runs whether or not `weight_classes` lists it."""
+
+    def multiplier(self, hosts: HostTable) -> float | Vector:
+        [option] = self.options
+        return smallest_number(hosts, option.name, self.settings.get(option.name, option.default))

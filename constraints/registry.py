@@ -33,7 +33,7 @@ from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request, cached_per_request
 
-_MAX_CACHED_SHAPES, _MAX_CACHED_SHAPE_BYTES = 4096, 4096
+_MAX_CACHED_SHAPES = _MAX_CACHED_SHAPE_BYTES = 4096
 
 
 class ConstraintRegistry:
@@ -56,7 +56,7 @@ class ConstraintRegistry:
             constraint.validate(request)
 
     def dependencies(self, request: Request) -> Dependencies:
-        """Waivers are ignored here, because other instances' rules still count an instance that has one."""
+        """Return the dependencies, ignoring waivers, because other instances' rules count an instance that has one."""
         constraints = self._selected(request)["dependencies"]
         return Dependencies.of([dependency for each in constraints for dependency in each.dependencies(request)])
 
@@ -91,9 +91,8 @@ class ConstraintRegistry:
         return self._selected(request)["allows"]
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        return dependencies_of(request).exist or any(
-            each.applies(request) and each.needs_audit(request, node) for each in self._overriding["needs_audit"]
-        )
+        needs = (each.applies(request) and each.needs_audit(request, node) for each in self._overriding["needs_audit"])
+        return dependencies_of(request).exist or any(needs)
 
     def violations(
         self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]
@@ -134,7 +133,7 @@ def _select(constraints: Sequence[Constraint], request: Request) -> list[Constra
 
 # The order is that of a funnel. A refusal names the first step that leaves no host.
 CONSTRAINTS = ConstraintRegistry(
-    # These say where the request may go at all. The shard's filters on host attributes run after them.
+    # These decide which hosts are eligible, whatever their usage. The shard's attribute filters run after them.
     candidates=(
         RequestedHost(),
         NodeRules("name", "cell", "cell_status"),
@@ -148,7 +147,7 @@ CONSTRAINTS = ConstraintRegistry(
         HostSelector(),
         Taints(),
     ),
-    # These say where it fits now. Affinity comes before capacity, so a refusal says when the required hosts are full.
+    # These depend on usage. Affinity comes before capacity, so that a refusal says when the required hosts are full.
     fit=(
         GroupPolicy(),
         ServerGroupAffinityFilter(),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 Vector = NDArray[np.float64]
 Rows = NDArray[np.intp]
-# Any hashable value. It is not `Hashable` because mypy rejects a class there, and a plugin's class is a good key.
+# Any hashable value. The type is not `Hashable` because mypy rejects a class there, and a plugin's class is a good key.
 Key = object
 
 # If more rows than this have changed, NumPy recomputes all rows faster than Python updates the changed ones.

@@ -15,9 +15,8 @@ def leading_batch(requests: Iterable[Request]) -> int:
     instances: set[str] = set()
     count = 0
     for request in requests:
-        full = (
-            count == limits.REQUESTS_PER_CALL or len(instances) + len(request.instances) > limits.INSTANCES_PER_REQUEST
-        )
+        size = len(instances) + len(request.instances)
+        full = count == limits.REQUESTS_PER_CALL or size > limits.INSTANCES_PER_REQUEST
         if count and (full or request.change or not instances.isdisjoint(request.instances)):
             break
         instances.update(request.instances)

@@ -1,6 +1,7 @@
 """Turns a daemon set into one request for each matching host."""
 
 import hashlib
+from operator import attrgetter
 from typing import Final
 
 import msgspec
@@ -17,11 +18,9 @@ REQUEST_PREFIX: Final = "daemon-set-"
 
 def instance_name(name: str, host: str) -> str:
     full_name = f"{INSTANCE_PREFIX}{name}@{host}"
-    return (
-        full_name
-        if len(full_name) <= limits.NAME_LENGTH
-        else full_name[: limits.NAME_LENGTH - 16] + _digest(full_name.encode())
-    )
+    if len(full_name) <= limits.NAME_LENGTH:
+        return full_name
+    return full_name[: limits.NAME_LENGTH - 16] + _digest(full_name.encode())
 
 
 def set_name(instance: str) -> str:
@@ -29,17 +28,8 @@ def set_name(instance: str) -> str:
 
 
 def revision(daemon_set: DaemonSet) -> str:
-    """Return the prefix of the set's request ids.
-
-    It changes with the instances' size or labels, but not with the choice of hosts.
-    """
-    template = (
-        daemon_set.resources,
-        daemon_set.project,
-        daemon_set.labels,
-        daemon_set.runtime_class,
-        daemon_set.priority,
-    )
+    """Return the prefix of the set's request ids. It changes with the size or labels, but not the choice of hosts."""
+    template = attrgetter("resources", "project", "labels", "runtime_class", "priority")(daemon_set)
     return REQUEST_PREFIX + _digest(msgspec.json.encode((template, daemon_set.tolerations), order="deterministic"))
 
 

@@ -68,9 +68,8 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
         return self.used.get(resource_class, 0) + self.nominated.get(resource_class, 0)
 
     def nominate(self, amounts: Mapping[str, int], count: int = 1) -> None:
-        totals = {
-            name: self.nominated.get(name, 0) + amounts.get(name, 0) * count for name in (*self.nominated, *amounts)
-        }
+        before = self.nominated
+        totals = {name: before.get(name, 0) + amounts.get(name, 0) * count for name in (*before, *amounts)}
         self.nominated = {name: total for name, total in totals.items() if total}
 
     def add(self, resources: Mapping[str, int], count: int = 1) -> None:
@@ -88,11 +87,9 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
             # The stored JSON omits a field only if it is the default object itself.
             self.numa = NO_NUMA_USAGE if total_numa == NO_NUMA_USAGE else total_numa
 
-    def excess(self, inventory: Mapping[str, Resource]) -> dict[str, int]:
+    def excess(self, totals: Mapping[str, Resource]) -> dict[str, int]:
         """Return the usage of each resource class that is over capacity."""
-        return {
-            name: used for name, used in self.used.items() if name not in inventory or used > inventory[name].capacity
-        }
+        return {name: used for name, used in self.used.items() if name not in totals or used > totals[name].capacity}
 
 
 class ShardDelta(msgspec.Struct, frozen=True):
@@ -125,10 +122,7 @@ class GroupMembers(msgspec.Struct):
 
     @property
     def is_in_transit(self) -> bool:
-        """True while a move puts the group on two hosts.
-
-        An affinity group then accepts no member, as either host may be the wrong one.
-        """
+        """True while a move puts the group on two hosts. Either may be final, so affinity accepts no new member."""
         return self.is_moving and len(self.by_host) > 1
 
     def add(self, group: Group, host: str, count: int = 1) -> None:
@@ -158,7 +152,7 @@ class PlacedInstance(NamedTuple):
     group_key: str | None = None
     # A value of `ClaimState`.
     state: str = "placed"
-    # False while the claim is a hold, is leased, is provisional or is the target of a move.
+    # False while the claim is an adapter's hold, is leased, is provisional or is the target of a move.
     is_final: bool = True
     # True if the instance was adopted, forced or mirrored, so that the scheduler did not check its constraints.
     is_excused: bool = False
@@ -218,14 +212,12 @@ class Plan(msgspec.Struct, frozen=True):
         return tuple(
             Placement(
                 instance,
-                selection.node.host,
-                tuple(node.host for node in selection.alternates),
-                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates))
-                if self.request.is_external
-                else (),
-                **public_fields(selection.assignment),
-                needed_images=selection.startup.needed if selection.startup else None,
-                startup_seconds=selection.startup.seconds if selection.startup else None,
+                chosen.node.host,
+                tuple(node.host for node in chosen.alternates),
+                nodes=tuple(it.uuid for it in (chosen.node, *chosen.alternates)) if self.request.is_external else (),
+                **public_fields(chosen.assignment),
+                needed_images=chosen.startup.needed if chosen.startup else None,
+                startup_seconds=chosen.startup.seconds if chosen.startup else None,
             )
-            for instance, selection in zip(self.request.instances, self.selections, strict=True)
+            for instance, chosen in zip(self.request.instances, self.selections, strict=True)
         )

@@ -73,8 +73,7 @@ class Account(msgspec.Struct, frozen=True):
     ticket: Ticket | None = None
 
 
-# The types below are built for every request, so they are plain tuples. They are converted to the types above only for
-# `why`.
+# These details are built for every request, so they are plain tuples. Only `why` converts them to the types above.
 
 # A worker's number of attempts at one request, and the scores of each instance that it placed.
 DecisionDetails = tuple[int, tuple[ScoreDetails, ...]]

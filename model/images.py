@@ -42,10 +42,7 @@ class Layer(InputStruct, frozen=True):
 
 
 class KnownImage(InputStruct, frozen=True):
-    """An image with its `size` in bytes and some or all of its `layers`, by architecture.
-
-    With neither, it counts as unknown.
-    """
+    """An image's `size` in bytes and some or all of its `layers`, by architecture. With neither, it is unknown."""
 
     name: str
     size: dict[str, int] = {}
@@ -54,14 +51,12 @@ class KnownImage(InputStruct, frozen=True):
     @property
     def layers_by_architecture(self) -> dict[str, dict[str, int]]:
         """The size of each layer, by architecture. Bytes that no listed layer covers form one more, unshared layer."""
-        layers_by_architecture = {}
+        builds = {}
         for architecture in {*self.size, *self.layers}:
             layers = {layer.digest: layer.size for layer in self.layers.get(architecture, ())}
             rest = self.size.get(architecture, 0) - sum(layers.values())
-            layers_by_architecture[architecture] = (
-                layers | {f"\0{self.name}": rest} if rest > 0 or not layers else layers
-            )
-        return layers_by_architecture
+            builds[architecture] = layers | {f"\0{self.name}": rest} if rest > 0 or not layers else layers
+        return builds
 
 
 class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -42,7 +42,7 @@ class Resource(InputStruct, frozen=True):
 class Host(InputStruct, frozen=True):
     """A host as an agent reports it.
 
-    `attributes` is any JSON for filters, and `bandwidth_mbps` is to the image registry.
+    `attributes` is any JSON for filters, and `bandwidth_mbps` is the host's bandwidth to the image registry.
 
     `enabled=None` and `images=None` keep the stored values. A new host is enabled by default.
     """

@@ -27,8 +27,7 @@ class HostRow(msgspec.Struct, frozen=True):
 class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
     """An instance's claim on one host.
 
-    `state` is `placed`, `leased`, or `target` for the destination of a move. An unconfirmed claim expires at
-    `expires_at`.
+    `state` is `placed`, `leased`, or `target` for a move's destination. An unconfirmed claim ends at `expires_at`.
     """
 
     instance: str
@@ -70,10 +69,7 @@ class Released(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
 
 
 class Reported(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
-    """The result of `report`.
-
-    `changed` counts the new or modified items, and the other numbers count all listed items.
-    """
+    """The result of `report`. `changed` counts new or modified items, and the other numbers count all listed items."""
 
     hosts: int
     aggregates: int

@@ -1,4 +1,4 @@
-"""What an adapter such as Nova's can add to a request. It is internal, so callers and files cannot set it."""
+"""The internal fields that an adapter such as Nova's can add to a request. Callers and files cannot set them."""
 
 from enum import StrEnum
 from typing import Any, Final, Literal
@@ -38,7 +38,7 @@ class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
     negate: bool = False
     # True if a spread rule compares only the domains that pass this rule.
     narrows_spread: bool = False
-    # True if the rule says nothing against an instance that is already on the node.
+    # True if a node that fails the rule only takes no new instances, and may keep those that it has.
     is_temporary: bool = False
 
 

@@ -21,8 +21,7 @@ DRIVERS: Final = "shardsched.drivers"
 class Option:
     """A plugin's setting, which is set in `[filter_scheduler]`, `[shard:NAME]` or `conf:` metadata.
 
-    `kind` is bool, int, float, str, or list for comma-separated text. `check` takes a value and raises ValueError if it
-    is invalid.
+    `kind` is bool, int, float, str, or list for comma-separated text. `check` raises ValueError for an invalid value.
     """
 
     name: str

@@ -40,21 +40,17 @@ class QuotaUsage:
         for project, wanted in self._requested_amounts(requests).items():
             for name, limit in self.limits[project].items():
                 if wanted[name] and (used := self.used[project][name]) + wanted[name] > limit:
-                    return (
-                        f"the project {quoted(project)} holds {used} {name} of its quota of {limit}, "
-                        f"and this needs {wanted[name]} more"
-                    )
+                    usage = f"the project {quoted(project)} holds {used} {name} of its quota of {limit}"
+                    return f"{usage}, and this needs {wanted[name]} more"
         return None
 
     def shares_a_limit(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
         """Return whether the requests use a resource class in which `others` would exceed the quota."""
         taken = self._requested_amounts(requests)
         return any(
-            project in taken
-            and taken[project][name]
-            and wanted[name]
-            and self.used[project][name] + wanted[name] > limit
+            taken[project][name] and wanted[name] and self.used[project][name] + wanted[name] > limit
             for project, wanted in self._requested_amounts(others).items()
+            if project in taken
             for name, limit in self.limits[project].items()
         )
 

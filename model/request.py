@@ -73,10 +73,7 @@ class Preference(InputStruct, frozen=True):
 
 
 class Affinity(InputStruct, frozen=True):
-    """Refers to the project's matching instances in the same topology domain.
-
-    With a `weight`, it is only a preference.
-    """
+    """A rule on the project's matching instances in the same topology domain. With a `weight`, it is a preference."""
 
     selector: RawSelector
     over: str = HOST
@@ -123,10 +120,7 @@ def cached_per_request(read: Callable[["Request"], T]) -> Callable[["Request"], 
 
 
 class Request(InputStruct, frozen=True, dict=True):
-    """Identical instances that are placed together or not at all.
-
-    `resources` is for each instance. Do not modify its maps.
-    """
+    """Identical instances, each with `resources`, that are placed together or not at all. Do not modify its maps."""
 
     instances: tuple[str, ...]
     resources: dict[str, int]
@@ -158,7 +152,7 @@ class Request(InputStruct, frozen=True, dict=True):
     runtime_class: str | None = None
     lease: int | None = None
     own_resources: dict[str, int] | None = None
-    """Internal. The requested resources, after `resources` has had the runtime class's overhead added."""
+    """Internal. The requested resources. It is set when the runtime class's overhead is added to `resources`."""
 
     overrides: Overrides = NO_OVERRIDES
     change: Change | None = None
@@ -194,8 +188,7 @@ class Request(InputStruct, frozen=True, dict=True):
     def fingerprint(self) -> str:
         """A digest that is equal for two requests exactly when one repeats the other."""
         if self.profile is not None:
-            # The profile is ignored because it affects only the choice of host, and a route may give a repeat a
-            # different one.
+            # The profile is ignored because it affects only the choice of host, and a repeat may be routed to another.
             return msgspec.structs.replace(self, profile=None).fingerprint
         if self.own_resources is not None:
             # The overhead is ignored because it may have been reconfigured since the first copy.

@@ -17,15 +17,7 @@ _REQUIREMENT = re.compile(
     r"\s*+(?:,(?!\s*+\Z)|\Z)"
 )
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
-_OPERATORS: dict[str, Operator] = {
-    "=": "in",
-    "==": "in",
-    "in": "in",
-    "!=": "notin",
-    "notin": "notin",
-    ">": ">",
-    "<": "<",
-}
+_SIGNS: dict[str, Operator] = {"=": "in", "==": "in", "!=": "notin", ">": ">", "<": "<"}
 _FORMS = "key=value, key!=value, key in (a,b), key notin (a,b), key, !key, key>N or key<N, with commas between them"
 
 
@@ -101,9 +93,9 @@ def _requirement(parsed: re.Match[str]) -> Requirement:
         values = tuple(dict.fromkeys(value.strip() for value in parsed["values"].split(",")))
         if not all(re.fullmatch(_WORD, value) for value in values):
             raise InvalidInput(f"expected values with commas between them, got {quoted(parsed['values'])}")
-        return Requirement(parsed["key"], _OPERATORS[parsed["set"]], values)
+        return Requirement(parsed["key"], "in" if parsed["set"] == "in" else "notin", values)
     if not parsed["sign"]:
         return Requirement(parsed["key"], "exists")
     if parsed["sign"] in ("<", ">") and not _WHOLE_NUMBER.fullmatch(parsed["value"]):
         raise InvalidInput(f"{parsed['sign']} compares with a whole number, got {quoted(parsed['value'])}")
-    return Requirement(parsed["key"], _OPERATORS[parsed["sign"]], (parsed["value"],))
+    return Requirement(parsed["key"], _SIGNS[parsed["sign"]], (parsed["value"],))

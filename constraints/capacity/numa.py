@@ -5,14 +5,9 @@ from collections.abc import Sequence
 
 from shardsched.constraints.base import Constraint, ProposedClaim
 from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.numa import host_state
 from shardsched.engine.numa.demand import NumaDemand, demand_of
-from shardsched.engine.numa.host_state import (
-    HostNumaState,
-    huge_kb,
-    numa_state_of,
-    ordinary_memory_free,
-    selection_fits,
-)
+from shardsched.engine.numa.host_state import HostNumaState, numa_state_of, selection_fits
 from shardsched.engine.numa.layouts import fits
 from shardsched.engine.numa.reasons import shortage
 from shardsched.engine.plugins.base import Filter
@@ -66,7 +61,6 @@ class _TopologyFilter(Filter):
     name = "topology"
 
     def __init__(self, rules: Rules) -> None:
-        super().__init__(rules)
         self._sizes = rules.pool_sizes
 
     def _state(self, hosts: HostTable, row: int) -> HostNumaState | None:
@@ -81,11 +75,8 @@ class AssignmentFits(_TopologyFilter):
         self._demand = demand
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        demand = self._demand
-        fitting = numa_states(hosts, self._sizes).evaluate(
-            (fits, demand), lambda states: [state is not None and fits(state, demand) for state in states]
-        )
-        return fitting > 0
+        demand, states = self._demand, numa_states(hosts, self._sizes)
+        return states.evaluate((fits, demand), lambda distinct: [fits(state, demand) for state in distinct]) > 0
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         """Describe the hosts with the most free CPUs or devices, which are probably the closest to fitting."""
@@ -95,23 +86,21 @@ class AssignmentFits(_TopologyFilter):
                 return -1
             return sum(state.devices.values()) if self._demand.devices else state.spare_cpus
 
-        free = numa_states(hosts, self._sizes).evaluate(
-            (AssignmentFits, bool(self._demand.devices)), lambda states: [*map(free_amount, states)]
-        )
-        rows = left.nonzero()[0]
+        key, rows = (AssignmentFits, bool(self._demand.devices)), left.nonzero()[0]
+        free = numa_states(hosts, self._sizes).evaluate(key, lambda states: [*map(free_amount, states)])
         nearest = rows[(-free[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
         details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in nearest]
         return "; ".join(details)
 
 
 class SharedCpusFit(_TopologyFilter):
-    """Passes the hosts with enough VCPU outside pools. That runs on the CPUs that are neither reserved nor pinned."""
+    """Passes the hosts with enough VCPU on their shared CPUs, which are neither reserved nor pinned."""
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._free(hosts) >= request.resources.get(VCPU, 0)
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        row = _row_with_most_free(self._free(hosts), left)
+        row = int(left.nonzero()[0][self._free(hosts)[left].argmax()])
         state, host = self._state(hosts, row), hosts.nodes[row].host
         if state is None or state.violations:
             return f"{host} {shortage(state, NumaDemand())}"
@@ -147,13 +136,8 @@ class OrdinaryMemoryFits(_TopologyFilter):
         return f"none has {requested} {MEMORY} free outside its huge pages; the most is {most}"
 
     def _free(self, hosts: HostTable) -> Vector:
-        return hosts.by_state(OrdinaryMemoryFits, ordinary_memory_free)
+        return hosts.by_state(OrdinaryMemoryFits, host_state.ordinary_memory_free)
 
 
 def _ordinary_memory_mb(request: Request) -> float:
-    return request.resources.get(MEMORY, 0) - huge_kb(request) / 1024
-
-
-def _row_with_most_free(free: Vector, left: Mask) -> int:
-    rows = left.nonzero()[0]
-    return int(rows[free[rows].argmax()])
+    return request.resources.get(MEMORY, 0) - host_state.huge_kb(request) / 1024

@@ -1,6 +1,7 @@
 """Limits a request to the nodes whose nested or sharing providers can supply it, as its adapter reports them."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from shardsched.constraints.base import Constraint
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.host_table import HostTable
-from shardsched.model.fleet import Node
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
+
+_UUID_OF = attrgetter("uuid")
 
 
 class ProviderSlots(Constraint):
@@ -29,7 +31,7 @@ class ProviderSlotsFilter(Filter):
     name = "providers"
 
     def __init__(self, hosts: HostTable, slots_by_uuid: Mapping[str, int]) -> None:
-        rows_by_uuid = hosts.rows_by(_uuid)
+        rows_by_uuid = hosts.rows_by(_UUID_OF)
         slots = {row: count for uuid, count in slots_by_uuid.items() for row in rows_by_uuid.get(uuid, ())}
         self._max_instances = np.array(hosts.instances)
         self._max_instances[list(slots)] += list(slots.values())
@@ -41,7 +43,3 @@ class ProviderSlotsFilter(Filter):
         overrides = request.overrides
         needs = [f"{amount} {name}" for name, amount in overrides.provider_resources.items()]
         return f"none has providers that can supply {', '.join([*needs, *overrides.provider_traits]) or 'the request'}"
-
-
-def _uuid(node: Node) -> str:
-    return node.uuid

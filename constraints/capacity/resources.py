@@ -30,8 +30,7 @@ class ResourceFit(Constraint):
         change = claim.request.change
         for name, amount in claim.request.resources.items():
             if amount and not (change and change.has_enough(name)):
-                resource = claim.resources.get(name)
-                if not resource or not resource.allows(amount):
+                if not (resource := claim.resources.get(name)) or not resource.allows(amount):
                     return False
                 if claim.usage.unavailable(name) + amount > resource.capacity:
                     return False
@@ -39,12 +38,11 @@ class ResourceFit(Constraint):
 
 
 class _ResourceFilter(Filter):
-    def __init__(self, resource_class: str, amount: int) -> None:
-        self.resource_class, self.amount = resource_class, amount
+    name = ""  # The funnel step is named after the resource class.
 
-    @property
-    def name(self) -> str:
-        return self.resource_class
+    def __init__(self, resource_class: str, amount: int) -> None:
+        self.name = self.resource_class = resource_class
+        self.amount = amount
 
 
 class UnitLimits(_ResourceFilter):

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
-from shardsched.constraints.base import ProposedClaim, SimpleConstraint
-from shardsched.constraints.preferences import PreferenceWeigher
+from shardsched.constraints.base import PreferenceWeigher, ProposedClaim, SimpleConstraint
 from shardsched.constraints.validation import check_at, check_each, check_selector, check_weight
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable

@@ -38,15 +38,12 @@ class NodeRules(Constraint):
 
 
 class NodeRuleFilter(Filter):
+    name = ""  # Each rule names its own funnel step.
     reads_use = False
 
     def __init__(self, rule: NodeRule) -> None:
-        self._rule, self.is_temporary = rule, rule.is_temporary
+        self._rule, self.name, self.is_temporary = rule, rule.step, rule.is_temporary
         self.waived_by = frozenset([Waiver.REBUILD] if rule.field == "aggregate" else [])
-
-    @property
-    def name(self) -> str:
-        return self._rule.step
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         field, values = self._rule.field, frozenset(self._rule.values)

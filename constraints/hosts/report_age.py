@@ -19,7 +19,6 @@ class ReportAgeFilter(Filter):
     name = "silent"
 
     def __init__(self, rules: Rules) -> None:
-        super().__init__(rules)
         self._seconds = rules.max_report_age
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

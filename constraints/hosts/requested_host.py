@@ -6,7 +6,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted, suggestion
 from shardsched.model.request import Request
 
-# Other requests wait while the closest name is searched for.
+# The search for the closest name delays other requests, so it is skipped in a larger shard.
 _MAX_HOSTS_FOR_SUGGESTION = 1000
 
 

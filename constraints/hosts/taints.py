@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from shardsched.constraints.audit import FleetSnapshot, Violation, is_verified
-from shardsched.constraints.base import ProposedClaim, SimpleConstraint
-from shardsched.constraints.preferences import PreferenceWeigher
+from shardsched.constraints.base import PreferenceWeigher, ProposedClaim, SimpleConstraint
 from shardsched.constraints.validation import check_each
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
@@ -70,10 +69,8 @@ class TaintTolerationWeigher(PreferenceWeigher):
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         tolerations = request.tolerations
-        return hosts.column(
-            (TaintTolerationWeigher, tolerations),
-            lambda node: -len(taints.untolerated(node.taints, tolerations, _SOFT_EFFECTS)),
-        )
+        key = TaintTolerationWeigher, tolerations
+        return hosts.column(key, lambda node: -len(taints.untolerated(node.taints, tolerations, _SOFT_EFFECTS)))
 
 
 def check_taints(host: Host, path: Path) -> None:

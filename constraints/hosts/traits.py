@@ -17,10 +17,8 @@ class RequiredTraits(SimpleConstraint):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         required, forbidden = frozenset(request.traits.required), frozenset(request.traits.forbidden)
-        return hosts.where(
-            (RequiredTraits, required, forbidden),
-            lambda node: required <= node.traits and forbidden.isdisjoint(node.traits),
-        )
+        key = RequiredTraits, required, forbidden
+        return hosts.where(key, lambda node: required <= node.traits and forbidden.isdisjoint(node.traits))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         # Even a large fleet has few distinct sets of traits.

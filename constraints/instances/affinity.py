@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardsched.constraints.audit import FleetSnapshot, Violation, other_matches
+from shardsched.constraints.base import PreferenceWeigher
 from shardsched.constraints.instances.domain_rules import DomainAffinity, describe_term
-from shardsched.constraints.preferences import PreferenceWeigher
 from shardsched.constraints.validation import check_each, check_term
 from shardsched.engine.columns import Vector
 from shardsched.engine.table.host_table import HostTable
@@ -34,7 +34,7 @@ class InstanceAffinity(DomainAffinity):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.affinity:
             is_required = rule.weight is None
-            # Even over hosts, a required term asks whether any shard has a match yet.
+            # A required term spans shards even if its domain is a host, because the first match may go anywhere.
             yield Dependency(is_required, is_required or rule.over != HOST, term_of(request, rule))
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:

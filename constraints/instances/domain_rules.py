@@ -35,9 +35,8 @@ class _DomainRule(SimpleConstraint):
             if not (left := left & self._mask(hosts, request, matches)).any():
                 break
         holds = "holds" if matches.over == HOST else f"is in a {matches.over} that holds"
-        return self._describe(
-            hosts, matches, holds, f"an {describe_term(matches.term)}" if matches.term else "a member"
-        )
+        instance = f"an {describe_term(matches.term)}" if matches.term else "a member"
+        return self._describe(hosts, matches, holds, instance)
 
     def allows(self, claim: ProposedClaim) -> bool:
         node = claim.selection.node

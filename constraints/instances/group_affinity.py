@@ -44,9 +44,8 @@ class ServerGroupAffinityFilter(SimpleConstraint):
 
     def allows(self, claim: ProposedClaim) -> bool:
         host, group = claim.selection.node.host, claim.group
-        if group.is_in_transit:
-            return False
-        return not group.by_host or host in group.by_host or host in claim.request.overrides.known_members
+        is_with_group = not group.by_host or host in group.by_host or host in claim.request.overrides.known_members
+        return is_with_group and not group.is_in_transit
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterator[str]:
         if len(members_by_host) > 1:
@@ -96,5 +95,5 @@ def is_split(counts: TopologyCounts, request: Request, members: GroupMembers) ->
 
 
 def _is_in_transit(counts: TopologyCounts, request: Request, members: GroupMembers) -> bool:
-    """Return whether a move puts the group in two domains. Either of them may turn out to be the wrong one."""
+    """Return whether a pending move puts the group in two domains, so that its final domain is unknown."""
     return members.is_moving and is_split(counts, request, members)

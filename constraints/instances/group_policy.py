@@ -35,12 +35,9 @@ class GroupPolicy(Constraint):
 
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         group = group_of(request)
-        yield Dependency(
-            is_required=group.policy in ("affinity", "anti-affinity"),
-            spans_shards=group.policy == "affinity" or group.over != HOST,
-            is_group=True,
-            needs_domains=group.over != HOST,
-        )
+        is_required, needs_domains = group.policy in ("affinity", "anti-affinity"), group.over != HOST
+        spans_shards = group.policy == "affinity" or needs_domains
+        yield Dependency(is_required, spans_shards, is_group=True, needs_domains=needs_domains)
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
         hosts.include_members(request, request.overrides.known_members)

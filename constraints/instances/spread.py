@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardsched.constraints.audit import FleetSnapshot, Violation
-from shardsched.constraints.base import ProposedClaim, SimpleConstraint
+from shardsched.constraints.base import PreferenceWeigher, ProposedClaim, SimpleConstraint
 from shardsched.constraints.hosts.enabled import ComputeFilter
 from shardsched.constraints.hosts.host_selector import HostSelector, describe_missing_label
 from shardsched.constraints.hosts.node_rules import NodeRuleFilter
@@ -16,7 +16,6 @@ from shardsched.constraints.hosts.traits import RequiredTraits
 from shardsched.constraints.hosts.zone import Zone
 from shardsched.constraints.instances.domain_rules import describe_term
 from shardsched.constraints.instances.group_policy import group_of
-from shardsched.constraints.preferences import PreferenceWeigher
 from shardsched.constraints.validation import check_each, check_positive, check_term
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.plugins.base import Filter
@@ -38,9 +37,8 @@ class TopologySpread(SimpleConstraint):
     def validate(self, request: Request) -> None:
         def check(rule: Spread) -> None:
             if rule.selector is None and request.group is None:
-                raise InvalidInput(
-                    "it counts the members of the request's `group`; give one, or give this a `selector`"
-                )
+                cause = "it counts the members of the request's `group`; give one, or give this a `selector`"
+                raise InvalidInput(cause)
             check_term(request, rule)
             check_positive(rule.max_skew, ("max_skew",))
             check_positive(rule.min_domains, ("min_domains",))
@@ -71,14 +69,12 @@ class TopologySpread(SimpleConstraint):
         domains = _eligible_domains(hosts, request, rule.over).names
         if len(domains) < rule.min_domains:
             return f"with {len(domains)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
-        matches = _find_matches(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
+        matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
         emptiest = min(domains, key=matches.count)
         # Another system's tenants may not be allowed to know its host names.
         which = "" if request.is_external else f", {emptiest},"
-        return (
-            f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest{which} "
-            f"which holds {matches.count(emptiest)} and cannot take it"
-        )
+        ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest"
+        return f"{ahead}{which} which holds {matches.count(emptiest)} and cannot take it"
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
         domains = {it.over: _eligible_domains(hosts, plan.request, it.over).names for it in _hard_rules(plan.request)}
@@ -89,7 +85,7 @@ class TopologySpread(SimpleConstraint):
         for rule in _hard_rules(request):
             if (domain := domain_of(node.host, node.labels, rule.over)) is None:
                 return False
-            matches = _find_matches(claim.counts, request, claim.group.by_host, rule)
+            matches = _counted_by(claim.counts, request, claim.group.by_host, rule)
             if (count := matches.count(domain)) >= rule.max_skew:
                 domains = claim.plan.spread_domains.get(rule.over, ())
                 if count > _max_count(request, rule, matches, matches.fewest(domains), len(domains)):
@@ -102,17 +98,15 @@ class TopologySpread(SimpleConstraint):
             if (domain := domain_of(node.host, node.labels, rule.over)) is None:
                 yield Violation.missing_label(placed, self.name, rule.over)
                 continue
-            matches = _find_matches(fleet.all, request, fleet.members_by_host.get(request.group_key, {}), rule)
+            matches = _counted_by(fleet.all, request, fleet.members_by_host.get(request.group_key, {}), rule)
             if (count := matches.count(domain)) <= rule.max_skew:
                 continue
             domains = _eligible_domains(fleet.host_table(placed.shard), request, rule.over).names
             fewest = matches.fewest(domains)
             if count - matches.includes(request) > _max_count(request, rule, matches, fewest, len(domains)):
                 counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
-                detail = (
-                    f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
-                    f"counting each {counted}; its max_skew is {rule.max_skew}"
-                )
+                detail = f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
+                detail += f"counting each {counted}; its max_skew is {rule.max_skew}"
                 # This is not a fault, because a release or a new domain lowers the smallest count.
                 yield Violation.of(placed, self.name, detail, is_fault=False)
 
@@ -146,22 +140,20 @@ def _hard_rules(request: Request) -> list[Spread]:
     return [rule for rule in request.spread if not rule.soft]
 
 
-def _find_matches(
-    counts: TopologyCounts, request: Request, by_host: Mapping[str, int], rule: Spread
-) -> MatchingInstances:
+def _counted_by(counts: TopologyCounts, request: Request, group: Mapping[str, int], rule: Spread) -> MatchingInstances:
     if rule.selector is None:
-        return group_members(counts, request, by_host, rule.over)
+        return group_members(counts, request, group, rule.over)
     return matching_term(counts, request, term_of(request, rule))
 
 
 def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewest: int, domains: int) -> int:
-    """Return the largest count at which a domain can take one more, given the `fewest` in any of the `domains`."""
+    """Return the largest count at which a domain can take another instance. `fewest` is the emptiest one's count."""
     return (fewest if domains >= rule.min_domains else 0) + rule.max_skew - matches.includes(request)
 
 
 def _excess_skew(hosts: HostTable, request: Request, rule: Spread) -> Vector:
     """Return, by domain code, how far one more instance would exceed the skew. The rule holds at or below 0."""
-    matches = _find_matches(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
+    matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
     counts, codes = hosts.domains.counts(matches), _eligible_domains(hosts, request, rule.over).codes
     fewest = int((eligible := counts[codes]).item(eligible.argmin())) if len(codes) else 0
     return counts - _max_count(request, rule, matches, fewest, len(codes))

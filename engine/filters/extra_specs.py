@@ -1,3 +1,7 @@
+import functools
+
+import numpy as np
+
 from shardsched.engine.columns import Mask
 from shardsched.engine.filters.extra_specs_ops import satisfies
 from shardsched.engine.plugins.base import Filter
@@ -18,10 +22,7 @@ class AggregateInstanceExtraSpecsFilter(Filter):
         return bool(_specs(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        first, *others = (_matching_hosts(hosts, key, spec) for key, spec in _specs(request))
-        for mask in others:
-            first = first & mask
-        return first
+        return functools.reduce(np.logical_and, (_matching_hosts(hosts, key, spec) for key, spec in _specs(request)))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         for key, spec in _specs(request):
@@ -31,11 +32,8 @@ class AggregateInstanceExtraSpecsFilter(Filter):
 
 
 def _specs(request: Request) -> list[tuple[str, str]]:
-    return [
-        (key.removeprefix(_SCOPE), spec)
-        for key, spec in request.flavor.extra_specs.items()
-        if ":" not in key or key.startswith(_SCOPE)
-    ]
+    specs = request.flavor.extra_specs.items()
+    return [(key.removeprefix(_SCOPE), spec) for key, spec in specs if ":" not in key or key.startswith(_SCOPE)]
 
 
 def _matching_hosts(hosts: HostTable, key: str, spec: str) -> Mask:

@@ -2,16 +2,9 @@
 
 import operator
 
-_COMPARISONS = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    "<=": operator.le,
-}
+_COMPARISONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le}
 _NUMERIC_OPERATORS = _COMPARISONS | {"=": operator.ge}
-_STRING_OPERATORS = {
-    f"s{sign}": compare for sign, compare in (_COMPARISONS | {"<": operator.lt, ">": operator.gt}).items()
-}
+_STRING_OPERATORS = {f"s{sign}": test for sign, test in _COMPARISONS.items()} | {"s<": operator.lt, "s>": operator.gt}
 
 
 def satisfies(value: str, spec: str) -> bool:

@@ -1,7 +1,4 @@
-"""Nova's filters for guests with NUMA cells or PCI devices.
-
-They predict whether the compute's own fitting will succeed.
-"""
+"""Nova's filters for guests with NUMA cells or PCI devices. They predict whether nova-compute can fit the guest."""
 
 from collections.abc import Hashable, Sequence
 
@@ -41,13 +38,12 @@ class _GuestFilter(Filter):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         guest, provider_devices = self._guest(request), request.overrides.provider_devices or {}
         rows = sorted(left.nonzero()[0].tolist(), key=lambda row: not hosts.usage(row).numa_report)[:_MAX_HOSTS_NAMED]
-        reasons = {
-            hosts.nodes[row].host: _find_shortage(hosts, row, guest, provider_devices.get(hosts.nodes[row].uuid))
-            for row in rows
-        }
-        return "; ".join(
-            f"{host} {text or 'has no providers with such devices free'}" for host, text in reasons.items()
-        )
+        reasons = {}
+        for row in rows:
+            node = hosts.nodes[row]
+            reasons[node.host] = _find_shortage(hosts, row, guest, provider_devices.get(node.uuid))
+        no_providers = "has no providers with such devices free"
+        return "; ".join(f"{host} {text or no_providers}" for host, text in reasons.items())
 
     def _guest(self, request: Request) -> Guest:
         return self._checked_part(request.overrides.guest or Guest()) or Guest()
@@ -72,11 +68,9 @@ def _describe(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
     return pending, pending
 
 
-def _find_shortage(
-    hosts: HostTable, row: int, guest: Guest, provider_choices: Sequence[DeviceProviders] | None
-) -> str | None:
+def _find_shortage(hosts: HostTable, row: int, guest: Guest, choices: Sequence[DeviceProviders] | None) -> str | None:
     pending, text = PendingGuests.of(hosts.usage(row)), None
-    for providers in provider_choices or [()]:
+    for providers in choices or [()]:
         if not (text := failure_reason(pending, replace(guest, providers=providers))):
             break
     return text

@@ -13,6 +13,7 @@ from shardsched.model.request import Request
 _DEFAULT_ARCHITECTURE = Option(
     "image_properties_default_architecture", str, None, "The architecture to assume if an image specifies none."
 )
+_EXTRA_PROPERTIES = ("img_hv_requested_version", "hw_maxphysaddr_bits")
 # The aliases of each property's values.
 _PROPERTIES = {
     "hw_architecture": dict.fromkeys(("i386", "i486", "i586", "x86_32", "x86_32p"), "i686") | {"amd64": "x86_64"},
@@ -38,7 +39,7 @@ class ImagePropertiesFilter(Filter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         required = self._required(request)
-        versions, bits = map(request.image.properties.get, ("img_hv_requested_version", "hw_maxphysaddr_bits"))
+        versions, bits = map(request.image.properties.get, _EXTRA_PROPERTIES)
         mask = hosts.where((ImagePropertiesFilter, required), functools.partial(_supports, required))
         if versions:
             is_met = functools.cache(functools.partial(_version_meets, versions))
@@ -49,11 +50,9 @@ class ImagePropertiesFilter(Filter):
         return mask
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        more = [
-            name for name in ("img_hv_requested_version", "hw_maxphysaddr_bits") if name in request.image.properties
-        ]
+        more = "".join(f" and sets {name}" for name in _EXTRA_PROPERTIES if name in request.image.properties)
         required = ", ".join(sorted({min(names) for names in self._required(request)}))
-        return f"none supports an image that needs {required}{''.join(f' and sets {name}' for name in more)}"
+        return f"none supports an image that needs {required}{more}"
 
     def _required(self, request: Request) -> frozenset[frozenset[str]]:
         """Return, for each property that the image has, the names that a host may use for its value."""
@@ -74,11 +73,9 @@ def _supports(required: frozenset[frozenset[str]], node: Node) -> bool:
 
 
 def _version_meets(predicate: str, version: int) -> bool:
-    if version <= 0:
-        return True
     try:
         # Each part of a version takes three digits of the number, so 8002000 is 8.2.0.
-        return SpecifierSet(predicate).contains(f"{version:,}".replace(",", "."))
+        return version <= 0 or SpecifierSet(predicate).contains(f"{version:,}".replace(",", "."))
     except ValueError:
         return False
 

@@ -7,9 +7,8 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
-_LIMIT = Option(
-    "max_instances_per_host", int, 50, "The most instances that the NumInstances filters allow on a host.", 1
-)
+_LIMIT_HELP = "The most instances that the NumInstances filters allow on a host."
+_LIMIT = Option("max_instances_per_host", int, 50, _LIMIT_HELP, 1)
 
 
 class NumInstancesFilter(Filter):

@@ -15,10 +15,8 @@ class AggregateTypeAffinityFilter(Filter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         flavor = request.flavor.name
-        return hosts.where_metadata(
-            (AggregateTypeAffinityFilter, flavor),
-            lambda metadata: _KEY not in metadata or flavor in metadata_values(metadata, _KEY),
-        )
+        key = AggregateTypeAffinityFilter, flavor
+        return hosts.where_metadata(key, lambda values: _KEY not in values or flavor in metadata_values(values, _KEY))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         flavor = f"the flavor {quoted(request.flavor.name)}" if request.flavor.name else "a request with no flavor"

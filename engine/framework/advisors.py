@@ -49,7 +49,7 @@ class AdviceRequest:
         advice = advice or {}
         name = name_of(self.advisor)
         answer = run(self.advisor, self.advisor.advise, self.request, self.nodes, returns=Advice)
-        if not all(_is_finite(score) for score in answer.scores.values()):
+        if not all(map(_is_finite, answer.scores.values())):
             raise PluginFailed.from_error(name, ValueError("advise() must give finite scores"))
         result = advice.setdefault(name, AdvisorResult())
         result.passed.update(node.host for node in self.nodes if node.host not in answer.rejected)
@@ -68,16 +68,14 @@ class AdviceNeeded(Exception):
 class AdviceFilter(Filter, Weigher):
     """Applies one advisor's answers so far, as the last filter and as an extra weigher."""
 
+    name = ""  # The funnel step is named after the advisor.
+
     def __init__(self, advisor: Advisor, advice: AdvisorResults, hosts: HostTable) -> None:
-        self._advisor = advisor
+        self.advisor, self.name = advisor, name_of(advisor)
         self._result = result = advice.get(self.name) or AdvisorResult()
         self._passed = hosts.named(result.passed)
-        self._unasked = ~(self._passed | hosts.named(result.rejected))
-        self.scores = np.array([result.scores.get(node.host, 0.0) for node in hosts.nodes]) if result.scores else None
-
-    @property
-    def name(self) -> str:
-        return name_of(self._advisor)
+        self.unasked = ~(self._passed | hosts.named(result.rejected))
+        self._scores = np.array([result.scores.get(node.host, 0.0) for node in hosts.nodes]) if result.scores else None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._passed
@@ -87,14 +85,10 @@ class AdviceFilter(Filter, Weigher):
         return "; ".join(f"{reason} ({count})" for reason, count in counts.most_common(_MAX_REASONS_SHOWN))
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        return np.zeros(len(hosts)) if self.scores is None else self.scores
+        return np.zeros(len(hosts)) if self._scores is None else self._scores
 
     def normalise(self, raw: Vector, passed: Mask) -> Vector:
         return raw
-
-    def require_asked(self, hosts: HostTable, request: Request, left: Mask) -> None:
-        if nodes := {(node := hosts.nodes[row]).host: node for row in (left & self._unasked).nonzero()[0].tolist()}:
-            raise AdviceNeeded(AdviceRequest(self._advisor, request, tuple(nodes.values())))
 
 
 def _is_finite(score: object) -> bool:
@@ -104,5 +98,6 @@ def _is_finite(score: object) -> bool:
 def require_asked(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
     """Raise AdviceNeeded if an advisor has not been asked about a node that the other filters have `left`."""
     for step in advice_filters:
-        step.require_asked(hosts, request, left)
+        if nodes := {(node := hosts.nodes[row]).host: node for row in (left & step.unasked).nonzero()[0].tolist()}:
+            raise AdviceNeeded(AdviceRequest(step.advisor, request, tuple(nodes.values())))
         left = left & step.passes(hosts, request)

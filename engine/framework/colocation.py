@@ -18,12 +18,10 @@ from shardsched.model.request import HOST, Request
 class DomainFitsAll(Filter):
     """Passes the hosts whose domain has free capacity for all of the request's instances."""
 
-    def __init__(self, over: str, name: str, instance_limits: Sequence[Vector]) -> None:
-        self._over, self._name, self._instance_limits = over, name, instance_limits
+    name = ""  # The constraint that requires the shared domain names the funnel step.
 
-    @property
-    def name(self) -> str:
-        return self._name
+    def __init__(self, over: str, name: str, instance_limits: Sequence[Vector]) -> None:
+        self._over, self.name, self._instance_limits = over, name, instance_limits
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._capacity(hosts, request) >= len(request.instances)
@@ -61,7 +59,7 @@ class UntriedDomains(Filter):
 
 
 def count_fitting(hosts: HostTable, available: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
-    """Return how often the amounts fit into what each node has `available`. It is unlimited without amounts."""
+    """Return how many times the amounts fit into what each node has `available`, or infinity if there are none."""
     bounds = [available(name) // amount for name, amount in amounts.items() if amount]
     counts: Vector = np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0)
     return counts

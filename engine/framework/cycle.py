@@ -24,7 +24,7 @@ from shardsched.engine.framework.resize import alternates_first, without_current
 from shardsched.engine.plugins.base import ALL_FILTER_WAIVERS, Filter
 from shardsched.engine.plugins.stopwatch import Stopwatch
 from shardsched.engine.scoring.ranking import rng_for
-from shardsched.engine.scoring.scorer import ScoreBreakdown, Scorer, ScoringCaches
+from shardsched.engine.scoring.scorer import ScoreBreakdown, ScoreCaches, Scorer
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.startup_time import StartupEstimator
 from shardsched.model.decision import Candidate, Refused, ShardTrial, Share
@@ -61,6 +61,9 @@ class _PartialSearch(NamedTuple):
     selections: Sequence[Selection]
 
 
+_Outcome = Plan | _PartialSearch
+
+
 class Engine:
     """Decides requests for one shard and profile. A plan counts in the host table until it is withdrawn."""
 
@@ -70,13 +73,13 @@ class Engine:
         self._shard, self._hosts, self._stopwatch = shard, hosts, stopwatch
         self._constraints = framework.constraints
         self._estimator = StartupEstimator(self.rules.options)
-        self._score_caches = ScoringCaches()
+        self._score_caches = ScoreCaches()
         self._attributes_version = hosts.attributes_version
 
     def decide(
         self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, *, is_new: bool = True
     ) -> Plan | Refused:
-        """Return the result of `search` as a plan or a refusal. The learned request mix counts it if it `is_new`."""
+        """Return the result of `search` as a plan or a refusal. With `is_new`, count the request in the request mix."""
         if is_new:
             self.record_new(request)
         outcome = self.search(request, attempt, advice)
@@ -135,7 +138,7 @@ class Engine:
         return self._prepare_shape(request).filters.passing(request, extra)
 
     def colocations(self, request: Request) -> dict[str, str]:
-        """Return the topology keys in which later instances must follow the request's first, with their steps."""
+        """Return the topology keys whose domain all instances must share, each with its funnel step."""
         return self._constraints.colocations(self._hosts, request)
 
     def instance_capacity(self, request: Request) -> Vector | None:
@@ -164,10 +167,9 @@ class Engine:
         pre_filters, advisors = self.framework.pre_filters, self.framework.advisors
         if not (pre_filters or advisors) or request.waivers & ALL_FILTER_WAIVERS:
             return _NO_EXTRA_FILTERS
-        return _ExtraFilters(
-            list(run_pre_filters(pre_filters, self._hosts, request)),
-            [AdviceFilter(advisor, advice or {}, self._hosts) for advisor in applying(advisors, request)],
-        )
+        filters = list(run_pre_filters(pre_filters, self._hosts, request))
+        advice_filters = [AdviceFilter(each, advice or {}, self._hosts) for each in applying(advisors, request)]
+        return _ExtraFilters(filters, advice_filters)
 
     def _request_filters(self, request: Request) -> list[Filter]:
         return self._constraints.request_filters(self._hosts, request, self.rules)
@@ -182,9 +184,7 @@ class Engine:
                 no_fit = no_fit.with_remark(f"{name_of(plugin)}: {remark}")
         return no_fit
 
-    def _search_domains(
-        self, request: Request, attempt: int, extra: _ExtraFilters
-    ) -> tuple[Plan | _PartialSearch, list[Filter]]:
+    def _search_domains(self, request: Request, attempt: int, extra: _ExtraFilters) -> tuple[_Outcome, list[Filter]]:
         """Return the outcome, and the filters that applied only to the first instance.
 
         Under affinity the first instance decides the domain. If the others do not fit there, another domain is tried.
@@ -207,13 +207,8 @@ class Engine:
         return outcome, narrowed
 
     def _select_all(
-        self,
-        request: Request,
-        attempt: int,
-        shape: _PreparedShape,
-        first_filters: Sequence[Filter],
-        extra: _ExtraFilters,
-    ) -> Plan | _PartialSearch:
+        self, request: Request, attempt: int, shape: _PreparedShape, first_only: Sequence[Filter], extra: _ExtraFilters
+    ) -> _Outcome:
         hosts, rng = self._hosts, rng_for(request, self.rules.random_seed, attempt)
         selections: list[Selection] = []
         scores: list[ScoreDetails] = []
@@ -222,11 +217,14 @@ class Engine:
         driver = DriverRun(self.framework.driver, hosts, request) if self.framework.driver else None
         try:
             for position in range(len(request.instances)):
-                filters = own_filters if position else [*own_filters, *first_filters]
+                filters = own_filters if position else [*own_filters, *first_only]
                 breakdown = ScoreBreakdown()
                 ranking = self._rank(request, shape, filters, extra.advisors, driver, rng, breakdown)
                 if not (shortlist := list(islice(ranking, self.rules.host_subset_size))):
-                    return _PartialSearch(self._funnel(request, shape, filters, extra.advisors, driver), selections)
+                    if extra.advisors:
+                        require_asked(extra.advisors, hosts, request, shape.filters.passing(request, filters))
+                    filters = [*filters, *extra.advisors, *([driver.as_empty_filter()] if driver else [])]
+                    return _PartialSearch(shape.filters.funnel(request, filters), selections)
                 row = shortlist.pop(rng.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 startup = self._estimator.estimate(hosts, shape.images, row) if shape.images else None
                 selection = Selection(hosts.nodes[row], shape.filters.claim_limit(row), startup=startup)
@@ -236,9 +234,8 @@ class Engine:
                 hosts.add(selection.node, request, 1, selection.assignment)
                 if startup:
                     hosts.images.start_pulls(selection.node, startup)
-            final = self._add_alternates(
-                request, shape.fitter.update_shared_cpus(selections), chain(shortlist, ranking)
-            )
+            updated = shape.fitter.update_shared_cpus(selections)
+            final = self._add_alternates(request, updated, chain(shortlist, ranking))
             if self.records_scores:
                 scores[-1][3].extend(self._runners_up(row, ranking, breakdown.ranked_scores))
             plan = self._constraints.add_to_plan(hosts, Plan(request, final, tuple(scores)))
@@ -275,19 +272,6 @@ class Engine:
         for plugin in applying(self.framework.pre_scores, request):
             run(plugin, plugin.pre_score, self._hosts, request, read_only(fits))
 
-    def _funnel(
-        self,
-        request: Request,
-        shape: _PreparedShape,
-        filters: Sequence[Filter],
-        advisors: Sequence[AdviceFilter],
-        driver: DriverRun | None,
-    ) -> Funnel:
-        """Explain why no host is left. Raises AdviceNeeded if that is only because an advisor has not been asked."""
-        if advisors:
-            require_asked(advisors, self._hosts, request, shape.filters.passing(request, filters))
-        return shape.filters.funnel(request, [*filters, *advisors, *([driver.as_empty_filter()] if driver else [])])
-
     def _runners_up(self, chosen: int, ranking: Iterator[int], scores: dict[int, float]) -> list[tuple[str, float]]:
         # Advancing the ranking adds to `scores`. Finding alternates has usually advanced it far enough.
         while len(scores) <= _RUNNERS_UP and next(ranking, None) is not None:
@@ -295,22 +279,20 @@ class Engine:
         scores.pop(chosen, None)
         return [(self._hosts.nodes[row].host, scores[row]) for row in islice(scores, _RUNNERS_UP)]
 
-    def _add_alternates(
-        self, request: Request, selections: Sequence[Selection], ranking: Iterator[int]
-    ) -> tuple[Selection, ...]:
+    def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
         """Give each selection the next best nodes in its cell, on hosts that the request did not get."""
         # One Nova host may manage all of a cloud's bare-metal nodes, so its other nodes count unless there is a group.
         identity = attrgetter("id" if request.is_external and not request.group else "host")
-        used = {identity(selection.node) for selection in selections}
-        by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in selections}
+        used = {identity(selection.node) for selection in chosen}
+        by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}
         missing = self.rules.alternates * len(by_cell)
-        while missing and (row := next(ranking, None)) is not None:
+        while missing and (row := next(rows, None)) is not None:
             node = self._hosts.nodes[row]
             alternates = by_cell.get(node.cell)
             if alternates is not None and len(alternates) < self.rules.alternates and identity(node) not in used:
                 alternates.append(node)
                 missing -= 1
-        return tuple([replace(each, alternates=tuple(by_cell[each.node.cell])) for each in selections])
+        return tuple([replace(each, alternates=tuple(by_cell[each.node.cell])) for each in chosen])
 
     def _undo(self, request: Request, selections: Sequence[Selection]) -> None:
         for selection in selections:
@@ -322,7 +304,7 @@ class Engine:
         hosts = self._hosts
         if self._attributes_version != hosts.attributes_version:
             self._attributes_version = hosts.attributes_version
-            self._score_caches = ScoringCaches()
+            self._score_caches = ScoreCaches()
 
         def prepare() -> _PreparedShape:
             filters = self._constraints.filters(hosts, request, self.rules, self.framework.filters)

@@ -25,9 +25,7 @@ class Funnel(NamedTuple):
 class FilterChain:
     """The filters that apply to a shape. Those that read only host attributes run once, in the constructor."""
 
-    def __init__(
-        self, hosts: HostTable, request: Request, steps: Sequence[Filter], stopwatch: Stopwatch | None = None
-    ) -> None:
+    def __init__(self, hosts: HostTable, request: Request, steps: list[Filter], stopwatch: Stopwatch | None) -> None:
         self._hosts, self._stopwatch = hosts, stopwatch
         self._steps: list[Filter] = []
         self._usage_filters: list[Filter] = []
@@ -45,10 +43,7 @@ class FilterChain:
         self._eligible = np.ones(len(hosts), bool)
         for step in self._attribute_filters:
             self._eligible &= self._run(step, request)
-
-    @property
-    def eligible(self) -> Mask:
-        return read_only(self._eligible)
+        self.eligible = read_only(self._eligible)
 
     def passing(self, request: Request, extra: Sequence[Filter] = ()) -> Mask:
         fits = self._eligible.copy()

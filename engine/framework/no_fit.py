@@ -7,7 +7,7 @@ from shardsched.model.request import Request
 
 
 class NoFit(NamedTuple):
-    """Why the instance at `position` found no host. It names no request, so it serves every request of one shape."""
+    """Why the instance at `position` found no host. It names no request, so requests of one shape can share it."""
 
     shard: str
     position: int

@@ -15,12 +15,10 @@ from shardsched.model.request import Request
 class PrecomputedFilter(Filter):
     """A filter whose result is already known."""
 
-    def __init__(self, plugin: object, mask: Mask, reason: str) -> None:
-        self._name, self._mask, self._reason = name_of(plugin), mask, reason
+    name = ""  # The funnel step is named after the plugin.
 
-    @property
-    def name(self) -> str:
-        return self._name
+    def __init__(self, plugin: object, mask: Mask, reason: str) -> None:
+        self.name, self._mask, self._reason = name_of(plugin), mask, reason
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         return self._mask

@@ -1,17 +1,30 @@
 """Builds one profile's plugins, and sorts them by the extension points that they implement."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
-from shardsched.engine.framework.constraint_set import ConstraintSet
 from shardsched.engine.plugins import extension_points
 from shardsched.engine.plugins.base import Filter, Weigher
+from shardsched.engine.table.host_table import HostTable
 from shardsched.model import plugins
 from shardsched.model.errors import PluginFailed
+from shardsched.model.fleet import Plan
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request
 
 T = TypeVar("T")
+
+
+class ConstraintSet(Protocol):
+    """The interface through which the engine runs the constraints. `constraints.registry` implements it."""
+
+    weighers: Sequence[type[Weigher]]
+
+    def prepare(self, hosts: HostTable, request: Request) -> None: ...
+    def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]: ...
+    def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]: ...
+    def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]: ...
+    def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan: ...
 
 
 class Framework:
@@ -67,10 +80,7 @@ class Framework:
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
     def sort_waiting(self, waiting: Iterable[T], request_of: Callable[[T], Request]) -> list[T]:
-        """Sort by the QueueOrder plugins.
-
-        The first plugin counts most, and ties keep their order. Raises PluginFailed.
-        """
+        """Sort stably by the QueueOrder plugins, of which the first takes precedence. Raises PluginFailed."""
         ordered = list(waiting)
         for plugin in reversed(self.queue_orders):
             try:
@@ -96,7 +106,5 @@ def run(plugin: object, method: Callable[..., T], *arguments: object, returns: A
     return result
 
 
-def applying(candidates: Iterable[T], request: Request) -> list[T]:
-    return [
-        each for each in candidates if not (applies := getattr(each, "applies", None)) or run(each, applies, request)
-    ]
+def applying(among: Iterable[T], request: Request) -> list[T]:
+    return [each for each in among if not (applies := getattr(each, "applies", None)) or run(each, applies, request)]

@@ -1,6 +1,6 @@
 """Chooses which CPUs to pin, after the layout search has decided how many come from each NUMA node."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,12 +11,11 @@ from shardsched.model.numa.cpu_lists import bits
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology_masks import CoreGroup
 
+Demands = Sequence[SharedCpuDemand]
+
 
 class CpuRequirement(NamedTuple):
-    """A need for at least `cpus` pinned CPUs from the mask `within`.
-
-    With `whole`, it takes every thread of the fewest cores that have that many threads.
-    """
+    """At least `cpus` pinned CPUs from the mask `within`. With `whole`, all threads of as few cores as possible."""
 
     within: int
     cpus: int
@@ -33,8 +32,8 @@ class TieBreaks(NamedTuple):
 def pin(
     state: HostNumaState,
     parts: Sequence[CpuRequirement],
-    shared_demands: Sequence[SharedCpuDemand],
-    tie_breaks: TieBreaks,
+    shared_demands: Demands,
+    ties: TieBreaks,
     budget: SearchBudget,
     taken_cpus: int = 0,
 ) -> list[int] | None:
@@ -48,26 +47,22 @@ def pin(
     part, rest = parts[0], parts[1:]
     others = [*((each.within, each.cpus) for each in rest), *shared_demands]
     part = CpuRequirement(part.within & left, part.cpus, part.whole)
-    for cpus in (
-        _whole_cores(state, part, others, tie_breaks) if part.whole else _threads(state, part, left, others, tie_breaks)
-    ):
+    choices = _whole_cores(state, part, others, ties) if part.whole else _threads(state, part, left, others, ties)
+    for cpus in choices:
         budget.spend()
         if cpus.bit_count() < part.cpus:
             return None
-        if (
-            covers(left & ~cpus, others)
-            and (later := pin(state, rest, shared_demands, tie_breaks, budget, taken_cpus | cpus)) is not None
-        ):
-            return [cpus, *later]
+        if covers(left & ~cpus, others):
+            later = pin(state, rest, shared_demands, ties, budget, taken_cpus | cpus)
+            if later is not None:
+                return [cpus, *later]
     return None
 
 
-def _whole_cores(
-    state: HostNumaState, part: CpuRequirement, others: Sequence[SharedCpuDemand], tie_breaks: TieBreaks
-) -> Iterator[int]:
-    cores = [core for _, whole in _groups_in_order(state, part, tie_breaks) for core in whole]
-    if tie_breaks.current:
-        pinned = tie_breaks.current.pinned
+def _whole_cores(state: HostNumaState, part: CpuRequirement, others: Demands, ties: TieBreaks) -> Iterator[int]:
+    cores = [core for _, whole in _groups_in_order(state, part, ties) for core in whole]
+    if ties.current:
+        pinned = ties.current.pinned
         cores.sort(key=lambda core: not core & pinned)
     yield _take_until(cores, part.cpus)
     # Another requirement needs the best cores. Cores that are equivalent for all other requirements form a class, so
@@ -88,25 +83,19 @@ def _class_combinations(classes: Sequence[Sequence[int]], wanted: int) -> Iterat
                 yield sum(cores[:count]) | rest
 
 
-def _threads(
-    state: HostNumaState, part: CpuRequirement, left: int, others: Sequence[SharedCpuDemand], tie_breaks: TieBreaks
-) -> Iterator[int]:
+def _threads(state: HostNumaState, part: CpuRequirement, left: int, others: Demands, ties: TieBreaks) -> Iterator[int]:
     def in_order() -> Iterator[int]:
-        kept = tie_breaks.current.pinned & part.within if tie_breaks.current else 0
+        kept = ties.current.pinned & part.within if ties.current else 0
         given = kept.bit_count()
         yield from bits(kept)
-        for group, whole in _groups_in_order(state, part._replace(within=part.within & ~kept), tie_breaks):
+        for group, whole in _groups_in_order(state, part._replace(within=part.within & ~kept), ties):
             # Threads whose siblings are already taken come first, but only as many as avoid splitting a free core.
             cpus = group.cpus & part.within & ~kept
             single_threads, wanted = list(bits(cpus & ~sum(whole))), part.cpus - given
             split_cores = min(len(whole), max(0, -(-(wanted - len(single_threads)) // group.threads)))
             first = max(0, wanted - split_cores * group.threads)
-            yield from chain(
-                single_threads[:first],
-                *map(bits, whole[:split_cores]),
-                single_threads[first:],
-                *map(bits, whole[split_cores:]),
-            )
+            yield from chain(single_threads[:first], *map(bits, whole[:split_cores]))
+            yield from chain(single_threads[first:], *map(bits, whole[split_cores:]))
             given += cpus.bit_count()
 
     yield _take_until(in_order(), part.cpus)
@@ -120,7 +109,7 @@ def _threads(
                 return
 
 
-def _take_until(pieces: Sequence[int] | Iterator[int], wanted: int) -> int:
+def _take_until(pieces: Iterable[int], wanted: int) -> int:
     cpus = 0
     for piece in pieces:
         cpus |= piece
@@ -129,9 +118,7 @@ def _take_until(pieces: Sequence[int] | Iterator[int], wanted: int) -> int:
     return cpus
 
 
-def _groups_in_order(
-    state: HostNumaState, part: CpuRequirement, tie_breaks: TieBreaks
-) -> list[tuple[CoreGroup, list[int]]]:
+def _groups_in_order(state: HostNumaState, part: CpuRequirement, ties: TieBreaks) -> list[tuple[CoreGroup, list[int]]]:
     """Return the core groups, each with its whole free cores.
 
     The fullest cache cluster that has enough CPUs comes first. If none has enough, the emptiest comes first.
@@ -147,7 +134,7 @@ def _groups_in_order(
 
         def rank(group: CoreGroup) -> tuple[bool, bool, int]:
             free = (group.cache & usable).bit_count()
-            return bool(group.cpus & tie_breaks.scarce), free < part.cpus, free if free >= part.cpus else -free
+            return bool(group.cpus & ties.scarce), free < part.cpus, free if free >= part.cpus else -free
 
         groups.sort(key=lambda pair: rank(pair[0]))
     return groups

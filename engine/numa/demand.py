@@ -10,10 +10,7 @@ from shardsched.model.request import Request
 
 
 class PoolDemand(NamedTuple):
-    """The requirements of one CPU pool.
-
-    `amount` is the requested number of CPUs, and `cpus` is the number being tried, which is larger for a burst.
-    """
+    """One CPU pool's requirements. `amount` CPUs were requested, and `cpus` are tried, which is more for a burst."""
 
     name: str
     type: PoolType
@@ -28,10 +25,7 @@ class PoolDemand(NamedTuple):
 
 
 class SoftPreference(NamedTuple):
-    """A preference, as the field value that would turn it into a requirement.
-
-    If `pool` is None, the field belongs to the NumaDemand.
-    """
+    """A preference, as the field value that makes it a requirement. Without a `pool`, the field is NumaDemand's."""
 
     pool: int | None
     field: str
@@ -70,32 +64,23 @@ def demand_of(request: Request) -> NumaDemand | None:
         return None
     pools = request.cpu_pools
     preferences = [preference for index, pool in enumerate(pools) for preference in _pool_preferences(index, pool)]
-    bursts = [
+    bursts = tuple(
         SoftPreference(index, "cpus", pool.burst)
         for index, pool in enumerate(pools)
         if pool.type == "exclusive" and (pool.burst or 0) > pool.cpus
-    ]
+    )
     has_preferences, policy = bool(preferences or bursts), (request.memory or Memory()).policy
     memory = by_page_size(request) if request.memory or any(pool.type != "system" for pool in pools) else ()
     if memory and policy == "preferred":
         preferences.append(SoftPreference(None, "policy", "bound"))
         has_preferences = has_preferences or request.memory is not None
     plain = request.resources.get(VCPU, 0) - sum(pool.cpus for pool in pools)
-    return NumaDemand(
-        tuple(map(_pool_demand, pools)),
-        request.devices,
-        memory,
-        policy,
-        plain,
-        (*preferences,),
-        (*bursts,),
-        has_preferences,
-    )
+    demands = tuple(map(_pool_demand, pools))
+    return NumaDemand(demands, request.devices, memory, policy, plain, tuple(preferences), bursts, has_preferences)
 
 
 def _pool_demand(pool: CpuPool) -> PoolDemand:
-    required = (strength == "required" for strength in (pool.siblings, pool.same_cache, pool.near_devices))
-    whole, same_cache, near = required
+    whole, same_cache, near = (each == "required" for each in (pool.siblings, pool.same_cache, pool.near_devices))
     kind = pool.core_type.required, pool.min_mhz.required or 0
     return PoolDemand(pool.name, pool.type, pool.cpus, pool.cpus, pool.spread, whole, same_cache, near, *kind)
 

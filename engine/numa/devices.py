@@ -20,7 +20,7 @@ def choices(
     state: HostNumaState,
     wanted: Sequence[DevicesWanted],
     nodes: Collection[int],
-    tie_breaks: TieBreaks,
+    ties: TieBreaks,
     budget: SearchBudget,
     chosen: tuple[DeviceShare, ...] = (),
 ) -> Iterator[tuple[DeviceShare, ...]]:
@@ -29,7 +29,7 @@ def choices(
         yield chosen
         return
     entry, taken = wanted[0], {share.id for share in chosen}
-    kept = {share.id for share in tie_breaks.current.devices} if tie_breaks.current else set()
+    kept = {share.id for share in ties.current.devices} if ties.current else set()
     equivalent: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
     for device in matching_devices(state.masks, entry):
         if (free := state.devices[device.id]) >= entry.milli and device.node in nodes and device.id not in taken:
@@ -39,4 +39,4 @@ def choices(
         budget.spend()
         devices = (device for devices, count in zip(classes, counts, strict=True) for device in devices[:count])
         shares = (*chosen, *(DeviceShare(*device, entry.milli) for device in devices))
-        yield from choices(state, wanted[1:], nodes, tie_breaks, budget, shares)
+        yield from choices(state, wanted[1:], nodes, ties, budget, shares)

@@ -19,7 +19,7 @@ class HostNumaState:
     """An immutable view of a host's free CPUs, memory and devices.
 
     `unpooled` is the VCPU in use outside any pool. A shared or reserved CPU supplies `ratio` VCPU. The shared set is
-    never stored. It is computed as the sharable CPUs that are not pinned, so the two sets cannot overlap.
+    never stored. It is computed as the sharable CPUs that are not pinned, so it cannot overlap the pinned CPUs.
     """
 
     def __init__(self, masks: HostTopologyMasks, numa_usage: NumaUsage, unpooled: int, ratio: float) -> None:
@@ -60,19 +60,8 @@ class HostNumaState:
             for group, whole in zip(masks.groups, self.whole_cores, strict=True)
         )
         devices = tuple(sorted((each.model, each.node, self.devices[each.id]) for each in masks.devices))
-        return _EquivalenceKey(
-            (
-                masks,
-                cpus,
-                devices,
-                numa_usage.shared,
-                numa_usage.system,
-                numa_usage.memory,
-                self.unpooled,
-                self.ratio,
-                self.violations,
-            )
-        )
+        amounts = numa_usage.shared, numa_usage.system, numa_usage.memory, self.unpooled, self.ratio
+        return _EquivalenceKey((masks, cpus, devices, *amounts, self.violations))
 
     @functools.cached_property
     def spare_cpus(self) -> int:
@@ -151,8 +140,7 @@ def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
 
 def violations(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> tuple[str, ...]:
     """Describe each way in which the node's usage exceeds its topology. Each text continues "the host X ..."."""
-    state = numa_state_of(node, usage, sizes)
-    if state is None:
+    if (state := numa_state_of(node, usage, sizes)) is None:
         return ()
     if (left := ordinary_memory_free(node, usage)) < 0:
         return (*state.violations, f"is short of {math.ceil(-left)} MB of memory outside its huge pages")
@@ -174,9 +162,7 @@ def describe_usage(numa_usage: NumaUsage) -> str:
     parts = [f"the CPUs {to_list(layer)}" for layer in numa_usage.layers]
     parts += [f"{count} shared CPUs within {to_list(mask)}" for mask, count in numa_usage.shared]
     parts += [f"{numa_usage.pooled} VCPU in pools"] if numa_usage.pooled else []
-    parts += [
-        f"{describe_memory(kilobytes, size)} on NUMA node {node}" for (node, size), kilobytes in numa_usage.memory
-    ]
+    parts += [f"{describe_memory(kb, size)} on NUMA node {node}" for (node, size), kb in numa_usage.memory]
     parts += [f"{milli} thousandths of {device}" for device, milli in numa_usage.devices]
     parts += [f"{count} of the guest {guest}" for guest, count in numa_usage.guests]
     return ", ".join(parts) or "nothing"

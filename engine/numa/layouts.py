@@ -1,6 +1,7 @@
 """Finds an instance's best layouts on one host, meeting as many of its preferences as possible."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardsched.engine.numa.cpus import TieBreaks
@@ -15,10 +16,7 @@ _NO_TIE_BREAKS = TieBreaks()
 
 
 class Layouts(NamedTuple):
-    """Equally good assignments.
-
-    `missed` counts the preferences that they do not meet, and a partial burst counts as a fraction.
-    """
+    """Equally good assignments. `missed` counts the unmet preferences, with a fraction for a partial burst."""
 
     assignments: tuple[Assignment, ...]
     missed: float = 0.0
@@ -29,34 +27,26 @@ class LayoutResult(NamedTuple):
     after: HostNumaState
 
 
-def fits(state: HostNumaState, demand: NumaDemand) -> bool:
-    return _first_layout(state, demand, demand) is not None
+def fits(state: HostNumaState | None, demand: NumaDemand) -> bool:
+    return state is not None and _first_layout(state, demand, demand) is not None
 
 
 @functools.lru_cache(maxsize=16_384)
-def best_layouts(
-    state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS
-) -> tuple[LayoutResult, ...]:
-    """Return the layouts that are best for the instance, each with the host's resulting state.
-
-    The tightest fit is first.
-    """
-    assignments = layouts(state, demand, tie_breaks).assignments
+def best_layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO_TIE_BREAKS) -> Sequence[LayoutResult]:
+    """Return the best layouts for the instance, each with the host's resulting state, the tightest fit first."""
+    assignments = layouts(state, demand, ties).assignments
     if len(assignments) > 1:
-        ranks = [
-            (-_retention_score(assignment, tie_breaks.current), len(_nodes_used(state, assignment)))
-            for assignment in assignments
-        ]
+        ranks = [(-_retention_score(each, ties.current), len(_nodes_used(state, each))) for each in assignments]
         best = min(ranks)
         assignments = tuple(assignment for assignment, rank in zip(assignments, ranks, strict=True) if rank == best)
     found = (LayoutResult(assignment, state.after(assignment, demand.plain)) for assignment in assignments)
     return tuple(sorted(found, key=lambda result: _remaining_capacity(*result)) if len(assignments) > 1 else found)
 
 
-def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
+def layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
     """Return the layouts that meet the most preferences. There is at least one whenever the demand `fits`."""
     tightened, missed = demand.with_required(*demand.preferences), 0.0
-    if not demand.bursts and (assignments := tuple(LayoutSearch(state, tightened, demand, tie_breaks).layouts())):
+    if not demand.bursts and (assignments := tuple(LayoutSearch(state, tightened, demand, ties).layouts())):
         return Layouts(assignments)
     if not (found := _first_layout(state, demand, demand)):
         return Layouts(())
@@ -71,7 +61,7 @@ def layouts(state: HostNumaState, demand: NumaDemand, tie_breaks: TieBreaks = _N
         tightened, found = tightened.with_required(preference._replace(value=cpus)), better or found
         missed += 1 - cpus / preference.value
     # A search with tie-breaks can exhaust its budget even though the search without them succeeded.
-    return Layouts(tuple(LayoutSearch(state, tightened, demand, tie_breaks).layouts()) or (found,), missed)
+    return Layouts(tuple(LayoutSearch(state, tightened, demand, ties).layouts()) or (found,), missed)
 
 
 def _retention_score(assignment: Assignment, current: Assignment | None) -> float:
@@ -85,9 +75,8 @@ def _retention_score(assignment: Assignment, current: Assignment | None) -> floa
 
 def _nodes_used(state: HostNumaState, assignment: Assignment) -> set[int]:
     cpus = union(pool.cpus | pool.within for pool in assignment.pools if pool.type != "system")
-    return {node for node, own in state.masks.nodes.items() if own & cpus} | {
-        share.node for share in assignment.devices
-    }
+    device_nodes = {share.node for share in assignment.devices}
+    return {node for node, own in state.masks.nodes.items() if own & cpus} | device_nodes
 
 
 def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[int, ...]:

@@ -35,15 +35,11 @@ def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]
     return tuple(sorted(placed))
 
 
-def interleaved_over(topology: HostTopologyMasks, size: int, local_nodes: Set[int]) -> Set[int]:
-    return (
-        local_nodes if len(local_nodes) > 1 else {node for node in topology.nodes if topology.memory.get((node, size))}
-    )
+def interleaved_over(masks: HostTopologyMasks, size: int, local_nodes: Set[int]) -> Set[int]:
+    return local_nodes if len(local_nodes) > 1 else {node for node in masks.nodes if masks.memory.get((node, size))}
 
 
 def fits_no_node(topology: HostTopologyMasks, demand: NumaDemand) -> bool:
     """Return whether the memory is too large for every single NUMA node, even on an empty host."""
-    return not any(
-        all(topology.memory.get((node, size), 0) >= kilobytes for size, kilobytes in demand.memory)
-        for node in topology.nodes
-    )
+    memory, wanted = topology.memory, demand.memory
+    return all(any(memory.get((node, size), 0) < kilobytes for size, kilobytes in wanted) for node in topology.nodes)

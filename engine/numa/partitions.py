@@ -10,10 +10,7 @@ class SearchBudgetExhausted(Exception):
 
 
 class SearchBudget:
-    """A limit on the steps of one search.
-
-    Fitting is a bin-packing problem, so without a limit one unusual request on one unusual host could stall a worker.
-    """
+    """Limits the steps of one search. Fitting is bin packing, so an unusual request could otherwise stall a worker."""
 
     def __init__(self) -> None:
         self._left = _MAX_STEPS
@@ -26,11 +23,9 @@ class SearchBudget:
 
 def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Iterator[tuple[int, ...]]:
     """Yield every division of the total into parts within the bounds. The first one fills the first parts."""
-    if min(upper_bounds, default=lower_bound) < lower_bound or not lower_bound * len(upper_bounds) <= total <= sum(
-        upper_bounds
-    ):
-        return
     parts, start, left = [lower_bound] * len(upper_bounds), 0, total - lower_bound * len(upper_bounds)
+    if min(upper_bounds, default=lower_bound) < lower_bound or left < 0 or total > sum(upper_bounds):
+        return
     while True:
         for index in range(start, len(upper_bounds)):
             parts[index] = lower_bound + min(left, upper_bounds[index] - lower_bound)

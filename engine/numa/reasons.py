@@ -25,16 +25,12 @@ def shortage(state: HostNumaState | None, demand: NumaDemand) -> str:
         return "has more ways to lay the instance out than are tried, and none of those tried fits"
     if reason := next(_host_shortages(state, demand), None):
         return reason
-    reasons = [
-        f"{reason} on NUMA node {node}"
-        for node in state.masks.nodes
-        if (reason := next(_node_shortages(state, demand, node), ""))
-    ]
+    by_node = {node: next(_node_shortages(state, demand, node), "") for node in state.masks.nodes}
+    reasons = [f"{reason} on NUMA node {node}" for node, reason in by_node.items() if reason]
     if not reasons:
         return _shared_set_shortage(state, demand)
-    more = (
-        f", and is short on {len(reasons) - _MAX_NODES_LISTED} more nodes" if len(reasons) > _MAX_NODES_LISTED else ""
-    )
+    unlisted = len(reasons) - _MAX_NODES_LISTED
+    more = f", and is short on {unlisted} more nodes" if unlisted > 0 else ""
     return f"has {', and '.join(reasons[:_MAX_NODES_LISTED])}{more}"
 
 
@@ -46,17 +42,15 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             models = {device.model for device in topology.devices}
             yield f"has no device of the model {quoted(wanted.model)}{suggestion(wanted.model, models)}"
         free = {node: _devices_free(state, wanted, node) for node in topology.nodes}
-        if sum(free.values()) < wanted.count:
+        if (found := sum(free.values())) < wanted.count:
             most = max(state.devices[device.id] for device in matching_devices(topology, wanted))
             emptiest = f"; the emptiest has {most} thousandths free" if 0 < most < wanted.milli else ""
-            found = sum(free.values())
             yield f"has {found} of the {_devices_text(wanted)} needed ({_by_node(free)}{emptiest})"
     if (system := sum(pool.cpus for pool in demand.pools if pool.type == "system")) > state.system_free:
         yield f"has {state.system_free} of the {system} reserved CPUs that system pools need"
     for pool in demand.pools:
         if pool.spread > len(topology.nodes):
-            count = len(topology.nodes)
-            yield f"has {count} of the {pool.spread} NUMA nodes that {quoted(pool.name)} spreads over"
+            yield f"has {len(topology.nodes)} of the {pool.spread} NUMA nodes that {quoted(pool.name)} spreads over"
         if pool.type != "system" and _may_span_nodes(state, pool):
             free = {node: _cpus_free(state, pool, node) for node in topology.nodes}
             if sum(free.values()) < pool.cpus:
@@ -115,10 +109,8 @@ def _cpus_free(state: HostNumaState, pool: PoolDemand, node: int) -> int:
 
 
 def _devices_free(state: HostNumaState, wanted: DevicesWanted, node: int) -> int:
-    return sum(
-        device.node == node and state.devices[device.id] >= wanted.milli
-        for device in matching_devices(state.masks, wanted)
-    )
+    devices = matching_devices(state.masks, wanted)
+    return sum(device.node == node and state.devices[device.id] >= wanted.milli for device in devices)
 
 
 def _cpus_text(pool: PoolDemand, count: int) -> str:

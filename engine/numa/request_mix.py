@@ -40,6 +40,8 @@ def request_type_of(request: Request) -> RequestType:
 
 
 class RequestMix:
+    """Counts a shard's requests by type, with more weight for recent ones."""
+
     def __init__(self) -> None:
         self._counts: dict[RequestType, float] = {}
         self._seen = self._next_snapshot_at = 0
@@ -84,15 +86,12 @@ class MixSnapshot:
         self._count = np.array([wanted.count if wanted else 0 for wanted in self._devices])
         self._milli = np.array([wanted.milli if wanted else 0 for wanted in self._devices])
         # CPUs and devices are summed in units of the average request's use of each.
-        self._mean_cpus = float(self._share @ [pool.cpus if pool else 0 for pool in self._pools])
-        self._mean_milli = float(self._share @ (self._count * self._milli))
+        cpus = np.array([pool.cpus if pool else 0 for pool in self._pools])
+        self._mean_cpus, self._mean_milli = float(self._share @ cpus), float(self._share @ (self._count * self._milli))
         if self._mean_cpus or self._mean_milli:
-            cpus = np.array([pool.cpus if pool else 0 for pool in self._pools])
             self._size = cpus / (self._mean_cpus or 1) + self._count * self._milli / (self._mean_milli or 1)
         else:
-            self._size = np.array(
-                [dict(request_type.resources).get(VCPU, _UNLIMITED) for request_type in request_types], np.float64
-            )
+            self._size = np.array([dict(each.resources).get(VCPU, _UNLIMITED) for each in request_types], np.float64)
         self._usable: LruCache[Vector] = LruCache(_STATE_CACHE_SIZE)
         self._topology_facts: LruCache[_TopologyFacts] = LruCache(_TOPOLOGY_CACHE_SIZE)
 
@@ -147,8 +146,7 @@ class MixSnapshot:
         return usable
 
     def _usable_cpus(self, state: HostNumaState) -> Vector:
-        facts = self._facts_of(state.masks)
-        nodes = state.masks.nodes
+        facts, nodes = self._facts_of(state.masks), state.masks.nodes
         threads = [state.pinnable_on(node, state.free) for node in nodes]
         in_cores = [state.pinnable_on(node, state.in_whole_cores) for node in nodes]
         usable = np.zeros(len(self._share))
@@ -179,9 +177,8 @@ class _TopologyFacts:
         self.spanning = [bool(pool and exceeds_one_node(topology, pool)) for pool in pools]
         matches = [[bool(wanted and wanted.matches(device.model)) for device in topology.devices] for wanted in devices]
         self.matching: Mask = np.array(matches, bool).reshape(len(devices), len(topology.devices))
-        self.scarce_cpus = union(
-            topology.matching_cpus(p.core_type, p.mhz) for p in pools if p and (p.core_type or p.mhz)
-        )
+        selective = (pool for pool in pools if pool and (pool.core_type or pool.mhz))
+        self.scarce_cpus = union(topology.matching_cpus(pool.core_type, pool.mhz) for pool in selective)
 
 
 def _exclusive(demand: NumaDemand) -> list[PoolDemand]:

@@ -17,8 +17,7 @@ from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
-# This limit applies to each NUMA node and to the whole host. The best layouts come first, so more would rarely change
-# the choice.
+# This limit applies to each NUMA node and to the whole host. The best layouts come first, so more would rarely help.
 _LAYOUTS_COMPARED = 16
 
 
@@ -27,6 +26,12 @@ class PoolPlacement(NamedTuple):
 
     nodes: tuple[int, ...]
     masks: tuple[int, ...]
+
+
+NodeIds = tuple[int, ...]
+Shares = tuple[DeviceShare, ...]
+Placements = tuple[PoolPlacement, ...]
+PlacedPools = Sequence[tuple[PoolDemand, PoolPlacement]]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,25 +57,18 @@ class LayoutSearch:
     so that a preference never causes that.
     """
 
-    def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, tie_breaks: TieBreaks) -> None:
+    def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, ties: TieBreaks) -> None:
         self.gave_up = False
-        self._state, self._topology, self._demand, self._original, self._tie_breaks = (
-            state,
-            state.masks,
-            demand,
-            original,
-            tie_breaks,
-        )
+        self._state, self._topology = state, state.masks
+        self._demand, self._original, self._tie_breaks = demand, original, ties
         self._shared_demands = state.guarantees(demand.plain)
         self._budget = SearchBudget()
 
     def layouts(self) -> Iterator[Assignment]:
         """Yield the layouts on one NUMA node, and then those across nodes if there were none or it is a resize."""
         state, nodes = self._state, tuple(self._topology.nodes)
-        if (
-            state.violations
-            or sum(pool.cpus for pool in self._demand.pools if pool.type == "system") > state.system_free
-        ):
+        system_cpus = sum(pool.cpus for pool in self._demand.pools if pool.type == "system")
+        if state.violations or system_cpus > state.system_free:
             return
         found = False
         for node in nodes:
@@ -80,14 +78,14 @@ class LayoutSearch:
         if len(nodes) > 1 and (not found or self._tie_breaks.current):
             yield from self._limited_layouts_on(nodes)
 
-    def _limited_layouts_on(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
+    def _limited_layouts_on(self, nodes: NodeIds) -> Iterator[Assignment]:
         self._budget = SearchBudget()
         try:
             yield from islice(self._layouts_on(nodes), _LAYOUTS_COMPARED)
         except SearchBudgetExhausted:
             self.gave_up = True
 
-    def _layouts_on(self, nodes: tuple[int, ...]) -> Iterator[Assignment]:
+    def _layouts_on(self, nodes: NodeIds) -> Iterator[Assignment]:
         for shares in devices.choices(self._state, self._demand.devices, nodes, self._tie_breaks, self._budget):
             near = {share.node for share in shares}
             for placements in self._place_pools(nodes, near, (), self._shared_demands):
@@ -95,12 +93,8 @@ class LayoutSearch:
                     yield layout
 
     def _place_pools(
-        self,
-        nodes: tuple[int, ...],
-        near: set[int],
-        placements: tuple[PoolPlacement, ...],
-        shared_demands: list[SharedCpuDemand],
-    ) -> Iterator[tuple[PoolPlacement, ...]]:
+        self, nodes: NodeIds, near: set[int], placements: Placements, shared_demands: list[SharedCpuDemand]
+    ) -> Iterator[Placements]:
         if len(placements) == len(self._demand.pools):
             yield placements
             return
@@ -109,7 +103,7 @@ class LayoutSearch:
             yield from self._place_pools(nodes, near, (*placements, PoolPlacement((), ())), shared_demands)
             return
         usable = state.shared if pool.type == "shared" else state.in_whole_cores if pool.whole else state.free
-        for placement in self._pool_placements(pool, self._original.pools[len(placements)], nodes, usable):
+        for placement in self._options(pool, self._original.pools[len(placements)], nodes, usable):
             self._budget.spend()
             if pool.near and not near.issubset(placement.nodes):
                 continue
@@ -117,13 +111,10 @@ class LayoutSearch:
             if covers(state.free | state.shared, extended):
                 yield from self._place_pools(nodes, near, (*placements, placement), extended)
 
-    def _pool_placements(
-        self, pool: PoolDemand, original: PoolDemand, nodes: tuple[int, ...], usable: int
-    ) -> Iterator[PoolPlacement]:
+    def _options(self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int) -> Iterator[PoolPlacement]:
         topology, cpus = self._topology, eligible_cpus(self._topology, pool)
-        spans = (
-            not pool.same_cache and len(nodes) > 1 and (pool.type == "shared" or exceeds_one_node(topology, original))
-        )
+        may_span = not pool.same_cache and len(nodes) > 1
+        spans = may_span and (pool.type == "shared" or exceeds_one_node(topology, original))
         least = 1 if spans else pool.cpus // pool.spread
         places: dict[int, list[int]] = {}
         for node in nodes:
@@ -136,25 +127,17 @@ class LayoutSearch:
                 for chosen in combinations(order, size):
                     yield from (PoolPlacement(chosen, masks) for masks in product(*(places[node] for node in chosen)))
 
-    def _to_assignment(
-        self, nodes: tuple[int, ...], placements: Sequence[PoolPlacement], shares: tuple[DeviceShare, ...]
-    ) -> Assignment | None:
+    def _to_assignment(self, nodes: NodeIds, placements: Placements, shares: Shares) -> Assignment | None:
         state, demand = self._state, self._demand
         placed_pools = list(zip(demand.pools, placements, strict=True))
-        local_nodes = (
-            _nodes_of(placed_pools, "exclusive")
-            or _nodes_of(placed_pools, "shared")
-            or {share.node for share in shares}
-        )
+        cpu_nodes = _nodes_of(placed_pools, "exclusive") or _nodes_of(placed_pools, "shared")
+        local_nodes = cpu_nodes or {share.node for share in shares}
         if not local_nodes and len(nodes) > 1 and demand.policy == "bound" and not fits_no_node(self._topology, demand):
             return None
         if (memory := place_memory(state, demand, local_nodes or set(nodes))) is None:
             return None
-        shared = [
-            (union(placement.masks) & self._topology.sharable, p.cpus)
-            for p, placement in placed_pools
-            if p.type == "shared"
-        ]
+        sharable = self._topology.sharable
+        shared = [(union(place.masks) & sharable, pool.cpus) for pool, place in placed_pools if pool.type == "shared"]
         exclusive = [(pool, placement) for pool, placement in placed_pools if pool.type == "exclusive"]
         if (pinned := self._pin_pools(exclusive, [], [*self._shared_demands, *shared])) is None:
             return None
@@ -162,27 +145,22 @@ class LayoutSearch:
 
         def pool_cpus(pool: PoolDemand, placement: PoolPlacement) -> PoolCpus:
             if pool.type == "shared":
-                return PoolCpus(
-                    pool.name, pool.type, pool.amount, union(placement.masks) & left, union(placement.masks)
-                )
+                within = union(placement.masks)
+                return PoolCpus(pool.name, pool.type, pool.amount, within & left, within)
             return PoolCpus(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._topology.reserved))
 
         local = mask_of(node for node in local_nodes if self._topology.has_memory(node)) if demand.pools else 0
         return Assignment(tuple(pool_cpus(*pair) for pair in placed_pools), memory, local, shares)
 
     def _pin_pools(
-        self,
-        placed_pools: Sequence[tuple[PoolDemand, PoolPlacement]],
-        parts: list[tuple[str, CpuRequirement]],
-        shared_demands: Sequence[SharedCpuDemand],
+        self, placed_pools: PlacedPools, parts: list[tuple[str, CpuRequirement]], shared_demands: list[SharedCpuDemand]
     ) -> dict[str, int] | None:
         """Return each exclusive pool's CPUs, using the first division of the pools over their NUMA nodes that works."""
         state = self._state
         if not placed_pools:
             parts = sorted(parts, key=lambda named: not named[1].whole)
-            if (
-                found := pin(state, [part for _, part in parts], shared_demands, self._tie_breaks, self._budget)
-            ) is None:
+            found = pin(state, [part for _, part in parts], shared_demands, self._tie_breaks, self._budget)
+            if found is None:
                 return None
             pinned: dict[str, int] = {}
             for (name, _), cpus in zip(parts, found, strict=True):
@@ -194,13 +172,11 @@ class LayoutSearch:
             most = [min(free, -(-pool.cpus // pool.spread)) for free in most]
         for counts in splits(pool.cpus, most, pool.cpus // pool.spread if pool.spread > 1 else 1):
             self._budget.spend()
-            own = [
-                (pool.name, CpuRequirement(*place, pool.whole)) for place in zip(placement.masks, counts, strict=True)
-            ]
+            own = [(pool.name, CpuRequirement(*part, pool.whole)) for part in zip(placement.masks, counts, strict=True)]
             if (later := self._pin_pools(placed_pools[1:], [*parts, *own], shared_demands)) is not None:
                 return later
         return None
 
 
-def _nodes_of(placed_pools: Sequence[tuple[PoolDemand, PoolPlacement]], kind: str) -> set[int]:
+def _nodes_of(placed_pools: PlacedPools, kind: str) -> set[int]:
     return {node for pool, placement in placed_pools if pool.type == kind for node in placement.nodes}

@@ -39,15 +39,12 @@ class Plugin:
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True
-    """Set this to False if `passes` reads only host attributes, and not `id` or `instances`.
-
-    Its result is then cached.
-    """
+    """Set this to False if `passes` reads only host attributes, and not `id` or `instances`, to cache its result."""
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
     """The filter is skipped for a request that has one of these waivers."""
     is_temporary: bool = False
-    """True if failing only stops new instances, and says nothing against those that are already on the node."""
+    """True if a node that fails only takes no new instances, and may keep those that it has."""
     is_count_based: ClassVar[bool] = False
     """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""
     is_constraint: ClassVar[bool] = False
@@ -66,10 +63,7 @@ class Filter(Plugin):
         return "none passes this filter"
 
     def instance_limit(self, hosts: HostTable) -> Vector | None:
-        """Return the most instances that `passes` allows on each node.
-
-        The claim checks it again, so a race cannot exceed it.
-        """
+        """Return the most instances that `passes` allows on each node. The claim checks it again, to rule out races."""
         return None
 
 
@@ -78,10 +72,7 @@ class Weigher(Plugin):
     """The name of the option that is the multiplier. Aggregate metadata with that name overrides it for each host."""
 
     floor: ClassVar[float | None] = None
-    """The raw value that scores 0.
-
-    Lower values also score 0. By default it is the lowest among the hosts that passed.
-    """
+    """The raw value at or below which a host scores 0. The default is the lowest among the hosts that passed."""
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         """Return a finite number for each node. Higher is better."""

@@ -28,7 +28,7 @@ class Reject:
 
 @dataclass(frozen=True)
 class Wait:
-    """Asks the worker to call the plugin again shortly. A request still waiting is refused after `seconds`."""
+    """Asks the worker to call the plugin again shortly. A request that still waits after `seconds` is refused."""
 
     seconds: float
     reason: str = "it was not permitted"
@@ -40,10 +40,7 @@ class Wait:
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """One attempt to place a request, with the node of each instance.
-
-    Every step of the attempt gets the same object.
-    """
+    """One attempt to place a request, with the node of each instance. All of its steps get the same object."""
 
     request: Request
     nodes: Mapping[str, Node]
@@ -51,10 +48,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Advice:
-    """An advisor's answer.
-
-    `rejected` has a reason for each host that fails, and `scores` are added to the hosts' scores.
-    """
+    """An advisor's answer: a reason for each `rejected` host, and `scores` to add to the hosts' scores."""
 
     rejected: Mapping[str, str] = field(default_factory=dict)
     scores: Mapping[str, float] = field(default_factory=dict)
@@ -69,10 +63,7 @@ class QueueOrder(Protocol):
 @runtime_checkable
 class TakeTurns(Protocol):
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterable[Waiter]:
-        """Reorder the waiters that `queue_key` has sorted, given each project's usage.
-
-        This is called only on the plugin that `[queue] order` names.
-        """
+        """Reorder the waiters that `queue_key` sorted, given each project's usage. `[queue] order` picks the plugin."""
 
 
 @runtime_checkable
@@ -150,23 +141,9 @@ class Bind(Protocol):
 @runtime_checkable
 class Observer(Protocol):
     def observe(self, request: Request, decision: Decision) -> None:
-        """Receive a copy of each request and its decision, afterwards.
-
-        Collectors in the plugin's `metrics` appear in /metrics.
-        """
+        """Receive a copy of each request after it is decided. The plugin's `metrics` appear in /metrics."""
 
 
 # The extension points that a plugin listed in `plugins` can implement.
-PLUGIN_POINTS = (
-    QueueOrder,
-    PreFilter,
-    PostFilter,
-    MakeRoom,
-    PreScore,
-    Reserve,
-    Advisor,
-    Permit,
-    PreBind,
-    Bind,
-    Observer,
-)
+_SCHEDULING_POINTS = (QueueOrder, PreFilter, PostFilter, MakeRoom, PreScore, Advisor)
+PLUGIN_POINTS = (*_SCHEDULING_POINTS, Reserve, Permit, PreBind, Bind, Observer)

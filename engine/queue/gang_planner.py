@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardsched.engine.columns import Mask, Vector
+from shardsched.engine.columns import Mask
 from shardsched.engine.framework.advisors import AdvisorResults
 from shardsched.engine.framework.colocation import UntriedDomains, count_fitting
 from shardsched.engine.framework.cycle import Engine
@@ -15,7 +15,6 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.numa_states import fits_when_empty
 from shardsched.model.fleet import Node, Plan
 from shardsched.model.labels.topology_counts import required_affinity
-from shardsched.model.plugins import Rules
 from shardsched.model.queue.proposals import RequeueOn
 from shardsched.model.request import Request, total_resources
 
@@ -25,10 +24,7 @@ _MAX_FIRST_DOMAINS = 64
 
 
 class GangFailure(NamedTuple):
-    """The `requests` that found no host.
-
-    The other fields describe the first, except `first_node`, where the gang started.
-    """
+    """The `requests` that found no host, with details of the first. The gang's first member was on `first_node`."""
 
     requests: list[Request]
     no_fit: NoFit
@@ -42,8 +38,7 @@ class HostFitsGang(Filter):
 
     name = "group"
 
-    def __init__(self, rules: Rules, amounts: Mapping[str, int]) -> None:
-        super().__init__(rules)
+    def __init__(self, amounts: Mapping[str, int]) -> None:
         self.amounts = amounts
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
@@ -55,10 +50,7 @@ class HostFitsGang(Filter):
 
 
 class GangPlanner:
-    """Plans gangs on one shard.
-
-    `engine_of` returns a profile's engine, and `advice` has the advisors' answers by request id.
-    """
+    """Plans gangs on one shard. `engine_of` maps a profile to its engine, and `advice` is keyed by request id."""
 
     def __init__(
         self, hosts: HostTable, engine_of: Callable[[str | None], Engine], advice: Mapping[str, AdvisorResults]
@@ -92,7 +84,7 @@ class GangPlanner:
         if not (request.group and request.group.requires_one_host) or self.hosts.group(request).by_host:
             return []
         members = [other for other in requests[index:] if other.group_key == request.group_key]
-        return [HostFitsGang(self.engine(request).rules, total_resources(members))] if members[1:] else []
+        return [HostFitsGang(total_resources(members))] if members[1:] else []
 
     def place(self, requests: Sequence[Request]) -> list[Plan] | GangFailure:
         """Plan every request, or none. The plans are in decision order, and their usage is in the table."""
@@ -102,12 +94,10 @@ class GangPlanner:
             if not isinstance(outcome, GangFailure):
                 break
             unplaced = {request.id for request in outcome.requests}
-            # Members that found no host go first, unless their affinity may need another member to be placed before
-            # them.
+            # Members that found no host go first, or last if their affinity may need another member to be placed.
             others = [request for request in order if request.id not in unplaced]
-            reordered = sorted(
-                order, key=lambda member: (member.id in unplaced) * (1 if needs_other_member(member, others) else -1)
-            )
+            ranks = {each.id: 1 if needs_other_member(each, others) else -1 for each in outcome.requests}
+            reordered = sorted(order, key=lambda member: ranks.get(member.id, 0))
             if reordered == order:
                 break
             order = reordered
@@ -119,12 +109,9 @@ class GangPlanner:
         first = outcome = self._try_order(requests, [])
         if isinstance(first, GangFailure) and first.first_node:
             topology_keys, tried = self.engine(requests[0]).colocations(requests[0]), list[Node]()
-            while (
-                topology_keys
-                and isinstance(outcome, GangFailure)
-                and outcome.first_node
-                and len(tried) < _MAX_FIRST_DOMAINS
-            ):
+            for _ in range(_MAX_FIRST_DOMAINS if topology_keys else 0):
+                if not (isinstance(outcome, GangFailure) and outcome.first_node):
+                    break
                 tried.append(outcome.first_node)
                 outcome = self._try_order(requests, [UntriedDomains(topology_keys, tried)])
         return first if isinstance(outcome, GangFailure) else outcome
@@ -134,20 +121,15 @@ class GangPlanner:
         failure: GangFailure | None = None
         try:
             for index, request in enumerate(requests):
-                outcome = self.search(
-                    request, [*(() if index else first_filters), *self.same_host_filters(requests, index)]
-                )
+                filters = [*(() if index else first_filters), *self.same_host_filters(requests, index)]
+                outcome = self.search(request, filters)
                 if isinstance(outcome, Plan):
                     plans.append(outcome)
                 elif failure:
                     failure.requests.append(request)
                 else:
-                    failure = GangFailure(
-                        [request],
-                        outcome,
-                        *self._classify_failure(request),
-                        plans[0].selections[0].node if plans else None,
-                    )
+                    first_node = plans[0].selections[0].node if plans else None
+                    failure = GangFailure([request], outcome, *self._classify_failure(request), first_node)
         except BaseException:
             self.withdraw(plans)
             raise
@@ -159,32 +141,23 @@ class GangPlanner:
         """Return the event that a refused request should wait for, and whether a nomination might help it."""
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
         eligible = self.eligible(request)
-        if count_fitting(hosts, lambda name: capacity_of(hosts, name), request.resources)[eligible].sum() < wanted:
+        if count_fitting(hosts, hosts.capacity_of, request.resources)[eligible].sum() < wanted:
             return RequeueOn.HOST_CHANGE, False
         slots = count_fitting(hosts, hosts.free, request.resources)[eligible]
         if slots.sum() < wanted:
             return RequeueOn.FREE_CAPACITY, True
         framework = engine.framework
-        has_external_cause = (
-            framework.pre_filters or framework.advisors or framework.driver or not hosts.recently_reported().all()
-        )
+        asks_plugins = framework.pre_filters or framework.advisors or framework.driver
+        has_external_cause = asks_plugins or not hosts.recently_reported().all()
         has_affinity = bool(request.group and request.group.policy == "affinity")
         could_reserve = has_affinity or not slots.all() or bool(has_topology(hosts)[eligible].any())
         return RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE, could_reserve
 
 
 def needs_other_member(request: Request, others: Sequence[Request]) -> bool:
-    """Return whether the request has a required affinity that one of the others satisfies and it does not itself."""
-    return any(
-        not term.selector.matches(request.labels) and any(term.selector.matches(member.labels) for member in others)
-        for term in required_affinity(request)
-    )
-
-
-def capacity_of(hosts: HostTable, resource_class: str) -> Vector:
-    return hosts.column(
-        (capacity_of, resource_class), lambda node: getattr(node.resources.get(resource_class), "capacity", 0)
-    )
+    """Return whether the request has a required affinity that matches one of the others but not the request itself."""
+    unmet = (term.selector for term in required_affinity(request) if not term.selector.matches(request.labels))
+    return any(selector.matches(member.labels) for selector in unmet for member in others)
 
 
 def has_topology(hosts: HostTable) -> Mask:

@@ -1,6 +1,5 @@
 """The Preemption plugin, which chooses the victims with the lowest priority, and among those the fewest."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, chain, combinations, islice
 
@@ -19,9 +18,7 @@ _NO_COST: Cost = (float("-inf"), 0, 0)
 class Preemption(Plugin):
     def make_room(self, vacancy: Vacancy) -> tuple[int, Sequence[Occupant]] | None:
         best: tuple[Cost, int, list[Occupant]] | None = None
-        for candidate in sorted(
-            islice(_candidate_nodes(vacancy), _MAX_NODES), key=lambda candidate: candidate.least_cost
-        ):
+        for candidate in sorted(islice(_candidate_nodes(vacancy), _MAX_NODES), key=lambda each: each.least_cost):
             if best and best[0] <= candidate.least_cost:
                 break
             if (victims := candidate.victims()) and (best is None or _cost(victims) < best[0]):
@@ -30,42 +27,36 @@ class Preemption(Plugin):
 
 
 class _CandidateNode:
-    """The search for victims on one node.
-
-    Amounts only narrow the search, and the filters decide whether the request fits.
-    """
+    """The search for victims on one node. Amounts only narrow it, and the filters decide whether the request fits."""
 
     def __init__(self, vacancy: Vacancy, row: int, occupants: Sequence[Occupant]) -> None:
         self._vacancy, self.row = vacancy, row
         self._shortfall = vacancy.shortfall(row)
         self._frees = {each: each.frees(vacancy.hosts.nodes[row].id) for each in occupants}
         self._leaving = [each for each in occupants if each.is_leaving]
-        self._staying = sorted((each for each in occupants if not each.is_leaving), key=self._importance)
-        levels = sorted({each.priority for each in self._staying})
-        self._pools = [[each for each in self._staying if each.priority <= level] for level in levels]
-        self._pools = [pool for pool in ([], *self._pools) if self._covers([*self._leaving, *pool])]
-        self._pools = [pool for pool in self._pools if pool or self._leaving]
-
-    @property
-    def could_fit(self) -> bool:
-        return bool(self._pools)
+        staying = [each for each in occupants if not each.is_leaving]
+        staying.sort(key=lambda each: (each.priority, self._size(each)))
+        levels = sorted({each.priority for each in staying})
+        pools = [[each for each in staying if each.priority <= level] for level in levels]
+        # Each pool has the occupants up to one priority. The empty pool relies on those that are already leaving.
+        pools = [[], *pools] if self._leaving else pools
+        self.pools = [pool for pool in pools if self._covers([*self._leaving, *pool])]
 
     @property
     def least_cost(self) -> Cost:
-        if not (pool := self._pools[0]):
+        if not (pool := self.pools[0]):
             return _NO_COST
         count = self._fewest(pool)
         return pool[-1].priority, count, pool[-1].priority + (count - 1) * pool[0].priority
 
     def victims(self) -> list[Occupant] | None:
-        for pool in self._pools:
+        for pool in self.pools:
             if self._fits(pool) and (found := self._cheapest(pool)) is not None:
                 return self._without_unneeded([*self._leaving, *found], self._leaving)
         return None
 
     def _cheapest(self, pool: Sequence[Occupant]) -> list[Occupant] | None:
-        # To keep the set small, spare occupants with a disruption budget first, then high-priority ones, then small
-        # ones.
+        # To keep the set small, spare those with a disruption budget first, then high-priority ones, then small ones.
         order = sorted(pool, key=lambda each: (not _has_budget(each), -each.priority, self._size(each)))
         greedy = [each for each in self._without_unneeded([*self._leaving, *pool], order) if not each.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None
@@ -90,9 +81,7 @@ class _CandidateNode:
         return self._covers(removed) and self._vacancy.fits_without(self.row, removed)
 
     def _covers(self, removed: Collection[Occupant]) -> bool:
-        return all(
-            sum(self._frees[each][name] for each in removed) >= missing for name, missing in self._shortfall.items()
-        )
+        return all(sum(self._frees[each][name] for each in removed) >= short for name, short in self._shortfall.items())
 
     def _fewest(self, pool: Sequence[Occupant]) -> int:
         counts = [1]
@@ -103,11 +92,7 @@ class _CandidateNode:
         return max(counts)
 
     def _size(self, occupant: Occupant) -> float:
-        freed: Counter[str] = self._frees[occupant]
-        return sum(freed[name] / missing for name, missing in self._shortfall.items())
-
-    def _importance(self, occupant: Occupant) -> tuple[int, float]:
-        return occupant.priority, self._size(occupant)
+        return sum(self._frees[occupant][name] / missing for name, missing in self._shortfall.items())
 
     def _rank(self, victims: Collection[Occupant]) -> tuple[Cost, float]:
         return _cost(victims), sum(map(self._size, victims))
@@ -116,7 +101,7 @@ class _CandidateNode:
 def _candidate_nodes(vacancy: Vacancy) -> Iterator[_CandidateNode]:
     occupied = [(row, occupants) for row in vacancy.rows() if (occupants := vacancy.occupants(row))]
     occupied.sort(key=lambda pair: min((not each.is_leaving, each.priority) for each in pair[1]))
-    return (candidate for pair in occupied if (candidate := _CandidateNode(vacancy, *pair)).could_fit)
+    return (candidate for pair in occupied if (candidate := _CandidateNode(vacancy, *pair)).pools)
 
 
 def _cost(victims: Collection[Occupant]) -> Cost:

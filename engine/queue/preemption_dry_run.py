@@ -1,19 +1,13 @@
 """Finds where a gang would fit without some instances, by removing them from the table and running the filters."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 import numpy as np
 
 from shardsched.engine.columns import Mask
-from shardsched.engine.queue.gang_planner import (
-    GangPlanner,
-    HostFitsGang,
-    capacity_of,
-    has_topology,
-    needs_other_member,
-)
+from shardsched.engine.queue.gang_planner import GangPlanner, HostFitsGang, has_topology, needs_other_member
+from shardsched.engine.table.host_table import HostTable
 from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.request import Request
 
@@ -37,11 +31,17 @@ class UnplacedInstance:
 
 
 class PreemptionDryRun:
-    """Removes instances from the table temporarily. `removed` has them by name."""
+    """Removes instances from the table until the `with` block ends. `removed` has them by name."""
 
     def __init__(self, planner: GangPlanner) -> None:
         self._planner = planner
         self.removed: dict[str, PlacedInstance] = {}
+
+    def __enter__(self) -> "PreemptionDryRun":
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.restore(list(self.removed.values()))
 
     def remove(self, instances: Iterable[PlacedInstance]) -> None:
         for placed in instances:
@@ -53,10 +53,7 @@ class PreemptionDryRun:
             self._count(self.removed.pop(placed.instance), 1)
 
     def place(self, requests: Sequence[Request], make_room: Callable[[UnplacedInstance], bool]) -> list[Plan] | None:
-        """Plan one instance at a time, and call `make_room` for each that finds no host.
-
-        The plans do not stay in the table.
-        """
+        """Plan one instance at a time, calling `make_room` for each that finds no host, and then withdraw the plans."""
         planner = self._planner
         # Requests with the fewest eligible hosts go first, and those that need another member go last.
         ordered = sorted(requests, key=lambda each: (needs_other_member(each, requests), planner.eligible(each).sum()))
@@ -82,16 +79,6 @@ class PreemptionDryRun:
             hosts.add(node, placed.request, times, placed.assignment)
 
 
-@contextmanager
-def start_dry_run(planner: GangPlanner) -> Iterator[PreemptionDryRun]:
-    """Yield a dry run, and restore the table afterwards."""
-    dry_run = PreemptionDryRun(planner)
-    try:
-        yield dry_run
-    finally:
-        dry_run.restore(list(dry_run.removed.values()))
-
-
 def plan_after_drain(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
@@ -102,12 +89,11 @@ def plan_after_drain(
         # Members of the request's own group may run for a long time, so it waits for them only as a last resort.
         group = unplaced.request.group
         may_wait_for_members = group is not None and group.policy != "affinity"
-        return free_a_node(unplaced, unplaced.request.group_key) or (
-            may_wait_for_members and free_a_node(unplaced, None)
-        )
+        freed = free_a_node(unplaced, unplaced.request.group_key)
+        return freed or (may_wait_for_members and free_a_node(unplaced, None))
 
     def free_a_node(unplaced: UnplacedInstance, spared_group: str | None) -> bool:
-        for row in _nearest(unplaced, unplaced.eligible & ~hosts.has_nominations, unplaced.need)[:_MAX_NODES]:
+        for row in _nearest(hosts, unplaced.eligible & ~hosts.has_nominations, unplaced.need)[:_MAX_NODES]:
             removed_here: list[PlacedInstance] = []
             for placed in instances_on(hosts.nodes[row].id):
                 is_spared = spared_group and placed.request.group_key == spared_group
@@ -119,17 +105,17 @@ def plan_after_drain(
             dry_run.restore(removed_here)
         return False
 
-    with start_dry_run(planner) as dry_run:
+    with PreemptionDryRun(planner) as dry_run:
         return dry_run.place(requests, make_room)
 
 
-def _nearest(unplaced: UnplacedInstance, among: Mask, need: Mapping[str, int]) -> list[int]:
+def _nearest(hosts: HostTable, among: Mask, need: Mapping[str, int]) -> list[int]:
     """Return the rows that are large enough but too full, ordered by the share of their capacity that must free up."""
-    distance = np.zeros(len(unplaced.hosts))
+    distance = np.zeros(len(hosts))
     for name, amount in need.items():
-        capacity = capacity_of(unplaced.hosts, name)
+        capacity = hosts.capacity_of(name)
         among = among & (capacity >= amount)
-        distance = np.maximum(distance, (amount - unplaced.hosts.free(name)) / np.maximum(capacity, 1))
-    rows = np.flatnonzero(among & ((distance > 0) | has_topology(unplaced.hosts)))
+        distance = np.maximum(distance, (amount - hosts.free(name)) / np.maximum(capacity, 1))
+    rows = np.flatnonzero(among & ((distance > 0) | has_topology(hosts)))
     nearest: list[int] = rows[np.argsort(distance[rows], kind="stable")].tolist()
     return nearest

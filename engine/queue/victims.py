@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardsched.engine.framework.profile import applying, name_of, run
 from shardsched.engine.queue.gang_planner import GangPlanner
-from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun, UnplacedInstance, start_dry_run
+from shardsched.engine.queue.preemption_dry_run import PreemptionDryRun, UnplacedInstance
 from shardsched.model.errors import PluginFailed
 from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
@@ -15,6 +15,7 @@ from shardsched.model.request import Request
 
 # Checking whether one victim can be spared costs a search for the whole gang.
 _MAX_SEARCHES_TO_SPARE = 2000
+Budgets = Mapping[str, DisruptionStatus]
 
 
 @dataclass(eq=False)
@@ -34,7 +35,7 @@ class Occupant:
 
 
 class Eviction(NamedTuple):
-    """The victims and the plans that they make possible. On `whole_nodes`, the obstacle was not an amount."""
+    """The victims and the plans that they allow. `whole_nodes` had enough free resources, but failed a filter."""
 
     plans: list[Plan]
     victims: list[PlacedInstance]
@@ -45,20 +46,15 @@ class Occupancy:
     """The occupants that may be preempted, by node. The victims of one gang count as leaving for the next."""
 
     def __init__(
-        self,
-        instances: Iterable[PlacedInstance],
-        leaving: Collection[str],
-        spared: Collection[str],
-        budgets: Mapping[str, DisruptionStatus],
+        self, instances: Iterable[PlacedInstance], leaving: Collection[str], spared: Collection[str], budgets: Budgets
     ) -> None:
         self.budgets_left = DisruptionsAllowed(budgets)
         self.by_node: dict[int, list[Occupant]] = {}
         self._leaving = set(leaving)
         by_gang: dict[object, list[PlacedInstance]] = {}
         for placed in instances:
-            by_gang.setdefault((placed.request.gang_key,) if placed.request.gang else placed.instance, []).append(
-                placed
-            )
+            key = (placed.request.gang_key,) if placed.request.gang else placed.instance
+            by_gang.setdefault(key, []).append(placed)
         for members in by_gang.values():
             if not any(placed.instance in spared for placed in members):
                 is_leaving = all(placed.instance in leaving for placed in members)
@@ -66,10 +62,8 @@ class Occupancy:
                 for node_id in {placed.node_id for placed in members}:
                     self.by_node.setdefault(node_id, []).append(occupant)
 
-    def disrupted(self, occupants: Iterable[Occupant]) -> list[Request]:
-        return [
-            each.request for occupant in occupants for each in occupant.instances if each.instance not in self._leaving
-        ]
+    def disrupted(self, victims: Iterable[Occupant]) -> list[Request]:
+        return [placed.request for each in victims for placed in each.instances if placed.instance not in self._leaving]
 
     def preempt(self, occupants: Sequence[Occupant]) -> None:
         self.budgets_left.spend(self.disrupted(occupants))
@@ -90,13 +84,8 @@ class Vacancy:
         chosen: Sequence[Occupant],
     ) -> None:
         self.hosts, self.request = unplaced.hosts, unplaced.request
-        self._unplaced, self._priority, self._occupancy, self._dry_run, self._chosen = (
-            unplaced,
-            priority,
-            occupancy,
-            dry_run,
-            chosen,
-        )
+        self._unplaced, self._priority, self._occupancy = unplaced, priority, occupancy
+        self._dry_run, self._chosen = dry_run, chosen
         self._removed: set[Occupant] = set()
 
     def rows(self) -> list[int]:
@@ -106,11 +95,9 @@ class Vacancy:
         return [row for row in map(hosts.row_of, nodes) if eligible[row]]
 
     def occupants(self, row: int) -> list[Occupant]:
-        return [
-            each
-            for each in self._occupancy.by_node.get(self.hosts.nodes[row].id, ())
-            if each.priority < self._priority and each not in self._chosen and self.allows([each])
-        ]
+        on_node = self._occupancy.by_node.get(self.hosts.nodes[row].id, ())
+        lower_priority = (each for each in on_node if each.priority < self._priority)
+        return [each for each in lower_priority if each not in self._chosen and self.allows([each])]
 
     def shortfall(self, row: int) -> dict[str, float]:
         """Return the amounts that victims must free on the node."""
@@ -145,14 +132,14 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
             found = run(plugin, plugin.make_room, vacancy, returns=tuple | None)
             vacancy.try_without(())
             if found:
-                row, victims = _validate_choice(plugin, vacancy, found)
+                row, victims = _validated(plugin, vacancy, found)
                 whole_nodes.update([] if unplaced.shortfall(row) else [planner.hosts.nodes[row].id])
                 vacancy.try_without(victims)
                 chosen.extend(victims)
                 return True
         return False
 
-    with start_dry_run(planner) as dry_run:
+    with PreemptionDryRun(planner) as dry_run:
         if not (plans := dry_run.place(requests, make_room)):
             return None
         count = sum(len(request.instances) for request in requests)
@@ -170,9 +157,7 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
     return Eviction(plans, [placed for occupant in chosen for placed in occupant.instances], sorted(whole_nodes))
 
 
-def _validate_choice(
-    plugin: object, vacancy: Vacancy, found: tuple[int, Sequence[Occupant]]
-) -> tuple[int, list[Occupant]]:
+def _validated(plugin: object, vacancy: Vacancy, found: tuple[int, Sequence[Occupant]]) -> tuple[int, list[Occupant]]:
     try:
         row, victims = found[0], list(dict.fromkeys(found[1]))
         if not set(victims) <= set(vacancy.occupants(row)) or not vacancy.allows(victims):

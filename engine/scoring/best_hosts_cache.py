@@ -33,7 +33,7 @@ class BestHostsCache:
         return is_valid
 
     def covers(self, fits: Mask) -> bool:
-        """Return whether these nodes are known to have the cached range. The update costs most, so it comes last."""
+        """Return whether these nodes are known to have the cached range. The slowest check, `_update`, comes last."""
         return not np.count_nonzero(fits > self._in_range) and self._has_extremes(fits) and self._update()
 
     def best(self, fits: Mask) -> Rows | None:

@@ -16,10 +16,7 @@ _TIE_TOLERANCE = 1e-12
 
 
 def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
-    """Return the generator for tie-breaks.
-
-    With a seed it depends only on the request and the attempt, so it can be replayed.
-    """
+    """Return the generator for tie-breaks. With a seed, the same request and attempt get the same sequence."""
     if seed is None:
         return _UNSEEDED
     key = f"{seed} {attempt} {request.instances[0]}".encode()
@@ -40,8 +37,7 @@ def masked(totals: Vector, fits: Mask) -> Vector:
 
 def best_rows(scores: Vector) -> Rows:
     """Return the rows that share the best score. The result is empty if no row fits."""
-    best = scores.item(scores.argmax())
-    if best == -math.inf:
+    if (best := scores.item(scores.argmax())) == -math.inf:
         return np.zeros(0, np.intp)
     return (scores >= lowest_tied_score(best)).nonzero()[0]
 
@@ -62,10 +58,8 @@ def tiers(totals: Vector, fits: Mask, first: Rows | None = None) -> Iterator[Row
         scores[best] = -math.inf
 
 
-def ranked(
-    by_score: Iterable[Rows], totals: Vector, rng: random.Random, ranked_scores: dict[int, float]
-) -> Iterator[int]:
-    """Yield the rows of each tier in random order, and record each yielded row's score in `ranked_scores`."""
+def ranked(by_score: Iterable[Rows], totals: Vector, rng: random.Random, yielded: dict[int, float]) -> Iterator[int]:
+    """Yield the rows of each tier in random order, and record each row's score in `yielded`."""
     for tier in by_score:
         remaining = len(tier)
         # This is a lazy Fisher-Yates shuffle, because a tier may have thousands of rows and only a few are needed.
@@ -75,7 +69,7 @@ def ranked(
             remaining -= 1
             row = tier.item(swapped.get(index, index))
             swapped[index] = swapped.get(remaining, remaining)
-            ranked_scores[row] = totals.item(row)
+            yielded[row] = totals.item(row)
             yield row
 
 

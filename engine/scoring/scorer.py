@@ -20,7 +20,7 @@ from shardsched.model.request import Request
 _MAX_SCORE_CACHES = 24
 
 
-class ScoringCaches:
+class ScoreCaches:
     """The caches that an engine's scorers share until a host's attributes change."""
 
     def __init__(self) -> None:
@@ -56,19 +56,13 @@ class Scorer:
     """The weighers that can affect the order for one shape, each with its multiplier."""
 
     def __init__(
-        self,
-        hosts: HostTable,
-        request: Request,
-        weighers: Sequence[Weigher],
-        caches: ScoringCaches,
-        stopwatch: Stopwatch | None = None,
+        self, hosts: HostTable, request: Request, weighers: list[Weigher], caches: ScoreCaches, timer: Stopwatch | None
     ) -> None:
-        self._hosts, self._caches, self._stopwatch = hosts, caches, stopwatch
+        self._hosts, self._caches, self._stopwatch = hosts, caches, timer
         self._active: list[tuple[Weigher, float | Vector]] = []
         for weigher in weighers:
             try:
-                applies = weigher.applies_in(hosts, request)
-                multiplier = _multiplier(hosts, weigher) if applies else 0.0
+                multiplier = _multiplier(hosts, weigher) if weigher.applies_in(hosts, request) else 0.0
             except Exception as error:
                 raise PluginFailed.from_error(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
@@ -123,10 +117,7 @@ class _PassingRows:
         self._rows: Rows | None = None
 
     def extreme(self, raw: Vector, *, largest: bool) -> float:
-        """Return the minimum or maximum among the nodes that fit.
-
-        That usually equals the extreme over all nodes, which is faster to find.
-        """
+        """Return the minimum or maximum among the nodes that fit. That of all nodes is faster, and usually the same."""
         overall = raw.argmax() if largest else raw.argmin()
         if not math.isfinite(value := raw.item(overall)):
             raise ValueError(f"weigh() must give finite numbers, not {value}")
@@ -144,9 +135,8 @@ def _score_weigher(weigher: Weigher, multiplier: float | Vector, raw: Vector, pa
         if raw.shape != fits.shape:
             raise TypeError(f"weigh() must give {len(fits)} numbers, not {raw.shape}")
         if normalise := getattr(weigher, "normalise", None):
-            return WeigherScores(
-                weigher.name, multiplier, raw, 0.0, 0.0, normalized=_checked(normalise(raw, read_only(fits)), fits)
-            )
+            normalized = _checked(normalise(raw, read_only(fits)), fits)
+            return WeigherScores(weigher.name, multiplier, raw, 0.0, 0.0, normalized=normalized)
         high = passed.extreme(raw, largest=True)
         low = passed.extreme(raw, largest=False) if weigher.floor is None else weigher.floor
     except Exception as error:
@@ -165,10 +155,7 @@ def _checked(normalized: Vector, fits: Mask) -> Vector:
 
 def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
     """Return a weigher's cached multiplier. The cache keeps the weigher alive, so that its id is not reused."""
-    _, multiplier = hosts.cached(
-        id(weigher), lambda: (weigher, _scalar_if_uniform(weigher.multiplier(hosts), len(hosts)))
-    )
-    return multiplier
+    return hosts.cached(id(weigher), lambda: (weigher, _scalar_if_uniform(weigher.multiplier(hosts), len(hosts))))[1]
 
 
 def _scalar_if_uniform(multiplier: float | Vector, length: int) -> float | Vector:

@@ -1,7 +1,4 @@
-"""Topology counts as columns.
-
-Each domain has an integer code, so a rule is evaluated once per domain and not per node.
-"""
+"""Topology counts as columns. Each domain has an integer code, so a rule is evaluated per domain, not per node."""
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -40,18 +37,13 @@ class _Numbering:
 class _CountsByCode:
     """Domain counts as an array indexed by code. It reflects the first `seen` changes to the counts."""
 
-    def __init__(
-        self, domain_counts: DomainCounts, domains: _Numbering, node_codes: Codes, dtype: type[np.generic]
-    ) -> None:
-        self.domains, self.node_codes, self.seen = domains, node_codes, len(domain_counts.changed)
+    def __init__(self, counts: DomainCounts, domains: _Numbering, node_codes: Codes, dtype: type[np.generic]) -> None:
+        self.domains, self.node_codes, self.seen = domains, node_codes, len(counts.changed)
         self.values = np.zeros(len(domains.code_of), dtype)
         # Domains that exist only in other shards map to NO_DOMAIN.
-        codes = np.fromiter(
-            map(domains.code_of.get, domain_counts.by_domain, repeat(NO_DOMAIN)), np.intp, len(domain_counts.by_domain)
-        )
-        self.values[codes] = (
-            True if dtype is np.bool_ else np.fromiter(domain_counts.by_domain.values(), dtype, len(codes))
-        )
+        by_domain = counts.by_domain
+        codes = np.fromiter(map(domains.code_of.get, by_domain, repeat(NO_DOMAIN)), np.intp, len(by_domain))
+        self.values[codes] = True if dtype is np.bool_ else np.fromiter(by_domain.values(), dtype, len(codes))
         self.values[NO_DOMAIN] = 0
 
 
@@ -64,7 +56,7 @@ class DomainColumns:
 
     def codes(self, over: str) -> Codes:
         """Return the code of each node's domain."""
-        domains = self._numbering(over)
+        domains = self.numbering(over)
         return self._column(domains, domains.read)
 
     def has_label(self, over: str) -> Mask:
@@ -72,7 +64,7 @@ class DomainColumns:
         return labelled
 
     def names(self, over: str, codes: Codes) -> tuple[str, ...]:
-        known = list(self._numbering(over).code_of)
+        known = list(self.numbering(over).code_of)
         return tuple(name for code in codes.tolist() if (name := known[code]) is not None)
 
     def counts(self, matches: MatchingInstances) -> Vector:
@@ -84,9 +76,9 @@ class DomainColumns:
         is_occupied, node_codes = self._by_code(matches, np.bool_)
         return is_occupied.take(node_codes)
 
-    def numbering(self, over: str) -> Key:
-        """Return a cache key that stays the same for as long as the label's codes do."""
-        return self._numbering(over)
+    def numbering(self, over: str) -> _Numbering:
+        """Return the label's codes. The object is also a cache key, which stays the same for as long as they do."""
+        return self._domains.get(over, lambda: _Numbering(over))
 
     def replace(self, topology_counts: TopologyCounts) -> None:
         self.topology_counts = topology_counts
@@ -99,12 +91,10 @@ class DomainColumns:
 
     def _by_code(self, matches: MatchingInstances, dtype: type[np.generic]) -> tuple[NDArray[Any], Codes]:
         """Return the counts by code, and the code of each node."""
-        domain_counts, domains = matches.counts, self._numbering(matches.over)
+        domain_counts, domains = matches.counts, self.numbering(matches.over)
         if (counted := self._counted.peek((domain_counts, dtype))) is None or counted.domains is not domains:
-            self._counted.put(
-                (domain_counts, dtype),
-                counted := _CountsByCode(domain_counts, domains, self.codes(matches.over), dtype),
-            )
+            counted = _CountsByCode(domain_counts, domains, self.codes(matches.over), dtype)
+            self._counted.put((domain_counts, dtype), counted)
         for domain in domain_counts.changed[counted.seen :]:
             if code := domains.code_of.get(domain):
                 counted.values[code] = domain_counts.by_domain.get(domain, 0)
@@ -116,6 +106,3 @@ class DomainColumns:
             if code := domains.code_of.get(domain):
                 values[code] = matches.count(domain)
         return values, counted.node_codes
-
-    def _numbering(self, over: str) -> _Numbering:
-        return self._domains.get(over, lambda: _Numbering(over))

@@ -1,7 +1,4 @@
-"""Gauges are usage figures that nova-compute reports, such as free_ram_mb.
-
-This module adjusts them for claims that are newer than the report.
-"""
+"""Adjusts the usage figures that nova-compute reports ("gauges", such as free_ram_mb) for newer claims."""
 
 from collections.abc import Mapping
 from typing import Final

@@ -14,10 +14,7 @@ def changes_with_use(path: Sequence[str]) -> bool:
 
 
 def value_at(node: Node, path: Sequence[str], usage: NodeUsage | None = None) -> object:
-    """Return the gauge, attribute or label at a path, or None.
-
-    Text on the way is parsed as JSON, as `cpu_info` needs.
-    """
+    """Return the gauge, attribute or label at a path, or None. A string such as `cpu_info` is parsed as JSON."""
     if usage and usage.gauges and changes_with_use(path):
         among_stats = path[0] == _STATS
         gauge = gauges.adjusted_value(usage, path[-1]) if len(path) == 1 + among_stats else None

@@ -34,10 +34,7 @@ def capacity(resource: Resource) -> float:
 
 
 class HostTable(NodeTable):
-    """A shard's nodes as columns.
-
-    Plugins may use the members that docs/interface.md lists, and get read-only arrays.
-    """
+    """A shard's nodes as read-only columns. Plugins may use the members that docs/interface.md lists."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,16 +66,11 @@ class HostTable(NodeTable):
     @property
     def has_nominations(self) -> Mask:
         """True for a node with capacity set aside for queued requests."""
-        flags = self._gauges.get(
-            (HostTable, "holding"), lambda: self._usage_column(lambda row: bool(self._usage[row].nominated))
-        )
-        return flags.view > 0
+        return self._cached_column(self._gauges, "nominated", lambda row: bool(self._usage[row].nominated)) > 0
 
     def by_state(self, key: Key, read: Callable[[Node, NodeUsage], float]) -> Vector:
         """Return a number for each node from its attributes and its usage. `read` must not raise."""
-        return self._states.get(
-            key, lambda: self._usage_column(lambda row: read(self._nodes[row], self._usage[row]))
-        ).view
+        return self._cached_column(self._states, key, lambda row: read(self._nodes[row], self._usage[row]))
 
     def gauge(self, name: str, missing: float = 0.0) -> Vector:
         """Return a value that mirrored nodes report, such as `failed_builds`."""
@@ -88,13 +80,12 @@ class HostTable(NodeTable):
             return missing if value is None else value
 
         columns = self._states if gauges.changes_with_claims(name) else self._gauges
-        return columns.get((HostTable, name, repr(missing)), lambda: self._usage_column(read)).view
+        return self._cached_column(columns, (HostTable, name, repr(missing)), read)
 
     def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
         """Return capacity minus used and nominated amounts.
 
-        `ceiling` is a module-level function that replaces capacity. With `reported`, a mirrored node's own value is
-        preferred.
+        `ceiling` is a module-level function that replaces capacity. `reported` prefers a mirrored node's own value.
         """
         if (columns := self._free_columns.get(resource_class)) is None:
             if len(self._free_columns) == _MAX_RESOURCE_CLASSES:
@@ -123,15 +114,10 @@ class HostTable(NodeTable):
         """Return a node's usage. The caller must not modify it."""
         return self._usage[row]
 
-    def distinct_states(
-        self, key: Key, describe: Callable[[Node, NodeUsage], tuple[Hashable, State]]
-    ) -> StateCache[State]:
-        """Group the nodes by state, so that a costly result is computed once for each state.
-
-        `describe` must not raise.
-        """
+    def distinct_states(self, key: Key, read: Callable[[Node, NodeUsage], tuple[Hashable, State]]) -> StateCache[State]:
+        """Group the nodes by the equivalence key and state that `read` returns. `read` must not raise."""
         column = self._states.get(
-            key, lambda: StateCache(lambda row: describe(self._nodes[row], self._usage[row]), len(self))
+            key, lambda: StateCache(lambda row: read(self._nodes[row], self._usage[row]), len(self))
         )
         return cast(StateCache[State], column)
 
@@ -188,13 +174,11 @@ class HostTable(NodeTable):
         self._usage[row].nominate(amounts, count)
         self._reread(row, self._usage_columns())
 
-    def adjust_usage(
-        self, node_id: int, resources: Mapping[str, int], assignment: Assignment | None, count: int
-    ) -> None:
+    def adjust_usage(self, node_id: int, amounts: Mapping[str, int], assignment: Assignment | None, count: int) -> None:
         """Change only a node's usage, if the node is in this shard."""
         if (row := self._row_of_id.get(node_id)) is not None:
             usage = copy.deepcopy(self._usage[row])
-            usage.add(resources, count)
+            usage.add(amounts, count)
             usage.assign(assignment, count)
             self.apply(ShardDelta(usage={node_id: usage}))
 
@@ -225,6 +209,9 @@ class HostTable(NodeTable):
     def _is_within_capacity(self, row: int) -> bool:
         return not self._usage[row].excess(self._nodes[row].resources)
 
+    def _cached_column(self, cache: LruCache[Column], key: Key, read: Callable[[int], float]) -> Vector:
+        return cache.get(key, lambda: self._usage_column(read)).view
+
     def _usage_column(self, read: Callable[[int], float]) -> Column:
         return Column(read, np.fromiter(map(read, range(len(self))), np.float64, len(self)))
 
@@ -239,9 +226,8 @@ class HostTable(NodeTable):
         return self._usage_column(read)
 
     def _usage_columns(self) -> list[Column]:
-        remaining = (column for columns in self._free_columns.values() for column in columns.values())
-        cached_columns = (*self._states.values(), *self._gauges.values())
-        return [self._instances, self._within_capacity, *remaining, *cached_columns]
+        free = (column for columns in self._free_columns.values() for column in columns.values())
+        return [self._instances, self._within_capacity, *free, *self._states.values(), *self._gauges.values()]
 
     def _all_columns(self) -> list[Column]:
         return self._usage_columns() + super()._all_columns()

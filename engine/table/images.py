@@ -93,9 +93,7 @@ class ImageTable:
 
     def cancel_pulls(self, node: Node, startup: StartupEstimate) -> None:
         if startup.needed:
-            self._set_images(
-                node.id, {name: arrival for name, arrival in self.on(node).items() if name not in startup.needed}
-            )
+            self._set_images(node.id, {name: at for name, at in self.on(node).items() if name not in startup.needed})
 
     def apply(self, delta: ShardDelta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
         """Apply a delta. `nodes` and `row_of` belong to the host table, which has already applied it."""
@@ -139,10 +137,7 @@ class ImageTable:
             self._busy_until[self._row_of[node_id]] = max(images.values(), default=0)
 
     def _build(self, name: str, architecture: str) -> tuple[str, Mapping[str, int]]:
-        """Return the image's build for an architecture.
-
-        A node that reports none is assumed to pull the largest build.
-        """
+        """Return the image's build for an architecture, or its largest build if it has none for that architecture."""
         builds = self._builds[name]
         if architecture not in builds:
             architecture = max(sorted(builds), key=lambda each: sum(builds[each].values()))
@@ -163,11 +158,9 @@ class ImageTable:
                 distinct |= {(built_for, digest): size for digest, size in layers.items()}
             for layer, size in distinct.items():
                 shared_layers.setdefault(self._images_by_layer[layer], np.zeros(len(architectures)))[code] += size
-        runnable = np.array(
-            [not each or all(each in self._builds[name] for name in names) for each in architectures], bool
-        )
+        runnable = [not each or all(each in self._builds[name] for name in names) for each in architectures]
         return ImageSet(
             {name: size[codes] for name, size in sizes.items()},
             tuple(SharedLayers(image_names, size[codes]) for image_names, size in shared_layers.items()),
-            runnable[codes],
+            np.array(runnable, bool)[codes],
         )

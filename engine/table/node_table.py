@@ -49,11 +49,12 @@ class NodeTable:
         """Return the nodes whose attributes pass a test."""
         return self._attribute_column(key, test, np.bool_)
 
-    def by_metadata(self, key: Key, read: Callable[[Metadata], float]) -> Vector:
-        """Return a number for each node from its aggregates' metadata.
+    def capacity_of(self, name: str) -> Vector:
+        """Return each node's capacity of a resource class."""
+        return self.column((NodeTable, name), lambda node: getattr(node.resources.get(name), "capacity", 0))
 
-        `read` is called once for each distinct metadata.
-        """
+    def by_metadata(self, key: Key, read: Callable[[Metadata], float]) -> Vector:
+        """Return a number for each node from its aggregates' metadata. `read` runs once for each distinct metadata."""
         return self._metadata_column(key, read, np.float64)
 
     def where_metadata(self, key: Key, test: Callable[[Metadata], bool]) -> Mask:
@@ -62,15 +63,11 @@ class NodeTable:
 
     def distinct_metadata(self) -> list[Metadata]:
         """Return each distinct metadata that some node has."""
-        codes = np.unique(self._node_codes())
-        known = list(self._metadata_codes)
+        codes, known = np.unique(self._node_codes()), list(self._metadata_codes)
         return [dict(known[code]) for code in codes.tolist()]
 
     def cached(self, key: Key, derive: Callable[[], T]) -> T:
-        """Return a value that depends only on the key and the nodes' attributes.
-
-        The result is cached until an attribute changes.
-        """
+        """Return a value that depends only on the key and the nodes' attributes, cached until an attribute changes."""
         value: T = self._derived.get(key, derive)
         return value
 
@@ -81,10 +78,7 @@ class NodeTable:
         return mask
 
     def rows_by(self, key_of: Callable[[Node], str]) -> Mapping[str, list[int]]:
-        """Return the rows of the nodes with each key.
-
-        `key_of` must be a long-lived function, because it identifies the index.
-        """
+        """Return the rows of the nodes with each key. `key_of` identifies the index, so it must not be a new lambda."""
         if key_of not in self._indexes:
             index: dict[str, list[int]] = {}
             for row, node in enumerate(self._nodes):
@@ -182,8 +176,7 @@ class NodeTable:
             try:
                 column.values[rows] = [column.read(node) for node in nodes]
             except Exception:
-                # The function belongs to a plugin. It will raise again on its next use, where the error can name the
-                # plugin.
+                # A plugin's function raised. It will raise again on its next use, where the error names the plugin.
                 self._attribute_columns.forget(key)
 
     def _index(self, node: Node, row: int) -> None:

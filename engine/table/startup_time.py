@@ -8,7 +8,7 @@ import numpy as np
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
-from shardsched.model.fleet import Metadata, Node
+from shardsched.model.fleet import Metadata
 from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE, StartupEstimate
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
@@ -33,7 +33,7 @@ def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
 
 
 class StartupEstimator:
-    """Assumes that a host pulls one image at a time. The last pull then ends when it would if they shared the link."""
+    """Assumes that a host pulls images one at a time. The last pull ends at the same time as with parallel pulls."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
@@ -76,17 +76,11 @@ class StartupEstimator:
     def _refresh(self, hosts: HostTable) -> None:
         if self._attributes_version != hosts.attributes_version:
             self._attributes_version = hosts.attributes_version
-            self._base, unpacking, default_bandwidth = (
-                self._column(hosts, option) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)
-            )
-            reported_bandwidth = hosts.column(_bandwidth, _bandwidth)
-            link = np.where(reported_bandwidth > 0, reported_bandwidth, default_bandwidth)
+            self._base, unpacking = self._column(hosts, BASE_SECONDS), self._column(hosts, UNPACK_RATE)
+            reported = hosts.column((StartupEstimator, "bandwidth"), lambda node: node.bandwidth_mbps)
+            link = np.where(reported > 0, reported, self._column(hosts, BANDWIDTH))
             self._seconds_per_byte = 1 / (link * BYTES_PER_MEGABIT) + 1 / (unpacking * BYTES_PER_MEGABYTE)
 
     def _column(self, hosts: HostTable, option: Option) -> Vector:
         key = (startup_parameter, option.name, self._settings.get(option.name))
         return hosts.by_metadata(key, lambda metadata: startup_parameter(metadata, option, self._settings))
-
-
-def _bandwidth(node: Node) -> float:
-    return node.bandwidth_mbps

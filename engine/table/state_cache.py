@@ -35,10 +35,7 @@ class StateCache(Column, Generic[State]):
     def evaluate(
         self, key: Key, compute: Callable[[Sequence[State]], Sequence[float] | Vector], version: object = None
     ) -> Vector:
-        """Return a number for each node.
-
-        `compute` gets the states that are not cached under `key` for this `version`.
-        """
+        """Return a number for each node. `compute` gets the states that are not cached for this `key` and `version`."""
         if len(self._states) > 2 * len(self.values) + _SPARE_STATES:
             self._drop_unused_states()
         cached = self._results.get(key, lambda: _Results(np.zeros(0), version))

@@ -10,7 +10,6 @@ from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
-from shardsched.model.fleet import Node
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
@@ -49,23 +48,12 @@ def _points(items: Sequence[str]) -> list[tuple[float, float]]:
     return points
 
 
-_RESOURCES = Option(
-    "allocation_resources",
-    list,
-    ("VCPU", "MEMORY_MB"),
-    "The classes that the allocation and utilization curve weighers average, as CLASS or CLASS:WEIGHT.",
-    check=_weights,
-)
-_BALANCED = Option(
-    "balanced_allocation_resources", list, ("VCPU", "MEMORY_MB"), "The classes to keep equally full.", check=_weights
-)
-_CURVE = Option(
-    "utilization_curve",
-    list,
-    ("0:0", "100:10"),
-    "PERCENT:SCORE points, with scores from 0 to 10. Straight lines join them, and the ends are flat.",
-    check=_points,
-)
+_RESOURCES_HELP = "The classes that the allocation and utilization curve weighers average, as CLASS or CLASS:WEIGHT."
+_RESOURCES = Option("allocation_resources", list, ("VCPU", "MEMORY_MB"), _RESOURCES_HELP, check=_weights)
+_BALANCED_HELP = "The classes to keep equally full."
+_BALANCED = Option("balanced_allocation_resources", list, ("VCPU", "MEMORY_MB"), _BALANCED_HELP, check=_weights)
+_CURVE_HELP = "PERCENT:SCORE points, with scores from 0 to 10. Straight lines join them, and the ends are flat."
+_CURVE = Option("utilization_curve", list, ("0:0", "100:10"), _CURVE_HELP, check=_points)
 
 
 class _FullnessWeigher(Weigher):
@@ -81,7 +69,7 @@ class _FullnessWeigher(Weigher):
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         classes = self._classes(request)
-        capacity = np.array([_capacity(hosts, name) for name in classes])
+        capacity = np.array([hosts.capacity_of(name) for name in classes])
         left = np.array([hosts.free(name) - request.resources.get(name, 0) for name in classes])
         fullness = np.minimum(1 - left / np.maximum(capacity, 1), 1)
         # A resource class that a host lacks is left out of its average.
@@ -94,7 +82,7 @@ class _FullnessWeigher(Weigher):
         raise NotImplementedError
 
     def _classes(self, request: Request) -> list[str]:
-        """Return the classes to weigh. An idle GPU must not attract or repel an instance that does not use one."""
+        """Return the classes to weigh. A host's idle GPU must not affect an instance that does not use one."""
         return [name for name in self._weights if name in _ALWAYS_WEIGHED or request.resources.get(name)]
 
 
@@ -151,10 +139,3 @@ class BalancedAllocationWeigher(_FullnessWeigher):
 def _mean(values: Vector, shares: Vector) -> Vector:
     mean: Vector = (values * shares).sum(axis=0)
     return mean
-
-
-def _capacity(hosts: HostTable, name: str) -> Vector:
-    def read(node: Node) -> float:
-        return node.resources[name].capacity if name in node.resources else 0
-
-    return hosts.column((_capacity, name), read)

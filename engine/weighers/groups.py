@@ -40,8 +40,7 @@ def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
     domains, over = hosts.domains, request.group.over
-    counts = 0 + sign * domains.counts(
-        group_members(domains.topology_counts, request, hosts.group(request).by_host, over)
-    )
+    members = group_members(domains.topology_counts, request, hosts.group(request).by_host, over)
+    counts = 0 + sign * domains.counts(members)
     counts[NO_DOMAIN] = counts.min() - 1
     return counts.take(domains.codes(over))

@@ -52,16 +52,13 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
 
 
 class FragmentationWeigher(_TopologyWeigher):
-    """Scores how the instance would change the host's usefulness to the usual mix of requests.
-
-    The result is at most 0.
-    """
+    """Scores the change, which is at most 0, in how much of the host the shard's request mix can use."""
 
     multiplier_option = "fragmentation_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "The weight of leaving capacity that typical requests can use."),)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        sizes, outlook, request_type = self._sizes, hosts.mix.snapshot, request_type_of(request)
+        sizes, mix, request_type = self._sizes, hosts.mix.snapshot, request_type_of(request)
         representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
         def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
@@ -71,28 +68,23 @@ class FragmentationWeigher(_TopologyWeigher):
             return (state and state.equivalence_key, *free.items()), (state, free)
 
         states = hosts.distinct_states((FragmentationWeigher, sizes), describe)
-        return states.evaluate(
-            request_type, lambda distinct: _usefulness_change(outlook, request_type, distinct), version=outlook
-        )
+        return states.evaluate(request_type, lambda distinct: _usable_change(mix, request_type, distinct), mix)
 
 
-def _usefulness_change(outlook: MixSnapshot, request_type: RequestType, states: Sequence[HostState]) -> Vector:
-    """Return, for each state, how its best layout changes its usefulness."""
-    free = outlook.amounts([amounts for _, amounts in states])
+def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[HostState]) -> Vector:
+    """Return, for each state, how the best layout changes the capacity that the request mix can use."""
+    free = mix.amounts([amounts for _, amounts in states])
     outcome_states = [_states_after(state, request_type) for state, _ in states]
     counts = [len(each) for each in outcome_states]
-    left = np.repeat(free - outlook.amounts([dict(request_type.resources)]), counts, axis=0)
-    worth = outlook.usable_capacity([after for each in outcome_states for after in each], left)
+    left = np.repeat(free - mix.amounts([dict(request_type.resources)]), counts, axis=0)
+    worth = mix.usable_capacity([after for each in outcome_states for after in each], left)
     best = np.maximum.reduceat(worth, np.cumsum([0, *counts[:-1]]))
-    change: Vector = np.round(best - outlook.usable_capacity([state for state, _ in states], free), 9)
+    change: Vector = np.round(best - mix.usable_capacity([state for state, _ in states], free), 9)
     return change
 
 
 def _states_after(state: HostNumaState | None, request_type: RequestType) -> Sequence[HostNumaState | None]:
-    """Return the states after each possible layout.
-
-    A host that does not fit also needs one, although its score is unused.
-    """
+    """Return the state after each possible layout. A host that does not fit gets one too, for an unused score."""
     if state is None:
         return (None,)
     if request_type.demand is None:

@@ -27,7 +27,7 @@ class Dependency(NamedTuple):
 
 
 class Dependencies(NamedTuple):
-    """The dependencies of all of a request's constraints, summarized for those who act on them."""
+    """A summary of the dependencies of all of a request's constraints."""
 
     # True if the request depends on any other instance.
     exist: bool = False

@@ -4,14 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import repeat
 from typing import NamedTuple
 
-from shardsched.model.labels.topology_counts import (
-    AffinityTerm,
-    DomainCounts,
-    LabelSet,
-    TopologyCounts,
-    label_set_of,
-    matches_term,
-)
+from shardsched.model.labels import topology_counts
+from shardsched.model.labels.topology_counts import AffinityTerm, DomainCounts, LabelSet, TopologyCounts, matches_term
 from shardsched.model.request import Request
 
 
@@ -41,7 +35,7 @@ class MatchingInstances(NamedTuple):
         return self.term is None or self.term.selector.matches(request.labels)
 
     def would_be_first(self, request: Request) -> bool:
-        """Return whether the request would be the first match. Affinity then allows any domain, or it never could."""
+        """Return whether the request would be the first match, which affinity must allow in any domain."""
         return self.is_empty and self.includes(request)
 
 
@@ -62,7 +56,7 @@ def anti_affine_to(counts: TopologyCounts, request: Request) -> list[MatchingIns
     def own_domains(term: AffinityTerm) -> tuple[str, ...]:
         return _own_domains(counts, request, term.over, lambda labels: term in labels.anti_affinity)
 
-    if (label_set := label_set_of(request)) is None:
+    if (label_set := topology_counts.label_set_of(request)) is None:
         return []
     return [
         MatchingInstances(term.over, domain_counts, own_domains(term) if counts.moving else (), term)

@@ -25,11 +25,8 @@ class TaintOrToleration(NamedTuple):
     effect: str | None
 
     def tolerates(self, taint: "TaintOrToleration") -> bool:
-        return (
-            self.key in (ANY_KEY, taint.key)
-            and self.value in (None, taint.value or "")
-            and self.effect in (None, taint.effect)
-        )
+        matches_pair = self.key in (ANY_KEY, taint.key) and self.value in (None, taint.value or "")
+        return matches_pair and self.effect in (None, taint.effect)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,9 +66,5 @@ def effective_taints(taints: tuple[str, ...], conditions: tuple[str, ...]) -> tu
 def untolerated(taints: tuple[str, ...], tolerations: tuple[str, ...], effects: Collection[str]) -> tuple[str, ...]:
     """Return the taints that have one of the effects and that no toleration matches."""
     parsed = list(map(parse_toleration, tolerations))
-    return tuple(
-        text
-        for text in taints
-        if (taint := parse_taint(text)).effect in effects
-        and not any(toleration.tolerates(taint) for toleration in parsed)
-    )
+    with_effect = (text for text in taints if parse_taint(text).effect in effects)
+    return tuple(text for text in with_effect if not any(each.tolerates(parse_taint(text)) for each in parsed))

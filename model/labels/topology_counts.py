@@ -39,10 +39,7 @@ class LabelSet(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):
 
 
 class DomainCounts:
-    """The number of instances in each occupied domain.
-
-    `changed` logs the updated domains, so that a copy can catch up.
-    """
+    """The number of instances in each occupied domain. `changed` logs updated domains, so that a copy can catch up."""
 
     __slots__ = ("by_domain", "changed")
 
@@ -101,10 +98,7 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def index_keys_of_term(term: AffinityTerm) -> tuple[LabelIndexKey, ...]:
-    """Return index keys such that every matching instance has exactly one.
-
-    The result is empty if an unlabelled instance would match.
-    """
+    """Return index keys of which each matching instance has exactly one, or none if an unlabelled one would match."""
     positive = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
     if listed := next((each for each in positive if each.operator == "in"), None):
         return tuple((term.project, listed.key, value) for value in listed.values)
@@ -136,20 +130,15 @@ class TopologyCounts:
         """The label set and current host of each instance that is being moved."""
 
     def domain(self, host: str, over: str) -> str | None:
-        return domain_of(
-            host, self._label_overrides[host] if host in self._label_overrides else self._host_labels.labels(host), over
-        )
+        labels = self._label_overrides[host] if host in self._label_overrides else self._host_labels.labels(host)
+        return domain_of(host, labels, over)
 
     def matching(self, term: AffinityTerm) -> DomainCounts:
         index_keys = index_keys_of_term(term)
         if (domain_counts := self._matching.get(index_keys[0], {}).get(term)) is None:
-            label_sets = [
-                label_set
-                for index_key in index_keys
-                for label_set in self._label_sets.get(index_key, ())
-                if matches_term(label_set, term)
-            ]
-            domain_counts = self._count_by_domain([self._hosts_of[label_set] for label_set in label_sets], term.over)
+            label_sets = (label_set for key in index_keys for label_set in self._label_sets.get(key, ()))
+            hosts = [self._hosts_of[label_set] for label_set in label_sets if matches_term(label_set, term)]
+            domain_counts = self._count_by_domain(hosts, term.over)
             for index_key in index_keys:
                 self._matching.setdefault(index_key, {})[term] = domain_counts
         return domain_counts
@@ -202,15 +191,10 @@ class TopologyCounts:
         else:
             for host, count in by_host.items():
                 hosts[host] = hosts.get(host, 0) + count
-        affected = [
-            each
-            for index_key in index_keys
-            for each in self._matching.get(index_key, {}).items()
-            if matches_term(label_set, each[0])
-        ]
-        affected += [
-            (term, self._anti_affinity_counts[term]) for term in anti_affinity if term in self._anti_affinity_counts
-        ]
+        cached = (pair for index_key in index_keys for pair in self._matching.get(index_key, {}).items())
+        affected = [(term, domain_counts) for term, domain_counts in cached if matches_term(label_set, term)]
+        anti_counts = self._anti_affinity_counts
+        affected += [(term, anti_counts[term]) for term in anti_affinity if term in anti_counts]
         for term, domain_counts in affected:
             for host, count in by_host.items():
                 domain_counts.add(self.domain(host, term.over), count)
@@ -226,8 +210,7 @@ class TopologyCounts:
             self._label_overrides[host] = labels
 
     def _count_by_domain(self, parts: Sequence[Mapping[str, int]], over: str) -> DomainCounts:
-        # This runs for every matching instance in every batch, so the common case of one instance per host avoids
-        # Python loops.
+        # This runs for every match in every batch, so the common case of one instance per host avoids Python loops.
         if over == HOST and len(parts) == 1 and all(parts[0].values()):
             return DomainCounts(dict(parts[0]))
         counts: Counter[str | None] = Counter()

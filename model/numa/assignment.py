@@ -14,13 +14,11 @@ ORDINARY_PAGES: Final = 0
 _SHARES_PER_CPU = 1024
 
 Key = TypeVar("Key", int, str, tuple[int, int])
+Totals = tuple[tuple[Key, int], ...]
 
 
 class PoolCpus(NamedTuple):
-    """The CPUs of one pool.
-
-    `amount` is what counts as VCPU. A shared pool runs on the CPUs in `within` that are not pinned.
-    """
+    """The CPUs of one pool. `amount` counts as VCPU. A shared pool runs on the unpinned CPUs in `within`."""
 
     name: str
     type: PoolType
@@ -67,12 +65,10 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def public_fields(self) -> dict[str, Any]:
         """Return the fields that a Placement and an Allocation show."""
+        cpus = {pool.name: pool.cpus.bit_count() if pool.type == "exclusive" else pool.amount for pool in self.pools}
         return {
             "cpusets": {pool.name: to_list(pool.cpus) for pool in self.pools},
-            "cpu_shares": {
-                pool.name: _SHARES_PER_CPU * (pool.cpus.bit_count() if pool.type == "exclusive" else pool.amount)
-                for pool in self.pools
-            },
+            "cpu_shares": {name: _SHARES_PER_CPU * count for name, count in cpus.items()},
             "memory_nodes": to_list(self.memory_nodes | mask_of(node for (node, _), _ in self.memory)),
             "huge_pages": {str(node): kilobytes // size for (node, size), kilobytes in self.memory if size},
             "devices": self.devices,
@@ -137,9 +133,7 @@ def _remove_layer(layers: tuple[int, ...], cpus: int) -> tuple[int, ...]:
     return tuple(filter(None, reversed(stack)))
 
 
-def _summed(
-    totals: tuple[tuple[Key, int], ...], amounts: Sequence[tuple[Key, int]], count: int
-) -> tuple[tuple[Key, int], ...]:
+def _summed(totals: Totals[Key], amounts: Sequence[tuple[Key, int]], count: int) -> Totals[Key]:
     if not amounts:
         return totals
     sums = dict(totals)

@@ -10,10 +10,7 @@ _RANGE = re.compile(r"\s*(\d{1,9})(?:\s*-\s*(\d{1,9}))?\s*", re.ASCII)
 
 
 def mask_of(numbers: Iterable[int]) -> int:
-    mask = 0
-    for number in numbers:
-        mask |= 1 << number
-    return mask
+    return union(1 << number for number in numbers)
 
 
 def union(masks: Iterable[int]) -> int:
@@ -52,8 +49,7 @@ def from_list(text: str, path: Path = ()) -> int:
     for part in text.split(",") if text.strip() else ():
         found = _RANGE.fullmatch(part)
         if not found or not (first := int(found[1])) <= (last := int(found[2] or first)) < limits.CPUS:
-            raise InvalidInput(
-                f"expected a list such as 0-3,8 of numbers below {limits.CPUS}, got {quoted(text)}", path
-            )
+            cause = f"expected a list such as 0-3,8 of numbers below {limits.CPUS}, got {quoted(text)}"
+            raise InvalidInput(cause, path)
         mask |= (2 << last) - (1 << first)
     return mask

@@ -1,7 +1,6 @@
 """A Nova guest's NUMA and PCI needs, and a compute's report of its NUMA cells and PCI pools.
 
-The compute does the final pinning. These internal types are stored as JSON, which is parsed only for requests that have
-a guest.
+The compute does the final pinning. These internal types are stored as JSON, and parsed only for requests with a guest.
 """
 
 import functools
@@ -49,10 +48,7 @@ class GuestPciRequest(_Value, frozen=True):
 
 
 class Guest(_Value, frozen=True):
-    """A guest's needs.
-
-    With `packs`, hosts try their fullest cells first. With `limited`, allocation ratios apply to each cell.
-    """
+    """A guest's needs. With `packs`, the fullest cells are tried first. With `limited`, allocation ratios apply."""
 
     cells: tuple[GuestCell, ...] = ()
     isolates_emulator: bool = False
@@ -70,10 +66,7 @@ class PagePool(_Value, frozen=True, array_like=True):
 
 
 class HostCell(_Value, frozen=True):
-    """One NUMA cell of a host.
-
-    CPU sets are masks, `cores` are the sibling sets in `dedicated`, and `pages` are in order of size.
-    """
+    """A host's NUMA cell. CPU sets are masks, `cores` are the sibling sets in `dedicated`, and `pages` go by size."""
 
     id: int
     memory_mb: int

@@ -23,10 +23,7 @@ def covers(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
 
 
 def _has_matching(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
-    """Run bipartite matching.
-
-    A guarantee that finds no idle CPU takes one from another guarantee that has an alternative.
-    """
+    """Run bipartite matching. A guarantee that finds no idle CPU takes one from another that has an alternative."""
     owned = [0] * len(guarantees)
     idle = cpus
 

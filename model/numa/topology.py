@@ -46,10 +46,7 @@ class Device(_HashableInput, frozen=True):
 
 
 class NumaNode(_HashableInput, frozen=True):
-    """One NUMA node.
-
-    Each of `cores` lists its sibling threads, `memory_mb` includes huge pages, and `id` defaults to its position.
-    """
+    """A NUMA node. `cores` are sets of sibling threads, `memory_mb` includes huge pages, `id` defaults to its index."""
 
     cores: tuple[tuple[int, ...], ...] = ()
     memory_mb: int = 0
@@ -109,10 +106,7 @@ class Memory(_HashableInput, frozen=True):
 
 
 class DevicesWanted(_HashableInput, frozen=True):
-    """A request for `milli` thousandths of each of `count` devices whose model matches a glob.
-
-    `ids` is for adoption.
-    """
+    """A request for `milli` thousandths of each of `count` devices that match the glob `model`. Adoption sets `ids`."""
 
     model: str
     count: int = 1

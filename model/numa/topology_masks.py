@@ -41,10 +41,7 @@ class HostTopologyMasks:
         numbered = {node_id(node, position): node for position, node in enumerate(topology.numa)}
         self.nodes = {number: mask_of(chain(*node.cores)) for number, node in numbered.items()}
         self.groups = tuple(group for number, node in numbered.items() for group in _groups(number, node))
-        self.caches = {
-            number: tuple(dict.fromkeys(group.cache for group in self.groups if group.node == number))
-            for number in numbered
-        }
+        self.caches = {node: tuple(dict.fromkeys(g.cache for g in self.groups if g.node == node)) for node in numbered}
         self.cpus = union(self.nodes.values())
         self.reserved = mask_of(topology.reserved_cpus)
         self.pinnable, self.sharable = self._divide(topology.pool_sizes or sizes or PoolSizes())
@@ -91,9 +88,8 @@ def device_slots(topology: Topology) -> Iterator[HostDevice]:
     for position, node in enumerate(topology.numa):
         for device in node.devices:
             for _ in range(device.count):
-                yield HostDevice(
-                    device.id or f"{device.model}/{numbered[device.model]}", device.model, node_id(node, position)
-                )
+                name = device.id or f"{device.model}/{numbered[device.model]}"
+                yield HostDevice(name, device.model, node_id(node, position))
                 numbered[device.model] += 1
 
 

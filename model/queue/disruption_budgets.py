@@ -22,13 +22,9 @@ class DisruptionStatus(NamedTuple):
     @property
     def allowed(self) -> int:
         """The number of further members that may be disrupted now."""
-        available = self.members - self.leaving
+        available, unavailable = self.members - self.leaving, self.leaving + self.missing
         bounds = [available - rule.min_available for rule in self.rules]
-        bounds += [
-            rule.max_unavailable - self.leaving - self.missing
-            for rule in self.rules
-            if rule.max_unavailable is not None
-        ]
+        bounds += [rule.max_unavailable - unavailable for rule in self.rules if rule.max_unavailable is not None]
         return max(0, min(bounds, default=available))
 
 

@@ -1,7 +1,4 @@
-"""The messages with which the queue asks workers for hosts.
-
-Workers only propose, so the queue can claim a gang across shards.
-"""
+"""The messages in which workers propose hosts to the queue. The queue makes the claims, so a gang can span shards."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -86,7 +83,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     could_preempt: bool = False
     could_reserve: bool = False
     victims: tuple[PlacedInstance, ...] = ()
-    # Nodes that must be set aside whole, because the obstacle there was not an amount.
+    # Nodes that must be set aside whole, because they had enough free resources but failed another filter.
     whole_nodes: tuple[int, ...] = ()
     # These identify the plans to the worker's plugins, which must be told whether each was placed.
     binding_tokens: tuple[str, ...] = ()
@@ -97,10 +94,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ProposeResponse(msgspec.Struct, frozen=True):
-    """A proposal for each unit, or None to postpone it.
-
-    `most_free` is the largest free amount on any node after the plans.
-    """
+    """A proposal for each unit, or None to postpone it. `most_free` is the most that any node has free afterwards."""
 
     proposals: list[Proposal | None]
     most_free: dict[str, float] = {}

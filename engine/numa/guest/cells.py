@@ -5,26 +5,17 @@ from itertools import islice
 from msgspec.structs import replace
 
 from shardsched.model.numa.cpu_lists import bits, union
-from shardsched.model.numa.guest import (
-    ANY_PAGES,
-    LARGE_PAGES,
-    SMALL_PAGES,
-    GuestCell,
-    HostCell,
-    HostNumaReport,
-    PagePool,
-)
+from shardsched.model.numa.guest import ANY_PAGES, LARGE_PAGES, SMALL_PAGES, GuestCell, HostCell, PagePool
 
 
-def fit_cell(host: HostCell, cell: GuestCell, emulators: int, limits: HostNumaReport | None) -> HostCell | str:
+def fit_cell(host: HostCell, cell: GuestCell, emulators: int, ratios: tuple[float, float] | None) -> HostCell | str:
     """Return the host cell with the guest cell added, or the reason why it does not fit.
 
-    `limits` supplies the allocation ratios, and is None if they do not apply.
+    `ratios` are the CPU and RAM allocation ratios, or None if they do not apply.
     """
-    pages = _pages_after(host, cell)
-    if isinstance(pages, str):
+    if isinstance(pages := _pages_after(host, cell), str):
         return pages
-    if reason := _shared_cpu_shortage(host, cell, limits):
+    if reason := _shared_cpu_shortage(host, cell, ratios):
         return reason
     pinned = 0 if cell.dedicated is None else _pin_cpus(host, cell.dedicated, cell.thread_policy, emulators)
     if isinstance(pinned, str):
@@ -46,11 +37,9 @@ def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
     overcommits = cell.dedicated is None and not cell.page_kb
     if not host.pages and not cell.page_kb:
         available = host.memory_mb - (0 if overcommits else host.memory_used)
-        return (
-            ()
-            if cell.memory_mb <= available
-            else f"needs {cell.memory_mb} MB of memory and has {max(0, available)} free"
-        )
+        if cell.memory_mb > available:
+            return f"needs {cell.memory_mb} MB of memory and has {max(0, available)} free"
+        return ()
     kilobytes, reasons = cell.memory_mb * 1024, []
     for pages in reversed(_sizes_allowed(host, cell.page_kb or SMALL_PAGES)):
         count, rest = divmod(kilobytes, pages.size_kb)
@@ -69,15 +58,16 @@ def _sizes_allowed(host: HostCell, wanted: int) -> tuple[PagePool, ...]:
     return named.get(wanted, tuple(pages for pages in host.pages if pages.size_kb == wanted))
 
 
-def _shared_cpu_shortage(host: HostCell, cell: GuestCell, limits: HostNumaReport | None) -> str | None:
+def _shared_cpu_shortage(host: HostCell, cell: GuestCell, ratios: tuple[float, float] | None) -> str | None:
     cpus = host.shared.bit_count()
     if cell.shared > cpus:
         return f"needs {cell.shared} shared CPUs and has {cpus}"
-    if limits is None or not cell.shared:
+    if ratios is None or not cell.shared:
         return None
-    if cell.shared > (left := cpus * limits.cpu_ratio - host.shared_used):
+    cpu_ratio, ram_ratio = ratios
+    if cell.shared > (left := cpus * cpu_ratio - host.shared_used):
         return f"needs {cell.shared} shared vCPUs and has {max(0, int(left))} free"
-    if cell.memory_mb > (left := host.memory_mb * limits.ram_ratio - host.memory_used):
+    if cell.memory_mb > (left := host.memory_mb * ram_ratio - host.memory_used):
         return f"needs {cell.memory_mb} MB of memory and has {max(0, int(left))} free"
     return None
 

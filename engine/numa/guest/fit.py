@@ -17,7 +17,7 @@ _MAX_REASONS = 4
 def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
     """Return what the host would report with the guest added, or the reason why it does not fit.
 
-    A reason is a predicate whose subject is the guest, such as "needs 2 NUMA nodes and reports 1".
+    A reason follows the host's name in a message, as in "needs 2 NUMA nodes and reports 1".
     """
     if not guest.cells:
         pools = allocate_pci_devices(report, guest)
@@ -42,14 +42,14 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
     order, budget = _ordered_cells(report, guest), SearchBudget()
     tried: set[frozenset[int]] = set()
     cells = list(guest.cells)
+    ratios = (report.cpu_ratio, report.ram_ratio) if guest.limited else None
 
     @functools.cache
     def fit_at(host: HostCell, position: int) -> HostCell | str:
         emulators = int(guest.isolates_emulator and not position)
-        # nova-compute keeps the first page size that it finds for a cell, even if that fit then fails for another
-        # reason.
+        # nova-compute keeps the first page size that it finds for a cell, even if that fit then fails.
         cells[position] = with_page_size(host, cells[position])
-        return fit_cell(host, cells[position], emulators, report if guest.limited else None)
+        return fit_cell(host, cells[position], emulators, ratios)
 
     def extend(chosen: tuple[HostCell, ...], taken: frozenset[int]) -> Iterator[tuple[HostCell, ...]]:
         if len(chosen) == len(guest.cells):
@@ -86,10 +86,7 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
 
 
 def _remote_network(report: HostNumaReport, wanted: Networks, chosen: Sequence[HostCell]) -> str | None:
-    """Return a reason if a requested network is attached only to other cells.
-
-    A network without a cell is local to all cells.
-    """
+    """Return a reason if a requested network is attached only to other cells. One without a cell is local to all."""
     for name in wanted.physical:
         if _only_elsewhere([cell.id for cell in report.cells if name in cell.networks.physical], chosen):
             return f"is far from the physical network {name}"

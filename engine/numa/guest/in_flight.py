@@ -49,10 +49,7 @@ def with_providers(pending: PendingGuests, guest: Guest, candidates: Sequence[De
 
 
 def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
-    """Return the guests in flight that still fit.
-
-    Any other is already in the report, or was forced onto the host and will fail.
-    """
+    """Return the guests in flight that fit. Any other is in the report already, or was forced and will fail."""
     guests = []
     for text, count in pending.in_flight:
         for guest in [read_guest(text)] * count:

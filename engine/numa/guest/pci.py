@@ -12,15 +12,11 @@ from shardsched.model.numa.guest import Guest, GuestPciRequest, HostNumaReport, 
 # A device with one of these tags is only given to a request that names the tag.
 _EXPLICIT_TAGS = (("dev_type", "type-pf"), ("dev_type", "vdpa"), ("remote_managed", "true"))
 _PROVIDER = "rp_uuid"
+PciPools = tuple[PciPool, ...]
 
 
-def allocate_pci_devices(
-    report: HostNumaReport, guest: Guest, cells: Collection[int] = ()
-) -> tuple[PciPool, ...] | str:
-    """Return the pools after the allocation, or the reason why it fails.
-
-    `cells` are the host cells that the guest is on.
-    """
+def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection[int] = ()) -> PciPools | str:
+    """Return the pools after allocating the devices of a guest on these host `cells`, or the reason for failure."""
     pools = list(report.pools)
     for wanted, providers in zip_longest(guest.devices, guest.providers[: len(guest.devices)]):
         usable = [index for index, pool in enumerate(pools) if any(_matches(pool, spec) for spec in wanted.specs)]
@@ -34,7 +30,8 @@ def allocate_pci_devices(
             usable = [index for index in usable if 0 < of_each[index] <= pools[index].free]
         free = [pools[index].free for index in usable]
         if (counts := next(splits(wanted.count, free), None)) is None:
-            return f"needs {wanted.count} of the PCI device {_describe(wanted)} and has {sum(free)} free"
+            specs = " or ".join(",".join(f"{key}={value}" for key, value in spec) for spec in wanted.specs)
+            return f"needs {wanted.count} of the PCI device {specs} and has {sum(free)} free"
         for index, count in zip(usable, counts, strict=True):
             pools[index] = replace(pools[index], free=pools[index].free - (of_each[index] if providers else count))
     return tuple(pools)
@@ -65,7 +62,3 @@ def _apply_affinity(
     if have_enough(local_or_unknown := on([*cells, None])) or wanted.affinity == "legacy":
         return local_or_unknown
     return [*local_or_unknown, *(index for index in usable if index not in local_or_unknown)]
-
-
-def _describe(wanted: GuestPciRequest) -> str:
-    return " or ".join(",".join(f"{key}={value}" for key, value in spec) for spec in wanted.specs)
