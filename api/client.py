@@ -73,10 +73,7 @@ class Client:
         return decision
 
     def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
-        """Return a decision for each request, as if they were scheduled one by one in order.
-
-        The list may have any length.
-        """
+        """Return a decision for each of any number of requests, as if they were scheduled one by one in order."""
         return self._call_in_chunks("schedule_many", list[Decision], "requests", requests)
 
     def explain(self, request: RequestLike) -> Explanation | Failed:

@@ -1,6 +1,6 @@
 """Deletes rows that are no longer needed, a limited number at a time. Any worker may do this at any moment."""
 
-from typing import Any, Final
+from typing import Final
 
 import sqlalchemy as sa
 
@@ -24,24 +24,21 @@ def delete_old_rows(database: Database, shard: str) -> None:
     now = database.read(read_clock)
     for stream, head in database.read(lambda connection: changelog.heads(connection, shard)).items():
         if head > ENTRIES_KEPT:
-            _delete(database, log, log.c.shard == shard, log.c.stream == stream, log.c.seq <= head - ENTRIES_KEPT)
+            in_stream = log.delete().where(log.c.shard == shard, log.c.stream == stream)
+            database.execute(in_stream.where(log.c.seq <= head - ENTRIES_KEPT))
     expired = releases.c.released_at < now - LATE_COPY_SECONDS
     cut_at = sa.select(releases.c.released_at).where(expired).order_by(releases.c.released_at).offset(_MAX_DELETED)
     cut = database.read(lambda connection: connection.scalar(cut_at.limit(1)))
-    _delete(database, releases, expired if cut is None else releases.c.released_at <= cut)
-    _delete(database, operations, operations.c.done_at < now - OPERATION_RETENTION_SECONDS)
+    database.execute(releases.delete().where(expired if cut is None else releases.c.released_at <= cut))
+    database.execute(operations.delete().where(operations.c.done_at < now - OPERATION_RETENTION_SECONDS))
     label_index.delete_unused(database)
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
     empty = sa.select(scopes.c.key).where(no_member, no_label).limit(_MAX_DELETED)
     if keys := database.read(lambda connection: connection.scalars(empty).all()):
-        _delete(database, scopes, scopes.c.key.in_(keys))
+        database.execute(scopes.delete().where(scopes.c.key.in_(keys)))
     cancellation.delete_old(database, now)
     database.write(lambda connection: _delete_dead_workers(connection, shard, now))
-
-
-def _delete(database: Database, table: sa.Table, *conditions: Any) -> None:
-    database.write(lambda connection: connection.execute(table.delete().where(*conditions)))
 
 
 def _delete_dead_workers(connection: sa.Connection, shard: str, now: float) -> None:

@@ -47,11 +47,7 @@ class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 _encoder = msgspec.json.Encoder(order="deterministic")
-_resources = msgspec.json.Decoder(dict[str, Resource])
-_amounts = msgspec.json.Decoder(dict[str, int])
 _notes = msgspec.json.Decoder(ChangeNote)
-_attributes = msgspec.json.Decoder(NodeAttributes)
-_requests = msgspec.json.Decoder(Request)
 _assignments = msgspec.json.Decoder(Assignment)
 _topologies = msgspec.json.Decoder(Topology)
 
@@ -59,6 +55,12 @@ decode_usage = msgspec.json.Decoder(NodeUsage).decode
 decode_startup = msgspec.json.Decoder(StartupEstimate).decode
 decode_ids = msgspec.json.Decoder(list[int]).decode
 decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
+
+# Many hosts and requests have identical JSON, so caching saves time and memory. Callers must not modify the results.
+decode_resources = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
+decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
+decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)
+decode_shape = functools.lru_cache(maxsize=64)(msgspec.json.Decoder(Request).decode)
 
 
 def encode(value: object) -> str:
@@ -87,27 +89,6 @@ def decode_note(text: str | None) -> ChangeNote:
     return _notes.decode(text) if text else ChangeNote()
 
 
-# Many hosts and requests have identical JSON, so caching the decoded values saves both time and memory.
-@functools.lru_cache(maxsize=1024)
-def decode_resources(text: str) -> Mapping[str, Resource]:
-    return _resources.decode(text)
-
-
-@functools.lru_cache(maxsize=1024)
-def decode_attributes(text: str) -> NodeAttributes:
-    return _attributes.decode(text)
-
-
 @functools.lru_cache(maxsize=1024)
 def decode_topology(text: str | None) -> Topology | None:
     return None if text is None else _topologies.decode(text)
-
-
-@functools.lru_cache(maxsize=1024)
-def decode_amounts(text: str) -> Mapping[str, int]:
-    return _amounts.decode(text)
-
-
-@functools.lru_cache(maxsize=64)
-def decode_shape(text: str) -> Request:
-    return _requests.decode(text)

@@ -38,10 +38,7 @@ class StoredVisit(msgspec.Struct, array_like=True, gc=False):
 
 
 class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
-    """The stored form of an Account.
-
-    The entry has only these fields of the request, so no hint or image property is stored.
-    """
+    """The stored form of an Account. It omits the request's other fields, so no hint or image property is stored."""
 
     request_id: str
     instances: tuple[str, ...]
@@ -87,20 +84,18 @@ class History:
             return last
 
         if (last := self._database.snapshot(last_row_to_delete)) is not None:
-            self._database.write(lambda connection: connection.execute(history.delete().where(history.c.id <= last)))
+            self._database.execute(history.delete().where(history.c.id <= last))
 
     def why(self, name: str) -> list[Account]:
         """Return the latest accounts of the requests with this id or instance, oldest first."""
 
-        def search() -> list[Account]:
-            listed = history.c.checksums.contains(_checksums([name]))
-            return self._latest(
-                listed, lambda entry: name == entry.request_id or name in entry.instances, ACCOUNTS_SHOWN
-            )
+        def is_named(entry: HistoryEntry) -> bool:
+            return name == entry.request_id or name in entry.instances
 
-        if not (found := search()):
+        listed = history.c.checksums.contains(_checksums([name]))
+        if not (found := self._latest(listed, is_named, ACCOUNTS_SHOWN)):
             time.sleep(2 * LINGER_SECONDS)
-            found = search()
+            found = self._latest(listed, is_named, ACCOUNTS_SHOWN)
         return found[::-1]
 
     def refusals(self, count: int) -> list[Account]:
@@ -129,33 +124,18 @@ def _checksums(names: Sequence[str]) -> str:
 
 
 def _account(entry: HistoryEntry) -> Account:
-    choices: tuple[Choice, ...] = ()
+    request_fields = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
+    outcome = tuple(map(_visit, entry.visits)), entry.decision, tuple(_choices(entry))
+    return Account(*request_fields, entry.answered_at, entry.seconds, *entry.route, *outcome, entry.operation)
+
+
+def _choices(entry: HistoryEntry) -> Iterator[Choice]:
     if isinstance(entry.decision, Placed) and entry.visits and entry.visits[-1].details:
         _, scores = decode_details(entry.visits[-1].details)
-        choices = tuple(
-            Choice(
-                placement.instance,
-                placement.host,
-                hosts,
-                passed,
-                math.fsum(share[-1] for share in shares),
-                tuple(Share(*share) for share in shares),
-                tuple(RunnerUp(*other) for other in others),
-            )
-            for placement, (hosts, passed, shares, others) in zip(entry.decision.placements, scores, strict=False)
-        )
-    request_fields = entry.request_id, entry.instances, entry.resources, entry.flavor, entry.project
-    visits = tuple(map(_visit, entry.visits))
-    return Account(
-        *request_fields,
-        entry.answered_at,
-        entry.seconds,
-        *entry.route,
-        visits,
-        entry.decision,
-        choices,
-        entry.operation,
-    )
+        for placement, (hosts, passed, parts, others) in zip(entry.decision.placements, scores, strict=False):
+            score, shares = math.fsum(part[-1] for part in parts), tuple(Share(*part) for part in parts)
+            runners_up = tuple(RunnerUp(*other) for other in others)
+            yield Choice(placement.instance, placement.host, hosts, passed, score, shares, runners_up)
 
 
 def _visit(visit: StoredVisit) -> Visit:

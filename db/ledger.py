@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db import cleanup, scratch
 from shardsched.db.affinity import groups
 from shardsched.db.affinity import related_instances as related
-from shardsched.db.affinity.host_label_cache import HostLabelCache
-from shardsched.db.affinity.member_cache import MemberCache
-from shardsched.db.claims import adopt, commit, confirm, expiry, insert, quotas, release, status
+from shardsched.db.affinity.member_cache import HostLabelCache, MemberCache
+from shardsched.db.claims import adopt, commit, confirm, expiry, insert, quotas, records, status
 from shardsched.db.claims.holds import Holds
 from shardsched.db.claims.optimistic import OptimisticClaim
 from shardsched.db.claims.provisional import ProvisionalClaims
@@ -127,7 +127,7 @@ class Ledger:
     def member_cache(self, last: MemberCache | None = None) -> MemberCache:
         """Return the cache that a batch's `related_instances` and `claim` share.
 
-        The `last` batch's cache is reused while it is young, except in a mirror, where it would seldom be valid.
+        The `last` batch's cache is reused until it expires, except in a mirror, where it would seldom be valid.
         """
         if last and not self.mirrored and time.monotonic() < last.created_at + _MEMBER_CACHE_SECONDS:
             return last
@@ -140,7 +140,7 @@ class Ledger:
 
     def related_instances(self, requests: Sequence[Request], cache: MemberCache) -> related.RelatedInstances:
         """Return the instances that the requests' constraints depend on."""
-        if not related.are_needed(requests):
+        if not any(dependencies_of(request).exist for request in requests):
             return related.RelatedInstances({}, TopologyCounts())
         return self._database.read(lambda connection: related.read(connection, requests, cache))
 
@@ -176,11 +176,7 @@ class Ledger:
 
     def find_previous_results(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
         """Return each request's previous placement, its conflict or InProgress, or None if it must be decided."""
-        return (
-            self._database.read(lambda connection: insert.find_previous_results(connection, requests))
-            if requests
-            else []
-        )
+        return self._database.read(lambda it: insert.find_previous_results(it, requests)) if requests else []
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
         self.require_not_mirrored("adopt")
@@ -197,10 +193,9 @@ class Ledger:
         self.require_not_mirrored("release")
         freed: set[str] = set()
         for chunk in chunks(instances, limits.INSTANCES_PER_REQUEST):
-            freed |= self._database.write(functools.partial(release.release, instances=chunk))
-        return Released(
-            tuple(name for name in instances if name in freed), tuple(name for name in instances if name not in freed)
-        )
+            freed |= self._database.write(functools.partial(records.release, instances=chunk))
+        unknown = tuple(name for name in instances if name not in freed)
+        return Released(tuple(name for name in instances if name in freed), unknown)
 
     def instance_status(self, instance: str, operation: str) -> status.InstanceStatus:
         return self._database.snapshot(lambda connection: status.read(connection, instance, operation))
@@ -210,15 +205,12 @@ class Ledger:
     ) -> list[HistoryEntry]:
         """Confirm or revert the instances, which must be distinct. Each returned entry has one instance's decision."""
         self.require_not_mirrored(action)
-        confirm_or_revert = functools.partial(confirm.confirm_or_revert, action=action, operation=operation)
-        parts = (
-            self._database.write(functools.partial(confirm_or_revert, instances=chunk))
-            for chunk in chunks(instances, 1000)
-        )
+        work = functools.partial(confirm.confirm_or_revert, action=action, operation=operation)
+        parts = (self._database.write(functools.partial(work, instances=chunk)) for chunk in chunks(instances, 1000))
         return [entry for part in parts for entry in part]
 
     def expire(self, *, record_history: bool) -> int:
-        """End every claim, nomination and incomplete gang whose time is up. Return the number of leases and moves."""
+        """End every expired claim, nomination and incomplete gang. Return the number of leases and moves that ended."""
         count = 0
         for entries in expiry.sweep(self._database, mirrored=self.mirrored):
             count += len(entries)

@@ -32,8 +32,7 @@ def sync(url: str) -> Synced:
 
 def require_current(database: Database) -> None:
     """Raise InvalidInput unless the database has this version's schema. An SQLite file is upgraded instead."""
-    if database.backend == "sqlite":
-        _make_folder(database)
+    _make_sqlite_folder(database)
     found = database.read(_revision)
     if found == schema.REVISION:
         return
@@ -66,13 +65,12 @@ def _sync(database: Database) -> Synced:
                 connection.execute(sa.select(sa.func.release_lock(schema.VERSION_TABLE)))
         return Synced(database.where, before, schema.REVISION)
 
-    if database.backend == "sqlite":
-        _make_folder(database)
+    _make_sqlite_folder(database)
     return database.write_long(upgrade)
 
 
 def _lock(connection: sa.Connection) -> None:
-    """Serialise concurrent syncs. On SQLite, the transaction already does."""
+    """Serialize concurrent syncs. On SQLite, the transaction already does."""
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
     elif connection.dialect.name == "mysql" and not _is_galera(connection):
@@ -94,10 +92,8 @@ def _revision(connection: sa.Connection) -> str | None:
 def _refuse_newer(database: Database, found: str | None) -> None:
     # Revisions are numbered in order.
     if found is not None and found > schema.REVISION:
-        raise InvalidInput(
-            f"the database {database.where} has schema {found}, from a later version of shardsched; "
-            f"this one knows up to {schema.REVISION}"
-        )
+        cause = f"the database {database.where} has schema {found}, from a later version of shardsched"
+        raise InvalidInput(f"{cause}; this one knows up to {schema.REVISION}")
 
 
 def _refuse_foreign(database: Database, tables: set[str]) -> None:
@@ -105,14 +101,13 @@ def _refuse_foreign(database: Database, tables: set[str]) -> None:
         if table in tables:
             raise InvalidInput(f"the database {database.where} is {owner}; give shardsched a database of its own")
     if clashing := sorted(tables.intersection(schema.metadata.tables)):
-        raise InvalidInput(
-            f"the database {database.where} already has tables named {', '.join(clashing)}, but no shardsched schema; "
-            "give shardsched an empty database"
-        )
+        cause = f"the database {database.where} already has tables named {', '.join(clashing)}"
+        raise InvalidInput(f"{cause}, but no shardsched schema; give shardsched an empty database")
 
 
-def _make_folder(database: Database) -> None:
+def _make_sqlite_folder(database: Database) -> None:
     try:
-        Path(database.where).parent.mkdir(parents=True, exist_ok=True)
+        if database.backend == "sqlite":
+            Path(database.where).parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Unreachable(f"cannot make the folder of the database {database.where}: {error.strerror}") from None

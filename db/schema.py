@@ -1,5 +1,7 @@
 """The ledger's tables. Times are seconds since the epoch, on the database's clock."""
 
+from typing import Any
+
 import sqlalchemy as sa
 
 from shardsched.db.types import Document, Id, Name, sparse_index
@@ -16,10 +18,14 @@ metadata = sa.MetaData(
     }
 )
 
+
+def _table(name: str, *columns_and_indexes: sa.schema.SchemaItem, **options: Any) -> sa.Table:
+    return sa.Table(name, metadata, *columns_and_indexes, **options)
+
+
 # One row, which every change to the inventory locks first. No claim locks it.
-fleet = sa.Table(
+fleet = _table(
     "fleet",
-    metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("version", sa.BigInteger, nullable=False),
 )
@@ -27,9 +33,8 @@ fleet = sa.Table(
 # `shard` is the stored result of `aggregates.shard_of`. It is in this row because a claim must conflict with a change
 # of membership, and on Galera only two writes to one row conflict. `version` is the fleet's version when anything but
 # `usage` last changed. `facts` is a `NodeAttributes`.
-nodes = sa.Table(
+nodes = _table(
     "nodes",
-    metadata,
     sa.Column("id", Id, primary_key=True),
     sa.Column("uuid", Name(36), nullable=False, unique=True),
     sa.Column("host", Name(), nullable=False),
@@ -46,24 +51,21 @@ nodes = sa.Table(
     sqlite_autoincrement=True,
 )
 
-aggregates = sa.Table(
+aggregates = _table(
     "aggregates",
-    metadata,
     sa.Column("id", Id, primary_key=True),
     sa.Column("name", Name(), nullable=False, unique=True),
     sa.Column("uuid", Name(36)),
 )
 
-aggregate_hosts = sa.Table(
+aggregate_hosts = _table(
     "aggregate_hosts",
-    metadata,
     sa.Column("aggregate_id", Id, sa.ForeignKey("aggregates.id"), primary_key=True),
     sa.Column("host", Name(), primary_key=True, index=True),
 )
 
-aggregate_metadata = sa.Table(
+aggregate_metadata = _table(
     "aggregate_metadata",
-    metadata,
     sa.Column("aggregate_id", Id, sa.ForeignKey("aggregates.id"), primary_key=True),
     sa.Column("key", Name(), primary_key=True, index=True),
     sa.Column("value", Document, nullable=False),
@@ -71,16 +73,15 @@ aggregate_metadata = sa.Table(
 
 # One row for each claim. `db.claim_states` describes `state` and `slot`. A hold's slot is named after its request, and
 # a mirrored claim's after its node.
-claims = sa.Table(
+claims = _table(
     "claims",
-    metadata,
     sa.Column("instance", Name(), primary_key=True),
     sa.Column("slot", Name(40), primary_key=True, server_default=""),
     sa.Column("state", Name(8), nullable=False, server_default="placed"),
     sa.Column("node_id", Id, nullable=False),
     sa.Column("request_id", Name(), nullable=False),
     sa.Column("fingerprint", Name(32), nullable=False),
-    # The request's shape.
+    # `Request.shape`, the request's JSON without its id and instance names.
     sa.Column("request", Document, nullable=False),
     sa.Column("group_key", Name(32)),
     sa.Column("group_rule", Name(340)),
@@ -119,24 +120,21 @@ claims = sa.Table(
 )
 
 # The label sets of claims, and the tags by which selectors find them. See `db.affinity.label_index`.
-kinds = sa.Table(
+kinds = _table(
     "kinds",
-    metadata,
     sa.Column("key", Name(32), primary_key=True),
     sa.Column("description", Document, nullable=False),
 )
 
-kind_tags = sa.Table(
+kind_tags = _table(
     "kind_tags",
-    metadata,
     sa.Column("tag", Name(32), primary_key=True),
     sa.Column("kind", Name(32), primary_key=True, index=True),
 )
 
 # A row for each request whose claims are still provisional. See `db.claims.provisional`.
-holders = sa.Table(
+holders = _table(
     "holders",
-    metadata,
     sa.Column("token", Name(32), primary_key=True),
     sa.Column("instances", Document, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
@@ -144,9 +142,8 @@ holders = sa.Table(
 
 # One row, with the leadership of the sync that mirrors Nova and the numbers of its passes. `fresh_at` is when the last
 # finished pass began. No claim locks this row.
-mirror = sa.Table(
+mirror = _table(
     "mirror",
-    metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("owner", Name(32), nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
@@ -160,55 +157,48 @@ mirror = sa.Table(
 )
 
 # `version` is the fleet's version when the image last changed. Rows are never deleted, so a reader needs only a cursor.
-images = sa.Table(
+images = _table(
     "images",
-    metadata,
     sa.Column("name", Name(), primary_key=True),
     sa.Column("version", sa.BigInteger, nullable=False, index=True),
     sa.Column("image", Document, nullable=False),
 )
 
-node_images = sa.Table(
+node_images = _table(
     "node_images",
-    metadata,
     sa.Column("node_id", Id, primary_key=True, autoincrement=False),
     sa.Column("held", Document, nullable=False),
 )
 
-daemon_sets = sa.Table(
+daemon_sets = _table(
     "daemon_sets",
-    metadata,
     sa.Column("name", Name(64), primary_key=True),
     sa.Column("description", Document, nullable=False),
 )
 
-host_reports = sa.Table(
+host_reports = _table(
     "host_reports",
-    metadata,
     sa.Column("host", Name(), primary_key=True),
     sa.Column("reported_at", sa.Double, nullable=False, index=True),
 )
 
-cancelled_calls = sa.Table(
+cancelled_calls = _table(
     "cancelled_calls",
-    metadata,
     sa.Column("token", Name(64), primary_key=True),
     sa.Column("cancelled_at", sa.Double, nullable=False),
 )
 
 # Recent releases, so that a delayed duplicate of a request cannot place its instance again.
-releases = sa.Table(
+releases = _table(
     "releases",
-    metadata,
     sa.Column("request_id", Name(), primary_key=True),
     sa.Column("instance", Name(), primary_key=True),
     sa.Column("released_at", sa.Double, nullable=False, index=True),
 )
 
 # Recent resizes, moves, confirmations and reverts, so that a delayed duplicate is not applied again.
-operations = sa.Table(
+operations = _table(
     "operations",
-    metadata,
     sa.Column("instance", Name(), primary_key=True),
     sa.Column("id", Name(), primary_key=True),
     sa.Column("digest", Name(32), nullable=False),
@@ -216,19 +206,17 @@ operations = sa.Table(
 )
 
 # Lock rows, one for each group, label or quota. They hold no state and can be deleted. `turns` changes only to lock the
-# row. For `parent`, see `db.affinity.label_locks`.
-scopes = sa.Table(
+# row. For `parent`, see `db.affinity.label_index`.
+scopes = _table(
     "scopes",
-    metadata,
     sa.Column("key", Name(32), primary_key=True),
     sa.Column("turns", sa.BigInteger, nullable=False),
     sa.Column("parent", Name(32), index=True),
 )
 
 # Each worker's registration, and the head of its stream in `changes`.
-workers = sa.Table(
+workers = _table(
     "workers",
-    metadata,
     sa.Column("shard", Name(64), primary_key=True),
     sa.Column("name", Name(), primary_key=True),
     sa.Column("owner", Name(32), nullable=False),
@@ -239,17 +227,15 @@ workers = sa.Table(
 )
 
 # The head of each shard's own stream, for changes that no worker made: releases, adoptions and inventory changes.
-shards = sa.Table(
+shards = _table(
     "shards",
-    metadata,
     sa.Column("name", Name(64), primary_key=True),
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# The changelog. It has a row for each transaction and shard, which lists the nodes that changed.
-changes = sa.Table(
+# The changelog, with a row for each transaction and shard that lists the nodes that changed.
+changes = _table(
     "changes",
-    metadata,
     sa.Column("shard", Name(64), primary_key=True),
     sa.Column("stream", Name(), primary_key=True),
     sa.Column("seq", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -258,9 +244,8 @@ changes = sa.Table(
 )
 
 # A row for each batch of decisions that a router wrote. See `db.history`.
-history = sa.Table(
+history = _table(
     "history",
-    metadata,
     sa.Column("id", Id, primary_key=True),
     sa.Column("instances", sa.Integer, nullable=False),
     sa.Column("refusals", sa.Integer, nullable=False),
@@ -268,9 +253,8 @@ history = sa.Table(
     sa.Column("entries", Document, nullable=False),
 )
 
-processes = sa.Table(
+processes = _table(
     "processes",
-    metadata,
     sa.Column("id", Name(32), primary_key=True),
     sa.Column("expires_at", sa.Double, nullable=False),
     sa.Column("profile", Document, nullable=False),
@@ -278,9 +262,8 @@ processes = sa.Table(
 
 # One row. A transaction that adds or cancels tickets locks it first and gives them its `version`, so versions appear in
 # order. `issued` is the last ticket's number, and `runner` is the router that runs the queue. No claim locks this row.
-queue_head = sa.Table(
+queue_head = _table(
     "queue_head",
-    metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("version", sa.BigInteger, nullable=False),
     sa.Column("issued", sa.BigInteger, nullable=False),
@@ -289,10 +272,9 @@ queue_head = sa.Table(
 )
 
 # A row for each submitted request, with its latest `decision`. `due_at` is when its incomplete gang times out, or else
-# when its last nomination for waiting too long expired. `turns` changes only to lock the row.
-tickets = sa.Table(
+# when the nomination that it got for waiting too long expired. `turns` changes only to lock the row.
+tickets = _table(
     "tickets",
-    metadata,
     sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("version", sa.BigInteger, nullable=False, index=True),
     sa.Column("status", Name(16), nullable=False),
@@ -310,17 +292,15 @@ tickets = sa.Table(
 )
 
 # The latest ticket of each instance.
-ticket_instances = sa.Table(
+ticket_instances = _table(
     "ticket_instances",
-    metadata,
     sa.Column("instance", Name(), primary_key=True),
     sa.Column("ticket", sa.BigInteger, nullable=False, index=True),
 )
 
 # Capacity that is nominated for a ticket which preempts or has waited too long. A node's `usage` has the sum.
-reservations = sa.Table(
+reservations = _table(
     "reservations",
-    metadata,
     sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("node_id", Id, primary_key=True, autoincrement=False),
     sa.Column("amounts", Document, nullable=False),
@@ -329,9 +309,8 @@ reservations = sa.Table(
 )
 
 # A ticket's victims. `request_id` is the victim's, and `members` is the size of its disruption budget at the time.
-evictions = sa.Table(
+evictions = _table(
     "evictions",
-    metadata,
     sa.Column("ticket", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("instance", Name(), primary_key=True, index=True),
     sa.Column("request_id", Name(), nullable=False),
@@ -343,9 +322,8 @@ evictions = sa.Table(
 )
 
 # Notifications that have not been sent yet, with a row for each transaction that caused some.
-notices = sa.Table(
+notices = _table(
     "notices",
-    metadata,
     sa.Column("id", Id, primary_key=True),
     sa.Column("events", Document, nullable=False),
     sqlite_autoincrement=True,

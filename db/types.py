@@ -20,10 +20,7 @@ class Document(sa.Text):
 
 
 def sparse_index(table: str, column: str, *also: str) -> sa.Index:
-    """Return a partial index that leaves out rows without a value.
-
-    MySQL has no partial indexes, so there it is a full one.
-    """
+    """Return a partial index that leaves out rows without a value. On MySQL, which has none, it is a full index."""
     has_value = sa.text(f"{column} IS NOT NULL")
     return sa.Index(f"ix_{table}_{column}", column, *also, sqlite_where=has_value, postgresql_where=has_value)
 

@@ -105,12 +105,10 @@ def _convert_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> 
     if raw is None and len(others) < len(kinds):
         return None
     form = isinstance(raw, list | tuple), isinstance(raw, dict)
-    same_form = (
-        option
-        for option in others
-        if (isinstance(option, inspect.VarTupleType), isinstance(option, inspect.DictType)) == form
-    )
-    return _convert(raw, next(same_form, others[0]), path)
+    for kind in others:
+        if (isinstance(kind, inspect.VarTupleType), isinstance(kind, inspect.DictType)) == form:
+            return _convert(raw, kind, path)
+    return _convert(raw, others[0], path)
 
 
 def _convert_struct(raw: object, kind: inspect.StructType, path: Path) -> object:
@@ -124,11 +122,8 @@ def _convert_struct(raw: object, kind: inspect.StructType, path: Path) -> object
     for name, field in fields.items():
         if field.required and raw.get(name) is None:
             raise InvalidInput(f"the field {name!r} is missing", path)
-    return {
-        str(key): _convert(value, fields[key].type, (*path, str(key)))
-        for key, value in raw.items()
-        if value is not None
-    }
+    given = {str(key): value for key, value in raw.items() if value is not None}
+    return {name: _convert(value, fields[name].type, (*path, name)) for name, value in given.items()}
 
 
 def _text(raw: object, path: Path) -> str:

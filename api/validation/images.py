@@ -42,9 +42,8 @@ def _normalize_host(host: Host, path: Path) -> Host:
 
 def _normalize_image(image: KnownImage, path: Path) -> KnownImage:
     check_name(image.name, (*path, "name"))
-    check_count(
-        len(name := image_name(image.name)), limits.NAME_LENGTH, "characters in a full image name", (*path, "name")
-    )
+    name = image_name(image.name)
+    check_count(len(name), limits.NAME_LENGTH, "characters in a full image name", (*path, "name"))
     for architecture, size in image.size.items():
         _check_size(size, (*path, "size", architecture))
     sizes = _by_architecture(image.size, (*path, "size"))

@@ -2,7 +2,6 @@
 
 import math
 import re
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from shardsched.model import limits
 from shardsched.model.daemon_sets import request_for
 from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import SHARD_KEY, ZONE_KEY, Aggregate, DaemonSet, Host, Inventory, Resource
-from shardsched.model.names import check_count, check_name
+from shardsched.model.names import check_count, check_name, new_id
 from shardsched.model.overrides import NO_OVERRIDES
 from shardsched.model.request import Request
 
@@ -48,12 +47,12 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
         raise InvalidInput("unknown field 'change'", ("change",))
     check_lease(request.lease)
     if not request.id:
-        request = msgspec.structs.replace(request, id=f"req-{secrets.token_hex(16)}")
+        request = msgspec.structs.replace(request, id=new_id("req"))
     _check_instances(request.instances)
     if request.needs_assignment:
         request = with_pools_counted(request)
         check_adoption_fields(request, adopting=adopting)
-    _check_amounts(request.resources, may_be_empty=bool(request.devices))
+    _check_amounts(request)
     for path, name in (
         (("id",), request.id),
         (("project",), request.project),
@@ -149,10 +148,10 @@ def _check_range(amount: int, minimum: int, path: Path) -> None:
         raise InvalidInput(f"expected a whole number from {minimum} to {limits.AMOUNT:,}, got {quoted(amount)}", path)
 
 
-def _check_amounts(resources: Mapping[str, int], *, may_be_empty: bool = False) -> None:
-    for name, amount in resources.items():
+def _check_amounts(request: Request) -> None:
+    for name, amount in request.resources.items():
         check_amount(name, amount)
-    if not (may_be_empty or any(resources.values())):
+    if not (request.devices or any(request.resources.values())):
         raise InvalidInput("request a positive amount of at least one resource, such as VCPU", ("resources",))
 
 
@@ -170,9 +169,8 @@ def _check_queue_fields(request: Request) -> None:
         _check_range(budget.min_available, 0, ("disruption_budget", "min_available"))
         _check_range(budget.max_unavailable or 0, 0, ("disruption_budget", "max_unavailable"))
         if budget.max_unavailable is None and not budget.min_available:
-            raise InvalidInput(
-                "the budget limits nothing; give max_unavailable or min_available", ("disruption_budget",)
-            )
+            cause = "the budget limits nothing; give max_unavailable or min_available"
+            raise InvalidInput(cause, ("disruption_budget",))
 
 
 def _check_size_and_nova_keys(request: Request) -> None:
@@ -181,12 +179,8 @@ def _check_size_and_nova_keys(request: Request) -> None:
     except UnicodeEncodeError:
         raise InvalidInput("an extra spec, image property or hint is not valid Unicode") from None
     check_count(size, limits.REQUEST_BYTES, "bytes per request, excluding instance names", ())
-    check_count(
-        size * len(request.instances),
-        limits.STORED_BYTES_PER_REQUEST,
-        "stored bytes (request size times instance count)",
-        (),
-    )
+    stored = size * len(request.instances)
+    check_count(stored, limits.STORED_BYTES_PER_REQUEST, "stored bytes (request size times instance count)", ())
     for key in request.hints:
         if key in _NOVA_HINTS:
             raise InvalidInput(f"this Nova scheduler hint is not enforced here; {_NOVA_HINTS[key]}", ("hints", key))
@@ -212,10 +206,9 @@ def _expand_totals(raw: object) -> object:
     def expand(host: Any) -> Any:
         if not isinstance(host, dict) or not isinstance(host.get("resources"), dict):
             return host
-        inventories = host["resources"].items()
-        return host | {
-            "resources": {name: value if isinstance(value, dict) else {"total": value} for name, value in inventories}
-        }
+        given = host["resources"].items()
+        resources = {name: value if isinstance(value, dict) else {"total": value} for name, value in given}
+        return host | {"resources": resources}
 
     return raw | {"hosts": [expand(host) for host in raw["hosts"]]}
 

@@ -16,7 +16,7 @@ from shardsched.model.resize_pools import resized
 
 
 class ChangeRequest(InputStruct, frozen=True):
-    """The arguments of one such call. `resources` has the resource classes that change, with 0 to remove one."""
+    """The arguments of a resize, move or reschedule. `resources` has the classes that change, with 0 to remove one."""
 
     kind: ChangeKind
     instance: str
@@ -34,24 +34,20 @@ class ChangeRequest(InputStruct, frozen=True):
     def applied_to(self, request: Request) -> Request:
         """Return the request with its new size. Raises InvalidInput if `schedule` would reject the result."""
         own = request.own_resources or request.resources
-        resized_request = replace(
-            resized(request, own, self.resources), id=self.id, instances=(self.instance,), own_resources=None
-        )
-        resources = resized_request.resources
-        parsed = parse_request(msgspec.to_builtins(replace(resized_request, flavor=self.flavor or request.flavor)))
+        new = replace(resized(request, own, self.resources), id=self.id, instances=(self.instance,), own_resources=None)
+        parsed = parse_request(msgspec.to_builtins(replace(new, flavor=self.flavor or request.flavor)))
         if request.own_resources is None:
             return parsed
         # The instance keeps its original overhead, even if its runtime class has been reconfigured.
-        total = Counter(resources)
+        total = Counter(new.resources)
         total.update(growth(own, request.resources))
-        return replace(parsed, resources=dict(total), own_resources=resources)
+        return replace(parsed, resources=dict(total), own_resources=new.resources)
 
 
 def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> ChangeRequest:
     """Validate the arguments. An argument that is None counts as omitted."""
-    change = coerce(
-        {"kind": kind} | {name: value for name, value in arguments.items() if value is not None}, ChangeRequest
-    )
+    given = {name: value for name, value in arguments.items() if value is not None}
+    change = coerce({"kind": kind} | given, ChangeRequest)
     check_name(change.instance, ("instance",))
     if change.host is not None:
         check_name(change.host, ("host",))

@@ -20,10 +20,7 @@ def overhead_of(name: str, classes: RuntimeClasses) -> Mapping[str, int]:
 
 
 def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
-    """Return the request with its overhead added.
-
-    The claim stores the sum, so a release frees it even after a reconfiguration.
-    """
+    """Add the overhead to the request. The claim stores the sum, so a release frees it even after a reconfiguration."""
     if request.runtime_class is None or request.own_resources is not None:
         return request
     overhead = overhead_of(request.runtime_class, classes)

@@ -9,25 +9,17 @@ from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted
 from shardsched.model.inventory import Host
 from shardsched.model.names import check_count, check_name
+from shardsched.model.numa import topology
 from shardsched.model.numa.cpu_lists import from_list, mask_of, to_list
-from shardsched.model.numa.topology import (
-    MEMORY,
-    VCPU,
-    WHOLE_DEVICE,
-    CpuPool,
-    DevicesWanted,
-    HugePages,
-    NumaNode,
-    Topology,
-)
+from shardsched.model.numa.topology import MEMORY, VCPU, CpuPool, DevicesWanted, HugePages, NumaNode
 from shardsched.model.numa.topology_masks import device_slots, node_id
 from shardsched.model.request import Request
 
 _MAX_MHZ = 1_000_000
-_ATTRIBUTES = ("same_cache", "near_devices", "core_type", "min_mhz")
+_CPU_CHOICE_FIELDS = ("same_cache", "near_devices", "core_type", "min_mhz")
 _UNSUPPORTED_FIELDS = {
     "shared": ("spread", "siblings", "cpuset"),
-    "system": ("spread", "siblings", "cpuset", *_ATTRIBUTES),
+    "system": ("spread", "siblings", "cpuset", *_CPU_CHOICE_FIELDS),
 }
 _BLANK_POOL = CpuPool("", "shared", 0)
 
@@ -45,7 +37,7 @@ def check_topology(host: Host, path: Path) -> None:
     _check_unique((node_id(node, position) for position, node in enumerate(host.numa)), "NUMA node", (*path, "numa"))
     devices = sum(device.count for node in host.numa for device in node.devices)
     check_count(devices, limits.DEVICES, "devices per host", (*path, "numa"))
-    _check_unique((slot.id for slot in device_slots(Topology(host.numa))), "device", (*path, "numa"))
+    _check_unique((slot.id for slot in device_slots(topology.Topology(host.numa))), "device", (*path, "numa"))
     reserved = _cpus(host.reserved_cpus, 0, (*path, "reserved_cpus"))
     if invalid := reserved & ~cpus:
         raise InvalidInput(f"no core has the CPUs {to_list(invalid)}", (*path, "reserved_cpus"))
@@ -62,8 +54,8 @@ def with_pools_counted(request: Request) -> Request:
     for index, pool in enumerate(request.cpu_pools):
         _check_pool(pool, bool(request.devices), ("cpu_pools", index))
     _check_unique((pool.name for pool in request.cpu_pools), "pool", ("cpu_pools",))
-    for index, devices_wanted in enumerate(request.devices):
-        _check_devices(devices_wanted, ("devices", index))
+    for index, wanted in enumerate(request.devices):
+        _check_devices(wanted, ("devices", index))
     resources, memory = dict(request.resources), request.memory
     if pooled := sum(pool.cpus for pool in request.cpu_pools):
         _add_to_resources(resources, VCPU, pooled, "pools")
@@ -80,9 +72,7 @@ def check_adoption_fields(request: Request, *, adopting: bool) -> None:
     """Require `cpuset` and device `ids` when adopting, and reject them otherwise."""
     pools = ((index, pool) for index, pool in enumerate(request.cpu_pools) if pool.type == "exclusive")
     adoption_fields = [(("cpu_pools", index, "cpuset"), pool.cpuset is not None) for index, pool in pools]
-    adoption_fields += [
-        (("devices", index, "ids"), bool(devices_wanted.ids)) for index, devices_wanted in enumerate(request.devices)
-    ]
+    adoption_fields += [(("devices", index, "ids"), bool(wanted.ids)) for index, wanted in enumerate(request.devices)]
     for path, is_given in adoption_fields:
         if is_given and not adopting:
             raise InvalidInput("this is only for adopting; the scheduler chooses the CPUs and the devices", path)
@@ -93,6 +83,7 @@ def check_adoption_fields(request: Request, *, adopting: bool) -> None:
 
 
 def _check_node(node: NumaNode, others: int, path: Path) -> int:
+    """Return the node's CPUs as a bit mask. `others` is the mask of the CPUs that earlier nodes have."""
     _check_range(node.id, 0, limits.CPUS - 1, (*path, "id"))
     _check_range(node.socket, 0, limits.CPUS - 1, (*path, "socket"))
     _check_range(node.memory_mb, 0, limits.AMOUNT // 1024, (*path, "memory_mb"))
@@ -100,9 +91,8 @@ def _check_node(node: NumaNode, others: int, path: Path) -> int:
     if not all(node.cores):
         raise InvalidInput("a core needs at least one CPU", (*path, "cores"))
     cores = [mask_of(core) for core in node.cores]
-    if node.cache_clusters and (
-        missing := cpus & ~_check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))
-    ):
+    clustered = _check_core_sets(node.cache_clusters, cores, (*path, "cache_clusters"))
+    if node.cache_clusters and (missing := cpus & ~clustered):
         raise InvalidInput(f"no cluster has the CPUs {to_list(missing)}", (*path, "cache_clusters"))
     _check_core_sets([kind.cpus for kind in node.cpu_kinds], cores, (*path, "cpu_kinds"))
     for index, kind in enumerate(node.cpu_kinds):
@@ -164,15 +154,13 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
         raise InvalidInput(f"{quoted(pool.cpuset)} has fewer than the pool's {pool.cpus} CPUs", (*path, "cpuset"))
 
 
-def _check_devices(devices_wanted: DevicesWanted, path: Path) -> None:
-    check_name(devices_wanted.model, (*path, "model"))
-    _check_range(devices_wanted.count, 1, limits.DEVICES, (*path, "count"))
-    _check_range(devices_wanted.milli, 1, WHOLE_DEVICE, (*path, "milli"))
-    _check_unique(devices_wanted.ids, "device", (*path, "ids"))
-    if devices_wanted.ids and len(devices_wanted.ids) != devices_wanted.count:
-        raise InvalidInput(
-            f"{len(devices_wanted.ids)} are listed, but `count` is {devices_wanted.count}", (*path, "ids")
-        )
+def _check_devices(wanted: DevicesWanted, path: Path) -> None:
+    check_name(wanted.model, (*path, "model"))
+    _check_range(wanted.count, 1, limits.DEVICES, (*path, "count"))
+    _check_range(wanted.milli, 1, topology.WHOLE_DEVICE, (*path, "milli"))
+    _check_unique(wanted.ids, "device", (*path, "ids"))
+    if wanted.ids and len(wanted.ids) != wanted.count:
+        raise InvalidInput(f"{len(wanted.ids)} are listed, but `count` is {wanted.count}", (*path, "ids"))
 
 
 def _check_pages(pages: HugePages, minimum: int, path: Path) -> None:
@@ -193,10 +181,8 @@ def _counted_pages(pages: HugePages, megabytes: int | None, path: Path) -> HugeP
 
 def _add_to_resources(resources: dict[str, int], name: str, amount: int, what: str) -> None:
     if resources.setdefault(name, amount) < amount:
-        cause = (
-            f"{resources[name]} is less than the {amount} of the {what}, which it includes; raise it or leave it out"
-        )
-        raise InvalidInput(cause, ("resources", name))
+        cause = f"{resources[name]} is less than the {amount} of the {what}, which it includes"
+        raise InvalidInput(f"{cause}; raise it or leave it out", ("resources", name))
 
 
 def _check_range(number: int | None, minimum: int, maximum: int, path: Path) -> None:

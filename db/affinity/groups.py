@@ -28,18 +28,13 @@ def keys_of(requests: Iterable[Request]) -> set[str]:
 
 
 def members(connection: sa.Connection, keys: Collection[str], without: str | None = None) -> dict[str, GroupMembers]:
-    """Return each group's members.
-
-    If adopted members have another policy than scheduled ones, the scheduled ones' applies.
-    """
+    """Return each group's members. The policy of scheduled members takes precedence over that of adopted ones."""
     groups = {key: GroupMembers() for key in keys}
     if keys:
-        rows = connection.execute(
-            _OTHER_MEMBERS if without else _MEMBERS, {"keys": list(keys), "without": without}
-        ).all()
-        for key, host, shard, count, scheduled_policy, any_policy, moves in sorted(
-            rows, key=lambda row: (not row[4], row[5] or "")
-        ):
+        query = _OTHER_MEMBERS if without else _MEMBERS
+        rows = connection.execute(query, {"keys": list(keys), "without": without}).all()
+        scheduled_first = sorted(rows, key=lambda row: (not row[4], row[5] or ""))
+        for key, host, shard, count, scheduled_policy, any_policy, moves in scheduled_first:
             group = groups[key]
             group.by_host[host] = group.by_host.get(host, 0) + count
             group.shard_of[host] = shard
@@ -51,6 +46,5 @@ def members(connection: sa.Connection, keys: Collection[str], without: str | Non
 def lock(connection: sa.Connection, keys: Collection[str]) -> None:
     """Lock the rows in `scopes` with these keys. They are updated, because Galera detects only conflicting writes."""
     if keys:
-        upsert(
-            connection, scopes, [{"key": key, "turns": 0} for key in sorted(keys)], {"turns": plus_one(scopes.c.turns)}
-        )
+        rows = [{"key": key, "turns": 0} for key in sorted(keys)]
+        upsert(connection, scopes, rows, {"turns": plus_one(scopes.c.turns)})

@@ -1,4 +1,4 @@
-"""The index from labels to claims.
+"""The index from labels to claims, and the locks on labels.
 
 Each claim refers to its `LabelSet`, which is a row of the table `kinds`. The table `kind_tags` lists a label set under
 a tag for each of its labels ("has") and for each label that its anti-affinity selects ("shuns"). Finding either side of
@@ -6,27 +6,21 @@ a rule therefore costs only as much as there are matches.
 """
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+import hashlib
+from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Final
 
 import msgspec
 import sqlalchemy as sa
 
 from shardsched.constraints.registry import dependencies_of
-from shardsched.db.affinity import label_locks
+from shardsched.db.affinity import groups
 from shardsched.db.documents import encode
-from shardsched.db.schema import claims, kind_tags, kinds
+from shardsched.db.schema import claims, kind_tags, kinds, scopes
 from shardsched.db.sql.database import Database, chunks, rows_among
-from shardsched.db.sql.dialects import upsert
-from shardsched.model.labels.topology_counts import (
-    AffinityTerm,
-    LabelIndexKey,
-    LabelSet,
-    index_keys_of_labels,
-    index_keys_of_term,
-    interned,
-    label_set_of,
-)
+from shardsched.db.sql.dialects import plus_one, upsert
+from shardsched.model.labels import topology_counts
+from shardsched.model.labels.topology_counts import AffinityTerm, LabelSet, index_keys_of_labels, index_keys_of_term
 from shardsched.model.request import Request, digest_of
 
 _MAX_DELETED: Final = 1000
@@ -34,24 +28,24 @@ _MAX_DELETED: Final = 1000
 _ADOPTION: Final = ""
 
 _TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
+_CHILDREN = sa.select(scopes.c.key, scopes.c.parent)
+_LOCK_COUNTS = sa.select(scopes.c.key, scopes.c.turns)
 _UNUSED = sa.select(kinds.c.key, kinds.c.description).where(~sa.exists().where(claims.c.kind == kinds.c.key))
 
 
 def key_of(request: Request) -> str | None:
-    label_set = label_set_of(request)
+    label_set = topology_counts.label_set_of(request)
     return None if label_set is None else _key(label_set)
 
 
 def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard: str | None) -> None:
     """Lock the requests' labels and cross-shard terms, and index their label sets. `shard` is None for adoption."""
     dependent = [request for request in requests if dependencies_of(request).need_domains]
-    label_sets = {label_set for request in dependent if (label_set := label_set_of(request))}
-    cross_shard_terms = (
-        {term for request in dependent for term in dependencies_of(request).locked_terms} if shard else ()
-    )
+    label_sets = {label_set for request in dependent if (label_set := topology_counts.label_set_of(request))}
+    cross_shard_terms = {term for each in dependent for term in dependencies_of(each).locked_terms} if shard else ()
     if label_sets or cross_shard_terms:
-        own_tags = {scope for label_set in label_sets for scope in _tags_to_lock(label_set)}
-        label_locks.lock(connection, shard or _ADOPTION, own_tags, set(_selected_tags(cross_shard_terms)))
+        own_tags = {tag for label_set in label_sets for tag in _tags_to_lock(label_set)}
+        _lock(connection, shard or _ADOPTION, own_tags, set(_selected_tags(cross_shard_terms)))
         _insert(connection, {_key(label_set): label_set for label_set in label_sets})
 
 
@@ -59,11 +53,9 @@ def find_label_sets(
     connection: sa.Connection, terms: Iterable[AffinityTerm], own_label_sets: Iterable[LabelSet]
 ) -> dict[str, LabelSet]:
     """Return the label sets that may match the terms, or whose anti-affinity may match `own_label_sets`."""
-    tags = {
-        *_selected_tags(terms),
-        *(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set)),
-    }
-    return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, list(tags))}
+    tags = set(_selected_tags(terms))
+    tags.update(_tag_key("shuns", tag) for label_set in own_label_sets for tag in index_keys_of_labels(label_set))
+    return {key: _decode(text) for key, text in rows_among(connection, _TAGGED, kind_tags.c.tag, tags)}
 
 
 def delete_unused(database: Database) -> None:
@@ -71,16 +63,42 @@ def delete_unused(database: Database) -> None:
         database.write(lambda connection: _delete(connection, {key: _decode(text) for key, text in unused}))
 
 
+def _lock(connection: sa.Connection, shard: str, own_tags: Set[str], cross_shard_tags: Set[str]) -> None:
+    """Lock `own_tags` in this shard only, and `cross_shard_tags` in every shard.
+
+    This serializes the claim of a labelled instance with any claim whose required term could match it. With one lock
+    row per label, a label that all instances have would serialize every shard. Each shard therefore has its own child
+    row for the label, and an instance locks only that. A term that spans shards locks the label's parent row and then
+    every child. A child is created only under the parent's lock, so none is missed.
+    """
+    own = {_child_key(tag, shard): tag for tag in own_tags - cross_shard_tags}
+    existing = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, own)).keys()
+    groups.lock(connection, cross_shard_tags | {tag for child, tag in own.items() if child not in existing})
+    children = own | dict(rows_among(connection, _CHILDREN, scopes.c.parent, cross_shard_tags))
+    if children:
+        rows = [{"key": child, "parent": tag, "turns": 0} for child, tag in sorted(children.items())]
+        upsert(connection, scopes, rows, {"turns": plus_one(scopes.c.turns)})
+    # A child row with a count of 0 was just deleted by the clean-up and created again, so its parent must be locked.
+    # That is late in the lock order and may deadlock, in which case the transaction is retried.
+    counts = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, existing))
+    groups.lock(connection, {own[child] for child, count in counts.items() if not count})
+
+
+@functools.lru_cache(maxsize=16384)
+def _child_key(tag: str, shard: str) -> str:
+    return hashlib.blake2b(f"{tag} {shard}".encode(), digest_size=16).hexdigest()
+
+
 def _delete(connection: sa.Connection, unused: dict[str, LabelSet]) -> None:
-    # A claim locks all the tags of its label set, so locking any one of them excludes it.
-    label_locks.lock(connection, _ADOPTION, set(), {_tags_to_lock(label_set)[0] for label_set in unused.values()})
-    for keys in chunks(sorted(key for key, _ in rows_among(connection, _UNUSED, kinds.c.key, list(unused)))):
+    # A claim locks all the tags of its label set, so locking any one of them blocks such a claim.
+    _lock(connection, _ADOPTION, set(), {_tags_to_lock(label_set)[0] for label_set in unused.values()})
+    for keys in chunks(sorted(key for key, _ in rows_among(connection, _UNUSED, kinds.c.key, unused))):
         connection.execute(kinds.delete().where(kinds.c.key.in_(keys)))
         connection.execute(kind_tags.delete().where(kind_tags.c.kind.in_(keys)))
 
 
 def _insert(connection: sa.Connection, label_sets: dict[str, LabelSet]) -> None:
-    known = {key for (key,) in rows_among(connection, sa.select(kinds.c.key), kinds.c.key, list(label_sets))}
+    known = {key for (key,) in rows_among(connection, sa.select(kinds.c.key), kinds.c.key, label_sets)}
     if new := sorted(label_sets.keys() - known):
         # Another shard may be inserting the same label set.
         described = [{"key": key, "description": encode(label_sets[key])} for key in new]
@@ -92,22 +110,22 @@ def _insert(connection: sa.Connection, label_sets: dict[str, LabelSet]) -> None:
 @functools.lru_cache(maxsize=16384)
 def _decode(text: str) -> LabelSet:
     label_set = msgspec.json.decode(text, type=LabelSet)
-    return interned(LabelSet(label_set.project, label_set.labels, tuple(map(interned, label_set.anti_affinity))))
+    anti_affinity = tuple(map(topology_counts.interned, label_set.anti_affinity))
+    return topology_counts.interned(LabelSet(label_set.project, label_set.labels, anti_affinity))
 
 
 @functools.lru_cache(maxsize=4096)
 def _tags_to_lock(label_set: LabelSet) -> Sequence[str]:
-    return [
-        *(_tag_key("has", tag) for tag in index_keys_of_labels(label_set)),
-        *_selected_tags(label_set.anti_affinity),
-    ]
+    return [*_label_tags(label_set), *_selected_tags(label_set.anti_affinity)]
 
 
 def _tags_to_index(label_set: LabelSet) -> Collection[str]:
-    anti_affinity_tags = {
-        _tag_key("shuns", tag) for term in label_set.anti_affinity for tag in index_keys_of_term(term)
-    }
-    return sorted(anti_affinity_tags | {_tag_key("has", tag) for tag in index_keys_of_labels(label_set)})
+    anti_affinity = {_tag_key("shuns", tag) for term in label_set.anti_affinity for tag in index_keys_of_term(term)}
+    return sorted(anti_affinity.union(_label_tags(label_set)))
+
+
+def _label_tags(label_set: LabelSet) -> Iterable[str]:
+    return (_tag_key("has", tag) for tag in index_keys_of_labels(label_set))
 
 
 def _selected_tags(terms: Iterable[AffinityTerm]) -> Iterable[str]:
@@ -115,7 +133,7 @@ def _selected_tags(terms: Iterable[AffinityTerm]) -> Iterable[str]:
 
 
 @functools.lru_cache(maxsize=16384)
-def _tag_key(relation: str, tag: LabelIndexKey) -> str:
+def _tag_key(relation: str, tag: topology_counts.LabelIndexKey) -> str:
     return digest_of((relation, tag))
 
 

@@ -5,21 +5,23 @@ database therefore returns the nodes of a label set or a group as one string, fr
 makes a single request with affinity up to twice as fast (see "Optimizations" in docs/performance.md).
 """
 
+import sys
+import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 
 import sqlalchemy as sa
 
 from shardsched.db.affinity import label_index
-from shardsched.db.affinity.host_label_cache import HostLabelCache
 from shardsched.db.claim_states import MAIN_SLOT
-from shardsched.db.documents import decode_ids
+from shardsched.db.documents import decode_attributes, decode_ids
 from shardsched.db.nodes import changelog
-from shardsched.db.schema import claims
+from shardsched.db.schema import claims, fleet, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.model.fleet import GroupMembers, Plan
+from shardsched.model.labels.host_labels import HostLabels
 
 # A second key, which no claim has. With only one key in the list, MariaDB sorts the rows and takes ten times as long.
 _NO_KEY = ""
@@ -27,10 +29,49 @@ _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ","
 _NODES_BY_LABEL_SET = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
 _GROUP_BY = (claims.c.group_key, claims.c.group_rule, claims.c.excused)
 _NODES_BY_GROUP = sa.select(*_GROUP_BY, _NODES, sa.func.max(claims.c.slot)).group_by(*_GROUP_BY)
+_FLEET_VERSION = sa.select(fleet.c.version)
+_HOSTS = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard, nodes.c.facts)
+_CHANGED = sa.select(nodes.c.id).where(nodes.c.version > sa.bindparam("since"))
+
+
+class HostLabelCache:
+    """Caches the host, shard and labels of nodes in any shard, for counting instances by domain.
+
+    Threads share one cache. Entries are replaced but never removed, so a lookup needs no lock.
+    """
+
+    def __init__(self) -> None:
+        self.host_of: dict[int, str] = {}
+        self.shard_of: dict[str, str] = {}
+        self.labels = HostLabels()
+        self._version = 0
+        self._lock = threading.Lock()
+
+    def load(self, connection: sa.Connection, node_ids: Iterable[int] = (), hosts: Iterable[str] = ()) -> None:
+        """Load those of the nodes and hosts that exist, and update the entries that have changed."""
+        with self._lock:
+            # Inventory changes commit one at a time with increasing versions, so this cursor misses none.
+            version: int = connection.execute(_FLEET_VERSION).scalar_one()
+            to_read = set(node_ids).difference(self.host_of)
+            if version < self._version:
+                # The database was restored from a backup.
+                to_read.update(self.host_of)
+            elif version > self._version and self.host_of:
+                to_read.update(self.host_of.keys() & connection.scalars(_CHANGED, {"since": self._version}).all())
+            rows = rows_among(connection, _HOSTS, nodes.c.id, to_read)
+            rows += rows_among(connection, _HOSTS, nodes.c.host, list(set(hosts).difference(self.shard_of)))
+            if rows:
+                # Host names are interned, as in a worker's table, so that lookups there succeed on identity.
+                labels = {sys.intern(row.host): decode_attributes(row.facts).labels for row in rows}
+                self.labels = self.labels.updated(labels)
+            for node_id, name, shard, _ in rows:
+                host = sys.intern(name)
+                self.shard_of[host], self.host_of[node_id] = shard, host
+            self._version = version
 
 
 class MemberCache:
-    """One worker's cache. It returns copies, and it does not see a transaction's own uncommitted claims.
+    """One worker's cache, which returns copies and does not see a transaction's own uncommitted claims.
 
     Every transaction that adds a member also advances a changelog stream. If a claim finds under its locks that no
     stream of any shard has advanced, the data that its batch was decided on is still current. The same holds for the
@@ -64,20 +105,16 @@ class MemberCache:
 
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed as the changelog entry after `head`."""
-        if (shard, stream, head) not in self._heads or any(
-            each.request.change or each.request.is_external for each in plans
-        ):
-            # Invalidate the cache. After a restore from backup, this commit could otherwise make the heads match by
-            # chance.
+        is_change_or_external = any(plan.request.change or plan.request.is_external for plan in plans)
+        if is_change_or_external or (shard, stream, head) not in self._heads:
+            # Invalidate the cache. After a restore from backup, this commit could make the heads match by chance.
             self._heads = set()
             return
         self._heads ^= {(shard, stream, head), (shard, stream, head + 1)}
         for plan in plans:
             request = plan.request
-            by_host, members = (
-                self._label_sets.get(label_index.key_of(request) or ""),
-                self._groups.get(request.group_key or ""),
-            )
+            by_host = self._label_sets.get(label_index.key_of(request) or "")
+            members = self._groups.get(request.group_key or "")
             for selection in plan.selections if by_host is not None or members is not None else ():
                 self._unloaded_node_ids.add(selection.node.id)
                 if by_host is not None:
@@ -107,9 +144,8 @@ class MemberCache:
         for key, *_, last_slot in rows:
             if last_slot != MAIN_SLOT:
                 nodes_of.pop(key, None)
-        return {
-            key: GroupMembers(each, rule=rules.get(key)) for key, each in self._by_host(connection, nodes_of).items()
-        }
+        by_group = self._by_host(connection, nodes_of)
+        return {key: GroupMembers(by_host, rule=rules.get(key)) for key, by_host in by_group.items()}
 
     def _by_host(self, connection: sa.Connection, nodes_of: Mapping[str, list[int]]) -> dict[str, dict[str, int]]:
         """Count the nodes by host. This also loads the current labels of those hosts into `hosts`."""

@@ -12,16 +12,8 @@ from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.schema import claims
 from shardsched.db.sql.database import rows_among
 from shardsched.model.fleet import GroupMembers
-from shardsched.model.labels.topology_counts import (
-    AffinityTerm,
-    LabelIndexKey,
-    LabelSet,
-    TopologyCounts,
-    index_keys_of_labels,
-    index_keys_of_term,
-    label_set_of,
-    matches_term,
-)
+from shardsched.model.labels import topology_counts
+from shardsched.model.labels.topology_counts import LabelSet, TopologyCounts, index_keys_of_labels, index_keys_of_term
 from shardsched.model.request import Request
 
 _CLAIMS = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
@@ -32,10 +24,6 @@ class RelatedInstances(NamedTuple):
 
     groups: dict[str, GroupMembers]
     counts: TopologyCounts
-
-
-def are_needed(requests: Sequence[Request]) -> bool:
-    return any(dependencies_of(request).exist for request in requests)
 
 
 def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCache) -> RelatedInstances:
@@ -52,10 +40,8 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     counts = TopologyCounts(hosts.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
-    may_be_placed = [
-        name for it in dependent if by_label_set and (it.is_external or it.change) for name in it.instances
-    ]
-    for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, may_be_placed):
+    may_exist = [name for it in dependent if by_label_set and (it.is_external or it.change) for name in it.instances]
+    for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, may_exist):
         if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
             counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))
     return RelatedInstances(members, counts)
@@ -80,9 +66,9 @@ def _read_groups(
 def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, LabelSet]:
     """Return the label sets that match the requests' terms, and those whose anti-affinity may match the requests."""
     terms = {term for request in requests for term in dependencies_of(request).terms}
-    own_label_sets = {label_set for request in requests if request.labels and (label_set := label_set_of(request))}
+    own_label_sets = {label_set for it in requests if it.labels and (label_set := topology_counts.label_set_of(it))}
     own_keys = {key for label_set in own_label_sets for key in index_keys_of_labels(label_set)}
-    terms_by_key: dict[LabelIndexKey, list[AffinityTerm]] = {}
+    terms_by_key: dict[topology_counts.LabelIndexKey, list[topology_counts.AffinityTerm]] = {}
     for term in terms:
         for index_key in index_keys_of_term(term):
             terms_by_key.setdefault(index_key, []).append(term)
@@ -90,9 +76,9 @@ def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request])
     # The index matches only one requirement of a selector, so the others are checked here.
     def is_relevant(label_set: LabelSet) -> bool:
         candidates = (term for key in index_keys_of_labels(label_set) for term in terms_by_key.get(key, ()))
-        return any(matches_term(label_set, term) for term in candidates) or any(
-            key in own_keys for term in label_set.anti_affinity for key in index_keys_of_term(term)
-        )
+        is_matched = any(topology_counts.matches_term(label_set, term) for term in candidates)
+        avoided = (key for term in label_set.anti_affinity for key in index_keys_of_term(term))
+        return is_matched or not own_keys.isdisjoint(avoided)
 
     found = label_index.find_label_sets(connection, terms, own_label_sets)
     return {key: label_set for key, label_set in found.items() if is_relevant(label_set)}

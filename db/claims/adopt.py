@@ -6,8 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups, label_index
-from shardsched.db.claims import insert
-from shardsched.db.nodes import changelog, images, node_locks, numa
+from shardsched.db.claims import insert, records
+from shardsched.db.nodes import images, node_locks, numa
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.pipeline import Pipeline
@@ -18,10 +18,7 @@ from shardsched.model.request import Request
 
 
 def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
-    """Record the requests, which must not share an instance.
-
-    Raises AlreadyAnswered if another claim of one commits first.
-    """
+    """Record requests that share no instance. Raises AlreadyAnswered if another claim of an instance commits first."""
     groups.lock(connection, groups.keys_of(requests))
     label_index.lock_and_index(connection, requests, None)
     hosts = list({request.host for request in requests})
@@ -48,9 +45,7 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
             rows += insert.rows_for(request, [(node_id, (), assignment)] * len(request.instances), excused=True)
             running.append((node_id, request))
             assigned = public_fields(assignment)
-            placements = tuple(
-                Placement(instance, request.host or "", (), **assigned) for instance in request.instances
-            )
+            placements = tuple(Placement(name, request.host or "", (), **assigned) for name in request.instances)
             decisions.append(Placed(node.shard, placements))
         else:
             decisions.append(Failed(ErrorCode.INVALID_REQUEST, f"host: no host is named {quoted(request.host)}"))
@@ -58,7 +53,6 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
         changed = {row["node_id"]: locked[row["node_id"]] for row in rows}
         node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
         insert.insert(Pipeline(connection), insert.with_expiry_times(connection, rows))
-        shards = changelog.by_shard((node_id, node.shard) for node_id, node in changed.items())
-        changelog.log_changes(connection, changelog.EntryKind.USAGE, shards)
+        records.log_changes(connection, locked, changed)
         images.log_changes(connection, locked, images.record_running(connection, running))
     return decisions

@@ -1,7 +1,7 @@
 """The claim transaction, which rechecks workers' plans under locks and commits those that still fit."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import sqlalchemy as sa
@@ -14,7 +14,7 @@ from shardsched.db.affinity.member_cache import MemberCache
 from shardsched.db.claims import insert, provisional, quotas, resize
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.nodes import changelog, images, node_locks
-from shardsched.db.nodes.node_locks import LockedNode
+from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.schema import workers
 from shardsched.db.services.worker_registrations import WorkerRegistration
 from shardsched.db.sql.dialects import Now
@@ -40,7 +40,7 @@ _ADVANCE = PreparedStatement(
 
 
 class FencingToken(NamedTuple):
-    """A worker's right to commit one batch. `head` is the position of the worker's changelog stream."""
+    """Lets a worker commit one batch. `head` is the position of the worker's changelog stream."""
 
     registration: WorkerRegistration
     epoch: int
@@ -54,14 +54,11 @@ class FencingToken(NamedTuple):
 
     def finish(self, pipeline: Pipeline, changed: Iterable[int]) -> None:
         """Check the token and log the changed nodes. This comes last, so that the deadline is checked at the commit."""
-        identity = {"in_shard": self.shard, "stream": self.registration.name, "held_by": self.registration.owner}
-        advance = _ADVANCE.bind(
-            pipeline.dialect, **identity, sent_under=self.epoch, head=self.head, deadline=self.deadline
-        )
+        shard, stream, owner = self.registration
+        expected = {"sent_under": self.epoch, "head": self.head, "deadline": self.deadline}
+        advance = _ADVANCE.bind(pipeline.dialect, in_shard=shard, stream=stream, held_by=owner, **expected)
         pipeline.run(advance, _require_advanced)
-        changelog.append(
-            pipeline, self.shard, self.registration.name, self.head + 1, changelog.EntryKind.USAGE, changed
-        )
+        changelog.append(pipeline, shard, stream, self.head + 1, changelog.EntryKind.USAGE, changed)
 
 
 class Committer(Protocol):
@@ -105,9 +102,11 @@ def commit(
     quota_usage = quotas.lock(connection, committer.quotas, requests)
     members, counts = related_instances.read(connection, requests, cache)
     selected = (selection.node.id for plan in plans for selection in plan.selections)
-    node_ids = [*selected, *resize.source_nodes(plans)]
+    # A resize, move or reschedule is always alone in its batch, and also locks the instance's current node.
+    wanted_change = requests[0].change if requests else None
+    node_ids = [*selected, wanted_change.node] if wanted_change else selected
     nodes = optimistic.as_locked() if optimistic else node_locks.lock(connection, node_ids)
-    change = resize.ClaimChange.of(connection, plans, nodes)
+    change = resize.ClaimChange(connection, requests[0], wanted_change, nodes) if wanted_change else None
     if change and not change.main:
         raise insert.AlreadyAnswered
     accepted: list[bool] = []
@@ -146,7 +145,7 @@ def _write(
     plans: Sequence[Plan],
     rows: list[dict[str, Any]],
     holds: list[dict[str, Any]],
-    nodes: Mapping[int, LockedNode],
+    nodes: LockedNodes,
     committer: Committer,
     optimistic: OptimisticClaim | None,
 ) -> None:
@@ -170,9 +169,7 @@ def _write(
     images.log_changes(connection, nodes, pulling)
 
 
-def _add_plan(
-    plan: Plan, shard: str, nodes: Mapping[int, LockedNode], group: GroupMembers, counts: TopologyCounts
-) -> bool:
+def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, counts: TopologyCounts) -> bool:
     """Add the plan to the locked nodes' usage, its group and the counts, if every instance passes every check."""
     request = plan.request
     constraints, is_shrink = CONSTRAINTS.checked_at_commit(request), Waiver.SHRINK in request.waivers
@@ -180,7 +177,7 @@ def _add_plan(
     def is_allowed(selection: Selection) -> bool:
         node = nodes.get(selection.node.id)
         # An unchanged version means that the filters saw the current attributes. Usage has no version and is checked
-        # as it is now, so a busy node that still has capacity loses no race.
+        # as it is now, so a concurrent claim on a node that still has capacity causes no conflict.
         if node is None or node.shard != shard or node.version != selection.node.version:
             return False
         if node.usage.instances >= selection.instance_limit and not is_shrink:

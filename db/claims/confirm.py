@@ -56,33 +56,22 @@ def confirm_or_revert(
     outcomes = {name: _decide(action, operation, name, statuses.get(name, InstanceStatus()), now) for name in instances}
     edited = {name: each.after for name, each in outcomes.items() if each.after is not None}
     before = [claim for claim in found if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
-    changed = records.replace(
-        connection, locked, before, (claim for new_claims in edited.values() for claim in new_claims)
-    )
+    after = [claim for new_claims in edited.values() for claim in new_claims]
+    changed = records.replace(connection, locked, before, after)
     status.record_operation(connection, operation, action, edited, now)
     records.log_changes(connection, locked, changed)
-    mains = {
-        claim.instance: claim
-        for claim in (*found, *(it for new_claims in edited.values() for it in new_claims))
-        if not claim.slot
-    }
-    return [
-        history_entry(action, operation, name, mains.get(name), each.decision, now) for name, each in outcomes.items()
-    ]
+    mains = {claim.instance: claim for claim in (*found, *after) if claim.slot == MAIN_SLOT}
+    return [history_entry(action, operation, name, mains.get(name), it.decision, now) for name, it in outcomes.items()]
 
 
 def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
     """Return a row for each shard that has unconfirmed leases or moves."""
     on_host = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-    leased = (
-        on_host.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value).group_by(nodes.c.shard)
-    )
-    leases = Counter({shard: count for shard, count in connection.execute(leased)})  # noqa: C416
-    moving = on_host.add_columns(claims.c.note).where(
-        claims.c.state == ClaimState.TARGET.value, claims.c.slot == TARGET_SLOT
-    )
+    leased = on_host.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value)
+    leases: Counter[str] = Counter(dict(connection.execute(leased.group_by(nodes.c.shard)).all()))
+    moving = on_host.where(claims.c.state == ClaimState.TARGET.value, claims.c.slot == TARGET_SLOT)
     ages: dict[str, list[float]] = {shard: [] for shard in leases}
-    for shard, note, now in connection.execute(moving.add_columns(Now())):
+    for shard, note, now in connection.execute(moving.add_columns(claims.c.note, Now())):
         ages.setdefault(shard, []).append(now - decode_note(note).began_at)
     return [Unconfirmed(shard, leases[shard], len(ages[shard]), max(ages[shard], default=0)) for shard in sorted(ages)]
 
@@ -91,20 +80,17 @@ def _decide(action: ConfirmOrRevert, operation: str, instance: str, current: Ins
     main, target, completed_digest, is_provisional = current
     if main is None:
         return _conflict(not_placed(instance))
+    if completed_digest == action:
+        return _Outcome(main.as_decision)
     if completed_digest:
-        return (
-            _Outcome(main.as_decision)
-            if completed_digest == action
-            else _conflict(f"the id {quoted(operation)} belongs to another call")
-        )
+        return _conflict(f"the id {quoted(operation)} belongs to another call")
     if is_provisional:
         return _conflict(f"plugins are still deciding on {quoted(instance)}; wait for that answer")
     if action == "confirm" and (target or main).claim.is_expired(now):
         return _conflict(expiry_failure(target or main).message)
     if target and action == "confirm":
-        return _Outcome(
-            target.as_decision, [with_move_outcome(main.claim, _as_main_claim(target.claim), operation, "confirmed")]
-        )
+        moved = with_move_outcome(main.claim, _as_main_claim(target.claim), operation, "confirmed")
+        return _Outcome(target.as_decision, [moved])
     if target:
         return _Outcome(main.as_decision, [with_move_outcome(main.claim, main.claim, operation, "reverted")])
     if main.claim.state == ClaimState.LEASED and action == "confirm":
@@ -117,14 +103,9 @@ def _decide(action: ConfirmOrRevert, operation: str, instance: str, current: Ins
 
 
 def _as_main_claim(target: Claim) -> Claim:
-    request = decode_shape(target.request)
-    return target._replace(
-        slot=MAIN_SLOT,
-        state=ClaimState.PLACED.value,
-        expires_at=None,
-        charge=decode_note(target.note).charge,
-        tally=quotas.tally(request.project, request.resources),
-    )
+    request, charge = decode_shape(target.request), decode_note(target.note).charge
+    tally = quotas.tally(request.project, request.resources)
+    return target._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value, expires_at=None, charge=charge, tally=tally)
 
 
 def with_move_outcome(main: Claim, kept: Claim, operation: str, outcome: MoveOutcome) -> Claim:
@@ -147,6 +128,5 @@ def history_entry(
 ) -> HistoryEntry:
     shape = claim and decode_shape(claim.request)
     request_fields = (shape.resources, shape.flavor.name, shape.project) if shape else ({}, None, None)
-    return HistoryEntry(
-        name, (instance,), *request_fields, now, 0.0, (None, "it needs no shard", ()), [], decision, operation
-    )
+    route = None, "it needs no shard", ()
+    return HistoryEntry(name, (instance,), *request_fields, now, 0.0, route, [], decision, operation)

@@ -19,11 +19,8 @@ from shardsched.model.limits import INSTANCES_PER_REQUEST
 
 _MAX_ROWS: Final = 1000
 _EXPIRING_STATES = [state.value for state in (ClaimState.HELD, ClaimState.LEASED, ClaimState.TARGET)]
-_EXPIRED_CLAIMS = (
-    sa.select(claims.c.instance)
-    .where(claims.c.state.in_(_EXPIRING_STATES), claims.c.expires_at < Now())
-    .limit(_MAX_ROWS)
-)
+_IS_EXPIRED = claims.c.state.in_(_EXPIRING_STATES) & (claims.c.expires_at < Now())
+_EXPIRED_CLAIMS = sa.select(claims.c.instance).where(_IS_EXPIRED).limit(_MAX_ROWS)
 _EXPIRED_TOKENS = sa.select(holders.c.token).where(holders.c.expires_at <= Now()).limit(_MAX_ROWS)
 
 

@@ -1,7 +1,7 @@
 """Holds, which are claims that keep capacity and a place in a group while an adapter claims them elsewhere.
 
 A worker commits a hold like any other claim. In our own ledger, confirming it places the instance. In a mirror,
-Placement is the record, so a confirmed hold stays until the sync has seen the allocation.
+Placement is the source of truth, so a confirmed hold stays until the sync has seen the allocation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -112,10 +112,8 @@ class Holds:
         def read(connection: sa.Connection) -> Sequence[Any]:
             if host is None:
                 return connection.execute(query).all()
-            ignoring_case = query.where(sa.func.lower(nodes.c.host) == host.lower())
-            return (
-                connection.execute(query.where(nodes.c.host == host)).all() or connection.execute(ignoring_case).all()
-            )
+            exact = connection.execute(query.where(nodes.c.host == host)).all()
+            return exact or connection.execute(query.where(sa.func.lower(nodes.c.host) == host.lower())).all()
 
         return list(map(NodeRef._make, self._database.read(read)))
 
@@ -126,9 +124,7 @@ class Holds:
         by_request = _claims_by_request(requests, before)
         after = {claim[:2]: claim for claim in before}
         last_pass = connection.scalar(sa.select(mirror.c.begun)) if self._mirrored else None
-        for hold in (
-            claim for request_claims in by_request for claim in request_claims or () if claim.expires_at is not None
-        ):
+        for hold in (claim for each in by_request for claim in each or () if claim.expires_at is not None):
             charge = encode(allocated[hold.instance]) if hold.instance in allocated else hold.charge
             confirmed = hold._replace(charge=charge, expires_at=None, after_pass=last_pass)
             if not self._mirrored:
@@ -143,20 +139,14 @@ class Holds:
 def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
     locked, found = records.lock(connection, _instances(requests))
     named = {(request.id, request.fingerprint) for request in requests}
-    dropped = [
-        claim for claim in found if claim.state == ClaimState.HELD and (claim.request_id, claim.fingerprint) in named
-    ]
+    dropped = [it for it in found if it.state == ClaimState.HELD and (it.request_id, it.fingerprint) in named]
     records.log_changes(connection, locked, records.replace(connection, locked, dropped, ()))
 
 
 def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
     by_request = _claims_by_request(requests, records.read(connection, _instances(requests)))
-    ids = {
-        each
-        for request_claims in by_request
-        for claim in request_claims or ()
-        for each in (claim.node_id, *_alternates(claim))
-    }
+    found = [claim for request_claims in by_request for claim in request_claims or ()]
+    ids = {node_id for claim in found for node_id in (claim.node_id, *_alternates(claim))}
     rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
     refs = {row.id: NodeRef._make(row) for row in rows}
 
@@ -166,12 +156,7 @@ def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
         return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
 
-    return [
-        tuple(map(to_hold, request_claims))
-        if request_claims and all(claim.node_id in refs for claim in request_claims)
-        else None
-        for request_claims in by_request
-    ]
+    return [tuple(map(to_hold, own)) if own and all(it.node_id in refs for it in own) else None for own in by_request]
 
 
 def _claims_by_request(requests: Sequence[Request], found: Sequence[Claim]) -> list[list[Claim] | None]:

@@ -11,10 +11,10 @@ from shardsched.db.claim_states import MAIN_SLOT, ClaimState
 from shardsched.db.claims import quotas, resize
 from shardsched.db.documents import decode_ids, decode_names, encode, encode_optional, placement_fields
 from shardsched.db.schema import claims, holders, nodes, releases
-from shardsched.db.sql import prepared
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.db.sql.pipeline import Pipeline, Reply
+from shardsched.db.sql.prepared import PreparedStatement
 from shardsched.model.decision import Failed, InProgress, Placed, Placement
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.fleet import Plan
@@ -26,32 +26,27 @@ LATE_COPY_SECONDS: Final = 600
 # A hold can be confirmed this long after its request's deadline, because a last-moment write to Placement may be slow.
 HOLD_GRACE_SECONDS: Final = 30
 
+_IS_NAMED = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
 _EXISTING_CLAIMS = (
     sa.select(claims.c.instance, claims.c.fingerprint, claims.c.request_id, claims.c.alternates, claims.c.start)
     .add_columns(holders.c.token, (holders.c.expires_at <= Now()).label("is_expired"))
     .add_columns(claims.c.slot, claims.c.alternate_ids, claims.c.assignment, nodes.c.host, nodes.c.shard, nodes.c.uuid)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .outerjoin(holders, claims.c.holder == holders.c.token)
-    .where(claims.c.instance.in_(sa.bindparam("instances", expanding=True)))
+    .where(_IS_NAMED)
 )
-_CONFIRMED_CLAIMS = prepared.PreparedStatement(
-    sa.select(claims.c.fingerprint).where(
-        claims.c.instance.in_(sa.bindparam("instances", expanding=True)), claims.c.state != ClaimState.HELD.value
-    )
+_CONFIRMED_CLAIMS = PreparedStatement(
+    sa.select(claims.c.fingerprint).where(_IS_NAMED, claims.c.state != ClaimState.HELD.value)
 )
-_RELEASED = prepared.PreparedStatement(
-    sa.select(releases.c.request_id, releases.c.instance).where(
-        releases.c.request_id.in_(sa.bindparam("ids", expanding=True)),
-        releases.c.released_at > Now() - LATE_COPY_SECONDS,
-    )
+_RELEASED = PreparedStatement(
+    sa.select(releases.c.request_id, releases.c.instance)
+    .where(releases.c.request_id.in_(sa.bindparam("ids", expanding=True)))
+    .where(releases.c.released_at > Now() - LATE_COPY_SECONDS)
 )
 
 
 class AlreadyAnswered(Exception):
-    """Raised to roll back a transaction in which some request is a repeat or a conflict.
-
-    `find_previous_results` tells which.
-    """
+    """Raised to roll back a transaction that has a repeated or conflicting request. See `find_previous_results`."""
 
 
 # A node's id, the alternate hosts, and the assignment on the node.
@@ -82,10 +77,7 @@ def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: b
 
 
 def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
-    locations = [
-        (selection.node.id, [node.host for node in selection.alternates], selection.assignment)
-        for selection in plan.selections
-    ]
+    locations = [(it.node.id, [node.host for node in it.alternates], it.assignment) for it in plan.selections]
     for selection, row in zip(plan.selections, rows_for(plan.request, locations, excused=excused), strict=True):
         row["node_version"] = selection.node.version
         yield row
@@ -94,12 +86,8 @@ def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
     """Yield a hold's rows. The slot is the request's fingerprint, so a repeat collides and another request does not."""
     for selection, row in zip(plan.selections, plan_rows(plan, excused=excused), strict=True):
-        existing = {
-            "slot": row["fingerprint"],
-            "state": ClaimState.HELD.value,
-            "expires_at": deadline + HOLD_GRACE_SECONDS,
-        }
-        yield row | existing | {"alternate_ids": encode([node.id for node in selection.alternates])}
+        held = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
+        yield row | held | {"alternate_ids": encode([node.id for node in selection.alternates])}
 
 
 def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
@@ -113,16 +101,13 @@ def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
 
 
 def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
-    """Insert rows that `with_expiry_times` has prepared.
-
-    Repeated requests are rare, so the primary key detects them and no query does.
-    """
+    """Insert rows from `with_expiry_times`. Repeats are rare, so the primary key detects them instead of a query."""
 
     def check(released: Reply) -> None:
         if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
             raise AlreadyAnswered
 
-    pipeline.insert(claims, sorted(rows, key=itemgetter("instance")), clash=AlreadyAnswered)
+    pipeline.insert(claims, sorted(rows, key=itemgetter("instance")), on_duplicate=AlreadyAnswered)
     # This runs after the insert, which waited for any release of these instances, so it misses none.
     pipeline.run(_RELEASED.bind(pipeline.dialect, ids=list({row["request_id"] for row in rows})), check)
 
@@ -136,7 +121,7 @@ def with_expiry_times(connection: sa.Connection, rows: list[dict[str, Any]]) -> 
 
 
 def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
-    """A lease starts at its claim. Every row gets the same columns, because they are inserted together."""
+    """Start the row's lease, if any, at `now`. Every row gets the same columns, because they are inserted together."""
     columns = {"state": ClaimState.PLACED.value, "expires_at": None, **row}
     seconds = columns.pop("lease", None)
     return columns | {"state": ClaimState.LEASED.value, "expires_at": now + seconds} if seconds else columns
@@ -149,21 +134,20 @@ def find_previous_results(connection: sa.Connection, requests: Sequence[Request]
     rows = connection.execute(_EXISTING_CLAIMS, {"instances": instances}).all()
     released = set(map(tuple, _RELEASED.run(connection, ids=[request.id for request in requests])))
     main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
-    # An adapter moves a placed instance by sending a different request, so for adapters only the request's own claims
-    # count.
+    # An adapter moves a placed instance with a different request, so for adapters only the request's own claims count.
     by_fingerprint: dict[str, dict[str, sa.Row[Any]]] = {}
     for row in rows:
         by_fingerprint.setdefault(row.fingerprint, {})[row.instance] = row
     alternate_ids = {each for row in rows if row.alternate_ids for each in decode_ids(row.alternate_ids)}
-    uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, list(alternate_ids)))
-    return [
-        resize.find_previous_result(connection, request, request.change)
-        if request.change
-        else _previous_result(
-            request, by_fingerprint.get(request.fingerprint, {}) if request.is_external else main, released, uuids
-        )
-        for request in requests
-    ]
+    uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, alternate_ids))
+    results = []
+    for request in requests:
+        if request.change:
+            results.append(resize.find_previous_result(connection, request, request.change))
+        else:
+            existing = by_fingerprint.get(request.fingerprint, {}) if request.is_external else main
+            results.append(_previous_result(request, existing, released, uuids))
+    return results
 
 
 def _previous_result(
@@ -201,14 +185,8 @@ def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
     if claim.alternate_ids is None:
         return Placement(claim.instance, claim.host, hosts, **assigned)
     others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
-    existing_alternates = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
-    return Placement(
-        claim.instance,
-        claim.host,
-        tuple(existing_alternates.values()),
-        nodes=(claim.uuid, *existing_alternates),
-        **assigned,
-    )
+    remaining = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
+    return Placement(claim.instance, claim.host, tuple(remaining.values()), nodes=(claim.uuid, *remaining), **assigned)
 
 
 def _conflict(message: str) -> Failed:

@@ -40,13 +40,8 @@ def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
     now = read_clock(connection)
     rows, marks = [], []
     for request, provisional in pending:
-        rows.append(
-            {
-                "token": provisional.token,
-                "instances": encode(provisional.instances),
-                "expires_at": _expiry(provisional, now),
-            }
-        )
+        instances, expires_at = encode(provisional.instances), _expiry(provisional, now)
+        rows.append({"token": provisional.token, "instances": instances, "expires_at": expires_at})
         shared = {"of_request": request.fingerprint, "token": provisional.token}
         if not request.change:
             marks += [{"of_instance": instance, **shared} for instance in provisional.instances]
@@ -95,21 +90,18 @@ def _lock(connection: sa.Connection, tokens: Collection[str], *, only_expired: b
 
 def _complete_tokens(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> set[str]:
     """Return the tokens that still have a claim for each of their instances."""
-    instances = list({instance for provisional in pending for instance in provisional.instances})
-    counts = Counter(
-        token for (token,) in rows_among(connection, sa.select(claims.c.holder), claims.c.instance, instances)
-    )
+    names = {instance for provisional in pending for instance in provisional.instances}
+    counts = Counter(token for (token,) in rows_among(connection, sa.select(claims.c.holder), claims.c.instance, names))
     return {provisional.token for provisional in pending if counts[provisional.token] >= len(provisional.instances)}
 
 
 def _live(connection: sa.Connection, tokens: Collection[str]) -> set[str]:
-    return {token for (token,) in rows_among(connection, _LIVE, holders.c.token, list(tokens))}
+    return {token for (token,) in rows_among(connection, _LIVE, holders.c.token, tokens)}
 
 
 def _renew(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> list[bool]:
-    valid = _live(connection, _lock(connection, [provisional.token for provisional in pending])) & _complete_tokens(
-        connection, pending
-    )
+    undecided = _lock(connection, [provisional.token for provisional in pending])
+    valid = _live(connection, undecided) & _complete_tokens(connection, pending)
     now = read_clock(connection)
     by_expiry: dict[float, list[str]] = {}
     for provisional in pending:
@@ -133,9 +125,8 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
 
 def _drop(connection: sa.Connection, locked: dict[str, str]) -> None:
     _delete(connection, locked)
-    for chunk in chunks(
-        sorted({name for listed in locked.values() for name in decode_names(listed)}), limits.INSTANCES_PER_REQUEST
-    ):
+    instances = sorted({name for listed in locked.values() for name in decode_names(listed)})
+    for chunk in chunks(instances, limits.INSTANCES_PER_REQUEST):
         nodes, found = records.lock(connection, chunk)
         dropped = [claim for claim in found if claim.holder in locked]
         records.log_changes(connection, nodes, records.replace(connection, nodes, dropped, ()))

@@ -43,10 +43,7 @@ def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
 
 
 def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
-    """Lock the requests' projects, so that no other transaction can add to their usage, and read it.
-
-    Lock groups first.
-    """
+    """Lock the requests' projects so that their usage cannot grow until the commit, and read it. Lock groups first."""
     limits = applicable_quotas(quotas, requests)
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])
     return read(connection, limits)

@@ -1,4 +1,4 @@
-"""Reads, locks and replaces existing claims, and keeps their nodes' usage in step."""
+"""Reads, locks, replaces and releases existing claims, and updates their nodes' usage to match."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import MAIN_SLOT
 from shardsched.db.documents import decode_amounts, decode_assignment, decode_shape, encode
 from shardsched.db.nodes import changelog, node_locks
-from shardsched.db.nodes.node_locks import LockedNode
-from shardsched.db.schema import claims
+from shardsched.db.nodes.node_locks import LockedNode, LockedNodes
+from shardsched.db.schema import claims, releases
 from shardsched.db.sql.database import chunks
+from shardsched.db.sql.dialects import Now, read_clock, upsert
 
 NO_CHARGE: Final = "{}"
 
@@ -63,7 +64,6 @@ _NODES = sa.select(claims.c.node_id).where(_NAMED)
 _CLAIMS = sa.select(*(claims.c[name] for name in Claim._fields)).where(_NAMED)
 _CLAIMS_LOCKED = _CLAIMS.with_for_update().with_hint(claims, "FORCE INDEX (PRIMARY)", "mysql")
 _DELETE = claims.delete().where(_NAMED, claims.c.slot == sa.bindparam("in_slot"))
-_INSERT = claims.insert()
 
 
 def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
@@ -72,17 +72,12 @@ def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
 
 
 def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
-    """Read claims after locking their nodes.
-
-    Galera needs the claims locked too, as a move does not write its source node.
-    """
+    """Read claims whose nodes are locked. Galera needs the claims locked too: a move does not write its source node."""
     query = _CLAIMS_LOCKED if connection.dialect.name == "mysql" else _CLAIMS
     return list(map(Claim._make, connection.execute(query, {"instances": instances}).all()))
 
 
-def lock_following_moves(
-    connection: sa.Connection, instances: Sequence[str]
-) -> tuple[dict[int, LockedNode], list[Claim]]:
+def lock_following_moves(connection: sa.Connection, instances: Sequence[str]) -> tuple[LockedNodes, list[Claim]]:
     """Like `lock`, but also lock the new node of any instance that moved while this call waited."""
     nodes: dict[int, LockedNode] = {}
     tried: set[int] = set()
@@ -98,7 +93,7 @@ def lock_following_moves(
 
 def lock(
     connection: sa.Connection, instances: Sequence[str], also: Iterable[int] = ()
-) -> tuple[dict[int, LockedNode], list[Claim]]:
+) -> tuple[LockedNodes, list[Claim]]:
     """Lock the instances' nodes and the nodes in `also`, and return them with the instances' claims."""
     nodes = node_locks.lock(connection, [*connection.scalars(_NODES, {"instances": instances}), *also])
     # The locks now keep these claims from changing. A claim on any other node was made after this call began.
@@ -107,7 +102,7 @@ def lock(
 
 def replace(
     connection: sa.Connection,
-    nodes: Mapping[int, LockedNode],
+    nodes: LockedNodes,
     before: Iterable[Claim],
     after: Iterable[Claim],
     *,
@@ -131,17 +126,31 @@ def replace(
     node_locks.save_usage(connection, {node_id: nodes[node_id].usage for node_id in changed})
     _delete(connection, removed)
     if added:
-        connection.execute(_INSERT, [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
+        connection.execute(claims.insert(), [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
     # A claim without a charge still counts for affinity, and workers cache those counts until a stream advances.
     left, joined = _members(removed), _members(added)
     return changed | {node_id for node_id, _, _ in (left - joined) + (joined - left)}
+
+
+def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
+    """Delete every claim of the instances, and return the instances that had any."""
+    nodes, freed = lock_following_moves(connection, instances)
+    if not freed:
+        return set()
+    changed = replace(connection, nodes, freed, ())
+    now = read_clock(connection)
+    keys = sorted({(claim.request_id, claim.instance) for claim in freed})
+    rows = [{"request_id": request_id, "instance": instance, "released_at": now} for request_id, instance in keys]
+    upsert(connection, releases, rows, {"released_at": Now()})
+    log_changes(connection, nodes, changed)
+    return {claim.instance for claim in freed}
 
 
 def _members(listed: Iterable[Claim]) -> Counter[tuple[int, str | None, str | None]]:
     return Counter((claim.node_id, claim.kind, claim.group_key) for claim in listed if claim.kind or claim.group_key)
 
 
-def add_to_usage(nodes: Mapping[int, LockedNode], listed: Iterable[Claim], times: int) -> None:
+def add_to_usage(nodes: LockedNodes, listed: Iterable[Claim], times: int) -> None:
     """Add claims to their nodes' usage in memory, or subtract them."""
     for claim in listed:
         if (resources := claim.resources) is not None:
@@ -149,7 +158,7 @@ def add_to_usage(nodes: Mapping[int, LockedNode], listed: Iterable[Claim], times
         nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), times)
 
 
-def log_changes(connection: sa.Connection, nodes: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
+def log_changes(connection: sa.Connection, nodes: LockedNodes, changed: Iterable[int]) -> None:
     shards = changelog.by_shard((node_id, nodes[node_id].shard) for node_id in changed)
     changelog.log_changes(connection, changelog.EntryKind.USAGE, shards)
 

@@ -11,11 +11,11 @@ from shardsched.db.claim_states import MAIN_SLOT, TARGET_SLOT, ClaimState
 from shardsched.db.claims import quotas, records, status
 from shardsched.db.claims.records import Claim
 from shardsched.db.documents import ChangeNote, decode_assignment, decode_note, encode
-from shardsched.db.nodes.node_locks import LockedNode
+from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
-from shardsched.model.fleet import NodeUsage, Plan, ProvisionalToken
+from shardsched.model.fleet import NodeUsage, ProvisionalToken
 from shardsched.model.request import Request
 from shardsched.model.resize import Change, growth
 
@@ -23,46 +23,27 @@ _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 
 
 class ClaimChange:
-    """Removes the instance's current claim from `nodes` while the plan is checked.
+    """Subtracts the instance's `main` claim from `nodes` while the plan is checked. `main` is None if it changed."""
 
-    `main` is None if that claim has changed.
-    """
-
-    def __init__(
-        self, connection: sa.Connection, request: Request, change: Change, nodes: Mapping[int, LockedNode]
-    ) -> None:
+    def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:
         self._connection, self._request, self._change = connection, request, change
         self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
         found = records.read_for_update(connection, request.instances)
-        self.main = next(
-            (claim for claim in found if claim.slot == MAIN_SLOT and status.claim_digest(claim) == change.claim_digest),
-            None,
-        )
+        mains = (claim for claim in found if claim.slot == MAIN_SLOT)
+        self.main = next((claim for claim in mains if status.claim_digest(claim) == change.claim_digest), None)
         if self.main:
             records.add_to_usage(nodes, [self.main], -1)
-
-    @classmethod
-    def of(
-        cls, connection: sa.Connection, plans: Sequence[Plan], nodes: Mapping[int, LockedNode]
-    ) -> "ClaimChange | None":
-        """Return the batch's change, if it is one. A change is always alone in its batch."""
-        change = plans[0].request.change if plans else None
-        return cls(connection, plans[0].request, change, nodes) if change else None
 
     @property
     def usage(self) -> dict[int, NodeUsage]:
         return {node_id: node.usage for node_id, node in self._nodes.items()}
 
     def write(self, row: Mapping[str, Any], shard: str, token: ProvisionalToken | None) -> Collection[int]:
-        """Apply the change, given the row that a new instance would get.
-
-        Return the nodes of this shard that changed.
-        """
+        """Apply the change, given the row that a new instance would get. Return this shard's nodes that changed."""
         connection, change, old = self._connection, self._change, self.main
         assert old is not None
         now = read_clock(connection)
-        # The claim keeps the identity of its original request, so a repeat of that request gets the instance's current
-        # host.
+        # The claim keeps its original request's identity, so a repeat of that request gets the instance's current host.
         new = Claim(**{"slot": MAIN_SLOT, "state": old.state, **row})._replace(
             request=change.shape,
             request_id=old.request_id,
@@ -84,8 +65,7 @@ class ClaimChange:
         else:
             after = [new._replace(note=encode(note))]
         if token:
-            # The old claim is still rewritten, so that any other change that was planned against it fails its digest
-            # check.
+            # The old claim is rewritten anyway, so that any other change planned against it fails its digest check.
             waiting = msgspec.structs.replace(decode_note(old.note), operation=token.token)
             target = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
             after = [old._replace(note=encode(waiting)), target]
@@ -98,19 +78,14 @@ class ClaimChange:
         return changed - elsewhere
 
     def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
-        """Build the destination's claim.
-
-        The quota, and a host with both claims, are charged the larger size and not the sum.
-        """
+        """Build the destination's claim. The quota, and a host with both claims, count only the larger size."""
         change, same_node = self._change, new.node_id == old.node_id
         note = ChangeNote(
             digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred
         )
-        old_assignment, new_assignment = decode_assignment(old.assignment), decode_assignment(new.assignment)
+        before, after = decode_assignment(old.assignment), decode_assignment(new.assignment)
         return new._replace(
-            assignment=encode(new_assignment.minus(old_assignment))
-            if same_node and old_assignment and new_assignment
-            else new.assignment,
+            assignment=encode(after.minus(before)) if same_node and before and after else new.assignment,
             slot=TARGET_SLOT,
             state=ClaimState.TARGET.value,
             charge=encode(growth(old.resources or {}, new.resources or {})) if same_node else new.charge,
@@ -130,20 +105,14 @@ def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> No
     after: list[Claim] = []
     for instance, note in sorted(notes.items()):
         after += (deferred_claims := _decode_claims(note.deferred or "[]"))
-        status.record_operation(
-            connection, decode_note(deferred_claims[0].note).operation, note.digest, [instance], read_clock(connection)
-        )
+        operation = decode_note(deferred_claims[0].note).operation
+        status.record_operation(connection, operation, note.digest, [instance], read_clock(connection))
     before = [claim for claim in found if claim.instance in notes and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     records.log_changes(connection, nodes, records.replace(connection, nodes, before, after))
 
 
 def _is_waiting_for(claim: Claim, tokens: Collection[str]) -> bool:
     return claim.slot == TARGET_SLOT and claim.holder in tokens
-
-
-def source_nodes(plans: Sequence[Plan]) -> list[int]:
-    """Return the nodes that must be locked in addition to the selected ones."""
-    return [change.node] if plans and (change := plans[0].request.change) else []
 
 
 def find_previous_result(connection: sa.Connection, request: Request, change: Change) -> Placed | Failed | None:

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from shardsched.db.schema import aggregate_hosts, aggregate_metadata, aggregates
-from shardsched.db.sql.database import chunks, rows_among
+from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate
 
 _IS_SHARD_KEY = aggregate_metadata.c.key == SHARD_KEY
@@ -19,9 +19,8 @@ _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
     """Return SQL for the one shard that a host's aggregates name, or else for the default shard."""
     only = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
-    return sa.func.coalesce(
-        only.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host).scalar_subquery(), DEFAULT_SHARD
-    )
+    of_host = only.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host)
+    return sa.func.coalesce(of_host.scalar_subquery(), DEFAULT_SHARD)
 
 
 def in_several_shards(connection: sa.Connection, hosts: Sequence[str] | None = None) -> dict[str, str]:
@@ -94,8 +93,7 @@ def write(connection: sa.Connection, wanted: Sequence[Aggregate], present: Mappi
             connection.execute(delete_hosts.where(aggregate_hosts.c.host.in_(leaving)))
         joining += [{"aggregate_id": key, "host": host} for host in set(aggregate.hosts).difference(before.hosts)]
         entries += [{"aggregate_id": key, "key": name, "value": value} for name, value in aggregate.metadata.items()]
-    for ids in chunks(list(id_of.values())):
-        connection.execute(aggregate_metadata.delete().where(aggregate_metadata.c.aggregate_id.in_(ids)))
+    delete_among(connection, aggregate_metadata.c.aggregate_id, id_of.values())
     for table, rows in ((aggregate_hosts, joining), (aggregate_metadata, entries)):
         if rows:
             connection.execute(table.insert(), rows)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from shardsched.db.claims import records
 from shardsched.db.documents import decode_shape, encode
 from shardsched.db.nodes.node_locks import LockedNode
-from shardsched.db.schema import claims, daemon_sets, nodes, shards
+from shardsched.db.schema import claims, daemon_sets, nodes
 from shardsched.db.sql.database import Database, chunks, rows_among
 from shardsched.model import daemon_sets as rules
 from shardsched.model import limits
@@ -52,10 +52,9 @@ class DaemonSets:
 
     def placed(self, shard: str, hosts: Collection[str] | None) -> tuple[tuple[DaemonSet, ...], list[Daemon]]:
         """Return the daemon sets and, from the same snapshot, their instances on these hosts or on the whole shard."""
-        query, host_names = _DAEMONS.where(nodes.c.shard == shard), None if hosts is None else list(hosts)
-        return self._database.snapshot(
-            lambda it: (read(it), list(map(Daemon._make, rows_among(it, query, nodes.c.host, host_names))))
-        )
+        query = _DAEMONS.where(nodes.c.shard == shard)
+        sets, rows = self._database.snapshot(lambda it: (read(it), rows_among(it, query, nodes.c.host, hosts)))
+        return sets, list(map(Daemon._make, rows))
 
     def release(self, daemons: Sequence[Daemon]) -> None:
         """Delete exactly these claims, and not any that another worker has since made in their place."""
@@ -91,11 +90,6 @@ def delete(connection: sa.Connection, names: Sequence[str]) -> list[str]:
     if removed:
         connection.execute(daemon_sets.delete().where(daemon_sets.c.name.in_(removed)))
     return removed
-
-
-def every_shard(connection: sa.Connection) -> set[str]:
-    """Return every shard that has ever had a host."""
-    return set(connection.scalars(sa.select(shards.c.name)))
 
 
 def release_on_nodes(connection: sa.Connection, locked: Mapping[int, LockedNode], node_ids: Collection[int]) -> None:

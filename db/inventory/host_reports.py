@@ -22,11 +22,6 @@ def record(connection: sa.Connection, hosts: Sequence[str]) -> None:
         upsert(connection, host_reports, [{"host": host, "reported_at": now} for host in chunk], {"reported_at": Now()})
 
 
-def delete(connection: sa.Connection, hosts: Sequence[str]) -> None:
-    for chunk in chunks(hosts):
-        connection.execute(host_reports.delete().where(host_reports.c.host.in_(chunk)))
-
-
 def silent_node_ids(connection: sa.Connection, shard: str, seconds: float) -> frozenset[int]:
     """Return the shard's nodes whose hosts last reported more than `seconds` ago."""
     return frozenset(connection.scalars(_SILENT, {"shard": shard, "seconds": seconds}))

@@ -16,7 +16,7 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
     classes: dict[str, str] = {}
     traits: dict[str, str] = {}
     for host in hosts:
-        if _is_padded(host.name):
+        if host.name != host.name.strip():
             yield f"the host name {quoted(host.name)} has white space; did you mean {quoted(host.name.strip())}?"
         for name in host.resources:
             classes.setdefault(name, host.name)
@@ -26,7 +26,7 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
         if meant := standard_class_near(name):
             yield f"the host {quoted(example)} has the custom class {quoted(name)}; did you mean {meant!r}?"
     for trait, example in traits.items():
-        if _is_padded(trait):
+        if trait != trait.strip():
             yield f"the host {quoted(example)} has the trait {quoted(trait)}; did you mean {quoted(trait.strip())}?"
 
 
@@ -44,7 +44,3 @@ def standard_class_near(name: str) -> str | None:
     if name in os_resource_classes.STANDARDS or name.startswith("CUSTOM_"):
         return None
     return next(iter(difflib.get_close_matches(name.strip().upper()[:255], STANDARD_CLASSES, 1, 0.7)), None)
-
-
-def _is_padded(name: str) -> bool:
-    return name != name.strip()

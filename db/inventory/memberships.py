@@ -1,24 +1,15 @@
 """Computes whole aggregates from the membership that each host lists for itself, as a CSV row does."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from shardsched.model.errors import InvalidInput, quoted
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Inventory, Membership
 
 
-class MembershipChanges(NamedTuple):
-    aggregates: list[Aggregate]
-    warnings: list[str]
-
-
 def apply_memberships(
     present: Mapping[str, Aggregate], inventory: Inventory, membership: Mapping[str, Membership]
-) -> MembershipChanges:
-    """Return the new state of the aggregates that the memberships affect.
-
-    Other hosts and all metadata are unchanged.
-    """
+) -> tuple[list[Aggregate], list[str]]:
+    """Return the new state of the affected aggregates, and warnings. Other hosts and all metadata are unchanged."""
     metadata = {name: aggregate.metadata for name, aggregate in present.items()}
     members = {name: set(aggregate.hosts) for name, aggregate in present.items()}
     current: dict[str, set[str]] = {}
@@ -43,7 +34,7 @@ def apply_memberships(
             members.setdefault(name, set()).add(host)
         touched |= before | after
     changed = [Aggregate(name, tuple(sorted(members[name])), metadata.get(name, {})) for name in sorted(touched)]
-    return MembershipChanges(changed, warnings)
+    return changed, warnings
 
 
 def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str, dict[str, str]]) -> set[str]:
@@ -53,7 +44,8 @@ def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str
     after = set(before if membership.aggregates is None else membership.aggregates)
     if not any(map(shard, after)):
         after |= set(filter(shard, before))
-    if membership.shard is None or _shard_from({shard(name) for name in after}) == membership.shard:
+    named = {shard(name) for name in after} - {None}
+    if membership.shard is None or membership.shard == (named.pop() if len(named) == 1 else DEFAULT_SHARD):
         return after
     for name in membership.aggregates or ():
         if shard(name) not in (None, membership.shard):
@@ -62,11 +54,6 @@ def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str
     if membership.shard != DEFAULT_SHARD and not any(map(shard, after)):
         after.add(_shard_aggregate(membership.shard, metadata))
     return after
-
-
-def _shard_from(named: set[str | None]) -> str | None:
-    shards = named - {None}
-    return shards.pop() if len(shards) == 1 else DEFAULT_SHARD
 
 
 def _shard_aggregate(shard: str, metadata: dict[str, dict[str, str]]) -> str:

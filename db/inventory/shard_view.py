@@ -36,14 +36,10 @@ class ShardView:
         self._images_version = 0
 
     def refresh(self) -> ShardDelta:
-        """Return the changes since the last call, up to at least the start of this call.
-
-        The first call returns everything.
-        """
+        """Return the changes since the last call, up to at least the start of this one. The first call returns all."""
         heads, delta = self._database.read(self._read_usage)
         if delta is None:
-            # Nodes and aggregates are read in one snapshot, because a node's version must match the aggregates that the
-            # filters see.
+            # One snapshot is needed, because a node's version must match the aggregates that the filters see.
             heads, delta, self._images_version = self._database.snapshot(self._read_attributes)
         if delta.images is not None:
             self._images = {image.name: image for image in delta.images}
@@ -88,20 +84,11 @@ class ShardView:
         version, newer = images.known_since(connection, 0 if updated_ids is None else self._images_version)
         known = None
         if newer or updated_ids is None:
-            known = tuple(
-                (({} if updated_ids is None else self._images) | {each.name: each for each in newer}).values()
-            )
+            kept = {} if updated_ids is None else self._images
+            known = tuple((kept | {each.name: each for each in newer}).values())
         node_images = images.of_nodes(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
         shard_aggregates, all_daemon_sets = aggregates.of_shard(connection, self._shard), daemon_sets.read(connection)
-        delta = ShardDelta(
-            found,
-            usage,
-            tuple(removed),
-            shard_aggregates,
-            images=known,
-            node_images=node_images,
-            daemon_sets=all_daemon_sets,
-        )
+        delta = ShardDelta(found, usage, tuple(removed), shard_aggregates, known, node_images, all_daemon_sets)
         return heads, delta, version
 
     def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[EntryKind, set[int]]:
@@ -158,11 +145,8 @@ def read_shard(
 
 
 def _usage(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, NodeUsage]:
-    return {
-        node_id: decode_usage(usage)
-        for ids in chunks(list(node_ids))
-        for node_id, usage in connection.execute(_USAGE, {"ids": ids}).all()
-    }
+    rows = (row for ids in chunks(list(node_ids)) for row in connection.execute(_USAGE, {"ids": ids}).all())
+    return {node_id: decode_usage(usage) for node_id, usage in rows}
 
 
 def _merge(host_aggregates: Iterable[Aggregate]) -> Metadata:

@@ -1,7 +1,4 @@
-"""The transactions that change hosts and aggregates.
-
-They run one at a time, and touch no claims except those of daemons.
-"""
+"""The transactions that change hosts and aggregates. They run one at a time, and change only daemons' claims."""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,12 +7,13 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.db import schema
 from shardsched.db.documents import NodeAttributes, decode_resources, encode, encode_optional
 from shardsched.db.inventory import aggregates, daemon_sets, host_reports, lint
 from shardsched.db.inventory.memberships import apply_memberships
 from shardsched.db.nodes import changelog, images, node_locks, numa
 from shardsched.db.schema import aggregate_hosts, fleet, nodes
-from shardsched.db.sql.database import chunks, rows_among
+from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.model import limits
 from shardsched.model.errors import Conflict, InvalidInput, Path, quoted, unknown_host
 from shardsched.model.fleet import NodeUsage
@@ -23,7 +21,11 @@ from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host
 from shardsched.model.listings import Removed, Reported
 from shardsched.model.names import check_count
 
+Columns = Mapping[str, Any]
+
 _MAX_WARNINGS = 100
+# Every shard that has ever had a host.
+_EVERY_SHARD = sa.select(schema.shards.c.name)
 
 
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
@@ -44,17 +46,14 @@ def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping
     new_images, image_shards = images.put_known(connection, inventory.images, version)
     image_changes = images.put_reported(connection, inventory.hosts, touched)
     if changed_daemon_sets := daemon_sets.put(connection, inventory.daemon_sets):
-        shards |= daemon_sets.every_shard(connection)
-    _publish(connection, version, touched, edits, shards | image_shards, image_changes=image_changes)
+        shards |= set(connection.scalars(_EVERY_SHARD))
+    node_edits = _edits_by_node(connection, touched, edits)
+    publish(connection, version, node_edits, shards | image_shards, image_changes=image_changes)
     warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
     if len(warnings) > _MAX_WARNINGS:
         warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
-    changed = (
-        len({*(host.name for host in new), *edits, *image_changes.values()})
-        + differing
-        + new_images
-        + changed_daemon_sets
-    )
+    changed_hosts = {*(host.name for host in new), *edits, *image_changes.values()}
+    changed = len(changed_hosts) + differing + new_images + changed_daemon_sets
     others = len(inventory.images), len(inventory.daemon_sets)
     return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), *others)
 
@@ -82,7 +81,7 @@ def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) 
         if host not in known:
             raise _unknown_host(connection, host, ())
     edits = {row.host: {"enabled": enabled} for row in rows if row.enabled != enabled}
-    _publish(connection, version, edits, edits, ())
+    publish(connection, version, _edits_by_node(connection, edits, edits), ())
 
 
 def remove(
@@ -99,26 +98,22 @@ def remove(
             description = "1 instance; release it" if count == 1 else f"{count} instances; release them"
             raise Conflict(f"the host {quoted(host)} holds {description} first, or disable the host")
     aggregates.delete(connection, list(removed_aggregates))
-    host_reports.delete(connection, hosts)
-    images.delete_for_nodes(connection, list(host_of))
-    for names in chunks(hosts):
-        connection.execute(aggregate_hosts.delete().where(aggregate_hosts.c.host.in_(names)))
-    for ids in chunks(list(host_of)):
-        connection.execute(nodes.delete().where(nodes.c.id.in_(ids)))
+    delete_among(connection, schema.host_reports.c.host, hosts)
+    delete_among(connection, schema.node_images.c.node_id, host_of)
+    delete_among(connection, aggregate_hosts.c.host, hosts)
+    delete_among(connection, nodes.c.id, host_of)
     gone = [(node_id, locked[node_id].shard) for node_id in host_of]
     removed_sets = daemon_sets.delete(connection, set_names)
-    shards = _shards_named(removed_aggregates.values()) | (
-        daemon_sets.every_shard(connection) if removed_sets else set()
-    )
-    _publish(connection, version, members, {}, shards, gone)
+    shards = _shards_named(removed_aggregates.values())
+    if removed_sets:
+        shards |= set(connection.scalars(_EVERY_SHARD))
+    publish(connection, version, _edits_by_node(connection, members, {}), shards, gone)
     known = set(host_of.values())
-    unknown = [name for name in hosts if name not in known] + [
-        name for name in aggregate_names if name not in removed_aggregates
-    ]
+    unknown = [name for name in hosts if name not in known]
+    unknown += [name for name in aggregate_names if name not in removed_aggregates]
     unknown += [name for name in set_names if name not in removed_sets]
-    return Removed(
-        tuple(name for name in hosts if name in known), tuple(removed_aggregates), tuple(unknown), tuple(removed_sets)
-    )
+    removed_hosts = tuple(name for name in hosts if name in known)
+    return Removed(removed_hosts, tuple(removed_aggregates), tuple(unknown), tuple(removed_sets))
 
 
 def lock_inventory(connection: sa.Connection) -> int:
@@ -155,10 +150,7 @@ def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
     check_count(total, limits.HOSTS, "hosts in the fleet", ("hosts",))
     blank = {"cell": "", "shard": DEFAULT_SHARD, "version": 0, "usage": encode(NodeUsage())}
     for chunk in chunks(hosts):
-        rows = [
-            {"uuid": str(uuid.uuid4()), "host": host.name, "name": host.name, **blank, **_columns(host)}
-            for host in chunk
-        ]
+        rows = [{"uuid": str(uuid.uuid4()), "host": it.name, "name": it.name, **blank, **_columns(it)} for it in chunk]
         connection.execute(nodes.insert(), rows)
 
 
@@ -177,7 +169,7 @@ def _unknown_host(connection: sa.Connection, host: str, path: Path) -> InvalidIn
     return unknown_host(host, known, path)
 
 
-def _nodes_of(connection: sa.Connection, hosts: Sequence[str]) -> dict[int, str]:
+def _nodes_of(connection: sa.Connection, hosts: Iterable[str]) -> dict[int, str]:
     return dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.host), nodes.c.host, hosts))
 
 
@@ -185,31 +177,21 @@ def _shards_named(shard_aggregates: Iterable[Aggregate]) -> set[str]:
     return {aggregate.metadata[SHARD_KEY] for aggregate in shard_aggregates if SHARD_KEY in aggregate.metadata}
 
 
-def _publish(
-    connection: sa.Connection,
-    version: int,
-    hosts: Collection[str],
-    edits: Mapping[str, Mapping[str, Any]],
-    shards: Iterable[str],
-    gone: Sequence[tuple[int, str]] = (),
-    image_changes: Collection[int] = (),
-) -> None:
-    by_node = {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, list(hosts)).items()}
-    publish(connection, version, by_node, shards, gone, image_changes)
+def _edits_by_node(connection: sa.Connection, hosts: Iterable[str], edits: Mapping[str, Columns]) -> dict[int, Columns]:
+    return {node_id: edits.get(host, {}) for node_id, host in _nodes_of(connection, hosts).items()}
 
 
 def publish(
     connection: sa.Connection,
     version: int,
-    edits: Mapping[int, Mapping[str, Any]],
+    edits: Mapping[int, Columns],
     shards: Iterable[str],
     gone: Sequence[tuple[int, str]] = (),
     image_changes: Collection[int] = (),
 ) -> None:
     """Apply edits to nodes, and update their shard and version.
 
-    The change is logged for their old and new shards and for `shards`. `image_changes` are the nodes whose images
-    changed.
+    The change is logged for their old and new shards and for `shards`. `image_changes` are nodes whose images changed.
     """
     locked = node_locks.lock(connection, edits)
     edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}
@@ -221,9 +203,7 @@ def publish(
         usage = locked[node_id].usage
         if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != usage.excused:
             excusing[node_id] = msgspec.structs.replace(usage, excused=excess)
-    in_use = [
-        node_id for node_id, columns in edited.items() if "topology" in columns and locked[node_id].usage.instances
-    ]
+    in_use = [node_id for node_id in edited if "topology" in edited[node_id] and locked[node_id].usage.instances]
     for node_id, topology in numa.read_topologies(connection, in_use).items():
         if numa.update_numa_excused(topology, usage := excusing.get(node_id, locked[node_id].usage)):
             excusing[node_id] = usage
@@ -233,9 +213,9 @@ def publish(
         connection.execute(update_version.where(nodes.c.id.in_(ids)))
     # A node with version 0 is being added, so it was in no shard.
     before = [(node_id, node.shard) for node_id, node in locked.items() if node.version]
-    after = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(locked))
+    after = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, locked)
     affected = {shard: set[int]() for shard in shards} | changelog.by_shard([*before, *after, *gone])
-    image_nodes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, list(image_changes))
+    image_nodes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, image_changes)
     with_images = changelog.by_shard(image_nodes)
     # Streams must be locked in one order, so this goes shard by shard.
     for shard in sorted({*affected, *with_images}):

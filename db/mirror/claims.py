@@ -49,7 +49,8 @@ def reconcile(
     origins = dict(mirrored)
     kind = min((claim.kind for claim in stored if claim.kind), default=None)
     pending_nodes: set[int] = set()
-    for hold in sorted((claim for claim in stored if claim.state == ClaimState.HELD), key=_oldest_first):
+    holds = (claim for claim in stored if claim.state == ClaimState.HELD)
+    for hold in sorted(holds, key=lambda claim: (claim.after_pass or 0, claim.slot)):
         if not _is_settled(hold, sync_pass):
             pending_nodes.add(hold.node_id)
             desired.add(hold)
@@ -62,8 +63,8 @@ def reconcile(
         else:
             desired.add(hold._replace(charge=NO_CHARGE, expires_at=None, after_pass=hold.after_pass or 0))
     desired.update(claim for node_id, claim in mirrored.items() if node_id in dead_nodes)
-    for node_id in {*observed.allocations, *(() if observed.current_node is None else (observed.current_node,))}:
-        if node_id in dead_nodes:
+    for node_id in {*observed.allocations, observed.current_node}:
+        if node_id is None or node_id in dead_nodes:
             continue
         claim = _build_mirrored_claim(instance, node_id, observed, origins.get(node_id))
         if claim.state != ClaimState.LEFT:
@@ -83,12 +84,9 @@ def find_outdated(
     """Return the instances whose claims need an update, and the instances that have holds. Takes no lock."""
     rows = records.read(connection, list(observed))
     stored = _group_by_instance(rows)
-    outdated = [
-        instance
-        for instance, state in observed.items()
-        if reconcile(instance, stored[instance], state, sync_pass, dead_nodes) != set(stored[instance])
-    ]
-    return outdated, _filter_held(rows)
+    desired = {name: reconcile(name, stored[name], state, sync_pass, dead_nodes) for name, state in observed.items()}
+    outdated = [name for name in observed if desired[name] != set(stored[name])]
+    return outdated, _held_instances(rows)
 
 
 def write(
@@ -106,7 +104,7 @@ def write(
         if claim.node_id in locked
     ]
     records.log_changes(connection, locked, records.replace(connection, locked, before, after, excusing=True))
-    return _filter_held(before)
+    return _held_instances(before)
 
 
 def instances_with_holds(connection: sa.Connection) -> set[str]:
@@ -122,10 +120,6 @@ def _is_settled(hold: Claim, sync_pass: SyncPass) -> bool:
     if hold.expires_at is not None:
         return hold.expires_at < sync_pass.began_at
     return (hold.after_pass or 0) < sync_pass.number
-
-
-def _oldest_first(hold: Claim) -> tuple[int, str]:
-    return hold.after_pass or 0, hold.slot
 
 
 def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstance, origin: Claim | None) -> Claim:
@@ -169,5 +163,5 @@ def _group_by_instance(rows: Iterable[Claim]) -> defaultdict[str, list[Claim]]:
     return grouped
 
 
-def _filter_held(rows: Iterable[Claim]) -> set[str]:
+def _held_instances(rows: Iterable[Claim]) -> set[str]:
     return {claim.instance for claim in rows if claim.state == ClaimState.HELD}

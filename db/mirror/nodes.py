@@ -71,7 +71,7 @@ def put_aggregates(
     for aggregate in changed:
         update = schema.aggregates.update().where(schema.aggregates.c.name == aggregate.name)
         connection.execute(update.values(uuid=uuids[aggregate.name]))
-    node_ids = [node_id for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, list(hosts))]
+    node_ids = [node_id for (node_id,) in rows_among(connection, sa.select(nodes.c.id), nodes.c.host, hosts)]
     updates.publish(connection, version, {node_id: {} for node_id in node_ids}, shards)
 
 
@@ -82,22 +82,13 @@ def put_nodes(
     version = updates.lock_inventory(connection)
     query, uuids = sa.select(nodes.c.uuid, nodes.c.id), [record.uuid for record in records]
     existing_ids = dict(rows_among(connection, query, nodes.c.uuid, uuids))
-    rows = [
-        {
-            "shard": DEFAULT_SHARD,
-            "version": 0,
-            "usage": encode(NodeUsage(gauges=gauges[record.uuid])),
-            **record._asdict(),
-        }
-        for record in records
-        if record.uuid not in existing_ids
-    ]
+    new = [record for record in records if record.uuid not in existing_ids]
+    blank = {"shard": DEFAULT_SHARD, "version": 0}
+    rows = [{**blank, "usage": encode(NodeUsage(gauges=gauges[record.uuid])), **record._asdict()} for record in new]
     if rows:
         connection.execute(nodes.insert(), rows)
     ids_by_uuid = dict(rows_among(connection, query, nodes.c.uuid, uuids)) if rows else existing_ids
-    edits = {
-        ids_by_uuid[record.uuid]: _mutable_columns(record) if record.uuid in existing_ids else {} for record in records
-    }
+    edits = {ids_by_uuid[it.uuid]: _mutable_columns(it) if it.uuid in existing_ids else {} for it in records}
     updates.publish(connection, version, edits, ())
     return {record.uuid: _to_stored_node(ids_by_uuid[record.uuid], record) for record in records}
 
@@ -118,7 +109,7 @@ def put_gauges(connection: sa.Connection, gauges: Mapping[int, dict[str, float]]
 
 
 def put_reports(connection: sa.Connection, reports: Mapping[int, str]) -> None:
-    _put_usage_field(connection, "report", reports)
+    _put_usage_field(connection, "numa_report", reports)
 
 
 def _put_usage_field(connection: sa.Connection, field: str, values: Mapping[int, object]) -> None:

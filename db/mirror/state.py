@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 LEASE_SECONDS: Final = 4.0
 _POLL_SECONDS: Final = 0.02
+_STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
 
 
 class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -37,10 +38,9 @@ class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class MirrorStatus(NamedTuple):
-    """Freshness of the mirror.
+    """The mirror's freshness. The `last_*` fields are pass numbers.
 
-    `age` is the seconds since the last finished pass began, and `error` is why a later pass failed. The `last_*` fields
-    are pass numbers.
+    `age` is the seconds since the last finished pass began, and `error` is why a later pass failed.
     """
 
     active: bool
@@ -111,8 +111,7 @@ class MirrorState:
         status = self.status()
         number = status.last_started + 1
         if status.last_requested < number:
-            update = mirror.update().where(mirror.c.wanted < number).values(wanted=number)
-            self._database.write(lambda connection: connection.execute(update))
+            self._database.execute(mirror.update().where(mirror.c.wanted < number).values(wanted=number))
         return number
 
     def wait_for_pass(self, deadline: float) -> MirrorStatus:
@@ -130,7 +129,7 @@ class MirrorState:
         owner = secrets.token_hex(16)
         available = (mirror.c.expires_at <= Now()) | (mirror.c.owner == owner)
         update = mirror.update().where(available).values(owner=owner, expires_at=Now() + LEASE_SECONDS)
-        return owner if self._database.write(lambda connection: connection.execute(update).rowcount) else None
+        return owner if self._database.execute(update) else None
 
     def renew_lease(self, owner: str) -> None:
         self._database.write(lambda connection: _update_as_owner(connection, owner, expires_at=Now() + LEASE_SECONDS))
@@ -160,19 +159,12 @@ class MirrorState:
         return self._database.write(fenced)
 
     def finish_pass(self, sync_pass: SyncPass, findings: SyncFindings) -> None:
-        values = {
-            "finished": sync_pass.number,
-            "fresh_at": sync_pass.began_at,
-            "findings": encode(findings),
-            "trouble": None,
-        }
-        self._database.write(lambda connection: _update_as_owner(connection, sync_pass.owner, **values))
+        owner, number, began_at = sync_pass
+        values = {"finished": number, "fresh_at": began_at, "findings": encode(findings), "trouble": None}
+        self._database.write(lambda connection: _update_as_owner(connection, owner, **values))
 
     def record_error(self, owner: str, error: str) -> None:
         self._database.write(lambda connection: _update_as_owner(connection, owner, trouble=error))
-
-
-_STATUS = sa.select(mirror, Now().label("now"), sa.select(fleet.c.version).label("fleet_version"))
 
 
 def _update_as_owner(connection: sa.Connection, lease_owner: str, /, **values: object) -> None:

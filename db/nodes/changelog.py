@@ -1,6 +1,6 @@
 """The changelog, which records the nodes that each transaction changed so that workers can refresh incrementally.
 
-One counter would serialise every commit, and auto-increment ids become visible out of order. The log therefore has many
+One counter would serialize every commit, and auto-increment ids become visible out of order. The log therefore has many
 streams: one for each worker, and one more for each shard. A stream's head is a row that its writer locks until it
 commits, so entries appear in order and without gaps, and a reader needs only one cursor per stream.
 """
@@ -56,10 +56,7 @@ def append(pipeline: Pipeline, shard: str, stream: str, seq: int, kind: EntryKin
 
 
 def log_changes(connection: sa.Connection, kind: EntryKind, by_shard: Mapping[str, Iterable[int]]) -> dict[str, int]:
-    """Log a change on the shards' own streams, and return their new heads.
-
-    Call this last, because it locks the streams until the commit.
-    """
+    """Log a change on the shards' own streams, and return their new heads. This locks the streams, so call it last."""
     new_heads = {}
     for shard in sorted(by_shard):
         upsert(connection, shards, [{"name": shard, "seq": 1}], {"seq": plus_one(shards.c.seq)})

@@ -1,6 +1,6 @@
 """Stores the known images, and the images that each node has or is pulling.
 
-They are kept apart from a node's attributes and usage, so that reporting them makes no claim lose a race and a claim
+They are kept apart from a node's attributes and usage, so that reporting them never conflicts with a claim, and a claim
 without images never reads them. The lock on a node's row also protects its images.
 """
 
@@ -13,9 +13,9 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import ClaimState
 from shardsched.db.documents import decode_shape, encode
 from shardsched.db.nodes import changelog, node_locks
-from shardsched.db.nodes.node_locks import LockedNode
+from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.schema import claims, images, node_images, nodes
-from shardsched.db.sql.database import chunks, rows_among
+from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import read_clock
 from shardsched.model.fleet import Plan
 from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
@@ -35,14 +35,14 @@ def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[
 
 def of_nodes(connection: sa.Connection, node_ids: Collection[int]) -> dict[int, NodeImages]:
     """Return the images of those nodes that have ever had any."""
-    rows = rows_among(connection, sa.select(node_images), node_images.c.node_id, list(node_ids))
+    rows = rows_among(connection, sa.select(node_images), node_images.c.node_id, node_ids)
     return {node_id: _decode_node_images(text) for node_id, text in rows}
 
 
 def put_known(connection: sa.Connection, listed: Sequence[KnownImage], version: int) -> tuple[int, set[str]]:
     """Add or replace images. Return how many changed, and the shards that must be notified."""
     texts = {image.name: encode(image) for image in listed}
-    present = dict(rows_among(connection, sa.select(images.c.name, images.c.image), images.c.name, list(texts)))
+    present = dict(rows_among(connection, sa.select(images.c.name, images.c.image), images.c.name, texts))
     differing = [name for name, text in texts.items() if present.get(name) != text]
     for names in chunks(differing):
         connection.execute(images.delete().where(images.c.name.in_(names)))
@@ -64,12 +64,8 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
     node_locks.lock(connection, host_of)
     wanted = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
     before, now = of_nodes(connection, wanted), read_clock(connection)
-    pulling = [
-        node_id for node_id, node_state in before.items() if any(arrival > now for arrival in node_state.values())
-    ]
-    shapes = sa.select(claims.c.node_id, claims.c.request).where(
-        claims.c.state.in_([state.value for state in ClaimState])
-    )
+    pulling = [node_id for node_id, arrivals in before.items() if any(arrival > now for arrival in arrivals.values())]
+    shapes = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([it.value for it in ClaimState]))
     for node_id, shape in rows_among(connection, shapes, claims.c.node_id, pulling):
         for name in images_of(decode_shape(shape)):
             if (arrival := before[node_id].get(name, 0)) > now:
@@ -108,31 +104,21 @@ def record_running(connection: sa.Connection, running: Sequence[tuple[int, Reque
     return _add(connection, present)
 
 
-def log_changes(connection: sa.Connection, locked: Mapping[int, LockedNode], changed: Iterable[int]) -> None:
-    changelog.log_changes(
-        connection, changelog.EntryKind.IMAGES, changelog.by_shard((each, locked[each].shard) for each in changed)
-    )
-
-
-def delete_for_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
-    for chunk in chunks(node_ids):
-        connection.execute(node_images.delete().where(node_images.c.node_id.in_(chunk)))
+def log_changes(connection: sa.Connection, locked: LockedNodes, changed: Iterable[int]) -> None:
+    shards = changelog.by_shard((node_id, locked[node_id].shard) for node_id in changed)
+    changelog.log_changes(connection, changelog.EntryKind.IMAGES, shards)
 
 
 def _add(connection: sa.Connection, added: Mapping[int, NodeImages]) -> set[int]:
     before = of_nodes(connection, added) if added else {}
-    changed = {
-        node_id: {**more, **before.get(node_id, {})}
-        for node_id, more in added.items()
-        if more.keys() - before.get(node_id, {}).keys()
-    }
+    merged = {node_id: {**more, **before.get(node_id, {})} for node_id, more in added.items()}
+    changed = {node_id: arrivals for node_id, arrivals in merged.items() if arrivals != before.get(node_id, {})}
     _write(connection, changed)
     return set(changed)
 
 
 def _write(connection: sa.Connection, changed: Mapping[int, NodeImages]) -> None:
     if changed:
-        delete_for_nodes(connection, sorted(changed))
-        connection.execute(
-            node_images.insert(), [{"node_id": it, "held": encode(node_state)} for it, node_state in changed.items()]
-        )
+        delete_among(connection, node_images.c.node_id, sorted(changed))
+        rows = [{"node_id": node_id, "held": encode(arrivals)} for node_id, arrivals in changed.items()]
+        connection.execute(node_images.insert(), rows)

@@ -1,7 +1,4 @@
-"""Locks nodes and writes their usage.
-
-Every transaction locks `scopes`, nodes, claims and a changelog stream, in that order.
-"""
+"""Locks nodes and writes their usage. The lock order is always `scopes`, nodes, claims, and a changelog stream."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -37,14 +34,16 @@ class LockedNode(NamedTuple):
     usage: NodeUsage
 
 
+LockedNodes = Mapping[int, LockedNode]
+
+
 def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, LockedNode]:
     """Lock and read those of the nodes that exist."""
+    statements = (_LOCK.bind(connection.dialect, ids=list(ids)) for ids in chunks(sorted(set(node_ids))))
     return {
         node_id: LockedNode(shard, bool(enabled), version, decode_resources(resources), decode_usage(usage))
-        for ids in chunks(sorted(set(node_ids)))
-        for node_id, shard, enabled, version, resources, usage in fetch(
-            connection, _LOCK.bind(connection.dialect, ids=list(ids))
-        )
+        for statement in statements
+        for node_id, shard, enabled, version, resources, usage in fetch(connection, statement)
     }
 
 
@@ -53,10 +52,7 @@ def save_usage(connection: sa.Connection, usage: Mapping[int, NodeUsage]) -> Non
 
 
 def write_usage(pipeline: Pipeline, usage: Mapping[int, NodeUsage]) -> None:
-    """Update many locked nodes in one statement.
-
-    The statement is built as text, because compiling it would cost more than running it.
-    """
+    """Update many locked nodes in one statement, built as text because compiling it would cost more than running it."""
     marker = "?" if pipeline.dialect.paramstyle == "qmark" else "%s"
     column = "`usage`" if pipeline.dialect.name == "mysql" else "usage"
     for ids in chunks(sorted(usage), _ROWS_PER_UPDATE):

@@ -36,10 +36,7 @@ def update_numa_excused(node: Node | None, usage: NodeUsage) -> bool:
 
 
 def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
-    """Build an adopted instance's assignment from the CPUs and devices that its request names.
-
-    Raises InvalidInput if the host lacks those CPUs or devices.
-    """
+    """Build an assignment from the CPUs and devices that a request names. Raises InvalidInput if the host lacks any."""
     if not request.needs_assignment:
         return None
     if node is None or (state := numa_state_of(node, usage, None)) is None:
@@ -65,16 +62,15 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     # Listing every state lets the query use the index on state and node.
     conditions = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
-    # An instance with two claims on this host still runs with the placed one, which sorts last and so wins.
+    # An instance with two claims on this host still runs with the placed one, which sorts last and so is kept.
     found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
         claim.instance: assignment.with_shared_cpus(state.shared).public_fields()["cpusets"]
         for claim in found
         if (assignment := decode_assignment(claim.assignment)) and assignment.pools
     }
-    return HostCpus(
-        host, to_list(state.masks.reserved), to_list(state.shared), to_list(state.numa_usage.pinned), cpusets
-    )
+    reserved, shared, pinned = map(to_list, (state.masks.reserved, state.shared, state.numa_usage.pinned))
+    return HostCpus(host, reserved, shared, pinned, cpusets)
 
 
 def _node(row: Any) -> Node:

@@ -6,7 +6,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from shardsched.db.queue import disruptions, nominations, notifications, tickets
-from shardsched.db.queue.tickets import IS_OPEN, TicketRow
+from shardsched.db.queue.tickets import IS_OPEN, QueueHead, TicketRow
 from shardsched.db.schema import evictions, reservations, ticket_instances
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import Database, chunks, rows_among
@@ -14,6 +14,8 @@ from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
 from shardsched.model.queue.tickets import Ticket, TicketStatus
+
+_Outcome = Placed | Failed | None
 
 _MAX_DELETED: Final = 5000
 _IS_OVERDUE = (table.c.due_at <= Now()) & (table.c.status == TicketStatus.GATHERING.value)
@@ -63,23 +65,15 @@ def delete_old(database: Database, kept_seconds: float) -> None:
     if any_tickets:
         database.write(delete)
     if any_victims:
-        database.write(lambda connection: connection.execute(evictions.delete().where(is_old_victim)))
+        database.execute(evictions.delete().where(is_old_victim))
 
 
-def _close(
-    connection: sa.Connection,
-    head: tickets.QueueHead,
-    outcomes: Mapping[int, Placed | Failed | None],
-    gang_timeout: float,
-) -> None:
+def _close(connection: sa.Connection, head: QueueHead, outcomes: Mapping[int, _Outcome], gang_timeout: float) -> None:
     """End tickets with these outcomes, where None cancels. The remaining members of a gang go back to gathering."""
-    keys = {
-        key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, list(outcomes)) if key
-    }
-    gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, list(keys))
-    still_open = [
-        row for row in tickets.lock(connection, {*outcomes, *(n for (n,) in gang_members)}) if row.status.is_open
-    ]
+    keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, outcomes) if key}
+    gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, keys)
+    locked = tickets.lock(connection, {*outcomes, *(number for (number,) in gang_members)})
+    still_open = [row for row in locked if row.status.is_open]
     ended = [_ended(row, outcomes[row.number], head.now) for row in still_open if row.number in outcomes]
     broken = {row.request.gang_key for row in ended if row.request.gang}
     regathering = [
@@ -92,7 +86,7 @@ def _close(
     nominations.release(connection, [row.number for row in ended + regathering])
 
 
-def _ended(row: TicketRow, outcome: Placed | Failed | None, now: float) -> TicketRow:
+def _ended(row: TicketRow, outcome: _Outcome, now: float) -> TicketRow:
     status = {Placed: TicketStatus.PLACED, type(None): TicketStatus.CANCELLED}.get(type(outcome), TicketStatus.ERROR)
     return row._replace(status=status, due_at=None, finished_at=now, decision=outcome)
 
@@ -111,11 +105,7 @@ def _time_out(connection: sa.Connection) -> None:
 def _expire_nominations(connection: sa.Connection) -> None:
     rows = tickets.lock(connection, set(connection.scalars(_EXPIRED_NOMINATIONS)))
     now = read_clock(connection)
-    expired = [
-        nomination
-        for nomination in nominations.read(connection, [row.number for row in rows])
-        if nomination.expires_at <= now
-    ]
+    expired = [each for each in nominations.read(connection, [row.number for row in rows]) if each.expires_at <= now]
     drained = {nomination.ticket for nomination in expired if not nomination.preempts}
     tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in drained])
     preempting = {nomination.ticket for nomination in expired if nomination.preempts}

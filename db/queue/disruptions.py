@@ -27,7 +27,7 @@ IS_STILL_PLACED: Final = sa.exists().where(
 
 
 class NotifiedVictims(NamedTuple):
-    """Victims that are still placed. `leaving` still have time to stop, and `spared` have let that time pass."""
+    """Victims that are still placed. `leaving` still have time to stop, and `spared` did not stop in time."""
 
     leaving: frozenset[str]
     spared: frozenset[str]
@@ -36,14 +36,13 @@ class NotifiedVictims(NamedTuple):
 def notified(connection: sa.Connection) -> NotifiedVictims:
     query = sa.select(evictions.c.instance, evictions.c.expires_at > Now())
     rows = connection.execute(query.where(evictions.c.expires_at > Now() - SPARED_SECONDS, IS_STILL_PLACED)).all()
-    leaving = frozenset(instance for instance, is_running in rows if is_running)
+    leaving = frozenset(instance for instance, has_time in rows if has_time)
     return NotifiedVictims(leaving, frozenset(instance for instance, _ in rows) - leaving)
 
 
 def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> dict[str, DisruptionStatus]:
-    wanted_keys = None if keys is None else list(keys)
     query = sa.select(claims.c.budget_key, claims.c.instance, claims.c.state, claims.c.request)
-    rows = rows_among(connection, query.where(claims.c.budget_key.is_not(None)), claims.c.budget_key, wanted_keys)
+    rows = rows_among(connection, query.where(claims.c.budget_key.is_not(None)), claims.c.budget_key, keys)
     if not rows:
         return {}
     leaving = notified(connection).leaving | {row.instance for row in rows if row.state == ClaimState.TARGET}
@@ -56,10 +55,8 @@ def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> di
             rules_by_key.setdefault(key, set()).add(budget)
     before = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
     before = before.where(evictions.c.expires_at > Now() - MISSING_SECONDS, ~IS_STILL_PLACED)
-    missing = {
-        key: min(gone, max(0, most - members[key]))
-        for key, most, gone in connection.execute(before.group_by(evictions.c.budget_key))
-    }
+    preempted = connection.execute(before.group_by(evictions.c.budget_key))
+    missing = {key: min(gone, max(0, most - members[key])) for key, most, gone in preempted}
     return {
         key: DisruptionStatus(frozenset(rules), members[key], leaving_counts[key], missing.get(key, 0))
         for key, rules in rules_by_key.items()

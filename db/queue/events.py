@@ -45,10 +45,7 @@ class ClusterEvents(NamedTuple):
 
 
 class QueueUpdate(NamedTuple):
-    """The result of one poll.
-
-    With `is_complete`, `rows` are all waiting tickets. Otherwise they are the changed ones.
-    """
+    """The result of one poll. `rows` are all waiting tickets if `is_complete`, and otherwise the changed ones."""
 
     now: float
     rows: list[TicketRow]
@@ -81,10 +78,8 @@ class QueueWatcher:
                 since = table.c.status == TicketStatus.WAITING.value if is_complete else table.c.version > self._version
                 rows = tickets.read(connection, since, table.c.version <= version)
             heads = self._heads if by_shards == self._totals[0] else dict(connection.execute(sa.select(shards)).all())
-            changed_shards, freed = (
-                (frozenset(), {}) if is_complete else self._changes(connection, heads, short_of_capacity)
-            )
-            events = ClusterEvents(changed_shards, freed, (by_shards, by_workers) != self._totals)
+            changes = (frozenset(), {}) if is_complete else self._changes(connection, heads, short_of_capacity)
+            events = ClusterEvents(*changes, (by_shards, by_workers) != self._totals)
             nominated = nominations.read(connection) if any_nominations else []
             return version, (by_shards, by_workers), heads, QueueUpdate(now, rows, is_complete, nominated, events)
 
@@ -103,19 +98,15 @@ class QueueWatcher:
             entries = connection.execute(_ENTRIES, {"shard": shard, "first": seen + 1, "last": head}).all()
             if len(entries) != head - seen or any(entry.kind != EntryKind.USAGE for entry in entries):
                 changed_shards.add(shard)
-            others = (entry for entry in entries if (shard, entry.seq) not in self._skipped)
-            ids = (
-                {each for entry in others for each in decode_ids(entry.node_ids)}
-                if shard in short_of_capacity()
-                else ()
-            )
-            freed[shard] = _free_amounts(connection, ids)
+            relevant = entries if shard in short_of_capacity() else ()
+            others = (entry for entry in relevant if (shard, entry.seq) not in self._skipped)
+            freed[shard] = _free_amounts(connection, {each for entry in others for each in decode_ids(entry.node_ids)})
         return frozenset(changed_shards), freed
 
 
 def _free_amounts(connection: sa.Connection, node_ids: Collection[int]) -> list[dict[str, int]]:
     found = []
-    for resources, usage in {tuple(row) for row in rows_among(connection, _NODE_RESOURCES, nodes.c.id, list(node_ids))}:
+    for resources, usage in {tuple(row) for row in rows_among(connection, _NODE_RESOURCES, nodes.c.id, node_ids)}:
         used = decode_usage(usage).used
         found.append({name: each.capacity - used.get(name, 0) for name, each in decode_resources(resources).items()})
     return found

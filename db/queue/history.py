@@ -18,22 +18,14 @@ def entries_of(
     placement: ProposedPlacement, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
 ) -> list[HistoryEntry]:
     """Return the history entries of a placement, which record why each instance got its host."""
-    return [
-        HistoryEntry(
-            ticket.id,
-            ticket.instances,
-            ticket.resources,
-            plan.request.flavor.name,
-            ticket.project,
-            (ticket.submitted_at or 0) + ticket.wait_seconds,
-            ticket.wait_seconds,
-            routes[ticket.id],
-            [StoredVisit(shard, workers.get(shard), 0, encode_details((ticket.attempts, plan.scores)), None)],
-            Placed(shard, ticket.placements),
-            "submit",
-        )
-        for (shard, plan), ticket in zip(placement.plans.values(), tickets, strict=True)
-    ]
+    entries = []
+    for (shard, plan), ticket in zip(placement.plans.values(), tickets, strict=True):
+        request_fields = ticket.id, ticket.instances, ticket.resources, plan.request.flavor.name, ticket.project
+        times = (ticket.submitted_at or 0) + ticket.wait_seconds, ticket.wait_seconds
+        visit = StoredVisit(shard, workers.get(shard), 0, encode_details((ticket.attempts, plan.scores)), None)
+        decision = Placed(shard, ticket.placements)
+        entries.append(HistoryEntry(*request_fields, *times, routes[ticket.id], [visit], decision, "submit"))
+    return entries
 
 
 def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list[Account]:
@@ -41,28 +33,15 @@ def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list
     merged = list(accounts)
     for ticket in tickets:
         finished_at = (ticket.submitted_at or 0) + ticket.wait_seconds
-        same = [
-            at
-            for at, each in enumerate(merged)
-            if each.request_id == ticket.id and abs(each.answered_at - finished_at) < 1e-3
-        ]
-        if same:
-            merged[same[0]] = replace(merged[same[0]], ticket=ticket)
+        for index, account in enumerate(merged):
+            if account.request_id == ticket.id and abs(account.answered_at - finished_at) < 1e-3:
+                merged[index] = replace(account, ticket=ticket)
+                break
         else:
             request_fields = ticket.id, ticket.instances, ticket.resources, None, ticket.project
-            route_fields = None, "it was queued", (), ()
-            merged.append(
-                Account(
-                    *request_fields,
-                    finished_at,
-                    ticket.wait_seconds,
-                    *route_fields,
-                    _decision(ticket),
-                    (),
-                    "submit",
-                    ticket,
-                )
-            )
+            times = finished_at, ticket.wait_seconds
+            account = Account(*request_fields, *times, None, "it was queued", (), (), None, ())
+            merged.append(replace(account, decision=_decision(ticket), operation="submit", ticket=ticket))
     return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
 
 

@@ -1,8 +1,8 @@
-"""Nominates capacity for tickets, which sets it aside for them, and frees it again."""
+"""Stores and frees nominations. A nomination sets capacity aside for a queued request."""
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -11,10 +11,10 @@ from shardsched.db.affinity import groups
 from shardsched.db.claims import quotas, records
 from shardsched.db.documents import decode_amounts, encode
 from shardsched.db.nodes import node_locks
-from shardsched.db.nodes.node_locks import LockedNode
+from shardsched.db.nodes.node_locks import LockedNodes
 from shardsched.db.queue import disruptions, notifications, preemptible, tickets
 from shardsched.db.schema import evictions, nodes, reservations
-from shardsched.db.sql.database import chunks, rows_among
+from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.engine.numa.host_state import selection_fits
 from shardsched.model.fleet import PlacedInstance, Plan
@@ -23,9 +23,7 @@ from shardsched.model.queue.proposals import NominatedCapacity
 from shardsched.model.queue.tickets import Victim
 from shardsched.model.quotas import Quotas
 
-_NOMINATIONS = sa.select(reservations, nodes.c.shard).outerjoin_from(
-    reservations, nodes, reservations.c.node_id == nodes.c.id
-)
+_NOMINATIONS = sa.select(reservations, nodes.c.shard).outerjoin(nodes, reservations.c.node_id == nodes.c.id)
 
 
 class Nomination(NamedTuple):
@@ -48,7 +46,7 @@ class StaleNomination(Exception):
 
 
 def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
-    rows = rows_among(connection, _NOMINATIONS, reservations.c.ticket, None if numbers is None else list(numbers))
+    rows = rows_among(connection, _NOMINATIONS, reservations.c.ticket, numbers)
     return [
         NominatedCapacity(row.ticket, row.node_id, row.shard, decode_amounts(row.amounts), row.preempts, row.expires_at)
         for row in rows
@@ -63,17 +61,14 @@ def displaced_by(
     return [capacity for capacity in existing if in_the_way or capacity.ticket in own]
 
 
-def free(
-    connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: Mapping[int, LockedNode]
-) -> set[int]:
+def free(connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: LockedNodes) -> set[int]:
     """Delete nominations whose tickets and nodes are locked, and return the nodes that changed."""
     changed = {capacity.node_id for capacity in existing if capacity.node_id in locked}
     for capacity in existing:
         if capacity.node_id in locked:
             locked[capacity.node_id].usage.nominate(capacity.amounts, -1)
     node_locks.save_usage(connection, {node_id: locked[node_id].usage for node_id in changed})
-    for numbers in chunks(sorted({capacity.ticket for capacity in existing})):
-        connection.execute(reservations.delete().where(reservations.c.ticket.in_(numbers)))
+    delete_among(connection, reservations.c.ticket, sorted({capacity.ticket for capacity in existing}))
     return changed
 
 
@@ -118,17 +113,13 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
     wanted = {selection.node.id for plan in plans.values() for selection in plan.selections}
     existing = read(connection, {*plans, *nomination.usable_tickets})
     displaced = displaced_by(existing, plans, wanted)
-    locked = node_locks.lock(
-        connection, [*wanted, *(capacity.node_id for capacity in displaced), *(each.node_id for each in victims)]
-    )
+    locked = node_locks.lock(connection, [*wanted, *(it.node_id for it in displaced), *(it.node_id for it in victims)])
     changed = free(connection, displaced, locked)
     amounts_by_ticket = {number: _amounts_by_node(plan, locked) for number, plan in plans.items()}
     _require_capacity(amounts_by_ticket, locked, victims, set(nomination.draining) if victims else wanted)
     if victims:
-        _require_numa_fit(plans.values(), locked, victims, nomination.draining)
-    earlier_expiries = [
-        capacity.expires_at for capacity in existing if capacity.ticket in plans and not (victims or capacity.preempts)
-    ]
+        _require_numa_fit(nomination, locked)
+    earlier_expiries = [it.expires_at for it in existing if it.ticket in plans and not (victims or it.preempts)]
     expires_at = min(earlier_expiries, default=read_clock(connection) + nomination.seconds)
     for node_id in nomination.whole_nodes:
         first = next(amounts for by_node in amounts_by_ticket.values() if (amounts := by_node.get(node_id)) is not None)
@@ -139,26 +130,25 @@ def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) 
             locked[node_id].usage.nominate(amounts)
             rows.append({"ticket": number, "node_id": node_id, "amounts": encode(dict(amounts))})
     node_locks.save_usage(connection, {node_id: locked[node_id].usage for node_id in wanted})
-    connection.execute(
-        reservations.insert(), [row | {"preempts": bool(victims), "expires_at": expires_at} for row in rows]
-    )
+    shared = {"preempts": bool(victims), "expires_at": expires_at}
+    connection.execute(reservations.insert(), [row | shared for row in rows])
     if victims:
-        _announce_victims(connection, min(plans), victims, budgets, expires_at)
+        _announce_victims(connection, nomination, budgets, expires_at)
     records.log_changes(connection, locked, changed | wanted)
 
 
-def _amounts_by_node(plan: Plan, locked: Mapping[int, LockedNode]) -> dict[int, Counter[str]]:
-    amounts_by_ticket: dict[int, Counter[str]] = {}
+def _amounts_by_node(plan: Plan, locked: LockedNodes) -> dict[int, Counter[str]]:
+    by_node: dict[int, Counter[str]] = {}
     for selection in plan.selections:
         if (node := locked.get(selection.node.id)) is None or node.version != selection.node.version:
             raise StaleNomination
-        amounts_by_ticket.setdefault(selection.node.id, Counter()).update(plan.request.resources)
-    return amounts_by_ticket
+        by_node.setdefault(selection.node.id, Counter()).update(plan.request.resources)
+    return by_node
 
 
 def _require_capacity(
     amounts_by_ticket: Mapping[int, Mapping[int, Counter[str]]],
-    locked: Mapping[int, LockedNode],
+    locked: LockedNodes,
     victims: Sequence[PlacedInstance],
     draining: Collection[int],
 ) -> None:
@@ -177,16 +167,10 @@ def _require_capacity(
                 raise StaleNomination
 
 
-def _require_numa_fit(
-    plans: Iterable[Plan],
-    locked: Mapping[int, LockedNode],
-    victims: Sequence[PlacedInstance],
-    draining: Collection[int],
-) -> None:
+def _require_numa_fit(nomination: Nomination, locked: LockedNodes) -> None:
     """Check NUMA fit again, because a CPU or device may have been claimed since the victims were chosen."""
-    selections = [
-        (plan.request, selection) for plan in plans for selection in plan.selections if selection.node.topology
-    ]
+    plans, victims, draining = nomination.plans.values(), nomination.victims, nomination.draining
+    selections = [(plan.request, it) for plan in plans for it in plan.selections if it.node.topology]
     after = {selection.node.id: copy.deepcopy(locked[selection.node.id].usage) for _, selection in selections}
     for victim in victims:
         if usage := after.get(victim.node_id):
@@ -194,21 +178,15 @@ def _require_numa_fit(
             usage.assign(victim.assignment, -1)
     for request, selection in selections:
         usage = after[selection.node.id]
-        if selection.node.id not in draining and (
-            usage.nominated or not selection_fits(selection, usage, request.resources)
-        ):
+        must_fit = selection.node.id not in draining
+        if must_fit and (usage.nominated or not selection_fits(selection, usage, request.resources)):
             raise StaleNomination
         usage.add(request.resources)
         usage.assign(selection.assignment)
 
 
-def _announce_victims(
-    connection: sa.Connection,
-    number: int,
-    victims: Sequence[PlacedInstance],
-    budgets: Collection[str],
-    expires_at: float,
-) -> None:
+def _announce_victims(connection: sa.Connection, nomination: Nomination, budgets: set[str], expires_at: float) -> None:
+    number, victims = min(nomination.plans), nomination.victims
     names = [victim.instance for victim in victims]
     present = preemptible.add_gang_members(connection, preemptible.find_by_name(connection, names))
     notified, statuses = disruptions.notified(connection), disruptions.read_statuses(connection, budgets)

@@ -1,7 +1,4 @@
-"""The outbox for notifications.
-
-Each is stored in the transaction that causes it and sent later, so none is lost or false.
-"""
+"""The notification outbox. A notification is stored by the transaction that causes it, so none is lost or false."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -36,5 +33,5 @@ def deliver(database: Database, send: Send) -> int:
             sent.append(row.id)
     finally:
         if sent:
-            database.write(lambda connection: connection.execute(notices.delete().where(notices.c.id.in_(sent))))
+            database.execute(notices.delete().where(notices.c.id.in_(sent)))
     return len(sent)

@@ -1,7 +1,4 @@
-"""The transaction that claims workers' proposals and ends their tickets.
-
-Each waiter is placed completely or not at all.
-"""
+"""The transaction that claims workers' proposals and ends their tickets. A waiter is placed in full or not at all."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +7,10 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shardsched.db.affinity import groups
-from shardsched.db.affinity.host_label_cache import HostLabelCache
-from shardsched.db.affinity.member_cache import MemberCache
+from shardsched.db.affinity.member_cache import HostLabelCache, MemberCache
 from shardsched.db.claims import commit, provisional, quotas
 from shardsched.db.nodes import changelog, node_locks
+from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.queue import nominations, notifications, tickets
 from shardsched.db.queue.tickets import TicketRow
 from shardsched.db.sql.dialects import read_clock
@@ -37,6 +34,10 @@ class ProposedPlacement(NamedTuple):
         return [plan.provisional for _, plan in self.plans.values() if plan.provisional]
 
 
+# Placements by an index that the caller chooses.
+Placements = Mapping[int, ProposedPlacement]
+
+
 class PlacementResult(NamedTuple):
     """By placement index: the tickets that were `placed`, and those that had already `ended`. Any other lost a race.
 
@@ -57,7 +58,7 @@ class PartialPlacement(Exception):
 
 @dataclass
 class _QueueCommitter:
-    """The queue's Committer. The locks on the tickets' rows fence it, so it checks no epoch."""
+    """The queue's Committer. It checks no epoch, because the locks on the tickets' rows prevent a second commit."""
 
     shard: str
     quotas: Quotas
@@ -69,28 +70,16 @@ class _QueueCommitter:
 
 
 def place(
-    connection: sa.Connection,
-    placements: Mapping[int, ProposedPlacement],
-    limits: Quotas,
-    deadline: float,
-    host_labels: HostLabelCache,
+    connection: sa.Connection, placements: Placements, limits: Quotas, deadline: float, host_labels: HostLabelCache
 ) -> PlacementResult:
-    """Claim the placements before the deadline, after which workers unreserve the plans.
-
-    Raises PartialPlacement or AlreadyAnswered.
-    """
-    rows = _lock(connection, placements.values())
-    live = {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}
+    """Claim the placements before `deadline`, when workers unreserve. Raises PartialPlacement or AlreadyAnswered."""
+    rows, live = _lock(connection, placements)
     by_shard: dict[str, list[tuple[int, Plan]]] = {}
     for index, placement in live.items():
         for shard, plan in placement.plans.values():
             by_shard.setdefault(shard, []).append((index, plan))
-    nominated = nominations.read(
-        connection, {n for placement in live.values() for n in (*placement.plans, *placement.usable_tickets)}
-    )
-    displaced_by_index = (
-        {index: _displaced_by(placement, nominated) for index, placement in live.items()} if nominated else {}
-    )
+    nominated = nominations.read(connection, _ticket_numbers(live.values()))
+    displaced_by_index = {index: _displaced_by(each, nominated) for index, each in live.items()} if nominated else {}
     displaced = list({capacity[:2]: capacity for items in displaced_by_index.values() for capacity in items}.values())
     freed: dict[str, set[int]] = {}
     if displaced or len(by_shard) > 1:
@@ -99,9 +88,7 @@ def place(
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
         quotas.lock(connection, limits, [plan.request for plan in plans])
         locked = node_locks.lock(connection, [*_nodes_of(plans), *(capacity.node_id for capacity in displaced)])
-        freed = changelog.by_shard(
-            (each, locked[each].shard) for each in nominations.free(connection, displaced, locked)
-        )
+        freed = changelog.by_shard((it, locked[it].shard) for it in nominations.free(connection, displaced, locked))
     won: set[int] = set()
     lost: set[int] = set()
     changed = {shard: set(node_ids) for shard, node_ids in freed.items()}
@@ -116,24 +103,18 @@ def place(
         raise PartialPlacement(placements)
     nominations.withdraw_victims(connection, displaced)
     final = {index: live[index] for index in sorted(won) if not live[index].provisional_tokens}
-    placed: dict[int, list[Ticket]] = {index: [] for index in won} | _finish(
-        connection, final, rows, now, with_victims=bool(displaced)
-    )
-    logged = changelog.log_changes(
-        connection, changelog.EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids}
-    )
-    return PlacementResult(
-        placed, placements.keys() - live.keys(), {shard: logged[shard] for shard in logged.keys() - freed.keys()}
-    )
+    placed: dict[int, list[Ticket]] = {index: [] for index in won}
+    placed |= _finish(connection, final, rows, now, with_victims=bool(displaced))
+    logged = changelog.log_changes(connection, EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids})
+    nothing_freed = {shard: seq for shard, seq in logged.items() if shard not in freed}
+    return PlacementResult(placed, placements.keys() - live.keys(), nothing_freed)
 
 
-def confirm(connection: sa.Connection, placements: Mapping[int, ProposedPlacement]) -> PlacementResult:
+def confirm(connection: sa.Connection, placements: Placements) -> PlacementResult:
     """Make provisional placements final. The caller must drop the claims of those that are not `placed`."""
-    rows = _lock(connection, placements.values())
-    live = {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}
-    confirmed = iter(
-        provisional.confirm(connection, [token for each in live.values() for token in each.provisional_tokens])
-    )
+    rows, live = _lock(connection, placements)
+    tokens = [token for placement in live.values() for token in placement.provisional_tokens]
+    confirmed = iter(provisional.confirm(connection, tokens))
     results = {index: {next(confirmed) for _ in placement.provisional_tokens} for index, placement in live.items()}
     if partial := [index for index, result in results.items() if len(result) > 1]:
         raise PartialPlacement(partial)
@@ -142,9 +123,15 @@ def confirm(connection: sa.Connection, placements: Mapping[int, ProposedPlacemen
     return PlacementResult(placed, placements.keys() - live.keys(), {})
 
 
-def _lock(connection: sa.Connection, placements: Iterable[ProposedPlacement]) -> dict[int, TicketRow]:
-    numbers = {number for placement in placements for number in (*placement.plans, *placement.usable_tickets)}
-    return {row.number: row for row in tickets.lock(connection, numbers) if row.status is TicketStatus.WAITING}
+def _lock(connection: sa.Connection, placements: Placements) -> tuple[dict[int, TicketRow], Placements]:
+    """Lock the tickets. Return those that are still waiting, and the placements whose own tickets all are."""
+    locked = tickets.lock(connection, _ticket_numbers(placements.values()))
+    rows = {row.number: row for row in locked if row.status is TicketStatus.WAITING}
+    return rows, {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}
+
+
+def _ticket_numbers(placements: Iterable[ProposedPlacement]) -> set[int]:
+    return {number for placement in placements for number in (*placement.plans, *placement.usable_tickets)}
 
 
 def _nodes_of(plans: Iterable[Plan]) -> set[int]:
@@ -152,21 +139,12 @@ def _nodes_of(plans: Iterable[Plan]) -> set[int]:
 
 
 def _displaced_by(placement: ProposedPlacement, nominated: Sequence[NominatedCapacity]) -> list[NominatedCapacity]:
-    usable = [
-        capacity
-        for capacity in nominated
-        if capacity.ticket in placement.plans or capacity.ticket in placement.usable_tickets
-    ]
+    usable = [it for it in nominated if it.ticket in placement.plans or it.ticket in placement.usable_tickets]
     return nominations.displaced_by(usable, placement.plans, _nodes_of(plan for _, plan in placement.plans.values()))
 
 
 def _finish(
-    connection: sa.Connection,
-    placements: Mapping[int, ProposedPlacement],
-    rows: Mapping[int, TicketRow],
-    now: float,
-    *,
-    with_victims: bool,
+    connection: sa.Connection, placements: Placements, rows: Mapping[int, TicketRow], now: float, *, with_victims: bool
 ) -> dict[int, list[Ticket]]:
     """Mark the tickets as placed and notify. With `with_victims`, the returned tickets list their victims."""
     ended = [

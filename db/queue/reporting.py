@@ -24,9 +24,7 @@ _OVERDUE_SECONDS = 60
 
 
 class QueueSummary(NamedTuple):
-    """The queue's size.
-
-    `holding` counts tickets with nominated capacity, and `leaving` counts victims that are still placed.
+    """The queue's size. `holding` counts tickets with nominated capacity, and `leaving` victims that are still placed.
 
     `first` are the oldest open tickets, with the nominated ones first. `typical_wait` is the median time from
     submission to placement among the latest outcomes.
@@ -48,10 +46,9 @@ def summary(connection: sa.Connection) -> QueueSummary:
     holding = sorted(set(connection.scalars(sa.select(reservations.c.ticket))))
     oldest = tickets.read(connection, IS_OPEN, limit=_TICKETS_SHOWN)
     shown = {row.number: row for row in (*tickets.by_numbers(connection, holding[:_TICKETS_SHOWN]), *oldest)}
-    ended = sa.select(table.c.status, table.c.finished_at - table.c.submitted_at).where(
-        table.c.finished_at.is_not(None)
-    )
-    latest = connection.execute(ended.order_by(table.c.finished_at.desc()).limit(_OUTCOMES_SAMPLED))
+    finished_at = table.c.finished_at
+    ended = sa.select(table.c.status, finished_at - table.c.submitted_at).where(finished_at.is_not(None))
+    latest = connection.execute(ended.order_by(finished_at.desc()).limit(_OUTCOMES_SAMPLED))
     waits = [seconds for status, seconds in latest if status == TicketStatus.PLACED]
     return QueueSummary(
         counts.get(TicketStatus.WAITING, 0),
@@ -75,9 +72,8 @@ def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
     for capacity in nominated:
         recounted.setdefault(capacity.node_id, Counter()).update(capacity.amounts)
     has_nomination = nodes.c.usage.contains('"held"') | nodes.c.id.in_(sa.select(reservations.c.node_id))
-    for node_id, host, usage in connection.execute(
-        sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(has_nomination)
-    ):
+    query = sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(has_nomination)
+    for node_id, host, usage in connection.execute(query):
         if (stored := decode_usage(usage).nominated) != (actual := dict(+recounted.get(node_id, Counter()))):
             message = f"the host {host} is recorded as keeping {stored} for queued requests, but they hold {actual}"
             yield Finding("fault", "held", host, message)
@@ -87,16 +83,12 @@ def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
         if number not in rows or rows[number].status is not TicketStatus.WAITING:
             yield Finding("fault", "held", name, f"capacity is reserved for {name}, which is no longer waiting")
         elif expires_at < now - _OVERDUE_SECONDS:
-            yield Finding(
-                "notice", "held", name, f"the reservation of {name} has expired, and ends when the queue next runs"
-            )
+            message = f"the reservation of {name} has expired, and ends when the queue next runs"
+            yield Finding("notice", "held", name, message)
 
 
 def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
-    """Check that each gang's members changed status together.
-
-    They do so in one transaction, and so at the same time.
-    """
+    """Check that each gang's members changed status in one transaction, which gives them the same `finished_at`."""
     is_open_or_placed = table.c.status.in_([*tickets.OPEN, TicketStatus.PLACED.value])
     by_transition: dict[tuple[object, ...], list[tickets.TicketRow]] = {}
     for row in tickets.read(connection, table.c.gang_key.is_not(None), is_open_or_placed):
@@ -106,12 +98,8 @@ def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
         if gang and (len(members) == gang.size) == (status is TicketStatus.GATHERING):
             message = f"the gang {gang.name} has {len(members)} of its {gang.size} members {status.value}"
             yield Finding("fault", "gang", gang.name, message)
-    is_claimed = sa.exists().where(
-        claims.c.gang_key == table.c.gang_key,
-        claims.c.request_id == table.c.request_id,
-        ~IS_PROVISIONAL,
-        ~claims.c.excused,
-    )
+    is_ticket = (claims.c.gang_key == table.c.gang_key) & (claims.c.request_id == table.c.request_id)
+    is_claimed = sa.exists().where(is_ticket, ~IS_PROVISIONAL, ~claims.c.excused)
     for row in tickets.read(connection, IS_OPEN, table.c.gang_key.is_not(None), is_claimed):
         message = f"{row.request.id} has a claim, though its gang is still {row.status.value}"
         yield Finding("fault", "gang", row.request.id, message)

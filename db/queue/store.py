@@ -6,21 +6,12 @@ from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from shardsched.db.affinity.host_label_cache import HostLabelCache
+from shardsched.db.affinity.member_cache import HostLabelCache
 from shardsched.db.nodes import changelog
-from shardsched.db.queue import (
-    close,
-    disruptions,
-    nominations,
-    notifications,
-    place,
-    preemptible,
-    reporting,
-    submit,
-    tickets,
-)
+from shardsched.db.queue import close, disruptions, nominations, place, preemptible, reporting, submit, tickets
 from shardsched.db.queue.events import QueueWatcher
-from shardsched.db.queue.place import PlacementResult, ProposedPlacement
+from shardsched.db.queue.notifications import Send, deliver
+from shardsched.db.queue.place import PlacementResult, Placements
 from shardsched.db.reporting.audit import Finding
 from shardsched.db.schema import notices as unsent
 from shardsched.db.schema import queue_head
@@ -65,10 +56,8 @@ class QueueStore:
 
     def cancel(self, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
         work = functools.partial(close.cancel, gang_timeout=gang_timeout)
-        parts = (
-            self._database.write(functools.partial(work, names=chunk))
-            for chunk in chunks(names, _NAMES_PER_TRANSACTION)
-        )
+        batches = chunks(names, _NAMES_PER_TRANSACTION)
+        parts = (self._database.write(functools.partial(work, names=batch)) for batch in batches)
         return [ticket for part in parts for ticket in part]
 
     def outcomes(self, names: Sequence[str]) -> list[Ticket]:
@@ -103,14 +92,14 @@ class QueueStore:
     def delete_old(self, kept_seconds: float) -> None:
         close.delete_old(self._database, kept_seconds)
 
-    def deliver(self, send: notifications.Send) -> int:
-        return notifications.deliver(self._database, send)
+    def deliver(self, send: Send) -> int:
+        return deliver(self._database, send)
 
     def discard_notifications(self) -> None:
         """Delete unsent notifications, for a command without a broker. They are kept if routers have run recently."""
         any_unsent = sa.select(sa.select(unsent.c.id).exists())
         if self._database.read(lambda connection: connection.scalar(any_unsent)) and not self.has_routers():
-            self._database.write(lambda connection: connection.execute(unsent.delete()))
+            self._database.execute(unsent.delete())
 
     def has_routers(self) -> bool:
         """Return whether a router has run the queue in the last day."""
@@ -120,24 +109,19 @@ class QueueStore:
     def requeue_shard(self, shard: str) -> None:
         """Make the runner retry the shard's waiting requests, for example after its rules have changed."""
         if self.has_open():
-            self._database.write(
-                lambda connection: changelog.log_changes(connection, changelog.EntryKind.ATTRIBUTES, {shard: ()})
-            )
+            self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:
-        """Take or renew the leadership of the queue.
-
-        It only avoids duplicate work, as two runners at once are still correct.
-        """
+        """Take or renew the queue's leadership, which only avoids duplicate work: two runners are still correct."""
         is_free = (queue_head.c.runner == runner) | (queue_head.c.expires_at <= Now())
         if not is_leading and not self._database.read(lambda connection: connection.scalar(sa.select(is_free))):
             return False
         take = queue_head.update().where(is_free).values(runner=runner, expires_at=Now() + LEADERSHIP_SECONDS)
-        return self._database.write(lambda connection: connection.execute(take).rowcount) > 0
+        return self._database.execute(take) > 0
 
     def resign(self, runner: str) -> None:
         leave = queue_head.update().where(queue_head.c.runner == runner).values(runner="", expires_at=Now())
-        self._database.write(lambda connection: connection.execute(leave))
+        self._database.execute(leave)
 
     def watch(self) -> QueueWatcher:
         return QueueWatcher(self._database)
@@ -153,26 +137,23 @@ class QueueStore:
         """Return what a preemptor with this priority could preempt in the shard."""
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
-            found = preemptible.add_gang_members(
-                connection, preemptible.find_below_priority(connection, shard, priority)
-            )
+            lower = preemptible.find_below_priority(connection, shard, priority)
+            found = preemptible.add_gang_members(connection, lower)
             budgets = {key for placed in found if (key := placed.request.budget_key)}
-            return PreemptionCandidates(
-                found, disruptions.notified(connection), disruptions.read_statuses(connection, budgets)
-            )
+            notified = disruptions.notified(connection)
+            return PreemptionCandidates(found, notified, disruptions.read_statuses(connection, budgets))
 
         return self._database.snapshot(read)
 
     def instances_on(self, node_id: int) -> list[PlacedInstance]:
         return self._database.read(lambda connection: preemptible.find_on_node(connection, node_id))
 
-    def place(self, placements: Mapping[int, ProposedPlacement], limits: Quotas, deadline: float) -> PlacementResult:
+    def place(self, placements: Placements, limits: Quotas, deadline: float) -> PlacementResult:
         """Claim the placements. Raises AlreadyAnswered, and then places none."""
-        return self._retry_without_partial(
-            functools.partial(place.place, limits=limits, deadline=deadline, host_labels=self._host_labels), placements
-        )
+        work = functools.partial(place.place, limits=limits, deadline=deadline, host_labels=self._host_labels)
+        return self._retry_without_partial(work, placements)
 
-    def confirm(self, placements: Mapping[int, ProposedPlacement]) -> PlacementResult:
+    def confirm(self, placements: Placements) -> PlacementResult:
         return self._retry_without_partial(place.confirm, placements)
 
     def nominate(self, nomination: nominations.Nomination, limits: Quotas) -> bool:
@@ -184,24 +165,17 @@ class QueueStore:
         return True
 
     def release_nominations(self, numbers: Collection[int]) -> None:
-        def write(connection: sa.Connection) -> None:
-            nominations.release(connection, tickets.lock_waiting(connection, numbers))
-
-        self._database.write(write)
+        self._database.write(lambda it: nominations.release(it, tickets.lock_waiting(it, numbers)))
 
     def record_refusals(self, refusals: Mapping[int, Refused | Failed]) -> set[int]:
         """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
-        if not refusals:
-            return set()
-        return self._database.write(lambda connection: tickets.record_refusals(connection, refusals))
+        return self._database.write(lambda it: tickets.record_refusals(it, refusals)) if refusals else set()
 
     def finish(self, results: Mapping[int, Placed | Failed], gang_timeout: float) -> None:
         if results:
             self._database.write(lambda connection: close.finish(connection, results, gang_timeout))
 
-    def _retry_without_partial(
-        self, work: Callable[..., PlacementResult], placements: Mapping[int, ProposedPlacement]
-    ) -> PlacementResult:
+    def _retry_without_partial(self, work: Callable[..., PlacementResult], placements: Placements) -> PlacementResult:
         while placements:
             try:
                 return self._database.write(functools.partial(work, placements=placements))

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+import msgspec
 import sqlalchemy as sa
 
 from shardsched.db.claims import insert
-from shardsched.db.documents import encode
 from shardsched.db.queue import tickets
-from shardsched.db.queue.tickets import IS_OPEN, TicketRow
+from shardsched.db.queue.tickets import IS_OPEN, QueueHead, TicketRow
 from shardsched.db.schema import queue_head, ticket_instances
 from shardsched.db.schema import tickets as table
 from shardsched.db.sql.database import chunks
@@ -40,21 +40,15 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
 
 class _Submission:
     def __init__(
-        self,
-        connection: sa.Connection,
-        requests: Sequence[Request],
-        head: tickets.QueueHead,
-        timeout: float,
-        max_open: int,
+        self, connection: sa.Connection, requests: Sequence[Request], head: QueueHead, timeout: float, max_open: int
     ) -> None:
         self._head, self._gang_timeout, self._max_open = head, timeout, max_open
         self._by_instance = tickets.of_instances(connection, [name for each in requests for name in each.instances])
         same_id = tickets.read_where_in(connection, table.c.request_id, {request.id for request in requests}, IS_OPEN)
         self._by_id = {row.request.id: row for row in same_id}
         self._gangs: dict[str | None, list[TicketRow]] = {}
-        for row in tickets.read_where_in(
-            connection, table.c.gang_key, {r.gang_key for r in requests if r.gang}, IS_OPEN
-        ):
+        gang_keys = {request.gang_key for request in requests if request.gang}
+        for row in tickets.read_where_in(connection, table.c.gang_key, gang_keys, IS_OPEN):
             self._gangs.setdefault(row.request.gang_key, []).append(row)
         self._answered: dict[int, TicketRow] = {}
         self._issued = head.issued
@@ -66,11 +60,8 @@ class _Submission:
         known = [self._by_id.get(request.id), *(self._by_instance.get(name) for name in request.instances)]
         for row in known:
             if row and row.status.is_open:
-                return (
-                    self._repeat(row)
-                    if row.request.fingerprint == request.fingerprint
-                    else _duplicate_conflict(request, row)
-                )
+                is_repeat = row.request.fingerprint == request.fingerprint
+                return self._repeat(row) if is_repeat else _duplicate_conflict(request, row)
         if isinstance(previous, Placed):
             last = known[1]
             if last and last.status is TicketStatus.PLACED and last.request.fingerprint == request.fingerprint:
@@ -136,13 +127,9 @@ class _Submission:
 
 
 def _count_free_slots(connection: sa.Connection, issued: int, wanted: int, max_open: int) -> int:
-    """Return how many more tickets may be open, up to `wanted`.
-
-    It counts rows only if the ticket numbers cannot prove that.
-    """
-    oldest = [
-        sa.select(sa.func.min(table.c.number)).where(table.c.status == each).scalar_subquery() for each in tickets.OPEN
-    ]
+    """Return `wanted` if the range of open ticket numbers proves that so many fit. Otherwise count the free slots."""
+    lowest = sa.select(sa.func.min(table.c.number))
+    oldest = [lowest.where(table.c.status == status).scalar_subquery() for status in tickets.OPEN]
     span = issued + 1 - min(filter(None, connection.execute(sa.select(*oldest)).one()), default=issued + 1)
     if span + wanted <= max_open:
         return wanted
@@ -156,17 +143,12 @@ def _duplicate_conflict(request: Request, row: TicketRow) -> Failed:
 
 
 def _to_columns(row: TicketRow, version: int) -> dict[str, object]:
-    return {
-        "number": row.number,
+    return tickets.mutable_columns(row) | {
         "version": version,
-        "status": row.status.value,
         "request_id": row.request.id,
-        "request": tickets.encode_request(row.request),
+        # This encoder keeps the resources in their original order, which the funnel follows.
+        "request": msgspec.json.encode(row.request).decode(),
         "gang_key": row.request.gang_key if row.status.is_open else None,
         "submitted_at": row.submitted_at,
-        "due_at": row.due_at,
-        "finished_at": row.finished_at,
-        "attempts": 0,
         "turns": 0,
-        "decision": row.decision and encode(row.decision),
     }

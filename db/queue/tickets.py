@@ -69,9 +69,11 @@ class TicketRow(NamedTuple):
         )
 
 
-def encode_request(request: Request) -> str:
-    """Encode a request with its resources in their original order, which the funnel follows."""
-    return msgspec.json.encode(request).decode()
+def mutable_columns(row: TicketRow) -> dict[str, Any]:
+    """Return the ticket's number, and the columns that can change after its submission."""
+    times = {"due_at": row.due_at, "finished_at": row.finished_at}
+    decision = row.decision and encode(row.decision)
+    return {"number": row.number, "status": row.status.value, **times, "attempts": row.attempts, "decision": decision}
 
 
 def lock_head(connection: sa.Connection) -> QueueHead:
@@ -88,53 +90,34 @@ def lock(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]
 
 
 def lock_waiting(connection: sa.Connection, numbers: Collection[int]) -> set[int]:
-    return {ticket_row.number for ticket_row in lock(connection, numbers) if ticket_row.status is TicketStatus.WAITING}
+    return {row.number for row in lock(connection, numbers) if row.status is TicketStatus.WAITING}
 
 
-def save(connection: sa.Connection, ticket_rows: Sequence[TicketRow], version: int | None = None) -> None:
+def save(connection: sa.Connection, rows: Sequence[TicketRow], version: int | None = None) -> None:
     """Update locked tickets. Another router's runner notices the change at once only if `version` is given."""
     stamp = {} if version is None else {"version": version}
-    rows = [
-        {
-            "number": ticket_row.number,
-            "status": ticket_row.status.value,
-            "due_at": ticket_row.due_at,
-            "finished_at": ticket_row.finished_at,
-            "attempts": ticket_row.attempts,
-            "decision": ticket_row.decision and encode(ticket_row.decision),
-            **stamp,
-        }
-        for ticket_row in ticket_rows
-    ]
-    for chunk in chunks(rows, _ROWS_PER_UPDATE):
+    for chunk in chunks([mutable_columns(row) | stamp for row in rows], _ROWS_PER_UPDATE):
         _update(connection, chunk)
 
 
 def record_refusals(connection: sa.Connection, refusals: Mapping[int, Refused | Failed]) -> set[int]:
     """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
-    waiting = [ticket_row for ticket_row in lock(connection, refusals) if ticket_row.status is TicketStatus.WAITING]
-    save(
-        connection,
-        [
-            ticket_row._replace(attempts=ticket_row.attempts + 1, decision=refusals[ticket_row.number])
-            for ticket_row in waiting
-        ],
-    )
-    return refusals.keys() - {ticket_row.number for ticket_row in waiting}
+    waiting = [row for row in lock(connection, refusals) if row.status is TicketStatus.WAITING]
+    save(connection, [row._replace(attempts=row.attempts + 1, decision=refusals[row.number]) for row in waiting])
+    return refusals.keys() - {row.number for row in waiting}
 
 
 def read(connection: sa.Connection, *conditions: Any, limit: int | None = None) -> list[TicketRow]:
     """Read tickets in one statement, oldest first."""
-    return _decode_rows(
-        connection.execute(sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit))
-    )
+    query = sa.select(tickets).where(*conditions).order_by(tickets.c.number).limit(limit)
+    return [_decode_row(row) for row in connection.execute(query)]
 
 
 def read_where_in(
     connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any], *conditions: Any
 ) -> list[TicketRow]:
-    rows = rows_among(connection, sa.select(tickets).where(*conditions), column, list(values))
-    return _decode_rows(sorted(rows, key=lambda row: row.number))
+    rows = rows_among(connection, sa.select(tickets).where(*conditions), column, values)
+    return [_decode_row(row) for row in sorted(rows, key=lambda row: row.number)]
 
 
 def by_numbers(connection: sa.Connection, numbers: Collection[int]) -> list[TicketRow]:
@@ -144,13 +127,13 @@ def by_numbers(connection: sa.Connection, numbers: Collection[int]) -> list[Tick
 def of_instances(connection: sa.Connection, instances: Sequence[str]) -> dict[str, TicketRow]:
     """Return the latest ticket of each instance that has one."""
     numbers = dict(rows_among(connection, sa.select(ticket_instances), ticket_instances.c.instance, instances))
-    found = {ticket_row.number: ticket_row for ticket_row in by_numbers(connection, set(numbers.values()))}
+    found = {row.number: row for row in by_numbers(connection, set(numbers.values()))}
     return {instance: found[number] for instance, number in numbers.items() if number in found}
 
 
 def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, TicketRow]:
     """Return, for each name, the latest ticket of the request with that id, or else of the instance with that name."""
-    by_id = {ticket_row.request.id: ticket_row for ticket_row in read_where_in(connection, tickets.c.request_id, names)}
+    by_id = {row.request.id: row for row in read_where_in(connection, tickets.c.request_id, names)}
     return of_instances(connection, [name for name in names if name not in by_id]) | by_id
 
 
@@ -163,7 +146,7 @@ def outcomes(connection: sa.Connection, names: Sequence[str]) -> list[Ticket]:
 def tickets_for(connection: sa.Connection, name: str) -> list[Ticket]:
     """Return the ticket of a request or instance, and those that chose the instance as a victim, oldest first."""
     preemptors = connection.scalars(sa.select(evictions.c.ticket).where(evictions.c.instance == name)).all()
-    own = [ticket_row.number for ticket_row in named(connection, [name]).values()]
+    own = [row.number for row in named(connection, [name]).values()]
     return to_tickets(connection, by_numbers(connection, {*own, *preemptors}))
 
 
@@ -177,46 +160,38 @@ def waiters(connection: sa.Connection) -> list[Waiter]:
     return [waiter_of(members) for members in by_gang(read(connection, IS_OPEN))]
 
 
-def by_gang(ticket_rows: Iterable[TicketRow]) -> list[list[TicketRow]]:
-    """Group tickets as they wait, with the members of a gang together and every other ticket alone."""
+def by_gang(rows: Iterable[TicketRow]) -> list[list[TicketRow]]:
+    """Group the tickets by gang. A ticket without a gang forms a group of its own."""
     groups: dict[object, list[TicketRow]] = {}
-    for ticket_row in ticket_rows:
-        groups.setdefault(ticket_row.request.gang_key or ticket_row.number, []).append(ticket_row)
+    for row in rows:
+        groups.setdefault(row.request.gang_key or row.number, []).append(row)
     return list(groups.values())
 
 
 def waiter_of(members: Sequence[TicketRow]) -> Waiter:
-    requests = tuple(ticket_row.request for ticket_row in members)
+    requests = tuple(row.request for row in members)
     return Waiter(members[0].number, max(request.priority for request in requests), requests[0].project, requests)
 
 
-def to_tickets(connection: sa.Connection, ticket_rows: Sequence[TicketRow]) -> list[Ticket]:
+def to_tickets(connection: sa.Connection, rows: Sequence[TicketRow]) -> list[Ticket]:
     """Convert rows to tickets, with their nominated hosts, their victims and the progress of their gangs."""
-    if not ticket_rows:
+    if not rows:
         return []
-    now, numbers = read_clock(connection), [ticket_row.number for ticket_row in ticket_rows]
+    now, numbers = read_clock(connection), [row.number for row in rows]
     details: dict[int, dict[str, Any]] = {number: {} for number in numbers}
     for number, host, until in sorted(rows_among(connection, _NOMINATED_HOSTS, reservations.c.ticket, numbers)):
         details[number] |= {"held": (*details[number].get("held", ()), host), "held_until": until}
     victims: dict[int, list[Victim]] = {}
     for number, text, is_placed in rows_among(connection, _VICTIMS, evictions.c.ticket, numbers):
         victims.setdefault(number, []).append(msgspec.structs.replace(_decode_victim(text), released=not is_placed))
-    gathering = [ticket_row for ticket_row in ticket_rows if ticket_row.status is TicketStatus.GATHERING]
+    gathering = [row for row in rows if row.status is TicketStatus.GATHERING]
     counts = sa.select(tickets.c.gang_key, sa.func.count()).where(IS_OPEN).group_by(tickets.c.gang_key)
     arrived = dict(rows_among(connection, counts, tickets.c.gang_key, list({s.request.gang_key for s in gathering})))
-    for ticket_row in gathering:
-        size, left = (
-            ticket_row.request.gang and ticket_row.request.gang.size,
-            max(0.0, (ticket_row.due_at or now) - now),
-        )
-        message = (
-            f"its gang has {arrived.get(ticket_row.request.gang_key)} of {size} members, and times out in {left:.0f} s"
-        )
-        details[ticket_row.number]["message"] = message
-    return [
-        ticket_row.ticket(now, victims=tuple(victims.get(ticket_row.number, ())), **details[ticket_row.number])
-        for ticket_row in ticket_rows
-    ]
+    for row in gathering:
+        size, left = row.request.gang and row.request.gang.size, max(0.0, (row.due_at or now) - now)
+        message = f"its gang has {arrived.get(row.request.gang_key)} of {size} members, and times out in {left:.0f} s"
+        details[row.number]["message"] = message
+    return [row.ticket(now, victims=tuple(victims.get(row.number, ())), **details[row.number]) for row in rows]
 
 
 def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -236,17 +211,7 @@ def _update(connection: sa.Connection, rows: Sequence[Mapping[str, Any]]) -> Non
     connection.exec_driver_sql(f"UPDATE tickets SET {', '.join(settings)} WHERE number IN ({listed})", tuple(values))
 
 
-def _decode_rows(rows: Iterable[Any]) -> list[TicketRow]:
-    return [
-        TicketRow(
-            row.number,
-            TicketStatus(row.status),
-            _decode_request(row.request),
-            row.submitted_at,
-            row.due_at,
-            row.finished_at,
-            row.attempts,
-            row.decision and _decode_decision(row.decision),
-        )
-        for row in rows
-    ]
+def _decode_row(row: Any) -> TicketRow:
+    status, request = TicketStatus(row.status), _decode_request(row.request)
+    times = row.submitted_at, row.due_at, row.finished_at
+    return TicketRow(row.number, status, request, *times, row.attempts, row.decision and _decode_decision(row.decision))

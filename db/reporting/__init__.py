@@ -1,1 +1,1 @@
-"""Read-only queries for listings, the audit and the history."""
+"""Read-only queries for listings and the audit."""

@@ -45,7 +45,7 @@ class AuditSnapshot(NamedTuple):
     shards: dict[str, ShardSnapshot]
     # The findings about shards and moves, which need queries of their own.
     findings: list[Finding]
-    # Claims that are alike on one node are listed once, to save memory: the first of them, and their number.
+    # To save memory, equivalent claims on one node are listed as the first of them and their count.
     claim_counts: list[tuple[PlacedInstance, int]]
     # Each instance that a constraint applies to. An instance that is moving is listed at its source.
     constrained_instances: list[PlacedInstance]
@@ -54,10 +54,8 @@ class AuditSnapshot(NamedTuple):
 
 
 def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
-    shards = {
-        shard: ShardSnapshot(*read_shard(connection, shard), aggregates.of_shard(connection, shard))
-        for shard in connection.scalars(sa.select(nodes.c.shard).distinct().order_by(nodes.c.shard)).all()
-    }
+    names = connection.scalars(sa.select(nodes.c.shard).distinct().order_by(nodes.c.shard)).all()
+    shards = {it: ShardSnapshot(*read_shard(connection, it), aggregates.of_shard(connection, it)) for it in names}
     findings = [*_check_shard_membership(connection), *_check_moves(connection)]
     nodes_by_id = {node.id: node for shard in shards.values() for node in shard.nodes}
     usage = {node_id: NodeUsage() for node_id in nodes_by_id}
@@ -154,9 +152,8 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
         else:
             yield report("fault", "topology", problem)
     if node.topology is None and actual.numa != NO_NUMA_USAGE:
-        yield report(
-            "notice", "topology", f"no longer reports a topology, but has allocated {describe_usage(actual.numa)}"
-        )
+        problem = f"no longer reports a topology, but has allocated {describe_usage(actual.numa)}"
+        yield report("notice", "topology", problem)
 
 
 def _format(usage: NodeUsage) -> str:
@@ -178,16 +175,12 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     by_host: Counter[str] = Counter()
     for member, count in members:
         by_host[member.host] += count
-    requests = {group.rule: member.request for member, _ in members if (group := member.request.group)}
-    # Under Nova, each member's flavor sets the topology key, so only members without that waiver must agree.
-    agreed = {
-        group.rule
-        for member, _ in members
-        if (group := member.request.group) and Waiver.GROUP_POLICY not in member.request.waivers
-    }
+    by_rule = [(group.rule, member.request) for member, _ in members if (group := member.request.group)]
+    # Under Nova, each member's flavor sets the topology key, so members with the GROUP_POLICY waiver may differ.
+    agreed = {rule for rule, request in by_rule if Waiver.GROUP_POLICY not in request.waivers}
     problems = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
     # A group's only member takes the group with it when it moves, so it violates nothing.
     is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
-    for request in () if is_alone else requests.values():
+    for request in () if is_alone else dict(by_rule).values():
         problems += CONSTRAINTS.group_violations(request, by_host)
     return problems

@@ -8,20 +8,14 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from shardsched.db import documents
 from shardsched.db.claim_states import TARGET_SLOT, ClaimState
 from shardsched.db.claims.records import NO_CHARGE, charged
-from shardsched.db.documents import (
-    NodeAttributes,
-    decode_assignment,
-    decode_attributes,
-    decode_resources,
-    decode_shape,
-    decode_topology,
-    decode_usage,
-)
+from shardsched.db.documents import NodeAttributes, decode_attributes, decode_resources, decode_usage
 from shardsched.db.inventory import aggregates, daemon_sets
 from shardsched.db.nodes import images
-from shardsched.db.schema import claims, holders, node_images, nodes
+from shardsched.db.reporting.placed_instances import IS_PROVISIONAL
+from shardsched.db.schema import claims, node_images, nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host, Inventory, Resource
 from shardsched.model.listings import Allocation, HostRow, Page
@@ -41,13 +35,9 @@ class ShardSummary(msgspec.Struct):
 
 
 def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[HostRow]:
-    """Return a page of hosts.
-
-    A host with several nodes has the sum of their resources and the union of their traits.
-    """
-    names = connection.scalars(
-        sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or "")).order_by(nodes.c.host).limit(limit + 1)
-    ).all()
+    """Return a page of hosts. A host with several nodes has their summed resources and all their traits."""
+    after = sa.select(nodes.c.host).distinct().where(nodes.c.host > (marker or ""))
+    names = connection.scalars(after.order_by(nodes.c.host).limit(limit + 1)).all()
     shown = names[:limit]
     names_of = aggregates.of_hosts(connection, shown)
     nodes_of = _by_host(rows_among(connection, sa.select(nodes).order_by(nodes.c.name), nodes.c.host, shown))
@@ -58,12 +48,7 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
         used: Counter[str] = Counter()
         instances = 0
         for node in host_nodes:
-            capacity.update(
-                {
-                    resource_class: resource.capacity
-                    for resource_class, resource in decode_resources(node.resources).items()
-                }
-            )
+            capacity.update({key: resource.capacity for key, resource in decode_resources(node.resources).items()})
             usage = decode_usage(node.usage)
             used.update(usage.used)
             instances += usage.instances
@@ -86,24 +71,12 @@ def hosts(connection: sa.Connection, marker: str | None, limit: int) -> Page[Hos
 
 
 def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Page[Allocation]:
-    """Return a page of allocations, without provisional claims.
-
-    A moving instance has two rows, always on the same page.
-    """
+    """Return a page of allocations, without provisional claims. A moving instance's two rows are on the same page."""
     after = claims.c.instance > (marker or "")
     after &= claims.c.charge.is_distinct_from(NO_CHARGE) | (claims.c.slot == TARGET_SLOT)
-    after &= ~sa.exists().where(holders.c.token == claims.c.holder)
-    columns = (
-        claims.c.instance,
-        claims.c.slot,
-        claims.c.node_id,
-        claims.c.request_id,
-        claims.c.request,
-        claims.c.charge,
-        claims.c.assignment,
-        claims.c.state,
-        claims.c.expires_at,
-    )
+    after &= ~IS_PROVISIONAL
+    names = "instance", "slot", "node_id", "request_id", "request", "charge", "assignment", "state", "expires_at"
+    columns = [claims.c[name] for name in names]
 
     def read(query: sa.Select[Any]) -> list[Any]:
         page = query.subquery()
@@ -119,10 +92,10 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
         rows = rows[:limit]
     items = []
     for row in rows:
-        request, resources = decode_shape(row.request), dict(charged(row.request, row.charge) or {})
+        request, resources = documents.decode_shape(row.request), dict(charged(row.request, row.charge) or {})
         group = request.group.name if request.group else None
         owner = row.request_id, request.project, group, row.state, row.expires_at
-        assigned = public_fields(decode_assignment(row.assignment))
+        assigned = public_fields(documents.decode_assignment(row.assignment))
         items.append(Allocation(row.instance, row.host, row.shard, resources, *owner, **assigned))
     return Page(tuple(items), items[-1].instance if more and items else None)
 
@@ -131,29 +104,28 @@ def dump(connection: sa.Connection) -> Inventory:
     """Return the whole inventory. A host with several nodes is written as their sum, with the loosest unit limits."""
     listed = []
     images_by_node = images.of_nodes(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
-    for name, host_nodes in _by_host(
-        connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()
-    ).items():
+    rows = connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()
+    for name, host_nodes in _by_host(rows).items():
         parts: dict[str, list[Resource]] = {}
         for node in host_nodes:
             for resource_class, resource in decode_resources(node.resources).items():
                 parts.setdefault(resource_class, []).append(resource)
-        resources, attributes = (
-            {resource_class: _sum(each) for resource_class, each in parts.items()},
-            _merge_attributes(host_nodes),
+        attributes, topology = _merge_attributes(host_nodes), documents.decode_topology(host_nodes[0].topology)
+        host = Host(
+            name=name,
+            resources={resource_class: _sum(each) for resource_class, each in parts.items()},
+            traits=tuple(sorted(attributes.traits)),
+            labels=attributes.labels,
+            attributes=attributes.attributes,
+            enabled=any(node.enabled for node in host_nodes),
+            taints=attributes.taints,
+            conditions=attributes.conditions,
+            architecture=attributes.architecture or None,
+            bandwidth_mbps=attributes.bandwidth_mbps or None,
+            images=tuple(sorted(images_by_node.get(host_nodes[0].id, ()))) or None,
+            **(msgspec.structs.asdict(topology) if topology else {}),
         )
-        enabled = any(node.enabled for node in host_nodes)
-        listed.append(
-            Host(
-                *(name, resources, tuple(sorted(attributes.traits)), attributes.labels, attributes.attributes, enabled),
-                taints=attributes.taints,
-                conditions=attributes.conditions,
-                architecture=attributes.architecture or None,
-                bandwidth_mbps=attributes.bandwidth_mbps or None,
-                images=tuple(sorted(images_by_node.get(host_nodes[0].id, ()))) or None,
-                **(msgspec.structs.asdict(topology) if (topology := decode_topology(host_nodes[0].topology)) else {}),
-            )
-        )
+        listed.append(host)
     # Nova allows an aggregate to list a host that has no node, but an inventory does not.
     known = {host.name for host in listed}
     grouped = [
@@ -176,13 +148,10 @@ def _merge_attributes(host_nodes: Sequence[Any]) -> NodeAttributes:
     first, *others = (decode_attributes(node.facts) for node in host_nodes)
     if not others:
         return first
-    return NodeAttributes(
-        first.traits.union(*(other.traits for other in others)),
-        {key: value for key, value in first.labels.items() if all(other.labels.get(key) == value for other in others)},
-        {key: value for key, value in first.attributes.items() if all(o.attributes.get(key) == value for o in others)},
-        first.taints,
-        first.conditions,
-    )
+    traits = first.traits.union(*(other.traits for other in others))
+    labels = {key: value for key, value in first.labels.items() if all(it.labels.get(key) == value for it in others)}
+    agreed = {k: value for k, value in first.attributes.items() if all(it.attributes.get(k) == value for it in others)}
+    return NodeAttributes(traits, labels, agreed, first.taints, first.conditions)
 
 
 def _sum(parts: Sequence[Resource]) -> Resource:
@@ -190,14 +159,9 @@ def _sum(parts: Sequence[Resource]) -> Resource:
         return parts[0]
     total, reserved = sum(part.total for part in parts), sum(part.reserved for part in parts)
     capacity = sum(part.capacity for part in parts)
-    return Resource(
-        total,
-        reserved,
-        capacity / (total - reserved) if capacity else 1.0,
-        min(part.min_unit for part in parts),
-        max(part.largest for part in parts),
-        math.gcd(*(part.step_size for part in parts)),
-    )
+    ratio = capacity / (total - reserved) if capacity else 1.0
+    min_unit, max_unit = min(part.min_unit for part in parts), max(part.largest for part in parts)
+    return Resource(total, reserved, ratio, min_unit, max_unit, math.gcd(*(part.step_size for part in parts)))
 
 
 def shard_names(connection: sa.Connection) -> set[str]:
@@ -206,14 +170,11 @@ def shard_names(connection: sa.Connection) -> set[str]:
 
 
 def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
-    found = {
-        shard: ShardSummary(shard, workers=workers[shard])
-        for shard in {*shard_names(connection), *workers, *extra_shards}
-    }
+    names = {*shard_names(connection), *workers, *extra_shards}
+    found = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}
     group_by = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
-    for shard, resources, usage_text, count in connection.execute(
-        sa.select(*group_by, sa.func.count()).group_by(*group_by)
-    ):
+    equal_nodes = sa.select(*group_by, sa.func.count()).group_by(*group_by)
+    for shard, resources, usage_text, count in connection.execute(equal_nodes):
         summary, usage = found.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
         summary.instances += usage.instances * count
         for name, resource in decode_resources(resources).items():
@@ -223,9 +184,8 @@ def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Se
             summary.used[name] = summary.used.get(name, 0) + used * count
     distinct = sa.func.count(nodes.c.host.distinct())
     disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
-    for shard, total, disabled_count in connection.execute(
-        sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)
-    ):
+    host_counts = sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)
+    for shard, total, disabled_count in connection.execute(host_counts):
         found[shard].hosts, found[shard].disabled = total, disabled_count
     return [found[shard] for shard in sorted(found)]
 
@@ -235,11 +195,10 @@ def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str
 
 
 def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, str]:
-    query = (
-        sa.select(claims.c.instance, nodes.c.host, claims.c.state)
-        .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-        .where(claims.c.state.in_([ClaimState.PLACED.value, ClaimState.HELD.value]), claims.c.expires_at.is_(None))
-    )
+    states = [ClaimState.PLACED.value, ClaimState.HELD.value]
+    query = sa.select(claims.c.instance, nodes.c.host, claims.c.state)
+    query = query.join_from(claims, nodes, claims.c.node_id == nodes.c.id)
+    query = query.where(claims.c.state.in_(states), claims.c.expires_at.is_(None))
     rows = rows_among(connection, query, claims.c.instance, instances)
     return {row.instance: row.host for row in sorted(rows, key=lambda row: row.state == ClaimState.PLACED)}
 

@@ -40,9 +40,7 @@ def read_all(connection: sa.Connection) -> Iterator[list[PlacedInstance]]:
 def read_after_moves(connection: sa.Connection) -> Iterator[PlacedInstance]:
     """Stream every instance once, on the node where it will be when its move, if any, is confirmed."""
     for instance_claims in read_all(connection):
-        destination = max(
-            instance_claims, key=lambda claim: (claim.state != ClaimState.LEFT, claim.state != ClaimState.PLACED)
-        )
+        destination = max(instance_claims, key=lambda it: (it.state != ClaimState.LEFT, it.state != ClaimState.PLACED))
         sources = [claim for claim in instance_claims if claim.state == ClaimState.PLACED and claim is not destination]
         yield destination._replace(source_node_id=sources[0].node_id) if sources else destination
 

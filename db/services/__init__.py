@@ -1,1 +1,1 @@
-"""Records of the running routers and workers, and the clean-up of old rows."""
+"""Records of the running routers and workers, and of cancelled calls."""

@@ -32,7 +32,7 @@ def cancel(database: Database, tokens: Collection[str]) -> None:
     all_workers = sa.select(workers.c.shard, workers.c.name)
     for shard, name in database.read(lambda connection: connection.execute(all_workers).all()):
         fence = workers.update().where(workers.c.shard == shard, workers.c.name == name)
-        _execute(database, fence.values(epoch=workers.c.epoch + 1))
+        database.execute(fence.values(epoch=workers.c.epoch + 1))
 
 
 def cancelled(connection: sa.Connection) -> frozenset[str]:
@@ -40,17 +40,10 @@ def cancelled(connection: sa.Connection) -> frozenset[str]:
 
 
 def require_not_cancelled(connection: sa.Connection, token: str) -> None:
-    """Raise Abandoned if the call is cancelled.
-
-    Call this last, so that a later copy waits for this transaction's locks.
-    """
+    """Raise Abandoned if the call is cancelled. Call this last, so that a later copy waits for the locks held here."""
     if connection.scalar(_FIND, {"token": token}):
         raise Abandoned
 
 
 def delete_old(database: Database, now: float) -> None:
-    _execute(database, cancelled_calls.delete().where(cancelled_calls.c.cancelled_at < now - RETENTION_SECONDS))
-
-
-def _execute(database: Database, statement: sa.Executable) -> None:
-    database.write(lambda connection: connection.execute(statement))
+    database.execute(cancelled_calls.delete().where(cancelled_calls.c.cancelled_at < now - RETENTION_SECONDS))

@@ -1,7 +1,4 @@
-"""Lists the running routers and workers with their settings.
-
-It is only for operators, and no decision depends on it.
-"""
+"""Lists the running routers and workers with their settings, for operators. No decision depends on the list."""
 
 import logging
 import os
@@ -67,14 +64,11 @@ class Processes:
         self._database.write(write)
 
     def remove(self, key: str) -> None:
-        self._database.write(lambda connection: connection.execute(processes.delete().where(processes.c.id == key)))
+        self._database.execute(processes.delete().where(processes.c.id == key))
 
 
 class ProcessHeartbeat:
-    """Keeps this process listed until `close`.
-
-    `describe` is called at each renewal, so the listing follows a reload.
-    """
+    """Keeps this process listed until `close`. Each renewal calls `describe`, so the listing follows a reload."""
 
     def __init__(self, registry: Processes, describe: Callable[[], ProcessInfo]) -> None:
         self._registry, self._describe = registry, describe

@@ -17,6 +17,12 @@ from shardsched.db.sql.dialects import Now, read_clock
 
 REGISTRATION_SECONDS: Final = 3.0
 
+_LIVE = (
+    sa.select(workers.c.shard, workers.c.name, workers.c.epoch)
+    .where(workers.c.addressable, workers.c.expires_at > Now())
+    .order_by(workers.c.shard, workers.c.name)
+)
+
 
 class WorkerRegistration(NamedTuple):
     """A worker's ownership of its name."""
@@ -44,9 +50,7 @@ class WorkerRegistrations:
         self._database = database
 
     def register(self, shard: str, host: str) -> WorkerRegistration:
-        """Take the host's first name that no live worker has.
-
-        Names are reused, because each has a lasting broker queue.
+        """Take the host's first name that no live worker has. Names are reused, as each has a lasting broker queue.
 
         Routers do not see the worker until it renews the registration as addressable.
         """
@@ -63,11 +67,8 @@ class WorkerRegistrations:
                 connection.execute(workers.insert().values(row | owned))
                 return registration
             expired = workers.update().where(_named(shard, registration.name), workers.c.expires_at <= Now())
-            return (
-                registration
-                if connection.execute(expired.values(epoch=workers.c.epoch + 1, **owned)).rowcount
-                else None
-            )
+            taken = connection.execute(expired.values(epoch=workers.c.epoch + 1, **owned)).rowcount
+            return registration if taken else None
 
         while True:
             try:
@@ -85,42 +86,25 @@ class WorkerRegistrations:
         self._set_expiry(registration, Now() - 1.0, False)
 
     def fence(self, worker: LiveWorker) -> None:
-        """Raise a worker's epoch.
-
-        When this returns, work that was sent under the old epoch has committed or never will.
-        """
+        """Raise a worker's epoch. When this returns, work sent under the old epoch has committed or never will."""
         update = workers.update().where(_named(worker.shard, worker.name), workers.c.epoch == worker.epoch)
-        self._database.write(lambda connection: connection.execute(update.values(epoch=worker.epoch + 1)))
+        self._database.execute(update.values(epoch=worker.epoch + 1))
 
     def current(self, registration: WorkerRegistration) -> LiveWorker:
         """Return the worker as a router addresses it."""
-        epoch = sa.select(workers.c.epoch).where(_named(registration.shard, registration.name))
-        return LiveWorker(
-            registration.shard, registration.name, self._database.read(lambda connection: connection.scalar(epoch)) or 0
-        )
+        shard, name, _ = registration
+        epoch = sa.select(workers.c.epoch).where(_named(shard, name))
+        return LiveWorker(shard, name, self._database.read(lambda connection: connection.scalar(epoch)) or 0)
 
     def list_live(self) -> LiveWorkers:
-        def read(connection: sa.Connection) -> LiveWorkers:
-            return LiveWorkers(tuple(map(LiveWorker._make, connection.execute(_LIVE).all())), read_clock(connection))
+        rows, now = self._database.read(lambda connection: (connection.execute(_LIVE).all(), read_clock(connection)))
+        return LiveWorkers(tuple(map(LiveWorker._make, rows)), now)
 
-        return self._database.read(read)
-
-    def _set_expiry(
-        self, registration: WorkerRegistration, expires_at: sa.ColumnElement[float], addressable: bool
-    ) -> bool:
-        owned = workers.update().where(
-            _named(registration.shard, registration.name), workers.c.owner == registration.owner
-        )
-        update = owned.values(expires_at=expires_at, addressable=addressable)
-        return self._database.write(lambda connection: connection.execute(update).rowcount) > 0
+    def _set_expiry(self, registration: WorkerRegistration, expiry: sa.ColumnElement[float], addressable: bool) -> bool:
+        shard, name, owner = registration
+        owned = workers.update().where(_named(shard, name), workers.c.owner == owner)
+        return self._database.execute(owned.values(expires_at=expiry, addressable=addressable)) > 0
 
 
 def _named(shard: str, name: str) -> sa.ColumnElement[bool]:
     return (workers.c.shard == shard) & (workers.c.name == name)
-
-
-_LIVE = (
-    sa.select(workers.c.shard, workers.c.name, workers.c.epoch)
-    .where(workers.c.addressable, workers.c.expires_at > Now())
-    .order_by(workers.c.shard, workers.c.name)
-)

@@ -6,7 +6,7 @@ SQLite they also have no pool and do not take the write lock at BEGIN.
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
@@ -24,7 +24,7 @@ Work = Callable[[sa.Connection], T]
 _IDLE_SECONDS: Final = 3
 _LONG_IDLE_SECONDS: Final = 60
 _CONTENTION_TIMEOUT_SECONDS: Final = 40
-# Few are needed: after a server restart, the first failure discards all the dead connections in the pool.
+# Few reconnects are needed: after a server restart, the first failure discards all the dead connections in the pool.
 _MAX_RECONNECTS: Final = 2
 
 
@@ -65,6 +65,10 @@ class Database:
     def write(self, work: Work[T]) -> T:
         """Run `work` in a transaction and commit it."""
         return self._run(self._write_engine, work, commit=True)
+
+    def execute(self, statement: sa.Executable) -> int:
+        """Run one statement in a transaction of its own, and return how many rows it matched."""
+        return self.write(lambda connection: connection.execute(statement).rowcount)
 
     def write_long(self, work: Work[T]) -> T:
         """Like `write`, but with a longer idle timeout, for work that computes a lot between its statements."""
@@ -146,11 +150,17 @@ def chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
 
 
 def rows_among(
-    connection: sa.Connection, query: Any, column: sa.ColumnElement[Any], values: Sequence[Any] | None
+    connection: sa.Connection, query: Any, column: sa.ColumnElement[Any], values: Iterable[Any] | None
 ) -> list[Any]:
-    """Return the query's rows whose `column` is in `values`, of any length. If `values` is None, return all rows."""
-    queries = [query] if values is None else (query.where(column.in_(chunk)) for chunk in chunks(values))
+    """Return the query's rows whose `column` is among any number of `values`, or all its rows if `values` is None."""
+    queries = [query] if values is None else (query.where(column.in_(chunk)) for chunk in chunks(list(values)))
     return [row for part in queries for row in connection.execute(part).all()]
+
+
+def delete_among(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any]) -> None:
+    """Delete the rows of the column's table in which it is among any number of `values`."""
+    for chunk in chunks(list(values)):
+        connection.execute(column.table.delete().where(column.in_(chunk)))
 
 
 def _parse_url(text: str) -> sa.URL:

@@ -56,10 +56,7 @@ def plus_one(column: sa.Column[int]) -> sa.ColumnElement[int]:
 
 
 def with_driver(url: sa.URL) -> sa.URL:
-    """Return the URL with an explicit driver, because SQLAlchemy's default depends on its version.
-
-    Raises ValueError for an unsupported database.
-    """
+    """Name the driver, as SQLAlchemy's default varies by version. Raises ValueError for an unsupported database."""
     backend, _, driver = url.drivername.partition("+")
     backend = _ALIASES.get(backend, backend)
     if backend not in _DEFAULT_DRIVERS:

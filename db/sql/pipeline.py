@@ -1,7 +1,7 @@
 """Sends several SQL statements to the server in one round trip, where the driver allows it.
 
 A round trip costs more than any statement of a small claim, so this makes a single `schedule` call about a tenth
-faster (see "Optimizations" in docs/performance.md). Only known versions of PyMySQL get it. With any other driver the
+faster (see "Optimizations" in docs/performance.md). This needs a known version of PyMySQL. With any other driver the
 statements run one at a time through SQLAlchemy.
 """
 
@@ -17,6 +17,8 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 from shardsched.db.sql.dialects import is_known_pymysql
 from shardsched.db.sql.prepared import BoundStatement, PreparedStatement
 
+Rows = Sequence[Mapping[str, Any]]
+
 # This is well below a server's max_allowed_packet, even at four bytes a character.
 _MAX_QUERY_CHARACTERS = 250_000
 
@@ -31,7 +33,7 @@ class Reply(NamedTuple):
 class _BufferedStatement(NamedTuple):
     sql: str
     check: Callable[[Reply], None] | None
-    clash: type[Exception] | None
+    on_duplicate: type[Exception] | None
 
 
 @contextmanager
@@ -68,12 +70,12 @@ class Pipeline:
         if check:
             check(Reply(result.rowcount, list(map(tuple, result)) if result.returns_rows else ()))
 
-    def insert(self, table: sa.Table, rows: Sequence[Mapping[str, Any]], clash: type[Exception] | None = None) -> None:
-        """Insert the rows, and raise `clash` if one has a duplicate key.
+    def insert(self, table: sa.Table, rows: Rows, on_duplicate: type[Exception] | None = None) -> None:
+        """Insert the rows, and raise `on_duplicate` if one has a duplicate key.
 
         All rows must have the same columns, and at least two columns must have a value other than None.
         """
-        with _translate_duplicate_key(clash):
+        with _translate_duplicate_key(on_duplicate):
             if self.dialect.driver == "psycopg2":
                 # This driver's executemany sends each row separately, whereas SQLAlchemy combines them.
                 self._connection.execute(table.insert(), rows)
@@ -101,18 +103,18 @@ class _MultiStatementPipeline(Pipeline):
     def run(self, statement: BoundStatement, check: Callable[[Reply], None] | None = None) -> None:
         self._add(_BufferedStatement(statement.sql % tuple(map(self._quote, statement.parameters)), check, None))
 
-    def insert(self, table: sa.Table, rows: Sequence[Mapping[str, Any]], clash: type[Exception] | None = None) -> None:
+    def insert(self, table: sa.Table, rows: Rows, on_duplicate: type[Exception] | None = None) -> None:
         columns = _non_null_columns(rows)
         prefix = f"INSERT INTO `{table.name}` (`{'`,`'.join(columns)}`) VALUES "
         row_literals: list[str] = []
         characters = 0
         for values in zip(*map(self._quote_column, zip(*map(itemgetter(*columns), rows), strict=True)), strict=True):
             if characters > _MAX_QUERY_CHARACTERS:
-                self._add(_BufferedStatement(prefix + ",".join(row_literals), None, clash))
+                self._add(_BufferedStatement(prefix + ",".join(row_literals), None, on_duplicate))
                 row_literals, characters = [], 0
             row_literals.append(f"({','.join(values)})")
             characters += len(row_literals[-1])
-        self._add(_BufferedStatement(prefix + ",".join(row_literals), None, clash))
+        self._add(_BufferedStatement(prefix + ",".join(row_literals), None, on_duplicate))
 
     def flush(self) -> None:
         statements, self._buffer, self._buffered_characters = self._buffer, [], 0
@@ -122,7 +124,7 @@ class _MultiStatementPipeline(Pipeline):
             if statement.check:
                 statement.check(reply)
         if failure:
-            with _translate_duplicate_key(statements[len(replies)].clash):
+            with _translate_duplicate_key(statements[len(replies)].on_duplicate):
                 raise failure
 
     def _quote(self, value: object) -> str:
@@ -166,21 +168,21 @@ class _MultiStatementPipeline(Pipeline):
 
 
 @contextmanager
-def _translate_duplicate_key(clash: type[Exception] | None) -> Iterator[None]:
+def _translate_duplicate_key(on_duplicate: type[Exception] | None) -> Iterator[None]:
     try:
         yield
     except IntegrityError:
-        if clash:
-            raise clash from None
+        if on_duplicate:
+            raise on_duplicate from None
         raise
 
 
-def _non_null_columns(rows: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+def _non_null_columns(rows: Rows) -> tuple[str, ...]:
     """Return the names of the columns that are not None in at least one row."""
     return tuple([name for name, first in rows[0].items() if first is not None or _has_any_value(name, rows)])
 
 
-def _has_any_value(name: str, rows: Sequence[Mapping[str, Any]]) -> bool:
+def _has_any_value(name: str, rows: Rows) -> bool:
     return list(map(itemgetter(name), rows)).count(None) < len(rows)
 
 

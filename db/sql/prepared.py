@@ -69,8 +69,7 @@ class PreparedStatement:
             compiler: Any = self._statement.compile(dialect=positional_dialect)
             constants = {name: bound.value for bound, name in compiler.bind_names.items() if not bound.required}
             placeholder = "?" if dialect.paramstyle == "qmark" else "%s"
-            compiled = _CompiledStatement(
-                _LIST_PARAMETER.split(compiler.string), placeholder, compiler.positiontup, constants
-            )
+            fragments = _LIST_PARAMETER.split(compiler.string)
+            compiled = _CompiledStatement(fragments, placeholder, compiler.positiontup, constants)
             self._compiled_by_driver[dialect.driver] = compiled
         return compiled
