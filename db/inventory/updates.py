@@ -1,4 +1,4 @@
-"""The transactions that change hosts and aggregates. They run one at a time, and change only daemons' claims."""
+"""Transactions that change hosts and aggregates. They run one at a time, and touch no claims except daemons'."""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
