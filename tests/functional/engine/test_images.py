@@ -181,8 +181,8 @@ def test_missing_bytes_are_those_of_the_layers_that_no_held_image_has(deploy):
         ({"images": [{"name": "web", "size": {"amd64": -1}}]}, "from 0 to"),
         ({"images": [{"name": "web", "size": 5}]}, "expected a map"),
         ({"images": [{"name": "web", "size": {"amd64": 1}, "layers": {"x86_64": [BASE]}}]}, "more than the image's"),
-        ({"hosts": [host("a", bandwidth_mbps=0)]}, "megabits a second"),
-        ({"aggregates": [{"name": "a", "metadata": {"startup_unpack_mb_per_second": "0"}}]}, "from 0.001 up"),
+        ({"hosts": [host("a", bandwidth_mbps=0)]}, "Mbit/s"),
+        ({"aggregates": [{"name": "a", "metadata": {"startup_unpack_mb_per_second": "0"}}]}, "at least 0.001"),
     ],
 )
 def test_bad_inventories_are_refused(deploy, inventory, cause):

@@ -129,7 +129,7 @@ def test_calls_that_wait_for_plugins_have_a_separate_limit(using, gate):
     wait_until(lambda: isinstance(cloud.client.schedule(request("plain")), Placed), "a plain request to be let in")
     names = (f"more-{number}" for number in range(1000))
     wait_until(
-        lambda: "wait for plugins" in getattr(cloud.client.schedule(slow(next(names))), "message", ""), "a bound"
+        lambda: "waiting for plugins" in getattr(cloud.client.schedule(slow(next(names))), "message", ""), "a bound"
     )
     gate.open()
     assert hosts_of(first.result())

@@ -36,7 +36,7 @@ def test_an_incomplete_gang_times_out_and_its_name_can_be_used_again(make, datab
     submit(cloud, member("one", "job", 2))
     pass_time(cloud, 301)
     late = ticket_of(cloud, "one")
-    assert (late.status, "only 1 of the 2" in late.message, cloud.placed()) == ("timed_out", True, {})
+    assert (late.status, "only 1 of 2" in late.message, cloud.placed()) == ("timed_out", True, {})
     assert [each.status for each in submit(cloud, member("one", "job", 2), member("two", "job", 2))] == ["placed"] * 2
 
 

@@ -46,7 +46,7 @@ def test_a_freed_device_is_kept_for_the_preemptor(cloud):
     cloud.client.schedule_many([gpu("x"), gpu("y"), request("bystander", priority=-1)])
     assert victims_of(submit(cloud, gpu("urgent", 2, priority=9))[0]) == ["x", "y"]
     cloud.client.release(["x"])
-    assert "held for a queued request" in cloud.client.schedule(gpu("thief")).message
+    assert "reserved for a queued request" in cloud.client.schedule(gpu("thief")).message
     cloud.client.release(["y"])
     assert len(only_placement(ticket_of(cloud, "urgent")).devices) == 2
 

@@ -123,7 +123,7 @@ def test_reserved_capacity_is_unavailable_to_schedule_and_freed_by_cancel(make, 
     pass_time(cloud, 61)
     assert [each.held for each in cloud.client.pending()] == [("g",), ()]
     refusal = cloud.client.schedule(request("small", **GPU))
-    assert (type(refusal), "held" in refusal.message, cloud.findings()) == (Refused, True, ())
+    assert (type(refusal), "reserved for queued" in refusal.message, cloud.findings()) == (Refused, True, ())
     cloud.client.cancel(["large"])
     assert hosts_of(cloud.client.schedule(request("small", **GPU))) == ["g"]
 
