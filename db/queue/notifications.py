@@ -1,4 +1,4 @@
-"""The notification outbox. A notification is stored by the transaction that causes it, so none is lost or false."""
+"""The outbox. The transaction that causes a notification stores it to be sent later, so none is lost or false."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

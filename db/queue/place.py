@@ -72,7 +72,10 @@ class _QueueCommitter:
 def place(
     connection: sa.Connection, placements: Placements, limits: Quotas, deadline: float, host_labels: HostLabelCache
 ) -> PlacementResult:
-    """Claim the placements before `deadline`, when workers unreserve. Raises PartialPlacement or AlreadyAnswered."""
+    """Claim the placements before `deadline`, after which workers unreserve the plans.
+
+    Raises PartialPlacement or AlreadyAnswered.
+    """
     rows, live = _lock(connection, placements)
     by_shard: dict[str, list[tuple[int, Plan]]] = {}
     for index, placement in live.items():

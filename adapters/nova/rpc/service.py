@@ -74,8 +74,9 @@ class NovaFrontend:
         enter = self._resources.enter_context
         placement, databases = PlacementClient(nova.placement), enter(closing(NovaDatabases(nova)))
         translator = Translator(ledger, nova, placement, StoredSpecs(databases), self._runtime_classes)
-        writer, checker = AllocationWriter(placement), enter(closing(ServiceChecker(nova)))
+        writer = AllocationWriter(placement)
         self._resources.callback(writer.batcher.close)
+        checker = enter(closing(ServiceChecker(nova)))
         record, tasks = ServiceRecord(enter(closing(open_cell0(nova))), host), PeriodicTasks()
         self._resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)
         if nova.report_interval:
