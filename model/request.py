@@ -188,7 +188,7 @@ class Request(InputStruct, frozen=True, dict=True):
     def fingerprint(self) -> str:
         """A digest that is equal for two requests exactly when one repeats the other."""
         if self.profile is not None:
-            # The profile is ignored because it affects only the choice of host, and a repeat may be routed to another.
+            # The profile is ignored: it affects only the choice of host, and a route may give a repeat another profile.
             return msgspec.structs.replace(self, profile=None).fingerprint
         if self.own_resources is not None:
             # The overhead is ignored because it may have been reconfigured since the first copy.

@@ -63,7 +63,10 @@ class QueueOrder(Protocol):
 @runtime_checkable
 class TakeTurns(Protocol):
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterable[Waiter]:
-        """Reorder the waiters that `queue_key` sorted, given each project's usage. `[queue] order` picks the plugin."""
+        """Reorder the waiters that `queue_key` sorted, given each project's usage.
+
+        This is called only on the plugin that `[queue] order` names.
+        """
 
 
 @runtime_checkable

@@ -33,7 +33,7 @@ class NominationRights(NamedTuple):
 
     usable_tickets: tuple[int, ...] = ()
     nominated: Sequence[NominatedCapacity] = ()
-    reserve_seconds: float = 0.0
+    reserve_seconds: float = 0.0  # 0 unless the entry may wait for a drain.
 
 
 @dataclass
