@@ -80,7 +80,8 @@ class _CpuReader:
     def _core_kind(self, cpu: int) -> tuple[CoreType, int]:
         is_slow = 0 < self._read_number(cpu, "cpu_capacity") < _EFFICIENCY_CORE_RATIO * self._max_capacity
         max_mhz = max(0, self._read_number(cpu, "cpufreq/cpuinfo_max_freq")) // 1000
-        return "efficiency" if self._atom_cpus >> cpu & 1 or is_slow else "performance", max_mhz
+        is_atom = bool(self._atom_cpus & (1 << cpu))
+        return ("efficiency" if is_atom or is_slow else "performance"), max_mhz
 
     def _read_number(self, cpu: int, name: str) -> int:
         return _read_int(self._folder / f"cpu{cpu}" / name)

@@ -1,7 +1,6 @@
 """Turns a daemon set into one request for each matching host."""
 
 import hashlib
-from operator import attrgetter
 from typing import Final
 
 import msgspec
@@ -29,7 +28,8 @@ def set_name(instance: str) -> str:
 
 def revision(daemon_set: DaemonSet) -> str:
     """Return the prefix of the set's request ids. It changes with the size or labels, but not the choice of hosts."""
-    template = attrgetter("resources", "project", "labels", "runtime_class", "priority")(daemon_set)
+    claimed = daemon_set.resources, daemon_set.project, daemon_set.labels
+    template = (*claimed, daemon_set.runtime_class, daemon_set.priority)
     return REQUEST_PREFIX + _digest(msgspec.json.encode((template, daemon_set.tolerations), order="deterministic"))
 
 

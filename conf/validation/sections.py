@@ -88,7 +88,7 @@ def merge_blocks(
         final = final_assignments[assignment.section, assignment.opt.dest]
         # Skipping Nova's overridden values lets shardsched's own file replace one that shardsched does not support.
         if not assignment.from_nova or final is assignment or (assignment.opt.multi and final.from_nova):
-            problems += _store_value(assignment, expander, sections[assignment.section])
+            problems += _parse_into_section(assignment, expander, sections[assignment.section])
     return sections
 
 
@@ -125,7 +125,7 @@ def _find_duplicates(assignments: list[_Assignment]) -> Iterator[Problem]:
             yield report(f"{assignment.label} is already set on line {first.location.line}; keep one of the two")
 
 
-def _store_value(assignment: _Assignment, expander: ReferenceExpander, section: Section) -> Iterator[Problem]:
+def _parse_into_section(assignment: _Assignment, expander: ReferenceExpander, section: Section) -> Iterator[Problem]:
     """Parse the assignment into the section, and yield its problems."""
     opt, location = assignment.opt, assignment.entry.location
     section.locations[opt.dest] = location

@@ -101,7 +101,7 @@ def commit(
     label_index.lock_and_index(connection, requests, shard)
     quota_usage = quotas.lock(connection, committer.quotas, requests)
     members, counts = related_instances.read(connection, requests, cache)
-    selected = (selection.node.id for plan in plans for selection in plan.selections)
+    selected = [selection.node.id for plan in plans for selection in plan.selections]
     # A resize, move or reschedule is always alone in its batch, and also locks the instance's current node.
     wanted_change = requests[0].change if requests else None
     node_ids = [*selected, wanted_change.node] if wanted_change else selected

@@ -45,7 +45,8 @@ def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str
     if not any(map(shard, after)):
         after |= set(filter(shard, before))
     named = {shard(name) for name in after} - {None}
-    if membership.shard is None or membership.shard == (named.pop() if len(named) == 1 else DEFAULT_SHARD):
+    resulting_shard = next(iter(named)) if len(named) == 1 else DEFAULT_SHARD
+    if membership.shard in (None, resulting_shard):
         return after
     for name in membership.aggregates or ():
         if shard(name) not in (None, membership.shard):

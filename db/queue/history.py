@@ -38,10 +38,9 @@ def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list
                 merged[index] = replace(account, ticket=ticket)
                 break
         else:
-            request_fields = ticket.id, ticket.instances, ticket.resources, None, ticket.project
-            times = finished_at, ticket.wait_seconds
-            account = Account(*request_fields, *times, None, "it was queued", (), (), None, ())
-            merged.append(replace(account, decision=_decision(ticket), operation="submit", ticket=ticket))
+            request = ticket.id, ticket.instances, ticket.resources, None, ticket.project
+            times, route = (finished_at, ticket.wait_seconds), (None, "it was queued", (), ())
+            merged.append(Account(*request, *times, *route, _decision(ticket), (), "submit", ticket))
     return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
 
 

@@ -109,8 +109,8 @@ class GangPlanner:
         first = outcome = self._try_order(requests, [])
         if isinstance(first, GangFailure) and first.first_node:
             topology_keys, tried = self.engine(requests[0]).colocations(requests[0]), list[Node]()
-            for _ in range(_MAX_FIRST_DOMAINS if topology_keys else 0):
-                if not (isinstance(outcome, GangFailure) and outcome.first_node):
+            for _ in range(_MAX_FIRST_DOMAINS):
+                if not (topology_keys and isinstance(outcome, GangFailure) and outcome.first_node):
                     break
                 tried.append(outcome.first_node)
                 outcome = self._try_order(requests, [UntriedDomains(topology_keys, tried)])

@@ -97,7 +97,10 @@ def build_batches(
         with_earlier_entries.spend(requests)
         is_outranked = any(awaited.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
         is_free = blocked.isdisjoint(shards) and (shards in batches or used.isdisjoint(shards))
-        if is_added := is_free and not is_outranked and batches.setdefault(shards, AttemptBatch(shards)).try_add(entry):
+        is_added = False
+        if is_free and not is_outranked:
+            is_added = batches.setdefault(shards, AttemptBatch(shards)).try_add(entry)
+        if is_added:
             used |= shards
         if not is_added or len(shards) > 1:
             blocked |= shards

@@ -149,7 +149,8 @@ class SchedulingQueue:
         for _, _, entry, shards in sorted(starving):
             nominated = self.nominations_of(entry)
             # An entry that has a nomination is retried too, because other hosts may now be closer to fitting it.
-            if not any(each.preempts for each in nominated) if nominated else reserved_shards.isdisjoint(shards):
+            is_preempting = any(each.preempts for each in nominated)
+            if not is_preempting and (nominated or reserved_shards.isdisjoint(shards)):
                 reserved_shards |= shards
                 entry.may_reserve, entry.backoff.due, promoted = True, 0.0, True
                 self._wake(entry)

@@ -63,8 +63,8 @@ class PlacementBackend:
             return holds
         nodes = [node for each in holds for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
         reasons = self._checker.find_unavailable(nodes)
-        waived = Unavailable.FORCED_DOWN if Waiver.FORCED_HOST in translation.overrides.waivers else None
-        if unusable := {host for host, reason in reasons.items() if reason is not waived}:
+        waived = {Unavailable.FORCED_DOWN} if Waiver.FORCED_HOST in translation.overrides.waivers else set()
+        if unusable := {host for host, reason in reasons.items() if reason not in waived}:
             self._request_sync()
         unfit = [each for each in holds if each.node.host in unusable and not each.confirmed]
         # An earlier copy of the request may have claimed this host. Choosing another would then claim twice.

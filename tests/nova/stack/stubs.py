@@ -51,7 +51,7 @@ class Stubs(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        images = self.server.image_properties
+        images = self.server.images
         match [self.command, *urlsplit(self.path).path.strip("/").split("/")]:
             case ["GET", "v2", "schemas", "image"]:
                 self._reply(HTTPStatus.OK, _SCHEMA)
