@@ -9,7 +9,7 @@ LEASED, TARGET and HELD have `expires_at`, and `expiry.sweep` deletes a claim th
 in any state is also provisional while permit and bind plugins run, and the same sweep deletes it if its worker stops
 renewing it. `release` deletes an instance's claims in every state.
 
-In a mirror, only the sync ends a hold, because Placement may have its allocation. The sync also writes LEFT.
+In Nova mode, only the sync service expires HELD claims, as Placement may have their allocations. It also writes LEFT.
 """
 
 from enum import StrEnum

@@ -35,10 +35,10 @@ def kind_of(raw: object) -> object:
 def translate(raw: object, *, unquoted: bool) -> ImportResult:
     """Convert a document whose kind is in KINDS. Raises InvalidInput."""
     root = FieldReader(raw, unquoted=unquoted)
-    root.get_raw("kind")
+    root.get_raw("kind")  # Mark the field as read.
     omissions: list[Omission] = []
     if kind_of(raw) == "Policy":
-        root.get_raw("apiVersion")
+        root.get_raw("apiVersion")  # Mark the field as read.
         builders = {_DEFAULT_PROFILE: ProfileBuilder(omissions)}
         config_policy.translate(root, builders[_DEFAULT_PROFILE])
     else:
@@ -56,7 +56,7 @@ def translate(raw: object, *, unquoted: bool) -> ImportResult:
 def _build_profiles(root: FieldReader, omissions: list[Omission]) -> dict[str, ProfileBuilder]:
     api_version = root.require_text("apiVersion")
     if (version := api_version.removeprefix(_API_GROUP)) not in config_profile.DEFAULT_WEIGHTS:
-        expected = f"{_API_GROUP} and one of {', '.join(config_profile.DEFAULT_WEIGHTS)}"
+        expected = f"{_API_GROUP} followed by one of {', '.join(config_profile.DEFAULT_WEIGHTS)}"
         raise InvalidInput(f"expected {expected}, got {quoted(api_version)}", root.path_of("apiVersion"))
     builders: dict[str, ProfileBuilder] = {}
     for profile in root.get_maps("profiles") or [FieldReader(None, unquoted=False)]:

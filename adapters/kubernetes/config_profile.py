@@ -83,8 +83,8 @@ def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> No
     arguments: dict[str, FieldReader] = {}
     for entry in profile.get_maps("pluginConfig"):
         arguments[name := entry.require_text("name")] = args = entry.get_map("args")
-        args.get_raw("apiVersion")
-        args.get_raw("kind")
+        args.get_raw("apiVersion")  # Mark the field as read.
+        args.get_raw("kind")  # Mark the field as read.
         if name not in _SUPPORTED_PLUGINS:
             builder.omit(entry.path, f"the arguments of {quoted(name)} have no equivalent")
             entry.ignore_all()
@@ -101,7 +101,7 @@ def _read_plugin_set(plugin_set: FieldReader) -> _PluginSet:
     }
     disabled = plugin_set.get_maps("disabled")
     for plugin in disabled:
-        plugin.get_raw("weight")
+        plugin.get_raw("weight")  # Mark the field as read.
     return _PluginSet(enabled, {plugin.require_text("name") for plugin in disabled})
 
 

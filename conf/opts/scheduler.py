@@ -58,13 +58,13 @@ _FILTER_SCHEDULER_OPTS: Final = index_opts(
         "profile",
         normalize_profile_name,
         help="The [profile:NAME] section to use when neither a request nor its route names a profile. "
-        "A profile can set the other options of this section, and takes precedence over [shard:NAME].",
+        "A profile overrides [shard:NAME], but cannot set profile, max_report_age or the pool sizes.",
     ),
     cfg.IntOpt(
         "max_report_age",
         default=0,
         min=0,
-        help="Seconds after which a host gets no new instances, if no report or inventory load has listed it. "
+        help="A host gets no new instances if no report or inventory load has listed it for this many seconds. "
         "0 means that hosts do not need to report.",
     ),
     *(

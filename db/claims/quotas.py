@@ -1,8 +1,8 @@
 """Counts each project's usage, and enforces its quota.
 
-There is no running total, because every release would have to maintain it under whatever configuration it ran with.
+There is no running total, because even a process with no quotas configured would have to update it to free a claim.
 Instead each claim has a `tally`, which is a digest of its project followed by a digest of its amounts. One index range
-then counts a project's claims by size, and a project without a quota takes no lock and costs no statement.
+then gives a project's claims, grouped by amounts. A project without a quota needs no lock and no query.
 """
 
 import functools
@@ -43,14 +43,14 @@ def read(connection: sa.Connection, quotas: Quotas) -> QuotaUsage:
 
 
 def lock(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> QuotaUsage:
-    """Lock the requests' projects so that their usage cannot grow until the commit, and read it. Lock groups first."""
+    """Lock the requests' projects until the commit, and read their usage. The caller must lock groups first."""
     limits = applicable_quotas(quotas, requests)
     groups.lock(connection, [f"quota:{_digest(project)}" for project in limits])
     return read(connection, limits)
 
 
 def find_excess(connection: sa.Connection, quotas: Quotas, requests: Sequence[Request]) -> str | None:
-    """Return a message if the requests together exceed a quota. Otherwise they fit until this transaction ends."""
+    """Return a message if the requests together exceed a quota. The projects stay locked until the commit."""
     return lock(connection, quotas, requests).find_excess(requests)
 
 

@@ -18,7 +18,7 @@ from shardsched.model.inventory import DEFAULT_SHARD, Aggregate
 
 
 class NodeRecord(NamedTuple):
-    """The columns of `nodes` that the sync writes."""
+    """The columns of `nodes` that the Nova sync service writes."""
 
     uuid: str
     host: str

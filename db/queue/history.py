@@ -39,8 +39,8 @@ def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list
                 break
         else:
             request = ticket.id, ticket.instances, ticket.resources, None, ticket.project
-            times, route = (finished_at, ticket.wait_seconds), (None, "it was queued", (), ())
-            merged.append(Account(*request, *times, *route, _decision(ticket), (), "submit", ticket))
+            times, decision = (finished_at, ticket.wait_seconds), _decision(ticket)
+            merged.append(Account(*request, *times, None, "it was queued", (), (), decision, (), "submit", ticket))
     return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
 
 

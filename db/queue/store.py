@@ -107,7 +107,7 @@ class QueueStore:
         return bool(self._database.read(lambda connection: connection.scalar(is_recent)))
 
     def requeue_shard(self, shard: str) -> None:
-        """Make the runner retry the shard's waiting requests, for example after its rules have changed."""
+        """Make the queue runner retry the shard's waiting requests, for example after its rules have changed."""
         if self.has_open():
             self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 

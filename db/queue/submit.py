@@ -109,7 +109,7 @@ class _Submission:
             return None
         name, first = quoted(request.gang.name), members[0].request
         if first.gang and first.gang.size != request.gang.size:
-            return f"the gang {name} has the size {first.gang.size}, by {quoted(first.id)}, and not {request.gang.size}"
+            return f"the gang {name} has size {first.gang.size} (set by {quoted(first.id)}), not {request.gang.size}"
         if len(members) == request.gang.size:
             return f"the gang {name} already has all of its {len(members)} members"
         count = len(request.instances) + sum(len(row.request.instances) for row in members)
@@ -127,7 +127,7 @@ class _Submission:
 
 
 def _count_free_slots(connection: sa.Connection, issued: int, wanted: int, max_open: int) -> int:
-    """Return `wanted` if the range of open ticket numbers proves that so many fit. Otherwise count the free slots."""
+    """Return the number of free queue slots, or just `wanted` if the ticket numbers show that there are enough."""
     lowest = sa.select(sa.func.min(table.c.number))
     oldest = [lowest.where(table.c.status == status).scalar_subquery() for status in tickets.OPEN]
     span = issued + 1 - min(filter(None, connection.execute(sa.select(*oldest)).one()), default=issued + 1)
@@ -138,15 +138,15 @@ def _count_free_slots(connection: sa.Connection, issued: int, wanted: int, max_o
 
 def _duplicate_conflict(request: Request, row: TicketRow) -> Failed:
     shared = next((name for name in request.instances if name in row.request.instances), None)
-    what = f"{quoted(shared)} is already queued, by" if shared else "this id is already queued, as"
-    return Failed(ErrorCode.CONFLICT, f"{what} the different request {quoted(row.request.id)}; cancel it first")
+    what = f"{quoted(shared)} is already queued" if shared else "this id is already queued"
+    return Failed(ErrorCode.CONFLICT, f"{what} in a different request, {quoted(row.request.id)}; cancel it first")
 
 
 def _to_columns(row: TicketRow, version: int) -> dict[str, object]:
     return tickets.mutable_columns(row) | {
         "version": version,
         "request_id": row.request.id,
-        # This encoder keeps the resources in their original order, which the funnel follows.
+        # This encoder keeps the resources in their original order, which a refusal's funnel also uses.
         "request": msgspec.json.encode(row.request).decode(),
         "gang_key": row.request.gang_key if row.status.is_open else None,
         "submitted_at": row.submitted_at,

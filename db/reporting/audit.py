@@ -25,7 +25,7 @@ _LONG_MOVE_SECONDS: Final = 3600
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """One result of the audit. A fault is a broken guarantee. A notice is not caused by the scheduler."""
+    """One result of the audit. A fault is a broken guarantee. A notice is a problem with an outside cause."""
 
     level: Literal["fault", "notice"]
     check: str
@@ -124,7 +124,7 @@ def _check_moves(connection: sa.Connection) -> Iterator[Finding]:
     targets = sa.select(claims.c.instance, claims.c.note, has_source).where(claims.c.slot == TARGET_SLOT)
     for instance, note, is_placed in connection.execute(targets).all():
         if not is_placed:
-            yield Finding("fault", "move", instance, f"{instance} holds a destination, but is placed nowhere")
+            yield Finding("fault", "move", instance, f"{instance} has a move's destination claim, but no source claim")
         elif (seconds := now - decode_note(note).began_at) > _LONG_MOVE_SECONDS:
             message = f"{instance} has been moving for {seconds / 60:,.0f} minutes; confirm or revert it"
             yield Finding("notice", "move", instance, message)
@@ -140,7 +140,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
         capacity = node.resources[name].capacity if name in node.resources else 0
         problem = f"holds {used} {name}, and its capacity is {capacity}"
         if used <= stored.excused.get(name, 0):
-            yield report("notice", "capacity", f"{problem}; it shrank or had instances adopted")
+            yield report("notice", "capacity", f"{problem}; its capacity was reduced, or instances were adopted")
         else:
             yield report("fault", "capacity", problem)
     if stored.numa != actual.numa:
@@ -148,7 +148,7 @@ def _check_node(node: Node, stored: NodeUsage, actual: NodeUsage) -> Iterator[Fi
         yield report("fault", "usage", f"{problem}, but its claims have {describe_usage(actual.numa)}")
     for problem in violations(node, actual):
         if stored.is_numa_excused:
-            yield report("notice", "topology", f"{problem}; it changed or had instances adopted")
+            yield report("notice", "topology", f"{problem}; its topology changed, or instances were adopted")
         else:
             yield report("fault", "topology", problem)
     if node.topology is None and actual.numa != NO_NUMA_USAGE:
@@ -168,7 +168,7 @@ def _check_group(members: list[tuple[PlacedInstance, int]]) -> Iterator[Finding]
         yield from (Finding("fault", "group", name, f"the group {name} {violation}") for violation in faults)
     else:
         for violation in _group_violations(members):
-            yield Finding("notice", "group", name, f"the group {name} {violation}, through adoption")
+            yield Finding("notice", "group", name, f"the group {name} {violation}, which the scheduler did not cause")
 
 
 def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
@@ -179,7 +179,7 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     # Under Nova, each member's flavor sets the topology key, so members with the GROUP_POLICY waiver may differ.
     agreed = {rule for rule, request in by_rule if Waiver.GROUP_POLICY not in request.waivers}
     problems = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
-    # A group's only member takes the group with it when it moves, so it violates nothing.
+    # A group with one member violates nothing, even while a move gives that member claims on two hosts.
     is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
     for request in () if is_alone else dict(by_rule).values():
         problems += CONSTRAINTS.group_violations(request, by_host)

@@ -56,7 +56,7 @@ def plus_one(column: sa.Column[int]) -> sa.ColumnElement[int]:
 
 
 def with_driver(url: sa.URL) -> sa.URL:
-    """Name the driver, as SQLAlchemy's default varies by version. Raises ValueError for an unsupported database."""
+    """Add a driver to the URL, as SQLAlchemy's default varies. Raises ValueError for an unsupported database."""
     backend, _, driver = url.drivername.partition("+")
     backend = _ALIASES.get(backend, backend)
     if backend not in _DEFAULT_DRIVERS:
@@ -91,7 +91,7 @@ def connect_arguments(url: sa.URL) -> dict[str, Any]:
 
 
 def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
-    """Configure a new driver connection. The server will end a transaction that is idle for `idle_seconds`."""
+    """Configure a new driver connection. MariaDB and PostgreSQL end a transaction idle for `idle_seconds`."""
     cursor = connection.cursor()
     if backend == "sqlite":
         connection.isolation_level = None

@@ -223,7 +223,7 @@ class Engine:
                 if not (shortlist := list(islice(ranking, self.rules.host_subset_size))):
                     if extra.advisors:
                         require_asked(extra.advisors, hosts, request, shape.filters.passing(request, filters))
-                    filters = [*filters, *extra.advisors, *([driver.as_empty_filter()] if driver else [])]
+                    filters = [*filters, *extra.advisors, *([driver.as_reject_all_filter()] if driver else [])]
                     return _PartialSearch(shape.filters.funnel(request, filters), selections)
                 row = shortlist.pop(rng.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 startup = self._estimator.estimate(hosts, shape.images, row) if shape.images else None

@@ -40,5 +40,5 @@ class DriverRun:
     def _allowed(self) -> Mask:
         return self._fits.copy()
 
-    def as_empty_filter(self) -> PrecomputedFilter:
+    def as_reject_all_filter(self) -> PrecomputedFilter:
         return PrecomputedFilter(self._driver, np.zeros(len(self._hosts), bool), "the driver proposed none of them")

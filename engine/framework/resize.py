@@ -1,4 +1,4 @@
-"""The parts of a search that differ when the instance already has a claim."""
+"""Host search helpers for resize, move and reschedule, where the instance already has a claim."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

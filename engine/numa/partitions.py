@@ -22,7 +22,7 @@ class SearchBudget:
 
 
 def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Iterator[tuple[int, ...]]:
-    """Yield every division of the total into parts within the bounds. The first one fills the first parts."""
+    """Yield every division of the total into parts within the bounds. Earlier parts are filled first."""
     parts, start, left = [lower_bound] * len(upper_bounds), 0, total - lower_bound * len(upper_bounds)
     if min(upper_bounds, default=lower_bound) < lower_bound or left < 0 or total > sum(upper_bounds):
         return

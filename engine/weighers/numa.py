@@ -52,7 +52,7 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
 
 
 class FragmentationWeigher(_TopologyWeigher):
-    """Scores the change, which is at most 0, in how much of the host the shard's request mix can use."""
+    """Scores how much capacity that typical requests could use is lost on each host. Losses are negative."""
 
     multiplier_option = "fragmentation_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "The weight of leaving capacity that typical requests can use."),)
@@ -62,7 +62,7 @@ class FragmentationWeigher(_TopologyWeigher):
         representatives: LruCache[HostNumaState] = LruCache(_MAX_CACHED_STATES)
 
         def describe(node: Node, usage: NodeUsage) -> tuple[Hashable, HostState]:
-            # One state represents all equivalent ones, so that it is laid out once whatever else their hosts have free.
+            # Equivalent NUMA states share one object, so layouts are computed once even if other free amounts differ.
             actual, free = numa_state_of(node, usage, sizes), free_amounts(node, usage)
             state = actual and representatives.get(actual.equivalence_key, lambda: actual)
             return (state and state.equivalence_key, *free.items()), (state, free)
@@ -84,7 +84,7 @@ def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence
 
 
 def _states_after(state: HostNumaState | None, request_type: RequestType) -> Sequence[HostNumaState | None]:
-    """Return the state after each possible layout. A host that does not fit gets one too, for an unused score."""
+    """Return the state after each possible layout. If none fits, return the current state as a placeholder."""
     if state is None:
         return (None,)
     if request_type.demand is None:

@@ -81,7 +81,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     # True if every unit with the same shapes would be refused too.
     applies_to_shape: bool = False
     could_preempt: bool = False
-    could_reserve: bool = False
+    could_reserve: bool = False  # True if nominating hosts might help. This is unrelated to reserve plugins.
     victims: tuple[PlacedInstance, ...] = ()
     # Nodes that must be set aside whole, because they had enough free resources but failed another filter.
     whole_nodes: tuple[int, ...] = ()

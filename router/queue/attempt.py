@@ -142,7 +142,7 @@ class Attempt:
             if refusals and not any(each.could_preempt or (each.could_reserve and may_reserve) for each in refusals):
                 self._handle_refusal(entry)
             else:
-                entry.current_attempt.is_checked = True
+                entry.current_attempt.passed_fit_check = True
         return {}
 
     def _apply_proposals(self) -> _Placements:

@@ -36,7 +36,7 @@ class AttemptBatch:
 
 
 def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
-    """Return each project's oldest entry that arrived before `since` and lacks only quota that could still be freed."""
+    """Return each project's oldest entry that arrived before `since` and is over quota, but would fit at zero usage."""
     starved: dict[str | None, QueueEntry] = {}
     unused = QuotaUsage(usage.limits, defaultdict(Counter))
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
@@ -58,8 +58,8 @@ def build_batches(
     """Return the batches to start, and a message for each entry that is over its quota.
 
     `slow` are the `busy` shards that other entries should no longer wait for. `preemptors` have announced victims, so
-    the quota that they will need is kept from the rest of the queue. `yields_to` returns the starving entry, if any,
-    for which an entry must leave its project's quota.
+    other entries may not use the quota that they will need. `yields_to` returns the starving entry, if any,
+    for which an entry's project quota is reserved.
     """
     batches: dict[frozenset[str], AttemptBatch] = {}
     over_quota: dict[QueueEntry, str] = {}
@@ -97,9 +97,8 @@ def build_batches(
         with_earlier_entries.spend(requests)
         is_outranked = any(awaited.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
         is_free = blocked.isdisjoint(shards) and (shards in batches or used.isdisjoint(shards))
-        is_added = False
-        if is_free and not is_outranked:
-            is_added = batches.setdefault(shards, AttemptBatch(shards)).try_add(entry)
+        may_send = is_free and not is_outranked
+        is_added = may_send and batches.setdefault(shards, AttemptBatch(shards)).try_add(entry)
         if is_added:
             used |= shards
         if not is_added or len(shards) > 1:
@@ -110,7 +109,7 @@ def build_batches(
 def _find_reserved_quota(entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: _YieldsTo) -> str | None:
     """Return a message if the free quota that the entry needs is reserved for another entry."""
     if excess := with_preemptors.find_excess(entry.waiter.requests):
-        return f"{excess}, counting the capacity reserved for its preemptors"
+        return f"{excess}, counting the quota reserved for its preemptors"
     if starved_entry := yields_to(entry):
         starved_entry.has_quota_reserved = True
         return f"its project's freed quota is reserved for {starved_entry.waiter.requests[0].id!r}"

@@ -1,4 +1,4 @@
-"""The runner's in-memory state of one waiter, and of its current attempt."""
+"""The queue runner's in-memory state of one queued request or gang, and of its current attempt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class AttemptFailure(NamedTuple):
     used_no_worker: bool = False
 
 
-class ShardProgress:
+class AttemptProgress:
     """One attempt's progress through its requests' shards, with the same fallback rules as `schedule`.
 
     Every shard is first asked for free capacity. Only a second pass, with `may_make_room`, may preempt or nominate.
@@ -37,7 +37,7 @@ class ShardProgress:
     def __init__(self, requests: Sequence[Request], orders: Sequence[ShardOrder]) -> None:
         self.routed = list(map(RoutedRequest.start, requests, orders))
         self.may_make_room = not any(order.shards[1:] for order in orders)
-        self.is_checked = False
+        self.passed_fit_check = False
         self.lost_races = 0
         self._refusals: dict[str, Proposal] = {}
 
@@ -118,13 +118,13 @@ class QueueEntry:
         self.last_decision = members[0].decision
         self.backoff = BackoffState()
         self.shard_orders: Sequence[ShardOrder] | None = None
-        self.progress: ShardProgress | None = None
+        self.progress: AttemptProgress | None = None
         self.may_reserve = self.has_quota_reserved = False
         self.asked_shards: set[str] = set()  # The shards whose learned request mix has counted the entry.
         self.was_tried_before = members[0].attempts > 0
 
     @property
-    def current_attempt(self) -> ShardProgress:
+    def current_attempt(self) -> AttemptProgress:
         """The current attempt of an entry that has been routed."""
         assert self.progress
         return self.progress

@@ -21,7 +21,7 @@ from shardsched.model.queue.proposals import RequeueOn
 from shardsched.model.quotas import QuotaUsage, applicable_quotas, over_quota
 from shardsched.router.queue.attempt import Attempt, AttemptResult, NominationRights
 from shardsched.router.queue.batching import AttemptBatch, build_batches, find_quota_starved
-from shardsched.router.queue.entry import AttemptFailure, QueueEntry, ShardProgress
+from shardsched.router.queue.entry import AttemptFailure, AttemptProgress, QueueEntry
 from shardsched.router.queue.proposal_client import ProposalClient
 from shardsched.router.queue.scheduling_queue import SchedulingQueue
 from shardsched.router.queue.sorting import QueueSorter
@@ -195,12 +195,12 @@ class QueueRunner:
                 failed[entry] = AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True)
         for entry in starting:
             if entry.shard_orders:
-                entry.progress = ShardProgress(entry.waiter.requests, entry.shard_orders)
+                entry.progress = AttemptProgress(entry.waiter.requests, entry.shard_orders)
         return failed
 
     def _start(self, batch: AttemptBatch, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
         # Under fair share, first find the requests that cannot fit, so that they do not use up their project's turns.
-        unchecked = [entry for entry in batch.entries if not refused and not entry.current_attempt.is_checked]
+        unchecked = [entry for entry in batch.entries if not refused and not entry.current_attempt.passed_fit_check]
         check_only = self._sorter.takes_turns and bool(unchecked) and len({e.waiter.project for e in batch.entries}) > 1
         if check_only:
             batch.entries = unchecked

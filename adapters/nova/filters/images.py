@@ -21,7 +21,7 @@ _UNSET_VALUES = ("", "False", "0")
 
 
 class AggregateImagePropertiesIsolation(Filter):
-    """Passes a host if its aggregates list the image's value for every image property that they have as a key."""
+    """Passes a host unless its aggregate metadata sets an image property to values that exclude the image's."""
 
     options = (_NAMESPACE, _SEPARATOR)
     reads_use = False

@@ -35,7 +35,7 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
     """Build the NUMA topology for a spec that did not come from nova-api. Raises Refusal."""
     specs, flavor, policy = spec.flavor.extra_specs, spec.flavor, cpu_policy(spec)
     if "resources:PCPU" in specs and not policy:
-        raise Refusal("a flavor that pins CPUs by resources:PCPU alone can be explained only by one of its servers")
+        raise Refusal("this flavor sets resources:PCPU without hw:cpu_policy; run `explain` on a server that has it")
     pins = policy in ("dedicated", "mixed")
     if not pins and specs.keys().isdisjoint(("hw:numa_nodes", "hw:mem_page_size", "hw:pmem")):
         return NumaTopology()
