@@ -1,1 +1,1 @@
-"""The ledger: the schema, claims, the inventory and each shard's view of it."""
+"""The ledger (the scheduler's database): hosts, the claims of instances on them, and the request queue."""

@@ -1,4 +1,4 @@
-"""The life cycle of a claim.
+"""The life cycle of a claim, which is the record that an instance uses capacity on a node.
 
     schedule, adopt -----------------------------------------------> PLACED
     schedule with a lease --> LEASED --confirm---------------------> PLACED
@@ -9,20 +9,21 @@ LEASED, TARGET and HELD have `expires_at`, and `expiry.sweep` deletes a claim th
 in any state is also provisional while permit and bind plugins run, and the same sweep deletes it if its worker stops
 renewing it. `release` deletes an instance's claims in every state.
 
-In Nova mode, only the sync service expires HELD claims, as Placement may have their allocations. It also writes LEFT.
+In Nova mode, only the Nova sync service writes LEFT claims. It alone expires HELD claims too, because Placement may
+already have their allocations.
 """
 
 from enum import StrEnum
 from typing import Final
 
-# A native request always claims this slot, so the primary key stops an instance from being placed twice.
+# The slot of an instance's main claim (its current placement). The key (instance, slot) prevents a double placement.
 MAIN_SLOT: Final = ""
 # The slot of a move's destination.
 TARGET_SLOT: Final = "target"
 
 
 class ClaimState(StrEnum):
-    # Capacity that is kept while an adapter claims it in another system.
+    # A hold: capacity that is reserved while an adapter allocates it in another system, such as Placement.
     HELD = "held"
     PLACED = "placed"
     # Placed until `expires_at`, unless it is confirmed.

@@ -49,5 +49,5 @@ def _delete_dead_workers(connection: sa.Connection, shard: str, now: float) -> N
             connection.execute(log.delete().where(log.c.shard == shard, log.c.stream == name))
             any_deleted = True
     if any_deleted:
-        # A worker that has not read those streams' last entries would otherwise never learn of them.
+        # A worker that has not read those streams' last entries would otherwise miss those changes.
         changelog.log_changes(connection, changelog.EntryKind.EVERYTHING, {shard: ()})

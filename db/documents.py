@@ -29,10 +29,10 @@ class NodeAttributes(msgspec.Struct, frozen=True, omit_defaults=True):
 class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """The record of resizes and moves in a claim's `note` column.
 
-    A main claim's note has the ids of its last `operation` and its last `move`, that move's `outcome` once it has one,
+    The note of an instance's current claim has the ids of its last `operation` and `move`, that move's `outcome`,
     and the hosts on which its build failed. A destination's note has the other fields: the `digest` of the call, the
     `growth` that counts against the quota, and the `charge` that it gets when confirmed. While plugins run for any
-    change, a destination claim keeps the capacity, and `deferred` has the claims to write if they succeed.
+    change, a destination claim reserves the capacity, and `deferred` has the claims to write if they succeed.
     """
 
     operation: str = ""

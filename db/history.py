@@ -87,7 +87,7 @@ class History:
             self._database.execute(history.delete().where(history.c.id <= last))
 
     def why(self, name: str) -> list[Account]:
-        """Return the latest accounts of the requests with this id or instance, oldest first."""
+        """Return the latest decision records of the requests with this id or instance, oldest first."""
 
         def is_named(entry: HistoryEntry) -> bool:
             return name == entry.request_id or name in entry.instances

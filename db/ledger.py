@@ -79,8 +79,8 @@ def refusal_in_nova_mode(action: str) -> InvalidInput:
 class Ledger:
     """The database of hosts and claims. Arguments must already be validated, and every method may raise Unreachable.
 
-    A `mirrored` ledger is a copy of Nova's fleet, which only the sync and holds may change. `clock` is the wall clock
-    by which workers tell whether an image has arrived.
+    A `mirrored` ledger is a copy of Nova's fleet, which only the Nova sync service and adapters' holds may change.
+    `clock` is the wall clock that workers use to decide whether an image pull has finished.
     """
 
     def __init__(self, database: Database, *, mirrored: bool = False, clock: Callable[[], float] = time.time) -> None:
@@ -171,7 +171,7 @@ class Ledger:
         return self._database.snapshot(lambda connection: disruptions.read_statuses(connection, keys))
 
     def waiting(self) -> list[Waiter]:
-        """Return the queued requests, oldest first. Each gang is one waiter, even if it is incomplete."""
+        """Return the queued requests, oldest first. A gang's requests form one Waiter, even if it is incomplete."""
         return self._database.read(tickets.waiters)
 
     def find_previous_results(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
@@ -266,11 +266,11 @@ class Ledger:
         return self._database.read(lambda connection: listings.allocations(connection, marker, limit))
 
     def cpusets(self, host: str, sizes: PoolSizes | None) -> HostCpus:
-        """Return a host's CPU sets under its shard's pool `sizes`."""
+        """Return a host's CPU sets, given the CPU pool `sizes` of its shard."""
         return self._database.snapshot(lambda connection: numa.host_cpus(connection, host, sizes))
 
     def instances_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
-        """Return the instances of each id that is a placed instance's name, or else a placed request's id."""
+        """Map each id to its placed instances. An id is tried as an instance name first, and then as a request id."""
         return self._database.read(lambda connection: listings.instances_of(connection, ids))
 
     def shards_of_hosts(self, hosts: Sequence[str]) -> dict[str, str]:

@@ -70,7 +70,7 @@ def _sync(database: Database) -> Synced:
 
 
 def _lock(connection: sa.Connection) -> None:
-    """Serialize concurrent syncs. On SQLite, the transaction already does."""
+    """Serialize concurrent schema upgrades. On SQLite, the transaction already does."""
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
     elif connection.dialect.name == "mysql" and not _is_galera(connection):

@@ -94,9 +94,9 @@ claims = _table(
     # does not count its violations as faults.
     sa.Column("excused", sa.Boolean, nullable=False),
     sa.Column("alternate_ids", Document),
-    # What the claim takes from its node, if that differs from its request.
+    # The amounts that the claim uses on its node, if they differ from its request.
     sa.Column("charge", Document),
-    # The exact CPUs, pages and devices, which count whatever the `charge` is.
+    # The exact CPUs, pages and devices. They count as used regardless of `charge`.
     sa.Column("assignment", Document),
     sa.Column("expires_at", sa.Double),
     # Only a sync pass with a higher number may change a confirmed hold.
@@ -140,7 +140,7 @@ holders = _table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# One row, with the leadership of the sync that mirrors Nova and the numbers of its passes. `fresh_at` is when the last
+# One row, with the leader lease of the Nova sync service and the numbers of its passes. `fresh_at` is when the last
 # finished pass began. No claim locks this row.
 mirror = _table(
     "mirror",
@@ -214,7 +214,7 @@ scopes = _table(
     sa.Column("parent", Name(32), index=True),
 )
 
-# Each worker's registration, and the head of its stream in `changes`.
+# Each worker's registration, and the last sequence number of its stream in `changes`.
 workers = _table(
     "workers",
     sa.Column("shard", Name(64), primary_key=True),
@@ -226,7 +226,7 @@ workers = _table(
     sa.Column("seq", sa.BigInteger, nullable=False),
 )
 
-# The head of each shard's own stream, for changes that no worker made: releases, adoptions and inventory changes.
+# The last sequence number of each shard's own stream, which logs changes that no worker made, such as releases.
 shards = _table(
     "shards",
     sa.Column("name", Name(64), primary_key=True),

@@ -21,7 +21,7 @@ _JULIAN_DAY_OF_1970: Final = 2440587.5
 
 
 class ScratchDatabase(Database):
-    """A non-durable database whose clock is fixed at `frozen_time`, so that nothing expires during a trial."""
+    """A non-durable database whose clock is fixed at `frozen_time`, so that nothing expires in a simulation."""
 
     def __init__(self, path: Path, frozen_time: float) -> None:
         self.frozen_time = frozen_time
@@ -73,7 +73,7 @@ def copy(source: Database, path: Path) -> float:
     def fill(reading: sa.Connection, writing: sa.Connection) -> float:
         schema.metadata.drop_all(writing)
         schema.metadata.create_all(writing)
-        # No delayed duplicate of a request ever reaches a trial, so it need not record releases.
+        # No delayed duplicate of a request ever reaches the copy, so releases need not be recorded.
         writing.exec_driver_sql("CREATE TRIGGER forget BEFORE INSERT ON releases BEGIN SELECT RAISE(IGNORE); END")
         for table in schema.metadata.sorted_tables:
             if table.name not in _LEFT_EMPTY:

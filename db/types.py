@@ -20,7 +20,7 @@ class Document(sa.Text):
 
 
 def sparse_index(table: str, column: str, *also: str) -> sa.Index:
-    """Return a partial index that leaves out rows without a value. On MySQL, which has none, it is a full index."""
+    """Return an index that omits rows where `column` is NULL. On MySQL, which has no partial indexes, it omits none."""
     has_value = sa.text(f"{column} IS NOT NULL")
     return sa.Index(f"ix_{table}_{column}", column, *also, sqlite_where=has_value, postgresql_where=has_value)
 

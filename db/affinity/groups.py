@@ -1,4 +1,4 @@
-"""Reads and locks server groups. A group spans shards, and its members are the claims that have its key."""
+"""Reads and locks server groups. A group can span shards, and its members are the claims with its `group_key`."""
 
 from collections.abc import Collection, Iterable
 

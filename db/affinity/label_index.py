@@ -1,8 +1,8 @@
 """The index from labels to claims, and the locks on labels.
 
 Each claim refers to its `LabelSet`, which is a row of the table `kinds`. The table `kind_tags` lists a label set under
-a tag for each of its labels ("has") and for each label that its anti-affinity selects ("shuns"). Finding either side of
-a rule therefore costs only as much as there are matches.
+a tag for each of its labels ("has") and for each label that its anti-affinity selects ("shuns"). The cost of a lookup
+in either direction therefore depends only on the number of matches.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Caches the hosts of the instances in each label set and in each large group.
 
-A batch may depend on most of the fleet's instances, and reading a row for each would cost more than deciding it. The
+A batch may depend on most of the fleet's instances, and reading a row for each would cost more than scheduling. The
 database therefore returns the nodes of a label set or a group as one string, from an index alone. Reusing the result
 makes a single request with affinity up to twice as fast (see "Optimizations" in docs/performance.md).
 """
@@ -104,7 +104,7 @@ class MemberCache:
         return {key: GroupMembers(each.by_host.copy(), rule=each.rule) for key, each in found if each}
 
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
-        """Add the worker's own plans, which were committed as the changelog entry after `head`."""
+        """Add the worker's own plans, which were committed as entry `head + 1` of its changelog stream."""
         is_change_or_external = any(plan.request.change or plan.request.is_external for plan in plans)
         if is_change_or_external or (shard, stream, head) not in self._heads:
             # Invalidate the cache. After a restore from backup, this commit could make the heads match by chance.
@@ -157,7 +157,7 @@ class MemberCache:
 
 
 def _count_hosts(hosts: list[str]) -> dict[str, int]:
-    """Count the hosts. The usual case of one instance per host takes a faster path."""
+    """Count how often each host occurs. The usual case of one instance per host takes a faster path."""
     once = dict.fromkeys(hosts, 1)
     return once if len(once) == len(hosts) else dict(Counter(hosts))
 

@@ -1,4 +1,4 @@
-"""Reads the instances that some requests' constraints depend on, from all shards."""
+"""Reads, from all shards, the placed instances that affect a batch's group, affinity and spread constraints."""
 
 from collections.abc import Sequence
 from itertools import chain

@@ -40,7 +40,7 @@ _ADVANCE = PreparedStatement(
 
 
 class FencingToken(NamedTuple):
-    """Lets a worker commit one batch. `head` is the position of the worker's changelog stream."""
+    """Lets a worker commit one batch. `head` is the last sequence number in the worker's changelog stream."""
 
     registration: WorkerRegistration
     epoch: int

@@ -1,7 +1,7 @@
-"""Holds, which are claims that keep capacity and a place in a group while an adapter claims them elsewhere.
+"""Holds: claims that reserve capacity and group membership while an adapter allocates in another system.
 
-A worker commits a hold like any other claim. In our own ledger, confirming it places the instance. In a mirror,
-Placement is the source of truth, so a confirmed hold stays until the sync has seen the allocation.
+A worker commits a hold like any other claim. Confirming it normally places the instance. In a mirror of Nova,
+Placement is the source of truth, so a confirmed hold stays until the Nova sync service has seen the allocation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -69,9 +69,9 @@ class Holds:
         return self._database.read(lambda connection: _find(connection, requests)) if requests else []
 
     def confirm(self, requests: Sequence[Request], allocated: Mapping[str, Amounts] | None = None) -> list[bool]:
-        """Confirm the holds. Return False for a request that has lost one, and leave its other holds unchanged.
+        """Confirm the holds. If one of a request's holds is missing, return False for it and confirm none of them.
 
-        `allocated` has the amounts that an instance really took from its node, if they differ from its request.
+        `allocated` has the amounts that an instance was actually allocated, if they differ from its request.
         """
         if not requests:
             return []
@@ -91,8 +91,6 @@ class Holds:
             self._database.write(lambda connection: _drop(connection, requests))
 
     def nodes(self, *, hosts: Sequence[str] = (), uuids: Sequence[str] = ()) -> list[NodeRef]:
-        """Return the nodes of these hosts, and the nodes with these uuids."""
-
         def read(connection: sa.Connection) -> list[NodeRef]:
             of_hosts = rows_among(connection, _REFS, nodes.c.host, hosts)
             return sorted(set(map(NodeRef._make, of_hosts + rows_among(connection, _REFS, nodes.c.uuid, uuids))))

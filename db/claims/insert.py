@@ -84,7 +84,7 @@ def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
 
 
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
-    """Yield a hold's rows. The slot is the request's fingerprint, so a repeat collides and another request does not."""
+    """Yield a hold's rows. The slot is the request's fingerprint, so only a repeat of the request collides."""
     for selection, row in zip(plan.selections, plan_rows(plan, excused=excused), strict=True):
         held = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
         yield row | held | {"alternate_ids": encode([node.id for node in selection.alternates])}

@@ -30,7 +30,7 @@ class StaleCopy(Exception):
 
 
 class OptimisticClaim(NamedTuple):
-    """The worker's copy of the shard's changelog heads, and of one node with its encoded usage before the claim."""
+    """The worker's copy of one node, its encoded usage before the claim, and the shard's changelog positions."""
 
     shard: str
     heads: Mapping[str, int]

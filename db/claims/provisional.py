@@ -1,4 +1,4 @@
-"""Provisional claims, which take capacity but are not a decision until the permit and bind plugins have succeeded.
+"""Provisional claims, which use capacity but are not final until the permit and bind plugins have succeeded.
 
 Such a claim has a token in its `holder` column, and is provisional for as long as that token has a row in `holders`.
 The transaction that deletes the row decides the outcome. The claim takes its usual slot, so no other request can claim
@@ -31,7 +31,7 @@ _LIVE = sa.select(holders.c.token).where(holders.c.expires_at > Now())
 
 
 def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
-    """Make the claims of plans that have a token provisional, in the transaction that inserted them.
+    """For each plan with a token, mark its claims as provisional, in the transaction that inserted them.
 
     A resize or move marks its own new claim, because the instance's existing claim must stay final.
     """
@@ -61,7 +61,7 @@ class ProvisionalClaims:
         return self._database.write(lambda connection: _renew(connection, pending))
 
     def confirm(self, pending: Sequence[ProvisionalToken]) -> list[bool]:
-        """Make the claims final. Return False for a token that could not have been renewed, and delete its claims."""
+        """Make the claims final. For an expired or partly released token, return False and delete its claims."""
         return self._database.write(lambda connection: confirm(connection, pending))
 
     def drop(self, pending: Sequence[ProvisionalToken]) -> None:

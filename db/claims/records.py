@@ -72,7 +72,7 @@ def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
 
 
 def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
-    """Read claims whose nodes are locked. Galera needs the claims locked too: a move does not write its source node."""
+    """Read claims on locked nodes. Galera must lock the claims too, because a move does not write its source node."""
     query = _CLAIMS_LOCKED if connection.dialect.name == "mysql" else _CLAIMS
     return list(map(Claim._make, connection.execute(query, {"instances": instances}).all()))
 

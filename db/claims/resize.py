@@ -23,7 +23,10 @@ _decode_claims = msgspec.json.Decoder(list[Claim]).decode
 
 
 class ClaimChange:
-    """Subtracts the instance's `main` claim from `nodes` while the plan is checked. `main` is None if it changed."""
+    """Applies a resize, move or reschedule to `main`, the instance's current claim.
+
+    The constructor subtracts `main` from the usage in `nodes`. `main` is None if the claim has changed since planning.
+    """
 
     def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:
         self._connection, self._request, self._change = connection, request, change
@@ -78,7 +81,7 @@ class ClaimChange:
         return changed - elsewhere
 
     def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
-        """Build the destination's claim. The quota, and a host with both claims, count only the larger size."""
+        """Build the destination's claim. Only the larger size counts for the quota, or on a node with both claims."""
         change, same_node = self._change, new.node_id == old.node_id
         note = ChangeNote(
             digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred

@@ -63,7 +63,7 @@ def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str
 
 
 def claim_digest(main: Claim) -> str:
-    """Return a digest of the main claim. Every change rewrites the claim's note, so the digest differs after each."""
+    """Return a digest of an instance's current claim. Every change rewrites the note, and so alters the digest."""
     return hashlib.blake2b(encode(main).encode(), digest_size=16).hexdigest()
 
 

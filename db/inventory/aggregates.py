@@ -17,7 +17,7 @@ _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 
 
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
-    """Return SQL for the one shard that a host's aggregates name, or else for the default shard."""
+    """Return SQL for a host's shard. If its aggregates name no shard or several, that is the default shard."""
     only = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
     of_host = only.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host)
     return sa.func.coalesce(of_host.scalar_subquery(), DEFAULT_SHARD)

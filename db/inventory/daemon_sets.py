@@ -57,7 +57,7 @@ class DaemonSets:
         return sets, list(map(Daemon._make, rows))
 
     def release(self, daemons: Sequence[Daemon]) -> None:
-        """Delete exactly these claims, and not any that another worker has since made in their place."""
+        """Delete exactly these claims, but no replacements that another worker has created since."""
         for chunk in chunks(daemons, _MAX_RELEASED):
             self._database.write(functools.partial(_release, daemons=chunk))
 

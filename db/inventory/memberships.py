@@ -1,4 +1,4 @@
-"""Computes whole aggregates from the membership that each host lists for itself, as a CSV row does."""
+"""Computes each aggregate's host list from input in which each host names its aggregates, such as CSV rows."""
 
 from collections.abc import Mapping
 

@@ -36,7 +36,7 @@ class ShardView:
         self._images_version = 0
 
     def refresh(self) -> ShardDelta:
-        """Return the changes since the last call, up to at least the start of this one. The first call returns all."""
+        """Return at least the changes committed between the last call and this one. The first call returns all."""
         heads, delta = self._database.read(self._read_usage)
         if delta is None:
             # One snapshot is needed, because a node's version must match the aggregates that the filters see.
@@ -60,12 +60,12 @@ class ShardView:
         return self.heads.get(stream, 0)
 
     def skip_own_entry(self, stream: str) -> None:
-        """Advance past the entry that this worker has just committed, because its table already includes it."""
+        """Advance past the entry that this worker has just committed, because its host table has the change."""
         if self._cursors is not None:
             self._cursors[stream] = self.head_of(stream) + 1
 
     def _read_usage(self, connection: sa.Connection) -> tuple[dict[str, int], ShardDelta | None]:
-        """Read the delta in the usual case that only usage has changed. Otherwise return None for it."""
+        """Read the delta in the usual case that only usage has changed. Otherwise the delta is None."""
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
         if EntryKind.ATTRIBUTES in changed or EntryKind.EVERYTHING in changed:

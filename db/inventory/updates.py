@@ -1,4 +1,4 @@
-"""Transactions that change hosts and aggregates. They run one at a time, and touch no claims except daemons'."""
+"""Transactions that change hosts and aggregates. They run serially, and touch only daemon set claims."""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -191,7 +191,8 @@ def publish(
 ) -> None:
     """Apply edits to nodes, and update their shard and version.
 
-    The change is logged for their old and new shards and for `shards`. `image_changes` are nodes whose images changed.
+    The change is logged for their old and new shards and for `shards`. `gone` has the id and shard of each deleted
+    node, and `image_changes` are the nodes whose images changed.
     """
     locked = node_locks.lock(connection, edits)
     edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}

@@ -1,8 +1,8 @@
-"""Reconciles the ledger's claims with the instances and allocations that a sync pass observed.
+"""Reconciles the ledger's claims with the instances and allocations that one pass of the Nova sync service read.
 
 An instance has a mirrored claim on each node where it runs or has an allocation. Reconciliation also ends holds.
 Workers and routers write holds too, so a pass may change a hold only if the pass began after the hold's Placement write
-was settled.
+had finished or timed out.
 """
 
 import functools
@@ -126,7 +126,7 @@ def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstanc
     if node_id == observed.current_node or (observed.current_node is None and len(observed.allocations) == 1):
         state = ClaimState.PLACED
     else:
-        # An evacuated instance keeps its source allocation, whereas a migration record takes over a migrating one's.
+        # An evacuated instance keeps its source allocation, whereas a migration record takes it over in a migration.
         state = ClaimState.LEFT if observed.current_node in observed.allocations else ClaimState.TARGET
     resources = observed.allocations.get(node_id, {})
     membership = None if state is ClaimState.LEFT else observed.membership

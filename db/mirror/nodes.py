@@ -1,4 +1,4 @@
-"""Transactions with which a sync pass writes nodes and aggregates."""
+"""Transactions that the Nova sync service uses to write nodes and aggregates."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

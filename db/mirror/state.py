@@ -1,6 +1,6 @@
-"""Leader election and freshness tracking for the sync service, which keeps the mirror up to date.
+"""Leader election and freshness tracking for the sync service, which copies Nova's state into the ledger.
 
-The sync works in numbered passes, and a pass takes its number before it reads anything. If the last started pass is N,
+The service works in passes, and each pass gets its number before it reads anything. If the last started pass is N,
 pass N + 1 is therefore sure to see everything that has happened so far.
 """
 
@@ -81,7 +81,7 @@ class StaleMirror(Unreachable):
 
 
 class LeadershipLost(Exception):
-    """Raised when another sync has taken over. The transaction wrote nothing."""
+    """Raised when another sync process has become the leader. The transaction wrote nothing."""
 
 
 class MirrorState:
@@ -100,14 +100,14 @@ class MirrorState:
         return MirrorStatus(row.expires_at > row.now, age, row.trouble, findings, row.fleet_version, *passes)
 
     def cached_status(self, max_age: float) -> MirrorStatus:
-        """Return a status that is at most `max_age` seconds old, and no older than `wait_for_pass` last returned."""
+        """Return a status at most `max_age` seconds old, and no older than the last result of `wait_for_pass`."""
         with self._cache_lock:
             if self._cached is None or time.monotonic() - self._cached[0] >= max_age:
                 self._cached = time.monotonic(), self.status()
             return self._cached[1]
 
     def request_pass(self) -> int:
-        """Ask the sync to start a pass soon. Return the lowest number that the pass can have."""
+        """Ask the sync service to start a pass soon. Return the lowest number that the pass can have."""
         status = self.status()
         number = status.last_started + 1
         if status.last_requested < number:
@@ -123,7 +123,7 @@ class MirrorState:
         return status
 
     def acquire_lease(self) -> str | None:
-        """Become the active sync and return the owner token, or return None if another sync is active."""
+        """Become the leader and return the owner token, or return None if another sync process is the leader."""
         if self.status().active:
             return None
         owner = secrets.token_hex(16)
@@ -152,7 +152,7 @@ class MirrorState:
 
         def fenced(connection: sa.Connection) -> T:
             result = work(connection)
-            # The check comes last, so a takeover rarely waits for it. One that does wait sees this commit.
+            # The check comes last, so a takeover rarely waits for it. A takeover that does wait sees this commit.
             _update_as_owner(connection, sync_pass.owner)
             return result
 

@@ -1,8 +1,8 @@
 """The changelog, which records the nodes that each transaction changed so that workers can refresh incrementally.
 
 One counter would serialize every commit, and auto-increment ids become visible out of order. The log therefore has many
-streams: one for each worker, and one more for each shard. A stream's head is a row that its writer locks until it
-commits, so entries appear in order and without gaps, and a reader needs only one cursor per stream.
+streams: one for each worker, and one more for each shard. A stream's head is its last sequence number. A writer locks
+the head's row until it commits, so entries appear in order without gaps, and a reader needs one cursor per stream.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,6 +1,6 @@
 """Stores the known images, and the images that each node has or is pulling.
 
-They are kept apart from a node's attributes and usage, so that reporting them never conflicts with a claim, and a claim
+Images are stored apart from a node's attributes and usage, so reporting them never conflicts with a claim, and a claim
 without images never reads them. The lock on a node's row also protects its images.
 """
 
@@ -78,7 +78,7 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
 def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequence[dict[str, Any]]) -> set[int]:
     """Record that the accepted plans' images are being pulled, and return the nodes that changed.
 
-    This also adds the start-up estimate to each claim's row, so that a repeat gets the same one.
+    This also adds the start-up estimate to each claim's row, so that a repeated request gets the same estimate.
     """
     stored: dict[str, str] = {}
     awaited: dict[int, dict[str, float]] = {}

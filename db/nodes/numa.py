@@ -62,7 +62,7 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     # Listing every state lets the query use the index on state and node.
     conditions = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
-    # An instance with two claims on this host still runs with the placed one, which sorts last and so is kept.
+    # An instance with two claims on this host runs on the CPUs of its PLACED claim, which sorts last and wins.
     found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
         claim.instance: assignment.with_shared_cpus(state.shared).public_fields()["cpusets"]
@@ -80,7 +80,7 @@ def _node(row: Any) -> Node:
 def _memory(
     request: Request, free: Mapping[tuple[int, int], int], local_nodes: Sequence[int], all_nodes: Sequence[int]
 ) -> Iterator[tuple[tuple[int, int], int]]:
-    """Count an adopted instance's memory where the kernel would allocate it, on the nearest nodes first."""
+    """Count an adopted instance's memory where the kernel would allocate it, on its CPUs' NUMA nodes first."""
     for size, wanted in by_page_size(request) if local_nodes or request.memory else ():
         by_node, left = {}, wanted
         for node in dict.fromkeys((*local_nodes, *all_nodes)):

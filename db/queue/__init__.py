@@ -1,1 +1,1 @@
-"""The durable queue. A transaction locks the queue's head, then tickets, and then whatever a claim locks."""
+"""The durable request queue. The lock order is the `queue_head` row, then tickets, then the rows that a claim locks."""

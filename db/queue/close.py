@@ -1,4 +1,4 @@
-"""Ends tickets that the queue does not place, and expires nominations."""
+"""Closes tickets (queued requests) that the queue does not place, and expires the capacity nominated for them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final

@@ -33,7 +33,7 @@ _NODE_RESOURCES = sa.select(nodes.c.resources, nodes.c.usage).where(nodes.c.enab
 
 
 class ClusterEvents(NamedTuple):
-    """What happened between two polls. `changed_shards` had their hosts or rules changed.
+    """The cluster's changes between two polls. `changed_shards` are the shards whose hosts or rules changed.
 
     `freed` has, for each shard in which something was released, the free amounts of each node involved, including
     nominated capacity.

@@ -29,7 +29,7 @@ def entries_of(
 
 
 def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list[Account]:
-    """Attach each ticket to the account of its placement, or else turn it into an account of its own."""
+    """Attach each ticket to the Account (decision record) of its placement, or else build a new Account for it."""
     merged = list(accounts)
     for ticket in tickets:
         finished_at = (ticket.submitted_at or 0) + ticket.wait_seconds

@@ -27,7 +27,7 @@ _NOMINATIONS = sa.select(reservations, nodes.c.shard).outerjoin(nodes, reservati
 
 
 class Nomination(NamedTuple):
-    """A plan for each ticket of one waiter, by ticket number, that will fit once capacity is freed.
+    """The plans for one queued request or gang, by ticket number, which will fit once capacity is freed.
 
     `usable_tickets` are those whose nominated capacity the plans counted on. `whole_nodes` are set aside entirely. The
     `draining` nodes need not have enough capacity yet, even without the `victims`.
@@ -56,7 +56,7 @@ def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> l
 def displaced_by(
     existing: Sequence[NominatedCapacity], own: Collection[int], wanted: Collection[int]
 ) -> list[NominatedCapacity]:
-    """Return the nominations that a waiter replaces: its own, and all the others if it wants any of their nodes."""
+    """Return the nominations to replace: those of the `own` tickets, or all if any other is on a `wanted` node."""
     in_the_way = any(capacity.node_id in wanted for capacity in existing if capacity.ticket not in own)
     return [capacity for capacity in existing if in_the_way or capacity.ticket in own]
 
@@ -102,7 +102,7 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacit
 
 
 def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) -> None:
-    """Replace the waiter's nominations with this one, and announce its victims. Raises StaleNomination."""
+    """Store the nomination in place of its tickets' earlier ones, and announce its victims. Raises StaleNomination."""
     plans, victims = nomination.plans, nomination.victims
     if not tickets.lock_waiting(connection, {*plans, *nomination.usable_tickets}) >= plans.keys():
         raise StaleNomination

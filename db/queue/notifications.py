@@ -1,4 +1,4 @@
-"""The outbox. The transaction that causes a notification stores it to be sent later, so none is lost or false."""
+"""A transactional outbox: each notification is committed with its cause and sent later, so none is lost or false."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The transaction that claims workers' proposals and ends their tickets. A waiter is placed in full or not at all."""
+"""Claims the placements that workers propose and closes their tickets. Each request or gang is placed atomically."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from shardsched.model.quotas import Quotas
 
 
 class ProposedPlacement(NamedTuple):
-    """The shard and plan for each of one waiter's tickets, by ticket number, in the order of their decisions."""
+    """The shard and plan for each ticket of one queued request or gang, by ticket number, in decision order."""
 
     plans: Mapping[int, tuple[str, Plan]]
     usable_tickets: Collection[int] = ()
@@ -39,7 +39,7 @@ Placements = Mapping[int, ProposedPlacement]
 
 
 class PlacementResult(NamedTuple):
-    """By placement index: the tickets that were `placed`, and those that had already `ended`. Any other lost a race.
+    """Outcomes by placement index: `placed` with its tickets, already `ended`, or in neither if it lost a race.
 
     A provisional placement has no tickets yet. `logged` has each shard's changelog entry, if that entry freed nothing.
     """
@@ -127,7 +127,7 @@ def confirm(connection: sa.Connection, placements: Placements) -> PlacementResul
 
 
 def _lock(connection: sa.Connection, placements: Placements) -> tuple[dict[int, TicketRow], Placements]:
-    """Lock the tickets. Return those that are still waiting, and the placements whose own tickets all are."""
+    """Lock the tickets. Return those that are still waiting, and the placements that have only waiting tickets."""
     locked = tickets.lock(connection, _ticket_numbers(placements.values()))
     rows = {row.number: row for row in locked if row.status is TicketStatus.WAITING}
     return rows, {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}

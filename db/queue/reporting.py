@@ -24,7 +24,7 @@ _OVERDUE_SECONDS = 60
 
 
 class QueueSummary(NamedTuple):
-    """The queue's size. `holding` counts tickets with nominated capacity, and `leaving` victims that are still placed.
+    """Queue statistics. `holding` counts tickets with nominated capacity. `leaving` counts victims due to stop.
 
     `first` are the oldest open tickets, with the nominated ones first. `typical_wait` is the median time from
     submission to placement among the latest outcomes.

@@ -107,12 +107,12 @@ class QueueStore:
         return bool(self._database.read(lambda connection: connection.scalar(is_recent)))
 
     def requeue_shard(self, shard: str) -> None:
-        """Make the queue runner retry the shard's waiting requests, for example after its rules have changed."""
+        """Make the queue retry a shard's waiting requests, for example after the shard's rules have changed."""
         if self.has_open():
             self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:
-        """Take or renew the queue's leadership, which only avoids duplicate work: two runners are still correct."""
+        """Acquire or renew the queue's leadership. It only avoids duplicate work, so two leaders at once are safe."""
         is_free = (queue_head.c.runner == runner) | (queue_head.c.expires_at <= Now())
         if not is_leading and not self._database.read(lambda connection: connection.scalar(sa.select(is_free))):
             return False
@@ -134,7 +134,7 @@ class QueueStore:
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
     def preemption_candidates(self, shard: str, priority: int) -> PreemptionCandidates:
-        """Return what a preemptor with this priority could preempt in the shard."""
+        """Return the shard's instances that a request with this priority could preempt."""
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
             lower = preemptible.find_below_priority(connection, shard, priority)

@@ -1,4 +1,4 @@
-"""Reads, locks and updates tickets."""
+"""Reads, locks and updates tickets. A ticket is the record of one request that was submitted to the queue."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
@@ -35,8 +35,6 @@ class QueueHead(NamedTuple):
 
 
 class TicketRow(NamedTuple):
-    """A decoded row of the table `tickets`."""
-
     number: int
     status: TicketStatus
     request: Request
@@ -77,7 +75,7 @@ def mutable_columns(row: TicketRow) -> dict[str, Any]:
 
 
 def lock_head(connection: sa.Connection) -> QueueHead:
-    """Lock the queue's head against other submissions and cancellations, and return this transaction's version."""
+    """Lock the `queue_head` row against other submissions and cancellations, and return this transaction's version."""
     connection.execute(queue_head.update().values(version=plus_one(queue_head.c.version)))
     return QueueHead(*connection.execute(sa.select(queue_head.c.version, queue_head.c.issued, Now())).one())
 
@@ -94,7 +92,7 @@ def lock_waiting(connection: sa.Connection, numbers: Collection[int]) -> set[int
 
 
 def save(connection: sa.Connection, rows: Sequence[TicketRow], version: int | None = None) -> None:
-    """Update locked tickets. Another router's runner notices the change at once only if `version` is given."""
+    """Update locked tickets. If another router runs the queue, it sees the change at once only with a `version`."""
     stamp = {} if version is None else {"version": version}
     for chunk in chunks([mutable_columns(row) | stamp for row in rows], _ROWS_PER_UPDATE):
         _update(connection, chunk)
@@ -151,7 +149,6 @@ def tickets_for(connection: sa.Connection, name: str) -> list[Ticket]:
 
 
 def with_victims(ticket: Ticket, names: Collection[str]) -> Ticket:
-    """Return the ticket with only the named victims."""
     wanted = set(names)
     return msgspec.structs.replace(ticket, victims=tuple(each for each in ticket.victims if each.instance in wanted))
 

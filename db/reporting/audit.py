@@ -45,7 +45,7 @@ class AuditSnapshot(NamedTuple):
     shards: dict[str, ShardSnapshot]
     # The findings about shards and moves, which need queries of their own.
     findings: list[Finding]
-    # To save memory, equivalent claims on one node are listed as the first of them and their count.
+    # To save memory, equivalent claims on one node are listed as one example and a count.
     claim_counts: list[tuple[PlacedInstance, int]]
     # Each instance that a constraint applies to. An instance that is moving is listed at its source.
     constrained_instances: list[PlacedInstance]

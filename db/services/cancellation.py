@@ -1,4 +1,4 @@
-"""Cancels copies of calls that their callers have abandoned, so that they can no longer take effect.
+"""Cancels call attempts that the caller has abandoned, so that they can no longer take effect.
 
 A router checks at the end of each of its own transactions that the call is not cancelled. For work that it sends to
 workers, a cancellation raises every worker's epoch, and a router rereads the cancellations whenever an epoch changes.
@@ -20,7 +20,7 @@ _FIND = sa.select(cancelled_calls.c.token).where(cancelled_calls.c.token == sa.b
 
 
 def cancel(database: Database, tokens: Collection[str]) -> None:
-    """Cancel calls. When this returns, each has either had all its effect already or holds the locks for it."""
+    """Cancel calls. When this returns, a call can still commit only changes for which it already holds the locks."""
 
     def record(connection: sa.Connection) -> None:
         now = read_clock(connection)
@@ -40,7 +40,7 @@ def cancelled(connection: sa.Connection) -> frozenset[str]:
 
 
 def require_not_cancelled(connection: sa.Connection, token: str) -> None:
-    """Raise Abandoned if the call is cancelled. Call this last, so that a later copy waits for the locks held here."""
+    """Raise Abandoned if the call is cancelled. Call this last, so that a resent call waits for the locks held here."""
     if connection.scalar(_FIND, {"token": token}):
         raise Abandoned
 

@@ -50,7 +50,7 @@ class WorkerRegistrations:
         self._database = database
 
     def register(self, shard: str, host: str) -> WorkerRegistration:
-        """Take the host's first name that no live worker has. Names are reused, as each has a lasting broker queue.
+        """Register under the host's first free worker name. Names are reused because each has a lasting broker queue.
 
         Routers do not see the worker until it renews the registration as addressable.
         """
@@ -82,7 +82,6 @@ class WorkerRegistrations:
         return self._set_expiry(registration, Now() + REGISTRATION_SECONDS, addressable)
 
     def unregister(self, registration: WorkerRegistration) -> None:
-        """Free the name for the next worker."""
         self._set_expiry(registration, Now() - 1.0, False)
 
     def fence(self, worker: LiveWorker) -> None:

@@ -152,13 +152,13 @@ def chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
 def rows_among(
     connection: sa.Connection, query: Any, column: sa.ColumnElement[Any], values: Iterable[Any] | None
 ) -> list[Any]:
-    """Return the query's rows whose `column` is among any number of `values`, or all its rows if `values` is None."""
+    """Return the query's rows whose `column` is in `values` (of any length), or all its rows if `values` is None."""
     queries = [query] if values is None else (query.where(column.in_(chunk)) for chunk in chunks(list(values)))
     return [row for part in queries for row in connection.execute(part).all()]
 
 
 def delete_among(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any]) -> None:
-    """Delete the rows of the column's table in which it is among any number of `values`."""
+    """Delete the rows whose `column` is in `values`, which may be of any length."""
     for chunk in chunks(list(values)):
         connection.execute(column.table.delete().where(column.in_(chunk)))
 

@@ -56,7 +56,7 @@ def plus_one(column: sa.Column[int]) -> sa.ColumnElement[int]:
 
 
 def with_driver(url: sa.URL) -> sa.URL:
-    """Add a driver to the URL, as SQLAlchemy's default varies. Raises ValueError for an unsupported database."""
+    """Add a driver to the URL, because SQLAlchemy's default varies. Raises ValueError for an unsupported database."""
     backend, _, driver = url.drivername.partition("+")
     backend = _ALIASES.get(backend, backend)
     if backend not in _DEFAULT_DRIVERS:
