@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Coalescer(Generic[Item, Result]):
-    """Calls `work` with the items that arrived while the previous batch ran. The batch's first caller runs it."""
+    """Batches calls: `work` gets the items that arrived during the previous batch, on the first caller's thread."""
 
     def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
         self._work = work

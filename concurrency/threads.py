@@ -1,4 +1,4 @@
-"""Runs work on a daemon thread. A pool's threads would stop the process from exiting while the work hangs."""
+"""Runs work on daemon threads. Unlike thread pool workers, they let the process exit even if the work hangs."""
 
 import threading
 from collections.abc import Callable

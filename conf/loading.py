@@ -72,7 +72,7 @@ def check(
     if any(problem.is_error for problem in problems):
         return None, problems
     if in_nova_mode:
-        # The queue manager names queues after the program and needs Nova's lock folder. Callers do not depend on it.
+        # oslo's queue manager names queues after the program and needs Nova's lock folder. RPC callers do not need it.
         sections["oslo_messaging_rabbit"].values.pop("use_queue_manager", None)
     all_values = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
     return Loaded(settings, tuple(files), tuple(problems), all_values), problems
@@ -88,7 +88,7 @@ def _parse_sources(files: Sequence[str], problems: list[Problem]) -> tuple[list[
     if nova_mode.is_enabled(itertools.chain(*blocks_by_file.values(), environment)):
         nova_files = {file for file in files if nova_mode.is_nova_file(blocks_by_file[file])}
         for file in nova_files:
-            # Nova's files must mean the same as they do to Nova, where ` #` can be part of a password.
+            # Parse Nova's files exactly as Nova does, because there ` #` can be part of a password.
             if (strict_blocks := ini.parse_strict(contents[file], file)) is not None:
                 blocks_by_file[file], syntax_errors[file] = strict_blocks, []
     problems += itertools.chain(*syntax_errors.values())

@@ -1,4 +1,4 @@
-"""Detects Nova mode, builds its settings from nova.conf, and reports the options that shardsched cannot support."""
+"""Detects Nova mode (replacing nova-scheduler), builds its settings from nova.conf, and reports unsupported options."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
@@ -44,7 +44,7 @@ def build_settings(sections: Sections) -> NovaSettings:
         placement=_get_keystoneauth_options(sections, "placement"),
         neutron=_get_keystoneauth_options(sections, "neutron"),
         requests=NovaRequestSettings(**{field.name: values[field.name] for field in fields(NovaRequestSettings)}),
-        # Like Nova, replace a down time that is too short for a compute service to report in.
+        # Like Nova, override a service_down_time that is not longer than report_interval.
         service_down_time=down_time if down_time > report_interval else int(report_interval * 2.5),
         report_interval=report_interval,
         discover_hosts_in_cells_interval=values["discover_hosts_in_cells_interval"],
@@ -78,7 +78,7 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
 
 
 def find_unused_databases(sections: Sections) -> Iterator[Problem]:
-    """Report Nova mode's databases outside Nova mode. Otherwise, omitting nova.conf would start an empty scheduler."""
+    """Report database sections that need Nova mode. Otherwise, forgetting nova.conf would start an empty scheduler."""
     for name in ("shardsched_database", "placement_database"):
         if sections[name].values.get("connection"):
             message = f"[{name}] is read only in Nova mode; pass nova.conf too, which sets [api_database] connection"

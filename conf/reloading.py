@@ -14,7 +14,7 @@ _REQUIRES_RESTART = {
 
 
 def carry_over(running: Settings, reloaded: Settings) -> tuple[Settings, list[str]]:
-    """Return `running` with the reloaded router and rule settings, and the changed settings that need a restart."""
+    """Return `running` updated with the reloadable settings, and a list of the changes that need a restart."""
     ignored = [label for name, label in _REQUIRES_RESTART.items() if getattr(running, name) != getattr(reloaded, name)]
     if running.router.topic != reloaded.router.topic:
         ignored.append("[router] topic")

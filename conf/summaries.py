@@ -27,7 +27,7 @@ def of_rules(settings: Mapping[str, Setting]) -> dict[str, str]:
 
 
 def of_shard(rules: RuleSettings, shard: str) -> dict[str, Setting]:
-    """Return the settings that the files give a shard, plus a `profile:NAME` entry for each profile."""
+    """Return a shard's settings from the configuration files, plus a `profile:NAME` entry for each profile."""
     settings = {**rules.base, **rules.shards.get(shard, {})}
     for name, profile in rules.profiles.items():
         text = "; ".join(f"{option} = {value}" for option, value in sorted(of_rules(profile).items()))

@@ -55,7 +55,7 @@ def skip_acknowledgements(queue: Any) -> None:
 
 
 def _buffer_socket_reads() -> None:
-    """Read the socket in large blocks. amqp can buffer them, but by itself makes nine small reads for a message."""
+    """Read the socket in large blocks. amqp buffers any extra data, but by default makes nine small reads a message."""
     original_setup = TCPTransport._setup_transport
 
     def setup_transport(transport: Any) -> None:

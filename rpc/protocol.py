@@ -13,7 +13,7 @@ EXCHANGE: Final = "nova"
 NAMESPACE: Final = "shardsched"
 VERSION: Final = "1.0"
 
-# A server sends two heartbeats in this time while it processes a call. Without one, the call is sent elsewhere.
+# A server sends two heartbeats per this interval during a call. If none arrives, the caller retries on another server.
 CALL_MONITOR_SECONDS: Final = 4
 
 # Keys of a call's context: the token of this attempt, and the tokens of earlier attempts that got no reply.
@@ -52,11 +52,11 @@ class BatchRequest(msgspec.Struct, frozen=True):
 class BatchResponse(msgspec.Struct, frozen=True):
     """A worker's reply to `schedule` or `collect`."""
 
-    # One entry for each request. None without a receipt means that the router must send the request again.
+    # One entry per request. If it is None and the request has no entry in `receipts`, the router must resend it.
     decisions: list[Decision | None]
     # The encoded details of each decision, if the batch asked for them.
     details: list[bytes] = []
-    # A receipt for each request that is still in progress, by index. The router passes it to `collect`.
+    # A token for each request that is still in progress, by index. The router passes it to `collect` to get the result.
     receipts: dict[int, str] = {}
 
 

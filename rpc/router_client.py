@@ -62,7 +62,7 @@ class RouterClient:
             self._transport.cleanup()
 
     def _send(self, method: str, arguments: Mapping[str, Any], timeout: float, tokens: list[str]) -> Any:
-        """Make one attempt. `tokens` has a token for each attempt of this call, and ends with that of this one."""
+        """Make one attempt. `tokens` has one token per attempt of this call, and the last is the current attempt's."""
         *earlier_tokens, token = tokens
         is_write = method not in protocol.READ_ONLY_METHODS
         # The previous token tells the router that this is a retry, so it is sent even if it is already cancelled.

@@ -18,8 +18,8 @@ def start_server(
 ) -> Any:
     """Start an RPC server and return it. This blocks for as long as the broker is unreachable.
 
-    A `peer` shares the topic's calls with its other consumers. While a `preferred` server listens, the broker sends
-    the others nothing. A `direct` server is only ever called by its name.
+    A `peer` shares the topic's calls with the other servers. While a `preferred` server listens, the broker sends the
+    others no calls. A `direct` server is only ever called by its name.
     """
     target = oslo_messaging.Target(topic=topic, server=name)
     server_class = {"peer": _PeerServer, "preferred": _PreferredServer, "direct": _DirectServer}[role]
@@ -58,7 +58,7 @@ class _PeerServer(RPCServer):  # type: ignore[misc]
             super()._process_incoming(incoming)
 
     def _configure_queue(self, queue: Any) -> None:
-        """Set how the server consumes one of its queues."""
+        """Hook for subclasses to set the consumer options of one of the server's queues."""
 
 
 class _PreferredServer(_PeerServer):

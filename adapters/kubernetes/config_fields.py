@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class FieldReader:
-    """Reads one map. Field names are case-insensitive, as Go read them in Policy files. Methods raise InvalidInput."""
+    """Reads one YAML or JSON map. Field names ignore case, as in Go's Policy parser. Methods raise InvalidInput."""
 
     def __init__(self, raw: object, path: Path = (), *, unquoted: bool) -> None:
         if not isinstance(raw, dict | None):

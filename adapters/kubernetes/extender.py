@@ -77,7 +77,7 @@ class HTTPExtender(Plugin):
         self._node_cache: dict[str, tuple[Node, msgspec.Raw]] = {}
         self._advise_slots, self._bind_slots = (threading.Semaphore(MAX_CALLS), threading.Semaphore(MAX_CALLS))
         self._next_warning_at = 0.0
-        # Only extension points with a verb are implemented, so that filtering alone needs no provisional claim.
+        # A hook is defined only if its verb is set, so an extender that never binds needs no provisional claim.
         if config["filter_verb"] or config["prioritize_verb"]:
             self.advise = self._advise
         if config["bind_verb"]:
@@ -100,7 +100,7 @@ class HTTPExtender(Plugin):
         return Advice(rejected, {host: score * self._config["weight"] for host, score in scores.items()})
 
     def _bind(self, binding: Binding) -> Reject | None:
-        # The wait is limited, because the provisional claim could expire during a long one.
+        # Limit the wait for a free slot, because the instance's provisional claim could expire in the meantime.
         if not self._bind_slots.acquire(timeout=self._config["timeout"]):
             raise ExtenderFailed(f"it has been busy with {MAX_CALLS} other binds for {self._config['timeout']:g} s")
         try:

@@ -1,4 +1,4 @@
-"""The errors with which a call from Nova is refused."""
+"""Exceptions that reject a scheduling call from Nova."""
 
 
 class Refusal(Exception):

@@ -1,4 +1,4 @@
-"""Names and options of the sections that the operator names, such as [route:NAME] and [quota:PROJECT]."""
+"""Validates the names and defines the options of sections such as [route:NAME] and [quota:PROJECT]."""
 
 import re
 from collections.abc import Collection, Mapping

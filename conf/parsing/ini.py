@@ -79,7 +79,7 @@ class _StrictParser(iniparser.BaseParser):
 
     def parse_lines(self, lines: list[str], first_number: int = 1) -> None:
         self.lineno = first_number - 1
-        # With a blank line at the end, `assignment` is always called on the line after the value.
+        # The extra blank line ensures that `assignment` is always called one line after the value ends.
         self.parse([*lines, ""])
 
     def new_section(self, section: str) -> None:

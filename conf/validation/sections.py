@@ -52,9 +52,9 @@ class _Assignment:
 def merge_blocks(
     blocks: Sequence[Block], hostname: str, problems: list[Problem], nova_files: Collection[str] | None
 ) -> Sections:
-    """Merge the blocks, of which later ones take precedence. Overridden values are validated too, except Nova's.
+    """Merge the blocks; later ones take precedence. Overridden values are validated too, except in Nova's files.
 
-    `hostname` is the default for `$host`. `nova_files` is None outside Nova mode. In those files, the sections and
+    `hostname` is the default for `$host`. `nova_files` is None outside Nova mode. In Nova's files, the sections and
     options of other Nova services are ignored.
     """
     schema = Schema(nova_mode=nova_files is not None, auth_sections=_find_auth_sections(blocks))
@@ -86,7 +86,7 @@ def merge_blocks(
     expander = ReferenceExpander(schema, texts)
     for assignment in assignments:
         final = final_assignments[assignment.section, assignment.opt.dest]
-        # Skipping Nova's overridden values lets shardsched's own file replace one that shardsched does not support.
+        # Overridden nova.conf values are skipped, so that shardsched's own file can replace an unsupported value.
         if not assignment.from_nova or final is assignment or (assignment.opt.multi and final.from_nova):
             problems += _parse_into_section(assignment, expander, sections[assignment.section])
     return sections

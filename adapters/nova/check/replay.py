@@ -1,4 +1,4 @@
-"""Replays stored RequestSpecs against the mirror, to show before the switch what would be scheduled differently."""
+"""Replays Nova's stored RequestSpecs as dry runs, to show what shardsched would schedule differently."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,7 @@ class Replay:
         return dataclasses.replace(translation, request=request)
 
     def boot(self, flavor: str, project: str | None, zone: str | None) -> Request:
-        """Return the request that would boot one server of the flavor. Raises InvalidInput."""
+        """Return a request that boots one server of the flavor. Raises InvalidInput."""
         spec = replace(self.stored.boot_spec(flavor), project_id=project, availability_zone=zone)
         try:
             translation = self.translation(spec)

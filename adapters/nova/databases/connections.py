@@ -35,7 +35,7 @@ _REVISION = sa.select(sa.column("version_num", sa.String)).select_from(sa.table(
 
 
 class UnknownSchema(InvalidInput):
-    """Raised for an unsupported schema revision. The sync stops rather than risk misreading the data."""
+    """Raised for an unsupported schema revision. `nova sync` stops rather than risk misreading the data."""
 
 
 class MissingSchema(UnknownSchema):
@@ -79,7 +79,7 @@ class SourceDatabase:
         return self._run(self._database.read, work)
 
     def snapshot(self, work: Callable[[sa.Connection], T]) -> T:
-        """Read in one snapshot. Raises UnknownSchema: every call checks the schema, because upgrades happen live."""
+        """Run `work` in a snapshot. Nova upgrades live, so each call checks the schema and may raise UnknownSchema."""
 
         def checked(connection: sa.Connection) -> T:
             self._check_schema(connection)
@@ -129,7 +129,7 @@ def open_cell0(settings: NovaSettings) -> SourceDatabase:
 
 
 def open_cell(mapping: CellMapping, settings: NovaSettings) -> SourceDatabase:
-    """Open a cell, whose URL may be a template over the parts of `[database] connection`. Raises InvalidInput."""
+    """Open a cell's database. A URL template is filled in from `[database] connection`. Raises InvalidInput."""
     url = mapping.url
     if "{" in url:
         try:

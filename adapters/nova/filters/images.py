@@ -49,7 +49,7 @@ class AggregateImagePropertiesIsolation(Filter):
 
 
 class IsolatedHostsFilter(Filter):
-    """Restricts isolated images to isolated hosts. A native request's image has no id, so its name is used."""
+    """Restricts isolated images to isolated hosts. Requests not from Nova have no image id, so the name is used."""
 
     options = (_HOSTS, _IMAGES, _RESTRICT)
     reads_use = False

@@ -29,7 +29,7 @@ _OPERATORS: dict[str, Callable[[list[Any]], Any]] = {
     "<=": _first_against_rest(operator.le),
     ">=": _first_against_rest(operator.ge),
     "in": lambda values: len(values) > 1 and values[0] in values[1:],
-    # Nova's `not` returns a list. That is true at the top level if any item is, and when nested if it is not empty.
+    # Nova's `not` returns a list. At the top level it is true if any item is true; when nested, if it is not empty.
     "not": lambda values: [not value for value in values],
     "or": any,
     "and": all,
@@ -37,7 +37,7 @@ _OPERATORS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 class JsonFilter(Filter):
-    """Passes the hosts for which the query is true. A value that a host lacks is left out of the arguments."""
+    """Passes the hosts for which the query is true. A `$variable` that a host lacks is dropped from the arguments."""
 
     def applies(self, request: Request) -> bool:
         return bool(request.hints.get("query"))

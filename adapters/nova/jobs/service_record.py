@@ -17,7 +17,7 @@ _LIVE = _SERVICES.c.deleted == 0
 
 
 class ServiceRecord:
-    """The only Nova row that shardsched writes. If nova-scheduler ran on this host, its row is reused."""
+    """Writes the service heartbeat, our only direct write to Nova. It reuses this host's nova-scheduler row, if any."""
 
     def __init__(self, cell0: SourceDatabase, host: str) -> None:
         self._cell0, self._host = cell0, host

@@ -1,1 +1,1 @@
-"""The mirror: a copy of a Nova cloud in the ledger, read from the API, cell and Placement databases."""
+"""The mirror: a copy of Nova's API, cell and Placement data in shardsched's own database (the ledger)."""

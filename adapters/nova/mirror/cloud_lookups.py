@@ -1,4 +1,4 @@
-"""Answers the queries of RequestSpec translation from the ledger."""
+"""Looks up aggregates, nodes and instances in the ledger (shardsched's database) for RequestSpec translation."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -7,7 +7,7 @@ from shardsched.db.ledger import Ledger
 
 
 class LedgerCloud:
-    """Cloud lookups on a mirror or on a standalone ledger. After `wait_for_pass`, they include that pass's changes."""
+    """Implements `Cloud`, in or outside Nova mode. After `wait_for_pass`, results include that sync pass's changes."""
 
     def __init__(self, ledger: Ledger, cache_seconds: float = 0.2) -> None:
         self._ledger, self._cache_seconds = ledger, cache_seconds

@@ -41,7 +41,7 @@ class CloudState:
         for monitor in self._cells.values():
             monitor.finish_read(self.dirty)
         live_cells = [(cell, cell.cache) for cell in self._cells.values() if cell.cache and not cell.error]
-        # Changes to a dead cell's nodes were skipped, so a cell that comes back needs a full comparison.
+        # Changes to an unreachable cell's nodes were skipped, so a cell that recovers needs a full comparison.
         self.dirty.everything |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
         # The API database is read last, because an instance joins its server group before it appears elsewhere.
@@ -145,6 +145,6 @@ class CloudState:
 
 
 def _find_current_node(cell: CellCache, instance: Any, stored: Mapping[str, StoredNode]) -> StoredNode | None:
-    """Return the instance's node, or else any node of its host, which is enough because server groups count hosts."""
+    """Return the instance's node, or else any node of its host. Either works, because server groups count by host."""
     uuid = cell.node_by_name.get((instance.host, instance.node)) or min(cell.nodes_by_host.get(instance.host) or [""])
     return stored.get(uuid)

@@ -1,4 +1,4 @@
-"""The `nova sync` service, which runs sync passes while it holds the lease and otherwise stands by."""
+"""The `nova sync` service, which copies Nova's state to the ledger. Only the lease holder runs; others stand by."""
 
 import contextlib
 import logging
@@ -21,13 +21,13 @@ _MIN_IDLE_SECONDS: Final = 1.0
 _MAX_IDLE_SECONDS: Final = 5.0
 _POLL_SECONDS: Final = 0.05
 _STANDBY_SECONDS: Final = 0.5
-# A sync that fails for this long releases its lease, because a standby may be able to reach the databases.
+# After failing for this long, the service releases its lease, because a standby may be able to reach the databases.
 _STEP_DOWN_AFTER_SECONDS: Final = 5.0
 _STOP_TIMEOUT_SECONDS: Final = 5.0
 
 
 class SyncService:
-    """Starts when it is created. On a fatal error, such as an unknown schema, it sets `failure` and stops."""
+    """Runs sync passes in the background once created. On a fatal error, it sets `failure` and stops."""
 
     def __init__(self, ledger: Ledger, settings: Settings, on_failure: Callable[[], None] = lambda: None) -> None:
         self.failure: InvalidInput | None = None

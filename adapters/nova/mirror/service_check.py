@@ -1,4 +1,4 @@
-"""Checks chosen hosts directly in their Nova cells, because the mirror may not yet know that one is disabled."""
+"""Checks the chosen hosts' compute services in the cell databases, because the mirrored state may be stale."""
 
 import enum
 import threading
@@ -37,7 +37,7 @@ class _PendingQuery:
 
 
 class ServiceChecker:
-    """Thread-safe. Concurrent checks of one Nova cell share a query, which starts after they were all requested."""
+    """Thread-safe service checker. Concurrent checks of a cell share one query, which starts after the last of them."""
 
     def __init__(self, settings: NovaSettings) -> None:
         self._settings, self._api = settings, open_api(settings)
@@ -47,7 +47,7 @@ class ServiceChecker:
         self._busy_cells: set[str] = set()
 
     def find_unavailable(self, nodes: Iterable[NodeRef]) -> dict[str, Unavailable]:
-        """Return the reason for each of the nodes' hosts that must not be chosen."""
+        """Return the unavailable hosts among these nodes' hosts, each with the reason."""
         hosts_by_cell: dict[str, set[str]] = {}
         for node in nodes:
             hosts_by_cell.setdefault(node.cell, set()).add(node.host)

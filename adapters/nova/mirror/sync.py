@@ -47,7 +47,7 @@ class MirrorSync:
         self._nodes_without_pcpu: set[str] = set()
 
     def reconfigure(self, settings: Settings) -> None:
-        """Start to mirror the instances' images if a configured weigher reads them."""
+        """Start mirroring the instances' image ids and properties if a configured weigher needs them."""
         for layer in (settings.rules.base, *settings.rules.shards.values(), *settings.rules.profiles.values()):
             self._needs_images |= _IMAGE_MULTIPLIER in layer and bool(layer[_IMAGE_MULTIPLIER].value)
             self._needs_images |= _WEIGHERS in layer and not _IMAGE_WEIGHERS.isdisjoint(layer[_WEIGHERS].value)
@@ -82,7 +82,7 @@ class MirrorSync:
 
     def _write(self, sync_pass: SyncPass) -> SyncFindings:
         cloud, dirty = self._cloud, self._cloud.dirty
-        # The cache is unset until the pass succeeds, because a failure leaves it unknown which writes were committed.
+        # Clear the cache until the pass succeeds, because after a failure we cannot tell which writes were committed.
         stored, self._stored = self._stored, None
         if stored is None:
             stored, dirty.everything = self._load_stored_fleet(), True
@@ -93,11 +93,11 @@ class MirrorSync:
         if dirty.aggregates or dirty.everything:
             self._write_aggregates(sync_pass, stored)
         self._write_nodes(sync_pass, stored, dirty)
-        # NUMA reports are written before claims, so that a guest is in its node's report before its hold ends.
+        # Write NUMA reports before claims, so that a guest is in its node's report before its temporary claim ends.
         self._write_reports(sync_pass, stored, dirty)
         held_instances = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
-        # Instances with holds stay dirty, so that their allocations take capacity as soon as the holds end.
+        # Instances with holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
         self._stored, cloud.dirty = stored, DirtySet(instances=held_instances, everything=False)
         warnings = (*self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
         version, pins_on_vcpu = cloud.oldest_compute_version, bool(self._nodes_without_pcpu)

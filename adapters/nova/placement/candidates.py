@@ -26,7 +26,7 @@ class Candidates:
                 self._by_node.setdefault(uuid, []).append(candidate)
 
     def offers(self, instances: int) -> dict[str, int]:
-        """Return how many of the instances each node could take if no other node took any."""
+        """Return how many of the instances fit on each node, considering each node on its own."""
         if instances == 1:
             return dict.fromkeys(self._by_node, 1)
         return {node: self._count_fitting(node, instances) for node in self._by_node}

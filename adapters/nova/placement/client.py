@@ -15,7 +15,7 @@ from shardsched.model.errors import SchedulerError, Unreachable
 
 LOG = logging.getLogger(__name__)
 
-# The conductor claims alternates at the microversion in the Selection. This is the one that nova-scheduler uses.
+# The same microversion as nova-scheduler. Each Selection carries it, and the conductor uses it to claim alternates.
 MICROVERSION: Final = "1.36"
 
 _CHECK_TIMEOUT_SECONDS = 10.0
@@ -27,7 +27,7 @@ AmountsByProvider = Mapping[str, Mapping[str, int]]
 
 @dataclass(frozen=True)
 class AllocationWrite:
-    """The complete allocations to write for one consumer. `generation` is the last one read, or None if it is new."""
+    """All allocations to write for one consumer. `generation` is its last known generation, or None if it is new."""
 
     consumer: str
     amounts_by_provider: AmountsByProvider
@@ -63,7 +63,7 @@ class ProviderBusy(PlacementRejected):
 
 
 class PlacementClient:
-    """Every method raises Unreachable if it gets no response. A write may then have succeeded, or may still succeed."""
+    """Placement client. Methods raise Unreachable on no response or a 5xx, and a write's outcome is then unknown."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._api = keystone.connect("placement", "placement", options)

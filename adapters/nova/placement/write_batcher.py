@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from shardsched.adapters.nova.placement.client import AllocationWrite, NoCapacity, PlacementClient, PlacementRejected
 
-# Few concurrent calls give large batches. More senders start only when a full batch is waiting.
+# Fewer sender threads mean larger batches, so extra senders start only when a full batch is waiting.
 _NORMAL_SENDERS = 2
 _MAX_SENDERS = 16
 _BATCH_CONSUMERS = 32
-# A timeout leaves a write's outcome unknown, so even a write sent at its deadline gets this long.
+# A timeout leaves a write's outcome unknown, so even a write sent just before its deadline gets this timeout.
 _MIN_TIMEOUT_SECONDS = 10.0
 _MAX_THROTTLE_SECONDS = 0.5
 
@@ -46,7 +46,7 @@ class WriteBatcher:
         write.result.result()
 
     def pause_if_backlogged(self, deadline: float) -> None:
-        """Wait briefly if writes are queued. The request would wait anyway, and can now be scheduled in a batch."""
+        """Delay a request if writes are queued. It would wait anyway, and delayed requests get scheduled together."""
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:
                 self._lock.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))

@@ -1,1 +1,1 @@
-"""Translates Nova's RequestSpec into a request."""
+"""Translates Nova's RequestSpec into a shardsched `Request`."""

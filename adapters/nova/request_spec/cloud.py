@@ -1,4 +1,4 @@
-"""The lookups that translating a RequestSpec needs."""
+"""Interfaces through which RequestSpec translation looks up aggregates, hosts and networks."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Cloud(Protocol):
 
 @dataclass(frozen=True)
 class NetworkServices:
-    """For routed networks. Each function GETs a path such as /v2.0/ports/ID, and returns JSON, or None for a 404."""
+    """REST lookups for routed networks. Each GETs a path such as /v2.0/ports/ID and returns JSON, or None for a 404."""
 
     neutron: Callable[[str], Mapping[str, Any] | None]
     placement: Callable[[str], Mapping[str, Any] | None]

@@ -30,7 +30,7 @@ def labels(request: Request, values: Values) -> Request:
 
 
 def host_selector(request: Request, values: Values) -> Request:
-    """Add a host selector. Values are ANDed, so a hint only narrows the flavor's. Selectors in one value are ORed."""
+    """Add host selectors. Those within a value are ORed. Values are ANDed, so a hint can only narrow the choice."""
     any_of = [str(selector) for selector in selectors.alternatives(request.host_selector)]
     for value in values:
         alternatives = list(_split_items((value,)))

@@ -25,7 +25,7 @@ _MEMORY_ENCRYPTION = {
 
 
 def get_feature(spec: RequestSpec, key: str) -> Any:
-    """Return the value of an extra spec such as `hw:tpm_model` or its image property. Raises Refusal if they differ."""
+    """Return an extra spec such as `hw:tpm_model`, or the matching image property. Raises Refusal if they differ."""
     flavor_value, image_value = _flavor_and_image_values(spec, key)
     if flavor_value and image_value and flavor_value != image_value:
         raise _conflict_error(key)

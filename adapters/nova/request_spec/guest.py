@@ -35,7 +35,7 @@ def tags_of(fields: Mapping[str, object]) -> Tags:
 def _cell(cell: NumaCell) -> GuestCell:
     shared, dedicated = len(cell.cpuset), len(cell.pcpuset)
     if cell.cpu_policy == "dedicated":
-        # A spec that was stored before there was a `pcpuset` has its CPUs in `cpuset`.
+        # A spec stored before Nova added `pcpuset` has its dedicated CPUs in `cpuset`.
         shared, dedicated = 0, dedicated or shared
     pins = cell.cpu_policy in ("dedicated", "mixed")
     return GuestCell(cell.memory, shared, dedicated if pins else None, cell.cpu_thread_policy, cell.pagesize)

@@ -101,7 +101,7 @@ def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -
 
 
 def _has_remote_managed_port(spec: RequestSpec) -> bool:
-    """Read `remote_managed` from the ports' PCI requests. Nova asks Neutron, but nova-api put the answer there."""
+    """Check the ports' PCI requests for `remote_managed`. Nova asks Neutron, but nova-api already copied it there."""
     has_port = any(network.port_id for network in spec.requested_networks.objects)
     port_tags = (tags for request in spec.pci_requests.requests if not request.alias_name for tags in request.spec)
     return has_port and any(bool_from_string(tags.get("remote_managed")) for tags in port_tags)

@@ -19,7 +19,7 @@ _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
 
 
 class MemberOf(NamedTuple):
-    """A node must be in one of the aggregates, or in none if `is_forbidden`. `step` names the rule in a funnel."""
+    """Requires a node to be in one of the aggregates, or in none if `is_forbidden`. `step` labels it in refusals."""
 
     step: str
     aggregates: tuple[str, ...]
@@ -55,7 +55,7 @@ class ResourceRequest:
         return {trait for group in self.groups for trait in group.required_traits}
 
     def query(self, in_tree: str | None) -> str:
-        """Return the query for GET /allocation_candidates. It has no limit, because a refusal must cover every host."""
+        """Return the query for GET /allocation_candidates. It sets no `limit`, so that no suitable host is missed."""
         pairs: list[tuple[str, Any]] = [
             ("group_policy", self.group_policy),
             ("root_required", _traits(self.root_required, self.root_forbidden)),
@@ -133,7 +133,7 @@ def _add_pinning(group: RequestGroup, spec: RequestSpec) -> None:
 
 
 def _add_sizes(request: ResourceRequest, spec: RequestSpec) -> None:
-    """Add the flavor's own sizes, except for classes that some group names, even with the amount 0."""
+    """Add the flavor's vCPUs, memory and disk, except for classes that a group already requests, even as 0."""
     flavor, requested = spec.flavor, request.resources
     swap_gb = -(-flavor.swap // 1024)
     disk = flavor.ephemeral_gb + swap_gb + (0 if spec.is_bfv else flavor.root_gb)

@@ -24,10 +24,10 @@ from shardsched.model.numa.guest import Guest
 from shardsched.model.overrides import ExternalImage, Overrides, Waiver
 from shardsched.model.request import Flavor, Group, Image, Policy, Request, Traits, digest_of
 
-# This key of `Overrides.plugin_data` is read by the Nova filters and weighers.
+# The key in `Overrides.plugin_data` that CrossCellWeigher reads.
 PREFERRED_CELL = "preferred_cell"
-# Nova enforces quotas and group membership itself, and treats zones as aggregates. Placement lets a node that is over
-# capacity in one class take a request for other classes.
+# The checks that Nova requests skip. Nova enforces quotas and group membership itself, and treats zones as aggregates.
+# Placement lets a node that is over capacity in one class accept a request for other classes.
 NOVA_WAIVERS = frozenset({Waiver.QUOTA, Waiver.GROUP_POLICY, Waiver.ZONE, Waiver.OVERFULL})
 _CHECK_HINT = "_nova_check_type"
 _INSTANCE_HINTS = ("same_host", "different_host")

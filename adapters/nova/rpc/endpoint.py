@@ -1,4 +1,4 @@
-"""Implements nova-scheduler's RPC methods. It keeps only the ids from a call's context, which also contains a token."""
+"""Implements nova-scheduler's RPC methods. Only ids are read from a call's context, never its auth token."""
 
 import logging
 import re

@@ -6,7 +6,7 @@ import oslo_messaging
 
 
 class NoValidHost(Exception):
-    """Reaches the caller as Nova's own class, which oslo.messaging rebuilds from the module, name and arguments."""
+    """Stands in for Nova's NoValidHost. The caller's oslo.messaging rebuilds it from the module, name and arguments."""
 
     __module__ = "nova.exception"
 

@@ -1,4 +1,4 @@
-"""Handles one `select_destinations` call: schedules the request, claims the chosen hosts and confirms their holds."""
+"""Handles a `select_destinations` call: picks hosts, claims them, and confirms their holds (temporary claims)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _AnyRefusal = Refused | Refusal
 
 @dataclass(frozen=True)
 class SelectCall:
-    """The arguments of one call. `instances` is None if the caller claims for itself. `deadline` is monotonic."""
+    """A `select_destinations` call. `instances` is None if the caller makes the claims. `deadline` is monotonic."""
 
     spec: RequestSpec
     instances: Sequence[str] | None
@@ -72,17 +72,17 @@ class ClaimBackend(Protocol):
     def translate(self, call: SelectCall) -> Translation: ...
 
     def wait_for_sync(self, deadline: float) -> str:
-        """Wait until the ledger shows everything that happened before this call. Return a note on omitted cells."""
+        """Wait until the ledger has all changes made before this call. Return a note about unreachable cells, or ''."""
 
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host is out of service."""
 
     def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
-        """Claim the hosts and confirm the holds. Unreachable leaves the outcome unknown; other errors claim nothing."""
+        """Claim hosts and confirm holds. Unreachable means an unknown outcome; other errors mean no claim was made."""
 
 
 class NoHost(Exception):
-    """Raised when no host can take the request. The exception's text is for the log."""
+    """Raised when no host fits the request. The exception's text is for the log, and `tenant_message` for the user."""
 
     def __init__(self, refusal: _AnyRefusal, tenant_message: str, note: str) -> None:
         super().__init__(refusal.message if isinstance(refusal, Refused) else str(refusal))
@@ -90,7 +90,7 @@ class NoHost(Exception):
 
 
 class _RouterFailure(SchedulerError):
-    """Raised when the router's decision is a failure. The tracked request already has that decision."""
+    """Raised when the router returns `Failed`. The TrackedCall has already recorded that failure."""
 
 
 class _TransientRouterFailure(Unreachable, _RouterFailure):
@@ -109,7 +109,7 @@ class DestinationSelector:
         try:
             return self._select_with_retries(call, tracked)
         except NoHost as error:
-            # A Refused is the router's last decision, which the tracked call already has, with its funnel.
+            # A Refused came from the router, so `tracked` has already recorded it, with its per-filter host counts.
             if not isinstance(error.refusal, Refused):
                 is_unsupported = isinstance(error.refusal, Unsupported)
                 tracked.fail(ErrorCode.INVALID_REQUEST if is_unsupported else ErrorCode.NO_VALID_HOST, str(error))
@@ -174,12 +174,12 @@ class DestinationSelector:
                 holds = self._backend.check_hosts(call, translation, found)
                 chosen = self._backend.claim(call, translation, holds)
             except (NodesUnusable, SchedulerError) as error:
-                # After Unreachable the hold is kept, so that a retry gets the same hosts. Without a retry, the sync
-                # resolves it from Placement's allocations.
+                # After Unreachable the hold is kept, so that a retry gets the same hosts. Without a retry, `nova sync`
+                # confirms or drops the hold according to Placement's allocations.
                 if not isinstance(error, Unreachable):
                     self._holds.drop([translation.request])
                 raise
-        # Nova claims an alternate without asking again, and its late group check does not know these constraints.
+        # Nova claims alternates without calling us, and its late group check ignores our topology constraints.
         gives_alternates = call.wants_alternates and not dependencies_of(translation.request).restrict_domains
         # Nova also cannot be told which of an alternate's providers have devices near the guest's cells.
         if translation.overrides.provider_devices and call.spec.numa_topology.cells:

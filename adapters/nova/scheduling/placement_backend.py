@@ -25,7 +25,7 @@ from shardsched.model.request import Request
 
 LOG = logging.getLogger(__name__)
 
-# How long a request waits for the mirror to see a change to aggregates. After that it uses the older aggregates.
+# How long a request waits for an aggregate change to be mirrored. After that, it uses the stale aggregates.
 _AGGREGATES_SECONDS = 10.0
 
 
@@ -45,7 +45,7 @@ class PlacementBackend:
     def translate(self, call: SelectCall) -> Translation:
         if call.instances:
             self._writer.batcher.pause_if_backlogged(call.deadline)
-        # An unknown zone or isolation restricts nothing, so a stale mirror would misplace the instance, not refuse it.
+        # A zone or isolated aggregate that is not yet mirrored restricts nothing, so the instance could be misplaced.
         changes = self._aggregate_changes
         if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
             with contextlib.suppress(StaleMirror):
@@ -67,7 +67,7 @@ class PlacementBackend:
         if unusable := {host for host, reason in reasons.items() if reason not in waived}:
             self._request_sync()
         unfit = [each for each in holds if each.node.host in unusable and not each.confirmed]
-        # An earlier copy of the request may have claimed this host. Choosing another would then claim twice.
+        # An earlier attempt at this request may have claimed this host. Choosing another would then claim twice.
         if unfit and not (translation.overrides.claim == "hold" and self._is_in_placement(call, unfit[0])):
             raise NodesUnusable([each.node.uuid for each in unfit])
         return [
@@ -103,7 +103,7 @@ class PlacementBackend:
         self, call: SelectCall, translation: Translation, holds: Sequence[Hold]
     ) -> list[AllocationRequest]:
         if translation.candidates and self._is_in_placement(call, holds[0]):
-            # The first copy's claim may have used up the devices, so the candidates cannot be used to rebuild it.
+            # An earlier attempt's claim may have used up the devices, so read it back instead of using the candidates.
             if call.spec.requested_resources:
                 raise SchedulerError("the request was already placed, and its ports' providers were not recorded")
             written = (self._writer.get_allocations(each.instance, call.deadline).amounts_by_provider for each in holds)
@@ -118,7 +118,7 @@ class PlacementBackend:
         return hold.node.uuid in self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider
 
     def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
-        """Confirm the holds. A failure is only logged, because Placement has the claims and the sync will find them."""
+        """Confirm the holds. A failure is only logged, because `nova sync` will find the claims in Placement."""
         taken = {instance: amounts for _, some in claimed for instance, amounts in some.items()}
         requests = [request for request, _ in claimed]
         try:

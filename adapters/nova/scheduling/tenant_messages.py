@@ -10,9 +10,9 @@ _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
 
 
 def describe_refusal(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
-    """Describe a refusal from its funnel alone, because a filter's message may quote what it saw on the hosts.
+    """Describe a refusal using only its funnel (hosts left per step), since a filter's message may reveal host data.
 
-    `group_shards` are the shards that hold the affinity group, if that is what removed the last hosts.
+    `group_shards` are the shards with members of the affinity group, if the group rule removed the last hosts.
     """
     *earlier, last = refused.funnel
     if not earlier:

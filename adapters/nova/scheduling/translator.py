@@ -61,7 +61,7 @@ class Translator:
         return dataclasses.replace(translation, request=request)
 
     def _find_source_host(self, spec: RequestSpec, instance: str) -> str | None:
-        """Return the host that a move leaves, if any, or None for a resize, which follows its new flavor's route."""
+        """Return a move's source host, if any. Return None for a resize, which is routed by its new flavor instead."""
         host = self.cloud.hosts_of([instance]).get(instance)
         with suppress(Unreachable):
             if host and (old := self._stored_specs.flavor_of(instance)) and old.name != spec.flavor.name:

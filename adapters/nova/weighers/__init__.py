@@ -1,1 +1,1 @@
-"""The weighers that need data which only Nova provides. They skip native requests."""
+"""The weighers that need data which only Nova provides. They apply only to requests from Nova."""

@@ -35,7 +35,7 @@ class CellChanges(NamedTuple):
 
 
 class CellCache:
-    """The cached rows and their indexes. `read` may run on any thread, and all else only on the sync's thread."""
+    """A cell's cached rows and indexes. `read` may run on any thread; other methods only on the sync pass's thread."""
 
     def __init__(self, source: SourceDatabase, service_down_time: int) -> None:
         self.source = source

@@ -1,4 +1,4 @@
-"""Reads one Nova cell on a background thread in each sync pass, so that a dead cell delays no other."""
+"""Reads each Nova cell on its own thread during a sync pass, so that a dead (unreachable) cell delays no others."""
 
 import contextlib
 import threading

@@ -19,7 +19,7 @@ _Column = sa.ColumnElement[Any]
 
 @dataclass
 class DirtySet:
-    """The uuids that changed in the cloud and are not yet written to the ledger. A failed sync pass keeps them."""
+    """The uuids of changed objects that are not yet written to the ledger. They stay dirty if a sync pass fails."""
 
     nodes: set[str] = field(default_factory=set)
     # The nodes whose gauges may have changed even if nothing else did.
@@ -37,7 +37,7 @@ class RowChanges(NamedTuple):
 
 
 class ChangeTracker:
-    """Tracks `columns` of the rows that match `where`. Pass `hash_columns` if fewer columns reveal every change."""
+    """Tracks `columns` of the rows that match `where`. `hash_columns` is a subset that suffices to detect changes."""
 
     def __init__(
         self, key: _Column, columns: Sequence[_Column], *where: _Column, hash_columns: Sequence[_Column] | None = None
