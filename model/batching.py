@@ -7,7 +7,7 @@ from shardsched.model.request import Request
 
 
 def leading_batch(requests: Iterable[Request]) -> int:
-    """Return how many of the first requests fit in one batch, and at least one.
+    """Return how many requests from the start of the list fit in one batch. The first request always fits.
 
     A batch stays within the size limits and names no instance twice. A resize or move is always alone, because it is
     decided on a view of the fleet that leaves its instance out.

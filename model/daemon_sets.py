@@ -27,7 +27,7 @@ def set_name(instance: str) -> str:
 
 
 def revision(daemon_set: DaemonSet) -> str:
-    """Return the prefix of the set's request ids. It changes with the size or labels, but not the choice of hosts."""
+    """Return the prefix of the set's request ids. It changes with the instance template, but not the host selection."""
     claimed = daemon_set.resources, daemon_set.project, daemon_set.labels
     template = (*claimed, daemon_set.runtime_class, daemon_set.priority)
     return REQUEST_PREFIX + _digest(msgspec.json.encode((template, daemon_set.tolerations), order="deterministic"))
@@ -39,7 +39,6 @@ def request_for(daemon_set: DaemonSet, host: str, request_id: str = "") -> Reque
 
 
 def should_stay_on(daemon_set: DaemonSet, node: Node) -> bool:
-    """Return whether an instance that is already on the node should stay there."""
     return (
         selectors.any_matches(selectors.alternatives(daemon_set.host_selector), node.labels)
         and node.traits.issuperset(daemon_set.traits.required)

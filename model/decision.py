@@ -37,7 +37,7 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defau
 
 
 class FunnelStep(msgspec.Struct, frozen=True):
-    """One filter in a funnel, and how many hosts were `left` after it."""
+    """One step of a funnel (the host count after each filter): the filter's name and the number of hosts `left`."""
 
     step: str
     left: int
@@ -94,7 +94,7 @@ class Candidate(msgspec.Struct, frozen=True):
 class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
     """What one shard would do with a request.
 
-    `funnel` and `best` describe the first instance. If a later instance finds no host, `funnel` describes that one.
+    `funnel` and `best` describe the first instance, but if a later instance finds no host, `funnel` is that instance's.
     `tied` is the number of hosts that share the best score.
     """
 

@@ -60,12 +60,11 @@ class InvalidInput(SchedulerError):
         return f"{where.removeprefix('.')}: {self.cause}" if where else self.cause
 
     def within(self, *outer: str | int) -> "InvalidInput":
-        """Return the same error with `outer` prepended to its path."""
         return InvalidInput(self.cause, outer + self.path)
 
 
 class Conflict(SchedulerError):
-    """Raised when a change contradicts what the ledger holds. Nothing was changed."""
+    """Raised when a change conflicts with the state in the ledger (the database). Nothing was changed."""
 
     code = ErrorCode.CONFLICT
 

@@ -1,4 +1,4 @@
-"""The data that the ledger and the engine exchange: a shard's state in one direction, and plans in the other."""
+"""Data exchanged by the ledger (the database) and the engine that chooses hosts: a shard's state, and claim plans."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, Final, NamedTuple
@@ -14,13 +14,13 @@ from shardsched.model.request import Group, Request
 
 Metadata = Mapping[str, frozenset[str]]
 
-# Keys in a mirrored node's `attributes`: the uuids of its provider's aggregates, and whether its cell is disabled.
+# Keys in the `attributes` of a node mirrored from Nova: its provider's aggregate uuids, and its cell's disabled flag.
 MEMBER_OF: Final = "member_of"
 CELL_DISABLED: Final = "cell_disabled"
 
 
 class Node(msgspec.Struct, frozen=True):
-    """A compute node's attributes, without its usage. Most hosts have one node, and groups and aggregates go by host.
+    """A compute node's attributes, without its usage. Groups and aggregates apply to hosts; most hosts have one node.
 
     `metadata` maps each key to the values that the host's aggregates give it. `version` changes whenever an attribute
     does. An `id` is never reused, and its `host` never changes. `taints` includes the taints of its conditions.
@@ -64,7 +64,6 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
     numa_report: str = msgspec.field(default="", name="report")
 
     def unavailable(self, resource_class: str) -> int:
-        """Return the amount that is used or nominated, and so is not available to other requests."""
         return self.used.get(resource_class, 0) + self.nominated.get(resource_class, 0)
 
     def nominate(self, amounts: Mapping[str, int], count: int = 1) -> None:
@@ -122,7 +121,7 @@ class GroupMembers(msgspec.Struct):
 
     @property
     def is_in_transit(self) -> bool:
-        """True while a move puts the group on two hosts. Either may be final, so affinity accepts no new member."""
+        """True while a move splits the group across hosts. The final host is unknown, so affinity admits no member."""
         return self.is_moving and len(self.by_host) > 1
 
     def add(self, group: Group, host: str, count: int = 1) -> None:
@@ -133,14 +132,13 @@ class GroupMembers(msgspec.Struct):
         self.rule = (self.rule or group.rule) if self.by_host else None
 
     def policy_conflict(self, group: Group) -> str | None:
-        """Return an error message if the request's policy differs from that of the existing members."""
         if self.rule in (None, group.rule):
             return None
         return f"the group {group.name!r} has members under {self.rule}, but the request says {group.rule}"
 
 
 class PlacedInstance(NamedTuple):
-    """An instance on one node, as one claim records it. An instance that is moving has one for each end."""
+    """An instance's claim on one node. A moving instance has one on its source node and one on its target node."""
 
     instance: str
     request: Request
@@ -152,7 +150,7 @@ class PlacedInstance(NamedTuple):
     group_key: str | None = None
     # A value of `ClaimState`.
     state: str = "placed"
-    # False while the claim is an adapter's hold, is leased, is provisional or is the target of a move.
+    # False while the claim is leased, is provisional, is the target of a move, or awaits an adapter's confirmation.
     is_final: bool = True
     # True if the instance was adopted, forced or mirrored, so that the scheduler did not check its constraints.
     is_excused: bool = False

@@ -17,7 +17,7 @@ class RunnerUp(msgspec.Struct, frozen=True):
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """Why an instance got its host. `passed` of the shard's `hosts` could take it.
+    """Why an instance got its host. The shard had `hosts` hosts, of which `passed` passed the filters.
 
     `runners_up` are the hosts that were ranked as alternates, which is done only for a request's last instance.
     """
@@ -34,8 +34,8 @@ class Choice(msgspec.Struct, frozen=True):
 class Visit(msgspec.Struct, frozen=True):
     """What happened to a request in one shard. `error` is None if it was placed there.
 
-    `attempts` is how often `worker` decided it, so more than one means that a claim lost a race. `resends` is how often
-    the router had to take it back from a worker.
+    `attempts` is how often `worker` decided the request, so more than one means that a claim lost a race. `resends` is
+    how often the router sent it to a worker and got no decision.
     """
 
     shard: str
@@ -48,7 +48,7 @@ class Visit(msgspec.Struct, frozen=True):
 
 
 class Account(msgspec.Struct, frozen=True):
-    """One answer to one request. `answered_at` is in seconds since the epoch.
+    """The history record of one answer to a request. `answered_at` is in seconds since the epoch.
 
     `shards` are those that the route allowed, in order, and `visits` are those that were tried. A repeated request gets
     its earlier hosts, and so has no `choices`. `operation` is the command, such as `schedule` or `move`, or `lapse` for

@@ -62,7 +62,7 @@ class KnownImage(InputStruct, frozen=True):
 class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
     """The expected start-up of an instance. `needed` are the images that its host must pull for it.
 
-    `awaited` has those and the images that are already being pulled, each with its expected time of arrival.
+    `awaited` maps the needed images, and those that are already being pulled, to their expected times of arrival.
     """
 
     needed: tuple[str, ...]
@@ -97,7 +97,6 @@ def architecture_name(text: str) -> str:
 
 
 def images_of(request: Request) -> tuple[str, ...]:
-    """Return the full name of every image in a request."""
     if not request.images:
         return (image_name(request.image.name),) if request.image.name else ()
     return tuple(dict.fromkeys(image_name(name) for name in (request.image.name, *request.images) if name))

@@ -9,7 +9,7 @@ from shardsched.model.numa.guest import DeviceProviders, Guest
 
 
 class Waiver(StrEnum):
-    """A reason to skip some rules. Each filter and constraint lists the waivers that skip it."""
+    """A reason to skip some rules. Each filter and constraint lists the waivers under which it is skipped."""
 
     # An administrator chose the host. Capacity, traits and node rules still apply.
     FORCED_HOST = "forced_host"
@@ -19,7 +19,7 @@ class Waiver(StrEnum):
     SHRINK = "shrink"
     # `zone` only routes the request, because a node rule enforces the zone.
     ZONE = "zone"
-    # A node that is over capacity in a class that the request does not use may still take it.
+    # A node may be chosen even if it is over capacity in a resource class that the request does not use.
     OVERFULL = "overfull"
     QUOTA = "quota"
     # The members of a group may have different policies.
@@ -52,26 +52,27 @@ class ExternalImage(msgspec.Struct, frozen=True):
 class Overrides(msgspec.Struct, frozen=True, omit_defaults=True):
     """An adapter's additions to a request. They are stored with its claims, so they must hold no token or URL."""
 
-    # A hold lasts until the adapter confirms it. With "none", hosts are chosen and nothing is recorded.
+    # "hold" makes a temporary claim that the adapter must confirm. With "none", hosts are chosen but not claimed.
     claim: Literal["final", "hold", "none"] = "final"
     # A digest of the original call. A repeat has the same key, although the looked-up fields below may differ.
     idempotency_key: str = ""
     waivers: frozenset[Waiver] = frozenset()
     node_rules: tuple[NodeRule, ...] = ()
-    # What providers other than the node itself may supply. Routes match on these, and `provider_slots` enforces them.
+    # Resources and traits that providers other than the node may supply. Routes match on these.
+    # `provider_slots` enforces them.
     provider_resources: dict[str, int] = {}
     provider_traits: tuple[str, ...] = ()
-    # By uuid, the only nodes whose providers can supply the request, and for how many instances.
+    # The only nodes whose providers can supply the request. Maps each node's uuid to the number of instances that fit.
     provider_slots: dict[str, int] | None = None
     # By node uuid, the ways in which its providers can supply the guest's devices.
     provider_devices: dict[str, tuple[DeviceProviders, ...]] | None = None
     # The NUMA cells and PCI devices that the host itself will assign.
     guest: Guest | None = None
-    # The number of group members that the caller knows each host to have, whatever the ledger says.
+    # The number of group members on each host according to the caller, even if the ledger does not have them.
     known_members: dict[str, int] = {}
     # The hosts that the instance is on now. Anti-affinity does not keep it away from them.
     current_hosts: tuple[str, ...] = ()
-    # The host that a move leaves, unless its flavor changes. That host's shard is tried before the route's shards.
+    # A move's source host, whose shard is tried before the route's shards. It is None if the flavor changes.
     source_host: str | None = None
     image: ExternalImage | None = None
     # Data for the adapter's own filters and weighers.

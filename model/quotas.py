@@ -13,7 +13,6 @@ Quotas = Mapping[str, Mapping[str, int]]
 
 
 def applicable_quotas(quotas: Quotas, requests: Iterable[Request]) -> Quotas:
-    """Return the quotas that limit any of the requests."""
     if not quotas:
         return {}
     return {project: quotas[project] for request in requests if (project := _charged_project(request)) in quotas}

@@ -46,7 +46,6 @@ class Group(InputStruct, frozen=True):
 
     @property
     def requires_one_host(self) -> bool:
-        """True if all members must be on one host."""
         return self.policy == "affinity" and self.over == HOST
 
     @property
@@ -60,7 +59,7 @@ class Group(InputStruct, frozen=True):
 
     @property
     def rule(self) -> str:
-        """The policy as text. All members of a group must have the same."""
+        """The policy as text. It must be the same for all members of a group."""
         policy = (self.policy or "no policy") + ("" if self.over == HOST else f" over {self.over}")
         return f"{policy} with max_per_host {self.host_limit}" if self.host_limit else policy
 
@@ -73,7 +72,7 @@ class Preference(InputStruct, frozen=True):
 
 
 class Affinity(InputStruct, frozen=True):
-    """A rule on the project's matching instances in the same topology domain. With a `weight`, it is a preference."""
+    """An affinity or anti-affinity rule for the project's matching instances. With a `weight`, it is a preference."""
 
     selector: RawSelector
     over: str = HOST
@@ -120,7 +119,7 @@ def cached_per_request(read: Callable[["Request"], T]) -> Callable[["Request"], 
 
 
 class Request(InputStruct, frozen=True, dict=True):
-    """Identical instances, each with `resources`, that are placed together or not at all. Do not modify its maps."""
+    """A request to place identical instances, each with `resources`, all or none. Do not modify its dicts."""
 
     instances: tuple[str, ...]
     resources: dict[str, int]
@@ -152,7 +151,7 @@ class Request(InputStruct, frozen=True, dict=True):
     runtime_class: str | None = None
     lease: int | None = None
     own_resources: dict[str, int] | None = None
-    """Internal. The requested resources. It is set when the runtime class's overhead is added to `resources`."""
+    """Internal. The resources without the runtime class's overhead. Set when that overhead is added to `resources`."""
 
     overrides: Overrides = NO_OVERRIDES
     change: Change | None = None
@@ -214,7 +213,6 @@ class Request(InputStruct, frozen=True, dict=True):
 
 
 def total_resources(requests: Iterable[Request]) -> dict[str, int]:
-    """Return the sum of the resources of all of the requests' instances."""
     amounts: dict[str, int] = {}
     for request in requests:
         for name, amount in request.resources.items():

@@ -32,7 +32,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     """The instance's current node, host, resources and encoded `Assignment`."""
 
     shape: str
-    """The shape to store in the claim afterwards."""
+    """The new `Request.shape` (the request as JSON) to store in the claim."""
 
     growth: dict[str, int] = {}
     """The amounts by which the new size exceeds the old one. Only these count against a quota."""

@@ -14,7 +14,7 @@ _POOL, _DEVICE = "pool:", "device:"
 def resized(request: Request, own: Mapping[str, int], amounts: Mapping[str, int]) -> Request:
     """Return the resized request. Raises InvalidInput for an unknown pool or device.
 
-    `own` is its resources without overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource
+    `own` is the current size without overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource
     classes. A change of VCPU that no named pool accounts for goes to the first pool.
     """
     part_names = [_POOL + pool.name for pool in request.cpu_pools] + [_DEVICE + each.model for each in request.devices]

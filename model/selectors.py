@@ -45,8 +45,6 @@ class Requirement(NamedTuple):
 
 
 class Selector(NamedTuple):
-    """A list of requirements. It matches a set of labels if every requirement does."""
-
     requirements: tuple[Requirement, ...]
 
     def matches(self, labels: Mapping[str, str]) -> bool:

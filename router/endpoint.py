@@ -301,7 +301,7 @@ def _require_list(raw: object) -> Sequence[object]:
 
 
 def _handle_each(call: CallContext, items: Sequence[object], parse: _Parser, handle: _Handler[T]) -> list[T | Failed]:
-    """Pass the valid requests to `handle` together, and return a result for each item. An invalid one fails alone."""
+    """Pass the valid requests to `handle` together. Return a result for each item, with Failed for an invalid item."""
     check_count(len(items), limits.REQUESTS_PER_CALL, "requests per call", ("requests",))
 
     def try_parse(item: object) -> Request | Failed:

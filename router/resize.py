@@ -54,7 +54,7 @@ def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: Ca
         [decision] = router.schedule([outcome], call.deadline, call.token, resent=call.resent)
         if isinstance(decision, Placed) or decision.error is not ErrorCode.CONFLICT:
             return decision
-        # If another call changed the instance first, try again from the state that it left.
+        # If another call changed the instance first, try again with the instance's new state.
         previous, current = current, ledger.instance_status(operation.instance, operation.id)
         if current == previous:
             return decision

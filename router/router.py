@@ -59,8 +59,8 @@ class Router:
     ) -> list[Decision]:
         """Decide the requests in order. `deadline` is on the monotonic clock, and defaults to `[router] timeout`.
 
-        An overloaded shard rejects a call without reading the ledger. The exception is a `resent` call, because its
-        first copy may have been placed.
+        A call to an overloaded shard is rejected without reading the ledger. The exception is a `resent` call, because
+        its first copy may have been placed.
         """
         started = time.monotonic()
         results = self._decide(requests, deadline or started + self.settings.timeout, call_token, resent=resent)
@@ -164,7 +164,7 @@ class Router:
                 return
             for routed, previous in zip(failed[:count], previous_results, strict=True):
                 if isinstance(previous, InProgress) and isinstance(failure := routed.decision, Failed):
-                    # The request has a provisional claim, so its code must not promise that nothing is claimed.
+                    # The request has a provisional claim, so the error code must not imply that nothing is claimed.
                     code = failure.error if failure.error is ErrorCode.DEADLINE_EXCEEDED else previous.error
                     routed.decision = Failed(code, f"{failure.message}; {previous.message}", failure.shard)
                 else:
@@ -175,7 +175,7 @@ class Router:
 class TrackedRequest:
     """A request that may be scheduled several times and may still fail afterwards, as one from Nova can.
 
-    The metrics and the history get only its final outcome. If it is never scheduled, `placeholder` represents it there.
+    The metrics and the history record only its final outcome. If it is never scheduled, they record `placeholder`.
     """
 
     def __init__(self, router: Router, placeholder: Request) -> None:

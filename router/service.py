@@ -29,8 +29,6 @@ _THREADS = 8192
 
 
 class RpcWorkerClient:
-    """The WorkerClient that calls workers over the broker."""
-
     def __init__(self, transport: Any, topic: str, registrations: WorkerRegistrations) -> None:
         self._topic, self._registrations = topic, registrations
         target = oslo_messaging.Target(namespace=protocol.WORKER_NAMESPACE, version=protocol.WORKER_VERSION)
@@ -93,7 +91,7 @@ class Frontend(Protocol):
 
 
 class RouterService:
-    """Serves from construction until `stop`. It consumes no message until `open_frontend` has returned."""
+    """A running router. It serves until `stop`, and consumes no message before `open_frontend` has returned."""
 
     def __init__(
         self, transport: Any, ledger: Ledger, settings: Settings, open_frontend: Callable[[Router], Frontend]

@@ -1,4 +1,4 @@
-"""Repeats a decision until the advisors have answered everything that it needs. Proposals and `explain` use this."""
+"""Retries a decision until advisor plugins have given all the answers it needs. Used for proposals and `explain`."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -40,7 +40,7 @@ class AuditReport(msgspec.Struct, frozen=True):
 def audit(ledger: Ledger, settings: RuleSettings, quotas: Quotas | None = None) -> AuditReport:
     snapshot = ledger.audit_snapshot()
     findings = [*check(snapshot), *_check_quotas(snapshot.claim_counts, quotas or {}), *ledger.queue.findings()]
-    # A mirror does not know what its instances requested.
+    # A ledger that mirrors Nova does not know what the mirrored instances requested.
     if not ledger.mirrored:
         for shard, state in snapshot.shards.items():
             findings += _check_filters(shard, state, snapshot.claim_counts, settings)
@@ -83,7 +83,7 @@ def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, setti
 
     @functools.cache
     def engine(profile: str | None) -> Engine:
-        """Return a profile's engine, or the shard's own if this configuration lacks the profile."""
+        """Return a profile's engine, or the shard's default engine if this configuration lacks the profile."""
         known = profile if (profile or "").lower() in settings.profiles else None
         rules = resolve(settings, shard, state.aggregates, known).rules
         # Only filters are built. Other plugins may need something that only a worker's machine has, such as a key.
@@ -93,7 +93,7 @@ def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, setti
 
     node_of = {node.id: node for node in state.nodes}
     here = ((claim, count) for claim, count in claims if claim.node_id in node_of)
-    # Sort by shape, so that the engine prepares each shape once.
+    # Group identical requests, so that the engine prepares each distinct request once.
     for claim, count in sorted(here, key=lambda pair: id(pair[0].request)):
         node = node_of[claim.node_id]
         failed = engine(claim.request.profile).failed_filters(claim.request, node)

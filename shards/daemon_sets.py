@@ -38,7 +38,7 @@ _CanGrow = Callable[[Daemon, DaemonSet, Node], bool]
 
 
 class DaemonSetController:
-    """Every worker of a shard runs one controller. If two race, the second one's request is treated as a repeat."""
+    """Places and removes a shard's daemons. Every worker runs one; if two race, the later request is a repeat."""
 
     def __init__(self, ledger: Ledger, state: ShardState) -> None:
         self._shard, self._ledger, self._state = state.shard, ledger, state
@@ -57,7 +57,7 @@ class DaemonSetController:
         return self._resync_at is not None
 
     def place(self, settings: RouterSettings, registration: WorkerRegistration, decide: _Decide) -> bool:
-        """Remove and place daemons as needed, and return whether any request was decided. The table must be fresh."""
+        """Remove and place daemons, and return whether any request was decided. The host table must be fresh."""
         if not self.is_active or self._is_placing:
             return False
         self._is_placing = True

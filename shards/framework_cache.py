@@ -12,7 +12,7 @@ from shardsched.model.plugins import Rules
 
 
 class FrameworkCache:
-    """Keeps each built Framework, so that checking settings and then using them builds the plugins only once."""
+    """Caches each Framework (a set of built plugins), so that checking settings and then using them builds it once."""
 
     def __init__(self) -> None:
         self._frameworks: list[Framework] = []
@@ -36,7 +36,7 @@ class FrameworkCache:
         return None
 
     def require_usable(self, settings: RuleSettings, shards: Iterable[str], aggregates: Sequence[Aggregate]) -> None:
-        """Raise InvalidInput if the files are wrong. Wrong `conf:` metadata is no error, as a worker ignores it."""
+        """Raise InvalidInput if the config files are invalid. Invalid `conf:` metadata passes, as workers ignore it."""
         for shard in sorted(shards):
             if self.find_error(settings, shard, aggregates) and (error := self.find_error(settings, shard, ())):
                 raise InvalidInput(f"in the shard {shard}, {error}")

@@ -12,7 +12,7 @@ from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 from shardsched.shards.binding.binding_cycle import BindingCycle
 
-# A job waits for an advisor, for its permit and bind plugins, or for those of another copy of its request.
+# A job waits for an advisor plugin, for its permit and bind plugins, or for a duplicate of its request to finish.
 WaitingFor = AdviceRequest | BindingCycle | InProgress
 
 
@@ -28,7 +28,7 @@ class Job:
     deadline: float
     may_wait: bool
     attempts: int = 0
-    is_new: bool = True  # True until the engine has counted the request in its learned request mix.
+    is_new: bool = True  # True until the engine has counted the request in its statistics of request sizes.
     scores: tuple[ScoreDetails, ...] = ()
     advice: AdvisorResults | None = None
     binding_cycle: BindingCycle | None = None

@@ -27,7 +27,7 @@ class LocalWorkers:
             for shard in set(needed_shards).difference(self._running):
                 worker = Worker(shard, self._ledger, self._settings)
                 self._running[shard] = worker, WorkerPeriodicTasks(worker, self._ledger, lambda: None)
-                # A command seldom runs long enough for the first periodic clean-up.
+                # A CLI command seldom runs long enough to reach the first periodic clean-up.
                 self._ledger.clean_up(shard)
                 worker.expire_claims()
             registrations = [worker.registration for worker, _ in self._running.values()]

@@ -64,7 +64,6 @@ class WorkerMetrics:
         self._unobserved.labels(plugin, cause).inc()
 
     def families(self, frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
-        """Return the worker's metrics and those of each profile's plugins."""
         return _gather_plugin_metrics(frameworks) + [
             MetricFamily(family.name, family.documentation, family.type, [sample[:3] for sample in family.samples])
             for family in self._registry.collect()
@@ -77,7 +76,7 @@ class WorkerMetrics:
 
 
 def _gather_plugin_metrics(frameworks: Mapping[str | None, Framework]) -> list[MetricFamily]:
-    """Read the collectors in each plugin's `metrics`. A plugin with invalid ones is skipped, so the scrape succeeds."""
+    """Read the collectors in each plugin's `metrics`. Skip a plugin whose metrics are invalid, so the scrape works."""
     families: dict[str, MetricFamily] = {}
     seen_classes: set[type] = set()
     for profile, framework in frameworks.items():

@@ -20,7 +20,7 @@ _CLEAN_UP_SECONDS = 20.0
 
 
 class WorkerPeriodicTasks:
-    """`on_renamed` is called if the worker's registration expired and another worker took its name."""
+    """Runs the tasks. `on_renamed` is called if the worker's registration expired and another worker took its name."""
 
     def __init__(self, worker: Worker, ledger: Ledger, on_renamed: Callable[[], None]) -> None:
         self._worker, self._ledger, self._on_renamed = worker, ledger, on_renamed

@@ -67,12 +67,12 @@ class ShardState:
             self.hosts.set_silent(self.view.silent(seconds))
 
     def skip_refresh(self) -> bool:
-        """Return whether the next refresh is likely to find nothing, so that an optimistic claim can replace it."""
+        """Return whether a refresh would probably find no change, so that an optimistic claim may be tried instead."""
         self.hosts.images.now = self.view.clock()
         return self._was_unchanged and self._settings == self._last_seen[0] and not self._rules.max_report_age
 
     def engine(self, profile: str | None = None) -> Engine:
-        """Return a profile's engine, or the shard's own. Raises InvalidInput (unknown profile) or PluginFailed."""
+        """Return a profile's engine, or the default one. Raises InvalidInput (unknown profile) or PluginFailed."""
         name = self._rules.profile if profile is None else profile.lower()
         if (engine := self._engines.get(name)) is None:
             framework = self._frameworks.get(self._rules_of(profile))
@@ -80,7 +80,7 @@ class ShardState:
         return engine
 
     def record_new(self, request: Request) -> None:
-        """Count a request in the learned request mix, unless its profile is unusable."""
+        """Count a request in the engine's statistics of request sizes, unless its profile is unusable."""
         with contextlib.suppress(InvalidInput, PluginFailed):
             self.engine(request.profile).record_new(request)
 

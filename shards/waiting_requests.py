@@ -1,7 +1,7 @@
 """Runs each request that waits for a slow plugin on its own thread, so that other batches can continue.
 
 The router gets a receipt for each such request and collects its decision later. The threads' calls to the ledger and to
-the worker are coalesced, so that a thousand of them cost about as much as one batch.
+the worker are coalesced, so that a thousand waiting requests cost about as much as one batch.
 """
 
 import contextlib
@@ -49,11 +49,11 @@ class WaitingRequests:
     def __init__(self, worker: JobWorker, ledger: Ledger) -> None:
         self._worker, self._ledger = worker, ledger
         self._lock = threading.Lock()
-        # The offset from the monotonic clock to the database's. It only decides when to stop waiting,
+        # The offset from the monotonic clock to the database's clock. It only decides when to stop waiting,
         # because the ledger enforces the deadline.
         self._clock_offset = time.time() - time.monotonic()
-        # By receipt: each running job with an event for each `collect` call that waits for it, and each finished
-        # job with the time to discard it.
+        # Both maps are keyed by receipt. A running job has an event for each `collect` call that waits for it.
+        # A finished job has the time at which to discard it.
         self._running: dict[str, tuple[Job, list[threading.Event]]] = {}
         self._finished: dict[str, tuple[Job, float]] = {}
         self._provisional: dict[ProvisionalToken, BindingCycle] = {}

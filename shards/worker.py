@@ -185,7 +185,7 @@ class Worker:
                     job.unreserve()
 
     def _decide_daemons(self, batch: BatchRequest) -> Sequence[Decision | None]:
-        """Decide the daemon set controller's requests, with the lock held. No router collects the deferred ones."""
+        """Decide the daemon set controller's requests, with the lock held. No router collects deferred decisions."""
         jobs = [Job(request, batch, batch.deadline, self.waiting.has_capacity) for request in batch.requests]
         try:
             self._decide_all(jobs)
@@ -264,7 +264,7 @@ class Worker:
             results[_finish_unclaimed(job, previous_result, own_outcome)] += 1
 
     def _order_jobs(self, pending: list[Job], results: Counter[str]) -> list[Job]:
-        """Return the jobs in queue order, after answering repeats that would reach plugins with side effects."""
+        """Return the jobs in queue order. Answer repeated requests first if their plugins have side effects."""
         frameworks = {name: self._state.find_framework(name) for name in {job.request.profile for job in pending}}
         if with_side_effects := {name for name, each in frameworks.items() if each and each.has_side_effects}:
             checked = [job for job in pending if job.request.profile in with_side_effects]
@@ -308,7 +308,7 @@ class Worker:
         return outcome
 
     def _reserve(self, job: Job, engine: Engine, plan: Plan) -> Plan | Refused:
-        """Run the reserve plugins. Unless the result is a plan, the given plan is withdrawn."""
+        """Run the reserve plugins. If they refuse or fail, withdraw the plan from the host table."""
         outcome: Plan | Refused | None = None
         try:
             job.binding_cycle = cycle = BindingCycle(self.shard, engine.framework, plan)
@@ -357,7 +357,7 @@ def _ids(jobs: Sequence[Job]) -> str:
 
 
 def _finish_unclaimed(job: Job, previous: Placed | Failed | None, own_outcome: Decision | AdviceRequest | None) -> str:
-    """Give a job that claimed nothing its previous result, or else its own outcome. Return the metric label."""
+    """Finish a job that claimed nothing, preferring its request's stored result. Return the metric label."""
     outcome = previous or own_outcome
     if isinstance(outcome, AdviceRequest) or (isinstance(outcome, InProgress) and job.may_wait):
         job.waiting_for = outcome

@@ -1,6 +1,6 @@
 """Describes which other instances a request's placement depends on.
 
-Each constraint declares its own dependencies. They decide what a worker reads, what a claim locks, and which
+Each constraint declares its own dependencies. These determine what a worker reads, what a claim locks, and which
 requests of one call must wait for each other.
 """
 

@@ -10,10 +10,10 @@ _MAX_INDEXES = 16
 
 
 class HostLabels:
-    """A snapshot is immutable, so threads can share it while they count.
+    """An immutable snapshot of every host's labels, which threads can share.
 
-    An update does not copy every host. It goes into the small map `recent`, which overrides the indexed labels and is
-    merged into them once its size exceeds the square root of theirs.
+    An update does not copy every host. It goes into the small map `recent`, which overrides the indexed labels. The two
+    are merged once the size of `recent` exceeds the square root of the number of indexed hosts.
     """
 
     def __init__(self) -> None:

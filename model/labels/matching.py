@@ -1,4 +1,4 @@
-"""Finds the instances that one of a request's rules counts, by topology domain."""
+"""Counts the instances that match a request's affinity, anti-affinity or spread rule, by topology domain."""
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import repeat
@@ -10,7 +10,7 @@ from shardsched.model.request import Request
 
 
 class MatchingInstances(NamedTuple):
-    """The number of instances in each domain that match `term`, or that are group members if it is None."""
+    """The number of instances in each domain that match `term`. If `term` is None, group members are counted."""
 
     over: str
     counts: DomainCounts

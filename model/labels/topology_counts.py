@@ -1,7 +1,7 @@
 """Counts instances by topology domain, across all shards, for affinity, anti-affinity and spread.
 
 A topology domain is the set of hosts that share one value of a label, such as a rack. A worker decides on one
-`TopologyCounts`, and the claim checks the plan against another that it reads under its locks.
+`TopologyCounts`, and the claim transaction checks the plan against a fresh one that it reads under its locks.
 """
 
 import functools
@@ -98,7 +98,7 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def index_keys_of_term(term: AffinityTerm) -> tuple[LabelIndexKey, ...]:
-    """Return index keys of which each matching instance has exactly one, or none if an unlabelled one would match."""
+    """Return the index keys to search. Each match has exactly one. Empty if an unlabelled instance would match."""
     positive = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
     if listed := next((each for each in positive if each.operator == "in"), None):
         return tuple((term.project, listed.key, value) for value in listed.values)
@@ -111,7 +111,7 @@ def matches_term(label_set: LabelSet, term: AffinityTerm) -> bool:
 
 
 class TopologyCounts:
-    """Counts for any term or group. Each is computed on first use and then kept up to date.
+    """Instance counts by domain for any affinity term or group. Each is computed on first use and then kept up to date.
 
     `host_labels` must cover every counted host whose labels are not passed to `add`.
     """
@@ -144,7 +144,7 @@ class TopologyCounts:
         return domain_counts
 
     def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
-        """Return each required anti-affinity term that matches the label set, with the counts of its owners."""
+        """Return each required anti-affinity term that matches the label set, with counts of instances that have it."""
         found = []
         for index_key in index_keys_of_labels(label_set):
             for term, label_sets in self._anti_affinity_index.get(index_key, {}).items():
@@ -163,7 +163,7 @@ class TopologyCounts:
         return cached[over]
 
     def forget_members(self, key: str | None = None) -> None:
-        """Discard the counts of one group, or of all groups, after they have changed other than through `add`."""
+        """Discard the cached counts of one group, or of all groups, after members changed without a call to `add`."""
         if key is None:
             self._members.clear()
         else:

@@ -28,9 +28,9 @@ class PoolCpus(NamedTuple):
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What one instance is given. `memory` has the kilobytes taken from each NUMA node and page size.
+    """One instance's exact CPUs, memory and devices. `memory` has its kilobytes by NUMA node and page size.
 
-    For a Nova guest the compute chooses the CPUs and devices, so only `guest` is set, to the guest as JSON.
+    For a Nova guest, nova-compute chooses the CPUs and devices, so only `guest` is set. It holds the Guest as JSON.
     """
 
     pools: tuple[PoolCpus, ...] = ()
@@ -49,7 +49,7 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
         return msgspec.structs.replace(self, pools=tuple(pools))
 
     def minus(self, old: "Assignment") -> "Assignment":
-        """Return what this assignment needs in addition to `old`, for each amount in which it is larger."""
+        """Return the CPUs, memory and devices that this assignment needs in addition to those of `old`."""
         before, memory = {pool.name: pool for pool in old.pools}, dict(old.memory)
         milli = {device.id: device.milli for device in old.devices}
 

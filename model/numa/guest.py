@@ -66,7 +66,7 @@ class PagePool(_Value, frozen=True, array_like=True):
 
 
 class HostCell(_Value, frozen=True):
-    """A host's NUMA cell. CPU sets are masks, `cores` are the sibling sets in `dedicated`, and `pages` go by size."""
+    """A host's NUMA cell. CPU sets are masks, `cores` are the sibling sets in `dedicated`, `pages` is in size order."""
 
     id: int
     memory_mb: int

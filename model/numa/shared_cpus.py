@@ -1,4 +1,4 @@
-"""Checks whether a set of shared CPUs can meet several guarantees, each for a number of CPUs within a mask."""
+"""Checks whether a set of shared CPUs can meet several guarantees. Each is a CPU mask and a number of CPUs from it."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def covers(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
 
 
 def _has_matching(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
-    """Run bipartite matching. A guarantee that finds no idle CPU takes one from another that has an alternative."""
+    """Run bipartite matching. A guarantee with no idle CPU takes a CPU from a guarantee that has an alternative."""
     owned = [0] * len(guarantees)
     idle = cpus
 

@@ -15,7 +15,7 @@ WHOLE_DEVICE: Final = 1000
 
 
 class _HashableInput(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, cache_hash=True):
-    """The base of these types. They are hashable, so that a result for one host can be reused for identical hosts."""
+    """The base class of this module's types. They are hashable, so that results can be cached for identical hosts."""
 
 
 class HugePages(_HashableInput, frozen=True):

@@ -10,7 +10,7 @@ from shardsched.model.request import DisruptionBudget, Request
 class DisruptionStatus(NamedTuple):
     """The state of one budget's instances in all shards.
 
-    `leaving` of the `members` are being preempted or are moving. `missing` counts recently preempted members that
+    `leaving` counts the `members` that are being preempted or moved. `missing` counts recently preempted members that
     have not been replaced. `rules` has every rule that any member has, and the strictest applies.
     """
 

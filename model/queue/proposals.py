@@ -25,7 +25,7 @@ class RequeueOn(IntEnum):
 
 
 class NominatedCapacity(NamedTuple):
-    """Capacity on one node that is set aside for a ticket."""
+    """Capacity on one node that is set aside for a queued request. `ticket` is that request's ticket number."""
 
     ticket: int
     node_id: int
@@ -38,10 +38,10 @@ class NominatedCapacity(NamedTuple):
 class SchedulingUnit(msgspec.Struct, frozen=True):
     """Requests that get hosts together or not at all.
 
-    `tickets` are those of the whole gang, and `other_shard_plans` are what other shards have just proposed for it. The
+    `tickets` covers the whole gang, and `other_shard_plans` are the plans that other shards just proposed for it. The
     unit may use the capacity that is nominated for `usable_tickets`. If it does not fit, the worker may look for
     victims (`may_preempt`) or for the hosts that are closest to fitting it (`may_reserve`). `is_new` is true the first
-    time that this shard is asked, so that the learned request mix counts the unit once.
+    time that this shard is asked, so that its statistics of request sizes count the unit once.
     """
 
     requests: tuple[Request, ...]
@@ -57,7 +57,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True):
 class ProposeRequest(msgspec.Struct, frozen=True):
     """Asks a worker for proposals, whose plans must be claimed within `seconds`.
 
-    Each unit's plans count against later units. With `check_only`, each unit is checked alone and nothing is reserved.
+    A unit's plans reduce the capacity for later units. With `check_only`, units are independent and reserve nothing.
     """
 
     units: tuple[SchedulingUnit, ...]
@@ -78,7 +78,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     requeue_on: RequeueOn = RequeueOn.BACKOFF
     # The ids of the requests that found no host.
     unplaced_ids: tuple[str, ...] = ()
-    # True if every unit with the same shapes would be refused too.
+    # True if every unit that differs only in its ids and instance names would be refused too.
     applies_to_shape: bool = False
     could_preempt: bool = False
     could_reserve: bool = False  # True if nominating hosts might help. This is unrelated to reserve plugins.
@@ -94,7 +94,10 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ProposeResponse(msgspec.Struct, frozen=True):
-    """A proposal for each unit, or None to postpone it. `most_free` is the most that any node has free afterwards."""
+    """A proposal for each unit, or None to postpone the unit.
+
+    `most_free` has, by resource class, the largest amount that any node has free after these proposals.
+    """
 
     proposals: list[Proposal | None]
     most_free: dict[str, float] = {}

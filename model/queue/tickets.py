@@ -67,7 +67,7 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Waiter(NamedTuple):
-    """One request, or all the members of a gang, in the queue. `number` increases with the time of submission."""
+    """A queued request or gang, as queue-order plugins see it. `number` increases with the time of submission."""
 
     number: int
     priority: int

@@ -18,7 +18,7 @@ class Pacer:
         self._next_turn = 0.0
 
     def wait_for_turn(self, started: float, deadline: float) -> None:
-        """Sleep until the call may reply, unless it failed fast, or its turn is far off or past its deadline."""
+        """Sleep until the call's turn to reply. Do not sleep if it failed fast, or the turn is far off or too late."""
         with self._lock:
             now = time.monotonic()
             turn = max(now, self._next_turn)

@@ -23,7 +23,7 @@ class ShardBatch:
     When `on_done` is called, each request has a decision or a receipt, or else `failure` says why not.
 
     A batch that is submitted with receipts, all from one worker, collects their decisions instead. It is done as soon
-    as one of them ends. A request that the worker gave up on then has neither a decision nor a receipt.
+    as one of those requests ends. A request that the worker returned undecided has neither a decision nor a receipt.
     """
 
     shard: str
@@ -42,7 +42,7 @@ class ShardBatch:
     traces: dict[int, tuple[str | None, int, bytes]] = field(default_factory=dict)
 
     def trace(self, index: int) -> tuple[str | None, int, bytes]:
-        """Return the request's last worker, how often it was taken back from a worker, and its encoded scores."""
+        """Return the request's last worker, the number of sends that got no decision, and its encoded scores."""
         return self.traces.get(index) or (self.last_worker, self.sends, b"")
 
     def unanswered_indexes(self) -> list[int]:

@@ -41,7 +41,7 @@ _Slot = tuple[ShardBatch, int]  # A request, given as its batch and its index in
 
 
 class Load(NamedTuple):
-    """A shard's numbers of queued requests, of requests sent to workers, and of open calls from clients."""
+    """A shard's load: queued requests, requests sent to workers, and open calls from clients."""
 
     waiting: int
     in_flight: int
@@ -80,7 +80,7 @@ class ShardQueue:
     def query(self, call: Callable[[LiveWorker, float], T], deadline: float) -> T | Failed:
         """Run `call(worker, timeout)` on a live worker, failing over until the deadline.
 
-        The call must claim nothing, because a worker that does not reply is not fenced.
+        The call must claim nothing, because a worker that does not reply is not fenced (blocked from claiming later).
         """
         backoff, failed = Backoff(_QUERY_RETRY_SECONDS), set[str]()
         while (timeout := deadline - time.monotonic()) > 0:
@@ -263,7 +263,7 @@ class ShardQueue:
                 batch.failure = self._internal_error(error)
 
     def _fence(self, worker: LiveWorker, batches: list[ShardBatch]) -> None:
-        """Raise the worker's epoch, so that it cannot claim these requests after they go to another worker."""
+        """Increment the worker's epoch (its fencing token), so that it cannot claim these requests after a failover."""
         give_up_at = max(batch.deadline for batch in batches) + 2 * _REPLY_GRACE_SECONDS
         if time.monotonic() < give_up_at:
             time.sleep(_FENCE_DELAY_SECONDS)

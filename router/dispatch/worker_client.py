@@ -19,7 +19,7 @@ class WorkerClient(Protocol):
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse: ...
 
     def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        """Wait until one of these deferred requests has ended or the timeout has passed, and report on them all."""
+        """Wait until one of the requests with these receipts ends, or until the timeout. Return the state of each."""
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
 

@@ -39,7 +39,7 @@ class WorkerRegistry:
                 live = self.client.list_workers(needed_shards)
                 # The local clock is read after the database's, so that a converted deadline errs on the early side.
                 self._clock_offset = live.now - time.monotonic()
-                # A cancellation raises every epoch. It must be read before any work is sent under a new epoch.
+                # Cancelling a call increments every worker's epoch. Read cancellations before using a new epoch.
                 if live.workers != self._workers:
                     self.cancelled_calls, self._workers = self._ledger.cancelled(), live.workers
             except SchedulerError as error:
@@ -60,7 +60,6 @@ class WorkerRegistry:
         return not self.last_error and time.monotonic() - self._outage_at > REGISTRATION_SECONDS
 
     def worker_keys(self) -> set[tuple[str, str]]:
-        """Return the shard and name of every live worker."""
         return set(map(_key, self._workers or ()))
 
     def live_workers(self, shard: str) -> Sequence[LiveWorker]:

@@ -1,1 +1,1 @@
-"""Runs the durable queue. Its state is in the ledger, and the router that is the leader does the work."""
+"""Runs the durable queue of submitted requests. Its state is in the ledger, and only the leader router processes it."""

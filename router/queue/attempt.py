@@ -1,4 +1,4 @@
-"""One attempt for a batch of entries: ask their shards for proposals, then claim, nominate, or record the refusals."""
+"""One attempt to place a batch of queue entries: get proposals, then claim hosts, set capacity aside or refuse."""
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -29,11 +29,14 @@ _Rights = Mapping[QueueEntry, "NominationRights"]
 
 
 class NominationRights(NamedTuple):
-    """The nominations that an entry may use, its own nominations, and how long it may reserve freed capacity."""
+    """An entry's rights to nominated capacity, which is capacity that is set aside for a queued request.
+
+    It may use the nominations of `usable_tickets`, owns `nominated`, and may make a new one for `reserve_seconds`.
+    """
 
     usable_tickets: tuple[int, ...] = ()
     nominated: Sequence[NominatedCapacity] = ()
-    reserve_seconds: float = 0.0  # 0 unless the entry may wait for a drain.
+    reserve_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.
 
 
 @dataclass
@@ -52,7 +55,7 @@ class AttemptResult:
 
 
 class Attempt:
-    """Runs on its own thread, and is the only user of its entries' progress. `now` is on the database's clock."""
+    """One attempt, run on its own thread. No other thread uses its entries' `progress`. `now` is database time."""
 
     def __init__(
         self, rights: _Rights, ledger: Ledger, client: ProposalClient, settings: RouterSettings, now: float
@@ -65,7 +68,7 @@ class Attempt:
         self._proposals: dict[QueueEntry, dict[str, Proposal | None]] = {}
 
     def refuse(self, failures: Mapping[QueueEntry, AttemptFailure]) -> AttemptResult:
-        """Record failures for entries that need no shard to be asked."""
+        """Record failures that are already known, without asking any shard."""
         self._result.refused |= {entry: failures[entry] for entry in self._unplaced_entries()}
         self._store_refusals(self._result)
         return self._result

@@ -1,4 +1,4 @@
-"""Chooses the entries to send to each shard, so that none overtakes another and no shard waits for a slow one."""
+"""Chooses the queue entries to send to each shard, keeping their order and never making a shard wait for a slow one."""
 
 import copy
 import math
@@ -57,9 +57,9 @@ def build_batches(
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
     """Return the batches to start, and a message for each entry that is over its quota.
 
-    `slow` are the `busy` shards that other entries should no longer wait for. `preemptors` have announced victims, so
-    other entries may not use the quota that they will need. `yields_to` returns the starving entry, if any,
-    for which an entry's project quota is reserved.
+    `busy` shards have an attempt in progress, and `slow` are those that other entries should no longer wait for.
+    `preemptors` have announced victims, so other entries may not use the quota that they will need. `yields_to(entry)`
+    returns the starving entry, if any, for which the quota of that entry's project is reserved.
     """
     batches: dict[frozenset[str], AttemptBatch] = {}
     over_quota: dict[QueueEntry, str] = {}
@@ -107,7 +107,6 @@ def build_batches(
 
 
 def _find_reserved_quota(entry: QueueEntry, with_preemptors: QuotaUsage, yields_to: _YieldsTo) -> str | None:
-    """Return a message if the free quota that the entry needs is reserved for another entry."""
     if excess := with_preemptors.find_excess(entry.waiter.requests):
         return f"{excess}, counting the quota reserved for its preemptors"
     if starved_entry := yields_to(entry):

@@ -1,4 +1,4 @@
-"""The queue runner's in-memory state of one queued request or gang, and of its current attempt."""
+"""The leader router's in-memory state of one queued request or gang, and of the current attempt to place it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, 
 class AttemptFailure(NamedTuple):
     """Why an attempt failed, and the event in `shards` that the next attempt waits for.
 
-    `applies_to_shape` means that entries of the same shapes would fail too. `reservable` lists the shards in which
+    `applies_to_shape` means that entries with identical requests would fail too. `reservable` lists the shards in which
     nominating capacity might help. `used_no_worker` is true if the attempt took no worker's time.
     """
 
@@ -113,14 +113,14 @@ class QueueEntry:
         self.numbers = tuple(row.number for row in members)
         self.shapes = shapes_of(self.waiter.requests)
         self.arrived_at = max(row.submitted_at for row in members)
-        # When the entry began to wait for its turn to have capacity nominated.
+        # The start of the wait after which capacity may be nominated (set aside) for the entry.
         self.since = max(row.due_at or row.submitted_at for row in members)
         self.last_decision = members[0].decision
         self.backoff = BackoffState()
         self.shard_orders: Sequence[ShardOrder] | None = None
         self.progress: AttemptProgress | None = None
         self.may_reserve = self.has_quota_reserved = False
-        self.asked_shards: set[str] = set()  # The shards whose learned request mix has counted the entry.
+        self.asked_shards: set[str] = set()  # The shards whose statistics of request sizes have counted the entry.
         self.was_tried_before = members[0].attempts > 0
 
     @property

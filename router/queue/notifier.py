@@ -22,7 +22,7 @@ class _CheckedTransport(oslo_messaging.transport.NotificationTransport):  # type
 
 
 class Notifier:
-    """Follows `[oslo_messaging_notifications]`, except that the default driver is messagingv2."""
+    """Sends notifications as `[oslo_messaging_notifications]` says, except that the default driver is messagingv2."""
 
     def __init__(self, conf: cfg.ConfigOpts, host: str) -> None:
         self._transport = _CheckedTransport(oslo_messaging.get_notification_transport(conf)._driver)

@@ -1,4 +1,4 @@
-"""Makes one attempt's calls to workers. After a proposal, later calls for that shard go to the same worker."""
+"""Calls workers for one queue attempt. After a worker proposes hosts, later calls for its shard go to that worker."""
 
 import logging
 import time

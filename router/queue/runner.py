@@ -34,7 +34,7 @@ LOG = logging.getLogger(__name__)
 _SLOW_SHARD_SECONDS = 1.0
 _REVIEW_SECONDS = 1.0
 
-# Higher priorities may use a starving entry's nominated capacity until it has waited this many times `reserve_after`.
+# Higher priorities may use a starving entry's nominated capacity until its wait reaches this factor x `reserve_after`.
 _YIELD_FACTOR = 10
 _MAX_IDLE_REVIEWS = 8
 _REFUSALS_PER_ATTEMPT = 1000
@@ -182,7 +182,7 @@ class QueueRunner:
         return due + [entry for entry in active if entry.backoff.due > now and not _waits_for_time(entry)]
 
     def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, AttemptFailure]:
-        """Route the entries and return the failures. One with a host or group is rerouted, as those may have moved."""
+        """Route the entries and return the failures. Routes are cached, except for a host or group, which may move."""
         starting = [entry for entry in entries if entry.progress is None]
         unknown = [e for e in starting if e.shard_orders is None or any(r.host or r.group for r in e.waiter.requests)]
         found = iter(self._router.routes.choose_shards([each for entry in unknown for each in entry.waiter.requests]))
@@ -241,7 +241,7 @@ class QueueRunner:
                 usable.update(owner.numbers)
         # If the hosts have changed, the entry's nomination may be on the wrong nodes.
         is_outdated = bool(own) and not own[0].preempts and entry.backoff.failure is None
-        # The nomination lasts as long as the entry has waited, so that it eventually outlasts any instance.
+        # The nomination lasts as long as the entry has waited, so it eventually outlasts the instances in the way.
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_reserve or is_outdated else 0.0
         return NominationRights(tuple(sorted(usable | {capacity.ticket for capacity in own})), own, seconds)
 

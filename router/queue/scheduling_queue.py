@@ -12,7 +12,7 @@ from shardsched.model.queue.proposals import NominatedCapacity, RequeueOn
 from shardsched.model.queue.tickets import TicketStatus
 from shardsched.router.queue.entry import AttemptFailure, QueueEntry
 
-# Workers are asked about at most this many repeatedly failing shapes per second.
+# The rate limit for retries of entries that keep failing. Entries with identical requests count as one.
 _RETRIES_PER_SECOND = 50
 # An unschedulable entry is retried after this long, in case something changed that the ledger does not show.
 _MAX_UNSCHEDULABLE_SECONDS = 300
@@ -97,7 +97,7 @@ class SchedulingQueue:
         return True
 
     def mark_unschedulable(self, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
-        """Mark refused entries as unschedulable, along with active entries of the same shape, which would fail too."""
+        """Mark refused entries as unschedulable, and also active entries with identical requests, which would fail."""
         by_shape: dict[object, tuple[QueueEntry, AttemptFailure, list[ClusterEvents]]] = {}
         for entry, failure in refused.items():
             missed_events = entry.backoff.missed_events
@@ -123,7 +123,7 @@ class SchedulingQueue:
                 self._add_to_indexes(entry, failure, now)
 
     def wake_all(self, shards: Set[str] | None) -> None:
-        """Wake every entry after a reload, or with `shards` those that failed in shards which have new workers."""
+        """Wake the entries that failed in `shards`, which have new workers. With None, after a reload, wake all."""
         self._rate_limited_until = 0.0
         for entry in set(self._by_ticket.values()):
             failure = entry.backoff.failure
@@ -132,7 +132,7 @@ class SchedulingQueue:
                 self._wake(entry, forget_failure=True)
 
     def review(self, now: float) -> bool:
-        """Wake entries that have been unschedulable too long, and let each shard's longest waiter nominate capacity."""
+        """Wake long-unschedulable entries. Let each shard's oldest entry nominate capacity; return whether one may."""
         cutoff = now - _MAX_UNSCHEDULABLE_SECONDS
         for entry in [each for each in self._unschedulable.values() if each.backoff.unschedulable_since < cutoff]:
             self._wake(entry, forget_failure=True)
@@ -270,7 +270,7 @@ def _is_helped(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents
 
 
 def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that left no host, and its amount. A gang has none, as any capacity may help it."""
+    """Return the resource class that every host lacked, and the amount. A gang gets "", as any class may help."""
     request, *others = entry.waiter.requests
     funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
     name = funnel[-1].step if funnel and not others else ""

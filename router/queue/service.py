@@ -1,4 +1,4 @@
-"""Runs the queue inside a router service. The leading router runs it and sends its notifications."""
+"""Runs the queue inside a router service. Only the elected leader processes the queue and sends its notifications."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ _FINISH_SECONDS = 5.0
 
 
 class QueueService:
-    """Runs from construction until `close`. `send` must raise a SchedulerError if a notification is not sent."""
+    """The queue's background tasks, which run until `close`. `send` must raise a SchedulerError if sending fails."""
 
     def __init__(self, router: Router, ledger: Ledger, settings: Callable[[], Settings], send: Send) -> None:
         self._router, self._ledger, self._settings, self._send = router, ledger, settings, send
@@ -70,7 +70,7 @@ class QueueService:
         except SchedulerError:
             raise
         except Exception:
-            # The runner's state may be inconsistent, and a new one can read everything from the ledger.
+            # The QueueRunner's state may be inconsistent, and a new one can read everything from the ledger.
             self._runner = None
             raise
 

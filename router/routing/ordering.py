@@ -1,8 +1,8 @@
 """Sends one call's requests to their shards in parallel, with the same results as if they were sent one by one.
 
 A request waits for an earlier one that may still fall back to its shard, or that shares an instance with it. It also
-waits for one in another shard if either depends on the other through a constraint or a nearly used quota. Only a
-request that waits for a slow plugin can be overtaken in its own shard.
+waits for a request in another shard if a constraint or a nearly exhausted quota links the two. Only a request that
+waits for a slow plugin can be overtaken in its own shard.
 """
 
 import queue
@@ -73,7 +73,7 @@ def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) ->
 
 
 class _CrossShardDependencies:
-    """Tracks the shards of earlier requests by the groups, labels and quotas that they count or are counted in."""
+    """Records, for each group, label and quota, the shards of the earlier requests that depend on it or change it."""
 
     def __init__(self) -> None:
         self._readers: dict[Hashable, set[str]] = {}

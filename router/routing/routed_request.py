@@ -65,7 +65,7 @@ def allows_fallback(refusal: Refused | Failed) -> bool:
 
 
 def combine_refusals(refusals: Sequence[Refused | Failed]) -> Refused | Failed:
-    """Merge the shards' replies into one. A failure wins over a refusal, because that shard might have had capacity."""
+    """Merge the shards' replies into one. A failure wins over a refusal, as the failed shard might have had room."""
     failures = [refusal for refusal in refusals if isinstance(refusal, Failed)]
     main = failures[-1] if failures else refusals[0]
     others = [refusal.message for refusal in refusals if refusal is not main]

@@ -1,4 +1,4 @@
-"""Collects the data that the listener shows. A source that fails to answer leaves only its own part empty."""
+"""Collects the data for health, metrics and the status page. If one source fails, only its own part is left empty."""
 
 import functools
 import math
@@ -84,7 +84,7 @@ class StatusCollector:
 
 
 class _BackgroundCalls:
-    """Runs calls that may hang in threads. Concurrent requests for one key share a call, so a hang costs one thread."""
+    """Runs calls in threads, as they may hang. Concurrent callers with one key share a call, and so one thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

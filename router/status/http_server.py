@@ -30,7 +30,7 @@ def _not_found() -> _Reply:
 
 
 class Listener:
-    """Serves from construction until `close`. Raises InvalidInput if it cannot bind the address."""
+    """The running HTTP server, which serves until `close`. Raises InvalidInput if it cannot bind the address."""
 
     def __init__(self, address: tuple[str, int], collector: StatusCollector, metrics: RouterMetrics) -> None:
         self._server = _bind(address)
@@ -49,7 +49,7 @@ class Listener:
 
 
 def check_address(address: tuple[str, int]) -> None:
-    """Check that the address can be bound, so that a parent does not keep restarting a child that cannot listen."""
+    """Check that the address can be bound, so that the parent process does not keep restarting a failing child."""
     _bind(address).server_close()
 
 

@@ -13,7 +13,7 @@ from shardsched.router.status.warnings import destinations
 
 
 class Monitoring:
-    """`settings` returns the current settings. The router reports itself as unhealthy until `set_serving` is called."""
+    """Runs the heartbeat and the HTTP listener, which reports the router as unhealthy until `set_serving` is called."""
 
     def __init__(
         self, ledger: Ledger, broker: Broker, metrics: RouterMetrics, settings: Callable[[], Settings]

@@ -64,7 +64,7 @@ def _columns(shards: Iterable[ShardSummary]) -> list[str]:
 
 
 def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_Option]:
-    """Return a shard's options as a running worker reports them, because it may have its own configuration."""
+    """Return a shard's options, preferring a running worker's report because a worker may have its own files."""
     if workers := deployment.workers(shard):
         texts, sources = workers[0].settings, workers[0].sources
     else:

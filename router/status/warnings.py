@@ -36,7 +36,7 @@ _Destinations = Mapping[str, Sequence[str]]
 
 
 class ShardingWarning(msgspec.Struct, frozen=True):
-    """`subject` is the shard, host or aggregate concerned, or else `routers`, `processes`, `nova` or empty."""
+    """One mistake. `subject` is the shard, host or aggregate concerned, or `routers`, `processes`, `nova` or empty."""
 
     kind: str
     subject: str
@@ -44,8 +44,6 @@ class ShardingWarning(msgspec.Struct, frozen=True):
 
 
 class DeploymentStatus(NamedTuple):
-    """The deployment as its ledger shows it."""
-
     shards: list[ShardSummary]
     aggregates: tuple[Aggregate, ...]
     multi_shard_hosts: Mapping[str, str]  # A warning for each host that is in several shards.
@@ -91,7 +89,7 @@ def destinations(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
 
 
 def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
-    """Return the warnings. `as_running` uses the running routers' routes, as this machine's files may have none."""
+    """Return the warnings. With `as_running`, check the running routers' routes, as local files may have no routes."""
     tables = [router.routes for router in deployment.routers if as_running] or [destinations(settings.router.routes)]
     found = [
         *_in_routes(deployment, tables),

@@ -75,7 +75,7 @@ class BindingCycle:
         return None
 
     def _await_permits(self, deadline: float) -> Refused | Failed | None:
-        """Poll the permit plugins together, so that their waits overlap. One that has allowed is not asked again."""
+        """Poll the permit plugins together, so that their waits overlap. A plugin that approves is not polled again."""
         started, pause, permits = time.monotonic(), _FIRST_PAUSE_SECONDS, self._permits
         while True:
             waits: list[tuple[Permit, Wait]] = []

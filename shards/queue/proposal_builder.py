@@ -39,7 +39,10 @@ _Advice = Mapping[str, AdvisorResults]
 
 
 class ProposalBuilder:
-    """Needs a fresh table and the worker's lock. If `build` fills `advice_requests`, ask the advisors and retry."""
+    """Builds one response. The caller must hold the worker's lock and have refreshed the host table.
+
+    If `build` fills `advice_requests`, call the advisor plugins and retry with a new builder.
+    """
 
     def __init__(
         self, state: ShardState, queue: QueueStore, bindings: PendingBindings, message: ProposeRequest, advice: _Advice
@@ -146,7 +149,7 @@ class ProposalBuilder:
         return Occupancy(candidates.instances, *candidates.notified, candidates.statuses)
 
     def _nominate(self, proposal: Proposal, plans: Sequence[Plan], whole_nodes: Iterable[int]) -> Proposal:
-        """Propose to nominate the capacity, and keep it from the later units as the ledger soon will."""
+        """Propose to set the capacity aside. Hide it from later units now, as the ledger will once it is nominated."""
         hosts = self._state.hosts
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
         # An amount cannot keep specific CPUs, pages and devices free, so a node with a topology is set aside whole.
@@ -171,7 +174,7 @@ class ProposalBuilder:
                 hosts.nominate(node, nomination.amounts, times)
 
     def _count_other_shards(self, plans: Iterable[Plan]) -> None:
-        """Add other shards' plans to the group and topology counts. Each message rereads those, so there is no undo."""
+        """Add other shards' plans to the group and topology counts. No undo is needed, as each message rereads them."""
         hosts = self._state.hosts
         for plan in plans:
             for selection in plan.selections:
@@ -190,7 +193,7 @@ class ProposalBuilder:
 
 
 class _CachedRefusal(NamedTuple):
-    """A refused unit. Later units with the same shapes get the same refusal without a search."""
+    """A refused unit. Later units with identical requests get the same refusal without a search."""
 
     unit: SchedulingUnit
     proposal: Proposal

@@ -17,7 +17,10 @@ from shardsched.shards.state import ShardState
 
 
 class Proposer:
-    """`lock` takes the worker's lock, `prepare` refreshes its table, and `notify` calls its observers."""
+    """Serves the queue's calls to one worker.
+
+    `lock` takes the worker's lock, `prepare` refreshes its host table, and `notify` calls its Observer plugins.
+    """
 
     def __init__(
         self,
