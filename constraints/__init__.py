@@ -1,1 +1,1 @@
-"""The hard rules of placement. Each rule is one file with its filter, its check at commit and its audit."""
+"""The hard rules of placement. One file holds each rule's filter, commit-time check and audit check."""

@@ -12,7 +12,7 @@ from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts
 
 
 class Violation(NamedTuple):
-    """A constraint that a placed instance breaks. `detail` continues the instance's name, as in "is on ...".
+    """A constraint that a placed instance breaks. In a message, `detail` follows the instance's name: "is on ...".
 
     `is_fault` is true if the scheduler's own claims caused it, rather than adoption, a release or a change to a host.
     """
@@ -43,7 +43,7 @@ class FleetSnapshot:
 
     def __init__(self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]) -> None:
         self.nodes = {node.id: node for nodes in nodes_by_shard.values() for node in nodes}
-        # These count all instances, those that the scheduler placed, and those for which `is_verified` is true.
+        # Three counts: all instances, those that the scheduler placed, and those for which `is_verified` is true.
         self.all, self.scheduled, self.verified = TopologyCounts(), TopologyCounts(), TopologyCounts()
         self.members_by_host: dict[str | None, Counter[str]] = {}
         # By group key and policy, the number of verified members in each domain.

@@ -1,4 +1,4 @@
-"""The base classes of constraints and preferences, and what the claim transaction passes to a constraint."""
+"""The base classes of constraints and preferences, and the state that a constraint rechecks at commit."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class ProposedClaim(NamedTuple):
 
 
 class Constraint:
-    """A rule that holds whatever filters a shard enables. A subclass overrides only the methods that it needs."""
+    """A hard rule that applies regardless of a shard's enabled filters. Subclasses override only what they need."""
 
     # The constraint is skipped for a request that has one of these waivers.
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
@@ -45,18 +45,18 @@ class Constraint:
         """Raise InvalidInput if the request's fields for this constraint are invalid."""
 
     def applies(self, request: Request) -> bool:
-        """Return whether requests of this shape use the constraint. If not, the methods below are not called."""
+        """Return whether the constraint applies, ignoring `id` and `instances`. If not, later methods are skipped."""
         return True
 
     def dependencies(self, request: Request) -> Iterable[Dependency]:
-        """Return the sets of other instances that the constraint counts. The claim reads and locks them."""
+        """Return the sets of other instances that the constraint counts. The claim transaction locks and reads them."""
         return ()
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
         """Run before each search for hosts. This may raise Conflict."""
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
-        """Return the filters for every request of this shape. They are cached until a host's attributes change."""
+        """Return the filters, which are cached for identical requests until a host's attributes change."""
         return ()
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
@@ -64,7 +64,7 @@ class Constraint:
         return ()
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        """Return the topology keys whose domain all instances must share, each with its funnel step."""
+        """Map each topology key whose domain all instances must share to the step name that a refusal reports."""
         return {}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
@@ -72,11 +72,11 @@ class Constraint:
         return plan
 
     def allows(self, claim: ProposedClaim) -> bool:
-        """Check the constraint again at commit. A rule that reads only host attributes need not."""
+        """Check the constraint again at commit. A rule that reads only host attributes needs no such check."""
         return True
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        """Return whether the audit must read such an instance. It always reads those that have dependencies."""
+        """Return whether the audit must check this instance. It always checks instances that have dependencies."""
         return False
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterable[Violation]:
@@ -84,12 +84,12 @@ class Constraint:
         return ()
 
     def group_violations(self, request: Request, members_by_host: Mapping[str, int]) -> Iterable[str]:
-        """Yield the ways in which the whole group breaks the constraint. Each text continues "the group X ..."."""
+        """Yield the ways in which the whole group breaks the constraint. Each text follows "the group X"."""
         return ()
 
 
 class SimpleConstraint(Constraint, Filter):
-    """A constraint that is its own single filter."""
+    """A constraint that needs only one filter, and implements that filter itself."""
 
     is_constraint = True
 

@@ -1,4 +1,4 @@
-"""Lists every constraint, and runs them for validation, the engine, the claim and the audit."""
+"""Lists every constraint, and runs them during validation, host selection, the claim transaction and the audit."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -37,7 +37,7 @@ _MAX_CACHED_SHAPES = _MAX_CACHED_SHAPE_BYTES = 4096
 
 
 class ConstraintRegistry:
-    """Calls each method only on the constraints that override it, because most run for every request."""
+    """Runs the constraints. For speed, each method is called only on the constraints that override it."""
 
     def __init__(
         self, candidates: Sequence[Constraint], fit: Sequence[Constraint], weighers: Sequence[type[Weigher]]
@@ -56,7 +56,7 @@ class ConstraintRegistry:
             constraint.validate(request)
 
     def dependencies(self, request: Request) -> Dependencies:
-        """Return the dependencies, ignoring waivers, because other instances' rules count an instance that has one."""
+        """Return the dependencies. Waivers are ignored, because other instances' rules still count this instance."""
         constraints = self._selected(request)["dependencies"]
         return Dependencies.of([dependency for each in constraints for dependency in each.dependencies(request)])
 
@@ -65,7 +65,7 @@ class ConstraintRegistry:
             constraint.prepare(hosts, request)
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]:
-        """Return the constraints' filters merged with a shard's `optional` ones, in the order of the funnel."""
+        """Return the constraints' filters merged with a shard's `optional` filters, in the order in which they run."""
         filters = [
             *(step for each in _select(self._candidates, request) for step in each.filters(hosts, request, rules)),
             *(step for step in optional if not step.reads_use),
@@ -116,7 +116,7 @@ class ConstraintRegistry:
                 yield from constraint.group_violations(request, members_by_host)
 
     def _selected(self, request: Request) -> Mapping[str, list[Constraint]]:
-        """Return the constraints that apply to the request, by method. The result is cached by the request's shape."""
+        """Return the constraints that apply to the request, by method name. Identical requests share the result."""
         if (selected := self._by_shape.get(key := (request.shape, request.waivers))) is None:
             selected = {method: _select(constraints, request) for method, constraints in self._overriding.items()}
             selected["dependencies"] = [each for each in self._overriding["dependencies"] if each.applies(request)]
@@ -131,7 +131,7 @@ def _select(constraints: Sequence[Constraint], request: Request) -> list[Constra
     return [each for each in constraints if each.waived_by.isdisjoint(request.waivers) and each.applies(request)]
 
 
-# The order is that of a funnel. A refusal names the first step that leaves no host.
+# Filters run in this order. A refusal names the first one that leaves no host.
 CONSTRAINTS = ConstraintRegistry(
     # These decide which hosts are eligible, whatever their usage. The shard's attribute filters run after them.
     candidates=(

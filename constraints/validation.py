@@ -62,7 +62,7 @@ def check_term(request: Request, rule: Affinity | Spread) -> None:
     if rule.selector is not None:
         check_at(("selector",), check_selector, rule.selector)
         if not (index_keys := index_keys_of_term(term_of(request, rule))):
-            cause = "this would match instances that have no labels; also name one that they have, as in app,app!=web"
+            cause = "this would match instances that have no labels; also require a label, as in app,app!=web"
             raise InvalidInput(cause, ("selector",))
         check_count(len(index_keys), limits.RULES_PER_FIELD, "values", ("selector",))
     if isinstance(rule, Affinity):

@@ -1,4 +1,4 @@
-"""The array types, and the caches with which a table keeps its columns up to date."""
+"""The NumPy array types, and the helpers that cache the host table's columns and update them incrementally."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -69,7 +69,7 @@ class LruCache(Generic[Value]):
 
 
 class Column:
-    """One value for each node, with the function that computes it, so that a change recomputes only its own rows."""
+    """An array with one value per node, and the function that recomputes a row when its node changes."""
 
     def __init__(self, read: Callable[[Any], Any], values: NDArray[Any]) -> None:
         self.read = read
@@ -81,7 +81,7 @@ class Column:
 
 
 class ChangedRows:
-    """A log of the rows whose usage changed recently. A reader remembers the `position` that it has seen."""
+    """A log of the rows whose usage changed recently. Each reader stores the last `position` that it read."""
 
     def __init__(self) -> None:
         self.position = 0

@@ -39,14 +39,14 @@ class NumaFit(Constraint):
             return selection.assignment is None or selection_fits(selection, usage, request.resources)
         if usage.nominated and request.needs_assignment:
             return False
-        # Where a compute puts a guest depends on everything else on it, so any change needs a new decision.
+        # nova-compute's layout of a guest depends on all other guests on the host, so any change needs a new decision.
         if selection.guest_state and selection.guest_state != (usage.numa_report, usage.numa.guests):
             return False
         return selection.node.topology is None or selection_fits(selection, usage, request.resources)
 
 
 class NotNominated(Filter):
-    """Excludes hosts with nominated capacity, because a nomination does not name specific CPUs or devices."""
+    """Excludes hosts with capacity reserved for queued requests, because a reservation names no CPUs or devices."""
 
     name = "held"
 

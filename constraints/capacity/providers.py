@@ -1,4 +1,4 @@
-"""Limits a request to the nodes whose nested or sharing providers can supply it, as its adapter reports them."""
+"""Limits a request to the nodes on which, according to the adapter, nested or sharing providers can supply it."""
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
@@ -26,7 +26,7 @@ class ProviderSlots(Constraint):
 
 
 class ProviderSlotsFilter(Filter):
-    """Remembers each node's instance count at the start of a search, to tell how many slots the request has used."""
+    """Passes the nodes with a slot left. Each instance added to a node since the search began uses one slot."""
 
     name = "providers"
 

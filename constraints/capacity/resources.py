@@ -1,4 +1,4 @@
-"""The request's `resources`: a host must allow each amount and have it free."""
+"""The request's `resources`: each amount must be within the host's unit limits, and free on the host."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Each of the request's known images must have a build for the host's architecture, if the host reports one."""
+"""Each requested image with known builds must have one for the host's architecture, if the host reports that."""
 
 from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask

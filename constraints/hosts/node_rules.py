@@ -19,13 +19,13 @@ _INDEXED_FIELDS: dict[str, Callable[[Node], str]] = {
 _SHARED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
     "cell": lambda node: (node.cell,),
     "cell_status": lambda node: ("disabled" if node.attributes.get(CELL_DISABLED) else "enabled",),
-    # A node that is not mirrored has no aggregate uuids, so its aggregates' names are used.
+    # Only nodes mirrored from Nova have aggregate uuids. For other nodes, the aggregate names are used.
     "aggregate": lambda node: node.attributes.get(MEMBER_OF, node.aggregates),
 }
 
 
 class NodeRules(Constraint):
-    """Applies the rules on the given fields. The registry lists it twice, for two positions in a funnel."""
+    """Applies the node rules for the given fields. It is registered twice, to run at two points in the filter order."""
 
     waived_by = frozenset()
 

@@ -6,7 +6,7 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted, suggestion
 from shardsched.model.request import Request
 
-# The search for the closest name delays other requests, so it is skipped in a larger shard.
+# Finding a similar host name to suggest delays other requests, so it is skipped in shards with more hosts than this.
 _MAX_HOSTS_FOR_SUGGESTION = 1000
 
 
@@ -22,7 +22,7 @@ class RequestedHost(SimpleConstraint):
         return hosts.named([request.host or ""])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        # Another system's tenants may not be allowed to know its host names.
+        # The tenants of an external system, such as Nova, may not be allowed to see host names.
         if request.is_external:
             return "none is the requested host"
         names = (node.host for node in hosts.nodes) if len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION else ()

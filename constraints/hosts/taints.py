@@ -37,7 +37,7 @@ class Taints(SimpleConstraint):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         reason = "each has a taint that the request does not tolerate"
-        # Another system's tenants may not be allowed to know for whom its hosts are reserved.
+        # The tenants of an external system, such as Nova, may not be allowed to see for whom hosts are reserved.
         if request.is_external:
             return reason
         taint_sets = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}

@@ -34,7 +34,7 @@ class InstanceAffinity(DomainAffinity):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.affinity:
             is_required = rule.weight is None
-            # A required term spans shards even if its domain is a host, because the first match may go anywhere.
+            # A required term spans shards even for a host domain, because the first matching instance may be anywhere.
             yield Dependency(is_required, is_required or rule.over != HOST, term_of(request, rule))
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
@@ -52,7 +52,7 @@ class InstanceAffinity(DomainAffinity):
 
 
 class InstanceAffinityWeigher(PreferenceWeigher):
-    """Adds an affinity's weight, or subtracts an anti-affinity's, for each match in a host's domain."""
+    """For each matching instance in a host's domain, adds the rule's weight, or subtracts it for anti-affinity."""
 
     multiplier_option = "instance_affinity_weight_multiplier"
     options = (Option(multiplier_option, float, 2.0, "How much preferred affinity and anti-affinity count.", 0),)

@@ -1,4 +1,4 @@
-"""The request's `anti_affinity`, and that of placed instances: matching instances must not share a topology domain."""
+"""The `anti_affinity` of the request and of placed instances: matching instances must not share a topology domain."""
 
 from collections.abc import Iterator
 
@@ -48,7 +48,7 @@ class InstanceAntiAffinity(DomainAntiAffinity):
 
 
 class ExistingAntiAffinity(DomainAntiAffinity):
-    """Keeps a labelled request out of the domains of placed instances whose anti-affinity matches it."""
+    """Excludes the domains of placed instances whose own anti-affinity matches the request's labels."""
 
     name = "others' anti_affinity"
     needs_label = False

@@ -21,7 +21,7 @@ class _DomainRule(SimpleConstraint):
     needs_label = True
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
-        """Return one set of instances for each of the request's rules."""
+        """Return the matching instances for each of the request's rules."""
         raise NotImplementedError
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
@@ -74,7 +74,7 @@ class DomainAntiAffinity(_DomainRule):
 
 
 class DomainAffinity(_DomainRule):
-    """Passes the hosts whose domain has one of the instances that `find_matches` returns."""
+    """Passes the hosts whose domain has at least one of the instances that `find_matches` returns."""
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
         return {each.over: self.name for each in self._find_in_table(hosts, request) if each.would_be_first(request)}

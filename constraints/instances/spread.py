@@ -71,7 +71,7 @@ class TopologySpread(SimpleConstraint):
             return f"with {len(domains)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
         matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
         emptiest = min(domains, key=matches.count)
-        # Another system's tenants may not be allowed to know its host names.
+        # The tenants of an external system, such as Nova, may not be allowed to see host names.
         which = "" if request.is_external else f", {emptiest},"
         ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest"
         return f"{ahead}{which} which holds {matches.count(emptiest)} and cannot take it"
@@ -107,7 +107,7 @@ class TopologySpread(SimpleConstraint):
                 counted = describe_term(matches.term) if matches.term else f"member of {group_of(request).name}"
                 detail = f"is in the {rule.over} {domain}, which holds {count} against {fewest} in the emptiest, "
                 detail += f"counting each {counted}; its max_skew is {rule.max_skew}"
-                # This is not a fault, because a release or a new domain lowers the smallest count.
+                # This is not a scheduler fault, because a release or a new domain can lower the smallest count.
                 yield Violation.of(placed, self.name, detail, is_fault=False)
 
 
@@ -147,7 +147,7 @@ def _counted_by(counts: TopologyCounts, request: Request, group: Mapping[str, in
 
 
 def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewest: int, domains: int) -> int:
-    """Return the largest count at which a domain can take another instance. `fewest` is the emptiest one's count."""
+    """Return the largest count at which a domain can take another instance. `fewest` is the lowest domain count."""
     return (fewest if domains >= rule.min_domains else 0) + rule.max_skew - matches.includes(request)
 
 
@@ -166,7 +166,7 @@ def _within_skew(hosts: HostTable, request: Request, rule: Spread) -> Mask:
 
 
 def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _EligibleDomains:
-    """Return the domains that have an enabled host of the requested kind, however full or tainted it is.
+    """Return the domains with an enabled host that matches the request, even if that host is full or tainted.
 
     `host` and `exclude` are ignored, because naming a host would otherwise bypass the rule.
     """

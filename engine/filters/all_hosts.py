@@ -3,7 +3,7 @@ from shardsched.model.request import Request
 
 
 class AllHostsFilter(Filter):
-    """Passes every host. A shard that wants no filters lists only this one."""
+    """Passes every host. To run no optional filters in a shard, enable only this one."""
 
     def applies(self, request: Request) -> bool:
         return False

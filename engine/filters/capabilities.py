@@ -11,7 +11,7 @@ _ADDRESS_BITS = "hw:maxphysaddr_bits"
 
 
 class ComputeCapabilitiesFilter(Filter):
-    """Matches each `capabilities:a:b` extra spec against the value at that path in the host's attributes, or a label.
+    """Matches each `capabilities:a:b` extra spec against the host attribute or label at that path.
 
     An extra spec without a scope is checked only on hosts that have such an attribute or label.
     """

@@ -25,7 +25,7 @@ _PROPERTIES = {
 class ImagePropertiesFilter(Filter):
     """Passes the hosts whose `supported_instances` has the image's architecture, hypervisor type and VM mode.
 
-    That attribute is a list of such triples, and a host that does not report it takes any image. An image that has one
+    That attribute is a list of such triples, and a host that does not report it passes. An image that has one
     of the three properties may also require a hypervisor version and a physical address width, which are checked on the
     hosts that report them.
     """

@@ -1,1 +1,1 @@
-"""The scheduling cycle, which runs a profile's plugins."""
+"""The scheduling cycle, which runs the plugins of a profile (a named scheduling configuration)."""

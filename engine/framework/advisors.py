@@ -96,7 +96,7 @@ def _is_finite(score: object) -> bool:
 
 
 def require_asked(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
-    """Raise AdviceNeeded if an advisor has not been asked about a node that the other filters have `left`."""
+    """Raise AdviceNeeded if an advisor has not been asked about a node in `left`, which passed the other filters."""
     for step in advice_filters:
         if nodes := {(node := hosts.nodes[row]).host: node for row in (left & step.unasked).nonzero()[0].tolist()}:
             raise AdviceNeeded(AdviceRequest(step.advisor, request, tuple(nodes.values())))

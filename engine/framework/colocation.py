@@ -1,6 +1,6 @@
 """Filters for the first of several instances that must share a host or a topology domain.
 
-The first instance decides where the others go, so it must choose a domain that can take them all.
+The first instance's host determines the domain of the others, so that domain must have capacity for all of them.
 """
 
 import functools
@@ -59,7 +59,7 @@ class UntriedDomains(Filter):
 
 
 def count_fitting(hosts: HostTable, available: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:
-    """Return how many times the amounts fit into what each node has `available`, or infinity if there are none."""
+    """Return how many times `amounts` fits into each node's `available` resources. Zero amounts give infinity."""
     bounds = [available(name) // amount for name, amount in amounts.items() if amount]
     counts: Vector = np.maximum(np.min(bounds or [np.full(len(hosts), np.inf)], axis=0), 0)
     return counts

@@ -36,7 +36,7 @@ _RUNNERS_UP = 2
 
 
 class _PreparedShape(NamedTuple):
-    """What the engine computes once for all requests of one shape."""
+    """Objects built once per shape. Requests have the same shape if they differ only in `id` and `instances`."""
 
     filters: FilterChain
     scorer: Scorer
@@ -45,7 +45,7 @@ class _PreparedShape(NamedTuple):
 
 
 class _ExtraFilters(NamedTuple):
-    """The filters that are specific to one search. Those of the advisors run last."""
+    """The filters that are specific to one search. The advisors' filters run last."""
 
     filters: Sequence[Filter] = ()
     advisors: Sequence[AdviceFilter] = ()
@@ -55,7 +55,7 @@ _NO_EXTRA_FILTERS = _ExtraFilters()
 
 
 class _PartialSearch(NamedTuple):
-    """A search in which an instance found no host, after the earlier ones had been given `selections`."""
+    """A search that found no host for one instance. `selections` has the hosts of the instances before it."""
 
     funnel: Funnel
     selections: Sequence[Selection]
@@ -65,7 +65,7 @@ _Outcome = Plan | _PartialSearch
 
 
 class Engine:
-    """Decides requests for one shard and profile. A plan counts in the host table until it is withdrawn."""
+    """Chooses hosts for one shard and profile. A plan's usage stays in the host table until the plan is withdrawn."""
 
     def __init__(self, shard: str, hosts: HostTable, framework: Framework, stopwatch: Stopwatch | None = None) -> None:
         self.framework, self.rules = framework, framework.rules
@@ -79,7 +79,7 @@ class Engine:
     def decide(
         self, request: Request, attempt: int = 0, advice: AdvisorResults | None = None, *, is_new: bool = True
     ) -> Plan | Refused:
-        """Return the result of `search` as a plan or a refusal. With `is_new`, count the request in the request mix."""
+        """Return the result of `search` as a plan or a refusal. With `is_new`, also call `record_new`."""
         if is_new:
             self.record_new(request)
         outcome = self.search(request, attempt, advice)
@@ -99,7 +99,7 @@ class Engine:
         return self._search(request, attempt, advice, filters)
 
     def record_new(self, request: Request) -> None:
-        """Count a request in the learned request mix. A retry or a dry run must not be counted."""
+        """Add a request to the shard's statistics of request types. A retry or a dry run must not be added."""
         self._hosts.mix.record(self._prepare_shape(request).fitter.request_type)
 
     def withdraw(self, plan: Plan) -> None:
@@ -138,18 +138,18 @@ class Engine:
         return self._prepare_shape(request).filters.passing(request, extra)
 
     def colocations(self, request: Request) -> dict[str, str]:
-        """Return the topology keys whose domain all instances must share, each with its funnel step."""
+        """Map each topology key whose domain all instances must share to the step name that a refusal reports."""
         return self._constraints.colocations(self._hosts, request)
 
     def instance_capacity(self, request: Request) -> Vector | None:
-        """Return how many instances of the request each node can take, or None if only placing them would tell."""
+        """Return how many of the request's instances fit on each node, or None if that needs a trial placement."""
         framework = self.framework
         if framework.pre_filters or framework.advisors or framework.driver or self._request_filters(request):
             return None
         return self._prepare_shape(request).filters.instance_capacity(request)
 
     def failed_filters(self, request: Request, node: Node) -> list[str]:
-        """Return the filters that an instance which is already on the node fails, other than capacity and groups."""
+        """Return the filters that an instance already on the node fails. Capacity and group rules are not checked."""
         filters, row = self._prepare_shape(request).filters, self._hosts.row_of(node)
         too_many = self._hosts.instances[row] > filters.instance_limit(row)
         return filters.failed_attribute_filters(request, row) + (["max_instances_per_host"] if too_many else [])
@@ -185,7 +185,7 @@ class Engine:
         return no_fit
 
     def _search_domains(self, request: Request, attempt: int, extra: _ExtraFilters) -> tuple[_Outcome, list[Filter]]:
-        """Return the outcome, and the filters that applied only to the first instance.
+        """Choose a host for each instance. Return the outcome and the filters applied only to the first instance.
 
         Under affinity the first instance decides the domain. If the others do not fit there, another domain is tried.
         """
@@ -280,8 +280,8 @@ class Engine:
         return [(self._hosts.nodes[row].host, scores[row]) for row in islice(scores, _RUNNERS_UP)]
 
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
-        """Give each selection the next best nodes in its cell, on hosts that the request did not get."""
-        # One Nova host may manage all of a cloud's bare-metal nodes, so its other nodes count unless there is a group.
+        """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
+        # One Nova host may manage all bare-metal nodes, so without a group its other nodes can be alternates too.
         identity = attrgetter("id" if request.is_external and not request.group else "host")
         used = {identity(selection.node) for selection in chosen}
         by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}

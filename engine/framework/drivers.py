@@ -22,7 +22,7 @@ class DriverRun:
         self._names: Iterator[str] | None = None
 
     def rows(self, fits: Mask, failing_filter: Callable[[Mask], str]) -> list[int]:
-        """Return the row that the driver proposes next, if any. `failing_filter` names the filter that rejects it."""
+        """Return the driver's next proposed row, if any. `failing_filter` names the filter that rejects a proposal."""
         self._fits = fits
         if (host := run(self._driver, self.propose, returns=str | None)) is None:
             return []

@@ -1,4 +1,4 @@
-"""Runs the filters for one shape of request."""
+"""Runs the filters for one request shape, which is all requests that differ only in `id` and `instances`."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from shardsched.model.request import Request
 
 
 class Funnel(NamedTuple):
-    """The number of hosts left after each step. `reason` says why the last step left none, and is empty otherwise."""
+    """The number of hosts left after each filter. `reason` says why no host is left, or is empty if some are."""
 
     steps: tuple[FunnelStep, ...]
     reason: str
 
 
 class FilterChain:
-    """The filters that apply to a shape. Those that read only host attributes run once, in the constructor."""
+    """The filters for one request shape. Filters that read only host attributes run once, in the constructor."""
 
     def __init__(self, hosts: HostTable, request: Request, steps: list[Filter], stopwatch: Stopwatch | None) -> None:
         self._hosts, self._stopwatch = hosts, stopwatch
@@ -83,7 +83,7 @@ class FilterChain:
         return [step.name for step in lasting if not self._run(step, request)[row]]
 
     def instance_capacity(self, request: Request) -> Vector | None:
-        """Return how many instances each node can take, or None if some filter's result does not follow from counts."""
+        """Return how many instances fit on each node, or None if a filter that reads usage is not count-based."""
         if not all(step.is_count_based for step in self._usage_filters):
             return None
         bounds = [self._hosts.free(name) // amount for name, amount in request.resources.items() if amount]
@@ -94,7 +94,7 @@ class FilterChain:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
     def claim_limit(self, row: int) -> float:
-        """Return the instance limit in terms of claims, which is what the ledger counts."""
+        """Return the node's instance limit minus its instances without a claim, since the database counts claims."""
         return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _run(self, step: Filter, request: Request) -> Mask:

@@ -1,4 +1,4 @@
-"""The result of a search that found no host, as data from which the refusal's text is made."""
+"""The result of a search that found no host, from which the refusal message is built."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from shardsched.model.request import Request
 
 
 class NoFit(NamedTuple):
-    """Why the instance at `position` found no host. It names no request, so requests of one shape can share it."""
+    """Why the instance at `position` found no host. It has no request id, so identical requests can share it."""
 
     shard: str
     position: int

@@ -18,7 +18,7 @@ from shardsched.model.request import Request
 
 
 class NumaFitter:
-    """Makes assignments for one shape of request. With `limited`, allocation ratios apply to a guest's cells."""
+    """Makes assignments for identical requests. With `limited`, allocation ratios apply to a guest's NUMA cells."""
 
     def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None, *, limited: bool) -> None:
         self._hosts, self._sizes, self._resources = hosts, sizes, request.resources
@@ -39,7 +39,7 @@ class NumaFitter:
         return replace(selection, assignment=assignment, pool_sizes=self._sizes)
 
     def update_shared_cpus(self, selections: list[Selection]) -> list[Selection]:
-        """Update the shared pools of a request's earlier instances, whose CPUs later ones may have pinned."""
+        """Recompute each instance's shared CPUs, because later instances of the request may have pinned some."""
         if len(selections) == 1 or self.request_type.demand is None:
             return selections
         return [self._with_shared_set(selection) for selection in selections]
@@ -56,7 +56,7 @@ class NumaFitter:
         return replace(selection, assignment=assignment)
 
     def _choose(self, row: int, state: HostNumaState, demand: NumaDemand, current: Assignment | None) -> Assignment:
-        """Return the layout that leaves the most capacity that the request mix can use."""
+        """Return the layout that leaves the most capacity usable by the shard's typical requests."""
         mix = self._hosts.mix.snapshot
         candidates = best_layouts(state, demand, TieBreaks(current, mix.scarce_cpus(state.masks)))
         if len(candidates) == 1:

@@ -1,4 +1,4 @@
-"""Turns the results of PreFilter plugins into steps of a request's funnel."""
+"""Runs the PreFilter plugins, and wraps each result as a filter."""
 
 from collections.abc import Iterator, Sequence
 

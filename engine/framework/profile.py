@@ -1,4 +1,4 @@
-"""Builds one profile's plugins, and sorts them by the extension points that they implement."""
+"""Instantiates one profile's plugins, and groups them by the extension points that they implement."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -80,7 +80,7 @@ class Framework:
             raise PluginFailed(f"the driver {rules.driver} has no method propose()")
 
     def sort_waiting(self, waiting: Iterable[T], request_of: Callable[[T], Request]) -> list[T]:
-        """Sort stably by the QueueOrder plugins, of which the first takes precedence. Raises PluginFailed."""
+        """Sort stably by the QueueOrder plugins' keys. The first plugin takes precedence. Raises PluginFailed."""
         ordered = list(waiting)
         for plugin in reversed(self.queue_orders):
             try:

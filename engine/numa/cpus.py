@@ -15,7 +15,7 @@ Demands = Sequence[SharedCpuDemand]
 
 
 class CpuRequirement(NamedTuple):
-    """At least `cpus` pinned CPUs from the mask `within`. With `whole`, all threads of as few cores as possible."""
+    """A need for `cpus` or more pinned CPUs in the mask `within`. With `whole`, use the fewest whole cores."""
 
     within: int
     cpus: int
@@ -65,8 +65,8 @@ def _whole_cores(state: HostNumaState, part: CpuRequirement, others: Demands, ti
         pinned = ties.current.pinned
         cores.sort(key=lambda core: not core & pinned)
     yield _take_until(cores, part.cpus)
-    # Another requirement needs the best cores. Cores that are equivalent for all other requirements form a class, so
-    # only the number taken from each class matters.
+    # The first choice used cores that another requirement needs. Cores that are interchangeable for all other
+    # requirements form a class, so only the number taken from each class matters.
     equivalent: dict[tuple[int, ...], list[int]] = {}
     for core in cores:
         equivalent.setdefault((core.bit_count(), *(bool(core & mask) for mask, _ in others)), []).append(core)
@@ -89,7 +89,7 @@ def _threads(state: HostNumaState, part: CpuRequirement, left: int, others: Dema
         given = kept.bit_count()
         yield from bits(kept)
         for group, whole in _groups_in_order(state, part._replace(within=part.within & ~kept), ties):
-            # Threads whose siblings are already taken come first, but only as many as avoid splitting a free core.
+            # Prefer threads whose siblings are in use, but take fewer of them if that avoids splitting a free core.
             cpus = group.cpus & part.within & ~kept
             single_threads, wanted = list(bits(cpus & ~sum(whole))), part.cpus - given
             split_cores = min(len(whole), max(0, -(-(wanted - len(single_threads)) // group.threads)))

@@ -10,7 +10,7 @@ from shardsched.model.request import Request
 
 
 class PoolDemand(NamedTuple):
-    """One CPU pool's requirements. `amount` CPUs were requested, and `cpus` are tried, which is more for a burst."""
+    """One CPU pool's requirements. `cpus` is the number to look for. A burst raises it above the requested `amount`."""
 
     name: str
     type: PoolType
@@ -25,7 +25,7 @@ class PoolDemand(NamedTuple):
 
 
 class SoftPreference(NamedTuple):
-    """A preference, as the field value that makes it a requirement. Without a `pool`, the field is NumaDemand's."""
+    """A preference. Setting `field` to `value` on the pool (or on NumaDemand, if `pool` is None) makes it required."""
 
     pool: int | None
     field: str

@@ -24,7 +24,7 @@ def choices(
     budget: SearchBudget,
     chosen: tuple[DeviceShare, ...] = (),
 ) -> Iterator[tuple[DeviceShare, ...]]:
-    """Yield each distinct way to give each item of `wanted` its own devices on `nodes`, most used devices first."""
+    """Yield each distinct way to assign separate devices on `nodes` to the items of `wanted`, fullest devices first."""
     if not wanted:
         yield chosen
         return

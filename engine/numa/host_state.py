@@ -1,4 +1,4 @@
-"""The free CPUs, memory and devices of a host with a NUMA topology. The worker, the claim and the audit all use it."""
+"""Computes a NUMA host's free CPUs, memory and devices, for host selection, the claim transaction and the audit."""
 
 import functools
 import math
@@ -53,7 +53,7 @@ class HostNumaState:
 
     @functools.cached_property
     def equivalence_key(self) -> Hashable:
-        """A key that is equal for states that can take the same requests, whichever cores or devices are free."""
+        """A key that is equal for states that fit the same requests, even if different cores or devices are free."""
         masks, numa_usage = self.masks, self.numa_usage
         cpus = tuple(
             (len(whole), (group.cpus & self.free).bit_count(), (group.cpus & self.shared).bit_count())
@@ -129,7 +129,7 @@ def numa_state_of(node: Node, usage: NodeUsage, sizes: PoolSizes | None) -> Host
 
 
 def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
-    """Return the free MEMORY_MB outside huge pages. Only a request for huge pages can use those."""
+    """Return the free MEMORY_MB outside huge pages, which are usable only by requests that ask for them."""
     resource = node.resources.get(MEMORY)
     if resource is None or node.topology is None or not (huge_kb := topology_masks(node.topology, None).huge_kb):
         return math.inf
@@ -139,7 +139,7 @@ def ordinary_memory_free(node: Node, usage: NodeUsage) -> float:
 
 
 def violations(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> tuple[str, ...]:
-    """Describe each way in which the node's usage exceeds its topology. Each text continues "the host X ..."."""
+    """Describe each way in which the node's usage exceeds its topology. Each text follows "the host X"."""
     if (state := numa_state_of(node, usage, sizes)) is None:
         return ()
     if (left := ordinary_memory_free(node, usage)) < 0:

@@ -1,4 +1,4 @@
-"""Finds an instance's best layouts on one host, meeting as many of its preferences as possible."""
+"""Finds an instance's best layouts (assignments of CPUs, memory and devices) on one host, given its preferences."""
 
 import functools
 from collections.abc import Sequence
@@ -80,7 +80,7 @@ def _nodes_used(state: HostNumaState, assignment: Assignment) -> set[int]:
 
 
 def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[int, ...]:
-    """Return a sort key of what stays free on the devices used, and then on the NUMA nodes used."""
+    """Return a sort key: the capacity left on the assignment's devices, and then on its NUMA nodes."""
     nodes = _nodes_used(after, assignment) or {node for (node, _), _ in assignment.memory}
     return (
         sum(after.devices[share.id] for share in assignment.devices),

@@ -12,7 +12,7 @@ MemoryByNode = tuple[tuple[tuple[int, int], int], ...]
 
 
 def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]) -> MemoryByNode | None:
-    """Return the kilobytes for each NUMA node and page size, by the memory policy, or None if they do not fit.
+    """Return the kilobytes per NUMA node and page size under the memory policy, or None if the memory does not fit.
 
     `local_nodes` are the NUMA nodes that the instance runs on.
     """
@@ -25,7 +25,7 @@ def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]
         parts = divide_evenly(wanted, {node: free[node] for node in sorted(nodes)})
         if demand.policy == "preferred" and (short := wanted - sum(parts.values())):
             parts |= divide_evenly(short, {node: left for node, left in free.items() if node not in local_nodes})
-        # Ordinary memory that no node has free is overcommitted, as it is for an instance without a NUMA layout.
+        # Ordinary memory is overcommitted if no node has it free, just as for an instance without a NUMA layout.
         may_overcommit = demand.policy == "preferred" and size == ORDINARY_PAGES
         if sum(parts.values()) < wanted and not may_overcommit:
             return None

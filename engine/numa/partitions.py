@@ -31,7 +31,7 @@ def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Ite
             parts[index] = lower_bound + min(left, upper_bounds[index] - lower_bound)
             left -= parts[index] - lower_bound
         yield tuple(parts)
-        # Take one unit from the last part that can give it to the parts after it, and refill those parts.
+        # Find the last part that can move one unit to the parts after it. Move that unit and refill those parts.
         spare = 0
         for index in reversed(range(len(upper_bounds))):
             if parts[index] > lower_bound and spare > left:

@@ -15,14 +15,14 @@ _MAX_NODES_LISTED = 8
 
 
 def shortage(state: HostNumaState | None, demand: NumaDemand) -> str:
-    """Return why the demand does not fit, as text that continues a sentence whose subject is the host."""
+    """Return why the demand does not fit, as text that follows the host's name in a message."""
     if state is None:
         return "reports no `numa` topology"
     if state.violations:
         return state.violations[0]
     search = LayoutSearch(state, demand, demand, TieBreaks())
     if next(search.layouts(), None) is None and search.gave_up:
-        return "has more ways to lay the instance out than are tried, and none of those tried fits"
+        return "has too many possible layouts to try them all, and none of those tried fits"
     if reason := next(_host_shortages(state, demand), None):
         return reason
     by_node = {node: next(_node_shortages(state, demand, node), "") for node in state.masks.nodes}
@@ -62,7 +62,7 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
 
 
 def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iterator[str]:
-    """Yield what one NUMA node lacks for its share of the instance."""
+    """Yield the shortages that keep one NUMA node from holding its share of the instance."""
     topology = state.masks
     pools = [pool for pool in demand.pools if pool.type != "system"]
     per_node = [(pool, -(-pool.cpus // pool.spread)) for pool in pools if not _may_span_nodes(state, pool)]

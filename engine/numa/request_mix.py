@@ -20,7 +20,7 @@ _MAX_TYPES_COUNTED = 1024
 # A new snapshot invalidates every host's score, so the interval between snapshots doubles, up to this many requests.
 _LONGEST_PERIOD = 4096
 _DECAY = 0.75
-# Capacity that one request type strands is only partly lost, because other types can still use it.
+# Capacity that one request type cannot use (stranded) is only partly lost, because other types can still use it.
 _STRANDED_PENALTY = 0.3
 _UNLIMITED = 1e9
 _ALMOST_ONE = 1 - 1e-12
@@ -68,8 +68,8 @@ class RequestMix:
 class MixSnapshot:
     """The request mix at one moment, as arrays with one element for each request type.
 
-    A type that pins CPUs or takes devices can only use free CPUs or devices in multiples of its size. If no type does
-    so, each type can use a host's free VCPU. In both cases a type can use nothing on a host that lacks one of its
+    A type that pins CPUs or uses devices can only use free CPUs or devices in multiples of its size. If the mix has no
+    such type, free VCPU is measured instead. In both cases a type can use nothing on a host that lacks one of its
     resources, and less on a host where one of its resources would run out first.
     """
 
@@ -169,7 +169,7 @@ class MixSnapshot:
 
 
 class _TopologyFacts:
-    """What a snapshot precomputes for one host topology."""
+    """The values that a MixSnapshot precomputes for one host topology."""
 
     def __init__(
         self, topology: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]

@@ -17,7 +17,7 @@ from shardsched.model.numa.cpu_lists import mask_of, union
 from shardsched.model.numa.shared_cpus import SharedCpuDemand, covers
 from shardsched.model.numa.topology_masks import HostTopologyMasks
 
-# This limit applies to each NUMA node and to the whole host. The best layouts come first, so more would rarely help.
+# The maximum number of layouts per NUMA node, and across nodes. The best come first, so more would rarely help.
 _LAYOUTS_COMPARED = 16
 
 
@@ -54,7 +54,7 @@ class LayoutSearch:
     """One bounded search for layouts.
 
     `original` is the demand before any preference became a requirement. It decides whether a pool may span NUMA nodes,
-    so that a preference never causes that.
+    so that a preference never makes a pool span them.
     """
 
     def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, ties: TieBreaks) -> None:
@@ -65,7 +65,7 @@ class LayoutSearch:
         self._budget = SearchBudget()
 
     def layouts(self) -> Iterator[Assignment]:
-        """Yield the layouts on one NUMA node, and then those across nodes if there were none or it is a resize."""
+        """Yield the single-node layouts. If there are none, or this is a resize, also yield multi-node layouts."""
         state, nodes = self._state, tuple(self._topology.nodes)
         system_cpus = sum(pool.cpus for pool in self._demand.pools if pool.type == "system")
         if state.violations or system_cpus > state.system_free:

@@ -33,18 +33,18 @@ class Plugin:
         return True
 
     def applies_in(self, hosts: HostTable, request: Request) -> bool:
-        """Like `applies`, for a filter or weigher that must look at the hosts' attributes to tell."""
+        """Like `applies`, for a filter or weigher whose answer depends on the hosts' attributes."""
         return self.applies(request)
 
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True
-    """Set this to False if `passes` reads only host attributes, and not `id` or `instances`, to cache its result."""
+    """Set this to False to cache `passes`. It must then not read usage, or the request's `id` or `instances`."""
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
     """The filter is skipped for a request that has one of these waivers."""
     is_temporary: bool = False
-    """True if a node that fails only takes no new instances, and may keep those that it has."""
+    """True if failing this filter only blocks new instances, so that existing ones may stay on the node."""
     is_count_based: ClassVar[bool] = False
     """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""
     is_constraint: ClassVar[bool] = False
@@ -63,13 +63,13 @@ class Filter(Plugin):
         return "none passes this filter"
 
     def instance_limit(self, hosts: HostTable) -> Vector | None:
-        """Return the most instances that `passes` allows on each node. The claim checks it again, to rule out races."""
+        """Return the per-node instance limit that `passes` enforces. It is rechecked at commit to prevent races."""
         return None
 
 
 class Weigher(Plugin):
     multiplier_option: ClassVar[str | None] = None
-    """The name of the option that is the multiplier. Aggregate metadata with that name overrides it for each host."""
+    """The name of the multiplier's option. Aggregate metadata with the same name overrides the option per host."""
 
     floor: ClassVar[float | None] = None
     """The raw value at or below which a host scores 0. The default is the lowest among the hosts that passed."""

@@ -1,7 +1,7 @@
 """The extension points other than filter and score. A plugin takes part in each one whose method it defines.
 
 Advisor, Permit, PreBind, Bind and Observer run concurrently on other threads, and may block. TakeTurns runs in the
-router, on the queue's order. The others run under the worker's lock, one decision at a time, and must be fast.
+router and orders the queue. The others run under the worker's lock, one decision at a time, and must be fast.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,7 +40,7 @@ class Wait:
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """One attempt to place a request, with the node of each instance. All of its steps get the same object."""
+    """One attempt to place a request, with each instance's node. Every plugin call in the attempt gets this object."""
 
     request: Request
     nodes: Mapping[str, Node]
@@ -63,7 +63,7 @@ class QueueOrder(Protocol):
 @runtime_checkable
 class TakeTurns(Protocol):
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterable[Waiter]:
-        """Reorder the waiters that `queue_key` sorted, given each project's usage.
+        """Reorder the queued requests and gangs, which `queue_key` has already sorted, given each project's usage.
 
         This is called only on the plugin that `[queue] order` names.
         """
@@ -84,7 +84,7 @@ class PostFilter(Protocol):
 @runtime_checkable
 class MakeRoom(Protocol):
     def make_room(self, vacancy: "Vacancy") -> "tuple[int, Sequence[Occupant]] | None":
-        """Choose a node's row and the occupants to preempt there, for a queued request that found no host."""
+        """Return a node's row and the instances to preempt there, for a queued request that found no host."""
 
 
 @runtime_checkable
@@ -104,7 +104,7 @@ class Driver(Protocol):
     def propose(self, hosts: HostTable, request: Request, allowed: Callable[[], Mask]) -> Iterable[str]:
         """Return a host name for each instance, in order. Returning fewer refuses the request.
 
-        `allowed()` returns the nodes that pass the filters. It and `hosts` reflect the hosts already yielded.
+        `allowed()` returns the nodes that pass the filters. Both it and `hosts` account for the earlier proposals.
         """
 
 
@@ -126,7 +126,7 @@ class Advisor(Protocol):
 @runtime_checkable
 class Permit(Protocol):
     def permit(self, binding: Binding) -> Reject | Wait | None:
-        """Run while the claims are provisional. Return None to allow the request."""
+        """Run after the resources are claimed, but before the claims are final. Return None to allow the request."""
 
 
 @runtime_checkable

@@ -1,1 +1,1 @@
-"""Decisions for queued requests: gangs, preemption, and the order of the queue."""
+"""Decisions for queued requests: gangs (requests placed all or nothing), preemption, and the order of the queue."""

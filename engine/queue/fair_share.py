@@ -9,7 +9,7 @@ from shardsched.model.queue.tickets import ProjectUse, Waiter
 
 
 class FairShare(Priority):
-    """Gives the next turn to the project with the smallest dominant share. Within a project, priority decides."""
+    """Serves the project with the smallest dominant share next. Within a project, priority decides."""
 
     def take_turns(self, waiters: Sequence[Waiter], use: ProjectUse) -> Iterator[Waiter]:
         queues: dict[str | None, deque[tuple[int, Waiter]]] = {}

@@ -1,4 +1,4 @@
-"""Finds hosts for requests that must be placed together or not at all."""
+"""Finds hosts for a gang, which is a set of requests that must be placed together or not at all."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _MAX_FIRST_DOMAINS = 64
 
 
 class GangFailure(NamedTuple):
-    """The `requests` that found no host, with details of the first. The gang's first member was on `first_node`."""
+    """The `requests` that found no host, and why the first failed. The first planned member got `first_node`."""
 
     requests: list[Request]
     no_fit: NoFit
@@ -62,7 +62,7 @@ class GangPlanner:
 
     @property
     def preemptors(self) -> Sequence[MakeRoom]:
-        """The shard's own preemption plugins. A profile's are not used, because any caller can name any profile."""
+        """The shard's preemption plugins. Those of named profiles are ignored, because callers can name any profile."""
         return self._engine_of(None).framework.preemptors
 
     def eligible(self, request: Request) -> Mask:
@@ -79,7 +79,7 @@ class GangPlanner:
             self.engine(plan.request).withdraw(plan)
 
     def same_host_filters(self, requests: Sequence[Request], index: int) -> list[HostFitsGang]:
-        """Return the extra filter, if any, that the request at `index` needs so that later members can follow it."""
+        """Return a filter, if needed, so that the request at `index` gets a host that also fits later members."""
         request = requests[index]
         if not (request.group and request.group.requires_one_host) or self.hosts.group(request).by_host:
             return []
@@ -138,7 +138,7 @@ class GangPlanner:
         return failure or plans
 
     def _classify_failure(self, request: Request) -> tuple[RequeueOn, bool]:
-        """Return the event that a refused request should wait for, and whether a nomination might help it."""
+        """Return the event that a refused request should wait for, and whether reserving capacity might help it."""
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
         eligible = self.eligible(request)
         if count_fitting(hosts, hosts.capacity_of, request.resources)[eligible].sum() < wanted:
@@ -161,5 +161,5 @@ def needs_other_member(request: Request, others: Sequence[Request]) -> bool:
 
 
 def has_topology(hosts: HostTable) -> Mask:
-    """Return the nodes with a NUMA topology, on which amounts alone do not say whether an instance fits."""
+    """Return the nodes with a NUMA topology, where free amounts alone do not determine whether an instance fits."""
     return hosts.where(has_topology, lambda node: node.topology is not None)

@@ -6,7 +6,7 @@ from itertools import accumulate, chain, combinations, islice
 from shardsched.engine.plugins.base import Plugin
 from shardsched.engine.queue.victims import Occupant, Vacancy
 
-# The choice is optimal within these limits. Nodes with the lowest-priority occupants are examined first.
+# The choice is optimal within these limits. Nodes with the lowest-priority instances are examined first.
 _MAX_NODES = 300
 _MAX_VICTIM_SETS = 3000
 
@@ -27,7 +27,7 @@ class Preemption(Plugin):
 
 
 class _CandidateNode:
-    """The search for victims on one node. Amounts only narrow it, and the filters decide whether the request fits."""
+    """Searches for victims on one node. Free amounts prune the search, and the filters decide if the request fits."""
 
     def __init__(self, vacancy: Vacancy, row: int, occupants: Sequence[Occupant]) -> None:
         self._vacancy, self.row = vacancy, row
@@ -56,7 +56,7 @@ class _CandidateNode:
         return None
 
     def _cheapest(self, pool: Sequence[Occupant]) -> list[Occupant] | None:
-        # To keep the set small, spare those with a disruption budget first, then high-priority ones, then small ones.
+        # Greedily spare occupants: first those with a disruption budget, then high-priority ones, then small ones.
         order = sorted(pool, key=lambda each: (not _has_budget(each), -each.priority, self._size(each)))
         greedy = [each for each in self._without_unneeded([*self._leaving, *pool], order) if not each.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None

@@ -15,7 +15,7 @@ _MAX_NODES = 20
 
 
 class UnplacedInstance:
-    """One instance that found no host. `need` is what its node must have free."""
+    """One instance that found no host. `need` has the amounts that must be free on its node."""
 
     def __init__(self, planner: GangPlanner, request: Request, filters: Sequence[HostFitsGang]) -> None:
         self.hosts, self.request = planner.hosts, request
@@ -31,7 +31,7 @@ class UnplacedInstance:
 
 
 class PreemptionDryRun:
-    """Removes instances from the table until the `with` block ends. `removed` has them by name."""
+    """Removes instances from the host table until the `with` block ends. `removed` holds them, keyed by name."""
 
     def __init__(self, planner: GangPlanner) -> None:
         self._planner = planner
@@ -82,11 +82,11 @@ class PreemptionDryRun:
 def plan_after_drain(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
-    """Plan on the nodes that are closest to fitting, so that a starving request can reserve capacity there."""
+    """Plan as if the nodes closest to fitting had drained enough, so that a starving request can reserve them."""
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:
-        # Members of the request's own group may run for a long time, so it waits for them only as a last resort.
+        # The request's own group members may run for a long time, so wait for them to end only as a last resort.
         group = unplaced.request.group
         may_wait_for_members = group is not None and group.policy != "affinity"
         freed = free_a_node(unplaced, unplaced.request.group_key)

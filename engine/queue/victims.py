@@ -1,4 +1,4 @@
-"""The arguments of a MakeRoom plugin, and the checks that apply to whichever victims it chooses."""
+"""The arguments of a preemption (MakeRoom) plugin, and the checks on the victims that it chooses."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -35,7 +35,7 @@ class Occupant:
 
 
 class Eviction(NamedTuple):
-    """The victims and the plans that they allow. `whole_nodes` had enough free resources, but failed a filter."""
+    """The victims, and the plans that fit without them. `whole_nodes` had enough free resources but failed a filter."""
 
     plans: list[Plan]
     victims: list[PlacedInstance]
@@ -43,7 +43,7 @@ class Eviction(NamedTuple):
 
 
 class Occupancy:
-    """The occupants that may be preempted, by node. The victims of one gang count as leaving for the next."""
+    """The occupants that may be preempted, by node. Victims chosen for one gang count as leaving for later gangs."""
 
     def __init__(
         self, instances: Iterable[PlacedInstance], leaving: Collection[str], spared: Collection[str], budgets: Budgets
@@ -144,7 +144,7 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
             return None
         count = sum(len(request.instances) for request in requests)
         if count > 1 and count * len(chosen) <= _MAX_SEARCHES_TO_SPARE:
-            # A victim of an earlier instance may no longer be needed once the later instances have theirs.
+            # A victim chosen for an earlier instance may be unnecessary once the later instances' victims are removed.
             for occupant in sorted(chosen, key=lambda each: (each.is_leaving, -each.priority)):
                 dry_run.restore(occupant.instances)
                 if fewer := dry_run.place(requests, lambda _unplaced: False):

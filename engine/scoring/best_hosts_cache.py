@@ -1,6 +1,6 @@
 """Caches the normalization range and the best-scoring nodes from one decision to the next.
 
-The minimum, maximum and best nodes of a set are also those of any subset that contains them. A decision whose feasible
+If a subset of nodes contains a set's minimum, maximum and best nodes, it has the same ones. A decision whose feasible
 nodes are such a subset need not scan every score. That matters most when filters exclude the highest-scoring hosts (see
 "Optimizations" in docs/performance.md). The result equals a full scan's, except within rounding error of a tie.
 """
@@ -15,7 +15,7 @@ _UNKNOWN: Rows = np.zeros(0, np.intp)
 
 
 class BestHostsCache:
-    """Tracks the nodes whose values lie in the range that `scores` was normalized by, and the best of them."""
+    """Tracks the nodes whose raw values lie within the normalization range of `scores`, and the best of those nodes."""
 
     def __init__(self, scores: ScoreCache, fits: Mask, changed_rows: ChangedRows) -> None:
         self.scores, self._changed_rows, self._position = scores, changed_rows, changed_rows.position
@@ -37,7 +37,7 @@ class BestHostsCache:
         return not np.count_nonzero(fits > self._in_range) and self._has_extremes(fits) and self._update()
 
     def best(self, fits: Mask) -> Rows | None:
-        """Return the best of the nodes, which the cache must cover, or None if that needs a full scan."""
+        """Return the best nodes in `fits`, or None if that needs a full scan. `covers(fits)` must be true."""
         if not len(self._best):
             scores = masked(self.scores.totals, self._in_range)
             self._best = best_rows(scores)

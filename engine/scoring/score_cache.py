@@ -14,9 +14,9 @@ from shardsched.engine.columns import ChangedRows, Vector
 
 
 class WeigherScores(NamedTuple):
-    """A weigher's raw values, and the `low` and `high` values that normalise to 0 and 1.
+    """A weigher's raw values, and the `low` and `high` values that normalize to 0 and 1.
 
-    `low` is the weigher's floor if it `has_floor`. `normalized` is set instead if the weigher normalizes for itself.
+    With `has_floor`, `low` is the weigher's floor. If the weigher has a `normalise` method, `normalized` is its result.
     """
 
     name: str
@@ -53,7 +53,7 @@ def totals_of(parts: Sequence[WeigherScores], rows: int) -> Vector:
 
 
 class ScoreCache:
-    """The totals for one normalization. The raw values must be table columns, whose changes `changed_rows` logs."""
+    """Total scores for fixed normalization ranges. Raw values must be table columns, tracked by `changed_rows`."""
 
     def __init__(self, parts: Sequence[WeigherScores], rows: int, changed_rows: ChangedRows) -> None:
         self.parts, self._changed_rows, self._position = parts, changed_rows, changed_rows.position

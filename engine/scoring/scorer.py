@@ -1,4 +1,4 @@
-"""Runs the weighers for one shape of request. A weigher without a `normalise` method is normalized as in Nova."""
+"""Runs the weighers and ranks the hosts. A weigher without a `normalise` method is normalized as in Nova."""
 
 import math
 import random
@@ -53,7 +53,7 @@ class ScoreBreakdown:
 
 
 class Scorer:
-    """The weighers that can affect the order for one shape, each with its multiplier."""
+    """Ranks hosts for identical requests, using only the weighers that apply and have a nonzero multiplier."""
 
     def __init__(
         self, hosts: HostTable, request: Request, weighers: list[Weigher], caches: ScoreCaches, timer: Stopwatch | None
@@ -91,7 +91,7 @@ class Scorer:
     def _totals(self, best_hosts_key: Hashable, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
         cache = self._caches.scores.peek(key := cache_key(parts))
         if not (cache and cache.update()):
-            # A plugin's own array is writeable, so that cheap test comes first.
+            # The table's columns are read-only, so this cheap test rules out most plugin arrays before `owns` runs.
             may_be_owned = not any(part.normalized is not None or part.raw.flags.writeable for part in parts)
             if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
@@ -117,7 +117,7 @@ class _PassingRows:
         self._rows: Rows | None = None
 
     def extreme(self, raw: Vector, *, largest: bool) -> float:
-        """Return the minimum or maximum among the nodes that fit. That of all nodes is faster, and usually the same."""
+        """Return the minimum or maximum of the nodes that fit. The overall extreme is cheaper, so it is tried first."""
         overall = raw.argmax() if largest else raw.argmin()
         if not math.isfinite(value := raw.item(overall)):
             raise ValueError(f"weigh() must give finite numbers, not {value}")

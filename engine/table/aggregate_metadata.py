@@ -8,7 +8,7 @@ from shardsched.model.fleet import Metadata
 
 
 def metadata_values(metadata: Metadata, key: str) -> set[str]:
-    """Return every comma-separated value that a host's aggregates give the key."""
+    """Return all values of the key in a host's aggregate metadata, split at commas."""
     return {item.strip() for value in metadata.get(key, ()) for item in value.split(",")}
 
 

@@ -1,4 +1,4 @@
-"""Topology counts as columns. Each domain has an integer code, so a rule is evaluated per domain, not per node."""
+"""Instance counts per topology domain, as arrays. Domains have integer codes, so a rule runs once per domain."""
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -77,7 +77,7 @@ class DomainColumns:
         return is_occupied.take(node_codes)
 
     def numbering(self, over: str) -> _Numbering:
-        """Return the label's codes. The object is also a cache key, which stays the same for as long as they do."""
+        """Return the label's numbering. It also serves as a cache key, because it is replaced when the codes change."""
         return self._domains.get(over, lambda: _Numbering(over))
 
     def replace(self, topology_counts: TopologyCounts) -> None:
@@ -85,7 +85,7 @@ class DomainColumns:
         self._counted.clear()
 
     def update_nodes(self, nodes: Sequence[Node]) -> None:
-        """Take the labels of new or changed nodes, and discard the arrays that depend on the set of nodes."""
+        """Record the labels of new or changed nodes, and discard the arrays that depend on the set of nodes."""
         self.topology_counts.relabel({node.host: node.labels for node in nodes})
         self._counted.clear()
 

@@ -27,7 +27,7 @@ def is_gauge(name: str) -> bool:
 
 
 def usage_baseline(used: Mapping[str, int], consumers: int) -> dict[str, float]:
-    """Return gauges that record how much usage the node's other gauges already include."""
+    """Return baseline gauges, which record the claimed usage that the node's reported gauges already include."""
     amounts = {**used, _INSTANCES: consumers}
     return {_COUNTED + source: amounts[source] for source, _ in _CHANGED_BY_CLAIMS.values() if amounts.get(source)}
 

@@ -23,7 +23,7 @@ _MAX_RESOURCE_CLASSES = 64
 _MAX_THRESHOLD_MASKS = 64
 # Every selection recomputes one row of each of these columns.
 _MAX_STATE_COLUMNS = 16
-# This covers all profiles. A shape takes one byte per node, and each group or set of labels is a separate shape.
+# This limit covers all profiles. Each cached request shape takes a byte per node, and each group or label set adds one.
 _MAX_SHAPES = 2048
 
 Ceiling = Callable[[Resource], float]
@@ -73,7 +73,7 @@ class HostTable(NodeTable):
         return self._cached_column(self._states, key, lambda row: read(self._nodes[row], self._usage[row]))
 
     def gauge(self, name: str, missing: float = 0.0) -> Vector:
-        """Return a value that mirrored nodes report, such as `failed_builds`."""
+        """Return a usage figure that nodes mirrored from Nova report, such as `failed_builds`."""
 
         def read(row: int) -> float:
             value = gauges.adjusted_value(self._usage[row], name)
@@ -85,7 +85,7 @@ class HostTable(NodeTable):
     def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
         """Return capacity minus used and nominated amounts.
 
-        `ceiling` is a module-level function that replaces capacity. `reported` prefers a mirrored node's own value.
+        `ceiling`, a module-level function, replaces capacity. With `reported`, use Nova's figure if there is one.
         """
         if (columns := self._free_columns.get(resource_class)) is None:
             if len(self._free_columns) == _MAX_RESOURCE_CLASSES:
@@ -122,12 +122,12 @@ class HostTable(NodeTable):
         return cast(StateCache[State], column)
 
     def unclaimed_instances(self, row: int) -> float:
-        """Return how many more instances a mirrored node reports than the ledger has claims for."""
+        """Return the number of instances that Nova reports on the node, minus the number that have claims."""
         usage = self._usage[row]
         return gauges.instances(usage) - usage.instances
 
     def include_members(self, request: Request, at_least: Mapping[str, int]) -> None:
-        """Add members of the request's group that the caller knows of and the ledger does not."""
+        """Add members of the request's group that the caller reports and the database lacks."""
         by_host = self.group(request).by_host
         for host, count in at_least.items():
             if count > by_host.get(host, 0):
@@ -175,7 +175,7 @@ class HostTable(NodeTable):
         self._reread(row, self._usage_columns())
 
     def adjust_usage(self, node_id: int, amounts: Mapping[str, int], assignment: Assignment | None, count: int) -> None:
-        """Change only a node's usage, if the node is in this shard."""
+        """Change a node's usage without changing group counts. A node outside this shard is ignored."""
         if (row := self._row_of_id.get(node_id)) is not None:
             usage = copy.deepcopy(self._usage[row])
             usage.add(amounts, count)

@@ -11,7 +11,7 @@ from shardsched.model.fleet import Node, ShardDelta
 from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.request import Request
 
-# The prefix of a mirrored node's gauge which says that its instances use an image. The image's id follows it.
+# A gauge named with this prefix and an image id shows that instances on a Nova node use that image.
 IN_USE: Final = "image in use:"
 _CACHE_SIZE = 256
 

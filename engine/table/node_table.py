@@ -54,7 +54,7 @@ class NodeTable:
         return self.column((NodeTable, name), lambda node: getattr(node.resources.get(name), "capacity", 0))
 
     def by_metadata(self, key: Key, read: Callable[[Metadata], float]) -> Vector:
-        """Return a number for each node from its aggregates' metadata. `read` runs once for each distinct metadata."""
+        """Return a number for each node from its aggregate metadata. Nodes with equal metadata share a `read` call."""
         return self._metadata_column(key, read, np.float64)
 
     def where_metadata(self, key: Key, test: Callable[[Metadata], bool]) -> Mask:
@@ -62,7 +62,7 @@ class NodeTable:
         return self._metadata_column(key, test, np.bool_)
 
     def distinct_metadata(self) -> list[Metadata]:
-        """Return each distinct metadata that some node has."""
+        """Return the nodes' aggregate metadata, without duplicates."""
         codes, known = np.unique(self._node_codes()), list(self._metadata_codes)
         return [dict(known[code]) for code in codes.tolist()]
 
@@ -100,7 +100,7 @@ class NodeTable:
         return None if row is None else self._nodes[row]
 
     def recently_reported(self) -> Mask:
-        """Return False for the nodes that were last passed to `set_silent`."""
+        """Return a mask that is False for nodes whose reports are overdue, as last passed to `set_silent`."""
         silent = self._silent
         return self.where(("silent", silent), lambda node: node.id not in silent)
 
@@ -168,7 +168,7 @@ class NodeTable:
         if len(self) > before:
             self._add_rows(len(self) - before)
         if len(self._metadata_codes) > 2 * len(self):
-            # Most codes are for metadata that no host has any more, so start again.
+            # Most codes are for metadata that no host has any more, so renumber from scratch.
             self._metadata_codes.clear()
             self._attribute_columns.clear()
         rows = [self._row_of_id[node.id] for node in nodes]

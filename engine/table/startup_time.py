@@ -18,7 +18,7 @@ BYTES_PER_MEGABYTE = 1_000_000
 
 
 def startup_parameter(metadata: Metadata, option: Option, settings: Mapping[str, Any]) -> float:
-    """Return the smallest valid value that a host's aggregates give a start-up option, or else the configured value."""
+    """Return a start-up option's smallest valid value in a host's aggregate metadata, or else its configured value."""
     try:
         values = [float(text) for text in metadata.get(option.name, ())]
     except ValueError:
@@ -33,7 +33,7 @@ def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
 
 
 class StartupEstimator:
-    """Assumes that a host pulls images one at a time. The last pull ends at the same time as with parallel pulls."""
+    """Estimates start-up times as if pulls were serial. The last pull ends at the same time as with parallel pulls."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings

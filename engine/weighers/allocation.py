@@ -29,7 +29,7 @@ def _weights(items: Sequence[str]) -> dict[str, float]:
         name, colon, text = (part.strip() for part in item.partition(":"))
         weight = _number(text) if colon else 1.0
         if len(name.split()) != 1 or name in weights or not 0 < weight <= 100:
-            raise ValueError(f"expected CLASS or CLASS:WEIGHT, once each and with a weight to 100, got {quoted(item)}")
+            raise ValueError(f"expected CLASS or CLASS:WEIGHT, once each, with a weight up to 100, got {quoted(item)}")
         weights[name] = weight
     if not weights:
         raise ValueError("list at least one resource class, such as VCPU")
@@ -121,7 +121,7 @@ class UtilizationCurveWeigher(_FullnessWeigher):
 
 
 class BalancedAllocationWeigher(_FullnessWeigher):
-    """Prefers the host whose classes would be most equally full."""
+    """Prefers the host whose resource classes would be most evenly used."""
 
     multiplier_option = "balanced_allocation_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much BalancedAllocationWeigher counts."), _BALANCED)

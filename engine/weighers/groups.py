@@ -36,7 +36,7 @@ class ServerGroupSoftAntiAffinityWeigher(Weigher):
 
 
 def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
-    """Return the signed member count of each node's domain. A host without the group's label comes last."""
+    """Return `sign` times the member count of each node's domain. A host without the topology label comes last."""
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
     domains, over = hosts.domains, request.group.over

@@ -21,8 +21,8 @@ _EPSILON_SECONDS = 0.001
 class StartupTimeWeigher(Weigher):
     """Prefers the hosts with the shortest estimated start-up time.
 
-    A host's score is its speed minus the slowest host's, as a share of the fastest host's. A start that is ten times
-    sooner is worth 0.9, and one that is 1% sooner is worth 0.01, which does not outweigh free capacity.
+    Speed is 1 / time. A host scores its speed minus the lowest speed, divided by the highest speed. Starting ten times
+    sooner scores 0.9, and starting 1% sooner scores 0.01, which does not outweigh free capacity.
     """
 
     multiplier_option = "startup_time_weight_multiplier"
@@ -45,7 +45,7 @@ class StartupTimeWeigher(Weigher):
 
 
 class ImageLocalityWeigher(Weigher):
-    """kube-scheduler's score: the size of each image on a host, times the share of nodes that have it."""
+    """Scores as kube-scheduler does: the size of each image on a host, times the share of nodes that have it."""
 
     multiplier_option = "image_locality_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "The weight of having the request's images."),)

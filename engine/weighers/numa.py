@@ -52,7 +52,7 @@ class TopologyPreferenceWeigher(_TopologyWeigher):
 
 
 class FragmentationWeigher(_TopologyWeigher):
-    """Scores how much capacity that typical requests could use is lost on each host. Losses are negative."""
+    """Prefers the hosts where the instance least reduces the capacity that typical requests can use."""
 
     multiplier_option = "fragmentation_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "The weight of leaving capacity that typical requests can use."),)
@@ -72,7 +72,7 @@ class FragmentationWeigher(_TopologyWeigher):
 
 
 def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence[HostState]) -> Vector:
-    """Return, for each state, how the best layout changes the capacity that the request mix can use."""
+    """Return, for each state, how the best layout changes the capacity that typical requests can use."""
     free = mix.amounts([amounts for _, amounts in states])
     outcome_states = [_states_after(state, request_type) for state, _ in states]
     counts = [len(each) for each in outcome_states]

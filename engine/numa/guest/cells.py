@@ -25,7 +25,7 @@ def fit_cell(host: HostCell, cell: GuestCell, emulators: int, ratios: tuple[floa
 
 
 def with_page_size(host: HostCell, cell: GuestCell) -> GuestCell:
-    """Return the guest cell with the page size that this host cell would choose, if it has no exact size."""
+    """Return the guest cell, with a page size such as "large" resolved to the size that this host cell would choose."""
     if (cell.page_kb or 0) < 0 and not isinstance(after := _pages_after(host, cell), str):
         taken = (now.size_kb for now, before in zip(after, host.pages, strict=True) if now is not before)
         return replace(cell, page_kb=next(taken))

@@ -1,4 +1,4 @@
-"""Fits a guest onto the first host cells, in the host's own order, that have its CPUs, pages, devices and networks."""
+"""Fits a guest onto the first host NUMA cells that satisfy it, trying them in the same order as nova-compute."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _MAX_REASONS = 4
 
 @functools.lru_cache(maxsize=16_384)
 def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
-    """Return what the host would report with the guest added, or the reason why it does not fit.
+    """Return the host's NUMA report with the guest added, or the reason why the guest does not fit.
 
     A reason follows the host's name in a message, as in "needs 2 NUMA nodes and reports 1".
     """
@@ -86,7 +86,7 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
 
 
 def _remote_network(report: HostNumaReport, wanted: Networks, chosen: Sequence[HostCell]) -> str | None:
-    """Return a reason if a requested network is attached only to other cells. One without a cell is local to all."""
+    """Return a reason if a requested network is attached only to other cells. Unattached networks suit any cell."""
     for name in wanted.physical:
         if _only_elsewhere([cell.id for cell in report.cells if name in cell.networks.physical], chosen):
             return f"is far from the physical network {name}"

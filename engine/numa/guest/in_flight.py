@@ -1,4 +1,4 @@
-"""Checks that a host can build a new guest and the guests in flight to it, in any order of arrival."""
+"""Checks that a host can build a new guest and its in-flight guests (placed but not yet reported), in any order."""
 
 from collections.abc import Iterable, Sequence
 from itertools import permutations
@@ -38,7 +38,7 @@ def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
 
 
 def with_providers(pending: PendingGuests, guest: Guest, candidates: Sequence[DeviceProviders]) -> Guest:
-    """Bind the guest to the first of Placement's candidates on which it fits.
+    """Return the guest with the device providers of the first Placement allocation candidate that fits it.
 
     If there is none, use the first candidate that has the guest's devices, and otherwise the first candidate.
     """
@@ -49,7 +49,7 @@ def with_providers(pending: PendingGuests, guest: Guest, candidates: Sequence[De
 
 
 def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
-    """Return the guests in flight that fit. Any other is in the report already, or was forced and will fail."""
+    """Return the in-flight guests that fit. The others are already in the report, or were forced and will fail."""
     guests = []
     for text, count in pending.in_flight:
         for guest in [read_guest(text)] * count:
@@ -62,7 +62,7 @@ def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]
 def _arrival_orders(guests: Sequence[Guest]) -> Iterable[Sequence[Guest]]:
     """Return the arrival orders to check, starting with the given one.
 
-    For a few guests, these are all orders. For more, each distinct guest is tried first and last.
+    For a few guests, every permutation is checked. For more, each distinct guest is tried first and last.
     """
     if len(guests) <= _MAX_GUESTS_FOR_ALL_ORDERS:
         return dict.fromkeys(permutations(guests))
