@@ -35,7 +35,7 @@ class Channel(Protocol):
 
 
 class Client:
-    """Calls a router. A client can be shared between threads, but not across a fork.
+    """Calls the scheduler's RPC API. A client can be shared between threads, but not across a fork.
 
     `schedule`, `explain`, `resize`, `move` and `reschedule` return a failure as `Failed`. Methods that take a list
     report a failure for each item, and raise SchedulerError if the whole call fails. All other methods raise
@@ -73,7 +73,7 @@ class Client:
         return decision
 
     def schedule_many(self, requests: Sequence[RequestLike]) -> list[Decision]:
-        """Return a decision for each of any number of requests, as if they were scheduled one by one in order."""
+        """Return a decision for each request, as if they were scheduled one by one in order. There is no size limit."""
         return self._call_in_chunks("schedule_many", list[Decision], "requests", requests)
 
     def explain(self, request: RequestLike) -> Explanation | Failed:
@@ -81,15 +81,15 @@ class Client:
         return explanation
 
     def why(self, id: str) -> list[Account]:  # noqa: A002
-        """Return how the latest requests with this id, or for this instance, were decided, oldest first."""
+        """Return the recent decision history of a request id or an instance name, oldest first."""
         return self._call("why", list[Account], id=id)
 
     def submit(self, requests: Sequence[RequestLike]) -> list[Ticket]:
-        """Queue requests until they fit. Return a ticket for each, which is durable unless its status is `error`."""
+        """Queue requests until they fit, and return their tickets. A ticket is durable unless its status is `error`."""
         return self._call_in_chunks("submit", list[Ticket], "requests", requests)
 
     def outcome(self, ids: Sequence[str]) -> list[Ticket]:
-        """Return the ticket of each submitted request, given its id or one of its instances."""
+        """Return the tickets of submitted requests. Each of `ids` is a request id or an instance name."""
         return self._call_in_chunks("outcome", list[Ticket], "ids", ids)
 
     def cancel(self, ids: Sequence[str]) -> list[Ticket]:
@@ -131,11 +131,11 @@ class Client:
         lease: int | None = None,
         id: str | None = None,  # noqa: A002
     ) -> Decision:
-        """Claim a destination, and keep it until `confirm` or `revert`, or for `lease` seconds."""
+        """Claim a destination host. The move stays pending until `confirm`, `revert` or the end of `lease` seconds."""
         return self._change("move", id, instance=instance, host=host, resources=resources, flavor=flavor, lease=lease)
 
     def reschedule(self, instance: str, *, id: str | None = None) -> Decision:  # noqa: A002
-        """Move the claim of an instance whose build failed to an alternate, or else to a new host."""
+        """Move the claim of an instance whose build failed to an alternate host, or else to a newly chosen host."""
         return self._change("reschedule", id, instance=instance)
 
     def confirm(self, instances: Sequence[str], *, id: str | None = None) -> list[Decision]:  # noqa: A002
@@ -163,7 +163,7 @@ class Client:
         return self._pages("allocations", Page[Allocation])
 
     def cpusets(self, host: str) -> HostCpus:
-        """Return a host's CPU sets, so that its agent can keep unpinned instances on the shared set as it changes."""
+        """Return a host's CPU sets. The host's agent uses them to confine unpinned instances to the shared CPUs."""
         return self._call("cpusets", HostCpus, host=host)
 
     def ping(self, timeout: float = 10) -> None:

@@ -12,7 +12,7 @@ from shardsched.model.inventory import DEFAULT_SHARD
 
 
 class _StderrHandler(logging.Handler):
-    """Prints log records as warnings. Library warnings only concern service operators, so they are dropped."""
+    """Prints log records as warnings. Library records below ERROR matter only to services, and are dropped."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name.startswith("shardsched"):
@@ -22,7 +22,7 @@ class _StderrHandler(logging.Handler):
 
 
 def config_loader(args: Namespace) -> Callable[[], loading.Loaded]:
-    """Return the function with which a service loads and reloads its configuration. Services log with oslo.log."""
+    """Return a function that loads a service's configuration. It leaves logging alone, as services use oslo.log."""
     return functools.partial(loading.load, args.config_files, args.config_dirs)
 
 

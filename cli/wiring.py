@@ -1,4 +1,4 @@
-"""Builds the ledger and the scheduler client that a command uses, from the configuration."""
+"""Uses the configuration to build a command's scheduler client and its ledger (the database access object)."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -38,7 +38,7 @@ def open_ledger(settings: Settings) -> Iterator[Ledger]:
 
 @contextmanager
 def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
-    """Open the ledger to change the inventory. Without a broker, then place daemons and run the queue."""
+    """Open the ledger to change the inventory. Without a broker, place daemons and queued requests afterwards."""
     with open_ledger(settings) as ledger:
         yield ledger
         # If routers are running, leave the work to them: this command's configuration may set only the database,
@@ -118,7 +118,7 @@ def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
 class _DirectChannel:
     """Calls the RPC endpoint directly, in this process.
 
-    The queue runs once after all of a command's calls, so that priorities apply across a whole request file.
+    Queued requests are scheduled once, after all of a command's calls, so that priorities apply across a whole file.
     """
 
     def __init__(self, endpoint: object, run_queue: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""Runs the real router and workers, with the real configuration, on a copy of the ledger."""
+"""Runs the real router and workers, with the real configuration, on a copy of the ledger (the database)."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ from shardsched.shards.state import ShardState
 _TIMEOUT_SECONDS: Final = 86_400.0
 _FIRST_BATCH_SIZE: Final = 8
 GENERATED_NAME: Final = re.compile(r"shardsched-trial-\d+")
-# Any other error means that the trial itself failed, rather than that the request was refused.
+# These errors reject one request. Any other error means that the sandbox itself failed.
 _EXPECTED_ERRORS: Final = (ErrorCode.NO_VALID_HOST, ErrorCode.OVER_QUOTA, ErrorCode.CONFLICT, ErrorCode.INVALID_REQUEST)
 
 
@@ -95,7 +95,7 @@ class Sandbox:
         self._routing = RouteTable(settings.router.routes, self.ledger)
         self._states: dict[str, ShardState] = {}
         self._numbers = itertools.count()
-        # The node of each instance that uses one of Placement's allocation candidates.
+        # Maps an instance to its node, if the instance uses one of Placement's allocation candidates.
         self.provider_slots_used: dict[str, str] = {}
 
     def place_daemons(self) -> None:
@@ -104,7 +104,6 @@ class Sandbox:
             self.workers.catch_up(self.ledger.shard_names())
 
     def new_name(self) -> str:
-        """Return an unused name for an instance or a request."""
         return f"shardsched-trial-{next(self._numbers)}"
 
     def routed(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
@@ -135,7 +134,7 @@ class Sandbox:
         return decisions
 
     def schedule_all(self, units: Sequence[Sequence[Request]]) -> list[list[Decision]]:
-        """Schedule each unit, which is one request or a gang. A gang that is not fully placed has only its refusal."""
+        """Schedule each unit, which is one request or a gang. A gang that does not fit gets just one refusal."""
         outcomes: list[list[Decision]] = []
         for is_single, run in itertools.groupby(units, lambda unit: unit[0].gang is None):
             if is_single:
@@ -145,7 +144,7 @@ class Sandbox:
         return outcomes
 
     def schedule_what_fits(self, units: Sequence[Sequence[Request]]) -> dict[int, list[Decision]]:
-        """Schedule units like `schedule_all`, but skip those identical to a refused one. Key the decisions by index."""
+        """Like `schedule_all`, but skip units identical to a refused unit, and return the decisions by unit index."""
         outcomes: dict[int, list[Decision]] = {}
         skipped: set[object] = set()
         untried = (index for index, unit in enumerate(units) if not skipped or shapes_of(unit) not in skipped)
@@ -159,7 +158,7 @@ class Sandbox:
         return outcomes
 
     def explain_in(self, shard: str, request: Request) -> ShardTrial:
-        """Explain a request, which must come from `routed`, in one shard."""
+        """Explain how one shard would schedule a request. The request must come from `routed`."""
         worker = next(each for each in self.workers.list_workers([shard]).workers if each.shard == shard)
         trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
         return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)
@@ -185,7 +184,7 @@ class Sandbox:
         self.workers.close()
 
     def _schedule_with_provider_slots(self, request: Request) -> Decision:
-        """Schedule one request, counting the use of allocation candidates here because Placement cannot."""
+        """Schedule one request, and count used allocation candidates here, as Placement never sees these claims."""
         if (slots := request.overrides.provider_slots) is None:
             return self.router.schedule([self.with_overhead(request)])[0]
         left = dict(Counter(slots) - Counter(self.provider_slots_used.values()))

@@ -1,7 +1,7 @@
 """Converts parsed JSON, YAML or CSV into our types, and reports exactly which value is invalid.
 
-msgspec does the conversion, but its errors name neither a map's key nor a likely spelling. Input that it rejects is
-therefore walked here, following msgspec's description of the type.
+msgspec does the conversion, but its errors omit map keys and spelling suggestions. When msgspec rejects an input, this
+module walks the input against the target type to produce a better error.
 """
 
 import functools
@@ -26,13 +26,13 @@ INTERNAL_FIELDS = ("overrides", "own_resources", "change")
 
 
 class UnquotedText(str):
-    """Unquoted text from a file. The target field decides its type, so a host named `007` or `no` keeps its name."""
+    """An unquoted scalar from a file. The target field decides its type, so the host name `007` stays a string."""
 
     __slots__ = ()
 
 
 def coerce(raw: object, kind: type[T], *, unquoted: bool = False) -> T:
-    """Build a `kind` from `raw`. Pass `unquoted` if `raw` may contain `UnquotedText`."""
+    """Convert `raw` to the type `kind`. Pass `unquoted` if `raw` may contain `UnquotedText`."""
     if not unquoted:
         try:
             return msgspec.convert(raw, kind)
@@ -94,7 +94,7 @@ def _convert(raw: object, kind: inspect.Type, path: Path) -> object:
 
 
 def _convert_entry(raw: object, kind: inspect.Type, path: Path) -> object:
-    """Convert a map's value. Metadata is text, but people write `ssd: true` and `ram_weight_multiplier: -1.0`."""
+    """Convert a map's value. A number or boolean is accepted as text, because people write `ssd: true` in metadata."""
     if isinstance(raw, int | float) and isinstance(kind, inspect.StrType | inspect.UnionType):
         return str(raw).lower()
     return _convert(raw, kind, path)

@@ -22,7 +22,7 @@ from shardsched.model.request import Request
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 
-# Nova acts on these hints. In a native request they would be silently ignored, so they are rejected.
+# Nova acts on these hints. A request that is not from Nova may not use them, since they would have no effect.
 _NOVA_HINTS = {
     "group": "use the request's `group`",
     "same_host": "use an affinity `group`, or `host`",
@@ -79,7 +79,7 @@ def parse_request(raw: object, *, unquoted: bool = False, adopting: bool = False
 
 
 def parse_inventory(raw: object, *, unquoted: bool = False) -> Inventory:
-    """Validate an inventory. The ledger checks later that the aggregates' hosts exist."""
+    """Validate an inventory. The ledger (the scheduler's database) checks later that the aggregates' hosts exist."""
     inventory = coerce(_expand_totals(raw), Inventory, unquoted=unquoted)
     _check_unique([host.name for host in inventory.hosts], ("hosts",))
     _check_unique([aggregate.name for aggregate in inventory.aggregates], ("aggregates",))

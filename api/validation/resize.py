@@ -16,7 +16,7 @@ from shardsched.model.resize_pools import resized
 
 
 class ChangeRequest(InputStruct, frozen=True):
-    """The arguments of a resize, move or reschedule. `resources` has the classes that change, with 0 to remove one."""
+    """The arguments of a resize, move or reschedule. `resources` lists only changed amounts, and 0 removes a class."""
 
     kind: ChangeKind
     instance: str
@@ -28,7 +28,7 @@ class ChangeRequest(InputStruct, frozen=True):
 
     @property
     def digest(self) -> str:
-        """A digest that is equal for two calls that differ only in their ids."""
+        """A hash of all arguments except `id`."""
         return digest_of(replace(self, id=""))
 
     def applied_to(self, request: Request) -> Request:
@@ -61,7 +61,7 @@ def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> C
 
 
 def parse_id(raw: object, operation: str) -> str:
-    """Validate the id that identifies repeats of an operation, or generate one."""
+    """Validate an operation's idempotency key, or generate one if it is empty."""
     if raw is None or raw == "":
         return new_id(operation)
     if not isinstance(raw, str):

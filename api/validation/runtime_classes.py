@@ -12,7 +12,7 @@ RuntimeClasses = Mapping[str, Mapping[str, int]]
 
 
 def overhead_of(name: str, classes: RuntimeClasses) -> Mapping[str, int]:
-    """Return a runtime class's overhead, or raise InvalidInput. The name ignores case, as section names do."""
+    """Return a runtime class's overhead, or raise InvalidInput. The name is case-insensitive."""
     if (overhead := classes.get(name.lower())) is None:
         hint = suggestion(name, classes) or "; a [runtime_class:NAME] section defines one"
         raise InvalidInput(f"no runtime class is named {quoted(name)}{hint}", ("runtime_class",))
@@ -20,7 +20,7 @@ def overhead_of(name: str, classes: RuntimeClasses) -> Mapping[str, int]:
 
 
 def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
-    """Add the overhead to the request. The claim stores the sum, so a release frees it even after a reconfiguration."""
+    """Add the overhead. The claim stores the total, so a release frees it all even if the class is reconfigured."""
     if request.runtime_class is None or request.own_resources is not None:
         return request
     overhead = overhead_of(request.runtime_class, classes)

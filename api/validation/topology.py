@@ -48,7 +48,7 @@ def check_topology(host: Host, path: Path) -> None:
 
 
 def with_pools_counted(request: Request) -> Request:
-    """Validate the request's pools, memory and devices, and add them to `resources` where it does not list them."""
+    """Validate CPU pools, memory and devices. Derive VCPU and MEMORY_MB from pools and huge pages, if omitted."""
     check_count(len(request.cpu_pools), limits.CPU_POOLS, "pools per instance", ("cpu_pools",))
     check_count(len(request.devices), limits.DEVICE_ENTRIES, "entries in `devices`", ("devices",))
     for index, pool in enumerate(request.cpu_pools):
@@ -83,7 +83,7 @@ def check_adoption_fields(request: Request, *, adopting: bool) -> None:
 
 
 def _check_node(node: NumaNode, others: int, path: Path) -> int:
-    """Return the node's CPUs as a bit mask. `others` is the mask of the CPUs that earlier nodes have."""
+    """Return the node's CPUs as a bit mask. `others` is the mask of all earlier nodes' CPUs."""
     _check_range(node.id, 0, limits.CPUS - 1, (*path, "id"))
     _check_range(node.socket, 0, limits.CPUS - 1, (*path, "socket"))
     _check_range(node.memory_mb, 0, limits.AMOUNT // 1024, (*path, "memory_mb"))

@@ -1,4 +1,4 @@
-"""Reads measured start times from CSV, with shardsched's columns or those of the faas-sim benchmark."""
+"""Reads measured start-up times from CSV, in shardsched's format or the faas-sim benchmark's format."""
 
 import re
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from shardsched.model.inventory import Inventory
 from shardsched.model.names import check_name
 from shardsched.planning.simulation.startup_fit import MeasuredStart
 
-# faas-sim writes the Python `repr` of a pair of names and of a rate-limited link.
+# faas-sim's cells are Python `repr` strings: a tuple for the host, and a `Bandwidth` object for a rate-limited link.
 _FIRST_OF_PAIR = re.compile(r"\(\s*'([^']*)'\s*,.*\)")
 _SHAPED_LINK = re.compile(r"Bandwidth\(\s*mbit\s*=\s*(\d{1,9}(?:\.\d{1,9})?)[,)].*", re.IGNORECASE)
 
 
 def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[MeasuredStart]:
-    """Return the successful starts. `inventory` is called, for image sizes, only if a cold start has no `bytes`."""
+    """Return the successful starts. `inventory` supplies image sizes, and is called only if `bytes` is missing."""
     source, sizes = read_input_file(path), _ImageSizes(inventory)
 
     def read(cells: CsvRecord) -> MeasuredStart | None:

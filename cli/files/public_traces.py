@@ -29,8 +29,8 @@ _MIN_LARGE_VCPUS: Final = 4
 class PublicTrace(NamedTuple):
     """The reader of one public trace.
 
-    `arrivals` takes the file and a seed. `default_file` is the trace's file name in its published folder, and
-    `hosts_file` is in the same folder.
+    `arrivals` takes the file and a random seed. `default_file` is the file to read when the user names a folder.
+    `hosts_file` is the host list in the same folder.
     """
 
     credit: str
@@ -97,7 +97,7 @@ def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
 
 
 def _huawei_arrivals(source: InputFile, _seed: int) -> list[Arrival]:
-    """Read Huawei's arrivals, each pinned to its number of NUMA nodes."""
+    """Read Huawei's arrivals. Each VM gets exclusive CPUs, spread over as many NUMA nodes as its row specifies."""
     arrivals: list[Arrival] = []
 
     def read(cells: CsvRecord) -> None:

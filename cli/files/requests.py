@@ -14,7 +14,7 @@ RequestCheck = Callable[[Request], None]
 
 
 def read_requests(path: str, check: RequestCheck | None = None, *, adopting: bool = False) -> list[Request]:
-    """Return the file's requests in order, or raise InvalidInput for the first error. `check` may raise it too."""
+    """Return the file's requests in order, or raise InvalidInput at the first error. `check` adds validation."""
 
     def read(raw: object, unquoted: bool) -> Request:
         request = parse_request(raw, unquoted=unquoted, adopting=adopting)
@@ -26,7 +26,7 @@ def read_requests(path: str, check: RequestCheck | None = None, *, adopting: boo
 
 
 def read_entries(source: InputFile, read: Callable[[object, bool], T]) -> list[T]:
-    """Call `read` with each document, or each item of a list document, and whether its scalars may be unquoted."""
+    """Call `read(value, unquoted)` for each document, or for each item if the document is a list."""
     if not (documents := read_documents(source)):
         raise InvalidInput(f"{source.name} holds no requests")
     entries = []

@@ -1,4 +1,4 @@
-"""Reads a trace, either in shardsched's format of requests with times or in the format of a public trace."""
+"""Reads a trace (timestamped requests and releases), in shardsched's own format or a public data set's format."""
 
 from collections.abc import Callable
 from pathlib import Path

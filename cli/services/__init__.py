@@ -1,1 +1,1 @@
-"""Runs routers, workers and the Nova sync as processes."""
+"""Runs routers, workers and the service that mirrors Nova's databases, each as a process."""

@@ -149,7 +149,7 @@ class _ServiceGroup:
     def _reload(self) -> None:
         if new_settings := process.reload_settings(self._load_config, self._settings, self._check_plugins):
             self._settings = new_settings
-            # A new route must not lead to a shard whose workers are still starting.
+            # Start the new shards' workers before the router reloads, so that it never routes to a shard without any.
             self._wait_for_workers(self._start_missing_children())
             self._supervisor.send_signal(signal.SIGHUP, self._supervisor.names)
 

@@ -55,14 +55,14 @@ def check_before_routing(loaded: Loaded) -> None:
 
 
 def start_router(transport: Any, ledger: Ledger, settings: Settings) -> RouterService:
-    """Start a router. In Nova mode, raise Unreachable before consuming any message if it could not answer yet."""
+    """Start a router. In Nova mode, if it is not ready to answer, raise Unreachable before consuming any message."""
     if settings.nova:
         require_ready(ledger, settings.nova)
     return RouterService(transport, ledger, settings, functools.partial(NovaFrontend, transport, ledger, settings))
 
 
 class SyncProcess:
-    """Runs the mirror's sync service. After a fatal error, it terminates the process and reports that error."""
+    """Runs the service that mirrors Nova's databases. A fatal error stops the process, and `stop` raises it."""
 
     def __init__(self, _transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._service = SyncService(ledger, settings, lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -77,7 +77,7 @@ class SyncProcess:
 
 
 def read_shard_names(settings: Settings) -> set[str]:
-    """Return the shards that Nova's aggregates name. The ledger has them only after the mirror's first pass."""
+    """Read the shard names from Nova's aggregates. Our own database has them only after the first sync pass."""
     if settings.nova is None:
         return set()
     with closing(NovaDatabases(settings.nova)) as databases:
@@ -86,7 +86,7 @@ def read_shard_names(settings: Settings) -> set[str]:
 
 @contextmanager
 def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
-    """Refresh the mirror, and yield a Replay that uses a router and workers in this process, without the broker."""
+    """Refresh the mirror of Nova's data, and yield a Replay backed by an in-process router and workers (no broker)."""
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings))
         stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
@@ -100,7 +100,7 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
 
 
 def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
-    """Wait for a complete sync pass. The sync started here stays on standby if a service is already syncing."""
+    """Wait for a complete sync pass. The SyncService started here stays on standby if another one is active."""
     backoff = Backoff(0.1, deadline=time.monotonic() + _SYNC_TIMEOUT)
     pass_number = ledger.mirror.request_pass()
     sync = SyncService(ledger, settings)

@@ -1,8 +1,7 @@
 """Starts child processes and restarts those that exit.
 
-cotyledon, and oslo.service on top of it, stop all children at once, which would stop the workers while a
-router still needs them to finish its calls. They also signal the whole process group, which can include
-a `tee` in the same pipeline.
+cotyledon and oslo.service are not used because they stop all children at once, while a router needs the workers to
+finish its calls. Both libraries also signal the whole process group, which can include a `tee` in the same pipeline.
 """
 
 import contextlib
@@ -23,7 +22,7 @@ from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-# A child that keeps exiting sooner than this is restarted after 0, 1, 2, 4... seconds, up to this same value.
+# A child that repeatedly exits within this time is restarted after 0, 1, 2, 4... seconds. This also caps the delay.
 _STABLE_SECONDS = 10.0
 
 
@@ -84,7 +83,7 @@ class Supervisor:
     def _fork(self, name: str, target: Callable[[], int]) -> BaseProcess:
         self._before_fork()
         process = multiprocessing.get_context("fork").Process(target=_run_child, args=(name, target), name=name)
-        # Block signals until the child installs its own handlers. The inherited handlers would lose them.
+        # Block signals until the child installs its own handlers. The inherited handlers would drop the signals.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             process.start()

@@ -18,7 +18,7 @@ SUCCESS_LABELS = {
 
 
 def draw_account(screen: Screen, account: Account, queried_name: str) -> None:
-    """Print one past decision. If `queried_name` is one of its instances, print the host choice for that one only."""
+    """Print one past decision. If `queried_name` is one of its instances, show only that instance's host choice."""
     decision = account.decision
     if account.ticket and not account.visits:
         draw_ticket(screen, account.ticket, queried_name)

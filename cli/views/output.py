@@ -35,7 +35,6 @@ def print_json(values: Iterable[object]) -> None:
 
 
 def print_result(output_format: str, result: object, summary: str) -> None:
-    """Print the result if the format is JSON, and otherwise its summary."""
     if output_format == "json":
         print_json([result])
     else:
@@ -75,7 +74,6 @@ class Screen:
         sys.stdout.flush()
 
     def field(self, title: str, *parts: TableCell) -> None:
-        """Print a line that starts with a bold title of fixed width."""
         self.line(Styled(f"{title:8} ", "bold"), *parts)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[TableCell]], indent: int = 0) -> None:

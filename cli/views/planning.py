@@ -56,7 +56,7 @@ def draw_proposal(screen: Screen, proposal: RebalancePlan, *, is_applied: bool) 
         rows = ([move.instance, move.source, move.destination, move.reason, f"it {move.detail}"] for move in moves)
         screen.table(["INSTANCE", "FROM", "TO", "REASON", "DETAIL"], rows)
         freed = f", of which packing empties {plural(len(proposal.emptied), 'host')}" if proposal.emptied else ""
-        more = " That is the limit, so there may be more." if proposal.reached_limit else ""
+        more = " --limit was reached, so there may be more." if proposal.reached_limit else ""
         screen.line(f"{plural(len(moves), 'move')}{freed}.{more}", "" if is_applied else " Nothing was changed.")
     else:
         screen.line("No move to propose.")

@@ -1,1 +1,1 @@
-"""Computes how much still fits, and which hosts to add."""
+"""Computes the fleet's remaining capacity, and which hosts to add."""

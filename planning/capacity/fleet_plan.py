@@ -26,8 +26,8 @@ class PlanInput(NamedTuple):
     """The input of `plan_fleet`.
 
     `requests` are scheduled after the queued requests. `host_types` has one example host for each type, and defaults to
-    the fleet's own hosts. The search stops once it has emptied `max_emptied` hosts that are in use. For
-    `move_requests`, see PlannedFleet.
+    the fleet's own hosts. The search for removable hosts stops after emptying `max_emptied` hosts that are in use.
+    For `move_requests`, see PlannedFleet.
     """
 
     requests: Sequence[Request]
@@ -61,7 +61,10 @@ class RemovableHost(msgspec.Struct, frozen=True):
 
 
 class FleetPlan(msgspec.Struct, frozen=True):
-    """`requests` counts all requests, `waiting` those from the queue. With the new hosts, all but `unplaced` fit."""
+    """The hosts to add and remove. `requests` counts all requests, and `waiting` counts the queued ones among them.
+
+    With the new hosts, every request fits except those in `unplaced`.
+    """
 
     requests: int
     waiting: int
@@ -106,7 +109,10 @@ def plan_fleet(
 
 
 def _group_into_units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
-    """Put each gang at its first member's position. An incomplete gang is unplaced, as more hosts would not help it."""
+    """Group the requests into units: single requests, and gangs at their first member's position.
+
+    An incomplete gang is returned as unplaced, because more hosts would not help it.
+    """
     by_unit: dict[object, list[Request]] = {}
     for request in {request.fingerprint: request for request in requests}.values():
         by_unit.setdefault(request.gang_key or request.fingerprint, []).append(request)
@@ -124,7 +130,7 @@ def _group_into_units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unp
 def _host_types(
     sandbox: Sandbox, fleet: Inventory, plan_input: PlanInput, requests: Sequence[Request]
 ) -> tuple[list[HostType], Inventory]:
-    """Return the host types, and the aggregates that they need and the fleet lacks. Existing ones are not changed."""
+    """Return the host types and the new aggregates that they need. Existing aggregates keep their metadata."""
     if plan_input.host_types is None:
         nodes = Counter(node.host for state in sandbox.shards().values() for node in state.hosts.nodes)
         return host_types_in(fleet, requests, {host for host, count in nodes.items() if count > 1}), Inventory()

@@ -29,7 +29,7 @@ class HostType(NamedTuple):
 
 
 def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
-    """Return one type for each host. `fleet` supplies their aggregates."""
+    """Return one type for each host. The hosts' aggregates are looked up in `fleet`."""
     aggregates_of_host: dict[str, list[str]] = {}
     for aggregate in sorted(fleet.aggregates, key=lambda aggregate: aggregate.name):
         for name in aggregate.hosts:

@@ -38,7 +38,7 @@ class Capacity(msgspec.Struct, frozen=True):
 
 
 def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None]) -> Capacity:
-    """Count the copies that fit, which fills the sandbox. `advance` is called with each batch's number of copies."""
+    """Fill the sandbox with copies of the request and count them. `advance` receives the number placed per batch."""
     name, size = request.instances[0], len(request.instances)
     shape = replace(sandbox.with_overhead(request), gang=None, lease=None)
 
@@ -65,7 +65,7 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
 
 
 def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
-    """Fill in one step each shard whose hosts' capacities are independent, and return the count for each shard."""
+    """Fill shards by calculation where the hosts' capacities are independent. Return the copies added per shard."""
     [(routed, shards)] = sandbox.routed([request])
     taken: Counter[str] = Counter()
     if routed.project in sandbox.settings.router.quotas:
@@ -91,7 +91,7 @@ def _hosts_removed_by_step(sandbox: Sandbox, request: Request) -> Counter[str]:
 
 
 def _limiting_steps(before: Counter[str], after: Counter[str], refusal: Refused | Failed) -> dict[str, int]:
-    """Return the steps that remove more hosts than at the start, largest first, or else the refusal's last step."""
+    """Return the filter steps that now remove more hosts, largest increase first, or else the refusal's last step."""
     funnel: Sequence[FunnelStep] = refusal.funnel if isinstance(refusal, Refused) else ()
     if refusal.error is ErrorCode.NO_VALID_HOST and (grown := after - before):
         return dict(grown.most_common())

@@ -29,7 +29,7 @@ _MAX_ROUNDS: Final = 16
 
 
 class Trial(NamedTuple):
-    """The result of scheduling all units in a sandbox that has the `added` hosts, which are keyed by type."""
+    """The result of scheduling all requests in a sandbox with extra hosts. `added` lists those hosts by type index."""
 
     sandbox: Sandbox
     added: Mapping[int, Sequence[Host]]
@@ -41,7 +41,7 @@ class Trial(NamedTuple):
 
 
 class _Probe(NamedTuple):
-    """The effect of adding a few hosts: the units that were `placed`, the hosts `used`, and their fullness."""
+    """The effect of adding a few hosts: the indexes of the `placed` units, the hosts `used`, and their utilization."""
 
     fullness: float
     placed: Collection[int]
@@ -50,7 +50,7 @@ class _Probe(NamedTuple):
 
 @dataclass
 class ScaleUpPlanner:
-    """Searches for the fewest hosts to add. `open_sandbox` opens the current fleet, whose host names are `taken`."""
+    """Searches for the fewest hosts to add. `open_sandbox` opens a copy of the fleet. `taken` has its host names."""
 
     open_sandbox: Callable[[], AbstractContextManager[Sandbox]]
     host_types: Sequence[HostType]
@@ -66,7 +66,7 @@ class ScaleUpPlanner:
                 more = self._hosts_for_refused(trial) if attempt < _MAX_ROUNDS else Counter()
             if not more:
                 break
-            # Grow exponentially, because weighers that spread can give earlier requests the hosts meant for later ones.
+            # Grow exponentially, because a spreading weigher can put earlier requests on hosts added for later ones.
             counts.update({type_index: count * 2 ** max(0, attempt - 1) for type_index, count in more.items()})
         for type_index in sorted(counts, key=counts.__getitem__):
             counts[type_index] = self._minimum_count(counts, type_index, unplaced)
@@ -100,7 +100,7 @@ class ScaleUpPlanner:
             # A gang or a spread constraint may need several host types at once.
             if not (best := best or self._probe(sandbox, all_types, left, taken)):
                 break
-            # Add half of what the remaining units need at this rate, so that the last hosts can be of another type.
+            # Add only half of the hosts that the probe suggests, so that the remaining hosts can be of another type.
             served = {_shapes(left[index]) for index in best.placed}
             times = max(1, sum(_shapes(unit) in served for unit in left) // len(best.placed) // 2)
             counts = Counter({type_index: count * times for type_index, count in best.used.items()})

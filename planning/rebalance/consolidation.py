@@ -1,4 +1,4 @@
-"""Finds hosts whose instances can all move, at the same time, to other used hosts in the same shard."""
+"""Finds hosts whose instances can all move, at the same time, to other non-empty hosts in the same shard."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,7 +12,7 @@ from shardsched.planning.rebalance.mover import Mover
 
 
 def unused_hosts(fleet: PlannedFleet) -> list[str]:
-    """Return the hosts that will run only daemons and have no capacity nominated for a queued request."""
+    """Return the hosts that will run only daemons and have no capacity reserved for a queued request."""
     nominated = _nominated_hosts(fleet)
     return sorted(host for host, instances in fleet.instances_on.items() if not instances and host not in nominated)
 
@@ -30,7 +30,7 @@ def empty_hosts(
     in_shard: dict[str, list[str]] = {}
     for host in reversed(in_use):
         in_shard.setdefault(fleet.shard_of[host], []).append(host)
-    # Prefer the fullest hosts that could hold everything. A move to any other host would stop it from being emptied.
+    # Prefer the fullest hosts that together could hold every instance, so that the other hosts can still be emptied.
     preferred = {shard: _hosts_to_keep(hosts, used, sizes) for shard, hosts in in_shard.items()}
     open_hosts = {shard: fleet.shards[shard].hosts.named(hosts) for shard, hosts in in_shard.items()}
     for host in in_use:
@@ -42,7 +42,7 @@ def empty_hosts(
             continue
         others = {other for other in in_shard[shard] if other != host and fleet.instances_on[other]}
         choices = [preferred[shard] & others, others]
-        # If the other hosts are fewer than those needed to hold everything, this host cannot be emptied.
+        # This host can be emptied only if enough other hosts remain to hold all of the shard's instances.
         if len(preferred[shard]) <= len(others) and _try_to_empty(mover, host, choices, violating):
             yield host
 
@@ -83,7 +83,7 @@ def _prefers_apart(request: Request) -> bool:
 
 
 def _has_room(fleet: PlannedFleet, instance: str, among: Mask) -> bool:
-    """Return whether another host has the resources before any move. If none has, a trial is certain to fail."""
+    """Return whether another host had room for the instance before any move. If not, a trial move would fail."""
     placed = fleet.instances[instance]
     node = fleet.nodes[placed.node_id]
     hosts = fleet.shards[fleet.shard_of[node.host]].hosts

@@ -22,7 +22,7 @@ class Cause(NamedTuple):
 
 
 class PlannedFleet:
-    """The planned fleet. Daemons never move and block no drain, so they count only for other instances' rules.
+    """The fleet after the planned moves. Daemons never move or block a drain, but other instances' rules see them.
 
     In Nova mode, `move_requests` has the request that Nova would send to move each instance.
     """
@@ -61,7 +61,7 @@ class PlannedFleet:
         self.instances_on[self.host_of(placed.instance)].add(placed.instance)
 
     def misplaced(self) -> dict[str, Cause]:
-        """Return the instances whose own shard or host no longer suits them, regardless of other instances."""
+        """Return the instances that are in the wrong shard or fail a filter on their host, ignoring other instances."""
         causes: dict[str, Cause] = {}
         final = (each for each in self.instances.values() if each.is_final)
         movable = (each for each in final if not each.instance.startswith(INSTANCE_PREFIX))
@@ -81,7 +81,7 @@ class PlannedFleet:
         return dict(sorted(causes.items()))
 
     def in_conflict(self, projects: Collection[str | None] | None = None) -> dict[str, Cause]:
-        """Return the instances that violate a rule because of where others are. Such rules never span projects."""
+        """Return the instances that violate an inter-instance rule, such as affinity. No such rule spans projects."""
         related = [self.instances[name] for name in self._related]
         related = [each for each in related if projects is None or each.request.project in projects]
         found = CONSTRAINTS.violations(related, {shard: state.hosts.nodes for shard, state in self.shards.items()})

@@ -1,7 +1,7 @@
-"""Tries moves in a sandbox.
+"""Tries instance moves in a sandbox, which is a scheduler running on a copy of the database.
 
-Like a real unconfirmed move, each one claims its destination and keeps its source. The resulting moves can therefore be
-started one after another, without waiting for any to finish.
+Like a real unconfirmed move, each trial move claims resources on both its source and its destination. The resulting
+moves can therefore be started one after another, without waiting for any to finish.
 """
 
 from collections.abc import Collection, Mapping
@@ -53,12 +53,12 @@ class Mover:
         return [started.move for started in self._started]
 
     def start(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
-        """Move the instance to the scheduler's choice of the hosts not in `avoid`, or return why it cannot move."""
+        """Move the instance to a host outside `avoid`, chosen by the scheduler. On failure, return the reason."""
         placed, source = self.fleet.instances[instance], self.fleet.host_of(instance)
         if not placed.is_final:
-            return "it is moving or not yet confirmed, or what it asked for is not known"
+            return "it is moving or not yet confirmed, or its original request is not known"
         if budget := self.allowances.broken_by([placed.request]):
-            return f"the disruption budget {budget.name} allows no more for now"
+            return f"the disruption budget {budget.name} allows no more moves for now"
         request = self._request(placed)
         request = replace(request, exclude=(*request.exclude, *sorted(avoid)))
         [decision] = self._sandbox.schedule([request])

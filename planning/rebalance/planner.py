@@ -1,4 +1,4 @@
-"""Chooses moves: first off the hosts to drain, then to repair violated rules, and last to empty hosts.
+"""Plans moves in three phases: drain hosts, repair rule violations, and pack instances onto fewer hosts.
 
 Repeated runs reach a fixed point, because each kind of move lowers a count that no later kind raises. The counts are
 the instances on an unsuitable host, the instances that violate a rule, and the hosts in use.
@@ -33,7 +33,7 @@ class Stuck(msgspec.Struct, frozen=True):
 
 
 class RebalancePlan(NamedTuple):
-    """`emptied` are the hosts that packing frees, and `reached_limit` says whether there are `max_moves` moves."""
+    """The proposed moves. `emptied` lists the hosts freed by packing. `reached_limit` is true at `max_moves` moves."""
 
     moves: list[Move]
     stuck: list[Stuck]
@@ -87,7 +87,7 @@ def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuc
 
 
 def _repair(mover: Mover, instance: str, violating: dict[str, Cause], avoid: Collection[str]) -> str | None:
-    """Move the instance and update `violating` if that ends its violation and causes no new one, or return why not."""
+    """Try a move that ends the instance's violation and causes no new one. Update `violating`, or return why not."""
     instances, moves_before = mover.fleet.instances, len(mover)
     if obstacle := mover.start(instance, violating[instance], avoid):
         return obstacle

@@ -1,1 +1,1 @@
-"""Replays a trace of requests on a copy of the ledger."""
+"""Replays a trace of requests on a copy of the scheduler's database."""

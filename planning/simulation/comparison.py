@@ -24,13 +24,13 @@ def sections_of(outcomes: Sequence[SimulationResult]) -> list[Section]:
 
 
 def rows_of(section: Section) -> list[list[str]]:
-    """Return rows of a label and one cell for each configuration. Rows that do not apply to the trace are omitted."""
+    """Return the table rows that apply to the trace. Each row has a label, then one cell per configuration."""
     columns = [record.figures() for record in section.records]
     return [[label, *map(cell, columns)] for label, cell in _row_formats(columns)]
 
 
 def format_percent(fraction: float | None) -> str:
-    """Format a fraction as a percentage, without rounding anything less than 1 up to 100%."""
+    """Format a fraction as a percentage, and never round up to 100%."""
     return _NONE if fraction is None else f"{min(fraction, 0.9999) if fraction < 1 else fraction:.2%}"
 
 

@@ -82,7 +82,7 @@ class Network:
                 del self._active[store]
 
     def _pull_rates(self) -> dict[LayerStore, float]:
-        """Return each host's bytes per second for one pull. Bandwidth that one host cannot use goes to the others."""
+        """Return each host's rate per pull, in bytes per second. Hosts share any registry bandwidth left by others."""
         if self._rates is None:
             self._rates = {}
             spare, flows = self._registry, sum(map(len, self._active.values()))

@@ -47,9 +47,9 @@ class DurationSummary(msgspec.Struct, frozen=True):
 class Figures(msgspec.Struct, frozen=True):
     """The summary of a simulation.
 
-    `use`, `stranded` and `hosts_in_use` are means over the trace, the first two as fractions of capacity. `waited`
-    counts the placed requests that had to wait, and `wait_seconds` covers all placed requests. `startup_seconds` and
-    `cold_starts` cover the instances whose image is known.
+    `use`, `stranded` and `hosts_in_use` are means over the trace. `use` and `stranded` are fractions of capacity.
+    `waited` counts the placed requests that had to wait, and `wait_seconds` covers all placed requests.
+    `startup_seconds` and `cold_starts` cover the instances whose image is known.
     """
 
     hosts: int
@@ -69,7 +69,7 @@ class Figures(msgspec.Struct, frozen=True):
 
 @dataclass
 class ShardResults:
-    """One shard's data. A request counts in the shard that placed it, or else in the first that refused it."""
+    """One shard's measurements. A request counts in the shard that placed it, or else the first shard to refuse it."""
 
     hosts: int = 0
     waiting: int = 0

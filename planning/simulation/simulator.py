@@ -25,7 +25,7 @@ SAMPLES: Final = 200
 
 
 class SimulationOptions(NamedTuple):
-    """A refused request waits for `patience` seconds. If `step` is set, the scheduler runs only at that interval."""
+    """Options of a run. A refused request waits up to `patience` seconds. `step`, if set, is the scheduling period."""
 
     seed: int = 0
     patience: float = 0.0
@@ -35,7 +35,7 @@ class SimulationOptions(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _PendingUnit:
-    """A request, or a gang whose last member arrived at `at`. `shard` and `cause` come from its latest refusal."""
+    """An unplaced request or gang. `at` is its last arrival time, and `shard` and `cause` describe its last refusal."""
 
     arrivals: list[Arrival]
     at: float
@@ -89,7 +89,7 @@ class Simulation:
         return SimulationResult(name, self._times, shards, whole, self._decisions)
 
     def _next_moment(self) -> float:
-        """Return the next time to act. If no request is waiting, departures are processed with the next arrival."""
+        """Return the time of the next step. If no request is waiting, finished instances need no step of their own."""
         due = [self._events[0].at - self._origin] if self._events else []
         if self._waiting:
             due += [self._waiting[0].at + self._options.patience, self._network.next_completion()]
@@ -196,17 +196,17 @@ class Simulation:
                 self._placements += 1
                 self._pending_names.discard(each.instance)
                 self._running[each.instance] = self._placements
-                leave = functools.partial(self._leave, each.instance, self._placements, arrival.duration)
+                schedule_end = functools.partial(self._schedule_end, each.instance, self._placements, arrival.duration)
                 if each.startup_seconds is None:
-                    leave(now)
+                    schedule_end(now)
                     continue
-                started = functools.partial(_started, record, now, leave)
+                started = functools.partial(_started, record, now, schedule_end)
                 pulled = self._startups.begin(each.instance, arrival.request, each.host, started)
                 record.bytes_pulled += pulled
                 record.cold_starts += pulled > 0
         return True
 
-    def _leave(self, instance: str, number: int, duration: float | None, started_at: float) -> None:
+    def _schedule_end(self, instance: str, number: int, duration: float | None, started_at: float) -> None:
         if duration is not None:
             heapq.heappush(self._end_times, (started_at + duration, number, instance))
 
@@ -228,6 +228,6 @@ def _refusal_cause(refusal: Refused) -> str:
     return refusal.funnel[-1].step if refusal.funnel[1:] else "no hosts"
 
 
-def _started(record: ShardResults, placed_at: float, leave: Callable[[float], None], at: float) -> None:
+def _started(record: ShardResults, placed_at: float, schedule_end: Callable[[float], None], at: float) -> None:
     record.startups.append(at - placed_at)
-    leave(at)
+    schedule_end(at)

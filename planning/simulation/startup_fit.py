@@ -29,8 +29,7 @@ class MeasuredStart(NamedTuple):
 class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
     """The parameters of one host class.
 
-    `bandwidth_mbps` applies to hosts that report no bandwidth. A spread is the standard deviation of the logarithm of a
-    time.
+    `bandwidth_mbps` applies to hosts that report no bandwidth. Each spread is the sigma of a log-normal distribution.
     """
 
     host_class: str
@@ -105,7 +104,7 @@ def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupPara
 
 
 def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParameters) -> tuple[float, float]:
-    """Return the unpacking rate, from starts with a known link speed, and the bandwidth, from the others."""
+    """Return the unpacking rate and the default bandwidth. The bandwidth is fitted to starts of unknown link speed."""
 
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
         """Return the seconds per byte, beyond the download time, that minimize the sum of relative errors."""

@@ -36,7 +36,7 @@ class StartupSimulator:
         self._hosts: dict[str, _Host] = {}
 
     def begin(self, instance: str, request: Request, host_name: str, started: Callable[[float], None]) -> int:
-        """Start an instance and return the bytes pulled. `started` gets, now or later, the time when it is running."""
+        """Start an instance and return the bytes pulled. `started` is called, maybe later, with its ready time."""
         host = self._hosts.get(host_name) or self._hosts.setdefault(host_name, self._host(host_name))
         # The seed includes the name, so that an instance gets the same random factors under each configuration.
         rng = random.Random(f"{self._seed} {instance}")
@@ -45,7 +45,7 @@ class StartupSimulator:
         layers = {digest: size for image in images for digest, size in image.items()}
         if size := sum((missing := host.store.missing(layers)).values()):
             download_seconds = size / host.store.bytes_per_second
-            # The measured variation covers the whole pull. Downloads are simulated exactly, so unpacking gets it all.
+            # The measured variation covers the whole pull. Downloads are exact, so it is all applied to unpacking.
             pull_seconds = pull_factor * (download_seconds + size / host.unpack_rate)
             self._network.begin(host.store, missing, max(0, pull_seconds - download_seconds))
         pulls = {pull for digest in layers if (pull := host.store.layers.get(digest))}

@@ -24,7 +24,7 @@ from shardsched.shards.framework_cache import FrameworkCache
 
 
 class _DatabaseState(NamedTuple):
-    """What was read from the database. If it could not be read, `status` is None and `problem` says why."""
+    """The deployment status from the database. If that is unavailable, `status` is None and `problem` says why."""
 
     location: str
     problem: str
@@ -74,7 +74,7 @@ def _plugin_problems(rules: RuleSettings, shards: Sequence[str], aggregates: Seq
         for shard in shards:
             if fault := FrameworkCache().find_error(rules, shard, aggregates, profile):
                 failures.setdefault(fault, []).append(shard)
-        # A profile that fails in only some shards gives a warning, because it may be meant for the others.
+        # A profile that fails in only some shards is just a warning, because it may be meant for the other shards.
         is_error = profile is None or sum(map(len, failures.values())) == len(shards)
         for message, failed_shards in failures.items():
             subject = f"shard {', '.join(failed_shards)}" + (f" with the profile {profile}" if profile else "")

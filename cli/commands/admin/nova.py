@@ -1,4 +1,4 @@
-"""The commands that need Nova mode: `nova check`, `nova sync`, and `explain` with --instance or --flavor."""
+"""The commands for an OpenStack Nova cloud: `nova check`, `nova sync`, and `explain` with --instance or --flavor."""
 
 from argparse import Namespace
 from collections import Counter

@@ -1,1 +1,1 @@
-"""Commands that predict what the scheduler would do, using a copy of the ledger."""
+"""Commands that predict what the scheduler would do, using a copy of its database."""

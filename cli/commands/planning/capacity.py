@@ -1,4 +1,4 @@
-"""The `capacity` and `plan` commands."""
+"""The `capacity` command (how many more requests fit) and the `plan` command (which hosts to add or remove)."""
 
 from argparse import Namespace
 
@@ -64,7 +64,7 @@ def plan(args: Namespace) -> int:
 
 
 def _require_predictable(request: Request, *, has_host_types: bool) -> None:
-    """Refuse a flavor whose fit on a new host only Placement and nova-compute could determine."""
+    """Reject a Nova request if `plan` cannot predict whether it would fit on a new host."""
     if request.overrides.provider_slots is not None or request.overrides.guest:
         cause = "`plan` cannot predict the NUMA cells, PCI devices or nested providers that this flavor needs"
         raise InvalidInput(f"{cause}; `capacity` says how many fit now")

@@ -24,7 +24,7 @@ class CurrentFleet(NamedTuple):
     nova: "Replay | None" = None
 
     def flavor_requests(self, flavor: str, project: str | None, zone: str | None, count: int | None) -> list[Request]:
-        """Return `count` requests for a Nova flavor. Without a count, return one that is named after the flavor."""
+        """Return `count` requests for a Nova flavor. If `count` is None, return one request named after it."""
         if self.nova is None:
             return []
         request = self.nova.boot(flavor, project, zone)

@@ -1,4 +1,4 @@
-"""The `rebalance` command."""
+"""The `rebalance` command, which proposes instance moves and, with --apply, starts them."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def rebalance(args: Namespace) -> int:
 
 
 def _start_moves(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:
-    """Start the moves in order. Stop at the first failure, because later moves may depend on it."""
+    """Start the moves in order. Stop at the first failure, because later moves may depend on earlier ones."""
     status, started = Exit.DONE, 0
     try:
         with Progress("Starting moves", len(moves)) as progress, open_scheduler(loaded) as client:

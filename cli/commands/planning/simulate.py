@@ -1,4 +1,4 @@
-"""The `simulate` command."""
+"""The `simulate` command, which replays a trace of requests under one or more configurations."""
 
 import math
 import time
@@ -80,7 +80,7 @@ def _simulation_options(args: Namespace) -> SimulationOptions:
 
 
 def _load_compared(args: Namespace) -> Iterator[tuple[str, Settings]]:
-    """Yield each --compare configuration, named after its file, or after its full path if that name is not unique."""
+    """Yield a name and the settings for each --compare file. The name is the file's stem if unique, else its path."""
     stems = ["current", *(Path(path).stem for path in args.compare)]
     known = set(loading.load(args.config_files, args.config_dirs).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):

@@ -1,4 +1,4 @@
-"""The `startup fit` command."""
+"""The `startup fit` command, which estimates the parameters of the start-up time model from measurements."""
 
 import functools
 from argparse import Namespace
@@ -49,7 +49,7 @@ def fit(args: Namespace) -> int:
         messages.note(summary)
     else:
         _draw(fitted, [startup_fit.errors([each], check_starts or starts) for each in fitted])
-        Screen().line(summary, " To use the classes, load what --format yaml prints.")
+        Screen().line(summary, " To use the classes, load the output of --format yaml.")
     return Exit.DONE
 
 

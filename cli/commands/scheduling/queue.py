@@ -36,7 +36,7 @@ def submit(args: Namespace) -> int:
                 error.add_note(f"{answered}. It is safe to run the file again.")
             raise
         if loaded.settings.transport_url is None:
-            # Without a broker, asking for the outcomes runs the queue first.
+            # Without a broker, the `outcome` call first tries to place the queued requests.
             latest = iter(client.outcome([ticket.id for ticket in tickets if ticket.status.is_open]))
             tickets = [next(latest) if ticket.status.is_open else ticket for ticket in tickets]
     _print_tickets(args, tickets)

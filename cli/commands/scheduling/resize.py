@@ -101,10 +101,10 @@ def _call_and_print(args: Namespace, names: Sequence[str], action: str, call: _C
 
 
 def _resolve_request_ids(loaded: Loaded, decisions: dict[str, Decision]) -> dict[str, list[str]]:
-    """Return the instances of each rejected name that is really a request id."""
+    """Find the rejected names that are request ids rather than instance names, and map each to its instances."""
     unknown = [name for name, decision in decisions.items() if getattr(decision, "error", None) is ErrorCode.CONFLICT]
     if not unknown:
         return {}
-    # This needs the database. Instance names are tried first, so that a user who gives them needs only the broker.
+    # This lookup comes last, so that a user who passes instance names needs no database access, only the broker.
     with open_ledger(loaded.settings) as ledger:
         return {name: instances for name, instances in ledger.instances_of(unknown).items() if instances != [name]}

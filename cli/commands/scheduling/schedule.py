@@ -96,7 +96,7 @@ def release(args: Namespace) -> int:
 
 
 def _resolve_request_ids(loaded: Loaded, ids: Sequence[str]) -> dict[str, list[str]]:
-    """Return the instances of each request id. Call this last, so that instance names need only the broker."""
+    """Map request ids to instances. Call this last, so that releasing by instance name needs no database access."""
     try:
         with open_ledger(loaded.settings) as ledger:
             return ledger.instances_of(ids)
@@ -118,7 +118,7 @@ def _reject_gang(request: Request) -> None:
 
 
 def load_standalone_configuration(args: Namespace, action: str) -> Loaded:
-    """Load the configuration, and reject `action` in Nova mode."""
+    """Load the configuration for a command that is unavailable in Nova mode. Raise an error in that mode."""
     loaded = load_configuration(args)
     # A router would reject the action too, but nova-scheduler may be the service that is listening on the topic.
     if loaded.settings.nova:

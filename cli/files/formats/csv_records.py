@@ -51,7 +51,7 @@ class CsvRecord:
 
 
 def read_records(source: InputFile, required: Collection[str], read: Callable[[CsvRecord], T]) -> list[T]:
-    """Call `read` for each row. `required` has lower-case column names, of which the first identifies the header."""
+    """Call `read` for each row. `required` lists lower-case column names. The first is used to find the header."""
     table = find_table(source, next(iter(required)))
     header = table.header if table else first_row(source)
     columns = [underscored(cell.lower()) for cell in header.cells]

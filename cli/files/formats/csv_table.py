@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
 
 def find_table(source: InputFile, key_column: str) -> Table | None:
-    """Return the table whose header has `key_column` and another column, or None if the first lines have none."""
+    """Return the table whose header has `key_column` and another column, or None if none is near the top."""
     declared = _DECLARED_SEPARATOR.match(source.text)
     separators = (declared[1],) if declared else SEPARATORS
     for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER):

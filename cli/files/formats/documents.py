@@ -1,4 +1,4 @@
-"""Reads a file as JSON or YAML, depending on its name or else on its content."""
+"""Reads a file as JSON or YAML, choosing the format by the file's suffix or else by its content."""
 
 import re
 

@@ -41,8 +41,8 @@ class InputFile(NamedTuple):
 class Document(NamedTuple):
     """One top-level value of a JSON or YAML file. `unquoted` is true for YAML, whose scalars may have no quotes.
 
-    `line_of` returns the line of a path, or of the longest existing prefix of it. It parses the text again, because
-    only an error message needs positions.
+    `line_of` returns the line number of the value at a key path, or of its nearest existing parent. It parses the text
+    again, because only an error message needs positions.
     """
 
     value: Any
@@ -51,7 +51,6 @@ class Document(NamedTuple):
 
 
 def read_input_file(path: str) -> InputFile:
-    """Read a file, or standard input if the path is `-`."""
     name = "standard input" if path == STDIN else path
     try:
         if path != STDIN:

@@ -1,4 +1,4 @@
-"""Reads JSON and JSON Lines, both as a sequence of values."""
+"""Reads a JSON or JSON Lines file as a sequence of top-level values."""
 
 import functools
 import json
@@ -79,9 +79,9 @@ def _syntax_cause(source: InputFile, start: int, error: json.JSONDecodeError) ->
 
 
 def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
-    """Yield the path, offset and first token of each value inside the one at `start`.
+    """Yield the path, offset and first token of the JSON value at `start` and of every value nested in it.
 
-    The offset is that of the value's key, if it has one. The same path list is reused and changes between values.
+    For an object member, the offset points to its key. The path list is mutated between yields.
     """
     path: list[str | int] = []
     in_object: list[bool] = []

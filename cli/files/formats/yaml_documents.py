@@ -1,4 +1,4 @@
-"""Builds YAML values from the parser's events.
+"""Reads YAML documents by building values directly from PyYAML's parser events.
 
 PyYAML's own loader would silently accept a repeated key, convert a host named `no` or `007` to another type, and
 recurse without a limit.
@@ -137,7 +137,7 @@ class _Builder:
 def _syntax_error(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInput:
     cause = f"not valid YAML: {error.problem}"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    # The parser reads ahead, so it can reach its own nesting limit before this module reaches its limit.
+    # The parser reads ahead, so its own nesting limit can be exceeded before this module's check runs.
     if "nesting depth" in cause:
         return source.error_at(line, TOO_DEEP)
     if error.context_mark and error.context_mark.line + 1 != line:

@@ -19,7 +19,7 @@ _WORDS = re.compile(r"[\w -]+", re.ASCII)
 
 
 class Column(NamedTuple):
-    """`kind` is one of `FIELDS`, or `label` with a `key`, or `resource` with a class in `key` and a `field`."""
+    """A parsed heading. `kind` is in `FIELDS`, or is `label` or `resource`, with the label or class name in `key`."""
 
     kind: str
     key: str = ""

@@ -92,7 +92,7 @@ def _read_header(sheet: Sheet, header: Row) -> list[Column | None]:
 
 
 def _check_title(source: InputFile, table: Table) -> None:
-    """Reject a host row above the header, as sorting can produce, instead of ignoring it as a title."""
+    """Reject a host row above the header, which would be ignored as a title. Sorting a sheet can put one there."""
     width = sum(map(bool, table.header.cells))
     for row in table.title:
         if len(row.cells) > width / 2 and any(cell.isdigit() for cell in row.cells):

@@ -102,7 +102,7 @@ def _check_loads_back(text: str, inventory: Inventory) -> None:
 
 
 def _omission_warnings(inventory: Inventory) -> list[str]:
-    """Return warnings about the data that is lost because each row describes a host."""
+    """Return warnings about the data that the CSV omits, because it has rows only for hosts."""
     with_metadata = [each.name for each in inventory.aggregates if each.metadata not in ({}, {SHARD_KEY: each.name})]
     losses = {
         "the metadata of these aggregates": with_metadata,
