@@ -93,7 +93,7 @@ def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
                 uncovered = [rule for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE]
                 verdicts = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)
                 for call, theirs, outcome in zip(calls, verdicts, ours.evaluate(settings, calls), strict=True):
-                    decisive.update(theirs["telling"])
+                    decisive.update(theirs["decisive"])
                     passing.append(len(theirs["scores"]))
                     if fault := disagreement(theirs, outcome):
                         alone = {"settings": settings, "instances": instances, "calls": [call], "uncovered": []}

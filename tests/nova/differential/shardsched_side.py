@@ -61,12 +61,12 @@ class ShardschedEvaluator:
         engine = Engine(
             "default", self._hosts, Framework(rules.resolve(settings.rules, "default", ()).rules, CONSTRAINTS)
         )
-        switches = settings.nova.requests
-        return [self._evaluate(engine, switches, call) for call in calls]
+        request_settings = settings.nova.requests
+        return [self._evaluate(engine, request_settings, call) for call in calls]
 
-    def _evaluate(self, engine, switches, call):
+    def _evaluate(self, engine, request_settings, call):
         spec = read_spec(call["spec_obj"]) if "spec_obj" in call else read_legacy_spec(**call)
-        context = {"cloud": LedgerCloud(self._ledger), "switches": switches, "networks": self._networks}
+        context = {"cloud": LedgerCloud(self._ledger), "settings": request_settings, "networks": self._networks}
         try:
             translation = translate(spec, call.get("instance_uuids"), request_id="req", **context)
         except Refusal as refusal:

@@ -54,26 +54,26 @@ class Scheduler(manager.SchedulerManager):
 
     def _decisive_filters(self, hosts, passed, spec):
         """Return the filters without which another host would have passed."""
-        host_manager, telling = self.host_manager, []
+        host_manager, decisive = self.host_manager, []
         enabled, removed = host_manager.enabled_filters, [host for host in hosts if host not in passed]
         try:
             for one in enabled:
                 if type(one).__name__ in self.uncovered:
                     host_manager.enabled_filters = [other for other in enabled if other is not one]
-                    telling += [type(one).__name__] if self._filtered(removed, spec) else []
+                    decisive += [type(one).__name__] if self._filtered(removed, spec) else []
         finally:
             host_manager.enabled_filters = enabled
-        return telling
+        return decisive
 
     def _decisive_weighers(self, passed, scores, spec):
         """Return the weighers without which none of the best hosts would have been best."""
-        telling = []
+        decisive = []
         for weigher in self.host_manager.weighers:
             if len(passed) > 1 and type(weigher).__name__ in self.uncovered:
                 shares = self.host_manager.weight_handler.get_weighed_objects([weigher], passed, spec)
                 without = {each.obj.nodename: scores[each.obj.nodename] - each.weight for each in shares}
-                telling += [] if _winners(scores) & _winners(without) else [type(weigher).__name__]
-        return telling
+                decisive += [] if _winners(scores) & _winners(without) else [type(weigher).__name__]
+        return decisive
 
     def decisive_prefilters(self, ctxt, read_spec):
         """Return the pre-filters without which Placement would have offered more nodes."""
@@ -128,15 +128,15 @@ def _evaluate(scheduler, call):
     try:
         scheduler.select_destinations(ctxt, spec_obj=read_spec())
     except oslo_messaging.ExpectedException:  # This is NoValidHost, wrapped for the RPC server.
-        scores, telling = {}, []
+        scores, decisive = {}, []
     except TypeError as error:
         # Stock crashes when Placement refuses its second query for pinned CPUs, so no host passes.
         if "'NoneType' object is not iterable" not in str(error):
             raise
-        scores, telling = {}, []
+        scores, decisive = {}, []
     except Weighed as outcome:
-        scores, telling = outcome.args
-    return {"scores": scores, "telling": telling + scheduler.telling_prefilters(ctxt, read_spec)}
+        scores, decisive = outcome.args
+    return {"scores": scores, "decisive": decisive + scheduler.decisive_prefilters(ctxt, read_spec)}
 
 
 def _fit_copies():
