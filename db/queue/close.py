@@ -24,7 +24,7 @@ _ANYTHING_DUE = sa.select(sa.exists().where(_IS_OVERDUE), _EXPIRED_NOMINATIONS.e
 
 
 def cancel(connection: sa.Connection, names: Sequence[str], gang_timeout: float) -> list[Ticket]:
-    """Cancel the open tickets among these, and return the resulting state of each."""
+    """Cancel the named tickets that are open, and return the resulting state of every named ticket."""
     head = tickets.lock_head(connection)
     numbers = [row.number for row in tickets.named(connection, names).values() if row.status.is_open]
     _close(connection, head, dict.fromkeys(numbers), gang_timeout)

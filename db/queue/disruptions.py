@@ -27,7 +27,7 @@ IS_STILL_PLACED: Final = sa.exists().where(
 
 
 class NotifiedVictims(NamedTuple):
-    """Victims that are still placed. Those in `leaving` still have time to stop, and those in `spared` are overdue."""
+    """Victims that are still placed. `leaving` victims still have time to stop, and `spared` victims are overdue."""
 
     leaving: frozenset[str]
     spared: frozenset[str]

@@ -45,7 +45,7 @@ class ClusterEvents(NamedTuple):
 
 
 class QueueUpdate(NamedTuple):
-    """The result of one poll. `rows` are all waiting tickets if `is_complete`, and otherwise the changed ones."""
+    """The result of one poll. `rows` are all waiting tickets if `is_complete`, and otherwise the changed tickets."""
 
     now: float
     rows: list[TicketRow]
@@ -71,7 +71,7 @@ class QueueWatcher:
 
         def read(connection: sa.Connection) -> tuple[int, tuple[object, object], dict[str, int], QueueUpdate]:
             version, now, by_shards, by_workers, any_nominations = connection.execute(_SUMMARY).one()
-            # If the version has gone back, the database was restored from a backup.
+            # Reread all waiting tickets if the version has gone back, because the database was restored from a backup.
             is_complete = self._version is None or version < self._version
             rows: list[TicketRow] = []
             if version != self._version:

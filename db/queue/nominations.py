@@ -29,7 +29,7 @@ _NOMINATIONS = sa.select(reservations, nodes.c.shard).outerjoin(nodes, reservati
 class Nomination(NamedTuple):
     """The plans for one queued request or gang, by ticket number, which will fit once capacity is freed.
 
-    `usable_tickets` are those whose nominated capacity the plans counted on. `whole_nodes` are set aside entirely. The
+    The plans counted on the capacity nominated for `usable_tickets`. `whole_nodes` are nominated entirely. The
     `draining` nodes need not have enough capacity yet, even without the `victims`.
     """
 
@@ -56,7 +56,7 @@ def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> l
 def displaced_by(
     existing: Sequence[NominatedCapacity], own: Collection[int], wanted: Collection[int]
 ) -> list[NominatedCapacity]:
-    """Return the nominations to replace: those of the `own` tickets, or all if any other is on a `wanted` node."""
+    """Return the `own` tickets' nominations, or all of `existing` if another ticket has nominated a `wanted` node."""
     in_the_way = any(capacity.node_id in wanted for capacity in existing if capacity.ticket not in own)
     return [capacity for capacity in existing if in_the_way or capacity.ticket in own]
 
@@ -95,14 +95,14 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacit
     chosen = (evictions.c.ticket == sa.bindparam("of_ticket")) & (evictions.c.instance == sa.bindparam("of_instance"))
     keys = [{"of_ticket": number, "of_instance": instance} for number, instance in sorted(staying)]
     connection.execute(evictions.delete().where(chosen), keys)
-    # Another preemptor may be waiting for the same victim.
+    # Do not report a victim as spared if another preemptor is still waiting for it to leave.
     spared = {instance for _, instance in staying} - disruptions.notified(connection).leaving
     described = [tickets.with_victims(ticket, spared) for ticket in described]
     notifications.post(connection, [ticket for ticket in described if ticket.victims], "preemption.withdrawn")
 
 
 def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) -> None:
-    """Store the nomination in place of its tickets' earlier ones, and announce its victims. Raises StaleNomination."""
+    """Replace the tickets' earlier nominations with `nomination`, and announce its victims. Raises StaleNomination."""
     plans, victims = nomination.plans, nomination.victims
     if not tickets.lock_waiting(connection, {*plans, *nomination.usable_tickets}) >= plans.keys():
         raise StaleNomination

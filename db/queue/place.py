@@ -30,7 +30,7 @@ class ProposedPlacement(NamedTuple):
 
     @property
     def provisional_tokens(self) -> list[ProvisionalToken]:
-        """The tokens of its provisional claims. If there are any, the placement is not final until `confirm`."""
+        """The tokens of the provisional claims. A placement with such claims is not final until `confirm`."""
         return [plan.provisional for _, plan in self.plans.values() if plan.provisional]
 
 
@@ -114,7 +114,7 @@ def place(
 
 
 def confirm(connection: sa.Connection, placements: Placements) -> PlacementResult:
-    """Make provisional placements final. The caller must drop the claims of those that are not `placed`."""
+    """Make provisional placements final. The caller must drop the claims of placements that are not `placed`."""
     rows, live = _lock(connection, placements)
     tokens = [token for placement in live.values() for token in placement.provisional_tokens]
     confirmed = iter(provisional.confirm(connection, tokens))
@@ -127,7 +127,7 @@ def confirm(connection: sa.Connection, placements: Placements) -> PlacementResul
 
 
 def _lock(connection: sa.Connection, placements: Placements) -> tuple[dict[int, TicketRow], Placements]:
-    """Lock the tickets. Return those that are still waiting, and the placements that have only waiting tickets."""
+    """Lock the tickets. Return the waiting tickets, and the placements that have only waiting tickets."""
     locked = tickets.lock(connection, _ticket_numbers(placements.values()))
     rows = {row.number: row for row in locked if row.status is TicketStatus.WAITING}
     return rows, {index: placement for index, placement in placements.items() if placement.plans.keys() <= rows.keys()}

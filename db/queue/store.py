@@ -130,7 +130,7 @@ class QueueStore:
         return self._database.read(preemptible.read_project_usage)
 
     def nominated(self, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
-        """Return the nominations of these tickets, or of all."""
+        """Return the nominations of these tickets, or of all tickets if `numbers` is None."""
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
     def preemption_candidates(self, shard: str, priority: int) -> PreemptionCandidates:

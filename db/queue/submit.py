@@ -22,7 +22,7 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
     """Submit requests that form one batch, as `leading_batch` defines it."""
     head = tickets.lock_head(connection)
     submission = _Submission(connection, requests, head, gang_timeout, max_open)
-    # The claims are read after the tickets, so that a request which is placed meanwhile is found in one or the other.
+    # Read the claims after the tickets, so that a request placed meanwhile is found as an open ticket or as a claim.
     previous = insert.find_previous_results(connection, requests)
     answers = [submission.admit(request, answer) for request, answer in zip(requests, previous, strict=True)]
     rows = submission.write(connection)

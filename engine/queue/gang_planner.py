@@ -24,7 +24,10 @@ _MAX_FIRST_DOMAINS = 64
 
 
 class GangFailure(NamedTuple):
-    """The `requests` that found no host, and why the first failed. The first planned member got `first_node`."""
+    """The `requests` that found no host, and why the first of these requests failed.
+
+    `first_node` is the node chosen for the first member, or None if that member found no host.
+    """
 
     requests: list[Request]
     no_fit: NoFit
@@ -62,7 +65,7 @@ class GangPlanner:
 
     @property
     def preemptors(self) -> Sequence[MakeRoom]:
-        """The shard's preemption plugins. Those of named profiles are ignored, because callers can name any profile."""
+        """The default profile's preemption plugins. Other profiles are ignored, as callers can name any profile."""
         return self._engine_of(None).framework.preemptors
 
     def eligible(self, request: Request) -> Mask:
@@ -138,7 +141,7 @@ class GangPlanner:
         return failure or plans
 
     def _classify_failure(self, request: Request) -> tuple[RequeueOn, bool]:
-        """Return the event that a refused request should wait for, and whether reserving capacity might help it."""
+        """Return the event that a refused request should wait for, and whether nominating capacity might help it."""
         engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
         eligible = self.eligible(request)
         if count_fitting(hosts, hosts.capacity_of, request.resources)[eligible].sum() < wanted:
@@ -150,12 +153,12 @@ class GangPlanner:
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()
         has_affinity = bool(request.group and request.group.policy == "affinity")
-        could_reserve = has_affinity or not slots.all() or bool(has_topology(hosts)[eligible].any())
-        return RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE, could_reserve
+        could_nominate = has_affinity or not slots.all() or bool(has_topology(hosts)[eligible].any())
+        return RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE, could_nominate
 
 
 def needs_other_member(request: Request, others: Sequence[Request]) -> bool:
-    """Return whether the request has a required affinity that matches one of the others but not the request itself."""
+    """Return whether a required affinity of the request matches a member in `others` but not the request itself."""
     unmet = (term.selector for term in required_affinity(request) if not term.selector.matches(request.labels))
     return any(selector.matches(member.labels) for selector in unmet for member in others)
 

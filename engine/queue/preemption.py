@@ -1,4 +1,4 @@
-"""The Preemption plugin, which chooses the victims with the lowest priority, and among those the fewest."""
+"""The Preemption plugin, which chooses the lowest-priority victims and, on a tie, the fewest victims."""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, chain, combinations, islice
@@ -38,7 +38,8 @@ class _CandidateNode:
         staying.sort(key=lambda each: (each.priority, self._size(each)))
         levels = sorted({each.priority for each in staying})
         pools = [[each for each in staying if each.priority <= level] for level in levels]
-        # Each pool has the occupants up to one priority. The empty pool relies on those that are already leaving.
+        # A pool lists the possible victims up to a priority level. Try an empty pool first if some occupants are
+        # already leaving, because their departure may free enough capacity without new victims.
         pools = [[], *pools] if self._leaving else pools
         self.pools = [pool for pool in pools if self._covers([*self._leaving, *pool])]
 
@@ -56,7 +57,7 @@ class _CandidateNode:
         return None
 
     def _cheapest(self, pool: Sequence[Occupant]) -> list[Occupant] | None:
-        # Greedily spare occupants: first those with a disruption budget, then high-priority ones, then small ones.
+        # Greedily spare occupants: prefer occupants with a disruption budget, then high priority, then small size.
         order = sorted(pool, key=lambda each: (not _has_budget(each), -each.priority, self._size(each)))
         greedy = [each for each in self._without_unneeded([*self._leaving, *pool], order) if not each.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None

@@ -31,7 +31,7 @@ class UnplacedInstance:
 
 
 class PreemptionDryRun:
-    """Removes instances from the host table until the `with` block ends. `removed` holds them, keyed by name."""
+    """Removes instances from the host table until the `with` block ends. `removed` maps names to these instances."""
 
     def __init__(self, planner: GangPlanner) -> None:
         self._planner = planner
@@ -53,9 +53,9 @@ class PreemptionDryRun:
             self._count(self.removed.pop(placed.instance), 1)
 
     def place(self, requests: Sequence[Request], make_room: Callable[[UnplacedInstance], bool]) -> list[Plan] | None:
-        """Plan one instance at a time, calling `make_room` for each that finds no host, and then withdraw the plans."""
+        """Plan the instances in turn, calling `make_room` when an instance finds no host. Then withdraw the plans."""
         planner = self._planner
-        # Requests with the fewest eligible hosts go first, and those that need another member go last.
+        # Requests with the fewest eligible hosts go first, and requests that need another member go last.
         ordered = sorted(requests, key=lambda each: (needs_other_member(each, requests), planner.eligible(each).sum()))
         singles = [msgspec.structs.replace(each, instances=(name,)) for each in ordered for name in each.instances]
         plans: list[Plan] = []
@@ -82,7 +82,7 @@ class PreemptionDryRun:
 def plan_after_drain(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
-    """Plan as if the nodes closest to fitting had drained enough, so that a starving request can reserve them."""
+    """Plan as if the nodes closest to fitting had drained enough, so that a starving request can nominate them."""
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:

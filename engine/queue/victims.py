@@ -13,14 +13,14 @@ from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
 from shardsched.model.request import Request
 
-# Checking whether one victim can be spared costs a search for the whole gang.
+# Skip the check for unneeded victims above this many searches, because it replans the whole gang for every victim.
 _MAX_SEARCHES_TO_SPARE = 2000
 Budgets = Mapping[str, DisruptionStatus]
 
 
 @dataclass(eq=False)
 class Occupant:
-    """The unit of preemption, which is an instance or a whole gang. `is_leaving` is true if it is already a victim."""
+    """The unit of preemption, which is an instance or a whole gang. `is_leaving` marks an existing victim."""
 
     instances: Sequence[PlacedInstance]
     priority: int
@@ -144,7 +144,7 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
             return None
         count = sum(len(request.instances) for request in requests)
         if count > 1 and count * len(chosen) <= _MAX_SEARCHES_TO_SPARE:
-            # A victim chosen for an earlier instance may be unnecessary once the later instances' victims are removed.
+            # Try to spare each victim, because the victims chosen for later instances may have made it unnecessary.
             for occupant in sorted(chosen, key=lambda each: (each.is_leaving, -each.priority)):
                 dry_run.restore(occupant.instances)
                 if fewer := dry_run.place(requests, lambda _unplaced: False):

@@ -1,8 +1,9 @@
 """Caches the normalization range and the best-scoring nodes from one decision to the next.
 
-If a subset of nodes contains a set's minimum, maximum and best nodes, it has the same ones. A decision whose feasible
-nodes are such a subset need not scan every score. That matters most when filters exclude the highest-scoring hosts (see
-"Optimizations" in docs/performance.md). The result equals a full scan's, except within rounding error of a tie.
+A decision reuses the cache, and does not scan every score, if its feasible nodes are a subset of the cached nodes
+that still includes the minimum, the maximum and a best node. The saving matters most when filters exclude the
+highest-scoring hosts (see "Optimizations" in docs/performance.md). The result equals the result of a full scan, except
+within rounding error of a tie.
 """
 
 import numpy as np

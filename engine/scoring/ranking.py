@@ -11,7 +11,7 @@ import numpy as np
 from shardsched.engine.columns import Mask, Rows, Vector
 from shardsched.model.request import Request
 
-# Sums that are mathematically equal can differ in their last bits.
+# Treat scores this close as tied, because sums that are mathematically equal can differ in their last bits.
 _TIE_TOLERANCE = 1e-12
 
 
@@ -74,5 +74,5 @@ def ranked(by_score: Iterable[Rows], totals: Vector, rng: random.Random, yielded
 
 
 _UNSEEDED = random.Random()
-# Without this, forked workers would break ties in the same way and race for the same hosts.
+# Reseed after a fork, or else forked workers would break ties in the same way and race for the same hosts.
 os.register_at_fork(after_in_child=_UNSEEDED.seed)

@@ -67,7 +67,9 @@ class Scorer:
                 raise PluginFailed.from_error(weigher.name, error) from error
             if not isinstance(multiplier, float) or multiplier:
                 self._active.append((weigher, multiplier))
-        self._weights_key = tuple((id(it), by if isinstance(by, float) else id(by)) for it, by in self._active)
+        self._weights_key = tuple(
+            (id(weigher), factor if isinstance(factor, float) else id(factor)) for weigher, factor in self._active
+        )
 
     def ranking(
         self, request: Request, fits: Mask, rng: random.Random, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
@@ -75,7 +77,7 @@ class Scorer:
         """Return the rows that fit, best first. At least one row must fit."""
         weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
         raws = [self._raw(weigher, request) for weigher, _ in weighers]
-        # A cache entry keeps its arrays alive, so no other array can get one of these ids.
+        # Key the cache by array id. A cache entry keeps its arrays alive, so their ids cannot be reused.
         key, best = (self._weights_key, *map(id, raws)), None
         if (cache := self._caches.best_hosts.peek(key)) and cache.covers(fits):
             breakdown.parts, totals, best = cache.scores.parts, cache.scores.totals, cache.best(fits)
@@ -91,9 +93,10 @@ class Scorer:
     def _totals(self, best_hosts_key: Hashable, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
         cache = self._caches.scores.peek(key := cache_key(parts))
         if not (cache and cache.update()):
-            # The table's columns are read-only, so this cheap test rules out most plugin arrays before `owns` runs.
-            may_be_owned = not any(part.normalized is not None or part.raw.flags.writeable for part in parts)
-            if not (may_be_owned and all(self._hosts.owns(part.raw) for part in parts)):
+            # Cache the totals only if every raw array is a column of the host table. Columns are read-only, so test
+            # the `writeable` flag first, which rules out most plugin arrays more cheaply than `owns`.
+            may_be_columns = not any(part.normalized is not None or part.raw.flags.writeable for part in parts)
+            if not (may_be_columns and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
             self._caches.scores.put(key, cache := ScoreCache(parts, len(fits), self._hosts.changed_rows))
 
@@ -117,7 +120,7 @@ class _PassingRows:
         self._rows: Rows | None = None
 
     def extreme(self, raw: Vector, *, largest: bool) -> float:
-        """Return the minimum or maximum of the nodes that fit. The overall extreme is cheaper, so it is tried first."""
+        """Return the lowest or highest value of the nodes that fit. For speed, try the extreme of all nodes first."""
         overall = raw.argmax() if largest else raw.argmin()
         if not math.isfinite(value := raw.item(overall)):
             raise ValueError(f"weigh() must give finite numbers, not {value}")
@@ -159,7 +162,7 @@ def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
 
 
 def _scalar_if_uniform(multiplier: float | Vector, length: int) -> float | Vector:
-    """Reduce the multiplier to one number if every node has the same."""
+    """Reduce the multiplier to one number if every node has the same multiplier."""
     column = np.broadcast_to(np.asarray(multiplier, np.float64), length)
     if not length:
         return 0.0

@@ -1,4 +1,4 @@
-"""One attempt to place a batch of queue entries: get proposals, then claim hosts, set capacity aside or refuse."""
+"""One attempt to place a batch of queue entries: get proposals, then claim hosts, nominate capacity or refuse."""
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -31,7 +31,7 @@ _Rights = Mapping[QueueEntry, "NominationRights"]
 class NominationRights(NamedTuple):
     """An entry's rights to nominated capacity, which is capacity that is set aside for a queued request.
 
-    It may use the nominations of `usable_tickets`, owns `nominated`, and may make a new one for `reserve_seconds`.
+    The entry owns `nominated`, may use the nominations of `usable_tickets`, and may nominate for `reserve_seconds`.
     """
 
     usable_tickets: tuple[int, ...] = ()
@@ -92,7 +92,7 @@ class Attempt:
             self._finish_bindings({**self._result.placed, **result.placed})
 
     def _unplaced_entries(self) -> list[QueueEntry]:
-        """Return the entries that still need hosts. End the tickets of those that were placed in some other way."""
+        """Return the entries that still need hosts. End the tickets of entries that were placed in some other way."""
         entries, result = list(self._rights), self._result
         previous_results = iter(self._ledger.find_previous_results(self._requests))
         answers: dict[int, Placed | Failed] = {}
@@ -141,8 +141,8 @@ class Attempt:
     def _refuse_infeasible(self) -> _Placements:
         for entry, proposals in self._proposals.items():
             refusals = [each for each in proposals.values() if each and each.refusal]
-            may_reserve = self._rights[entry].reserve_seconds > 0
-            if refusals and not any(each.could_preempt or (each.could_reserve and may_reserve) for each in refusals):
+            may_nominate = self._rights[entry].reserve_seconds > 0
+            if refusals and not any(each.could_preempt or (each.could_reserve and may_nominate) for each in refusals):
                 self._handle_refusal(entry)
             else:
                 entry.current_attempt.passed_fit_check = True
@@ -160,7 +160,7 @@ class Attempt:
         for entry in [each for each in planned if each not in placements] if all_succeeded else ():
             all_succeeded = all_succeeded and self._nominate(entry, planned[entry])
         if not all_succeeded:
-            # A refusal may be wrong if it counted an earlier plan that then lost its race.
+            # Discard the free amounts and skip the refusals, because both may count a plan that then lost its race.
             self._result.most_free.clear()
         for entry in [each for each in answered if each not in planned] if all_succeeded else ():
             self._handle_refusal(entry)
@@ -181,7 +181,7 @@ class Attempt:
         return ProposedPlacement(plans, self._rights[entry].usable_tickets)
 
     def _claim(self, placements: _Placements) -> tuple[_Placements, bool]:
-        """Claim the placements. Return the provisional ones, and whether every claim succeeded."""
+        """Claim the placements. Return the provisional placements, and whether every claim succeeded."""
         by_number = {entry.number: placement for entry, placement in placements.items()}
         try:
             outcome = self._queue.place(by_number, self._limits, self._deadline)
@@ -251,7 +251,7 @@ class Attempt:
         for entry, failure in result.refused.items():
             if failure.requeue_on is RequeueOn.RELEASE and self._rights[entry].nominated:
                 self._release_nominations(entry)
-            # Thousands of entries may be refused again for the same cause without asking a worker, so limit the writes.
+            # Limit the writes of repeated refusals, because thousands of entries may be refused without a worker call.
             is_repeat = failure.used_no_worker and getattr(entry.last_decision, "error", None) == failure.decision.error
             if not is_repeat or len(to_store) < _MAX_REPEATS_STORED:
                 to_store[entry] = failure.decision

@@ -1,4 +1,4 @@
-"""Chooses the queue entries to send to each shard, keeping their order and never making a shard wait for a slow one."""
+"""Chooses the queue entries to send to each shard, in queue order. No shard has to wait for a slow shard."""
 
 import copy
 import math
@@ -57,7 +57,7 @@ def build_batches(
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
     """Return the batches to start, and a message for each entry that is over its quota.
 
-    `busy` shards have an attempt in progress, and `slow` are those that other entries should no longer wait for.
+    `busy` shards have an attempt in progress, and other entries should no longer wait for the `slow` shards.
     `preemptors` have announced victims, so other entries may not use the quota that they will need. `yields_to(entry)`
     returns the starving entry, if any, for which the quota of that entry's project is reserved.
     """
@@ -91,7 +91,7 @@ def build_batches(
             continue
         expect(entry, progress.later_shards - shards)
         if with_earlier_entries.find_excess(requests):
-            # Whether this entry is over its quota depends on the outcome of the earlier ones.
+            # Postpone this entry, because whether it is over quota depends on the outcome of the earlier entries.
             expect(entry, shards)
             continue
         with_earlier_entries.spend(requests)

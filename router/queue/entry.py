@@ -119,7 +119,7 @@ class QueueEntry:
         self.backoff = BackoffState()
         self.shard_orders: Sequence[ShardOrder] | None = None
         self.progress: AttemptProgress | None = None
-        self.may_reserve = self.has_quota_reserved = False
+        self.may_nominate = self.has_quota_reserved = False
         self.asked_shards: set[str] = set()  # The shards whose statistics of request sizes have counted the entry.
         self.was_tried_before = members[0].attempts > 0
 

@@ -10,7 +10,7 @@ from shardsched.rpc.transport import SEND_RETRIES
 
 
 class _CheckedTransport(oslo_messaging.transport.NotificationTransport):  # type: ignore[misc]
-    """Remembers a failure to send. The library's drivers only log it, so the notification would be lost."""
+    """Records a failure to send, because the library's drivers only log failures and would lose the notification."""
 
     failure: Exception | None = None
 

@@ -32,11 +32,11 @@ LOG = logging.getLogger(__name__)
 
 # If an attempt on a shard takes this long, entries for other shards stop waiting for it.
 _SLOW_SHARD_SECONDS = 1.0
-_REVIEW_SECONDS = 1.0
+_OVERDUE_CHECK_SECONDS = 1.0
 
 # Higher priorities may use a starving entry's nominated capacity until its wait reaches this factor x `reserve_after`.
 _YIELD_FACTOR = 10
-_MAX_IDLE_REVIEWS = 8
+_MAX_IDLE_CHECKS = 8
 _REFUSALS_PER_ATTEMPT = 1000
 
 
@@ -51,7 +51,7 @@ class QueueRunner:
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy: dict[str, tuple[AttemptBatch, float]] = {}
         self._attempt_count = 0
-        self._clock_offset = self._reviewed_at = 0.0
+        self._clock_offset = self._overdue_checked_at = 0.0
         self._known_workers: set[tuple[str, str]] = set()
         self._ignores_backoff = self._has_changed = False
 
@@ -64,15 +64,15 @@ class QueueRunner:
         self._poll()
         if self._queue:
             self._follow_changes()
-            if self._now() > self._reviewed_at + _REVIEW_SECONDS:
-                self._reviewed_at = self._now()
-                self._queue.review(self._now())
+            if self._now() > self._overdue_checked_at + _OVERDUE_CHECK_SECONDS:
+                self._overdue_checked_at = self._now()
+                self._queue.wake_overdue(self._now())
             self._dispatch()
         self._await_events(seconds)
 
     def run_until_idle(self) -> None:
         """Try every entry, ignoring backoff, until nothing more fits."""
-        self._ignores_backoff, reviews = True, 0
+        self._ignores_backoff, checks = True, 0
         self._poll()
         while True:
             self._dispatch()
@@ -81,7 +81,7 @@ class QueueRunner:
             elif self._has_changed:
                 self._has_changed = False
                 self._poll()
-            elif (reviews := reviews + 1) > _MAX_IDLE_REVIEWS or not self._queue.review(self._now()):
+            elif (checks := checks + 1) > _MAX_IDLE_CHECKS or not self._queue.wake_overdue(self._now()):
                 return
 
     def finish(self, seconds: float) -> None:
@@ -172,7 +172,7 @@ class QueueRunner:
         return not entry.backoff.due or not _waits_for_time(entry)
 
     def _ready(self, now: float) -> list[QueueEntry]:
-        """Return the entries that are due, and those in backoff that a later entry would otherwise overtake."""
+        """Return the entries that are due, and the entries in backoff that a later entry would otherwise overtake."""
         active = self._queue.active.values()
         if self._ignores_backoff:
             return [entry for entry in active if self._is_due(entry, now)]
@@ -182,7 +182,8 @@ class QueueRunner:
         return due + [entry for entry in active if entry.backoff.due > now and not _waits_for_time(entry)]
 
     def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, AttemptFailure]:
-        """Route the entries and return the failures. Routes are cached, except for a host or group, which may move."""
+        """Route the entries and return the failures."""
+        # Reuse an entry's route unless a request names a host or group, because hosts and groups may change shards.
         starting = [entry for entry in entries if entry.progress is None]
         unknown = [e for e in starting if e.shard_orders is None or any(r.host or r.group for r in e.waiter.requests)]
         found = iter(self._router.routes.choose_shards([each for entry in unknown for each in entry.waiter.requests]))
@@ -227,22 +228,22 @@ class QueueRunner:
         self._queue.start_attempt(batch.entries)
         self._busy |= dict.fromkeys(batch.shards, (batch, now))
         self._attempt_count += 1
-        # A worker that never answers must not keep the process alive.
+        # Use a daemon thread, so that a worker that never answers cannot keep the process alive.
         threading.Thread(target=run, name="queue", daemon=True).start()
 
     def _nomination_rights(self, entry: QueueEntry, now: float) -> NominationRights:
         scheduling_queue, settings = self._queue, self._settings.queue
-        if not scheduling_queue.nominated and not entry.may_reserve:
+        if not scheduling_queue.nominated and not entry.may_nominate:
             return NominationRights()
         own, usable = scheduling_queue.nominations_of(entry), set[int]()
         for number, (capacity, *_) in scheduling_queue.nominated.items():
             owner = None if capacity.preempts else scheduling_queue.entry_of(number)
             if owner and self._may_overtake(entry, owner, now):
                 usable.update(owner.numbers)
-        # If the hosts have changed, the entry's nomination may be on the wrong nodes.
+        # Let the entry nominate again if the hosts have changed, because its nomination may be on the wrong nodes.
         is_outdated = bool(own) and not own[0].preempts and entry.backoff.failure is None
         # The nomination lasts as long as the entry has waited, so it eventually outlasts the instances in the way.
-        seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_reserve or is_outdated else 0.0
+        seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_nominate or is_outdated else 0.0
         return NominationRights(tuple(sorted(usable | {capacity.ticket for capacity in own})), own, seconds)
 
     def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last: bool) -> None:

@@ -97,7 +97,7 @@ class SchedulingQueue:
         return True
 
     def mark_unschedulable(self, refused: Mapping[QueueEntry, AttemptFailure], now: float) -> None:
-        """Mark refused entries as unschedulable, and also active entries with identical requests, which would fail."""
+        """Mark refused entries as unschedulable, along with the active entries that have identical requests."""
         by_shape: dict[object, tuple[QueueEntry, AttemptFailure, list[ClusterEvents]]] = {}
         for entry, failure in refused.items():
             missed_events = entry.backoff.missed_events
@@ -118,12 +118,12 @@ class SchedulingQueue:
         for entry in list(self.active.values()):
             failure = entry.backoff.failure
             is_short = failure and failure.requeue_on is RequeueOn.FREE_CAPACITY and failure.shards == {shard}
-            if failure and is_short and not entry.may_reserve and not _might_fit(entry, most_free, math.inf):
+            if failure and is_short and not entry.may_nominate and not _might_fit(entry, most_free, math.inf):
                 entry.progress = None
                 self._add_to_indexes(entry, failure, now)
 
     def wake_all(self, shards: Set[str] | None) -> None:
-        """Wake the entries that failed in `shards`, which have new workers. With None, after a reload, wake all."""
+        """Wake the entries that failed in `shards`, or wake every entry if `shards` is None."""
         self._rate_limited_until = 0.0
         for entry in set(self._by_ticket.values()):
             failure = entry.backoff.failure
@@ -131,18 +131,21 @@ class SchedulingQueue:
                 entry.shard_orders, entry.backoff.due = None, 0.0
                 self._wake(entry, forget_failure=True)
 
-    def review(self, now: float) -> bool:
-        """Wake long-unschedulable entries. Let each shard's oldest entry nominate capacity; return whether one may."""
+    def wake_overdue(self, now: float) -> bool:
+        """Wake the entries that have been unschedulable too long, and let starving entries nominate capacity.
+
+        In each shard, the longest-waiting entry goes first. Return whether any entry was newly allowed to nominate.
+        """
         cutoff = now - _MAX_UNSCHEDULABLE_SECONDS
         for entry in [each for each in self._unschedulable.values() if each.backoff.unschedulable_since < cutoff]:
             self._wake(entry, forget_failure=True)
         if not (after := self.settings.reserve_after):
             return False
-        reserved_shards = {each.shard for owned in self.nominated.values() for each in owned if not each.preempts}
+        nominated_shards = {each.shard for owned in self.nominated.values() for each in owned if not each.preempts}
         starving = []
         for entry in (*self._unschedulable.values(), *self.active.values(), *self.in_flight.values()):
-            if (failure := entry.backoff.failure) and entry.may_reserve:
-                reserved_shards |= failure.reservable
+            if (failure := entry.backoff.failure) and entry.may_nominate:
+                nominated_shards |= failure.reservable
             elif failure and failure.reservable and entry.since <= now - after and entry.number not in self.in_flight:
                 starving.append((entry.since, entry.number, entry, failure.reservable))
         promoted = False
@@ -150,9 +153,9 @@ class SchedulingQueue:
             nominated = self.nominations_of(entry)
             # An entry that has a nomination is retried too, because other hosts may now be closer to fitting it.
             is_preempting = any(each.preempts for each in nominated)
-            if not is_preempting and (nominated or reserved_shards.isdisjoint(shards)):
-                reserved_shards |= shards
-                entry.may_reserve, entry.backoff.due, promoted = True, 0.0, True
+            if not is_preempting and (nominated or nominated_shards.isdisjoint(shards)):
+                nominated_shards |= shards
+                entry.may_nominate, entry.backoff.due, promoted = True, 0.0, True
                 self._wake(entry)
         return promoted
 
@@ -162,7 +165,7 @@ class SchedulingQueue:
             self.nominated.setdefault(capacity.ticket, []).append(capacity)
         for number in before.keys() - self.nominated.keys():
             if entry := self._by_ticket.get(number):
-                # An entry whose nomination was displaced by a higher priority keeps its turn.
+                # Restart the entry's wait if its nomination expired. A displaced entry keeps its turn.
                 entry.since = now if before[number][0].expires_at <= now else entry.arrived_at
                 entry.backoff.due = 0.0
                 self._wake(entry, forget_failure=True)
@@ -173,7 +176,7 @@ class SchedulingQueue:
         return [*(entry for entry in self.in_flight.values() if entry.progress), *started]
 
     def _uses_nominations(self, entry: QueueEntry) -> bool:
-        return entry.may_reserve or bool(self.nominations_of(entry))
+        return entry.may_nominate or bool(self.nominations_of(entry))
 
     def _apply_events(self, events: ClusterEvents) -> None:
         if not events.any_change:
@@ -208,8 +211,8 @@ class SchedulingQueue:
                 due = max(due, self._rate_limited_until) if backoff.failures > 2 else due
         if any(capacity.preempts for capacity in nominated) and failure.requeue_on is not RequeueOn.BACKOFF:
             failure, due = failure._replace(requeue_on=RequeueOn.FREE_CAPACITY), now
-        if entry.may_reserve:
-            entry.may_reserve, entry.since = False, now
+        if entry.may_nominate:
+            entry.may_nominate, entry.since = False, now
         backoff.due, backoff.missed_events, entry.progress = due, [], None
         self._add_to_indexes(entry, failure, now)
         for events in missed:
@@ -270,7 +273,7 @@ def _is_helped(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents
 
 
 def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that every host lacked, and the amount. A gang gets "", as any class may help."""
+    """Return the resource class that every host lacked, and the amount. For a gang, return "" (any class)."""
     request, *others = entry.waiter.requests
     funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
     name = funnel[-1].step if funnel and not others else ""

@@ -70,7 +70,7 @@ class QueueService:
         except SchedulerError:
             raise
         except Exception:
-            # The QueueRunner's state may be inconsistent, and a new one can read everything from the ledger.
+            # Discard the runner, because its state may be inconsistent. A new runner rereads the ledger.
             self._runner = None
             raise
 

@@ -1,4 +1,4 @@
-"""Tracks the plans proposed to the queue, until the worker's plugins are told whether each was placed."""
+"""Tracks the plans proposed to the queue, until the worker's plugins are told whether each plan was placed."""
 
 import secrets
 import time
@@ -18,7 +18,7 @@ from shardsched.model.queue.proposals import Proposal, ProposeRequest
 from shardsched.model.request import Request
 from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
 
-# Nothing is claimed after a proposal's deadline, so after this grace period the ledger shows whether it was placed.
+# Wait this long past a plan's deadline, then read its outcome from the ledger. Nothing is claimed after the deadline.
 _GRACE_SECONDS = 2.0
 
 

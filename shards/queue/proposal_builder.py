@@ -33,7 +33,7 @@ from shardsched.shards.state import ShardState
 
 LOG = logging.getLogger(__name__)
 
-# A search for victims is slow, and other callers wait for the worker meanwhile.
+# Limit the searches for victims per message, because they are slow and other callers wait for the worker meanwhile.
 _MAX_PREEMPTION_SEARCHES = 16
 _Advice = Mapping[str, AdvisorResults]
 
@@ -60,7 +60,7 @@ class ProposalBuilder:
         proposals: list[Proposal | None] = []
         with self._undo:
             for unit in self._message.units:
-                # Once one unit is postponed, so are the rest, because they might take its capacity.
+                # At the search limit, postpone all remaining units, so that none takes an earlier unit's capacity.
                 proposals.append(self._propose(unit) if self._searches < _MAX_PREEMPTION_SEARCHES else None)
                 if self._message.check_only:
                     self._undo.close()
@@ -113,7 +113,7 @@ class ProposalBuilder:
         no_fit = failure.no_fit
         proposal = Proposal(
             refusal=no_fit.to_refusal(failure.requests[0]),
-            # After any change, fewer victims may be needed or a disruption budget may allow more.
+            # Retry a possible preemptor after any change, which may reduce the victims needed or relax a budget.
             requeue_on=max(failure.requeue_on, RequeueOn.ANY_CHANGE) if could_preempt else failure.requeue_on,
             unplaced_ids=tuple(request.id for request in failure.requests),
             applies_to_shape=failure.requeue_on <= RequeueOn.FREE_CAPACITY,
@@ -149,10 +149,10 @@ class ProposalBuilder:
         return Occupancy(candidates.instances, *candidates.notified, candidates.statuses)
 
     def _nominate(self, proposal: Proposal, plans: Sequence[Plan], whole_nodes: Iterable[int]) -> Proposal:
-        """Propose to set the capacity aside. Hide it from later units now, as the ledger will once it is nominated."""
+        """Propose a nomination, and record it in the host table so that later units cannot use the capacity."""
         hosts = self._state.hosts
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
-        # An amount cannot keep specific CPUs, pages and devices free, so a node with a topology is set aside whole.
+        # Nominate all of a node with a topology, because amounts cannot keep specific CPUs, pages or devices free.
         whole_nodes = sorted({*whole_nodes, *(node.id for node, _ in nominated if node.topology)})
         whole = filter(None, map(hosts.node_with, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]
@@ -186,7 +186,7 @@ class ProposalBuilder:
     def _most_free(self) -> dict[str, float]:
         hosts = self._state.hosts
         names = {name for cached in self._refused.values() for each in cached.unit.requests for name in each.resources}
-        # A request with a higher priority may be able to use nominated capacity.
+        # Report no amounts if any capacity is nominated, because a higher-priority request may be able to use it.
         if not len(hosts) or hosts.has_nominations.any():
             return {}
         return {name: float(hosts.free(name).max()) for name in names}
