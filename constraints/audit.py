@@ -14,7 +14,7 @@ from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts
 class Violation(NamedTuple):
     """A constraint that a placed instance breaks. In a message, `detail` follows the instance's name: "is on ...".
 
-    `is_fault` is true if the scheduler's own claims caused it, rather than adoption, a release or a change to a host.
+    `is_fault` is true if the scheduler's own claims caused the violation, not adoption, a release or a host change.
     """
 
     instance: str
@@ -43,10 +43,10 @@ class FleetSnapshot:
 
     def __init__(self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]) -> None:
         self.nodes = {node.id: node for nodes in nodes_by_shard.values() for node in nodes}
-        # Three counts: all instances, those that the scheduler placed, and those for which `is_verified` is true.
+        # Count all instances, the instances that the scheduler placed, and the instances that pass `is_verified`.
         self.all, self.scheduled, self.verified = TopologyCounts(), TopologyCounts(), TopologyCounts()
         self.members_by_host: dict[str | None, Counter[str]] = {}
-        # By group key and policy, the number of verified members in each domain.
+        # Maps a group's key and policy to the number of verified members in each domain.
         self.verified_members: dict[tuple[str | None, str], Counter[str | None]] = {}
         self._nodes_by_shard = nodes_by_shard
         self._tables: dict[str, HostTable] = {}

@@ -99,7 +99,7 @@ class ConstraintRegistry:
     ) -> list[Violation]:
         """Return the constraints that the instances of all shards break now.
 
-        Each instance is checked as if it alone were removed and requested again, so one move may fix several.
+        Each instance is checked as if it alone were removed and requested again, so one move may fix many violations.
         """
         fleet = FleetSnapshot(instances, nodes_by_shard)
         return [
@@ -131,9 +131,9 @@ def _select(constraints: Sequence[Constraint], request: Request) -> list[Constra
     return [each for each in constraints if each.waived_by.isdisjoint(request.waivers) and each.applies(request)]
 
 
-# Filters run in this order. A refusal names the first one that leaves no host.
+# Filters run in this order. A refusal names the first filter that leaves no host.
 CONSTRAINTS = ConstraintRegistry(
-    # These decide which hosts are eligible, whatever their usage. The shard's attribute filters run after them.
+    # These constraints decide which hosts are eligible, whatever their usage. The shard's attribute filters run next.
     candidates=(
         RequestedHost(),
         NodeRules("name", "cell", "cell_status"),
@@ -147,7 +147,7 @@ CONSTRAINTS = ConstraintRegistry(
         HostSelector(),
         Taints(),
     ),
-    # These depend on usage. Affinity comes before capacity, so that a refusal says when the required hosts are full.
+    # These constraints depend on usage. Affinity precedes capacity, so a refusal says when the required hosts are full.
     fit=(
         GroupPolicy(),
         ServerGroupAffinityFilter(),

@@ -222,7 +222,7 @@ class Endpoint:
         return {"status": "ok", "version": protocol.VERSION}
 
     def _resize_or_move(self, call: CallContext, kind: ChangeKind, **arguments: object) -> Decision:
-        # Parsing may generate the operation's id, so it happens once, outside the retries.
+        # Parse once, outside the retries, because parsing may generate the operation's id.
         operation = parse_change_request(kind, arguments)
         return call.retry(lambda: resize.resize_or_move(self._router, self._ledger, operation, call))
 

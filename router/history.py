@@ -14,7 +14,7 @@ from shardsched.router.routing.routed_request import RoutedRequest
 LOG = logging.getLogger(__name__)
 
 _INSTANCES_PER_ROW = 2000
-# This limits the memory that the buffer takes while the database is down.
+# New entries are dropped at this limit, to bound the buffer's memory while the database is down.
 _MAX_BUFFERED_INSTANCES = 50_000
 _TRIM_SECONDS = 60.0
 _CLOSE_TIMEOUT_SECONDS = 5.0
@@ -72,7 +72,7 @@ class HistoryRecorder:
         """Write the buffered entries. If the database is unreachable, raise and keep them for the next flush."""
         with self._flush_lock:
             size = self._get_size()
-            # Trimming deletes whole rows, so a small history needs small rows.
+            # Limit a row to about a tenth of the history's size, because trimming deletes only whole rows.
             tenth = max(1, size // 10)
             remaining = len(self._buffer)
             while remaining:

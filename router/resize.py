@@ -1,4 +1,4 @@
-"""Turns a resize, move or reschedule into a request, which is then routed, decided and claimed like any other."""
+"""Turns a resize, move or reschedule into a request, which is then routed, decided and claimed like a new request."""
 
 import time
 
@@ -112,8 +112,8 @@ def _build_request(
     operation: ChangeRequest, main: ClaimOnHost, old: Request, new: Request, *, is_resized: bool
 ) -> Request:
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
-    # The stored `host` applied only to the first placement or the adoption. It is kept only when an instance that
-    # requested that host is rescheduled.
+    # Clear the stored request's `host` for a move, or for a reschedule of an excused (such as an adopted) instance,
+    # because `host` applied only to the first placement. Any other reschedule still requires the requested host.
     if not in_place and (operation.kind == "move" or claim.excused):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)
@@ -141,7 +141,8 @@ def _build_request(
         host=main.host if in_place else operation.host or new.host,
         exclude=(*new.exclude, *excluded),
         group=None if change.shrinks else new.group,
-        # An instance's size does not affect these constraints, and releases may have broken them since it was placed.
+        # Skip affinity and spread if the instance stays on its host. Its size does not affect these constraints, and
+        # releases of other instances may have broken them since the instance was placed.
         affinity=() if in_place else new.affinity,
         spread=() if in_place else new.spread,
         gang=None,

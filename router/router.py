@@ -158,13 +158,13 @@ class Router:
             except SchedulerError as error:
                 LOG.warning("Cannot look up requests %s: %s", ids_of(routed.request for routed in failed), error)
                 for routed in failed:
-                    # These two codes would promise the caller that nothing is claimed.
+                    # Replace these two error codes, because they would promise the caller that nothing is claimed.
                     if getattr(routed.decision, "error", None) in (ErrorCode.SHARD_UNAVAILABLE, ErrorCode.OVERLOADED):
                         routed.decision = Failed(error.code, f"{error}; repeat the request to learn its outcome")
                 return
             for routed, previous in zip(failed[:count], previous_results, strict=True):
                 if isinstance(previous, InProgress) and isinstance(failure := routed.decision, Failed):
-                    # The request has a provisional claim, so the error code must not imply that nothing is claimed.
+                    # Use an error code that leaves the outcome open, because the request has a provisional claim.
                     code = failure.error if failure.error is ErrorCode.DEADLINE_EXCEEDED else previous.error
                     routed.decision = Failed(code, f"{failure.message}; {previous.message}", failure.shard)
                 else:
@@ -173,7 +173,7 @@ class Router:
 
 
 class TrackedRequest:
-    """A request that may be scheduled several times and may still fail afterwards, as one from Nova can.
+    """A request that may be scheduled several times and may still fail afterwards, such as a request from Nova.
 
     The metrics and the history record only its final outcome. If it is never scheduled, they record `placeholder`.
     """

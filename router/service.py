@@ -42,7 +42,7 @@ class RpcWorkerClient:
         return protocol.decode_batch_response(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
     def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.BatchResponse:
-        # The worker's timeout is the shorter one, so a missing reply still means that the worker is down.
+        # Wait a second longer than the worker does, so that a missing reply still means that the worker is down.
         reply = self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
         return protocol.decode_batch_response(reply)
 
@@ -99,7 +99,7 @@ class RouterService:
         topic = settings.router.topic
         self._settings, workers = settings, RpcWorkerClient(transport, topic, ledger.workers)
         self._router = Router(settings.router, ledger, workers)
-        # oslo.messaging also listens on TOPIC.SERVER. No shard name contains "@", so this cannot be a shard's topic.
+        # Put "@", which no shard name has, in the server name, so oslo.messaging's TOPIC.SERVER is not a shard's topic.
         name = f"router@{settings.host}"
         with ExitStack() as on_failure:
             on_failure.callback(self._router.close)
@@ -113,8 +113,8 @@ class RouterService:
         endpoint = _NamespacedEndpoint(
             self._router, ledger, lambda: self._settings.rules, waits_for_database=True, on_submit=wake_queue
         )
-        # nova-scheduler drops the calls that reach it while it stops. As the preferred consumer this router gets
-        # every call, so stopping nova-scheduler fails no boot.
+        # With Nova, register as the preferred consumer, so that this router gets every call. Otherwise boots would
+        # fail while nova-scheduler stops, because it drops the calls that reach it then.
         role: Final = "preferred" if settings.nova else "peer"
         self._server = start_server(transport, topic, name, [endpoint, *self._frontend.endpoints], _THREADS, role)
         self._monitoring.set_serving(True)

@@ -39,7 +39,7 @@ class NumaFit(Constraint):
             return selection.assignment is None or selection_fits(selection, usage, request.resources)
         if usage.nominated and request.needs_assignment:
             return False
-        # nova-compute's layout of a guest depends on all other guests on the host, so any change needs a new decision.
+        # Reject the claim if the host's NUMA report or guests changed, because nova-compute's layout depends on both.
         if selection.guest_state and selection.guest_state != (usage.numa_report, usage.numa.guests):
             return False
         return selection.node.topology is None or selection_fits(selection, usage, request.resources)

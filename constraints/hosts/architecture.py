@@ -1,4 +1,7 @@
-"""Each requested image with known builds must have one for the host's architecture, if the host reports that."""
+"""A host passes only if every requested image has a build for the host's architecture.
+
+The check skips images with no known builds, and hosts that report no architecture.
+"""
 
 from shardsched.constraints.base import SimpleConstraint
 from shardsched.engine.columns import Mask
@@ -20,4 +23,4 @@ class Architecture(SimpleConstraint):
         present = sorted({hosts.nodes[row].architecture for row in left.nonzero()[0].tolist()})
         builds = {name: hosts.images.architectures_of(name) for name in hosts.images.known(request)}
         lacking = [f"{name} is built for {', '.join(has)}" for name, has in builds.items() if not {*present} <= {*has}]
-        return f"each is {' or '.join(present)}, and {' and '.join(lacking)}"
+        return f"each host's architecture is {' or '.join(present)}, and {' and '.join(lacking)}"

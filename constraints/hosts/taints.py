@@ -37,7 +37,7 @@ class Taints(SimpleConstraint):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         reason = "each has a taint that the request does not tolerate"
-        # The tenants of an external system, such as Nova, may not be allowed to see for whom hosts are reserved.
+        # Omit the taints, because tenants of an external system (Nova) may not be allowed to see who reserves hosts.
         if request.is_external:
             return reason
         taint_sets = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}

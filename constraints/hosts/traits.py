@@ -21,7 +21,7 @@ class RequiredTraits(SimpleConstraint):
         return hosts.where(key, lambda node: required <= node.traits and forbidden.isdisjoint(node.traits))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        # Even a large fleet has few distinct sets of traits.
+        # Check the distinct sets of traits instead of every host, because even a large fleet has few such sets.
         trait_sets = {hosts.nodes[row].traits for row in left.nonzero()[0].tolist()}
         for trait in request.traits.required:
             if not any(trait in traits for traits in trait_sets):

@@ -38,7 +38,8 @@ class InstanceAntiAffinity(DomainAntiAffinity):
         for term in required_anti_affinity(placed.request):
             domain = domain_of(node.host, node.labels, term.over)
             if other_matches(fleet.all, term, placed, node).count(domain):
-                # A host's name cannot change, but its labels may have changed since the instances were placed.
+                # For a domain defined by a label, blame the scheduler only if the hosts are unchanged since placement.
+                # A host's labels can change, but its name cannot.
                 by_host = term.over == HOST
                 was_checked = not placed.is_excused if by_host else is_verified(placed)
                 checked = fleet.scheduled if by_host else fleet.verified

@@ -19,7 +19,7 @@ _IN_TRANSIT = "the group is moving, and takes no member until that move is confi
 
 
 class ServerGroupAffinityFilter(SimpleConstraint):
-    """Passes the host that has the group's members, or every host if the group has none yet."""
+    """Passes the host that has the group's members, or every host if the group has no members yet."""
 
     name = "group"
 

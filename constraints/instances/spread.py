@@ -71,7 +71,7 @@ class TopologySpread(SimpleConstraint):
             return f"with {len(domains)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
         matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
         emptiest = min(domains, key=matches.count)
-        # The tenants of an external system, such as Nova, may not be allowed to see host names.
+        # Omit the domain's name, because tenants of an external system (Nova) may not be allowed to see host names.
         which = "" if request.is_external else f", {emptiest},"
         ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest"
         return f"{ahead}{which} which holds {matches.count(emptiest)} and cannot take it"

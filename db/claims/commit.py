@@ -95,7 +95,7 @@ def commit(
     cache: MemberCache,
     optimistic: OptimisticClaim | None = None,
 ) -> PlanResult:
-    """Commit each plan that still fits as a whole. If this raises, none is committed."""
+    """Commit each plan whose instances all still fit. If this function raises, no plan is committed."""
     requests, shard = [plan.request for plan in plans], committer.shard
     groups.lock(connection, groups.keys_of(requests))
     label_index.lock_and_index(connection, requests, shard)
@@ -176,8 +176,8 @@ def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, c
 
     def is_allowed(selection: Selection) -> bool:
         node = nodes.get(selection.node.id)
-        # An unchanged version means that the filters saw the current attributes. Usage has no version and is checked
-        # as it is now, so a concurrent claim on a node that still has capacity causes no conflict.
+        # Reject a node whose version changed, because the filters saw its old attributes. Usage has no version and is
+        # rechecked below, so a concurrent claim on a node that still has capacity causes no conflict.
         if node is None or node.shard != shard or node.version != selection.node.version:
             return False
         if node.usage.instances >= selection.instance_limit and not is_shrink:

@@ -95,7 +95,7 @@ def _decide(action: ConfirmOrRevert, operation: str, instance: str, current: Ins
         return _Outcome(main.as_decision, [with_move_outcome(main.claim, main.claim, operation, "reverted")])
     if main.claim.state == ClaimState.LEASED and action == "confirm":
         return _Outcome(main.as_decision, [main.claim._replace(state=ClaimState.PLACED.value, expires_at=None)])
-    # Nothing is left to do. That counts as success only if the instance is already in the requested state.
+    # Nothing is left to do, so return success only if the instance is already in the requested state.
     outcome = decode_note(main.claim.note).outcome
     if outcome in ((None, "confirmed") if action == "confirm" else ("reverted", "lapsed")):
         return _Outcome(main.as_decision)

@@ -39,7 +39,7 @@ _CONFIRM = PreparedStatement(
 
 
 class NodeRef(NamedTuple):
-    """A node's identity. `zone` is None if none of the host's aggregates has one."""
+    """A node's identity. `zone` is None if none of the host's aggregates has an availability zone."""
 
     id: int
     host: str
@@ -65,7 +65,7 @@ class Holds:
         self._database, self._mirrored = database, mirrored
 
     def find(self, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
-        """Return each request's holds in the order of its instances, or None unless every instance still has one."""
+        """Return each request's holds in the order of its instances, or None if any instance has no hold."""
         return self._database.read(lambda connection: _find(connection, requests)) if requests else []
 
     def confirm(self, requests: Sequence[Request], allocated: Mapping[str, Amounts] | None = None) -> list[bool]:
@@ -82,7 +82,7 @@ class Holds:
         if allocated:
             self.confirm(requests, allocated)
             return
-        # If the amounts are as requested, no node's usage changes and one statement is enough.
+        # Confirm with a single update, because the amounts are as requested and so no node's usage changes.
         named = {"instances": _instances(requests), "slots": [request.fingerprint for request in requests]}
         self._database.write(lambda connection: _CONFIRM.run(connection, **named))
 

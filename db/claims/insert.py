@@ -96,19 +96,19 @@ def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
             raise AlreadyAnswered
 
     insert(pipeline, rows)
-    # A confirmed hold has moved to another slot. The insert waited for any such change, so this query sees it.
+    # Look for confirmed holds, which have moved to another slot. The insert waited for any confirmation to commit.
     pipeline.run(_CONFIRMED_CLAIMS.bind(pipeline.dialect, instances=[row["instance"] for row in rows]), check)
 
 
 def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
-    """Insert rows from `with_expiry_times`. Repeats are rare, so the primary key detects them instead of a query."""
+    """Insert rows from `with_expiry_times`. Repeated requests are rare, so the primary key detects them."""
 
     def check(released: Reply) -> None:
         if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
             raise AlreadyAnswered
 
     pipeline.insert(claims, sorted(rows, key=itemgetter("instance")), on_duplicate=AlreadyAnswered)
-    # This runs after the insert, which waited for any release of these instances, so it misses none.
+    # Look for releases after the insert. The insert waited for any release of these instances, so no release is missed.
     pipeline.run(_RELEASED.bind(pipeline.dialect, ids=list({row["request_id"] for row in rows})), check)
 
 
@@ -129,12 +129,12 @@ def _with_expiry(row: Mapping[str, Any], now: float) -> dict[str, Any]:
 
 def find_previous_results(connection: sa.Connection, requests: Sequence[Request]) -> list[Placed | Failed | None]:
     """Return each request's previous placement or its conflict, or None if it must be decided."""
-    # This is one statement, because a commit between two could make a request look half placed.
+    # Read all claims in one statement, because a commit between two reads could make a request look half placed.
     instances = list({instance for request in requests for instance in request.instances})
     rows = connection.execute(_EXISTING_CLAIMS, {"instances": instances}).all()
     released = set(map(tuple, _RELEASED.run(connection, ids=[request.id for request in requests])))
     main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
-    # An adapter moves a placed instance with a different request, so for adapters only the request's own claims count.
+    # Match an adapter's request only to its own claims, because an adapter moves an instance with a different request.
     by_fingerprint: dict[str, dict[str, sa.Row[Any]]] = {}
     for row in rows:
         by_fingerprint.setdefault(row.fingerprint, {})[row.instance] = row
@@ -164,7 +164,7 @@ def _previous_result(
         return None
     fingerprint = request.fingerprint
     for claim in found:
-        # An expired provisional claim is about to be deleted, so it is not a conflict.
+        # Report an expired provisional claim as in progress, not as a conflict, because it is about to be deleted.
         if claim.token and (claim.is_expired or claim.fingerprint == fingerprint):
             message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its outcome"
             return InProgress(ErrorCode.UNREACHABLE, message, claim.shard)

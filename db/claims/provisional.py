@@ -57,7 +57,7 @@ class ProvisionalClaims:
         self._database = database
 
     def renew(self, pending: Sequence[ProvisionalToken]) -> list[bool]:
-        """Renew each token. Return False for one that has expired or whose instance was released."""
+        """Renew each token. Return False for a token that has expired or whose instance was released."""
         return self._database.write(lambda connection: _renew(connection, pending))
 
     def confirm(self, pending: Sequence[ProvisionalToken]) -> list[bool]:
@@ -70,7 +70,7 @@ class ProvisionalClaims:
 
 
 def delete_expired(connection: sa.Connection, tokens: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """Delete those of the tokens that have expired, and return their instances. The caller deletes the claims."""
+    """Delete the given tokens that have expired, and return their instances. The caller deletes the claims."""
     expired = _lock(connection, tokens, only_expired=True)
     _delete(connection, expired)
     return {token: decode_names(instances) for token, instances in expired.items()}
@@ -81,7 +81,7 @@ def _expiry(provisional: ProvisionalToken, now: float) -> float:
 
 
 def _lock(connection: sa.Connection, tokens: Collection[str], *, only_expired: bool = False) -> dict[str, str]:
-    """Lock the tokens that still have a row, and return each one's instances as JSON."""
+    """Lock the tokens that still have a row, and return each token's instances as JSON."""
     query = sa.select(holders.c.token, holders.c.instances).order_by(holders.c.token).with_for_update()
     if only_expired:
         query = query.where(holders.c.expires_at <= Now())
@@ -119,7 +119,7 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
     _delete(connection, valid)
     resize.finish(connection, [provisional for provisional in pending if provisional.token in valid])
     _drop(connection, {token: instances for token, instances in undecided.items() if token not in valid})
-    # Claims without a row in `holders` were confirmed by an earlier attempt whose commit was not acknowledged.
+    # Return True for a complete token with no row in `holders`, because an unacknowledged earlier attempt confirmed it.
     return [provisional.token in (valid if provisional.token in undecided else complete) for provisional in pending]
 
 

@@ -28,7 +28,7 @@ _SIZES = (
     .group_by(claims.c.tally)
     .subquery()
 )
-# This is one statement, so that a claim which is rewritten meanwhile is counted once.
+# Read the usage in one statement, so that a claim which is rewritten meanwhile is counted once.
 _USAGE = sa.select(_SIZES.c.tally, _SIZES.c.times, claims.c.slot, claims.c.request, claims.c.note).join_from(
     _SIZES, claims, (claims.c.instance == _SIZES.c.example) & (claims.c.tally == _SIZES.c.tally)
 )

@@ -96,7 +96,7 @@ def lock(
 ) -> tuple[LockedNodes, list[Claim]]:
     """Lock the instances' nodes and the nodes in `also`, and return them with the instances' claims."""
     nodes = node_locks.lock(connection, [*connection.scalars(_NODES, {"instances": instances}), *also])
-    # The locks now keep these claims from changing. A claim on any other node was made after this call began.
+    # Return only the claims on locked nodes, which cannot change. Any other claim was made after this call began.
     return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes] if nodes else []
 
 
@@ -108,7 +108,7 @@ def replace(
     *,
     excusing: bool = False,
 ) -> set[int]:
-    """Replace locked claims with others, and return the nodes whose usage or members changed, for `log_changes`.
+    """Replace the locked claims `before` with `after`, and return the nodes whose usage or members changed.
 
     With `excusing`, any resulting usage above capacity is recorded as not caused by the scheduler.
     """
@@ -127,7 +127,8 @@ def replace(
     _delete(connection, removed)
     if added:
         connection.execute(claims.insert(), [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
-    # A claim without a charge still counts for affinity, and workers cache those counts until a stream advances.
+    # Also return the nodes whose members changed. A claim without a charge still counts for affinity, and workers
+    # cache the affinity counts until a changelog stream advances.
     left, joined = _members(removed), _members(added)
     return changed | {node_id for node_id, _, _ in (left - joined) + (joined - left)}
 
@@ -171,6 +172,6 @@ def _delete(connection: sa.Connection, removed: Iterable[Claim]) -> None:
         connection.execute(_DELETE, {"instances": main, "in_slot": MAIN_SLOT})
     keys = sorted((instance, slot) for slot, instances in by_slot.items() for instance in instances)
     for listed in chunks(keys, 200):
-        # The first condition is for the index, because not every database uses it for a list of pairs.
+        # Also filter by instance alone, because not every database uses the index for a list of pairs.
         pairs = sa.tuple_(claims.c.instance, claims.c.slot).in_(listed)
         connection.execute(claims.delete().where(claims.c.instance.in_({key[0] for key in listed}), pairs))

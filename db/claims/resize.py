@@ -68,7 +68,7 @@ class ClaimChange:
         else:
             after = [new._replace(note=encode(note))]
         if token:
-            # The old claim is rewritten anyway, so that any other change planned against it fails its digest check.
+            # Defer the change, but rewrite the old claim's note now, so that concurrent changes fail the digest check.
             waiting = msgspec.structs.replace(decode_note(old.note), operation=token.token)
             target = self._target(old, new._replace(expires_at=None), now, deferred=encode(after))
             after = [old._replace(note=encode(waiting)), target]
@@ -76,12 +76,16 @@ class ClaimChange:
             status.record_operation(connection, self._request.id, change.digest, [old.instance], now)
         changed = records.replace(connection, self._nodes, [old], after)
         elsewhere = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
-        # Capacity may have been freed at the source, and the queue watches only the shards' own streams.
+        # Log the changed nodes of other shards, and the source node, in each shard's own changelog stream. The source
+        # may now have free capacity, and the queue watches those streams but not the workers' streams.
         records.log_changes(connection, self._nodes, elsewhere | (changed & {old.node_id}))
         return changed - elsewhere
 
     def _target(self, old: Claim, new: Claim, now: float, deferred: str | None = None) -> Claim:
-        """Build the destination's claim. Only the larger size counts for the quota, or on a node with both claims."""
+        """Build the destination's claim, which charges the quota only for the growth over the old claim.
+
+        If both claims are on the same node, that node is also charged only for the growth.
+        """
         change, same_node = self._change, new.node_id == old.node_id
         note = ChangeNote(
             digest=change.digest, began_at=now, growth=change.growth, charge=new.charge, deferred=deferred
@@ -98,7 +102,7 @@ class ClaimChange:
 
 
 def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> None:
-    """Apply the changes that were waiting for these tokens' plugins."""
+    """Apply the resizes, moves and reschedules that were deferred until the permit and bind plugins succeeded."""
     tokens = {provisional.token for provisional in allowed}
     names = [provisional.instances[0] for provisional in allowed]
     if not (names := [claim.instance for claim in records.read(connection, names) if _is_waiting_for(claim, tokens)]):

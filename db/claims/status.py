@@ -70,6 +70,6 @@ def claim_digest(main: Claim) -> str:
 def record_operation(
     connection: sa.Connection, operation: str, digest: str, instances: Iterable[str], now: float
 ) -> None:
-    """Record a completed operation, so that a delayed duplicate of it does nothing."""
+    """Record a completed operation, so that a delayed duplicate of the operation does nothing."""
     if rows := [{"instance": name, "id": operation, "digest": digest, "done_at": now} for name in sorted(instances)]:
         upsert(connection, operations, rows, {"done_at": Now()})

@@ -25,7 +25,7 @@ def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]
         parts = divide_evenly(wanted, {node: free[node] for node in sorted(nodes)})
         if demand.policy == "preferred" and (short := wanted - sum(parts.values())):
             parts |= divide_evenly(short, {node: left for node, left in free.items() if node not in local_nodes})
-        # Ordinary memory is overcommitted if no node has it free, just as for an instance without a NUMA layout.
+        # Under "preferred", let ordinary memory be overcommitted, as it is for an instance without a NUMA layout.
         may_overcommit = demand.policy == "preferred" and size == ORDINARY_PAGES
         if sum(parts.values()) < wanted and not may_overcommit:
             return None
@@ -40,6 +40,6 @@ def interleaved_over(masks: HostTopologyMasks, size: int, local_nodes: Set[int])
 
 
 def fits_no_node(topology: HostTopologyMasks, demand: NumaDemand) -> bool:
-    """Return whether the memory is too large for every single NUMA node, even on an empty host."""
+    """Return whether no NUMA node is large enough to hold all the requested memory, even on an empty host."""
     memory, wanted = topology.memory, demand.memory
     return all(any(memory.get((node, size), 0) < kilobytes for size, kilobytes in wanted) for node in topology.nodes)

@@ -22,7 +22,7 @@ _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = frozenset({"!", f"{_CORE}str"})
 _KNOWN_TAGS = _TEXT_TAGS | {None, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq"))}
 
-# These limit how far aliases may expand a file. They allow a template shared by every host, but not an alias bomb.
+# Limits on how far aliases may expand a file. They allow a template shared by every host, but not an alias bomb.
 _BASE_EXPANSION = 4 * 2**20
 _EXPANSION_RATIO = 200
 _NODE_SIZE = 4
@@ -76,7 +76,7 @@ class _Builder:
 
     def _alias(self, event: Any, depth: int) -> Any:
         if (anchored := self._anchors.get(event.anchor)) is None:
-            raise self._error_at(event, f"the alias *{event.anchor} has no finished anchor &{event.anchor} before it")
+            raise self._error_at(event, f"the alias *{event.anchor} must come after the value marked &{event.anchor}")
         self._descend(event, depth + anchored.height)
         self._size += anchored.size
         if self._size > self._size_limit:
@@ -137,7 +137,7 @@ class _Builder:
 def _syntax_error(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInput:
     cause = f"not valid YAML: {error.problem}"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    # The parser reads ahead, so its own nesting limit can be exceeded before this module's check runs.
+    # Report the parser's nesting error as TOO_DEEP. The parser reads ahead, so it can fail before `_descend` does.
     if "nesting depth" in cause:
         return source.error_at(line, TOO_DEEP)
     if error.context_mark and error.context_mark.line + 1 != line:

@@ -116,7 +116,8 @@ def test_a_known_image_rules_out_other_architectures(deploy):
     assert msgspec.to_builtins(unknown.placements[0]) == {"instance": "early", "host": "arm", "alternates": ()}
     client.report({"images": IMAGES})
     refusal = client.schedule(request("w", image={"name": "web"}, images=["api"]))
-    assert refusal.message.endswith(f"architecture removed the last host: each is arm64, and {WEB} is built for amd64")
+    reason = f"each host's architecture is arm64, and {WEB} is built for amd64"
+    assert refusal.message.endswith(f"architecture removed the last host: {reason}")
     assert starts(ask(client, "p", images=["api"])) == [((API,), 4.8)]
     client.report({"hosts": [host("unstated")]})
     assert hosts_of(ask(client, "w")) == ["unstated"]

@@ -125,7 +125,7 @@ def test_untidy_csv_reads_as_the_clean_file(read, text):
         ("f.yaml", "hosts:\n\t- a\n", 2, "spaces, not tabs"),
         ("f.yaml", "hosts:\n- \x1b\n", 2, "does not allow the character"),
         ("f.yaml", "hosts: !!python/object/apply:os.getpid []\n", 1, "tag"),
-        ("f.yaml", "hosts: &self [*self]\n", 1, "no finished anchor"),
+        ("f.yaml", "hosts: &self [*self]\n", 1, "must come after the value marked &self"),
         ("f", "host:\n- name: a\n", 1, "did you mean 'hosts'"),
         ("f", "```yaml\n" + YAML + "```\n", 1, "Markdown fence"),
         ("f.json", '{"hosts": [\n{"name": "a", "resources": {"VCPU": 1}},\n{"name": 7,\n"resources": {}}]}', 3, "text"),
