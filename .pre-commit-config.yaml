@@ -1,4 +1,5 @@
 # The hooks run through tox, so they use the same versions as CI.
+default_install_hook_types: [pre-commit, pre-push]
 repos:
   - repo: local
     hooks:

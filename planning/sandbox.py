@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from shardsched.api.validation.runtime_classes import with_overhead
 from shardsched.conf.settings import Setting, Settings
+from shardsched.constraints.registry import dependencies_of
 from shardsched.db import scratch
 from shardsched.db.ledger import Ledger
 from shardsched.db.migrate import require_current
@@ -152,8 +153,8 @@ class Sandbox:
         while indexes := list(itertools.islice(untried, size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
-            # With affinity or spread, placing one request can make another one feasible.
-            skipped.update(shapes_of(unit) for unit in refused if not any(it.affinity or it.spread for it in unit))
+            # Do not skip a request that depends on other instances, because a later placement can make it feasible.
+            skipped.update(shapes_of(unit) for unit in refused if not any(dependencies_of(it).exist for it in unit))
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 

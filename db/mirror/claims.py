@@ -51,7 +51,7 @@ def reconcile(
     pending_nodes: set[int] = set()
     holds = (claim for claim in stored if claim.state == ClaimState.HELD)
     for hold in sorted(holds, key=lambda claim: (claim.after_pass or 0, claim.slot)):
-        if not _is_settled(hold, sync_pass):
+        if not _pass_began_after_write(hold, sync_pass):
             pending_nodes.add(hold.node_id)
             desired.add(hold)
         elif hold.node_id not in observed.allocations:
@@ -115,7 +115,7 @@ def all_instances(connection: sa.Connection) -> set[str]:
     return set(connection.scalars(sa.select(claims.c.instance)))
 
 
-def _is_settled(hold: Claim, sync_pass: SyncPass) -> bool:
+def _pass_began_after_write(hold: Claim, sync_pass: SyncPass) -> bool:
     """Return whether the pass began after the hold was written to Placement, or after the time for that ran out."""
     if hold.expires_at is not None:
         return hold.expires_at < sync_pass.began_at

@@ -19,20 +19,20 @@ from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _TICKETS_SHOWN = 12
 _OUTCOMES_SAMPLED = 1000
-# Workers end an expired nomination within seconds, even if no router does.
+# Report a nomination this long after it expires. Workers normally end it within seconds, even if no router does.
 _OVERDUE_SECONDS = 60
 
 
 class QueueSummary(NamedTuple):
-    """Queue statistics. `holding` counts tickets with nominated capacity. `leaving` counts victims due to stop.
+    """Queue statistics. `nominated` counts tickets with nominated capacity. `leaving` counts victims due to stop.
 
-    `first` are the oldest open tickets, with the nominated ones first. `typical_wait` is the median time from
+    `first` are the oldest open tickets, preceded by tickets with nominations. `typical_wait` is the median time from
     submission to placement among the latest outcomes.
     """
 
     waiting: int
     gathering: int
-    holding: int
+    nominated: int
     leaving: int
     unsent: int
     oldest_seconds: float
@@ -43,9 +43,9 @@ class QueueSummary(NamedTuple):
 def summary(connection: sa.Connection) -> QueueSummary:
     counting = sa.select(table.c.status, sa.func.count()).where(IS_OPEN).group_by(table.c.status)
     counts = dict(connection.execute(counting).all())
-    holding = sorted(set(connection.scalars(sa.select(reservations.c.ticket))))
+    nominated = sorted(set(connection.scalars(sa.select(reservations.c.ticket))))
     oldest = tickets.read(connection, IS_OPEN, limit=_TICKETS_SHOWN)
-    shown = {row.number: row for row in (*tickets.by_numbers(connection, holding[:_TICKETS_SHOWN]), *oldest)}
+    shown = {row.number: row for row in (*tickets.by_numbers(connection, nominated[:_TICKETS_SHOWN]), *oldest)}
     finished_at = table.c.finished_at
     ended = sa.select(table.c.status, finished_at - table.c.submitted_at).where(finished_at.is_not(None))
     latest = connection.execute(ended.order_by(finished_at.desc()).limit(_OUTCOMES_SAMPLED))
@@ -53,7 +53,7 @@ def summary(connection: sa.Connection) -> QueueSummary:
     return QueueSummary(
         counts.get(TicketStatus.WAITING, 0),
         counts.get(TicketStatus.GATHERING, 0),
-        len(holding),
+        len(nominated),
         len(disruptions.notified(connection).leaving),
         connection.execute(sa.select(sa.func.count()).select_from(notices)).scalar_one(),
         read_clock(connection) - oldest[0].submitted_at if oldest else 0.0,

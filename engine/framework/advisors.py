@@ -74,7 +74,7 @@ class AdviceFilter(Filter, Weigher):
         self.advisor, self.name = advisor, name_of(advisor)
         self._result = result = advice.get(self.name) or AdvisorResult()
         self._passed = hosts.named(result.passed)
-        self.unasked = ~(self._passed | hosts.named(result.rejected))
+        self.unanswered = ~(self._passed | hosts.named(result.rejected))
         self._scores = np.array([result.scores.get(node.host, 0.0) for node in hosts.nodes]) if result.scores else None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
@@ -98,6 +98,6 @@ def _is_finite(score: object) -> bool:
 def require_asked(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
     """Raise AdviceNeeded if an advisor has not been asked about a node in `left`, which passed the other filters."""
     for step in advice_filters:
-        if nodes := {(node := hosts.nodes[row]).host: node for row in (left & step.unasked).nonzero()[0].tolist()}:
+        if nodes := {(node := hosts.nodes[row]).host: node for row in (left & step.unanswered).nonzero()[0].tolist()}:
             raise AdviceNeeded(AdviceRequest(step.advisor, request, tuple(nodes.values())))
         left = left & step.passes(hosts, request)

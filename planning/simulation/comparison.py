@@ -9,21 +9,23 @@ _CAUSES_SHOWN: Final = 5
 _NONE: Final = "-"
 
 
-class Section(NamedTuple):
+class ReportSection(NamedTuple):
     """The results of one shard under each configuration. If `shard` is None, they cover the whole fleet."""
 
     shard: str | None
     records: Sequence[ShardResults]
 
 
-def sections_of(outcomes: Sequence[SimulationResult]) -> list[Section]:
+def sections_of(outcomes: Sequence[SimulationResult]) -> list[ReportSection]:
     """Return a section for the whole fleet, followed by one for each shard if there are several."""
     shards = sorted({shard for outcome in outcomes for shard in outcome.shards})
-    by_shard = [Section(shard, [outcome.shards.get(shard, ShardResults()) for outcome in outcomes]) for shard in shards]
-    return [Section(None, [outcome.whole for outcome in outcomes]), *(by_shard if len(shards) > 1 else ())]
+    by_shard = [
+        ReportSection(shard, [outcome.shards.get(shard, ShardResults()) for outcome in outcomes]) for shard in shards
+    ]
+    return [ReportSection(None, [outcome.whole for outcome in outcomes]), *(by_shard if len(shards) > 1 else ())]
 
 
-def rows_of(section: Section) -> list[list[str]]:
+def rows_of(section: ReportSection) -> list[list[str]]:
     """Return the table rows that apply to the trace. Each row has a label, then one cell per configuration."""
     columns = [record.figures() for record in section.records]
     return [[label, *map(cell, columns)] for label, cell in _row_formats(columns)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardsched.planning.simulation import charts
 from shardsched.planning.simulation.charts import Axis, Chart, Points, chart
-from shardsched.planning.simulation.comparison import Section, format_bytes, rows_of, sections_of
+from shardsched.planning.simulation.comparison import ReportSection, format_bytes, rows_of, sections_of
 from shardsched.planning.simulation.results import Sample, SimulationResult
 from shardsched.planning.simulation.trace import Trace
 from shardsched.router.status.page import ENVIRONMENT
@@ -29,7 +29,7 @@ def render(trace: Trace, outcomes: Sequence[SimulationResult], description: str)
     return template.render(trace=trace, description=description, names=names, sections=sections, frame=charts)
 
 
-def _charts(section: Section, times: Sequence[float]) -> Iterator[Chart]:
+def _charts(section: ReportSection, times: Sequence[float]) -> Iterator[Chart]:
     unit, seconds = next((each for each in _UNITS if times[-1] >= 3 * each[1]), ("seconds", 1))
     # A trace whose events all have the same time is drawn as horizontal lines.
     moments = [at / seconds for at in times] if times[-1] else np.linspace(0, 1, len(times)).tolist()

@@ -4,12 +4,12 @@ import functools
 import logging
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.conf.rules import resolve
 from shardsched.conf.settings import RuleSettings
 from shardsched.db.ledger import Ledger
@@ -229,7 +229,7 @@ class QueueRunner:
         self._busy |= dict.fromkeys(batch.shards, (batch, now))
         self._attempt_count += 1
         # Use a daemon thread, so that a worker that never answers cannot keep the process alive.
-        threading.Thread(target=run, name="queue", daemon=True).start()
+        start_daemon_thread(run)
 
     def _nomination_rights(self, entry: QueueEntry, now: float) -> NominationRights:
         scheduling_queue, settings = self._queue, self._settings.queue

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
+from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.model.errors import InvalidInput
 from shardsched.router.status import page, prometheus
 from shardsched.router.status.collector import StatusCollector
@@ -39,7 +40,7 @@ class Listener:
             "/metrics": lambda: _Reply(prometheus.render(collector, metrics), prometheus.CONTENT_TYPE),
             "/healthz": lambda: _health(collector),
         }
-        threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
+        start_daemon_thread(self._server.serve_forever, 0.1)
         host = f"[{address[0]}]" if ":" in address[0] else address[0]
         LOG.info("The status page is at http://%s:%d/", host, self._server.socket.getsockname()[1])
 

@@ -70,7 +70,7 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
     yield _gauge("queue_requests", "Submitted requests that are in the queue.", ["status"], states)
     for name, help_text, value in (
         ("queue_oldest_seconds", "How long the oldest request in the queue has waited.", queue.oldest_seconds),
-        ("queue_holding", "Queued requests for which capacity is reserved.", queue.holding),
+        ("queue_holding", "Queued requests for which capacity is reserved.", queue.nominated),
         ("queue_unsent", "Transactions whose notifications are still to be sent.", queue.unsent),
         ("preemption_victims_leaving", "Victims that have not been released yet.", queue.leaving),
     ):

@@ -3,9 +3,9 @@
 import copy
 import logging
 import queue
-import threading
 from collections.abc import Callable, Sequence
 
+from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.engine.framework.profile import applying, name_of, run
 from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Decision
@@ -25,8 +25,7 @@ class ObserverRunner:
         self._on_missed = on_missed
         self._waiting: queue.SimpleQueue[tuple[Sequence[Observer], Request, Decision] | None] = queue.SimpleQueue()
         self._logged_failures: set[str] = set()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._thread = start_daemon_thread(self._run)
 
     def notify(self, observers: Sequence[Observer], request: Request, decision: Decision) -> None:
         if self._waiting.qsize() < _MAX_WAITING:

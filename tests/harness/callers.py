@@ -72,7 +72,7 @@ class Caller:
         self._numbers = iter(range(1 << 62))
         self._freed = []
         self._queued = []
-        self.holding = []
+        self.placed_requests = []
         self.outcomes, self.errors = Counter(), Counter()
         self.violations = []
         self.longest_delay = 0.0
@@ -86,9 +86,9 @@ class Caller:
                 self._schedule(requests)
             if self._queued and self._random.random() < 0.2:
                 self._follow_up(self._queued.pop(0), cancel=self._random.random() < 0.3)
-            if self.holding and self._random.random() < 0.2:
+            if self.placed_requests and self._random.random() < 0.2:
                 self._release()
-            if self.holding and self._random.random() < 0.05:
+            if self.placed_requests and self._random.random() < 0.05:
                 self._repeat()
         while self._queued:
             self._follow_up(self._queued.pop(), cancel=True)
@@ -116,7 +116,7 @@ class Caller:
         for sent, decision in zip(requests, self._decisions(requests), strict=True):
             if isinstance(decision, Placed):
                 self.outcomes["placed"] += 1
-                self.holding.append((sent, _hosts(decision)))
+                self.placed_requests.append((sent, _hosts(decision)))
                 if set(_hosts(decision)) != set(sent["instances"]):
                     self.violations.append(f"{sent} was answered with {decision}")
             elif isinstance(decision, Refused):
@@ -147,7 +147,7 @@ class Caller:
         statuses = {ticket.status.value for ticket in tickets}
         if statuses == {"placed"}:
             self.outcomes["gangs placed" if unit[1:] else "placed from the queue"] += 1
-            self.holding += zip(unit, map(_hosts, tickets), strict=True)
+            self.placed_requests += zip(unit, map(_hosts, tickets), strict=True)
         elif statuses == {"waiting"} and not cancel:
             self._queued.append(unit)
         elif statuses == {"cancelled"} and cancel:
@@ -156,7 +156,7 @@ class Caller:
             self.violations.append(f"{ids} were accepted together, and are {sorted(statuses)}")
 
     def _repeat(self):
-        sent, hosts = self._random.choice(self.holding)
+        sent, hosts = self._random.choice(self.placed_requests)
         if "gang" in sent:
             return
         [decision] = self._decisions([sent])
@@ -165,7 +165,7 @@ class Caller:
             self.violations.append(f"{sent['id']} was placed on {hosts}, and its repeat got {decision}")
 
     def _release(self):
-        sent, _ = self.holding.pop(self._random.randrange(len(self.holding)))
+        sent, _ = self.placed_requests.pop(self._random.randrange(len(self.placed_requests)))
         self._call_with_retries(self._client.release, sent["instances"])
         self.outcomes["released"] += 1
         self._freed += sent["instances"]
@@ -207,8 +207,8 @@ def _hosts(decision):
 def violations(callers, cloud):
     """Return each way in which the ledger differs from the callers' records or violates a guarantee."""
     found = [violation for caller in callers for violation in caller.violations]
-    holding = [held for caller in callers for held in caller.holding]
-    reported = {instance: at for _, hosts in holding for instance, at in hosts.items()}
+    placed_requests = [held for caller in callers for held in caller.placed_requests]
+    reported = {instance: at for _, hosts in placed_requests for instance, at in hosts.items()}
     rows = list(_allocations(cloud.ledger))
     ledger = {row.instance: row.host for row in rows}
     found += [
@@ -220,7 +220,7 @@ def violations(callers, cloud):
     found += [f"{row.instance} of {row.request_id} is left claimed" for row in rows if row.instance not in reported]
     found += [f"{entry.requests[0].id} is left in the queue" for entry in cloud.ledger.waiting()]
     found += [f"audit: {finding.message}" for finding in cloud.findings()]
-    return found + _broken_rules(holding, cloud.ledger.hosts().items)
+    return found + _broken_rules(placed_requests, cloud.ledger.hosts().items)
 
 
 def _allocations(ledger):
@@ -231,10 +231,10 @@ def _allocations(ledger):
         yield from page.items
 
 
-def _broken_rules(holding, host_rows):
+def _broken_rules(placed_requests, host_rows):
     """Check capacity and groups from the replies alone, independently of the audit."""
     used, groups = Counter(), {}
-    for sent, hosts in holding:
+    for sent, hosts in placed_requests:
         for at in hosts.values():
             used[at] += sent["resources"]["VCPU"]
         if group := sent.get("group"):

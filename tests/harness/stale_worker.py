@@ -11,7 +11,7 @@ class StaleWorker:
     def __init__(self, cloud):
         self.ledger = cloud.ledger
         self.nodes = {node.host: node for node in cloud.ledger.view("default").refresh().nodes}
-        self.lease = cloud.ledger.workers.register("default", "stale")
+        self.registration = cloud.ledger.workers.register("default", "stale")
         self.head = 0
 
     def plan(self, raw_request, *hosts, limit=100):
@@ -19,7 +19,7 @@ class StaleWorker:
 
     def claim(self, *plans, seconds=30):
         accepted = self.ledger.claim(
-            plans, FencingToken(self.lease, 0, self.ledger.now() + seconds, self.head)
+            plans, FencingToken(self.registration, 0, self.ledger.now() + seconds, self.head)
         ).accepted
         self.head += any(accepted)
         return accepted

@@ -82,17 +82,17 @@ def test_feasible_hosts_and_best_scores_match_novas(fleet, stock, neutron_url):
         # The test runs beyond its number of cases only for a rule that has not yet affected an outcome.
         if number * CASES_PER_FLEET >= CASES and all(decisive[rule] >= MIN_CASES_PER_RULE for rule in RULES):
             break
-        rng, plain_dice = random.Random(number), random.Random(f"plain {number}")
+        rng, plain_rng = random.Random(number), random.Random(f"plain {number}")
         hosts = fleets.seed(fleet, rng, number)
         instances = {host.name: [instance.uuid for instance in host.instances] for host in hosts}
         with ShardschedEvaluator(fleet, neutron_url) as ours:
             for _ in range(CASES_PER_FLEET // CASES_PER_CONFIGURATION):
                 settings = cases.settings(rng, hosts, fleets.pins_on_vcpu(number))
                 calls = [cases.call(rng, hosts) for _ in range(CASES_PER_CONFIGURATION)]
-                calls.append(cases.plain_call(plain_dice))
+                calls.append(cases.plain_call(plain_rng))
                 uncovered = [rule for rule in RULES if decisive[rule] < MIN_CASES_PER_RULE]
-                verdicts = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)
-                for call, theirs, outcome in zip(calls, verdicts, ours.evaluate(settings, calls), strict=True):
+                stock_results = stock(settings=settings, instances=instances, calls=calls, uncovered=uncovered)
+                for call, theirs, outcome in zip(calls, stock_results, ours.evaluate(settings, calls), strict=True):
                     decisive.update(theirs["decisive"])
                     passing.append(len(theirs["scores"]))
                     if fault := disagreement(theirs, outcome):

@@ -79,7 +79,7 @@ def packs(request):
 
 
 def test_each_guests_predicted_fit_matches_the_computes(packs):
-    verdicts, faults = Counter(), []
+    fit_counts, faults = Counter(), []
     for seed in range(HOSTS):
         rng = random.Random(seed)
         compute = Compute(rng)
@@ -93,11 +93,11 @@ def test_each_guests_predicted_fit_matches_the_computes(packs):
                 # Nova's fit passed but its own accounting then failed, as when it isolates an emulator thread on a used
                 # core.
                 break
-            verdicts[fits] += 1
+            fit_counts[fits] += 1
             if isinstance(foreseen, str) == fits or (fits and outline(foreseen) != outline(compute.report())):
                 faults.append((seed, fits, isinstance(foreseen, str), len(before.cells), guest))
     assert faults == []
-    assert min(verdicts[True], verdicts[False]) > HOSTS
+    assert min(fit_counts[True], fit_counts[False]) > HOSTS
 
 
 def test_a_flavor_alone_gets_the_cells_that_nova_api_gives_it():

@@ -21,7 +21,7 @@ from stack.shardsched_service import Shardsched, trial_router
 
 SIZE = {"VCPU": 2, "MEMORY_MB": 2048, "DISK_GB": 20}
 OTHER_PROJECT = "7" * 32
-EVACUEE, RESIDENT = uuid_of("evacuee"), uuid_of("resident")
+EVACUEE, EXISTING_SERVER = uuid_of("evacuee"), uuid_of("existing")
 
 
 def pool(name, count, cells=("cell1",), **fields):
@@ -49,7 +49,7 @@ def in_cell(name, **fields):
 def running(fleet):
     moving, staying = pool("move", 2), pool("stay", 2)
     moving[0].instances = [Instance(EVACUEE, SIZE)]
-    staying[0].instances = [Instance(RESIDENT, SIZE)]
+    staying[0].instances = [Instance(EXISTING_SERVER, SIZE)]
     hosts = [
         *pool("any", 8, ("cell1", "cell2")),
         *pool("apart", 20, ("cell1", "cell2")),
@@ -156,8 +156,8 @@ def test_casts_and_ping_are_accepted_and_a_later_version_is_rejected(nova):
     api.update_aggregates(ctxt, [aggregate])
     api.delete_aggregate(ctxt, aggregate)
     api.update_instance_info(ctxt, "any0", objects.InstanceList(objects=[]))
-    api.delete_instance_info(ctxt, "any0", RESIDENT)
-    api.sync_instance_info(ctxt, "any0", [RESIDENT])
+    api.delete_instance_info(ctxt, "any0", EXISTING_SERVER)
+    api.sync_instance_info(ctxt, "any0", [EXISTING_SERVER])
     assert baserpc.BaseAPI("scheduler").ping(ctxt, {"a": 1}) == {"service": "scheduler", "arg": {"a": 1}}
     assert nova.client.select(spec_for("any"))
     # A cast has no answer, so the same methods are called as well.
@@ -325,7 +325,7 @@ def test_an_evacuation_keeps_the_sources_allocation(nova):
 def test_a_rebuild_claims_nothing(nova):
     forced = {"force_hosts": ["stay0"], "force_nodes": ["stay0"], "scheduler_hints": {"_nova_check_type": ["rebuild"]}}
     nova.relay.reset()
-    [[selection]] = nova.client.select(spec_for("stay", instance_uuid=RESIDENT, **forced))
+    [[selection]] = nova.client.select(spec_for("stay", instance_uuid=EXISTING_SERVER, **forced))
     assert (selection.service_host, selection.allocation_request) == ("stay0", "null")
     assert selection.allocation_request_version is None
     assert nova.relay.calls == []

@@ -10,13 +10,13 @@ SIZE = {"VCPU": 2, "MEMORY_MB": 2048, "DISK_GB": 20}
 
 
 def test_requests_find_the_seeded_hosts(fleet, make_scheduler):
-    resident = Instance(uuid_of("resident"), SIZE | {"VGPU": 1})
+    existing = Instance(uuid_of("existing"), SIZE | {"VGPU": 1})
     hosts = [
         *identical_hosts(20),
         Host("gold", "cell2", traits=("CUSTOM_GOLD",)),
         Host("off", traits=("CUSTOM_GOLD",), service={"disabled": True}),
         Host("down", traits=("CUSTOM_GOLD",), service={"forced_down": True}),
-        Host("gpu", children={"card": {"VGPU": 2}}, instances=[resident]),
+        Host("gpu", children={"card": {"VGPU": 2}}, instances=[existing]),
         Host("ironic", nodes=("metal1", "metal2"), resources={"CUSTOM_METAL": 1}),
     ]
     fleet.seed(hosts, [Aggregate("edge", ["host00003", "host00005"], {"availability_zone": "edge"})])
@@ -34,7 +34,7 @@ def test_requests_find_the_seeded_hosts(fleet, make_scheduler):
         assert nodes(request_spec(extra_specs=whole_node)) == {"metal1", "metal2"}
 
         gpu = {"resources:VGPU": "1"}
-        apart = server_group("anti-affinity", members=[resident.uuid], hosts=["gpu"])
+        apart = server_group("anti-affinity", members=[existing.uuid], hosts=["gpu"])
         with pytest.raises(exception.NoValidHost):
             client.select(request_spec(extra_specs=gpu, instance_group=apart))
         last_gpu = request_spec(extra_specs=gpu)

@@ -24,7 +24,7 @@ def test_the_check_notices_a_lost_placement_and_a_stray_claim(deploy):
     caller.run(allowance)
     assert callers.violations([caller], cloud) == []
 
-    lost, at = next(iter(caller.holding[0][1].items()))
+    lost, at = next(iter(caller.placed_requests[0][1].items()))
     cloud.client.release([lost])
     cloud.client.schedule(request("stray", id="nobody"))
     found = callers.violations([caller], cloud)

@@ -44,14 +44,14 @@ def plan(args: Namespace) -> int:
     if args.count and not args.flavor:
         raise InvalidInput("--count requires --flavor")
     requests = _read_request_file(args, settings)
-    kinds = read_checked_inventory(args.kinds, settings) if args.kinds else None
+    host_types = read_checked_inventory(args.kinds, settings) if args.kinds else None
     with Progress("Planning") as progress, open_current_fleet(settings) as fleet:
         if args.flavor:
             requests = fleet.flavor_requests(args.flavor, args.project, args.zone, args.count or 1)
-            _require_predictable(requests[0], has_host_types=kinds is not None)
+            _require_predictable(requests[0], has_host_types=host_types is not None)
         plan_input = PlanInput(requests, args.empty, move_requests=fleet.move_requests(read_servers=args.empty > 0))
-        if kinds:
-            plan_input = plan_input._replace(host_types=kinds.inventory, memberships=kinds.memberships)
+        if host_types:
+            plan_input = plan_input._replace(host_types=host_types.inventory, memberships=host_types.memberships)
         result, inventory = plan_fleet(fleet.snapshot, settings, plan_input, progress.advance)
     if args.format == "json":
         print_json([result])

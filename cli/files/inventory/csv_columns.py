@@ -18,7 +18,7 @@ RESOURCE_FIELDS = Resource.__struct_fields__
 _WORDS = re.compile(r"[\w -]+", re.ASCII)
 
 
-class Column(NamedTuple):
+class CsvColumn(NamedTuple):
     """A parsed heading. `kind` is in `FIELDS`, or is `label` or `resource`, with the label or class name in `key`."""
 
     kind: str
@@ -26,34 +26,34 @@ class Column(NamedTuple):
     field: str = ""
 
 
-def read_heading(heading: str) -> Column:
+def read_heading(heading: str) -> CsvColumn:
     heading = unescape_formula(heading)
     if (plain := underscored(heading.lower())) in FIELDS:
-        return Column(plain)
+        return CsvColumn(plain)
     prefix, colon, rest = (part.strip() for part in heading.partition(":"))
     if colon and prefix.lower() == "label":
         # Label keys are case-sensitive, but `LABEL:RACK` suggests that the whole header was converted to upper case.
-        return Column("label", rest if prefix == "label" else rest.lower())
+        return CsvColumn("label", rest if prefix == "label" else rest.lower())
     if colon:
         field = underscored(rest.lower())
         if field not in RESOURCE_FIELDS:
             hint = suggestion(field, RESOURCE_FIELDS) or suggestion(heading, [f"label:{rest}"])
             forms = f"write label:KEY, or CLASS:FIELD with one of {', '.join(RESOURCE_FIELDS)}"
             raise InvalidInput(f"unknown column {quoted(heading)}{hint or f'; {forms}'}")
-        return Column("resource", _resource_class(prefix), field)
+        return CsvColumn("resource", _resource_class(prefix), field)
     resembles_field = difflib.get_close_matches(heading.lower()[:255], FIELDS, n=1, cutoff=0.8)
     if resembles_field and not heading.upper().startswith("CUSTOM_"):
         raise InvalidInput(f"unknown column {quoted(heading)}{suggestion(heading, FIELDS)}")
-    return Column("resource", _resource_class(heading), "total")
+    return CsvColumn("resource", _resource_class(heading), "total")
 
 
-def write_heading(column: Column) -> str:
+def write_heading(column: CsvColumn) -> str:
     if column.kind == "resource":
         return column.key if column.field == "total" else f"{column.key}:{column.field}"
     return f"label:{column.key}" if column.kind == "label" else column.kind
 
 
-def heading_warning(heading: str, column: Column) -> str | None:
+def heading_warning(heading: str, column: CsvColumn) -> str | None:
     """Return a warning if a column is read as a custom resource class but was probably meant as something else."""
     if column.field != "total" or column.key in STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
         return None

@@ -11,7 +11,7 @@ from shardsched.cli.files.formats import csv_cells
 from shardsched.cli.files.formats.csv_table import Row, Table, first_row
 from shardsched.cli.files.formats.input_file import InputFile
 from shardsched.cli.files.formats.json_documents import read_json
-from shardsched.cli.files.inventory.csv_columns import FIELDS, Column, heading_warning, read_heading
+from shardsched.cli.files.inventory.csv_columns import FIELDS, CsvColumn, heading_warning, read_heading
 from shardsched.model import limits
 from shardsched.model.errors import InvalidInput, Path, quoted, suggestion
 from shardsched.model.inventory import DEFAULT_SHARD, Membership
@@ -39,7 +39,7 @@ def read_sheet(source: InputFile, table: Table) -> Sheet:
     sheet = Sheet(source)
     columns = _read_header(sheet, table.header)
     _check_title(source, table)
-    rows = list(islice(_host_rows(table, name_is_first=columns[0] == Column("name")), limits.HOSTS + 1))
+    rows = list(islice(_host_rows(table, name_is_first=columns[0] == CsvColumn("name")), limits.HOSTS + 1))
     if len(rows) > limits.HOSTS:
         raise source.error_at(rows[-1].line, f"this row is over the limit of {limits.HOSTS:,} hosts")
     for row in rows:
@@ -71,9 +71,9 @@ def _host_rows(table: Table, *, name_is_first: bool) -> Iterator[Row]:
             yield row
 
 
-def _read_header(sheet: Sheet, header: Row) -> list[Column | None]:
-    columns: list[Column | None] = []
-    headings: dict[Column, str] = {}
+def _read_header(sheet: Sheet, header: Row) -> list[CsvColumn | None]:
+    columns: list[CsvColumn | None] = []
+    headings: dict[CsvColumn, str] = {}
     for heading in header.cells:
         try:
             column = read_heading(heading) if heading else None
@@ -100,7 +100,7 @@ def _check_title(source: InputFile, table: Table) -> None:
             raise source.error_at(row.line, cause)
 
 
-def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) -> None:
+def _add_row(sheet: Sheet, header: Row, columns: list[CsvColumn | None], row: Row) -> None:
     if len(row.cells) > len(columns):
         cause = f"{len(row.cells)} cells, but the header has {len(columns)}; quote any cell that holds the separator"
         raise InvalidInput(cause)
@@ -116,17 +116,17 @@ def _add_row(sheet: Sheet, header: Row, columns: list[Column | None], row: Row) 
             raise InvalidInput(f"column {quoted(header.cells[index])}: {error.cause}") from None
     if "name" not in host:
         raise InvalidInput("the row has no name")
-    if Column("images") in columns:
+    if CsvColumn("images") in columns:
         host.setdefault("images", ())
-    shard = host.pop("shard", DEFAULT_SHARD if Column("shard") in columns else None)
-    aggregates = host.pop("aggregates", () if Column("aggregates") in columns else None)
+    shard = host.pop("shard", DEFAULT_SHARD if CsvColumn("shard") in columns else None)
+    aggregates = host.pop("aggregates", () if CsvColumn("aggregates") in columns else None)
     if shard is not None or aggregates is not None:
         sheet.memberships[host["name"]] = Membership(shard, aggregates)
     sheet.hosts.append(host)
     sheet.lines.append(row.line)
 
 
-def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
+def _set_cell(host: dict[str, Any], column: CsvColumn, cell: str) -> None:
     match column.kind:
         case "resource":
             host["resources"].setdefault(column.key, {})[column.field] = _read_amount(column, cell)
@@ -151,7 +151,7 @@ def _set_cell(host: dict[str, Any], column: Column, cell: str) -> None:
             host["attributes"] = _read_attributes(cell)
 
 
-def _read_amount(column: Column, cell: str) -> int | float:
+def _read_amount(column: CsvColumn, cell: str) -> int | float:
     if cell[0].isalpha() or cell == "-":
         hint = suggestion(column.key, FIELDS) or "; leave the cell empty for none, or name a text column label:KEY"
         raise InvalidInput(f"expected an amount of the resource class {column.key}, got {quoted(cell)}{hint}")

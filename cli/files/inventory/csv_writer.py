@@ -10,7 +10,7 @@ import msgspec
 
 from shardsched.cli.files.formats import csv_cells
 from shardsched.cli.files.formats.input_file import InputFile
-from shardsched.cli.files.inventory.csv_columns import FIELDS, RESOURCE_FIELDS, Column, read_heading, write_heading
+from shardsched.cli.files.inventory.csv_columns import FIELDS, RESOURCE_FIELDS, CsvColumn, read_heading, write_heading
 from shardsched.cli.files.inventory.reader import parse_inventory_file
 from shardsched.cli.views.output import abbreviate
 from shardsched.model.errors import InvalidInput, quoted
@@ -19,7 +19,7 @@ from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Host
 # A spreadsheet that expects another separator would split the cell, and read the rest as a formula.
 _INNER_FORMULA = re.compile(r"""[;\t\n][\s"]*[=+\-@]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_EMPTY_FLEET_COLUMNS = {Column("name"), Column("shard")}
+_EMPTY_FLEET_COLUMNS = {CsvColumn("name"), CsvColumn("shard")}
 _MAX_NAMES_SHOWN = 5
 
 
@@ -41,45 +41,45 @@ def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
     return text.getvalue(), _omission_warnings(inventory)
 
 
-def _row(host: Host, aggregates: list[Aggregate]) -> dict[Column, str]:
+def _row(host: Host, aggregates: list[Aggregate]) -> dict[CsvColumn, str]:
     shards = sorted({each.metadata[SHARD_KEY] for each in aggregates if SHARD_KEY in each.metadata})
     if len(shards) > 1:
         raise _unsupported(f"the host {quoted(host.name)}, which is in the shards {' and '.join(shards)}")
     names = [aggregate.name for aggregate in aggregates]
     row = {
-        Column("name"): csv_cells.escape_formula(host.name),
-        Column("shard"): csv_cells.escape_formula(shards[0] if shards else DEFAULT_SHARD),
-        Column("aggregates"): csv_cells.write_list(names),
-        Column("enabled"): "" if host.enabled is None else str(host.enabled).lower(),
-        Column("traits"): csv_cells.write_list(host.traits),
+        CsvColumn("name"): csv_cells.escape_formula(host.name),
+        CsvColumn("shard"): csv_cells.escape_formula(shards[0] if shards else DEFAULT_SHARD),
+        CsvColumn("aggregates"): csv_cells.write_list(names),
+        CsvColumn("enabled"): "" if host.enabled is None else str(host.enabled).lower(),
+        CsvColumn("traits"): csv_cells.write_list(host.traits),
     }
-    if csv_cells.read_names(row[Column("aggregates")]) != names:
+    if csv_cells.read_names(row[CsvColumn("aggregates")]) != names:
         raise _unsupported(f"the names of the aggregates {quoted(names)}")
     for name, resource in host.resources.items():
         for field, amount in msgspec.to_builtins(resource).items():
-            row[Column("resource", name, field)] = csv_cells.write_number(amount)
-    row |= {Column("label", key): csv_cells.escape_formula(value) for key, value in host.labels.items()}
+            row[CsvColumn("resource", name, field)] = csv_cells.write_number(amount)
+    row |= {CsvColumn("label", key): csv_cells.escape_formula(value) for key, value in host.labels.items()}
     for kind, listed in (("taints", host.taints), ("conditions", host.conditions), ("images", host.images)):
         if listed:
-            row[Column(kind)] = csv_cells.write_list(listed)
+            row[CsvColumn(kind)] = csv_cells.write_list(listed)
     if host.architecture:
-        row[Column("architecture")] = csv_cells.escape_formula(host.architecture)
+        row[CsvColumn("architecture")] = csv_cells.escape_formula(host.architecture)
     if host.bandwidth_mbps:
-        row[Column("bandwidth_mbps")] = csv_cells.write_number(host.bandwidth_mbps)
+        row[CsvColumn("bandwidth_mbps")] = csv_cells.write_number(host.bandwidth_mbps)
     if host.attributes:
-        row[Column("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
+        row[CsvColumn("attributes")] = json.dumps(host.attributes).replace(";", "\\u003b")
     for column, cell in row.items():
         if _INNER_FORMULA.search(cell) or _CONTROL.search(cell):
             raise _unsupported(f"the unsafe text {quoted(cell)} in {write_heading(column)} of {quoted(host.name)}")
     return row
 
 
-def _position(column: Column) -> tuple[int, str, int]:
+def _position(column: CsvColumn) -> tuple[int, str, int]:
     order = (*FIELDS[:2], "resource", *FIELDS[2:], "label")
     return order.index(column.kind), column.key, RESOURCE_FIELDS.index(column.field) if column.field else 0
 
 
-def _check_heading(column: Column) -> None:
+def _check_heading(column: CsvColumn) -> None:
     heading = csv_cells.escape_formula(write_heading(column))
     try:
         reads_back = read_heading(heading.strip()) == column

@@ -45,10 +45,10 @@ def spec(extra_specs=None, **fields):
 class Cloud:
     """A fleet of nodes named HOST or HOST/NODE, each given with the columns that differ from the default row."""
 
-    def __init__(self, folder, rows, config="", residents=None):
+    def __init__(self, folder, rows, config="", host_by_instance=None):
         (folder / "rules.conf").write_text(f"[filter_scheduler]\n{config}")
         settings = loading.load([str(folder / "rules.conf")], [str(folder)]).settings
-        self.residents, self.hosts = residents or {}, HostTable()
+        self.host_by_instance, self.hosts = host_by_instance or {}, HostTable()
         nodes, usage = [], {}
         for number, (name, columns) in enumerate(rows.items()):
             row, host = ROW | columns, name.partition("/")[0]
@@ -67,7 +67,7 @@ class Cloud:
         return [NamedNode(each.host, each.name, each.uuid) for each in self.hosts.nodes if each.host == host]
 
     def hosts_of(self, instances):
-        return {instance: host for instance, host in self.residents.items() if instance in instances}
+        return {instance: host for instance, host in self.host_by_instance.items() if instance in instances}
 
     def translate(self, sent, count=1, request_id="req", **switches):
         uuids = [f"vm{number}" for number in range(count)]
@@ -148,7 +148,7 @@ def test_overrides_reach_a_worker_but_callers_cannot_set_them(cloud):
 def test_a_repeat_is_recognised_by_its_id_and_spec_regardless_of_lookups(cloud):
     one, sent = cloud({"a": {}}), spec(scheduler_hints={"same_host": ["friend"]})
     first = one.translate(sent).request.fingerprint
-    one.residents["friend"] = "a"
+    one.host_by_instance["friend"] = "a"
     assert one.translate(sent).excluding(["a"]).request.fingerprint == first
     assert one.translate(sent, request_id="other").request.fingerprint != first
     assert one.translate(spec()).request.fingerprint != first
@@ -169,7 +169,7 @@ def test_the_instance_limit_uses_the_count_that_the_compute_reports(cloud):
 
 
 def test_group_members_listed_in_the_request_are_counted_with_its_own_selections(cloud):
-    two = cloud({"a": {}, "b": {}}, residents={"old": "a"})
+    two = cloud({"a": {}, "b": {}}, host_by_instance={"old": "a"})
     group = wrapped(uuid="g", policy="anti-affinity", members=["old"], _rules={"max_server_per_host": "2"})
     assert isinstance(two.place(two.translate(spec(instance_group=group), 4)), Refused)
     assert sorted(two.place(two.translate(spec(instance_group=group), 3))) == ["a", "b", "b"]

@@ -23,8 +23,8 @@ def on(host, instance="vm"):
 )
 def test_a_likely_typo_in_an_inventory_is_loaded_with_a_warning(run, inventory, warning):
     ran = run("inventory load -f json", file=json.dumps(inventory))
-    [told] = ran.rows[0]["warnings"]
-    assert (ran.status, warning in told, warning in ran.err) == (0, True, True)
+    [reported] = ran.rows[0]["warnings"]
+    assert (ran.status, warning in reported, warning in ran.err) == (0, True, True)
 
 
 def test_a_custom_resource_class_causes_no_warning(run):

@@ -48,8 +48,8 @@ def test_every_report_includes_queued_requests(run):
     assert "low on small, of priority 0: not released yet" in run("why low").out
     assert "0 faults, 0 notices" in run("audit").out
     run("release low")
-    told = run("why urgent").out
-    assert [text in told for text in ("waited", "urgent went to small")] == [True] * 2
+    output = run("why urgent").out
+    assert [text in output for text in ("waited", "urgent went to small")] == [True] * 2
     assert (run("cancel huge half").status, run("cancel urgent").status, run("outcome nobody").status) == (0, 1, 1)
     assert "Nothing is waiting" in run("pending").err
 

@@ -31,8 +31,8 @@ def test_an_instance_grows_moves_and_is_accounted_for(run):
     assert (run("confirm req").status, run("revert vm").status, run("confirm nobody").status) == (0, 1, 1)
     assert "rescheduled" in run("reschedule vm").out
     assert rows(run) == [("vm", "large", "placed")]
-    told = [line.split()[0] for line in run("why vm").out.splitlines() if ", for vm" in line]
-    assert told == ["Request", "Resize", "Resize", "Move", "Move", "Confirm", "Revert", "Reschedule"]
+    operations = [line.split()[0] for line in run("why vm").out.splitlines() if ", for vm" in line]
+    assert operations == ["Request", "Resize", "Resize", "Move", "Move", "Confirm", "Revert", "Reschedule"]
     assert "1 instance on 3 hosts: 0 faults, 0 notices" in run("audit").out
 
 

@@ -15,6 +15,7 @@ from shardsched.db import schema
 from shardsched.db.claims.commit import FencingToken
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.documents import encode
+from shardsched.db.sql.database import Database
 from shardsched.model.fleet import NodeUsage
 
 
@@ -26,7 +27,7 @@ def cloud(deploy, database_url):
 
 
 def claim(worker, plan, **known):
-    token = FencingToken(worker.lease, 0, worker.ledger.now() + 30, worker.head)
+    token = FencingToken(worker.registration, 0, worker.ledger.now() + 30, worker.head)
     return worker.ledger.claim([plan], token, **known).accepted
 
 
@@ -55,7 +56,7 @@ apart_by_rack = pytest.mark.parametrize(
         {"labels": {"app": "web"}, "anti_affinity": [{"selector": "app=web", "over": "rack"}]},
         {"group": {"name": "web"}, "spread": [{"over": "rack"}]},
     ],
-    ids=["kind", "group"],
+    ids=["labels", "group"],
 )
 
 
@@ -80,6 +81,23 @@ def test_a_claim_sees_a_member_that_came_after_its_batch_was_decided(cloud, rule
     cloud.ledger.related_instances([plan.request], cache)
     cloud.client.schedule(request("first", host="a", **rules))
     assert claim(worker, plan, cache=cache) == [False]
+
+
+@pytest.mark.parametrize("label_sets_first", [False, True])
+def test_the_member_cache_returns_current_group_members_whatever_was_read_before(cloud, database_url, label_sets_first):
+    cache, rules = cloud.ledger.member_cache(), {"group": {"name": "web"}, "spread": [{"over": "rack"}]}
+    key, seen = parse_request(request("any", **rules)).group_key, []
+
+    def read_members(connection):
+        if label_sets_first:
+            cache.read_label_sets(connection, ["unknown"])
+        return cache.read_groups(connection, [key])[key].by_host
+
+    for name in "ab":
+        cloud.client.schedule(request(f"on-{name}", host=name, **rules))
+        with closing(Database(database_url)) as database:
+            seen.append(database.read(read_members))
+    assert seen == [{"a": 1}, {"a": 1, "b": 1}]
 
 
 def test_the_next_batch_no_longer_counts_a_reverted_move_that_used_no_capacity(cloud):
@@ -107,10 +125,10 @@ def test_a_commit_that_brings_a_restored_ledger_back_to_its_old_head_is_counted(
     client.schedule(request("first", host="a", **web))
     copy("live", "backup")
     client.schedule(request("lost"))
-    assert isinstance(client.schedule(request("shy", host="a", **apart)), Refused)
+    assert isinstance(client.schedule(request("anti-affine", host="a", **apart)), Refused)
     copy("backup", "live")
     assert isinstance(client.schedule(request("second", host="b", **web)), Placed)
-    assert isinstance(client.schedule(request("shy", host="b", **apart)), Refused)
+    assert isinstance(client.schedule(request("anti-affine", host="b", **apart)), Refused)
 
 
 def test_a_claim_counts_on_the_right_host_when_a_restore_has_given_its_id_to_another(deploy, tmp_path, copy):

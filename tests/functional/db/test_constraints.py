@@ -83,7 +83,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
     cloud.client.report({"aggregates": [shard("other", ["a2", "b2"])]})
     cloud.client.schedule_many([request(f"old-{name}", host=name, labels=WEB) for name in ("b1", "b2")])
     worker, has_read, may_go_on = StaleWorker(cloud), threading.Event(), threading.Event()
-    read, verdicts = related_instances.read, []
+    read, accepted = related_instances.read, []
 
     def pausing(*arguments):
         counted = read(*arguments)
@@ -94,7 +94,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
 
     monkeypatch.setattr(related_instances, "read", pausing)
     plan = worker.plan(request("web", labels=WEB), "a1")
-    paused = threading.Thread(target=lambda: verdicts.extend(worker.claim(plan)))
+    paused = threading.Thread(target=lambda: accepted.extend(worker.claim(plan)))
     paused.start()
     assert has_read.wait(30)
     if not database_url.startswith("sqlite"):
@@ -104,7 +104,7 @@ def test_a_rule_waits_for_a_labelled_claim_in_another_shard_but_two_labelled_cla
         assert len(free) == 2, "the other shard's rows for app=web and for app"
     refusal = cloud.client.schedule(request("shy", host="a2", anti_affinity=ANTI_AFFINE))
     paused.join()
-    assert (verdicts, refusal.funnel[-1].step) == ([True], "anti_affinity")
+    assert (accepted, refusal.funnel[-1].step) == ([True], "anti_affinity")
 
 
 def test_label_sets_and_lock_scopes_are_deleted_with_their_last_instance(any_cloud):

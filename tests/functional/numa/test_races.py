@@ -49,10 +49,10 @@ def check_nothing_is_given_twice(client):
 
 def test_the_commit_rejects_plans_made_on_stale_state(deploy, database_url):
     """Each plan is made on a view that is some claims old, so every run has the same races."""
-    cloud, rng, verdicts = deploy(database_url), random.Random(0), Counter()
+    cloud, rng, accepted = deploy(database_url), random.Random(0), Counter()
     cloud.client.report({"hosts": HOSTS})
     ledger, rules = cloud.ledger, resolve(cloud.loaded.settings.rules, "default", ()).rules
-    lease = ledger.workers.register("default", "racer")
+    registration = ledger.workers.register("default", "racer")
     for turn in range(12):
         view, plans = ledger.view("default"), []
         for racer in range(5):
@@ -65,11 +65,11 @@ def test_the_commit_rejects_plans_made_on_stale_state(deploy, database_url):
             )
         view.refresh()
         if plans := [plan for plan in plans if isinstance(plan, Plan)]:
-            authority = FencingToken(lease, 0, ledger.now() + 60, view.head_of(lease.name))
-            verdicts.update(ledger.claim(plans, authority).accepted)
+            token = FencingToken(registration, 0, ledger.now() + 60, view.head_of(registration.name))
+            accepted.update(ledger.claim(plans, token).accepted)
         placed = check_nothing_is_given_twice(cloud.client)
         cloud.client.release([each.instance for each in placed if rng.random() < 0.3])
-    assert min(verdicts[True], verdicts[False]) >= 5
+    assert min(accepted[True], accepted[False]) >= 5
 
 
 def test_racing_workers_never_assign_a_cpu_page_or_device_twice(deploy, database_url):

@@ -150,9 +150,9 @@ def test_racing_workers_with_failing_binds_leave_exactly_the_placements_that_the
         theirs = cloud.background(other.schedule_many, sent[::-1])
         decisions = cloud.client.schedule_many(sent) + theirs.result()
     assert {type(each) for each in decisions} == {Placed, Refused}
-    told = {(each.instance, each.host) for found in decisions for each in getattr(found, "placements", ())}
-    assert told == set(cloud.placed().items())
-    assert cloud.used() == len(told) <= 40
+    answered = {(each.instance, each.host) for found in decisions for each in getattr(found, "placements", ())}
+    assert answered == set(cloud.placed().items())
+    assert cloud.used() == len(answered) <= 40
 
 
 def test_an_adapters_hold_passes_the_permits_first(using):

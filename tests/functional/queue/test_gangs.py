@@ -52,8 +52,8 @@ def test_a_gang_that_loses_a_member_becomes_incomplete_again(make):
 def test_members_must_agree_and_cannot_be_scheduled_alone(make):
     cloud = make()
     members = [member(name, "job", size, vcpu=9) for name, size in (("a", 2), ("b", 3), ("c", 2), ("d", 2))]
-    told = cloud.client.submit([*members, member("e", "job", 2, project="another")])
-    assert [each.error for each in told] == [None, ErrorCode.CONFLICT, None, ErrorCode.CONFLICT, None]
+    submitted = cloud.client.submit([*members, member("e", "job", 2, project="another")])
+    assert [each.error for each in submitted] == [None, ErrorCode.CONFLICT, None, ErrorCode.CONFLICT, None]
     assert "use `submit`" in cloud.client.schedule(member("f", "other", 2)).message
 
 

@@ -102,8 +102,8 @@ def test_a_nomination_expires_and_a_victim_that_was_not_released_is_skipped(make
 def test_two_preemptors_do_not_rely_on_the_same_capacity(make):
     cloud = make(PREEMPTING)
     cloud.client.schedule(running("low", "g", 8))
-    told = submit(cloud, *(request(name, vcpu=4, priority=9, **GPU) for name in "xyz"))
-    assert [each.held for each in told] == [("g",), ("g",), ()]
+    submitted = submit(cloud, *(request(name, vcpu=4, priority=9, **GPU) for name in "xyz"))
+    assert [each.held for each in submitted] == [("g",), ("g",), ()]
     cloud.client.release(["low"])
     assert statuses(cloud, *"xyz") == ["placed", "placed", "waiting"]
 

@@ -9,10 +9,10 @@ EVENTS = {"no_valid_host", "over_quota", "victim", "held", "lapse", "timed_out"}
 
 
 def run_sequence(cloud, seed, steps):
-    story = RandomOperations(cloud, seed)
+    operations = RandomOperations(cloud, seed)
     for _ in range(steps):
-        story.step()
-    return +story.seen
+        operations.step()
+    return +operations.seen
 
 
 def test_every_guarantee_holds_after_each_step(deploy):

@@ -113,9 +113,9 @@ def test_the_command_needs_no_router(deploy, capsys, transport_url):
     cloud.configure(f"[DEFAULT]\ntransport_url = {transport_url}\n")
 
     assert main(cloud.arguments("why", "req-1")) == 0
-    told = capsys.readouterr().out
+    output = capsys.readouterr().out
     for part in ("ssd: flavor matches", "none left", f"[bold]x went to {chosen}; 3 of 4 hosts", "RAMWeigher", " ms"):
-        assert part in told
+        assert part in output
     assert main(cloud.arguments("why", "req-1", "--format", "json")) == 0
     assert capsys.readouterr().out.startswith('{"request_id":"req-1"')
     assert main(cloud.arguments("why", "other")) == 1

@@ -190,10 +190,10 @@ def call(rng, hosts):
     )
     spec.flavor.ephemeral_gb, spec.flavor.swap = rng.choice([(0, 0), (0, 0), (10, 0), (0, 1500)])
     spec.image.id, spec.image.disk_format = rng.choice(_IMAGES), rng.choice(["raw", "qcow2", "qcow2"])
-    residents = [(instance.uuid, host) for host in hosts for instance in host.instances]
-    _add_hints(rng, spec, residents)
+    placed = [(instance.uuid, host) for host in hosts for instance in host.instances]
+    _add_hints(rng, spec, placed)
     if rng.random() < 0.35:
-        _add_group(rng, spec, residents)
+        _add_group(rng, spec, placed)
     if rng.random() < 0.05:
         return _wire(_as_legacy(spec, properties))
     _add_destination(rng, spec, hosts)
@@ -217,21 +217,19 @@ def _draw(rng, table):
     return {key: value for chance, rows in table if rng.random() < chance for key, value in rng.choice(rows).items()}
 
 
-def _add_hints(rng, spec, residents):
+def _add_hints(rng, spec, placed):
     for hint, count in (("same_host", 10), ("different_host", 16)):
         if rng.random() < 0.06:
-            spec.scheduler_hints[hint] = [
-                instance for instance, _ in rng.sample(residents, rng.choice([1, count, count]))
-            ]
+            spec.scheduler_hints[hint] = [instance for instance, _ in rng.sample(placed, rng.choice([1, count, count]))]
     if rng.random() < 0.06:
         spec.scheduler_hints |= {"build_near_host_ip": ["127.0.1.9"]} | rng.choice([{}, {"cidr": ["/28"]}])
     if rng.random() < 0.08:
         spec.scheduler_hints["query"] = [json.dumps(rng.choice(_QUERIES))]
 
 
-def _add_group(rng, spec, residents):
+def _add_group(rng, spec, placed):
     policy = rng.choice(["affinity", "anti-affinity", *["soft-affinity", "soft-anti-affinity"] * 2])
-    members = rng.sample(residents, rng.choice([0, 1, 4, 8] if policy == "affinity" else [8, 25]))
+    members = rng.sample(placed, rng.choice([0, 1, 4, 8] if policy == "affinity" else [8, 25]))
     if members and rng.random() < 0.3:
         spec.instance_uuid = members[0][0]  # Make the request a move.
     rules = {"max_server_per_host": 2} if policy == "anti-affinity" and rng.random() < 0.3 else {}

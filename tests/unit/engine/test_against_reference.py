@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness import reference_constraints as plainly
+from harness import reference_constraints
 from harness.reference import FILTERS, WEIGHERS, Reference
 from harness.reference_constraints import ALLOCATION_WEIGHERS, OPTIONS
 from shardsched.api import Affinity, Flavor, Group, Preference, Refused, Request, Resource, Spread, Traits
@@ -186,9 +186,9 @@ def test_the_engine_decides_as_the_reference_does():
     @settings(max_examples=300)
     @given(st.randoms(use_true_random=True))
     def check(rng):
-        story = Scenario(rng)
-        story.run()
-        seen.update(story.seen)
+        scenario = Scenario(rng)
+        scenario.run()
+        seen.update(scenario.seen)
 
     check()
     assert seen["placed"] > 1000
@@ -335,14 +335,14 @@ class ConstrainedScenario(Scenario):
         checked = [each for each in CONSTRAINTS.checked_at_commit(request) if isinstance(each, kinds)]
         group, counts = hosts.group(request), hosts.domains.topology_counts
         for node in reference.nodes:
-            expected = plainly.passes_labels(reference, node, request) and plainly.passes_affinity_and_spread(
+            expected = reference_constraints.passes_labels(
                 reference, node, request
-            )
+            ) and reference_constraints.passes_affinity_and_spread(reference, node, request)
             claim = ProposedClaim(request, plan, Selection(node, 1), True, node.resources, NodeUsage(), group, counts)
             assert all(constraint.allows(claim) for constraint in checked) == expected
 
     def check_audit(self):
-        residents = [
+        placed_instances = [
             PlacedInstance(
                 name,
                 plan.request,
@@ -354,13 +354,15 @@ class ConstrainedScenario(Scenario):
             for plan in self.plans
             for name, pick in zip(plan.request.instances, plan.selections, strict=True)
         ]
-        found = CONSTRAINTS.violations(residents, {"s": self.hosts.nodes})
-        self.seen.update(f"breach of {breach.rule}" for breach in found)
-        assert not [breach for breach in found if breach.is_fault and breach.rule != "group"]
-        on_wrong_host = {breach.instance for breach in found if breach.rule in ("host_selector", "taints")}
+        found = CONSTRAINTS.violations(placed_instances, {"s": self.hosts.nodes})
+        self.seen.update(f"violation of {violation.rule}" for violation in found)
+        assert not [violation for violation in found if violation.is_fault and violation.rule != "group"]
+        on_wrong_host = {violation.instance for violation in found if violation.rule in ("host_selector", "taints")}
         nodes = {node.id: node for node in self.hosts.nodes}
         assert on_wrong_host == {
-            it.instance for it in residents if not plainly.passes_labels(None, nodes[it.node_id], it.request)
+            it.instance
+            for it in placed_instances
+            if not reference_constraints.passes_labels(None, nodes[it.node_id], it.request)
         }
 
 
@@ -370,12 +372,12 @@ def test_the_engine_the_claim_and_the_audit_judge_constraints_as_the_reference_d
     @settings(max_examples=150)
     @given(st.randoms(use_true_random=True))
     def check(rng):
-        story = ConstrainedScenario(rng)
-        story.run()
-        story.check_audit()
-        seen.update(story.seen)
+        scenario = ConstrainedScenario(rng)
+        scenario.run()
+        scenario.check_audit()
+        seen.update(scenario.seen)
 
     check()
     assert seen["placed"] > 700
     rules = {"host_selector", "taints", "group", "affinity", "anti_affinity", "spread"}
-    assert {*rules, "others' anti_affinity", *(f"breach of {rule}" for rule in rules)} <= set(seen)
+    assert {*rules, "others' anti_affinity", *(f"violation of {rule}" for rule in rules)} <= set(seen)
