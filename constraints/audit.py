@@ -14,7 +14,7 @@ from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts
 class Violation(NamedTuple):
     """A constraint that a placed instance breaks. In a message, `detail` follows the instance's name: "is on ...".
 
-    `is_fault` is true if the scheduler's own claims caused the violation, not adoption, a release or a host change.
+    `is_fault` is true if the scheduler caused the violation, and false if an adoption, release or host change did.
     """
 
     instance: str

@@ -14,7 +14,7 @@ OPERATIONS: Final = ("resize", "move", "reschedule", "confirm", "revert")
 class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     """Marks a request for one instance as a change to its existing claim. Callers and files cannot set it.
 
-    Such a request is decided and claimed like any other, but alone, and without counting the existing claim. Its `host`
+    Such a request is scheduled like any other, but never in a batch, and the existing claim is not counted. Its `host`
     and `exclude` say where the instance may go this time.
     """
 

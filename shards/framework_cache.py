@@ -36,7 +36,7 @@ class FrameworkCache:
         return None
 
     def require_usable(self, settings: RuleSettings, shards: Iterable[str], aggregates: Sequence[Aggregate]) -> None:
-        """Raise InvalidInput if the config files are invalid. Invalid `conf:` metadata passes, as workers ignore it."""
+        """Raise InvalidInput for invalid config files, but not for invalid `conf:` metadata, which workers ignore."""
         for shard in sorted(shards):
             if self.find_error(settings, shard, aggregates) and (error := self.find_error(settings, shard, ())):
                 raise InvalidInput(f"in the shard {shard}, {error}")

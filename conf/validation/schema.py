@@ -14,7 +14,7 @@ from shardsched.model.errors import suggestion
 
 
 class UnknownNameError(Exception):
-    """Raised for an unknown section or option. This is harmless if another program reads the same source."""
+    """Raised for an unknown section or option. Callers may ignore it in a shared file, such as nova.conf."""
 
 
 class Schema:

@@ -29,4 +29,4 @@ class RequiredTraits(SimpleConstraint):
         for trait in request.traits.forbidden:
             if all(trait in traits for traits in trait_sets):
                 return f"all have the forbidden trait {trait}"
-        return "none has all the required traits and none of the forbidden ones"
+        return "each host lacks a required trait or has a forbidden one"

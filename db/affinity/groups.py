@@ -44,7 +44,8 @@ def members(connection: sa.Connection, keys: Collection[str], without: str | Non
 
 
 def lock(connection: sa.Connection, keys: Collection[str]) -> None:
-    """Lock the rows in `scopes` with these keys. They are updated, because Galera detects only conflicting writes."""
+    """Lock the rows in `scopes` with these keys."""
     if keys:
+        # Increment the counter `turns`, because Galera does not share row locks between its nodes, only writes.
         rows = [{"key": key, "turns": 0} for key in sorted(keys)]
         upsert(connection, scopes, rows, {"turns": plus_one(scopes.c.turns)})

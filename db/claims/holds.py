@@ -1,7 +1,7 @@
 """Holds: claims that reserve capacity and group membership while an adapter allocates in another system.
 
-A worker commits a hold like any other claim. Confirming it normally places the instance. In a mirror of Nova,
-Placement is the source of truth, so a confirmed hold stays until the Nova sync service has seen the allocation.
+A worker commits a hold like any other claim. Confirming it places the instance, unless the database mirrors Nova.
+There Placement is the source of truth, so a confirmed hold stays until the Nova sync service has seen the allocation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -77,7 +77,7 @@ class Holds:
             return []
         return self._database.write(lambda connection: self._confirm(connection, requests, allocated or {}))
 
-    def confirm_claimed(self, requests: Sequence[Request], allocated: Mapping[str, Amounts]) -> None:
+    def confirm_allocated(self, requests: Sequence[Request], allocated: Mapping[str, Amounts]) -> None:
         """Confirm holds in a mirror. Placement already has the allocations, so a lost hold does not matter."""
         if allocated:
             self.confirm(requests, allocated)

@@ -54,7 +54,7 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
     """Store the images that the hosts report. Return the host of each node that changed.
 
     A report may be older than a placement, so an image is kept if it is still being pulled for an instance there.
-    `also_locking` are the hosts that the transaction will lock later, because nodes must be locked in one order.
+    `also_locking` are hosts that the transaction needs later. They are locked now, to keep one lock order.
     """
     reported = {host.name: host.images for host in hosts if host.images is not None}
     if not reported:
@@ -62,15 +62,16 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
     query = sa.select(nodes.c.id, nodes.c.host)
     host_of = dict(rows_among(connection, query, nodes.c.host, list({*reported, *also_locking})))
     node_locks.lock(connection, host_of)
-    wanted = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
-    before, now = of_nodes(connection, wanted), read_clock(connection)
+    # Each image maps to its arrival time. A reported image is already there, so its time is 0.
+    after = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
+    before, now = of_nodes(connection, after), read_clock(connection)
     pulling = [node_id for node_id, arrivals in before.items() if any(arrival > now for arrival in arrivals.values())]
     shapes = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([it.value for it in ClaimState]))
     for node_id, shape in rows_among(connection, shapes, claims.c.node_id, pulling):
         for name in images_of(decode_shape(shape)):
             if (arrival := before[node_id].get(name, 0)) > now:
-                wanted[node_id].setdefault(name, arrival)
-    changed = {node_id: node_state for node_id, node_state in wanted.items() if node_state != before.get(node_id, {})}
+                after[node_id].setdefault(name, arrival)
+    changed = {node_id: node_state for node_id, node_state in after.items() if node_state != before.get(node_id, {})}
     _write(connection, changed)
     return {node_id: host_of[node_id] for node_id in changed}
 

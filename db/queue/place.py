@@ -41,12 +41,13 @@ Placements = Mapping[int, ProposedPlacement]
 class PlacementResult(NamedTuple):
     """Outcomes by placement index: `placed` with its tickets, already `ended`, or in neither if it lost a race.
 
-    A provisional placement has no tickets yet. `logged` has each shard's changelog entry, if that entry freed nothing.
+    A provisional placement has no tickets yet. `own_entries` has the number of the changelog entry written in each
+    shard where no capacity was freed. Those entries need not wake the queue.
     """
 
     placed: dict[int, list[Ticket]]
     ended: set[int]
-    logged: dict[str, int]
+    own_entries: dict[str, int]
 
 
 class PartialPlacement(Exception):
@@ -108,8 +109,8 @@ def place(
     final = {index: live[index] for index in sorted(won) if not live[index].provisional_tokens}
     placed: dict[int, list[Ticket]] = {index: [] for index in won}
     placed |= _finish(connection, final, rows, now, with_victims=bool(displaced))
-    logged = changelog.log_changes(connection, EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids})
-    nothing_freed = {shard: seq for shard, seq in logged.items() if shard not in freed}
+    seqs = changelog.log_changes(connection, EntryKind.USAGE, {shard: ids for shard, ids in changed.items() if ids})
+    nothing_freed = {shard: seq for shard, seq in seqs.items() if shard not in freed}
     return PlacementResult(placed, placements.keys() - live.keys(), nothing_freed)
 
 

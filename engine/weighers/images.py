@@ -21,8 +21,8 @@ _EPSILON_SECONDS = 0.001
 class StartupTimeWeigher(Weigher):
     """Prefers the hosts with the shortest estimated start-up time.
 
-    Speed is 1 / time. A host scores its speed minus the lowest speed, divided by the highest speed. Starting ten times
-    sooner scores 0.9, and starting 1% sooner scores 0.01, which does not outweigh free capacity.
+    Speed is 1 / time. The score is (speed - lowest speed) / highest speed. So the fastest host scores 0.9 if it is ten
+    times as fast as the slowest. If it is 1% faster, it scores 0.01, which does not outweigh free capacity.
     """
 
     multiplier_option = "startup_time_weight_multiplier"

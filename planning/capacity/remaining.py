@@ -24,7 +24,7 @@ class Capacity(msgspec.Struct, frozen=True):
 
     `fits` counts whole copies of the request, and `by_shard` says where they would go. `stopped` counts the hosts that
     each resource or rule excludes, and `limited_by` is the one that excludes the most. `at_least` is set if counting
-    stopped before the fleet was full.
+    ended before the fleet was full.
     """
 
     instance: str
@@ -53,10 +53,10 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
         by_shard.update(decision.shard for decision in decisions if isinstance(decision, Placed))
         advance(sum(isinstance(decision, Placed) for decision in decisions))
         if not isinstance(last := decisions[-1], Placed):
-            stopped = _limiting_steps(before, _hosts_removed_by_step(sandbox, copy()), last)
+            removed = _limiting_steps(before, _hosts_removed_by_step(sandbox, copy()), last)
             message = GENERATED_NAME.sub("the next", last.message)
             fits = by_shard.total()
-            return Capacity(name, fits, fits * size, dict(by_shard), next(iter(stopped), None), stopped, message)
+            return Capacity(name, fits, fits * size, dict(by_shard), next(iter(removed), None), removed, message)
         if batch == _FIRST_BATCH_SIZE and size == 1:
             by_shard += _fill_by_arithmetic(sandbox, copy())
         placed, batch = placed + batch * size, max(1, min(2 * batch + 1, limits.REQUESTS_PER_CALL // size))

@@ -47,7 +47,7 @@ class AttemptResult:
     placed: dict[QueueEntry, tuple[ProposedPlacement, list[Ticket]]] = field(default_factory=dict)
     ended: set[QueueEntry] = field(default_factory=set)
     refused: dict[QueueEntry, AttemptFailure] = field(default_factory=dict)
-    logged: dict[str, int] = field(default_factory=dict)
+    own_entries: dict[str, int] = field(default_factory=dict)  # The changelog entry that was written in each shard.
     most_free: dict[str, dict[str, float]] = field(default_factory=dict)
     workers: dict[str, str] = field(default_factory=dict)
     changed_nominations: bool = False
@@ -101,7 +101,7 @@ class Attempt:
                 if isinstance(answer := next(previous_results), InProgress):
                     result.refused[entry] = AttemptFailure(Failed(answer.error, answer.message), RequeueOn.BACKOFF)
                 elif answer:
-                    alone = Failed(ErrorCode.CONFLICT, f"{quoted(row.request.id)} was adopted apart from its gang")
+                    alone = Failed(ErrorCode.CONFLICT, f"{quoted(row.request.id)} was adopted without its gang")
                     answers[row.number] = alone if row.request.gang and isinstance(answer, Placed) else answer
                     result.ended.add(entry)
         self._queue.finish(answers, self._settings.queue.gang_timeout)
@@ -160,7 +160,7 @@ class Attempt:
         for entry in [each for each in planned if each not in placements] if all_succeeded else ():
             all_succeeded = all_succeeded and self._nominate(entry, planned[entry])
         if not all_succeeded:
-            # Discard the free amounts and skip the refusals, because both may count a plan that then lost its race.
+            # A plan lost its race. `most_free` and the refusals may assume that it was placed, so use neither.
             self._result.most_free.clear()
         for entry in [each for each in answered if each not in planned] if all_succeeded else ():
             self._handle_refusal(entry)
@@ -187,7 +187,7 @@ class Attempt:
             outcome = self._queue.place(by_number, self._limits, self._deadline)
         except AlreadyAnswered:
             outcome = PlacementResult({}, set(), {})
-        self._result.logged = outcome.logged
+        self._result.own_entries = outcome.own_entries
         self._result.changed_nominations |= any(each.usable_tickets for each in placements.values())
         claimed = {entry: each for entry, each in placements.items() if entry.number in outcome.placed}
         provisional = {entry: each for entry, each in claimed.items() if each.provisional_tokens}

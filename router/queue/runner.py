@@ -250,7 +250,7 @@ class QueueRunner:
         scheduling_queue, now = self._queue, self._now()
         self._attempt_count -= is_last
         self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
-        self._watcher.skip_entries(result.logged)
+        self._watcher.skip_entries(result.own_entries)
         self._has_changed |= bool(result.placed or result.ended) or result.changed_nominations
         if result.changed_nominations or result.failed:
             try:

@@ -122,7 +122,7 @@ class PlacementBackend:
         taken = {instance: amounts for _, some in claimed for instance, amounts in some.items()}
         requests = [request for request, _ in claimed]
         try:
-            self._ledger.holds.confirm_claimed(requests, taken)
+            self._ledger.holds.confirm_allocated(requests, taken)
         except SchedulerError as error:
             LOG.warning("Cannot confirm the holds of requests %s: %s", ids_of(requests), error)
         return [None] * len(claimed)

@@ -153,7 +153,7 @@ def _set_cell(host: dict[str, Any], column: CsvColumn, cell: str) -> None:
 
 def _read_amount(column: CsvColumn, cell: str) -> int | float:
     if cell[0].isalpha() or cell == "-":
-        hint = suggestion(column.key, FIELDS) or "; leave the cell empty for none, or name a text column label:KEY"
+        hint = suggestion(column.key, FIELDS) or "; leave it empty for none; for text, name the column label:KEY"
         raise InvalidInput(f"expected an amount of the resource class {column.key}, got {quoted(cell)}{hint}")
     return csv_cells.read_number(cell)
 
