@@ -191,5 +191,5 @@ def _coalesce(work: Callable[[Sequence[T]], None]) -> Coalescer[T, None]:
 
 
 def _retry_until(deadline: float, write: Callable[[], T]) -> T:
-    """Retry through a short database outage, because a bind may already have had effects elsewhere."""
+    """Retry during a short database outage, because a bind plugin may already have changed another system."""
     return retry(write, Unreachable, Backoff(_PAUSE_SECONDS, deadline=deadline))

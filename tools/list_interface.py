@@ -27,11 +27,16 @@ _DATA = (
         results.Figures,
         planner.Stuck,
         startup_fit.StartupParameters,
-        startup_fit.FitErrors,
+        startup_fit.EstimateErrors,
     ),
 )
 # These classes' names are not public, but the page keeps the headings under which their fields were released.
-_HEADINGS = {"RemovableHost": "Spare", "DurationSummary": "Times", "StartupParameters": "Fitted", "FitErrors": "Errors"}
+_HEADINGS = {
+    "RemovableHost": "Spare",
+    "DurationSummary": "Times",
+    "StartupParameters": "Fitted",
+    "EstimateErrors": "Errors",
+}
 _COMMON_FLAGS = {"--help", "--config-file", "--config-dir"}
 # Only the listed members of these classes are public. All members of the other classes are public.
 _PUBLIC_MEMBERS = {

@@ -27,7 +27,7 @@ class NumaFit(Constraint):
 
     def filters(self, hosts: HostTable, request: Request, rules: Rules) -> Sequence[Filter]:
         demand = demand_of(request)
-        filters: list[Filter] = [NotNominated(rules), AssignmentFits(rules, demand)] if demand else []
+        filters: list[Filter] = [NotNominated(rules), NumaAssignmentFits(rules, demand)] if demand else []
         if hosts.cached(NumaFit, lambda: any(node.topology for node in hosts.nodes)):
             filters += [] if demand else [SharedCpusFit(rules)]
             filters.append(OrdinaryMemoryFits(rules))
@@ -67,7 +67,7 @@ class _TopologyFilter(Filter):
         return numa_state_of(hosts.nodes[row], hosts.usage(row), self._sizes)
 
 
-class AssignmentFits(_TopologyFilter):
+class NumaAssignmentFits(_TopologyFilter):
     waived_by = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD})
 
     def __init__(self, rules: Rules, demand: NumaDemand) -> None:
@@ -86,7 +86,7 @@ class AssignmentFits(_TopologyFilter):
                 return -1
             return sum(state.devices.values()) if self._demand.devices else state.spare_cpus
 
-        key, rows = (AssignmentFits, bool(self._demand.devices)), left.nonzero()[0]
+        key, rows = (NumaAssignmentFits, bool(self._demand.devices)), left.nonzero()[0]
         free = numa_states(hosts, self._sizes).evaluate(key, lambda states: [*map(free_amount, states)])
         nearest = rows[(-free[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
         details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in nearest]

@@ -115,7 +115,10 @@ class HostTable(NodeTable):
         return self._usage[row]
 
     def distinct_states(self, key: Key, read: Callable[[Node, NodeUsage], tuple[Hashable, State]]) -> StateCache[State]:
-        """Group the nodes by the equivalence key and state that `read` returns. `read` must not raise."""
+        """Group nodes that are in the same state, so that a check runs once for each state, not for each node.
+
+        `read` returns a node's key and state, and must not raise. Nodes with equal keys share one state.
+        """
         column = self._states.get(
             key, lambda: StateCache(lambda row: read(self._nodes[row], self._usage[row]), len(self))
         )

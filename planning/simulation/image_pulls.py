@@ -82,7 +82,10 @@ class Network:
                 del self._active[store]
 
     def _pull_rates(self) -> dict[LayerStore, float]:
-        """Return each host's rate per pull, in bytes per second. Hosts share any registry bandwidth left by others."""
+        """Return each host's rate per pull, in bytes per second.
+
+        Pulls share the registry's bandwidth equally. What a slow host cannot use goes to the pulls of faster hosts.
+        """
         if self._rates is None:
             self._rates = {}
             spare, flows = self._registry, sum(map(len, self._active.values()))

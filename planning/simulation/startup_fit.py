@@ -65,7 +65,7 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
         return Aggregate(f"startup-{self.host_class}", self.hosts, metadata)
 
 
-class FitErrors(msgspec.Struct, frozen=True):
+class EstimateErrors(msgspec.Struct, frozen=True):
     """The median errors as fractions of the measured time. An error is None if there was no start of that kind."""
 
     warm_starts: int
@@ -82,13 +82,15 @@ def fit(starts: Iterable[MeasuredStart], defaults: StartupParameters) -> list[St
     return [_fit_class(name, by_class[name], defaults) for name in sorted(by_class)]
 
 
-def errors(fitted: Iterable[StartupParameters], starts: Sequence[MeasuredStart]) -> FitErrors:
+def errors(fitted: Iterable[StartupParameters], starts: Sequence[MeasuredStart]) -> EstimateErrors:
     """Return the median errors over the starts, ignoring those whose class was not fitted."""
     by_class = {each.host_class: each for each in fitted}
     checked = [start for start in starts if start.host_class in by_class]
     warm = [by_class[start.host_class].error(start) for start in checked if not start.pulled]
     cold = [by_class[start.host_class].error(start) for start in checked if start.pulled]
-    return FitErrors(len(warm), len(cold), *(round(statistics.median(it), 4) if it else None for it in (warm, cold)))
+    return EstimateErrors(
+        len(warm), len(cold), *(round(statistics.median(it), 4) if it else None for it in (warm, cold))
+    )
 
 
 def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupParameters) -> StartupParameters:

@@ -16,7 +16,7 @@ from shardsched.engine.table.startup_time import startup_parameter
 from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE
 from shardsched.model.inventory import Inventory
 from shardsched.planning.simulation import startup_fit
-from shardsched.planning.simulation.startup_fit import FitErrors, StartupParameters
+from shardsched.planning.simulation.startup_fit import EstimateErrors, StartupParameters
 
 _COLUMNS = ("HOSTS", "WARM", "COLD", "BASE S", "SPREAD", "UNPACK MB/S", "USUAL MBPS", "SPREAD", "COLD ERROR")
 
@@ -53,8 +53,8 @@ def fit(args: Namespace) -> int:
     return Exit.DONE
 
 
-def _draw(fitted: Sequence[StartupParameters], errors: Sequence[FitErrors]) -> None:
-    def row(each: StartupParameters, error: FitErrors) -> list[str | int]:
+def _draw(fitted: Sequence[StartupParameters], errors: Sequence[EstimateErrors]) -> None:
+    def row(each: StartupParameters, error: EstimateErrors) -> list[str | int]:
         warm = [f"{figure:g}" if each.warm_starts else "-" for figure in (each.base_seconds, each.base_spread)]
         cold = (each.unpack_mb_per_second, each.bandwidth_mbps, each.pull_spread)
         counts = (len(each.hosts), each.warm_starts, each.cold_starts)
@@ -64,7 +64,7 @@ def _draw(fitted: Sequence[StartupParameters], errors: Sequence[FitErrors]) -> N
     Screen().table(["CLASS", *map(RightAligned, _COLUMNS)], map(row, fitted, errors))
 
 
-def _summary(errors: FitErrors, *, is_check: bool) -> str:
+def _summary(errors: EstimateErrors, *, is_check: bool) -> str:
     cold = ("cold start", errors.cold_starts, errors.cold_error)
     warm = ("warm start", errors.warm_starts, errors.warm_error)
     parts = [f"{error:.1%} over {plural(number, kind)}" for kind, number, error in (cold, warm) if error is not None]
