@@ -21,7 +21,10 @@ class Waiver(StrEnum):
     ZONE = "zone"
     # A node may be chosen even if it is over capacity in a resource class that the request does not use.
     OVERFULL = "overfull"
+    # The project's quota is not checked.
     QUOTA = "quota"
+    # The instance may break a rule on other instances, so `audit` does not report that as the scheduler's fault.
+    AUDIT = "audit"
     # The members of a group may have different policies.
     GROUP_POLICY = "group_policy"
 

@@ -75,4 +75,4 @@ def over_quota(shard: str, hosts: int, message: str) -> Refused:
 
 def _charged_project(request: Request) -> str:
     """Return the project whose quota applies, or '' if none does."""
-    return "" if Waiver.QUOTA in request.overrides.waivers else request.project or ""
+    return "" if Waiver.QUOTA in request.waivers else request.project or ""

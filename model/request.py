@@ -167,6 +167,11 @@ class Request(InputStruct, frozen=True, dict=True):
         return self.overrides.claim != "final"
 
     @property
+    def may_be_placed(self) -> bool:
+        """True if the instances may already have claims. An adapter asks for a move as it does for a new instance."""
+        return self.change is not None or self.is_external
+
+    @property
     def waivers(self) -> frozenset[Waiver]:
         waivers = self.overrides.waivers
         return waivers | {Waiver.SHRINK} if self.change and self.change.shrinks else waivers

@@ -11,7 +11,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers, WorkerRegistrations
 from shardsched.model.decision import Failed, Refused, ShardTrial
-from shardsched.model.queue.proposals import ProposeRequest, ProposeResponse, pack, unpack
+from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse, pack, unpack
 from shardsched.model.request import Request
 from shardsched.router.endpoint import Endpoint
 from shardsched.router.queue.notifier import Notifier
@@ -41,9 +41,9 @@ class RpcWorkerClient:
     def schedule(self, worker: LiveWorker, batch: protocol.BatchRequest, timeout: float) -> protocol.BatchResponse:
         return protocol.decode_batch_response(self._call(worker, timeout, "schedule", batch=protocol.encode(batch)))
 
-    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> protocol.BatchResponse:
+    def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> protocol.BatchResponse:
         # Wait a second longer than the worker does, so that a missing reply still means that the worker is down.
-        reply = self._call(worker, timeout + 1, "collect", receipts=list(receipts), seconds=timeout)
+        reply = self._call(worker, timeout + 1, "collect", job_ids=list(job_ids), seconds=timeout)
         return protocol.decode_batch_response(reply)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
@@ -51,11 +51,11 @@ class RpcWorkerClient:
         trial: ShardTrial | Failed = protocol.decode_trial(reply)
         return trial
 
-    def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse:
-        return unpack(self._call(worker, message.seconds, "propose", message=pack(message)), ProposeResponse)
+    def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse:
+        return unpack(self._call(worker, timeout, "propose", message=pack(message)), ProposeResponse)
 
-    def bind(self, worker: LiveWorker, tokens: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
-        return unpack(self._call(worker, timeout + 1, "bind", tokens=list(tokens)), dict[str, Refused | Failed])
+    def bind(self, worker: LiveWorker, message: BindRequest, timeout: float) -> dict[str, Refused | Failed]:
+        return unpack(self._call(worker, timeout + 1, "bind", message=pack(message)), dict[str, Refused | Failed])
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         self._call(worker, timeout, "finish", placed=dict(placed))

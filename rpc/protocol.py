@@ -52,12 +52,12 @@ class BatchRequest(msgspec.Struct, frozen=True):
 class BatchResponse(msgspec.Struct, frozen=True):
     """A worker's reply to `schedule` or `collect`."""
 
-    # One entry per request. If it is None and the request has no entry in `receipts`, the router must resend it.
+    # One entry per request. If it is None and the request has no entry in `job_ids`, the router must resend it.
     decisions: list[Decision | None]
     # The encoded details of each decision, if the batch asked for them.
     details: list[bytes] = []
-    # A token for each request that is still in progress, by index. The router passes it to `collect` to get the result.
-    receipts: dict[int, str] = {}
+    # The id of each job that is still in progress, by index. The router passes it to `collect` to get the result.
+    job_ids: dict[int, str] = {}
 
 
 class MetricFamily(NamedTuple):

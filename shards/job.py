@@ -46,9 +46,9 @@ def quotas_of(jobs: Sequence[Job]) -> Quotas:
     return {project: limits for batch in batches for project, limits in batch.quotas.items()}
 
 
-def build_response(jobs: Sequence[Job | None], receipts: dict[int, str]) -> BatchResponse:
-    """Build the response. None stands for an unknown job. Jobs with a receipt are still running, and are not read."""
-    finished = [None if index in receipts else job for index, job in enumerate(jobs)] if receipts else jobs
+def build_response(jobs: Sequence[Job | None], job_ids: dict[int, str]) -> BatchResponse:
+    """Build the response. None stands for an unknown job. Jobs with a job id are still running, and are not read."""
+    finished = [None if index in job_ids else job for index, job in enumerate(jobs)] if job_ids else jobs
     with_details = any(job and job.batch.with_details for job in jobs)
     details = [encode_details((job.attempts, job.scores)) if job else b"" for job in finished] if with_details else []
-    return BatchResponse([job.decision if job else None for job in finished], details, receipts)
+    return BatchResponse([job.decision if job else None for job in finished], details, job_ids)

@@ -7,7 +7,7 @@ from shardsched.conf.settings import Settings
 from shardsched.db.ledger import Ledger
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
-from shardsched.model.queue.proposals import ProposeRequest, ProposeResponse
+from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse
 from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 from shardsched.shards.periodic_tasks import WorkerPeriodicTasks
@@ -36,8 +36,8 @@ class LocalWorkers:
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse:
         return self._running[worker.shard][0].schedule(batch)
 
-    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        return self._running[worker.shard][0].waiting.collect(receipts, timeout)
+    def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
+        return self._running[worker.shard][0].waiting.collect(job_ids, timeout)
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed:
         return self._running[worker.shard][0].explain(request)
@@ -47,11 +47,11 @@ class LocalWorkers:
         for shard in shards:
             self._running[shard][0].refresh_if_idle()
 
-    def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse:
+    def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse:
         return self._running[worker.shard][0].proposer.propose(message)
 
-    def bind(self, worker: LiveWorker, tokens: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
-        return self._running[worker.shard][0].proposer.bind(tokens)
+    def bind(self, worker: LiveWorker, message: BindRequest, timeout: float) -> dict[str, Refused | Failed]:
+        return self._running[worker.shard][0].bindings.bind(message)
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:
         self._running[worker.shard][0].proposer.finish(placed)

@@ -28,7 +28,7 @@ class WorkerPeriodicTasks:
         self._renewal_lock = threading.Lock()
         self._tasks = PeriodicTasks()
         self._tasks.start("renew the worker's registration", REGISTRATION_SECONDS / 4, self._renew)
-        self._tasks.start("renew provisional claims", PROVISIONAL_SECONDS / 5, worker.waiting.renew)
+        self._tasks.start("renew provisional claims", PROVISIONAL_SECONDS / 5, worker.renewer.renew)
         self._tasks.start("refresh the host table", _REFRESH_SECONDS, worker.refresh_if_idle)
         self._tasks.start("expire claims", _EXPIRE_SECONDS, self._expire)
         self._tasks.start("clean up the ledger", _CLEAN_UP_SECONDS, lambda: ledger.clean_up(worker.shard))
@@ -46,6 +46,7 @@ class WorkerPeriodicTasks:
         self._worker.close()
 
     def _expire(self) -> None:
+        self._worker.waiting.discard_uncollected()
         self._worker.expire_claims()
         self._worker.proposer.finish_overdue()
 

@@ -37,8 +37,8 @@ class WorkerEndpoint:
     def schedule(self, _context: object, batch: str) -> str:
         return protocol.encode(self._worker.schedule(protocol.decode_batch_request(batch)))
 
-    def collect(self, _context: object, receipts: list[str], seconds: float) -> str:
-        return protocol.encode(self._worker.waiting.collect(receipts, seconds))
+    def collect(self, _context: object, job_ids: list[str], seconds: float) -> str:
+        return protocol.encode(self._worker.waiting.collect(job_ids, seconds))
 
     def explain(self, _context: object, request: str) -> str:
         return protocol.encode(self._worker.explain(protocol.decode_request(request)))
@@ -46,8 +46,8 @@ class WorkerEndpoint:
     def propose(self, _context: object, message: str) -> str:
         return proposals.pack(self._worker.proposer.propose(proposals.unpack(message, proposals.ProposeRequest)))
 
-    def bind(self, _context: object, tokens: list[str]) -> str:
-        return proposals.pack(self._worker.proposer.bind(tokens))
+    def bind(self, _context: object, message: str) -> str:
+        return proposals.pack(self._worker.bindings.bind(proposals.unpack(message, proposals.BindRequest)))
 
     def finish(self, _context: object, placed: dict[str, bool]) -> None:
         self._worker.proposer.finish(placed)

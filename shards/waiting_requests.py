@@ -1,6 +1,6 @@
 """Runs each request that waits for a slow plugin on its own thread, so that other batches can continue.
 
-The router gets a receipt for each such request and collects its decision later. The threads' calls to the ledger and to
+The router gets a job id for each such request and collects its decision later. The threads' calls to the ledger and to
 the worker are coalesced, so that a thousand waiting requests cost about as much as one batch.
 """
 
@@ -19,9 +19,9 @@ from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advisors import AdviceRequest
 from shardsched.model.decision import Failed, InProgress, Placed
 from shardsched.model.errors import ErrorCode, SchedulerError, Unreachable
-from shardsched.model.fleet import ProvisionalToken
 from shardsched.rpc.protocol import BatchResponse
 from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
+from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.job import Job, build_response
 
 LOG = logging.getLogger(__name__)
@@ -46,17 +46,16 @@ class JobWorker(Protocol):
 
 
 class WaitingRequests:
-    def __init__(self, worker: JobWorker, ledger: Ledger) -> None:
-        self._worker, self._ledger = worker, ledger
+    def __init__(self, worker: JobWorker, ledger: Ledger, renewer: ClaimRenewer) -> None:
+        self._worker, self._ledger, self._renewer = worker, ledger, renewer
         self._lock = threading.Lock()
         # The offset from the monotonic clock to the database's clock. It only decides when to stop waiting,
         # because the ledger enforces the deadline.
         self._clock_offset = time.time() - time.monotonic()
-        # Both maps are keyed by receipt. A running job has an event for each `collect` call that waits for it.
+        # Both maps are keyed by job id. A running job has an event for each `collect` call that waits for it.
         # A finished job has the time at which to discard it.
         self._running: dict[str, tuple[Job, list[threading.Event]]] = {}
         self._finished: dict[str, tuple[Job, float]] = {}
-        self._provisional: dict[ProvisionalToken, BindingCycle] = {}
         self._resume, self._unreserve = _coalesce(worker.resume), _coalesce(worker.unreserve)
         self._find_previous_result = Coalescer(ledger.find_previous_results)
         self._confirm, self._drop = Coalescer(ledger.provisional.confirm), _coalesce(ledger.provisional.drop)
@@ -69,60 +68,53 @@ class WaitingRequests:
         return len(self._running) < _MAX_WAITING
 
     def take(self, jobs: Sequence[Job]) -> dict[int, str]:
-        """Take over the jobs that are waiting for something, and return their receipts by index."""
-        if not (receipts := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.waiting_for}):
+        """Take over the jobs that are waiting for something, and return their job ids by index."""
+        if not (job_ids := {index: secrets.token_hex(8) for index, job in enumerate(jobs) if job.waiting_for}):
             return {}
         with self._lock:
-            self._running |= {receipt: (jobs[index], []) for index, receipt in receipts.items()}
+            self._running |= {job_id: (jobs[index], []) for index, job_id in job_ids.items()}
 
         def start_all() -> None:
             with contextlib.suppress(SchedulerError):
                 self._clock_offset = self._ledger.now() - time.monotonic()
             clock_offset = self._clock_offset
-            for index, receipt in receipts.items():
+            for index, job_id in job_ids.items():
                 job = jobs[index]
                 try:
-                    start_daemon_thread(self._run_job, receipt, job, job.deadline - clock_offset)
+                    start_daemon_thread(self._run_job, job_id, job, job.deadline - clock_offset)
                 except RuntimeError:
                     # Nothing renews the job's provisional claims, so they expire.
                     job.decision = Failed(ErrorCode.OVERLOADED, "the worker is out of threads", self._worker.shard)
-                    self._finish(receipt, job, job.deadline - clock_offset)
+                    self._finish(job_id, job, job.deadline - clock_offset)
 
         # Starting many threads takes time, and the rest of the batch can be answered now.
         try:
             start_daemon_thread(start_all)
         except RuntimeError:
             start_all()
-        return receipts
+        return job_ids
 
-    def collect(self, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        """Wait until one job finishes. An unknown receipt gets no decision, so the router resends its request."""
+    def collect(self, job_ids: Sequence[str], timeout: float) -> BatchResponse:
+        """Wait until one job finishes. An unknown job id gets no decision, so the router resends its request."""
         finished = threading.Event()
         with self._lock:
-            collector_lists = [self._running[receipt][1] for receipt in receipts if receipt in self._running]
+            collector_lists = [self._running[job_id][1] for job_id in job_ids if job_id in self._running]
             for collectors in collector_lists:
                 collectors.append(finished)
-        if len(collector_lists) == len(receipts):
+        if len(collector_lists) == len(job_ids):
             finished.wait(timeout)
         with self._lock:
             for collectors in collector_lists:
                 collectors.remove(finished)
-            unfinished = {index: receipt for index, receipt in enumerate(receipts) if receipt in self._running}
-            return build_response([self._finished.pop(receipt, (None, 0.0))[0] for receipt in receipts], unfinished)
+            unfinished = {index: job_id for index, job_id in enumerate(job_ids) if job_id in self._running}
+            return build_response([self._finished.pop(job_id, (None, 0.0))[0] for job_id in job_ids], unfinished)
 
-    def renew(self) -> None:
-        """Renew the provisional claims. Call this several times within `PROVISIONAL_SECONDS`."""
+    def discard_uncollected(self) -> None:
         now = time.monotonic()
         with self._lock:
-            self._finished = {receipt: entry for receipt, entry in self._finished.items() if entry[1] > now}
-            provisional = dict(self._provisional)
-        if provisional:
-            renewed = self._ledger.provisional.renew(list(provisional))
-            for cycle, is_renewed in zip(provisional.values(), renewed, strict=True):
-                if not is_renewed:
-                    cycle.claims_lost.set()
+            self._finished = {job_id: entry for job_id, entry in self._finished.items() if entry[1] > now}
 
-    def _run_job(self, receipt: str, job: Job, deadline: float) -> None:
+    def _run_job(self, job_id: str, job: Job, deadline: float) -> None:
         try:
             while waiting_for := job.waiting_for:
                 job.waiting_for = None
@@ -141,7 +133,7 @@ class WaitingRequests:
             failure = error if isinstance(error, SchedulerError) else SchedulerError("a worker failed; see its log")
             job.decision = job.decision or Failed.of(failure, self._worker.shard)
         finally:
-            self._finish(receipt, job, deadline)
+            self._finish(job_id, job, deadline)
 
     def _await_other_copy(self, job: Job, deadline: float) -> None:
         while time.monotonic() < deadline:
@@ -154,31 +146,24 @@ class WaitingRequests:
         """Run the permit and bind plugins. If the provisional claims are lost meanwhile, the job gets no decision."""
         plan, token = cycle.plan, cycle.plan.provisional
         assert token
-        with self._lock:
-            self._provisional[token] = cycle
-        try:
+        with self._renewer.renewing({token: cycle}), contextlib.suppress(Interrupted):
             job.decision = cycle.permit_and_bind(deadline)
             if job.decision is None and _retry_until(deadline, lambda: self._confirm(token)):
                 job.decision, job.binding_cycle = Placed(self._worker.shard, plan.placements), None
                 return
-        except Interrupted:
-            pass
-        finally:
-            with self._lock:
-                del self._provisional[token]
         # Unreserve before dropping the claims, so that plugins see this attempt end before any worker starts the next.
         self._unreserve(job)
         _retry_until(deadline, lambda: self._drop(token))
 
-    def _finish(self, receipt: str, job: Job, deadline: float) -> None:
+    def _finish(self, job_id: str, job: Job, deadline: float) -> None:
         try:
             if job.binding_cycle:
                 self._unreserve(job)
             self._worker.report_finished([job])
         finally:
             with self._lock:
-                self._finished[receipt] = job, deadline + _UNCOLLECTED_SECONDS
-                for collector in self._running.pop(receipt)[1]:
+                self._finished[job_id] = job, deadline + _UNCOLLECTED_SECONDS
+                for collector in self._running.pop(job_id)[1]:
                     collector.set()
 
 

@@ -1,7 +1,6 @@
 """The worker's loop for one batch: refresh the table, decide, commit, and repeat for the requests that lost a race."""
 
 import logging
-import random
 import secrets
 import threading
 import time
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
+from shardsched.concurrency.retry import Backoff
 from shardsched.conf.settings import Settings
 from shardsched.constraints.registry import dependencies_of
 from shardsched.db.claims.commit import FencingToken, StaleFencingToken
@@ -29,11 +29,13 @@ from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse, MetricFamily
 from shardsched.shards.advice import CollectedAdvice, decide_with_advice
 from shardsched.shards.binding.binding_cycle import BindingCycle
+from shardsched.shards.binding.claim_renewer import ClaimRenewer
 from shardsched.shards.binding.observers import ObserverRunner
 from shardsched.shards.daemon_sets import DaemonSetController
 from shardsched.shards.framework_cache import FrameworkCache
 from shardsched.shards.job import Job, build_response, quotas_of
 from shardsched.shards.metrics import WorkerMetrics
+from shardsched.shards.queue.pending_bindings import PendingBindings
 from shardsched.shards.queue.proposer import Proposer
 from shardsched.shards.state import ShardState
 from shardsched.shards.waiting_requests import WaitingRequests
@@ -43,7 +45,7 @@ LOG = logging.getLogger(__name__)
 # After this many rounds in a row without a decision, the remaining requests are returned to the router, which
 # enforces their deadlines.
 _MAX_ROUNDS_WITHOUT_PROGRESS = 20
-_BACKOFF_SECONDS = 0.002
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.02
 # The metric label of an attempt that did not end in a new claim.
 _RESULTS = {Placed: "placed", Refused: "refused", Failed: "error", type(None): "redone"}
 
@@ -62,9 +64,11 @@ class Worker:
         self._busy_since: float | None = None
         self._state.refresh()
         self.registration = ledger.workers.register(shard, settings.host)
-        self.waiting = WaitingRequests(self, ledger)
+        self.renewer = ClaimRenewer(ledger.provisional)
+        self.waiting = WaitingRequests(self, ledger, self.renewer)
         self._observers = ObserverRunner(self._metrics.record_missed_observation)
-        self.proposer = Proposer(self._state, ledger, self._locked, self._prepare, self._observers.notify)
+        self.bindings = PendingBindings(shard, self.renewer, self._observers)
+        self.proposer = Proposer(self._state, ledger, self._locked, self._prepare, self.bindings)
 
     @property
     def busy_seconds(self) -> float:
@@ -198,7 +202,7 @@ class Worker:
     def _place_optimistically(self, job: Job) -> bool:
         """Try to place a simple request without refreshing the table. Any outcome but a placement is discarded."""
         request, state, started = job.request, self._state, time.monotonic()
-        reads_more = dependencies_of(request).exist or request.change or request.is_external or job.batch.quotas
+        reads_more = dependencies_of(request).exist or request.may_be_placed or job.batch.quotas
         if reads_more or len(request.instances) > 1 or self._daemons.is_active or not state.skip_refresh():
             return False
         framework = state.built_framework(request.profile)
@@ -218,9 +222,10 @@ class Worker:
 
     def _decide_all(self, pending: list[Job]) -> None:
         attempt = rounds_without_progress = 0
+        backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         while pending and rounds_without_progress < _MAX_ROUNDS_WITHOUT_PROGRESS:
             if rounds_without_progress:
-                time.sleep(random.uniform(0, _BACKOFF_SECONDS * rounds_without_progress))
+                backoff.pause()
             started, results = time.monotonic(), Counter[str]()
             try:
                 self._run_round(pending, attempt, results)

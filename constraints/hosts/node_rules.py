@@ -56,3 +56,7 @@ class NodeRuleFilter(Filter):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         return self._rule.reason
+
+
+def rules_that_narrow_spread(request: Request) -> list[NodeRule]:
+    return [rule for rule in request.overrides.node_rules if rule.narrows_spread]

@@ -22,8 +22,5 @@ class RequestedHost(SimpleConstraint):
         return hosts.named([request.host or ""])
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        # Omit host names, because the tenants of an external system, such as Nova, may not be allowed to see them.
-        if request.is_external:
-            return "none is the requested host"
         names = (node.host for node in hosts.nodes) if len(hosts) <= _MAX_HOSTS_FOR_SUGGESTION else ()
         return f"none is named {quoted(request.host)}{suggestion(request.host or '', names)}"

@@ -36,14 +36,10 @@ class Taints(SimpleConstraint):
         return hosts.where((Taints, tolerations), lambda node: not _blocking(node.taints, tolerations))
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        reason = "each has a taint that the request does not tolerate"
-        # Omit the taints, because tenants of an external system (Nova) may not be allowed to see who reserves hosts.
-        if request.is_external:
-            return reason
         taint_sets = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}
         found = sorted({taint for taint_set in taint_sets for taint in _blocking(taint_set, request.tolerations)})
         more = f" and {len(found) - _MAX_TAINTS_NAMED} more" if len(found) > _MAX_TAINTS_NAMED else ""
-        return f"{reason}: {', '.join(found[:_MAX_TAINTS_NAMED])}{more}"
+        return f"each has a taint that the request does not tolerate: {', '.join(found[:_MAX_TAINTS_NAMED])}{more}"
 
     def allows(self, claim: ProposedClaim) -> bool:
         node_taints = claim.selection.node.taints

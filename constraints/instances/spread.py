@@ -11,7 +11,7 @@ from shardsched.constraints.audit import FleetSnapshot, Violation
 from shardsched.constraints.base import PreferenceWeigher, ProposedClaim, SimpleConstraint
 from shardsched.constraints.hosts.enabled import ComputeFilter
 from shardsched.constraints.hosts.host_selector import HostSelector, describe_missing_label
-from shardsched.constraints.hosts.node_rules import NodeRuleFilter
+from shardsched.constraints.hosts.node_rules import NodeRuleFilter, rules_that_narrow_spread
 from shardsched.constraints.hosts.traits import RequiredTraits
 from shardsched.constraints.hosts.zone import Zone
 from shardsched.constraints.instances.domain_rules import describe_term
@@ -71,10 +71,8 @@ class TopologySpread(SimpleConstraint):
             return f"with {len(domains)} of the {rule.min_domains} min_domains, a {rule.over} may hold {rule.max_skew}"
         matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
         emptiest = min(domains, key=matches.count)
-        # Omit the domain's name, because tenants of an external system (Nova) may not be allowed to see host names.
-        which = "" if request.is_external else f", {emptiest},"
         ahead = f"each would put its {rule.over} more than {rule.max_skew} ahead of the emptiest"
-        return f"{ahead}{which} which holds {matches.count(emptiest)} and cannot take it"
+        return f"{ahead}, {emptiest}, which holds {matches.count(emptiest)} and cannot take it"
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
         domains = {it.over: _eligible_domains(hosts, plan.request, it.over).names for it in _hard_rules(plan.request)}
@@ -174,7 +172,7 @@ def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _Eligibl
     def find() -> _EligibleDomains:
         filters: list[Filter] = [ComputeFilter(), RequiredTraits(), HostSelector()]
         filters += [] if Waiver.ZONE in request.waivers else [Zone()]
-        filters += [NodeRuleFilter(rule) for rule in request.overrides.node_rules if rule.narrows_spread]
+        filters += map(NodeRuleFilter, rules_that_narrow_spread(request))
         masks = [step.passes(hosts, request) for step in filters if step.applies(request)]
         masks += [hosts.domains.has_label(label) for label in (over, *(rule.over for rule in _hard_rules(request)))]
         codes = np.unique(hosts.domains.codes(over)[np.logical_and.reduce(masks)])
@@ -187,5 +185,5 @@ def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _Eligibl
 def _eligibility_key(request: Request) -> bytes:
     """Return every part of a request that `_eligible_domains` reads."""
     labels = [rule.over for rule in _hard_rules(request)]
-    node_rules = [rule for rule in request.overrides.node_rules if rule.narrows_spread]
+    node_rules = rules_that_narrow_spread(request)
     return canonical((labels, request.host_selector, request.zone, request.traits, node_rules, request.waivers))

@@ -105,8 +105,7 @@ class MemberCache:
 
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed as entry `head + 1` of its changelog stream."""
-        is_change_or_external = any(plan.request.change or plan.request.is_external for plan in plans)
-        if is_change_or_external or (shard, stream, head) not in self._heads:
+        if any(plan.request.may_be_placed for plan in plans) or (shard, stream, head) not in self._heads:
             # Invalidate the cache. After a restore from backup, this commit could make the heads match by chance.
             self._heads = set()
             return

@@ -40,7 +40,7 @@ def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCa
     counts = TopologyCounts(hosts.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
-    may_exist = [name for it in dependent if by_label_set and (it.is_external or it.change) for name in it.instances]
+    may_exist = [name for it in dependent if by_label_set and it.may_be_placed for name in it.instances]
     for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, may_exist):
         if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
             counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))
@@ -56,7 +56,7 @@ def _read_groups(
         # An instance that is being resized or moved must not count against itself.
         return groups.members(connection, keys, without=requests[0].instances[0]), set()
     # Groups that are counted by domain can be large, and the cache reads those faster.
-    large = groups.keys_of(it for it in requests if dependencies_of(it).count_group_by_domain and not it.is_external)
+    large = groups.keys_of(it for it in requests if dependencies_of(it).count_group_by_domain and not it.may_be_placed)
     cached = cache.read_groups(connection, large)
     for key in groups.keys_of(it for it in requests if it.group and it.group.prefers_colocation) & cached.keys():
         cached[key].shard_of = {host: cache.hosts.shard_of[host] for host in cached[key].by_host}

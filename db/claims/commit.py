@@ -119,9 +119,8 @@ def commit(
         if not accepted[-1]:
             continue
         quota_usage.spend([request])
-        excused = is_split(counts, request, group)
+        excused = is_split(counts, request, group) or Waiver.AUDIT in request.waivers
         if request.overrides.claim == "hold":
-            excused = excused or Waiver.FORCED_HOST in request.waivers or bool(request.overrides.current_hosts)
             holds += insert.hold_rows(plan, committer.deadline, excused=excused)
         else:
             rows += insert.plan_rows(plan, excused=excused)

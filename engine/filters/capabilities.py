@@ -22,7 +22,7 @@ class ComputeCapabilitiesFilter(Filter):
         return bool(_specs(request))
 
     def reads_use_for(self, request: Request) -> bool:
-        return request.is_external and any(changes_with_use(_path(key)) for key, _ in _specs(request))
+        return any(changes_with_use(_path(key)) for key, _ in _specs(request))
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         specs = _specs(request)

@@ -282,7 +282,7 @@ class Engine:
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
         """Add alternates to each selection: the next best nodes in its cell, on hosts not chosen for this request."""
         # One Nova host may manage all bare-metal nodes, so without a group its other nodes can be alternates too.
-        identity = attrgetter("id" if request.is_external and not request.group else "host")
+        identity = attrgetter("host" if request.group else "id")
         used = {identity(selection.node) for selection in chosen}
         by_cell: dict[str, list[Node]] = {selection.node.cell: [] for selection in chosen}
         missing = self.rules.alternates * len(by_cell)

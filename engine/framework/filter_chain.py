@@ -56,7 +56,7 @@ class FilterChain:
         left = np.ones(len(self._hosts), bool)
         counts = [FunnelStep("shard", len(left))]
         if not len(left):
-            named = f", so none is named {quoted(request.host)}" if request.host and not request.is_external else ""
+            named = f", so none is named {quoted(request.host)}" if request.host else ""
             return Funnel(tuple(counts), f"it has no hosts{named}")
         for step in (*self._steps, *extra):
             after = left & self._run(step, request)

@@ -32,7 +32,7 @@ class GangFailure(NamedTuple):
     requests: list[Request]
     no_fit: NoFit
     requeue_on: RequeueOn
-    could_reserve: bool
+    could_nominate: bool
     first_node: Node | None
 
 

@@ -49,7 +49,7 @@ class ImageTable:
 
     def known(self, request: Request) -> tuple[str, ...]:
         """Return the full names of the request's images whose size is known."""
-        if not self._builds or request.is_external:
+        if not self._builds or request.overrides.image:
             return ()
         return tuple(name for name in images_of(request) if name in self._builds)
 

@@ -9,7 +9,7 @@ from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.table.host_table import HostTable
 from shardsched.engine.table.images import IN_USE
 from shardsched.model.fleet import Metadata
-from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE, StartupEstimate
+from shardsched.model.images import BANDWIDTH, BASE_SECONDS, UNPACK_RATE, StartupEstimate, images_of
 from shardsched.model.plugins import Option
 from shardsched.model.request import Request
 
@@ -30,6 +30,15 @@ def startup_parameter(metadata: Metadata, option: Option, settings: Mapping[str,
 def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
     image = request.overrides.image
     return bool(image.size if image else hosts.images.known(request))
+
+
+def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Vector | int]], int]:
+    """Return the nodes that have each image of known size, with that size, and the request's number of images."""
+    if image := request.overrides.image:
+        return [(hosts.gauge(f"{IN_USE}{image.id}") > 0, image.size)], 1
+    sizes = hosts.images.image_set(hosts.images.known(request)).sizes
+    found = ((hosts.images.arrival(frozenset([name])) < np.inf, size) for name, size in sizes.items())
+    return list(found), len(images_of(request))
 
 
 class StartupEstimator:

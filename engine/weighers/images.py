@@ -5,9 +5,8 @@ import numpy as np
 from shardsched.engine.columns import Mask, Vector
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
-from shardsched.engine.table.images import IN_USE
-from shardsched.engine.table.startup_time import StartupEstimator, has_image_of_known_size
-from shardsched.model.images import STARTUP_OPTIONS, images_of
+from shardsched.engine.table.startup_time import StartupEstimator, find_images, has_image_of_known_size
+from shardsched.model.images import STARTUP_OPTIONS
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
@@ -54,12 +53,7 @@ class ImageLocalityWeigher(Weigher):
         return has_image_of_known_size(hosts, request)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
-        images: list[tuple[Mask, Vector | int]]
-        if image := request.overrides.image:
-            images, count = [(hosts.gauge(f"{IN_USE}{image.id}") > 0, image.size)], 1
-        else:
-            sizes, count = hosts.images.image_set(hosts.images.known(request)).sizes, len(images_of(request))
-            images = [(hosts.images.arrival(frozenset([name])) < np.inf, size) for name, size in sizes.items()]
+        images, count = find_images(hosts, request)
         total = np.zeros(len(hosts))
         for has_image, size in images:
             total += has_image * np.trunc(size * (np.count_nonzero(has_image) / len(hosts)))

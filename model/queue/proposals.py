@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from shardsched.model.decision import Failed, Refused
-from shardsched.model.fleet import PlacedInstance, Plan
+from shardsched.model.fleet import PlacedInstance, Plan, ProvisionalToken
 from shardsched.model.request import Request
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True):
 
     `tickets` covers the whole gang, and `other_shard_plans` are the plans that other shards just proposed for it. The
     unit may use the capacity that is nominated for `usable_tickets`. If it does not fit, the worker may look for
-    victims (`may_preempt`) or for the hosts that are closest to fitting it (`may_reserve`). `is_new` is true the first
+    victims (`may_preempt`) or for the hosts that are closest to fitting it (`may_nominate`). `is_new` is true the first
     time that this shard is asked, so that its statistics of request sizes count the unit once.
     """
 
@@ -50,7 +50,7 @@ class SchedulingUnit(msgspec.Struct, frozen=True):
     other_shard_plans: tuple[Plan, ...] = ()
     usable_tickets: tuple[int, ...] = ()
     may_preempt: bool = False
-    may_reserve: bool = False
+    may_nominate: bool = False
     is_new: bool = False
 
 
@@ -81,7 +81,7 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     # True if every unit that differs only in its ids and instance names would be refused too.
     applies_to_shape: bool = False
     could_preempt: bool = False
-    could_reserve: bool = False  # True if nominating hosts might help. This is unrelated to reserve plugins.
+    could_nominate: bool = False
     victims: tuple[PlacedInstance, ...] = ()
     # Nodes that must be set aside whole, because they had enough free resources but failed another filter.
     whole_nodes: tuple[int, ...] = ()
@@ -101,6 +101,16 @@ class ProposeResponse(msgspec.Struct, frozen=True):
 
     proposals: list[Proposal | None]
     most_free: dict[str, float] = {}
+
+
+class BindRequest(msgspec.Struct, frozen=True):
+    """Asks a worker to run the permit and bind plugins of its proposals, and to renew `claims` meanwhile.
+
+    `claims` includes the claims in other shards, because the queue confirms them only when every shard has finished.
+    """
+
+    binding_tokens: list[str]
+    claims: list[ProvisionalToken]
 
 
 def shapes_of(requests: Sequence[Request]) -> tuple[tuple[bytes, int], ...]:

@@ -9,21 +9,21 @@ from shardsched.model.decision import Decision, Failed
 from shardsched.model.request import Request
 
 
-class Receipt(NamedTuple):
+class DeferredJob(NamedTuple):
     """Identifies a request that waits on a worker for a slow plugin, so that its decision can be collected later."""
 
     worker: LiveWorker
-    token: str
+    id: str
 
 
 @dataclass(eq=False)
 class ShardBatch:
     """One call's requests for one shard, to be decided in order. The dicts are keyed by index in `requests`.
 
-    When `on_done` is called, each request has a decision or a receipt, or else `failure` says why not.
+    When `on_done` is called, each request is in `decisions` or in `deferred`, or else `failure` says why not.
 
-    A batch that is submitted with receipts, all from one worker, collects their decisions instead. It is done as soon
-    as one of those requests ends. A request that the worker returned undecided has neither a decision nor a receipt.
+    A batch that is submitted with deferred jobs, all from one worker, collects their decisions instead. It is done as
+    soon as one of those jobs ends. A request that the worker returned undecided is in neither dict.
     """
 
     shard: str
@@ -31,7 +31,7 @@ class ShardBatch:
     deadline: float  # On the monotonic clock.
     on_done: Callable[["ShardBatch"], None]
     call_token: str | None = None  # The caller can cancel the batch by this token.
-    receipts: dict[int, Receipt] = field(default_factory=dict)
+    deferred: dict[int, DeferredJob] = field(default_factory=dict)
     decisions: dict[int, Decision] = field(default_factory=dict)
     failure: Failed | None = None
     timed_out: bool = False  # True if a worker was sent the batch and never replied.
@@ -47,4 +47,4 @@ class ShardBatch:
 
     def unanswered_indexes(self) -> list[int]:
         indexes = range(len(self.requests))
-        return [index for index in indexes if index not in self.decisions and index not in self.receipts]
+        return [index for index in indexes if index not in self.decisions and index not in self.deferred]

@@ -23,7 +23,7 @@ from shardsched.model.decision import Failed
 from shardsched.model.errors import Abandoned, ErrorCode, Overloaded, SchedulerError, Unreachable
 from shardsched.model.history import ids_of
 from shardsched.model.quotas import applicable_quotas
-from shardsched.router.dispatch.shard_batch import Receipt, ShardBatch
+from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.dispatch.worker_registry import WorkerRegistry
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
@@ -63,7 +63,7 @@ class ShardQueue:
         self._call_count = self._request_count = 0
 
     def submit(self, batch: ShardBatch) -> None:
-        if batch.receipts:
+        if batch.deferred:
             self._collecting.add(batch)
             self._spawn(partial(self._collect, batch))
             return
@@ -200,7 +200,7 @@ class ShardQueue:
         with self._lock:
             self._busy_workers.remove(worker.name)
             for batch in reversed(batches):
-                if batch.failure or len(batch.decisions) + len(batch.receipts) == len(batch.requests):
+                if batch.failure or len(batch.decisions) + len(batch.deferred) == len(batch.requests):
                     self._finish(batch)
                 else:
                     self._waiting.appendleft(batch)
@@ -222,17 +222,17 @@ class ShardQueue:
         return self._workers.schedule(worker, message, max(0, deadline - time.monotonic()) + _REPLY_GRACE_SECONDS)
 
     def _collect(self, batch: ShardBatch) -> None:
-        receipts, batch.receipts = batch.receipts, {}
-        worker, tokens = next(iter(receipts.values())).worker, [receipt.token for receipt in receipts.values()]
+        deferred, batch.deferred = batch.deferred, {}
+        worker, job_ids = next(iter(deferred.values())).worker, [job.id for job in deferred.values()]
         batch.last_worker, batch.sends = worker.name, 1
         timeout = max(0, batch.deadline + _REPLY_GRACE_SECONDS - time.monotonic())
-        slots = [(batch, index) for index in receipts]
-        self._call_worker(worker, [batch], slots, lambda: self._workers.collect(worker, tokens, timeout))
-        give_up_at = batch.deadline + (_REPLY_GRACE_SECONDS if batch.receipts else 0)
-        if len(batch.decisions) < len(receipts) and time.monotonic() >= give_up_at:
+        slots = [(batch, index) for index in deferred]
+        self._call_worker(worker, [batch], slots, lambda: self._workers.collect(worker, job_ids, timeout))
+        give_up_at = batch.deadline + (_REPLY_GRACE_SECONDS if batch.deferred else 0)
+        if len(batch.decisions) < len(deferred) and time.monotonic() >= give_up_at:
             message = f"the plugins of the shard {self._shard} did not finish within {self._settings().timeout:g} s"
             too_slow = Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
-            batch.receipts, batch.failure = {}, self._deadline_exceeded(batch) if batch.timed_out else too_slow
+            batch.deferred, batch.failure = {}, self._deadline_exceeded(batch) if batch.timed_out else too_slow
         self._collecting.remove(batch)
         batch.on_done(batch)
 
@@ -302,15 +302,15 @@ class ShardQueue:
 
 
 def _record_response(worker: LiveWorker, slots: Sequence[_Slot], response: BatchResponse) -> bool:
-    """Copy the response into the batches. Return whether every request got a decision or a receipt."""
+    """Copy the response into the batches. Return whether every request was decided or deferred."""
     scores = response.details or [b""] * len(slots)
     for (batch, index), decision, encoded_scores in zip(slots, response.decisions, scores, strict=True):
         if decision is not None:
             batch.decisions[index], batch.traces[index] = decision, (worker.name, batch.sends - 1, encoded_scores)
-    for position, token in response.receipts.items():
+    for position, job_id in response.job_ids.items():
         batch, index = slots[position]
-        batch.receipts[index], batch.traces[index] = Receipt(worker, token), (worker.name, batch.sends - 1, b"")
-    return sum(decision is None for decision in response.decisions) == len(response.receipts)
+        batch.deferred[index], batch.traces[index] = DeferredJob(worker, job_id), (worker.name, batch.sends - 1, b"")
+    return sum(decision is None for decision in response.decisions) == len(response.job_ids)
 
 
 def _ids(slots: Sequence[_Slot]) -> str:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from shardsched.db.services.worker_registrations import LiveWorker, LiveWorkers
 from shardsched.model.decision import Failed, Refused, ShardTrial
-from shardsched.model.queue.proposals import ProposeRequest, ProposeResponse
+from shardsched.model.queue.proposals import BindRequest, ProposeRequest, ProposeResponse
 from shardsched.model.request import Request
 from shardsched.rpc.protocol import BatchRequest, BatchResponse
 
@@ -18,14 +18,14 @@ class WorkerClient(Protocol):
 
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse: ...
 
-    def collect(self, worker: LiveWorker, receipts: Sequence[str], timeout: float) -> BatchResponse:
-        """Wait until one of the requests with these receipts ends, or until the timeout. Return the state of each."""
+    def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
+        """Wait until one of the requests with these job ids ends, or until the timeout. Return the state of each."""
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
 
-    def propose(self, worker: LiveWorker, message: ProposeRequest) -> ProposeResponse: ...
+    def propose(self, worker: LiveWorker, message: ProposeRequest, timeout: float) -> ProposeResponse: ...
 
-    def bind(self, worker: LiveWorker, tokens: Sequence[str], timeout: float) -> dict[str, Refused | Failed]:
+    def bind(self, worker: LiveWorker, message: BindRequest, timeout: float) -> dict[str, Refused | Failed]:
         """Run the permit and bind plugins of proposed plans, and return the failures by binding token."""
 
     def finish(self, worker: LiveWorker, placed: Mapping[str, bool], timeout: float) -> None:

@@ -31,12 +31,12 @@ _Rights = Mapping[QueueEntry, "NominationRights"]
 class NominationRights(NamedTuple):
     """An entry's rights to nominated capacity, which is capacity that is set aside for a queued request.
 
-    The entry owns `nominated`, may use the nominations of `usable_tickets`, and may nominate for `reserve_seconds`.
+    The entry owns `nominated`, may use the nominations of `usable_tickets`, and may nominate for `nomination_seconds`.
     """
 
     usable_tickets: tuple[int, ...] = ()
     nominated: Sequence[NominatedCapacity] = ()
-    reserve_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.
+    nomination_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.
 
 
 @dataclass
@@ -134,15 +134,15 @@ class Attempt:
             other_shard_plans=tuple(plan for each in self._proposals[entry].values() if each for plan in each.plans),
             usable_tickets=rights.usable_tickets,
             may_preempt=may_make_room,
-            may_reserve=may_make_room and rights.reserve_seconds > 0,
+            may_nominate=may_make_room and rights.nomination_seconds > 0,
             is_new=is_new,
         )
 
     def _refuse_infeasible(self) -> _Placements:
         for entry, proposals in self._proposals.items():
             refusals = [each for each in proposals.values() if each and each.refusal]
-            may_nominate = self._rights[entry].reserve_seconds > 0
-            if refusals and not any(each.could_preempt or (each.could_reserve and may_nominate) for each in refusals):
+            may_nominate = self._rights[entry].nomination_seconds > 0
+            if refusals and not any(each.could_preempt or (each.could_nominate and may_nominate) for each in refusals):
                 self._handle_refusal(entry)
             else:
                 entry.current_attempt.passed_fit_check = True
@@ -220,7 +220,7 @@ class Attempt:
             [node_id for proposal in proposals.values() for node_id in proposal.whole_nodes],
             [selection.node.id for plan in draining for selection in plan.selections],
             rights.usable_tickets,
-            self._settings.queue.preemption_hold if victims else rights.reserve_seconds,
+            self._settings.queue.preemption_hold if victims else rights.nomination_seconds,
         )
         if not self._queue.nominate(nomination, self._limits):
             self._record_lost_race(entry, self._result)
@@ -239,7 +239,7 @@ class Attempt:
         if not entry.current_attempt.fall_back(shard, proposal):
             self._result.refused[entry] = failure = entry.current_attempt.to_failure()
             rights = self._rights[entry]
-            if rights.nominated and rights.reserve_seconds and failure.requeue_on is not RequeueOn.BACKOFF:
+            if rights.nominated and rights.nomination_seconds and failure.requeue_on is not RequeueOn.BACKOFF:
                 self._release_nominations(entry)
 
     def _release_nominations(self, entry: QueueEntry) -> None:
@@ -268,7 +268,7 @@ class Attempt:
         tokens_by_entry = {entry: self._binding_tokens(entry) for entry in provisional}
         try:
             shard_by_token = {token: shard for each in tokens_by_entry.values() for token, shard in each.items()}
-            failures = self._client.bind(shard_by_token, lambda: self._ledger.provisional.renew(provisional_tokens))
+            failures = self._client.bind(shard_by_token, provisional_tokens)
             bound: _Placements = {}
             for entry, tokens in tokens_by_entry.items():
                 failure = next((failures[token] for token in tokens if token in failures), None)

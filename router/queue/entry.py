@@ -16,15 +16,15 @@ from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, 
 class AttemptFailure(NamedTuple):
     """Why an attempt failed, and the event in `shards` that the next attempt waits for.
 
-    `applies_to_shape` means that entries with identical requests would fail too. `reservable` lists the shards in which
-    nominating capacity might help. `used_no_worker` is true if the attempt took no worker's time.
+    `applies_to_shape` means that entries with identical requests would fail too. `could_nominate_in` lists the shards
+    in which nominating capacity might help. `used_no_worker` is true if the attempt took no worker's time.
     """
 
     decision: Refused | Failed
     requeue_on: RequeueOn
     shards: frozenset[str] = frozenset()
     applies_to_shape: bool = False
-    reservable: frozenset[str] = frozenset()
+    could_nominate_in: frozenset[str] = frozenset()
     used_no_worker: bool = False
 
 
@@ -67,7 +67,7 @@ class AttemptProgress:
             for routed in moving:
                 routed.fall_back()
             return True
-        if self.may_make_room or not any(each.could_preempt or each.could_reserve for each in self._refusals.values()):
+        if self.may_make_room or not any(each.could_preempt or each.could_nominate for each in self._refusals.values()):
             return False
         self.may_make_room = True
         for routed in self.routed:
@@ -85,7 +85,7 @@ class AttemptProgress:
             max(proposal.requeue_on for proposal in proposals.values()),
             frozenset(proposals),
             all(proposal.applies_to_shape for proposal in proposals.values()),
-            frozenset(shard for shard, proposal in proposals.items() if proposal.could_reserve),
+            frozenset(shard for shard, proposal in proposals.items() if proposal.could_nominate),
             all(refusal.error is ErrorCode.SHARD_UNAVAILABLE for refusal in refusals),
         )
 

@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
-from shardsched.db.claims.provisional import PROVISIONAL_SECONDS
 from shardsched.db.services.worker_registrations import LiveWorker
 from shardsched.model.decision import Failed, Refused
 from shardsched.model.errors import SchedulerError
-from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse
+from shardsched.model.fleet import ProvisionalToken
+from shardsched.model.queue.proposals import BindRequest, Proposal, ProposeRequest, ProposeResponse
 from shardsched.router.dispatch.dispatcher import Dispatcher
 
 LOG = logging.getLogger(__name__)
@@ -24,31 +24,28 @@ class ProposalClient:
         return {shard: worker.name for shard, worker in self._proposers.items()}
 
     def propose(self, shard: str, message: ProposeRequest) -> ProposeResponse:
-        def call(worker: LiveWorker, _timeout: float) -> ProposeResponse:
+        def call(worker: LiveWorker, timeout: float) -> ProposeResponse:
             self._proposers[shard] = worker
-            return self._workers.propose(worker, message)
+            return self._workers.propose(worker, message, timeout)
 
         response = self._dispatcher.queue_for(shard).query(call, time.monotonic() + self._timeout)
         if isinstance(response, Failed):
             return ProposeResponse([Proposal(refusal=response)] * len(message.units))
         return response
 
-    def bind(self, shard_of: Mapping[str, str], renew: Callable[[], object]) -> dict[str, Refused | Failed]:
-        """Run the binding plugins and return the failures by token. `renew` keeps the provisional claims alive."""
+    def bind(self, shard_of: Mapping[str, str], claims: list[ProvisionalToken]) -> dict[str, Refused | Failed]:
+        """Have each shard run its binding plugins, and return the failures. Both dicts are keyed by binding token."""
 
         def bind_in(shard: str) -> dict[str, Refused | Failed]:
             tokens = [token for token, token_shard in shard_of.items() if token_shard == shard]
             try:
-                return self._workers.bind(self._proposers[shard], tokens, self._timeout)
+                return self._workers.bind(self._proposers[shard], BindRequest(tokens, claims), self._timeout)
             except SchedulerError as error:
                 return dict.fromkeys(tokens, Failed.of(error, shard))
 
         shards = set(shard_of.values())
         with ThreadPoolExecutor(len(shards), "bind") as pool:
-            calls = [pool.submit(bind_in, shard) for shard in shards]
-            while wait(calls, PROVISIONAL_SECONDS / 5).not_done:
-                renew()
-        return {token: failure for call in calls for token, failure in call.result().items()}
+            return {token: failure for failures in pool.map(bind_in, shards) for token, failure in failures.items()}
 
     def finish(self, outcomes: Mapping[str, Mapping[str, bool]]) -> None:
         """Tell workers which plans were placed. A worker that is not told reads the ledger after the deadline."""

@@ -145,9 +145,14 @@ class SchedulingQueue:
         starving = []
         for entry in (*self._unschedulable.values(), *self.active.values(), *self.in_flight.values()):
             if (failure := entry.backoff.failure) and entry.may_nominate:
-                nominated_shards |= failure.reservable
-            elif failure and failure.reservable and entry.since <= now - after and entry.number not in self.in_flight:
-                starving.append((entry.since, entry.number, entry, failure.reservable))
+                nominated_shards |= failure.could_nominate_in
+            elif (
+                failure
+                and failure.could_nominate_in
+                and entry.since <= now - after
+                and entry.number not in self.in_flight
+            ):
+                starving.append((entry.since, entry.number, entry, failure.could_nominate_in))
         promoted = False
         for _, _, entry, shards in sorted(starving):
             nominated = self.nominations_of(entry)

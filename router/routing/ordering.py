@@ -15,7 +15,7 @@ from shardsched.model.batching import leading_batch
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode
 from shardsched.model.labels.topology_counts import index_keys_of_labels, index_keys_of_term, label_set_of
-from shardsched.router.dispatch.shard_batch import Receipt, ShardBatch
+from shardsched.router.dispatch.shard_batch import DeferredJob, ShardBatch
 from shardsched.router.routing.routed_request import RoutedRequest, combine_refusals
 
 # A shard's queue finishes every batch by its deadline, unless the broker or the database hangs.
@@ -29,9 +29,9 @@ def decide_in_order(
     finished: queue.SimpleQueue[ShardBatch] = queue.SimpleQueue()
     in_flight: dict[ShardBatch, list[RoutedRequest]] = {}
 
-    def send(members: list[RoutedRequest], receipts: Sequence[Receipt] = ()) -> None:
+    def send(members: list[RoutedRequest], deferred: Sequence[DeferredJob] = ()) -> None:
         shard, contents = members[0].shards[0], [routed.request for routed in members]
-        batch = ShardBatch(shard, contents, deadline, finished.put, call_token, dict(enumerate(receipts)))
+        batch = ShardBatch(shard, contents, deadline, finished.put, call_token, dict(enumerate(deferred)))
         in_flight[batch] = members
         submit(batch)
 
@@ -49,9 +49,9 @@ def decide_in_order(
         members = in_flight.pop(batch)
         for index, routed in enumerate(members):
             _apply_result(routed, batch, index)
-        for worker in {receipt.worker for receipt in batch.receipts.values()}:
-            indexes = [index for index, receipt in batch.receipts.items() if receipt.worker == worker]
-            send([members[index] for index in indexes], [batch.receipts[index] for index in indexes])
+        for worker in {job.worker for job in batch.deferred.values()}:
+            indexes = [index for index, job in batch.deferred.items() if job.worker == worker]
+            send([members[index] for index in indexes], [batch.deferred[index] for index in indexes])
 
 
 def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) -> dict[str, list[RoutedRequest]]:
@@ -102,7 +102,7 @@ def _apply_result(routed: RoutedRequest, batch: ShardBatch, index: int) -> None:
     """Give the request its decision, move it to its next shard, or leave it to be sent again."""
     decision = batch.decisions.get(index)
     worker, resends, scores = batch.trace(index)
-    routed.is_deferred = index in batch.receipts
+    routed.is_deferred = index in batch.deferred
     routed.resends, routed.timed_out = routed.resends + resends, routed.timed_out or batch.timed_out
     if routed.is_deferred or (result := decision or batch.failure) is None:
         return

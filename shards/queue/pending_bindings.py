@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from shardsched.concurrency.threads import start_daemon_thread
 from shardsched.engine.framework.profile import Framework
-from shardsched.engine.plugins.extension_points import Observer
 from shardsched.model.decision import Failed, Placed, Refused
 from shardsched.model.errors import ErrorCode
 from shardsched.model.fleet import Plan
-from shardsched.model.queue.proposals import Proposal, ProposeRequest
-from shardsched.model.request import Request
+from shardsched.model.queue.proposals import BindRequest, Proposal, ProposeRequest
 from shardsched.shards.binding.binding_cycle import BindingCycle, Interrupted
+from shardsched.shards.binding.claim_renewer import ClaimRenewer
+from shardsched.shards.binding.observers import ObserverRunner
 
 # Wait this long past a plan's deadline, then read its outcome from the ledger. Nothing is claimed after the deadline.
 _GRACE_SECONDS = 2.0
@@ -31,8 +31,8 @@ class PendingBinding(NamedTuple):
 
 
 class PendingBindings:
-    def __init__(self, shard: str, notify: Callable[[Sequence[Observer], Request, Placed], None]) -> None:
-        self._shard, self._notify = shard, notify
+    def __init__(self, shard: str, renewer: ClaimRenewer, observers: ObserverRunner) -> None:
+        self._shard, self._renewer, self._observers = shard, renewer, observers
         self._pending: dict[str, PendingBinding] = {}
 
     def reserve(self, proposal: Proposal, frameworks: Sequence[Framework], message: ProposeRequest) -> Proposal:
@@ -53,19 +53,23 @@ class PendingBindings:
         must_bind = any(pending.cycle.may_block for pending in reserved.values())
         return replace(proposal, binding_tokens=tuple(reserved), must_bind=must_bind) if reserved else proposal
 
-    def bind(self, tokens: Sequence[str]) -> dict[str, Refused | Failed]:
+    def bind(self, message: BindRequest) -> dict[str, Refused | Failed]:
         """Run the permit and bind plugins concurrently, outside the worker's lock. Return the failures by token."""
-        timed_out = Failed(ErrorCode.DEADLINE_EXCEEDED, "its permits and binds did not finish in time", self._shard)
-        outcomes: dict[str, Refused | Failed | None] = dict.fromkeys(tokens, timed_out)
+        timed_out = Failed(
+            ErrorCode.DEADLINE_EXCEEDED, "its claim expired before it was bound", self._shard
+        )
+        outcomes: dict[str, Refused | Failed | None] = dict.fromkeys(message.binding_tokens, timed_out)
 
         def bind_one(token: str, pending: PendingBinding) -> None:
             with suppress(Interrupted):
                 outcomes[token] = pending.cycle.permit_and_bind(pending.deadline)
 
-        known = [(token, pending) for token in tokens if (pending := self._pending.get(token))]
-        threads = [start_daemon_thread(bind_one, *each) for each in known]
-        for thread, (_, pending) in zip(threads, known, strict=True):
-            thread.join(max(0, pending.deadline - time.monotonic()))
+        known = {token: pending for token in outcomes if (pending := self._pending.get(token))}
+        cycles = {pending.cycle.plan.request.instances: pending.cycle for pending in known.values()}
+        with self._renewer.renewing({token: cycles.get(token.instances) for token in message.claims}):
+            threads = [start_daemon_thread(bind_one, *each) for each in known.items()]
+            for thread, pending in zip(threads, known.values(), strict=True):
+                thread.join(max(0, pending.deadline - time.monotonic()))
         return {token: outcome for token, outcome in outcomes.items() if outcome}
 
     def finish(self, placed: Mapping[str, bool]) -> None:
@@ -74,7 +78,8 @@ class PendingBindings:
             if pending := self._pending.pop(token, None):
                 plan = pending.cycle.plan
                 if is_placed:
-                    self._notify(pending.framework.observers, plan.request, Placed(self._shard, plan.placements))
+                    decision = Placed(self._shard, plan.placements)
+                    self._observers.notify(pending.framework.observers, plan.request, decision)
                 else:
                     pending.cycle.claims_lost.set()
                     pending.cycle.unreserve()

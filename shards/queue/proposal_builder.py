@@ -118,7 +118,7 @@ class ProposalBuilder:
             unplaced_ids=tuple(request.id for request in failure.requests),
             applies_to_shape=failure.requeue_on <= RequeueOn.FREE_CAPACITY,
             could_preempt=could_preempt,
-            could_reserve=failure.could_reserve,
+            could_nominate=failure.could_nominate,
             has_stale_nomination=self._has_stale_nomination(unit),
         )
         if could_preempt and unit.may_preempt and self._occupancy.by_node:
@@ -129,7 +129,7 @@ class ProposalBuilder:
             remark = "No instances of a lower priority that may be preempted would free enough capacity"
             no_fit = no_fit.with_remark(remark)
             proposal = replace(proposal, refusal=no_fit.to_refusal(failure.requests[0]))
-        may_drain = failure.could_reserve and unit.may_reserve
+        may_drain = failure.could_nominate and unit.may_nominate
         if may_drain and (plans := plan_after_drain(self._planner, unit.requests, cache(self._queue.instances_on))):
             return self._nominate(proposal, plans, ())
         if proposal.applies_to_shape:
@@ -207,4 +207,4 @@ class _CachedRefusal(NamedTuple):
 
 
 def _refusal_key(unit: SchedulingUnit) -> object:
-    return shapes_of(unit.requests), unit.usable_tickets, unit.may_preempt, unit.may_reserve
+    return shapes_of(unit.requests), unit.usable_tickets, unit.may_preempt, unit.may_nominate

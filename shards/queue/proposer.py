@@ -1,12 +1,11 @@
-"""The worker's side of the queue, which proposes hosts and runs the binding plugins for claimed plans."""
+"""The worker's side of the queue, which proposes hosts and learns which proposals were placed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from shardsched.db.ledger import Ledger
 from shardsched.engine.framework.advisors import AdviceRequest
-from shardsched.engine.plugins.extension_points import Observer
-from shardsched.model.decision import Failed, Placed, Refused
+from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import SchedulerError
 from shardsched.model.queue.proposals import Proposal, ProposeRequest, ProposeResponse
 from shardsched.model.request import Request
@@ -17,10 +16,7 @@ from shardsched.shards.state import ShardState
 
 
 class Proposer:
-    """Serves the queue's calls to one worker.
-
-    `lock` takes the worker's lock, `prepare` refreshes its host table, and `notify` calls its Observer plugins.
-    """
+    """Serves the queue's calls to one worker. `lock` takes the worker's lock, and `prepare` refreshes its hosts."""
 
     def __init__(
         self,
@@ -28,10 +24,10 @@ class Proposer:
         ledger: Ledger,
         lock: Callable[[], AbstractContextManager[None]],
         prepare: Callable[[Sequence[Request]], None],
-        notify: Callable[[Sequence[Observer], Request, Placed], None],
+        bindings: PendingBindings,
     ) -> None:
         self._shard, self._state, self._ledger, self._lock, self._prepare = state.shard, state, ledger, lock, prepare
-        self._bindings = PendingBindings(state.shard, notify)
+        self._bindings = bindings
 
     def propose(self, message: ProposeRequest) -> ProposeResponse:
         units = message.units
@@ -59,9 +55,6 @@ class Proposer:
             if failure and response.proposals[index] is None:
                 response.proposals[index] = Proposal(refusal=Failed.of(failure, self._shard))
         return response
-
-    def bind(self, tokens: Sequence[str]) -> dict[str, Refused | Failed]:
-        return self._bindings.bind(tokens)
 
     def finish(self, placed: Mapping[str, bool]) -> None:
         with self._lock():

@@ -1,6 +1,7 @@
 """The queue through real routers and workers, and its notifications."""
 
 import signal
+import time
 
 import oslo_messaging
 import pytest
@@ -12,6 +13,7 @@ from harness.monitoring import LISTEN, StatusClient
 from harness.pausable import flavor_request, routes
 from harness.queues import member, statuses, ticket_of, victims_of
 from shardsched.api import ErrorCode, Refused
+from shardsched.db.claims.provisional import PROVISIONAL_SECONDS
 
 CONFIG = f"""{routes(left=None, right=None)}{LISTEN}
 [shard:right]
@@ -147,6 +149,9 @@ def test_a_gang_is_placed_only_when_all_its_binds_have_ended(deployment):
     deployment.wait_until_blocked(gate)
     deployment.client.submit([flavor_request("right", "meanwhile")])
     deployment.listener.wait_for("request.placed", "meanwhile")
+    # The worker that still binds must renew the claims of both members.
+    time.sleep(PROVISIONAL_SECONDS + 2.5)
+    assert sum(row.instances for row in deployment.ledger.hosts().items) == 3
     assert (statuses(deployment, *members), list(deployment.placed())) == (["waiting"] * 2, ["meanwhile"])
     deployment.open_gates()
     deployment.listener.wait_for("request.placed", "bound-1")

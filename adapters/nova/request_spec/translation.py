@@ -117,7 +117,7 @@ def translate(
     overrides = Overrides(
         claim="hold" if instance_uuids and not rebuild else "none",
         idempotency_key=digest_of(spec),
-        waivers=NOVA_WAIVERS.union([Waiver.FORCED_HOST] * is_forced, [Waiver.REBUILD] * rebuild),
+        waivers=NOVA_WAIVERS.union([Waiver.FORCED_HOST, Waiver.AUDIT] * is_forced, [Waiver.REBUILD] * rebuild),
         node_rules=tuple(rules),
         plugin_data={PREFERRED_CELL: (cell,)} if cell and destination.allow_cross_cell_move else {},
         provider_slots=None if uses_root_only else {},
@@ -210,8 +210,10 @@ def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> R
         return sorted(hosts[uuid] for uuid in uuids if uuid in hosts)
 
     affinity = group and request.group and request.group.policy == "affinity"
+    current_hosts = tuple(hosts_of(request.instances)) if len(request.instances) == 1 else ()
     return request.with_overrides(
+        waivers=request.waivers | {Waiver.AUDIT} if current_hosts else request.waivers,
         known_members=dict(Counter(group.hosts if group and affinity else hosts_of(members))),
-        current_hosts=tuple(hosts_of(request.instances[:1])) if len(request.instances) == 1 else (),
+        current_hosts=current_hosts,
         plugin_data=request.overrides.plugin_data | {hint: tuple(hosts_of(uuids)) for hint, uuids in hinted.items()},
     )

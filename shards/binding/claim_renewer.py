@@ -1,0 +1,39 @@
+"""Renews provisional claims while this worker runs permit and bind plugins, for `schedule` and for the queue."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from shardsched.db.claims.provisional import ProvisionalClaims
+from shardsched.model.fleet import ProvisionalToken
+from shardsched.shards.binding.binding_cycle import BindingCycle
+
+# The cycle is None if this worker has no plugin to run for the token's plan.
+CyclesByToken = Mapping[ProvisionalToken, BindingCycle | None]
+
+
+class ClaimRenewer:
+    def __init__(self, claims: ProvisionalClaims) -> None:
+        self._claims, self._lock = claims, threading.Lock()
+        self._cycles: dict[ProvisionalToken, BindingCycle | None] = {}
+
+    @contextmanager
+    def renewing(self, cycles: CyclesByToken) -> Iterator[None]:
+        """Renew these tokens until the block ends. If a token's claims are lost, interrupt its cycle."""
+        with self._lock:
+            self._cycles.update(cycles)
+        try:
+            yield
+        finally:
+            with self._lock:
+                for token in cycles:
+                    del self._cycles[token]
+
+    def renew(self) -> None:
+        """Renew every token. Call this several times within `PROVISIONAL_SECONDS`."""
+        with self._lock:
+            cycles = dict(self._cycles)
+        results = self._claims.renew(list(cycles)) if cycles else []
+        for cycle, is_renewed in zip(cycles.values(), results, strict=True):
+            if cycle and not is_renewed:
+                cycle.claims_lost.set()
