@@ -27,7 +27,7 @@ def set_name(instance: str) -> str:
 
 
 def revision(daemon_set: DaemonSet) -> str:
-    """Return the prefix of the set's request ids. It changes with the instance template, but not the host selection."""
+    """Return the prefix of the set's request ids, which depends on the instance template but not the host selection."""
     claimed = daemon_set.resources, daemon_set.project, daemon_set.labels
     template = (*claimed, daemon_set.runtime_class, daemon_set.priority)
     return REQUEST_PREFIX + _digest(msgspec.json.encode((template, daemon_set.tolerations), order="deterministic"))

@@ -17,10 +17,10 @@ class DeviceShare(msgspec.Struct, frozen=True):
 class Placement(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """The host of one instance.
 
-    `alternates` are the next best hosts, and are not claimed. `nodes` is set only for adapters, and has the uuid of the
-    chosen node followed by those of the alternates. The fields from `cpusets` to `devices` are set for a request with
-    CPU pools, a memory policy or devices. `needed_images` and `startup_seconds` are None unless the request has a known
-    image.
+    `alternates` are the next best hosts, and are not claimed.
+    The fields from `cpusets` to `devices` are set for a request with CPU pools, a memory policy or devices.
+    `needed_images` and `startup_seconds` are None unless the request has a known image.
+    `nodes` is set only for adapters, and has the uuids of the chosen node and then of the alternates.
     """
 
     instance: str
@@ -49,7 +49,7 @@ class Placed(msgspec.Struct, frozen=True, tag_field="status", tag="placed"):
 
 
 class Refused(msgspec.Struct, frozen=True, kw_only=True, tag_field="status", tag="refused"):
-    """The answer when no host fits. The funnel lists each step that removed hosts, up to the one that left none."""
+    """The answer when no host fits. The funnel lists each step that removed hosts, until no host was left."""
 
     shard: str
     error: ErrorCode = ErrorCode.NO_VALID_HOST
@@ -92,27 +92,23 @@ class Candidate(msgspec.Struct, frozen=True):
 
 
 class ShardTrial(msgspec.Struct, frozen=True, tag_field="status", tag="tried"):
-    """What one shard would do with a request.
-
-    `funnel` and `best` describe the first instance, but if a later instance finds no host, `funnel` is that instance's.
-    `tied` is the number of hosts that share the best score.
-    """
+    """What one shard would do with a request."""
 
     shard: str
     fits: bool
     message: str
-    funnel: tuple[FunnelStep, ...] = ()
-    best: tuple[Candidate, ...] = ()
-    tied: int = 0
+    funnel: tuple[FunnelStep, ...] = ()  # For the instance that found no host, or else for the first instance.
+    best: tuple[Candidate, ...] = ()  # The best hosts for the first instance.
+    tied: int = 0  # The number of hosts that share the best score.
     profile: str | None = None
 
 
 class Explanation(msgspec.Struct, frozen=True, tag_field="status", tag="explained"):
     """How a request would be decided now.
 
-    `route` is the matching route, if any, and `shards` are in the order in which they are tried. The fields from
-    `shard` onwards describe the shard that would place the request, or else the first that would refuse it. `others`
-    describes the other shards that were asked.
+    `route` is the matching route, if any, and `shards` are in the order in which they are tried.
+    The fields from `shard` to `tied` describe the shard that would place the request, or else the first to refuse.
+    `others` describes the other shards that were asked.
     """
 
     route: str | None

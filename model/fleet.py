@@ -20,16 +20,12 @@ CELL_DISABLED: Final = "cell_disabled"
 
 
 class Node(msgspec.Struct, frozen=True):
-    """A compute node's attributes, without its usage. Groups and aggregates apply to hosts; most hosts have one node.
+    """A compute node's attributes, without its usage. Most hosts have one node."""
 
-    `metadata` maps each key to the values that the host's aggregates give it. `version` changes whenever an attribute
-    does. An `id` is never reused, and its `host` never changes. `taints` includes the taints of its conditions.
-    """
-
-    id: int
-    host: str
+    id: int  # Never reused.
+    host: str  # Never changes. Groups and aggregates apply to the host, not to the node.
     resources: Mapping[str, Resource]
-    version: int = 0
+    version: int = 0  # Changes whenever an attribute does.
     name: str = ""
     uuid: str = ""
     cell: str = ""
@@ -38,8 +34,8 @@ class Node(msgspec.Struct, frozen=True):
     labels: Mapping[str, str] = {}
     attributes: Mapping[str, Any] = {}
     aggregates: tuple[str, ...] = ()
-    metadata: Metadata = {}
-    taints: tuple[str, ...] = ()
+    metadata: Metadata = {}  # For each key, the values from all of the host's aggregates.
+    taints: tuple[str, ...] = ()  # Includes the taints that the host's conditions cause.
     topology: Topology | None = None
     architecture: str = ""
     bandwidth_mbps: float = 0.0
@@ -92,32 +88,24 @@ class NodeUsage(msgspec.Struct, omit_defaults=True):
 
 
 class ShardDelta(msgspec.Struct, frozen=True):
-    """The changes to a shard since the last refresh. Every node in `nodes` also has an entry in `usage`.
+    """The changes to a shard since the last refresh. A field that is None is unchanged."""
 
-    `aggregates` (those that define the shard, without hosts), `images` (all known images) and `daemon_sets` are None if
-    unchanged. `node_images` has the images of each node whose images may have changed.
-    """
-
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[Node, ...] = ()  # Each of these nodes also has an entry in `usage`.
     usage: Mapping[int, NodeUsage] = {}
     removed: tuple[int, ...] = ()
-    aggregates: tuple[Aggregate, ...] | None = None
-    images: tuple[KnownImage, ...] | None = None
-    node_images: Mapping[int, NodeImages] = {}
+    aggregates: tuple[Aggregate, ...] | None = None  # The aggregates that define the shard, without their hosts.
+    images: tuple[KnownImage, ...] | None = None  # All known images.
+    node_images: Mapping[int, NodeImages] = {}  # The images of each node whose images may have changed.
     daemon_sets: tuple[DaemonSet, ...] | None = None
 
 
 class GroupMembers(msgspec.Struct):
-    """The hosts of a group's members in all shards, and the policy under which they were placed.
-
-    `shard_of` maps those hosts to shards, but only for a group with hard or soft affinity. `is_moving` is true if a
-    member has a move that is neither confirmed nor reverted.
-    """
+    """The hosts of a group's members in all shards."""
 
     by_host: dict[str, int] = {}
-    shard_of: dict[str, str] = {}
-    rule: str | None = None
-    is_moving: bool = False
+    shard_of: dict[str, str] = {}  # The shard of each host. Filled only for a group with hard or soft affinity.
+    rule: str | None = None  # The policy under which the members were placed.
+    is_moving: bool = False  # True if a member has a move that is neither confirmed nor reverted.
 
     @property
     def is_in_transit(self) -> bool:
@@ -138,7 +126,7 @@ class GroupMembers(msgspec.Struct):
 
 
 class PlacedInstance(NamedTuple):
-    """An instance's claim on one node. A moving instance has one on its source node and one on its target node."""
+    """An instance's claim on one node. A moving instance has two claims, on its source and target nodes."""
 
     instance: str
     request: Request
@@ -165,19 +153,15 @@ class PlacedInstance(NamedTuple):
 
 
 class Selection(msgspec.Struct, frozen=True):
-    """The node chosen for one instance.
-
-    `instance_limit` is the most instances that the shard's filters allow on the node. `assignment` is the instance's
-    exact CPUs, memory and devices, chosen under the shard's `pool_sizes`. For a Nova guest, `guest_state` is the node's
-    NUMA report and pending guests that the fit was checked against.
-    """
+    """The node chosen for one instance."""
 
     node: Node
-    instance_limit: float
+    instance_limit: float  # The most instances that the shard's filters allow on the node.
     alternates: tuple[Node, ...] = ()
-    assignment: Assignment | None = None
-    pool_sizes: PoolSizes | None = None
+    assignment: Assignment | None = None  # The instance's exact CPUs, memory and devices.
+    pool_sizes: PoolSizes | None = None  # The shard's pool sizes, under which `assignment` was chosen.
     startup: StartupEstimate | None = None
+    # For a Nova guest, the node's NUMA report and pending guests, against which the fit was checked.
     guest_state: tuple[str, tuple[tuple[str, int], ...]] | None = None
 
 
@@ -207,15 +191,16 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
+        is_external = self.request.is_external
         return tuple(
             Placement(
                 instance,
-                chosen.node.host,
-                tuple(node.host for node in chosen.alternates),
-                nodes=tuple(it.uuid for it in (chosen.node, *chosen.alternates)) if self.request.is_external else (),
-                **public_fields(chosen.assignment),
-                needed_images=chosen.startup.needed if chosen.startup else None,
-                startup_seconds=chosen.startup.seconds if chosen.startup else None,
+                selection.node.host,
+                tuple(node.host for node in selection.alternates),
+                nodes=tuple(node.uuid for node in (selection.node, *selection.alternates)) if is_external else (),
+                **public_fields(selection.assignment),
+                needed_images=selection.startup.needed if selection.startup else None,
+                startup_seconds=selection.startup.seconds if selection.startup else None,
             )
-            for instance, chosen in zip(self.request.instances, self.selections, strict=True)
+            for instance, selection in zip(self.request.instances, self.selections, strict=True)
         )

@@ -17,43 +17,36 @@ class RunnerUp(msgspec.Struct, frozen=True):
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """Why an instance got its host. The shard had `hosts` hosts, of which `passed` passed the filters.
-
-    `runners_up` are the hosts that were ranked as alternates, which is done only for a request's last instance.
-    """
+    """Why an instance got its host."""
 
     instance: str
     host: str
-    hosts: int
-    passed: int
+    hosts: int  # The number of hosts in the shard.
+    passed: int  # The number of hosts that passed the filters.
     score: float
     shares: tuple[Share, ...]
-    runners_up: tuple[RunnerUp, ...]
+    runners_up: tuple[RunnerUp, ...]  # The hosts ranked as alternates. Only a request's last instance has any.
 
 
 class Visit(msgspec.Struct, frozen=True):
-    """What happened to a request in one shard. `error` is None if it was placed there.
-
-    `attempts` is how often `worker` decided the request, so more than one means that a claim lost a race. `resends` is
-    how often the router sent it to a worker and got no decision.
-    """
+    """What happened to a request in one shard."""
 
     shard: str
     worker: str | None
-    attempts: int
-    resends: int
-    error: ErrorCode | None
+    attempts: int  # How often the worker decided the request. More than 1 means that a claim lost a race.
+    resends: int  # How often the router sent the request to a worker and got no decision.
+    error: ErrorCode | None  # None if the request was placed in this shard.
     message: str
-    funnel: tuple[FunnelStep, ...]
+    funnel: tuple[FunnelStep, ...]  # The number of hosts left after each filter.
 
 
 class Account(msgspec.Struct, frozen=True):
     """The history record of one answer to a request. `answered_at` is in seconds since the epoch.
 
-    `shards` are those that the route allowed, in order, and `visits` are those that were tried. A repeated request gets
-    its earlier hosts, and so has no `choices`. `operation` is the command, such as `schedule` or `move`, or `lapse` for
-    an expired lease or move. A submitted request has its `ticket`, and has no `decision` before its first attempt or
-    after it is cancelled.
+    `shards` lists the shards that the route allowed, in order. `visits` covers the shards that were tried.
+    `choices` is empty for a repeated request, which gets its earlier hosts.
+    `operation` is the command, such as `schedule` or `move`, or `lapse` for an expired lease or move.
+    `ticket` is set for a queued request, which has no `decision` before its first attempt or once it is cancelled.
     """
 
     request_id: str

@@ -19,7 +19,7 @@ _ARCHITECTURES: Final = {
     "ppc64el": "ppc64le",
 }
 
-# Each of these can also be set in aggregate metadata, for a class of hosts. The option applies to all other hosts.
+# Aggregate metadata can override each of these options for the aggregate's hosts.
 BASE_SECONDS: Final = Option("startup_base_seconds", float, 2.0, "Seconds to start when the host has the images.", 0)
 UNPACK_RATE: Final = Option(
     "startup_unpack_mb_per_second", float, 50.0, "Megabytes of pulled image that a host unpacks per second.", 0.001
@@ -60,14 +60,11 @@ class KnownImage(InputStruct, frozen=True):
 
 
 class StartupEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The expected start-up of an instance. `needed` are the images that its host must pull for it.
+    """The expected start-up of an instance."""
 
-    `awaited` maps the needed images, and those that are already being pulled, to their expected times of arrival.
-    """
-
-    needed: tuple[str, ...]
+    needed: tuple[str, ...]  # The images that the host must pull for the instance.
     seconds: float
-    awaited: dict[str, float] = {}
+    awaited: dict[str, float] = {}  # When each image that is needed, or is already being pulled, should arrive.
 
 
 NodeImages = Mapping[str, float]

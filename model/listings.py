@@ -57,7 +57,7 @@ class HostCpus(msgspec.Struct, frozen=True):
 
 
 class Page(msgspec.Struct, Generic[Row], frozen=True):
-    """One page of rows in name order. Pass `marker` to get the next page. It is None on the last page."""
+    """One page of rows in name order. `marker` fetches the next page, and is None on the last page."""
 
     items: tuple[Row, ...]
     marker: str | None

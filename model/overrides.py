@@ -32,7 +32,7 @@ class Waiver(StrEnum):
 class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
     """Requires a node's `field` to have one of `values`, or none of them with `negate`."""
 
-    # The rule's name in a funnel.
+    # The rule's name in a refusal's funnel (the host count after each filter).
     step: str
     field: Literal["name", "uuid", "lowercase_host", "cell", "cell_status", "aggregate"]
     values: tuple[str, ...]
@@ -41,7 +41,7 @@ class NodeRule(msgspec.Struct, frozen=True, omit_defaults=True):
     negate: bool = False
     # True if a spread rule compares only the domains that pass this rule.
     narrows_spread: bool = False
-    # True if a node that fails the rule only takes no new instances, and may keep those that it has.
+    # True if a node that fails the rule only takes no new instances, and may keep its current instances.
     is_temporary: bool = False
 
 

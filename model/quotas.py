@@ -36,36 +36,36 @@ class QuotaUsage:
         """Return a message if placing all of the requests would exceed a quota."""
         if not self.limits:
             return None
-        for project, wanted in self._requested_amounts(requests).items():
+        for project, demand in self._requested_amounts(requests).items():
             for name, limit in self.limits[project].items():
-                if wanted[name] and (used := self.used[project][name]) + wanted[name] > limit:
+                if demand[name] and (used := self.used[project][name]) + demand[name] > limit:
                     usage = f"the project {quoted(project)} holds {used} {name} of its quota of {limit}"
-                    return f"{usage}, and this needs {wanted[name]} more"
+                    return f"{usage}, and this needs {demand[name]} more"
         return None
 
     def shares_a_limit(self, requests: Iterable[Request], others: Iterable[Request]) -> bool:
         """Return whether the requests use a resource class in which `others` would exceed the quota."""
-        taken = self._requested_amounts(requests)
+        demands = self._requested_amounts(requests)
         return any(
-            taken[project][name] and wanted[name] and self.used[project][name] + wanted[name] > limit
-            for project, wanted in self._requested_amounts(others).items()
-            if project in taken
+            demands[project][name] and other_demand[name] and self.used[project][name] + other_demand[name] > limit
+            for project, other_demand in self._requested_amounts(others).items()
+            if project in demands
             for name, limit in self.limits[project].items()
         )
 
     def spend(self, requests: Iterable[Request]) -> None:
         if self.limits:
-            for project, wanted in self._requested_amounts(requests).items():
-                self.used[project].update(wanted)
+            for project, demand in self._requested_amounts(requests).items():
+                self.used[project].update(demand)
 
     def _requested_amounts(self, requests: Iterable[Request]) -> dict[str, Counter[str]]:
-        wanted: dict[str, Counter[str]] = {}
+        demands: dict[str, Counter[str]] = {}
         for request in requests:
             if (project := _charged_project(request)) in self.limits:
-                each = request.change.growth if request.change else request.resources
-                amounts = {name: amount * len(request.instances) for name, amount in each.items()}
-                wanted.setdefault(project, Counter()).update(amounts)
-        return wanted
+                per_instance = request.change.growth if request.change else request.resources
+                amounts = {name: amount * len(request.instances) for name, amount in per_instance.items()}
+                demands.setdefault(project, Counter()).update(amounts)
+        return demands
 
 
 def over_quota(shard: str, hosts: int, message: str) -> Refused:

@@ -15,7 +15,7 @@ from shardsched.model.selectors import RawSelector
 T = TypeVar("T")
 Policy = Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"]
 
-# As a topology key, this means the host's name.
+# The topology key that stands for the host's name rather than for a label.
 HOST: Final = "host"
 
 
@@ -168,7 +168,7 @@ class Request(InputStruct, frozen=True, dict=True):
 
     @property
     def may_be_placed(self) -> bool:
-        """True if the instances may already have claims. An adapter asks for a move as it does for a new instance."""
+        """True if the instances may already have claims. An adapter's request may be a move without saying so."""
         return self.change is not None or self.is_external
 
     @property
@@ -184,7 +184,7 @@ class Request(InputStruct, frozen=True, dict=True):
         """The request as canonical JSON, without its id, its instances and other data that is specific to one call."""
         shared = self
         if self.is_external:
-            slots = self.overrides.provider_slots and {}
+            slots = self.overrides.provider_slots and {}  # Drop the contents, but keep None distinct from a dict.
             shared = self.with_overrides(idempotency_key="", provider_slots=slots, provider_devices=None)
         return canonical(msgspec.structs.replace(shared, id="", instances=(), change=None))
 

@@ -14,39 +14,25 @@ OPERATIONS: Final = ("resize", "move", "reschedule", "confirm", "revert")
 class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     """Marks a request for one instance as a change to its existing claim. Callers and files cannot set it.
 
-    Such a request is scheduled like any other, but never in a batch, and the existing claim is not counted. Its `host`
-    and `exclude` say where the instance may go this time.
+    The request is scheduled like a new request, but never in a batch, and the existing claim is not counted. The
+    request's `host` and `exclude` say where the instance may go this time.
     """
 
     kind: ChangeKind
-    digest: str
-    """A digest of the caller's arguments, without the id."""
-
-    claim_digest: str
-    """A digest of the claim as the router read it. The change commits only if the claim still has this digest."""
-
-    node: int
-    host: str
-    charge: dict[str, int]
-    assignment: str | None
-    """The instance's current node, host, resources and encoded `Assignment`."""
-
-    shape: str
-    """The new `Request.shape` (the request as JSON) to store in the claim."""
-
-    growth: dict[str, int] = {}
-    """The amounts by which the new size exceeds the old one. Only these count against a quota."""
-
+    digest: str  # A digest of the caller's arguments, without the id.
+    claim_digest: str  # The change commits only if the claim still has this digest, which the router read.
+    node: int  # The instance's current node.
+    host: str  # The instance's current host.
+    charge: dict[str, int]  # The instance's current resources.
+    assignment: str | None  # The instance's current `Assignment`, encoded.
+    shape: str  # The new `Request.shape` (the request as JSON) to store in the claim.
+    growth: dict[str, int] = {}  # How far the new size exceeds the old size. Only the growth counts against a quota.
     is_resized: bool = False
     is_in_place: bool = False
+    # True if the instance stays on its host and needs nothing more, so the host's rules cannot refuse the change.
     shrinks: bool = False
-    """True if the instance stays on its host and needs nothing more, so the host's rules cannot refuse it."""
-
-    alternates: tuple[str, ...] = ()
-    """Hosts that are chosen before all others if they still pass the filters."""
-
-    lease: int | None = None
-    """Seconds until the new claim expires."""
+    alternates: tuple[str, ...] = ()  # These hosts are chosen first if they still pass the filters.
+    lease: int | None = None  # Seconds until the new claim expires.
 
     def has_enough(self, resource_class: str) -> bool:
         """Return whether the instance already has as much of the resource class as it now needs."""
@@ -54,4 +40,4 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def growth(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:
-    return {name: more for name, amount in after.items() if (more := amount - before.get(name, 0)) > 0}
+    return {name: extra for name, amount in after.items() if (extra := amount - before.get(name, 0)) > 0}

@@ -11,31 +11,32 @@ from shardsched.model.request import Request
 _POOL, _DEVICE = "pool:", "device:"
 
 
-def resized(request: Request, own: Mapping[str, int], amounts: Mapping[str, int]) -> Request:
+def resized(request: Request, old_size: Mapping[str, int], amounts: Mapping[str, int]) -> Request:
     """Return the resized request. Raises InvalidInput for an unknown pool or device.
 
-    `own` is the current size without overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource
-    classes. A change of VCPU that no named pool accounts for goes to the first pool.
+    `old_size` excludes overhead. `amounts` may name `pool:NAME` and `device:MODEL` as well as resource classes.
+    A change of VCPU that no named pool accounts for goes to the first pool.
     """
     part_names = [_POOL + pool.name for pool in request.cpu_pools] + [_DEVICE + each.model for each in request.devices]
     for name in amounts:
-        if name.startswith((_POOL, _DEVICE)) and name not in part_names and name not in own:
+        if name.startswith((_POOL, _DEVICE)) and name not in part_names and name not in old_size:
             raise InvalidInput(f"the instance has no {quoted(name)}{suggestion(name, part_names)}", ("resources", name))
     classes = {name: amount for name, amount in amounts.items() if name not in part_names}
     pools = [_resize_pool(pool, amounts.get(_POOL + pool.name, pool.cpus)) for pool in request.cpu_pools]
     if pools:
-        total = own[VCPU] + sum(pool.cpus for pool in pools) - sum(pool.cpus for pool in request.cpu_pools)
-        if (cpus := pools[0].cpus + classes.setdefault(VCPU, total) - total) != pools[0].cpus:
+        total = old_size[VCPU] + sum(pool.cpus for pool in pools) - sum(pool.cpus for pool in request.cpu_pools)
+        if unaccounted_cpus := classes.setdefault(VCPU, total) - total:
+            cpus = pools[0].cpus + unaccounted_cpus
             if cpus < 1:
                 raise InvalidInput(f"that leaves no CPU for the pool {quoted(pools[0].name)}", ("resources", VCPU))
             pools[0] = _resize_pool(pools[0], cpus)
     devices = (replace(each, count=amounts.get(_DEVICE + each.model, each.count), ids=()) for each in request.devices)
     memory = request.memory
-    if memory and (pages := memory.huge_pages) and pages.kilobytes == own[MEMORY] * 1024:
+    if memory and (pages := memory.huge_pages) and pages.kilobytes == old_size[MEMORY] * 1024:
         memory = replace(memory, huge_pages=HugePages(pages.size_kb))
     return replace(
         request,
-        resources={name: amount for name, amount in {**own, **classes}.items() if amount or name not in classes},
+        resources={name: amount for name, amount in {**old_size, **classes}.items() if amount or name not in classes},
         cpu_pools=tuple(pool for pool in pools if pool.cpus),
         memory=memory,
         devices=tuple(each for each in devices if each.count),

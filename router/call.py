@@ -16,7 +16,7 @@ _Token = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
 
 
 class CallTokens(msgspec.Struct, rename={"call": protocol.CALL_KEY, "abandoned": protocol.ABANDONED_KEY}):
-    """The token of this copy of a call, and the tokens of earlier copies that were sent but got no reply."""
+    """A client may send a call more than once. `call` identifies this copy, and `abandoned` the unanswered copies."""
 
     call: _Token | None = None
     abandoned: Annotated[tuple[_Token, ...], msgspec.Meta(max_length=protocol.MAX_ABANDONED_TOKENS)] = ()

@@ -90,7 +90,8 @@ class HistoryRecorder:
                     self._buffered_instances -= instances
                 remaining -= count
                 self._instances_since_trim += instances
-            if self._instances_since_trim >= (1 if time.monotonic() > self._trimmed_at + _TRIM_SECONDS else tenth):
+            trim_threshold = 1 if time.monotonic() > self._trimmed_at + _TRIM_SECONDS else tenth
+            if self._instances_since_trim >= trim_threshold:
                 self._history.trim(size)
                 self._instances_since_trim, self._trimmed_at = 0, time.monotonic()
 

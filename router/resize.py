@@ -63,7 +63,7 @@ def _schedule(router: Router, ledger: Ledger, operation: ChangeRequest, call: Ca
 
 
 def _prepare(operation: ChangeRequest, current: InstanceStatus) -> Request | Placed:
-    """Return the request that carries out the operation, or its result if nothing is left to do. Raises Conflict."""
+    """Return the request that carries out the operation, or Placed if nothing is left to do. Raises Conflict."""
     main, target, completed_digest, _ = current
     name = quoted(operation.instance)
     if main is None:
@@ -112,8 +112,8 @@ def _build_request(
     operation: ChangeRequest, main: ClaimOnHost, old: Request, new: Request, *, is_resized: bool
 ) -> Request:
     claim, in_place = main.claim, operation.kind == "resize" or operation.host == main.host
-    # Clear the stored request's `host` for a move, or for a reschedule of an excused (such as an adopted) instance,
-    # because `host` applied only to the first placement. Any other reschedule still requires the requested host.
+    # A move drops the stored request's `host`, which applied only to the first placement. A reschedule keeps `host`,
+    # unless the claim is excused (placed without the scheduler's checks, as an adopted instance is).
     if not in_place and (operation.kind == "move" or claim.excused):
         new = msgspec.structs.replace(new, host=None)
     extra_resources = growth(old.resources, new.resources)

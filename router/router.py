@@ -59,8 +59,8 @@ class Router:
     ) -> list[Decision]:
         """Decide the requests in order. `deadline` is on the monotonic clock, and defaults to `[router] timeout`.
 
-        A call to an overloaded shard is rejected without reading the ledger. The exception is a `resent` call, because
-        its first copy may have been placed.
+        A call to an overloaded shard is rejected without reading the ledger (the database). A `resent` call is looked
+        up even then, because its first copy may have been placed.
         """
         started = time.monotonic()
         results = self._decide(requests, deadline or started + self.settings.timeout, call_token, resent=resent)
@@ -150,7 +150,7 @@ class Router:
         return f". But scheduling it would be a conflict: {previous.message}" if previous else ""
 
     def _verify_failures(self, failed: list[RoutedRequest]) -> None:
-        """Look failed requests up in the ledger. An earlier copy, or a worker that crashed, may have placed them."""
+        """Look for the failed requests in the ledger, in case an earlier copy or a crashed worker placed them."""
         while failed:
             count = leading_batch(routed.request for routed in failed)
             try:

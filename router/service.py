@@ -99,7 +99,7 @@ class RouterService:
         topic = settings.router.topic
         self._settings, workers = settings, RpcWorkerClient(transport, topic, ledger.workers)
         self._router = Router(settings.router, ledger, workers)
-        # Put "@", which no shard name has, in the server name, so oslo.messaging's TOPIC.SERVER is not a shard's topic.
+        # The server listens on TOPIC.NAME, and a shard on TOPIC.SHARD. No shard name has "@", so the two never clash.
         name = f"router@{settings.host}"
         with ExitStack() as on_failure:
             on_failure.callback(self._router.close)
@@ -114,7 +114,7 @@ class RouterService:
             self._router, ledger, lambda: self._settings.rules, waits_for_database=True, on_submit=wake_queue
         )
         # With Nova, register as the preferred consumer, so that this router gets every call. Otherwise boots would
-        # fail while nova-scheduler stops, because it drops the calls that reach it then.
+        # fail while nova-scheduler stops, because a stopping nova-scheduler drops the calls that it receives.
         role: Final = "preferred" if settings.nova else "peer"
         self._server = start_server(transport, topic, name, [endpoint, *self._frontend.endpoints], _THREADS, role)
         self._monitoring.set_serving(True)

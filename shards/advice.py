@@ -1,4 +1,4 @@
-"""Retries a decision until advisor plugins have given all the answers it needs. Used for proposals and `explain`."""
+"""Retries a decision for the queue or for `explain` until advisor plugins have given all the answers needed."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -26,11 +26,9 @@ _ClaimCounts = Sequence[tuple[PlacedInstance, int]]
 
 
 class AuditReport(msgspec.Struct, frozen=True):
-    """The result of an audit. `hosts` and `instances` count what was checked, and faults are listed before notices."""
-
-    hosts: int
-    instances: int
-    findings: tuple[Finding, ...]
+    hosts: int  # The number of hosts checked.
+    instances: int  # The number of instances checked.
+    findings: tuple[Finding, ...]  # Faults come before notices.
 
     @property
     def faults(self) -> int:
@@ -56,8 +54,8 @@ def _check_quotas(claim_counts: _ClaimCounts, quotas: Quotas) -> Iterator[Findin
     usage: dict[str | None, Counter[str]] = {project: Counter() for project in quotas}
     for claim, count in claim_counts:
         if claim.request.project in usage and Waiver.QUOTA not in claim.request.waivers:
-            each = claim.request.resources if claim.growth is None else claim.growth
-            usage[claim.request.project].update({name: amount * count for name, amount in each.items()})
+            amounts = claim.request.resources if claim.growth is None else claim.growth
+            usage[claim.request.project].update({name: amount * count for name, amount in amounts.items()})
     for project, limits in quotas.items():
         for name, limit in limits.items():
             if (used := usage[project][name]) > limit:
@@ -84,17 +82,17 @@ def _check_filters(shard: str, state: ShardSnapshot, claims: _ClaimCounts, setti
     @functools.cache
     def engine(profile: str | None) -> Engine:
         """Return a profile's engine, or the shard's default engine if this configuration lacks the profile."""
-        known = profile if (profile or "").lower() in settings.profiles else None
-        rules = resolve(settings, shard, state.aggregates, known).rules
+        known_profile = profile if (profile or "").lower() in settings.profiles else None
+        rules = resolve(settings, shard, state.aggregates, known_profile).rules
         # Only filters are built. Other plugins may need something that only a worker's machine has, such as a key.
         classes = plugins.installed(plugins.PLUGINS).classes
         filters = tuple(name for name in rules.plugins if hasattr(classes[name], "passes"))
         return Engine(shard, hosts, Framework(dataclasses.replace(rules, plugins=filters, driver=None), CONSTRAINTS))
 
     node_of = {node.id: node for node in state.nodes}
-    here = ((claim, count) for claim, count in claims if claim.node_id in node_of)
+    shard_claims = ((claim, count) for claim, count in claims if claim.node_id in node_of)
     # Group identical requests, so that the engine prepares each distinct request once.
-    for claim, count in sorted(here, key=lambda pair: id(pair[0].request)):
+    for claim, count in sorted(shard_claims, key=lambda pair: id(pair[0].request)):
         node = node_of[claim.node_id]
         failed = engine(claim.request.profile).failed_filters(claim.request, node)
         if broken := [step for step in failed if step not in (HostSelector.name, Taints.name)]:

@@ -38,14 +38,14 @@ _CanGrow = Callable[[Daemon, DaemonSet, Node], bool]
 
 
 class DaemonSetController:
-    """Places and removes a shard's daemons. Every worker runs one; if two race, the later request is a repeat."""
+    """Every worker runs a controller. If two controllers race, the later request counts as a repeat."""
 
     def __init__(self, ledger: Ledger, state: ShardState) -> None:
         self._shard, self._ledger, self._state = state.shard, ledger, state
         self._is_placing = False
         self._sets: tuple[DaemonSet, ...] | None = None
         self._resync_at: float | None = None
-        self._changed: set[str] = set()
+        self._changed_hosts: set[str] = set()
         # By daemon set: the resources of one instance, and the hosts that lack the capacity for it.
         self._without_capacity: dict[str, tuple[Mapping[str, int], frozenset[str]]] = {}
         self._last_warnings: dict[str, str] = {}
@@ -80,24 +80,26 @@ class DaemonSetController:
         if delta.daemon_sets is not None and delta.daemon_sets != self._sets:
             self._sets, self._resync_at = delta.daemon_sets, 0.0
         if self._sets:
-            self._changed.update(node.host for node in delta.nodes)
+            self._changed_hosts.update(node.host for node in delta.nodes)
 
     def _reconcile(self, classes: RuntimeClasses) -> list[Request]:
-        """Release the daemons that should not run, and return a request for each missing one that has capacity."""
-        hosts, is_resync = self._state.hosts, time.monotonic() >= (self._resync_at or 0.0)
-        for resources, full_hosts in () if is_resync else self._without_capacity.values():
-            was_full = hosts.cached((DaemonSetController, full_hosts), functools.partial(hosts.named, full_hosts))
-            freed_rows = (was_full & _has_capacity(hosts, resources)).nonzero()[0].tolist()
-            self._changed.update(hosts.nodes[row].host for row in freed_rows)
-        if not (is_resync or self._changed):
-            return []
-        host_names = None if is_resync else self._changed
+        """Release the daemons that should not run, and return a request for each missing daemon that fits."""
+        hosts = self._state.hosts
+        is_resync = time.monotonic() >= (self._resync_at or 0.0)
+        if not is_resync:
+            for resources, full_hosts in self._without_capacity.values():
+                was_full = hosts.cached((DaemonSetController, full_hosts), functools.partial(hosts.named, full_hosts))
+                freed_rows = (was_full & _has_capacity(hosts, resources)).nonzero()[0].tolist()
+                self._changed_hosts.update(hosts.nodes[row].host for row in freed_rows)
+            if not self._changed_hosts:
+                return []
+        host_names = None if is_resync else self._changed_hosts
         sets, placed = self._ledger.daemon_sets.placed(self._shard, host_names)
         rows = range(len(hosts)) if host_names is None else hosts.named(host_names).nonzero()[0].tolist()
         nodes = {hosts.nodes[row].id: hosts.nodes[row] for row in rows} if sets else {}
         if unwanted := _unwanted(sets, placed, nodes, functools.partial(self._can_grow, classes)):
             self._ledger.daemon_sets.release(unwanted)
-            # Their replacements need the freed capacity.
+            # Refresh the table, because the replacement daemons need the freed capacity.
             self._state.refresh()
             return self._reconcile(classes)
         if is_resync:
@@ -105,17 +107,17 @@ class DaemonSetController:
             self._resync_at = time.monotonic() + _RESYNC_SECONDS if self._sets else None
         present = {daemon.instance for daemon in placed}
         requests = [request for each in sets for request in self._missing(each, nodes, present, classes)]
-        self._changed = set()
+        self._changed_hosts = set()
         return requests
 
     def _can_grow(self, classes: RuntimeClasses, daemon: Daemon, daemon_set: DaemonSet, node: Node) -> bool:
         """Return whether a daemon's new size fits. If not, the old daemon stays, so that it keeps its capacity."""
         try:
-            wanted = with_overhead(rules.request_for(daemon_set, ""), classes).resources
+            new_size = with_overhead(rules.request_for(daemon_set, ""), classes).resources
         except InvalidInput:
             return False
-        hosts, more = self._state.hosts, growth(daemon.resources, wanted)
-        if not (fits := all(hosts.free(name)[hosts.row_of(node)] >= amount for name, amount in more.items())):
+        hosts, extra = self._state.hosts, growth(daemon.resources, new_size)
+        if not (fits := all(hosts.free(name)[hosts.row_of(node)] >= amount for name, amount in extra.items())):
             self._warn_once(daemon.instance, f"no capacity on {node.host} for its new size, so the old one stays")
         return fits
 
@@ -133,12 +135,12 @@ class DaemonSetController:
         lacking = [node for node in absent if rules.should_run_on(daemon_set, node)]
         _, full_hosts = self._without_capacity.pop(daemon_set.name, (resources, frozenset[str]()))
         newly_full = (node.host for node in lacking if not has_capacity[hosts.row_of(node)])
-        full_hosts = (full_hosts - self._changed).union(newly_full)
+        full_hosts = (full_hosts - self._changed_hosts).union(newly_full)
         if full_hosts:
             self._without_capacity[daemon_set.name] = resources, full_hosts
             message = f"no capacity on {len(full_hosts):,} of its hosts, such as {min(full_hosts)}"
             self._warn_once(daemon_set.name, message)
-        # The id is new each time, or a released daemon would be rejected as a delayed duplicate.
+        # Use a new id each time. With the id of a released daemon, the request would be rejected as a late duplicate.
         request_id = f"{rules.revision(daemon_set)}-{secrets.token_hex(8)}"
         fitting = (node.host for node in lacking if node.host not in full_hosts)
         return [with_overhead(rules.request_for(daemon_set, host, request_id), classes) for host in fitting]

@@ -12,7 +12,7 @@ from shardsched.model.plugins import Rules
 
 
 class FrameworkCache:
-    """Caches each Framework (a set of built plugins), so that checking settings and then using them builds it once."""
+    """Caches each Framework (a set of built plugins), so that checking and then using settings builds plugins once."""
 
     def __init__(self) -> None:
         self._frameworks: list[Framework] = []

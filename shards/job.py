@@ -18,14 +18,11 @@ WaitingFor = AdviceRequest | BindingCycle | InProgress
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """A request on a worker, which may be claimed under `batch.epoch` and before `deadline` on the database's clock.
-
-    A job that ends with no decision and nothing to wait for is returned to the router.
-    """
+    """A job that ends with no decision and nothing to wait for is returned to the router."""
 
     request: Request
-    batch: BatchRequest
-    deadline: float
+    batch: BatchRequest  # The job may claim only under `batch.epoch`, the worker's fencing token.
+    deadline: float  # On the database's clock. Nothing is claimed after the deadline.
     may_wait: bool
     attempts: int = 0
     is_new: bool = True  # True until the engine has counted the request in its statistics of request sizes.

@@ -16,13 +16,12 @@ from shardsched.rpc.protocol import MetricFamily
 
 LOG = logging.getLogger(__name__)
 
-# Plugins' metrics may not use this prefix, and their labels with these names are renamed.
-_OUR_PREFIX = "shardsched_"
-_OUR_LABELS = ("shard", "worker", "profile")
+_OUR_PREFIX = "shardsched_"  # A plugin's metric may not use this prefix.
+_OUR_LABELS = ("shard", "worker", "profile")  # A plugin's label with one of these names is renamed.
 _RESULTS = ("placed", "refused", "error", "lost_race", "repeated", "redone", "deferred", "handed_back")
 _ATTEMPT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PLUGIN_BUCKETS = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1, 1)
-# This is a prime, so that the sample does not line up with a pattern in the requests.
+# The interval is a prime, so that the sample does not line up with a pattern in the requests.
 _DECISIONS_PER_SAMPLE = 61
 
 

@@ -57,7 +57,7 @@ class WorkerEndpoint:
 
 
 class WorkerService:
-    """A running worker. It serves from construction until `stop`."""
+    """A running worker, which serves from construction until `stop`."""
 
     def __init__(self, shard: str, transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._transport, self._ledger = transport, ledger

@@ -44,14 +44,14 @@ class ShardState:
         self._engines: dict[str | None, Engine] = {}  # By profile name.
 
     def reconfigure(self, settings: RuleSettings) -> None:
-        """Use new settings from the next refresh. If they are unusable, raise InvalidInput and keep the old ones."""
+        """Use the new settings from the next refresh. Unusable settings raise InvalidInput and change nothing."""
         self._frameworks.require_usable(settings, [self.shard], self._aggregates)
         self._settings = settings
 
     def refresh(self) -> None:
-        heads = dict(self.view.heads)
+        changelog_positions = dict(self.view.heads)
         delta = self.view.refresh()
-        self._was_unchanged = heads == self.view.heads
+        self._was_unchanged = changelog_positions == self.view.heads
         self.hosts.apply(delta)
         self.hosts.images.now = self.view.clock()
         for watcher in self.watchers:

@@ -1,7 +1,7 @@
 """Runs each request that waits for a slow plugin on its own thread, so that other batches can continue.
 
-The router gets a job id for each such request and collects its decision later. The threads' calls to the ledger and to
-the worker are coalesced, so that a thousand waiting requests cost about as much as one batch.
+The router gets a job id for each waiting request and collects its decision later. The threads' calls to the database
+and to the worker are coalesced, so that a thousand waiting requests cost about as much as one batch.
 """
 
 import contextlib
@@ -87,7 +87,7 @@ class WaitingRequests:
                     job.decision = Failed(ErrorCode.OVERLOADED, "the worker is out of threads", self._worker.shard)
                     self._finish(job_id, job, job.deadline - clock_offset)
 
-        # Starting many threads takes time, and the rest of the batch can be answered now.
+        # Start the threads in the background, because that takes time and the rest of the batch can be answered now.
         try:
             start_daemon_thread(start_all)
         except RuntimeError:

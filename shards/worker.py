@@ -83,7 +83,8 @@ class Worker:
     def schedule(self, batch: BatchRequest) -> BatchResponse:
         may_wait = batch.may_wait and self.waiting.has_capacity
         deadlines = batch.deadlines or (batch.deadline,) * len(batch.requests)
-        jobs = [Job(each, batch, deadline, may_wait) for each, deadline in zip(batch.requests, deadlines, strict=True)]
+        pairs = zip(batch.requests, deadlines, strict=True)
+        jobs = [Job(request, batch, deadline, may_wait) for request, deadline in pairs]
         self._decide_batch(jobs)
         self.report_finished(jobs)
         return build_response(jobs, self.waiting.take(jobs))
@@ -169,7 +170,7 @@ class Worker:
         self._state.hosts.set_topology_counts(counts)
 
     def _decide_batch(self, jobs: list[Job]) -> None:
-        """Decide jobs that form one batch under one epoch."""
+        """Decide jobs that form one batch and have the same epoch (the worker's fencing token)."""
         with self._locked():
             try:
                 if len(jobs) != 1 or not self._place_optimistically(jobs[0]):
@@ -232,17 +233,20 @@ class Worker:
             finally:
                 results["handed_back"] = len(pending) - results.total()
                 self._metrics.record_attempts(results, time.monotonic() - started)
-            before, pending = len(pending), _pending(pending)
-            attempt, rounds_without_progress = attempt + 1, 0 if len(pending) < before else rounds_without_progress + 1
+            still_pending = _pending(pending)
+            rounds_without_progress = 0 if len(still_pending) < len(pending) else rounds_without_progress + 1
+            pending = still_pending
+            attempt += 1
 
     def _run_round(self, pending: list[Job], attempt: int, results: Counter[str]) -> None:
         for job in pending:
             job.attempts += 1
         self._prepare([job.request for job in pending])
-        # Daemons go first, so that a new host is not filled before it has them.
+        # Place daemons first, so that other instances cannot fill a new host before its daemons are placed.
         if self._daemons.place(self.settings.router, self.registration, self._decide_daemons):
             self._prepare([job.request for job in pending])
-        quota_usage = self._ledger.quota_usage(quotas := quotas_of(pending))
+        quotas = quotas_of(pending)
+        quota_usage = self._ledger.quota_usage(quotas)
         outcomes = {job: self._decide(job, attempt, quota_usage) for job in self._order_jobs(pending, results)}
         try:
             committed = self._commit({job: plan for job, plan in outcomes.items() if isinstance(plan, Plan)}, quotas)
@@ -256,7 +260,7 @@ class Worker:
                 unclaimed[job] = None if any_lost and isinstance(outcome, Refused | Placed | Failed) else outcome
             elif job not in committed:
                 any_lost = True
-                results["lost_race"] += job not in unclaimed
+                results["lost_race"] += 0 if job in unclaimed else 1
             elif outcome.provisional:
                 job.waiting_for, job.scores = job.binding_cycle, outcome.scores
                 results["deferred"] += 1

@@ -1,6 +1,6 @@
 """Describes which other instances a request's placement depends on.
 
-Each constraint declares its own dependencies. These determine what a worker reads, what a claim locks, and which
+Each constraint declares its dependencies, which determine what a worker reads, what a claim locks, and which
 requests of one call must wait for each other.
 """
 
@@ -33,7 +33,7 @@ class Dependencies(NamedTuple):
     exist: bool = False
     # True if the request needs counts by topology domain, beyond the number of group members on each host.
     need_domains: bool = False
-    # True if such counts can rule a host out, rather than only lower its score.
+    # True if counts by domain can rule a host out, rather than only lower its score.
     restrict_domains: bool = False
     count_group_by_domain: bool = False
     group_spans_shards: bool = False

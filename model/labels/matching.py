@@ -12,9 +12,9 @@ from shardsched.model.request import Request
 class MatchingInstances(NamedTuple):
     """The number of instances in each domain that match `term`. If `term` is None, group members are counted."""
 
-    over: str
+    over: str  # The topology key, such as a rack label, whose values are the domains.
     counts: DomainCounts
-    # The domains in which `counts` includes the instance that is being moved. It must not count against itself.
+    # The domains in which `counts` includes the instance that is being moved, which must not count against itself.
     own_domains: tuple[str, ...] = ()
     term: AffinityTerm | None = None
 

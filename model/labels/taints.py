@@ -32,12 +32,13 @@ class TaintOrToleration(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def parse_toleration(text: str) -> TaintOrToleration:
     """Parse a toleration. Raises InvalidInput."""
-    if not (found := _FORM.fullmatch(text)):
+    if not (match := _FORM.fullmatch(text)):
         forms = "KEY or KEY=VALUE, then :EFFECT, as in dedicated=ml:NoSchedule"
         raise InvalidInput(f"expected {forms}, got {quoted(text)}")
-    if found[3] and found[3] not in EFFECTS:
-        raise InvalidInput(f"{quoted(found[3])} is not one of {', '.join(EFFECTS)}{suggestion(found[3], EFFECTS)}")
-    return TaintOrToleration(found[1], found[2], found[3])
+    key, value, effect = match.groups()
+    if effect and effect not in EFFECTS:
+        raise InvalidInput(f"{quoted(effect)} is not one of {', '.join(EFFECTS)}{suggestion(effect, EFFECTS)}")
+    return TaintOrToleration(key, value, effect)
 
 
 def parse_taint(text: str) -> TaintOrToleration:

@@ -1,7 +1,7 @@
 """Counts instances by topology domain, across all shards, for affinity, anti-affinity and spread.
 
-A topology domain is the set of hosts that share one value of a label, such as a rack. A worker decides on one
-`TopologyCounts`, and the claim transaction checks the plan against a fresh one that it reads under its locks.
+A topology domain is the set of hosts that share one value of a label, such as a rack. A worker uses these counts to
+choose hosts. The claim transaction reads the counts again under its locks, and checks the worker's plan against them.
 """
 
 import functools
@@ -98,10 +98,13 @@ def index_keys_of_labels(label_set: LabelSet) -> tuple[LabelIndexKey, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def index_keys_of_term(term: AffinityTerm) -> tuple[LabelIndexKey, ...]:
-    """Return the index keys to search. Each match has exactly one. Empty if an unlabelled instance would match."""
+    """Return the index keys to search, of which each matching instance has exactly one.
+
+    The result is empty if an instance without labels would match.
+    """
     positive = [each for each in term.selector.requirements if each.operator not in ("notin", "absent")]
-    if listed := next((each for each in positive if each.operator == "in"), None):
-        return tuple((term.project, listed.key, value) for value in listed.values)
+    if requirement := next((each for each in positive if each.operator == "in"), None):
+        return tuple((term.project, requirement.key, value) for value in requirement.values)
     return tuple((term.project, each.key, None) for each in positive[:1])
 
 
@@ -145,15 +148,15 @@ class TopologyCounts:
 
     def anti_affine_to(self, label_set: LabelSet) -> list[tuple[AffinityTerm, DomainCounts]]:
         """Return each required anti-affinity term that matches the label set, with counts of instances that have it."""
-        found = []
+        term_counts = []
         for index_key in index_keys_of_labels(label_set):
             for term, label_sets in self._anti_affinity_index.get(index_key, {}).items():
                 if matches_term(label_set, term):
                     if (domain_counts := self._anti_affinity_counts.get(term)) is None:
                         domain_counts = self._count_by_domain([self._hosts_of[each] for each in label_sets], term.over)
                         self._anti_affinity_counts[term] = domain_counts
-                    found.append((term, domain_counts))
-        return found
+                    term_counts.append((term, domain_counts))
+        return term_counts
 
     def members(self, key: str | None, by_host: Mapping[str, int], over: str) -> DomainCounts:
         """Return the counts of the group with this key, whose number of members on each host is `by_host`."""
@@ -220,6 +223,7 @@ class TopologyCounts:
                 continue
             domain_by_host = self._host_labels.domains(over)
             counts.update(map(domain_by_host.get, by_host))
+            # Each host has now been counted once. Correct the hosts whose count is not 1, and then relabelled hosts.
             if list(by_host.values()).count(1) < len(by_host):
                 for host in compress(by_host, map((1).__ne__, by_host.values())):
                     counts[domain_by_host.get(host)] += by_host[host] - 1

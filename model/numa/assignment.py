@@ -10,7 +10,7 @@ from shardsched.model.numa.cpu_lists import mask_of, to_list, union
 from shardsched.model.numa.topology import PoolType
 
 ORDINARY_PAGES: Final = 0
-# This is Linux's default weight for a control group, and container runtimes give it for each CPU.
+# Container runtimes give a control group this weight, which is Linux's default, for each CPU.
 _SHARES_PER_CPU = 1024
 
 Key = TypeVar("Key", int, str, tuple[int, int])
@@ -18,25 +18,21 @@ Totals = tuple[tuple[Key, int], ...]
 
 
 class PoolCpus(NamedTuple):
-    """The CPUs of one pool. `amount` counts as VCPU. A shared pool runs on the unpinned CPUs in `within`."""
-
     name: str
     type: PoolType
-    amount: int
+    amount: int  # The VCPU that the pool counts as.
     cpus: int
-    within: int = 0
+    within: int = 0  # A shared pool runs on the unpinned CPUs in this mask.
 
 
 class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One instance's exact CPUs, memory and devices. `memory` has its kilobytes by NUMA node and page size.
-
-    For a Nova guest, nova-compute chooses the CPUs and devices, so only `guest` is set. It holds the Guest as JSON.
-    """
+    """One instance's exact CPUs, memory and devices."""
 
     pools: tuple[PoolCpus, ...] = ()
-    memory: tuple[tuple[tuple[int, int], int], ...] = ()
+    memory: tuple[tuple[tuple[int, int], int], ...] = ()  # Kilobytes, by NUMA node and page size.
     memory_nodes: int = 0
     devices: tuple[DeviceShare, ...] = ()
+    # A Nova guest's `Guest`, as JSON. No other field is set then, because nova-compute chooses the CPUs and devices.
     guest: str = ""
 
     @property
@@ -50,17 +46,18 @@ class Assignment(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def minus(self, old: "Assignment") -> "Assignment":
         """Return the CPUs, memory and devices that this assignment needs in addition to those of `old`."""
-        before, memory = {pool.name: pool for pool in old.pools}, dict(old.memory)
-        milli = {device.id: device.milli for device in old.devices}
+        old_amounts = {pool.name: pool.amount for pool in old.pools}
+        old_memory = dict(old.memory)
+        old_milli = {device.id: device.milli for device in old.devices}
 
-        def more(pool: PoolCpus) -> PoolCpus:
-            had = was.amount if (was := before.get(pool.name)) else 0
-            return pool._replace(amount=max(0, pool.amount - had), cpus=pool.cpus & ~old.pinned)
+        def pool_growth(pool: PoolCpus) -> PoolCpus:
+            extra_amount = max(0, pool.amount - old_amounts.get(pool.name, 0))
+            return pool._replace(amount=extra_amount, cpus=pool.cpus & ~old.pinned)
 
         return Assignment(
-            tuple(map(more, self.pools)),
-            tuple((key, extra) for key, amount in self.memory if (extra := amount - memory.get(key, 0)) > 0),
-            devices=tuple(device for device in self.devices if device.milli > milli.get(device.id, 0)),
+            tuple(map(pool_growth, self.pools)),
+            tuple((key, extra) for key, amount in self.memory if (extra := amount - old_memory.get(key, 0)) > 0),
+            devices=tuple(device for device in self.devices if device.milli > old_milli.get(device.id, 0)),
         )
 
     def public_fields(self) -> dict[str, Any]:
@@ -80,16 +77,13 @@ def public_fields(assignment: Assignment | None) -> dict[str, Any]:
 
 
 class NumaUsage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """The sum of a node's assignments. Equal sums compare equal.
+    """The sum of a node's assignments. Equal sums compare equal."""
 
-    `layers[n]` has the CPUs that more than n claims pin, so removing one claim never frees another's CPUs. `pooled` is
-    the VCPU of all pools, including `system`. `shared` has the number of CPUs guaranteed within each mask.
-    """
-
+    # `layers[n]` has the CPUs that more than n claims pin, so removing a claim never frees another claim's CPUs.
     layers: tuple[int, ...] = ()
-    pooled: int = 0
+    pooled: int = 0  # The VCPU of all pools, including system pools.
     system: int = 0
-    shared: tuple[tuple[int, int], ...] = ()
+    shared: tuple[tuple[int, int], ...] = ()  # For each mask, the number of CPUs that are guaranteed within the mask.
     memory: tuple[tuple[tuple[int, int], int], ...] = ()
     devices: tuple[tuple[str, int], ...] = ()
     guests: tuple[tuple[str, int], ...] = ()

@@ -36,7 +36,7 @@ def to_list(mask: int) -> str:
     ranges = []
     while mask:
         lowest = mask & -mask
-        # The carry clears the lowest run of bits.
+        # Adding the lowest set bit carries through the lowest run of set bits, and so clears exactly that run.
         run = mask & ~(mask + lowest)
         first, last = lowest.bit_length() - 1, run.bit_length() - 1
         ranges.append(f"{first}-{last}" if last > first else str(first))
@@ -45,10 +45,13 @@ def to_list(mask: int) -> str:
 
 
 def from_list(text: str, path: Path = ()) -> int:
+    if not text.strip():
+        return 0
     mask = 0
-    for part in text.split(",") if text.strip() else ():
-        found = _RANGE.fullmatch(part)
-        if not found or not (first := int(found[1])) <= (last := int(found[2] or first)) < limits.CPUS:
+    for part in text.split(","):
+        if match := _RANGE.fullmatch(part):
+            first, last = int(match[1]), int(match[2] or match[1])
+        if not match or not first <= last < limits.CPUS:
             cause = f"expected a list such as 0-3,8 of numbers below {limits.CPUS}, got {quoted(text)}"
             raise InvalidInput(cause, path)
         mask |= (2 << last) - (1 << first)

@@ -48,14 +48,12 @@ class GuestPciRequest(_Value, frozen=True):
 
 
 class Guest(_Value, frozen=True):
-    """A guest's needs. With `packs`, the fullest cells are tried first. With `limited`, allocation ratios apply."""
-
     cells: tuple[GuestCell, ...] = ()
     isolates_emulator: bool = False
     devices: tuple[GuestPciRequest, ...] = ()
     networks: Networks = Networks()
-    packs: bool = False
-    limited: bool = True
+    packs: bool = False  # True if the fullest cells are tried first.
+    limited: bool = True  # True if allocation ratios apply.
     providers: DeviceProviders = ()
 
 
@@ -66,17 +64,17 @@ class PagePool(_Value, frozen=True, array_like=True):
 
 
 class HostCell(_Value, frozen=True):
-    """A host's NUMA cell. CPU sets are masks, `cores` are the sibling sets in `dedicated`, `pages` is in size order."""
+    """A host's NUMA cell. CPU sets are bit masks."""
 
     id: int
     memory_mb: int
     shared: int = 0
     dedicated: int = 0
-    cores: tuple[int, ...] = ()
+    cores: tuple[int, ...] = ()  # The sets of sibling threads in `dedicated`.
     pinned: int = 0
     shared_used: int = 0
     memory_used: int = 0
-    pages: tuple[PagePool, ...] = ()
+    pages: tuple[PagePool, ...] = ()  # In order of page size.
     socket: int | None = None
     networks: Networks = Networks()
 
@@ -94,10 +92,8 @@ class PciPool(_Value, frozen=True):
 
 
 class HostNumaReport(_Value, frozen=True):
-    """A compute's NUMA cells and PCI pools. `pools` are in the order in which the compute uses them."""
-
     cells: tuple[HostCell, ...] = ()
-    pools: tuple[PciPool, ...] = ()
+    pools: tuple[PciPool, ...] = ()  # In the order in which the compute uses the pools.
     cpu_ratio: float = 1.0
     ram_ratio: float = 1.0
 

@@ -1,8 +1,8 @@
-"""Checks whether a set of shared CPUs can meet several guarantees. Each is a CPU mask and a number of CPUs from it."""
+"""Checks whether a set of shared CPUs can meet several guarantees at once."""
 
 from collections.abc import Sequence
 
-SharedCpuDemand = tuple[int, int]
+SharedCpuDemand = tuple[int, int]  # One guarantee: a CPU mask, and the number of CPUs needed from that mask.
 
 
 def covers(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
@@ -32,13 +32,13 @@ def _has_matching(cpus: int, guarantees: Sequence[SharedCpuDemand]) -> bool:
         visited.add(taker)
         mask = guarantees[taker][0]
         if spare := idle & mask:
-            idle ^= spare & -spare
+            idle ^= spare & -spare  # `x & -x` is the lowest set bit of x.
             owned[taker] |= spare & -spare
             return True
         for giver in range(len(owned)):
-            if giver not in visited and (wanted := owned[giver] & mask) and find(giver, visited):
-                owned[giver] ^= wanted & -wanted
-                owned[taker] |= wanted & -wanted
+            if giver not in visited and (candidates := owned[giver] & mask) and find(giver, visited):
+                owned[giver] ^= candidates & -candidates
+                owned[taker] |= candidates & -candidates
                 return True
         return False
 

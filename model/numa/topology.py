@@ -46,11 +46,11 @@ class Device(_HashableInput, frozen=True):
 
 
 class NumaNode(_HashableInput, frozen=True):
-    """A NUMA node. `cores` are sets of sibling threads, `memory_mb` includes huge pages, `id` defaults to its index."""
+    """One NUMA node of a host."""
 
-    cores: tuple[tuple[int, ...], ...] = ()
-    memory_mb: int = 0
-    id: int | None = None
+    cores: tuple[tuple[int, ...], ...] = ()  # Each core is a set of sibling threads.
+    memory_mb: int = 0  # Includes huge pages.
+    id: int | None = None  # Defaults to the node's position in the host's list.
     socket: int | None = None
     huge_pages: tuple[HugePages, ...] = ()
     cache_clusters: tuple[tuple[int, ...], ...] = ()

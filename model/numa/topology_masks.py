@@ -68,7 +68,8 @@ class HostTopologyMasks:
         usable = self.cpus & ~self.reserved
         if sizes.exclusive is None and sizes.shared is None:
             return usable, usable
-        # Take a core from each node in turn, so that both sets span every node and at most one core is split.
+        # Take a core from each node in turn, so that the pinnable and the sharable CPUs both span every node, and at
+        # most one core is split between the two sets.
         cores = (sorted(core for g in self.groups if g.node == node for core in g.cores) for node in self.nodes)
         interleaved = sorted(filter(None, chain(*zip_longest(*cores))), key=lambda core: not core & self.reserved)
         order = [cpu for core in interleaved for cpu in bits(core & usable)]

@@ -8,16 +8,12 @@ from shardsched.model.request import DisruptionBudget, Request
 
 
 class DisruptionStatus(NamedTuple):
-    """The state of one budget's instances in all shards.
+    """The state of one budget's instances in all shards."""
 
-    `leaving` counts the `members` that are being preempted or moved. `missing` counts recently preempted members that
-    have not been replaced. `rules` has every rule that any member has, and the strictest applies.
-    """
-
-    rules: frozenset[DisruptionBudget]
+    rules: frozenset[DisruptionBudget]  # Every rule that any member has. The strictest rule applies.
     members: int
-    leaving: int = 0
-    missing: int = 0
+    leaving: int = 0  # The members that are being preempted or moved.
+    missing: int = 0  # The recently preempted members that have not been replaced.
 
     @property
     def allowed(self) -> int:
@@ -33,15 +29,15 @@ class DisruptionsAllowed:
 
     def __init__(self, statuses: Mapping[str, DisruptionStatus]) -> None:
         """`statuses` is keyed by `Request.budget_key`."""
-        self._left = {key: status.allowed for key, status in statuses.items()}
+        self._remaining = {key: status.allowed for key, status in statuses.items()}
 
     def broken_by(self, disrupted: Iterable[Request]) -> DisruptionBudget | None:
         """Return a budget that does not allow all of these disruptions together, if there is one."""
-        wanted: Counter[str] = Counter()
+        disruptions: Counter[str] = Counter()
         for request in disrupted:
             if key := request.budget_key:
-                wanted[key] += 1
-                if wanted[key] > self._left.get(key, 0):
+                disruptions[key] += 1
+                if disruptions[key] > self._remaining.get(key, 0):
                     return request.disruption_budget
         return None
 
@@ -49,4 +45,4 @@ class DisruptionsAllowed:
         """Subtract these disruptions from their budgets. A negative count restores them."""
         for request in disrupted:
             if key := request.budget_key:
-                self._left[key] = self._left.get(key, 0) - count
+                self._remaining[key] = self._remaining.get(key, 0) - count

@@ -36,22 +36,16 @@ class NominatedCapacity(NamedTuple):
 
 
 class SchedulingUnit(msgspec.Struct, frozen=True):
-    """Requests that get hosts together or not at all.
-
-    `tickets` covers the whole gang, and `other_shard_plans` are the plans that other shards just proposed for it. The
-    unit may use the capacity that is nominated for `usable_tickets`. If it does not fit, the worker may look for
-    victims (`may_preempt`) or for the hosts that are closest to fitting it (`may_nominate`). `is_new` is true the first
-    time that this shard is asked, so that its statistics of request sizes count the unit once.
-    """
+    """Requests that get hosts together or not at all."""
 
     requests: tuple[Request, ...]
-    tickets: tuple[int, ...]
+    tickets: tuple[int, ...]  # The ticket numbers of the whole gang.
     priority: int = 0
-    other_shard_plans: tuple[Plan, ...] = ()
-    usable_tickets: tuple[int, ...] = ()
-    may_preempt: bool = False
-    may_nominate: bool = False
-    is_new: bool = False
+    other_shard_plans: tuple[Plan, ...] = ()  # The plans that other shards have just proposed for the gang.
+    usable_tickets: tuple[int, ...] = ()  # The unit may use the capacity that is set aside for these tickets.
+    may_preempt: bool = False  # If the unit does not fit, the worker may look for victims.
+    may_nominate: bool = False  # If the unit does not fit, the worker may look for the hosts that come closest.
+    is_new: bool = False  # True when this shard is first asked, so that its request-size statistics count a unit once.
 
 
 class ProposeRequest(msgspec.Struct, frozen=True):
@@ -69,8 +63,8 @@ class ProposeRequest(msgspec.Struct, frozen=True):
 class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
     """A worker's answer for one unit.
 
-    Plans without a `refusal` can be claimed now. With a refusal, they say where to set capacity aside until `victims`
-    or other instances leave.
+    Plans without a `refusal` can be claimed now. Plans with a `refusal` say where to set capacity aside until
+    `victims` or other instances leave.
     """
 
     plans: tuple[Plan, ...] = ()
@@ -94,13 +88,8 @@ class Proposal(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ProposeResponse(msgspec.Struct, frozen=True):
-    """A proposal for each unit, or None to postpone the unit.
-
-    `most_free` has, by resource class, the largest amount that any node has free after these proposals.
-    """
-
-    proposals: list[Proposal | None]
-    most_free: dict[str, float] = {}
+    proposals: list[Proposal | None]  # A proposal for each unit, or None to postpone the unit.
+    most_free: dict[str, float] = {}  # By resource class, the most that any node has free after these proposals.
 
 
 class BindRequest(msgspec.Struct, frozen=True):

@@ -38,8 +38,9 @@ class Victim(msgspec.Struct, frozen=True):
 class Ticket(msgspec.Struct, frozen=True, kw_only=True):
     """The state of a submitted request. Times are seconds since the epoch.
 
-    While it waits, `error`, `message` and `funnel` describe its latest refusal, and `held` lists the hosts on which
-    capacity is set aside for it. `wait_seconds` runs from `submitted_at` to its outcome, or to now.
+    While the request waits, `error`, `message` and `funnel` (the host count after each filter) describe its latest
+    refusal, and `held` lists the hosts on which capacity is set aside for the request.
+    `wait_seconds` runs from `submitted_at` to the request's outcome, or to now.
     """
 
     status: TicketStatus

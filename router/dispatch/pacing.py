@@ -1,7 +1,7 @@
 """Spaces out the replies to calls that all fail at once because their shard went down.
 
-Each such call reads the ledger and sends a reply. If they ran together, each would open its own connection to the
-database and the broker, and the router would not serve the other shards for seconds.
+Each failed call reads the database and sends a reply. If the calls ran together, each would open a connection to the
+database and to the broker, and the router would not serve the other shards for seconds.
 """
 
 import threading
@@ -18,7 +18,7 @@ class Pacer:
         self._next_turn = 0.0
 
     def wait_for_turn(self, started: float, deadline: float) -> None:
-        """Sleep until the call's turn to reply. Do not sleep if it failed fast, or the turn is far off or too late."""
+        """Sleep until the call's turn to reply, unless the call failed fast or the turn would come too late."""
         with self._lock:
             now = time.monotonic()
             turn = max(now, self._next_turn)

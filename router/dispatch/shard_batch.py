@@ -22,8 +22,8 @@ class ShardBatch:
 
     When `on_done` is called, each request is in `decisions` or in `deferred`, or else `failure` says why not.
 
-    A batch that is submitted with deferred jobs, all from one worker, collects their decisions instead. It is done as
-    soon as one of those jobs ends. A request that the worker returned undecided is in neither dict.
+    A batch that is submitted with `deferred` already filled only collects the decisions of those jobs, all from one
+    worker. That batch is done as soon as one job ends, and a request that came back undecided is in neither dict.
     """
 
     shard: str

@@ -37,15 +37,13 @@ _FENCE_DELAY_SECONDS = 0.05
 _FENCE_RETRY_SECONDS = 0.25
 _QUERY_RETRY_SECONDS = 0.4
 
-_Slot = tuple[ShardBatch, int]  # A request, given as its batch and its index in that batch.
+_Slot = tuple[ShardBatch, int]  # Locates a request by its batch and its index in that batch.
 
 
 class Load(NamedTuple):
-    """A shard's load: queued requests, requests sent to workers, and open calls from clients."""
-
-    waiting: int
-    in_flight: int
-    calls: int
+    waiting: int  # Requests that are queued in the router.
+    in_flight: int  # Requests that have been sent to a worker.
+    calls: int  # Open calls from clients.
 
 
 class ShardQueue:
@@ -82,14 +80,15 @@ class ShardQueue:
 
         The call must claim nothing, because a worker that does not reply is not fenced (blocked from claiming later).
         """
-        backoff, failed = Backoff(_QUERY_RETRY_SECONDS), set[str]()
+        backoff = Backoff(_QUERY_RETRY_SECONDS)
+        failed_workers: set[str] = set()
         while (timeout := deadline - time.monotonic()) > 0:
             if not self._registry.live_workers(self._shard):
                 self._registry.refresh([self._shard])
             with self._lock:
                 if not (workers := self._registry.live_workers(self._shard)):
                     return self._no_live_worker()
-                untried = [each for each in workers if each.name not in failed]
+                untried = [worker for worker in workers if worker.name not in failed_workers]
                 worker = self._choose_worker(untried or workers)
                 self._open_queries[worker.name] += 1
             try:
@@ -101,7 +100,7 @@ class ShardQueue:
                 LOG.exception("The worker %s of shard %s failed", worker.name, self._shard)
                 if len(untried) <= 1:
                     return self._internal_error(error)
-                failed.add(worker.name)
+                failed_workers.add(worker.name)
                 continue
             finally:
                 with self._lock:
@@ -139,7 +138,8 @@ class ShardQueue:
             for batch in [batch for batch in self._waiting if batch.deadline <= now]:
                 self._fail([batch], self._deadline_exceeded(batch))
             workers = self._registry.live_workers(self._shard)
-            # The cancellations are read after the workers, so that they are no older than the workers' epochs.
+            # Cancelling a call increments the workers' epochs (fencing tokens). Read the cancellations after the
+            # workers, so that a cancelled batch is never sent under a new, valid epoch.
             if tokens := self._registry.cancelled_calls:
                 cancelled = [batch for batch in self._waiting if batch.call_token in tokens]
                 self._fail(cancelled, Failed.of(Abandoned(), self._shard))
@@ -161,7 +161,7 @@ class ShardQueue:
         self._executor.submit(run)
 
     def _choose_worker(self, workers: Sequence[LiveWorker]) -> LiveWorker:
-        """Prefer a worker with no open call, and then the last one used, which has the freshest host table."""
+        """Prefer a worker with no open call, and then the last worker used, whose host table is the freshest."""
 
         def rank(worker: LiveWorker) -> tuple[bool, bool, float]:
             is_in_use = worker.name in self._busy_workers or self._open_queries[worker.name] > 0
@@ -184,7 +184,7 @@ class ShardQueue:
             self._call_count, self._request_count = calls + 1, requests + request_count
 
     def _take_batches(self) -> list[ShardBatch]:
-        """Remove and return the leading batches that fit in one call, and at least one."""
+        """Remove and return as many of the first batches as fit in one call. The first batch is always taken."""
         remaining = leading_batch(request for batch in self._waiting for request in batch.requests)
         batches = [self._waiting.popleft()]
         remaining -= len(batches[0].requests)
@@ -232,7 +232,8 @@ class ShardQueue:
         if len(batch.decisions) < len(deferred) and time.monotonic() >= give_up_at:
             message = f"the plugins of the shard {self._shard} did not finish within {self._settings().timeout:g} s"
             too_slow = Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
-            batch.deferred, batch.failure = {}, self._deadline_exceeded(batch) if batch.timed_out else too_slow
+            batch.deferred = {}
+            batch.failure = self._deadline_exceeded(batch) if batch.timed_out else too_slow
         self._collecting.remove(batch)
         batch.on_done(batch)
 
@@ -306,10 +307,12 @@ def _record_response(worker: LiveWorker, slots: Sequence[_Slot], response: Batch
     scores = response.details or [b""] * len(slots)
     for (batch, index), decision, encoded_scores in zip(slots, response.decisions, scores, strict=True):
         if decision is not None:
-            batch.decisions[index], batch.traces[index] = decision, (worker.name, batch.sends - 1, encoded_scores)
+            batch.decisions[index] = decision
+            batch.traces[index] = worker.name, batch.sends - 1, encoded_scores
     for position, job_id in response.job_ids.items():
         batch, index = slots[position]
-        batch.deferred[index], batch.traces[index] = DeferredJob(worker, job_id), (worker.name, batch.sends - 1, b"")
+        batch.deferred[index] = DeferredJob(worker, job_id)
+        batch.traces[index] = worker.name, batch.sends - 1, b""
     return sum(decision is None for decision in response.decisions) == len(response.job_ids)
 
 

@@ -19,7 +19,7 @@ class WorkerClient(Protocol):
     def schedule(self, worker: LiveWorker, batch: BatchRequest, timeout: float) -> BatchResponse: ...
 
     def collect(self, worker: LiveWorker, job_ids: Sequence[str], timeout: float) -> BatchResponse:
-        """Wait until one of the requests with these job ids ends, or until the timeout. Return the state of each."""
+        """Wait until one of the jobs ends, or until the timeout. Return the state of every job."""
 
     def explain(self, worker: LiveWorker, request: Request, timeout: float) -> ShardTrial | Failed: ...
 

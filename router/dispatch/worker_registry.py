@@ -29,7 +29,7 @@ class WorkerRegistry:
         self._read_started_at = self._outage_at = -math.inf
 
     def refresh(self, needed_shards: Collection[str] = ()) -> None:
-        """Reread the live workers. Concurrent callers share one read, provided that it started after they arrived."""
+        """Reread the live workers. A caller reuses any read that started after the caller arrived."""
         arrived_at = time.monotonic()
         with self._lock:
             if self._read_started_at > arrived_at and (self.last_error or all(map(self.live_workers, needed_shards))):
@@ -39,7 +39,8 @@ class WorkerRegistry:
                 live = self.client.list_workers(needed_shards)
                 # The local clock is read after the database's, so that a converted deadline errs on the early side.
                 self._clock_offset = live.now - time.monotonic()
-                # Cancelling a call increments every worker's epoch. Read cancellations before using a new epoch.
+                # Cancelling a call increments every worker's epoch (fencing token). Read the cancellations before using
+                # a new epoch, or a cancelled call could be sent under that epoch.
                 if live.workers != self._workers:
                     self.cancelled_calls, self._workers = self._ledger.cancelled(), live.workers
             except SchedulerError as error:
@@ -63,7 +64,7 @@ class WorkerRegistry:
         return set(map(_key, self._workers or ()))
 
     def live_workers(self, shard: str) -> Sequence[LiveWorker]:
-        """Return the shard's workers, leaving out those that recently failed to reply unless there are no others."""
+        """Return the shard's workers that have not recently failed to reply. If all have failed, return them all."""
         workers, now = self._by_shard.get(shard, ()), time.monotonic()
         return [worker for worker in workers if self._suspect_until.get(_key(worker), -math.inf) < now] or workers
 

@@ -1,4 +1,7 @@
-"""One attempt to place a batch of queue entries: get proposals, then claim hosts, nominate capacity or refuse."""
+"""One attempt to place a batch of queue entries on the hosts that workers propose.
+
+Each entry gets its claims, or is refused, or nominates capacity (has capacity set aside while the entry waits).
+"""
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -29,13 +32,8 @@ _Rights = Mapping[QueueEntry, "NominationRights"]
 
 
 class NominationRights(NamedTuple):
-    """An entry's rights to nominated capacity, which is capacity that is set aside for a queued request.
-
-    The entry owns `nominated`, may use the nominations of `usable_tickets`, and may nominate for `nomination_seconds`.
-    """
-
-    usable_tickets: tuple[int, ...] = ()
-    nominated: Sequence[NominatedCapacity] = ()
+    usable_tickets: tuple[int, ...] = ()  # The queued requests whose nominated capacity the entry may use.
+    nominated: Sequence[NominatedCapacity] = ()  # The capacity that is nominated for the entry itself.
     nomination_seconds: float = 0.0  # 0 unless the entry may nominate hosts and wait for their instances to leave.
 
 
@@ -55,14 +53,14 @@ class AttemptResult:
 
 
 class Attempt:
-    """One attempt, run on its own thread. No other thread uses its entries' `progress`. `now` is database time."""
+    """Runs on a separate thread, which is the only user of the entries' `progress` until the attempt ends."""
 
     def __init__(
-        self, rights: _Rights, ledger: Ledger, client: ProposalClient, settings: RouterSettings, now: float
+        self, rights: _Rights, ledger: Ledger, client: ProposalClient, settings: RouterSettings, database_now: float
     ) -> None:
         self._rights, self._ledger, self._client, self._settings = rights, ledger, client, settings
-        self._queue, self._deadline = ledger.queue, now + settings.timeout
-        self._requests = [each for entry in rights for each in entry.waiter.requests]
+        self._queue, self._deadline = ledger.queue, database_now + settings.timeout
+        self._requests = [request for entry in rights for request in entry.waiter.requests]
         self._limits = applicable_quotas(settings.quotas, self._requests)
         self._result = AttemptResult(list(rights))
         self._proposals: dict[QueueEntry, dict[str, Proposal | None]] = {}
@@ -76,7 +74,7 @@ class Attempt:
     def run(self, shards: Set[str], report_early: Callable[[AttemptResult], None], check_only: bool) -> AttemptResult:
         """Run the attempt. With `check_only`, find the entries that cannot fit and claim nothing.
 
-        If some entries must wait for permit and bind plugins, `report_early` first gets the result for the others.
+        `report_early` gets the result of the finished entries if other entries must wait for permit and bind plugins.
         """
         result = self._result
         try:
@@ -111,11 +109,11 @@ class Attempt:
         self._proposals = {entry: {} for entry in entries}
         for shard in sorted(shards):
             # A gang that one shard has refused is not sent to the next.
-            if asked := [entry for entry in entries if _all_have_plans(self._proposals[entry].values())]:
-                units = tuple(self._build_unit(entry, shard, check_only=check_only) for entry in asked)
+            if viable_entries := [entry for entry in entries if _all_have_plans(self._proposals[entry].values())]:
+                units = tuple(self._build_unit(entry, shard, check_only=check_only) for entry in viable_entries)
                 message = ProposeRequest(units, self._settings.timeout, self._settings.history_size > 0, check_only)
                 response = self._client.propose(shard, message)
-                for entry, proposal in zip(asked, response.proposals, strict=True):
+                for entry, proposal in zip(viable_entries, response.proposals, strict=True):
                     self._proposals[entry][shard] = proposal
                 if len(shards) == 1 and not check_only:
                     self._result.most_free[shard] = response.most_free
@@ -140,7 +138,7 @@ class Attempt:
 
     def _refuse_infeasible(self) -> _Placements:
         for entry, proposals in self._proposals.items():
-            refusals = [each for each in proposals.values() if each and each.refusal]
+            refusals = [proposal for proposal in proposals.values() if proposal and proposal.refusal]
             may_nominate = self._rights[entry].nomination_seconds > 0
             if refusals and not any(each.could_preempt or (each.could_nominate and may_nominate) for each in refusals):
                 self._handle_refusal(entry)
@@ -157,24 +155,24 @@ class Attempt:
         fitting = [entry for entry in planned if not any(each.refusal for each in planned[entry].values())]
         placements = {entry: self._build_placement(entry, planned[entry]) for entry in fitting}
         provisional, all_succeeded = self._claim(placements)
-        for entry in [each for each in planned if each not in placements] if all_succeeded else ():
-            all_succeeded = all_succeeded and self._nominate(entry, planned[entry])
-        if not all_succeeded:
-            # A plan lost its race. `most_free` and the refusals may assume that it was placed, so use neither.
+        if all_succeeded and all(self._nominate(entry, planned[entry]) for entry in planned if entry not in placements):
+            for entry in answered:
+                if entry not in planned:
+                    self._handle_refusal(entry)
+        else:
+            # A plan lost its race. `most_free` and the refusals may assume that the plan was placed, so use neither.
             self._result.most_free.clear()
-        for entry in [each for each in answered if each not in planned] if all_succeeded else ():
-            self._handle_refusal(entry)
         return provisional
 
     def _build_placement(self, entry: QueueEntry, proposals: Mapping[str, Proposal]) -> ProposedPlacement:
-        def claimed(plan: Plan) -> Plan:
+        def with_token_if_needed(plan: Plan) -> Plan:
             if not any(proposal.must_bind for proposal in proposals.values()):
                 return plan
             token = ProvisionalToken(secrets.token_hex(16), plan.request.instances, self._deadline)
             return replace(plan, provisional=token)
 
         plans = {
-            entry.rows[plan.request.id].number: (shard, claimed(plan))
+            entry.rows[plan.request.id].number: (shard, with_token_if_needed(plan))
             for shard, proposal in proposals.items()
             for plan in proposal.plans
         }
@@ -188,10 +186,10 @@ class Attempt:
         except AlreadyAnswered:
             outcome = PlacementResult({}, set(), {})
         self._result.own_entries = outcome.own_entries
-        self._result.changed_nominations |= any(each.usable_tickets for each in placements.values())
-        claimed = {entry: each for entry, each in placements.items() if entry.number in outcome.placed}
-        provisional = {entry: each for entry, each in claimed.items() if each.provisional_tokens}
-        final = {entry: each for entry, each in placements.items() if entry not in provisional}
+        self._result.changed_nominations |= any(placement.usable_tickets for placement in placements.values())
+        claimed = {entry: placement for entry, placement in placements.items() if entry.number in outcome.placed}
+        provisional = {entry: placement for entry, placement in claimed.items() if placement.provisional_tokens}
+        final = {entry: placement for entry, placement in placements.items() if entry not in provisional}
         self._record_placements(outcome, final, self._result)
         return provisional, len(outcome.placed) == len(placements)
 
@@ -256,10 +254,10 @@ class Attempt:
             if not is_repeat or len(to_store) < _MAX_REPEATS_STORED:
                 to_store[entry] = failure.decision
         by_ticket = {number: decision for entry, decision in to_store.items() for number in entry.numbers}
-        gone = self._queue.record_refusals(by_ticket)
+        ended_tickets = self._queue.record_refusals(by_ticket)
         for entry, decision in to_store.items():
             entry.last_decision = decision
-            if not gone.isdisjoint(entry.numbers):
+            if not ended_tickets.isdisjoint(entry.numbers):
                 result.ended.add(entry)
 
     def _bind(self, provisional: _Placements) -> AttemptResult:
@@ -267,7 +265,7 @@ class Attempt:
         provisional_tokens = [token for placement in provisional.values() for token in placement.provisional_tokens]
         tokens_by_entry = {entry: self._binding_tokens(entry) for entry in provisional}
         try:
-            shard_by_token = {token: shard for each in tokens_by_entry.values() for token, shard in each.items()}
+            shard_by_token = {token: shard for tokens in tokens_by_entry.values() for token, shard in tokens.items()}
             failures = self._client.bind(shard_by_token, provisional_tokens)
             bound: _Placements = {}
             for entry, tokens in tokens_by_entry.items():
@@ -276,7 +274,7 @@ class Attempt:
                     bound[entry] = provisional[entry]
                 elif not entry.current_attempt.fall_back(failure.shard or "", Proposal(refusal=failure)):
                     result.refused[entry] = entry.current_attempt.to_failure()
-            outcome = self._queue.confirm({entry.number: each for entry, each in bound.items()})
+            outcome = self._queue.confirm({entry.number: placement for entry, placement in bound.items()})
             self._record_placements(outcome, bound, result)
         finally:
             # Unreserve before dropping the claims, so that plugins see this attempt end before the next one starts.

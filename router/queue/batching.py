@@ -22,7 +22,7 @@ class AttemptBatch:
     shards: frozenset[str]
     entries: list[QueueEntry] = field(default_factory=list)
     instances: int = 0
-    size: int = 0
+    size: int = 0  # The bytes of the entries' shapes (their requests as JSON, without ids or instance names).
 
     def try_add(self, entry: QueueEntry) -> bool:
         instances = self.instances + sum(count for _, count in entry.shapes)
@@ -38,10 +38,10 @@ class AttemptBatch:
 def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: float) -> dict[str | None, QueueEntry]:
     """Return each project's oldest entry that arrived before `since` and is over quota, but would fit at zero usage."""
     starved: dict[str | None, QueueEntry] = {}
-    unused = QuotaUsage(usage.limits, defaultdict(Counter))
+    no_usage = QuotaUsage(usage.limits, defaultdict(Counter))
     for entry in sorted((each for each in entries if each.arrived_at < since), key=lambda each: each.number):
         requests = entry.waiter.requests
-        if entry.waiter.project not in starved and usage.find_excess(requests) and not unused.find_excess(requests):
+        if entry.waiter.project not in starved and usage.find_excess(requests) and not no_usage.find_excess(requests):
             starved[entry.waiter.project] = entry
     return starved
 
@@ -49,37 +49,33 @@ def find_quota_starved(entries: Iterable[QueueEntry], usage: QuotaUsage, since: 
 def build_batches(
     ordered: Sequence[QueueEntry],
     in_flight: Iterable[QueueEntry],
-    busy: Collection[str],
-    slow: Collection[str],
+    busy_shards: Collection[str],  # These shards have an attempt in progress.
+    slow_shards: Collection[str],  # Entries for other shards no longer wait for these shards.
     usage: QuotaUsage,
-    preemptors: Collection[QueueEntry],
-    yields_to: _YieldsTo,
+    preemptors: Collection[QueueEntry],  # These entries have announced victims, so their quota is reserved.
+    yields_to: _YieldsTo,  # Returns the starving entry, if any, for which an entry must leave its project's quota free.
 ) -> tuple[list[AttemptBatch], dict[QueueEntry, str]]:
-    """Return the batches to start, and a message for each entry that is over its quota.
-
-    `busy` shards have an attempt in progress, and other entries should no longer wait for the `slow` shards.
-    `preemptors` have announced victims, so other entries may not use the quota that they will need. `yields_to(entry)`
-    returns the starving entry, if any, for which the quota of that entry's project is reserved.
-    """
+    """Return the batches to start, and a message for each entry that is over its quota."""
     batches: dict[frozenset[str], AttemptBatch] = {}
     over_quota: dict[QueueEntry, str] = {}
-    blocked, used = set(busy), set[str]()
+    blocked_shards, used_shards = set(busy_shards), set[str]()
     with_preemptors = QuotaUsage(usage.limits, copy.deepcopy(usage.used))
-    with_preemptors.spend([each for entry in preemptors for each in entry.waiter.requests])
+    with_preemptors.spend([request for entry in preemptors for request in entry.waiter.requests])
     with_earlier_entries = QuotaUsage(usage.limits, copy.deepcopy(with_preemptors.used))
-    # For each shard, the highest priority of an entry that may still fall back to it.
-    awaited: dict[str, int] = {}
+    # For each shard, the highest priority of an entry that may still fall back to that shard.
+    top_priority: dict[str, int] = {}
 
     def expect(entry: QueueEntry, shards: Iterable[str]) -> None:
         for shard in shards:
-            awaited[shard] = max(entry.waiter.priority, awaited.get(shard, entry.waiter.priority))
+            top_priority[shard] = max(entry.waiter.priority, top_priority.get(shard, entry.waiter.priority))
 
     for entry in in_flight:
-        if entry.current_attempt.shards.isdisjoint(slow):
+        if entry.current_attempt.shards.isdisjoint(slow_shards):
             expect(entry, entry.current_attempt.later_shards)
             with_earlier_entries.spend(() if entry in preemptors else entry.waiter.requests)
     for entry in ordered:
-        progress, requests = entry.current_attempt, () if entry in preemptors else entry.waiter.requests
+        progress = entry.current_attempt
+        requests = () if entry in preemptors else entry.waiter.requests  # A preemptor's quota is already counted.
         shards = frozenset(progress.shards)
         excess = usage.find_excess(entry.waiter.requests)
         if not excess and requests:
@@ -87,7 +83,7 @@ def build_batches(
         if excess:
             over_quota[entry] = excess
             continue
-        if not shards.isdisjoint(slow):
+        if not shards.isdisjoint(slow_shards):
             continue
         expect(entry, progress.later_shards - shards)
         if with_earlier_entries.find_excess(requests):
@@ -95,14 +91,14 @@ def build_batches(
             expect(entry, shards)
             continue
         with_earlier_entries.spend(requests)
-        is_outranked = any(awaited.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
-        is_free = blocked.isdisjoint(shards) and (shards in batches or used.isdisjoint(shards))
+        is_outranked = any(top_priority.get(shard, -math.inf) > entry.waiter.priority for shard in shards)
+        is_free = blocked_shards.isdisjoint(shards) and (shards in batches or used_shards.isdisjoint(shards))
         may_send = is_free and not is_outranked
         is_added = may_send and batches.setdefault(shards, AttemptBatch(shards)).try_add(entry)
         if is_added:
-            used |= shards
+            used_shards |= shards
         if not is_added or len(shards) > 1:
-            blocked |= shards
+            blocked_shards |= shards
     return list(batches.values()), over_quota
 
 

@@ -14,18 +14,14 @@ from shardsched.router.routing.routed_request import RoutedRequest, ShardOrder, 
 
 
 class AttemptFailure(NamedTuple):
-    """Why an attempt failed, and the event in `shards` that the next attempt waits for.
-
-    `applies_to_shape` means that entries with identical requests would fail too. `could_nominate_in` lists the shards
-    in which nominating capacity might help. `used_no_worker` is true if the attempt took no worker's time.
-    """
+    """Why an attempt failed, and the event in `shards` that the next attempt waits for."""
 
     decision: Refused | Failed
     requeue_on: RequeueOn
     shards: frozenset[str] = frozenset()
-    applies_to_shape: bool = False
-    could_nominate_in: frozenset[str] = frozenset()
-    used_no_worker: bool = False
+    applies_to_shape: bool = False  # True if entries with identical requests would fail too.
+    could_nominate_in: frozenset[str] = frozenset()  # The shards in which setting capacity aside might help.
+    used_no_worker: bool = False  # True if the attempt took no worker's time.
 
 
 class AttemptProgress:
@@ -61,9 +57,9 @@ class AttemptProgress:
         self.record_refusal(shard, proposal)
         if not (refusal := proposal.refusal) or not allows_fallback(refusal):
             return False
-        movable = [each for each in self.routed if each.shards[0] == shard and each.can_fall_back(refusal)]
-        # If the unplaced requests have no other shard, moving the others may free capacity for them.
-        if moving := [each for each in movable if each.request.id in proposal.unplaced_ids] or movable:
+        movable = [routed for routed in self.routed if routed.shards[0] == shard and routed.can_fall_back(refusal)]
+        # If the unplaced requests have no other shard, move the rest of the gang, which may free enough capacity.
+        if moving := [routed for routed in movable if routed.request.id in proposal.unplaced_ids] or movable:
             for routed in moving:
                 routed.fall_back()
             return True
@@ -92,9 +88,7 @@ class AttemptProgress:
 
 @dataclass(eq=False, slots=True)
 class BackoffState:
-    """An entry's backoff state. `failure` is None before the first attempt, and once the failure is out of date."""
-
-    failure: AttemptFailure | None = None
+    failure: AttemptFailure | None = None  # None before the first attempt, and once the failure is out of date.
     failures: int = 0
     due: float = 0.0
     unschedulable_since: float = 0.0

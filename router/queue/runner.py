@@ -30,11 +30,12 @@ from shardsched.router.routing.routed_request import ShardOrder
 
 LOG = logging.getLogger(__name__)
 
-# If an attempt on a shard takes this long, entries for other shards stop waiting for it.
+# If an attempt on a shard takes this long, entries for other shards stop waiting for that attempt.
 _SLOW_SHARD_SECONDS = 1.0
 _OVERDUE_CHECK_SECONDS = 1.0
 
-# Higher priorities may use a starving entry's nominated capacity until its wait reaches this factor x `reserve_after`.
+# An entry that has waited for `reserve_after` is starving, and may nominate capacity (have it set aside). Entries of a
+# higher priority may still take that capacity, until the wait reaches this multiple of `reserve_after`.
 _YIELD_FACTOR = 10
 _MAX_IDLE_CHECKS = 8
 _REFUSALS_PER_ATTEMPT = 1000
@@ -87,8 +88,8 @@ class QueueRunner:
     def finish(self, seconds: float) -> None:
         """Wait for the attempts in progress."""
         give_up_at = time.monotonic() + seconds
-        while self._attempt_count and (left := give_up_at - time.monotonic()) > 0:
-            self._await_events(left)
+        while self._attempt_count and (seconds_left := give_up_at - time.monotonic()) > 0:
+            self._await_events(seconds_left)
 
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset
@@ -132,11 +133,12 @@ class QueueRunner:
         while ordered and not self._is_due(ordered[-1], now):
             ordered.pop()
         in_flight = [entry for batch in {each for each, _ in self._busy.values()} for entry in batch.entries]
-        requests = (each for entry in (*in_flight, *ordered) for each in entry.waiter.requests)
+        requests = (request for entry in (*in_flight, *ordered) for request in entry.waiter.requests)
         quota_usage = self._ledger.quota_usage(applicable_quotas(self._settings.quotas, requests))
         slow_before = -math.inf if self._ignores_backoff else now - _SLOW_SHARD_SECONDS
         slow = {shard for shard, (_, since) in self._busy.items() if since < slow_before}
-        preemptors, yields_to = scheduling_queue.preemptors(), self._starved_entry_finder(quota_usage, now)
+        preemptors = scheduling_queue.preemptors()
+        yields_to = self._starved_entry_finder(quota_usage, now)
         batches, excesses = build_batches(ordered, in_flight, self._busy, slow, quota_usage, preemptors, yields_to)
         refused = unrouted | {entry: _over_quota(entry, excess) for entry, excess in excesses.items()}
         for start in range(0, len(refused), _REFUSALS_PER_ATTEMPT):
@@ -182,16 +184,17 @@ class QueueRunner:
         return due + [entry for entry in active if entry.backoff.due > now and not _waits_for_time(entry)]
 
     def _route(self, entries: Sequence[QueueEntry]) -> dict[QueueEntry, AttemptFailure]:
-        """Route the entries and return the failures."""
-        # Reuse an entry's route unless a request names a host or group, because hosts and groups may change shards.
+        """Choose the shards of the entries that start a new attempt. Return the entries that cannot be routed."""
         starting = [entry for entry in entries if entry.progress is None]
-        unknown = [e for e in starting if e.shard_orders is None or any(r.host or r.group for r in e.waiter.requests)]
-        found = iter(self._router.routes.choose_shards([each for entry in unknown for each in entry.waiter.requests]))
+        # Reuse an entry's route unless a request names a host or group, because hosts and groups may change shards.
+        to_route = [e for e in starting if e.shard_orders is None or any(r.host or r.group for r in e.waiter.requests)]
+        requests = [request for entry in to_route for request in entry.waiter.requests]
+        all_orders = iter(self._router.routes.choose_shards(requests))
         failed: dict[QueueEntry, AttemptFailure] = {}
-        for entry in unknown:
-            own = [next(found) for _ in entry.numbers]
-            entry.shard_orders = [each for each in own if isinstance(each, ShardOrder)]
-            if failure := next((each for each in own if isinstance(each, Failed)), None):
+        for entry in to_route:
+            orders = [next(all_orders) for _ in entry.numbers]
+            entry.shard_orders = [order for order in orders if isinstance(order, ShardOrder)]
+            if failure := next((order for order in orders if isinstance(order, Failed)), None):
                 entry.shard_orders = None
                 failed[entry] = AttemptFailure(failure, RequeueOn.BACKOFF, used_no_worker=True)
         for entry in starting:
@@ -235,20 +238,22 @@ class QueueRunner:
         scheduling_queue, settings = self._queue, self._settings.queue
         if not scheduling_queue.nominated and not entry.may_nominate:
             return NominationRights()
-        own, usable = scheduling_queue.nominations_of(entry), set[int]()
+        nominations = scheduling_queue.nominations_of(entry)
+        usable_tickets = {capacity.ticket for capacity in nominations}
         for number, (capacity, *_) in scheduling_queue.nominated.items():
             owner = None if capacity.preempts else scheduling_queue.entry_of(number)
             if owner and self._may_overtake(entry, owner, now):
-                usable.update(owner.numbers)
+                usable_tickets.update(owner.numbers)
         # Let the entry nominate again if the hosts have changed, because its nomination may be on the wrong nodes.
-        is_outdated = bool(own) and not own[0].preempts and entry.backoff.failure is None
+        is_outdated = bool(nominations) and not nominations[0].preempts and entry.backoff.failure is None
         # The nomination lasts as long as the entry has waited, so it eventually outlasts the instances in the way.
         seconds = max(now - entry.arrived_at, settings.preemption_hold) if entry.may_nominate or is_outdated else 0.0
-        return NominationRights(tuple(sorted(usable | {capacity.ticket for capacity in own})), own, seconds)
+        return NominationRights(tuple(sorted(usable_tickets)), nominations, seconds)
 
     def _apply_result(self, batch: AttemptBatch, result: AttemptResult, *, is_last: bool) -> None:
         scheduling_queue, now = self._queue, self._now()
-        self._attempt_count -= is_last
+        if is_last:
+            self._attempt_count -= 1
         self._busy = {shard: use for shard, use in self._busy.items() if use[0] is not batch}
         self._watcher.skip_entries(result.own_entries)
         self._has_changed |= bool(result.placed or result.ended) or result.changed_nominations

@@ -1,4 +1,4 @@
-"""Tracks the queue's entries. Each is active, in flight, or unschedulable until a cluster event wakes it."""
+"""Tracks whether each queue entry is active, in flight, or unschedulable until a cluster event wakes the entry."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ class SchedulingQueue:
         self.settings = settings
         self.active: dict[int, QueueEntry] = {}
         self.in_flight: dict[int, QueueEntry] = {}
-        self.nominated: dict[int, list[NominatedCapacity]] = {}
+        self.nominated: dict[int, list[NominatedCapacity]] = {}  # The capacity that is set aside, by ticket number.
         self._by_ticket: dict[int, QueueEntry] = {}
         self._unschedulable: dict[int, QueueEntry] = {}
         self._by_event: dict[RequeueOn, dict[int, QueueEntry]] = {RequeueOn.RELEASE: {}, RequeueOn.ANY_CHANGE: {}}
@@ -106,14 +106,16 @@ class SchedulingQueue:
             self._record_failure(entry, failure, now, missed_events, same_shape[0].backoff.due if same_shape else None)
             if is_shared:
                 by_shape.setdefault(entry.shapes, (entry, failure, missed_events))
-        for entry in [each for each in self.active.values() if each.shapes in by_shape] if by_shape else ():
+        if not by_shape:
+            return
+        for entry in [entry for entry in self.active.values() if entry.shapes in by_shape]:
             first, failure, missed_events = by_shape[entry.shapes]
             if entry.last_decision and entry not in refused and not self._uses_nominations(entry):
                 self._record_failure(entry, failure, now, missed_events, first.backoff.due)
 
     def mark_still_short(self, shard: str, most_free: Mapping[str, float], missed: _Missed, now: float) -> None:
         """Mark entries as unschedulable again if other requests have taken the capacity that they were woken for."""
-        if not most_free or any(shard in each.freed for each in missed):
+        if not most_free or any(shard in events.freed for events in missed):
             return
         for entry in list(self.active.values()):
             failure = entry.backoff.failure
@@ -153,16 +155,17 @@ class SchedulingQueue:
                 and entry.number not in self.in_flight
             ):
                 starving.append((entry.since, entry.number, entry, failure.could_nominate_in))
-        promoted = False
+        any_promoted = False
         for _, _, entry, shards in sorted(starving):
             nominated = self.nominations_of(entry)
             # An entry that has a nomination is retried too, because other hosts may now be closer to fitting it.
             is_preempting = any(each.preempts for each in nominated)
             if not is_preempting and (nominated or nominated_shards.isdisjoint(shards)):
                 nominated_shards |= shards
-                entry.may_nominate, entry.backoff.due, promoted = True, 0.0, True
+                entry.may_nominate, entry.backoff.due = True, 0.0
+                any_promoted = True
                 self._wake(entry)
-        return promoted
+        return any_promoted
 
     def set_nominated(self, nominated: Sequence[NominatedCapacity], now: float) -> None:
         before, self.nominated = self.nominated, {}
@@ -176,7 +179,7 @@ class SchedulingQueue:
                 self._wake(entry, forget_failure=True)
 
     def _mid_attempt(self) -> list[QueueEntry]:
-        """Return the entries in the middle of an attempt, whose refusals may be out of date by the time it ends."""
+        """Return the entries in the middle of an attempt, whose refusals may be stale when the attempt ends."""
         started = (entry for entry in self.active.values() if entry.progress and entry.progress.has_started)
         return [*(entry for entry in self.in_flight.values() if entry.progress), *started]
 
@@ -190,13 +193,16 @@ class SchedulingQueue:
             entry.backoff.missed_events.append(events)
         woken = [*self._by_event[RequeueOn.ANY_CHANGE].values(), *(self.short_of_quota() if events.freed else ())]
         for shard, free_amounts in events.freed.items():
-            most = _largest_amounts(free_amounts)
-            for name, entries in self._short_of_capacity[shard].items() if free_amounts else ():
-                if most.get(name, 0) >= self._smallest_need[shard, name]:
-                    woken += [entry for entry in entries.values() if _might_fit(entry, most, 0)]
-        for entry in [*self._unschedulable.values(), *self.active.values()] if events.changed_shards else ():
-            if _shards_changed(entry, events):
-                self._wake(entry, forget_failure=True)
+            if not free_amounts:
+                continue
+            most_free = _largest_amounts(free_amounts)
+            for name, entries in self._short_of_capacity[shard].items():
+                if most_free.get(name, 0) >= self._smallest_need[shard, name]:
+                    woken += [entry for entry in entries.values() if _might_fit(entry, most_free, 0)]
+        if events.changed_shards:
+            for entry in [*self._unschedulable.values(), *self.active.values()]:
+                if _shards_changed(entry, events):
+                    self._wake(entry, forget_failure=True)
         for entry in woken:
             self._wake(entry)
 
@@ -278,7 +284,7 @@ def _is_helped(entry: QueueEntry, failure: AttemptFailure, events: ClusterEvents
 
 
 def _scarcest(entry: QueueEntry, failure: AttemptFailure) -> tuple[str, int]:
-    """Return the resource class that every host lacked, and the amount. For a gang, return "" (any class)."""
+    """Return the resource class that every host lacked, and the amount needed. A gang gets "", for any class."""
     request, *others = entry.waiter.requests
     funnel = failure.decision.funnel if isinstance(failure.decision, Refused) else ()
     name = funnel[-1].step if funnel and not others else ""
@@ -292,6 +298,6 @@ def _largest_amounts(free_amounts: Iterable[Mapping[str, int]]) -> dict[str, flo
     return most
 
 
-def _might_fit(entry: QueueEntry, free: Mapping[str, float], unlisted: float) -> bool:
+def _might_fit(entry: QueueEntry, free: Mapping[str, float], default_free: float) -> bool:
     needs = (request.resources.items() for request in entry.waiter.requests)
-    return any(all(amount <= max(0, free.get(name, unlisted)) for name, amount in need) for need in needs)
+    return any(all(amount <= max(0, free.get(name, default_free)) for name, amount in need) for need in needs)

@@ -43,9 +43,9 @@ class QueueSorter:
             ordered = sorted(entries, key=lambda entry: (min(map(key, entry.waiter.requests)), entry.number))
             if use is None:
                 return ordered
-            left = {entry.number: entry for entry in ordered}
+            remaining = {entry.number: entry for entry in ordered}
             turns: Iterable[Waiter] = self._plugin.take_turns([entry.waiter for entry in ordered], use)
-            return [*(left.pop(waiter.number) for waiter in turns), *left.values()]
+            return [*(remaining.pop(waiter.number) for waiter in turns), *remaining.values()]
         except Exception as error:
             self._log_failure(error)
             return sorted(entries, key=lambda entry: (-entry.waiter.priority, entry.number))
@@ -59,7 +59,7 @@ class QueueSorter:
             capacity, used = self._read_use()
             self._capacity, self._used = Counter(capacity), {project: Counter(each) for project, each in used.items()}
             seconds = time.monotonic() - started
-            self._stale_at = started + (seconds > _QUICK_SECONDS) * seconds * _REUSE_FACTOR
+            self._stale_at = started + (seconds * _REUSE_FACTOR if seconds > _QUICK_SECONDS else 0)
         return ProjectUse(self._capacity, self._used)
 
     def _log_failure(self, error: Exception) -> None:

@@ -1,8 +1,8 @@
 """Sends one call's requests to their shards in parallel, with the same results as if they were sent one by one.
 
-A request waits for an earlier one that may still fall back to its shard, or that shares an instance with it. It also
-waits for a request in another shard if a constraint or a nearly exhausted quota links the two. Only a request that
-waits for a slow plugin can be overtaken in its own shard.
+A request waits for an earlier request if the two share an instance, or if the earlier request may still fall back to
+the same shard. Requests in different shards also keep their order if a constraint or a nearly exhausted quota links
+them. Within a shard, only a request that waits for a slow plugin can be overtaken.
 """
 
 import queue
@@ -55,7 +55,7 @@ def decide_in_order(
 
 
 def _find_ready(undecided: Sequence[RoutedRequest], blocked_shards: set[str]) -> dict[str, list[RoutedRequest]]:
-    """Return, by shard, the requests that need not wait for an earlier one."""
+    """Return, by shard, the requests that need not wait for an earlier request."""
     ready: dict[str, list[RoutedRequest]] = {}
     instances: set[str] = set()
     dependencies = _CrossShardDependencies() if len({s for routed in undecided for s in routed.shards}) > 1 else None
@@ -80,13 +80,14 @@ class _CrossShardDependencies:
         self._writers: dict[Hashable, set[str]] = {}
 
     def add(self, routed: RoutedRequest) -> set[str]:
-        """Add a request, and return the shards of the earlier ones that it depends on or that depend on it."""
+        """Add a request, and return the shards of the earlier requests that it affects or is affected by."""
         request, dependencies = routed.request, dependencies_of(routed.request)
         reads: list[Hashable] = [key for term in dependencies.cross_shard_terms for key in index_keys_of_term(term)]
         writes: list[Hashable] = list(index_keys_of_labels(labels)) if (labels := label_set_of(request)) else []
         if request.group:
             writes.append(request.group_key)
-            reads += [request.group_key] if dependencies.group_spans_shards else []
+            if dependencies.group_spans_shards:
+                reads.append(request.group_key)
         if routed.short_of_quota:
             reads.append(("quota", request.project))
             writes.append(("quota", request.project))

@@ -13,12 +13,12 @@ from shardsched.model.request import Request
 
 
 class ShardOrder(NamedTuple):
-    """The shards to try for a request, with the route that chose them, the reason, and the route's default profile."""
+    """The shards to try for a request, in order."""
 
-    route: str | None
+    route: str | None  # The route that chose the shards.
     reason: str
     shards: tuple[str, ...]
-    profile: str | None = None
+    profile: str | None = None  # The route's default profile.
 
     def apply_profile(self, request: Request) -> Request:
         if self.profile is None or request.profile is not None:
@@ -38,7 +38,7 @@ class RoutedRequest:
     is_unverified: bool = False
     short_of_quota: bool = False  # True if the project's quota does not cover everything that the call asks for.
     is_deferred: bool = False  # True while the request waits on a worker for a slow plugin.
-    # These two describe the current shard only.
+    # `resends` and `timed_out` describe the current shard only.
     resends: int = 0
     timed_out: bool = False
 

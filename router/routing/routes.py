@@ -64,7 +64,7 @@ class RouteTable:
         groups = self._ledger.members(with_choice)
         totals = Counter(route for _, route in routed)
         first_rotation = {route: next(route.round_robin) for route in totals}
-        seen: Counter[_CompiledRoute] = Counter()
+        routed_so_far: Counter[_CompiledRoute] = Counter()
 
         def choose(request: Request, route: _CompiledRoute | Failed | None) -> ShardOrder | Failed:
             if request.host in shard_by_host:
@@ -73,9 +73,10 @@ class RouteTable:
                 return route or _DEFAULT_ORDER
             if _has_group_affinity(request):
                 return _order_for_group(request, groups.get(request.group_key or "", GroupMembers()), route)
-            # A call's requests go to the shards in blocks. If they alternated, each would wait for the one before it.
-            block = seen[route] * len(route.config.shards) // totals[route]
-            seen[route] += 1
+            # A call's requests go to the shards in blocks. A request waits while an earlier request may still fall back
+            # to its shard, so requests that alternated between shards would run one at a time.
+            block = routed_so_far[route] * len(route.config.shards) // totals[route]
+            routed_so_far[route] += 1
             return route.shard_order(first_rotation[route] + block)
 
         return [_prefer_source_shard(choose(request, route), request, shard_by_host) for request, route in matches]
@@ -119,7 +120,7 @@ def _source_host(request: Request) -> str | None:
 
 
 def _prefer_source_shard(order: ShardOrder | Failed, request: Request, shard_of: dict[str, str]) -> ShardOrder | Failed:
-    """Try a moving instance's current shard first, so that it keeps its kind of host even if the routes changed."""
+    """Try a moving instance's current shard first, so the instance keeps its kind of host even if routes changed."""
     source = shard_of.get(_source_host(request) or "")
     if source is None or isinstance(order, Failed) or order.shards[0] == source:
         return order

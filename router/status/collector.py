@@ -35,7 +35,7 @@ class Broker(Protocol):
 
 
 class Health(NamedTuple):
-    """An error message for each component, or None if it is healthy."""
+    """An error message for each component. A healthy component has None."""
 
     database_error: str | None
     broker_error: str | None
@@ -84,7 +84,7 @@ class StatusCollector:
 
 
 class _BackgroundCalls:
-    """Runs calls in threads, as they may hang. Concurrent callers with one key share a call, and so one thread."""
+    """Runs calls that may hang in threads. Concurrent callers with the same key share one call and one thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

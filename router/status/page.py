@@ -57,10 +57,10 @@ def render(collector: StatusCollector) -> bytes:
 
 
 def _columns(shards: Iterable[ShardSummary]) -> list[str]:
-    """Return the resource classes that get their own column. The others share one."""
-    seen = Counter(name for shard in shards for name in shard.capacity)
-    most_common = [name for name, _ in seen.most_common(len(_STANDARD_COLUMNS))]
-    return [name for name in _STANDARD_COLUMNS if name in seen] or most_common
+    """Return the resource classes that get a column each. All other classes share a single column."""
+    shard_counts = Counter(name for shard in shards for name in shard.capacity)
+    most_common = [name for name, _ in shard_counts.most_common(len(_STANDARD_COLUMNS))]
+    return [name for name in _STANDARD_COLUMNS if name in shard_counts] or most_common
 
 
 def _options(deployment: DeploymentStatus, shard: str, settings: Settings) -> list[_Option]:

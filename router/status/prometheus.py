@@ -15,7 +15,7 @@ from shardsched.router.status.warnings import DeploymentStatus
 from shardsched.rpc.protocol import MetricFamily
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# An inventory may have any number of custom classes.
+# An inventory may have any number of custom resource classes, so the number of series needs a limit.
 _CLASSES_PER_SHARD = 50
 _MAX_WARNINGS_PER_KIND = 50
 
@@ -77,11 +77,11 @@ def _ledger_metrics(deployment: DeploymentStatus, settings: Settings) -> Iterato
         yield _gauge(name, help_text, [], [((), value)])
     running = Counter((process.role, process.version) for process in deployment.processes)
     yield _gauge("processes", "Routers and workers that are running.", ["role", "version"], running.items())
-    found = warnings.find(deployment, settings)
-    named: Counter[tuple[str, str]] = Counter()
+    mistakes = warnings.find(deployment, settings)
+    counts: Counter[tuple[str, str]] = Counter()
     for kind in warnings.KINDS:
-        named.update([(kind, warning.subject) for warning in found if warning.kind == kind][:_MAX_WARNINGS_PER_KIND])
-    yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], named.items())
+        counts.update([(kind, each.subject) for each in mistakes if each.kind == kind][:_MAX_WARNINGS_PER_KIND])
+    yield _gauge("sharding_mistakes", "Mistakes that `shardsched status` lists.", ["kind", "subject"], counts.items())
 
 
 def _claim_and_quota_metrics(deployment: DeploymentStatus) -> Iterator[Metric]:

@@ -36,10 +36,8 @@ _Destinations = Mapping[str, Sequence[str]]
 
 
 class ShardingWarning(msgspec.Struct, frozen=True):
-    """One mistake. `subject` is the shard, host or aggregate concerned, or `routers`, `processes`, `nova` or empty."""
-
-    kind: str
-    subject: str
+    kind: str  # One of KINDS.
+    subject: str  # The name of a shard, host or aggregate, or else `routers`, `processes`, `nova` or empty.
     message: str
 
 
@@ -48,7 +46,7 @@ class DeploymentStatus(NamedTuple):
     aggregates: tuple[Aggregate, ...]
     multi_shard_hosts: Mapping[str, str]  # A warning for each host that is in several shards.
     processes: list[ProcessInfo]
-    mirror: MirrorStatus | None  # None outside Nova mode.
+    mirror: MirrorStatus | None  # The state of the ledger's copy of a Nova cloud, or None outside Nova mode.
     quota_usage: QuotaUsage
     unconfirmed: Sequence[Unconfirmed]
     queue: QueueSummary
@@ -80,18 +78,18 @@ class DeploymentStatus(NamedTuple):
 
 def destinations(routes: Iterable[Route]) -> dict[str, tuple[str, ...]]:
     """Return the shards of each reachable route. The name '' stands for requests that match no route."""
-    found = {}
+    shards_by_route = {}
     for route in routes:
-        found[route.name] = (*route.shards, *route.fallback)
+        shards_by_route[route.name] = (*route.shards, *route.fallback)
         if not route.match:
-            return found
-    return found | {"": (DEFAULT_SHARD,)}
+            return shards_by_route
+    return shards_by_route | {"": (DEFAULT_SHARD,)}
 
 
 def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool = False) -> list[ShardingWarning]:
     """Return the warnings. With `as_running`, check the running routers' routes, as local files may have no routes."""
     tables = [router.routes for router in deployment.routers if as_running] or [destinations(settings.router.routes)]
-    found = [
+    all_warnings = [
         *_in_routes(deployment, tables),
         *_in_aggregates(deployment, settings),
         *(ShardingWarning("host_in_several_shards", host, text) for host, text in deployment.multi_shard_hosts.items()),
@@ -100,7 +98,7 @@ def find(deployment: DeploymentStatus, settings: Settings, *, as_running: bool =
     ]
     listed = []
     for kind in KINDS:
-        same_kind = [warning for warning in found if warning.kind == kind]
+        same_kind = [warning for warning in all_warnings if warning.kind == kind]
         # One wrong aggregate can put thousands of hosts in two shards.
         limit = _MAX_HOSTS_NAMED if kind == "host_in_several_shards" else len(same_kind)
         listed += same_kind[:limit]
@@ -117,8 +115,8 @@ def _in_routes(deployment: DeploymentStatus, tables: Sequence[_Destinations]) ->
         if summary.hosts and not routes and not _shard_name_error(shard):
             message = f"no route reaches the shard {shard}, so its hosts take only requests that name them"
             yield ShardingWarning("unreached_shard", shard, f"{message}; add a route with `shard = {shard}`")
-        elif not summary.hosts and (named := [name for name in routes if name]):
-            subject = f"the route {named[0]} leads" if len(named) == 1 else f"the routes {', '.join(named)} lead"
+        elif not summary.hosts and (names := [name for name in routes if name]):
+            subject = f"the route {names[0]} leads" if len(names) == 1 else f"the routes {', '.join(names)} lead"
             advice = suggestion(shard, shards_with_hosts) or f"; put some in an aggregate with `{SHARD_KEY}: {shard}`"
             yield ShardingWarning("empty_shard", shard, f"{subject} to the shard {shard}, which has no hosts{advice}")
 

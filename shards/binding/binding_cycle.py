@@ -34,8 +34,8 @@ class BindingCycle:
         self._reserves = applying(framework.reserves, request)
         self._permits = applying(framework.permits, request)
         self._binds: list[tuple[object, Callable[[Binding], Reject | None]]] = [
-            *((each, each.pre_bind) for each in applying(framework.pre_binds, request)),
-            *((each, each.bind) for each in applying(framework.binds, request)),
+            *((plugin, plugin.pre_bind) for plugin in applying(framework.pre_binds, request)),
+            *((plugin, plugin.bind) for plugin in applying(framework.binds, request)),
         ]
         self._reserved: list[Reserve] = []
 
@@ -96,7 +96,8 @@ class BindingCycle:
                 return Failed(ErrorCode.DEADLINE_EXCEEDED, message, self._shard)
             if self.claims_lost.wait(min(pause, started + wait.seconds - now, deadline - now)):
                 raise Interrupted
-            permits, pause = [each for each, _ in waits], min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            permits = [permit for permit, _ in waits]
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _refusal(self, plugin: object, reason: str) -> Refused:
         name, instances = name_of(plugin), self.plan.request.instances

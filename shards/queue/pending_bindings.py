@@ -23,11 +23,9 @@ _GRACE_SECONDS = 2.0
 
 
 class PendingBinding(NamedTuple):
-    """A proposed plan's binding cycle. `deadline` is on the monotonic clock."""
-
     cycle: BindingCycle
     framework: Framework
-    deadline: float
+    deadline: float  # On the monotonic clock.
 
 
 class PendingBindings:
@@ -55,25 +53,23 @@ class PendingBindings:
 
     def bind(self, message: BindRequest) -> dict[str, Refused | Failed]:
         """Run the permit and bind plugins concurrently, outside the worker's lock. Return the failures by token."""
-        timed_out = Failed(
-            ErrorCode.DEADLINE_EXCEEDED, "its claim expired before it was bound", self._shard
-        )
+        timed_out = Failed(ErrorCode.DEADLINE_EXCEEDED, "its claim expired before it was bound", self._shard)
         outcomes: dict[str, Refused | Failed | None] = dict.fromkeys(message.binding_tokens, timed_out)
 
         def bind_one(token: str, pending: PendingBinding) -> None:
             with suppress(Interrupted):
                 outcomes[token] = pending.cycle.permit_and_bind(pending.deadline)
 
-        known = {token: pending for token in outcomes if (pending := self._pending.get(token))}
-        cycles = {pending.cycle.plan.request.instances: pending.cycle for pending in known.values()}
+        bindings = {token: pending for token in outcomes if (pending := self._pending.get(token))}
+        cycles = {pending.cycle.plan.request.instances: pending.cycle for pending in bindings.values()}
         with self._renewer.renewing({token: cycles.get(token.instances) for token in message.claims}):
-            threads = [start_daemon_thread(bind_one, *each) for each in known.items()]
-            for thread, pending in zip(threads, known.values(), strict=True):
+            threads = [start_daemon_thread(bind_one, token, pending) for token, pending in bindings.items()]
+            for thread, pending in zip(threads, bindings.values(), strict=True):
                 thread.join(max(0, pending.deadline - time.monotonic()))
         return {token: outcome for token, outcome in outcomes.items() if outcome}
 
     def finish(self, placed: Mapping[str, bool]) -> None:
-        """Notify observers of the placed plans and unreserve the others. Call this under the worker's lock."""
+        """Notify observers of the placed plans and unreserve unplaced plans. Call this under the worker's lock."""
         for token, is_placed in placed.items():
             if pending := self._pending.pop(token, None):
                 plan = pending.cycle.plan
@@ -86,5 +82,5 @@ class PendingBindings:
 
     def overdue(self) -> dict[str, Plan]:
         """Return the plans whose router has died or could not reach this worker."""
-        before = time.monotonic() - _GRACE_SECONDS
-        return {token: each.cycle.plan for token, each in self._pending.copy().items() if each.deadline < before}
+        cutoff = time.monotonic() - _GRACE_SECONDS
+        return {token: each.cycle.plan for token, each in self._pending.copy().items() if each.deadline < cutoff}

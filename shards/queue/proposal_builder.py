@@ -1,4 +1,7 @@
-"""Builds a worker's proposals for one message from the queue, without claiming or changing the host table."""
+"""Builds a worker's proposals for one message from the queue, without claiming or changing the host table.
+
+A unit is one request or one gang. A nomination is capacity that is set aside for a unit that does not fit yet.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -138,9 +141,9 @@ class ProposalBuilder:
 
     def _has_stale_nomination(self, unit: SchedulingUnit) -> bool:
         hosts = self._state.hosts
-        own = (each for each in self._nominations if each.preempts and each.ticket in unit.tickets)
-        rows = [hosts.row_of(node) for nomination in own if (node := hosts.node_with(nomination.node_id))]
-        return any(not any(self._planner.eligible(each)[row] for each in unit.requests) for row in rows)
+        nominations = (each for each in self._nominations if each.preempts and each.ticket in unit.tickets)
+        rows = [hosts.row_of(node) for nomination in nominations if (node := hosts.node_with(nomination.node_id))]
+        return any(not any(self._planner.eligible(request)[row] for request in unit.requests) for row in rows)
 
     @cached_property
     def _occupancy(self) -> Occupancy:
@@ -152,7 +155,7 @@ class ProposalBuilder:
         """Propose a nomination, and record it in the host table so that later units cannot use the capacity."""
         hosts = self._state.hosts
         nominated = [(selection.node, plan.request.resources) for plan in plans for selection in plan.selections]
-        # Nominate all of a node with a topology, because amounts cannot keep specific CPUs, pages or devices free.
+        # Nominate the whole node if it has a NUMA topology, as amounts cannot keep exact CPUs, pages or devices free.
         whole_nodes = sorted({*whole_nodes, *(node.id for node, _ in nominated if node.topology)})
         whole = filter(None, map(hosts.node_with, whole_nodes))
         nominated += [(node, {name: resource.capacity for name, resource in node.resources.items()}) for node in whole]

@@ -26,12 +26,14 @@ class Proposer:
         prepare: Callable[[Sequence[Request]], None],
         bindings: PendingBindings,
     ) -> None:
-        self._shard, self._state, self._ledger, self._lock, self._prepare = state.shard, state, ledger, lock, prepare
-        self._bindings = bindings
+        self._shard, self._state, self._ledger = state.shard, state, ledger
+        self._lock, self._prepare, self._bindings = lock, prepare, bindings
 
     def propose(self, message: ProposeRequest) -> ProposeResponse:
         units = message.units
-        requests = [each for unit in units for each in (*unit.requests, *(it.request for it in unit.other_shard_plans))]
+        requests: list[Request] = []
+        for unit in units:
+            requests += [*unit.requests, *(plan.request for plan in unit.other_shard_plans)]
         new_requests = [request for unit in units if unit.is_new for request in unit.requests]
 
         def attempt(advice: CollectedAdvice) -> tuple[ProposeResponse, Sequence[AdviceRequest]]:
@@ -50,10 +52,11 @@ class Proposer:
             response, failures = decide_with_advice(attempt)
         except SchedulerError as error:
             return ProposeResponse([Proposal(refusal=Failed.of(error, self._shard))] * len(units))
-        for index, unit in enumerate(units if failures else ()):
-            failure = next((failures[each.id] for each in unit.requests if each.id in failures), None)
-            if failure and response.proposals[index] is None:
-                response.proposals[index] = Proposal(refusal=Failed.of(failure, self._shard))
+        if failures:
+            for index, unit in enumerate(units):
+                failure = next((failures[request.id] for request in unit.requests if request.id in failures), None)
+                if failure and response.proposals[index] is None:
+                    response.proposals[index] = Proposal(refusal=Failed.of(failure, self._shard))
         return response
 
     def finish(self, placed: Mapping[str, bool]) -> None:
