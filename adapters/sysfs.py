@@ -18,7 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 _DEVICE_CLASSES = {"0x03": "gpu", "0x12": "accelerator", "0x0b40": "accelerator", "0x02": "vf"}
 # These vendors' display controllers are the consoles of management chips and emulators, not GPUs.
 _CONSOLE_VENDORS = {"1a03", "102b", "19e5", "1234", "1013", "15ad", "1b36", "1af4", "1d0f"}
-# A CPU whose `cpu_capacity` is below this fraction of the highest one is an efficiency core.
+# A CPU whose `cpu_capacity` is below this fraction of the machine's highest `cpu_capacity` is an efficiency core.
 _EFFICIENCY_CORE_RATIO = 0.75
 _MEMORY_TOTAL = re.compile(r"MemTotal:\s*(\d+) kB")
 
@@ -51,13 +51,13 @@ class _CpuReader:
         self._max_capacity = max((self._read_number(cpu, "cpu_capacity") for cpu in numbers_in(self.online)), default=0)
 
     def read_node(self, node_id: int, mask: int, memory_mb: int, folder: Path, devices: Iterable[Device]) -> NumaNode:
-        cores, remaining = [], mask
+        cores, ungrouped_cpus = [], mask
         for cpu in numbers_in(mask):
-            if remaining >> cpu & 1:
+            if ungrouped_cpus & (1 << cpu):
                 siblings = _read_cpu_mask(self._folder / f"cpu{cpu}/topology/thread_siblings_list")
-                threads = (siblings | 1 << cpu) & remaining
+                threads = (siblings | (1 << cpu)) & ungrouped_cpus
                 cores.append(numbers_in(threads))
-                remaining &= ~threads
+                ungrouped_cpus &= ~threads
         sockets = {self._read_number(core[0], "topology/physical_package_id") for core in cores}
         clusters, kinds = _group_cpus(cores, self._last_level_cache), _group_cpus(cores, self._core_kind)
         return NumaNode(

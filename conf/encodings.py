@@ -16,7 +16,7 @@ def encoding_of(data: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return encoding
-    # UTF-16 without a byte-order mark is recognized by the zero byte in a first character that is ASCII.
+    # Without a byte-order mark, assume that the first character is ASCII. In UTF-16, one of its two bytes is zero.
     if len(data) >= 2 and data[:2].count(0) == 1:
         return "utf-16-le" if data[0] else "utf-16-be"
     return "utf-8"

@@ -68,11 +68,12 @@ def check(
         nova=nova_mode.build_settings(sections) if in_nova_mode else None,
     )
     file_order: dict[str | None, int] = {file: index for index, file in enumerate(files)}
-    problems = sorted(dict.fromkeys(problems), key=lambda each: (file_order.get(each.file, -1), each.line or 0))
+    problems = sorted(dict.fromkeys(problems), key=lambda issue: (file_order.get(issue.file, -1), issue.line or 0))
     if any(problem.is_error for problem in problems):
         return None, problems
     if in_nova_mode:
-        # oslo's queue manager names queues after the program and needs Nova's lock folder. RPC callers do not need it.
+        # Turn off oslo's queue manager, which names queues after the program and needs Nova's lock folder.
+        # RPC callers work without the queue manager.
         sections["oslo_messaging_rabbit"].values.pop("use_queue_manager", None)
     all_values = {name: section.values for name, section in sections.items()} | {"DEFAULT": general}
     return Loaded(settings, tuple(files), tuple(problems), all_values), problems
@@ -88,7 +89,7 @@ def _parse_sources(files: Sequence[str], problems: list[Problem]) -> tuple[list[
     if nova_mode.is_enabled(itertools.chain(*blocks_by_file.values(), environment)):
         nova_files = {file for file in files if nova_mode.is_nova_file(blocks_by_file[file])}
         for file in nova_files:
-            # Parse Nova's files exactly as Nova does, because there ` #` can be part of a password.
+            # Parse Nova's files exactly as Nova does, because a ` #` in those files can be part of a password.
             if (strict_blocks := ini.parse_strict(contents[file], file)) is not None:
                 blocks_by_file[file], syntax_errors[file] = strict_blocks, []
     problems += itertools.chain(*syntax_errors.values())

@@ -52,7 +52,6 @@ def build_settings(sections: Sections) -> NovaSettings:
 
 
 def find_problems(sections: Sections) -> Iterator[Problem]:
-    """Report the options that are missing, conflicting or unsupported in Nova mode."""
     for name, key, description in _REQUIRED_OPTIONS:
         section = sections[name]
         is_invalid = key in section.locations and key not in section.values
@@ -78,7 +77,7 @@ def find_problems(sections: Sections) -> Iterator[Problem]:
 
 
 def find_unused_databases(sections: Sections) -> Iterator[Problem]:
-    """Report database sections that need Nova mode. Otherwise, forgetting nova.conf would start an empty scheduler."""
+    """Report database sections that need Nova mode, so that a forgotten nova.conf cannot start an empty scheduler."""
     for name in ("shardsched_database", "placement_database"):
         if sections[name].values.get("connection"):
             message = f"[{name}] is read only in Nova mode; pass nova.conf too, which sets [api_database] connection"

@@ -44,14 +44,12 @@ _RESERVED_OPTION_NAMES: Final = (
 
 @dataclass(frozen=True)
 class PluginCatalog:
-    """The installed plugins by entry point group, and the options that they declare."""
-
-    plugins_by_group: Mapping[str, InstalledPlugins]
+    plugins_by_group: Mapping[str, InstalledPlugins]  # The key is an entry point group.
     options: Mapping[str, Option]
 
 
 def catalog() -> PluginCatalog:
-    """Build the catalog. A plugin whose options are invalid or conflict with another's is marked as broken."""
+    """Build the catalog. A plugin is marked as broken if its options are invalid or conflict with other options."""
     classes = {group: dict(plugins.installed(group).classes) for group in _OPTION_BY_GROUP}
     broken = {group: dict(plugins.installed(group).broken) for group in classes}
     options: dict[str, Option] = {}
@@ -97,7 +95,7 @@ def resolve_queue_order(name: str) -> str:
 
 
 def _validate_names(names: Iterable[str], group: str, noun: str) -> tuple[str, ...]:
-    """Return the names without duplicates. Raise ValueError unless each is a usable plugin of the group."""
+    """Return the names without duplicates. Raise ValueError unless each name is a usable plugin of the group."""
     installed = catalog().plugins_by_group
     names = tuple(dict.fromkeys(names))
     if unusable_names := [name for name in names if name not in installed[group].classes]:

@@ -15,7 +15,7 @@ _REQUIRES_RESTART = {
 
 def carry_over(running: Settings, reloaded: Settings) -> tuple[Settings, list[str]]:
     """Return `running` updated with the reloadable settings, and a list of the changes that need a restart."""
-    ignored = [label for name, label in _REQUIRES_RESTART.items() if getattr(running, name) != getattr(reloaded, name)]
+    changes = [label for name, label in _REQUIRES_RESTART.items() if getattr(running, name) != getattr(reloaded, name)]
     if running.router.topic != reloaded.router.topic:
-        ignored.append("[router] topic")
-    return replace(running, router=replace(reloaded.router, topic=running.router.topic), rules=reloaded.rules), ignored
+        changes.append("[router] topic")
+    return replace(running, router=replace(reloaded.router, topic=running.router.topic), rules=reloaded.rules), changes

@@ -1,7 +1,7 @@
 """Resolves the scheduling options of one shard.
 
-In rising order of precedence, they come from `[filter_scheduler]`, `[shard:NAME]`, aggregate metadata whose key
-starts with `conf:`, and a profile.
+From lowest to highest precedence, the options come from `[filter_scheduler]`, `[shard:NAME]`, aggregate metadata
+whose key starts with `conf:`, and a profile.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,10 +22,8 @@ from shardsched.model.plugins import Rules
 
 @dataclass(frozen=True)
 class ShardRules:
-    """The resolved rules of a shard. `settings` has the value and the source of every option."""
-
     rules: Rules
-    settings: Mapping[str, Setting]
+    settings: Mapping[str, Setting]  # The value and the source of every option.
     warnings: tuple[str, ...]
 
 

@@ -7,9 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class DatabaseSettings:
-    """Connection settings of a database. The SQLAlchemy `url` may contain a password, so `repr` omits it."""
-
-    url: str = field(repr=False)
+    url: str = field(repr=False)  # An SQLAlchemy URL, which may contain a password.
     max_pool_size: int = 5
     max_overflow: int = 50
     connection_recycle_time: int = 3600
@@ -54,7 +52,7 @@ class RouterSettings:
 
 @dataclass(frozen=True)
 class Setting:
-    """The value of one filter or weigher option, and a description of where it was set."""
+    """The value of one filter or weigher option, and a description of where the option was set."""
 
     value: Any
     source: str = "default"
@@ -66,7 +64,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class RuleSettings:
-    """The filter and weigher options. `base` has all of them, and `shards` and `profiles` have only overrides."""
+    """The filter and weigher options. `base` has every option. `shards` and `profiles` have only overrides."""
 
     base: Mapping[str, Setting]
     shards: Mapping[str, Mapping[str, Setting]]
@@ -91,13 +89,11 @@ class NovaRequestSettings:
 
 @dataclass(frozen=True)
 class NovaSettings:
-    """Settings of the Nova deployment. `placement` and `neutron` hold those sections' keystoneauth options as text."""
-
     api_database: DatabaseSettings
     cell0_database: DatabaseSettings  # Nova's `[database]`, which fills in the URL templates of Nova cells.
     placement_database: DatabaseSettings
-    placement: Mapping[str, str] = field(default_factory=dict, repr=False)
-    neutron: Mapping[str, str] = field(default_factory=dict, repr=False)
+    placement: Mapping[str, str] = field(default_factory=dict, repr=False)  # The keystoneauth options of `[placement]`.
+    neutron: Mapping[str, str] = field(default_factory=dict, repr=False)  # The keystoneauth options of `[neutron]`.
     requests: NovaRequestSettings = NovaRequestSettings()
     service_down_time: int = 60
     report_interval: int = 10
@@ -106,8 +102,6 @@ class NovaSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """All settings of a process."""
-
     host: str
     transport_url: str | None = field(repr=False)  # None if the router and workers run in the command's own process.
     database: DatabaseSettings  # Always shardsched's own database.

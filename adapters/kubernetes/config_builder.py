@@ -11,7 +11,7 @@ from shardsched.conf.parsing import values
 from shardsched.model import plugins
 from shardsched.model.errors import InvalidInput, Path, quoted
 
-# These weighers run even if `weight_classes` omits them, so only a multiplier of 0 disables one.
+# These weighers run even if `weight_classes` omits them, so only a multiplier of 0 disables them.
 _ALWAYS_ON: Final = ("TaintTolerationWeigher", "HostPreferenceWeigher", "InstanceAffinityWeigher", "SpreadWeigher")
 _CLASS_BY_NAME: Final = {name: rc for rc, (name, _) in STANDARD_RESOURCES.items()} | {"nvidia.com/gpu": "VGPU"}
 _VERBS: Final = ("filter", "prioritize", "bind")
@@ -23,11 +23,12 @@ Omission = tuple[Path, str]
 
 
 class ProfileBuilder:
-    """Collects a profile's options as text, and validates each as the configuration loader would."""
+    """Collects a profile's options as text, and validates each option as the configuration loader would."""
 
     def __init__(self, omissions: list[Omission]) -> None:
         self.options = {"weight_classes": ""}
-        self._omissions, self._definitions = omissions, scheduler.get_profile_opts()
+        self._omissions = omissions
+        self._definitions = scheduler.get_profile_opts()
         self._weighers = plugins.installed(plugins.WEIGHERS).classes
         self._weights: dict[str, int] = {}
         for name in _ALWAYS_ON:
@@ -58,8 +59,8 @@ class ProfileBuilder:
             self._set_option(option, ", ".join(weights), parent.path_of("resources"))
 
     def set_utilization_curve(self, parent: FieldReader) -> None:
-        shape = parent.get_maps("shape")
-        curve = ", ".join(f"{point.get('utilization', int, 0)}:{point.get('score', int, 0)}" for point in shape)
+        points = parent.get_maps("shape")
+        curve = ", ".join(f"{point.get('utilization', int, 0)}:{point.get('score', int, 0)}" for point in points)
         self._set_option("utilization_curve", curve, parent.path_of("shape"))
 
     def add_extender(self, extender: FieldReader) -> None:
@@ -70,7 +71,8 @@ class ProfileBuilder:
             extender.ignore_all()
             return
         self.options["plugins"] = "HTTPExtender"
-        self._set_option("extender_url", url := extender.require_text("urlPrefix"), extender.path_of("urlPrefix"))
+        url = extender.require_text("urlPrefix")
+        self._set_option("extender_url", url, extender.path_of("urlPrefix"))
         for verb, text in verbs.items():
             self._set_option(f"extender_{verb}_verb", text.strip("/"), extender.path_of(f"{verb}Verb"))
         weight, ignorable = extender.get("weight", int, 1), extender.get("ignorable", bool, False)

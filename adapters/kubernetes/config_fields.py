@@ -10,14 +10,14 @@ T = TypeVar("T")
 
 
 class FieldReader:
-    """Reads one YAML or JSON map. Field names ignore case, as in Go's Policy parser. Methods raise InvalidInput."""
+    """Reads one YAML or JSON map, or raises InvalidInput. Field names ignore case, as in a kube-scheduler Policy."""
 
     def __init__(self, raw: object, path: Path = (), *, unquoted: bool) -> None:
         if not isinstance(raw, dict | None):
             raise InvalidInput("expected a map", path)
         self.path, self._unquoted = path, unquoted
         self._raw = {str(key).lower(): (str(key), value) for key, value in (raw or {}).items() if value is not None}
-        self._requested: dict[str, str] = {}
+        self._read_names: dict[str, str] = {}
         self._children: list[FieldReader] = []
 
     def __contains__(self, name: str) -> bool:
@@ -28,7 +28,7 @@ class FieldReader:
 
     def get_raw(self, name: str) -> object:
         """Return the unconverted value, or None, and mark the field as read."""
-        self._requested[name.lower()] = name
+        self._read_names[name.lower()] = name
         return self._raw.get(name.lower(), (name, None))[1]
 
     def get(self, name: str, value_type: type[T], default: T) -> T:
@@ -61,8 +61,8 @@ class FieldReader:
     def unread_fields(self) -> Iterator[tuple[Path, str]]:
         """Yield the path of each unread field at any depth, with a spelling suggestion or an empty string."""
         for lowercase, (name, _) in self._raw.items():
-            if lowercase not in self._requested:
-                absent_fields = (field for field in self._requested.values() if field not in self)
+            if lowercase not in self._read_names:
+                absent_fields = (field for field in self._read_names.values() if field not in self)
                 yield (*self.path, name), suggestion(name, absent_fields)
         for child in self._children:
             yield from child.unread_fields()

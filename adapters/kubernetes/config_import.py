@@ -20,14 +20,12 @@ _OMISSION_REASONS: Final = {
 
 
 class ImportResult(NamedTuple):
-    """The converted configuration. `sections` maps each INI section to its options, as text."""
-
-    sections: dict[str, dict[str, str]]
+    sections: dict[str, dict[str, str]]  # The options of each INI section, as text.
     omissions: list[Omission]
 
 
 def kind_of(raw: object) -> object:
-    """Return the document's `kind`. A Policy may omit it, and is then recognized by its fields."""
+    """Return the document's `kind`. A Policy file without a `kind` is recognized by its other fields."""
     fields = FieldReader(raw if isinstance(raw, dict) else None, unquoted=False)
     return fields.get_raw("kind") or ("Policy" if "predicates" in fields or "priorities" in fields else None)
 

@@ -9,7 +9,7 @@ from shardsched.model.errors import quoted
 _WEIGHERS: Final = {
     "LeastRequestedPriority": "LeastAllocatedWeigher",
     "MostRequestedPriority": "MostAllocatedWeigher",
-    # Without a shape, this priority's curve is a falling straight line.
+    # Without a `shape` argument, this priority's score falls linearly with utilization, as LeastAllocated's does.
     "RequestedToCapacityRatioPriority": "LeastAllocatedWeigher",
     "BalancedResourceAllocation": "BalancedAllocationWeigher",
     "ImageLocalityPriority": "ImageLocalityWeigher",
@@ -49,16 +49,17 @@ def translate(policy: FieldReader, builder: ProfileBuilder) -> None:
 
 def _check_predicates(policy: FieldReader, builder: ProfileBuilder) -> None:
     supported = {*_NODE_CONDITION_PREDICATES, *(name for names in _ALWAYS_ENFORCED.values() for name in names)}
-    listed = set()
+    listed_names = set()
     for predicate in policy.get_maps("predicates"):
-        listed.add(name := predicate.require_text("name"))
+        name = predicate.require_text("name")
+        listed_names.add(name)
         if name not in supported or "argument" in predicate:
             builder.omit(predicate.path, f"the predicate {quoted(name)} has no equivalent")
             predicate.ignore_all()
         elif name == "GeneralPredicates":
             builder.omit(predicate.path, "the port check in GeneralPredicates has no equivalent")
-    if unlisted := [rule for rule, names in _ALWAYS_ENFORCED.items() if listed.isdisjoint(names)]:
-        reason = f"these are not listed, but are always enforced: {', '.join(unlisted)}"
+    if unlisted_rules := [rule for rule, names in _ALWAYS_ENFORCED.items() if listed_names.isdisjoint(names)]:
+        reason = f"these are not listed, but are always enforced: {', '.join(unlisted_rules)}"
         builder.omit(policy.path_of("predicates"), reason)
 
 

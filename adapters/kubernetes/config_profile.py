@@ -21,7 +21,7 @@ _STRATEGIES: Final = {
     "MostAllocated": "MostAllocatedWeigher",
     "RequestedToCapacityRatio": "UtilizationCurveWeigher",
 }
-# Until v1beta2, each strategy was a plugin.
+# Before v1beta2, each scoring strategy was a separate plugin.
 _LEGACY_STRATEGY_PLUGINS: Final = {
     "NodeResourcesLeastAllocated": "LeastAllocated",
     "NodeResourcesMostAllocated": "MostAllocated",
@@ -71,18 +71,20 @@ def translate(profile: FieldReader, version: str, builder: ProfileBuilder) -> No
     for name, plugin in enabled.items():
         if name not in _SUPPORTED_PLUGINS and name != "DefaultPreemption":
             builder.omit(plugin.path, f"the plugin {quoted(name)} has no equivalent")
-    filters, post_filters = plugin_sets["filter"], plugin_sets["postFilter"]
+    filters = plugin_sets["filter"]
     if disabled := [name for name in _ALWAYS_ENFORCED if not _is_enabled(name, multi_point, filters)]:
         builder.omit(plugins.path, f"constraints are always enforced, so these still filter: {', '.join(disabled)}")
     if "*" not in multi_point.disabled | filters.disabled:
         builder.omit((), "the default plugins for ports, volumes, claims and scheduling gates have no equivalent")
-    if _is_enabled("DefaultPreemption", multi_point, post_filters):
+    if _is_enabled("DefaultPreemption", multi_point, plugin_sets["postFilter"]):
         builder.omit((), "DefaultPreemption is enabled, but shardsched enables preemption per shard")
     defaults = {name: _EnabledPlugin(weight, profile.path) for name, weight in DEFAULT_WEIGHTS[version].items()}
     scoring = plugin_sets["score"].apply_to(multi_point.apply_to(defaults))
     arguments: dict[str, FieldReader] = {}
     for entry in profile.get_maps("pluginConfig"):
-        arguments[name := entry.require_text("name")] = args = entry.get_map("args")
+        args = entry.get_map("args")
+        name = entry.require_text("name")
+        arguments[name] = args
         args.get_raw("apiVersion")  # Mark the field as read.
         args.get_raw("kind")  # Mark the field as read.
         if name not in _SUPPORTED_PLUGINS:

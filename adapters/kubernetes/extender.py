@@ -36,7 +36,7 @@ def _validate_verb(text: str) -> None:
 
 
 def _parse_managed_resources(items: Sequence[str]) -> dict[str, str]:
-    """Map each resource class to its Kubernetes name, or to an empty string if none is given."""
+    """Map each resource class to its Kubernetes name, which is an empty string if the item gives no name."""
     aliases = {name.strip(): alias.strip() for name, _, alias in (item.partition(":") for item in items)}
     for name in aliases:
         if not re.fullmatch(r"[A-Z0-9_]+", name):
@@ -45,7 +45,7 @@ def _parse_managed_resources(items: Sequence[str]) -> dict[str, str]:
 
 
 class ExtenderFailed(Exception):
-    """Raised when the extender fails and `extender_fail_open` is off, or has too many binds in progress."""
+    """Raised when too many binds are in progress, or when a call fails and `extender_fail_open` is off."""
 
 
 class HTTPExtender(Plugin):
@@ -71,13 +71,14 @@ class HTTPExtender(Plugin):
             verb_options = "extender_filter_verb, extender_prioritize_verb and extender_bind_verb"
             raise ValueError(f"set extender_url, and at least one of {verb_options}")
         tls_files = config["ca_file"], config["cert_file"], config["key_file"]
-        self._config, self._client = config, ExtenderClient(config["url"], config["timeout"], *tls_files)
+        self._config = config
+        self._client = ExtenderClient(config["url"], config["timeout"], *tls_files)
         self._managed_resources = _parse_managed_resources(config["managed_resources"])
         self._resource_names = {name: alias for name, alias in self._managed_resources.items() if alias}
         self._node_cache: dict[str, tuple[Node, msgspec.Raw]] = {}
         self._advise_slots, self._bind_slots = (threading.Semaphore(MAX_CALLS), threading.Semaphore(MAX_CALLS))
         self._next_warning_at = 0.0
-        # A hook is defined only if its verb is set, so an extender that never binds needs no provisional claim.
+        # Define a hook only if its verb is set. Merely having `bind` makes claims provisional until the bind ends.
         if config["filter_verb"] or config["prioritize_verb"]:
             self.advise = self._advise
         if config["bind_verb"]:
@@ -100,7 +101,7 @@ class HTTPExtender(Plugin):
         return Advice(rejected, {host: score * self._config["weight"] for host, score in scores.items()})
 
     def _bind(self, binding: Binding) -> Reject | None:
-        # Limit the wait for a free slot, because the instance's provisional claim could expire in the meantime.
+        # Limit the wait for the semaphore, because the instance's provisional claim could expire in the meantime.
         if not self._bind_slots.acquire(timeout=self._config["timeout"]):
             raise ExtenderFailed(f"it has been busy with {MAX_CALLS} other binds for {self._config['timeout']:g} s")
         try:

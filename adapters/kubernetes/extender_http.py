@@ -14,7 +14,7 @@ _HEADERS: Final = {"Content-Type": "application/json"}
 
 
 class ExtenderUnavailable(Exception):
-    """Raised when a call gets no usable response. Callers see the message, so it omits the URL and the body."""
+    """Raised when a call gets no usable response. The message reaches users, so it omits the URL and the body."""
 
 
 def validate_url(url: str) -> None:
@@ -34,7 +34,8 @@ class ExtenderClient:
         self._pool = urllib3.connection_from_url(url, maxsize=2 * MAX_CALLS, retries=False, **tls_args)
 
     def post(self, verb: str, message: object) -> bytes:
-        body, deadline = msgspec.json.encode(message), time.monotonic() + self._timeout
+        body = msgspec.json.encode(message)
+        deadline = time.monotonic() + self._timeout
         path, timeout = f"{self._path}/{verb}", urllib3.Timeout(total=self._timeout)
         try:
             response = self._pool.urlopen(
@@ -75,7 +76,7 @@ def _create_ssl_context(ca_file: str | None, cert_file: str | None, key_file: st
     try:
         context = ssl.create_default_context(cafile=ca_file)
         if cert_file:
-            # The empty password stops OpenSSL from asking for one on the terminal.
+            # The empty password stops OpenSSL from prompting on the terminal.
             context.load_cert_chain(cert_file, key_file, password="")
     except OSError as error:
         files = ", ".join(filter(None, (ca_file, cert_file, key_file)))

@@ -54,13 +54,13 @@ def parse_filter_result(body: bytes, hosts: Collection[str]) -> dict[str, str]:
         raise ErrorResponse(result.error)
     if result.nodenames is None:
         items = _convert(result.nodes or {}, _NodeList).items or []
-        kept = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}
+        passing_hosts = {_convert(_convert(item, _NodeObject).metadata, _Metadata).name for item in items}
     else:
-        kept = set(result.nodenames)
-    if unknown_hosts := kept.difference(hosts):
+        passing_hosts = set(result.nodenames)
+    if unknown_hosts := passing_hosts.difference(hosts):
         raise ValueError(f"the host {quoted(min(unknown_hosts))} was not in the request")
     reasons = (result.failednodes or {}) | (result.failedandunresolvablenodes or {})
-    return {host: reasons.get(host) or "rejected by the extender" for host in hosts if host not in kept}
+    return {host: reasons.get(host) or "rejected by the extender" for host in hosts if host not in passing_hosts}
 
 
 def parse_priorities(body: bytes) -> dict[str, float]:
@@ -103,7 +103,7 @@ class _HostPriority(msgspec.Struct):
 
 
 def _convert(raw: object, struct_type: type[T]) -> T:
-    """Convert JSON to a struct, ignoring the case of field names as Go does. Extenders differ in the case they use."""
+    """Convert JSON to a struct. Field names ignore case, as in Go, because extenders capitalize them differently."""
     fields = {key.lower(): value for key, value in raw.items()} if isinstance(raw, dict) else raw
     return msgspec.convert(fields, struct_type)
 

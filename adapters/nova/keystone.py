@@ -40,7 +40,7 @@ def _register_and_set(conf: cfg.ConfigOpts, section: str, opt: cfg.Opt, options:
     names = [opt.dest, *((alias.name or "").replace("-", "_") for alias in opt.deprecated_opts)]
     if text := next(filter(None, map(options.get, names)), None):
         try:
-            # oslo.config substitutes `$name` even in overrides, and this text has already been substituted.
+            # oslo.config substitutes `$name` even in overrides, but loading has already done so. Escape each `$`.
             conf.set_override(opt.dest, text.replace("$", r"\$"), section)
         except ValueError:
             raise InvalidInput(f"[{section}] {opt.dest}: expected a valid {opt.type.type_name}") from None

@@ -2,7 +2,7 @@
 
 
 class Refusal(Exception):
-    """No host can take the request. The message is shown to the tenant, so it names no other host or tenant."""
+    """No host can take the request. The tenant sees the message, which must name no other host or tenant."""
 
 
 class Unsupported(Refusal):

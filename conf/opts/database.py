@@ -62,7 +62,7 @@ def _build_default_url() -> str:
     path = str(platformdirs.user_data_path(PROJECT) / f"{PROJECT}.sqlite")
     if "%" not in path and "?" not in path:
         return f"sqlite:///{path}"
-    # The escaping of % and ? depends on SQLAlchemy's version. The import is slow, so only this rare case does it.
+    # The escaping of % and ? depends on SQLAlchemy's version. SQLAlchemy imports slowly, so import it only here.
     from sqlalchemy import URL
 
     return URL.create("sqlite", database=path).render_as_string()

@@ -11,11 +11,11 @@ from shardsched.conf.settings import NovaRequestSettings, NovaSettings
 
 # The options of these sections depend on their `auth_type`, so any option is accepted as text for keystoneauth.
 KEYSTONEAUTH_SECTIONS: Final = ("placement", "neutron")
-# Unknown options in nova.conf are reported only in these sections. In the others they belong to other Nova services.
+# Unknown options in nova.conf are reported only in these sections. Elsewhere they belong to other Nova services.
 SCHEDULING_SECTIONS: Final = ("scheduler", "filter_scheduler", "metrics")
 # Nova does not have these sections.
 SHARDSCHED_SECTIONS: Final = ("router", "queue", "status", "shardsched_database", "placement_database")
-# `[metrics] required` sets the plugin option `metrics_required`, so that a shard can override it like any other.
+# `[metrics] required` sets the plugin option `metrics_required`, so that a shard can override the value.
 METRICS_PREFIX: Final = "metrics_"
 
 

@@ -88,7 +88,7 @@ _NOT_IN_PROFILES: Final = ("profile", "max_report_age", "exclusive_pool_cpus", "
 
 
 def get_filter_scheduler_opts() -> dict[str, cfg.Opt]:
-    """Return the built-in options of [filter_scheduler], followed by those of the installed plugins."""
+    """Return the built-in options of [filter_scheduler], followed by the installed plugins' options."""
     plugin_options = sorted(plugin_catalog.catalog().options.items())
     return _FILTER_SCHEDULER_OPTS | {name: _to_oslo_opt(option) for name, option in plugin_options}
 
@@ -99,7 +99,6 @@ def get_shard_opts() -> dict[str, cfg.Opt]:
 
 
 def get_profile_opts() -> dict[str, cfg.Opt]:
-    """Return the options that a [profile:NAME] section can set."""
     return {name: opt for name, opt in get_shard_opts().items() if name not in _NOT_IN_PROFILES}
 
 

@@ -20,10 +20,10 @@ _MAX_SYNTAX_ERRORS = 20
 
 @dataclass
 class Entry:
-    """One `key = text` assignment. The text may contain a password, so `repr` omits it."""
+    """One `key = text` assignment."""
 
     key: str
-    text: str = field(repr=False)
+    text: str = field(repr=False)  # The text may contain a password.
     location: Location
 
 
@@ -79,7 +79,7 @@ class _StrictParser(iniparser.BaseParser):
 
     def parse_lines(self, lines: list[str], first_number: int = 1) -> None:
         self.lineno = first_number - 1
-        # The extra blank line ensures that `assignment` is always called one line after the value ends.
+        # `assignment` counts back from the line after a value. The extra blank line gives the last value such a line.
         self.parse([*lines, ""])
 
     def new_section(self, section: str) -> None:

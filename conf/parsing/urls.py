@@ -1,7 +1,7 @@
 """Validates broker and database URLs without quoting them in error messages.
 
-The parsers of oslo.messaging and SQLAlchemy are slow to import. They also read the end of an unescaped password as a
-host or a port, and then print it in their errors.
+The URL parsers of oslo.messaging and SQLAlchemy are not used, because they are slow to import. They also mistake the
+end of an unescaped password for a host or a port, and then print that part of the password in their errors.
 """
 
 import re

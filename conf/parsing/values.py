@@ -9,7 +9,7 @@ from oslo_config import cfg, types
 
 from shardsched.conf.parsing.problems import quote_masked
 
-# This is NumPy's largest integer. Multipliers up to this size also cannot add up to infinity.
+# This is NumPy's largest integer. The limit also keeps a sum of weigher multipliers finite.
 _MAX_NUMBER: Final = 2**63 - 1
 _URL_WITH_PASSWORD = re.compile(r"://[^/:\s]*:\S{1,1000}@")
 

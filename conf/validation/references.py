@@ -1,7 +1,7 @@
 """Expands references to other options: `$option` and `${section.option}`. `$$` or `\\$` is a dollar sign.
 
-oslo.config's own substitution cannot be used. It prints passwords in its errors, lets a secret option be copied into
-one that is displayed, and cannot refer to options that are not registered, such as Nova's `$my_ip`.
+oslo.config's substitution cannot be used. It prints passwords in its errors, lets a secret option be copied into
+a displayed option, and cannot refer to options that are not registered, such as Nova's `$my_ip`.
 """
 
 import re
@@ -30,7 +30,7 @@ class ReferenceExpander:
             if depth == _MAX_DEPTH:
                 raise ValueError("its $ references go in a circle or are nested too deeply; write the value out")
             if not (target := self._find_target(section, name)):
-                # In a password, the text after the $ is part of the secret.
+                # In a password, the text after the $ is part of the secret, so the message must not quote that text.
                 subject = "a $ in the value" if is_secret or mask_password(text) != text else f"${name[:80]}"
                 cause = f"{subject} is read as the name of an option, but there is none"
                 raise ValueError(f"{cause}; write $$ for a dollar sign")
@@ -44,7 +44,8 @@ class ReferenceExpander:
 
     def _find_target(self, current_section: str, name: str) -> tuple[str, cfg.Opt] | None:
         explicit_section, _, key = name.rpartition(".")
-        for section in [explicit_section] if explicit_section else [current_section, "DEFAULT"]:
+        sections = [explicit_section] if explicit_section else [current_section, "DEFAULT"]
+        for section in sections:
             is_set = (section, key) in self._texts
             try:
                 opt = self._schema.find_opt(section, key)

@@ -14,7 +14,7 @@ from shardsched.model.errors import suggestion
 
 
 class UnknownNameError(Exception):
-    """Raised for an unknown section or option. Callers may ignore it in a shared file, such as nova.conf."""
+    """Raised for an unknown section or option. Callers may ignore the error in a shared file, such as nova.conf."""
 
 
 class Schema:

@@ -17,11 +17,9 @@ from shardsched.conf.validation.schema import Schema, UnknownNameError, is_missp
 
 @dataclass
 class Section:
-    """A merged section. `locations` has every option that is set, and `values` has only the valid ones."""
-
     location: Location = field(default_factory=Location)
-    values: dict[str, Any] = field(default_factory=dict, repr=False)
-    locations: dict[str, Location] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict, repr=False)  # Only the options whose values are valid.
+    locations: dict[str, Location] = field(default_factory=dict)  # Every option that is set, valid or not.
 
     def with_defaults(self, opts: Mapping[str, cfg.Opt]) -> dict[str, Any]:
         return {name: values.get_default(opt) for name, opt in opts.items()} | self.values
@@ -37,8 +35,6 @@ class Sections(defaultdict[str, Section]):
 
 @dataclass(frozen=True)
 class _Assignment:
-    """An entry that sets a known option."""
-
     section: str
     opt: cfg.Opt
     entry: Entry
@@ -52,7 +48,7 @@ class _Assignment:
 def merge_blocks(
     blocks: Sequence[Block], hostname: str, problems: list[Problem], nova_files: Collection[str] | None
 ) -> Sections:
-    """Merge the blocks; later ones take precedence. Overridden values are validated too, except in Nova's files.
+    """Merge the blocks. Later blocks take precedence. Overridden values are validated too, except in Nova's files.
 
     `hostname` is the default for `$host`. `nova_files` is None outside Nova mode. In Nova's files, the sections and
     options of other Nova services are ignored.
@@ -66,13 +62,13 @@ def merge_blocks(
         if nova_files is not None:
             in_nova_source = location.file in nova_files or location.in_environment
             from_nova = in_nova_source and not nova.is_shardsched_section(block.header)
-            # In Nova mode a value can refer to any option, including those that shardsched does not know.
+            # In Nova mode a value can refer to any option, even an option that shardsched does not know.
             header = block.header if block.header == "DEFAULT" else block.header.lower()
             texts |= {(header, entry.key): entry.text for entry in block.entries}
         try:
             name = schema.find_section(block.header)
         except UnknownNameError as error:
-            # Other OpenStack programs have their own variables in the same environment.
+            # An unknown section in the environment is no error, because other OpenStack programs use `OS_` variables.
             if not location.in_environment and (not from_nova or is_misspelled_section(block.header)):
                 problems.append(location.error(str(error)))
         except ValueError as error:
@@ -126,7 +122,6 @@ def _find_duplicates(assignments: list[_Assignment]) -> Iterator[Problem]:
 
 
 def _parse_into_section(assignment: _Assignment, expander: ReferenceExpander, section: Section) -> Iterator[Problem]:
-    """Parse the assignment into the section, and yield its problems."""
     opt, location = assignment.opt, assignment.entry.location
     section.locations[opt.dest] = location
     try:
@@ -135,6 +130,6 @@ def _parse_into_section(assignment: _Assignment, expander: ReferenceExpander, se
         yield location.error(f"{assignment.label}: {error}")
         return
     if value is None and opt.secret and not assignment.from_nova:
-        # This is probably an unfilled template, and the default is a completely different database or broker.
+        # An empty secret is probably an unfilled template, and its default is a different database or broker.
         yield location.warning(f"{assignment.label} is empty, so it counts as unset; set or remove it")
     section.values[opt.dest] = (*section.values.get(opt.dest, ()), value) if opt.multi else value

@@ -36,12 +36,10 @@ class ReplayFinding(msgspec.Struct, frozen=True):
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """Replays specs without claiming anything. `route` returns the shards that a request's route allows."""
-
     ledger: Ledger
     stored: StoredSpecs
     translator: Translator
-    route: Callable[[Request], Sequence[str]]
+    route: Callable[[Request], Sequence[str]]  # Returns the shards that a request's route allows.
     explain: Callable[[Request], Explanation | Failed]
 
     def translation(self, spec: RequestSpec) -> Translation:
@@ -62,8 +60,8 @@ class Replay:
         except Refusal as refusal:
             raise InvalidInput(f"the flavor {quoted(flavor)} cannot be scheduled: {refusal}") from None
         # A planner places many copies of this request, so count how many instances each node's providers can take.
-        slots = translation.candidates.offers(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
-        return translation.request.with_overrides(claim="hold", provider_slots=slots)
+        counts = translation.candidates.offers(limits.INSTANCES_PER_REQUEST) if translation.candidates else None
+        return translation.request.with_overrides(claim="hold", provider_slots=counts)
 
     def evacuations(self, servers: Sequence[Server]) -> Iterator[tuple[str, Request]]:
         """Yield the uuid and evacuation request of each server that is on a host and whose spec can be translated."""
@@ -73,7 +71,7 @@ class Replay:
                     yield server.uuid, self.translation(spec).request
 
     def findings(self, servers: Sequence[Server]) -> Iterator[list[ReplayFinding]]:
-        """Yield the findings of each server. Each server is replayed as if it were the only one to move."""
+        """Yield the findings of each server. Each replay assumes that no other server moves."""
         shards = self.ledger.shards_of_hosts(sorted({server.host for server in servers if server.host}))
         for server, spec in self.stored.specs(servers):
             shard = shards.get(server.host or "")
@@ -99,6 +97,6 @@ class Replay:
             raise SchedulerError(f"cannot replay {server.uuid}: {answer.message}")
         if not answer.fits:
             yield "cannot_evacuate", answer.message
-        routed = self.route(request.with_overrides(source_host=None))
-        if shard and shard not in routed:
-            yield "routes_away", f"it is in the shard {shard}, and its route leads to {', '.join(sorted(routed))}"
+        route_shards = self.route(request.with_overrides(source_host=None))
+        if shard and shard not in route_shards:
+            yield "routes_away", f"it is in the shard {shard}, and its route leads to {', '.join(sorted(route_shards))}"

@@ -1,4 +1,4 @@
-"""The connection checks that `config check` makes in Nova mode."""
+"""Checks the connections to Nova's databases, Placement and Neutron for the command `config check`."""
 
 from collections.abc import Callable
 from contextlib import closing

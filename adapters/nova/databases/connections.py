@@ -1,4 +1,4 @@
-"""Connections to Nova's and Placement's databases, with a check of each one's schema revision."""
+"""Connections to Nova's and Placement's databases, with a check of each database's schema revision."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,11 +18,9 @@ _READ_TIMEOUT_SECONDS: Final = 30
 
 
 class SupportedSchema(NamedTuple):
-    """A database's expected schema: a table that identifies it, and the alembic revisions that we can read."""
-
     name: str
-    table: str
-    revisions: tuple[str, ...]
+    table: str  # A table whose presence identifies the database.
+    revisions: tuple[str, ...]  # The alembic revisions that shardsched can read.
 
 
 _API_SCHEMA = SupportedSchema("Nova's API database", "cell_mappings", ("b30f573d3377", "cdeec0c85668"))
@@ -44,13 +42,11 @@ class MissingSchema(UnknownSchema):
 
 @dataclass(frozen=True)
 class CellMapping:
-    """A Nova cell mapping. `url` contains the cell's password, so it must never be logged, stored or sent."""
-
     id: int
     uuid: str
     name: str
     disabled: bool
-    url: str = field(repr=False)
+    url: str = field(repr=False)  # The URL contains the cell's password, so it must never be logged, stored or sent.
 
     @property
     def label(self) -> str:
@@ -61,7 +57,7 @@ class SourceDatabase:
     """One of Nova's or Placement's databases. Error messages name it by `label` and never include credentials."""
 
     def __init__(self, label: str, url: str, schema: SupportedSchema) -> None:
-        self._label, self._schema, self._checked = label, schema, False
+        self._label, self._schema, self._schema_checked = label, schema, False
         try:
             parsed = sa.make_url(url)
             if parsed.get_backend_name() in ("mysql", "mariadb"):
@@ -79,13 +75,14 @@ class SourceDatabase:
         return self._run(self._database.read, work)
 
     def snapshot(self, work: Callable[[sa.Connection], T]) -> T:
-        """Run `work` in a snapshot. Nova upgrades live, so each call checks the schema and may raise UnknownSchema."""
+        """Run `work` in a snapshot transaction. Raises UnknownSchema."""
 
-        def checked(connection: sa.Connection) -> T:
+        def check_and_work(connection: sa.Connection) -> T:
+            # Check on every call, because Nova's schema can be upgraded while this process runs.
             self._check_schema(connection)
             return work(connection)
 
-        return self._run(self._database.snapshot, checked)
+        return self._run(self._database.snapshot, check_and_work)
 
     def close(self) -> None:
         self._database.close()
@@ -103,17 +100,17 @@ class SourceDatabase:
 
     def _check_schema(self, connection: sa.Connection) -> None:
         schema, where = self._schema, f"{self._label} ({self._database.where})"
-        if not self._checked and not sa.inspect(connection).has_table(schema.table):
+        if not self._schema_checked and not sa.inspect(connection).has_table(schema.table):
             raise MissingSchema(f"{where} is not {schema.name}: it has no table {schema.table}")
-        versioned = self._checked or sa.inspect(connection).has_table("alembic_version")
-        revision = connection.scalar(_REVISION) if versioned else None
+        has_version_table = self._schema_checked or sa.inspect(connection).has_table("alembic_version")
+        revision = connection.scalar(_REVISION) if has_version_table else None
         if revision not in schema.revisions:
             description = f"the schema revision {quoted(revision)}" if revision else "no schema revision"
             raise UnknownSchema(
                 f"{where} has {description}, and this version of shardsched knows only {', '.join(schema.revisions)}; "
                 "use a version of shardsched that knows this release, or go back to nova-scheduler"
             )
-        self._checked = True
+        self._schema_checked = True
 
 
 def open_api(settings: NovaSettings) -> SourceDatabase:

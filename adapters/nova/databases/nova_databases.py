@@ -19,7 +19,7 @@ class NovaDatabases:
         self.api = connections.open_api(settings)
 
     def check_schemas(self) -> None:
-        """Raise InvalidInput unless the schemas of the API database and the Placement database are supported."""
+        """Raise InvalidInput if the API or Placement schema is unsupported. Opening a snapshot makes that check."""
         self.api.snapshot(lambda _connection: None)
         with closing(connections.open_placement(self._settings)) as placement:
             placement.snapshot(lambda _connection: None)
@@ -31,7 +31,7 @@ class NovaDatabases:
         return connections.open_cell(cell, self._settings)
 
     def shard_names(self) -> set[str]:
-        """Return the valid shard names in aggregate metadata. `nova sync` reports the invalid ones."""
+        """Return the valid shard names in aggregate metadata. `nova sync` reports the invalid names."""
         query = sa.select(_METADATA.c["key"], _METADATA.c.value).where(_METADATA.c["key"] == SHARD_KEY)
         rows = self.api.snapshot(lambda connection: connection.execute(query).all())
         return {name for key, name in rows if key == SHARD_KEY and _is_shard_name(name or "")}

@@ -10,8 +10,6 @@ from shardsched.model.request import Request
 
 
 class SameHostFilter(Filter):
-    """Passes the hosts that have one of the instances in the hint `same_host`."""
-
     reads_use = False
 
     def applies(self, request: Request) -> bool:
@@ -25,8 +23,6 @@ class SameHostFilter(Filter):
 
 
 class DifferentHostFilter(Filter):
-    """Passes the hosts that have none of the instances in the hint `different_host`."""
-
     reads_use = False
 
     def applies(self, request: Request) -> bool:

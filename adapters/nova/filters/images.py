@@ -21,7 +21,7 @@ _UNSET_VALUES = ("", "False", "0")
 
 
 class AggregateImagePropertiesIsolation(Filter):
-    """Passes a host unless its aggregate metadata sets an image property to values that exclude the image's."""
+    """Rejects a host if its aggregate metadata lists values for an image property, and the image has another value."""
 
     options = (_NAMESPACE, _SEPARATOR)
     reads_use = False
@@ -49,8 +49,6 @@ class AggregateImagePropertiesIsolation(Filter):
 
 
 class IsolatedHostsFilter(Filter):
-    """Restricts isolated images to isolated hosts. Requests not from Nova have no image id, so the name is used."""
-
     options = (_HOSTS, _IMAGES, _RESTRICT)
     reads_use = False
     waived_by = IMAGE_FILTER_WAIVERS
@@ -68,5 +66,6 @@ class IsolatedHostsFilter(Filter):
         return "each is reserved for isolated images"
 
     def _is_isolated(self, request: Request) -> bool:
+        # Only a request from Nova has an image id, so other requests are matched by the image's name.
         image = request.overrides.image.id if request.overrides.image else request.image.name
         return image in self.settings[_IMAGES.name]

@@ -10,13 +10,11 @@ _LIMIT = Option("max_io_ops_per_host", int, 8, _LIMIT_HELP, 0)
 
 
 class IoOpsFilter(Filter):
-    """Passes the hosts that have fewer than `max_io_ops_per_host` operations in progress."""
-
     options = (_LIMIT,)
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
-        # Builds never finish in a dry run, so the limit would look like a lack of capacity.
+        # Builds never finish in a dry run, so every host would reach the limit and appear to be full.
         self._is_enabled = not rules.is_dry_run
 
     def applies(self, request: Request) -> bool:

@@ -29,7 +29,7 @@ _OPERATORS: dict[str, Callable[[list[Any]], Any]] = {
     "<=": _first_against_rest(operator.le),
     ">=": _first_against_rest(operator.ge),
     "in": lambda values: len(values) > 1 and values[0] in values[1:],
-    # Nova's `not` returns a list. At the top level it is true if any item is true; when nested, if it is not empty.
+    # Nova's `not` returns a list. A top-level list is true if any item is true. A nested list is true unless empty.
     "not": lambda values: [not value for value in values],
     "or": any,
     "and": all,
@@ -84,5 +84,6 @@ def _compile(expression: Any, depth: int) -> _Expression:
         return lambda node, usage: constant
     if not isinstance(expression[0], str) or expression[0] not in _OPERATORS:
         raise ValueError(f"{quoted(expression[0])} is not one of {' '.join(_OPERATORS)}")
-    apply, arguments = _OPERATORS[expression[0]], [_compile(argument, depth + 1) for argument in expression[1:]]
-    return lambda node, usage: apply([value for each in arguments if (value := each(node, usage)) is not None])
+    apply = _OPERATORS[expression[0]]
+    operands = [_compile(operand, depth + 1) for operand in expression[1:]]
+    return lambda node, usage: apply([value for operand in operands if (value := operand(node, usage)) is not None])

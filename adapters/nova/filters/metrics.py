@@ -1,3 +1,5 @@
+"""The filter that passes only the hosts that report every metric that MetricsWeigher weighs."""
+
 import math
 
 import numpy as np
@@ -10,8 +12,6 @@ from shardsched.model.request import Request
 
 
 class MetricsFilter(Filter):
-    """Passes the hosts that report every metric that MetricsWeigher weighs."""
-
     options = (WEIGHT_SETTING,)
 
     def __init__(self, rules: Rules) -> None:

@@ -30,7 +30,6 @@ class HostDiscovery:
         self._conductor = oslo_messaging.get_rpc_client(transport, target, timeout=_RPC_TIMEOUT, retry=SEND_RETRIES)
 
     def run(self) -> None:
-        """Discover the hosts of every Nova cell, even if some cells fail."""
         errors = []
         for cell in self._databases.list_cells():
             try:

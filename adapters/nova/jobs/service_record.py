@@ -17,7 +17,7 @@ _LIVE = _SERVICES.c.deleted == 0
 
 
 class ServiceRecord:
-    """Writes the service heartbeat, our only direct write to Nova. It reuses this host's nova-scheduler row, if any."""
+    """Updates this host's nova-scheduler row, or creates the row. This is shardsched's only direct write to Nova."""
 
     def __init__(self, cell0: SourceDatabase, host: str) -> None:
         self._cell0, self._host = cell0, host

@@ -20,10 +20,10 @@ LabelsAndTaints = tuple[dict[str, str], tuple[str, ...]]
 
 
 def drop_invalid_metadata(aggregate: Aggregate, previous: Mapping[str, str], warnings: list[str]) -> Aggregate:
-    """Replace each invalid value with its `previous` one, or drop it if there is none, and add a warning."""
+    """Warn about each invalid value. Use the key's valid value from `previous` instead, or else drop the key."""
     name = aggregate.name
     valid: dict[str, str] = {}
-    # The shard is validated first, because an override is valid only on an aggregate that names a shard.
+    # The shard is validated first, because a `conf:` key is valid only on an aggregate that names a shard.
     for key, value in sorted(aggregate.metadata.items(), key=lambda entry: (entry[0] != SHARD_KEY, entry[0])):
         if (error := _find_error(name, key, value, valid)) is None:
             valid[key] = value
@@ -56,13 +56,15 @@ def _find_error(name: str, key: str, value: str, valid: Mapping[str, str]) -> st
 
 
 def labels_by_host(aggregates: Iterable[Aggregate], warnings: list[str]) -> dict[str, LabelsAndTaints]:
-    """Collect labels and taints from validated aggregates. If two set the same label, the first by name wins."""
+    """Collect labels and taints from validated aggregates. In a conflict, the first aggregate by name wins."""
     by_host: dict[str, LabelsAndTaints] = {}
     for aggregate in sorted(aggregates, key=lambda aggregate: aggregate.name):
         metadata = aggregate.metadata
         labels = {key.removeprefix(_LABEL_PREFIX): metadata[key] for key in metadata if key.startswith(_LABEL_PREFIX)}
         new_taints = _split_commas(metadata.get(_TAINTS_KEY, ""))
-        for host in aggregate.hosts if labels or new_taints else ():
+        if not labels and not new_taints:
+            continue
+        for host in aggregate.hosts:
             old_labels, old_taints = by_host.get(host, ({}, ()))
             by_host[host] = labels | old_labels, tuple(sorted({*old_taints, *new_taints}))
             warnings += [

@@ -7,7 +7,7 @@ from shardsched.db.ledger import Ledger
 
 
 class LedgerCloud:
-    """Implements `Cloud`, in or outside Nova mode. After `wait_for_pass`, results include that sync pass's changes."""
+    """Implements `Cloud`, in or outside Nova mode. Despite caching, results are current after `wait_for_pass`."""
 
     def __init__(self, ledger: Ledger, cache_seconds: float = 0.2) -> None:
         self._ledger, self._cache_seconds = ledger, cache_seconds

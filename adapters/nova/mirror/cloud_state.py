@@ -1,4 +1,4 @@
-"""Combines the caches of Nova's and Placement's databases into the nodes and instances that the ledger stores."""
+"""Combines the caches of Nova's and Placement's databases into the nodes and instances that shardsched stores."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ class CloudState:
         # Changes to an unreachable cell's nodes were skipped, so a cell that recovers needs a full comparison.
         self.dirty.everything |= any(cell not in self._live_cells for cell in live_cells)
         self._live_cells = live_cells
-        # The API database is read last, because an instance joins its server group before it appears elsewhere.
+        # The API database is read last, because an instance joins its group before other databases list it.
         self.api.refresh(self.dirty)
 
     @property
@@ -77,8 +77,9 @@ class CloudState:
     def node_record(self, uuid: str) -> NodeRecord | None:
         """Build the node's ledger row. Return None unless a live cell has both the node and its compute service."""
         for monitor, cell, row in self._find_node_rows(uuid):
-            service, mapping, root = cell.services[row.host], monitor.mapping, self.placement.root(uuid)
-            fields, member_of, state = row._asdict(), self.placement.aggregates(uuid), service._asdict()
+            service, mapping = cell.services[row.host], monitor.mapping
+            root, member_of = self.placement.root(uuid), self.placement.aggregates(uuid)
+            fields, state = row._asdict(), service._asdict()
             attributes = node_attributes.build_attributes(
                 fields, member_of=member_of, cell_uuid=mapping.uuid, cell_disabled=mapping.disabled, service=state
             )

@@ -1,6 +1,6 @@
 """Converts a `compute_nodes` row to a node's attributes (mostly static) and gauges (numbers that change often).
 
-Both use the field names of Nova's HostState, because extra specs and JsonFilter queries refer to those names.
+Attributes and gauges use the field names of Nova's HostState, which extra specs and JsonFilter queries refer to.
 """
 
 import json
@@ -55,7 +55,7 @@ def build_gauges(row: Mapping[str, Any], *, allocated: Mapping[str, int], consum
     """Build `NodeUsage.gauges`, which depend on the row and on the node's mirrored allocations.
 
     `allocated` and `consumers` are the part of the node's usage that is mirrored from Placement. The rest of its usage
-    is holds (temporary claims), which nova-compute has not seen yet, so the engine adds them to the reported values.
+    is temporary claims. nova-compute has not seen those claims yet, so the engine adds them to the reported values.
     """
     stats = _parse_json(row["stats"], dict)
     free_disk = row["free_disk_gb"] or 0

@@ -1,4 +1,4 @@
-"""The `nova sync` service, which copies Nova's state to the ledger. Only the lease holder runs; others stand by."""
+"""The `nova sync` service, which copies Nova's state to shardsched's database. A lease elects one active process."""
 
 import contextlib
 import logging
@@ -27,12 +27,13 @@ _STOP_TIMEOUT_SECONDS: Final = 5.0
 
 
 class SyncService:
-    """Runs sync passes in the background once created. On a fatal error, it sets `failure` and stops."""
+    """Runs sync passes in background threads, which start at once. A fatal error sets `failure` and stops them."""
 
     def __init__(self, ledger: Ledger, settings: Settings, on_failure: Callable[[], None] = lambda: None) -> None:
         self.failure: InvalidInput | None = None
-        self._state, self._sync, self._on_failure = ledger.mirror, MirrorSync(ledger, settings), on_failure
-        self._logged: set[str] = set()
+        self._state, self._on_failure = ledger.mirror, on_failure
+        self._sync = MirrorSync(ledger, settings)
+        self._logged_messages: set[str] = set()
         self._failing_since: float | None = None
         self._next_pass_at = 0.0
         self._tasks = PeriodicTasks()
@@ -87,9 +88,9 @@ class SyncService:
     def _recover(self, error: Exception) -> None:
         expected = isinstance(error, SchedulerError)
         message = str(error) if expected else f"its sync failed with {type(error).__name__}; see its log"
-        if message not in self._logged:
+        if message not in self._logged_messages:
             LOG.warning("The mirror is going stale: %s", message, exc_info=not expected)
-        self._logged.add(message)
+        self._logged_messages.add(message)
         self._record_error(message)
         self._failing_since = self._failing_since or time.monotonic()
         if time.monotonic() - self._failing_since > _STEP_DOWN_AFTER_SECONDS:
@@ -100,9 +101,9 @@ class SyncService:
 
     def _log_new_warnings(self, findings: SyncFindings) -> None:
         warnings = {*findings.warnings, *(f"ignoring the hosts of {why}" for why in findings.dead_cells.values())}
-        for warning in sorted(warnings - self._logged):
+        for warning in sorted(warnings - self._logged_messages):
             LOG.warning("%s", warning)
-        self._logged = warnings
+        self._logged_messages = warnings
 
     def _record_error(self, message: str) -> None:
         with contextlib.suppress(LeadershipLost, SchedulerError):
@@ -114,7 +115,7 @@ class SyncService:
             self._sync.step_down()
 
     def _renew_lease(self) -> None:
-        # The next pass detects and reports a takeover or an unreachable ledger.
+        # Ignore errors, because the next pass detects and reports a takeover or an unreachable database.
         with contextlib.suppress(LeadershipLost, SchedulerError):
             if owner := self._sync.owner:
                 self._state.renew_lease(owner)

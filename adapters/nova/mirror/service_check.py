@@ -1,4 +1,4 @@
-"""Checks the chosen hosts' compute services in the cell databases, because the mirrored state may be stale."""
+"""Checks the chosen hosts' compute services in the cell databases, because shardsched's copy may be stale."""
 
 import enum
 import threading
@@ -22,8 +22,6 @@ _SERVICE_STATES = sa.select(services.c.host, services.c.disabled, services.c.for
 
 
 class Unavailable(enum.Enum):
-    """The reason why a host's compute service cannot be used."""
-
     DISABLED = enum.auto()
     FORCED_DOWN = enum.auto()
     DELETED = enum.auto()
@@ -37,7 +35,7 @@ class _PendingQuery:
 
 
 class ServiceChecker:
-    """Thread-safe service checker. Concurrent checks of a cell share one query, which starts after the last of them."""
+    """Thread-safe. Concurrent checks of a cell share one query, which starts only after all of those checks began."""
 
     def __init__(self, settings: NovaSettings) -> None:
         self._settings, self._api = settings, open_api(settings)
@@ -47,7 +45,7 @@ class ServiceChecker:
         self._busy_cells: set[str] = set()
 
     def find_unavailable(self, nodes: Iterable[NodeRef]) -> dict[str, Unavailable]:
-        """Return the unavailable hosts among these nodes' hosts, each with the reason."""
+        """Map the name of each unavailable host to the reason."""
         hosts_by_cell: dict[str, set[str]] = {}
         for node in nodes:
             hosts_by_cell.setdefault(node.cell, set()).add(node.host)

@@ -37,11 +37,9 @@ SpecOrRefusal = RequestSpec | Refusal
 
 
 class Server(NamedTuple):
-    """A Nova server. `host` is None if it is shelved or was never scheduled."""
-
     uuid: str
     name: str
-    host: str | None
+    host: str | None  # None if the server is shelved or was never scheduled.
     cell: str
 
 
@@ -50,7 +48,7 @@ class StoredSpecs:
         self._databases, self._api = databases, databases.api
 
     def servers(self, name_or_uuid: str | None = None) -> tuple[list[Server], list[str]]:
-        """Return undeleted servers, or those with this uuid or name, and an error for each unreadable cell."""
+        """Return the undeleted servers, filtered by `name_or_uuid` if given, and an error for each unreadable cell."""
         matches = (_INSTANCES.c.uuid == name_or_uuid) | (_INSTANCES.c.display_name == name_or_uuid)
         query = _LIVE.where(matches) if name_or_uuid else _LIVE
         servers: list[Server] = []
@@ -83,9 +81,10 @@ class StoredSpecs:
     def boot_spec(self, flavor: str) -> RequestSpec:
         """Return a boot spec for the flavor with this name or id, with no image properties. Raises InvalidInput."""
         rows = self._api.snapshot(lambda connection: connection.execute(sa.select(_FLAVORS)).all())
-        row = next((row for row in rows if row.flavorid == flavor), None)
-        if not (row := row or next((row for row in rows if row.name == flavor), None)):
+        matches = [row for row in rows if row.flavorid == flavor] or [row for row in rows if row.name == flavor]
+        if not matches:
             raise InvalidInput(f"Nova has no flavor {quoted(flavor)}{suggestion(flavor, (row.name for row in rows))}")
+        row = matches[0]
         pairs = sa.select(_EXTRA_SPECS.c["key"], _EXTRA_SPECS.c.value).where(_EXTRA_SPECS.c.flavor_id == row.id)
         extra_specs = {key: value for key, value in self._api.read(lambda connection: connection.execute(pairs).all())}  # noqa: C416
         if "pci_passthrough:alias" in extra_specs:

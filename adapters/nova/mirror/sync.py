@@ -1,4 +1,4 @@
-"""Runs a sync pass, which reads what changed in the Nova cloud and writes it to the ledger."""
+"""Runs a sync pass, which reads what changed in the Nova cloud and writes it to the ledger (our database)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,13 +53,13 @@ class MirrorSync:
             self._needs_images |= _WEIGHERS in layer and not _IMAGE_WEIGHERS.isdisjoint(layer[_WEIGHERS].value)
 
     def take_over(self) -> bool:
-        """Become the active sync if there is none. Return whether this sync is active."""
+        """Become the active sync process unless another process is active. Return whether this process is active."""
         if self.owner is None:
             self.owner, self._stored = self._state.acquire_lease(), None
         return self.owner is not None
 
     def run_pass(self) -> SyncFindings:
-        """Run a pass. Raises LeadershipLost if another sync is active, Unreachable, or a fatal InvalidInput."""
+        """Raises Unreachable, InvalidInput (which is fatal), or LeadershipLost if another sync process is active."""
         if not self.take_over():
             raise LeadershipLost
         try:
@@ -85,7 +85,8 @@ class MirrorSync:
         # Clear the cache until the pass succeeds, because after a failure we cannot tell which writes were committed.
         stored, self._stored = self._stored, None
         if stored is None:
-            stored, dirty.everything = self._load_stored_fleet(), True
+            stored = self._load_stored_fleet()
+            dirty.everything = True
         if dirty.everything:
             dirty.nodes |= cloud.all_nodes() | stored.nodes.keys()
             dirty.instances |= cloud.all_instances() | self._state.read(claims.all_instances)
@@ -98,7 +99,8 @@ class MirrorSync:
         held_instances = self._write_claims(sync_pass, stored, dirty)
         self._write_gauges(sync_pass, stored, dirty)
         # Instances with holds (temporary claims) stay dirty, so their allocations count as soon as the holds end.
-        self._stored, cloud.dirty = stored, DirtySet(instances=held_instances, everything=False)
+        cloud.dirty = DirtySet(instances=held_instances, everything=False)
+        self._stored = stored
         warnings = (*self._aggregate_warnings, *sorted(self._duplicates.values()))[:_MAX_WARNINGS]
         version, pins_on_vcpu = cloud.oldest_compute_version, bool(self._nodes_without_pcpu)
         return SyncFindings(cloud.dead_cells, warnings, cloud.off_root_classes, version, pins_on_vcpu)
@@ -146,10 +148,11 @@ class MirrorSync:
             record, node = self._cloud.node_record(uuid), stored.nodes.get(uuid)
             if node and (node.cell in dead_cells or node.digest == hash(record)):
                 continue
-            # A node id belongs to one host, so a node that moves to another host, as Ironic's do, is recreated.
+            # A node id belongs to one host, so recreate a node that moves to another host, as Ironic nodes do.
             if node and (record is None or (record.host, record.name) != (node.host, node.name)):
                 removed[uuid] = node.host
-            records += [record] if record else []
+            if record:
+                records.append(record)
         for uuids in chunks(list(removed), _NODE_BATCH):
             node_ids = [stored.nodes.pop(uuid).id for uuid in uuids]
             self._commit(sync_pass, nodes.remove_nodes, node_ids)
@@ -157,14 +160,14 @@ class MirrorSync:
                 del stored.gauges[node_id]
                 stored.reports.pop(node_id, None)
         records = self._drop_duplicates(records, stored)
-        new = {record.uuid: record.host for record in records if record.uuid not in stored.nodes}
+        added = {record.uuid: record.host for record in records if record.uuid not in stored.nodes}
         for batch in chunks(records, _NODE_BATCH):
-            gauges = {record.uuid: self._cloud.gauges(record.uuid) or {} for record in batch if record.uuid in new}
+            gauges = {record.uuid: self._cloud.gauges(record.uuid) or {} for record in batch if record.uuid in added}
             stored.nodes.update(self._commit(sync_pass, nodes.put_nodes, batch, gauges))
             stored.gauges.update((stored.nodes[uuid].id, values) for uuid, values in gauges.items())
-        dirty.gauges |= dirty.nodes - new.keys()
-        if (removed or new) and not dirty.everything:
-            dirty.instances |= self._cloud.instances_on(removed | new)
+        dirty.gauges |= dirty.nodes - added.keys()
+        if (removed or added) and not dirty.everything:
+            dirty.instances |= self._cloud.instances_on(removed | added)
 
     def _drop_duplicates(self, records: list[NodeRecord], stored: StoredFleet) -> list[NodeRecord]:
         """Keep the first node with each host and node name, since two Nova cells can use the same names."""
@@ -183,7 +186,8 @@ class MirrorSync:
         self._nodes_without_pcpu -= dirty.nodes
         for uuid in dirty.nodes:
             if (node := stored.nodes.get(uuid)) and (report := self._cloud.numa_report(uuid)) is not None:
-                if (text := "" if report is NO_REPORT else as_text(report)) != stored.reports.get(node.id, ""):
+                text = "" if report is NO_REPORT else as_text(report)
+                if text != stored.reports.get(node.id, ""):
                     changed[node.id] = text
                 if any(cell.dedicated for cell in report.cells) and not self._cloud.has_pcpu(uuid):
                     self._nodes_without_pcpu.add(uuid)
@@ -192,7 +196,7 @@ class MirrorSync:
         stored.reports.update(changed)
 
     def _write_claims(self, sync_pass: SyncPass, stored: StoredFleet, dirty: DirtySet) -> set[str]:
-        """Reconcile the claims of changed instances and of all instances with holds, and return the latter."""
+        """Reconcile the claims of every instance that changed or has a hold. Return the instances with holds."""
         dead_cells = self._cloud.dead_cells
         dead_nodes = {node.id for node in stored.nodes.values() if node.cell in dead_cells} if dead_cells else set()
         held_instances: set[str] = set()

@@ -21,10 +21,10 @@ _FLAGS = {"true": True, "false": False}
 
 def normalize_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
     """Return the properties that Nova knows, under their current names and with flags as booleans."""
-    known = {new: properties[old] for old, new in _OLD_NAMES.items() if old in properties}
-    known |= {key: value for key, value in properties.items() if key.startswith(_PREFIXES)}
-    known = {key: _FLAGS.get(value.lower(), value) if isinstance(value, str) else value for key, value in known.items()}
+    values = {new: properties[old] for old, new in _OLD_NAMES.items() if old in properties}
+    values |= {key: value for key, value in properties.items() if key.startswith(_PREFIXES)}
+    values = {key: _FLAGS.get(raw.lower(), raw) if isinstance(raw, str) else raw for key, raw in values.items()}
     traits = [key[6:] for key, value in properties.items() if key.startswith("trait:") and value == "required"]
-    if traits := traits or properties.get("traits_required", []):
-        known["traits_required"] = traits
-    return known
+    if required_traits := traits or properties.get("traits_required", []):
+        values["traits_required"] = required_traits
+    return values

@@ -1,6 +1,6 @@
 """Parses the parts of Nova's RequestSpec that scheduling uses. Everything else, including cell URLs, is dropped.
 
-Stored fingerprints hash these structs as JSON, so their field names and order must not change.
+A repeated call is recognized by a stored hash of these structs' JSON, so field names and order must not change.
 """
 
 from collections.abc import Mapping
@@ -90,11 +90,9 @@ class NetworkMetadata(msgspec.Struct, frozen=True):
 
 
 class PciRequest(msgspec.Struct, frozen=True):
-    """A request for PCI devices. It comes from a port if it has no `alias_name`."""
-
     count: int = 1
     spec: tuple[dict[str, str | None], ...] = ()
-    alias_name: str | None = None
+    alias_name: str | None = None  # None if the request comes from a port.
     request_id: str | None = None
     numa_policy: str | None = None
 
@@ -181,8 +179,8 @@ def _convert_legacy_dicts(spec: Mapping[str, Any], properties: Mapping[str, Any]
     fields |= {name: instance.get(name) for name in ("project_id", "user_id", "availability_zone")}
     cells = instance.get("numa_topology")
     fields["numa_topology"] = msgspec.json.decode(cells) if isinstance(cells, str) else cells
-    unchanged = ("ignore_hosts", "force_hosts", "force_nodes", "requested_destination", "instance_group")
-    fields |= {name: properties.get(name) for name in unchanged}
+    copied_names = ("ignore_hosts", "force_hosts", "force_nodes", "requested_destination", "instance_group")
+    fields |= {name: properties.get(name) for name in copied_names}
     if not fields["instance_group"] and properties.get("group_updated") is True:
         parts = ("uuid", "policies", "hosts", "members")
         fields["instance_group"] = {part: properties.get(f"group_{part}") for part in parts}

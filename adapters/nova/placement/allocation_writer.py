@@ -30,8 +30,9 @@ class AllocationWriter:
         while True:
             last_error: PlacementRejected | Unreachable
             try:
-                if needed := self._merge_with_existing(claims, deadline) if read_first else claims:
-                    self.batcher.write(needed, deadline, request_id)
+                writes = self._merge_with_existing(claims, deadline) if read_first else claims
+                if writes:
+                    self.batcher.write(writes, deadline, request_id)
                 return
             except (client.ConsumerChanged, client.ProviderBusy) as error:
                 last_error = error
@@ -50,14 +51,14 @@ class AllocationWriter:
         return self._placement.get_allocations(consumer, max(_MIN_READ_TIMEOUT_SECONDS, deadline - time.monotonic()))
 
     def _merge_with_existing(self, claims: Sequence[AllocationWrite], deadline: float) -> list[AllocationWrite]:
-        """Add each consumer's existing allocations, and skip the consumers that already have the new ones.
+        """Add each consumer's existing allocations, and skip the consumers that already have the new allocations.
 
         An evacuated instance keeps its source allocation. A provider that both hosts share is allocated once.
         """
-        needed = []
+        writes = []
         for claim in claims:
             existing = self.get_allocations(claim.consumer, deadline)
             if not claim.amounts_by_provider.keys() <= existing.amounts_by_provider.keys():
                 merged = {**claim.amounts_by_provider, **existing.amounts_by_provider}
-                needed.append(replace(claim, amounts_by_provider=merged, generation=existing.generation))
-        return needed
+                writes.append(replace(claim, amounts_by_provider=merged, generation=existing.generation))
+        return writes

@@ -19,20 +19,20 @@ class Candidates:
         self._devices = devices
         self._providers = {uuid: provider for body in bodies for uuid, provider in body["provider_summaries"].items()}
         self._by_node: dict[str, list[AllocationRequest]] = {}
-        roots = {uuid: each for uuid, each in self._providers.items() if not each.get("parent_provider_uuid")}
+        roots = {uuid: summary for uuid, summary in self._providers.items() if not summary.get("parent_provider_uuid")}
         nodes = {uuid for uuid, root in roots.items() if "MISC_SHARES_VIA_AGGREGATE" not in root["traits"]}
         for candidate in (candidate for body in bodies for candidate in body["allocation_requests"]):
             for uuid in nodes.intersection(candidate["allocations"]):
                 self._by_node.setdefault(uuid, []).append(candidate)
 
     def offers(self, instances: int) -> dict[str, int]:
-        """Return how many of the instances fit on each node, considering each node on its own."""
+        """Return how many of the instances fit on each node, considering each node separately."""
         if instances == 1:
             return dict.fromkeys(self._by_node, 1)
         return {node: self._count_fitting(node, instances) for node in self._by_node}
 
     def device_offers(self) -> dict[str, tuple[DeviceProviders, ...]] | None:
-        """Return each node's distinct choices of providers for the PCI devices, or None if Placement tracks none."""
+        """Return each node's distinct choices of PCI device providers, or None if no device is in Placement."""
         if not any(any(self._device_providers(candidates[0])) for candidates in self._by_node.values()):
             return None
         return {node: tuple(dict.fromkeys(map(self._device_providers, self._by_node[node]))) for node in self._by_node}

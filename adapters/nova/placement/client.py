@@ -15,7 +15,7 @@ from shardsched.model.errors import SchedulerError, Unreachable
 
 LOG = logging.getLogger(__name__)
 
-# The same microversion as nova-scheduler. Each Selection carries it, and the conductor uses it to claim alternates.
+# The same microversion as nova-scheduler. Each Selection carries it, for the conductor's claims of alternates.
 MICROVERSION: Final = "1.36"
 
 _CHECK_TIMEOUT_SECONDS = 10.0
@@ -27,13 +27,11 @@ AmountsByProvider = Mapping[str, Mapping[str, int]]
 
 @dataclass(frozen=True)
 class AllocationWrite:
-    """All allocations to write for one consumer. `generation` is its last known generation, or None if it is new."""
-
     consumer: str
-    amounts_by_provider: AmountsByProvider
+    amounts_by_provider: AmountsByProvider  # All of the consumer's allocations.
     project: str
     user: str
-    generation: int | None = None
+    generation: int | None = None  # The consumer's last known generation, or None for a new consumer.
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class NoCapacity(PlacementRejected):
 
 
 class ConsumerChanged(PlacementRejected):
-    """Raised when a consumer's generation is not the one that was sent."""
+    """Raised when a consumer's generation differs from the generation that was sent."""
 
 
 class ProviderBusy(PlacementRejected):
@@ -63,7 +61,7 @@ class ProviderBusy(PlacementRejected):
 
 
 class PlacementClient:
-    """Placement client. Methods raise Unreachable on no response or a 5xx, and a write's outcome is then unknown."""
+    """Methods raise Unreachable if there is no response or a 5xx response. A write's outcome is then unknown."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._api = keystone.connect("placement", "placement", options)

@@ -1,4 +1,4 @@
-"""Combines concurrent allocation writes into one call, which costs Placement far less than one call for each."""
+"""Combines concurrent allocation writes into one call, which costs Placement far less than separate calls."""
 
 import threading
 import time
@@ -46,7 +46,7 @@ class WriteBatcher:
         write.result.result()
 
     def pause_if_backlogged(self, deadline: float) -> None:
-        """Delay a request if writes are queued. It would wait anyway, and delayed requests get scheduled together."""
+        """Delay a request while writes are queued. Its write would wait anyway, and delayed requests form a batch."""
         with self._lock:
             if self._waiting and self._senders >= _NORMAL_SENDERS:
                 self._lock.wait(min(_MAX_THROTTLE_SECONDS, (deadline - time.monotonic()) / 2))
@@ -99,7 +99,7 @@ class WriteBatcher:
 
 
 def _split(writes: list[_PendingWrite], error: PlacementRejected) -> tuple[list[_PendingWrite], list[_PendingWrite]]:
-    """Split a rejected batch in two. Writes that use the provider that Placement named, if any, go second."""
+    """Split a rejected batch in two. If the error names a provider, the second part has that provider's writes."""
     provider = error.provider if isinstance(error, NoCapacity) else None
     suspects = [write for write in writes if any(provider in claim.amounts_by_provider for claim in write.claims)]
     if 0 < len(suspects) < len(writes):

@@ -13,8 +13,6 @@ class NamedNode(NamedTuple):
 
 @dataclass(frozen=True)
 class CloudOverview:
-    """The facts about the whole cloud that every request reads."""
-
     # The uuid and metadata of each aggregate. Outside Nova mode, an aggregate's name is used as its uuid.
     aggregates: tuple[tuple[str, Mapping[str, str]], ...] = ()
     # The resource classes that some nested or sharing provider has in its inventory.
@@ -34,12 +32,12 @@ class Cloud(Protocol):
         """Return the nodes with this host name (ignoring case), this node name, or both."""
 
     def hosts_of(self, instances: Collection[str]) -> Mapping[str, str]:
-        """Return the host of each of these instances that has one. Only groups and hints need this."""
+        """Return the host of each instance that is on a host. Only groups and hints need this lookup."""
 
 
 @dataclass(frozen=True)
 class NetworkServices:
-    """REST lookups for routed networks. Each GETs a path such as /v2.0/ports/ID and returns JSON, or None for a 404."""
+    """REST lookups for routed networks. Each function GETs a path and returns JSON, or None for a 404."""
 
     neutron: Callable[[str], Mapping[str, Any] | None]
     placement: Callable[[str], Mapping[str, Any] | None]

@@ -30,12 +30,12 @@ def labels(request: Request, values: Values) -> Request:
 
 
 def host_selector(request: Request, values: Values) -> Request:
-    """Add host selectors. Those within a value are ORed. Values are ANDed, so a hint can only narrow the choice."""
+    """Add host selectors. A host must match one selector of every value, so a hint can only narrow the choice."""
     any_of = [str(selector) for selector in selectors.alternatives(request.host_selector)]
     for value in values:
-        alternatives = list(_split_items((value,)))
+        alternatives = _split_items((value,))
         check_count(len(any_of) * len(alternatives), limits.RULES_PER_FIELD, "selectors", ())
-        any_of = [f"{before},{each}" for before in any_of for each in alternatives] if any_of else alternatives
+        any_of = [f"{old},{new}" for old in any_of for new in alternatives] if any_of else alternatives
     return replace(request, host_selector=tuple(any_of))
 
 
@@ -71,8 +71,8 @@ def group_over(request: Request, values: Values) -> Request:
     if request.group.policy == "affinity":
         cause = "nova-compute rejects a member of an affinity group that is on another host; use soft-affinity"
         raise InvalidInput(cause)
-    [over, *others] = _split_items(values)
-    if others:
+    over, *extra_labels = _split_items(values)
+    if extra_labels:
         raise InvalidInput("name one label")
     if request.group.over not in (HOST, over):
         raise InvalidInput(f"the flavor already sets the group's label to {quoted(request.group.over)}")
@@ -84,7 +84,7 @@ def flavor_group_over(request: Request, values: Values) -> Request:
 
 
 def runtime_class(request: Request, values: Values) -> Request:
-    """Record the runtime class. The resources already include its overhead, because Placement must allocate it too."""
+    """Record the runtime class. Its overhead is already in the resources, because Placement allocates that too."""
     return replace(request, runtime_class=values[0].strip(), own_resources=request.resources)
 
 
@@ -121,6 +121,7 @@ def _parse_rules(values: Values, *names: str) -> Iterator[tuple[str, dict[str, A
 
 
 def _split_items(values: Values, separators: str = ";") -> list[str]:
-    if not (items := [item for value in values for it in re.split(f"[{separators}]", value) if (item := it.strip())]):
+    items = [part.strip() for value in values for part in re.split(f"[{separators}]", value) if part.strip()]
+    if not items:
         raise InvalidInput("the value is empty")
     return items

@@ -38,14 +38,14 @@ EXTRA_SPECS: Final[Mapping[str, Extension]] = {
 def apply_extensions(request: Request) -> Request:
     """Apply every `shardsched:` key. An unknown key is refused, because its author expects it to be enforced."""
     sources = (("extra spec", request.flavor.extra_specs, EXTRA_SPECS), ("hint", request.hints, HINTS))
-    for noun, entries, known in sources:
+    for noun, entries, extensions in sources:
         for key, value in entries.items():
             if key.lower().startswith(PREFIX):
-                if key not in known:
-                    hint = "; only a flavor can set it" if key in EXTRA_SPECS else suggestion(key, known)
+                if key not in extensions:
+                    hint = "; only a flavor can set it" if key in EXTRA_SPECS else suggestion(key, extensions)
                     raise Unsupported(f"the {noun} {quoted(key)} is not known{hint}")
                 try:
-                    request = known[key](request, (value,) if isinstance(value, str) else value)
+                    request = extensions[key](request, (value,) if isinstance(value, str) else value)
                     CONSTRAINTS.validate(request)
                 except InvalidInput as error:
                     raise Unsupported(f"the {noun} {quoted(key)} is not valid: {error.cause}") from None

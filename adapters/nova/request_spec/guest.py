@@ -12,8 +12,8 @@ _NOT_TAGS = frozenset(("resource_class", "traits", "rp_uuids"))
 
 
 def guest_of(spec: RequestSpec, *, packs: bool) -> Guest | None:
-    """Return the guest, or None if the spec has no NUMA topology and no PCI requests."""
-    topology, devices = spec.numa_topology, tuple(map(_pci_request, spec.pci_requests.requests))
+    topology = spec.numa_topology
+    devices = tuple(map(_pci_request, spec.pci_requests.requests))
     if not topology.cells:
         return Guest(devices=devices) if devices else None
     isolates = topology.emulator_threads_policy == "isolate"

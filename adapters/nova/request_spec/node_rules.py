@@ -35,6 +35,5 @@ def build(
 
 
 def exclude_rejected(node_uuids: Iterable[str]) -> NodeRule:
-    """Return a rule that excludes the nodes on which Placement has rejected this request's claim."""
     reason = "each has been tried, and could not be claimed"
     return NodeRule("claim", "uuid", tuple(sorted(node_uuids)), reason, negate=True, is_temporary=True)

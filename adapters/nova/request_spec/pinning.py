@@ -26,9 +26,9 @@ def pinned_resources(spec: RequestSpec) -> dict[str, int]:
     """Return the VCPU and PCPU amounts of a dedicated or mixed CPU policy. Raises Refusal."""
     if (policy := cpu_policy(spec)) not in ("dedicated", "mixed"):
         return {}
-    dedicated = _dedicated(spec).bit_count()
-    emulators = spec.flavor.extra_specs.get("hw:emulator_threads_policy") == "isolate"
-    return {"PCPU": dedicated + emulators} | ({"VCPU": spec.flavor.vcpus - dedicated} if policy == "mixed" else {})
+    dedicated = _dedicated_mask(spec).bit_count()
+    emulator_cpus = int(spec.flavor.extra_specs.get("hw:emulator_threads_policy") == "isolate")
+    return {"PCPU": dedicated + emulator_cpus} | ({"VCPU": spec.flavor.vcpus - dedicated} if policy == "mixed" else {})
 
 
 def topology_of(spec: RequestSpec) -> NumaTopology:
@@ -39,7 +39,8 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
     pins = policy in ("dedicated", "mixed")
     if not pins and specs.keys().isdisjoint(("hw:numa_nodes", "hw:mem_page_size", "hw:pmem")):
         return NumaTopology()
-    dedicated, cells = _dedicated(spec) if pins else 0, []
+    dedicated = _dedicated_mask(spec) if pins else 0
+    cells = []
     try:
         count, pages = int(specs.get("hw:numa_nodes", 1)), _page_size(specs.get("hw:mem_page_size"))
         if not 0 < count <= flavor.vcpus:
@@ -55,7 +56,7 @@ def topology_of(spec: RequestSpec) -> NumaTopology:
     return NumaTopology(tuple(cells), specs.get("hw:emulator_threads_policy"))
 
 
-def _dedicated(spec: RequestSpec) -> int:
+def _dedicated_mask(spec: RequestSpec) -> int:
     """Return the mask of dedicated vCPUs. A mixed policy without a dedicated mask dedicates the real-time vCPUs."""
     specs = spec.flavor.extra_specs
     if cpu_policy(spec) == "dedicated":

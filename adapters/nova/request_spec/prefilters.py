@@ -76,7 +76,7 @@ def _aggregate_rules(context: PrefilterContext, traits: set[str]) -> Iterator[Me
 
 
 def _lists_project(metadata: Mapping[str, str], project: str) -> bool:
-    # Nova's database ignores case. Unlike AggregateMultiTenancyIsolation, this accepts no comma-separated list.
+    # Ignore case, as Nova's database does. Unlike in AggregateMultiTenancyIsolation, a value cannot be a list.
     return any(key.startswith("filter_tenant_id") and text.lower() == project for key, text in metadata.items())
 
 
@@ -101,7 +101,7 @@ def _image_and_device_traits(spec: RequestSpec, settings: NovaRequestSettings) -
 
 
 def _has_remote_managed_port(spec: RequestSpec) -> bool:
-    """Check the ports' PCI requests for `remote_managed`. Nova asks Neutron, but nova-api already copied it there."""
+    """Nova asks Neutron for `remote_managed`, but nova-api has already copied that flag to the ports' PCI requests."""
     has_port = any(network.port_id for network in spec.requested_networks.objects)
     port_tags = (tags for request in spec.pci_requests.requests if not request.alias_name for tags in request.spec)
     return has_port and any(bool_from_string(tags.get("remote_managed")) for tags in port_tags)

@@ -19,9 +19,9 @@ _STANDARD_CLASSES = frozenset(os_resource_classes.STANDARDS)
 
 
 class MemberOf(NamedTuple):
-    """Requires a node to be in one of the aggregates, or in none if `is_forbidden`. `step` labels it in refusals."""
+    """Requires a node to be in one of the aggregates, or in none of them if `is_forbidden`."""
 
-    step: str
+    step: str  # The rule's name in a refusal message.
     aggregates: tuple[str, ...]
     is_forbidden: bool = False
 
@@ -61,10 +61,11 @@ class ResourceRequest:
             ("root_required", _traits(self.root_required, self.root_forbidden)),
             *(("same_subtree", ",".join(sorted(suffixes))) for suffixes in self.same_subtree),
         ]
-        main, forbidding = copy.copy(self.main), [rule for rule in self.member_of if rule.is_forbidden]
+        forbidding_rules = [rule for rule in self.member_of if rule.is_forbidden]
+        main = copy.copy(self.main)
         main.in_tree = in_tree
         main.aggregates = tuple(rule.aggregates for rule in self.member_of if not rule.is_forbidden)
-        main.forbidden_aggregates = frozenset(uuid for rule in forbidding for uuid in rule.aggregates)
+        main.forbidden_aggregates = frozenset(uuid for rule in forbidding_rules for uuid in rule.aggregates)
         for suffix, group in {"": main, **self.suffixed}.items():
             forbidden = ",".join(sorted(group.forbidden_aggregates))
             pairs += [
@@ -79,9 +80,9 @@ class ResourceRequest:
 
 def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: bool = False) -> ResourceRequest:
     """Build the request before pre-filters. Without `pinning`, dedicated CPUs are requested as VCPU. Raises Refusal."""
-    level, destination = spec.request_level_params, spec.requested_destination
-    request = ResourceRequest(root_required=set(level.root_required), root_forbidden=set(level.root_forbidden))
-    request.same_subtree = level.same_subtree
+    params, destination = spec.request_level_params, spec.requested_destination
+    request = ResourceRequest(root_required=set(params.root_required), root_forbidden=set(params.root_forbidden))
+    request.same_subtree = params.same_subtree
     request.member_of += [MemberOf("aggregates", tuple(uuids.split(","))) for uuids in destination.aggregates]
     if forbidden := tuple(sorted(destination.forbidden_aggregates)):
         request.member_of.append(MemberOf("aggregates", forbidden, is_forbidden=True))
@@ -98,7 +99,7 @@ def build_resource_request(spec: RequestSpec, *, pinning: bool = True, rebuild: 
     add_features(request.main, spec)
     _drop_zeros(request)
     if len(request.suffixed) > 1 and not request.group_policy:
-        # Placement would reject this, but Nova does not ask Placement about a rebuild.
+        # Placement rejects several groups without a policy. A rebuild is exempt, because it never queries Placement.
         if groups_of_flavor > 1 and not rebuild:
             raise Refusal("the flavor has several numbered request groups, so it needs the extra spec group_policy")
         request.group_policy = "none"

@@ -21,10 +21,10 @@ def segment_aggregates(request: NetworkRequest, services: NetworkServices | None
     uuids: set[str] = set()
     subject = f"network or port {quoted(request.port_id or request.network_id)}"
     for segment in _segments(request, services, subject):
-        found = services.placement(f"/resource_providers/{quote(segment, safe='')}/aggregates")
-        if not found or not found["aggregates"]:
+        body = services.placement(f"/resource_providers/{quote(segment, safe='')}/aggregates")
+        if not body or not body["aggregates"]:
             raise Refusal(f"a segment of the routed {subject} has no aggregate")
-        uuids.update(found["aggregates"])
+        uuids.update(body["aggregates"])
     return tuple(sorted(uuids))
 
 

@@ -36,7 +36,7 @@ _Guests = Sequence[Guest | None]
 
 @dataclass(frozen=True)
 class Translation:
-    """A translated spec. If it has `queries`, send each to GET /allocation_candidates and call `with_candidates`."""
+    """A translated spec. Send any `queries` to GET /allocation_candidates, and then call `with_candidates`."""
 
     request: Request
     spec: RequestSpec
@@ -53,8 +53,8 @@ class Translation:
 
     def with_candidates(self, bodies: Sequence[Mapping[str, Any]]) -> "Translation":
         candidates = Candidates(bodies, self.spec.pci_requests.requests)
-        slots = candidates.offers(len(self.request.instances))
-        request = self.request.with_overrides(provider_slots=slots, provider_devices=candidates.device_offers())
+        counts = candidates.offers(len(self.request.instances))
+        request = self.request.with_overrides(provider_slots=counts, provider_devices=candidates.device_offers())
         return dataclasses.replace(self, request=request, candidates=candidates)
 
     def excluding(self, nodes: Iterable[str]) -> "Translation":
@@ -86,7 +86,7 @@ def translate(
     networks: NetworkServices | None = None,
     runtime_classes: RuntimeClasses | None = None,
 ) -> Translation:
-    """Translate a spec. Raises Refusal. The result depends on `cloud`, so translate again after a mirror refresh."""
+    """Translate a spec. Raises Refusal. The result depends on `cloud`, so translate again after a sync pass."""
     rebuild = spec.scheduler_hints.get(_CHECK_HINT) == ("rebuild",)
     overview = cloud.overview()
     if rebuild:
@@ -99,7 +99,7 @@ def translate(
     if not (resources := primary.resources) and not rebuild:
         raise Refusal("the flavor asks for no resources")
 
-    # The mirror has only root providers, so Placement is queried for any class that other providers might supply.
+    # shardsched copies only root providers, so Placement is queried for any class that other providers might supply.
     provider_classes = overview.off_root_classes.union(*(group.resources for group in primary.suffixed.values()))
     provider_classes |= {"PCPU"} if len(resource_requests) > 1 else set()
     uses_root_only = rebuild or (not primary.suffixed and provider_classes.isdisjoint(resources))
@@ -114,10 +114,13 @@ def translate(
     node_names = [node.name for node in named_nodes] if destination.node or spec.force_nodes else []
     required_cell = None if destination.allow_cross_cell_move else cell
     rules = node_rules.build(node_names, required_cell, overview.dead_cells, spec.ignore_hosts, primary.member_of)
+    waivers = NOVA_WAIVERS | {Waiver.REBUILD} if rebuild else NOVA_WAIVERS
+    if is_forced:
+        waivers |= {Waiver.FORCED_HOST, Waiver.AUDIT}
     overrides = Overrides(
         claim="hold" if instance_uuids and not rebuild else "none",
         idempotency_key=digest_of(spec),
-        waivers=NOVA_WAIVERS.union([Waiver.FORCED_HOST, Waiver.AUDIT] * is_forced, [Waiver.REBUILD] * rebuild),
+        waivers=waivers,
         node_rules=tuple(rules),
         plugin_data={PREFERRED_CELL: (cell,)} if cell and destination.allow_cross_cell_move else {},
         provider_slots=None if uses_root_only else {},
@@ -141,7 +144,7 @@ def translate(
         overrides=overrides,
     )
     in_tree = named_nodes[0].uuid if len(named_nodes) == 1 else None
-    queries = () if uses_root_only else tuple(each.query(in_tree) for each in resource_requests)
+    queries = () if uses_root_only else tuple(variant.query(in_tree) for variant in resource_requests)
     return Translation(apply_extensions(_with_instance_hosts(request, spec, cloud)), spec, queries)
 
 
@@ -152,12 +155,12 @@ def _build_resource_requests(context: PrefilterContext, runtime_classes: Runtime
     may_pin_on_vcpu = context.cloud.pins_on_vcpu or spec.force_hosts or spec.force_nodes
     if may_pin_on_vcpu and cpu_policy(spec) == "dedicated" and not context.settings.disable_fallback_pcpu_query:
         resource_requests.append(build_resource_request(spec, pinning=False))
-    if added := overhead(spec.flavor.extra_specs, runtime_classes):
-        for each in resource_requests:
-            each.main.resources = Counter(each.main.resources) + Counter(added)
-    first = resource_requests[0]
-    apply_prefilters(first, context)
-    return [first, *(dataclasses.replace(first, main=other.main) for other in resource_requests[1:])]
+    if overhead_amounts := overhead(spec.flavor.extra_specs, runtime_classes):
+        for resource_request in resource_requests:
+            resource_request.main.resources = Counter(resource_request.main.resources) + Counter(overhead_amounts)
+    primary, *fallbacks = resource_requests
+    apply_prefilters(primary, context)
+    return [primary, *(dataclasses.replace(primary, main=fallback.main) for fallback in fallbacks)]
 
 
 def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...]:
@@ -173,16 +176,18 @@ def _instances(spec: RequestSpec, uuids: Sequence[str] | None) -> tuple[str, ...
 
 
 def _named_nodes(spec: RequestSpec, cloud: Cloud) -> list[NamedNode]:
-    """Return the nodes, all of one host, that a requested or forced destination allows, or [] if there is neither."""
-    host = spec.requested_destination.host or next(iter(spec.force_hosts), None)
-    node = spec.requested_destination.node or next(iter(spec.force_nodes), None)
-    if not host and not node:
+    """Return the nodes that a requested or forced destination names, if any. All of the nodes are on one host."""
+    host_name = spec.requested_destination.host or next(iter(spec.force_hosts), None)
+    node_name = spec.requested_destination.node or next(iter(spec.force_nodes), None)
+    if not host_name and not node_name:
         return []
     forced_hosts = {name.lower() for name in spec.force_hosts}
-    found = [each for each in cloud.nodes_named(host, node) if not forced_hosts or each.host.lower() in forced_hosts]
-    if not (found := [each for each in found if not spec.force_nodes or each.name in spec.force_nodes]):
-        raise Refusal(f"No such host - host: {host} node: {node} ")
-    return [each for each in found if each.host == found[0].host]
+    nodes = cloud.nodes_named(host_name, node_name)
+    nodes = [node for node in nodes if not forced_hosts or node.host.lower() in forced_hosts]
+    nodes = [node for node in nodes if not spec.force_nodes or node.name in spec.force_nodes]
+    if not nodes:
+        raise Refusal(f"No such host - host: {host_name} node: {node_name} ")
+    return [node for node in nodes if node.host == nodes[0].host]
 
 
 def _group(spec: RequestSpec) -> Group | None:
@@ -200,11 +205,11 @@ def _group(spec: RequestSpec) -> Group | None:
 def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> Request:
     """Add the hosts of the instances that the group and the hints refer to."""
     group = spec.instance_group if request.group else None
-    hinted = {hint: spec.scheduler_hints[hint] for hint in _INSTANCE_HINTS if spec.scheduler_hints.get(hint)}
-    if not group and not hinted:
+    hints = {hint: spec.scheduler_hints[hint] for hint in _INSTANCE_HINTS if spec.scheduler_hints.get(hint)}
+    if not group and not hints:
         return request
     members = {*group.members} if group else set()
-    hosts = cloud.hosts_of({request.instances[0], *members, *(uuid for uuids in hinted.values() for uuid in uuids)})
+    hosts = cloud.hosts_of({request.instances[0], *members, *(uuid for uuids in hints.values() for uuid in uuids)})
 
     def hosts_of(uuids: Iterable[str]) -> list[str]:
         return sorted(hosts[uuid] for uuid in uuids if uuid in hosts)
@@ -215,5 +220,5 @@ def _with_instance_hosts(request: Request, spec: RequestSpec, cloud: Cloud) -> R
         waivers=request.waivers | {Waiver.AUDIT} if current_hosts else request.waivers,
         known_members=dict(Counter(group.hosts if group and affinity else hosts_of(members))),
         current_hosts=current_hosts,
-        plugin_data=request.overrides.plugin_data | {hint: tuple(hosts_of(uuids)) for hint, uuids in hinted.items()},
+        plugin_data=request.overrides.plugin_data | {hint: tuple(hosts_of(uuids)) for hint, uuids in hints.items()},
     )

@@ -51,7 +51,8 @@ class SchedulerEndpoint:
         try:
             spec = read_legacy_spec(request_spec, filter_properties) if spec_obj is None else read_spec(spec_obj)
             project, user = spec.project_id or context.get("project_id"), spec.user_id or context.get("user_id")
-            instances, wants_alternates = _parse_uuids(instance_uuids), return_objects and return_alternates
+            instances = _parse_uuids(instance_uuids)
+            wants_alternates = return_objects and return_alternates
             call = SelectCall(spec, instances, request_id, project, user, wants_alternates, deadline, global_id)
             choices = self._selector.select(call)
         except Exception as error:
@@ -65,7 +66,7 @@ class SchedulerEndpoint:
     def delete_aggregate(self, _context: object, aggregate: object) -> None:
         self._aggregates_changed()
 
-    # These casts are ignored. The mirror reads the cell databases, which also works for a cell with its own broker.
+    # These casts are ignored. `nova sync` reads the cell databases instead, even if a cell has a separate broker.
 
     def update_instance_info(self, _context: object, host_name: object, instance_info: object) -> None:
         pass
@@ -85,8 +86,8 @@ def _read_id(context: Mapping[str, Any], key: str) -> str | None:
 def _parse_uuids(value: object) -> list[str] | None:
     if not value:
         return None
-    if isinstance(value, list | tuple) and all(isinstance(each, str) and _UUID.fullmatch(each) for each in value):
-        return [each.lower() for each in value]
+    if isinstance(value, list | tuple) and all(isinstance(item, str) and _UUID.fullmatch(item) for item in value):
+        return [item.lower() for item in value]
     raise Refusal("instance_uuids must be a list of uuids")
 
 

@@ -25,7 +25,7 @@ from shardsched.db.ledger import Ledger
 from shardsched.model.errors import Unreachable
 
 _MIRROR_TIMEOUT_SECONDS = 10.0
-# Shards fail independently, so a shard with no workers delays start-up only this long.
+# One shard must not block the other shards, so start-up waits only this long for every shard to have a worker.
 _WORKERS_TIMEOUT_SECONDS = 15.0
 # Nova uses this interval for a periodic task whose configured interval is 0.
 _DEFAULT_INTERVAL_SECONDS = 60
@@ -33,16 +33,17 @@ _STOP_TIMEOUT_SECONDS = 2.0
 
 
 def require_ready(ledger: Ledger, settings: NovaSettings) -> None:
-    """Raise Unreachable unless Placement, the mirror and the workers are ready, because Nova never retries a call."""
+    """Raise Unreachable unless Placement, `nova sync` and the workers are ready. Nova never retries a failed call."""
     try:
         PlacementClient(settings.placement).check()
     except PlacementRejected as error:
         raise Unreachable(str(error)) from None
     ledger.mirror.wait_for_pass(time.monotonic() + _MIRROR_TIMEOUT_SECONDS)
-    shards, backoff = ledger.shard_names(), Backoff(0.1, deadline=time.monotonic() + _WORKERS_TIMEOUT_SECONDS)
-    while not shards <= (served := {worker.shard for worker in ledger.workers.list_live().workers}):
+    shards = ledger.shard_names()
+    backoff = Backoff(0.1, deadline=time.monotonic() + _WORKERS_TIMEOUT_SECONDS)
+    while not shards <= (live_shards := {worker.shard for worker in ledger.workers.list_live().workers}):
         if not backoff.pause():
-            if served:
+            if live_shards:
                 return
             raise Unreachable("no shard has a live worker")
 
@@ -77,7 +78,8 @@ class NovaFrontend:
         writer = AllocationWriter(placement)
         self._resources.callback(writer.batcher.close)
         checker = enter(closing(ServiceChecker(nova)))
-        record, tasks = ServiceRecord(enter(closing(open_cell0(nova))), host), PeriodicTasks()
+        record = ServiceRecord(enter(closing(open_cell0(nova))), host)
+        tasks = PeriodicTasks()
         self._resources.callback(tasks.stop, _STOP_TIMEOUT_SECONDS)
         if nova.report_interval:
             tasks.start("report to Nova's services table", nova.report_interval, record.report, run_at_once=True)

@@ -13,7 +13,7 @@ from shardsched.rpc import protocol
 _PROBE: Final = "shardsched: who is there?"
 _STANDALONE_SERVICE: Final = "shardsched"
 _PROBE_TIMEOUT = 10
-# The broker delivers round-robin, interleaved with other traffic, so one probe for each consumer could miss some.
+# The broker delivers round-robin, interleaved with other traffic, so one probe per consumer could miss a consumer.
 _PROBES_PER_CONSUMER = 3
 _MAX_PROBES = 192
 
@@ -54,7 +54,7 @@ def refuse_a_clouds_topic(transport: Any, topic: str) -> None:
 
 
 def _count_consumers(transport: Any, queue: str) -> int:
-    """Count consumers through oslo.messaging's private API, because a probe of a queue with none would time out."""
+    """Count consumers through oslo.messaging's private API, because a probe times out if there is no consumer."""
     if not hasattr(transport._driver, "_get_connection"):
         return 0
     with transport._driver._get_connection("listen") as connection:

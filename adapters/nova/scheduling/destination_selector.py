@@ -30,15 +30,13 @@ _AnyRefusal = Refused | Refusal
 
 @dataclass(frozen=True)
 class SelectCall:
-    """A `select_destinations` call. `instances` is None if the caller makes the claims. `deadline` is monotonic."""
-
     spec: RequestSpec
-    instances: Sequence[str] | None
+    instances: Sequence[str] | None  # None if the caller makes the claims.
     request_id: str
     project: str | None
     user: str | None
     wants_alternates: bool
-    deadline: float
+    deadline: float  # On the monotonic clock.
     global_id: str
 
 
@@ -67,7 +65,7 @@ class SchedulingRouter(Protocol):
 
 
 class ClaimBackend(Protocol):
-    """The system of record for claims, which is either Nova with Placement or our own ledger."""
+    """The system of record for claims, which is either Placement or the ledger (shardsched's database)."""
 
     def translate(self, call: SelectCall) -> Translation: ...
 
@@ -78,7 +76,7 @@ class ClaimBackend(Protocol):
         """Drop alternates that have gone out of service. Raise NodesUnusable if a chosen host is out of service."""
 
     def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
-        """Claim hosts and confirm holds. Unreachable means an unknown outcome; other errors mean no claim was made."""
+        """Claim the hosts and confirm the holds. Any error but Unreachable means that nothing was claimed."""
 
 
 class NoHost(Exception):
@@ -100,10 +98,10 @@ class _TransientRouterFailure(Unreachable, _RouterFailure):
 class DestinationSelector:
     def __init__(self, router: SchedulingRouter, holds: Holds, backend: ClaimBackend) -> None:
         self._router, self._holds, self._backend = router, holds, backend
-        self._find = Coalescer(holds.find)
+        self._find_holds = Coalescer(holds.find)
 
     def select(self, call: SelectCall) -> NodeSelections:
-        """Return the hosts of each instance, and record the outcome for `why`. Raises NoHost or SchedulerError."""
+        """Return the hosts of each instance, and record the outcome in the history. Raises NoHost or SchedulerError."""
         instances = tuple(call.instances or filter(None, [call.spec.instance_uuid]))
         tracked = self._router.track(Request(instances, {}, call.request_id, project=call.project))
         try:
@@ -136,7 +134,8 @@ class DestinationSelector:
                 if not backoff.pause():
                     raise SchedulerError("the chosen hosts kept filling up or going out of service") from None
                 rejected.update(unusable.nodes)
-                if (rejections := rejections + 1) % _REJECTIONS_PER_REFRESH == 0:
+                rejections += 1
+                if rejections % _REJECTIONS_PER_REFRESH == 0:
                     self._backend.wait_for_sync(call.deadline)
                 continue
             except Unreachable:
@@ -148,7 +147,8 @@ class DestinationSelector:
             # A rejected node may still have capacity for fewer instances, so refresh the ledger and try it again.
             if isinstance(outcome, Unsupported) or (refreshes and not rejected) or refreshes == _MAX_REFRESHES:
                 raise NoHost(outcome, self._describe_for_tenant(call, outcome, tracked), note)
-            refreshes, note = refreshes + 1, self._backend.wait_for_sync(call.deadline)
+            refreshes += 1
+            note = self._backend.wait_for_sync(call.deadline)
             rejected.clear()
 
     def _attempt(self, call: SelectCall, rejected: set[str], tracked: TrackedCall) -> NodeSelections | _AnyRefusal:
@@ -165,14 +165,14 @@ class DestinationSelector:
             return decision
         if translation.overrides.claim == "none":
             holds = self._backend.check_hosts(call, translation, self._look_up_nodes(decision))
-            allocations = translation.allocations([each.node.uuid for each in holds])
-            chosen: Sequence[NodeSelection] = list(map(NodeSelection, (each.node for each in holds), allocations))
+            allocations = translation.allocations([hold.node.uuid for hold in holds])
+            selections: Sequence[NodeSelection] = list(map(NodeSelection, (hold.node for hold in holds), allocations))
         else:
-            if (found := self._find(translation.request)) is None:
+            if (stored_holds := self._find_holds(translation.request)) is None:
                 raise NodesUnusable(())
             try:
-                holds = self._backend.check_hosts(call, translation, found)
-                chosen = self._backend.claim(call, translation, holds)
+                holds = self._backend.check_hosts(call, translation, stored_holds)
+                selections = self._backend.claim(call, translation, holds)
             except (NodesUnusable, SchedulerError) as error:
                 # After Unreachable the hold is kept, so that a retry gets the same hosts. Without a retry, `nova sync`
                 # confirms or drops the hold according to Placement's allocations.
@@ -185,8 +185,8 @@ class DestinationSelector:
         if translation.overrides.provider_devices and call.spec.numa_topology.cells:
             gives_alternates = False
         choices = [
-            [choice, *(_alternates(translation, each) if gives_alternates else ())]
-            for choice, each in zip(chosen, holds, strict=True)
+            [selection, *_alternates(translation, hold)] if gives_alternates else [selection]
+            for selection, hold in zip(selections, holds, strict=True)
         ]
         guest = holds[0].guest or translation.overrides.guest
         return self._with_limits(choices, guest) if guest and guest.cells and guest.limited else choices
@@ -201,16 +201,19 @@ class DestinationSelector:
 
     def _with_limits(self, choices: NodeSelections, guest: Guest) -> NodeSelections:
         reports = self._holds.reports(list({choice.node.id for ranked in choices for choice in ranked}))
-        reports = {node_id: report for node_id, report in reports.items() if report.cells}
-        limits = {key: NumaLimits(each.cpu_ratio, each.ram_ratio, guest.networks) for key, each in reports.items()}
+        limits = {
+            node_id: NumaLimits(report.cpu_ratio, report.ram_ratio, guest.networks)
+            for node_id, report in reports.items()
+            if report.cells
+        }
         return [[choice._replace(limits=limits.get(choice.node.id)) for choice in ranked] for ranked in choices]
 
     def _look_up_nodes(self, decision: Placed) -> tuple[Hold, ...]:
         uuids = {uuid for placement in decision.placements for uuid in placement.nodes}
         nodes = {node.uuid: node for node in self._holds.nodes(uuids=list(uuids))}
-        if gone := uuids - nodes.keys():
-            raise NodesUnusable(list(gone))
-        ranked = ((each.instance, [nodes[uuid] for uuid in each.nodes]) for each in decision.placements)
+        if deleted_nodes := uuids - nodes.keys():
+            raise NodesUnusable(list(deleted_nodes))
+        ranked = ((placement.instance, [nodes[uuid] for uuid in placement.nodes]) for placement in decision.placements)
         return tuple(Hold(instance, node, tuple(alternates), False) for instance, (node, *alternates) in ranked)
 
 

@@ -1,4 +1,4 @@
-"""The claim backend for `[router] nova_protocol`, where our own ledger is the only record of claims."""
+"""The claim backend for `[router] nova_protocol`, which records claims only in the ledger (shardsched's database)."""
 
 from collections.abc import Callable, Sequence
 

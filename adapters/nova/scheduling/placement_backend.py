@@ -1,4 +1,7 @@
-"""The claim backend for Nova mode. It checks services in the cell databases and claims capacity in Placement."""
+"""The claim backend for Nova mode. It checks the chosen hosts' services and claims capacity in Placement.
+
+A hold is a temporary claim in shardsched's database. It is confirmed once Placement has the allocation.
+"""
 
 import contextlib
 import logging
@@ -25,7 +28,7 @@ from shardsched.model.request import Request
 
 LOG = logging.getLogger(__name__)
 
-# How long a request waits for an aggregate change to be mirrored. After that, it uses the stale aggregates.
+# How long a request waits for an aggregate change to be copied from Nova, before it uses stale aggregates.
 _AGGREGATES_SECONDS = 10.0
 
 
@@ -45,7 +48,7 @@ class PlacementBackend:
     def translate(self, call: SelectCall) -> Translation:
         if call.instances:
             self._writer.batcher.pause_if_backlogged(call.deadline)
-        # A zone or isolated aggregate that is not yet mirrored restricts nothing, so the instance could be misplaced.
+        # A zone or isolated aggregate restricts nothing until it is copied from Nova, so wait for the copy.
         changes = self._aggregate_changes
         if changes != self._synced_aggregate_changes or self._is_new_zone(call.spec.availability_zone):
             with contextlib.suppress(StaleMirror):
@@ -61,43 +64,43 @@ class PlacementBackend:
     def check_hosts(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[Hold]:
         if translation.is_rebuild:
             return holds
-        nodes = [node for each in holds for node in (each.node, *(each.alternates if call.wants_alternates else ()))]
+        nodes = [node for hold in holds for node in (hold.node, *(hold.alternates if call.wants_alternates else ()))]
         reasons = self._checker.find_unavailable(nodes)
         waived = {Unavailable.FORCED_DOWN} if Waiver.FORCED_HOST in translation.overrides.waivers else set()
-        if unusable := {host for host, reason in reasons.items() if reason not in waived}:
+        if unusable_hosts := {host for host, reason in reasons.items() if reason not in waived}:
             self._request_sync()
-        unfit = [each for each in holds if each.node.host in unusable and not each.confirmed]
-        # An earlier attempt at this request may have claimed this host. Choosing another would then claim twice.
-        if unfit and not (translation.overrides.claim == "hold" and self._is_in_placement(call, unfit[0])):
-            raise NodesUnusable([each.node.uuid for each in unfit])
+        bad_holds = [hold for hold in holds if hold.node.host in unusable_hosts and not hold.confirmed]
+        # An earlier attempt at this request may have claimed the host. Choosing another host would then claim twice.
+        if bad_holds and not (translation.overrides.claim == "hold" and self._is_in_placement(call, bad_holds[0])):
+            raise NodesUnusable([hold.node.uuid for hold in bad_holds])
         return [
-            each._replace(alternates=tuple(node for node in each.alternates if node.host not in unusable))
-            for each in holds
+            hold._replace(alternates=tuple(node for node in hold.alternates if node.host not in unusable_hosts))
+            for hold in holds
         ]
 
     def claim(self, call: SelectCall, translation: Translation, holds: Sequence[Hold]) -> Sequence[NodeSelection]:
         if not call.project or not call.user:
             raise SchedulerError("the request names no project or no user to own the allocation")
-        is_repeat = all(each.confirmed for each in holds)
+        is_repeat = all(hold.confirmed for hold in holds)
         allocations = self._allocations(call, translation, holds)
         claims = [
-            AllocationWrite(each.instance, amounts_of(allocation), call.project, call.user)
-            for each, allocation in zip(holds, allocations, strict=True)
+            AllocationWrite(hold.instance, amounts_of(allocation), call.project, call.user)
+            for hold, allocation in zip(holds, allocations, strict=True)
         ]
-        # Only an evacuation already has allocations, and it always excludes its current host.
+        # Apart from a repeat, only an evacuation already has allocations, and an evacuation always sets `ignore_hosts`.
         read_first = is_repeat or (len(claims) == 1 and bool(call.spec.ignore_hosts))
         pairs = list(zip(holds, claims, strict=True))
         try:
             self._writer.write(claims, call.deadline, call.global_id, read_first=read_first)
         except NoCapacity as refusal:
             self._request_sync()
-            named = [each.node.uuid for each, claim in pairs if refusal.provider in claim.amounts_by_provider]
-            raise NodesUnusable(named or [each.node.uuid for each in holds]) from None
+            full_nodes = [hold.node.uuid for hold, claim in pairs if refusal.provider in claim.amounts_by_provider]
+            raise NodesUnusable(full_nodes or [hold.node.uuid for hold in holds]) from None
         if not is_repeat:
             from_candidates = pairs if translation.candidates else []
-            taken = {each.instance: claim.amounts_by_provider[each.node.uuid] for each, claim in from_candidates}
-            self._confirm((translation.request, taken))
-        return [NodeSelection(each.node, allocation) for each, allocation in zip(holds, allocations, strict=True)]
+            amounts = {hold.instance: claim.amounts_by_provider[hold.node.uuid] for hold, claim in from_candidates}
+            self._confirm((translation.request, amounts))
+        return [NodeSelection(hold.node, allocation) for hold, allocation in zip(holds, allocations, strict=True)]
 
     def _allocations(
         self, call: SelectCall, translation: Translation, holds: Sequence[Hold]
@@ -106,26 +109,26 @@ class PlacementBackend:
             # An earlier attempt's claim may have used up the devices, so read it back instead of using the candidates.
             if call.spec.requested_resources:
                 raise SchedulerError("the request was already placed, and its ports' providers were not recorded")
-            written = (self._writer.get_allocations(each.instance, call.deadline).amounts_by_provider for each in holds)
+            written = (self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider for hold in holds)
             return [{"allocations": as_allocations(amounts), "mappings": {"": sorted(amounts)}} for amounts in written]
-        offers, nodes = translation.overrides.provider_slots, [each.node.uuid for each in holds]
-        if offers is not None and (gone := set(nodes) - offers.keys()):
-            raise NodesUnusable(list(gone))
-        guests = [each.guest for each in holds]
+        offers, nodes = translation.overrides.provider_slots, [hold.node.uuid for hold in holds]
+        if offers is not None and (missing_nodes := set(nodes) - offers.keys()):
+            raise NodesUnusable(list(missing_nodes))
+        guests = [hold.guest for hold in holds]
         return [allocation for allocation in translation.allocations(nodes, guests) if allocation]
 
     def _is_in_placement(self, call: SelectCall, hold: Hold) -> bool:
         return hold.node.uuid in self._writer.get_allocations(hold.instance, call.deadline).amounts_by_provider
 
-    def _confirm_all(self, claimed: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
+    def _confirm_all(self, batch: Sequence[tuple[Request, Mapping[str, Amounts]]]) -> list[None]:
         """Confirm the holds. A failure is only logged, because `nova sync` will find the claims in Placement."""
-        taken = {instance: amounts for _, some in claimed for instance, amounts in some.items()}
-        requests = [request for request, _ in claimed]
+        all_amounts = {instance: amounts for _, by_instance in batch for instance, amounts in by_instance.items()}
+        requests = [request for request, _ in batch]
         try:
-            self._ledger.holds.confirm_allocated(requests, taken)
+            self._ledger.holds.confirm_allocated(requests, all_amounts)
         except SchedulerError as error:
             LOG.warning("Cannot confirm the holds of requests %s: %s", ids_of(requests), error)
-        return [None] * len(claimed)
+        return [None] * len(batch)
 
     def _is_new_zone(self, zone: str | None) -> bool:
         if not zone or zone == self._default_zone:

@@ -15,7 +15,7 @@ _ONLY_CELL = "00000000-0000-4000-8000-000000000001"
 
 
 class NumaLimits(NamedTuple):
-    """The limits that the compute applies when it fits the guest's cells. NUMATopologyFilter used the same ones."""
+    """The limits that the compute applies when it fits the guest's cells. NUMATopologyFilter used the same limits."""
 
     cpu_ratio: float
     ram_ratio: float
@@ -23,10 +23,8 @@ class NumaLimits(NamedTuple):
 
 
 class NodeSelection(NamedTuple):
-    """A node that was chosen for an instance. A rebuild has no `allocation`."""
-
     node: NodeRef
-    allocation: AllocationRequest | None
+    allocation: AllocationRequest | None  # None for a rebuild.
     limits: NumaLimits | None = None
 
 
@@ -55,7 +53,8 @@ def _numa_limits(limits: NumaLimits) -> dict[str, Any]:
 
 
 def _selection(selection: NodeSelection, default_zone: str) -> dict[str, Any]:
-    node, cells = selection.node, _numa_limits(selection.limits) if selection.limits else None
+    node = selection.node
+    numa = _numa_limits(selection.limits) if selection.limits else None
     return to_primitive(
         "Selection",
         "1.1",
@@ -63,7 +62,7 @@ def _selection(selection: NodeSelection, default_zone: str) -> dict[str, Any]:
         service_host=node.host,
         nodename=node.name,
         cell_uuid=node.cell or _ONLY_CELL,
-        limits=to_primitive("SchedulerLimits", "1.0", numa_topology=cells, vcpu=None, disk_gb=None, memory_mb=None),
+        limits=to_primitive("SchedulerLimits", "1.0", numa_topology=numa, vcpu=None, disk_gb=None, memory_mb=None),
         allocation_request=json.dumps(selection.allocation),
         allocation_request_version=None if selection.allocation is None else MICROVERSION,
         availability_zone=node.zone or default_zone,

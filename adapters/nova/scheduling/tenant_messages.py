@@ -10,14 +10,15 @@ _ADDRESS = re.compile(r"[ (]*\b\w+://.*|\(/.*| /.*", re.DOTALL)
 
 
 def describe_refusal(refused: Refused, group_shards: Collection[str], shards_tried: int) -> str:
-    """Describe a refusal using only its funnel (hosts left per step), since a filter's message may reveal host data.
+    """Describe a refusal by its funnel (the number of hosts left after each filter).
 
+    The filters' messages are not used, because they may reveal host data.
     `group_shards` are the shards with members of the affinity group, if the group rule removed the last hosts.
     """
-    *earlier, last = refused.funnel
-    if not earlier:
+    *earlier_steps, last = refused.funnel
+    if not earlier_steps:
         return f"The shard {refused.shard} has no hosts."
-    count = earlier[-1].left
+    count = earlier_steps[-1].left
     hosts = "host" if count == 1 else f"{count:,} hosts"
     elsewhere = ", as the group is elsewhere" if group_shards and refused.shard not in group_shards else ""
     others = " The other shards of its route refused it too." if shards_tried > 1 else ""

@@ -1,4 +1,4 @@
-"""Translates a RequestSpec, and makes the lookups in the mirror, Placement and Neutron that the translation needs."""
+"""Translates a RequestSpec, with the necessary lookups in shardsched's database, Placement and Neutron."""
 
 import dataclasses
 import time

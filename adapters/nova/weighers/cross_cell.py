@@ -1,3 +1,5 @@
+"""The weigher that prefers the hosts in an instance's current cell, for a move that may leave that cell."""
+
 from shardsched.adapters.nova.request_spec.translation import PREFERRED_CELL
 from shardsched.engine import HostTable, Vector, Weigher
 from shardsched.model.plugins import Option
@@ -5,8 +7,6 @@ from shardsched.model.request import Request
 
 
 class CrossCellWeigher(Weigher):
-    """Prefers the hosts in an instance's current cell, for a move that may leave that cell."""
-
     multiplier_option = "cross_cell_move_weight_multiplier"
     options = (Option(multiplier_option, float, 1_000_000.0, "How strongly a move prefers to stay in its cell."),)
 

@@ -49,7 +49,7 @@ class HypervisorVersionWeigher(NovaWeigher):
 
 
 class PCIWeigher(NovaWeigher):
-    """Prefers the hosts with the fewest free PCI devices, to keep the others for requests that need devices."""
+    """Prefers the hosts with the fewest free PCI devices, to keep devices free for the requests that need them."""
 
     multiplier_option = "pci_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How strongly instances avoid hosts with free PCI devices.", 0),)

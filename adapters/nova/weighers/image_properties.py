@@ -1,3 +1,5 @@
+"""The weigher that counts how often the image's properties occur among a host's instances."""
+
 import numpy as np
 
 from shardsched.adapters.nova.mirror.node_attributes import image_gauge
@@ -13,8 +15,6 @@ _SETTING = Option("image_props_weight_setting", list, (), _SETTING_HELP)
 
 
 class ImagePropertiesWeigher(Weigher):
-    """Weighs hosts by how often the image's properties occur among their instances. Aggregates cannot enable it."""
-
     multiplier_option = _MULTIPLIER.name
     options = (_MULTIPLIER, _SETTING)
 
@@ -23,11 +23,13 @@ class ImagePropertiesWeigher(Weigher):
         self._ratios = dict(parse_ratios(self.settings[_SETTING.name]))
 
     def applies(self, request: Request) -> bool:
+        # Only the configured multiplier enables this weigher. A multiplier in a host's aggregate metadata cannot.
         return request.is_external and bool(self.settings[_MULTIPLIER.name] and request.image.properties)
 
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         total = np.zeros(len(hosts))
         for key, value in request.image.properties.items():
-            if ratio := self._ratios.get(key, 0.0) if self._ratios else 1.0:
+            ratio = self._ratios.get(key, 0.0) if self._ratios else 1.0
+            if ratio:
                 total += ratio * hosts.gauge(image_gauge(key, value))
         return total

@@ -1,3 +1,8 @@
+"""The weigher that sums a host's metrics, each multiplied by its configured ratio.
+
+A host that lacks a required metric gets `metrics_weight_of_unavailable`, whereas Nova fails the whole request.
+"""
+
 import contextlib
 import math
 from collections.abc import Iterable
@@ -26,12 +31,6 @@ def parse_ratios(entries: Iterable[str]) -> list[tuple[str, float]]:
 
 
 class MetricsWeigher(Weigher):
-    """Weighs hosts by the sum of their metrics, each multiplied by its ratio.
-
-    Nova fails the whole request if one host lacks a required metric. Here that host only gets the weight
-    `metrics_weight_of_unavailable`.
-    """
-
     multiplier_option = _MULTIPLIER.name
     options = (_MULTIPLIER, WEIGHT_SETTING, _REQUIRED, _UNAVAILABLE)
 

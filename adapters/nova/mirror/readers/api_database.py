@@ -46,7 +46,7 @@ class ApiCache:
         return GroupMembership(external_group_key(group.uuid), Group(group.uuid, row.policy, _max_per_host(row.rules)))
 
     def aggregates(self) -> dict[str, Aggregate]:
-        """Return the aggregates by uuid. One with a missing or duplicate name is named after its uuid."""
+        """Return the aggregates by uuid. The uuid replaces a name that is missing or already taken."""
         hosts: dict[int, set[str]] = {}
         for row in self._hosts.rows.values():
             hosts.setdefault(row.aggregate_id, set()).update([row.host] if row.host else ())
@@ -57,7 +57,8 @@ class ApiCache:
         names: set[str] = set()
         for row_id, row in sorted(self._aggregates.rows.items()):
             uuid = row.uuid or str(row_id)
-            names.add(name := row.name if row.name and row.name not in names else uuid)
+            name = row.name if row.name and row.name not in names else uuid
+            names.add(name)
             aggregates[uuid] = Aggregate(name, tuple(sorted(hosts.get(row_id, ()))), metadata.get(row_id, {}))
         return aggregates
 

@@ -35,7 +35,7 @@ class CellChanges(NamedTuple):
 
 
 class CellCache:
-    """A cell's cached rows and indexes. `read` may run on any thread; other methods only on the sync pass's thread."""
+    """A cell's cached rows and indexes. Call `read` on any thread, but `accept` only on the sync pass's thread."""
 
     def __init__(self, source: SourceDatabase, service_down_time: int) -> None:
         self.source = source
@@ -48,7 +48,7 @@ class CellCache:
         self._services = TableCache(service.id, columns, IS_COMPUTE)
         self._nodes = TableCache(_nodes.c.id, [_nodes.c[name] for name in NODE_COLUMNS], _nodes.c.deleted == 0)
         resizing = instance.task_state.in_(_RESIZE_TASK_STATES).label("resizing")
-        # During a cross-cell resize the instance exists in both cells, and is hidden in the one that does not run it.
+        # During a cross-cell resize the instance exists in both cells. The cell that does not run it hides it.
         visible = instance.hidden.is_(None) | (instance.hidden == sa.false())
         columns = [instance.uuid, instance.host, instance.node, instance.project_id, resizing]
         hash_columns = [instance.host, instance.node, resizing]

@@ -1,4 +1,4 @@
-"""Reads each Nova cell on its own thread during a sync pass, so that a dead (unreachable) cell delays no others."""
+"""Reads each Nova cell on its own thread during a sync pass, so a dead (unreachable) cell delays no other cell."""
 
 import contextlib
 import threading
@@ -21,7 +21,7 @@ _DEAD_CELL_TIMEOUT_SECONDS: Final = 0.1
 
 
 class CellMonitor:
-    """Reads one Nova cell. If this pass could not read it, `error` says why and `cache` keeps its last contents."""
+    """Reads one Nova cell. If the read failed in this pass, `error` says why and `cache` keeps the last contents."""
 
     def __init__(self, mapping: CellMapping, settings: NovaSettings) -> None:
         self.mapping, self._settings = mapping, settings
@@ -33,18 +33,18 @@ class CellMonitor:
         self._started_this_pass = self._was_read = self._responsive = False
 
     def start_read(self, dirty: DirtySet, *, with_images: bool) -> None:
-        """Start a read unless one is still running. Raises UnknownSchema, as `finish_read` does."""
+        """Start a read unless an earlier read is still running. Raises UnknownSchema, as `finish_read` does."""
         if self._pending and self._pending.done():
             self._apply_result(dirty)
         self._started_this_pass = self._pending is None
         if not self._started_this_pass:
             return
         try:
-            settings = self._settings
-            cache = self.cache = self.cache or CellCache(open_cell(self.mapping, settings), settings.service_down_time)
+            cache = self.cache or CellCache(open_cell(self.mapping, self._settings), self._settings.service_down_time)
         except SchedulerError as error:
             self.error = str(error)
             return
+        self.cache = cache
         connected = self._connected = threading.Event()
         self._started_at = time.monotonic()
         self._pending = run_in_thread(lambda: cache.read(connected, with_images=with_images))

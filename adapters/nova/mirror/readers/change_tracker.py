@@ -12,17 +12,17 @@ import sqlalchemy as sa
 
 from shardsched.db.sql.database import chunks
 
-# The bucket count is prime, so that ids with a fixed step, as on Galera, still use every bucket.
+# The bucket count is prime, so that ids with a fixed step, as on Galera, still fill every `id % _BUCKETS`.
 _BUCKETS: Final = 2039
 _Column = sa.ColumnElement[Any]
 
 
 @dataclass
 class DirtySet:
-    """The uuids of changed objects that are not yet written to the ledger. They stay dirty if a sync pass fails."""
+    """The uuids of changed objects that are not yet in shardsched's database. A failed sync pass keeps them."""
 
     nodes: set[str] = field(default_factory=set)
-    # The nodes whose gauges may have changed even if nothing else did.
+    # The nodes whose gauges (reported numbers, such as free RAM) may have changed even if nothing else did.
     gauges: set[str] = field(default_factory=set)
     instances: set[str] = field(default_factory=set)
     aggregates: bool = False
@@ -30,9 +30,7 @@ class DirtySet:
 
 
 class RowChanges(NamedTuple):
-    """New or updated rows, each with `id` and `hash` columns, and the ids of deleted rows."""
-
-    rows: Sequence[Any] = ()
+    rows: Sequence[Any] = ()  # The new and updated rows. Each row starts with the columns `id` and `hash`.
     deleted_ids: Sequence[int] = ()
 
 
@@ -65,6 +63,7 @@ class ChangeTracker:
         rows = list(fetch(all_rows.where(key > self._max_id)))
         if difference == sum(row.hash for row in rows):
             return RowChanges(rows)
+        # New rows do not explain the difference, so find the buckets of ids in which old rows changed or were deleted.
         bucket, is_old = key % sa.literal_column(str(_BUCKETS)), key <= self._max_id
         sums = dict(fetch(sa.select(bucket, sa.func.sum(row_hash)).where(is_old).group_by(bucket)))
         stale = [index for index, cached in enumerate(self._sums) if cached != sums.get(index, 0)]

@@ -58,6 +58,7 @@ class PlacementCache:
         # Placement replaces allocation rows and never updates them. The hashed columns are all in one index.
         hash_columns = [allocation.resource_provider_id, allocation.used]
         self._allocations = ChangeTracker(allocation.id, list(allocation)[1:], hash_columns=hash_columns)
+        # A link between a provider and an aggregate has no id column, so both ids are packed into one key.
         high_bits = sa.type_coerce(_links.c.aggregate_id * sa.literal_column(str(2**32)), sa.BigInteger)
         self._links = TableCache(high_bits + _links.c.resource_provider_id, list(_links.c), hash_columns=[])
         self._classes = TableCache(_classes.c.id, [_classes.c.name])
@@ -93,9 +94,11 @@ class PlacementCache:
 
     def classes_off_root(self) -> set[str]:
         """Return the resource classes that some nested or sharing provider has in its inventory."""
-        providers = self._providers.items()
-        off_root = (each for key, each in providers if each.root != key or "MISC_SHARES_VIA_AGGREGATE" in each.traits)
-        return {name for provider in off_root for name in provider.resources}
+        classes: set[str] = set()
+        for provider_id, provider in self._providers.items():
+            if provider.root != provider_id or "MISC_SHARES_VIA_AGGREGATE" in provider.traits:
+                classes.update(provider.resources)
+        return classes
 
     def consumers(self) -> Collection[str]:
         return self._by_consumer.keys()
