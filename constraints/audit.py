@@ -12,16 +12,13 @@ from shardsched.model.labels.topology_counts import AffinityTerm, TopologyCounts
 
 
 class Violation(NamedTuple):
-    """A constraint that a placed instance breaks. In a message, `detail` follows the instance's name: "is on ...".
-
-    `is_fault` is true if the scheduler caused the violation, and false if an adoption, release or host change did.
-    """
+    """A constraint that a placed instance breaks."""
 
     instance: str
     host: str
     rule: str
-    detail: str
-    is_fault: bool = False
+    detail: str  # The text that follows the instance's name in a message, as in "is on ...".
+    is_fault: bool = False  # True if the scheduler is to blame. False if an adoption, release or host change is.
 
     @classmethod
     def of(cls, placed: PlacedInstance, rule: str, detail: str, *, is_fault: bool) -> "Violation":
@@ -43,8 +40,9 @@ class FleetSnapshot:
 
     def __init__(self, instances: Sequence[PlacedInstance], nodes_by_shard: Mapping[str, Sequence[Node]]) -> None:
         self.nodes = {node.id: node for nodes in nodes_by_shard.values() for node in nodes}
-        # Count all instances, the instances that the scheduler placed, and the instances that pass `is_verified`.
-        self.all, self.scheduled, self.verified = TopologyCounts(), TopologyCounts(), TopologyCounts()
+        self.all = TopologyCounts()
+        self.scheduled = TopologyCounts()  # Omits "excused" instances, which were placed without checking the rules.
+        self.verified = TopologyCounts()  # Counts only the instances that pass `is_verified`.
         self.members_by_host: dict[str | None, Counter[str]] = {}
         # Maps a group's key and policy to the number of verified members in each domain.
         self.verified_members: dict[tuple[str | None, str], Counter[str | None]] = {}
@@ -70,7 +68,7 @@ class FleetSnapshot:
         return self._tables[shard]
 
     def group_counts(self, placed: PlacedInstance, over: str) -> Mapping[str, int]:
-        """Return the number of members of the instance's group in each domain."""
+        """Count the members of the instance's group in each domain of the topology key `over`."""
         key = placed.request.group_key
         return self.all.members(key, self.members_by_host[key], over).by_domain
 
@@ -78,5 +76,5 @@ class FleetSnapshot:
 def other_matches(counts: TopologyCounts, term: AffinityTerm, placed: PlacedInstance, node: Node) -> MatchingInstances:
     """Count the instances that match the term, leaving out `placed` itself."""
     domain = domain_of(node.host, node.labels, term.over)
-    own = (domain,) if domain is not None and term.selector.matches(placed.request.labels) else ()
-    return MatchingInstances(term.over, counts.matching(term), own, term)
+    own_domains = (domain,) if domain is not None and term.selector.matches(placed.request.labels) else ()
+    return MatchingInstances(term.over, counts.matching(term), own_domains, term)

@@ -38,18 +38,18 @@ class ProposedClaim(NamedTuple):
 class Constraint:
     """A hard rule that applies regardless of a shard's enabled filters. Subclasses override only what they need."""
 
-    # The constraint is skipped for a request that has one of these waivers.
+    # A waiver is a request's reason to skip rules, such as a forced host. Each waiver listed here skips the constraint.
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
 
     def validate(self, request: Request) -> None:
         """Raise InvalidInput if the request's fields for this constraint are invalid."""
 
     def applies(self, request: Request) -> bool:
-        """Return whether the constraint applies, ignoring `id` and `instances`. If not, later methods are skipped."""
+        """Return False to skip the methods below. The answer must not depend on the request's `id` or `instances`."""
         return True
 
     def dependencies(self, request: Request) -> Iterable[Dependency]:
-        """Return the sets of other instances that the constraint counts. The claim transaction locks and reads them."""
+        """Return the sets of other instances that the constraint counts, for the claim transaction to lock and read."""
         return ()
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
@@ -64,7 +64,7 @@ class Constraint:
         return ()
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        """Map each topology key whose domain all instances must share to the step name that a refusal reports."""
+        """Return the topology keys whose domain all instances must share, each with a filter name for refusals."""
         return {}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
@@ -76,7 +76,7 @@ class Constraint:
         return True
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        """Return whether the audit must check this instance. It always checks instances that have dependencies."""
+        """Return whether the audit must check the instance. An instance with dependencies is checked regardless."""
         return False
 
     def violations(self, placed: PlacedInstance, node: Node, fleet: FleetSnapshot) -> Iterable[Violation]:
@@ -101,7 +101,7 @@ class SimpleConstraint(Constraint, Filter):
 
 
 class PreferenceWeigher(Weigher):
-    """A weigher for one of a request's preferences. It runs whether or not `weight_classes` lists it."""
+    """A weigher for one of a request's preferences. Such a weigher runs even if `weight_classes` omits it."""
 
     def multiplier(self, hosts: HostTable) -> float | Vector:
         [option] = self.options

@@ -33,7 +33,9 @@ from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Rules
 from shardsched.model.request import Request, cached_per_request
 
-_MAX_CACHED_SHAPES = _MAX_CACHED_SHAPE_BYTES = 4096
+# A shape is a request as JSON, without its id and instance names. Requests with the same shape share cached work.
+_MAX_CACHED_SHAPES = 4096
+_MAX_CACHED_SHAPE_BYTES = 4096
 
 
 class ConstraintRegistry:
@@ -46,7 +48,7 @@ class ConstraintRegistry:
         self._candidates, self._fit = candidates, fit
         self._by_shape: dict[tuple[bytes, frozenset[Waiver]], dict[str, list[Constraint]]] = {}
         self._overriding = {
-            method: [each for each in (*candidates, *fit) if getattr(type(each), method) is not default]
+            method: [rule for rule in (*candidates, *fit) if getattr(type(rule), method) is not default]
             for method, default in vars(Constraint).items()
             if callable(default)
         }
@@ -56,9 +58,9 @@ class ConstraintRegistry:
             constraint.validate(request)
 
     def dependencies(self, request: Request) -> Dependencies:
-        """Return the dependencies. Waivers are ignored, because other instances' rules still count this instance."""
+        """Include constraints that the request may skip, because other instances' rules still count this instance."""
         constraints = self._selected(request)["dependencies"]
-        return Dependencies.of([dependency for each in constraints for dependency in each.dependencies(request)])
+        return Dependencies.of([dependency for rule in constraints for dependency in rule.dependencies(request)])
 
     def prepare(self, hosts: HostTable, request: Request) -> None:
         for constraint in self._selected(request)["prepare"]:
@@ -67,20 +69,20 @@ class ConstraintRegistry:
     def filters(self, hosts: HostTable, request: Request, rules: Rules, optional: Sequence[Filter]) -> list[Filter]:
         """Return the constraints' filters merged with a shard's `optional` filters, in the order in which they run."""
         filters = [
-            *(step for each in _select(self._candidates, request) for step in each.filters(hosts, request, rules)),
+            *(step for rule in _select(self._candidates, request) for step in rule.filters(hosts, request, rules)),
             *(step for step in optional if not step.reads_use),
-            *(step for each in _select(self._fit, request) for step in each.filters(hosts, request, rules)),
+            *(step for rule in _select(self._fit, request) for step in rule.filters(hosts, request, rules)),
             *(step for step in optional if step.reads_use),
         ]
         return [step for step in filters if step.waived_by.isdisjoint(request.waivers)]
 
     def request_filters(self, hosts: HostTable, request: Request, rules: Rules) -> list[Filter]:
         constraints = self._selected(request)["request_filters"]
-        return [step for each in constraints for step in each.request_filters(hosts, request, rules)]
+        return [step for rule in constraints for step in rule.request_filters(hosts, request, rules)]
 
     def colocations(self, hosts: HostTable, request: Request) -> dict[str, str]:
         constraints = reversed(self._selected(request)["colocations"])
-        return {key: step for each in constraints for key, step in each.colocations(hosts, request).items()}
+        return {key: step for rule in constraints for key, step in rule.colocations(hosts, request).items()}
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
         for constraint in self._selected(plan.request)["add_to_plan"]:
@@ -91,7 +93,7 @@ class ConstraintRegistry:
         return self._selected(request)["allows"]
 
     def needs_audit(self, request: Request, node: Node) -> bool:
-        needs = (each.applies(request) and each.needs_audit(request, node) for each in self._overriding["needs_audit"])
+        needs = (rule.applies(request) and rule.needs_audit(request, node) for rule in self._overriding["needs_audit"])
         return dependencies_of(request).exist or any(needs)
 
     def violations(
@@ -117,9 +119,10 @@ class ConstraintRegistry:
 
     def _selected(self, request: Request) -> Mapping[str, list[Constraint]]:
         """Return the constraints that apply to the request, by method name. Identical requests share the result."""
-        if (selected := self._by_shape.get(key := (request.shape, request.waivers))) is None:
+        key = (request.shape, request.waivers)
+        if (selected := self._by_shape.get(key)) is None:
             selected = {method: _select(constraints, request) for method, constraints in self._overriding.items()}
-            selected["dependencies"] = [each for each in self._overriding["dependencies"] if each.applies(request)]
+            selected["dependencies"] = [rule for rule in self._overriding["dependencies"] if rule.applies(request)]
             if len(self._by_shape) >= _MAX_CACHED_SHAPES:
                 self._by_shape.clear()
             if len(request.shape) <= _MAX_CACHED_SHAPE_BYTES:
@@ -128,7 +131,8 @@ class ConstraintRegistry:
 
 
 def _select(constraints: Sequence[Constraint], request: Request) -> list[Constraint]:
-    return [each for each in constraints if each.waived_by.isdisjoint(request.waivers) and each.applies(request)]
+    """Return the constraints that apply and that no waiver (a reason to skip rules, such as a forced host) skips."""
+    return [rule for rule in constraints if rule.waived_by.isdisjoint(request.waivers) and rule.applies(request)]
 
 
 # Filters run in this order. A refusal names the first filter that leaves no host.

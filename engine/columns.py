@@ -41,7 +41,8 @@ class LruCache(Generic[Value]):
         if key in self._values:
             self._values.move_to_end(key)
             return self._values[key]
-        self.put(key, value := make())
+        value = make()
+        self.put(key, value)
         return value
 
     def put(self, key: Key, value: Value) -> None:
@@ -50,7 +51,6 @@ class LruCache(Generic[Value]):
             self._values.popitem(last=False)
 
     def peek(self, key: Key) -> Value | None:
-        """Return the cached value, or None."""
         if (value := self._values.get(key)) is not None:
             self._values.move_to_end(key)
         return value

@@ -29,7 +29,8 @@ class NumaFit(Constraint):
         demand = demand_of(request)
         filters: list[Filter] = [NotNominated(rules), NumaAssignmentFits(rules, demand)] if demand else []
         if hosts.cached(NumaFit, lambda: any(node.topology for node in hosts.nodes)):
-            filters += [] if demand else [SharedCpusFit(rules)]
+            if not demand:
+                filters.append(SharedCpusFit(rules))
             filters.append(OrdinaryMemoryFits(rules))
         return filters
 
@@ -39,18 +40,19 @@ class NumaFit(Constraint):
             return selection.assignment is None or selection_fits(selection, usage, request.resources)
         if usage.nominated and request.needs_assignment:
             return False
-        # Reject the claim if the host's NUMA report or guests changed, because nova-compute's layout depends on both.
+        # The worker predicted nova-compute's layout from the host's NUMA report and guests, so both must be unchanged.
         if selection.guest_state and selection.guest_state != (usage.numa_report, usage.numa.guests):
             return False
         return selection.node.topology is None or selection_fits(selection, usage, request.resources)
 
 
 class NotNominated(Filter):
-    """Excludes hosts with capacity reserved for queued requests, because a reservation names no CPUs or devices."""
+    """Excludes hosts with a nomination, which is capacity reserved for a queued request."""
 
     name = "held"
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
+        # A nomination names no CPUs or devices, so a new assignment might take what the queued request needs.
         return ~hosts.has_nominations
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
@@ -86,7 +88,8 @@ class NumaAssignmentFits(_TopologyFilter):
                 return -1
             return sum(state.devices.values()) if self._demand.devices else state.spare_cpus
 
-        key, rows = (NumaAssignmentFits, bool(self._demand.devices)), left.nonzero()[0]
+        key = (NumaAssignmentFits, bool(self._demand.devices))
+        rows = left.nonzero()[0]
         free = numa_states(hosts, self._sizes).evaluate(key, lambda states: [*map(free_amount, states)])
         nearest = rows[(-free[rows]).argsort(kind="stable")[:_MAX_HOSTS_NAMED]].tolist()
         details = [f"{hosts.nodes[row].host} {shortage(self._state(hosts, row), self._demand)}" for row in nearest]

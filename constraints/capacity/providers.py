@@ -1,4 +1,4 @@
-"""Limits a request to the nodes on which, according to the adapter, nested or sharing providers can supply it."""
+"""Limits a request to the nodes whose nested or sharing resource providers in Placement can supply the request."""
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
@@ -26,11 +26,11 @@ class ProviderSlots(Constraint):
 
 
 class ProviderSlotsFilter(Filter):
-    """Passes the nodes with a slot left. Each instance added to a node since the search began uses one slot."""
-
     name = "providers"
 
     def __init__(self, hosts: HostTable, slots_by_uuid: Mapping[str, int]) -> None:
+        # A node has one slot for each instance that its providers can supply, according to the adapter.
+        # Each instance added to the node since the search began uses one slot.
         rows_by_uuid = hosts.rows_by(_UUID_OF)
         slots = {row: count for uuid, count in slots_by_uuid.items() for row in rows_by_uuid.get(uuid, ())}
         self._max_instances = np.array(hosts.instances)

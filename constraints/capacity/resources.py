@@ -38,7 +38,7 @@ class ResourceFit(Constraint):
 
 
 class _ResourceFilter(Filter):
-    name = ""  # The funnel step is named after the resource class.
+    name = ""  # Each filter is named after its resource class.
 
     def __init__(self, resource_class: str, amount: int) -> None:
         self.name = self.resource_class = resource_class
@@ -57,8 +57,8 @@ class UnitLimits(_ResourceFilter):
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         largest = int(self._limit(hosts, "largest")[left].max())
         if not largest:
-            known = {name for node in hosts.nodes for name in node.resources}
-            hint = "" if self.resource_class in known else suggestion(self.resource_class, known)
+            classes = {name for node in hosts.nodes for name in node.resources}
+            hint = "" if self.resource_class in classes else suggestion(self.resource_class, classes)
             return f"none has any {self.name}{hint}"
         if largest < self.amount:
             return f"none lets one instance take {self.amount} {self.name}; the most is {largest}"

@@ -39,11 +39,13 @@ class HostSelector(SimpleConstraint):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         alternatives = selectors.alternatives(request.host_selector)
-        for requirement in alternatives[0].requirements if len(alternatives) == 1 else ():
-            if not (_matching_hosts(hosts, alone := Selector((requirement,))) & left).any():
-                if _matching_hosts(hosts, Selector((Requirement(requirement.key, "exists"),))).any():
-                    return f"none matches {quoted(str(alone))}"
-                return describe_missing_label(hosts, requirement.key)
+        if len(alternatives) == 1:
+            for requirement in alternatives[0].requirements:
+                selector = Selector((requirement,))
+                if not (_matching_hosts(hosts, selector) & left).any():
+                    if _matching_hosts(hosts, Selector((Requirement(requirement.key, "exists"),))).any():
+                        return f"none matches {quoted(str(selector))}"
+                    return describe_missing_label(hosts, requirement.key)
         return f"none matches {' or '.join(quoted(str(selector)) for selector in alternatives)}"
 
     def allows(self, claim: ProposedClaim) -> bool:
@@ -76,8 +78,8 @@ class HostPreferenceWeigher(PreferenceWeigher):
 
 
 def describe_missing_label(hosts: HostTable, key: str) -> str:
-    known = {name for node in hosts.nodes for name in node.labels}
-    return f"none has the label {quoted(key)}{'' if key in known else suggestion(key, known)}"
+    label_keys = {name for node in hosts.nodes for name in node.labels}
+    return f"none has the label {quoted(key)}{'' if key in label_keys else suggestion(key, label_keys)}"
 
 
 def _matching_hosts(hosts: HostTable, *alternatives: Selector) -> Mask:

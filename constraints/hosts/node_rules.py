@@ -25,7 +25,7 @@ _SHARED_FIELDS: dict[str, Callable[[Node], Iterable[str]]] = {
 
 
 class NodeRules(Constraint):
-    """Applies the node rules for the given fields. It is registered twice, to run at two points in the filter order."""
+    """Applies the node rules for the given fields. The registry lists this class at two points in the filter order."""
 
     waived_by = frozenset()
 
@@ -38,7 +38,7 @@ class NodeRules(Constraint):
 
 
 class NodeRuleFilter(Filter):
-    name = ""  # Each rule names its own funnel step.
+    name = ""  # The rule supplies the filter's name.
     reads_use = False
 
     def __init__(self, rule: NodeRule) -> None:

@@ -37,9 +37,9 @@ class Taints(SimpleConstraint):
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
         taint_sets = {hosts.nodes[row].taints for row in left.nonzero()[0].tolist()}
-        found = sorted({taint for taint_set in taint_sets for taint in _blocking(taint_set, request.tolerations)})
-        more = f" and {len(found) - _MAX_TAINTS_NAMED} more" if len(found) > _MAX_TAINTS_NAMED else ""
-        return f"each has a taint that the request does not tolerate: {', '.join(found[:_MAX_TAINTS_NAMED])}{more}"
+        names = sorted({taint for taint_set in taint_sets for taint in _blocking(taint_set, request.tolerations)})
+        more = f" and {len(names) - _MAX_TAINTS_NAMED} more" if len(names) > _MAX_TAINTS_NAMED else ""
+        return f"each has a taint that the request does not tolerate: {', '.join(names[:_MAX_TAINTS_NAMED])}{more}"
 
     def allows(self, claim: ProposedClaim) -> bool:
         node_taints = claim.selection.node.taints

@@ -34,7 +34,7 @@ class InstanceAffinity(DomainAffinity):
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         for rule in request.affinity:
             is_required = rule.weight is None
-            # A required term spans shards even for a host domain, because the first matching instance may be anywhere.
+            # A required term allows any host while no instance matches. Only a count in all shards can show that.
             yield Dependency(is_required, is_required or rule.over != HOST, term_of(request, rule))
 
     def find_matches(self, counts: TopologyCounts, request: Request, group: GroupMembers) -> list[MatchingInstances]:
@@ -46,13 +46,13 @@ class InstanceAffinity(DomainAffinity):
             if (domain := domain_of(node.host, node.labels, term.over)) is None:
                 yield Violation.missing_label(placed, self.name, term.over)
             elif not (others.count(domain) or others.would_be_first(placed.request)):
-                # This is not a fault, because the matching instances may have been released.
+                # The scheduler is not to blame, because the matching instances may have been released.
                 detail = f"is in the {term.over} {domain} with no {describe_term(term)}"
                 yield Violation.of(placed, self.name, detail, is_fault=False)
 
 
 class InstanceAffinityWeigher(PreferenceWeigher):
-    """For each matching instance in a host's domain, adds the rule's weight, or subtracts it for anti-affinity."""
+    """For each matching instance in a host's domain, adds the rule's weight. Anti-affinity weights are negated."""
 
     multiplier_option = "instance_affinity_weight_multiplier"
     options = (Option(multiplier_option, float, 2.0, "How much preferred affinity and anti-affinity count.", 0),)

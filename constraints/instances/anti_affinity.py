@@ -38,8 +38,8 @@ class InstanceAntiAffinity(DomainAntiAffinity):
         for term in required_anti_affinity(placed.request):
             domain = domain_of(node.host, node.labels, term.over)
             if other_matches(fleet.all, term, placed, node).count(domain):
-                # For a domain defined by a label, blame the scheduler only if the hosts are unchanged since placement.
-                # A host's labels can change, but its name cannot.
+                # Blame the scheduler only if it checked both instances ("excused" instances were not checked).
+                # Labels can change, so a domain defined by a label also needs hosts that are unchanged since placement.
                 by_host = term.over == HOST
                 was_checked = not placed.is_excused if by_host else is_verified(placed)
                 checked = fleet.scheduled if by_host else fleet.verified

@@ -77,7 +77,8 @@ class DomainAffinity(_DomainRule):
     """Passes the hosts whose domain has at least one of the instances that `find_matches` returns."""
 
     def colocations(self, hosts: HostTable, request: Request) -> Mapping[str, str]:
-        return {each.over: self.name for each in self._find_in_table(hosts, request) if each.would_be_first(request)}
+        matches_by_rule = self._find_in_table(hosts, request)
+        return {matches.over: self.name for matches in matches_by_rule if matches.would_be_first(request)}
 
     def _mask(self, hosts: HostTable, request: Request, matches: MatchingInstances) -> Mask:
         domains = hosts.domains

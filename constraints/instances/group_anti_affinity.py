@@ -23,7 +23,8 @@ class ServerGroupAntiAffinityFilter(SimpleConstraint):
         return request.group is not None and request.group.host_limit is not None
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
-        is_below_limit, current_hosts = hosts.members(request) < _limit(request), request.overrides.current_hosts
+        is_below_limit = hosts.members(request) < _limit(request)
+        current_hosts = request.overrides.current_hosts
         return is_below_limit | hosts.named(current_hosts) if current_hosts else is_below_limit
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:

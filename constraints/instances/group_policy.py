@@ -35,7 +35,8 @@ class GroupPolicy(Constraint):
 
     def dependencies(self, request: Request) -> Iterator[Dependency]:
         group = group_of(request)
-        is_required, needs_domains = group.policy in ("affinity", "anti-affinity"), group.over != HOST
+        is_required = group.policy in ("affinity", "anti-affinity")
+        needs_domains = group.over != HOST
         spans_shards = group.policy == "affinity" or needs_domains
         yield Dependency(is_required, spans_shards, is_group=True, needs_domains=needs_domains)
 
@@ -49,7 +50,6 @@ class GroupPolicy(Constraint):
 
 
 def group_of(request: Request) -> Group:
-    """Return the group of a request that is known to have one."""
     assert request.group
     return request.group
 

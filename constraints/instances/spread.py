@@ -75,7 +75,8 @@ class TopologySpread(SimpleConstraint):
         return f"{ahead}, {emptiest}, which holds {matches.count(emptiest)} and cannot take it"
 
     def add_to_plan(self, hosts: HostTable, plan: Plan) -> Plan:
-        domains = {it.over: _eligible_domains(hosts, plan.request, it.over).names for it in _hard_rules(plan.request)}
+        request = plan.request
+        domains = {rule.over: _eligible_domains(hosts, request, rule.over).names for rule in _hard_rules(request)}
         return replace(plan, spread_domains=domains)
 
     def allows(self, claim: ProposedClaim) -> bool:
@@ -122,7 +123,8 @@ class SpreadWeigher(PreferenceWeigher):
         total = np.zeros(len(hosts))
         for rule in request.spread:
             if rule.soft:
-                codes, excess = hosts.domains.codes(rule.over), np.maximum(_excess_skew(hosts, request, rule), 0)
+                codes = hosts.domains.codes(rule.over)
+                excess = np.maximum(_excess_skew(hosts, request, rule), 0)
                 excess[NO_DOMAIN] = excess.max() + 1
                 total -= excess.take(codes)
         return total
@@ -150,7 +152,7 @@ def _max_count(request: Request, rule: Spread, matches: MatchingInstances, fewes
 
 
 def _excess_skew(hosts: HostTable, request: Request, rule: Spread) -> Vector:
-    """Return, by domain code, how far one more instance would exceed the skew. The rule holds at or below 0."""
+    """Return how far one more instance would exceed the skew in each domain. A value of 0 or less meets the rule."""
     matches = _counted_by(hosts.domains.topology_counts, request, hosts.group(request).by_host, rule)
     counts, codes = hosts.domains.counts(matches), _eligible_domains(hosts, request, rule.over).codes
     fewest = int((eligible := counts[codes]).item(eligible.argmin())) if len(codes) else 0
@@ -171,7 +173,8 @@ def _eligible_domains(hosts: HostTable, request: Request, over: str) -> _Eligibl
 
     def find() -> _EligibleDomains:
         filters: list[Filter] = [ComputeFilter(), RequiredTraits(), HostSelector()]
-        filters += [] if Waiver.ZONE in request.waivers else [Zone()]
+        if Waiver.ZONE not in request.waivers:
+            filters.append(Zone())
         filters += map(NodeRuleFilter, rules_that_narrow_spread(request))
         masks = [step.passes(hosts, request) for step in filters if step.applies(request)]
         masks += [hosts.domains.has_label(label) for label in (over, *(rule.over for rule in _hard_rules(request)))]

@@ -1,3 +1,8 @@
+"""A filter that matches each `capabilities:a:b` extra spec against the host attribute or label at that path.
+
+An extra spec with no scope (no `prefix:`) is checked only on hosts that have an attribute or label of that name.
+"""
+
 from shardsched.engine.columns import Mask
 from shardsched.engine.filters.extra_specs_ops import satisfies
 from shardsched.engine.plugins.base import Filter
@@ -11,11 +16,6 @@ _ADDRESS_BITS = "hw:maxphysaddr_bits"
 
 
 class ComputeCapabilitiesFilter(Filter):
-    """Matches each `capabilities:a:b` extra spec against the host attribute or label at that path.
-
-    An extra spec without a scope is checked only on hosts that have such an attribute or label.
-    """
-
     reads_use = False
 
     def applies(self, request: Request) -> bool:

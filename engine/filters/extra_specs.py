@@ -1,3 +1,5 @@
+"""A filter that matches a flavor's extra specs against the metadata of the host's aggregates."""
+
 import functools
 
 import numpy as np
@@ -10,12 +12,11 @@ from shardsched.engine.table.host_table import HostTable
 from shardsched.model.errors import quoted
 from shardsched.model.request import Request
 
+# The filter checks the extra specs whose key has this prefix, or has no prefix.
 _SCOPE = "aggregate_instance_extra_specs:"
 
 
 class AggregateInstanceExtraSpecsFilter(Filter):
-    """Matches extra specs that have no scope, or this filter's scope, against the metadata of the host's aggregates."""
-
     reads_use = False
 
     def applies(self, request: Request) -> bool:

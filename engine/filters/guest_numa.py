@@ -1,4 +1,4 @@
-"""Nova's filters for guests with NUMA cells or PCI devices. They predict whether nova-compute can fit the guest."""
+"""Nova's filters that predict whether nova-compute can fit a guest's NUMA cells and PCI devices on a host."""
 
 from collections.abc import Hashable, Sequence
 
@@ -28,7 +28,7 @@ class _GuestFilter(Filter):
         guest, provider_devices = self._guest(request), request.overrides.provider_devices
         if provider_devices is None:
             states = hosts.distinct_states(PendingGuests, _describe)
-            return states.evaluate(guest, lambda distinct: [not failure_reason(each, guest) for each in distinct]) > 0
+            return states.evaluate(guest, lambda distinct: [not failure_reason(host, guest) for host in distinct]) > 0
         results = (
             node.uuid in provider_devices and not _find_shortage(hosts, row, guest, provider_devices[node.uuid])
             for row, node in enumerate(hosts.nodes)
@@ -69,8 +69,8 @@ def _describe(node: Node, usage: NodeUsage) -> tuple[Hashable, PendingGuests]:
 
 
 def _find_shortage(hosts: HostTable, row: int, guest: Guest, choices: Sequence[DeviceProviders] | None) -> str | None:
-    pending, text = PendingGuests.of(hosts.usage(row)), None
+    pending = PendingGuests.of(hosts.usage(row))
     for providers in choices or [()]:
-        if not (text := failure_reason(pending, replace(guest, providers=providers))):
+        if not (reason := failure_reason(pending, replace(guest, providers=providers))):
             break
-    return text
+    return reason

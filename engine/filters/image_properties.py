@@ -1,3 +1,10 @@
+"""A filter that passes the hosts which support the image's architecture, hypervisor type and VM mode.
+
+A host lists the supported triples in its `supported_instances` attribute. A host without that attribute passes.
+An image that sets any of the three properties may also require a hypervisor version and a physical address width.
+The version and the width are checked only on the hosts that report them.
+"""
+
 import functools
 
 from packaging.specifiers import SpecifierSet
@@ -23,13 +30,6 @@ _PROPERTIES = {
 
 
 class ImagePropertiesFilter(Filter):
-    """Passes the hosts whose `supported_instances` has the image's architecture, hypervisor type and VM mode.
-
-    That attribute is a list of such triples, and a host that does not report it passes. An image that has one
-    of the three properties may also require a hypervisor version and a physical address width, which are checked on the
-    hosts that report them.
-    """
-
     options = (_DEFAULT_ARCHITECTURE,)
     reads_use = False
     waived_by = IMAGE_FILTER_WAIVERS

@@ -1,3 +1,5 @@
+"""A filter that restricts a host whose aggregates have `filter_tenant_id*` keys to the projects that the keys list."""
+
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import metadata_values
@@ -7,8 +9,6 @@ from shardsched.model.request import Request
 
 
 class AggregateMultiTenancyIsolation(Filter):
-    """Restricts a host whose aggregates have `filter_tenant_id*` keys to the projects that those keys list."""
-
     reads_use = False
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

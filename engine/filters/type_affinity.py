@@ -1,3 +1,5 @@
+"""A filter that restricts a host whose aggregates have an `instance_type` key to the flavors that the key lists."""
+
 from shardsched.engine.columns import Mask
 from shardsched.engine.plugins.base import Filter
 from shardsched.engine.table.aggregate_metadata import metadata_values
@@ -9,8 +11,6 @@ _KEY = "instance_type"
 
 
 class AggregateTypeAffinityFilter(Filter):
-    """Restricts a host whose aggregates have an `instance_type` key to the flavors that the key lists."""
-
     reads_use = False
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:

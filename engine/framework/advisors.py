@@ -68,7 +68,7 @@ class AdviceNeeded(Exception):
 class AdviceFilter(Filter, Weigher):
     """Applies one advisor's answers so far, as the last filter and as an extra weigher."""
 
-    name = ""  # The funnel step is named after the advisor.
+    name = ""  # Each filter is named after its advisor.
 
     def __init__(self, advisor: Advisor, advice: AdvisorResults, hosts: HostTable) -> None:
         self.advisor, self.name = advisor, name_of(advisor)
@@ -98,6 +98,7 @@ def _is_finite(score: object) -> bool:
 def require_asked(advice_filters: Sequence[AdviceFilter], hosts: HostTable, request: Request, left: Mask) -> None:
     """Raise AdviceNeeded if an advisor has not been asked about a node in `left`, which passed the other filters."""
     for step in advice_filters:
-        if nodes := {(node := hosts.nodes[row]).host: node for row in (left & step.unanswered).nonzero()[0].tolist()}:
+        if rows := (left & step.unanswered).nonzero()[0].tolist():
+            nodes = {node.host: node for node in map(hosts.nodes.__getitem__, rows)}
             raise AdviceNeeded(AdviceRequest(step.advisor, request, tuple(nodes.values())))
         left = left & step.passes(hosts, request)

@@ -1,6 +1,6 @@
 """Filters for the first of several instances that must share a host or a topology domain.
 
-The first instance's host determines the domain of the others, so that domain must have capacity for all of them.
+The later instances must follow the first instance into its domain, so that domain needs capacity for every instance.
 """
 
 import functools
@@ -16,9 +16,7 @@ from shardsched.model.request import HOST, Request
 
 
 class DomainFitsAll(Filter):
-    """Passes the hosts whose domain has free capacity for all of the request's instances."""
-
-    name = ""  # The constraint that requires the shared domain names the funnel step.
+    name = ""  # Each filter is named after the constraint that requires the shared domain.
 
     def __init__(self, over: str, name: str, instance_limits: Sequence[Vector]) -> None:
         self._over, self.name, self._instance_limits = over, name, instance_limits
@@ -52,10 +50,10 @@ class UntriedDomains(Filter):
 
     def passes(self, hosts: HostTable, request: Request) -> Mask:
         columns = [hosts.domains.codes(over) for over in self._topology_keys]
-        left = np.ones(len(hosts), bool)
+        untried_mask = np.ones(len(hosts), bool)
         for row in map(hosts.row_of, self._tried_nodes):
-            left &= functools.reduce(np.logical_or, (codes != codes[row] for codes in columns))
-        return left
+            untried_mask &= functools.reduce(np.logical_or, (codes != codes[row] for codes in columns))
+        return untried_mask
 
 
 def count_fitting(hosts: HostTable, available: Callable[[str], Vector], amounts: Mapping[str, int]) -> Vector:

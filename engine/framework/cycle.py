@@ -45,20 +45,18 @@ class _PreparedShape(NamedTuple):
 
 
 class _ExtraFilters(NamedTuple):
-    """The filters that are specific to one search. The advisors' filters run last."""
-
-    filters: Sequence[Filter] = ()
-    advisors: Sequence[AdviceFilter] = ()
+    filters: Sequence[Filter] = ()  # The filters that are specific to one search.
+    advisors: Sequence[AdviceFilter] = ()  # The advisors' filters, which run last.
 
 
 _NO_EXTRA_FILTERS = _ExtraFilters()
 
 
 class _PartialSearch(NamedTuple):
-    """A search that found no host for one instance. `selections` has the hosts of the instances before it."""
+    """A search that found no host for one instance."""
 
-    funnel: Funnel
-    selections: Sequence[Selection]
+    funnel: Funnel  # The number of hosts left after each filter.
+    selections: Sequence[Selection]  # The hosts chosen for the earlier instances.
 
 
 _Outcome = Plan | _PartialSearch
@@ -90,8 +88,8 @@ class Engine:
     ) -> Plan | NoFit:
         """Choose a host for each instance. The table changes only if the result is a plan.
 
-        `advice` holds the advisors' answers so far, and `filters` run in addition to the usual ones. Raises
-        AdviceNeeded, PluginFailed, or Conflict if the request contradicts its group's policy.
+        `advice` holds the advisors' answers so far. `filters` run in addition to the profile's filters.
+        May raise AdviceNeeded or PluginFailed. Raises Conflict if the request contradicts its group's policy.
         """
         if request.change:
             with without_current_claim(self._hosts, request.change):
@@ -121,7 +119,8 @@ class Engine:
             return ShardTrial(self._shard, True, message, funnel, profile=self.rules.profile)
         fits = shape.filters.passing(request, filters)
         self._pre_score(request, fits)
-        breakdown, best = ScoreBreakdown(), []
+        breakdown = ScoreBreakdown()
+        best = []
         rng = rng_for(request, self.rules.random_seed, 0)
         for row in islice(shape.scorer.ranking(request, fits, rng, breakdown, extra.advisors), _HOSTS_EXPLAINED):
             shares = tuple(Share(*share) for share in breakdown.shares(row))
@@ -138,7 +137,7 @@ class Engine:
         return self._prepare_shape(request).filters.passing(request, extra)
 
     def colocations(self, request: Request) -> dict[str, str]:
-        """Map each topology key whose domain all instances must share to the step name that a refusal reports."""
+        """Return the topology keys whose domain all instances must share, each with a filter name for refusals."""
         return self._constraints.colocations(self._hosts, request)
 
     def instance_capacity(self, request: Request) -> Vector | None:
@@ -168,7 +167,7 @@ class Engine:
         if not (pre_filters or advisors) or request.waivers & ALL_FILTER_WAIVERS:
             return _NO_EXTRA_FILTERS
         filters = list(run_pre_filters(pre_filters, self._hosts, request))
-        advice_filters = [AdviceFilter(each, advice or {}, self._hosts) for each in applying(advisors, request)]
+        advice_filters = [AdviceFilter(plugin, advice or {}, self._hosts) for plugin in applying(advisors, request)]
         return _ExtraFilters(filters, advice_filters)
 
     def _request_filters(self, request: Request) -> list[Filter]:
@@ -187,7 +186,7 @@ class Engine:
     def _search_domains(self, request: Request, attempt: int, extra: _ExtraFilters) -> tuple[_Outcome, list[Filter]]:
         """Choose a host for each instance. Return the outcome and the filters applied only to the first instance.
 
-        Under affinity the first instance decides the domain. If the others do not fit there, another domain is tried.
+        Under affinity the first instance decides the domain. If a later instance does not fit, another domain is tried.
         """
         self._constraints.prepare(self._hosts, request)
         shape = self._prepare_shape(request)
@@ -209,7 +208,8 @@ class Engine:
     def _select_all(
         self, request: Request, attempt: int, shape: _PreparedShape, first_only: Sequence[Filter], extra: _ExtraFilters
     ) -> _Outcome:
-        hosts, rng = self._hosts, rng_for(request, self.rules.random_seed, attempt)
+        hosts = self._hosts
+        rng = rng_for(request, self.rules.random_seed, attempt)
         selections: list[Selection] = []
         scores: list[ScoreDetails] = []
         plan = None
@@ -228,7 +228,8 @@ class Engine:
                 row = shortlist.pop(rng.randrange(len(shortlist)) if len(shortlist) > 1 else 0)
                 startup = self._estimator.estimate(hosts, shape.images, row) if shape.images else None
                 selection = Selection(hosts.nodes[row], shape.filters.claim_limit(row), startup=startup)
-                selections.append(selection := shape.fitter.assign(selection, request))
+                selection = shape.fitter.assign(selection, request)
+                selections.append(selection)
                 if self.records_scores:
                     scores.append((len(hosts), breakdown.passed, breakdown.shares(row), []))
                 hosts.add(selection.node, request, 1, selection.assignment)
@@ -272,11 +273,11 @@ class Engine:
         for plugin in applying(self.framework.pre_scores, request):
             run(plugin, plugin.pre_score, self._hosts, request, read_only(fits))
 
-    def _runners_up(self, chosen: int, ranking: Iterator[int], scores: dict[int, float]) -> list[tuple[str, float]]:
-        # Advancing the ranking adds to `scores`. Finding alternates has usually advanced it far enough.
+    def _runners_up(self, winner: int, ranking: Iterator[int], scores: dict[int, float]) -> list[tuple[str, float]]:
+        # Each row read from `ranking` is added to `scores`. Finding alternates has usually read enough rows already.
         while len(scores) <= _RUNNERS_UP and next(ranking, None) is not None:
             pass
-        scores.pop(chosen, None)
+        scores.pop(winner, None)
         return [(self._hosts.nodes[row].host, scores[row]) for row in islice(scores, _RUNNERS_UP)]
 
     def _add_alternates(self, request: Request, chosen: list[Selection], rows: Iterator[int]) -> tuple[Selection, ...]:
@@ -318,6 +319,6 @@ class Engine:
 
         change = request.change
         in_place = (change.shrinks, *change.growth) if change and change.is_in_place else None
-        # The key includes the order of the resources, because the funnel follows it.
+        # The key includes the order of the resources, because their filters run and are reported in that order.
         shape: _PreparedShape = hosts.shapes.get((self, request.shape, in_place, *request.resources), prepare)
         return shape

@@ -14,8 +14,6 @@ from shardsched.model.request import Request
 
 
 class DriverRun:
-    """One run of the driver for one request."""
-
     def __init__(self, driver: Driver, hosts: HostTable, request: Request) -> None:
         self._driver, self._hosts, self._request = driver, hosts, request
         self._fits = np.zeros(0, bool)

@@ -1,4 +1,4 @@
-"""Runs the filters for one request shape, which is all requests that differ only in `id` and `instances`."""
+"""Runs the filters for one request shape. Requests have the same shape if they differ only in `id` and `instances`."""
 
 import math
 from collections.abc import Sequence
@@ -16,10 +16,8 @@ from shardsched.model.request import Request
 
 
 class Funnel(NamedTuple):
-    """The number of hosts left after each filter. `reason` says why no host is left, or is empty if some are."""
-
-    steps: tuple[FunnelStep, ...]
-    reason: str
+    steps: tuple[FunnelStep, ...]  # The number of hosts left after each filter.
+    reason: str  # Why no host is left. Empty if some hosts are left.
 
 
 class FilterChain:
@@ -76,7 +74,7 @@ class FilterChain:
         return "the filters"
 
     def failed_attribute_filters(self, request: Request, row: int) -> list[str]:
-        """Return the attribute filters that reject a node, except those that only stop new instances."""
+        """Return the attribute filters that reject a node. Filters that only stop new instances are left out."""
         if self._eligible[row]:
             return []
         lasting = (step for step in self._attribute_filters if not step.is_temporary)
@@ -94,7 +92,7 @@ class FilterChain:
         return min((float(limits[row]) for limits in self.instance_limits), default=math.inf)
 
     def claim_limit(self, row: int) -> float:
-        """Return the node's instance limit minus its instances without a claim, since the database counts claims."""
+        """Return how many claims the node may have. The database cannot see unclaimed instances, so subtract them."""
         return self.instance_limit(row) - self._hosts.unclaimed_instances(row) if self.instance_limits else math.inf
 
     def _run(self, step: Filter, request: Request) -> Mask:

@@ -7,7 +7,7 @@ from shardsched.model.request import Request
 
 
 class NoFit(NamedTuple):
-    """Why the instance at `position` found no host. It has no request id, so identical requests can share it."""
+    """Why the instance at `position` found no host. Identical requests can share a NoFit, which has no request id."""
 
     shard: str
     position: int

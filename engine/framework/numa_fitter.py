@@ -18,12 +18,11 @@ from shardsched.model.request import Request
 
 
 class NumaFitter:
-    """Makes assignments for identical requests. With `limited`, allocation ratios apply to a guest's NUMA cells."""
-
     def __init__(self, hosts: HostTable, request: Request, sizes: PoolSizes | None, *, limited: bool) -> None:
         self._hosts, self._sizes, self._resources = hosts, sizes, request.resources
         self.request_type = request_type_of(request)
         guest = request.overrides.guest
+        # `limited` says whether allocation ratios apply to the guest's NUMA cells.
         self._guest = guest and replace(guest, limited=limited)
 
     def assign(self, selection: Selection, request: Request) -> Selection:
@@ -32,7 +31,8 @@ class NumaFitter:
             return self._with_guest(selection, self._guest, request)
         if (node := selection.node).topology is None:
             return selection
-        row, demand, change = self._hosts.row_of(node), self.request_type.demand, request.change
+        row = self._hosts.row_of(node)
+        demand, change = self.request_type.demand, request.change
         state = demand and numa_state_of(node, self._hosts.usage(row), self._sizes)
         current = assignment_of(change) if change and change.node == node.id else None
         assignment = self._choose(row, state, demand, current) if state and demand else None
@@ -62,6 +62,6 @@ class NumaFitter:
         if len(candidates) == 1:
             return candidates[0].assignment
         free = free_amounts(self._hosts.nodes[row], self._hosts.usage(row))
-        left = mix.amounts([{name: amount - self._resources.get(name, 0) for name, amount in free.items()}])
-        usable = mix.usable_capacity([candidate.after for candidate in candidates], left)
+        free_after = mix.amounts([{name: amount - self._resources.get(name, 0) for name, amount in free.items()}])
+        usable = mix.usable_capacity([candidate.after for candidate in candidates], free_after)
         return candidates[int(usable.round(9).argmax())].assignment

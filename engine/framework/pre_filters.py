@@ -13,9 +13,7 @@ from shardsched.model.request import Request
 
 
 class PrecomputedFilter(Filter):
-    """A filter whose result is already known."""
-
-    name = ""  # The funnel step is named after the plugin.
+    name = ""  # Each filter is named after its plugin.
 
     def __init__(self, plugin: object, mask: Mask, reason: str) -> None:
         self.name, self._mask, self._reason = name_of(plugin), mask, reason

@@ -47,11 +47,11 @@ class Framework:
             return [plugin for plugin in built.values() if isinstance(plugin, point)]
 
         listed_filters = [build(plugins.FILTERS, name) for name in rules.filters]
-        self.filters: list[Filter] = [each for each in listed_filters if not each.is_constraint]
+        self.filters: list[Filter] = [plugin for plugin in listed_filters if not plugin.is_constraint]
         self.weighers: list[Weigher] = [build(plugins.WEIGHERS, name) for name in rules.weighers if not rules.driver]
-        others = [build(plugins.PLUGINS, name) for name in rules.plugins]
-        self.filters += [each for each in others if isinstance(each, Filter) and each not in self.filters]
-        self.weighers += [each for each in others if isinstance(each, Weigher) and each not in self.weighers]
+        extras = [build(plugins.PLUGINS, name) for name in rules.plugins]
+        self.filters += [plugin for plugin in extras if isinstance(plugin, Filter) and plugin not in self.filters]
+        self.weighers += [plugin for plugin in extras if isinstance(plugin, Weigher) and plugin not in self.weighers]
         self.weighers += [kind(rules) for kind in constraints.weighers if kind not in built and not rules.driver]
         self.driver: extension_points.Driver | None = build(plugins.DRIVERS, rules.driver) if rules.driver else None
         self.all_plugins: list[object] = list(built.values())
@@ -71,7 +71,7 @@ class Framework:
         self.has_binding_cycle = bool(self.reserves or self.permits or self.pre_binds or self.binds)
         # These plugins have side effects, so they must not be run for a repeat of a request that is already placed.
         self.has_side_effects = self.has_binding_cycle or bool(self.advisors)
-        for name, plugin in zip(rules.plugins, others, strict=True):
+        for name, plugin in zip(rules.plugins, extras, strict=True):
             if hasattr(plugin, "reserve") != hasattr(plugin, "unreserve"):
                 raise PluginFailed(f"the plugin {name} must have both reserve() and unreserve(), or neither")
             if not isinstance(plugin, (Filter, Weigher, *extension_points.PLUGIN_POINTS)):
@@ -106,5 +106,6 @@ def run(plugin: object, method: Callable[..., T], *arguments: object, returns: A
     return result
 
 
-def applying(among: Iterable[T], request: Request) -> list[T]:
-    return [each for each in among if not (applies := getattr(each, "applies", None)) or run(each, applies, request)]
+def applying(candidates: Iterable[T], request: Request) -> list[T]:
+    """Return the plugins that apply to the request. A plugin without an `applies` method always applies."""
+    return [each for each in candidates if not (test := getattr(each, "applies", None)) or run(each, test, request)]

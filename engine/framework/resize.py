@@ -18,7 +18,7 @@ def assignment_of(change: Change) -> Assignment | None:
 
 @contextmanager
 def without_current_claim(hosts: HostTable, change: Change) -> Iterator[None]:
-    """Remove the instance's current usage from the table during a search. Group counts already exclude it."""
+    """Remove the instance's current usage from the table during a search. Group counts already omit the instance."""
     assignment = assignment_of(change)
     hosts.adjust_usage(change.node, change.charge, assignment, -1)
     try:

@@ -15,18 +15,14 @@ Demands = Sequence[SharedCpuDemand]
 
 
 class CpuRequirement(NamedTuple):
-    """A need for `cpus` or more pinned CPUs in the mask `within`. With `whole`, use the fewest whole cores."""
-
-    within: int
-    cpus: int
-    whole: bool = False
+    within: int  # The mask of CPUs to choose from.
+    cpus: int  # The minimum number of CPUs to pin.
+    whole: bool = False  # True to pin whole cores, as few as possible.
 
 
 class TieBreaks(NamedTuple):
-    """Preferences among equal layouts: keep the `current` assignment, and avoid CPUs that are `scarce`."""
-
-    current: Assignment | None = None
-    scarce: int = 0
+    current: Assignment | None = None  # Among equal layouts, prefer to keep this assignment.
+    scarce: int = 0  # Among equal layouts, avoid the CPUs in this mask.
 
 
 def pin(
@@ -41,18 +37,18 @@ def pin(
 
     Requirements for whole cores must come first in `parts`.
     """
-    left = (state.free | state.shared) & ~taken_cpus
+    usable = (state.free | state.shared) & ~taken_cpus
     if not parts:
-        return [] if taken_cpus or covers(left, shared_demands) else None
+        return [] if taken_cpus or covers(usable, shared_demands) else None
     part, rest = parts[0], parts[1:]
-    others = [*((each.within, each.cpus) for each in rest), *shared_demands]
-    part = CpuRequirement(part.within & left, part.cpus, part.whole)
-    choices = _whole_cores(state, part, others, ties) if part.whole else _threads(state, part, left, others, ties)
+    others = [*((later_part.within, later_part.cpus) for later_part in rest), *shared_demands]
+    part = CpuRequirement(part.within & usable, part.cpus, part.whole)
+    choices = _whole_cores(state, part, others, ties) if part.whole else _threads(state, part, usable, others, ties)
     for cpus in choices:
         budget.spend()
         if cpus.bit_count() < part.cpus:
             return None
-        if covers(left & ~cpus, others):
+        if covers(usable & ~cpus, others):
             later = pin(state, rest, shared_demands, ties, budget, taken_cpus | cpus)
             if later is not None:
                 return [cpus, *later]
@@ -73,17 +69,19 @@ def _whole_cores(state: HostNumaState, part: CpuRequirement, others: Demands, ti
     yield from _class_combinations(list(equivalent.values()), part.cpus)
 
 
-def _class_combinations(classes: Sequence[Sequence[int]], wanted: int) -> Iterator[int]:
-    if wanted <= 0:
+def _class_combinations(classes: Sequence[Sequence[int]], cpus_needed: int) -> Iterator[int]:
+    if cpus_needed <= 0:
         yield 0
-    elif sum(len(cores) * cores[0].bit_count() for cores in classes) >= wanted:
+    elif sum(len(cores) * cores[0].bit_count() for cores in classes) >= cpus_needed:
         cores, threads = classes[0], classes[0][0].bit_count()
-        for count in range(min(len(cores), -(-wanted // threads)), -1, -1):
-            for rest in _class_combinations(classes[1:], wanted - count * threads):
+        for count in range(min(len(cores), -(-cpus_needed // threads)), -1, -1):
+            for rest in _class_combinations(classes[1:], cpus_needed - count * threads):
                 yield sum(cores[:count]) | rest
 
 
-def _threads(state: HostNumaState, part: CpuRequirement, left: int, others: Demands, ties: TieBreaks) -> Iterator[int]:
+def _threads(
+    state: HostNumaState, part: CpuRequirement, usable: int, others: Demands, ties: TieBreaks
+) -> Iterator[int]:
     def in_order() -> Iterator[int]:
         kept = ties.current.pinned & part.within if ties.current else 0
         given = kept.bit_count()
@@ -91,29 +89,30 @@ def _threads(state: HostNumaState, part: CpuRequirement, left: int, others: Dema
         for group, whole in _groups_in_order(state, part._replace(within=part.within & ~kept), ties):
             # Prefer threads whose siblings are in use, but take fewer of them if that avoids splitting a free core.
             cpus = group.cpus & part.within & ~kept
-            single_threads, wanted = list(bits(cpus & ~sum(whole))), part.cpus - given
-            split_cores = min(len(whole), max(0, -(-(wanted - len(single_threads)) // group.threads)))
-            first = max(0, wanted - split_cores * group.threads)
+            single_threads = list(bits(cpus & ~sum(whole)))
+            cpus_needed = part.cpus - given
+            split_cores = min(len(whole), max(0, -(-(cpus_needed - len(single_threads)) // group.threads)))
+            first = max(0, cpus_needed - split_cores * group.threads)
             yield from chain(single_threads[:first], *map(bits, whole[:split_cores]))
             yield from chain(single_threads[first:], *map(bits, whole[split_cores:]))
             given += cpus.bit_count()
 
     yield _take_until(in_order(), part.cpus)
     # The first choice failed. Skipping each CPU that another requirement needs finds a solution whenever one exists.
-    chosen, wanted = 0, part.cpus
+    selected_cpus, cpus_needed = 0, part.cpus
     for cpu in in_order():
-        if covers(left & ~chosen & ~cpu, [(part.within, wanted - 1), *others]):
-            chosen, wanted = chosen | cpu, wanted - 1
-            if not wanted:
-                yield chosen
+        if covers(usable & ~selected_cpus & ~cpu, [(part.within, cpus_needed - 1), *others]):
+            selected_cpus, cpus_needed = selected_cpus | cpu, cpus_needed - 1
+            if not cpus_needed:
+                yield selected_cpus
                 return
 
 
-def _take_until(pieces: Iterable[int], wanted: int) -> int:
+def _take_until(pieces: Iterable[int], cpus_needed: int) -> int:
     cpus = 0
     for piece in pieces:
         cpus |= piece
-        if cpus.bit_count() >= wanted:
+        if cpus.bit_count() >= cpus_needed:
             break
     return cpus
 
@@ -121,7 +120,7 @@ def _take_until(pieces: Iterable[int], wanted: int) -> int:
 def _groups_in_order(state: HostNumaState, part: CpuRequirement, ties: TieBreaks) -> list[tuple[CoreGroup, list[int]]]:
     """Return the core groups, each with its whole free cores.
 
-    The fullest cache cluster that has enough CPUs comes first. If none has enough, the emptiest comes first.
+    The fullest cache cluster that has enough CPUs comes first. If no cluster has enough, the emptiest comes first.
     """
     within = part.within
     groups = [

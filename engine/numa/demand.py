@@ -10,52 +10,47 @@ from shardsched.model.request import Request
 
 
 class PoolDemand(NamedTuple):
-    """One CPU pool's requirements. `cpus` is the number to look for. A burst raises it above the requested `amount`."""
-
     name: str
     type: PoolType
-    amount: int
-    cpus: int
-    spread: int = 1
-    whole: bool = False
+    amount: int  # The requested number of CPUs.
+    cpus: int  # The number of CPUs to look for. A burst (optional extra CPUs) makes this larger than `amount`.
+    spread: int = 1  # The number of NUMA nodes to spread over.
+    whole: bool = False  # True if the pool needs whole cores.
     same_cache: bool = False
-    near: bool = False
+    near: bool = False  # True if the pool must be on the NUMA nodes of the instance's devices.
     core_type: CoreType | None = None
     mhz: int = 0
 
 
 class SoftPreference(NamedTuple):
-    """A preference. Setting `field` to `value` on the pool (or on NumaDemand, if `pool` is None) makes it required."""
+    """A preference, as the `field` and `value` to set in order to turn the preference into a requirement."""
 
-    pool: int | None
+    pool: int | None  # The index of the pool that has the field, or None for a field of NumaDemand.
     field: str
     value: Any
 
 
 class NumaDemand(msgspec.Struct, frozen=True, cache_hash=True):
-    """What one instance needs from a host's NUMA topology.
-
-    `memory` has the kilobytes for each page size, and `plain` is the VCPU that belongs to no pool. `has_preferences` is
-    false if the only preference is the default one for local memory.
-    """
+    """What one instance needs from a host's NUMA topology."""
 
     pools: tuple[PoolDemand, ...] = ()
     devices: tuple[DevicesWanted, ...] = ()
-    memory: tuple[tuple[int, int], ...] = ()
+    memory: tuple[tuple[int, int], ...] = ()  # The kilobytes for each page size.
     policy: str = "preferred"
-    plain: int = 0
+    plain: int = 0  # The VCPU that belongs to no pool.
     preferences: tuple[SoftPreference, ...] = ()
     bursts: tuple[SoftPreference, ...] = ()
-    has_preferences: bool = False
+    has_preferences: bool = False  # The default preference for local memory does not count.
 
     def with_required(self, *preferences: SoftPreference) -> "NumaDemand":
-        pools, own = list(self.pools), {}
+        pools = list(self.pools)
+        demand_fields = {}
         for pool, field, value in preferences:
             if pool is None:
-                own[field] = value
+                demand_fields[field] = value
             else:
                 pools[pool] = pools[pool]._replace(**{field: value})
-        return msgspec.structs.replace(self, pools=tuple(pools), **own)
+        return msgspec.structs.replace(self, pools=tuple(pools), **demand_fields)
 
 
 def demand_of(request: Request) -> NumaDemand | None:
@@ -69,7 +64,8 @@ def demand_of(request: Request) -> NumaDemand | None:
         for index, pool in enumerate(pools)
         if pool.type == "exclusive" and (pool.burst or 0) > pool.cpus
     )
-    has_preferences, policy = bool(preferences or bursts), (request.memory or Memory()).policy
+    has_preferences = bool(preferences or bursts)
+    policy = (request.memory or Memory()).policy
     memory = by_page_size(request) if request.memory or any(pool.type != "system" for pool in pools) else ()
     if memory and policy == "preferred":
         preferences.append(SoftPreference(None, "policy", "bound"))
@@ -80,7 +76,7 @@ def demand_of(request: Request) -> NumaDemand | None:
 
 
 def _pool_demand(pool: CpuPool) -> PoolDemand:
-    whole, same_cache, near = (each == "required" for each in (pool.siblings, pool.same_cache, pool.near_devices))
+    whole, same_cache, near = (level == "required" for level in (pool.siblings, pool.same_cache, pool.near_devices))
     kind = pool.core_type.required, pool.min_mhz.required or 0
     return PoolDemand(pool.name, pool.type, pool.cpus, pool.cpus, pool.spread, whole, same_cache, near, *kind)
 

@@ -18,25 +18,26 @@ def matching_devices(topology: HostTopologyMasks, wanted: DevicesWanted) -> tupl
 
 def choices(
     state: HostNumaState,
-    wanted: Sequence[DevicesWanted],
+    requests: Sequence[DevicesWanted],
     nodes: Collection[int],
     ties: TieBreaks,
     budget: SearchBudget,
-    chosen: tuple[DeviceShare, ...] = (),
+    earlier_shares: tuple[DeviceShare, ...] = (),
 ) -> Iterator[tuple[DeviceShare, ...]]:
-    """Yield each distinct way to assign separate devices on `nodes` to the items of `wanted`, fullest devices first."""
-    if not wanted:
-        yield chosen
+    """Yield each distinct way to give the device `requests` separate devices on `nodes`, fullest devices first."""
+    if not requests:
+        yield earlier_shares
         return
-    entry, taken = wanted[0], {share.id for share in chosen}
-    kept = {share.id for share in ties.current.devices} if ties.current else set()
+    entry = requests[0]
+    taken_ids = {share.id for share in earlier_shares}
+    current_ids = {share.id for share in ties.current.devices} if ties.current else set()
     equivalent: dict[tuple[bool, int, int, str], list[HostDevice]] = {}
     for device in matching_devices(state.masks, entry):
-        if (free := state.devices[device.id]) >= entry.milli and device.node in nodes and device.id not in taken:
-            equivalent.setdefault((device.id not in kept, free, device.node, device.model), []).append(device)
+        if (free := state.devices[device.id]) >= entry.milli and device.node in nodes and device.id not in taken_ids:
+            equivalent.setdefault((device.id not in current_ids, free, device.node, device.model), []).append(device)
     classes = [equivalent[key] for key in sorted(equivalent)]
     for counts in splits(entry.count, [len(devices) for devices in classes]):
         budget.spend()
         devices = (device for devices, count in zip(classes, counts, strict=True) for device in devices[:count])
-        shares = (*chosen, *(DeviceShare(*device, entry.milli) for device in devices))
-        yield from choices(state, wanted[1:], nodes, ties, budget, shares)
+        shares = (*earlier_shares, *(DeviceShare(*device, entry.milli) for device in devices))
+        yield from choices(state, requests[1:], nodes, ties, budget, shares)

@@ -18,8 +18,8 @@ from shardsched.model.request import Request
 class HostNumaState:
     """An immutable view of a host's free CPUs, memory and devices.
 
-    `unpooled` is the VCPU in use outside any pool. A shared or reserved CPU supplies `ratio` VCPU. The shared set is
-    never stored. It is computed as the sharable CPUs that are not pinned, so it cannot overlap the pinned CPUs.
+    `unpooled` is the VCPU in use outside any pool. A shared or reserved CPU supplies `ratio` VCPU.
+    The shared set is never stored. It is computed as the sharable CPUs minus the pinned CPUs, so the two never overlap.
     """
 
     def __init__(self, masks: HostTopologyMasks, numa_usage: NumaUsage, unpooled: int, ratio: float) -> None:
@@ -38,7 +38,7 @@ class HostNumaState:
 
     @property
     def unpooled_free(self) -> float:
-        """How much more unpooled VCPU the shared set can supply. It is unlimited for a topology that lists no cores."""
+        """How much more unpooled VCPU the shared set can supply. A topology that lists no cores sets no limit."""
         return self._vcpu_of(self.unguaranteed) - self.unpooled if self.masks.cpus else math.inf
 
     @functools.cached_property
@@ -59,7 +59,7 @@ class HostNumaState:
             (len(whole), (group.cpus & self.free).bit_count(), (group.cpus & self.shared).bit_count())
             for group, whole in zip(masks.groups, self.whole_cores, strict=True)
         )
-        devices = tuple(sorted((each.model, each.node, self.devices[each.id]) for each in masks.devices))
+        devices = tuple(sorted((device.model, device.node, self.devices[device.id]) for device in masks.devices))
         amounts = numa_usage.shared, numa_usage.system, numa_usage.memory, self.unpooled, self.ratio
         return _EquivalenceKey((masks, cpus, devices, *amounts, self.violations))
 
@@ -75,8 +75,8 @@ class HostNumaState:
         guaranteed = sum(count for mask, count in self.numa_usage.shared if mask & cpus == mask)
         return (cpus & (self.free | self.shared)).bit_count() - guaranteed
 
-    def pinnable_on(self, node: int, among: int) -> int:
-        return max(0, min((self.masks.nodes[node] & among).bit_count(), self.unguaranteed_on(node)))
+    def pinnable_on(self, node: int, cpus: int) -> int:
+        return max(0, min((self.masks.nodes[node] & cpus).bit_count(), self.unguaranteed_on(node)))
 
     def guarantees(self, extra_unpooled: int = 0) -> list[SharedCpuDemand]:
         """Return the number of CPUs that the shared set must supply within each mask."""
@@ -104,12 +104,12 @@ class HostNumaState:
             yield f"has guaranteed {total} shared CPUs, which its shared set ({to_list(self.shared)}) cannot supply"
         if self.system_free < 0:
             yield f"has {numa_usage.system} VCPU of system pools on {masks.reserved.bit_count()} reserved CPUs"
-        for (node, size), left in self.memory.items():
-            if left < 0:
-                yield f"is short of {describe_memory(-left, size)} on NUMA node {node}"
-        for device, left in self.devices.items():
-            if left < 0:
-                yield f"has allocated {-left} thousandths more of the device {device} than it has"
+        for (node, size), free in self.memory.items():
+            if free < 0:
+                yield f"is short of {describe_memory(-free, size)} on NUMA node {node}"
+        for device, free in self.devices.items():
+            if free < 0:
+                yield f"has allocated {-free} thousandths more of the device {device} than it has"
 
 
 class _EquivalenceKey(msgspec.Struct, frozen=True, cache_hash=True):
@@ -142,8 +142,8 @@ def violations(node: Node, usage: NodeUsage, sizes: PoolSizes | None = None) -> 
     """Describe each way in which the node's usage exceeds its topology. Each text follows "the host X"."""
     if (state := numa_state_of(node, usage, sizes)) is None:
         return ()
-    if (left := ordinary_memory_free(node, usage)) < 0:
-        return (*state.violations, f"is short of {math.ceil(-left)} MB of memory outside its huge pages")
+    if (free := ordinary_memory_free(node, usage)) < 0:
+        return (*state.violations, f"is short of {math.ceil(-free)} MB of memory outside its huge pages")
     return state.violations
 
 

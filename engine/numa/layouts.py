@@ -16,10 +16,8 @@ _NO_TIE_BREAKS = TieBreaks()
 
 
 class Layouts(NamedTuple):
-    """Equally good assignments. `missed` counts the unmet preferences, with a fraction for a partial burst."""
-
-    assignments: tuple[Assignment, ...]
-    missed: float = 0.0
+    assignments: tuple[Assignment, ...]  # All are equally good.
+    missed: float = 0.0  # The number of unmet preferences. A partly met burst (extra CPUs) counts as a fraction.
 
 
 class LayoutResult(NamedTuple):
@@ -36,32 +34,33 @@ def best_layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO
     """Return the best layouts for the instance, each with the host's resulting state, the tightest fit first."""
     assignments = layouts(state, demand, ties).assignments
     if len(assignments) > 1:
-        ranks = [(-_retention_score(each, ties.current), len(_nodes_used(state, each))) for each in assignments]
+        ranks = [(-_retention_score(layout, ties.current), len(_nodes_used(state, layout))) for layout in assignments]
         best = min(ranks)
         assignments = tuple(assignment for assignment, rank in zip(assignments, ranks, strict=True) if rank == best)
-    found = (LayoutResult(assignment, state.after(assignment, demand.plain)) for assignment in assignments)
-    return tuple(sorted(found, key=lambda result: _remaining_capacity(*result)) if len(assignments) > 1 else found)
+    results = (LayoutResult(assignment, state.after(assignment, demand.plain)) for assignment in assignments)
+    return tuple(sorted(results, key=lambda result: _remaining_capacity(*result)) if len(assignments) > 1 else results)
 
 
 def layouts(state: HostNumaState, demand: NumaDemand, ties: TieBreaks = _NO_TIE_BREAKS) -> Layouts:
-    """Return the layouts that meet the most preferences. There is at least one whenever the demand `fits`."""
-    tightened, missed = demand.with_required(*demand.preferences), 0.0
+    """Return the layouts that meet the most preferences. A demand that `fits` has at least one layout."""
+    tightened = demand.with_required(*demand.preferences)
     if not demand.bursts and (assignments := tuple(LayoutSearch(state, tightened, demand, ties).layouts())):
         return Layouts(assignments)
-    if not (found := _first_layout(state, demand, demand)):
+    if not (layout := _first_layout(state, demand, demand)):
         return Layouts(())
     tightened = demand
+    missed = 0.0
     for preference in demand.preferences:
         if better := _first_layout(state, tightened.with_required(preference), demand):
-            tightened, found = tightened.with_required(preference), better
+            tightened, layout = tightened.with_required(preference), better
         else:
             missed += 1
     for preference in demand.bursts:
         cpus, better = _largest_burst(state, tightened, demand, preference)
-        tightened, found = tightened.with_required(preference._replace(value=cpus)), better or found
+        tightened, layout = tightened.with_required(preference._replace(value=cpus)), better or layout
         missed += 1 - cpus / preference.value
     # A search with tie-breaks can exhaust its budget even though the search without them succeeded.
-    return Layouts(tuple(LayoutSearch(state, tightened, demand, ties).layouts()) or (found,), missed)
+    return Layouts(tuple(LayoutSearch(state, tightened, demand, ties).layouts()) or (layout,), missed)
 
 
 def _retention_score(assignment: Assignment, current: Assignment | None) -> float:
@@ -76,7 +75,7 @@ def _retention_score(assignment: Assignment, current: Assignment | None) -> floa
 def _nodes_used(state: HostNumaState, assignment: Assignment) -> set[int]:
     cpus = union(pool.cpus | pool.within for pool in assignment.pools if pool.type != "system")
     device_nodes = {share.node for share in assignment.devices}
-    return {node for node, own in state.masks.nodes.items() if own & cpus} | device_nodes
+    return {node for node, node_cpus in state.masks.nodes.items() if node_cpus & cpus} | device_nodes
 
 
 def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[int, ...]:
@@ -84,7 +83,7 @@ def _remaining_capacity(assignment: Assignment, after: HostNumaState) -> tuple[i
     nodes = _nodes_used(after, assignment) or {node for (node, _), _ in assignment.memory}
     return (
         sum(after.devices[share.id] for share in assignment.devices),
-        sum(after.devices[slot.id] for slot in after.masks.devices if slot.node in nodes),
+        sum(after.devices[device.id] for device in after.masks.devices if device.node in nodes),
         sum(map(after.unguaranteed_on, nodes)),
         sum(free for (node, _), free in after.memory.items() if node in nodes),
     )
@@ -101,10 +100,10 @@ def _largest_burst(
     low, high, best = tightened.pools[index].cpus, preference.value, None
     trying = high
     while low < high:
-        found = _first_layout(state, tightened.with_required(preference._replace(value=trying)), original)
+        layout = _first_layout(state, tightened.with_required(preference._replace(value=trying)), original)
         # Rounding up to whole cores must not exceed the burst limit.
-        if found and found.pools[index].cpus.bit_count() <= preference.value:
-            low, best = trying, found
+        if layout and layout.pools[index].cpus.bit_count() <= preference.value:
+            low, best = trying, layout
         else:
             high = trying - 1
         trying = (low + high + 1) // 2

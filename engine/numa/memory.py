@@ -19,15 +19,15 @@ def place_memory(state: HostNumaState, demand: NumaDemand, local_nodes: Set[int]
     placed = []
     for size, kilobytes in demand.memory:
         unit = size or 1024
-        wanted = kilobytes // unit
+        units_needed = kilobytes // unit
         free = {node: state.memory.get((node, size), 0) // unit for node in state.masks.nodes}
         nodes = interleaved_over(state.masks, size, local_nodes) if demand.policy == "interleaved" else local_nodes
-        parts = divide_evenly(wanted, {node: free[node] for node in sorted(nodes)})
-        if demand.policy == "preferred" and (short := wanted - sum(parts.values())):
-            parts |= divide_evenly(short, {node: left for node, left in free.items() if node not in local_nodes})
+        parts = divide_evenly(units_needed, {node: free[node] for node in sorted(nodes)})
+        if demand.policy == "preferred" and (short := units_needed - sum(parts.values())):
+            parts |= divide_evenly(short, {node: units for node, units in free.items() if node not in local_nodes})
         # Under "preferred", let ordinary memory be overcommitted, as it is for an instance without a NUMA layout.
         may_overcommit = demand.policy == "preferred" and size == ORDINARY_PAGES
-        if sum(parts.values()) < wanted and not may_overcommit:
+        if sum(parts.values()) < units_needed and not may_overcommit:
             return None
         if demand.policy == "interleaved" and max(parts.values()) - min(parts.values()) > 1:
             return None
@@ -41,5 +41,5 @@ def interleaved_over(masks: HostTopologyMasks, size: int, local_nodes: Set[int])
 
 def fits_no_node(topology: HostTopologyMasks, demand: NumaDemand) -> bool:
     """Return whether no NUMA node is large enough to hold all the requested memory, even on an empty host."""
-    memory, wanted = topology.memory, demand.memory
-    return all(any(memory.get((node, size), 0) < kilobytes for size, kilobytes in wanted) for node in topology.nodes)
+    memory, needs = topology.memory, demand.memory
+    return all(any(memory.get((node, size), 0) < kilobytes for size, kilobytes in needs) for node in topology.nodes)

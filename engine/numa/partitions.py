@@ -13,32 +13,34 @@ class SearchBudget:
     """Limits the steps of one search. Fitting is bin packing, so an unusual request could otherwise stall a worker."""
 
     def __init__(self) -> None:
-        self._left = _MAX_STEPS
+        self._steps_left = _MAX_STEPS
 
     def spend(self) -> None:
-        self._left -= 1
-        if self._left < 0:
+        self._steps_left -= 1
+        if self._steps_left < 0:
             raise SearchBudgetExhausted
 
 
 def splits(total: int, upper_bounds: Sequence[int], lower_bound: int = 0) -> Iterator[tuple[int, ...]]:
     """Yield every division of the total into parts within the bounds. Earlier parts are filled first."""
-    parts, start, left = [lower_bound] * len(upper_bounds), 0, total - lower_bound * len(upper_bounds)
-    if min(upper_bounds, default=lower_bound) < lower_bound or left < 0 or total > sum(upper_bounds):
+    parts = [lower_bound] * len(upper_bounds)
+    start = 0
+    remainder = total - lower_bound * len(upper_bounds)
+    if min(upper_bounds, default=lower_bound) < lower_bound or remainder < 0 or total > sum(upper_bounds):
         return
     while True:
         for index in range(start, len(upper_bounds)):
-            parts[index] = lower_bound + min(left, upper_bounds[index] - lower_bound)
-            left -= parts[index] - lower_bound
+            parts[index] = lower_bound + min(remainder, upper_bounds[index] - lower_bound)
+            remainder -= parts[index] - lower_bound
         yield tuple(parts)
         # Find the last part that can move one unit to the parts after it. Move that unit and refill those parts.
         spare = 0
         for index in reversed(range(len(upper_bounds))):
-            if parts[index] > lower_bound and spare > left:
+            if parts[index] > lower_bound and spare > remainder:
                 parts[index] -= 1
-                start, left = index + 1, left + 1
+                start, remainder = index + 1, remainder + 1
                 break
-            left += parts[index] - lower_bound
+            remainder += parts[index] - lower_bound
             spare += upper_bounds[index] - lower_bound
         else:
             return

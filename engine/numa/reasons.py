@@ -42,10 +42,10 @@ def _host_shortages(state: HostNumaState, demand: NumaDemand) -> Iterator[str]:
             models = {device.model for device in topology.devices}
             yield f"has no device of the model {quoted(wanted.model)}{suggestion(wanted.model, models)}"
         free = {node: _devices_free(state, wanted, node) for node in topology.nodes}
-        if (found := sum(free.values())) < wanted.count:
+        if (total_free := sum(free.values())) < wanted.count:
             most = max(state.devices[device.id] for device in matching_devices(topology, wanted))
             emptiest = f"; the emptiest has {most} thousandths free" if 0 < most < wanted.milli else ""
-            yield f"has {found} of the {_devices_text(wanted)} needed ({_by_node(free)}{emptiest})"
+            yield f"has {total_free} of the {_devices_text(wanted)} needed ({_by_node(free)}{emptiest})"
     if (system := sum(pool.cpus for pool in demand.pools if pool.type == "system")) > state.system_free:
         yield f"has {state.system_free} of the {system} reserved CPUs that system pools need"
     for pool in demand.pools:
@@ -74,13 +74,15 @@ def _node_shortages(state: HostNumaState, demand: NumaDemand, node: int) -> Iter
             if (free := _devices_free(state, wanted, node)) < wanted.count:
                 yield f"{free} of the {_devices_text(wanted)} needed near the CPUs"
     spread = max((pool.spread for pool in pools), default=1)
-    for size, kilobytes in demand.memory if demand.policy != "preferred" else ():
-        over = interleaved_over(topology, size, set()) if demand.policy == "interleaved" and spread == 1 else None
-        unit = size or 1024
-        share = -(-kilobytes // unit // (len(over) if over else spread))
-        if (not over or node in over) and (free := state.memory.get((node, size), 0) // unit) < share:
-            yield f"{free} of the {describe_memory(share * unit, size)} needed"
-    if (wanted_cpus := sum(cpus for _, cpus in per_node)) > (free := state.unguaranteed_on(node)):
+    if demand.policy != "preferred":
+        for size, kilobytes in demand.memory:
+            nodes = interleaved_over(topology, size, set()) if demand.policy == "interleaved" and spread == 1 else None
+            unit = size or 1024
+            share = -(-kilobytes // unit // (len(nodes) if nodes else spread))
+            if (not nodes or node in nodes) and (free := state.memory.get((node, size), 0) // unit) < share:
+                yield f"{free} of the {describe_memory(share * unit, size)} needed"
+    wanted_cpus = sum(cpus for _, cpus in per_node)
+    if (free := state.unguaranteed_on(node)) < wanted_cpus:
         yield f"{free} of the {wanted_cpus} CPUs that the pools need together"
 
 

@@ -68,9 +68,9 @@ class RequestMix:
 class MixSnapshot:
     """The request mix at one moment, as arrays with one element for each request type.
 
-    A type that pins CPUs or uses devices can only use free CPUs or devices in multiples of its size. If the mix has no
-    such type, free VCPU is measured instead. In both cases a type can use nothing on a host that lacks one of its
-    resources, and less on a host where one of its resources would run out first.
+    A type that pins CPUs or uses devices can use free CPUs or devices only in multiples of its size.
+    If no type pins CPUs or uses devices, free VCPU is measured instead. Either way, a type can use nothing on a host
+    that lacks one of the type's resources, and can use less on a host where another resource would run out first.
     """
 
     def __init__(self, counts: Sequence[tuple[RequestType, float]]) -> None:
@@ -80,9 +80,9 @@ class MixSnapshot:
         needs = self.amounts([dict(request_type.resources) for request_type in request_types]).T[:, None, :]
         self._per_unit, self._unneeded = (needs > 0) / np.maximum(needs, 1), (needs == 0) * _UNLIMITED
         demands = [request_type.demand or NumaDemand() for request_type in request_types]
-        self._pools = [max(_exclusive(each), key=lambda pool: pool.cpus, default=None) for each in demands]
-        self._devices = [max(each.devices, key=lambda it: it.count * it.milli, default=None) for each in demands]
-        self._pages = [each.memory[0] if each.memory and each.policy != "preferred" else None for each in demands]
+        self._pools = [max(_exclusive(demand), key=lambda pool: pool.cpus, default=None) for demand in demands]
+        self._devices = [max(demand.devices, key=lambda ask: ask.count * ask.milli, default=None) for demand in demands]
+        self._pages = [need.memory[0] if need.memory and need.policy != "preferred" else None for need in demands]
         self._count = np.array([wanted.count if wanted else 0 for wanted in self._devices])
         self._milli = np.array([wanted.milli if wanted else 0 for wanted in self._devices])
         # CPUs and devices are summed in units of the average request's use of each.
@@ -91,19 +91,19 @@ class MixSnapshot:
         if self._mean_cpus or self._mean_milli:
             self._size = cpus / (self._mean_cpus or 1) + self._count * self._milli / (self._mean_milli or 1)
         else:
-            self._size = np.array([dict(each.resources).get(VCPU, _UNLIMITED) for each in request_types], np.float64)
+            self._size = np.array([dict(kind.resources).get(VCPU, _UNLIMITED) for kind in request_types], np.float64)
         self._usable: LruCache[Vector] = LruCache(_STATE_CACHE_SIZE)
         self._topology_facts: LruCache[_TopologyFacts] = LruCache(_TOPOLOGY_CACHE_SIZE)
 
-    def amounts(self, each: Sequence[Mapping[str, float]]) -> NDArray[np.float64]:
+    def amounts(self, mappings: Sequence[Mapping[str, float]]) -> NDArray[np.float64]:
         """Return a matrix with a row for each mapping and a column for each resource class that the mix uses."""
-        listed = [[amounts.get(name, 0) for name in self._classes] for amounts in each]
-        return np.array(listed, np.float64).reshape(len(each), len(self._classes))
+        rows = [[amounts.get(name, 0) for name in self._classes] for amounts in mappings]
+        return np.array(rows, np.float64).reshape(len(mappings), len(self._classes))
 
     def usable_capacity(self, states: Sequence[HostNumaState | None], free: NDArray[np.float64]) -> Vector:
         """Return how much of each host the next request is expected to be able to use.
 
-        `free` comes from `amounts`, with one row for each state or one row for all of them.
+        `free` comes from `amounts`, with one row for each state or one row for all states.
         """
         # The number of instances of each type that the host's resources allow.
         copies = (np.maximum(free, 0).T[:, :, None] * self._per_unit + self._unneeded).min(axis=0, initial=_UNLIMITED)
@@ -157,20 +157,18 @@ class MixSnapshot:
             if facts.spanning[index]:
                 copies = sum(free) // pool.cpus
             else:
-                each = [cpus * pool.spread // pool.cpus for cpus in free]
+                # A pool is split into `spread` parts, each on a different NUMA node. Count the parts that fit per node.
+                parts = [cpus * pool.spread // pool.cpus for cpus in free]
                 if pages := self._pages[index]:
                     size, kilobytes = pages
-                    held = (state.memory.get((node, size), 0) * pool.spread // kilobytes for node in nodes)
-                    each = list(map(min, each, held))
-                # Each instance of a spread pool needs CPUs on several different NUMA nodes.
-                copies = sum(each) if pool.spread == 1 else min(sum(each) // pool.spread, sum(each) - max(each))
+                    memory_limits = (state.memory.get((node, size), 0) * pool.spread // kilobytes for node in nodes)
+                    parts = list(map(min, parts, memory_limits))
+                copies = sum(parts) if pool.spread == 1 else min(sum(parts) // pool.spread, sum(parts) - max(parts))
             usable[index] = min(copies, state.spare_cpus // pool.cpus) * pool.cpus
         return usable
 
 
 class _TopologyFacts:
-    """The values that a MixSnapshot precomputes for one host topology."""
-
     def __init__(
         self, topology: HostTopologyMasks, pools: Sequence[PoolDemand | None], devices: Sequence[DevicesWanted | None]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Enumerates an instance's layouts on one host. It chooses devices first, then NUMA nodes, then memory, then CPUs."""
+"""Enumerates an instance's possible layouts on one host, choosing devices, then NUMA nodes, then memory, then CPUs."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -22,10 +22,8 @@ _LAYOUTS_COMPARED = 16
 
 
 class PoolPlacement(NamedTuple):
-    """The NUMA nodes of a CPU pool, and the mask of CPUs that it may use on each."""
-
-    nodes: tuple[int, ...]
-    masks: tuple[int, ...]
+    nodes: tuple[int, ...]  # The NUMA nodes of a CPU pool.
+    masks: tuple[int, ...]  # The CPUs that the pool may use on each of those nodes.
 
 
 NodeIds = tuple[int, ...]
@@ -53,8 +51,8 @@ def exceeds_one_node(topology: HostTopologyMasks, pool: PoolDemand) -> bool:
 class LayoutSearch:
     """One bounded search for layouts.
 
-    `original` is the demand before any preference became a requirement. It decides whether a pool may span NUMA nodes,
-    so that a preference never makes a pool span them.
+    `original` is the demand before any preference became a requirement. Only `original` decides whether a pool may
+    span NUMA nodes, so that a preference never causes a pool to span nodes.
     """
 
     def __init__(self, state: HostNumaState, demand: NumaDemand, original: NumaDemand, ties: TieBreaks) -> None:
@@ -70,12 +68,12 @@ class LayoutSearch:
         system_cpus = sum(pool.cpus for pool in self._demand.pools if pool.type == "system")
         if state.violations or system_cpus > state.system_free:
             return
-        found = False
+        has_single_node_layout = False
         for node in nodes:
             for layout in self._limited_layouts_on((node,)):
-                found = True
+                has_single_node_layout = True
                 yield layout
-        if len(nodes) > 1 and (not found or self._tie_breaks.current):
+        if len(nodes) > 1 and (not has_single_node_layout or self._tie_breaks.current):
             yield from self._limited_layouts_on(nodes)
 
     def _limited_layouts_on(self, nodes: NodeIds) -> Iterator[Assignment]:
@@ -112,7 +110,8 @@ class LayoutSearch:
                 yield from self._place_pools(nodes, near, (*placements, placement), extended)
 
     def _options(self, pool: PoolDemand, original: PoolDemand, nodes: NodeIds, usable: int) -> Iterator[PoolPlacement]:
-        topology, cpus = self._topology, eligible_cpus(self._topology, pool)
+        topology = self._topology
+        cpus = eligible_cpus(topology, pool)
         may_span = not pool.same_cache and len(nodes) > 1
         spans = may_span and (pool.type == "shared" or exceeds_one_node(topology, original))
         least = 1 if spans else pool.cpus // pool.spread
@@ -122,10 +121,11 @@ class LayoutSearch:
             if enough := [mask for mask in masks if (mask & usable).bit_count() >= least]:
                 places[node] = sorted(enough, key=lambda mask: (mask & usable).bit_count())
         order = sorted(places, key=lambda node: -(places[node][-1] & usable).bit_count()) if spans else list(places)
-        for size in range(1, len(order) + 1) if spans else (pool.spread,):
+        node_counts = range(1, len(order) + 1) if spans else (pool.spread,)
+        for size in node_counts:
             if sum(sorted((places[node][-1] & usable).bit_count() for node in order)[-size:]) >= pool.cpus:
-                for chosen in combinations(order, size):
-                    yield from (PoolPlacement(chosen, masks) for masks in product(*(places[node] for node in chosen)))
+                for subset in combinations(order, size):
+                    yield from (PoolPlacement(subset, masks) for masks in product(*(places[node] for node in subset)))
 
     def _to_assignment(self, nodes: NodeIds, placements: Placements, shares: Shares) -> Assignment | None:
         state, demand = self._state, self._demand
@@ -141,12 +141,12 @@ class LayoutSearch:
         exclusive = [(pool, placement) for pool, placement in placed_pools if pool.type == "exclusive"]
         if (pinned := self._pin_pools(exclusive, [], [*self._shared_demands, *shared])) is None:
             return None
-        left = state.shared & ~union(pinned.values())
+        still_shared = state.shared & ~union(pinned.values())
 
         def pool_cpus(pool: PoolDemand, placement: PoolPlacement) -> PoolCpus:
             if pool.type == "shared":
                 within = union(placement.masks)
-                return PoolCpus(pool.name, pool.type, pool.amount, within & left, within)
+                return PoolCpus(pool.name, pool.type, pool.amount, within & still_shared, within)
             return PoolCpus(pool.name, pool.type, pool.amount, pinned.get(pool.name, self._topology.reserved))
 
         local = mask_of(node for node in local_nodes if self._topology.has_memory(node)) if demand.pools else 0
@@ -159,11 +159,11 @@ class LayoutSearch:
         state = self._state
         if not placed_pools:
             parts = sorted(parts, key=lambda named: not named[1].whole)
-            found = pin(state, [part for _, part in parts], shared_demands, self._tie_breaks, self._budget)
-            if found is None:
+            cpu_masks = pin(state, [part for _, part in parts], shared_demands, self._tie_breaks, self._budget)
+            if cpu_masks is None:
                 return None
             pinned: dict[str, int] = {}
-            for (name, _), cpus in zip(parts, found, strict=True):
+            for (name, _), cpus in zip(parts, cpu_masks, strict=True):
                 pinned[name] = pinned.get(name, 0) | cpus
             return pinned
         pool, placement = placed_pools[0]
@@ -172,8 +172,9 @@ class LayoutSearch:
             most = [min(free, -(-pool.cpus // pool.spread)) for free in most]
         for counts in splits(pool.cpus, most, pool.cpus // pool.spread if pool.spread > 1 else 1):
             self._budget.spend()
-            own = [(pool.name, CpuRequirement(*part, pool.whole)) for part in zip(placement.masks, counts, strict=True)]
-            if (later := self._pin_pools(placed_pools[1:], [*parts, *own], shared_demands)) is not None:
+            node_shares = zip(placement.masks, counts, strict=True)
+            pool_parts = [(pool.name, CpuRequirement(mask, count, pool.whole)) for mask, count in node_shares]
+            if (later := self._pin_pools(placed_pools[1:], [*parts, *pool_parts], shared_demands)) is not None:
                 return later
         return None
 

@@ -10,6 +10,7 @@ from shardsched.model.overrides import Waiver
 from shardsched.model.plugins import Option, Rules
 from shardsched.model.request import Request
 
+# A waiver is a request's reason to skip rules. By default, each of these waivers skips a filter.
 ALL_FILTER_WAIVERS = frozenset({Waiver.FORCED_HOST, Waiver.REBUILD, Waiver.SHRINK})
 # A rebuild changes the image, so the filters that read the image still run.
 IMAGE_FILTER_WAIVERS = ALL_FILTER_WAIVERS - {Waiver.REBUILD}
@@ -25,11 +26,11 @@ class Plugin:
 
     @property
     def name(self) -> str:
-        """The plugin's name in funnels, explanations and errors."""
+        """The plugin's name in refusals, explanations and errors."""
         return type(self).__name__
 
     def applies(self, request: Request) -> bool:
-        """Return False to skip the plugin for every request that differs from this one only in `id` and `instances`."""
+        """Return False to skip the plugin. The answer must not depend on the request's `id` or `instances`."""
         return True
 
     def applies_in(self, hosts: HostTable, request: Request) -> bool:
@@ -39,12 +40,12 @@ class Plugin:
 
 class Filter(Plugin):
     reads_use: ClassVar[bool] = True
-    """Set this to False to cache `passes`. It must then not read usage, or the request's `id` or `instances`."""
+    """False caches the result of `passes`, which must then not read usage, or the request's `id` or `instances`."""
 
     waived_by: frozenset[Waiver] = ALL_FILTER_WAIVERS
     """The filter is skipped for a request that has one of these waivers."""
     is_temporary: bool = False
-    """True if failing this filter only blocks new instances, so that existing ones may stay on the node."""
+    """True if failing this filter only blocks new instances, so that existing instances may stay on the node."""
     is_count_based: ClassVar[bool] = False
     """True if free amounts and `instance_limit` fully determine the result, so that capacity can be calculated."""
     is_constraint: ClassVar[bool] = False
@@ -59,11 +60,11 @@ class Filter(Plugin):
         raise NotImplementedError
 
     def reason(self, hosts: HostTable, request: Request, left: Mask) -> str:
-        """Say why none of the nodes in `left` passed."""
+        """Say why no node passed. `left` marks the nodes that the earlier filters passed."""
         return "none passes this filter"
 
     def instance_limit(self, hosts: HostTable) -> Vector | None:
-        """Return the per-node instance limit that `passes` enforces. It is rechecked at commit to prevent races."""
+        """Return the per-node instance limit that `passes` enforces. The commit rechecks the limit to prevent races."""
         return None
 
 

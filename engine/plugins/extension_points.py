@@ -1,7 +1,7 @@
-"""The extension points other than filter and score. A plugin takes part in each one whose method it defines.
+"""The extension points other than filter and score. A plugin joins an extension point by defining its method.
 
 Advisor, Permit, PreBind, Bind and Observer run concurrently on other threads, and may block. TakeTurns runs in the
-router and orders the queue. The others run under the worker's lock, one decision at a time, and must be fast.
+router and orders the queue. All other points run under the worker's lock, one decision at a time, and must be fast.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -57,7 +57,7 @@ class Advice:
 @runtime_checkable
 class QueueOrder(Protocol):
     def queue_key(self, request: Request) -> Any:
-        """Return a sort key. Among requests that wait together, the one with the lowest key is decided first."""
+        """Return a sort key. The waiting request with the lowest key is decided first."""
 
 
 @runtime_checkable
@@ -104,7 +104,7 @@ class Driver(Protocol):
     def propose(self, hosts: HostTable, request: Request, allowed: Callable[[], Mask]) -> Iterable[str]:
         """Return a host name for each instance, in order. Returning fewer refuses the request.
 
-        `allowed()` returns the nodes that pass the filters. Both it and `hosts` account for the earlier proposals.
+        `allowed()` returns the nodes that pass the filters. That mask and `hosts` both count the earlier proposals.
         """
 
 

@@ -12,7 +12,7 @@ from shardsched.model.request import Request
 
 
 class HostView:
-    """One row of the host table. `node` has the host's other attributes."""
+    """One row of the host table. Read any attribute that has no property here from `node`."""
 
     __slots__ = ("_hosts", "_row", "node")
 

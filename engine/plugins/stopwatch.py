@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Stopwatch:
-    """Times plugins while `running` is true. The worker sets it for a sample of the decisions."""
+    """Times plugins while `running` is true. The worker sets `running` for a sample of the decisions."""
 
     def __init__(self, clock: Callable[[], float], record: Callable[[Plugin, float], None]) -> None:
         self.running = False

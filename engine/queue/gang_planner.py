@@ -24,16 +24,11 @@ _MAX_FIRST_DOMAINS = 64
 
 
 class GangFailure(NamedTuple):
-    """The `requests` that found no host, and why the first of these requests failed.
-
-    `first_node` is the node chosen for the first member, or None if that member found no host.
-    """
-
-    requests: list[Request]
-    no_fit: NoFit
+    requests: list[Request]  # The members that found no host.
+    no_fit: NoFit  # Why the first of those members found no host.
     requeue_on: RequeueOn
-    could_nominate: bool
-    first_node: Node | None
+    could_nominate: bool  # True if nominating (reserving) capacity might help the gang.
+    first_node: Node | None  # The node chosen for the gang's first member, if that member found a host.
 
 
 class HostFitsGang(Filter):
@@ -99,7 +94,7 @@ class GangPlanner:
             unplaced = {request.id for request in outcome.requests}
             # Members that found no host go first, or last if their affinity may need another member to be placed.
             others = [request for request in order if request.id not in unplaced]
-            ranks = {each.id: 1 if needs_other_member(each, others) else -1 for each in outcome.requests}
+            ranks = {member.id: 1 if needs_other_member(member, others) else -1 for member in outcome.requests}
             reordered = sorted(order, key=lambda member: ranks.get(member.id, 0))
             if reordered == order:
                 break
@@ -111,7 +106,8 @@ class GangPlanner:
         """Plan the requests in this order. Under affinity, retry a failure with the first member in another domain."""
         first = outcome = self._try_order(requests, [])
         if isinstance(first, GangFailure) and first.first_node:
-            topology_keys, tried = self.engine(requests[0]).colocations(requests[0]), list[Node]()
+            topology_keys = self.engine(requests[0]).colocations(requests[0])
+            tried: list[Node] = []
             for _ in range(_MAX_FIRST_DOMAINS):
                 if not (topology_keys and isinstance(outcome, GangFailure) and outcome.first_node):
                     break
@@ -142,18 +138,19 @@ class GangPlanner:
 
     def _classify_failure(self, request: Request) -> tuple[RequeueOn, bool]:
         """Return the event that a refused request should wait for, and whether nominating capacity might help it."""
-        engine, hosts, wanted = self.engine(request), self.hosts, len(request.instances)
+        hosts = self.hosts
+        instance_count = len(request.instances)
         eligible = self.eligible(request)
-        if count_fitting(hosts, hosts.capacity_of, request.resources)[eligible].sum() < wanted:
+        if count_fitting(hosts, hosts.capacity_of, request.resources)[eligible].sum() < instance_count:
             return RequeueOn.HOST_CHANGE, False
-        slots = count_fitting(hosts, hosts.free, request.resources)[eligible]
-        if slots.sum() < wanted:
+        fitting_counts = count_fitting(hosts, hosts.free, request.resources)[eligible]
+        if fitting_counts.sum() < instance_count:
             return RequeueOn.FREE_CAPACITY, True
-        framework = engine.framework
+        framework = self.engine(request).framework
         asks_plugins = framework.pre_filters or framework.advisors or framework.driver
         has_external_cause = asks_plugins or not hosts.recently_reported().all()
         has_affinity = bool(request.group and request.group.policy == "affinity")
-        could_nominate = has_affinity or not slots.all() or bool(has_topology(hosts)[eligible].any())
+        could_nominate = has_affinity or not fitting_counts.all() or bool(has_topology(hosts)[eligible].any())
         return RequeueOn.BACKOFF if has_external_cause else RequeueOn.ANY_CHANGE, could_nominate
 
 

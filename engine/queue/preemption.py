@@ -18,7 +18,7 @@ _NO_COST: Cost = (float("-inf"), 0, 0)
 class Preemption(Plugin):
     def make_room(self, vacancy: Vacancy) -> tuple[int, Sequence[Occupant]] | None:
         best: tuple[Cost, int, list[Occupant]] | None = None
-        for candidate in sorted(islice(_candidate_nodes(vacancy), _MAX_NODES), key=lambda each: each.least_cost):
+        for candidate in sorted(islice(_candidate_nodes(vacancy), _MAX_NODES), key=lambda node: node.least_cost):
             if best and best[0] <= candidate.least_cost:
                 break
             if (victims := candidate.victims()) and (best is None or _cost(victims) < best[0]):
@@ -32,12 +32,12 @@ class _CandidateNode:
     def __init__(self, vacancy: Vacancy, row: int, occupants: Sequence[Occupant]) -> None:
         self._vacancy, self.row = vacancy, row
         self._shortfall = vacancy.shortfall(row)
-        self._frees = {each: each.frees(vacancy.hosts.nodes[row].id) for each in occupants}
-        self._leaving = [each for each in occupants if each.is_leaving]
-        staying = [each for each in occupants if not each.is_leaving]
-        staying.sort(key=lambda each: (each.priority, self._size(each)))
-        levels = sorted({each.priority for each in staying})
-        pools = [[each for each in staying if each.priority <= level] for level in levels]
+        self._frees = {occupant: occupant.frees(vacancy.hosts.nodes[row].id) for occupant in occupants}
+        self._leaving = [occupant for occupant in occupants if occupant.is_leaving]
+        staying = [occupant for occupant in occupants if not occupant.is_leaving]
+        staying.sort(key=lambda occupant: (occupant.priority, self._size(occupant)))
+        levels = sorted({occupant.priority for occupant in staying})
+        pools = [[occupant for occupant in staying if occupant.priority <= level] for level in levels]
         # A pool lists the possible victims up to a priority level. Try an empty pool first if some occupants are
         # already leaving, because their departure may free enough capacity without new victims.
         pools = [[], *pools] if self._leaving else pools
@@ -52,14 +52,15 @@ class _CandidateNode:
 
     def victims(self) -> list[Occupant] | None:
         for pool in self.pools:
-            if self._fits(pool) and (found := self._cheapest(pool)) is not None:
-                return self._without_unneeded([*self._leaving, *found], self._leaving)
+            if self._fits(pool) and (victims := self._cheapest(pool)) is not None:
+                return self._without_unneeded([*self._leaving, *victims], self._leaving)
         return None
 
     def _cheapest(self, pool: Sequence[Occupant]) -> list[Occupant] | None:
         # Greedily spare occupants: prefer occupants with a disruption budget, then high priority, then small size.
-        order = sorted(pool, key=lambda each: (not _has_budget(each), -each.priority, self._size(each)))
-        greedy = [each for each in self._without_unneeded([*self._leaving, *pool], order) if not each.is_leaving]
+        order = sorted(pool, key=lambda occupant: (not _has_budget(occupant), -occupant.priority, self._size(occupant)))
+        needed_victims = self._without_unneeded([*self._leaving, *pool], order)
+        greedy = [victim for victim in needed_victims if not victim.is_leaving]
         best = greedy if self._vacancy.allows(greedy) else None
         sizes = range(self._fewest(pool), len(pool) + 1)
         for victims in islice(chain.from_iterable(combinations(pool, size) for size in sizes), _MAX_VICTIM_SETS):
@@ -72,7 +73,7 @@ class _CandidateNode:
 
     def _without_unneeded(self, victims: list[Occupant], spared_in_order: Sequence[Occupant]) -> list[Occupant]:
         for occupant in spared_in_order:
-            others = [each for each in victims if each is not occupant]
+            others = [victim for victim in victims if victim is not occupant]
             if self._covers(others) and self._vacancy.fits_without(self.row, others):
                 victims = others
         return victims
@@ -82,13 +83,13 @@ class _CandidateNode:
         return self._covers(removed) and self._vacancy.fits_without(self.row, removed)
 
     def _covers(self, removed: Collection[Occupant]) -> bool:
-        return all(sum(self._frees[each][name] for each in removed) >= short for name, short in self._shortfall.items())
+        return all(sum(self._frees[victim][name] for victim in removed) >= gap for name, gap in self._shortfall.items())
 
     def _fewest(self, pool: Sequence[Occupant]) -> int:
         counts = [1]
         for name, missing in self._shortfall.items():
-            largest = sorted((self._frees[each][name] for each in pool), reverse=True)
-            sums = accumulate(largest, initial=sum(self._frees[each][name] for each in self._leaving))
+            largest = sorted((self._frees[occupant][name] for occupant in pool), reverse=True)
+            sums = accumulate(largest, initial=sum(self._frees[occupant][name] for occupant in self._leaving))
             counts.append(sum(freed < missing for freed in sums))
         return max(counts)
 
@@ -101,12 +102,12 @@ class _CandidateNode:
 
 def _candidate_nodes(vacancy: Vacancy) -> Iterator[_CandidateNode]:
     occupied = [(row, occupants) for row in vacancy.rows() if (occupants := vacancy.occupants(row))]
-    occupied.sort(key=lambda pair: min((not each.is_leaving, each.priority) for each in pair[1]))
+    occupied.sort(key=lambda pair: min((not occupant.is_leaving, occupant.priority) for occupant in pair[1]))
     return (candidate for pair in occupied if (candidate := _CandidateNode(vacancy, *pair)).pools)
 
 
 def _cost(victims: Collection[Occupant]) -> Cost:
-    priorities = [each.priority for each in victims if not each.is_leaving for _ in each.instances]
+    priorities = [occupant.priority for occupant in victims if not occupant.is_leaving for _ in occupant.instances]
     return (max(priorities), len(priorities), sum(priorities)) if priorities else _NO_COST
 
 

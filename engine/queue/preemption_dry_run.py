@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from shardsched.engine.columns import Mask
 from shardsched.engine.queue.gang_planner import GangPlanner, HostFitsGang, has_topology, needs_other_member
@@ -56,8 +56,8 @@ class PreemptionDryRun:
         """Plan the instances in turn, calling `make_room` when an instance finds no host. Then withdraw the plans."""
         planner = self._planner
         # Requests with the fewest eligible hosts go first, and requests that need another member go last.
-        ordered = sorted(requests, key=lambda each: (needs_other_member(each, requests), planner.eligible(each).sum()))
-        singles = [msgspec.structs.replace(each, instances=(name,)) for each in ordered for name in each.instances]
+        ordered = sorted(requests, key=lambda req: (needs_other_member(req, requests), planner.eligible(req).sum()))
+        singles = [replace(request, instances=(name,)) for request in ordered for name in request.instances]
         plans: list[Plan] = []
         try:
             for index, single in enumerate(singles):
@@ -82,7 +82,7 @@ class PreemptionDryRun:
 def plan_after_drain(
     planner: GangPlanner, requests: Sequence[Request], instances_on: Callable[[int], Sequence[PlacedInstance]]
 ) -> list[Plan] | None:
-    """Plan as if the nodes closest to fitting had drained enough, so that a starving request can nominate them."""
+    """Plan as if the nodes closest to fitting had drained enough, so that a starving request can reserve them."""
     hosts = planner.hosts
 
     def make_room(unplaced: UnplacedInstance) -> bool:
@@ -109,13 +109,13 @@ def plan_after_drain(
         return dry_run.place(requests, make_room)
 
 
-def _nearest(hosts: HostTable, among: Mask, need: Mapping[str, int]) -> list[int]:
+def _nearest(hosts: HostTable, candidates: Mask, need: Mapping[str, int]) -> list[int]:
     """Return the rows that are large enough but too full, ordered by the share of their capacity that must free up."""
     distance = np.zeros(len(hosts))
     for name, amount in need.items():
         capacity = hosts.capacity_of(name)
-        among = among & (capacity >= amount)
+        candidates = candidates & (capacity >= amount)
         distance = np.maximum(distance, (amount - hosts.free(name)) / np.maximum(capacity, 1))
-    rows = np.flatnonzero(among & ((distance > 0) | has_topology(hosts)))
+    rows = np.flatnonzero(candidates & ((distance > 0) | has_topology(hosts)))
     nearest: list[int] = rows[np.argsort(distance[rows], kind="stable")].tolist()
     return nearest

@@ -13,18 +13,18 @@ from shardsched.model.fleet import PlacedInstance, Plan
 from shardsched.model.queue.disruption_budgets import DisruptionsAllowed, DisruptionStatus
 from shardsched.model.request import Request
 
-# Skip the check for unneeded victims above this many searches, because it replans the whole gang for every victim.
+# The check for unneeded victims replans the whole gang for every victim. Skip it if it needs more searches than this.
 _MAX_SEARCHES_TO_SPARE = 2000
 Budgets = Mapping[str, DisruptionStatus]
 
 
 @dataclass(eq=False)
 class Occupant:
-    """The unit of preemption, which is an instance or a whole gang. `is_leaving` marks an existing victim."""
+    """The unit of preemption, which is an instance or a whole gang."""
 
     instances: Sequence[PlacedInstance]
     priority: int
-    is_leaving: bool
+    is_leaving: bool  # True if the occupant has already been chosen as a victim.
 
     def frees(self, node_id: int) -> Counter[str]:
         freed: Counter[str] = Counter()
@@ -35,11 +35,9 @@ class Occupant:
 
 
 class Eviction(NamedTuple):
-    """The victims, and the plans that fit without them. `whole_nodes` had enough free resources but failed a filter."""
-
-    plans: list[Plan]
+    plans: list[Plan]  # These plans fit once the victims have left.
     victims: list[PlacedInstance]
-    whole_nodes: list[int]
+    whole_nodes: list[int]  # The nodes to reserve entirely. They had enough free resources, but failed a filter.
 
 
 class Occupancy:
@@ -63,7 +61,7 @@ class Occupancy:
                     self.by_node.setdefault(node_id, []).append(occupant)
 
     def disrupted(self, victims: Iterable[Occupant]) -> list[Request]:
-        return [placed.request for each in victims for placed in each.instances if placed.instance not in self._leaving]
+        return [placed.request for unit in victims for placed in unit.instances if placed.instance not in self._leaving]
 
     def preempt(self, occupants: Sequence[Occupant]) -> None:
         self.budgets_left.spend(self.disrupted(occupants))
@@ -81,11 +79,11 @@ class Vacancy:
         priority: int,
         occupancy: Occupancy,
         dry_run: PreemptionDryRun,
-        chosen: Sequence[Occupant],
+        all_victims: Sequence[Occupant],
     ) -> None:
         self.hosts, self.request = unplaced.hosts, unplaced.request
         self._unplaced, self._priority, self._occupancy = unplaced, priority, occupancy
-        self._dry_run, self._chosen = dry_run, chosen
+        self._dry_run, self._victims = dry_run, all_victims
         self._removed: set[Occupant] = set()
 
     def rows(self) -> list[int]:
@@ -96,8 +94,8 @@ class Vacancy:
 
     def occupants(self, row: int) -> list[Occupant]:
         on_node = self._occupancy.by_node.get(self.hosts.nodes[row].id, ())
-        lower_priority = (each for each in on_node if each.priority < self._priority)
-        return [each for each in lower_priority if each not in self._chosen and self.allows([each])]
+        lower_priority = (occupant for occupant in on_node if occupant.priority < self._priority)
+        return [occupant for occupant in lower_priority if occupant not in self._victims and self.allows([occupant])]
 
     def shortfall(self, row: int) -> dict[str, float]:
         """Return the amounts that victims must free on the node."""
@@ -106,7 +104,7 @@ class Vacancy:
 
     def allows(self, victims: Iterable[Occupant]) -> bool:
         """Return whether the disruption budgets allow these victims."""
-        return not self._occupancy.budgets_left.broken_by(self._occupancy.disrupted([*self._chosen, *victims]))
+        return not self._occupancy.budgets_left.broken_by(self._occupancy.disrupted([*self._victims, *victims]))
 
     def fits_without(self, row: int, victims: Iterable[Occupant]) -> bool:
         """Return whether the node would pass every filter without these victims."""
@@ -114,28 +112,29 @@ class Vacancy:
         return self._unplaced.fits(row)
 
     def try_without(self, victims: Iterable[Occupant]) -> None:
-        """Remove exactly these occupants from `hosts`, and restore any others."""
-        wanted = set(victims)
-        self._dry_run.restore(placed for each in self._removed - wanted for placed in each.instances)
-        self._dry_run.remove(placed for each in wanted - self._removed for placed in each.instances)
-        self._removed = wanted
+        """Remove exactly these occupants from `hosts`, and restore every other occupant."""
+        to_remove = set(victims)
+        self._dry_run.restore(placed for occupant in self._removed - to_remove for placed in occupant.instances)
+        self._dry_run.remove(placed for occupant in to_remove - self._removed for placed in occupant.instances)
+        self._removed = to_remove
 
 
 def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, occupancy: Occupancy) -> Eviction | None:
     """Choose victims for the requests, and restore the table afterwards. Raises the errors of `Engine.search`."""
-    chosen: list[Occupant] = []
+    all_victims: list[Occupant] = []
     whole_nodes: set[int] = set()
 
     def make_room(unplaced: UnplacedInstance) -> bool:
         for plugin in applying(planner.preemptors, unplaced.request):
-            vacancy = Vacancy(unplaced, priority, occupancy, dry_run, chosen)
-            found = run(plugin, plugin.make_room, vacancy, returns=tuple | None)
+            vacancy = Vacancy(unplaced, priority, occupancy, dry_run, all_victims)
+            choice = run(plugin, plugin.make_room, vacancy, returns=tuple | None)
             vacancy.try_without(())
-            if found:
-                row, victims = _validated(plugin, vacancy, found)
-                whole_nodes.update([] if unplaced.shortfall(row) else [planner.hosts.nodes[row].id])
+            if choice:
+                row, victims = _validated(plugin, vacancy, choice)
+                if not unplaced.shortfall(row):
+                    whole_nodes.add(planner.hosts.nodes[row].id)
                 vacancy.try_without(victims)
-                chosen.extend(victims)
+                all_victims.extend(victims)
                 return True
         return False
 
@@ -143,23 +142,23 @@ def preempt(planner: GangPlanner, requests: Sequence[Request], priority: int, oc
         if not (plans := dry_run.place(requests, make_room)):
             return None
         count = sum(len(request.instances) for request in requests)
-        if count > 1 and count * len(chosen) <= _MAX_SEARCHES_TO_SPARE:
+        if count > 1 and count * len(all_victims) <= _MAX_SEARCHES_TO_SPARE:
             # Try to spare each victim, because the victims chosen for later instances may have made it unnecessary.
-            for occupant in sorted(chosen, key=lambda each: (each.is_leaving, -each.priority)):
+            for occupant in sorted(all_victims, key=lambda victim: (victim.is_leaving, -victim.priority)):
                 dry_run.restore(occupant.instances)
                 if fewer := dry_run.place(requests, lambda _unplaced: False):
                     plans = fewer
-                    chosen.remove(occupant)
+                    all_victims.remove(occupant)
                 else:
                     dry_run.remove(occupant.instances)
-    occupancy.preempt(chosen)
+    occupancy.preempt(all_victims)
     whole_nodes &= {selection.node.id for plan in plans for selection in plan.selections}
-    return Eviction(plans, [placed for occupant in chosen for placed in occupant.instances], sorted(whole_nodes))
+    return Eviction(plans, [placed for occupant in all_victims for placed in occupant.instances], sorted(whole_nodes))
 
 
-def _validated(plugin: object, vacancy: Vacancy, found: tuple[int, Sequence[Occupant]]) -> tuple[int, list[Occupant]]:
+def _validated(plugin: object, vacancy: Vacancy, choice: tuple[int, Sequence[Occupant]]) -> tuple[int, list[Occupant]]:
     try:
-        row, victims = found[0], list(dict.fromkeys(found[1]))
+        row, victims = choice[0], list(dict.fromkeys(choice[1]))
         if not set(victims) <= set(vacancy.occupants(row)) or not vacancy.allows(victims):
             raise ValueError("make_room() must pick among the row's occupants, and within disruption budgets")
     except (TypeError, ValueError, IndexError) as error:

@@ -1,9 +1,9 @@
 """Caches the normalization range and the best-scoring nodes from one decision to the next.
 
-A decision reuses the cache, and does not scan every score, if its feasible nodes are a subset of the cached nodes
-that still includes the minimum, the maximum and a best node. The saving matters most when filters exclude the
-highest-scoring hosts (see "Optimizations" in docs/performance.md). The result equals the result of a full scan, except
-within rounding error of a tie.
+A decision can skip the scan of every score if two conditions hold. All of its feasible nodes must be in the cache,
+and they must still include a node with the minimum, a node with the maximum and a best node.
+The result equals the result of a full scan, except within rounding error of a tie.
+The saving matters most when filters exclude the highest-scoring hosts (see "Optimizations" in docs/performance.md).
 """
 
 import numpy as np

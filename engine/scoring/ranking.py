@@ -25,7 +25,8 @@ def rng_for(request: Request, seed: int | None, attempt: int) -> random.Random:
 
 def masked(totals: Vector, fits: Mask) -> Vector:
     """Return a copy of the totals with minus infinity for the nodes that do not fit."""
-    if 2 * (count := np.count_nonzero(fits)) < len(totals):
+    count = np.count_nonzero(fits)
+    if 2 * count < len(totals):
         scores, rows = np.full(len(totals), -np.inf), fits.nonzero()[0]
         scores[rows] = totals[rows]
     else:

@@ -14,18 +14,13 @@ from shardsched.engine.columns import ChangedRows, Vector
 
 
 class WeigherScores(NamedTuple):
-    """A weigher's raw values, and the `low` and `high` values that normalize to 0 and 1.
-
-    With `has_floor`, `low` is the weigher's floor. If the weigher has a `normalise` method, `normalized` is its result.
-    """
-
     name: str
     multiplier: float | Vector
-    raw: Vector
-    low: float
-    high: float
-    has_floor: bool = False
-    normalized: Vector | None = None
+    raw: Vector  # The weigher's value for each node.
+    low: float  # The raw value that normalizes to 0.
+    high: float  # The raw value that normalizes to 1.
+    has_floor: bool = False  # True if `low` is the weigher's fixed `floor`.
+    normalized: Vector | None = None  # The result of the weigher's `normalise` method, if the weigher has that method.
 
 
 def cache_key(parts: Sequence[WeigherScores]) -> object:
@@ -66,7 +61,7 @@ class ScoreCache:
         for row in changed:
             total = 0.0
             for _, multiplier, raw, low, high, _, _ in self.parts:
-                if high > low < (value := raw.item(row)):
+                if high > low and (value := raw.item(row)) > low:
                     factor = multiplier if isinstance(multiplier, float) else multiplier.item(row)
                     total += (value - low) * (factor / (high - low))
             self.totals[row] = total

@@ -39,17 +39,18 @@ class ScoreBreakdown:
         self.ranked_scores: dict[int, float] = {}
 
     def shares(self, row: int) -> list[tuple[str, float, float, float]]:
-        """Return the fields of a Share for each weigher."""
-        found = []
+        """Return each weigher's name, raw value, multiplier and contribution to the row's score."""
+        shares = []
         for name, multiplier, column, low, high, _, normalized in self.parts:
-            factor, raw = multiplier if isinstance(multiplier, float) else multiplier.item(row), column.item(row)
+            factor = multiplier if isinstance(multiplier, float) else multiplier.item(row)
+            raw = column.item(row)
             if normalized is None:
-                share = factor * (raw - low) / (high - low) if high > low < raw else 0.0
+                share = factor * (raw - low) / (high - low) if high > low and raw > low else 0.0
             else:
                 share = factor * normalized.item(row)
             # Adding 0.0 turns -0.0 into 0.0.
-            found.append((name, raw, factor, share + 0.0))
-        return found
+            shares.append((name, raw, factor, share + 0.0))
+        return shares
 
 
 class Scorer:
@@ -75,15 +76,16 @@ class Scorer:
         self, request: Request, fits: Mask, rng: random.Random, breakdown: ScoreBreakdown, extra: Sequence[Weigher] = ()
     ) -> Iterator[int]:
         """Return the rows that fit, best first. At least one row must fit."""
-        weighers = [*self._active, *((each, 1.0) for each in extra)] if extra else self._active
+        weighers = [*self._active, *((weigher, 1.0) for weigher in extra)] if extra else self._active
         raws = [self._raw(weigher, request) for weigher, _ in weighers]
         # Key the cache by array id. A cache entry keeps its arrays alive, so their ids cannot be reused.
-        key, best = (self._weights_key, *map(id, raws)), None
+        key = (self._weights_key, *map(id, raws))
+        best = None
         if (cache := self._caches.best_hosts.peek(key)) and cache.covers(fits):
             breakdown.parts, totals, best = cache.scores.parts, cache.scores.totals, cache.best(fits)
         else:
             passed = _PassingRows(fits)
-            breakdown.parts = [_score_weigher(*each, raw, passed) for each, raw in zip(weighers, raws, strict=True)]
+            breakdown.parts = [_score_weigher(*pair, raw, passed) for pair, raw in zip(weighers, raws, strict=True)]
             totals = self._totals(key, breakdown.parts, fits)
         by_score = tiers(totals, fits, best)
         best = next(by_score)
@@ -91,14 +93,16 @@ class Scorer:
         return ranked(chain([best], by_score), totals, rng, breakdown.ranked_scores)
 
     def _totals(self, best_hosts_key: Hashable, parts: Sequence[WeigherScores], fits: Mask) -> Vector:
-        cache = self._caches.scores.peek(key := cache_key(parts))
+        key = cache_key(parts)
+        cache = self._caches.scores.peek(key)
         if not (cache and cache.update()):
             # Cache the totals only if every raw array is a column of the host table. Columns are read-only, so test
             # the `writeable` flag first, which rules out most plugin arrays more cheaply than `owns`.
             may_be_columns = not any(part.normalized is not None or part.raw.flags.writeable for part in parts)
             if not (may_be_columns and all(self._hosts.owns(part.raw) for part in parts)):
                 return totals_of(parts, len(fits))
-            self._caches.scores.put(key, cache := ScoreCache(parts, len(fits), self._hosts.changed_rows))
+            cache = ScoreCache(parts, len(fits), self._hosts.changed_rows)
+            self._caches.scores.put(key, cache)
 
         best_hosts = self._caches.best_hosts.peek(best_hosts_key)
         if not (best_hosts and best_hosts.scores is cache and best_hosts.extend(fits)):
@@ -162,7 +166,6 @@ def _multiplier(hosts: HostTable, weigher: Weigher) -> float | Vector:
 
 
 def _scalar_if_uniform(multiplier: float | Vector, length: int) -> float | Vector:
-    """Reduce the multiplier to one number if every node has the same multiplier."""
     column = np.broadcast_to(np.asarray(multiplier, np.float64), length)
     if not length:
         return 0.0

@@ -13,7 +13,7 @@ def metadata_values(metadata: Metadata, key: str) -> set[str]:
 
 
 def smallest_number(hosts: HostTable, key: str, default: float, kind: type[float] = float) -> Vector:
-    """Return each node's smallest value for the key, or the default if it has none or any of them is invalid."""
+    """Return each node's smallest value for the key. A node with no value, or any invalid value, gets the default."""
 
     def read(metadata: Metadata) -> float:
         try:

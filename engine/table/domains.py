@@ -1,4 +1,7 @@
-"""Instance counts per topology domain, as arrays. Domains have integer codes, so a rule runs once per domain."""
+"""Counts instances per topology domain, such as a host or a rack. `over` is the label that defines the domains.
+
+Each domain has an integer code that indexes the arrays, so a rule runs once per domain and not once per node.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -35,7 +38,7 @@ class _Numbering:
 
 
 class _CountsByCode:
-    """Domain counts as an array indexed by code. It reflects the first `seen` changes to the counts."""
+    """Domain counts as an array indexed by code. `seen` is the number of changes to the counts applied so far."""
 
     def __init__(self, counts: DomainCounts, domains: _Numbering, node_codes: Codes, dtype: type[np.generic]) -> None:
         self.domains, self.node_codes, self.seen = domains, node_codes, len(counts.changed)
@@ -64,11 +67,11 @@ class DomainColumns:
         return labelled
 
     def names(self, over: str, codes: Codes) -> tuple[str, ...]:
-        known = list(self.numbering(over).code_of)
-        return tuple(name for code in codes.tolist() if (name := known[code]) is not None)
+        names_by_code = list(self.numbering(over).code_of)
+        return tuple(name for code in codes.tolist() if (name := names_by_code[code]) is not None)
 
     def counts(self, matches: MatchingInstances) -> Vector:
-        """Return the count of each domain, indexed by code. The caller must not modify it."""
+        """Return the count of each domain, indexed by code. The caller must not modify the array."""
         return self._by_code(matches, np.float64)[0]
 
     def occupied(self, matches: MatchingInstances) -> Mask:
@@ -77,7 +80,7 @@ class DomainColumns:
         return is_occupied.take(node_codes)
 
     def numbering(self, over: str) -> _Numbering:
-        """Return the label's numbering. It also serves as a cache key, because it is replaced when the codes change."""
+        """Return the label's numbering. A new object is made when the codes change, so it can serve as a cache key."""
         return self._domains.get(over, lambda: _Numbering(over))
 
     def replace(self, topology_counts: TopologyCounts) -> None:

@@ -9,7 +9,7 @@ _INSTANCES: Final = "instances"
 _COUNTED: Final = "counted:"
 
 # For each gauge that a claim changes: the resource class that it tracks, and its change per unit claimed.
-_CHANGED_BY_CLAIMS: Final = {
+CHANGED_BY_CLAIMS: Final = {
     "free_ram_mb": ("MEMORY_MB", -1),
     "free_disk_mb": ("DISK_GB", -1024),
     "free_vcpus": ("VCPU", -1),
@@ -23,22 +23,18 @@ _COUNTER_PREFIXES: Final = ("num_proj_", "num_vm_", "num_task_", "num_os_type_")
 
 def is_gauge(name: str) -> bool:
     """Return whether a value with this name changes with a node's usage."""
-    return name in _CHANGED_BY_CLAIMS or name in _OTHER_GAUGES or name.startswith(_COUNTER_PREFIXES)
+    return name in CHANGED_BY_CLAIMS or name in _OTHER_GAUGES or name.startswith(_COUNTER_PREFIXES)
 
 
 def usage_baseline(used: Mapping[str, int], consumers: int) -> dict[str, float]:
     """Return baseline gauges, which record the claimed usage that the node's reported gauges already include."""
     amounts = {**used, _INSTANCES: consumers}
-    return {_COUNTED + source: amounts[source] for source, _ in _CHANGED_BY_CLAIMS.values() if amounts.get(source)}
-
-
-def changes_with_claims(name: str) -> bool:
-    return name in _CHANGED_BY_CLAIMS
+    return {_COUNTED + source: amounts[source] for source, _ in CHANGED_BY_CLAIMS.values() if amounts.get(source)}
 
 
 def reported_free(usage: NodeUsage, resource_class: str) -> float | None:
     """Return the free amount that the node reports, in the resource class's own unit."""
-    for name, (source, step) in _CHANGED_BY_CLAIMS.items():
+    for name, (source, step) in CHANGED_BY_CLAIMS.items():
         if source == resource_class and step < 0 and (value := adjusted_value(usage, name)) is not None:
             return value / -step
     return None
@@ -52,8 +48,8 @@ def instances(usage: NodeUsage) -> float:
 def adjusted_value(usage: NodeUsage, name: str) -> float | None:
     """Return a gauge's adjusted value, or None if the node does not report it."""
     value = usage.gauges.get(name)
-    if value is None or name not in _CHANGED_BY_CLAIMS:
+    if value is None or name not in CHANGED_BY_CLAIMS:
         return value
-    source, step = _CHANGED_BY_CLAIMS[name]
+    source, step = CHANGED_BY_CLAIMS[name]
     current = usage.instances if source == _INSTANCES else usage.used.get(source, 0)
     return value + step * (current - usage.gauges.get(_COUNTED + source, 0))

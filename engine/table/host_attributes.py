@@ -14,17 +14,17 @@ def changes_with_use(path: Sequence[str]) -> bool:
 
 
 def value_at(node: Node, path: Sequence[str], usage: NodeUsage | None = None) -> object:
-    """Return the gauge, attribute or label at a path, or None. A string such as `cpu_info` is parsed as JSON."""
+    """Return the usage figure (gauge), attribute or label at a path, or None."""
     if usage and usage.gauges and changes_with_use(path):
-        among_stats = path[0] == _STATS
-        gauge = gauges.adjusted_value(usage, path[-1]) if len(path) == 1 + among_stats else None
+        is_stat = path[0] == _STATS
+        gauge = gauges.adjusted_value(usage, path[-1]) if len(path) == (2 if is_stat else 1) else None
         if gauge is None:
             return None
-        # A compute reports all of its stats as text.
-        return str(int(gauge)) if among_stats else int(gauge)
+        # nova-compute reports all of its stats as text.
+        return str(int(gauge)) if is_stat else int(gauge)
     value = node.attributes.get(path[0], node.labels.get(path[0]))
     for step in path[1:]:
-        if isinstance(value, str):
+        if isinstance(value, str):  # An attribute such as `cpu_info` is JSON text.
             try:
                 value = json.loads(value)
             except (ValueError, RecursionError):

@@ -23,7 +23,8 @@ _MAX_RESOURCE_CLASSES = 64
 _MAX_THRESHOLD_MASKS = 64
 # Every selection recomputes one row of each of these columns.
 _MAX_STATE_COLUMNS = 16
-# This limit covers all profiles. Each cached request shape takes a byte per node, and each group or label set adds one.
+# A shape is a request without its id and instance names, so each group or label set makes another shape.
+# Each cached shape takes a byte per node. The limit covers all profiles together.
 _MAX_SHAPES = 2048
 
 Ceiling = Callable[[Resource], float]
@@ -79,13 +80,14 @@ class HostTable(NodeTable):
             value = gauges.adjusted_value(self._usage[row], name)
             return missing if value is None else value
 
-        columns = self._states if gauges.changes_with_claims(name) else self._gauges
+        columns = self._states if name in gauges.CHANGED_BY_CLAIMS else self._gauges
         return self._cached_column(columns, (HostTable, name, repr(missing)), read)
 
     def free(self, resource_class: str, ceiling: Ceiling = capacity, *, reported: bool = False) -> Vector:
-        """Return capacity minus used and nominated amounts.
+        """Return capacity minus the amounts that are used, or are reserved for queued requests.
 
-        `ceiling`, a module-level function, replaces capacity. With `reported`, use Nova's figure if there is one.
+        `ceiling` computes the limit to use in place of capacity. It is a cache key, so pass a module-level function.
+        With `reported`, a node that reports its free amount through Nova gets that figure instead.
         """
         if (columns := self._free_columns.get(resource_class)) is None:
             if len(self._free_columns) == _MAX_RESOURCE_CLASSES:
@@ -98,7 +100,8 @@ class HostTable(NodeTable):
     def has_free(self, resource_class: str, amount: int) -> Mask:
         """Return the nodes with at least this amount `free`. A later call may modify the mask."""
         if (threshold := self._threshold_masks.peek((resource_class, amount))) is None:
-            self._threshold_masks.put((resource_class, amount), threshold := ThresholdMask(amount, self.changed_rows))
+            threshold = ThresholdMask(amount, self.changed_rows)
+            self._threshold_masks.put((resource_class, amount), threshold)
         return threshold.of(self.free(resource_class))
 
     def members(self, request: Request) -> Vector:
@@ -149,7 +152,7 @@ class HostTable(NodeTable):
         self.domains.replace(counts)
 
     def add(self, node: Node, request: Request, count: int = 1, assignment: Assignment | None = None) -> None:
-        """Count an instance of the request on the node. A negative count removes it."""
+        """Count an instance of the request on the node. A negative count removes the instance."""
         row = self.row_of(node)
         self.changed_rows.append(row)
         self._usage[row].add(request.resources, count)
@@ -172,7 +175,7 @@ class HostTable(NodeTable):
             self.domains.topology_counts.add(request, node.host, self._nodes[row].labels, count)
 
     def nominate(self, node: Node, amounts: Mapping[str, int], count: int = 1) -> None:
-        """Set capacity on the node aside for a queued request. A negative count frees it."""
+        """Set capacity on the node aside for a queued request. A negative count frees the capacity."""
         row = self.row_of(node)
         self._usage[row].nominate(amounts, count)
         self._reread(row, self._usage_columns())

@@ -11,24 +11,20 @@ from shardsched.model.fleet import Node, ShardDelta
 from shardsched.model.images import KnownImage, NodeImages, StartupEstimate, images_of
 from shardsched.model.request import Request
 
-# A gauge named with this prefix and an image id shows that instances on a Nova node use that image.
+# A Nova node whose instances use an image has a usage figure (gauge) named with this prefix and the image's id.
 IN_USE: Final = "image in use:"
 _CACHE_SIZE = 256
 
 
 class SharedLayers(NamedTuple):
-    """The layers that exactly these images share, and their size for each node."""
-
-    images: frozenset[str]
-    size: Vector
+    images: frozenset[str]  # The layers belong to each of these images, and to no other image.
+    size: Vector  # The total size of the layers on each node.
 
 
 class ImageSet(NamedTuple):
-    """A set of known images, with their sizes on each node, their layers, and the nodes that can run them all."""
-
-    sizes: Mapping[str, Vector]
+    sizes: Mapping[str, Vector]  # Each image's size on each node.
     shared_layers: tuple[SharedLayers, ...]
-    runnable: Mask
+    runnable: Mask  # The nodes that can run every image in the set.
 
 
 class ImageTable:
@@ -96,7 +92,7 @@ class ImageTable:
             self._set_images(node.id, {name: at for name, at in self.on(node).items() if name not in startup.needed})
 
     def apply(self, delta: ShardDelta, nodes: Sequence[Node], row_of: Mapping[int, int]) -> None:
-        """Apply a delta. `nodes` and `row_of` belong to the host table, which has already applied it."""
+        """Apply a delta. `nodes` and `row_of` belong to the host table, which has already applied the delta."""
         if delta.nodes or delta.removed or delta.images is not None:
             self._nodes, self._row_of = nodes, row_of
             self._image_sets.clear()
@@ -104,8 +100,9 @@ class ImageTable:
             self._busy_until = self._architectures = None
         if delta.images is not None:
             self._index(delta.images)
-        for node_id in self._images_by_node.keys() & delta.removed if delta.removed else ():
-            self._set_images(node_id, {})
+        if delta.removed:
+            for node_id in self._images_by_node.keys() & delta.removed:
+                self._set_images(node_id, {})
         for node_id, images in delta.node_images.items():
             if node_id in row_of:
                 self._set_images(node_id, images)
@@ -140,13 +137,13 @@ class ImageTable:
         """Return the image's build for an architecture, or its largest build if it has none for that architecture."""
         builds = self._builds[name]
         if architecture not in builds:
-            architecture = max(sorted(builds), key=lambda each: sum(builds[each].values()))
+            architecture = max(sorted(builds), key=lambda arch: sum(builds[arch].values()))
         return architecture, builds[architecture]
 
     def _build_image_set(self, names: tuple[str, ...]) -> ImageSet:
         if self._architectures is None:
-            found, codes = np.unique([node.architecture for node in self._nodes], return_inverse=True)
-            self._architectures = found.tolist(), codes
+            unique_names, codes = np.unique([node.architecture for node in self._nodes], return_inverse=True)
+            self._architectures = unique_names.tolist(), codes
         architectures, codes = self._architectures
         sizes = {name: np.zeros(len(architectures)) for name in names}
         shared_layers: dict[frozenset[str], Vector] = {}
@@ -158,7 +155,7 @@ class ImageTable:
                 distinct |= {(built_for, digest): size for digest, size in layers.items()}
             for layer, size in distinct.items():
                 shared_layers.setdefault(self._images_by_layer[layer], np.zeros(len(architectures)))[code] += size
-        runnable = [not each or all(each in self._builds[name] for name in names) for each in architectures]
+        runnable = [not arch or all(arch in self._builds[name] for name in names) for arch in architectures]
         return ImageSet(
             {name: size[codes] for name, size in sizes.items()},
             tuple(SharedLayers(image_names, size[codes]) for image_names, size in shared_layers.items()),

@@ -63,8 +63,9 @@ class NodeTable:
 
     def distinct_metadata(self) -> list[Metadata]:
         """Return the nodes' aggregate metadata, without duplicates."""
-        codes, known = np.unique(self._node_codes()), list(self._metadata_codes)
-        return [dict(known[code]) for code in codes.tolist()]
+        codes = np.unique(self._node_codes())
+        metadata_by_code = list(self._metadata_codes)
+        return [dict(metadata_by_code[code]) for code in codes.tolist()]
 
     def cached(self, key: Key, derive: Callable[[], T]) -> T:
         """Return a value that depends only on the key and the nodes' attributes, cached until an attribute changes."""
@@ -87,7 +88,7 @@ class NodeTable:
         return self._indexes[key_of]
 
     def keyed(self, key_of: Callable[[Node], str], keys: Iterable[str]) -> Mask:
-        """Return the nodes that have one of the keys."""
+        """Return the nodes for which `key_of` gives one of the keys."""
         index, mask = self.rows_by(key_of), np.zeros(len(self), bool)
         mask[[row for key in keys for row in index.get(key, ())]] = True
         return mask
@@ -176,7 +177,7 @@ class NodeTable:
             try:
                 column.values[rows] = [column.read(node) for node in nodes]
             except Exception:
-                # A plugin's function raised. It will raise again on its next use, where the error names the plugin.
+                # A plugin's function raised. Drop the column, so that its next use raises again and names the plugin.
                 self._attribute_columns.forget(key)
 
     def _index(self, node: Node, row: int) -> None:

@@ -23,5 +23,6 @@ def numa_states(hosts: HostTable, sizes: PoolSizes | None) -> StateCache[HostNum
 
 def fits_when_empty(hosts: HostTable, demand: NumaDemand, sizes: PoolSizes | None) -> Mask:
     """Return the nodes whose topology could take the demand if they had no instances."""
-    key, state_fits = (fits_when_empty, demand, sizes), functools.cache(lambda state: fits(state, demand))
+    key = (fits_when_empty, demand, sizes)
+    state_fits = functools.cache(lambda state: fits(state, demand))
     return hosts.where(key, lambda node: state_fits(numa_state_of(node, NodeUsage(), sizes)))

@@ -33,12 +33,12 @@ def has_image_of_known_size(hosts: HostTable, request: Request) -> bool:
 
 
 def find_images(hosts: HostTable, request: Request) -> tuple[list[tuple[Mask, Vector | int]], int]:
-    """Return the nodes that have each image of known size, with that size, and the request's number of images."""
+    """Return a pair (nodes that have the image, size) per image of known size, and the request's number of images."""
     if image := request.overrides.image:
         return [(hosts.gauge(f"{IN_USE}{image.id}") > 0, image.size)], 1
     sizes = hosts.images.image_set(hosts.images.known(request)).sizes
-    found = ((hosts.images.arrival(frozenset([name])) < np.inf, size) for name, size in sizes.items())
-    return list(found), len(images_of(request))
+    masks_and_sizes = ((hosts.images.arrival(frozenset([name])) < np.inf, size) for name, size in sizes.items())
+    return list(masks_and_sizes), len(images_of(request))
 
 
 class StartupEstimator:
@@ -85,7 +85,8 @@ class StartupEstimator:
     def _refresh(self, hosts: HostTable) -> None:
         if self._attributes_version != hosts.attributes_version:
             self._attributes_version = hosts.attributes_version
-            self._base, unpacking = self._column(hosts, BASE_SECONDS), self._column(hosts, UNPACK_RATE)
+            self._base = self._column(hosts, BASE_SECONDS)
+            unpacking = self._column(hosts, UNPACK_RATE)
             reported = hosts.column((StartupEstimator, "bandwidth"), lambda node: node.bandwidth_mbps)
             link = np.where(reported > 0, reported, self._column(hosts, BANDWIDTH))
             self._seconds_per_byte = 1 / (link * BYTES_PER_MEGABIT) + 1 / (unpacking * BYTES_PER_MEGABYTE)

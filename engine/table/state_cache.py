@@ -16,9 +16,7 @@ State = TypeVar("State")
 
 @dataclass
 class _Results:
-    """One function's results by state code, with NaN for a state that has not been evaluated."""
-
-    values: Vector
+    values: Vector  # One function's results by state code, with NaN for a state that has not been evaluated.
     version: object
 
 
@@ -43,14 +41,14 @@ class StateCache(Column, Generic[State]):
             cached.values, cached.version = np.zeros(0), version
         if (missing := len(self._states) - len(cached.values)) > 0:
             cached.values = np.concatenate([cached.values, np.full(missing + len(self._states) // 4, np.nan)])
-        known = cached.values
-        found = known.take(self.values)
-        if len(rows := np.isnan(found).nonzero()[0]):
+        by_code = cached.values
+        by_row = by_code.take(self.values)
+        if len(rows := np.isnan(by_row).nonzero()[0]):
             codes = self.values[rows]
             distinct = list(set(codes.tolist()))
-            known[distinct] = compute([self._states[code] for code in distinct])
-            found[rows] = known[codes]
-        return found
+            by_code[distinct] = compute([self._states[code] for code in distinct])
+            by_row[rows] = by_code[codes]
+        return by_row
 
     def _code(self, row: int) -> int:
         equivalence_key, state = self._describe(row)

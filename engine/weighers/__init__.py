@@ -1,1 +1,1 @@
-"""The optional weighers. Those that Nova also has keep Nova's names."""
+"""The optional weighers. A weigher that also exists in Nova keeps Nova's name."""

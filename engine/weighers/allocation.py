@@ -70,8 +70,8 @@ class _FullnessWeigher(Weigher):
     def weigh(self, hosts: HostTable, request: Request) -> Vector:
         classes = self._classes(request)
         capacity = np.array([hosts.capacity_of(name) for name in classes])
-        left = np.array([hosts.free(name) - request.resources.get(name, 0) for name in classes])
-        fullness = np.minimum(1 - left / np.maximum(capacity, 1), 1)
+        free_after = np.array([hosts.free(name) - request.resources.get(name, 0) for name in classes])
+        fullness = np.minimum(1 - free_after / np.maximum(capacity, 1), 1)
         # A resource class that a host lacks is left out of its average.
         shares = np.array([[self._weights[name]] for name in classes]) * (capacity > 0)
         total = shares.sum(axis=0)
@@ -82,13 +82,11 @@ class _FullnessWeigher(Weigher):
         raise NotImplementedError
 
     def _classes(self, request: Request) -> list[str]:
-        """Return the classes to weigh. A host's idle GPU must not affect an instance that does not use one."""
+        """Return the classes to weigh. A host's idle GPU must not affect an instance that uses no GPU."""
         return [name for name in self._weights if name in _ALWAYS_WEIGHED or request.resources.get(name)]
 
 
 class LeastAllocatedWeigher(_FullnessWeigher):
-    """Prefers the host that would have the largest share of its capacity free."""
-
     multiplier_option = "least_allocated_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much LeastAllocatedWeigher counts."), _RESOURCES)
 
@@ -97,8 +95,6 @@ class LeastAllocatedWeigher(_FullnessWeigher):
 
 
 class MostAllocatedWeigher(_FullnessWeigher):
-    """Prefers the host that would be fullest."""
-
     multiplier_option = "most_allocated_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How much MostAllocatedWeigher counts."), _RESOURCES)
 
@@ -128,7 +124,7 @@ class BalancedAllocationWeigher(_FullnessWeigher):
     _classes_option = _BALANCED
 
     def applies(self, request: Request) -> bool:
-        # Instances that affect no host's balance would otherwise all go to the same host.
+        # An instance that uses none of the classes changes no score, so all such instances would go to the same host.
         return any(request.resources.get(name) for name in self._weights)
 
     def _score(self, fullness: Vector, shares: Vector) -> Vector:

@@ -1,4 +1,4 @@
-"""Weighers for a group's soft policies."""
+"""Weighers that prefer the hosts with the most (soft-affinity) or fewest (soft-anti-affinity) members of a group."""
 
 from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import Weigher
@@ -10,8 +10,6 @@ from shardsched.model.request import HOST, Request
 
 
 class ServerGroupSoftAffinityWeigher(Weigher):
-    """Prefers the hosts with the most members of a soft-affinity group."""
-
     multiplier_option = "soft_affinity_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How strongly a soft-affinity group keeps together.", 0),)
 
@@ -23,8 +21,6 @@ class ServerGroupSoftAffinityWeigher(Weigher):
 
 
 class ServerGroupSoftAntiAffinityWeigher(Weigher):
-    """Prefers the hosts with the fewest members of a soft-anti-affinity group."""
-
     multiplier_option = "soft_anti_affinity_weight_multiplier"
     options = (Option(multiplier_option, float, 1.0, "How strongly a soft-anti-affinity group keeps apart.", 0),)
 
@@ -37,6 +33,7 @@ class ServerGroupSoftAntiAffinityWeigher(Weigher):
 
 def _members(hosts: HostTable, request: Request, sign: int) -> Vector:
     """Return `sign` times the member count of each node's domain. A host without the topology label comes last."""
+    # `0 - x` and `0 + x` keep a count of zero from becoming -0.0.
     if request.group is None or request.group.over == HOST:
         return hosts.members(request) if sign > 0 else 0 - hosts.members(request)
     domains, over = hosts.domains, request.group.over

@@ -1,3 +1,5 @@
+"""A weigher that scores hosts by their number of instances."""
+
 from shardsched.engine.columns import Vector
 from shardsched.engine.plugins.base import Weigher
 from shardsched.engine.table.host_table import HostTable
@@ -6,8 +8,6 @@ from shardsched.model.request import Request
 
 
 class NumInstancesWeigher(Weigher):
-    """Weighs hosts by their number of instances."""
-
     multiplier_option = "num_instances_weight_multiplier"
     options = (
         Option(multiplier_option, float, 0.0, "The weight of the instance count. Above 0 stacks, below 0 spreads."),

@@ -75,9 +75,9 @@ def _usable_change(mix: MixSnapshot, request_type: RequestType, states: Sequence
     """Return, for each state, how the best layout changes the capacity that typical requests can use."""
     free = mix.amounts([amounts for _, amounts in states])
     outcome_states = [_states_after(state, request_type) for state, _ in states]
-    counts = [len(each) for each in outcome_states]
-    left = np.repeat(free - mix.amounts([dict(request_type.resources)]), counts, axis=0)
-    worth = mix.usable_capacity([after for each in outcome_states for after in each], left)
+    counts = [len(outcomes) for outcomes in outcome_states]
+    free_after = np.repeat(free - mix.amounts([dict(request_type.resources)]), counts, axis=0)
+    worth = mix.usable_capacity([state for outcomes in outcome_states for state in outcomes], free_after)
     best = np.maximum.reduceat(worth, np.cumsum([0, *counts[:-1]]))
     change: Vector = np.round(best - mix.usable_capacity([state for state, _ in states], free), 9)
     return change

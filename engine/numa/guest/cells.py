@@ -49,13 +49,13 @@ def _pages_after(host: HostCell, cell: GuestCell) -> tuple[PagePool, ...] | str:
         elif count > available:
             reasons.append(f"needs {count} pages of {pages.size_kb} kB and has {max(0, available)} free")
         else:
-            return tuple(replace(each, free=each.free - count) if each is pages else each for each in host.pages)
+            return tuple(replace(pool, free=pool.free - count) if pool is pages else pool for pool in host.pages)
     return ", or ".join(reasons) or "has no pages of the size that is needed"
 
 
-def _sizes_allowed(host: HostCell, wanted: int) -> tuple[PagePool, ...]:
+def _sizes_allowed(host: HostCell, page_kb: int) -> tuple[PagePool, ...]:
     named = {SMALL_PAGES: host.pages[:1], LARGE_PAGES: host.pages[1:], ANY_PAGES: host.pages}
-    return named.get(wanted, tuple(pages for pages in host.pages if pages.size_kb == wanted))
+    return named.get(page_kb, tuple(pages for pages in host.pages if pages.size_kb == page_kb))
 
 
 def _shared_cpu_shortage(host: HostCell, cell: GuestCell, ratios: tuple[float, float] | None) -> str | None:
@@ -65,10 +65,10 @@ def _shared_cpu_shortage(host: HostCell, cell: GuestCell, ratios: tuple[float, f
     if ratios is None or not cell.shared:
         return None
     cpu_ratio, ram_ratio = ratios
-    if cell.shared > (left := cpus * cpu_ratio - host.shared_used):
-        return f"needs {cell.shared} shared vCPUs and has {max(0, int(left))} free"
-    if cell.memory_mb > (left := host.memory_mb * ram_ratio - host.memory_used):
-        return f"needs {cell.memory_mb} MB of memory and has {max(0, int(left))} free"
+    if cell.shared > (headroom := cpus * cpu_ratio - host.shared_used):
+        return f"needs {cell.shared} shared vCPUs and has {max(0, int(headroom))} free"
+    if cell.memory_mb > (headroom := host.memory_mb * ram_ratio - host.memory_used):
+        return f"needs {cell.memory_mb} MB of memory and has {max(0, int(headroom))} free"
     return None
 
 
@@ -80,7 +80,8 @@ def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulators: int) -> 
         return _pin_isolated(host, cpus, emulators)
     open_cores = [list(bits(core & free)) for core in host.cores if core & free]
     # Use the largest number of threads per core that still yields enough CPUs.
-    for threads in range(max(map(len, open_cores), default=0), 1 if policy == "require" else 0, -1):
+    too_few_threads = 1 if policy == "require" else 0
+    for threads in range(max(map(len, open_cores), default=0), too_few_threads, -1):
         offered = [cpu for core in open_cores if len(core) >= threads for cpu in core[:threads]]
         if len(offered) >= cpus:
             break
@@ -89,9 +90,9 @@ def _pin_cpus(host: HostCell, cpus: int, policy: str | None, emulators: int) -> 
             paired = sum(len(core) for core in open_cores if len(core) > 1)
             return f"needs {cpus} dedicated CPUs with their siblings and has {paired} free"
         offered = [cpu for core in open_cores for cpu in core]
-    own = union(offered[:cpus])
-    own |= union(islice((cpu for core in open_cores for cpu in core if not cpu & own), emulators))
-    return own if own.bit_count() == cpus + emulators else "reports too few cores for its dedicated CPUs"
+    pinned = union(offered[:cpus])
+    pinned |= union(islice((cpu for core in open_cores for cpu in core if not cpu & pinned), emulators))
+    return pinned if pinned.bit_count() == cpus + emulators else "reports too few cores for its dedicated CPUs"
 
 
 def _pin_isolated(host: HostCell, cpus: int, emulators: int) -> int | str:

@@ -26,9 +26,9 @@ def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
         return f"needs {len(guest.cells)} NUMA nodes and reports {len(report.cells)}"
     reasons: dict[str, None] = {}
     try:
-        for chosen in _cell_choices(report, guest, reasons):
-            by_id = {cell.id: cell for cell in chosen}
-            pools = _remote_network(report, guest.networks, chosen) or allocate_pci_devices(report, guest, by_id)
+        for host_cells in _cell_choices(report, guest, reasons):
+            by_id = {cell.id: cell for cell in host_cells}
+            pools = _remote_network(report, guest.networks, host_cells) or allocate_pci_devices(report, guest, by_id)
             if not isinstance(pools, str):
                 return replace(report, cells=tuple(by_id.get(cell.id, cell) for cell in report.cells), pools=pools)
             reasons[f"on NUMA node {'+'.join(map(str, sorted(by_id)))} {pools}"] = None
@@ -39,7 +39,8 @@ def fit_guest(report: HostNumaReport, guest: Guest) -> HostNumaReport | str:
 
 def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]) -> Iterator[tuple[HostCell, ...]]:
     """Yield each distinct set of host cells that can hold the guest's cells, with the guest's usage added."""
-    order, budget = _ordered_cells(report, guest), SearchBudget()
+    order = _ordered_cells(report, guest)
+    budget = SearchBudget()
     tried: set[frozenset[int]] = set()
     cells = list(guest.cells)
     ratios = (report.cpu_ratio, report.ram_ratio) if guest.limited else None
@@ -51,19 +52,19 @@ def _cell_choices(report: HostNumaReport, guest: Guest, reasons: dict[str, None]
         cells[position] = with_page_size(host, cells[position])
         return fit_cell(host, cells[position], emulators, ratios)
 
-    def extend(chosen: tuple[HostCell, ...], taken: frozenset[int]) -> Iterator[tuple[HostCell, ...]]:
-        if len(chosen) == len(guest.cells):
-            yield chosen
+    def extend(host_cells: tuple[HostCell, ...], taken: frozenset[int]) -> Iterator[tuple[HostCell, ...]]:
+        if len(host_cells) == len(guest.cells):
+            yield host_cells
             return
         budget.spend()
         for host in order:
             if host.id in taken or (extended := taken | {host.id}) in tried:
                 continue
-            if isinstance(after := fit_at(host, len(chosen)), str):
+            if isinstance(after := fit_at(host, len(host_cells)), str):
                 reasons[f"on NUMA node {host.id} {after}"] = None
             else:
                 tried.add(extended)
-                yield from extend((*chosen, after), extended)
+                yield from extend((*host_cells, after), extended)
 
     return extend((), frozenset())
 
@@ -75,7 +76,8 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
     """
     if len(report.cells) == len(guest.cells):
         return report.cells
-    pins, sign = guest.cells[0].dedicated is not None, 1 if guest.packs else -1
+    pins = guest.cells[0].dedicated is not None
+    sign = 1 if guest.packs else -1
 
     def rank(cell: HostCell) -> tuple[int, int, int]:
         devices = sum(pool.free for pool in report.pools if pool.cell == cell.id)
@@ -85,15 +87,15 @@ def _ordered_cells(report: HostNumaReport, guest: Guest) -> Sequence[HostCell]:
     return sorted(report.cells, key=rank)
 
 
-def _remote_network(report: HostNumaReport, wanted: Networks, chosen: Sequence[HostCell]) -> str | None:
+def _remote_network(report: HostNumaReport, networks: Networks, host_cells: Sequence[HostCell]) -> str | None:
     """Return a reason if a requested network is attached only to other cells. Unattached networks suit any cell."""
-    for name in wanted.physical:
-        if _only_elsewhere([cell.id for cell in report.cells if name in cell.networks.physical], chosen):
+    for name in networks.physical:
+        if _only_elsewhere([cell.id for cell in report.cells if name in cell.networks.physical], host_cells):
             return f"is far from the physical network {name}"
-    if wanted.tunneled and _only_elsewhere([cell.id for cell in report.cells if cell.networks.tunneled], chosen):
+    if networks.tunneled and _only_elsewhere([cell.id for cell in report.cells if cell.networks.tunneled], host_cells):
         return "is far from the tunneled networks"
     return None
 
 
-def _only_elsewhere(ids: Sequence[int], chosen: Sequence[HostCell]) -> bool:
-    return bool(ids) and all(cell.id not in ids for cell in chosen)
+def _only_elsewhere(ids: Sequence[int], host_cells: Sequence[HostCell]) -> bool:
+    return bool(ids) and all(cell.id not in ids for cell in host_cells)

@@ -14,10 +14,8 @@ _MAX_GUESTS_FOR_ALL_ORDERS = 4
 
 
 class PendingGuests(NamedTuple):
-    """A node's last NUMA report, and a count of each guest placed on it since. Both are in their stored text form."""
-
-    report: str
-    in_flight: tuple[tuple[str, int], ...]
+    report: str  # The node's last NUMA report, as stored text.
+    in_flight: tuple[tuple[str, int], ...]  # Each guest placed since that report, as stored text, with a count.
 
     @classmethod
     def of(cls, usage: NodeUsage) -> "PendingGuests":
@@ -25,13 +23,13 @@ class PendingGuests(NamedTuple):
 
 
 def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
-    """Return the reason why the host might fail to build this guest or one in flight, or None if all of them fit."""
+    """Return why the host might fail to build this guest or an in-flight guest, or None if every guest fits."""
     report = read_report(pending.report)
     in_flight = _still_to_fit(report, pending)
     for order in _arrival_orders([*in_flight, guest]):
         state = report
-        for each in order:
-            if isinstance(after := fit_guest(state, each), str):
+        for next_guest in order:
+            if isinstance(after := fit_guest(state, next_guest), str):
                 return f"{after}, counting {len(in_flight)} in flight" if in_flight else after
             state = after
     return None
@@ -40,19 +38,20 @@ def failure_reason(pending: PendingGuests, guest: Guest) -> str | None:
 def with_providers(pending: PendingGuests, guest: Guest, candidates: Sequence[DeviceProviders]) -> Guest:
     """Return the guest with the device providers of the first Placement allocation candidate that fits it.
 
-    If there is none, use the first candidate that has the guest's devices, and otherwise the first candidate.
+    If no candidate fits, use the first candidate that has the guest's devices, and otherwise the first candidate.
     """
-    bound = [replace(guest, providers=providers) for providers in candidates]
-    fitting = (each for each in bound if not failure_reason(pending, each))
-    with_devices = (each for each in bound if not failure_reason(pending, replace(each, cells=())))
-    return next(fitting, None) or next(with_devices, None) or next(iter(bound), guest)
+    variants = [replace(guest, providers=providers) for providers in candidates]
+    fitting = (variant for variant in variants if not failure_reason(pending, variant))
+    with_devices = (variant for variant in variants if not failure_reason(pending, replace(variant, cells=())))
+    return next(fitting, None) or next(with_devices, None) or next(iter(variants), guest)
 
 
 def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]:
-    """Return the in-flight guests that fit. The others are already in the report, or were forced and will fail."""
+    """Return the in-flight guests that fit. Any other guest is already in the report, or was forced and will fail."""
     guests = []
     for text, count in pending.in_flight:
-        for guest in [read_guest(text)] * count:
+        guest = read_guest(text)
+        for _ in range(count):
             if not isinstance(after := fit_guest(report, guest), str):
                 report = after
                 guests.append(guest)
@@ -60,7 +59,7 @@ def _still_to_fit(report: HostNumaReport, pending: PendingGuests) -> list[Guest]
 
 
 def _arrival_orders(guests: Sequence[Guest]) -> Iterable[Sequence[Guest]]:
-    """Return the arrival orders to check, starting with the given one.
+    """Return the arrival orders to check, starting with the given order.
 
     For a few guests, every permutation is checked. For more, each distinct guest is tried first and last.
     """

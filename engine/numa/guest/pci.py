@@ -26,14 +26,14 @@ def allocate_pci_devices(report: HostNumaReport, guest: Guest, cells: Collection
         usable = [index for index in usable if not any(tag in pools[index].tags for tag in not_requested)]
         if providers:
             shares = Counter(providers)
-            of_each = {index: shares[dict(pools[index].tags).get(_PROVIDER)] for index in usable}
-            usable = [index for index in usable if 0 < of_each[index] <= pools[index].free]
+            by_pool = {index: shares[dict(pools[index].tags).get(_PROVIDER)] for index in usable}
+            usable = [index for index in usable if 0 < by_pool[index] <= pools[index].free]
         free = [pools[index].free for index in usable]
         if (counts := next(splits(wanted.count, free), None)) is None:
             specs = " or ".join(",".join(f"{key}={value}" for key, value in spec) for spec in wanted.specs)
             return f"needs {wanted.count} of the PCI device {specs} and has {sum(free)} free"
         for index, count in zip(usable, counts, strict=True):
-            pools[index] = replace(pools[index], free=pools[index].free - (of_each[index] if providers else count))
+            pools[index] = replace(pools[index], free=pools[index].free - (by_pool[index] if providers else count))
     return tuple(pools)
 
 
@@ -50,15 +50,15 @@ def _apply_affinity(
     def on(places: Collection[int | None]) -> list[int]:
         return [index for index in usable if pools[index].cell in places]
 
-    def have_enough(some: list[int]) -> bool:
-        return sum(pools[index].free for index in some) >= wanted.count
+    def have_enough(indexes: list[int]) -> bool:
+        return sum(pools[index].free for index in indexes) >= wanted.count
 
-    if have_enough(own := on(cells)) or wanted.affinity == "required":
-        return own
+    if have_enough(local_pools := on(cells)) or wanted.affinity == "required":
+        return local_pools
     if wanted.affinity == "socket":
         sockets = {cell.socket for cell in report.cells if cell.id in cells}
-        known = all(cell.socket is not None for cell in report.cells)
-        return on([cell.id for cell in report.cells if cell.socket in sockets]) if known else []
+        sockets_known = all(cell.socket is not None for cell in report.cells)
+        return on([cell.id for cell in report.cells if cell.socket in sockets]) if sockets_known else []
     if have_enough(local_or_unknown := on([*cells, None])) or wanted.affinity == "legacy":
         return local_or_unknown
     return [*local_or_unknown, *(index for index in usable if index not in local_or_unknown)]
