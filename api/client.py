@@ -29,6 +29,8 @@ _ERRORS_BY_CODE = {kind.code: kind for kind in (InvalidInput, Conflict, Unreacha
 
 
 class Channel(Protocol):
+    """Carries a client's calls to a router, either over the broker or within one process."""
+
     def call(self, method: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Any: ...
 
     def close(self) -> None: ...
@@ -41,8 +43,8 @@ class Client:
     report a failure for each item, and raise SchedulerError if the whole call fails. All other methods raise
     SchedulerError.
 
-    A call is sent again if its router dies or the broker restarts. It raises Unreachable if no answer arrives within
-    `timeout`. The call may then have taken effect, and it is safe to repeat.
+    A call is sent again if its router dies or the broker restarts. If no answer arrives within `timeout`, the call
+    raises Unreachable. The call may still have taken effect, but repeating it is safe.
     """
 
     def __init__(
@@ -85,7 +87,10 @@ class Client:
         return self._call("why", list[Account], id=id)
 
     def submit(self, requests: Sequence[RequestLike]) -> list[Ticket]:
-        """Queue requests until they fit, and return their tickets. A ticket is durable unless its status is `error`."""
+        """Queue requests until they fit, and return a ticket (a status record) for each request.
+
+        A ticket is durable unless its status is `error`.
+        """
         return self._call_in_chunks("submit", list[Ticket], "requests", requests)
 
     def outcome(self, ids: Sequence[str]) -> list[Ticket]:

@@ -22,7 +22,7 @@ class _StderrHandler(logging.Handler):
 
 
 def config_loader(args: Namespace) -> Callable[[], loading.Loaded]:
-    """Return a function that loads a service's configuration. It leaves logging alone, as services use oslo.log."""
+    """Return a function that loads a service's configuration. Logging is not set up, because services use oslo.log."""
     return functools.partial(loading.load, args.config_files, args.config_dirs)
 
 

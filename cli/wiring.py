@@ -20,9 +20,12 @@ if TYPE_CHECKING:
 
 
 def build_database(settings: Settings) -> Database:
-    url, pool_size, overflow = settings.database.url, settings.database.max_pool_size, settings.database.max_overflow
-    recycle_seconds = settings.database.connection_recycle_time
-    return Database(url, pool_size=pool_size, max_overflow=overflow, recycle_seconds=recycle_seconds)
+    return Database(
+        settings.database.url,
+        pool_size=settings.database.max_pool_size,
+        max_overflow=settings.database.max_overflow,
+        recycle_seconds=settings.database.connection_recycle_time,
+    )
 
 
 @contextmanager
@@ -31,7 +34,7 @@ def open_ledger(settings: Settings) -> Iterator[Ledger]:
         require_current(database)
         ledger = Ledger(database, mirrored=settings.nova is not None)
         if settings.transport_url is None:
-            # Without a broker there are no workers running, so each command expires claims and tickets itself.
+            # Without a broker there are no workers running, so each command expires claims and queued requests itself.
             ledger.expire(record_history=settings.router.history_size > 0)
         yield ledger
 
@@ -41,8 +44,8 @@ def open_ledger_for_update(settings: Settings) -> Iterator[Ledger]:
     """Open the ledger to change the inventory. Without a broker, place daemons and queued requests afterwards."""
     with open_ledger(settings) as ledger:
         yield ledger
-        # If routers are running, leave the work to them: this command's configuration may set only the database,
-        # and lack their routes and quotas.
+        # If routers are running, let them do the placing. This command's configuration may name only the database,
+        # so placing here could ignore the routers' routes and quotas.
         if settings.transport_url is not None or ledger.queue.has_routers():
             return
         if ledger.daemon_sets.stored():
@@ -108,7 +111,8 @@ def _run_queue(settings: Settings, ledger: Ledger, router: "Router") -> None:
             runner = QueueRunner(router, ledger, settings.rules)
             runner.run_until_idle()
             if runner.placed:
-                messages.note(f"The queue ran, and placed {runner.placed:,} request{'s' * (runner.placed > 1)}.")
+                noun = "request" if runner.placed == 1 else "requests"
+                messages.note(f"The queue ran, and placed {runner.placed:,} {noun}.")
         ledger.queue.discard_notifications()
         ledger.queue.delete_old(settings.router.queue.keep_outcomes)
     except SchedulerError as error:

@@ -108,14 +108,14 @@ class Sandbox:
         return f"shardsched-trial-{next(self._numbers)}"
 
     def routed(self, requests: Sequence[Request]) -> Iterator[tuple[Request, tuple[str, ...]]]:
-        """Yield each request with its route's profile applied, and the shards that it may go to."""
+        """Yield each request with its route's profile applied, and the shards that the route allows."""
         for request, order in zip(requests, self._routing.choose_shards(requests), strict=True):
             if isinstance(order, Failed):
                 raise SchedulerError(order.message)
             yield order.apply_profile(request), order.shards
 
     def with_overhead(self, request: Request) -> Request:
-        """Add the runtime class's overhead. A request from the ledger or from Nova already includes it."""
+        """Add the runtime class's overhead. A request from the ledger or from Nova already includes the overhead."""
         needs_overhead = request.runtime_class and request.own_resources is None and not request.is_external
         return with_overhead(request, self.settings.router.runtime_classes) if needs_overhead else request
 
@@ -147,32 +147,34 @@ class Sandbox:
     def schedule_what_fits(self, units: Sequence[Sequence[Request]]) -> dict[int, list[Decision]]:
         """Like `schedule_all`, but skip units identical to a refused unit, and return the decisions by unit index."""
         outcomes: dict[int, list[Decision]] = {}
-        skipped: set[object] = set()
-        untried = (index for index, unit in enumerate(units) if not skipped or shapes_of(unit) not in skipped)
+        refused_shapes: set[object] = set()  # A shape is a request without its id and instance names.
+        untried = (i for i, unit in enumerate(units) if not refused_shapes or shapes_of(unit) not in refused_shapes)
         size = _FIRST_BATCH_SIZE
         while indexes := list(itertools.islice(untried, size)):
             outcomes.update(zip(indexes, self.schedule_all([units[index] for index in indexes]), strict=True))
             refused = (units[index] for index in indexes if not isinstance(outcomes[index][0], Placed))
             # Do not skip a request that depends on other instances, because a later placement can make it feasible.
-            skipped.update(shapes_of(unit) for unit in refused if not any(dependencies_of(it).exist for it in unit))
+            for unit in refused:
+                if not any(dependencies_of(request).exist for request in unit):
+                    refused_shapes.add(shapes_of(unit))
             size = min(2 * size, limits.REQUESTS_PER_CALL)
         return outcomes
 
     def explain_in(self, shard: str, request: Request) -> ShardTrial:
         """Explain how one shard would schedule a request. The request must come from `routed`."""
-        worker = next(each for each in self.workers.list_workers([shard]).workers if each.shard == shard)
+        worker = next(worker for worker in self.workers.list_workers([shard]).workers if worker.shard == shard)
         trial = self.workers.explain(worker, request, _TIMEOUT_SECONDS)
         return trial if isinstance(trial, ShardTrial) else ShardTrial(shard, False, trial.message)
 
     def release(self, decisions: Iterable[Decision]) -> None:
         placed = (decision for decision in decisions if isinstance(decision, Placed))
-        instances = [each.instance for decision in placed for each in decision.placements]
+        instances = [placement.instance for decision in placed for placement in decision.placements]
         self.ledger.release(instances)
         for instance in instances:
             self.provider_slots_used.pop(instance, None)
 
     def shards(self) -> dict[str, ShardState]:
-        """Return each shard's current state, as a worker would see it. Callers must not change it."""
+        """Return each shard's current state, as a worker would see it. Callers must not change the states."""
         for shard in self.ledger.shard_names().difference(self._states):
             view = self.ledger.view(shard)
             self._states[shard] = ShardState(shard, view, self.settings.rules, FrameworkCache(), None)
@@ -185,13 +187,16 @@ class Sandbox:
         self.workers.close()
 
     def _schedule_with_provider_slots(self, request: Request) -> Decision:
-        """Schedule one request, and count used allocation candidates here, as Placement never sees these claims."""
+        """Schedule a request whose `provider_slots` say how many instances Placement has room for on each node.
+
+        Placement never sees the sandbox's claims, so the sandbox subtracts them from the slots.
+        """
         if (slots := request.overrides.provider_slots) is None:
             return self.router.schedule([self.with_overhead(request)])[0]
-        left = dict(Counter(slots) - Counter(self.provider_slots_used.values()))
-        [decision] = self.router.schedule([request.with_overrides(provider_slots=left)])
+        free_slots = dict(Counter(slots) - Counter(self.provider_slots_used.values()))
+        [decision] = self.router.schedule([request.with_overrides(provider_slots=free_slots)])
         if isinstance(decision, Placed):
-            self.provider_slots_used |= {each.instance: each.nodes[0] for each in decision.placements}
+            self.provider_slots_used |= {placement.instance: placement.nodes[0] for placement in decision.placements}
         return decision
 
     def _schedule_gang(self, members: Sequence[Request]) -> list[Decision]:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-# Only adapters and the router set these fields. In input they count as unknown.
+# Only adapters and the router set these request fields. In a caller's input, they are rejected as unknown fields.
 INTERNAL_FIELDS = ("overrides", "own_resources", "change")
 
 
@@ -101,14 +101,14 @@ def _convert_entry(raw: object, kind: inspect.Type, path: Path) -> object:
 
 
 def _convert_union(raw: object, kinds: tuple[inspect.Type, ...], path: Path) -> object:
-    others = [kind for kind in kinds if not isinstance(kind, inspect.NoneType)]
-    if raw is None and len(others) < len(kinds):
+    non_null_kinds = [kind for kind in kinds if not isinstance(kind, inspect.NoneType)]
+    if raw is None and len(non_null_kinds) < len(kinds):
         return None
-    form = isinstance(raw, list | tuple), isinstance(raw, dict)
-    for kind in others:
-        if (isinstance(kind, inspect.VarTupleType), isinstance(kind, inspect.DictType)) == form:
+    is_list, is_map = isinstance(raw, list | tuple), isinstance(raw, dict)
+    for kind in non_null_kinds:
+        if isinstance(kind, inspect.VarTupleType) == is_list and isinstance(kind, inspect.DictType) == is_map:
             return _convert(raw, kind, path)
-    return _convert(raw, others[0], path)
+    return _convert(raw, non_null_kinds[0], path)
 
 
 def _convert_struct(raw: object, kind: inspect.StructType, path: Path) -> object:
@@ -122,8 +122,8 @@ def _convert_struct(raw: object, kind: inspect.StructType, path: Path) -> object
     for name, field in fields.items():
         if field.required and raw.get(name) is None:
             raise InvalidInput(f"the field {name!r} is missing", path)
-    given = {str(key): value for key, value in raw.items() if value is not None}
-    return {name: _convert(value, fields[name].type, (*path, name)) for name, value in given.items()}
+    non_null_values = {str(key): value for key, value in raw.items() if value is not None}
+    return {name: _convert(value, fields[name].type, (*path, name)) for name, value in non_null_values.items()}
 
 
 def _text(raw: object, path: Path) -> str:

@@ -64,12 +64,12 @@ def _check_size(size: int, path: Path) -> None:
 
 
 def _by_architecture(raw: Mapping[str, T], path: Path) -> dict[str, T]:
-    found: dict[str, T] = {}
+    normalized: dict[str, T] = {}
     for key, value in raw.items():
-        if (name := _architecture(key, (*path, key))) in found:
+        if (name := _architecture(key, (*path, key))) in normalized:
             raise InvalidInput(f"the architecture {name} is listed twice", (*path, key))
-        found[name] = value
-    return found
+        normalized[name] = value
+    return normalized
 
 
 def _architecture(raw: str, path: Path) -> str:

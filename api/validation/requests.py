@@ -9,7 +9,7 @@ import msgspec
 
 from shardsched.api.validation.coerce import coerce, plain_json
 from shardsched.api.validation.images import validate_and_normalize_images
-from shardsched.api.validation.topology import check_adoption_fields, check_topology, with_pools_counted
+from shardsched.api.validation.topology import check_adoption_fields, check_range, check_topology, with_pools_counted
 from shardsched.constraints.hosts.taints import check_taints
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.model import limits
@@ -22,7 +22,7 @@ from shardsched.model.request import Request
 
 _SHARD_NAME = re.compile(r"[a-z0-9_-]+")
 
-# Nova acts on these hints. A request that is not from Nova may not use them, since they would have no effect.
+# Nova acts on these hints. Outside Nova they would have no effect, so they are rejected with this advice.
 _NOVA_HINTS = {
     "group": "use the request's `group`",
     "same_host": "use an affinity `group`, or `host`",
@@ -107,7 +107,7 @@ def parse_names(raw: object, argument: str, maximum: int) -> tuple[str, ...]:
 
 def check_amount(name: str, amount: int) -> None:
     check_name(name, ("resources", name))
-    _check_range(amount, 0, ("resources", name))
+    check_range(amount, 0, limits.AMOUNT, ("resources", name))
 
 
 def check_lease(seconds: int | None) -> None:
@@ -143,11 +143,6 @@ def _check_instances(instances: Sequence[str]) -> None:
     _check_unique(instances, path)
 
 
-def _check_range(amount: int, minimum: int, path: Path) -> None:
-    if not minimum <= amount <= limits.AMOUNT:
-        raise InvalidInput(f"expected a whole number from {minimum} to {limits.AMOUNT:,}, got {quoted(amount)}", path)
-
-
 def _check_amounts(request: Request) -> None:
     for name, amount in request.resources.items():
         check_amount(name, amount)
@@ -166,8 +161,8 @@ def _check_queue_fields(request: Request) -> None:
             raise InvalidInput(cause, ("gang", "size"))
     if budget := request.disruption_budget:
         check_name(budget.name, ("disruption_budget", "name"))
-        _check_range(budget.min_available, 0, ("disruption_budget", "min_available"))
-        _check_range(budget.max_unavailable or 0, 0, ("disruption_budget", "max_unavailable"))
+        check_range(budget.min_available, 0, limits.AMOUNT, ("disruption_budget", "min_available"))
+        check_range(budget.max_unavailable or 0, 0, limits.AMOUNT, ("disruption_budget", "max_unavailable"))
         if budget.max_unavailable is None and not budget.min_available:
             cause = "the budget limits nothing; give max_unavailable or min_available"
             raise InvalidInput(cause, ("disruption_budget",))
@@ -191,8 +186,8 @@ def _check_size_and_nova_keys(request: Request) -> None:
             raise InvalidInput(cause, ("flavor", "extra_specs", key))
 
 
-def _is_also_in_request(request: Request, scope: str, name: str, value: str) -> bool:
-    if scope == "resources":
+def _is_also_in_request(request: Request, spec_prefix: str, name: str, value: str) -> bool:
+    if spec_prefix == "resources":
         return str(request.resources.get(name, 0)) == value
     return name in {"required": request.traits.required, "forbidden": request.traits.forbidden}.get(value, ())
 
@@ -206,8 +201,8 @@ def _expand_totals(raw: object) -> object:
     def expand(host: Any) -> Any:
         if not isinstance(host, dict) or not isinstance(host.get("resources"), dict):
             return host
-        given = host["resources"].items()
-        resources = {name: value if isinstance(value, dict) else {"total": value} for name, value in given}
+        entries = host["resources"].items()
+        resources = {name: value if isinstance(value, dict) else {"total": value} for name, value in entries}
         return host | {"resources": resources}
 
     return raw | {"hosts": [expand(host) for host in raw["hosts"]]}
@@ -229,12 +224,12 @@ def _check_host(host: Host, path: Path) -> None:
 
 
 def _check_resource(resource: Resource, path: Path) -> None:
-    _check_range(resource.total, 0, (*path, "total"))
-    _check_range(resource.reserved, 0, (*path, "reserved"))
-    _check_range(resource.min_unit, 1, (*path, "min_unit"))
-    _check_range(resource.step_size, 1, (*path, "step_size"))
+    check_range(resource.total, 0, limits.AMOUNT, (*path, "total"))
+    check_range(resource.reserved, 0, limits.AMOUNT, (*path, "reserved"))
+    check_range(resource.min_unit, 1, limits.AMOUNT, (*path, "min_unit"))
+    check_range(resource.step_size, 1, limits.AMOUNT, (*path, "step_size"))
     if resource.max_unit is not None:
-        _check_range(resource.max_unit, resource.min_unit, (*path, "max_unit"))
+        check_range(resource.max_unit, resource.min_unit, limits.AMOUNT, (*path, "max_unit"))
     if resource.reserved > resource.total:
         raise InvalidInput(f"{resource.reserved} is more than the total of {resource.total}", (*path, "reserved"))
     ratio = resource.allocation_ratio

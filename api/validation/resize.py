@@ -16,12 +16,10 @@ from shardsched.model.resize_pools import resized
 
 
 class ChangeRequest(InputStruct, frozen=True):
-    """The arguments of a resize, move or reschedule. `resources` lists only changed amounts, and 0 removes a class."""
-
     kind: ChangeKind
     instance: str
     id: str = ""
-    resources: dict[str, int] = {}
+    resources: dict[str, int] = {}  # Only the amounts that change. An amount of 0 removes the resource class.
     flavor: Flavor | None = None
     host: str | None = None
     lease: int | None = None
@@ -33,21 +31,22 @@ class ChangeRequest(InputStruct, frozen=True):
 
     def applied_to(self, request: Request) -> Request:
         """Return the request with its new size. Raises InvalidInput if `schedule` would reject the result."""
-        own = request.own_resources or request.resources
-        new = replace(resized(request, own, self.resources), id=self.id, instances=(self.instance,), own_resources=None)
+        without_overhead = request.own_resources or request.resources
+        new = resized(request, without_overhead, self.resources)
+        new = replace(new, id=self.id, instances=(self.instance,), own_resources=None)
         parsed = parse_request(msgspec.to_builtins(replace(new, flavor=self.flavor or request.flavor)))
         if request.own_resources is None:
             return parsed
         # The instance keeps its original overhead, even if its runtime class has been reconfigured.
         total = Counter(new.resources)
-        total.update(growth(own, request.resources))
+        total.update(growth(without_overhead, request.resources))
         return replace(parsed, resources=dict(total), own_resources=new.resources)
 
 
 def parse_change_request(kind: ChangeKind, arguments: Mapping[str, object]) -> ChangeRequest:
     """Validate the arguments. An argument that is None counts as omitted."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    change = coerce({"kind": kind} | given, ChangeRequest)
+    non_null_arguments = {name: value for name, value in arguments.items() if value is not None}
+    change = coerce({"kind": kind} | non_null_arguments, ChangeRequest)
     check_name(change.instance, ("instance",))
     if change.host is not None:
         check_name(change.host, ("host",))

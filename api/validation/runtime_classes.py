@@ -1,4 +1,4 @@
-"""Adds the overhead of a runtime class to a request."""
+"""Adds a runtime class's overhead to a request's resources, as Kubernetes does for a pod with a RuntimeClass."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,10 @@ def overhead_of(name: str, classes: RuntimeClasses) -> Mapping[str, int]:
 
 
 def with_overhead(request: Request, classes: RuntimeClasses) -> Request:
-    """Add the overhead. The claim stores the total, so a release frees it all even if the class is reconfigured."""
+    """Add the overhead to `resources`, and keep the original amounts in `own_resources`.
+
+    The claim stores the total, so a release frees the right amount even if the class has since been reconfigured.
+    """
     if request.runtime_class is None or request.own_resources is not None:
         return request
     overhead = overhead_of(request.runtime_class, classes)

@@ -38,13 +38,13 @@ def check_topology(host: Host, path: Path) -> None:
     devices = sum(device.count for node in host.numa for device in node.devices)
     check_count(devices, limits.DEVICES, "devices per host", (*path, "numa"))
     _check_unique((slot.id for slot in device_slots(topology.Topology(host.numa))), "device", (*path, "numa"))
-    reserved = _cpus(host.reserved_cpus, 0, (*path, "reserved_cpus"))
+    reserved = _cpu_mask(host.reserved_cpus, 0, (*path, "reserved_cpus"))
     if invalid := reserved & ~cpus:
         raise InvalidInput(f"no core has the CPUs {to_list(invalid)}", (*path, "reserved_cpus"))
     if sizes := host.pool_sizes:
         usable = (cpus & ~reserved).bit_count()
-        _check_range(sizes.shared, 0, usable, (*path, "pool_sizes", "shared"))
-        _check_range(sizes.exclusive, 0, usable - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
+        check_range(sizes.shared, 0, usable, (*path, "pool_sizes", "shared"))
+        check_range(sizes.exclusive, 0, usable - (sizes.shared or 0), (*path, "pool_sizes", "exclusive"))
 
 
 def with_pools_counted(request: Request) -> Request:
@@ -54,11 +54,11 @@ def with_pools_counted(request: Request) -> Request:
     for index, pool in enumerate(request.cpu_pools):
         _check_pool(pool, bool(request.devices), ("cpu_pools", index))
     _check_unique((pool.name for pool in request.cpu_pools), "pool", ("cpu_pools",))
-    for index, wanted in enumerate(request.devices):
-        _check_devices(wanted, ("devices", index))
+    for index, device_request in enumerate(request.devices):
+        _check_devices(device_request, ("devices", index))
     resources, memory = dict(request.resources), request.memory
-    if pooled := sum(pool.cpus for pool in request.cpu_pools):
-        _add_to_resources(resources, VCPU, pooled, "pools")
+    if pool_cpus := sum(pool.cpus for pool in request.cpu_pools):
+        _add_to_resources(resources, VCPU, pool_cpus, "pools")
     if memory and memory.huge_pages:
         pages = _counted_pages(memory.huge_pages, resources.get(MEMORY), ("memory", "huge_pages"))
         _add_to_resources(resources, MEMORY, -(-pages.kilobytes // 1024), "huge pages")
@@ -72,7 +72,7 @@ def check_adoption_fields(request: Request, *, adopting: bool) -> None:
     """Require `cpuset` and device `ids` when adopting, and reject them otherwise."""
     pools = ((index, pool) for index, pool in enumerate(request.cpu_pools) if pool.type == "exclusive")
     adoption_fields = [(("cpu_pools", index, "cpuset"), pool.cpuset is not None) for index, pool in pools]
-    adoption_fields += [(("devices", index, "ids"), bool(wanted.ids)) for index, wanted in enumerate(request.devices)]
+    adoption_fields += [(("devices", index, "ids"), bool(entry.ids)) for index, entry in enumerate(request.devices)]
     for path, is_given in adoption_fields:
         if is_given and not adopting:
             raise InvalidInput("this is only for adopting; the scheduler chooses the CPUs and the devices", path)
@@ -82,12 +82,12 @@ def check_adoption_fields(request: Request, *, adopting: bool) -> None:
         raise InvalidInput("adopt instances that have CPUs or devices of their own one by one", ("instances",))
 
 
-def _check_node(node: NumaNode, others: int, path: Path) -> int:
-    """Return the node's CPUs as a bit mask. `others` is the mask of all earlier nodes' CPUs."""
-    _check_range(node.id, 0, limits.CPUS - 1, (*path, "id"))
-    _check_range(node.socket, 0, limits.CPUS - 1, (*path, "socket"))
-    _check_range(node.memory_mb, 0, limits.AMOUNT // 1024, (*path, "memory_mb"))
-    cpus = _cpus(list(chain(*node.cores)), others, (*path, "cores"))
+def _check_node(node: NumaNode, earlier_cpus: int, path: Path) -> int:
+    """Validate a NUMA node, and return its CPUs as a bit mask. `earlier_cpus` has the CPUs of the previous nodes."""
+    check_range(node.id, 0, limits.CPUS - 1, (*path, "id"))
+    check_range(node.socket, 0, limits.CPUS - 1, (*path, "socket"))
+    check_range(node.memory_mb, 0, limits.AMOUNT // 1024, (*path, "memory_mb"))
+    cpus = _cpu_mask(list(chain(*node.cores)), earlier_cpus, (*path, "cores"))
     if not all(node.cores):
         raise InvalidInput("a core needs at least one CPU", (*path, "cores"))
     cores = [mask_of(core) for core in node.cores]
@@ -96,18 +96,20 @@ def _check_node(node: NumaNode, others: int, path: Path) -> int:
         raise InvalidInput(f"no cluster has the CPUs {to_list(missing)}", (*path, "cache_clusters"))
     _check_core_sets([kind.cpus for kind in node.cpu_kinds], cores, (*path, "cpu_kinds"))
     for index, kind in enumerate(node.cpu_kinds):
-        _check_range(kind.mhz, 0, _MAX_MHZ, (*path, "cpu_kinds", index, "mhz"))
+        check_range(kind.mhz, 0, _MAX_MHZ, (*path, "cpu_kinds", index, "mhz"))
     for index, pages in enumerate(node.huge_pages):
         if pages.count is None:
             raise InvalidInput("the field 'count' is missing", (*path, "huge_pages", index))
         _check_pages(pages, 0, (*path, "huge_pages", index))
     _check_unique((pages.size_kb for pages in node.huge_pages), "size", (*path, "huge_pages"))
-    if (huge := sum(pages.kilobytes for pages in node.huge_pages)) > node.memory_mb * 1024:
-        cause = f"the huge pages total {-(-huge // 1024)} MB, but memory_mb, which includes them, is {node.memory_mb}"
+    if (huge_kb := sum(pages.kilobytes for pages in node.huge_pages)) > node.memory_mb * 1024:
+        cause = (
+            f"the huge pages total {-(-huge_kb // 1024)} MB, but memory_mb, which includes them, is {node.memory_mb}"
+        )
         raise InvalidInput(cause, (*path, "huge_pages"))
     for index, device in enumerate(node.devices):
         check_name(device.model, (*path, "devices", index, "model"))
-        _check_range(device.count, 1, limits.DEVICES, (*path, "devices", index, "count"))
+        check_range(device.count, 1, limits.DEVICES, (*path, "devices", index, "count"))
         if device.id is not None:
             check_name(device.id, (*path, "devices", index, "id"))
             if device.count > 1:
@@ -119,33 +121,34 @@ def _check_core_sets(cpu_sets: Sequence[Sequence[int]], cores: Sequence[int], pa
     """Check that each CPU set consists of whole cores of the node and that no core is in two sets."""
     seen = 0
     for index, cpu_set in enumerate(cpu_sets):
-        cpus = _cpus(cpu_set, seen, (*path, index))
+        cpus = _cpu_mask(cpu_set, seen, (*path, index))
         if invalid := cpus & ~sum(core for core in cores if core & cpus == core):
             raise InvalidInput(f"the CPUs {to_list(invalid)} are not whole cores of this node", (*path, index))
         seen |= cpus
     return seen
 
 
-def _cpus(numbers: Sequence[int], others: int, path: Path) -> int:
-    seen = others
+def _cpu_mask(numbers: Sequence[int], earlier_cpus: int, path: Path) -> int:
+    """Convert CPU numbers to a bit mask. Reject a CPU that is repeated or is already in the mask `earlier_cpus`."""
+    seen = earlier_cpus
     for number in numbers:
-        _check_range(number, 0, limits.CPUS - 1, path)
+        check_range(number, 0, limits.CPUS - 1, path)
         if seen >> number & 1:
             raise InvalidInput(f"the CPU {number} is listed twice", path)
         seen |= 1 << number
-    return seen & ~others
+    return seen & ~earlier_cpus
 
 
 def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
     check_name(pool.name, (*path, "name"))
-    _check_range(pool.cpus, 1, limits.CPUS, (*path, "cpus"))
-    _check_range(pool.burst, pool.cpus, limits.CPUS, (*path, "burst"))
+    check_range(pool.cpus, 1, limits.CPUS, (*path, "cpus"))
+    check_range(pool.burst, pool.cpus, limits.CPUS, (*path, "burst"))
     for field in _UNSUPPORTED_FIELDS.get(pool.type, ()):
         if getattr(pool, field) != getattr(_BLANK_POOL, field):
             raise InvalidInput(f"a {pool.type} pool cannot have this", (*path, field))
-    _check_range(pool.spread, 1, min(pool.cpus, limits.NUMA_NODES), (*path, "spread"))
-    _check_range(pool.min_mhz.required, 1, _MAX_MHZ, (*path, "min_mhz", "required"))
-    _check_range(pool.min_mhz.preferred, pool.min_mhz.required or 1, _MAX_MHZ, (*path, "min_mhz", "preferred"))
+    check_range(pool.spread, 1, min(pool.cpus, limits.NUMA_NODES), (*path, "spread"))
+    check_range(pool.min_mhz.required, 1, _MAX_MHZ, (*path, "min_mhz", "required"))
+    check_range(pool.min_mhz.preferred, pool.min_mhz.required or 1, _MAX_MHZ, (*path, "min_mhz", "preferred"))
     if len({pool.core_type.required, pool.core_type.preferred} - {None}) > 1:
         raise InvalidInput("one type is required, so another cannot be preferred", (*path, "core_type"))
     if pool.near_devices and not has_devices:
@@ -154,20 +157,20 @@ def _check_pool(pool: CpuPool, has_devices: bool, path: Path) -> None:
         raise InvalidInput(f"{quoted(pool.cpuset)} has fewer than the pool's {pool.cpus} CPUs", (*path, "cpuset"))
 
 
-def _check_devices(wanted: DevicesWanted, path: Path) -> None:
-    check_name(wanted.model, (*path, "model"))
-    _check_range(wanted.count, 1, limits.DEVICES, (*path, "count"))
-    _check_range(wanted.milli, 1, topology.WHOLE_DEVICE, (*path, "milli"))
-    _check_unique(wanted.ids, "device", (*path, "ids"))
-    if wanted.ids and len(wanted.ids) != wanted.count:
-        raise InvalidInput(f"{len(wanted.ids)} are listed, but `count` is {wanted.count}", (*path, "ids"))
+def _check_devices(devices: DevicesWanted, path: Path) -> None:
+    check_name(devices.model, (*path, "model"))
+    check_range(devices.count, 1, limits.DEVICES, (*path, "count"))
+    check_range(devices.milli, 1, topology.WHOLE_DEVICE, (*path, "milli"))
+    _check_unique(devices.ids, "device", (*path, "ids"))
+    if devices.ids and len(devices.ids) != devices.count:
+        raise InvalidInput(f"{len(devices.ids)} are listed, but `count` is {devices.count}", (*path, "ids"))
 
 
 def _check_pages(pages: HugePages, minimum: int, path: Path) -> None:
     if not 8 <= pages.size_kb <= limits.AMOUNT or pages.size_kb.bit_count() != 1:
         cause = f"expected a power of two such as 2048 or 1048576, got {quoted(pages.size_kb)}"
         raise InvalidInput(cause, (*path, "size_kb"))
-    _check_range(pages.count, minimum, limits.AMOUNT // pages.size_kb, (*path, "count"))
+    check_range(pages.count, minimum, limits.AMOUNT // pages.size_kb, (*path, "count"))
 
 
 def _counted_pages(pages: HugePages, megabytes: int | None, path: Path) -> HugePages:
@@ -185,7 +188,7 @@ def _add_to_resources(resources: dict[str, int], name: str, amount: int, what: s
         raise InvalidInput(f"{cause}; raise it or leave it out", ("resources", name))
 
 
-def _check_range(number: int | None, minimum: int, maximum: int, path: Path) -> None:
+def check_range(number: int | None, minimum: int, maximum: int, path: Path) -> None:
     if number is not None and not minimum <= number <= maximum:
         raise InvalidInput(f"expected a whole number from {minimum} to {maximum:,}, got {quoted(number)}", path)
 

@@ -109,7 +109,7 @@ def audit(args: Namespace) -> int:
         screen = Screen()
         if report.findings:
             colours = {"fault": "red", "notice": "yellow"}
-            rows = ((Styled(each.level, colours[each.level]), each.check, each.message) for each in report.findings)
+            rows = ((Styled(row.level, colours[row.level]), row.check, row.message) for row in report.findings)
             screen.table(["LEVEL", "CHECK", "FINDING"], rows)
         checked = f"{plural(report.instances, 'instance')} on {plural(report.hosts, 'host')}"
         screen.line(f"Audited {checked}: {plural(report.faults, 'fault')}, {plural(notices, 'notice')}.")

@@ -14,17 +14,19 @@ from shardsched.planning.simulation.startup_fit import MeasuredStart
 
 # faas-sim's cells are Python `repr` strings: a tuple for the host, and a `Bandwidth` object for a rate-limited link.
 _FIRST_OF_PAIR = re.compile(r"\(\s*'([^']*)'\s*,.*\)")
-_SHAPED_LINK = re.compile(r"Bandwidth\(\s*mbit\s*=\s*(\d{1,9}(?:\.\d{1,9})?)[,)].*", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"Bandwidth\(\s*mbit\s*=\s*(\d{1,9}(?:\.\d{1,9})?)[,)].*", re.IGNORECASE)
 
 
 def read_measured_starts(path: str, inventory: Callable[[], Inventory]) -> list[MeasuredStart]:
-    """Return the successful starts. `inventory` supplies image sizes, and is called only if `bytes` is missing."""
-    source, sizes = read_input_file(path), _ImageSizes(inventory)
+    """Return the successful starts. `inventory` is called only for an image size that the `bytes` column lacks."""
+    source = read_input_file(path)
+    sizes = _ImageSizes(inventory)
 
     def read(cells: CsvRecord) -> MeasuredStart | None:
         if cells.text("status").lower() not in ("", "passed"):
             return None
-        host = pair[1] if (pair := _FIRST_OF_PAIR.fullmatch(cells.required("host"))) else cells.text("host")
+        pair = _FIRST_OF_PAIR.fullmatch(cells.required("host"))
+        host = pair[1] if pair else cells.text("host")
         host_class = cells.text("class") or host
         for column, name in (("host", host), ("class", f"startup-{host_class}")):
             check_name(name, (column,))
@@ -46,8 +48,8 @@ class _ImageSizes:
     def of(self, image: str, host: str) -> int:
         if self._builds is None:
             inventory = self._inventory()
-            self._builds = {each.name: each.layers_by_architecture for each in inventory.images}
-            self._architectures = {each.name: each.architecture for each in inventory.hosts}
+            self._builds = {entry.name: entry.layers_by_architecture for entry in inventory.images}
+            self._architectures = {entry.name: entry.architecture for entry in inventory.hosts}
         if not (builds := self._builds.get(image_name(image))):
             advice = "list it under `images` in the inventory, or add a column `bytes`"
             raise InvalidInput(f"the size of the image {quoted(image)} is not known; {advice}")
@@ -70,6 +72,8 @@ def _mbps(cells: CsvRecord) -> float | None:
     column = "bandwidth_mbps" if cells.text("bandwidth_mbps") else "bandwidth"
     if (cell := cells.text(column)).lower() in ("", "none"):
         return None
-    if not (mbps := float(shaped[1]) if (shaped := _SHAPED_LINK.fullmatch(cell)) else cells.number(column)):
+    rate_limit = _RATE_LIMIT.fullmatch(cell)
+    mbps = float(rate_limit[1]) if rate_limit else cells.number(column)
+    if not mbps:
         raise InvalidInput("a link cannot have 0 Mbit/s; leave the cell empty if its speed is not known", (column,))
     return mbps

@@ -27,17 +27,11 @@ _MIN_LARGE_VCPUS: Final = 4
 
 
 class PublicTrace(NamedTuple):
-    """The reader of one public trace.
-
-    `arrivals` takes the file and a random seed. `default_file` is the file to read when the user names a folder.
-    `hosts_file` is the host list in the same folder.
-    """
-
-    credit: str
-    default_file: str
+    credit: str  # The source and licence to cite in reports.
+    default_file: str  # The file to read when the user names a folder.
     recognizes: Callable[[InputFile], bool]
-    arrivals: Callable[[InputFile, int], list[Arrival]]
-    hosts_file: str | None = None
+    arrivals: Callable[[InputFile, int], list[Arrival]]  # Takes the file and a random seed.
+    hosts_file: str | None = None  # The list of hosts, in the same folder as the trace.
     hosts: Callable[[InputFile], Inventory] | None = None
 
 
@@ -67,24 +61,30 @@ def _azure_flavor(size: str, letter: str) -> tuple[str, Request]:
     return letter, _vm_request(letter, int(vcpu), float(gigabytes))
 
 
+def _azure_moment(moment: str, tokens: str) -> tuple[int, list[str]]:
+    return int(moment), tokens.split(",")
+
+
 def _azure_arrivals(source: InputFile, seed: int) -> list[Arrival]:
     """Read Azure's arrivals. The trace gives only a range for each lifetime, so a value is drawn from that range."""
     path = Path(source.name)
     version = path.name.partition(".")[0]
-    ends = next(iter(sorted(path.parent.glob(f"{path.stem}.c*.txt"))), path.with_suffix(".c2100000.txt"))
-    file_names = ("flav_map.txt", f"{version}.interval_map.txt", ends.name)
-    sizes, bins, lives = (read_input_file(str(path.with_name(name))) for name in file_names)
-    flavors = dict(flavor for _, flavor in _read_pairs(sizes, _azure_flavor))
+    lifetimes_path = next(iter(sorted(path.parent.glob(f"{path.stem}.c*.txt"))), path.with_suffix(".c2100000.txt"))
+    file_names = ("flav_map.txt", f"{version}.interval_map.txt", lifetimes_path.name)
+    flavors_file, ranges_file, lifetimes_file = (read_input_file(str(path.with_name(name))) for name in file_names)
+    flavors = dict(flavor for _, flavor in _read_pairs(flavors_file, _azure_flavor))
+    # A lifetime code is "U" followed by the name of a range, or starts with "C" if the VM outlives the trace.
     lifetimes: dict[str, list[int]] = {}
-    for _, (seconds, name) in _read_pairs(bins, lambda seconds, name: (int(seconds), name)):
+    for _, (seconds, name) in _read_pairs(ranges_file, lambda seconds, name: (int(seconds), name)):
         lifetimes.setdefault(f"U{name}", []).append(seconds)
-    ending = dict(line for _, line in _read_pairs(lives, lambda moment, tokens: (int(moment), tokens.split(","))))
-    rng, arrivals = random.Random(seed), []
-    for number, (moment, letters) in _read_pairs(source, lambda moment, tokens: (int(moment), tokens.split(","))):
-        if len(letters) != len(ending.get(moment, ())):
-            raise source.error_at(number, f"{lives.name} does not have a lifetime for each of these arrivals")
+    codes_at = dict(line for _, line in _read_pairs(lifetimes_file, _azure_moment))
+    rng = random.Random(seed)
+    arrivals = []
+    for number, (moment, letters) in _read_pairs(source, _azure_moment):
+        if len(letters) != len(codes_at.get(moment, ())):
+            raise source.error_at(number, f"{lifetimes_file.name} does not have a lifetime for each of these arrivals")
         tenant = 0
-        for position, (letter, life) in enumerate(zip(letters, ending[moment], strict=True)):
+        for position, (letter, life) in enumerate(zip(letters, codes_at[moment], strict=True)):
             if letter == "|":
                 tenant += 1
             elif letter in flavors and (life in lifetimes or life.startswith("C")):

@@ -14,7 +14,7 @@ RequestCheck = Callable[[Request], None]
 
 
 def read_requests(path: str, check: RequestCheck | None = None, *, adopting: bool = False) -> list[Request]:
-    """Return the file's requests in order, or raise InvalidInput at the first error. `check` adds validation."""
+    """Validate the file's requests, call `check` on each request, and return them in order."""
 
     def read(raw: object, unquoted: bool) -> Request:
         request = parse_request(raw, unquoted=unquoted, adopting=adopting)

@@ -18,10 +18,8 @@ from shardsched.planning.simulation.trace import MAX_SECONDS, Arrival, Departure
 
 
 class TraceFile(NamedTuple):
-    """A trace, and a function that reads the hosts published with it, if there are any."""
-
     trace: Trace
-    hosts: Callable[[], Inventory] | None = None
+    hosts: Callable[[], Inventory] | None = None  # Reads the hosts that were published with the trace.
 
 
 class _Timing(InputStruct, frozen=True):
@@ -37,21 +35,21 @@ def read_trace(path: str, seed: int = 0) -> TraceFile:
     """Read a trace from a file or from a public trace's folder. Events with equal times keep the file's order."""
     source = read_input_file(_default_file(Path(path)) if Path(path).is_dir() else path)
     is_document = source.suffix in JSON_SUFFIXES + YAML_SUFFIXES
-    public = None if is_document else next((each for each in PUBLIC_TRACES if each.recognizes(source)), None)
+    public = None if is_document else next((reader for reader in PUBLIC_TRACES if reader.recognizes(source)), None)
     events = sorted(public.arrivals(source, seed) if public else _read_events(source), key=lambda event: event.at)
     trace = Trace(Path(source.name).name, events, public.credit if public else "")
     if not trace.arrivals:
         raise InvalidInput(f"{source.name} holds no requests")
     if public and (read_hosts := public.hosts) and public.hosts_file:
-        beside = str(Path(source.name).with_name(public.hosts_file))
-        return TraceFile(trace, lambda: read_hosts(read_input_file(beside)))
+        hosts_path = str(Path(source.name).with_name(public.hosts_file))
+        return TraceFile(trace, lambda: read_hosts(read_input_file(hosts_path)))
     return TraceFile(trace)
 
 
 def _default_file(folder: Path) -> str:
-    names = [each.default_file for each in PUBLIC_TRACES]
-    if found := next((folder / name for name in names if (folder / name).is_file()), None):
-        return str(found)
+    names = [reader.default_file for reader in PUBLIC_TRACES]
+    if path := next((folder / name for name in names if (folder / name).is_file()), None):
+        return str(path)
     raise InvalidInput(f"{folder} is a folder with none of {', '.join(names)}; name the trace's file")
 
 
@@ -63,8 +61,8 @@ def _read_events(source: InputFile) -> list[Arrival | Departure]:
         if not isinstance(raw, dict):
             raise InvalidInput("expected a request with `at`, or a `release` with `at`; or is this a public trace?")
         rest = dict(raw)
-        timed = ("at",) if "release" in rest else ("at", "duration")
-        timing = coerce({key: rest.pop(key) for key in timed if key in rest}, _Timing, unquoted=unquoted)
+        timing_keys = ("at",) if "release" in rest else ("at", "duration")
+        timing = coerce({key: rest.pop(key) for key in timing_keys if key in rest}, _Timing, unquoted=unquoted)
         for key, seconds in (("at", timing.at), ("duration", timing.duration)):
             if seconds is not None and not 0 <= seconds <= MAX_SECONDS:  # This also rejects NaN.
                 raise InvalidInput(f"expected seconds from 0 to {MAX_SECONDS:,}, got {seconds:g}", (key,))

@@ -36,8 +36,6 @@ class Parser(argparse.ArgumentParser):
 
 
 class CommandGroup:
-    """The subcommands of one parser."""
-
     def __init__(self, parser: argparse.ArgumentParser) -> None:
         self._subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
         parser.set_defaults(run=None, parser=parser)

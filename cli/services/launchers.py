@@ -91,7 +91,7 @@ def _set_up_process(load_config: ConfigLoader) -> Loaded:
     set_rabbit_default = functools.partial(set_default, loaded.oslo, "oslo_messaging_rabbit")
     set_rabbit_default("rabbit_qos_prefetch_count", _PREFETCH_COUNT)
     if loaded.settings.nova is None:
-        # Nova never retries a call, so Nova mode keeps the library's default of one minute.
+        # Nova never retries a call whose reply is lost, so Nova mode keeps the library's longer wait of one minute.
         set_rabbit_default("kombu_missing_consumer_retry_timeout", _MISSING_REPLY_QUEUE_TIMEOUT)
     for warning in loaded.warnings:
         LOG.warning("%s", warning)
@@ -149,7 +149,7 @@ class _ServiceGroup:
     def _reload(self) -> None:
         if new_settings := process.reload_settings(self._load_config, self._settings, self._check_plugins):
             self._settings = new_settings
-            # Start the new shards' workers before the router reloads, so that it never routes to a shard without any.
+            # Start the new shards' workers before the router reloads, so that every routed shard has a worker.
             self._wait_for_workers(self._start_missing_children())
             self._supervisor.send_signal(signal.SIGHUP, self._supervisor.names)
 
@@ -161,7 +161,8 @@ class _ServiceGroup:
         FrameworkCache().require_usable(settings.rules, self._list_shards(self._ledger, settings), aggregates)
 
     def _wait_for_workers(self, shards: Iterable[str]) -> None:
-        backoff, shards_without_workers = Backoff(0.1, deadline=time.monotonic() + _WORKER_START_TIMEOUT), set(shards)
+        backoff = Backoff(0.1, deadline=time.monotonic() + _WORKER_START_TIMEOUT)
+        shards_without_workers = set(shards)
         while shards_without_workers and backoff.pause():
             with suppress(Unreachable):
                 shards_without_workers -= {worker.shard for worker in self._ledger.workers.list_live().workers}

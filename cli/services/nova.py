@@ -55,14 +55,14 @@ def check_before_routing(loaded: Loaded) -> None:
 
 
 def start_router(transport: Any, ledger: Ledger, settings: Settings) -> RouterService:
-    """Start a router. In Nova mode, if it is not ready to answer, raise Unreachable before consuming any message."""
+    """Start a router. A Nova-mode router that is not ready raises Unreachable before it consumes any message."""
     if settings.nova:
         require_ready(ledger, settings.nova)
     return RouterService(transport, ledger, settings, functools.partial(NovaFrontend, transport, ledger, settings))
 
 
 class SyncProcess:
-    """Runs the service that mirrors Nova's databases. A fatal error stops the process, and `stop` raises it."""
+    """Runs the service that mirrors Nova's databases. A fatal error stops the process and is raised by `stop`."""
 
     def __init__(self, _transport: Any, ledger: Ledger, settings: Settings) -> None:
         self._service = SyncService(ledger, settings, lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -77,7 +77,7 @@ class SyncProcess:
 
 
 def read_shard_names(settings: Settings) -> set[str]:
-    """Read the shard names from Nova's aggregates. Our own database has them only after the first sync pass."""
+    """Read the shard names from Nova's aggregates. Our database lacks the names until Nova has been mirrored."""
     if settings.nova is None:
         return set()
     with closing(NovaDatabases(settings.nova)) as databases:
@@ -86,7 +86,7 @@ def read_shard_names(settings: Settings) -> set[str]:
 
 @contextmanager
 def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
-    """Refresh the mirror of Nova's data, and yield a Replay backed by an in-process router and workers (no broker)."""
+    """Refresh the mirror (our copy of Nova's data), and yield a Replay whose router and workers run in this process."""
     with ExitStack() as stack:
         ledger = stack.enter_context(open_ledger(settings))
         stored = StoredSpecs(stack.enter_context(closing(NovaDatabases(nova))))
@@ -100,7 +100,7 @@ def open_replay(settings: Settings, nova: NovaSettings) -> Iterator[Replay]:
 
 
 def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
-    """Wait for a complete sync pass. The SyncService started here stays on standby if another one is active."""
+    """Wait for a complete sync pass. The SyncService started here stays on standby if another sync is active."""
     backoff = Backoff(0.1, deadline=time.monotonic() + _SYNC_TIMEOUT)
     pass_number = ledger.mirror.request_pass()
     sync = SyncService(ledger, settings)
@@ -108,7 +108,7 @@ def _refresh_mirror(ledger: Ledger, settings: Settings) -> None:
         while (status := ledger.mirror.cached_status(0)).last_finished < pass_number:
             if sync.failure:
                 raise sync.failure
-            # A recorded error may come from an earlier run, unless a pass after the requested one has started.
+            # The stored error may be from an earlier run. It is surely current only once a later pass has started.
             if (status.error and status.last_started > pass_number) or not backoff.pause():
                 raise StaleMirror(status.stale_message)
     finally:

@@ -90,8 +90,9 @@ def run(
 ) -> int:
     """Run a service until the process receives SIGTERM or SIGINT, or its parent exits."""
     # Ctrl-C is also delivered to child processes. They ignore it, so that the parent controls the shutdown order.
-    signals, resources = SignalQueue(ignored=signal.SIGINT if parent_pid else None), ExitStack()
-    # Start-up and shutdown block while the broker is down, and this thread must keep handling signals.
+    signals = SignalQueue(ignored=signal.SIGINT if parent_pid else None)
+    resources = ExitStack()
+    # Start-up and shutdown block while the broker is down. They run in other threads, so that signals are handled.
     starting = run_in_thread(lambda: retry_until_reachable(lambda: _open_service(loaded, settings, start, resources)))
     wants_reload = False
     while (signum := signals.next(_POLL_SECONDS if starting.done() else 0.05)) in (None, signal.SIGHUP):

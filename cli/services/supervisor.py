@@ -22,7 +22,7 @@ from shardsched.model.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-# A child that repeatedly exits within this time is restarted after 0, 1, 2, 4... seconds. This also caps the delay.
+# A child that keeps exiting within this time is restarted after 0, 1, 2, 4... seconds, up to this same limit.
 _STABLE_SECONDS = 10.0
 
 
@@ -60,7 +60,8 @@ class Supervisor:
                 child.process.close()
                 child.process = None
             if child.process is None and child.restart_at <= now:
-                child.process, child.started_at = self._fork(name, child.target), now
+                child.process = self._fork(name, child.target)
+                child.started_at = now
 
     def send_signal(self, signum: int, names: Collection[str]) -> None:
         for process in self._get_running(names):

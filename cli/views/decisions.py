@@ -12,7 +12,7 @@ _HEADINGS = ("INSTANCE", "STATUS", "SHARD", "HOST", "DETAIL")
 
 
 class DecisionTable:
-    """A table to which rows are appended as decisions arrive. `success_label` is the status of a successful request."""
+    """A table that grows as decisions arrive. A successful request shows `success_label` as its status."""
 
     def __init__(self, screen: Screen, success_label: str = "placed") -> None:
         self._screen, self._success_label = screen, success_label

@@ -43,6 +43,7 @@ def _draw_trial(screen: Screen, trial: Explanation | ShardTrial) -> None:
 
 
 def draw_funnel(screen: Screen, funnel: Sequence[FunnelStep]) -> None:
+    """Print the funnel: the number of hosts that are left after each filter step."""
     rows: list[list[TableCell]] = []
     total_hosts = before = funnel[0].left
     for step in funnel:
@@ -59,7 +60,7 @@ def draw_best_hosts(screen: Screen, best: Sequence[Candidate]) -> None:
     for candidate in best:
         for share in candidate.shares:
             multipliers.setdefault(share.weigher, set()).add(share.multiplier)
-    # Aggregates can override a multiplier. The heading shows it only if it is the same for all of these hosts.
+    # Aggregates can override a multiplier. The heading shows the multiplier only if all listed hosts share it.
     titles = [f"{weigher} x{min(values):g}" if len(values) == 1 else weigher for weigher, values in multipliers.items()]
     rows = []
     for candidate in best:

@@ -47,11 +47,15 @@ def draw_routers(screen: Screen, routers: Sequence[ProcessInfo]) -> None:
 def draw_allocations(screen: Screen, allocations: Sequence[Allocation]) -> None:
     has_states = any(allocation.state != "placed" for allocation in allocations)
     rows = []
-    for each in allocations:
-        row = [each.instance, each.host, each.shard, each.project or "-", each.group or "-"]
-        state = each.state if each.expires_at is None else f"{each.state} until {format_time(each.expires_at)}"
-        rows.append([*row, format_resources(each.resources)] + [state] * has_states)
-    screen.table(["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"] + ["STATE"] * has_states, rows)
+    for claim in allocations:
+        row = [claim.instance, claim.host, claim.shard, claim.project or "-", claim.group or "-"]
+        row.append(format_resources(claim.resources))
+        if has_states:
+            expiry = "" if claim.expires_at is None else f" until {format_time(claim.expires_at)}"
+            row.append(claim.state + expiry)
+        rows.append(row)
+    headings = ["INSTANCE", "HOST", "SHARD", "PROJECT", "GROUP", "RESOURCES"]
+    screen.table([*headings, "STATE"] if has_states else headings, rows)
 
 
 def draw_quotas(screen: Screen, quota_usage: QuotaUsage) -> None:

@@ -61,7 +61,8 @@ def _draw_visit(screen: Screen, visit: Visit) -> None:
 
 
 def _draw_placement(screen: Screen, account: Account, decision: Placed, queried_name: str) -> None:
-    placements = [each for each in decision.placements if each.instance == queried_name] or decision.placements
+    queried = [placement for placement in decision.placements if placement.instance == queried_name]
+    placements = queried or decision.placements
     choices = {choice.instance: choice for choice in account.choices}
     for placement in placements[:_MAX_CHOICES]:
         if choice := choices.get(placement.instance):

@@ -13,41 +13,42 @@ _MAX_LINES: Final = 20
 
 
 def draw_capacities(screen: Screen, capacities: Sequence[Capacity]) -> None:
-    def row(each: Capacity) -> list[TableCell]:
-        fits = f"{'over ' * each.at_least}{each.fits:,}"
-        shards = ", ".join(f"{shard} {number:,}" for shard, number in each.by_shard.items())
-        causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in each.stopped.items())
-        return [each.instance, fits if each.fits else Styled(fits, "red"), each.instances, shards or "-", causes or "-"]
+    def row(capacity: Capacity) -> list[TableCell]:
+        count = f"over {capacity.fits:,}" if capacity.at_least else f"{capacity.fits:,}"
+        fits = count if capacity.fits else Styled(count, "red")
+        shards = ", ".join(f"{shard} {number:,}" for shard, number in capacity.by_shard.items())
+        causes = ", ".join(f"{step} ({plural(hosts, 'host')})" for step, hosts in capacity.stopped.items())
+        return [capacity.instance, fits, capacity.instances, shards or "-", causes or "-"]
 
     headings = ["REQUEST", RightAligned("FITS"), RightAligned("INSTANCES"), "BY SHARD", "RUNS OUT"]
     screen.table(headings, map(row, capacities))
-    for each in capacities:
+    for capacity in capacities:
         # The `topology` step covers several resources, and only the refusal message says which one ran out.
-        if not each.fits or "topology" in each.stopped:
-            screen.line(f"{each.instance}: {each.message}")
+        if not capacity.fits or "topology" in capacity.stopped:
+            screen.line(f"{capacity.instance}: {capacity.message}")
 
 
 def summarize_plan(plan: FleetPlan) -> str:
     if not plan.requests:
         return "No request is waiting."
-    hosts = sum(each.count for each in plan.add)
-    asked = plural(plan.requests, "request") + (f" ({plan.waiting:,} from the queue)" if plan.waiting else "")
+    hosts = sum(addition.count for addition in plan.add)
+    requests = plural(plan.requests, "request") + (f" ({plan.waiting:,} from the queue)" if plan.waiting else "")
     rest = f" {len(plan.unplaced):,} would still not be placed." if plan.unplaced else ""
-    return f"Add {plural(hosts, 'host') if hosts else 'no host'} for {asked}.{rest}"
+    return f"Add {plural(hosts, 'host') if hosts else 'no host'} for {requests}.{rest}"
 
 
 def draw_plan(screen: Screen, plan: FleetPlan) -> None:
     screen.line(summarize_plan(plan))
     if plan.add:
-        rows: list[list[TableCell]] = [[it.count, it.like, it.shard, format_resources(it.resources)] for it in plan.add]
-        screen.table([RightAligned("ADD"), "LIKE", "SHARD", "RESOURCES"], rows, indent=2)
-    _draw_first_lines(screen, [f"{each.instances[0]}: {each.message}" for each in plan.unplaced])
+        additions = ((new.count, new.like, new.shard, format_resources(new.resources)) for new in plan.add)
+        screen.table([RightAligned("ADD"), "LIKE", "SHARD", "RESOURCES"], additions, indent=2)
+    _draw_first_lines(screen, [f"{request.instances[0]}: {request.message}" for request in plan.unplaced])
     screen.line(f"{plural(len(plan.empty), 'host') if plan.empty else 'No host'} could be emptied.")
     if plan.empty:
-        rows = [
-            [each.host, each.shard, ", ".join(f"{it.instance} to {it.destination}" for it in each.moves) or "none"]
-            for each in plan.empty
-        ]
+        rows = []
+        for removable in plan.empty:
+            moves = ", ".join(f"{move.instance} to {move.destination}" for move in removable.moves)
+            rows.append([removable.host, removable.shard, moves or "none"])
         screen.table(["HOST", "SHARD", "MOVES"], rows, indent=2)
 
 
@@ -62,7 +63,7 @@ def draw_proposal(screen: Screen, proposal: RebalancePlan, *, is_applied: bool) 
         screen.line("No move to propose.")
     if proposal.stuck:
         screen.line(Styled(f"{plural(len(proposal.stuck), 'instance')} should move but cannot:", "yellow"))
-        _draw_first_lines(screen, [f"{each.instance} {each.detail}, but {each.obstacle}" for each in proposal.stuck])
+        _draw_first_lines(screen, [f"{item.instance} {item.detail}, but {item.obstacle}" for item in proposal.stuck])
 
 
 def _draw_first_lines(screen: Screen, lines: Sequence[str]) -> None:

@@ -64,7 +64,7 @@ def _format_detail(ticket: Ticket) -> str:
         return ticket.message
     nomination = f"capacity is reserved on {abbreviate(ticket.held)} until {format_time(ticket.held_until or 0)}"
     if unreleased := [victim.instance for victim in ticket.victims if not victim.released]:
-        return f"{nomination}, for use when {abbreviate(unreleased)} {'are' if unreleased[1:] else 'is'} released"
+        return f"{nomination}, for use when {abbreviate(unreleased)} {'are' if len(unreleased) > 1 else 'is'} released"
     return f"{nomination}; {ticket.message}"
 
 

@@ -23,18 +23,11 @@ from shardsched.planning.simulation.results import supply_of
 
 
 class PlanInput(NamedTuple):
-    """The input of `plan_fleet`.
-
-    `requests` are scheduled after the queued requests. `host_types` has one example host for each type, and defaults to
-    the fleet's own hosts. The search for removable hosts stops after emptying `max_emptied` hosts that are in use.
-    For `move_requests`, see PlannedFleet.
-    """
-
-    requests: Sequence[Request]
-    max_emptied: int
-    host_types: Inventory | None = None
+    requests: Sequence[Request]  # Scheduled after the queued requests.
+    max_emptied: int  # The search for removable hosts stops after emptying this many hosts that are in use.
+    host_types: Inventory | None = None  # One example host for each type. Defaults to the fleet's hosts.
     memberships: Mapping[str, Membership] | None = None
-    move_requests: Mapping[str, Request] | None = None
+    move_requests: Mapping[str, Request] | None = None  # In Nova mode, the request that would move each instance.
 
 
 class Addition(msgspec.Struct, frozen=True):
@@ -61,13 +54,10 @@ class RemovableHost(msgspec.Struct, frozen=True):
 
 
 class FleetPlan(msgspec.Struct, frozen=True):
-    """The hosts to add and remove. `requests` counts all requests, and `waiting` counts the queued ones among them.
-
-    With the new hosts, every request fits except those in `unplaced`.
-    """
+    """The hosts to add and remove. With the new hosts, every request fits unless it is listed in `unplaced`."""
 
     requests: int
-    waiting: int
+    waiting: int  # How many of the requests came from the queue.
     add: list[Addition]
     unplaced: list[Unplaced]
     empty: list[RemovableHost]
@@ -88,28 +78,30 @@ def plan_fleet(
     @contextmanager
     def open_sandbox() -> Iterator[Sandbox]:
         with snapshot.sandbox(settings) as sandbox:
-            # Nominations reserve capacity for queued requests, which the plan schedules itself.
+            # Free the capacity that is reserved for queued requests, because the plan schedules those requests itself.
             sandbox.database.free_nominations()
             if aggregates.aggregates:
                 sandbox.ledger.report(aggregates)
             yield sandbox
 
     planner = ScaleUpPlanner(open_sandbox, host_types, {host.name for host in fleet.hosts}, units, report_progress)
-    with planner.trial(planner.needed()) as trial:
+    with planner.trial(planner.hosts_to_add()) as trial:
         for unit, (decision, *_) in zip(units, trial.outcomes, strict=True):
             if not isinstance(decision, Placed):
-                unplaced += (Unplaced(it.instances, GENERATED_NAME.sub("it", decision.message)) for it in unit)
+                message = GENERATED_NAME.sub("it", decision.message)
+                unplaced += (Unplaced(request.instances, message) for request in unit)
         shard_of = trial.sandbox.ledger.shards_of_hosts([hosts[0].name for hosts in trial.added.values()])
         additions = []
         for type_index, hosts in trial.added.items():
-            (model, aggregate_names), new = host_types[type_index], hosts[0]
+            model, aggregate_names = host_types[type_index]
+            new = hosts[0]
             additions.append(Addition(model.name, len(hosts), shard_of[new.name], supply_of(new), aggregate_names))
         removable = list(_removable_hosts(trial, plan_input, report_progress))
         return FleetPlan(len(requests), len(waiting), additions, unplaced, removable), _as_inventory(trial)
 
 
 def _group_into_units(requests: Sequence[Request]) -> tuple[list[Unit], list[Unplaced]]:
-    """Group the requests into units: single requests, and gangs at their first member's position.
+    """Group the requests into units. A unit is one request, or a whole gang at the position of its first member.
 
     An incomplete gang is returned as unplaced, because more hosts would not help it.
     """
@@ -134,30 +126,33 @@ def _host_types(
     if plan_input.host_types is None:
         nodes = Counter(node.host for state in sandbox.shards().values() for node in state.hosts.nodes)
         return host_types_in(fleet, requests, {host for host, count in nodes.items() if count > 1}), Inventory()
-    known = {each.name: each for each in fleet.aggregates}
-    listed = [replace(known.get(each.name, each), hosts=each.hosts) for each in plan_input.host_types.aggregates]
-    sandbox.ledger.report(Inventory(plan_input.host_types.hosts, tuple(listed)), plan_input.memberships)
-    after = sandbox.ledger.dump()
-    new = (replace(each, hosts=()) for each in after.aggregates if each.name not in known)
-    return host_types_from(plan_input.host_types.hosts, after), Inventory(aggregates=tuple(new))
+    examples = plan_input.host_types
+    existing = {aggregate.name: aggregate for aggregate in fleet.aggregates}
+    aggregates = [replace(existing.get(listed.name, listed), hosts=listed.hosts) for listed in examples.aggregates]
+    sandbox.ledger.report(Inventory(examples.hosts, tuple(aggregates)), plan_input.memberships)
+    new_fleet = sandbox.ledger.dump()
+    new = (replace(aggregate, hosts=()) for aggregate in new_fleet.aggregates if aggregate.name not in existing)
+    return host_types_from(examples.hosts, new_fleet), Inventory(aggregates=tuple(new))
 
 
 def _removable_hosts(trial: Trial, plan_input: PlanInput, advance: Callable[[int], None]) -> Iterator[RemovableHost]:
     mover = Mover(trial.sandbox, plan_input.move_requests)
     fleet = mover.fleet
     for decision in itertools.chain(*trial.outcomes):
-        for placement in decision.placements if isinstance(decision, Placed) else ():
-            fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
+        if isinstance(decision, Placed):
+            for placement in decision.placements:
+                # An instance that is not final is never moved, so the planned requests stay on their hosts.
+                fleet.put(fleet.instances[placement.instance]._replace(is_final=False))
     new = {host.name for hosts in trial.added.values() for host in hosts}
     yield from (RemovableHost(host, fleet.shard_of[host], []) for host in unused_hosts(fleet) if host not in new)
-    before = 0
+    moves_before = 0
     for host in itertools.islice(empty_hosts(mover, (), math.inf, advance), plan_input.max_emptied):
-        yield RemovableHost(host, fleet.shard_of[host], mover.moves[before:])
-        before = len(mover)
+        yield RemovableHost(host, fleet.shard_of[host], mover.moves[moves_before:])
+        moves_before = len(mover.moves)
 
 
 def _as_inventory(trial: Trial) -> Inventory:
     hosts = tuple(itertools.chain(*trial.added.values()))
     names = {host.name for host in hosts}
     aggregates = trial.sandbox.ledger.dump().aggregates if hosts else ()
-    return Inventory(hosts, tuple(each for each in aggregates if not names.isdisjoint(each.hosts)))
+    return Inventory(hosts, tuple(aggregate for aggregate in aggregates if not names.isdisjoint(aggregate.hosts)))

@@ -20,10 +20,10 @@ class HostType(NamedTuple):
     model: Host
     aggregates: tuple[str, ...]
 
-    def copies(self, taken: Collection[str]) -> Iterator[Host]:
+    def copies(self, taken_names: Collection[str]) -> Iterator[Host]:
         stem = self.model.name[: limits.NAME_LENGTH - _SUFFIX_LENGTH]
         names = (f"{stem}-new-{number}" for number in itertools.count(1))
-        for name in (name for name in names if name not in taken):
+        for name in (name for name in names if name not in taken_names):
             labels = {key: name if value == self.model.name else value for key, value in self.model.labels.items()}
             yield replace(self.model, name=name, labels=labels, enabled=None)
 
@@ -40,9 +40,9 @@ def host_types_from(hosts: Sequence[Host], fleet: Inventory) -> list[HostType]:
 def host_types_in(fleet: Inventory, requests: Sequence[Request], excluded: Collection[str]) -> list[HostType]:
     """Return the distinct types among the enabled hosts."""
     # A label distinguishes two types only if a request or a daemon set mentions its key.
-    mentioned = b"".join({request.shape for request in requests}) + msgspec.json.encode(fleet.daemon_sets)
+    request_json = b"".join({request.shape for request in requests}) + msgspec.json.encode(fleet.daemon_sets)
     keys = {key for host in fleet.hosts for key in host.labels}
-    relevant_keys = {key for key in keys if msgspec.json.encode(key)[1:-1] in mentioned}
+    relevant_keys = {key for key in keys if msgspec.json.encode(key)[1:-1] in request_json}
     usable = [host for host in fleet.hosts if host.enabled and host.name not in excluded]
     host_types: dict[bytes, HostType] = {}
     for host, aggregates in host_types_from(usable, fleet):

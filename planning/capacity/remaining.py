@@ -20,30 +20,24 @@ _FIRST_BATCH_SIZE: Final = 16
 
 
 class Capacity(msgspec.Struct, frozen=True):
-    """The remaining capacity for the request whose first instance is `instance`.
-
-    `fits` counts whole copies of the request, and `by_shard` says where they would go. `stopped` counts the hosts that
-    each resource or rule excludes, and `limited_by` is the one that excludes the most. `at_least` is set if counting
-    ended before the fleet was full.
-    """
-
-    instance: str
-    fits: int
+    instance: str  # The request's first instance.
+    fits: int  # The number of whole copies of the request that fit.
     instances: int
-    by_shard: dict[str, int]
-    limited_by: str | None
-    stopped: dict[str, int]
+    by_shard: dict[str, int]  # How many of the copies would go to each shard.
+    limited_by: str | None  # The resource or rule that excludes the most hosts.
+    stopped: dict[str, int]  # How many hosts each resource or rule excludes.
     message: str
-    at_least: bool = False
+    at_least: bool = False  # True if counting ended before the fleet was full.
 
 
 def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None]) -> Capacity:
     """Fill the sandbox with copies of the request and count them. `advance` receives the number placed per batch."""
-    name, size = request.instances[0], len(request.instances)
-    shape = replace(sandbox.with_overhead(request), gang=None, lease=None)
+    name = request.instances[0]
+    size = len(request.instances)
+    template = replace(sandbox.with_overhead(request), gang=None, lease=None)
 
     def copy() -> Request:
-        return replace(shape, id=sandbox.new_name(), instances=tuple(sandbox.new_name() for _ in range(size)))
+        return replace(template, id=sandbox.new_name(), instances=tuple(sandbox.new_name() for _ in range(size)))
 
     before = _hosts_removed_by_step(sandbox, copy())
     by_shard: Counter[str] = Counter()
@@ -59,7 +53,8 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
             return Capacity(name, fits, fits * size, dict(by_shard), next(iter(removed), None), removed, message)
         if batch == _FIRST_BATCH_SIZE and size == 1:
             by_shard += _fill_by_arithmetic(sandbox, copy())
-        placed, batch = placed + batch * size, max(1, min(2 * batch + 1, limits.REQUESTS_PER_CALL // size))
+        placed += batch * size
+        batch = max(1, min(2 * batch + 1, limits.REQUESTS_PER_CALL // size))
     fits = by_shard.total()
     return Capacity(name, fits, fits * size, dict(by_shard), None, {}, "more would fit", at_least=True)
 
@@ -67,16 +62,16 @@ def capacity(sandbox: Sandbox, request: Request, advance: Callable[[int], None])
 def _fill_by_arithmetic(sandbox: Sandbox, request: Request) -> Counter[str]:
     """Fill shards by calculation where the hosts' capacities are independent. Return the copies added per shard."""
     [(routed, shards)] = sandbox.routed([request])
-    taken: Counter[str] = Counter()
+    copies_by_shard: Counter[str] = Counter()
     if routed.project in sandbox.settings.router.quotas:
-        return taken
+        return copies_by_shard
     for shard, state in sandbox.shards().items():
         if shard in shards and (capacities := state.engine(routed.profile).instance_capacity(routed)) is not None:
             node_capacities = zip(state.hosts.nodes, capacities.tolist(), strict=True)
             counts = {node.id: int(fits) for node, fits in node_capacities if fits}
             sandbox.database.add_usage(counts, routed.resources)
-            taken[shard] = sum(counts.values())
-    return taken
+            copies_by_shard[shard] = sum(counts.values())
+    return copies_by_shard
 
 
 def _hosts_removed_by_step(sandbox: Sandbox, request: Request) -> Counter[str]:
@@ -91,8 +86,11 @@ def _hosts_removed_by_step(sandbox: Sandbox, request: Request) -> Counter[str]:
 
 
 def _limiting_steps(before: Counter[str], after: Counter[str], refusal: Refused | Failed) -> dict[str, int]:
-    """Return the filter steps that now remove more hosts, largest increase first, or else the refusal's last step."""
+    """Return the filter steps that remove more hosts after the fill than before it, largest increase first.
+
+    If there is no such step, return the last filter step of the refusal.
+    """
     funnel: Sequence[FunnelStep] = refusal.funnel if isinstance(refusal, Refused) else ()
-    if refusal.error is ErrorCode.NO_VALID_HOST and (grown := after - before):
-        return dict(grown.most_common())
-    return {funnel[-1].step: funnel[-2].left if funnel[1:] else 0} if funnel else {}
+    if refusal.error is ErrorCode.NO_VALID_HOST and (increases := after - before):
+        return dict(increases.most_common())
+    return {funnel[-1].step: funnel[-2].left if len(funnel) > 1 else 0} if funnel else {}

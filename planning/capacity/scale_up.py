@@ -29,10 +29,10 @@ _MAX_ROUNDS: Final = 16
 
 
 class Trial(NamedTuple):
-    """The result of scheduling all requests in a sandbox with extra hosts. `added` lists those hosts by type index."""
+    """The result of scheduling all requests in a sandbox with extra hosts."""
 
     sandbox: Sandbox
-    added: Mapping[int, Sequence[Host]]
+    added: Mapping[int, Sequence[Host]]  # The extra hosts, by the index of their type.
     outcomes: Sequence[Sequence[Decision]]
 
     @property
@@ -41,24 +41,22 @@ class Trial(NamedTuple):
 
 
 class _Probe(NamedTuple):
-    """The effect of adding a few hosts: the indexes of the `placed` units, the hosts `used`, and their utilization."""
+    """The effect of temporarily adding a few hosts."""
 
-    fullness: float
-    placed: Collection[int]
-    used: Counts
+    utilization: float  # The mean utilization of the `used_hosts`.
+    placed_indexes: Collection[int]  # The units that could be placed.
+    used_hosts: Counts
 
 
 @dataclass
 class ScaleUpPlanner:
-    """Searches for the fewest hosts to add. `open_sandbox` opens a copy of the fleet. `taken` has its host names."""
-
-    open_sandbox: Callable[[], AbstractContextManager[Sandbox]]
+    open_sandbox: Callable[[], AbstractContextManager[Sandbox]]  # Opens a fresh copy of the fleet.
     host_types: Sequence[HostType]
-    taken: Collection[str]
+    existing_names: Collection[str]  # The fleet's host names, which new hosts must not reuse.
     units: Sequence[Unit]
     report_progress: Callable[[int], None]
 
-    def needed(self) -> Counts:
+    def hosts_to_add(self) -> Counts:
         counts: Counts = Counter()
         for attempt in range(_MAX_ROUNDS + 1):
             with self.trial(counts) as trial:
@@ -75,7 +73,7 @@ class ScaleUpPlanner:
     @contextmanager
     def trial(self, counts: Counts) -> Iterator[Trial]:
         with self.open_sandbox() as sandbox:
-            added = self._add(sandbox, counts, self.taken)
+            added = self._add(sandbox, counts, self.existing_names)
             yield Trial(sandbox, added, sandbox.schedule_all(self.units))
         self.report_progress(1)
 
@@ -89,32 +87,37 @@ class ScaleUpPlanner:
         return bisect.bisect_left(range(most - 1), True, key=is_enough) if is_enough(most - 1) else most
 
     def _hosts_for_refused(self, trial: Trial) -> Counts:
-        sandbox, chosen = trial.sandbox, Counter[int]()
-        taken = {*self.taken, *(host.name for hosts in trial.added.values() for host in hosts)}
-        left = [self.units[index] for index in sorted(trial.unplaced) if _is_no_valid_host(trial.outcomes[index][0])]
-        useful = all_types = list(range(len(self.host_types)))
-        while left:
-            probes = {index: probe for index in useful if (probe := self._probe(sandbox, [index], left, taken))}
-            useful = list(probes)
-            best = max(probes.values(), key=lambda probe: (probe.fullness, len(probe.placed)), default=None)
+        sandbox = trial.sandbox
+        hosts_to_add: Counts = Counter()
+        taken = {*self.existing_names, *(host.name for hosts in trial.added.values() for host in hosts)}
+        refused = [self.units[index] for index in sorted(trial.unplaced) if _is_no_valid_host(trial.outcomes[index][0])]
+        useful_types = all_types = list(range(len(self.host_types)))
+        while refused:
+            probes = {
+                index: probe for index in useful_types if (probe := self._probe(sandbox, [index], refused, taken))
+            }
+            useful_types = list(probes)
+            best = max(probes.values(), key=lambda probe: (probe.utilization, len(probe.placed_indexes)), default=None)
             # A gang or a spread constraint may need several host types at once.
-            if not (best := best or self._probe(sandbox, all_types, left, taken)):
+            if not (best := best or self._probe(sandbox, all_types, refused, taken)):
                 break
-            # Add only half of the hosts that the probe suggests, so that the remaining hosts can be of another type.
-            served = {_shapes(left[index]) for index in best.placed}
-            times = max(1, sum(_shapes(unit) in served for unit in left) // len(best.placed) // 2)
-            counts = Counter({type_index: count * times for type_index, count in best.used.items()})
+            # Scale the probe up to all refused units that are like the units it placed. Add only half of that many
+            # hosts, so that the remaining hosts can be of another type.
+            placed_shapes = {_shapes(refused[index]) for index in best.placed_indexes}
+            times = max(1, sum(_shapes(unit) in placed_shapes for unit in refused) // len(best.placed_indexes) // 2)
+            counts = Counter({type_index: count * times for type_index, count in best.used_hosts.items()})
             taken.update(host.name for hosts in self._add(sandbox, counts, taken).values() for host in hosts)
-            if not (placed := _placed(sandbox.schedule_what_fits(left))):
+            if not (placed := _placed(sandbox.schedule_what_fits(refused))):
                 break
-            chosen += counts
-            left = [unit for index, unit in enumerate(left) if index not in placed]
-        return chosen
+            hosts_to_add += counts
+            refused = [unit for index, unit in enumerate(refused) if index not in placed]
+        return hosts_to_add
 
     def _probe(self, sandbox: Sandbox, types: Collection[int], units: Sequence[Unit], taken: set[str]) -> _Probe | None:
         """Try 1, 2, 4… hosts of each given type until some unit is placed. The sandbox is restored afterwards."""
-        count, largest = 1, max(sum(len(request.instances) for request in unit) for unit in units)
-        while types and count < 2 * largest:
+        largest_unit = max(sum(len(request.instances) for request in unit) for unit in units)
+        count = 1
+        while types and count < 2 * largest_unit:
             added = self._add(sandbox, Counter(dict.fromkeys(types, count)), taken)
             placed = _placed(sandbox.schedule_what_fits(units))
             sandbox.release(itertools.chain(*placed.values()))
@@ -125,21 +128,22 @@ class ScaleUpPlanner:
             count *= 2
         return None
 
-    def _add(self, sandbox: Sandbox, counts: Counts, taken: Collection[str]) -> dict[int, list[Host]]:
+    def _add(self, sandbox: Sandbox, counts: Counts, taken_names: Collection[str]) -> dict[int, list[Host]]:
         added: dict[int, list[Host]] = {}
-        joining: dict[str, Membership] = {}
+        memberships: dict[str, Membership] = {}
         for type_index in sorted(+counts):
             host_type = self.host_types[type_index]
-            added[type_index] = list(itertools.islice(host_type.copies(taken), counts[type_index]))
-            joining |= {host.name: Membership(aggregates=host_type.aggregates) for host in added[type_index]}
+            added[type_index] = list(itertools.islice(host_type.copies(taken_names), counts[type_index]))
+            memberships |= {host.name: Membership(aggregates=host_type.aggregates) for host in added[type_index]}
         if added:
-            sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), joining)
+            sandbox.ledger.report(Inventory(tuple(itertools.chain(*added.values()))), memberships)
             sandbox.place_daemons()
         return added
 
 
 def _to_probe(added: Mapping[int, Sequence[Host]], units: Sequence[Unit], placed: Mapping[int, list[Placed]]) -> _Probe:
-    used_hosts = {each.host for decisions in placed.values() for decision in decisions for each in decision.placements}
+    decisions = itertools.chain(*placed.values())
+    used_hosts = {placement.host for decision in decisions for placement in decision.placements}
     # A new host can help without being used, by adding a domain to a spread constraint.
     used = {type_index: [host for host in hosts if host.name in used_hosts] for type_index, hosts in added.items()}
     used = used if any(used.values()) else {type_index: list(hosts) for type_index, hosts in added.items()}
@@ -154,8 +158,11 @@ def _to_probe(added: Mapping[int, Sequence[Host]], units: Sequence[Unit], placed
 
 
 def _placed(outcomes: Mapping[int, Sequence[Decision]]) -> dict[int, list[Placed]]:
-    placed = {index: [each for each in decisions if isinstance(each, Placed)] for index, decisions in outcomes.items()}
-    return {index: decisions for index, decisions in placed.items() if decisions}
+    placed: dict[int, list[Placed]] = {}
+    for index, decisions in outcomes.items():
+        if successes := [decision for decision in decisions if isinstance(decision, Placed)]:
+            placed[index] = successes
+    return placed
 
 
 def _is_no_valid_host(decision: Decision) -> bool:

@@ -13,15 +13,16 @@ from shardsched.planning.rebalance.mover import Mover
 
 def unused_hosts(fleet: PlannedFleet) -> list[str]:
     """Return the hosts that will run only daemons and have no capacity reserved for a queued request."""
-    nominated = _nominated_hosts(fleet)
-    return sorted(host for host, instances in fleet.instances_on.items() if not instances and host not in nominated)
+    reserved = _reserved_hosts(fleet)
+    return sorted(host for host, instances in fleet.instances_on.items() if not instances and host not in reserved)
 
 
 def empty_hosts(
     mover: Mover, excluded: Collection[str], max_moves: float, advance: Callable[[int], None]
 ) -> Iterator[str]:
     """Empty and yield each host whose instances can all move, least full first. `excluded` hosts are never used."""
-    fleet, nominated = mover.fleet, _nominated_hosts(mover.fleet)
+    fleet = mover.fleet
+    reserved_hosts = _reserved_hosts(fleet)
     violating = set(fleet.in_conflict())
     used = {host: _usage_of(fleet, host) for host in fleet.instances_on}
     sizes = {host: _capacity_of(fleet, host) for host in fleet.instances_on}
@@ -36,35 +37,37 @@ def empty_hosts(
     for host in in_use:
         advance(1)
         shard = fleet.shard_of[host]
-        if host in nominated or len(mover) + len(fleet.instances_on[host]) > max_moves or not _is_movable(mover, host):
+        total_moves = len(mover.moves) + len(fleet.instances_on[host])
+        if host in reserved_hosts or total_moves > max_moves or not _is_movable(mover, host):
             continue
         if not all(_has_room(fleet, name, open_hosts[shard]) for name in fleet.instances_on[host]):
             continue
-        others = {other for other in in_shard[shard] if other != host and fleet.instances_on[other]}
-        choices = [preferred[shard] & others, others]
+        other_hosts = {other for other in in_shard[shard] if other != host and fleet.instances_on[other]}
+        choices = [preferred[shard] & other_hosts, other_hosts]
         # This host can be emptied only if enough other hosts remain to hold all of the shard's instances.
-        if len(preferred[shard]) <= len(others) and _try_to_empty(mover, host, choices, violating):
+        if len(preferred[shard]) <= len(other_hosts) and _try_to_empty(mover, host, choices, violating):
             yield host
 
 
 def _try_to_empty(mover: Mover, host: str, choices: Sequence[set[str]], violating: set[str]) -> bool:
     """Move all of the host's instances or none. `choices` are the sets of allowed destinations, best first."""
-    fleet, moves_before = mover.fleet, len(mover)
-    shard, cause = fleet.shard_of[host], Cause("pack", f"is on {host}, which can be emptied")
+    fleet, moves_before = mover.fleet, len(mover.moves)
+    shard = fleet.shard_of[host]
+    cause = Cause("pack", f"is on {host}, which can be emptied")
     all_hosts = {node.host for node in fleet.shards[shard].hosts.nodes}
     leaving = [fleet.instances[name] for name in sorted(fleet.instances_on[host])]
-    for each in sorted(leaving, key=lambda each: -sum(each.request.resources.values())):
-        group = each.request.group
-        apart = fleet.hosts_of_group(each) if group and group.policy == "soft-anti-affinity" else set()
-        avoided = dict.fromkeys(frozenset(all_hosts - (hosts - apart)) for hosts in choices)
-        has_moved = any(mover.start(each.instance, cause, avoid) is None for avoid in avoided)
-        if not has_moved or fleet.shard_of[fleet.host_of(each.instance)] != shard:
+    for placed in sorted(leaving, key=lambda placed: -sum(placed.request.resources.values())):
+        group = placed.request.group
+        peer_hosts = fleet.hosts_of_group(placed) if group and group.policy == "soft-anti-affinity" else set()
+        exclusions = dict.fromkeys(frozenset(all_hosts - (hosts - peer_hosts)) for hosts in choices)
+        has_moved = any(mover.start(placed.instance, cause, avoid) is None for avoid in exclusions)
+        if not has_moved or fleet.shard_of[fleet.host_of(placed.instance)] != shard:
             mover.undo_after(moves_before)
             return False
-    projects = {each.request.project for each in leaving if dependencies_of(each.request).exist}
+    projects = {placed.request.project for placed in leaving if dependencies_of(placed.request).exist}
     if projects and not violating.issuperset(fleet.in_conflict(projects)):
         mover.undo_after(moves_before)
-    return len(mover) > moves_before
+    return len(mover.moves) > moves_before
 
 
 def _is_movable(mover: Mover, host: str) -> bool:
@@ -72,9 +75,9 @@ def _is_movable(mover: Mover, host: str) -> bool:
     instances = [fleet.instances[name] for name in fleet.instances_on[host]]
     return (
         len(fleet.nodes_of[host]) == 1
-        and all(each.is_final and not fleet.is_pinned(each) for each in instances)
-        and not any(_prefers_apart(each.request) for each in instances)
-        and not mover.allowances.broken_by(each.request for each in instances)
+        and all(placed.is_final and not fleet.is_pinned(placed) for placed in instances)
+        and not any(_prefers_apart(placed.request) for placed in instances)
+        and not mover.allowances.broken_by(placed.request for placed in instances)
     )
 
 
@@ -82,25 +85,25 @@ def _prefers_apart(request: Request) -> bool:
     return any(rule.soft for rule in request.spread) or any(rule.weight for rule in request.anti_affinity)
 
 
-def _has_room(fleet: PlannedFleet, instance: str, among: Mask) -> bool:
+def _has_room(fleet: PlannedFleet, instance: str, candidate_hosts: Mask) -> bool:
     """Return whether another host had room for the instance before any move. If not, a trial move would fail."""
     placed = fleet.instances[instance]
     node = fleet.nodes[placed.node_id]
     hosts = fleet.shards[fleet.shard_of[node.host]].hosts
-    fits = among & (count_fitting(hosts, hosts.free, placed.request.resources) >= 1)
+    fits = candidate_hosts & (count_fitting(hosts, hosts.free, placed.request.resources) >= 1)
     fits[hosts.row_of(node)] = False
     return bool(fits.any())
 
 
 def _hosts_to_keep(hosts: Sequence[str], used: dict[str, Counter[str]], sizes: dict[str, Counter[str]]) -> set[str]:
     """Return the first hosts whose total capacity covers the total usage of all the hosts."""
-    wanted = sum((used[host] for host in hosts), Counter[str]())
-    chosen = set()
+    uncovered_usage = sum((used[host] for host in hosts), Counter[str]())
+    kept_hosts = set()
     for host in hosts:
-        if wanted.keys() & sizes[host].keys():
-            chosen.add(host)
-            wanted -= sizes[host]
-    return chosen
+        if uncovered_usage.keys() & sizes[host].keys():
+            kept_hosts.add(host)
+            uncovered_usage -= sizes[host]
+    return kept_hosts
 
 
 def _usage_of(fleet: PlannedFleet, host: str) -> Counter[str]:
@@ -108,10 +111,11 @@ def _usage_of(fleet: PlannedFleet, host: str) -> Counter[str]:
 
 
 def _capacity_of(fleet: PlannedFleet, host: str) -> Counter[str]:
-    nodes = (Counter({name: each.capacity for name, each in node.resources.items()}) for node in fleet.nodes_of[host])
+    nodes = (Counter({name: res.capacity for name, res in node.resources.items()}) for node in fleet.nodes_of[host])
     return sum(nodes, Counter[str]())
 
 
-def _nominated_hosts(fleet: PlannedFleet) -> set[str]:
+def _reserved_hosts(fleet: PlannedFleet) -> set[str]:
+    """Return the hosts that have a nomination, which is capacity reserved for a queued request."""
     tables = (state.hosts for state in fleet.shards.values())
     return {hosts.nodes[row].host for hosts in tables for row in hosts.has_nominations.nonzero()[0].tolist()}

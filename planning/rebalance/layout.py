@@ -15,14 +15,14 @@ from shardsched.planning.sandbox import Sandbox
 
 
 class Cause(NamedTuple):
-    """Why an instance should move. `rule` is machine-readable, and `detail` is text to follow the instance's name."""
+    """Why an instance should move."""
 
-    rule: str
-    detail: str
+    rule: str  # Machine-readable, such as "drain".
+    detail: str  # Text that follows the instance's name in a sentence.
 
 
 class PlannedFleet:
-    """The fleet after the planned moves. Daemons never move or block a drain, but other instances' rules see them.
+    """The fleet after the planned moves. Daemons never move or block a drain, but they count for affinity rules.
 
     In Nova mode, `move_requests` has the request that Nova would send to move each instance.
     """
@@ -35,19 +35,21 @@ class PlannedFleet:
         self.nodes_of: dict[str, list[Node]] = {}
         for node in self.nodes.values():
             self.nodes_of.setdefault(node.host, []).append(node)
-        placed = sandbox.database.list_instances()
-        self.instances = {each.instance: each for each in placed if each.node_id in self.nodes}
-        for instance, each in self.instances.items() if move_requests is not None else ():
-            request = move_requests and move_requests.get(instance)
-            self.instances[instance] = each._replace(request=request) if request else each._replace(is_final=False)
+        all_instances = sandbox.database.list_instances()
+        self.instances = {placed.instance: placed for placed in all_instances if placed.node_id in self.nodes}
+        if move_requests is not None:
+            for name, placed in self.instances.items():
+                request = move_requests.get(name)
+                # An instance that has no move request is marked as not final, which stops it from being moved.
+                self.instances[name] = placed._replace(request=request) if request else placed._replace(is_final=False)
         self.instances_on: dict[str, set[str]] = {host: set() for host in self.nodes_of}
         self._groups: dict[str, list[str]] = {}
-        for each in self.instances.values():
-            if not each.instance.startswith(INSTANCE_PREFIX):
-                self.instances_on[self.host_of(each.instance)].add(each.instance)
-            if each.group_key:
-                self._groups.setdefault(each.group_key, []).append(each.instance)
-        self._related = [name for name, each in self.instances.items() if dependencies_of(each.request).exist]
+        for name, placed in self.instances.items():
+            if not name.startswith(INSTANCE_PREFIX):
+                self.instances_on[self.host_of(name)].add(name)
+            if placed.group_key:
+                self._groups.setdefault(placed.group_key, []).append(name)
+        self._related = [name for name, placed in self.instances.items() if dependencies_of(placed.request).exist]
 
     def host_of(self, instance: str) -> str:
         return self.nodes[self.instances[instance].node_id].host
@@ -63,30 +65,30 @@ class PlannedFleet:
     def misplaced(self) -> dict[str, Cause]:
         """Return the instances that are in the wrong shard or fail a filter on their host, ignoring other instances."""
         causes: dict[str, Cause] = {}
-        final = (each for each in self.instances.values() if each.is_final)
-        movable = (each for each in final if not each.instance.startswith(INSTANCE_PREFIX))
+        final = (placed for placed in self.instances.values() if placed.is_final)
+        movable = (placed for placed in final if not placed.instance.startswith(INSTANCE_PREFIX))
         # Keep the instances that share a Request object together, so that the engine prepares each request once.
-        for chunk in chunks(sorted(movable, key=lambda each: id(each.request))):
-            routed = self._sandbox.routed([self._as_new(each) for each in chunk])
-            for each, (request, shards) in zip(chunk, routed, strict=True):
-                node = self.nodes[each.node_id]
+        for chunk in chunks(sorted(movable, key=lambda placed: id(placed.request))):
+            routed = self._sandbox.routed([self._as_new(placed) for placed in chunk])
+            for placed, (request, shards) in zip(chunk, routed, strict=True):
+                node = self.nodes[placed.node_id]
                 if (shard := self.shard_of[node.host]) not in shards:
                     detail = f"is in the shard {shard}, and its route leads to {', '.join(sorted(shards))}"
-                    causes[each.instance] = Cause("shard", detail)
+                    causes[placed.instance] = Cause("shard", detail)
                     continue
                 steps = self.shards[shard].engine(request.profile).failed_filters(replace(request, host=None), node)
                 # The instance limit applies only to new instances, not to those that are already on the host.
                 if steps := [step for step in steps if step != "max_instances_per_host"]:
-                    causes[each.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
+                    causes[placed.instance] = Cause(steps[0], f"would not pass {', '.join(steps)} on {node.host}")
         return dict(sorted(causes.items()))
 
     def in_conflict(self, projects: Collection[str | None] | None = None) -> dict[str, Cause]:
         """Return the instances that violate an inter-instance rule, such as affinity. No such rule spans projects."""
         related = [self.instances[name] for name in self._related]
-        related = [each for each in related if projects is None or each.request.project in projects]
-        found = CONSTRAINTS.violations(related, {shard: state.hosts.nodes for shard, state in self.shards.items()})
-        causes = {violation.instance: Cause(violation.rule, violation.detail) for violation in reversed(found)}
-        for key in {each.group_key for each in related if each.group_key}:
+        related = [placed for placed in related if projects is None or placed.request.project in projects]
+        violations = CONSTRAINTS.violations(related, {shard: state.hosts.nodes for shard, state in self.shards.items()})
+        causes = {violation.instance: Cause(violation.rule, violation.detail) for violation in reversed(violations)}
+        for key in {placed.group_key for placed in related if placed.group_key}:
             causes.update(self._group_conflicts(self._groups[key]))
         return {name: cause for name, cause in sorted(causes.items()) if not name.startswith(INSTANCE_PREFIX)}
 
@@ -102,11 +104,12 @@ class PlannedFleet:
                 yield instance, Cause("group", f"is one of {counts[host]} members of the group {group.name} on {host}")
 
     def _as_new(self, placed: PlacedInstance) -> Request:
-        """Return the instance's request as if it were new. A requested host counts only if the instance is on it."""
+        """Return the instance's request as if it were new. The requested host is kept only for a pinned instance."""
         request = placed.request
         if request.is_external:
             return request.with_overrides(source_host=None)
         return replace(request, instances=(placed.instance,), host=request.host if self.is_pinned(placed) else None)
 
     def is_pinned(self, placed: PlacedInstance) -> bool:
+        """Return whether the instance is on the host that it requested, and was not adopted, forced or mirrored."""
         return not placed.is_excused and placed.request.host == self.nodes[placed.node_id].host

@@ -5,7 +5,6 @@ moves can therefore be started one after another, without waiting for any to fin
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -30,12 +29,6 @@ class Move(msgspec.Struct, frozen=True, rename={"source": "from", "destination":
     detail: str
 
 
-class _StartedMove(NamedTuple):
-    move: Move
-    before: PlacedInstance
-    request: Request
-
-
 class Mover:
     """Starts and undoes moves in a sandbox, and tracks the resulting fleet. For `move_requests`, see PlannedFleet."""
 
@@ -43,14 +36,9 @@ class Mover:
         self._sandbox = sandbox
         self.fleet = PlannedFleet(sandbox, move_requests)
         self.allowances = DisruptionsAllowed(sandbox.ledger.disruption_statuses())
-        self._started: list[_StartedMove] = []
-
-    def __len__(self) -> int:
-        return len(self._started)
-
-    @property
-    def moves(self) -> list[Move]:
-        return [started.move for started in self._started]
+        self.moves: list[Move] = []
+        # For each move, the instance as it was before the move, and the request that moved it.
+        self._undo_log: list[tuple[PlacedInstance, Request]] = []
 
     def start(self, instance: str, cause: Cause, avoid: Collection[str]) -> str | None:
         """Move the instance to a host outside `avoid`, chosen by the scheduler. On failure, return the reason."""
@@ -68,13 +56,15 @@ class Mover:
         self.allowances.spend([placed.request])
         node_id, shard = self.fleet.nodes_of[destination][0].id, self.fleet.shard_of[destination]
         self.fleet.put(placed._replace(node_id=node_id, host=destination, shard=shard, is_final=False))
-        self._started.append(_StartedMove(Move(instance, source, destination, *cause), placed, request))
+        self.moves.append(Move(instance, source, destination, *cause))
+        self._undo_log.append((placed, request))
         return None
 
     def undo_after(self, count: int) -> None:
         """Undo all moves except the first `count`."""
-        while len(self._started) > count:
-            _, before, request = self._started.pop()
+        while len(self.moves) > count:
+            self.moves.pop()
+            before, request = self._undo_log.pop()
             if request.is_external:
                 self._sandbox.ledger.holds.drop([request])
                 self._sandbox.provider_slots_used.pop(before.instance, None)
@@ -86,5 +76,6 @@ class Mover:
     def _request(self, placed: PlacedInstance) -> Request:
         name = self._sandbox.new_name()
         if placed.request.is_external:
+            # A Nova request claims its destination with a hold (a temporary claim), which `undo_after` can drop.
             return replace(placed.request, id=name).with_overrides(claim="hold")
         return resize.request_for(ChangeRequest("move", placed.instance, name), self._sandbox.ledger)

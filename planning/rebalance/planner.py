@@ -1,7 +1,7 @@
 """Plans moves in three phases: drain hosts, repair rule violations, and pack instances onto fewer hosts.
 
-Repeated runs reach a fixed point, because each kind of move lowers a count that no later kind raises. The counts are
-the instances on an unsuitable host, the instances that violate a rule, and the hosts in use.
+The phases lower, in turn, the number of instances on an unsuitable host, of instances that violate a rule, and of hosts
+in use. No phase raises the number that an earlier phase lowers, so repeated runs eventually propose no more moves.
 """
 
 from collections.abc import Callable, Collection
@@ -15,10 +15,8 @@ from shardsched.planning.rebalance.mover import Move, Mover
 
 
 class RebalanceOptions(NamedTuple):
-    """What to plan. Disabled hosts are always drained, in addition to those in `drain`."""
-
     max_moves: int
-    drain: Collection[str] = ()
+    drain: Collection[str] = ()  # The hosts to drain. Disabled hosts are always drained too.
     pack: bool = True
 
 
@@ -33,12 +31,10 @@ class Stuck(msgspec.Struct, frozen=True):
 
 
 class RebalancePlan(NamedTuple):
-    """The proposed moves. `emptied` lists the hosts freed by packing. `reached_limit` is true at `max_moves` moves."""
-
     moves: list[Move]
     stuck: list[Stuck]
-    emptied: list[str]
-    reached_limit: bool
+    emptied: list[str]  # The hosts that packing frees.
+    reached_limit: bool  # True if the plan has `max_moves` moves.
 
 
 def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable[[int], None]) -> RebalancePlan:
@@ -59,8 +55,10 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
         if obstacle:
             stuck[instance] = Stuck(instance, fleet.host_of(instance), *cause, obstacle)
 
-    for instance, cause in (causes | {name: it for name, it in misplaced.items() if name not in causes}).items():
-        if len(mover) < options.max_moves:
+    for instance, cause in misplaced.items():
+        causes.setdefault(instance, cause)
+    for instance, cause in causes.items():
+        if len(mover.moves) < options.max_moves:
             avoid = set(options.drain)
             if instance in misplaced and misplaced[instance].rule == "shard":
                 # Without this, the move would try the instance's current shard first.
@@ -68,17 +66,17 @@ def rebalance(mover: Mover, options: RebalanceOptions, report_progress: Callable
             record_attempt(instance, cause, mover.start(instance, cause, avoid))
     violating = fleet.in_conflict()
     for instance in list(violating):
-        if instance in violating and instance not in stuck and len(mover) < options.max_moves:
+        if instance in violating and instance not in stuck and len(mover.moves) < options.max_moves:
             record_attempt(instance, violating[instance], _repair(mover, instance, violating, options.drain))
-    may_pack = options.pack and len(mover) < options.max_moves
+    may_pack = options.pack and len(mover.moves) < options.max_moves
     emptied = list(empty_hosts(mover, set(draining), options.max_moves, report_progress)) if may_pack else []
-    unresolved = [each for name, each in stuck.items() if name in causes or name in misplaced or name in violating]
-    return RebalancePlan(mover.moves, leaving + unresolved, emptied, len(mover) >= options.max_moves)
+    unresolved = [entry for name, entry in stuck.items() if name in causes or name in violating]
+    return RebalancePlan(mover.moves, leaving + unresolved, emptied, len(mover.moves) >= options.max_moves)
 
 
 def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuck]:
     """Return the instances that are moving off the hosts. A host is not empty until those moves are confirmed."""
-    sources = ((each.instance, fleet.nodes.get(each.source_node_id or 0)) for each in fleet.instances.values())
+    sources = ((name, fleet.nodes.get(placed.source_node_id or 0)) for name, placed in fleet.instances.items())
     return [
         Stuck(name, node.host, "drain", f"is on {node.host}, which is to be drained", "its move is not yet confirmed")
         for name, node in sources
@@ -87,16 +85,19 @@ def _unconfirmed_moves(fleet: PlannedFleet, hosts: Collection[str]) -> list[Stuc
 
 
 def _repair(mover: Mover, instance: str, violating: dict[str, Cause], avoid: Collection[str]) -> str | None:
-    """Try a move that ends the instance's violation and causes no new one. Update `violating`, or return why not."""
-    instances, moves_before = mover.fleet.instances, len(mover)
+    """Try a move that ends the instance's violation and causes no new violation.
+
+    On success, update `violating` and return None. On failure, return the reason.
+    """
+    instances, moves_before = mover.fleet.instances, len(mover.moves)
     if obstacle := mover.start(instance, violating[instance], avoid):
         return obstacle
     project = instances[instance].request.project
-    after = mover.fleet.in_conflict([project])
-    if worse := next((name for name in after if name == instance or name not in violating), None):
+    violations = mover.fleet.in_conflict([project])
+    if violator := next((name for name in violations if name == instance or name not in violating), None):
         mover.undo_after(moves_before)
-        return f"after the best move, {worse} {after[worse].detail}"
+        return f"after the best move, {violator} {violations[violator].detail}"
     for name in [name for name in violating if instances[name].request.project == project]:
         del violating[name]
-    violating.update(after)
+    violating.update(violations)
     return None

@@ -13,29 +13,28 @@ Points = Sequence[tuple[float, float]]
 
 
 class Axis(NamedTuple):
-    """An axis that starts at 0. `label` formats a tick's value, and a `whole` axis has ticks only at whole numbers."""
+    """An axis that starts at 0."""
 
-    label: Callable[[float], str]
+    label: Callable[[float], str]  # Formats a tick's value.
     title: str = ""
-    whole: bool = False
+    whole: bool = False  # If true, ticks are only at whole numbers.
 
 
 class Chart(NamedTuple):
-    """A chart to draw. Each tick is a position and its text. `lines` has the SVG `points` of each configuration."""
-
     title: str
     x_title: str
-    x_ticks: list[tuple[float, str]]
+    x_ticks: list[tuple[float, str]]  # The position and text of each tick.
     y_ticks: list[tuple[float, str]]
-    lines: list[str]
+    lines: list[str]  # The SVG `points` attribute of each configuration's line.
 
 
 def chart(title: str, series: Sequence[Points], x: Axis, y: Axis) -> Chart:
-    widest, highest = (max((point[side] for line in series for point in line), default=0) or 1 for side in (0, 1))
-    y_ticks = _ticks(highest, y)
+    max_x = max((point[0] for line in series for point in line), default=0) or 1
+    max_y = max((point[1] for line in series for point in line), default=0) or 1
+    y_ticks = _ticks(max_y, y)
 
     def to_x(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * value / widest, 1)
+        return round(LEFT + (RIGHT - LEFT) * value / max_x, 1)
 
     def to_y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * value / y_ticks[-1], 1)
@@ -43,7 +42,7 @@ def chart(title: str, series: Sequence[Points], x: Axis, y: Axis) -> Chart:
     return Chart(
         title,
         x.title,
-        [(to_x(value), x.label(value)) for value in _ticks(widest, x) if to_x(value) <= RIGHT],
+        [(to_x(value), x.label(value)) for value in _ticks(max_x, x) if to_x(value) <= RIGHT],
         [(to_y(value), y.label(value)) for value in y_ticks],
         [" ".join(f"{to_x(first)},{to_y(second)}" for first, second in line) for line in series],
     )

@@ -1,6 +1,6 @@
 """Formats the results of several configurations as table rows, for both the terminal and the HTML report."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
 from shardsched.planning.simulation.results import DurationSummary, Figures, ShardResults, SimulationResult
@@ -10,10 +10,8 @@ _NONE: Final = "-"
 
 
 class ReportSection(NamedTuple):
-    """The results of one shard under each configuration. If `shard` is None, they cover the whole fleet."""
-
-    shard: str | None
-    records: Sequence[ShardResults]
+    shard: str | None  # None means the whole fleet.
+    records: Sequence[ShardResults]  # The shard's results under each configuration.
 
 
 def sections_of(outcomes: Sequence[SimulationResult]) -> list[ReportSection]:
@@ -27,8 +25,7 @@ def sections_of(outcomes: Sequence[SimulationResult]) -> list[ReportSection]:
 
 def rows_of(section: ReportSection) -> list[list[str]]:
     """Return the table rows that apply to the trace. Each row has a label, then one cell per configuration."""
-    columns = [record.figures() for record in section.records]
-    return [[label, *map(cell, columns)] for label, cell in _row_formats(columns)]
+    return [[label, *cells] for label, cells in _rows([record.figures() for record in section.records])]
 
 
 def format_percent(fraction: float | None) -> str:
@@ -43,36 +40,25 @@ def format_bytes(amount: float) -> str:
     return f"{amount:g} B"
 
 
-_Cell = Callable[[Figures], str]
+def _rows(runs: Sequence[Figures]) -> Iterator[tuple[str, list[str]]]:
+    yield "Hosts", [f"{run.hosts:,}" for run in runs]
+    yield "Requests", [f"{run.requests:,}" for run in runs]
+    yield "Accepted", [format_percent(run.acceptance) for run in runs]
+    for cause in dict.fromkeys(cause for run in runs for cause in list(run.refused_by)[:_CAUSES_SHOWN]):
+        yield f"Refused by {cause}", [f"{run.refused_by.get(cause, 0):,}" for run in runs]
+    yield "Hosts in use, mean", [f"{run.hosts_in_use:,.1f}" for run in runs]
+    for name in dict.fromkeys(name for run in runs for name in run.use):
+        yield f"{name} used, mean", [format_percent(run.use.get(name)) for run in runs]
+        yield f"{name} stranded, mean", [format_percent(run.stranded.get(name)) for run in runs]
+    if any(run.waited for run in runs):
+        yield "Had to wait", [f"{run.waited:,}" for run in runs]
+        yield from _duration_rows("Wait", [run.wait_seconds for run in runs])
+    if any(run.startup_seconds for run in runs):
+        yield from _duration_rows("Start-up", [run.startup_seconds for run in runs])
+        yield "Starts that pulled", [f"{run.cold_starts:,}" for run in runs]
+        yield "Pulled", [format_bytes(run.bytes_pulled) for run in runs]
 
 
-def _row_formats(columns: Sequence[Figures]) -> Iterator[tuple[str, _Cell]]:
-    yield "Hosts", lambda it: f"{it.hosts:,}"
-    yield "Requests", lambda it: f"{it.requests:,}"
-    yield "Accepted", lambda it: format_percent(it.acceptance)
-    for cause in dict.fromkeys(cause for it in columns for cause in list(it.refused_by)[:_CAUSES_SHOWN]):
-        yield f"Refused by {cause}", _refusal_cell(cause)
-    yield "Hosts in use, mean", lambda it: f"{it.hosts_in_use:,.1f}"
-    for name in dict.fromkeys(name for it in columns for name in it.use):
-        yield from _usage_rows(name)
-    if any(it.waited for it in columns):
-        yield "Had to wait", lambda it: f"{it.waited:,}"
-        yield from _duration_rows("Wait", lambda it: it.wait_seconds)
-    if any(it.startup_seconds for it in columns):
-        yield from _duration_rows("Start-up", lambda it: it.startup_seconds)
-        yield "Starts that pulled", lambda it: f"{it.cold_starts:,}"
-        yield "Pulled", lambda it: format_bytes(it.bytes_pulled)
-
-
-def _refusal_cell(cause: str) -> _Cell:
-    return lambda it: f"{it.refused_by.get(cause, 0):,}"
-
-
-def _usage_rows(name: str) -> Iterator[tuple[str, _Cell]]:
-    yield f"{name} used, mean", lambda it: format_percent(it.use.get(name))
-    yield f"{name} stranded, mean", lambda it: format_percent(it.stranded.get(name))
-
-
-def _duration_rows(label: str, read: Callable[[Figures], DurationSummary | None]) -> Iterator[tuple[str, _Cell]]:
-    yield f"{label}, mean", lambda it: f"{times.mean:,.1f} s" if (times := read(it)) else _NONE
-    yield f"{label}, 95th percentile", lambda it: f"{times.p95:,.1f} s" if (times := read(it)) else _NONE
+def _duration_rows(label: str, summaries: Sequence[DurationSummary | None]) -> Iterator[tuple[str, list[str]]]:
+    yield f"{label}, mean", [f"{summary.mean:,.1f} s" if summary else _NONE for summary in summaries]
+    yield f"{label}, 95th percentile", [f"{summary.p95:,.1f} s" if summary else _NONE for summary in summaries]

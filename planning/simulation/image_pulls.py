@@ -1,6 +1,7 @@
 """Simulates image pulls in virtual time.
 
-A host's pulls share its link equally, and all pulls share the registry's link with max-min fairness.
+A host's pulls share the host's link equally. All pulls also share the registry's link equally, except that bandwidth
+which a slow host cannot use goes to the pulls of faster hosts (max-min fairness).
 """
 
 import math
@@ -14,12 +15,12 @@ _EPSILON_BYTES: Final = 1e-3
 
 @dataclass(eq=False)
 class Pull:
-    """A download of some layers to a host. Each callback in `waiting` receives the time when unpacking will end."""
+    """A download of some layers to a host."""
 
-    left: float
+    bytes_left: float
     unpack_seconds: float
-    waiting: list[Callable[[float], None]] = field(default_factory=list)
-    ready_at: float | None = None
+    callbacks: list[Callable[[float], None]] = field(default_factory=list)  # Called with `ready_at` once it is known.
+    ready_at: float | None = None  # When unpacking ends. None until the download is complete.
 
 
 @dataclass(eq=False)
@@ -29,9 +30,6 @@ class LayerStore:
     bytes_per_second: float
     layers: dict[str, Pull | None]
     unpacking_until: float = 0.0
-
-    def missing(self, layers: Mapping[str, int]) -> dict[str, int]:
-        return {digest: size for digest, size in layers.items() if digest not in self.layers}
 
 
 class Network:
@@ -49,32 +47,34 @@ class Network:
 
     def next_completion(self) -> float:
         """Return the time at which the next pull finishes downloading."""
+        return self.now + self._seconds_to_next_completion()
+
+    def _seconds_to_next_completion(self) -> float:
         rates = self._pull_rates()
-        waits = (min(pull.left for pull in pulls) / rates[store] for store, pulls in self._active.items())
-        return self.now + min(waits, default=math.inf)
+        waits = (min(pull.bytes_left for pull in pulls) / rates[store] for store, pulls in self._active.items())
+        return min(waits, default=math.inf)
 
     def advance(self, until: float) -> None:
         while self._active and (self.now < until or self.next_completion() <= until):
             completion = self.next_completion()
             for store, pull in list(self._transfer(min(completion, until), completes_pull=completion <= until)):
                 pull.ready_at = store.unpacking_until = max(self.now, store.unpacking_until) + pull.unpack_seconds
-                for callback in pull.waiting:
+                for callback in pull.callbacks:
                     callback(pull.ready_at)
-                pull.waiting.clear()
+                pull.callbacks.clear()
         self.now = until
 
     def _transfer(self, until: float, *, completes_pull: bool) -> Iterator[tuple[LayerStore, Pull]]:
         """Transfer bytes at the current rates, and yield the pulls that finish."""
         rates = self._pull_rates()
-        seconds = until - self.now
-        if completes_pull:
-            # `until - self.now` could round to zero and leave the first pull unfinished for ever.
-            seconds = min(min(pull.left for pull in pulls) / rates[store] for store, pulls in self._active.items())
+        # For a completion, `until - self.now` could round to zero and leave the pull unfinished for ever.
+        seconds = self._seconds_to_next_completion() if completes_pull else until - self.now
         self.now = until
         for store, pulls in list(self._active.items()):
             for pull in list(pulls):
-                before, pull.left = pull.left, pull.left - rates[store] * seconds
-                if pull.left <= max(_EPSILON_BYTES, before * 1e-12):
+                tolerance = max(_EPSILON_BYTES, pull.bytes_left * 1e-12)
+                pull.bytes_left -= rates[store] * seconds
+                if pull.bytes_left <= tolerance:
                     pulls.remove(pull)
                     self._rates = None
                     yield store, pull
@@ -82,14 +82,12 @@ class Network:
                 del self._active[store]
 
     def _pull_rates(self) -> dict[LayerStore, float]:
-        """Return each host's rate per pull, in bytes per second.
-
-        Pulls share the registry's bandwidth equally. What a slow host cannot use goes to the pulls of faster hosts.
-        """
+        """Return each host's rate per pull, in bytes per second."""
         if self._rates is None:
             self._rates = {}
-            spare, flows = self._registry, sum(map(len, self._active.values()))
+            spare_rate, pulls_left = self._registry, sum(map(len, self._active.values()))
             for store, pulls in sorted(self._active.items(), key=lambda item: item[0].bytes_per_second / len(item[1])):
-                rate = self._rates[store] = min(store.bytes_per_second / len(pulls), spare / flows)
-                spare, flows = spare - rate * len(pulls), flows - len(pulls)
+                rate = self._rates[store] = min(store.bytes_per_second / len(pulls), spare_rate / pulls_left)
+                spare_rate -= rate * len(pulls)
+                pulls_left -= len(pulls)
         return self._rates

@@ -30,7 +30,7 @@ def render(trace: Trace, outcomes: Sequence[SimulationResult], description: str)
 
 
 def _charts(section: ReportSection, times: Sequence[float]) -> Iterator[Chart]:
-    unit, seconds = next((each for each in _UNITS if times[-1] >= 3 * each[1]), ("seconds", 1))
+    unit, seconds = next(((name, length) for name, length in _UNITS if times[-1] >= 3 * length), ("seconds", 1))
     # A trace whose events all have the same time is drawn as horizontal lines.
     moments = [at / seconds for at in times] if times[-1] else np.linspace(0, 1, len(times)).tolist()
 
@@ -42,21 +42,26 @@ def _charts(section: ReportSection, times: Sequence[float]) -> Iterator[Chart]:
         return chart(title, series, _number_axis(unit), axis)
 
     def of_class(name: str) -> Iterator[Chart]:
-        yield over_time(f"{name} used", lambda it: it.share(it.used, name), _SHARE)
-        yield over_time(f"{name} stranded", lambda it: it.share(it.stranded, name), _SHARE)
+        yield over_time(f"{name} used", lambda sample: sample.share(sample.used, name), _SHARE)
+        yield over_time(f"{name} stranded", lambda sample: sample.share(sample.stranded, name), _SHARE)
 
-    yield over_time("Accepted so far", lambda it: it.placed / n if (n := it.placed + it.refused) else None, _SHARE)
-    yield over_time("Hosts in use", lambda it: it.hosts_in_use, _COUNT)
+    yield over_time("Accepted so far", _acceptance, _SHARE)
+    yield over_time("Hosts in use", lambda sample: sample.hosts_in_use, _COUNT)
     for name in dict.fromkeys(name for record in section.records for name in record.classes):
         yield from of_class(name)
-    if any(any(record.waits) or any(it.waiting for it in record.samples) for record in section.records):
-        yield over_time("Requests waiting", lambda it: it.waiting, _COUNT)
+    if any(any(record.waits) or any(sample.waiting for sample in record.samples) for record in section.records):
+        yield over_time("Requests waiting", lambda sample: sample.waiting, _COUNT)
         waits = [_distribution(record.waits) for record in section.records]
         yield chart("Placed within", waits, _number_axis("seconds"), _SHARE)
     if any(record.startups for record in section.records):
         startups = [_distribution(record.startups) for record in section.records]
         yield chart("Started within", startups, _number_axis("seconds"), _SHARE)
-        yield over_time("Pulled so far", lambda it: it.bytes_pulled, _BYTES)
+        yield over_time("Pulled so far", lambda sample: sample.bytes_pulled, _BYTES)
+
+
+def _acceptance(sample: Sample) -> float | None:
+    requests = sample.placed + sample.refused
+    return sample.placed / requests if requests else None
 
 
 def _number_axis(title: str) -> Axis:

@@ -45,25 +45,20 @@ class DurationSummary(msgspec.Struct, frozen=True):
 
 
 class Figures(msgspec.Struct, frozen=True):
-    """The summary of a simulation.
-
-    `use`, `stranded` and `hosts_in_use` are means over the trace. `use` and `stranded` are fractions of capacity.
-    `waited` counts the placed requests that had to wait, and `wait_seconds` covers all placed requests.
-    `startup_seconds` and `cold_starts` cover the instances whose image is known.
-    """
+    """The summary of a simulation. The start-up figures cover only the instances whose image is known."""
 
     hosts: int
     requests: int
     placed: int
     acceptance: float | None
     refused_by: dict[str, int]
-    use: dict[str, float]
-    stranded: dict[str, float]
-    hosts_in_use: float
-    waited: int
-    wait_seconds: DurationSummary | None
+    use: dict[str, float]  # The mean over the trace, as a fraction of capacity.
+    stranded: dict[str, float]  # The mean fraction of capacity that is free but unusable. See UsageSampler.
+    hosts_in_use: float  # The mean over the trace.
+    waited: int  # The number of placed requests that had to wait.
+    wait_seconds: DurationSummary | None  # Covers all placed requests, even if they did not wait.
     startup_seconds: DurationSummary | None
-    cold_starts: int
+    cold_starts: int  # The number of starts that pulled an image.
     bytes_pulled: int
 
 
@@ -106,8 +101,8 @@ class ShardResults:
             placed=placed,
             acceptance=round(placed / requests, 6) if requests else None,
             refused_by=dict(self.refused_by.most_common()),
-            use={name: _mean(each.share(each.used, name) for each in self.samples) for name in self.classes},
-            stranded={name: _mean(each.share(each.stranded, name) for each in self.samples) for name in self.classes},
+            use={name: _mean(row.share(row.used, name) for row in self.samples) for name in self.classes},
+            stranded={name: _mean(row.share(row.stranded, name) for row in self.samples) for name in self.classes},
             hosts_in_use=_mean(sample.hosts_in_use for sample in self.samples),
             waited=sum(seconds > 0 for seconds in self.waits),
             wait_seconds=_summarize_durations(self.waits),
@@ -118,18 +113,16 @@ class ShardResults:
 
 
 class SimulationResult(NamedTuple):
-    """The results of one configuration. `times` are the sample times, in seconds from the trace's first event."""
-
     configuration: str
-    times: Sequence[float]
+    times: Sequence[float]  # The sample times, in seconds from the trace's first event.
     shards: dict[str, ShardResults]
-    whole: ShardResults
+    whole: ShardResults  # The sum over all shards.
     decisions: int
 
 
 def demand_of(request: Request) -> dict[str, int]:
     """Return the resources of one instance, with its devices as an extra resource class."""
-    devices = sum(wanted.count * wanted.milli for wanted in request.devices)
+    devices = sum(entry.count * entry.milli for entry in request.devices)
     return {name: amount for name, amount in (*request.resources.items(), (DEVICES, devices)) if amount}
 
 
@@ -151,14 +144,14 @@ class UsageSampler:
         self._hosts = hosts
         supplies = list(map(supply_of, hosts.nodes))
         classes = {name for supply in supplies for name in supply}
-        self._capacity = {name: np.array([it.get(name, 0) for it in supplies], float) for name in sorted(classes)}
+        self._capacity = {name: np.array([row.get(name, 0) for row in supplies], float) for name in sorted(classes)}
         self._enabled = np.array([node.enabled for node in hosts.nodes], bool)
-        possible = (
+        feasible_sizes = (
             (size, count)
             for size, count in sizes.most_common()
             if size and classes.issuperset(dict(size)) and _has_room(self._capacity, size).any()
         )
-        self._sizes = list(itertools.islice(possible, _MAX_SIZES))
+        self._sizes = list(itertools.islice(feasible_sizes, _MAX_SIZES))
 
     @staticmethod
     def sizes_of(requests: Iterable[Request]) -> Counter[tuple[tuple[str, int], ...]]:
@@ -171,11 +164,14 @@ class UsageSampler:
         unusable = sum((count * ~_has_room(free, size) for size, count in self._sizes), np.zeros(len(self._hosts)))
         unusable *= self._enabled / (sum(count for _, count in self._sizes) or 1)
         return Sample(
-            Counter({name: int(column.sum()) for name, column in self._capacity.items()}),
-            Counter({name: int((column - free[name]).sum()) for name, column in self._capacity.items()}),
-            Counter({name: round(float(np.maximum(column, 0) @ unusable)) for name, column in free.items()}),
-            int(np.count_nonzero(self._hosts.instances)),
-            *(record.waiting, len(record.waits), record.refused_by.total(), record.bytes_pulled),
+            capacity=Counter({name: int(column.sum()) for name, column in self._capacity.items()}),
+            used=Counter({name: int((column - free[name]).sum()) for name, column in self._capacity.items()}),
+            stranded=Counter({name: round(float(np.maximum(column, 0) @ unusable)) for name, column in free.items()}),
+            hosts_in_use=int(np.count_nonzero(self._hosts.instances)),
+            waiting=record.waiting,
+            placed=len(record.waits),
+            refused=record.refused_by.total(),
+            bytes_pulled=record.bytes_pulled,
         )
 
 

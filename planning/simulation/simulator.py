@@ -25,22 +25,20 @@ SAMPLES: Final = 200
 
 
 class SimulationOptions(NamedTuple):
-    """Options of a run. A refused request waits up to `patience` seconds. `step`, if set, is the scheduling period."""
-
     seed: int = 0
-    patience: float = 0.0
+    patience: float = 0.0  # How many seconds a refused request waits for capacity.
     registry_mbps: float = math.inf
-    step: float = 0.0
+    step: float = 0.0  # If not 0, requests are scheduled only at this interval, in seconds.
 
 
 @dataclass(eq=False, slots=True)
 class _PendingUnit:
-    """An unplaced request or gang. `at` is its last arrival time, and `shard` and `cause` describe its last refusal."""
+    """A request, or a whole gang, that is not yet placed."""
 
     arrivals: list[Arrival]
-    at: float
-    shard: str = DEFAULT_SHARD
-    cause: str = "gang incomplete"
+    at: float  # When the last member arrived.
+    shard: str = DEFAULT_SHARD  # The shard of the latest refusal.
+    cause: str = "gang incomplete"  # The cause of the latest refusal.
 
     @property
     def requests(self) -> list[Request]:
@@ -89,7 +87,7 @@ class Simulation:
         return SimulationResult(name, self._times, shards, whole, self._decisions)
 
     def _next_moment(self) -> float:
-        """Return the time of the next step. If no request is waiting, finished instances need no step of their own."""
+        """Return the time of the next step. An instance's end needs a step only if a request waits for capacity."""
         due = [self._events[0].at - self._origin] if self._events else []
         if self._waiting:
             due += [self._waiting[0].at + self._options.patience, self._network.next_completion()]
@@ -119,7 +117,8 @@ class Simulation:
             if not self._record_decisions(unit, decisions, now):
                 self._waiting.append(unit)
                 self._record(unit.shard).waiting += len(unit.arrivals)
-        self._stop_waiting(lambda unit: unit.at + self._options.patience <= now, self._give_up)
+        for unit in self._pop_waiting(lambda unit: unit.at + self._options.patience <= now):
+            self._give_up(unit)
 
     def _pop_finished(self, now: float) -> list[str]:
         finished = []
@@ -140,9 +139,10 @@ class Simulation:
         return arrival
 
     def _complete_units(self, arrival: Arrival) -> list[_PendingUnit]:
-        members, gang = [arrival], arrival.request.gang
-        if gang:
-            self._gangs.setdefault(key := arrival.request.gang_key, []).append(arrival)
+        members = [arrival]
+        if gang := arrival.request.gang:
+            key = arrival.request.gang_key
+            self._gangs.setdefault(key, []).append(arrival)
             if len(self._gangs[key]) < gang.size:
                 return []
             members = self._gangs.pop(key)
@@ -151,7 +151,8 @@ class Simulation:
     def _departing(self, departure: Departure) -> list[str]:
         """Process a departure, which may name instances that predate the trace or are still waiting."""
         names = set(departure.instances)
-        self._stop_waiting(lambda unit: any(names & {*it.instances} for it in unit.requests), self._give_up)
+        for unit in self._pop_waiting(lambda unit: any(names & {*request.instances} for request in unit.requests)):
+            self._give_up(unit)
         for instance in names:
             self._running.pop(instance, None)
         return list(departure.instances)
@@ -161,22 +162,23 @@ class Simulation:
         ordered = sorted(self._waiting, key=lambda unit: -unit.arrivals[0].request.priority)
         outcomes = self._sandbox.schedule_what_fits([unit.requests for unit in ordered])
         placed = {ordered[index] for index, decisions in outcomes.items() if isinstance(decisions[0], Placed)}
-        self._stop_waiting(placed.__contains__, lambda unit: None)
+        self._pop_waiting(lambda unit: unit in placed)
         for index, decisions in outcomes.items():
             if ordered[index] in placed:
                 self._record_decisions(ordered[index], decisions, now)
             else:
                 self._decisions += 1
 
-    def _stop_waiting(self, has_ended: Callable[[_PendingUnit], bool], then: Callable[[_PendingUnit], None]) -> None:
-        still = []
+    def _pop_waiting(self, has_ended: Callable[[_PendingUnit], bool]) -> list[_PendingUnit]:
+        ended_units, still_waiting = [], []
         for unit in self._waiting:
             if has_ended(unit):
                 self._record(unit.shard).waiting -= len(unit.arrivals)
-                then(unit)
+                ended_units.append(unit)
             else:
-                still.append(unit)
-        self._waiting = still
+                still_waiting.append(unit)
+        self._waiting = still_waiting
+        return ended_units
 
     def _give_up(self, unit: _PendingUnit) -> None:
         self._record(unit.shard).refused_by[unit.cause] += len(unit.arrivals)
@@ -192,16 +194,17 @@ class Simulation:
                 return False
             record = self._records[decision.shard]
             record.waits.append(now - (arrival.at - self._origin))
-            for each in decision.placements:
+            for placement in decision.placements:
+                name = placement.instance
                 self._placements += 1
-                self._pending_names.discard(each.instance)
-                self._running[each.instance] = self._placements
-                schedule_end = functools.partial(self._schedule_end, each.instance, self._placements, arrival.duration)
-                if each.startup_seconds is None:
+                self._pending_names.discard(name)
+                self._running[name] = self._placements
+                schedule_end = functools.partial(self._schedule_end, name, self._placements, arrival.duration)
+                if placement.startup_seconds is None:
                     schedule_end(now)
                     continue
-                started = functools.partial(_started, record, now, schedule_end)
-                pulled = self._startups.begin(each.instance, arrival.request, each.host, started)
+                on_started = functools.partial(_record_start, record, now, schedule_end)
+                pulled = self._startups.begin(name, arrival.request, placement.host, on_started)
                 record.bytes_pulled += pulled
                 record.cold_starts += pulled > 0
         return True
@@ -216,7 +219,7 @@ class Simulation:
             if at > self._network.now and not self._waiting:
                 self._network.advance(at)
                 self._sandbox.ledger.release(self._pop_finished(at))
-            self._sandbox.shards()
+            self._sandbox.shards()  # This refreshes the host tables that the samplers read.
             for shard, sampler in self._samplers.items():
                 self._records[shard].samples.append(sampler.sample(self._records[shard]))
 
@@ -225,9 +228,9 @@ class Simulation:
 
 
 def _refusal_cause(refusal: Refused) -> str:
-    return refusal.funnel[-1].step if refusal.funnel[1:] else "no hosts"
+    return refusal.funnel[-1].step if len(refusal.funnel) > 1 else "no hosts"
 
 
-def _started(record: ShardResults, placed_at: float, schedule_end: Callable[[float], None], at: float) -> None:
+def _record_start(record: ShardResults, placed_at: float, schedule_end: Callable[[float], None], at: float) -> None:
     record.startups.append(at - placed_at)
     schedule_end(at)

@@ -1,4 +1,4 @@
-"""Fits the start-up parameters of each host class to measured start times."""
+"""Fits each host class's start-up parameters to measured starts. A cold start pulls an image; a warm start does not."""
 
 import math
 import statistics
@@ -17,20 +17,15 @@ _FASTEST_UNPACKING: Final = 100_000 * BYTES_PER_MEGABYTE
 
 
 class MeasuredStart(NamedTuple):
-    """One measured start. `pulled` is 0 if the host had the image, and `mbps` is None if the link speed is unknown."""
-
     host: str
     host_class: str
-    pulled: int
-    mbps: float | None
+    pulled: int  # The bytes pulled, which is 0 if the host had the image.
+    mbps: float | None  # None if the link speed is unknown.
     seconds: float
 
 
 class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "class"}):
-    """The parameters of one host class.
-
-    `bandwidth_mbps` applies to hosts that report no bandwidth. Each spread is the sigma of a log-normal distribution.
-    """
+    """The parameters of one host class. Each spread is the sigma of a log-normal distribution."""
 
     host_class: str
     hosts: tuple[str, ...]
@@ -38,7 +33,7 @@ class StartupParameters(msgspec.Struct, frozen=True, rename={"host_class": "clas
     cold_starts: int
     base_seconds: float
     unpack_mb_per_second: float
-    bandwidth_mbps: float
+    bandwidth_mbps: float  # Applies to hosts that report no bandwidth.
     base_spread: float = 0.0
     pull_spread: float = 0.0
 
@@ -83,14 +78,13 @@ def fit(starts: Iterable[MeasuredStart], defaults: StartupParameters) -> list[St
 
 
 def errors(fitted: Iterable[StartupParameters], starts: Sequence[MeasuredStart]) -> EstimateErrors:
-    """Return the median errors over the starts, ignoring those whose class was not fitted."""
-    by_class = {each.host_class: each for each in fitted}
+    """Return the median errors over the starts, ignoring any start whose class was not fitted."""
+    by_class = {params.host_class: params for params in fitted}
     checked = [start for start in starts if start.host_class in by_class]
     warm = [by_class[start.host_class].error(start) for start in checked if not start.pulled]
     cold = [by_class[start.host_class].error(start) for start in checked if start.pulled]
-    return EstimateErrors(
-        len(warm), len(cold), *(round(statistics.median(it), 4) if it else None for it in (warm, cold))
-    )
+    warm_error, cold_error = (round(statistics.median(values), 4) if values else None for values in (warm, cold))
+    return EstimateErrors(len(warm), len(cold), warm_error, cold_error)
 
 
 def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupParameters) -> StartupParameters:
@@ -99,10 +93,11 @@ def _fit_class(name: str, starts: Sequence[MeasuredStart], defaults: StartupPara
     base = statistics.median(warm) if warm else defaults.base_seconds
     unpacking, mbps = _rates(cold, base, defaults) if cold else (defaults.unpack_mb_per_second, defaults.bandwidth_mbps)
     hosts = tuple(sorted({start.host for start in starts}))
-    fitted = StartupParameters(name, hosts, len(warm), len(cold), *map(_rounded, (base, unpacking, mbps)))
-    pull_spread = _spread([(it.seconds - base) / fitted.pull_seconds(it) for it in cold if it.seconds > base])
+    rounded_values = (float(f"{value:.4g}") for value in (base, unpacking, mbps))
+    fitted = StartupParameters(name, hosts, len(warm), len(cold), *rounded_values)
+    pull_ratios = [(start.seconds - base) / fitted.pull_seconds(start) for start in cold if start.seconds > base]
     base_spread = _spread([seconds / base for seconds in warm])
-    return msgspec.structs.replace(fitted, base_spread=base_spread, pull_spread=pull_spread)
+    return msgspec.structs.replace(fitted, base_spread=base_spread, pull_spread=_spread(pull_ratios))
 
 
 def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParameters) -> tuple[float, float]:
@@ -110,32 +105,32 @@ def _rates(cold: Sequence[MeasuredStart], base: float, defaults: StartupParamete
 
     def time_beyond_download(starts: Sequence[MeasuredStart], default_mbps: float) -> float:
         """Return the seconds per byte, beyond the download time, that minimize the sum of relative errors."""
-        each = [(it.seconds - base) / it.pulled - 1 / ((it.mbps or default_mbps) * BYTES_PER_MEGABIT) for it in starts]
-        return _weighted_median(each, [it.pulled / it.seconds for it in starts])
+        per_byte = [
+            (start.seconds - base) / start.pulled - 1 / ((start.mbps or default_mbps) * BYTES_PER_MEGABIT)
+            for start in starts
+        ]
+        return _weighted_median(per_byte, [start.pulled / start.seconds for start in starts])
 
-    stated, unstated = [start for start in cold if start.mbps], [start for start in cold if not start.mbps]
+    known_link, unknown_link = [start for start in cold if start.mbps], [start for start in cold if not start.mbps]
     mbps = defaults.bandwidth_mbps
-    if unstated and (whole := time_beyond_download(unstated, math.inf)) > 0:
-        if stated and (download_time := whole - max(time_beyond_download(stated, mbps), 0)) > 0:
+    if unknown_link and (total_time := time_beyond_download(unknown_link, math.inf)) > 0:
+        if known_link and (download_time := total_time - max(time_beyond_download(known_link, mbps), 0)) > 0:
             mbps = 1 / (download_time * BYTES_PER_MEGABIT)
-        elif whole <= 1 / (mbps * BYTES_PER_MEGABIT):
+        elif total_time <= 1 / (mbps * BYTES_PER_MEGABIT):
             # The starts are faster than the default bandwidth allows. Only the total is known, so each phase gets half.
-            mbps = 2 / (whole * BYTES_PER_MEGABIT)
+            mbps = 2 / (total_time * BYTES_PER_MEGABIT)
     seconds_per_byte = max(time_beyond_download(cold, mbps), 1 / _FASTEST_UNPACKING)
     return max(1 / (seconds_per_byte * BYTES_PER_MEGABYTE), UNPACK_RATE.minimum or 0), max(mbps, BANDWIDTH.minimum or 0)
 
 
 def _weighted_median(values: Sequence[float], weights: Sequence[float]) -> float:
-    left = sum(weights) / 2
+    weight_to_middle = sum(weights) / 2
     for value, weight in sorted(zip(values, weights, strict=True)):
-        if (left := left - weight) <= 0:
+        weight_to_middle -= weight
+        if weight_to_middle <= 0:
             return value
     return max(values)
 
 
 def _spread(ratios: Sequence[float]) -> float:
-    return round(_MAD_TO_DEVIATION * statistics.median(abs(math.log(it)) for it in ratios), 3) if ratios else 0.0
-
-
-def _rounded(number: float) -> float:
-    return float(f"{number:.4g}")
+    return round(_MAD_TO_DEVIATION * statistics.median(abs(math.log(ratio)) for ratio in ratios), 3) if ratios else 0.0

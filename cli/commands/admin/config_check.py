@@ -24,10 +24,8 @@ from shardsched.shards.framework_cache import FrameworkCache
 
 
 class _DatabaseState(NamedTuple):
-    """The deployment status from the database. If that is unavailable, `status` is None and `problem` says why."""
-
     location: str
-    problem: str
+    problem: str  # Why `status` could not be read. Empty if there is a status.
     status: warnings.DeploymentStatus | None = None
 
 

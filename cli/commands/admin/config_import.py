@@ -1,4 +1,4 @@
-"""The `config import` command, which converts a kube-scheduler configuration to profile sections."""
+"""The `config import` command, which converts a kube-scheduler configuration to shardsched's profile sections."""
 
 from argparse import Namespace
 from collections.abc import Iterator

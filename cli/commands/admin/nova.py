@@ -45,7 +45,9 @@ def check(args: Namespace) -> int:
         _draw_findings(findings, len(servers))
     for cell_error in cell_errors:
         messages.error(f"the servers of a Nova cell were not checked: {cell_error}")
-    return Exit.UNREACHABLE if cell_errors else Exit.REFUSED if findings else Exit.DONE
+    if cell_errors:
+        return Exit.UNREACHABLE
+    return Exit.REFUSED if findings else Exit.DONE
 
 
 def explain(args: Namespace) -> int:
@@ -88,7 +90,7 @@ def _draw_findings(findings: list[ReplayFinding], server_count: int) -> None:
     screen = Screen()
     if findings:
         labels = {problem: Styled(label, "yellow") for problem, label in _PROBLEM_LABELS.items()}
-        rows = ((each.instance, each.name, each.host or "-", labels[each.problem], each.detail) for each in findings)
+        rows = ((row.instance, row.name, row.host or "-", labels[row.problem], row.detail) for row in findings)
         screen.table(["INSTANCE", "NAME", "HOST", "PROBLEM", "DETAIL"], rows)
         screen.line()
     totals = Counter[str](finding.problem for finding in findings)

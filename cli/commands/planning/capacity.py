@@ -23,7 +23,8 @@ from shardsched.planning.capacity.remaining import capacity as count_capacity
 
 def capacity(args: Namespace) -> int:
     settings = load_configuration(args).settings
-    requests, capacities = _read_request_file(args, settings), []
+    requests = _read_request_file(args, settings)
+    capacities = []
     with Progress("Counting") as progress, open_current_fleet(settings) as fleet:
         if args.flavor is not None:
             requests = fleet.flavor_requests(args.flavor, args.project, args.zone, None)
@@ -80,6 +81,6 @@ def _read_request_file(args: Namespace, settings: Settings) -> list[Request]:
 
     def check(request: Request) -> None:
         if request.runtime_class:
-            with_overhead(request, settings.router.runtime_classes)
+            with_overhead(request, settings.router.runtime_classes)  # Raises if the runtime class is unknown.
 
     return [] if args.file is None else read_requests(args.file, check)

@@ -18,13 +18,11 @@ if TYPE_CHECKING:
 
 
 class CurrentFleet(NamedTuple):
-    """A snapshot of the current fleet. In Nova mode, `nova` reads Nova's flavors and servers."""
-
     snapshot: Snapshot
-    nova: "Replay | None" = None
+    nova: "Replay | None" = None  # Reads Nova's flavors and servers. None outside Nova mode.
 
     def flavor_requests(self, flavor: str, project: str | None, zone: str | None, count: int | None) -> list[Request]:
-        """Return `count` requests for a Nova flavor. If `count` is None, return one request named after it."""
+        """Return `count` requests for a Nova flavor. If `count` is None, return one request named after the flavor."""
         if self.nova is None:
             return []
         request = self.nova.boot(flavor, project, zone)

@@ -44,7 +44,7 @@ def rebalance(args: Namespace) -> int:
     else:
         draw_proposal(Screen(), plan, is_applied=args.apply)
     status = _start_moves(loaded, plan.moves, args.lease) if args.apply and plan.moves else Exit.DONE
-    return max(status, Exit.REFUSED if any(each.host in args.drain for each in plan.stuck) else Exit.DONE)
+    return max(status, Exit.REFUSED if any(stuck.host in args.drain for stuck in plan.stuck) else Exit.DONE)
 
 
 def _start_moves(loaded: Loaded, moves: Sequence[Move], lease: int | None) -> Exit:

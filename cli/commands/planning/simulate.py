@@ -36,7 +36,7 @@ _DEFAULT_HOST_RESOURCES = {"VCPU": Resource(48), "MEMORY_MB": Resource(192 * 102
 def simulate(args: Namespace) -> int:
     settings = load_configuration(args).settings
     options = _simulation_options(args)
-    configurations = {"current": settings} | dict(_load_compared(args))
+    configurations = {"current": settings} | dict(_settings_to_compare(args))
     if args.report and (Path(args.report).is_dir() or not Path(args.report).parent.is_dir()):
         raise InvalidInput(f"--report: {args.report} is not a file in an existing directory")
     with Progress.reading(args.trace):
@@ -79,25 +79,25 @@ def _simulation_options(args: Namespace) -> SimulationOptions:
     return SimulationOptions(args.seed, args.patience, args.registry_mbps or math.inf, args.step)
 
 
-def _load_compared(args: Namespace) -> Iterator[tuple[str, Settings]]:
-    """Yield a name and the settings for each --compare file. The name is the file's stem if unique, else its path."""
+def _settings_to_compare(args: Namespace) -> Iterator[tuple[str, Settings]]:
     stems = ["current", *(Path(path).stem for path in args.compare)]
-    known = set(loading.load(args.config_files, args.config_dirs).warnings)
+    base_warnings = set(loading.load(args.config_files, args.config_dirs).warnings)
     for path, stem in zip(args.compare, stems[1:], strict=True):
         loaded = loading.load(args.config_files, args.config_dirs, last=[path])
         for warning in loaded.warnings:
-            if warning not in known:
+            if warning not in base_warnings:
                 messages.warn(warning)
-        yield (stem if stems.count(stem) == 1 else str(Path(path).absolute())), loaded.settings
+        unique_name = stem if stems.count(stem) == 1 else str(Path(path).absolute())
+        yield unique_name, loaded.settings
 
 
 def _open_snapshot(args: Namespace, settings: Settings, file: TraceFile, stack: ExitStack) -> Snapshot:
     if args.inventory:
-        listed = read_checked_inventory(args.inventory, settings)
+        inventory_file = read_checked_inventory(args.inventory, settings)
         try:
-            return stack.enter_context(snapshot_from(listed.inventory, listed.memberships))
+            return stack.enter_context(snapshot_from(inventory_file.inventory, inventory_file.memberships))
         except InvalidInput as error:
-            raise listed.locate(error) from None
+            raise inventory_file.locate(error) from None
     if args.hosts:
         hosts = tuple(Host(f"host-{number}", _DEFAULT_HOST_RESOURCES) for number in range(args.hosts))
         return stack.enter_context(snapshot_from(Inventory(hosts)))

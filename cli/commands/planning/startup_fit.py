@@ -36,30 +36,31 @@ def fit(args: Namespace) -> int:
     options = {name: setting.value for name, setting in settings.rules.base.items()}
     defaults = [startup_parameter({}, option, options) for option in (BASE_SECONDS, UNPACK_RATE, BANDWIDTH)]
     fitted = startup_fit.fit(starts, StartupParameters("", (), 0, 0, *defaults))
-    if unseen := {start.host_class for start in check_starts} - {each.host_class for each in fitted}:
+    if unseen := {start.host_class for start in check_starts} - {params.host_class for params in fitted}:
         messages.warn(f"these classes were not fitted, so they are not checked: {', '.join(sorted(unseen))}")
-    if too_fast := [each.host_class for each in fitted if each.is_faster_than_link]:
+    if too_fast := [params.host_class for params in fitted if params.is_faster_than_link]:
         messages.warn(f"{abbreviate(too_fast)} started faster than the link allows; check the bandwidths and sizes")
     errors = startup_fit.errors(fitted, check_starts or starts)
     summary = _summary(errors, is_check=bool(check_starts))
     if args.format == "json":
         print_json([{"classes": fitted, "checked" if check_starts else "fitted": errors}])
     elif args.format == "yaml":
-        print_bytes([to_yaml(Inventory(aggregates=tuple(each.as_aggregate() for each in fitted))).encode()])
+        print_bytes([to_yaml(Inventory(aggregates=tuple(params.as_aggregate() for params in fitted))).encode()])
         messages.note(summary)
     else:
-        _draw(fitted, [startup_fit.errors([each], check_starts or starts) for each in fitted])
+        _draw(fitted, [startup_fit.errors([params], check_starts or starts) for params in fitted])
         Screen().line(summary, " To use the classes, load the output of --format yaml.")
     return Exit.DONE
 
 
 def _draw(fitted: Sequence[StartupParameters], errors: Sequence[EstimateErrors]) -> None:
-    def row(each: StartupParameters, error: EstimateErrors) -> list[str | int]:
-        warm = [f"{figure:g}" if each.warm_starts else "-" for figure in (each.base_seconds, each.base_spread)]
-        cold = (each.unpack_mb_per_second, each.bandwidth_mbps, each.pull_spread)
-        counts = (len(each.hosts), each.warm_starts, each.cold_starts)
-        shown = [f"{figure:g}" if each.cold_starts else "-" for figure in cold]
-        return [each.host_class, *counts, *warm, *shown, "-" if error.cold_error is None else f"{error.cold_error:.1%}"]
+    def row(params: StartupParameters, error: EstimateErrors) -> list[str | int]:
+        warm_figures = (params.base_seconds, params.base_spread)
+        cold_figures = (params.unpack_mb_per_second, params.bandwidth_mbps, params.pull_spread)
+        warm = [f"{figure:g}" if params.warm_starts else "-" for figure in warm_figures]
+        cold = [f"{figure:g}" if params.cold_starts else "-" for figure in cold_figures]
+        cold_error = "-" if error.cold_error is None else f"{error.cold_error:.1%}"
+        return [params.host_class, len(params.hosts), params.warm_starts, params.cold_starts, *warm, *cold, cold_error]
 
     Screen().table(["CLASS", *map(RightAligned, _COLUMNS)], map(row, fitted, errors))
 

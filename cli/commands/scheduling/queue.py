@@ -1,4 +1,4 @@
-"""The commands for queued requests: `submit`, `pending`, `outcome` and `cancel`."""
+"""The commands for queued requests: `submit`, `pending`, `outcome` and `cancel`. A ticket is one request's status."""
 
 from argparse import Namespace
 from collections import Counter
@@ -15,6 +15,7 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.views.tickets import draw_tickets
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.model.errors import ErrorCode, SchedulerError
+from shardsched.model.listings import all_rows
 from shardsched.model.queue.tickets import Ticket, TicketStatus
 
 _FAILED_STATUSES = (TicketStatus.ERROR, TicketStatus.TIMED_OUT, TicketStatus.UNKNOWN)
@@ -48,13 +49,9 @@ def submit(args: Namespace) -> int:
 
 
 def pending(args: Namespace) -> int:
-    tickets: list[Ticket] = []
     with Progress("Reading the queue"), open_ledger(load_configuration(args).settings) as ledger:
         ledger.require_not_mirrored("pending")
-        marker: str | None = "0"
-        while marker:
-            page = ledger.queue.pending(int(marker))
-            tickets, marker = [*tickets, *page.items], page.marker
+        tickets = list(all_rows(lambda marker: ledger.queue.pending(int(marker or 0))))
     if tickets or args.format == "json":
         _print_tickets(args, sorted(tickets, key=lambda ticket: -ticket.priority))
     else:

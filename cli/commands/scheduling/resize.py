@@ -77,7 +77,8 @@ def _resize_or_move(args: Namespace, kind: ChangeKind, **arguments: Any) -> int:
 
 
 def _confirm_or_revert(args: Namespace, action: ConfirmOrRevert) -> int:
-    names, operation_id = parse_names(args.names, "ID", len(args.names)), parse_id(args.id, action)
+    names = parse_names(args.names, "ID", len(args.names))
+    operation_id = parse_id(args.id, action)
     return _call_and_print(args, names, action, lambda client, ids: getattr(client, action)(ids, id=operation_id))
 
 

@@ -17,6 +17,7 @@ from shardsched.cli.views.progress import Progress
 from shardsched.cli.wiring import open_ledger, open_scheduler
 from shardsched.conf.loading import Loaded
 from shardsched.db.ledger import refusal_in_nova_mode
+from shardsched.db.sql.database import chunks
 from shardsched.model import limits
 from shardsched.model.decision import Placed
 from shardsched.model.errors import InvalidInput, SchedulerError, Unreachable, quoted, unknown_host
@@ -106,8 +107,7 @@ def _resolve_request_ids(loaded: Loaded, ids: Sequence[str]) -> dict[str, list[s
 
 
 def _release_in_batches(client: Client, names: Sequence[str]) -> Released:
-    starts = range(0, len(names), _INSTANCES_PER_CALL)
-    results = [client.release(names[start : start + _INSTANCES_PER_CALL]) for start in starts]
+    results = [client.release(batch) for batch in chunks(names, _INSTANCES_PER_CALL)]
     released = tuple(name for result in results for name in result.released)
     return Released(released, tuple(name for result in results for name in result.unknown))
 
@@ -118,9 +118,9 @@ def _reject_gang(request: Request) -> None:
 
 
 def load_standalone_configuration(args: Namespace, action: str) -> Loaded:
-    """Load the configuration for a command that is unavailable in Nova mode. Raise an error in that mode."""
+    """Load the configuration, and raise InvalidInput if it selects Nova mode, where `action` is not allowed."""
     loaded = load_configuration(args)
-    # A router would reject the action too, but nova-scheduler may be the service that is listening on the topic.
+    # Do not leave this check to the router, because the call might reach nova-scheduler, which uses the same topic.
     if loaded.settings.nova:
         raise refusal_in_nova_mode(action)
     return loaded
@@ -159,14 +159,15 @@ def _place_requests(args: Namespace, loaded: Loaded, check: RequestCheck, *, ado
 
 def split_into_batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
     batch: list[Request] = []
-    instance_count = size = 0
+    instance_count = byte_count = 0
     for request in requests:
-        request_instances, request_size = len(request.instances), len(request.shape)
-        instance_count, size = instance_count + request_instances, size + request_size
-        is_too_large = instance_count > _INSTANCES_PER_CALL or size > _BYTES_PER_CALL
+        request_bytes = len(request.shape)  # The shape is the request's JSON, without its id and instance names.
+        instance_count += len(request.instances)
+        byte_count += request_bytes
+        is_too_large = instance_count > _INSTANCES_PER_CALL or byte_count > _BYTES_PER_CALL
         if batch and (len(batch) == limits.REQUESTS_PER_CALL or is_too_large):
             yield batch
-            batch, instance_count, size = [], request_instances, request_size
+            batch, instance_count, byte_count = [], len(request.instances), request_bytes
         batch.append(request)
     if batch:
         yield batch

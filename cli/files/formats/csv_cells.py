@@ -8,7 +8,7 @@ from shardsched.model.errors import InvalidInput, quoted
 _FORMULA = re.compile(r"'*[#=+\-@\uff1d\uff0b\uff0d\uff20]")
 _LIST_SEPARATOR = re.compile(r"[;,|\n]")
 _PLAIN = re.compile(r"[+-]?\d{1,30}", re.ASCII)
-_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,024 could have a thousands mark or a decimal mark.
 _DECIMAL = re.compile(r"[+-]?(\d{1,30}[.,]\d{0,30}|[.,]\d{1,30})", re.ASCII)
 _GROUPED = re.compile(r"([+-]?[1-9]\d{0,2}([.,'\u2019 _\xa0\u202f])\d{3}(?:\2\d{3}){0,8})(?:(?!\2)[.,](\d{1,30}))?")
 _SCIENTIFIC = re.compile(r"\d[.,]?(\d{0,30})[eE]\+?(\d{1,2})", re.ASCII)
@@ -58,7 +58,7 @@ def read_list(cell: str) -> list[str]:
 
 
 def read_traits(cell: str) -> list[str]:
-    """Parse a list of traits. Traits contain no spaces, so spaces separate them if the cell has no other separator."""
+    """Parse a list of traits. If the cell has no list separator, split it at spaces, which no trait contains."""
     return read_list(cell if _LIST_SEPARATOR.search(cell) else ";".join(cell.split()))
 
 

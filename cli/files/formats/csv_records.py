@@ -51,7 +51,10 @@ class CsvRecord:
 
 
 def read_records(source: InputFile, required: Collection[str], read: Callable[[CsvRecord], T]) -> list[T]:
-    """Call `read` for each row. `required` lists lower-case column names. The first is used to find the header."""
+    """Call `read` for each row.
+
+    `required` lists lower-case column names. The header is the row that contains the first of these names.
+    """
     table = find_table(source, next(iter(required)))
     header = table.header if table else first_row(source)
     columns = [underscored(cell.lower()) for cell in header.cells]
@@ -62,11 +65,11 @@ def read_records(source: InputFile, required: Collection[str], read: Callable[[C
     if repeated := next((column for column in columns if column and columns.count(column) > 1), None):
         raise source.error_at(header.line, f"the column {quoted(repeated)} appears twice; keep one")
     rows = [row for row in table.rows if row.cells != header.cells and not row.cells[0].startswith("#")]
-    if rows[1:] and is_totals_label(name := rows[-1].cells[0]):
+    if len(rows) > 1 and is_totals_label(name := rows[-1].cells[0]):
         cause = f"{quoted(name)} looks like a row of totals; remove it, or else move it up"
         raise source.error_at(rows[-1].line, cause)
-    needed = [columns.index(column) for column in required]
-    cells = (row.cells[index] for row in rows for index in needed if index < len(row.cells))
+    required_indexes = [columns.index(column) for column in required]
+    cells = (row.cells[index] for row in rows for index in required_indexes if index < len(row.cells))
     commas = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in cells)
     records = []
     for row in rows:

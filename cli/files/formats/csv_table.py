@@ -20,22 +20,18 @@ _INVISIBLE = "\u200b\ufeff"
 
 
 class Row(NamedTuple):
-    """One row. `cells` are stripped of whitespace, and trailing empty cells are removed."""
-
     line: int
-    cells: list[str]
+    cells: list[str]  # Whitespace is stripped, and trailing empty cells are removed.
 
 
 class Table(NamedTuple):
-    """A table. `title` has the rows above the header, and `rows` has the non-blank rows below it."""
-
-    title: list[Row]
+    title: list[Row]  # The rows above the header.
     header: Row
-    rows: Iterator[Row]
+    rows: Iterator[Row]  # The non-blank rows below the header.
 
 
 def find_table(source: InputFile, key_column: str) -> Table | None:
-    """Return the table whose header has `key_column` and another column, or None if none is near the top."""
+    """Return the table whose header has `key_column` and another column, or None if no such header is near the top."""
     declared = _DECLARED_SEPARATOR.match(source.text)
     separators = (declared[1],) if declared else SEPARATORS
     for non_blank in islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER):
@@ -44,9 +40,9 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
         if key_column not in text.lower():
             continue
         splits = {separator: _split(text, separator) for separator in separators}
-        fitting = [separator for separator, cells in splits.items() if len(cells) > 1 and key_column in cells]
-        if fitting:
-            separator = max(fitting, key=lambda separator: len(splits[separator]))
+        candidates = [separator for separator, cells in splits.items() if len(cells) > 1 and key_column in cells]
+        if candidates:
+            separator = max(candidates, key=lambda separator: len(splits[separator]))
             rows = _rows(source, start, separator)
             return Table(list(_title_rows(source.text[:start], separator)), next(rows), rows)
     return None
@@ -54,8 +50,10 @@ def find_table(source: InputFile, key_column: str) -> Table | None:
 
 def first_row(source: InputFile) -> Row:
     """Return the row that looks most like a header, for the error message about a missing header."""
-    found = list(islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER))
-    splits = ((_split(non_blank[0], separator), non_blank.start()) for non_blank in found for separator in SEPARATORS)
+    top_lines = list(islice(_NON_BLANK_LINE.finditer(source.text), _LINES_BEFORE_HEADER))
+    splits = (
+        (_split(non_blank[0], separator), non_blank.start()) for non_blank in top_lines for separator in SEPARATORS
+    )
     cells, offset = max(splits, key=lambda split: len(split[0]), default=([], 0))
     return Row(source.line_at(offset), cells)
 
@@ -93,13 +91,13 @@ def _unpad_quotes(line: str) -> str:
     """Remove the spaces in `"a" ,b`, which a strict reader rejects. Spaces inside quotes are kept."""
     if '"' not in line:
         return line
-    quotes = seen = 0
+    quote_count = counted_until = 0
 
     def outside_only(padding: re.Match[str]) -> str:
-        nonlocal quotes, seen
-        quotes += line.count('"', seen, padding.start())
-        seen = padding.start()
-        return padding[0] if quotes % 2 else ""
+        nonlocal quote_count, counted_until
+        quote_count += line.count('"', counted_until, padding.start())
+        counted_until = padding.start()
+        return padding[0] if quote_count % 2 else ""
 
     return _PADDING_AFTER_QUOTE.sub(outside_only, line)
 

@@ -39,14 +39,12 @@ class InputFile(NamedTuple):
 
 
 class Document(NamedTuple):
-    """One top-level value of a JSON or YAML file. `unquoted` is true for YAML, whose scalars may have no quotes.
-
-    `line_of` returns the line number of the value at a key path, or of its nearest existing parent. It parses the text
-    again, because only an error message needs positions.
-    """
+    """One top-level value of a JSON or YAML file."""
 
     value: Any
-    unquoted: bool
+    unquoted: bool  # True for YAML, whose scalars may have no quotes.
+    # Returns the line number of the value at a key path, or of the value's nearest existing parent.
+    # Each call parses the text again, because only an error message needs positions.
     line_of: Callable[[Path], int]
 
 

@@ -74,8 +74,8 @@ def _syntax_cause(source: InputFile, start: int, error: json.JSONDecodeError) ->
     for pattern, hint in _SYNTAX_HINTS:
         if pattern.match(source.text, error.pos):
             return f"{cause}; {hint}"
-    began = source.line_at(start)
-    return cause if began == error.lineno else f"{cause} (in the value that starts on line {began})"
+    start_line = source.line_at(start)
+    return cause if start_line == error.lineno else f"{cause} (in the value that starts on line {start_line})"
 
 
 def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
@@ -92,7 +92,8 @@ def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
             path.pop()
             in_object.pop()
         elif in_object and in_object[-1] and key_offset is None:
-            path[-1], key_offset = json.loads(token), match.start()
+            path[-1] = json.loads(token)
+            key_offset = match.start()
         else:
             if in_object and not in_object[-1]:
                 path[-1] = int(path[-1]) + 1
@@ -105,18 +106,18 @@ def _walk(text: str, start: int) -> Iterator[tuple[list[str | int], int, str]]:
             return
 
 
-def _line_of(source: InputFile, start: int, wanted: Path) -> int:
-    found, depth = start, 0
+def _line_of(source: InputFile, start: int, target_path: Path) -> int:
+    best_offset, depth = start, 0
     for path, offset, _ in _walk(source.text, start):
-        if 0 < len(path) <= depth or depth == len(wanted):
+        if 0 < len(path) <= depth or depth == len(target_path):
             break
-        if len(path) == depth + 1 and path[-1] == wanted[depth]:
-            found, depth = offset, depth + 1
-    return source.line_at(found)
+        if len(path) == depth + 1 and path[-1] == target_path[depth]:
+            best_offset, depth = offset, depth + 1
+    return source.line_at(best_offset)
 
 
 def _structural_error(source: InputFile, start: int) -> InvalidInput:
-    """Locate a repeated key, deep nesting or a long number. The decoder reports no position for these."""
+    """Locate a repeated key, deep nesting or a long number. The decoder reports no position for these errors."""
     siblings: list[dict[str | int, int]] = []
     for path, offset, token in _walk(source.text, start):
         del siblings[len(path) :]

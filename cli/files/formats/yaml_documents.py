@@ -30,8 +30,8 @@ _NODE_SIZE = 4
 
 class _Anchored(NamedTuple):
     value: Any
-    size: int
-    height: int
+    size: int  # How much each alias of the value adds to the expanded size of the file.
+    height: int  # The levels of nesting inside the value.
 
 
 def read_yaml(source: InputFile) -> Iterator[Document]:
@@ -68,10 +68,11 @@ class _Builder:
             return self._alias(event, depth)
         if event.anchor is None:
             return self._build(event, depth)
-        size, deepest, self._deepest = self._size, self._deepest, depth
+        size_before, deepest_before = self._size, self._deepest
+        self._deepest = depth
         value = self._build(event, depth)
-        self._anchors[event.anchor] = _Anchored(value, self._size - size, self._deepest - depth)
-        self._deepest = max(self._deepest, deepest)
+        self._anchors[event.anchor] = _Anchored(value, self._size - size_before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
         return value
 
     def _alias(self, event: Any, depth: int) -> Any:
@@ -150,14 +151,14 @@ def _syntax_error(source: InputFile, error: yaml.MarkedYAMLError) -> InvalidInpu
     return source.error_at(line, cause)
 
 
-def _line_of(source: InputFile, document: int, wanted: Path) -> int:
+def _line_of(source: InputFile, document: int, target_path: Path) -> int:
     events = iter(_Parser(source.text).get_event, None)
     for event in events:
         if isinstance(event, yaml.DocumentStartEvent) and (document := document - 1) < 0:
             break
     node: Any = next(events)
     line: int = node.start_mark.line
-    for step in wanted:
+    for step in target_path:
         if (child := _child(events, node, step)) is None:
             break
         line, node = child

@@ -19,11 +19,9 @@ _WORDS = re.compile(r"[\w -]+", re.ASCII)
 
 
 class CsvColumn(NamedTuple):
-    """A parsed heading. `kind` is in `FIELDS`, or is `label` or `resource`, with the label or class name in `key`."""
-
-    kind: str
-    key: str = ""
-    field: str = ""
+    kind: str  # "label", "resource" or one of FIELDS.
+    key: str = ""  # The label's key, or the resource class.
+    field: str = ""  # For a resource, one of RESOURCE_FIELDS.
 
 
 def read_heading(heading: str) -> CsvColumn:
@@ -57,7 +55,7 @@ def heading_warning(heading: str, column: CsvColumn) -> str | None:
     """Return a warning if a column is read as a custom resource class but was probably meant as something else."""
     if column.field != "total" or column.key in STANDARD_CLASSES or column.key.startswith("CUSTOM_"):
         return None
-    # The ledger warns about misspelled standard classes, whatever the file format.
+    # A misspelled standard class needs no warning here, because the database layer warns about it for every format.
     if heading == column.key or standard_class_near(column.key):
         return None
     warning = f"the column {quoted(heading)} is read as a resource class of your own, {quoted(column.key)}"

@@ -20,12 +20,12 @@ from shardsched.model.names import check_name
 
 @dataclass
 class Sheet:
-    """The parsed rows of a file. `hosts` are not yet validated, and `lines` has the line number of each."""
+    """The parsed rows of a CSV file. The hosts are not yet validated."""
 
     source: InputFile
     hosts: list[dict[str, Any]] = field(default_factory=list)
     memberships: dict[str, Membership] = field(default_factory=dict)
-    lines: list[int] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)  # The line number of each host.
     warnings: list[str] = field(default_factory=list)
 
     def locate(self, error: InvalidInput) -> InvalidInput:
@@ -55,8 +55,8 @@ def read_sheet(source: InputFile, table: Table) -> Sheet:
 
 def missing_header(source: InputFile) -> InvalidInput:
     row = first_row(source)
-    near = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
-    hint = f"; rename {quoted(near)} to 'name'" if near and near != "name" else ""
+    similar = next((cell for cell in row.cells if "name" in cell or cell == "host" or suggestion(cell, ["name"])), None)
+    hint = f"; rename {quoted(similar)} to 'name'" if similar and similar != "name" else ""
     cause = f"expected a header with `name` and a column per resource class, such as VCPU{hint}"
     return source.error_at(row.line, cause)
 
@@ -92,7 +92,7 @@ def _read_header(sheet: Sheet, header: Row) -> list[CsvColumn | None]:
 
 
 def _check_title(source: InputFile, table: Table) -> None:
-    """Reject a host row above the header, which would be ignored as a title. Sorting a sheet can put one there."""
+    """Reject a host row above the header, which would be ignored as a title. Sorting a sheet can cause this."""
     width = sum(map(bool, table.header.cells))
     for row in table.title:
         if len(row.cells) > width / 2 and any(cell.isdigit() for cell in row.cells):

@@ -42,7 +42,7 @@ def to_csv(inventory: Inventory) -> tuple[str, list[str]]:
 
 
 def _row(host: Host, aggregates: list[Aggregate]) -> dict[CsvColumn, str]:
-    shards = sorted({each.metadata[SHARD_KEY] for each in aggregates if SHARD_KEY in each.metadata})
+    shards = sorted({aggregate.metadata[SHARD_KEY] for aggregate in aggregates if SHARD_KEY in aggregate.metadata})
     if len(shards) > 1:
         raise _unsupported(f"the host {quoted(host.name)}, which is in the shards {' and '.join(shards)}")
     names = [aggregate.name for aggregate in aggregates]
@@ -59,9 +59,9 @@ def _row(host: Host, aggregates: list[Aggregate]) -> dict[CsvColumn, str]:
         for field, amount in msgspec.to_builtins(resource).items():
             row[CsvColumn("resource", name, field)] = csv_cells.write_number(amount)
     row |= {CsvColumn("label", key): csv_cells.escape_formula(value) for key, value in host.labels.items()}
-    for kind, listed in (("taints", host.taints), ("conditions", host.conditions), ("images", host.images)):
-        if listed:
-            row[CsvColumn(kind)] = csv_cells.write_list(listed)
+    for kind, items in (("taints", host.taints), ("conditions", host.conditions), ("images", host.images)):
+        if items:
+            row[CsvColumn(kind)] = csv_cells.write_list(items)
     if host.architecture:
         row[CsvColumn("architecture")] = csv_cells.escape_formula(host.architecture)
     if host.bandwidth_mbps:
@@ -103,12 +103,12 @@ def _check_loads_back(text: str, inventory: Inventory) -> None:
 
 def _omission_warnings(inventory: Inventory) -> list[str]:
     """Return warnings about the data that the CSV omits, because it has rows only for hosts."""
-    with_metadata = [each.name for each in inventory.aggregates if each.metadata not in ({}, {SHARD_KEY: each.name})]
+    with_metadata = [agg.name for agg in inventory.aggregates if agg.metadata not in ({}, {SHARD_KEY: agg.name})]
     losses = {
         "the metadata of these aggregates": with_metadata,
-        "these aggregates, which have no hosts": [each.name for each in inventory.aggregates if not each.hosts],
+        "these aggregates, which have no hosts": [agg.name for agg in inventory.aggregates if not agg.hosts],
         "the sizes of these images": [image.name for image in inventory.images],
-        "these daemon sets": [each.name for each in inventory.daemon_sets],
+        "these daemon sets": [daemon_set.name for daemon_set in inventory.daemon_sets],
     }
     listed = {what: abbreviate(list(map(quoted, names)), _MAX_NAMES_SHOWN) for what, names in losses.items() if names}
     return [f"CSV cannot hold {what}: {names}; for a full copy use --format yaml" for what, names in listed.items()]

@@ -23,14 +23,9 @@ _OPENS_WITH_KEY = re.compile(r"(?:\s++|#.*+)*+[\w-]++:\s")
 
 
 class InventoryFile(NamedTuple):
-    """A parsed inventory file. `memberships` come from a CSV file's `shard` and `aggregates` columns.
-
-    `locate` adds the file name and line number to an error that is found later.
-    """
-
     inventory: Inventory
-    locate: Callable[[InvalidInput], InvalidInput]
-    memberships: dict[str, Membership] | None = None
+    locate: Callable[[InvalidInput], InvalidInput]  # Adds the file name and line number to an error found later.
+    memberships: dict[str, Membership] | None = None  # From a CSV file's `shard` and `aggregates` columns.
     warnings: tuple[str, ...] = ()
 
 

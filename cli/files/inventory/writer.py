@@ -22,9 +22,9 @@ def to_builtins(inventory: Inventory) -> dict[str, Any]:
     for host in hosts:
         resources = host["resources"].items()
         host["resources"] = {name: fields["total"] if len(fields) == 1 else fields for name, fields in resources}
-    others = {"images": inventory.images, "daemon_sets": inventory.daemon_sets}
-    listed = {key: msgspec.to_builtins(values) for key, values in others.items() if values}
-    return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)} | listed
+    optional_lists = {"images": inventory.images, "daemon_sets": inventory.daemon_sets}
+    non_empty_lists = {key: msgspec.to_builtins(values) for key, values in optional_lists.items() if values}
+    return {"hosts": hosts, "aggregates": msgspec.to_builtins(inventory.aggregates)} | non_empty_lists
 
 
 def to_yaml(inventory: Inventory) -> str:
