@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Coalescer(Generic[Item, Result]):
-    """Batches calls: `work` gets the items that arrived during the previous batch, on the first caller's thread."""
+    """Collects the items that arrive while a batch runs, and passes them to `work` as the next batch."""
 
     def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
         self._work = work
@@ -23,7 +23,7 @@ class Coalescer(Generic[Item, Result]):
             items, results = self._items, self._results
             index = len(items)
             items.append(item)
-        if index == 0:
+        if index == 0:  # The first caller runs the batch, and later callers wait for its results.
             with self._work_lock:
                 with self._items_lock:
                     self._items, self._results = [], Future()

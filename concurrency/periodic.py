@@ -13,7 +13,7 @@ _PAUSE_AFTER_ERROR_SECONDS = 0.4
 
 
 class PeriodicTasks:
-    """Tasks that stop together. Each task has its own thread, so a slow one cannot delay a heartbeat."""
+    """Tasks that stop together. Each task has its own thread, so a slow task cannot delay a heartbeat."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
@@ -26,7 +26,8 @@ class PeriodicTasks:
         """
 
         def run() -> None:
-            pause, last_error = 0.0 if run_at_once else interval, None
+            pause = 0.0 if run_at_once else interval
+            last_error = None
             while not self.stopping.wait(pause):
                 try:
                     task()
@@ -37,7 +38,8 @@ class PeriodicTasks:
                         log("Cannot %s: %s", action, error)
                     pause, last_error = max(interval, _PAUSE_AFTER_ERROR_SECONDS), str(error)
 
-        self._threads.append(thread := threading.Thread(target=run, name=action, daemon=True))
+        thread = threading.Thread(target=run, name=action, daemon=True)
+        self._threads.append(thread)
         thread.start()
 
     def stop(self, timeout: float | None = None) -> bool:

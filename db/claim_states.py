@@ -6,17 +6,18 @@
     an adapter's request ---> HELD ----confirm---------------------> PLACED
 
 LEASED, TARGET and HELD have `expires_at`, and `expiry.sweep` deletes a claim that is not confirmed by then. A new claim
-in any state is also provisional while permit and bind plugins run, and the same sweep deletes it if its worker stops
-renewing it. `release` deletes an instance's claims in every state.
+in any state is also provisional while permit and bind plugins run. The same sweep deletes a provisional claim that its
+worker stops renewing. `release` deletes an instance's claims in every state.
 
-In Nova mode, only the Nova sync service writes LEFT claims. It alone expires HELD claims too, because Placement may
-already have their allocations.
+In Nova mode, only the Nova sync service writes LEFT claims. That service also takes over the expiry of HELD claims,
+because Placement may already have their allocations.
 """
 
 from enum import StrEnum
 from typing import Final
 
-# The slot of an instance's main claim (its current placement). The key (instance, slot) prevents a double placement.
+# A slot tells an instance's claims apart, and the primary key (instance, slot) prevents a double placement.
+# The slot of an instance's current placement.
 MAIN_SLOT: Final = ""
 # The slot of a move's destination.
 TARGET_SLOT: Final = "target"

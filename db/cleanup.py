@@ -14,7 +14,7 @@ from shardsched.db.services import cancellation
 from shardsched.db.sql.database import Database
 from shardsched.db.sql.dialects import read_clock
 
-# A worker that falls further behind than this reloads its shard.
+# The entries kept in each stream of the changelog. A worker that falls further behind reloads its shard.
 ENTRIES_KEPT: Final = 2000
 DEAD_WORKER_SECONDS: Final = 86_400
 _MAX_DELETED: Final = 20_000
@@ -34,8 +34,8 @@ def delete_old_rows(database: Database, shard: str) -> None:
     label_index.delete_unused(database)
     no_member = ~sa.exists().where(claims.c.group_key == scopes.c.key)
     no_label = ~sa.exists().where(kind_tags.c.tag == sa.func.coalesce(scopes.c.parent, scopes.c.key))
-    empty = sa.select(scopes.c.key).where(no_member, no_label).limit(_MAX_DELETED)
-    if keys := database.read(lambda connection: connection.scalars(empty).all()):
+    unused_lock_rows = sa.select(scopes.c.key).where(no_member, no_label).limit(_MAX_DELETED)
+    if keys := database.read(lambda connection: connection.scalars(unused_lock_rows).all()):
         database.execute(scopes.delete().where(scopes.c.key.in_(keys)))
     cancellation.delete_old(database, now)
     database.write(lambda connection: _delete_dead_workers(connection, shard, now))
@@ -49,5 +49,5 @@ def _delete_dead_workers(connection: sa.Connection, shard: str, now: float) -> N
             connection.execute(log.delete().where(log.c.shard == shard, log.c.stream == name))
             any_deleted = True
     if any_deleted:
-        # A worker that has not read those streams' last entries would otherwise miss those changes.
+        # Make every worker reload the shard, because a worker may not have read the deleted changelog entries yet.
         changelog.log_changes(connection, changelog.EntryKind.EVERYTHING, {shard: ()})

@@ -27,22 +27,21 @@ class NodeAttributes(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ChangeNote(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The record of resizes and moves in a claim's `note` column.
+    """The record of resizes and moves in a claim's `note` column."""
 
-    The note of an instance's current claim has the ids of its last `operation` and `move`, that move's `outcome`,
-    and the hosts on which its build failed. A destination's note has the other fields: the `digest` of the call, the
-    `growth` that counts against the quota, and the `charge` that it gets when confirmed. While plugins run for any
-    change, a destination claim reserves the capacity, and `deferred` has the claims to write if they succeed.
-    """
-
+    # On an instance's current claim: the ids of its last change and its last move, and how that move ended.
     operation: str = ""
     move: str = ""
     outcome: MoveOutcome | None = None
+    # On the current claim: the hosts on which the instance's build failed.
     failed_hosts: tuple[str, ...] = ()
+    # The remaining fields are set on a destination claim. `digest` identifies the call that began the change.
     digest: str = ""
     began_at: float = 0.0
+    # The extra amounts that count against the quota, and the `charge` that the claim gets when it is confirmed.
     growth: dict[str, int] = {}
     charge: str | None = None
+    # While plugins run for any change, a destination claim reserves the capacity. These claims are written on success.
     deferred: str | None = None
 
 
@@ -60,6 +59,7 @@ decode_names = msgspec.json.Decoder(tuple[str, ...]).decode
 decode_resources = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, Resource]).decode)
 decode_amounts = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(Mapping[str, int]).decode)
 decode_attributes = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(NodeAttributes).decode)
+# A shape is a request without its id and instance names.
 decode_shape = functools.lru_cache(maxsize=64)(msgspec.json.Decoder(Request).decode)
 
 

@@ -28,7 +28,7 @@ _MAX_TRIMMED_ROWS: Final = 20_000
 
 
 class StoredVisit(msgspec.Struct, array_like=True, gc=False):
-    """The stored form of a Visit. `details` comes from the worker, and is still encoded."""
+    """The stored form of a Visit (one shard's try at a request). `details` is still as the worker encoded it."""
 
     shard: str
     worker: str | None
@@ -38,7 +38,7 @@ class StoredVisit(msgspec.Struct, array_like=True, gc=False):
 
 
 class HistoryEntry(msgspec.Struct, array_like=True, gc=False):
-    """The stored form of an Account. It omits the request's other fields, so no hint or image property is stored."""
+    """The stored form of an Account (a decision record). The request's hints and image properties are never stored."""
 
     request_id: str
     instances: tuple[str, ...]
@@ -77,11 +77,15 @@ class History:
         oldest = sa.select(history.c.id, history.c.instances).order_by(history.c.id).limit(_MAX_TRIMMED_ROWS)
 
         def last_row_to_delete(connection: sa.Connection) -> int | None:
-            excess, last = int(connection.scalar(total) or 0) - instances, None
-            for row_id, size in connection.execute(oldest.limit(min(excess, _MAX_TRIMMED_ROWS))) if excess > 0 else ():
-                if (excess := excess - size) >= 0:
-                    last = row_id
-            return last
+            excess = int(connection.scalar(total) or 0) - instances
+            if excess <= 0:
+                return None
+            last_id = None
+            for row_id, size in connection.execute(oldest.limit(min(excess, _MAX_TRIMMED_ROWS))):
+                excess -= size
+                if excess >= 0:
+                    last_id = row_id
+            return last_id
 
         if (last := self._database.snapshot(last_row_to_delete)) is not None:
             self._database.execute(history.delete().where(history.c.id <= last))
@@ -92,18 +96,18 @@ class History:
         def is_named(entry: HistoryEntry) -> bool:
             return name == entry.request_id or name in entry.instances
 
-        listed = history.c.checksums.contains(_checksums([name]))
-        if not (found := self._latest(listed, is_named, ACCOUNTS_SHOWN)):
-            time.sleep(2 * LINGER_SECONDS)
-            found = self._latest(listed, is_named, ACCOUNTS_SHOWN)
-        return found[::-1]
+        has_checksum = history.c.checksums.contains(_checksums([name]))
+        if not (accounts := self._latest(has_checksum, is_named, ACCOUNTS_SHOWN)):
+            time.sleep(2 * LINGER_SECONDS)  # A router may still be buffering the entry.
+            accounts = self._latest(has_checksum, is_named, ACCOUNTS_SHOWN)
+        return accounts[::-1]
 
     def refusals(self, count: int) -> list[Account]:
         """Return the latest refusals, newest first."""
         return self._latest(history.c.refusals > 0, lambda entry: isinstance(entry.decision, Refused), count)
 
     def _latest(
-        self, where: sa.ColumnElement[bool], wanted: Callable[[HistoryEntry], bool], count: int
+        self, where: sa.ColumnElement[bool], matches: Callable[[HistoryEntry], bool], count: int
     ) -> list[Account]:
         def entries(connection: sa.Connection) -> Iterator[HistoryEntry]:
             # A write that is retried after a lost connection can leave two copies of a row.
@@ -113,10 +117,10 @@ class History:
                 packed = connection.scalar(sa.select(history.c.entries).where(history.c.id == row_id))
                 if packed and packed not in seen:
                     seen.add(packed)
-                    yield from filter(wanted, reversed(_decode(zlib.decompress(base64.b64decode(packed)))))
+                    yield from filter(matches, reversed(_decode(zlib.decompress(base64.b64decode(packed)))))
 
-        found = self._database.read(lambda connection: list(islice(entries(connection), count)))
-        return [_account(entry) for entry in sorted(found, key=lambda entry: -entry.answered_at)]
+        latest_entries = self._database.read(lambda connection: list(islice(entries(connection), count)))
+        return [_account(entry) for entry in sorted(latest_entries, key=lambda entry: -entry.answered_at)]
 
 
 def _checksums(names: Sequence[str]) -> str:

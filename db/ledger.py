@@ -1,4 +1,4 @@
-"""The ledger's interface to the rest of the product. Each method is one transaction or read, and is idempotent."""
+"""The interface to the ledger (the scheduler's database). Each method is one transaction or read, and is idempotent."""
 
 import copy
 import functools
@@ -79,7 +79,7 @@ def refusal_in_nova_mode(action: str) -> InvalidInput:
 class Ledger:
     """The database of hosts and claims. Arguments must already be validated, and every method may raise Unreachable.
 
-    A `mirrored` ledger is a copy of Nova's fleet, which only the Nova sync service and adapters' holds may change.
+    A `mirrored` ledger is a copy of Nova's fleet. Only the Nova sync service and holds (temporary claims) change it.
     `clock` is the wall clock that workers use to decide whether an image pull has finished.
     """
 
@@ -100,7 +100,6 @@ class Ledger:
         return QueueStore(self._database, self._host_labels)
 
     def require_not_mirrored(self, action: str) -> None:
-        """Raise InvalidInput if the ledger is a mirror."""
         if self.mirrored:
             raise refusal_in_nova_mode(action)
 
@@ -134,18 +133,16 @@ class Ledger:
         return MemberCache(self._host_labels)
 
     def members(self, requests: Sequence[Request]) -> dict[str, GroupMembers]:
-        """Return the members of the requests' groups, by `Request.group_key`."""
+        """Return the members of the requests' server groups, by `Request.group_key`."""
         keys = groups.keys_of(requests)
         return self._database.read(lambda connection: groups.members(connection, keys)) if keys else {}
 
     def related_instances(self, requests: Sequence[Request], cache: MemberCache) -> related.RelatedInstances:
-        """Return the instances that the requests' constraints depend on."""
         if not any(dependencies_of(request).exist for request in requests):
             return related.RelatedInstances({}, TopologyCounts())
         return self._database.read(lambda connection: related.read(connection, requests, cache))
 
     def quota_usage(self, limits: Quotas) -> QuotaUsage:
-        """Return the usage of these projects in all shards."""
         return self._database.read(lambda connection: quotas.read(connection, limits)) if limits else QuotaUsage({}, {})
 
     def claim(
@@ -163,7 +160,7 @@ class Ledger:
         return result
 
     def why(self, name: str) -> list[Account]:
-        """Return the history of a request or an instance, including its tickets and any preemption of it."""
+        """Return the history of a request or an instance, including time spent in the queue and any preemption."""
         return with_tickets(self.history.why(name), self.queue.tickets_for(name))
 
     def disruption_statuses(self, keys: Collection[str] | None = None) -> dict[str, DisruptionStatus]:
@@ -175,7 +172,7 @@ class Ledger:
         return self._database.read(tickets.waiters)
 
     def find_previous_results(self, requests: Sequence[Request]) -> list[Placed | Failed | None]:
-        """Return each request's previous placement, its conflict or InProgress, or None if it must be decided."""
+        """Return each request's previous result (a placement, a conflict or InProgress), or None for a new request."""
         return self._database.read(lambda it: insert.find_previous_results(it, requests)) if requests else []
 
     def adopt(self, requests: Sequence[Request]) -> list[Decision]:
@@ -227,9 +224,9 @@ class Ledger:
         """Add or replace hosts and aggregates, all or none. Validate `conf:` metadata first, with `check_overrides`.
 
         `memberships` is for a format such as CSV, in which each host states its own membership. The host's aggregates
-        become exactly those named, and missing ones are created, but it stays in its shard unless one of them names
-        another. A `shard` removes it from other shards' aggregates and, if needed, adds it to one named after that
-        shard. No other host and no metadata changes.
+        become exactly the named aggregates, which are created if missing. The host stays in its shard unless one of
+        those aggregates names another shard. A membership's `shard` removes the host from other shards' aggregates
+        and, if needed, adds the host to an aggregate named after that shard. No other host and no metadata changes.
         """
         self.require_not_mirrored("report")
         return self._database.write_long(lambda connection: updates.report(connection, inventory, memberships or {}))
@@ -266,7 +263,6 @@ class Ledger:
         return self._database.read(lambda connection: listings.allocations(connection, marker, limit))
 
     def cpusets(self, host: str, sizes: PoolSizes | None) -> HostCpus:
-        """Return a host's CPU sets, given the CPU pool `sizes` of its shard."""
         return self._database.snapshot(lambda connection: numa.host_cpus(connection, host, sizes))
 
     def instances_of(self, ids: Sequence[str]) -> dict[str, list[str]]:
@@ -281,7 +277,7 @@ class Ledger:
         return self._database.read(lambda connection: listings.hosts_of(connection, instances)) if instances else {}
 
     def aggregate_metadata(self) -> dict[str, dict[str, str]]:
-        """Return each aggregate's metadata by its uuid, or by its name if it has none."""
+        """Return each aggregate's metadata, keyed by uuid, or by name for an aggregate without a uuid."""
         return self._database.snapshot(aggregates.metadata_by_uuid)
 
     def shard_names(self) -> set[str]:
@@ -292,14 +288,13 @@ class Ledger:
         return self._database.snapshot(aggregates.of_shard)
 
     def hosts_in_several_shards(self) -> dict[str, str]:
-        """Return a warning for each host whose aggregates name several shards."""
+        """Return a warning message for each host whose aggregates name several shards."""
         return self._database.read(aggregates.in_several_shards)
 
     def summaries(self, extra_shards: Sequence[str] = ()) -> list[listings.ShardSummary]:
-        """Return a row for each shard with hosts, aggregates or workers, for the default and for `extra_shards`."""
+        """Summarize the default shard, `extra_shards`, and every shard that has hosts, aggregates or workers."""
         counts = Counter(worker.shard for worker in self.workers.list_live().workers)
         return self._database.snapshot(lambda connection: listings.summaries(connection, counts, extra_shards))
 
     def audit_snapshot(self) -> audit.AuditSnapshot:
-        """Read the whole ledger in one snapshot, for the audit."""
         return self._database.snapshot(audit.read_snapshot)

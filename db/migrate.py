@@ -1,5 +1,6 @@
 """Creates, upgrades and checks the schema."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,38 +15,33 @@ _FOREIGN_TABLES = {"cell_mappings": "Nova's", "compute_nodes": "Nova's", "resour
 
 
 class Synced(NamedTuple):
-    """The result of `sync`. `before` is None if the database had no schema."""
-
     database: str
-    before: str | None
+    before: str | None  # The old revision, or None if the database had no schema.
     after: str
 
 
 def sync(url: str) -> Synced:
     """Upgrade the database to this version's schema."""
-    database = Database(url)
-    try:
+    with closing(Database(url)) as database:
         return _sync(database)
-    finally:
-        database.close()
 
 
 def require_current(database: Database) -> None:
     """Raise InvalidInput unless the database has this version's schema. An SQLite file is upgraded instead."""
     _make_sqlite_folder(database)
-    found = database.read(_revision)
-    if found == schema.REVISION:
+    revision = database.read(_revision)
+    if revision == schema.REVISION:
         return
     if database.backend == "sqlite":
         _sync(database)
     else:
-        _refuse_newer(database, found)
-        has = f"has schema {found}, and this version needs {schema.REVISION}" if found else "has no schema yet"
+        _refuse_newer(database, revision)
+        has = f"has schema {revision}, and this version needs {schema.REVISION}" if revision else "has no schema yet"
         raise InvalidInput(f"the database {database.where} {has}; run `shardsched db sync`")
 
 
 def _sync(database: Database) -> Synced:
-    # alembic takes longer to import than most commands take to run.
+    # Import alembic only here, because it takes longer to import than most commands take to run.
     from alembic import command
     from alembic.config import Config
 
@@ -70,7 +66,7 @@ def _sync(database: Database) -> Synced:
 
 
 def _lock(connection: sa.Connection) -> None:
-    """Serialize concurrent schema upgrades. On SQLite, the transaction already does."""
+    """Serialize concurrent schema upgrades. SQLite needs no lock, because it runs one write transaction at a time."""
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK_NUMBER)))
     elif connection.dialect.name == "mysql" and not _is_galera(connection):
@@ -89,10 +85,10 @@ def _revision(connection: sa.Connection) -> str | None:
     return connection.scalar(sa.select(sa.column("version_num", sa.String)).select_from(sa.table(schema.VERSION_TABLE)))
 
 
-def _refuse_newer(database: Database, found: str | None) -> None:
+def _refuse_newer(database: Database, revision: str | None) -> None:
     # Revisions are numbered in order.
-    if found is not None and found > schema.REVISION:
-        cause = f"the database {database.where} has schema {found}, from a later version of shardsched"
+    if revision is not None and revision > schema.REVISION:
+        cause = f"the database {database.where} has schema {revision}, from a later version of shardsched"
         raise InvalidInput(f"{cause}; this one knows up to {schema.REVISION}")
 
 

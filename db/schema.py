@@ -31,8 +31,7 @@ fleet = _table(
 )
 
 # `shard` is the stored result of `aggregates.shard_of`. It is in this row because a claim must conflict with a change
-# of membership, and on Galera only two writes to one row conflict. `version` is the fleet's version when anything but
-# `usage` last changed. `facts` is a `NodeAttributes`.
+# of membership, and on Galera only two writes to one row conflict.
 nodes = _table(
     "nodes",
     sa.Column("id", Id, primary_key=True),
@@ -42,9 +41,10 @@ nodes = _table(
     sa.Column("cell", Name(), nullable=False),
     sa.Column("shard", Name(64), nullable=False, index=True),
     sa.Column("enabled", sa.Boolean, nullable=False),
+    # The fleet's version when any column but `usage` last changed.
     sa.Column("version", sa.BigInteger, nullable=False),
     sa.Column("resources", Document, nullable=False),
-    sa.Column("facts", Document, nullable=False),
+    sa.Column("facts", Document, nullable=False),  # A `NodeAttributes`.
     sa.Column("usage", Document, nullable=False),
     sa.Column("topology", Document),
     sa.UniqueConstraint("host", "name"),
@@ -71,8 +71,8 @@ aggregate_metadata = _table(
     sa.Column("value", Document, nullable=False),
 )
 
-# One row for each claim. `db.claim_states` describes `state` and `slot`. A hold's slot is named after its request, and
-# a mirrored claim's after its node.
+# One row for each claim. `slot` tells an instance's claims apart (see `db.claim_states`). The slot of an adapter's
+# temporary claim (a hold) is named after its request, and the slot of a claim copied from Nova after its node.
 claims = _table(
     "claims",
     sa.Column("instance", Name(), primary_key=True),
@@ -101,13 +101,12 @@ claims = _table(
     sa.Column("expires_at", sa.Double),
     # Only a sync pass with a higher number may change a confirmed hold.
     sa.Column("after_pass", sa.BigInteger),
-    sa.Column("start", Document),
-    # See `db.claims.quotas`.
-    sa.Column("tally", Name(32)),
+    sa.Column("start", Document),  # A `StartupEstimate`.
+    sa.Column("tally", Name(32)),  # A digest of the project and the amounts. See `db.claims.quotas`.
     sparse_index("claims", "tally"),
     # A `ChangeNote`, once the instance has been resized or moved.
     sa.Column("note", Document),
-    sa.Column("holder", Name(32)),
+    sa.Column("holder", Name(32)),  # A token in `holders`.
     sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
     sa.Column("gang_key", Name(32)),
     sa.Column("budget_key", Name(32)),
@@ -167,7 +166,7 @@ images = _table(
 node_images = _table(
     "node_images",
     sa.Column("node_id", Id, primary_key=True, autoincrement=False),
-    sa.Column("held", Document, nullable=False),
+    sa.Column("held", Document, nullable=False),  # The arrival time of each image on the node.
 )
 
 daemon_sets = _table(
@@ -271,8 +270,7 @@ queue_head = _table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# A row for each submitted request, with its latest `decision`. `due_at` is when its incomplete gang times out, or else
-# when the nomination that it got for waiting too long expired. `turns` changes only to lock the row.
+# A row for each request submitted to the queue, with its latest `decision`. `turns` changes only to lock the row.
 tickets = _table(
     "tickets",
     sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -282,6 +280,7 @@ tickets = _table(
     sa.Column("request", Document, nullable=False),
     sa.Column("gang_key", Name(32)),
     sa.Column("submitted_at", sa.Double, nullable=False),
+    # When an incomplete gang times out. For a request that waited too long, when its reserved capacity expired.
     sa.Column("due_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("attempts", sa.Integer, nullable=False),

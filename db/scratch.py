@@ -40,7 +40,6 @@ class ScratchDatabase(Database):
         self.write(write)
 
     def free_nominations(self) -> None:
-        """Free all capacity that is nominated for queued requests."""
 
         def write(connection: sa.Connection) -> None:
             locked = node_locks.lock(connection, connection.scalars(sa.select(schema.reservations.c.node_id)))

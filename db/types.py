@@ -20,12 +20,12 @@ class Document(sa.Text):
 
 
 def sparse_index(table: str, column: str, *also: str) -> sa.Index:
-    """Return an index that omits rows where `column` is NULL. On MySQL, which has no partial indexes, it omits none."""
+    """Return an index that omits rows where `column` is NULL. MySQL has no partial indexes, and indexes every row."""
     has_value = sa.text(f"{column} IS NOT NULL")
     return sa.Index(f"ix_{table}_{column}", column, *also, sqlite_where=has_value, postgresql_where=has_value)
 
 
-def _exact(compiler: Any) -> str:
+def _exact_collation(compiler: Any) -> str:
     # The plain utf8mb4_bin would ignore trailing spaces.
     collation = "utf8mb4_nopad_bin" if compiler.dialect.is_mariadb else "utf8mb4_0900_bin"
     return f"CHARACTER SET utf8mb4 COLLATE {collation}"
@@ -33,12 +33,12 @@ def _exact(compiler: Any) -> str:
 
 @compiles(Name, "mysql")
 def _mysql_name(kind: Name, compiler: Any, **_: Any) -> str:
-    return f"VARCHAR({kind.length}) {_exact(compiler)}"
+    return f"VARCHAR({kind.length}) {_exact_collation(compiler)}"
 
 
 @compiles(Document, "mysql")
 def _mysql_document(_kind: Document, compiler: Any, **_: Any) -> str:
-    return f"LONGTEXT {_exact(compiler)}"
+    return f"LONGTEXT {_exact_collation(compiler)}"
 
 
 @compiles(Name, "postgresql")

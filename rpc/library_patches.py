@@ -49,7 +49,7 @@ def apply_patches() -> None:
 
 
 def skip_acknowledgements(queue: Any) -> None:
-    """Consume a kombu queue without acknowledging its messages. That is safe only with the patches."""
+    """Consume a kombu queue without acknowledgements, but only if the patches that make this safe are applied."""
     if _patched.is_set():
         queue.no_ack = True
 
@@ -86,7 +86,7 @@ def _publish_without_kombu() -> None:
         if timeout is not None:
             message.properties["expiration"] = str(int(timeout * 1000))
         mandatory = bool(transport_options and transport_options.at_least_once)
-        # Unlike amqp's own timeout, this one also bounds the closing of the channel after a failure.
+        # Unlike amqp's timeout, the socket timeout also bounds the closing of the channel after a failure.
         with connection._transport_socket_timeout(timeout):
             connection.channel.basic_publish(message, exchange.name, routing_key or "", mandatory)
 
@@ -118,7 +118,7 @@ def _set_up_retries_lazily() -> None:
 
 
 def _skip_reply_acknowledgements() -> None:
-    """Do not acknowledge replies. If one is lost with its connection, the call times out and the router retries."""
+    """Do not acknowledge replies. If a reply is lost with its connection, the call times out and the router retries."""
     original_declare = impl_rabbit.Consumer.declare
 
     def declare(consumer: Any, connection: Any) -> None:

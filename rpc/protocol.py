@@ -13,7 +13,7 @@ EXCHANGE: Final = "nova"
 NAMESPACE: Final = "shardsched"
 VERSION: Final = "1.0"
 
-# A server sends two heartbeats per this interval during a call. If none arrives, the caller retries on another server.
+# A caller that gets no heartbeat for this long retries on another server. A server sends heartbeats twice as often.
 CALL_MONITOR_SECONDS: Final = 4
 
 # Keys of a call's context: the token of this attempt, and the tokens of earlier attempts that got no reply.
@@ -36,7 +36,7 @@ class BatchRequest(msgspec.Struct, frozen=True):
     """Requests that a router sends to one worker. No instance appears in two of them."""
 
     requests: tuple[Request, ...]
-    # The worker may commit only while its lease has this epoch, and before this time on the database's clock.
+    # The worker may commit only under this epoch (fencing token), and only before `deadline` on the database's clock.
     epoch: int
     deadline: float
     # Asks the worker to report why it chose each host, for the decision history.
@@ -52,11 +52,11 @@ class BatchRequest(msgspec.Struct, frozen=True):
 class BatchResponse(msgspec.Struct, frozen=True):
     """A worker's reply to `schedule` or `collect`."""
 
-    # One entry per request. If it is None and the request has no entry in `job_ids`, the router must resend it.
+    # One entry per request. The router must resend a request that has neither a decision nor an entry in `job_ids`.
     decisions: list[Decision | None]
     # The encoded details of each decision, if the batch asked for them.
     details: list[bytes] = []
-    # The id of each job that is still in progress, by index. The router passes it to `collect` to get the result.
+    # By request index, the id of each job still in progress. The router passes the id to `collect` to get the result.
     job_ids: dict[int, str] = {}
 
 

@@ -65,7 +65,7 @@ class RouterClient:
         """Make one attempt. `tokens` has one token per attempt of this call, and the last is the current attempt's."""
         *earlier_tokens, token = tokens
         is_write = method not in protocol.READ_ONLY_METHODS
-        # The previous token tells the router that this is a retry, so it is sent even if it is already cancelled.
+        # Send the previous token even if that attempt is already cancelled, because the token marks a retry.
         previous_token = earlier_tokens[-1:] if is_write else []
         with self._lock:
             abandoned = list(dict.fromkeys([*previous_token, *self._unanswered_tokens]))

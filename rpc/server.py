@@ -18,8 +18,8 @@ def start_server(
 ) -> Any:
     """Start an RPC server and return it. This blocks for as long as the broker is unreachable.
 
-    A `peer` shares the topic's calls with the other servers. While a `preferred` server listens, the broker sends the
-    others no calls. A `direct` server is only ever called by its name.
+    A `peer` shares the topic's calls with the other servers. While a `preferred` server listens, the broker sends no
+    calls to the peers. A `direct` server is only ever called by its name.
     """
     target = oslo_messaging.Target(topic=topic, server=name)
     server_class = {"peer": _PeerServer, "preferred": _PreferredServer, "direct": _DirectServer}[role]
@@ -77,7 +77,7 @@ class _DirectServer(_PeerServer):
 def _requeue_unread_calls_on_stop(listener: Any, connection: Any) -> None:
     """Close the connection as soon as the server stops, so that the broker requeues the calls that it prefetched.
 
-    The library would leave them unread while it finishes its work, and then acknowledge and drop them.
+    The library would leave those calls unread while it finishes its work, and then acknowledge and drop them.
     """
     original_stop = listener.stop
 

@@ -11,11 +11,11 @@ from shardsched.model.fleet import GroupMembers
 from shardsched.model.request import Request
 
 _GROUP_BY = (claims.c.group_key, nodes.c.host, nodes.c.shard)
-_RULES = (sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule))), sa.func.min(claims.c.group_rule))
+_POLICIES = (sa.func.min(sa.case((~claims.c.excused, claims.c.group_rule))), sa.func.min(claims.c.group_rule))
 _MOVES = sa.func.count(sa.case((claims.c.slot == TARGET_SLOT, claims.c.slot)))
-# An instance can have both a hold and a mirrored claim on one host, so instances are counted distinctly.
+# Count distinct instances, because under Nova one instance can have both a temporary and a synced claim on a host.
 _MEMBERS = (
-    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), *_RULES, _MOVES)
+    sa.select(*_GROUP_BY, sa.func.count(claims.c.instance.distinct()), *_POLICIES, _MOVES)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     .where(claims.c.group_key.in_(sa.bindparam("keys", expanding=True)))
     .group_by(*_GROUP_BY)
@@ -44,7 +44,7 @@ def members(connection: sa.Connection, keys: Collection[str], without: str | Non
 
 
 def lock(connection: sa.Connection, keys: Collection[str]) -> None:
-    """Lock the rows in `scopes` with these keys."""
+    """Lock groups, labels or quotas by key. Each key has a row in `scopes`, a table that exists only for locking."""
     if keys:
         # Increment the counter `turns`, because Galera does not share row locks between its nodes, only writes.
         rows = [{"key": key, "turns": 0} for key in sorted(keys)]

@@ -1,8 +1,8 @@
 """The index from labels to claims, and the locks on labels.
 
-Each claim refers to its `LabelSet`, which is a row of the table `kinds`. The table `kind_tags` lists a label set under
-a tag for each of its labels ("has") and for each label that its anti-affinity selects ("shuns"). The cost of a lookup
-in either direction therefore depends only on the number of matches.
+Each claim refers to a `LabelSet` (the instance's labels and anti-affinity), which is a row of the table `kinds`. The
+table `kind_tags` lists a label set under a tag for each of its labels ("has") and for each label that its anti-affinity
+selects ("shuns"). The cost of a lookup in either direction therefore depends only on the number of matches.
 """
 
 import functools
@@ -24,7 +24,7 @@ from shardsched.model.labels.topology_counts import AffinityTerm, LabelSet, inde
 from shardsched.model.request import Request, digest_of
 
 _MAX_DELETED: Final = 1000
-# Adoption ignores constraints, so it cannot lose a race. It locks only to keep its label sets from being deleted.
+# Stands in for a shard name when adopting. Adoption ignores constraints, so it locks only to block the clean-up.
 _ADOPTION: Final = ""
 
 _TAGGED = sa.select(kinds.c.key, kinds.c.description).join_from(kind_tags, kinds, kind_tags.c.kind == kinds.c.key)
@@ -42,7 +42,8 @@ def lock_and_index(connection: sa.Connection, requests: Iterable[Request], shard
     """Lock the requests' labels and cross-shard terms, and index their label sets. `shard` is None for adoption."""
     dependent = [request for request in requests if dependencies_of(request).need_domains]
     label_sets = {label_set for request in dependent if (label_set := topology_counts.label_set_of(request))}
-    cross_shard_terms = {term for each in dependent for term in dependencies_of(each).locked_terms} if shard else ()
+    terms = {term for request in dependent for term in dependencies_of(request).locked_terms}
+    cross_shard_terms = terms if shard else set()
     if label_sets or cross_shard_terms:
         own_tags = {tag for label_set in label_sets for tag in _tags_to_lock(label_set)}
         _lock(connection, shard or _ADOPTION, own_tags, set(_selected_tags(cross_shard_terms)))
@@ -68,20 +69,20 @@ def _lock(connection: sa.Connection, shard: str, own_tags: Set[str], cross_shard
 
     This serializes the claim of a labelled instance with any claim whose required term could match it. With one lock
     row per label, a label that all instances have would serialize every shard. Each shard therefore has its own child
-    row for the label, and an instance locks only that. A term that spans shards locks the label's parent row and then
-    every child. A child is created only under the parent's lock, so none is missed.
+    row for the label, and an instance locks only that child. A term that spans shards locks the label's parent row and
+    then every child. A child is created only under the parent's lock, so the term misses no child.
     """
-    own = {_child_key(tag, shard): tag for tag in own_tags - cross_shard_tags}
-    existing = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, own)).keys()
-    groups.lock(connection, cross_shard_tags | {tag for child, tag in own.items() if child not in existing})
-    children = own | dict(rows_among(connection, _CHILDREN, scopes.c.parent, cross_shard_tags))
+    tag_of = {_child_key(tag, shard): tag for tag in own_tags - cross_shard_tags}
+    existing = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, tag_of)).keys()
+    groups.lock(connection, cross_shard_tags | {tag for child, tag in tag_of.items() if child not in existing})
+    children = tag_of | dict(rows_among(connection, _CHILDREN, scopes.c.parent, cross_shard_tags))
     if children:
         rows = [{"key": child, "parent": tag, "turns": 0} for child, tag in sorted(children.items())]
         upsert(connection, scopes, rows, {"turns": plus_one(scopes.c.turns)})
     # A child row with a count of 0 was just deleted by the clean-up and created again, so its parent must be locked.
-    # That is late in the lock order and may deadlock, in which case the transaction is retried.
+    # Locking the parent this late breaks the lock order and may deadlock, in which case the transaction is retried.
     counts = dict(rows_among(connection, _LOCK_COUNTS, scopes.c.key, existing))
-    groups.lock(connection, {own[child] for child, count in counts.items() if not count})
+    groups.lock(connection, {tag_of[child] for child, count in counts.items() if not count})
 
 
 @functools.lru_cache(maxsize=16384)
@@ -90,7 +91,7 @@ def _child_key(tag: str, shard: str) -> str:
 
 
 def _delete(connection: sa.Connection, unused: dict[str, LabelSet]) -> None:
-    # A claim locks all the tags of its label set, so locking any one of them blocks such a claim.
+    # A claim locks every tag of its label set, so locking one tag is enough to block new claims with that label set.
     _lock(connection, _ADOPTION, set(), {_tags_to_lock(label_set)[0] for label_set in unused.values()})
     for keys in chunks(sorted(key for key, _ in rows_among(connection, _UNUSED, kinds.c.key, unused))):
         connection.execute(kinds.delete().where(kinds.c.key.in_(keys)))
@@ -98,13 +99,13 @@ def _delete(connection: sa.Connection, unused: dict[str, LabelSet]) -> None:
 
 
 def _insert(connection: sa.Connection, label_sets: dict[str, LabelSet]) -> None:
-    known = {key for (key,) in rows_among(connection, sa.select(kinds.c.key), kinds.c.key, label_sets)}
-    if new := sorted(label_sets.keys() - known):
-        # Another shard may be inserting the same label set.
-        described = [{"key": key, "description": encode(label_sets[key])} for key in new]
-        upsert(connection, kinds, described, {"description": kinds.c.description})
-        tagged = [{"tag": tag, "kind": key} for key in new for tag in _tags_to_index(label_sets[key])]
-        upsert(connection, kind_tags, tagged, {"kind": kind_tags.c.kind})
+    stored_keys = {key for (key,) in rows_among(connection, sa.select(kinds.c.key), kinds.c.key, label_sets)}
+    if new_keys := sorted(label_sets.keys() - stored_keys):
+        # Use upserts, because another shard may be inserting the same label set.
+        label_set_rows = [{"key": key, "description": encode(label_sets[key])} for key in new_keys]
+        upsert(connection, kinds, label_set_rows, {"description": kinds.c.description})
+        tag_rows = [{"tag": tag, "kind": key} for key in new_keys for tag in _tags_to_index(label_sets[key])]
+        upsert(connection, kind_tags, tag_rows, {"kind": kind_tags.c.kind})
 
 
 @functools.lru_cache(maxsize=16384)

@@ -23,7 +23,7 @@ from shardsched.db.sql.database import rows_among
 from shardsched.model.fleet import GroupMembers, Plan
 from shardsched.model.labels.host_labels import HostLabels
 
-# A second key, which no claim has. With only one key in the list, MariaDB sorts the rows and takes ten times as long.
+# A dummy key that pads each IN list. With only one key in the list, MariaDB sorts the rows and takes ten times as long.
 _NO_KEY = ""
 _NODES = sa.func.aggregate_strings(sa.cast(claims.c.node_id, sa.String(20)), ",")
 _NODES_BY_LABEL_SET = sa.select(claims.c.kind, _NODES).group_by(claims.c.kind)
@@ -48,7 +48,7 @@ class HostLabelCache:
         self._lock = threading.Lock()
 
     def load(self, connection: sa.Connection, node_ids: Iterable[int] = (), hosts: Iterable[str] = ()) -> None:
-        """Load those of the nodes and hosts that exist, and update the entries that have changed."""
+        """Add the given nodes and hosts to the cache if they exist, and refresh the entries that have changed."""
         with self._lock:
             # Inventory changes commit one at a time with increasing versions, so this cursor misses none.
             version: int = connection.execute(_FLEET_VERSION).scalar_one()
@@ -71,11 +71,11 @@ class HostLabelCache:
 
 
 class MemberCache:
-    """One worker's cache, which returns copies and does not see a transaction's own uncommitted claims.
+    """One worker's cache of member counts by host. It returns copies, and does not see uncommitted claims.
 
-    Every transaction that adds a member also advances a changelog stream. If a claim finds under its locks that no
-    stream of any shard has advanced, the data that its batch was decided on is still current. The same holds for the
-    next batch, if the only commit since then is the worker's own.
+    Every transaction that adds a member also advances a head (last sequence number) in the changelog. The cache is
+    therefore current for as long as no head of any shard has moved, which a claim checks under its locks. The worker's
+    own commits are added to the cache, so the next batch can reuse the cache too.
     """
 
     def __init__(self, hosts: HostLabelCache) -> None:
@@ -89,19 +89,19 @@ class MemberCache:
         """Return the instance count on each host, for each of the label sets that has instances."""
         if missing := self._missing_keys(connection, keys, self._label_sets):
             rows = rows_among(connection, _NODES_BY_LABEL_SET, claims.c.kind, [*missing, _NO_KEY])
-            found = self._by_host(connection, {key: _ids(text) for key, text in rows})
-            self._label_sets |= {key: found.get(key, {}) for key in missing}
+            counts = self._by_host(connection, {key: _ids(text) for key, text in rows})
+            self._label_sets |= {key: counts.get(key, {}) for key in missing}
         return {key: by_host.copy() for key in keys if (by_host := self._label_sets[key])}
 
     def read_groups(self, connection: sa.Connection, keys: Collection[str]) -> dict[str, GroupMembers]:
-        """Return the groups in which no member can have two claims, so that counting claims counts members.
+        """Return each group's members. `shard_of` is left empty, because `self.hosts` has the shards.
 
-        `shard_of` is left empty, because `hosts` has it.
+        The cache counts claims, so it omits any group in which a member may have two claims.
         """
         if missing := self._missing_keys(connection, keys, self._groups):
             self._groups |= dict.fromkeys(missing) | self._query_groups(connection, missing)
-        found = ((key, self._groups[key]) for key in keys)
-        return {key: GroupMembers(each.by_host.copy(), rule=each.rule) for key, each in found if each}
+        entries = ((key, self._groups[key]) for key in keys)
+        return {key: GroupMembers(group.by_host.copy(), rule=group.rule) for key, group in entries if group}
 
     def add_committed(self, plans: Sequence[Plan], shard: str, stream: str, head: int) -> None:
         """Add the worker's own plans, which were committed as entry `head + 1` of its changelog stream."""
@@ -114,14 +114,16 @@ class MemberCache:
             request = plan.request
             by_host = self._label_sets.get(label_index.key_of(request) or "")
             members = self._groups.get(request.group_key or "")
-            for selection in plan.selections if by_host is not None or members is not None else ():
+            if by_host is None and members is None:
+                continue
+            for selection in plan.selections:
                 self._unloaded_node_ids.add(selection.node.id)
                 if by_host is not None:
                     by_host[selection.node.host] = by_host.get(selection.node.host, 0) + 1
                 if members is not None and request.group:
                     members.add(request.group, selection.node.host)
 
-    def _missing_keys(self, connection: sa.Connection, keys: Collection[str], known: Collection[str]) -> list[str]:
+    def _missing_keys(self, connection: sa.Connection, keys: Collection[str], cache: Collection[str]) -> list[str]:
         if not keys:
             return []
         if (heads := changelog.all_heads(connection)) != self._heads:
@@ -131,7 +133,7 @@ class MemberCache:
         elif self._unloaded_node_ids:
             self.hosts.load(connection, self._unloaded_node_ids)
         self._unloaded_node_ids.clear()
-        return [key for key in keys if key not in known]
+        return [key for key in keys if key not in cache]
 
     def _query_groups(self, connection: sa.Connection, keys: Sequence[str]) -> dict[str, GroupMembers]:
         rows = rows_among(connection, _NODES_BY_GROUP, claims.c.group_key, [*keys, _NO_KEY])

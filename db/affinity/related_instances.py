@@ -1,7 +1,6 @@
 """Reads, from all shards, the placed instances that affect a batch's group, affinity and spread constraints."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -20,28 +19,28 @@ _CLAIMS = sa.select(claims.c.instance, claims.c.kind, claims.c.node_id)
 
 
 class RelatedInstances(NamedTuple):
-    """The members of the requests' groups by group key, and the counts by topology domain."""
-
-    groups: dict[str, GroupMembers]
-    counts: TopologyCounts
+    groups: dict[str, GroupMembers]  # The members of the requests' groups, by group key.
+    counts: TopologyCounts  # The instance counts by topology domain.
 
 
 def read(connection: sa.Connection, requests: Sequence[Request], cache: MemberCache) -> RelatedInstances:
     members, cached_keys = _read_groups(connection, requests, cache)
     if not (dependent := [request for request in requests if dependencies_of(request).need_domains]):
         return RelatedInstances(members, TopologyCounts())
-    hosts, label_sets = cache.hosts, _relevant_label_sets(connection, dependent)
+    hosts = cache.hosts
+    label_sets = _relevant_label_sets(connection, dependent)
     by_label_set = cache.read_label_sets(connection, label_sets)
     # The cache has just loaded the labels of the hosts that it returned. Other groups' hosts are loaded here.
-    uncached = groups.keys_of(it for it in dependent if dependencies_of(it).count_group_by_domain) - cached_keys
-    host_lists = [*(members[key].by_host for key in uncached), *(it.overrides.known_members for it in dependent)]
-    if any(host_lists):
-        hosts.load(connection, hosts=chain.from_iterable(host_lists))
+    domain_keys = groups.keys_of(request for request in dependent if dependencies_of(request).count_group_by_domain)
+    group_hosts = [host for key in domain_keys - cached_keys for host in members[key].by_host]
+    group_hosts += [host for request in dependent for host in request.overrides.known_members]
+    if group_hosts:
+        hosts.load(connection, hosts=group_hosts)
     counts = TopologyCounts(hosts.labels)
     for key, by_host in by_label_set.items():
         counts.add_label_set(label_sets[key], by_host)
-    may_exist = [name for it in dependent if by_label_set and it.may_be_placed for name in it.instances]
-    for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, may_exist):
+    names = [name for request in dependent if by_label_set and request.may_be_placed for name in request.instances]
+    for instance, key, node_id in rows_among(connection, _CLAIMS, claims.c.instance, names):
         if hosts.host_of.get(node_id) in by_label_set.get(key, ()):
             counts.moving.setdefault(instance, []).append((label_sets[key], hosts.host_of[node_id]))
     return RelatedInstances(members, counts)
@@ -55,16 +54,17 @@ def _read_groups(
     if requests and requests[0].change:
         # An instance that is being resized or moved must not count against itself.
         return groups.members(connection, keys, without=requests[0].instances[0]), set()
-    # Groups that are counted by domain can be large, and the cache reads those faster.
-    large = groups.keys_of(it for it in requests if dependencies_of(it).count_group_by_domain and not it.may_be_placed)
-    cached = cache.read_groups(connection, large)
-    for key in groups.keys_of(it for it in requests if it.group and it.group.prefers_colocation) & cached.keys():
+    # Groups that are counted by domain can be large, and the cache reads large groups faster.
+    by_domain = (request for request in requests if dependencies_of(request).count_group_by_domain)
+    cached = cache.read_groups(connection, groups.keys_of(it for it in by_domain if not it.may_be_placed))
+    colocating = (request for request in requests if request.group and request.group.prefers_colocation)
+    for key in groups.keys_of(colocating) & cached.keys():
         cached[key].shard_of = {host: cache.hosts.shard_of[host] for host in cached[key].by_host}
     return cached | groups.members(connection, keys - cached.keys()), set(cached)
 
 
 def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request]) -> dict[str, LabelSet]:
-    """Return the label sets that match the requests' terms, and those whose anti-affinity may match the requests."""
+    """Return the label sets that match the requests' terms, or whose anti-affinity may match the requests."""
     terms = {term for request in requests for term in dependencies_of(request).terms}
     own_label_sets = {label_set for it in requests if it.labels and (label_set := topology_counts.label_set_of(it))}
     own_keys = {key for label_set in own_label_sets for key in index_keys_of_labels(label_set)}
@@ -73,12 +73,12 @@ def _relevant_label_sets(connection: sa.Connection, requests: Sequence[Request])
         for index_key in index_keys_of_term(term):
             terms_by_key.setdefault(index_key, []).append(term)
 
-    # The index matches only one requirement of a selector, so the others are checked here.
+    # The index matches only one requirement of a selector, so the whole selector is checked here.
     def is_relevant(label_set: LabelSet) -> bool:
         candidates = (term for key in index_keys_of_labels(label_set) for term in terms_by_key.get(key, ()))
         is_matched = any(topology_counts.matches_term(label_set, term) for term in candidates)
         avoided = (key for term in label_set.anti_affinity for key in index_keys_of_term(term))
         return is_matched or not own_keys.isdisjoint(avoided)
 
-    found = label_index.find_label_sets(connection, terms, own_label_sets)
-    return {key: label_set for key, label_set in found.items() if is_relevant(label_set)}
+    index_matches = label_index.find_label_sets(connection, terms, own_label_sets)
+    return {key: label_set for key, label_set in index_matches.items() if is_relevant(label_set)}

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from shardsched.db.affinity import groups, label_index
 from shardsched.db.claims import insert, records
 from shardsched.db.nodes import images, node_locks, numa
+from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.schema import nodes
 from shardsched.db.sql.database import rows_among
 from shardsched.db.sql.pipeline import Pipeline
@@ -18,7 +19,7 @@ from shardsched.model.request import Request
 
 
 def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decision]:
-    """Record requests that share no instance. Raises AlreadyAnswered if another claim of an instance commits first."""
+    """Record one batch of requests. Raises AlreadyAnswered if another transaction claims an instance first."""
     groups.lock(connection, groups.keys_of(requests))
     label_index.lock_and_index(connection, requests, None)
     hosts = list({request.host for request in requests})
@@ -54,5 +55,5 @@ def adopt(connection: sa.Connection, requests: Sequence[Request]) -> list[Decisi
         node_locks.save_usage(connection, {node_id: node.usage for node_id, node in changed.items()})
         insert.insert(Pipeline(connection), insert.with_expiry_times(connection, rows))
         records.log_changes(connection, locked, changed)
-        images.log_changes(connection, locked, images.record_running(connection, running))
+        records.log_changes(connection, locked, images.record_running(connection, running), EntryKind.IMAGES)
     return decisions

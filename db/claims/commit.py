@@ -1,4 +1,4 @@
-"""The claim transaction, which rechecks workers' plans under locks and commits those that still fit."""
+"""The claim transaction, which rechecks a worker's chosen hosts under locks and commits the plans that still fit."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from shardsched.constraints.instances.group_affinity import is_split
 from shardsched.constraints.registry import CONSTRAINTS
 from shardsched.db.affinity import groups, label_index, related_instances
 from shardsched.db.affinity.member_cache import MemberCache
-from shardsched.db.claims import insert, provisional, quotas, resize
+from shardsched.db.claims import insert, provisional, quotas, records, resize
 from shardsched.db.claims.optimistic import OptimisticClaim, StaleCopy
 from shardsched.db.nodes import changelog, images, node_locks
 from shardsched.db.nodes.node_locks import LockedNodes
@@ -25,7 +25,7 @@ from shardsched.model.labels.topology_counts import TopologyCounts, label_set_of
 from shardsched.model.overrides import Waiver
 from shardsched.model.quotas import Quotas
 
-_ADVANCE = PreparedStatement(
+_ADVANCE_STREAM = PreparedStatement(
     workers.update()
     .where(
         workers.c.shard == sa.bindparam("in_shard"),
@@ -56,13 +56,13 @@ class FencingToken(NamedTuple):
         """Check the token and log the changed nodes. This comes last, so that the deadline is checked at the commit."""
         shard, stream, owner = self.registration
         expected = {"sent_under": self.epoch, "head": self.head, "deadline": self.deadline}
-        advance = _ADVANCE.bind(pipeline.dialect, in_shard=shard, stream=stream, held_by=owner, **expected)
+        advance = _ADVANCE_STREAM.bind(pipeline.dialect, in_shard=shard, stream=stream, held_by=owner, **expected)
         pipeline.run(advance, _require_advanced)
         changelog.append(pipeline, shard, stream, self.head + 1, changelog.EntryKind.USAGE, changed)
 
 
 class Committer(Protocol):
-    """The party that commits a claim, which is a worker with its FencingToken or else the queue."""
+    """The party that commits a claim: either a worker (as a FencingToken) or the queue."""
 
     @property
     def shard(self) -> str: ...
@@ -78,14 +78,12 @@ class Committer(Protocol):
 
 
 class PlanResult(NamedTuple):
-    """Whether each plan was committed, and the current usage of the nodes involved."""
-
-    accepted: list[bool]
-    usage: dict[int, NodeUsage]
+    accepted: list[bool]  # Whether each plan was committed.
+    usage: dict[int, NodeUsage]  # The current usage of the nodes involved.
 
 
 class StaleFencingToken(Exception):
-    """Raised when the deadline has passed, the epoch was raised, or the worker has missed one of its own commits."""
+    """Raised when the deadline has passed, the epoch was raised, or the worker's changelog position is out of date."""
 
 
 def commit(
@@ -132,7 +130,7 @@ def commit(
             changed = change.write(rows[0], shard, plans[0].provisional)
             provisional.mark(connection, plans)
             committer.finish(Pipeline(connection), changed)
-            images.log_changes(connection, nodes, pulling)
+            records.log_changes(connection, nodes, pulling, changelog.EntryKind.IMAGES)
         return PlanResult(accepted, change.usage)
     if rows or holds:
         _write(connection, list(itertools.compress(plans, accepted)), rows, holds, nodes, committer, optimistic)
@@ -165,7 +163,7 @@ def _write(
             pipeline.flush()
             provisional.mark(connection, plans)
         committer.finish(pipeline, changed)
-    images.log_changes(connection, nodes, pulling)
+    records.log_changes(connection, nodes, pulling, changelog.EntryKind.IMAGES)
 
 
 def _add_plan(plan: Plan, shard: str, nodes: LockedNodes, group: GroupMembers, counts: TopologyCounts) -> bool:

@@ -1,4 +1,4 @@
-"""Confirms leases and moves, and reverts moves."""
+"""Confirms leases (placements that expire unless confirmed), and confirms or reverts moves."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -37,10 +37,9 @@ class Unconfirmed(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """The decision for one instance. `after` replaces the instance's claims, unless it is None."""
-
     decision: Decision
-    after: Sequence[Claim] | None = None
+    # The claims that replace the instance's claims, or None if nothing changes.
+    new_claims: Sequence[Claim] | None = None
 
 
 def not_placed(instance: str) -> str:
@@ -50,22 +49,21 @@ def not_placed(instance: str) -> str:
 def confirm_or_revert(
     connection: sa.Connection, action: ConfirmOrRevert, operation: str, instances: Sequence[str]
 ) -> list[HistoryEntry]:
-    """Confirm or revert each instance, and return a history entry with its decision."""
-    locked, found = records.lock_following_moves(connection, instances)
-    statuses, now = status.of_claims(connection, found, operation), read_clock(connection)
+    locked, stored_claims = records.lock_following_moves(connection, instances)
+    statuses = status.of_claims(connection, stored_claims, operation)
+    now = read_clock(connection)
     outcomes = {name: _decide(action, operation, name, statuses.get(name, InstanceStatus()), now) for name in instances}
-    edited = {name: each.after for name, each in outcomes.items() if each.after is not None}
-    before = [claim for claim in found if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
+    edited = {name: outcome.new_claims for name, outcome in outcomes.items() if outcome.new_claims is not None}
+    before = [claim for claim in stored_claims if claim.instance in edited and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     after = [claim for new_claims in edited.values() for claim in new_claims]
     changed = records.replace(connection, locked, before, after)
     status.record_operation(connection, operation, action, edited, now)
     records.log_changes(connection, locked, changed)
-    mains = {claim.instance: claim for claim in (*found, *after) if claim.slot == MAIN_SLOT}
-    return [history_entry(action, operation, name, mains.get(name), it.decision, now) for name, it in outcomes.items()]
+    mains = {claim.instance: claim for claim in (*stored_claims, *after) if claim.slot == MAIN_SLOT}
+    return [history_entry(action, operation, name, mains.get(name), outcomes[name].decision, now) for name in outcomes]
 
 
 def unconfirmed(connection: sa.Connection) -> list[Unconfirmed]:
-    """Return a row for each shard that has unconfirmed leases or moves."""
     on_host = sa.select(nodes.c.shard).join_from(claims, nodes, claims.c.node_id == nodes.c.id)
     leased = on_host.add_columns(sa.func.count()).where(claims.c.state == ClaimState.LEASED.value)
     leases: Counter[str] = Counter(dict(connection.execute(leased.group_by(nodes.c.shard)).all()))

@@ -28,7 +28,10 @@ def sweep(database: Database, *, mirrored: bool) -> Iterator[list[HistoryEntry]]
     """Delete the expired claims of all shards. Yield each transaction's history entries for leases and moves."""
 
     def find_expired(connection: sa.Connection) -> tuple[Sequence[str], Sequence[str]]:
-        return connection.scalars(_EXPIRED_TOKENS).all(), () if mirrored else connection.scalars(_EXPIRED_CLAIMS).all()
+        tokens = connection.scalars(_EXPIRED_TOKENS).all()
+        # In a mirror of Nova, only provisional claims expire here. The Nova sync service ends all other claims.
+        instances = () if mirrored else connection.scalars(_EXPIRED_CLAIMS).all()
+        return tokens, instances
 
     while any(expired := database.read(find_expired)):
         entries, any_deleted = database.write(lambda connection: _expire(connection, *expired, mirrored=mirrored))
@@ -44,15 +47,15 @@ def _expire(
     entries: list[HistoryEntry] = []
     any_deleted = bool(expired_tokens)
     for names in chunks(sorted({*instances, *chain.from_iterable(expired_tokens.values())}), INSTANCES_PER_REQUEST):
-        nodes, found = records.lock_following_moves(connection, names)
+        nodes, stored_claims = records.lock_following_moves(connection, names)
         now = read_clock(connection)
-        removed = {claim for claim in found if claim.holder in expired_tokens}
+        removed = {claim for claim in stored_claims if claim.holder in expired_tokens}
         rewritten: list[Claim] = []
-        remaining = [] if mirrored else [claim for claim in found if claim not in removed]
+        remaining = [] if mirrored else [claim for claim in stored_claims if claim not in removed]
         removed.update(claim for claim in remaining if claim.state == ClaimState.HELD and claim.is_expired(now))
         for name, (main, target, *_) in status.of_claims(connection, remaining, "").items():
             if main and main.claim.is_expired(now):
-                removed.update(each.claim for each in (main, target) if each)
+                removed.update(on_host.claim for on_host in (main, target) if on_host)
                 entries.append(_history_entry(main.claim.request_id, name, main, now))
             elif main and target and target.claim.is_expired(now):
                 removed.update((main.claim, target.claim))

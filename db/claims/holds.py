@@ -1,10 +1,11 @@
 """Holds: claims that reserve capacity and group membership while an adapter allocates in another system.
 
-A worker commits a hold like any other claim. Confirming it places the instance, unless the database mirrors Nova.
-There Placement is the source of truth, so a confirmed hold stays until the Nova sync service has seen the allocation.
+A worker commits a hold like any other claim. Confirming a hold places the instance, except in a mirror (a copy of a
+Nova cloud), where Placement is the source of truth. There a hold stays until the Nova sync service sees the allocation.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -39,15 +40,13 @@ _CONFIRM = PreparedStatement(
 
 
 class NodeRef(NamedTuple):
-    """A node's identity. `zone` is None if none of the host's aggregates has an availability zone."""
-
     id: int
     host: str
     name: str
     uuid: str
     cell: str
     shard: str
-    zone: str | None
+    zone: str | None  # None if no aggregate of the host has an availability zone.
 
 
 class Hold(NamedTuple):
@@ -69,7 +68,7 @@ class Holds:
         return self._database.read(lambda connection: _find(connection, requests)) if requests else []
 
     def confirm(self, requests: Sequence[Request], allocated: Mapping[str, Amounts] | None = None) -> list[bool]:
-        """Confirm the holds. If one of a request's holds is missing, return False for it and confirm none of them.
+        """Confirm each request's holds, all or none. The result is False for a request that has lost any hold.
 
         `allocated` has the amounts that an instance was actually allocated, if they differ from its request.
         """
@@ -83,8 +82,8 @@ class Holds:
             self.confirm(requests, allocated)
             return
         # Confirm with a single update, because the amounts are as requested and so no node's usage changes.
-        named = {"instances": _instances(requests), "slots": [request.fingerprint for request in requests]}
-        self._database.write(lambda connection: _CONFIRM.run(connection, **named))
+        slots = [request.fingerprint for request in requests]
+        self._database.write(lambda connection: _CONFIRM.run(connection, instances=_instances(requests), slots=slots))
 
     def drop(self, requests: Sequence[Request]) -> None:
         if requests:
@@ -98,7 +97,6 @@ class Holds:
         return self._database.read(read)
 
     def reports(self, node_ids: Sequence[int]) -> dict[int, HostNumaReport]:
-        """Return these nodes' last reports of their NUMA cells and PCI pools."""
         query = sa.select(nodes.c.id, nodes.c.usage)
         rows = self._database.read(lambda connection: rows_among(connection, query, nodes.c.id, node_ids))
         return {node_id: read_report(decode_usage(usage).numa_report) for node_id, usage in rows}
@@ -120,45 +118,51 @@ class Holds:
     ) -> list[bool]:
         locked, before = records.lock(connection, _instances(requests))
         by_request = _claims_by_request(requests, before)
-        after = {claim[:2]: claim for claim in before}
+        after = {(claim.instance, claim.slot): claim for claim in before}
         last_pass = connection.scalar(sa.select(mirror.c.begun)) if self._mirrored else None
-        for hold in (claim for each in by_request for claim in each or () if claim.expires_at is not None):
+        for hold in chain.from_iterable(filter(None, by_request)):
+            if hold.expires_at is None:
+                continue
             charge = encode(allocated[hold.instance]) if hold.instance in allocated else hold.charge
             confirmed = hold._replace(charge=charge, expires_at=None, after_pass=last_pass)
             if not self._mirrored:
-                after.pop(hold[:2], None)
+                after.pop((hold.instance, hold.slot), None)
                 confirmed = confirmed._replace(slot=MAIN_SLOT, state=ClaimState.PLACED.value)
-            after[confirmed[:2]] = confirmed
+            after[confirmed.instance, confirmed.slot] = confirmed
         changed = records.replace(connection, locked, before, after.values(), excusing=self._mirrored)
         records.log_changes(connection, locked, changed)
         return [request_claims is not None for request_claims in by_request]
 
 
 def _drop(connection: sa.Connection, requests: Sequence[Request]) -> None:
-    locked, found = records.lock(connection, _instances(requests))
-    named = {(request.id, request.fingerprint) for request in requests}
-    dropped = [it for it in found if it.state == ClaimState.HELD and (it.request_id, it.fingerprint) in named]
+    locked, stored_claims = records.lock(connection, _instances(requests))
+    request_keys = {(request.id, request.fingerprint) for request in requests}
+    holds = (claim for claim in stored_claims if claim.state == ClaimState.HELD)
+    dropped = [hold for hold in holds if (hold.request_id, hold.fingerprint) in request_keys]
     records.log_changes(connection, locked, records.replace(connection, locked, dropped, ()))
 
 
 def _find(connection: sa.Connection, requests: Sequence[Request]) -> list[tuple[Hold, ...] | None]:
     by_request = _claims_by_request(requests, records.read(connection, _instances(requests)))
-    found = [claim for request_claims in by_request for claim in request_claims or ()]
-    ids = {node_id for claim in found for node_id in (claim.node_id, *_alternates(claim))}
+    all_claims = chain.from_iterable(filter(None, by_request))
+    ids = {node_id for claim in all_claims for node_id in (claim.node_id, *_alternates(claim))}
     rows: Sequence[Any] = connection.execute(_REFS_BY_ID, {"ids": list(ids)}).all() if ids else ()
     refs = {row.id: NodeRef._make(row) for row in rows}
 
     def to_hold(claim: Claim) -> Hold:
-        alternates = tuple(refs[each] for each in _alternates(claim) if each in refs)
+        alternates = tuple(refs[node_id] for node_id in _alternates(claim) if node_id in refs)
         assignment = decode_assignment(claim.assignment)
         guest = read_guest(assignment.guest) if assignment and assignment.guest else None
         return Hold(claim.instance, refs[claim.node_id], alternates, claim.expires_at is None, guest)
 
-    return [tuple(map(to_hold, own)) if own and all(it.node_id in refs for it in own) else None for own in by_request]
+    return [
+        tuple(map(to_hold, holds)) if holds and all(hold.node_id in refs for hold in holds) else None
+        for holds in by_request
+    ]
 
 
-def _claims_by_request(requests: Sequence[Request], found: Sequence[Claim]) -> list[list[Claim] | None]:
-    by_key = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in found}
+def _claims_by_request(requests: Sequence[Request], stored_claims: Sequence[Claim]) -> list[list[Claim] | None]:
+    by_key = {(claim.request_id, claim.fingerprint, claim.instance): claim for claim in stored_claims}
     by_request: list[list[Claim] | None] = []
     for request in requests:
         fingerprint = request.fingerprint

@@ -22,8 +22,9 @@ from shardsched.model.numa.assignment import Assignment
 from shardsched.model.overrides import Waiver
 from shardsched.model.request import Request
 
+# For this long after a release, a delayed duplicate of the instance's request is refused.
 LATE_COPY_SECONDS: Final = 600
-# A hold can be confirmed this long after its request's deadline, because a last-moment write to Placement may be slow.
+# A hold (an adapter's temporary claim) outlives its deadline by this long, because a write to Placement may be slow.
 HOLD_GRACE_SECONDS: Final = 30
 
 _IS_NAMED = claims.c.instance.in_(sa.bindparam("instances", expanding=True))
@@ -54,7 +55,6 @@ ClaimLocation = tuple[int, Sequence[str], Assignment | None]
 
 
 def rows_for(request: Request, locations: Sequence[ClaimLocation], *, excused: bool) -> Iterator[dict[str, Any]]:
-    """Yield a claim row for each instance."""
     shared = {
         "request_id": request.id,
         "fingerprint": request.fingerprint,
@@ -84,7 +84,7 @@ def plan_rows(plan: Plan, *, excused: bool) -> Iterator[dict[str, Any]]:
 
 
 def hold_rows(plan: Plan, deadline: float, *, excused: bool) -> Iterator[dict[str, Any]]:
-    """Yield a hold's rows. The slot is the request's fingerprint, so only a repeat of the request collides."""
+    """Yield a hold's rows. The primary key includes the request's fingerprint, so only a repeated request collides."""
     for selection, row in zip(plan.selections, plan_rows(plan, excused=excused), strict=True):
         held = {"slot": row["fingerprint"], "state": ClaimState.HELD.value, "expires_at": deadline + HOLD_GRACE_SECONDS}
         yield row | held | {"alternate_ids": encode([node.id for node in selection.alternates])}
@@ -96,12 +96,13 @@ def insert_holds(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
             raise AlreadyAnswered
 
     insert(pipeline, rows)
-    # Look for confirmed holds, which have moved to another slot. The insert waited for any confirmation to commit.
+    # Confirming a hold changes its primary key, so the insert misses a repeat of a confirmed request. Look for that
+    # repeat after the insert, which waited for any confirmation to commit.
     pipeline.run(_CONFIRMED_CLAIMS.bind(pipeline.dialect, instances=[row["instance"] for row in rows]), check)
 
 
 def insert(pipeline: Pipeline, rows: list[dict[str, Any]]) -> None:
-    """Insert rows from `with_expiry_times`. Repeated requests are rare, so the primary key detects them."""
+    """Insert rows from `with_expiry_times`. Repeats are rare, so they are caught by the primary key, not by a read."""
 
     def check(released: Reply) -> None:
         if released.rows and not set(map(itemgetter("request_id", "instance"), rows)).isdisjoint(released.rows):
@@ -134,11 +135,11 @@ def find_previous_results(connection: sa.Connection, requests: Sequence[Request]
     rows = connection.execute(_EXISTING_CLAIMS, {"instances": instances}).all()
     released = set(map(tuple, _RELEASED.run(connection, ids=[request.id for request in requests])))
     main = {row.instance: row for row in rows if row.slot == MAIN_SLOT}
-    # Match an adapter's request only to its own claims, because an adapter moves an instance with a different request.
+    # An adapter moves an instance by sending a new request, so only claims with the same fingerprint count as repeats.
     by_fingerprint: dict[str, dict[str, sa.Row[Any]]] = {}
     for row in rows:
         by_fingerprint.setdefault(row.fingerprint, {})[row.instance] = row
-    alternate_ids = {each for row in rows if row.alternate_ids for each in decode_ids(row.alternate_ids)}
+    alternate_ids = {node_id for row in rows if row.alternate_ids for node_id in decode_ids(row.alternate_ids)}
     uuids = dict(rows_among(connection, sa.select(nodes.c.id, nodes.c.uuid), nodes.c.id, alternate_ids))
     results = []
     for request in requests:
@@ -159,11 +160,11 @@ def _previous_result(
                 f"{quoted(instance)} was released in the last {LATE_COPY_SECONDS // 60} minutes, and this is a late "
                 f"copy of its request {quoted(request.id)}; to place it again, give the request a new id"
             )
-    found = [existing[instance] for instance in request.instances if instance in existing]
-    if not found:
+    stored_claims = [existing[instance] for instance in request.instances if instance in existing]
+    if not stored_claims:
         return None
     fingerprint = request.fingerprint
-    for claim in found:
+    for claim in stored_claims:
         # Report an expired provisional claim as in progress, not as a conflict, because it is about to be deleted.
         if claim.token and (claim.is_expired or claim.fingerprint == fingerprint):
             message = f"{quoted(claim.instance)} is held while plugins decide; repeat the request to learn its outcome"
@@ -173,10 +174,12 @@ def _previous_result(
                 f"{quoted(claim.instance)} is already {'held ' if claim.token else ''}on {quoted(claim.host)}, "
                 f"by the different request {quoted(claim.request_id)}; release it first"
             )
-    if len(found) < len(request.instances):
-        gone = next(instance for instance in request.instances if instance not in existing)
-        return _conflict(f"this request was placed, and {quoted(gone)} has since been released; request it separately")
-    return Placed(found[0].shard, tuple(_placement(claim, uuids) for claim in found))
+    if len(stored_claims) < len(request.instances):
+        missing_instance = next(instance for instance in request.instances if instance not in existing)
+        return _conflict(
+            f"this request was placed, and {quoted(missing_instance)} has since been released; request it separately"
+        )
+    return Placed(stored_claims[0].shard, tuple(_placement(claim, uuids) for claim in stored_claims))
 
 
 def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
@@ -184,8 +187,8 @@ def _placement(claim: sa.Row[Any], uuids: Mapping[int, str]) -> Placement:
     assigned = placement_fields(claim.assignment, claim.start)
     if claim.alternate_ids is None:
         return Placement(claim.instance, claim.host, hosts, **assigned)
-    others = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
-    remaining = {uuids[node_id]: host for host, node_id in others if node_id in uuids}
+    alternates = zip(hosts, decode_ids(claim.alternate_ids), strict=True)
+    remaining = {uuids[node_id]: host for host, node_id in alternates if node_id in uuids}
     return Placement(claim.instance, claim.host, tuple(remaining.values()), nodes=(claim.uuid, *remaining), **assigned)
 
 

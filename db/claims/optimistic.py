@@ -39,7 +39,8 @@ class OptimisticClaim(NamedTuple):
 
     @classmethod
     def of(cls, shard: str, heads: Mapping[str, int], plan: Plan, usage_after: NodeUsage) -> "OptimisticClaim":
-        [selection], usage = plan.selections, decode_usage(encode(usage_after))
+        [selection] = plan.selections
+        usage = decode_usage(encode(usage_after))
         usage.add(plan.request.resources, -1)
         usage.assign(selection.assignment, -1)
         return cls(shard, heads, selection.node, encode(usage))

@@ -1,8 +1,8 @@
 """Provisional claims, which use capacity but are not final until the permit and bind plugins have succeeded.
 
-Such a claim has a token in its `holder` column, and is provisional for as long as that token has a row in `holders`.
-The transaction that deletes the row decides the outcome. The claim takes its usual slot, so no other request can claim
-the instance meanwhile. The worker renews the row, but never past the request's deadline, so neither a dead worker nor a
+A claim is provisional for as long as the token in its `holder` column has a row in the table `holders`. The transaction
+that deletes the row decides the outcome. The claim has its usual primary key, so no other request can claim the
+instance meanwhile. The worker renews the row, but never past the request's deadline, so neither a dead worker nor a
 hung plugin can keep the capacity.
 """
 
@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from shardsched.db.claims import records, resize
 from shardsched.db.documents import decode_names, encode
 from shardsched.db.schema import claims, holders
-from shardsched.db.sql.database import Database, chunks, rows_among
+from shardsched.db.sql.database import Database, chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model import limits
 from shardsched.model.fleet import Plan, ProvisionalToken
@@ -33,7 +33,7 @@ _LIVE = sa.select(holders.c.token).where(holders.c.expires_at > Now())
 def mark(connection: sa.Connection, plans: Sequence[Plan]) -> None:
     """For each plan with a token, mark its claims as provisional, in the transaction that inserted them.
 
-    A resize or move marks its own new claim, because the instance's existing claim must stay final.
+    The claims of a resize or move are left to `resize.ClaimChange`, because the existing claim must stay final.
     """
     if not (pending := [(plan.request, plan.provisional) for plan in plans if plan.provisional]):
         return
@@ -72,7 +72,7 @@ class ProvisionalClaims:
 def delete_expired(connection: sa.Connection, tokens: Collection[str]) -> dict[str, tuple[str, ...]]:
     """Delete the given tokens that have expired, and return their instances. The caller deletes the claims."""
     expired = _lock(connection, tokens, only_expired=True)
-    _delete(connection, expired)
+    delete_among(connection, holders.c.token, expired)
     return {token: decode_names(instances) for token, instances in expired.items()}
 
 
@@ -116,22 +116,18 @@ def confirm(connection: sa.Connection, pending: Sequence[ProvisionalToken]) -> l
     undecided = _lock(connection, [provisional.token for provisional in pending])
     complete = _complete_tokens(connection, pending)
     valid = _live(connection, undecided) & complete
-    _delete(connection, valid)
+    delete_among(connection, holders.c.token, valid)
     resize.finish(connection, [provisional for provisional in pending if provisional.token in valid])
     _drop(connection, {token: instances for token, instances in undecided.items() if token not in valid})
-    # Return True for a complete token with no row in `holders`, because an unacknowledged earlier attempt confirmed it.
-    return [provisional.token in (valid if provisional.token in undecided else complete) for provisional in pending]
+    # If a token has all its claims but no row in `holders`, an earlier attempt confirmed the token and lost the reply.
+    confirmed = valid | complete.difference(undecided)
+    return [provisional.token in confirmed for provisional in pending]
 
 
 def _drop(connection: sa.Connection, locked: dict[str, str]) -> None:
-    _delete(connection, locked)
+    delete_among(connection, holders.c.token, locked)
     instances = sorted({name for listed in locked.values() for name in decode_names(listed)})
     for chunk in chunks(instances, limits.INSTANCES_PER_REQUEST):
-        nodes, found = records.lock(connection, chunk)
-        dropped = [claim for claim in found if claim.holder in locked]
+        nodes, stored_claims = records.lock(connection, chunk)
+        dropped = [claim for claim in stored_claims if claim.holder in locked]
         records.log_changes(connection, nodes, records.replace(connection, nodes, dropped, ()))
-
-
-def _delete(connection: sa.Connection, tokens: Collection[str]) -> None:
-    if tokens:
-        connection.execute(holders.delete().where(holders.c.token.in_(list(tokens))))

@@ -1,6 +1,6 @@
 """Counts each project's usage, and enforces its quota.
 
-There is no running total, because even a process with no quotas configured would have to update it to free a claim.
+There is no running total, because even a process with no quotas configured would have to update the total on release.
 Instead each claim has a `tally`, which is a digest of its project followed by a digest of its amounts. One index range
 then gives a project's claims, grouped by amounts. A project without a quota needs no lock and no query.
 """
@@ -57,9 +57,9 @@ def find_excess(connection: sa.Connection, quotas: Quotas, requests: Sequence[Re
 def _project_usage(connection: sa.Connection, project: str) -> Counter[str]:
     span = {"first": _digest(project) + "0" * _DIGITS, "last": _digest(project) + "f" * _DIGITS}
     usage: Counter[str] = Counter()
-    for size in {row.tally: row for row in connection.execute(_USAGE, span).all()}.values():
-        each = decode_note(size.note).growth if size.slot == TARGET_SLOT else decode_shape(size.request).resources
-        usage.update({name: amount * size.times for name, amount in each.items()})
+    for row in {row.tally: row for row in connection.execute(_USAGE, span).all()}.values():
+        amounts = decode_note(row.note).growth if row.slot == TARGET_SLOT else decode_shape(row.request).resources
+        usage.update({name: amount * row.times for name, amount in amounts.items()})
     return usage
 
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from shardsched.db.claim_states import MAIN_SLOT
 from shardsched.db.documents import decode_amounts, decode_assignment, decode_shape, encode
 from shardsched.db.nodes import changelog, node_locks
+from shardsched.db.nodes.changelog import EntryKind
 from shardsched.db.nodes.node_locks import LockedNode, LockedNodes
 from shardsched.db.schema import claims, releases
 from shardsched.db.sql.database import chunks
@@ -72,7 +73,8 @@ def read(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
 
 
 def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list[Claim]:
-    """Read claims on locked nodes. Galera must lock the claims too, because a move does not write its source node."""
+    """Read claims on locked nodes, and on MySQL lock the claims too."""
+    # Galera detects only conflicting writes, and a move does not write its source node, so node locks are not enough.
     query = _CLAIMS_LOCKED if connection.dialect.name == "mysql" else _CLAIMS
     return list(map(Claim._make, connection.execute(query, {"instances": instances}).all()))
 
@@ -80,22 +82,22 @@ def read_for_update(connection: sa.Connection, instances: Sequence[str]) -> list
 def lock_following_moves(connection: sa.Connection, instances: Sequence[str]) -> tuple[LockedNodes, list[Claim]]:
     """Like `lock`, but also lock the new node of any instance that moved while this call waited."""
     nodes: dict[int, LockedNode] = {}
-    tried: set[int] = set()
-    found: list[Claim] = []
-    to_lock = set(connection.scalars(_NODES, {"instances": instances}))
-    while to_lock:
-        nodes |= node_locks.lock(connection, to_lock)
-        tried |= to_lock
-        found = read_for_update(connection, instances)
-        to_lock = {claim.node_id for claim in found} - tried
-    return nodes, [claim for claim in found if claim.node_id in nodes]
+    tried_ids: set[int] = set()
+    stored_claims: list[Claim] = []
+    ids_to_lock = set(connection.scalars(_NODES, {"instances": instances}))
+    while ids_to_lock:
+        nodes |= node_locks.lock(connection, ids_to_lock)
+        tried_ids |= ids_to_lock
+        stored_claims = read_for_update(connection, instances)
+        ids_to_lock = {claim.node_id for claim in stored_claims} - tried_ids
+    return nodes, [claim for claim in stored_claims if claim.node_id in nodes]
 
 
 def lock(
-    connection: sa.Connection, instances: Sequence[str], also: Iterable[int] = ()
+    connection: sa.Connection, instances: Sequence[str], extra_node_ids: Iterable[int] = ()
 ) -> tuple[LockedNodes, list[Claim]]:
-    """Lock the instances' nodes and the nodes in `also`, and return them with the instances' claims."""
-    nodes = node_locks.lock(connection, [*connection.scalars(_NODES, {"instances": instances}), *also])
+    """Lock the instances' nodes and `extra_node_ids`. Return the locked nodes and the instances' claims."""
+    nodes = node_locks.lock(connection, [*connection.scalars(_NODES, {"instances": instances}), *extra_node_ids])
     # Return only the claims on locked nodes, which cannot change. Any other claim was made after this call began.
     return nodes, [claim for claim in read(connection, instances) if claim.node_id in nodes] if nodes else []
 
@@ -129,8 +131,8 @@ def replace(
         connection.execute(claims.insert(), [claim._asdict() for claim in sorted(added, key=lambda claim: claim[:2])])
     # Also return the nodes whose members changed. A claim without a charge still counts for affinity, and workers
     # cache the affinity counts until a changelog stream advances.
-    left, joined = _members(removed), _members(added)
-    return changed | {node_id for node_id, _, _ in (left - joined) + (joined - left)}
+    old_members, new_members = _members(removed), _members(added)
+    return changed | {node_id for node_id, _, _ in (old_members - new_members) + (new_members - old_members)}
 
 
 def release(connection: sa.Connection, instances: Sequence[str]) -> set[str]:
@@ -159,9 +161,11 @@ def add_to_usage(nodes: LockedNodes, listed: Iterable[Claim], times: int) -> Non
         nodes[claim.node_id].usage.assign(decode_assignment(claim.assignment), times)
 
 
-def log_changes(connection: sa.Connection, nodes: LockedNodes, changed: Iterable[int]) -> None:
+def log_changes(
+    connection: sa.Connection, nodes: LockedNodes, changed: Iterable[int], kind: EntryKind = EntryKind.USAGE
+) -> None:
     shards = changelog.by_shard((node_id, nodes[node_id].shard) for node_id in changed)
-    changelog.log_changes(connection, changelog.EntryKind.USAGE, shards)
+    changelog.log_changes(connection, kind, shards)
 
 
 def _delete(connection: sa.Connection, removed: Iterable[Claim]) -> None:
@@ -171,7 +175,7 @@ def _delete(connection: sa.Connection, removed: Iterable[Claim]) -> None:
     if main := by_slot.pop(MAIN_SLOT, None):
         connection.execute(_DELETE, {"instances": main, "in_slot": MAIN_SLOT})
     keys = sorted((instance, slot) for slot, instances in by_slot.items() for instance in instances)
-    for listed in chunks(keys, 200):
+    for chunk in chunks(keys, 200):
         # Also filter by instance alone, because not every database uses the index for a list of pairs.
-        pairs = sa.tuple_(claims.c.instance, claims.c.slot).in_(listed)
-        connection.execute(claims.delete().where(claims.c.instance.in_({key[0] for key in listed}), pairs))
+        pairs = sa.tuple_(claims.c.instance, claims.c.slot).in_(chunk)
+        connection.execute(claims.delete().where(claims.c.instance.in_({key[0] for key in chunk}), pairs))

@@ -31,8 +31,7 @@ class ClaimChange:
     def __init__(self, connection: sa.Connection, request: Request, change: Change, nodes: LockedNodes) -> None:
         self._connection, self._request, self._change = connection, request, change
         self._nodes = {node_id: node._replace(usage=copy.deepcopy(node.usage)) for node_id, node in nodes.items()}
-        found = records.read_for_update(connection, request.instances)
-        mains = (claim for claim in found if claim.slot == MAIN_SLOT)
+        mains = (claim for claim in records.read_for_update(connection, request.instances) if claim.slot == MAIN_SLOT)
         self.main = next((claim for claim in mains if status.claim_digest(claim) == change.claim_digest), None)
         if self.main:
             records.add_to_usage(nodes, [self.main], -1)
@@ -77,7 +76,7 @@ class ClaimChange:
         changed = records.replace(connection, self._nodes, [old], after)
         elsewhere = {node_id for node_id in changed if self._nodes[node_id].shard != shard}
         # Log the changed nodes of other shards, and the source node, in each shard's own changelog stream. The source
-        # may now have free capacity, and the queue watches those streams but not the workers' streams.
+        # may now have free capacity, and the queue watches the shards' streams but not the workers' streams.
         records.log_changes(connection, self._nodes, elsewhere | (changed & {old.node_id}))
         return changed - elsewhere
 
@@ -104,17 +103,19 @@ class ClaimChange:
 def finish(connection: sa.Connection, allowed: Sequence[ProvisionalToken]) -> None:
     """Apply the resizes, moves and reschedules that were deferred until the permit and bind plugins succeeded."""
     tokens = {provisional.token for provisional in allowed}
-    names = [provisional.instances[0] for provisional in allowed]
-    if not (names := [claim.instance for claim in records.read(connection, names) if _is_waiting_for(claim, tokens)]):
+    unlocked_claims = records.read(connection, [provisional.instances[0] for provisional in allowed])
+    names = [claim.instance for claim in unlocked_claims if _is_waiting_for(claim, tokens)]
+    if not names:
         return
-    nodes, found = records.lock_following_moves(connection, names)
-    notes = {claim.instance: decode_note(claim.note) for claim in found if _is_waiting_for(claim, tokens)}
+    nodes, stored_claims = records.lock_following_moves(connection, names)
+    notes = {claim.instance: decode_note(claim.note) for claim in stored_claims if _is_waiting_for(claim, tokens)}
     after: list[Claim] = []
     for instance, note in sorted(notes.items()):
-        after += (deferred_claims := _decode_claims(note.deferred or "[]"))
+        deferred_claims = _decode_claims(note.deferred or "[]")
+        after += deferred_claims
         operation = decode_note(deferred_claims[0].note).operation
         status.record_operation(connection, operation, note.digest, [instance], read_clock(connection))
-    before = [claim for claim in found if claim.instance in notes and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
+    before = [claim for claim in stored_claims if claim.instance in notes and claim.slot in (MAIN_SLOT, TARGET_SLOT)]
     records.log_changes(connection, nodes, records.replace(connection, nodes, before, after))
 
 

@@ -30,14 +30,12 @@ class ClaimOnHost(NamedTuple):
 
 
 class InstanceStatus(NamedTuple):
-    """An instance's claims. `completed_digest` is the digest of the queried operation, if it has taken effect.
-
-    `is_provisional` is true while plugins are still running for the instance's placement or for a change to it.
-    """
-
+    # The instance's current claim, and the claim on the destination of its move.
     main: ClaimOnHost | None = None
     target: ClaimOnHost | None = None
+    # The digest of the queried operation, if that operation has taken effect.
     completed_digest: str | None = None
+    # True while plugins are still running for the instance's placement, resize or move.
     is_provisional: bool = False
 
 
@@ -47,19 +45,21 @@ def read(connection: sa.Connection, instance: str, operation: str) -> InstanceSt
 
 
 def of_claims(connection: sa.Connection, claims: Sequence[Claim], operation: str) -> dict[str, InstanceStatus]:
-    """Return the status of each instance that has any of the claims."""
-    named = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard)
-    node_rows = {row.id: row for row in rows_among(connection, named, nodes.c.id, {it.node_id for it in claims})}
-    located = [ClaimOnHost(it, node.host, node.shard) for it in claims if (node := node_rows.get(it.node_id))]
-    mains = {each.claim.instance: each for each in located if each.claim.slot == MAIN_SLOT}
-    targets = {each.claim.instance: each for each in located if each.claim.slot == TARGET_SLOT}
+    query = sa.select(nodes.c.id, nodes.c.host, nodes.c.shard)
+    node_rows = {row.id: row for row in rows_among(connection, query, nodes.c.id, {claim.node_id for claim in claims})}
+    on_hosts = [ClaimOnHost(claim, node.host, node.shard) for claim in claims if (node := node_rows.get(claim.node_id))]
+    mains = {on_host.claim.instance: on_host for on_host in on_hosts if on_host.claim.slot == MAIN_SLOT}
+    targets = {on_host.claim.instance: on_host for on_host in on_hosts if on_host.claim.slot == TARGET_SLOT}
     instances = {claim.instance for claim in claims}
     recent = sa.select(operations.c.instance, operations.c.digest).where(operations.c.id == operation)
     digests = dict(rows_among(connection, recent, operations.c.instance, instances))
     tokens = {claim.holder for claim in claims if claim.holder}
     undecided = {token for (token,) in rows_among(connection, sa.select(holders.c.token), holders.c.token, tokens)}
     waiting = {claim.instance for claim in claims if claim.holder in undecided}
-    return {it: InstanceStatus(mains.get(it), targets.get(it), digests.get(it), it in waiting) for it in instances}
+    return {
+        name: InstanceStatus(mains.get(name), targets.get(name), digests.get(name), name in waiting)
+        for name in instances
+    }
 
 
 def claim_digest(main: Claim) -> str:

@@ -18,20 +18,20 @@ _SHARD_COUNT = sa.func.count(aggregate_metadata.c.value.distinct())
 
 def shard_of(host: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
     """Return SQL for a host's shard. If its aggregates name no shard or several, that is the default shard."""
-    only = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
-    of_host = only.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host)
+    only_shard = sa.select(sa.case((_SHARD_COUNT == 1, sa.func.min(aggregate_metadata.c.value))))
+    of_host = only_shard.select_from(_MEMBERSHIP).where(aggregate_hosts.c.host == host)
     return sa.func.coalesce(of_host.scalar_subquery(), DEFAULT_SHARD)
 
 
 def in_several_shards(connection: sa.Connection, hosts: Sequence[str] | None = None) -> dict[str, str]:
     """Return a warning for each host whose aggregates name more than one shard."""
     query = sa.select(aggregate_hosts.c.host, aggregate_metadata.c.value).select_from(_MEMBERSHIP)
-    named: dict[str, set[str]] = {}
+    shards_by_host: dict[str, set[str]] = {}
     for host, shard in rows_among(connection, query, aggregate_hosts.c.host, hosts):
-        named.setdefault(host, set()).add(shard)
+        shards_by_host.setdefault(host, set()).add(shard)
     return {
         host: f"the host {host} is in the shards {' and '.join(sorted(shards))}, so it counts as in {DEFAULT_SHARD}"
-        for host, shards in sorted(named.items())
+        for host, shards in sorted(shards_by_host.items())
         if len(shards) > 1
     }
 
@@ -40,14 +40,14 @@ def read(
     connection: sa.Connection, names: Sequence[str] | None = None, *, with_hosts: bool = True
 ) -> dict[str, Aggregate]:
     """Return the named aggregates, or all of them, in name order."""
-    listed = sa.select(aggregates.c.name)
+    name_query = sa.select(aggregates.c.name)
     metadata: dict[str, dict[str, str]] = {}
-    entries = listed.add_columns(aggregate_metadata.c.key, aggregate_metadata.c.value).outerjoin(aggregate_metadata)
+    entries = name_query.add_columns(aggregate_metadata.c.key, aggregate_metadata.c.value).outerjoin(aggregate_metadata)
     for name, key, value in sorted(rows_among(connection, entries, aggregates.c.name, names), key=tuple):
         metadata.setdefault(name, {}).update({} if key is None else {key: value})
     hosts: dict[str, list[str]] = {}
     if with_hosts:
-        members = listed.add_columns(aggregate_hosts.c.host).join(aggregate_hosts)
+        members = name_query.add_columns(aggregate_hosts.c.host).join(aggregate_hosts)
         for name, host in rows_among(connection, members, aggregates.c.name, names):
             hosts.setdefault(name, []).append(host)
     return {name: Aggregate(name, tuple(sorted(hosts.get(name, ()))), entries) for name, entries in metadata.items()}
@@ -61,13 +61,13 @@ def of_shard(connection: sa.Connection, shard: str | None = None) -> tuple[Aggre
 
 
 def uuids(connection: sa.Connection) -> dict[str, str | None]:
-    """Return each aggregate's uuid by name. Only a mirrored aggregate has one."""
+    """Return each aggregate's uuid by name. Only an aggregate that was copied from Nova has a uuid."""
     return dict(connection.execute(sa.select(aggregates.c.name, aggregates.c.uuid)).all())
 
 
 def metadata_by_uuid(connection: sa.Connection) -> dict[str, dict[str, str]]:
     uuid_of = uuids(connection)
-    return {uuid_of[name] or name: found.metadata for name, found in read(connection, with_hosts=False).items()}
+    return {uuid_of[name] or name: aggregate.metadata for name, aggregate in read(connection, with_hosts=False).items()}
 
 
 def of_hosts(connection: sa.Connection, hosts: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -76,34 +76,33 @@ def of_hosts(connection: sa.Connection, hosts: Sequence[str]) -> dict[str, tuple
     names: dict[str, list[str]] = {}
     for host, name in rows_among(connection, query, aggregate_hosts.c.host, hosts):
         names.setdefault(host, []).append(name)
-    return {host: tuple(sorted(found)) for host, found in names.items()}
+    return {host: tuple(sorted(aggregate_names)) for host, aggregate_names in names.items()}
 
 
-def write(connection: sa.Connection, wanted: Sequence[Aggregate], present: Mapping[str, Aggregate]) -> None:
-    """Add or replace aggregates. `present` has the current state of those that exist."""
-    if new := [{"name": aggregate.name} for aggregate in wanted if aggregate.name not in present]:
-        connection.execute(aggregates.insert(), new)
-    id_of = _ids(connection, [aggregate.name for aggregate in wanted])
-    joining: list[dict[str, Any]] = []
+def write(connection: sa.Connection, updates: Sequence[Aggregate], stored_by_name: Mapping[str, Aggregate]) -> None:
+    if new_rows := [{"name": aggregate.name} for aggregate in updates if aggregate.name not in stored_by_name]:
+        connection.execute(aggregates.insert(), new_rows)
+    id_of = _ids(connection, [aggregate.name for aggregate in updates])
+    host_rows: list[dict[str, Any]] = []
     entries: list[dict[str, Any]] = []
-    for aggregate in wanted:
-        key, before = id_of[aggregate.name], present.get(aggregate.name, Aggregate(aggregate.name))
-        for leaving in chunks(sorted(set(before.hosts).difference(aggregate.hosts))):
+    for aggregate in updates:
+        key = id_of[aggregate.name]
+        old_hosts = stored_by_name.get(aggregate.name, Aggregate(aggregate.name)).hosts
+        for removed_hosts in chunks(sorted(set(old_hosts).difference(aggregate.hosts))):
             delete_hosts = aggregate_hosts.delete().where(aggregate_hosts.c.aggregate_id == key)
-            connection.execute(delete_hosts.where(aggregate_hosts.c.host.in_(leaving)))
-        joining += [{"aggregate_id": key, "host": host} for host in set(aggregate.hosts).difference(before.hosts)]
+            connection.execute(delete_hosts.where(aggregate_hosts.c.host.in_(removed_hosts)))
+        host_rows += [{"aggregate_id": key, "host": host} for host in set(aggregate.hosts).difference(old_hosts)]
         entries += [{"aggregate_id": key, "key": name, "value": value} for name, value in aggregate.metadata.items()]
     delete_among(connection, aggregate_metadata.c.aggregate_id, id_of.values())
-    for table, rows in ((aggregate_hosts, joining), (aggregate_metadata, entries)):
+    for table, rows in ((aggregate_hosts, host_rows), (aggregate_metadata, entries)):
         if rows:
             connection.execute(table.insert(), rows)
 
 
 def delete(connection: sa.Connection, names: Sequence[str]) -> None:
-    for ids in chunks(list(_ids(connection, names).values())):
-        for table in (aggregate_hosts, aggregate_metadata):
-            connection.execute(table.delete().where(table.c.aggregate_id.in_(ids)))
-        connection.execute(aggregates.delete().where(aggregates.c.id.in_(ids)))
+    ids = _ids(connection, names).values()
+    for id_column in (aggregate_hosts.c.aggregate_id, aggregate_metadata.c.aggregate_id, aggregates.c.id):
+        delete_among(connection, id_column, ids)
 
 
 def _ids(connection: sa.Connection, names: Sequence[str]) -> dict[str, int]:

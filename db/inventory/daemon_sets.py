@@ -11,7 +11,7 @@ from shardsched.db.claims import records
 from shardsched.db.documents import decode_shape, encode
 from shardsched.db.nodes.node_locks import LockedNode
 from shardsched.db.schema import claims, daemon_sets, nodes
-from shardsched.db.sql.database import Database, chunks, rows_among
+from shardsched.db.sql.database import Database, chunks, delete_among, rows_among
 from shardsched.model import daemon_sets as rules
 from shardsched.model import limits
 from shardsched.model.inventory import DaemonSet
@@ -23,20 +23,18 @@ _decode = functools.lru_cache(maxsize=1024)(msgspec.json.Decoder(DaemonSet).deco
 _DAEMONS = (
     sa.select(claims.c.instance, claims.c.request_id, nodes.c.id, nodes.c.version, claims.c.request)
     .join_from(claims, nodes, claims.c.node_id == nodes.c.id)
-    # This condition is a range of the primary key.
+    # Match the prefix as a range, so that the primary key is used. ";" is the character after ":".
     .where(claims.c.instance > rules.INSTANCE_PREFIX, claims.c.instance < rules.INSTANCE_PREFIX.replace(":", ";"))
     .where(claims.c.request_id.startswith(rules.REQUEST_PREFIX))
 )
 
 
 class Daemon(NamedTuple):
-    """The claim of one daemon. `version` is its node's version, and `request` is the stored JSON."""
-
     instance: str
     request_id: str
     node_id: int
-    version: int
-    request: str
+    version: int  # The node's version.
+    request: str  # The request of the daemon's claim, as stored JSON.
 
     @property
     def resources(self) -> Mapping[str, int]:
@@ -63,32 +61,31 @@ class DaemonSets:
 
     def release_orphans(self) -> None:
         """Delete the instances of daemon sets that have been removed."""
-        sets, found = self._database.snapshot(lambda it: (read(it), it.execute(_DAEMONS).all()))
-        names = {each.name for each in sets}
-        self.release([Daemon._make(row) for row in found if rules.set_name(row.instance) not in names])
+        sets, rows = self._database.snapshot(lambda connection: (read(connection), connection.execute(_DAEMONS).all()))
+        names = {daemon_set.name for daemon_set in sets}
+        self.release([Daemon._make(row) for row in rows if rules.set_name(row.instance) not in names])
 
 
 def read(connection: sa.Connection) -> tuple[DaemonSet, ...]:
     return tuple(map(_decode, connection.scalars(sa.select(daemon_sets.c.description).order_by(daemon_sets.c.name))))
 
 
-def put(connection: sa.Connection, wanted: Sequence[DaemonSet]) -> int:
+def put(connection: sa.Connection, sets: Sequence[DaemonSet]) -> int:
     """Add or replace daemon sets, under the inventory lock. Return how many changed."""
-    if not wanted:
+    if not sets:
         return 0
-    present = {each.name: each for each in read(connection)}
-    check_count(len(present.keys() | {each.name for each in wanted}), limits.DAEMON_SETS, "daemon sets", ())
-    if differing := [each for each in wanted if each != present.get(each.name)]:
-        delete(connection, [each.name for each in differing])
-        connection.execute(daemon_sets.insert(), [{"name": it.name, "description": encode(it)} for it in differing])
-    return len(differing)
+    stored_sets = {daemon_set.name: daemon_set for daemon_set in read(connection)}
+    check_count(len({*stored_sets, *(daemon_set.name for daemon_set in sets)}), limits.DAEMON_SETS, "daemon sets", ())
+    if changed_sets := [daemon_set for daemon_set in sets if daemon_set != stored_sets.get(daemon_set.name)]:
+        delete(connection, [daemon_set.name for daemon_set in changed_sets])
+        connection.execute(daemon_sets.insert(), [{"name": it.name, "description": encode(it)} for it in changed_sets])
+    return len(changed_sets)
 
 
 def delete(connection: sa.Connection, names: Sequence[str]) -> list[str]:
     """Delete daemon sets, and return the names that existed."""
     removed = [name for (name,) in rows_among(connection, sa.select(daemon_sets.c.name), daemon_sets.c.name, names)]
-    if removed:
-        connection.execute(daemon_sets.delete().where(daemon_sets.c.name.in_(removed)))
+    delete_among(connection, daemon_sets.c.name, removed)
     return removed
 
 
@@ -96,12 +93,12 @@ def release_on_nodes(connection: sa.Connection, locked: Mapping[int, LockedNode]
     """Delete the daemons on locked nodes that are about to be removed."""
     occupied = [node_id for node_id in node_ids if locked[node_id].usage.instances]
     for chunk in chunks(rows_among(connection, _DAEMONS, nodes.c.id, occupied)):
-        found = records.read(connection, [row.instance for row in chunk])
-        records.replace(connection, locked, [claim for claim in found if claim.node_id in node_ids], ())
+        stored_claims = records.read(connection, [row.instance for row in chunk])
+        records.replace(connection, locked, [claim for claim in stored_claims if claim.node_id in node_ids], ())
 
 
 def _release(connection: sa.Connection, daemons: Sequence[Daemon]) -> None:
-    locked, found = records.lock(connection, [daemon.instance for daemon in daemons])
-    named = {(daemon.instance, daemon.request_id) for daemon in daemons}
-    removed = [claim for claim in found if (claim.instance, claim.request_id) in named]
+    locked, stored_claims = records.lock(connection, [daemon.instance for daemon in daemons])
+    daemon_keys = {(daemon.instance, daemon.request_id) for daemon in daemons}
+    removed = [claim for claim in stored_claims if (claim.instance, claim.request_id) in daemon_keys]
     records.log_changes(connection, locked, records.replace(connection, locked, removed, ()))

@@ -23,5 +23,4 @@ def record(connection: sa.Connection, hosts: Sequence[str]) -> None:
 
 
 def silent_node_ids(connection: sa.Connection, shard: str, seconds: float) -> frozenset[int]:
-    """Return the shard's nodes whose hosts last reported more than `seconds` ago."""
     return frozenset(connection.scalars(_SILENT, {"shard": shard, "seconds": seconds}))

@@ -12,7 +12,7 @@ STANDARD_CLASSES = ("VCPU", "MEMORY_MB", "DISK_GB", "PCPU", "VGPU", "PGPU", "FPG
 
 
 def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
-    """Yield warnings about hosts. Each is given once, for the first host that it applies to."""
+    """Yield warnings about hosts. A suspicious resource class or trait is reported only for its first host."""
     classes: dict[str, str] = {}
     traits: dict[str, str] = {}
     for host in hosts:
@@ -31,12 +31,13 @@ def check_hosts(hosts: Iterable[Host]) -> Iterator[str]:
 
 
 def check_aggregates(aggregates: Iterable[Aggregate]) -> Iterator[str]:
-    for each in aggregates:
-        for key in each.metadata:
-            folded, prefix = key.strip().lower(), f"the aggregate {quoted(each.name)} has the key {quoted(key)}"
-            if SHARD_KEY not in each.metadata and set(folded) == set(SHARD_KEY):
+    for aggregate in aggregates:
+        for key in aggregate.metadata:
+            folded = key.strip().lower()
+            prefix = f"the aggregate {quoted(aggregate.name)} has the key {quoted(key)}"
+            if SHARD_KEY not in aggregate.metadata and set(folded) == set(SHARD_KEY):
                 yield f"{prefix} and no shard; did you mean {SHARD_KEY!r}?"
-            elif ZONE_KEY not in each.metadata and difflib.get_close_matches(folded, [ZONE_KEY], cutoff=0.85):
+            elif ZONE_KEY not in aggregate.metadata and difflib.get_close_matches(folded, [ZONE_KEY], cutoff=0.85):
                 yield f"{prefix} and no zone; did you mean {ZONE_KEY!r}?"
 
 

@@ -7,16 +7,16 @@ from shardsched.model.inventory import DEFAULT_SHARD, SHARD_KEY, Aggregate, Inve
 
 
 def apply_memberships(
-    present: Mapping[str, Aggregate], inventory: Inventory, membership: Mapping[str, Membership]
+    stored_by_name: Mapping[str, Aggregate], inventory: Inventory, membership: Mapping[str, Membership]
 ) -> tuple[list[Aggregate], list[str]]:
     """Return the new state of the affected aggregates, and warnings. Other hosts and all metadata are unchanged."""
-    metadata = {name: aggregate.metadata for name, aggregate in present.items()}
-    members = {name: set(aggregate.hosts) for name, aggregate in present.items()}
+    metadata = {name: aggregate.metadata for name, aggregate in stored_by_name.items()}
+    members = {name: set(aggregate.hosts) for name, aggregate in stored_by_name.items()}
     current: dict[str, set[str]] = {}
     for name, hosts in members.items():
         for host in hosts.intersection(membership):
             current.setdefault(host, set()).add(name)
-    touched: set[str] = set()
+    affected_names: set[str] = set()
     warnings = []
     for index, host in enumerate(host.name for host in inventory.hosts):
         if host not in membership:
@@ -32,8 +32,8 @@ def apply_memberships(
                 warnings.append(f"the host {host} left the aggregate {name}, and with it {', '.join(lost)}")
         for name in after:
             members.setdefault(name, set()).add(host)
-        touched |= before | after
-    changed = [Aggregate(name, tuple(sorted(members[name])), metadata.get(name, {})) for name in sorted(touched)]
+        affected_names |= before | after
+    changed = [Aggregate(name, tuple(sorted(members[name])), metadata.get(name, {})) for name in sorted(affected_names)]
     return changed, warnings
 
 
@@ -44,8 +44,8 @@ def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str
     after = set(before if membership.aggregates is None else membership.aggregates)
     if not any(map(shard, after)):
         after |= set(filter(shard, before))
-    named = {shard(name) for name in after} - {None}
-    resulting_shard = next(iter(named)) if len(named) == 1 else DEFAULT_SHARD
+    shards = {shard(name) for name in after} - {None}
+    resulting_shard = next(iter(shards)) if len(shards) == 1 else DEFAULT_SHARD
     if membership.shard in (None, resulting_shard):
         return after
     for name in membership.aggregates or ():
@@ -58,7 +58,7 @@ def _new_aggregates(membership: Membership, before: set[str], metadata: dict[str
 
 
 def _shard_aggregate(shard: str, metadata: dict[str, dict[str, str]]) -> str:
-    """Return the aggregate named after the shard. Any other aggregate would also give the host its zone and tenants."""
+    """Return the aggregate named after the shard. Joining any other could also change the host's zone or tenants."""
     name = shard
     while metadata.setdefault(name, {SHARD_KEY: shard}).get(SHARD_KEY) != shard:
         name = f"shard-{name}"

@@ -1,4 +1,4 @@
-"""A worker's view of its shard, which it refreshes by reading the changelog."""
+"""Keeps a worker's copy of its shard up to date. See `db.nodes.changelog` for streams and their heads."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,7 +36,7 @@ class ShardView:
         self._images_version = 0
 
     def refresh(self) -> ShardDelta:
-        """Return at least the changes committed between the last call and this one. The first call returns all."""
+        """Return at least the changes committed since the last call. The first call returns the whole shard."""
         heads, delta = self._database.read(self._read_usage)
         if delta is None:
             # One snapshot is needed, because a node's version must match the aggregates that the filters see.
@@ -77,18 +77,19 @@ class ShardView:
         heads = changelog.heads(connection, self._shard)
         changed = self._changed(connection, heads)
         updated_ids = None if EntryKind.EVERYTHING in changed else changed.get(EntryKind.ATTRIBUTES, set())
-        found, usage = read_shard(connection, self._shard, None if updated_ids is None else sorted(updated_ids))
+        new_nodes, usage = read_shard(connection, self._shard, None if updated_ids is None else sorted(updated_ids))
         removed = (self._node_ids if updated_ids is None else updated_ids).difference(usage)
         if updated_ids is not None:
             usage |= _usage(connection, changed.get(EntryKind.USAGE, set()) - updated_ids)
-        version, newer = images.known_since(connection, 0 if updated_ids is None else self._images_version)
-        known = None
-        if newer or updated_ids is None:
-            kept = {} if updated_ids is None else self._images
-            known = tuple((kept | {each.name: each for each in newer}).values())
-        node_images = images.of_nodes(connection, {*(node.id for node in found), *changed.get(EntryKind.IMAGES, ())})
+        version, new_images = images.known_since(connection, 0 if updated_ids is None else self._images_version)
+        all_images = None
+        if new_images or updated_ids is None:
+            old_images = {} if updated_ids is None else self._images
+            all_images = tuple((old_images | {image.name: image for image in new_images}).values())
+        image_node_ids = {*(node.id for node in new_nodes), *changed.get(EntryKind.IMAGES, ())}
+        node_images = images.of_nodes(connection, image_node_ids)
         shard_aggregates, all_daemon_sets = aggregates.of_shard(connection, self._shard), daemon_sets.read(connection)
-        delta = ShardDelta(found, usage, tuple(removed), shard_aggregates, known, node_images, all_daemon_sets)
+        delta = ShardDelta(new_nodes, usage, tuple(removed), shard_aggregates, all_images, node_images, all_daemon_sets)
         return heads, delta, version
 
     def _changed(self, connection: sa.Connection, heads: Mapping[str, int]) -> dict[EntryKind, set[int]]:
@@ -111,13 +112,14 @@ class ShardView:
 def read_shard(
     connection: sa.Connection, shard: str, node_ids: Sequence[int] | None = None
 ) -> tuple[tuple[Node, ...], dict[int, NodeUsage]]:
-    """Read the shard's nodes with their usage, or only those of `node_ids` that are in the shard."""
+    """Read the shard's nodes with their usage. `node_ids`, if given, limits which nodes are read."""
     query = sa.select(nodes).where(nodes.c.shard == shard).order_by(nodes.c.id)
     rows = rows_among(connection, query, nodes.c.id, node_ids)
     names_of = aggregates.of_hosts(connection, list({row.host for row in rows}))
+    # Nodes with the same aggregates share one tuple of names and one metadata mapping.
     combinations = {names: names for names in ((), *names_of.values())}
-    known = aggregates.read(connection, list({name for names in combinations for name in names}), with_hosts=False)
-    metadata = {names: _merge(known[name] for name in names) for names in combinations}
+    by_name = aggregates.read(connection, list({name for names in combinations for name in names}), with_hosts=False)
+    metadata = {names: _merge(by_name[name] for name in names) for names in combinations}
 
     def node(row: sa.Row[tuple[object, ...]]) -> Node:
         attributes, names = decode_attributes(row.facts), combinations[names_of.get(row.host, ())]

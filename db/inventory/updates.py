@@ -1,4 +1,4 @@
-"""Transactions that change hosts and aggregates. They run serially, and touch only daemon set claims."""
+"""Transactions that change hosts and aggregates. They run serially, and change no claims except daemon sets'."""
 
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -30,55 +30,56 @@ _EVERY_SHARD = sa.select(schema.shards.c.name)
 
 def report(connection: sa.Connection, inventory: Inventory, memberships: Mapping[str, Membership]) -> Reported:
     version = lock_inventory(connection)
-    wanted = [Aggregate(each.name, tuple(sorted(set(each.hosts))), each.metadata) for each in inventory.aggregates]
-    warnings = list(lint.check_aggregates(wanted))
+    new_aggregates = [Aggregate(it.name, tuple(sorted(set(it.hosts))), it.metadata) for it in inventory.aggregates]
+    warnings = list(lint.check_aggregates(new_aggregates))
     if memberships:
-        updated_aggregates, more = apply_memberships(aggregates.read(connection), inventory, memberships)
-        wanted, warnings = wanted + updated_aggregates, warnings + more
-    new, edits = _host_changes(connection, inventory.hosts)
+        updated_aggregates, membership_warnings = apply_memberships(aggregates.read(connection), inventory, memberships)
+        new_aggregates += updated_aggregates
+        warnings += membership_warnings
+    new_hosts, edits = _host_changes(connection, inventory.hosts)
     # Unchanged hosts get no warnings, because agents report them again and again.
-    warnings += lint.check_hosts([*new, *(host for host in inventory.hosts if host.name in edits)])
-    _insert(connection, new)
+    warnings += lint.check_hosts([*new_hosts, *(host for host in inventory.hosts if host.name in edits)])
+    _insert(connection, new_hosts)
     _require_members(connection, inventory)
     host_reports.record(connection, [host.name for host in inventory.hosts])
-    touched, shards, differing = put_aggregates(connection, wanted)
-    touched |= {host.name for host in new} | set(edits)
+    affected_hosts, shards, changed_aggregates = put_aggregates(connection, new_aggregates)
+    affected_hosts |= {host.name for host in new_hosts} | set(edits)
     new_images, image_shards = images.put_known(connection, inventory.images, version)
-    image_changes = images.put_reported(connection, inventory.hosts, touched)
+    image_changes = images.put_reported(connection, inventory.hosts, affected_hosts)
     if changed_daemon_sets := daemon_sets.put(connection, inventory.daemon_sets):
         shards |= set(connection.scalars(_EVERY_SHARD))
-    node_edits = _edits_by_node(connection, touched, edits)
+    node_edits = _edits_by_node(connection, affected_hosts, edits)
     publish(connection, version, node_edits, shards | image_shards, image_changes=image_changes)
-    warnings += aggregates.in_several_shards(connection, sorted(touched)).values()
+    warnings += aggregates.in_several_shards(connection, sorted(affected_hosts)).values()
     if len(warnings) > _MAX_WARNINGS:
         warnings[_MAX_WARNINGS:] = [f"and {len(warnings) - _MAX_WARNINGS:,} more warnings"]
-    changed_hosts = {*(host.name for host in new), *edits, *image_changes.values()}
-    changed = len(changed_hosts) + differing + new_images + changed_daemon_sets
-    others = len(inventory.images), len(inventory.daemon_sets)
-    return Reported(len(inventory.hosts), len(wanted), changed, tuple(warnings), *others)
+    changed_hosts = {*(host.name for host in new_hosts), *edits, *image_changes.values()}
+    changed = len(changed_hosts) + changed_aggregates + new_images + changed_daemon_sets
+    other_counts = len(inventory.images), len(inventory.daemon_sets)
+    return Reported(len(inventory.hosts), len(new_aggregates), changed, tuple(warnings), *other_counts)
 
 
-def put_aggregates(connection: sa.Connection, wanted: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
+def put_aggregates(connection: sa.Connection, updates: Sequence[Aggregate]) -> tuple[set[str], set[str], int]:
     """Add or replace aggregates. Return the hosts and shards to pass to `publish`, and how many aggregates changed."""
-    present = aggregates.read(connection, [aggregate.name for aggregate in wanted])
-    differing = [aggregate for aggregate in wanted if aggregate != present.get(aggregate.name)]
-    aggregates.write(connection, differing, present)
-    touched: set[str] = set()
+    stored_by_name = aggregates.read(connection, [aggregate.name for aggregate in updates])
+    changed_aggregates = [aggregate for aggregate in updates if aggregate != stored_by_name.get(aggregate.name)]
+    aggregates.write(connection, changed_aggregates, stored_by_name)
+    hosts: set[str] = set()
     shards: set[str] = set()
-    for after in differing:
-        before = present.get(after.name, Aggregate(after.name))
+    for after in changed_aggregates:
+        before = stored_by_name.get(after.name, Aggregate(after.name))
         same_metadata = before.metadata == after.metadata
-        touched |= set(before.hosts) ^ set(after.hosts) if same_metadata else {*before.hosts, *after.hosts}
+        hosts |= set(before.hosts) ^ set(after.hosts) if same_metadata else {*before.hosts, *after.hosts}
         shards |= _shards_named([before, after])
-    return touched, shards, len(differing)
+    return hosts, shards, len(changed_aggregates)
 
 
 def set_enabled(connection: sa.Connection, hosts: Sequence[str], enabled: bool) -> None:
     version = lock_inventory(connection)
     rows = rows_among(connection, sa.select(nodes.c.host, nodes.c.enabled), nodes.c.host, hosts)
-    known = {row.host for row in rows}
+    known_hosts = {row.host for row in rows}
     for host in hosts:
-        if host not in known:
+        if host not in known_hosts:
             raise _unknown_host(connection, host, ())
     edits = {row.host: {"enabled": enabled} for row in rows if row.enabled != enabled}
     publish(connection, version, _edits_by_node(connection, edits, edits), ())
@@ -102,17 +103,17 @@ def remove(
     delete_among(connection, schema.node_images.c.node_id, host_of)
     delete_among(connection, aggregate_hosts.c.host, hosts)
     delete_among(connection, nodes.c.id, host_of)
-    gone = [(node_id, locked[node_id].shard) for node_id in host_of]
+    deleted_nodes = [(node_id, locked[node_id].shard) for node_id in host_of]
     removed_sets = daemon_sets.delete(connection, set_names)
     shards = _shards_named(removed_aggregates.values())
     if removed_sets:
         shards |= set(connection.scalars(_EVERY_SHARD))
-    publish(connection, version, _edits_by_node(connection, members, {}), shards, gone)
-    known = set(host_of.values())
-    unknown = [name for name in hosts if name not in known]
+    publish(connection, version, _edits_by_node(connection, members, {}), shards, deleted_nodes)
+    known_hosts = set(host_of.values())
+    unknown = [name for name in hosts if name not in known_hosts]
     unknown += [name for name in aggregate_names if name not in removed_aggregates]
     unknown += [name for name in set_names if name not in removed_sets]
-    removed_hosts = tuple(name for name in hosts if name in known)
+    removed_hosts = tuple(name for name in hosts if name in known_hosts)
     return Removed(removed_hosts, tuple(removed_aggregates), tuple(unknown), tuple(removed_sets))
 
 
@@ -133,14 +134,14 @@ def _columns(host: Host) -> dict[str, Any]:
 def _host_changes(connection: sa.Connection, hosts: Sequence[Host]) -> tuple[list[Host], dict[str, dict[str, Any]]]:
     """Return the new hosts, and the columns of each host that has changed."""
     query = sa.select(nodes.c.host, nodes.c.resources, nodes.c.facts, nodes.c.topology, nodes.c.enabled)
-    present = {row.host: row for row in rows_among(connection, query, nodes.c.host, [host.name for host in hosts])}
+    stored_rows = {row.host: row for row in rows_among(connection, query, nodes.c.host, [host.name for host in hosts])}
     edits = {}
     for host in hosts:
-        if row := present.get(host.name):
+        if row := stored_rows.get(host.name):
             columns = _columns(host) | ({"enabled": row.enabled} if host.enabled is None else {})
             if any(getattr(row, name) != value for name, value in columns.items()):
                 edits[host.name] = columns
-    return [host for host in hosts if host.name not in present], edits
+    return [host for host in hosts if host.name not in stored_rows], edits
 
 
 def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
@@ -155,9 +156,9 @@ def _insert(connection: sa.Connection, hosts: Sequence[Host]) -> None:
 
 
 def _require_members(connection: sa.Connection, inventory: Inventory) -> None:
-    listed = {host.name for host in inventory.hosts}
-    others = {host for aggregate in inventory.aggregates for host in aggregate.hosts} - listed
-    if unknown := others.difference(_nodes_of(connection, list(others)).values()):
+    reported_hosts = {host.name for host in inventory.hosts}
+    other_members = {host for aggregate in inventory.aggregates for host in aggregate.hosts} - reported_hosts
+    if unknown := other_members.difference(_nodes_of(connection, other_members).values()):
         for index, aggregate in enumerate(inventory.aggregates):
             for position, host in enumerate(aggregate.hosts):
                 if host in unknown:
@@ -165,8 +166,8 @@ def _require_members(connection: sa.Connection, inventory: Inventory) -> None:
 
 
 def _unknown_host(connection: sa.Connection, host: str, path: Path) -> InvalidInput:
-    known = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
-    return unknown_host(host, known, path)
+    known_hosts = connection.scalars(sa.select(nodes.c.host).limit(limits.NAMES_SUGGESTED_FROM))
+    return unknown_host(host, known_hosts, path)
 
 
 def _nodes_of(connection: sa.Connection, hosts: Iterable[str]) -> dict[int, str]:
@@ -186,39 +187,41 @@ def publish(
     version: int,
     edits: Mapping[int, Columns],
     shards: Iterable[str],
-    gone: Sequence[tuple[int, str]] = (),
+    deleted_nodes: Sequence[tuple[int, str]] = (),
     image_changes: Collection[int] = (),
 ) -> None:
     """Apply edits to nodes, and update their shard and version.
 
-    The change is logged for their old and new shards and for `shards`. `gone` has the id and shard of each deleted
-    node, and `image_changes` are the nodes whose images changed.
+    The change is logged for the nodes' old and new shards and for `shards`. `deleted_nodes` has the id and shard of
+    each deleted node. `image_changes` has the ids of the nodes whose images changed.
     """
     locked = node_locks.lock(connection, edits)
     edited = {node_id: columns for node_id, columns in edits.items() if columns and node_id in locked}
     if edited:
         update = nodes.update().where(nodes.c.id == sa.bindparam("node_id"))
         connection.execute(update, [{"node_id": node_id, **columns} for node_id, columns in edited.items()])
-    excusing = {}
+    # An edit can leave a node over capacity. Record that excess as excused, so that the audit reports no fault.
+    new_usage = {}
     for node_id, columns in edited.items():
         usage = locked[node_id].usage
         if "resources" in columns and (excess := usage.excess(decode_resources(columns["resources"]))) != usage.excused:
-            excusing[node_id] = msgspec.structs.replace(usage, excused=excess)
+            new_usage[node_id] = msgspec.structs.replace(usage, excused=excess)
     in_use = [node_id for node_id in edited if "topology" in edited[node_id] and locked[node_id].usage.instances]
     for node_id, topology in numa.read_topologies(connection, in_use).items():
-        if numa.update_numa_excused(topology, usage := excusing.get(node_id, locked[node_id].usage)):
-            excusing[node_id] = usage
-    node_locks.save_usage(connection, excusing)
+        usage = new_usage.get(node_id, locked[node_id].usage)
+        if numa.update_numa_excused(topology, usage):
+            new_usage[node_id] = usage
+    node_locks.save_usage(connection, new_usage)
     for ids in chunks(sorted(locked)):
         update_version = nodes.update().values(version=version, shard=aggregates.shard_of(nodes.c.host))
         connection.execute(update_version.where(nodes.c.id.in_(ids)))
     # A node with version 0 is being added, so it was in no shard.
     before = [(node_id, node.shard) for node_id, node in locked.items() if node.version]
     after = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, locked)
-    affected = {shard: set[int]() for shard in shards} | changelog.by_shard([*before, *after, *gone])
+    affected = {shard: set[int]() for shard in shards} | changelog.by_shard([*before, *after, *deleted_nodes])
     image_nodes = rows_among(connection, sa.select(nodes.c.id, nodes.c.shard), nodes.c.id, image_changes)
     with_images = changelog.by_shard(image_nodes)
-    # Streams must be locked in one order, so this goes shard by shard.
+    # Logging locks a shard's changelog, and shards must be locked in sorted order, so log both kinds shard by shard.
     for shard in sorted({*affected, *with_images}):
         for kind, by_shard in ((changelog.EntryKind.ATTRIBUTES, affected), (changelog.EntryKind.IMAGES, with_images)):
             changelog.log_changes(connection, kind, {shard: by_shard[shard]} if shard in by_shard else {})

@@ -1,8 +1,8 @@
 """Reconciles the ledger's claims with the instances and allocations that one pass of the Nova sync service read.
 
-An instance has a mirrored claim on each node where it runs or has an allocation. Reconciliation also ends holds.
-Workers and routers write holds too, so a pass may change a hold only if the pass began after the hold's Placement write
-had finished or timed out.
+An instance has a mirrored claim (a copy of Nova's state) on each node where it runs or has an allocation. A pass also
+ends holds, the temporary claims that reserve capacity while a router writes to Placement. Workers and routers write
+holds too, so a pass may change a hold only if the pass began after that write to Placement had finished or timed out.
 """
 
 import functools
@@ -27,15 +27,11 @@ class GroupMembership(NamedTuple):
 
 
 class ObservedInstance(NamedTuple):
-    """The state of one instance, or of another Placement consumer, as a sync pass read it.
+    """The state of one instance, or of another Placement consumer, as a sync pass read it."""
 
-    `allocations` is keyed by node id. `current_node` is where the instance runs, and `resizing` is true until it has
-    its new flavor.
-    """
-
-    allocations: Mapping[int, Mapping[str, int]]
-    current_node: int | None = None
-    resizing: bool = False
+    allocations: Mapping[int, Mapping[str, int]]  # By node id.
+    current_node: int | None = None  # Where the instance runs.
+    resizing: bool = False  # True until the instance has its new flavor.
     project: str | None = None
     membership: GroupMembership | None = None
 
@@ -100,7 +96,7 @@ def write(
         claim
         for instance, state in observed.items()
         for claim in reconcile(instance, stored[instance], state, sync_pass, dead_nodes)
-        # A node can be missing only if another sync has taken over, and then this transaction will not commit.
+        # A node can be missing only if another sync process has taken over, and then this transaction will not commit.
         if claim.node_id in locked
     ]
     records.log_changes(connection, locked, records.replace(connection, locked, before, after, excusing=True))
@@ -126,7 +122,8 @@ def _build_mirrored_claim(instance: str, node_id: int, observed: ObservedInstanc
     if node_id == observed.current_node or (observed.current_node is None and len(observed.allocations) == 1):
         state = ClaimState.PLACED
     else:
-        # An evacuated instance keeps its source allocation, whereas a migration record takes it over in a migration.
+        # In a migration, the migration record takes over the source allocation, so the instance's allocation is on the
+        # destination. An evacuated instance keeps both allocations, so its other allocation is on the node it left.
         state = ClaimState.LEFT if observed.current_node in observed.allocations else ClaimState.TARGET
     resources = observed.allocations.get(node_id, {})
     membership = None if state is ClaimState.LEFT else observed.membership

@@ -30,22 +30,18 @@ class NodeRecord(NamedTuple):
 
 
 class StoredNode(NamedTuple):
-    """Summary of a stored node. `digest` is the hash of its NodeRecord, and shows whether it needs an update."""
-
     id: int
     host: str
     name: str
     cell: str
-    digest: int
+    digest: int  # The hash of the stored NodeRecord, which shows whether the node needs an update.
 
 
 class StoredFleet(NamedTuple):
-    """The ledger's nodes (by uuid), their gauges and NUMA reports (by node id), and its aggregates (by name)."""
-
-    nodes: dict[str, StoredNode]
-    gauges: dict[int, dict[str, float]]
-    reports: dict[int, str]
-    aggregates: dict[str, Aggregate]
+    nodes: dict[str, StoredNode]  # By uuid.
+    gauges: dict[int, dict[str, float]]  # Metrics such as `free_ram_mb`, by node id.
+    reports: dict[int, str]  # NUMA reports, by node id.
+    aggregates: dict[str, Aggregate]  # By name.
     aggregate_uuids: dict[str, str | None]
 
 
@@ -80,7 +76,8 @@ def put_nodes(
 ) -> dict[str, StoredNode]:
     """Add or update nodes by uuid. An existing node must keep its host and name. `gauges` apply only to new nodes."""
     version = updates.lock_inventory(connection)
-    query, uuids = sa.select(nodes.c.uuid, nodes.c.id), [record.uuid for record in records]
+    query = sa.select(nodes.c.uuid, nodes.c.id)
+    uuids = [record.uuid for record in records]
     existing_ids = dict(rows_among(connection, query, nodes.c.uuid, uuids))
     new = [record for record in records if record.uuid not in existing_ids]
     blank = {"shard": DEFAULT_SHARD, "version": 0}
@@ -88,13 +85,12 @@ def put_nodes(
     if rows:
         connection.execute(nodes.insert(), rows)
     ids_by_uuid = dict(rows_among(connection, query, nodes.c.uuid, uuids)) if rows else existing_ids
-    edits = {ids_by_uuid[it.uuid]: _mutable_columns(it) if it.uuid in existing_ids else {} for it in records}
+    edits = {ids_by_uuid[node.uuid]: _mutable_columns(node) if node.uuid in existing_ids else {} for node in records}
     updates.publish(connection, version, edits, ())
     return {record.uuid: _to_stored_node(ids_by_uuid[record.uuid], record) for record in records}
 
 
 def remove_nodes(connection: sa.Connection, node_ids: Sequence[int]) -> None:
-    """Delete the nodes and their claims."""
     version = updates.lock_inventory(connection)
     locked = node_locks.lock(connection, node_ids)
     # Listing every state lets the query use the index whose first column is `state`.

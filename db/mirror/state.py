@@ -38,16 +38,14 @@ class SyncFindings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class MirrorStatus(NamedTuple):
-    """The mirror's freshness. The `last_*` fields are pass numbers.
+    """How fresh the mirror (the ledger's copy of Nova's state) is."""
 
-    `age` is the seconds since the last finished pass began, and `error` is why a later pass failed.
-    """
-
-    active: bool
-    age: float | None
-    error: str | None
+    active: bool  # Whether a sync process holds the lease.
+    age: float | None  # The seconds since the last finished pass began.
+    error: str | None  # Why a later pass failed.
     findings: SyncFindings
     fleet_version: int
+    # Pass numbers.
     last_started: int
     last_finished: int
     last_requested: int
@@ -69,11 +67,9 @@ class MirrorStatus(NamedTuple):
 
 
 class SyncPass(NamedTuple):
-    """A sync pass in progress. `owner` is its fencing token, and `began_at` is on the database's clock."""
-
-    owner: str
+    owner: str  # The leader's fencing token.
     number: int
-    began_at: float
+    began_at: float  # On the database's clock.
 
 
 class StaleMirror(Unreachable):
@@ -148,7 +144,7 @@ class MirrorState:
         return self._database.read(work)
 
     def write(self, sync_pass: SyncPass, work: Callable[[sa.Connection], T]) -> T:
-        """Run a transaction that commits only if no other sync has taken over, even if this process was frozen."""
+        """Run a transaction that commits only if this process is still the leader, even if the process was frozen."""
 
         def fenced(connection: sa.Connection) -> T:
             result = work(connection)
@@ -168,7 +164,7 @@ class MirrorState:
 
 
 def _update_as_owner(connection: sa.Connection, lease_owner: str, /, **values: object) -> None:
-    """Update the row or raise LeadershipLost. `turns` always changes, because Galera detects only write conflicts."""
+    # Increment `turns` even if there are no values to set, because Galera detects only conflicting writes.
     update = mirror.update().where(mirror.c.owner == lease_owner).values(turns=plus_one(mirror.c.turns), **values)
     if not connection.execute(update).rowcount:
         raise LeadershipLost

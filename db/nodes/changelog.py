@@ -45,7 +45,6 @@ def heads(connection: sa.Connection, shard: str) -> dict[str, int]:
 
 
 def all_heads(connection: sa.Connection) -> set[tuple[str, str, int]]:
-    """Return the head of every stream of every shard."""
     return set(fetch(connection, _ALL_HEADS.bind(connection.dialect)))
 
 

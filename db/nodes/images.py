@@ -12,8 +12,7 @@ import sqlalchemy as sa
 
 from shardsched.db.claim_states import ClaimState
 from shardsched.db.documents import decode_shape, encode
-from shardsched.db.nodes import changelog, node_locks
-from shardsched.db.nodes.node_locks import LockedNodes
+from shardsched.db.nodes import node_locks
 from shardsched.db.schema import claims, images, node_images, nodes
 from shardsched.db.sql.database import chunks, delete_among, rows_among
 from shardsched.db.sql.dialects import read_clock
@@ -34,20 +33,20 @@ def known_since(connection: sa.Connection, version: int = 0) -> tuple[int, list[
 
 
 def of_nodes(connection: sa.Connection, node_ids: Collection[int]) -> dict[int, NodeImages]:
-    """Return the images of those nodes that have ever had any."""
+    """Return each node's images. A node that has never had an image is left out."""
     rows = rows_among(connection, sa.select(node_images), node_images.c.node_id, node_ids)
     return {node_id: _decode_node_images(text) for node_id, text in rows}
 
 
-def put_known(connection: sa.Connection, listed: Sequence[KnownImage], version: int) -> tuple[int, set[str]]:
+def put_known(connection: sa.Connection, known_images: Sequence[KnownImage], version: int) -> tuple[int, set[str]]:
     """Add or replace images. Return how many changed, and the shards that must be notified."""
-    texts = {image.name: encode(image) for image in listed}
-    present = dict(rows_among(connection, sa.select(images.c.name, images.c.image), images.c.name, texts))
-    differing = [name for name, text in texts.items() if present.get(name) != text]
-    for names in chunks(differing):
+    texts = {image.name: encode(image) for image in known_images}
+    stored_texts = dict(rows_among(connection, sa.select(images.c.name, images.c.image), images.c.name, texts))
+    changed_names = [name for name, text in texts.items() if stored_texts.get(name) != text]
+    for names in chunks(changed_names):
         connection.execute(images.delete().where(images.c.name.in_(names)))
         connection.execute(images.insert(), [{"name": it, "version": version, "image": texts[it]} for it in names])
-    return len(differing), set(connection.scalars(sa.select(nodes.c.shard).distinct()) if differing else ())
+    return len(changed_names), set(connection.scalars(sa.select(nodes.c.shard).distinct()) if changed_names else ())
 
 
 def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking: Collection[str]) -> dict[int, str]:
@@ -64,11 +63,12 @@ def put_reported(connection: sa.Connection, hosts: Sequence[Host], also_locking:
     node_locks.lock(connection, host_of)
     # Each image maps to its arrival time. A reported image is already there, so its time is 0.
     after = {node_id: dict.fromkeys(reported[host], 0.0) for node_id, host in host_of.items() if host in reported}
-    before, now = of_nodes(connection, after), read_clock(connection)
+    before = of_nodes(connection, after)
+    now = read_clock(connection)
     pulling = [node_id for node_id, arrivals in before.items() if any(arrival > now for arrival in arrivals.values())]
-    shapes = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([it.value for it in ClaimState]))
-    for node_id, shape in rows_among(connection, shapes, claims.c.node_id, pulling):
-        for name in images_of(decode_shape(shape)):
+    requests = sa.select(claims.c.node_id, claims.c.request).where(claims.c.state.in_([it.value for it in ClaimState]))
+    for node_id, request_json in rows_among(connection, requests, claims.c.node_id, pulling):
+        for name in images_of(decode_shape(request_json)):
             if (arrival := before[node_id].get(name, 0)) > now:
                 after[node_id].setdefault(name, arrival)
     changed = {node_id: node_state for node_id, node_state in after.items() if node_state != before.get(node_id, {})}
@@ -81,33 +81,31 @@ def record_pulls(connection: sa.Connection, plans: Iterable[Plan], rows: Sequenc
 
     This also adds the start-up estimate to each claim's row, so that a repeated request gets the same estimate.
     """
-    stored: dict[str, str] = {}
+    estimates: dict[str, str] = {}
     awaited: dict[int, dict[str, float]] = {}
     for plan in plans:
         if plan.selections[0].startup:
             for instance, selection in zip(plan.request.instances, plan.selections, strict=True):
                 startup = selection.startup or StartupEstimate((), 0)
-                stored[instance] = encode(StartupEstimate(startup.needed, startup.seconds))
+                estimates[instance] = encode(StartupEstimate(startup.needed, startup.seconds))
                 if startup.awaited:
                     awaited.setdefault(selection.node.id, {}).update(startup.awaited)
-    for row in rows if stored else ():
-        row["start"] = stored.get(row["instance"])
+    if estimates:
+        for row in rows:
+            row["start"] = estimates.get(row["instance"])
     return _add(connection, awaited)
 
 
 def record_running(connection: sa.Connection, running: Sequence[tuple[int, Request]]) -> set[int]:
     """Record that locked nodes have the images of the instances that run on them. Return the nodes that changed."""
-    named = list({name for _, request in running for name in images_of(request)})
-    known = {name for (name,) in rows_among(connection, sa.select(images.c.name), images.c.name, named)}
-    present: dict[int, dict[str, float]] = {}
-    for node_id, request in running if known else ():
-        present.setdefault(node_id, {}).update(dict.fromkeys(known.intersection(images_of(request)), 0.0))
-    return _add(connection, present)
-
-
-def log_changes(connection: sa.Connection, locked: LockedNodes, changed: Iterable[int]) -> None:
-    shards = changelog.by_shard((node_id, locked[node_id].shard) for node_id in changed)
-    changelog.log_changes(connection, changelog.EntryKind.IMAGES, shards)
+    names = {name for _, request in running for name in images_of(request)}
+    known_names = {name for (name,) in rows_among(connection, sa.select(images.c.name), images.c.name, names)}
+    if not known_names:
+        return set()
+    arrivals: dict[int, dict[str, float]] = {}
+    for node_id, request in running:
+        arrivals.setdefault(node_id, {}).update(dict.fromkeys(known_names.intersection(images_of(request)), 0.0))
+    return _add(connection, arrivals)
 
 
 def _add(connection: sa.Connection, added: Mapping[int, NodeImages]) -> set[int]:

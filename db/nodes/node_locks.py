@@ -1,4 +1,4 @@
-"""Locks nodes and writes their usage. The lock order is always `scopes`, nodes, claims, and a changelog stream."""
+"""Locks nodes and writes their usage. The lock order is: groups, labels and quotas; nodes; claims; the changelog."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -38,7 +38,7 @@ LockedNodes = Mapping[int, LockedNode]
 
 
 def lock(connection: sa.Connection, node_ids: Iterable[int]) -> dict[int, LockedNode]:
-    """Lock and read those of the nodes that exist."""
+    """Lock and read the nodes. A node that does not exist is left out."""
     statements = (_LOCK.bind(connection.dialect, ids=list(ids)) for ids in chunks(sorted(set(node_ids))))
     return {
         node_id: LockedNode(shard, bool(enabled), version, decode_resources(resources), decode_usage(usage))

@@ -1,4 +1,4 @@
-"""Reads node topologies, builds the assignments of adopted instances, and reports a host's CPU sets."""
+"""Reads node topologies, records the CPUs, memory and devices of adopted instances, and reports a host's CPU sets."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -24,15 +24,16 @@ _NODES = sa.select(nodes.c.id, nodes.c.host, nodes.c.resources, nodes.c.topology
 
 
 def read_topologies(connection: sa.Connection, node_ids: Sequence[int]) -> dict[int, Node]:
-    """Return those of the nodes that have a topology, with only the attributes that checking their usage needs."""
+    """Return the given nodes that have a NUMA topology. Only the attributes needed to check usage are filled in."""
     rows = rows_among(connection, _NODES.where(nodes.c.topology.is_not(None)), nodes.c.id, node_ids)
     return {row.id: _node(row) for row in rows}
 
 
 def update_numa_excused(node: Node | None, usage: NodeUsage) -> bool:
-    """Set `is_numa_excused` to whether the NUMA usage exceeds the topology. Return whether the flag changed."""
-    was, usage.is_numa_excused = usage.is_numa_excused, node is not None and bool(violations(node, usage))
-    return was != usage.is_numa_excused
+    """Flag NUMA usage that exceeds the topology as not the scheduler's fault. Return whether the flag changed."""
+    was_excused = usage.is_numa_excused
+    usage.is_numa_excused = node is not None and bool(violations(node, usage))
+    return was_excused != usage.is_numa_excused
 
 
 def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) -> Assignment | None:
@@ -41,7 +42,8 @@ def adopted_assignment(request: Request, node: Node | None, usage: NodeUsage) ->
         return None
     if node is None or (state := numa_state_of(node, usage, None)) is None:
         raise InvalidInput("the host has no `numa` topology, so no pools, memory nodes or devices", ("host",))
-    masks, pools = state.masks, []
+    masks = state.masks
+    pools = []
     for index, pool in enumerate(request.cpu_pools):
         cpus = from_list(pool.cpuset) if pool.cpuset else masks.reserved
         if missing := cpus & ~masks.cpus:
@@ -63,10 +65,10 @@ def host_cpus(connection: sa.Connection, host: str, sizes: PoolSizes | None) -> 
     conditions = (claims.c.state.in_([state.value for state in ClaimState]), claims.c.node_id == row.id)
     query = sa.select(claims.c.instance, claims.c.state, claims.c.assignment).where(*conditions)
     # An instance with two claims on this host runs on the CPUs of its PLACED claim, which sorts last and wins.
-    found = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
+    rows = sorted(connection.execute(query), key=lambda claim: (claim.instance, claim.state == ClaimState.PLACED))
     cpusets = {
         claim.instance: assignment.with_shared_cpus(state.shared).public_fields()["cpusets"]
-        for claim in found
+        for claim in rows
         if (assignment := decode_assignment(claim.assignment)) and assignment.pools
     }
     reserved, shared, pinned = map(to_list, (state.masks.reserved, state.shared, state.numa_usage.pinned))
@@ -81,21 +83,24 @@ def _memory(
     request: Request, free: Mapping[tuple[int, int], int], local_nodes: Sequence[int], all_nodes: Sequence[int]
 ) -> Iterator[tuple[tuple[int, int], int]]:
     """Count an adopted instance's memory where the kernel would allocate it, on its CPUs' NUMA nodes first."""
-    for size, wanted in by_page_size(request) if local_nodes or request.memory else ():
-        by_node, left = {}, wanted
+    if not (local_nodes or request.memory):
+        return
+    for size, total_kb in by_page_size(request):
+        remaining_kb = total_kb
+        by_node = {}
         for node in dict.fromkeys((*local_nodes, *all_nodes)):
-            by_node[node] = max(0, min(left, free.get((node, size), 0)))
-            left -= by_node[node]
+            by_node[node] = max(0, min(remaining_kb, free.get((node, size), 0)))
+            remaining_kb -= by_node[node]
         if size:
-            by_node[(local_nodes or all_nodes)[0]] += left
+            by_node[(local_nodes or all_nodes)[0]] += remaining_kb
         yield from (((node, size), kilobytes) for node, kilobytes in by_node.items() if kilobytes)
 
 
 def _devices(request: Request, masks: HostTopologyMasks) -> Iterator[DeviceShare]:
     slots = {slot.id: slot for slot in masks.devices}
-    for index, wanted in enumerate(request.devices):
-        for device in wanted.ids:
-            if device not in slots or not wanted.matches(slots[device].model):
-                cause = f"the host has no device {quoted(device)} of the model {quoted(wanted.model)}"
+    for index, device_request in enumerate(request.devices):
+        for device in device_request.ids:
+            if device not in slots or not device_request.matches(slots[device].model):
+                cause = f"the host has no device {quoted(device)} of the model {quoted(device_request.model)}"
                 raise InvalidInput(cause, ("devices", index, "ids"))
-            yield DeviceShare(*slots[device], wanted.milli)
+            yield DeviceShare(*slots[device], device_request.milli)

@@ -1,1 +1,1 @@
-"""The durable request queue. The lock order is the `queue_head` row, then tickets, then the rows that a claim locks."""
+"""The durable request queue. The lock order is the `queue_head` row, queued requests, then a claim's locks."""

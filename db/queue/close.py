@@ -1,4 +1,4 @@
-"""Closes tickets (queued requests) that the queue does not place, and expires the capacity nominated for them."""
+"""Closes tickets (queued requests) that the queue does not place, and frees the capacity reserved for them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -9,7 +9,7 @@ from shardsched.db.queue import disruptions, nominations, notifications, tickets
 from shardsched.db.queue.tickets import IS_OPEN, QueueHead, TicketRow
 from shardsched.db.schema import evictions, reservations, ticket_instances
 from shardsched.db.schema import tickets as table
-from shardsched.db.sql.database import Database, chunks, rows_among
+from shardsched.db.sql.database import Database, delete_among, rows_among
 from shardsched.db.sql.dialects import Now, read_clock
 from shardsched.model.decision import Failed, Placed
 from shardsched.model.errors import ErrorCode, quoted
@@ -37,7 +37,7 @@ def finish(connection: sa.Connection, results: Mapping[int, Placed | Failed], ga
 
 
 def expire(database: Database) -> None:
-    """Time out incomplete gangs, and end expired nominations."""
+    """Time out incomplete gangs, and end expired nominations (reservations of capacity for a ticket)."""
     any_overdue, any_expired = database.read(lambda connection: connection.execute(_ANYTHING_DUE).one())
     if any_overdue:
         database.write(_time_out)
@@ -55,9 +55,9 @@ def delete_old(database: Database, kept_seconds: float) -> None:
         tickets.lock_head(connection)
         cut = connection.scalar(cut_at)
         old_tickets = sa.select(table.c.number).where(is_old if cut is None else table.c.finished_at <= cut)
-        for numbers in chunks(connection.scalars(old_tickets).all()):
-            connection.execute(ticket_instances.delete().where(ticket_instances.c.ticket.in_(numbers)))
-            connection.execute(table.delete().where(table.c.number.in_(numbers)))
+        numbers = connection.scalars(old_tickets).all()
+        delete_among(connection, ticket_instances.c.ticket, numbers)
+        delete_among(connection, table.c.number, numbers)
 
     is_old_victim = evictions.c.expires_at < now - max(kept_seconds, disruptions.MISSING_SECONDS)
     any_old = sa.select(sa.exists().where(is_old), sa.exists().where(is_old_victim))
@@ -69,17 +69,17 @@ def delete_old(database: Database, kept_seconds: float) -> None:
 
 
 def _close(connection: sa.Connection, head: QueueHead, outcomes: Mapping[int, _Outcome], gang_timeout: float) -> None:
-    """End tickets with these outcomes, where None cancels. The remaining members of a gang go back to gathering."""
+    """End the tickets. An outcome of None cancels. A gang that loses a member waits again until it is complete."""
     keys = {key for (key,) in rows_among(connection, sa.select(table.c.gang_key), table.c.number, outcomes) if key}
     gang_members = rows_among(connection, sa.select(table.c.number).where(IS_OPEN), table.c.gang_key, keys)
     locked = tickets.lock(connection, {*outcomes, *(number for (number,) in gang_members)})
     still_open = [row for row in locked if row.status.is_open]
     ended = [_ended(row, outcomes[row.number], head.now) for row in still_open if row.number in outcomes]
-    broken = {row.request.gang_key for row in ended if row.request.gang}
+    broken_gangs = {row.request.gang_key for row in ended if row.request.gang}
     regathering = [
         row._replace(status=TicketStatus.GATHERING, due_at=head.now + gang_timeout, decision=None)
         for row in still_open
-        if row.number not in outcomes and row.status is TicketStatus.WAITING and row.request.gang_key in broken
+        if row.number not in outcomes and row.status is TicketStatus.WAITING and row.request.gang_key in broken_gangs
     ]
     tickets.save(connection, ended + regathering, head.version)
     notifications.post(connection, (row.ticket(head.now) for row in ended))
@@ -92,7 +92,8 @@ def _ended(row: TicketRow, outcome: _Outcome, now: float) -> TicketRow:
 
 
 def _time_out(connection: sa.Connection) -> None:
-    head, ended = tickets.lock_head(connection), []
+    head = tickets.lock_head(connection)
+    ended = []
     for members in tickets.by_gang(tickets.read(connection, _IS_OVERDUE)):
         name, size = (gang.name, gang.size) if (gang := members[0].request.gang) else ("", 0)
         message = f"only {len(members)} of {size} members of the gang {quoted(name)} came within [queue] gang_timeout"
@@ -105,10 +106,11 @@ def _time_out(connection: sa.Connection) -> None:
 def _expire_nominations(connection: sa.Connection) -> None:
     rows = tickets.lock(connection, set(connection.scalars(_EXPIRED_NOMINATIONS)))
     now = read_clock(connection)
-    expired = [each for each in nominations.read(connection, [row.number for row in rows]) if each.expires_at <= now]
-    drained = {nomination.ticket for nomination in expired if not nomination.preempts}
-    tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in drained])
-    preempting = {nomination.ticket for nomination in expired if nomination.preempts}
-    described = tickets.to_tickets(connection, [row for row in rows if row.number in preempting])
-    notifications.post(connection, (ticket for ticket in described if ticket.victims), "preemption.expired")
-    nominations.release(connection, drained | preempting)
+    all_nominations = nominations.read(connection, [row.number for row in rows])
+    expired = [nomination for nomination in all_nominations if nomination.expires_at <= now]
+    non_preemptors = {nomination.ticket for nomination in expired if not nomination.preempts}
+    tickets.save(connection, [row._replace(due_at=now) for row in rows if row.number in non_preemptors])
+    preemptors = {nomination.ticket for nomination in expired if nomination.preempts}
+    preemptor_tickets = tickets.to_tickets(connection, [row for row in rows if row.number in preemptors])
+    notifications.post(connection, (ticket for ticket in preemptor_tickets if ticket.victims), "preemption.expired")
+    nominations.release(connection, non_preemptors | preemptors)

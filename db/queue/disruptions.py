@@ -1,4 +1,4 @@
-"""Reads the status of disruption budgets, and the instances that have been asked to stop."""
+"""Reads the status of disruption budgets, and the victims (instances that preemption has asked to stop)."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from shardsched.db.sql.dialects import Now
 from shardsched.model.queue.disruption_budgets import DisruptionStatus
 from shardsched.model.request import DisruptionBudget
 
-# For this long after its nomination ends, a released victim counts as missing from its budget unless it is replaced.
+# For this long after its preemption ends, a released victim counts as missing from its budget unless it is replaced.
 MISSING_SECONDS: Final = 3600
 # For this long, a victim that did not stop is not chosen again.
 SPARED_SECONDS: Final = 600
@@ -27,10 +27,8 @@ IS_STILL_PLACED: Final = sa.exists().where(
 
 
 class NotifiedVictims(NamedTuple):
-    """Victims that are still placed. `leaving` victims still have time to stop, and `spared` victims are overdue."""
-
-    leaving: frozenset[str]
-    spared: frozenset[str]
+    leaving: frozenset[str]  # Victims that are still placed, and still have time to stop.
+    spared: frozenset[str]  # Victims that are still placed, although their time to stop has run out.
 
 
 def notified(connection: sa.Connection) -> NotifiedVictims:
@@ -53,10 +51,10 @@ def read_statuses(connection: sa.Connection, keys: Collection[str] | None) -> di
     for key, text in {(row.budget_key, row.request) for row in placed}:
         if budget := decode_shape(text).disruption_budget:
             rules_by_key.setdefault(key, set()).add(budget)
-    before = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
-    before = before.where(evictions.c.expires_at > Now() - MISSING_SECONDS, ~IS_STILL_PLACED)
-    preempted = connection.execute(before.group_by(evictions.c.budget_key))
-    missing = {key: min(gone, max(0, most - members[key])) for key, most, gone in preempted}
+    history = sa.select(evictions.c.budget_key, sa.func.max(evictions.c.members), sa.func.count(evictions.c.instance))
+    history = history.where(evictions.c.expires_at > Now() - MISSING_SECONDS, ~IS_STILL_PLACED)
+    preempted = connection.execute(history.group_by(evictions.c.budget_key))
+    missing = {key: min(victim_count, max(0, peak_size - members[key])) for key, peak_size, victim_count in preempted}
     return {
         key: DisruptionStatus(frozenset(rules), members[key], leaving_counts[key], missing.get(key, 0))
         for key, rules in rules_by_key.items()

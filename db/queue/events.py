@@ -1,4 +1,4 @@
-"""Polls the ledger for new and cancelled tickets, and for cluster events that may help waiting requests."""
+"""Polls the ledger for new and cancelled tickets (queued requests), and for changes that may let a ticket fit."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
@@ -33,13 +33,11 @@ _NODE_RESOURCES = sa.select(nodes.c.resources, nodes.c.usage).where(nodes.c.enab
 
 
 class ClusterEvents(NamedTuple):
-    """The cluster's changes between two polls. `changed_shards` are the shards whose hosts or rules changed.
+    """The cluster's changes between two polls."""
 
-    `freed` has, for each shard in which something was released, the free amounts of each node involved, including
-    nominated capacity.
-    """
-
+    # The shards whose hosts or rules changed.
     changed_shards: frozenset[str]
+    # By shard, the free amounts of each node on which something was released. Reserved capacity counts as free.
     freed: Mapping[str, list[dict[str, int]]]
     any_change: bool
 
@@ -59,12 +57,12 @@ class QueueWatcher:
         self._database = database
         self._version: int | None = None
         self._totals: tuple[object, object] = (None, None)
-        self._heads: dict[str, int] = {}
+        self._heads: dict[str, int] = {}  # The last changelog sequence number that was read in each shard.
         self._skipped: set[tuple[str, int]] = set()
 
     def skip_entries(self, heads_by_shard: Mapping[str, int]) -> None:
         """Ignore these changelog entries, which are known to have freed nothing."""
-        self._skipped.update(each for each in heads_by_shard.items() if each[1] > self._heads.get(each[0], 0))
+        self._skipped.update((shard, seq) for shard, seq in heads_by_shard.items() if seq > self._heads.get(shard, 0))
 
     def poll(self, short_of_capacity: Callable[[], Collection[str]]) -> QueueUpdate:
         """Read what has changed. Free amounts are read only for the shards that `short_of_capacity` returns."""
@@ -98,15 +96,17 @@ class QueueWatcher:
             entries = connection.execute(_ENTRIES, {"shard": shard, "first": seen + 1, "last": head}).all()
             if len(entries) != head - seen or any(entry.kind != EntryKind.USAGE for entry in entries):
                 changed_shards.add(shard)
-            relevant = entries if shard in short_of_capacity() else ()
-            others = (entry for entry in relevant if (shard, entry.seq) not in self._skipped)
-            freed[shard] = _free_amounts(connection, {each for entry in others for each in decode_ids(entry.node_ids)})
+            node_ids: set[int] = set()
+            if shard in short_of_capacity():
+                releases = (entry for entry in entries if (shard, entry.seq) not in self._skipped)
+                node_ids = {node_id for entry in releases for node_id in decode_ids(entry.node_ids)}
+            freed[shard] = _free_amounts(connection, node_ids)
         return frozenset(changed_shards), freed
 
 
 def _free_amounts(connection: sa.Connection, node_ids: Collection[int]) -> list[dict[str, int]]:
-    found = []
+    amounts = []
     for resources, usage in {tuple(row) for row in rows_among(connection, _NODE_RESOURCES, nodes.c.id, node_ids)}:
-        used = decode_usage(usage).used
-        found.append({name: each.capacity - used.get(name, 0) for name, each in decode_resources(resources).items()})
-    return found
+        used, inventory = decode_usage(usage).used, decode_resources(resources)
+        amounts.append({name: resource.capacity - used.get(name, 0) for name, resource in inventory.items()})
+    return amounts

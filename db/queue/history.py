@@ -1,4 +1,4 @@
-"""Adds queued requests to the history that `why` returns."""
+"""Adds tickets (queued requests) to the decision history that the `why` command shows."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,6 @@ Route = tuple[str | None, str, tuple[str, ...]]
 def entries_of(
     placement: ProposedPlacement, tickets: Sequence[Ticket], routes: Mapping[str, Route], workers: Mapping[str, str]
 ) -> list[HistoryEntry]:
-    """Return the history entries of a placement, which record why each instance got its host."""
     entries = []
     for (shard, plan), ticket in zip(placement.plans.values(), tickets, strict=True):
         request_fields = ticket.id, ticket.instances, ticket.resources, plan.request.flavor.name, ticket.project
@@ -39,7 +38,8 @@ def with_tickets(accounts: Sequence[Account], tickets: Sequence[Ticket]) -> list
                 break
         else:
             request = ticket.id, ticket.instances, ticket.resources, None, ticket.project
-            times, decision = (finished_at, ticket.wait_seconds), _decision(ticket)
+            times = finished_at, ticket.wait_seconds
+            decision = _decision(ticket)
             merged.append(Account(*request, *times, None, "it was queued", (), (), decision, (), "submit", ticket))
     return sorted(merged, key=lambda account: account.answered_at) if tickets else merged
 

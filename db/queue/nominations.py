@@ -1,4 +1,4 @@
-"""Stores and frees nominations. A nomination sets capacity aside for a queued request."""
+"""Stores and frees nominations. A nomination sets capacity aside for a ticket (a queued request)."""
 
 import copy
 from collections import Counter
@@ -27,16 +27,15 @@ _NOMINATIONS = sa.select(reservations, nodes.c.shard).outerjoin(nodes, reservati
 
 
 class Nomination(NamedTuple):
-    """The plans for one queued request or gang, by ticket number, which will fit once capacity is freed.
-
-    The plans counted on the capacity nominated for `usable_tickets`. `whole_nodes` are nominated entirely. The
-    `draining` nodes need not have enough capacity yet, even without the `victims`.
-    """
+    """The plans for one queued request or gang, by ticket number, which will fit once capacity is freed."""
 
     plans: Mapping[int, Plan]
     victims: Sequence[PlacedInstance]
+    # The nodes whose entire capacity is nominated.
     whole_nodes: Collection[int]
+    # The nodes that need not have enough free capacity yet, even once the victims have left.
     draining: Collection[int]
+    # The other tickets whose nominated capacity the plans may take.
     usable_tickets: Collection[int]
     seconds: float
 
@@ -54,11 +53,11 @@ def read(connection: sa.Connection, numbers: Collection[int] | None = None) -> l
 
 
 def displaced_by(
-    existing: Sequence[NominatedCapacity], own: Collection[int], wanted: Collection[int]
+    existing: Sequence[NominatedCapacity], own_tickets: Collection[int], node_ids: Collection[int]
 ) -> list[NominatedCapacity]:
-    """Return the `own` tickets' nominations, or all of `existing` if another ticket has nominated a `wanted` node."""
-    in_the_way = any(capacity.node_id in wanted for capacity in existing if capacity.ticket not in own)
-    return [capacity for capacity in existing if in_the_way or capacity.ticket in own]
+    """Return the nominations of `own_tickets`, or all nominations if another ticket has nominated any of `node_ids`."""
+    has_conflict = any(capacity.node_id in node_ids for capacity in existing if capacity.ticket not in own_tickets)
+    return [capacity for capacity in existing if has_conflict or capacity.ticket in own_tickets]
 
 
 def free(connection: sa.Connection, existing: Sequence[NominatedCapacity], locked: LockedNodes) -> set[int]:
@@ -85,56 +84,60 @@ def withdraw_victims(connection: sa.Connection, ended: Sequence[NominatedCapacit
     """Tell the victims of withdrawn nominations that they may stay, unless only part of a gang would remain."""
     if not (numbers := list({capacity.ticket for capacity in ended if capacity.preempts})):
         return
-    running = sa.select(evictions.c.ticket, evictions.c.instance, evictions.c.gang_key, disruptions.IS_STILL_PLACED)
-    rows = rows_among(connection, running.where(evictions.c.expires_at > Now()), evictions.c.ticket, numbers)
+    query = sa.select(evictions.c.ticket, evictions.c.instance, evictions.c.gang_key, disruptions.IS_STILL_PLACED)
+    rows = rows_among(connection, query.where(evictions.c.expires_at > Now()), evictions.c.ticket, numbers)
     broken = {gang for _, _, gang, is_placed in rows if gang and not is_placed}
     staying = {(number, instance) for number, instance, gang, is_placed in rows if is_placed and gang not in broken}
     if not staying:
         return
-    described = tickets.to_tickets(connection, tickets.by_numbers(connection, {number for number, _ in staying}))
-    chosen = (evictions.c.ticket == sa.bindparam("of_ticket")) & (evictions.c.instance == sa.bindparam("of_instance"))
+    preemptors = tickets.to_tickets(connection, tickets.by_numbers(connection, {number for number, _ in staying}))
+    is_victim_row = (evictions.c.ticket == sa.bindparam("of_ticket")) & (
+        evictions.c.instance == sa.bindparam("of_instance")
+    )
     keys = [{"of_ticket": number, "of_instance": instance} for number, instance in sorted(staying)]
-    connection.execute(evictions.delete().where(chosen), keys)
+    connection.execute(evictions.delete().where(is_victim_row), keys)
     # Do not report a victim as spared if another preemptor is still waiting for it to leave.
     spared = {instance for _, instance in staying} - disruptions.notified(connection).leaving
-    described = [tickets.with_victims(ticket, spared) for ticket in described]
-    notifications.post(connection, [ticket for ticket in described if ticket.victims], "preemption.withdrawn")
+    preemptors = [tickets.with_victims(ticket, spared) for ticket in preemptors]
+    notifications.post(connection, [ticket for ticket in preemptors if ticket.victims], "preemption.withdrawn")
 
 
 def nominate(connection: sa.Connection, nomination: Nomination, limits: Quotas) -> None:
     """Replace the tickets' earlier nominations with `nomination`, and announce its victims. Raises StaleNomination."""
     plans, victims = nomination.plans, nomination.victims
-    if not tickets.lock_waiting(connection, {*plans, *nomination.usable_tickets}) >= plans.keys():
+    if not tickets.lock_waiting(connection, {*plans, *nomination.usable_tickets}).issuperset(plans):
         raise StaleNomination
     budgets = {key for victim in victims if (key := victim.request.budget_key)}
     groups.lock(connection, budgets)
     if quotas.find_excess(connection, limits, [plan.request for plan in plans.values()]):
         raise StaleNomination
-    wanted = {selection.node.id for plan in plans.values() for selection in plan.selections}
+    node_ids = {selection.node.id for plan in plans.values() for selection in plan.selections}
     existing = read(connection, {*plans, *nomination.usable_tickets})
-    displaced = displaced_by(existing, plans, wanted)
-    locked = node_locks.lock(connection, [*wanted, *(it.node_id for it in displaced), *(it.node_id for it in victims)])
+    displaced = displaced_by(existing, plans, node_ids)
+    victim_node_ids = {victim.node_id for victim in victims}
+    locked = node_locks.lock(connection, node_ids | {old.node_id for old in displaced} | victim_node_ids)
     changed = free(connection, displaced, locked)
     amounts_by_ticket = {number: _amounts_by_node(plan, locked) for number, plan in plans.items()}
-    _require_capacity(amounts_by_ticket, locked, victims, set(nomination.draining) if victims else wanted)
+    _require_capacity(amounts_by_ticket, locked, victims, set(nomination.draining) if victims else node_ids)
     if victims:
         _require_numa_fit(nomination, locked)
-    earlier_expiries = [it.expires_at for it in existing if it.ticket in plans and not (victims or it.preempts)]
+    # Replacing a nomination does not extend its expiry time, unless the old or the new nomination preempts.
+    earlier_expiries = [old.expires_at for old in existing if old.ticket in plans and not (victims or old.preempts)]
     expires_at = min(earlier_expiries, default=read_clock(connection) + nomination.seconds)
     for node_id in nomination.whole_nodes:
-        first = next(amounts for by_node in amounts_by_ticket.values() if (amounts := by_node.get(node_id)) is not None)
-        first |= {name: resource.capacity for name, resource in locked[node_id].resources.items()}
+        first_ticket_amounts = next(by_node[node_id] for by_node in amounts_by_ticket.values() if node_id in by_node)
+        first_ticket_amounts |= {name: resource.capacity for name, resource in locked[node_id].resources.items()}
     rows = []
     for number, by_node in amounts_by_ticket.items():
         for node_id, amounts in by_node.items():
             locked[node_id].usage.nominate(amounts)
             rows.append({"ticket": number, "node_id": node_id, "amounts": encode(dict(amounts))})
-    node_locks.save_usage(connection, {node_id: locked[node_id].usage for node_id in wanted})
+    node_locks.save_usage(connection, {node_id: locked[node_id].usage for node_id in node_ids})
     shared = {"preempts": bool(victims), "expires_at": expires_at}
     connection.execute(reservations.insert(), [row | shared for row in rows])
     if victims:
         _announce_victims(connection, nomination, budgets, expires_at)
-    records.log_changes(connection, locked, changed | wanted)
+    records.log_changes(connection, locked, changed | node_ids)
 
 
 def _amounts_by_node(plan: Plan, locked: LockedNodes) -> dict[int, Counter[str]]:
@@ -188,10 +191,10 @@ def _require_numa_fit(nomination: Nomination, locked: LockedNodes) -> None:
 def _announce_victims(connection: sa.Connection, nomination: Nomination, budgets: set[str], expires_at: float) -> None:
     number, victims = min(nomination.plans), nomination.victims
     names = [victim.instance for victim in victims]
-    present = preemptible.add_gang_members(connection, preemptible.find_by_name(connection, names))
+    current_victims = preemptible.add_gang_members(connection, preemptible.find_by_name(connection, names))
     notified, statuses = disruptions.notified(connection), disruptions.read_statuses(connection, budgets)
     disrupted = [victim.request for victim in victims if victim.instance not in notified.leaving]
-    if {_identity(each) for each in present} != {_identity(each) for each in victims}:
+    if set(map(_identity, current_victims)) != set(map(_identity, victims)):
         raise StaleNomination
     if not notified.spared.isdisjoint(names) or DisruptionsAllowed(statuses).broken_by(disrupted):
         raise StaleNomination

@@ -1,4 +1,4 @@
-"""A transactional outbox: each notification is committed with its cause and sent later, so none is lost or false."""
+"""The queue's notification outbox. An event is committed with its cause and sent later, so none is lost or false."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,7 +1,8 @@
-"""Claims the placements that workers propose and closes their tickets. Each request or gang is placed atomically."""
+"""Claims the placements that workers propose for tickets (queued requests). Each ticket or gang is atomic."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -39,19 +40,18 @@ Placements = Mapping[int, ProposedPlacement]
 
 
 class PlacementResult(NamedTuple):
-    """Outcomes by placement index: `placed` with its tickets, already `ended`, or in neither if it lost a race.
+    """The outcomes by placement index. A placement that lost a race is in neither `placed` nor `ended`."""
 
-    A provisional placement has no tickets yet. `own_entries` has the number of the changelog entry written in each
-    shard where no capacity was freed. Those entries need not wake the queue.
-    """
-
+    # The tickets of each claimed placement. The list is empty while the placement is provisional.
     placed: dict[int, list[Ticket]]
+    # The placements with a ticket that was no longer waiting.
     ended: set[int]
+    # By shard, the number of the changelog entry written, if the entry freed no capacity and need not wake the queue.
     own_entries: dict[str, int]
 
 
 class PartialPlacement(Exception):
-    """Raised to roll back placements that were only partly claimed, or that displaced a nomination and failed."""
+    """Raised to roll back placements that were only partly claimed, or that freed reserved capacity and then failed."""
 
     def __init__(self, indexes: Collection[int]) -> None:
         self.indexes = indexes
@@ -73,9 +73,9 @@ class _QueueCommitter:
 def place(
     connection: sa.Connection, placements: Placements, limits: Quotas, deadline: float, host_labels: HostLabelCache
 ) -> PlacementResult:
-    """Claim the placements before `deadline`, after which workers unreserve the plans.
+    """Claim the placements. Raises PartialPlacement or AlreadyAnswered.
 
-    Raises PartialPlacement or AlreadyAnswered.
+    Nothing is claimed after `deadline`, because the workers then stop reserving capacity for the plans.
     """
     rows, live = _lock(connection, placements)
     by_shard: dict[str, list[tuple[int, Plan]]] = {}
@@ -83,8 +83,8 @@ def place(
         for shard, plan in placement.plans.values():
             by_shard.setdefault(shard, []).append((index, plan))
     nominated = nominations.read(connection, _ticket_numbers(live.values()))
-    displaced_by_index = {index: _displaced_by(each, nominated) for index, each in live.items()} if nominated else {}
-    displaced = list({capacity[:2]: capacity for items in displaced_by_index.values() for capacity in items}.values())
+    displaced_by_index = {index: _displaced_by(placement, nominated) for index, placement in live.items() if nominated}
+    displaced = list({(old.ticket, old.node_id): old for old in chain(*displaced_by_index.values())}.values())
     freed: dict[str, set[int]] = {}
     if displaced or len(by_shard) > 1:
         # Lock all shards' groups, quotas and nodes first, because a claim for each shard would lock them out of order.
@@ -92,7 +92,8 @@ def place(
         groups.lock(connection, groups.keys_of(plan.request for plan in plans))
         quotas.lock(connection, limits, [plan.request for plan in plans])
         locked = node_locks.lock(connection, [*_nodes_of(plans), *(capacity.node_id for capacity in displaced)])
-        freed = changelog.by_shard((it, locked[it].shard) for it in nominations.free(connection, displaced, locked))
+        freed_node_ids = nominations.free(connection, displaced, locked)
+        freed = changelog.by_shard((node_id, locked[node_id].shard) for node_id in freed_node_ids)
     won: set[int] = set()
     lost: set[int] = set()
     changed = {shard: set(node_ids) for shard, node_ids in freed.items()}
@@ -143,7 +144,8 @@ def _nodes_of(plans: Iterable[Plan]) -> set[int]:
 
 
 def _displaced_by(placement: ProposedPlacement, nominated: Sequence[NominatedCapacity]) -> list[NominatedCapacity]:
-    usable = [it for it in nominated if it.ticket in placement.plans or it.ticket in placement.usable_tickets]
+    numbers = _ticket_numbers([placement])
+    usable = [capacity for capacity in nominated if capacity.ticket in numbers]
     return nominations.displaced_by(usable, placement.plans, _nodes_of(plan for _, plan in placement.plans.values()))
 
 
@@ -165,5 +167,5 @@ def _finish(
     tickets.save(connection, ended)
     finished = tickets.to_tickets(connection, ended) if with_victims else [row.ticket(now) for row in ended]
     notifications.post(connection, finished)
-    each = iter(finished)
-    return {index: [next(each) for _ in placement.plans] for index, placement in placements.items()}
+    ticket_iterator = iter(finished)
+    return {index: [next(ticket_iterator) for _ in placement.plans] for index, placement in placements.items()}

@@ -20,7 +20,7 @@ _IS_NOT_DAEMON = ~claims.c.request_id.startswith(daemon_sets.REQUEST_PREFIX)
 
 
 def find_below_priority(connection: sa.Connection, shard: str, priority: int) -> list[PlacedInstance]:
-    """Return the shard's instances of a lower priority. A provisional claim is not an instance yet."""
+    """Return the shard's instances of a lower priority. A claim whose plugins are still running is left out."""
     return _read(connection, _IS_NOT_DAEMON, nodes.c.shard == shard, claims.c.priority < priority, ~IS_PROVISIONAL)
 
 
@@ -44,8 +44,8 @@ def read_project_usage(connection: sa.Connection) -> ProjectUse:
     for text, count in connection.execute(sa.select(nodes.c.resources, sa.func.count()).group_by(nodes.c.resources)):
         capacity.update({name: resource.capacity * count for name, resource in decode_resources(text).items()})
     used: dict[str | None, Counter[str]] = {}
-    shapes = sa.select(claims.c.request, sa.func.count()).where(claims.c.slot == MAIN_SLOT).group_by(claims.c.request)
-    for text, count in connection.execute(shapes):
+    query = sa.select(claims.c.request, sa.func.count()).where(claims.c.slot == MAIN_SLOT).group_by(claims.c.request)
+    for text, count in connection.execute(query):
         request = decode_shape(text)
         amounts = {name: amount * count for name, amount in request.resources.items()}
         used.setdefault(request.project, Counter()).update(amounts)

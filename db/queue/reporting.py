@@ -1,4 +1,4 @@
-"""Summarizes the queue for operators, and audits its nominations, gangs and victims."""
+"""Summarizes the queue for operators, and audits its nominations (reserved capacity), gangs and victims."""
 
 import statistics
 from collections import Counter
@@ -24,20 +24,14 @@ _OVERDUE_SECONDS = 60
 
 
 class QueueSummary(NamedTuple):
-    """Queue statistics. `nominated` counts tickets with nominated capacity. `leaving` counts victims due to stop.
-
-    `first` are the oldest open tickets, preceded by tickets with nominations. `typical_wait` is the median time from
-    submission to placement among the latest outcomes.
-    """
-
-    waiting: int
-    gathering: int
-    nominated: int
-    leaving: int
-    unsent: int
+    waiting: int  # Tickets (queued requests) that wait for capacity.
+    gathering: int  # Tickets whose gang is incomplete.
+    nominated: int  # Tickets that have capacity reserved.
+    leaving: int  # Preemption victims that are due to stop.
+    unsent: int  # Rows of unsent notifications.
     oldest_seconds: float
-    typical_wait: float | None
-    first: list[Ticket]
+    typical_wait: float | None  # The median time from submission to placement, among the latest outcomes.
+    first: list[Ticket]  # The tickets with nominations, followed by the oldest open tickets.
 
 
 def summary(connection: sa.Connection) -> QueueSummary:
@@ -74,7 +68,9 @@ def _check_nominations(connection: sa.Connection) -> Iterator[Finding]:
     has_nomination = nodes.c.usage.contains('"held"') | nodes.c.id.in_(sa.select(reservations.c.node_id))
     query = sa.select(nodes.c.id, nodes.c.host, nodes.c.usage).where(has_nomination)
     for node_id, host, usage in connection.execute(query):
-        if (stored := decode_usage(usage).nominated) != (actual := dict(+recounted.get(node_id, Counter()))):
+        stored = decode_usage(usage).nominated
+        actual = {name: amount for name, amount in recounted.get(node_id, Counter()).items() if amount > 0}
+        if stored != actual:
             message = f"the host {host} is recorded as keeping {stored} for queued requests, but they hold {actual}"
             yield Finding("fault", "held", host, message)
     rows = {row.number: row for row in tickets.by_numbers(connection, {capacity.ticket for capacity in nominated})}
@@ -95,6 +91,7 @@ def _check_gangs(connection: sa.Connection) -> Iterator[Finding]:
         by_transition.setdefault((row.request.gang_key, row.status, row.finished_at), []).append(row)
     for members in by_transition.values():
         gang, status = members[0].request.gang, members[0].status
+        # A gang must be gathering if it is incomplete, and must not be gathering if it is complete.
         if gang and (len(members) == gang.size) == (status is TicketStatus.GATHERING):
             message = f"the gang {gang.name} has {len(members)} of its {gang.size} members {status.value}"
             yield Finding("fault", "gang", gang.name, message)

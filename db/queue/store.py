@@ -1,4 +1,4 @@
-"""The queue's interface to the rest of the product. Each method is one transaction or read, and is idempotent."""
+"""The interface to the stored tickets (queued requests). Each method is one transaction or read, and is idempotent."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -112,7 +112,7 @@ class QueueStore:
             self._database.write(lambda it: changelog.log_changes(it, changelog.EntryKind.ATTRIBUTES, {shard: ()}))
 
     def lead(self, runner: str, *, is_leading: bool) -> bool:
-        """Acquire or renew the queue's leadership. It only avoids duplicate work, so two leaders at once are safe."""
+        """Acquire or renew the leadership. Having one leader only avoids duplicate work, so two at once are safe."""
         is_free = (queue_head.c.runner == runner) | (queue_head.c.expires_at <= Now())
         if not is_leading and not self._database.read(lambda connection: connection.scalar(sa.select(is_free))):
             return False
@@ -130,18 +130,17 @@ class QueueStore:
         return self._database.read(preemptible.read_project_usage)
 
     def nominated(self, numbers: Collection[int] | None = None) -> list[NominatedCapacity]:
-        """Return the nominations of these tickets, or of all tickets if `numbers` is None."""
+        """Return the nominations (reserved capacity) of these tickets, or of all tickets if `numbers` is None."""
         return self._database.read(lambda connection: nominations.read(connection, numbers))
 
     def preemption_candidates(self, shard: str, priority: int) -> PreemptionCandidates:
-        """Return the shard's instances that a request with this priority could preempt."""
 
         def read(connection: sa.Connection) -> PreemptionCandidates:
             lower = preemptible.find_below_priority(connection, shard, priority)
-            found = preemptible.add_gang_members(connection, lower)
-            budgets = {key for placed in found if (key := placed.request.budget_key)}
+            instances = preemptible.add_gang_members(connection, lower)
+            budgets = {key for placed in instances if (key := placed.request.budget_key)}
             notified = disruptions.notified(connection)
-            return PreemptionCandidates(found, notified, disruptions.read_statuses(connection, budgets))
+            return PreemptionCandidates(instances, notified, disruptions.read_statuses(connection, budgets))
 
         return self._database.snapshot(read)
 
@@ -180,5 +179,5 @@ class QueueStore:
             try:
                 return self._database.write(functools.partial(work, placements=placements))
             except place.PartialPlacement as partial:
-                placements = {index: each for index, each in placements.items() if index not in partial.indexes}
+                placements = {index: placements[index] for index in placements if index not in partial.indexes}
         return PlacementResult({}, set(), {})

@@ -1,4 +1,4 @@
-"""The transaction that adds requests to the queue."""
+"""The transaction that adds requests to the queue, and gives each request a numbered ticket."""
 
 from collections.abc import Sequence
 
@@ -28,12 +28,14 @@ def submit(connection: sa.Connection, requests: Sequence[Request], gang_timeout:
     rows = submission.write(connection)
     repeated = [rows[answer] for answer in answers if isinstance(answer, int) and answer <= head.issued]
     gathering = [row for row in rows.values() if row.status is TicketStatus.GATHERING]
-    detailed = {row.number: row for row in (*repeated, *gathering)}
-    described = dict(zip(detailed, tickets.to_tickets(connection, list(detailed.values())), strict=True))
+    detailed_rows = {row.number: row for row in (*repeated, *gathering)}
+    detailed_tickets = dict(
+        zip(detailed_rows, tickets.to_tickets(connection, list(detailed_rows.values())), strict=True)
+    )
     return [
         Ticket.rejected(answer, request.id)
         if isinstance(answer, Failed)
-        else described.get(answer) or rows[answer].ticket(head.now)
+        else detailed_tickets.get(answer) or rows[answer].ticket(head.now)
         for request, answer in zip(requests, answers, strict=True)
     ]
 
@@ -43,7 +45,8 @@ class _Submission:
         self, connection: sa.Connection, requests: Sequence[Request], head: QueueHead, timeout: float, max_open: int
     ) -> None:
         self._head, self._gang_timeout, self._max_open = head, timeout, max_open
-        self._by_instance = tickets.of_instances(connection, [name for each in requests for name in each.instances])
+        instances = [name for request in requests for name in request.instances]
+        self._by_instance = tickets.of_instances(connection, instances)
         same_id = tickets.read_where_in(connection, table.c.request_id, {request.id for request in requests}, IS_OPEN)
         self._by_id = {row.request.id: row for row in same_id}
         self._gangs: dict[str | None, list[TicketRow]] = {}
@@ -57,13 +60,13 @@ class _Submission:
 
     def admit(self, request: Request, previous: Placed | Failed | None) -> int | Failed:
         """Return the number of the request's ticket, or the reason why it is rejected."""
-        known = [self._by_id.get(request.id), *(self._by_instance.get(name) for name in request.instances)]
-        for row in known:
+        instance_tickets = [self._by_instance.get(name) for name in request.instances]
+        for row in (self._by_id.get(request.id), *instance_tickets):
             if row and row.status.is_open:
                 is_repeat = row.request.fingerprint == request.fingerprint
                 return self._repeat(row) if is_repeat else _duplicate_conflict(request, row)
         if isinstance(previous, Placed):
-            last = known[1]
+            last = instance_tickets[0]
             if last and last.status is TicketStatus.PLACED and last.request.fingerprint == request.fingerprint:
                 return self._repeat(last._replace(decision=previous))
             return self._issue(request, TicketStatus.PLACED, finished_at=self._head.now, decision=previous).number
@@ -126,13 +129,14 @@ class _Submission:
         return members[-1].number
 
 
-def _count_free_slots(connection: sa.Connection, issued: int, wanted: int, max_open: int) -> int:
-    """Return the number of free queue slots, or just `wanted` if the ticket numbers show that there are enough."""
+def _count_free_slots(connection: sa.Connection, issued: int, batch_size: int, max_open: int) -> int:
+    """Return how many more tickets fit in the queue, or just `batch_size` if the whole batch is sure to fit."""
     lowest = sa.select(sa.func.min(table.c.number))
     oldest = [lowest.where(table.c.status == status).scalar_subquery() for status in tickets.OPEN]
+    # Tickets are numbered in order, so this span is an upper bound on the open tickets, and is cheaper than a count.
     span = issued + 1 - min(filter(None, connection.execute(sa.select(*oldest)).one()), default=issued + 1)
-    if span + wanted <= max_open:
-        return wanted
+    if span + batch_size <= max_open:
+        return batch_size
     return max_open - connection.execute(sa.select(sa.func.count()).where(IS_OPEN)).scalar_one()
 
 
@@ -146,7 +150,7 @@ def _to_columns(row: TicketRow, version: int) -> dict[str, object]:
     return tickets.mutable_columns(row) | {
         "version": version,
         "request_id": row.request.id,
-        # This encoder keeps the resources in their original order, which a refusal's funnel also uses.
+        # This encoder keeps the resources in their original order, which is the order in which a refusal lists them.
         "request": msgspec.json.encode(row.request).decode(),
         "gang_key": row.request.gang_key if row.status.is_open else None,
         "submitted_at": row.submitted_at,

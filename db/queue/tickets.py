@@ -29,8 +29,8 @@ _VICTIMS = sa.select(evictions.c.ticket, evictions.c.victim, IS_STILL_PLACED).or
 
 
 class QueueHead(NamedTuple):
-    version: int
-    issued: int
+    version: int  # The queue's version, which this transaction gives to the tickets that it changes.
+    issued: int  # The number of the last ticket.
     now: float
 
 
@@ -92,14 +92,13 @@ def lock_waiting(connection: sa.Connection, numbers: Collection[int]) -> set[int
 
 
 def save(connection: sa.Connection, rows: Sequence[TicketRow], version: int | None = None) -> None:
-    """Update locked tickets. If another router runs the queue, it sees the change at once only with a `version`."""
+    """Update locked tickets. Pass `version` so that the router that runs the queue sees the change at once."""
     stamp = {} if version is None else {"version": version}
     for chunk in chunks([mutable_columns(row) | stamp for row in rows], _ROWS_PER_UPDATE):
         _update(connection, chunk)
 
 
 def record_refusals(connection: sa.Connection, refusals: Mapping[int, Refused | Failed]) -> set[int]:
-    """Count an attempt for each ticket, and return the tickets that are no longer waiting."""
     waiting = [row for row in lock(connection, refusals) if row.status is TicketStatus.WAITING]
     save(connection, [row._replace(attempts=row.attempts + 1, decision=refusals[row.number]) for row in waiting])
     return refusals.keys() - {row.number for row in waiting}
@@ -125,8 +124,8 @@ def by_numbers(connection: sa.Connection, numbers: Collection[int]) -> list[Tick
 def of_instances(connection: sa.Connection, instances: Sequence[str]) -> dict[str, TicketRow]:
     """Return the latest ticket of each instance that has one."""
     numbers = dict(rows_among(connection, sa.select(ticket_instances), ticket_instances.c.instance, instances))
-    found = {row.number: row for row in by_numbers(connection, set(numbers.values()))}
-    return {instance: found[number] for instance, number in numbers.items() if number in found}
+    rows = {row.number: row for row in by_numbers(connection, set(numbers.values()))}
+    return {instance: rows[number] for instance, number in numbers.items() if number in rows}
 
 
 def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, TicketRow]:
@@ -136,21 +135,22 @@ def named(connection: sa.Connection, names: Sequence[str]) -> dict[str, TicketRo
 
 
 def outcomes(connection: sa.Connection, names: Sequence[str]) -> list[Ticket]:
-    found = named(connection, names)
-    fields = dict(zip(found, to_tickets(connection, list(found.values())), strict=True))
-    return [fields.get(name) or Ticket(status=TicketStatus.UNKNOWN, id=name) for name in names]
+    rows = named(connection, names)
+    by_name = dict(zip(rows, to_tickets(connection, list(rows.values())), strict=True))
+    return [by_name.get(name) or Ticket(status=TicketStatus.UNKNOWN, id=name) for name in names]
 
 
 def tickets_for(connection: sa.Connection, name: str) -> list[Ticket]:
-    """Return the ticket of a request or instance, and those that chose the instance as a victim, oldest first."""
+    """Return the ticket of a request or instance, and the tickets that preempted the instance, oldest first."""
     preemptors = connection.scalars(sa.select(evictions.c.ticket).where(evictions.c.instance == name)).all()
-    own = [row.number for row in named(connection, [name]).values()]
-    return to_tickets(connection, by_numbers(connection, {*own, *preemptors}))
+    numbers = [row.number for row in named(connection, [name]).values()]
+    return to_tickets(connection, by_numbers(connection, {*numbers, *preemptors}))
 
 
 def with_victims(ticket: Ticket, names: Collection[str]) -> Ticket:
-    wanted = set(names)
-    return msgspec.structs.replace(ticket, victims=tuple(each for each in ticket.victims if each.instance in wanted))
+    name_set = set(names)
+    victims = tuple(victim for victim in ticket.victims if victim.instance in name_set)
+    return msgspec.structs.replace(ticket, victims=victims)
 
 
 def waiters(connection: sa.Connection) -> list[Waiter]:
@@ -174,7 +174,8 @@ def to_tickets(connection: sa.Connection, rows: Sequence[TicketRow]) -> list[Tic
     """Convert rows to tickets, with their nominated hosts, their victims and the progress of their gangs."""
     if not rows:
         return []
-    now, numbers = read_clock(connection), [row.number for row in rows]
+    now = read_clock(connection)
+    numbers = [row.number for row in rows]
     details: dict[int, dict[str, Any]] = {number: {} for number in numbers}
     for number, host, until in sorted(rows_among(connection, _NOMINATED_HOSTS, reservations.c.ticket, numbers)):
         details[number] |= {"held": (*details[number].get("held", ()), host), "held_until": until}
@@ -183,11 +184,11 @@ def to_tickets(connection: sa.Connection, rows: Sequence[TicketRow]) -> list[Tic
         victims.setdefault(number, []).append(msgspec.structs.replace(_decode_victim(text), released=not is_placed))
     gathering = [row for row in rows if row.status is TicketStatus.GATHERING]
     counts = sa.select(tickets.c.gang_key, sa.func.count()).where(IS_OPEN).group_by(tickets.c.gang_key)
-    arrived = dict(rows_among(connection, counts, tickets.c.gang_key, list({s.request.gang_key for s in gathering})))
+    arrived = dict(rows_among(connection, counts, tickets.c.gang_key, {row.request.gang_key for row in gathering}))
     for row in gathering:
-        size, left = row.request.gang and row.request.gang.size, max(0.0, (row.due_at or now) - now)
-        message = f"its gang has {arrived.get(row.request.gang_key)} of {size} members, and times out in {left:.0f} s"
-        details[row.number]["message"] = message
+        progress = f"{arrived.get(row.request.gang_key)} of {row.request.gang and row.request.gang.size}"
+        seconds_left = max(0.0, (row.due_at or now) - now)
+        details[row.number]["message"] = f"its gang has {progress} members, and times out in {seconds_left:.0f} s"
     return [row.ticket(now, victims=tuple(victims.get(row.number, ())), **details[row.number]) for row in rows]
 
 

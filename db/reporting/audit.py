@@ -55,7 +55,9 @@ class AuditSnapshot(NamedTuple):
 
 def read_snapshot(connection: sa.Connection) -> AuditSnapshot:
     names = connection.scalars(sa.select(nodes.c.shard).distinct().order_by(nodes.c.shard)).all()
-    shards = {it: ShardSnapshot(*read_shard(connection, it), aggregates.of_shard(connection, it)) for it in names}
+    shards = {
+        name: ShardSnapshot(*read_shard(connection, name), aggregates.of_shard(connection, name)) for name in names
+    }
     findings = [*_check_shard_membership(connection), *_check_moves(connection)]
     nodes_by_id = {node.id: node for shard in shards.values() for node in shard.nodes}
     usage = {node_id: NodeUsage() for node_id in nodes_by_id}
@@ -176,11 +178,12 @@ def _group_violations(members: list[tuple[PlacedInstance, int]]) -> list[str]:
     for member, count in members:
         by_host[member.host] += count
     by_rule = [(group.rule, member.request) for member, _ in members if (group := member.request.group)]
-    # Under Nova, each member's flavor sets the topology key, so members with the GROUP_POLICY waiver may differ.
+    # Under Nova, each member's flavor sets the topology key, so members exempt from GROUP_POLICY may disagree.
     agreed = {rule for rule, request in by_rule if Waiver.GROUP_POLICY not in request.waivers}
     problems = [f"has members under {' and under '.join(sorted(agreed))}"] if len(agreed) > 1 else []
     # A group with one member violates nothing, even while a move gives that member claims on two hosts.
     is_alone = len({member.instance for member, _ in members}) == 1 and all(count == 1 for _, count in members)
-    for request in () if is_alone else dict(by_rule).values():
-        problems += CONSTRAINTS.group_violations(request, by_host)
+    if not is_alone:
+        for request in dict(by_rule).values():
+            problems += CONSTRAINTS.group_violations(request, by_host)
     return problems

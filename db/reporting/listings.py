@@ -23,14 +23,12 @@ from shardsched.model.numa.assignment import public_fields
 
 
 class ShardSummary(msgspec.Struct):
-    """One shard's totals. `capacity` includes disabled hosts."""
-
     shard: str
     hosts: int = 0
     disabled: int = 0
     workers: int = 0
     instances: int = 0
-    capacity: dict[str, int] = {}
+    capacity: dict[str, int] = {}  # Includes disabled hosts.
     used: dict[str, int] = {}
 
 
@@ -102,7 +100,7 @@ def allocations(connection: sa.Connection, marker: str | None, limit: int) -> Pa
 
 def dump(connection: sa.Connection) -> Inventory:
     """Return the whole inventory. A host with several nodes is written as their sum, with the loosest unit limits."""
-    listed = []
+    all_hosts = []
     images_by_node = images.of_nodes(connection, connection.scalars(sa.select(node_images.c.node_id)).all())
     rows = connection.execute(sa.select(nodes).order_by(nodes.c.host, nodes.c.name)).all()
     for name, host_nodes in _by_host(rows).items():
@@ -113,7 +111,7 @@ def dump(connection: sa.Connection) -> Inventory:
         attributes, topology = _merge_attributes(host_nodes), documents.decode_topology(host_nodes[0].topology)
         host = Host(
             name=name,
-            resources={resource_class: _sum(each) for resource_class, each in parts.items()},
+            resources={resource_class: _sum(resources) for resource_class, resources in parts.items()},
             traits=tuple(sorted(attributes.traits)),
             labels=attributes.labels,
             attributes=attributes.attributes,
@@ -125,15 +123,15 @@ def dump(connection: sa.Connection) -> Inventory:
             images=tuple(sorted(images_by_node.get(host_nodes[0].id, ()))) or None,
             **(msgspec.structs.asdict(topology) if topology else {}),
         )
-        listed.append(host)
+        all_hosts.append(host)
     # Nova allows an aggregate to list a host that has no node, but an inventory does not.
-    known = {host.name for host in listed}
-    grouped = [
-        Aggregate(each.name, tuple(host for host in each.hosts if host in known), each.metadata)
-        for each in aggregates.read(connection).values()
-    ]
-    sized = tuple(each for each in images.known_since(connection)[1] if each.layers_by_architecture)
-    return Inventory(tuple(listed), tuple(grouped), sized, daemon_sets.read(connection))
+    host_names = {host.name for host in all_hosts}
+    all_aggregates = tuple(
+        Aggregate(aggregate.name, tuple(host for host in aggregate.hosts if host in host_names), aggregate.metadata)
+        for aggregate in aggregates.read(connection).values()
+    )
+    sized_images = tuple(image for image in images.known_since(connection)[1] if image.layers_by_architecture)
+    return Inventory(tuple(all_hosts), all_aggregates, sized_images, daemon_sets.read(connection))
 
 
 def _by_host(rows: Iterable[Any]) -> dict[str, list[Any]]:
@@ -165,17 +163,16 @@ def _sum(parts: Sequence[Resource]) -> Resource:
 
 
 def shard_names(connection: sa.Connection) -> set[str]:
-    """Return the shards that aggregates name, and the default shard."""
     return {DEFAULT_SHARD} | {aggregate.metadata[SHARD_KEY] for aggregate in aggregates.of_shard(connection)}
 
 
 def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Sequence[str]) -> list[ShardSummary]:
     names = {*shard_names(connection), *workers, *extra_shards}
-    found = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}
+    by_shard = {shard: ShardSummary(shard, workers=workers[shard]) for shard in names}
     group_by = (nodes.c.shard, nodes.c.resources, nodes.c.usage)
     equal_nodes = sa.select(*group_by, sa.func.count()).group_by(*group_by)
     for shard, resources, usage_text, count in connection.execute(equal_nodes):
-        summary, usage = found.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
+        summary, usage = by_shard.setdefault(shard, ShardSummary(shard)), decode_usage(usage_text)
         summary.instances += usage.instances * count
         for name, resource in decode_resources(resources).items():
             summary.capacity[name] = summary.capacity.get(name, 0) + resource.capacity * count
@@ -186,8 +183,8 @@ def summaries(connection: sa.Connection, workers: Counter[str], extra_shards: Se
     disabled = sa.func.count(sa.case((~nodes.c.enabled, nodes.c.host)).distinct())
     host_counts = sa.select(nodes.c.shard, distinct, disabled).group_by(nodes.c.shard)
     for shard, total, disabled_count in connection.execute(host_counts):
-        found[shard].hosts, found[shard].disabled = total, disabled_count
-    return [found[shard] for shard in sorted(found)]
+        by_shard[shard].hosts, by_shard[shard].disabled = total, disabled_count
+    return [by_shard[shard] for shard in sorted(by_shard)]
 
 
 def shards_of_hosts(connection: sa.Connection, names: Sequence[str]) -> dict[str, str]:
@@ -204,11 +201,11 @@ def hosts_of(connection: sa.Connection, instances: Sequence[str]) -> dict[str, s
 
 
 def instances_of(connection: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:
-    named = rows_among(connection, sa.select(claims.c.instance), claims.c.instance, ids)
-    found = {instance: [instance] for (instance,) in named}
-    # request_id has no index, because one would slow every claim for the sake of a rare command.
+    rows = rows_among(connection, sa.select(claims.c.instance), claims.c.instance, ids)
+    instances_by_id = {instance: [instance] for (instance,) in rows}
+    # request_id has no index, because an index would slow every claim for the sake of a rare command.
     by_request = sa.select(claims.c.request_id, claims.c.instance).distinct().order_by(claims.c.instance)
-    others = [name for name in ids if name not in found]
-    for request_id, instance in rows_among(connection, by_request, claims.c.request_id, others):
-        found.setdefault(request_id, []).append(instance)
-    return found
+    request_ids = [name for name in ids if name not in instances_by_id]
+    for request_id, instance in rows_among(connection, by_request, claims.c.request_id, request_ids):
+        instances_by_id.setdefault(request_id, []).append(instance)
+    return instances_by_id

@@ -31,7 +31,7 @@ def read(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list
 
 
 def read_all(connection: sa.Connection) -> Iterator[list[PlacedInstance]]:
-    """Stream the claims of every instance, with its MAIN_SLOT claim first. The connection must be in a transaction."""
+    """Stream the claims of every instance, with its current claim first. The connection must be in a transaction."""
     query = _CLAIMS.order_by(claims.c.instance, claims.c.slot).execution_options(yield_per=10_000)
     for _, instance_claims in groupby(_execute(connection, query), lambda placed: placed.instance):
         yield list(instance_claims)

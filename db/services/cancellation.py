@@ -1,7 +1,8 @@
 """Cancels call attempts that the caller has abandoned, so that they can no longer take effect.
 
 A router checks at the end of each of its own transactions that the call is not cancelled. For work that it sends to
-workers, a cancellation raises every worker's epoch, and a router rereads the cancellations whenever an epoch changes.
+workers, a cancellation raises every worker's epoch (fencing token), which stops that work from committing. A router
+rereads the cancellations whenever an epoch changes.
 """
 
 from collections.abc import Collection

@@ -24,17 +24,12 @@ _LISTED_SECONDS: Final = 8.0
 
 
 class ProcessInfo(msgspec.Struct, frozen=True):
-    """A process's description of itself. `settings` has, as text, the settings that its peers must share.
-
-    `sources` says where each setting was set, unless it is a default. `routes` has the shards that each route names.
-    """
-
     role: Literal["router", "worker"]
     host: str
-    settings: dict[str, str]
-    sources: dict[str, str] = {}
+    settings: dict[str, str]  # The settings that the process's peers must share, as text.
+    sources: dict[str, str] = {}  # Where each setting was set. A default has no entry.
     shard: str | None = None
-    routes: dict[str, tuple[str, ...]] = {}
+    routes: dict[str, tuple[str, ...]] = {}  # The shards that each route names.
     pid: int = msgspec.field(default_factory=os.getpid)
     version: str = version("shardsched")
 
@@ -51,7 +46,7 @@ class Processes:
         listed = sa.select(processes.c.profile).where(processes.c.expires_at > Now())
         texts = self._database.read(lambda connection: connection.scalars(listed).all())
         infos = (msgspec.json.decode(text, type=ProcessInfo) for text in texts)
-        return sorted(infos, key=lambda each: (each.role, each.shard or "", each.host, each.pid))
+        return sorted(infos, key=lambda info: (info.role, info.shard or "", info.host, info.pid))
 
     def renew(self, key: str, info: ProcessInfo) -> None:
         values = {"profile": msgspec.json.encode(info).decode(), "expires_at": Now() + _LISTED_SECONDS}
@@ -87,5 +82,5 @@ class ProcessHeartbeat:
         try:
             self._registry.renew(self._key, self._describe())
         except SchedulerError as error:
-            # The workers' registrations already report a database outage.
+            # Log at debug level only, because the workers' registrations already report a database outage.
             LOG.debug("Cannot list this process: %s", error)

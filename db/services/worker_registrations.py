@@ -39,10 +39,8 @@ class LiveWorker(NamedTuple):
 
 
 class LiveWorkers(NamedTuple):
-    """The workers that a router can address, and the database's clock when they were read."""
-
-    workers: tuple[LiveWorker, ...]
-    now: float
+    workers: tuple[LiveWorker, ...]  # The workers that a router can address.
+    now: float  # The database's clock when the workers were read.
 
 
 class WorkerRegistrations:

@@ -1,7 +1,7 @@
 """Connection pools and transactions, with retries after deadlocks and lost connections.
 
-The engines are plain SQLAlchemy ones. Those of oslo.db ping before every use and cannot set an isolation level. On
-SQLite they also have no pool and do not take the write lock at BEGIN.
+This module uses plain SQLAlchemy engines, because oslo.db's engines ping before every use and cannot set an isolation
+level. On SQLite, oslo.db's engines also have no pool and do not take the write lock at BEGIN.
 """
 
 import copy
@@ -63,7 +63,6 @@ class Database:
         return self._run(self._snapshot_engine, work, commit=False)
 
     def write(self, work: Work[T]) -> T:
-        """Run `work` in a transaction and commit it."""
         return self._run(self._write_engine, work, commit=True)
 
     def execute(self, statement: sa.Executable) -> int:
@@ -131,7 +130,9 @@ class Database:
                         raise Unreachable(f"the database {self.where} stays locked: {_driver_message(error)}") from None
                 elif connected and not dialects.is_outage(self.backend, error):
                     raise SchedulerError(f"the database {self.where} failed: {_driver_message(error)}") from error
-                elif not connected or (reconnects_left := reconnects_left - 1) < 0:
+                elif connected and reconnects_left > 0:
+                    reconnects_left -= 1
+                else:
                     raise Unreachable(f"cannot reach the database {self.where}: {_driver_message(error)}") from None
 
 
@@ -158,7 +159,6 @@ def rows_among(
 
 
 def delete_among(connection: sa.Connection, column: sa.Column[Any], values: Iterable[Any]) -> None:
-    """Delete the rows whose `column` is in `values`, which may be of any length."""
     for chunk in chunks(list(values)):
         connection.execute(column.table.delete().where(column.in_(chunk)))
 

@@ -123,7 +123,7 @@ def prepare_session(backend: str, connection: Any, idle_seconds: int) -> None:
 
 
 def is_contention(backend: str, error: DBAPIError) -> bool:
-    """Return whether the transaction conflicted with another one, and can be retried."""
+    """Return whether the transaction conflicted with another transaction, and can be retried."""
     if backend == "sqlite":
         return str(getattr(error.orig, "sqlite_errorname", "")).startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
     return _error_code(error) in (_MYSQL_CONTENTION if backend == "mysql" else _POSTGRESQL_CONTENTION)

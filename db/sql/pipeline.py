@@ -1,8 +1,8 @@
 """Sends several SQL statements to the server in one round trip, where the driver allows it.
 
-A round trip costs more than any statement of a small claim, so this makes a single `schedule` call about a tenth
-faster (see "Optimizations" in docs/performance.md). This needs a known version of PyMySQL. With any other driver the
-statements run one at a time through SQLAlchemy.
+A round trip costs more than any statement of a small claim, so pipelining makes a single `schedule` call about a tenth
+faster (see "Optimizations" in docs/performance.md). Pipelining needs a known version of PyMySQL. With any other driver
+the statements run one at a time through SQLAlchemy.
 """
 
 import functools
@@ -71,7 +71,7 @@ class Pipeline:
             check(Reply(result.rowcount, list(map(tuple, result)) if result.returns_rows else ()))
 
     def insert(self, table: sa.Table, rows: Rows, on_duplicate: type[Exception] | None = None) -> None:
-        """Insert the rows, and raise `on_duplicate` if one has a duplicate key.
+        """Insert the rows, and raise `on_duplicate` if any row has a duplicate key.
 
         All rows must have the same columns, and at least two columns must have a value other than None.
         """
@@ -108,7 +108,8 @@ class _MultiStatementPipeline(Pipeline):
         prefix = f"INSERT INTO `{table.name}` (`{'`,`'.join(columns)}`) VALUES "
         row_literals: list[str] = []
         characters = 0
-        for values in zip(*map(self._quote_column, zip(*map(itemgetter(*columns), rows), strict=True)), strict=True):
+        values_by_column = zip(*map(itemgetter(*columns), rows), strict=True)
+        for values in zip(*map(self._quote_column, values_by_column), strict=True):
             if characters > _MAX_QUERY_CHARACTERS:
                 self._add(_BufferedStatement(prefix + ",".join(row_literals), None, on_duplicate))
                 row_literals, characters = [], 0
@@ -117,8 +118,10 @@ class _MultiStatementPipeline(Pipeline):
         self._add(_BufferedStatement(prefix + ",".join(row_literals), None, on_duplicate))
 
     def flush(self) -> None:
-        statements, self._buffer, self._buffered_characters = self._buffer, [], 0
-        replies, failure = self._send(";".join(statement.sql for statement in statements)) if statements else ([], None)
+        if not (statements := self._buffer):
+            return
+        self._buffer, self._buffered_characters = [], 0
+        replies, failure = self._send(";".join(statement.sql for statement in statements))
         # The checks come first, because a failed check is the cause of any error in a later statement.
         for statement, reply in zip(statements, replies, strict=False):
             if statement.check:
@@ -178,12 +181,7 @@ def _translate_duplicate_key(on_duplicate: type[Exception] | None) -> Iterator[N
 
 
 def _non_null_columns(rows: Rows) -> tuple[str, ...]:
-    """Return the names of the columns that are not None in at least one row."""
-    return tuple([name for name, first in rows[0].items() if first is not None or _has_any_value(name, rows)])
-
-
-def _has_any_value(name: str, rows: Rows) -> bool:
-    return list(map(itemgetter(name), rows)).count(None) < len(rows)
+    return tuple(name for name in rows[0] if any(row[name] is not None for row in rows))
 
 
 @functools.lru_cache(maxsize=256)

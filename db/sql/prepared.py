@@ -1,8 +1,8 @@
 """SQL statements that are compiled once, for the queries that every claim runs.
 
-Even with its statement cache, SQLAlchemy spends more time on such a statement than the server does, and far more if it
-has a list or many rows. These statements also bypass SQLAlchemy's types, so parameters and results are plain strings
-and numbers.
+Even with its statement cache, SQLAlchemy spends more time on these statements than the server does, and far more on a
+statement with a list or many rows. Prepared statements also bypass SQLAlchemy's types, so parameters and results are
+plain strings and numbers.
 """
 
 import copy
@@ -33,8 +33,6 @@ class BoundStatement(NamedTuple):
 
 
 class PreparedStatement:
-    """A SQLAlchemy statement that is compiled once for each driver."""
-
     def __init__(self, statement: sa.ClauseElement) -> None:
         self._statement = statement
         self._compiled_by_driver: dict[str, _CompiledStatement] = {}
