@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import random
 from collections import Counter
 
 import pytest
@@ -43,6 +44,9 @@ GROUPS = [
     Group("near", "soft-affinity"),
     Group("far", "soft-anti-affinity"),
 ]
+
+
+SEED_WITH_AN_ALTERNATE_ON_THE_CHOSEN_HOST = 5488
 
 
 def rarely(rng, choices, usual=None, chance=0.15):
@@ -160,8 +164,12 @@ class Scenario:
                     assert trial.best[0].score == pytest.approx(max(scores.values()))
                     assert trial.funnel[-1].left == len(scores)
             reference.add(pick.node, request)
-        taken = {pick.node.host for pick in outcome.selections}
-        others = [scores[node.id] for node in reference.nodes if node.id in scores and node.host not in taken]
+        # Another node of a chosen host can be an alternate, unless the request has a group.
+        taken = {pick.node.id for pick in outcome.selections}
+        if request.group:
+            taken_hosts = {pick.node.host for pick in outcome.selections}
+            taken = {node.id for node in reference.nodes if node.host in taken_hosts}
+        others = [score for node_id, score in scores.items() if node_id not in taken]
         alternates = [scores[node.id] for node in outcome.selections[-1].alternates]
         assert alternates == pytest.approx(sorted(others, reverse=True)[:2])
         self.plans.append(outcome)
@@ -183,14 +191,10 @@ class Scenario:
 def test_the_engine_decides_as_the_reference_does():
     seen = Counter()
 
-    @settings(max_examples=300)
-    @given(st.randoms(use_true_random=True))
-    def check(rng):
-        scenario = Scenario(rng)
+    for seed in (*range(299), SEED_WITH_AN_ALTERNATE_ON_THE_CHOSEN_HOST):
+        scenario = Scenario(random.Random(seed))
         scenario.run()
         seen.update(scenario.seen)
-
-    check()
     assert seen["placed"] > 1000
     steps = {"shard", "host", "enabled", "exclude", "zone", "traits", "group", "VCPU", "VGPU", "overfull", *FILTERS}
     assert steps <= set(seen)
